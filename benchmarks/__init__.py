@@ -1,0 +1,1 @@
+"""Comparisons with other libraries. Run ``python -m benchmarks`` in a clone."""

@@ -1,0 +1,21 @@
+import argparse
+import importlib
+import os
+import platform
+
+import jax
+import numpy as np
+
+SUITES = ["resampling"]
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}")
+suites = parser.parse_args().suites
+
+print(
+    f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, NumPy {np.__version__}, "
+    f"Python {platform.python_version()}, {os.cpu_count()} {platform.machine()} cores"
+)
+for suite in suites:
+    print(f"\n## {suite}\n")
+    importlib.import_module(f"benchmarks.{suite}").main()

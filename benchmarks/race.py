@@ -1,0 +1,41 @@
+"""Times jaxboot beside its peers, and prints the rows of a Markdown table."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxboot._bench.timing import seconds, time_together
+
+
+class Peer(NamedTuple):
+    run: Callable[[], object]
+    target: float | None = None
+    share: float = 1  # of the work, for a peer that is too slow to be given all of it
+
+
+def fastest(make_run, settings):
+    """The run of whichever setting suits the peer best on this machine."""
+    runs = [make_run(setting) for setting in settings]
+    return min(runs, key=lambda run: min(seconds(run) for _ in range(2)))
+
+
+def duration(time):
+    unit, name = (1, "s") if time >= 1 else (1e-3, "ms") if time >= 1e-3 else (1e-6, "µs")
+    return f"{time / unit:.3g} {name}"
+
+
+def header():
+    print("| Work | jaxboot | First call | Peer | Peer's time | Ratio | Aim |")
+    print("|---|--:|--:|---|--:|--:|--:|")
+
+
+def race(work, ours, peers, rounds=7, calls=1):
+    """``calls`` is how many times each run repeats work that is too short to time alone."""
+    timings = time_together({"": ours} | {name: peer.run for name, peer in peers.items()}, rounds)
+    own = timings[""]
+    start = f"| {work} | {duration(own.median / calls)} | {own.first:.1f} s "
+    for name, peer in peers.items():
+        theirs = timings[name].median / peer.share
+        ratio = theirs / own.median
+        aim = f"{peer.target:g}x{', missed' * (ratio < peer.target)}" if peer.target else ""
+        print(f"{start}| {name} | {duration(theirs / calls)} | {ratio:.1f}x | {aim} |", flush=True)
+        start = "| | | "

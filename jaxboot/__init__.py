@@ -1,0 +1,17 @@
+"""The bootstrap, Metropolis and Thompson sampling for JAX."""
+
+from jaxboot import random, stats, weights
+from jaxboot._resampling.api import bayesian_bootstrap, bootstrap
+from jaxboot._resampling.result import Result
+from jaxboot._summary import ReliabilityWarning, Summary
+
+__all__ = [
+    "ReliabilityWarning",
+    "Result",
+    "Summary",
+    "bayesian_bootstrap",
+    "bootstrap",
+    "random",
+    "stats",
+    "weights",
+]

@@ -1,0 +1,123 @@
+"""What differs between a CPU and an accelerator, and how the kernels are compiled."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Sizes, in random weights, that suit one kind of device."""
+
+    stored_tile: int  # weights that are written to memory at once
+    fused_tile: int  # weights that are drawn and summed at once
+    rejection_tile: int  # draws that are all redrawn until the last is accepted
+    call: int  # weights between two returns to Python
+    concurrent_calls: int
+    fuses_reductions: bool  # whether a hash inside a reduction runs at full speed
+
+    def tile_for(self, num_terms: int) -> int:
+        """Only a single weighted sum fuses with the hash."""
+        return self.fused_tile if num_terms == 1 else self.stored_tile
+
+
+# A CPU tile fits the L2 cache. XLA scatters on one core, so concurrent calls fill the others.
+CPU = Hardware(
+    stored_tile=2**18,
+    fused_tile=2**18,
+    rejection_tile=2**14,
+    call=2**25,
+    concurrent_calls=min(os.cpu_count() or 1, 4),
+    fuses_reductions=False,
+)
+# A GPU tile runs long enough to hide the launch of its kernels.
+GPU = Hardware(
+    stored_tile=2**25,
+    fused_tile=2**28,
+    rejection_tile=2**21,
+    call=2**35,
+    concurrent_calls=1,
+    fuses_reductions=True,
+)
+
+
+def hardware_of(device: Any) -> Hardware:
+    return CPU if device.platform == "cpu" else GPU
+
+
+def by_platform(kernel: Callable[[Hardware], T]) -> T:
+    """Run the form of ``kernel`` that suits whichever device it is compiled for."""
+    return lax.platform_dependent(cpu=lambda: kernel(CPU), default=lambda: kernel(GPU))
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+_constant = jax.jit(lambda: jnp.int32(0))
+
+
+def default_device() -> Any:
+    return _constant().device
+
+
+def is_eager(*trees: Any) -> bool:
+    """Whether a computation on these values runs now. Inside ``jit``, even constants do not."""
+    return not is_traced(trees, _constant())
+
+
+def kernel(*static: str) -> Callable[[F], F]:
+    """``jax.jit``, with the CPU's full vector width where JAX allows it: in an outermost call.
+
+    XLA stops at 256 bits by default, which costs the hash a third of its speed on AVX-512.
+    """
+
+    def decorate(function: F) -> F:
+        nested = jax.jit(function, static_argnames=static)
+        options = {"xla_cpu_prefer_vector_width": 512}
+        outermost = jax.jit(function, static_argnames=static, compiler_options=options)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (outermost if is_eager(args, kwargs) else nested)(*args, **kwargs)
+
+        return cast(F, call)
+
+    return decorate
+
+
+def stored(compute: Callable[[], T]) -> T:
+    """``compute()``, written to memory.
+
+    Left alone, XLA repeats a hash in each of its consumers, among them reductions and
+    concatenations that a CPU does not vectorise. It drops an optimization barrier before it
+    fuses, but it does not fuse across a conditional.
+    """
+    compute = jax.jit(compute, inline=True)
+    shapes = jax.eval_shape(compute)
+    always = lax.optimization_barrier(jnp.bool_(True))
+    return lax.cond(always, compute, lambda: jax.tree.map(jnp.zeros_like, shapes))
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """A GPU rounds the factors of any other float32 product to ten bits."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def static(**options: Any) -> Any:
+    """A pytree field that is part of the structure, not a leaf."""
+    return field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    return jax.tree_util.register_dataclass(dataclass(frozen=True, eq=False)(cls))

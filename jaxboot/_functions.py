@@ -1,0 +1,77 @@
+"""Users' functions as arguments of a jitted driver."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxboot._backend import is_traced, pytree, static
+
+UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+
+class UntraceableError(TypeError):
+    """A user's function needs concrete values."""
+
+
+class _ByIdentity:
+    """Makes any callable hashable. Two lookups of one bound method count as the same."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        parts = getattr(function, "__self__", None), getattr(function, "__func__", function)
+        self.identity = tuple(map(id, parts))
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and self.identity == other.identity
+
+
+@pytree
+class Function:
+    """A callable whose arrays, if it is a pytree such as ``jax.tree_util.Partial``, are leaves."""
+
+    arrays: list[Any]
+    structure: Any = static()
+    others: tuple[Any, ...] = static()
+
+    @classmethod
+    def of(cls, function: Any) -> "Function":
+        if isinstance(function, Function):
+            return function
+        leaves, structure = jax.tree.flatten(function)
+        numeric = jax.Array | np.ndarray | np.generic | float
+        arrays = [leaf if isinstance(leaf, numeric) else None for leaf in leaves]
+        others = tuple(
+            None if isinstance(leaf, numeric) else _ByIdentity(leaf) if callable(leaf) else leaf
+            for leaf in leaves
+        )
+        return cls(arrays, structure, others)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        others = (x.function if isinstance(x, _ByIdentity) else x for x in self.others)
+        leaves = [
+            x if array is None else array for array, x in zip(self.arrays, others, strict=True)
+        ]
+        # Under vmap a user's X @ beta becomes a matrix product, which a GPU would run in TF32.
+        with jax.default_matmul_precision("highest"):
+            return jax.tree.unflatten(self.structure, leaves)(*args, **kwargs)
+
+
+def inspect_call(function: Any, *args: Any) -> tuple[str, Any, bool]:
+    """A fingerprint of what a pytree function computes now, the shape of its output, and whether
+    it closes over traced values.
+
+    ``jit`` knows a function by its identity, and would go on using the old value of a global
+    variable or attribute that has changed since. As a static argument, the fingerprint stops that.
+    """
+    jaxpr, shape = jax.make_jaxpr(lambda f, *a: f(*a), return_shape=True)(function, *args)
+    digest = hashlib.blake2b(str(jaxpr).encode())
+    for constant in jaxpr.consts:
+        immutable = isinstance(constant, jax.Array)
+        digest.update(b"%d" % id(constant) if immutable else np.asarray(constant).tobytes())
+    return digest.hexdigest(), shape, is_traced(jaxpr.consts)

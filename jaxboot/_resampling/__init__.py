@@ -1,0 +1,1 @@
+"""The bootstrap: input handling, the tiled engine, and results."""

@@ -1,0 +1,126 @@
+"""Runs the engine in the precision, and with the kind of array, that a call asks for."""
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxboot._backend import default_device, is_eager, is_traced
+from jaxboot._inputs import AnyArray, check_size, default_float, float_type
+from jaxboot._resampling.engine import replicate_in_parts, replicate_traced
+from jaxboot._resampling.planning import Layout, Planned, in_type, plan_for
+from jaxboot._resampling.sample import Sample
+from jaxboot._resampling.statistics import UserStatistic
+from jaxboot.stats._base import Moment
+from jaxboot.weights._dirichlet import Dirichlet
+from jaxboot.weights._multinomial import Multinomial
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_MOST_VALUES = 2**30
+# A sample this small often resamples to a few rows, whose moments cancel almost wholly.
+_TINY_SAMPLE = 24
+
+
+class Draws(NamedTuple):
+    """A flat estimate and replicates, less an ``origin`` that would cost them digits."""
+
+    samples: tuple[Sample, ...]
+    layout: Layout
+    origin: AnyArray
+    estimate: AnyArray
+    replicates: AnyArray
+
+
+def draw(sample: Sample, count: int, dtype: Any = None, device: Any = None) -> Draws:
+    """With nothing traced, the replicates lie on ``device``, or on the host if that is None."""
+    if dtype is not None and np.dtype(dtype) not in (FLOAT32, FLOAT64):
+        raise TypeError(f"dtype must be float32 or float64, not {np.dtype(dtype)}.")
+    if is_eager(sample):
+        chosen = _eager_dtype(sample, device) if dtype is None else np.dtype(dtype)
+        with jax.enable_x64(chosen == FLOAT64):
+            inspected, closes_over_tracers = inspect_sample(sample, chosen)
+        if not closes_over_tracers:
+            return _draw_eagerly(inspected, count, chosen, device, may_widen=dtype is None)
+    return _draw_traced(sample, count, dtype)
+
+
+def _eager_dtype(sample: Sample, device: Any) -> np.dtype:
+    """Float32 where standardising makes it safe, or where the user's own arrays are float32."""
+    if default_float() == FLOAT64:
+        return FLOAT64
+    if isinstance(sample.statistic, UserStatistic):
+        wide = device is None or any(a.dtype == FLOAT64 for a in jax.tree.leaves(sample.data))
+        return FLOAT64 if wide else FLOAT32
+    design = sample.design
+    # Under a design the replicates can vary far less than the rows do.
+    simple = design.rows_are_units and type(design.scheme) in (Dirichlet, Multinomial)
+    moment = isinstance(sample.statistic.statistic, Moment)
+    return FLOAT32 if moment and simple and design.scheme.size > _TINY_SAMPLE else FLOAT64
+
+
+def inspect_sample(sample: Sample, dtype: np.dtype) -> tuple[Sample, bool]:
+    if not isinstance(sample.statistic, UserStatistic):
+        return sample, False
+    weights = sample.design.row_weights(sample.design.scheme.observed)
+    statistic, _, closes_over_tracers = sample.statistic.traced(
+        in_type(sample.data, dtype), weights
+    )
+    return dataclasses.replace(sample, statistic=statistic), closes_over_tracers
+
+
+def _checked_plan(sample: Sample, count: int, dtype: np.dtype) -> Planned:
+    planned = plan_for(sample, dtype)
+    advice = "Lower num_resamples, or take fewer metrics at a time."
+    check_size("The replicates", count * planned.estimate.size, _MOST_VALUES, advice)
+    return planned
+
+
+def _draw_eagerly(
+    sample: Sample, count: int, dtype: np.dtype, device: Any, may_widen: bool
+) -> Draws:
+    place = default_device() if device is None else device
+    with jax.enable_x64(dtype == FLOAT64), jax.default_device(place):
+        planned = _checked_plan(sample, count, dtype)
+        parts = replicate_in_parts(planned.plan, sample.stream, count, place)
+        first = next(parts)
+        built_in = not isinstance(sample.statistic, UserStatistic)
+        if may_widen and built_in and dtype == FLOAT32 and _is_blurred(np.asarray(first)[:256]):
+            return _draw_eagerly(sample, count, FLOAT64, device, may_widen=False)
+        if device is None:
+            replicates: AnyArray = np.empty((count, first.shape[1]))
+            for start, part in zip(itertools.count(0, len(first)), itertools.chain([first], parts)):
+                rows = replicates[start : start + len(first)]
+                np.multiply(np.asarray(part)[: len(rows)], planned.scale, out=rows)
+        else:
+            joined = jnp.concatenate([first, *parts])[:count]
+            with jax.enable_x64(True):
+                replicates = joined.astype(FLOAT64) * np.atleast_2d(planned.scale)
+    estimate = planned.estimate.astype(FLOAT64) * planned.scale
+    return Draws((sample,), planned.layout, planned.origin, estimate, replicates)
+
+
+def _is_blurred(rows: np.ndarray) -> bool:
+    """Whether float32 resolves the replicates' spread too coarsely, or may have lost some."""
+    if not np.isfinite(rows).all():
+        return True
+    return len(rows) > 1 and bool((np.ptp(rows, axis=0) < 2**-11 * np.abs(rows[0])).any())
+
+
+def _draw_traced(sample: Sample, count: int, dtype: Any) -> Draws:
+    traced = [array for array in jax.tree.leaves(sample.data) if is_traced(array)]
+    if dtype is None:
+        dtype = np.result_type(*map(float_type, traced)) if traced else default_float()
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise TypeError("dtype=float64 inside jit, vmap or grad needs JAX's x64 mode to be on.")
+    sample, _ = inspect_sample(sample, np.dtype(dtype))
+    planned = _checked_plan(sample, count, np.dtype(dtype))
+    rows = replicate_traced(planned.plan, sample.stream, count)
+    # A resample that misses a bad row would otherwise be a plausible number.
+    valid = jnp.array([jnp.isfinite(array).all() for array in traced], bool).all()
+    scale = jnp.where(valid, jnp.asarray(planned.scale, dtype), jnp.nan)
+    estimate = scale * jnp.asarray(planned.estimate, dtype)
+    origin = jnp.asarray(planned.origin, dtype)
+    return Draws((sample,), planned.layout, origin, estimate, rows * jnp.atleast_2d(scale))

@@ -1,0 +1,174 @@
+"""From data and a statistic to a plan for the kernel. Concrete data is prepared on the host."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboot._backend import is_eager, is_traced
+from jaxboot._inputs import AnyArray, as_float, namespace
+from jaxboot._resampling.plans import (
+    Finisher,
+    FunctionPlan,
+    Plan,
+    Prepared,
+    RanksPlan,
+    SumsPlan,
+)
+from jaxboot._resampling.sample import Sample
+from jaxboot._resampling.statistics import UserStatistic
+from jaxboot.stats._base import Frame, Moment, Statistic, frame_of
+from jaxboot.stats._quantiles import Quantile
+from jaxboot.weights._design import Design
+
+_TERMS_A_BLOCK = 2**18
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The pytree of arrays that a flat row stands for."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, tree: Any) -> "Layout":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(leaf.shape for leaf in leaves))
+
+    def unflatten(self, rows: AnyArray) -> Any:
+        leaves, start = [], 0
+        for shape in self.shapes:
+            stop = start + math.prod(shape)
+            leaves.append(rows[..., start:stop].reshape(rows.shape[:-1] + shape)[()])
+            start = stop
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+@dataclass(frozen=True)
+class Planned:
+    """The statistic is ``origin + scale * row``, for ``estimate`` and for the plan's rows."""
+
+    plan: Plan
+    layout: Layout
+    estimate: AnyArray
+    origin: AnyArray = 0.0
+    scale: AnyArray = 1.0
+
+
+def plan_for(sample: Sample, dtype: np.dtype) -> Planned:
+    if isinstance(sample.statistic, UserStatistic):
+        return _plan_function(sample.statistic, sample.data, sample.design, dtype)
+    statistic, data, design = sample.statistic.statistic, sample.data, sample.design
+    frame = frame_of(statistic, *data)
+    planner = _plan_sums if isinstance(statistic, Moment) else _plan_prepared
+    plan, estimate = planner(statistic, frame, data, design, dtype)  # type: ignore[arg-type]
+    origin, scale = (
+        namespace(part).broadcast_to(part, estimate.shape).ravel() for part in frame[:2]
+    )
+    return Planned(plan, Layout.of(estimate), estimate.ravel(), origin, scale)
+
+
+def _plan_sums(
+    statistic: Moment, frame: Frame, data: tuple[Any, ...], design: Design, dtype: np.dtype
+) -> tuple[Plan, AnyArray]:
+    first_row = statistic.terms(frame, *(as_float(array[:1]) for array in data))
+    shapes = tuple(term.shape[1:] for term in first_row)
+    finish = Finisher(statistic, shapes, not design.rows_are_units, frame.constants)
+    width = sum(map(math.prod, shapes)) + finish.last_is_total
+    size, observed, xp = len(data[0]), design.scheme.observed, namespace(data, design)
+    row_weights = design.row_weights(observed)
+
+    # On the host the float64 terms exist a block at a time, beside the table in its own type.
+    step = size if xp is jnp else max(_TERMS_A_BLOCK // width, 1)
+    shape = design.scheme.size, width
+    table: AnyArray = jnp.zeros(shape, dtype) if xp is jnp else _aligned_zeros(shape, dtype)
+    sums = 0.0
+    for start in range(0, size, step):
+        rows = slice(start, start + step)
+        terms = statistic.terms(frame, *(as_float(array[rows]) for array in data))
+        columns = [term.reshape(len(term), -1) for term in terms]
+        columns += [xp.ones_like(columns[0][:, :1])] * finish.last_is_total
+        block = xp.concatenate(columns, axis=1) if len(columns) > 1 else columns[0]
+        table = design.add_to_units(table, block, rows)
+        sums += _weighted_sum(row_weights[rows].astype(block.dtype), block)
+
+    total = as_float(observed).sum()
+    with jax.enable_x64(jax.enable_x64.value or is_eager(sums)):
+        estimate = _finish(finish, sums, total)
+    return SumsPlan(design.scheme, table, finish), _to_host(estimate)
+
+
+def _weighted_sum(weights: AnyArray, table: AnyArray) -> AnyArray:
+    # A BLAS product would leave its threads spinning on the cores that the kernel needs next.
+    if namespace(weights, table) is np:
+        return np.einsum("i,ij->j", weights, table)
+    return (weights[:, None] * table).sum(0)
+
+
+def _aligned_zeros(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    """JAX's CPU back end uses an array in place, with no copy, if it starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@jax.jit
+def _finish(finish: Finisher, sums: Array, total: Array) -> Array:
+    return finish(sums, total.astype(sums.dtype))
+
+
+def _plan_prepared(
+    statistic: Statistic, frame: Frame, data: tuple[Any, ...], design: Design, dtype: np.dtype
+) -> tuple[Plan, AnyArray]:
+    prepared = frame.constants, statistic.prepare(frame, *map(as_float, data))
+    prepared = jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, prepared)
+    plan: Plan = FunctionPlan(design, Prepared(statistic), prepared, dtype)
+    estimate = _to_host(_estimate(plan))
+    # Columns that shared their ranks would be perfectly correlated, so several need real weights.
+    one_column = design.rows_are_units and data[0].size == len(data[0])
+    if isinstance(statistic, Quantile) and one_column and hasattr(design.scheme, "quantile_ranks"):
+        plan = RanksPlan(design.scheme, prepared[1].values.ravel(), tuple(np.ravel(statistic.q)))
+    return plan, estimate
+
+
+def _plan_function(
+    statistic: UserStatistic, data: tuple[Any, ...], design: Design, dtype: np.dtype
+) -> Planned:
+    plan = FunctionPlan(design, statistic, in_type(data, dtype), dtype)
+    estimate = _estimate(plan)
+    leaves = jax.tree.map(_to_host, jax.tree.leaves(estimate))
+    if not leaves or any(jnp.iscomplexobj(leaf) for leaf in leaves):
+        raise TypeError(f"The statistic {statistic.name} must return real numbers.")
+    xp = namespace(leaves)
+    flat = xp.concatenate([leaf.astype(dtype).ravel() for leaf in leaves])
+    return Planned(plan, Layout.of(estimate), flat)
+
+
+@jax.jit
+def _estimate(plan: FunctionPlan) -> Any:
+    weights = plan.design.row_weights(jnp.asarray(plan.design.scheme.observed))
+    return plan.function(plan.data, weights)
+
+
+def in_type(tree: Any, dtype: np.dtype) -> Any:
+    """Floats in ``dtype``. Integers stay, as they may be labels, unless sums could overflow."""
+
+    def convert(array: AnyArray) -> AnyArray:
+        if array.dtype.kind in "iu" and not is_traced(array):
+            largest = max(int(array.max()), -int(array.min()))
+            integer: Any = np.int64 if dtype == np.float64 else np.int32
+            bound = len(array) * largest ** (2 if integer == np.int64 else 1)
+            return array.astype(integer if bound < np.iinfo(integer).max else dtype, copy=False)
+        return array.astype(dtype, copy=False) if array.dtype.kind == "f" else array
+
+    return jax.tree.map(convert, tree)
+
+
+def _to_host(array: Array) -> AnyArray:
+    return array if is_traced(array) else np.asarray(array)

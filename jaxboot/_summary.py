@@ -1,0 +1,92 @@
+"""The table that every ``summary`` returns."""
+
+import importlib
+import math
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+_MOST_ROWS_SHOWN = 60
+
+
+class ReliabilityWarning(UserWarning):
+    """A result was computed, but the message gives a reason to doubt it."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's code that led here."""
+    package, level = str(Path(__file__).parent), 1
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ReliabilityWarning, stacklevel=level)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This needs {module}, from jaxboot's '{extra}' extra: run "
+            f"pip install '.[{extra}]' in a clone of jaxboot."
+        ) from error
+
+
+def entry_names(tree: Any, root: str) -> list[str]:
+    """A name such as ``beta[2]`` for each number in a pytree of arrays or shapes."""
+    names = []
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if not name or name[0].isdigit():
+            name = root + jax.tree_util.keystr(path)
+        for index in np.ndindex(*leaf.shape):
+            names.append(f"{name}[{', '.join(map(str, index))}]" if index else name)
+    return names
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A table that prints itself. Index it by a column's name, or call ``to_pandas``.
+
+    >>> jb.bootstrap(0, [1.0, 2.0, 6.0]).summary()["estimate"]
+    array([3.])
+    """
+
+    title: str
+    labels: Sequence[str]
+    columns: Mapping[str, np.ndarray]
+    notes: Sequence[str] = ()
+    resolution: np.ndarray | None = None  # the size of difference that matters in each row
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        return self.columns[column]
+
+    def to_pandas(self) -> Any:
+        return import_extra("pandas", "pandas").DataFrame(self.columns, index=list(self.labels))
+
+    def __repr__(self) -> str:
+        rows = [["", *self.columns]]
+        for i, label in enumerate(self.labels[:_MOST_ROWS_SHOWN]):
+            resolution = math.nan if self.resolution is None else self.resolution[i]
+            rows.append([label, *(_format(c[i], resolution) for c in self.columns.values())])
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+        if len(self.labels) > _MOST_ROWS_SHOWN:
+            lines.append(f"... and {len(self.labels) - _MOST_ROWS_SHOWN:,} more rows")
+        return "\n".join([self.title, *lines, *self.notes])
+
+
+def _format(value: Any, resolution: float) -> str:
+    if isinstance(value, np.integer):
+        return f"{value:,}"
+    digits = 4
+    if 0 < resolution < abs(value) < math.inf:
+        digits = min(max(digits, 2 + math.ceil(math.log10(abs(value) / resolution))), 17)
+    return f"{value:.{digits}g}"

@@ -1,0 +1,81 @@
+"""Loops that keep a large computation in tiles of a fixed size."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxboot._backend import matmul
+
+# Float32 adds this many terms with no error that matters; longer sums are compensated.
+_LONGEST_PLAIN_SUM = 2**13
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def even_split(count: int, most: int) -> tuple[int, int]:
+    """The number and size of equal pieces, of about ``most`` at most, that cover ``count``."""
+    if count <= most + most // 4:
+        return 1, count
+    size = ceil_div(count, ceil_div(count, max(most, 1)))
+    if size > 32:
+        size = 16 * ceil_div(size, 16)  # whole vectors leave no scalar loop at the end
+    return ceil_div(count, size), size
+
+
+def map_tiles(
+    tile: Callable[[Array], Array], count: int, most: int, first: Array | int = 0
+) -> Array:
+    """``tile`` of the numbers from ``first`` to ``first + count``, a few at a time."""
+    pieces, size = even_split(count, most)
+    numbers = jnp.asarray(first, jnp.uint32) + lax.iota(jnp.uint32, size)
+    if pieces == 1:
+        return tile(numbers)
+    # A gradient draws each tile again, so that it too never holds them all.
+    piece = jax.checkpoint(lambda start: tile(start + numbers), prevent_cse=False)
+    tiles = lax.map(piece, size * lax.iota(jnp.uint32, pieces))
+    return tiles.reshape(pieces * size, *tiles.shape[2:])[:count]
+
+
+def add_up(arrays: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.add, arrays)
+
+
+def add_compensated(total: Array, error: Array, term: Array) -> tuple[Array, Array]:
+    """Knuth's two-sum: ``total + error`` keeps what ``total`` alone would round away."""
+    term = term + error
+    new_total = total + term
+    added = new_total - total
+    return new_total, (total - (new_total - added)) + (term - added)
+
+
+def sum_blocks(block: Callable[[Array], Array], count: int, like: Array) -> Array:
+    """The sum of ``block(0)`` to ``block(count - 1)``, each shaped as ``like``."""
+    if count == 1:
+        return block(jnp.int32(0))
+    block = jax.checkpoint(block, prevent_cse=False)
+
+    def add(state: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:
+        return add_compensated(*state, block(number)), None
+
+    zeros = jnp.zeros_like(like)
+    return lax.scan(add, (zeros, zeros), lax.iota(jnp.int32, count))[0][0]
+
+
+def long_product(weights: Array, terms: Array) -> Array:
+    """``weights @ terms``, accurate for any number of rows."""
+    size = max(_LONGEST_PLAIN_SUM, len(terms) // 256)
+    blocks = (len(terms) - 1) // size
+    rest = matmul(weights[..., blocks * size :].astype(terms.dtype), terms[blocks * size :])
+
+    def block(number: Array) -> Array:
+        part = lax.dynamic_slice_in_dim(weights, number * size, size, axis=-1)
+        return matmul(
+            part.astype(terms.dtype), lax.dynamic_slice_in_dim(terms, number * size, size)
+        )
+
+    return rest + sum_blocks(block, blocks, rest) if blocks else rest

@@ -1,0 +1,83 @@
+"""Gamma and beta draws by rejection over a whole array at once."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxboot.random._threefry import Address, Purpose
+from jaxboot.random._words import log1p_remainder, to_exponential, to_normal
+
+
+def first_accepted(attempt: Callable[[Array], Array], start: Array) -> Array:
+    """Replace each NaN in ``start`` by the first attempt that is not NaN there."""
+
+    def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        number, values = state
+        return number + 1, jnp.where(jnp.isnan(values), attempt(number), values)
+
+    return lax.while_loop(lambda state: jnp.isnan(state[1]).any(), retry, (jnp.uint32(0), start))[1]
+
+
+@jax.custom_jvp
+def _marsaglia_tsang(address: Address, a: Array) -> Array:
+    """Gamma(a) for finite ``a >= 1``."""
+    d = a - 1 / 3
+    c = lax.rsqrt(9 * d)
+
+    def attempt(number: Array) -> Array:
+        radius, angle, threshold, _ = address.words(Purpose.GAMMA, number)
+        y = c * to_normal(radius, angle).astype(a.dtype)
+        # The textbook test subtracts terms of size a, which float32 cannot do for large a.
+        log_ratio = 3 * d * log1p_remainder(y)
+        accepted = (y > -1) & (-to_exponential(threshold).astype(a.dtype) < log_ratio)
+        return jnp.where(accepted, d + d * y * (3 + y * (3 + y)), jnp.nan)
+
+    # An accepted draw is positive; the sum above may round to 0 or below when y is near -1.
+    draws = first_accepted(attempt, jnp.full_like(a, jnp.nan))
+    return jnp.maximum(draws, jnp.finfo(a.dtype).eps / 2)
+
+
+@_marsaglia_tsang.defjvp
+def _implicit_derivative(
+    primals: tuple[Address, Array], tangents: tuple[Address, Array]
+) -> tuple[Array, Array]:
+    draws = _marsaglia_tsang(*primals)
+    return draws, tangents[1] * lax.random_gamma_grad(primals[1], draws)
+
+
+def gamma_factors(address: Address, a: Array) -> tuple[Array, Array]:
+    """A Gamma(a) draw as ``(g, log_boost)``, to be read as ``g * exp(log_boost)``.
+
+    For small ``a`` the product underflows, but ratios of such draws are still well defined.
+    Shape 0 gives 0, and a negative or infinite shape gives NaN.
+    """
+    shape = jnp.broadcast_shapes(jnp.shape(address.row), jnp.shape(address.column), a.shape)
+    a = jnp.broadcast_to(a, shape)
+    valid = jnp.isfinite(a) & (a >= 0)
+    draws = _marsaglia_tsang(address, jnp.where(valid, jnp.where(a < 1, a + 1, a), 1))
+    boost = to_exponential(address.words(Purpose.BOOST)[0]).astype(a.dtype)
+    return jnp.where(valid, draws, jnp.nan), jnp.where(a < 1, -boost / a, 0)
+
+
+def gamma_at(address: Address, a: Array) -> Array:
+    draws, log_boost = gamma_factors(address, a)
+    return draws * jnp.exp(log_boost)
+
+
+def beta_at(address: Address, a: Array, b: Array) -> Array:
+    """Uses columns ``2 * column`` and ``2 * column + 1``."""
+    g, g_boost = gamma_factors(address._replace(column=2 * address.column), a)
+    h, h_boost = gamma_factors(address._replace(column=2 * address.column + 1), b)
+    largest = jnp.maximum(g_boost, h_boost)
+    g, h = g * jnp.exp(g_boost - largest), h * jnp.exp(h_boost - largest)
+    # Dividing the smaller part keeps the resolution near 1 as well as near 0.
+    return jnp.where(g < h, g / (g + h), 1 - h / (g + h))
+
+
+def dirichlet_at(address: Address, concentration: Array) -> Array:
+    """Rows, along the last axis, that sum to 1."""
+    draws, log_boost = gamma_factors(address, concentration)
+    draws *= jnp.exp(log_boost - log_boost.max(-1, keepdims=True))
+    return draws / draws.sum(-1, keepdims=True)

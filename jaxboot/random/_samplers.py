@@ -1,0 +1,150 @@
+"""The public samplers, with the signatures of ``jax.random``."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxboot._backend import by_platform, is_traced, kernel
+from jaxboot._inputs import as_numbers, check_positive, check_size, whole_number
+from jaxboot._tiling import map_tiles
+from jaxboot.random._binomial import binomial_at
+from jaxboot.random._gamma import beta_at, gamma_at
+from jaxboot.random._threefry import Address, Key, Purpose, stream_of
+from jaxboot.random._words import to_exponential, to_normal, to_uniform
+
+Shape = int | Sequence[int]
+
+
+def uniform(
+    key: Key,
+    shape: Shape = (),
+    dtype: Any = float,
+    minval: ArrayLike = 0.0,
+    maxval: ArrayLike = 1.0,
+) -> Array:
+    """Uniform draws. With the default limits they are never 0 or 1.
+
+    >>> round(float(jb.random.uniform(0, 100_000).mean()), 2)
+    0.5
+    """
+    shape, dtype = _shape(shape, minval, maxval), _float(dtype)
+    low, high = (jnp.broadcast_to(jnp.asarray(end, dtype), shape) for end in (minval, maxval))
+    return low + (high - low) * _draw_from_one_word(stream_of(key), to_uniform, shape, dtype)
+
+
+def exponential(key: Key, shape: Shape = (), dtype: Any = float) -> Array:
+    """Exp(1) draws, never 0.
+
+    >>> round(float(jb.random.exponential(0, 100_000).mean()), 1)
+    1.0
+    """
+    return _draw_from_one_word(stream_of(key), to_exponential, _shape(shape), _float(dtype))
+
+
+def normal(key: Key, shape: Shape = (), dtype: Any = float) -> Array:
+    """Standard normal draws.
+
+    >>> round(float(jb.random.normal(0, 100_000).std()), 1)
+    1.0
+    """
+    return _draw(stream_of(key), (), _normal_at, _shape(shape)).astype(_float(dtype))
+
+
+def gamma(key: Key, a: ArrayLike, shape: Shape | None = None, dtype: Any = float) -> Array:
+    """Gamma draws of shape ``a`` and scale 1, differentiable in ``a``.
+
+    >>> round(float(jb.random.gamma(0, 0.5, 100_000).mean()), 1)
+    0.5
+    """
+    parameters = (_positive("a", a, dtype),)
+    return _draw(stream_of(key), parameters, gamma_at, _shape(shape, *parameters))
+
+
+def beta(
+    key: Key, a: ArrayLike, b: ArrayLike, shape: Shape | None = None, dtype: Any = float
+) -> Array:
+    """Beta draws, differentiable in ``a`` and ``b``.
+
+    >>> round(float(jb.random.beta(0, 1, 3, 100_000).mean()), 2)
+    0.25
+    """
+    parameters = _positive("a", a, dtype), _positive("b", b, dtype)
+    return _draw(stream_of(key), parameters, beta_at, _shape(shape, *parameters))
+
+
+def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: Shape | None = None) -> Array:
+    """Binomial draws, as integers. Under ``jit``, invalid parameters give -1.
+
+    >>> round(float(jb.random.binomial(0, 10**9, 0.25, 1000).mean()) / 10**9, 4)
+    0.25
+    """
+    integer = jax.dtypes.canonicalize_dtype(int)
+    trials, chance = as_numbers("n", n), as_numbers("p", p)
+    if not is_traced(trials):
+        check_positive("n", trials, or_zero=True)
+        if (trials % 1).any() or (trials > np.iinfo(integer).max).any():
+            raise ValueError(f"n must hold whole numbers that fit in {integer}.")
+    if not is_traced(chance) and not ((chance >= 0) & (chance <= 1)).all():
+        raise ValueError("p must lie between 0 and 1.")
+    parameters = jnp.asarray(trials, integer), jnp.asarray(chance, float)
+    return _draw(stream_of(key), parameters, _checked_binomial_at, _shape(shape, *parameters))
+
+
+def _checked_binomial_at(address: Address, n: Array, p: Array) -> Array:
+    valid = (n >= 0) & (p >= 0) & (p <= 1)
+    return jnp.where(valid, binomial_at(address, n, jnp.where(valid, p, 0)), -1)
+
+
+def _normal_at(address: Address) -> Array:
+    return to_normal(*address.words(Purpose.NORMAL)[:2])
+
+
+def _float(dtype: Any) -> np.dtype:
+    dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
+    if dtype not in (np.float32, np.float64):
+        raise TypeError(f"dtype must be float32 or float64, not {dtype}.")
+    return dtype
+
+
+def _positive(name: str, value: ArrayLike, dtype: Any) -> Array:
+    values = as_numbers(name, value)
+    check_positive(name, values)
+    return jnp.asarray(values, _float(dtype))
+
+
+def _shape(shape: Shape | None, *parameters: ArrayLike) -> tuple[int, ...]:
+    if shape is None:
+        shape = jnp.broadcast_shapes(*map(np.shape, parameters))
+    sides = tuple(whole_number("shape", side, least=0) for side in np.atleast_1d(shape).tolist())
+    check_size("The draws", math.prod(sides), 2**31, "Split the key and draw in parts.")
+    return sides
+
+
+@kernel("law", "shape", "dtype")
+def _draw_from_one_word(
+    stream: Array, law: Callable[[Array], Array], shape: tuple[int, ...], dtype: np.dtype
+) -> Array:
+    word = Address(stream, 0, lax.iota(jnp.uint32, math.prod(shape))).word(Purpose.SIMPLE)
+    return law(word).astype(dtype).reshape(shape)
+
+
+@kernel("law", "shape")
+def _draw(
+    stream: Array, parameters: tuple[Array, ...], law: Callable[..., Array], shape: tuple[int, ...]
+) -> Array:
+    flat = [p if p.ndim == 0 else jnp.broadcast_to(p, shape).ravel() for p in parameters]
+
+    def tile(numbers: Array) -> Array:
+        own = [p if p.ndim == 0 else p.at[numbers].get(mode="clip") for p in flat]
+        return law(Address(stream, numbers), *own)
+
+    size = math.prod(shape)
+    return by_platform(lambda hardware: map_tiles(tile, size, hardware.rejection_tile)).reshape(
+        shape
+    )

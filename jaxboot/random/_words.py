@@ -1,0 +1,69 @@
+"""From random words to simple laws, in arithmetic that XLA vectorises and fuses."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+# The minimax fit of log(1 + m) / m on [sqrt(1/2) - 1, sqrt(2) - 1], lowest power first.
+_LOG = (1, -0.50000323, 0.33334715, -0.24971228, 0.19906883, -0.17243226, 0.16180507, -0.10082381)
+_SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(6))
+_BITS_OF_ROOT_HALF = 0x3F3504F3
+
+# Up to this bound one word favours no index by more than a part in a million.
+_ONE_WORD_BOUND = 2**12
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    value: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        value = value * x + coefficient
+    return value
+
+
+def _odd_integer(word: Array) -> Array:
+    """Uniform on (0, 2**31). A signed integer converts to float in one instruction."""
+    return ((word >> 1) | 1).astype(jnp.int32)
+
+
+def to_uniform(word: Array, dtype: Any = jnp.float32) -> Array:
+    """Uniform on (0, 1), never either end."""
+    value = _odd_integer(word).astype(dtype) * 2.0**-31
+    return jnp.minimum(value, 1 - float(jnp.finfo(dtype).epsneg))
+
+
+def to_exponential(word: Array) -> Array:
+    """Exp(1) in float32, never 0 and at most 21.5. Twice as fast as ``jnp.log`` on a CPU."""
+    bits = lax.bitcast_convert_type(_odd_integer(word).astype(jnp.float32), jnp.int32)
+    exponent = (bits - _BITS_OF_ROOT_HALF) >> 23
+    m = lax.bitcast_convert_type(bits - (exponent << 23), jnp.float32) - 1
+    value = (31 - exponent).astype(jnp.float32) * math.log(2) - m * polynomial(_LOG, m)
+    return jnp.maximum(value, 2.0**-26)
+
+
+def to_normal(radius_word: Array, angle_word: Array) -> Array:
+    """Box-Muller in float32, with tails out to 6.5."""
+    angle = lax.bitcast_convert_type(angle_word | 1, jnp.int32).astype(jnp.float32)
+    angle *= math.pi * 2.0**-32
+    return jnp.sqrt(2 * to_exponential(radius_word)) * angle * polynomial(_SINE, angle * angle)
+
+
+def to_index(word: Array, spare: Array, bound: Any, largest: int) -> Array:
+    """An integer that is uniform below ``bound``, which is at most ``largest``."""
+    bound = jnp.broadcast_to(jnp.asarray(bound, np.uint32), word.shape)
+    index = lax.mulhi(word, bound)
+    if largest > _ONE_WORD_BOUND:
+        # A neighbour's word serves as the low half of a 64-bit fraction, which evens the odds.
+        remainder = word * bound
+        index += (remainder + lax.mulhi(spare, bound) < remainder).astype(np.uint32)
+    return index.astype(jnp.int32)
+
+
+def log1p_remainder(y: Array) -> Array:
+    """``log(1 + y) - (y - y**2 / 2 + y**3 / 3)``, without cancellation near 0."""
+    series = polynomial([(-1) ** (k + 1) / k for k in range(4, 14)], y) * (y * y) ** 2
+    direct = jnp.log(1 + y) - y * polynomial((1, -1 / 2, 1 / 3), y)
+    return jnp.where(jnp.abs(y) < 0.2, series, direct)

@@ -1,0 +1,146 @@
+"""The two kinds of built-in statistic, and the scale on which they are computed."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._backend import is_eager, is_traced, matmul
+from jaxboot._inputs import AnyArray, as_float, as_numbers, check_positive, float_type, namespace
+
+
+class Frame(NamedTuple):
+    """A statistic is ``origin + scale * value``, where the kernel computes ``value``.
+
+    The frame stays in float64 on the host, so float32 has only the variation to resolve.
+    """
+
+    origin: AnyArray = 0.0
+    scale: AnyArray = 1.0
+    inputs: Any = ()  # what standardises the data
+    constants: Any = ()  # what the kernel needs besides the data
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """A statistic that prepares the data once and is then evaluated under many weights.
+
+    ``check``, ``frame`` and ``prepare`` take NumPy arrays, or JAX arrays inside a trace.
+    """
+
+    arguments: ClassVar[tuple[str, ...]] = ("x",)
+    columnwise: ClassVar[bool] = True  # whether each further column is a metric of its own
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def check(self, *data: AnyArray) -> None:
+        """Refuse data that the statistic cannot take."""
+        if len(data) != len(self.arguments):
+            raise TypeError(
+                f"{self.name} takes the data ({', '.join(self.arguments)}), but got "
+                f"{len(data)} arrays. For several metrics, stack them as columns of one array."
+            )
+
+    def frame(self, *data: AnyArray) -> Frame:
+        return Frame()
+
+    def prepare(self, frame: Frame, *data: AnyArray) -> Any:
+        raise NotImplementedError
+
+    def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
+        raise NotImplementedError
+
+    def __call__(self, *data: Any, weights: Any = None, **options: Any) -> Any:
+        statistic = dataclasses.replace(self, **options)
+        arrays = [as_numbers("data", array) for array in data]
+        if is_traced(arrays):
+            arrays = [jnp.asarray(array) for array in arrays]
+        statistic.check(*arrays)
+        row_weights = _checked_weights(weights, arrays)
+        frame = frame_of(statistic, *arrays)
+        prepared = statistic.prepare(frame, *map(as_float, arrays))
+        eager = is_eager(arrays, row_weights)
+        with jax.enable_x64(eager or jax.enable_x64.value):
+            value = _evaluate(statistic, frame.constants, prepared, row_weights)
+        result = frame.origin + frame.scale * (np.asarray(value) if eager else value)
+        return jnp.asarray(result) if namespace(data, weights) is jnp else result
+
+
+@dataclass(frozen=True)
+class Moment(Statistic):
+    """A function of a few weighted means. It says what to average and how to finish."""
+
+    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
+        """Arrays with a row for each row of the data, which may be any part of the whole."""
+        raise NotImplementedError
+
+    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+        """The statistic, from the weighted means of the terms and the total weight."""
+        raise NotImplementedError
+
+    def prepare(self, frame: Frame, *data: AnyArray) -> Any:
+        return self.terms(frame, *data)
+
+    def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
+        weights = weights.astype(jnp.result_type(*prepared))
+        total = weights.sum()
+        sums = [matmul(weights, t.reshape(len(t), -1)).reshape(t.shape[1:]) for t in prepared]
+        return self.finish(constants, tuple(part / total for part in sums), total)
+
+
+@partial(jax.jit, static_argnums=0)
+def _evaluate(statistic: Statistic, constants: Any, prepared: Any, weights: Array) -> Array:
+    return statistic.evaluate(constants, prepared, weights)
+
+
+def _checked_weights(weights: Any, arrays: list[AnyArray]) -> AnyArray:
+    if any(array.ndim == 0 or len(array) == 0 for array in arrays):
+        raise ValueError("data is empty or a single number; it needs rows.")
+    size = len(arrays[0])
+    weights = np.ones(size, np.int32) if weights is None else as_numbers("weights", weights)
+    if weights.shape != (size,) or any(len(array) != size for array in arrays):
+        shapes = [array.shape for array in (*arrays, weights)]
+        raise ValueError(f"The data and weights need one entry a row, but have shapes {shapes}.")
+    check_positive("weights", weights, or_zero=True)
+    return weights.astype(np.int32) if weights.dtype == bool else weights
+
+
+def frame_of(statistic: Statistic, *data: AnyArray) -> Frame:
+    """Any frame gives the same statistic, so derivatives need not pass through it."""
+    return statistic.frame(*(lax.stop_gradient(data) if is_traced(data) else data))
+
+
+def power_of_two(size: AnyArray) -> AnyArray:
+    """Dividing by a power of two rounds nothing, so sums of small integers stay exact."""
+    xp = namespace(size)
+    return xp.ldexp(xp.full_like(size, 0.5), xp.frexp(size)[1])
+
+
+def extremes(x: AnyArray) -> tuple[AnyArray, AnyArray]:
+    return x.min(0).astype(float_type(x)), x.max(0).astype(float_type(x))
+
+
+def centre_and_scale(x: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """A typical value of each column, and the size of the largest departure from it.
+
+    The centre is the median of a few rows. A mean would follow an outlier, and cost the other
+    values their digits.
+    """
+    xp = namespace(x)
+    rows = xp.sort(as_float(x[:: len(x) // 32 | 1]), axis=0)
+    centre = rows[len(rows) // 2]
+    low, high = extremes(x)
+    return centre, power_of_two(xp.maximum(high - centre, centre - low))
+
+
+def aligned(x: AnyArray, y: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Let one column pair with each of many."""
+    rank = max(x.ndim, y.ndim)
+    return x.reshape(x.shape + (1,) * (rank - x.ndim)), y.reshape(y.shape + (1,) * (rank - y.ndim))

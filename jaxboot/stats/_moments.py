@@ -1,0 +1,170 @@
+"""Means, spreads, associations and ratios."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxboot._inputs import AnyArray, namespace
+from jaxboot.stats._base import Frame, Moment, aligned, centre_and_scale, extremes, power_of_two
+
+
+def _standardised(frame: Frame, *data: AnyArray) -> list[AnyArray]:
+    pairs = zip(data, frame.inputs, strict=True)
+    return [(x - centre[None]) / scale[None] for x, (centre, scale) in pairs]
+
+
+def _variance(mean: Array, mean_square: Array) -> Array:
+    """Exactly 0 where all that is left is rounding, as when a resample repeats one row."""
+    variance = mean_square - mean * mean
+    return jnp.where(variance <= 8 * jnp.finfo(mean.dtype).eps * mean_square, 0, variance)
+
+
+def _root(variance: Array) -> Array:
+    """A square root whose derivative at 0 is not NaN."""
+    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
+def _correction(total: Array, ddof: float) -> Array:
+    return jnp.where(total > ddof, total / (total - ddof), jnp.nan)
+
+
+@dataclass(frozen=True)
+class Mean(Moment):
+    """The mean of each column.
+
+    >>> float(jb.stats.mean([1, 2, 4, 8], weights=[2, 0, 1, 1]))
+    3.5
+    """
+
+    def frame(self, *data: AnyArray) -> Frame:
+        centre, scale = centre_and_scale(data[0])
+        return Frame(centre, scale, inputs=((centre, scale),))
+
+    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
+        return tuple(_standardised(frame, *data))
+
+    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+        return means[0]
+
+
+@dataclass(frozen=True)
+class Var(Moment):
+    """The variance of each column, with ``ddof=0`` unless it is given.
+
+    >>> float(jb.stats.var([1, 2, 4, 8], weights=[2, 0, 1, 1], ddof=1))
+    11.0
+    """
+
+    ddof: float = 0
+
+    def frame(self, *data: AnyArray) -> Frame:
+        centre, scale = centre_and_scale(data[0])
+        return Frame(scale=scale * scale, inputs=((centre, scale),))
+
+    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
+        (x,) = _standardised(frame, *data)
+        return x, x * x
+
+    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+        return _variance(*means) * _correction(total, self.ddof)
+
+
+@dataclass(frozen=True)
+class Std(Var):
+    """The standard deviation of each column, with ``ddof=0`` unless it is given.
+
+    >>> float(jb.stats.std([1, 5]))
+    2.0
+    """
+
+    def frame(self, *data: AnyArray) -> Frame:
+        centre, scale = centre_and_scale(data[0])
+        return Frame(scale=scale, inputs=((centre, scale),))
+
+    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+        return _root(super().finish(constants, means, total))
+
+
+@dataclass(frozen=True)
+class Paired(Moment):
+    """A statistic of two arrays, column by column. Either may be a single column."""
+
+    arguments = ("x", "y")
+
+    def check(self, *data: AnyArray) -> None:
+        super().check(*data)
+        x, y = aligned(*data)
+        if any(a != b and 1 not in (a, b) for a, b in zip(x.shape[1:], y.shape[1:], strict=True)):
+            raise ValueError(
+                f"{self.name} pairs the columns of x and y, but their shapes are "
+                f"{data[0].shape} and {data[1].shape}."
+            )
+
+
+@dataclass(frozen=True)
+class Covariance(Paired):
+    """The covariance of ``x`` and ``y``, with ``ddof=0`` unless it is given.
+
+    >>> float(jb.stats.covariance([0, 2], [1, 5]))
+    2.0
+    """
+
+    ddof: float = 0
+
+    def frame(self, *data: AnyArray) -> Frame:
+        x, y = map(centre_and_scale, aligned(*data))
+        return Frame(scale=x[1] * y[1], inputs=(x, y))
+
+    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
+        x, y = _standardised(frame, *aligned(*data))
+        return x, y, x * y
+
+    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+        x, y, xy = means
+        return (xy - x * y) * _correction(total, self.ddof)
+
+
+@dataclass(frozen=True)
+class Correlation(Paired):
+    """Pearson's correlation of ``x`` and ``y``; NaN where either is constant.
+
+    >>> round(float(jb.stats.correlation([1, 2, 3], [1, 3, 2])), 6)
+    0.5
+    """
+
+    def frame(self, *data: AnyArray) -> Frame:
+        return Frame(inputs=tuple(map(centre_and_scale, aligned(*data))))
+
+    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
+        x, y = _standardised(frame, *aligned(*data))
+        return x, y, x * x, y * y, x * y
+
+    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+        x, y, xx, yy, xy = means
+        spread = _root(_variance(x, xx)) * _root(_variance(y, yy))
+        correlation = (xy - x * y) / jnp.where(spread > 0, spread, 1)
+        return jnp.where(spread > 0, jnp.clip(correlation, -1, 1), jnp.nan)
+
+
+@dataclass(frozen=True)
+class Ratio(Paired):
+    """``sum(x) / sum(y)``.
+
+    >>> float(jb.stats.ratio([1, 2], [4, 8]))
+    0.25
+    """
+
+    def frame(self, *data: AnyArray) -> Frame:
+        # With no centring, a denominator that is all zeros sums to exactly 0.
+        xp = namespace(data)
+        ranges = map(extremes, aligned(*data))
+        x, y = (power_of_two(xp.maximum(-low, high)) for low, high in ranges)
+        return Frame(scale=x / y, inputs=((0 * x, x), (0 * y, y)))
+
+    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
+        return tuple(_standardised(frame, *aligned(*data)))
+
+    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+        return means[0] / means[1]

@@ -1,0 +1,5 @@
+"""Ways to draw a resample, as a row of weights."""
+
+from jaxboot.weights._matrices import dirichlet, multinomial
+
+__all__ = ["dirichlet", "multinomial"]

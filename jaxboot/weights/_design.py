@@ -1,0 +1,49 @@
+"""How the units that a scheme draws relate to the rows of the data."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboot._backend import pytree
+from jaxboot._inputs import AnyArray, namespace
+from jaxboot.weights._scheme import Scheme, take
+
+
+@pytree
+class Design:
+    """A row's weight is its unit's weight times its multiplier."""
+
+    scheme: Scheme
+    unit_of_row: AnyArray = None  # None when each row is a unit
+    rows_of_unit: AnyArray = None  # (units, rows), when all clusters have one size
+    multipliers: AnyArray = None
+
+    @property
+    def rows_are_units(self) -> bool:
+        return self.unit_of_row is None and self.multipliers is None
+
+    def row_weights(self, unit_weights: AnyArray) -> AnyArray:
+        weights = unit_weights
+        if self.unit_of_row is not None:
+            weights = weights[..., self.unit_of_row]
+        return weights if self.multipliers is None else weights * self.multipliers
+
+    def row_indices(self, units: Array) -> Array:
+        if self.rows_of_unit is None:
+            return units
+        return take(self.rows_of_unit, units).reshape(*units.shape[:-1], -1)
+
+    def add_to_units(self, totals: AnyArray, values: AnyArray, rows: slice) -> AnyArray:
+        """Add ``values``, a table over ``rows``, to ``totals``, a table over all units."""
+        if self.multipliers is not None:
+            values = values * self.multipliers[rows, None]
+        units: Any = rows if self.unit_of_row is None else self.unit_of_row[rows]
+        if namespace(totals, values) is jnp:
+            return jnp.asarray(totals).at[units].add(values.astype(totals.dtype))
+        if self.unit_of_row is None:
+            totals[rows] += values
+        else:
+            np.add.at(totals, units, values)
+        return totals

@@ -1,0 +1,115 @@
+"""The Bayesian bootstrap: independent Exp(1) weights, normalised."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxboot._backend import Hardware, matmul, pytree, stored
+from jaxboot._tiling import add_up, ceil_div, even_split, sum_blocks
+from jaxboot.random._binomial import binomial_at
+from jaxboot.random._threefry import Address, Purpose
+from jaxboot.random._words import to_exponential
+from jaxboot.weights._scheme import Scheme
+
+
+def exponential_lanes(address: Address, high: Any = 0) -> list[Array]:
+    """The weights of rows ``4 * column`` to ``4 * column + 3``; ``high`` extends the column."""
+    return [to_exponential(word) for word in address.words(Purpose.WEIGHT, high)]
+
+
+@pytree
+class Dirichlet(Scheme):
+    def unnormalised(self, stream: Array, resamples: Array) -> Array:
+        address = Address(stream, resamples[:, None], lax.iota(jnp.uint32, self.size))
+        return stored(lambda: to_exponential(address.word(Purpose.WEIGHT)))
+
+    def weights(self, stream: Array, resamples: Array, dtype: Any) -> Array:
+        draws = self.unnormalised(stream, resamples).astype(dtype)
+        return draws * (self.size / draws.sum(1, keepdims=True))
+
+    def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
+        return hardware.tile_for(num_terms) // min(self.size + num_terms, 512)
+
+    def sums(
+        self, stream: Array, resamples: Array, terms: Array, hardware: Hardware
+    ) -> tuple[Array, Array]:
+        def weights_of(groups: Array) -> list[Array]:
+            return exponential_lanes(Address(stream, resamples, groups[:, None]))
+
+        sums = sums_over_lanes(weights_of, len(resamples), terms, hardware)
+        return sums[:, :-1] * (self.size / sums[:, -1:]), jnp.full_like(sums[:, -1], self.size)
+
+    def quantile_ranks(
+        self, stream: Array, resamples: Array, levels: tuple[float, ...]
+    ) -> tuple[Array, Array]:
+        """The ranks on either side of each rising level; here they are the same rank.
+
+        The running sums of the weights are ``size - 1`` sorted uniform draws, and a quantile's
+        rank is how many of them lie below its level.
+        """
+        ranks, rank, passed = [], jnp.zeros(len(resamples), jnp.int32), 0.0
+        for column, level in enumerate(levels):
+            # Counting the rarer side keeps a level such as 0.999999 exact in float32.
+            chance, rest = (level - passed) / (1 - passed), self.size - 1 - rank
+            address = Address(stream, resamples, column)
+            rarer = binomial_at(address, rest, jnp.float32(min(chance, 1 - chance)))
+            rank += rarer if chance <= 0.5 else rest - rarer
+            ranks.append(rank)
+            passed = level
+        return (jnp.stack(ranks, axis=1),) * 2
+
+
+def sums_over_lanes(
+    weights_of: Any, num_resamples: int, terms: Array, hardware: Hardware, skip: Any = None
+) -> Array:
+    """Weighted sums of the columns of ``terms``, and last the sums of the weights.
+
+    ``weights_of(groups)`` gives four lanes of shape (groups, resamples). Lane ``j`` of group
+    ``g`` weighs row ``4 * g + j - skip``.
+    """
+    size, num_terms = terms.shape
+    most_groups = min(hardware.tile_for(num_terms) // (4 * num_resamples), 2**11)
+    blocks, length = even_split(ceil_div(size + (0 if skip is None else 3), 4), most_groups)
+
+    def block(number: Array) -> Array:
+        groups = number * length + lax.iota(jnp.int32, length)
+        rows = 4 * groups[None] + lax.iota(jnp.int32, 4)[:, None] - (0 if skip is None else skip)
+        present = ((rows >= 0) & (rows < size)).astype(terms.dtype)[..., None]
+        table = jnp.concatenate([terms.at[rows].get(mode="clip") * present, present], axis=-1)
+        draw = partial(weights_of, groups.astype(jnp.uint32))
+        return _fused_sums(draw, table, hardware) if num_terms == 1 else _stored_sums(draw, table)
+
+    return sum_blocks(block, blocks, jnp.zeros((num_terms + 1, num_resamples), terms.dtype)).T
+
+
+def _fused_sums(draw: Callable[[], list[Array]], table: Array, hardware: Hardware) -> Array:
+    def products() -> Array:
+        lanes = [lane.astype(table.dtype) for lane in draw()]
+        # One complex output keeps both sums in one fusion, so each counter is hashed once.
+        return lax.complex(
+            *(add_up(lanes[j] * table[j, :, k, None] for j in range(4)) for k in (0, 1))
+        )
+
+    sums = products().sum(0) if hardware.fuses_reductions else _add_rows(stored(products))
+    return jnp.stack([sums.real, sums.imag])
+
+
+def _add_rows(rows: Array) -> Array:
+    """A CPU adds complex slices several times faster than it reduces a complex array."""
+    slices = min(len(rows), 16)
+    step = len(rows) // slices
+    folded = stored(lambda: add_up(rows[i * step : (i + 1) * step] for i in range(slices)))
+    return folded.sum(0) + rows[slices * step :].sum(0)
+
+
+def _stored_sums(draw: Callable[[], list[Array]], table: Array) -> Array:
+    def in_pairs() -> tuple[Array, Array]:
+        # A CPU fusion has one output, so four real arrays would repeat the hash four times.
+        a, b, c, d = draw()
+        return lax.complex(a, b), lax.complex(c, d)
+
+    lanes = [part for pair in stored(in_pairs) for part in (pair.real, pair.imag)]
+    return add_up(matmul(table[j].T, lanes[j].astype(table.dtype)) for j in range(4))

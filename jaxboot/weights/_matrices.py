@@ -1,0 +1,76 @@
+"""Whole matrices of weights, for code that wants them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxboot._backend import by_platform, kernel
+from jaxboot._inputs import as_numbers, check_positive, check_size, default_float, whole_number
+from jaxboot._tiling import map_tiles
+from jaxboot.random._gamma import dirichlet_at
+from jaxboot.random._threefry import Address, Key, stream_of
+from jaxboot.weights._dirichlet import Dirichlet
+from jaxboot.weights._multinomial import Multinomial
+
+
+def dirichlet(
+    key: Key, n: int, num_resamples: int, concentration: ArrayLike | None = None
+) -> Array:
+    """Dirichlet weights of shape ``(num_resamples, n)``, whose rows sum to 1.
+
+    With no ``concentration`` they are flat, and ``n`` times them are the weights that
+    ``bayesian_bootstrap`` uses for the same key.
+
+    Args:
+        concentration: One positive number, or one for each of the ``n`` columns.
+
+    >>> jb.weights.dirichlet(0, 5, 2).sum(1).round(5)
+    Array([1., 1.], dtype=float32)
+    """
+    n, num_resamples = _shape(n, num_resamples)
+    alpha = None
+    if concentration is not None:
+        alpha = as_numbers("concentration", concentration)
+        if alpha.shape not in ((), (n,)):
+            raise ValueError(f"concentration must be one number or {n}, not shape {alpha.shape}.")
+        check_positive("concentration", alpha)
+    return _dirichlet(stream_of(key), alpha, n, num_resamples, default_float())
+
+
+def multinomial(key: Key, n: int, num_resamples: int) -> Array:
+    """Multinomial counts of shape ``(num_resamples, n)``, whose rows sum to ``n``.
+
+    They are the weights that ``bootstrap`` uses for the same key.
+
+    >>> jb.weights.multinomial(0, 5, 2).sum(1)
+    Array([5, 5], dtype=int32)
+    """
+    return _multinomial(stream_of(key), *_shape(n, num_resamples))
+
+
+def _shape(n: int, num_resamples: int) -> tuple[int, int]:
+    n, num_resamples = whole_number("n", n), whole_number("num_resamples", num_resamples)
+    advice = "jb.bootstrap and jb.bayesian_bootstrap never hold the matrix."
+    check_size("The matrix of weights", n * num_resamples, 2**32, advice)
+    return n, num_resamples
+
+
+@kernel("n", "num_resamples", "dtype")
+def _dirichlet(stream: Array, alpha: Array | None, n: int, num_resamples: int, dtype: Any) -> Array:
+    def tile(resamples: Array) -> Array:
+        if alpha is None:
+            return Dirichlet(n).weights(stream, resamples, dtype) / n
+        address = Address(stream, resamples[:, None], lax.iota(jnp.uint32, n))
+        return dirichlet_at(address, jnp.where(alpha > 0, alpha, jnp.nan).astype(dtype))
+
+    return by_platform(lambda hardware: map_tiles(tile, num_resamples, hardware.stored_tile // n))
+
+
+@kernel("n", "num_resamples")
+def _multinomial(stream: Array, n: int, num_resamples: int) -> Array:
+    def tile(resamples: Array) -> Array:
+        return Multinomial(n).weights(stream, resamples, jnp.int32)
+
+    return by_platform(lambda hardware: map_tiles(tile, num_resamples, hardware.stored_tile // n))

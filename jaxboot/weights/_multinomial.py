@@ -1,0 +1,114 @@
+"""The classical bootstrap: as many draws with replacement as there are units."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._backend import Hardware, matmul, pytree, stored
+from jaxboot._tiling import add_up, ceil_div, even_split, sum_blocks
+from jaxboot.random._gamma import gamma_at
+from jaxboot.random._threefry import Address, Purpose
+from jaxboot.random._words import to_index
+from jaxboot.weights._scheme import Scheme, count, take
+
+_DRAWS_A_SCATTER = 2**18
+
+
+def index_below(bound: Any, largest: int, stream: Array, resamples: Array, draws: Array) -> Array:
+    """A uniform index for each resample (rows) and each draw (columns)."""
+    address = Address(stream, resamples[:, None], draws)
+    return to_index(address.word(Purpose.INDEX), address.word(Purpose.INDEX, 1), bound, largest)
+
+
+@pytree
+class Multinomial(Scheme):
+    def _lanes(self, stream: Array, resamples: Array, groups: Array) -> list[Array]:
+        """Draws ``4 * group`` to ``4 * group + 3``."""
+        words = Address(stream, resamples, groups).words(Purpose.INDEX)
+        return [to_index(words[j], words[(j + 1) % 4], self.size, self.size) for j in range(4)]
+
+    def indices(self, stream: Array, resamples: Array) -> Array:
+        draws = lax.iota(jnp.int32, self.size)
+        return stored(lambda: index_below(self.size, self.size, stream, resamples, draws))
+
+    def weights(self, stream: Array, resamples: Array, dtype: Any) -> Array:
+        blocks, length = even_split(self.size, _DRAWS_A_SCATTER)
+
+        def add_block(number: Array, counts: Array) -> Array:
+            def indices() -> Array:
+                draws = jnp.int32(number) * length + lax.iota(jnp.int32, length)
+                drawn = index_below(self.size, self.size, stream, resamples, draws)
+                return jnp.where(draws[None] < self.size, drawn, self.size)
+
+            return count(stored(indices), self.size, counts)
+
+        zeros = jnp.zeros((len(resamples), self.size), jnp.int32)
+        return lax.fori_loop(0, blocks, add_block, zeros)
+
+    def _gathers(self, num_terms: int) -> bool:
+        # Counting costs as much as three gathers. A tiny sample is counted all the same, so that
+        # its many equal resamples get equal sums, whatever order their rows were drawn in.
+        return num_terms <= 2 and self.size > 12
+
+    def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
+        if self._gathers(num_terms):
+            return hardware.tile_for(num_terms) // min(self.size, 512)
+        return super().resamples_a_tile(num_terms, hardware)
+
+    def sums(
+        self, stream: Array, resamples: Array, terms: Array, hardware: Hardware
+    ) -> tuple[Array, Array]:
+        num_terms = terms.shape[1]
+        if not self._gathers(num_terms):
+            return super().sums(stream, resamples, terms, hardware)
+        most_groups = min(hardware.tile_for(num_terms) // (4 * len(resamples)), 2**11)
+        blocks, length = even_split(ceil_div(self.size, 4), most_groups)
+
+        def fused_block(number: Array) -> Array:
+            # A GPU fuses a hash into one gather, but would store it for the sake of four.
+            draws = 4 * number * length + lax.iota(jnp.int32, 4 * length)
+            indices = index_below(self.size, self.size, stream, resamples, draws)
+            drawn = jnp.where((draws < self.size)[None, :, None], take(terms, indices), 0)
+            return drawn.sum(1)
+
+        def stored_block(number: Array) -> Array:
+            groups = (number * length + lax.iota(jnp.int32, length))[:, None]
+            lanes = self._lanes(stream, resamples[None], groups)
+
+            def column_sums(column: Array) -> Array:
+                drawn = [take(column, lane) for lane in lanes]
+                if 4 * blocks * length > self.size:
+                    drawn = [jnp.where(4 * groups + j < self.size, drawn[j], 0) for j in range(4)]
+                # A sum would pull the additions away from the gathers, and hash four times.
+                return matmul(jnp.ones(length, terms.dtype), add_up(drawn))
+
+            return jnp.stack([column_sums(terms[:, k]) for k in range(num_terms)], axis=1)
+
+        block = fused_block if hardware.fuses_reductions else stored_block
+        sums = sum_blocks(block, blocks, jnp.zeros((len(resamples), num_terms), terms.dtype))
+        return sums, jnp.full(len(resamples), self.size, terms.dtype)
+
+    def quantile_ranks(
+        self, stream: Array, resamples: Array, levels: tuple[float, ...]
+    ) -> tuple[Array, Array]:
+        """The ranks in the data of a resample's order statistics on either side of each level.
+
+        A resample's sorted indices are ``size`` times sorted uniform draws, and the gaps between
+        chosen ones among those are gamma draws, normalised.
+        """
+        positions = [level * (self.size - 1) for level in levels]
+        below, above = (np.array([side(p) for p in positions]) for side in (math.floor, math.ceil))
+        wanted = np.union1d(below, above)
+        shapes = np.diff(wanted, prepend=-1, append=self.size)
+        address = Address(stream, resamples, lax.iota(jnp.uint32, len(shapes))[:, None])
+        gaps = gamma_at(address, jnp.asarray(shapes, jnp.float32)[:, None])
+        gaps *= self.size / gaps.sum(0, keepdims=True)
+        # Counting from the nearer end keeps extreme ranks exact in float32.
+        from_bottom = jnp.cumsum(gaps, 0)[:-1].astype(jnp.int32)
+        from_top = self.size - 1 - lax.cumsum(gaps, reverse=True)[1:].astype(jnp.int32)
+        ranks = jnp.where((2 * wanted < self.size)[:, None], from_bottom, from_top)
+        ranks = jnp.clip(ranks, 0, self.size - 1)
+        return ranks[np.searchsorted(wanted, below)].T, ranks[np.searchsorted(wanted, above)].T

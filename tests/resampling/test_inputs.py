@@ -1,0 +1,144 @@
+import _thread
+import sys
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import jaxboot as jb
+from jaxboot import _progress
+
+VALUES = [3, 1, 4, 1, 5, 9, 2, 6]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ([], "empty"),
+        ([5], "at least 2 rows"),
+        (5.0, "single number"),
+        ([1, np.nan, 3], "missing.*first in row 1"),
+        ([1, None, 3], "missing"),
+        ([1, -np.inf, 3], "infinite"),
+        (np.ma.array([1, 2, 3], mask=[0, 1, 0]), "masked"),
+        (pd.Series([1, pd.NA, 3], dtype="Int64"), "missing"),
+        (pd.Series([True, pd.NA, False], dtype="boolean"), "missing"),
+        (pl.Series([1, None, 3]), "missing"),
+        (["1", "2"], "strings"),
+        (pd.DataFrame({"x": [1, 2], "name": ["a", "b"]}), "strings"),
+        ([1j, 2], "complex"),
+        ([[1, 2], [3]], "unequal lengths"),
+        (([1, 2, 3], [1, 2]), "equal lengths"),
+        (([1, 2], [3, 4]), "got 2 arrays"),
+        ({"x": [1, 2]}, "not a dict"),
+    ],
+)
+def test_bad_data_is_refused_with_the_cause(data, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        jb.bootstrap(0, data)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"num_resamples": 0}, "num_resamples must be at least"),
+        ({"num_resamples": 2.5}, "whole number"),
+        ({"num_resamples": 1e12}, "too large"),
+        ({"num_resamples": 2e9}, "too large to hold"),
+        ({"nan_policy": "drop"}, "nan_policy"),
+        ({"dtype": np.float16}, "dtype"),
+        ({"statistic": "mean"}, "must be a function"),
+        ({"statistic": jb.stats.quantile}, "its level"),
+        ({"statistic": lambda x: np.percentile(x, 5)}, "jax.numpy"),
+    ],
+)
+def test_bad_options_are_refused_with_the_cause(options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        jb.bootstrap(0, VALUES, **options)
+
+
+def test_a_level_in_percent_is_refused():
+    with pytest.raises(ValueError, match=r"write 0\.95"):
+        jb.bootstrap(0, VALUES).interval(95)
+
+
+def test_the_bayesian_bootstrap_shows_a_plain_function_the_weighted_form():
+    with pytest.raises(TypeError, match=r"def statistic\(x, weights\)"):
+        jb.bayesian_bootstrap(0, VALUES, jnp.max)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        tuple(VALUES),
+        np.array(VALUES, np.uint8),
+        np.array(VALUES, np.float16),
+        np.array(VALUES, ">f8"),
+        np.array(VALUES, object),
+        np.repeat(VALUES, 2)[::2],
+        np.ma.array(VALUES),
+        pd.Series(VALUES, index=range(8, 0, -1), dtype="Int64"),
+        pl.Series(VALUES),
+    ],
+)
+@pytest.mark.parametrize("statistic", [np.var, np.median, jnp.ptp])
+def test_data_as_users_hold_it_equals_a_clean_array(data, statistic):
+    replicates = jb.bootstrap(0, data, statistic, 100).replicates
+    assert (type(replicates), replicates.dtype) == (np.ndarray, np.float64)
+    clean = jb.bootstrap(0, np.array(VALUES, float), statistic, 100).replicates
+    np.testing.assert_array_equal(replicates, clean)
+
+
+def test_booleans_count_as_zero_and_one():
+    hits = np.array(VALUES) > 2
+    np.testing.assert_array_equal(
+        jb.bootstrap(0, hits).replicates, jb.bootstrap(0, hits * 1.0).replicates
+    )
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int32])
+def test_jax_arrays_in_give_jax_arrays_out(dtype):
+    result = jb.bootstrap(0, jnp.array(VALUES, dtype))
+    for array in result.estimate, result.replicates, result.standard_error, *result.interval():
+        assert isinstance(array, jax.Array)
+        assert array.dtype == jnp.float32
+    np.testing.assert_allclose(result.replicates, jb.bootstrap(0, VALUES).replicates, 1e-6)
+
+
+def test_omitted_rows_are_counted():
+    x, y = [*VALUES, np.nan, 1], [*VALUES[::-1], 1, None]
+    result = jb.bootstrap(0, (x, y), jb.stats.ratio, nan_policy="omit")
+    clean = jb.bootstrap(0, (VALUES, VALUES[::-1]), jb.stats.ratio)
+    np.testing.assert_array_equal(result.replicates, clean.replicates)
+    assert result.num_omitted == 2
+    assert "omitted: 2" in repr(result)
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_column_names_label_the_summary(frame):
+    result = jb.bootstrap(0, frame({"clicks": VALUES, "spend": np.square(VALUES) / 2}))
+    table = result.summary(0.9).to_pandas()
+    assert list(table.index) == ["clicks", "spend"]
+    np.testing.assert_array_equal(table["low"], result.interval(0.9).low)
+    assert "spend" in repr(result)
+
+
+def test_progress_shows_on_a_terminal_and_not_in_a_log(capsys, monkeypatch):
+    monkeypatch.setattr(_progress, "SECONDS_BEFORE_SHOWING", 0)
+    jb.bootstrap(0, np.arange(1000), num_resamples=200_000)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    jb.bootstrap(0, np.arange(1000), num_resamples=200_000)
+    assert "resampling" in capsys.readouterr().err
+
+
+def test_ctrl_c_stops_a_run_that_would_take_an_hour():
+    timer = threading.Timer(4, _thread.interrupt_main)
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        jb.bayesian_bootstrap(0, np.arange(1e6), num_resamples=1e7)
+    assert jb.bootstrap(0, VALUES).estimate == np.mean(VALUES)

@@ -1,0 +1,89 @@
+"""Helpers that tests share."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+
+# The suite makes a few hundred random checks, and each may fail by chance this often.
+ALPHA = 1e-5
+Z = stats.norm.isf(ALPHA / 2)
+
+
+def shared(path):
+    if not (SHARED / path).exists():
+        pytest.skip(f"the reference file ../shared/{path} is absent")
+    return SHARED / path
+
+
+def reference(name, folder="bootstrap"):
+    return pd.read_csv(shared(f"data/{folder}/{name}.csv"))
+
+
+def assert_law(draws, law):
+    assert stats.kstest(np.asarray(draws, float).ravel(), law.cdf).pvalue > ALPHA
+
+
+def assert_frequencies(counts, probabilities):
+    """A chi-squared test, with the rare cells pooled."""
+    counts = np.asarray(counts)
+    expected = np.asarray(probabilities, float) / np.sum(probabilities, dtype=float) * counts.sum()
+    assert counts[expected == 0].sum() == 0
+    rare = expected < 10
+    if expected[rare].sum() < 10:
+        rare[np.where(rare, np.inf, expected).argmin()] = True
+    pooled = [np.append(cells[~rare], cells[rare].sum()) for cells in (counts, expected)]
+    assert stats.chisquare(*pooled).pvalue > ALPHA
+
+
+def assert_same_law(a, b):
+    """A two-sample test that ties and rounding do not upset."""
+    a, b = (np.round(np.asarray(draws, float), 9) for draws in (a, b))
+    assert stats.ks_2samp(a, b, method="asymp").pvalue > ALPHA
+
+
+def assert_mean(draws, expected):
+    draws = np.asarray(draws, float)
+    assert np.all(np.abs(draws.mean(0) - expected) <= Z * draws.std(0) / np.sqrt(len(draws)))
+
+
+def assert_standard_error(result, expected):
+    """Within the Monte Carlo error of a standard deviation, given the replicates' kurtosis."""
+    draws = np.asarray(result.replicates, float)
+    kurtosis = stats.kurtosis(draws - draws[0], fisher=False)
+    tolerance = Z * np.sqrt((kurtosis - 1) / (4 * len(draws)))
+    assert np.all(np.abs(np.asarray(result.standard_error) / expected - 1) < tolerance)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects an entry for each computation that is compiled inside the block."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def cuda_text(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def assert_no_tf32(text):
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
