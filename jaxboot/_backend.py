@@ -75,16 +75,16 @@ def is_eager(*trees: Any) -> bool:
     return not is_traced(trees, _constant())
 
 
-def kernel(*static: str) -> Callable[[F], F]:
-    """``jax.jit``, with the CPU's full vector width where JAX allows it: in an outermost call.
+# XLA stops at 256-bit vectors by default, which costs the hash a third of its speed on AVX-512.
+FULL_WIDTH = {"xla_cpu_prefer_vector_width": 512}
 
-    XLA stops at 256 bits by default, which costs the hash a third of its speed on AVX-512.
-    """
+
+def kernel(*static: str) -> Callable[[F], F]:
+    """``jax.jit``, at the CPU's full vector width where JAX allows it: in an outermost call."""
 
     def decorate(function: F) -> F:
         nested = jax.jit(function, static_argnames=static)
-        options = {"xla_cpu_prefer_vector_width": 512}
-        outermost = jax.jit(function, static_argnames=static, compiler_options=options)
+        outermost = jax.jit(function, static_argnames=static, compiler_options=FULL_WIDTH)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -14,26 +14,44 @@ def finite_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
     ``levels`` has shape (levels, columns) or (levels, 1), and the result (levels, columns).
     """
     xp = namespace(table, levels)
-    finite = xp.isfinite(table)
-    last = xp.maximum(finite.sum(0, keepdims=True) - 1, 0)
+    last = xp.maximum(xp.isfinite(table).sum(0, keepdims=True) - 1, 0)
     position = levels * last.astype(table.dtype)
     below = xp.minimum(xp.nan_to_num(position).astype(last.dtype), last)
     ranks = xp.concatenate([below, xp.minimum(below + 1, last)])
-    if xp is np:
-        columns = np.array(table.T, order="C")
-        if not finite.all():
-            columns[~finite.T] = np.nan
-        columns.sort()
-        values = np.take_along_axis(columns.T, ranks, axis=0)
-    else:
-        values = _select(jnp.where(finite, table, jnp.inf), ranks)
+    values = (_select_on_host if xp is np else _select)(table, ranks)
     low, high = values[: len(below)], values[len(below) :]
     return low + (position - below.astype(table.dtype)) * (high - low)
+
+
+def _nan_last(values: np.ndarray) -> np.ndarray:
+    copy = np.array(values, order="C")
+    if not np.isfinite(copy.sum()):
+        copy[~np.isfinite(copy)] = np.nan
+    return copy
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _select_on_host(table: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    if len(table) < 2**13 or len(ranks) > 8:
+        return np.take_along_axis(np.sort(_nan_last(table.T)).T, ranks, axis=0)
+    values = np.empty(ranks.shape, table.dtype)
+    for column, wanted in enumerate(ranks.T):
+        entries, settled = _nan_last(table[:, column]), 0
+        # NumPy vectorises a partition only at a single rank. The rank after it is a minimum.
+        for rank in np.unique(wanted):
+            if rank == settled:
+                value = np.fmin.reduce(entries[settled:])
+            else:
+                entries[settled:].partition(rank - settled)
+                value, settled = entries[rank], rank + 1
+            values[wanted == rank, column] = value
+    return values
 
 
 @jax.jit
 def _select(table: Array, ranks: Array) -> Array:
     """Order statistics, found a bit at a time by counting: a tenth of the cost of sorting."""
+    table = jnp.where(jnp.isfinite(table), table, jnp.inf)
     width = 8 * table.dtype.itemsize
     unsigned = np.dtype(f"uint{width}").type
     sign = unsigned(1 << (width - 1))

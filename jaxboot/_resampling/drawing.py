@@ -2,11 +2,14 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxboot._backend import default_device, is_eager, is_traced
 from jaxboot._inputs import AnyArray, check_size, default_float, float_type
@@ -82,28 +85,41 @@ def _draw_eagerly(
     sample: Sample, count: int, dtype: np.dtype, device: Any, may_widen: bool
 ) -> Draws:
     place = default_device() if device is None else device
+    built_in = not isinstance(sample.statistic, UserStatistic)
     with jax.enable_x64(dtype == FLOAT64), jax.default_device(place):
         planned = _checked_plan(sample, count, dtype)
-        parts = replicate_in_parts(planned.plan, sample.stream, count, place)
-        first = next(parts)
-        built_in = not isinstance(sample.statistic, UserStatistic)
-        if may_widen and built_in and dtype == FLOAT32 and _is_blurred(np.asarray(first)[:256]):
-            return _draw_eagerly(sample, count, FLOAT64, device, may_widen=False)
-        if device is None:
-            replicates: AnyArray = np.empty((count, first.shape[1]))
-            for start, part in zip(itertools.count(0, len(first)), itertools.chain([first], parts)):
-                rows = replicates[start : start + len(first)]
-                np.multiply(np.asarray(part)[: len(rows)], planned.scale, out=rows)
-        else:
-            joined = jnp.concatenate([first, *parts])[:count]
-            with jax.enable_x64(True):
-                replicates = joined.astype(FLOAT64) * np.atleast_2d(planned.scale)
+        with closing(replicate_in_parts(planned.plan, sample.stream, count, place)) as parts:
+            first = next(parts)
+            widen = may_widen and built_in and dtype == FLOAT32 and _is_blurred(first)
+            if not widen:
+                gather = _gather_on_host if device is None else _gather_on_device
+                replicates = gather(first, parts, count, np.atleast_1d(planned.scale))
+    if widen:
+        return _draw_eagerly(sample, count, FLOAT64, device, may_widen=False)
     estimate = planned.estimate.astype(FLOAT64) * planned.scale
     return Draws((sample,), planned.layout, planned.origin, estimate, replicates)
 
 
-def _is_blurred(rows: np.ndarray) -> bool:
+def _gather_on_host(first: Array, rest: Iterator[Array], count: int, scale: np.ndarray) -> AnyArray:
+    # Every later pass runs down one metric at a time.
+    columns = np.empty((first.shape[1], count))
+    for number, part in enumerate(itertools.chain([first], rest)):
+        place = columns[:, number * len(first) : (number + 1) * len(first)]
+        np.multiply(np.asarray(part)[: place.shape[1]].T, scale[:, None], out=place)
+    return columns.T
+
+
+def _gather_on_device(
+    first: Array, rest: Iterator[Array], count: int, scale: np.ndarray
+) -> AnyArray:
+    parts = [first, *rest]
+    with jax.enable_x64(True):
+        return jnp.concatenate(parts)[:count].astype(FLOAT64) * scale[None]
+
+
+def _is_blurred(part: Array) -> bool:
     """Whether float32 resolves the replicates' spread too coarsely, or may have lost some."""
+    rows = np.asarray(part)[:256]
     if not np.isfinite(rows).all():
         return True
     return len(rows) > 1 and bool((np.ptp(rows, axis=0) < 2**-11 * np.abs(rows[0])).any())

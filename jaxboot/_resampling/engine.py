@@ -1,6 +1,6 @@
 """The tiled engine: one jitted core, and the loop that returns to Python between long calls."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxboot._backend import Hardware, by_platform, hardware_of, kernel
+from jaxboot._backend import FULL_WIDTH, Hardware, by_platform, hardware_of
 from jaxboot._progress import with_progress
 from jaxboot._resampling.plans import Plan
 from jaxboot._tiling import even_split, map_tiles
@@ -24,7 +24,7 @@ def _tiled(plan: Plan, stream: Array, first: Any, count: int, hardware: Hardware
     return map_tiles(tile, count, plan.tile_size(hardware), first)
 
 
-replicate = kernel("count", "hardware")(_tiled)
+_replicate = jax.jit(_tiled, static_argnames=("count", "hardware"), compiler_options=FULL_WIDTH)
 
 
 @partial(jax.jit, static_argnames="count")
@@ -32,8 +32,10 @@ def replicate_traced(plan: Plan, stream: Array, count: int) -> Array:
     return by_platform(partial(_tiled, plan, stream, 0, count))
 
 
-def replicate_in_parts(plan: Plan, stream: Array, count: int, device: Any) -> Iterator[Array]:
-    """The rows of ``replicate`` in calls of one shape, short enough for Ctrl-C to get through.
+def replicate_in_parts(
+    plan: Plan, stream: Array, count: int, device: Any
+) -> Generator[Array, None, None]:
+    """The replicates in calls of one shape, short enough for Ctrl-C to get through.
 
     The last part may run past ``count``.
     """
@@ -41,17 +43,19 @@ def replicate_in_parts(plan: Plan, stream: Array, count: int, device: Any) -> It
     hardware = hardware_of(device)
     tile = plan.tile_size(hardware)
     parts, size = even_split(count, max(hardware.call // (plan.cost * tile), 1) * tile)
+    if parts == 1:
+        yield _replicate(plan, stream, np.uint32(0), size, hardware)
+        return
+    # Compiled here, because JAX's scoped settings do not reach other threads.
+    compiled = _replicate.lower(plan, stream, np.uint32(0), size, hardware).compile()
     x64 = jax.enable_x64.value
 
     def run(first: int) -> Array:
-        with jax.enable_x64(x64):  # a scope holds for one thread
-            return replicate(plan, stream, np.uint32(first), size, hardware).block_until_ready()
+        with jax.enable_x64(x64):
+            return compiled(plan, stream, np.uint32(first)).block_until_ready()
 
-    yield run(0)  # alone, so that it compiles once
-    if parts > 1:
-        pool = ThreadPoolExecutor(hardware.concurrent_calls)
+    with ThreadPoolExecutor(hardware.concurrent_calls) as pool:
         try:
-            rest = pool.map(run, range(size, parts * size, size))
-            yield from with_progress(rest, parts - 1, "resampling")
+            yield from with_progress(pool.map(run, range(0, count, size)), parts, "resampling")
         finally:
             pool.shutdown(cancel_futures=True)

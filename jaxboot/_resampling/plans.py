@@ -63,7 +63,8 @@ class SumsPlan(Plan):
 
     @property
     def cost(self) -> int:
-        return self.scheme.size * min(self.terms.shape[1], 4 + self.terms.shape[1] // 16)
+        width = self.terms.shape[1]
+        return self.scheme.size * min(width, 4 + width // 16) + 64 * width
 
     def tile_size(self, hardware: Hardware) -> int:
         return self.scheme.resamples_a_tile(self.terms.shape[1], hardware)

@@ -169,21 +169,21 @@ class Result:
 
 def _spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The standard deviation of each column's finite entries, and the number of the others."""
-    xp = namespace(replicates)
-    finite = xp.isfinite(replicates)
-    all_finite = xp is np and finite.all()
-    count = np.full(replicates.shape[1], len(replicates)) if all_finite else finite.sum(0)
-    defined = replicates if all_finite else xp.where(finite, replicates, 0)
-    size = count.astype(replicates.dtype)
-    mean = defined.sum(0) / size
-    deviations = defined - mean[None] if all_finite else xp.where(finite, defined - mean[None], 0)
+    xp, size = namespace(replicates), len(replicates)
     if xp is np:
-        deviation = np.sqrt(np.einsum("ij,ij->j", deviations, deviations) / (size - 1))
-    else:
-        # Squares of float32 deviations of 1e-25 or 1e25 would leave its range.
-        unit = jax.lax.stop_gradient(jnp.abs(deviations).max(0))
-        squares = ((deviations / jnp.where(unit > 0, unit, 1)[None]) ** 2).sum(0)
-        deviation = unit * jnp.sqrt(jnp.where(unit > 0, squares, 1) / (size - 1))
+        # Two sums with no temporary array will do, unless they cancel or a replicate is NaN.
+        squares = np.einsum("ij,ij->j", replicates, replicates)
+        variation = squares - replicates.sum(0) ** 2 / size
+        if (variation > 1e-5 * squares).all():
+            return np.sqrt(variation / (size - 1)), np.zeros(len(squares), int)
+    finite = xp.isfinite(replicates)
+    count = finite.sum(0)
+    mean = xp.where(finite, replicates, 0).sum(0) / count.astype(replicates.dtype)
+    deviations = xp.where(finite, replicates - mean[None], 0)
+    # Squares of float32 deviations of 1e-25 or 1e25 would leave its range.
+    unit = xp.abs(deviations).max(0)
+    squares = ((deviations / xp.where(unit > 0, unit, 1)[None]) ** 2).sum(0)
+    deviation = unit * xp.sqrt(xp.where(unit > 0, squares, 1) / (count - 1).astype(unit.dtype))
     rounding = 8 * xp.finfo(replicates.dtype).eps * xp.abs(mean)
     deviation = xp.where(deviation <= rounding, 0, deviation)
     return xp.where(count > 1, deviation, np.nan), len(replicates) - count
@@ -207,7 +207,7 @@ def make_result(draws: Draws, source: Source, bayesian: bool) -> Result:
     if is_traced(parts):
         arrays = _restore_in_jax(*parts, dtype=draws.replicates.dtype)
     elif source.device is None:
-        with np.errstate(invalid="ignore", divide="ignore"):
+        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             arrays = _restore(*parts)
     else:
         with jax.enable_x64(True):

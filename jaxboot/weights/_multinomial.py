@@ -15,11 +15,12 @@ from jaxboot.random._words import to_index
 from jaxboot.weights._scheme import Scheme, count, take
 
 _DRAWS_A_SCATTER = 2**18
+_TINY = 12
 
 
 def index_below(bound: Any, largest: int, stream: Array, resamples: Array, draws: Array) -> Array:
-    """A uniform index for each resample (rows) and each draw (columns)."""
-    address = Address(stream, resamples[:, None], draws)
+    """A uniform index for each resample and draw, which broadcast together."""
+    address = Address(stream, resamples, draws)
     return to_index(address.word(Purpose.INDEX), address.word(Purpose.INDEX, 1), bound, largest)
 
 
@@ -32,7 +33,7 @@ class Multinomial(Scheme):
 
     def indices(self, stream: Array, resamples: Array) -> Array:
         draws = lax.iota(jnp.int32, self.size)
-        return stored(lambda: index_below(self.size, self.size, stream, resamples, draws))
+        return stored(lambda: index_below(self.size, self.size, stream, resamples[:, None], draws))
 
     def weights(self, stream: Array, resamples: Array, dtype: Any) -> Array:
         blocks, length = even_split(self.size, _DRAWS_A_SCATTER)
@@ -40,7 +41,7 @@ class Multinomial(Scheme):
         def add_block(number: Array, counts: Array) -> Array:
             def indices() -> Array:
                 draws = jnp.int32(number) * length + lax.iota(jnp.int32, length)
-                drawn = index_below(self.size, self.size, stream, resamples, draws)
+                drawn = index_below(self.size, self.size, stream, resamples[:, None], draws)
                 return jnp.where(draws[None] < self.size, drawn, self.size)
 
             return count(stored(indices), self.size, counts)
@@ -49,9 +50,8 @@ class Multinomial(Scheme):
         return lax.fori_loop(0, blocks, add_block, zeros)
 
     def _gathers(self, num_terms: int) -> bool:
-        # Counting costs as much as three gathers. A tiny sample is counted all the same, so that
-        # its many equal resamples get equal sums, whatever order their rows were drawn in.
-        return num_terms <= 2 and self.size > 12
+        """Counting costs as much as three gathers."""
+        return num_terms <= 2
 
     def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         if self._gathers(num_terms):
@@ -61,7 +61,14 @@ class Multinomial(Scheme):
     def sums(
         self, stream: Array, resamples: Array, terms: Array, hardware: Hardware
     ) -> tuple[Array, Array]:
-        num_terms = terms.shape[1]
+        num_terms, totals = terms.shape[1], jnp.full(len(resamples), self.size, terms.dtype)
+        if self.size <= _TINY:
+            # Counting gives a tiny sample's many equal resamples equal sums, in whatever order
+            # their rows were drawn. Comparisons count faster here than a scatter does.
+            units = lax.iota(jnp.int32, self.size)[:, None]
+            drawn = stored(lambda: index_below(self.size, self.size, stream, resamples, units))
+            counts = add_up((row[None] == units).astype(terms.dtype) for row in drawn)
+            return matmul(terms.T, counts).T, totals
         if not self._gathers(num_terms):
             return super().sums(stream, resamples, terms, hardware)
         most_groups = min(hardware.tile_for(num_terms) // (4 * len(resamples)), 2**11)
@@ -70,7 +77,7 @@ class Multinomial(Scheme):
         def fused_block(number: Array) -> Array:
             # A GPU fuses a hash into one gather, but would store it for the sake of four.
             draws = 4 * number * length + lax.iota(jnp.int32, 4 * length)
-            indices = index_below(self.size, self.size, stream, resamples, draws)
+            indices = index_below(self.size, self.size, stream, resamples[:, None], draws)
             drawn = jnp.where((draws < self.size)[None, :, None], take(terms, indices), 0)
             return drawn.sum(1)
 
@@ -89,7 +96,7 @@ class Multinomial(Scheme):
 
         block = fused_block if hardware.fuses_reductions else stored_block
         sums = sum_blocks(block, blocks, jnp.zeros((len(resamples), num_terms), terms.dtype))
-        return sums, jnp.full(len(resamples), self.size, terms.dtype)
+        return sums, totals
 
     def quantile_ranks(
         self, stream: Array, resamples: Array, levels: tuple[float, ...]
