@@ -1,9 +1,10 @@
 """The bootstrap, Metropolis and Thompson sampling for JAX."""
 
-from jaxboot import random, stats, weights
+from jaxboot import mcmc, plot, random, stats, weights
 from jaxboot._resampling.api import bayesian_bootstrap, bootstrap
 from jaxboot._resampling.result import Result
 from jaxboot._summary import ReliabilityWarning, Summary
+from jaxboot.mcmc._api import metropolis
 
 __all__ = [
     "ReliabilityWarning",
@@ -11,6 +12,9 @@ __all__ = [
     "Summary",
     "bayesian_bootstrap",
     "bootstrap",
+    "mcmc",
+    "metropolis",
+    "plot",
     "random",
     "stats",
     "weights",

@@ -9,8 +9,6 @@ import numpy as np
 
 from jaxboot._backend import is_traced, pytree, static
 
-UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
-
 
 class UntraceableError(TypeError):
     """A user's function needs concrete values."""
@@ -33,17 +31,19 @@ class _ByIdentity:
 
 @pytree
 class Function:
-    """A callable whose arrays, if it is a pytree such as ``jax.tree_util.Partial``, are leaves."""
+    """A callable with its last arguments.
+
+    Their arrays are leaves, as are those of a callable pytree such as ``jax.tree_util.Partial``.
+    Everything else is static.
+    """
 
     arrays: list[Any]
     structure: Any = static()
     others: tuple[Any, ...] = static()
 
     @classmethod
-    def of(cls, function: Any) -> "Function":
-        if isinstance(function, Function):
-            return function
-        leaves, structure = jax.tree.flatten(function)
+    def of(cls, function: Any, *last: Any) -> "Function":
+        leaves, structure = jax.tree.flatten((function, last))
         numeric = jax.Array | np.ndarray | np.generic | float
         arrays = [leaf if isinstance(leaf, numeric) else None for leaf in leaves]
         others = tuple(
@@ -52,26 +52,35 @@ class Function:
         )
         return cls(arrays, structure, others)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def unpack(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         others = (x.function if isinstance(x, _ByIdentity) else x for x in self.others)
         leaves = [
             x if array is None else array for array, x in zip(self.arrays, others, strict=True)
         ]
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def __call__(self, *first: Any, **keywords: Any) -> Any:
+        function, last = self.unpack()
         # Under vmap a user's X @ beta becomes a matrix product, which a GPU would run in TF32.
         with jax.default_matmul_precision("highest"):
-            return jax.tree.unflatten(self.structure, leaves)(*args, **kwargs)
+            return function(*first, *last, **keywords)
 
 
-def inspect_call(function: Any, *args: Any) -> tuple[str, Any, bool]:
-    """A fingerprint of what a pytree function computes now, the shape of its output, and whether
-    it closes over traced values.
+def inspect_call(name: str, function: Any, *args: Any) -> tuple[str, bool]:
+    """A fingerprint of what a pytree function computes now, and if it closes over tracers.
 
     ``jit`` knows a function by its identity, and would go on using the old value of a global
     variable or attribute that has changed since. As a static argument, the fingerprint stops that.
     """
-    jaxpr, shape = jax.make_jaxpr(lambda f, *a: f(*a), return_shape=True)(function, *args)
+    try:
+        jaxpr = jax.make_jaxpr(lambda f, *a: f(*a))(function, *args)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise UntraceableError(
+            f"JAX cannot trace {name}. Write it with jax.numpy in place of NumPy, and with "
+            "jnp.where in place of if statements and boolean indexing."
+        ) from error
     digest = hashlib.blake2b(str(jaxpr).encode())
     for constant in jaxpr.consts:
         immutable = isinstance(constant, jax.Array)
         digest.update(b"%d" % id(constant) if immutable else np.asarray(constant).tobytes())
-    return digest.hexdigest(), shape, is_traced(jaxpr.consts)
+    return digest.hexdigest(), is_traced(jaxpr.consts)

@@ -12,6 +12,8 @@ import numpy as np
 
 from jaxboot._backend import is_traced
 
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
 # A NumPy or a JAX array. Code that takes one runs in float64 on the host, or inside a trace.
 AnyArray = Any
 
@@ -124,3 +126,16 @@ def check_size(what: str, count: int, limit: int, advice: str) -> None:
             f"{what} would be too large to hold: {count:,} values, and the limit is {limit:,}. "
             f"{advice}"
         )
+
+
+def check_dtype(dtype: Any, eager: bool) -> None:
+    if dtype is not None and np.dtype(dtype) not in (FLOAT32, FLOAT64):
+        raise TypeError(f"dtype must be float32 or float64, not {np.dtype(dtype)}.")
+    if dtype is not None and not eager and jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise TypeError("dtype=float64 inside jit, vmap or grad needs JAX's x64 mode to be on.")
+
+
+def device_of(*trees: Any) -> Any:
+    """Where the user's concrete JAX arrays lie, or None if there are none."""
+    arrays = [x for x in jax.tree.leaves(trees) if isinstance(x, jax.Array) and not is_traced(x)]
+    return arrays[0].addressable_shards[0].device if arrays else None

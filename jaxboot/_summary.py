@@ -1,4 +1,4 @@
-"""The table that every ``summary`` returns."""
+"""How results are reported: intervals, tables and warnings."""
 
 import importlib
 import math
@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 _MOST_ROWS_SHOWN = 60
@@ -18,6 +17,13 @@ _MOST_ROWS_SHOWN = 60
 
 class ReliabilityWarning(UserWarning):
     """A result was computed, but the message gives a reason to doubt it."""
+
+
+class Interval(NamedTuple):
+    """The two ends, each shaped as the statistic."""
+
+    low: Any
+    high: Any
 
 
 def warn(message: str) -> None:
@@ -37,18 +43,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, from jaxboot's '{extra}' extra: run "
             f"pip install '.[{extra}]' in a clone of jaxboot."
         ) from error
-
-
-def entry_names(tree: Any, root: str) -> list[str]:
-    """A name such as ``beta[2]`` for each number in a pytree of arrays or shapes."""
-    names = []
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        if not name or name[0].isdigit():
-            name = root + jax.tree_util.keystr(path)
-        for index in np.ndindex(*leaf.shape):
-            names.append(f"{name}[{', '.join(map(str, index))}]" if index else name)
-    return names
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_numbers, check_choice, float_type
+from jaxboot._inputs import AnyArray, as_numbers, check_choice, device_of, float_type
 
 
 class Source(NamedTuple):
@@ -34,9 +34,8 @@ def read_data(data: Any, name: str = "data") -> tuple[tuple[Any, ...], Source]:
         arrays = [jnp.asarray(array) for array in arrays]
     arguments = (dict(zip(data, arrays, strict=True)),) if isinstance(data, Mapping) else arrays
     resident = [part for part in parts if isinstance(part, jax.Array) and not is_traced(part)]
-    device = resident[0].addressable_shards[0].device if resident else None
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *map(float_type, resident)))
-    return tuple(arguments), Source(_column_names(parts), device, dtype)
+    return tuple(arguments), Source(_column_names(parts), device_of(resident), dtype)
 
 
 def _column_names(parts: list[Any]) -> tuple[str, ...] | None:

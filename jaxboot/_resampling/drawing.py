@@ -12,16 +12,25 @@ import numpy as np
 from jax import Array
 
 from jaxboot._backend import default_device, is_eager, is_traced
-from jaxboot._inputs import AnyArray, check_size, default_float, float_type
+from jaxboot._functions import inspect_call
+from jaxboot._inputs import (
+    FLOAT32,
+    FLOAT64,
+    AnyArray,
+    check_dtype,
+    check_size,
+    default_float,
+    float_type,
+)
+from jaxboot._layout import Layout
 from jaxboot._resampling.engine import replicate_in_parts, replicate_traced
-from jaxboot._resampling.planning import Layout, Planned, in_type, plan_for
+from jaxboot._resampling.planning import Planned, in_type, plan_for
 from jaxboot._resampling.sample import Sample
 from jaxboot._resampling.statistics import UserStatistic
 from jaxboot.stats._base import Moment
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _MOST_VALUES = 2**30
 # A sample this small often resamples to a few rows, whose moments cancel almost wholly.
 _TINY_SAMPLE = 24
@@ -39,8 +48,7 @@ class Draws(NamedTuple):
 
 def draw(sample: Sample, count: int, dtype: Any = None, device: Any = None) -> Draws:
     """With nothing traced, the replicates lie on ``device``, or on the host if that is None."""
-    if dtype is not None and np.dtype(dtype) not in (FLOAT32, FLOAT64):
-        raise TypeError(f"dtype must be float32 or float64, not {np.dtype(dtype)}.")
+    check_dtype(dtype, eager=True)
     if is_eager(sample):
         chosen = _eager_dtype(sample, device) if dtype is None else np.dtype(dtype)
         with jax.enable_x64(chosen == FLOAT64):
@@ -68,9 +76,9 @@ def inspect_sample(sample: Sample, dtype: np.dtype) -> tuple[Sample, bool]:
     if not isinstance(sample.statistic, UserStatistic):
         return sample, False
     weights = sample.design.row_weights(sample.design.scheme.observed)
-    statistic, _, closes_over_tracers = sample.statistic.traced(
-        in_type(sample.data, dtype), weights
-    )
+    name, data = f"the statistic {sample.statistic.name}", in_type(sample.data, dtype)
+    fingerprint, closes_over_tracers = inspect_call(name, sample.statistic, data, weights)
+    statistic = dataclasses.replace(sample.statistic, fingerprint=fingerprint)
     return dataclasses.replace(sample, statistic=statistic), closes_over_tracers
 
 
@@ -129,8 +137,7 @@ def _draw_traced(sample: Sample, count: int, dtype: Any) -> Draws:
     traced = [array for array in jax.tree.leaves(sample.data) if is_traced(array)]
     if dtype is None:
         dtype = np.result_type(*map(float_type, traced)) if traced else default_float()
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise TypeError("dtype=float64 inside jit, vmap or grad needs JAX's x64 mode to be on.")
+    check_dtype(dtype, eager=False)
     sample, _ = inspect_sample(sample, np.dtype(dtype))
     planned = _checked_plan(sample, count, np.dtype(dtype))
     rows = replicate_traced(planned.plan, sample.stream, count)

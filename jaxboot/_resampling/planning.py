@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxboot._backend import is_eager, is_traced
 from jaxboot._inputs import AnyArray, as_float, namespace
+from jaxboot._layout import Layout, flatten
 from jaxboot._resampling.plans import (
     Finisher,
     FunctionPlan,
@@ -26,27 +27,6 @@ from jaxboot.stats._quantiles import Quantile
 from jaxboot.weights._design import Design
 
 _TERMS_A_BLOCK = 2**18
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The pytree of arrays that a flat row stands for."""
-
-    structure: Any
-    shapes: tuple[tuple[int, ...], ...]
-
-    @classmethod
-    def of(cls, tree: Any) -> "Layout":
-        leaves, structure = jax.tree.flatten(tree)
-        return cls(structure, tuple(leaf.shape for leaf in leaves))
-
-    def unflatten(self, rows: AnyArray) -> Any:
-        leaves, start = [], 0
-        for shape in self.shapes:
-            stop = start + math.prod(shape)
-            leaves.append(rows[..., start:stop].reshape(rows.shape[:-1] + shape)[()])
-            start = stop
-        return jax.tree.unflatten(self.structure, leaves)
 
 
 @dataclass(frozen=True)
@@ -145,9 +125,7 @@ def _plan_function(
     leaves = jax.tree.map(_to_host, jax.tree.leaves(estimate))
     if not leaves or any(jnp.iscomplexobj(leaf) for leaf in leaves):
         raise TypeError(f"The statistic {statistic.name} must return real numbers.")
-    xp = namespace(leaves)
-    flat = xp.concatenate([leaf.astype(dtype).ravel() for leaf in leaves])
-    return Planned(plan, Layout.of(estimate), flat)
+    return Planned(plan, Layout.of(estimate), flatten(leaves, dtype))
 
 
 @jax.jit

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._backend import Hardware, pytree, static
+from jaxboot._layout import flatten
 from jaxboot._resampling.statistics import UserStatistic
 from jaxboot.stats._base import Moment, Statistic
 from jaxboot.weights._design import Design
@@ -16,10 +17,6 @@ from jaxboot.weights._scheme import Scheme, take
 
 # What one weight costs an arbitrary function, roughly, in weights of a fused mean.
 _COST_OF_A_FUNCTION = 16
-
-
-def flatten(tree: Any, dtype: Any) -> Array:
-    return jnp.concatenate([jnp.ravel(leaf).astype(dtype) for leaf in jax.tree.leaves(tree)])
 
 
 class Plan:

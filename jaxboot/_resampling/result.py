@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,12 @@ import numpy as np
 
 from jaxboot._backend import is_eager, is_traced, static
 from jaxboot._inputs import AnyArray, check_choice, check_level, namespace
+from jaxboot._layout import Layout, flatten
 from jaxboot._order import finite_quantiles
 from jaxboot._resampling.data import Source
 from jaxboot._resampling.drawing import Draws
-from jaxboot._resampling.planning import Layout
 from jaxboot._resampling.sample import Sample
-from jaxboot._summary import Summary, entry_names, warn
-
-
-class Interval(NamedTuple):
-    """The two ends, each shaped as the statistic."""
-
-    low: Any
-    high: Any
+from jaxboot._summary import Interval, Summary, warn
 
 
 @jax.tree_util.register_dataclass
@@ -96,8 +89,7 @@ class Result:
         if is_traced(self) or self._estimate.ndim > 1:
             raise TypeError("summary needs one concrete result: call it outside jit and vmap.")
         low, high = (
-            np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(end)])
-            for end in self.interval(level, method)
+            np.asarray(flatten(end, self._estimate.dtype)) for end in self.interval(level, method)
         )
         error = np.asarray(self._standard_error)
         columns = {"estimate": np.asarray(self._estimate), "standard_error": error}
@@ -122,8 +114,7 @@ class Result:
         names = self._column_names
         if names is not None and self._layout.shapes in (((len(names),),), ((),) * len(names)):
             return list(names)
-        entries = self._layout.unflatten(np.zeros(self._estimate.shape[-1]))
-        return entry_names(entries, self._samples[0].statistic.name)
+        return self._layout.names(self._samples[0].statistic.name)
 
     def _doubts(self) -> list[str]:
         undefined, error = np.asarray(self._num_undefined), np.asarray(self._standard_error)

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxboot import stats
 from jaxboot._backend import pytree, static
-from jaxboot._functions import UNTRACEABLE, Function, UntraceableError, inspect_call
+from jaxboot._functions import Function
 from jaxboot.stats._base import Statistic
 
 _BUILT_IN_FORMS = [
@@ -44,19 +44,6 @@ class UserStatistic:
                 "weighted one. Give it a `weights` parameter with no default, as in\n"
                 "    def statistic(x, weights): return jnp.average(x, weights=weights)"
             )
-
-    def traced(
-        self, data: tuple[Any, ...], weights: Array | None
-    ) -> tuple["UserStatistic", Any, bool]:
-        """See ``jaxboot._functions.inspect_call``."""
-        try:
-            fingerprint, shape, open_trace = inspect_call(self, data, weights)
-        except UNTRACEABLE as error:
-            raise UntraceableError(
-                f"JAX cannot trace the statistic {self.name}. Write it with jax.numpy in place of "
-                "NumPy, and with jnp.where in place of if statements and boolean indexing."
-            ) from error
-        return dataclasses.replace(self, fingerprint=fingerprint), shape, open_trace
 
 
 @pytree

@@ -56,6 +56,7 @@ class Purpose(IntEnum):
     BOOST = 4
     BINOMIAL = 5
     NORMAL = 6
+    CHOICE = 7
 
 
 class Address(NamedTuple):

@@ -1,4 +1,5 @@
 import _thread
+import signal
 import sys
 import threading
 
@@ -136,8 +137,11 @@ def test_progress_shows_on_a_terminal_and_not_in_a_log(capsys, monkeypatch):
     assert "resampling" in capsys.readouterr().err
 
 
-def test_ctrl_c_stops_a_run_that_would_take_an_hour():
-    timer = threading.Timer(4, _thread.interrupt_main)
+def test_ctrl_c_stops_a_run_that_would_take_an_hour(request):
+    # A process started in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    timer = threading.Timer(3, _thread.interrupt_main)
     with pytest.raises(KeyboardInterrupt):
         timer.start()
         jb.bayesian_bootstrap(0, np.arange(1e6), num_resamples=1e7)

@@ -1,0 +1,176 @@
+"""What ``jb.metropolis`` returns."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxboot._backend import is_eager, is_traced
+from jaxboot._functions import Function
+from jaxboot._inputs import FLOAT64, AnyArray, check_level, namespace, whole_number
+from jaxboot._layout import Layout, flatten
+from jaxboot._order import finite_quantiles
+from jaxboot._summary import Interval, Summary, import_extra
+from jaxboot.mcmc._diagnostics import ess, mcse, nested_r_hat, r_hat
+from jaxboot.mcmc._ensemble import Run
+from jaxboot.mcmc._target import Density, read_arrays
+from jaxboot.mcmc._verdict import Verdict
+from jaxboot.mcmc._warmup import superchain_size
+from jaxboot.random._threefry import Key, as_key
+
+
+class Prediction(NamedTuple):
+    """A function's values over the posterior, with draws along the first axis."""
+
+    draws: Any
+
+    @property
+    def mean(self) -> Any:
+        """The posterior mean."""
+        return jax.tree.map(lambda draws: draws.mean(0), self.draws)
+
+    def band(self, level: float = 0.95) -> Interval:
+        """The central interval at each point."""
+        check_level(level)
+        table = flatten(self.draws, np.result_type(np.float32, *jax.tree.leaves(self.draws)), 1)
+        levels = namespace(table).asarray([[1 - level], [1 + level]]) / 2
+        return Interval(*map(Layout.of(self.draws, 1).unflatten, finite_quantiles(table, levels)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Chains:
+    """Draws from many chains, with their diagnostics. It is a pytree.
+
+    >>> chains = jb.metropolis(0, lambda p: -0.5 * p["x"] @ p["x"], {"x": np.zeros(2)})
+    >>> chains.samples["x"].shape
+    (256, 1000, 2)
+    >>> chains.summary().labels
+    ['x[0]', 'x[1]']
+    """
+
+    samples: Any
+    """Shaped like the initial position, with leading axes (chain, draw)."""
+    log_density: AnyArray
+    """At each draw."""
+    acceptance_rate: AnyArray
+    """Of the random-walk moves, over all chains and all steps after warm-up."""
+    jump_acceptance_rate: AnyArray
+    """Of the jumps; NaN if there were none."""
+    num_invalid: AnyArray
+    """Proposals that were rejected because their log density was NaN or +inf."""
+    _verdict: Verdict
+    _run: Run
+    _settling_steps: AnyArray
+    _density: Density
+
+    @property
+    def converged(self) -> AnyArray:
+        """Whether every check passed. It works under ``jit`` and ``vmap`` too."""
+        return self._verdict.converged
+
+    @property
+    def num_stuck(self) -> AnyArray:
+        """Chains that stood still for far longer than the acceptance rate explains."""
+        return self._verdict.num_stuck
+
+    def verdict(self) -> str:
+        """In plain words: whether the run converged, and if not, what to change."""
+        self._require_one_run("verdict")
+        problems = self._verdict.problems(self._density.layout.names("x"))
+        return " ".join(["Not converged.", *problems]) if problems else "Converged."
+
+    def table(self) -> tuple[list[str], np.ndarray]:
+        """Each parameter's name, and the draws as one array of shape (chain, draw, parameter)."""
+        self._require_one_run("table")
+        samples = jax.tree.map(np.asarray, self.samples)
+        return Layout.of(samples, 2).names("x"), flatten(samples, FLOAT64, 2)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """Each parameter's estimates and diagnostics, and the verdict."""
+        check_level(level)
+        names, draws = self.table()
+        low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=(0, 1))
+        columns = {"mean": draws.mean((0, 1)), "sd": draws.std((0, 1)), "low": low, "high": high}
+        columns |= {"mcse": mcse(draws), "ess_bulk": ess(draws), "ess_tail": ess(draws, "tail")}
+        columns["r_hat"] = r_hat(draws)
+        if (size := superchain_size(len(draws))) > 1:
+            columns["nested_r_hat"] = nested_r_hat(draws, size)
+        title = f"{self._title()}; {100 * level:g}% intervals"
+        return Summary(title, names, columns, self._notes(), columns["sd"])
+
+    def predict(
+        self, function: Callable[..., Any], *args: Any, key: Key = None, num_draws: int = 4000
+    ) -> Prediction:
+        """``function(position, *args)`` at draws spread over all chains.
+
+        With a ``key`` it is ``function(key, position, *args)``, which can add observation noise.
+        """
+        chains, length = self.log_density.shape
+        count = min(whole_number("num_draws", num_draws), chains * length)
+        picks = np.arange(count)
+        rounds = -(-count // chains)
+        chosen = picks % chains, length - 1 - picks // chains * (length // rounds)
+        inputs = [jax.tree.map(lambda leaf: leaf[chosen], self.samples)]
+        if key is not None:
+            inputs.insert(0, jax.random.split(as_key(key), count))
+        on_host = namespace(self.samples) is np and is_eager(inputs, args)
+        with jax.enable_x64(on_host or jax.enable_x64.value):
+            bound = Function.of(function, *read_arrays("args", args, integers=False))
+            draws = jax.vmap(bound)(*inputs)
+        return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
+
+    def to_arviz(self) -> Any:
+        """An ``InferenceData`` under ArviZ 0.23, and its successor the ``DataTree`` under 1.x."""
+        self._require_one_run("to_arviz")
+        arviz, xarray = import_extra("arviz", "arviz"), import_extra("xarray", "arviz")
+
+        def dataset(arrays: dict[str, Any]) -> Any:
+            variables = {
+                name: (
+                    ["chain", "draw", *(f"{name}_dim_{i}" for i in range(x.ndim - 2))],
+                    np.asarray(x),
+                )
+                for name, x in arrays.items()
+            }
+            bare = xarray.Dataset(variables)
+            return bare.assign_coords({axis: np.arange(size) for axis, size in bare.sizes.items()})
+
+        names = Layout.of(self.samples, 2).leaf_names("x")
+        posterior = dict(zip(names, jax.tree.leaves(self.samples), strict=True))
+        groups = {
+            "posterior": dataset(posterior),
+            "sample_stats": dataset({"lp": self.log_density}),
+        }
+        if arviz.__version__.startswith("0."):
+            return arviz.InferenceData(**groups)
+        return xarray.DataTree.from_dict(groups)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.log_density) != 2:
+            return "<Metropolis chains; traced or batched>"
+        return "\n".join([self._title(), *self._notes()])
+
+    def _title(self) -> str:
+        return "Metropolis: {:,} chains of {:,} draws".format(*self.log_density.shape)
+
+    def _notes(self) -> list[str]:
+        jumps = (
+            ""
+            if np.isnan(self.jump_acceptance_rate)
+            else f", {self.jump_acceptance_rate:.0%} of jumps"
+        )
+        return [
+            f"Accepted: {self.acceptance_rate:.0%} of steps{jumps}. Stuck chains: "
+            f"{int(self.num_stuck):,}. Invalid proposals: {int(self.num_invalid):,}.",
+            self.verdict(),
+        ]
+
+    def _require_one_run(self, method: str) -> None:
+        if is_traced(self) or self.log_density.ndim != 2:
+            raise TypeError(
+                f"{method} needs one concrete run. Call it outside jit, and after vmap take one "
+                "run with jax.tree.map(lambda leaf: leaf[i], chains)."
+            )

@@ -1,0 +1,151 @@
+"""The diagnostics of Vehtari et al. (2021) and Margossian et al. (2024), as ArviZ computes them.
+
+Each takes concrete draws of shape (chain, draw, ...) and works in float64 on the host.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.scipy.special import ndtri
+
+from jaxboot._inputs import as_numbers, check_choice, whole_number
+
+
+def r_hat(draws: Any) -> Any:
+    """The rank-normalised split R-hat: the larger of its bulk and folded forms.
+
+    It is about ``sqrt(1 + 2 * tau / draws)`` even for converged chains with autocorrelation time
+    ``tau``, so for many short chains prefer ``nested_r_hat``.
+
+    >>> draws = np.random.default_rng(0).normal(size=(4, 1000))
+    >>> round(float(jb.mcmc.r_hat(draws)), 2)
+    1.0
+    """
+    return _each_quantity(lambda x: _bulk_and_folded(_plain_r_hat, _split(x)), draws)
+
+
+def nested_r_hat(draws: Any, superchain_size: int) -> Any:
+    """The rank-normalised nested R-hat, for many short chains.
+
+    Each run of ``superchain_size`` chains must have shared a start. Chains left over are ignored.
+
+    >>> draws = np.random.default_rng(0).normal(size=(64, 100))
+    >>> round(float(jb.mcmc.nested_r_hat(draws, 4)), 2)
+    1.0
+    """
+    size = whole_number("superchain_size", superchain_size)
+
+    def nested(halves: np.ndarray) -> float:
+        count = len(halves) // (2 * size)
+        groups = halves.reshape(2, count, size, -1).swapaxes(0, 1).reshape(count, 2 * size, -1)
+        means = groups.mean(2)
+        within = means.var(1, ddof=1) + groups.var(2, ddof=1).mean(1)
+        return np.sqrt(1 + means.mean(1).var(ddof=1) / within.mean())
+
+    def one(x: np.ndarray) -> float:
+        count = len(x) // size
+        return _bulk_and_folded(nested, _split(x[: count * size])) if count > 1 else np.nan
+
+    return _each_quantity(one, draws)
+
+
+def ess(draws: Any, kind: str = "bulk") -> Any:
+    """The effective sample size for the ``"bulk"``, the 5% ``"tail"`` or the ``"mean"``.
+
+    >>> draws = np.random.default_rng(0).normal(size=(4, 1000))
+    >>> bool(3500 < jb.mcmc.ess(draws) < 4500)
+    True
+    """
+    forms: dict[str, Callable[[np.ndarray], float]] = {
+        "bulk": lambda x: _ess(_normal_scores(_split(x))),
+        "tail": lambda x: np.min([_ess(_split(x <= q)) for q in np.quantile(x, [0.05, 0.95])]),
+        "mean": lambda x: _ess(_split(x)),
+    }
+    check_choice("kind", kind, forms)
+    return _each_quantity(forms[kind], draws)
+
+
+def mcse(draws: Any, of: str | float = "mean") -> Any:
+    """The Monte Carlo standard error of the ``"mean"``, the ``"sd"``, or a quantile such as 0.05.
+
+    >>> draws = np.random.default_rng(0).normal(size=(4, 2500))
+    >>> round(float(jb.mcmc.mcse(draws)), 3)
+    0.01
+    """
+
+    def of_mean(x: np.ndarray) -> float:
+        return x.std(ddof=1) / np.sqrt(_ess(_split(x)))
+
+    def of_sd(x: np.ndarray) -> float:
+        squares = (x - x.mean()) ** 2
+        return np.sqrt(squares.var() / _ess(_split(squares)) / squares.mean()) / 2
+
+    def of_quantile(x: np.ndarray) -> float:
+        level = float(of)
+        width = np.sqrt(level * (1 - level) / _ess(_split(x <= np.quantile(x, level))))
+        if np.isnan(width):
+            return np.nan
+        return np.ptp(np.quantile(x, np.clip([level - width, level + width], 0, 1))) / 2
+
+    if isinstance(of, str):
+        check_choice("of", of, ("mean", "sd"))
+    return _each_quantity({"mean": of_mean, "sd": of_sd}.get(str(of), of_quantile), draws)
+
+
+def _each_quantity(function: Callable[[np.ndarray], float], draws: Any) -> Any:
+    """Constant, non-finite or too few draws give NaN, which passes no threshold."""
+    array = np.asarray(as_numbers("draws", draws))
+    if array.ndim < 2:
+        raise ValueError(f"draws must have shape (chain, draw, ...), not {array.shape}.")
+    results = np.full(array.shape[2:], np.nan)
+    for index in np.ndindex(*results.shape):
+        x = np.ascontiguousarray(array[:, :, *index], float)
+        if x.shape[1] >= 4 and np.isfinite(x).all() and np.ptp(x) > 0:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                results[index] = function(x)
+    return results[()]
+
+
+def _split(x: np.ndarray) -> np.ndarray:
+    half = x.shape[1] // 2
+    return np.concatenate([x[:, :half], x[:, -half:]])
+
+
+@functools.lru_cache(maxsize=1)
+def _scores_of_half_ranks(size: int) -> np.ndarray:
+    with jax.enable_x64(True):
+        return np.asarray(jax.jit(ndtri)((np.arange(2, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4)))
+
+
+def _normal_scores(x: np.ndarray) -> np.ndarray:
+    """Rejections repeat a draw, so ties are the rule. They share their average rank."""
+    _, place, counts = np.unique(x, return_inverse=True, return_counts=True)
+    return _scores_of_half_ranks(x.size)[2 * counts.cumsum() - counts - 1][place].reshape(x.shape)
+
+
+def _bulk_and_folded(measure: Callable[[np.ndarray], float], x: np.ndarray) -> float:
+    return np.max([measure(_normal_scores(y)) for y in (x, np.abs(x - np.median(x)))])
+
+
+def _plain_r_hat(x: np.ndarray) -> float:
+    length = x.shape[1]
+    return np.sqrt(1 - 1 / length + x.mean(1).var(ddof=1) / x.var(1, ddof=1).mean())
+
+
+def _ess(x: np.ndarray) -> float:
+    """Geyer's initial monotone sequence, on autocorrelations pooled over the chains."""
+    length, means = x.shape[1], x.mean(1)
+    spectrum = np.abs(np.fft.rfft(x - means[:, None], 2 * length)) ** 2
+    covariance = np.fft.irfft(spectrum.mean(0))[:length] / length
+    within = covariance[0] * length / (length - 1)
+    correlation = 1 - (within - covariance) / (covariance[0] + means.var(ddof=1))
+    if np.isnan(correlation).any():
+        return np.nan
+    correlation[0] = 1
+    pairs = correlation[: 2 * max((length - 1) // 2, 1)].reshape(-1, 2).sum(1)
+    end = int(np.append(pairs[:-1] > 0, False).argmin())
+    tau = 2 * np.minimum.accumulate(pairs[:end]).sum() - 1 + max(correlation[2 * end], 0)
+    return x.size / max(tau, 1 / np.log10(x.size))

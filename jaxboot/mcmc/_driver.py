@@ -1,0 +1,200 @@
+"""Warm-up and sampling from end to end, in the precision that the target needs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboot._backend import CPU, hardware_of, is_eager, is_traced, kernel
+from jaxboot._inputs import FLOAT32, FLOAT64, AnyArray, namespace
+from jaxboot._progress import with_progress
+from jaxboot._tiling import ceil_div
+from jaxboot.mcmc._chains import Chains
+from jaxboot.mcmc._ensemble import CYCLE, Proposal, Run, Tally, sample
+from jaxboot.mcmc._kernel import State, check_start
+from jaxboot.mcmc._model import Model
+from jaxboot.mcmc._target import Density
+from jaxboot.mcmc._verdict import judge
+from jaxboot.mcmc._warmup import WINDOW, Warmup, disperse, warm_up
+
+_MOST_PARTS = 50
+_LEAST_EVALUATIONS_A_PART = 2**14
+
+
+@dataclass(frozen=True)
+class Start:
+    stream: Array
+    positions: AnyArray  # (size, chains)
+    scatter: bool
+    factor: AnyArray  # of a fixed covariance, or None to tune one
+    jumps: bool
+    acceptance: Any
+    num_warmup: int
+
+
+def _parts(count: int, evaluations: int, eager: bool, name: str) -> tuple[int, Iterable[int]]:
+    """An eager run returns to Python now and then, for progress and Ctrl-C."""
+    parts = min(_MOST_PARTS, ceil_div(evaluations, _LEAST_EVALUATIONS_A_PART)) if eager else 1
+    size = max(ceil_div(count, max(parts, 1)), 1)
+    starts = range(0, count, size)
+    return size, with_progress(starts, len(starts), name)
+
+
+def start_run(density: Density, start: Start, dtype: np.dtype, strict: bool) -> Run | None:
+    """A warmed-up run. Unless ``strict``, a start with no finite density gives None."""
+    positions = start.positions.astype(dtype)
+    size, count = positions.shape
+    state, at_start = disperse(density, start.stream, positions, 12 if start.scatter else 0)
+    # A model's start is our guess and not the user's, so any finite one will do.
+    checked = state.log_density[:1] if isinstance(density, Model) else at_start
+    eager = is_eager(checked)
+    if eager and not strict and not np.isfinite(checked).all():
+        return None
+    check_start(np.asarray(checked)[: 1 if start.scatter else None] if eager else checked)
+    if not eager:
+        state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(checked).all(), x, jnp.nan), state)
+
+    tunes, identity = start.factor is None, np.eye(size, dtype=dtype)
+    proposal = Proposal(
+        centre=positions.mean(1, keepdims=True),
+        factor=identity if tunes else start.factor.astype(dtype),
+        whitener=identity,
+        scale=np.full(count, size**-0.5 if tunes else 1, dtype),
+        jumps_a_cycle=np.int32(CYCLE // 4) if start.jumps and tunes else None,
+    )
+    warmup = Warmup(Run(start.stream, np.uint32(0), state, proposal), np.zeros((), dtype))
+    windows = ceil_div(start.num_warmup, WINDOW)
+    length, firsts = _parts(windows, start.num_warmup * count, eager, "warm-up")
+    for first in firsts:
+        last = min(first + length, windows)
+        warmup = warm_up(density, warmup, first, last, windows, start.acceptance, tunes)
+        jax.block_until_ready(warmup)
+    return warmup.run
+
+
+def sample_in_parts(
+    density: Density, run: Run, count: int, thin: int
+) -> tuple[Run, Tally, list[State]]:
+    """The last part may run past ``count``."""
+    chains = len(run.state.log_density)
+    tally, stop, parts = Tally.empty(chains), run.step + np.uint32(count * thin), []
+    length, firsts = _parts(count, count * thin * chains, is_eager(run, density), "sampling")
+    for _ in firsts:
+        run, tally, draws = jax.block_until_ready(sample(density, run, tally, stop, length, thin))
+        parts.append(draws)
+    return run, tally, parts
+
+
+def is_blurred(run: Run) -> Array:
+    """Whether rounding is coarse beside the log density's variation or the narrowest step."""
+    value, positions = run.state.log_density, run.state.position
+    epsilon = max(jnp.finfo(value.dtype).eps, jnp.finfo(positions.dtype).eps)
+    proposal = run.proposal
+    rounding = epsilon * abs(positions).mean(1)
+    in_steps = (proposal.whitener * rounding[None]) ** 2
+    return (epsilon * abs(value).mean() > 0.1) | (in_steps.sum(0).max() > 0.1**2)
+
+
+def float32_suffices(density: Density, run: Run) -> bool:
+    """Compares the log density where the chains stand with its value in float64."""
+    run = jax.tree.map(np.asarray, run)
+    if is_blurred(run):
+        return False
+    positions, values = run.state.position[:, :256], run.state.log_density[:256]
+    with jax.enable_x64(True):
+        try:
+            wide = density.inspected(FLOAT64)[0]
+        except TypeError:  # written for float32 alone, so there is nothing to compare with
+            return True
+        errors = values - np.asarray(evaluate_columns(wide, positions.astype(FLOAT64)))
+    # A constant error is harmless, but a lone chain cannot show that it is constant.
+    return bool((errors.std() if len(errors) > 3 else np.abs(errors).max()) < 0.03)
+
+
+@kernel()
+def evaluate_columns(density: Density, positions: Array) -> Array:
+    return density(positions)
+
+
+def start_eagerly(density: Density, start: Start, dtype: Any) -> Run:
+    """In ``dtype``; or if that is None, in float32 unless it blurs the target."""
+    for attempt in (FLOAT32, FLOAT64) if dtype is None else (np.dtype(dtype),):
+        last = attempt == FLOAT64 or dtype is not None
+        with jax.enable_x64(attempt == FLOAT64):
+            run = start_run(density.inspected(attempt)[0], start, attempt, strict=last)
+        if run is not None and (last or float32_suffices(density, run)):
+            break
+    assert run is not None
+    if dtype is None and run.state.log_density.dtype != attempt:
+        raise ValueError(
+            "float32 is too coarse for this log density, and it returns float32 even when given "
+            "float64. Use float64 for the arrays and casts inside it."
+        )
+    return jax.tree.map(np.asarray, run)
+
+
+def finish_run(
+    density: Density,
+    run: Run,
+    count: int,
+    thin: int,
+    settling_steps: Any,
+    device: Any,
+    resumed: bool,
+) -> Chains:
+    """Sample from a warmed-up run, judge the draws, and return the kind of array that came in."""
+    dtype = run.state.position.dtype
+    with jax.enable_x64(dtype == FLOAT64 or jax.enable_x64.value):
+        typed = density.inspected(dtype)[0]
+        run, tally, parts = sample_in_parts(
+            typed, _revalued(typed, run) if resumed else run, count, thin
+        )
+        outcome = run, tally, parts, settling_steps
+        eager = is_eager(outcome)
+        if eager and hardware_of(run.step.device) is CPU:
+            # NumPy is about as fast at this, and saves a second of compilation.
+            with np.errstate(divide="ignore", invalid="ignore"):
+                positions, *fields = _collect(*jax.tree.map(np.asarray, outcome), count, thin)
+        else:
+            positions, *fields = _collect_in_jax(*outcome, count=count, thin=thin)
+        fields = [typed.samples(positions), *fields]
+    if eager:
+        # Outside x64 mode, a float64 JAX array would drop to float32 at its next operation.
+        on_host = device is None or (dtype == FLOAT64 and not jax.enable_x64.value)
+        fields = jax.tree.map(_to_host, fields) if on_host else jax.device_put(fields, device)
+        run = jax.tree.map(np.asarray, run)
+    return Chains(*fields, _run=run, _settling_steps=settling_steps, _density=density)  # type: ignore[misc]
+
+
+def _revalued(density: Density, run: Run) -> Run:
+    """The density may have changed since. If it has not, keep its values to the last bit."""
+    old, new = run.state.log_density, evaluate_columns(density, run.state.position)
+    check_start(new)
+    new = new if is_traced(new) else np.asarray(new)
+    same = abs(new - old) <= 1e-5 + 16 * jnp.finfo(new.dtype).eps * abs(new)
+    return run._replace(state=State(run.state.position, namespace(new, old).where(same, old, new)))
+
+
+def _collect(
+    run: Run, tally: Tally, parts: list[State], settling_steps: Any, count: int, thin: int
+) -> tuple[Any, ...]:
+    """The positions, as (chain, draw, size), and the other public fields of ``Chains``."""
+    xp, steps, dtype = namespace(parts), count * thin, run.state.position.dtype
+    with_values = [xp.concatenate([x, value[:, None].astype(dtype)], 1) for x, value in parts]
+    draws = xp.concatenate(with_values)[:count]
+    verdict = judge(draws, tally, steps, settling_steps, is_blurred(run))
+    walk_rate = tally.walks_accepted.astype(dtype).mean() / (steps - tally.jumps).astype(dtype)
+    jump_rate = tally.jumps_accepted.astype(dtype).mean() / tally.jumps.astype(dtype)
+    draws = draws.transpose(2, 0, 1)
+    return draws[..., :-1], draws[..., -1], walk_rate, jump_rate, tally.invalid.sum(), verdict
+
+
+_collect_in_jax = jax.jit(_collect, static_argnames=("count", "thin"))
+
+
+def _to_host(array: AnyArray) -> Any:
+    return np.array(array, FLOAT64 if array.dtype.kind == "f" else None)[()]

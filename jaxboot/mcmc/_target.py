@@ -1,0 +1,77 @@
+"""A user's density or NumPyro model, as a function of flat positions."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxboot._backend import is_traced, pytree, static
+from jaxboot._functions import Function, inspect_call
+from jaxboot._inputs import AnyArray, as_numbers
+from jaxboot._layout import Layout
+from jaxboot.mcmc._kernel import evaluate
+
+
+@pytree
+class Density:
+    function: Function
+    layout: Layout = static()
+    fingerprint: str = static(default="")
+
+    def log_density(self, position: Any) -> Array:
+        return self.function(position)
+
+    def samples(self, rows: AnyArray) -> Any:
+        """What the user sees of flat positions, which have two leading axes."""
+        return self.layout.unflatten(rows)
+
+    def __call__(self, positions: Array) -> Array:
+        """The log density of each column."""
+
+        def one(row: Array) -> Array:
+            return evaluate(self.log_density, self.layout.unflatten(row)).log_density
+
+        return jax.vmap(one, in_axes=1)(positions)
+
+    def in_type(self, dtype: np.dtype) -> "Density":
+        def convert(array: AnyArray) -> AnyArray:
+            array = array if isinstance(array, jax.Array) else np.asarray(array)
+            narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+            # JAX would wrap an integer past 2**31 round, where a float is at least close.
+            wraps = (
+                narrowed and array.dtype.kind in "iu" and (array != array.astype(np.int32)).any()
+            )
+            return array.astype(dtype) if wraps or array.dtype.kind == "f" else array
+
+        return jax.tree.map(convert, self)
+
+    def inspected(self, dtype: np.dtype) -> tuple["Density", bool]:
+        """This density in ``dtype``, and whether anything in it is traced."""
+        density, example = self.in_type(dtype), np.zeros((self.layout.size, 1), dtype)
+        fingerprint, closes_over_tracers = inspect_call("log_density", density, example)
+        marked = dataclasses.replace(density, fingerprint=fingerprint)
+        return marked, closes_over_tracers or is_traced(self)
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return (
+        isinstance(node, list)
+        and len(node) > 0
+        and all(isinstance(x, numbers.Number) or _is_list_of_numbers(x) for x in node)
+    )
+
+
+def read_arrays(name: str, tree: Any, integers: bool = True) -> Any:
+    """Lists and data frames become arrays, as do Python integers if ``integers``."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        whole = integers and isinstance(leaf, int) and not isinstance(leaf, bool)
+        array_like = isinstance(leaf, list | float) or hasattr(leaf, "__array__")
+        return as_numbers(name, leaf) if whole or array_like else leaf
+
+    return jax.tree.map(convert, tree, is_leaf=_is_list_of_numbers)

@@ -1,0 +1,132 @@
+"""Whether a run can be trusted. It takes one pass over the draws, and works under ``jit``.
+
+A bounded score stands in for the ranks of the published diagnostics, which would need a sort.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxboot._inputs import AnyArray, namespace
+from jaxboot._order import finite_quantiles
+from jaxboot.mcmc._ensemble import Tally
+from jaxboot.mcmc._warmup import superchain_size
+
+_LEAST_ESS = 400
+_SIGMAS = 4.5  # what chance may explain, with many parameters tested at once
+_LONG_STALL = 300
+
+
+class Verdict(NamedTuple):
+    """Which checks failed. The first four have an entry for each parameter, then the density."""
+
+    chains_differ: AnyArray
+    remembers_start: AnyArray
+    drifts: AnyArray
+    too_few_draws: AnyArray
+    num_stuck: AnyArray
+    blurred: AnyArray
+
+    @property
+    def converged(self) -> AnyArray:
+        failed = self.chains_differ | self.remembers_start | self.drifts | self.too_few_draws
+        return ~failed.any(-1) & (self.num_stuck == 0) & ~self.blurred
+
+    def problems(self, names: Sequence[str]) -> list[str]:
+        def where(failed: AnyArray) -> str:
+            labels = zip([*names, "the log density"], np.asarray(failed), strict=True)
+            hit = [label for label, bad in labels if bad]
+            return ", ".join(hit[:3]) + f" and {len(hit) - 3} more" * (len(hit) > 3)
+
+        findings = [
+            (self.blurred, "Rounding blurs the log density or the position. Use float64."),
+            (
+                self.num_stuck,
+                f"Stuck chains: {int(self.num_stuck)}. Raise num_warmup; if they remain, the "
+                "target may have a funnel, and needs to be reparameterised.",
+            ),
+            (
+                self.chains_differ,
+                f"The chains disagree about {where(self.chains_differ)}. Raise num_warmup and "
+                "thin; if they still do, the target may have separate modes.",
+            ),
+            (
+                self.remembers_start,
+                f"The chains still depend on their starts in {where(self.remembers_start)}. Raise "
+                "num_warmup.",
+            ),
+            (
+                self.drifts,
+                f"The draws of {where(self.drifts)} are still drifting. Raise num_warmup.",
+            ),
+            (
+                self.too_few_draws,
+                f"There are under {_LEAST_ESS} effective draws of {where(self.too_few_draws)}. "
+                "Raise num_samples, thin or num_chains.",
+            ),
+        ]
+        return [message for failed, message in findings if np.any(failed)]
+
+
+def judge(
+    draws: AnyArray, tally: Tally, steps: int, settling_steps: AnyArray, blurred: AnyArray
+) -> Verdict:
+    """``draws`` has shape (draw, quantity, chain), and the log density as its last quantity."""
+    xp, (length, quantities, chains) = namespace(draws), draws.shape
+    pieces = min(2 * -(-64 // chains), length - length % 2) or 1
+    scores = _scores(draws)[length % pieces :].reshape(pieces, -1, quantities, chains)
+
+    # The distance from the middle shows what the signed score cannot: a wrong width.
+    means = xp.stack([scores.mean(1), xp.abs(scores).mean(1)]).transpose(0, 2, 1, 3)
+    overall = means.mean((2, 3))
+    variance = (scores * scores).mean(1).mean((0, 2))[None] - overall**2
+    halves = means.reshape(2, quantities, min(pieces, 2), -1, chains).mean(3)
+
+    # A chain's mean may stray as far as memory of a quarter of the settling time explains.
+    between = halves.var((2, 3))
+    allowed = 0.02 + settling_steps / (2 * steps)
+    agree = between <= allowed * (variance - between)
+    agree |= length < 4
+    enough = means.var((2, 3)) * _LEAST_ESS <= variance * pieces * chains
+
+    change = halves[:, :, -1] - halves[:, :, 0]
+    noise = change.std(-1) / chains**0.5
+    steady = (xp.abs(change.mean(-1)) <= 0.05 * xp.sqrt(variance) + _SIGMAS * noise) | (chains < 64)
+
+    forgot = _forgot_start(halves.mean(2), variance)
+    # A flat log density is fine, but a parameter that never varies is not.
+    enough &= (variance[0] > 0)[None] | (xp.arange(quantities) == quantities - 1)[None]
+    failed = [~passed.all(0) for passed in (agree, forgot, steady, enough)]
+    return Verdict(*failed, _count_stuck(tally, steps), blurred)
+
+
+def _scores(draws: AnyArray) -> AnyArray:
+    """Departures from the median in units of the interquartile range, held within 3."""
+    xp, (length, _, chains) = namespace(draws), draws.shape
+    some = np.arange(min(256, length * chains))
+    table = draws[some * length // len(some), :, some * 1_000_003 % chains]
+    low, middle, high = finite_quantiles(table, xp.array([[0.25], [0.5], [0.75]], draws.dtype))
+    z = draws - middle[None, :, None]
+    z /= xp.where(high > low, high - low, 1)[None, :, None]
+    return z.clip(-3, 3)
+
+
+def _forgot_start(chain_means: AnyArray, variance: AnyArray) -> AnyArray:
+    """The nested R-hat's test: superchains differ no more than their own chains explain."""
+    size = superchain_size(chain_means.shape[-1])
+    count = chain_means.shape[-1] // size
+    if size == 1:
+        return np.ones(variance.shape, bool)
+    grouped = chain_means[..., : count * size].reshape(*variance.shape, count, size)
+    between, within = grouped.mean(-1).var(-1, ddof=1), grouped.var(-1, ddof=1).mean(-1)
+    chance = np.exp(_SIGMAS * (2 / (count - 1) + 2 / (count * (size - 1))) ** 0.5).item()
+    return between <= chance * within / size + 0.005 * variance
+
+
+def _count_stuck(tally: Tally, steps: int) -> AnyArray:
+    """Chains that stood still for far longer than the others' acceptance rate explains."""
+    accepted = (tally.walks_accepted + tally.jumps_accepted).astype(np.float32).mean() / steps
+    explained = namespace(accepted).where(accepted > 0, 25 / accepted, 0)
+    stall = tally.longest_stall
+    return ((stall >= min(steps, _LONG_STALL)) & (stall > explained)).sum(dtype=np.int32)

@@ -1,0 +1,199 @@
+"""Warm-up: disperse the chains, bring them to the target, and fit a proposal to it.
+
+In the search, the first 60%, each chain tunes its own step and stragglers are restarted. Then the
+chains are grouped into superchains that share a start, and settle with one step size while the
+fit is averaged. Whether they forget that start is what the nested R-hat tests.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxboot._backend import kernel, matmul
+from jaxboot.mcmc._ensemble import CYCLE, Proposal, Run, advance
+from jaxboot.mcmc._kernel import State
+from jaxboot.mcmc._target import Density
+from jaxboot.random._threefry import Address, Purpose
+from jaxboot.random._words import to_uniform
+
+WINDOW = 10  # steps between two fits
+SEARCH_SHARE = 0.6
+_WINDOWS_A_RESTART = 3
+_MOST_JUMPS_A_CYCLE = 13
+
+
+def superchain_size(num_chains: int) -> int:
+    """Small groups keep the search's variety. Under 64 chains there is none to spare."""
+    return 4 if num_chains >= 64 else 1
+
+
+def steps_to_fit(size: int, num_chains: int) -> float:
+    """Steps that give some ten independent draws a dimension; a walk needs ``3 * size`` for one."""
+    return 30 * size**2 / num_chains
+
+
+def default_steps(size: int, num_chains: int) -> int:
+    wanted = max(1000, 100 * size, 40 * steps_to_fit(size + 2, num_chains))
+    return WINDOW * math.ceil(min(wanted, max(20_000, 200_000 / num_chains)) / WINDOW)
+
+
+def default_acceptance(size: int) -> float:
+    """Close to the best rates for a Gaussian: 0.44 in one dimension, and 0.234 in many."""
+    return 0.234 + 0.206 / size
+
+
+class Warmup(NamedTuple):
+    run: Run
+    jump_rate: Array
+
+
+@kernel("tries")
+def disperse(density: Density, stream: Array, positions: Array, tries: int) -> tuple[State, Array]:
+    """Scatter all chains but the first, ever less widely until each lands on a finite density.
+
+    Also returns the log density before scattering.
+    """
+    size, count = positions.shape
+    chain = lax.iota(jnp.uint32, count)
+    address = Address(stream, chain, lax.iota(jnp.uint32, size)[:, None])
+
+    def attempt(carry: tuple[State, Array], number: Array) -> tuple[tuple[State, Array], Array]:
+        state, pending = carry
+        width = jnp.where(number > 0, 8 * 0.25 ** number.astype(positions.dtype), 0)
+        noise = to_uniform(address.words(Purpose.SIMPLE, number)[0], positions.dtype)
+        moved = positions + width * (2 * noise - 1)
+        value = density(moved)
+        lands = (number > 0) & pending & jnp.isfinite(value)
+        taken = lands | (number == 0)
+        state = State(
+            jnp.where(taken[None], moved, state.position),
+            jnp.where(taken, value, state.log_density),
+        )
+        return (state, pending & ~lands), value
+
+    unset = State(positions, jnp.zeros(count, jax.eval_shape(density, positions).dtype))
+    (state, _), values = lax.scan(attempt, (unset, chain > 0), lax.iota(jnp.uint32, 1 + tries))
+    finite = jnp.isfinite(state.log_density)
+    return _copy_chains(state, jnp.where(finite, chain, finite.argmax())), values[0]
+
+
+def _copy_chains(tree: Any, sources: Array) -> Any:
+    return jax.tree.map(lambda array: array[..., sources], tree)
+
+
+@kernel("tunes")
+def warm_up(
+    density: Density,
+    warmup: Warmup,
+    first: Any,
+    last: Any,
+    total: Any,
+    acceptance: Any,
+    tunes: bool,
+) -> Warmup:
+    """Windows ``first`` to ``last`` of ``total``. A fixed proposal has ``tunes`` off."""
+    search_windows = jnp.floor(SEARCH_SHARE * total).astype(jnp.int32)
+
+    def window(number: Array, warmup: Warmup) -> Warmup:
+        settled = number - search_windows  # negative during the search
+        run = _regroup(warmup.run, number, settled)
+        run, positions, jump_rate = _walk(density, run, settled, acceptance, tunes)
+        if tunes:
+            run = run._replace(proposal=_refit(run.proposal, positions, settled))
+        memory = jnp.maximum(settled, 1).astype(jump_rate.dtype)
+        jump_rate = warmup.jump_rate + (jump_rate - warmup.jump_rate) * 2 / (memory + 1)
+        if run.proposal.jumps_a_cycle is not None:
+            share = jnp.where(
+                number == total - 1, _jumps_for(jump_rate, len(positions)), CYCLE // 4
+            )
+            run = run._replace(proposal=run.proposal._replace(jumps_a_cycle=share))
+        return Warmup(run, jump_rate)
+
+    return lax.fori_loop(first, last, window, warmup)
+
+
+def _walk(
+    density: Density, run: Run, settled: Array, acceptance: Array, tunes: bool
+) -> tuple[Run, Array, Array]:
+    """One window of steps: the run, two snapshots of the positions, and the jumps' success."""
+    dtype, count = run.state.position.dtype, len(run.state.log_density)
+    gain = jnp.minimum(0.5, (count**0.5 + 1) / (10 * jnp.maximum(settled, 0) + 10))
+
+    def one_step(run: Run, _: None) -> tuple[Run, tuple[Array, ...]]:
+        state, info = advance(density, run.proposal, run.stream, run.step, run.state)
+        jump, proposal = run.proposal.is_jump(run.step), run.proposal
+        rate = info.accepted.astype(dtype).mean()
+        if tunes:
+            own, shared = (
+                0.6 * (info.accepted.astype(dtype) - acceptance),
+                gain * (rate - acceptance),
+            )
+            change = jnp.where(jump, 0, jnp.where(settled < 0, own, shared)).astype(dtype)
+            proposal = proposal._replace(scale=proposal.scale * jnp.exp(change))
+        return Run(run.stream, run.step + 1, state, proposal), (state.position, jump, rate)
+
+    run, (positions, jumps, rates) = lax.scan(one_step, run, length=WINDOW)
+    jump_rate = jnp.where(jumps, rates, 0).sum() / jnp.maximum(jumps.sum(), 1).astype(dtype)
+    return run, jnp.concatenate([positions[WINDOW // 2 - 1], positions[-1]], axis=1), jump_rate
+
+
+def _regroup(run: Run, number: Array, settled: Array) -> Run:
+    """Restart stragglers during the search, and form the superchains when it ends."""
+    (size, count), value = run.state.position.shape, run.state.log_density
+    chain = lax.iota(jnp.int32, count)
+    pick = to_uniform(Address(run.stream, chain).words(Purpose.CHOICE, number)[0])
+
+    # Density alone would empty a wide mode. A chain's own step measures the volume around it.
+    log_scale = jnp.log(run.proposal.scale)
+    mass = value + size * log_scale.astype(value.dtype)
+    order = jnp.argsort(value)
+    middle, margin = order[count // 2], 10 + size
+    typical_mass = value[middle] + size * log_scale[order[count // 2 :]].mean().astype(value.dtype)
+    lagging = (value < value[middle] - margin) & (mass < typical_mass - margin)
+    due = (settled <= 0) & (number > _WINDOWS_A_RESTART) & (settled % _WINDOWS_A_RESTART == 0)
+    donor = order[count - 1 - (pick * (count / 2)).astype(jnp.int32)]
+    sources = jnp.where(due & lagging, donor, chain)
+
+    group = superchain_size(count)
+    first = chain - chain % group
+    leader = jnp.minimum(first + (pick[first] * group).astype(jnp.int32), count - 1)
+    sources = jnp.where(settled == 0, sources[leader], sources)
+    state, scale = _copy_chains((run.state, run.proposal.scale), sources)
+    scale = jnp.where(settled == 0, jnp.exp(jnp.log(scale).mean()), scale)
+    return run._replace(state=state, proposal=run.proposal._replace(scale=scale))
+
+
+def _refit(proposal: Proposal, positions: Array, settled: Array) -> Proposal:
+    """Move the fit part of the way to the chains' mean and covariance.
+
+    It works in the coordinates that the last fit whitens, where the matrix to factor is near the
+    identity. So float32 copes with any scales and correlations, and needs no jitter.
+    """
+    size, count = len(positions), len(proposal.scale)
+    rate = min(WINDOW / steps_to_fit(size, count), 0.7)
+    rate = (1 / (1 / rate + jnp.maximum(settled, 0) / 2)).astype(positions.dtype)
+    white = proposal.whiten(positions)
+    shift = white.mean(1, keepdims=True)
+    white -= shift
+    # The shift counts as spread, since few chains show the covariance only over time.
+    spread = matmul(white, white.T) / white.shape[1] + (1 - rate) * shift * shift.T
+    identity = jnp.eye(size, dtype=positions.dtype)
+    blend = (1 - rate) * identity + rate * spread
+    root = jnp.linalg.cholesky(blend + 1e-5 * identity * blend)
+    factor = matmul(proposal.factor, root)
+    whitener = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+    # During the search, a wider fit must not undo the step sizes that the chains have found.
+    growth = jnp.where(settled < 0, jnp.exp(jnp.log(jnp.diag(root)).mean()), 1)
+    centre = proposal.centre + rate * matmul(proposal.factor, shift)
+    fitted = Proposal(centre, factor, whitener, proposal.scale / growth, proposal.jumps_a_cycle)
+    finite = jnp.isfinite(factor).all() & jnp.isfinite(whitener).all()
+    return jax.tree.map(lambda new, old: jnp.where(finite, new, old), fitted, proposal)
+
+
+def _jumps_for(rate: Array, size: int) -> Array:
+    """Share the steps by what they yield: a jump's success rate, or a walk's ``1 / (1.5 size)``."""
+    share = rate / (rate + 1 / (1.5 * size))
+    return jnp.minimum(jnp.round(CYCLE * share), _MOST_JUMPS_A_CYCLE).astype(jnp.int32)
