@@ -6,7 +6,7 @@ import platform
 import jax
 import numpy as np
 
-SUITES = ["resampling"]
+SUITES = ["resampling", "metropolis", "bandits"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}")

@@ -1,6 +1,6 @@
 """The bootstrap, Metropolis and Thompson sampling for JAX."""
 
-from jaxboot import mcmc, plot, random, stats, weights
+from jaxboot import bandits, mcmc, plot, random, stats, weights
 from jaxboot._resampling.api import bayesian_bootstrap, bootstrap
 from jaxboot._resampling.result import Result
 from jaxboot._summary import ReliabilityWarning, Summary
@@ -10,6 +10,7 @@ __all__ = [
     "ReliabilityWarning",
     "Result",
     "Summary",
+    "bandits",
     "bayesian_bootstrap",
     "bootstrap",
     "mcmc",

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxboot._backend import matmul
+
+T = TypeVar("T")
 
 # Float32 adds this many terms with no error that matters; longer sums are compensated.
 _LONGEST_PLAIN_SUM = 2**13
@@ -27,18 +30,26 @@ def even_split(count: int, most: int) -> tuple[int, int]:
     return ceil_div(count, size), size
 
 
-def map_tiles(
-    tile: Callable[[Array], Array], count: int, most: int, first: Array | int = 0
-) -> Array:
+def map_tiles(tile: Callable[[Array], T], count: int, most: int, first: Array | int = 0) -> T:
     """``tile`` of the numbers from ``first`` to ``first + count``, a few at a time."""
     pieces, size = even_split(count, most)
     numbers = jnp.asarray(first, jnp.uint32) + lax.iota(jnp.uint32, size)
     if pieces == 1:
         return tile(numbers)
     # A gradient draws each tile again, so that it too never holds them all.
-    piece = jax.checkpoint(lambda start: tile(start + numbers), prevent_cse=False)
-    tiles = lax.map(piece, size * lax.iota(jnp.uint32, pieces))
-    return tiles.reshape(pieces * size, *tiles.shape[2:])[:count]
+    piece = jax.jit(
+        jax.checkpoint(lambda start: tile(start + numbers), prevent_cse=False), inline=True
+    )
+
+    def write(whole: T, start: Array) -> tuple[T, None]:
+        place = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(place, whole, piece(start)), None
+
+    # The last tile steps back to end at count, so the output is never cut and copied.
+    starts = jnp.minimum(size * lax.iota(jnp.uint32, pieces), count - size)
+    shapes = jax.eval_shape(piece, starts[0])
+    empty = jax.tree.map(lambda x: lax.empty((count, *x.shape[1:]), x.dtype), shapes)
+    return lax.scan(write, empty, starts)[0]
 
 
 def add_up(arrays: Iterable[Array]) -> Array:

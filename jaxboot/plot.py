@@ -1,15 +1,17 @@
 """Pictures of results. Each draws on matplotlib axes, new ones by default, and returns them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxboot._inputs import check_level
 from jaxboot._summary import import_extra
+from jaxboot.bandits import Simulation
 from jaxboot.mcmc import Chains
 
-__all__ = ["density", "trace"]
+__all__ = ["density", "regret", "trace"]
 
 _MOST_PANELS = 12
 
@@ -78,3 +80,27 @@ def density(chains: Chains, names: Sequence[str] | None = None, *, axes: Any = N
             ax.hist(half.ravel(), edges, density=True, histtype="step")
         ax.set(xlabel=name, yticks=[])
     return panels
+
+
+def regret(
+    runs: Simulation | Mapping[str, Simulation], level: float = 0.9, *, axes: Any = None
+) -> Any:
+    """Mean regret over time, in a band that holds ``level`` of the replications.
+
+    A mean above its band shows that a few replications got stuck.
+
+    >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(2), jb.bandits.Bernoulli([0.1, 0.9]), 500)
+    >>> jb.plot.regret({"Thompson": run}).get_ylabel()
+    'regret'
+    """
+    check_level(level)
+    (ax,) = _panels(1, axes, (6.5, 3.6))
+    for name, run in runs.items() if isinstance(runs, Mapping) else [(None, runs)]:
+        totals = np.asarray(run.regret)
+        (line,) = ax.plot(run.steps, totals.mean(0), label=name)
+        band = np.quantile(totals, [(1 - level) / 2, (1 + level) / 2], axis=0)
+        ax.fill_between(run.steps, *band, color=line.get_color(), alpha=0.15, linewidth=0)
+    ax.set(xlabel="step", ylabel="regret")
+    if isinstance(runs, Mapping):
+        ax.legend()
+    return ax

@@ -27,6 +27,26 @@ def binomial_at(address: Address, trials: Array, p: Array) -> Array:
     return jnp.where(p > 0.5, trials - count, count)
 
 
+def multinomial_at(address: Address, trials: Array, masses: Array, later: Array) -> Array:
+    """Counts for a run of cells, along a new first axis, by one binomial draw a cell.
+
+    Cell ``i`` has ``masses[i]`` and the cells after it in its group have ``later[i]``. A group's
+    first cell brings that group's ``trials``, and its others 0. The cell's number is the column.
+    """
+
+    def draw_cell(left: Array, cell: tuple[Array, ...]) -> tuple[Array, Array]:
+        column, new_trials, mass, rest = cell
+        left = left + new_trials
+        # The smaller side's share is the one that floats hold exactly.
+        share = jnp.minimum(mass, rest) / jnp.where(mass + rest > 0, mass + rest, 1)
+        rarer = binomial_at(address._replace(column=column), left, share)
+        count = jnp.where(mass <= rest, rarer, left - rarer)
+        return left - count, count
+
+    left = jnp.zeros(jnp.broadcast_shapes(jnp.shape(address.row), trials.shape[1:]), trials.dtype)
+    return lax.scan(draw_cell, left, (lax.iota(jnp.uint32, len(masses)), trials, masses, later))[1]
+
+
 def _invert(uniform: Array, n: Array, p: Array) -> Array:
     """Walk up the distribution function from 0."""
 

@@ -22,7 +22,7 @@ def first_accepted(attempt: Callable[[Array], Array], start: Array) -> Array:
 
 @jax.custom_jvp
 def _marsaglia_tsang(address: Address, a: Array) -> Array:
-    """Gamma(a) for finite ``a >= 1``."""
+    """Gamma(a) for finite ``a >= 1``. Entries of 0 cost no attempt, and give a placeholder."""
     d = a - 1 / 3
     c = lax.rsqrt(9 * d)
 
@@ -35,7 +35,7 @@ def _marsaglia_tsang(address: Address, a: Array) -> Array:
         return jnp.where(accepted, d + d * y * (3 + y * (3 + y)), jnp.nan)
 
     # An accepted draw is positive; the sum above may round to 0 or below when y is near -1.
-    draws = first_accepted(attempt, jnp.full_like(a, jnp.nan))
+    draws = first_accepted(attempt, jnp.where(a > 0, jnp.nan, jnp.ones_like(a)))
     return jnp.maximum(draws, jnp.finfo(a.dtype).eps / 2)
 
 
@@ -44,7 +44,7 @@ def _implicit_derivative(
     primals: tuple[Address, Array], tangents: tuple[Address, Array]
 ) -> tuple[Array, Array]:
     draws = _marsaglia_tsang(*primals)
-    return draws, tangents[1] * lax.random_gamma_grad(primals[1], draws)
+    return draws, tangents[1] * lax.random_gamma_grad(jnp.maximum(primals[1], 1), draws)
 
 
 def gamma_factors(address: Address, a: Array) -> tuple[Array, Array]:
@@ -56,7 +56,7 @@ def gamma_factors(address: Address, a: Array) -> tuple[Array, Array]:
     shape = jnp.broadcast_shapes(jnp.shape(address.row), jnp.shape(address.column), a.shape)
     a = jnp.broadcast_to(a, shape)
     valid = jnp.isfinite(a) & (a >= 0)
-    draws = _marsaglia_tsang(address, jnp.where(valid, jnp.where(a < 1, a + 1, a), 1))
+    draws = _marsaglia_tsang(address, jnp.where(valid & (a > 0), jnp.where(a < 1, a + 1, a), 0))
     boost = to_exponential(address.words(Purpose.BOOST)[0]).astype(a.dtype)
     return jnp.where(valid, draws, jnp.nan), jnp.where(a < 1, -boost / a, 0)
 
@@ -70,6 +70,11 @@ def beta_at(address: Address, a: Array, b: Array) -> Array:
     """Uses columns ``2 * column`` and ``2 * column + 1``."""
     g, g_boost = gamma_factors(address._replace(column=2 * address.column), a)
     h, h_boost = gamma_factors(address._replace(column=2 * address.column + 1), b)
+    return first_share(g, g_boost, h, h_boost)
+
+
+def first_share(g: Array, g_boost: Array, h: Array, h_boost: Array) -> Array:
+    """The first of two gamma draws over their sum."""
     largest = jnp.maximum(g_boost, h_boost)
     g, h = g * jnp.exp(g_boost - largest), h * jnp.exp(h_boost - largest)
     # Dividing the smaller part keeps the resolution near 1 as well as near 0.

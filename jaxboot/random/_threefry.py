@@ -57,6 +57,7 @@ class Purpose(IntEnum):
     BINOMIAL = 5
     NORMAL = 6
     CHOICE = 7
+    SUBSTREAM = 8
 
 
 class Address(NamedTuple):
@@ -83,6 +84,11 @@ class Address(NamedTuple):
         lane = jnp.broadcast_to(self.column + shift, a.shape)
         odd, upper = lane & 1 == 1, lane & 2 == 2
         return jnp.where(upper, jnp.where(odd, d, c), jnp.where(odd, b, a))
+
+
+def substream(stream: Array, number: Any, branch: int = 0) -> Array:
+    """A stream that is independent of ``stream``, and of those with other numbers or branches."""
+    return jnp.stack(Address(stream, number, branch).words(Purpose.SUBSTREAM))
 
 
 def as_key(key: Key) -> Array:

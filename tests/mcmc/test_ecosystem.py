@@ -42,7 +42,9 @@ def test_the_nuts_check_passes_a_right_sampler_and_fails_wrong_ones(chains):
 
     # Leaving out the Jacobian of the logarithm lowers the gamma's shape by 1.
     rate = np.random.default_rng(0).gamma(5, 1 / 5, chains.samples["rate"].shape)
-    check = jb.mcmc.check_against_nuts(1, chains, chains.samples | {"rate": rate, "mean_wait": 1 / rate})
+    check = jb.mcmc.check_against_nuts(
+        1, chains, chains.samples | {"rate": rate, "mean_wait": 1 / rate}
+    )
     assert not check
     assert "Failed" in repr(check)
 

@@ -139,7 +139,10 @@ def test_vmap_over_data_sets_under_jit():
     def run(key, mean):
         return jb.metropolis(key, gaussian, jnp.zeros(2), (mean, jnp.eye(2)), 64, 500)
 
-    keys, means = jax.random.split(jax.random.key(0), 3), jnp.array([[0, 1], [50, -9], [jnp.nan, 0]])
+    keys, means = (
+        jax.random.split(jax.random.key(0), 3),
+        jnp.array([[0, 1], [50, -9], [jnp.nan, 0]]),
+    )
     with jax.numpy_rank_promotion("raise"):
         batch = jax.jit(jax.vmap(run))(keys, means)
     np.testing.assert_array_equal(batch.converged, [True, True, False])

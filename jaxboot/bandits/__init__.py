@@ -1,0 +1,28 @@
+"""Thompson sampling: policies to serve and learn, a simulator, and off-policy evaluation."""
+
+from jaxboot.bandits._environments import Bernoulli, Churn, Gaussian, Labelled, Logged, Outcome
+from jaxboot.bandits._evaluation import Evaluation, evaluate
+from jaxboot.bandits._histogram import Histogram
+from jaxboot.bandits._linear import Linear
+from jaxboot.bandits._policy import Decision, Policy, State
+from jaxboot.bandits._simulator import Simulation, simulate
+from jaxboot.bandits._thompson import Thompson
+
+__all__ = [
+    "Bernoulli",
+    "Churn",
+    "Decision",
+    "Evaluation",
+    "Gaussian",
+    "Histogram",
+    "Labelled",
+    "Linear",
+    "Logged",
+    "Outcome",
+    "Policy",
+    "Simulation",
+    "State",
+    "Thompson",
+    "evaluate",
+    "simulate",
+]

@@ -1,0 +1,242 @@
+"""Worlds for a simulated policy to act in."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._backend import pytree, static
+from jaxboot._functions import Function
+from jaxboot._inputs import AnyArray, as_numbers, check_positive, whole_number
+from jaxboot.bandits._requests import LARGEST_VALUE, check_arms, check_values
+from jaxboot.random._gamma import beta_at
+from jaxboot.random._threefry import Address, Purpose
+from jaxboot.random._words import to_index, to_normal, to_uniform
+
+
+class Outcome(NamedTuple):
+    """One step of your own environment, ``function(key, step) -> Outcome``.
+
+    ``rewards`` is what each arm would pay, and ``means`` what each pays on average, from which
+    regret is counted. The policy sees only ``context`` and the reward of the arm it chose.
+
+    >>> def drifting(key, step):
+    ...     means = jnp.array([0.5, step / 1000])
+    ...     return jb.bandits.Outcome(jax.random.bernoulli(key, means), means)
+    >>> jb.bandits.simulate(0, jb.bandits.Thompson(2), drifting, 1000, 10).steps[-1].item()
+    1000
+    """
+
+    rewards: Any
+    means: Any
+    context: Any = None
+
+
+class Round(NamedTuple):
+    """A batch of steps."""
+
+    means: Array  # (arms,) or (steps, arms)
+    pay: Callable[[Array], Array]  # the rewards of the chosen arms
+    contexts: Array | None = None
+
+
+class Environment:
+    def start(self, stream: Array) -> Any:
+        """What varies between replications and over time."""
+        return None
+
+    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+        raise NotImplementedError
+
+    def evolve(self, world: Any, stream: Array, num_steps: int) -> tuple[Any, Array | None]:
+        """The world after a batch, and which arms were replaced in it."""
+        return world, None
+
+
+def _constructed(cls: type) -> type:
+    """Register a class whose ``__init__`` checks values, and so must not run on unflattening."""
+
+    def unflatten(names: tuple[str, ...], values: Any) -> Any:
+        instance: Any = object.__new__(cls)
+        vars(instance).update(zip(names, values, strict=True))
+        return instance
+
+    jax.tree_util.register_pytree_node(
+        cls, lambda x: (tuple(vars(x).values()), tuple(vars(x))), unflatten
+    )
+    return cls
+
+
+def _table(
+    name: str, values: Any, ndim: int, low: float = -LARGEST_VALUE, high: float = LARGEST_VALUE
+) -> AnyArray:
+    array = as_numbers(name, values)
+    if array.ndim != ndim or array.size == 0:
+        raise ValueError(
+            f"{name} must have {ndim} axes and not be empty, but has shape {array.shape}."
+        )
+    check_values(name, array, low, high)
+    return array.astype(np.float32)
+
+
+def _words(stream: Array, steps: Array) -> list[Array]:
+    return Address(stream, steps).words(Purpose.SIMPLE)
+
+
+def _clicks(means: Array, stream: Array, steps: Array) -> Round:
+    uniform = to_uniform(_words(stream, steps)[0])
+    return Round(means, lambda arms: (uniform < means[arms]).astype(jnp.float32))
+
+
+@_constructed
+class Bernoulli(Environment):
+    """Each arm pays 1 with its probability, and otherwise 0.
+
+    >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(2), jb.bandits.Bernoulli([0.1, 0.9]), 500)
+    >>> bool(run.regret[:, -1].mean() < 10)
+    True
+    """
+
+    def __init__(self, probabilities: Any) -> None:
+        self.probabilities = _table("probabilities", probabilities, 1, 0, 1)
+
+    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+        return _clicks(self.probabilities, stream, steps)
+
+
+@_constructed
+class Gaussian(Environment):
+    """Each arm pays its mean plus normal noise, with one ``sd`` for all or one each.
+
+    >>> jb.bandits.Gaussian([0.0, 0.5], sd=2).sd.shape
+    (2,)
+    """
+
+    def __init__(self, means: Any, sd: Any = 1.0) -> None:
+        self.means = _table("means", means, 1)
+        self.sd = _table("sd", as_numbers("sd", sd) * np.ones(self.means.shape), 1, 0)
+
+    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+        noise = to_normal(*_words(stream, steps)[:2])
+        return Round(self.means, lambda arms: self.means[arms] + self.sd[arms] * noise)
+
+
+@_constructed
+class Logged(Environment):
+    """Each arm pays a reward drawn from those that it earned in a log.
+
+    >>> jb.bandits.Logged(arms=[0, 1, 1], rewards=[5, 0, 20]).means
+    array([ 5., 10.], dtype=float32)
+    """
+
+    def __init__(self, arms: Any, rewards: Any) -> None:
+        labels, values = np.asarray(as_numbers("arms", arms)), _table("rewards", rewards, 1)
+        if labels.shape != values.shape:
+            raise ValueError(f"arms has shape {labels.shape}, but rewards has {values.shape}.")
+        check_arms(labels, len(labels))
+        labels = labels.astype(np.int32)
+        self.sizes = np.bincount(labels).astype(np.int32)
+        if not self.sizes.all():
+            raise ValueError(f"The log has no reward for arm {self.sizes.argmin()}.")
+        self.starts = (self.sizes.cumsum() - self.sizes).astype(np.int32)
+        self.rewards = values[labels.argsort(kind="stable")]
+        self.means = (np.bincount(labels, values) / self.sizes).astype(np.float32)
+
+    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+        word, spare, _, _ = _words(stream, steps)
+
+        def pay(arms: Array) -> Array:
+            return self.rewards[self.starts[arms] + to_index(word, spare, self.sizes[arms], 2**31)]
+
+        return Round(self.means, pay)
+
+
+@_constructed
+class Labelled(Environment):
+    """Rows of labelled data, drawn with replacement, as a contextual problem.
+
+    Args:
+        labels: Class numbers from 0.
+        payoffs: What each arm pays for each class, with shape (classes, arms). A third axis
+            lists equally likely payments. By default the arm of the right class pays 1.
+
+    >>> data = jb.bandits.Labelled(np.eye(2), labels=[0, 1])
+    >>> run = jb.bandits.simulate(0, jb.bandits.Linear(2, 2), data, 500, 10)
+    >>> bool(run.reward[:, -1].mean() > 450)
+    True
+    """
+
+    def __init__(self, contexts: Any, labels: Any, payoffs: Any = None) -> None:
+        self.contexts, classes = _table("contexts", contexts, 2), _table("labels", labels, 1, 0)
+        if len(classes) != len(self.contexts) or (classes % 1).any():
+            raise ValueError("labels must hold one class number for each row of contexts.")
+        table = (
+            np.eye(int(classes.max()) + 1) if payoffs is None else as_numbers("payoffs", payoffs)
+        )
+        self.payoffs = _table("payoffs", table[..., None] if table.ndim == 2 else table, 3)
+        check_values("labels", classes, 0, len(self.payoffs) - 1)
+        self.labels = classes.astype(np.int32)
+
+    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+        a, b, c, d = _words(stream, steps)
+        rows = to_index(a, b, len(self.labels), 2**31)
+        labels, chance = self.labels[rows], to_index(c, d, self.payoffs.shape[2], 2**31)
+        means = self.payoffs.mean(2)[labels]
+        return Round(means, lambda arms: self.payoffs[labels, arms, chance], self.contexts[rows])
+
+
+@pytree
+class Churn(Environment):
+    """Bernoulli arms with Beta(``a``, ``b``) means, one of them replaced at ``rate`` a step.
+
+    Replacements take effect at the end of a batch, and reset the policy's slot.
+
+    >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(10), jb.bandits.Churn(10, 0.001), 100, 4)
+    >>> run.pulls.shape
+    (4, 100, 10)
+    """
+
+    num_arms: int = static()
+    rate: float = static()
+    a: float = static(default=4.0)
+    b: float = static(default=4.0)
+
+    def __post_init__(self) -> None:
+        whole_number("num_arms", self.num_arms)
+        check_values("rate", np.array(self.rate), 0, 1)
+        check_positive("a and b", [self.a, self.b])
+
+    def start(self, stream: Array) -> Array:
+        address = Address(stream, lax.iota(jnp.uint32, self.num_arms))
+        return beta_at(address, jnp.float32(self.a), jnp.float32(self.b))
+
+    def round(self, world: Array, stream: Array, steps: Array) -> Round:
+        return _clicks(world, stream, steps)
+
+    def evolve(self, world: Array, stream: Array, num_steps: int) -> tuple[Array, Array]:
+        word = Address(stream, lax.iota(jnp.uint32, self.num_arms)).words(Purpose.CHOICE)[0]
+        replaced = to_uniform(word) < 1 - (1 - self.rate / self.num_arms) ** num_steps
+        return jnp.where(replaced, self.start(stream), world), replaced
+
+
+@pytree
+class Custom(Environment):
+    function: Function
+    fingerprint: str = static(default="")
+
+    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+        keys = jax.random.wrap_key_data(
+            jnp.stack(_words(stream, steps)[:2], 1), impl="threefry2x32"
+        )
+        outcome = jax.vmap(self.function)(keys, steps.astype(jnp.int32))
+        if not isinstance(outcome, Outcome) or jnp.shape(outcome.rewards) != jnp.shape(
+            outcome.means
+        ):
+            raise TypeError(
+                "An environment must return an Outcome with a reward and a mean an arm."
+            )
+        rewards, means = (jnp.asarray(array, jnp.float32) for array in outcome[:2])
+        return Round(means, lambda arms: rewards[jnp.arange(len(arms)), arms], outcome.context)

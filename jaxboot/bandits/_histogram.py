@@ -1,0 +1,102 @@
+"""The exact bootstrap of binned rewards, for ranking arms by any weighted statistic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot import stats
+from jaxboot._inputs import as_numbers, check_choice, whole_number
+from jaxboot._resampling.statistics import BuiltIn, resolve
+from jaxboot.bandits._policy import Policy
+from jaxboot.bandits._requests import read_bounds
+from jaxboot.random._binomial import multinomial_at
+from jaxboot.random._gamma import gamma_at
+from jaxboot.random._threefry import Address
+
+
+@dataclass(frozen=True)
+class Histogram(Policy):
+    """Thompson sampling on any statistic of the rewards, such as a median or a tail risk.
+
+    A reward is shared between the two grid points around it, which keeps its mean. Each bound
+    holds one pseudo-observation. The arm with the largest drawn statistic is chosen.
+
+    Args:
+        statistic: One of ``jb.stats`` or ``f(values, weights)``, giving one number.
+        grid: The number of evenly spaced points, or rising points from one bound to the other.
+        weights: ``"dirichlet"`` or ``"multinomial"``. The latter explores less.
+
+    >>> policy = jb.bandits.Histogram(2, (0, 10), jb.stats.quantile(0.1), grid=11)
+    >>> state = policy.update(policy.init(), [0, 0, 1, 1] * 200, [0, 10, 3, 3] * 200)
+    >>> int(policy.choose(0, state).arm)
+    1
+    """
+
+    bounds: tuple[float, float] = (0.0, 1.0)
+    statistic: Callable[..., Any] = stats.mean
+    grid: Any = 33
+    weights: str = "dirichlet"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("bounds", read_bounds(self.bounds))
+        check_choice("weights", self.weights, ("dirichlet", "multinomial"))
+        if np.ndim(self.grid) == 0:
+            points = np.linspace(*self.bounds, whole_number("grid", self.grid, least=2))
+        else:
+            points = as_numbers("grid", self.grid).astype(float).ravel()
+        if not (np.diff(points) > 0).all() or tuple(points[[0, -1]]) != self.bounds:
+            raise ValueError(f"grid must rise from one bound to the other, {self.bounds}.")
+        self._set("grid", tuple(points.tolist()))
+        resolve(self.statistic).check((points,), "a bandit")
+
+    def _settings(self) -> dict[str, Any]:
+        return {"grid": self.grid}
+
+    def _num_sums(self) -> int:
+        return 1 + len(self.grid)
+
+    def _draw_cost(self) -> int:
+        return len(self.grid) if self.weights == "dirichlet" else 4
+
+    def _reward_bounds(self) -> tuple[float, float]:
+        return self.bounds
+
+    def _sums(self, arms: Array, rewards: Array, contexts: Array | None) -> Array:
+        grid = jnp.array(self.grid, jnp.float64)
+        above = jnp.clip(jnp.searchsorted(grid, rewards), 1, len(grid) - 1)
+        share = (rewards - grid[above - 1]) / (grid[above] - grid[above - 1])
+        sums = jnp.zeros((self.num_arms, self._num_sums()), jnp.float64)
+        return sums.at[arms, 0].add(1).at[arms, above].add(1 - share).at[arms, above + 1].add(share)
+
+    def _posterior(self, totals: Array) -> Array:
+        return totals[:, 1:].at[:, 0].add(1).at[:, -1].add(1).astype(jnp.float32)
+
+    def _draw(self, posterior: Array, stream: Array, draws: Array, contexts: Array | None) -> Array:
+        arms, points = (lax.iota(jnp.uint32, size) for size in posterior.shape)
+        size = posterior.sum(1, keepdims=True)
+        address = Address(stream, draws[None] * len(arms) + arms[:, None])
+        masses = posterior.T[..., None]
+        if self.weights == "dirichlet":
+            weights = gamma_at(address._replace(column=points[:, None, None]), masses)
+            weights *= size[None] / weights.sum(0, keepdims=True)
+        else:
+            trials = jnp.zeros_like(masses, jnp.int32).at[0].set(jnp.round(size).astype(jnp.int32))
+            later = jnp.roll(lax.cumsum(masses, reverse=True), -1, axis=0).at[-1].set(0)
+            weights = multinomial_at(address, trials, masses, later)
+        return jax.vmap(jax.vmap(self._statistic, 1), 1)(weights)
+
+    def _statistic(self, weights: Array) -> Array:
+        statistic, grid = resolve(self.statistic), np.array(self.grid)
+        if isinstance(statistic, BuiltIn):
+            value = statistic.statistic(grid, weights=weights)
+        else:
+            value = statistic((jnp.asarray(grid, jnp.float32),), weights)
+        if jnp.shape(value) != ():
+            raise ValueError(f"The statistic must give one number, not shape {jnp.shape(value)}.")
+        return value.astype(jnp.float32)

@@ -1,0 +1,143 @@
+"""Linear Thompson sampling, with a Bayesian ridge regression for each arm."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._backend import matmul
+from jaxboot._inputs import check_positive, whole_number
+from jaxboot._tiling import even_split, sum_blocks
+from jaxboot.bandits._policy import Policy
+from jaxboot.random._threefry import Address, Purpose
+from jaxboot.random._words import to_normal
+
+_REACH = 5.5  # standard deviations beyond which a normal holds under 1e-7
+
+
+class _Posterior(NamedTuple):
+    means: Array  # (arms, features)
+    roots: Array  # (arms, features, features); a prediction's sd is the length of root @ x
+
+
+@dataclass(frozen=True)
+class Linear(Policy):
+    """Thompson sampling where an arm's mean reward is linear in the context.
+
+    Each decision gets its own draw. Its propensity comes from quadrature, and is within 1e-4 of
+    the true probability.
+
+    Args:
+        num_features: The length of a context, which holds its own intercept if one is wanted.
+        prior_precision: Coefficients have prior variance ``noise_scale**2 / prior_precision``.
+        noise_scale: The sd of a reward about its mean. By default each arm's is learnt, starting
+            from the root mean square of all rewards, or from 1 before there are any.
+
+    >>> policy = jb.bandits.Linear(2, num_features=2)
+    >>> contexts = np.tile(np.eye(2), (200, 1))
+    >>> arms, rewards = [0, 0, 1, 1] * 100, [1, 0, 0, 1] * 100
+    >>> state = policy.update(policy.init(), arms, rewards, contexts=contexts)
+    >>> policy.choose(0, state, contexts=np.eye(2)).arm
+    Array([0, 1], dtype=int32)
+    """
+
+    num_features: int
+    prior_precision: float = 1.0
+    noise_scale: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("num_features", whole_number("num_features", self.num_features))
+        for name in "prior_precision", "noise_scale":
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name))
+                self._set(name, float(getattr(self, name)))
+
+    def _settings(self) -> dict[str, Any]:
+        return {"num_features": self.num_features}
+
+    def _num_sums(self) -> int:
+        return 1 + (self.num_features + 1) ** 2
+
+    def _least_exploration(self, pulls: Array) -> Array:
+        if self.noise_scale is not None:
+            return super()._least_exploration(pulls)
+        # A learnt scale knows nothing of a rare large reward until some decision happens on it.
+        return jnp.minimum(0.02, lax.rsqrt(pulls))
+
+    def _sums(self, arms: Array, rewards: Array, contexts: Array | None) -> Array:
+        assert contexts is not None
+        table = jnp.column_stack([contexts, rewards])
+        width = table.shape[1]
+        blocks, length = even_split(len(table), max(2**18 // width**2, 256))
+
+        def block(number: Array) -> Array:
+            rows = number * length + lax.iota(jnp.int32, length)
+            arm = arms.at[rows].get(mode="fill", fill_value=self.num_arms)
+            z = table.at[rows].get(mode="clip")
+            if self.num_arms > 8:
+                return jax.ops.segment_sum(z[:, :, None] * z[:, None, :], arm, self.num_arms)
+            own = arm[None, :, None] == lax.iota(jnp.int32, self.num_arms)[:, None, None]
+            return jnp.einsum("ani,nj->aij", jnp.where(own, z[None], 0), z, precision="highest")
+
+        products = sum_blocks(block, blocks, jnp.zeros((self.num_arms, width, width), jnp.float64))
+        counts = jax.ops.segment_sum(jnp.ones_like(rewards), arms, self.num_arms)
+        return jnp.column_stack([counts, products.reshape(self.num_arms, -1)])
+
+    def _posterior(self, totals: Array) -> _Posterior:
+        counts, size = totals[:, 0], self.num_features
+        products = totals[:, 1:].reshape(-1, size + 1, size + 1)
+        gram, cross, squares = products[:, :-1, :-1], products[:, :-1, -1:], products[:, -1, -1]
+        identity = jnp.broadcast_to(jnp.eye(size, dtype=jnp.float64), gram.shape)
+        # The totals hold 48 bits. A prior below their rounding could not keep the matrix definite.
+        precision = gram + identity * jnp.maximum(self.prior_precision, 1e-13 * gram)
+        lower = jnp.linalg.cholesky(precision)
+        roots = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+        explained = matmul(roots, cross)
+        means = matmul(roots.swapaxes(1, 2), explained)[..., 0]
+        if self.noise_scale is None:
+            pooled = jnp.where(squares.sum() > 0, squares.sum() / counts.sum(), 1)
+            residual = jnp.maximum(squares - (explained**2).sum((1, 2)), 0)
+            roots *= jnp.sqrt((2 * pooled + residual) / (2 + counts))[:, None, None]
+        else:
+            roots *= self.noise_scale
+        return _Posterior(means.astype(jnp.float32), roots.astype(jnp.float32))
+
+    def _predict(self, posterior: _Posterior, contexts: Array) -> tuple[Array, Array]:
+        """Means and sds with the arms first, of one context or of a column for each."""
+        spread = matmul(posterior.roots.reshape(-1, self.num_features), contexts)
+        variances = (spread * spread).reshape(*posterior.means.shape, *contexts.shape[1:]).sum(1)
+        return matmul(posterior.means, contexts), jnp.sqrt(variances)
+
+    def _draw(
+        self, posterior: _Posterior, stream: Array, draws: Array, contexts: Array | None
+    ) -> Array:
+        assert contexts is not None
+        means, sds = self._predict(posterior, contexts.T)
+        address = Address(stream, draws, lax.iota(jnp.uint32, self.num_arms)[:, None])
+        return means + sds * to_normal(*address.words(Purpose.NORMAL)[:2])
+
+    def _chances(self, posterior: _Posterior, context: Array, allowed: Array, arms: Array) -> Array:
+        means, sds = self._predict(posterior, context)
+        sds = jnp.maximum(sds, 1e-30)  # a context of zeros ties all arms
+        nodes, weights = np.polynomial.legendre.leggauss(96)
+        nodes, weights = (nodes + 1) / 2, weights / 2
+
+        def chance(arm: Array) -> Array:
+            rivals = allowed & (lax.iota(jnp.int32, self.num_arms) != arm)
+            gaps, ratios = (means - means[arm]) / sds[arm], sds / sds[arm]
+            # Below this some rival surely wins. A narrow rival's step lies just above it, so
+            # the nodes crowd towards that end.
+            low = jnp.clip(
+                jnp.where(rivals, gaps - _REACH * ratios, -jnp.inf).max(), -_REACH, _REACH
+            )
+            z = low + (_REACH - low) * (nodes**3).astype(np.float32)
+            beaten = 0.5 + 0.5 * lax.erf((z[None] - gaps[:, None]) / (2**0.5 * ratios[:, None]))
+            heights = jnp.where(rivals[:, None], beaten, 1).prod(0) * jnp.exp(-z * z / 2)
+            widths = (3 * nodes**2 * weights / np.sqrt(2 * np.pi)).astype(np.float32)
+            return jnp.minimum((_REACH - low) * (widths * heights).sum(), 1)
+
+        return jax.vmap(chance)(arms)

@@ -1,0 +1,353 @@
+"""What the policies share: their state, and everything but the draw itself."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboot import _archive, _totals
+from jaxboot._backend import is_eager, is_traced, pytree, static
+from jaxboot._inputs import AnyArray, as_numbers, check_level, whole_number
+from jaxboot._summary import Summary
+from jaxboot._tiling import add_up
+from jaxboot.bandits import _requests, _serving
+from jaxboot.bandits._requests import LARGEST_VALUE, Feedback
+from jaxboot.random._threefry import Key, as_key
+
+
+class Decision(NamedTuple):
+    """The chosen arms, and the probability with which each was really chosen."""
+
+    arm: Array
+    propensity: Array | None
+
+
+@pytree
+class State:
+    """What a policy has learnt: a pytree of fixed size."""
+
+    _totals: Array  # (2, arms, sums); an arm's first sum is its count
+    num_rejected: Array
+    """Rows of feedback that were left out under ``jit``, where no error can be raised."""
+    _owner: tuple[tuple[str, Any], ...] = static()
+
+    @property
+    def counts(self) -> AnyArray:
+        """Each arm's number of rewards, after any decay. Exact, in float64, outside ``jit``."""
+        totals = self._totals if is_traced(self._totals) else np.asarray(self._totals)
+        return _totals.read(totals[..., 0, :, 0], totals[..., 1, :, 0])
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The interface of ``Thompson``, ``Histogram`` and ``Linear``.
+
+    Every method but ``summary``, ``save`` and ``load`` works under ``jit``, ``vmap`` and ``scan``.
+
+    Args:
+        floor: The least share of decisions that is spread evenly over the allowed arms.
+        num_draws: Posterior draws behind a batch's propensities.
+
+    >>> policy = jb.bandits.Thompson(3, bounds=(0, 1))
+    >>> state = policy.update(policy.init(), [0, 1, 1], [0, 1, 1])
+    >>> state.counts
+    array([1., 2., 0.])
+    >>> policy.choose(0, state, 5).arm.shape
+    (5,)
+    """
+
+    num_arms: int
+    floor: float = field(default=0.0, kw_only=True)
+    num_draws: int = field(default=1024, kw_only=True)
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_static(cls)
+
+    def __post_init__(self) -> None:
+        self._set("num_arms", whole_number("num_arms", self.num_arms))
+        self._set("num_draws", whole_number("num_draws", self.num_draws, most=2**20))
+        if not 0 <= self.floor <= 1:
+            raise ValueError(f"floor must be between 0 and 1, not {self.floor}.")
+        self._set("floor", float(self.floor))
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    # A policy defines the next five. Totals are float64, inside a scope that allows it.
+
+    def _settings(self) -> dict[str, Any]:
+        """Those that give the totals their meaning."""
+        raise NotImplementedError
+
+    def _num_sums(self) -> int:
+        raise NotImplementedError
+
+    def _sums(self, arms: Array, rewards: Array, contexts: Array | None) -> Array:
+        """What the rows add to each arm's totals. Rows whose arm is ``num_arms`` add nothing."""
+        raise NotImplementedError
+
+    def _posterior(self, totals: Array) -> Any:
+        """Float32 parameters for ``_draw``."""
+        raise NotImplementedError
+
+    def _draw(self, posterior: Any, stream: Array, draws: Array, contexts: Array | None) -> Array:
+        """Independent values of the arms, with shape (arms, draws)."""
+        raise NotImplementedError
+
+    def _chances(self, posterior: Any, context: Array, allowed: Array, arms: Array) -> Array:
+        """For a policy with contexts: the probability that each of ``arms`` draws the most."""
+        raise NotImplementedError
+
+    def _draw_cost(self) -> int:
+        """Random numbers behind one value of one arm."""
+        return 1
+
+    def _reward_bounds(self) -> tuple[float, float]:
+        return -LARGEST_VALUE, LARGEST_VALUE
+
+    def _origin_and_scale(self) -> tuple[float, float]:
+        """What turns a drawn value into the units of a reward."""
+        return 0.0, 1.0
+
+    def _least_exploration(self, pulls: Array) -> Array:
+        """Keeps every propensity positive, at a logarithmic cost in regret."""
+        return 1 / jnp.maximum(pulls, self.num_draws)
+
+    def init(self) -> State:
+        """The state with no data."""
+        totals = jnp.zeros((2, self.num_arms, self._num_sums()), jnp.float32)
+        return State(totals, jnp.int32(0), self._owner)
+
+    def choose(
+        self,
+        key: Key,
+        state: State,
+        num_decisions: int | None = None,
+        *,
+        contexts: Any = None,
+        mask: Any = None,
+        propensities: bool = True,
+    ) -> Decision:
+        """Choose an arm for each decision.
+
+        Args:
+            num_decisions: By default one for each row of ``contexts`` or ``mask``, or else a
+                single decision with no batch axis.
+            contexts: For ``Linear``: a row of features for each decision, or one for all.
+            mask: True for the arms that may be chosen, for the batch or for each row. Under
+                ``jit``, a row with no such arm, or with a bad context, gets arm -1.
+            propensities: If false, they are None, and a decision costs one draw.
+        """
+        self._check(state)
+        contexts, mask = self._read_contexts(contexts), _requests.read_mask(mask, self.num_arms)
+        if contexts is not None:
+            _requests.check_values("contexts", contexts, -LARGEST_VALUE, LARGEST_VALUE)
+        rows = [array for array in (contexts, mask) if array is not None and array.ndim == 2]
+        counts = {len(array) for array in rows}
+        if num_decisions is not None:
+            counts.add(whole_number("num_decisions", num_decisions, least=0, most=2**30))
+        if len(counts) > 1:
+            raise ValueError(f"num_decisions and the rows of contexts and mask differ: {counts}.")
+        key, count = as_key(key), counts.pop() if counts else None
+        if count is None or (count and is_traced(key, state, rows)):
+            return Decision(*_serving.choose(self, key, state, contexts, mask, count, propensities))
+
+        size = _requests.padded_size(count)
+        contexts, mask = (
+            array if array is None or array.ndim == 1 else _requests.pad_rows(array, size, 1)
+            for array in (contexts, mask)
+        )
+        chosen = _serving.choose(self, key, state, contexts, mask, size, propensities)
+        return Decision(*jax.tree.map(functools.partial(_first_rows, count), chosen))
+
+    def probabilities(
+        self, key: Key, state: State, *, contexts: Any = None, mask: Any = None
+    ) -> Array:
+        """Each arm's propensity, as ``choose`` would log it with the same key."""
+        self._check(state)
+        contexts, mask = self._read_contexts(contexts), _requests.read_mask(mask, self.num_arms)
+        return _serving.probabilities(self, as_key(key), state, contexts, mask)
+
+    def update(
+        self, state: State, arms: Any, rewards: Any, *, contexts: Any = None, where: Any = None
+    ) -> State:
+        """Learn from rewards, of any arms and in any order.
+
+        An eager call pads its batch, so that ragged batches share a few compilations. Under
+        ``jit``, pad to a fixed size yourself and mark the real rows with ``where``.
+        """
+        self._check(state)
+        feedback = _requests.read_feedback(
+            arms,
+            rewards,
+            self._read_contexts(contexts),
+            where,
+            self.num_arms,
+            self._reward_bounds(),
+        )
+        if not is_eager(feedback, state):
+            return _update(self, state, feedback)
+        with jax.enable_x64(True):  # so that host rewards arrive with all their digits
+            return _update(self, state, _requests.padded(feedback, np.float64))
+
+    def reset(self, state: State, arms: Any) -> State:
+        """Forget one arm or several, given as numbers or as a mask, to reuse their slots."""
+        self._check(state)
+        chosen = as_numbers("arms", arms)
+        if chosen.dtype != bool:
+            _requests.check_arms(chosen, self.num_arms)
+            chosen = (np.arange(self.num_arms)[:, None] == chosen.reshape(1, -1)).any(1)
+        if chosen.shape != (self.num_arms,):
+            raise ValueError(f"A mask of arms needs shape ({self.num_arms},), not {chosen.shape}.")
+        return self.decay(state, 1 - chosen.astype(np.float32))
+
+    def decay(self, state: State, factor: Any) -> State:
+        """Multiply the weight of the data so far, but not of the prior, by ``factor``.
+
+        ``factor`` is one number between 0 and 1, or one for each arm.
+        """
+        self._check(state)
+        factors = as_numbers("factor", factor)
+        _requests.check_values("factor", factors, 0, 1)
+        if factors.shape not in ((), (self.num_arms,)):
+            raise ValueError(f"factor must be one number or one an arm, not shape {factors.shape}.")
+        # Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1.
+        high = factors.astype(np.float32)
+        return _decay(state, high, (factors - high).astype(np.float32))
+
+    def merge(self, *states: State, base: State | None = None) -> State:
+        """Pool what several shards have learnt.
+
+        Shards that all began from ``base`` each hold its data, so pass it to count that once.
+        """
+        if not states:
+            raise TypeError("merge needs at least one state.")
+        for state in states if base is None else (*states, base):
+            self._check(state)
+        checkable = base is not None and not is_traced(states, base)
+        if checkable and any((s.counts < base.counts * (1 - 1e-12)).any() for s in states):  # type: ignore[union-attr]
+            raise ValueError("A shard has less data than base. Decay and reset after merging.")
+        return _merge(states, base)
+
+    def summary(
+        self, key: Key, state: State, level: float = 0.95, *, context: Any = None
+    ) -> Summary:
+        """Each arm's count, posterior mean and interval, and probability of being the best.
+
+        ``Linear`` needs the ``context`` at which to compare the arms.
+        """
+        self._check(state)
+        check_level(level)
+        row = self._read_contexts(context)
+        if row is not None and row.ndim != 1:
+            raise ValueError(f"context must be one row of features, not shape {row.shape}.")
+        draws = np.asarray(_serving.draw_values(self, as_key(key), state, row, 2**14), float)
+        best = draws == draws.max(0)
+        origin, scale = self._origin_and_scale()
+        values = origin + scale * draws
+        low, high = np.quantile(values, [(1 - level) / 2, (1 + level) / 2], axis=1)
+        columns = {"count": state.counts, "mean": values.mean(1), "low": low, "high": high}
+        columns["probability_best"] = (best / best.sum(0)).mean(1)
+        title = f"{type(self).__name__} posterior of each arm; {100 * level:g}% intervals"
+        notes = [f"Rejected rows: {int(state.num_rejected):,}."] * bool(state.num_rejected)
+        return Summary(
+            title, [f"arm {i}" for i in range(self.num_arms)], columns, notes, values.std(1)
+        )
+
+    def save(self, path: _archive.PathLike, state: State) -> None:
+        """Write one state to ``path``. If that fails, any file already there is left whole."""
+        self._check(state)
+        _archive.save(path, dict(self._owner), _arrays(state))
+
+    def load(self, path: _archive.PathLike) -> State:
+        """Read a state that a policy with the same arms and reward settings saved."""
+        arrays = _archive.load(path, dict(self._owner), _arrays(self.init()))
+        return State(
+            jnp.asarray(arrays["totals"]), jnp.asarray(arrays["num_rejected"]), self._owner
+        )
+
+    @functools.cached_property
+    def _owner(self) -> tuple[tuple[str, Any], ...]:
+        return tuple(
+            ({"kind": type(self).__name__, "num_arms": self.num_arms} | self._settings()).items()
+        )
+
+    def _read_contexts(self, contexts: Any) -> AnyArray:
+        return _requests.read_contexts(contexts, getattr(self, "num_features", None))
+
+    def _check(self, state: State) -> None:
+        if not isinstance(state, State):
+            raise TypeError(f"state must come from policy.init(), not be {type(state).__name__}.")
+        if state._owner != self._owner:
+            _archive.check_owner("The state", dict(state._owner), dict(self._owner))
+        if state._totals.ndim != 3:
+            raise ValueError("state holds a batch of bandits. Map over it with jax.vmap.")
+
+
+def _arrays(state: State) -> dict[str, np.ndarray]:
+    return {"totals": np.asarray(state._totals), "num_rejected": np.asarray(state.num_rejected)}
+
+
+def _first_rows(count: int, array: Array) -> Array:
+    """Slicing a concrete array on its device would compile once for every length."""
+    if count == len(array) or is_traced(array):
+        return array if count == len(array) else array[:count]
+    return jax.device_put(np.asarray(array)[:count], array.device if array.committed else None)
+
+
+@jax.jit
+def _update(policy: Policy, state: State, feedback: Feedback) -> State:
+    arms, rewards, contexts, where = feedback
+    low, high = policy._reward_bounds()
+    if rewards.dtype.kind != "f":
+        rewards = rewards.astype(jnp.float32)
+    # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
+    slack = 2.0**-23 * max(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
+    valid = (arms >= 0) & (arms < policy.num_arms) & (arms == jnp.floor(arms))
+    valid &= (rewards >= low - slack) & (rewards <= high + slack)
+    if contexts is not None:
+        valid &= (jnp.abs(contexts) <= LARGEST_VALUE).all(1)
+    rejected = ~valid if where is None else where & ~valid
+    used = valid if where is None else where & valid
+    arms = jnp.where(used, arms.astype(jnp.int32), policy.num_arms)
+    rewards = jnp.where(used, rewards, 0)
+    contexts = None if contexts is None else jnp.where(used[:, None], contexts, 0)
+
+    @_totals.in_float64
+    def add(parts: Array, arms: Array, *values: Any) -> Array:
+        rewards, contexts = jax.tree.map(lambda array: array.astype(jnp.float64), values)
+        sums = policy._sums(arms, jnp.clip(rewards, low, high), contexts)
+        return _totals.split(_totals.join(parts) + sums)
+
+    totals = add(state._totals, arms, rewards, contexts)
+    return State(totals, state.num_rejected + rejected.sum(dtype=jnp.int32), state._owner)
+
+
+@jax.jit
+def _decay(state: State, high: Array, low: Array) -> State:
+    valid = ((high >= 0) & (high <= 1)).all()
+
+    @_totals.in_float64
+    def scale(parts: Array, factors: Array) -> Array:
+        return _totals.split(_totals.join(parts) * _totals.join(factors).reshape(-1, 1))
+
+    totals = jnp.where(valid, scale(state._totals, jnp.stack([high, low])), state._totals)
+    return State(totals, state.num_rejected + ~valid, state._owner)
+
+
+@jax.jit
+def _merge(states: tuple[State, ...], base: State | None) -> State:
+    shares, parts = [1] * len(states), list(states)
+    if base is not None:
+        shares, parts = [*shares, 1 - len(states)], [*parts, base]
+
+    def combine(values: Any) -> Array:
+        return add_up(share * value for share, value in zip(shares, values, strict=True))
+
+    add = _totals.in_float64(lambda totals: _totals.split(combine(map(_totals.join, totals))))
+    totals = add([state._totals for state in parts])
+    return State(totals, combine(state.num_rejected for state in parts), states[0]._owner)

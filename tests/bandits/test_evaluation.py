@@ -1,0 +1,67 @@
+import jax
+import numpy as np
+import pytest
+from support import Z, reference
+
+import jaxboot as jb
+
+
+def served_log():
+    policy, means = jb.bandits.Thompson(3, floor=0.3), np.array([0.2, 0.5, 0.7])
+    state = policy.update(policy.init(), [0, 1, 2] * 5, [0, 0, 1] * 5)
+    arms, propensities = map(np.asarray, policy.choose(0, state, 20_000))
+    return (np.random.default_rng(0).random(20_000) < means[arms]) * 1.0, propensities, means.mean()
+
+
+def test_a_served_log_recovers_the_value_of_the_uniform_policy():
+    rewards, propensities, truth = served_log()
+    evaluation = jb.bandits.evaluate(0, rewards, propensities, 1 / 3, 2000)
+    for result in evaluation.ips, evaluation.self_normalised:
+        assert abs(result.estimate - truth) < Z * result.standard_error < 0.05
+    assert evaluation.reliable
+    assert evaluation.summary().labels == ["ips", "self_normalised"]
+
+
+def test_the_self_normalised_interval_shifts_with_the_rewards():
+    rewards, propensities, _ = served_log()
+    plain, shifted = (
+        jb.bandits.evaluate(0, rewards + c, propensities, 1 / 3, 2000) for c in (0, 1)
+    )
+    expected = np.add(plain.self_normalised.interval(), 1)
+    np.testing.assert_allclose(shifted.self_normalised.interval(), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("bad", [0.0, 1.5, np.nan])
+def test_an_impossible_propensity_raises_or_under_jit_gives_nan(bad):
+    def estimate(propensities):
+        return jb.bandits.evaluate(0, np.arange(3.0), propensities, 0.5, 10).ips.estimate
+
+    with pytest.raises(ValueError, match="propensities"):
+        estimate(np.array([0.5, 0.5, bad]))
+    assert np.isnan(jax.jit(estimate)(np.array([0.5, 0.5, bad])))
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+@pytest.mark.parametrize(
+    ("name", "arms", "ips", "normalised", "size"),
+    [
+        ("men_random", 34, 0.0046, 0.0046, 10_000),
+        ("men_bts", 34, 0.00300863, 0.00318942, 655.7),
+        ("women_bts", 46, 0.00743758, 0.00237305, 2.08),
+    ],
+)
+def test_open_bandit(name, arms, ips, normalised, size):
+    log = reference(f"obd_{name}", "bandits")
+    evaluation = jb.bandits.evaluate(0, log.click, log.propensity_score, 1 / arms)
+    assert evaluation.ips.estimate == pytest.approx(ips, abs=1e-8)
+    assert evaluation.self_normalised.estimate == pytest.approx(normalised, abs=1e-8)
+    assert evaluation.effective_sample_size == pytest.approx(size, rel=3e-3)
+    assert evaluation.reliable == (size > 100)
+    if name == "men_bts":
+        interval = evaluation.self_normalised.interval(method="percentile")
+        np.testing.assert_allclose(interval, (0.0018, 0.0050), atol=1.5e-4)
+
+
+def test_a_tiny_effective_sample_warns():
+    with pytest.warns(jb.ReliabilityWarning, match="too small to trust"):
+        jb.bandits.evaluate(0, np.arange(500), np.append(1e-4, np.full(499, 0.5)), 0.5)
