@@ -44,9 +44,12 @@ def join(parts: Array) -> Array:
 
 
 def split(totals: Array) -> Array:
+    flat = totals.reshape(1, -1)
     # A GPU would optimise away a cast to float32 and back.
-    high = lax.reduce_precision(totals, exponent_bits=8, mantissa_bits=23)
-    return jnp.stack([high, totals - high]).astype(jnp.float32)
+    high = lax.reduce_precision(flat, exponent_bits=8, mantissa_bits=23)
+    # A CPU vectorises a selection, but not a concatenation.
+    parts = jnp.where(np.array([[True], [False]]), high, flat - high)
+    return parts.astype(jnp.float32).reshape(2, *totals.shape)
 
 
 def read(high: AnyArray, low: AnyArray) -> AnyArray:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot import _archive, _totals
-from jaxboot._backend import is_eager, is_traced, pytree, static
+from jaxboot._backend import is_traced, pytree, static
 from jaxboot._inputs import AnyArray, as_numbers, check_level, whole_number
 from jaxboot._summary import Summary
 from jaxboot._tiling import add_up
@@ -98,6 +98,12 @@ class Policy:
         """Independent values of the arms, with shape (arms, draws)."""
         raise NotImplementedError
 
+    def _winners(
+        self, posterior: Any, stream: Array, draws: Array, contexts: Array | None, allowed: Array
+    ) -> Array:
+        values = self._draw(posterior, stream, draws, contexts)
+        return _serving.winners(values, _serving.tie_breakers(stream, draws, len(values)), allowed)
+
     def _chances(self, posterior: Any, context: Array, allowed: Array, arms: Array) -> Array:
         """For a policy with contexts: the probability that each of ``arms`` draws the most."""
         raise NotImplementedError
@@ -154,14 +160,15 @@ class Policy:
             raise ValueError(f"num_decisions and the rows of contexts and mask differ: {counts}.")
         key, count = as_key(key), counts.pop() if counts else None
         if count is None or (count and is_traced(key, state, rows)):
-            return Decision(*_serving.choose(self, key, state, contexts, mask, count, propensities))
+            serve = _serving.choose_one if count is None else _serving.choose_batch
+            return Decision(*serve(self, key, state, contexts, mask, count, propensities))
 
         size = _requests.padded_size(count)
         contexts, mask = (
             array if array is None or array.ndim == 1 else _requests.pad_rows(array, size, 1)
             for array in (contexts, mask)
         )
-        chosen = _serving.choose(self, key, state, contexts, mask, size, propensities)
+        chosen = _serving.choose_batch(self, key, state, contexts, mask, size, propensities)
         return Decision(*jax.tree.map(functools.partial(_first_rows, count), chosen))
 
     def probabilities(
@@ -189,10 +196,10 @@ class Policy:
             self.num_arms,
             self._reward_bounds(),
         )
-        if not is_eager(feedback, state):
+        if is_traced(feedback, state):
             return _update(self, state, feedback)
         with jax.enable_x64(True):  # so that host rewards arrive with all their digits
-            return _update(self, state, _requests.padded(feedback, np.float64))
+            return _update_packed(self, state, _requests.pack(feedback))
 
     def reset(self, state: State, arms: Any) -> State:
         """Forget one arm or several, given as numbers or as a mask, to reuse their slots."""
@@ -325,6 +332,11 @@ def _update(policy: Policy, state: State, feedback: Feedback) -> State:
 
     totals = add(state._totals, arms, rewards, contexts)
     return State(totals, state.num_rejected + rejected.sum(dtype=jnp.int32), state._owner)
+
+
+@jax.jit
+def _update_packed(policy: Policy, state: State, packed: Array) -> State:
+    return _update(policy, state, _requests.unpack(packed))
 
 
 @jax.jit

@@ -59,7 +59,8 @@ def read_contexts(contexts: Any, num_features: int | None) -> AnyArray:
 def check_values(name: str, values: AnyArray, low: float, high: float) -> None:
     if is_traced(values) or values.size == 0:
         return
-    if not (low <= values.min() and values.max() <= high):
+    least, most = (values.min(), values.max()) if values.size > 1 else (values.flat[0],) * 2
+    if not (low <= least and most <= high):
         bad = values[~((low <= values) & (values <= high))][0]
         raise ValueError(f"{name} must lie in [{low:g}, {high:g}], but holds {bad}.")
 
@@ -118,14 +119,19 @@ def read_feedback(
     return feedback
 
 
-def padded(feedback: Feedback, dtype: Any) -> Feedback:
-    """Concrete feedback in fixed types, with padding that ``where`` leaves out."""
-    count = len(feedback.arms)
-    size = padded_size(count)
-    where = feedback.where
-    if where is None and size > 1:
-        where = np.ones(count, bool)
-    contexts = None if feedback.contexts is None else feedback.contexts.astype(dtype)
-    with np.errstate(invalid="ignore"):
-        arrays = feedback.arms.astype(np.int32), feedback.rewards.astype(dtype), contexts, where
-    return Feedback(*(pad_rows(array, size) for array in arrays))
+def pack(feedback: Feedback) -> np.ndarray:
+    """Concrete feedback as one padded array, since each transfer costs as much as an update."""
+    arms, rewards, contexts, where = feedback
+    count, num_features = len(arms), 0 if contexts is None else contexts.shape[1]
+    packed = np.empty((2 + num_features, padded_size(count)))
+    packed[0, :count] = arms if where is None else np.where(where, arms.astype(float), -1)
+    packed[1, :count] = rewards
+    if contexts is not None:
+        packed[2:, :count] = contexts.T
+    packed[:, count:] = -1
+    return packed
+
+
+def unpack(packed: AnyArray) -> Feedback:
+    contexts = packed[2:].T if len(packed) > 2 else None
+    return Feedback(packed[0], packed[1], contexts, packed[0] >= 0)

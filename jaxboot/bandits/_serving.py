@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxboot import _totals
-from jaxboot._backend import Hardware, by_platform
+from jaxboot._backend import Hardware, by_platform, kernel, stored
 from jaxboot._tiling import map_tiles
 from jaxboot.bandits._requests import LARGEST_VALUE
 from jaxboot.random._threefry import Address, Purpose, stream_of
@@ -36,19 +36,13 @@ class Server(NamedTuple):
 
         return cls(policy, stream, *fit(state._totals))
 
-    def draw(self, draws: Array, contexts: Array | None) -> tuple[Array, Array]:
-        """Values of shape (arms, draws), and random numbers to break their ties."""
-        values = self.policy._draw(self.posterior, self.stream, draws, contexts)
-        arms = lax.iota(jnp.uint32, len(values))[:, None]
-        ties = Address(self.stream, draws, arms).words(Purpose.SIMPLE)[0]
-        return jnp.where(jnp.isnan(values), -jnp.inf, values), (ties >> 1).astype(jnp.int32)
+    def draw(self, draws: Array, contexts: Array | None) -> Array:
+        return self.policy._draw(self.posterior, self.stream, draws, contexts)
 
     def shared_draws(self, hardware: Hardware) -> tuple[Array, Array]:
-        def tile(draws: Array) -> tuple[Array, ...]:
-            return tuple(array.T for array in self.draw(draws, None))
-
-        values, ties = map_tiles(tile, self.policy.num_draws, self.draws_a_tile(hardware))
-        return values.T, ties.T
+        count, most = self.policy.num_draws, self.draws_a_tile(hardware)
+        values = map_tiles(lambda draws: self.draw(draws, None).T, count, most).T
+        return values, tie_breakers(self.stream, lax.iota(jnp.uint32, count), len(values))
 
     def draws_a_tile(self, hardware: Hardware) -> int:
         return max(hardware.rejection_tile // (self.policy.num_arms * self.policy._draw_cost()), 16)
@@ -59,8 +53,14 @@ class Server(NamedTuple):
         return jnp.where(allowed, (1 - share) * chance + share / num_allowed.astype(jnp.float32), 0)
 
 
+def tie_breakers(stream: Array, draws: Array, num_arms: int) -> Array:
+    address = Address(stream, draws, lax.iota(jnp.uint32, num_arms)[:, None])
+    return stored(lambda: (address.words(Purpose.SIMPLE)[0] >> 1).astype(jnp.int32))
+
+
 def winners(values: Array, ties: Array, allowed: Array) -> Array:
     """The best allowed arm in each column."""
+    values = jnp.where(jnp.isnan(values), -jnp.inf, values)
     best = jnp.where(allowed, values, -jnp.inf).max(0, keepdims=True)
     tied = jnp.where(allowed & (values == best), ties, -1)
     arms = lax.iota(jnp.int32, len(values))[:, None]
@@ -122,7 +122,9 @@ def decide(
             chance = (each == arm[:, None]).mean(1, dtype=jnp.float32)
         else:
             features = None if contexts is None else _rows(contexts, rows).astype(jnp.float32)
-            arm = or_explore(winners(*server.draw(rows, features), allowed.T))
+            arm = or_explore(
+                policy._winners(server.posterior, server.stream, rows, features, allowed.T)
+            )
             if features is not None:
                 usable &= (jnp.abs(features) <= LARGEST_VALUE).all(1)
             if not propensities:
@@ -134,8 +136,7 @@ def decide(
     return map_tiles(tile, count, most)
 
 
-@partial(jax.jit, static_argnames=("count", "propensities"))
-def choose(
+def _choose(
     policy: "Policy",
     key: Array,
     state: "State",
@@ -147,6 +148,11 @@ def choose(
     server = Server.of(policy, stream_of(key), state)
     chosen = by_platform(partial(decide, server, contexts, mask, count or 1, propensities))
     return jax.tree.map(lambda array: array[0], chosen) if count is None else chosen
+
+
+choose_batch = kernel("count", "propensities")(_choose)
+# One decision is too small to gain from wide vectors, and is spared the test for them.
+choose_one = jax.jit(_choose, static_argnames=("count", "propensities"))
 
 
 @jax.jit
@@ -185,6 +191,6 @@ def draw_values(policy: "Policy", key: Array, state: "State", context: Any, coun
     def tile(draws: Array) -> Array:
         return server.draw(
             draws, None if context is None else _rows(context, draws).astype(jnp.float32)
-        )[0].T
+        ).T
 
     return by_platform(lambda hardware: map_tiles(tile, count, server.draws_a_tile(hardware))).T

@@ -13,7 +13,7 @@ from jaxboot._functions import Function, inspect_call
 from jaxboot._inputs import AnyArray, as_numbers, check_size, whole_number
 from jaxboot._progress import with_progress
 from jaxboot._summary import warn
-from jaxboot._tiling import add_compensated, ceil_div
+from jaxboot._tiling import add_compensated, ceil_div, map_tiles
 from jaxboot.bandits._environments import Custom, Environment
 from jaxboot.bandits._policy import Policy, State
 from jaxboot.bandits._serving import Server, decide
@@ -199,8 +199,14 @@ def _advance(
     """Batches ``first`` to ``last`` of every replication."""
 
     def on(hardware: Hardware) -> _Replication:
-        play = jax.vmap(partial(_play, policy, environment, schedule, hardware), (None, 0))
-        return lax.fori_loop(first, last, play, runs)
+        play = partial(_play, policy, environment, schedule, hardware)
+        count, draws = len(runs.pulls), policy.num_arms * schedule.batch_size
+
+        def tile(numbers: Array) -> _Replication:
+            some = jax.tree.map(lambda array: array[numbers], runs)
+            return lax.fori_loop(first, last, jax.vmap(play, (None, 0)), some)
+
+        return map_tiles(tile, count, max(hardware.rejection_tile // draws, 16))
 
     return by_platform(on)
 

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxboot._backend import stored
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
+from jaxboot.bandits._serving import tie_breakers, winners
 from jaxboot.random._gamma import first_share, gamma_factors
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import to_exponential
@@ -56,32 +58,63 @@ class Thompson(Policy):
         origin, scale = self._origin_and_scale()
         r = (rewards - origin) / scale
         # The last is 0 for clicks, so they are told from other rewards exactly.
-        terms = jnp.ones_like(r), r, r * (1 - r)
-        return jnp.stack([jax.ops.segment_sum(term, arms, self.num_arms) for term in terms], axis=1)
+        terms = jnp.stack([jnp.ones_like(r), r, r * (1 - r)], axis=1)
+        return jax.ops.segment_sum(terms, arms, self.num_arms)
 
-    def _posterior(self, totals: Array) -> Array:
+    def _posterior(self, totals: Array) -> tuple[Array, ...]:
         """The shapes of three gamma draws; the last is 0 where the first two add up to it."""
-        count, total, inner = totals.T
-        size = jnp.where(count > 1e-20, count, 1)
-        mean = jnp.clip(total / size, 0, 1)
-        widest = mean * (1 - mean)
-        variance = jnp.maximum(widest - inner / size, 1e-12 * widest)
-        clicks = (inner <= 0) | (widest == 0)
-        strength = jnp.where(clicks, size, jnp.maximum(widest * (size + 1) / variance - 1, size))
-        shapes = jnp.stack([mean * strength, (1 - mean) * strength, jnp.where(clicks, 0, size)])
-        return jnp.where(count[None] > 1e-20, shapes, 0).astype(jnp.float32)
+        count, total, inner = (totals[:, i] for i in range(3))
+        rest = count - total
+        # Only these differences need float64. The last is count**2 times the variance.
+        wide = count, total, rest, inner, total * rest - inner * count
+        count, total, rest, inner, spread = (jnp.maximum(x, 0).astype(jnp.float32) for x in wide)
+        clicks = (inner == 0) | (total * rest < 1e-30)
+        ratio = jnp.clip(total * rest / spread, 1, 1e12)
+        # A beta whose shapes add up to `strength` has the variance of the bootstrapped mean.
+        strength = count * ratio + (ratio - 1)
+        sharpening = jnp.where(clicks, 1, strength / count)
+        shapes = total * sharpening, rest * sharpening, jnp.where(clicks, 0, count)
+        return tuple(shape[:, None] for shape in shapes)
 
-    def _draw(self, posterior: Array, stream: Array, draws: Array, contexts: Array | None) -> Array:
-        arms = lax.iota(jnp.uint32, self.num_arms)[:, None]
-        shapes = posterior[..., None]
-        high, low, weight = (
-            gamma_factors(Address(stream, draws, 3 * arms + i), shapes[i]) for i in range(3)
+    def _draw(self, posterior: Any, stream: Array, draws: Array, contexts: Array | None) -> Array:
+        return _values(posterior, stream, draws)
+
+    def _winners(
+        self, posterior: Any, stream: Array, draws: Array, contexts: Array | None, allowed: Array
+    ) -> Array:
+        return _winners(posterior, stream[:, None], allowed, draws)
+
+
+def _values(shapes: Any, stream: Array, draws: Array) -> Array:
+    """``shapes`` and ``stream`` have a last axis that broadcasts with the draws."""
+    arms = lax.iota(jnp.uint32, len(shapes[0]))[:, None]
+    high, low, weight = (
+        gamma_factors(Address(stream, draws, 3 * arms + i), shapes[i]) for i in range(3)
+    )
+    up, down, both = (draw * jnp.exp(boost) for draw, boost in (high, low, weight))
+    clicks = shapes[2] == 0
+    up = jnp.where(clicks, up, both * first_share(*high, *low))
+    both = jnp.where(clicks, up + down, both)
+    at_low, at_high = map(to_exponential, Address(stream, draws, arms).words(Purpose.WEIGHT)[:2])
+    return (up + at_high) / (both + at_low + at_high)
+
+
+@jax.custom_batching.custom_vmap
+def _winners(shapes: Any, stream: Array, allowed: Array, draws: Array) -> Array:
+    values = stored(lambda: _values(shapes, stream, draws))
+    return winners(values, tie_breakers(stream, draws, len(values)), allowed)
+
+
+@_winners.def_vmap
+def _winners_of_many_bandits(size: int, batched: Any, *arrays: Any) -> tuple[Array, bool]:
+    """Bandits go along the last axis. With a few arms there, a CPU would not vectorise."""
+    count = arrays[-1].shape[-1]
+
+    def merged(array: Array, mapped: bool) -> Array:
+        array = jnp.moveaxis(array, 0, -1) if mapped else array[..., None]
+        return jnp.broadcast_to(array, (*array.shape[:-2], count, size)).reshape(
+            *array.shape[:-2], -1
         )
-        up, down, both = (draw * jnp.exp(boost) for draw, boost in (high, low, weight))
-        clicks = shapes[2] == 0
-        up = jnp.where(clicks, up, both * first_share(*high, *low))
-        both = jnp.where(clicks, up + down, both)
-        at_low, at_high = map(
-            to_exponential, Address(stream, draws, arms).words(Purpose.WEIGHT)[:2]
-        )
-        return (up + at_high) / (both + at_low + at_high)
+
+    inputs = stored(lambda: jax.tree.map(merged, arrays, tuple(batched)))
+    return stored(lambda: _winners(*inputs)).reshape(count, size).T, True

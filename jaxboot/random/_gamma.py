@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxboot.random._threefry import Address, Purpose
-from jaxboot.random._words import log1p_remainder, to_exponential, to_normal
+from jaxboot.random._words import log1p_remainder, to_exponential, to_normals
 
 
 def first_accepted(attempt: Callable[[Array], Array], start: Array) -> Array:
@@ -26,13 +26,18 @@ def _marsaglia_tsang(address: Address, a: Array) -> Array:
     d = a - 1 / 3
     c = lax.rsqrt(9 * d)
 
-    def attempt(number: Array) -> Array:
-        radius, angle, threshold, _ = address.words(Purpose.GAMMA, number)
-        y = c * to_normal(radius, angle).astype(a.dtype)
+    def tested(normal: Array, threshold: Array, otherwise: Array | float) -> Array:
+        y = c * normal.astype(a.dtype)
         # The textbook test subtracts terms of size a, which float32 cannot do for large a.
         log_ratio = 3 * d * log1p_remainder(y)
         accepted = (y > -1) & (-to_exponential(threshold).astype(a.dtype) < log_ratio)
-        return jnp.where(accepted, d + d * y * (3 + y * (3 + y)), jnp.nan)
+        return jnp.where(accepted, d + d * y * (3 + y * (3 + y)), otherwise)
+
+    def attempt(number: Array) -> Array:
+        """One hash makes two tries, so that most arrays are done in one pass."""
+        radius, angle, *thresholds = address.words(Purpose.GAMMA, number)
+        first, second = to_normals(radius, angle)
+        return tested(first, thresholds[0], tested(second, thresholds[1], jnp.nan))
 
     # An accepted draw is positive; the sum above may round to 0 or below when y is near -1.
     draws = first_accepted(attempt, jnp.where(a > 0, jnp.nan, jnp.ones_like(a)))

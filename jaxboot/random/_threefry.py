@@ -21,7 +21,7 @@ def threefry4x32(key: Any, counter: Sequence[Any], rounds: int = 12) -> list[Arr
     """Threefry (Salmon et al., 2011), unrolled so that XLA fuses it with its consumer.
 
     Args:
-        key: Four uint32 words.
+        key: Four uint32 words, or arrays of them.
         counter: Four uint32 arrays that broadcast together.
         rounds: 12 is the fewest for which the authors found no statistical flaw.
 
@@ -31,6 +31,8 @@ def threefry4x32(key: Any, counter: Sequence[Any], rounds: int = 12) -> list[Arr
     '0x9c6ca96a'
     """
     schedule = [key[0], key[1], key[2], key[3], key[0] ^ key[1] ^ key[2] ^ key[3] ^ _PARITY]
+    rank = max(map(jnp.ndim, counter))
+    schedule = [lax.broadcast_to_rank(word, rank) if jnp.ndim(word) else word for word in schedule]
     x = list(jnp.broadcast_arrays(*(counter[i] + schedule[i] for i in range(4))))
     for r in range(rounds):
         pairs = ((0, 1), (2, 3)) if r % 2 == 0 else ((0, 3), (2, 1))

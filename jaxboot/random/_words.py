@@ -11,6 +11,7 @@ from jax import Array, lax
 # The minimax fit of log(1 + m) / m on [sqrt(1/2) - 1, sqrt(2) - 1], lowest power first.
 _LOG = (1, -0.50000323, 0.33334715, -0.24971228, 0.19906883, -0.17243226, 0.16180507, -0.10082381)
 _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(6))
+_COSINE = tuple((-1) ** k / math.factorial(2 * k) for k in range(7))
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 
 # Up to this bound one word favours no index by more than a part in a million.
@@ -44,11 +45,18 @@ def to_exponential(word: Array) -> Array:
     return jnp.maximum(value, 2.0**-26)
 
 
-def to_normal(radius_word: Array, angle_word: Array) -> Array:
-    """Box-Muller in float32, with tails out to 6.5."""
+def to_normals(radius_word: Array, angle_word: Array) -> tuple[Array, Array]:
+    """Two independent normals by Box-Muller, in float32, with tails out to 6.5."""
     angle = lax.bitcast_convert_type(angle_word | 1, jnp.int32).astype(jnp.float32)
     angle *= math.pi * 2.0**-32
-    return jnp.sqrt(2 * to_exponential(radius_word)) * angle * polynomial(_SINE, angle * angle)
+    radius, square = jnp.sqrt(2 * to_exponential(radius_word)), angle * angle
+    # The angle covers half a turn, and its word's last bit picks the half.
+    signed_radius = jnp.where(angle_word & 1 == 1, radius, -radius)
+    return radius * angle * polynomial(_SINE, square), signed_radius * polynomial(_COSINE, square)
+
+
+def to_normal(radius_word: Array, angle_word: Array) -> Array:
+    return to_normals(radius_word, angle_word)[0]
 
 
 def to_index(word: Array, spare: Array, bound: Any, largest: int) -> Array:

@@ -16,7 +16,6 @@ from support import (
     reference,
 )
 
-import jaxboot as jb
 from jaxboot.bandits import Histogram, Linear, Thompson
 from jaxboot.bandits._serving import draw_values
 

@@ -32,7 +32,7 @@ def test_agreement_with_arviz(draws):
         (jb.mcmc.mcse(draws), arviz.mcse(data, method="mean")),
         (jb.mcmc.mcse(draws, "sd"), arviz.mcse(data, method="sd")),
     ]
-    np.testing.assert_allclose([a for a, _ in pairs], [float(b["x"]) for _, b in pairs], rtol=1e-6)
+    np.testing.assert_allclose([a for a, _ in pairs], [b["x"].item() for _, b in pairs], rtol=1e-6)
 
 
 def test_errors_match_the_spread_over_repeated_runs():
