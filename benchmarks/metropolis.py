@@ -1,7 +1,6 @@
 """Metropolis beside BlackJAX and NUTS, on the posteriors in ../shared/tools/posteriors.py."""
 
 import runpy
-import statistics
 from functools import partial
 from pathlib import Path
 
@@ -103,7 +102,8 @@ def compare(size, log_density):
     times = {name: timing.median for name, timing in time_together(runs, rounds=2).items()}
 
     def rate(name, to_chains=np.asarray):
-        return np.nan_to_num(jb.mcmc.ess(to_chains(runs[name]())).min()) / times[name]
+        # A sampler that never moved gets NaN, and is left out of the median.
+        return jb.mcmc.ess(to_chains(runs[name]())).min() / times[name]
 
     default = rate("default")
     return (
@@ -129,5 +129,5 @@ def main():
     for name, (size, log_density, _) in runpy.run_path(str(POSTERIORS))["TARGETS"].items():
         rows.append(compare(size, log_density))
         show(name, (f"{value:.1f}" for value in rows[-1]))
-    show("Median", (f"{statistics.median(column):.1f}" for column in zip(*rows, strict=True)))
+    show("Median", (f"{np.nanmedian(column):.1f}" for column in zip(*rows, strict=True)))
     show("Aim", (str(aim or "") for aim in AIMS.values()))

@@ -1,7 +1,7 @@
 """The bootstrap, Metropolis and Thompson sampling for JAX."""
 
-from jaxboot import bandits, mcmc, plot, random, stats, weights
-from jaxboot._resampling.api import bayesian_bootstrap, bootstrap
+from jaxboot import bandits, mcmc, plot, random, scipy, stats, weights
+from jaxboot._resampling.api import bayesian_bootstrap, bootstrap, compare
 from jaxboot._resampling.result import Result
 from jaxboot._summary import ReliabilityWarning, Summary
 from jaxboot.mcmc._api import metropolis
@@ -13,10 +13,12 @@ __all__ = [
     "bandits",
     "bayesian_bootstrap",
     "bootstrap",
+    "compare",
     "mcmc",
     "metropolis",
     "plot",
     "random",
+    "scipy",
     "stats",
     "weights",
 ]

@@ -35,6 +35,12 @@ def warn(message: str) -> None:
     warnings.warn(message, ReliabilityWarning, stacklevel=level)
 
 
+def some_of(labels: Sequence[str], chosen: Any) -> str:
+    """The first few of the chosen labels, for a message."""
+    hits = [label for label, hit in zip(labels, np.asarray(chosen), strict=True) if hit]
+    return ", ".join(hits[:4]) + (f" and {len(hits) - 4} more" if len(hits) > 4 else "")
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)

@@ -6,9 +6,11 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxboot._backend import matmul
+from jaxboot._inputs import AnyArray, namespace
 
 T = TypeVar("T")
 
@@ -54,6 +56,17 @@ def map_tiles(tile: Callable[[Array], T], count: int, most: int, first: Array | 
 
 def add_up(arrays: Iterable[Array]) -> Array:
     return functools.reduce(jnp.add, arrays)
+
+
+def group_sums(values: AnyArray, groups: AnyArray, count: int) -> AnyArray:
+    """The sums of the rows of ``values`` in each group, on the host or inside a trace."""
+    if count == 1:
+        return values.sum(0, keepdims=True)
+    if namespace(values, groups) is jnp:
+        return jax.ops.segment_sum(jnp.asarray(values), groups, count)
+    sums = np.zeros((count, *values.shape[1:]), values.dtype)
+    np.add.at(sums, groups, values)
+    return sums
 
 
 def add_compensated(total: Array, error: Array, term: Array) -> tuple[Array, Array]:

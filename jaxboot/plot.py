@@ -4,14 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxboot._inputs import check_level
+from jaxboot._inputs import check_choice, check_level
+from jaxboot._layout import flatten
+from jaxboot._resampling.result import Result
 from jaxboot._summary import import_extra
 from jaxboot.bandits import Simulation
 from jaxboot.mcmc import Chains
 
-__all__ = ["density", "regret", "trace"]
+__all__ = ["density", "distribution", "forest", "regret", "trace"]
 
 _MOST_PANELS = 12
 
@@ -27,6 +30,109 @@ def _panels(count: int, axes: Any, size: tuple[float, float], columns: int = 1) 
     pyplot = import_extra("matplotlib.pyplot", "plot")
     figure = pyplot.figure(figsize=(size[0] * columns, size[1] * rows + 0.4), layout="constrained")
     return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+
+
+def _named(results: Any) -> list[tuple[str | None, Any]]:
+    return list(results.items()) if isinstance(results, Mapping) else [(None, results)]
+
+
+def _ends(result: Result, level: float, method: str | None) -> np.ndarray:
+    return np.array(
+        [flatten(end, np.float64, 0) for end in jax.device_get(result.interval(level, method))]
+    )
+
+
+def distribution(
+    results: Result | Mapping[str, Result],
+    level: float = 0.95,
+    method: str | None = None,
+    *,
+    entry: int | str = 0,
+    axes: Any = None,
+) -> Any:
+    """A histogram of the replicates with the estimate and interval; a dict overlays several.
+
+    Args:
+        entry: Which entry of the statistic to show, by its place or label in the summary.
+
+    >>> jb.plot.distribution(jb.bootstrap(0, np.arange(20))).get_xlabel()
+    'mean'
+    """
+    (ax,) = _panels(1, axes, (6, 3))
+    for row, (name, result) in enumerate(_named(results)):
+        labels = result._labels()
+        if isinstance(entry, str):
+            check_choice("entry", entry, labels)
+        column = labels.index(entry) if isinstance(entry, str) else entry
+        values = np.asarray(result._replicates[:, column], float)
+        values, colour = values[np.isfinite(values)], f"C{row}"
+        ax.hist(
+            values,
+            _bin_edges(values),
+            density=True,
+            histtype="stepfilled",
+            alpha=0.4,
+            color=colour,
+            label=name,
+        )
+        # The intervals sit in a strip at the top, in the axes' own height.
+        style = {"color": colour, "transform": ax.get_xaxis_transform()}
+        height = 0.96 - 0.045 * row
+        ax.plot(_ends(result, level, method)[:, column], [height] * 2, marker="|", **style)
+        ax.plot(float(result._estimate[column]), height, "o", markersize=5, **style)
+        ax.set(xlabel=labels[column], ylabel="density")
+    ax.set_ylim(0, ax.dataLim.y1 / max(height - 0.06, 0.5))
+    if isinstance(results, Mapping):
+        ax.legend(loc="center right")
+    return ax
+
+
+def _bin_edges(values: np.ndarray) -> np.ndarray:
+    """Replicates of counts lie on a lattice, which bins of another width would turn into a comb."""
+    low, high = np.quantile(values, [0.0005, 0.9995])
+    gaps = np.diff(np.unique(values[(values >= low) & (values <= high)]))
+    gaps = gaps[gaps > 1e-4 * (high - low)]
+    if not len(gaps) or gaps.min() < 1e-3 * (high - low):
+        return np.histogram_bin_edges(values, 60, (low, high))
+    width = gaps.min() * math.ceil((high - low) / gaps.min() / 60)
+    return np.arange(low - gaps.min() / 2, high + width, width)
+
+
+def forest(
+    results: Result | Mapping[str, Result],
+    level: float = 0.95,
+    method: str | None = None,
+    *,
+    reference: float | None = None,
+    axes: Any = None,
+) -> Any:
+    """Each entry's estimate and interval on a row of its own; a dict sets several side by side.
+
+    Args:
+        reference: Where to draw a vertical line. A comparison has one at no effect.
+
+    >>> result = jb.bootstrap(0, np.arange(60).reshape(20, 3))
+    >>> len(jb.plot.forest(result).get_yticks())
+    3
+    """
+    named = _named(results)
+    labels = list(dict.fromkeys(label for _, result in named for label in result._labels()))
+    (ax,) = _panels(1, axes, (6, 0.6 + 0.2 * len(labels) * (1 + len(named) / 2)))
+    for i, (name, result) in enumerate(named):
+        rows = np.array([labels.index(label) for label in result._labels()]) + 0.6 * (
+            (i + 0.5) / len(named) - 0.5
+        )
+        ax.hlines(rows, *_ends(result, level, method), color=f"C{i}")
+        ax.plot(result._estimate, rows, "o", color=f"C{i}", markersize=5, label=name)
+        if reference is None and result._effect:
+            reference = float(result._effect == "ratio")
+    if reference is not None:
+        ax.axvline(reference, color="0.5", linewidth=0.8, zorder=0)
+    ax.set_yticks(range(len(labels)), labels)
+    ax.set(ylim=(len(labels) - 0.5, -0.5), xlabel=f"estimate and {100 * level:g}% interval")
+    if isinstance(results, Mapping):
+        ax.legend()
+    return ax
 
 
 def _parameters(chains: Chains, names: Sequence[str] | None) -> dict[str, np.ndarray]:
@@ -95,7 +201,7 @@ def regret(
     """
     check_level(level)
     (ax,) = _panels(1, axes, (6.5, 3.6))
-    for name, run in runs.items() if isinstance(runs, Mapping) else [(None, runs)]:
+    for name, run in _named(runs):
         totals = np.asarray(run.regret)
         (line,) = ax.plot(run.steps, totals.mean(0), label=name)
         band = np.quantile(totals, [(1 - level) / 2, (1 + level) / 2], axis=0)

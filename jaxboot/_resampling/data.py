@@ -18,6 +18,20 @@ class Source(NamedTuple):
     device: Any  # where the user's JAX arrays lie, or None for host arrays
     dtype: np.dtype  # of results that go back to that device
     num_omitted: int = 0
+    doubts: tuple[str, ...] = ()
+
+
+def merge_sources(control: Source, treatment: Source) -> Source:
+    names = control.column_names, treatment.column_names
+    if names[0] and names[1] and names[0] != names[1] and len(names[0]) > 1:
+        raise ValueError(
+            f"control and treatment must have the same columns in one order, not {names}."
+        )
+    return (treatment if control.device is None else control)._replace(
+        column_names=names[0] if names[0] == names[1] else None,
+        num_omitted=control.num_omitted + treatment.num_omitted,
+        doubts=control.doubts + treatment.doubts,
+    )
 
 
 def read_data(data: Any, name: str = "data") -> tuple[tuple[Any, ...], Source]:

@@ -21,6 +21,7 @@ from jaxboot._inputs import (
     check_size,
     default_float,
     float_type,
+    whole_number,
 )
 from jaxboot._layout import Layout
 from jaxboot._resampling.engine import replicate_in_parts, replicate_traced
@@ -46,16 +47,24 @@ class Draws(NamedTuple):
     replicates: AnyArray
 
 
-def draw(sample: Sample, count: int, dtype: Any = None, device: Any = None) -> Draws:
+def draw(
+    sample: Sample,
+    num_resamples: int,
+    dtype: Any = None,
+    device: Any = None,
+    mesh: Any = None,
+    traced: bool = False,
+) -> Draws:
     """With nothing traced, the replicates lie on ``device``, or on the host if that is None."""
+    count = whole_number("num_resamples", num_resamples)
     check_dtype(dtype, eager=True)
-    if is_eager(sample):
+    if not traced and is_eager(sample):
         chosen = _eager_dtype(sample, device) if dtype is None else np.dtype(dtype)
         with jax.enable_x64(chosen == FLOAT64):
             inspected, closes_over_tracers = inspect_sample(sample, chosen)
         if not closes_over_tracers:
-            return _draw_eagerly(inspected, count, chosen, device, may_widen=dtype is None)
-    return _draw_traced(sample, count, dtype)
+            return _draw_eagerly(inspected, count, chosen, device, mesh, may_widen=dtype is None)
+    return _draw_traced(sample, count, dtype, mesh)
 
 
 def _eager_dtype(sample: Sample, device: Any) -> np.dtype:
@@ -83,6 +92,11 @@ def inspect_sample(sample: Sample, dtype: np.dtype) -> tuple[Sample, bool]:
 
 
 def _checked_plan(sample: Sample, count: int, dtype: np.dtype) -> Planned:
+    observed = sample.design.row_weights(sample.design.scheme.observed)
+    if not is_traced(observed) and not jax.enable_x64.value and observed.sum() >= 2**31:
+        raise ValueError(
+            "frequencies that add up to 2**31 or more need float64, and JAX's x64 mode under jit."
+        )
     planned = plan_for(sample, dtype)
     advice = "Lower num_resamples, or take fewer metrics at a time."
     check_size("The replicates", count * planned.estimate.size, _MOST_VALUES, advice)
@@ -90,21 +104,22 @@ def _checked_plan(sample: Sample, count: int, dtype: np.dtype) -> Planned:
 
 
 def _draw_eagerly(
-    sample: Sample, count: int, dtype: np.dtype, device: Any, may_widen: bool
+    sample: Sample, count: int, dtype: np.dtype, device: Any, mesh: Any, may_widen: bool
 ) -> Draws:
     place = default_device() if device is None else device
     built_in = not isinstance(sample.statistic, UserStatistic)
     with jax.enable_x64(dtype == FLOAT64), jax.default_device(place):
         planned = _checked_plan(sample, count, dtype)
-        with closing(replicate_in_parts(planned.plan, sample.stream, count, place)) as parts:
+        with closing(replicate_in_parts(planned.plan, sample.stream, count, place, mesh)) as parts:
             first = next(parts)
             widen = may_widen and built_in and dtype == FLOAT32 and _is_blurred(first)
             if not widen:
                 gather = _gather_on_host if device is None else _gather_on_device
                 replicates = gather(first, parts, count, np.atleast_1d(planned.scale))
     if widen:
-        return _draw_eagerly(sample, count, FLOAT64, device, may_widen=False)
+        return _draw_eagerly(sample, count, FLOAT64, device, mesh, may_widen=False)
     estimate = planned.estimate.astype(FLOAT64) * planned.scale
+    sample = dataclasses.replace(sample, estimate=planned.origin + estimate, dtype=dtype)
     return Draws((sample,), planned.layout, planned.origin, estimate, replicates)
 
 
@@ -133,17 +148,20 @@ def _is_blurred(part: Array) -> bool:
     return len(rows) > 1 and bool((np.ptp(rows, axis=0) < 2**-11 * np.abs(rows[0])).any())
 
 
-def _draw_traced(sample: Sample, count: int, dtype: Any) -> Draws:
+def _draw_traced(sample: Sample, count: int, dtype: Any, mesh: Any) -> Draws:
     traced = [array for array in jax.tree.leaves(sample.data) if is_traced(array)]
     if dtype is None:
         dtype = np.result_type(*map(float_type, traced)) if traced else default_float()
     check_dtype(dtype, eager=False)
     sample, _ = inspect_sample(sample, np.dtype(dtype))
     planned = _checked_plan(sample, count, np.dtype(dtype))
-    rows = replicate_traced(planned.plan, sample.stream, count)
+    rows = replicate_traced(planned.plan, sample.stream, count, mesh)
     # A resample that misses a bad row would otherwise be a plausible number.
-    valid = jnp.array([jnp.isfinite(array).all() for array in traced], bool).all()
+    valid = (
+        jnp.array([jnp.isfinite(array).all() for array in traced], bool).all() & sample.design.valid
+    )
     scale = jnp.where(valid, jnp.asarray(planned.scale, dtype), jnp.nan)
     estimate = scale * jnp.asarray(planned.estimate, dtype)
     origin = jnp.asarray(planned.origin, dtype)
+    sample = dataclasses.replace(sample, estimate=origin + estimate, dtype=np.dtype(dtype))
     return Draws((sample,), planned.layout, origin, estimate, rows * jnp.atleast_2d(scale))

@@ -6,55 +6,67 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxboot._backend import FULL_WIDTH, Hardware, by_platform, hardware_of
+from jaxboot._mesh import automatic, place, spread
 from jaxboot._progress import with_progress
 from jaxboot._resampling.plans import Plan
 from jaxboot._tiling import even_split, map_tiles
 
 
-def _tiled(plan: Plan, stream: Array, first: Any, count: int, hardware: Hardware) -> Array:
+def _tiled(
+    plan: Plan, stream: Array, first: Any, count: int, mesh: Mesh | None, hardware: Hardware
+) -> Array:
     """Replicates ``first`` to ``first + count``, one a row."""
 
-    def tile(resamples: Array) -> Array:
-        return plan.replicates(stream, resamples, hardware)
+    def span(inputs: tuple[Plan, Array, Array], start: Any, length: int) -> Array:
+        plan, stream, first = inputs
+        tile = partial(plan.replicates, stream, hardware=hardware)
+        return map_tiles(tile, length, plan.tile_size(hardware), first + start)
 
-    return map_tiles(tile, count, plan.tile_size(hardware), first)
+    return spread(span, (plan, stream, jnp.uint32(first)), count, mesh)
 
 
-_replicate = jax.jit(_tiled, static_argnames=("count", "hardware"), compiler_options=FULL_WIDTH)
+_replicate = jax.jit(
+    _tiled, static_argnames=("count", "mesh", "hardware"), compiler_options=FULL_WIDTH
+)
 
 
-@partial(jax.jit, static_argnames="count")
-def replicate_traced(plan: Plan, stream: Array, count: int) -> Array:
-    return by_platform(partial(_tiled, plan, stream, 0, count))
+@partial(jax.jit, static_argnames=("count", "mesh"))
+def replicate_traced(plan: Plan, stream: Array, count: int, mesh: Mesh | None = None) -> Array:
+    return by_platform(partial(_tiled, plan, stream, 0, count, automatic(mesh)))
 
 
 def replicate_in_parts(
-    plan: Plan, stream: Array, count: int, device: Any
+    plan: Plan, stream: Array, count: int, device: Any, mesh: Mesh | None = None
 ) -> Generator[Array, None, None]:
     """The replicates in calls of one shape, short enough for Ctrl-C to get through.
 
     The last part may run past ``count``.
     """
-    plan, stream = jax.device_put((plan, stream), device, may_alias=True)
-    hardware = hardware_of(device)
+    mesh = automatic(mesh)
+    plan, stream = place((plan, stream), device, mesh)
+    hardware = hardware_of(device if mesh is None else mesh.devices.flat[0])
     tile = plan.tile_size(hardware)
-    parts, size = even_split(count, max(hardware.call // (plan.cost * tile), 1) * tile)
+    most = max(hardware.call // (plan.cost * tile), 1) * tile * (1 if mesh is None else mesh.size)
+    parts, size = even_split(count, most)
     if parts == 1:
-        yield _replicate(plan, stream, np.uint32(0), size, hardware)
+        yield _replicate(plan, stream, np.uint32(0), size, mesh, hardware)
         return
     # Compiled here, because JAX's scoped settings do not reach other threads.
-    compiled = _replicate.lower(plan, stream, np.uint32(0), size, hardware).compile()
+    compiled = _replicate.lower(plan, stream, np.uint32(0), size, mesh, hardware).compile()
     x64 = jax.enable_x64.value
 
     def run(first: int) -> Array:
         with jax.enable_x64(x64):
             return compiled(plan, stream, np.uint32(first)).block_until_ready()
 
-    with ThreadPoolExecutor(hardware.concurrent_calls) as pool:
+    # The devices of a mesh must all meet their calls in one order.
+    with ThreadPoolExecutor(hardware.concurrent_calls if mesh is None else 1) as pool:
         try:
             yield from with_progress(pool.map(run, range(0, count, size)), parts, "resampling")
         finally:

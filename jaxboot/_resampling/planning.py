@@ -38,24 +38,31 @@ class Planned:
     estimate: AnyArray
     origin: AnyArray = 0.0
     scale: AnyArray = 1.0
+    sums: AnyArray = None  # of the terms of the data itself, for a SumsPlan
 
 
-def plan_for(sample: Sample, dtype: np.dtype) -> Planned:
+def plan_for(sample: Sample, dtype: np.dtype, sums: bool = True, ranks: bool = True) -> Planned:
+    """``sums`` and ``ranks`` allow the two shortcuts that form no row of weights."""
     if isinstance(sample.statistic, UserStatistic):
         return _plan_function(sample.statistic, sample.data, sample.design, dtype)
     statistic, data, design = sample.statistic.statistic, sample.data, sample.design
     frame = frame_of(statistic, *data)
-    planner = _plan_sums if isinstance(statistic, Moment) else _plan_prepared
-    plan, estimate = planner(statistic, frame, data, design, dtype)  # type: ignore[arg-type]
+    if sums and isinstance(statistic, Moment) and statistic.fuses(*data):
+        plan, estimate, totals = _plan_sums(statistic, frame, data, design, dtype)
+    else:
+        (plan, estimate), totals = (
+            _plan_prepared(statistic, frame, data, design, dtype, ranks),
+            None,
+        )
     origin, scale = (
         namespace(part).broadcast_to(part, estimate.shape).ravel() for part in frame[:2]
     )
-    return Planned(plan, Layout.of(estimate), estimate.ravel(), origin, scale)
+    return Planned(plan, Layout.of(estimate), estimate.ravel(), origin, scale, totals)
 
 
 def _plan_sums(
     statistic: Moment, frame: Frame, data: tuple[Any, ...], design: Design, dtype: np.dtype
-) -> tuple[Plan, AnyArray]:
+) -> tuple[Plan, AnyArray, AnyArray]:
     first_row = statistic.terms(frame, *(as_float(array[:1]) for array in data))
     shapes = tuple(term.shape[1:] for term in first_row)
     finish = Finisher(statistic, shapes, not design.rows_are_units, frame.constants)
@@ -80,7 +87,7 @@ def _plan_sums(
     total = as_float(observed).sum()
     with jax.enable_x64(jax.enable_x64.value or is_eager(sums)):
         estimate = _finish(finish, sums, total)
-    return SumsPlan(design.scheme, table, finish), _to_host(estimate)
+    return SumsPlan(design.scheme, table, finish), _to_host(estimate), sums
 
 
 def _weighted_sum(weights: AnyArray, table: AnyArray) -> AnyArray:
@@ -104,14 +111,19 @@ def _finish(finish: Finisher, sums: Array, total: Array) -> Array:
 
 
 def _plan_prepared(
-    statistic: Statistic, frame: Frame, data: tuple[Any, ...], design: Design, dtype: np.dtype
+    statistic: Statistic,
+    frame: Frame,
+    data: tuple[Any, ...],
+    design: Design,
+    dtype: np.dtype,
+    ranks: bool,
 ) -> tuple[Plan, AnyArray]:
     prepared = frame.constants, statistic.prepare(frame, *map(as_float, data))
     prepared = jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, prepared)
     plan: Plan = FunctionPlan(design, Prepared(statistic), prepared, dtype)
     estimate = _to_host(_estimate(plan))
     # Columns that shared their ranks would be perfectly correlated, so several need real weights.
-    one_column = design.rows_are_units and data[0].size == len(data[0])
+    one_column = ranks and design.rows_are_units and data[0].size == len(data[0])
     if isinstance(statistic, Quantile) and one_column and hasattr(design.scheme, "quantile_ranks"):
         plan = RanksPlan(design.scheme, prepared[1].values.ravel(), tuple(np.ravel(statistic.q)))
     return plan, estimate
@@ -130,7 +142,7 @@ def _plan_function(
 
 @jax.jit
 def _estimate(plan: FunctionPlan) -> Any:
-    weights = plan.design.row_weights(jnp.asarray(plan.design.scheme.observed))
+    weights = plan.row_weights(jnp.asarray(plan.design.scheme.observed))
     return plan.function(plan.data, weights)
 
 

@@ -117,10 +117,16 @@ class FunctionPlan(Plan):
 
     @property
     def cost(self) -> int:
-        return _COST_OF_A_FUNCTION * max(leaf.size for leaf in jax.tree.leaves(self.data))
+        return _COST_OF_A_FUNCTION * max(
+            leaf.size for leaf in jax.tree.leaves((self.data, self.design)) if hasattr(leaf, "size")
+        )
+
+    def row_weights(self, unit_weights: Array) -> Array:
+        weights = self.design.row_weights(unit_weights)
+        return weights.astype(self.dtype) if weights.dtype.kind == "f" else weights
 
     def of_weights(self, unit_weights: Array) -> Array:
-        return flatten(self.function(self.data, self.design.row_weights(unit_weights)), self.dtype)
+        return flatten(self.function(self.data, self.row_weights(unit_weights)), self.dtype)
 
     def of_units(self, units: Array) -> Array:
         rows = self.design.row_indices(units)

@@ -1,6 +1,8 @@
 """What a bootstrap returns."""
 
 import dataclasses
+import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._backend import is_eager, is_traced, static
-from jaxboot._inputs import AnyArray, check_choice, check_level, namespace
+from jaxboot._inputs import AnyArray, as_numbers, check_choice, check_level, namespace
 from jaxboot._layout import Layout, flatten
-from jaxboot._order import finite_quantiles
-from jaxboot._resampling.data import Source
-from jaxboot._resampling.drawing import Draws
+from jaxboot._resampling import effects, intervals
+from jaxboot._resampling.influence import influence_of, with_errors
+from jaxboot._resampling.intervals import Table
 from jaxboot._resampling.sample import Sample
-from jaxboot._summary import Interval, Summary, warn
+from jaxboot._summary import Interval, ReliabilityWarning, Summary, some_of
+
+_ALTERNATIVES = "two-sided", "less", "greater"
 
 
 @jax.tree_util.register_dataclass
@@ -40,6 +44,8 @@ class Result:
     """How many rows ``nan_policy="omit"`` dropped."""
     _layout: Layout = static()
     _column_names: tuple[str, ...] | None = static()
+    _design_doubts: tuple[str, ...] = static()
+    _effect: str | None = static()
     bayesian: bool = static()
 
     @property
@@ -71,31 +77,109 @@ class Result:
     def num_resamples(self) -> int:
         return self._replicates.shape[-2]
 
-    def interval(self, level: float = 0.95, method: str = "percentile") -> Interval:
-        """An interval for each entry of the statistic."""
+    @property
+    def bias(self) -> Any:
+        """The mean of the replicates less the estimate."""
+
+        def mean_shift(table: Table) -> AnyArray:
+            xp, shifts = namespace(table), table.replicates - table.estimate[None]
+            return xp.where(xp.isfinite(shifts), shifts, 0).sum(0) / xp.isfinite(shifts).sum(0)
+
+        return self._layout.unflatten(self._compute(mean_shift))
+
+    @property
+    def covariance(self) -> AnyArray:
+        """Of the statistic's entries, in the order of the summary's rows."""
+
+        def matrix(table: Table) -> AnyArray:
+            xp = namespace(table)
+            whole = xp.isfinite(table.replicates).all(1, keepdims=True)
+            shifts = xp.where(whole, table.replicates - table.estimate[None], 0)
+            centred = xp.where(whole, shifts - shifts.sum(0, keepdims=True) / whole.sum(), 0)
+            with jax.default_matmul_precision("highest"):
+                return centred.T @ centred / (whole.sum() - 1)
+
+        return self._compute(matrix)
+
+    @property
+    def acceleration(self) -> Any:
+        """BCa's measure of skewness, from the influence of each unit on the statistic."""
+        return self._layout.unflatten(self._compute(lambda table: table.acceleration, "bca"))
+
+    def interval(
+        self, level: float = 0.95, method: str | None = None, alternative: str = "two-sided"
+    ) -> Interval:
+        """An interval for each entry of the statistic.
+
+        Args:
+            method: For the classical bootstrap ``"bca"`` (the default), ``"percentile"``,
+                ``"basic"``, ``"normal"`` or ``"studentized"``. For the Bayesian one
+                ``"percentile"`` (the default) or ``"hdi"``.
+            alternative: ``"less"`` gives only an upper bound, and ``"greater"`` only a lower one.
+        """
+        method, ends = self._interval_method(level, method, alternative)
+        return self._as_interval(self._compute(ends, method, level))
+
+    def interval_error(
+        self, level: float = 0.95, method: str | None = None, alternative: str = "two-sided"
+    ) -> Interval:
+        """The Monte Carlo standard error of each end of that interval.
+
+        Four times the resamples would halve it.
+        """
+        self._require_one("interval_error")
+        method, ends = self._interval_method(level, method, alternative)
+        with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
+            errors = self._compute(functools.partial(intervals.monte_carlo_errors, ends), method)
+        return self._as_interval(errors)
+
+    def simultaneous_interval(self, level: float = 0.95) -> Interval:
+        """A symmetric band that covers all entries of the statistic at once."""
         check_level(level)
-        check_choice("method", method, ("percentile",))
+        band = functools.partial(intervals.simultaneous, level=level)
+        return self._as_interval(self._compute(band, None, level))
 
-        def ends(result: Result) -> AnyArray:
-            tail = (1 - level) / 2
-            xp = namespace(result._replicates, level)
-            return finite_quantiles(result._replicates, xp.asarray([[tail], [1 - tail]]))
+    def p_value(self, null: Any = None, alternative: str = "two-sided", method: str = "bca") -> Any:
+        """For the hypothesis that the statistic equals ``null``, by inverting an interval.
 
-        both = self._compute(ends)
-        return Interval(*(self._layout.unflatten(both[..., i, :]) for i in range(2)))
+        Args:
+            null: 0 by default, or 1 for ``effect="ratio"``.
+            method: ``"bca"`` or ``"percentile"``.
+        """
+        if self.bayesian:
+            raise TypeError("A posterior has no p-value. Use probability(above=...).")
+        check_choice("alternative", alternative, _ALTERNATIVES)
+        check_choice("method", method, ("bca", "percentile"))
+        value = self._flat("null", float(self._effect == "ratio") if null is None else null)
+        test = functools.partial(intervals.p_value, null=value, alternative=alternative)
+        return self._layout.unflatten(self._compute(test, method, value))
 
-    def summary(self, level: float = 0.95, method: str = "percentile") -> Summary:
-        """A table with a row for each entry of the statistic."""
-        if is_traced(self) or self._estimate.ndim > 1:
-            raise TypeError("summary needs one concrete result: call it outside jit and vmap.")
-        low, high = (
-            np.asarray(flatten(end, self._estimate.dtype)) for end in self.interval(level, method)
-        )
-        error = np.asarray(self._standard_error)
-        columns = {"estimate": np.asarray(self._estimate), "standard_error": error}
-        columns |= {"low": low, "high": high}
-        title = f"{self._title()}; {100 * level:g}% {method} interval"
-        return Summary(title, self._labels(), columns, self._notes(), error)
+    def probability(self, *, above: Any = -np.inf, below: Any = np.inf) -> Any:
+        """The posterior probability that the statistic lies strictly between the two."""
+        if not self.bayesian:
+            raise TypeError("Only the Bayesian bootstrap gives probabilities. Use p_value().")
+        low, high = self._flat("above", above), self._flat("below", below)
+
+        def share(table: Table) -> AnyArray:
+            inside = (table.replicates > low[None]) & (table.replicates < high[None])
+            return inside.sum(0) / namespace(table).isfinite(table.replicates).sum(0)
+
+        return self._layout.unflatten(self._compute(share, None, low, high))
+
+    def summary(self, level: float = 0.95, method: str | None = None) -> Summary:
+        """A row for each entry. ``mc_error`` is the larger Monte Carlo error of the two ends."""
+        self._require_one("summary")
+        method, ends = self._interval_method(level, method, "two-sided")
+        with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
+            warnings.simplefilter("always", ReliabilityWarning)
+            table = self._table(method, np)
+            (low, high), num_caught = ends(table), len(caught)
+            errors = intervals.monte_carlo_errors(ends, table)
+        columns = {"estimate": table.estimate, "standard_error": table.standard_error}
+        columns |= {"low": low, "high": high, "mc_error": errors.max(0)}
+        title = f"{self._title()}; {100 * level:g}% {method.replace('bca', 'BCa')} interval"
+        notes = self._notes() + [str(warning.message) for warning in caught[:num_caught]]
+        return Summary(title, self._labels(), columns, notes, table.standard_error)
 
     def __repr__(self) -> str:
         if not isinstance(self._estimate, np.ndarray | jax.Array):
@@ -108,7 +192,9 @@ class Result:
 
     def _title(self) -> str:
         kind = "Bayesian bootstrap" if self.bayesian else "Bootstrap"
-        return f"{kind} of {self._samples[0].statistic.name}, {self.num_resamples:,} resamples"
+        effect = f"the {self._effect} in " if self._effect else ""
+        name = self._samples[0].statistic.name
+        return f"{kind} of {effect}{name}, {self.num_resamples:,} resamples"
 
     def _labels(self) -> list[str]:
         names = self._column_names
@@ -118,7 +204,7 @@ class Result:
 
     def _doubts(self) -> list[str]:
         undefined, error = np.asarray(self._num_undefined), np.asarray(self._standard_error)
-        doubts = []
+        doubts = list(self._design_doubts)
         if undefined.any():
             doubts.append(
                 f"The statistic is undefined (NaN or infinite) on {undefined.max():,} of "
@@ -137,85 +223,84 @@ class Result:
         return self._doubts() + (omitted if self.num_omitted else [])
 
     def _which(self, affected: np.ndarray) -> str:
-        if affected.size == 1:
-            return ""
-        labels = [label for label, hit in zip(self._labels(), affected, strict=True) if hit]
-        return f" for {', '.join(labels[:5])}" + (
-            f" and {len(labels) - 5} more" * (len(labels) > 5)
+        return "" if affected.size == 1 else f" for {some_of(self._labels(), affected)}"
+
+    def _require_one(self, method: str) -> None:
+        if not is_eager(self) or self._estimate.ndim > 1:
+            raise TypeError(f"{method} needs one concrete result. Call it outside jit and vmap.")
+
+    def _flat(self, name: str, value: Any) -> AnyArray:
+        """One number, or values shaped as the statistic, as a row."""
+        if len(self._layout.shapes) > 1 and not np.isscalar(value) and not hasattr(value, "shape"):
+            value = flatten(value, float)
+        array = as_numbers(name, value).ravel()
+        if array.size not in (1, self._layout.size):
+            raise ValueError(f"{name} must be one number, or be shaped as the statistic.")
+        return array
+
+    def _as_interval(self, both: AnyArray) -> Interval:
+        return Interval(*(self._layout.unflatten(both[..., i, :]) for i in range(2)))
+
+    def _interval_method(
+        self, level: float, method: str | None, alternative: str
+    ) -> tuple[str, Callable[[Table], AnyArray]]:
+        check_level(level)
+        check_choice("alternative", alternative, _ALTERNATIVES)
+        methods = intervals.BAYESIAN if self.bayesian else intervals.CLASSICAL
+        name = next(iter(methods)) if method is None else str(method).lower()
+        if self.bayesian and name == "bca":
+            raise ValueError(
+                "BCa would correct a posterior's skew twice. Use 'percentile' or 'hdi'."
+            )
+        check_choice("method", name, methods)
+        if name == "hdi" and alternative != "two-sided":
+            raise ValueError("A highest-density interval is two-sided. Use method='percentile'.")
+        return name, functools.partial(
+            intervals.ends, methods[name], level=level, alternative=alternative
         )
 
-    def _compute(self, function: Callable[["Result"], AnyArray], *inputs: Any) -> AnyArray:
+    def _compute(
+        self, function: Callable[[Table], AnyArray], method: str | None = None, *inputs: Any
+    ) -> AnyArray:
         """Apply ``function`` to each result of a batch, and on the host where that is possible."""
         if self._estimate.ndim > 1:
-            return jax.vmap(lambda result: result._compute(function))(self)
+            return jax.vmap(lambda result: result._compute(function, method))(self)
         if not is_eager(self, inputs):
-            return function(jax.tree.map(jnp.asarray, self))
+            return function(self._table(method, jnp))
+        with np.errstate(all="ignore"):
+            value = function(self._table(method, np))
         if isinstance(self._replicates, np.ndarray):
-            return function(self)
-        host = jax.tree.map(np.asarray, self)
-        flat = {name: getattr(host, name).astype(float) for name in ("_estimate", "_replicates")}
-        value = np.asarray(function(dataclasses.replace(host, **flat)), self._estimate.dtype)
-        return jax.device_put(value, next(iter(self._replicates.devices())))
+            return value
+        return jax.device_put(value.astype(self._estimate.dtype), self._estimate.sharding)
 
+    def _table(self, method: str | None, xp: Any) -> Table:
+        table = Table(*map(xp.asarray, (self._estimate, self._replicates, self._standard_error)))
+        if method == "bca":
+            return table._replace(acceleration=xp.asarray(self._remembered(self._accelerate, xp)))
+        if method == "studentized":
+            pivots, error = map(xp.asarray, self._remembered(self._studentize, xp))
+            if xp is np and ((error == 0) & (table.standard_error > 0)).any():
+                raise ValueError(
+                    "The statistic's influence values are all 0, as for a quantile of tied data or "
+                    "one inside your own function, so it cannot be studentized. Use 'bca'."
+                )
+            return table._replace(pivots=pivots, pivot_error=error)
+        return table
 
-def _spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """The standard deviation of each column's finite entries, and the number of the others."""
-    xp, size = namespace(replicates), len(replicates)
-    if xp is np:
-        # Two sums with no temporary array will do, unless they cancel or a replicate is NaN.
-        squares = np.einsum("ij,ij->j", replicates, replicates)
-        variation = squares - replicates.sum(0) ** 2 / size
-        if (variation > 1e-5 * squares).all():
-            return np.sqrt(variation / (size - 1)), np.zeros(len(squares), int)
-    finite = xp.isfinite(replicates)
-    count = finite.sum(0)
-    mean = xp.where(finite, replicates, 0).sum(0) / count.astype(replicates.dtype)
-    deviations = xp.where(finite, replicates - mean[None], 0)
-    # Squares of float32 deviations of 1e-25 or 1e25 would leave its range.
-    unit = xp.abs(deviations).max(0)
-    squares = ((deviations / xp.where(unit > 0, unit, 1)[None]) ** 2).sum(0)
-    deviation = unit * xp.sqrt(xp.where(unit > 0, squares, 1) / (count - 1).astype(unit.dtype))
-    rounding = 8 * xp.finfo(replicates.dtype).eps * xp.abs(mean)
-    deviation = xp.where(deviation <= rounding, 0, deviation)
-    return xp.where(count > 1, deviation, np.nan), len(replicates) - count
+    def _remembered(self, compute: Callable[[Any], Any], xp: Any) -> Any:
+        """Costly and fixed, so it is kept, unless it belongs to a trace."""
+        if xp is jnp:
+            return compute(xp)
+        if compute.__name__ not in (memory := vars(self).setdefault("_memory", {})):
+            memory[compute.__name__] = compute(xp)
+        return memory[compute.__name__]
 
+    def _accelerate(self, xp: Any) -> AnyArray:
+        estimates = [xp.asarray(sample.estimate) for sample in self._samples]
+        return effects.acceleration(self._effect, estimates, list(map(influence_of, self._samples)))
 
-def _restore(origin: AnyArray, estimate: AnyArray, replicates: AnyArray) -> tuple[AnyArray, ...]:
-    error, num_undefined = _spread(replicates)
-    replicates += namespace(replicates).atleast_2d(origin)
-    return origin + estimate, replicates, error, num_undefined
-
-
-@jax.jit(static_argnames="dtype")
-def _restore_in_jax(*parts: AnyArray, dtype: np.dtype) -> tuple[AnyArray, ...]:
-    *floats, num_undefined = _restore(*parts)
-    return *(array.astype(dtype) for array in floats), num_undefined.astype(jnp.int32)
-
-
-def make_result(draws: Draws, source: Source, bayesian: bool) -> Result:
-    """The spread is measured before the origin is added, which may round it away."""
-    parts = draws.origin, draws.estimate, draws.replicates
-    if is_traced(parts):
-        arrays = _restore_in_jax(*parts, dtype=draws.replicates.dtype)
-    elif source.device is None:
-        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-            arrays = _restore(*parts)
-    else:
-        with jax.enable_x64(True):
-            arrays = _restore_in_jax(*parts, dtype=source.dtype)
-    estimate, replicates, error, num_undefined = arrays
-    result = Result(
-        estimate,
-        replicates,
-        error,
-        num_undefined,
-        draws.samples,
-        source.num_omitted,
-        draws.layout,
-        source.column_names,
-        bayesian,
-    )
-    if not is_traced(arrays):
-        for doubt in result._doubts():
-            warn(doubt)
-    return result
+    def _studentize(self, xp: Any) -> tuple[AnyArray, AnyArray]:
+        parts = [with_errors(sample, self.num_resamples) for sample in self._samples]
+        values, errors = zip(*parts, strict=True)
+        error = effects.pooled_error(self._effect, values, errors)
+        return intervals.pivots(effects.combine(self._effect, values), error), error[0]

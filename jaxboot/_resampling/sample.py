@@ -1,18 +1,22 @@
 """From a call's arguments to all that fixes its replicates."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxboot._backend import is_traced, pytree
+from jaxboot._backend import is_traced, pytree, static
 from jaxboot._inputs import AnyArray
 from jaxboot._resampling.data import Source, read_data, rows_to_keep
+from jaxboot._resampling.designs import Columns, doubts_about, read_design, reason_for_weights
 from jaxboot._resampling.statistics import BuiltIn, UserStatistic, resolve
-from jaxboot.random._threefry import Key, stream_of
+from jaxboot.random._threefry import Key, stream_of, substream
 from jaxboot.weights._design import Design
-from jaxboot.weights._dirichlet import Dirichlet
-from jaxboot.weights._multinomial import Multinomial
+
+# A result goes back to its data for BCa, by when the user may have reused the array. Larger data
+# is not copied, and a change to it is detected instead.
+_MOST_BYTES_COPIED = 2**25
 
 
 @pytree
@@ -21,24 +25,48 @@ class Sample:
     data: tuple[Any, ...]
     statistic: BuiltIn | UserStatistic
     design: Design
+    # Filled in once it has been drawn from.
+    estimate: AnyArray = None
+    dtype: Any = static(default=None)
 
 
 def read_sample(
-    key: Key, data: Any, statistic: Any, bayesian: bool, *, nan_policy: str, name: str = "data"
+    key: Key,
+    data: Any,
+    statistic: Any,
+    bayesian: bool,
+    columns: Columns,
+    blocks: Any = None,
+    nan_policy: str = "raise",
+    name: str = "data",
 ) -> tuple[Sample, Source]:
-    stream: Any = stream_of(key)
+    stream: AnyArray = stream_of(key)
     resolved = resolve(statistic)
     arguments, source = read_data(data, name)
-    keep = rows_to_keep(arguments, nan_policy, name)
-    if keep is not None:
-        arguments = jax.tree.map(lambda array: array[keep], arguments)
-        source = source._replace(num_omitted=int((~keep).sum()))
     size = len(jax.tree.leaves(arguments)[0])
+    columns, keep = columns.read(size), rows_to_keep(arguments, nan_policy, name)
+    num_omitted = 0 if keep is None else size - int(keep.sum())
+    counts = columns.frequencies
+    if columns.clusters is not None and counts is not None and not is_traced(counts):
+        # A cluster with no observations is no cluster.
+        keep = (counts != 0) & (True if keep is None else keep)
+    if keep is not None:
+        arguments, columns = jax.tree.map(lambda array: array[keep], arguments), columns.rows(keep)
+        size = int(keep.sum())
     if size < 2:
-        left = " left once those with missing values are omitted" if keep is not None else ""
+        left = " left once those with missing values are omitted" if num_omitted else ""
         raise ValueError(f"Resampling needs at least 2 rows, but {name} has {size}{left}.")
-    design = Design((Dirichlet if bayesian else Multinomial)(size))
-    resolved.check(arguments, "the Bayesian bootstrap" if bayesian else None)
-    return Sample(
-        stream if is_traced(stream) else np.asarray(stream), arguments, resolved, design
-    ), source
+
+    design = read_design(size, bayesian, columns, blocks)
+    resolved.check(arguments, reason_for_weights(bayesian, columns, design))
+    stream, arguments = jax.tree.map(_private, (stream, arguments))
+    source = source._replace(num_omitted=num_omitted, doubts=doubts_about(design))
+    return Sample(stream, arguments, resolved, design), source
+
+
+def _private(array: AnyArray) -> AnyArray:
+    return array if is_traced(array) or array.nbytes > _MOST_BYTES_COPIED else np.array(array)
+
+
+def with_substream(sample: Sample, number: int) -> Sample:
+    return dataclasses.replace(sample, stream=_private(jax.jit(substream)(sample.stream, number)))

@@ -80,8 +80,8 @@ def as_built_in(statistic: Any) -> Statistic | None:
 def resolve(statistic: Callable[..., Any]) -> BuiltIn | UserStatistic:
     if not callable(statistic):
         raise TypeError(f"statistic must be a function such as jb.stats.mean, not {statistic!r}.")
-    if statistic is stats.quantile:
-        raise TypeError("Give the quantile its level, as in statistic=jb.stats.quantile(0.9).")
+    if statistic is stats.quantile or statistic is stats.trimmed_mean:
+        raise TypeError(f"Give the statistic its level, as in jb.stats.{statistic.__name__}(0.1).")
     if (built_in := as_built_in(statistic)) is not None:
         return BuiltIn(built_in)
     try:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxboot._inputs import AnyArray, namespace
 from jaxboot._order import finite_quantiles
+from jaxboot._summary import some_of
 from jaxboot.mcmc._ensemble import Tally
 from jaxboot.mcmc._warmup import superchain_size
 
@@ -35,9 +36,7 @@ class Verdict(NamedTuple):
 
     def problems(self, names: Sequence[str]) -> list[str]:
         def where(failed: AnyArray) -> str:
-            labels = zip([*names, "the log density"], np.asarray(failed), strict=True)
-            hit = [label for label, bad in labels if bad]
-            return ", ".join(hit[:3]) + f" and {len(hit) - 3} more" * (len(hit) > 3)
+            return some_of([*names, "the log density"], failed)
 
         findings = [
             (self.blurred, "Rounding blurs the log density or the position. Use float64."),

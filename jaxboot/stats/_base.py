@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._backend import is_eager, is_traced, matmul
+from jaxboot._backend import is_eager, is_traced
 from jaxboot._inputs import AnyArray, as_float, as_numbers, check_positive, float_type, namespace
+from jaxboot._tiling import long_product
 
 
 class Frame(NamedTuple):
@@ -57,6 +58,10 @@ class Statistic:
     def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
         raise NotImplementedError
 
+    def influence(self, constants: Any, prepared: Any, weights: Array) -> Array:
+        """How much one more unit of weight on each row would move the statistic."""
+        raise NotImplementedError
+
     def __call__(self, *data: Any, weights: Any = None, **options: Any) -> Any:
         statistic = dataclasses.replace(self, **options)
         arrays = [as_numbers("data", array) for array in data]
@@ -77,6 +82,10 @@ class Statistic:
 class Moment(Statistic):
     """A function of a few weighted means. It says what to average and how to finish."""
 
+    def fuses(self, *data: AnyArray) -> bool:
+        """Whether the table of terms is small enough to hold."""
+        return True
+
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
         """Arrays with a row for each row of the data, which may be any part of the whole."""
         raise NotImplementedError
@@ -89,10 +98,21 @@ class Moment(Statistic):
         return self.terms(frame, *data)
 
     def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
-        weights = weights.astype(jnp.result_type(*prepared))
-        total = weights.sum()
-        sums = [matmul(weights, t.reshape(len(t), -1)).reshape(t.shape[1:]) for t in prepared]
+        return self._from_sums(constants, *_sums(prepared, weights))
+
+    def influence(self, constants: Any, prepared: Any, weights: Array) -> Array:
+        sums, total = _sums(prepared, weights)
+        _, slope = jax.linearize(partial(self._from_sums, constants), sums, total)
+        return jax.vmap(slope, (0, None))(tuple(prepared), jnp.ones_like(total))
+
+    def _from_sums(self, constants: Any, sums: tuple[Array, ...], total: Array) -> Array:
         return self.finish(constants, tuple(part / total for part in sums), total)
+
+
+def _sums(terms: tuple[Array, ...], weights: Array) -> tuple[tuple[Array, ...], Array]:
+    weights = weights.astype(jnp.result_type(*terms))
+    sums = (long_product(weights, t.reshape(len(t), -1)).reshape(t.shape[1:]) for t in terms)
+    return tuple(sums), weights.sum()
 
 
 @partial(jax.jit, static_argnums=0)
@@ -144,3 +164,12 @@ def aligned(x: AnyArray, y: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Let one column pair with each of many."""
     rank = max(x.ndim, y.ndim)
     return x.reshape(x.shape + (1,) * (rank - x.ndim)), y.reshape(y.shape + (1,) * (rank - y.ndim))
+
+
+def check_binary(name: str, labels: AnyArray) -> None:
+    if not is_traced(labels) and (other := (labels != 0) & (labels != 1)).any():
+        raise ValueError(f"{name} must hold only 0 and 1, but holds {labels[other][0]}.")
+
+
+def running_sum(values: Array) -> Array:
+    return jnp.cumsum(values)

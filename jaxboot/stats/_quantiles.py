@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxboot._backend import is_traced
 from jaxboot._inputs import AnyArray, as_numbers, namespace
-from jaxboot.stats._base import Frame, Statistic
+from jaxboot.stats._base import Frame, Statistic, centre_and_scale, running_sum
 
 
 class Sorted(NamedTuple):
@@ -29,11 +29,15 @@ def sort_columns(x: AnyArray) -> Sorted:
     return Sorted(xp.where(xp.isnan(values[-1:]), np.nan, values), order)
 
 
-def each_column(function: Any, prepared: Sorted) -> Array:
-    """Map ``function(values, order)`` over the columns; their axes come last."""
-    columns = [array.reshape(len(array), -1) for array in prepared]
-    results = jax.vmap(function, in_axes=1, out_axes=-1)(*columns)
-    return results.reshape(results.shape[:-1] + prepared.values.shape[1:])
+def each_column(function: Any, prepared: Any) -> Array:
+    """Map ``function`` over the columns of a tuple of arrays. Their axes come last."""
+    columns = jax.tree.map(lambda array: array.reshape(len(array), -1), prepared)
+    results = jax.vmap(function, in_axes=1, out_axes=-1)(columns)
+    return results.reshape(results.shape[:-1] + prepared[0].shape[1:])
+
+
+def _by_row(column: Sorted, values: Array) -> Array:
+    return jnp.zeros_like(values).at[column.order].set(values)
 
 
 def are_counts(weights: Array) -> bool:
@@ -42,7 +46,7 @@ def are_counts(weights: Array) -> bool:
 
 def weighted_quantiles(values: Array, weights: Array, levels: Array) -> Array:
     """Of sorted values: NumPy's default under counts, and the inverted CDF under floats."""
-    running = jnp.cumsum(weights)
+    running = running_sum(weights)
     total = running[-1]
     if are_counts(weights):
         position = levels * (total - 1).astype(values.dtype)
@@ -78,9 +82,79 @@ class Quantile(Statistic):
     def evaluate(self, constants: Any, prepared: Sorted, weights: Array) -> Array:
         levels = jnp.asarray(np.ravel(self.q), prepared.values.dtype)
         quantiles = each_column(
-            lambda x, rows: weighted_quantiles(x, weights[rows], levels), prepared
+            lambda c: weighted_quantiles(c.values, weights[c.order], levels), prepared
         )
         return quantiles.reshape(np.shape(self.q) + quantiles.shape[1:])
+
+    def influence(self, constants: Any, prepared: Sorted, weights: Array) -> Array:
+        """The derivative is 0, so this is the influence function with an estimated density."""
+        levels = jnp.asarray(np.ravel(self.q), prepared.values.dtype)
+        total = weights.sum().astype(levels.dtype)
+        reach = 2 * jnp.sqrt(levels * (1 - levels) / total) + 1 / total
+        around = jnp.stack([jnp.maximum(levels - reach, 0), levels, jnp.minimum(levels + reach, 1)])
+
+        def of_column(column: Sorted) -> Array:
+            found = weighted_quantiles(column.values, weights[column.order], around.ravel())
+            low, middle, high = found.reshape(3, 1, -1)
+            above = jnp.sign(column.values[:, None] - middle) / 2 + levels[None] - 0.5
+            return _by_row(column, above * (high - low) / (around[2:] - around[:1]) / total)
+
+        return each_column(of_column, prepared)
+
+
+@dataclass(frozen=True)
+class TrimmedMean(Statistic):
+    """See ``trimmed_mean``."""
+
+    proportion: float
+
+    @property
+    def name(self) -> str:
+        return "trimmed mean"
+
+    def frame(self, *data: AnyArray) -> Frame:
+        return Frame(*centre_and_scale(data[0]))
+
+    def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
+        return sort_columns((data[0] - frame.origin[None]) / frame.scale[None])
+
+    def evaluate(self, constants: Any, prepared: Sorted, weights: Array) -> Array:
+        def of_column(column: Sorted) -> Array:
+            kept = self._kept(column, weights)
+            return (kept * column.values).sum() / kept.sum()
+
+        return each_column(of_column, prepared)
+
+    def influence(self, constants: Any, prepared: Sorted, weights: Array) -> Array:
+        def of_column(column: Sorted) -> Array:
+            kept, x = self._kept(column, weights), column.values
+            ends = jnp.where(kept > 0, x, jnp.inf).min(), jnp.where(kept > 0, x, -jnp.inf).max()
+            winsorised = jnp.clip(x, *ends)
+            centre = jnp.average(winsorised, weights=weights[column.order].astype(x.dtype))
+            return _by_row(column, (winsorised - centre) / kept.sum())
+
+        return each_column(of_column, prepared)
+
+    def _kept(self, column: Sorted, weights: Array) -> Array:
+        """The part of each row's weight that is not trimmed."""
+        weights, dtype = weights[column.order], column.values.dtype
+        running = running_sum(weights)
+        cut = (self.proportion * running[-1].astype(dtype)).astype(running.dtype)
+        inside = jnp.minimum(running, running[-1] - cut) - jnp.maximum(running - weights, cut)
+        return jnp.maximum(inside, 0).astype(dtype)
+
+
+def trimmed_mean(proportion: float) -> TrimmedMean:
+    """The statistic that averages each column less ``proportion`` of its weight at either end.
+
+    Under counts it cuts whole rows, as ``scipy.stats.trim_mean`` does.
+
+    >>> float(jb.stats.trimmed_mean(0.2)([1, 2, 3, 4, 100]))
+    3.0
+    """
+    if not 0 <= proportion < 0.5:
+        raise ValueError(f"proportion must be at least 0 and under 0.5, not {proportion}.")
+    return TrimmedMean(float(proportion))
 
 
 def quantile(q: float | Sequence[float]) -> Quantile:

@@ -19,6 +19,7 @@ class Design:
     unit_of_row: AnyArray = None  # None when each row is a unit
     rows_of_unit: AnyArray = None  # (units, rows), when all clusters have one size
     multipliers: AnyArray = None
+    valid: AnyArray = True  # false if traced options held values that could not be refused
 
     @property
     def rows_are_units(self) -> bool:

@@ -1,0 +1,174 @@
+"""From ``strata=``, ``clusters=`` and the like to a way of drawing weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxboot._backend import is_traced
+from jaxboot._inputs import AnyArray, as_float, as_numbers, check_positive, is_missing, namespace
+from jaxboot.weights._blocks import Blocks, BlockScheme
+from jaxboot.weights._design import Design
+from jaxboot.weights._dirichlet import Dirichlet
+from jaxboot.weights._groups import (
+    Grouped,
+    GroupedDirichlet,
+    StratifiedMultinomial,
+    TableMultinomial,
+)
+from jaxboot.weights._multinomial import Multinomial
+from jaxboot.weights._scheme import Scheme
+
+
+class Columns(NamedTuple):
+    """The options that have an entry for each row of the data, or are None."""
+
+    strata: Any = None
+    clusters: Any = None
+    frequencies: Any = None
+    sample_weights: Any = None
+
+    def read(self, size: int) -> "Columns":
+        arrays = {}
+        for name, column in self._asdict().items():
+            if column is None:
+                continue
+            arrays[name] = (read_labels if name in ("strata", "clusters") else as_numbers)(
+                name, column
+            )
+            if arrays[name].shape != (size,):
+                raise ValueError(
+                    f"{name} needs an entry for each of the {size:,} rows, not shape "
+                    f"{arrays[name].shape}."
+                )
+        return Columns(**arrays)
+
+    def rows(self, keep: np.ndarray) -> "Columns":
+        return Columns(*(None if column is None else column[keep] for column in self))
+
+
+def read_labels(name: str, labels: Any) -> np.ndarray:
+    if is_traced(labels):
+        raise TypeError(f"{name} fix shapes, so they cannot be traced. Close over a NumPy array.")
+    # NumPy would round a list's huge integers to floats, and turn its NaN into a string.
+    array = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
+    return np.where(np.ma.getmaskarray(labels), None, array) if np.ma.is_masked(labels) else array
+
+
+def _numbered(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Labels as 0, 1, 2, ... in order of first appearance, and the first row of each."""
+    if labels.dtype == object:
+        seen: dict[Any, int] = {}
+        labels = np.array([seen.setdefault(label, len(seen)) for label in labels])
+        missing = any(map(is_missing, seen))
+    else:
+        missing = bool((labels != labels).any())
+    if missing:
+        raise ValueError(f"{name} has a missing label.")
+    _, first_rows, numbers = np.unique(labels, return_index=True, return_inverse=True)
+    return first_rows.argsort().argsort().astype(np.int32)[numbers], np.sort(first_rows)
+
+
+def read_design(size: int, bayesian: bool, columns: Columns, blocks: Any) -> Design:
+    if blocks is not None:
+        return Design(_block_scheme(size, columns, blocks))
+    frequencies, valid = _read_frequencies(columns.frequencies)
+    strata = None if columns.strata is None else _numbered("strata", columns.strata)[0]
+    multipliers = None
+    if columns.sample_weights is not None:
+        multipliers, usable = _read_sample_weights(as_float(columns.sample_weights), frequencies)
+        valid &= usable
+    if columns.clusters is None:
+        return Design(_scheme(size, bayesian, strata, frequencies), None, None, multipliers, valid)
+
+    unit_of_row, first_rows = _numbered("clusters", columns.clusters)
+    if len(first_rows) < 2:
+        raise ValueError("All rows are in one cluster, and resampling needs at least 2 clusters.")
+    if strata is not None:
+        if (crossing := strata != strata[first_rows][unit_of_row]).any():
+            raise ValueError(
+                f"Cluster {columns.clusters[crossing.argmax()]} lies in more than one stratum. "
+                "Clusters must be nested in strata, each with a label of its own."
+            )
+        strata = strata[first_rows]
+    if frequencies is not None:
+        multipliers = frequencies if multipliers is None else frequencies * multipliers
+    rows_of_unit = None
+    if np.ptp(np.bincount(unit_of_row)) == 0:
+        rows_of_unit = (
+            unit_of_row.argsort(kind="stable").astype(np.int32).reshape(len(first_rows), -1)
+        )
+    scheme = _scheme(len(first_rows), bayesian, strata, None)
+    return Design(scheme, unit_of_row, rows_of_unit, multipliers, valid)
+
+
+def _scheme(size: int, bayesian: bool, strata: Any, frequencies: Any) -> Scheme:
+    if strata is None and frequencies is None:
+        return Dirichlet(size) if bayesian else Multinomial(size)
+    strata = np.zeros(size, np.int32) if strata is None else strata
+    sizes = np.bincount(strata)
+    groups = Grouped(size, frequencies, strata, len(sizes), int(sizes.min()))
+    if bayesian:
+        return GroupedDirichlet(**vars(groups))
+    # A binomial draw costs as much as some 16 indices, so a long, sparse table is drawn by index.
+    sparse = frequencies is None or (
+        not is_traced(frequencies) and size > 1000 and frequencies.sum() < min(16 * size, 2**27)
+    )
+    return StratifiedMultinomial.of(groups) if sparse else TableMultinomial(**vars(groups))
+
+
+def _block_scheme(size: int, columns: Columns, blocks: Any) -> Scheme:
+    if given := [name for name, column in columns._asdict().items() if column is not None]:
+        raise ValueError(f"blocks cannot be combined with {given[0]}.")
+    blocks = blocks if isinstance(blocks, Blocks) else Blocks(blocks)
+    if blocks.length > size / 2:
+        raise ValueError(f"Blocks of {blocks.length} are too long: {size:,} rows must hold two.")
+    return BlockScheme(size, blocks)
+
+
+def _read_frequencies(frequencies: AnyArray) -> tuple[AnyArray, Any]:
+    """Whole numbers, and whether traced ones are valid."""
+    if frequencies is None:
+        return None, True
+    floats = as_float(frequencies)
+    if is_traced(frequencies):
+        counts = frequencies.astype(int)
+        fits = floats.sum() < np.iinfo(counts.dtype).max
+        valid = ((counts >= 0) & (counts == frequencies)).all() & fits & (floats.sum() >= 2)
+        return namespace(counts).where(valid, counts, 1), valid
+    check_positive("frequencies", frequencies, or_zero=True)
+    if (floats % 1).any():
+        raise ValueError("frequencies must be whole numbers. For others, use sample_weights.")
+    if not 2 <= floats.sum() <= 2**53:
+        raise ValueError(f"frequencies must add up to between 2 and 2**53, not {floats.sum():g}.")
+    return frequencies.astype(np.int64), True
+
+
+def _read_sample_weights(weights: AnyArray, frequencies: AnyArray) -> tuple[AnyArray, Any]:
+    """Scaled to average 1 over the observations, and whether traced ones are valid."""
+    check_positive("sample_weights", weights, or_zero=True)
+    counts = np.ones(len(weights)) if frequencies is None else as_float(frequencies)
+    mean = (weights * counts).sum() / counts.sum()
+    if not is_traced(mean) and mean == 0:
+        raise ValueError("sample_weights are all zero.")
+    return weights / mean, (weights >= 0).all() & (mean > 0)
+
+
+def reason_for_weights(bayesian: bool, columns: Columns, design: Design) -> str | None:
+    """What, if anything, rules out handing resampled rows to a plain function."""
+    reasons = {
+        "the Bayesian bootstrap": bayesian,
+        "frequencies=": columns.frequencies is not None,
+        "sample_weights=": columns.sample_weights is not None,
+        "a design with unequal clusters": columns.clusters is not None
+        and design.rows_of_unit is None,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def doubts_about(design: Design) -> tuple[str, ...]:
+    if not isinstance(design.scheme, Grouped) or is_traced(design.scheme):
+        return ()
+    lone = int((design.scheme.totals() == 1).sum())
+    unit = "row" if design.unit_of_row is None else "cluster"
+    doubt = f"Strata of a single {unit} add no variance, and there are {lone:,}. Merge them."
+    return (doubt,) if lone else ()

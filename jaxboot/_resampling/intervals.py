@@ -1,0 +1,190 @@
+"""Intervals and tail shares from a table of replicates, on the host or inside a trace."""
+
+import math
+from collections.abc import Callable
+from statistics import NormalDist
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import special
+
+from jaxboot._backend import is_traced
+from jaxboot._inputs import AnyArray, namespace
+from jaxboot._order import finite_quantiles
+from jaxboot._summary import warn
+
+_STANDS_FOR_INFINITY = 1e30
+
+
+class Table(NamedTuple):
+    """One column a metric. The last three are there for the methods that need them."""
+
+    estimate: AnyArray
+    replicates: AnyArray
+    standard_error: AnyArray
+    acceleration: AnyArray = None
+    pivots: AnyArray = None
+    pivot_error: AnyArray = None
+
+
+def normal_cdf(z: AnyArray) -> AnyArray:
+    if namespace(z) is jnp:
+        return special.ndtr(z)
+    return np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2)) / 2
+
+
+def normal_quantile(p: AnyArray) -> AnyArray:
+    if namespace(p) is jnp:
+        return special.ndtri(p)
+    return np.vectorize(NormalDist().inv_cdf, otypes=[float])(p)
+
+
+def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """How many defined replicates lie below ``value``, tie with it, and there are in all.
+
+    Equal resamples may differ by a rounding, so ties are judged with a margin that is too narrow
+    to matter otherwise.
+    """
+    xp, replicates = namespace(table.replicates, value), table.replicates
+    # Unlike the standard error, a quantile of the distances is not led by wild replicates.
+    distances = xp.abs(replicates[:512] - table.estimate[None])
+    typical = finite_quantiles(xp.where(distances > 0, distances, np.nan), xp.full((1, 1), 0.9))[0]
+    margin = 1e-4 * xp.nan_to_num(typical, posinf=0) + xp.finfo(replicates.dtype).eps * xp.abs(
+        value
+    )
+    finite = xp.isfinite(replicates)
+    below = (finite & (replicates < (value - margin)[None])).sum(0)
+    up_to = (finite & (replicates <= (value + margin)[None])).sum(0)
+    return tuple(count.astype(replicates.dtype) for count in (below, up_to - below, finite.sum(0)))  # type: ignore[return-value]
+
+
+def _probit(count: AnyArray, total: AnyArray) -> AnyArray:
+    xp = namespace(count)
+    total = xp.maximum(total, 1)
+    return normal_quantile(xp.clip(count, 0.5, total - 0.5) / total)
+
+
+def _bias_correction(table: Table) -> AnyArray:
+    below, ties, total = tail_counts(table, table.estimate)
+    return _probit(below + ties / 2, total)
+
+
+def percentile(table: Table, levels: AnyArray) -> AnyArray:
+    return finite_quantiles(table.replicates, levels)
+
+
+def basic(table: Table, levels: AnyArray) -> AnyArray:
+    return 2 * table.estimate[None] - percentile(table, 1 - levels)
+
+
+def normal(table: Table, levels: AnyArray) -> AnyArray:
+    return table.estimate[None] + normal_quantile(levels) * table.standard_error[None]
+
+
+def bca(table: Table, levels: AnyArray) -> AnyArray:
+    xp, bias = namespace(table), _bias_correction(table)[None]
+    z = bias + normal_quantile(levels)
+    denominator = 1 - table.acceleration[None] * z
+    past_pole = denominator <= 0
+    if not is_traced(past_pole) and past_pole.any():
+        warn("This level lies past BCa's pole, so an end is clamped to the most extreme replicate.")
+    adjusted = normal_cdf(bias + z / xp.where(past_pole, 1, denominator))
+    return percentile(table, xp.where(past_pole, z > 0, adjusted))
+
+
+def studentized(table: Table, levels: AnyArray) -> AnyArray:
+    xp, t = namespace(table), finite_quantiles(table.pivots, 1 - levels)
+    t = xp.where(xp.abs(t) > _STANDS_FOR_INFINITY**0.5, xp.copysign(np.inf, t), t)
+    return table.estimate[None] - t * table.pivot_error[None]
+
+
+def pivots(values: AnyArray, errors: AnyArray) -> AnyArray:
+    """Bootstrap t statistics, from the data's row and then the resamples'.
+
+    A resample with no spread has an infinite t. Dropping it would narrow the interval.
+    """
+    xp, shifts = namespace(values), values[1:] - values[:1]
+    spreadless = errors[1:] <= xp.finfo(errors.dtype).eps ** 0.5 * errors[:1]
+    unbounded = xp.where(xp.abs(shifts) > 1e-4 * errors[:1], xp.sign(shifts), 0 * shifts)
+    unbounded = xp.where(errors[:1] > 0, unbounded * _STANDS_FOR_INFINITY, 0)
+    return xp.where(spreadless, unbounded, shifts / xp.where(spreadless, 1, errors[1:]))
+
+
+def hdi(table: Table, levels: AnyArray) -> AnyArray:
+    """The shortest interval that holds as much as lies between the two levels."""
+    xp, finite = namespace(table), namespace(table).isfinite(table.replicates)
+    ordered = xp.sort(xp.where(finite, table.replicates, np.nan), axis=0)
+    span = xp.round((levels[1:] - levels[:1]) * (finite.sum(0, keepdims=True) - 1)).astype(np.int32)
+    ends = xp.arange(len(ordered))[:, None] + span
+    highs = xp.take_along_axis(ordered, xp.minimum(ends, len(ordered) - 1), axis=0)
+    widths = xp.where(ends < finite.sum(0, keepdims=True), highs - ordered, np.inf)
+    best = widths.argmin(0, keepdims=True)
+    return xp.concatenate([xp.take_along_axis(side, best, axis=0) for side in (ordered, highs)])
+
+
+Method = Callable[[Table, AnyArray], AnyArray]
+CLASSICAL: dict[str, Method] = {
+    f.__name__: f for f in (bca, percentile, basic, normal, studentized)
+}
+BAYESIAN: dict[str, Method] = {f.__name__: f for f in (percentile, hdi)}
+
+
+def ends(method: Method, table: Table, level: float, alternative: str) -> AnyArray:
+    """The low end in row 0 and the high end in row 1."""
+    xp = namespace(table)
+    if alternative == "two-sided":
+        return method(table, xp.asarray([[(1 - level) / 2], [(1 + level) / 2]]))
+    bound = method(table, xp.asarray([[level if alternative == "less" else 1 - level]]))
+    far = xp.full_like(bound, np.inf)
+    return xp.concatenate([-far, bound] if alternative == "less" else [bound, far])
+
+
+def _defined_std(replicates: np.ndarray) -> np.ndarray:
+    return replicates.std(0, where=np.isfinite(replicates) | ~np.isfinite(replicates).any(0))
+
+
+def monte_carlo_errors(ends_of: Callable[[Table], np.ndarray], table: Table) -> np.ndarray:
+    """A random half strays from all the replicates as far as they do from infinitely many."""
+    whole, rng, squares = ends_of(table), np.random.default_rng(0), []
+    size, spread = len(table.replicates), _defined_std(table.replicates)
+    for _ in range(32):
+        half = (
+            np.flatnonzero(np.resize(rng.permutation(min(size, 4096)) % 2, size))
+            if size > 1
+            else [0]
+        )
+        replicates = table.replicates.T[:, half].T
+        error = table.standard_error * np.nan_to_num(_defined_std(replicates) / spread)
+        part = table._replace(replicates=replicates, standard_error=error)
+        found = ends_of(part if table.pivots is None else part._replace(pivots=table.pivots[half]))
+        squares.append(np.where(found == whole, 0, found - whole) ** 2)
+    return np.sqrt(np.mean(squares, axis=0))
+
+
+def simultaneous(table: Table, level: float) -> AnyArray:
+    """One multiple of every standard error, chosen so that the band holds whole replicates."""
+    xp, error = namespace(table), table.standard_error
+    distances = (
+        xp.abs(table.replicates - table.estimate[None]) / xp.where(error > 0, error, np.inf)[None]
+    )
+    worst = xp.where(xp.isfinite(distances), distances, 0).max(1, keepdims=True)
+    reach = finite_quantiles(worst, xp.asarray([[level]])) * error[None]
+    return xp.concatenate([table.estimate[None] - reach, table.estimate[None] + reach])
+
+
+def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
+    """The level at which a percentile interval, or with an acceleration BCa, reaches ``null``."""
+    xp = namespace(table)
+    below, ties, total = tail_counts(table, null)
+    # Ties count in both tails, and the data counts as a resample, so that it is never 0.
+    counts = xp.stack([below + ties, total - below]) + 1
+    tails = counts / (total + 1)[None]
+    if table.acceleration is not None:
+        sides = xp.asarray([[1], [-1]])
+        bias = sides * _bias_correction(table)[None]
+        w = _probit(counts, (total + 1)[None]) - bias
+        denominator = xp.maximum(1 + sides * table.acceleration[None] * w, 1e-6)
+        tails = xp.maximum(normal_cdf(w / denominator - bias), 1 / (total + 1)[None])
+    chosen = {"greater": tails[0], "less": tails[1], "two-sided": xp.minimum(2 * tails.min(0), 1)}
+    return xp.where(total > 0, chosen[alternative], np.nan)

@@ -1,0 +1,185 @@
+"""A drop-in for ``scipy.stats.bootstrap``."""
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxboot._backend import pytree, static
+from jaxboot._functions import Function
+from jaxboot._inputs import FLOAT64, as_numbers, check_choice, check_level, whole_number
+from jaxboot._resampling.designs import Columns
+from jaxboot._resampling.drawing import Draws, draw, inspect_sample
+from jaxboot._resampling.finishing import make_result
+from jaxboot._resampling.sample import Sample, read_sample, with_substream
+from jaxboot._resampling.statistics import as_built_in
+from jaxboot._summary import Interval, import_extra
+
+__all__ = ["BootstrapResult", "FallbackWarning", "bootstrap"]
+
+
+class FallbackWarning(UserWarning):
+    """The call was handed to SciPy, and ran at SciPy's speed."""
+
+
+@dataclasses.dataclass
+class BootstrapResult:
+    """The fields of SciPy's result. Resamples lie along the distribution's last axis."""
+
+    confidence_interval: Interval
+    bootstrap_distribution: np.ndarray
+    standard_error: Any
+
+
+@pytree
+class _Adapter:
+    """A SciPy statistic as a plain function of rows.
+
+    Independent samples arrive joined end to end, and are cut at ``cuts``. To jackknife one of
+    them, the others are ``fixed``, with None in its place.
+    """
+
+    function: Function
+    vectorized: bool = static()
+    cuts: tuple[int, ...] = static(default=())
+    fixed: tuple[Any, ...] = ()
+
+    def __call__(self, *rows: Any) -> Any:
+        samples = jnp.split(rows[0], self.cuts) if self.cuts else rows
+        samples = [rows[0] if sample is None else sample for sample in self.fixed] or samples
+        samples = [jnp.moveaxis(sample, 0, -1) for sample in samples]
+        if self.vectorized:
+            return jnp.asarray(self.function(*samples, axis=-1))
+        flat = [sample.reshape(-1, sample.shape[-1]) for sample in samples]
+        values = jax.vmap(lambda *one: jnp.asarray(self.function(*one)), out_axes=-1)(*flat)
+        return values.reshape(values.shape[:-1] + samples[0].shape[:-1])
+
+
+def bootstrap(
+    data: Sequence[Any],
+    statistic: Callable[..., Any],
+    *,
+    n_resamples: int = 9999,
+    batch: int | None = None,
+    vectorized: bool | None = None,
+    paired: bool = False,
+    axis: int = 0,
+    confidence_level: float = 0.95,
+    alternative: str = "two-sided",
+    method: str = "BCa",
+    bootstrap_result: Any = None,
+    rng: Any = None,
+    random_state: Any = None,
+) -> Any:
+    """``scipy.stats.bootstrap`` on jaxboot's engine: the same arguments and result.
+
+    ``batch`` has no effect, as memory is always bounded. A statistic that JAX cannot trace, or
+    data with NaN, goes to SciPy itself with a ``FallbackWarning``. The draws differ from SciPy's.
+
+    >>> result = jb.scipy.bootstrap(([1.0, 2.0, 4.0, 8.0],), np.mean, rng=0)
+    >>> result.bootstrap_distribution.shape
+    (9999,)
+    """
+    options = {
+        name: value for name, value in locals().items() if name not in ("rng", "random_state")
+    }
+    if rng is not None and random_state is not None:
+        raise TypeError("Pass only one of rng and random_state.")
+    options["rng"] = rng = rng if random_state is None else random_state
+    check_level(confidence_level)
+    check_choice("method", method.lower(), ("percentile", "basic", "bca"))
+    check_choice("alternative", alternative.lower(), ("two-sided", "less", "greater"))
+    count = whole_number("n_resamples", n_resamples, least=int(bootstrap_result is None))
+    if batch is not None:
+        whole_number("batch", batch)
+    earlier = (
+        None if bootstrap_result is None else np.asarray(bootstrap_result.bootstrap_distribution)
+    )
+
+    try:
+        samples = _read_samples(data, axis)
+        adapter = _adapter(statistic, vectorized)
+        sample, source = _read_call(_seed(rng), samples, statistic, adapter, paired)
+        with jax.enable_x64(True):
+            inspect_sample(sample, FLOAT64)
+    # Whatever stops us, SciPy either manages it or raises the error that its users know.
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        result = import_extra("scipy.stats", "scipy").bootstrap(**options)
+        warnings.warn(f"This call was run by SciPy. {reason}", FallbackWarning, stacklevel=2)
+        return result
+
+    # Going on from an earlier result with its seed must not repeat its resamples.
+    sample = sample if earlier is None else with_substream(sample, earlier.shape[-1])
+    draws = draw(sample, max(count, 1))
+    if len(samples) > 1 and not paired:
+        draws = draws._replace(samples=_one_at_a_time(draws.samples[0], samples, adapter))
+    if earlier is not None:
+        draws = _after(earlier, draws, count)
+    result = make_result(draws, source._replace(device=None), bayesian=False)
+    interval = result.interval(confidence_level, method, alternative.lower())
+    return BootstrapResult(interval, np.moveaxis(result.replicates, 0, -1), result.standard_error)
+
+
+def _seed(rng: Any) -> int:
+    if rng is None or isinstance(rng, np.random.RandomState):
+        # As in SciPy, no generator means NumPy's global one, which np.random.seed controls.
+        return int((rng or np.random).randint(2**63, dtype=np.int64))
+    return int(np.random.default_rng(rng).integers(2**63))
+
+
+def _read_samples(data: Sequence[Any], axis: int) -> list[np.ndarray]:
+    """Each with the resampled axis first, and the other axes broadcast together."""
+    arrays = [as_numbers("data", sample) for sample in data]
+    rank = max(array.ndim for array in arrays)
+    arrays = [np.moveaxis(np.array(array, ndmin=rank, copy=None), axis, 0) for array in arrays]
+    if min(map(len, arrays)) < 2:
+        raise ValueError("Each sample needs at least two observations.")
+    shape = np.broadcast_shapes(*(array.shape[1:] for array in arrays))
+    return [np.broadcast_to(array, (len(array), *shape)) for array in arrays]
+
+
+def _adapter(statistic: Callable[..., Any], vectorized: bool | None) -> _Adapter:
+    if vectorized is None:
+        vectorized = (
+            as_built_in(statistic) is None and "axis" in inspect.signature(statistic).parameters
+        )
+    return _Adapter(Function.of(statistic), bool(vectorized))
+
+
+def _read_call(
+    seed: int, samples: list[np.ndarray], statistic: Any, adapter: _Adapter, paired: bool
+) -> tuple[Sample, Any]:
+    if paired or len(samples) == 1:
+        return read_sample(
+            seed, tuple(samples), as_built_in(statistic) or adapter, False, Columns()
+        )
+    sizes = [len(sample) for sample in samples]
+    joined = dataclasses.replace(adapter, cuts=tuple(np.cumsum(sizes[:-1]).tolist()))
+    strata = np.repeat(np.arange(len(sizes)), sizes)
+    return read_sample(seed, np.concatenate(samples), joined, False, Columns(strata))
+
+
+def _one_at_a_time(
+    drawn: Sample, samples: list[np.ndarray], adapter: _Adapter
+) -> tuple[Sample, ...]:
+    def alone(i: int) -> Sample:
+        fixed = tuple(None if j == i else other.astype(float) for j, other in enumerate(samples))
+        sample, _ = read_sample(
+            0, samples[i], dataclasses.replace(adapter, fixed=fixed), False, Columns()
+        )
+        return dataclasses.replace(sample, estimate=drawn.estimate, dtype=drawn.dtype)
+
+    return tuple(map(alone, range(len(samples))))
+
+
+def _after(earlier: np.ndarray, draws: Draws, count: int) -> Draws:
+    if earlier.shape[:-1] != draws.layout.shapes[0]:
+        raise ValueError("bootstrap_result comes from a statistic of another shape.")
+    rows = earlier.reshape(-1, earlier.shape[-1]).T - draws.origin
+    return draws._replace(replicates=np.concatenate([rows, draws.replicates[:count]]))

@@ -1,0 +1,101 @@
+"""Regressions, AUC and the trimmed mean against other libraries, and their influence values."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+from support import Z
+
+import jaxboot as jb
+from jaxboot.stats import _regression
+
+RNG = np.random.default_rng(0)
+X = np.column_stack([np.ones(150), RNG.normal(1000, 1, 150), RNG.lognormal(size=150)])
+Y = X[:, 1] - 1000 + RNG.logistic(size=150)
+CASES = {
+    "ols": (jb.stats.ols, (X, Y), lambda x, y: np.linalg.lstsq(x, y)[0]),
+    "logistic": (jb.stats.logistic, (X, Y > 0), lambda x, y: sm.Logit(y, x).fit(disp=0).params),
+    "auc": (
+        jb.stats.auc,
+        (Y > 0, X[:, 1:].round(1)),
+        lambda y, s: [roc_auc_score(y, c) for c in s.T],
+    ),
+    "trimmed": (jb.stats.trimmed_mean(0.1), (X[:, 1:],), lambda x: stats.trim_mean(x, 0.1)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_replicates_equal_the_plain_statistic_of_the_repeated_data(name):
+    statistic, data, plain = CASES[name]
+    counts = np.asarray(jb.weights.multinomial(0, 150, 25))
+    expected = np.array([plain(*(a.repeat(row, 0) for a in data)) for row in counts])
+    replicates = jb.bootstrap(0, data, statistic, 25).replicates
+    np.testing.assert_allclose(replicates / expected.std(0), expected / expected.std(0), 0, 1e-4)
+    np.testing.assert_allclose(statistic(*data, weights=counts[0]), expected[0], 1e-6)
+    traced = jax.jit(lambda data: jb.bootstrap(0, data, statistic, 25).replicates)(data)
+    np.testing.assert_allclose(traced / expected.std(0), expected / expected.std(0), 0, 0.02)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_influence_values_are_the_derivatives_in_the_weights(name):
+    statistic, data, _ = CASES[name]
+    weights = np.random.default_rng(1).exponential(size=150)
+    frame = statistic.frame(*data)
+    prepared = statistic.prepare(frame, *(array.astype(float) for array in data))
+    with jax.enable_x64(True):
+        slopes = jax.jit(jax.jacfwd(lambda w: statistic.evaluate(frame.constants, prepared, w)))(
+            weights
+        )
+        influence = jax.jit(statistic.influence)(frame.constants, prepared, weights)
+        np.testing.assert_allclose(influence, slopes.T, atol=1e-9)
+
+
+def test_ols_too_wide_for_a_table_of_terms(monkeypatch):
+    fused = jb.bootstrap(0, (X, Y), jb.stats.ols, 50, dtype=np.float64)
+    monkeypatch.setattr(_regression, "_MOST_TERMS", 0)
+    unfused = jb.bootstrap(0, (X, Y), jb.stats.ols, 50, dtype=np.float64)
+    np.testing.assert_allclose(unfused.replicates, fused.replicates, 1e-9)
+
+
+def test_singular_and_separated_resamples_are_counted():
+    counts = np.asarray(jb.weights.multinomial(0, 40, 2000))
+    rare, y = np.arange(40) < 3, np.arange(40) % 2
+    data = np.column_stack([np.ones(40), rare]), y
+    with pytest.warns(jb.ReliabilityWarning, match="undefined"):
+        ols, logistic = (jb.bootstrap(0, data, f, 2000) for f in (jb.stats.ols, jb.stats.logistic))
+    np.testing.assert_array_equal(np.isnan(ols.replicates[:, 1]), counts[:, rare].sum(1) == 0)
+    separated = (counts[:, 1] == 0) | (counts[:, 0] + counts[:, 2] == 0)
+    np.testing.assert_array_equal(np.isnan(logistic.replicates[:, 1]), separated)
+    assert np.isnan(jb.stats.logistic(data[0][:, :1] * (2 * y[:, None] - 1), y))
+
+
+def test_auc_with_one_positive_in_ten():
+    with pytest.warns(jb.ReliabilityWarning, match="undefined"):
+        result = jb.bootstrap(0, (np.arange(10) == 6, np.arange(10)), jb.stats.auc, 1e5)
+    assert result.num_undefined / 1e5 == pytest.approx(0.9**10, abs=Z * 0.48 / np.sqrt(1e5))
+    assert np.isfinite(result.interval()).all()
+
+
+def test_logistic_coefficients_are_differentiable_in_the_data():
+    def slope(scale):
+        return jb.stats.logistic(jnp.column_stack([X[:, 0], scale * (X[:, 1] - 1000)]), Y > 0)[1]
+
+    value, derivative = jax.jit(jax.value_and_grad(slope))(2.0)
+    assert derivative == pytest.approx(-value / 2, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("statistic", "data", "cause"),
+    [
+        (jb.stats.ols, (X[:, [0, 1, 1]], Y), "Column 2"),
+        (jb.stats.ols, (Y, Y), "needs X of shape"),
+        (jb.stats.logistic, (X, Y), "only 0 and 1"),
+        (jb.stats.auc, (Y, Y > 0), "only 0 and 1"),
+    ],
+)
+def test_bad_data(statistic, data, cause):
+    with pytest.raises(ValueError, match=cause):
+        jb.bootstrap(0, data, statistic)

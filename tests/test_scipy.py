@@ -1,0 +1,94 @@
+import inspect
+
+import numpy as np
+import pytest
+from scipy import stats
+from support import assert_same_law
+
+import jaxboot as jb
+
+RNG = np.random.default_rng(0)
+A, B, CUBE = RNG.lognormal(size=30), RNG.lognormal(size=17), RNG.normal(size=(2, 30, 3))
+
+
+def difference(a, b, axis):
+    return np.mean(a, axis=axis) - np.mean(b, axis=axis)
+
+
+CALLS = {
+    "mean": ((A,), np.mean, {}),
+    "one-sided": ([list(A)], np.std, {"alternative": "less", "method": "basic", "batch": 500}),
+    "axis": ((CUBE,), np.var, {"axis": 1, "confidence_level": 0.8}),
+    "two samples": ((A, B), difference, {}),
+    "broadcast": ((CUBE[0].T, B), difference, {"axis": -1}),
+    "paired": ((A, A[::-1] + A), lambda a, b: (a * b).mean(), {"paired": True}),
+    "not vectorized": ((CUBE[0],), lambda x: x.mean() ** 3, {"method": "percentile"}),
+    "vector": ((CUBE[0],), lambda x, axis: [x.mean(axis), x.std(axis)], {}),
+}
+
+
+def test_the_signature_is_scipys():
+    ours, theirs = (inspect.signature(f).parameters for f in (jb.scipy.bootstrap, stats.bootstrap))
+    for name, parameter in theirs.items():
+        assert (ours[name].kind, ours[name].default) == (parameter.kind, parameter.default)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_results_match_scipy(name):
+    data, statistic, options = CALLS[name]
+
+    def as_array(*samples, **keywords):
+        return np.asarray(statistic(*samples, **keywords))
+
+    scipy_statistic = as_array if name == "vector" else statistic
+    options = options | ({"vectorized": True} if name == "vector" else {})
+    ours = jb.scipy.bootstrap(data, statistic, rng=0, **options)
+    theirs = stats.bootstrap(data, scipy_statistic, rng=0, **options)
+    assert ours.bootstrap_distribution.shape == theirs.bootstrap_distribution.shape
+    assert_same_law(*(r.bootstrap_distribution.reshape(-1, 9999)[-1] for r in (ours, theirs)))
+    same = stats.bootstrap(data, scipy_statistic, n_resamples=0, bootstrap_result=ours, **options)
+    np.testing.assert_allclose(ours.standard_error, same.standard_error)
+    margin = 0.02 * np.max(ours.standard_error)
+    np.testing.assert_allclose(ours.confidence_interval, same.confidence_interval, atol=margin)
+
+
+def test_an_earlier_result_is_reused_and_extended_with_new_resamples():
+    first = jb.scipy.bootstrap((A,), np.mean, n_resamples=500, rng=0)
+    again = jb.scipy.bootstrap((A,), np.mean, n_resamples=0, bootstrap_result=first)
+    np.testing.assert_allclose(again.confidence_interval, first.confidence_interval)
+    more = jb.scipy.bootstrap((A,), np.mean, n_resamples=500, bootstrap_result=first, rng=0)
+    old, new = np.split(more.bootstrap_distribution, 2)
+    np.testing.assert_allclose(old, first.bootstrap_distribution)
+    assert abs(np.corrcoef(old, new)[0, 1]) < 0.2
+
+
+def test_a_generator_is_advanced():
+    rng = np.random.default_rng(0)
+    a, b = (jb.scipy.bootstrap((A,), np.mean, rng=rng).standard_error for _ in range(2))
+    assert a != b
+    assert (
+        a == jb.scipy.bootstrap((A,), np.mean, random_state=np.random.default_rng(0)).standard_error
+    )
+
+
+@pytest.mark.parametrize(
+    ("x", "statistic"), [(A, lambda x: np.percentile(x, 30)), (np.append(A, np.nan), np.nanmean)]
+)
+def test_what_jax_cannot_run_goes_to_scipy(x, statistic):
+    with pytest.warns(jb.scipy.FallbackWarning, match="run by SciPy"):
+        ours = jb.scipy.bootstrap((x,), statistic, n_resamples=99, rng=0)
+    assert (
+        ours.confidence_interval
+        == stats.bootstrap((x,), statistic, n_resamples=99, rng=0).confidence_interval
+    )
+
+
+def test_bad_calls_raise_value_errors_as_in_scipy():
+    for data, options in (
+        ((A[:1],), {}),
+        (A, {}),
+        ((A, B), {"paired": True}),
+        ((A,), {"method": "t"}),
+    ):
+        with pytest.raises(ValueError):
+            jb.scipy.bootstrap(data, np.mean, **options)
