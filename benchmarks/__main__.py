@@ -6,10 +6,13 @@ import platform
 import jax
 import numpy as np
 
-SUITES = ["resampling", "metropolis", "bandits"]
+SUITES = ["resampling", "inference", "metropolis", "bandits"]
+STUDIES = ["sweep", "scale", "coverage", "regret"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}")
+parser.add_argument(
+    "suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES + STUDIES)}"
+)
 suites = parser.parse_args().suites
 
 print(

@@ -8,31 +8,16 @@ from mabwiser.mab import MAB, LearningPolicy
 
 import jaxboot as jb
 from benchmarks.race import Peer, header, race
+from jaxboot._bench.workloads import numpy_decisions, numpy_simulation
 
 rng = np.random.default_rng(0)
 BATCH = 100_000
 
 
-def numpy_independent(wins, losses, count):
-    return rng.beta(wins + 1, losses + 1, (count, len(wins))).argmax(1)
-
-
 def numpy_shared(wins, losses, num_draws):
-    winners = numpy_independent(wins, losses, num_draws)
+    winners = numpy_decisions(wins, losses, num_draws)
     arms = winners[rng.integers(num_draws, size=BATCH)]
     return arms, (np.bincount(winners, minlength=len(wins)) / num_draws)[arms]
-
-
-def numpy_simulation(means, horizon, count):
-    alpha, beta = np.ones((2, count, len(means)))
-    rows, regret = np.arange(count), np.zeros(count)
-    for _ in range(horizon):
-        arms = rng.beta(alpha, beta).argmax(1)
-        clicks = rng.random(count) < means[arms]
-        alpha[rows, arms] += clicks
-        beta[rows, arms] += ~clicks
-        regret += means.max() - means[arms]
-    return regret
 
 
 def without_contexts(num_arms):
@@ -53,7 +38,7 @@ def without_contexts(num_arms):
         {
             "MABWiser": Peer(partial(mab.predict, np.zeros((tenth, 1))), 100, share=0.1),
             "NumPy, independent draws": Peer(
-                partial(numpy_independent, wins, losses, tenth), 20, 0.1
+                partial(numpy_decisions, wins, losses, tenth), 20, 0.1
             ),
             "NumPy, shared draws": Peer(partial(numpy_shared, wins, losses, policy.num_draws)),
         },

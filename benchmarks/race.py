@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxboot._bench.timing import seconds, time_together
+from jaxboot._bench.timing import duration, seconds, time_together
 
 
 class Peer(NamedTuple):
@@ -16,11 +16,6 @@ def fastest(make_run, settings):
     """The run of whichever setting suits the peer best on this machine."""
     runs = [make_run(setting) for setting in settings]
     return min(runs, key=lambda run: min(seconds(run) for _ in range(2)))
-
-
-def duration(time):
-    unit, name = (1, "s") if time >= 1 else (1e-3, "ms") if time >= 1e-3 else (1e-6, "µs")
-    return f"{time / unit:.3g} {name}"
 
 
 def header():

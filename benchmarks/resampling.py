@@ -10,6 +10,7 @@ from scipy import stats
 
 import jaxboot as jb
 from benchmarks.race import Peer, fastest, header, race
+from jaxboot._bench.workloads import numpy_bayesian_means
 
 rng = np.random.default_rng(0)
 KINDS = {"Bayesian": jb.bayesian_bootstrap, "Classical": jb.bootstrap}
@@ -40,11 +41,7 @@ def weighted_mean(x, weights):
 
 
 def numpy_weighted_mean(x, count, chunk):
-    x, means = x.astype(np.float32), []
-    for _ in range(count // chunk):
-        weights = rng.standard_exponential((chunk, len(x)), np.float32)
-        means.append(weights @ x / weights.sum(1))
-    return np.quantile(np.concatenate(means), [0.025, 0.975])
+    return np.quantile(numpy_bayesian_means(x, count, chunk), [0.025, 0.975])
 
 
 def main():

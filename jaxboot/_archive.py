@@ -33,10 +33,8 @@ def save(path: PathLike, owner: Mapping[str, Any], arrays: Mapping[str, Any]) ->
         partial.unlink(missing_ok=True)
 
 
-def load(
-    path: PathLike, owner: Mapping[str, Any], like: Mapping[str, Any]
-) -> dict[str, np.ndarray]:
-    """The arrays saved by the same ``owner``, which must have the shapes and types of ``like``."""
+def load(path: PathLike, owner: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The arrays that the same ``owner`` saved."""
     with open(path, "rb") as file:
         try:
             contents = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
@@ -49,11 +47,7 @@ def load(
             f"{path} has format {version}, and this jaxboot reads up to {FORMAT}. Upgrade jaxboot."
         )
     check_owner(str(path), saved_by, json.loads(json.dumps(owner)))
-    for name, array in like.items():
-        found = contents.get(name)
-        if found is None or (found.shape, found.dtype) != (array.shape, array.dtype):
-            raise ValueError(f"{path} does not hold one {name} of shape {array.shape}.")
-    return {name: contents[name] for name in like}
+    return contents
 
 
 def check_owner(what: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

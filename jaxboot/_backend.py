@@ -22,6 +22,7 @@ class Hardware:
     stored_tile: int  # weights that are written to memory at once
     fused_tile: int  # weights that are drawn and summed at once
     rejection_tile: int  # draws that are all redrawn until the last is accepted
+    longest_sum: int  # rows that one reduction adds accurately in float32
     call: int  # weights between two returns to Python
     concurrent_calls: int
     fuses_reductions: bool  # whether a hash inside a reduction runs at full speed
@@ -36,6 +37,7 @@ CPU = Hardware(
     stored_tile=2**18,
     fused_tile=2**18,
     rejection_tile=2**14,
+    longest_sum=2**13,
     call=2**25,
     concurrent_calls=min(os.cpu_count() or 1, 4),
     fuses_reductions=False,
@@ -45,6 +47,7 @@ GPU = Hardware(
     stored_tile=2**25,
     fused_tile=2**28,
     rejection_tile=2**21,
+    longest_sum=2**18,
     call=2**35,
     concurrent_calls=1,
     fuses_reductions=True,

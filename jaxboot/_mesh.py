@@ -31,7 +31,9 @@ def place(tree: T, device: Any, mesh: Mesh | None) -> T:
     return jax.device_put(tree, device if mesh is None else everywhere(mesh), may_alias=True)
 
 
-def spread(span: Callable[[Any, Any, int], T], inputs: Any, count: int, mesh: Mesh | None) -> T:
+def spread(
+    span: Callable[[Any, Any, int], T], inputs: Any, count: int, mesh: Mesh | None, axis: int = 0
+) -> T:
     """``span(inputs, start, length)`` gives rows from ``start`` on; this gives ``count`` of them.
 
     Each device computes an equal run, and all end with the whole. Rows past ``count`` are dropped.
@@ -42,7 +44,13 @@ def spread(span: Callable[[Any, Any, int], T], inputs: Any, count: int, mesh: Me
 
     def on_one_device(inputs: Any) -> T:
         rows = span(inputs, lax.axis_index(axes).astype(jnp.uint32) * length, length)
-        return jax.tree.map(lambda array: lax.all_gather(array, axes, tiled=True)[:count], rows)
+        return jax.tree.map(gathered, rows)
+
+    def gathered(array: Any) -> Any:
+        along = axis % array.ndim
+        return lax.slice_in_dim(
+            lax.all_gather(array, axes, axis=along, tiled=True), 0, count, axis=along
+        )
 
     whole = PartitionSpec()
     return jax.shard_map(

@@ -180,7 +180,7 @@ def density(chains: Chains, names: Sequence[str] | None = None, *, axes: Any = N
     parameters = _parameters(chains, names)
     panels = _panels(len(parameters), axes, (3, 2.2), columns=3)
     for ax, (name, draws) in zip(panels, parameters.items(), strict=True):
-        edges = np.histogram_bin_edges(draws, 60, np.quantile(draws, [0.0005, 0.9995]))
+        edges = np.histogram_bin_edges(draws, 60, tuple(np.quantile(draws, [0.0005, 0.9995])))
         ax.hist(draws.ravel(), edges, density=True, color="0.85")
         for half in np.array_split(draws, min(len(draws), 2)):
             ax.hist(half.ravel(), edges, density=True, histtype="step")

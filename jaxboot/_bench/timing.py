@@ -1,5 +1,6 @@
 """A timer that waits for the device and keeps the first call apart."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -17,15 +18,22 @@ class Timing(NamedTuple):
     slowest: float
 
 
+def duration(time: float) -> str:
+    unit, name = (1, "s") if time >= 0.9995 else (1e-3, "ms") if time >= 0.9995e-3 else (1e-6, "us")
+    return f"{time / unit:.3g} {name}"
+
+
 def seconds(run: Callable[[], Any]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(run())
     return time.perf_counter() - start
 
 
-def time_together(runs: Mapping[str, Callable[[], Any]], rounds: int = 5) -> dict[str, Timing]:
+def time_together(
+    runs: Mapping[str, Callable[[], Any]], rounds: int = 5, warm: bool = False
+) -> dict[str, Timing]:
     """The runs take turns, so that a machine that slows down does so for all of them."""
-    first = {name: seconds(run) for name, run in runs.items()}
+    first = {name: math.nan if warm else seconds(run) for name, run in runs.items()}
     later: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():

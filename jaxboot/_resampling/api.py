@@ -16,6 +16,7 @@ from jaxboot._resampling.effects import combine_draws
 from jaxboot._resampling.finishing import make_result
 from jaxboot._resampling.result import Result
 from jaxboot._resampling.sample import read_sample, with_substream
+from jaxboot._resampling.sharded import is_reduced_in_place, reduce_in_place
 from jaxboot.random._threefry import Key
 
 
@@ -57,6 +58,8 @@ def bootstrap(
     (10000,)
     """
     columns = Columns(strata, clusters, frequencies, sample_weights)
+    if is_reduced_in_place(data, statistic, False, (*columns, blocks), nan_policy):
+        return reduce_in_place(key, data, statistic, num_resamples, dtype, False)
     sample, source = read_sample(key, data, statistic, False, columns, blocks, nan_policy)
     return make_result(draw(sample, num_resamples, dtype, source.device, mesh), source, False)
 
@@ -85,6 +88,8 @@ def bayesian_bootstrap(
     3.0
     """
     columns = Columns(strata, clusters, frequencies, sample_weights)
+    if is_reduced_in_place(data, statistic, True, columns, nan_policy):
+        return reduce_in_place(key, data, statistic, num_resamples, dtype, True)
     sample, source = read_sample(key, data, statistic, True, columns, None, nan_policy)
     return make_result(draw(sample, num_resamples, dtype, source.device, mesh), source, True)
 

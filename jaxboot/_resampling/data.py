@@ -34,7 +34,9 @@ def merge_sources(control: Source, treatment: Source) -> Source:
     )
 
 
-def read_data(data: Any, name: str = "data") -> tuple[tuple[Any, ...], Source]:
+def read_data(
+    data: Any, name: str = "data", allow_empty: bool = False
+) -> tuple[tuple[Any, ...], Source]:
     """The statistic's arguments: on the host, or all as JAX arrays if any is traced."""
     if isinstance(data, Mapping):
         names, parts = [f"{name}[{key!r}]" for key in data], list(data.values())
@@ -43,6 +45,10 @@ def read_data(data: Any, name: str = "data") -> tuple[tuple[Any, ...], Source]:
     else:
         names, parts = [name], [data]
     arrays = [as_numbers(*pair) for pair in zip(names, parts, strict=True)]
+    if not arrays or any(
+        array.size == 0 and not (allow_empty and len(array) == 0) for array in arrays
+    ):
+        raise ValueError(f"{name} is empty.")
     _check_shapes(name, names, arrays)
     if is_traced(arrays):
         arrays = [jnp.asarray(array) for array in arrays]
@@ -54,15 +60,14 @@ def read_data(data: Any, name: str = "data") -> tuple[tuple[Any, ...], Source]:
 
 def _column_names(parts: list[Any]) -> tuple[str, ...] | None:
     for part in parts:
-        if hasattr(part, "columns"):
-            return tuple(map(str, part.columns))
+        for attribute in "column_names", "columns":  # Arrow's columns are its arrays
+            if hasattr(part, attribute):
+                return tuple(map(str, getattr(part, attribute)))
     name = getattr(parts[0], "name", None)
     return (name,) if len(parts) == 1 and name and isinstance(name, str) else None
 
 
 def _check_shapes(name: str, names: list[str], arrays: list[AnyArray]) -> None:
-    if not arrays or any(array.size == 0 for array in arrays):
-        raise ValueError(f"{name} is empty.")
     for part, array in zip(names, arrays, strict=True):
         if array.ndim == 0:
             raise ValueError(f"{part} is a single number, but needs a row for each observation.")

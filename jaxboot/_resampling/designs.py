@@ -51,7 +51,7 @@ def read_labels(name: str, labels: Any) -> np.ndarray:
         raise TypeError(f"{name} fix shapes, so they cannot be traced. Close over a NumPy array.")
     # NumPy would round a list's huge integers to floats, and turn its NaN into a string.
     array = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
-    return np.where(np.ma.getmaskarray(labels), None, array) if np.ma.is_masked(labels) else array
+    return np.ma.asarray(labels, object).filled(np.nan) if np.ma.is_masked(labels) else array
 
 
 def _numbered(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

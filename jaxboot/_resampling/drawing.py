@@ -41,6 +41,7 @@ class Draws(NamedTuple):
     """A flat estimate and replicates, less an ``origin`` that would cost them digits."""
 
     samples: tuple[Sample, ...]
+    name: str
     layout: Layout
     origin: AnyArray
     estimate: AnyArray
@@ -120,7 +121,9 @@ def _draw_eagerly(
         return _draw_eagerly(sample, count, FLOAT64, device, mesh, may_widen=False)
     estimate = planned.estimate.astype(FLOAT64) * planned.scale
     sample = dataclasses.replace(sample, estimate=planned.origin + estimate, dtype=dtype)
-    return Draws((sample,), planned.layout, planned.origin, estimate, replicates)
+    return Draws(
+        (sample,), sample.statistic.name, planned.layout, planned.origin, estimate, replicates
+    )
 
 
 def _gather_on_host(first: Array, rest: Iterator[Array], count: int, scale: np.ndarray) -> AnyArray:
@@ -164,4 +167,11 @@ def _draw_traced(sample: Sample, count: int, dtype: Any, mesh: Any) -> Draws:
     estimate = scale * jnp.asarray(planned.estimate, dtype)
     origin = jnp.asarray(planned.origin, dtype)
     sample = dataclasses.replace(sample, estimate=origin + estimate, dtype=np.dtype(dtype))
-    return Draws((sample,), planned.layout, origin, estimate, rows * jnp.atleast_2d(scale))
+    return Draws(
+        (sample,),
+        sample.statistic.name,
+        planned.layout,
+        origin,
+        estimate,
+        rows * jnp.atleast_2d(scale),
+    )

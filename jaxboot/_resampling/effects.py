@@ -36,7 +36,14 @@ def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
                 for d in (control, treatment)
             ]
         estimate, replicates = (combine(effect, pair) for pair in zip(*parts, strict=True))
-    return Draws(control.samples + treatment.samples, control.layout, origin, estimate, replicates)
+    return Draws(
+        control.samples + treatment.samples,
+        control.name,
+        control.layout,
+        origin,
+        estimate,
+        replicates,
+    )
 
 
 def slopes(effect: str | None, values: Sequence[AnyArray]) -> list[AnyArray]:

@@ -69,6 +69,8 @@ def make_result(draws: Draws, source: Source, bayesian: bool, effect: str | None
         source.column_names,
         source.doubts,
         effect,
+        draws.name,
+        not bayesian and not draws.samples,
         bayesian,
     )
     for doubt in source.doubts if is_traced(arrays) else result._doubts():

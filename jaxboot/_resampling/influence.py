@@ -116,7 +116,8 @@ def _derivatives(plan: FunctionPlan, unit_weights: Array) -> Array:
     """Of the statistic in each unit's weight."""
     if not isinstance(plan.function, Prepared):
         return jax.jacrev(plan.of_weights)(unit_weights.astype(plan.dtype)).T
-    rows = plan.function.statistic.influence(*plan.data, plan.design.row_weights(unit_weights))
+    constants, prepared = plan.data
+    rows = plan.function.statistic.influence(constants, prepared, plan.row_weights(unit_weights))
     rows = rows.reshape(len(rows), -1)
     zeros = jnp.zeros((len(unit_weights), rows.shape[1]), rows.dtype)
     return plan.design.add_to_units(zeros, rows, slice(None))

@@ -46,6 +46,8 @@ class Result:
     _column_names: tuple[str, ...] | None = static()
     _design_doubts: tuple[str, ...] = static()
     _effect: str | None = static()
+    _name: str = static()
+    _poisson: bool = static()
     bayesian: bool = static()
 
     @property
@@ -114,7 +116,8 @@ class Result:
         Args:
             method: For the classical bootstrap ``"bca"`` (the default), ``"percentile"``,
                 ``"basic"``, ``"normal"`` or ``"studentized"``. For the Bayesian one
-                ``"percentile"`` (the default) or ``"hdi"``.
+                ``"percentile"`` (the default) or ``"hdi"``. Streamed rows are not kept, so
+                their default is ``"percentile"``.
             alternative: ``"less"`` gives only an upper bound, and ``"greater"`` only a lower one.
         """
         method, ends = self._interval_method(level, method, alternative)
@@ -139,16 +142,19 @@ class Result:
         band = functools.partial(intervals.simultaneous, level=level)
         return self._as_interval(self._compute(band, None, level))
 
-    def p_value(self, null: Any = None, alternative: str = "two-sided", method: str = "bca") -> Any:
+    def p_value(
+        self, null: Any = None, alternative: str = "two-sided", method: str | None = None
+    ) -> Any:
         """For the hypothesis that the statistic equals ``null``, by inverting an interval.
 
         Args:
             null: 0 by default, or 1 for ``effect="ratio"``.
-            method: ``"bca"`` or ``"percentile"``.
+            method: ``"bca"`` or ``"percentile"``, with the default of ``interval``.
         """
         if self.bayesian:
             raise TypeError("A posterior has no p-value. Use probability(above=...).")
         check_choice("alternative", alternative, _ALTERNATIVES)
+        method = method or ("bca" if self._samples else "percentile")
         check_choice("method", method, ("bca", "percentile"))
         value = self._flat("null", float(self._effect == "ratio") if null is None else null)
         test = functools.partial(intervals.p_value, null=value, alternative=alternative)
@@ -191,16 +197,21 @@ class Result:
         return repr(Summary(self._title(), self._labels(), columns, self._notes(), error))
 
     def _title(self) -> str:
-        kind = "Bayesian bootstrap" if self.bayesian else "Bootstrap"
+        kind = (
+            "Bayesian bootstrap"
+            if self.bayesian
+            else "Poisson bootstrap"
+            if self._poisson
+            else "Bootstrap"
+        )
         effect = f"the {self._effect} in " if self._effect else ""
-        name = self._samples[0].statistic.name
-        return f"{kind} of {effect}{name}, {self.num_resamples:,} resamples"
+        return f"{kind} of {effect}{self._name}, {self.num_resamples:,} resamples"
 
     def _labels(self) -> list[str]:
         names = self._column_names
         if names is not None and self._layout.shapes in (((len(names),),), ((),) * len(names)):
             return list(names)
-        return self._layout.names(self._samples[0].statistic.name)
+        return self._layout.names(self._name)
 
     def _doubts(self) -> list[str]:
         undefined, error = np.asarray(self._num_undefined), np.asarray(self._standard_error)
@@ -247,7 +258,8 @@ class Result:
         check_level(level)
         check_choice("alternative", alternative, _ALTERNATIVES)
         methods = intervals.BAYESIAN if self.bayesian else intervals.CLASSICAL
-        name = next(iter(methods)) if method is None else str(method).lower()
+        default = "percentile" if self.bayesian or not self._samples else "bca"
+        name = default if method is None else str(method).lower()
         if self.bayesian and name == "bca":
             raise ValueError(
                 "BCa would correct a posterior's skew twice. Use 'percentile' or 'hdi'."
@@ -275,6 +287,8 @@ class Result:
 
     def _table(self, method: str | None, xp: Any) -> Table:
         table = Table(*map(xp.asarray, (self._estimate, self._replicates, self._standard_error)))
+        if method in ("bca", "studentized") and not self._samples:
+            raise ValueError(f"{method} needs the rows, and these were streamed or sharded.")
         if method == "bca":
             return table._replace(acceleration=xp.asarray(self._remembered(self._accelerate, xp)))
         if method == "studentized":

@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
 class Round(NamedTuple):
     """A batch of steps."""
 
-    means: Array  # (arms,) or (steps, arms)
+    means: AnyArray  # (arms,) or (steps, arms)
     pay: Callable[[Array], Array]  # the rewards of the chosen arms
     contexts: Array | None = None
 

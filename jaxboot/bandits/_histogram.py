@@ -75,13 +75,13 @@ class Histogram(Policy):
         return sums.at[arms, 0].add(1).at[arms, above].add(1 - share).at[arms, above + 1].add(share)
 
     def _posterior(self, totals: Array) -> Array:
-        return totals[:, 1:].at[:, 0].add(1).at[:, -1].add(1).astype(jnp.float32)
+        """The weight of each grid point (first axis) for each arm."""
+        return totals[:, 1:].T.at[0].add(1).at[-1].add(1).astype(jnp.float32)[..., None]
 
     def _draw(self, posterior: Array, stream: Array, draws: Array, contexts: Array | None) -> Array:
-        arms, points = (lax.iota(jnp.uint32, size) for size in posterior.shape)
-        size = posterior.sum(1, keepdims=True)
+        points, arms = (lax.iota(jnp.uint32, size) for size in posterior.shape[:2])
+        masses, size = posterior, posterior.sum(0)
         address = Address(stream, draws[None] * len(arms) + arms[:, None])
-        masses = posterior.T[..., None]
         if self.weights == "dirichlet":
             weights = gamma_at(address._replace(column=points[:, None, None]), masses)
             weights *= size[None] / weights.sum(0, keepdims=True)

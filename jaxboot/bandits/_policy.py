@@ -91,18 +91,12 @@ class Policy:
         raise NotImplementedError
 
     def _posterior(self, totals: Array) -> Any:
-        """Float32 parameters for ``_draw``."""
+        """Arrays for ``_draw``. With no contexts, their last axis broadcasts with draws."""
         raise NotImplementedError
 
     def _draw(self, posterior: Any, stream: Array, draws: Array, contexts: Array | None) -> Array:
         """Independent values of the arms, with shape (arms, draws)."""
         raise NotImplementedError
-
-    def _winners(
-        self, posterior: Any, stream: Array, draws: Array, contexts: Array | None, allowed: Array
-    ) -> Array:
-        values = self._draw(posterior, stream, draws, contexts)
-        return _serving.winners(values, _serving.tie_breakers(stream, draws, len(values)), allowed)
 
     def _chances(self, posterior: Any, context: Array, allowed: Array, arms: Array) -> Array:
         """For a policy with contexts: the probability that each of ``arms`` draws the most."""
@@ -272,7 +266,7 @@ class Policy:
 
     def load(self, path: _archive.PathLike) -> State:
         """Read a state that a policy with the same arms and reward settings saved."""
-        arrays = _archive.load(path, dict(self._owner), _arrays(self.init()))
+        arrays = _archive.load(path, dict(self._owner))
         return State(
             jnp.asarray(arrays["totals"]), jnp.asarray(arrays["num_rejected"]), self._owner
         )

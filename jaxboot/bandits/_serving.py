@@ -1,5 +1,6 @@
 """From posterior draws to decisions and their propensities."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -39,6 +40,15 @@ class Server(NamedTuple):
     def draw(self, draws: Array, contexts: Array | None) -> Array:
         return self.policy._draw(self.posterior, self.stream, draws, contexts)
 
+    def fresh_winners(self, draws: Array, contexts: Array | None, allowed: Array) -> Array:
+        def choose(posterior: Any, stream: Array, allowed: Array, draws: Array) -> Array:
+            values = stored(lambda: self.policy._draw(posterior, stream, draws, contexts))
+            return winners(values, tie_breakers(stream, draws, len(values)), allowed)
+
+        if contexts is not None:
+            return choose(self.posterior, self.stream, allowed, draws)
+        return _batched_along_draws(choose)(self.posterior, self.stream[:, None], allowed, draws)
+
     def shared_draws(self, hardware: Hardware) -> tuple[Array, Array]:
         count, most = self.policy.num_draws, self.draws_a_tile(hardware)
         values = map_tiles(lambda draws: self.draw(draws, None).T, count, most).T
@@ -51,6 +61,28 @@ class Server(NamedTuple):
         """The propensity of an arm that Thompson sampling alone chooses with this chance."""
         share = (self.threshold.astype(jnp.float32) + 1) * 2.0**-32
         return jnp.where(allowed, (1 - share) * chance + share / num_allowed.astype(jnp.float32), 0)
+
+
+def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Under ``vmap``, fold the bandits into the last axis, which every argument has for draws.
+
+    ``vmap`` would put them first and leave a few arms last, which a CPU does not vectorise.
+    """
+    wrapped = jax.custom_batching.custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: Any, *arguments: Any) -> tuple[Array, bool]:
+        count = arguments[-1].shape[-1]
+
+        def folded(array: Array, mapped: bool) -> Array:
+            array = jnp.moveaxis(array, 0, -1) if mapped else array[..., None]
+            rest = array.shape[:-2]
+            return jnp.broadcast_to(array, (*rest, count, size)).reshape(*rest, -1)
+
+        inputs = stored(lambda: jax.tree.map(folded, arguments, tuple(batched)))
+        return stored(lambda: wrapped(*inputs)).reshape(count, size).T, True
+
+    return wrapped
 
 
 def tie_breakers(stream: Array, draws: Array, num_arms: int) -> Array:
@@ -121,10 +153,8 @@ def decide(
             arm = or_explore(jnp.take_along_axis(each, place[:, None], 1, mode="clip")[:, 0])
             chance = (each == arm[:, None]).mean(1, dtype=jnp.float32)
         else:
-            features = None if contexts is None else _rows(contexts, rows).astype(jnp.float32)
-            arm = or_explore(
-                policy._winners(server.posterior, server.stream, rows, features, allowed.T)
-            )
+            features: Any = None if contexts is None else _rows(contexts, rows).astype(jnp.float32)
+            arm = or_explore(server.fresh_winners(rows, features, allowed.T))
             if features is not None:
                 usable &= (jnp.abs(features) <= LARGEST_VALUE).all(1)
             if not propensities:

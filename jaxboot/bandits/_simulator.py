@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from jaxboot._backend import Hardware, by_platform, is_eager, kernel
 from jaxboot._functions import Function, inspect_call
 from jaxboot._inputs import AnyArray, as_numbers, check_size, whole_number
+from jaxboot._mesh import automatic, place, spread
 from jaxboot._progress import with_progress
 from jaxboot._summary import warn
 from jaxboot._tiling import add_compensated, ceil_div, map_tiles
@@ -42,6 +44,7 @@ class _Schedule(NamedTuple):
     horizon: int
     batch_size: int
     lag: int  # in batches
+    mesh: Mesh | None
 
 
 class _Replication(NamedTuple):
@@ -51,7 +54,7 @@ class _Replication(NamedTuple):
     pending: Any  # the last batches' feedback, in a ring
     totals: tuple[Array, Array]  # regret and reward, and their rounding errors
     pulls: Array
-    num_clipped: Array
+    num_clipped: AnyArray
 
 
 def simulate(
@@ -64,6 +67,7 @@ def simulate(
     batch_size: int = 1,
     delay: int = 0,
     record: Any = 100,
+    mesh: Mesh | None = None,
 ) -> Simulation:
     """Run independent replications of a policy. Memory does not grow with the horizon.
 
@@ -75,6 +79,7 @@ def simulate(
         delay: Further steps until a batch's rewards arrive, rounded up to whole batches.
         record: How many evenly spaced steps to record, or which. Each is rounded up to the end
             of its batch.
+        mesh: A ``jax.sharding.Mesh`` over whose devices the replications are spread.
 
     >>> world = jb.bandits.Bernoulli([0.4, 0.5])
     >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(2), world, 1000, record=[10, 1000])
@@ -88,7 +93,7 @@ def simulate(
     batch_size = min(whole_number("batch_size", batch_size), horizon)
     num_rounds = ceil_div(horizon, batch_size)
     lag = min(ceil_div(whole_number("delay", delay, least=0), batch_size), num_rounds)
-    schedule = _Schedule(horizon, batch_size, lag)
+    schedule = _Schedule(horizon, batch_size, lag, automatic(mesh))
     recorded = np.unique(-(-_read_record(record, horizon) // batch_size))
     check_size(
         "The records", count * len(recorded) * (policy.num_arms + 2), 2**30, "Record fewer steps."
@@ -106,10 +111,12 @@ def simulate(
         environment = Custom(function, fingerprint)
 
     runs = _start(policy, environment, stream, schedule, count)
+    totals: AnyArray
+    pulls: AnyArray
     stops = np.union1d(recorded, num_rounds)
     if traced or not is_eager(runs, environment):
 
-        def segment(runs: _Replication, span: Array) -> tuple[_Replication, Any]:
+        def segment(runs: _Replication, span: AnyArray) -> tuple[_Replication, Any]:
             runs = _advance(policy, environment, runs, span[0], span[1], schedule)
             return runs, (runs.totals[0], runs.pulls)
 
@@ -141,7 +148,8 @@ def _run_eagerly(
 ) -> tuple[_Replication, np.ndarray, np.ndarray]:
     work = max(runs.pulls.size * schedule.batch_size * policy._draw_cost(), 2**10)
     ends = np.union1d(stops, np.arange(0, stops[-1], max(_DRAWS_A_CALL // work, 1))[1:]).tolist()
-    environment, records, wanted = jax.device_put(environment), [], set(stops.tolist())
+    environment, runs = place((environment, runs), None, schedule.mesh)
+    records, wanted = [], set(stops.tolist())
     for first, last in with_progress(zip([0, *ends], ends, strict=False), len(ends), "simulating"):
         runs = _advance(policy, environment, runs, first, last, schedule)
         if np.asarray(runs.state.num_rejected).any():
@@ -198,17 +206,22 @@ def _advance(
 ) -> _Replication:
     """Batches ``first`` to ``last`` of every replication."""
 
-    def on(hardware: Hardware) -> _Replication:
-        play = partial(_play, policy, environment, schedule, hardware)
-        count, draws = len(runs.pulls), policy.num_arms * schedule.batch_size
+    def span(inputs: tuple[Any, ...], start: Any, length: int) -> _Replication:
+        environment, runs, first, last = inputs
 
-        def tile(numbers: Array) -> _Replication:
-            some = jax.tree.map(lambda array: array[numbers], runs)
-            return lax.fori_loop(first, last, jax.vmap(play, (None, 0)), some)
+        def on(hardware: Hardware) -> _Replication:
+            play = jax.vmap(partial(_play, policy, environment, schedule, hardware), (None, 0))
 
-        return map_tiles(tile, count, max(hardware.rejection_tile // draws, 16))
+            def tile(numbers: Array) -> _Replication:
+                some = jax.tree.map(lambda array: array.at[numbers].get(mode="clip"), runs)
+                return lax.fori_loop(first, last, play, some)
 
-    return by_platform(on)
+            most = hardware.rejection_tile // (policy.num_arms * schedule.batch_size)
+            return map_tiles(tile, length, max(most, 16), start)
+
+        return by_platform(on)
+
+    return spread(span, (environment, runs, first, last), len(runs.pulls), schedule.mesh)
 
 
 def _play(

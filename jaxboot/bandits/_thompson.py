@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._backend import stored
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
-from jaxboot.bandits._serving import tie_breakers, winners
 from jaxboot.random._gamma import first_share, gamma_factors
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import to_exponential
@@ -77,44 +75,15 @@ class Thompson(Policy):
         return tuple(shape[:, None] for shape in shapes)
 
     def _draw(self, posterior: Any, stream: Array, draws: Array, contexts: Array | None) -> Array:
-        return _values(posterior, stream, draws)
-
-    def _winners(
-        self, posterior: Any, stream: Array, draws: Array, contexts: Array | None, allowed: Array
-    ) -> Array:
-        return _winners(posterior, stream[:, None], allowed, draws)
-
-
-def _values(shapes: Any, stream: Array, draws: Array) -> Array:
-    """``shapes`` and ``stream`` have a last axis that broadcasts with the draws."""
-    arms = lax.iota(jnp.uint32, len(shapes[0]))[:, None]
-    high, low, weight = (
-        gamma_factors(Address(stream, draws, 3 * arms + i), shapes[i]) for i in range(3)
-    )
-    up, down, both = (draw * jnp.exp(boost) for draw, boost in (high, low, weight))
-    clicks = shapes[2] == 0
-    up = jnp.where(clicks, up, both * first_share(*high, *low))
-    both = jnp.where(clicks, up + down, both)
-    at_low, at_high = map(to_exponential, Address(stream, draws, arms).words(Purpose.WEIGHT)[:2])
-    return (up + at_high) / (both + at_low + at_high)
-
-
-@jax.custom_batching.custom_vmap
-def _winners(shapes: Any, stream: Array, allowed: Array, draws: Array) -> Array:
-    values = stored(lambda: _values(shapes, stream, draws))
-    return winners(values, tie_breakers(stream, draws, len(values)), allowed)
-
-
-@_winners.def_vmap
-def _winners_of_many_bandits(size: int, batched: Any, *arrays: Any) -> tuple[Array, bool]:
-    """Bandits go along the last axis. With a few arms there, a CPU would not vectorise."""
-    count = arrays[-1].shape[-1]
-
-    def merged(array: Array, mapped: bool) -> Array:
-        array = jnp.moveaxis(array, 0, -1) if mapped else array[..., None]
-        return jnp.broadcast_to(array, (*array.shape[:-2], count, size)).reshape(
-            *array.shape[:-2], -1
+        arms = lax.iota(jnp.uint32, len(posterior[0]))[:, None]
+        high, low, weight = (
+            gamma_factors(Address(stream, draws, 3 * arms + i), posterior[i]) for i in range(3)
         )
-
-    inputs = stored(lambda: jax.tree.map(merged, arrays, tuple(batched)))
-    return stored(lambda: _winners(*inputs)).reshape(count, size).T, True
+        up, down, both = (draw * jnp.exp(boost) for draw, boost in (high, low, weight))
+        clicks = posterior[2] == 0
+        up = jnp.where(clicks, up, both * first_share(*high, *low))
+        both = jnp.where(clicks, up + down, both)
+        at_low, at_high = map(
+            to_exponential, Address(stream, draws, arms).words(Purpose.WEIGHT)[:2]
+        )
+        return (up + at_high) / (both + at_low + at_high)

@@ -1,10 +1,12 @@
 """The one-call sampler."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxboot._backend import is_eager, is_traced
 from jaxboot._functions import Function
@@ -18,6 +20,7 @@ from jaxboot._inputs import (
     whole_number,
 )
 from jaxboot._layout import Layout, flatten
+from jaxboot._mesh import automatic
 from jaxboot._summary import warn
 from jaxboot.mcmc import _warmup
 from jaxboot.mcmc._chains import Chains
@@ -44,6 +47,7 @@ def metropolis(
     covariance: Any = None,
     target_acceptance: float | None = None,
     dtype: Any = None,
+    mesh: Mesh | None = None,
 ) -> Chains:
     """Sample a density with self-tuning Metropolis, on many chains and with no gradients.
 
@@ -68,6 +72,7 @@ def metropolis(
             towards 0.234.
         dtype: float32 or float64. By default an eager call uses float32 unless that would blur
             the target.
+        mesh: A ``jax.sharding.Mesh`` over whose devices the chains are spread.
 
     >>> def log_density(mu, y):
     ...     return -0.5 * jnp.sum((y - mu) ** 2)
@@ -86,12 +91,14 @@ def metropolis(
     else:
         fixed = num_warmup or None, covariance, target_acceptance, dtype
         density, positions = _read_resumed(log_density, args, resume, num_chains, fixed)
+    density = dataclasses.replace(density, mesh=automatic(mesh))
     size, chains = positions.shape
     default_count = max(1000, 100_000 // chains)
     count = whole_number("num_samples", default_count if num_samples is None else num_samples)
     whole_number("num_samples times thin", count * thin, most=2**30)
     check_size("The draws", count * chains * (size + 1), 2**30, "Raise thin and lower num_samples.")
 
+    run: Any
     if resume is not None:
         run, settling_steps = resume._run, resume._settling_steps
         if not is_traced(run) and int(run.step) + count * thin >= 2**32:

@@ -155,12 +155,12 @@ def finish_run(
         )
         outcome = run, tally, parts, settling_steps
         eager = is_eager(outcome)
-        if eager and hardware_of(run.step.device) is CPU:
+        if eager and hardware_of(next(iter(run.step.devices()))) is CPU:
             # NumPy is about as fast at this, and saves a second of compilation.
             with np.errstate(divide="ignore", invalid="ignore"):
-                positions, *fields = _collect(*jax.tree.map(np.asarray, outcome), count, thin)
+                positions, *fields = _collect(jax.tree.map(np.asarray, outcome), count, thin)
         else:
-            positions, *fields = _collect_in_jax(*outcome, count=count, thin=thin)
+            positions, *fields = _collect_in_jax(outcome, count=count, thin=thin)
         fields = [typed.samples(positions), *fields]
     if eager:
         # Outside x64 mode, a float64 JAX array would drop to float32 at its next operation.
@@ -172,23 +172,23 @@ def finish_run(
 
 def _revalued(density: Density, run: Run) -> Run:
     """The density may have changed since. If it has not, keep its values to the last bit."""
-    old, new = run.state.log_density, evaluate_columns(density, run.state.position)
+    old = run.state.log_density
+    new: AnyArray = evaluate_columns(density, run.state.position)
     check_start(new)
     new = new if is_traced(new) else np.asarray(new)
     same = abs(new - old) <= 1e-5 + 16 * jnp.finfo(new.dtype).eps * abs(new)
     return run._replace(state=State(run.state.position, namespace(new, old).where(same, old, new)))
 
 
-def _collect(
-    run: Run, tally: Tally, parts: list[State], settling_steps: Any, count: int, thin: int
-) -> tuple[Any, ...]:
+def _collect(outcome: tuple[Run, Tally, list[State], Any], count: int, thin: int) -> Any:
     """The positions, as (chain, draw, size), and the other public fields of ``Chains``."""
+    run, tally, parts, settling_steps = outcome
     xp, steps, dtype = namespace(parts), count * thin, run.state.position.dtype
     with_values = [xp.concatenate([x, value[:, None].astype(dtype)], 1) for x, value in parts]
     draws = xp.concatenate(with_values)[:count]
     verdict = judge(draws, tally, steps, settling_steps, is_blurred(run))
-    walk_rate = tally.walks_accepted.astype(dtype).mean() / (steps - tally.jumps).astype(dtype)
-    jump_rate = tally.jumps_accepted.astype(dtype).mean() / tally.jumps.astype(dtype)
+    walk_rate = tally.walks_accepted.astype(dtype).mean() / (steps - tally.jumps[0]).astype(dtype)
+    jump_rate = tally.jumps_accepted.astype(dtype).mean() / tally.jumps[0].astype(dtype)
     draws = draws.transpose(2, 0, 1)
     return draws[..., :-1], draws[..., -1], walk_rate, jump_rate, tally.invalid.sum(), verdict
 

@@ -1,5 +1,6 @@
 """Many chains that step together. Each is a column, so that a CPU vectorises across them."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._backend import kernel, matmul
+from jaxboot._inputs import AnyArray
+from jaxboot._mesh import spread
 from jaxboot._tiling import add_up
 from jaxboot.mcmc._kernel import Info, State, accept_or_stay, draw_noise
-from jaxboot.mcmc._target import Density
+from jaxboot.mcmc._target import Density, chains_from
 
 CYCLE = 16
 _FREEDOM = 8
@@ -20,11 +23,11 @@ _FREEDOM = 8
 class Proposal(NamedTuple):
     """A fit to the target, which shapes the random walk and is the law of a jump."""
 
-    centre: Array  # (size, 1)
-    factor: Array  # of the covariance, lower triangular
-    whitener: Array  # the factor's inverse
-    scale: Array  # of each chain's walk, as a multiple of the factor
-    jumps_a_cycle: Array | None  # of every CYCLE steps; None compiles no jump at all
+    centre: AnyArray  # (size, 1)
+    factor: AnyArray  # of the covariance, lower triangular
+    whitener: AnyArray  # the factor's inverse
+    scale: AnyArray  # of each chain's walk, as a multiple of the factor
+    jumps_a_cycle: AnyArray  # of every CYCLE steps; None compiles no jump at all
 
     def whiten(self, positions: Array) -> Array:
         return matmul(self.whitener, positions - self.centre)
@@ -36,11 +39,11 @@ class Proposal(NamedTuple):
 
 
 def propose(
-    proposal: Proposal, stream: Array, step: Array, positions: Array
+    proposal: Proposal, stream: Array, step: Array, positions: Array, first: Any
 ) -> tuple[Array, Array]:
     """New positions, and the log density that each must gain to be accepted."""
     size, count = positions.shape
-    draws = draw_noise(stream, step, lax.iota(jnp.uint32, count), size, 1 + _FREEDOM // 2)
+    draws = draw_noise(stream, step, first + lax.iota(jnp.uint32, count), size, 1 + _FREEDOM // 2)
     noise, exponentials = (array.astype(positions.dtype) for array in draws)
     move, threshold = matmul(proposal.factor, noise), -exponentials[0]
     walked = positions + proposal.scale[None] * move
@@ -61,9 +64,10 @@ def propose(
 
 
 def advance(
-    density: Density, proposal: Proposal, stream: Array, step: Array, state: State
+    density: Density, proposal: Proposal, stream: Array, step: Array, state: State, first: Any = 0
 ) -> tuple[State, Info]:
-    positions, threshold = propose(proposal, stream, step, state.position)
+    """One step of the chains that are numbered from ``first``."""
+    positions, threshold = propose(proposal, stream, step, state.position, first)
     return accept_or_stay(threshold, state, State(positions, density(positions)))
 
 
@@ -75,12 +79,12 @@ class Tally(NamedTuple):
     invalid: Array
     stall: Array  # steps since the chain last moved
     longest_stall: Array
-    jumps: Array  # one count for all chains
+    jumps: Array
 
     @classmethod
     def empty(cls, count: int) -> "Tally":
         zeros: Any = np.zeros(count, np.int32)
-        return cls(zeros, zeros, zeros, zeros, zeros, zeros[0])
+        return cls(*[zeros] * len(cls._fields))
 
     def add(self, info: Info, jump: Array, moved: Array) -> "Tally":
         stall = jnp.where(moved, 0, self.stall + 1)
@@ -98,7 +102,7 @@ class Run(NamedTuple):
     """All that is needed to go on."""
 
     stream: Array
-    step: Array
+    step: AnyArray
     state: State
     proposal: Proposal
 
@@ -109,16 +113,31 @@ def sample(
 ) -> tuple[Run, Tally, State]:
     """``count`` kept draws. Steps from ``stop`` on change nothing, so calls can share a shape."""
 
-    def one_step(carry: tuple[Array, State, Tally], _: None) -> tuple[tuple, None]:
-        step, state, tally = carry
-        new, info = advance(density, run.proposal, run.stream, step, state)
-        moved = (new.position != state.position).any(0)
-        after = step + 1, new, tally.add(info, run.proposal.is_jump(step), moved)
-        return jax.tree.map(partial(jnp.where, step < stop), after, carry), None
+    def span(inputs: tuple[Density, Run, Tally, Array], first: Any, length: int) -> Any:
+        density, run, tally, stop = inputs
+        state, tally, scale = jax.tree.map(
+            lambda array: chains_from(array, first, length), (run.state, tally, run.proposal.scale)
+        )
+        # Tuned chains need nothing from each other, so a device runs its own from end to end.
+        density, proposal = (
+            dataclasses.replace(density, mesh=None),
+            run.proposal._replace(scale=scale),
+        )
 
-    def one_draw(carry: tuple[Array, State, Tally], _: None) -> tuple[tuple, State]:
-        carry, _ = lax.scan(one_step, carry, length=thin)
-        return carry, carry[1]
+        def one_step(carry: tuple[Array, State, Tally], _: None) -> tuple[tuple, None]:
+            step, state, tally = carry
+            new, info = advance(density, proposal, run.stream, step, state, first)
+            moved = (new.position != state.position).any(0)
+            after = step + 1, new, tally.add(info, proposal.is_jump(step), moved)
+            return jax.tree.map(partial(jnp.where, step < stop), after, carry), None
 
-    (step, state, tally), draws = lax.scan(one_draw, (run.step, run.state, tally), length=count)
-    return run._replace(step=step, state=state), tally, draws
+        def one_draw(carry: tuple[Array, State, Tally], _: None) -> tuple[tuple, State]:
+            carry, _ = lax.scan(one_step, carry, length=thin)
+            return carry, carry[1]
+
+        (_, state, tally), draws = lax.scan(one_draw, (run.step, state, tally), length=count)
+        return state, tally, draws
+
+    inputs = density, run, tally, stop
+    state, tally, draws = spread(span, inputs, len(tally.stall), density.mesh, axis=-1)
+    return run._replace(step=jnp.minimum(run.step + count * thin, stop), state=state), tally, draws

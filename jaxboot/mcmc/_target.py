@@ -5,6 +5,7 @@ import numbers
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,13 +13,22 @@ from jaxboot._backend import is_traced, pytree, static
 from jaxboot._functions import Function, inspect_call
 from jaxboot._inputs import AnyArray, as_numbers
 from jaxboot._layout import Layout
+from jaxboot._mesh import spread
 from jaxboot.mcmc._kernel import evaluate
+
+
+def chains_from(array: Array, start: Any, length: int) -> Array:
+    """Part of the last axis. Past its end, the last chain is repeated."""
+    if length == array.shape[-1]:
+        return array
+    return jnp.take(array, start + jnp.arange(length, dtype=jnp.uint32), axis=-1, mode="clip")
 
 
 @pytree
 class Density:
     function: Function
     layout: Layout = static()
+    mesh: Any = static(default=None)
     fingerprint: str = static(default="")
 
     def log_density(self, position: Any) -> Array:
@@ -31,10 +41,15 @@ class Density:
     def __call__(self, positions: Array) -> Array:
         """The log density of each column."""
 
-        def one(row: Array) -> Array:
-            return evaluate(self.log_density, self.layout.unflatten(row)).log_density
+        def span(inputs: tuple[Density, Array], start: Any, length: int) -> Array:
+            density, positions = inputs
+            rows = chains_from(positions, start, length)
+            return jax.vmap(density._of_row, in_axes=1)(rows)
 
-        return jax.vmap(one, in_axes=1)(positions)
+        return spread(span, (self, positions), positions.shape[1], self.mesh)
+
+    def _of_row(self, row: Array) -> Array:
+        return evaluate(self.log_density, self.layout.unflatten(row)).log_density
 
     def in_type(self, dtype: np.dtype) -> "Density":
         def convert(array: AnyArray) -> AnyArray:

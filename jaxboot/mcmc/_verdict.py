@@ -96,8 +96,8 @@ def judge(
     forgot = _forgot_start(halves.mean(2), variance)
     # A flat log density is fine, but a parameter that never varies is not.
     enough &= (variance[0] > 0)[None] | (xp.arange(quantities) == quantities - 1)[None]
-    failed = [~passed.all(0) for passed in (agree, forgot, steady, enough)]
-    return Verdict(*failed, _count_stuck(tally, steps), blurred)
+    a, b, c, d = (~passed.all(0) for passed in (agree, forgot, steady, enough))
+    return Verdict(a, b, c, d, _count_stuck(tally, steps), blurred)
 
 
 def _scores(draws: AnyArray) -> AnyArray:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxboot._backend import kernel, matmul
+from jaxboot._inputs import AnyArray
 from jaxboot.mcmc._ensemble import CYCLE, Proposal, Run, advance
 from jaxboot.mcmc._kernel import State
 from jaxboot.mcmc._target import Density
@@ -47,7 +48,7 @@ def default_acceptance(size: int) -> float:
 
 class Warmup(NamedTuple):
     run: Run
-    jump_rate: Array
+    jump_rate: AnyArray
 
 
 @kernel("tries")
@@ -173,8 +174,8 @@ def _refit(proposal: Proposal, positions: Array, settled: Array) -> Proposal:
     identity. So float32 copes with any scales and correlations, and needs no jitter.
     """
     size, count = len(positions), len(proposal.scale)
-    rate = min(WINDOW / steps_to_fit(size, count), 0.7)
-    rate = (1 / (1 / rate + jnp.maximum(settled, 0) / 2)).astype(positions.dtype)
+    first_rate = min(WINDOW / steps_to_fit(size, count), 0.7)
+    rate = (1 / (1 / first_rate + jnp.maximum(settled, 0) / 2)).astype(positions.dtype)
     white = proposal.whiten(positions)
     shift = white.mean(1, keepdims=True)
     white -= shift

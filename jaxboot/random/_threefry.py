@@ -60,6 +60,7 @@ class Purpose(IntEnum):
     NORMAL = 6
     CHOICE = 7
     SUBSTREAM = 8
+    IDENTITY = 9
 
 
 class Address(NamedTuple):

@@ -8,10 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxboot._tiling import add_up
+
 # The minimax fit of log(1 + m) / m on [sqrt(1/2) - 1, sqrt(2) - 1], lowest power first.
 _LOG = (1, -0.50000323, 0.33334715, -0.24971228, 0.19906883, -0.17243226, 0.16180507, -0.10082381)
 _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(6))
 _COSINE = tuple((-1) ** k / math.factorial(2 * k) for k in range(7))
+_POISSON_MASSES = [math.exp(-1) / math.factorial(k) for k in range(12)]
+_POISSON_TAILS = np.round(2**32 * (1 - np.cumsum(_POISSON_MASSES)))
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 
 # Up to this bound one word favours no index by more than a part in a million.
@@ -45,6 +49,11 @@ def to_exponential(word: Array) -> Array:
     return jnp.maximum(value, 2.0**-26)
 
 
+def to_poisson(word: Array) -> Array:
+    """Poisson(1) in float32, by counting the tail probabilities that the word falls under."""
+    return add_up((word < np.uint32(tail)).astype(jnp.float32) for tail in _POISSON_TAILS)
+
+
 def to_normals(radius_word: Array, angle_word: Array) -> tuple[Array, Array]:
     """Two independent normals by Box-Muller, in float32, with tails out to 6.5."""
     angle = lax.bitcast_convert_type(angle_word | 1, jnp.int32).astype(jnp.float32)
@@ -59,14 +68,24 @@ def to_normal(radius_word: Array, angle_word: Array) -> Array:
     return to_normals(radius_word, angle_word)[0]
 
 
+def _high_product(a: Array, b: Array, largest: int) -> Array:
+    """The upper 32 bits of ``a * b``. XLA cannot partition ``lax.mulhi`` over devices."""
+    a_high, a_low = a >> 16, a & 0xFFFF
+    if largest < 2**16:
+        return (a_high * b + (a_low * b >> 16)) >> 16
+    b_high, b_low = b >> 16, b & 0xFFFF
+    middle = a_high * b_low + (a_low * b_low >> 16)
+    return a_high * b_high + (middle >> 16) + ((a_low * b_high + (middle & 0xFFFF)) >> 16)
+
+
 def to_index(word: Array, spare: Array, bound: Any, largest: int) -> Array:
     """An integer that is uniform below ``bound``, which is at most ``largest``."""
     bound = jnp.broadcast_to(jnp.asarray(bound, np.uint32), word.shape)
-    index = lax.mulhi(word, bound)
+    index = _high_product(word, bound, largest)
     if largest > _ONE_WORD_BOUND:
-        # A neighbour's word serves as the low half of a 64-bit fraction, which evens the odds.
-        remainder = word * bound
-        index += (remainder + lax.mulhi(spare, bound) < remainder).astype(np.uint32)
+        # A neighbour's upper half extends the fraction to 48 bits, which evens the odds.
+        remainder, extra = word * bound, _high_product(spare >> 16 << 16, bound, largest)
+        index += (remainder + extra < remainder).astype(np.uint32)
     return index.astype(jnp.int32)
 
 

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxboot._inputs import AnyArray, namespace
-from jaxboot.stats._base import Frame, Statistic, check_binary, running_sum
+from jaxboot.stats._base import Frame, Statistic, check_binary
 from jaxboot.stats._quantiles import each_column, sort_columns
 
 
@@ -23,7 +24,7 @@ class _Ranking(NamedTuple):
 
 def _beaten(ranking: _Ranking, weights: Array) -> Array:
     """The weight of the scores below each, with half of those that tie."""
-    running = jnp.pad(running_sum(weights), (1, 0))
+    running = jnp.pad(jnp.cumsum(weights), (1, 0))
     return (running[ranking.num_below] + running[ranking.num_up_to]) / 2
 
 
@@ -56,7 +57,8 @@ class Auc(Statistic):
         rises, edge = scores[1:] > scores[:-1], xp.zeros_like(order[:1])
         below = xp.concatenate([edge, xp.where(rises, places, 0)])
         above = xp.concatenate([xp.where(rises, len(order) - places, 0), edge])[::-1]
-        below, above = (xp.maximum.accumulate(ends, axis=0) for ends in (below, above))
+        running_max: Any = np.maximum.accumulate if xp is np else jax.lax.cummax
+        below, above = running_max(below), running_max(above)
         valid = ((labels == 0) | (labels == 1))[order] & ~xp.isnan(scores)
         return _Ranking(
             xp.where(valid, labels[order], np.nan), order, below, len(order) - above[::-1]

@@ -1,6 +1,7 @@
 """The two kinds of built-in statistic, and the scale on which they are computed."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -94,6 +95,16 @@ class Moment(Statistic):
         """The statistic, from the weighted means of the terms and the total weight."""
         raise NotImplementedError
 
+    def frame_of_part(self, *data: AnyArray) -> Frame:
+        """For some of the rows, on which alone the statistic need not be defined."""
+        return self.frame(*data)
+
+    def rebase(
+        self, sums: Sequence[AnyArray], total: AnyArray, old: Frame, new: Frame
+    ) -> tuple[AnyArray, ...]:
+        """Weighted sums of terms, one resample a row, as they would be in another frame."""
+        raise NotImplementedError
+
     def prepare(self, frame: Frame, *data: AnyArray) -> Any:
         return self.terms(frame, *data)
 
@@ -160,16 +171,12 @@ def centre_and_scale(x: AnyArray) -> tuple[AnyArray, AnyArray]:
     return centre, power_of_two(xp.maximum(high - centre, centre - low))
 
 
-def aligned(x: AnyArray, y: AnyArray) -> tuple[AnyArray, AnyArray]:
+def aligned(*arrays: AnyArray) -> list[AnyArray]:
     """Let one column pair with each of many."""
-    rank = max(x.ndim, y.ndim)
-    return x.reshape(x.shape + (1,) * (rank - x.ndim)), y.reshape(y.shape + (1,) * (rank - y.ndim))
+    rank = max(array.ndim for array in arrays)
+    return [array.reshape(array.shape + (1,) * (rank - array.ndim)) for array in arrays]
 
 
 def check_binary(name: str, labels: AnyArray) -> None:
     if not is_traced(labels) and (other := (labels != 0) & (labels != 1)).any():
         raise ValueError(f"{name} must hold only 0 and 1, but holds {labels[other][0]}.")
-
-
-def running_sum(values: Array) -> Array:
-    return jnp.cumsum(values)

@@ -1,7 +1,8 @@
 """Means, spreads, associations and ratios."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,9 +11,30 @@ from jaxboot._inputs import AnyArray, namespace
 from jaxboot.stats._base import Frame, Moment, aligned, centre_and_scale, extremes, power_of_two
 
 
-def _standardised(frame: Frame, *data: AnyArray) -> list[AnyArray]:
-    pairs = zip(data, frame.inputs, strict=True)
-    return [(x - centre[None]) / scale[None] for x, (centre, scale) in pairs]
+@dataclass(frozen=True)
+class Polynomial(Moment):
+    """Its terms are its standardised arguments, and then some products of two of them."""
+
+    products: ClassVar[tuple[tuple[int, int], ...]] = ()
+
+    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
+        pairs = zip(aligned(*data), frame.inputs, strict=True)
+        z = [(x - centre[None]) / scale[None] for x, (centre, scale) in pairs]
+        return *z, *(z[i] * z[j] for i, j in self.products)
+
+    def rebase(
+        self, sums: Sequence[AnyArray], total: AnyArray, old: Frame, new: Frame
+    ) -> tuple[AnyArray, ...]:
+        pairs = list(zip(old.inputs, new.inputs, strict=True))
+        a = [(scale / new_scale)[None] for (_, scale), (_, new_scale) in pairs]
+        b = [((centre - new_centre) / scale)[None] for (centre, _), (new_centre, scale) in pairs]
+        count = total.reshape(-1, *[1] * (sums[0].ndim - 1))
+        z = [a[i] * sums[i] + b[i] * count for i in range(len(pairs))]
+        products = (
+            a[i] * a[j] * product + a[i] * b[j] * sums[i] + b[i] * z[j]
+            for (i, j), product in zip(self.products, sums[len(z) :], strict=True)
+        )
+        return *z, *products
 
 
 def _variance(mean: Array, mean_square: Array) -> Array:
@@ -31,7 +53,7 @@ def _correction(total: Array, ddof: float) -> Array:
 
 
 @dataclass(frozen=True)
-class Mean(Moment):
+class Mean(Polynomial):
     """The mean of each column.
 
     >>> float(jb.stats.mean([1, 2, 4, 8], weights=[2, 0, 1, 1]))
@@ -42,15 +64,12 @@ class Mean(Moment):
         centre, scale = centre_and_scale(data[0])
         return Frame(centre, scale, inputs=((centre, scale),))
 
-    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        return tuple(_standardised(frame, *data))
-
     def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
         return means[0]
 
 
 @dataclass(frozen=True)
-class Var(Moment):
+class Var(Polynomial):
     """The variance of each column, with ``ddof=0`` unless it is given.
 
     >>> float(jb.stats.var([1, 2, 4, 8], weights=[2, 0, 1, 1], ddof=1))
@@ -58,14 +77,11 @@ class Var(Moment):
     """
 
     ddof: float = 0
+    products = ((0, 0),)
 
     def frame(self, *data: AnyArray) -> Frame:
         centre, scale = centre_and_scale(data[0])
         return Frame(scale=scale * scale, inputs=((centre, scale),))
-
-    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        (x,) = _standardised(frame, *data)
-        return x, x * x
 
     def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
         return _variance(*means) * _correction(total, self.ddof)
@@ -88,7 +104,7 @@ class Std(Var):
 
 
 @dataclass(frozen=True)
-class Paired(Moment):
+class Paired(Polynomial):
     """A statistic of two arrays, column by column. Either may be a single column."""
 
     arguments = ("x", "y")
@@ -112,14 +128,11 @@ class Covariance(Paired):
     """
 
     ddof: float = 0
+    products = ((0, 1),)
 
     def frame(self, *data: AnyArray) -> Frame:
         x, y = map(centre_and_scale, aligned(*data))
         return Frame(scale=x[1] * y[1], inputs=(x, y))
-
-    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        x, y = _standardised(frame, *aligned(*data))
-        return x, y, x * y
 
     def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
         x, y, xy = means
@@ -134,12 +147,10 @@ class Correlation(Paired):
     0.5
     """
 
+    products = (0, 0), (1, 1), (0, 1)
+
     def frame(self, *data: AnyArray) -> Frame:
         return Frame(inputs=tuple(map(centre_and_scale, aligned(*data))))
-
-    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        x, y = _standardised(frame, *aligned(*data))
-        return x, y, x * x, y * y, x * y
 
     def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
         x, y, xx, yy, xy = means
@@ -162,9 +173,6 @@ class Ratio(Paired):
         ranges = map(extremes, aligned(*data))
         x, y = (power_of_two(xp.maximum(-low, high)) for low, high in ranges)
         return Frame(scale=x / y, inputs=((0 * x, x), (0 * y, y)))
-
-    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        return tuple(_standardised(frame, *aligned(*data)))
 
     def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
         return means[0] / means[1]

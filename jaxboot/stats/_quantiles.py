@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxboot._backend import is_traced
 from jaxboot._inputs import AnyArray, as_numbers, namespace
-from jaxboot.stats._base import Frame, Statistic, centre_and_scale, running_sum
+from jaxboot.stats._base import Frame, Statistic, centre_and_scale
 
 
 class Sorted(NamedTuple):
@@ -46,7 +46,7 @@ def are_counts(weights: Array) -> bool:
 
 def weighted_quantiles(values: Array, weights: Array, levels: Array) -> Array:
     """Of sorted values: NumPy's default under counts, and the inverted CDF under floats."""
-    running = running_sum(weights)
+    running = jnp.cumsum(weights)
     total = running[-1]
     if are_counts(weights):
         position = levels * (total - 1).astype(values.dtype)
@@ -138,7 +138,7 @@ class TrimmedMean(Statistic):
     def _kept(self, column: Sorted, weights: Array) -> Array:
         """The part of each row's weight that is not trimmed."""
         weights, dtype = weights[column.order], column.values.dtype
-        running = running_sum(weights)
+        running = jnp.cumsum(weights)
         cut = (self.proportion * running[-1].astype(dtype)).astype(running.dtype)
         inside = jnp.minimum(running, running[-1] - cut) - jnp.maximum(running - weights, cut)
         return jnp.maximum(inside, 0).astype(dtype)

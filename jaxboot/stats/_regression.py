@@ -1,5 +1,6 @@
 """Regression coefficients, computed in a basis where the columns of X are orthonormal."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,20 @@ _MOST_NEWTON_STEPS = 40
 
 def _product(a: AnyArray, b: AnyArray) -> AnyArray:
     return a @ b if namespace(a, b) is np else matmul(a, b)
+
+
+def _triangle(x: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The R of a QR decomposition, and which columns depend on those before them."""
+    xp = namespace(x)
+    upper = xp.linalg.qr(x, mode="r")
+    independence = xp.abs(xp.diag(upper)) / xp.maximum(xp.linalg.norm(upper, axis=0), 1e-30)
+    return upper, independence < 100 * xp.finfo(x.dtype).eps
+
+
+def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
+    place = np.zeros((size, size), np.int32)
+    place[np.triu_indices(size)] = np.arange(triangles.shape[-1])
+    return triangles[..., np.maximum(place, place.T)]
 
 
 def _solve(gram: Array, vectors: Array) -> Array:
@@ -41,18 +56,17 @@ class Regression(Statistic):
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
         x, y = data
-        if x.ndim != 2 or y.ndim != 1 or x.shape[1] > len(x):
+        if x.ndim != 2 or y.ndim != 1:
             raise ValueError(
-                f"{self.name} needs X of shape (rows, columns), with no more columns than rows, "
-                f"and y of shape (rows,), not {x.shape} and {y.shape}."
+                f"{self.name} needs X of shape (rows, columns) and y of shape (rows,), not "
+                f"{x.shape} and {y.shape}."
             )
 
     def _basis(self, x: AnyArray) -> AnyArray:
         """The matrix that makes the columns of ``x`` uncorrelated, each with mean square 1."""
-        xp, x = namespace(x), as_float(x)
-        upper = xp.linalg.qr(x, mode="r")
-        independence = xp.abs(xp.diag(upper)) / xp.maximum(xp.linalg.norm(upper, axis=0), 1e-30)
-        dependent = independence < 100 * xp.finfo(x.dtype).eps
+        if len(x) < x.shape[1]:
+            raise ValueError(f"X has more columns than rows: its shape is {x.shape}.")
+        xp, (upper, dependent) = namespace(x), _triangle(as_float(x))
         if not is_traced(x) and dependent.any():
             raise ValueError(
                 f"Column {dependent.argmax()} of X is a combination of those before it."
@@ -89,9 +103,27 @@ class Ols(Regression, Moment):
         return z[:, rows] * z[:, columns], z * residuals[:, None]
 
     def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
-        place = np.zeros(constants.shape, np.int32)
-        place[np.triu_indices(len(place))] = np.arange(len(means[0]))
-        return matmul(constants, _solve(means[0][np.maximum(place, place.T)], means[1]))
+        return matmul(constants, _solve(_symmetric(means[0], len(constants)), means[1]))
+
+    def frame_of_part(self, *data: AnyArray) -> Frame:
+        """Where these rows leave a coefficient open, a faint row for each column fixes a basis."""
+        (x, y), xp = map(as_float, data), namespace(data)
+        size = x.shape[1]
+        singular = _triangle(xp.pad(x, ((0, size), (0, 0))))[1].any()
+        reach = xp.abs(x).max(0)
+        faint = xp.diag(xp.where(reach > 0, reach, 1) * singular * 1e-3 * len(x) ** 0.5)
+        return self.frame(xp.concatenate([x, faint]), xp.pad(y, (0, size)))
+
+    def rebase(
+        self, sums: Sequence[AnyArray], total: AnyArray, old: Frame, new: Frame
+    ) -> tuple[AnyArray, ...]:
+        (basis, fit, noise), (new_basis, new_fit, new_noise) = old.inputs, new.inputs
+        xp, size = namespace(sums, basis), len(basis)
+        change, shift = (xp.linalg.solve(basis, part) for part in (new_basis, fit - new_fit))
+        gram = _symmetric(sums[0], size)
+        cross = _product(noise * sums[1] + _product(gram, shift), change) / new_noise
+        rows, columns = np.triu_indices(size)
+        return _product(change.T[None], _product(gram, change))[:, rows, columns], cross
 
     def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
         z, residuals = prepared

@@ -15,11 +15,6 @@ from jaxboot.random._words import to_exponential
 from jaxboot.weights._scheme import Scheme
 
 
-def exponential_lanes(address: Address, high: Any = 0) -> list[Array]:
-    """The weights of rows ``4 * column`` to ``4 * column + 3``; ``high`` extends the column."""
-    return [to_exponential(word) for word in address.words(Purpose.WEIGHT, high)]
-
-
 @pytree
 class Dirichlet(Scheme):
     def unnormalised(self, stream: Array, resamples: Array) -> Array:
@@ -37,7 +32,8 @@ class Dirichlet(Scheme):
         self, stream: Array, resamples: Array, terms: Array, hardware: Hardware
     ) -> tuple[Array, Array]:
         def weights_of(groups: Array) -> list[Array]:
-            return exponential_lanes(Address(stream, resamples, groups[:, None]))
+            words = Address(stream, resamples, groups[:, None]).words(Purpose.WEIGHT)
+            return list(map(to_exponential, words))
 
         sums = sums_over_lanes(weights_of, len(resamples), terms, hardware)
         return sums[:, :-1] * (self.size / sums[:, -1:]), jnp.full_like(sums[:, -1], self.size)
@@ -63,21 +59,24 @@ class Dirichlet(Scheme):
 
 
 def sums_over_lanes(
-    weights_of: Any, num_resamples: int, terms: Array, hardware: Hardware, skip: Any = None
+    weights_of: Any, num_resamples: int, terms: Array, hardware: Hardware, span: Any = None
 ) -> Array:
     """Weighted sums of the columns of ``terms``, and last the sums of the weights.
 
     ``weights_of(groups)`` gives four lanes of shape (groups, resamples). Lane ``j`` of group
-    ``g`` weighs row ``4 * g + j - skip``.
+    ``g`` weighs row ``4 * g + j``. Only the rows from ``span[0]`` up to ``span[1]`` count.
     """
     size, num_terms = terms.shape
-    most_groups = min(hardware.tile_for(num_terms) // (4 * num_resamples), 2**11)
-    blocks, length = even_split(ceil_div(size + (0 if skip is None else 3), 4), most_groups)
+    start, stop = (0, size) if span is None else span
+    most_groups = min(
+        hardware.tile_for(num_terms) // (4 * num_resamples), hardware.longest_sum // 4
+    )
+    blocks, length = even_split(ceil_div(size, 4), most_groups)
 
     def block(number: Array) -> Array:
         groups = number * length + lax.iota(jnp.int32, length)
-        rows = 4 * groups[None] + lax.iota(jnp.int32, 4)[:, None] - (0 if skip is None else skip)
-        present = ((rows >= 0) & (rows < size)).astype(terms.dtype)[..., None]
+        rows = 4 * groups[None] + lax.iota(jnp.int32, 4)[:, None]
+        present = ((rows >= start) & (rows < stop)).astype(terms.dtype)[..., None]
         table = jnp.concatenate([terms.at[rows].get(mode="clip") * present, present], axis=-1)
         draw = partial(weights_of, groups.astype(jnp.uint32))
         return _fused_sums(draw, table, hardware) if num_terms == 1 else _stored_sums(draw, table)

@@ -71,7 +71,9 @@ class Multinomial(Scheme):
             return matmul(terms.T, counts).T, totals
         if not self._gathers(num_terms):
             return super().sums(stream, resamples, terms, hardware)
-        most_groups = min(hardware.tile_for(num_terms) // (4 * len(resamples)), 2**11)
+        most_groups = min(
+            hardware.tile_for(num_terms) // (4 * len(resamples)), hardware.longest_sum // 4
+        )
         blocks, length = even_split(ceil_div(self.size, 4), most_groups)
 
         def fused_block(number: Array) -> Array:

@@ -84,7 +84,7 @@ def test_logistic_coefficients_are_differentiable_in_the_data():
         return jb.stats.logistic(jnp.column_stack([X[:, 0], scale * (X[:, 1] - 1000)]), Y > 0)[1]
 
     value, derivative = jax.jit(jax.value_and_grad(slope))(2.0)
-    assert derivative == pytest.approx(-value / 2, rel=1e-3)
+    assert derivative == pytest.approx(-float(value) / 2, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,78 @@
+"""Time and memory on large data. Each case has a process of its own, on Linux or macOS."""
+
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import numpy as np
+
+import jaxboot as jb
+from jaxboot._bench.timing import duration, seconds
+
+rng = np.random.default_rng(0)
+
+
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**20 if sys.platform == "darwin" else 2**10
+    )
+
+
+def mean(kind, n, count):
+    run = partial(getattr(jb, kind), 0, rng.normal(size=n), num_resamples=count)
+    time = min(seconds(run) for _ in range(2))
+    return (
+        f"`{kind}`, {n:,} rows, {count:,} resamples",
+        duration(time),
+        f"{peak_mib():.0f} MiB in all",
+    )
+
+
+def ab_test():
+    groups = rng.normal(size=(2, 10**6, 100))
+    time = seconds(lambda: jb.compare(0, *groups, num_resamples=1000).interval())
+    work = "`compare` with BCa, 100 metrics, two groups of 10⁶ rows, 1,000 resamples"
+    return work, duration(time), f"{peak_mib() - groups.nbytes / 2**20:.0f} MiB beyond the data"
+
+
+def stream():
+    accumulator, peaks, time = jb.Accumulator(num_resamples=200), [], 0
+    accumulator.update(state := accumulator.init(0), np.arange(10**6))
+    states = [state]
+    for _ in range(100):
+        chunk = rng.normal(size=10**6)
+        time += seconds(lambda: states.append(accumulator.update(states.pop(), chunk)))  # noqa: B023
+        peaks.append(peak_mib())
+    error = accumulator.result(states[0]).standard_error
+    whole = partial(jb.bayesian_bootstrap, 0, rng.normal(size=10**8), num_resamples=200)
+    in_memory = min(seconds(whole) for _ in range(2))
+    return (
+        f"Streaming 10⁸ rows into 200 replicates: standard error {error:.2e}, exact 1.00e-04",
+        f"{duration(time)}, {in_memory / time:.0%} of the speed in memory",
+        f"{peaks[9]:.0f} MiB after a tenth, {peaks[-1]:.0f} MiB at the end",
+    )
+
+
+def visits(kind):
+    from statsmodels.datasets import randhie
+
+    x, results = randhie.load_pandas().data["mdvis"], []
+    time = seconds(lambda: results.append(getattr(jb, kind)(0, x, num_resamples=10**6)))
+    exact = np.sqrt(x.var(ddof=0) / (len(x) + (kind != "bootstrap")))
+    errors = f"standard error {results[0].standard_error:.6f}, exact {exact:.6f}"
+    return f"`{kind}`, RAND visits, 10⁶ resamples: {errors}", duration(time), ""
+
+
+def main():
+    kinds = "bayesian_bootstrap", "bootstrap"
+    sizes = (10**5, 1000), (10**5, 10_000), (10**6, 10_000)
+    cases = [partial(mean, kind, *size) for kind in kinds for size in sizes]
+    cases += [*(partial(visits, kind) for kind in kinds), ab_test, stream]
+    print("| Work | Time | Peak memory |\n|---|--:|--:|")
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        for case in cases:
+            print(f"| {' | '.join(pool.submit(case).result())} |", flush=True)

@@ -1,0 +1,123 @@
+"""Weighted sums of a part of the rows, which add up across parts.
+
+An exact count depends on all the draws of a resample, so classical weights are Poisson here.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._backend import Hardware, by_platform, matmul, stored
+from jaxboot._inputs import FLOAT32, FLOAT64, AnyArray, namespace
+from jaxboot._layout import Layout
+from jaxboot._resampling.drawing import Draws
+from jaxboot._resampling.plans import Finisher
+from jaxboot._tiling import even_split, map_tiles, sum_blocks
+from jaxboot.random._threefry import Address, Purpose
+from jaxboot.random._words import to_exponential, to_poisson
+from jaxboot.stats._base import Frame, Moment
+from jaxboot.stats._moments import Covariance, Mean, Var
+from jaxboot.weights._dirichlet import Dirichlet, sums_over_lanes
+
+
+class Part(NamedTuple):
+    frame: Frame
+    # Row 0 is the data's and the others the resamples'. The last column is the total weight.
+    sums: AnyArray
+
+
+def kernel_dtype(statistic: Moment) -> np.dtype:
+    """A part cannot be redrawn, so float32 is only for what its own frame always resolves."""
+    return FLOAT32 if isinstance(statistic, Mean | Var | Covariance) else FLOAT64
+
+
+def table_of(terms: Sequence[AnyArray]) -> AnyArray:
+    return namespace(terms).concatenate([term.reshape(len(term), -1) for term in terms], axis=1)
+
+
+def sums_by_position(
+    stream: Array, table: Array, span: Any, first_group: Array, count: int, bayesian: bool
+) -> Array:
+    """``table`` starts at row ``4 * first_group``, a 64-bit number as (low, high) words."""
+    law, purpose = (to_exponential, Purpose.WEIGHT) if bayesian else (to_poisson, Purpose.INDEX)
+
+    def on(hardware: Hardware) -> Array:
+        def tile(resamples: Array) -> Array:
+            def weights_of(groups: Array) -> list[Array]:
+                low = first_group[0] + groups[:, None]
+                high = first_group[1] + (low < first_group[0])
+                return list(map(law, Address(stream, resamples, low).words(purpose, high)))
+
+            return sums_over_lanes(weights_of, len(resamples), table, hardware, span)
+
+        return map_tiles(
+            tile, count, Dirichlet(len(table)).resamples_a_tile(table.shape[1], hardware)
+        )
+
+    return by_platform(on)
+
+
+def sums_by_id(
+    stream: Array, table: Array, stop: Array, ids: Array, count: int, bayesian: bool
+) -> Array:
+    """``ids`` holds each row's 64-bit id as (low, high) words. Padding starts at ``stop``."""
+    law = to_exponential if bayesian else to_poisson
+
+    def on(hardware: Hardware) -> Array:
+        def tile(resamples: Array) -> Array:
+            blocks, length = even_split(
+                len(table), min(hardware.stored_tile // len(resamples), hardware.longest_sum)
+            )
+
+            def block(number: Array) -> Array:
+                rows = number * length + lax.iota(jnp.int32, length)
+                present = (rows < stop).astype(table.dtype)[:, None]
+                terms = jnp.concatenate(
+                    [table.at[rows].get(mode="clip") * present, present], axis=1
+                )
+                low, high = ids.at[rows].get(mode="clip").T
+                address = Address(stream, resamples[:, None], low)
+                weights = stored(lambda: law(address.words(Purpose.IDENTITY, high)[0]))
+                return matmul(weights.astype(table.dtype), terms)
+
+            return sum_blocks(
+                block, blocks, jnp.zeros((len(resamples), table.shape[1] + 1), table.dtype)
+            )
+
+        return map_tiles(tile, count, hardware.stored_tile // min(len(table), 1024))
+
+    return by_platform(on)
+
+
+def rebased(
+    statistic: Moment, shapes: tuple[tuple[int, ...], ...], part: Part, frame: Frame
+) -> AnyArray:
+    """The part's sums as they would be in ``frame``."""
+    layout = Layout(jax.tree.structure([0] * len(shapes)), shapes)
+    total = part.sums[:, -1]
+    return table_of(
+        [*statistic.rebase(layout.unflatten(part.sums), total, part.frame, frame), total]
+    )
+
+
+@jax.jit(static_argnames=("statistic", "shapes", "bayesian"))
+def _finish(constants: Any, sums: Array, statistic: Moment, shapes: Any, bayesian: bool) -> Array:
+    if bayesian:  # weights average 1, as ddof expects
+        sums *= sums[:1, -1:] / sums[:, -1:]
+    return jax.vmap(Finisher(statistic, shapes, True, constants))(sums, sums[:, -1])
+
+
+def finish(
+    statistic: Moment, shapes: tuple[tuple[int, ...], ...], part: Part, bayesian: bool
+) -> Draws:
+    values = _finish(part.frame.constants, part.sums, statistic, shapes, bayesian)
+    xp = namespace(part.sums)
+    values = xp.asarray(values)
+    origin, scale = (xp.broadcast_to(side, values.shape[1:]).ravel() for side in part.frame[:2])
+    rows = values.reshape(len(values), math.prod(values.shape[1:])) * scale[None]
+    return Draws((), statistic.name, Layout.of(values, 1), origin, rows[0], rows[1:])

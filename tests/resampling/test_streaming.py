@@ -1,0 +1,157 @@
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from support import ROOT, assert_frequencies, assert_standard_error, compilations
+
+import jaxboot as jb
+
+RNG = np.random.default_rng(0)
+# Rising levels give each chunk another centre and scale, and the first has no 1 in the last column.
+X = np.column_stack(
+    [1e7 + np.sort(RNG.lognormal(size=700)), RNG.normal(size=700), np.arange(700) > 500]
+)
+Y = RNG.gamma(2, size=700) + X[:, 1] ** 2
+CUTS = [0, 1, 1, 203, 450, 700]
+
+
+def streamed(accumulator, data, cuts=CUTS, first_row=0, ids=None):
+    state = accumulator.init(0, first_row)
+    for start, stop in pairwise(cuts):
+        chunk = tuple(array[start:stop] for array in data)
+        state = accumulator.update(state, chunk, ids=None if ids is None else ids[start:stop])
+    return state
+
+
+def assert_same(result, expected):
+    np.testing.assert_allclose(result.estimate, expected.estimate, 1e-8)
+    errors = np.abs(result.replicates - expected.replicates) / expected.standard_error
+    assert errors.max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("statistic", "data"),
+    [
+        (np.mean, (X[:, 0],)),
+        (partial(np.std, ddof=1), (X,)),
+        (jb.stats.covariance, (X, Y)),
+        (jb.stats.correlation, (Y, X)),
+        (jb.stats.ratio, (X, Y)),
+        (jb.stats.ols, (np.column_stack([np.ones(700), X[:, 0] - 9.999e6, X[:, 1:]]), Y)),
+    ],
+)
+def test_any_cut_and_any_merge_give_the_replicates_in_memory(statistic, data):
+    accumulator = jb.Accumulator(statistic, 50)
+    expected = jb.bayesian_bootstrap(0, data, statistic, 50)
+    assert_same(accumulator.result(streamed(accumulator, data)), expected)
+    shards = [
+        streamed(accumulator, data, cuts, cuts[0]) for cuts in ([451, 700], [0, 205], [205, 451])
+    ]
+    assert_same(accumulator.result(accumulator.merge(*shards)), expected)
+
+
+def test_a_chunk_longer_than_one_call():
+    x, accumulator = RNG.normal(size=600_001), jb.Accumulator(num_resamples=20)
+    result = accumulator.result(accumulator.update(accumulator.init(0), x))
+    assert_same(result, jb.bayesian_bootstrap(0, x, num_resamples=20))
+
+
+def test_the_classical_form_has_poisson_weights_and_says_so():
+    accumulator = jb.Accumulator(num_resamples=200_000, bayesian=False)
+    totals = accumulator.update(accumulator.init(0), [1.0]).part.sums[1:, -1].astype(int)
+    assert_frequencies(np.bincount(totals, minlength=14), stats.poisson(1).pmf(np.arange(14)))
+    accumulator = jb.Accumulator(num_resamples=20_000, bayesian=False)
+    result = accumulator.result(streamed(accumulator, (Y,)))
+    assert_standard_error(result, Y.std() / np.sqrt(700))
+    assert "Poisson" in str(result.summary())
+    with pytest.raises(ValueError, match="streamed"):
+        result.interval(method="bca")
+
+
+@pytest.mark.parametrize("edge", [2**32, 2**34])
+def test_rows_past_two_to_the_32(edge):
+    accumulator = jb.Accumulator(num_resamples=50)
+    first = edge - 301
+    state = streamed(accumulator, (Y,), first_row=first)
+    assert (state.num_rows, state.next_row) == (700, first + 700)
+    assert_same(
+        accumulator.result(state), accumulator.result(streamed(accumulator, (Y,), [0, 700], first))
+    )
+    wrapped, late = (
+        accumulator.result(streamed(accumulator, (Y,), first_row=row)) for row in (0, edge)
+    )
+    assert np.abs(wrapped.replicates - late.replicates).min() > 0
+
+
+@pytest.mark.parametrize(
+    "label", [lambda n: n << 32, lambda n: n.astype(str)], ids=["64-bit", "string"]
+)
+def test_rows_of_one_id_share_a_weight_in_any_order_and_on_any_shard(label):
+    accumulator, users = jb.Accumulator(num_resamples=20_000), np.arange(700) % 35
+    y, order = Y + users, RNG.permutation(700)
+    result = accumulator.result(streamed(accumulator, (y,), ids=label(users)))
+    assert_standard_error(result, y.reshape(20, 35).mean(0).std() / np.sqrt(36))
+    shards = [
+        streamed(accumulator, (y[order],), cuts, ids=label(users[order]))
+        for cuts in (CUTS[:4], CUTS[3:])
+    ]
+    assert_same(accumulator.result(accumulator.merge(*shards)), result)
+    with pytest.raises(ValueError, match="overlap"):
+        accumulator.merge(*shards, shards[1])
+
+
+def test_omitted_rows_weigh_nothing():
+    accumulator = jb.Accumulator(num_resamples=50, nan_policy="omit")
+    present = np.arange(700) % 9 > 0
+    result = accumulator.result(streamed(accumulator, (np.where(present, Y, np.nan),)))
+    assert_same(result, jb.bayesian_bootstrap(0, Y, num_resamples=50, sample_weights=present))
+    assert result.num_omitted == 78
+
+
+def test_ragged_chunks_compile_nothing():
+    accumulator = jb.Accumulator(num_resamples=50)
+    streamed(accumulator, (Y,), [0, 9])
+    with compilations() as compiled:
+        streamed(accumulator, (Y,), [0, 30, 131, 140])
+    assert not compiled
+
+
+def test_mismatched_and_overlapping_shards_are_refused():
+    accumulator = jb.Accumulator(num_resamples=50)
+    table = pd.DataFrame({"a": Y[:9], "b": Y[9:18]})
+    state = accumulator.update(accumulator.init(0), table)
+    refusals = {
+        "overlap": lambda: accumulator.merge(
+            state, accumulator.update(accumulator.init(0, 8), table)
+        ),
+        "different keys": lambda: accumulator.merge(state, accumulator.init(1, 9)),
+        "columns differ": lambda: accumulator.update(state, table[["b", "a"]]),
+        "every chunk": lambda: accumulator.update(state, table, ids=np.arange(9)),
+        "num_resamples": lambda: jb.Accumulator(num_resamples=51).merge(state),
+        "missing": lambda: accumulator.update(state, table * np.nan),
+        "weighted sums": lambda: jb.Accumulator(np.median),
+    }
+    for cause, attempt in refusals.items():
+        with pytest.raises((TypeError, ValueError), match=cause):
+            attempt()
+
+
+def test_save_load_and_go_on(tmp_path):
+    accumulator, path = jb.Accumulator(jb.stats.correlation, 50), tmp_path / "state.npz"
+    for cuts in [0], [0, 450]:
+        accumulator.save(path, streamed(accumulator, (X, Y), cuts))
+        state = accumulator.update(accumulator.load(path), (X[cuts[-1] :], Y[cuts[-1] :]))
+        expected = accumulator.result(streamed(accumulator, (X, Y), [*cuts, 700]))
+        np.testing.assert_array_equal(accumulator.result(state).replicates, expected.replicates)
+    with pytest.raises(ValueError, match="kind Accumulator"):
+        jb.bandits.Thompson(2).load(path)
+
+
+def test_a_format_1_file_opens_whole():
+    accumulator = jb.Accumulator(jb.stats.var, 50)
+    state = accumulator.load(ROOT / "tests" / "fixtures" / "format_1_accumulator.npz")
+    result = accumulator.result(accumulator.update(state, np.arange(100, 150)))
+    assert_same(result, jb.bayesian_bootstrap(0, np.arange(150), np.var, 50))

@@ -1,0 +1,88 @@
+"""The GPU against the CPU. With JAXBOOT_TEST_DEVICE=cpu these tests check themselves."""
+
+import os
+import runpy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import shared
+
+import jaxboot as jb
+
+PLATFORM = os.environ.get("JAXBOOT_TEST_DEVICE", "gpu")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(jax.default_backend() != PLATFORM, reason="needs a GPU"),
+]
+both = pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
+RNG = np.random.default_rng(0)
+
+
+def on_both(compute):
+    results = []
+    for platform in PLATFORM, "cpu":
+        with jax.default_device(jax.devices(platform)[0]):
+            results.append(np.asarray(compute()))
+    return results
+
+
+def test_the_weights_are_the_same():
+    np.testing.assert_array_equal(*on_both(lambda: jb.weights.multinomial(0, 5001, 300)))
+    np.testing.assert_allclose(*on_both(lambda: jb.weights.dirichlet(0, 5001, 300)), 1e-5, 1e-10)
+
+
+@both
+@pytest.mark.parametrize("shape", [(5,), (1000,), (100_003,), (1000, 64)])
+@pytest.mark.parametrize("statistic", [np.mean, np.std])
+def test_replicates_are_the_same_beside_a_large_offset(resample, shape, statistic):
+    x = 1e7 + RNG.normal(size=shape)
+    gpu, cpu = on_both(lambda: resample(0, x, statistic, 2000).replicates)
+    np.testing.assert_allclose(gpu, cpu, 0, 1e-3 * cpu.std(0).min())
+
+
+def test_a_users_product_is_not_rounded_to_tf32():
+    x, beta = RNG.normal(size=(512, 64)), RNG.normal(size=(64, 64))
+    result = jb.bootstrap(0, jnp.asarray(x), lambda x: (x @ beta.astype(np.float32)).mean(0), 50)
+    expected = np.asarray(jb.weights.multinomial(0, 512, 50)) @ x @ beta / 512
+    np.testing.assert_allclose(result.replicates, expected, atol=1e-5)
+
+
+def test_an_outlier_and_a_badly_conditioned_regression():
+    x = np.append(1e9, 1 + RNG.normal(size=200) / 100)
+    np.testing.assert_allclose(*on_both(lambda: jb.bootstrap(0, x, np.std, 300).replicates), 1e-5)
+    data = np.vander(1950 + np.arange(100.0), 3), RNG.normal(size=100)
+    gpu, cpu = on_both(lambda: jb.bootstrap(0, data, jb.stats.ols, 300).replicates)
+    assert (np.abs(gpu - cpu) < 1e-3 * cpu.std(0)).all()
+
+
+@pytest.mark.parametrize(
+    "name", ["kilpisjarvi", "sblrc", "earn_height", "arma11", "low_dim_gauss_mix"]
+)
+def test_hard_posteriors(name):
+    posteriors = runpy.run_path(str(shared("tools/posteriors.py")))
+    size, log_density, constrain = posteriors["TARGETS"][name]
+    draws = jax.vmap(constrain)(
+        jb.metropolis(0, log_density, jnp.zeros(size)).samples.reshape(-1, size)
+    )
+    for parameter, reference in posteriors["load"](name)["reference"].items():
+        values = np.asarray(draws[parameter], float)
+        assert abs(values.mean() - reference["mean"]) < 0.1 * reference["sd"]
+        assert abs(values.std() / reference["sd"] - 1) < 0.1
+
+
+@pytest.mark.parametrize(
+    "policy", [jb.bandits.Thompson(5), jb.bandits.Histogram(5), jb.bandits.Linear(5, 3)]
+)
+def test_bandit_updates_keep_their_digits(policy):
+    arms, rewards = RNG.integers(5, size=100_000), RNG.random(100_000)
+    extra = (
+        {"contexts": RNG.normal(size=(100_000, 3))} if isinstance(policy, jb.bandits.Linear) else {}
+    )
+
+    def totals():
+        state = policy.update(policy.init(), arms, rewards, **extra)
+        return np.asarray(state._totals, float).sum(0)
+
+    np.testing.assert_allclose(*on_both(totals), 1e-11, 1e-9)
