@@ -116,8 +116,8 @@ def compare(
     Args:
         bayesian: Use the Bayesian bootstrap, and get a posterior of the effect.
         effect: ``"difference"``, or ``"ratio"`` for treatment over control.
-        strata, clusters, frequencies, sample_weights: Each a pair ``(control's, treatment's)``,
-            of which either may be None. The other arguments are as in ``bootstrap``.
+        strata: A pair ``(control's, treatment's)``, of which either may be None. So are
+            ``clusters``, ``frequencies`` and ``sample_weights``. The rest is as in ``bootstrap``.
 
     >>> clicks = jb.compare(0, [0, 1], [0, 1], frequencies=([9000, 1000], [8800, 1200]))
     >>> print(f"{clicks.estimate:.2f} +- {clicks.standard_error:.3f}", clicks.p_value() < 0.001)

@@ -98,9 +98,8 @@ def covariance_factor(covariance: Any, size: int) -> AnyArray:
 class RandomWalk:
     """Metropolis with Gaussian steps, for your own ``lax.scan`` and ``vmap``.
 
-    Args:
-        covariance: Of a step: one variance, a variance for each number in the flattened
-            position, or a full matrix.
+    The ``covariance`` of a step is one variance, a variance for each number in the flattened
+    position, or a full matrix.
 
     >>> kernel = jb.mcmc.RandomWalk(5.7)
     >>> def log_density(x):
