@@ -20,6 +20,8 @@ def save(path: PathLike, owner: Mapping[str, Any], arrays: Mapping[str, Any]) ->
     """``owner`` holds the settings under which the arrays have their meaning."""
     target = Path(path).resolve()
     contents: dict[str, Any] = {"format": FORMAT, "owner": json.dumps(owner), **arrays}
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"The folder of {path} does not exist.")
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:

@@ -2,12 +2,16 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprTypeError, check_jaxpr
 
 from jaxboot._backend import is_traced, pytree, static
+from jaxboot._inputs import default_float
+
+T = TypeVar("T")
 
 
 class UntraceableError(TypeError):
@@ -66,6 +70,30 @@ class Function:
             return function(*first, *last, **keywords)
 
 
+def isolated(compute: Callable[[], T]) -> T:
+    """``compute()``, traced with copies of the NumPy arrays that it closes over.
+
+    JAX remembers its conversion of such an array for as long as any compiled function uses it,
+    whatever the x64 mode, and a trace in the other mode then comes out ill-typed. With copies, our
+    kernels pin no conversion. One that the user's own ``jit`` has pinned is converted back.
+    """
+    closed, shapes = jax.make_jaxpr(lambda: compute(), return_shape=True)()
+    try:
+        check_jaxpr(closed.jaxpr)
+        stale = False
+    except (TypeError, JaxprTypeError):
+        stale = True
+
+    def copy(constant: Any) -> Any:
+        if isinstance(constant, jax.Array) or not hasattr(constant, "__array__"):
+            return constant
+        array = np.array(constant)
+        return array.astype(default_float()) if stale and array.dtype.kind == "f" else array
+
+    outputs = jax.core.eval_jaxpr(closed.jaxpr, list(map(copy, closed.consts)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
 def inspect_call(name: str, function: Any, *args: Any) -> tuple[str, bool]:
     """A fingerprint of what a pytree function computes now, and if it closes over tracers.
 
@@ -77,8 +105,15 @@ def inspect_call(name: str, function: Any, *args: Any) -> tuple[str, bool]:
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise UntraceableError(
             f"JAX cannot trace {name}. Write it with jax.numpy in place of NumPy, and with "
-            "jnp.where in place of if statements and boolean indexing."
+            "jnp.where in place of if statements and boolean indexing. Arrays that it closes over "
+            "must be NumPy's or JAX's, not pandas'."
         ) from error
+    except Exception as error:
+        error.add_note(
+            f"This arose in {name}. A DataFrame reaches it as a 2-D array; to keep the names of "
+            "its columns, pass dict(frame)."
+        )
+        raise
     digest = hashlib.blake2b(str(jaxpr).encode())
     for constant in jaxpr.consts:
         immutable = isinstance(constant, jax.Array)

@@ -43,6 +43,8 @@ def as_numbers(name: str, values: Any) -> AnyArray:
 
     Traced values stay in JAX. Integers and booleans keep their type.
     """
+    if values is None:
+        raise TypeError(f"{name} must hold real numbers, but is None.")
     if isinstance(values, list | tuple) and is_traced(values):
         values = jnp.asarray(values)
     if isinstance(values, jax.core.Tracer):

@@ -86,7 +86,7 @@ class Summary:
 def _format(value: Any, resolution: float) -> str:
     if isinstance(value, np.integer):
         return f"{value:,}"
-    digits = 4
+    digits = 4 if not 1e4 <= abs(value) < 1e9 else len(f"{abs(value):.0f}")
     if 0 < resolution < abs(value) < math.inf:
         digits = min(max(digits, 2 + math.ceil(math.log10(abs(value) / resolution))), 17)
     return f"{value:.{digits}g}"

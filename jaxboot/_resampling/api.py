@@ -10,7 +10,7 @@ from jaxboot import stats
 from jaxboot._backend import is_traced
 from jaxboot._inputs import check_choice
 from jaxboot._resampling.data import merge_sources
-from jaxboot._resampling.designs import Columns
+from jaxboot._resampling.designs import Columns, doubts_about_pair
 from jaxboot._resampling.drawing import draw
 from jaxboot._resampling.effects import combine_draws
 from jaxboot._resampling.finishing import make_result
@@ -141,6 +141,7 @@ def compare(
         samples.append(with_substream(sample, i))
         sources.append(source)
     source = merge_sources(*sources)
+    source = source._replace(doubts=source.doubts + doubts_about_pair(clusters))
     traced = is_traced(samples)
     draws = [draw(sample, num_resamples, dtype, source.device, mesh, traced) for sample in samples]
     return make_result(combine_draws(effect, *draws), source, bayesian, effect)

@@ -150,6 +150,8 @@ def _read_sample_weights(weights: AnyArray, frequencies: AnyArray) -> tuple[AnyA
     mean = (weights * counts).sum() / counts.sum()
     if not is_traced(mean) and mean == 0:
         raise ValueError("sample_weights are all zero.")
+    if not is_traced(mean) and np.ptp(weights) == 0:
+        return None, True  # so that a quantile keeps its definition under counts
     return weights / mean, (weights >= 0).all() & (mean > 0)
 
 
@@ -172,3 +174,17 @@ def doubts_about(design: Design) -> tuple[str, ...]:
     unit = "row" if design.unit_of_row is None else "cluster"
     doubt = f"Strata of a single {unit} add no variance, and there are {lone:,}. Merge them."
     return (doubt,) if lone else ()
+
+
+def doubts_about_pair(clusters: Any) -> tuple[str, ...]:
+    """Labels that both groups share, unless each group has simply numbered its own."""
+    if clusters is None or any(labels is None for labels in clusters):
+        return ()
+    control, treatment = (set(read_labels("clusters", labels).tolist()) for labels in clusters)
+    shared = control & treatment
+    if not shared or shared in (set(range(len(shared))), set(range(1, len(shared) + 1))):
+        return ()
+    return (
+        f"{len(shared):,} clusters are in both groups, which are resampled as if independent. If "
+        "they are the same units, bootstrap one table with those clusters instead.",
+    )

@@ -28,7 +28,7 @@ from jaxboot._resampling.engine import replicate_in_parts, replicate_traced
 from jaxboot._resampling.planning import Planned, in_type, plan_for
 from jaxboot._resampling.sample import Sample
 from jaxboot._resampling.statistics import UserStatistic
-from jaxboot.stats._base import Moment
+from jaxboot.stats._base import Moment, extremes
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
 
@@ -79,14 +79,24 @@ def _eager_dtype(sample: Sample, device: Any) -> np.dtype:
     # Under a design the replicates can vary far less than the rows do.
     simple = design.rows_are_units and type(design.scheme) in (Dirichlet, Multinomial)
     moment = isinstance(sample.statistic.statistic, Moment)
-    return FLOAT32 if moment and simple and design.scheme.size > _TINY_SAMPLE else FLOAT64
+    if moment and simple and design.scheme.size > _TINY_SAMPLE:
+        return FLOAT64 if any(map(_has_wild_value, sample.data)) else FLOAT32
+    return FLOAT64
+
+
+def _has_wild_value(x: np.ndarray) -> bool:
+    """Whether some row so dwarfs the others that resamples with and without it need two scales."""
+    some = np.sort(x[:: len(x) // 32 | 1].astype(float), axis=0)
+    spread = some[-1 - len(some) // 8] - some[len(some) // 8]
+    low, high = extremes(x)
+    return bool(((high - low > 300 * len(x) ** 0.5 * spread) & (spread > 0)).any())
 
 
 def inspect_sample(sample: Sample, dtype: np.dtype) -> tuple[Sample, bool]:
     if not isinstance(sample.statistic, UserStatistic):
         return sample, False
     weights = sample.design.row_weights(sample.design.scheme.observed)
-    name, data = f"the statistic {sample.statistic.name}", in_type(sample.data, dtype)
+    name, data = f"your function {sample.statistic.name!r}", in_type(sample.data, dtype)
     fingerprint, closes_over_tracers = inspect_call(name, sample.statistic, data, weights)
     statistic = dataclasses.replace(sample.statistic, fingerprint=fingerprint)
     return dataclasses.replace(sample, statistic=statistic), closes_over_tracers

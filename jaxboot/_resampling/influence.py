@@ -62,7 +62,8 @@ class _Jackknife(Plan):
         assert isinstance(self.plan, SumsPlan)
         finish, observed = self.plan.finish, self.plan.scheme.observed
         total, size = jnp.sum(observed).astype(removed.dtype), self.groups.shape[1]
-        if removed.dtype == FLOAT32 and len(observed) > _MOST_EXACT_EVALUATIONS:
+        tabled = getattr(self.plan.scheme, "frequencies", None) is not None
+        if removed.dtype == FLOAT32 and (tabled or len(observed) > _MOST_EXACT_EVALUATIONS):
             # Float32 cannot resolve the difference that one row in so many makes.
             return jax.jvp(finish, (self.sums, total), (-removed, jnp.float32(-size)))[1].ravel()
         return finish(self.sums - removed, total - size).ravel()
@@ -171,8 +172,8 @@ def _revisit(sample: Sample, shortcuts: bool, compute: Callable[..., Any]) -> An
 
 def _check_unchanged(sample: Sample, planned: Planned) -> None:
     now = planned.origin + planned.scale * planned.estimate
-    # An estimate from inside jit has float32's errors, which an ill-posed statistic magnifies.
-    tolerance = 1e-9 if sample.estimate.dtype == FLOAT64 == planned.estimate.dtype else 1e-2
+    # An ill-posed statistic magnifies the errors of an estimate that was made in float32.
+    tolerance = 1e-9 if sample.dtype == FLOAT64 == sample.estimate.dtype else 1e-2
     margin = tolerance * (np.abs(now) + planned.scale)
     if (np.abs(now - sample.estimate) > margin).any():
         raise ValueError(

@@ -23,6 +23,7 @@ class Table(NamedTuple):
     estimate: AnyArray
     replicates: AnyArray
     standard_error: AnyArray
+    rounding: float  # the most that equal resamples may differ by, as a share of the spread
     acceleration: AnyArray = None
     pivots: AnyArray = None
     pivot_error: AnyArray = None
@@ -50,9 +51,9 @@ def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyA
     # Unlike the standard error, a quantile of the distances is not led by wild replicates.
     distances = xp.abs(replicates[:512] - table.estimate[None])
     typical = finite_quantiles(xp.where(distances > 0, distances, np.nan), xp.full((1, 1), 0.9))[0]
-    margin = 1e-4 * xp.nan_to_num(typical, posinf=0) + xp.finfo(replicates.dtype).eps * xp.abs(
-        value
-    )
+    margin = table.rounding * xp.nan_to_num(typical, posinf=0) + xp.finfo(
+        replicates.dtype
+    ).eps * xp.abs(value)
     finite = xp.isfinite(replicates)
     below = (finite & (replicates < (value - margin)[None])).sum(0)
     up_to = (finite & (replicates <= (value + margin)[None])).sum(0)
@@ -168,7 +169,8 @@ def simultaneous(table: Table, level: float) -> AnyArray:
     distances = (
         xp.abs(table.replicates - table.estimate[None]) / xp.where(error > 0, error, np.inf)[None]
     )
-    worst = xp.where(xp.isfinite(distances), distances, 0).max(1, keepdims=True)
+    defined = xp.isfinite(distances)
+    worst = xp.where(defined, distances, -np.inf).max(1, keepdims=True)
     reach = finite_quantiles(worst, xp.asarray([[level]])) * error[None]
     return xp.concatenate([table.estimate[None] - reach, table.estimate[None] + reach])
 

@@ -1,6 +1,7 @@
 """From data and a statistic to a plan for the kernel. Concrete data is prepared on the host."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +47,7 @@ def plan_for(sample: Sample, dtype: np.dtype, sums: bool = True, ranks: bool = T
     if isinstance(sample.statistic, UserStatistic):
         return _plan_function(sample.statistic, sample.data, sample.design, dtype)
     statistic, data, design = sample.statistic.statistic, sample.data, sample.design
-    frame = frame_of(statistic, *data)
+    frame = frame_of(statistic, *(_typical_rows(data, design) if statistic.columnwise else data))
     if sums and isinstance(statistic, Moment) and statistic.fuses(*data):
         plan, estimate, totals = _plan_sums(statistic, frame, data, design, dtype)
     else:
@@ -58,6 +59,16 @@ def plan_for(sample: Sample, dtype: np.dtype, sums: bool = True, ranks: bool = T
         namespace(part).broadcast_to(part, estimate.shape).ravel() for part in frame[:2]
     )
     return Planned(plan, Layout.of(estimate), estimate.ravel(), origin, scale, totals)
+
+
+def _typical_rows(data: tuple[Any, ...], design: Design) -> Sequence[AnyArray]:
+    """A frequency table's rows in proportion, with its extremes: no rare row is the centre."""
+    frequencies = getattr(design.scheme, "frequencies", None)
+    if frequencies is None:
+        return data
+    xp, running = namespace(data, frequencies), as_float(frequencies).cumsum()
+    rows = xp.searchsorted(running, (np.arange(29) + 0.5) / 29 * running[-1])
+    return [xp.concatenate([xp.asarray(x)[rows], x.min(0)[None], x.max(0)[None]]) for x in data]
 
 
 def _plan_sums(
@@ -153,7 +164,9 @@ def in_type(tree: Any, dtype: np.dtype) -> Any:
         if array.dtype.kind in "iu" and not is_traced(array):
             largest = max(int(array.max()), -int(array.min()))
             integer: Any = np.int64 if dtype == np.float64 else np.int32
-            bound = len(array) * largest ** (2 if integer == np.int64 else 1)
+            bound = largest * (
+                len(array) * largest if integer == np.int64 else max(len(array), largest)
+            )
             return array.astype(integer if bound < np.iinfo(integer).max else dtype, copy=False)
         return array.astype(dtype, copy=False) if array.dtype.kind == "f" else array
 

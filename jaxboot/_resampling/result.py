@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._backend import is_eager, is_traced, static
-from jaxboot._inputs import AnyArray, as_numbers, check_choice, check_level, namespace
+from jaxboot._inputs import FLOAT64, AnyArray, as_numbers, check_choice, check_level, namespace
 from jaxboot._layout import Layout, flatten
 from jaxboot._resampling import effects, intervals
 from jaxboot._resampling.influence import influence_of, with_errors
@@ -204,8 +204,8 @@ class Result:
             if self._poisson
             else "Bootstrap"
         )
-        effect = f"the {self._effect} in " if self._effect else ""
-        return f"{kind} of {effect}{self._name}, {self.num_resamples:,} resamples"
+        effect = {None: "", "difference": ", treatment - control", "ratio": ", treatment / control"}
+        return f"{kind} of {self._name}{effect[self._effect]}, {self.num_resamples:,} resamples"
 
     def _labels(self) -> list[str]:
         names = self._column_names
@@ -238,7 +238,10 @@ class Result:
 
     def _require_one(self, method: str) -> None:
         if not is_eager(self) or self._estimate.ndim > 1:
-            raise TypeError(f"{method} needs one concrete result. Call it outside jit and vmap.")
+            raise TypeError(
+                f"{method} needs one concrete result. Call it outside jit, and take one of a batch "
+                "with jax.tree.map(lambda leaf: leaf[i], result)."
+            )
 
     def _flat(self, name: str, value: Any) -> AnyArray:
         """One number, or values shaped as the statistic, as a row."""
@@ -286,7 +289,11 @@ class Result:
         return jax.device_put(value.astype(self._estimate.dtype), self._estimate.sharding)
 
     def _table(self, method: str | None, xp: Any) -> Table:
-        table = Table(*map(xp.asarray, (self._estimate, self._replicates, self._standard_error)))
+        estimate, replicates, error = map(
+            xp.asarray, (self._estimate, self._replicates, self._standard_error)
+        )
+        wide = {sample.dtype for sample in self._samples} == {FLOAT64}
+        table = Table(estimate, replicates, error, 1e-11 if wide else 3e-5)
         if method in ("bca", "studentized") and not self._samples:
             raise ValueError(f"{method} needs the rows, and these were streamed or sharded.")
         if method == "bca":

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxboot import stats
 from jaxboot._backend import pytree, static
-from jaxboot._functions import Function
+from jaxboot._functions import Function, isolated
 from jaxboot.stats._base import Statistic
 
 _BUILT_IN_FORMS = [
@@ -35,7 +35,7 @@ class UserStatistic:
         keywords: dict[str, Any] = {"weights": weights} if self.weighted else {}
         if self.takes_axis:
             keywords["axis"] = 0
-        return jax.tree.map(jnp.asarray, self.function(*data, **keywords))
+        return isolated(lambda: jax.tree.map(jnp.asarray, self.function(*data, **keywords)))
 
     def check(self, data: tuple[Any, ...], needs_weights: str | None) -> None:
         if needs_weights and not self.weighted:

@@ -28,11 +28,14 @@ class Evaluation:
     self_normalised: Result
     """Slightly biased, and usually far less variable."""
     effective_sample_size: AnyArray
+    mean_weight: AnyArray
+    """Of target over propensity. It is 1, up to chance, if both are right."""
+    _weights_fit: AnyArray
 
     @property
     def reliable(self) -> AnyArray:
-        """Whether the effective sample size is at least 100."""
-        return self.effective_sample_size >= _LEAST_EFFECTIVE_SIZE
+        """Whether the effective sample size is at least 100, and the mean weight is near 1."""
+        return (self.effective_sample_size >= _LEAST_EFFECTIVE_SIZE) & self._weights_fit
 
     def summary(self, level: float = 0.95) -> Summary:
         """Both estimates with their intervals."""
@@ -47,9 +50,17 @@ class Evaluation:
         return repr(self.summary()) if single else "<Off-policy evaluation; traced or batched>"
 
     def _note(self) -> str:
-        size = f"The effective sample size is {self.effective_sample_size:,.1f}"
-        doubt = ", too small to trust the estimates or their intervals. Log with a higher floor"
-        return f"{size}{'' if self.reliable else doubt}."
+        note = f"The effective sample size is {self.effective_sample_size:,.1f}"
+        if not self.effective_sample_size >= _LEAST_EFFECTIVE_SIZE:
+            return (
+                f"{note}, too small to trust the estimates or intervals. Log with a higher floor."
+            )
+        if not self._weights_fit:
+            return (
+                f"{note}, but the weights average {self.mean_weight:.2f}, not 1. Either target is "
+                "not each logged arm's probability, or the log lacks arms that the target chooses."
+            )
+        return f"{note}."
 
 
 def evaluate(
@@ -90,13 +101,22 @@ def evaluate(
     if xp is np and not weights.any():
         raise ValueError("The target policy would have made none of the logged decisions.")
     # Rows whose missing rewards are omitted must not count here either.
-    counted = xp.where(xp.isnan(values), 0, weights / weights.max())
-    columns = weights * values, weights, counted.sum() ** 2 / (counted**2).sum()
-    earned, weights, size = columns if device is None else jax.device_put(columns, device)
+    frequencies = options.get("frequencies")
+    rows = ~xp.isnan(values) * (
+        1.0 if frequencies is None else as_numbers("frequencies", frequencies)
+    )
+    mean, mean_square = ((rows * weights**power).sum() / rows.sum() for power in (1, 2))
+    fits = abs(mean - 1) < 0.05 + 5 * xp.sqrt(abs(mean_square - mean**2) / rows.sum())
+    columns = weights * values, weights, rows.sum() * mean**2 / mean_square, mean, fits
+    earned, weights, size, mean, fits = (
+        columns if device is None else jax.device_put(columns, device)
+    )
     evaluation = Evaluation(
         bootstrap(key, earned, stats.mean, num_resamples, **options),
         bootstrap(key, (earned, weights), stats.ratio, num_resamples, **options),
         size,
+        mean,
+        fits,
     )
     if not is_traced(size) and not evaluation.reliable:
         warn(evaluation._note())

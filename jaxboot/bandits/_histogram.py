@@ -1,7 +1,7 @@
 """The exact bootstrap of binned rewards, for ranking arms by any weighted statistic."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot import stats
+from jaxboot._functions import inspect_call
 from jaxboot._inputs import as_numbers, check_choice, whole_number
-from jaxboot._resampling.statistics import BuiltIn, resolve
+from jaxboot._resampling.statistics import BuiltIn, as_built_in, resolve
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
 from jaxboot.random._binomial import multinomial_at
 from jaxboot.random._gamma import gamma_at
 from jaxboot.random._threefry import Address
+from jaxboot.stats._base import Frame
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Histogram(Policy):
     statistic: Callable[..., Any] = stats.mean
     grid: Any = 33
     weights: str = "dirichlet"
+    _fingerprint: str = field(default="", init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,6 +57,11 @@ class Histogram(Policy):
             raise ValueError(f"grid must rise from one bound to the other, {self.bounds}.")
         self._set("grid", tuple(points.tolist()))
         resolve(self.statistic).check((points,), "a bandit")
+        example = np.ones(len(points), np.float32 if self.weights == "dirichlet" else np.int32)
+        fingerprint, _ = inspect_call(
+            "the statistic", jax.tree_util.Partial(self._statistic), example
+        )
+        self._set("_fingerprint", fingerprint)
 
     def _settings(self) -> dict[str, Any]:
         return {"grid": self.grid}
@@ -66,6 +74,11 @@ class Histogram(Policy):
 
     def _reward_bounds(self) -> tuple[float, float]:
         return self.bounds
+
+    def _origin_and_scale(self) -> tuple[float, float]:
+        built_in = as_built_in(self.statistic)
+        frame = Frame() if built_in is None else built_in.frame(np.array(self.grid))
+        return float(frame.origin), float(frame.scale)
 
     def _sums(self, arms: Array, rewards: Array, contexts: Array | None) -> Array:
         grid = jnp.array(self.grid, jnp.float64)
@@ -94,7 +107,10 @@ class Histogram(Policy):
     def _statistic(self, weights: Array) -> Array:
         statistic, grid = resolve(self.statistic), np.array(self.grid)
         if isinstance(statistic, BuiltIn):
-            value = statistic.statistic(grid, weights=weights)
+            # On its own scale, where float32 resolves it whatever the rewards' offset.
+            frame = statistic.statistic.frame(grid)
+            prepared = jax.tree.map(jnp.asarray, statistic.statistic.prepare(frame, grid))
+            value = statistic.statistic.evaluate(frame.constants, prepared, weights)
         else:
             value = statistic((jnp.asarray(grid, jnp.float32),), weights)
         if jnp.shape(value) != ():

@@ -23,6 +23,17 @@ class _Posterior(NamedTuple):
     roots: Array  # (arms, features, features); a prediction's sd is the length of root @ x
 
 
+def _ridge(gram: Array, cross: Array, squares: Array, penalty: Any) -> tuple[Array, Array, Array]:
+    """For each arm: the fit, a root of its unscaled covariance, and its penalised residual."""
+    identity = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
+    # The totals hold 48 bits. A penalty below their rounding could not keep the matrix definite.
+    lower = jnp.linalg.cholesky(gram + identity * jnp.maximum(penalty, 1e-12 * gram))
+    roots = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+    explained = matmul(roots, cross)
+    residual = jnp.maximum(squares - (explained**2).sum((1, 2)), 1e-14 * jnp.abs(squares))
+    return matmul(roots.swapaxes(1, 2), explained)[..., 0], roots, residual
+
+
 @dataclass(frozen=True)
 class Linear(Policy):
     """Thompson sampling where an arm's mean reward is linear in the context.
@@ -33,8 +44,9 @@ class Linear(Policy):
     Args:
         num_features: The length of a context, which holds its own intercept if one is wanted.
         prior_precision: Coefficients have prior variance ``noise_scale**2 / prior_precision``.
-        noise_scale: The sd of a reward about its mean. By default each arm's is learnt, starting
-            from the root mean square of all rewards, or from 1 before there are any.
+        noise_scale: The sd of a reward about its mean, for a prior that is centred on 0. By
+            default each arm's is learnt, from 1 before there is any data, and the prior is
+            centred on one fit to all arms' rewards.
 
     >>> policy = jb.bandits.Linear(2, num_features=2)
     >>> contexts = np.tile(np.eye(2), (200, 1))
@@ -91,19 +103,21 @@ class Linear(Policy):
         counts, size = totals[:, 0], self.num_features
         products = totals[:, 1:].reshape(-1, size + 1, size + 1)
         gram, cross, squares = products[:, :-1, :-1], products[:, :-1, -1:], products[:, -1, -1]
-        identity = jnp.broadcast_to(jnp.eye(size, dtype=jnp.float64), gram.shape)
-        # The totals hold 48 bits. A prior below their rounding could not keep the matrix definite.
-        precision = gram + identity * jnp.maximum(self.prior_precision, 1e-13 * gram)
-        lower = jnp.linalg.cholesky(precision)
-        roots = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
-        explained = matmul(roots, cross)
-        means = matmul(roots.swapaxes(1, 2), explained)[..., 0]
-        if self.noise_scale is None:
-            pooled = jnp.where(squares.sum() > 0, squares.sum() / counts.sum(), 1)
-            residual = jnp.maximum(squares - (explained**2).sum((1, 2)), 0)
-            roots *= jnp.sqrt((2 * pooled + residual) / (2 + counts))[:, None, None]
-        else:
+        if self.noise_scale is not None:
+            means, roots, _ = _ridge(gram, cross, squares, self.prior_precision)
             roots *= self.noise_scale
+        else:
+            # Arms are shrunk towards one fit to all rewards. Shrinking them towards 0 would let
+            # an offset that they share pass for differences between them, and for noise.
+            pulls = counts.sum()
+            pooled = gram.sum(0)[None], cross.sum(0)[None], squares.sum()[None]
+            common, _, spread = _ridge(*pooled, self.prior_precision / (1 + pulls))
+            left = cross - (gram * common[:, None, :]).sum(2, keepdims=True)
+            squares -= ((cross + left)[..., 0] * common).sum(1)
+            means, roots, residual = _ridge(gram, left, squares, self.prior_precision)
+            variance = jnp.where(spread > 0, spread / jnp.maximum(pulls, 1e-30), 1)
+            roots *= jnp.sqrt((2 * variance + residual) / (2 + counts))[:, None, None]
+            means += common
         return _Posterior(means.astype(jnp.float32), roots.astype(jnp.float32))
 
     def _predict(self, posterior: _Posterior, contexts: Array) -> tuple[Array, Array]:

@@ -308,6 +308,8 @@ def _update(policy: Policy, state: State, feedback: Feedback) -> State:
         rewards = rewards.astype(jnp.float32)
     # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
     slack = 2.0**-23 * max(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
+    if arms.dtype.itemsize < 4:  # the number of arms may not fit a narrow type
+        arms = arms.astype(jnp.float32)
     valid = (arms >= 0) & (arms < policy.num_arms) & (arms == jnp.floor(arms))
     valid &= (rewards >= low - slack) & (rewards <= high + slack)
     if contexts is not None:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxboot._backend import is_eager, is_traced
-from jaxboot._functions import Function
+from jaxboot._functions import Function, isolated
 from jaxboot._inputs import FLOAT64, AnyArray, check_level, namespace, whole_number
 from jaxboot._layout import Layout, flatten
 from jaxboot._order import finite_quantiles
@@ -94,7 +94,11 @@ class Chains:
         names, draws = self.table()
         low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=(0, 1))
         columns = {"mean": draws.mean((0, 1)), "sd": draws.std((0, 1)), "low": low, "high": high}
-        columns |= {"mcse": mcse(draws), "ess_bulk": ess(draws), "ess_tail": ess(draws, "tail")}
+        columns |= {
+            "mcse": mcse(draws),
+            "ess_bulk": ess(draws).round(),
+            "ess_tail": ess(draws, "tail").round(),
+        }
         columns["r_hat"] = r_hat(draws)
         if (size := superchain_size(len(draws))) > 1:
             columns["nested_r_hat"] = nested_r_hat(draws, size)
@@ -119,7 +123,7 @@ class Chains:
         on_host = namespace(self.samples) is np and is_eager(inputs, args)
         with jax.enable_x64(on_host or jax.enable_x64.value):
             bound = Function.of(function, *read_arrays("args", args, integers=False))
-            draws = jax.vmap(bound)(*inputs)
+            draws = jax.vmap(lambda *one: isolated(lambda: bound(*one)))(*inputs)
         return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
 
     def to_arviz(self) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxboot._backend import pytree
-from jaxboot._functions import Function
+from jaxboot._functions import Function, isolated
 from jaxboot._layout import Layout
 from jaxboot.mcmc._target import Density
 
@@ -31,7 +31,9 @@ class Model(Density):
     def _constrain(self, position: Any) -> Any:
         from numpyro.infer.util import constrain_fn
 
-        return constrain_fn(self.function, (), {}, position, return_deterministic=True)
+        return isolated(
+            lambda: constrain_fn(self.function, (), {}, position, return_deterministic=True)
+        )
 
 
 def read_model(function: Function) -> Model:

@@ -118,7 +118,7 @@ def _run_nuts(key: Key, chains: Chains, num_warmup: int, num_samples: int) -> tu
             return centre + jax.numpy.matmul(white, factor.T)
 
         def potential(white: Any) -> Any:
-            return -density.log_density(density.layout.unflatten(position(white)))
+            return -density.of_row(position(white))
 
         kernel = NUTS(potential_fn=potential, target_accept_prob=0.9)
         nuts = MCMC(

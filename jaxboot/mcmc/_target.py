@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._backend import is_traced, pytree, static
-from jaxboot._functions import Function, inspect_call
+from jaxboot._functions import Function, inspect_call, isolated
 from jaxboot._inputs import AnyArray, as_numbers
 from jaxboot._layout import Layout
 from jaxboot._mesh import spread
@@ -44,12 +44,12 @@ class Density:
         def span(inputs: tuple[Density, Array], start: Any, length: int) -> Array:
             density, positions = inputs
             rows = chains_from(positions, start, length)
-            return jax.vmap(density._of_row, in_axes=1)(rows)
+            return jax.vmap(density.of_row, in_axes=1)(rows)
 
         return spread(span, (self, positions), positions.shape[1], self.mesh)
 
-    def _of_row(self, row: Array) -> Array:
-        return evaluate(self.log_density, self.layout.unflatten(row)).log_density
+    def of_row(self, row: Array) -> Array:
+        return isolated(lambda: evaluate(self.log_density, self.layout.unflatten(row)).log_density)
 
     def in_type(self, dtype: np.dtype) -> "Density":
         def convert(array: AnyArray) -> AnyArray:
@@ -66,7 +66,9 @@ class Density:
     def inspected(self, dtype: np.dtype) -> tuple["Density", bool]:
         """This density in ``dtype``, and whether anything in it is traced."""
         density, example = self.in_type(dtype), np.zeros((self.layout.size, 1), dtype)
-        fingerprint, closes_over_tracers = inspect_call("log_density", density, example)
+        fingerprint, closes_over_tracers = inspect_call(
+            "log_density(position, *args)", density, example
+        )
         marked = dataclasses.replace(density, fingerprint=fingerprint)
         return marked, closes_over_tracers or is_traced(self)
 

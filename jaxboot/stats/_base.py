@@ -45,9 +45,11 @@ class Statistic:
     def check(self, *data: AnyArray) -> None:
         """Refuse data that the statistic cannot take."""
         if len(data) != len(self.arguments):
+            several = "For several metrics, stack them as columns of one array."
+            advice = several if len(self.arguments) == 1 else "Pass a tuple of two."
             raise TypeError(
-                f"{self.name} takes the data ({', '.join(self.arguments)}), but got "
-                f"{len(data)} arrays. For several metrics, stack them as columns of one array."
+                f"{self.name} takes the data ({', '.join(self.arguments)}), but got {len(data)} "
+                f"array{'s' * (len(data) != 1)}. {advice}"
             )
 
     def frame(self, *data: AnyArray) -> Frame:

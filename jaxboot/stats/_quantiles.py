@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxboot._backend import is_traced
 from jaxboot._inputs import AnyArray, as_numbers, namespace
-from jaxboot.stats._base import Frame, Statistic, centre_and_scale
+from jaxboot.stats._base import Frame, Statistic, centre_and_scale, extremes
 
 
 class Sorted(NamedTuple):
@@ -76,8 +76,13 @@ class Quantile(Statistic):
     def name(self) -> str:
         return "median" if self.q == 0.5 else f"quantile {self.q}"
 
+    def frame(self, *data: AnyArray) -> Frame:
+        """Only an offset well beyond the range is removed, since that rounds nothing."""
+        low, high = extremes(data[0])
+        return Frame(origin=namespace(low).where(abs(low) > 4 * (high - low), low, 0))
+
     def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
-        return sort_columns(data[0])
+        return sort_columns(data[0] - frame.origin[None])
 
     def evaluate(self, constants: Any, prepared: Sorted, weights: Array) -> Array:
         levels = jnp.asarray(np.ravel(self.q), prepared.values.dtype)

@@ -38,10 +38,9 @@ def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
 def _solve(gram: Array, vectors: Array) -> Array:
     """NaN where the matrix is singular to within rounding."""
     lower = jnp.linalg.cholesky(gram)
-    pivots = jnp.diag(lower) ** 2
-    tolerance = jnp.finfo(gram.dtype).eps ** 0.7
-    solution = jax.scipy.linalg.cho_solve((lower, True), vectors)
-    return jnp.where(pivots.min() > tolerance * jnp.diag(gram).max(), solution, jnp.nan)
+    sizes, epsilon = jnp.diag(gram), jnp.finfo(gram.dtype).eps
+    regular = (jnp.diag(lower) ** 2 > epsilon**0.7 * sizes) & (sizes > epsilon**1.5 * sizes.max())
+    return jnp.where(regular.all(), jax.scipy.linalg.cho_solve((lower, True), vectors), jnp.nan)
 
 
 def _gram(z: Array, weights: Array) -> Array:
@@ -179,7 +178,10 @@ class Logistic(Regression):
 
         def newton(z: Array, weights: Array, fit: Array) -> Array:
             misses, curvature = self._local(z, weights, fit)
-            return _solve(curvature, matmul(weights * misses, z))
+            # Separation along one axis of the basis shows as curvature that vanishes there.
+            sizes = jnp.diag(curvature)
+            flat = sizes.min() < jnp.finfo(z.dtype).eps ** 0.7 * sizes.max()
+            return jnp.where(flat, jnp.nan, _solve(curvature, matmul(weights * misses, z)))
 
         def is_large(step: Array, fit: Array) -> Array:
             return jnp.abs(step).max() > tolerance * (1 + jnp.abs(fit).max())

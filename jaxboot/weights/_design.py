@@ -28,7 +28,7 @@ class Design:
     def row_weights(self, unit_weights: AnyArray) -> AnyArray:
         weights = unit_weights
         if self.unit_of_row is not None:
-            weights = weights[..., self.unit_of_row]
+            weights = namespace(self, weights).asarray(weights)[..., self.unit_of_row]
         return weights if self.multipliers is None else weights * self.multipliers
 
     def row_indices(self, units: Array) -> Array:

@@ -65,3 +65,9 @@ def test_open_bandit(name, arms, ips, normalised, size):
 def test_a_tiny_effective_sample_warns():
     with pytest.warns(jb.ReliabilityWarning, match="too small to trust"):
         jb.bandits.evaluate(0, np.arange(500), np.append(1e-4, np.full(499, 0.5)), 0.5)
+
+
+def test_a_target_that_is_no_policy_warns_and_frequencies_count():
+    with pytest.warns(jb.ReliabilityWarning, match="weights average 2.00"):
+        evaluation = jb.bandits.evaluate(0, [0, 1], 0.5, 1, frequencies=[900, 100])
+    assert evaluation.effective_sample_size == pytest.approx(1000)

@@ -167,3 +167,8 @@ def test_mismatches_are_refused():
         Thompson(3, (1, 1))
     with pytest.raises(TypeError, match="weighted"):
         Histogram(3, statistic=jnp.max)
+
+
+def test_arms_in_a_narrow_integer_type():
+    policy = Thompson(256)
+    assert jax.jit(policy.update)(policy.init(), np.uint8([255]), np.ones(1)).counts[255] == 1

@@ -157,3 +157,19 @@ def test_one_hot_features_after_ten_million_updates():
             context @ inverse @ (1250 * x.T @ rewards), np.sqrt(context @ inverse @ context)
         )
         assert_law(draws(policy, state, context), law)
+
+
+def test_a_shared_offset_in_the_rewards_does_not_hide_the_best_linear_arm():
+    rng, policy = np.random.default_rng(6), Linear(3, 2)
+    state = policy.init()
+    for batch in range(20):
+        contexts = np.column_stack([np.ones(60), rng.normal(size=60)])
+        arms = np.asarray(policy.choose(batch, state, contexts=contexts).arm)
+        state = policy.update(state, arms, 1000 + arms + rng.normal(size=60), contexts=contexts)
+    assert (arms == 2).mean() > 0.9
+
+
+def test_a_histogram_resolves_rewards_beside_a_large_offset():
+    policy = Histogram(2, (1e8, 1e8 + 1), grid=3)
+    state = policy.update(policy.init(), [0, 1] * 50, 1e8 + np.array([0.2, 0.8] * 50))
+    np.testing.assert_array_equal(policy.summary(0, state)["probability_best"], [0, 1])

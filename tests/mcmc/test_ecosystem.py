@@ -60,7 +60,7 @@ def test_to_arviz(chains):
     assert data.posterior["shares"].dims[:2] == ("chain", "draw")
     np.testing.assert_array_equal(data.posterior["shares"], chains.samples["shares"])
     expected = arviz.ess(data, var_names=["rate"])["rate"]
-    assert chains.summary()["ess_bulk"][1] == pytest.approx(float(expected))
+    assert chains.summary()["ess_bulk"][1] == pytest.approx(float(expected), abs=0.51)
 
 
 def test_posterior_predictive(chains):

@@ -102,7 +102,11 @@ def test_a_target_that_float32_blurs(offset, mean, sd):
 
 def test_data_that_float32_blurs():
     y = 1e7 + np.random.default_rng(0).normal(0.2, 0.1, 50)
-    chains = jb.metropolis(0, lambda x, y: normal(y - 1e7, x, 0.1), 0.0, args=(y,))
+    # One array is an argument, and one is closed over.
+    closed = y[25:].copy()
+    chains = jb.metropolis(
+        0, lambda x, y: normal(y - 1e7, x, 0.1) + normal(closed - x, 1e7, 0.1), 0.0, args=(y[:25],)
+    )
     assert_moments(chains.samples, y.mean() - 1e7, 0.01 / 50)
 
 

@@ -200,3 +200,8 @@ def test_compare_refuses_columns_in_another_order():
     table = pd.DataFrame({"a": X, "b": X})
     with pytest.raises(ValueError, match="same columns"):
         jb.compare(0, table, table[["b", "a"]])
+
+
+def test_compare_flags_clusters_that_are_in_both_groups():
+    with pytest.warns(jb.ReliabilityWarning, match="in both groups"):
+        jb.compare(0, X, X, clusters=(100 + GROUPS, 100 + GROUPS))

@@ -133,3 +133,32 @@ def test_a_million_resamples_of_the_rand_health_insurance_visits(resample):
     assert round(result.estimate, 6) == 2.860426
     size = len(visits) + (resample is jb.bayesian_bootstrap)
     assert_standard_error(result, np.sqrt(visits.var(ddof=0) / size))
+
+
+def test_an_outlier_blurs_neither_p_values_nor_regressions():
+    y = np.append(1e9, 1 + NOISE[0, :49] / 10)
+    assert jb.bootstrap(0, y).p_value(0, method="percentile") < 1e-3
+    x, counts = np.vander(NOISE[1, :50], 2), np.asarray(jb.weights.multinomial(0, 50, 20))
+    expected = [np.linalg.lstsq(x.repeat(row, 0), y.repeat(row))[0] for row in counts]
+    np.testing.assert_allclose(
+        jb.bootstrap(0, (x, y), jb.stats.ols, 20).replicates, expected, 1e-6, 1e-5
+    )
+
+
+def test_host_data_keeps_its_spread_when_only_the_key_is_traced():
+    def error(key):
+        return jb.bootstrap(key, 1e7 + NOISE[0] / 10, np.median).standard_error
+
+    np.testing.assert_allclose(jax.jit(error)(0), error(0), 1e-4)
+    large = np.arange(50_000, 50_040)
+    squares = jax.jit(lambda key: jb.bootstrap(key, large, lambda x: jnp.mean(x**2), 9).estimate)
+    np.testing.assert_allclose(squares(0), np.mean(large**2), 1e-5)
+
+
+def test_a_rare_event_in_a_traced_frequency_table():
+    def run(frequencies):
+        result = jb.bootstrap(0, [0.0, 1.0], frequencies=frequencies)
+        return result.estimate, result.standard_error, result.acceleration
+
+    frequencies = np.array([10**8, 10])
+    np.testing.assert_allclose(jax.jit(run)(frequencies), run(frequencies), 0.01)

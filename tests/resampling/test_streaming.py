@@ -155,3 +155,10 @@ def test_a_format_1_file_opens_whole():
     state = accumulator.load(ROOT / "tests" / "fixtures" / "format_1_accumulator.npz")
     result = accumulator.result(accumulator.update(state, np.arange(100, 150)))
     assert_same(result, jb.bayesian_bootstrap(0, np.arange(150), np.var, 50))
+
+
+def test_a_regressor_that_the_first_chunk_never_shows():
+    data = np.column_stack([np.ones(700), (np.arange(700) >= 450) * 1e5 * Y[::-1]]), Y
+    accumulator = jb.Accumulator(jb.stats.ols, 50)
+    result = accumulator.result(streamed(accumulator, data, [0, 450, 700]))
+    assert_same(result, jb.bayesian_bootstrap(0, data, jb.stats.ols, 50))

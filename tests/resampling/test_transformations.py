@@ -59,8 +59,10 @@ def test_spreads_are_differentiable_in_the_data(resample, statistic):
 
 
 def test_a_statistic_may_close_over_traced_values():
+    rows = np.asarray(X[0])
+
     def error(scale):
-        return jb.bootstrap(0, np.asarray(X[0]), lambda x: scale * x.mean(), 200).standard_error
+        return jb.bootstrap(0, rows, lambda x: scale * x.mean(), 200).standard_error
 
     np.testing.assert_allclose(jax.grad(error)(2.0), error(1.0), rtol=1e-4)
     np.testing.assert_allclose(jax.jit(error)(2.0), error(2.0), rtol=1e-4)
@@ -134,3 +136,23 @@ def test_neither_a_run_nor_its_gradient_holds_the_matrix(resample):
     for function in error, jax.grad(error):
         compiled = jax.jit(function).lower(jnp.zeros(1_000_000)).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < 2**26
+
+
+def test_a_closed_over_numpy_array_serves_both_precisions():
+    x, used_first, used_later = np.asarray(X[0]), np.linspace(1, 2, 50), np.linspace(1, 2, 50)
+    own_jit = jax.jit(lambda scale: scale * used_first)
+    own_jit(1.0)
+    for factors in used_first, used_later:
+        result = jb.bootstrap(0, x, lambda x, factors=factors: jnp.mean(x * factors), 10)
+        np.testing.assert_allclose(result.estimate, np.mean(x * factors), 1e-6)
+    np.testing.assert_allclose(jax.jit(lambda scale: scale * used_later)(1.0), own_jit(1.0))
+
+
+def test_bca_of_clusters_under_jit_and_of_a_float32_median():
+    def interval(x):
+        return jb.bootstrap(0, x, num_resamples=500, clusters=np.arange(50) // 3).interval()
+
+    np.testing.assert_allclose(jax.jit(interval)(X[0]), interval(X[0]), 1e-4)
+    x = np.random.default_rng(1).normal(size=50)
+    narrow = jb.bootstrap(0, x, np.median, dtype=np.float32)
+    np.testing.assert_allclose(narrow.interval(), jb.bootstrap(0, x, np.median).interval(), 1e-5)

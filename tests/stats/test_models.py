@@ -77,6 +77,9 @@ def test_auc_with_one_positive_in_ten():
         result = jb.bootstrap(0, (np.arange(10) == 6, np.arange(10)), jb.stats.auc, 1e5)
     assert result.num_undefined / 1e5 == pytest.approx(0.9**10, abs=Z * 0.48 / np.sqrt(1e5))
     assert np.isfinite(result.interval()).all()
+    low, high = result.simultaneous_interval(0.5)
+    defined = result.replicates[np.isfinite(result.replicates)]
+    assert ((low - 1e-9 <= defined) & (defined <= high + 1e-9)).mean() >= 0.5
 
 
 def test_logistic_coefficients_are_differentiable_in_the_data():
