@@ -20,6 +20,11 @@ def mean_and_error(values):
     return f"{values.mean():,.1f} ± {values.std() / np.sqrt(len(values)):,.1f}"
 
 
+def count_stuck(run):
+    late_pulls_of_best = run.pulls[:, 1, 1] - run.pulls[:, 0, 1]
+    return (late_pulls_of_best < 0.05 * HORIZON / 2).sum()
+
+
 def main():
     print("| Arms | Regret | Exact Bayesian bootstrap | Ratio | Stuck runs |")
     print("|---|--:|--:|--:|--:|")
@@ -32,8 +37,8 @@ def main():
             simulate(seed, policy, world, HORIZON, RUNS, record=2)
             for seed, policy in enumerate([Thompson(2, (0, high)), exact])
         )
-        late_pulls_of_best = ours.pulls[:, 1, 1] - ours.pulls[:, 0, 1]
-        stuck = (late_pulls_of_best < 0.05 * HORIZON / 2).sum()
+        stuck = count_stuck(ours)
+        stuck = f"{stuck} (exact: {count_stuck(theirs)})" if stuck else 0
         a, b = ours.regret[:, -1], theirs.regret[:, -1]
         cells = mean_and_error(a), mean_and_error(b), f"{a.mean() / b.mean():.2f}", stuck
         print(f"| {name} | {' | '.join(map(str, cells))} |", flush=True)

@@ -131,7 +131,7 @@ def forest(
     ax.set_yticks(range(len(labels)), labels)
     ax.set(ylim=(len(labels) - 0.5, -0.5), xlabel=f"estimate and {100 * level:g}% interval")
     if isinstance(results, Mapping):
-        ax.legend()
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     return ax
 
 

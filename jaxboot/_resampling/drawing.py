@@ -29,6 +29,7 @@ from jaxboot._resampling.planning import Planned, in_type, plan_for
 from jaxboot._resampling.sample import Sample
 from jaxboot._resampling.statistics import UserStatistic
 from jaxboot.stats._base import Moment, extremes
+from jaxboot.stats._moments import Mean
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
 
@@ -79,7 +80,8 @@ def _eager_dtype(sample: Sample, device: Any) -> np.dtype:
     # Under a design the replicates can vary far less than the rows do.
     simple = design.rows_are_units and type(design.scheme) in (Dirichlet, Multinomial)
     moment = isinstance(sample.statistic.statistic, Moment)
-    if moment and simple and design.scheme.size > _TINY_SAMPLE:
+    smooth = type(design.scheme) is Dirichlet and isinstance(sample.statistic.statistic, Mean)
+    if moment and simple and (smooth or design.scheme.size > _TINY_SAMPLE):
         return FLOAT64 if any(map(_has_wild_value, sample.data)) else FLOAT32
     return FLOAT64
 
@@ -87,9 +89,9 @@ def _eager_dtype(sample: Sample, device: Any) -> np.dtype:
 def _has_wild_value(x: np.ndarray) -> bool:
     """Whether some row so dwarfs the others that resamples with and without it need two scales."""
     some = np.sort(x[:: len(x) // 32 | 1].astype(float), axis=0)
-    spread = some[-1 - len(some) // 8] - some[len(some) // 8]
+    spread = some[-2 - len(some) // 8] - some[min(1 + len(some) // 8, len(some) - 1)]
     low, high = extremes(x)
-    return bool(((high - low > 300 * len(x) ** 0.5 * spread) & (spread > 0)).any())
+    return len(x) < 4 or bool(((high - low > 300 * len(x) ** 0.5 * spread) & (spread > 0)).any())
 
 
 def inspect_sample(sample: Sample, dtype: np.dtype) -> tuple[Sample, bool]:

@@ -123,7 +123,7 @@ def test_five_values():
         jb.bayesian_bootstrap(0, x, np.mean, 1e6),
     )
     assert len(np.unique(classical.replicates)) == 126
-    assert len(np.unique(bayesian.replicates)) > 999_000
+    assert len(np.unique(bayesian.replicates)) > 900_000  # some collide in float32
     assert_standard_error(classical, np.sqrt(x.var() / 5))
     assert_standard_error(bayesian, np.sqrt(x.var() / 6))
 
