@@ -28,10 +28,12 @@ def finish(*processes):
 
 
 @pytest.mark.parametrize("check", ["resamples", "chains_and_replications"])
+@pytest.mark.slow
 def test_three_devices(check):
     finish(start(f"on_three_devices({check})"))
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -132,7 +132,8 @@ def _draw_eagerly(
     if widen:
         return _draw_eagerly(sample, count, FLOAT64, device, mesh, may_widen=False)
     estimate = planned.estimate.astype(FLOAT64) * planned.scale
-    sample = dataclasses.replace(sample, estimate=planned.origin + estimate, dtype=dtype)
+    as_computed = (planned.origin + estimate).astype(planned.estimate.dtype)
+    sample = dataclasses.replace(sample, estimate=as_computed, dtype=dtype)
     return Draws(
         (sample,), sample.statistic.name, planned.layout, planned.origin, estimate, replicates
     )

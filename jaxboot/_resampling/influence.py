@@ -173,7 +173,7 @@ def _revisit(sample: Sample, shortcuts: bool, compute: Callable[..., Any]) -> An
 def _check_unchanged(sample: Sample, planned: Planned) -> None:
     now = planned.origin + planned.scale * planned.estimate
     # An ill-posed statistic magnifies the errors of an estimate that was made in float32.
-    tolerance = 1e-9 if sample.dtype == FLOAT64 == sample.estimate.dtype else 1e-2
+    tolerance = 1e-9 if sample.estimate.dtype == FLOAT64 else 1e-2
     margin = tolerance * (np.abs(now) + planned.scale)
     if (np.abs(now - sample.estimate) > margin).any():
         raise ValueError(

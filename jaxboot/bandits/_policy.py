@@ -1,4 +1,4 @@
-"""What the policies share: their state, and everything but the draw itself."""
+"""What the policies share: everything but their sums and their draw."""
 
 import functools
 from dataclasses import dataclass, field
@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot import _archive, _totals
-from jaxboot._backend import is_traced, pytree, static
+from jaxboot import _archive
+from jaxboot._backend import is_traced
 from jaxboot._inputs import AnyArray, as_numbers, check_level, whole_number
 from jaxboot._summary import Summary
-from jaxboot._tiling import add_up
-from jaxboot.bandits import _requests, _serving
-from jaxboot.bandits._requests import LARGEST_VALUE, Feedback
+from jaxboot.bandits import _requests, _serving, _state
+from jaxboot.bandits._requests import LARGEST_VALUE
+from jaxboot.bandits._state import State
 from jaxboot.random._threefry import Key, as_key
 
 
@@ -24,22 +24,6 @@ class Decision(NamedTuple):
 
     arm: Array
     propensity: Array | None
-
-
-@pytree
-class State:
-    """What a policy has learnt: a pytree of fixed size."""
-
-    _totals: Array  # (2, arms, sums); an arm's first sum is its count
-    num_rejected: Array
-    """Rows of feedback that were left out under ``jit``, where no error can be raised."""
-    _owner: tuple[tuple[str, Any], ...] = static()
-
-    @property
-    def counts(self) -> AnyArray:
-        """Each arm's number of rewards, after any decay. Exact, in float64, outside ``jit``."""
-        totals = self._totals if is_traced(self._totals) else np.asarray(self._totals)
-        return _totals.read(totals[..., 0, :, 0], totals[..., 1, :, 0])
 
 
 @dataclass(frozen=True)
@@ -191,9 +175,9 @@ class Policy:
             self._reward_bounds(),
         )
         if is_traced(feedback, state):
-            return _update(self, state, feedback)
+            return _state.add_feedback(self, state, feedback)
         with jax.enable_x64(True):  # so that host rewards arrive with all their digits
-            return _update_packed(self, state, _requests.pack(feedback))
+            return _state.add_packed_feedback(self, state, _requests.pack(feedback))
 
     def reset(self, state: State, arms: Any) -> State:
         """Forget one arm or several, given as numbers or as a mask, to reuse their slots."""
@@ -218,7 +202,7 @@ class Policy:
             raise ValueError(f"factor must be one number or one an arm, not shape {factors.shape}.")
         # Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1.
         high = factors.astype(np.float32)
-        return _decay(state, high, (factors - high).astype(np.float32))
+        return _state.scale_data(state, high, (factors - high).astype(np.float32))
 
     def merge(self, *states: State, base: State | None = None) -> State:
         """Pool what several shards have learnt.
@@ -232,7 +216,7 @@ class Policy:
         checkable = base is not None and not is_traced(states, base)
         if checkable and any((s.counts < base.counts * (1 - 1e-12)).any() for s in states):  # type: ignore[union-attr]
             raise ValueError("A shard has less data than base. Decay and reset after merging.")
-        return _merge(states, base)
+        return _state.pool(states, base)
 
     def summary(
         self, key: Key, state: State, level: float = 0.95, *, context: Any = None
@@ -298,64 +282,3 @@ def _first_rows(count: int, array: Array) -> Array:
     if count == len(array) or is_traced(array):
         return array if count == len(array) else array[:count]
     return jax.device_put(np.asarray(array)[:count], array.device if array.committed else None)
-
-
-@jax.jit
-def _update(policy: Policy, state: State, feedback: Feedback) -> State:
-    arms, rewards, contexts, where = feedback
-    low, high = policy._reward_bounds()
-    if rewards.dtype.kind != "f":
-        rewards = rewards.astype(jnp.float32)
-    # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
-    slack = 2.0**-23 * max(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
-    if arms.dtype.itemsize < 4:  # the number of arms may not fit a narrow type
-        arms = arms.astype(jnp.float32)
-    valid = (arms >= 0) & (arms < policy.num_arms) & (arms == jnp.floor(arms))
-    valid &= (rewards >= low - slack) & (rewards <= high + slack)
-    if contexts is not None:
-        valid &= (jnp.abs(contexts) <= LARGEST_VALUE).all(1)
-    rejected = ~valid if where is None else where & ~valid
-    used = valid if where is None else where & valid
-    arms = jnp.where(used, arms.astype(jnp.int32), policy.num_arms)
-    rewards = jnp.where(used, rewards, 0)
-    contexts = None if contexts is None else jnp.where(used[:, None], contexts, 0)
-
-    @_totals.in_float64
-    def add(parts: Array, arms: Array, *values: Any) -> Array:
-        rewards, contexts = jax.tree.map(lambda array: array.astype(jnp.float64), values)
-        sums = policy._sums(arms, jnp.clip(rewards, low, high), contexts)
-        return _totals.split(_totals.join(parts) + sums)
-
-    totals = add(state._totals, arms, rewards, contexts)
-    return State(totals, state.num_rejected + rejected.sum(dtype=jnp.int32), state._owner)
-
-
-@jax.jit
-def _update_packed(policy: Policy, state: State, packed: Array) -> State:
-    return _update(policy, state, _requests.unpack(packed))
-
-
-@jax.jit
-def _decay(state: State, high: Array, low: Array) -> State:
-    valid = ((high >= 0) & (high <= 1)).all()
-
-    @_totals.in_float64
-    def scale(parts: Array, factors: Array) -> Array:
-        return _totals.split(_totals.join(parts) * _totals.join(factors).reshape(-1, 1))
-
-    totals = jnp.where(valid, scale(state._totals, jnp.stack([high, low])), state._totals)
-    return State(totals, state.num_rejected + ~valid, state._owner)
-
-
-@jax.jit
-def _merge(states: tuple[State, ...], base: State | None) -> State:
-    shares, parts = [1] * len(states), list(states)
-    if base is not None:
-        shares, parts = [*shares, 1 - len(states)], [*parts, base]
-
-    def combine(values: Any) -> Array:
-        return add_up(share * value for share, value in zip(shares, values, strict=True))
-
-    add = _totals.in_float64(lambda totals: _totals.split(combine(map(_totals.join, totals))))
-    totals = add([state._totals for state in parts])
-    return State(totals, combine(state.num_rejected for state in parts), states[0]._owner)

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot import _totals
 from jaxboot._backend import Hardware, by_platform, kernel, stored
 from jaxboot._tiling import map_tiles
+from jaxboot.bandits import _totals
 from jaxboot.bandits._requests import LARGEST_VALUE
+from jaxboot.bandits._state import State
 from jaxboot.random._threefry import Address, Purpose, stream_of
 from jaxboot.random._words import to_index
 
 if TYPE_CHECKING:
-    from jaxboot.bandits._policy import Policy, State
+    from jaxboot.bandits._policy import Policy
 
 
 class Server(NamedTuple):
@@ -28,7 +29,7 @@ class Server(NamedTuple):
     threshold: Array  # a decision explores when its random word is at most this
 
     @classmethod
-    def of(cls, policy: "Policy", stream: Array, state: "State") -> "Server":
+    def of(cls, policy: "Policy", stream: Array, state: State) -> "Server":
         @_totals.in_float64
         def fit(parts: Array) -> tuple[Any, Array]:
             totals = _totals.join(parts)
@@ -169,7 +170,7 @@ def decide(
 def _choose(
     policy: "Policy",
     key: Array,
-    state: "State",
+    state: State,
     contexts: Any,
     mask: Any,
     count: int | None,
@@ -186,7 +187,7 @@ choose_one = jax.jit(_choose, static_argnames=("count", "propensities"))
 
 
 @jax.jit
-def probabilities(policy: "Policy", key: Array, state: "State", contexts: Any, mask: Any) -> Array:
+def probabilities(policy: "Policy", key: Array, state: State, contexts: Any, mask: Any) -> Array:
     server, arms = Server.of(policy, stream_of(key), state), lax.iota(jnp.int32, policy.num_arms)
     mask = jnp.ones(len(arms), bool) if mask is None else mask
     if contexts is None:
@@ -215,7 +216,7 @@ def probabilities(policy: "Policy", key: Array, state: "State", contexts: Any, m
 
 
 @partial(jax.jit, static_argnames="count")
-def draw_values(policy: "Policy", key: Array, state: "State", context: Any, count: int) -> Array:
+def draw_values(policy: "Policy", key: Array, state: State, context: Any, count: int) -> Array:
     server = Server.of(policy, stream_of(key), state)
 
     def tile(draws: Array) -> Array:

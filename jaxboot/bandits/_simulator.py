@@ -17,8 +17,9 @@ from jaxboot._progress import with_progress
 from jaxboot._summary import warn
 from jaxboot._tiling import add_compensated, ceil_div, map_tiles
 from jaxboot.bandits._environments import Custom, Environment
-from jaxboot.bandits._policy import Policy, State
+from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._serving import Server, decide
+from jaxboot.bandits._state import State
 from jaxboot.random._threefry import Key, stream_of, substream
 
 _DRAWS_A_CALL = 2**24

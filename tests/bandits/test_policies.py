@@ -114,6 +114,7 @@ def test_reset_and_decay_return_to_the_prior_and_no_further(make):
 
 
 @each
+@pytest.mark.slow
 def test_thousands_of_bandits_under_jit_vmap_and_scan(make):
     policy = make()
 

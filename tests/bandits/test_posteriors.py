@@ -21,7 +21,10 @@ from jaxboot.bandits._serving import draw_values
 
 
 def draws(policy, state, context=None):
-    return np.asarray(draw_values(policy, jax.random.key(0), state, context, 100_000), float)
+    origin, scale = policy._origin_and_scale()
+    return origin + scale * np.asarray(
+        draw_values(policy, jax.random.key(0), state, context, 100_000), float
+    )
 
 
 @pytest.mark.parametrize("policy", [Thompson(4), Histogram(4, grid=3)])

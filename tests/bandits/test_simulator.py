@@ -23,6 +23,7 @@ def test_regret_matches_beta_thompson_sampling_in_numpy():
     assert_mean(run.reward[:, -1] - run.pulls[:, -1] @ means, 0)
 
 
+@pytest.mark.slow
 def test_batches_and_delay_hold_feedback_back_also_under_jit():
     def run(means):
         return simulate(
@@ -52,16 +53,19 @@ def sloped(key, step):
         (sloped, [1, 2]),
     ],
 )
+@pytest.mark.slow
 def test_environments_pay_their_means(environment, means):
     run = simulate(0, Thompson(2, (-9, 9)), environment, 30, 2000, record=1)
     assert_mean(run.reward[:, 0] - run.pulls[:, 0] @ means, 0)
 
 
+@pytest.mark.slow
 def test_a_linear_policy_learns_a_users_environment():
     regret = simulate(0, Linear(2, 2), sloped, 2000, 20, batch_size=10, record=2).regret.mean(0)
     assert regret[1] - regret[0] < 30  # ignoring the context costs 400
 
 
+@pytest.mark.slow
 def test_rewards_that_the_policy_cannot_take_are_reported():
     with pytest.warns(jb.ReliabilityWarning, match="clipped"):
         simulate(0, Thompson(2, (-9, 9)), jb.bandits.Gaussian([1, 2], [9, 9]), 30, 2000, record=1)

@@ -22,7 +22,11 @@ def model(counts, waits, size):
     numpyro.sample("waits", dist.Exponential(rate), obs=waits)
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["jumps", "walk"])
+@pytest.fixture(
+    scope="module",
+    params=[True, pytest.param(False, marks=pytest.mark.slow)],
+    ids=["jumps", "walk"],
+)
 def chains(request):
     return jb.metropolis(0, model, args=(COUNTS, WAITS, 3), jumps=request.param)
 
@@ -49,6 +53,7 @@ def test_the_nuts_check_passes_a_right_sampler_and_fails_wrong_ones(chains):
     assert "Failed" in repr(check)
 
 
+@pytest.mark.slow
 def test_the_nuts_check_fails_a_sampler_that_keeps_only_accepted_points():
     chains = jb.metropolis(0, lambda x: -x * x / 2, 0.0, covariance=25.0)
     accepted = [chain[1:][np.diff(chain) != 0][:150] for chain in chains.samples]

@@ -24,6 +24,7 @@ def run(*args, **options):
 
 
 @both
+@pytest.mark.slow
 def test_two_far_modes_of_equal_mass(jumps):
     def log_density(x, width):
         wide = -0.5 * jnp.sum(((x - 30) / width) ** 2) - x.size * jnp.log(width)
@@ -39,6 +40,7 @@ def test_two_far_modes_of_equal_mass(jumps):
 
 @both
 @pytest.mark.parametrize("size", [2, 10])
+@pytest.mark.slow
 def test_neals_funnel(jumps, size):
     def log_density(x):
         return -(x[0] ** 2) / 18 - (size - 1) * x[0] / 2 - jnp.sum(x[1:] ** 2) * jnp.exp(-x[0]) / 2
@@ -49,6 +51,7 @@ def test_neals_funnel(jumps, size):
 
 
 @both
+@pytest.mark.slow
 def test_fifty_correlated_dimensions(jumps):
     precision = np.linalg.inv(0.9 ** np.abs(np.subtract.outer(range(50), range(50))))
     chains = run(lambda x, p: -0.5 * x @ p @ x, np.zeros(50), (precision,), jumps=jumps)
@@ -73,6 +76,7 @@ def test_constant_chains():
     assert "Not converged" in str(chains.summary())
 
 
+@pytest.mark.slow
 def test_many_short_chains_pass_but_not_if_they_never_arrived():
     def log_density(x):
         return -0.5 * x @ x

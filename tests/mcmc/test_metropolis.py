@@ -8,7 +8,7 @@ from support import Z, assert_mean, assert_no_tf32, compilations, cuda_text
 
 import jaxboot as jb
 
-both = pytest.mark.parametrize("jumps", [True, False])
+both = pytest.mark.parametrize("jumps", [True, pytest.param(False, marks=pytest.mark.slow)])
 
 
 def gaussian(x, mean, precision):
@@ -27,7 +27,14 @@ def assert_moments(draws, mean, covariance):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"jumps": False}, {"covariance": 0.001, "num_warmup": 20_000, "thin": 20}]
+    "options",
+    [
+        {},
+        pytest.param({"jumps": False}, marks=pytest.mark.slow),
+        pytest.param(
+            {"covariance": 0.001, "num_warmup": 20_000, "thin": 20}, marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_quadratic_regression_matches_the_closed_form_and_nuts(options):
     x = np.random.default_rng(0).uniform(0, 2, 10)
@@ -81,6 +88,7 @@ def test_a_pytree_keeps_its_structure_and_jax_arrays_stay_so():
 
 @both
 @pytest.mark.parametrize(("num_chains", "size"), [(256, 2), (1, 2), (4, 10)])
+@pytest.mark.slow
 def test_scales_from_one_to_ten_million(jumps, num_chains, size):
     sd = np.geomspace(1, 1e7, size)
     chains = jb.metropolis(0, normal, np.zeros(size), (0.0, sd), num_chains, jumps=jumps)
@@ -90,6 +98,7 @@ def test_scales_from_one_to_ten_million(jumps, num_chains, size):
 
 
 @pytest.mark.parametrize(("offset", "mean", "sd"), [(-1e8, 0.0, 1.0), (0.0, 1e6, 0.01)])
+@pytest.mark.slow
 def test_a_target_that_float32_blurs(offset, mean, sd):
     def log_density(x):
         return offset + normal(x, mean, sd)

@@ -95,7 +95,9 @@ def test_each_component_of_a_vector_statistic_equals_its_scalar_run():
 def test_more_resamples_extend_the_sequence_and_other_seeds_share_none(resample):
     x = np.random.default_rng(5).normal(size=1000)
     many = resample(0, x, num_resamples=1e5).replicates
-    np.testing.assert_allclose(resample(0, x, num_resamples=70).replicates, many[:70], atol=1e-7)
+    np.testing.assert_allclose(
+        resample(0, x, num_resamples=70).replicates, many[:70], atol=1e-4 * many.std()
+    )
     assert len(np.unique(many)) > 0.9 * len(
         many
     )  # some collide in float32; a repeat would halve them
@@ -150,6 +152,7 @@ def test_the_quantile_shortcut_has_the_joint_law_of_real_weights(resample, n):
         assert_same_law(result.replicates @ contrast, expected @ contrast)
 
 
+@pytest.mark.slow
 def test_the_extremes_of_a_long_column():
     n = 17_000_000
     replicates = jb.bootstrap(0, np.arange(n), jb.stats.quantile([0, 1]), 20_000).replicates

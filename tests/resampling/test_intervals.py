@@ -159,6 +159,7 @@ def test_bca_at_extreme_scales_in_float32(scale):
         np.testing.assert_allclose(np.array(interval(x * scale)) / scale, interval(x), 1e-5)
 
 
+@pytest.mark.slow
 def test_bca_on_two_million_rows_and_few_resamples():
     x = np.random.default_rng(3).lognormal(size=(2_100_000, 2))
     np.testing.assert_allclose(

@@ -71,6 +71,7 @@ def test_the_standard_error_survives_replicates_that_float32_cannot_tell_apart()
 
 
 @both
+@pytest.mark.slow
 def test_sums_past_two_to_the_24(resample):
     x = np.resize(np.array([0, 1, 1, 3], np.int8), 24_000_000)
     result = resample(0, x, np.var, 4)

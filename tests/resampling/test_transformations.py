@@ -18,7 +18,16 @@ def weighted_mean(x, weights):
 
 
 @both
-@pytest.mark.parametrize("statistic", [jb.stats.mean, jb.stats.std, jb.stats.median, weighted_mean])
+@pytest.mark.parametrize(
+    "statistic",
+    [
+        jb.stats.mean,
+        *(
+            pytest.param(other, marks=pytest.mark.slow)
+            for other in (jb.stats.std, jb.stats.median, weighted_mean)
+        ),
+    ],
+)
 def test_jit_vmap_and_scan_agree_with_eager_calls(resample, statistic):
     def run(key, x):
         result = resample(key, x, statistic, 300)

@@ -1,0 +1,94 @@
+"""A policy's state, which is sums for each arm, and the arithmetic on it."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboot._backend import is_traced, pytree, static
+from jaxboot._inputs import AnyArray
+from jaxboot._tiling import add_up
+from jaxboot.bandits import _requests, _totals
+from jaxboot.bandits._requests import LARGEST_VALUE, Feedback
+
+if TYPE_CHECKING:
+    from jaxboot.bandits._policy import Policy
+
+
+@pytree
+class State:
+    """What a policy has learnt: a pytree of fixed size."""
+
+    _totals: Array  # (2, arms, sums); an arm's first sum is its count
+    num_rejected: Array
+    """Rows of feedback that were left out under ``jit``, where no error can be raised."""
+    _owner: tuple[tuple[str, Any], ...] = static()
+
+    @property
+    def counts(self) -> AnyArray:
+        """Each arm's number of rewards, after any decay. Exact, in float64, outside ``jit``."""
+        totals = self._totals if is_traced(self._totals) else np.asarray(self._totals)
+        return _totals.read(totals[..., 0, :, 0], totals[..., 1, :, 0])
+
+
+@jax.jit
+def add_feedback(policy: "Policy", state: State, feedback: Feedback) -> State:
+    arms, rewards, contexts, where = feedback
+    low, high = policy._reward_bounds()
+    if rewards.dtype.kind != "f":
+        rewards = rewards.astype(jnp.float32)
+    # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
+    slack = 2.0**-23 * max(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
+    if arms.dtype.itemsize < 4:  # the number of arms may not fit a narrow type
+        arms = arms.astype(jnp.float32)
+    valid = (arms >= 0) & (arms < policy.num_arms) & (arms == jnp.floor(arms))
+    valid &= (rewards >= low - slack) & (rewards <= high + slack)
+    if contexts is not None:
+        valid &= (jnp.abs(contexts) <= LARGEST_VALUE).all(1)
+    rejected = ~valid if where is None else where & ~valid
+    used = valid if where is None else where & valid
+    arms = jnp.where(used, arms.astype(jnp.int32), policy.num_arms)
+    rewards = jnp.where(used, rewards, 0)
+    contexts = None if contexts is None else jnp.where(used[:, None], contexts, 0)
+
+    @_totals.in_float64
+    def add(parts: Array, arms: Array, *values: Any) -> Array:
+        rewards, contexts = jax.tree.map(lambda array: array.astype(jnp.float64), values)
+        sums = policy._sums(arms, jnp.clip(rewards, low, high), contexts)
+        return _totals.split(_totals.join(parts) + sums)
+
+    totals = add(state._totals, arms, rewards, contexts)
+    return State(totals, state.num_rejected + rejected.sum(dtype=jnp.int32), state._owner)
+
+
+@jax.jit
+def add_packed_feedback(policy: "Policy", state: State, packed: Array) -> State:
+    return add_feedback(policy, state, _requests.unpack(packed))
+
+
+@jax.jit
+def scale_data(state: State, high: Array, low: Array) -> State:
+    valid = ((high >= 0) & (high <= 1)).all()
+
+    @_totals.in_float64
+    def scale(parts: Array, factors: Array) -> Array:
+        return _totals.split(_totals.join(parts) * _totals.join(factors).reshape(-1, 1))
+
+    totals = jnp.where(valid, scale(state._totals, jnp.stack([high, low])), state._totals)
+    return State(totals, state.num_rejected + ~valid, state._owner)
+
+
+@jax.jit
+def pool(states: tuple[State, ...], base: State | None) -> State:
+    shares, parts = [1] * len(states), list(states)
+    if base is not None:
+        shares, parts = [*shares, 1 - len(states)], [*parts, base]
+
+    def combine(values: Any) -> Array:
+        return add_up(share * value for share, value in zip(shares, values, strict=True))
+
+    add = _totals.in_float64(lambda totals: _totals.split(combine(map(_totals.join, totals))))
+    totals = add([state._totals for state in parts])
+    return State(totals, combine(state.num_rejected for state in parts), states[0]._owner)
