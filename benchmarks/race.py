@@ -15,6 +15,8 @@ class Peer(NamedTuple):
 def fastest(make_run, settings):
     """The run of whichever setting suits the peer best on this machine."""
     runs = [make_run(setting) for setting in settings]
+    if len(runs) == 1:
+        return runs[0]
     return min(runs, key=lambda run: min(seconds(run) for _ in range(2)))
 
 

@@ -14,7 +14,10 @@ def finite_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
     ``levels`` has shape (levels, columns) or (levels, 1), and the result (levels, columns).
     """
     xp = namespace(table, levels)
-    last = xp.maximum(xp.isfinite(table).sum(0, keepdims=True) - 1, 0)
+    with np.errstate(invalid="ignore", over="ignore"):
+        whole = xp is np and np.isfinite(table.sum())  # one pass, and no temporary array
+    counts = np.full((1, table.shape[1]), len(table)) if whole else xp.isfinite(table).sum(0)[None]
+    last = xp.maximum(counts - 1, 0)
     position = levels * last.astype(table.dtype)
     below = xp.minimum(xp.nan_to_num(position).astype(last.dtype), last)
     ranks = xp.concatenate([below, xp.minimum(below + 1, last)])

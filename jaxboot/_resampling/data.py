@@ -81,6 +81,11 @@ def _check_shapes(name: str, names: list[str], arrays: list[AnyArray]) -> None:
         raise ValueError(f"{name} has too many rows to resample in memory: {len(arrays[0]):,}.")
 
 
+@np.errstate(over="ignore", invalid="ignore")
+def _has_finite_sum(array: np.ndarray) -> bool:
+    return bool(np.isfinite(array.sum()))
+
+
 def rows_to_keep(arguments: Any, nan_policy: str, name: str = "data") -> np.ndarray | None:
     """A mask of the complete rows, or None if all are. Infinite values are always refused."""
     check_choice("nan_policy", nan_policy, ("raise", "omit"))
@@ -93,13 +98,13 @@ def rows_to_keep(arguments: Any, nan_policy: str, name: str = "data") -> np.ndar
         return None
     missing = None
     for array in jax.tree.leaves(arguments):
-        if array.dtype.kind != "f" or (np.isfinite(array.min()) and np.isfinite(array.max())):
+        if array.dtype.kind != "f" or _has_finite_sum(array):
             continue
         table = array.reshape(len(array), -1)
         if (infinite := np.isinf(table).any(1)).any():
             raise ValueError(f"{name} has an infinite value (inf) in row {infinite.argmax():,}.")
         missing = np.isnan(table).any(1) | (False if missing is None else missing)
-    if missing is None:
+    if missing is None or not missing.any():
         return None
     if nan_policy == "raise":
         raise ValueError(

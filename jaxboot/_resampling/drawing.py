@@ -153,7 +153,8 @@ def _gather_on_device(
 ) -> AnyArray:
     parts = [first, *rest]
     with jax.enable_x64(True):
-        return jnp.concatenate(parts)[:count].astype(FLOAT64) * scale[None]
+        joined = jax.device_put(jnp.concatenate(parts), first.sharding)  # commits it to its device
+        return joined[:count].astype(FLOAT64) * scale[None]
 
 
 def _is_blurred(part: Array) -> bool:

@@ -49,14 +49,16 @@ def replicate_in_parts(
     The last part may run past ``count``.
     """
     mesh = automatic(mesh)
-    plan, stream = place((plan, stream), device, mesh)
     hardware = hardware_of(device if mesh is None else mesh.devices.flat[0])
     tile = plan.tile_size(hardware)
     most = max(hardware.call // (plan.cost * tile), 1) * tile * (1 if mesh is None else mesh.size)
     parts, size = even_split(count, most)
-    if parts == 1:
-        yield _replicate(plan, stream, np.uint32(0), size, mesh, hardware)
+    if parts == 1 and mesh is None:
+        with jax.default_device(device):  # a small job is spared a transfer of its own
+            whole = _replicate(plan, stream, np.uint32(0), size, mesh, hardware)
+        yield whole
         return
+    plan, stream = place((plan, stream), device, mesh)
     # Compiled here, because JAX's scoped settings do not reach other threads.
     compiled = _replicate.lower(plan, stream, np.uint32(0), size, mesh, hardware).compile()
     x64 = jax.enable_x64.value

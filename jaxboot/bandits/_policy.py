@@ -16,7 +16,7 @@ from jaxboot._summary import Summary
 from jaxboot.bandits import _requests, _serving, _state
 from jaxboot.bandits._requests import LARGEST_VALUE
 from jaxboot.bandits._state import State
-from jaxboot.random._threefry import Key, as_key
+from jaxboot.random._threefry import Key, as_argument
 
 
 class Decision(NamedTuple):
@@ -136,7 +136,7 @@ class Policy:
             counts.add(whole_number("num_decisions", num_decisions, least=0, most=2**30))
         if len(counts) > 1:
             raise ValueError(f"num_decisions and the rows of contexts and mask differ: {counts}.")
-        key, count = as_key(key), counts.pop() if counts else None
+        key, count = as_argument(key), counts.pop() if counts else None
         if count is None or (count and is_traced(key, state, rows)):
             serve = _serving.choose_one if count is None else _serving.choose_batch
             return Decision(*serve(self, key, state, contexts, mask, count, propensities))
@@ -155,7 +155,7 @@ class Policy:
         """Each arm's propensity, as ``choose`` would log it with the same key."""
         self._check(state)
         contexts, mask = self._read_contexts(contexts), _requests.read_mask(mask, self.num_arms)
-        return _serving.probabilities(self, as_key(key), state, contexts, mask)
+        return _serving.probabilities(self, as_argument(key), state, contexts, mask)
 
     def update(
         self, state: State, arms: Any, rewards: Any, *, contexts: Any = None, where: Any = None
@@ -230,7 +230,7 @@ class Policy:
         row = self._read_contexts(context)
         if row is not None and row.ndim != 1:
             raise ValueError(f"context must be one row of features, not shape {row.shape}.")
-        draws = np.asarray(_serving.draw_values(self, as_key(key), state, row, 2**14), float)
+        draws = np.asarray(_serving.draw_values(self, as_argument(key), state, row, 2**14), float)
         best = draws == draws.max(0)
         origin, scale = self._origin_and_scale()
         values = origin + scale * draws

@@ -94,14 +94,20 @@ def substream(stream: Array, number: Any, branch: int = 0) -> Array:
     return jnp.stack(Address(stream, number, branch).words(Purpose.SUBSTREAM))
 
 
+def as_argument(key: Key) -> Any:
+    """A key as a jitted function can take it, to call ``as_key`` on. That is faster there."""
+    if not isinstance(key, int | np.integer) or isinstance(key, bool):
+        return as_key(key)
+    if not -(2**63) <= int(key) < 2**64:
+        raise ValueError(f"A seed must fit in 64 bits, but key is {key}.")
+    # jax.random.key would silently drop the upper half of the seed.
+    return np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
+
+
 def as_key(key: Key) -> Array:
     """A single typed JAX key."""
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
-        if not -(2**63) <= int(key) < 2**64:
-            raise ValueError(f"A seed must fit in 64 bits, but key is {key}.")
-        # jax.random.key would silently drop the upper half of the seed.
-        halves: Any = np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
-        return jax.random.wrap_key_data(halves, impl="threefry2x32")
+        key = as_argument(key)
     if isinstance(key, jax.Array | np.ndarray):
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             if key.shape:
@@ -120,13 +126,13 @@ def as_key(key: Key) -> Array:
 
 def stream_of(key: Key) -> Array:
     """The four words that key the hash."""
-    return _scramble(as_key(key))
+    return _scramble(as_argument(key))
 
 
 @jax.jit
 def _scramble(key: Array) -> Array:
     # Seeds 0 and 1 differ in one bit; twelve rounds are vouched for only with unrelated keys.
-    words = jax.random.key_data(key).astype(jnp.uint32).ravel()
+    words = jax.random.key_data(as_key(key)).astype(jnp.uint32).ravel()
     mixed = jax.random.wrap_key_data(jnp.resize(words, (2,)), impl="threefry2x32")
     for word in words[2:]:
         mixed = jax.random.fold_in(mixed, word)

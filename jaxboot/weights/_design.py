@@ -44,7 +44,7 @@ class Design:
         if namespace(totals, values) is jnp:
             return jnp.asarray(totals).at[units].add(values.astype(totals.dtype))
         if self.unit_of_row is None:
-            totals[rows] += values
+            totals[rows] = values  # each unit comes once, and starts at 0
         else:
             np.add.at(totals, units, values)
         return totals

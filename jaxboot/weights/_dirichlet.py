@@ -12,7 +12,7 @@ from jaxboot._tiling import add_up, ceil_div, even_split, sum_blocks
 from jaxboot.random._binomial import binomial_at
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import to_exponential
-from jaxboot.weights._scheme import Scheme
+from jaxboot.weights._scheme import Scheme, stored_lanes
 
 
 @pytree
@@ -105,10 +105,5 @@ def _add_rows(rows: Array) -> Array:
 
 
 def _stored_sums(draw: Callable[[], list[Array]], table: Array) -> Array:
-    def in_pairs() -> tuple[Array, Array]:
-        # A CPU fusion has one output, so four real arrays would repeat the hash four times.
-        a, b, c, d = draw()
-        return lax.complex(a, b), lax.complex(c, d)
-
-    lanes = [part for pair in stored(in_pairs) for part in (pair.real, pair.imag)]
+    lanes = stored_lanes(draw)
     return add_up(matmul(table[j].T, lanes[j].astype(table.dtype)) for j in range(4))

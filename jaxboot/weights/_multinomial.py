@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._backend import Hardware, matmul, pytree, stored
-from jaxboot._tiling import add_up, ceil_div, even_split, sum_blocks
+from jaxboot._tiling import add_up, ceil_div, even_split, long_product, sum_blocks
 from jaxboot.random._gamma import gamma_at
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import to_index
-from jaxboot.weights._scheme import Scheme, count, take
+from jaxboot.weights._scheme import Scheme, stored_lanes, take
 
 _DRAWS_A_SCATTER = 2**18
 _TINY = 12
@@ -36,18 +36,29 @@ class Multinomial(Scheme):
         return stored(lambda: index_below(self.size, self.size, stream, resamples[:, None], draws))
 
     def weights(self, stream: Array, resamples: Array, dtype: Any) -> Array:
-        blocks, length = even_split(self.size, _DRAWS_A_SCATTER)
+        return self._counts(stream, resamples, jnp.int32)
+
+    def _counts(self, stream: Array, resamples: Array, dtype: Any) -> Array:
+        blocks, length = even_split(ceil_div(self.size, 4), _DRAWS_A_SCATTER // 4)
+        cells = len(resamples) * self.size
+        row_starts = self.size * lax.iota(jnp.int32, len(resamples))[:, None]
 
         def add_block(number: Array, counts: Array) -> Array:
-            def indices() -> Array:
-                draws = jnp.int32(number) * length + lax.iota(jnp.int32, length)
-                drawn = index_below(self.size, self.size, stream, resamples[:, None], draws)
-                return jnp.where(draws[None] < self.size, drawn, self.size)
+            groups = (jnp.int32(number) * length + lax.iota(jnp.int32, length))[None]
 
-            return count(stored(indices), self.size, counts)
+            def places() -> list[Array]:
+                lanes = enumerate(self._lanes(stream, resamples[:, None], groups))
+                return [
+                    jnp.where(4 * groups + j < self.size, row_starts + lane, cells)
+                    for j, lane in lanes
+                ]
 
-        zeros = jnp.zeros((len(resamples), self.size), jnp.int32)
-        return lax.fori_loop(0, blocks, add_block, zeros)
+            # One flat scatter is faster than a batch of them.
+            for lane in stored_lanes(places):
+                counts = counts.at[lane.ravel()].add(1, mode="drop", wrap_negative_indices=False)
+            return counts
+
+        return lax.fori_loop(0, blocks, add_block, jnp.zeros(cells, dtype)).reshape(-1, self.size)
 
     def _gathers(self, num_terms: int) -> bool:
         """Counting costs as much as three gathers."""
@@ -70,7 +81,7 @@ class Multinomial(Scheme):
             counts = add_up((row[None] == units).astype(terms.dtype) for row in drawn)
             return matmul(terms.T, counts).T, totals
         if not self._gathers(num_terms):
-            return super().sums(stream, resamples, terms, hardware)
+            return long_product(self._counts(stream, resamples, terms.dtype), terms), totals
         most_groups = min(
             hardware.tile_for(num_terms) // (4 * len(resamples)), hardware.longest_sum // 4
         )

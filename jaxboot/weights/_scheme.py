@@ -1,12 +1,14 @@
 """What the engine asks of a way to draw weights."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxboot._backend import Hardware, pytree, static
+from jaxboot._backend import Hardware, pytree, static, stored
 from jaxboot._inputs import AnyArray
 from jaxboot._tiling import long_product
 
@@ -48,16 +50,27 @@ class Scheme:
         return max(hardware.stored_tile // (self.size + num_terms), wide, 1)
 
 
-def count(indices: Array, size: int, counts: Array | None = None) -> Array:
-    """How often each row of ``indices`` holds each unit. Indices of ``size`` are passed over."""
-    rows = len(indices)
-    if counts is None:
-        counts = jnp.zeros((rows, size), jnp.int32)
-    # One flat scatter is faster than a batch of them.
-    flat = indices + size * jnp.arange(rows, dtype=jnp.int32)[:, None]
-    flat = jnp.where(indices < size, flat, rows * size).ravel()
-    added = counts.ravel().at[flat].add(1, mode="drop", wrap_negative_indices=False)
-    return added.reshape(rows, size)
+def count(indices: Array, size: int) -> Array:
+    """How often each row of ``indices`` holds each unit."""
+    flat = indices + size * lax.iota(jnp.int32, len(indices))[:, None]
+    counts = jnp.zeros(len(indices) * size, jnp.int32).at[flat.ravel()]
+    return counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False).reshape(-1, size)
+
+
+def stored_lanes(draw: Callable[[], list[Array]]) -> list[Array]:
+    """Write to memory four 32-bit arrays that share a hash.
+
+    A CPU fusion has one output, so as two complex arrays they repeat the hash only twice.
+    """
+    dtype = jax.eval_shape(draw)[0].dtype
+
+    def in_pairs() -> tuple[Array, Array]:
+        a, b, c, d = (lax.bitcast_convert_type(lane, jnp.float32) for lane in draw())
+        return lax.complex(a, b), lax.complex(c, d)
+
+    return [
+        lax.bitcast_convert_type(part, dtype) for z in stored(in_pairs) for part in (z.real, z.imag)
+    ]
 
 
 def take(table: AnyArray, indices: Array) -> Array:
