@@ -12,6 +12,7 @@ import pytest
 
 import jaxboot as jb
 from jaxboot import _progress
+from jaxboot._resampling import drawing
 
 VALUES = [3, 1, 4, 1, 5, 9, 2, 6]
 
@@ -137,12 +138,26 @@ def test_progress_shows_on_a_terminal_and_not_in_a_log(capsys, monkeypatch):
     assert "resampling" in capsys.readouterr().err
 
 
-def test_ctrl_c_stops_a_run_that_would_take_an_hour(request):
+# Python drops an interrupt that lands in a garbage collection callback, as one of JAX's may.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_stops_a_long_run_between_its_parts(monkeypatch):
+    stopped, gathered = threading.Event(), []
+    gather = drawing._gather_on_host
+    monkeypatch.setattr(drawing, "_gather_on_host", lambda *parts: gathered.append(gather(*parts)))
+
+    def press_until_stopped():
+        while not stopped.wait(3):
+            _thread.interrupt_main()
+
     # A process started in the background ignores the signal.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
-    timer = threading.Timer(3, _thread.interrupt_main)
-    with pytest.raises(KeyboardInterrupt):
-        timer.start()
-        jb.bayesian_bootstrap(0, np.arange(1e6), num_resamples=1e7)
-    assert jb.bootstrap(0, VALUES).estimate == np.mean(VALUES)
+    presser = threading.Thread(target=press_until_stopped)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            presser.start()
+            jb.bayesian_bootstrap(0, np.arange(1e6), num_resamples=500_000)
+    finally:
+        stopped.set()
+        presser.join()
+        signal.signal(signal.SIGINT, previous)
+    assert not gathered
