@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 SUITES = ["resampling", "inference", "metropolis", "bandits"]
-STUDIES = ["sweep", "scale", "coverage", "regret"]
+STUDIES = ["floor", "sweep", "scale", "coverage", "regret"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

@@ -50,8 +50,8 @@ def main():
     header()
 
     peers = {
-        "SciPy": Peer(scipy_run(x, np.mean, 20_000), 7, share=0.2),
-        "foostrap": Peer(foostrap_run(x, 100_000), 1.5),
+        "SciPy": Peer(scipy_run(x, np.mean, 20_000), 11, share=0.2),
+        "foostrap": Peer(foostrap_run(x, 100_000), 2.5),
     }
     for kind, resample in KINDS.items():
         race(

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast, dataclass_transform
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from jax import Array, lax
 from jax.core import Tracer
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Hardware:
         return self.fused_tile if num_terms == 1 else self.stored_tile
 
 
-# A CPU tile fits the L2 cache. XLA scatters on one core, so concurrent calls fill the others.
+# A CPU tile fits the L2 cache. XLA gives small steps one core, so concurrent calls fill the rest.
 CPU = Hardware(
     stored_tile=2**18,
     fused_tile=2**18,
@@ -83,10 +82,10 @@ def is_eager(*trees: Any) -> bool:
 FULL_WIDTH = {"xla_cpu_prefer_vector_width": 512}
 
 
-def kernel(*static: str) -> Callable[[F], F]:
+def kernel(*static: str) -> Callable[[Callable[..., Any]], Any]:
     """``jax.jit``, at the CPU's full vector width where JAX allows it: in an outermost call."""
 
-    def decorate(function: F) -> F:
+    def decorate(function: Callable[..., Any]) -> Any:
         nested = jax.jit(function, static_argnames=static)
         outermost = jax.jit(function, static_argnames=static, compiler_options=FULL_WIDTH)
 
@@ -94,7 +93,8 @@ def kernel(*static: str) -> Callable[[F], F]:
         def call(*args: Any, **kwargs: Any) -> Any:
             return (outermost if is_eager(args, kwargs) else nested)(*args, **kwargs)
 
-        return cast(F, call)
+        vars(call)["lower"] = outermost.lower
+        return call
 
     return decorate
 

@@ -1,9 +1,10 @@
 """Users' arrays and options, converted without loss or refused with the reason."""
 
+import itertools
 import math
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -56,9 +57,11 @@ def as_numbers(name: str, values: Any) -> AnyArray:
             raise ValueError(f"{name} has rows of unequal lengths.") from error
         if np.ma.is_masked(values):
             array = np.where(np.ma.getmaskarray(values), None, array)
-        if array.dtype == object:
-            entries = [_as_number(name, entry) for entry in array.flat]
-            array = np.array(entries, float).reshape(array.shape)
+        if array.dtype == object and array.ndim == 2 and (columns := column_names(values)):
+            labelled = zip((f"{name}[{column!r}]" for column in columns), array.T, strict=True)
+            array = np.column_stack([_from_objects(*pair) for pair in labelled])
+        elif array.dtype == object:
+            array = _from_objects(name, array)
     if array.dtype.kind in "biuf":
         return array
     if jnp.issubdtype(array.dtype, jnp.floating):
@@ -74,6 +77,13 @@ def is_missing(entry: Any) -> bool:
     return entry is None or type(entry).__name__ in ("NAType", "NaTType") or bool(entry != entry)
 
 
+def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
+    """A data frame that mixes booleans with numbers arrives so, and must not take a loop."""
+    if all(issubclass(kind, numbers.Real | np.bool_) for kind in set(map(type, array.flat))):
+        return array.astype(float)
+    return np.array([_as_number(name, entry) for entry in array.flat]).reshape(array.shape)
+
+
 def _as_number(name: str, entry: Any) -> float:
     if isinstance(entry, numbers.Number | np.bool_):
         return float(entry)  # type: ignore[arg-type]
@@ -83,6 +93,24 @@ def _as_number(name: str, entry: Any) -> float:
         return math.nan
     kind = "strings" if isinstance(entry, str) else type(entry).__name__
     raise TypeError(f"{name} must hold real numbers, but holds {kind}, such as {entry!r}.")
+
+
+def column_names(table: Any) -> tuple[str, ...] | None:
+    for attribute in "column_names", "columns":  # Arrow's columns are its arrays
+        if hasattr(table, attribute):
+            return tuple(map(str, getattr(table, attribute)))
+    return None
+
+
+def check_row_order(inputs: Mapping[str, Any]) -> None:
+    """Refuse pandas objects whose rows pair one way by position and another way by label."""
+    indexes = [(name, value.index) for name, value in inputs.items() if hasattr(value, "iloc")]
+    for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
+        if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
+            raise ValueError(
+                f"{name} and {other_name} have the same pandas index in different orders. To pair "
+                "their rows by label, reindex one; to pair them by position, pass .to_numpy()."
+            )
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
@@ -110,6 +138,11 @@ def check_level(level: float) -> None:
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_flag(name: str, value: Any, advice: str = "") -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}. {advice}".rstrip())
 
 
 def check_positive(name: str, values: AnyArray, *, or_zero: bool = False) -> None:

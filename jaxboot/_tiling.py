@@ -32,7 +32,9 @@ def even_split(count: int, most: int) -> tuple[int, int]:
     return ceil_div(count, size), size
 
 
-def map_tiles(tile: Callable[[Array], T], count: int, most: int, first: Array | int = 0) -> T:
+def map_tiles(
+    tile: Callable[[Array], T], count: int, most: int, first: Array | int = 0, axis: int = 0
+) -> T:
     """``tile`` of the numbers from ``first`` to ``first + count``, a few at a time."""
     pieces, size = even_split(count, most)
     numbers = jnp.asarray(first, jnp.uint32) + lax.iota(jnp.uint32, size)
@@ -44,14 +46,19 @@ def map_tiles(tile: Callable[[Array], T], count: int, most: int, first: Array | 
     )
 
     def write(whole: T, start: Array) -> tuple[T, None]:
-        place = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        place = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
         return jax.tree.map(place, whole, piece(start)), None
 
     # The last tile steps back to end at count, so the output is never cut and copied.
     starts = jnp.minimum(size * lax.iota(jnp.uint32, pieces), count - size)
     shapes = jax.eval_shape(piece, starts[0])
-    empty = jax.tree.map(lambda x: lax.empty((count, *x.shape[1:]), x.dtype), shapes)
-    return lax.scan(write, empty, starts)[0]
+
+    def empty(part: Array) -> Array:
+        shape = list(part.shape)
+        shape[axis] = count
+        return lax.empty(tuple(shape), part.dtype)
+
+    return lax.scan(write, jax.tree.map(empty, shapes), starts)[0]
 
 
 def add_up(arrays: Iterable[Array]) -> Array:

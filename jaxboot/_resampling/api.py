@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from jax.sharding import Mesh
 
 from jaxboot import stats
 from jaxboot._backend import is_traced
-from jaxboot._inputs import check_choice
+from jaxboot._inputs import check_choice, check_flag
 from jaxboot._resampling.data import merge_sources
 from jaxboot._resampling.designs import Columns, doubts_about_pair
 from jaxboot._resampling.drawing import draw
@@ -124,10 +123,7 @@ def compare(
     0.02 +- 0.004 True
     """
     check_choice("effect", effect, ("difference", "ratio"))
-    if not isinstance(bayesian, bool | np.bool_):
-        raise TypeError(
-            f"bayesian must be True or False, not {bayesian!r}. Pass num_resamples by name."
-        )
+    check_flag("bayesian", bayesian, "Pass num_resamples by name.")
     pairs = Columns(strata, clusters, frequencies, sample_weights)
     for name, pair in pairs._asdict().items():
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_numbers, check_choice, device_of, float_type
+from jaxboot._inputs import AnyArray, as_numbers, check_choice, column_names, device_of, float_type
 
 
 class Source(NamedTuple):
@@ -34,37 +34,44 @@ def merge_sources(control: Source, treatment: Source) -> Source:
     )
 
 
-def read_data(
-    data: Any, name: str = "data", allow_empty: bool = False
-) -> tuple[tuple[Any, ...], Source]:
-    """The statistic's arguments: on the host, or all as JAX arrays if any is traced."""
+def named_parts(data: Any, name: str) -> dict[str, Any]:
+    """The arrays of ``data``, each under the name that a message gives it."""
     if isinstance(data, Mapping):
-        names, parts = [f"{name}[{key!r}]" for key in data], list(data.values())
-    elif isinstance(data, tuple) and not all(np.isscalar(part) for part in data):
-        names, parts = [f"{name}[{i}]" for i in range(len(data))], list(data)
-    else:
-        names, parts = [name], [data]
-    arrays = [as_numbers(*pair) for pair in zip(names, parts, strict=True)]
+        return {f"{name}[{key!r}]": part for key, part in data.items()}
+    if isinstance(data, tuple) and not all(np.isscalar(part) for part in data):
+        return {f"{name}[{i}]": part for i, part in enumerate(data)}
+    return {name: data}
+
+
+def read_data(
+    name: str, data: Any, nan_policy: str, allow_empty: bool = False
+) -> tuple[tuple[Any, ...], np.ndarray | None, Source]:
+    """The statistic's arguments, and a mask of their complete rows unless all are complete.
+
+    The arguments are on the host, or all JAX arrays if any is traced.
+    """
+    parts = named_parts(data, name)
+    arrays = [as_numbers(*pair) for pair in parts.items()]
     if not arrays or any(
         array.size == 0 and not (allow_empty and len(array) == 0) for array in arrays
     ):
         raise ValueError(f"{name} is empty.")
-    _check_shapes(name, names, arrays)
+    _check_shapes(name, list(parts), arrays)
+    keep = _complete_rows(name, parts, arrays, nan_policy)
     if is_traced(arrays):
         arrays = [jnp.asarray(array) for array in arrays]
     arguments = (dict(zip(data, arrays, strict=True)),) if isinstance(data, Mapping) else arrays
-    resident = [part for part in parts if isinstance(part, jax.Array) and not is_traced(part)]
+    resident = [x for x in parts.values() if isinstance(x, jax.Array) and not is_traced(x)]
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *map(float_type, resident)))
-    return tuple(arguments), Source(_column_names(parts), device_of(resident), dtype)
+    num_omitted = 0 if keep is None else len(keep) - int(keep.sum())
+    source = Source(_metric_names(*parts.values()), device_of(resident), dtype, num_omitted)
+    return tuple(arguments), keep, source
 
 
-def _column_names(parts: list[Any]) -> tuple[str, ...] | None:
-    for part in parts:
-        for attribute in "column_names", "columns":  # Arrow's columns are its arrays
-            if hasattr(part, attribute):
-                return tuple(map(str, getattr(part, attribute)))
+def _metric_names(*parts: Any) -> tuple[str, ...] | None:
     name = getattr(parts[0], "name", None)
-    return (name,) if len(parts) == 1 and name and isinstance(name, str) else None
+    of_series = (name,) if len(parts) == 1 and name and isinstance(name, str) else None
+    return next(filter(None, map(column_names, parts)), of_series)
 
 
 def _check_shapes(name: str, names: list[str], arrays: list[AnyArray]) -> None:
@@ -86,30 +93,37 @@ def _has_finite_sum(array: np.ndarray) -> bool:
     return bool(np.isfinite(array.sum()))
 
 
-def rows_to_keep(arguments: Any, nan_policy: str, name: str = "data") -> np.ndarray | None:
-    """A mask of the complete rows, or None if all are. Infinite values are always refused."""
+def _complete_rows(
+    name: str, parts: dict[str, Any], arrays: list[AnyArray], nan_policy: str
+) -> np.ndarray | None:
+    """Infinite values are refused under either policy."""
     check_choice("nan_policy", nan_policy, ("raise", "omit"))
-    if is_traced(arguments):
+    if is_traced(arrays):
         if nan_policy == "omit":
             raise ValueError(
                 "nan_policy='omit' changes the number of rows, which traced data does not allow. "
                 "Drop the missing rows before jit."
             )
         return None
-    missing = None
-    for array in jax.tree.leaves(arguments):
+    missing, first = np.zeros((), bool), ""
+    for (label, part), array in zip(parts.items(), arrays, strict=True):
         if array.dtype.kind != "f" or _has_finite_sum(array):
             continue
         table = array.reshape(len(array), -1)
-        if (infinite := np.isinf(table).any(1)).any():
-            raise ValueError(f"{name} has an infinite value (inf) in row {infinite.argmax():,}.")
-        missing = np.isnan(table).any(1) | (False if missing is None else missing)
-    if missing is None or not missing.any():
-        return None
-    if nan_policy == "raise":
+        if (infinite := np.isinf(table)).any():
+            raise ValueError(f"There is an infinite value in {_first(label, part, infinite)}.")
+        if (absent := np.isnan(table)).any():
+            missing, first = missing | absent.any(1), first or _first(label, part, absent)
+    if first and nan_policy == "raise":
         raise ValueError(
             f"{name} has missing values (NaN, NA or masked) in {missing.sum():,} of "
-            f"{len(missing):,} rows, first in row {missing.argmax():,}. Pass nan_policy='omit' to "
-            "drop those rows."
+            f"{len(missing):,} rows, first in {first}. Pass nan_policy='omit' to drop those rows."
         )
-    return ~missing
+    return ~missing if first else None
+
+
+def _first(label: str, part: Any, flagged: np.ndarray) -> str:
+    row, column = divmod(int(flagged.argmax()), flagged.shape[1])
+    if names := _metric_names(part):
+        return f"row {row:,}, column {names[column]!r} of {label}"
+    return f"row {row:,}{f', column {column}' * (flagged.shape[1] > 1)} of {label}"

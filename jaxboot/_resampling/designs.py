@@ -1,11 +1,14 @@
 """From ``strata=``, ``clusters=`` and the like to a way of drawing weights."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_float, as_numbers, check_positive, is_missing, namespace
+from jaxboot._inputs import AnyArray, as_float, as_numbers, check_positive, namespace
+from jaxboot._resampling.labels import check_entry_a_row, numbered, read_labels
 from jaxboot.weights._blocks import Blocks, BlockScheme
 from jaxboot.weights._design import Design
 from jaxboot.weights._dirichlet import Dirichlet
@@ -30,83 +33,72 @@ class Columns(NamedTuple):
     def read(self, size: int) -> "Columns":
         arrays = {}
         for name, column in self._asdict().items():
-            if column is None:
-                continue
-            arrays[name] = (read_labels if name in ("strata", "clusters") else as_numbers)(
-                name, column
-            )
-            if arrays[name].shape != (size,):
-                raise ValueError(
-                    f"{name} needs an entry for each of the {size:,} rows, not shape "
-                    f"{arrays[name].shape}."
-                )
+            if column is not None and name in ("strata", "clusters"):
+                arrays[name] = read_labels(name, column, size)
+            elif column is not None:
+                arrays[name] = as_numbers(name, column)
+                check_entry_a_row(name, arrays[name], size)
         return Columns(**arrays)
 
     def rows(self, keep: np.ndarray) -> "Columns":
         return Columns(*(None if column is None else column[keep] for column in self))
 
 
-def read_labels(name: str, labels: Any) -> np.ndarray:
-    if is_traced(labels):
-        raise TypeError(f"{name} fix shapes, so they cannot be traced. Close over a NumPy array.")
-    # NumPy would round a list's huge integers to floats, and turn its NaN into a string.
-    array = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
-    return np.ma.asarray(labels, object).filled(np.nan) if np.ma.is_masked(labels) else array
-
-
-def _numbered(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Labels as 0, 1, 2, ... in order of first appearance, and the first row of each."""
-    if labels.dtype == object:
-        seen: dict[Any, int] = {}
-        labels = np.array([seen.setdefault(label, len(seen)) for label in labels])
-        missing = any(map(is_missing, seen))
-    else:
-        missing = bool((labels != labels).any())
-    if missing:
-        raise ValueError(f"{name} has a missing label.")
-    _, first_rows, numbers = np.unique(labels, return_index=True, return_inverse=True)
-    return first_rows.argsort().argsort().astype(np.int32)[numbers], np.sort(first_rows)
-
-
 def read_design(size: int, bayesian: bool, columns: Columns, blocks: Any) -> Design:
     if blocks is not None:
         return Design(_block_scheme(size, columns, blocks))
     frequencies, valid = _read_frequencies(columns.frequencies)
-    strata = None if columns.strata is None else _numbered("strata", columns.strata)[0]
+    strata = None if columns.strata is None else numbered("strata", columns.strata)
     multipliers = None
     if columns.sample_weights is not None:
         multipliers, usable = _read_sample_weights(as_float(columns.sample_weights), frequencies)
         valid &= usable
+    strata_of_rows, valid = (
+        (None, valid) if strata is None else (strata.of_row, valid & strata.valid)
+    )
     if columns.clusters is None:
-        return Design(_scheme(size, bayesian, strata, frequencies), None, None, multipliers, valid)
-
-    unit_of_row, first_rows = _numbered("clusters", columns.clusters)
-    if len(first_rows) < 2:
-        raise ValueError("All rows are in one cluster, and resampling needs at least 2 clusters.")
-    if strata is not None:
-        if (crossing := strata != strata[first_rows][unit_of_row]).any():
-            raise ValueError(
-                f"Cluster {columns.clusters[crossing.argmax()]} lies in more than one stratum. "
-                "Clusters must be nested in strata, each with a label of its own."
-            )
-        strata = strata[first_rows]
+        scheme = _scheme(size, bayesian, strata_of_rows, frequencies)
+        return Design(scheme, None, None, multipliers, valid)
     if frequencies is not None:
         multipliers = frequencies if multipliers is None else frequencies * multipliers
-    rows_of_unit = None
-    if np.ptp(np.bincount(unit_of_row)) == 0:
-        rows_of_unit = (
-            unit_of_row.argsort(kind="stable").astype(np.int32).reshape(len(first_rows), -1)
-        )
-    scheme = _scheme(len(first_rows), bayesian, strata, None)
-    return Design(scheme, unit_of_row, rows_of_unit, multipliers, valid)
+    design = _cluster_design(bayesian, columns.clusters, strata_of_rows)
+    return replace(design, multipliers=multipliers, valid=valid & design.valid)
 
 
-def _scheme(size: int, bayesian: bool, strata: Any, frequencies: Any) -> Scheme:
+def _cluster_design(bayesian: bool, labels: AnyArray, strata: AnyArray) -> Design:
+    unit_of_row, first_rows, count, valid = numbered("clusters", labels)
+    if not is_traced(count) and count < 2:
+        raise ValueError("All rows are in one cluster, and resampling needs at least 2 clusters.")
+    if strata is not None:
+        of_units = namespace(strata, first_rows).asarray(strata)[first_rows]
+        crossing, strata = strata != of_units[unit_of_row], of_units
+        if not is_traced(crossing) and crossing.any():
+            raise ValueError(
+                f"Cluster {labels[crossing.argmax()]} lies in more than one stratum. "
+                "Clusters must be nested in strata, each with a label of its own."
+            )
+        valid &= ~crossing.any()
+    size, rows_of_unit = len(first_rows), None
+    if is_traced(count):
+        # The units that pad traced clusters are empty, and resample in a stratum of their own.
+        strata = jnp.where(np.arange(size) < count, 0 if strata is None else strata, size - 1)
+    elif np.ptp(np.bincount(unit_of_row)) == 0:
+        rows_of_unit = unit_of_row.argsort(kind="stable").astype(np.int32).reshape(size, -1)
+    scheme = _scheme(size, bayesian, strata, None, padded=is_traced(count))
+    return Design(scheme, unit_of_row, rows_of_unit, valid=valid & (count >= 2))
+
+
+def _scheme(
+    size: int, bayesian: bool, strata: Any, frequencies: Any, padded: bool = False
+) -> Scheme:
     if strata is None and frequencies is None:
         return Dirichlet(size) if bayesian else Multinomial(size)
     strata = np.zeros(size, np.int32) if strata is None else strata
-    sizes = np.bincount(strata)
-    groups = Grouped(size, frequencies, strata, len(sizes), int(sizes.min()))
+    if is_traced(strata):
+        groups = Grouped(size, frequencies, strata, size, 1 if padded else size)
+    else:
+        sizes = np.bincount(strata)
+        groups = Grouped(size, frequencies, strata, len(sizes), int(sizes.min()))
     if bayesian:
         return GroupedDirichlet(**vars(groups))
     # A binomial draw costs as much as some 16 indices, so a long, sparse table is drawn by index.
@@ -161,7 +153,7 @@ def reason_for_weights(bayesian: bool, columns: Columns, design: Design) -> str 
         "the Bayesian bootstrap": bayesian,
         "frequencies=": columns.frequencies is not None,
         "sample_weights=": columns.sample_weights is not None,
-        "a design with unequal clusters": columns.clusters is not None
+        "a design with traced or unequal clusters": columns.clusters is not None
         and design.rows_of_unit is None,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
@@ -178,9 +170,9 @@ def doubts_about(design: Design) -> tuple[str, ...]:
 
 def doubts_about_pair(clusters: Any) -> tuple[str, ...]:
     """Labels that both groups share, unless each group has simply numbered its own."""
-    if clusters is None or any(labels is None for labels in clusters):
+    if clusters is None or is_traced(clusters) or any(labels is None for labels in clusters):
         return ()
-    control, treatment = (set(read_labels("clusters", labels).tolist()) for labels in clusters)
+    control, treatment = (set(np.asarray(labels, object).tolist()) for labels in clusters)
     shared = control & treatment
     if not shared or shared in (set(range(len(shared))), set(range(1, len(shared) + 1))):
         return ()

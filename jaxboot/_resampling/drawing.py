@@ -28,7 +28,7 @@ from jaxboot._resampling.engine import replicate_in_parts, replicate_traced
 from jaxboot._resampling.planning import Planned, in_type, plan_for
 from jaxboot._resampling.sample import Sample
 from jaxboot._resampling.statistics import UserStatistic
-from jaxboot.stats._base import Moment, extremes
+from jaxboot.stats._base import Moment, has_wild_value
 from jaxboot.stats._moments import Mean
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
@@ -81,17 +81,10 @@ def _eager_dtype(sample: Sample, device: Any) -> np.dtype:
     simple = design.rows_are_units and type(design.scheme) in (Dirichlet, Multinomial)
     moment = isinstance(sample.statistic.statistic, Moment)
     smooth = type(design.scheme) is Dirichlet and isinstance(sample.statistic.statistic, Mean)
-    if moment and simple and (smooth or design.scheme.size > _TINY_SAMPLE):
-        return FLOAT64 if any(map(_has_wild_value, sample.data)) else FLOAT32
+    # Under four rows are too few to tell a wild value from the rest.
+    if moment and simple and design.scheme.size > (3 if smooth else _TINY_SAMPLE):
+        return FLOAT64 if has_wild_value(sample.data) else FLOAT32
     return FLOAT64
-
-
-def _has_wild_value(x: np.ndarray) -> bool:
-    """Whether some row so dwarfs the others that resamples with and without it need two scales."""
-    some = np.sort(x[:: len(x) // 32 | 1].astype(float), axis=0)
-    spread = some[-2 - len(some) // 8] - some[min(1 + len(some) // 8, len(some) - 1)]
-    low, high = extremes(x)
-    return len(x) < 4 or bool(((high - low > 300 * len(x) ** 0.5 * spread) & (spread > 0)).any())
 
 
 def inspect_sample(sample: Sample, dtype: np.dtype) -> tuple[Sample, bool]:
@@ -141,10 +134,10 @@ def _draw_eagerly(
 
 def _gather_on_host(first: Array, rest: Iterator[Array], count: int, scale: np.ndarray) -> AnyArray:
     # Every later pass runs down one metric at a time.
-    columns = np.empty((first.shape[1], count))
+    columns, length = np.empty((len(first), count)), first.shape[1]
     for number, part in enumerate(itertools.chain([first], rest)):
-        place = columns[:, number * len(first) : (number + 1) * len(first)]
-        np.multiply(np.asarray(part)[: place.shape[1]].T, scale[:, None], out=place)
+        place = columns[:, number * length : (number + 1) * length]
+        np.multiply(np.asarray(part)[:, : place.shape[1]], scale[:, None], out=place)
     return columns.T
 
 
@@ -153,13 +146,13 @@ def _gather_on_device(
 ) -> AnyArray:
     parts = [first, *rest]
     with jax.enable_x64(True):
-        joined = jax.device_put(jnp.concatenate(parts), first.sharding)  # commits it to its device
-        return joined[:count].astype(FLOAT64) * scale[None]
+        joined = jax.device_put(jnp.concatenate(parts, 1), first.sharding)  # commits it there
+        return joined[:, :count].T.astype(FLOAT64) * scale[None]
 
 
 def _is_blurred(part: Array) -> bool:
     """Whether float32 resolves the replicates' spread too coarsely, or may have lost some."""
-    rows = np.asarray(part)[:256]
+    rows = np.asarray(part)[:, :256].T
     if not np.isfinite(rows).all():
         return True
     return len(rows) > 1 and bool((np.ptp(rows, axis=0) < 2**-11 * np.abs(rows[0])).any())

@@ -1,7 +1,7 @@
 """The tiled engine: one jitted core, and the loop that returns to Python between long calls."""
 
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -15,20 +15,24 @@ from jaxboot._backend import FULL_WIDTH, Hardware, by_platform, hardware_of
 from jaxboot._mesh import automatic, place, spread
 from jaxboot._progress import with_progress
 from jaxboot._resampling.plans import Plan
+from jaxboot._threads import Threaded
 from jaxboot._tiling import even_split, map_tiles
 
 
 def _tiled(
     plan: Plan, stream: Array, first: Any, count: int, mesh: Mesh | None, hardware: Hardware
 ) -> Array:
-    """Replicates ``first`` to ``first + count``, one a row."""
+    """Replicates ``first`` to ``first + count``, along the last axis, where a CPU wants them."""
 
     def span(inputs: tuple[Plan, Array, Array], start: Any, length: int) -> Array:
         plan, stream, first = inputs
-        tile = partial(plan.replicates, stream, hardware=hardware)
-        return map_tiles(tile, length, plan.tile_size(hardware), first + start)
 
-    return spread(span, (plan, stream, jnp.uint32(first)), count, mesh)
+        def tile(resamples: Array) -> Array:
+            return jnp.moveaxis(plan.replicates(stream, resamples, hardware), 0, -1)
+
+        return map_tiles(tile, length, plan.tile_size(hardware), first + start, axis=-1)
+
+    return spread(span, (plan, stream, jnp.uint32(first)), count, mesh, axis=-1)
 
 
 _replicate = jax.jit(
@@ -38,7 +42,8 @@ _replicate = jax.jit(
 
 @partial(jax.jit, static_argnames=("count", "mesh"))
 def replicate_traced(plan: Plan, stream: Array, count: int, mesh: Mesh | None = None) -> Array:
-    return by_platform(partial(_tiled, plan, stream, 0, count, automatic(mesh)))
+    columns = by_platform(partial(_tiled, plan, stream, 0, count, automatic(mesh)))
+    return jnp.moveaxis(columns, -1, 0)
 
 
 def replicate_in_parts(
@@ -46,7 +51,7 @@ def replicate_in_parts(
 ) -> Generator[Array, None, None]:
     """The replicates in calls of one shape, short enough for Ctrl-C to get through.
 
-    The last part may run past ``count``.
+    They lie along the last axis, and the last part may run past ``count``.
     """
     mesh = automatic(mesh)
     hardware = hardware_of(device if mesh is None else mesh.devices.flat[0])
@@ -59,17 +64,9 @@ def replicate_in_parts(
         yield whole
         return
     plan, stream = place((plan, stream), device, mesh)
-    # Compiled here, because JAX's scoped settings do not reach other threads.
-    compiled = _replicate.lower(plan, stream, np.uint32(0), size, mesh, hardware).compile()
-    x64 = jax.enable_x64.value
-
-    def run(first: int) -> Array:
-        with jax.enable_x64(x64):
-            return compiled(plan, stream, np.uint32(first)).block_until_ready()
-
+    lowered = _replicate.lower(plan, stream, np.uint32(0), size, mesh, hardware)
     # The devices of a mesh must all meet their calls in one order.
-    with ThreadPoolExecutor(hardware.concurrent_calls if mesh is None else 1) as pool:
-        try:
-            yield from with_progress(pool.map(run, range(0, count, size)), parts, "resampling")
-        finally:
-            pool.shutdown(cancel_futures=True)
+    threaded = Threaded(lowered, hardware.concurrent_calls if mesh is None else 1)
+    calls = ((plan, stream, np.uint32(first)) for first in range(0, count, size))
+    with closing(threaded.map(calls)) as results:
+        yield from with_progress(results, parts, "resampling")

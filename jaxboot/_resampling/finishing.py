@@ -70,7 +70,6 @@ def make_result(draws: Draws, source: Source, bayesian: bool, effect: str | None
         source.doubts,
         effect,
         draws.name,
-        not bayesian and not draws.samples,
         bayesian,
     )
     for doubt in source.doubts if is_traced(arrays) else result._doubts():

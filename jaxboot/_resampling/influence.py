@@ -94,11 +94,13 @@ def _groups(scheme: Scheme, most: float) -> AnyArray:
 def _summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int) -> Influence:
     """``values`` are centred within strata. Row ``i`` stands for ``mass[i]`` observations."""
     xp = namespace(values, mass, strata)
-    mass = xp.where(xp.isfinite(values), mass.astype(values.dtype)[:, None], 0)
-    values = xp.where(mass > 0, values, 0)
+    mass, finite = mass.astype(values.dtype)[:, None], xp.isfinite(values)
+    if xp is jnp or not (finite.all() and mass.all()):
+        mass = xp.where(finite, mass, 0)
+        values = xp.where(mass > 0, values, 0)
     totals = group_sums(mass, strata, num_strata)
     means = group_sums(mass * values, strata, num_strata) / xp.where(totals > 0, totals, 1)
-    values = xp.where(mass > 0, values - (means if num_strata == 1 else means[strata]), 0)
+    values = (values - (means if num_strata == 1 else means[strata])) * (mass > 0)
     unit = xp.abs(values).max(0)
     values /= xp.where(unit > 0, unit, 1)[None]
     squares = mass * values * values
@@ -158,9 +160,8 @@ def _revisit(sample: Sample, shortcuts: bool, compute: Callable[..., Any]) -> An
     def run(plan: Plan, count: int) -> AnyArray:
         if not eager or closes_over_tracers:
             return lax.stop_gradient(replicate_traced(plan, sample.stream, count))
-        return np.concatenate(
-            list(replicate_in_parts(plan, sample.stream, count, default_device()))
-        )[:count]
+        parts = list(replicate_in_parts(plan, sample.stream, count, default_device()))
+        return np.moveaxis(np.concatenate(parts, -1), -1, 0)[:count]
 
     with jax.enable_x64(dtype == FLOAT64), np.errstate(invalid="ignore", over="ignore"):
         sample, closes_over_tracers = inspect_sample(sample, dtype)

@@ -18,12 +18,12 @@ _STANDS_FOR_INFINITY = 1e30
 
 
 class Table(NamedTuple):
-    """One column a metric. The last three are there for the methods that need them."""
+    """One column a metric. The last four are there for the methods that need them."""
 
     estimate: AnyArray
     replicates: AnyArray
     standard_error: AnyArray
-    rounding: float  # the most that equal resamples may differ by, as a share of the spread
+    rounding: AnyArray = None  # how far equal resamples may differ, as a share of the spread
     acceleration: AnyArray = None
     pivots: AnyArray = None
     pivot_error: AnyArray = None

@@ -17,9 +17,12 @@ from jaxboot._resampling import effects, intervals
 from jaxboot._resampling.influence import influence_of, with_errors
 from jaxboot._resampling.intervals import Table
 from jaxboot._resampling.sample import Sample
-from jaxboot._summary import Interval, ReliabilityWarning, Summary, some_of
+from jaxboot._summary import Interval, ReliabilityWarning, Summary, some_of, warn
+from jaxboot.stats._base import has_wild_value
 
 _ALTERNATIVES = "two-sided", "less", "greater"
+# With fewer, a 95% interval of a mean covers under 90% even on normal data.
+_ENOUGH_CLUSTERS = 10
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +50,6 @@ class Result:
     _design_doubts: tuple[str, ...] = static()
     _effect: str | None = static()
     _name: str = static()
-    _poisson: bool = static()
     bayesian: bool = static()
 
     @property
@@ -157,7 +159,10 @@ class Result:
         method = method or ("bca" if self._samples else "percentile")
         check_choice("method", method, ("bca", "percentile"))
         value = self._flat("null", float(self._effect == "ratio") if null is None else null)
-        test = functools.partial(intervals.p_value, null=value, alternative=alternative)
+
+        def test(table: Table) -> AnyArray:
+            return intervals.p_value(table._replace(rounding=self._rounding()), value, alternative)
+
         return self._layout.unflatten(self._compute(test, method, value))
 
     def probability(self, *, above: Any = -np.inf, below: Any = np.inf) -> Any:
@@ -197,13 +202,8 @@ class Result:
         return repr(Summary(self._title(), self._labels(), columns, self._notes(), error))
 
     def _title(self) -> str:
-        kind = (
-            "Bayesian bootstrap"
-            if self.bayesian
-            else "Poisson bootstrap"
-            if self._poisson
-            else "Bootstrap"
-        )
+        classical = "Bootstrap" if self._samples else "Poisson bootstrap"
+        kind = "Bayesian bootstrap" if self.bayesian else classical
         effect = {None: "", "difference": ", treatment - control", "ratio": ", treatment / control"}
         return f"{kind} of {self._name}{effect[self._effect]}, {self.num_resamples:,} resamples"
 
@@ -289,15 +289,14 @@ class Result:
         return jax.device_put(value.astype(self._estimate.dtype), self._estimate.sharding)
 
     def _table(self, method: str | None, xp: Any) -> Table:
-        estimate, replicates, error = map(
-            xp.asarray, (self._estimate, self._replicates, self._standard_error)
-        )
-        wide = {sample.dtype for sample in self._samples} == {FLOAT64}
-        table = Table(estimate, replicates, error, 1e-11 if wide else 3e-5)
+        table = Table(*map(xp.asarray, (self._estimate, self._replicates, self._standard_error)))
+        if method not in (None, "studentized"):
+            self._warn_of_few_clusters()
         if method in ("bca", "studentized") and not self._samples:
             raise ValueError(f"{method} needs the rows, and these were streamed or sharded.")
         if method == "bca":
-            return table._replace(acceleration=xp.asarray(self._remembered(self._accelerate, xp)))
+            acceleration = xp.asarray(self._remembered(self._accelerate, xp))
+            return table._replace(rounding=self._rounding(), acceleration=acceleration)
         if method == "studentized":
             pivots, error = map(xp.asarray, self._remembered(self._studentize, xp))
             if xp is np and ((error == 0) & (table.standard_error > 0)).any():
@@ -307,6 +306,23 @@ class Result:
                 )
             return table._replace(pivots=pivots, pivot_error=error)
         return table
+
+    def _rounding(self) -> AnyArray:
+        """Beside a wild value, float32's share of the spread would span resamples without it."""
+        if {sample.dtype for sample in self._samples} == {FLOAT64}:
+            return 1e-11
+        wild = has_wild_value([sample.data for sample in self._samples])
+        return namespace(wild).where(wild, np.float32(1e-11), np.float32(3e-5))
+
+    def _warn_of_few_clusters(self) -> None:
+        designs = (sample.design for sample in self._samples)
+        counts = [design.scheme.size for design in designs if design.unit_of_row is not None]
+        if counts and min(counts) < _ENOUGH_CLUSTERS:
+            remedy = "" if self.bayesian else " A studentized interval suffers least."
+            warn(
+                f"{min(counts)} clusters are a sample of {min(counts)}, however many rows they "
+                f"hold, and so small a sample makes intervals too narrow.{remedy}"
+            )
 
     def _remembered(self, compute: Callable[[Any], Any], xp: Any) -> Any:
         """Costly and fixed, so it is kept, unless it belongs to a trace."""

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxboot._backend import is_traced, pytree, static
-from jaxboot._inputs import AnyArray
-from jaxboot._resampling.data import Source, read_data, rows_to_keep
+from jaxboot._inputs import AnyArray, check_row_order
+from jaxboot._resampling.data import Source, named_parts, read_data
 from jaxboot._resampling.designs import Columns, doubts_about, read_design, reason_for_weights
 from jaxboot._resampling.statistics import BuiltIn, UserStatistic, resolve
 from jaxboot.random._threefry import Key, stream_of, substream
@@ -42,10 +42,10 @@ def read_sample(
 ) -> tuple[Sample, Source]:
     stream: AnyArray = stream_of(key)
     resolved = resolve(statistic)
-    arguments, source = read_data(data, name)
+    arguments, keep, source = read_data(name, data, nan_policy)
+    check_row_order(named_parts(data, name) | columns._asdict())
     size = len(jax.tree.leaves(arguments)[0])
-    columns, keep = columns.read(size), rows_to_keep(arguments, nan_policy, name)
-    num_omitted = 0 if keep is None else size - int(keep.sum())
+    columns = columns.read(size)
     counts = columns.frequencies
     if columns.clusters is not None and counts is not None and not is_traced(counts):
         # A cluster with no observations is no cluster.
@@ -54,13 +54,13 @@ def read_sample(
         arguments, columns = jax.tree.map(lambda array: array[keep], arguments), columns.rows(keep)
         size = int(keep.sum())
     if size < 2:
-        left = " left once those with missing values are omitted" if num_omitted else ""
+        left = " left once those with missing values are omitted" if source.num_omitted else ""
         raise ValueError(f"Resampling needs at least 2 rows, but {name} has {size}{left}.")
 
     design = read_design(size, bayesian, columns, blocks)
     resolved.check(arguments, reason_for_weights(bayesian, columns, design))
     stream, arguments = jax.tree.map(_private, (stream, arguments))
-    source = source._replace(num_omitted=num_omitted, doubts=doubts_about(design))
+    source = source._replace(doubts=doubts_about(design))
     return Sample(stream, arguments, resolved, design), source
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,11 +11,19 @@ import numpy as np
 
 from jaxboot import _archive, stats
 from jaxboot._backend import is_eager, kernel
-from jaxboot._inputs import FLOAT64, as_float, check_choice, check_size, is_missing, whole_number
+from jaxboot._inputs import (
+    FLOAT64,
+    as_float,
+    check_choice,
+    check_flag,
+    check_row_order,
+    check_size,
+    whole_number,
+)
 from jaxboot._resampling import parts
-from jaxboot._resampling.data import Source, read_data, rows_to_keep
-from jaxboot._resampling.designs import read_labels
+from jaxboot._resampling.data import Source, named_parts, read_data
 from jaxboot._resampling.finishing import make_result
+from jaxboot._resampling.labels import id_codes, read_labels
 from jaxboot._resampling.result import Result
 from jaxboot._resampling.statistics import BuiltIn, as_built_in
 from jaxboot._tiling import ceil_div
@@ -80,6 +87,7 @@ class Accumulator:
                 "Only a function of weighted sums can be streamed: mean, var, std, covariance, "
                 "correlation, ratio or ols."
             )
+        check_flag("bayesian", bayesian)
         check_choice("nan_policy", nan_policy, ("raise", "omit"))
         self.statistic, self.bayesian, self.nan_policy = moment, bool(bayesian), nan_policy
         self.num_resamples = whole_number("num_resamples", num_resamples, most=2**28)
@@ -107,12 +115,12 @@ class Accumulator:
         """
         _require_eager(chunk, ids)
         self._check(state)
-        arrays, source = read_data(chunk, "chunk", allow_empty=True)
+        arrays, keep, source = read_data("chunk", chunk, self.nan_policy, allow_empty=True)
+        check_row_order(named_parts(chunk, "chunk") | {"ids": ids})
         BuiltIn(self.statistic).check(arrays, None)
         size, shapes = len(arrays[0]), tuple(array.shape[1:] for array in arrays)
         if size == 0:
             return state
-        keep = rows_to_keep(arrays, self.nan_policy, "chunk")
         seen = Accumulated(
             self._owner, state.stream, state.next_row, (), (), shapes, source.column_names
         )
@@ -121,14 +129,14 @@ class Accumulator:
             seen = dataclasses.replace(seen, spans=((first, first + size),), next_row=first + size)
             places: Any = first
         else:
-            places = _read_ids(ids, size)
+            places = id_codes(read_labels("ids", ids, size))
             if not state.origins:
                 seen = dataclasses.replace(seen, origins=(_digest(places, *arrays),))
         merged = self._joined(state, seen)
-        omitted = 0 if keep is None else size - int(keep.sum())
+        num_omitted = merged.num_omitted + source.num_omitted
         part = self._add(merged.part, self._parts(state.stream, arrays, places, keep))
         return dataclasses.replace(
-            merged, next_row=seen.next_row, part=part, num_omitted=merged.num_omitted + omitted
+            merged, next_row=seen.next_row, part=part, num_omitted=num_omitted
         )
 
     def merge(self, *states: Accumulated) -> Accumulated:
@@ -312,27 +320,3 @@ def _join_spans(spans: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]
             )
         joined.append((joined.pop()[0] if joined and start == joined[-1][1] else start, stop))
     return tuple(joined)
-
-
-def _read_ids(ids: Any, size: int) -> np.ndarray:
-    labels = read_labels("ids", ids)
-    if labels.shape != (size,):
-        raise ValueError(
-            f"ids needs an entry for each of the {size:,} rows, not shape {labels.shape}."
-        )
-    if labels.dtype.kind in "iu":
-        return labels.astype(np.uint64)
-    entries = labels.tolist()
-    codes = {label: _code(label) for label in set(entries)}
-    return np.array([codes[label] for label in entries], np.uint64)
-
-
-def _code(label: Any) -> int:
-    if isinstance(label, str | bytes):
-        text = label.encode() if isinstance(label, str) else label
-        return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
-    exact = isinstance(label, numbers.Integral) and -(2**63) <= int(label) < 2**64
-    if exact or (isinstance(label, float) and label.is_integer() and abs(label) < 2**53):
-        return int(label) % 2**64
-    problem = "a missing entry" if is_missing(label) else repr(label)
-    raise ValueError(f"ids must hold 64-bit integers or strings, but holds {problem}.")

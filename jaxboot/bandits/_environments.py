@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxboot._backend import pytree, static
 from jaxboot._functions import Function
-from jaxboot._inputs import AnyArray, as_numbers, check_positive, whole_number
+from jaxboot._inputs import AnyArray, as_numbers, check_positive, check_row_order, whole_number
 from jaxboot.bandits._requests import LARGEST_VALUE, check_arms, check_values
 from jaxboot.random._gamma import beta_at
 from jaxboot.random._threefry import Address, Purpose
@@ -133,6 +133,7 @@ class Logged(Environment):
     """
 
     def __init__(self, arms: Any, rewards: Any) -> None:
+        check_row_order({"arms": arms, "rewards": rewards})
         labels, values = np.asarray(as_numbers("arms", arms)), _table("rewards", rewards, 1)
         if labels.shape != values.shape:
             raise ValueError(f"arms has shape {labels.shape}, but rewards has {values.shape}.")
@@ -170,6 +171,7 @@ class Labelled(Environment):
     """
 
     def __init__(self, contexts: Any, labels: Any, payoffs: Any = None) -> None:
+        check_row_order({"contexts": contexts, "labels": labels})
         self.contexts, classes = _table("contexts", contexts, 2), _table("labels", labels, 1, 0)
         if len(classes) != len(self.contexts) or (classes % 1).any():
             raise ValueError("labels must hold one class number for each row of contexts.")

@@ -8,7 +8,15 @@ import numpy as np
 
 from jaxboot import stats
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_float, as_numbers, check_positive, device_of, namespace
+from jaxboot._inputs import (
+    AnyArray,
+    as_float,
+    as_numbers,
+    check_positive,
+    check_row_order,
+    device_of,
+    namespace,
+)
 from jaxboot._resampling.api import bootstrap
 from jaxboot._resampling.result import Result
 from jaxboot._summary import Summary, warn
@@ -86,6 +94,7 @@ def evaluate(
     """
     device = device_of(rewards, propensities, target)
     given = {"rewards": rewards, "propensities": propensities, "target": target}
+    check_row_order(given | options)
     values, logged, wanted = (as_float(as_numbers(name, array)) for name, array in given.items())
     if values.ndim != 1 or not {logged.shape, wanted.shape} <= {(), values.shape}:
         raise ValueError(

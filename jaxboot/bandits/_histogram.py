@@ -11,10 +11,11 @@ from jax import Array, lax
 
 from jaxboot import stats
 from jaxboot._functions import inspect_call
-from jaxboot._inputs import as_numbers, check_choice, whole_number
+from jaxboot._inputs import AnyArray, as_numbers, check_flag, namespace, whole_number
 from jaxboot._resampling.statistics import BuiltIn, as_built_in, resolve
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
+from jaxboot.bandits._totals import Increments
 from jaxboot.random._binomial import multinomial_at
 from jaxboot.random._gamma import gamma_at
 from jaxboot.random._threefry import Address
@@ -31,7 +32,7 @@ class Histogram(Policy):
     Args:
         statistic: One of ``jb.stats`` or ``f(values, weights)``, giving one number.
         grid: The number of evenly spaced points, or rising points from one bound to the other.
-        weights: ``"dirichlet"`` or ``"multinomial"``. The latter explores less.
+        bayesian: Dirichlet weights, or if false multinomial ones, which explore less.
 
     >>> policy = jb.bandits.Histogram(2, (0, 10), jb.stats.quantile(0.1), grid=11)
     >>> state = policy.update(policy.init(), [0, 0, 1, 1] * 200, [0, 10, 3, 3] * 200)
@@ -42,13 +43,13 @@ class Histogram(Policy):
     bounds: tuple[float, float] = (0.0, 1.0)
     statistic: Callable[..., Any] = stats.mean
     grid: Any = 33
-    weights: str = "dirichlet"
+    bayesian: bool = True
     _fingerprint: str = field(default="", init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("bounds", read_bounds(self.bounds))
-        check_choice("weights", self.weights, ("dirichlet", "multinomial"))
+        check_flag("bayesian", self.bayesian)
         if np.ndim(self.grid) == 0:
             points = np.linspace(*self.bounds, whole_number("grid", self.grid, least=2))
         else:
@@ -57,7 +58,7 @@ class Histogram(Policy):
             raise ValueError(f"grid must rise from one bound to the other, {self.bounds}.")
         self._set("grid", tuple(points.tolist()))
         resolve(self.statistic).check((points,), "a bandit")
-        example = np.ones(len(points), np.float32 if self.weights == "dirichlet" else np.int32)
+        example = np.ones(len(points), np.float32 if self.bayesian else np.int32)
         fingerprint, _ = inspect_call(
             "the statistic", jax.tree_util.Partial(self._statistic), example
         )
@@ -70,7 +71,7 @@ class Histogram(Policy):
         return 1 + len(self.grid)
 
     def _draw_cost(self) -> int:
-        return len(self.grid) if self.weights == "dirichlet" else 4
+        return len(self.grid) if self.bayesian else 4
 
     def _reward_bounds(self) -> tuple[float, float]:
         return self.bounds
@@ -80,23 +81,24 @@ class Histogram(Policy):
         frame = Frame() if built_in is None else built_in.frame(np.array(self.grid))
         return float(frame.origin), float(frame.scale)
 
-    def _sums(self, arms: Array, rewards: Array, contexts: Array | None) -> Array:
-        grid = jnp.array(self.grid, jnp.float64)
-        above = jnp.clip(jnp.searchsorted(grid, rewards), 1, len(grid) - 1)
+    def _increments(self, rewards: AnyArray) -> Increments:
+        xp = namespace(rewards)
+        grid = xp.array(self.grid, np.float64)
+        above = xp.clip(xp.searchsorted(grid, rewards), 1, len(grid) - 1)
         share = (rewards - grid[above - 1]) / (grid[above] - grid[above - 1])
-        sums = jnp.zeros((self.num_arms, self._num_sums()), jnp.float64)
-        return sums.at[arms, 0].add(1).at[arms, above].add(1 - share).at[arms, above + 1].add(share)
+        return [(0, 1.0), (above, 1 - share), (above + 1, share)]
 
     def _posterior(self, totals: Array) -> Array:
         """The weight of each grid point (first axis) for each arm."""
-        return totals[:, 1:].T.at[0].add(1).at[-1].add(1).astype(jnp.float32)[..., None]
+        at_bounds = np.isin(self.grid, self.bounds).astype(np.float64)
+        return (totals[:, 1:].swapaxes(0, 1) + at_bounds[:, None, None]).astype(jnp.float32)
 
     def _draw(self, posterior: Array, stream: Array, draws: Array, contexts: Array | None) -> Array:
         points, arms = (lax.iota(jnp.uint32, size) for size in posterior.shape[:2])
-        masses, size = posterior, posterior.sum(0)
-        address = Address(stream, draws[None] * len(arms) + arms[:, None])
-        if self.weights == "dirichlet":
-            weights = gamma_at(address._replace(column=points[:, None, None]), masses)
+        masses, size, address = posterior, posterior.sum(0), Address(stream, draws, arms[:, None])
+        if self.bayesian:
+            columns = len(points) * arms[None, :, None] + points[:, None, None]
+            weights = gamma_at(address._replace(column=columns), masses)
             weights *= size[None] / weights.sum(0, keepdims=True)
         else:
             trials = jnp.zeros_like(masses, jnp.int32).at[0].set(jnp.round(size).astype(jnp.int32))

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._backend import matmul
-from jaxboot._inputs import check_positive, whole_number
-from jaxboot._tiling import even_split, sum_blocks
+from jaxboot._inputs import AnyArray, check_positive, namespace, whole_number
+from jaxboot._tiling import even_split, group_sums, sum_blocks
 from jaxboot.bandits._policy import Policy
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import to_normal
@@ -74,15 +74,32 @@ class Linear(Policy):
     def _num_sums(self) -> int:
         return 1 + (self.num_features + 1) ** 2
 
+    @property
+    def _num_features(self) -> int:
+        return self.num_features
+
     def _least_exploration(self, pulls: Array) -> Array:
         if self.noise_scale is not None:
             return super()._least_exploration(pulls)
         # A learnt scale knows nothing of a rare large reward until some decision happens on it.
         return jnp.minimum(0.02, lax.rsqrt(pulls))
 
-    def _sums(self, arms: Array, rewards: Array, contexts: Array | None) -> Array:
-        assert contexts is not None
-        table = jnp.column_stack([contexts, rewards])
+    def _sums(self, arms: AnyArray, rewards: AnyArray, contexts: AnyArray) -> AnyArray:
+        xp = namespace(arms)
+        table = xp.column_stack([contexts, rewards])
+        counts = group_sums(xp.ones_like(rewards), arms, self.num_arms + 1)[:-1]
+        products = self._products_on_host if xp is np else self._products
+        return xp.column_stack([counts, products(arms, table).reshape(self.num_arms, -1)])
+
+    def _products_on_host(self, arms: np.ndarray, table: np.ndarray) -> np.ndarray:
+        products = np.zeros((self.num_arms, table.shape[1], table.shape[1]))
+        order = arms.argsort()
+        present, starts = np.unique(arms[order], return_index=True)
+        for arm, rows in zip(present, np.split(table[order], starts)[1:], strict=True):
+            products[arm] = rows.T @ rows
+        return products
+
+    def _products(self, arms: Array, table: Array) -> Array:
         width = table.shape[1]
         blocks, length = even_split(len(table), max(2**18 // width**2, 256))
 
@@ -95,9 +112,7 @@ class Linear(Policy):
             own = arm[None, :, None] == lax.iota(jnp.int32, self.num_arms)[:, None, None]
             return jnp.einsum("ani,nj->aij", jnp.where(own, z[None], 0), z, precision="highest")
 
-        products = sum_blocks(block, blocks, jnp.zeros((self.num_arms, width, width), jnp.float64))
-        counts = jax.ops.segment_sum(jnp.ones_like(rewards), arms, self.num_arms)
-        return jnp.column_stack([counts, products.reshape(self.num_arms, -1)])
+        return sum_blocks(block, blocks, jnp.zeros((self.num_arms, width, width), jnp.float64))
 
     def _posterior(self, totals: Array) -> _Posterior:
         counts, size = totals[:, 0], self.num_features

@@ -1,7 +1,7 @@
 """What the policies share: everything but their sums and their draw."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +11,9 @@ from jax import Array
 
 from jaxboot import _archive
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_numbers, check_level, whole_number
+from jaxboot._inputs import AnyArray, as_numbers, check_level, check_row_order, whole_number
 from jaxboot._summary import Summary
-from jaxboot.bandits import _requests, _serving, _state
+from jaxboot.bandits import _requests, _serving, _state, _totals
 from jaxboot.bandits._requests import LARGEST_VALUE
 from jaxboot.bandits._state import State
 from jaxboot.random._threefry import Key, as_argument
@@ -61,7 +61,7 @@ class Policy:
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
-    # A policy defines the next five. Totals are float64, inside a scope that allows it.
+    # A policy defines the next five. Totals are float64: NumPy's, or JAX's in an x64 scope.
 
     def _settings(self) -> dict[str, Any]:
         """Those that give the totals their meaning."""
@@ -70,21 +70,32 @@ class Policy:
     def _num_sums(self) -> int:
         raise NotImplementedError
 
-    def _sums(self, arms: Array, rewards: Array, contexts: Array | None) -> Array:
-        """What the rows add to each arm's totals. Rows whose arm is ``num_arms`` add nothing."""
+    def _increments(self, rewards: AnyArray) -> _totals.Increments:
+        """Pairs of which sum of its arm each reward adds to, and how much."""
         raise NotImplementedError
 
     def _posterior(self, totals: Array) -> Any:
-        """Arrays for ``_draw``. With no contexts, their last axis broadcasts with draws."""
+        """Arrays for ``_draw``. Totals and arrays alike end in an axis of separate bandits."""
         raise NotImplementedError
 
     def _draw(self, posterior: Any, stream: Array, draws: Array, contexts: Array | None) -> Array:
         """Independent values of the arms, with shape (arms, draws)."""
         raise NotImplementedError
 
+    # One with contexts has no axis of bandits, and defines the next two in place of _increments.
+
+    def _sums(self, arms: AnyArray, rewards: AnyArray, contexts: AnyArray) -> AnyArray:
+        """What the rows add to the totals. Under a trace, arm ``num_arms`` marks a row to skip."""
+        add = _totals.add_up_on_host if isinstance(arms, np.ndarray) else _totals.add_up_in_jax
+        return add(self._increments, arms, rewards, (self.num_arms, self._num_sums()))
+
     def _chances(self, posterior: Any, context: Array, allowed: Array, arms: Array) -> Array:
-        """For a policy with contexts: the probability that each of ``arms`` draws the most."""
+        """The probability that each of ``arms`` draws the most."""
         raise NotImplementedError
+
+    @property
+    def _num_features(self) -> int | None:
+        return None
 
     def _draw_cost(self) -> int:
         """Random numbers behind one value of one arm."""
@@ -126,26 +137,16 @@ class Policy:
                 ``jit``, a row with no such arm, or with a bad context, gets arm -1.
             propensities: If false, they are None, and a decision costs one draw.
         """
-        self._check(state)
-        contexts, mask = self._read_contexts(contexts), _requests.read_mask(mask, self.num_arms)
-        if contexts is not None:
-            _requests.check_values("contexts", contexts, -LARGEST_VALUE, LARGEST_VALUE)
-        rows = [array for array in (contexts, mask) if array is not None and array.ndim == 2]
-        counts = {len(array) for array in rows}
-        if num_decisions is not None:
-            counts.add(whole_number("num_decisions", num_decisions, least=0, most=2**30))
-        if len(counts) > 1:
-            raise ValueError(f"num_decisions and the rows of contexts and mask differ: {counts}.")
-        key, count = as_argument(key), counts.pop() if counts else None
-        if count is None or (count and is_traced(key, state, rows)):
-            serve = _serving.choose_one if count is None else _serving.choose_batch
-            return Decision(*serve(self, key, state, contexts, mask, count, propensities))
+        contexts, mask, count = self._read_request(state, contexts, mask, num_decisions)
+        key = as_argument(key)
+        request = self, key, state, contexts, mask, count, propensities
+        if count is None:
+            return Decision(*_serving.choose_one(*request))
+        if count and is_traced(key, state, contexts, mask):
+            return Decision(*_serving.choose_batch(*request))
 
         size = _requests.padded_size(count)
-        contexts, mask = (
-            array if array is None or array.ndim == 1 else _requests.pad_rows(array, size, 1)
-            for array in (contexts, mask)
-        )
+        contexts, mask = (_requests.pad_rows(table, size) for table in (contexts, mask))
         chosen = _serving.choose_batch(self, key, state, contexts, mask, size, propensities)
         return Decision(*jax.tree.map(functools.partial(_first_rows, count), chosen))
 
@@ -153,8 +154,7 @@ class Policy:
         self, key: Key, state: State, *, contexts: Any = None, mask: Any = None
     ) -> Array:
         """Each arm's propensity, as ``choose`` would log it with the same key."""
-        self._check(state)
-        contexts, mask = self._read_contexts(contexts), _requests.read_mask(mask, self.num_arms)
+        contexts, mask, _ = self._read_request(state, contexts, mask, None)
         return _serving.probabilities(self, as_argument(key), state, contexts, mask)
 
     def update(
@@ -162,22 +162,18 @@ class Policy:
     ) -> State:
         """Learn from rewards, of any arms and in any order.
 
-        An eager call pads its batch, so that ragged batches share a few compilations. Under
-        ``jit``, pad to a fixed size yourself and mark the real rows with ``where``.
+        Under ``jit``, pad ragged batches to a fixed size and mark the real rows with ``where``.
         """
         self._check(state)
+        rows = self._read_contexts(state, contexts)
+        if rows is not None and state.feature_names is None:
+            state = replace(state, feature_names=_requests.feature_names(contexts))
+        check_row_order({"arms": arms, "rewards": rewards, "contexts": contexts, "where": where})
         feedback = _requests.read_feedback(
-            arms,
-            rewards,
-            self._read_contexts(contexts),
-            where,
-            self.num_arms,
-            self._reward_bounds(),
+            arms, rewards, rows, where, self.num_arms, self._reward_bounds()
         )
-        if is_traced(feedback, state):
-            return _state.add_feedback(self, state, feedback)
-        with jax.enable_x64(True):  # so that host rewards arrive with all their digits
-            return _state.add_packed_feedback(self, state, _requests.pack(feedback))
+        add = _state.add_feedback if is_traced(feedback, state) else _state.add_on_host
+        return add(self, state, feedback)
 
     def reset(self, state: State, arms: Any) -> State:
         """Forget one arm or several, given as numbers or as a mask, to reuse their slots."""
@@ -227,7 +223,7 @@ class Policy:
         """
         self._check(state)
         check_level(level)
-        row = self._read_contexts(context)
+        row = self._read_contexts(state, context)
         if row is not None and row.ndim != 1:
             raise ValueError(f"context must be one row of features, not shape {row.shape}.")
         draws = np.asarray(_serving.draw_values(self, as_argument(key), state, row, 2**14), float)
@@ -246,14 +242,15 @@ class Policy:
     def save(self, path: _archive.PathLike, state: State) -> None:
         """Write one state to ``path``. If that fails, any file already there is left whole."""
         self._check(state)
-        _archive.save(path, dict(self._owner), _arrays(state))
+        arrays = {"totals": state._totals, "num_rejected": state.num_rejected}
+        names = {"feature_names": state.feature_names} if state.feature_names else {}
+        _archive.save(path, dict(self._owner), arrays | names)
 
     def load(self, path: _archive.PathLike) -> State:
         """Read a state that a policy with the same arms and reward settings saved."""
         arrays = _archive.load(path, dict(self._owner))
-        return State(
-            jnp.asarray(arrays["totals"]), jnp.asarray(arrays["num_rejected"]), self._owner
-        )
+        names = tuple(map(str, arrays.get("feature_names", ()))) or None
+        return State(arrays["totals"], arrays["num_rejected"], self._owner, names)
 
     @functools.cached_property
     def _owner(self) -> tuple[tuple[str, Any], ...]:
@@ -261,8 +258,27 @@ class Policy:
             ({"kind": type(self).__name__, "num_arms": self.num_arms} | self._settings()).items()
         )
 
-    def _read_contexts(self, contexts: Any) -> AnyArray:
-        return _requests.read_contexts(contexts, getattr(self, "num_features", None))
+    def _read_contexts(self, state: State, contexts: Any) -> AnyArray:
+        return _requests.read_contexts(contexts, self._num_features, state.feature_names)
+
+    def _read_request(
+        self, state: State, contexts: Any, mask: Any, count: int | None
+    ) -> tuple[AnyArray, AnyArray, int | None]:
+        """The contexts, the mask, and how many decisions they or ``count`` call for."""
+        self._check(state)
+        check_row_order({"contexts": contexts, "mask": mask})
+        contexts, mask = (
+            self._read_contexts(state, contexts),
+            _requests.read_mask(mask, self.num_arms),
+        )
+        if contexts is not None:
+            _requests.check_values("contexts", contexts, -LARGEST_VALUE, LARGEST_VALUE)
+        counts = {len(table) for table in (contexts, mask) if table is not None and table.ndim == 2}
+        if count is not None:
+            counts.add(whole_number("num_decisions", count, least=0, most=2**30))
+        if len(counts) > 1:
+            raise ValueError(f"num_decisions and the rows of contexts and mask differ: {counts}.")
+        return contexts, mask, counts.pop() if counts else None
 
     def _check(self, state: State) -> None:
         if not isinstance(state, State):
@@ -271,10 +287,6 @@ class Policy:
             _archive.check_owner("The state", dict(state._owner), dict(self._owner))
         if state._totals.ndim != 3:
             raise ValueError("state holds a batch of bandits. Map over it with jax.vmap.")
-
-
-def _arrays(state: State) -> dict[str, np.ndarray]:
-    return {"totals": np.asarray(state._totals), "num_rejected": np.asarray(state.num_rejected)}
 
 
 def _first_rows(count: int, array: Array) -> Array:

@@ -1,11 +1,12 @@
-"""The arguments of a policy's methods, checked and padded on the host."""
+"""The arguments of a policy's methods, checked on the host."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.core import Tracer
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_numbers
+from jaxboot._inputs import AnyArray, as_numbers, column_names
 
 LARGEST_VALUE = 1e14  # sums of squares must fit in float32
 
@@ -22,11 +23,12 @@ def padded_size(count: int) -> int:
     return 1 if count == 1 else max(1 << (count - 1).bit_length(), 64)
 
 
-def pad_rows(array: AnyArray, size: int, fill: Any = 0) -> AnyArray:
-    if array is None or len(array) == size:
-        return array
-    padded = np.full((size, *array.shape[1:]), fill, array.dtype)
-    padded[: len(array)] = array
+def pad_rows(table: AnyArray, size: int) -> AnyArray:
+    """Ones are a valid context and a valid mask. A single row needs no padding."""
+    if table is None or table.ndim == 1 or len(table) == size:
+        return table
+    padded = np.ones((size, table.shape[1]), table.dtype)
+    padded[: len(table)] = table
     return padded
 
 
@@ -44,20 +46,34 @@ def read_flags(name: str, flags: Any) -> AnyArray:
     return array.astype(bool)
 
 
-def read_contexts(contexts: Any, num_features: int | None) -> AnyArray:
+def read_contexts(
+    contexts: Any, num_features: int | None, learnt_names: tuple[str, ...] | None = None
+) -> AnyArray:
+    """Named columns are put in the order in which the state learnt them."""
     if (contexts is None) != (num_features is None):
         need = "needs contexts=" if contexts is None else "takes no contexts; use jb.bandits.Linear"
         raise TypeError(f"This policy {need}.")
     if contexts is None:
         return None
-    array = as_numbers("contexts", contexts)
+    array, names = as_numbers("contexts", contexts), feature_names(contexts)
+    if names and learnt_names and names != learnt_names:
+        if sorted(names) != sorted(set(learnt_names)):
+            raise ValueError(f"contexts has the columns {names}, not the learnt {learnt_names}.")
+        array = array[..., [names.index(name) for name in learnt_names]]
     if array.ndim not in (1, 2) or array.shape[-1] != num_features:
         raise ValueError(f"contexts must have shape (rows, {num_features}), not {array.shape}.")
     return array
 
 
+def feature_names(contexts: Any) -> tuple[str, ...] | None:
+    """Of a data frame, or of one row of a pandas one. Mere column numbers name nothing."""
+    is_row = hasattr(contexts, "iloc") and contexts.ndim == 1
+    names = tuple(map(str, contexts.index)) if is_row else column_names(contexts)
+    return None if names is None or all(name.isdigit() for name in names) else names
+
+
 def check_values(name: str, values: AnyArray, low: float, high: float) -> None:
-    if is_traced(values) or values.size == 0:
+    if isinstance(values, Tracer) or values.size == 0:
         return
     least, most = (values.min(), values.max()) if values.size > 1 else (values.flat[0],) * 2
     if not (low <= least and most <= high):
@@ -111,27 +127,9 @@ def read_feedback(
     def counted(values: AnyArray) -> AnyArray:
         return values if where is None or is_traced(values) else values[feedback.where]
 
-    if not is_traced(where):
+    if not isinstance(where, Tracer):
         check_arms(counted(feedback.arms), num_arms)
         check_values("rewards", counted(feedback.rewards), *bounds)
         if contexts is not None:
             check_values("contexts", counted(contexts), -LARGEST_VALUE, LARGEST_VALUE)
     return feedback
-
-
-def pack(feedback: Feedback) -> np.ndarray:
-    """Concrete feedback as one padded array, since each transfer costs as much as an update."""
-    arms, rewards, contexts, where = feedback
-    count, num_features = len(arms), 0 if contexts is None else contexts.shape[1]
-    packed = np.empty((2 + num_features, padded_size(count)))
-    packed[0, :count] = arms if where is None else np.where(where, arms.astype(float), -1)
-    packed[1, :count] = rewards
-    if contexts is not None:
-        packed[2:, :count] = contexts.T
-    packed[:, count:] = -1
-    return packed
-
-
-def unpack(packed: AnyArray) -> Feedback:
-    contexts = packed[2:].T if len(packed) > 2 else None
-    return Feedback(packed[0], packed[1], contexts, packed[0] >= 0)

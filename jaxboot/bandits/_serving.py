@@ -15,13 +15,18 @@ from jaxboot.bandits._requests import LARGEST_VALUE
 from jaxboot.bandits._state import State
 from jaxboot.random._threefry import Address, Purpose, stream_of
 from jaxboot.random._words import to_index
+from jaxboot.weights._scheme import take
 
 if TYPE_CHECKING:
     from jaxboot.bandits._policy import Policy
 
+Chosen = tuple[Array, Array | None]  # arms, and their propensities
+
+_POLLS = 500  # about a tenth of a millisecond
+
 
 class Server(NamedTuple):
-    """A policy with its posterior, for one batch."""
+    """A policy with its posterior, for one batch. Decisions run along the last axis."""
 
     policy: "Policy"
     stream: Array
@@ -29,34 +34,63 @@ class Server(NamedTuple):
     threshold: Array  # a decision explores when its random word is at most this
 
     @classmethod
-    def of(cls, policy: "Policy", stream: Array, state: State) -> "Server":
+    def of(cls, policy: "Policy", stream: Array, parts: Array) -> "Server":
+        """With no contexts, the totals may end in an axis of bandits, one for each decision."""
+
         @_totals.in_float64
         def fit(parts: Array) -> tuple[Any, Array]:
             totals = _totals.join(parts)
-            share = jnp.maximum(policy._least_exploration(totals[:, 0].sum()), policy.floor)
+            share = jnp.maximum(policy._least_exploration(totals[:, 0].sum(0)), policy.floor)
             return policy._posterior(totals), (jnp.ceil(share * 2.0**32) - 1).astype(jnp.uint32)
 
-        return cls(policy, stream, *fit(state._totals))
-
-    def draw(self, draws: Array, contexts: Array | None) -> Array:
-        return self.policy._draw(self.posterior, self.stream, draws, contexts)
-
-    def fresh_winners(self, draws: Array, contexts: Array | None, allowed: Array) -> Array:
-        def choose(posterior: Any, stream: Array, allowed: Array, draws: Array) -> Array:
-            values = stored(lambda: self.policy._draw(posterior, stream, draws, contexts))
-            return winners(values, tie_breakers(stream, draws, len(values)), allowed)
-
-        if contexts is not None:
-            return choose(self.posterior, self.stream, allowed, draws)
-        return _batched_along_draws(choose)(self.posterior, self.stream[:, None], allowed, draws)
-
-    def shared_draws(self, hardware: Hardware) -> tuple[Array, Array]:
-        count, most = self.policy.num_draws, self.draws_a_tile(hardware)
-        values = map_tiles(lambda draws: self.draw(draws, None).T, count, most).T
-        return values, tie_breakers(self.stream, lax.iota(jnp.uint32, count), len(values))
+        one_for_all = parts.ndim == 3 and policy._num_features is None
+        return cls(policy, stream, *fit(parts[..., None] if one_for_all else parts))
 
     def draws_a_tile(self, hardware: Hardware) -> int:
         return max(hardware.rejection_tile // (self.policy.num_arms * self.policy._draw_cost()), 16)
+
+    def values(self, count: int, context: Array | None, hardware: Hardware) -> Array:
+        """The first ``count`` draws of every arm's value."""
+
+        def tile(draws: Array) -> Array:
+            return self.policy._draw(self.posterior, self.stream, draws, _rows(context, draws))
+
+        return map_tiles(tile, count, self.draws_a_tile(hardware), axis=-1)
+
+    def shared_draws(self, hardware: Hardware) -> Callable[[Array], Array]:
+        """A function from a mask to the winner of each draw that a batch shares."""
+        values = self.values(self.policy.num_draws, None, hardware)
+        ties = _tie_breakers(self.stream, lax.iota(jnp.uint32, values.shape[1]), len(values))
+        return lambda allowed: _winners(values, ties, allowed[:, None])
+
+    def picks(self, decisions: Array, num_allowed: Array) -> tuple[Array, Array]:
+        """Whether each decision explores, and so which allowed arm or shared draw it takes."""
+        coin, pick, spare, _ = Address(self.stream, decisions).words(Purpose.CHOICE)
+        explores = coin <= self.threshold
+        bound = jnp.where(explores, num_allowed, self.policy.num_draws)
+        return explores, to_index(pick, spare, bound, max(self.policy.num_arms, 2**20))
+
+    def fresh_arms(self, decisions: Array, contexts: Array | None, allowed: Array | None) -> Array:
+        """Each from a draw of its own. ``allowed`` has a column for each, or one for all."""
+
+        def greedy(posterior: Any, stream: Array, allowed: Array | None, draws: Array) -> Array:
+            values = stored(lambda: self.policy._draw(posterior, stream, draws, contexts))
+            return _winners(values, _tie_breakers(stream, draws, len(values)), allowed)
+
+        if contexts is None:
+            column = self.stream[:, None]
+            arms = _batched_along_draws(greedy)(self.posterior, column, allowed, decisions)
+        else:
+            arms = greedy(self.posterior, self.stream, allowed, decisions)
+
+        def or_explored() -> Array:
+            if allowed is None:
+                explores, place = self.picks(decisions, jnp.int32(self.policy.num_arms))
+                return jnp.where(explores, place, arms)
+            explores, place = self.picks(decisions, allowed.sum(0, dtype=jnp.int32))
+            return jnp.where(explores, _nth_allowed(allowed, place), arms)
+
+        return stored(or_explored)
 
     def mix(self, chance: Array, allowed: Array, num_allowed: Array) -> Array:
         """The propensity of an arm that Thompson sampling alone chooses with this chance."""
@@ -86,85 +120,92 @@ def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]
     return wrapped
 
 
-def tie_breakers(stream: Array, draws: Array, num_arms: int) -> Array:
+def _tie_breakers(stream: Array, draws: Array, num_arms: int) -> Array:
     address = Address(stream, draws, lax.iota(jnp.uint32, num_arms)[:, None])
     return stored(lambda: (address.words(Purpose.SIMPLE)[0] >> 1).astype(jnp.int32))
 
 
-def winners(values: Array, ties: Array, allowed: Array) -> Array:
-    """The best allowed arm in each column."""
-    values = jnp.where(jnp.isnan(values), -jnp.inf, values)
-    best = jnp.where(allowed, values, -jnp.inf).max(0, keepdims=True)
-    tied = jnp.where(allowed & (values == best), ties, -1)
+def _winners(values: Array, ties: Array, allowed: Array | None) -> Array:
+    """The best allowed arm in each column, or -1 if none is allowed."""
+    allowed = jnp.bool_(True) if allowed is None else allowed
+    values = jnp.where(allowed & ~jnp.isnan(values), values, -jnp.inf)
+    tied = jnp.where(allowed & (values == values.max(0, keepdims=True)), ties, -1)
     arms = lax.iota(jnp.int32, len(values))[:, None]
-    return jnp.where(tied == tied.max(0, keepdims=True), arms, -1).max(0)
+    return jnp.where(allowed & (tied == tied.max(0, keepdims=True)), arms, -1).max(0)
+
+
+def _nth_allowed(allowed: Array, place: Array) -> Array:
+    arms = (jnp.cumsum(allowed, 0, jnp.int32) <= place[None]).sum(0, dtype=jnp.int32)
+    return jnp.where(allowed.any(0), arms, -1)
 
 
 def _shares(won: Array, num_arms: int) -> Array:
     return jnp.zeros(num_arms, jnp.float32).at[won].add(1) / len(won)
 
 
-def _rows(array: Array, rows: Array) -> Array:
-    """The given rows of a table, or one row for them all."""
+def _rows(array: Any, rows: Array) -> Any:
+    """The given rows of a mask or of contexts, which may hold one row for them all."""
+    if array is None:
+        return None
+    array = array if array.dtype == bool else array.astype(jnp.float32)
     if array.ndim == 1:
         return jnp.broadcast_to(array, (len(rows), len(array)))
     return array.at[rows].get(mode="clip")
 
 
-def decide(
+def _or_all(mask: Array | None, num_arms: int) -> Array:
+    return jnp.ones(num_arms, bool) if mask is None else mask
+
+
+def _from_fresh_draws(
     server: Server, contexts: Any, mask: Any, count: int, propensities: bool, hardware: Hardware
-) -> tuple[Array, Array | None]:
-    policy, arms = server.policy, lax.iota(jnp.int32, server.policy.num_arms)
-    mask = jnp.ones(len(arms), bool) if mask is None else mask
-    shared = propensities and contexts is None
-    most = server.draws_a_tile(hardware)
-    if shared:
-        values, ties = server.shared_draws(hardware)
-        most = hardware.stored_tile // (4 if mask.ndim == 1 else values.size // 8)
-        if mask.ndim == 1:
-            won = winners(values, ties, mask[:, None])
-            shares = _shares(won, len(arms))
+) -> Chosen:
+    def tile(decisions: Array) -> Chosen:
+        features, allowed = _rows(contexts, decisions), _rows(mask, decisions)
+        arms = server.fresh_arms(decisions, features, None if mask is None else allowed.T)
+        if features is not None:
+            arms = jnp.where((jnp.abs(features) <= LARGEST_VALUE).all(1), arms, -1)
+        if not propensities:
+            return arms, None
+        allowed = _rows(_or_all(mask, server.policy.num_arms), decisions)
+        chances = jax.vmap(partial(server.policy._chances, server.posterior))
+        chance = chances(features, allowed, arms[:, None])[:, 0]
+        return arms, server.mix(chance, arms >= 0, allowed.sum(1))
 
-    def tile(rows: Array) -> tuple[Array, Array | None]:
-        coin, pick, spare, _ = Address(server.stream, rows).words(Purpose.CHOICE)
-        allowed = mask[None] if mask.ndim == 1 else _rows(mask, rows)
-        num_allowed = allowed.sum(1, dtype=jnp.int32)
-        usable = num_allowed > 0
-        explores = coin <= server.threshold
-        # One pick serves both: a decision either explores or takes a shared draw.
-        place = to_index(pick, spare, jnp.where(explores, num_allowed, policy.num_draws), 2**31)
+    return map_tiles(tile, count, server.draws_a_tile(hardware))
 
-        def or_explore(greedy: Array) -> Array:
-            if mask.ndim == 1:
-                explored = (
-                    jnp.nonzero(mask, size=len(arms))[0]
-                    .astype(jnp.int32)
-                    .at[place]
-                    .get(mode="clip")
-                )
-            else:
-                explored = (jnp.cumsum(allowed, 1) <= place[:, None]).sum(1, dtype=jnp.int32)
-            return jnp.where(explores, explored, greedy)
 
-        if shared and mask.ndim == 1:
-            arm = or_explore(won.at[place].get(mode="clip"))
-            chance = shares[arm]
-        elif shared:
-            each = jax.vmap(lambda row: winners(values, ties, row[:, None]))(allowed)
-            arm = or_explore(jnp.take_along_axis(each, place[:, None], 1, mode="clip")[:, 0])
-            chance = (each == arm[:, None]).mean(1, dtype=jnp.float32)
-        else:
-            features: Any = None if contexts is None else _rows(contexts, rows).astype(jnp.float32)
-            arm = or_explore(server.fresh_winners(rows, features, allowed.T))
-            if features is not None:
-                usable &= (jnp.abs(features) <= LARGEST_VALUE).all(1)
-            if not propensities:
-                return jnp.where(usable, arm, -1), None
-            chances = jax.vmap(partial(policy._chances, server.posterior))
-            chance = chances(features, _rows(mask, rows), arm[:, None])[:, 0]
-        return jnp.where(usable, arm, -1), server.mix(chance, usable, num_allowed)
+def _from_shared_draws(server: Server, mask: Array, count: int, hardware: Hardware) -> Chosen:
+    """With one mask for the batch, a decision is a look-up among the winners or allowed arms."""
+    won, num_allowed = server.shared_draws(hardware)(mask), mask.sum(dtype=jnp.int32)
+    explored = jnp.nonzero(mask, size=len(mask), fill_value=-1)[0].astype(jnp.int32)
+    arms = jnp.concatenate([won, explored])
+    propensities = server.mix(_shares(won, len(mask)), mask, num_allowed)[arms]
 
-    return map_tiles(tile, count, most)
+    def look_ups() -> Array:
+        explores, place = server.picks(lax.iota(jnp.uint32, count), num_allowed)
+        return jnp.where(explores, len(won) + place, place)
+
+    places = stored(look_ups)
+    return take(arms, places), take(propensities, places)
+
+
+def _from_shared_draws_by_row(
+    server: Server, masks: Array, count: int, hardware: Hardware
+) -> Chosen:
+    winners = server.shared_draws(hardware)
+
+    def tile(decisions: Array) -> Chosen:
+        allowed = _rows(masks, decisions)
+        won, num_allowed = jax.vmap(winners)(allowed), allowed.sum(1, dtype=jnp.int32)
+        explores, place = server.picks(decisions, num_allowed)
+        greedy = jnp.take_along_axis(won, place[:, None], 1, mode="clip")[:, 0]
+        arms = jnp.where(explores, _nth_allowed(allowed.T, place), greedy)
+        chance = (won == arms[:, None]).mean(1, dtype=jnp.float32)
+        return arms, server.mix(chance, arms >= 0, num_allowed)
+
+    work = server.policy.num_arms * server.policy.num_draws
+    return map_tiles(tile, count, 8 * hardware.stored_tile // work)
 
 
 def _choose(
@@ -175,53 +216,56 @@ def _choose(
     mask: Any,
     count: int | None,
     propensities: bool,
-) -> tuple[Array, Array | None]:
-    server = Server.of(policy, stream_of(key), state)
-    chosen = by_platform(partial(decide, server, contexts, mask, count or 1, propensities))
+) -> Chosen:
+    server, size = Server.of(policy, stream_of(key), state._totals), count or 1
+    if contexts is not None or not propensities:
+        chosen = by_platform(partial(_from_fresh_draws, server, contexts, mask, size, propensities))
+    else:
+        mask = _or_all(mask, policy.num_arms)
+        serve = _from_shared_draws if mask.ndim == 1 else _from_shared_draws_by_row
+        chosen = by_platform(partial(serve, server, mask, size))
     return jax.tree.map(lambda array: array[0], chosen) if count is None else chosen
 
 
 choose_batch = kernel("count", "propensities")(_choose)
 # One decision is too small to gain from wide vectors, and is spared the test for them.
-choose_one = jax.jit(_choose, static_argnames=("count", "propensities"))
+_choose_one = jax.jit(_choose, static_argnames=("count", "propensities"))
+
+
+def choose_one(*request: Any) -> Chosen:
+    arm, propensity = _choose_one(*request)
+    if not isinstance(arm, jax.core.Tracer):
+        # The caller is about to read it, and waking from a blocked read takes longer than the draw.
+        any(arm.is_ready() for _ in range(_POLLS))
+    return arm, propensity
 
 
 @jax.jit
 def probabilities(policy: "Policy", key: Array, state: State, contexts: Any, mask: Any) -> Array:
-    server, arms = Server.of(policy, stream_of(key), state), lax.iota(jnp.int32, policy.num_arms)
-    mask = jnp.ones(len(arms), bool) if mask is None else mask
-    if contexts is None:
-        values, ties = by_platform(server.shared_draws)
+    server, mask = Server.of(policy, stream_of(key), state._totals), _or_all(mask, policy.num_arms)
+    arms = lax.iota(jnp.int32, policy.num_arms)
+    sizes = [len(table) for table in (contexts, mask) if table is not None and table.ndim == 2]
 
-    def one(context: Any, allowed: Array) -> Array:
-        if context is None:
-            chances = _shares(winners(values, ties, allowed[:, None]), len(arms))
-        else:
-            chances = policy._chances(server.posterior, context.astype(jnp.float32), allowed, arms)
-        return server.mix(chances, allowed, allowed.sum())
+    def on(hardware: Hardware) -> Array:
+        winners = server.shared_draws(hardware) if contexts is None else None
 
-    tables = [array for array in (contexts, mask) if array is not None and array.ndim == 2]
-    if not tables:
-        return one(contexts, mask)
-    if len(tables[0]) != len(tables[-1]):
-        raise ValueError("contexts and mask must have the same number of rows.")
+        def one(context: Any, allowed: Array) -> Array:
+            if winners is None:
+                chances = policy._chances(server.posterior, context, allowed, arms)
+            else:
+                chances = _shares(winners(allowed), len(arms))
+            return server.mix(chances, allowed, allowed.sum())
 
-    def tile(rows: Array) -> Array:
-        return jax.vmap(one)(None if contexts is None else _rows(contexts, rows), _rows(mask, rows))
+        def tile(rows: Array) -> Array:
+            return jax.vmap(one)(_rows(contexts, rows), _rows(mask, rows))
 
-    work = len(arms) * max(policy.num_draws, 64 * len(arms))
-    return by_platform(
-        lambda hardware: map_tiles(tile, len(tables[0]), 8 * hardware.stored_tile // work)
-    )
+        work = len(arms) * max(policy.num_draws, 64 * len(arms))
+        return map_tiles(tile, max(sizes, default=1), 8 * hardware.stored_tile // work)
+
+    return by_platform(on) if sizes else by_platform(on)[0]
 
 
 @partial(jax.jit, static_argnames="count")
 def draw_values(policy: "Policy", key: Array, state: State, context: Any, count: int) -> Array:
-    server = Server.of(policy, stream_of(key), state)
-
-    def tile(draws: Array) -> Array:
-        return server.draw(
-            draws, None if context is None else _rows(context, draws).astype(jnp.float32)
-        ).T
-
-    return by_platform(lambda hardware: map_tiles(tile, count, server.draws_a_tile(hardware))).T
+    server = Server.of(policy, stream_of(key), state._totals)
+    return by_platform(partial(server.values, count, context))

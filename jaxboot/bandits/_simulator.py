@@ -1,28 +1,29 @@
 """Many replications of a policy in an environment."""
 
-from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.sharding import Mesh
 
-from jaxboot._backend import Hardware, by_platform, is_eager, kernel
+from jaxboot._backend import default_device, hardware_of, is_eager
 from jaxboot._functions import Function, inspect_call
-from jaxboot._inputs import AnyArray, as_numbers, check_size, whole_number
-from jaxboot._mesh import automatic, place, spread
+from jaxboot._inputs import AnyArray, as_numbers, check_size, namespace, whole_number
+from jaxboot._mesh import automatic, place
 from jaxboot._progress import with_progress
 from jaxboot._summary import warn
-from jaxboot._tiling import add_compensated, ceil_div, map_tiles
+from jaxboot._threads import Threaded
+from jaxboot._tiling import ceil_div
 from jaxboot.bandits._environments import Custom, Environment
 from jaxboot.bandits._policy import Policy
-from jaxboot.bandits._serving import Server, decide
+from jaxboot.bandits._replications import Experiment, Replications, advance, start
 from jaxboot.bandits._state import State
-from jaxboot.random._threefry import Key, stream_of, substream
+from jaxboot.random._threefry import Key, stream_of
 
 _DRAWS_A_CALL = 2**24
+_LEAST_DRAWS_A_STEP = 2**10  # fewer cost about as much
 
 
 class Simulation(NamedTuple):
@@ -39,23 +40,6 @@ class Simulation(NamedTuple):
     """Rewards of each replication that the policy saw clipped to its bounds."""
     state: State
     """Each replication's last state, along a leading axis."""
-
-
-class _Schedule(NamedTuple):
-    horizon: int
-    batch_size: int
-    lag: int  # in batches
-    mesh: Mesh | None
-
-
-class _Replication(NamedTuple):
-    stream: Array
-    state: State
-    world: Any
-    pending: Any  # the last batches' feedback, in a ring
-    totals: tuple[Array, Array]  # regret and reward, and their rounding errors
-    pulls: Array
-    num_clipped: AnyArray
 
 
 def simulate(
@@ -94,12 +78,12 @@ def simulate(
     batch_size = min(whole_number("batch_size", batch_size), horizon)
     num_rounds = ceil_div(horizon, batch_size)
     lag = min(ceil_div(whole_number("delay", delay, least=0), batch_size), num_rounds)
-    schedule = _Schedule(horizon, batch_size, lag, automatic(mesh))
     recorded = np.unique(-(-_read_record(record, horizon) // batch_size))
     check_size(
         "The records", count * len(recorded) * (policy.num_arms + 2), 2**30, "Record fewer steps."
     )
-    stream, traced = stream_of(key), False
+    whole_number("num_replications times batch_size", count * batch_size)
+    traced = False
     if not isinstance(environment, Environment):
         if not callable(environment):
             raise TypeError(
@@ -111,23 +95,18 @@ def simulate(
         )
         environment = Custom(function, fingerprint)
 
-    runs = _start(policy, environment, stream, schedule, count)
-    totals: AnyArray
-    pulls: AnyArray
+    experiment = Experiment(
+        policy, environment, stream_of(key), horizon, batch_size, lag, automatic(mesh)
+    )
     stops = np.union1d(recorded, num_rounds)
-    if traced or not is_eager(runs, environment):
-
-        def segment(runs: _Replication, span: AnyArray) -> tuple[_Replication, Any]:
-            runs = _advance(policy, environment, runs, span[0], span[1], schedule)
-            return runs, (runs.totals[0], runs.pulls)
-
-        spans = np.column_stack([np.append(0, stops[:-1]), stops]).astype(np.int32)
-        runs, (totals, pulls) = lax.scan(segment, runs, spans)
-    else:
-        runs, totals, pulls = _run_eagerly(policy, environment, runs, stops, schedule)
-    totals, pulls = (array[: len(recorded)].swapaxes(0, 1) for array in (totals, pulls))
+    run = _run_traced if traced or not is_eager(experiment) else _run_eagerly
+    runs, totals, pulls = run(experiment, count, stops)
+    totals, pulls, state = jax.tree.map(
+        lambda array: namespace(array).moveaxis(array, -1, 0),
+        (totals[: len(recorded)], pulls[: len(recorded)], runs.state),
+    )
     steps = np.minimum(recorded * batch_size, horizon)
-    return Simulation(steps, totals[..., 0], totals[..., 1], pulls, runs.num_clipped, runs.state)
+    return Simulation(steps, totals[..., 0], totals[..., 1], pulls, runs.num_clipped, state)
 
 
 def _read_record(record: Any, horizon: int) -> np.ndarray:
@@ -140,130 +119,48 @@ def _read_record(record: Any, horizon: int) -> np.ndarray:
     return np.ceil(steps).astype(int)
 
 
+def _run_traced(
+    experiment: Experiment, count: int, stops: np.ndarray
+) -> tuple[Replications, AnyArray, AnyArray]:
+    """The replications at the end, and their totals and pulls at each stop."""
+
+    def segment(runs: Replications, span: AnyArray) -> tuple[Replications, Any]:
+        runs = advance(experiment, runs, span[0], span[1])
+        return runs, (runs.totals[0], runs.pulls)
+
+    spans = np.column_stack([np.append(0, stops[:-1]), stops]).astype(np.int32)
+    runs, records = lax.scan(segment, start(experiment, count), spans)
+    return runs, records[0], records[1]
+
+
 def _run_eagerly(
-    policy: Policy,
-    environment: Environment,
-    runs: _Replication,
-    stops: np.ndarray,
-    schedule: _Schedule,
-) -> tuple[_Replication, np.ndarray, np.ndarray]:
-    work = max(runs.pulls.size * schedule.batch_size * policy._draw_cost(), 2**10)
-    ends = np.union1d(stops, np.arange(0, stops[-1], max(_DRAWS_A_CALL // work, 1))[1:]).tolist()
-    environment, runs = place((environment, runs), None, schedule.mesh)
+    experiment: Experiment, count: int, stops: np.ndarray
+) -> tuple[Replications, AnyArray, AnyArray]:
+    """The same in NumPy, from calls that are short enough for progress and Ctrl-C."""
+    policy = experiment.policy
+    draws = count * policy.num_arms * experiment.batch_size * policy._draw_cost()
+    length = max(_DRAWS_A_CALL // max(draws, _LEAST_DRAWS_A_STEP), 1)
+    ends = np.union1d(stops, np.arange(length, stops[-1], length)).tolist()
+    workers = hardware_of(default_device()).concurrent_calls if experiment.mesh is None else 1
+    size = ceil_div(count, min(workers, ceil_div(draws, _LEAST_DRAWS_A_STEP)))
+    groups = [start(experiment, size, i) for i in range(0, count, size)]
+    experiment, groups = place((experiment, groups), None, experiment.mesh)
+    threaded = Threaded(advance.lower(experiment, groups[0], 0, 0), len(groups))
+
+    def joined(trees: Any) -> Any:
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1)[..., :count], *trees)
+
     records, wanted = [], set(stops.tolist())
-    for first, last in with_progress(zip([0, *ends], ends, strict=False), len(ends), "simulating"):
-        runs = _advance(policy, environment, runs, first, last, schedule)
-        if np.asarray(runs.state.num_rejected).any():
+    for span in with_progress(pairwise([0, *ends]), len(ends), "simulating"):
+        groups = list(threaded.map((experiment, runs, *span) for runs in groups))
+        if joined(group.state.num_rejected for group in groups).any():
             raise ValueError("The environment gave a reward or a context that is NaN or infinite.")
-        if last in wanted:
-            records.append((np.asarray(runs.totals[0], float), np.asarray(runs.pulls)))
-    clipped = np.asarray(runs.num_clipped)
-    if (share := clipped.mean() / schedule.horizon) > 1e-3:
+        if span[1] in wanted:
+            records.append(joined((group.totals[0], group.pulls) for group in groups))
+    runs = joined(groups)
+    if (share := runs.num_clipped.mean() / experiment.horizon) > 1e-3:
         warn(
             f"{share:.1%} of the rewards lay outside the policy's bounds, and it saw them clipped."
         )
     totals, pulls = map(np.stack, zip(*records, strict=True))
-    return runs._replace(num_clipped=clipped), totals, pulls
-
-
-@partial(jax.jit, static_argnames=("schedule", "count"))
-def _start(
-    policy: Policy, environment: Environment, stream: Array, schedule: _Schedule, count: int
-) -> _Replication:
-    def one(number: Array) -> _Replication:
-        own = substream(stream, number)
-        world = environment.start(own)
-        example = environment.round(world, own, lax.iota(jnp.uint32, schedule.batch_size))
-        if example.means.shape[-1] != policy.num_arms:
-            raise ValueError(
-                f"The policy has {policy.num_arms} arms, but the environment has "
-                f"{example.means.shape[-1]}."
-            )
-        shape = schedule.lag, schedule.batch_size
-        contexts = (
-            policy._read_contexts(example.contexts) if hasattr(policy, "num_features") else None
-        )
-        contexts = None if contexts is None else jnp.zeros(shape + contexts.shape[1:], jnp.float32)
-        pending = (
-            jnp.zeros(shape, jnp.int32),
-            jnp.zeros(shape, jnp.float32),
-            contexts,
-            jnp.zeros(shape, bool),
-        )
-        zeros, pulls = jnp.zeros(2, jnp.float32), jnp.zeros(policy.num_arms, jnp.int32)
-        return _Replication(own, policy.init(), world, pending, (zeros, zeros), pulls, jnp.int32(0))
-
-    return jax.vmap(one)(lax.iota(jnp.uint32, count))
-
-
-@kernel("schedule")
-def _advance(
-    policy: Policy,
-    environment: Environment,
-    runs: _Replication,
-    first: Any,
-    last: Any,
-    schedule: _Schedule,
-) -> _Replication:
-    """Batches ``first`` to ``last`` of every replication."""
-
-    def span(inputs: tuple[Any, ...], start: Any, length: int) -> _Replication:
-        environment, runs, first, last = inputs
-
-        def on(hardware: Hardware) -> _Replication:
-            play = jax.vmap(partial(_play, policy, environment, schedule, hardware), (None, 0))
-
-            def tile(numbers: Array) -> _Replication:
-                some = jax.tree.map(lambda array: array.at[numbers].get(mode="clip"), runs)
-                return lax.fori_loop(first, last, play, some)
-
-            most = hardware.rejection_tile // (policy.num_arms * schedule.batch_size)
-            return map_tiles(tile, length, max(most, 16), start)
-
-        return by_platform(on)
-
-    return spread(span, (environment, runs, first, last), len(runs.pulls), schedule.mesh)
-
-
-def _play(
-    policy: Policy,
-    environment: Environment,
-    schedule: _Schedule,
-    hardware: Hardware,
-    number: Array,
-    run: _Replication,
-) -> _Replication:
-    size = schedule.batch_size
-    steps = number.astype(jnp.uint32) * size + lax.iota(jnp.uint32, size)
-    stream = substream(run.stream, number)
-    means, pay, contexts = environment.round(run.world, run.stream, steps)
-    contexts = None if run.pending[2] is None else jnp.asarray(contexts, jnp.float32)
-    arms, _ = decide(Server.of(policy, stream, run.state), contexts, None, size, False, hardware)
-    rewards, real = pay(arms), steps < schedule.horizon
-
-    chosen = (arms[:, None] == lax.iota(jnp.int32, policy.num_arms)[None]) & real[:, None]
-    means = jnp.atleast_2d(means)
-    regret = jnp.where(chosen, means.max(1, keepdims=True) - means, 0).sum()
-    gained = jnp.stack([regret, jnp.where(real, rewards, 0).sum()])
-    seen = jnp.where(jnp.isfinite(rewards), jnp.clip(rewards, *policy._reward_bounds()), rewards)
-
-    feedback, pending = (arms, seen, contexts, real), run.pending
-    if schedule.lag:
-        slot, newest = number % schedule.lag, feedback
-        feedback = jax.tree.map(lambda ring: ring[slot], pending)
-        pending = jax.tree.map(lambda ring, new: ring.at[slot].set(new), pending, newest)
-    state = policy.update(run.state, *feedback[:2], contexts=feedback[2], where=feedback[3])
-
-    world, replaced = environment.evolve(run.world, substream(run.stream, number, 1), size)
-    if replaced is not None:
-        state = policy.reset(state, replaced)
-        pending = *pending[:3], pending[3] & ~replaced[pending[0]]
-    return _Replication(
-        run.stream,
-        state,
-        world,
-        pending,
-        add_compensated(*run.totals, gained),
-        run.pulls + chosen.sum(0, dtype=jnp.int32),
-        run.num_clipped + (real & (seen != rewards)).sum(dtype=jnp.int32),
-    )
+    return runs, totals.astype(float), pulls

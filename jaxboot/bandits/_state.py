@@ -1,5 +1,6 @@
 """A policy's state, which is sums for each arm, and the arithmetic on it."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array
 from jaxboot._backend import is_traced, pytree, static
 from jaxboot._inputs import AnyArray
 from jaxboot._tiling import add_up
-from jaxboot.bandits import _requests, _totals
+from jaxboot.bandits import _totals
 from jaxboot.bandits._requests import LARGEST_VALUE, Feedback
 
 if TYPE_CHECKING:
@@ -21,20 +22,38 @@ if TYPE_CHECKING:
 class State:
     """What a policy has learnt: a pytree of fixed size."""
 
-    _totals: Array  # (2, arms, sums); an arm's first sum is its count
-    num_rejected: Array
+    _totals: AnyArray  # (2, arms, sums); an arm's first sum is its count
+    num_rejected: AnyArray
     """Rows of feedback that were left out under ``jit``, where no error can be raised."""
     _owner: tuple[tuple[str, Any], ...] = static()
+    feature_names: tuple[str, ...] | None = static(default=None)
+    """The columns of the first data frame of contexts that it learnt from."""
 
     @property
     def counts(self) -> AnyArray:
         """Each arm's number of rewards, after any decay. Exact, in float64, outside ``jit``."""
-        totals = self._totals if is_traced(self._totals) else np.asarray(self._totals)
-        return _totals.read(totals[..., 0, :, 0], totals[..., 1, :, 0])
+        parts = self._totals if is_traced(self._totals) else np.asarray(self._totals)
+        return parts[..., 0].sum(-2, dtype=None if is_traced(parts) else float)
+
+
+def add_on_host(policy: "Policy", state: State, feedback: Feedback) -> State:
+    """NumPy adds checked feedback in less time than JAX takes to receive it."""
+    arms, rewards, contexts, where = feedback
+    if where is not None:
+        arms, rewards, contexts = jax.tree.map(lambda rows: rows[where], (arms, rewards, contexts))
+    # A bound that was rounded to the rewards' own type may lie just outside the true one.
+    low, high = policy._reward_bounds()
+    rewards = np.minimum(np.maximum(rewards, low, dtype=float), high)
+    sums = policy._sums(arms.astype(np.intp, copy=False), rewards, contexts)
+    totals = _totals.split(_totals.join(np.asarray(state._totals)) + sums)
+    if isinstance(state._totals, jax.Array) and state._totals.committed:
+        totals = jax.device_put(totals, state._totals.sharding)
+    return State(totals, state.num_rejected, state._owner, state.feature_names)
 
 
 @jax.jit
 def add_feedback(policy: "Policy", state: State, feedback: Feedback) -> State:
+    """With no contexts, the state and the feedback may have a last axis of separate bandits."""
     arms, rewards, contexts, where = feedback
     low, high = policy._reward_bounds()
     if rewards.dtype.kind != "f":
@@ -60,12 +79,8 @@ def add_feedback(policy: "Policy", state: State, feedback: Feedback) -> State:
         return _totals.split(_totals.join(parts) + sums)
 
     totals = add(state._totals, arms, rewards, contexts)
-    return State(totals, state.num_rejected + rejected.sum(dtype=jnp.int32), state._owner)
-
-
-@jax.jit
-def add_packed_feedback(policy: "Policy", state: State, packed: Array) -> State:
-    return add_feedback(policy, state, _requests.unpack(packed))
+    num_rejected = state.num_rejected + rejected.sum(0, dtype=jnp.int32)
+    return replace(state, _totals=totals, num_rejected=num_rejected)
 
 
 @jax.jit
@@ -77,7 +92,7 @@ def scale_data(state: State, high: Array, low: Array) -> State:
         return _totals.split(_totals.join(parts) * _totals.join(factors).reshape(-1, 1))
 
     totals = jnp.where(valid, scale(state._totals, jnp.stack([high, low])), state._totals)
-    return State(totals, state.num_rejected + ~valid, state._owner)
+    return replace(state, _totals=totals, num_rejected=state.num_rejected + ~valid)
 
 
 @jax.jit
@@ -91,4 +106,8 @@ def pool(states: tuple[State, ...], base: State | None) -> State:
 
     add = _totals.in_float64(lambda totals: _totals.split(combine(map(_totals.join, totals))))
     totals = add([state._totals for state in parts])
-    return State(totals, combine(state.num_rejected for state in parts), states[0]._owner)
+    names = {state.feature_names for state in parts} - {None}
+    if len(names) > 1:
+        raise ValueError(f"These states learnt from other columns, or in another order: {names}.")
+    num_rejected = combine(state.num_rejected for state in parts)
+    return State(totals, num_rejected, states[0]._owner, next(iter(names), None))

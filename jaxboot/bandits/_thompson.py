@@ -3,15 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxboot._inputs import AnyArray
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
-from jaxboot.random._gamma import first_share, gamma_factors
+from jaxboot.bandits._totals import Increments
+from jaxboot.random._gamma import first_share, gamma_at, log_boost, unboosted_gamma
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import to_exponential
+
+_SIDES = np.arange(2, dtype=np.uint32).reshape(2, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,17 @@ class Thompson(Policy):
     def _origin_and_scale(self) -> tuple[float, float]:
         return self.bounds[0], self.bounds[1] - self.bounds[0]
 
-    def _sums(self, arms: Array, rewards: Array, contexts: Array | None) -> Array:
+    def _increments(self, rewards: AnyArray) -> Increments:
         origin, scale = self._origin_and_scale()
         r = (rewards - origin) / scale
         # The last is 0 for clicks, so they are told from other rewards exactly.
-        terms = jnp.stack([jnp.ones_like(r), r, r * (1 - r)], axis=1)
-        return jax.ops.segment_sum(terms, arms, self.num_arms)
+        return [(0, 1.0), (1, r), (2, r * (1 - r))]
 
-    def _posterior(self, totals: Array) -> tuple[Array, ...]:
-        """The shapes of three gamma draws; the last is 0 where the first two add up to it."""
+    def _posterior(self, totals: Array) -> tuple[Array, Array]:
+        """The two shapes of a beta, and the count that weighs it against the pseudo-observations.
+
+        For clicks the shapes include those, and the count is 0.
+        """
         count, total, inner = (totals[:, i] for i in range(3))
         rest = count - total
         # Only these differences need float64. The last is count**2 times the variance.
@@ -70,20 +76,24 @@ class Thompson(Policy):
         ratio = jnp.clip(total * rest / spread, 1, 1e12)
         # A beta whose shapes add up to `strength` has the variance of the bootstrapped mean.
         strength = count * ratio + (ratio - 1)
-        sharpening = jnp.where(clicks, 1, strength / count)
-        shapes = total * sharpening, rest * sharpening, jnp.where(clicks, 0, count)
-        return tuple(shape[:, None] for shape in shapes)
+        sides = jnp.where(_SIDES == 0, total[None], rest[None])
+        shapes = jnp.where(clicks[None], sides + 1, sides * (strength / count)[None])
+        return shapes, jnp.where(clicks, 0, count)
 
     def _draw(self, posterior: Any, stream: Array, draws: Array, contexts: Array | None) -> Array:
-        arms = lax.iota(jnp.uint32, len(posterior[0]))[:, None]
-        high, low, weight = (
-            gamma_factors(Address(stream, draws, 3 * arms + i), posterior[i]) for i in range(3)
-        )
-        up, down, both = (draw * jnp.exp(boost) for draw, boost in (high, low, weight))
-        clicks = posterior[2] == 0
-        up = jnp.where(clicks, up, both * first_share(*high, *low))
-        both = jnp.where(clicks, up + down, both)
-        at_low, at_high = map(
-            to_exponential, Address(stream, draws, arms).words(Purpose.WEIGHT)[:2]
-        )
-        return (up + at_high) / (both + at_low + at_high)
+        shapes, count = posterior
+        own = Address(stream, draws, 3 * lax.iota(jnp.uint32, len(count))[:, None])
+        sides = own._replace(column=own.column[None] + 1 + _SIDES)
+        up, down = unboosted_gamma(sides, shapes)
+
+        def of_clicks() -> Array:
+            return up / (up + down)
+
+        def of_any_rewards() -> Array:
+            boosts = log_boost(sides, shapes)
+            mean, weight = first_share(up, boosts[0], down, boosts[1]), gamma_at(own, count)
+            at_low, at_high = map(to_exponential, own.words(Purpose.WEIGHT)[:2])
+            value = (weight * mean + at_high) / (weight + at_low + at_high)
+            return jnp.where(count == 0, of_clicks(), value)
+
+        return lax.cond((count == 0).all(), of_clicks, of_any_rewards)

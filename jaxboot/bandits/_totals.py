@@ -4,6 +4,7 @@ A total is stored as two float32 numbers along a first axis, and worked on as th
 inside a scope. Float32 alone stops counting at 2**24.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._backend import is_traced
 from jaxboot._inputs import AnyArray
 
 T = TypeVar("T")
+Increments = list[tuple[AnyArray, AnyArray]]  # which of its arm's sums a row adds to, and how much
+
+_ROWS_IN_CACHE = 2**13
 
 
 def in_float64(function: Callable[..., T]) -> Callable[..., T]:
@@ -38,20 +41,43 @@ def in_float64(function: Callable[..., T]) -> Callable[..., T]:
     return lambda *args: scoped(*lax.stop_gradient(args))
 
 
-def join(parts: Array) -> Array:
-    """For use within ``in_float64``."""
-    return parts[0].astype(jnp.float64) + parts[1].astype(jnp.float64)
+def join(parts: AnyArray) -> AnyArray:
+    """On the host, or within ``in_float64``."""
+    return parts[0].astype(np.float64) + parts[1].astype(np.float64)
 
 
-def split(totals: Array) -> Array:
-    flat = totals.reshape(1, -1)
+def split(totals: AnyArray) -> AnyArray:
+    if isinstance(totals, np.ndarray):
+        rounded = totals.astype(np.float32)
+        return np.array([rounded, totals - rounded], np.float32)
     # A GPU would optimise away a cast to float32 and back.
-    high = lax.reduce_precision(flat, exponent_bits=8, mantissa_bits=23)
+    high = lax.reduce_precision(totals.reshape(1, -1), exponent_bits=8, mantissa_bits=23)
     # A CPU vectorises a selection, but not a concatenation.
-    parts = jnp.where(np.array([[True], [False]]), high, flat - high)
+    parts = jnp.where(np.array([[True], [False]]), high, totals.reshape(1, -1) - high)
     return parts.astype(jnp.float32).reshape(2, *totals.shape)
 
 
-def read(high: AnyArray, low: AnyArray) -> AnyArray:
-    """In float64 on the host, or inside a trace in float32."""
-    return high + low if is_traced(high) else np.asarray(high, float) + np.asarray(low, float)
+def add_up_on_host(
+    increments: Callable[[Any], Increments], arms: Any, rewards: Any, shape: tuple[int, int]
+) -> np.ndarray:
+    sums = np.zeros(math.prod(shape))
+    for start in range(0, len(arms), _ROWS_IN_CACHE):
+        # NumPy is ten times as quick with a scalar as with an array of one.
+        rows = slice(start, start + _ROWS_IN_CACHE) if len(arms) > 1 else 0
+        firsts = arms[rows] * shape[1]
+        for column, value in increments(rewards[rows]):
+            np.add.at(sums, firsts + column, value)
+    return sums.reshape(shape)
+
+
+def add_up_in_jax(
+    increments: Callable[[Any], Increments], arms: Any, rewards: Any, shape: tuple[int, int]
+) -> Array:
+    """Rows may have a second axis, of bandits. One flat scatter is faster than a batch of them."""
+    bandits = np.arange(math.prod(arms.shape[1:]), dtype=np.int32).reshape(1, *arms.shape[1:])
+    sums = jnp.zeros(math.prod(shape) * bandits.size, jnp.float64)
+    for column, value in increments(rewards):
+        places = (arms * shape[1] + column) * bandits.size + bandits
+        values = jnp.broadcast_to(value, places.shape)
+        sums = sums.at[places.ravel()].add(values.ravel(), wrap_negative_indices=False)
+    return sums.reshape(shape + arms.shape[1:])

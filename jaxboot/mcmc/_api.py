@@ -100,34 +100,31 @@ def metropolis(
 
     run: Any
     if resume is not None:
-        run, settling_steps = resume._run, resume._settling_steps
+        typed, run, settling_steps = None, resume._run, resume._settling_steps
         if not is_traced(run) and int(run.step) + count * thin >= 2**32:
             raise ValueError(
                 "A run can take 2**32 steps in all. Start a new one from its last draws."
             )
     else:
-        start = _read_start(
-            key,
-            positions,
-            initial_per_chain is None,
-            num_warmup,
-            jumps,
-            covariance,
-            target_acceptance,
+        steps, factor, acceptance = _read_tuning(
+            positions, num_warmup, covariance, target_acceptance
+        )
+        scatter = initial_per_chain is None and steps > 0
+        start = Start(
+            stream_of(key), positions, scatter, factor, jumps, acceptance, steps, count, thin
         )
         settling_steps = np.float32((1 - _warmup.SEARCH_SHARE) * start.num_warmup)
-        closes_over_tracers = density.inspected(default_float())[1]
+        usual, closes_over_tracers = density.inspected(default_float())
         eager = is_eager(vars(start)) and not closes_over_tracers
         check_dtype(dtype, eager)
         if eager:
-            run = start_eagerly(
-                density, start, dtype or (FLOAT64 if jax.enable_x64.value else None)
-            )
+            dtype = dtype or (FLOAT64 if jax.enable_x64.value else None)
+            typed, run = start_eagerly(density, usual, start, dtype)
         else:
-            dtype = np.dtype(dtype or default_float())
-            run = start_run(density.inspected(dtype)[0], start, dtype, strict=True)
+            typed = usual if dtype is None else density.inspected(np.dtype(dtype))[0]
+            run = start_run(typed, start, np.dtype(dtype or default_float()), strict=True)
 
-    result = finish_run(density, run, count, thin, settling_steps, device, resume is not None)
+    result = finish_run(density, typed, run, count, thin, settling_steps, device)
     if not is_traced(result) and not result.converged:
         warn(result.verdict())
     return result
@@ -162,15 +159,10 @@ def _read_target(
     return Density(Function.of(log_density, *read_arrays("args", args)), layout), positions
 
 
-def _read_start(
-    key: Key,
-    positions: Any,
-    scatter: bool,
-    num_warmup: int | None,
-    jumps: bool,
-    covariance: Any,
-    acceptance: Any,
-) -> Start:
+def _read_tuning(
+    positions: Any, num_warmup: int | None, covariance: Any, acceptance: Any
+) -> tuple[int, Any, Any]:
+    """The steps of warm-up, the factor of a fixed covariance, and the acceptance rate to aim at."""
     size, chains = positions.shape
     default_steps = _warmup.default_steps(size, chains)
     steps = whole_number("num_warmup", default_steps if num_warmup is None else num_warmup, least=0)
@@ -186,7 +178,7 @@ def _read_start(
         acceptance = _warmup.default_acceptance(size)
     if not is_traced(acceptance) and not 0 < acceptance < 1:
         raise ValueError(f"target_acceptance must be between 0 and 1, not {acceptance}.")
-    return Start(stream_of(key), positions, scatter and steps > 0, factor, jumps, acceptance, steps)
+    return steps, factor, acceptance
 
 
 def _read_resumed(
@@ -199,4 +191,4 @@ def _read_resumed(
             "covariance, target_acceptance and dtype."
         )
     data = read_arrays("args", args, not isinstance(earlier, Model)) or earlier.function.unpack()[1]
-    return type(earlier)(Function.of(log_density, *data), earlier.layout), positions
+    return dataclasses.replace(earlier, function=Function.of(log_density, *data)), positions

@@ -1,6 +1,7 @@
 """What ``jb.metropolis`` returns."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,10 +16,18 @@ from jaxboot._order import finite_quantiles
 from jaxboot._summary import Interval, Summary, import_extra
 from jaxboot.mcmc._diagnostics import ess, mcse, nested_r_hat, r_hat
 from jaxboot.mcmc._ensemble import Run
+from jaxboot.mcmc._model import Model
 from jaxboot.mcmc._target import Density, read_arrays
 from jaxboot.mcmc._verdict import Verdict
 from jaxboot.mcmc._warmup import superchain_size
 from jaxboot.random._threefry import Key, as_key
+
+
+def _central_interval(draws: Any, level: float) -> Interval:
+    check_level(level)
+    table = flatten(draws, np.result_type(np.float32, *jax.tree.leaves(draws)), 1)
+    levels = namespace(table).asarray([[1 - level], [1 + level]]) / 2
+    return Interval(*map(Layout.of(draws, 1).unflatten, finite_quantiles(table, levels)))
 
 
 class Prediction(NamedTuple):
@@ -33,10 +42,7 @@ class Prediction(NamedTuple):
 
     def band(self, level: float = 0.95) -> Interval:
         """The central interval at each point."""
-        check_level(level)
-        table = flatten(self.draws, np.result_type(np.float32, *jax.tree.leaves(self.draws)), 1)
-        levels = namespace(table).asarray([[1 - level], [1 + level]]) / 2
-        return Interval(*map(Layout.of(self.draws, 1).unflatten, finite_quantiles(table, levels)))
+        return _central_interval(self.draws, level)
 
 
 @jax.tree_util.register_dataclass
@@ -76,11 +82,21 @@ class Chains:
         """Chains that stood still for far longer than the acceptance rate explains."""
         return self._verdict.num_stuck
 
+    def interval(self, level: float = 0.95) -> Interval:
+        """Each parameter's central posterior interval. It works under ``jit`` too."""
+        if self.log_density.ndim > 2:
+            return jax.vmap(lambda chains: chains.interval(level))(self)
+        pooled = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self.samples)
+        return _central_interval(pooled, level)
+
     def verdict(self) -> str:
         """In plain words: whether the run converged, and if not, what to change."""
         self._require_one_run("verdict")
         problems = self._verdict.problems(self._density.layout.names("x"))
-        return " ".join(["Not converged.", *problems]) if problems else "Converged."
+        sentences = ["Not converged." if problems else "Converged.", *problems]
+        if isinstance(self._density, Model) and not self._density.observes:
+            sentences.insert(1, "The model observes no data, so this is its prior; see args=.")
+        return " ".join(sentences)
 
     def table(self) -> tuple[list[str], np.ndarray]:
         """Each parameter's name, and the draws as one array of shape (chain, draw, parameter)."""
@@ -111,7 +127,13 @@ class Chains:
         """``function(position, *args)`` at draws spread over all chains.
 
         With a ``key`` it is ``function(key, position, *args)``, which can add observation noise.
+        The fitted NumPyro model is called as ``function(*args)`` and needs a ``key``. It gives
+        the sites other than the parameters, so pass None for the observations to draw.
         """
+        model = self._density if isinstance(self._density, Model) else None
+        model = model if model is not None and model.is_of(function) else None
+        if model is not None and key is None:
+            raise TypeError("A model draws its observations at random, so predict needs key=.")
         chains, length = self.log_density.shape
         count = min(whole_number("num_draws", num_draws), chains * length)
         picks = np.arange(count)
@@ -123,7 +145,8 @@ class Chains:
         on_host = namespace(self.samples) is np and is_eager(inputs, args)
         with jax.enable_x64(on_host or jax.enable_x64.value):
             bound = Function.of(function, *read_arrays("args", args, integers=False))
-            draws = jax.vmap(lambda *one: isolated(lambda: bound(*one)))(*inputs)
+            call = bound if model is None else functools.partial(model.predictive, bound)
+            draws = jax.vmap(lambda *one: isolated(lambda: call(*one)))(*inputs)
         return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
 
     def to_arviz(self) -> Any:

@@ -1,6 +1,6 @@
 """Warm-up and sampling from end to end, in the precision that the target needs."""
 
-from collections.abc import Iterable
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._backend import CPU, hardware_of, is_eager, is_traced, kernel
-from jaxboot._inputs import FLOAT32, FLOAT64, AnyArray, namespace
+from jaxboot._inputs import FLOAT32, FLOAT64, AnyArray, default_float, namespace
 from jaxboot._progress import with_progress
 from jaxboot._tiling import ceil_div
 from jaxboot.mcmc._chains import Chains
@@ -34,14 +34,22 @@ class Start:
     jumps: bool
     acceptance: Any
     num_warmup: int
+    num_samples: int
+    thin: int
 
 
-def _parts(count: int, evaluations: int, eager: bool, name: str) -> tuple[int, Iterable[int]]:
+def _part_length(count: int, evaluations: int, eager: bool) -> int:
     """An eager run returns to Python now and then, for progress and Ctrl-C."""
     parts = min(_MOST_PARTS, ceil_div(evaluations, _LEAST_EVALUATIONS_A_PART)) if eager else 1
-    size = max(ceil_div(count, max(parts, 1)), 1)
-    starts = range(0, count, size)
-    return size, with_progress(starts, len(starts), name)
+    return max(ceil_div(count, max(parts, 1)), 1)
+
+
+def _compile_sampling_meanwhile(density: Density, run: Run, count: int, thin: int) -> None:
+    """On another core, while warm-up compiles. The later call finds it in JAX's cache."""
+    chains = len(run.state.log_density)
+    length = _part_length(count, count * thin * chains, eager=True)
+    inputs = density, jax.tree.map(np.asarray, run), Tally.empty(chains), np.uint32(0)
+    threading.Thread(target=sample.lower(*inputs, length, thin).compile).start()
 
 
 def start_run(density: Density, start: Start, dtype: np.dtype, strict: bool) -> Run | None:
@@ -68,8 +76,10 @@ def start_run(density: Density, start: Start, dtype: np.dtype, strict: bool) -> 
     )
     warmup = Warmup(Run(start.stream, np.uint32(0), state, proposal), np.zeros((), dtype))
     windows = ceil_div(start.num_warmup, WINDOW)
-    length, firsts = _parts(windows, start.num_warmup * count, eager, "warm-up")
-    for first in firsts:
+    if eager and density.mesh is None:
+        _compile_sampling_meanwhile(density, warmup.run, start.num_samples, start.thin)
+    length = _part_length(windows, start.num_warmup * count, eager)
+    for first in with_progress(range(0, windows, length), ceil_div(windows, length), "warm-up"):
         last = min(first + length, windows)
         warmup = warm_up(density, warmup, first, last, windows, start.acceptance, tunes)
         jax.block_until_ready(warmup)
@@ -82,8 +92,8 @@ def sample_in_parts(
     """The last part may run past ``count``."""
     chains = len(run.state.log_density)
     tally, stop, parts = Tally.empty(chains), run.step + np.uint32(count * thin), []
-    length, firsts = _parts(count, count * thin * chains, is_eager(run, density), "sampling")
-    for _ in firsts:
+    length = _part_length(count, count * thin * chains, is_eager(run, density))
+    for _ in with_progress(range(0, count, length), ceil_div(count, length), "sampling"):
         run, tally, draws = jax.block_until_ready(sample(density, run, tally, stop, length, thin))
         parts.append(draws)
     return run, tally, parts
@@ -120,12 +130,18 @@ def evaluate_columns(density: Density, positions: Array) -> Array:
     return density(positions)
 
 
-def start_eagerly(density: Density, start: Start, dtype: Any) -> Run:
-    """In ``dtype``; or if that is None, in float32 unless it blurs the target."""
+def start_eagerly(
+    density: Density, usual: Density, start: Start, dtype: Any
+) -> tuple[Density, Run]:
+    """In ``dtype``; or if that is None, in float32 unless it blurs the target.
+
+    ``usual`` is the density as inspected in JAX's default type.
+    """
     for attempt in (FLOAT32, FLOAT64) if dtype is None else (np.dtype(dtype),):
-        last = attempt == FLOAT64 or dtype is not None
+        last, is_usual = attempt == FLOAT64 or dtype is not None, attempt == default_float()
         with jax.enable_x64(attempt == FLOAT64):
-            run = start_run(density.inspected(attempt)[0], start, attempt, strict=last)
+            typed = usual if is_usual else density.inspected(attempt)[0]
+            run = start_run(typed, start, attempt, strict=last)
         if run is not None and (last or float32_suffices(density, run)):
             break
     assert run is not None
@@ -134,40 +150,47 @@ def start_eagerly(density: Density, start: Start, dtype: Any) -> Run:
             "float32 is too coarse for this log density, and it returns float32 even when given "
             "float64. Use float64 for the arrays and casts inside it."
         )
-    return jax.tree.map(np.asarray, run)
+    return typed, jax.tree.map(np.asarray, run)
 
 
 def finish_run(
     density: Density,
+    typed: Density | None,
     run: Run,
     count: int,
     thin: int,
     settling_steps: Any,
     device: Any,
-    resumed: bool,
 ) -> Chains:
-    """Sample from a warmed-up run, judge the draws, and return the kind of array that came in."""
+    """Sample from a warmed-up run, judge the draws, and return the kind of array that came in.
+
+    ``typed`` is the density as warm-up ran it, or None if the run is resumed.
+    """
     dtype = run.state.position.dtype
     with jax.enable_x64(dtype == FLOAT64 or jax.enable_x64.value):
-        typed = density.inspected(dtype)[0]
-        run, tally, parts = sample_in_parts(
-            typed, _revalued(typed, run) if resumed else run, count, thin
-        )
+        if typed is None:
+            typed = density.inspected(dtype)[0]
+            run = _revalued(typed, run)
+        run, tally, parts = sample_in_parts(typed, run, count, thin)
         outcome = run, tally, parts, settling_steps
         eager = is_eager(outcome)
         if eager and hardware_of(next(iter(run.step.devices()))) is CPU:
             # NumPy is about as fast at this, and saves a second of compilation.
             with np.errstate(divide="ignore", invalid="ignore"):
-                positions, *fields = _collect(jax.tree.map(np.asarray, outcome), count, thin)
+                positions, *fields, verdict = _collect(
+                    jax.tree.map(np.asarray, outcome), count, thin
+                )
         else:
-            positions, *fields = _collect_in_jax(outcome, count=count, thin=thin)
+            positions, *fields, verdict = _collect_in_jax(outcome, count=count, thin=thin)
         fields = [typed.samples(positions), *fields]
     if eager:
         # Outside x64 mode, a float64 JAX array would drop to float32 at its next operation.
         on_host = device is None or (dtype == FLOAT64 and not jax.enable_x64.value)
         fields = jax.tree.map(_to_host, fields) if on_host else jax.device_put(fields, device)
-        run = jax.tree.map(np.asarray, run)
-    return Chains(*fields, _run=run, _settling_steps=settling_steps, _density=density)  # type: ignore[misc]
+        run, verdict = jax.tree.map(np.asarray, (run, verdict))
+    return Chains(
+        *fields, _verdict=verdict, _run=run, _settling_steps=settling_steps, _density=density
+    )  # type: ignore[misc]
 
 
 def _revalued(density: Density, run: Run) -> Run:

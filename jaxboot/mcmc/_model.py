@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxboot._backend import pytree
+from jaxboot._backend import pytree, static
 from jaxboot._functions import Function, isolated
 from jaxboot._layout import Layout
 from jaxboot.mcmc._target import Density
@@ -19,6 +20,8 @@ _NOT_A_MODEL = (
 
 @pytree
 class Model(Density):
+    observes: bool = static(default=True)
+
     def log_density(self, position: Any) -> Array:
         from numpyro.infer.util import potential_energy
 
@@ -35,11 +38,32 @@ class Model(Density):
             lambda: constrain_fn(self.function, (), {}, position, return_deterministic=True)
         )
 
+    def is_of(self, function: Any) -> bool:
+        """Whether ``function`` is this model, whatever ``functools.partial`` binds to either."""
+        own = self.function.unpack()[0]
+        return getattr(function, "func", function) == getattr(own, "func", own)
+
+    def predictive(self, function: Function, key: Array, draw: dict[str, Array]) -> Any:
+        """The sites other than the parameters, with those set to a posterior draw."""
+        from numpyro import handlers
+
+        parameters = {
+            name: draw[name] for name in self.layout.unflatten(np.zeros(self.layout.size))
+        }
+        sites = handlers.trace(handlers.substitute(handlers.seed(function, key), parameters))
+        return {
+            name: site["value"]
+            for name, site in sites.get_trace().items()
+            if site["type"] in ("sample", "deterministic") and name not in parameters
+        }
+
 
 def read_model(function: Function) -> Model:
     from numpyro import handlers
     from numpyro.distributions import biject_to
     from numpyro.infer import init_to_feasible
+
+    observed = []
 
     def unconstrained_zeros() -> dict[str, Array]:
         feasible = handlers.substitute(handlers.seed(function, 0), substitute_fn=init_to_feasible)
@@ -49,10 +73,13 @@ def read_model(function: Function) -> Model:
             raise TypeError(f"{_NOT_A_MODEL} Calling it gave: {error}") from error
         zeros = {}
         for name, site in sites.items():
-            if site["type"] == "sample" and not site["is_observed"]:
+            if site["type"] == "sample" and site["is_observed"]:
+                observed.append(name)
+            elif site["type"] == "sample":
                 if site["fn"].support.is_discrete:
                     raise ValueError(
-                        f"The parameter {name!r} is discrete. Sum it out of the model."
+                        f"The parameter {name!r} is discrete. Sum it out of the model, or if it "
+                        "is data, pass its values in args."
                     )
                 shape = biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"]))
                 zeros[name] = jnp.zeros(shape)
@@ -61,4 +88,4 @@ def read_model(function: Function) -> Model:
     layout = Layout.of(jax.eval_shape(unconstrained_zeros))
     if layout.size == 0:
         raise TypeError(_NOT_A_MODEL)
-    return Model(function, layout)
+    return Model(function, layout, observes=bool(observed))

@@ -66,9 +66,13 @@ class Density:
     def inspected(self, dtype: np.dtype) -> tuple["Density", bool]:
         """This density in ``dtype``, and whether anything in it is traced."""
         density, example = self.in_type(dtype), np.zeros((self.layout.size, 1), dtype)
-        fingerprint, closes_over_tracers = inspect_call(
-            "log_density(position, *args)", density, example
-        )
+        try:
+            fingerprint, closes_over_tracers = inspect_call(
+                "log_density(position, *args)", density, example
+            )
+        except (AssertionError, TypeError) as error:
+            error.add_note("A NumPyro model takes no initial position, only args=(...).")
+            raise
         marked = dataclasses.replace(density, fingerprint=fingerprint)
         return marked, closes_over_tracers or is_traced(self)
 

@@ -31,11 +31,12 @@ def multinomial_at(address: Address, trials: Array, masses: Array, later: Array)
     """Counts for a run of cells, along a new first axis, by one binomial draw a cell.
 
     Cell ``i`` has ``masses[i]`` and the cells after it in its group have ``later[i]``. A group's
-    first cell brings that group's ``trials``, and its others 0. The cell's number is the column.
+    first cell brings that group's ``trials``, and its others 0. Each cell takes a column.
     """
 
     def draw_cell(left: Array, cell: tuple[Array, ...]) -> tuple[Array, Array]:
-        column, new_trials, mass, rest = cell
+        number, new_trials, mass, rest = cell
+        column = address.column * len(masses) + number
         left = left + new_trials
         # The smaller side's share is the one that floats hold exactly.
         share = jnp.minimum(mass, rest) / jnp.where(mass + rest > 0, mass + rest, 1)
@@ -43,7 +44,8 @@ def multinomial_at(address: Address, trials: Array, masses: Array, later: Array)
         count = jnp.where(mass <= rest, rarer, left - rarer)
         return left - count, count
 
-    left = jnp.zeros(jnp.broadcast_shapes(jnp.shape(address.row), trials.shape[1:]), trials.dtype)
+    shape = jnp.broadcast_shapes(*map(jnp.shape, (address.row, address.column, trials[0])))
+    left = jnp.zeros(shape, trials.dtype)
     return lax.scan(draw_cell, left, (lax.iota(jnp.uint32, len(masses)), trials, masses, later))[1]
 
 

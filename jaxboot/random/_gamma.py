@@ -52,23 +52,29 @@ def _implicit_derivative(
     return draws, tangents[1] * lax.random_gamma_grad(jnp.maximum(primals[1], 1), draws)
 
 
-def gamma_factors(address: Address, a: Array) -> tuple[Array, Array]:
-    """A Gamma(a) draw as ``(g, log_boost)``, to be read as ``g * exp(log_boost)``.
-
-    For small ``a`` the product underflows, but ratios of such draws are still well defined.
-    Shape 0 gives 0, and a negative or infinite shape gives NaN.
-    """
+def unboosted_gamma(address: Address, a: Array) -> Array:
+    """Gamma(a), or below 1 Gamma(a + 1). A negative or infinite shape gives NaN."""
     shape = jnp.broadcast_shapes(jnp.shape(address.row), jnp.shape(address.column), a.shape)
     a = jnp.broadcast_to(a, shape)
     valid = jnp.isfinite(a) & (a >= 0)
     draws = _marsaglia_tsang(address, jnp.where(valid & (a > 0), jnp.where(a < 1, a + 1, a), 0))
+    return jnp.where(valid, draws, jnp.nan)
+
+
+def log_boost(address: Address, a: Array) -> Array:
+    """The logarithm of what turns an unboosted draw into Gamma(a). Shape 0 gives -inf."""
     boost = to_exponential(address.words(Purpose.BOOST)[0]).astype(a.dtype)
-    return jnp.where(valid, draws, jnp.nan), jnp.where(a < 1, -boost / a, 0)
+    boost, a = (lax.broadcast_to_rank(x, max(a.ndim, boost.ndim)) for x in (boost, a))
+    return jnp.where(a < 1, -boost / a, 0)
+
+
+def gamma_factors(address: Address, a: Array) -> tuple[Array, Array]:
+    """For small ``a`` their product underflows, but ratios of such draws are still well defined."""
+    return unboosted_gamma(address, a), log_boost(address, a)
 
 
 def gamma_at(address: Address, a: Array) -> Array:
-    draws, log_boost = gamma_factors(address, a)
-    return draws * jnp.exp(log_boost)
+    return unboosted_gamma(address, a) * jnp.exp(log_boost(address, a))
 
 
 def beta_at(address: Address, a: Array, b: Array) -> Array:
@@ -88,6 +94,6 @@ def first_share(g: Array, g_boost: Array, h: Array, h_boost: Array) -> Array:
 
 def dirichlet_at(address: Address, concentration: Array) -> Array:
     """Rows, along the last axis, that sum to 1."""
-    draws, log_boost = gamma_factors(address, concentration)
-    draws *= jnp.exp(log_boost - log_boost.max(-1, keepdims=True))
+    draws, boost = gamma_factors(address, concentration)
+    draws *= jnp.exp(boost - boost.max(-1, keepdims=True))
     return draws / draws.sum(-1, keepdims=True)

@@ -12,7 +12,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._backend import is_eager, is_traced
-from jaxboot._inputs import AnyArray, as_float, as_numbers, check_positive, float_type, namespace
+from jaxboot._inputs import (
+    AnyArray,
+    as_float,
+    as_numbers,
+    check_positive,
+    check_row_order,
+    float_type,
+    namespace,
+)
 from jaxboot._tiling import long_product
 
 
@@ -67,6 +75,7 @@ class Statistic:
 
     def __call__(self, *data: Any, weights: Any = None, **options: Any) -> Any:
         statistic = dataclasses.replace(self, **options)
+        check_row_order(dict(zip(self.arguments, data, strict=False), weights=weights))
         arrays = [as_numbers("data", array) for array in data]
         if is_traced(arrays):
             arrays = [jnp.asarray(array) for array in arrays]
@@ -157,7 +166,17 @@ def power_of_two(size: AnyArray) -> AnyArray:
 
 
 def extremes(x: AnyArray) -> tuple[AnyArray, AnyArray]:
-    return x.min(0).astype(float_type(x)), x.max(0).astype(float_type(x))
+    lows, highs = x, x
+    if isinstance(x, np.ndarray) and x.ndim == 2 and len(x) > 2**12 and x.flags.c_contiguous:
+        # NumPy reduces a narrow table a row at a time, so 64 rows are first laid side by side.
+        whole = len(x) - len(x) % 64
+        wide = x[:whole].reshape(-1, 64, x.shape[1])
+        lows, highs = (np.vstack([ends, x[whole:]]) for ends in (wide.min(0), wide.max(0)))
+    return lows.min(0).astype(float_type(x)), highs.max(0).astype(float_type(x))
+
+
+def _some_sorted_rows(x: AnyArray) -> AnyArray:
+    return namespace(x).sort(as_float(x[:: len(x) // 32 | 1]), axis=0)
 
 
 def centre_and_scale(x: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -166,11 +185,27 @@ def centre_and_scale(x: AnyArray) -> tuple[AnyArray, AnyArray]:
     The centre is the median of a few rows. A mean would follow an outlier, and cost the other
     values their digits.
     """
-    xp = namespace(x)
-    rows = xp.sort(as_float(x[:: len(x) // 32 | 1]), axis=0)
+    rows, (low, high) = _some_sorted_rows(x), extremes(x)
     centre = rows[len(rows) // 2]
-    low, high = extremes(x)
-    return centre, power_of_two(xp.maximum(high - centre, centre - low))
+    return centre, power_of_two(namespace(x).maximum(high - centre, centre - low))
+
+
+def fences(x: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """A value past these so dwarfs the rest that resamples with and without it need two scales."""
+    rows = _some_sorted_rows(x)
+    outer = min(1 + len(rows) // 8, len(rows) - 1)
+    low, high = rows[outer], rows[-1 - outer]
+    reach = namespace(x).where(high > low, 300 * len(x) ** 0.5 * (high - low), np.inf)
+    return low - reach, high + reach
+
+
+def has_wild_value(data: Any) -> AnyArray:
+    """Whether any array of a pytree has a value past its fences."""
+    wild = np.False_
+    for x in jax.tree.leaves(data):
+        (least, most), (low, high) = extremes(x), fences(x)
+        wild |= ((least < low) | (most > high)).any()
+    return wild
 
 
 def aligned(*arrays: AnyArray) -> list[AnyArray]:

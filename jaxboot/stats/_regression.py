@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxboot._backend import is_traced, matmul
 from jaxboot._inputs import AnyArray, as_float, namespace
-from jaxboot.stats._base import Frame, Moment, Statistic, check_binary, power_of_two
+from jaxboot.stats._base import Frame, Moment, Statistic, check_binary, fences, power_of_two
 
 _MOST_TERMS = 2**26
 _MOST_NEWTON_STEPS = 40
@@ -87,7 +87,8 @@ class Ols(Regression, Moment):
     def frame(self, *data: AnyArray) -> Frame:
         (x, y), xp = map(as_float, data), namespace(data)
         basis = self._basis(x)
-        fit = _product(basis, _product(y, _product(x, basis)) / len(x))
+        # A fit that followed a wild value would cost the other residuals their digits.
+        fit = _product(basis, _product(xp.clip(y, *fences(y)), _product(x, basis)) / len(x))
         noise = power_of_two(xp.abs(y - _product(x, fit)).max())
         reach = xp.abs(basis).max(1)
         return Frame(fit, noise * reach, (basis, fit, noise), basis / reach[:, None])

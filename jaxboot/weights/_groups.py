@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._backend import Hardware, pytree, static, stored
-from jaxboot._inputs import AnyArray
+from jaxboot._inputs import AnyArray, namespace
 from jaxboot._tiling import group_sums
 from jaxboot.random._binomial import multinomial_at
 from jaxboot.random._gamma import gamma_at
@@ -23,8 +23,8 @@ class Grouped(Scheme):
 
     frequencies: AnyArray  # None if all are 1
     strata: AnyArray  # numbered from 0
-    num_strata: int = static()
-    smallest_stratum: int = static()
+    num_strata: int = static()  # of traced strata, the most there can be
+    smallest_stratum: int = static()  # as far as a jackknife may assume
 
     @property
     def observed(self) -> AnyArray:
@@ -61,7 +61,7 @@ class StratifiedMultinomial(Grouped):
         units = np.repeat(np.arange(groups.size, dtype=np.int32), groups.observed)
         strata, totals = groups.strata[units], groups.totals().astype(np.int32)
         starts = totals.cumsum(dtype=np.int32) - totals
-        members = units[strata.argsort(kind="stable")]
+        members = namespace(strata).asarray(units)[strata.argsort(stable=True)]
         return cls(**vars(groups), members=members, starts=starts[strata], lengths=totals[strata])
 
     def indices(self, stream: Array, resamples: Array) -> Array:

@@ -1,6 +1,7 @@
 """The classical bootstrap: as many draws with replacement as there are units."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -96,16 +97,14 @@ class Multinomial(Scheme):
 
         def stored_block(number: Array) -> Array:
             groups = (number * length + lax.iota(jnp.int32, length))[:, None]
-            lanes = self._lanes(stream, resamples[None], groups)
 
-            def column_sums(column: Array) -> Array:
-                drawn = [take(column, lane) for lane in lanes]
+            def gathered(column: Array) -> Array:
+                drawn = [take(column, lane) for lane in self._lanes(stream, resamples, groups)]
                 if 4 * blocks * length > self.size:
                     drawn = [jnp.where(4 * groups + j < self.size, drawn[j], 0) for j in range(4)]
-                # A sum would pull the additions away from the gathers, and hash four times.
-                return matmul(jnp.ones(length, terms.dtype), add_up(drawn))
+                return add_up(drawn)
 
-            return jnp.stack([column_sums(terms[:, k]) for k in range(num_terms)], axis=1)
+            return jnp.stack([stored(partial(gathered, x)).sum(0) for x in terms.T], axis=1)
 
         block = fused_block if hardware.fuses_reductions else stored_block
         sums = sum_blocks(block, blocks, jnp.zeros((len(resamples), num_terms), terms.dtype))

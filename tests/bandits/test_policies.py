@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from support import Z, assert_frequencies, compilations
 
@@ -173,3 +174,33 @@ def test_mismatches_are_refused():
 def test_arms_in_a_narrow_integer_type():
     policy = Thompson(256)
     assert jax.jit(policy.update)(policy.init(), np.uint8([255]), np.ones(1)).counts[255] == 1
+
+
+@each
+def test_updates_on_the_host_and_under_jit_agree(make):
+    policy, rewards = make(), REWARDS.astype(np.float32)
+    rows = ARMS, rewards
+    options = context(policy, len(ARMS)) | {"where": rewards > 0.2}
+    host = policy.update(policy.init(), *rows, **options)
+    assert_same_state(host, jax.jit(policy.update)(policy.init(), *rows, **options))
+    one_by_one = policy.init()
+    for arm, reward in zip(*(array[rewards > 0.2] for array in rows), strict=True):
+        one_by_one = policy.update(one_by_one, arm, reward, **context(policy))
+    assert_same_state(host, one_by_one)
+
+
+def test_named_features_are_matched_by_name_also_after_a_restart(tmp_path):
+    policy, frame = Linear(3, 2), pd.DataFrame({"bias": 1.0, "age": np.linspace(-1, 1, 40)})
+    state = policy.update(policy.init(), ARMS, REWARDS, contexts=frame)
+    policy.save(tmp_path / "state", policy.decay(state, 1))
+    state, swapped = policy.load(tmp_path / "state"), frame[["age", "bias"]]
+    expected = policy.probabilities(0, state, contexts=frame.to_numpy())
+    np.testing.assert_array_equal(policy.probabilities(0, state, contexts=swapped), expected)
+    row = policy.probabilities(0, state, contexts=swapped.iloc[7])
+    np.testing.assert_allclose(row, expected[7], 1e-4)
+    again = (policy.update(state, ARMS, REWARDS, contexts=table) for table in (frame, swapped))
+    assert_same_state(*again)
+    with pytest.raises(ValueError, match=r"columns.*'income'"):
+        policy.choose(0, state, contexts=frame.rename(columns={"age": "income"}))
+    with pytest.raises(ValueError, match="another order"):
+        policy.merge(state, policy.update(policy.init(), ARMS, REWARDS, contexts=swapped))

@@ -43,15 +43,15 @@ def test_on_other_rewards_two_moments_match_the_bayesian_bootstrap(rewards):
     assert_mean((values - points.mean()) ** 2, points.var() / (len(points) + 1))
 
 
-@pytest.mark.parametrize("weights", ["dirichlet", "multinomial"])
-def test_the_histogram_draws_the_exact_bootstrap_of_a_users_statistic(weights):
+@pytest.mark.parametrize("bayesian", [True, False])
+def test_the_histogram_draws_the_exact_bootstrap_of_a_users_statistic(bayesian):
     def downside(values, weights):
         return -(weights * (values < 3) * (3 - values)).sum()
 
-    policy, rewards = Histogram(1, (0, 8), downside, [0, 1, 2, 4, 8], weights), [1, 1, 2, 4, 8, 4]
+    policy, rewards = Histogram(1, (0, 8), downside, [0, 1, 2, 4, 8], bayesian), [1, 1, 2, 4, 8, 4]
     (values,) = draws(policy, policy.update(policy.init(), [0] * 6, rewards))
     rng, points = np.random.default_rng(0), np.array([0, 8, *rewards])
-    if weights == "dirichlet":
+    if bayesian:
         rows = 8 * rng.dirichlet(np.ones(8), 100_000)
     else:
         rows = rng.multinomial(8, np.ones(8) / 8, 100_000)
@@ -65,6 +65,7 @@ def test_binning_keeps_the_mean():
 
 
 @pytest.mark.parametrize("make", [Thompson, Histogram])
+@pytest.mark.slow
 def test_scaling_rewards_and_bounds_together_changes_no_decision(make):
     rng = np.random.default_rng(1)
     arms, rewards = rng.integers(3, size=30), rng.random(30)
@@ -176,3 +177,9 @@ def test_a_histogram_resolves_rewards_beside_a_large_offset():
     policy = Histogram(2, (1e8, 1e8 + 1), grid=3)
     state = policy.update(policy.init(), [0, 1] * 50, 1e8 + np.array([0.2, 0.8] * 50))
     np.testing.assert_array_equal(policy.summary(0, state)["probability_best"], [0, 1])
+
+
+def test_an_arm_of_clicks_keeps_its_beta_beside_one_of_other_rewards():
+    policy = Thompson(2)
+    clicks, _ = draws(policy, policy.update(policy.init(), [0, 0, 0, 1], [0, 0, 1, 0.3]))
+    assert_law(clicks, stats.beta(2, 3))

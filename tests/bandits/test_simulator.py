@@ -94,3 +94,13 @@ def test_mushroom():
     np.testing.assert_allclose(
         (run.reward + run.regret) / 50_000, 2.590, atol=Z * 3.5 / np.sqrt(5e4)
     )
+
+
+@pytest.mark.slow
+def test_replications_are_independent_and_more_of_them_extend_the_first():
+    world = Bernoulli([0.3, 0.5, 0.45])
+    few, many = (simulate(0, Thompson(3), world, 20, n, batch_size=4).pulls for n in (5, 3001))
+    np.testing.assert_array_equal(few, many[:5])
+    best = many[:3000, -1, 1] - many[:3000, -1, 1].mean()
+    for lag in 1, 1501:
+        assert_mean(best * np.roll(best, lag), 0)

@@ -22,7 +22,9 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("draws", DRAWS.values(), ids=DRAWS)
-def test_agreement_with_arviz(draws):
+def test_agreement_with_arviz(draws, monkeypatch):
+    if arviz.__version__.startswith("0."):  # its Numba path fails under NumPy 2.4
+        monkeypatch.setattr(arviz.Numba, "numba_flag", False)
     data = xarray.Dataset({"x": (("chain", "draw"), draws)})
     pairs = [
         (jb.mcmc.r_hat(draws), arviz.rhat(data)),

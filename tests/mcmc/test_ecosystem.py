@@ -37,8 +37,12 @@ def test_a_model_gives_constrained_draws_from_its_conjugate_posterior(chains):
     assert_mean(samples["shares"].mean(1), (COUNTS + 1) / 12)
     assert_mean(samples["rate"].mean(1), 6 / 5)
     np.testing.assert_allclose(samples["mean_wait"] * samples["rate"], 1, rtol=1e-6)
+    ends = stats.gamma(6, scale=1 / 5).cdf([end["rate"] for end in chains.interval(0.8)])
+    size = jb.mcmc.ess(samples["rate"], "tail")
+    np.testing.assert_allclose(ends, [0.1, 0.9], atol=Z * np.sqrt(0.1 * 0.9 / size))
 
 
+@pytest.mark.slow
 def test_the_nuts_check_passes_a_right_sampler_and_fails_wrong_ones(chains):
     check = jb.mcmc.check_against_nuts(1, chains)
     assert check
@@ -90,3 +94,24 @@ def test_plots_show_the_draws(chains):
 def test_a_discrete_parameter_is_refused():
     with pytest.raises(ValueError, match="'k' is discrete"):
         jb.metropolis(0, lambda: numpyro.sample("k", dist.Poisson(1.0)))
+
+
+def test_the_model_itself_draws_its_posterior_predictive(chains):
+    draws = chains.predict(model, None, None, 3, key=0, num_draws=20_000).draws
+    assert set(draws) == {"counts", "waits", "mean_wait"}
+    assert_mean(draws["counts"], 9 * (COUNTS + 1) / 12)
+    assert_mean(stats.lomax(6, scale=5).cdf(draws["waits"]), 0.5)
+    with pytest.raises(TypeError, match="needs key"):
+        chains.predict(model, None, None, 3)
+
+
+@pytest.mark.slow
+def test_data_that_does_not_reach_the_model_is_pointed_out():
+    def waiting(waits=None):
+        numpyro.sample(
+            "waits", dist.Exponential(numpyro.sample("rate", dist.Gamma(9.0))), obs=waits
+        )
+
+    with pytest.raises(Exception, match="takes no initial position, only args="):
+        jb.metropolis(0, waiting, (WAITS,))
+    assert "observes no data" in jb.metropolis(0, waiting).verdict()

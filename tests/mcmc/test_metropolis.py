@@ -66,6 +66,7 @@ def test_a_boundary_and_invalid_proposals(jumps):
         assert_mean(chains.samples.mean(1), 1 - 3 / np.expm1(3))
 
 
+@pytest.mark.slow
 def test_the_target_acceptance_covers_the_walk_alone():
     chains = jb.metropolis(0, normal, np.zeros(3), target_acceptance=0.5)
     assert chains.acceptance_rate == pytest.approx(0.5, abs=0.02)
@@ -119,6 +120,7 @@ def test_data_that_float32_blurs():
     assert_moments(chains.samples, y.mean() - 1e7, 0.01 / 50)
 
 
+@pytest.mark.slow
 def test_a_density_that_insists_on_float32_is_told_to_use_float64():
     with pytest.raises(ValueError, match="Use float64"):
         jb.metropolis(0, lambda x: (normal(x) - 1e8).astype(jnp.float32), 0.0)
@@ -148,6 +150,7 @@ def test_new_data_compiles_nothing_and_changes_the_answer():
     assert_moments(chains.samples, 5, np.diag([4, 9]))
 
 
+@pytest.mark.slow
 def test_vmap_over_data_sets_under_jit():
     def run(key, mean):
         return jb.metropolis(key, gaussian, jnp.zeros(2), (mean, jnp.eye(2)), 64, 500)

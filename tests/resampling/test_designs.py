@@ -96,6 +96,7 @@ def test_frequencies_within_clusters_are_their_expanded_rows():
     np.testing.assert_allclose(table.replicates, rows.replicates)
 
 
+@pytest.mark.slow
 def test_traced_frequencies_and_weights():
     @jax.jit
     def run(counts, weights):
@@ -205,3 +206,10 @@ def test_compare_refuses_columns_in_another_order():
 def test_compare_flags_clusters_that_are_in_both_groups():
     with pytest.warns(jb.ReliabilityWarning, match="in both groups"):
         jb.compare(0, X, X, clusters=(100 + GROUPS, 100 + GROUPS))
+
+
+def test_an_interval_from_few_clusters_is_flagged():
+    result = jb.bootstrap(0, X, clusters=np.arange(60) % 4)
+    with pytest.warns(jb.ReliabilityWarning, match="4 clusters"):
+        result.interval(method="percentile")
+    assert "4 clusters" in repr(result.summary(method="percentile"))

@@ -138,6 +138,7 @@ def test_the_bayesian_mean_of_zeros_and_ones_is_beta():
 
 @both
 @pytest.mark.parametrize("n", [2, 10, 101])
+@pytest.mark.slow
 def test_the_quantile_shortcut_has_the_joint_law_of_real_weights(resample, n):
     x, rng, count = np.random.default_rng(7).normal(size=n), np.random.default_rng(8), 30_000
     levels = [0.9, 0.25, 0.5, 0.55, 0.02]

@@ -31,7 +31,10 @@ VALUES = [3, 1, 4, 1, 5, 9, 2, 6]
         (pd.Series([True, pd.NA, False], dtype="boolean"), "missing"),
         (pl.Series([1, None, 3]), "missing"),
         (["1", "2"], "strings"),
-        (pd.DataFrame({"x": [1, 2], "name": ["a", "b"]}), "strings"),
+        (pd.DataFrame({"x": [1, 2], "name": ["a", "b"]}), r"data\['name'\].*strings"),
+        (pd.DataFrame({"won": [True, False], "spend": [1, np.nan]}), "row 1, column 'spend'"),
+        (pl.DataFrame({"x": [1.0, 2.0], "spend": [np.inf, 1]}), "infinite.*row 0, column 'spend'"),
+        ({"x": [1, 2], "y": [1, None]}, r"row 1 of data\['y'\]"),
         ([1j, 2], "complex"),
         ([[1, 2], [3]], "unequal lengths"),
         (([1, 2, 3], [1, 2]), "equal lengths"),
@@ -93,6 +96,16 @@ def test_data_as_users_hold_it_equals_a_clean_array(data, statistic):
     assert (type(replicates), replicates.dtype) == (np.ndarray, np.float64)
     clean = jb.bootstrap(0, np.array(VALUES, float), statistic, 100).replicates
     np.testing.assert_array_equal(replicates, clean)
+
+
+def test_pandas_rows_that_pair_in_two_ways_are_refused():
+    x = pd.Series(VALUES)
+    with pytest.raises(ValueError, match=r"data\[0\] and data\[1\].*different orders"):
+        jb.bootstrap(0, (x, x.sort_values()), jb.stats.correlation)
+    with pytest.raises(ValueError, match="data and clusters"):
+        jb.bootstrap(0, x, clusters=x[::-1])
+    # As with a test split and its predictions, unrelated labels leave only the position.
+    assert jb.stats.correlation(x, pd.Series(VALUES, range(4, 12))) == pytest.approx(1)
 
 
 def test_booleans_count_as_zero_and_one():

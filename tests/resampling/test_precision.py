@@ -163,3 +163,18 @@ def test_a_rare_event_in_a_traced_frequency_table():
 
     frequencies = np.array([10**8, 10])
     np.testing.assert_allclose(jax.jit(run)(frequencies), run(frequencies), 0.01)
+
+
+def test_an_outlier_blurs_neither_p_values_nor_regressions_in_float32_under_jit():
+    x, y = np.vander(NOISE[1, :50], 2), np.append(1e9, 1 + NOISE[0, :49] / 10)
+
+    @jax.jit
+    def run(x, y):
+        slopes = jb.bootstrap(0, (x, y), jb.stats.ols, 20).replicates
+        return jb.bootstrap(0, y).p_value(0, method="percentile"), slopes
+
+    p_value, slopes = run(x, y)
+    assert p_value < 1e-3
+    counts = np.asarray(jb.weights.multinomial(0, 50, 20))
+    expected = [np.linalg.lstsq(x.repeat(row, 0), y.repeat(row))[0] for row in counts]
+    np.testing.assert_allclose(slopes, expected, 1e-4, 1e-3)

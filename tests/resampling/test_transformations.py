@@ -46,6 +46,7 @@ def test_jit_vmap_and_scan_agree_with_eager_calls(resample, statistic):
 
 @both
 @pytest.mark.parametrize("n", [7, 3001])
+@pytest.mark.slow
 def test_the_gradient_of_a_mean_is_its_weights(resample, n):
     matrix = jb.weights.multinomial if resample is jb.bootstrap else jb.weights.dirichlet
     weights = matrix(0, n, 1500)
@@ -121,6 +122,7 @@ def test_a_partial_passes_its_arrays_as_data():
 
 @both
 @pytest.mark.parametrize("statistic", [np.mean, np.median])
+@pytest.mark.slow
 def test_bad_values_under_jit_give_nan_throughout(resample, statistic):
     for bad in jnp.nan, jnp.inf:
         result = jax.jit(lambda x: resample(0, x, statistic, 50))(X[0].at[3].set(bad))
@@ -138,6 +140,7 @@ def test_no_product_is_left_at_tf32_on_a_gpu(resample, statistic):
 
 
 @both
+@pytest.mark.slow
 def test_neither_a_run_nor_its_gradient_holds_the_matrix(resample):
     def error(x):
         return resample(0, x, num_resamples=10_000).standard_error
@@ -157,6 +160,7 @@ def test_a_closed_over_numpy_array_serves_both_precisions():
     np.testing.assert_allclose(jax.jit(lambda scale: scale * used_later)(1.0), own_jit(1.0))
 
 
+@pytest.mark.slow
 def test_bca_of_clusters_under_jit_and_of_a_float32_median():
     def interval(x):
         return jb.bootstrap(0, x, num_resamples=500, clusters=np.arange(50) // 3).interval()
@@ -165,3 +169,39 @@ def test_bca_of_clusters_under_jit_and_of_a_float32_median():
     x = np.random.default_rng(1).normal(size=50)
     narrow = jb.bootstrap(0, x, np.median, dtype=np.float32)
     np.testing.assert_allclose(narrow.interval(), jb.bootstrap(0, x, np.median).interval(), 1e-5)
+
+
+LABELS = np.random.default_rng(5).permutation(np.arange(50) % 13) * 7
+
+
+@pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
+@pytest.mark.parametrize(
+    "design",
+    [
+        {"strata": LABELS % 2 == 0},
+        {"clusters": LABELS},
+        pytest.param({"clusters": LABELS, "strata": LABELS % 2}, marks=pytest.mark.slow),
+    ],
+    ids=",".join,
+)
+def test_traced_labels_give_the_result_of_concrete_ones(resample, design):
+    def run(x, design):
+        result = resample(0, x, num_resamples=300, **design)
+        return result.replicates, *result.interval()
+
+    x = np.random.default_rng(6).lognormal(size=50)
+    for traced, eager in zip(jax.jit(run)(x, design), run(x, design), strict=True):
+        np.testing.assert_allclose(traced, eager, 1e-4)
+
+
+@pytest.mark.slow
+def test_traced_labels_that_could_not_be_refused_give_nan():
+    @jax.jit
+    def error(clusters, strata):
+        x = np.arange(50.0)
+        return jb.bootstrap(0, x, num_resamples=9, clusters=clusters, strata=strata).standard_error
+
+    labels, one = LABELS.astype(float), np.zeros(50)
+    assert error(labels, one) > 0
+    for bad in (one, one), (labels, np.arange(50.0) % 2), (np.append(labels[1:], np.nan), one):
+        assert np.isnan(error(*bad))

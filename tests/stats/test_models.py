@@ -1,5 +1,8 @@
 """Regressions, AUC and the trimmed mean against other libraries, and their influence values."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,7 @@ import pytest
 import statsmodels.api as sm
 from scipy import stats
 from sklearn.metrics import roc_auc_score
-from support import Z
+from support import ROOT, Z
 
 import jaxboot as jb
 from jaxboot.stats import _regression
@@ -102,3 +105,15 @@ def test_logistic_coefficients_are_differentiable_in_the_data():
 def test_bad_data(statistic, data, cause):
     with pytest.raises(ValueError, match=cause):
         jb.bootstrap(0, data, statistic)
+
+
+@pytest.mark.slow
+def test_a_wide_regression_in_several_parts_does_not_deadlock():
+    script = (
+        "import numpy as np, jaxboot as jb\n"
+        "table = np.random.default_rng(0).normal(size=(100, 31))\n"
+        "data = table[:, 1:], table[:, 0]\n"
+        "print(jb.bayesian_bootstrap(0, data, jb.stats.ols, 50_000).num_undefined.sum())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, timeout=240)
+    assert int(output) == 0
