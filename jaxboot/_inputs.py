@@ -62,7 +62,7 @@ def as_numbers(name: str, values: Any) -> AnyArray:
             array = np.column_stack([_from_objects(*pair) for pair in labelled])
         elif array.dtype == object:
             array = _from_objects(name, array)
-    if array.dtype.kind in "biuf":
+    if array.dtype.kind in "biuf" and array.dtype != np.float16:
         return array
     if jnp.issubdtype(array.dtype, jnp.floating):
         return array.astype(np.float32)
@@ -106,7 +106,8 @@ def check_row_order(inputs: Mapping[str, Any]) -> None:
     """Refuse pandas objects whose rows pair one way by position and another way by label."""
     indexes = [(name, value.index) for name, value in inputs.items() if hasattr(value, "iloc")]
     for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
-        if len(index) == len(other) and not index.equals(other) and index.isin(other).all():
+        alike = len(index) == len(other) and index.nlevels == other.nlevels
+        if alike and not index.equals(other) and set(index) == set(other):
             raise ValueError(
                 f"{name} and {other_name} have the same pandas index in different orders. To pair "
                 "their rows by label, reindex one; to pair them by position, pass .to_numpy()."
@@ -135,6 +136,12 @@ def check_level(level: float) -> None:
         raise ValueError(f"level must be between 0 and 1, not {level}.{hint}")
 
 
+def central_levels(level: float) -> tuple[float, float]:
+    """The quantile levels of a central interval's two ends."""
+    check_level(level)
+    return (1 - level) / 2, (1 + level) / 2
+
+
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
@@ -153,6 +160,21 @@ def check_positive(name: str, values: AnyArray, *, or_zero: bool = False) -> Non
     if not valid.all():
         bound = "not negative" if or_zero else "positive"
         raise ValueError(f"{name} must be finite and {bound}, but holds {values[~valid][0]}.")
+
+
+def check_range(name: str, values: AnyArray, low: float, high: float) -> None:
+    if isinstance(values, jax.core.Tracer) or values.size == 0:
+        return
+    least, most = (values.min(), values.max()) if values.size > 1 else (values.flat[0],) * 2
+    if not (low <= least and most <= high):
+        bad = values[~((low <= values) & (values <= high))][0]
+        raise ValueError(f"{name} must lie in [{low:g}, {high:g}], but holds {bad}.")
+
+
+def check_whole(name: str, values: AnyArray, advice: str = "") -> None:
+    if values.dtype.kind == "f" and not is_traced(values) and (broken := values % 1 != 0).any():
+        bad = values[broken][0]
+        raise ValueError(f"{name} must hold whole numbers, but holds {bad}. {advice}".rstrip())
 
 
 def check_size(what: str, count: int, limit: int, advice: str) -> None:

@@ -35,6 +35,14 @@ def warn(message: str) -> None:
     warnings.warn(message, ReliabilityWarning, stacklevel=level)
 
 
+def require_one(method: str, is_one: bool) -> None:
+    if not is_one:
+        raise TypeError(
+            f"{method} needs one concrete result. Call it outside jit, and take one of a batch "
+            "with jax.tree.map(lambda leaf: leaf[i], result)."
+        )
+
+
 def some_of(labels: Sequence[str], chosen: Any) -> str:
     """The first few of the chosen labels, for a message."""
     hits = [label for label, hit in zip(labels, np.asarray(chosen), strict=True) if hit]

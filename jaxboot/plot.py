@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboot._inputs import check_choice, check_level
+from jaxboot._inputs import central_levels, check_choice
 from jaxboot._layout import flatten
 from jaxboot._resampling.result import Result
 from jaxboot._summary import import_extra
@@ -199,12 +199,12 @@ def regret(
     >>> jb.plot.regret({"Thompson": run}).get_ylabel()
     'regret'
     """
-    check_level(level)
+    levels = central_levels(level)
     (ax,) = _panels(1, axes, (6.5, 3.6))
     for name, run in _named(runs):
         totals = np.asarray(run.regret)
         (line,) = ax.plot(run.steps, totals.mean(0), label=name)
-        band = np.quantile(totals, [(1 - level) / 2, (1 + level) / 2], axis=0)
+        band = np.quantile(totals, levels, axis=0)
         ax.fill_between(run.steps, *band, color=line.get_color(), alpha=0.15, linewidth=0)
     ax.set(xlabel="step", ylabel="regret")
     if isinstance(runs, Mapping):

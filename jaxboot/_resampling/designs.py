@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_float, as_numbers, check_positive, namespace
+from jaxboot._inputs import AnyArray, as_float, as_numbers, check_positive, check_whole, namespace
 from jaxboot._resampling.labels import check_entry_a_row, numbered, read_labels
+from jaxboot._tiling import group_sums
 from jaxboot.weights._blocks import Blocks, BlockScheme
 from jaxboot.weights._design import Design
 from jaxboot.weights._dirichlet import Dirichlet
@@ -61,11 +62,13 @@ def read_design(size: int, bayesian: bool, columns: Columns, blocks: Any) -> Des
         return Design(scheme, None, None, multipliers, valid)
     if frequencies is not None:
         multipliers = frequencies if multipliers is None else frequencies * multipliers
-    design = _cluster_design(bayesian, columns.clusters, strata_of_rows)
+    design = _cluster_design(bayesian, columns.clusters, strata_of_rows, frequencies)
     return replace(design, multipliers=multipliers, valid=valid & design.valid)
 
 
-def _cluster_design(bayesian: bool, labels: AnyArray, strata: AnyArray) -> Design:
+def _cluster_design(
+    bayesian: bool, labels: AnyArray, strata: AnyArray, frequencies: AnyArray
+) -> Design:
     unit_of_row, first_rows, count, valid = numbered("clusters", labels)
     if not is_traced(count) and count < 2:
         raise ValueError("All rows are in one cluster, and resampling needs at least 2 clusters.")
@@ -78,14 +81,17 @@ def _cluster_design(bayesian: bool, labels: AnyArray, strata: AnyArray) -> Desig
                 "Clusters must be nested in strata, each with a label of its own."
             )
         valid &= ~crossing.any()
-    size, rows_of_unit = len(first_rows), None
-    if is_traced(count):
-        # The units that pad traced clusters are empty, and resample in a stratum of their own.
-        strata = jnp.where(np.arange(size) < count, 0 if strata is None else strata, size - 1)
+    size, rows_of_unit, padded = len(first_rows), None, is_traced(count, frequencies)
+    if padded:
+        # A trace cannot drop its empty units, so they resample in a stratum of their own.
+        observations = np.ones(len(labels), np.int32) if frequencies is None else frequencies
+        occupied = group_sums(observations, unit_of_row, size) > 0
+        strata = jnp.where(occupied, 0 if strata is None else strata, size)
+        valid &= occupied.sum() >= 2
     elif np.ptp(np.bincount(unit_of_row)) == 0:
         rows_of_unit = unit_of_row.argsort(kind="stable").astype(np.int32).reshape(size, -1)
-    scheme = _scheme(size, bayesian, strata, None, padded=is_traced(count))
-    return Design(scheme, unit_of_row, rows_of_unit, valid=valid & (count >= 2))
+    scheme = _scheme(size, bayesian, strata, None, padded)
+    return Design(scheme, unit_of_row, rows_of_unit, valid=valid)
 
 
 def _scheme(
@@ -95,7 +101,7 @@ def _scheme(
         return Dirichlet(size) if bayesian else Multinomial(size)
     strata = np.zeros(size, np.int32) if strata is None else strata
     if is_traced(strata):
-        groups = Grouped(size, frequencies, strata, size, 1 if padded else size)
+        groups = Grouped(size, frequencies, strata, size + 1, 1 if padded else size)
     else:
         sizes = np.bincount(strata)
         groups = Grouped(size, frequencies, strata, len(sizes), int(sizes.min()))
@@ -128,8 +134,7 @@ def _read_frequencies(frequencies: AnyArray) -> tuple[AnyArray, Any]:
         valid = ((counts >= 0) & (counts == frequencies)).all() & fits & (floats.sum() >= 2)
         return namespace(counts).where(valid, counts, 1), valid
     check_positive("frequencies", frequencies, or_zero=True)
-    if (floats % 1).any():
-        raise ValueError("frequencies must be whole numbers. For others, use sample_weights.")
+    check_whole("frequencies", floats, "For others, use sample_weights.")
     if not 2 <= floats.sum() <= 2**53:
         raise ValueError(f"frequencies must add up to between 2 and 2**53, not {floats.sum():g}.")
     return frequencies.astype(np.int64), True

@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy import special
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, namespace
+from jaxboot._inputs import AnyArray, central_levels, namespace
 from jaxboot._order import finite_quantiles
 from jaxboot._summary import warn
 
@@ -135,7 +135,7 @@ def ends(method: Method, table: Table, level: float, alternative: str) -> AnyArr
     """The low end in row 0 and the high end in row 1."""
     xp = namespace(table)
     if alternative == "two-sided":
-        return method(table, xp.asarray([[(1 - level) / 2], [(1 + level) / 2]]))
+        return method(table, xp.asarray(central_levels(level))[:, None])
     bound = method(table, xp.asarray([[level if alternative == "less" else 1 - level]]))
     far = xp.full_like(bound, np.inf)
     return xp.concatenate([-far, bound] if alternative == "less" else [bound, far])

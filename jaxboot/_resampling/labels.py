@@ -18,7 +18,7 @@ class Numbering(NamedTuple):
     # How many labels a trace holds is not known, so there this is padded to an entry a row.
     first_rows: AnyArray
     count: AnyArray
-    valid: AnyArray = True  # false if a traced label is NaN
+    valid: AnyArray = True  # false if a traced label is NaN, or so large that rounding merges it
 
 
 def read_labels(name: str, labels: Any, size: int) -> AnyArray:
@@ -47,7 +47,10 @@ def numbered(name: str, labels: AnyArray) -> Numbering:
         is_first = firsts[ranks] == jnp.arange(size)
         of_row = (jnp.cumsum(is_first, dtype=jnp.int32) - 1)[firsts[ranks]]
         first_rows = jnp.nonzero(is_first, size=size)[0]
-        return Numbering(of_row, first_rows, is_first.sum(), (labels == labels).all())
+        valid: AnyArray = True
+        if jnp.issubdtype(labels.dtype, jnp.floating):
+            valid = (abs(labels) < 2.0 ** (jnp.finfo(labels.dtype).nmant + 1)).all()
+        return Numbering(of_row, first_rows, is_first.sum(), valid)
     if labels.dtype == object:
         seen: dict[Any, int] = {}
         labels = np.array([seen.setdefault(label, len(seen)) for label in labels])

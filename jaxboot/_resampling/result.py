@@ -17,7 +17,7 @@ from jaxboot._resampling import effects, intervals
 from jaxboot._resampling.influence import influence_of, with_errors
 from jaxboot._resampling.intervals import Table
 from jaxboot._resampling.sample import Sample
-from jaxboot._summary import Interval, ReliabilityWarning, Summary, some_of, warn
+from jaxboot._summary import Interval, ReliabilityWarning, Summary, require_one, some_of, warn
 from jaxboot.stats._base import has_wild_value
 
 _ALTERNATIVES = "two-sided", "less", "greater"
@@ -132,7 +132,7 @@ class Result:
 
         Four times the resamples would halve it.
         """
-        self._require_one("interval_error")
+        require_one("interval_error", self._is_one)
         method, ends = self._interval_method(level, method, alternative)
         with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
             errors = self._compute(functools.partial(intervals.monte_carlo_errors, ends), method)
@@ -179,7 +179,7 @@ class Result:
 
     def summary(self, level: float = 0.95, method: str | None = None) -> Summary:
         """A row for each entry. ``mc_error`` is the larger Monte Carlo error of the two ends."""
-        self._require_one("summary")
+        require_one("summary", self._is_one)
         method, ends = self._interval_method(level, method, "two-sided")
         with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
             warnings.simplefilter("always", ReliabilityWarning)
@@ -236,12 +236,9 @@ class Result:
     def _which(self, affected: np.ndarray) -> str:
         return "" if affected.size == 1 else f" for {some_of(self._labels(), affected)}"
 
-    def _require_one(self, method: str) -> None:
-        if not is_eager(self) or self._estimate.ndim > 1:
-            raise TypeError(
-                f"{method} needs one concrete result. Call it outside jit, and take one of a batch "
-                "with jax.tree.map(lambda leaf: leaf[i], result)."
-            )
+    @property
+    def _is_one(self) -> bool:
+        return is_eager(self) and self._estimate.ndim == 1
 
     def _flat(self, name: str, value: Any) -> AnyArray:
         """One number, or values shaped as the statistic, as a row."""

@@ -8,10 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._backend import pytree, static
+from jaxboot._backend import is_traced, pytree, static
 from jaxboot._functions import Function
-from jaxboot._inputs import AnyArray, as_numbers, check_positive, check_row_order, whole_number
-from jaxboot.bandits._requests import LARGEST_VALUE, check_arms, check_values
+from jaxboot._inputs import (
+    AnyArray,
+    as_numbers,
+    check_positive,
+    check_range,
+    check_row_order,
+    check_whole,
+    whole_number,
+)
+from jaxboot.bandits._requests import LARGEST_VALUE, check_arms
 from jaxboot.random._gamma import beta_at
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import to_index, to_normal, to_uniform
@@ -78,7 +86,7 @@ def _table(
         raise ValueError(
             f"{name} must have {ndim} axes and not be empty, but has shape {array.shape}."
         )
-    check_values(name, array, low, high)
+    check_range(name, array, low, high)
     return array.astype(np.float32)
 
 
@@ -173,13 +181,14 @@ class Labelled(Environment):
     def __init__(self, contexts: Any, labels: Any, payoffs: Any = None) -> None:
         check_row_order({"contexts": contexts, "labels": labels})
         self.contexts, classes = _table("contexts", contexts, 2), _table("labels", labels, 1, 0)
-        if len(classes) != len(self.contexts) or (classes % 1).any():
+        check_whole("labels", classes)
+        if len(classes) != len(self.contexts):
             raise ValueError("labels must hold one class number for each row of contexts.")
         table = (
             np.eye(int(classes.max()) + 1) if payoffs is None else as_numbers("payoffs", payoffs)
         )
         self.payoffs = _table("payoffs", table[..., None] if table.ndim == 2 else table, 3)
-        check_values("labels", classes, 0, len(self.payoffs) - 1)
+        check_range("labels", classes, 0, len(self.payoffs) - 1)
         self.labels = classes.astype(np.int32)
 
     def round(self, world: Any, stream: Array, steps: Array) -> Round:
@@ -208,7 +217,9 @@ class Churn(Environment):
 
     def __post_init__(self) -> None:
         whole_number("num_arms", self.num_arms)
-        check_values("rate", np.array(self.rate), 0, 1)
+        if is_traced(self.rate, self.a, self.b):
+            raise TypeError("Churn's rate, a and b cannot be traced. Make them static arguments.")
+        check_range("rate", np.array(self.rate), 0, 1)
         check_positive("a and b", [self.a, self.b])
 
     def start(self, stream: Array) -> Array:

@@ -13,6 +13,7 @@ from jaxboot._inputs import (
     as_float,
     as_numbers,
     check_positive,
+    check_range,
     check_row_order,
     device_of,
     namespace,
@@ -20,7 +21,6 @@ from jaxboot._inputs import (
 from jaxboot._resampling.api import bootstrap
 from jaxboot._resampling.result import Result
 from jaxboot._summary import Summary, warn
-from jaxboot.bandits._requests import check_values
 from jaxboot.random._threefry import Key
 
 _LEAST_EFFECTIVE_SIZE = 100
@@ -102,8 +102,8 @@ def evaluate(
             f"number, but their shapes are {values.shape}, {logged.shape} and {wanted.shape}."
         )
     check_positive("propensities", logged)
-    check_values("propensities", logged, 0, 1)
-    check_values("target", wanted, 0, 1)
+    check_range("propensities", logged, 0, 1)
+    check_range("target", wanted, 0, 1)
     xp = namespace(values, logged, wanted)
     valid = (logged > 0) & (logged <= 1) & (wanted >= 0) & (wanted <= 1)
     weights = xp.broadcast_to(xp.where(valid, wanted / logged, np.nan), values.shape)

@@ -129,6 +129,8 @@ class Linear(Policy):
             common, _, spread = _ridge(*pooled, self.prior_precision / (1 + pulls))
             left = cross - (gram * common[:, None, :]).sum(2, keepdims=True)
             squares -= ((cross + left)[..., 0] * common).sum(1)
+            # This makes the two fits take turns: side by side, jaxlib 0.10's LAPACK can deadlock.
+            gram += 0 * spread[0]
             means, roots, residual = _ridge(gram, left, squares, self.prior_precision)
             variance = jnp.where(spread > 0, spread / jnp.maximum(pulls, 1e-30), 1)
             roots *= jnp.sqrt((2 * variance + residual) / (2 + counts))[:, None, None]

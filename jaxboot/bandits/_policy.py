@@ -11,7 +11,14 @@ from jax import Array
 
 from jaxboot import _archive
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_numbers, check_level, check_row_order, whole_number
+from jaxboot._inputs import (
+    AnyArray,
+    as_numbers,
+    central_levels,
+    check_range,
+    check_row_order,
+    whole_number,
+)
 from jaxboot._summary import Summary
 from jaxboot.bandits import _requests, _serving, _state, _totals
 from jaxboot.bandits._requests import LARGEST_VALUE
@@ -54,8 +61,7 @@ class Policy:
     def __post_init__(self) -> None:
         self._set("num_arms", whole_number("num_arms", self.num_arms))
         self._set("num_draws", whole_number("num_draws", self.num_draws, most=2**20))
-        if not 0 <= self.floor <= 1:
-            raise ValueError(f"floor must be between 0 and 1, not {self.floor}.")
+        check_range("floor", as_numbers("floor", self.floor), 0, 1)
         self._set("floor", float(self.floor))
 
     def _set(self, name: str, value: Any) -> None:
@@ -166,7 +172,8 @@ class Policy:
         """
         self._check(state)
         rows = self._read_contexts(state, contexts)
-        if rows is not None and state.feature_names is None:
+        # Names are part of the state's structure, which a traced loop may not change.
+        if rows is not None and state.feature_names is None and not is_traced(state):
             state = replace(state, feature_names=_requests.feature_names(contexts))
         check_row_order({"arms": arms, "rewards": rewards, "contexts": contexts, "where": where})
         feedback = _requests.read_feedback(
@@ -178,7 +185,7 @@ class Policy:
     def reset(self, state: State, arms: Any) -> State:
         """Forget one arm or several, given as numbers or as a mask, to reuse their slots."""
         self._check(state)
-        chosen = as_numbers("arms", arms)
+        chosen = as_numbers("arms", _requests.by_arm(arms, self.num_arms))
         if chosen.dtype != bool:
             _requests.check_arms(chosen, self.num_arms)
             chosen = (np.arange(self.num_arms)[:, None] == chosen.reshape(1, -1)).any(1)
@@ -192,8 +199,8 @@ class Policy:
         ``factor`` is one number between 0 and 1, or one for each arm.
         """
         self._check(state)
-        factors = as_numbers("factor", factor)
-        _requests.check_values("factor", factors, 0, 1)
+        factors = as_numbers("factor", _requests.by_arm(factor, self.num_arms))
+        check_range("factor", factors, 0, 1)
         if factors.shape not in ((), (self.num_arms,)):
             raise ValueError(f"factor must be one number or one an arm, not shape {factors.shape}.")
         # Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1.
@@ -222,7 +229,7 @@ class Policy:
         ``Linear`` needs the ``context`` at which to compare the arms.
         """
         self._check(state)
-        check_level(level)
+        levels = central_levels(level)
         row = self._read_contexts(state, context)
         if row is not None and row.ndim != 1:
             raise ValueError(f"context must be one row of features, not shape {row.shape}.")
@@ -230,7 +237,7 @@ class Policy:
         best = draws == draws.max(0)
         origin, scale = self._origin_and_scale()
         values = origin + scale * draws
-        low, high = np.quantile(values, [(1 - level) / 2, (1 + level) / 2], axis=1)
+        low, high = np.quantile(values, levels, axis=1)
         columns = {"count": state.counts, "mean": values.mean(1), "low": low, "high": high}
         columns["probability_best"] = (best / best.sum(0)).mean(1)
         title = f"{type(self).__name__} posterior of each arm; {100 * level:g}% intervals"
@@ -266,13 +273,16 @@ class Policy:
     ) -> tuple[AnyArray, AnyArray, int | None]:
         """The contexts, the mask, and how many decisions they or ``count`` call for."""
         self._check(state)
-        check_row_order({"contexts": contexts, "mask": mask})
+        if getattr(contexts, "ndim", 1) == getattr(mask, "ndim", 1) == 2:
+            check_row_order({"contexts": contexts, "mask": mask})
         contexts, mask = (
             self._read_contexts(state, contexts),
             _requests.read_mask(mask, self.num_arms),
         )
         if contexts is not None:
-            _requests.check_values("contexts", contexts, -LARGEST_VALUE, LARGEST_VALUE)
+            check_range("contexts", contexts, -LARGEST_VALUE, LARGEST_VALUE)
+            # A copy, as JAX may read it after this call returns and the caller reuses the array.
+            contexts = contexts.astype(np.float32)
         counts = {len(table) for table in (contexts, mask) if table is not None and table.ndim == 2}
         if count is not None:
             counts.add(whole_number("num_decisions", count, least=0, most=2**30))

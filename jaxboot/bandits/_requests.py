@@ -6,7 +6,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_numbers, column_names
+from jaxboot._inputs import AnyArray, as_numbers, check_range, check_whole, column_names
 
 LARGEST_VALUE = 1e14  # sums of squares must fit in float32
 
@@ -72,25 +72,22 @@ def feature_names(contexts: Any) -> tuple[str, ...] | None:
     return None if names is None or all(name.isdigit() for name in names) else names
 
 
-def check_values(name: str, values: AnyArray, low: float, high: float) -> None:
-    if isinstance(values, Tracer) or values.size == 0:
-        return
-    least, most = (values.min(), values.max()) if values.size > 1 else (values.flat[0],) * 2
-    if not (low <= least and most <= high):
-        bad = values[~((low <= values) & (values <= high))][0]
-        raise ValueError(f"{name} must lie in [{low:g}, {high:g}], but holds {bad}.")
-
-
 def check_arms(arms: AnyArray, num_arms: int) -> None:
-    check_values("arms", arms, 0, num_arms - 1)
-    if arms.dtype.kind == "f" and not is_traced(arms) and (arms % 1).any():
-        raise ValueError("arms must hold whole numbers.")
+    check_range("arms", arms, 0, num_arms - 1)
+    check_whole("arms", arms)
+
+
+def by_arm(values: Any, num_arms: int) -> Any:
+    """A pandas object that is labelled by arm, put in the arms' order."""
+    if hasattr(values, "iloc") and set(values.axes[-1]) == set(range(num_arms)):
+        return values.sort_index(axis=values.ndim - 1)
+    return values
 
 
 def read_mask(mask: Any, num_arms: int) -> AnyArray:
     if mask is None:
         return None
-    allowed = read_flags("mask", mask)
+    allowed = read_flags("mask", by_arm(mask, num_arms))
     if allowed.ndim not in (1, 2) or allowed.shape[-1] != num_arms:
         raise ValueError(
             f"mask must have shape ({num_arms},) or (rows, {num_arms}), not {allowed.shape}."
@@ -129,7 +126,7 @@ def read_feedback(
 
     if not isinstance(where, Tracer):
         check_arms(counted(feedback.arms), num_arms)
-        check_values("rewards", counted(feedback.rewards), *bounds)
+        check_range("rewards", counted(feedback.rewards), *bounds)
         if contexts is not None:
-            check_values("contexts", counted(contexts), -LARGEST_VALUE, LARGEST_VALUE)
+            check_range("contexts", counted(contexts), -LARGEST_VALUE, LARGEST_VALUE)
     return feedback

@@ -48,7 +48,7 @@ def add_on_host(policy: "Policy", state: State, feedback: Feedback) -> State:
     totals = _totals.split(_totals.join(np.asarray(state._totals)) + sums)
     if isinstance(state._totals, jax.Array) and state._totals.committed:
         totals = jax.device_put(totals, state._totals.sharding)
-    return State(totals, state.num_rejected, state._owner, state.feature_names)
+    return State(totals, np.array(state.num_rejected), state._owner, state.feature_names)
 
 
 @jax.jit

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxboot._backend import is_eager, is_traced
 from jaxboot._functions import Function, isolated
-from jaxboot._inputs import FLOAT64, AnyArray, check_level, namespace, whole_number
+from jaxboot._inputs import FLOAT64, AnyArray, central_levels, namespace, whole_number
 from jaxboot._layout import Layout, flatten
 from jaxboot._order import finite_quantiles
-from jaxboot._summary import Interval, Summary, import_extra
+from jaxboot._summary import Interval, Summary, import_extra, require_one
 from jaxboot.mcmc._diagnostics import ess, mcse, nested_r_hat, r_hat
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._model import Model
@@ -24,9 +24,8 @@ from jaxboot.random._threefry import Key, as_key
 
 
 def _central_interval(draws: Any, level: float) -> Interval:
-    check_level(level)
     table = flatten(draws, np.result_type(np.float32, *jax.tree.leaves(draws)), 1)
-    levels = namespace(table).asarray([[1 - level], [1 + level]]) / 2
+    levels = namespace(table).asarray(central_levels(level))[:, None]
     return Interval(*map(Layout.of(draws, 1).unflatten, finite_quantiles(table, levels)))
 
 
@@ -91,7 +90,7 @@ class Chains:
 
     def verdict(self) -> str:
         """In plain words: whether the run converged, and if not, what to change."""
-        self._require_one_run("verdict")
+        require_one("verdict", self._is_one)
         problems = self._verdict.problems(self._density.layout.names("x"))
         sentences = ["Not converged." if problems else "Converged.", *problems]
         if isinstance(self._density, Model) and not self._density.observes:
@@ -100,15 +99,14 @@ class Chains:
 
     def table(self) -> tuple[list[str], np.ndarray]:
         """Each parameter's name, and the draws as one array of shape (chain, draw, parameter)."""
-        self._require_one_run("table")
+        require_one("table", self._is_one)
         samples = jax.tree.map(np.asarray, self.samples)
         return Layout.of(samples, 2).names("x"), flatten(samples, FLOAT64, 2)
 
     def summary(self, level: float = 0.95) -> Summary:
         """Each parameter's estimates and diagnostics, and the verdict."""
-        check_level(level)
-        names, draws = self.table()
-        low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=(0, 1))
+        levels, (names, draws) = central_levels(level), self.table()
+        low, high = np.quantile(draws, levels, axis=(0, 1))
         columns = {"mean": draws.mean((0, 1)), "sd": draws.std((0, 1)), "low": low, "high": high}
         columns |= {
             "mcse": mcse(draws),
@@ -127,11 +125,11 @@ class Chains:
         """``function(position, *args)`` at draws spread over all chains.
 
         With a ``key`` it is ``function(key, position, *args)``, which can add observation noise.
-        The fitted NumPyro model is called as ``function(*args)`` and needs a ``key``. It gives
-        the sites other than the parameters, so pass None for the observations to draw.
+        The fitted NumPyro model is called as ``function(*args)``, with the keywords of the fit,
+        and needs a ``key``. It gives new observations, and its deterministic sites.
         """
-        model = self._density if isinstance(self._density, Model) else None
-        model = model if model is not None and model.is_of(function) else None
+        density: Any = self._density
+        model = density.as_fitted(function, len(args)) if isinstance(density, Model) else None
         if model is not None and key is None:
             raise TypeError("A model draws its observations at random, so predict needs key=.")
         chains, length = self.log_density.shape
@@ -144,14 +142,14 @@ class Chains:
             inputs.insert(0, jax.random.split(as_key(key), count))
         on_host = namespace(self.samples) is np and is_eager(inputs, args)
         with jax.enable_x64(on_host or jax.enable_x64.value):
-            bound = Function.of(function, *read_arrays("args", args, integers=False))
-            call = bound if model is None else functools.partial(model.predictive, bound)
+            bound = Function.of(model or function, *read_arrays("args", args, integers=False))
+            call = bound if model is None else functools.partial(density.predictive, bound)
             draws = jax.vmap(lambda *one: isolated(lambda: call(*one)))(*inputs)
         return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
 
     def to_arviz(self) -> Any:
         """An ``InferenceData`` under ArviZ 0.23, and its successor the ``DataTree`` under 1.x."""
-        self._require_one_run("to_arviz")
+        require_one("to_arviz", self._is_one)
         arviz, xarray = import_extra("arviz", "arviz"), import_extra("xarray", "arviz")
 
         def dataset(arrays: dict[str, Any]) -> Any:
@@ -176,9 +174,13 @@ class Chains:
         return xarray.DataTree.from_dict(groups)
 
     def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.log_density) != 2:
+        if not self._is_one:
             return "<Metropolis chains; traced or batched>"
         return "\n".join([self._title(), *self._notes()])
+
+    @property
+    def _is_one(self) -> bool:
+        return not is_traced(self) and np.ndim(self.log_density) == 2
 
     def _title(self) -> str:
         return "Metropolis: {:,} chains of {:,} draws".format(*self.log_density.shape)
@@ -194,10 +196,3 @@ class Chains:
             f"{int(self.num_stuck):,}. Invalid proposals: {int(self.num_invalid):,}.",
             self.verdict(),
         ]
-
-    def _require_one_run(self, method: str) -> None:
-        if is_traced(self) or self.log_density.ndim != 2:
-            raise TypeError(
-                f"{method} needs one concrete run. Call it outside jit, and after vmap take one "
-                "run with jax.tree.map(lambda leaf: leaf[i], chains)."
-            )

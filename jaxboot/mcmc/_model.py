@@ -1,5 +1,7 @@
 """NumPyro models, sampled in their unconstrained space."""
 
+import inspect
+from functools import partial
 from typing import Any
 
 import jax
@@ -38,23 +40,32 @@ class Model(Density):
             lambda: constrain_fn(self.function, (), {}, position, return_deterministic=True)
         )
 
-    def is_of(self, function: Any) -> bool:
-        """Whether ``function`` is this model, whatever ``functools.partial`` binds to either."""
-        own = self.function.unpack()[0]
-        return getattr(function, "func", function) == getattr(own, "func", own)
+    def as_fitted(self, function: Any, num_args: int) -> Any:
+        """``function`` with the keywords of the fit, if it is this model, and otherwise None.
+
+        Those that it binds itself, or that its ``num_args`` arguments fill, take precedence.
+        """
+        fitted, given = partial(self.function.unpack()[0]), partial(function)
+        if given.func != fitted.func:
+            return None
+        filled = list(inspect.signature(given.func).parameters)[: len(given.args) + num_args]
+        kept = {name: value for name, value in fitted.keywords.items() if name not in filled}
+        return partial(given.func, *given.args, **kept | given.keywords)
 
     def predictive(self, function: Function, key: Array, draw: dict[str, Array]) -> Any:
-        """The sites other than the parameters, with those set to a posterior draw."""
+        """Observations drawn afresh, and deterministic sites, at one draw of the parameters."""
         from numpyro import handlers
 
         parameters = {
             name: draw[name] for name in self.layout.unflatten(np.zeros(self.layout.size))
         }
-        sites = handlers.trace(handlers.substitute(handlers.seed(function, key), parameters))
+        model = handlers.substitute(handlers.seed(handlers.uncondition(function), key), parameters)
         return {
             name: site["value"]
-            for name, site in sites.get_trace().items()
-            if site["type"] in ("sample", "deterministic") and name not in parameters
+            for name, site in handlers.trace(model).get_trace().items()
+            if site["type"] in ("sample", "deterministic")
+            and name not in parameters
+            and jnp.size(site["value"])  # a factor's is empty
         }
 
 

@@ -10,8 +10,16 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxboot._backend import by_platform, is_traced, kernel
-from jaxboot._inputs import as_numbers, check_positive, check_size, whole_number
+from jaxboot._backend import by_platform, kernel
+from jaxboot._inputs import (
+    as_float,
+    as_numbers,
+    check_positive,
+    check_range,
+    check_size,
+    check_whole,
+    whole_number,
+)
 from jaxboot._tiling import map_tiles
 from jaxboot.random._binomial import binomial_at
 from jaxboot.random._gamma import beta_at, gamma_at
@@ -86,12 +94,11 @@ def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: Shape | None = None) -
     """
     integer = jax.dtypes.canonicalize_dtype(int)
     trials, chance = as_numbers("n", n), as_numbers("p", p)
-    if not is_traced(trials):
-        check_positive("n", trials, or_zero=True)
-        if (trials % 1).any() or (trials > np.iinfo(integer).max).any():
-            raise ValueError(f"n must hold whole numbers that fit in {integer}.")
-    if not is_traced(chance) and not ((chance >= 0) & (chance <= 1)).all():
-        raise ValueError("p must lie between 0 and 1.")
+    # Compared as a float32, the largest integer would round up to one that does not fit.
+    trials = as_float(trials) if trials.dtype.kind == "f" else trials
+    check_range("n", trials, 0, np.iinfo(integer).max)
+    check_whole("n", trials)
+    check_range("p", chance, 0, 1)
     parameters = jnp.asarray(trials, integer), jnp.asarray(chance, float)
     return _draw(stream_of(key), parameters, _checked_binomial_at, _shape(shape, *parameters))
 

@@ -98,13 +98,15 @@ class Multinomial(Scheme):
         def stored_block(number: Array) -> Array:
             groups = (number * length + lax.iota(jnp.int32, length))[:, None]
 
-            def gathered(column: Array) -> Array:
-                drawn = [take(column, lane) for lane in self._lanes(stream, resamples, groups)]
+            def gathered(column: int) -> Array:
+                # Sliced in here, the column fuses with the gather and is never copied.
+                lanes = self._lanes(stream, resamples, groups)
+                drawn = [take(terms[:, column], lane) for lane in lanes]
                 if 4 * blocks * length > self.size:
                     drawn = [jnp.where(4 * groups + j < self.size, drawn[j], 0) for j in range(4)]
                 return add_up(drawn)
 
-            return jnp.stack([stored(partial(gathered, x)).sum(0) for x in terms.T], axis=1)
+            return jnp.stack([stored(partial(gathered, k)).sum(0) for k in range(num_terms)], 1)
 
         block = fused_block if hardware.fuses_reductions else stored_block
         sums = sum_blocks(block, blocks, jnp.zeros((len(resamples), num_terms), terms.dtype))

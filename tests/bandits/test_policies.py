@@ -204,3 +204,31 @@ def test_named_features_are_matched_by_name_also_after_a_restart(tmp_path):
         policy.choose(0, state, contexts=frame.rename(columns={"age": "income"}))
     with pytest.raises(ValueError, match="another order"):
         policy.merge(state, policy.update(policy.init(), ARMS, REWARDS, contexts=swapped))
+
+
+def test_a_request_buffer_may_be_reused_as_soon_as_choose_returns():
+    policy = Linear(2, 1, noise_scale=0.01)
+    state = policy.update(policy.init(), [0, 1] * 5000, [0, 1] * 5000, contexts=np.ones((10**4, 1)))
+    # JAX reads an aligned array in place.
+    memory = np.zeros(1024 + 16, np.float32)
+    contexts = memory[-memory.ctypes.data % 64 // 4 :][:1024, None]
+    for key in range(30):
+        contexts[:] = 1
+        decision = policy.choose(key, state, contexts=contexts)
+        contexts[:] = -1
+        assert np.mean(decision.arm) > 0.99
+
+
+def test_a_half_precision_infinity_is_caught():
+    policy, contexts = Linear(3, 2), np.float16([[1, 2], [1, np.inf]])
+    rows = policy.init(), np.arange(2), np.ones(2)
+    with pytest.raises(ValueError, match="inf"):
+        policy.update(*rows, contexts=contexts)
+    assert jax.jit(policy.update)(*rows, contexts=contexts).num_rejected == 1
+
+
+def test_a_series_that_is_labelled_by_arm_is_read_by_label():
+    policy, only_last = Thompson(3), pd.Series({2: True, 0: False, 1: False})
+    state = trained(policy)
+    assert policy.choose(0, state, mask=only_last).arm == 2
+    np.testing.assert_array_equal(policy.reset(state, only_last).counts > 0, [True, True, False])

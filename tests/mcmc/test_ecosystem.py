@@ -1,3 +1,5 @@
+import functools
+
 import arviz
 import jax
 import matplotlib.pyplot
@@ -115,3 +117,19 @@ def test_data_that_does_not_reach_the_model_is_pointed_out():
     with pytest.raises(Exception, match="takes no initial position, only args="):
         jb.metropolis(0, waiting, (WAITS,))
     assert "observes no data" in jb.metropolis(0, waiting).verdict()
+
+
+@pytest.mark.slow
+def test_prediction_keeps_the_keywords_of_the_fit_and_draws_its_observations_afresh():
+    def line(x, y=None, offset=0.0):
+        slope = numpyro.sample("slope", dist.Normal(0.0, 1.0))
+        numpyro.factor("nothing", 0.0)
+        numpyro.sample("y", dist.Normal(offset + slope * x, 1.0), obs=y)
+
+    bound = functools.partial(line, x=np.ones(3), y=np.full(3, 104.0), offset=100.0)
+    fitted = jb.metropolis(0, bound)
+    for function in line, functools.partial(line, y=np.zeros(2)):
+        draws = fitted.predict(function, np.array([0.0, 2.0]), key=0).draws
+        assert set(draws) == {"y"}
+        assert_mean(draws["y"], [100, 106])
+        assert_mean((draws["y"] - [100, 106]) ** 2, [1, 2])

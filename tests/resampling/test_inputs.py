@@ -106,6 +106,8 @@ def test_pandas_rows_that_pair_in_two_ways_are_refused():
         jb.bootstrap(0, x, clusters=x[::-1])
     # As with a test split and its predictions, unrelated labels leave only the position.
     assert jb.stats.correlation(x, pd.Series(VALUES, range(4, 12))) == pytest.approx(1)
+    by_user = pd.Series(VALUES, pd.MultiIndex.from_product([["a", "b"], range(4)]))
+    assert jb.stats.correlation(by_user, x) == pytest.approx(1)
 
 
 def test_booleans_count_as_zero_and_one():

@@ -203,5 +203,19 @@ def test_traced_labels_that_could_not_be_refused_give_nan():
 
     labels, one = LABELS.astype(float), np.zeros(50)
     assert error(labels, one) > 0
+    assert np.isnan(error(2e9 + 10 * labels, one))
     for bad in (one, one), (labels, np.arange(50.0) % 2), (np.append(labels[1:], np.nan), one):
         assert np.isnan(error(*bad))
+
+
+@pytest.mark.slow
+def test_clusters_that_traced_frequencies_leave_empty_are_no_units():
+    x, clusters = np.random.default_rng(7).normal(size=60), np.arange(60) // 3
+
+    def run(counts):
+        result = jb.bootstrap(0, x, clusters=clusters, frequencies=counts)
+        return result.replicates, result.num_undefined
+
+    counts = (clusters < 6) * 2
+    for traced, eager in zip(jax.jit(run)(counts), run(counts), strict=True):
+        np.testing.assert_allclose(traced, eager, atol=1e-5)
