@@ -37,7 +37,7 @@ CPU = Hardware(
     fused_tile=2**18,
     rejection_tile=2**14,
     longest_sum=2**13,
-    call=2**25,
+    call=2**27,
     concurrent_calls=min(os.cpu_count() or 1, 4),
     fuses_reductions=False,
 )

@@ -16,7 +16,7 @@ from jaxboot._mesh import automatic, place, spread
 from jaxboot._progress import with_progress
 from jaxboot._resampling.plans import Plan
 from jaxboot._threads import Threaded
-from jaxboot._tiling import even_split, map_tiles
+from jaxboot._tiling import ceil_div, even_split, map_tiles
 
 
 def _tiled(
@@ -55,9 +55,13 @@ def replicate_in_parts(
     """
     mesh = automatic(mesh)
     hardware = hardware_of(device if mesh is None else mesh.devices.flat[0])
+    # The devices of a mesh must all meet their calls in one order.
+    workers, devices = (hardware.concurrent_calls, 1) if mesh is None else (1, mesh.size)
     tile = plan.tile_size(hardware)
-    most = max(hardware.call // (plan.cost * tile), 1) * tile * (1 if mesh is None else mesh.size)
-    parts, size = even_split(count, most)
+    longest = max(hardware.call // (plan.cost * tile), 1) * tile * devices
+    # Each worker gets as many calls, unless that would make them very short.
+    share = ceil_div(count, workers * ceil_div(count, workers * longest))
+    parts, size = even_split(count, max(share, longest // 8, tile))
     if parts == 1 and mesh is None:
         with jax.default_device(device):  # a small job is spared a transfer of its own
             whole = _replicate(plan, stream, np.uint32(0), size, mesh, hardware)
@@ -65,8 +69,6 @@ def replicate_in_parts(
         return
     plan, stream = place((plan, stream), device, mesh)
     lowered = _replicate.lower(plan, stream, np.uint32(0), size, mesh, hardware)
-    # The devices of a mesh must all meet their calls in one order.
-    threaded = Threaded(lowered, hardware.concurrent_calls if mesh is None else 1)
     calls = ((plan, stream, np.uint32(first)) for first in range(0, count, size))
-    with closing(threaded.map(calls)) as results:
+    with closing(Threaded(lowered, workers).map(calls)) as results:
         yield from with_progress(results, parts, "resampling")
