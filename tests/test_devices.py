@@ -102,6 +102,10 @@ def chains_and_replications(mesh):
         *(jb.bandits.simulate(*setting, mesh=m).pulls for m in (mesh, None))
     )
 
+    policy, last = setting[1], jax.devices()[-1]
+    state = policy.update(jax.device_put(policy.init(), last), 0, 1)
+    assert policy.choose(0, state, 5).arm.device == last
+
 
 def as_process(number, port):
     jax.config.update("jax_platforms", "cpu")

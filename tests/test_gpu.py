@@ -76,13 +76,16 @@ def test_hard_posteriors(name):
     "policy", [jb.bandits.Thompson(5), jb.bandits.Histogram(5), jb.bandits.Linear(5, 3)]
 )
 def test_bandit_updates_keep_their_digits(policy):
-    arms, rewards = RNG.integers(5, size=100_000), RNG.random(100_000)
-    extra = (
-        {"contexts": RNG.normal(size=(100_000, 3))} if isinstance(policy, jb.bandits.Linear) else {}
-    )
+    rows = RNG.integers(5, size=100_000), RNG.random(100_000, np.float32)
+    linear = isinstance(policy, jb.bandits.Linear)
+    contexts = RNG.standard_normal((100_000, 3), np.float32) if linear else None
+    updates = jax.jit(policy.update), policy.update  # the eager one runs in NumPy
+    states = (update(policy.init(), *rows, contexts=contexts) for update in updates)
+    np.testing.assert_allclose(*(np.asarray(s._totals, float).sum(0) for s in states), 1e-11, 1e-9)
 
-    def totals():
-        state = policy.update(policy.init(), arms, rewards, **extra)
-        return np.asarray(state._totals, float).sum(0)
 
-    np.testing.assert_allclose(*on_both(totals), 1e-11, 1e-9)
+def test_simulated_bandits_pull_the_same_arms():
+    setting = 0, jb.bandits.Thompson(3), jb.bandits.Bernoulli([0.3, 0.5, 0.4]), 50, 2000
+    gpu, cpu = on_both(lambda: jb.bandits.simulate(*setting, record=1).pulls)
+    # A rounding can turn a close decision, and then the rest of that replication.
+    assert (gpu == cpu).all((1, 2)).mean() > 0.98

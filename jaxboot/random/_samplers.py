@@ -10,9 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxboot._backend import by_platform, kernel
+from jaxboot._backend import by_platform, is_traced, kernel
 from jaxboot._inputs import (
-    as_float,
     as_numbers,
     check_positive,
     check_range,
@@ -94,10 +93,10 @@ def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: Shape | None = None) -
     """
     integer = jax.dtypes.canonicalize_dtype(int)
     trials, chance = as_numbers("n", n), as_numbers("p", p)
-    # Compared as a float32, the largest integer would round up to one that does not fit.
-    trials = as_float(trials) if trials.dtype.kind == "f" else trials
-    check_range("n", trials, 0, np.iinfo(integer).max)
+    check_positive("n", trials, or_zero=True)
     check_whole("n", trials)
+    if not is_traced(trials) and int(trials.max(initial=0)) > np.iinfo(integer).max:
+        raise ValueError(f"n must fit in {integer}, but holds {trials.max()}.")
     check_range("p", chance, 0, 1)
     parameters = jnp.asarray(trials, integer), jnp.asarray(chance, float)
     return _draw(stream_of(key), parameters, _checked_binomial_at, _shape(shape, *parameters))
