@@ -56,6 +56,12 @@ def _book_classical_means(count: int, key: Array, x: Array) -> Array:
     return x[jax.random.randint(key, (count, len(x)), 0, len(x))].mean(1)
 
 
+def _book_counts(count: int, key: Array, x: Array) -> Array:
+    """``jax.random.multinomial`` is far slower than this, and in JAX 0.12 takes minutes."""
+    indices = jax.random.randint(key, (count, len(x)), 0, len(x))
+    return jax.vmap(partial(jnp.bincount, length=len(x)))(indices)
+
+
 def bootstraps(n: int, count: int) -> Iterator[Workload]:
     def run(resample: Any, key: Array, x: Array) -> Array:
         return resample(key, x, num_resamples=count).replicates
@@ -86,7 +92,7 @@ def matrices(count: int, n: int = 1000) -> Iterator[Workload]:
     yield Workload(
         "multinomial matrix", size, n * count, ones,
         lambda key, _: jb.weights.multinomial(key, n, count), _ends, 0,
-        (lambda key, p: jax.random.multinomial(key, n, p / n, shape=(count, n))) if small else None,
+        partial(_book_counts, count) if small else None,
         partial(_rng.multinomial, n, np.full(n, 1 / n), count) if small else None,
     )  # fmt: skip
 
