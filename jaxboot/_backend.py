@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -124,4 +124,23 @@ def static(**options: Any) -> Any:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
-    return jax.tree_util.register_dataclass(dataclass(frozen=True, eq=False)(cls))
+    """A frozen dataclass that is a pytree, and whose class is part of its structure.
+
+    Under ``register_dataclass`` two classes with like fields have equal structures. When their
+    hashes collide in a cache, ``jit`` then runs the one's kernel for the other.
+    """
+    record: Any = dataclass(frozen=True, eq=False)(cls)
+    fixed = [each.name for each in fields(record) if each.metadata.get("static")]
+    leaves = [each.name for each in fields(record) if each.name not in fixed]
+
+    def flatten(instance: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        value_of = vars(instance).get
+        return [*map(value_of, leaves)], (record, *map(value_of, fixed))
+
+    def unflatten(structure: tuple[Any, ...], values: Any) -> Any:
+        instance = object.__new__(record)
+        vars(instance).update(zip(fixed + leaves, (*structure[1:], *values), strict=True))
+        return instance
+
+    jax.tree_util.register_pytree_node(record, flatten, unflatten)
+    return record

@@ -219,3 +219,11 @@ def test_clusters_that_traced_frequencies_leave_empty_are_no_units():
     counts = (clusters < 6) * 2
     for traced, eager in zip(jax.jit(run)(counts), run(counts), strict=True):
         np.testing.assert_allclose(traced, eager, atol=1e-5)
+
+
+def test_jit_cannot_mistake_one_scheme_for_another():
+    classical, bayesian = (
+        jax.tree.structure(resample(0, X[0], num_resamples=300)._samples[0].design)
+        for resample in (jb.bootstrap, jb.bayesian_bootstrap)
+    )
+    assert classical != bayesian
