@@ -13,6 +13,8 @@ from jax.core import Tracer
 
 T = TypeVar("T")
 
+_POLLS = 1000  # a few tenths of a millisecond at most
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -97,6 +99,12 @@ def kernel(*static: str) -> Callable[[Callable[..., Any]], Any]:
         return call
 
     return decorate
+
+
+def poll_briefly(array: Array) -> None:
+    """Before reading a small result: waking from a blocked read takes longer than computing it."""
+    if not isinstance(array, Tracer):
+        any(array.is_ready() for _ in range(_POLLS))
 
 
 def stored(compute: Callable[[], T]) -> T:

@@ -7,6 +7,8 @@ from jax import Array, lax
 
 from jaxboot._inputs import AnyArray, namespace
 
+_LONG = 2**13
+
 
 def finite_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
     """NumPy's default quantiles of each column's finite entries.
@@ -14,6 +16,12 @@ def finite_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
     ``levels`` has shape (levels, columns) or (levels, 1), and the result (levels, columns).
     """
     xp = namespace(table, levels)
+    if xp is np and table.size < _LONG and levels.shape[1] == 1:
+        # The bookkeeping below would take several times as long as a small table's sort.
+        ordered, position = np.sort(table, axis=0), levels * (len(table) - 1)
+        if np.isfinite(ordered).all() and np.isfinite(position).all():
+            low, high = (ordered[side(position[:, 0]).astype(int)] for side in (np.floor, np.ceil))
+            return low + position % 1 * (high - low)
     with np.errstate(invalid="ignore", over="ignore"):
         whole = xp is np and np.isfinite(table.sum())  # one pass, and no temporary array
     counts = np.full((1, table.shape[1]), len(table)) if whole else xp.isfinite(table).sum(0)[None]
@@ -35,7 +43,7 @@ def _nan_last(values: np.ndarray) -> np.ndarray:
 
 @np.errstate(invalid="ignore", over="ignore")
 def _select_on_host(table: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    if len(table) < 2**13 or len(ranks) > 8:
+    if len(table) < _LONG or len(ranks) > 8:
         return np.take_along_axis(np.sort(_nan_last(table.T)).T, ranks, axis=0)
     values = np.empty(ranks.shape, table.dtype)
     for column, wanted in enumerate(ranks.T):

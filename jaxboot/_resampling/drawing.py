@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._backend import default_device, is_eager, is_traced
+from jaxboot._backend import default_device, is_eager, is_traced, poll_briefly
 from jaxboot._functions import inspect_call
 from jaxboot._inputs import (
     FLOAT32,
@@ -83,7 +83,7 @@ def _eager_dtype(sample: Sample, device: Any) -> np.dtype:
     smooth = type(design.scheme) is Dirichlet and isinstance(sample.statistic.statistic, Mean)
     # Under four rows are too few to tell a wild value from the rest.
     if moment and simple and design.scheme.size > (3 if smooth else _TINY_SAMPLE):
-        return FLOAT64 if has_wild_value(sample.data) else FLOAT32
+        return FLOAT32
     return FLOAT64
 
 
@@ -118,7 +118,9 @@ def _draw_eagerly(
         planned = _checked_plan(sample, count, dtype)
         with closing(replicate_in_parts(planned.plan, sample.stream, count, place, mesh)) as parts:
             first = next(parts)
-            widen = may_widen and built_in and dtype == FLOAT32 and _is_blurred(first)
+            # A small job's kernel is still running, so the look at the data costs it no time.
+            narrow = may_widen and built_in and dtype == FLOAT32
+            widen = narrow and (has_wild_value(sample.data) or _is_blurred(first))
             if not widen:
                 gather = _gather_on_host if device is None else _gather_on_device
                 replicates = gather(first, parts, count, np.atleast_1d(planned.scale))
@@ -152,6 +154,7 @@ def _gather_on_device(
 
 def _is_blurred(part: Array) -> bool:
     """Whether float32 resolves the replicates' spread too coarsely, or may have lost some."""
+    poll_briefly(part)
     rows = np.asarray(part)[:, :256].T
     if not np.isfinite(rows).all():
         return True

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._backend import Hardware, by_platform, kernel, stored
+from jaxboot._backend import Hardware, by_platform, kernel, poll_briefly, stored
 from jaxboot._tiling import map_tiles
 from jaxboot.bandits import _totals
 from jaxboot.bandits._requests import LARGEST_VALUE
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from jaxboot.bandits._policy import Policy
 
 Chosen = tuple[Array, Array | None]  # arms, and their propensities
-
-_POLLS = 500  # about a tenth of a millisecond
 
 
 class Server(NamedTuple):
@@ -234,9 +232,7 @@ _choose_one = jax.jit(_choose, static_argnames=("count", "propensities"))
 
 def choose_one(*request: Any) -> Chosen:
     arm, propensity = _choose_one(*request)
-    if not isinstance(arm, jax.core.Tracer):
-        # The caller is about to read it, and waking from a blocked read takes longer than the draw.
-        any(arm.is_ready() for _ in range(_POLLS))
+    poll_briefly(arm)
     return arm, propensity
 
 
