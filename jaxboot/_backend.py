@@ -101,7 +101,7 @@ def kernel(*static: str) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-def poll_briefly(array: Array) -> None:
+def poll_briefly(array: Any) -> None:
     """Before reading a small result: waking from a blocked read takes longer than computing it."""
     if not isinstance(array, Tracer):
         any(array.is_ready() for _ in range(_POLLS))
