@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import Tracer
 
+from jaxboot._loops import varying_as
+
 T = TypeVar("T")
 
 _POLLS = 1000  # a few tenths of a millisecond at most
@@ -23,6 +25,7 @@ class Hardware:
     stored_tile: int  # weights that are written to memory at once
     fused_tile: int  # weights that are drawn and summed at once
     rejection_tile: int  # draws that are all redrawn until the last is accepted
+    temporaries: int  # values that the calls of a user's function may hold between them
     longest_sum: int  # rows that one reduction adds accurately in float32
     call: int  # weights between two returns to Python
     concurrent_calls: int
@@ -38,6 +41,7 @@ CPU = Hardware(
     stored_tile=2**18,
     fused_tile=2**18,
     rejection_tile=2**14,
+    temporaries=2**24,
     longest_sum=2**13,
     call=2**27,
     concurrent_calls=min(os.cpu_count() or 1, 4),
@@ -48,6 +52,7 @@ GPU = Hardware(
     stored_tile=2**25,
     fused_tile=2**28,
     rejection_tile=2**21,
+    temporaries=2**28,
     longest_sum=2**18,
     call=2**35,
     concurrent_calls=1,
@@ -72,7 +77,7 @@ _constant = jax.jit(lambda: jnp.int32(0))
 
 
 def default_device() -> Any:
-    return _constant().device
+    return min(_constant().devices(), key=lambda device: device.id)
 
 
 def is_eager(*trees: Any) -> bool:
@@ -117,7 +122,11 @@ def stored(compute: Callable[[], T]) -> T:
     compute = jax.jit(compute, inline=True)
     shapes = jax.eval_shape(compute)
     always = lax.optimization_barrier(jnp.bool_(True))
-    return lax.cond(always, compute, lambda: jax.tree.map(jnp.zeros_like, shapes))
+
+    def zeros() -> T:
+        return varying_as(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), shapes)
+
+    return lax.cond(always, compute, zeros)
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -1,7 +1,7 @@
 """Users' functions as arguments of a jitted driver."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -33,6 +33,16 @@ class _ByIdentity:
         return isinstance(other, _ByIdentity) and self.identity == other.identity
 
 
+def hashable(value: Any) -> Hashable:
+    """What stands for a setting in the key of a compiled kernel."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    if isinstance(value, list | dict):
+        leaves, structure = jax.tree.flatten(value)
+        return structure, *map(hashable, leaves)
+    return value if isinstance(value, Hashable) else _ByIdentity(value)
+
+
 @pytree
 class Function:
     """A callable with its last arguments.
@@ -55,6 +65,11 @@ class Function:
             for leaf in leaves
         )
         return cls(arrays, structure, others)
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for every size of its arguments, of which whole numbers are usually some."""
+        return self.structure, tuple(x for x in self.others if type(x) is not int)
 
     def unpack(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         others = (x.function if isinstance(x, _ByIdentity) else x for x in self.others)

@@ -5,6 +5,7 @@ import math
 import numbers
 import operator
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from typing import Any
 
 import jax
@@ -12,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._backend import is_traced
+from jaxboot._columns import column_names, columns_of, is_pandas, read_column
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_ROUNDING_OF_A_PROBABILITY = 1e-6
 
 # A NumPy or a JAX array. Code that takes one runs in float64 on the host, or inside a trace.
 AnyArray = Any
@@ -49,19 +52,14 @@ def as_numbers(name: str, values: Any) -> AnyArray:
     if isinstance(values, list | tuple) and is_traced(values):
         values = jnp.asarray(values)
     if isinstance(values, jax.core.Tracer):
-        array: AnyArray = values
+        array: AnyArray = whole_on_each_device(values)
+    elif type(values) is np.ndarray and values.dtype != object:
+        array = values
+    elif columns := columns_of(values):
+        labels = (f"{name}[{column!r}]" for column in column_names(values) or ())
+        array = np.column_stack([*map(_as_column, labels, columns)])
     else:
-        try:
-            array = np.asarray(values)
-        except ValueError as error:
-            raise ValueError(f"{name} has rows of unequal lengths.") from error
-        if np.ma.is_masked(values):
-            array = np.where(np.ma.getmaskarray(values), None, array)
-        if array.dtype == object and array.ndim == 2 and (columns := column_names(values)):
-            labelled = zip((f"{name}[{column!r}]" for column in columns), array.T, strict=True)
-            array = np.column_stack([_from_objects(*pair) for pair in labelled])
-        elif array.dtype == object:
-            array = _from_objects(name, array)
+        array = _from_host(name, values)
     if array.dtype.kind in "biuf" and array.dtype != np.float16:
         return array
     if jnp.issubdtype(array.dtype, jnp.floating):
@@ -73,20 +71,52 @@ def as_numbers(name: str, values: Any) -> AnyArray:
     )
 
 
+def whole_on_each_device(array: AnyArray) -> AnyArray:
+    """A resample may draw any row, so a traced array that is split on a mesh is gathered."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.reshard(array, jax.NamedSharding(sharding.mesh, jax.P()))
+
+
+def _as_column(name: str, column: Any) -> np.ndarray:
+    array = as_numbers(name, column)
+    if array.ndim != 1:
+        raise ValueError(f"{name} holds sequences, not numbers. Give each entry a column.")
+    return array
+
+
+def _from_host(name: str, values: Any) -> np.ndarray:
+    try:
+        array = read_column(values)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of unequal lengths.") from error
+    if np.ma.is_masked(array):
+        present, filled = ~np.ma.getmaskarray(array), np.full(array.shape, np.nan)
+        filled[present] = as_numbers(name, np.asarray(array)[present])
+        return filled
+    array = np.asarray(array)
+    return _from_objects(name, array) if array.dtype == object else array
+
+
 def is_missing(entry: Any) -> bool:
     return entry is None or type(entry).__name__ in ("NAType", "NaTType") or bool(entry != entry)
 
 
 def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
-    """A data frame that mixes booleans with numbers arrives so, and must not take a loop."""
-    if all(issubclass(kind, numbers.Real | np.bool_) for kind in set(map(type, array.flat))):
+    if all(map(_is_real, set(map(type, array.flat)))):
         return array.astype(float)
     return np.array([_as_number(name, entry) for entry in array.flat]).reshape(array.shape)
 
 
+def _is_real(kind: type) -> bool:
+    """NumPy counts a duration among its integers."""
+    return issubclass(kind, numbers.Real | np.bool_ | Decimal) and kind is not np.timedelta64
+
+
 def _as_number(name: str, entry: Any) -> float:
-    if isinstance(entry, numbers.Number | np.bool_):
-        return float(entry)  # type: ignore[arg-type]
+    if _is_real(type(entry)):
+        return float(entry)
     if np.ndim(entry):
         raise ValueError(f"{name} holds sequences, not numbers. Stack them into one array.")
     if is_missing(entry):
@@ -95,16 +125,9 @@ def _as_number(name: str, entry: Any) -> float:
     raise TypeError(f"{name} must hold real numbers, but holds {kind}, such as {entry!r}.")
 
 
-def column_names(table: Any) -> tuple[str, ...] | None:
-    for attribute in "column_names", "columns":  # Arrow's columns are its arrays
-        if hasattr(table, attribute):
-            return tuple(map(str, getattr(table, attribute)))
-    return None
-
-
 def check_row_order(inputs: Mapping[str, Any]) -> None:
     """Refuse pandas objects whose rows pair one way by position and another way by label."""
-    indexes = [(name, value.index) for name, value in inputs.items() if hasattr(value, "iloc")]
+    indexes = [(name, value.index) for name, value in inputs.items() if is_pandas(value)]
     for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
         alike = len(index) == len(other) and index.nlevels == other.nlevels
         if alike and not index.equals(other) and set(index) == set(other):
@@ -142,9 +165,11 @@ def central_levels(level: float) -> tuple[float, float]:
     return (1 - level) / 2, (1 + level) / 2
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    if value not in choices:
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """The choice that ``value`` names, in upper or lower case."""
+    if not isinstance(value, str) or value.lower() not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value.lower()
 
 
 def check_flag(name: str, value: Any, advice: str = "") -> None:
@@ -171,6 +196,17 @@ def check_range(name: str, values: AnyArray, low: float, high: float) -> None:
         raise ValueError(f"{name} must lie in [{low:g}, {high:g}], but holds {bad}.")
 
 
+def as_probabilities(name: str, values: Any) -> AnyArray:
+    """Numbers in [0, 1]. One that misses it by a rounding, as a float32 sum may, is put on it."""
+    array = as_numbers(name, values)
+    if array.dtype.kind == "f":
+        xp, slack = namespace(array), _ROUNDING_OF_A_PROBABILITY
+        array = xp.where((array > 1) & (array <= 1 + slack), 1, array)
+        array = xp.where((array < 0) & (array >= -slack), 0, array)
+    check_range(name, array, 0, 1)
+    return array
+
+
 def check_whole(name: str, values: AnyArray, advice: str = "") -> None:
     if values.dtype.kind == "f" and not is_traced(values) and (broken := values % 1 != 0).any():
         bad = values[broken][0]
@@ -192,7 +228,17 @@ def check_dtype(dtype: Any, eager: bool) -> None:
         raise TypeError("dtype=float64 inside jit, vmap or grad needs JAX's x64 mode to be on.")
 
 
-def device_of(*trees: Any) -> Any:
-    """Where the user's concrete JAX arrays lie, or None if there are none."""
+def home_of(*trees: Any) -> Any:
+    """Where results go so that they combine with the user's concrete JAX arrays, if any."""
     arrays = [x for x in jax.tree.leaves(trees) if isinstance(x, jax.Array) and not is_traced(x)]
-    return arrays[0].addressable_shards[0].device if arrays else None
+    if not arrays:
+        return None
+    sharding = arrays[0].sharding
+    if isinstance(sharding, jax.NamedSharding) and sharding.is_fully_addressable:
+        return jax.NamedSharding(sharding.mesh, jax.P())
+    return jax.sharding.SingleDeviceSharding(arrays[0].addressable_shards[0].device)
+
+
+def device_in(home: Any) -> Any:
+    """The device that does the work."""
+    return None if home is None else min(home.addressable_devices, key=lambda device: device.id)

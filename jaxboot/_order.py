@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._inputs import AnyArray, namespace
+from jaxboot._loops import scan
 
 _LONG = 2**13
 
@@ -75,6 +76,6 @@ def _select(table: Array, ranks: Array) -> Array:
         return (jnp.where(below <= ranks, found | bit, found), bit >> 1), None
 
     start = jnp.zeros(ranks.shape, unsigned), jnp.asarray(sign)
-    (found, _), _ = lax.scan(settle_bit, start, length=width)
+    (found, _), _ = scan(settle_bit, start, length=width)
     # Looking the values up by row lets derivatives through.
     return jnp.take_along_axis(table, jnp.argmax(keys == found[..., None], axis=-1), axis=0)

@@ -26,13 +26,21 @@ class Interval(NamedTuple):
     high: Any
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = ReliabilityWarning) -> None:
     """Warn at the line of the user's code that led here."""
     package, level = str(Path(__file__).parent), 1
     frame: Any = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, ReliabilityWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
+
+
+def read_only(array: Any) -> Any:
+    """A result's own arrays are shown through this, since later intervals are made from them."""
+    if isinstance(array, np.ndarray):
+        array = array.view()
+        array.flags.writeable = False
+    return array
 
 
 def require_one(method: str, is_one: bool) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.stages import Lowered
 
+from jaxboot._settings import entry_point
+
 
 @functools.lru_cache(32)
 def _calls_outside_xla(module: Any) -> bool:
@@ -26,6 +28,7 @@ class Threaded:
         self.compiled, self.x64 = lowered.compile(), jax.enable_x64.value
         self.workers = 1 if workers == 1 or _calls_outside_xla(lowered.compiler_ir()) else workers
 
+    @entry_point
     def _call(self, arguments: tuple[Any, ...]) -> Any:
         with jax.enable_x64(self.x64):
             return jax.block_until_ready(self.compiled(*arguments))

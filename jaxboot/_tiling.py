@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxboot._backend import matmul
 from jaxboot._inputs import AnyArray, namespace
+from jaxboot._loops import scan
 
 T = TypeVar("T")
 
@@ -58,7 +59,7 @@ def map_tiles(
         shape[axis] = count
         return lax.empty(tuple(shape), part.dtype)
 
-    return lax.scan(write, jax.tree.map(empty, shapes), starts)[0]
+    return scan(write, jax.tree.map(empty, shapes), starts)[0]
 
 
 def add_up(arrays: Iterable[Array]) -> Array:
@@ -94,7 +95,7 @@ def sum_blocks(block: Callable[[Array], Array], count: int, like: Array) -> Arra
         return add_compensated(*state, block(number)), None
 
     zeros = jnp.zeros_like(like)
-    return lax.scan(add, (zeros, zeros), lax.iota(jnp.int32, count))[0][0]
+    return scan(add, (zeros, zeros), lax.iota(jnp.int32, count))[0][0]
 
 
 def long_product(weights: Array, terms: Array) -> Array:

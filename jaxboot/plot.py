@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboot._inputs import central_levels, check_choice
+from jaxboot._inputs import central_levels
 from jaxboot._layout import flatten
 from jaxboot._resampling.result import Result
+from jaxboot._settings import entry_point
 from jaxboot._summary import import_extra
 from jaxboot.bandits import Simulation
 from jaxboot.mcmc import Chains
@@ -42,6 +43,7 @@ def _ends(result: Result, level: float, method: str | None) -> np.ndarray:
     )
 
 
+@entry_point
 def distribution(
     results: Result | Mapping[str, Result],
     level: float = 0.95,
@@ -61,8 +63,8 @@ def distribution(
     (ax,) = _panels(1, axes, (6, 3))
     for row, (name, result) in enumerate(_named(results)):
         labels = result._labels()
-        if isinstance(entry, str):
-            check_choice("entry", entry, labels)
+        if isinstance(entry, str) and entry not in labels:
+            raise ValueError(f"entry must be one of {', '.join(map(repr, labels))}, not {entry!r}.")
         column = labels.index(entry) if isinstance(entry, str) else entry
         values = np.asarray(result._replicates[:, column], float)
         values, colour = values[np.isfinite(values)], f"C{row}"
@@ -98,6 +100,7 @@ def _bin_edges(values: np.ndarray) -> np.ndarray:
     return np.arange(low - gaps.min() / 2, high + width, width)
 
 
+@entry_point
 def forest(
     results: Result | Mapping[str, Result],
     level: float = 0.95,
@@ -148,6 +151,7 @@ def _parameters(chains: Chains, names: Sequence[str] | None) -> dict[str, np.nda
     return dict(list(chosen.items())[: _MOST_PANELS if names is None else None])
 
 
+@entry_point
 def trace(
     chains: Chains, names: Sequence[str] | None = None, *, num_chains: int = 4, axes: Any = None
 ) -> list[Any]:
@@ -171,6 +175,7 @@ def trace(
     return panels
 
 
+@entry_point
 def density(chains: Chains, names: Sequence[str] | None = None, *, axes: Any = None) -> list[Any]:
     """Each parameter's histogram, with the outlines of the two halves of the chains.
 
@@ -188,6 +193,7 @@ def density(chains: Chains, names: Sequence[str] | None = None, *, axes: Any = N
     return panels
 
 
+@entry_point
 def regret(
     runs: Simulation | Mapping[str, Simulation], level: float = 0.9, *, axes: Any = None
 ) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-import warnings
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +12,25 @@ import numpy as np
 
 from jaxboot._backend import pytree, static
 from jaxboot._functions import Function
-from jaxboot._inputs import FLOAT64, as_numbers, check_choice, check_level, whole_number
+from jaxboot._inputs import (
+    FLOAT32,
+    FLOAT64,
+    as_numbers,
+    check_level,
+    choice,
+    namespace,
+    whole_number,
+)
+from jaxboot._purity import ImpureError
 from jaxboot._resampling.designs import Columns
 from jaxboot._resampling.drawing import Draws, draw, inspect_sample
 from jaxboot._resampling.finishing import make_result
+from jaxboot._resampling.planning import in_type, plan_for
 from jaxboot._resampling.sample import Sample, read_sample, with_substream
-from jaxboot._resampling.statistics import as_built_in
-from jaxboot._summary import Interval, import_extra
+from jaxboot._resampling.statistics import UserStatistic, as_built_in, name_of
+from jaxboot._settings import entry_point
+from jaxboot._summary import Interval, warn
+from jaxboot.random._threefry import stream_of
 
 __all__ = ["BootstrapResult", "FallbackWarning", "bootstrap"]
 
@@ -37,29 +49,32 @@ class BootstrapResult:
 
 
 @pytree
-class _Adapter:
+class _Adapter(UserStatistic):
     """A SciPy statistic as a plain function of rows.
 
     Independent samples arrive joined end to end, and are cut at ``cuts``. To jackknife one of
     them, the others are ``fixed``, with None in its place.
     """
 
-    function: Function
-    vectorized: bool = static()
     cuts: tuple[int, ...] = static(default=())
     fixed: tuple[Any, ...] = ()
 
-    def __call__(self, *rows: Any) -> Any:
-        samples = jnp.split(rows[0], self.cuts) if self.cuts else rows
-        samples = [rows[0] if sample is None else sample for sample in self.fixed] or samples
-        samples = [jnp.moveaxis(sample, 0, -1) for sample in samples]
-        if self.vectorized:
-            return jnp.asarray(self.function(*samples, axis=-1))
+    def apply(self, function: Function, data: tuple[Any, ...], weights: Any) -> Any:
+        xp = namespace(data)
+        samples = xp.split(data[0], self.cuts) if self.cuts else data
+        samples = [data[0] if s is None else xp.array(s) for s in self.fixed] or samples
+        samples = [xp.moveaxis(sample, 0, -1) for sample in samples]
+        if self.takes_axis:
+            return xp.asarray(function(*samples, axis=-1))
         flat = [sample.reshape(-1, sample.shape[-1]) for sample in samples]
-        values = jax.vmap(lambda *one: jnp.asarray(self.function(*one)), out_axes=-1)(*flat)
+        if xp is np:
+            values: Any = np.stack([function(*one) for one in zip(*flat, strict=True)], -1)
+        else:
+            values = jax.vmap(lambda *one: jnp.asarray(function(*one)), out_axes=-1)(*flat)
         return values.reshape(values.shape[:-1] + samples[0].shape[:-1])
 
 
+@entry_point
 def bootstrap(
     data: Sequence[Any],
     statistic: Callable[..., Any],
@@ -78,22 +93,20 @@ def bootstrap(
 ) -> Any:
     """``scipy.stats.bootstrap`` on jaxboot's engine: the same arguments and result.
 
-    ``batch`` has no effect, as memory is always bounded. A statistic that JAX cannot trace, or
-    data with NaN, goes to SciPy itself with a ``FallbackWarning``. The draws differ from SciPy's.
+    ``batch`` has no effect, as memory is always bounded. Data with NaN, or a statistic that JAX
+    cannot trace faithfully, goes to SciPy itself with a ``FallbackWarning``. The draws differ from
+    SciPy's.
 
     >>> result = jb.scipy.bootstrap(([1.0, 2.0, 4.0, 8.0],), np.mean, rng=0)
     >>> result.bootstrap_distribution.shape
     (9999,)
     """
-    options = {
-        name: value for name, value in locals().items() if name not in ("rng", "random_state")
-    }
+    options = {name: value for name, value in locals().items() if value is not None}
     if rng is not None and random_state is not None:
         raise TypeError("Pass only one of rng and random_state.")
-    options["rng"] = rng = rng if random_state is None else random_state
     check_level(confidence_level)
-    check_choice("method", method.lower(), ("percentile", "basic", "bca"))
-    check_choice("alternative", alternative.lower(), ("two-sided", "less", "greater"))
+    method = choice("method", method, ("percentile", "basic", "bca"))
+    alternative = choice("alternative", alternative, ("two-sided", "less", "greater"))
     count = whole_number("n_resamples", n_resamples, least=int(bootstrap_result is None))
     if batch is not None:
         whole_number("batch", batch)
@@ -101,19 +114,27 @@ def bootstrap(
         None if bootstrap_result is None else np.asarray(bootstrap_result.bootstrap_distribution)
     )
 
+    global_draws = np.random.get_state()  # noqa: NPY002
     try:
         samples = _read_samples(data, axis)
         adapter = _adapter(statistic, vectorized)
-        sample, source = _read_call(_seed(rng), samples, statistic, adapter, paired)
-        with jax.enable_x64(True):
-            inspect_sample(sample, FLOAT64)
+        sample, source = _read_call(samples, statistic, adapter, paired)
+        if isinstance(sample.statistic, UserStatistic):
+            with jax.enable_x64(True):
+                plan_for(inspect_sample(sample, FLOAT64)[0], FLOAT64)
     # Whatever stops us, SciPy either manages it or raises the error that its users know.
     except Exception as error:
+        import scipy.stats
+
+        if isinstance(error, ImpureError):
+            # The trial calls must not use up numbers that np.random.seed had fixed for SciPy's.
+            np.random.set_state(global_draws)  # noqa: NPY002
+        result = scipy.stats.bootstrap(**options)
         reason = str(error).partition("\n")[0]
-        result = import_extra("scipy.stats", "scipy").bootstrap(**options)
-        warnings.warn(f"This call was run by SciPy. {reason}", FallbackWarning, stacklevel=2)
+        warn(f"This call was run by SciPy. {reason}", FallbackWarning)
         return result
 
+    sample = dataclasses.replace(sample, stream=np.asarray(stream_of(_seed(rng, random_state))))
     # Going on from an earlier result with its seed must not repeat its resamples.
     sample = sample if earlier is None else with_substream(sample, earlier.shape[-1])
     draws = draw(sample, max(count, 1))
@@ -121,16 +142,39 @@ def bootstrap(
         draws = draws._replace(samples=_one_at_a_time(draws.samples[0], samples, adapter))
     if earlier is not None:
         draws = _after(earlier, draws, count)
-    result = make_result(draws, source._replace(device=None), bayesian=False)
-    interval = result.interval(confidence_level, method, alternative.lower())
-    return BootstrapResult(interval, np.moveaxis(result.replicates, 0, -1), result.standard_error)
+    result = make_result(draws, source._replace(home=None), bayesian=False)
+    dtype = _result_type(samples, adapter)
+    low, high, distribution, standard_error = (
+        np.array(array, dtype)[()]
+        for array in (
+            *result.interval(confidence_level, method, alternative),
+            np.moveaxis(result.replicates, 0, -1),
+            result.standard_error,
+        )
+    )
+    return BootstrapResult(Interval(low, high), distribution, standard_error)
 
 
-def _seed(rng: Any) -> int:
-    if rng is None or isinstance(rng, np.random.RandomState):
-        # As in SciPy, no generator means NumPy's global one, which np.random.seed controls.
-        return int((rng or np.random).randint(2**63, dtype=np.int64))
-    return int(np.random.default_rng(rng).integers(2**63))
+def _seed(rng: Any, random_state: Any) -> int:
+    """As in SciPy: ``random_state`` seeds a legacy generator, and neither means the global one."""
+    if isinstance(random_state, numbers.Integral):
+        random_state = np.random.RandomState(int(random_state))
+    source = random_state if rng is None else rng
+    if source is None or source is np.random or isinstance(source, np.random.RandomState):
+        return int((source or np.random).randint(2**63, dtype=np.int64))
+    return int(np.random.default_rng(source).integers(2**63))
+
+
+def _result_type(samples: list[np.ndarray], adapter: _Adapter) -> np.dtype:
+    """SciPy returns what the statistic does, which from float32 data is usually float32."""
+    if np.result_type(*samples) != FLOAT32:
+        return FLOAT64
+    with np.errstate(all="ignore"):
+        try:
+            value = adapter.apply(adapter.function, tuple(map(np.array, samples)), None)
+        except (AttributeError, TypeError):  # written for JAX's arrays alone
+            return FLOAT32
+    return FLOAT32 if value.dtype == FLOAT32 else FLOAT64
 
 
 def _read_samples(data: Sequence[Any], axis: int) -> list[np.ndarray]:
@@ -149,27 +193,28 @@ def _adapter(statistic: Callable[..., Any], vectorized: bool | None) -> _Adapter
         vectorized = (
             as_built_in(statistic) is None and "axis" in inspect.signature(statistic).parameters
         )
-    return _Adapter(Function.of(statistic), bool(vectorized))
+    return _Adapter(Function.of(statistic), False, bool(vectorized), name_of(statistic))
 
 
 def _read_call(
-    seed: int, samples: list[np.ndarray], statistic: Any, adapter: _Adapter, paired: bool
+    samples: list[np.ndarray], statistic: Any, adapter: _Adapter, paired: bool
 ) -> tuple[Sample, Any]:
     if paired or len(samples) == 1:
-        return read_sample(
-            seed, tuple(samples), as_built_in(statistic) or adapter, False, Columns()
-        )
+        return read_sample(0, tuple(samples), as_built_in(statistic) or adapter, False, Columns())
     sizes = [len(sample) for sample in samples]
     joined = dataclasses.replace(adapter, cuts=tuple(np.cumsum(sizes[:-1]).tolist()))
     strata = np.repeat(np.arange(len(sizes)), sizes)
-    return read_sample(seed, np.concatenate(samples), joined, False, Columns(strata))
+    return read_sample(0, np.concatenate(samples), joined, False, Columns(strata))
 
 
 def _one_at_a_time(
     drawn: Sample, samples: list[np.ndarray], adapter: _Adapter
 ) -> tuple[Sample, ...]:
+    # In the one type that they had when joined.
+    samples = np.split(in_type(drawn.data[0], FLOAT64), np.cumsum([*map(len, samples[:-1])]))
+
     def alone(i: int) -> Sample:
-        fixed = tuple(None if j == i else other.astype(float) for j, other in enumerate(samples))
+        fixed = tuple(None if j == i else other for j, other in enumerate(samples))
         sample, _ = read_sample(
             0, samples[i], dataclasses.replace(adapter, fixed=fixed), False, Columns()
         )

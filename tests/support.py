@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -87,3 +89,54 @@ def assert_no_tf32(text):
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+
+
+def _sorts_in_place(x):
+    x.sort()
+    return x[len(x) // 2]
+
+
+def _sorts_a_copy(x):
+    y = x.copy()
+    y.sort()
+    return y[len(y) // 2]
+
+
+def _hides_scipy(x):
+    try:
+        return stats.trim_mean(x, 0.2)
+    except Exception:
+        return x.mean()
+
+
+# Each traces without an error, into something that it does not compute.
+IMPURE = {
+    "sorts in place": _sorts_in_place,
+    "sorts a copy": _sorts_a_copy,
+    "draws": lambda x: x[np.random.permutation(len(x))[:10]].mean(),
+    "hides SciPy": _hides_scipy,
+    "asks the type": lambda x: x.mean() if isinstance(x, np.ndarray) else x.max(),
+}
+
+
+def rewrite(path, **changes):
+    """Replace members of a saved state, or with None remove them."""
+    with np.load(path) as file:
+        arrays = {
+            name: value for name, value in (dict(file) | changes).items() if value is not None
+        }
+    np.savez(path, **arrays)
+
+
+def start(module, call):
+    """Run a function of a test module in a fresh process."""
+    code = f"import sys; sys.path.append('tests'); from {module} import *; {call}"
+    return subprocess.Popen([sys.executable, "-W", "error", "-c", code], cwd=ROOT)
+
+
+def finish(*processes, timeout=300):
+    try:
+        assert [process.wait(timeout) for process in processes] == [0] * len(processes)
+    finally:
+        for process in processes:
+            process.kill()

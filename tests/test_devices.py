@@ -2,42 +2,27 @@
 
 import re
 import socket
-import subprocess
-import sys
 
 import jax
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from support import ROOT
+from support import finish, start
 
 X = np.random.default_rng(0).normal(1000, 1, (1002, 2)).astype(np.float32)
-
-
-def start(call):
-    code = f"import sys; sys.path.append('tests'); from test_devices import *; {call}"
-    return subprocess.Popen([sys.executable, "-W", "error", "-c", code], cwd=ROOT)
-
-
-def finish(*processes):
-    try:
-        assert [process.wait(timeout=300) for process in processes] == [0] * len(processes)
-    finally:
-        for process in processes:
-            process.kill()
 
 
 @pytest.mark.parametrize("check", ["resamples", "chains_and_replications"])
 @pytest.mark.slow
 def test_three_devices(check):
-    finish(start(f"on_three_devices({check})"))
+    finish(start("test_devices", f"on_three_devices({check})"))
 
 
 @pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    finish(*(start(f"as_process({number}, {port})") for number in range(2)))
+    finish(*(start("test_devices", f"as_process({number}, {port})") for number in range(2)))
 
 
 def on_three_devices(check):

@@ -3,7 +3,7 @@ import inspect
 import numpy as np
 import pytest
 from scipy import stats
-from support import assert_same_law
+from support import IMPURE, assert_same_law
 
 import jaxboot as jb
 
@@ -92,3 +92,50 @@ def test_bad_calls_raise_value_errors_as_in_scipy():
     ):
         with pytest.raises(ValueError):
             jb.scipy.bootstrap(data, np.mean, **options)
+
+
+@pytest.mark.parametrize("name", IMPURE)
+def test_a_statistic_that_a_trace_would_change_gets_scipys_answer(name):
+    np.random.seed(0)
+    with pytest.warns(jb.scipy.FallbackWarning, match="faithfully"):
+        ours = jb.scipy.bootstrap((A.copy(),), IMPURE[name], n_resamples=99)
+    np.random.seed(0)
+    theirs = stats.bootstrap((A.copy(),), IMPURE[name], n_resamples=99)
+    assert ours.confidence_interval == theirs.confidence_interval
+
+
+@pytest.mark.parametrize("other", [B > 1, (B > 1).astype(np.uint8), B])
+def test_a_boolean_sample_beside_another_with_bca(other):
+    data = A > 1, other
+    ours = jb.scipy.bootstrap(data, difference, rng=0)
+    same = stats.bootstrap(data, difference, n_resamples=0, bootstrap_result=ours)
+    np.testing.assert_allclose(ours.confidence_interval, same.confidence_interval, atol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.scipy.FallbackWarning")
+@pytest.mark.parametrize("statistic", [np.mean, lambda x: np.percentile(x, 30)])
+def test_seeds_mean_what_they_do_in_scipy(statistic):
+    def draws(**seed):
+        return jb.scipy.bootstrap((A,), statistic, n_resamples=99, **seed).bootstrap_distribution
+
+    np.random.seed(0)
+    expected = draws()
+    assert (draws() != expected).any()
+    for seed in 0, np.int64(0), np.random.RandomState(0):
+        np.testing.assert_array_equal(draws(random_state=seed), expected)
+    np.testing.assert_array_equal(draws(rng=0), draws(rng=np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize(
+    "statistic", [np.mean, lambda x: x.max() - x.mean(), lambda x: (x > 1).mean()]
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16])
+def test_results_have_scipys_type_and_can_be_written_to(statistic, dtype):
+    ours, theirs = (
+        run((A.astype(dtype),), statistic, n_resamples=99, method="basic", rng=0)
+        for run in (jb.scipy.bootstrap, stats.bootstrap)
+    )
+    assert ours.bootstrap_distribution.dtype == theirs.bootstrap_distribution.dtype
+    assert type(ours.standard_error) is type(theirs.standard_error)
+    assert type(ours.confidence_interval.low) is type(theirs.confidence_interval.low)
+    ours.bootstrap_distribution.sort()

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from jaxboot import stats
 from jaxboot._backend import is_traced
-from jaxboot._inputs import check_choice, check_flag
+from jaxboot._inputs import check_flag, choice, device_in
 from jaxboot._resampling.data import merge_sources
 from jaxboot._resampling.designs import Columns, doubts_about_pair
 from jaxboot._resampling.drawing import draw
@@ -16,9 +16,11 @@ from jaxboot._resampling.finishing import make_result
 from jaxboot._resampling.result import Result
 from jaxboot._resampling.sample import read_sample, with_substream
 from jaxboot._resampling.sharded import is_reduced_in_place, reduce_in_place
+from jaxboot._settings import entry_point
 from jaxboot.random._threefry import Key
 
 
+@entry_point
 def bootstrap(
     key: Key,
     data: Any,
@@ -48,7 +50,8 @@ def bootstrap(
         frequencies: How many observations each row stands for.
         sample_weights: Multiply the drawn weights. Their scale does not matter.
         blocks: For a time series: a block length, or a ``jb.weights.Blocks``.
-        nan_policy: ``"raise"``, or ``"omit"`` to drop rows with missing values.
+        nan_policy: ``"raise"``, or ``"omit"`` to leave missing values out. A row is dropped
+            from just the metrics that lack it, unless the statistic joins columns.
         dtype: float32 or float64, to override the precision that the kernel computes in.
         mesh: A ``jax.sharding.Mesh`` over whose devices the resamples are spread.
 
@@ -60,9 +63,12 @@ def bootstrap(
     if is_reduced_in_place(data, statistic, False, (*columns, blocks), nan_policy):
         return reduce_in_place(key, data, statistic, num_resamples, dtype, False)
     sample, source = read_sample(key, data, statistic, False, columns, blocks, nan_policy)
-    return make_result(draw(sample, num_resamples, dtype, source.device, mesh), source, False)
+    return make_result(
+        draw(sample, num_resamples, dtype, device_in(source.home), mesh), source, False
+    )
 
 
+@entry_point
 def bayesian_bootstrap(
     key: Key,
     data: Any,
@@ -90,9 +96,12 @@ def bayesian_bootstrap(
     if is_reduced_in_place(data, statistic, True, columns, nan_policy):
         return reduce_in_place(key, data, statistic, num_resamples, dtype, True)
     sample, source = read_sample(key, data, statistic, True, columns, None, nan_policy)
-    return make_result(draw(sample, num_resamples, dtype, source.device, mesh), source, True)
+    return make_result(
+        draw(sample, num_resamples, dtype, device_in(source.home), mesh), source, True
+    )
 
 
+@entry_point
 def compare(
     key: Key,
     control: Any,
@@ -122,7 +131,7 @@ def compare(
     >>> print(f"{clicks.estimate:.2f} +- {clicks.standard_error:.3f}", clicks.p_value() < 0.001)
     0.02 +- 0.004 True
     """
-    check_choice("effect", effect, ("difference", "ratio"))
+    effect = choice("effect", effect, ("difference", "ratio"))
     check_flag("bayesian", bayesian, "Pass num_resamples by name.")
     pairs = Columns(strata, clusters, frequencies, sample_weights)
     for name, pair in pairs._asdict().items():
@@ -139,5 +148,8 @@ def compare(
     source = merge_sources(*sources)
     source = source._replace(doubts=source.doubts + doubts_about_pair(clusters))
     traced = is_traced(samples)
-    draws = [draw(sample, num_resamples, dtype, source.device, mesh, traced) for sample in samples]
+    draws = [
+        draw(sample, num_resamples, dtype, device_in(source.home), mesh, traced)
+        for sample in samples
+    ]
     return make_result(combine_draws(effect, *draws), source, bayesian, effect)

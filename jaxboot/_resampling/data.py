@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_numbers, check_choice, column_names, device_of, float_type
+from jaxboot._columns import column_names, series_name
+from jaxboot._inputs import AnyArray, as_numbers, choice, float_type, home_of
 
 
 class Source(NamedTuple):
     """What the user's data had that the bare arrays lack."""
 
     column_names: tuple[str, ...] | None
-    device: Any  # where the user's JAX arrays lie, or None for host arrays
-    dtype: np.dtype  # of results that go back to that device
-    num_omitted: int = 0
+    home: Any  # where the user's JAX arrays lie, or None for host arrays
+    dtype: np.dtype  # of results that go back there
+    num_omitted: Any = 0  # rows, or those of each metric
     doubts: tuple[str, ...] = ()
 
 
@@ -27,7 +28,10 @@ def merge_sources(control: Source, treatment: Source) -> Source:
         raise ValueError(
             f"control and treatment must have the same columns in one order, not {names}."
         )
-    return (treatment if control.device is None else control)._replace(
+    shapes = np.shape(control.num_omitted), np.shape(treatment.num_omitted)
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"The metrics of control and of treatment differ in shape: {shapes}.")
+    return (treatment if control.home is None else control)._replace(
         column_names=names[0] if names[0] == names[1] else None,
         num_omitted=control.num_omitted + treatment.num_omitted,
         doubts=control.doubts + treatment.doubts,
@@ -44,10 +48,11 @@ def named_parts(data: Any, name: str) -> dict[str, Any]:
 
 
 def read_data(
-    name: str, data: Any, nan_policy: str, allow_empty: bool = False
+    name: str, data: Any, nan_policy: str, columnwise: bool, allow_empty: bool = False
 ) -> tuple[tuple[Any, ...], np.ndarray | None, Source]:
-    """The statistic's arguments, and a mask of their complete rows unless all are complete.
+    """The statistic's arguments, and a mask of the rows to keep unless no value is missing.
 
+    If each column is a metric of its own, a row is kept while any metric can use it.
     The arguments are on the host, or all JAX arrays if any is traced.
     """
     parts = named_parts(data, name)
@@ -57,20 +62,20 @@ def read_data(
     ):
         raise ValueError(f"{name} is empty.")
     _check_shapes(name, list(parts), arrays)
-    keep = _complete_rows(name, parts, arrays, nan_policy)
+    keep = _usable_rows(name, parts, arrays, nan_policy, columnwise)
     if is_traced(arrays):
         arrays = [jnp.asarray(array) for array in arrays]
     arguments = (dict(zip(data, arrays, strict=True)),) if isinstance(data, Mapping) else arrays
     resident = [x for x in parts.values() if isinstance(x, jax.Array) and not is_traced(x)]
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *map(float_type, resident)))
     num_omitted = 0 if keep is None else len(keep) - int(keep.sum())
-    source = Source(_metric_names(*parts.values()), device_of(resident), dtype, num_omitted)
+    source = Source(_metric_names(*parts.values()), home_of(resident), dtype, num_omitted)
     return tuple(arguments), keep, source
 
 
 def _metric_names(*parts: Any) -> tuple[str, ...] | None:
-    name = getattr(parts[0], "name", None)
-    of_series = (name,) if len(parts) == 1 and name and isinstance(name, str) else None
+    name = series_name(parts[0]) if len(parts) == 1 else None
+    of_series = (name,) if name else None
     return next(filter(None, map(column_names, parts)), of_series)
 
 
@@ -93,11 +98,11 @@ def _has_finite_sum(array: np.ndarray) -> bool:
     return bool(np.isfinite(array.sum()))
 
 
-def _complete_rows(
-    name: str, parts: dict[str, Any], arrays: list[AnyArray], nan_policy: str
+def _usable_rows(
+    name: str, parts: dict[str, Any], arrays: list[AnyArray], nan_policy: str, columnwise: bool
 ) -> np.ndarray | None:
     """Infinite values are refused under either policy."""
-    check_choice("nan_policy", nan_policy, ("raise", "omit"))
+    nan_policy = choice("nan_policy", nan_policy, ("raise", "omit"))
     if is_traced(arrays):
         if nan_policy == "omit":
             raise ValueError(
@@ -113,11 +118,12 @@ def _complete_rows(
         if (infinite := np.isinf(table)).any():
             raise ValueError(f"There is an infinite value in {_first(label, part, infinite)}.")
         if (absent := np.isnan(table)).any():
-            missing, first = missing | absent.any(1), first or _first(label, part, absent)
+            lost = absent.all(1) if columnwise and nan_policy == "omit" else absent.any(1)
+            missing, first = missing | lost, first or _first(label, part, absent)
     if first and nan_policy == "raise":
         raise ValueError(
             f"{name} has missing values (NaN, NA or masked) in {missing.sum():,} of "
-            f"{len(missing):,} rows, first in {first}. Pass nan_policy='omit' to drop those rows."
+            f"{len(missing):,} rows, first in {first}. Pass nan_policy='omit' to leave them out."
         )
     return ~missing if first else None
 

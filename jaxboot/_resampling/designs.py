@@ -177,7 +177,9 @@ def doubts_about_pair(clusters: Any) -> tuple[str, ...]:
     """Labels that both groups share, unless each group has simply numbered its own."""
     if clusters is None or is_traced(clusters) or any(labels is None for labels in clusters):
         return ()
-    control, treatment = (set(np.asarray(labels, object).tolist()) for labels in clusters)
+    control, treatment = (
+        set(read_labels("clusters", labels, len(labels)).tolist()) - {None} for labels in clusters
+    )
     shared = control & treatment
     if not shared or shared in (set(range(len(shared))), set(range(1, len(shared) + 1))):
         return ()

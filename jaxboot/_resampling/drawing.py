@@ -18,7 +18,6 @@ from jaxboot._inputs import (
     FLOAT64,
     AnyArray,
     check_dtype,
-    check_size,
     default_float,
     float_type,
     whole_number,
@@ -29,11 +28,11 @@ from jaxboot._resampling.planning import Planned, in_type, plan_for
 from jaxboot._resampling.sample import Sample
 from jaxboot._resampling.statistics import UserStatistic
 from jaxboot.stats._base import Moment, has_wild_value
+from jaxboot.stats._missing import ByMetric
 from jaxboot.stats._moments import Mean
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
 
-_MOST_VALUES = 2**30
 # A sample this small often resamples to a few rows, whose moments cancel almost wholly.
 _TINY_SAMPLE = 24
 
@@ -82,6 +81,8 @@ def _eager_dtype(sample: Sample, device: Any) -> np.dtype:
     moment = isinstance(sample.statistic.statistic, Moment)
     smooth = type(design.scheme) is Dirichlet and isinstance(sample.statistic.statistic, Mean)
     # Under four rows are too few to tell a wild value from the rest.
+    # A metric with gaps may be a tiny sample inside a large one.
+    simple &= not isinstance(sample.statistic.statistic, ByMetric)
     if moment and simple and design.scheme.size > (3 if smooth else _TINY_SAMPLE):
         return FLOAT32
     return FLOAT64
@@ -103,10 +104,7 @@ def _checked_plan(sample: Sample, count: int, dtype: np.dtype) -> Planned:
         raise ValueError(
             "frequencies that add up to 2**31 or more need float64, and JAX's x64 mode under jit."
         )
-    planned = plan_for(sample, dtype)
-    advice = "Lower num_resamples, or take fewer metrics at a time."
-    check_size("The replicates", count * planned.estimate.size, _MOST_VALUES, advice)
-    return planned
+    return plan_for(sample, dtype, count)
 
 
 def _draw_eagerly(

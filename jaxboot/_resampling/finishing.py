@@ -51,12 +51,14 @@ def make_result(draws: Draws, source: Source, bayesian: bool, effect: str | None
     parts = draws.origin, draws.estimate, draws.replicates
     if is_traced(parts):
         arrays = _restore_in_jax(*parts, dtype=draws.replicates.dtype)
-    elif source.device is None:
+    elif source.home is None:
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             arrays = _restore(*parts)
     else:
         with jax.enable_x64(True):
             arrays = _restore_in_jax(*parts, dtype=source.dtype)
+        if len(source.home.device_set) > 1 and draws.replicates.is_fully_addressable:
+            arrays = jax.device_put(arrays, source.home)
     estimate, replicates, error, num_undefined = arrays
     result = Result(
         estimate,

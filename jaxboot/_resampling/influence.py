@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._backend import Hardware, default_device, is_eager, is_traced, pytree
+from jaxboot._backend import CPU, Hardware, default_device, is_eager, is_traced, pytree, static
 from jaxboot._inputs import FLOAT32, FLOAT64, AnyArray, namespace
 from jaxboot._resampling.drawing import inspect_sample
 from jaxboot._resampling.engine import replicate_in_parts, replicate_traced
@@ -48,6 +48,10 @@ class _Jackknife(Plan):
         if isinstance(self.plan, SumsPlan):
             return 64 * self.groups.shape[1] * self.plan.terms.shape[1]
         return self.plan.cost
+
+    def tile_size(self, hardware: Hardware) -> int:
+        is_sums = isinstance(self.plan, SumsPlan)
+        return super().tile_size(hardware) if is_sums else self.plan.tile_size(hardware)
 
     def replicates(self, stream: Array, resamples: Array, hardware: Hardware) -> Array:
         plan, groups = self.plan, self.groups.at[resamples].get(mode="clip")
@@ -213,10 +217,20 @@ class _WithErrors(Plan):
     """Each resample's statistic, and beside it the standard error from its influence values."""
 
     plan: FunctionPlan
+    num_outputs: int = static()
 
     @property
     def cost(self) -> int:
         return self.plan.cost * (4 if self.plan.function.weighted else _GROUPS_IN_A_RESAMPLE)
+
+    def tile_size(self, hardware: Hardware) -> int:
+        copies = 2 * self.num_outputs if self.plan.function.weighted else self._groups_at_once
+        at_once = self.plan.footprint.calls_at_once(hardware) // copies
+        return max(min(super().tile_size(hardware), at_once), 1)
+
+    @property
+    def _groups_at_once(self) -> int:
+        return min(self.plan.footprint.calls_at_once(CPU), 10)
 
     def replicates(self, stream: Array, resamples: Array, hardware: Hardware) -> Array:
         scheme = self.plan.design.scheme
@@ -246,7 +260,9 @@ class _WithErrors(Plan):
             return self.plan.of_units(units[jnp.where(kept < start, kept, kept + length)])
 
         left_out = lax.map(
-            without, length * lax.iota(jnp.int32, len(units) // length), batch_size=10
+            without,
+            length * lax.iota(jnp.int32, len(units) // length),
+            batch_size=self._groups_at_once,
         )
         return jnp.stack(
             [self.plan.of_units(units), left_out.std(0) * (len(units) / length - 1) ** 0.5]
@@ -266,7 +282,7 @@ def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
 
     def compute(sample: Sample, planned: Planned, run: Callable[[Plan, int], AnyArray]) -> Any:
         assert isinstance(planned.plan, FunctionPlan)
-        plan = _WithErrors(planned.plan)
+        plan = _WithErrors(planned.plan, planned.layout.size)
         rows = run(plan, count)
         xp = namespace(rows)
         both = xp.concatenate([xp.asarray(plan.of_data())[None], rows])

@@ -12,13 +12,12 @@ from jax.scipy import special
 from jaxboot._backend import is_traced
 from jaxboot._inputs import AnyArray, central_levels, namespace
 from jaxboot._order import finite_quantiles
-from jaxboot._summary import warn
 
 _STANDS_FOR_INFINITY = 1e30
 
 
 class Table(NamedTuple):
-    """One column a metric. The last four are there for the methods that need them."""
+    """One column a metric. The optional fields are there for the methods that need them."""
 
     estimate: AnyArray
     replicates: AnyArray
@@ -27,6 +26,7 @@ class Table(NamedTuple):
     acceleration: AnyArray = None
     pivots: AnyArray = None
     pivot_error: AnyArray = None
+    report: Callable[[str], None] | None = None  # takes each reason to doubt an interval
 
 
 def normal_cdf(z: AnyArray) -> AnyArray:
@@ -88,8 +88,10 @@ def bca(table: Table, levels: AnyArray) -> AnyArray:
     z = bias + normal_quantile(levels)
     denominator = 1 - table.acceleration[None] * z
     past_pole = denominator <= 0
-    if not is_traced(past_pole) and past_pole.any():
-        warn("This level lies past BCa's pole, so an end is clamped to the most extreme replicate.")
+    if table.report and not is_traced(past_pole) and past_pole.any():
+        table.report(
+            "This level lies past BCa's pole, so an end is clamped to the most extreme replicate."
+        )
     adjusted = normal_cdf(bias + z / xp.where(past_pole, 1, denominator))
     return percentile(table, xp.where(past_pole, z > 0, adjusted))
 
@@ -147,6 +149,7 @@ def _defined_std(replicates: np.ndarray) -> np.ndarray:
 
 def monte_carlo_errors(ends_of: Callable[[Table], np.ndarray], table: Table) -> np.ndarray:
     """A random half strays from all the replicates as far as they do from infinitely many."""
+    table = table._replace(report=None)
     whole, rng, squares = ends_of(table), np.random.default_rng(0), []
     size, spread = len(table.replicates), _defined_std(table.replicates)
     for _ in range(32):

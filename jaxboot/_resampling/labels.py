@@ -2,13 +2,15 @@
 
 import hashlib
 import numbers
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, is_missing
+from jaxboot._columns import read_column
+from jaxboot._inputs import AnyArray, is_missing, whole_on_each_device
 
 
 class Numbering(NamedTuple):
@@ -22,15 +24,32 @@ class Numbering(NamedTuple):
 
 
 def read_labels(name: str, labels: Any, size: int) -> AnyArray:
+    """Missing ones stay, as a masked entry or NaN, since their rows may yet be omitted."""
     if is_traced(labels):
-        array: AnyArray = jnp.asarray(labels)
-    elif np.ma.is_masked(labels):
-        array = np.ma.asarray(labels, object).filled(np.nan)
-    else:
+        array: AnyArray = whole_on_each_device(jnp.asarray(labels))
+    elif isinstance(labels, list | tuple):
         # NumPy would round a list's huge integers to floats, and turn its NaN into a string.
-        array = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
+        array = np.asarray(labels, object)
+    else:
+        array = read_column(labels)
     check_entry_a_row(name, array, size)
     return array
+
+
+def _whole_labels(name: str, labels: np.ndarray) -> np.ndarray:
+    if np.ma.is_masked(labels):
+        raise ValueError(f"{name} has a missing label.")
+    labels = np.asarray(labels)
+    if labels.dtype.kind == "f" and not _are_exact(labels[~np.isnan(labels)]):
+        raise ValueError(
+            f"{name} holds {labels.dtype} labels so large that rounding may have merged some. "
+            "Read them as integers or strings."
+        )
+    return labels
+
+
+def _are_exact(labels: AnyArray) -> AnyArray:
+    return (abs(labels) < 2.0 ** (jnp.finfo(labels.dtype).nmant + 1)).all()
 
 
 def check_entry_a_row(name: str, column: AnyArray, size: int) -> None:
@@ -49,8 +68,9 @@ def numbered(name: str, labels: AnyArray) -> Numbering:
         first_rows = jnp.nonzero(is_first, size=size)[0]
         valid: AnyArray = True
         if jnp.issubdtype(labels.dtype, jnp.floating):
-            valid = (abs(labels) < 2.0 ** (jnp.finfo(labels.dtype).nmant + 1)).all()
+            valid = _are_exact(labels)
         return Numbering(of_row, first_rows, is_first.sum(), valid)
+    labels = _whole_labels(name, labels)
     if labels.dtype == object:
         seen: dict[Any, int] = {}
         labels = np.array([seen.setdefault(label, len(seen)) for label in labels])
@@ -65,6 +85,7 @@ def numbered(name: str, labels: AnyArray) -> Numbering:
 
 def id_codes(labels: np.ndarray) -> np.ndarray:
     """64-bit numbers that depend on the id alone, and so agree between chunks and shards."""
+    labels = _whole_labels("ids", labels)
     if labels.dtype.kind in "iu":
         return labels.astype(np.uint64)
     entries = labels.tolist()
@@ -76,6 +97,8 @@ def _code(label: Any) -> int:
     if isinstance(label, str | bytes):
         text = label.encode() if isinstance(label, str) else label
         return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+    if isinstance(label, Decimal) and label == label.to_integral_value():
+        label = int(label)
     exact = isinstance(label, numbers.Integral) and -(2**63) <= int(label) < 2**64
     if exact or (isinstance(label, float) and label.is_integer() and abs(label) < 2**53):
         return int(label) % 2**64

@@ -5,6 +5,7 @@ An exact count depends on all the draws of a resample, so classical weights are 
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +21,8 @@ from jaxboot._resampling.plans import Finisher
 from jaxboot._tiling import even_split, map_tiles, sum_blocks
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import to_exponential, to_poisson
-from jaxboot.stats._base import Frame, Moment
+from jaxboot.stats._base import Frame, Moment, aligned
+from jaxboot.stats._missing import ByMetric
 from jaxboot.stats._moments import Covariance, Mean, Var
 from jaxboot.weights._dirichlet import Dirichlet, sums_over_lanes
 
@@ -103,6 +105,24 @@ def rebased(
     return table_of(
         [*statistic.rebase(layout.unflatten(part.sums), total, part.frame, frame), total]
     )
+
+
+def add(statistic: Moment, shapes: tuple[tuple[int, ...], ...], a: Part, b: Part) -> Part:
+    """In the frame of the larger side, which suits most rows."""
+    if isinstance(statistic, ByMetric):
+        sizes = (side.sums[0, -1 - math.prod(shapes[-1]) : -1] for side in (a, b))
+        larger = np.greater(*sizes).reshape(shapes[-1])
+        frame = jax.tree.map(partial(np.where, larger), a.frame, b.frame)
+        return Part(frame, sum(rebased(statistic, shapes, side, frame) for side in (a, b)))
+    small, large = sorted([a, b], key=lambda side: side.sums[0, -1])
+    return Part(large.frame, large.sums + rebased(statistic, shapes, small, large.frame))
+
+
+def with_metric_totals(shapes: tuple[tuple[int, ...], ...], part: Part) -> Part:
+    """The sums of rows with no gaps, laid out as those of rows with some."""
+    total, terms = part.sums[:, -1], Layout(jax.tree.structure([0] * len(shapes)), shapes)
+    widened = np.broadcast_arrays(*aligned(*terms.unflatten(part.sums), total))
+    return Part(part.frame, table_of([*widened, total]))
 
 
 @jax.jit(static_argnames=("statistic", "shapes", "bayesian"))

@@ -1,8 +1,11 @@
 """From data and a statistic to a plan for the kernel. Concrete data is prepared on the host."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -11,8 +14,11 @@ import numpy as np
 from jax import Array
 
 from jaxboot._backend import is_eager, is_traced
-from jaxboot._inputs import AnyArray, as_float, namespace
+from jaxboot._footprint import footprint
+from jaxboot._inputs import AnyArray, as_float, check_size, namespace
 from jaxboot._layout import Layout, flatten
+from jaxboot._purity import check_pure
+from jaxboot._resampling.missing import metric_shape
 from jaxboot._resampling.plans import (
     Finisher,
     FunctionPlan,
@@ -28,6 +34,8 @@ from jaxboot.stats._quantiles import Quantile
 from jaxboot.weights._design import Design
 
 _TERMS_A_BLOCK = 2**18
+_MOST_VALUES = 2**30
+_MOST_EXAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -42,19 +50,24 @@ class Planned:
     sums: AnyArray = None  # of the terms of the data itself, for a SumsPlan
 
 
-def plan_for(sample: Sample, dtype: np.dtype, sums: bool = True, ranks: bool = True) -> Planned:
+def plan_for(
+    sample: Sample, dtype: np.dtype, count: int = 1, sums: bool = True, ranks: bool = True
+) -> Planned:
     """``sums`` and ``ranks`` allow the two shortcuts that form no row of weights."""
     if isinstance(sample.statistic, UserStatistic):
-        return _plan_function(sample.statistic, sample.data, sample.design, dtype)
+        return _plan_function(sample.statistic, sample.data, sample.design, dtype, count)
     statistic, data, design = sample.statistic.statistic, sample.data, sample.design
+    if statistic.columnwise:
+        _check_replicates(count, math.prod(metric_shape(data)))
     frame = frame_of(statistic, *(_typical_rows(data, design) if statistic.columnwise else data))
     if sums and isinstance(statistic, Moment) and statistic.fuses(*data):
         plan, estimate, totals = _plan_sums(statistic, frame, data, design, dtype)
     else:
         (plan, estimate), totals = (
-            _plan_prepared(statistic, frame, data, design, dtype, ranks),
+            _plan_prepared(statistic, frame, data, design, dtype, count, ranks),
             None,
         )
+    _check_replicates(count, estimate.size)
     origin, scale = (
         namespace(part).broadcast_to(part, estimate.shape).ravel() for part in frame[:2]
     )
@@ -127,12 +140,14 @@ def _plan_prepared(
     data: tuple[Any, ...],
     design: Design,
     dtype: np.dtype,
+    count: int,
     ranks: bool,
 ) -> tuple[Plan, AnyArray]:
     prepared = frame.constants, statistic.prepare(frame, *map(as_float, data))
     prepared = jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, prepared)
-    plan: Plan = FunctionPlan(design, Prepared(statistic), prepared, dtype)
-    estimate = _to_host(_estimate(plan))
+    plan: Plan
+    plan, estimate = _measured(FunctionPlan(design, Prepared(statistic), prepared, dtype), count)
+    estimate = _to_host(estimate)
     # Columns that shared their ranks would be perfectly correlated, so several need real weights.
     one_column = ranks and design.rows_are_units and data[0].size == len(data[0])
     if isinstance(statistic, Quantile) and one_column and hasattr(design.scheme, "quantile_ranks"):
@@ -141,20 +156,74 @@ def _plan_prepared(
 
 
 def _plan_function(
-    statistic: UserStatistic, data: tuple[Any, ...], design: Design, dtype: np.dtype
+    statistic: UserStatistic, data: tuple[Any, ...], design: Design, dtype: np.dtype, count: int
 ) -> Planned:
-    plan = FunctionPlan(design, statistic, in_type(data, dtype), dtype)
-    estimate = _estimate(plan)
+    plan, estimate = _measured(FunctionPlan(design, statistic, in_type(data, dtype), dtype), count)
     leaves = jax.tree.map(_to_host, jax.tree.leaves(estimate))
     if not leaves or any(jnp.iscomplexobj(leaf) for leaf in leaves):
         raise TypeError(f"The statistic {statistic.name} must return real numbers.")
+    if not is_traced(estimate):
+        _check_statistic(statistic, plan)
     return Planned(plan, Layout.of(estimate), flatten(leaves, dtype))
 
 
 @jax.jit
-def _estimate(plan: FunctionPlan) -> Any:
-    weights = plan.row_weights(jnp.asarray(plan.design.scheme.observed))
-    return plan.function(plan.data, weights)
+def _evaluate(function: Prepared | UserStatistic, data: Any, weights: Any) -> Any:
+    return function(data, weights)
+
+
+def _check_replicates(count: int, size: int) -> None:
+    advice = "Lower num_resamples, or take fewer metrics at a time."
+    check_size("The replicates", count * size, _MOST_VALUES, advice)
+
+
+def _observed_weights(plan: FunctionPlan) -> AnyArray:
+    return plan.row_weights(plan.design.scheme.observed) if plan.function.weighted else None
+
+
+def _measured(plan: FunctionPlan, count: int) -> tuple[FunctionPlan, Any]:
+    """The plan with its footprint, and the estimate. Too large a call is refused unrun."""
+    arguments = plan.function, plan.data, _observed_weights(plan)
+    trace = _evaluate.trace(*arguments)
+    _check_replicates(count, sum(math.prod(aval.shape) for aval in trace.jaxpr.out_avals))
+    size = footprint(trace.jaxpr, arguments[2] if plan.function.weighted else plan.data)
+    limit = max(_MOST_VALUES, 8 * plan.longest_array)
+    closes_over_tracers = len(trace.jaxpr.in_avals) > len(jax.tree.leaves(arguments))
+    if size.memory > limit and is_eager(arguments) and not closes_over_tracers:
+        # Fusion may spare most of them, and only XLA knows.
+        needed = trace.lower().compile().memory_analysis().temp_size_in_bytes
+        advice = "Rewrite the statistic to work on a block of rows at a time."
+        check_size("One call's temporaries", needed // plan.dtype.itemsize, limit, advice)
+    return replace(plan, footprint=size), _evaluate(*arguments)
+
+
+def _check_statistic(statistic: UserStatistic, plan: FunctionPlan) -> None:
+    def examples() -> Iterator[tuple[Any, Any]]:
+        data, weights = whole = plan.data, _observed_weights(plan)
+        if plan.footprint.memory > 2**24:
+            # A plain call fuses nothing. It gets all the rows only if it insists on them.
+            with suppress(TypeError, ValueError):
+                some = jax.tree.map(lambda array: array[:1024], whole)
+                _evaluate.trace(statistic, *some)
+                data, weights = some
+        yield data, weights
+        size, rng = len(jax.tree.leaves(data)[0]), np.random.default_rng(0)
+        for _ in range(_MOST_EXAMPLES):
+            rows = rng.integers(size, size=size)
+            if weights is None:
+                yield jax.tree.map(itemgetter(rows), data), None
+            else:
+                yield data, weights * np.bincount(rows, minlength=size).astype(weights.dtype)
+
+    check_pure(
+        f"your function {statistic.name!r}",
+        statistic.function,
+        statistic.fingerprint,
+        statistic.apply,
+        partial(_evaluate, statistic),
+        examples,
+        tuple((a.shape, a.dtype) for a in jax.tree.leaves((plan.data, _observed_weights(plan)))),
+    )
 
 
 def in_type(tree: Any, dtype: np.dtype) -> Any:

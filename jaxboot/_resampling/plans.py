@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._backend import Hardware, pytree, static
+from jaxboot._footprint import Footprint
 from jaxboot._layout import flatten
 from jaxboot._resampling.statistics import UserStatistic
 from jaxboot.stats._base import Moment, Statistic
@@ -114,12 +115,19 @@ class FunctionPlan(Plan):
     function: Prepared | UserStatistic
     data: Any
     dtype: Any = static()
+    footprint: Footprint = static(default=Footprint(0, 0))
+
+    @property
+    def longest_array(self) -> int:
+        return max(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves((self.data, self.design)))
 
     @property
     def cost(self) -> int:
-        return _COST_OF_A_FUNCTION * max(
-            leaf.size for leaf in jax.tree.leaves((self.data, self.design)) if hasattr(leaf, "size")
-        )
+        return max(_COST_OF_A_FUNCTION * self.longest_array, self.footprint.work)
+
+    def tile_size(self, hardware: Hardware) -> int:
+        by_data, by_time = hardware.stored_tile // self.longest_array, hardware.call // self.cost
+        return max(min(by_data, by_time, self.footprint.calls_at_once(hardware)), 1)
 
     def row_weights(self, unit_weights: Array) -> Array:
         weights = self.design.row_weights(unit_weights)

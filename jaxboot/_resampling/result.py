@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,22 +10,34 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._backend import is_eager, is_traced, static
-from jaxboot._inputs import FLOAT64, AnyArray, as_numbers, check_choice, check_level, namespace
+from jaxboot._inputs import (
+    FLOAT64,
+    AnyArray,
+    as_numbers,
+    check_level,
+    check_size,
+    choice,
+    namespace,
+)
 from jaxboot._layout import Layout, flatten
 from jaxboot._resampling import effects, intervals
 from jaxboot._resampling.influence import influence_of, with_errors
 from jaxboot._resampling.intervals import Table
 from jaxboot._resampling.sample import Sample
-from jaxboot._summary import Interval, ReliabilityWarning, Summary, require_one, some_of, warn
+from jaxboot._settings import entry_points
+from jaxboot._summary import Interval, Summary, read_only, require_one, some_of, warn
 from jaxboot.stats._base import has_wild_value
 
 _ALTERNATIVES = "two-sided", "less", "greater"
 # With fewer, a 95% interval of a mean covers under 90% even on normal data.
 _ENOUGH_CLUSTERS = 10
 
+Report = Callable[[str], None] | None
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@entry_points
 class Result:
     """The replicates of a statistic, and what follows from them. It is a pytree.
 
@@ -44,7 +55,7 @@ class Result:
     _num_undefined: AnyArray
     _samples: tuple[Sample, ...]
     num_omitted: AnyArray
-    """How many rows ``nan_policy="omit"`` dropped."""
+    """How many rows ``nan_policy="omit"`` left out; of several metrics, a count for each."""
     _layout: Layout = static()
     _column_names: tuple[str, ...] | None = static()
     _design_doubts: tuple[str, ...] = static()
@@ -55,22 +66,22 @@ class Result:
     @property
     def estimate(self) -> Any:
         """The statistic of the data."""
-        return self._layout.unflatten(self._estimate)
+        return self._layout.unflatten(read_only(self._estimate))
 
     @property
     def replicates(self) -> Any:
         """The statistic of each resample, along a first axis."""
-        return self._layout.unflatten(self._replicates)
+        return self._layout.unflatten(read_only(self._replicates))
 
     @property
     def standard_error(self) -> Any:
         """The standard deviation of the replicates."""
-        return self._layout.unflatten(self._standard_error)
+        return self._layout.unflatten(read_only(self._standard_error))
 
     @property
     def num_undefined(self) -> Any:
         """How many replicates are NaN or infinite."""
-        return self._layout.unflatten(self._num_undefined)
+        return self._layout.unflatten(read_only(self._num_undefined))
 
     @property
     def degenerate(self) -> Any:
@@ -94,6 +105,8 @@ class Result:
     @property
     def covariance(self) -> AnyArray:
         """Of the statistic's entries, in the order of the summary's rows."""
+        advice = "Take it of the metrics that matter, from result.replicates."
+        check_size("The covariance", self._layout.size**2, 2**30, advice)
 
         def matrix(table: Table) -> AnyArray:
             xp = namespace(table)
@@ -108,7 +121,7 @@ class Result:
     @property
     def acceleration(self) -> Any:
         """BCa's measure of skewness, from the influence of each unit on the statistic."""
-        return self._layout.unflatten(self._compute(lambda table: table.acceleration, "bca"))
+        return self._layout.unflatten(self._compute(lambda table: table.acceleration.copy(), "bca"))
 
     def interval(
         self, level: float = 0.95, method: str | None = None, alternative: str = "two-sided"
@@ -134,9 +147,8 @@ class Result:
         """
         require_one("interval_error", self._is_one)
         method, ends = self._interval_method(level, method, alternative)
-        with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
-            errors = self._compute(functools.partial(intervals.monte_carlo_errors, ends), method)
-        return self._as_interval(errors)
+        errors = functools.partial(intervals.monte_carlo_errors, ends)
+        return self._as_interval(self._compute(errors, method, report=None))
 
     def simultaneous_interval(self, level: float = 0.95) -> Interval:
         """A symmetric band that covers all entries of the statistic at once."""
@@ -155,9 +167,9 @@ class Result:
         """
         if self.bayesian:
             raise TypeError("A posterior has no p-value. Use probability(above=...).")
-        check_choice("alternative", alternative, _ALTERNATIVES)
+        alternative = choice("alternative", alternative, _ALTERNATIVES)
         method = method or ("bca" if self._samples else "percentile")
-        check_choice("method", method, ("bca", "percentile"))
+        method = choice("method", method, ("bca", "percentile"))
         value = self._flat("null", float(self._effect == "ratio") if null is None else null)
 
         def test(table: Table) -> AnyArray:
@@ -181,15 +193,14 @@ class Result:
         """A row for each entry. ``mc_error`` is the larger Monte Carlo error of the two ends."""
         require_one("summary", self._is_one)
         method, ends = self._interval_method(level, method, "two-sided")
-        with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
-            warnings.simplefilter("always", ReliabilityWarning)
-            table = self._table(method, np)
-            (low, high), num_caught = ends(table), len(caught)
+        notes = self._notes()
+        with np.errstate(all="ignore"):
+            table = self._table(method, np, notes.append)
+            low, high = ends(table)
             errors = intervals.monte_carlo_errors(ends, table)
-        columns = {"estimate": table.estimate, "standard_error": table.standard_error}
+        columns = {"estimate": table.estimate.copy(), "standard_error": table.standard_error.copy()}
         columns |= {"low": low, "high": high, "mc_error": errors.max(0)}
         title = f"{self._title()}; {100 * level:g}% {method.replace('bca', 'BCa')} interval"
-        notes = self._notes() + [str(warning.message) for warning in caught[:num_caught]]
         return Summary(title, self._labels(), columns, notes, table.standard_error)
 
     def __repr__(self) -> str:
@@ -230,8 +241,19 @@ class Result:
         return doubts
 
     def _notes(self) -> list[str]:
-        omitted = [f"Rows with missing values omitted: {int(self.num_omitted):,}."]
-        return self._doubts() + (omitted if self.num_omitted else [])
+        counts = np.ravel(self.num_omitted)
+        if not counts.any():
+            return self._doubts()
+        omitted = f"{counts[0]:,}"
+        if np.ptp(counts):
+            names = list(self._column_names or ())
+            names = (
+                names if len(names) == len(counts) else [f"column {i}" for i in range(len(counts))]
+            )
+            omitted = some_of(
+                [f"{n:,} for {name}" for n, name in zip(counts, names, strict=True)], counts
+            )
+        return [*self._doubts(), f"Rows with missing values omitted: {omitted}."]
 
     def _which(self, affected: np.ndarray) -> str:
         return "" if affected.size == 1 else f" for {some_of(self._labels(), affected)}"
@@ -256,7 +278,7 @@ class Result:
         self, level: float, method: str | None, alternative: str
     ) -> tuple[str, Callable[[Table], AnyArray]]:
         check_level(level)
-        check_choice("alternative", alternative, _ALTERNATIVES)
+        alternative = choice("alternative", alternative, _ALTERNATIVES)
         methods = intervals.BAYESIAN if self.bayesian else intervals.CLASSICAL
         default = "percentile" if self.bayesian or not self._samples else "bca"
         name = default if method is None else str(method).lower()
@@ -264,7 +286,7 @@ class Result:
             raise ValueError(
                 "BCa would correct a posterior's skew twice. Use 'percentile' or 'hdi'."
             )
-        check_choice("method", name, methods)
+        choice("method", name, methods)
         if name == "hdi" and alternative != "two-sided":
             raise ValueError("A highest-density interval is two-sided. Use method='percentile'.")
         return name, functools.partial(
@@ -272,23 +294,28 @@ class Result:
         )
 
     def _compute(
-        self, function: Callable[[Table], AnyArray], method: str | None = None, *inputs: Any
+        self,
+        function: Callable[[Table], AnyArray],
+        method: str | None = None,
+        *inputs: Any,
+        report: Report = warn,
     ) -> AnyArray:
         """Apply ``function`` to each result of a batch, and on the host where that is possible."""
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result._compute(function, method))(self)
         if not is_eager(self, inputs):
-            return function(self._table(method, jnp))
+            return function(self._table(method, jnp, report))
         with np.errstate(all="ignore"):
-            value = function(self._table(method, np))
+            value = function(self._table(method, np, report))
         if isinstance(self._replicates, np.ndarray):
             return value
         return jax.device_put(value.astype(self._estimate.dtype), self._estimate.sharding)
 
-    def _table(self, method: str | None, xp: Any) -> Table:
-        table = Table(*map(xp.asarray, (self._estimate, self._replicates, self._standard_error)))
-        if method not in (None, "studentized"):
-            self._warn_of_few_clusters()
+    def _table(self, method: str | None, xp: Any, report: Report) -> Table:
+        arrays = self._estimate, self._replicates, self._standard_error
+        table = Table(*map(xp.asarray, arrays))._replace(report=report)
+        if report and method not in (None, "studentized"):
+            self._report_few_clusters(report)
         if method in ("bca", "studentized") and not self._samples:
             raise ValueError(f"{method} needs the rows, and these were streamed or sharded.")
         if method == "bca":
@@ -311,12 +338,12 @@ class Result:
         wild = has_wild_value([sample.data for sample in self._samples])
         return namespace(wild).where(wild, np.float32(1e-11), np.float32(3e-5))
 
-    def _warn_of_few_clusters(self) -> None:
+    def _report_few_clusters(self, report: Callable[[str], None]) -> None:
         designs = (sample.design for sample in self._samples)
         counts = [design.scheme.size for design in designs if design.unit_of_row is not None]
         if counts and min(counts) < _ENOUGH_CLUSTERS:
             remedy = "" if self.bayesian else " A studentized interval suffers least."
-            warn(
+            report(
                 f"{min(counts)} clusters are a sample of {min(counts)}, however many rows they "
                 f"hold, and so small a sample makes intervals too narrow.{remedy}"
             )

@@ -11,7 +11,15 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxboot._backend import is_eager
-from jaxboot._inputs import FLOAT64, check_dtype, check_size, float_type, whole_number
+from jaxboot._inputs import (
+    FLOAT64,
+    check_dtype,
+    check_size,
+    device_in,
+    float_type,
+    home_of,
+    whole_number,
+)
 from jaxboot._mesh import automatic
 from jaxboot._resampling import parts
 from jaxboot._resampling.data import Source
@@ -67,12 +75,11 @@ def reduce_in_place(
             f"The arrays of data must have equal lengths, not {[len(a) for a in arrays]}."
         )
     count = whole_number("num_resamples", num_resamples)
-    check_size(
-        "The replicates", count * arrays[0].size // len(arrays[0]), 2**28, "Lower num_resamples."
-    )
+    check_size("The sums", count * moment.num_terms(*arrays), 2**30, "Lower num_resamples.")
     check_dtype(dtype, eager=True)
     given = np.result_type(*map(float_type, arrays))
     dtype = np.result_type(given, parts.kernel_dtype(moment)) if dtype is None else np.dtype(dtype)
+    home = home_of(arrays)
     mesh, stream = automatic(arrays[0].sharding.mesh), np.asarray(stream_of(key))
     assert mesh is not None
     axes = _row_axes(arrays[0])
@@ -88,8 +95,8 @@ def reduce_in_place(
         shapes = tuple(term.shape[1:] for term in moment.terms(each[0].frame, *example))
         sums = sum(parts.rebased(moment, shapes, part, each[0].frame) for part in each)
         draws = parts.finish(moment, shapes, parts.Part(each[0].frame, sums), bayesian)
-        draws = draws._replace(replicates=jax.device_put(draws.replicates, jax.local_devices()[0]))
-    return make_result(draws, Source(None, jax.local_devices()[0], given), bayesian)
+        draws = draws._replace(replicates=jax.device_put(draws.replicates, device_in(home)))
+    return make_result(draws, Source(None, home, given), bayesian)
 
 
 @jax.jit(static_argnames=("statistic", "count", "bayesian", "dtype", "mesh", "axes"))

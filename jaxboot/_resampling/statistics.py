@@ -30,12 +30,17 @@ class UserStatistic:
     takes_axis: bool = static()
     name: str = static()
     fingerprint: str = static(default="")
+    columnwise = False  # for all that is known, it joins the columns
 
     def __call__(self, data: tuple[Any, ...], weights: Array | None) -> Any:
+        return isolated(lambda: jax.tree.map(jnp.asarray, self.apply(self.function, data, weights)))
+
+    def apply(self, function: Function, data: tuple[Any, ...], weights: Any) -> Any:
+        """The call itself, on arrays of any kind."""
         keywords: dict[str, Any] = {"weights": weights} if self.weighted else {}
         if self.takes_axis:
             keywords["axis"] = 0
-        return isolated(lambda: jax.tree.map(jnp.asarray, self.function(*data, **keywords)))
+        return function(*data, **keywords)
 
     def check(self, data: tuple[Any, ...], needs_weights: str | None) -> None:
         if needs_weights and not self.weighted:
@@ -55,6 +60,10 @@ class BuiltIn:
     @property
     def name(self) -> str:
         return self.statistic.name
+
+    @property
+    def columnwise(self) -> bool:
+        return self.statistic.columnwise
 
     def check(self, data: tuple[Any, ...], needs_weights: str | None) -> None:
         if isinstance(data[0], dict):
@@ -78,6 +87,8 @@ def as_built_in(statistic: Any) -> Statistic | None:
 
 
 def resolve(statistic: Callable[..., Any]) -> BuiltIn | UserStatistic:
+    if isinstance(statistic, UserStatistic):
+        return statistic
     if not callable(statistic):
         raise TypeError(f"statistic must be a function such as jb.stats.mean, not {statistic!r}.")
     if statistic is stats.quantile or statistic is stats.trimmed_mean:
@@ -90,6 +101,9 @@ def resolve(statistic: Callable[..., Any]) -> BuiltIn | UserStatistic:
         parameters = {}
     weighted = "weights" in parameters and parameters["weights"].default is inspect.Parameter.empty
     takes_axis = "axis" in parameters and "axis" not in getattr(statistic, "keywords", {})
+    return UserStatistic(Function.of(statistic), weighted, takes_axis, name_of(statistic))
+
+
+def name_of(statistic: Callable[..., Any]) -> str:
     name = getattr(getattr(statistic, "func", statistic), "__name__", "statistic")
-    name = "statistic" if name == "<lambda>" else name
-    return UserStatistic(Function.of(statistic), weighted, takes_axis, name)
+    return "statistic" if name == "<lambda>" else name

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,23 +15,27 @@ from jaxboot._backend import is_eager, kernel
 from jaxboot._inputs import (
     FLOAT64,
     as_float,
-    check_choice,
     check_flag,
     check_row_order,
     check_size,
+    choice,
     whole_number,
 )
-from jaxboot._resampling import parts
+from jaxboot._resampling import missing, parts
 from jaxboot._resampling.data import Source, named_parts, read_data
 from jaxboot._resampling.finishing import make_result
 from jaxboot._resampling.labels import id_codes, read_labels
 from jaxboot._resampling.result import Result
 from jaxboot._resampling.statistics import BuiltIn, as_built_in
+from jaxboot._settings import entry_points
 from jaxboot._tiling import ceil_div
 from jaxboot.random._threefry import Key, stream_of
 from jaxboot.stats._base import Moment
+from jaxboot.stats._missing import by_metric
 
 _TERMS_A_CALL = 2**18
+_LEAST_ROWS_A_CALL = 1024
+_FORMAT = 2
 
 _by_position: Callable[..., Any] = kernel("count", "bayesian")(parts.sums_by_position)
 _by_id: Callable[..., Any] = kernel("count", "bayesian")(parts.sums_by_id)
@@ -47,7 +52,8 @@ class Accumulated:
     origins: tuple[str, ...] = ()  # a digest of each shard's first chunk, when ids do
     column_shapes: tuple[tuple[int, ...], ...] | None = None
     column_names: tuple[str, ...] | None = None
-    num_omitted: int = 0
+    num_omitted: Any = 0  # rows, or those of each metric as nested tuples
+    by_metric: bool = False  # whether gaps have given each metric a total weight of its own
     part: parts.Part | None = None
 
     @property
@@ -55,6 +61,7 @@ class Accumulated:
         return 0 if self.part is None else int(self.part.sums[0, -1])
 
 
+@entry_points
 class Accumulator:
     """Bootstraps a moment statistic of data that does not fit in memory. It runs outside ``jit``.
 
@@ -63,7 +70,8 @@ class Accumulator:
 
     Args:
         statistic: One of mean, var, std, covariance, correlation, ratio and ols.
-        nan_policy: ``"raise"``, or ``"omit"``. An omitted row keeps its row number.
+        nan_policy: ``"raise"``, or ``"omit"`` as in ``bootstrap``. An omitted row keeps its
+            row number.
 
     >>> accumulator = jb.Accumulator(jb.stats.mean, num_resamples=200)
     >>> state = accumulator.init(0)
@@ -88,7 +96,7 @@ class Accumulator:
                 "correlation, ratio or ols."
             )
         check_flag("bayesian", bayesian)
-        check_choice("nan_policy", nan_policy, ("raise", "omit"))
+        nan_policy = choice("nan_policy", nan_policy, ("raise", "omit"))
         self.statistic, self.bayesian, self.nan_policy = moment, bool(bayesian), nan_policy
         self.num_resamples = whole_number("num_resamples", num_resamples, most=2**28)
         self._owner = {
@@ -115,12 +123,17 @@ class Accumulator:
         """
         _require_eager(chunk, ids)
         self._check(state)
-        arrays, keep, source = read_data("chunk", chunk, self.nan_policy, allow_empty=True)
+        arrays, keep, source = read_data(
+            "chunk", chunk, self.nan_policy, self.statistic.columnwise, allow_empty=True
+        )
         check_row_order(named_parts(chunk, "chunk") | {"ids": ids})
         BuiltIn(self.statistic).check(arrays, None)
         size, shapes = len(arrays[0]), tuple(array.shape[1:] for array in arrays)
         if size == 0:
             return state
+        longest = max(self.num_resamples, min(size, _LEAST_ROWS_A_CALL))
+        advice = "Lower num_resamples, or take fewer columns."
+        check_size("The sums", longest * self.statistic.num_terms(*arrays), 2**28, advice)
         seen = Accumulated(
             self._owner, state.stream, state.next_row, (), (), shapes, source.column_names
         )
@@ -129,15 +142,24 @@ class Accumulator:
             seen = dataclasses.replace(seen, spans=((first, first + size),), next_row=first + size)
             places: Any = first
         else:
-            places = id_codes(read_labels("ids", ids, size))
+            places, kept = np.zeros(size, np.uint64), slice(None) if keep is None else keep
+            places[kept] = id_codes(read_labels("ids", ids, size)[kept])
             if not state.origins:
                 seen = dataclasses.replace(seen, origins=(_digest(places, *arrays),))
+        present, num_omitted = None, source.num_omitted
+        if keep is not None and self.statistic.columnwise:
+            present = missing.present_entries(arrays)
+            num_omitted = size - present.sum(0)
+        ragged = present is not None and not present[keep].all()
+        seen = dataclasses.replace(seen, num_omitted=num_omitted, by_metric=ragged)
         merged = self._joined(state, seen)
-        num_omitted = merged.num_omitted + source.num_omitted
-        part = self._add(merged.part, self._parts(state.stream, arrays, places, keep))
-        return dataclasses.replace(
-            merged, next_row=seen.next_row, part=part, num_omitted=num_omitted
-        )
+        if merged.by_metric:
+            present = missing.present_entries(arrays) if present is None else present
+            arrays = *map(missing.filled, arrays), present
+        part = merged.part
+        for more in self._parts(merged, arrays, places, keep):
+            part = self._sum(merged, part, more)
+        return dataclasses.replace(merged, next_row=seen.next_row, part=part)
 
     def merge(self, *states: Accumulated) -> Accumulated:
         """Pool shards. Other keys, other columns and rows seen twice are refused."""
@@ -156,46 +178,70 @@ class Accumulator:
             raise ValueError(f"Resampling needs at least 2 rows, but there are {state.num_rows}.")
         with jax.enable_x64(True):
             draws = parts.finish(
-                self.statistic, self._term_shapes(state), state.part, self.bayesian
+                self._moment(state), self._term_shapes(state), state.part, self.bayesian
             )
-        return make_result(
-            draws, Source(state.column_names, None, FLOAT64, state.num_omitted), self.bayesian
+        omitted = np.array(state.num_omitted)
+        if self.nan_policy == "omit" and self.statistic.columnwise:
+            omitted = omitted + np.zeros(missing.metric_shape(_example(state)), int)
+        source = Source(
+            state.column_names, None, FLOAT64, omitted if omitted.ndim else int(omitted)
         )
+        return make_result(draws, source, self.bayesian)
 
     def save(self, path: _archive.PathLike, state: Accumulated) -> None:
         """Write the state to ``path``. If that fails, any file already there is left whole."""
         self._check(state)
         fields = {name: getattr(state, name) for name in _PLAIN_FIELDS}
         arrays = {f"part_{i}": array for i, array in enumerate(jax.tree.leaves(state.part))}
-        _archive.save(
-            path, self._owner, {"stream": state.stream, "fields": json.dumps(fields), **arrays}
-        )
+        arrays |= {"stream": state.stream, "fields": json.dumps(fields)}
+        self._restore(arrays, _FORMAT)  # a state that could not be loaded must not replace one
+        _archive.save(path, _FORMAT, self._owner, arrays)
 
     def load(self, path: _archive.PathLike) -> Accumulated:
         """Read a state that an accumulator with the same settings saved."""
-        arrays = _archive.load(path, self._owner)
-        fields = {
-            name: _as_tuples(value) for name, value in json.loads(str(arrays["fields"])).items()
-        }
-        state = Accumulated(self._owner, arrays["stream"], **fields)
-        if "part_0" not in arrays:
-            return state
-        structure: Any = jax.tree.structure(
-            parts.Part(self.statistic.frame_of_part(*_example(state)), 0)
+        arrays = _archive.load(path, _FORMAT, self._owner)
+        with _archive.refusing_damage(path):
+            return self._restore(arrays, int(arrays["format"]))
+
+    def _restore(self, arrays: dict[str, Any], version: int) -> Accumulated:
+        fields = json.loads(str(arrays["fields"])) | ({"by_metric": False} if version == 1 else {})
+        state = Accumulated(
+            self._owner, arrays["stream"], **{n: _as_tuples(fields[n]) for n in _PLAIN_FIELDS}
         )
-        leaves = [arrays[f"part_{i}"] for i in range(structure.num_leaves)]
-        return dataclasses.replace(state, part=structure.unflatten(leaves))
+        _archive.check_array("stream", state.stream, "u", (4,))
+        _row_number(state.next_row)
+        _join_spans(state.spans)
+        if not any(name.startswith("part_") for name in arrays):
+            if state.column_shapes and not np.any(state.num_omitted):
+                raise KeyError("part_0")
+            return state
+        example = _example(state)
+        leaves, structure = jax.tree.flatten(parts.Part(self.statistic.frame_of_part(*example), 0))
+        saved = [arrays[f"part_{i}"] for i in range(len(leaves))]
+        metrics = missing.metric_shape(example) if self.statistic.columnwise else ()
+        _archive.check_array("num_omitted", state.num_omitted, "i", (), metrics)
+        for i, leaf in enumerate(leaves[:-1]):
+            shapes = [np.shape(leaf), metrics][: 1 + state.by_metric]
+            _archive.check_array(f"part_{i}", saved[i], "f", *shapes)
+        state = dataclasses.replace(state, part=jax.tree.unflatten(structure, saved))
+        width = 1 + sum(map(math.prod, self._term_shapes(state)))
+        _archive.check_array("The sums", saved[-1], "f", (1 + self.num_resamples, width))
+        return state
 
     def _check(self, state: Accumulated) -> None:
         if not isinstance(state, Accumulated):
             raise TypeError(f"state must come from init(), not be {type(state).__name__}.")
         _archive.check_owner("The state", state.owner, self._owner)
 
+    def _moment(self, state: Accumulated) -> Moment:
+        return by_metric(self.statistic) if state.by_metric else self.statistic
+
     def _term_shapes(self, state: Accumulated) -> tuple[tuple[int, ...], ...]:
-        assert state.part is not None
-        return tuple(
-            term.shape[1:] for term in self.statistic.terms(state.part.frame, *_example(state))
-        )
+        example = _example(state)
+        if state.by_metric:
+            example.append(missing.present_entries(example))
+        moment = self._moment(state)
+        return tuple(t.shape[1:] for t in moment.terms(moment.frame_of_part(*example), *example))
 
     def _joined(self, a: Accumulated, b: Accumulated) -> Accumulated:
         if not np.array_equal(a.stream, b.stream):
@@ -208,34 +254,37 @@ class Accumulator:
             raise ValueError("Give ids with every chunk of every shard, or with none.")
         if set(a.origins) & set(b.origins):
             raise ValueError("Two of these shards began with the same chunk, so they overlap.")
-        return dataclasses.replace(
+        joined = dataclasses.replace(
             a,
             next_row=max(a.next_row, b.next_row),
             spans=_join_spans(a.spans + b.spans),
             origins=a.origins + b.origins,
             column_shapes=a.column_shapes or b.column_shapes,
             column_names=a.column_names or b.column_names,
-            num_omitted=a.num_omitted + b.num_omitted,
-            part=self._add(a.part, [] if b.part is None else [(b.part, self._term_shapes(b))]),
+            num_omitted=_as_tuples(np.add(a.num_omitted, b.num_omitted).tolist()),
+            by_metric=a.by_metric or b.by_metric,
         )
+        both = (
+            parts.with_metric_totals(self._term_shapes(side), side.part)
+            if side.part is not None and side.by_metric != joined.by_metric
+            else side.part
+            for side in (a, b)
+        )
+        return dataclasses.replace(joined, part=self._sum(joined, *both))
 
-    def _add(
-        self, total: parts.Part | None, more: Iterable[tuple[parts.Part, Any]]
-    ) -> parts.Part | None:
-        for part, shapes in more:
-            if total is not None:
-                # The frame of the larger side is the one that suits most rows.
-                small, large = sorted([total, part], key=lambda side: side.sums[0, -1])
-                sums = large.sums + parts.rebased(self.statistic, shapes, small, large.frame)
-                part = parts.Part(large.frame, sums)
-            total = part
-        return total
+    def _sum(self, state: Accumulated, a: Any, b: Any) -> parts.Part | None:
+        if a is None or b is None:
+            return b if a is None else a
+        return parts.add(self._moment(state), self._term_shapes(state), a, b)
 
     def _parts(
-        self, stream: np.ndarray, arrays: tuple[Any, ...], places: Any, keep: np.ndarray | None
-    ) -> Iterable[tuple[parts.Part, Any]]:
+        self, state: Accumulated, arrays: tuple[Any, ...], places: Any, keep: np.ndarray | None
+    ) -> Iterable[parts.Part]:
         """``places`` is the number of the first row, or each row's id."""
-        step = max(_TERMS_A_CALL // sum(array[0].size for array in arrays), 1024) - 4
+        moment = self._moment(state)
+        step = max(_TERMS_A_CALL // sum(array[0].size for array in arrays), _LEAST_ROWS_A_CALL)
+        # A regression has far more terms than columns.
+        step = min(step, max(2**24 // moment.num_terms(*arrays), _LEAST_ROWS_A_CALL)) - 4
         for start in range(0, len(arrays[0]), step):
             rows = slice(start, start + step)
             piece = [as_float(array[rows]) for array in arrays]
@@ -243,38 +292,45 @@ class Accumulator:
             if not present.any():
                 continue
             piece = piece if keep is None else [array[present] for array in piece]
-            frame = self.statistic.frame_of_part(*piece)
-            terms = self.statistic.terms(frame, *piece)
-            table = parts.table_of(terms)
-            check_size(
-                "The sums", self.num_resamples * table.shape[1], 2**28, "Lower num_resamples."
-            )
+            frame = moment.frame_of_part(*piece)
+            table = parts.table_of(moment.terms(frame, *piece))
             where = places + start if isinstance(places, int) else places[rows]
-            sums = self._sums(stream, table, where, present)
-            own = np.append(table.sum(0), len(table))
-            yield parts.Part(frame, np.vstack([own, sums])), tuple(term.shape[1:] for term in terms)
+            sums = self._sums(state, table, where, present)
+            yield parts.Part(frame, np.vstack([np.append(table.sum(0), len(table)), sums]))
 
     def _sums(
-        self, stream: np.ndarray, table: np.ndarray, where: Any, present: np.ndarray
+        self, state: Accumulated, table: np.ndarray, where: Any, present: np.ndarray
     ) -> np.ndarray:
         gaps = not present.all()
         if gaps:  # the kernel's own total would count the omitted rows
             table = np.column_stack([table, np.ones(len(table))])
         # Rows share a hash in fours, so a piece is placed where its first row falls among them.
         skip = where % 4 if isinstance(where, int) else 0
-        stop, dtype = skip + len(present), parts.kernel_dtype(self.statistic)
+        stop, dtype = skip + len(present), parts.kernel_dtype(self._moment(state))
         padded = np.zeros((_padded_size(stop), table.shape[1]), dtype)
         padded[skip:stop][present if gaps else slice(None)] = table
         options = self.num_resamples, self.bayesian
         with jax.enable_x64(dtype == FLOAT64):
             if isinstance(where, int):
-                sums = _by_position(stream, padded, (skip, stop), _words([where // 4])[0], *options)
+                sums = _by_position(
+                    state.stream, padded, (skip, stop), _words([where // 4])[0], *options
+                )
             else:
-                sums = _by_id(stream, padded, stop, _words(np.resize(where, len(padded))), *options)
+                sums = _by_id(
+                    state.stream, padded, stop, _words(np.resize(where, len(padded))), *options
+                )
         return np.asarray(sums)[:, : -1 if gaps else None]
 
 
-_PLAIN_FIELDS = "next_row", "spans", "origins", "column_shapes", "column_names", "num_omitted"
+_PLAIN_FIELDS = (
+    "next_row",
+    "spans",
+    "origins",
+    "column_shapes",
+    "column_names",
+    "num_omitted",
+    "by_metric",
+)
 
 
 def _require_eager(*values: Any) -> None:

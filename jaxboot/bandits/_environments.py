@@ -13,9 +13,11 @@ from jaxboot._functions import Function
 from jaxboot._inputs import (
     AnyArray,
     as_numbers,
+    as_probabilities,
     check_positive,
     check_range,
     check_row_order,
+    check_size,
     check_whole,
     whole_number,
 )
@@ -64,18 +66,18 @@ class Environment:
         return world, None
 
 
-def _constructed(cls: type) -> type:
-    """Register a class whose ``__init__`` checks values, and so must not run on unflattening."""
+class _Tabled(Environment):
+    """Its attributes are arrays. ``__init__`` checks them, and so must not run on unflattening."""
 
-    def unflatten(names: tuple[str, ...], values: Any) -> Any:
-        instance: Any = object.__new__(cls)
-        vars(instance).update(zip(names, values, strict=True))
-        return instance
+    def __init_subclass__(cls) -> None:
+        def unflatten(structure: tuple[Any, ...], values: Any) -> Any:
+            instance: Any = object.__new__(cls)
+            vars(instance).update(zip(structure[1:], values, strict=True))
+            return instance
 
-    jax.tree_util.register_pytree_node(
-        cls, lambda x: (tuple(vars(x).values()), tuple(vars(x))), unflatten
-    )
-    return cls
+        jax.tree_util.register_pytree_node(
+            cls, lambda x: (tuple(vars(x).values()), (cls, *vars(x))), unflatten
+        )
 
 
 def _table(
@@ -99,8 +101,7 @@ def _clicks(means: Array, stream: Array, steps: Array) -> Round:
     return Round(means, lambda arms: (uniform < means[arms]).astype(jnp.float32))
 
 
-@_constructed
-class Bernoulli(Environment):
+class Bernoulli(_Tabled):
     """Each arm pays 1 with its probability, and otherwise 0.
 
     >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(2), jb.bandits.Bernoulli([0.1, 0.9]), 500)
@@ -109,14 +110,15 @@ class Bernoulli(Environment):
     """
 
     def __init__(self, probabilities: Any) -> None:
-        self.probabilities = _table("probabilities", probabilities, 1, 0, 1)
+        self.probabilities = _table(
+            "probabilities", as_probabilities("probabilities", probabilities), 1
+        )
 
     def round(self, world: Any, stream: Array, steps: Array) -> Round:
         return _clicks(self.probabilities, stream, steps)
 
 
-@_constructed
-class Gaussian(Environment):
+class Gaussian(_Tabled):
     """Each arm pays its mean plus normal noise, with one ``sd`` for all or one each.
 
     >>> jb.bandits.Gaussian([0.0, 0.5], sd=2).sd.shape
@@ -132,8 +134,7 @@ class Gaussian(Environment):
         return Round(self.means, lambda arms: self.means[arms] + self.sd[arms] * noise)
 
 
-@_constructed
-class Logged(Environment):
+class Logged(_Tabled):
     """Each arm pays a reward drawn from those that it earned in a log.
 
     >>> jb.bandits.Logged(arms=[0, 1, 1], rewards=[5, 0, 20]).means
@@ -163,8 +164,7 @@ class Logged(Environment):
         return Round(self.means, pay)
 
 
-@_constructed
-class Labelled(Environment):
+class Labelled(_Tabled):
     """Rows of labelled data, drawn with replacement, as a contextual problem.
 
     Args:
@@ -184,6 +184,9 @@ class Labelled(Environment):
         check_whole("labels", classes)
         if len(classes) != len(self.contexts):
             raise ValueError("labels must hold one class number for each row of contexts.")
+        if payoffs is None:
+            advice = "Number the classes from 0."
+            check_size("The payoffs", (int(classes.max()) + 1) ** 2, 2**28, advice)
         table = (
             np.eye(int(classes.max()) + 1) if payoffs is None else as_numbers("payoffs", payoffs)
         )
@@ -219,7 +222,7 @@ class Churn(Environment):
         whole_number("num_arms", self.num_arms)
         if is_traced(self.rate, self.a, self.b):
             raise TypeError("Churn's rate, a and b cannot be traced. Make them static arguments.")
-        check_range("rate", np.array(self.rate), 0, 1)
+        object.__setattr__(self, "rate", float(as_probabilities("rate", self.rate)))
         check_positive("a and b", [self.a, self.b])
 
     def start(self, stream: Array) -> Array:

@@ -12,14 +12,15 @@ from jaxboot._inputs import (
     AnyArray,
     as_float,
     as_numbers,
+    as_probabilities,
     check_positive,
-    check_range,
     check_row_order,
-    device_of,
+    home_of,
     namespace,
 )
 from jaxboot._resampling.api import bootstrap
 from jaxboot._resampling.result import Result
+from jaxboot._settings import entry_point, entry_points
 from jaxboot._summary import Summary, warn
 from jaxboot.random._threefry import Key
 
@@ -28,6 +29,7 @@ _LEAST_EFFECTIVE_SIZE = 100
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@entry_points
 class Evaluation:
     """Two estimates of a policy's mean reward, each a bootstrap ``Result``."""
 
@@ -71,6 +73,7 @@ class Evaluation:
         return f"{note}."
 
 
+@entry_point
 def evaluate(
     key: Key,
     rewards: Any,
@@ -92,18 +95,18 @@ def evaluate(
     >>> round(float(result.self_normalised.estimate), 6)
     0.9
     """
-    device = device_of(rewards, propensities, target)
+    home = home_of(rewards, propensities, target)
     given = {"rewards": rewards, "propensities": propensities, "target": target}
     check_row_order(given | options)
-    values, logged, wanted = (as_float(as_numbers(name, array)) for name, array in given.items())
+    values = as_float(as_numbers("rewards", rewards))
+    logged = as_float(as_probabilities("propensities", propensities))
+    wanted = as_float(as_probabilities("target", target))
     if values.ndim != 1 or not {logged.shape, wanted.shape} <= {(), values.shape}:
         raise ValueError(
             "rewards needs one entry a decision, and propensities and target the same or one "
             f"number, but their shapes are {values.shape}, {logged.shape} and {wanted.shape}."
         )
     check_positive("propensities", logged)
-    check_range("propensities", logged, 0, 1)
-    check_range("target", wanted, 0, 1)
     xp = namespace(values, logged, wanted)
     valid = (logged > 0) & (logged <= 1) & (wanted >= 0) & (wanted <= 1)
     weights = xp.broadcast_to(xp.where(valid, wanted / logged, np.nan), values.shape)
@@ -117,9 +120,7 @@ def evaluate(
     mean, mean_square = ((rows * weights**power).sum() / rows.sum() for power in (1, 2))
     fits = abs(mean - 1) < 0.05 + 5 * xp.sqrt(abs(mean_square - mean**2) / rows.sum())
     columns = weights * values, weights, rows.sum() * mean**2 / mean_square, mean, fits
-    earned, weights, size, mean, fits = (
-        columns if device is None else jax.device_put(columns, device)
-    )
+    earned, weights, size, mean, fits = columns if home is None else jax.device_put(columns, home)
     evaluation = Evaluation(
         bootstrap(key, earned, stats.mean, num_resamples, **options),
         bootstrap(key, (earned, weights), stats.ratio, num_resamples, **options),

@@ -10,9 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot import stats
+from jaxboot._backend import is_eager
 from jaxboot._functions import inspect_call
 from jaxboot._inputs import AnyArray, as_numbers, check_flag, namespace, whole_number
-from jaxboot._resampling.statistics import BuiltIn, as_built_in, resolve
+from jaxboot._purity import check_pure
+from jaxboot._resampling.statistics import BuiltIn, UserStatistic, as_built_in, resolve
+from jaxboot._settings import entry_points
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
 from jaxboot.bandits._totals import Increments
@@ -23,6 +26,7 @@ from jaxboot.stats._base import Frame
 
 
 @dataclass(frozen=True)
+@entry_points
 class Histogram(Policy):
     """Thompson sampling on any statistic of the rewards, such as a median or a tail risk.
 
@@ -51,18 +55,21 @@ class Histogram(Policy):
         self._set("bounds", read_bounds(self.bounds))
         check_flag("bayesian", self.bayesian)
         if np.ndim(self.grid) == 0:
-            points = np.linspace(*self.bounds, whole_number("grid", self.grid, least=2))
+            points = np.linspace(*self.bounds, whole_number("grid", self.grid, least=2, most=2**20))
         else:
             points = as_numbers("grid", self.grid).astype(float).ravel()
         if not (np.diff(points) > 0).all() or tuple(points[[0, -1]]) != self.bounds:
             raise ValueError(f"grid must rise from one bound to the other, {self.bounds}.")
         self._set("grid", tuple(points.tolist()))
-        resolve(self.statistic).check((points,), "a bandit")
+        statistic = resolve(self.statistic)
+        statistic.check((points,), "a bandit")
         example = np.ones(len(points), np.float32 if self.bayesian else np.int32)
         fingerprint, _ = inspect_call(
             "the statistic", jax.tree_util.Partial(self._statistic), example
         )
         self._set("_fingerprint", fingerprint)
+        if isinstance(statistic, UserStatistic) and is_eager():
+            _check_statistic(statistic, points.astype(np.float32), example.dtype, fingerprint)
 
     def _settings(self) -> dict[str, Any]:
         return {"grid": self.grid}
@@ -118,3 +125,17 @@ class Histogram(Policy):
         if jnp.shape(value) != ():
             raise ValueError(f"The statistic must give one number, not shape {jnp.shape(value)}.")
         return value.astype(jnp.float32)
+
+
+def _check_statistic(
+    statistic: UserStatistic, grid: np.ndarray, dtype: np.dtype, fingerprint: str
+) -> None:
+    def examples() -> list[tuple[Any, ...]]:
+        counts = 1 + np.random.default_rng(0).geometric(0.1, (16, len(grid)))
+        return [((grid,), row) for row in counts.astype(dtype)]
+
+    traced = jax.jit(lambda *example: statistic(*example))
+    shapes = grid.tobytes(), dtype
+    check_pure(
+        "the statistic", statistic.function, fingerprint, statistic.apply, traced, examples, shapes
+    )

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._backend import matmul
+from jaxboot._footprint import bounded_vmap
 from jaxboot._inputs import AnyArray, check_positive, namespace, whole_number
 from jaxboot._tiling import even_split, group_sums, sum_blocks
 from jaxboot.bandits._policy import Policy
@@ -171,4 +172,4 @@ class Linear(Policy):
             widths = (3 * nodes**2 * weights / np.sqrt(2 * np.pi)).astype(np.float32)
             return jnp.minimum((_REACH - low) * (widths * heights).sum(), 1)
 
-        return jax.vmap(chance)(arms)
+        return bounded_vmap(chance, arms)

@@ -11,19 +11,27 @@ from jax import Array
 
 from jaxboot import _archive
 from jaxboot._backend import is_traced
+from jaxboot._functions import hashable
 from jaxboot._inputs import (
     AnyArray,
     as_numbers,
+    as_probabilities,
     central_levels,
     check_range,
     check_row_order,
+    check_size,
+    namespace,
     whole_number,
 )
+from jaxboot._settings import entry_points
 from jaxboot._summary import Summary
 from jaxboot.bandits import _requests, _serving, _state, _totals
 from jaxboot.bandits._requests import LARGEST_VALUE
 from jaxboot.bandits._state import State
 from jaxboot.random._threefry import Key, as_argument
+
+_FORMAT = 1
+_DRAWS_A_SUMMARY = 2**14
 
 
 class Decision(NamedTuple):
@@ -33,7 +41,22 @@ class Decision(NamedTuple):
     propensity: Array | None
 
 
+class _Settings:
+    """A policy as the key of its compiled kernels: its class and every attribute."""
+
+    def __init__(self, policy: "Policy") -> None:
+        values = (value for name, value in vars(policy).items() if name != "_owner")
+        self.policy, self.key = policy, (type(policy), *map(hashable, values))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Settings) and self.key == other.key
+
+
 @dataclass(frozen=True)
+@entry_points
 class Policy:
     """The interface of ``Thompson``, ``Histogram`` and ``Linear``.
 
@@ -56,13 +79,15 @@ class Policy:
     num_draws: int = field(default=1024, kw_only=True)
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_static(cls)
+        # A dataclass compares only its fields, and jit must also tell apart a subclass's own.
+        jax.tree_util.register_pytree_node(
+            cls, lambda policy: ((), _Settings(policy)), lambda settings, _: settings.policy
+        )
 
     def __post_init__(self) -> None:
         self._set("num_arms", whole_number("num_arms", self.num_arms))
         self._set("num_draws", whole_number("num_draws", self.num_draws, most=2**20))
-        check_range("floor", as_numbers("floor", self.floor), 0, 1)
-        self._set("floor", float(self.floor))
+        self._set("floor", float(as_probabilities("floor", self.floor)))
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -120,6 +145,8 @@ class Policy:
 
     def init(self) -> State:
         """The state with no data."""
+        size = self.num_arms * self._num_sums()
+        check_size("The state", size, 2**28, "Use fewer arms, features or grid points.")
         totals = jnp.zeros((2, self.num_arms, self._num_sums()), jnp.float32)
         return State(totals, jnp.int32(0), self._owner)
 
@@ -144,6 +171,8 @@ class Policy:
             propensities: If false, they are None, and a decision costs one draw.
         """
         contexts, mask, count = self._read_request(state, contexts, mask, num_decisions)
+        if propensities:
+            self._check_shared_draws(contexts)
         key = as_argument(key)
         request = self, key, state, contexts, mask, count, propensities
         if count is None:
@@ -160,7 +189,9 @@ class Policy:
         self, key: Key, state: State, *, contexts: Any = None, mask: Any = None
     ) -> Array:
         """Each arm's propensity, as ``choose`` would log it with the same key."""
-        contexts, mask, _ = self._read_request(state, contexts, mask, None)
+        contexts, mask, count = self._read_request(state, contexts, mask, None)
+        self._check_shared_draws(contexts)
+        check_size("The probabilities", (count or 1) * self.num_arms, 2**30, "Take fewer rows.")
         return _serving.probabilities(self, as_argument(key), state, contexts, mask)
 
     def update(
@@ -188,7 +219,7 @@ class Policy:
         chosen = as_numbers("arms", _requests.by_arm(arms, self.num_arms))
         if chosen.dtype != bool:
             _requests.check_arms(chosen, self.num_arms)
-            chosen = (np.arange(self.num_arms)[:, None] == chosen.reshape(1, -1)).any(1)
+            chosen = namespace(chosen).isin(np.arange(self.num_arms), chosen)
         if chosen.shape != (self.num_arms,):
             raise ValueError(f"A mask of arms needs shape ({self.num_arms},), not {chosen.shape}.")
         return self.decay(state, 1 - chosen.astype(np.float32))
@@ -199,8 +230,7 @@ class Policy:
         ``factor`` is one number between 0 and 1, or one for each arm.
         """
         self._check(state)
-        factors = as_numbers("factor", _requests.by_arm(factor, self.num_arms))
-        check_range("factor", factors, 0, 1)
+        factors = as_probabilities("factor", _requests.by_arm(factor, self.num_arms))
         if factors.shape not in ((), (self.num_arms,)):
             raise ValueError(f"factor must be one number or one an arm, not shape {factors.shape}.")
         # Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1.
@@ -233,31 +263,50 @@ class Policy:
         row = self._read_contexts(state, context)
         if row is not None and row.ndim != 1:
             raise ValueError(f"context must be one row of features, not shape {row.shape}.")
-        draws = np.asarray(_serving.draw_values(self, as_argument(key), state, row, 2**14), float)
+        advice = "Read state.counts, or summarise a policy with fewer arms."
+        check_size("The summary's draws", self.num_arms * _DRAWS_A_SUMMARY, 2**29, advice)
+        draws = np.asarray(
+            _serving.draw_values(self, as_argument(key), state, row, _DRAWS_A_SUMMARY)
+        )
         best = draws == draws.max(0)
-        origin, scale = self._origin_and_scale()
-        values = origin + scale * draws
-        low, high = np.quantile(values, levels, axis=1)
-        columns = {"count": state.counts, "mean": values.mean(1), "low": low, "high": high}
-        columns["probability_best"] = (best / best.sum(0)).mean(1)
+        shares, (origin, scale) = 1 / (best.sum(0) * _DRAWS_A_SUMMARY), self._origin_and_scale()
+        rows = []
+        for own, won in zip(draws, best, strict=True):
+            values = origin + scale * own.astype(float)
+            rows.append(
+                (values.mean(), *np.quantile(values, levels), shares[won].sum(), values.std())
+            )
+        mean, low, high, chance, sd = np.transpose(rows)
+        columns = {"count": state.counts, "mean": mean, "low": low, "high": high}
+        columns["probability_best"] = chance
         title = f"{type(self).__name__} posterior of each arm; {100 * level:g}% intervals"
         notes = [f"Rejected rows: {int(state.num_rejected):,}."] * bool(state.num_rejected)
-        return Summary(
-            title, [f"arm {i}" for i in range(self.num_arms)], columns, notes, values.std(1)
-        )
+        return Summary(title, [f"arm {i}" for i in range(self.num_arms)], columns, notes, sd)
 
     def save(self, path: _archive.PathLike, state: State) -> None:
         """Write one state to ``path``. If that fails, any file already there is left whole."""
         self._check(state)
         arrays = {"totals": state._totals, "num_rejected": state.num_rejected}
         names = {"feature_names": state.feature_names} if state.feature_names else {}
-        _archive.save(path, dict(self._owner), arrays | names)
+        self._restore(arrays | names)  # a state that could not be loaded must not replace one
+        _archive.save(path, _FORMAT, dict(self._owner), arrays | names)
 
     def load(self, path: _archive.PathLike) -> State:
         """Read a state that a policy with the same arms and reward settings saved."""
-        arrays = _archive.load(path, dict(self._owner))
+        arrays = _archive.load(path, _FORMAT, dict(self._owner))
+        with _archive.refusing_damage(path):
+            return self._restore(arrays)
+
+    def _restore(self, arrays: dict[str, Any]) -> State:
+        _archive.check_array("totals", arrays["totals"], "f", (2, self.num_arms, self._num_sums()))
+        _archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
         names = tuple(map(str, arrays.get("feature_names", ()))) or None
-        return State(arrays["totals"], arrays["num_rejected"], self._owner, names)
+        if names:
+            _archive.check_array("feature_names", names, "U", (self._num_features or 0,))
+        state = State(arrays["totals"], arrays["num_rejected"], self._owner, names)
+        if state.counts.min() < -1e-6:
+            raise ValueError("An arm has a negative count.")
+        return state
 
     @functools.cached_property
     def _owner(self) -> tuple[tuple[str, Any], ...]:
@@ -289,6 +338,13 @@ class Policy:
         if len(counts) > 1:
             raise ValueError(f"num_decisions and the rows of contexts and mask differ: {counts}.")
         return contexts, mask, counts.pop() if counts else None
+
+    def _check_shared_draws(self, contexts: AnyArray) -> None:
+        if contexts is None:
+            advice = "Lower num_draws, or pass propensities=False."
+            check_size(
+                "The draws behind propensities", self.num_arms * self.num_draws, 2**29, advice
+            )
 
     def _check(self, state: State) -> None:
         if not isinstance(state, State):

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxboot._backend import Hardware, by_platform, kernel, pytree, static, stored
 from jaxboot._inputs import AnyArray
+from jaxboot._loops import fori_loop
 from jaxboot._mesh import spread
 from jaxboot._tiling import add_compensated, map_tiles
 from jaxboot.bandits._environments import Environment
@@ -87,7 +88,7 @@ def advance(experiment: Experiment, runs: Replications, first: Any, last: Any) -
 
             def tile(numbers: Array) -> Replications:
                 some = jax.tree.map(lambda array: array.at[..., numbers].get(mode="clip"), runs)
-                return lax.fori_loop(first, last, play, some)
+                return fori_loop(first, last, play, some)
 
             most = hardware.rejection_tile // (experiment.policy.num_arms * experiment.batch_size)
             return map_tiles(tile, length, max(most, 16), offset, axis=-1)

@@ -6,7 +6,8 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_numbers, check_range, check_whole, column_names
+from jaxboot._columns import column_names, is_pandas
+from jaxboot._inputs import AnyArray, as_numbers, check_range, check_whole
 
 LARGEST_VALUE = 1e14  # sums of squares must fit in float32
 
@@ -67,7 +68,7 @@ def read_contexts(
 
 def feature_names(contexts: Any) -> tuple[str, ...] | None:
     """Of a data frame, or of one row of a pandas one. Mere column numbers name nothing."""
-    is_row = hasattr(contexts, "iloc") and contexts.ndim == 1
+    is_row = is_pandas(contexts) and contexts.ndim == 1
     names = tuple(map(str, contexts.index)) if is_row else column_names(contexts)
     return None if names is None or all(name.isdigit() for name in names) else names
 
@@ -79,7 +80,7 @@ def check_arms(arms: AnyArray, num_arms: int) -> None:
 
 def by_arm(values: Any, num_arms: int) -> Any:
     """A pandas object that is labelled by arm, put in the arms' order."""
-    if hasattr(values, "iloc") and set(values.axes[-1]) == set(range(num_arms)):
+    if is_pandas(values) and set(values.axes[-1]) == set(range(num_arms)):
         return values.sort_index(axis=values.ndim - 1)
     return values
 

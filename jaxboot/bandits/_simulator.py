@@ -1,18 +1,20 @@
 """Many replications of a policy in an environment."""
 
-from itertools import pairwise
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
 
 from jaxboot._backend import default_device, hardware_of, is_eager
 from jaxboot._functions import Function, inspect_call
 from jaxboot._inputs import AnyArray, as_numbers, check_size, namespace, whole_number
+from jaxboot._loops import scan
 from jaxboot._mesh import automatic, place
-from jaxboot._progress import with_progress
+from jaxboot._progress import paced_spans
+from jaxboot._purity import check_calls
+from jaxboot._settings import entry_point
 from jaxboot._summary import warn
 from jaxboot._threads import Threaded
 from jaxboot._tiling import ceil_div
@@ -20,9 +22,8 @@ from jaxboot.bandits._environments import Custom, Environment
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._replications import Experiment, Replications, advance, start
 from jaxboot.bandits._state import State
-from jaxboot.random._threefry import Key, stream_of
+from jaxboot.random._threefry import Key, as_key, stream_of
 
-_DRAWS_A_CALL = 2**24
 _LEAST_DRAWS_A_STEP = 2**10  # fewer cost about as much
 
 
@@ -42,6 +43,7 @@ class Simulation(NamedTuple):
     """Each replication's last state, along a leading axis."""
 
 
+@entry_point
 def simulate(
     key: Key,
     policy: Policy,
@@ -83,6 +85,9 @@ def simulate(
         "The records", count * len(recorded) * (policy.num_arms + 2), 2**30, "Record fewer steps."
     )
     whole_number("num_replications times batch_size", count * batch_size)
+    rows_held = (lag + 1) * batch_size * (3 + (policy._num_features or 0))
+    size = count * (policy.num_arms * policy._num_sums() + rows_held)
+    check_size("The replications", size, 2**30, "Lower num_replications, batch_size or delay.")
     traced = False
     if not isinstance(environment, Environment):
         if not callable(environment):
@@ -93,6 +98,8 @@ def simulate(
         fingerprint, traced = inspect_call(
             "the environment", function, jax.random.key(0), np.int32(0)
         )
+        if not traced and is_eager(function):
+            check_calls("the environment", function, partial(_example_steps, horizon))
         environment = Custom(function, fingerprint)
 
     experiment = Experiment(
@@ -109,9 +116,15 @@ def simulate(
     return Simulation(steps, totals[..., 0], totals[..., 1], pulls, runs.num_clipped, state)
 
 
+def _example_steps(horizon: int) -> list[tuple[Any, ...]]:
+    steps = np.random.default_rng(0).integers(horizon, size=16, dtype=np.int32)
+    return [(as_key(i), step) for i, step in enumerate(steps)]
+
+
 def _read_record(record: Any, horizon: int) -> np.ndarray:
     if np.ndim(record) == 0:
         count = min(whole_number("record", record), horizon)
+        check_size("The steps to record", count, 2**24, "Record fewer steps.")
         return np.arange(1, count + 1) * horizon // count
     steps = np.ravel(as_numbers("record", record))
     if steps.size == 0 or not ((steps >= 1) & (steps <= horizon)).all():
@@ -129,7 +142,7 @@ def _run_traced(
         return runs, (runs.totals[0], runs.pulls)
 
     spans = np.column_stack([np.append(0, stops[:-1]), stops]).astype(np.int32)
-    runs, records = lax.scan(segment, start(experiment, count), spans)
+    runs, records = scan(segment, start(experiment, count), spans)
     return runs, records[0], records[1]
 
 
@@ -139,8 +152,6 @@ def _run_eagerly(
     """The same in NumPy, from calls that are short enough for progress and Ctrl-C."""
     policy = experiment.policy
     draws = count * policy.num_arms * experiment.batch_size * policy._draw_cost()
-    length = max(_DRAWS_A_CALL // max(draws, _LEAST_DRAWS_A_STEP), 1)
-    ends = np.union1d(stops, np.arange(length, stops[-1], length)).tolist()
     workers = hardware_of(default_device()).concurrent_calls if experiment.mesh is None else 1
     size = ceil_div(count, min(workers, ceil_div(draws, _LEAST_DRAWS_A_STEP)))
     groups = [start(experiment, size, i) for i in range(0, count, size)]
@@ -151,7 +162,7 @@ def _run_eagerly(
         return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1)[..., :count], *trees)
 
     records, wanted = [], set(stops.tolist())
-    for span in with_progress(pairwise([0, *ends]), len(ends), "simulating"):
+    for span in paced_spans(stops.tolist(), "simulating"):
         groups = list(threaded.map((experiment, runs, *span) for runs in groups))
         if joined(group.state.num_rejected for group in groups).any():
             raise ValueError("The environment gave a reward or a context that is NaN or infinite.")

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxboot._backend import is_traced, pytree, static
 from jaxboot._inputs import AnyArray
+from jaxboot._settings import entry_points
 from jaxboot._tiling import add_up
 from jaxboot.bandits import _totals
 from jaxboot.bandits._requests import LARGEST_VALUE, Feedback
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 
 @pytree
+@entry_points
 class State:
     """What a policy has learnt: a pytree of fixed size."""
 

@@ -15,12 +15,13 @@ from jaxboot._inputs import (
     check_dtype,
     check_size,
     default_float,
-    device_of,
+    home_of,
     namespace,
     whole_number,
 )
 from jaxboot._layout import Layout, flatten
 from jaxboot._mesh import automatic
+from jaxboot._settings import entry_point
 from jaxboot._summary import warn
 from jaxboot.mcmc import _warmup
 from jaxboot.mcmc._chains import Chains
@@ -30,7 +31,10 @@ from jaxboot.mcmc._model import Model, read_model
 from jaxboot.mcmc._target import Density, read_arrays
 from jaxboot.random._threefry import Key, stream_of
 
+_MOST_DIMENSIONS = 2**14  # the proposal holds several full matrices
 
+
+@entry_point
 def metropolis(
     key: Key,
     log_density: Callable[..., Any],
@@ -85,7 +89,7 @@ def metropolis(
     if sum(start is not None for start in (initial, initial_per_chain, resume)) > 1:
         raise ValueError("Give only one of initial, initial_per_chain and resume.")
     thin = whole_number("thin", thin)
-    device = device_of(initial, initial_per_chain, args, resume and resume.samples)
+    home = home_of(initial, initial_per_chain, args, resume and resume.samples)
     if resume is None:
         density, positions = _read_target(log_density, args, initial, initial_per_chain, num_chains)
     else:
@@ -93,10 +97,12 @@ def metropolis(
         density, positions = _read_resumed(log_density, args, resume, num_chains, fixed)
     density = dataclasses.replace(density, mesh=automatic(mesh))
     size, chains = positions.shape
+    whole_number("The dimension of the position", size, most=_MOST_DIMENSIONS)
     default_count = max(1000, 100_000 // chains)
     count = whole_number("num_samples", default_count if num_samples is None else num_samples)
     whole_number("num_samples times thin", count * thin, most=2**30)
-    check_size("The draws", count * chains * (size + 1), 2**30, "Raise thin and lower num_samples.")
+    advice = "Raise thin and lower num_samples or num_chains."
+    check_size("The draws", count * chains * (density.size_of_a_draw() + 1), 2**30, advice)
 
     run: Any
     if resume is not None:
@@ -110,9 +116,7 @@ def metropolis(
             positions, num_warmup, covariance, target_acceptance
         )
         scatter = initial_per_chain is None and steps > 0
-        start = Start(
-            stream_of(key), positions, scatter, factor, jumps, acceptance, steps, count, thin
-        )
+        start = Start(stream_of(key), positions, scatter, factor, jumps, acceptance, steps, count)
         settling_steps = np.float32((1 - _warmup.SEARCH_SHARE) * start.num_warmup)
         usual, closes_over_tracers = density.inspected(default_float())
         eager = is_eager(vars(start)) and not closes_over_tracers
@@ -124,7 +128,7 @@ def metropolis(
             typed = usual if dtype is None else density.inspected(np.dtype(dtype))[0]
             run = start_run(typed, start, np.dtype(dtype or default_float()), strict=True)
 
-    result = finish_run(density, typed, run, count, thin, settling_steps, device)
+    result = finish_run(density, typed, run, count, thin, settling_steps, home)
     if not is_traced(result) and not result.converged:
         warn(result.verdict())
     return result
@@ -138,7 +142,7 @@ def _read_target(
     if initial is None and per_chain is None:
         # A model's integers are usually the sizes of plates, which cannot be traced.
         model = read_model(Function.of(log_density, *read_arrays("args", args, integers=False)))
-        return model, np.zeros((model.layout.size, chains))
+        return model, np.broadcast_to(0.0, (model.layout.size, chains))
     leading = int(per_chain is not None)
     tree = read_arrays("initial", per_chain if leading else initial)
     tree = tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
@@ -155,7 +159,9 @@ def _read_target(
     rows = flatten(tree, default_float() if is_traced(tree) else FLOAT64, leading)
     if not is_traced(rows) and not np.isfinite(rows).all():
         raise ValueError("The initial position holds NaN or an infinite value.")
-    positions = rows.T if leading else namespace(rows).tile(rows[:, None], (1, chains))
+    positions = (
+        rows.T if leading else namespace(rows).broadcast_to(rows[:, None], (len(rows), chains))
+    )
     return Density(Function.of(log_density, *read_arrays("args", args)), layout), positions
 
 

@@ -2,17 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxboot._backend import is_eager, is_traced
+from jaxboot._footprint import bounded_vmap
 from jaxboot._functions import Function, isolated
-from jaxboot._inputs import FLOAT64, AnyArray, central_levels, namespace, whole_number
+from jaxboot._inputs import FLOAT64, AnyArray, central_levels, check_size, namespace, whole_number
 from jaxboot._layout import Layout, flatten
 from jaxboot._order import finite_quantiles
+from jaxboot._purity import check_calls
+from jaxboot._settings import entry_points
 from jaxboot._summary import Interval, Summary, import_extra, require_one
 from jaxboot.mcmc._diagnostics import ess, mcse, nested_r_hat, r_hat
 from jaxboot.mcmc._ensemble import Run
@@ -29,6 +33,15 @@ def _central_interval(draws: Any, level: float) -> Interval:
     return Interval(*map(Layout.of(draws, 1).unflatten, finite_quantiles(table, levels)))
 
 
+def _check_prediction(function: Function, inputs: list[Any]) -> None:
+    def examples() -> Iterator[tuple[Any, ...]]:
+        for i in range(min(len(jax.tree.leaves(inputs)[0]), 16)):
+            yield tuple(jax.tree.map(itemgetter(i), inputs))
+
+    check_calls("the function given to predict", function, examples)
+
+
+@entry_points
 class Prediction(NamedTuple):
     """A function's values over the posterior, with draws along the first axis."""
 
@@ -46,6 +59,7 @@ class Prediction(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@entry_points
 class Chains:
     """Draws from many chains, with their diagnostics. It is a pytree.
 
@@ -144,7 +158,12 @@ class Chains:
         with jax.enable_x64(on_host or jax.enable_x64.value):
             bound = Function.of(model or function, *read_arrays("args", args, integers=False))
             call = bound if model is None else functools.partial(density.predictive, bound)
-            draws = jax.vmap(lambda *one: isolated(lambda: call(*one)))(*inputs)
+            first = jax.tree.map(itemgetter(0), inputs)
+            size = Layout.of(jax.eval_shape(lambda: isolated(lambda: call(*first)))).size
+            check_size("The predictions", count * size, 2**30, "Lower num_draws.")
+            draws = bounded_vmap(lambda one: isolated(lambda: call(*one)), inputs)
+            if model is None and not is_traced(draws):
+                _check_prediction(bound, inputs)
         return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
 
     def to_arviz(self) -> Any:

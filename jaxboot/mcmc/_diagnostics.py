@@ -11,9 +11,11 @@ import jax
 import numpy as np
 from jax.scipy.special import ndtri
 
-from jaxboot._inputs import as_numbers, check_choice, whole_number
+from jaxboot._inputs import as_numbers, choice, whole_number
+from jaxboot._settings import entry_point
 
 
+@entry_point
 def r_hat(draws: Any) -> Any:
     """The rank-normalised split R-hat: the larger of its bulk and folded forms.
 
@@ -27,6 +29,7 @@ def r_hat(draws: Any) -> Any:
     return _each_quantity(lambda x: _bulk_and_folded(_plain_r_hat, _split(x)), draws)
 
 
+@entry_point
 def nested_r_hat(draws: Any, superchain_size: int) -> Any:
     """The rank-normalised nested R-hat, for many short chains.
 
@@ -52,6 +55,7 @@ def nested_r_hat(draws: Any, superchain_size: int) -> Any:
     return _each_quantity(one, draws)
 
 
+@entry_point
 def ess(draws: Any, kind: str = "bulk") -> Any:
     """The effective sample size for the ``"bulk"``, the 5% ``"tail"`` or the ``"mean"``.
 
@@ -64,10 +68,10 @@ def ess(draws: Any, kind: str = "bulk") -> Any:
         "tail": lambda x: np.min([_ess(_split(x <= q)) for q in np.quantile(x, [0.05, 0.95])]),
         "mean": lambda x: _ess(_split(x)),
     }
-    check_choice("kind", kind, forms)
-    return _each_quantity(forms[kind], draws)
+    return _each_quantity(forms[choice("kind", kind, forms)], draws)
 
 
+@entry_point
 def mcse(draws: Any, of: str | float = "mean") -> Any:
     """The Monte Carlo standard error of the ``"mean"``, the ``"sd"``, or a quantile such as 0.05.
 
@@ -91,7 +95,7 @@ def mcse(draws: Any, of: str | float = "mean") -> Any:
         return np.ptp(np.quantile(x, np.clip([level - width, level + width], 0, 1))) / 2
 
     if isinstance(of, str):
-        check_choice("of", of, ("mean", "sd"))
+        of = choice("of", of, ("mean", "sd"))
     return _each_quantity({"mean": of_mean, "sd": of_sd}.get(str(of), of_quantile), draws)
 
 

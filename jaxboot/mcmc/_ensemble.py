@@ -11,12 +11,14 @@ from jax import Array, lax
 
 from jaxboot._backend import kernel, matmul
 from jaxboot._inputs import AnyArray
+from jaxboot._loops import fori_loop, scan
 from jaxboot._mesh import spread
 from jaxboot._tiling import add_up
 from jaxboot.mcmc._kernel import Info, State, accept_or_stay, draw_noise
 from jaxboot.mcmc._target import Density, chains_from
 
 CYCLE = 16
+BLOCK = 10  # steps that a GPU takes without asking whether to go on
 _FREEDOM = 8
 
 
@@ -107,37 +109,50 @@ class Run(NamedTuple):
     proposal: Proposal
 
 
-@kernel("count", "thin")
+@kernel("blocks")
 def sample(
-    density: Density, run: Run, tally: Tally, stop: Array, count: int, thin: int
+    density: Density,
+    run: Run,
+    tally: Tally,
+    draws: State,
+    start: Array,
+    stop: Array,
+    thin: Array,
+    blocks: int | None = None,
 ) -> tuple[Run, Tally, State]:
-    """``count`` kept draws. Steps from ``stop`` on change nothing, so calls can share a shape."""
+    """Step on until step ``stop``. The rows of ``draws`` are every ``thin``-th step from ``start``.
 
-    def span(inputs: tuple[Density, Run, Tally, Array], first: Any, length: int) -> Any:
-        density, run, tally, stop = inputs
-        state, tally, scale = jax.tree.map(
-            lambda array: chains_from(array, first, length), (run.state, tally, run.proposal.scale)
+    A call may end between two kept draws. A trace gives the number of ``blocks`` of steps.
+    """
+
+    def span(inputs: tuple[Any, ...], first: Any, length: int) -> Any:
+        density, run, tally, draws, start, stop, thin = inputs
+        state, tally, draws, scale = jax.tree.map(
+            lambda array: chains_from(array, first, length),
+            (run.state, tally, draws, run.proposal.scale),
         )
         # Tuned chains need nothing from each other, so a device runs its own from end to end.
-        density, proposal = (
-            dataclasses.replace(density, mesh=None),
-            run.proposal._replace(scale=scale),
-        )
+        density = dataclasses.replace(density, mesh=None)
+        proposal = run.proposal._replace(scale=scale)
 
-        def one_step(carry: tuple[Array, State, Tally], _: None) -> tuple[tuple, None]:
-            step, state, tally = carry
+        def one_step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
+            step, state, tally, draws = carry
             new, info = advance(density, proposal, run.stream, step, state, first)
             moved = (new.position != state.position).any(0)
             after = step + 1, new, tally.add(info, proposal.is_jump(step), moved)
-            return jax.tree.map(partial(jnp.where, step < stop), after, carry), None
+            step, state, tally = jax.tree.map(partial(jnp.where, step < stop), after, carry[:3])
+            # Each step overwrites its draw's row, so the last of the thin stays.
+            write = partial(
+                lax.dynamic_update_index_in_dim, index=(step - start - 1) // thin, axis=0
+            )
+            return (step, state, tally, jax.tree.map(write, draws, state)), None
 
-        def one_draw(carry: tuple[Array, State, Tally], _: None) -> tuple[tuple, State]:
-            carry, _ = lax.scan(one_step, carry, length=thin)
-            return carry, carry[1]
+        def block(_: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            return scan(one_step, carry, length=BLOCK)[0]
 
-        (_, state, tally), draws = lax.scan(one_draw, (run.step, state, tally), length=count)
-        return state, tally, draws
+        count = blocks or ((stop - run.step + BLOCK - 1) // BLOCK).astype(jnp.int32)
+        return fori_loop(0, count, block, (run.step, state, tally, draws))[1:]
 
-    inputs = density, run, tally, stop
+    inputs = density, run, tally, draws, start, stop, thin
     state, tally, draws = spread(span, inputs, len(tally.stall), density.mesh, axis=-1)
-    return run._replace(step=jnp.minimum(run.step + count * thin, stop), state=state), tally, draws
+    return run._replace(step=jnp.asarray(stop), state=state), tally, draws

@@ -12,6 +12,7 @@ from jaxboot._backend import is_traced, matmul, pytree
 from jaxboot._functions import Function
 from jaxboot._inputs import AnyArray, as_numbers, check_positive, float_type, namespace
 from jaxboot._layout import Layout
+from jaxboot._settings import entry_points
 from jaxboot.random._threefry import Address, Key, Purpose, stream_of
 from jaxboot.random._words import to_exponential, to_normal
 
@@ -95,6 +96,7 @@ def covariance_factor(covariance: Any, size: int) -> AnyArray:
 
 
 @pytree
+@entry_points
 class RandomWalk:
     """Metropolis with Gaussian steps, for your own ``lax.scan`` and ``vmap``.
 

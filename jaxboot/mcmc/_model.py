@@ -1,6 +1,7 @@
 """NumPyro models, sampled in their unconstrained space."""
 
 import inspect
+import threading
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,13 @@ import numpy as np
 from jax import Array
 
 from jaxboot._backend import pytree, static
+from jaxboot._footprint import bounded_vmap
 from jaxboot._functions import Function, isolated
 from jaxboot._layout import Layout
 from jaxboot.mcmc._target import Density
 
+# NumPyro keeps one stack of handlers for all threads.
+_HANDLERS = threading.RLock()
 _NOT_A_MODEL = (
     "With no initial position, log_density must be a NumPyro model that takes args and samples "
     "at least one parameter. For a log density, pass initial."
@@ -23,22 +27,30 @@ _NOT_A_MODEL = (
 @pytree
 class Model(Density):
     observes: bool = static(default=True)
+    size_of_sites: int = static(default=0)  # of the parameters and the deterministic sites
 
     def log_density(self, position: Any) -> Array:
         from numpyro.infer.util import potential_energy
 
-        return -potential_energy(self.function, (), {}, position)
+        with _HANDLERS:
+            return -potential_energy(self.function, (), {}, position)
 
     @jax.jit
     def samples(self, rows: Array) -> Any:
-        return jax.vmap(jax.vmap(self._constrain))(self.layout.unflatten(rows))
+        draws = bounded_vmap(self._constrain, rows.reshape(-1, rows.shape[-1]))
+        return jax.tree.map(lambda site: site.reshape(rows.shape[:2] + site.shape[1:]), draws)
 
-    def _constrain(self, position: Any) -> Any:
+    def size_of_a_draw(self) -> int:
+        return self.size_of_sites
+
+    def _constrain(self, row: Array) -> Any:
         from numpyro.infer.util import constrain_fn
 
-        return isolated(
-            lambda: constrain_fn(self.function, (), {}, position, return_deterministic=True)
-        )
+        position = self.layout.unflatten(row)
+        with _HANDLERS:
+            return isolated(
+                lambda: constrain_fn(self.function, (), {}, position, return_deterministic=True)
+            )
 
     def as_fitted(self, function: Any, num_args: int) -> Any:
         """``function`` with the keywords of the fit, if it is this model, and otherwise None.
@@ -60,9 +72,11 @@ class Model(Density):
             name: draw[name] for name in self.layout.unflatten(np.zeros(self.layout.size))
         }
         model = handlers.substitute(handlers.seed(handlers.uncondition(function), key), parameters)
+        with _HANDLERS:
+            sites = handlers.trace(model).get_trace()
         return {
             name: site["value"]
-            for name, site in handlers.trace(model).get_trace().items()
+            for name, site in sites.items()
             if site["type"] in ("sample", "deterministic")
             and name not in parameters
             and jnp.size(site["value"])  # a factor's is empty
@@ -74,18 +88,21 @@ def read_model(function: Function) -> Model:
     from numpyro.distributions import biject_to
     from numpyro.infer import init_to_feasible
 
-    observed = []
+    observed, sizes = [], []
 
     def unconstrained_zeros() -> dict[str, Array]:
         feasible = handlers.substitute(handlers.seed(function, 0), substitute_fn=init_to_feasible)
         try:
-            sites = handlers.trace(feasible).get_trace()
+            with _HANDLERS:
+                sites = handlers.trace(feasible).get_trace()
         except TypeError as error:
             raise TypeError(f"{_NOT_A_MODEL} Calling it gave: {error}") from error
         zeros = {}
         for name, site in sites.items():
             if site["type"] == "sample" and site["is_observed"]:
                 observed.append(name)
+            elif site["type"] == "deterministic":
+                sizes.append(Layout.of(site["value"]).size)
             elif site["type"] == "sample":
                 if site["fn"].support.is_discrete:
                     raise ValueError(
@@ -99,4 +116,4 @@ def read_model(function: Function) -> Model:
     layout = Layout.of(jax.eval_shape(unconstrained_zeros))
     if layout.size == 0:
         raise TypeError(_NOT_A_MODEL)
-    return Model(function, layout, observes=bool(observed))
+    return Model(function, layout, observes=bool(observed), size_of_sites=layout.size + sum(sizes))

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxboot._inputs import FLOAT64, whole_number
 from jaxboot._layout import Layout, flatten
+from jaxboot._settings import entry_point
 from jaxboot._summary import Summary
 from jaxboot.mcmc._chains import Chains
 from jaxboot.mcmc._diagnostics import ess, mcse, r_hat
@@ -41,6 +42,7 @@ class NutsCheck:
         return repr(self.summary)
 
 
+@entry_point
 def check_against_nuts(
     key: Key,
     chains: Chains,

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._backend import is_traced, pytree, static
+from jaxboot._backend import is_traced, kernel, pytree, static
+from jaxboot._footprint import bounded_vmap
 from jaxboot._functions import Function, inspect_call, isolated
 from jaxboot._inputs import AnyArray, as_numbers
 from jaxboot._layout import Layout
 from jaxboot._mesh import spread
+from jaxboot._purity import check_pure
 from jaxboot.mcmc._kernel import evaluate
 
 
@@ -38,13 +40,16 @@ class Density:
         """What the user sees of flat positions, which have two leading axes."""
         return self.layout.unflatten(rows)
 
+    def size_of_a_draw(self) -> int:
+        return self.layout.size
+
     def __call__(self, positions: Array) -> Array:
         """The log density of each column."""
 
         def span(inputs: tuple[Density, Array], start: Any, length: int) -> Array:
             density, positions = inputs
             rows = chains_from(positions, start, length)
-            return jax.vmap(density.of_row, in_axes=1)(rows)
+            return bounded_vmap(density.of_row, rows, axis=1)
 
         return spread(span, (self, positions), positions.shape[1], self.mesh)
 
@@ -75,6 +80,31 @@ class Density:
             raise
         marked = dataclasses.replace(density, fingerprint=fingerprint)
         return marked, closes_over_tracers or is_traced(self)
+
+
+@kernel()
+def evaluate_columns(density: Density, positions: Array) -> Array:
+    return density(positions)
+
+
+def check_density(density: Density, positions: np.ndarray, width: int = 1) -> None:
+    """Against plain calls at each column. ``width`` is a number of columns it is compiled for."""
+
+    def plain(function: Function, row: AnyArray) -> Any:
+        return dataclasses.replace(density, function=function).log_density(
+            density.layout.unflatten(row)
+        )
+
+    def traced(row: np.ndarray) -> np.ndarray:
+        return np.asarray(evaluate_columns(density, np.tile(row[:, None], width)))[0]
+
+    def examples() -> list[tuple[np.ndarray]]:
+        return [(row,) for row in positions.T]
+
+    shapes = density.layout, width, density.mesh
+    check_pure(
+        "log_density", density.function, density.fingerprint, plain, traced, examples, shapes
+    )
 
 
 def _is_list_of_numbers(node: Any) -> bool:

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxboot._backend import kernel, matmul
 from jaxboot._inputs import AnyArray
+from jaxboot._loops import fori_loop, scan
 from jaxboot.mcmc._ensemble import CYCLE, Proposal, Run, advance
 from jaxboot.mcmc._kernel import State
 from jaxboot.mcmc._target import Density
@@ -76,7 +77,7 @@ def disperse(density: Density, stream: Array, positions: Array, tries: int) -> t
         return (state, pending & ~lands), value
 
     unset = State(positions, jnp.zeros(count, jax.eval_shape(density, positions).dtype))
-    (state, _), values = lax.scan(attempt, (unset, chain > 0), lax.iota(jnp.uint32, 1 + tries))
+    (state, _), values = scan(attempt, (unset, chain > 0), lax.iota(jnp.uint32, 1 + tries))
     finite = jnp.isfinite(state.log_density)
     return _copy_chains(state, jnp.where(finite, chain, finite.argmax())), values[0]
 
@@ -113,7 +114,7 @@ def warm_up(
             run = run._replace(proposal=run.proposal._replace(jumps_a_cycle=share))
         return Warmup(run, jump_rate)
 
-    return lax.fori_loop(first, last, window, warmup)
+    return fori_loop(first, last, window, warmup)
 
 
 def _walk(
@@ -136,7 +137,7 @@ def _walk(
             proposal = proposal._replace(scale=proposal.scale * jnp.exp(change))
         return Run(run.stream, run.step + 1, state, proposal), (state.position, jump, rate)
 
-    run, (positions, jumps, rates) = lax.scan(one_step, run, length=WINDOW)
+    run, (positions, jumps, rates) = scan(one_step, run, length=WINDOW)
     jump_rate = jnp.where(jumps, rates, 0).sum() / jnp.maximum(jumps.sum(), 1).astype(dtype)
     return run, jnp.concatenate([positions[WINDOW // 2 - 1], positions[-1]], axis=1), jump_rate
 

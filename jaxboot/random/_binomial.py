@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxboot._loops import scan, while_loop
 from jaxboot.random._gamma import first_accepted
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import log1p_remainder, polynomial, to_uniform
@@ -46,7 +47,7 @@ def multinomial_at(address: Address, trials: Array, masses: Array, later: Array)
 
     shape = jnp.broadcast_shapes(*map(jnp.shape, (address.row, address.column, trials[0])))
     left = jnp.zeros(shape, trials.dtype)
-    return lax.scan(draw_cell, left, (lax.iota(jnp.uint32, len(masses)), trials, masses, later))[1]
+    return scan(draw_cell, left, (lax.iota(jnp.uint32, len(masses)), trials, masses, later))[1]
 
 
 def _invert(uniform: Array, n: Array, p: Array) -> Array:
@@ -64,7 +65,7 @@ def _invert(uniform: Array, n: Array, p: Array) -> Array:
 
     first_mass = jnp.broadcast_to(jnp.exp(n * jnp.log1p(-p)), uniform.shape)
     start: tuple[Array, ...] = jnp.zeros((), p.dtype), uniform, first_mass, jnp.zeros_like(uniform)
-    return lax.while_loop(lambda state: goes_on(state).any(), step, start)[3]
+    return while_loop(lambda state: goes_on(state).any(), step, start)[3]
 
 
 def _reject(address: Address, n: Array, p: Array, skip: Array) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxboot._loops import while_loop
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import log1p_remainder, to_exponential, to_normals
 
@@ -17,7 +18,7 @@ def first_accepted(attempt: Callable[[Array], Array], start: Array) -> Array:
         number, values = state
         return number + 1, jnp.where(jnp.isnan(values), attempt(number), values)
 
-    return lax.while_loop(lambda state: jnp.isnan(state[1]).any(), retry, (jnp.uint32(0), start))[1]
+    return while_loop(lambda state: jnp.isnan(state[1]).any(), retry, (jnp.uint32(0), start))[1]
 
 
 @jax.custom_jvp

@@ -13,12 +13,13 @@ from jax.typing import ArrayLike
 from jaxboot._backend import by_platform, is_traced, kernel
 from jaxboot._inputs import (
     as_numbers,
+    as_probabilities,
     check_positive,
-    check_range,
     check_size,
     check_whole,
     whole_number,
 )
+from jaxboot._settings import entry_point
 from jaxboot._tiling import map_tiles
 from jaxboot.random._binomial import binomial_at
 from jaxboot.random._gamma import beta_at, gamma_at
@@ -28,6 +29,7 @@ from jaxboot.random._words import to_exponential, to_normal, to_uniform
 Shape = int | Sequence[int]
 
 
+@entry_point
 def uniform(
     key: Key,
     shape: Shape = (),
@@ -45,6 +47,7 @@ def uniform(
     return low + (high - low) * _draw_from_one_word(stream_of(key), to_uniform, shape, dtype)
 
 
+@entry_point
 def exponential(key: Key, shape: Shape = (), dtype: Any = float) -> Array:
     """Exp(1) draws, never 0.
 
@@ -54,6 +57,7 @@ def exponential(key: Key, shape: Shape = (), dtype: Any = float) -> Array:
     return _draw_from_one_word(stream_of(key), to_exponential, _shape(shape), _float(dtype))
 
 
+@entry_point
 def normal(key: Key, shape: Shape = (), dtype: Any = float) -> Array:
     """Standard normal draws.
 
@@ -63,6 +67,7 @@ def normal(key: Key, shape: Shape = (), dtype: Any = float) -> Array:
     return _draw(stream_of(key), (), _normal_at, _shape(shape)).astype(_float(dtype))
 
 
+@entry_point
 def gamma(key: Key, a: ArrayLike, shape: Shape | None = None, dtype: Any = float) -> Array:
     """Gamma draws of shape ``a`` and scale 1, differentiable in ``a``.
 
@@ -73,6 +78,7 @@ def gamma(key: Key, a: ArrayLike, shape: Shape | None = None, dtype: Any = float
     return _draw(stream_of(key), parameters, gamma_at, _shape(shape, *parameters))
 
 
+@entry_point
 def beta(
     key: Key, a: ArrayLike, b: ArrayLike, shape: Shape | None = None, dtype: Any = float
 ) -> Array:
@@ -85,6 +91,7 @@ def beta(
     return _draw(stream_of(key), parameters, beta_at, _shape(shape, *parameters))
 
 
+@entry_point
 def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: Shape | None = None) -> Array:
     """Binomial draws, as integers. Under ``jit``, invalid parameters give -1.
 
@@ -92,12 +99,11 @@ def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: Shape | None = None) -
     0.25
     """
     integer = jax.dtypes.canonicalize_dtype(int)
-    trials, chance = as_numbers("n", n), as_numbers("p", p)
+    trials, chance = as_numbers("n", n), as_probabilities("p", p)
     check_positive("n", trials, or_zero=True)
     check_whole("n", trials)
     if not is_traced(trials) and int(trials.max(initial=0)) > np.iinfo(integer).max:
         raise ValueError(f"n must fit in {integer}, but holds {trials.max()}.")
-    check_range("p", chance, 0, 1)
     parameters = jnp.asarray(trials, integer), jnp.asarray(chance, float)
     return _draw(stream_of(key), parameters, _checked_binomial_at, _shape(shape, *parameters))
 

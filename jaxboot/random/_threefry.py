@@ -117,7 +117,8 @@ def as_key(key: Key) -> Array:
             impl = "threefry2x32" if key.shape == (2,) else "rbg"
             return jax.random.wrap_key_data(jnp.asarray(key), impl=impl)
         if key.shape == () and jnp.issubdtype(key.dtype, jnp.integer):
-            return jax.random.key(key) if isinstance(key, jax.Array) else as_key(int(key))
+            in_jax = isinstance(key, jax.Array)
+            return jax.random.key(key, impl="threefry2x32") if in_jax else as_key(int(key))
     raise TypeError(
         "key, the first argument, must be a JAX key such as jax.random.key(0) or an integer seed, "
         f"not {type(key).__name__}."

@@ -21,6 +21,7 @@ from jaxboot._inputs import (
     float_type,
     namespace,
 )
+from jaxboot._settings import entry_point
 from jaxboot._tiling import long_product
 
 
@@ -73,6 +74,7 @@ class Statistic:
         """How much one more unit of weight on each row would move the statistic."""
         raise NotImplementedError
 
+    @entry_point
     def __call__(self, *data: Any, weights: Any = None, **options: Any) -> Any:
         statistic = dataclasses.replace(self, **options)
         check_row_order(dict(zip(self.arguments, data, strict=False), weights=weights))
@@ -97,6 +99,11 @@ class Moment(Statistic):
     def fuses(self, *data: AnyArray) -> bool:
         """Whether the table of terms is small enough to hold."""
         return True
+
+    def num_terms(self, *data: AnyArray) -> int:
+        """How many numbers ``terms`` gives for each row."""
+        row = [np.zeros((1, *array.shape[1:])) for array in data]
+        return sum(term.size for term in self.terms(self.frame_of_part(*row), *row))
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
         """Arrays with a row for each row of the data, which may be any part of the whole."""

@@ -28,7 +28,7 @@ class Polynomial(Moment):
         pairs = list(zip(old.inputs, new.inputs, strict=True))
         a = [(scale / new_scale)[None] for (_, scale), (_, new_scale) in pairs]
         b = [((centre - new_centre) / scale)[None] for (centre, _), (new_centre, scale) in pairs]
-        count = total.reshape(-1, *[1] * (sums[0].ndim - 1))
+        count = aligned(total, sums[0])[0]
         z = [a[i] * sums[i] + b[i] * count for i in range(len(pairs))]
         products = (
             a[i] * a[j] * product + a[i] * b[j] * sums[i] + b[i] * z[j]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_numbers, namespace
+from jaxboot._inputs import AnyArray, as_probabilities, namespace
 from jaxboot.stats._base import Frame, Statistic, centre_and_scale, extremes
 
 
@@ -173,7 +173,7 @@ def quantile(q: float | Sequence[float]) -> Quantile:
     """
     if is_traced(q):
         raise TypeError("q cannot be traced. Make it a static argument.")
-    levels = as_numbers("q", q).astype(float)
-    if levels.ndim > 1 or levels.size == 0 or not ((levels >= 0) & (levels <= 1)).all():
+    levels = as_probabilities("q", q).astype(float)
+    if levels.ndim > 1 or levels.size == 0:
         raise ValueError(f"q must be a number between 0 and 1, or a list of them, not {q}.")
     return Quantile(tuple(levels.tolist()) if levels.ndim else float(levels))

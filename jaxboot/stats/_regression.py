@@ -11,10 +11,11 @@ from jax import Array, lax
 
 from jaxboot._backend import is_traced, matmul
 from jaxboot._inputs import AnyArray, as_float, namespace
+from jaxboot._loops import while_loop
 from jaxboot.stats._base import Frame, Moment, Statistic, check_binary, fences, power_of_two
 
 _MOST_TERMS = 2**26
-_MOST_NEWTON_STEPS = 40
+_MOST_NEWTON_STEPS = 60
 
 
 def _product(a: AnyArray, b: AnyArray) -> AnyArray:
@@ -35,12 +36,28 @@ def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
     return triangles[..., np.maximum(place, place.T)]
 
 
-def _solve(gram: Array, vectors: Array) -> Array:
-    """NaN where the matrix is singular to within rounding."""
-    lower = jnp.linalg.cholesky(gram)
-    sizes, epsilon = jnp.diag(gram), jnp.finfo(gram.dtype).eps
-    regular = (jnp.diag(lower) ** 2 > epsilon**0.7 * sizes) & (sizes > epsilon**1.5 * sizes.max())
-    return jnp.where(regular.all(), jax.scipy.linalg.cho_solve((lower, True), vectors), jnp.nan)
+def _solve(gram: Array, vectors: Array, basis: Array) -> tuple[Array, Array]:
+    """A solution, and which coefficients ``basis @ solution`` the matrix leaves undetermined.
+
+    A faint ridge makes any Gram matrix definite, and two refinements take its bias away. They
+    cannot do so along the null space, so what is left of a probe vector lies in it.
+    """
+    sizes, epsilon = jnp.diag(gram), float(jnp.finfo(gram.dtype).eps)
+    ridge = lax.stop_gradient(epsilon**0.7 * (sizes + epsilon**0.8 * sizes.max()))[:, None]
+    factor = jnp.linalg.cholesky(gram + ridge * np.eye(len(gram), dtype=gram.dtype)), True
+    # Two probes, since one might by chance be square to the null space.
+    probes = np.random.default_rng(0).normal(size=(len(gram), 2)).astype(gram.dtype)
+    targets = jnp.pad(vectors if vectors.ndim == 2 else vectors[:, None], ((0, 0), (2, 0)))
+    solved = jnp.pad(probes, ((0, 0), (0, targets.shape[1] - 2)))
+    for _ in range(3):
+        solved = jax.scipy.linalg.cho_solve(factor, targets + ridge * solved)
+    undetermined = ~(jnp.abs(matmul(basis, solved[:, :2])).max(1) < epsilon**0.45)
+    return solved[:, 2:].reshape(vectors.shape), undetermined
+
+
+def _coefficients(gram: Array, vectors: Array, basis: Array) -> Array:
+    solution, undetermined = _solve(gram, vectors, basis)
+    return jnp.where(undetermined, jnp.nan, matmul(basis, solution).T)
 
 
 def _gram(z: Array, weights: Array) -> Array:
@@ -75,14 +92,19 @@ class Regression(Statistic):
 
 @dataclass(frozen=True)
 class Ols(Regression, Moment):
-    """Least-squares coefficients; NaN where ``X`` is singular. ``X`` holds its own intercept.
+    """Least-squares coefficients. ``X`` holds its own intercept.
+
+    A coefficient is NaN if the rows with weight cannot estimate it, as when its dummy is all 0.
 
     >>> jb.stats.ols([[1, 0], [1, 1], [1, 2]], [1, 3, 5]).round(9)
     array([1., 2.])
     """
 
     def fuses(self, *data: AnyArray) -> bool:
-        return data[0].size * (data[0].shape[1] + 3) // 2 <= _MOST_TERMS
+        return len(data[0]) * self.num_terms(*data) <= _MOST_TERMS
+
+    def num_terms(self, *data: AnyArray) -> int:
+        return data[0].shape[1] * (data[0].shape[1] + 3) // 2
 
     def frame(self, *data: AnyArray) -> Frame:
         (x, y), xp = map(as_float, data), namespace(data)
@@ -103,7 +125,7 @@ class Ols(Regression, Moment):
         return z[:, rows] * z[:, columns], z * residuals[:, None]
 
     def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
-        return matmul(constants, _solve(_symmetric(means[0], len(constants)), means[1]))
+        return _coefficients(_symmetric(means[0], len(constants)), means[1], constants)
 
     def frame_of_part(self, *data: AnyArray) -> Frame:
         """Where these rows leave a coefficient open, a faint row for each column fixes a basis."""
@@ -128,18 +150,21 @@ class Ols(Regression, Moment):
     def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
         z, residuals = prepared
         weights = weights.astype(z.dtype)
-        return matmul(constants, _solve(_gram(z, weights), matmul(weights * residuals, z)))
+        return _coefficients(_gram(z, weights), matmul(weights * residuals, z), constants)
 
     def influence(self, constants: Any, prepared: Any, weights: Array) -> Array:
         z, residuals = prepared
-        leverage = _solve(_gram(z, weights.astype(z.dtype)), z.T)
+        leverage, undetermined = _solve(_gram(z, weights.astype(z.dtype)), z.T, constants)
         residuals -= matmul(z, matmul(leverage, weights.astype(z.dtype) * residuals))
-        return matmul(constants, leverage).T * residuals[:, None]
+        return jnp.where(undetermined, jnp.nan, matmul(constants, leverage).T * residuals[:, None])
 
 
 @dataclass(frozen=True)
 class Logistic(Regression):
-    """Unpenalised logistic coefficients; NaN where ``X`` is singular or separates the classes.
+    """Unpenalised logistic coefficients.
+
+    A coefficient is NaN if the rows with weight cannot estimate it, or separation makes it
+    infinite. The others then come from the rows that are not separated.
 
     >>> jb.stats.logistic([[1]] * 4, [0, 1, 1, 1]).round(4)
     array([1.0986])
@@ -161,40 +186,44 @@ class Logistic(Regression):
         return _product(x, frame.inputs) * sign[:, None]
 
     def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
-        return matmul(constants, self._fit(prepared, weights.astype(prepared.dtype)))
+        fit, undetermined = self._fit(prepared, weights.astype(prepared.dtype), constants)
+        return jnp.where(undetermined, jnp.nan, matmul(constants, fit))
 
     def influence(self, constants: Any, prepared: Any, weights: Array) -> Array:
         weights = weights.astype(prepared.dtype)
-        misses, curvature = self._local(prepared, weights, self._fit(prepared, weights))
-        return matmul(constants, _solve(curvature, prepared.T)).T * misses[:, None]
+        fit, undetermined = self._fit(prepared, weights, constants)
+        misses, curvature = self._local(prepared, weights, matmul(prepared, fit))
+        slopes = matmul(constants, _solve(curvature, prepared.T, constants)[0]).T
+        return jnp.where(undetermined, jnp.nan, slopes * misses[:, None])
 
-    def _local(self, z: Array, weights: Array, fit: Array) -> tuple[Array, Array]:
-        margins = matmul(z, fit)
+    def _local(self, z: Array, weights: Array, margins: Array) -> tuple[Array, Array]:
         misses = jax.nn.sigmoid(-margins)
         return misses, _gram(z, weights * misses * jax.nn.sigmoid(margins))
 
-    def _fit(self, z: Array, weights: Array) -> Array:
-        """Newton's method. Under separation its steps never shrink."""
-        tolerance = jnp.finfo(z.dtype).eps ** 0.4
+    def _fit(self, z: Array, weights: Array, basis: Array) -> tuple[Array, Array]:
+        """Newton's method, until each row's margin is settled or its prediction is certain.
 
-        def newton(z: Array, weights: Array, fit: Array) -> Array:
-            misses, curvature = self._local(z, weights, fit)
-            # Separation along one axis of the basis shows as curvature that vanishes there.
-            sizes = jnp.diag(curvature)
-            flat = sizes.min() < jnp.finfo(z.dtype).eps ** 0.7 * sizes.max()
-            return jnp.where(flat, jnp.nan, _solve(curvature, matmul(weights * misses, z)))
+        Also returns which coefficients the uncertain rows leave undetermined.
+        """
+        epsilon = float(jnp.finfo(z.dtype).eps)
+        tolerance, certain = epsilon**0.4, -0.6 * np.log(epsilon)
+        fixed_z, fixed_weights, basis = lax.stop_gradient((z, weights, basis))
 
-        def is_large(step: Array, fit: Array) -> Array:
-            return jnp.abs(step).max() > tolerance * (1 + jnp.abs(fit).max())
+        def newton(z: Array, weights: Array, margins: Array) -> Array:
+            misses, curvature = self._local(z, weights, margins)
+            return _solve(curvature, matmul(weights * misses, z), basis)[0]
 
-        def improve(state: tuple[Any, Array, Any]) -> tuple[Any, Array, Any]:
-            count, fit, _ = state
-            step = newton(*lax.stop_gradient((z, weights)), fit)
-            return count + 1, fit + step, is_large(step, fit)
+        def improve(state: tuple[Any, Array, Array, Any]) -> tuple[Any, Array, Array, Any]:
+            count, fit, before, _ = state
+            fit += newton(fixed_z, fixed_weights, before)
+            margins = matmul(fixed_z, fit)
+            moved = jnp.abs(margins - before) > tolerance * (1 + jnp.abs(margins))
+            return count + 1, fit, margins, (moved & (margins < certain) & (weights > 0)).any()
 
-        start = 0, jnp.zeros(z.shape[1], z.dtype), True
-        _, fit, moving = lax.while_loop(
-            lambda s: s[2] & (s[0] < _MOST_NEWTON_STEPS), improve, start
-        )
+        start = 0, jnp.zeros(z.shape[1], z.dtype), jnp.zeros(len(z), z.dtype), True
+        _, fit, _, moving = while_loop(lambda s: s[3] & (s[0] < _MOST_NEWTON_STEPS), improve, start)
         # One more step, outside the loop, carries the derivative.
-        return jnp.where(moving, jnp.nan, fit + newton(z, weights, fit))
+        fit += newton(z, weights, matmul(z, fit))
+        uncertain = matmul(fixed_z, lax.stop_gradient(fit)) < certain
+        gram = _gram(fixed_z, fixed_weights * uncertain)
+        return fit, moving | _solve(gram, gram[:, :0], basis)[1]

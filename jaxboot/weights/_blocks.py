@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxboot._backend import pytree, static, stored
-from jaxboot._inputs import check_choice, whole_number
+from jaxboot._inputs import choice, whole_number
 from jaxboot._tiling import ceil_div
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import to_uniform
@@ -33,7 +33,8 @@ class Blocks:
     kind: str = "circular"
 
     def __post_init__(self) -> None:
-        check_choice("kind", self.kind, ("circular", "moving", "stationary"))
+        kind = choice("kind", self.kind, ("circular", "moving", "stationary"))
+        object.__setattr__(self, "kind", kind)
         if self.kind != "stationary":
             whole_number("The block length", self.length)
         elif not self.length >= 1:

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxboot._backend import by_platform, kernel
 from jaxboot._inputs import as_numbers, check_positive, check_size, default_float, whole_number
+from jaxboot._settings import entry_point
 from jaxboot._tiling import map_tiles
 from jaxboot.random._gamma import dirichlet_at
 from jaxboot.random._threefry import Address, Key, stream_of
@@ -15,6 +16,7 @@ from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
 
 
+@entry_point
 def dirichlet(
     key: Key, n: int, num_resamples: int, concentration: ArrayLike | None = None
 ) -> Array:
@@ -39,6 +41,7 @@ def dirichlet(
     return _dirichlet(stream_of(key), alpha, n, num_resamples, default_float())
 
 
+@entry_point
 def multinomial(key: Key, n: int, num_resamples: int) -> Array:
     """Multinomial counts of shape ``(num_resamples, n)``, whose rows sum to ``n``.
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._backend import Hardware, matmul, pytree, stored
+from jaxboot._loops import fori_loop
 from jaxboot._tiling import add_up, ceil_div, even_split, long_product, sum_blocks
 from jaxboot.random._gamma import gamma_at
 from jaxboot.random._threefry import Address, Purpose
@@ -59,7 +60,7 @@ class Multinomial(Scheme):
                 counts = counts.at[lane.ravel()].add(1, mode="drop", wrap_negative_indices=False)
             return counts
 
-        return lax.fori_loop(0, blocks, add_block, jnp.zeros(cells, dtype)).reshape(-1, self.size)
+        return fori_loop(0, blocks, add_block, jnp.zeros(cells, dtype)).reshape(-1, self.size)
 
     def _gathers(self, num_terms: int) -> bool:
         """Counting costs as much as three gathers."""

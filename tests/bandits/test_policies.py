@@ -232,3 +232,17 @@ def test_a_series_that_is_labelled_by_arm_is_read_by_label():
     state = trained(policy)
     assert policy.choose(0, state, mask=only_last).arm == 2
     np.testing.assert_array_equal(policy.reset(state, only_last).counts > 0, [True, True, False])
+
+
+def test_a_subclass_runs_its_own_draw_with_its_own_settings():
+    class Signed(jb.bandits.Thompson):
+        def __init__(self, sign):
+            super().__init__(2)
+            self.sign = sign
+
+        def _draw(self, *arguments):
+            return self.sign * super()._draw(*arguments)
+
+    for policy, best in (jb.bandits.Thompson(2), 1), (Signed(-1), 0), (Signed(1), 1):
+        state = policy.update(policy.init(), [0, 1] * 99, [0, 1] * 99)
+        assert policy.choose(0, state).arm == best

@@ -1,8 +1,13 @@
 import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import rewrite
 
 from jaxboot.bandits import Histogram, Linear, Thompson
 
@@ -64,3 +69,75 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
         policy.save(path, policy.init())
     np.testing.assert_array_equal(policy.load(path).counts, [1, 2, 0])
     assert os.listdir(tmp_path) == ["state.npz"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"totals": np.zeros((2, 4, 3), np.float32)},
+        {"totals": np.zeros((2, 3, 2), np.float32)},
+        {"totals": np.full((2, 3, 3), np.nan, np.float32)},
+        {"totals": np.full((2, 3, 3), -1, np.float32)},
+        {"totals": np.full((2, 3, 3), "1")},
+        {"totals": None},
+        {"num_rejected": None},
+        {"num_rejected": [0, 0]},
+        {"feature_names": ["x"]},
+        {"owner": "[1]"},
+    ],
+)
+def test_a_damaged_state_is_refused(damage, tmp_path):
+    policy, path = POLICIES[0], tmp_path / "state.npz"
+    policy.save(path, policy.init())
+    rewrite(path, **damage)
+    with pytest.raises(ValueError, match="damaged"):
+        policy.load(path)
+
+
+def test_a_changed_byte_is_refused_or_changes_nothing(tmp_path):
+    policy, path = POLICIES[0], tmp_path / "state.npz"
+    state = learn(policy, policy.init())
+    policy.save(path, state)
+    whole = path.read_bytes()
+    for place in np.random.default_rng(0).integers(len(whole), size=400):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x21]) + whole[place + 1 :])
+        try:
+            np.testing.assert_array_equal(policy.load(path)._totals, state._totals)
+        except ValueError as error:
+            assert "damaged" in str(error)
+
+
+def test_a_state_that_could_not_be_loaded_does_not_replace_a_good_one(tmp_path):
+    policy, path = POLICIES[0], tmp_path / "state.npz"
+    state = learn(policy, policy.init())
+    policy.save(path, state)
+    with pytest.raises(ValueError, match="NaN"):
+        policy.save(path, replace(state, _totals=state._totals * np.nan))
+    np.testing.assert_array_equal(policy.load(path).counts, [1, 2, 0])
+
+
+def test_the_next_save_clears_what_a_killed_one_left_and_syncs_the_folder(tmp_path, monkeypatch):
+    policy, path = POLICIES[0], tmp_path / "state[1].npz"
+    script = (
+        "import os, sys, jaxboot as jb\n"
+        "os.fsync = lambda _: os._exit(9)\n"
+        "policy = jb.bandits.Thompson(3)\n"
+        "policy.save(sys.argv[1], policy.init())"
+    )
+    assert subprocess.call([sys.executable, "-c", script, path]) == 9
+    assert len(os.listdir(tmp_path)) == 1
+    synced = []
+    monkeypatch.setattr(
+        os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, path.exists()))
+    )
+    policy.save(path, policy.init())
+    assert os.listdir(tmp_path) == [path.name]
+    assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
+def test_saves_from_several_threads_all_succeed(tmp_path):
+    policy, path = POLICIES[0], tmp_path / "state.npz"
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(policy.save, [path] * 40, [learn(policy, policy.init())] * 40))
+    assert os.listdir(tmp_path) == [path.name]
+    np.testing.assert_array_equal(policy.load(path).counts, [1, 2, 0])

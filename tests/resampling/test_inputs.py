@@ -1,4 +1,5 @@
 import _thread
+import pickle
 import signal
 import sys
 import threading
@@ -176,3 +177,45 @@ def test_ctrl_c_stops_a_long_run_between_its_parts(monkeypatch):
         presser.join()
         signal.signal(signal.SIGINT, previous)
     assert not gathered
+
+
+def test_writing_into_a_result_cannot_change_later_intervals():
+    result = pickle.loads(pickle.dumps(jb.bootstrap(0, np.column_stack([VALUES, VALUES]))))
+    before = np.array(result.interval())
+    for array in result.replicates, result.estimate, result.standard_error, result.num_undefined:
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 0
+    for array in result.acceleration, *result.interval(), *result.summary().columns.values():
+        array[0] = 1
+    np.testing.assert_array_equal(result.interval(), before)
+    with pytest.raises(ValueError, match="read-only"):
+        jb.metropolis(0, lambda x: -x * x, 0.0).samples.sort()
+
+
+def test_a_choice_may_be_in_either_case():
+    result = jb.compare(0, VALUES, [*VALUES, None], effect="Ratio", nan_policy="OMIT")
+    assert result.estimate == 1
+    assert result.p_value(1.5, "Less", "BCa") == result.p_value(1.5, "less", "bca")
+    assert result.interval(0.9, "BCa", "Less") == result.interval(0.9, "bca", "less")
+    assert jb.weights.Blocks(2, "Moving") == jb.weights.Blocks(2, "moving")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda p: jb.bandits.evaluate(0, np.arange(200), p, 1.0, 9).ips.estimate,
+        lambda p: jb.bandits.evaluate(0, np.arange(200), 1.0, np.full(200, p), 9).ips.estimate,
+        lambda p: jb.bandits.Bernoulli([p, 1 - p]).probabilities,
+        lambda p: jb.bandits.Thompson(2, floor=p).floor,
+        lambda p: jb.random.binomial(0, 9, p),
+        lambda p: jb.stats.quantile(p)(VALUES),
+    ],
+)
+def test_a_probability_may_miss_its_range_by_a_rounding(use):
+    np.testing.assert_array_equal(use(1.0000001), use(1.0))
+    with pytest.raises(ValueError, match=r"\[0, 1\], but holds 1.001"):
+        use(1.001)
+
+
+def test_so_may_a_traced_one():
+    assert jax.jit(lambda p: jb.random.binomial(0, 9, p))(1.0000001) == 9

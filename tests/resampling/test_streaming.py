@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from support import ROOT, assert_frequencies, assert_standard_error, compilations
+from support import ROOT, assert_frequencies, assert_standard_error, compilations, rewrite
 
 import jaxboot as jb
 
@@ -162,3 +162,25 @@ def test_a_regressor_that_the_first_chunk_never_shows():
     accumulator = jb.Accumulator(jb.stats.ols, 50)
     result = accumulator.result(streamed(accumulator, data, [0, 450, 700]))
     assert_same(result, jb.bayesian_bootstrap(0, data, jb.stats.ols, 50))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"part_4": np.zeros((50, 2))},
+        {"part_4": np.full((51, 2), np.nan)},
+        {"part_2": np.zeros(3)},
+        {"part_0": None},
+        {f"part_{i}": None for i in range(5)},
+        {"stream": None},
+        {"stream": np.zeros(2, np.uint32)},
+        {"fields": "{}"},
+        {"fields": "{"},
+    ],
+)
+def test_a_damaged_state_is_refused(damage, tmp_path):
+    accumulator, path = jb.Accumulator(num_resamples=50), tmp_path / "state.npz"
+    accumulator.save(path, streamed(accumulator, (Y,)))
+    rewrite(path, **damage)
+    with pytest.raises(ValueError, match="damaged"):
+        accumulator.load(path)

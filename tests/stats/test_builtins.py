@@ -65,7 +65,7 @@ def test_nan_is_never_hidden():
 
 
 def test_bad_calls():
-    with pytest.raises(ValueError, match="between 0 and 1"):
+    with pytest.raises(ValueError, match=r"q must lie in \[0, 1\]"):
         jb.stats.quantile(95)
     with pytest.raises(ValueError, match="one entry a row"):
         jb.stats.mean([1, 2], weights=[1, 1, 1])

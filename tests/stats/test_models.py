@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -117,3 +118,62 @@ def test_a_wide_regression_in_several_parts_does_not_deadlock():
     )
     output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, timeout=240)
     assert int(output) == 0
+
+
+def with_a_rare_category(rng, size):
+    """Its dummy is last. Column 2 has an offset, so that no basis leaves the dummy on its own."""
+    dummy = np.arange(50) < size
+    return np.column_stack([np.ones(50), rng.normal(size=50), rng.normal(100, 1, 50), dummy])
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_ols_loses_only_the_coefficient_that_a_resample_cannot_estimate(jit):
+    rng = np.random.default_rng(2)
+    x, y = with_a_rare_category(rng, 1), rng.normal(size=50)
+    counts = np.asarray(jb.weights.multinomial(0, 50, 300))
+    expected = np.array([np.linalg.lstsq(x.repeat(n, 0), y.repeat(n))[0] for n in counts])
+    expected[counts[:, 0] == 0, 3] = np.nan
+
+    def run(x, y):
+        return jb.bootstrap(0, (x, y), jb.stats.ols, 300)
+
+    with nullcontext() if jit else pytest.warns(jb.ReliabilityWarning, match=r"for ols\[3\]\."):
+        result = (jax.jit(run) if jit else run)(x, y)
+    errors = np.nanstd(expected, 0)
+    np.testing.assert_allclose(
+        result.replicates / errors, expected / errors, 0, 2e-3 if jit else 1e-7
+    )
+    assert np.isfinite(result.interval()).all()
+    assert np.isfinite(result.interval(method="studentized")).all()
+
+
+def test_a_missing_reference_category_takes_the_intercept_and_its_dummies():
+    group, z = np.minimum(np.arange(40), 1 + np.arange(40) % 2), RNG.normal(size=40)
+    x = np.column_stack([np.ones(40), group == 1, group == 2, z])
+    fit = jb.stats.ols(x, 2 * z + group, weights=group > 0)
+    np.testing.assert_allclose(fit, [np.nan, np.nan, np.nan, 2])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_logistic_loses_only_the_coefficient_of_an_absent_or_separated_category(dtype):
+    rng = np.random.default_rng(3)
+    x, y = with_a_rare_category(rng, 3), np.arange(50) % 2
+    with pytest.warns(jb.ReliabilityWarning, match=r"for logistic\[3\]\."):
+        result = jb.bootstrap(0, (x, y), jb.stats.logistic, 60, dtype=dtype)
+    for counts, fit in zip(
+        np.asarray(jb.weights.multinomial(0, 50, 60)), result.replicates, strict=True
+    ):
+        rows = np.repeat(np.arange(50), counts)
+        both_classes = len(set(y[rows[rows < 3]])) == 2
+        rows, columns = (rows, 4) if both_classes else (rows[rows >= 3], 3)
+        expected = np.full(4, np.nan)
+        expected[:columns] = sm.Logit(y[rows], x[rows, :columns]).fit(disp=0).params
+        scale = result.standard_error
+        np.testing.assert_allclose(
+            fit / scale, expected / scale, 0, 1e-6 if dtype == np.float64 else 3e-3
+        )
+
+
+def test_complete_separation_leaves_no_coefficient():
+    x = np.column_stack([np.ones(40), np.linspace(-1, 1, 40)])
+    assert np.isnan(jb.stats.logistic(x, x[:, 1] > 0)).all()

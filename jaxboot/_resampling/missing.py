@@ -1,0 +1,51 @@
+"""Missing values: which rows go, and which entries merely weigh nothing."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxboot._backend import is_traced
+from jaxboot._inputs import AnyArray
+from jaxboot.stats._base import aligned
+
+
+def metric_shape(arrays: Sequence[AnyArray]) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(array.shape for array in aligned(*arrays)))[1:]
+
+
+def present_entries(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """A metric that pairs two columns needs both."""
+    return functools.reduce(np.logical_and, (~np.isnan(array) for array in aligned(*arrays)))
+
+
+def filled(array: np.ndarray) -> np.ndarray:
+    """A column's gaps repeat its own values, so that its centre and scale stay what they were."""
+    if array.dtype.kind != "f" or not (gaps := np.isnan(array)).any():
+        return array
+    columns, gaps = array.reshape(len(array), -1).T.copy(), gaps.reshape(len(array), -1).T
+    for column, own in zip(columns, gaps, strict=True):
+        column[own] = np.resize(column[~own], own.sum())
+    return columns.T.reshape(array.shape)
+
+
+def entry_weights(
+    name: str, present: np.ndarray, column_names: Any, frequencies: Any, sample_weights: Any
+) -> np.ndarray:
+    """0 for a gap. The rest make a metric's sample weights average 1 over its own rows."""
+    if is_traced(frequencies, sample_weights):
+        return present
+    counts = np.ones(len(present)) if frequencies is None else frequencies
+    weights = counts if sample_weights is None else counts * sample_weights
+    sizes, totals = (np.einsum("i,i...->...", w, present, dtype=float) for w in (counts, weights))
+    if (short := ((sizes < 2) | (totals == 0)).ravel()).any():
+        named = column_names is not None and len(column_names) == len(short)
+        column = repr(column_names[short.argmax()]) if named else short.argmax()
+        raise ValueError(
+            f"Resampling needs at least 2 rows, but column {column} of {name} has too few left "
+            "once its missing values are omitted."
+        )
+    if sample_weights is None:
+        return present
+    return present * (sizes / totals * weights.sum() / counts.sum())

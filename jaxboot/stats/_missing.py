@@ -1,0 +1,65 @@
+"""A statistic of several metrics that are each missing from different rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax import Array
+
+from jaxboot._inputs import AnyArray
+from jaxboot.stats._base import Frame, Moment, Statistic
+from jaxboot.stats._quantiles import each_column
+
+
+@dataclass(frozen=True)
+class ByMetric(Statistic):
+    """Its last argument has a weight for each entry: 0 where the entry only fills a gap."""
+
+    statistic: Any
+
+    @property
+    def name(self) -> str:
+        return self.statistic.name
+
+    def frame(self, *data: AnyArray) -> Frame:
+        return self.statistic.frame(*data[:-1])
+
+    def prepare(self, frame: Frame, *data: AnyArray) -> Any:
+        return data[-1] > 0, self.statistic.prepare(frame, *data[:-1])
+
+    def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
+        return each_column(
+            lambda column: self.statistic.evaluate(constants, column[1], weights * column[0]),
+            prepared,
+        )
+
+    def influence(self, constants: Any, prepared: Any, weights: Array) -> Array:
+        def of_column(column: tuple[Array, Any]) -> Array:
+            present, own = column
+            return (self.statistic.influence(constants, own, weights * present).T * present).T
+
+        return each_column(of_column, prepared)
+
+
+@dataclass(frozen=True)
+class MomentByMetric(Moment, ByMetric):
+    """Each metric's total weight is one more term."""
+
+    def frame_of_part(self, *data: AnyArray) -> Frame:
+        return self.statistic.frame_of_part(*data[:-1])
+
+    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
+        return *(term * data[-1] for term in self.statistic.terms(frame, *data[:-1])), data[-1]
+
+    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+        *own, share = means
+        return self.statistic.finish(constants, tuple(mean / share for mean in own), total * share)
+
+    def rebase(
+        self, sums: Sequence[AnyArray], total: AnyArray, old: Frame, new: Frame
+    ) -> tuple[AnyArray, ...]:
+        return *self.statistic.rebase(sums[:-1], sums[-1], old, new), sums[-1]
+
+
+def by_metric(statistic: Statistic) -> Any:
+    return (MomentByMetric if isinstance(statistic, Moment) else ByMetric)(statistic)

@@ -1,0 +1,117 @@
+"""nan_policy="omit" with several metrics."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from support import ROOT
+
+import jaxboot as jb
+
+RNG = np.random.default_rng(0)
+FULL, OTHER = RNG.lognormal(size=(60, 3)) + np.array([0, 1e7, 0]), RNG.lognormal(size=60)
+X = np.where(RNG.random((60, 3)) < [0, 0.5, 0.2], np.nan, FULL)
+PRESENT = ~np.isnan(X)
+CASES = {
+    "mean": (jb.stats.mean, ()),
+    "std": (partial(jb.stats.std, ddof=1), ()),
+    "quantiles": (jb.stats.quantile([0.3, 0.5]), ()),
+    "trimmed mean": (jb.stats.trimmed_mean(0.1), ()),
+    "correlation": (jb.stats.correlation, (OTHER,)),
+    "ratio": (jb.stats.ratio, (OTHER,)),
+    "auc": (jb.stats.auc, (OTHER > 1,)),
+}
+omit = {"num_resamples": 40, "nan_policy": "omit"}
+
+
+@pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
+@pytest.mark.parametrize("name", CASES)
+def test_metrics_share_a_resample_in_which_a_gap_weighs_nothing(resample, name):
+    statistic, first = CASES[name]
+    result = resample(0, (*first, X), statistic, **omit)
+    np.testing.assert_array_equal(result.num_omitted, (~PRESENT).sum(0))
+    counts, shares = jb.weights.multinomial(0, 60, 40), jb.weights.dirichlet(0, 60, 40)
+    rows = np.asarray(counts if resample is jb.bootstrap else 60 * shares)[:3]
+    for column, present in enumerate(PRESENT.T):
+        own = *first, FULL[:, column]
+        alone = statistic(*(array[present] for array in own))
+        np.testing.assert_allclose(result.estimate[..., column], alone, 1e-9)
+        expected = [statistic(*own, weights=row * present) for row in rows]
+        margin = 1e-4 * result.standard_error[..., column].min()
+        np.testing.assert_allclose(result.replicates[:3, ..., column], expected, 0, margin)
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        {"sample_weights": np.where(PRESENT[:, 1], 5, 1) * OTHER},
+        {"frequencies": np.arange(60) % 4, "strata": np.arange(60) % 2},
+        {"clusters": np.arange(60) // 3, "frequencies": np.arange(60) % 4, "sample_weights": OTHER},
+    ],
+    ids=",".join,
+)
+def test_each_estimate_equals_its_one_column_run_under_a_design(design):
+    statistic = partial(jb.stats.var, ddof=1)
+    alone = [jb.bootstrap(0, x, statistic, **omit, **design).estimate for x in X.T]
+    np.testing.assert_allclose(
+        jb.bootstrap(0, X, statistic, **omit, **design).estimate, alone, 1e-9
+    )
+
+
+@pytest.mark.parametrize("statistic", [jb.stats.mean, jb.stats.trimmed_mean(0.1)])
+def test_bca_sees_only_each_metrics_own_rows(statistic):
+    result = jb.bootstrap(0, X, statistic, **omit)
+    alone = [jb.bootstrap(0, x, statistic, **omit).acceleration for x in X.T]
+    np.testing.assert_allclose(result.acceleration, alone, 1e-4)
+    np.testing.assert_allclose(jax.jit(lambda r: r.acceleration)(result)[::2], alone[::2], 1e-2)
+    assert np.isfinite(result.interval(method="studentized")).all()
+
+
+@pytest.mark.parametrize(
+    ("statistic", "rest"), [(jb.stats.ols, (OTHER,)), (lambda x: (x[:, 0] * x[:, 2]).mean(), ())]
+)
+def test_rows_go_together_where_the_statistic_joins_columns(statistic, rest):
+    whole = PRESENT.all(1)
+    result = jb.bootstrap(0, (X, *rest), statistic, **omit)
+    clean = jb.bootstrap(0, tuple(array[whole] for array in (X, *rest)), statistic, 40)
+    np.testing.assert_array_equal(result.replicates, clean.replicates)
+    assert result.num_omitted == (~whole).sum()
+
+
+def test_a_comparison_counts_the_gaps_of_each_metric():
+    frame = pd.DataFrame(X, columns=["clicks", "spend", "time"])
+    result = jb.compare(0, frame[:30], frame[30:], **omit)
+    np.testing.assert_allclose(result.estimate, frame[30:].mean() - frame[:30].mean(), atol=1e-8)
+    gaps = frame.isna().sum()
+    assert f"omitted: {gaps.spend} for spend, {gaps.time} for time." in str(result.summary())
+    with pytest.raises(ValueError, match="column 'spend'"):
+        jb.bootstrap(0, frame.assign(spend=np.nan), **omit)
+
+
+@pytest.mark.parametrize("name", ["std", "correlation"])
+def test_a_stream_omits_by_metric_through_any_cut_merge_and_save(name, tmp_path):
+    statistic, first = CASES[name]
+    x = np.vstack([FULL[:20], np.where([1, 0, 1], FULL[20:45], np.nan), X[45:]])
+    accumulator = jb.Accumulator(statistic, **omit)
+    shards = []
+    for start, stop in (20, 45), (0, 10), (45, 60), (10, 20):
+        chunk = tuple(array[start:stop] for array in (*first, x))
+        accumulator.save(tmp_path / "state", accumulator.update(accumulator.init(0, start), chunk))
+        shards.append(accumulator.load(tmp_path / "state"))
+    accumulator.save(tmp_path / "state", accumulator.merge(*shards))
+    result = accumulator.result(accumulator.load(tmp_path / "state"))
+    expected = jb.bayesian_bootstrap(0, (*first, x), statistic, **omit)
+    np.testing.assert_allclose(result.replicates, expected.replicates, atol=1e-5)
+    np.testing.assert_array_equal(result.num_omitted, np.isnan(x).sum(0))
+
+
+def test_a_format_2_file_opens_whole():
+    rows = np.column_stack([np.arange(150), np.where(np.arange(150) % 3, np.arange(150), np.nan)])
+    accumulator = jb.Accumulator(jb.stats.var, **omit)
+    state = accumulator.load(ROOT / "tests" / "fixtures" / "format_2_accumulator.npz")
+    result = accumulator.result(accumulator.update(state, rows[100:]))
+    expected = jb.bayesian_bootstrap(0, rows, jb.stats.var, **omit)
+    np.testing.assert_allclose(result.replicates, expected.replicates, 1e-6)
+    np.testing.assert_array_equal(result.num_omitted, [0, 50])

@@ -1,0 +1,176 @@
+"""A user's function is checked against plain calls, and its own memory sizes the tiles."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+from support import IMPURE
+
+import jaxboot as jb
+from jaxboot import _footprint
+
+X = np.random.default_rng(0).lognormal(size=41)
+refused = pytest.raises(TypeError, match="faithfully")
+SHORT = {"num_chains": 8, "num_samples": 10, "num_warmup": 100}
+pytestmark = pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+
+
+@pytest.mark.parametrize("name", IMPURE)
+@pytest.mark.parametrize("convert", [np.array, jnp.array])
+def test_a_statistic_that_a_trace_would_change_is_refused(name, convert):
+    x = convert(X)
+    with refused:
+        jb.bootstrap(0, x, IMPURE[name])
+    with refused:
+        jb.bayesian_bootstrap(0, x, lambda x, weights: IMPURE[name](x * weights))
+    np.testing.assert_array_equal(x, convert(X))
+
+
+def test_a_sample_that_hides_the_fault_does_not_clear_the_function():
+    def middle(x):
+        return IMPURE["sorts a copy"](x)
+
+    jb.bootstrap(0, np.ones(41), middle, 10)
+    with refused:
+        jb.bootstrap(0, np.arange(41) < 4, middle, 10)
+
+
+def test_a_function_is_called_plainly_once_and_not_for_each_shape():
+    calls, noise = [], [0]
+
+    def statistic(x):
+        calls.append(isinstance(x, np.ndarray))
+        return x.mean() + (np.random.normal() if noise[0] else 0)
+
+    jb.bootstrap(0, X, statistic, 10)
+    assert any(calls)
+    calls.clear()
+    jb.bootstrap(0, X[:20], statistic, 10).interval()
+    assert not any(calls)
+    noise[0] = 1
+    with refused:
+        jb.bootstrap(0, X, statistic, 10)
+
+
+def centres_in_place(x):
+    x -= x.mean()
+    return (x**3).mean()
+
+
+def normalises_in_place(x, weights):
+    weights /= weights.sum()
+    return weights @ x
+
+
+@pytest.mark.parametrize(
+    ("statistic", "x"),
+    [
+        (centres_in_place, X),
+        (normalises_in_place, X),
+        (lambda x: x.at[0].set(0).mean(), X),
+        (lambda x: x.sort()[3], X),
+        (lambda x: x[x[:, 0].argsort()[:20], 1].mean(), np.column_stack([X > 1, X]).repeat(9, 0)),
+        (lambda x: (x - x.mean()).sum(), X),
+        (lambda x: (x > x.mean()).mean(), np.arange(49) % 3),
+        (lambda x: (x * x).mean() - x.mean() ** 2, jnp.asarray(X + 1000)),
+        (lambda x: jnp.log(x.min() - 0.2), X),
+    ],
+)
+def test_jax_idioms_and_rounding_are_not_taken_for_impurity(statistic, x):
+    assert jb.bootstrap(0, x, statistic, 10).replicates.shape == (10,)
+
+
+def hides_its_prior(mu, y):
+    try:
+        prior = stats.laplace.logpdf(mu)
+    except TypeError:
+        prior = 0
+    return prior - ((y - mu) ** 2).sum() / 2
+
+
+def hides_everything(mu, y):
+    try:
+        return stats.norm.logpdf(y, mu).sum()
+    except TypeError:
+        return -np.inf
+
+
+@pytest.mark.parametrize(
+    "density",
+    [
+        hides_its_prior,
+        hides_everything,
+        lambda mu, y: -((mu - IMPURE["sorts in place"](y)) ** 2),
+        lambda mu, y: -((mu - IMPURE["draws"](y)) ** 2),
+    ],
+)
+def test_such_a_density_is_refused(density):
+    with refused:
+        jb.metropolis(0, density, 0.0, (X,), **SHORT)
+
+
+def test_so_are_a_model_a_prediction_an_environment_and_a_bandits_statistic():
+    def model():
+        numpyro.sample("mu", dist.Normal(np.random.normal()))
+
+    chains = jb.metropolis(0, lambda x: -x * x, 0.0, **SHORT)
+
+    def environment(key, step):
+        return jb.bandits.Outcome(np.random.random(2), np.full(2, 0.5))
+
+    for attempt in (
+        lambda: jb.metropolis(0, model, **SHORT),
+        lambda: chains.predict(lambda x: x + np.random.normal()),
+        lambda: jb.bandits.simulate(0, jb.bandits.Thompson(2), environment, 10),
+        lambda: jb.bandits.Histogram(
+            2, statistic=lambda x, weights: IMPURE["hides SciPy"](weights)
+        ),
+    ):
+        with refused:
+            attempt()
+
+
+def pairwise(x):
+    return jnp.median(jnp.abs(x[:, None] - x[None]))
+
+
+def mebibytes(function, *arguments):
+    return (
+        jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes / 2**20
+    )
+
+
+def model_with_a_costly_site(x):
+    mu = numpyro.sample("mu", dist.Normal())
+    numpyro.deterministic("spread", pairwise(mu * x))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda x: jb.bootstrap(0, x, pairwise).interval(),
+        lambda x: jb.bootstrap(0, x, pairwise).interval(method="studentized"),
+        lambda x: jb.bayesian_bootstrap(0, x, lambda x, weights: pairwise(x * weights)).replicates,
+        lambda x: jb.metropolis(0, lambda mu: -pairwise(mu * x), 1.0).samples,
+        lambda x: jb.metropolis(0, model_with_a_costly_site, args=(x,)).samples,
+        lambda x: jb.metropolis(0, lambda mu: -mu * mu, 1.0).predict(lambda mu: pairwise(mu * x)),
+    ],
+    ids=["plain", "studentized", "weighted", "density", "deterministic", "predict"],
+)
+@pytest.mark.slow
+def test_an_n_by_n_temporary_is_not_multiplied_by_a_tile(run):
+    assert mebibytes(run, jnp.zeros(2000)) < 256
+
+
+def test_tiles_of_chains_and_draws_change_no_result(monkeypatch):
+    def run():
+        chains = jb.metropolis(0, lambda mu: -((mu - X) ** 2).sum(), 0.0, **SHORT)
+        return chains.samples, chains.predict(lambda mu: mu * X).draws
+
+    expected = run()
+    monkeypatch.setattr(_footprint.Footprint, "calls_at_once", lambda *_: 3)
+    for tiled, whole in zip(run(), expected, strict=True):
+        np.testing.assert_allclose(tiled, whole, 1e-3)
