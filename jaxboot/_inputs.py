@@ -52,7 +52,7 @@ def as_numbers(name: str, values: Any) -> AnyArray:
     if isinstance(values, list | tuple) and is_traced(values):
         values = jnp.asarray(values)
     if isinstance(values, jax.core.Tracer):
-        array: AnyArray = whole_on_each_device(values)
+        array: AnyArray = values
     elif type(values) is np.ndarray and values.dtype != object:
         array = values
     elif columns := columns_of(values):
@@ -69,14 +69,6 @@ def as_numbers(name: str, values: Any) -> AnyArray:
         f"{name} must hold real numbers, but holds {kinds.get(array.dtype.kind, array.dtype)}. "
         "Convert them first."
     )
-
-
-def whole_on_each_device(array: AnyArray) -> AnyArray:
-    """A resample may draw any row, so a traced array that is split on a mesh is gathered."""
-    sharding = jax.typeof(array).sharding
-    if not any(sharding.spec):
-        return array
-    return jax.reshard(array, jax.NamedSharding(sharding.mesh, jax.P()))
 
 
 def _as_column(name: str, column: Any) -> np.ndarray:

@@ -27,7 +27,9 @@ def everywhere(mesh: Mesh) -> NamedSharding:
 
 
 def place(tree: T, device: Any, mesh: Mesh | None) -> T:
-    """On every device of the mesh, or with no mesh on ``device``."""
+    """On every device of the mesh, or of one that is in force; with neither, on ``device``."""
+    if mesh is None and not jax.sharding.get_abstract_mesh().empty:
+        return jax.device_put(tree, PartitionSpec())
     return jax.device_put(tree, device if mesh is None else everywhere(mesh), may_alias=True)
 
 

@@ -47,7 +47,7 @@ def map_tiles(
     )
 
     def write(whole: T, start: Array) -> tuple[T, None]:
-        place = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=axis)
+        place = functools.partial(write_slice, start=start, axis=axis)
         return jax.tree.map(place, whole, piece(start)), None
 
     # The last tile steps back to end at count, so the output is never cut and copied.
@@ -60,6 +60,13 @@ def map_tiles(
         return lax.empty(tuple(shape), part.dtype)
 
     return scan(write, jax.tree.map(empty, shapes), starts)[0]
+
+
+def write_slice(whole: Array, part: Array, start: Array, axis: int) -> Array:
+    """A part that came from arrays on an explicit mesh can be written only to an array on it."""
+    if (mesh := jax.typeof(part).sharding.mesh).explicit_axes:
+        whole, part = jax.reshard((whole, part), jax.NamedSharding(mesh, jax.P()))
+    return lax.dynamic_update_slice_in_dim(whole, part, start, axis)
 
 
 def add_up(arrays: Iterable[Array]) -> Array:

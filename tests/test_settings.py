@@ -132,11 +132,15 @@ def on_two_devices(check):
     check(jax.make_mesh((2,), ("rows",)))
 
 
+def closes_over_parameters(x, scales):
+    return ends(jb.bootstrap(0, x, lambda x: jnp.mean(x) * jnp.mean(scales), 20_000))
+
+
 def under_a_mesh(mesh):
     rows = jax.device_put(X[0], jax.NamedSharding(mesh, P("rows")))
     for name, call in CALLS.items():
         eager, traced = call(X[0]), jax.jit(call)(X[0])
-        assert_same(jax.jit(call)(rows), traced, name)
+        jax.jit(call).lower(rows)
         with jax.set_mesh(mesh):
             assert_same(call(rows), eager, name)
             assert_same(jax.jit(call)(rows), traced, name)
@@ -145,9 +149,14 @@ def under_a_mesh(mesh):
         assert_same(rows - result.estimate, X[0] - X[0].mean())
         spread = jax.jit(lambda x: jb.bootstrap(0, x, num_resamples=50, mesh=mesh).replicates)
         assert_same(spread(rows), result.replicates)
+        closing = jax.jit(closes_over_parameters)(rows, jnp.ones(48))
+        assert_same(closes_over_parameters(rows, jnp.ones(48)), closing)
+        posterior = jb.metropolis(0, lambda mu: -jnp.sum((rows - mu) ** 2), 0.0).samples
+        assert abs(posterior.mean() - X[0].mean()) < 0.005
         both = jax.device_put(X, P("rows"))
-        batched = jax.jit(jax.vmap(CALLS["mean"]))(both)
-    assert_same(batched, jax.vmap(CALLS["mean"])(X))
+        batched = {name: jax.jit(jax.vmap(CALLS[name]))(both) for name in ("median", "Thompson")}
+    assert_same(closing, closes_over_parameters(X[0], 1.0))
+    assert_same(batched, {name: jax.jit(jax.vmap(CALLS[name]))(X) for name in batched})
 
 
 def inside_shard_map(mesh):

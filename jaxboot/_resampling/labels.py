@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxboot._backend import is_traced
 from jaxboot._columns import read_column
-from jaxboot._inputs import AnyArray, is_missing, whole_on_each_device
+from jaxboot._inputs import AnyArray, is_missing
 
 
 class Numbering(NamedTuple):
@@ -26,7 +26,7 @@ class Numbering(NamedTuple):
 def read_labels(name: str, labels: Any, size: int) -> AnyArray:
     """Missing ones stay, as a masked entry or NaN, since their rows may yet be omitted."""
     if is_traced(labels):
-        array: AnyArray = whole_on_each_device(jnp.asarray(labels))
+        array: AnyArray = jnp.asarray(labels)
     elif isinstance(labels, list | tuple):
         # NumPy would round a list's huge integers to floats, and turn its NaN into a string.
         array = np.asarray(labels, object)

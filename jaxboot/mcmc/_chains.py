@@ -28,7 +28,9 @@ from jaxboot.random._threefry import Key, as_key
 
 
 def _central_interval(draws: Any, level: float) -> Interval:
-    table = flatten(draws, np.result_type(np.float32, *jax.tree.leaves(draws)), 1)
+    table = flatten(
+        draws, np.result_type(np.float32, *(x.dtype for x in jax.tree.leaves(draws))), 1
+    )
     levels = namespace(table).asarray(central_levels(level))[:, None]
     return Interval(*map(Layout.of(draws, 1).unflatten, finite_quantiles(table, levels)))
 

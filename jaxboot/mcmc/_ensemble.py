@@ -13,7 +13,7 @@ from jaxboot._backend import kernel, matmul
 from jaxboot._inputs import AnyArray
 from jaxboot._loops import fori_loop, scan
 from jaxboot._mesh import spread
-from jaxboot._tiling import add_up
+from jaxboot._tiling import add_up, write_slice
 from jaxboot.mcmc._kernel import Info, State, accept_or_stay, draw_noise
 from jaxboot.mcmc._target import Density, chains_from
 
@@ -142,10 +142,9 @@ def sample(
             after = step + 1, new, tally.add(info, proposal.is_jump(step), moved)
             step, state, tally = jax.tree.map(partial(jnp.where, step < stop), after, carry[:3])
             # Each step overwrites its draw's row, so the last of the thin stays.
-            write = partial(
-                lax.dynamic_update_index_in_dim, index=(step - start - 1) // thin, axis=0
-            )
-            return (step, state, tally, jax.tree.map(write, draws, state)), None
+            row = (step - start - 1) // thin
+            draws = jax.tree.map(lambda rows, x: write_slice(rows, x[None], row, 0), draws, state)
+            return (step, state, tally, draws), None
 
         def block(_: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             return scan(one_step, carry, length=BLOCK)[0]
