@@ -36,15 +36,20 @@ def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
     return triangles[..., np.maximum(place, place.T)]
 
 
+def _factor(gram: Array) -> tuple[tuple[Array, bool], Array]:
+    """With a faint ridge, which makes any Gram matrix definite; and that ridge, as a column."""
+    sizes, epsilon = jnp.diag(gram), float(jnp.finfo(gram.dtype).eps)
+    ridge = lax.stop_gradient(epsilon**0.7 * (sizes + epsilon**0.8 * sizes.max()))[:, None]
+    return (jnp.linalg.cholesky(gram + ridge * np.eye(len(gram), dtype=gram.dtype)), True), ridge
+
+
 def _solve(gram: Array, vectors: Array, basis: Array) -> tuple[Array, Array]:
     """A solution, and which coefficients ``basis @ solution`` the matrix leaves undetermined.
 
-    A faint ridge makes any Gram matrix definite, and two refinements take its bias away. They
-    cannot do so along the null space, so what is left of a probe vector lies in it.
+    Two refinements take the ridge's bias away. They cannot do so along the null space, so what is
+    left of a probe vector lies in it.
     """
-    sizes, epsilon = jnp.diag(gram), float(jnp.finfo(gram.dtype).eps)
-    ridge = lax.stop_gradient(epsilon**0.7 * (sizes + epsilon**0.8 * sizes.max()))[:, None]
-    factor = jnp.linalg.cholesky(gram + ridge * np.eye(len(gram), dtype=gram.dtype)), True
+    (factor, ridge), epsilon = _factor(gram), float(jnp.finfo(gram.dtype).eps)
     # Two probes, since one might by chance be square to the null space.
     probes = np.random.default_rng(0).normal(size=(len(gram), 2)).astype(gram.dtype)
     targets = jnp.pad(vectors if vectors.ndim == 2 else vectors[:, None], ((0, 0), (2, 0)))
@@ -211,7 +216,8 @@ class Logistic(Regression):
 
         def newton(z: Array, weights: Array, margins: Array) -> Array:
             misses, curvature = self._local(z, weights, margins)
-            return _solve(curvature, matmul(weights * misses, z), basis)[0]
+            # The ridge shortens a step a little, and does not move the point where steps end.
+            return jax.scipy.linalg.cho_solve(_factor(curvature)[0], matmul(weights * misses, z))
 
         def improve(state: tuple[Any, Array, Array, Any]) -> tuple[Any, Array, Array, Any]:
             count, fit, before, _ = state
