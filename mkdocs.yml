@@ -1,5 +1,5 @@
 site_name: jaxboot
-nav: [index.md, resampling.md, metropolis.md, bandits.md, scaling.md, performance.md, api.md, architecture.md]
+nav: [index.md, resampling.md, metropolis.md, bandits.md, scaling.md, extending.md, performance.md, api.md, architecture.md]
 validation:
   anchors: warn
 plugins:
@@ -8,6 +8,8 @@ plugins:
       handlers:
         python:
           options:
+            # A subclass of Tree is a dataclass with no decorator for the parser to see.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             heading_level: 3
             members_order: source
             show_bases: false

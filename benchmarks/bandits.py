@@ -8,7 +8,7 @@ from mabwiser.mab import MAB, LearningPolicy
 
 import jaxboot as jb
 from benchmarks.race import Peer, header, race
-from jaxboot._bench.workloads import numpy_decisions, numpy_simulation
+from jaxboot._cli.workloads import numpy_decisions, numpy_simulation
 
 rng = np.random.default_rng(0)
 BATCH = 100_000

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.resampling import KINDS
-from jaxboot._bench.timing import seconds
+from jaxboot._cli.timing import seconds
 
 SOURCE = Path(__file__).parents[2] / "shared" / "tools" / "cpu_floor.c"
 FLAGS = "-O3", "-march=native", "-mprefer-vector-width=512", "-fopenmp"

@@ -12,7 +12,7 @@ from numpyro.infer import NUTS
 from numpyro.infer.mcmc import MCMC
 
 import jaxboot as jb
-from jaxboot._bench.timing import seconds, time_together
+from jaxboot._cli.timing import seconds, time_together
 
 POSTERIORS = Path(__file__).parents[2] / "shared" / "tools" / "posteriors.py"
 CHAINS, STEPS = 1024, 400

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxboot._bench.timing import duration, seconds, time_together
+from jaxboot._cli.timing import duration, seconds, time_together
 
 
 class Peer(NamedTuple):

@@ -10,7 +10,7 @@ from scipy import stats
 
 import jaxboot as jb
 from benchmarks.race import Peer, fastest, header, race
-from jaxboot._bench.workloads import numpy_bayesian_means
+from jaxboot._cli.workloads import numpy_bayesian_means
 
 rng = np.random.default_rng(0)
 KINDS = {"Bayesian": jb.bayesian_bootstrap, "Classical": jb.bootstrap}

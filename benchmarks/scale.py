@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 import jaxboot as jb
-from jaxboot._bench.timing import duration, seconds
+from jaxboot._cli.timing import duration, seconds
 
 rng = np.random.default_rng(0)
 

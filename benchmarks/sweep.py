@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.resampling import KINDS, foostrap_run, ours, scipy_run
-from jaxboot._bench.timing import time_together
+from jaxboot._cli.timing import time_together
 
 # Rows, and then metrics with the resamples to draw of them.
 SHAPES = {

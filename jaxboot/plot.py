@@ -2,25 +2,27 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from jaxboot._inputs import central_levels
-from jaxboot._layout import flatten
-from jaxboot._resampling.result import Result
-from jaxboot._settings import entry_point
-from jaxboot._summary import import_extra
+from jaxboot._core.options import central_levels
+from jaxboot._core.report import import_extra
+from jaxboot._core.settings import entry_point
+from jaxboot._core.trees import flatten
+from jaxboot._resampling import Result
 from jaxboot.bandits import Simulation
 from jaxboot.mcmc import Chains
 
 __all__ = ["density", "distribution", "forest", "regret", "trace"]
 
-_MOST_PANELS = 12
+T = TypeVar("T")
+Axes: TypeAlias = Any  # matplotlib's, which is imported only when it is used
+_MAX_PANELS = 12
 
 
-def _panels(count: int, axes: Any, size: tuple[float, float], columns: int = 1) -> list[Any]:
+def _panels(count: int, axes: Axes, size: tuple[float, float], columns: int = 1) -> list[Axes]:
     if axes is not None:
         given = list(np.ravel(axes))
         if len(given) < count:
@@ -33,7 +35,7 @@ def _panels(count: int, axes: Any, size: tuple[float, float], columns: int = 1) 
     return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 
-def _named(results: Any) -> list[tuple[str | None, Any]]:
+def _named(results: T | Mapping[str, T]) -> list[tuple[str | None, T]]:
     return list(results.items()) if isinstance(results, Mapping) else [(None, results)]
 
 
@@ -50,8 +52,8 @@ def distribution(
     method: str | None = None,
     *,
     entry: int | str = 0,
-    axes: Any = None,
-) -> Any:
+    axes: Axes = None,
+) -> Axes:
     """A histogram of the replicates with the estimate and interval; a dict overlays several.
 
     Args:
@@ -107,8 +109,8 @@ def forest(
     method: str | None = None,
     *,
     reference: float | None = None,
-    axes: Any = None,
-) -> Any:
+    axes: Axes = None,
+) -> Axes:
     """Each entry's estimate and interval on a row of its own; a dict sets several side by side.
 
     Args:
@@ -148,13 +150,13 @@ def _parameters(chains: Chains, names: Sequence[str] | None) -> dict[str, np.nda
     }
     if not chosen:
         raise ValueError(f"No parameter is named {names}. There are: {', '.join(labels)}.")
-    return dict(list(chosen.items())[: _MOST_PANELS if names is None else None])
+    return dict(list(chosen.items())[: _MAX_PANELS if names is None else None])
 
 
 @entry_point
 def trace(
-    chains: Chains, names: Sequence[str] | None = None, *, num_chains: int = 4, axes: Any = None
-) -> list[Any]:
+    chains: Chains, names: Sequence[str] | None = None, *, num_chains: int = 4, axes: Axes = None
+) -> list[Axes]:
     """The paths of a few chains over the 5% to 95% range of all, one parameter a panel.
 
     Args:
@@ -176,7 +178,7 @@ def trace(
 
 
 @entry_point
-def density(chains: Chains, names: Sequence[str] | None = None, *, axes: Any = None) -> list[Any]:
+def density(chains: Chains, names: Sequence[str] | None = None, *, axes: Axes = None) -> list[Axes]:
     """Each parameter's histogram, with the outlines of the two halves of the chains.
 
     >>> len(jb.plot.density(jb.metropolis(0, lambda x: -x @ x, np.zeros(2)), ["x[1]"]))
@@ -195,8 +197,8 @@ def density(chains: Chains, names: Sequence[str] | None = None, *, axes: Any = N
 
 @entry_point
 def regret(
-    runs: Simulation | Mapping[str, Simulation], level: float = 0.9, *, axes: Any = None
-) -> Any:
+    runs: Simulation | Mapping[str, Simulation], level: float = 0.9, *, axes: Axes = None
+) -> Axes:
     """Mean regret over time, in a band that holds ``level`` of the replications.
 
     A mean above its band shows that a few replications got stuck.

@@ -3,34 +3,34 @@
 import dataclasses
 import inspect
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._backend import pytree, static
-from jaxboot._functions import Function
-from jaxboot._inputs import (
-    FLOAT32,
-    FLOAT64,
-    as_numbers,
-    check_level,
-    choice,
-    namespace,
-    whole_number,
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.functions import Function
+from jaxboot._core.mode import Mode
+from jaxboot._core.options import check_level, choice, whole_number
+from jaxboot._core.purity import ImpureError
+from jaxboot._core.report import Interval, warn
+from jaxboot._core.settings import entry_point
+from jaxboot._core.trees import static
+from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Data, UserFunction, namespace
+from jaxboot._resampling import (
+    DesignOptions,
+    Draws,
+    Sample,
+    Source,
+    draw,
+    make_plan,
+    make_result,
+    read_sample,
 )
-from jaxboot._purity import ImpureError
-from jaxboot._resampling.designs import Columns
-from jaxboot._resampling.drawing import Draws, draw, inspect_sample
-from jaxboot._resampling.finishing import make_result
-from jaxboot._resampling.planning import in_type, plan_for
-from jaxboot._resampling.sample import Sample, read_sample, with_substream
-from jaxboot._resampling.statistics import UserStatistic, as_built_in, name_of
-from jaxboot._settings import entry_point
-from jaxboot._summary import Interval, warn
-from jaxboot.random._threefry import stream_of
+from jaxboot.random import stream_of
+from jaxboot.stats import UserStatistic, as_built_in, in_type, name_of
 
 __all__ = ["BootstrapResult", "FallbackWarning", "bootstrap"]
 
@@ -48,7 +48,6 @@ class BootstrapResult:
     standard_error: Any
 
 
-@pytree
 class _Adapter(UserStatistic):
     """A SciPy statistic as a plain function of rows.
 
@@ -57,9 +56,9 @@ class _Adapter(UserStatistic):
     """
 
     cuts: tuple[int, ...] = static(default=())
-    fixed: tuple[Any, ...] = ()
+    fixed: tuple[AnyArray, ...] = ()
 
-    def apply(self, function: Function, data: tuple[Any, ...], weights: Any) -> Any:
+    def apply(self, function: Function, data: tuple[AnyArray, ...], weights: AnyArray) -> AnyArray:
         xp = namespace(data)
         samples = xp.split(data[0], self.cuts) if self.cuts else data
         samples = [data[0] if s is None else xp.array(s) for s in self.fixed] or samples
@@ -76,8 +75,8 @@ class _Adapter(UserStatistic):
 
 @entry_point
 def bootstrap(
-    data: Sequence[Any],
-    statistic: Callable[..., Any],
+    data: Sequence[Data],
+    statistic: UserFunction,
     *,
     n_resamples: int = 9999,
     batch: int | None = None,
@@ -119,9 +118,7 @@ def bootstrap(
         samples = _read_samples(data, axis)
         adapter = _adapter(statistic, vectorized)
         sample, source = _read_call(samples, statistic, adapter, paired)
-        if isinstance(sample.statistic, UserStatistic):
-            with jax.enable_x64(True):
-                plan_for(inspect_sample(sample, FLOAT64)[0], FLOAT64)
+        dtype = _result_type(samples, adapter, sample)
     # Whatever stops us, SciPy either manages it or raises the error that its users know.
     except Exception as error:
         import scipy.stats
@@ -134,16 +131,15 @@ def bootstrap(
         warn(f"This call was run by SciPy. {reason}", FallbackWarning)
         return result
 
-    sample = dataclasses.replace(sample, stream=np.asarray(stream_of(_seed(rng, random_state))))
+    sample = sample._replace(stream=np.asarray(stream_of(_seed(rng, random_state))))
     # Going on from an earlier result with its seed must not repeat its resamples.
-    sample = sample if earlier is None else with_substream(sample, earlier.shape[-1])
-    draws = draw(sample, max(count, 1))
+    sample = sample if earlier is None else sample.with_substream(earlier.shape[-1])
+    draws = draw(sample, max(count, 1), Mode.of(sample))
     if len(samples) > 1 and not paired:
         draws = draws._replace(samples=_one_at_a_time(draws.samples[0], samples, adapter))
     if earlier is not None:
         draws = _after(earlier, draws, count)
-    result = make_result(draws, source._replace(home=None), bayesian=False)
-    dtype = _result_type(samples, adapter)
+    result = make_result(draws, source, bayesian=False)
     low, high, distribution, standard_error = (
         np.array(array, dtype)[()]
         for array in (
@@ -165,19 +161,26 @@ def _seed(rng: Any, random_state: Any) -> int:
     return int(np.random.default_rng(source).integers(2**63))
 
 
-def _result_type(samples: list[np.ndarray], adapter: _Adapter) -> np.dtype:
-    """SciPy returns what the statistic does, which from float32 data is usually float32."""
-    if np.result_type(*samples) != FLOAT32:
+@np.errstate(all="ignore")
+def _result_type(samples: list[np.ndarray], adapter: _Adapter, sample: Sample) -> np.dtype:
+    """SciPy returns what the statistic does. This raises if the statistic cannot be run here."""
+    is_narrow = np.result_type(*samples) == FLOAT32
+    if not sample.statistic.sees_raw_data:
+        return FLOAT32 if is_narrow else FLOAT64
+    estimate = make_plan(sample, Mode.of(sample)).estimate
+    if not is_narrow:
         return FLOAT64
-    with np.errstate(all="ignore"):
-        try:
-            value = adapter.apply(adapter.function, tuple(map(np.array, samples)), None)
-        except (AttributeError, TypeError):  # written for JAX's arrays alone
-            return FLOAT32
+    try:
+        value = adapter.apply(adapter.function, tuple(map(np.array, samples)), None)
+    except (AttributeError, TypeError):  # written for JAX's arrays alone
+        return FLOAT32
+    # A float32 0.1 is not above 0.1, but the same number in float64 is.
+    if not np.allclose(value.ravel(), estimate, 1e-4, 1e-6 * abs(estimate).max(), equal_nan=True):
+        raise ValueError("The statistic gives another value once its data is in float64.")
     return FLOAT32 if value.dtype == FLOAT32 else FLOAT64
 
 
-def _read_samples(data: Sequence[Any], axis: int) -> list[np.ndarray]:
+def _read_samples(data: Sequence[Data], axis: int) -> list[np.ndarray]:
     """Each with the resampled axis first, and the other axes broadcast together."""
     arrays = [as_numbers("data", sample) for sample in data]
     rank = max(array.ndim for array in arrays)
@@ -188,23 +191,25 @@ def _read_samples(data: Sequence[Any], axis: int) -> list[np.ndarray]:
     return [np.broadcast_to(array, (len(array), *shape)) for array in arrays]
 
 
-def _adapter(statistic: Callable[..., Any], vectorized: bool | None) -> _Adapter:
+def _adapter(statistic: UserFunction, vectorized: bool | None) -> _Adapter:
     if vectorized is None:
         vectorized = (
             as_built_in(statistic) is None and "axis" in inspect.signature(statistic).parameters
         )
-    return _Adapter(Function.of(statistic), False, bool(vectorized), name_of(statistic))
+    return _Adapter(Function.of(statistic), name_of(statistic), False, bool(vectorized))
 
 
 def _read_call(
-    samples: list[np.ndarray], statistic: Any, adapter: _Adapter, paired: bool
-) -> tuple[Sample, Any]:
+    samples: list[np.ndarray], statistic: UserFunction, adapter: _Adapter, paired: bool
+) -> tuple[Sample, Source]:
     if paired or len(samples) == 1:
-        return read_sample(0, tuple(samples), as_built_in(statistic) or adapter, False, Columns())
+        return read_sample(
+            0, tuple(samples), as_built_in(statistic) or adapter, False, DesignOptions()
+        )
     sizes = [len(sample) for sample in samples]
-    joined = dataclasses.replace(adapter, cuts=tuple(np.cumsum(sizes[:-1]).tolist()))
+    joined = adapter._replace(cuts=tuple(np.cumsum(sizes[:-1]).tolist()))
     strata = np.repeat(np.arange(len(sizes)), sizes)
-    return read_sample(0, np.concatenate(samples), joined, False, Columns(strata))
+    return read_sample(0, np.concatenate(samples), joined, False, DesignOptions(strata))
 
 
 def _one_at_a_time(
@@ -216,9 +221,9 @@ def _one_at_a_time(
     def alone(i: int) -> Sample:
         fixed = tuple(None if j == i else other for j, other in enumerate(samples))
         sample, _ = read_sample(
-            0, samples[i], dataclasses.replace(adapter, fixed=fixed), False, Columns()
+            0, samples[i], adapter._replace(fixed=fixed), False, DesignOptions()
         )
-        return dataclasses.replace(sample, estimate=drawn.estimate, dtype=drawn.dtype)
+        return sample._replace(estimate=drawn.estimate, dtype=drawn.dtype)
 
     return tuple(map(alone, range(len(samples))))
 

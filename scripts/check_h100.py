@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxboot as jb
-from jaxboot._resampling import parts
+from jaxboot._resampling import partial_sums
 
 MILLION, MOST_TRIPS = 2**20, 2000
 ROWS = np.arange(10_000)
@@ -62,8 +62,10 @@ def simulation(key, means):
 
 def chunk(key, table):
     stream, ids = jax.random.bits(key, (4,)), jnp.zeros((len(table), 2), jnp.uint32)
-    by_position = parts.sums_by_position(stream, table, (1, len(table)), stream[:2], 200, True)
-    return by_position, parts.sums_by_id(stream, table, len(table), ids, 200, False)
+    by_position = partial_sums.sums_by_position(
+        stream, table, (1, len(table)), stream[:2], 200, True
+    )
+    return by_position, partial_sums.sums_by_id(stream, table, len(table), ids, 200, False)
 
 
 def cases():

@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from jaxboot._bench import measure, report, workloads
+from jaxboot._cli import bench, measure, workloads
 
 
 def test_a_run_on_two_back_ends_is_reported_saved_compared_and_drawn(tmp_path, capsys):
     cpu = jax.devices("cpu")[0]
-    saved = report.run(list(workloads.bootstraps(20, 100))[1:], {"cpu": cpu, "twin": cpu})
+    saved = bench.run(list(workloads.bootstraps(20, 100))[1:], {"cpu": cpu, "twin": cpu})
     (row,) = json.loads(json.dumps(saved))["rows"]
     assert set(row["figures"]) == {"cpu", "twin", "cpu by the book", "twin by the book", "numpy"}
     assert row["figures"]["twin"]["peak_bytes"] >= 4 * (20 + 100)
@@ -17,9 +17,9 @@ def test_a_run_on_two_back_ends_is_reported_saved_compared_and_drawn(tmp_path, c
 
     faster = json.loads(json.dumps(saved))
     faster["rows"][0]["figures"]["twin"]["median"] /= 4
-    report.compare(saved, faster)
+    bench.compare(saved, faster)
     assert "4.0x" in capsys.readouterr().out
-    report.draw(saved, tmp_path / "bench.png")
+    bench.draw(saved, tmp_path / "bench.png")
     assert (tmp_path / "bench.png").stat().st_size > 1000
 
 
@@ -29,7 +29,7 @@ def test_the_crossover_is_where_the_gpu_stops_losing():
         return {"name": "work", "size": size, "figures": figures}
 
     rows = [row("a", 0.1), row("b", 0.6), row("c", 0.2), row("d", 0.1)]
-    assert report.crossovers(rows, "gpu") == ["work: with transfers, gpu wins from c"]
+    assert bench.crossovers(rows, "gpu") == ["work: with transfers, gpu wins from c"]
 
 
 @pytest.mark.parametrize("other", [1e-3, np.nan])

@@ -10,7 +10,7 @@ from scipy import stats
 from support import IMPURE
 
 import jaxboot as jb
-from jaxboot import _footprint
+from jaxboot._core.footprint import Footprint
 
 X = np.random.default_rng(0).lognormal(size=41)
 refused = pytest.raises(TypeError, match="faithfully")
@@ -83,6 +83,32 @@ def test_jax_idioms_and_rounding_are_not_taken_for_impurity(statistic, x):
     assert jb.bootstrap(0, x, statistic, 10).replicates.shape == (10,)
 
 
+def test_a_step_at_tied_values_is_no_excuse():
+    def share_below(x):
+        try:
+            return stats.percentileofscore(x, 3) / 100
+        except TypeError:
+            return (x < 3).mean()
+
+    with refused:
+        jb.bootstrap(0, [1, 2, 3, 3, 3, 4, 5, 3] * 10, share_below)
+
+
+def test_a_model_and_a_prediction_may_use_jaxs_own_idioms():
+    def model(groups):
+        effects = numpyro.sample("effects", dist.Normal().expand([3]))
+        effects += numpyro.sample("common", dist.Normal())
+        numpyro.sample("y", dist.Normal(effects[jnp.asarray(groups)]), obs=X[:4])
+
+    groups = np.array([0, 1, 2, 2])
+    chains = jb.metropolis(0, model, args=(groups,), **SHORT)
+    assert chains.predict(model, groups, key=0).draws["y"].shape == (80, 4)
+    largest = chains.predict(
+        lambda p: (p["effects"][jnp.argmax(p["effects"])], p["effects"].sort())
+    )
+    np.testing.assert_array_equal(largest.draws[0], largest.draws[1][:, -1])
+
+
 def hides_its_prior(mu, y):
     try:
         prior = stats.laplace.logpdf(mu)
@@ -119,7 +145,7 @@ def test_so_are_a_model_a_prediction_an_environment_and_a_bandits_statistic():
     chains = jb.metropolis(0, lambda x: -x * x, 0.0, **SHORT)
 
     def environment(key, step):
-        return jb.bandits.Outcome(np.random.random(2), np.full(2, 0.5))
+        return jb.bandits.Outcome(np.random.random(2) < 1e-6, np.full(2, 1e-6))
 
     for attempt in (
         lambda: jb.metropolis(0, model, **SHORT),
@@ -171,6 +197,6 @@ def test_tiles_of_chains_and_draws_change_no_result(monkeypatch):
         return chains.samples, chains.predict(lambda mu: mu * X).draws
 
     expected = run()
-    monkeypatch.setattr(_footprint.Footprint, "calls_at_once", lambda *_: 3)
+    monkeypatch.setattr(Footprint, "calls_at_once", lambda *_: 3)
     for tiled, whole in zip(run(), expected, strict=True):
         np.testing.assert_allclose(tiled, whole, 1e-3)

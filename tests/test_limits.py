@@ -72,6 +72,7 @@ def costly(key, step):
 
 
 ENDLESS = {
+    "mean": lambda: jb.bayesian_bootstrap(0, np.arange(1e6), num_resamples=10**7),
     "thinned": lambda: jb.metropolis(0, normal, np.zeros(10), thin=10**6, num_warmup=10),
     "warm-up": lambda: jb.metropolis(0, normal, np.zeros(10), num_warmup=10**9),
     "statistic": lambda: jb.bootstrap(

@@ -139,3 +139,10 @@ def test_results_have_scipys_type_and_can_be_written_to(statistic, dtype):
     assert type(ours.standard_error) is type(theirs.standard_error)
     assert type(ours.confidence_interval.low) is type(theirs.confidence_interval.low)
     ours.bootstrap_distribution.sort()
+
+
+def test_float32_values_that_tie_with_a_threshold_compare_as_in_scipy():
+    data, share = (np.float32([0.1, 0.1, 0.1, 0.2] * 20),), lambda x: (x > 0.1).mean()
+    with pytest.warns(jb.scipy.FallbackWarning, match="float64"):
+        ours = jb.scipy.bootstrap(data, share, rng=0)
+    assert ours.confidence_interval == stats.bootstrap(data, share, rng=0).confidence_interval

@@ -1,39 +1,40 @@
 """The public bootstrap calls."""
 
-from collections.abc import Callable
-from typing import Any
-
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from jaxboot import stats
-from jaxboot._backend import is_traced
-from jaxboot._inputs import check_flag, choice, device_in
+from jaxboot._core.mode import Mode
+from jaxboot._core.options import check_flag, choice
+from jaxboot._core.settings import entry_point
+from jaxboot._core.types import Data, UserFunction
 from jaxboot._resampling.data import merge_sources
-from jaxboot._resampling.designs import Columns, doubts_about_pair
-from jaxboot._resampling.drawing import draw
+from jaxboot._resampling.design import DesignOptions, warnings_about_pair
 from jaxboot._resampling.effects import combine_draws
-from jaxboot._resampling.finishing import make_result
+from jaxboot._resampling.engine import draw
+from jaxboot._resampling.report import make_result
 from jaxboot._resampling.result import Result
-from jaxboot._resampling.sample import read_sample, with_substream
-from jaxboot._resampling.sharded import is_reduced_in_place, reduce_in_place
-from jaxboot._settings import entry_point
-from jaxboot.random._threefry import Key
+from jaxboot._resampling.sample import read_sample
+from jaxboot._resampling.shards import is_reduced_in_place, reduce_in_place
+from jaxboot.random import Key
+from jaxboot.weights import Blocks, Scheme
 
 
 @entry_point
 def bootstrap(
     key: Key,
-    data: Any,
-    statistic: Callable[..., Any] = stats.mean,
+    data: Data,
+    statistic: UserFunction = stats.mean,
     num_resamples: int = 10_000,
     *,
-    strata: Any = None,
-    clusters: Any = None,
-    frequencies: Any = None,
-    sample_weights: Any = None,
-    blocks: Any = None,
+    strata: Data = None,
+    clusters: Data = None,
+    frequencies: Data = None,
+    sample_weights: Data = None,
+    blocks: Blocks | int | None = None,
+    scheme: Scheme | None = None,
     nan_policy: str = "raise",
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> Result:
     """The classical bootstrap: the statistic of rows drawn with replacement.
@@ -50,6 +51,7 @@ def bootstrap(
         frequencies: How many observations each row stands for.
         sample_weights: Multiply the drawn weights. Their scale does not matter.
         blocks: For a time series: a block length, or a ``jb.weights.Blocks``.
+        scheme: Your own way to draw the rows or clusters: a ``jb.weights.Scheme``.
         nan_policy: ``"raise"``, or ``"omit"`` to leave missing values out. A row is dropped
             from just the metrics that lack it, unless the statistic joins columns.
         dtype: float32 or float64, to override the precision that the kernel computes in.
@@ -59,28 +61,24 @@ def bootstrap(
     >>> result.replicates.shape
     (10000,)
     """
-    columns = Columns(strata, clusters, frequencies, sample_weights)
-    if is_reduced_in_place(data, statistic, False, (*columns, blocks), nan_policy):
-        return reduce_in_place(key, data, statistic, num_resamples, dtype, False)
-    sample, source = read_sample(key, data, statistic, False, columns, blocks, nan_policy)
-    return make_result(
-        draw(sample, num_resamples, dtype, device_in(source.home), mesh), source, False
-    )
+    options = DesignOptions(strata, clusters, frequencies, sample_weights, blocks, scheme)
+    return _bootstrap(key, data, statistic, num_resamples, False, options, nan_policy, dtype, mesh)
 
 
 @entry_point
 def bayesian_bootstrap(
     key: Key,
-    data: Any,
-    statistic: Callable[..., Any] = stats.mean,
+    data: Data,
+    statistic: UserFunction = stats.mean,
     num_resamples: int = 10_000,
     *,
-    strata: Any = None,
-    clusters: Any = None,
-    frequencies: Any = None,
-    sample_weights: Any = None,
+    strata: Data = None,
+    clusters: Data = None,
+    frequencies: Data = None,
+    sample_weights: Data = None,
+    scheme: Scheme | None = None,
     nan_policy: str = "raise",
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> Result:
     """The Bayesian bootstrap: the posterior of a statistic under Dirichlet weights.
@@ -92,31 +90,45 @@ def bayesian_bootstrap(
     >>> float(jb.bayesian_bootstrap(0, [1.0, 2.0, 2.0], mean_square).estimate)
     3.0
     """
-    columns = Columns(strata, clusters, frequencies, sample_weights)
-    if is_reduced_in_place(data, statistic, True, columns, nan_policy):
-        return reduce_in_place(key, data, statistic, num_resamples, dtype, True)
-    sample, source = read_sample(key, data, statistic, True, columns, None, nan_policy)
-    return make_result(
-        draw(sample, num_resamples, dtype, device_in(source.home), mesh), source, True
-    )
+    options = DesignOptions(strata, clusters, frequencies, sample_weights, None, scheme)
+    return _bootstrap(key, data, statistic, num_resamples, True, options, nan_policy, dtype, mesh)
+
+
+def _bootstrap(
+    key: Key,
+    data: Data,
+    statistic: UserFunction,
+    count: int,
+    bayesian: bool,
+    options: DesignOptions,
+    nan_policy: str,
+    dtype: DTypeLike | None,
+    mesh: Mesh | None,
+) -> Result:
+    if is_reduced_in_place(data, statistic, bayesian, options, nan_policy):
+        return reduce_in_place(key, data, statistic, count, dtype, bayesian)
+    sample, source = read_sample(key, data, statistic, bayesian, options, nan_policy)
+    mode = Mode.of(sample, home=source.home, dtype=dtype, mesh=mesh)
+    return make_result(draw(sample, count, mode), source, bayesian)
 
 
 @entry_point
 def compare(
     key: Key,
-    control: Any,
-    treatment: Any,
-    statistic: Callable[..., Any] = stats.mean,
+    control: Data,
+    treatment: Data,
+    statistic: UserFunction = stats.mean,
     bayesian: bool = False,
     *,
     effect: str = "difference",
     num_resamples: int = 10_000,
-    strata: Any = None,
-    clusters: Any = None,
-    frequencies: Any = None,
-    sample_weights: Any = None,
+    strata: Data = None,
+    clusters: Data = None,
+    frequencies: Data = None,
+    sample_weights: Data = None,
+    scheme: Scheme | None = None,
     nan_policy: str = "raise",
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> Result:
     """The treatment's statistic less the control's, from two independent samples.
@@ -133,23 +145,18 @@ def compare(
     """
     effect = choice("effect", effect, ("difference", "ratio"))
     check_flag("bayesian", bayesian, "Pass num_resamples by name.")
-    pairs = Columns(strata, clusters, frequencies, sample_weights)
-    for name, pair in pairs._asdict().items():
-        if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
+    pairs = DesignOptions(strata, clusters, frequencies, sample_weights).columns
+    for name, pair in pairs.items():
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(f"{name} must be a pair: (the control's, the treatment's).")
     samples, sources = [], []
     for i, (name, data) in enumerate({"control": control, "treatment": treatment}.items()):
-        columns = Columns(*(None if pair is None else pair[i] for pair in pairs))
-        sample, source = read_sample(
-            key, data, statistic, bayesian, columns, None, nan_policy, name
-        )
-        samples.append(with_substream(sample, i))
+        options = DesignOptions(**{n: pair[i] for n, pair in pairs.items()}, scheme=scheme)
+        sample, source = read_sample(key, data, statistic, bayesian, options, nan_policy, name)
+        samples.append(sample.with_substream(i))
         sources.append(source)
     source = merge_sources(*sources)
-    source = source._replace(doubts=source.doubts + doubts_about_pair(clusters))
-    traced = is_traced(samples)
-    draws = [
-        draw(sample, num_resamples, dtype, device_in(source.home), mesh, traced)
-        for sample in samples
-    ]
+    source = source._replace(warnings=source.warnings + warnings_about_pair(clusters))
+    mode = Mode.of(samples, home=source.home, dtype=dtype, mesh=mesh)
+    draws = (draw(sample, num_resamples, mode) for sample in samples)
     return make_result(combine_draws(effect, *draws), source, bayesian, effect)

@@ -1,25 +1,26 @@
 """The data to resample, checked and brought to one form."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
-from jaxboot._backend import is_traced
-from jaxboot._columns import column_names, series_name
-from jaxboot._inputs import AnyArray, as_numbers, choice, float_type, home_of
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.columns import column_names, series_name
+from jaxboot._core.mode import home_of
+from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
 
 
 class Source(NamedTuple):
     """What the user's data had that the bare arrays lack."""
 
     column_names: tuple[str, ...] | None
-    home: Any  # where the user's JAX arrays lie, or None for host arrays
+    home: Sharding | None  # where the user's JAX arrays lie, or None for host arrays
     dtype: np.dtype  # of results that go back there
-    num_omitted: Any = 0  # rows, or those of each metric
-    doubts: tuple[str, ...] = ()
+    num_omitted: AnyArray = 0  # rows, or those of each metric
+    warnings: tuple[str, ...] = ()
 
 
 def merge_sources(control: Source, treatment: Source) -> Source:
@@ -34,11 +35,11 @@ def merge_sources(control: Source, treatment: Source) -> Source:
     return (treatment if control.home is None else control)._replace(
         column_names=names[0] if names[0] == names[1] else None,
         num_omitted=control.num_omitted + treatment.num_omitted,
-        doubts=control.doubts + treatment.doubts,
+        warnings=control.warnings + treatment.warnings,
     )
 
 
-def named_parts(data: Any, name: str) -> dict[str, Any]:
+def named_parts(data: Data, name: str) -> dict[str, Data]:
     """The arrays of ``data``, each under the name that a message gives it."""
     if isinstance(data, Mapping):
         return {f"{name}[{key!r}]": part for key, part in data.items()}
@@ -48,8 +49,8 @@ def named_parts(data: Any, name: str) -> dict[str, Any]:
 
 
 def read_data(
-    name: str, data: Any, nan_policy: str, columnwise: bool, allow_empty: bool = False
-) -> tuple[tuple[Any, ...], np.ndarray | None, Source]:
+    name: str, data: Data, omits: bool, columnwise: bool, allow_empty: bool = False
+) -> tuple[tuple[PyTree, ...], np.ndarray | None, Source]:
     """The statistic's arguments, and a mask of the rows to keep unless no value is missing.
 
     If each column is a metric of its own, a row is kept while any metric can use it.
@@ -62,9 +63,8 @@ def read_data(
     ):
         raise ValueError(f"{name} is empty.")
     _check_shapes(name, list(parts), arrays)
-    keep = _usable_rows(name, parts, arrays, nan_policy, columnwise)
-    if is_traced(arrays):
-        arrays = [jnp.asarray(array) for array in arrays]
+    keep = _usable_rows(name, parts, arrays, omits, columnwise)
+    arrays = [*map(namespace(arrays).asarray, arrays)]
     arguments = (dict(zip(data, arrays, strict=True)),) if isinstance(data, Mapping) else arrays
     resident = [x for x in parts.values() if isinstance(x, jax.Array) and not is_traced(x)]
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *map(float_type, resident)))
@@ -73,7 +73,7 @@ def read_data(
     return tuple(arguments), keep, source
 
 
-def _metric_names(*parts: Any) -> tuple[str, ...] | None:
+def _metric_names(*parts: Data) -> tuple[str, ...] | None:
     name = series_name(parts[0]) if len(parts) == 1 else None
     of_series = (name,) if name else None
     return next(filter(None, map(column_names, parts)), of_series)
@@ -99,12 +99,11 @@ def _has_finite_sum(array: np.ndarray) -> bool:
 
 
 def _usable_rows(
-    name: str, parts: dict[str, Any], arrays: list[AnyArray], nan_policy: str, columnwise: bool
+    name: str, parts: dict[str, Data], arrays: list[AnyArray], omits: bool, columnwise: bool
 ) -> np.ndarray | None:
     """Infinite values are refused under either policy."""
-    nan_policy = choice("nan_policy", nan_policy, ("raise", "omit"))
     if is_traced(arrays):
-        if nan_policy == "omit":
+        if omits:
             raise ValueError(
                 "nan_policy='omit' changes the number of rows, which traced data does not allow. "
                 "Drop the missing rows before jit."
@@ -118,9 +117,9 @@ def _usable_rows(
         if (infinite := np.isinf(table)).any():
             raise ValueError(f"There is an infinite value in {_first(label, part, infinite)}.")
         if (absent := np.isnan(table)).any():
-            lost = absent.all(1) if columnwise and nan_policy == "omit" else absent.any(1)
+            lost = absent.all(1) if columnwise and omits else absent.any(1)
             missing, first = missing | lost, first or _first(label, part, absent)
-    if first and nan_policy == "raise":
+    if first and not omits:
         raise ValueError(
             f"{name} has missing values (NaN, NA or masked) in {missing.sum():,} of "
             f"{len(missing):,} rows, first in {first}. Pass nan_policy='omit' to leave them out."
@@ -128,7 +127,7 @@ def _usable_rows(
     return ~missing if first else None
 
 
-def _first(label: str, part: Any, flagged: np.ndarray) -> str:
+def _first(label: str, part: Data, flagged: np.ndarray) -> str:
     row, column = divmod(int(flagged.argmax()), flagged.shape[1])
     if names := _metric_names(part):
         return f"row {row:,}, column {names[column]!r} of {label}"

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, namespace
-from jaxboot._resampling.drawing import Draws
+from jaxboot._core.types import AnyArray, namespace
+from jaxboot._resampling.engine import Draws
 from jaxboot._resampling.influence import Influence
 
 
@@ -24,25 +23,17 @@ def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
         shapes = control.layout.shapes, treatment.layout.shapes
         raise ValueError(f"The statistic of control and of treatment differ in shape: {shapes}.")
     # Concrete replicates on a device are float64, which only this scope keeps.
-    wide = jax.enable_x64.value or not is_traced(control.replicates)
+    wide = control.mode.eager or jax.enable_x64.value
     with jax.enable_x64(wide), np.errstate(divide="ignore", invalid="ignore"):
         origin, parts = 0.0, [(d.estimate, d.replicates) for d in (control, treatment)]
         if effect == "difference":
             origin = treatment.origin - control.origin
         else:
-            xp = namespace(control.replicates)
-            parts = [
-                (d.origin + d.estimate, xp.atleast_2d(d.origin) + d.replicates)
-                for d in (control, treatment)
-            ]
+            parts = [(d.origin + d.estimate, d.origin + d.replicates) for d in (control, treatment)]
         estimate, replicates = (combine(effect, pair) for pair in zip(*parts, strict=True))
-    return Draws(
-        control.samples + treatment.samples,
-        control.name,
-        control.layout,
-        origin,
-        estimate,
-        replicates,
+    samples = control.samples + treatment.samples
+    return control._replace(
+        samples=samples, origin=origin, estimate=estimate, replicates=replicates
     )
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
 
-from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, central_levels, namespace
-from jaxboot._order import finite_quantiles
+from jaxboot._core.options import central_levels
+from jaxboot._core.order import finite_quantiles
+from jaxboot._core.types import AnyArray, is_traced, namespace
 
 _STANDS_FOR_INFINITY = 1e30
 

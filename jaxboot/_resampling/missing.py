@@ -2,17 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray
-from jaxboot.stats._base import aligned
-
-
-def metric_shape(arrays: Sequence[AnyArray]) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(array.shape for array in aligned(*arrays)))[1:]
+from jaxboot._core.types import is_traced
+from jaxboot._resampling.design import DesignOptions
+from jaxboot.stats import aligned
 
 
 def present_entries(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -31,17 +26,18 @@ def filled(array: np.ndarray) -> np.ndarray:
 
 
 def entry_weights(
-    name: str, present: np.ndarray, column_names: Any, frequencies: Any, sample_weights: Any
+    name: str, present: np.ndarray, column_names: Sequence[str] | None, options: DesignOptions
 ) -> np.ndarray:
     """0 for a gap. The rest make a metric's sample weights average 1 over its own rows."""
+    frequencies, sample_weights = options.frequencies, options.sample_weights
     if is_traced(frequencies, sample_weights):
         return present
     counts = np.ones(len(present)) if frequencies is None else frequencies
     weights = counts if sample_weights is None else counts * sample_weights
     sizes, totals = (np.einsum("i,i...->...", w, present, dtype=float) for w in (counts, weights))
     if (short := ((sizes < 2) | (totals == 0)).ravel()).any():
-        named = column_names is not None and len(column_names) == len(short)
-        column = repr(column_names[short.argmax()]) if named else short.argmax()
+        names = column_names or ()
+        column = repr(names[short.argmax()]) if len(names) == len(short) else short.argmax()
         raise ValueError(
             f"Resampling needs at least 2 rows, but column {column} of {name} has too few left "
             "once its missing values are omitted."

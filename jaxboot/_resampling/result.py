@@ -1,32 +1,27 @@
 """What a bootstrap returns."""
 
-import dataclasses
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from functools import cached_property
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._backend import is_eager, is_traced, static
-from jaxboot._inputs import (
-    FLOAT64,
-    AnyArray,
-    as_numbers,
-    check_level,
-    check_size,
-    choice,
-    namespace,
-)
-from jaxboot._layout import Layout, flatten
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.hardware import runs_now
+from jaxboot._core.mode import Mode, home_of
+from jaxboot._core.options import check_level, check_size, choice
+from jaxboot._core.report import Interval, Summary, read_only, require_one, some_of, warn
+from jaxboot._core.settings import entry_points
+from jaxboot._core.trees import Layout, Tree, flatten, static
+from jaxboot._core.types import FLOAT64, AnyArray, PyTree, is_traced, namespace
 from jaxboot._resampling import effects, intervals
 from jaxboot._resampling.influence import influence_of, with_errors
 from jaxboot._resampling.intervals import Table
 from jaxboot._resampling.sample import Sample
-from jaxboot._settings import entry_points
-from jaxboot._summary import Interval, Summary, read_only, require_one, some_of, warn
-from jaxboot.stats._base import has_wild_value
 
 _ALTERNATIVES = "two-sided", "less", "greater"
 # With fewer, a 95% interval of a mean covers under 90% even on normal data.
@@ -35,10 +30,8 @@ _ENOUGH_CLUSTERS = 10
 Report = Callable[[str], None] | None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 @entry_points
-class Result:
+class Result(Tree):
     """The replicates of a statistic, and what follows from them. It is a pytree.
 
     Resamples on which the statistic is NaN or infinite stay in ``replicates``, are counted in
@@ -58,33 +51,33 @@ class Result:
     """How many rows ``nan_policy="omit"`` left out; of several metrics, a count for each."""
     _layout: Layout = static()
     _column_names: tuple[str, ...] | None = static()
-    _design_doubts: tuple[str, ...] = static()
+    _design_warnings: tuple[str, ...] = static()
     _effect: str | None = static()
-    _name: str = static()
-    bayesian: bool = static()
+    _name: str
+    bayesian: bool
 
     @property
-    def estimate(self) -> Any:
+    def estimate(self) -> PyTree:
         """The statistic of the data."""
         return self._layout.unflatten(read_only(self._estimate))
 
     @property
-    def replicates(self) -> Any:
+    def replicates(self) -> PyTree:
         """The statistic of each resample, along a first axis."""
         return self._layout.unflatten(read_only(self._replicates))
 
     @property
-    def standard_error(self) -> Any:
+    def standard_error(self) -> PyTree:
         """The standard deviation of the replicates."""
         return self._layout.unflatten(read_only(self._standard_error))
 
     @property
-    def num_undefined(self) -> Any:
+    def num_undefined(self) -> PyTree:
         """How many replicates are NaN or infinite."""
         return self._layout.unflatten(read_only(self._num_undefined))
 
     @property
-    def degenerate(self) -> Any:
+    def degenerate(self) -> PyTree:
         """Whether all replicates are equal, so that they say nothing of the uncertainty."""
         return self._layout.unflatten(self._standard_error == 0)
 
@@ -93,7 +86,7 @@ class Result:
         return self._replicates.shape[-2]
 
     @property
-    def bias(self) -> Any:
+    def bias(self) -> PyTree:
         """The mean of the replicates less the estimate."""
 
         def mean_shift(table: Table) -> AnyArray:
@@ -119,7 +112,7 @@ class Result:
         return self._compute(matrix)
 
     @property
-    def acceleration(self) -> Any:
+    def acceleration(self) -> PyTree:
         """BCa's measure of skewness, from the influence of each unit on the statistic."""
         return self._layout.unflatten(self._compute(lambda table: table.acceleration.copy(), "bca"))
 
@@ -157,8 +150,8 @@ class Result:
         return self._as_interval(self._compute(band, None, level))
 
     def p_value(
-        self, null: Any = None, alternative: str = "two-sided", method: str | None = None
-    ) -> Any:
+        self, null: PyTree = None, alternative: str = "two-sided", method: str | None = None
+    ) -> PyTree:
         """For the hypothesis that the statistic equals ``null``, by inverting an interval.
 
         Args:
@@ -177,7 +170,7 @@ class Result:
 
         return self._layout.unflatten(self._compute(test, method, value))
 
-    def probability(self, *, above: Any = -np.inf, below: Any = np.inf) -> Any:
+    def probability(self, *, above: PyTree = -np.inf, below: PyTree = np.inf) -> PyTree:
         """The posterior probability that the statistic lies strictly between the two."""
         if not self.bayesian:
             raise TypeError("Only the Bayesian bootstrap gives probabilities. Use p_value().")
@@ -224,26 +217,26 @@ class Result:
             return list(names)
         return self._layout.names(self._name)
 
-    def _doubts(self) -> list[str]:
+    def _warnings(self) -> list[str]:
         undefined, error = np.asarray(self._num_undefined), np.asarray(self._standard_error)
-        doubts = list(self._design_doubts)
+        warnings = list(self._design_warnings)
         if undefined.any():
-            doubts.append(
+            warnings.append(
                 f"The statistic is undefined (NaN or infinite) on {undefined.max():,} of "
                 f"{self.num_resamples:,} resamples ({undefined.max() / self.num_resamples:.1%})"
                 f"{self._which(undefined > 0)}. Standard errors and intervals describe the rest."
             )
         if (error == 0).any():
-            doubts.append(
+            warnings.append(
                 f"The distribution is degenerate{self._which(error == 0)}: every resample gives "
                 "the same value, which says nothing of the uncertainty."
             )
-        return doubts
+        return warnings
 
     def _notes(self) -> list[str]:
         counts = np.ravel(self.num_omitted)
         if not counts.any():
-            return self._doubts()
+            return self._warnings()
         omitted = f"{counts[0]:,}"
         if np.ptp(counts):
             names = list(self._column_names or ())
@@ -253,16 +246,16 @@ class Result:
             omitted = some_of(
                 [f"{n:,} for {name}" for n, name in zip(counts, names, strict=True)], counts
             )
-        return [*self._doubts(), f"Rows with missing values omitted: {omitted}."]
+        return [*self._warnings(), f"Rows with missing values omitted: {omitted}."]
 
     def _which(self, affected: np.ndarray) -> str:
         return "" if affected.size == 1 else f" for {some_of(self._labels(), affected)}"
 
     @property
     def _is_one(self) -> bool:
-        return is_eager(self) and self._estimate.ndim == 1
+        return runs_now(self) and self._estimate.ndim == 1
 
-    def _flat(self, name: str, value: Any) -> AnyArray:
+    def _flat(self, name: str, value: PyTree) -> AnyArray:
         """One number, or values shaped as the statistic, as a row."""
         if len(self._layout.shapes) > 1 and not np.isscalar(value) and not hasattr(value, "shape"):
             value = flatten(value, float)
@@ -297,21 +290,18 @@ class Result:
         self,
         function: Callable[[Table], AnyArray],
         method: str | None = None,
-        *inputs: Any,
+        *inputs: PyTree,
         report: Report = warn,
     ) -> AnyArray:
         """Apply ``function`` to each result of a batch, and on the host where that is possible."""
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result._compute(function, method))(self)
-        if not is_eager(self, inputs):
-            return function(self._table(method, jnp, report))
+        mode = Mode.of(self, inputs, home=home_of(self._estimate))
         with np.errstate(all="ignore"):
-            value = function(self._table(method, np, report))
-        if isinstance(self._replicates, np.ndarray):
-            return value
-        return jax.device_put(value.astype(self._estimate.dtype), self._estimate.sharding)
+            value = function(self._table(method, mode.xp, report))
+        return value if mode.home is None else mode.deliver(value.astype(self._estimate.dtype))
 
-    def _table(self, method: str | None, xp: Any, report: Report) -> Table:
+    def _table(self, method: str | None, xp: ModuleType, report: Report) -> Table:
         arrays = self._estimate, self._replicates, self._standard_error
         table = Table(*map(xp.asarray, arrays))._replace(report=report)
         if report and method not in (None, "studentized"):
@@ -332,11 +322,13 @@ class Result:
         return table
 
     def _rounding(self) -> AnyArray:
-        """Beside a wild value, float32's share of the spread would span resamples without it."""
+        """Beside an outlier, float32's share of the spread would span resamples without it."""
         if {sample.dtype for sample in self._samples} == {FLOAT64}:
             return 1e-11
-        wild = has_wild_value([sample.data for sample in self._samples])
-        return namespace(wild).where(wild, np.float32(1e-11), np.float32(3e-5))
+        outlier = functools.reduce(
+            operator.or_, (sample.has_outlier for sample in self._samples), False
+        )
+        return namespace(outlier).where(outlier, np.float32(1e-11), np.float32(3e-5))
 
     def _report_few_clusters(self, report: Callable[[str], None]) -> None:
         designs = (sample.design for sample in self._samples)
@@ -348,19 +340,23 @@ class Result:
                 f"hold, and so small a sample makes intervals too narrow.{remedy}"
             )
 
-    def _remembered(self, compute: Callable[[Any], Any], xp: Any) -> Any:
+    def _remembered(self, compute: Callable[[ModuleType], PyTree], xp: ModuleType) -> PyTree:
         """Costly and fixed, so it is kept, unless it belongs to a trace."""
         if xp is jnp:
             return compute(xp)
-        if compute.__name__ not in (memory := vars(self).setdefault("_memory", {})):
-            memory[compute.__name__] = compute(xp)
-        return memory[compute.__name__]
+        if compute.__name__ not in self._memory:
+            self._memory[compute.__name__] = compute(xp)
+        return self._memory[compute.__name__]
 
-    def _accelerate(self, xp: Any) -> AnyArray:
+    @cached_property
+    def _memory(self) -> dict[str, PyTree]:
+        return {}
+
+    def _accelerate(self, xp: ModuleType) -> AnyArray:
         estimates = [xp.asarray(sample.estimate) for sample in self._samples]
         return effects.acceleration(self._effect, estimates, list(map(influence_of, self._samples)))
 
-    def _studentize(self, xp: Any) -> tuple[AnyArray, AnyArray]:
+    def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
         parts = [with_errors(sample, self.num_resamples) for sample in self._samples]
         values, errors = zip(*parts, strict=True)
         error = effects.pooled_error(self._effect, values, errors)

@@ -5,7 +5,7 @@ from jaxboot.bandits._evaluation import Evaluation, evaluate
 from jaxboot.bandits._histogram import Histogram
 from jaxboot.bandits._linear import Linear
 from jaxboot.bandits._policy import Decision, Policy
-from jaxboot.bandits._simulator import Simulation, simulate
+from jaxboot.bandits._simulation import Simulation, simulate
 from jaxboot.bandits._state import State
 from jaxboot.bandits._thompson import Thompson
 

@@ -1,30 +1,27 @@
 """Worlds for a simulated policy to act in."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._backend import is_traced, pytree, static
-from jaxboot._functions import Function
-from jaxboot._inputs import (
-    AnyArray,
-    as_numbers,
+from jaxboot._core.arrays import as_numbers, check_row_order
+from jaxboot._core.functions import Function
+from jaxboot._core.options import (
     as_probabilities,
     check_positive,
     check_range,
-    check_row_order,
     check_size,
     check_whole,
     whole_number,
 )
+from jaxboot._core.trees import Tree, static
+from jaxboot._core.types import AnyArray, Data, PyTree, is_traced
 from jaxboot.bandits._requests import LARGEST_VALUE, check_arms
-from jaxboot.random._gamma import beta_at
-from jaxboot.random._threefry import Address, Purpose
-from jaxboot.random._words import to_index, to_normal, to_uniform
+from jaxboot.random import Address, Purpose, beta_at, to_index, to_normal, to_uniform
 
 
 class Outcome(NamedTuple):
@@ -40,9 +37,9 @@ class Outcome(NamedTuple):
     1000
     """
 
-    rewards: Any
-    means: Any
-    context: Any = None
+    rewards: Data
+    means: Data
+    context: Data = None
 
 
 class Round(NamedTuple):
@@ -53,35 +50,21 @@ class Round(NamedTuple):
     contexts: Array | None = None
 
 
-class Environment:
-    def start(self, stream: Array) -> Any:
+class Environment(Tree):
+    def start(self, stream: Array) -> PyTree:
         """What varies between replications and over time."""
         return None
 
-    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
         raise NotImplementedError
 
-    def evolve(self, world: Any, stream: Array, num_steps: int) -> tuple[Any, Array | None]:
+    def evolve(self, world: PyTree, stream: Array, num_steps: int) -> tuple[PyTree, Array | None]:
         """The world after a batch, and which arms were replaced in it."""
         return world, None
 
 
-class _Tabled(Environment):
-    """Its attributes are arrays. ``__init__`` checks them, and so must not run on unflattening."""
-
-    def __init_subclass__(cls) -> None:
-        def unflatten(structure: tuple[Any, ...], values: Any) -> Any:
-            instance: Any = object.__new__(cls)
-            vars(instance).update(zip(structure[1:], values, strict=True))
-            return instance
-
-        jax.tree_util.register_pytree_node(
-            cls, lambda x: (tuple(vars(x).values()), (cls, *vars(x))), unflatten
-        )
-
-
 def _table(
-    name: str, values: Any, ndim: int, low: float = -LARGEST_VALUE, high: float = LARGEST_VALUE
+    name: str, values: Data, ndim: int, low: float = -LARGEST_VALUE, high: float = LARGEST_VALUE
 ) -> AnyArray:
     array = as_numbers(name, values)
     if array.ndim != ndim or array.size == 0:
@@ -101,7 +84,7 @@ def _clicks(means: Array, stream: Array, steps: Array) -> Round:
     return Round(means, lambda arms: (uniform < means[arms]).astype(jnp.float32))
 
 
-class Bernoulli(_Tabled):
+class Bernoulli(Environment):
     """Each arm pays 1 with its probability, and otherwise 0.
 
     >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(2), jb.bandits.Bernoulli([0.1, 0.9]), 500)
@@ -109,53 +92,62 @@ class Bernoulli(_Tabled):
     True
     """
 
-    def __init__(self, probabilities: Any) -> None:
-        self.probabilities = _table(
-            "probabilities", as_probabilities("probabilities", probabilities), 1
-        )
+    probabilities: AnyArray
 
-    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+    def __init__(self, probabilities: Data) -> None:
+        chances = as_probabilities("probabilities", probabilities)
+        self._set("probabilities", _table("probabilities", chances, 1))
+
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
         return _clicks(self.probabilities, stream, steps)
 
 
-class Gaussian(_Tabled):
+class Gaussian(Environment):
     """Each arm pays its mean plus normal noise, with one ``sd`` for all or one each.
 
     >>> jb.bandits.Gaussian([0.0, 0.5], sd=2).sd.shape
     (2,)
     """
 
-    def __init__(self, means: Any, sd: Any = 1.0) -> None:
-        self.means = _table("means", means, 1)
-        self.sd = _table("sd", as_numbers("sd", sd) * np.ones(self.means.shape), 1, 0)
+    means: AnyArray
+    sd: AnyArray
 
-    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+    def __init__(self, means: Data, sd: Data = 1.0) -> None:
+        self._set("means", _table("means", means, 1))
+        self._set("sd", _table("sd", as_numbers("sd", sd) * np.ones(self.means.shape), 1, 0))
+
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
         noise = to_normal(*_words(stream, steps)[:2])
         return Round(self.means, lambda arms: self.means[arms] + self.sd[arms] * noise)
 
 
-class Logged(_Tabled):
+class Logged(Environment):
     """Each arm pays a reward drawn from those that it earned in a log.
 
     >>> jb.bandits.Logged(arms=[0, 1, 1], rewards=[5, 0, 20]).means
     array([ 5., 10.], dtype=float32)
     """
 
-    def __init__(self, arms: Any, rewards: Any) -> None:
+    sizes: AnyArray
+    starts: AnyArray
+    rewards: AnyArray
+    means: AnyArray
+
+    def __init__(self, arms: Data, rewards: Data) -> None:
         check_row_order({"arms": arms, "rewards": rewards})
         labels, values = np.asarray(as_numbers("arms", arms)), _table("rewards", rewards, 1)
         if labels.shape != values.shape:
             raise ValueError(f"arms has shape {labels.shape}, but rewards has {values.shape}.")
         check_arms(labels, len(labels))
         labels = labels.astype(np.int32)
-        self.sizes = np.bincount(labels).astype(np.int32)
+        self._set("sizes", np.bincount(labels).astype(np.int32))
         if not self.sizes.all():
             raise ValueError(f"The log has no reward for arm {self.sizes.argmin()}.")
-        self.starts = (self.sizes.cumsum() - self.sizes).astype(np.int32)
-        self.rewards = values[labels.argsort(kind="stable")]
-        self.means = (np.bincount(labels, values) / self.sizes).astype(np.float32)
+        self._set("starts", (self.sizes.cumsum() - self.sizes).astype(np.int32))
+        self._set("rewards", values[labels.argsort(kind="stable")])
+        self._set("means", (np.bincount(labels, values) / self.sizes).astype(np.float32))
 
-    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
         word, spare, _, _ = _words(stream, steps)
 
         def pay(arms: Array) -> Array:
@@ -164,7 +156,7 @@ class Logged(_Tabled):
         return Round(self.means, pay)
 
 
-class Labelled(_Tabled):
+class Labelled(Environment):
     """Rows of labelled data, drawn with replacement, as a contextual problem.
 
     Args:
@@ -178,9 +170,14 @@ class Labelled(_Tabled):
     True
     """
 
-    def __init__(self, contexts: Any, labels: Any, payoffs: Any = None) -> None:
+    contexts: AnyArray
+    payoffs: AnyArray
+    labels: AnyArray
+
+    def __init__(self, contexts: Data, labels: Data, payoffs: Data = None) -> None:
         check_row_order({"contexts": contexts, "labels": labels})
-        self.contexts, classes = _table("contexts", contexts, 2), _table("labels", labels, 1, 0)
+        self._set("contexts", _table("contexts", contexts, 2))
+        classes = _table("labels", labels, 1, 0)
         check_whole("labels", classes)
         if len(classes) != len(self.contexts):
             raise ValueError("labels must hold one class number for each row of contexts.")
@@ -190,11 +187,11 @@ class Labelled(_Tabled):
         table = (
             np.eye(int(classes.max()) + 1) if payoffs is None else as_numbers("payoffs", payoffs)
         )
-        self.payoffs = _table("payoffs", table[..., None] if table.ndim == 2 else table, 3)
+        self._set("payoffs", _table("payoffs", table[..., None] if table.ndim == 2 else table, 3))
         check_range("labels", classes, 0, len(self.payoffs) - 1)
-        self.labels = classes.astype(np.int32)
+        self._set("labels", classes.astype(np.int32))
 
-    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
         a, b, c, d = _words(stream, steps)
         rows = to_index(a, b, len(self.labels), 2**31)
         labels, chance = self.labels[rows], to_index(c, d, self.payoffs.shape[2], 2**31)
@@ -202,7 +199,6 @@ class Labelled(_Tabled):
         return Round(means, lambda arms: self.payoffs[labels, arms, chance], self.contexts[rows])
 
 
-@pytree
 class Churn(Environment):
     """Bernoulli arms with Beta(``a``, ``b``) means, one of them replaced at ``rate`` a step.
 
@@ -213,7 +209,7 @@ class Churn(Environment):
     (4, 100, 10)
     """
 
-    num_arms: int = static()
+    num_arms: int
     rate: float = static()
     a: float = static(default=4.0)
     b: float = static(default=4.0)
@@ -222,8 +218,8 @@ class Churn(Environment):
         whole_number("num_arms", self.num_arms)
         if is_traced(self.rate, self.a, self.b):
             raise TypeError("Churn's rate, a and b cannot be traced. Make them static arguments.")
-        object.__setattr__(self, "rate", float(as_probabilities("rate", self.rate)))
-        check_positive("a and b", [self.a, self.b])
+        self._set("rate", float(as_probabilities("rate", self.rate)))
+        check_positive("a and b", np.array([self.a, self.b]))
 
     def start(self, stream: Array) -> Array:
         address = Address(stream, lax.iota(jnp.uint32, self.num_arms))
@@ -238,12 +234,11 @@ class Churn(Environment):
         return jnp.where(replaced, self.start(stream), world), replaced
 
 
-@pytree
 class Custom(Environment):
     function: Function
-    fingerprint: str = static(default="")
+    fingerprint: str = ""
 
-    def round(self, world: Any, stream: Array, steps: Array) -> Round:
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
         keys = jax.random.wrap_key_data(
             jnp.stack(_words(stream, steps)[:2], 1), impl="threefry2x32"
         )

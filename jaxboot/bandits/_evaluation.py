@@ -1,36 +1,23 @@
 """What another policy would have earned on logged decisions."""
 
-import dataclasses
-from typing import Any
-
-import jax
 import numpy as np
 
 from jaxboot import stats
-from jaxboot._backend import is_traced
-from jaxboot._inputs import (
-    AnyArray,
-    as_float,
-    as_numbers,
-    as_probabilities,
-    check_positive,
-    check_row_order,
-    home_of,
-    namespace,
-)
-from jaxboot._resampling.api import bootstrap
-from jaxboot._resampling.result import Result
-from jaxboot._settings import entry_point, entry_points
-from jaxboot._summary import Summary, warn
-from jaxboot.random._threefry import Key
+from jaxboot._core.arrays import as_numbers, check_row_order
+from jaxboot._core.mode import Mode, home_of
+from jaxboot._core.options import as_probabilities, check_positive
+from jaxboot._core.report import Summary, warn
+from jaxboot._core.settings import entry_point, entry_points
+from jaxboot._core.trees import Tree
+from jaxboot._core.types import AnyArray, Data, as_float, is_traced, namespace
+from jaxboot._resampling import Result, bootstrap
+from jaxboot.random import Key
 
-_LEAST_EFFECTIVE_SIZE = 100
+_MIN_EFFECTIVE_SIZE = 100
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 @entry_points
-class Evaluation:
+class Evaluation(Tree):
     """Two estimates of a policy's mean reward, each a bootstrap ``Result``."""
 
     ips: Result
@@ -45,7 +32,7 @@ class Evaluation:
     @property
     def reliable(self) -> AnyArray:
         """Whether the effective sample size is at least 100, and the mean weight is near 1."""
-        return (self.effective_sample_size >= _LEAST_EFFECTIVE_SIZE) & self._weights_fit
+        return (self.effective_sample_size >= _MIN_EFFECTIVE_SIZE) & self._weights_fit
 
     def summary(self, level: float = 0.95) -> Summary:
         """Both estimates with their intervals."""
@@ -61,7 +48,7 @@ class Evaluation:
 
     def _note(self) -> str:
         note = f"The effective sample size is {self.effective_sample_size:,.1f}"
-        if not self.effective_sample_size >= _LEAST_EFFECTIVE_SIZE:
+        if not self.effective_sample_size >= _MIN_EFFECTIVE_SIZE:
             return (
                 f"{note}, too small to trust the estimates or intervals. Log with a higher floor."
             )
@@ -76,11 +63,11 @@ class Evaluation:
 @entry_point
 def evaluate(
     key: Key,
-    rewards: Any,
-    propensities: Any,
-    target: Any,
+    rewards: Data,
+    propensities: Data,
+    target: Data,
     num_resamples: int = 10_000,
-    **options: Any,
+    **options: Data,
 ) -> Evaluation:
     """Estimate a target policy's mean reward from another policy's log.
 
@@ -95,7 +82,7 @@ def evaluate(
     >>> round(float(result.self_normalised.estimate), 6)
     0.9
     """
-    home = home_of(rewards, propensities, target)
+    mode = Mode.of(rewards, propensities, target, home=home_of(rewards, propensities, target))
     given = {"rewards": rewards, "propensities": propensities, "target": target}
     check_row_order(given | options)
     values = as_float(as_numbers("rewards", rewards))
@@ -120,7 +107,7 @@ def evaluate(
     mean, mean_square = ((rows * weights**power).sum() / rows.sum() for power in (1, 2))
     fits = abs(mean - 1) < 0.05 + 5 * xp.sqrt(abs(mean_square - mean**2) / rows.sum())
     columns = weights * values, weights, rows.sum() * mean**2 / mean_square, mean, fits
-    earned, weights, size, mean, fits = columns if home is None else jax.device_put(columns, home)
+    earned, weights, size, mean, fits = mode.deliver(columns)
     evaluation = Evaluation(
         bootstrap(key, earned, stats.mean, num_resamples, **options),
         bootstrap(key, (earned, weights), stats.ratio, num_resamples, **options),
@@ -128,6 +115,6 @@ def evaluate(
         mean,
         fits,
     )
-    if not is_traced(size) and not evaluation.reliable:
+    if mode.eager and not evaluation.reliable:
         warn(evaluation._note())
     return evaluation

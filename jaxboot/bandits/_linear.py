@@ -1,20 +1,20 @@
 """Linear Thompson sampling, with a Bayesian ridge regression for each arm."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._backend import matmul
-from jaxboot._footprint import bounded_vmap
-from jaxboot._inputs import AnyArray, check_positive, namespace, whole_number
-from jaxboot._tiling import even_split, group_sums, sum_blocks
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.footprint import bounded_vmap
+from jaxboot._core.hardware import matmul
+from jaxboot._core.options import check_positive, whole_number
+from jaxboot._core.tiles import even_split, group_sums, sum_blocks
+from jaxboot._core.types import AnyArray, namespace
 from jaxboot.bandits._policy import Policy
-from jaxboot.random._threefry import Address, Purpose
-from jaxboot.random._words import to_normal
+from jaxboot.random import Noise
 
 _REACH = 5.5  # standard deviations beyond which a normal holds under 1e-7
 
@@ -24,7 +24,9 @@ class _Posterior(NamedTuple):
     roots: Array  # (arms, features, features); a prediction's sd is the length of root @ x
 
 
-def _ridge(gram: Array, cross: Array, squares: Array, penalty: Any) -> tuple[Array, Array, Array]:
+def _ridge(
+    gram: Array, cross: Array, squares: Array, penalty: AnyArray
+) -> tuple[Array, Array, Array]:
     """For each arm: the fit, a root of its unscaled covariance, and its penalised residual."""
     identity = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
     # The totals hold 48 bits. A penalty below their rounding could not keep the matrix definite.
@@ -35,7 +37,6 @@ def _ridge(gram: Array, cross: Array, squares: Array, penalty: Any) -> tuple[Arr
     return matmul(roots.swapaxes(1, 2), explained)[..., 0], roots, residual
 
 
-@dataclass(frozen=True)
 class Linear(Policy):
     """Thompson sampling where an arm's mean reward is linear in the context.
 
@@ -66,26 +67,27 @@ class Linear(Policy):
         self._set("num_features", whole_number("num_features", self.num_features))
         for name in "prior_precision", "noise_scale":
             if getattr(self, name) is not None:
-                check_positive(name, getattr(self, name))
+                check_positive(name, as_numbers(name, getattr(self, name)))
                 self._set(name, float(getattr(self, name)))
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {"num_features": self.num_features}
 
-    def _num_sums(self) -> int:
+    @property
+    def num_sums(self) -> int:
         return 1 + (self.num_features + 1) ** 2
 
     @property
-    def _num_features(self) -> int:
+    def context_size(self) -> int:
         return self.num_features
 
-    def _least_exploration(self, pulls: Array) -> Array:
+    def least_exploration(self, pulls: Array) -> Array:
         if self.noise_scale is not None:
-            return super()._least_exploration(pulls)
+            return super().least_exploration(pulls)
         # A learnt scale knows nothing of a rare large reward until some decision happens on it.
         return jnp.minimum(0.02, lax.rsqrt(pulls))
 
-    def _sums(self, arms: AnyArray, rewards: AnyArray, contexts: AnyArray) -> AnyArray:
+    def sums(self, arms: AnyArray, rewards: AnyArray, contexts: AnyArray) -> AnyArray:
         xp = namespace(arms)
         table = xp.column_stack([contexts, rewards])
         counts = group_sums(xp.ones_like(rewards), arms, self.num_arms + 1)[:-1]
@@ -115,7 +117,7 @@ class Linear(Policy):
 
         return sum_blocks(block, blocks, jnp.zeros((self.num_arms, width, width), jnp.float64))
 
-    def _posterior(self, totals: Array) -> _Posterior:
+    def posterior(self, totals: Array) -> _Posterior:
         counts, size = totals[:, 0], self.num_features
         products = totals[:, 1:].reshape(-1, size + 1, size + 1)
         gram, cross, squares = products[:, :-1, :-1], products[:, :-1, -1:], products[:, -1, -1]
@@ -136,7 +138,7 @@ class Linear(Policy):
             variance = jnp.where(spread > 0, spread / jnp.maximum(pulls, 1e-30), 1)
             roots *= jnp.sqrt((2 * variance + residual) / (2 + counts))[:, None, None]
             means += common
-        return _Posterior(means.astype(jnp.float32), roots.astype(jnp.float32))
+        return _Posterior(means, roots)
 
     def _predict(self, posterior: _Posterior, contexts: Array) -> tuple[Array, Array]:
         """Means and sds with the arms first, of one context or of a column for each."""
@@ -144,15 +146,13 @@ class Linear(Policy):
         variances = (spread * spread).reshape(*posterior.means.shape, *contexts.shape[1:]).sum(1)
         return matmul(posterior.means, contexts), jnp.sqrt(variances)
 
-    def _draw(
-        self, posterior: _Posterior, stream: Array, draws: Array, contexts: Array | None
-    ) -> Array:
-        assert contexts is not None
+    def draw(self, noise: Noise, posterior: _Posterior, contexts: AnyArray) -> Array:
         means, sds = self._predict(posterior, contexts.T)
-        address = Address(stream, draws, lax.iota(jnp.uint32, self.num_arms)[:, None])
-        return means + sds * to_normal(*address.words(Purpose.NORMAL)[:2])
+        return means + sds * noise.normal((self.num_arms, len(noise)))
 
-    def _chances(self, posterior: _Posterior, context: Array, allowed: Array, arms: Array) -> Array:
+    def win_probabilities(
+        self, posterior: _Posterior, context: Array, allowed: Array, arms: Array
+    ) -> Array:
         means, sds = self._predict(posterior, context)
         sds = jnp.maximum(sds, 1e-30)  # a context of zeros ties all arms
         nodes, weights = np.polynomial.legendre.leggauss(96)

@@ -1,7 +1,6 @@
-"""What the policies share: everything but their sums and their draw."""
+"""What the policies share: serving, learning, pooling and saving."""
 
 import functools
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,26 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot import _archive
-from jaxboot._backend import is_traced
-from jaxboot._functions import hashable
-from jaxboot._inputs import (
-    AnyArray,
-    as_numbers,
+from jaxboot._core import archive
+from jaxboot._core.arrays import as_numbers, check_row_order
+from jaxboot._core.options import (
     as_probabilities,
     central_levels,
     check_range,
-    check_row_order,
     check_size,
-    namespace,
     whole_number,
 )
-from jaxboot._settings import entry_points
-from jaxboot._summary import Summary
-from jaxboot.bandits import _requests, _serving, _state, _totals
+from jaxboot._core.report import Summary
+from jaxboot._core.settings import entry_points
+from jaxboot._core.types import AnyArray, Data, is_traced, namespace
+from jaxboot.bandits import _requests, _serving, _state
+from jaxboot.bandits._model import RewardModel
 from jaxboot.bandits._requests import LARGEST_VALUE
 from jaxboot.bandits._state import State
-from jaxboot.random._threefry import Key, as_argument
+from jaxboot.random import Key, as_argument
 
 _FORMAT = 1
 _DRAWS_A_SUMMARY = 2**14
@@ -41,24 +37,13 @@ class Decision(NamedTuple):
     propensity: Array | None
 
 
-class _Settings:
-    """A policy as the key of its compiled kernels: its class and every attribute."""
-
-    def __init__(self, policy: "Policy") -> None:
-        values = (value for name, value in vars(policy).items() if name != "_owner")
-        self.policy, self.key = policy, (type(policy), *map(hashable, values))
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Settings) and self.key == other.key
-
-
-@dataclass(frozen=True)
 @entry_points
-class Policy:
-    """The interface of ``Thompson``, ``Histogram`` and ``Linear``.
+class Policy(RewardModel):
+    """A way to choose arms and learn from rewards, such as ``Thompson``.
+
+    For one of your own, subclass it and define ``increments``, ``posterior`` and ``draw``. A
+    subclass is a frozen dataclass of options, and its state is sums, which is what gives it
+    ``merge``, ``decay``, ``reset`` and ``save``.
 
     Every method but ``summary``, ``save`` and ``load`` works under ``jit``, ``vmap`` and ``scan``.
 
@@ -74,80 +59,11 @@ class Policy:
     (5,)
     """
 
-    num_arms: int
-    floor: float = field(default=0.0, kw_only=True)
-    num_draws: int = field(default=1024, kw_only=True)
-
-    def __init_subclass__(cls) -> None:
-        # A dataclass compares only its fields, and jit must also tell apart a subclass's own.
-        jax.tree_util.register_pytree_node(
-            cls, lambda policy: ((), _Settings(policy)), lambda settings, _: settings.policy
-        )
-
-    def __post_init__(self) -> None:
-        self._set("num_arms", whole_number("num_arms", self.num_arms))
-        self._set("num_draws", whole_number("num_draws", self.num_draws, most=2**20))
-        self._set("floor", float(as_probabilities("floor", self.floor)))
-
-    def _set(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
-
-    # A policy defines the next five. Totals are float64: NumPy's, or JAX's in an x64 scope.
-
-    def _settings(self) -> dict[str, Any]:
-        """Those that give the totals their meaning."""
-        raise NotImplementedError
-
-    def _num_sums(self) -> int:
-        raise NotImplementedError
-
-    def _increments(self, rewards: AnyArray) -> _totals.Increments:
-        """Pairs of which sum of its arm each reward adds to, and how much."""
-        raise NotImplementedError
-
-    def _posterior(self, totals: Array) -> Any:
-        """Arrays for ``_draw``. Totals and arrays alike end in an axis of separate bandits."""
-        raise NotImplementedError
-
-    def _draw(self, posterior: Any, stream: Array, draws: Array, contexts: Array | None) -> Array:
-        """Independent values of the arms, with shape (arms, draws)."""
-        raise NotImplementedError
-
-    # One with contexts has no axis of bandits, and defines the next two in place of _increments.
-
-    def _sums(self, arms: AnyArray, rewards: AnyArray, contexts: AnyArray) -> AnyArray:
-        """What the rows add to the totals. Under a trace, arm ``num_arms`` marks a row to skip."""
-        add = _totals.add_up_on_host if isinstance(arms, np.ndarray) else _totals.add_up_in_jax
-        return add(self._increments, arms, rewards, (self.num_arms, self._num_sums()))
-
-    def _chances(self, posterior: Any, context: Array, allowed: Array, arms: Array) -> Array:
-        """The probability that each of ``arms`` draws the most."""
-        raise NotImplementedError
-
-    @property
-    def _num_features(self) -> int | None:
-        return None
-
-    def _draw_cost(self) -> int:
-        """Random numbers behind one value of one arm."""
-        return 1
-
-    def _reward_bounds(self) -> tuple[float, float]:
-        return -LARGEST_VALUE, LARGEST_VALUE
-
-    def _origin_and_scale(self) -> tuple[float, float]:
-        """What turns a drawn value into the units of a reward."""
-        return 0.0, 1.0
-
-    def _least_exploration(self, pulls: Array) -> Array:
-        """Keeps every propensity positive, at a logarithmic cost in regret."""
-        return 1 / jnp.maximum(pulls, self.num_draws)
-
     def init(self) -> State:
         """The state with no data."""
-        size = self.num_arms * self._num_sums()
+        size = self.num_arms * self.num_sums
         check_size("The state", size, 2**28, "Use fewer arms, features or grid points.")
-        totals = jnp.zeros((2, self.num_arms, self._num_sums()), jnp.float32)
+        totals = jnp.zeros((2, self.num_arms, self.num_sums), jnp.float32)
         return State(totals, jnp.int32(0), self._owner)
 
     def choose(
@@ -156,8 +72,8 @@ class Policy:
         state: State,
         num_decisions: int | None = None,
         *,
-        contexts: Any = None,
-        mask: Any = None,
+        contexts: Data = None,
+        mask: Data = None,
         propensities: bool = True,
     ) -> Decision:
         """Choose an arm for each decision.
@@ -186,7 +102,7 @@ class Policy:
         return Decision(*jax.tree.map(functools.partial(_first_rows, count), chosen))
 
     def probabilities(
-        self, key: Key, state: State, *, contexts: Any = None, mask: Any = None
+        self, key: Key, state: State, *, contexts: Data = None, mask: Data = None
     ) -> Array:
         """Each arm's propensity, as ``choose`` would log it with the same key."""
         contexts, mask, count = self._read_request(state, contexts, mask, None)
@@ -195,7 +111,7 @@ class Policy:
         return _serving.probabilities(self, as_argument(key), state, contexts, mask)
 
     def update(
-        self, state: State, arms: Any, rewards: Any, *, contexts: Any = None, where: Any = None
+        self, state: State, arms: Data, rewards: Data, *, contexts: Data = None, where: Data = None
     ) -> State:
         """Learn from rewards, of any arms and in any order.
 
@@ -205,15 +121,15 @@ class Policy:
         rows = self._read_contexts(state, contexts)
         # Names are part of the state's structure, which a traced loop may not change.
         if rows is not None and state.feature_names is None and not is_traced(state):
-            state = replace(state, feature_names=_requests.feature_names(contexts))
+            state = state._replace(feature_names=_requests.feature_names(contexts))
         check_row_order({"arms": arms, "rewards": rewards, "contexts": contexts, "where": where})
         feedback = _requests.read_feedback(
-            arms, rewards, rows, where, self.num_arms, self._reward_bounds()
+            arms, rewards, rows, where, self.num_arms, self.reward_bounds()
         )
         add = _state.add_feedback if is_traced(feedback, state) else _state.add_on_host
         return add(self, state, feedback)
 
-    def reset(self, state: State, arms: Any) -> State:
+    def reset(self, state: State, arms: Data) -> State:
         """Forget one arm or several, given as numbers or as a mask, to reuse their slots."""
         self._check(state)
         chosen = as_numbers("arms", _requests.by_arm(arms, self.num_arms))
@@ -224,7 +140,7 @@ class Policy:
             raise ValueError(f"A mask of arms needs shape ({self.num_arms},), not {chosen.shape}.")
         return self.decay(state, 1 - chosen.astype(np.float32))
 
-    def decay(self, state: State, factor: Any) -> State:
+    def decay(self, state: State, factor: Data) -> State:
         """Multiply the weight of the data so far, but not of the prior, by ``factor``.
 
         ``factor`` is one number between 0 and 1, or one for each arm.
@@ -252,7 +168,7 @@ class Policy:
         return _state.pool(states, base)
 
     def summary(
-        self, key: Key, state: State, level: float = 0.95, *, context: Any = None
+        self, key: Key, state: State, level: float = 0.95, *, context: Data = None
     ) -> Summary:
         """Each arm's count, posterior mean and interval, and probability of being the best.
 
@@ -269,7 +185,7 @@ class Policy:
             _serving.draw_values(self, as_argument(key), state, row, _DRAWS_A_SUMMARY)
         )
         best = draws == draws.max(0)
-        shares, (origin, scale) = 1 / (best.sum(0) * _DRAWS_A_SUMMARY), self._origin_and_scale()
+        shares, (origin, scale) = 1 / (best.sum(0) * _DRAWS_A_SUMMARY), self.origin_and_scale()
         rows = []
         for own, won in zip(draws, best, strict=True):
             values = origin + scale * own.astype(float)
@@ -283,26 +199,26 @@ class Policy:
         notes = [f"Rejected rows: {int(state.num_rejected):,}."] * bool(state.num_rejected)
         return Summary(title, [f"arm {i}" for i in range(self.num_arms)], columns, notes, sd)
 
-    def save(self, path: _archive.PathLike, state: State) -> None:
+    def save(self, path: archive.PathLike, state: State) -> None:
         """Write one state to ``path``. If that fails, any file already there is left whole."""
         self._check(state)
         arrays = {"totals": state._totals, "num_rejected": state.num_rejected}
         names = {"feature_names": state.feature_names} if state.feature_names else {}
         self._restore(arrays | names)  # a state that could not be loaded must not replace one
-        _archive.save(path, _FORMAT, dict(self._owner), arrays | names)
+        archive.save(path, _FORMAT, dict(self._owner), arrays | names)
 
-    def load(self, path: _archive.PathLike) -> State:
+    def load(self, path: archive.PathLike) -> State:
         """Read a state that a policy with the same arms and reward settings saved."""
-        arrays = _archive.load(path, _FORMAT, dict(self._owner))
-        with _archive.refusing_damage(path):
+        arrays = archive.load(path, _FORMAT, dict(self._owner))
+        with archive.refusing_damage(path):
             return self._restore(arrays)
 
-    def _restore(self, arrays: dict[str, Any]) -> State:
-        _archive.check_array("totals", arrays["totals"], "f", (2, self.num_arms, self._num_sums()))
-        _archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
+    def _restore(self, arrays: dict[str, AnyArray]) -> State:
+        archive.check_array("totals", arrays["totals"], "f", (2, self.num_arms, self.num_sums))
+        archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
         names = tuple(map(str, arrays.get("feature_names", ()))) or None
         if names:
-            _archive.check_array("feature_names", names, "U", (self._num_features or 0,))
+            archive.check_array("feature_names", names, "U", (self.context_size or 0,))
         state = State(arrays["totals"], arrays["num_rejected"], self._owner, names)
         if state.counts.min() < -1e-6:
             raise ValueError("An arm has a negative count.")
@@ -311,14 +227,14 @@ class Policy:
     @functools.cached_property
     def _owner(self) -> tuple[tuple[str, Any], ...]:
         return tuple(
-            ({"kind": type(self).__name__, "num_arms": self.num_arms} | self._settings()).items()
+            ({"kind": type(self).__name__, "num_arms": self.num_arms} | self.settings()).items()
         )
 
-    def _read_contexts(self, state: State, contexts: Any) -> AnyArray:
-        return _requests.read_contexts(contexts, self._num_features, state.feature_names)
+    def _read_contexts(self, state: State, contexts: Data) -> AnyArray:
+        return _requests.read_contexts(contexts, self.context_size, state.feature_names)
 
     def _read_request(
-        self, state: State, contexts: Any, mask: Any, count: int | None
+        self, state: State, contexts: Data, mask: Data, count: int | None
     ) -> tuple[AnyArray, AnyArray, int | None]:
         """The contexts, the mask, and how many decisions they or ``count`` call for."""
         self._check(state)
@@ -350,7 +266,7 @@ class Policy:
         if not isinstance(state, State):
             raise TypeError(f"state must come from policy.init(), not be {type(state).__name__}.")
         if state._owner != self._owner:
-            _archive.check_owner("The state", dict(state._owner), dict(self._owner))
+            archive.check_owner("The state", dict(state._owner), dict(self._owner))
         if state._totals.ndim != 3:
             raise ValueError("state holds a batch of bandits. Map over it with jax.vmap.")
 

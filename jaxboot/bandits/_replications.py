@@ -1,38 +1,36 @@
 """The simulator's kernel. Every array ends in an axis of replications, which a CPU vectorises."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxboot._backend import Hardware, by_platform, kernel, pytree, static, stored
-from jaxboot._inputs import AnyArray
-from jaxboot._loops import fori_loop
-from jaxboot._mesh import spread
-from jaxboot._tiling import add_compensated, map_tiles
+from jaxboot._core.hardware import Hardware, by_platform, kernel, stored
+from jaxboot._core.loops import fori_loop
+from jaxboot._core.tiles import add_compensated, map_tiles, spread
+from jaxboot._core.trees import Tree, static
+from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot.bandits._environments import Environment
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import Feedback
 from jaxboot.bandits._serving import Server
 from jaxboot.bandits._state import State, add_feedback
-from jaxboot.random._threefry import substream
+from jaxboot.random import substream
 
 
-@pytree
-class Experiment:
+class Experiment(Tree):
     """What all replications share."""
 
     policy: Policy
     environment: Environment
     stream: Array
-    horizon: int = static()
-    batch_size: int = static()
-    lag: int = static()  # in batches
+    horizon: int
+    batch_size: int
+    lag: int  # in batches
     mesh: Mesh | None = static()
 
 
@@ -40,19 +38,19 @@ class Replications(NamedTuple):
     number: Array
     stream: Array  # the environment's
     state: State
-    world: Any
+    world: PyTree
     pending: Feedback  # of the last batches, in a ring
     totals: tuple[Array, Array]  # regret and reward, and their rounding errors
     pulls: Array
     num_clipped: AnyArray
 
 
-def _for_each(function: Callable[..., Any]) -> Callable[..., Any]:
+def _for_each(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return jax.vmap(function, in_axes=-1, out_axes=-1)
 
 
 @jax.jit(static_argnames="count")
-def start(experiment: Experiment, count: int, first: Any = 0) -> Replications:
+def start(experiment: Experiment, count: int, first: Count = 0) -> Replications:
     policy, environment = experiment.policy, experiment.environment
 
     def one(number: Array) -> Replications:
@@ -66,8 +64,8 @@ def start(experiment: Experiment, count: int, first: Any = 0) -> Replications:
                 f"The policy has {policy.num_arms} arms, but the environment has {means.shape[-1]}."
             )
         ring, features = jnp.zeros((experiment.lag, experiment.batch_size), jnp.float32), None
-        if policy._num_features is not None:
-            features = jnp.zeros((*ring.shape, policy._num_features), jnp.float32)
+        if policy.context_size is not None:
+            features = jnp.zeros((*ring.shape, policy.context_size), jnp.float32)
             policy._read_contexts(state, contexts)
         pending = Feedback(ring.astype(jnp.int32), ring, features, ring.astype(bool))
         zeros, pulls = jnp.zeros(2, jnp.float32), jnp.zeros(policy.num_arms, jnp.int32)
@@ -77,10 +75,10 @@ def start(experiment: Experiment, count: int, first: Any = 0) -> Replications:
 
 
 @kernel()
-def advance(experiment: Experiment, runs: Replications, first: Any, last: Any) -> Replications:
+def advance(experiment: Experiment, runs: Replications, first: Count, last: Count) -> Replications:
     """Batches ``first`` to ``last`` of every replication."""
 
-    def span(inputs: tuple[Any, ...], offset: Any, length: int) -> Replications:
+    def span(inputs: tuple[PyTree, ...], offset: Count, length: int) -> Replications:
         experiment, runs, first, last = inputs
 
         def on(hardware: Hardware) -> Replications:
@@ -99,15 +97,20 @@ def advance(experiment: Experiment, runs: Replications, first: Any, last: Any) -
 
 
 def _choose(
-    policy: Policy, stream: Array, runs: Replications, contexts: Any, size: int, hardware: Hardware
+    policy: Policy,
+    stream: Array,
+    runs: Replications,
+    contexts: AnyArray,
+    size: int,
+    hardware: Hardware,
 ) -> Array:
     """A batch of arms for each replication."""
     count = len(runs.number)
 
-    def fit(parts: Array) -> tuple[Any, Array]:
+    def fit(parts: Array) -> tuple[PyTree, Array]:
         return Server.of(policy, stream, parts)[2:]
 
-    def arms_of(fitted: tuple[Any, Array], decisions: Array, contexts: Any) -> Array:
+    def arms_of(fitted: tuple[PyTree, Array], decisions: Array, contexts: AnyArray) -> Array:
         return Server(policy, stream, *fitted).fresh_arms(decisions, contexts, None)
 
     fitted = (fit if contexts is None else jax.vmap(fit, -1))(runs.state._totals)
@@ -126,28 +129,28 @@ def _play(
     experiment: Experiment, hardware: Hardware, batch: Array, runs: Replications
 ) -> Replications:
     policy, environment = experiment.policy, experiment.environment
-    size, contextual = experiment.batch_size, policy._num_features is not None
+    size, contextual = experiment.batch_size, policy.context_size is not None
     steps = batch.astype(jnp.uint32) * size + lax.iota(jnp.uint32, size)
 
     @_for_each
-    def observe(world: Any, own: Array) -> Array:
+    def observe(world: PyTree, own: Array) -> Array:
         return jnp.asarray(environment.round(world, own, steps).contexts, jnp.float32)
 
     @_for_each
-    def pull(world: Any, own: Array, arms: Array) -> tuple[Array, Array]:
+    def pull(world: PyTree, own: Array, arms: Array) -> tuple[Array, Array]:
         means, pay, _ = environment.round(world, own, steps)
         chosen = means[arms] if means.ndim == 1 else means[jnp.arange(size), arms]
         return pay(arms), means.max(-1) - chosen
 
     @_for_each
-    def evolve(world: Any, own: Array) -> tuple[Any, Array | None]:
+    def evolve(world: PyTree, own: Array) -> tuple[PyTree, Array | None]:
         return environment.evolve(world, substream(own, batch), size)
 
     contexts = observe(runs.world, runs.stream) if contextual else None
     arms = _choose(policy, substream(experiment.stream, batch, 1), runs, contexts, size, hardware)
     rewards, regrets = stored(lambda: pull(runs.world, runs.stream, arms))
     real = jnp.broadcast_to(steps[:, None] < experiment.horizon, arms.shape)
-    seen = jnp.where(jnp.isfinite(rewards), jnp.clip(rewards, *policy._reward_bounds()), rewards)
+    seen = jnp.where(jnp.isfinite(rewards), jnp.clip(rewards, *policy.reward_bounds()), rewards)
 
     feedback, pending = Feedback(arms, seen, contexts, real), runs.pending
     if experiment.lag:
@@ -159,7 +162,7 @@ def _play(
 
     world, replaced = evolve(runs.world, runs.stream)
     if replaced is not None:
-        state = replace(state, _totals=jnp.where(replaced[None, :, None], 0, state._totals))
+        state = state._replace(_totals=jnp.where(replaced[None, :, None], 0, state._totals))
         outdated = _for_each(jnp.take)(replaced, pending.arms)
         pending = pending._replace(where=pending.where & ~outdated)
 

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.core import Tracer
 
-from jaxboot._backend import is_traced
-from jaxboot._columns import column_names, is_pandas
-from jaxboot._inputs import AnyArray, as_numbers, check_range, check_whole
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.columns import column_names, is_pandas
+from jaxboot._core.options import check_range, check_whole
+from jaxboot._core.types import AnyArray, Data, is_traced
 
 LARGEST_VALUE = 1e14  # sums of squares must fit in float32
 
@@ -33,14 +34,14 @@ def pad_rows(table: AnyArray, size: int) -> AnyArray:
     return padded
 
 
-def read_bounds(bounds: Any) -> tuple[float, float]:
+def read_bounds(bounds: Data) -> tuple[float, float]:
     ends = np.asarray(as_numbers("bounds", bounds), float)
     if ends.shape != (2,) or not (np.isfinite(ends).all() and ends[0] < ends[1]):
         raise ValueError(f"bounds must be finite (low, high) with low < high, not {bounds}.")
     return float(ends[0]), float(ends[1])
 
 
-def read_flags(name: str, flags: Any) -> AnyArray:
+def read_flags(name: str, flags: Data) -> AnyArray:
     array = as_numbers(name, flags)
     if array.dtype != bool and not is_traced(array) and not np.isin(array, (0, 1)).all():
         raise ValueError(f"{name} must hold booleans.")
@@ -48,7 +49,7 @@ def read_flags(name: str, flags: Any) -> AnyArray:
 
 
 def read_contexts(
-    contexts: Any, num_features: int | None, learnt_names: tuple[str, ...] | None = None
+    contexts: Data, num_features: int | None, learnt_names: tuple[str, ...] | None = None
 ) -> AnyArray:
     """Named columns are put in the order in which the state learnt them."""
     if (contexts is None) != (num_features is None):
@@ -66,7 +67,7 @@ def read_contexts(
     return array
 
 
-def feature_names(contexts: Any) -> tuple[str, ...] | None:
+def feature_names(contexts: Data) -> tuple[str, ...] | None:
     """Of a data frame, or of one row of a pandas one. Mere column numbers name nothing."""
     is_row = is_pandas(contexts) and contexts.ndim == 1
     names = tuple(map(str, contexts.index)) if is_row else column_names(contexts)
@@ -78,14 +79,14 @@ def check_arms(arms: AnyArray, num_arms: int) -> None:
     check_whole("arms", arms)
 
 
-def by_arm(values: Any, num_arms: int) -> Any:
+def by_arm(values: Data, num_arms: int) -> Any:
     """A pandas object that is labelled by arm, put in the arms' order."""
     if is_pandas(values) and set(values.axes[-1]) == set(range(num_arms)):
         return values.sort_index(axis=values.ndim - 1)
     return values
 
 
-def read_mask(mask: Any, num_arms: int) -> AnyArray:
+def read_mask(mask: Data, num_arms: int) -> AnyArray:
     if mask is None:
         return None
     allowed = read_flags("mask", by_arm(mask, num_arms))
@@ -100,10 +101,10 @@ def read_mask(mask: Any, num_arms: int) -> AnyArray:
 
 
 def read_feedback(
-    arms: Any,
-    rewards: Any,
+    arms: Data,
+    rewards: Data,
     contexts: AnyArray,
-    where: Any,
+    where: Data,
     num_arms: int,
     bounds: tuple[float, float],
 ) -> Feedback:

@@ -2,23 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._backend import Hardware, by_platform, kernel, poll_briefly, stored
-from jaxboot._tiling import map_tiles
+from jaxboot._core.hardware import Hardware, by_platform, kernel, poll_briefly, stored
+from jaxboot._core.tiles import map_tiles, take
+from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.bandits import _totals
+from jaxboot.bandits._model import RewardModel
 from jaxboot.bandits._requests import LARGEST_VALUE
 from jaxboot.bandits._state import State
-from jaxboot.random._threefry import Address, Purpose, stream_of
-from jaxboot.random._words import to_index
-from jaxboot.weights._scheme import take
-
-if TYPE_CHECKING:
-    from jaxboot.bandits._policy import Policy
+from jaxboot.random import Address, Noise, Purpose, stream_of, to_index
 
 Chosen = tuple[Array, Array | None]  # arms, and their propensities
 
@@ -26,32 +23,35 @@ Chosen = tuple[Array, Array | None]  # arms, and their propensities
 class Server(NamedTuple):
     """A policy with its posterior, for one batch. Decisions run along the last axis."""
 
-    policy: "Policy"
+    policy: RewardModel
     stream: Array
-    posterior: Any
+    posterior: PyTree
     threshold: Array  # a decision explores when its random word is at most this
 
     @classmethod
-    def of(cls, policy: "Policy", stream: Array, parts: Array) -> "Server":
+    def of(cls, policy: RewardModel, stream: Array, parts: Array) -> "Server":
         """With no contexts, the totals may end in an axis of bandits, one for each decision."""
 
         @_totals.in_float64
         def fit(parts: Array) -> tuple[Any, Array]:
             totals = _totals.join(parts)
-            share = jnp.maximum(policy._least_exploration(totals[:, 0].sum(0)), policy.floor)
-            return policy._posterior(totals), (jnp.ceil(share * 2.0**32) - 1).astype(jnp.uint32)
+            share = jnp.maximum(policy.least_exploration(totals[:, 0].sum(0)), policy.floor)
+            posterior = jax.tree.map(lambda x: x.astype(jnp.float32), policy.posterior(totals))
+            return posterior, (jnp.ceil(share * 2.0**32) - 1).astype(jnp.uint32)
 
-        one_for_all = parts.ndim == 3 and policy._num_features is None
+        one_for_all = parts.ndim == 3 and policy.context_size is None
         return cls(policy, stream, *fit(parts[..., None] if one_for_all else parts))
 
     def draws_a_tile(self, hardware: Hardware) -> int:
-        return max(hardware.rejection_tile // (self.policy.num_arms * self.policy._draw_cost()), 16)
+        return max(hardware.rejection_tile // (self.policy.num_arms * self.policy.draw_cost()), 16)
 
     def values(self, count: int, context: Array | None, hardware: Hardware) -> Array:
         """The first ``count`` draws of every arm's value."""
 
         def tile(draws: Array) -> Array:
-            return self.policy._draw(self.posterior, self.stream, draws, _rows(context, draws))
+            return self.policy.draw(
+                Noise(self.stream, draws), self.posterior, _rows(context, draws)
+            )
 
         return map_tiles(tile, count, self.draws_a_tile(hardware), axis=-1)
 
@@ -71,8 +71,8 @@ class Server(NamedTuple):
     def fresh_arms(self, decisions: Array, contexts: Array | None, allowed: Array | None) -> Array:
         """Each from a draw of its own. ``allowed`` has a column for each, or one for all."""
 
-        def greedy(posterior: Any, stream: Array, allowed: Array | None, draws: Array) -> Array:
-            values = stored(lambda: self.policy._draw(posterior, stream, draws, contexts))
+        def greedy(posterior: PyTree, stream: Array, allowed: Array | None, draws: Array) -> Array:
+            values = stored(lambda: self.policy.draw(Noise(stream, draws), posterior, contexts))
             return _winners(values, _tie_breakers(stream, draws, len(values)), allowed)
 
         if contexts is None:
@@ -156,7 +156,12 @@ def _or_all(mask: Array | None, num_arms: int) -> Array:
 
 
 def _from_fresh_draws(
-    server: Server, contexts: Any, mask: Any, count: int, propensities: bool, hardware: Hardware
+    server: Server,
+    contexts: AnyArray,
+    mask: AnyArray,
+    count: int,
+    propensities: bool,
+    hardware: Hardware,
 ) -> Chosen:
     def tile(decisions: Array) -> Chosen:
         features, allowed = _rows(contexts, decisions), _rows(mask, decisions)
@@ -166,7 +171,7 @@ def _from_fresh_draws(
         if not propensities:
             return arms, None
         allowed = _rows(_or_all(mask, server.policy.num_arms), decisions)
-        chances = jax.vmap(partial(server.policy._chances, server.posterior))
+        chances = jax.vmap(partial(server.policy.win_probabilities, server.posterior))
         chance = chances(features, allowed, arms[:, None])[:, 0]
         return arms, server.mix(chance, arms >= 0, allowed.sum(1))
 
@@ -207,11 +212,11 @@ def _from_shared_draws_by_row(
 
 
 def _choose(
-    policy: "Policy",
+    policy: RewardModel,
     key: Array,
     state: State,
-    contexts: Any,
-    mask: Any,
+    contexts: AnyArray,
+    mask: AnyArray,
     count: int | None,
     propensities: bool,
 ) -> Chosen:
@@ -237,7 +242,9 @@ def choose_one(*request: Any) -> Chosen:
 
 
 @jax.jit
-def probabilities(policy: "Policy", key: Array, state: State, contexts: Any, mask: Any) -> Array:
+def probabilities(
+    policy: RewardModel, key: Array, state: State, contexts: AnyArray, mask: AnyArray
+) -> Array:
     server, mask = Server.of(policy, stream_of(key), state._totals), _or_all(mask, policy.num_arms)
     arms = lax.iota(jnp.int32, policy.num_arms)
     sizes = [len(table) for table in (contexts, mask) if table is not None and table.ndim == 2]
@@ -245,9 +252,9 @@ def probabilities(policy: "Policy", key: Array, state: State, contexts: Any, mas
     def on(hardware: Hardware) -> Array:
         winners = server.shared_draws(hardware) if contexts is None else None
 
-        def one(context: Any, allowed: Array) -> Array:
+        def one(context: AnyArray, allowed: Array) -> Array:
             if winners is None:
-                chances = policy._chances(server.posterior, context, allowed, arms)
+                chances = policy.win_probabilities(server.posterior, context, allowed, arms)
             else:
                 chances = _shares(winners(allowed), len(arms))
             return server.mix(chances, allowed, allowed.sum())
@@ -262,6 +269,8 @@ def probabilities(policy: "Policy", key: Array, state: State, contexts: Any, mas
 
 
 @partial(jax.jit, static_argnames="count")
-def draw_values(policy: "Policy", key: Array, state: State, context: Any, count: int) -> Array:
+def draw_values(
+    policy: RewardModel, key: Array, state: State, context: AnyArray, count: int
+) -> Array:
     server = Server.of(policy, stream_of(key), state._totals)
     return by_platform(partial(server.values, count, context))

@@ -1,27 +1,23 @@
 """A policy's state, which is sums for each arm, and the arithmetic on it."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._backend import is_traced, pytree, static
-from jaxboot._inputs import AnyArray
-from jaxboot._settings import entry_points
-from jaxboot._tiling import add_up
+from jaxboot._core.settings import entry_points
+from jaxboot._core.tiles import add_up
+from jaxboot._core.trees import Tree, static
+from jaxboot._core.types import AnyArray, is_traced
 from jaxboot.bandits import _totals
+from jaxboot.bandits._model import RewardModel
 from jaxboot.bandits._requests import LARGEST_VALUE, Feedback
 
-if TYPE_CHECKING:
-    from jaxboot.bandits._policy import Policy
 
-
-@pytree
 @entry_points
-class State:
+class State(Tree):
     """What a policy has learnt: a pytree of fixed size."""
 
     _totals: AnyArray  # (2, arms, sums); an arm's first sum is its count
@@ -38,15 +34,15 @@ class State:
         return parts[..., 0].sum(-2, dtype=None if is_traced(parts) else float)
 
 
-def add_on_host(policy: "Policy", state: State, feedback: Feedback) -> State:
+def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     """NumPy adds checked feedback in less time than JAX takes to receive it."""
     arms, rewards, contexts, where = feedback
     if where is not None:
         arms, rewards, contexts = jax.tree.map(lambda rows: rows[where], (arms, rewards, contexts))
     # A bound that was rounded to the rewards' own type may lie just outside the true one.
-    low, high = policy._reward_bounds()
+    low, high = policy.reward_bounds()
     rewards = np.minimum(np.maximum(rewards, low, dtype=float), high)
-    sums = policy._sums(arms.astype(np.intp, copy=False), rewards, contexts)
+    sums = policy.sums(arms.astype(np.intp, copy=False), rewards, contexts)
     totals = _totals.split(_totals.join(np.asarray(state._totals)) + sums)
     if isinstance(state._totals, jax.Array) and state._totals.committed:
         totals = jax.device_put(totals, state._totals.sharding)
@@ -54,10 +50,10 @@ def add_on_host(policy: "Policy", state: State, feedback: Feedback) -> State:
 
 
 @jax.jit
-def add_feedback(policy: "Policy", state: State, feedback: Feedback) -> State:
+def add_feedback(policy: RewardModel, state: State, feedback: Feedback) -> State:
     """With no contexts, the state and the feedback may have a last axis of separate bandits."""
     arms, rewards, contexts, where = feedback
-    low, high = policy._reward_bounds()
+    low, high = policy.reward_bounds()
     if rewards.dtype.kind != "f":
         rewards = rewards.astype(jnp.float32)
     # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
@@ -75,14 +71,14 @@ def add_feedback(policy: "Policy", state: State, feedback: Feedback) -> State:
     contexts = None if contexts is None else jnp.where(used[:, None], contexts, 0)
 
     @_totals.in_float64
-    def add(parts: Array, arms: Array, *values: Any) -> Array:
+    def add(parts: Array, arms: Array, *values: AnyArray) -> Array:
         rewards, contexts = jax.tree.map(lambda array: array.astype(jnp.float64), values)
-        sums = policy._sums(arms, jnp.clip(rewards, low, high), contexts)
+        sums = policy.sums(arms, jnp.clip(rewards, low, high), contexts)
         return _totals.split(_totals.join(parts) + sums)
 
     totals = add(state._totals, arms, rewards, contexts)
     num_rejected = state.num_rejected + rejected.sum(0, dtype=jnp.int32)
-    return replace(state, _totals=totals, num_rejected=num_rejected)
+    return state._replace(_totals=totals, num_rejected=num_rejected)
 
 
 @jax.jit
@@ -94,7 +90,7 @@ def scale_data(state: State, high: Array, low: Array) -> State:
         return _totals.split(_totals.join(parts) * _totals.join(factors).reshape(-1, 1))
 
     totals = jnp.where(valid, scale(state._totals, jnp.stack([high, low])), state._totals)
-    return replace(state, _totals=totals, num_rejected=state.num_rejected + ~valid)
+    return state._replace(_totals=totals, num_rejected=state.num_rejected + ~valid)
 
 
 @jax.jit
@@ -103,7 +99,7 @@ def pool(states: tuple[State, ...], base: State | None) -> State:
     if base is not None:
         shares, parts = [*shares, 1 - len(states)], [*parts, base]
 
-    def combine(values: Any) -> Array:
+    def combine(values: AnyArray) -> Array:
         return add_up(share * value for share, value in zip(shares, values, strict=True))
 
     add = _totals.in_float64(lambda totals: _totals.split(combine(map(_totals.join, totals))))

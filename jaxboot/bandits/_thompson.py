@@ -1,24 +1,26 @@
 """The default policy: three sums an arm, and a draw that cannot lock on to the wrong one."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._inputs import AnyArray
+from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
 from jaxboot.bandits._totals import Increments
-from jaxboot.random._gamma import first_share, gamma_at, log_boost, unboosted_gamma
-from jaxboot.random._threefry import Address, Purpose
-from jaxboot.random._words import to_exponential
+from jaxboot.random import (
+    Noise,
+    Purpose,
+    first_share,
+    gamma_at,
+    log_boost,
+    to_exponential,
+    unboosted_gamma,
+)
 
 _SIDES = np.arange(2, dtype=np.uint32).reshape(2, 1, 1)
 
 
-@dataclass(frozen=True)
 class Thompson(Policy):
     """Thompson sampling on the mean of rewards within ``bounds``.
 
@@ -41,28 +43,25 @@ class Thompson(Policy):
         super().__post_init__()
         self._set("bounds", read_bounds(self.bounds))
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {"bounds": self.bounds}
 
-    def _num_sums(self) -> int:
+    def draw_cost(self) -> int:
         return 3
 
-    def _draw_cost(self) -> int:
-        return 3
-
-    def _reward_bounds(self) -> tuple[float, float]:
+    def reward_bounds(self) -> tuple[float, float]:
         return self.bounds
 
-    def _origin_and_scale(self) -> tuple[float, float]:
+    def origin_and_scale(self) -> tuple[float, float]:
         return self.bounds[0], self.bounds[1] - self.bounds[0]
 
-    def _increments(self, rewards: AnyArray) -> Increments:
-        origin, scale = self._origin_and_scale()
+    def increments(self, rewards: AnyArray) -> Increments:
+        origin, scale = self.origin_and_scale()
         r = (rewards - origin) / scale
         # The last is 0 for clicks, so they are told from other rewards exactly.
         return [(0, 1.0), (1, r), (2, r * (1 - r))]
 
-    def _posterior(self, totals: Array) -> tuple[Array, Array]:
+    def posterior(self, totals: Array) -> tuple[Array, Array]:
         """The two shapes of a beta, and the count that weighs it against the pseudo-observations.
 
         For clicks the shapes include those, and the count is 0.
@@ -80,9 +79,10 @@ class Thompson(Policy):
         shapes = jnp.where(clicks[None], sides + 1, sides * (strength / count)[None])
         return shapes, jnp.where(clicks, 0, count)
 
-    def _draw(self, posterior: Any, stream: Array, draws: Array, contexts: Array | None) -> Array:
+    def draw(self, noise: Noise, posterior: PyTree, contexts: AnyArray) -> Array:
         shapes, count = posterior
-        own = Address(stream, draws, 3 * lax.iota(jnp.uint32, len(count))[:, None])
+        own = noise.address((len(count), len(noise)))
+        own = own._replace(column=3 * own.column)
         sides = own._replace(column=own.column[None] + 1 + _SIDES)
         up, down = unboosted_gamma(sides, shapes)
 

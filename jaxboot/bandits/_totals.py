@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._inputs import AnyArray
+from jaxboot._core.types import AnyArray
 
 T = TypeVar("T")
 Increments = list[tuple[AnyArray, AnyArray]]  # which of its arm's sums a row adds to, and how much
@@ -58,7 +58,10 @@ def split(totals: AnyArray) -> AnyArray:
 
 
 def add_up_on_host(
-    increments: Callable[[Any], Increments], arms: Any, rewards: Any, shape: tuple[int, int]
+    increments: Callable[[Any], Increments],
+    arms: AnyArray,
+    rewards: AnyArray,
+    shape: tuple[int, int],
 ) -> np.ndarray:
     sums = np.zeros(math.prod(shape))
     for start in range(0, len(arms), _ROWS_IN_CACHE):
@@ -71,7 +74,10 @@ def add_up_on_host(
 
 
 def add_up_in_jax(
-    increments: Callable[[Any], Increments], arms: Any, rewards: Any, shape: tuple[int, int]
+    increments: Callable[[Any], Increments],
+    arms: AnyArray,
+    rewards: AnyArray,
+    shape: tuple[int, int],
 ) -> Array:
     """Rows may have a second axis, of bandits. One flat scatter is faster than a batch of them."""
     bandits = np.arange(math.prod(arms.shape[1:]), dtype=np.int32).reshape(1, *arms.shape[1:])

@@ -1,56 +1,58 @@
 """The one-call sampler."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from jaxboot._backend import is_eager, is_traced
-from jaxboot._functions import Function
-from jaxboot._inputs import (
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.functions import Function
+from jaxboot._core.mode import Mode, automatic, home_of
+from jaxboot._core.options import check_size, require, whole_number
+from jaxboot._core.report import warn
+from jaxboot._core.settings import entry_point
+from jaxboot._core.trees import Layout, flatten
+from jaxboot._core.types import (
     FLOAT64,
-    check_dtype,
-    check_size,
+    AnyArray,
+    Data,
+    PyTree,
+    UserFunction,
     default_float,
-    home_of,
+    is_traced,
     namespace,
-    whole_number,
 )
-from jaxboot._layout import Layout, flatten
-from jaxboot._mesh import automatic
-from jaxboot._settings import entry_point
-from jaxboot._summary import warn
-from jaxboot.mcmc import _warmup
 from jaxboot.mcmc._chains import Chains
-from jaxboot.mcmc._driver import Start, finish_run, start_eagerly, start_run
-from jaxboot.mcmc._kernel import covariance_factor
-from jaxboot.mcmc._model import Model, read_model
+from jaxboot.mcmc._driver import Start, resumed, sampled, warmed_up
+from jaxboot.mcmc._moves import Jump, Move, RandomWalk, covariance_factor
+from jaxboot.mcmc._numpyro import Model, read_model
 from jaxboot.mcmc._target import Density, read_arrays
-from jaxboot.random._threefry import Key, stream_of
+from jaxboot.mcmc._warmup import SEARCH_SHARE, default_acceptance, default_steps
+from jaxboot.random import Key, stream_of
 
-_MOST_DIMENSIONS = 2**14  # the proposal holds several full matrices
+_MAX_DIMENSIONS = 2**14  # the proposal holds several full matrices
 
 
 @entry_point
 def metropolis(
     key: Key,
-    log_density: Callable[..., Any],
-    initial: Any = None,
-    args: tuple[Any, ...] = (),
+    log_density: UserFunction,
+    initial: PyTree = None,
+    args: tuple[Data, ...] = (),
     num_chains: int | None = None,
     num_samples: int | None = None,
     num_warmup: int | None = None,
     thin: int = 1,
-    jumps: bool = True,
+    jumps: bool | None = None,
     *,
-    initial_per_chain: Any = None,
+    initial_per_chain: PyTree = None,
     resume: Chains | None = None,
-    covariance: Any = None,
+    covariance: Data = None,
+    moves: Move | Sequence[Move] | None = None,
     target_acceptance: float | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> Chains:
     """Sample a density with self-tuning Metropolis, on many chains and with no gradients.
@@ -68,10 +70,11 @@ def metropolis(
         num_warmup: Steps before those: 1,000 by default, or more with few chains or above ten
             dimensions. They are not stored.
         thin: Keep every ``thin``-th step.
-        jumps: Mix in independence proposals from a Student-t that warm-up fits.
+        jumps: Mix in independence proposals from a Student-t that warm-up fits, unless false.
         initial_per_chain: In place of ``initial``, positions with a leading chain axis.
         resume: An earlier result to go on from, with its tuning. Only new draws are returned.
         covariance: Fixes the proposal, as in ``RandomWalk``. There is then no tuning or jumping.
+        moves: Instances of ``jb.mcmc.Move`` that take turns, in place of the walk and the jump.
         target_acceptance: For random-walk moves. By default it falls from 0.44 in one dimension
             towards 0.234.
         dtype: float32 or float64. By default an eager call uses float32 unless that would blur
@@ -93,50 +96,47 @@ def metropolis(
     if resume is None:
         density, positions = _read_target(log_density, args, initial, initial_per_chain, num_chains)
     else:
-        fixed = num_warmup or None, covariance, target_acceptance, dtype
+        fixed = num_warmup or None, covariance, moves, target_acceptance, dtype
         density, positions = _read_resumed(log_density, args, resume, num_chains, fixed)
-    density = dataclasses.replace(density, mesh=automatic(mesh))
+    density = density._replace(mesh=None if mesh is None else automatic(mesh))
     size, chains = positions.shape
-    whole_number("The dimension of the position", size, most=_MOST_DIMENSIONS)
+    whole_number("The dimension of the position", size, most=_MAX_DIMENSIONS)
     default_count = max(1000, 100_000 // chains)
     count = whole_number("num_samples", default_count if num_samples is None else num_samples)
     whole_number("num_samples times thin", count * thin, most=2**30)
     advice = "Raise thin and lower num_samples or num_chains."
     check_size("The draws", count * chains * (density.size_of_a_draw() + 1), 2**30, advice)
 
-    run: Any
     if resume is not None:
-        typed, run, settling_steps = None, resume._run, resume._settling_steps
-        if not is_traced(run) and int(run.step) + count * thin >= 2**32:
-            raise ValueError(
-                "A run can take 2**32 steps in all. Start a new one from its last draws."
-            )
-    else:
-        steps, factor, acceptance = _read_tuning(
-            positions, num_warmup, covariance, target_acceptance
+        mode = Mode.of(density, resume._run, home=home, mesh=mesh)
+        run, settling_steps = resume._run, resume._settling_steps
+        require(
+            run.step < np.uint32(2**32 - count * thin),
+            "A run can take 2**32 steps in all. Start a new one from its last draws.",
         )
+        typed, run, mode = resumed(density, run, mode)
+    else:
+        steps, acceptance = _read_tuning(size, chains, num_warmup, target_acceptance)
+        chosen, factor = _read_moves(size, moves, jumps, covariance, steps, target_acceptance)
         scatter = initial_per_chain is None and steps > 0
-        start = Start(stream_of(key), positions, scatter, factor, jumps, acceptance, steps, count)
-        settling_steps = np.float32((1 - _warmup.SEARCH_SHARE) * start.num_warmup)
-        usual, closes_over_tracers = density.inspected(default_float())
-        eager = is_eager(vars(start)) and not closes_over_tracers
-        check_dtype(dtype, eager)
-        if eager:
-            dtype = dtype or (FLOAT64 if jax.enable_x64.value else None)
-            typed, run = start_eagerly(density, usual, start, dtype)
-        else:
-            typed = usual if dtype is None else density.inspected(np.dtype(dtype))[0]
-            run = start_run(typed, start, np.dtype(dtype or default_float()), strict=True)
+        start = Start(stream_of(key), positions, scatter, chosen, factor, acceptance, steps, count)
+        mode = Mode.of(density, start, home=home, dtype=dtype, mesh=mesh)
+        settling_steps = np.float32((1 - SEARCH_SHARE) * steps)
+        typed, run, mode = warmed_up(density, start, mode)
 
-    result = finish_run(density, typed, run, count, thin, settling_steps, home)
-    if not is_traced(result) and not result.converged:
+    result = sampled(density, typed, run, mode, count, thin, settling_steps)
+    if mode.eager and not result.converged:
         warn(result.verdict())
     return result
 
 
 def _read_target(
-    log_density: Any, args: tuple[Any, ...], initial: Any, per_chain: Any, num_chains: int | None
-) -> tuple[Density, Any]:
+    log_density: UserFunction,
+    args: tuple[Data, ...],
+    initial: PyTree,
+    per_chain: PyTree,
+    num_chains: int | None,
+) -> tuple[Density, AnyArray]:
     """The density, and a column for each chain's start."""
     chains = whole_number("num_chains", 256 if num_chains is None else num_chains)
     if initial is None and per_chain is None:
@@ -166,35 +166,62 @@ def _read_target(
 
 
 def _read_tuning(
-    positions: Any, num_warmup: int | None, covariance: Any, acceptance: Any
-) -> tuple[int, Any, Any]:
-    """The steps of warm-up, the factor of a fixed covariance, and the acceptance rate to aim at."""
-    size, chains = positions.shape
-    default_steps = _warmup.default_steps(size, chains)
-    steps = whole_number("num_warmup", default_steps if num_warmup is None else num_warmup, least=0)
+    size: int, chains: int, num_warmup: int | None, acceptance: AnyArray
+) -> tuple[int, AnyArray]:
+    """The steps of warm-up, and the acceptance rate to aim at."""
+    steps = default_steps(size, chains) if num_warmup is None else num_warmup
+    acceptance = default_acceptance(size) if acceptance is None else acceptance
+    require(
+        (acceptance > 0) & (acceptance < 1),
+        lambda: f"target_acceptance must be between 0 and 1, not {acceptance}.",
+    )
+    return whole_number("num_warmup", steps, least=0), acceptance
+
+
+def _read_moves(
+    size: int,
+    moves: Move | Sequence[Move] | None,
+    jumps: bool | None,
+    covariance: Data,
+    steps: int,
+    acceptance: AnyArray,
+) -> tuple[tuple[Move, ...], AnyArray]:
+    """With the factor of a fixed covariance, if one was given."""
     factor = None
-    if covariance is not None:
-        if acceptance is not None:
-            raise ValueError("A fixed covariance is not tuned, so it takes no target_acceptance.")
+    if moves is not None:
+        if jumps is not None or covariance is not None:
+            raise ValueError("moves replaces the default ones, so leave out jumps and covariance.")
+        moves = moves if isinstance(moves, list | tuple) else [moves]  # type: ignore[list-item]
+        if not moves or not all(isinstance(move, Move) for move in moves):
+            raise TypeError(f"moves must hold instances of jb.mcmc.Move, not {moves!r}.")
+    elif covariance is not None:
         factor = covariance_factor(covariance, size)
         factor = namespace(factor).diag(factor) if factor.ndim == 1 else factor
-    elif steps == 0:
+        moves = [RandomWalk(as_numbers("covariance", covariance))]
+    else:
+        moves = [RandomWalk(), Jump()] if jumps is None or jumps else [RandomWalk()]
+    adapts = any(move.adapts for move in moves)
+    if acceptance is not None and not adapts:
+        raise ValueError(
+            "A fixed covariance or move is not tuned, so it takes no target_acceptance."
+        )
+    if adapts and steps == 0:
         raise ValueError("With num_warmup=0 nothing is tuned, so pass a covariance.")
-    if acceptance is None:
-        acceptance = _warmup.default_acceptance(size)
-    if not is_traced(acceptance) and not 0 < acceptance < 1:
-        raise ValueError(f"target_acceptance must be between 0 and 1, not {acceptance}.")
-    return steps, factor, acceptance
+    return tuple(move.sized(size) for move in moves), factor
 
 
 def _read_resumed(
-    log_density: Any, args: tuple[Any, ...], resume: Chains, num_chains: int | None, fixed: tuple
-) -> tuple[Density, Any]:
+    log_density: UserFunction,
+    args: tuple[Data, ...],
+    resume: Chains,
+    num_chains: int | None,
+    fixed: tuple,
+) -> tuple[Density, AnyArray]:
     earlier, positions = resume._density, resume._run.state.position
     if any(option is not None for option in fixed) or num_chains not in (None, positions.shape[1]):
         raise ValueError(
             "A resumed run keeps its chains and tuning, so leave out num_chains, num_warmup, "
-            "covariance, target_acceptance and dtype."
+            "covariance, moves, target_acceptance and dtype."
         )
     data = read_arrays("args", args, not isinstance(earlier, Model)) or earlier.function.unpack()[1]
-    return dataclasses.replace(earlier, function=Function.of(log_density, *data)), positions
+    return earlier._replace(function=Function.of(log_density, *data)), positions

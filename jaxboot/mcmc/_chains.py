@@ -1,33 +1,33 @@
 """What ``jb.metropolis`` returns."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxboot._backend import is_eager, is_traced
-from jaxboot._footprint import bounded_vmap
-from jaxboot._functions import Function, isolated
-from jaxboot._inputs import FLOAT64, AnyArray, central_levels, check_size, namespace, whole_number
-from jaxboot._layout import Layout, flatten
-from jaxboot._order import finite_quantiles
-from jaxboot._purity import check_calls
-from jaxboot._settings import entry_points
-from jaxboot._summary import Interval, Summary, import_extra, require_one
+from jaxboot._core.footprint import bounded_vmap
+from jaxboot._core.functions import Function, isolated
+from jaxboot._core.hardware import runs_now
+from jaxboot._core.options import central_levels, check_size, whole_number
+from jaxboot._core.order import finite_quantiles
+from jaxboot._core.purity import check_calls
+from jaxboot._core.report import Interval, Summary, import_extra, require_one
+from jaxboot._core.settings import entry_points
+from jaxboot._core.trees import Layout, Tree, flatten
+from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, UserFunction, is_traced, namespace
 from jaxboot.mcmc._diagnostics import ess, mcse, nested_r_hat, r_hat
 from jaxboot.mcmc._ensemble import Run
-from jaxboot.mcmc._model import Model
+from jaxboot.mcmc._numpyro import Model
 from jaxboot.mcmc._target import Density, read_arrays
 from jaxboot.mcmc._verdict import Verdict
 from jaxboot.mcmc._warmup import superchain_size
-from jaxboot.random._threefry import Key, as_key
+from jaxboot.random import Key, as_key
 
 
-def _central_interval(draws: Any, level: float) -> Interval:
+def _central_interval(draws: PyTree, level: float) -> Interval:
     table = flatten(
         draws, np.result_type(np.float32, *(x.dtype for x in jax.tree.leaves(draws))), 1
     )
@@ -35,9 +35,9 @@ def _central_interval(draws: Any, level: float) -> Interval:
     return Interval(*map(Layout.of(draws, 1).unflatten, finite_quantiles(table, levels)))
 
 
-def _check_prediction(function: Function, inputs: list[Any]) -> None:
-    def examples() -> Iterator[tuple[Any, ...]]:
-        for i in range(min(len(jax.tree.leaves(inputs)[0]), 16)):
+def _check_prediction(function: Function, inputs: list[PyTree]) -> None:
+    def examples() -> Iterator[tuple[PyTree, ...]]:
+        for i in range(min(len(jax.tree.leaves(inputs)[0]), 64)):
             yield tuple(jax.tree.map(itemgetter(i), inputs))
 
     check_calls("the function given to predict", function, examples)
@@ -47,10 +47,10 @@ def _check_prediction(function: Function, inputs: list[Any]) -> None:
 class Prediction(NamedTuple):
     """A function's values over the posterior, with draws along the first axis."""
 
-    draws: Any
+    draws: PyTree
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> PyTree:
         """The posterior mean."""
         return jax.tree.map(lambda draws: draws.mean(0), self.draws)
 
@@ -59,10 +59,8 @@ class Prediction(NamedTuple):
         return _central_interval(self.draws, level)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 @entry_points
-class Chains:
+class Chains(Tree):
     """Draws from many chains, with their diagnostics. It is a pytree.
 
     >>> chains = jb.metropolis(0, lambda p: -0.5 * p["x"] @ p["x"], {"x": np.zeros(2)})
@@ -72,7 +70,7 @@ class Chains:
     ['x[0]', 'x[1]']
     """
 
-    samples: Any
+    samples: PyTree
     """Shaped like the initial position, with leading axes (chain, draw)."""
     log_density: AnyArray
     """At each draw."""
@@ -136,7 +134,7 @@ class Chains:
         return Summary(title, names, columns, self._notes(), columns["sd"])
 
     def predict(
-        self, function: Callable[..., Any], *args: Any, key: Key = None, num_draws: int = 4000
+        self, function: UserFunction, *args: Data, key: Key = None, num_draws: int = 4000
     ) -> Prediction:
         """``function(position, *args)`` at draws spread over all chains.
 
@@ -156,14 +154,18 @@ class Chains:
         inputs = [jax.tree.map(lambda leaf: leaf[chosen], self.samples)]
         if key is not None:
             inputs.insert(0, jax.random.split(as_key(key), count))
-        on_host = namespace(self.samples) is np and is_eager(inputs, args)
+        on_host = namespace(self.samples) is np and runs_now(inputs, args)
         with jax.enable_x64(on_host or jax.enable_x64.value):
             bound = Function.of(model or function, *read_arrays("args", args, integers=False))
             call = bound if model is None else functools.partial(density.predictive, bound)
+
+            def predict_one(one: list[PyTree]) -> PyTree:
+                return isolated(lambda: call(*one))
+
             first = jax.tree.map(itemgetter(0), inputs)
-            size = Layout.of(jax.eval_shape(lambda: isolated(lambda: call(*first)))).size
+            size = Layout.of(jax.eval_shape(predict_one, first)).size
             check_size("The predictions", count * size, 2**30, "Lower num_draws.")
-            draws = bounded_vmap(lambda one: isolated(lambda: call(*one)), inputs)
+            draws = bounded_vmap(predict_one, inputs)
             if model is None and not is_traced(draws):
                 _check_prediction(bound, inputs)
         return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
@@ -173,7 +175,7 @@ class Chains:
         require_one("to_arviz", self._is_one)
         arviz, xarray = import_extra("arviz", "arviz"), import_extra("xarray", "arviz")
 
-        def dataset(arrays: dict[str, Any]) -> Any:
+        def dataset(arrays: dict[str, AnyArray]) -> Any:
             variables = {
                 name: (
                     ["chain", "draw", *(f"{name}_dim_{i}" for i in range(x.ndim - 2))],

@@ -5,18 +5,19 @@ Each takes concrete draws of shape (chain, draw, ...) and works in float64 on th
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.scipy.special import ndtri
 
-from jaxboot._inputs import as_numbers, choice, whole_number
-from jaxboot._settings import entry_point
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.options import choice, whole_number
+from jaxboot._core.settings import entry_point
+from jaxboot._core.types import AnyArray, Data
 
 
 @entry_point
-def r_hat(draws: Any) -> Any:
+def r_hat(draws: Data) -> AnyArray:
     """The rank-normalised split R-hat: the larger of its bulk and folded forms.
 
     It is about ``sqrt(1 + 2 * tau / draws)`` even for converged chains with autocorrelation time
@@ -30,7 +31,7 @@ def r_hat(draws: Any) -> Any:
 
 
 @entry_point
-def nested_r_hat(draws: Any, superchain_size: int) -> Any:
+def nested_r_hat(draws: Data, superchain_size: int) -> AnyArray:
     """The rank-normalised nested R-hat, for many short chains.
 
     Each run of ``superchain_size`` chains must have shared a start. Chains left over are ignored.
@@ -56,7 +57,7 @@ def nested_r_hat(draws: Any, superchain_size: int) -> Any:
 
 
 @entry_point
-def ess(draws: Any, kind: str = "bulk") -> Any:
+def ess(draws: Data, kind: str = "bulk") -> AnyArray:
     """The effective sample size for the ``"bulk"``, the 5% ``"tail"`` or the ``"mean"``.
 
     >>> draws = np.random.default_rng(0).normal(size=(4, 1000))
@@ -72,7 +73,7 @@ def ess(draws: Any, kind: str = "bulk") -> Any:
 
 
 @entry_point
-def mcse(draws: Any, of: str | float = "mean") -> Any:
+def mcse(draws: Data, of: str | float = "mean") -> AnyArray:
     """The Monte Carlo standard error of the ``"mean"``, the ``"sd"``, or a quantile such as 0.05.
 
     >>> draws = np.random.default_rng(0).normal(size=(4, 2500))
@@ -99,7 +100,7 @@ def mcse(draws: Any, of: str | float = "mean") -> Any:
     return _each_quantity({"mean": of_mean, "sd": of_sd}.get(str(of), of_quantile), draws)
 
 
-def _each_quantity(function: Callable[[np.ndarray], float], draws: Any) -> Any:
+def _each_quantity(function: Callable[[np.ndarray], float], draws: Data) -> AnyArray:
     """Constant, non-finite or too few draws give NaN, which passes no threshold."""
     array = np.asarray(as_numbers("draws", draws))
     if array.ndim < 2:

@@ -1,76 +1,73 @@
 """Many chains that step together. Each is a column, so that a CPU vectorises across them."""
 
-import dataclasses
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._backend import kernel, matmul
-from jaxboot._inputs import AnyArray
-from jaxboot._loops import fori_loop, scan
-from jaxboot._mesh import spread
-from jaxboot._tiling import add_up, write_slice
-from jaxboot.mcmc._kernel import Info, State, accept_or_stay, draw_noise
+from jaxboot._core.hardware import kernel
+from jaxboot._core.loops import fori_loop, scan
+from jaxboot._core.tiles import spread, write_slice
+from jaxboot._core.trees import Tree
+from jaxboot._core.types import AnyArray, Count, PyTree
+from jaxboot.mcmc._moves import Fit, Info, Move, State, accept_or_stay
 from jaxboot.mcmc._target import Density, chains_from
+from jaxboot.random import Address, Noise, Purpose, to_exponential
 
 CYCLE = 16
 BLOCK = 10  # steps that a GPU takes without asking whether to go on
-_FREEDOM = 8
 
 
-class Proposal(NamedTuple):
-    """A fit to the target, which shapes the random walk and is the law of a jump."""
+class Moves(Tree):
+    """The moves, and when each takes its turn."""
 
-    centre: AnyArray  # (size, 1)
-    factor: AnyArray  # of the covariance, lower triangular
-    whitener: AnyArray  # the factor's inverse
-    scale: AnyArray  # of each chain's walk, as a multiple of the factor
-    jumps_a_cycle: AnyArray  # of every CYCLE steps; None compiles no jump at all
+    walks: tuple[Move, ...]
+    jumps: tuple[Move, ...]
+    fit: Fit
+    jumps_a_cycle: AnyArray  # of every CYCLE steps
 
-    def whiten(self, positions: Array) -> Array:
-        return matmul(self.whitener, positions - self.centre)
+    @property
+    def adapts(self) -> bool:
+        return any(move.adapts for move in self.walks + self.jumps)
 
     def is_jump(self, step: Array) -> Array:
-        if self.jumps_a_cycle is None:
-            return jnp.bool_(False)
+        if not (self.walks and self.jumps):
+            return jnp.bool_(bool(self.jumps))
         return (step % CYCLE).astype(jnp.int32) * self.jumps_a_cycle % CYCLE < self.jumps_a_cycle
 
-
-def propose(
-    proposal: Proposal, stream: Array, step: Array, positions: Array, first: Any
-) -> tuple[Array, Array]:
-    """New positions, and the log density that each must gain to be accepted."""
-    size, count = positions.shape
-    draws = draw_noise(stream, step, first + lax.iota(jnp.uint32, count), size, 1 + _FREEDOM // 2)
-    noise, exponentials = (array.astype(positions.dtype) for array in draws)
-    move, threshold = matmul(proposal.factor, noise), -exponentials[0]
-    walked = positions + proposal.scale[None] * move
-    if proposal.jumps_a_cycle is None:
-        return walked, threshold
-
-    def log_student(distance_squared: Array) -> Array:
-        return -(size + _FREEDOM) / 2 * jnp.log(1 + distance_squared / (_FREEDOM - 1))
-
-    # Half of a chi-squared is a sum of exponentials. The t's covariance is 7/6 of the fitted one.
-    stretch_squared = (_FREEDOM - 1) / (2 * add_up(exponentials[1:]))
-    jumped = proposal.centre + jnp.sqrt(stretch_squared)[None] * move
-    forward = log_student(stretch_squared * (noise * noise).sum(0))
-    backward = log_student((proposal.whiten(positions) ** 2).sum(0))
-    # Computing both and choosing spares a GPU the round trip to the host that a branch costs.
-    jump = proposal.is_jump(step)
-    return jnp.where(jump, jumped, walked), threshold + jnp.where(jump, forward - backward, 0)
+    def turns(self, step: Array) -> Iterator[tuple[Move, Array]]:
+        """Each move, and whether this step is its own. The order shifts from cycle to cycle."""
+        for kind, due in (self.walks, ~self.is_jump(step)), (self.jumps, self.is_jump(step)):
+            for number, move in enumerate(kind):
+                yield move, due & ((step % CYCLE + step // CYCLE) % len(kind) == number)
 
 
 def advance(
-    density: Density, proposal: Proposal, stream: Array, step: Array, state: State, first: Any = 0
+    density: Density, moves: Moves, stream: Array, step: Array, state: State, first: Count = 0
 ) -> tuple[State, Info]:
     """One step of the chains that are numbered from ``first``."""
-    positions, threshold = propose(proposal, stream, step, state.position, first)
-    return accept_or_stay(threshold, state, State(positions, density(positions)))
+    position, (size, count) = state.position, state.position.shape
+    chains = first + lax.iota(jnp.uint32, count)
+    proposed, correction = position, jnp.zeros(count, position.dtype)
+    # Computing every move and choosing spares a GPU the round trip to the host that a branch costs.
+    for move, due in moves.turns(step):
+        noise = Noise(stream, chains, step=step, spared=size)
+        with jax.default_matmul_precision("highest"):
+            own, own_correction = move.adapt(moves.fit).propose(noise, position, density)
+        if own.shape != position.shape or np.shape(own_correction) not in ((), (count,)):
+            raise ValueError(
+                f"{type(move).__name__} must propose positions of shape {position.shape} with a "
+                f"correction for each column, not {own.shape} and {np.shape(own_correction)}."
+            )
+        proposed = jnp.where(due, own.astype(position.dtype), proposed)
+        correction = jnp.where(due, jnp.asarray(own_correction, position.dtype), correction)
+    # The column that the moves were spared decides on acceptance.
+    luck = to_exponential(Address(stream, chains, size).words(Purpose.NORMAL, step)[0])
+    return accept_or_stay(-luck - correction, state, State(proposed, density(proposed)))
 
 
 class Tally(NamedTuple):
@@ -85,7 +82,7 @@ class Tally(NamedTuple):
 
     @classmethod
     def empty(cls, count: int) -> "Tally":
-        zeros: Any = np.zeros(count, np.int32)
+        zeros: AnyArray = np.zeros(count, np.int32)
         return cls(*[zeros] * len(cls._fields))
 
     def add(self, info: Info, jump: Array, moved: Array) -> "Tally":
@@ -106,7 +103,10 @@ class Run(NamedTuple):
     stream: Array
     step: AnyArray
     state: State
-    proposal: Proposal
+    moves: Moves
+
+    def with_fit(self, fit: Fit) -> "Run":
+        return self._replace(moves=self.moves._replace(fit=fit))
 
 
 @kernel("blocks")
@@ -115,9 +115,9 @@ def sample(
     run: Run,
     tally: Tally,
     draws: State,
-    start: Array,
-    stop: Array,
-    thin: Array,
+    start: Count,
+    stop: Count,
+    thin: Count,
     blocks: int | None = None,
 ) -> tuple[Run, Tally, State]:
     """Step on until step ``stop``. The rows of ``draws`` are every ``thin``-th step from ``start``.
@@ -125,28 +125,28 @@ def sample(
     A call may end between two kept draws. A trace gives the number of ``blocks`` of steps.
     """
 
-    def span(inputs: tuple[Any, ...], first: Any, length: int) -> Any:
+    def span(inputs: PyTree, first: Count, length: int) -> PyTree:
         density, run, tally, draws, start, stop, thin = inputs
         state, tally, draws, scale = jax.tree.map(
             lambda array: chains_from(array, first, length),
-            (run.state, tally, draws, run.proposal.scale),
+            (run.state, tally, draws, run.moves.fit.scale),
         )
         # Tuned chains need nothing from each other, so a device runs its own from end to end.
-        density = dataclasses.replace(density, mesh=None)
-        proposal = run.proposal._replace(scale=scale)
+        density = density._replace(mesh=None)
+        moves = run.moves._replace(fit=run.moves.fit._replace(scale=scale))
 
-        def one_step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
+        def one_step(carry: PyTree, _: None) -> tuple[PyTree, None]:
             step, state, tally, draws = carry
-            new, info = advance(density, proposal, run.stream, step, state, first)
+            new, info = advance(density, moves, run.stream, step, state, first)
             moved = (new.position != state.position).any(0)
-            after = step + 1, new, tally.add(info, proposal.is_jump(step), moved)
+            after = step + 1, new, tally.add(info, moves.is_jump(step), moved)
             step, state, tally = jax.tree.map(partial(jnp.where, step < stop), after, carry[:3])
             # Each step overwrites its draw's row, so the last of the thin stays.
             row = (step - start - 1) // thin
             draws = jax.tree.map(lambda rows, x: write_slice(rows, x[None], row, 0), draws, state)
             return (step, state, tally, draws), None
 
-        def block(_: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        def block(_: Array, carry: PyTree) -> PyTree:
             return scan(one_step, carry, length=BLOCK)[0]
 
         count = blocks or ((stop - run.step + BLOCK - 1) // BLOCK).astype(jnp.int32)

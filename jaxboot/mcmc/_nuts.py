@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxboot._inputs import FLOAT64, whole_number
-from jaxboot._layout import Layout, flatten
-from jaxboot._settings import entry_point
-from jaxboot._summary import Summary
+from jaxboot._core.options import whole_number
+from jaxboot._core.report import Summary
+from jaxboot._core.settings import entry_point
+from jaxboot._core.trees import Layout, flatten
+from jaxboot._core.types import FLOAT64, AnyArray, PyTree
 from jaxboot.mcmc._chains import Chains
 from jaxboot.mcmc._diagnostics import ess, mcse, r_hat
-from jaxboot.random._threefry import Key, as_key
+from jaxboot.random import Key, as_key
 
 _NUM_CHAINS = 4
 _FALSE_ALARM_RATE = 1e-3
@@ -33,7 +33,7 @@ class NutsCheck:
     passed: bool
     summary: Summary
     """For each parameter, each difference from NUTS, and its size in Monte Carlo errors."""
-    nuts_samples: Any
+    nuts_samples: PyTree
 
     def __bool__(self) -> bool:
         return self.passed
@@ -46,7 +46,7 @@ class NutsCheck:
 def check_against_nuts(
     key: Key,
     chains: Chains,
-    samples: Any = None,
+    samples: PyTree = None,
     *,
     num_samples: int = 2500,
     num_warmup: int = 1000,
@@ -106,20 +106,20 @@ def _estimate(draws: np.ndarray, quantity: str | float) -> np.ndarray:
     return np.quantile(draws, quantity, axis=(0, 1))
 
 
-def _run_nuts(key: Key, chains: Chains, num_warmup: int, num_samples: int) -> tuple[Any, int]:
+def _run_nuts(key: Key, chains: Chains, num_warmup: int, num_samples: int) -> tuple[PyTree, int]:
     from numpyro.infer import MCMC, NUTS
 
     ends = np.asarray(chains._run.state.position, FLOAT64).T
     starts = ends[np.linspace(0, len(ends) - 1, _NUM_CHAINS).astype(int)]
     # Whitening is a linear change of variable: it alters no answer, and spares NUTS long trees.
-    centre, factor = ends.mean(0), np.asarray(chains._run.proposal.factor, FLOAT64)
+    centre, factor = ends.mean(0), np.asarray(chains._run.moves.fit.factor, FLOAT64)
     with jax.enable_x64(True):
         density = chains._density.in_type(FLOAT64)
 
-        def position(white: Any) -> Any:
+        def position(white: AnyArray) -> AnyArray:
             return centre + jax.numpy.matmul(white, factor.T)
 
-        def potential(white: Any) -> Any:
+        def potential(white: AnyArray) -> AnyArray:
             return -density.of_row(position(white))
 
         kernel = NUTS(potential_fn=potential, target_accept_prob=0.9)

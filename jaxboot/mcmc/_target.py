@@ -1,6 +1,5 @@
 """A user's density or NumPyro model, as a function of flat positions."""
 
-import dataclasses
 import numbers
 from typing import Any
 
@@ -8,37 +7,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
-from jaxboot._backend import is_traced, kernel, pytree, static
-from jaxboot._footprint import bounded_vmap
-from jaxboot._functions import Function, inspect_call, isolated
-from jaxboot._inputs import AnyArray, as_numbers
-from jaxboot._layout import Layout
-from jaxboot._mesh import spread
-from jaxboot._purity import check_pure
-from jaxboot.mcmc._kernel import evaluate
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.footprint import bounded_vmap
+from jaxboot._core.functions import Function, inspect_call, isolated
+from jaxboot._core.hardware import kernel
+from jaxboot._core.purity import check_pure
+from jaxboot._core.tiles import spread
+from jaxboot._core.trees import Layout, Tree, static
+from jaxboot._core.types import AnyArray, Count, PyTree, is_traced
+from jaxboot.mcmc._moves import state_at
 
 
-def chains_from(array: Array, start: Any, length: int) -> Array:
+def chains_from(array: Array, start: Count, length: int) -> Array:
     """Part of the last axis. Past its end, the last chain is repeated."""
     if length == array.shape[-1]:
         return array
     return jnp.take(array, start + jnp.arange(length, dtype=jnp.uint32), axis=-1, mode="clip")
 
 
-@pytree
-class Density:
+class Density(Tree):
     function: Function
     layout: Layout = static()
-    mesh: Any = static(default=None)
-    fingerprint: str = static(default="")
+    mesh: Mesh | None = static(default=None)
+    fingerprint: str = ""
+    starts_where_asked = True
 
-    def log_density(self, position: Any) -> Array:
+    def log_density(self, position: PyTree) -> Array:
         return self.function(position)
 
-    def samples(self, rows: AnyArray) -> Any:
+    def samples(self, rows: AnyArray) -> PyTree:
         """What the user sees of flat positions, which have two leading axes."""
         return self.layout.unflatten(rows)
+
+    def position_at(self, row: AnyArray) -> PyTree:
+        """For a plain call."""
+        return self.layout.unflatten(row)
 
     def size_of_a_draw(self) -> int:
         return self.layout.size
@@ -46,7 +51,7 @@ class Density:
     def __call__(self, positions: Array) -> Array:
         """The log density of each column."""
 
-        def span(inputs: tuple[Density, Array], start: Any, length: int) -> Array:
+        def span(inputs: tuple[Density, Array], start: Count, length: int) -> Array:
             density, positions = inputs
             rows = chains_from(positions, start, length)
             return bounded_vmap(density.of_row, rows, axis=1)
@@ -54,7 +59,7 @@ class Density:
         return spread(span, (self, positions), positions.shape[1], self.mesh)
 
     def of_row(self, row: Array) -> Array:
-        return isolated(lambda: evaluate(self.log_density, self.layout.unflatten(row)).log_density)
+        return isolated(lambda: state_at(self.log_density, self.layout.unflatten(row)).log_density)
 
     def in_type(self, dtype: np.dtype) -> "Density":
         def convert(array: AnyArray) -> AnyArray:
@@ -78,12 +83,12 @@ class Density:
         except (AssertionError, TypeError) as error:
             error.add_note("A NumPyro model takes no initial position, only args=(...).")
             raise
-        marked = dataclasses.replace(density, fingerprint=fingerprint)
+        marked = density._replace(fingerprint=fingerprint)
         return marked, closes_over_tracers or is_traced(self)
 
 
 @kernel()
-def evaluate_columns(density: Density, positions: Array) -> Array:
+def evaluate_columns(density: Density, positions: AnyArray) -> Array:
     return density(positions)
 
 
@@ -91,9 +96,7 @@ def check_density(density: Density, positions: np.ndarray, width: int = 1) -> No
     """Against plain calls at each column. ``width`` is a number of columns it is compiled for."""
 
     def plain(function: Function, row: AnyArray) -> Any:
-        return dataclasses.replace(density, function=function).log_density(
-            density.layout.unflatten(row)
-        )
+        return density._replace(function=function).log_density(density.position_at(row))
 
     def traced(row: np.ndarray) -> np.ndarray:
         return np.asarray(evaluate_columns(density, np.tile(row[:, None], width)))[0]
@@ -115,7 +118,7 @@ def _is_list_of_numbers(node: Any) -> bool:
     )
 
 
-def read_arrays(name: str, tree: Any, integers: bool = True) -> Any:
+def read_arrays(name: str, tree: PyTree, integers: bool = True) -> Any:
     """Lists and data frames become arrays, as do Python integers if ``integers``."""
 
     def convert(leaf: Any) -> Any:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxboot._inputs import AnyArray, namespace
-from jaxboot._order import finite_quantiles
-from jaxboot._summary import some_of
+from jaxboot._core.order import finite_quantiles
+from jaxboot._core.report import some_of
+from jaxboot._core.types import AnyArray, namespace
 from jaxboot.mcmc._ensemble import Tally
 from jaxboot.mcmc._warmup import superchain_size
 
-_LEAST_ESS = 400
+_MIN_ESS = 400
 _SIGMAS = 4.5  # what chance may explain, with many parameters tested at once
 _LONG_STALL = 300
 
@@ -61,7 +61,7 @@ class Verdict(NamedTuple):
             ),
             (
                 self.too_few_draws,
-                f"There are under {_LEAST_ESS} effective draws of {where(self.too_few_draws)}. "
+                f"There are under {_MIN_ESS} effective draws of {where(self.too_few_draws)}. "
                 "Raise num_samples, thin or num_chains.",
             ),
         ]
@@ -87,7 +87,7 @@ def judge(
     allowed = 0.02 + settling_steps / (2 * steps)
     agree = between <= allowed * (variance - between)
     agree |= length < 4
-    enough = means.var((2, 3)) * _LEAST_ESS <= variance * pieces * chains
+    enough = means.var((2, 3)) * _MIN_ESS <= variance * pieces * chains
 
     change = halves[:, :, -1] - halves[:, :, 0]
     noise = change.std(-1) / chains**0.5

@@ -6,25 +6,24 @@ fit is averaged. Whether they forget that start is what the nested R-hat tests.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._backend import kernel, matmul
-from jaxboot._inputs import AnyArray
-from jaxboot._loops import fori_loop, scan
-from jaxboot.mcmc._ensemble import CYCLE, Proposal, Run, advance
-from jaxboot.mcmc._kernel import State
+from jaxboot._core.hardware import kernel, matmul
+from jaxboot._core.loops import fori_loop, scan
+from jaxboot._core.types import AnyArray, Count, PyTree
+from jaxboot.mcmc._ensemble import CYCLE, Run, advance
+from jaxboot.mcmc._moves import Fit, State
 from jaxboot.mcmc._target import Density
-from jaxboot.random._threefry import Address, Purpose
-from jaxboot.random._words import to_uniform
+from jaxboot.random import Address, Purpose, to_uniform
 
 WINDOW = 10  # steps between two fits
 SEARCH_SHARE = 0.6
 _WINDOWS_A_RESTART = 3
-_MOST_JUMPS_A_CYCLE = 13
+_MAX_JUMPS_A_CYCLE = 13
 
 
 def superchain_size(num_chains: int) -> int:
@@ -82,60 +81,57 @@ def disperse(density: Density, stream: Array, positions: Array, tries: int) -> t
     return _copy_chains(state, jnp.where(finite, chain, finite.argmax())), values[0]
 
 
-def _copy_chains(tree: Any, sources: Array) -> Any:
+def _copy_chains(tree: PyTree, sources: Array) -> PyTree:
     return jax.tree.map(lambda array: array[..., sources], tree)
 
 
-@kernel("tunes")
+@kernel()
 def warm_up(
     density: Density,
     warmup: Warmup,
-    first: Any,
-    last: Any,
-    total: Any,
-    acceptance: Any,
-    tunes: bool,
+    first: Count,
+    last: Count,
+    total: Count,
+    acceptance: AnyArray,
 ) -> Warmup:
-    """Windows ``first`` to ``last`` of ``total``. A fixed proposal has ``tunes`` off."""
+    """Windows ``first`` to ``last`` of ``total``."""
     search_windows = jnp.floor(SEARCH_SHARE * total).astype(jnp.int32)
 
     def window(number: Array, warmup: Warmup) -> Warmup:
         settled = number - search_windows  # negative during the search
         run = _regroup(warmup.run, number, settled)
-        run, positions, jump_rate = _walk(density, run, settled, acceptance, tunes)
-        if tunes:
-            run = run._replace(proposal=_refit(run.proposal, positions, settled))
+        run, positions, jump_rate = _walk(density, run, settled, acceptance)
+        if run.moves.adapts:
+            run = run.with_fit(_refit(run.moves.fit, positions, settled))
         memory = jnp.maximum(settled, 1).astype(jump_rate.dtype)
         jump_rate = warmup.jump_rate + (jump_rate - warmup.jump_rate) * 2 / (memory + 1)
-        if run.proposal.jumps_a_cycle is not None:
+        if run.moves.jumps:
             share = jnp.where(
                 number == total - 1, _jumps_for(jump_rate, len(positions)), CYCLE // 4
             )
-            run = run._replace(proposal=run.proposal._replace(jumps_a_cycle=share))
+            run = run._replace(moves=run.moves._replace(jumps_a_cycle=share))
         return Warmup(run, jump_rate)
 
     return fori_loop(first, last, window, warmup)
 
 
 def _walk(
-    density: Density, run: Run, settled: Array, acceptance: Array, tunes: bool
+    density: Density, run: Run, settled: Array, acceptance: Array
 ) -> tuple[Run, Array, Array]:
     """One window of steps: the run, two snapshots of the positions, and the jumps' success."""
     dtype, count = run.state.position.dtype, len(run.state.log_density)
     gain = jnp.minimum(0.5, (count**0.5 + 1) / (10 * jnp.maximum(settled, 0) + 10))
 
     def one_step(run: Run, _: None) -> tuple[Run, tuple[Array, ...]]:
-        state, info = advance(density, run.proposal, run.stream, run.step, run.state)
-        jump, proposal = run.proposal.is_jump(run.step), run.proposal
-        rate = info.accepted.astype(dtype).mean()
-        if tunes:
-            own, shared = (
-                0.6 * (info.accepted.astype(dtype) - acceptance),
-                gain * (rate - acceptance),
-            )
-            change = jnp.where(jump, 0, jnp.where(settled < 0, own, shared)).astype(dtype)
-            proposal = proposal._replace(scale=proposal.scale * jnp.exp(change))
-        return Run(run.stream, run.step + 1, state, proposal), (state.position, jump, rate)
+        state, info = advance(density, run.moves, run.stream, run.step, run.state)
+        fit, accepted = run.moves.fit, info.accepted.astype(dtype)
+        own, shared = 0.6 * (accepted - acceptance), gain * (accepted.mean() - acceptance)
+        for move, due in run.moves.turns(run.step):
+            if move.adapts and not move.is_jump:
+                change = jnp.where(due, jnp.where(settled < 0, own, shared), 0).astype(dtype)
+                fit = fit._replace(scale=fit.scale * jnp.exp(change))
+        seen = state.position, run.moves.is_jump(run.step), accepted.mean()
+        return run._replace(step=run.step + 1, state=state).with_fit(fit), seen
 
     run, (positions, jumps, rates) = scan(one_step, run, length=WINDOW)
     jump_rate = jnp.where(jumps, rates, 0).sum() / jnp.maximum(jumps.sum(), 1).astype(dtype)
@@ -149,7 +145,7 @@ def _regroup(run: Run, number: Array, settled: Array) -> Run:
     pick = to_uniform(Address(run.stream, chain).words(Purpose.CHOICE, number)[0])
 
     # Density alone would empty a wide mode. A chain's own step measures the volume around it.
-    log_scale = jnp.log(run.proposal.scale)
+    log_scale = jnp.log(run.moves.fit.scale)
     mass = value + size * log_scale.astype(value.dtype)
     order = jnp.argsort(value)
     middle, margin = order[count // 2], 10 + size
@@ -163,21 +159,21 @@ def _regroup(run: Run, number: Array, settled: Array) -> Run:
     first = chain - chain % group
     leader = jnp.minimum(first + (pick[first] * group).astype(jnp.int32), count - 1)
     sources = jnp.where(settled == 0, sources[leader], sources)
-    state, scale = _copy_chains((run.state, run.proposal.scale), sources)
+    state, scale = _copy_chains((run.state, run.moves.fit.scale), sources)
     scale = jnp.where(settled == 0, jnp.exp(jnp.log(scale).mean()), scale)
-    return run._replace(state=state, proposal=run.proposal._replace(scale=scale))
+    return run._replace(state=state).with_fit(run.moves.fit._replace(scale=scale))
 
 
-def _refit(proposal: Proposal, positions: Array, settled: Array) -> Proposal:
+def _refit(fit: Fit, positions: Array, settled: Array) -> Fit:
     """Move the fit part of the way to the chains' mean and covariance.
 
     It works in the coordinates that the last fit whitens, where the matrix to factor is near the
     identity. So float32 copes with any scales and correlations, and needs no jitter.
     """
-    size, count = len(positions), len(proposal.scale)
+    size, count = len(positions), len(fit.scale)
     first_rate = min(WINDOW / steps_to_fit(size, count), 0.7)
     rate = (1 / (1 / first_rate + jnp.maximum(settled, 0) / 2)).astype(positions.dtype)
-    white = proposal.whiten(positions)
+    white = fit.whiten(positions)
     shift = white.mean(1, keepdims=True)
     white -= shift
     # The shift counts as spread, since few chains show the covariance only over time.
@@ -185,17 +181,17 @@ def _refit(proposal: Proposal, positions: Array, settled: Array) -> Proposal:
     identity = jnp.eye(size, dtype=positions.dtype)
     blend = (1 - rate) * identity + rate * spread
     root = jnp.linalg.cholesky(blend + 1e-5 * identity * blend)
-    factor = matmul(proposal.factor, root)
+    factor = matmul(fit.factor, root)
     whitener = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
     # During the search, a wider fit must not undo the step sizes that the chains have found.
     growth = jnp.where(settled < 0, jnp.exp(jnp.log(jnp.diag(root)).mean()), 1)
-    centre = proposal.centre + rate * matmul(proposal.factor, shift)
-    fitted = Proposal(centre, factor, whitener, proposal.scale / growth, proposal.jumps_a_cycle)
+    centre = fit.centre + rate * matmul(fit.factor, shift)
+    fitted = Fit(centre, factor, whitener, fit.scale / growth)
     finite = jnp.isfinite(factor).all() & jnp.isfinite(whitener).all()
-    return jax.tree.map(lambda new, old: jnp.where(finite, new, old), fitted, proposal)
+    return jax.tree.map(lambda new, old: jnp.where(finite, new, old), fitted, fit)
 
 
 def _jumps_for(rate: Array, size: int) -> Array:
     """Share the steps by what they yield: a jump's success rate, or a walk's ``1 / (1.5 size)``."""
     share = rate / (rate + 1 / (1.5 * size))
-    return jnp.minimum(jnp.round(CYCLE * share), _MOST_JUMPS_A_CYCLE).astype(jnp.int32)
+    return jnp.minimum(jnp.round(CYCLE * share), _MAX_JUMPS_A_CYCLE).astype(jnp.int32)

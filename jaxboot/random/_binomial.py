@@ -5,12 +5,12 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._loops import scan, while_loop
+from jaxboot._core.loops import scan, while_loop
 from jaxboot.random._gamma import first_accepted
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import log1p_remainder, polynomial, to_uniform
 
-_LEAST_MEAN_FOR_REJECTION = 10
+_MIN_MEAN_FOR_REJECTION = 10
 
 
 def binomial_at(address: Address, trials: Array, p: Array) -> Array:
@@ -18,7 +18,7 @@ def binomial_at(address: Address, trials: Array, p: Array) -> Array:
     shape = jnp.broadcast_shapes(*map(jnp.shape, (address.row, address.column, trials, p)))
     rarer = jnp.minimum(p, 1 - p)
     n = trials.astype(p.dtype)
-    few = ~(n * rarer >= _LEAST_MEAN_FOR_REJECTION)
+    few = ~(n * rarer >= _MIN_MEAN_FOR_REJECTION)
     uniform = jnp.broadcast_to(to_uniform(address.words(Purpose.BINOMIAL)[2], p.dtype), shape)
     searched = _invert(uniform, jnp.where(few, n, 0), rarer)
     mode, offset = _reject(address, n, rarer, jnp.broadcast_to(few, shape))

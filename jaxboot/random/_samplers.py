@@ -2,38 +2,38 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxboot._backend import by_platform, is_traced, kernel
-from jaxboot._inputs import (
-    as_numbers,
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.hardware import by_platform, kernel
+from jaxboot._core.options import (
     as_probabilities,
     check_positive,
     check_size,
     check_whole,
     whole_number,
 )
-from jaxboot._settings import entry_point
-from jaxboot._tiling import map_tiles
+from jaxboot._core.settings import entry_point
+from jaxboot._core.tiles import map_tiles
+from jaxboot._core.types import is_traced
 from jaxboot.random._binomial import binomial_at
 from jaxboot.random._gamma import beta_at, gamma_at
 from jaxboot.random._threefry import Address, Key, Purpose, stream_of
 from jaxboot.random._words import to_exponential, to_normal, to_uniform
 
-Shape = int | Sequence[int]
+Sides = int | Sequence[int]
 
 
 @entry_point
 def uniform(
     key: Key,
-    shape: Shape = (),
-    dtype: Any = float,
+    shape: Sides = (),
+    dtype: DTypeLike = float,
     minval: ArrayLike = 0.0,
     maxval: ArrayLike = 1.0,
 ) -> Array:
@@ -48,7 +48,7 @@ def uniform(
 
 
 @entry_point
-def exponential(key: Key, shape: Shape = (), dtype: Any = float) -> Array:
+def exponential(key: Key, shape: Sides = (), dtype: DTypeLike = float) -> Array:
     """Exp(1) draws, never 0.
 
     >>> round(float(jb.random.exponential(0, 100_000).mean()), 1)
@@ -58,7 +58,7 @@ def exponential(key: Key, shape: Shape = (), dtype: Any = float) -> Array:
 
 
 @entry_point
-def normal(key: Key, shape: Shape = (), dtype: Any = float) -> Array:
+def normal(key: Key, shape: Sides = (), dtype: DTypeLike = float) -> Array:
     """Standard normal draws.
 
     >>> round(float(jb.random.normal(0, 100_000).std()), 1)
@@ -68,7 +68,7 @@ def normal(key: Key, shape: Shape = (), dtype: Any = float) -> Array:
 
 
 @entry_point
-def gamma(key: Key, a: ArrayLike, shape: Shape | None = None, dtype: Any = float) -> Array:
+def gamma(key: Key, a: ArrayLike, shape: Sides | None = None, dtype: DTypeLike = float) -> Array:
     """Gamma draws of shape ``a`` and scale 1, differentiable in ``a``.
 
     >>> round(float(jb.random.gamma(0, 0.5, 100_000).mean()), 1)
@@ -80,7 +80,7 @@ def gamma(key: Key, a: ArrayLike, shape: Shape | None = None, dtype: Any = float
 
 @entry_point
 def beta(
-    key: Key, a: ArrayLike, b: ArrayLike, shape: Shape | None = None, dtype: Any = float
+    key: Key, a: ArrayLike, b: ArrayLike, shape: Sides | None = None, dtype: DTypeLike = float
 ) -> Array:
     """Beta draws, differentiable in ``a`` and ``b``.
 
@@ -92,7 +92,7 @@ def beta(
 
 
 @entry_point
-def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: Shape | None = None) -> Array:
+def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: Sides | None = None) -> Array:
     """Binomial draws, as integers. Under ``jit``, invalid parameters give -1.
 
     >>> round(float(jb.random.binomial(0, 10**9, 0.25, 1000).mean()) / 10**9, 4)
@@ -117,20 +117,20 @@ def _normal_at(address: Address) -> Array:
     return to_normal(*address.words(Purpose.NORMAL)[:2])
 
 
-def _float(dtype: Any) -> np.dtype:
+def _float(dtype: DTypeLike) -> np.dtype:
     dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
     if dtype not in (np.float32, np.float64):
         raise TypeError(f"dtype must be float32 or float64, not {dtype}.")
     return dtype
 
 
-def _positive(name: str, value: ArrayLike, dtype: Any) -> Array:
+def _positive(name: str, value: ArrayLike, dtype: DTypeLike) -> Array:
     values = as_numbers(name, value)
     check_positive(name, values)
     return jnp.asarray(values, _float(dtype))
 
 
-def _shape(shape: Shape | None, *parameters: ArrayLike) -> tuple[int, ...]:
+def _shape(shape: Sides | None, *parameters: ArrayLike) -> tuple[int, ...]:
     if shape is None:
         shape = jnp.broadcast_shapes(*map(np.shape, parameters))
     sides = tuple(whole_number("shape", side, least=0) for side in np.atleast_1d(shape).tolist())

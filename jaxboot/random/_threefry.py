@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxboot._core.types import Count
+
 Key = Any  # a typed key of any implementation, a raw uint32 key, or an integer seed
 
 _ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
@@ -67,10 +69,10 @@ class Address(NamedTuple):
     """Where in a key's stream an array of draws lies. ``row`` and ``column`` broadcast."""
 
     stream: Array
-    row: Any
-    column: Any = 0
+    row: Count
+    column: Count = 0
 
-    def words(self, purpose: Purpose, attempt: Any = 0) -> list[Array]:
+    def words(self, purpose: Purpose, attempt: Count = 0) -> list[Array]:
         counter = [
             jnp.asarray(w, jnp.uint32) for w in (self.row, self.column, attempt, int(purpose))
         ]
@@ -89,7 +91,7 @@ class Address(NamedTuple):
         return jnp.where(upper, jnp.where(odd, d, c), jnp.where(odd, b, a))
 
 
-def substream(stream: Array, number: Any, branch: int = 0) -> Array:
+def substream(stream: Array, number: Count, branch: int = 0) -> Array:
     """A stream that is independent of ``stream``, and of those with other numbers or branches."""
     return jnp.stack(Address(stream, number, branch).words(Purpose.SUBSTREAM))
 

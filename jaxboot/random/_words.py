@@ -7,8 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxboot._tiling import add_up
+from jaxboot._core.tiles import add_up
+from jaxboot._core.types import Count
 
 # The minimax fit of log(1 + m) / m on [sqrt(1/2) - 1, sqrt(2) - 1], lowest power first.
 _LOG = (1, -0.50000323, 0.33334715, -0.24971228, 0.19906883, -0.17243226, 0.16180507, -0.10082381)
@@ -34,7 +36,7 @@ def _odd_integer(word: Array) -> Array:
     return ((word >> 1) | 1).astype(jnp.int32)
 
 
-def to_uniform(word: Array, dtype: Any = jnp.float32) -> Array:
+def to_uniform(word: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """Uniform on (0, 1), never either end."""
     value = _odd_integer(word).astype(dtype) * 2.0**-31
     return jnp.minimum(value, 1 - float(jnp.finfo(dtype).epsneg))
@@ -78,7 +80,7 @@ def _high_product(a: Array, b: Array, largest: int) -> Array:
     return a_high * b_high + (middle >> 16) + ((a_low * b_high + (middle & 0xFFFF)) >> 16)
 
 
-def to_index(word: Array, spare: Array, bound: Any, largest: int) -> Array:
+def to_index(word: Array, spare: Array, bound: Count, largest: int) -> Array:
     """An integer that is uniform below ``bound``, which is at most ``largest``."""
     bound = jnp.broadcast_to(jnp.asarray(bound, np.uint32), word.shape)
     index = _high_product(word, bound, largest)

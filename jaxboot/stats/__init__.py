@@ -1,6 +1,18 @@
 """Weighted statistics, each callable as ``statistic(*data, weights=w)``."""
 
 from jaxboot.stats._auc import Auc
+from jaxboot.stats._base import Statistic, evaluate
+from jaxboot.stats._frame import Frame, aligned, metric_shape
+from jaxboot.stats._functions import (
+    UserStatistic,
+    as_built_in,
+    as_statistic,
+    check_weighted,
+    in_type,
+    name_of,
+)
+from jaxboot.stats._missing import by_metric
+from jaxboot.stats._moment import Moment
 from jaxboot.stats._moments import Correlation, Covariance, Mean, Ratio, Std, Var
 from jaxboot.stats._quantiles import quantile, trimmed_mean
 from jaxboot.stats._regression import Logistic, Ols
@@ -17,6 +29,9 @@ logistic = Logistic()
 auc = Auc()
 
 __all__ = [
+    "Frame",
+    "Moment",
+    "Statistic",
     "auc",
     "correlation",
     "covariance",

@@ -1,15 +1,16 @@
 """The area under the ROC curve."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._inputs import AnyArray, namespace
-from jaxboot.stats._base import Frame, Statistic, check_binary
+from jaxboot._core.types import AnyArray, PyTree, namespace
+from jaxboot.stats._base import Statistic, check_binary
+from jaxboot.stats._frame import Frame
 from jaxboot.stats._quantiles import each_column, sort_columns
 
 
@@ -33,7 +34,6 @@ def _classes(ranking: _Ranking, weights: Array) -> tuple[Array, Array]:
     return in_order * ranking.labels, in_order * (1 - ranking.labels)
 
 
-@dataclass(frozen=True)
 class Auc(Statistic):
     """The chance that a positive outscores a negative, with ties as half; NaN for one class.
 
@@ -44,6 +44,7 @@ class Auc(Statistic):
     """
 
     arguments = ("labels", "scores")
+    columnwise = True
 
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
@@ -57,14 +58,14 @@ class Auc(Statistic):
         rises, edge = scores[1:] > scores[:-1], xp.zeros_like(order[:1])
         below = xp.concatenate([edge, xp.where(rises, places, 0)])
         above = xp.concatenate([xp.where(rises, len(order) - places, 0), edge])[::-1]
-        running_max: Any = np.maximum.accumulate if xp is np else jax.lax.cummax
+        running_max: Callable[..., AnyArray] = np.maximum.accumulate if xp is np else jax.lax.cummax
         below, above = running_max(below), running_max(above)
         valid = ((labels == 0) | (labels == 1))[order] & ~xp.isnan(scores)
         return _Ranking(
             xp.where(valid, labels[order], np.nan), order, below, len(order) - above[::-1]
         )
 
-    def evaluate(self, constants: Any, prepared: _Ranking, weights: Array) -> Array:
+    def evaluate(self, constants: PyTree, prepared: _Ranking, weights: Array) -> Array:
         def area(ranking: _Ranking) -> Array:
             positives, negatives = _classes(ranking, weights)
             return (positives * _beaten(ranking, negatives)).sum() / (
@@ -73,7 +74,7 @@ class Auc(Statistic):
 
         return each_column(area, prepared)
 
-    def influence(self, constants: Any, prepared: _Ranking, weights: Array) -> Array:
+    def influence(self, constants: PyTree, prepared: _Ranking, weights: Array) -> Array:
         def placements(ranking: _Ranking) -> Array:
             positives, negatives = _classes(ranking, weights)
             wins = _beaten(ranking, negatives) / negatives.sum()

@@ -1,25 +1,30 @@
 """A statistic of several metrics that are each missing from different rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from jax import Array
 
-from jaxboot._inputs import AnyArray
-from jaxboot.stats._base import Frame, Moment, Statistic
+from jaxboot._core.types import AnyArray, PyTree
+from jaxboot.stats._base import Statistic
+from jaxboot.stats._frame import Frame
+from jaxboot.stats._moment import Moment
 from jaxboot.stats._quantiles import each_column
 
 
-@dataclass(frozen=True)
 class ByMetric(Statistic):
     """Its last argument has a weight for each entry: 0 where the entry only fills a gap."""
 
     statistic: Any
+    columnwise = True
 
     @property
     def name(self) -> str:
         return self.statistic.name
+
+    @property
+    def has_influence(self) -> bool:
+        return self.statistic.has_influence
 
     def frame(self, *data: AnyArray) -> Frame:
         return self.statistic.frame(*data[:-1])
@@ -27,13 +32,13 @@ class ByMetric(Statistic):
     def prepare(self, frame: Frame, *data: AnyArray) -> Any:
         return data[-1] > 0, self.statistic.prepare(frame, *data[:-1])
 
-    def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
+    def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         return each_column(
             lambda column: self.statistic.evaluate(constants, column[1], weights * column[0]),
             prepared,
         )
 
-    def influence(self, constants: Any, prepared: Any, weights: Array) -> Array:
+    def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         def of_column(column: tuple[Array, Any]) -> Array:
             present, own = column
             return (self.statistic.influence(constants, own, weights * present).T * present).T
@@ -41,17 +46,19 @@ class ByMetric(Statistic):
         return each_column(of_column, prepared)
 
 
-@dataclass(frozen=True)
 class MomentByMetric(Moment, ByMetric):
     """Each metric's total weight is one more term."""
 
     def frame_of_part(self, *data: AnyArray) -> Frame:
         return self.statistic.frame_of_part(*data[:-1])
 
+    def suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+        return False  # a metric with gaps may be a tiny sample inside a large one
+
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
         return *(term * data[-1] for term in self.statistic.terms(frame, *data[:-1])), data[-1]
 
-    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+    def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         *own, share = means
         return self.statistic.finish(constants, tuple(mean / share for mean in own), total * share)
 

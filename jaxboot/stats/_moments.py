@@ -1,40 +1,11 @@
 """Means, spreads, associations and ratios."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
-
 import jax.numpy as jnp
 from jax import Array
 
-from jaxboot._inputs import AnyArray, namespace
-from jaxboot.stats._base import Frame, Moment, aligned, centre_and_scale, extremes, power_of_two
-
-
-@dataclass(frozen=True)
-class Polynomial(Moment):
-    """Its terms are its standardised arguments, and then some products of two of them."""
-
-    products: ClassVar[tuple[tuple[int, int], ...]] = ()
-
-    def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        pairs = zip(aligned(*data), frame.inputs, strict=True)
-        z = [(x - centre[None]) / scale[None] for x, (centre, scale) in pairs]
-        return *z, *(z[i] * z[j] for i, j in self.products)
-
-    def rebase(
-        self, sums: Sequence[AnyArray], total: AnyArray, old: Frame, new: Frame
-    ) -> tuple[AnyArray, ...]:
-        pairs = list(zip(old.inputs, new.inputs, strict=True))
-        a = [(scale / new_scale)[None] for (_, scale), (_, new_scale) in pairs]
-        b = [((centre - new_centre) / scale)[None] for (centre, _), (new_centre, scale) in pairs]
-        count = aligned(total, sums[0])[0]
-        z = [a[i] * sums[i] + b[i] * count for i in range(len(pairs))]
-        products = (
-            a[i] * a[j] * product + a[i] * b[j] * sums[i] + b[i] * z[j]
-            for (i, j), product in zip(self.products, sums[len(z) :], strict=True)
-        )
-        return *z, *products
+from jaxboot._core.types import AnyArray, PyTree, namespace
+from jaxboot.stats._frame import Frame, aligned, centre_and_scale, extremes, power_of_two
+from jaxboot.stats._moment import Moment
 
 
 def _variance(mean: Array, mean_square: Array) -> Array:
@@ -52,24 +23,25 @@ def _correction(total: Array, ddof: float) -> Array:
     return jnp.where(total > ddof, total / (total - ddof), jnp.nan)
 
 
-@dataclass(frozen=True)
-class Mean(Polynomial):
+class Mean(Moment):
     """The mean of each column.
 
     >>> float(jb.stats.mean([1, 2, 4, 8], weights=[2, 0, 1, 1]))
     3.5
     """
 
+    powers = ((1,),)
+    linear = resolves_any_part = True
+
     def frame(self, *data: AnyArray) -> Frame:
         centre, scale = centre_and_scale(data[0])
         return Frame(centre, scale, inputs=((centre, scale),))
 
-    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+    def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return means[0]
 
 
-@dataclass(frozen=True)
-class Var(Polynomial):
+class Var(Moment):
     """The variance of each column, with ``ddof=0`` unless it is given.
 
     >>> float(jb.stats.var([1, 2, 4, 8], weights=[2, 0, 1, 1], ddof=1))
@@ -77,17 +49,17 @@ class Var(Polynomial):
     """
 
     ddof: float = 0
-    products = ((0, 0),)
+    powers = (1,), (2,)
+    resolves_any_part = True
 
     def frame(self, *data: AnyArray) -> Frame:
         centre, scale = centre_and_scale(data[0])
         return Frame(scale=scale * scale, inputs=((centre, scale),))
 
-    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+    def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return _variance(*means) * _correction(total, self.ddof)
 
 
-@dataclass(frozen=True)
 class Std(Var):
     """The standard deviation of each column, with ``ddof=0`` unless it is given.
 
@@ -99,12 +71,11 @@ class Std(Var):
         centre, scale = centre_and_scale(data[0])
         return Frame(scale=scale, inputs=((centre, scale),))
 
-    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+    def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return _root(super().finish(constants, means, total))
 
 
-@dataclass(frozen=True)
-class Paired(Polynomial):
+class Paired(Moment):
     """A statistic of two arrays, column by column. Either may be a single column."""
 
     arguments = ("x", "y")
@@ -119,7 +90,6 @@ class Paired(Polynomial):
             )
 
 
-@dataclass(frozen=True)
 class Covariance(Paired):
     """The covariance of ``x`` and ``y``, with ``ddof=0`` unless it is given.
 
@@ -128,18 +98,18 @@ class Covariance(Paired):
     """
 
     ddof: float = 0
-    products = ((0, 1),)
+    powers = (1, 0), (0, 1), (1, 1)
+    resolves_any_part = True
 
     def frame(self, *data: AnyArray) -> Frame:
         x, y = map(centre_and_scale, aligned(*data))
         return Frame(scale=x[1] * y[1], inputs=(x, y))
 
-    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+    def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         x, y, xy = means
         return (xy - x * y) * _correction(total, self.ddof)
 
 
-@dataclass(frozen=True)
 class Correlation(Paired):
     """Pearson's correlation of ``x`` and ``y``; NaN where either is constant.
 
@@ -147,25 +117,26 @@ class Correlation(Paired):
     0.5
     """
 
-    products = (0, 0), (1, 1), (0, 1)
+    powers = (1, 0), (0, 1), (2, 0), (0, 2), (1, 1)
 
     def frame(self, *data: AnyArray) -> Frame:
-        return Frame(inputs=tuple(map(centre_and_scale, aligned(*data))))
+        return Frame.standardising(*data)
 
-    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+    def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         x, y, xx, yy, xy = means
         spread = _root(_variance(x, xx)) * _root(_variance(y, yy))
         correlation = (xy - x * y) / jnp.where(spread > 0, spread, 1)
         return jnp.where(spread > 0, jnp.clip(correlation, -1, 1), jnp.nan)
 
 
-@dataclass(frozen=True)
 class Ratio(Paired):
     """``sum(x) / sum(y)``.
 
     >>> float(jb.stats.ratio([1, 2], [4, 8]))
     0.25
     """
+
+    powers = (1, 0), (0, 1)
 
     def frame(self, *data: AnyArray) -> Frame:
         # With no centring, a denominator that is all zeros sums to exactly 0.
@@ -174,5 +145,5 @@ class Ratio(Paired):
         x, y = (power_of_two(xp.maximum(-low, high)) for low, high in ranges)
         return Frame(scale=x / y, inputs=((0 * x, x), (0 * y, y)))
 
-    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+    def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return means[0] / means[1]

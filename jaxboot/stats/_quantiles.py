@@ -1,17 +1,17 @@
 """Statistics of sorted data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._backend import is_traced
-from jaxboot._inputs import AnyArray, as_probabilities, namespace
-from jaxboot.stats._base import Frame, Statistic, centre_and_scale, extremes
+from jaxboot._core.options import as_probabilities
+from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
+from jaxboot.stats._base import Statistic
+from jaxboot.stats._frame import Frame, centre_and_scale, extremes
 
 
 class Sorted(NamedTuple):
@@ -29,7 +29,7 @@ def sort_columns(x: AnyArray) -> Sorted:
     return Sorted(xp.where(xp.isnan(values[-1:]), np.nan, values), order)
 
 
-def each_column(function: Any, prepared: Any) -> Array:
+def each_column(function: Callable[[PyTree], Array], prepared: PyTree) -> Array:
     """Map ``function`` over the columns of a tuple of arrays. Their axes come last."""
     columns = jax.tree.map(lambda array: array.reshape(len(array), -1), prepared)
     results = jax.vmap(function, in_axes=1, out_axes=-1)(columns)
@@ -66,11 +66,15 @@ def weighted_quantiles(values: Array, weights: Array, levels: Array) -> Array:
     return jnp.where(total > 0, quantiles, jnp.nan)
 
 
-@dataclass(frozen=True)
 class Quantile(Statistic):
     """Quantiles of each column. See ``quantile``."""
 
     q: float | tuple[float, ...]
+    columnwise = True
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        return self.q if isinstance(self.q, tuple) else (self.q,)
 
     @property
     def name(self) -> str:
@@ -84,16 +88,16 @@ class Quantile(Statistic):
     def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
         return sort_columns(data[0] - frame.origin[None])
 
-    def evaluate(self, constants: Any, prepared: Sorted, weights: Array) -> Array:
-        levels = jnp.asarray(np.ravel(self.q), prepared.values.dtype)
+    def evaluate(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
+        levels = jnp.asarray(self.levels, prepared.values.dtype)
         quantiles = each_column(
             lambda c: weighted_quantiles(c.values, weights[c.order], levels), prepared
         )
         return quantiles.reshape(np.shape(self.q) + quantiles.shape[1:])
 
-    def influence(self, constants: Any, prepared: Sorted, weights: Array) -> Array:
+    def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         """The derivative is 0, so this is the influence function with an estimated density."""
-        levels = jnp.asarray(np.ravel(self.q), prepared.values.dtype)
+        levels = jnp.asarray(self.levels, prepared.values.dtype)
         total = weights.sum().astype(levels.dtype)
         reach = 2 * jnp.sqrt(levels * (1 - levels) / total) + 1 / total
         around = jnp.stack([jnp.maximum(levels - reach, 0), levels, jnp.minimum(levels + reach, 1)])
@@ -107,11 +111,11 @@ class Quantile(Statistic):
         return each_column(of_column, prepared)
 
 
-@dataclass(frozen=True)
 class TrimmedMean(Statistic):
     """See ``trimmed_mean``."""
 
     proportion: float
+    columnwise = True
 
     @property
     def name(self) -> str:
@@ -123,14 +127,14 @@ class TrimmedMean(Statistic):
     def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
         return sort_columns((data[0] - frame.origin[None]) / frame.scale[None])
 
-    def evaluate(self, constants: Any, prepared: Sorted, weights: Array) -> Array:
+    def evaluate(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         def of_column(column: Sorted) -> Array:
             kept = self._kept(column, weights)
             return (kept * column.values).sum() / kept.sum()
 
         return each_column(of_column, prepared)
 
-    def influence(self, constants: Any, prepared: Sorted, weights: Array) -> Array:
+    def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         def of_column(column: Sorted) -> Array:
             kept, x = self._kept(column, weights), column.values
             ends = jnp.where(kept > 0, x, jnp.inf).min(), jnp.where(kept > 0, x, -jnp.inf).max()

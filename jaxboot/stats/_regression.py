@@ -1,7 +1,6 @@
 """Regression coefficients, computed in a basis where the columns of X are orthonormal."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._backend import is_traced, matmul
-from jaxboot._inputs import AnyArray, as_float, namespace
-from jaxboot._loops import while_loop
-from jaxboot.stats._base import Frame, Moment, Statistic, check_binary, fences, power_of_two
+from jaxboot._core.hardware import matmul
+from jaxboot._core.loops import while_loop
+from jaxboot._core.options import require
+from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, namespace
+from jaxboot.stats._base import Statistic, check_binary
+from jaxboot.stats._frame import Frame, fences, power_of_two
+from jaxboot.stats._moment import Moment
 
-_MOST_TERMS = 2**26
-_MOST_NEWTON_STEPS = 60
+_MAX_TERMS = 2**26
+_MAX_NEWTON_STEPS = 60
 
 
 def _product(a: AnyArray, b: AnyArray) -> AnyArray:
@@ -69,7 +71,6 @@ def _gram(z: Array, weights: Array) -> Array:
     return matmul(z.T * weights[None], z)
 
 
-@dataclass(frozen=True)
 class Regression(Statistic):
     arguments = ("X", "y")
     columnwise = False
@@ -88,14 +89,13 @@ class Regression(Statistic):
         if len(x) < x.shape[1]:
             raise ValueError(f"X has more columns than rows: its shape is {x.shape}.")
         xp, (upper, dependent) = namespace(x), _triangle(as_float(x))
-        if not is_traced(x) and dependent.any():
-            raise ValueError(
-                f"Column {dependent.argmax()} of X is a combination of those before it."
-            )
-        return xp.linalg.inv(xp.where(dependent.any(), np.nan, upper)) * len(x) ** 0.5
+        regular = require(
+            ~dependent.any(),
+            lambda: f"Column {dependent.argmax()} of X is a combination of those before it.",
+        )
+        return xp.linalg.inv(xp.where(regular, upper, np.nan)) * len(x) ** 0.5
 
 
-@dataclass(frozen=True)
 class Ols(Regression, Moment):
     """Least-squares coefficients. ``X`` holds its own intercept.
 
@@ -106,15 +106,16 @@ class Ols(Regression, Moment):
     """
 
     def fuses(self, *data: AnyArray) -> bool:
-        return len(data[0]) * self.num_terms(*data) <= _MOST_TERMS
+        return len(data[0]) * self.num_terms(*data) <= _MAX_TERMS
 
-    def num_terms(self, *data: AnyArray) -> int:
-        return data[0].shape[1] * (data[0].shape[1] + 3) // 2
+    def term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
+        size = data[0].shape[1]
+        return (size * (size + 1) // 2,), (size,)
 
     def frame(self, *data: AnyArray) -> Frame:
         (x, y), xp = map(as_float, data), namespace(data)
         basis = self._basis(x)
-        # A fit that followed a wild value would cost the other residuals their digits.
+        # A fit that followed an outlier would cost the other residuals their digits.
         fit = _product(basis, _product(xp.clip(y, *fences(y)), _product(x, basis)) / len(x))
         noise = power_of_two(xp.abs(y - _product(x, fit)).max())
         reach = xp.abs(basis).max(1)
@@ -129,7 +130,7 @@ class Ols(Regression, Moment):
         rows, columns = np.triu_indices(z.shape[1])
         return z[:, rows] * z[:, columns], z * residuals[:, None]
 
-    def finish(self, constants: Any, means: tuple[Array, ...], total: Array) -> Array:
+    def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return _coefficients(_symmetric(means[0], len(constants)), means[1], constants)
 
     def frame_of_part(self, *data: AnyArray) -> Frame:
@@ -152,19 +153,18 @@ class Ols(Regression, Moment):
         rows, columns = np.triu_indices(size)
         return _product(change.T[None], _product(gram, change))[:, rows, columns], cross
 
-    def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
+    def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         z, residuals = prepared
         weights = weights.astype(z.dtype)
         return _coefficients(_gram(z, weights), matmul(weights * residuals, z), constants)
 
-    def influence(self, constants: Any, prepared: Any, weights: Array) -> Array:
+    def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         z, residuals = prepared
         leverage, undetermined = _solve(_gram(z, weights.astype(z.dtype)), z.T, constants)
         residuals -= matmul(z, matmul(leverage, weights.astype(z.dtype) * residuals))
         return jnp.where(undetermined, jnp.nan, matmul(constants, leverage).T * residuals[:, None])
 
 
-@dataclass(frozen=True)
 class Logistic(Regression):
     """Unpenalised logistic coefficients.
 
@@ -190,11 +190,11 @@ class Logistic(Regression):
         sign = namespace(y).where((y == 0) | (y == 1), 2 * y - 1, np.nan)
         return _product(x, frame.inputs) * sign[:, None]
 
-    def evaluate(self, constants: Any, prepared: Any, weights: Array) -> Array:
+    def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         fit, undetermined = self._fit(prepared, weights.astype(prepared.dtype), constants)
         return jnp.where(undetermined, jnp.nan, matmul(constants, fit))
 
-    def influence(self, constants: Any, prepared: Any, weights: Array) -> Array:
+    def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         weights = weights.astype(prepared.dtype)
         fit, undetermined = self._fit(prepared, weights, constants)
         misses, curvature = self._local(prepared, weights, matmul(prepared, fit))
@@ -227,7 +227,7 @@ class Logistic(Regression):
             return count + 1, fit, margins, (moved & (margins < certain) & (weights > 0)).any()
 
         start = 0, jnp.zeros(z.shape[1], z.dtype), jnp.zeros(len(z), z.dtype), True
-        _, fit, _, moving = while_loop(lambda s: s[3] & (s[0] < _MOST_NEWTON_STEPS), improve, start)
+        _, fit, _, moving = while_loop(lambda s: s[3] & (s[0] < _MAX_NEWTON_STEPS), improve, start)
         # One more step, outside the loop, carries the derivative.
         fit += newton(z, weights, matmul(z, fit))
         uncertain = matmul(fixed_z, lax.stop_gradient(fit)) < certain

@@ -1,6 +1,10 @@
 """Ways to draw a resample, as a row of weights."""
 
 from jaxboot.weights._blocks import Blocks
+from jaxboot.weights._design import Design
+from jaxboot.weights._dirichlet import Dirichlet, sums_over_lanes
+from jaxboot.weights._groups import scheme_for
 from jaxboot.weights._matrices import dirichlet, multinomial
+from jaxboot.weights._scheme import Scheme, count
 
-__all__ = ["Blocks", "dirichlet", "multinomial"]
+__all__ = ["Blocks", "Scheme", "dirichlet", "multinomial"]

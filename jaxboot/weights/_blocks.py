@@ -1,21 +1,18 @@
 """Block bootstraps, for series whose neighbouring rows are dependent."""
 
-from dataclasses import dataclass
-
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxboot._backend import pytree, static, stored
-from jaxboot._inputs import choice, whole_number
-from jaxboot._tiling import ceil_div
-from jaxboot.random._threefry import Address, Purpose
-from jaxboot.random._words import to_uniform
-from jaxboot.weights._multinomial import index_below
+from jaxboot._core.hardware import stored
+from jaxboot._core.options import choice, whole_number
+from jaxboot._core.tiles import ceil_div
+from jaxboot._core.types import AnyArray
+from jaxboot.random import Address, Noise, Purpose, index_below, to_uniform
 from jaxboot.weights._scheme import Scheme
 
 
-@dataclass(frozen=True)
-class Blocks:
+class Blocks(Scheme):
     """Resample runs of consecutive rows. Pass it, or a bare length, as ``blocks=``.
 
     Args:
@@ -31,32 +28,34 @@ class Blocks:
 
     length: float
     kind: str = "circular"
+    _all_static = True
 
     def __post_init__(self) -> None:
-        kind = choice("kind", self.kind, ("circular", "moving", "stationary"))
-        object.__setattr__(self, "kind", kind)
+        self._set("kind", choice("kind", self.kind, ("circular", "moving", "stationary")))
         if self.kind != "stationary":
             whole_number("The block length", self.length)
         elif not self.length >= 1:
             raise ValueError(f"The mean block length must be at least 1, not {self.length}.")
 
+    def jackknife_order(self, length: int) -> tuple[AnyArray, int]:
+        return np.arange(self.size, dtype=np.int32), max(length, round(self.length))
 
-@pytree
-class BlockScheme(Scheme):
-    blocks: Blocks = static()
+    def check_studentizable(self, weighted: bool) -> None:
+        raise ValueError(
+            "Influence values ignore dependence, so blocks have no studentized interval."
+        )
 
-    def indices(self, stream: Array, resamples: Array) -> Array:
+    def indices(self, noise: Noise) -> Array:
+        stream, resamples = noise.stream, noise.lanes
         size, rows = self.size, lax.iota(jnp.int32, self.size)
-        if self.blocks.kind == "stationary":
+        if self.kind == "stationary":
             word = Address(stream, resamples[:, None], rows).word(Purpose.CHOICE)
-            begins = stored(
-                lambda: jnp.where(to_uniform(word) < 1 / self.blocks.length, rows[None], 0)
-            )
+            begins = stored(lambda: jnp.where(to_uniform(word) < 1 / self.length, rows[None], 0))
             begun = lax.cummax(begins, axis=1)
             starts = index_below(size, size, stream, resamples[:, None], begun)
             return stored(lambda: (starts + rows[None] - begun) % size)
-        length = int(self.blocks.length)
-        bound = size - length + 1 if self.blocks.kind == "moving" else size
+        length = int(self.length)
+        bound = size - length + 1 if self.kind == "moving" else size
         numbers = lax.iota(jnp.int32, ceil_div(size, length))
         starts = stored(lambda: index_below(bound, size, stream, resamples[:, None], numbers))
         runs = starts[..., None] + lax.iota(jnp.int32, length)[None, None]

@@ -1,18 +1,16 @@
 """How the units that a scheme draws relate to the rows of the data."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._backend import pytree
-from jaxboot._inputs import AnyArray, namespace
-from jaxboot.weights._scheme import Scheme, take
+from jaxboot._core.tiles import take
+from jaxboot._core.trees import Tree
+from jaxboot._core.types import AnyArray, namespace
+from jaxboot.weights._scheme import Scheme
 
 
-@pytree
-class Design:
+class Design(Tree):
     """A row's weight is its unit's weight times its multiplier."""
 
     scheme: Scheme
@@ -24,6 +22,11 @@ class Design:
     @property
     def rows_are_units(self) -> bool:
         return self.unit_of_row is None and self.multipliers is None
+
+    @property
+    def observed(self) -> AnyArray:
+        """The weights of the rows in the data itself."""
+        return self.row_weights(self.scheme.observed)
 
     def row_weights(self, unit_weights: AnyArray) -> AnyArray:
         weights = unit_weights
@@ -40,7 +43,7 @@ class Design:
         """Add ``values``, a table over ``rows``, to ``totals``, a table over all units."""
         if self.multipliers is not None:
             values = values * self.multipliers[rows, None]
-        units: Any = rows if self.unit_of_row is None else self.unit_of_row[rows]
+        units: AnyArray = rows if self.unit_of_row is None else self.unit_of_row[rows]
         if namespace(totals, values) is jnp:
             return jnp.asarray(totals).at[units].add(values.astype(totals.dtype))
         if self.unit_of_row is None:

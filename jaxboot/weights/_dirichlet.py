@@ -2,55 +2,51 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxboot._backend import Hardware, matmul, pytree, stored
-from jaxboot._tiling import add_up, ceil_div, even_split, sum_blocks
-from jaxboot.random._binomial import binomial_at
-from jaxboot.random._threefry import Address, Purpose
-from jaxboot.random._words import to_exponential
+from jaxboot._core.hardware import Hardware, matmul, stored
+from jaxboot._core.tiles import add_up, ceil_div, even_split, sum_blocks
+from jaxboot._core.types import Count
+from jaxboot.random import Address, Noise, Purpose, binomial_at, to_exponential
 from jaxboot.weights._scheme import Scheme, stored_lanes
 
 
-@pytree
 class Dirichlet(Scheme):
-    def unnormalised(self, stream: Array, resamples: Array) -> Array:
-        address = Address(stream, resamples[:, None], lax.iota(jnp.uint32, self.size))
+    plain = smooth = draws_ranks = True
+
+    def unnormalised(self, noise: Noise) -> Array:
+        address = noise.address((len(noise), self.size))
         return stored(lambda: to_exponential(address.word(Purpose.WEIGHT)))
 
-    def weights(self, stream: Array, resamples: Array, dtype: Any) -> Array:
-        draws = self.unnormalised(stream, resamples).astype(dtype)
+    def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
+        draws = self.unnormalised(noise).astype(dtype)
         return draws * (self.size / draws.sum(1, keepdims=True))
 
     def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         return hardware.tile_for(num_terms) // min(self.size + num_terms, 512)
 
-    def sums(
-        self, stream: Array, resamples: Array, terms: Array, hardware: Hardware
-    ) -> tuple[Array, Array]:
+    def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
         def weights_of(groups: Array) -> list[Array]:
-            words = Address(stream, resamples, groups[:, None]).words(Purpose.WEIGHT)
+            words = Address(noise.stream, noise.lanes, groups[:, None]).words(Purpose.WEIGHT)
             return list(map(to_exponential, words))
 
-        sums = sums_over_lanes(weights_of, len(resamples), terms, hardware)
+        sums = sums_over_lanes(weights_of, len(noise), terms, hardware)
         return sums[:, :-1] * (self.size / sums[:, -1:]), jnp.full_like(sums[:, -1], self.size)
 
-    def quantile_ranks(
-        self, stream: Array, resamples: Array, levels: tuple[float, ...]
-    ) -> tuple[Array, Array]:
+    def quantile_ranks(self, noise: Noise, levels: tuple[float, ...]) -> tuple[Array, Array]:
         """The ranks on either side of each rising level; here they are the same rank.
 
         The running sums of the weights are ``size - 1`` sorted uniform draws, and a quantile's
         rank is how many of them lie below its level.
         """
-        ranks, rank, passed = [], jnp.zeros(len(resamples), jnp.int32), 0.0
+        ranks, rank, passed = [], jnp.zeros(len(noise), jnp.int32), 0.0
         for column, level in enumerate(levels):
             # Counting the rarer side keeps a level such as 0.999999 exact in float32.
             chance, rest = (level - passed) / (1 - passed), self.size - 1 - rank
-            address = Address(stream, resamples, column)
+            address = Address(noise.stream, noise.lanes, column)
             rarer = binomial_at(address, rest, jnp.float32(min(chance, 1 - chance)))
             rank += rarer if chance <= 0.5 else rest - rarer
             ranks.append(rank)
@@ -59,7 +55,11 @@ class Dirichlet(Scheme):
 
 
 def sums_over_lanes(
-    weights_of: Any, num_resamples: int, terms: Array, hardware: Hardware, span: Any = None
+    weights_of: Callable[[Array], list[Array]],
+    num_resamples: int,
+    terms: Array,
+    hardware: Hardware,
+    span: tuple[Count, Count] | None = None,
 ) -> Array:
     """Weighted sums of the columns of ``terms``, and last the sums of the weights.
 

@@ -1,17 +1,16 @@
 """Whole matrices of weights, for code that wants them."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxboot._backend import by_platform, kernel
-from jaxboot._inputs import as_numbers, check_positive, check_size, default_float, whole_number
-from jaxboot._settings import entry_point
-from jaxboot._tiling import map_tiles
-from jaxboot.random._gamma import dirichlet_at
-from jaxboot.random._threefry import Address, Key, stream_of
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.hardware import by_platform, kernel
+from jaxboot._core.options import check_positive, check_size, whole_number
+from jaxboot._core.settings import entry_point
+from jaxboot._core.tiles import map_tiles
+from jaxboot._core.types import default_float
+from jaxboot.random import Address, Key, Noise, dirichlet_at, stream_of
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
 
@@ -61,10 +60,12 @@ def _shape(n: int, num_resamples: int) -> tuple[int, int]:
 
 
 @kernel("n", "num_resamples", "dtype")
-def _dirichlet(stream: Array, alpha: Array | None, n: int, num_resamples: int, dtype: Any) -> Array:
+def _dirichlet(
+    stream: Array, alpha: Array | None, n: int, num_resamples: int, dtype: DTypeLike
+) -> Array:
     def tile(resamples: Array) -> Array:
         if alpha is None:
-            return Dirichlet(n).weights(stream, resamples, dtype) / n
+            return Dirichlet(size=n).weights(Noise(stream, resamples, first=True), dtype) / n
         address = Address(stream, resamples[:, None], lax.iota(jnp.uint32, n))
         return dirichlet_at(address, jnp.where(alpha > 0, alpha, jnp.nan).astype(dtype))
 
@@ -74,6 +75,6 @@ def _dirichlet(stream: Array, alpha: Array | None, n: int, num_resamples: int, d
 @kernel("n", "num_resamples")
 def _multinomial(stream: Array, n: int, num_resamples: int) -> Array:
     def tile(resamples: Array) -> Array:
-        return Multinomial(n).weights(stream, resamples, jnp.int32)
+        return Multinomial(size=n).weights(Noise(stream, resamples, first=True), jnp.int32)
 
     return by_platform(lambda hardware: map_tiles(tile, num_resamples, hardware.stored_tile // n))

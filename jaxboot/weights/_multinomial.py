@@ -2,45 +2,37 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxboot._backend import Hardware, matmul, pytree, stored
-from jaxboot._loops import fori_loop
-from jaxboot._tiling import add_up, ceil_div, even_split, long_product, sum_blocks
-from jaxboot.random._gamma import gamma_at
-from jaxboot.random._threefry import Address, Purpose
-from jaxboot.random._words import to_index
-from jaxboot.weights._scheme import Scheme, stored_lanes, take
+from jaxboot._core.hardware import Hardware, matmul, stored
+from jaxboot._core.loops import fori_loop
+from jaxboot._core.tiles import add_up, ceil_div, even_split, long_product, sum_blocks, take
+from jaxboot.random import Address, Noise, Purpose, gamma_at, index_below, to_index
+from jaxboot.weights._scheme import Scheme, stored_lanes
 
 _DRAWS_A_SCATTER = 2**18
 _TINY = 12
 
 
-def index_below(bound: Any, largest: int, stream: Array, resamples: Array, draws: Array) -> Array:
-    """A uniform index for each resample and draw, which broadcast together."""
-    address = Address(stream, resamples, draws)
-    return to_index(address.word(Purpose.INDEX), address.word(Purpose.INDEX, 1), bound, largest)
-
-
-@pytree
 class Multinomial(Scheme):
+    plain = draws_ranks = True
+
     def _lanes(self, stream: Array, resamples: Array, groups: Array) -> list[Array]:
         """Draws ``4 * group`` to ``4 * group + 3``."""
         words = Address(stream, resamples, groups).words(Purpose.INDEX)
         return [to_index(words[j], words[(j + 1) % 4], self.size, self.size) for j in range(4)]
 
-    def indices(self, stream: Array, resamples: Array) -> Array:
-        draws = lax.iota(jnp.int32, self.size)
-        return stored(lambda: index_below(self.size, self.size, stream, resamples[:, None], draws))
+    def indices(self, noise: Noise) -> Array:
+        return noise.integers(self.size, (len(noise), self.size))
 
-    def weights(self, stream: Array, resamples: Array, dtype: Any) -> Array:
-        return self._counts(stream, resamples, jnp.int32)
+    def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
+        return self._counts(noise.stream, noise.lanes, jnp.int32)
 
-    def _counts(self, stream: Array, resamples: Array, dtype: Any) -> Array:
+    def _counts(self, stream: Array, resamples: Array, dtype: DTypeLike) -> Array:
         blocks, length = even_split(ceil_div(self.size, 4), _DRAWS_A_SCATTER // 4)
         cells = len(resamples) * self.size
         row_starts = self.size * lax.iota(jnp.int32, len(resamples))[:, None]
@@ -71,9 +63,8 @@ class Multinomial(Scheme):
             return hardware.tile_for(num_terms) // min(self.size, 512)
         return super().resamples_a_tile(num_terms, hardware)
 
-    def sums(
-        self, stream: Array, resamples: Array, terms: Array, hardware: Hardware
-    ) -> tuple[Array, Array]:
+    def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
+        stream, resamples = noise.stream, noise.lanes
         num_terms, totals = terms.shape[1], jnp.full(len(resamples), self.size, terms.dtype)
         if self.size <= _TINY:
             # Counting gives a tiny sample's many equal resamples equal sums, in whatever order
@@ -113,19 +104,13 @@ class Multinomial(Scheme):
         sums = sum_blocks(block, blocks, jnp.zeros((len(resamples), num_terms), terms.dtype))
         return sums, totals
 
-    def quantile_ranks(
-        self, stream: Array, resamples: Array, levels: tuple[float, ...]
-    ) -> tuple[Array, Array]:
-        """The ranks in the data of a resample's order statistics on either side of each level.
-
-        A resample's sorted indices are ``size`` times sorted uniform draws, and the gaps between
-        chosen ones among those are gamma draws, normalised.
-        """
+    def quantile_ranks(self, noise: Noise, levels: tuple[float, ...]) -> tuple[Array, Array]:
+        """A resample's sorted indices are ``size`` times sorted uniform draws, with gamma gaps."""
         positions = [level * (self.size - 1) for level in levels]
         below, above = (np.array([side(p) for p in positions]) for side in (math.floor, math.ceil))
         wanted = np.union1d(below, above)
         shapes = np.diff(wanted, prepend=-1, append=self.size)
-        address = Address(stream, resamples, lax.iota(jnp.uint32, len(shapes))[:, None])
+        address = Address(noise.stream, noise.lanes, lax.iota(jnp.uint32, len(shapes))[:, None])
         gaps = gamma_at(address, jnp.asarray(shapes, jnp.float32)[:, None])
         gaps *= self.size / gaps.sum(0, keepdims=True)
         # Counting from the nearer end keeps extreme ranks exact in float32.

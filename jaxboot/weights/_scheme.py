@@ -1,47 +1,94 @@
 """What the engine asks of a way to draw weights."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxboot._backend import Hardware, pytree, static, stored
-from jaxboot._inputs import AnyArray
-from jaxboot._tiling import long_product
+from jaxboot._core.hardware import Hardware, stored
+from jaxboot._core.tiles import long_product
+from jaxboot._core.trees import Tree
+from jaxboot._core.types import AnyArray
+from jaxboot.random import Noise
 
 
-@pytree
-class Scheme:
-    """A law for rows of weights over ``size`` units, addressed by the resample's number.
+class Scheme(Tree):
+    """A way to draw resamples. Subclass it, and pass an instance as ``scheme=``.
 
-    A scheme defines ``weights``, or ``indices`` if it picks units. The rest are defaults that it
-    may replace with something faster.
+    Define ``indices`` if a resample picks units, and otherwise ``weights``. A unit is a row, or
+    with ``clusters=`` a cluster. The other methods have defaults. A subclass is a frozen
+    dataclass; new values of its ``int``, ``bool`` and ``str`` fields compile again.
+
+    >>> class Halves(jb.weights.Scheme):
+    ...     def weights(self, noise, dtype):
+    ...         return 2 * (noise.uniform((len(noise), self.size)) < 0.5)
+    >>> round(float(jb.bootstrap(0, [0, 1] * 200, scheme=Halves()).standard_error), 3)
+    0.025
     """
 
-    size: int = static()
+    size: int = field(default=0, kw_only=True, repr=False)
+    """The number of units, which the bootstrap fills in."""
+
+    def indices(self, noise: Noise) -> Array:
+        """The units that each resample picks, from 0 up to ``size``, one resample a row."""
+        raise NotImplementedError(f"{type(self).__name__} must define indices or weights.")
+
+    def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
+        """One resample a row: integer counts, or floats of type ``dtype`` that average 1."""
+        return count(self.indices(noise), self.size)
+
+    def rescaling(self) -> float | None:
+        """What multiplies each replicate's distance from the estimate, if anything."""
+        return None
+
+    def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
+        """``weights @ terms``, and each row's total weight. Replace it if there is a faster way."""
+        weights = self.weights(noise, terms.dtype)
+        return long_product(weights, terms), weights.sum(1).astype(terms.dtype)
+
+    # What the rest of the bootstrap may ask. These defaults suit independent, equal units.
+
+    plain = False  # whether replicates vary as the rows do, so that float32 resolves them
+    smooth = False  # whether every unit always has some weight
+    draws_ranks = False  # whether quantile_ranks is defined
+
+    @property
+    def picks_units(self) -> bool:
+        return type(self).indices is not Scheme.indices
+
+    @property
+    def table(self) -> AnyArray:
+        """How many observations each unit stands for, unless all stand for one."""
+        return None
 
     @property
     def observed(self) -> AnyArray:
         """The integer weights that give the data itself."""
-        return np.ones(self.size, np.int32)
+        return np.ones(self.size, np.int32) if self.table is None else self.table
 
-    def indices(self, stream: Array, resamples: Array) -> Array:
-        """The units that each resample picks, one resample a row."""
+    def stratification(self) -> tuple[AnyArray, int]:
+        """Each unit's stratum, and the number of strata."""
+        return np.zeros(self.size, np.int32), 1
+
+    def quantile_ranks(self, noise: Noise, levels: tuple[float, ...]) -> tuple[Array, Array]:
+        """The ranks in the data of each resample's values on either side of each rising level."""
         raise NotImplementedError
 
-    def weights(self, stream: Array, resamples: Array, dtype: Any) -> Array:
-        """One resample a row: integer counts, or floats of type ``dtype`` that average 1."""
-        return count(self.indices(stream, resamples), self.size)
+    def jackknife_order(self, length: int) -> tuple[AnyArray, int]:
+        """The units in an order whose runs may be left out together, and the length of a run."""
+        units = np.arange(self.size, dtype=np.int32)
+        return (np.random.default_rng(0).permutation(units) if length > 1 else units), length
 
-    def sums(
-        self, stream: Array, resamples: Array, terms: Array, hardware: Hardware
-    ) -> tuple[Array, Array]:
-        """``weights @ terms``, and each row's total weight."""
-        weights = self.weights(stream, resamples, terms.dtype)
-        return long_product(weights, terms), weights.sum(1).astype(terms.dtype)
+    def check_studentizable(self, weighted: bool) -> None:
+        if self.rescaling() is not None:
+            raise ValueError(f"{type(self).__name__} rescales, so it has no studentized interval.")
+
+    def warnings(self, unit: str) -> tuple[str, ...]:
+        return ()
 
     def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         """How many resamples to hand to ``sums`` at once."""
@@ -71,9 +118,3 @@ def stored_lanes(draw: Callable[[], list[Array]]) -> list[Array]:
     return [
         lax.bitcast_convert_type(part, dtype) for z in stored(in_pairs) for part in (z.real, z.imag)
     ]
-
-
-def take(table: AnyArray, indices: Array) -> Array:
-    """``table[indices]`` for indices that are known to be in range."""
-    rows = jnp.asarray(table).at[indices]
-    return rows.get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -240,8 +240,8 @@ def test_a_subclass_runs_its_own_draw_with_its_own_settings():
             super().__init__(2)
             self.sign = sign
 
-        def _draw(self, *arguments):
-            return self.sign * super()._draw(*arguments)
+        def draw(self, *arguments):
+            return self.sign * super().draw(*arguments)
 
     for policy, best in (jb.bandits.Thompson(2), 1), (Signed(-1), 0), (Signed(1), 1):
         state = policy.update(policy.init(), [0, 1] * 99, [0, 1] * 99)

@@ -21,7 +21,7 @@ from jaxboot.bandits._serving import draw_values
 
 
 def draws(policy, state, context=None):
-    origin, scale = policy._origin_and_scale()
+    origin, scale = policy.origin_and_scale()
     return origin + scale * np.asarray(
         draw_values(policy, jax.random.key(0), state, context, 100_000), float
     )

@@ -10,7 +10,7 @@ from scipy import stats
 from support import Z, assert_law, assert_same_law, assert_standard_error
 
 import jaxboot as jb
-from jaxboot import _backend
+from jaxboot._core import hardware
 
 both = pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
 
@@ -111,9 +111,9 @@ def test_more_resamples_extend_the_sequence_and_other_seeds_share_none(resample)
 def test_the_gpu_formulation_matches_the_cpu_one(resample, shape, monkeypatch):
     x = np.random.default_rng(6).normal(size=shape)
     expected = resample(0, x, num_resamples=700).replicates
-    small_tiles = dataclasses.replace(_backend.GPU, fused_tile=2**16, stored_tile=2**15)
-    for hardware in _backend.GPU, small_tiles:
-        monkeypatch.setattr(_backend, "CPU", hardware)
+    small_tiles = dataclasses.replace(hardware.GPU, fused_tile=2**16, stored_tile=2**15)
+    for sizes in hardware.GPU, small_tiles:
+        monkeypatch.setattr(hardware, "CPU", sizes)
         replicates = resample(0, x, num_resamples=700).replicates
         np.testing.assert_allclose(replicates, expected, atol=1e-4 * expected.std())
 

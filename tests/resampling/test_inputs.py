@@ -1,8 +1,5 @@
-import _thread
 import pickle
-import signal
 import sys
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +9,7 @@ import polars as pl
 import pytest
 
 import jaxboot as jb
-from jaxboot import _progress
-from jaxboot._resampling import drawing
+from jaxboot._core import run
 
 VALUES = [3, 1, 4, 1, 5, 9, 2, 6]
 
@@ -146,37 +142,12 @@ def test_column_names_label_the_summary(frame):
 
 
 def test_progress_shows_on_a_terminal_and_not_in_a_log(capsys, monkeypatch):
-    monkeypatch.setattr(_progress, "SECONDS_BEFORE_SHOWING", 0)
+    monkeypatch.setattr(run, "SECONDS_BEFORE_SHOWING", 0)
     jb.bootstrap(0, np.arange(1000), num_resamples=200_000)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     jb.bootstrap(0, np.arange(1000), num_resamples=200_000)
     assert "resampling" in capsys.readouterr().err
-
-
-# Python drops an interrupt that lands in a garbage collection callback, as one of JAX's may.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_stops_a_long_run_between_its_parts(monkeypatch):
-    stopped, gathered = threading.Event(), []
-    gather = drawing._gather_on_host
-    monkeypatch.setattr(drawing, "_gather_on_host", lambda *parts: gathered.append(gather(*parts)))
-
-    def press_until_stopped():
-        while not stopped.wait(3):
-            _thread.interrupt_main()
-
-    # A process started in the background ignores the signal.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    presser = threading.Thread(target=press_until_stopped)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            presser.start()
-            jb.bayesian_bootstrap(0, np.arange(1e6), num_resamples=500_000)
-    finally:
-        stopped.set()
-        presser.join()
-        signal.signal(signal.SIGINT, previous)
-    assert not gathered
 
 
 def test_writing_into_a_result_cannot_change_later_intervals():

@@ -59,7 +59,7 @@ def test_influence_values_are_the_derivatives_in_the_weights(name):
 
 def test_ols_too_wide_for_a_table_of_terms(monkeypatch):
     fused = jb.bootstrap(0, (X, Y), jb.stats.ols, 50, dtype=np.float64)
-    monkeypatch.setattr(_regression, "_MOST_TERMS", 0)
+    monkeypatch.setattr(_regression, "_MAX_TERMS", 0)
     unfused = jb.bootstrap(0, (X, Y), jb.stats.ols, 50, dtype=np.float64)
     np.testing.assert_allclose(unfused.replicates, fused.replicates, 1e-9)
 

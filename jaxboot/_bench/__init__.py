@@ -1,1 +1,0 @@
-"""The benchmark that ships with the package."""

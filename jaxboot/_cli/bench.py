@@ -1,0 +1,130 @@
+"""``python -m jaxboot bench``: the tables, the JSON file and the plot."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxboot._cli.measure import back_ends, machine, measure
+from jaxboot._cli.timing import duration
+from jaxboot._cli.workloads import Workload, all_workloads
+from jaxboot._core.report import import_extra
+
+Report = dict[str, Any]
+
+_LAYOUT = "{:19}{:27}{:7}{:>9}{:>8}{:>9}{:>10}{:>10}{:>13}{:>9}{:>10}"
+_COLUMNS = "work,size,device,median,spread,compile,transfer,peak MiB,by the book,NumPy,speed-up"
+
+
+def describe(about: Mapping[str, Any]) -> str:
+    devices = ", ".join(f"{name} ({kind})" for name, kind in about["devices"].items())
+    versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
+    return f"{about['system']}; {devices}; {versions}"
+
+
+def run(workloads: Sequence[Workload], devices: Mapping[str, Any]) -> Report:
+    report: Report = {"machine": machine(devices), "rows": []}
+    print(describe(report["machine"]))
+    if len(devices) == 1:
+        print("JAX found no GPU, so only the CPU is measured.")
+    print(_LAYOUT.format(*_COLUMNS.split(",")))
+    for workload in workloads:
+        report["rows"].append(row := measure(workload, devices))
+        for name in devices:
+            print(
+                _LAYOUT.format(row["name"], row["size"], name, *_cells(row["figures"], name)),
+                flush=True,
+            )
+    for name in list(devices)[1:]:
+        print(*crossovers(report["rows"], name), sep="\n")
+    return report
+
+
+def _cells(figures: Mapping[str, Any], name: str) -> list[str]:
+    own = figures[name]
+    baselines = figures.get(f"{name} by the book"), figures.get("numpy")
+    return [
+        duration(own["median"]),
+        f"{(own['slowest'] - own['fastest']) / own['median']:.0%}",
+        duration(own["compile"]),
+        duration(own["transfer"]),
+        f"{own['peak_bytes'] / 2**20:.1f}",
+        *(duration(baseline["median"]) if baseline else "-" for baseline in baselines),
+        "" if name == "cpu" else f"{figures['cpu']['median'] / own['median']:.1f}x",
+    ]
+
+
+def crossovers(rows: Sequence[Mapping[str, Any]], device: str) -> list[str]:
+    """For each kind of work, the smallest size from which ``device`` always beat the CPU."""
+    winning: dict[str, str | None] = {}
+    for row in rows:
+        theirs, cpu = (row["figures"][name] for name in (device, "cpu"))
+        wins = theirs["median"] + theirs["transfer"] < cpu["median"] + cpu["transfer"]
+        winning[row["name"]] = (winning.get(row["name"]) or row["size"]) if wins else None
+    return [
+        f"{name}: with transfers, {device} "
+        + (f"wins from {size}" if size else "loses at the largest size")
+        for name, size in winning.items()
+    ]
+
+
+def compare(first: Report, second: Report) -> None:
+    """Each machine is represented by its GPU if it has one."""
+    medians = []
+    for label, report in ("A", first), ("B", second):
+        device = list(report["machine"]["devices"])[-1]
+        print(f"{label}, on {device}: {describe(report['machine'])}")
+        medians.append(
+            {(r["name"], r["size"]): r["figures"][device]["median"] for r in report["rows"]}
+        )
+    layout = "{:19}{:27}{:>9}{:>9}{:>14}"
+    print(layout.format("work", "size", "A", "B", "B's speed-up"))
+    for work, a in medians[0].items():
+        if b := medians[1].get(work):
+            print(layout.format(*work, duration(a), duration(b), f"{a / b:.1f}x"))
+
+
+def draw(report: Report, path: Path) -> None:
+    figure = import_extra("matplotlib.figure", "plot").Figure((13, 6), layout="constrained")
+    names = list(dict.fromkeys(row["name"] for row in report["rows"]))
+    lines = list(dict.fromkeys(line for row in report["rows"] for line in row["figures"]))
+    for i, name in enumerate(names):
+        axes, rows = (
+            figure.add_subplot(2, 4, i + 1),
+            [r for r in report["rows"] if r["name"] == name],
+        )
+        for colour, line in enumerate(lines):
+            points = [
+                (r["work"], r["figures"][line]["median"]) for r in rows if line in r["figures"]
+            ]
+            axes.loglog(
+                [x for x, _ in points], [y for _, y in points], "o-", color=f"C{colour}", label=line
+            )
+        unit = {
+            "Metropolis": "chains",
+            "bandit serving": "decisions",
+            "bandit simulation": "replications",
+        }
+        axes.set(title=name, xlabel=unit.get(name, "weights"), ylabel="seconds")
+    figure.legend(*axes.get_legend_handles_labels(), loc="lower right", bbox_to_anchor=(0.93, 0.2))
+    figure.suptitle(describe(report["machine"]))
+    figure.savefig(path)
+
+
+def main(
+    quick: bool, json_path: Path | None, plot: Path | None, files: Sequence[Path] | None
+) -> None:
+    if files:
+        compare(*(json.loads(path.read_text()) for path in files))
+        return
+    # What could lose minutes of measurements at the end is checked before them.
+    if plot:
+        import_extra("matplotlib", "plot")
+    for path in json_path, plot:
+        if path and not path.parent.is_dir():
+            raise SystemExit(f"The folder of {path} does not exist.")
+    report = run(all_workloads(quick), back_ends())
+    if json_path:
+        json_path.write_text(json.dumps(report, indent=1))
+    if plot:
+        draw(report, plot)

@@ -1,0 +1,1 @@
+"""What all parts share: arrays, options, compiling, long runs, reports. No statistics."""

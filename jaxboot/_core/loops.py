@@ -1,0 +1,56 @@
+"""JAX's loops, in a form that also works inside a user's ``shard_map``.
+
+There a value's type says over which mesh axes it varies, and a loop's carry must keep its type.
+A carry that starts from zeros and takes in a shard's data has to be declared varying first.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import Array, lax
+
+from jaxboot._core.types import PyTree
+
+T = TypeVar("T")
+
+
+def _in_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def varying_as(tree: T, like: PyTree) -> T:
+    """``tree``, with each array declared to vary over the axes that its match in ``like`` does."""
+    if not _in_shard_map():
+        return tree
+
+    def cast(array: Array, model: Any) -> Array:
+        wanted, held = (jax.typeof(x).manual_axis_type.varying for x in (model, array))
+        return lax.pcast(array, tuple(sorted(wanted - held)), to="varying")
+
+    return jax.tree.map(cast, tree, like)
+
+
+def _settled(carry: T, step: Callable[[T], T]) -> T:
+    """One part of a carry may pass its variation on to another, so this goes on until none does."""
+    while _in_shard_map():
+        before, carry = carry, varying_as(carry, jax.eval_shape(step, carry))
+        if jax.tree.all(jax.tree.map(lambda old, new: old is new, before, carry)):
+            break
+    return carry
+
+
+def scan(
+    step: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Any = None, length: int | None = None
+) -> tuple[T, Any]:
+    carry = _settled(carry, lambda carry: step(carry, jax.tree.map(lambda x: x[0], xs))[0])
+    return lax.scan(step, carry, xs, length)
+
+
+def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T) -> T:
+    return lax.while_loop(goes_on, step, _settled(carry, step))
+
+
+def fori_loop(first: Any, last: Any, step: Callable[[Array, T], T], carry: T) -> T:
+    carry = _settled(carry, lambda carry: step(jax.numpy.asarray(first), carry))
+    return lax.fori_loop(first, last, step, carry)

@@ -1,0 +1,110 @@
+"""How results are reported: intervals, tables and warnings."""
+
+import importlib
+import math
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxboot._core.types import AnyArray, PyTree
+
+_MAX_ROWS_SHOWN = 60
+
+
+class ReliabilityWarning(UserWarning):
+    """A result was computed, but the message gives a reason to doubt it."""
+
+
+class Interval(NamedTuple):
+    """The two ends, each shaped as the statistic."""
+
+    low: PyTree
+    high: PyTree
+
+
+def warn(message: str, category: type[Warning] = ReliabilityWarning) -> None:
+    """Warn at the line of the user's code that led here."""
+    package, level = str(Path(__file__).parents[1]), 1
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def read_only(array: AnyArray) -> AnyArray:
+    """A result's own arrays are shown through this, since later intervals are made from them."""
+    if isinstance(array, np.ndarray):
+        array = array.view()
+        array.flags.writeable = False
+    return array
+
+
+def require_one(method: str, is_one: bool) -> None:
+    if not is_one:
+        raise TypeError(
+            f"{method} needs one concrete result. Call it outside jit, and take one of a batch "
+            "with jax.tree.map(lambda leaf: leaf[i], result)."
+        )
+
+
+def some_of(labels: Sequence[str], chosen: AnyArray) -> str:
+    """The first few of the chosen labels, for a message."""
+    hits = [label for label, hit in zip(labels, np.asarray(chosen), strict=True) if hit]
+    return ", ".join(hits[:4]) + (f" and {len(hits) - 4} more" if len(hits) > 4 else "")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This needs {module}, from jaxboot's '{extra}' extra: run "
+            f"pip install '.[{extra}]' in a clone of jaxboot."
+        ) from error
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A table that prints itself. Index it by a column's name, or call ``to_pandas``.
+
+    >>> jb.bootstrap(0, [1.0, 2.0, 6.0]).summary()["estimate"]
+    array([3.])
+    """
+
+    title: str
+    labels: Sequence[str]
+    columns: Mapping[str, np.ndarray]
+    notes: Sequence[str] = ()
+    resolution: np.ndarray | None = None  # the size of difference that matters in each row
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        return self.columns[column]
+
+    def to_pandas(self) -> Any:
+        return import_extra("pandas", "pandas").DataFrame(self.columns, index=list(self.labels))
+
+    def __repr__(self) -> str:
+        rows = [["", *self.columns]]
+        for i, label in enumerate(self.labels[:_MAX_ROWS_SHOWN]):
+            resolution = math.nan if self.resolution is None else self.resolution[i]
+            rows.append([label, *(_format(c[i], resolution) for c in self.columns.values())])
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+        if len(self.labels) > _MAX_ROWS_SHOWN:
+            lines.append(f"... and {len(self.labels) - _MAX_ROWS_SHOWN:,} more rows")
+        return "\n".join([self.title, *lines, *self.notes])
+
+
+def _format(value: Any, resolution: float) -> str:
+    if isinstance(value, np.integer):
+        return f"{value:,}"
+    digits = 4 if not 1e4 <= abs(value) < 1e9 else len(f"{abs(value):.0f}")
+    if 0 < resolution < abs(value) < math.inf:
+        digits = min(max(digits, 2 + math.ceil(math.log10(abs(value) / resolution))), 17)
+    return f"{value:.{digits}g}"

@@ -1,0 +1,97 @@
+"""The one runner of long eager work: threads, a mesh, a progress bar and Ctrl-C."""
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+import jax
+from jax.sharding import NamedSharding
+from jax.stages import Lowered
+from tqdm import tqdm
+
+from jaxboot._core.mode import Mode
+from jaxboot._core.settings import entry_point
+from jaxboot._core.types import PyTree
+
+S = TypeVar("S")
+
+SECONDS_BEFORE_SHOWING = 1.0
+_SECONDS_A_SPAN = 0.2
+
+
+@functools.lru_cache(32)
+def _calls_outside_xla(module: object) -> bool:
+    """Such a kernel must not run beside itself.
+
+    In jaxlib 0.10 a batched LAPACK call holds one of XLA's threads while it waits for the others,
+    so concurrent ones deadlock. A user's callback need not be thread-safe either.
+    """
+    return "custom_call" in str(module)
+
+
+class Runner:
+    """Takes lanes of work through numbered steps, and returns to Python five times a second."""
+
+    def __init__(self, mode: Mode, description: str) -> None:
+        self.mode, self.description, self._threads = mode, description, 1
+        # The devices of a mesh must all meet their calls in one order.
+        self.num_lanes = mode.hardware.concurrent_calls if mode.mesh is None else 1
+
+    def place(self, tree: PyTree) -> PyTree:
+        """Once, so that no call pays for a transfer."""
+        if self.mode.mesh is not None:
+            return jax.device_put(tree, NamedSharding(self.mode.mesh, jax.P()))
+        in_force = not jax.sharding.get_abstract_mesh().empty
+        return jax.device_put(tree, jax.P() if in_force else self.mode.device, may_alias=True)
+
+    def share(self, lowered: Lowered) -> Callable[..., PyTree]:
+        """Compile a kernel for lanes to call side by side, in this thread and so in its scopes."""
+        compiled, x64 = lowered.compile(), jax.enable_x64.value
+        self._threads = 1 if _calls_outside_xla(lowered.compiler_ir()) else self.num_lanes
+
+        @entry_point
+        def call(*arguments: PyTree) -> PyTree:
+            with jax.enable_x64(x64):
+                return compiled(*arguments)
+
+        return call
+
+    def run(
+        self, advance: Callable[[S, int, int], S], lanes: list[S], stops: Sequence[int]
+    ) -> Iterator[list[S]]:
+        """The lanes at each stop. ``advance(lane, first, last)`` takes one through those steps."""
+        # Several hosts must all make the same calls, so they cannot go by their own clocks.
+        timed = jax.process_count() == 1
+        first, length = 0, 1 if timed else max(stops[-1] // 64, 1)
+        with ThreadPoolExecutor(self._threads) as pool, self._bar(stops[-1]) as bar:
+            each = pool.map if self._threads > 1 and len(lanes) > 1 else map
+            for stop in stops:
+                while first < stop:
+                    last, began = min(first + length, stop), time.perf_counter()
+                    lanes = list(each(partial(_finished, advance, first, last), lanes))
+                    if timed:
+                        rate = (last - first) / (time.perf_counter() - began)
+                        length = max(min(int(_SECONDS_A_SPAN * rate), 8 * length), 1)
+                    bar.update(last - first)
+                    first = last
+                yield lanes
+
+    def _bar(self, count: int) -> tqdm:
+        """Logs and pipes get none, and neither does a run that ends within a second."""
+        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        return tqdm(
+            desc=self.description,
+            total=count,
+            leave=False,
+            disable=count < 2 or not watched,
+            delay=SECONDS_BEFORE_SHOWING,
+            bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+        )
+
+
+def _finished(advance: Callable[[S, int, int], S], first: int, last: int, lane: S) -> S:
+    return jax.block_until_ready(advance(lane, first, last))

@@ -1,0 +1,45 @@
+"""Names for the kinds of value that pass through the package, and tests of which one a value is."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+# Python's types cannot spell these out, so the names say what is meant.
+AnyArray: TypeAlias = Any  # NumPy's, in float64 on the host, or JAX's inside a trace
+Data: TypeAlias = Any  # numbers or labels as users hold them: lists, arrays, columns, tables
+PyTree: TypeAlias = Any  # arrays in nested tuples, dicts or registered classes
+Count: TypeAlias = Any  # a Python integer, or a traced one
+Device: TypeAlias = Any
+UserFunction: TypeAlias = Callable[..., PyTree]
+Shape: TypeAlias = tuple[int, ...]
+
+
+def is_traced(*trees: PyTree) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree_util.tree_leaves(trees))
+
+
+def namespace(*arrays: PyTree) -> ModuleType:
+    """``jax.numpy`` if any of the arrays is JAX's, and otherwise NumPy."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)) else np
+
+
+def default_float() -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def float_type(array: AnyArray) -> np.dtype:
+    """The type to compute in: float64 on the host, and at least float32 in JAX."""
+    if not isinstance(array, jax.Array) or array.dtype == np.float64:
+        return np.dtype(np.float64)
+    return np.dtype(np.float32) if jnp.issubdtype(array.dtype, jnp.floating) else default_float()
+
+
+def as_float(array: AnyArray) -> AnyArray:
+    return array.astype(float_type(array), copy=False)

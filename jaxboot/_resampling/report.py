@@ -1,0 +1,68 @@
+"""Step 4, the report: from the draws to a result, in the kind of array that came in."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxboot._core.report import warn
+from jaxboot._core.types import AnyArray, namespace
+from jaxboot._resampling.data import Source
+from jaxboot._resampling.engine import Draws
+from jaxboot._resampling.result import Result
+
+
+def make_result(draws: Draws, source: Source, bayesian: bool, effect: str | None = None) -> Result:
+    """The spread is measured before the origin is added, which may round it away."""
+    mode, parts = draws.mode, (draws.origin, draws.estimate, draws.replicates)
+    if not mode.eager:
+        arrays = _restore_in_jax(*parts, dtype=draws.replicates.dtype)
+    elif mode.home is None:
+        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+            arrays = _restore(*parts)
+    else:
+        with jax.enable_x64(True):
+            arrays = _restore_in_jax(*parts, dtype=source.dtype)
+        if len(mode.home.device_set) > 1 and draws.replicates.is_fully_addressable:
+            arrays = mode.deliver(arrays)
+    about = draws.layout, source.column_names, source.warnings, effect, draws.name, bayesian
+    estimate, replicates, error, num_undefined = arrays
+    result = Result(
+        estimate, replicates, error, num_undefined, draws.samples, source.num_omitted, *about
+    )
+    for warning in result._warnings() if mode.eager else source.warnings:
+        warn(warning)
+    return result
+
+
+def _spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The standard deviation of each column's finite entries, and the number of the others."""
+    xp, size = namespace(replicates), len(replicates)
+    if xp is np:
+        # Two sums with no temporary array will do, unless they cancel or a replicate is NaN.
+        squares = np.einsum("ij,ij->j", replicates, replicates)
+        variation = squares - replicates.sum(0) ** 2 / size
+        if (variation > 1e-5 * squares).all():
+            return np.sqrt(variation / (size - 1)), np.zeros(len(squares), int)
+    finite = xp.isfinite(replicates)
+    count = finite.sum(0)
+    mean = xp.where(finite, replicates, 0).sum(0) / count.astype(replicates.dtype)
+    deviations = xp.where(finite, replicates - mean[None], 0)
+    # Squares of float32 deviations of 1e-25 or 1e25 would leave its range.
+    unit = xp.abs(deviations).max(0)
+    squares = ((deviations / xp.where(unit > 0, unit, 1)[None]) ** 2).sum(0)
+    deviation = unit * xp.sqrt(xp.where(unit > 0, squares, 1) / (count - 1).astype(unit.dtype))
+    rounding = 8 * xp.finfo(replicates.dtype).eps * xp.abs(mean)
+    deviation = xp.where(deviation <= rounding, 0, deviation)
+    return xp.where(count > 1, deviation, np.nan), len(replicates) - count
+
+
+def _restore(origin: AnyArray, estimate: AnyArray, replicates: AnyArray) -> tuple[AnyArray, ...]:
+    error, num_undefined = _spread(replicates)
+    replicates += origin
+    return origin + estimate, replicates, error, num_undefined
+
+
+@jax.jit(static_argnames="dtype")
+def _restore_in_jax(*parts: AnyArray, dtype: np.dtype) -> tuple[AnyArray, ...]:
+    *floats, num_undefined = _restore(*parts)
+    return *(array.astype(dtype) for array in floats), num_undefined.astype(jnp.int32)

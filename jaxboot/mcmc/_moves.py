@@ -1,0 +1,241 @@
+"""Moves, which propose new positions, and the rule that accepts them."""
+
+from collections.abc import Callable
+from dataclasses import field
+from typing import ClassVar, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.functions import Function
+from jaxboot._core.hardware import matmul
+from jaxboot._core.options import check_positive
+from jaxboot._core.settings import entry_points
+from jaxboot._core.tiles import add_up
+from jaxboot._core.trees import Layout, Tree
+from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
+from jaxboot.random import Address, Key, Noise, Purpose, stream_of, to_exponential, to_normal
+
+_FREEDOM = 8
+
+LogDensity = Callable[[PyTree], Array]
+
+
+class State(NamedTuple):
+    """A position, which is any pytree of arrays, and its log density."""
+
+    position: PyTree
+    log_density: Array
+
+
+class Info(NamedTuple):
+    """What became of a proposal. An invalid one had a log density of NaN or +inf."""
+
+    accepted: Array
+    invalid: Array
+
+
+def accept_or_stay(threshold: Array, state: State, proposal: State) -> tuple[State, Info]:
+    """Move if the log density gains more than ``threshold``; otherwise repeat the state."""
+    invalid = ~(proposal.log_density < jnp.inf)
+    accepted = ~invalid & (proposal.log_density - state.log_density > threshold)
+
+    def choose(new: Array, old: Array) -> Array:
+        return jnp.where(lax.broadcast_to_rank(accepted, new.ndim), new, old)
+
+    return jax.tree.map(choose, proposal, state), Info(accepted, invalid)
+
+
+def state_at(log_density: LogDensity, position: PyTree) -> State:
+    value = Function.of(log_density)(position)
+    if isinstance(value, tuple | list | dict) or value is None or jnp.shape(value) != ():
+        returned = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
+        raise ValueError(f"log_density must return one number, not {returned}. Sum its terms.")
+    return State(position, jnp.asarray(value, jnp.result_type(value, 1.0)))
+
+
+def check_start(log_density: AnyArray) -> None:
+    if not is_traced(log_density) and not np.isfinite(log_density).all():
+        values = np.ravel(log_density)
+        chain = f" of chain {np.isfinite(values).argmin()}" if len(values) > 1 else ""
+        raise ValueError(
+            f"The log density is {values[~np.isfinite(values)][0]} at the initial position{chain}. "
+            "Start where it is finite, and check the data for NaN."
+        )
+
+
+def covariance_factor(covariance: Data, size: int) -> AnyArray:
+    """Standard deviations for a scalar or diagonal covariance; else the Cholesky factor."""
+    matrix = as_numbers("covariance", covariance)
+    if matrix.shape not in ((), (size,), (size, size)):
+        raise ValueError(
+            f"The position has {size} numbers, so covariance must have shape (), ({size},) or "
+            f"({size}, {size}), not {matrix.shape}."
+        )
+    xp, matrix = namespace(matrix), matrix.astype(float_type(matrix))
+    if matrix.ndim < 2:
+        check_positive("covariance", matrix)
+        return xp.sqrt(xp.broadcast_to(matrix, (size,)))
+    if xp is jnp:
+        return jnp.linalg.cholesky(matrix)
+    check_positive("The diagonal of covariance", np.diag(matrix))
+    sd = np.sqrt(np.diag(matrix))
+    correlation = matrix / np.outer(sd, sd)
+    symmetric = np.allclose(correlation, correlation.T, atol=1e-4)
+    if not symmetric or np.linalg.eigvalsh(correlation)[0] <= 0:
+        raise ValueError("covariance must be symmetric and positive definite.")
+    return sd[:, None] * np.linalg.cholesky(correlation)
+
+
+class Fit(NamedTuple):
+    """What warm-up has learnt of the target."""
+
+    centre: AnyArray
+    """The mean, as a column."""
+    factor: AnyArray
+    """Of the covariance, lower triangular."""
+    whitener: AnyArray
+    """The factor's inverse."""
+    scale: AnyArray
+    """Each chain's step size, tuned so that the moves that adapt reach ``target_acceptance``."""
+
+    def whiten(self, positions: Array) -> Array:
+        return matmul(self.whitener, positions - self.centre)
+
+
+class Proposal(NamedTuple):
+    """Where each chain might go, and Hastings' correction: log q(old | new) - log q(new | old)."""
+
+    position: Array
+    log_correction: AnyArray = 0.0
+
+
+class Move(Tree):
+    """A way to propose new positions. Subclass it, and pass instances as ``moves=``.
+
+    Moves take turns, and ``jb.metropolis`` accepts or rejects what they propose. A subclass is a
+    frozen dataclass; new values of its ``int``, ``bool`` and ``str`` fields compile again.
+
+    >>> class Box(jb.mcmc.Move):
+    ...     def propose(self, noise, position, log_density):
+    ...         return jb.mcmc.Proposal(position + 6 * (noise.uniform(position.shape) - 0.5))
+    >>> round(float(jb.metropolis(0, lambda x: -x * x / 2, 0.0, moves=[Box()]).samples.std()), 1)
+    1.0
+    """
+
+    is_jump: ClassVar[bool] = False
+    """Whether it ignores the current position. Warm-up chooses what share of steps jumps get."""
+
+    def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
+        """``position`` has a flat column for each chain, and ``log_density`` takes such columns."""
+        raise NotImplementedError(f"{type(self).__name__} must define propose.")
+
+    def adapt(self, fit: Fit) -> "Move":
+        """This move, tuned to the fit. It is called before each proposal."""
+        return self
+
+    @property
+    def adapts(self) -> bool:
+        return type(self).adapt is not Move.adapt
+
+    def sized(self, size: int) -> "Move":
+        """Checked and made ready, once, for positions of ``size`` numbers."""
+        return self
+
+
+class Jump(Move):
+    """Independent draws from a Student-t that warm-up fits to the chains."""
+
+    fit: Fit | None = field(default=None, kw_only=True, repr=False)
+    is_jump = True
+
+    def adapt(self, fit: Fit) -> Move:
+        return Jump(fit=fit)
+
+    def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
+        fit, (size, count) = cast(Fit, self.fit), position.shape
+
+        def log_student(distance_squared: Array) -> Array:
+            return -(size + _FREEDOM) / 2 * jnp.log(1 + distance_squared / (_FREEDOM - 1))
+
+        normal = noise.normal(position.shape).astype(position.dtype)
+        # Half of a chi-squared is a sum of exponentials. The covariance is 7/6 of the fitted one.
+        exponentials = noise.exponential((_FREEDOM // 2, count)).astype(position.dtype)
+        stretch_squared = (_FREEDOM - 1) / (2 * add_up(exponentials))
+        forward = log_student(stretch_squared * (normal * normal).sum(0))
+        backward = log_student((fit.whiten(position) ** 2).sum(0))
+        step = jnp.sqrt(stretch_squared)[None] * matmul(fit.factor, normal)
+        return Proposal(fit.centre + step, backward - forward)
+
+
+@entry_points
+class RandomWalk(Move):
+    """Gaussian steps, for ``moves=`` or, by ``init`` and ``step``, your own ``scan`` and ``vmap``.
+
+    The ``covariance`` of a step is one variance, a variance for each number in the flattened
+    position, or a full matrix. As one of ``moves=`` it may have none, and warm-up then tunes it.
+
+    >>> kernel = jb.mcmc.RandomWalk(5.7)
+    >>> def log_density(x):
+    ...     return -0.5 * x**2
+    >>> def step(state, key):
+    ...     state, info = kernel.step(key, state, log_density)
+    ...     return state, state.position
+    >>> keys = jax.random.split(jax.random.key(0), 50_000)
+    >>> _, draws = jax.lax.scan(step, kernel.init(0.0, log_density), keys)
+    >>> round(float(draws.std()), 1)
+    1.0
+    """
+
+    covariance: Data = None
+    _factor: AnyArray = field(default=None, kw_only=True, repr=False)
+    _scale: AnyArray = field(default=None, kw_only=True, repr=False)
+
+    @property
+    def adapts(self) -> bool:
+        return self.covariance is None
+
+    def sized(self, size: int) -> Move:
+        return (
+            self if self.adapts else self._replace(_factor=covariance_factor(self.covariance, size))
+        )
+
+    def adapt(self, fit: Fit) -> Move:
+        return self._replace(_factor=fit.factor, _scale=fit.scale) if self.adapts else self
+
+    def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
+        """The steps are symmetric, so the acceptance ratio needs no correction."""
+        step = _coloured(self._factor, noise.normal(position.shape).astype(position.dtype))
+        return Proposal(position + (step if self._scale is None else self._scale[None] * step))
+
+    def init(self, position: PyTree, log_density: LogDensity) -> State:
+        """The state at ``position``, where the log density must be finite."""
+        arrays = jax.tree.map(jnp.asarray, position)
+        state = state_at(log_density, jax.tree.map(lambda x: x.astype(float_type(x)), arrays))
+        check_start(state.log_density)
+        return state
+
+    def step(self, key: Key, state: State, log_density: LogDensity) -> tuple[State, Info]:
+        """Propose one step, and take it or repeat the state."""
+        layout, arrays = Layout.of(state.position), jax.tree.leaves(state.position)
+        normal, exponential = _noise_of_one_step(stream_of(key), layout.size)
+        factor = covariance_factor(self.covariance, layout.size)
+        move = layout.unflatten(_coloured(factor, normal.astype(jnp.result_type(*arrays))))
+        moved = jax.tree.map(lambda x, dx: x + dx.astype(x.dtype), state.position, move)
+        return accept_or_stay(-exponential, state, state_at(log_density, moved))
+
+
+def _noise_of_one_step(stream: Array, size: int) -> tuple[Array, Array]:
+    """From one kernel, since under the user's ``vmap`` each would cost a pass."""
+    column = lax.iota(jnp.uint32, size + 1)
+    radius, angle, _, _ = Address(stream, 0, column).words(Purpose.NORMAL)
+    noise = jnp.where(column < size, to_normal(radius, angle), to_exponential(radius))
+    return noise[:size], noise[size]
+
+
+def _coloured(factor: AnyArray, normal: Array) -> Array:
+    factor = jnp.asarray(factor, normal.dtype)
+    return (factor * normal.T).T if factor.ndim == 1 else matmul(factor, normal)

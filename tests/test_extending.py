@@ -1,0 +1,153 @@
+"""The four extensions in the manual, against independent answers."""
+
+import doctest
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+from support import ROOT, Z, assert_frequencies, assert_law, assert_same_law, assert_standard_error
+
+import jaxboot as jb
+
+EXAMPLES = doctest.DocTestParser().get_examples((ROOT / "docs" / "extending.md").read_text())
+SOURCES = [example.source for example in EXAMPLES if example.source.startswith("class ")]
+MANUAL = {"jax": jax, "jnp": jnp, "np": np, "jb": jb, "__name__": __name__}
+exec("".join(SOURCES), MANUAL)
+X = np.random.default_rng(0).lognormal(size=(200, 2))
+
+
+def test_each_is_short_and_uses_only_public_names():
+    assert len(SOURCES) == 4
+    for source in SOURCES:
+        assert source.count("\n") <= 25
+        assert not re.search(r"\b_[a-z]", source)
+
+
+def test_skewness_gets_the_kernel_bca_streams_and_jit():
+    skewness, x = MANUAL["Skewness"](), X + 1e6
+    result = jb.bootstrap(0, x, skewness, 50)
+    expected = [
+        stats.skew(X.repeat(row, 0)) for row in np.asarray(jb.weights.multinomial(0, 200, 50))
+    ]
+    np.testing.assert_allclose(result.replicates, expected, 1e-4)
+    left_out = np.array([stats.skew(np.delete(X, i, 0)) for i in range(200)])
+    np.testing.assert_allclose(result.acceleration, -stats.skew(left_out) / 6 / 200**0.5, 1e-6)
+    traced = jax.jit(lambda x: jb.bootstrap(0, x, skewness, 50).replicates)(X)
+    np.testing.assert_allclose(traced, expected, 1e-3)
+
+    accumulator = jb.Accumulator(skewness, 50)
+    shards = (accumulator.update(accumulator.init(0, i), x[i : i + 50]) for i in range(0, 200, 50))
+    streamed = accumulator.result(accumulator.merge(*shards)).replicates
+    np.testing.assert_allclose(streamed, jb.bayesian_bootstrap(0, x, skewness, 50).replicates, 1e-4)
+
+
+def test_a_moment_that_cannot_change_its_frame_is_refused_a_stream():
+    class Cubes(MANUAL["Skewness"]):
+        powers = ((3,),)
+
+    accumulator = jb.Accumulator(Cubes(), 10)
+    with pytest.raises(TypeError, match="lower powers"):
+        accumulator.update(accumulator.update(accumulator.init(0), X), X)
+
+
+def test_a_statistic_with_no_influence_function_is_jackknifed():
+    class Harmonic(jb.stats.Statistic):
+        def prepare(self, frame, x):
+            return 1 / x
+
+        def evaluate(self, constants, prepared, weights):
+            return weights.sum() / (weights @ prepared)
+
+    ours, plain = (
+        jb.bootstrap(0, X[:, 0], f, 50) for f in (Harmonic(), lambda x: 1 / (1 / x).mean())
+    )
+    np.testing.assert_allclose(ours.interval(method="bca"), plain.interval(method="bca"))
+    assert np.isfinite(ours.interval(method="studentized")).all()
+
+
+@pytest.mark.parametrize("statistic", [np.mean, np.median, jnp.max])
+def test_m_out_of_n_has_the_law_of_a_numpy_loop(statistic):
+    x, scheme = X[:, 0], MANUAL["MOutOfN"](20)
+    drawn = np.random.default_rng(1).choice(x, (10_000, 20))
+    plain = np.max if statistic is jnp.max else statistic
+    expected = plain(x) + 0.1**0.5 * (plain(drawn, axis=1) - plain(x))
+    result = jb.bootstrap(0, x, statistic, scheme=scheme)
+    assert_same_law(result.replicates, expected)
+    traced = jax.jit(lambda x: jb.bootstrap(0, x, statistic, scheme=scheme).replicates)(x)
+    np.testing.assert_allclose(traced, result.replicates, 1e-5)
+
+
+def test_a_scheme_serves_clusters_and_comparisons_and_refuses_the_rest_by_name():
+    x, scheme = X[:, 0], MANUAL["MOutOfN"](20)
+    result = jb.bootstrap(0, x, scheme=scheme, clusters=np.arange(200) // 4)
+    assert_standard_error(result, x.reshape(50, 4).mean(1).std() / 50**0.5)
+    assert_standard_error(jb.compare(0, *X.T, scheme=scheme), (X.var(0).sum() / 200) ** 0.5)
+    for name, value in {"strata": x > 1, "frequencies": 1 + (x > 1), "blocks": 5}.items():
+        with pytest.raises(ValueError, match=name):
+            jb.bootstrap(0, x, scheme=scheme, **{name: value})
+    with pytest.raises(ValueError, match="MOutOfN rescales"):
+        result.interval(method="studentized")
+
+
+@pytest.mark.parametrize("others", [(), (jb.mcmc.RandomWalk(0.5), jb.mcmc.Jump())])
+def test_langevin_samples_a_skewed_target(others):
+    moves = MANUAL["Langevin"](), *others
+    chains = jb.metropolis(0, lambda u: jnp.sum(2 * u - jnp.exp(u)), np.zeros(3), moves=moves)
+    draws = np.exp(chains.samples)
+    assert (abs(draws.mean((0, 1)) - 2) < Z * jb.mcmc.mcse(draws)).all()
+    assert (abs(draws.std((0, 1)) - 2**0.5) < Z * jb.mcmc.mcse(draws, "sd")).all()
+
+
+def test_the_default_moves_are_the_walk_and_the_jump():
+    def run(**options):
+        return jb.metropolis(0, normal, 0.0, **options).samples
+
+    np.testing.assert_array_equal(run(), run(moves=[jb.mcmc.RandomWalk(), jb.mcmc.Jump()]))
+    for option in {"jumps": True}, {"covariance": 1}:
+        with pytest.raises(ValueError, match="leave out jumps and covariance"):
+            run(moves=[jb.mcmc.Jump()], **option)
+
+
+def normal(x):
+    return -x * x
+
+
+def test_gamma_poisson_serves_saves_and_learns(tmp_path):
+    policy = MANUAL["GammaPoisson"](2, shape=2)
+    shard = policy.update(policy.init(), [0, 0, 1], [1, 3, 2])
+    policy.save(tmp_path / "state", policy.decay(policy.merge(shard, shard), 0.5))
+    arms = policy.choose(0, policy.load(tmp_path / "state"), 50_000, propensities=False).arm
+    # Gamma(6) / 3 beats Gamma(4) / 2 when a Beta(6, 4) exceeds 3 / 5.
+    first = stats.beta(6, 4).sf(0.6)
+    assert_frequencies(np.bincount(arms), [first, 1 - first])
+
+    world = jb.bandits.Logged([0, 0, 1, 1], [1, 3, 2, 4])
+    assert jb.bandits.simulate(0, policy, world, 500, 20).regret[:, -1].mean() < 50
+
+
+@pytest.mark.parametrize("options", [{}, {"step": 3, "spared": 2}])
+def test_noise_gives_new_numbers_at_each_call_whatever_the_batch(options):
+    def draws(lanes):
+        noise, shape = (
+            jb.random.Noise(np.arange(4, dtype=np.uint32), lanes, **options),
+            (2, len(lanes)),
+        )
+        simple = [
+            law(shape) for law in (noise.uniform, noise.normal, noise.normal, noise.exponential)
+        ]
+        return np.concatenate(
+            [*simple, noise.gamma(np.full((2, 1), 0.5)), noise.integers(9, shape)]
+        )
+
+    whole = draws(np.arange(20_000))
+    np.testing.assert_allclose(draws(np.arange(70, 90)), whole[:, 70:90], 1e-5)
+    for rows, law in zip(
+        whole[:10:2],
+        [stats.uniform, stats.norm, stats.norm, stats.expon, stats.gamma(0.5)],
+        strict=True,
+    ):
+        assert_law(rows, law)
+    assert abs(stats.spearmanr(whole.T).statistic - np.eye(12)).max() < 1.2 * Z / 20_000**0.5
