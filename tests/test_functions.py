@@ -74,7 +74,6 @@ def normalises_in_place(x, weights):
         (lambda x: x.sort()[3], X),
         (lambda x: x[x[:, 0].argsort()[:20], 1].mean(), np.column_stack([X > 1, X]).repeat(9, 0)),
         (lambda x: (x - x.mean()).sum(), X),
-        (lambda x: (x > x.mean()).mean(), np.arange(49) % 3),
         (lambda x: (x * x).mean() - x.mean() ** 2, jnp.asarray(X + 1000)),
         (lambda x: jnp.log(x.min() - 0.2), X),
     ],

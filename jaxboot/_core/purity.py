@@ -176,5 +176,6 @@ def _impure(name: str, finding: str) -> ImpureError:
     return ImpureError(
         f"JAX cannot run {name} faithfully: it {finding}. It must depend on its arguments alone. "
         "Use jnp.sort in place of x.sort(), x = x + y in place of x += y, jax.random in place of "
-        "np.random, and no try around code that JAX cannot trace."
+        "np.random, and no try around code that JAX cannot trace. Round before you compare "
+        "values that tie."
     )

@@ -37,8 +37,8 @@ def kernel_dtype(statistic: Moment) -> np.dtype:
 
 
 def sums_by_position(
-    stream: Array,
-    table: Array,
+    stream: AnyArray,
+    table: AnyArray,
     span: tuple[Count, Count],
     first_group: AnyArray,
     count: int,

@@ -9,7 +9,7 @@ from jaxboot._core.options import as_probabilities, check_positive
 from jaxboot._core.report import Summary, warn
 from jaxboot._core.settings import entry_point, entry_points
 from jaxboot._core.trees import Tree
-from jaxboot._core.types import AnyArray, Data, as_float, is_traced, namespace
+from jaxboot._core.types import AnyArray, Data, as_float, namespace
 from jaxboot._resampling import Result, bootstrap
 from jaxboot.random import Key
 
@@ -43,8 +43,11 @@ class Evaluation(Tree):
         return Summary(title, ["ips", "self_normalised"], columns, notes, columns["standard_error"])
 
     def __repr__(self) -> str:
-        single = not is_traced(self) and np.ndim(self.effective_sample_size) == 0
-        return repr(self.summary()) if single else "<Off-policy evaluation; traced or batched>"
+        return (
+            repr(self.summary())
+            if self.ips._is_one
+            else "<Off-policy evaluation; traced or batched>"
+        )
 
     def _note(self) -> str:
         note = f"The effective sample size is {self.effective_sample_size:,.1f}"

@@ -7,7 +7,7 @@ from jax.core import Tracer
 
 from jaxboot._core.arrays import as_numbers
 from jaxboot._core.columns import column_names, is_pandas
-from jaxboot._core.options import check_range, check_whole
+from jaxboot._core.options import check_range, check_whole, require
 from jaxboot._core.types import AnyArray, Data, is_traced
 
 LARGEST_VALUE = 1e14  # sums of squares must fit in float32
@@ -43,8 +43,9 @@ def read_bounds(bounds: Data) -> tuple[float, float]:
 
 def read_flags(name: str, flags: Data) -> AnyArray:
     array = as_numbers(name, flags)
-    if array.dtype != bool and not is_traced(array) and not np.isin(array, (0, 1)).all():
-        raise ValueError(f"{name} must hold booleans.")
+    require(
+        array.dtype == bool or ((array == 0) | (array == 1)).all(), f"{name} must hold booleans."
+    )
     return array.astype(bool)
 
 
@@ -94,9 +95,12 @@ def read_mask(mask: Data, num_arms: int) -> AnyArray:
         raise ValueError(
             f"mask must have shape ({num_arms},) or (rows, {num_arms}), not {allowed.shape}."
         )
-    if not is_traced(allowed) and not allowed.any(-1).all():
+
+    def problem() -> str:
         row = f" in row {allowed.any(-1).argmin()}" if allowed.ndim == 2 else ""
-        raise ValueError(f"mask allows no arm{row}. True marks an arm that may be chosen.")
+        return f"mask allows no arm{row}. True marks an arm that may be chosen."
+
+    require(allowed.any(-1).all(), problem)
     return allowed
 
 

@@ -145,7 +145,8 @@ def _read_target(
         return model, np.broadcast_to(0.0, (model.layout.size, chains))
     leading = int(per_chain is not None)
     tree = read_arrays("initial", per_chain if leading else initial)
-    tree = tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
+    traced = is_traced(tree)
+    tree = tree if traced else jax.tree.map(np.asarray, tree)
     if leading:
         counts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(tree)}
         if len(counts) != 1 or () in counts or (num_chains and counts != {(chains,)}):
@@ -156,9 +157,8 @@ def _read_target(
     layout = Layout.of(tree, leading)
     if layout.size == 0:
         raise ValueError("The initial position is empty.")
-    rows = flatten(tree, default_float() if is_traced(tree) else FLOAT64, leading)
-    if not is_traced(rows) and not np.isfinite(rows).all():
-        raise ValueError("The initial position holds NaN or an infinite value.")
+    rows = flatten(tree, default_float() if traced else FLOAT64, leading)
+    require((abs(rows) < np.inf).all(), "The initial position holds NaN or an infinite value.")
     positions = (
         rows.T if leading else namespace(rows).broadcast_to(rows[:, None], (len(rows), chains))
     )

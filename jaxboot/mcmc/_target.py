@@ -16,7 +16,7 @@ from jaxboot._core.hardware import kernel
 from jaxboot._core.purity import check_pure
 from jaxboot._core.tiles import spread
 from jaxboot._core.trees import Layout, Tree, static
-from jaxboot._core.types import AnyArray, Count, PyTree, is_traced
+from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot.mcmc._moves import state_at
 
 
@@ -84,7 +84,7 @@ class Density(Tree):
             error.add_note("A NumPyro model takes no initial position, only args=(...).")
             raise
         marked = density._replace(fingerprint=fingerprint)
-        return marked, closes_over_tracers or is_traced(self)
+        return marked, closes_over_tracers
 
 
 @kernel()

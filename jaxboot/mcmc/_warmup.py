@@ -87,12 +87,7 @@ def _copy_chains(tree: PyTree, sources: Array) -> PyTree:
 
 @kernel()
 def warm_up(
-    density: Density,
-    warmup: Warmup,
-    first: Count,
-    last: Count,
-    total: Count,
-    acceptance: AnyArray,
+    density: Density, warmup: Warmup, first: Count, last: Count, total: Count, acceptance: AnyArray
 ) -> Warmup:
     """Windows ``first`` to ``last`` of ``total``."""
     search_windows = jnp.floor(SEARCH_SHARE * total).astype(jnp.int32)

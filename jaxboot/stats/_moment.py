@@ -73,7 +73,7 @@ class Moment(Statistic):
         def share(high: Shape, low: Shape) -> AnyArray:
             triples = zip(high, low, lines, strict=True)
             return known[low] * math.prod(
-                math.comb(n, k) * a**k * b ** (n - k) for n, k, (a, b) in triples
+                math.comb(n, k) * a**k * b ** (n - k) for n, k, (a, b) in triples if n
             )
 
         lower = {ns: list(itertools.product(*(range(n + 1) for n in ns))) for ns in self.powers}

@@ -143,10 +143,10 @@ def test_column_names_label_the_summary(frame):
 
 def test_progress_shows_on_a_terminal_and_not_in_a_log(capsys, monkeypatch):
     monkeypatch.setattr(run, "SECONDS_BEFORE_SHOWING", 0)
-    jb.bootstrap(0, np.arange(1000), num_resamples=200_000)
+    jb.bootstrap(0, np.arange(1000), num_resamples=600_000)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    jb.bootstrap(0, np.arange(1000), num_resamples=200_000)
+    jb.bootstrap(0, np.arange(1000), num_resamples=600_000)
     assert "resampling" in capsys.readouterr().err
 
 
