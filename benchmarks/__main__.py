@@ -6,7 +6,7 @@ import platform
 import jax
 import numpy as np
 
-SUITES = ["resampling", "inference", "metropolis", "bandits"]
+SUITES = ["scripts", "resampling", "inference", "metropolis", "bandits"]
 STUDIES = ["floor", "sweep", "scale", "coverage", "regret"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -22,6 +22,8 @@ import numpy as np
 
 import jaxboot as jb
 from jaxboot._resampling import partial_sums
+from jaxboot._resampling.calls import replicate_traced
+from jaxboot.weights import Dirichlet
 
 MILLION, MOST_TRIPS = 2**20, 2000
 ROWS = np.arange(10_000)
@@ -62,10 +64,12 @@ def simulation(key, means):
 
 def chunk(key, table):
     stream, ids = jax.random.bits(key, (4,)), jnp.zeros((len(table), 2), jnp.uint32)
-    by_position = partial_sums.sums_by_position(
-        stream, table, (1, len(table)), stream[:2], 200, True
-    )
-    return by_position, partial_sums.sums_by_id(stream, table, len(table), ids, 200, False)
+    rows = Dirichlet(size=len(table), used=jnp.int32(len(table) - 1))
+    by_position = partial_sums.ByPosition(rows, table, True, stream[:2], 1)
+    return [
+        replicate_traced(each, stream, 200, None)
+        for each in (by_position, partial_sums.ById(rows, table, False, ids))
+    ]
 
 
 def cases():

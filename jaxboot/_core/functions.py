@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprTypeError, check_jaxpr
+from jax.extend.core import ClosedJaxpr, JaxprTypeError, check_jaxpr
 
 from jaxboot._core.trees import Setting, Tree, static
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, default_float, is_traced
@@ -80,14 +80,21 @@ def isolated(compute: Callable[[], T]) -> T:
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def inspect_call(name: str, function: UserFunction, *args: PyTree) -> tuple[str, bool]:
-    """A fingerprint of what a pytree function computes now, and if it closes over tracers.
+class Trace(NamedTuple):
+    jaxpr: ClosedJaxpr
+    fingerprint: str = ""
+    closes_over_tracers: bool = False
+    outputs: PyTree = None  # their shapes and types
+
+
+def inspect_call(name: str, function: UserFunction, *args: PyTree) -> Trace:
+    """The trace of a pytree function, with a fingerprint of what it computes now.
 
     ``jit`` knows a function by its identity, and would go on using the old value of a global
     variable or attribute that has changed since. As a static argument, the fingerprint stops that.
     """
     try:
-        jaxpr = jax.make_jaxpr(lambda f, *a: f(*a))(function, *args)
+        jaxpr, outputs = jax.make_jaxpr(lambda f, *a: f(*a), return_shape=True)(function, *args)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise UntraceableError(
             f"JAX cannot trace {name}. Write it with jax.numpy in place of NumPy, and with "
@@ -104,4 +111,4 @@ def inspect_call(name: str, function: UserFunction, *args: PyTree) -> tuple[str,
     for constant in jaxpr.consts:
         immutable = isinstance(constant, jax.Array)
         digest.update(b"%d" % id(constant) if immutable else np.asarray(constant).tobytes())
-    return digest.hexdigest(), is_traced(jaxpr.consts)
+    return Trace(jaxpr, digest.hexdigest(), is_traced(jaxpr.consts), outputs)

@@ -1,6 +1,5 @@
 """What differs between a CPU and an accelerator, and how the kernels are compiled."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, ParamSpec, TypeVar
@@ -31,7 +30,8 @@ class Hardware:
     temporaries: int  # values that the calls of a user's function may hold between them
     longest_sum: int  # rows that one reduction adds accurately in float32
     call: int  # weights between two returns to Python
-    concurrent_calls: int
+    stops_early: bool  # whether a loop of unknown length is free, and not a wait for the host
+    takes_threads: bool  # whether calls side by side fill it better than one
     fuses_reductions: bool  # whether a hash inside a reduction runs at full speed
 
     def tile_for(self, num_terms: int) -> int:
@@ -47,7 +47,8 @@ CPU = Hardware(
     temporaries=2**24,
     longest_sum=2**13,
     call=2**27,
-    concurrent_calls=min(os.cpu_count() or 1, 4),
+    stops_early=True,
+    takes_threads=True,
     fuses_reductions=False,
 )
 # A GPU tile runs long enough to hide the launch of its kernels.
@@ -58,7 +59,8 @@ GPU = Hardware(
     temporaries=2**28,
     longest_sum=2**18,
     call=2**35,
-    concurrent_calls=1,
+    stops_early=False,
+    takes_threads=False,
     fuses_reductions=True,
 )
 
@@ -86,7 +88,9 @@ def runs_now(*trees: PyTree) -> bool:
 
 
 # XLA stops at 256-bit vectors by default, which costs the hash a third of its speed on AVX-512.
-FULL_WIDTH = {"xla_cpu_prefer_vector_width": 512}
+FULL_WIDTH: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
+# Sharing a step of a few microseconds among cores costs more than the step.
+ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 class Kernel(Generic[P, T]):

@@ -85,7 +85,7 @@ def check_calls(
 ) -> None:
     """``check_pure`` for a function that takes each example as its first arguments."""
     first = next(iter(examples()))
-    fingerprint, _ = inspect_call(name, function, *first)
+    fingerprint = inspect_call(name, function, *first).fingerprint
     traced = jax.jit(lambda *example: isolated(lambda: function(*example)))
     check_pure(name, function, fingerprint, Function.__call__, traced, examples, Layout.of(first))
 

@@ -1,6 +1,7 @@
 """The one runner of long eager work: threads, a mesh, a progress bar and Ctrl-C."""
 
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -33,13 +34,18 @@ def _calls_outside_xla(module: object) -> bool:
     return "custom_call" in str(module)
 
 
+def _usable_cores() -> int:
+    # Only Linux lets a process be confined to some of them.
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 class Runner:
     """Takes lanes of work through numbered steps, and returns to Python five times a second."""
 
     def __init__(self, mode: Mode, description: str) -> None:
         self.mode, self.description, self._threads = mode, description, 1
         # The devices of a mesh must all meet their calls in one order.
-        self.num_lanes = mode.hardware.concurrent_calls if mode.mesh is None else 1
+        self.num_lanes = _usable_cores() if mode.hardware.takes_threads and mode.mesh is None else 1
 
     def place(self, tree: PyTree) -> PyTree:
         """Once, so that no call pays for a transfer."""

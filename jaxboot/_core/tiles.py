@@ -11,16 +11,18 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxboot._core.hardware import matmul
-from jaxboot._core.loops import scan
+from jaxboot._core.loops import fori_loop, scan
 from jaxboot._core.types import AnyArray, Count, PyTree, namespace
 
 T = TypeVar("T")
 
 # Float32 adds this many terms with no error that matters; longer sums are compensated.
 _LONGEST_PLAIN_SUM = 2**13
+_SLABS_A_RUN = 2**12
+SLAB = 2**10  # values, which stay in the first-level cache
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: Count, b: int) -> Count:
     return -(-a // b)
 
 
@@ -124,8 +126,20 @@ def add_compensated(total: Array, error: Array, term: Array) -> tuple[Array, Arr
     return new_total, (total - (new_total - added)) + (term - added)
 
 
-def sum_blocks(block: Callable[[Array], Array], count: int, like: Array) -> Array:
-    """The sum of ``block(0)`` to ``block(count - 1)``, each shaped as ``like``."""
+def sum_blocks(
+    block: Callable[[Array], Array], count: Count, like: Array, few: bool = False
+) -> Array:
+    """The sum of ``block(0)`` to ``block(count - 1)``, each shaped as ``like``.
+
+    A traced ``count`` allows no derivative, and spares the compensation if the blocks are ``few``.
+    """
+    if not isinstance(count, int):
+        zeros = jnp.zeros_like(like)
+        if few:
+            return fori_loop(0, count, lambda number, total: total + block(number), zeros)
+        return fori_loop(
+            0, count, lambda n, sums: add_compensated(*sums, block(n)), (zeros, zeros)
+        )[0]
     if count == 1:
         return block(jnp.int32(0))
     block = jax.checkpoint(block, prevent_cse=False)
@@ -135,6 +149,19 @@ def sum_blocks(block: Callable[[Array], Array], count: int, like: Array) -> Arra
 
     zeros = jnp.zeros_like(like)
     return scan(add, (zeros, zeros), lax.iota(jnp.int32, count))[0][0]
+
+
+def sum_slabs(slab: Callable[[Array], Array], count: Array, most: int, like: Array) -> Array:
+    """The sum of the rows of ``slab(0)`` to ``slab(count - 1)``, where ``count <= most``.
+
+    Adding whole slabs first keeps a hash out of a reduction, which a CPU would not vectorise.
+    """
+
+    def run(number: Array) -> Array:
+        first, last = number * _SLABS_A_RUN, jnp.minimum((number + 1) * _SLABS_A_RUN, count)
+        return fori_loop(first, last, lambda n, total: total + slab(n), jnp.zeros_like(like)).sum(0)
+
+    return sum_blocks(run, 1 if most <= _SLABS_A_RUN else ceil_div(count, _SLABS_A_RUN), like[0])
 
 
 def long_product(weights: Array, terms: Array) -> Array:

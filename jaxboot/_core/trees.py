@@ -67,25 +67,25 @@ class Tree:
 
     def _replace(self, **changes: object) -> Self:
         """A copy, with no checks."""
-        leaves, structure = self._flatten()
-        copy = self._unflatten(structure, leaves)
-        vars(copy).update(changes)
+        copy = object.__new__(type(self))
+        kept = {name: x for name, x in vars(self).items() if name not in self._cached}
+        vars(copy).update(kept, **changes)
         return copy
 
     def __eq__(self, other: object) -> bool:
-        if self._all_static and isinstance(other, Tree):
+        if isinstance(other, Tree) and not jax.tree.leaves((self, other)):
             return self._flatten() == other._flatten()
         return self is other
 
     def __hash__(self) -> int:
-        return hash(self._flatten()[1]) if self._all_static else id(self)
+        return id(self) if jax.tree.leaves(self) else hash(self._flatten()[1])
 
     def __repr__(self) -> str:
         shown = (f"{f.name}={getattr(self, f.name)!r}" for f in fields(cast(Any, self)) if f.repr)
         return f"{type(self).__name__}({', '.join(shown)})"
 
     _flatten: ClassVar[Callable[["Tree"], tuple[list[PyTree], Hashable]]]
-    _unflatten: ClassVar[Any]
+    _cached: ClassVar[set[str]]
 
 
 def _register(cls: Any) -> None:
@@ -95,7 +95,7 @@ def _register(cls: Any) -> None:
 
     fixed = [each.name for each in fields(cls) if is_static(each)]
     leaves = [each.name for each in fields(cls) if not is_static(each)]
-    cached = (name for name in dir(cls) if isinstance(getattr(cls, name, 0), cached_property))
+    cached = {name for name in dir(cls) if isinstance(getattr(cls, name, 0), cached_property)}
     known = {*fixed, *leaves, *cached}
 
     def flatten(instance: Tree) -> tuple[list[PyTree], tuple[Any, ...]]:
@@ -119,7 +119,7 @@ def _register(cls: Any) -> None:
         vars(instance).update(zip(leaves, values, strict=True))
         return instance
 
-    cls._flatten, cls._unflatten = flatten, staticmethod(unflatten)
+    cls._flatten, cls._cached = flatten, cached
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
 

@@ -1,6 +1,5 @@
 """How much each unit moves the statistic: the acceleration of BCa, and studentizing errors."""
 
-from dataclasses import replace
 from typing import NamedTuple, cast
 
 import jax
@@ -14,9 +13,9 @@ from jaxboot._core.options import require
 from jaxboot._core.tiles import ceil_div, group_sums
 from jaxboot._core.trees import table_of
 from jaxboot._core.types import FLOAT64, AnyArray, Shape, namespace
-from jaxboot._resampling.engine import replicate
+from jaxboot._resampling.calls import replicate
 from jaxboot._resampling.plan import Plan, make_plan
-from jaxboot._resampling.replicators import MAX_EXACT_EVALUATIONS, FromWeights, Replicator
+from jaxboot._resampling.replicators import MAX_EXACT_EVALUATIONS, FromSums, FromWeights, Replicator
 from jaxboot._resampling.sample import Sample
 from jaxboot.random import Noise
 
@@ -50,13 +49,13 @@ def influence_of(sample: Sample) -> Influence:
     return Influence(*(table_of(arrays).ravel() for arrays in zip(*parts, strict=True)))
 
 
-def _plan_again(sample: Sample, shortcuts: tuple[str, ...]) -> tuple[Sample, Plan]:
+def _plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tuple[Sample, Plan]:
     """At full precision, and with no derivative."""
     mode = Mode.of(sample)
     sample = mode.fetch(sample) if mode.eager else lax.stop_gradient(sample)
     dtype = FLOAT64 if mode.eager and not sample.statistic.sees_raw_data else sample.dtype
     dtype = dtype if mode.eager else jax.dtypes.canonicalize_dtype(dtype)
-    plan = make_plan(sample, mode.in_type(dtype), shortcuts=shortcuts)
+    plan = make_plan(sample, mode.in_type(dtype), count, shortcuts)
     if plan.mode.eager:
         now = plan.origin + plan.scale * plan.estimate
         # An ill-posed statistic magnifies the errors of an estimate that was made in float32.
@@ -70,27 +69,29 @@ def _plan_again(sample: Sample, shortcuts: tuple[str, ...]) -> tuple[Sample, Pla
 
 
 def _run(plan: Plan, replicator: Replicator, stream: Array, count: int) -> AnyArray:
-    rows = replicate(replace(plan, replicator=replicator), stream, count)
+    rows = replicate(replicator, stream, count, plan.mode, plan.scale)
     return rows if plan.mode.eager else lax.stop_gradient(rows)
 
 
-@np.errstate(invalid="ignore", over="ignore")
+@np.errstate(invalid="ignore", over="ignore", divide="ignore")
 def _influence(sample: Sample) -> Influence:
     sample, plan = _plan_again(sample, ("sums",))
     scheme, statistic = sample.design.scheme, sample.statistic
     fused = statistic.fuses(*sample.data)
     cheap = fused or statistic.has_influence
-    units, length = scheme.jackknife_order(
-        1 if cheap else ceil_div(scheme.size, MAX_EXACT_EVALUATIONS)
-    )
-    groups = units[: scheme.size - scheme.size % length].reshape(-1, length)
+    groups = scheme.jackknife_groups(scheme.size if cheap else MAX_EXACT_EVALUATIONS)
+    mode, replicator = plan.mode, plan.replicator
     if cheap and not fused:
-        with plan.mode.scope():
-            values = plan.mode.fetch(_derivatives(plan.replicator, scheme.observed))
-        values = values[groups].sum(1) * plan.scale
+        inner = cast(FromWeights, replicator)
+        derivatives = _derivatives if mode.eager and statistic.in_numpy else _derivatives_in_jax
+        with mode.scope():
+            values = mode.fetch(derivatives(inner, inner.observed))[groups].sum(1) * plan.scale
     else:
-        left_out = _run(plan, _Jackknife(plan.replicator, groups), sample.stream, len(groups))
-        values = left_out * (length / scheme.observed.sum(dtype=left_out.dtype) - 1)
+        if fused and mode.eager:
+            left_out = cast(FromSums, replicator).without_on_host(groups) * plan.scale
+        else:
+            left_out = _run(plan, replicator.jackknife(groups), sample.stream, len(groups))
+        values = left_out * (groups.shape[1] / scheme.observed.sum(dtype=left_out.dtype) - 1)
     strata, num_strata = scheme.stratification()
     xp = namespace(scheme, groups)
     strata = xp.asarray(strata)[groups]
@@ -99,32 +100,17 @@ def _influence(sample: Sample) -> Influence:
     return _summarise(values, mass, strata[:, 0], num_strata)
 
 
-class _Jackknife(Replicator):
-    """Replicate ``r`` is the statistic without the units in row ``r`` of ``groups``."""
-
-    inner: Replicator
-    groups: AnyArray
-
-    @property
-    def cost(self) -> int:
-        return self.inner.cost_without(self.groups.shape[1])
-
-    def tile_size(self, hardware: Hardware) -> int:
-        return min(super().tile_size(hardware), self.inner.calls_at_once(hardware))
-
-    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        return self.inner.without(self.groups.at[noise.lanes].get(mode="clip"))
-
-
-@jax.jit
-def _derivatives(inner: FromWeights, unit_weights: Array) -> Array:
+def _derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
     """Of the statistic in each unit's weight."""
     rows = inner.statistic.influence(
         inner.constants, inner.prepared, inner.row_weights(unit_weights)
     )
     rows = rows.reshape(len(rows), -1).astype(inner.dtype)
-    zeros = jnp.zeros((len(unit_weights), rows.shape[1]), rows.dtype)
+    zeros = namespace(rows).zeros((len(unit_weights), rows.shape[1]), rows.dtype)
     return inner.design.add_to_units(zeros, rows, slice(None))
+
+
+_derivatives_in_jax = jax.jit(_derivatives)
 
 
 def _summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int) -> Influence:
@@ -155,6 +141,10 @@ class _WithErrors(Replicator):
         return 4 * self.inner.cost
 
     @property
+    def memory(self) -> int:  # type: ignore[override]
+        return self.copies * self.inner.memory
+
+    @property
     def copies(self) -> int:
         """Of the statistic's temporaries, for one resample."""
         return 2 * self.num_outputs
@@ -171,7 +161,7 @@ class _WithErrors(Replicator):
         return jax.vmap(self.both)(self.inner.draw(noise))
 
     def observed(self) -> AnyArray:
-        return self.inner.design.scheme.observed
+        return self.inner.observed
 
     @jax.jit
     def both(self, resample: Array) -> Array:
@@ -214,9 +204,9 @@ class _WithJackknifeErrors(_WithErrors):
 def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     """The statistic and its standard error: of the data in row 0, then of each resample."""
     sample.design.scheme.check_studentizable(sample.statistic.weighted)
-    sample, plan = _plan_again(sample, ())
+    sample, plan = _plan_again(sample, (), count)
     kind = _WithErrors if sample.statistic.weighted else _WithJackknifeErrors
-    replicator = kind(cast(FromWeights, plan.replicator), plan.layout.size)
+    replicator = kind(getattr(plan.replicator, "inner", plan.replicator), plan.layout.size)
     with plan.mode.scope():
         of_data = plan.mode.fetch(replicator.both(replicator.observed())) * plan.scale
     both = plan.mode.xp.concatenate([of_data[None], _run(plan, replicator, sample.stream, count)])

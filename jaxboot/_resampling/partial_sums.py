@@ -11,16 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Sharding
 
-from jaxboot._core.hardware import Hardware, by_platform, matmul, stored
+from jaxboot._core.hardware import Hardware, matmul, stored
 from jaxboot._core.mode import Mode
-from jaxboot._core.tiles import even_split, map_tiles, sum_blocks
+from jaxboot._core.tiles import ceil_div, sum_blocks
 from jaxboot._core.trees import Layout, table_of
-from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Count, PyTree, Shape, namespace
+from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Count, Shape
 from jaxboot._resampling.engine import Draws
-from jaxboot._resampling.replicators import Finisher
-from jaxboot.random import Address, Purpose, to_exponential, to_poisson
+from jaxboot._resampling.replicators import Finisher, Replicator
+from jaxboot.random import Address, Noise, Purpose, to_exponential, to_poisson
 from jaxboot.stats import Frame, Moment, aligned
 from jaxboot.weights import Dirichlet, sums_over_lanes
 
@@ -36,63 +35,67 @@ def kernel_dtype(statistic: Moment) -> np.dtype:
     return FLOAT32 if statistic.resolves_any_part else FLOAT64
 
 
-def sums_by_position(
-    stream: AnyArray,
-    table: AnyArray,
-    span: tuple[Count, Count],
-    first_group: AnyArray,
-    count: int,
-    bayesian: bool,
-) -> Array:
-    """``table`` starts at row ``4 * first_group``, a 64-bit number as (low, high) words."""
-    law, purpose = (to_exponential, Purpose.WEIGHT) if bayesian else (to_poisson, Purpose.INDEX)
+class ByPosition(Replicator):
+    """Each resample's sums of ``table`` and its total weight. A row's number keys its weight."""
 
-    def on(hardware: Hardware) -> Array:
-        def tile(resamples: Array) -> Array:
-            def weights_of(groups: Array) -> list[Array]:
-                low = first_group[0] + groups[:, None]
-                high = first_group[1] + (low < first_group[0])
-                return list(map(law, Address(stream, resamples, low).words(purpose, high)))
+    rows: Dirichlet  # how many there are, beside the padding
+    table: AnyArray
+    bayesian: bool
+    # The table starts at row 4 * keys, a 64-bit number as (low, high) words, and counts from start.
+    keys: AnyArray
+    start: Count = 0
 
-            return sums_over_lanes(weights_of, len(resamples), table, hardware, span)
+    @property
+    def cost(self) -> int:
+        return int(self.rows.num_units) * min(self.table.shape[1], 4 + self.table.shape[1] // 16)
 
-        return map_tiles(
-            tile, count, Dirichlet(size=len(table)).resamples_a_tile(table.shape[1], hardware)
+    @property
+    def takes_small_steps(self) -> bool:  # type: ignore[override]
+        return self.rows.takes_small_steps(self.table.shape[1])
+
+    def tile_size(self, hardware: Hardware) -> int:
+        return self.rows.resamples_a_tile(self.table.shape[1], hardware)
+
+    def tile_for(self, count: int, hardware: Hardware) -> int:
+        # A stream has one count, and is long.
+        return min(super().tile_for(count, hardware), 16 * ceil_div(count, 32))
+
+    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        law, purpose = (
+            (to_exponential, Purpose.WEIGHT) if self.bayesian else (to_poisson, Purpose.INDEX)
         )
 
-    return by_platform(on)
+        def weights_of(groups: Array) -> list[Array]:
+            low = self.keys[0] + groups[:, None]
+            high = self.keys[1] + (low < self.keys[0])
+            return list(map(law, Address(noise.stream, noise.lanes, low).words(purpose, high)))
+
+        return sums_over_lanes(weights_of, len(noise), self.table, hardware, self.rows, self.start)
 
 
-def sums_by_id(
-    stream: AnyArray, table: AnyArray, stop: Count, ids: AnyArray, count: int, bayesian: bool
-) -> Array:
-    """``ids`` holds each row's 64-bit id as (low, high) words. Padding starts at ``stop``."""
-    law = to_exponential if bayesian else to_poisson
+class ById(ByPosition):
+    """Here ``keys`` holds each row's 64-bit id as (low, high) words."""
 
-    def on(hardware: Hardware) -> Array:
-        def tile(resamples: Array) -> Array:
-            blocks, length = even_split(
-                len(table), min(hardware.stored_tile // len(resamples), hardware.longest_sum)
+    takes_small_steps = False
+
+    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        law, table = to_exponential if self.bayesian else to_poisson, self.table
+        blocks, length = self.rows.blocks(
+            min(hardware.stored_tile // len(noise), hardware.longest_sum), unit=1
+        )
+
+        def block(number: Array) -> Array:
+            rows = number * length + lax.iota(jnp.int32, length)
+            present = (rows < self.rows.num_units)[:, None]
+            own = jnp.where(present, table.at[rows].get(mode="clip"), 0)
+            low, high = self.keys.at[rows].get(mode="clip").T
+            address = Address(noise.stream, noise.lanes[:, None], low)
+            weights = stored(lambda: law(address.words(Purpose.IDENTITY, high)[0]))
+            return matmul(
+                weights.astype(table.dtype), jnp.concatenate([own, present], 1, table.dtype)
             )
 
-            def block(number: Array) -> Array:
-                rows = number * length + lax.iota(jnp.int32, length)
-                present = (rows < stop).astype(table.dtype)[:, None]
-                terms = jnp.concatenate(
-                    [table.at[rows].get(mode="clip") * present, present], axis=1
-                )
-                low, high = ids.at[rows].get(mode="clip").T
-                address = Address(stream, resamples[:, None], low)
-                weights = stored(lambda: law(address.words(Purpose.IDENTITY, high)[0]))
-                return matmul(weights.astype(table.dtype), terms)
-
-            return sum_blocks(
-                block, blocks, jnp.zeros((len(resamples), table.shape[1] + 1), table.dtype)
-            )
-
-        return map_tiles(tile, count, hardware.stored_tile // min(len(table), 1024))
-
-    return by_platform(on)
+        return sum_blocks(block, blocks, jnp.zeros((len(noise), table.shape[1] + 1), table.dtype))
 
 
 def rebased(statistic: Moment, shapes: tuple[Shape, ...], part: Part, frame: Frame) -> AnyArray:
@@ -122,27 +125,18 @@ def with_metric_totals(shapes: tuple[Shape, ...], part: Part) -> Part:
     return Part(part.frame, table_of([*widened, total]))
 
 
-@jax.jit(static_argnames=("shapes", "bayesian"))
-def _finish(
-    constants: PyTree, sums: Array, statistic: Moment, shapes: tuple[Shape, ...], bayesian: bool
-) -> Array:
-    if bayesian:  # weights average 1, as ddof expects
-        sums *= sums[:1, -1:] / sums[:, -1:]
-    return jax.vmap(Finisher(statistic, shapes, True, constants))(sums, sums[:, -1])
-
-
 def finish(
-    statistic: Moment,
-    shapes: tuple[Shape, ...],
-    part: Part,
-    bayesian: bool,
-    home: Sharding | None = None,
+    statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: bool, mode: Mode
 ) -> Draws:
-    values = _finish(part.frame.constants, part.sums, statistic, shapes, bayesian)
-    xp = namespace(part.sums)
-    values = xp.asarray(values)
-    origin, scale = (xp.broadcast_to(side, values.shape[1:]).ravel() for side in part.frame[:2])
-    rows = values.reshape(len(values), math.prod(values.shape[1:])) * scale[None]
-    return Draws(
-        Mode(True, home=home), (), statistic.name, Layout.of(values, 1), origin, rows[0], rows[1:]
-    )
+    sums = part.sums
+    if bayesian:  # weights average 1, as ddof expects
+        with np.errstate(invalid="ignore", divide="ignore"):
+            sums = sums * (sums[:1, -1:] / sums[:, -1:])
+    values = Finisher(statistic, shapes, True, part.frame.constants).of_rows(sums, sums[:, -1])
+    origin, scale = (np.broadcast_to(side, values.shape[1:]).ravel() for side in part.frame[:2])
+    rows = values.reshape(len(values), -1) * scale[None]
+    replicates = rows[1:]
+    if not mode.on_host:
+        with jax.enable_x64(True):
+            replicates = jax.device_put(replicates, mode.device)
+    return Draws(mode, (), statistic.name, Layout.of(values, 1), origin, rows[0], replicates)

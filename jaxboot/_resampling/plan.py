@@ -1,15 +1,17 @@
 """Step 2, the plan: a precision, a scale, and the fastest way to make this sample's replicates."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from jaxboot._core.capacity import padded, room_for
 from jaxboot._core.footprint import footprint
+from jaxboot._core.functions import Trace
 from jaxboot._core.mode import Mode
 from jaxboot._core.options import check_size, require
 from jaxboot._core.trees import Layout, flatten, table_of
@@ -18,14 +20,16 @@ from jaxboot._core.types import (
     FLOAT64,
     AnyArray,
     PyTree,
-    Shape,
     as_float,
     default_float,
     float_type,
     is_traced,
     namespace,
 )
+from jaxboot._resampling.calls import replicate
 from jaxboot._resampling.replicators import (
+    MAX_EXACT_EVALUATIONS,
+    AllInOne,
     Finisher,
     FromRanks,
     FromRows,
@@ -55,9 +59,9 @@ class Plan:
 
 
 def make_plan(
-    sample: Sample, mode: Mode, count: int = 1, shortcuts: tuple[str, ...] = ("sums", "ranks")
+    sample: Sample, mode: Mode, count: int = 0, shortcuts: tuple[str, ...] = ("sums", "ranks")
 ) -> Plan:
-    """The two shortcuts form no row of weights."""
+    """For ``count`` resamples; 0 if only influence is wanted. The shortcuts form no weights."""
     statistic, data, design = sample.statistic, sample.data, sample.design
     if statistic.columnwise:
         _check_replicates(count, math.prod(metric_shape(data)))
@@ -67,7 +71,7 @@ def make_plan(
     with typed.scope():
         _check_total(design)
         if "sums" in shortcuts and statistic.fuses(*data):
-            replicator, estimate = _from_sums(sample, frame, typed)
+            replicator, estimate = _from_sums(sample, frame, typed, count)
         else:
             replicator, estimate = _from_weights(sample, frame, typed, count, "ranks" in shortcuts)
     if replicator is None:
@@ -122,24 +126,30 @@ def _check_total(design: Design) -> None:
         )
 
 
-def _from_sums(sample: Sample, frame: Frame, mode: Mode) -> tuple[Replicator | None, PyTree]:
+def _from_sums(
+    sample: Sample, frame: Frame, mode: Mode, count: int
+) -> tuple[Replicator | None, PyTree]:
     statistic, data, design = cast(Moment, sample.statistic), sample.data, sample.design
     finish = Finisher(
-        statistic, statistic.term_shapes(*data), not design.rows_are_units, frame.constants
+        statistic,
+        tuple(t.shape[1:] for t in statistic.terms_of(frame, *(x[:1] for x in data))),
+        not design.rows_are_units,
+        frame.constants,
     )
     width = sum(map(math.prod, finish.shapes)) + finish.last_is_total
     size, row_weights, xp = len(data[0]), design.observed, namespace(data, design)
 
     # On the host the float64 terms exist a block at a time, beside the table in its own type.
     step = size if xp is jnp else max(_TERMS_A_BLOCK // width, 1)
-    table = (jnp.zeros if xp is jnp else _aligned_zeros)((design.scheme.size, width), mode.dtype)
+    scheme, units = design.scheme, design.scheme.size
+    if mode.eager and count and scheme.pads:
+        scheme = scheme.padded(scheme.capacity_for_sums(width, count, mode.hardware), mode.hardware)
+    shape = scheme.size, width
+    table = jnp.zeros(shape, mode.dtype) if xp is jnp else room_for(shape, mode.dtype, units)
     sums: AnyArray = 0.0
     for start in range(0, size, step):
-        rows = slice(start, start + step)
-        with jax.enable_x64(xp is np or jax.enable_x64.value):  # a user's terms may call jnp
-            terms = list(
-                map(xp.asarray, statistic.terms(frame, *(as_float(x[rows]) for x in data)))
-            )
+        rows = slice(start, min(start + step, size))
+        terms = statistic.terms_of(frame, *(x[rows] for x in data))
         block = table_of(terms + [xp.ones(len(terms[0]), terms[0].dtype)] * finish.last_is_total)
         table = design.add_to_units(table, block, rows)
         weights = row_weights[rows].astype(block.dtype)
@@ -148,51 +158,75 @@ def _from_sums(sample: Sample, frame: Frame, mode: Mode) -> tuple[Replicator | N
             np.einsum("i,ij->j", weights, block) if xp is np else (weights[:, None] * block).sum(0)
         )
 
-    with jax.enable_x64(mode.eager or jax.enable_x64.value):
-        estimate = _finish(finish, sums, as_float(design.scheme.observed).sum())
-    return FromSums(design.scheme, table, finish, sums), estimate
-
-
-def _aligned_zeros(shape: Shape, dtype: np.dtype) -> AnyArray:
-    """JAX's CPU back end uses an array in place, with no copy, if it starts on a cache line."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
-@jax.jit
-def _finish(finish: Finisher, sums: Array, total: Array) -> Array:
-    return finish(sums, total.astype(sums.dtype))
+    total = as_float(design.scheme.observed).sum()
+    estimate = (
+        finish.of_rows(sums[None], total)[0] if mode.eager else finish(jnp.asarray(sums), total)
+    )
+    return FromSums(scheme, table, finish, sums), estimate
 
 
 def _from_weights(
     sample: Sample, frame: Frame, mode: Mode, count: int, ranks: bool
 ) -> tuple[Replicator | None, PyTree]:
     """With no replicator if an eager call's statistic turns out to close over traced values."""
-    design, kind = sample.design, FromWeights if sample.statistic.weighted else FromRows
-    constants, prepared = sample.statistic.prepare_in(mode.dtype, frame, *sample.data)
-    general = kind(design, sample.statistic, constants, prepared, mode.dtype)
+    statistic, data, design = sample.statistic.in_kernel(), sample.data, sample.design
+    # Columns that shared their ranks would be perfectly correlated, so several need real weights.
+    ranks = ranks and design.scheme.draws_ranks and design.rows_are_units
+    ranks = ranks and bool(statistic.levels) and data[0].size == design.scheme.size
+    on_host = mode.eager and statistic.in_numpy and (ranks or not count)
+    if mode.eager and statistic.pads and design.scheme.pads and not on_host:
+        design = design.padded(len(data[0]), count, mode.hardware)
+        data = tuple(padded(x, len(design.observed), x[0]) for x in data)
+    constants, prepared = statistic.prepare_in(mode.dtype, frame, *data)
+    general = (FromWeights if statistic.weighted else FromRows)(
+        design, statistic, constants, prepared, mode.dtype
+    )
     weights = general.row_weights(design.scheme.observed)
-    statistic, closes_over_tracers = sample.statistic.inspected(prepared, weights)
-    if closes_over_tracers and mode.eager:
-        return None, None
+    if not (ranks or on_host):
+        statistic, trace = statistic.inspected(constants, prepared, weights)
+        if trace.closes_over_tracers and mode.eager:
+            return None, None
+        general = _measured(general._replace(statistic=statistic), trace, weights, mode, count)
+        if statistic.sees_raw_data and mode.eager and mode.hardware.stops_early:
+            return _all_in_one(general, Layout.of(trace.outputs), sample.stream, mode)
+    estimate = statistic.value_of(constants, prepared, weights, mode)
+    if ranks:
+        return FromRanks.of(
+            design.scheme, prepared.values.ravel(), sample.statistic.levels, mode
+        ), estimate
+    return general, estimate
 
-    # What is too large is refused before it runs.
-    trace = evaluate.trace(statistic, constants, prepared, weights)
-    _check_replicates(count, sum(math.prod(aval.shape) for aval in trace.jaxpr.out_avals))
+
+def _measured(
+    general: FromWeights, trace: Trace, weights: AnyArray, mode: Mode, count: int
+) -> FromWeights:
+    """With its footprint. What is too large, or not what its trace computes, is refused unrun."""
+    _check_replicates(count or 1, sum(math.prod(aval.shape) for aval in trace.jaxpr.out_avals))
+    statistic, prepared = general.statistic, general.prepared
     size = footprint(trace.jaxpr, prepared if weights is None else weights)
     if mode.eager and size.memory > (limit := max(_MAX_VALUES, 8 * general.longest_array)):
         # Fusion may spare most of the temporaries, and only XLA knows.
-        needed = trace.lower().compile().memory_analysis().temp_size_in_bytes
+        compiled = evaluate.lower(statistic, general.constants, prepared, weights).compile()
+        needed = compiled.memory_analysis().temp_size_in_bytes // mode.dtype.itemsize
         advice = "Rewrite the statistic to work on a block of rows at a time."
-        check_size("One call's temporaries", needed // mode.dtype.itemsize, limit, advice)
-    estimate = evaluate(statistic, constants, prepared, weights)
+        check_size("One call's temporaries", needed, limit, advice)
     if mode.eager:
         statistic.check_trace(prepared, weights, large=size.memory > 2**24)
+    return general._replace(footprint=size)
 
-    # Columns that shared their ranks would be perfectly correlated, so several need real weights.
-    ranks &= design.scheme.draws_ranks and design.rows_are_units
-    if ranks and statistic.levels and sample.data[0].size == design.scheme.size:
-        return FromRanks(design.scheme, prepared.values.ravel(), statistic.levels), estimate
-    return general._replace(statistic=statistic, footprint=size), estimate
+
+def _all_in_one(
+    general: FromWeights, layout: Layout, stream: AnyArray, mode: Mode
+) -> tuple[Replicator, PyTree]:
+    scheme, alone = general.design.scheme, Mode(True, mode.dtype, mode.home)
+    # Only a posterior, whose weights are smooth, has no use for BCa.
+    groups = None if scheme.smooth else scheme.jackknife_groups(MAX_EXACT_EVALUATIONS)
+
+    def with_estimate(replicator: AllInOne) -> tuple[Replicator, PyTree]:
+        row = replicate(replicator.estimate(), stream, 1, alone, np.ones(layout.size))[0]
+        return replicator, layout.unflatten(row.astype(mode.dtype))
+
+    # A function that insists on all its rows has no jackknife.
+    with suppress(TypeError, ValueError, IndexError, AssertionError):
+        return with_estimate(AllInOne(general, groups))
+    return with_estimate(AllInOne(general, None))

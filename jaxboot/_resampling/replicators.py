@@ -1,6 +1,7 @@
 """The ways to turn a tile of resamples into replicates. Each gives one flat row a resample."""
 
 import math
+from dataclasses import field
 from typing import cast
 
 import jax
@@ -8,21 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxboot._core.capacity import padded, roomy_capacity
 from jaxboot._core.footprint import Footprint
 from jaxboot._core.hardware import Hardware
-from jaxboot._core.tiles import take
+from jaxboot._core.mode import Mode
+from jaxboot._core.tiles import ceil_div, take
 from jaxboot._core.trees import Layout, Tree, flatten, static
 from jaxboot._core.types import FLOAT32, AnyArray, PyTree, Shape
 from jaxboot.random import Noise
-from jaxboot.stats import Moment, Statistic
+from jaxboot.stats import Moment, Statistic, aligned
 from jaxboot.weights import Design, Scheme, count
 
 # What one weight costs an arbitrary function, roughly, in weights of a fused mean.
 _COST_OF_A_FUNCTION = 16
 MAX_EXACT_EVALUATIONS = 2048
+_TILE = 256
 
 
 class Replicator(Tree):
+    takes_small_steps = False  # whether its steps are too short to share among cores
+    compiles_for_each_shape = False
+    memory = 1  # values that the statistic itself holds, for one resample
+
     @property
     def cost(self) -> int:
         """The work of one resample, in weights of a fused mean."""
@@ -30,6 +38,10 @@ class Replicator(Tree):
 
     def tile_size(self, hardware: Hardware) -> int:
         return max(hardware.stored_tile * _COST_OF_A_FUNCTION // self.cost, 1)
+
+    def tile_for(self, count: int, hardware: Hardware) -> int:
+        """For a kernel that takes ``count`` as an argument, and so should seldom depend on it."""
+        return min(self.tile_size(hardware), _TILE)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         raise NotImplementedError
@@ -44,9 +56,35 @@ class Replicator(Tree):
     def cost_without(self, group_size: int) -> int:
         return self.cost
 
+    def jackknife(self, groups: AnyArray) -> "Replicator":
+        return Jackknife(self, groups)
+
     def calls_at_once(self, hardware: Hardware) -> int:
         """As far as the statistic's own temporaries allow."""
         return hardware.temporaries
+
+
+def tile_for_sums(most: int, capacity: int, count: int, cost: int) -> int:
+    """A few resamples of long data get a smaller tile, as the rest of a whole one is costly."""
+    tile = min(most, max(_TILE, 2**14 // capacity))
+    return min(tile, 16 * ceil_div(count, 32)) if count < 2 * tile and tile * cost > 2**23 else tile
+
+
+class Jackknife(Replicator):
+    """Replicate ``r`` is the statistic without the units in row ``r`` of ``groups``."""
+
+    inner: Replicator
+    groups: AnyArray
+
+    @property
+    def cost(self) -> int:
+        return self.inner.cost_without(self.groups.shape[1])
+
+    def tile_size(self, hardware: Hardware) -> int:
+        return min(super().tile_size(hardware), self.inner.calls_at_once(hardware))
+
+    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        return self.inner.without(self.groups.at[noise.lanes].get(mode="clip"))
 
 
 class Finisher(Tree):
@@ -65,6 +103,31 @@ class Finisher(Tree):
             constants, Layout.of_list(self.shapes).unflatten(sums), total
         )
 
+    def of_rows(self, sums: np.ndarray, totals: AnyArray) -> np.ndarray:
+        """On the host in float64, for any number of rows of sums."""
+        totals = np.broadcast_to(totals, len(sums))
+        if self.statistic.in_numpy:
+            sums, totals = (sums[:, :-1], sums[:, -1]) if self.last_is_total else (sums, totals)
+            parts = Layout.of_list(self.shapes).unflatten(sums)
+            with np.errstate(all="ignore"):
+                return self.statistic.from_sums(self.constants, parts, aligned(totals, parts[0])[0])
+        step = max(min(2**16 // sums.shape[1], 1024), 1)
+        with jax.enable_x64(True):
+            blocks = (
+                np.asarray(
+                    _finish_rows(
+                        self, *(padded(x[i : i + step], step, x[i]) for x in (sums, totals))
+                    )
+                )
+                for i in range(0, len(sums), step)
+            )
+            return np.concatenate([*blocks])[: len(sums)]
+
+
+@jax.jit
+def _finish_rows(finish: Finisher, sums: Array, totals: Array) -> Array:
+    return jax.vmap(finish)(sums, totals.astype(sums.dtype))
+
 
 class FromSums(Replicator):
     """A moment statistic: the scheme supplies weighted sums, by whatever way is fastest."""
@@ -77,10 +140,17 @@ class FromSums(Replicator):
     @property
     def cost(self) -> int:
         width = self.terms.shape[1]
-        return self.scheme.size * min(width, 4 + width // 16) + 64 * width
+        return int(self.scheme.num_units) * min(width, 4 + width // 16) + 64 * width
 
     def tile_size(self, hardware: Hardware) -> int:
         return self.scheme.resamples_a_tile(self.terms.shape[1], hardware)
+
+    def tile_for(self, count: int, hardware: Hardware) -> int:
+        return tile_for_sums(self.tile_size(hardware), self.scheme.size, count, self.cost)
+
+    @property
+    def takes_small_steps(self) -> bool:  # type: ignore[override]
+        return self.scheme.takes_small_steps(self.terms.shape[1])
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         sums, totals = self.scheme.sums(noise, self.terms, hardware)
@@ -88,6 +158,12 @@ class FromSums(Replicator):
 
     def cost_without(self, group_size: int) -> int:
         return 64 * group_size * self.terms.shape[1]
+
+    def without_on_host(self, groups: np.ndarray) -> np.ndarray:
+        total, step = self.scheme.observed.sum() - groups.shape[1], ceil_div(2**18, len(self.sums))
+        blocks = (self.terms[groups[i : i + step]].sum(1) for i in range(0, len(groups), step))
+        rows = [self.finish.of_rows(self.sums - removed, float(total)) for removed in blocks]
+        return np.concatenate(rows).reshape(len(groups), -1)
 
     def without(self, groups: Array) -> Array:
         dtype, size = self.terms.dtype, groups.shape[1]
@@ -108,21 +184,40 @@ class FromRanks(Replicator):
 
     scheme: Scheme
     values: AnyArray
-    levels: tuple[float, ...] = static()
+    law: PyTree
+    fractions: AnyArray  # of the way from the lower value to the higher
+    places: AnyArray  # of the statistic's levels among the rising ones
+    takes_small_steps = True
+
+    @classmethod
+    def of(
+        cls, scheme: Scheme, values: AnyArray, levels: tuple[float, ...], mode: Mode
+    ) -> "FromRanks":
+        rising, places = np.unique(levels, return_inverse=True)
+        law, fractions = (
+            scheme.rank_law(rising),
+            (rising * (scheme.size - 1) % 1).astype(values.dtype),
+        )
+        if mode.eager:
+            capacity = roomy_capacity(scheme.size, (2**16, 2**20))
+            scheme, values = scheme.padded(capacity, mode.hardware), padded(values, capacity)
+        return cls(scheme, values, law, fractions, places.astype(np.int32))
 
     @property
     def cost(self) -> int:
-        return 128 * len(self.levels)
+        return 128 * len(self.places)
 
     def tile_size(self, hardware: Hardware) -> int:
         return hardware.rejection_tile
 
+    def tile_for(self, count: int, hardware: Hardware) -> int:
+        return 4 * _TILE
+
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        rising, place = np.unique(self.levels, return_inverse=True)
-        ranks = self.scheme.quantile_ranks(noise, tuple(rising.tolist()))
-        low, high = (take(self.values, rank) for rank in ranks)
-        fraction = (rising * (self.scheme.size - 1) % 1).astype(self.values.dtype)
-        return (low + fraction[None] * (high - low))[:, place]
+        low, high = (
+            take(self.values, rank) for rank in self.scheme.quantile_ranks(noise, self.law)
+        )
+        return take((low + self.fractions[None] * (high - low)).T, self.places).T
 
 
 class FromWeights(Replicator):
@@ -134,6 +229,15 @@ class FromWeights(Replicator):
     prepared: PyTree
     dtype: np.dtype = static()
     footprint: Footprint = static(default=Footprint(0, 0))
+
+    @property
+    def memory(self) -> int:  # type: ignore[override]
+        return max(self.footprint.memory, self.longest_array)
+
+    @property
+    def observed(self) -> AnyArray:
+        """The data itself, in the form that ``draw`` gives a resample."""
+        return self.design.scheme.observed
 
     @property
     def longest_array(self) -> int:
@@ -175,6 +279,10 @@ class FromRows(FromWeights):
     def draw(self, noise: Noise) -> Array:
         return self.design.scheme.indices(noise)
 
+    @property
+    def observed(self) -> AnyArray:
+        return np.arange(self.design.scheme.size, dtype=np.int32)
+
     def row_weights(self, unit_weights: AnyArray) -> None:
         return None
 
@@ -187,6 +295,45 @@ class FromRows(FromWeights):
         def all_but(group: Array) -> Array:
             kept = lax.iota(jnp.int32, self.design.scheme.size - len(group))
             passed = jnp.sort(group) - lax.iota(jnp.int32, len(group))
-            return self.of(kept + jnp.searchsorted(passed, kept, side="right").astype(jnp.int32))
+            method = "compare_all" if len(group) <= 16 else "scan"
+            return self.of(
+                kept + jnp.searchsorted(passed, kept, "right", method=method).astype(jnp.int32)
+            )
 
         return jax.vmap(all_but)(groups)
+
+
+class AllInOne(Replicator):
+    """The replicates, the estimate or the jackknife, so that a user's function compiles once."""
+
+    inner: FromWeights
+    groups: AnyArray  # None if there is to be no jackknife
+    task: AnyArray = field(default=np.int32(0))
+    compiles_for_each_shape = True
+
+    @property
+    def cost(self) -> int:
+        return self.inner.cost
+
+    @property
+    def memory(self) -> int:  # type: ignore[override]
+        return self.inner.memory
+
+    def tile_size(self, hardware: Hardware) -> int:
+        return self.inner.tile_size(hardware)
+
+    def estimate(self) -> Replicator:
+        return self._replace(task=np.int32(1))
+
+    def jackknife(self, groups: AnyArray) -> Replicator:
+        return (
+            self.inner.jackknife(groups) if self.groups is None else self._replace(task=np.int32(2))
+        )
+
+    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        tasks = [
+            lambda: self.inner.replicates(noise, hardware),
+            lambda: jnp.tile(self.inner.of(jnp.asarray(self.inner.observed)), (len(noise), 1)),
+            lambda: Jackknife(self.inner, self.groups).replicates(noise, hardware),
+        ]
+        return lax.switch(self.task, tasks[: 2 if self.groups is None else 3])

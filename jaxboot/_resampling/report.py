@@ -16,9 +16,10 @@ def make_result(draws: Draws, source: Source, bayesian: bool, effect: str | None
     mode, parts = draws.mode, (draws.origin, draws.estimate, draws.replicates)
     if not mode.eager:
         arrays = _restore_in_jax(*parts, dtype=draws.replicates.dtype)
-    elif mode.home is None:
+    elif mode.on_host:
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             arrays = _restore(*parts)
+            arrays = arrays if mode.home is None else mode.deliver(_in_type(arrays, source.dtype))
     else:
         with jax.enable_x64(True):
             arrays = _restore_in_jax(*parts, dtype=source.dtype)
@@ -64,5 +65,9 @@ def _restore(origin: AnyArray, estimate: AnyArray, replicates: AnyArray) -> tupl
 
 @jax.jit(static_argnames="dtype")
 def _restore_in_jax(*parts: AnyArray, dtype: np.dtype) -> tuple[AnyArray, ...]:
-    *floats, num_undefined = _restore(*parts)
+    return _in_type(_restore(*parts), dtype)
+
+
+def _in_type(arrays: tuple[AnyArray, ...], dtype: np.dtype) -> tuple[AnyArray, ...]:
+    *floats, num_undefined = arrays
     return *(array.astype(dtype) for array in floats), num_undefined.astype(jnp.int32)

@@ -59,22 +59,22 @@ class Result(Tree):
     @property
     def estimate(self) -> PyTree:
         """The statistic of the data."""
-        return self._layout.unflatten(read_only(self._estimate))
+        return self._shaped(self._estimate)
 
     @property
     def replicates(self) -> PyTree:
         """The statistic of each resample, along a first axis."""
-        return self._layout.unflatten(read_only(self._replicates))
+        return self._shaped(self._replicates)
 
     @property
     def standard_error(self) -> PyTree:
         """The standard deviation of the replicates."""
-        return self._layout.unflatten(read_only(self._standard_error))
+        return self._shaped(self._standard_error)
 
     @property
     def num_undefined(self) -> PyTree:
         """How many replicates are NaN or infinite."""
-        return self._layout.unflatten(read_only(self._num_undefined))
+        return self._shaped(self._num_undefined)
 
     @property
     def degenerate(self) -> PyTree:
@@ -204,6 +204,13 @@ class Result(Tree):
         error = np.asarray(self._standard_error)
         columns = {"estimate": np.asarray(self._estimate), "standard_error": error}
         return repr(Summary(self._title(), self._labels(), columns, self._notes(), error))
+
+    def _shaped(self, rows: AnyArray) -> PyTree:
+        """As the statistic is. NumPy does it for a CPU's arrays, since JAX would compile."""
+        mode = Mode.of(rows, home=home_of(rows))
+        if not mode.on_host:
+            return self._layout.unflatten(rows)
+        return mode.deliver(self._layout.unflatten(read_only(np.asarray(rows))))
 
     def _title(self) -> str:
         classical = "Bootstrap" if self._samples else "Poisson bootstrap"

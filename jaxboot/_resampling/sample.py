@@ -33,7 +33,7 @@ class Sample(Tree):
     dtype: Any = static(default=None)
 
     def with_substream(self, number: int) -> "Sample":
-        return self._replace(stream=_private(jax.jit(substream)(self.stream, number)))
+        return self._replace(stream=substream(self.stream, number))
 
 
 def read_sample(

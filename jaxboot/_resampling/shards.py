@@ -14,12 +14,14 @@ from jaxboot._core.options import check_size, whole_number
 from jaxboot._core.trees import table_of
 from jaxboot._core.types import FLOAT64, Data, UserFunction, float_type
 from jaxboot._resampling import partial_sums
+from jaxboot._resampling.calls import replicate_traced
 from jaxboot._resampling.data import Source
 from jaxboot._resampling.design import DesignOptions
 from jaxboot._resampling.report import make_result
 from jaxboot._resampling.result import Result
 from jaxboot.random import Key, stream_of
 from jaxboot.stats import Moment, as_built_in
+from jaxboot.weights import Dirichlet
 
 Axes = str | tuple[str, ...] | None
 
@@ -92,10 +94,9 @@ def reduce_in_place(
         each = [jax.tree.map(lambda array, i=i: array[i], shards) for i in range(len(shards.sums))]
         shapes = moment.term_shapes(*arrays)
         sums = sum(partial_sums.rebased(moment, shapes, part, each[0].frame) for part in each)
-        draws = partial_sums.finish(
-            moment, shapes, partial_sums.Part(each[0].frame, sums), bayesian, mode.home
-        )
-        draws = draws._replace(replicates=jax.device_put(draws.replicates, mode.device))
+    draws = partial_sums.finish(
+        moment, shapes, partial_sums.Part(each[0].frame, sums), bayesian, mode
+    )
     return make_result(draws, Source(None, mode.home, given), bayesian)
 
 
@@ -122,9 +123,10 @@ def gather_parts(
             jnp.zeros((size + 3, table.shape[1]), dtype), table.astype(dtype), skip, axis=0
         )
         words = jnp.stack([group, group >> 32]).astype(jnp.uint32)
-        sums = partial_sums.sums_by_position(
-            stream, padded, (skip, skip + size), words, count, bayesian
-        )
+        extent = Dirichlet(size=size + 3, used=skip + size)
+        sums = replicate_traced(
+            partial_sums.ByPosition(extent, padded, bayesian, words, skip), stream, count, None
+        ).T
         own = jnp.append(table.sum(0), size)
         # One flat vector makes one collective.
         flat, unflatten = ravel_pytree(partial_sums.Part(frame, jnp.vstack([own, sums])))

@@ -13,27 +13,27 @@ import numpy as np
 from jaxboot import stats
 from jaxboot._core import archive
 from jaxboot._core.arrays import check_row_order
-from jaxboot._core.hardware import kernel, runs_now
+from jaxboot._core.capacity import padded, room_for, tight_capacity
+from jaxboot._core.hardware import runs_now
 from jaxboot._core.labels import id_codes, read_labels
+from jaxboot._core.mode import Mode
 from jaxboot._core.options import check_flag, check_size, choice, whole_number
 from jaxboot._core.settings import entry_points
-from jaxboot._core.tiles import ceil_div
 from jaxboot._core.trees import table_of
-from jaxboot._core.types import FLOAT64, Data, Shape, UserFunction, as_float
+from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, Shape, UserFunction, as_float
 from jaxboot._resampling import partial_sums
+from jaxboot._resampling.calls import replicate
 from jaxboot._resampling.data import Source, named_parts, read_data
 from jaxboot._resampling.missing import filled, present_entries
 from jaxboot._resampling.report import make_result
 from jaxboot._resampling.result import Result
 from jaxboot.random import Key, stream_of
 from jaxboot.stats import Moment, as_built_in, by_metric, metric_shape
+from jaxboot.weights import Dirichlet
 
 _TERMS_A_CALL = 2**18
 _MIN_ROWS_A_CALL = 1024
 _FORMAT = 2
-
-_by_position = kernel("count", "bayesian")(partial_sums.sums_by_position)
-_by_id = kernel("count", "bayesian")(partial_sums.sums_by_id)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Accumulated:
     origins: tuple[str, ...] = ()  # a digest of each shard's first chunk, when ids do
     column_shapes: tuple[Shape, ...] | None = None
     column_names: tuple[str, ...] | None = None
-    num_omitted: Any = 0  # rows, or those of each metric as nested tuples
+    num_omitted: PyTree = 0  # rows, or those of each metric as nested tuples
     by_metric: bool = False  # whether gaps have given each metric a total weight of its own
     part: partial_sums.Part | None = None
 
@@ -136,7 +136,7 @@ class Accumulator:
         if ids is None:
             first = state.next_row if first_row is None else _row_number(first_row)
             seen = dataclasses.replace(seen, spans=((first, first + size),), next_row=first + size)
-            places: Any = first
+            places: AnyArray = first
         else:
             places, kept = np.zeros(size, np.uint64), slice(None) if keep is None else keep
             places[kept] = id_codes(read_labels("ids", ids, size)[kept])
@@ -172,10 +172,10 @@ class Accumulator:
         self._check(state)
         if state.part is None or state.num_rows < 2:
             raise ValueError(f"Resampling needs at least 2 rows, but there are {state.num_rows}.")
-        with jax.enable_x64(True):
-            draws = partial_sums.finish(
-                self._moment(state), self._term_shapes(state), state.part, self.bayesian
-            )
+        shapes = self._term_shapes(state)
+        draws = partial_sums.finish(
+            self._moment(state), shapes, state.part, self.bayesian, Mode(True)
+        )
         omitted = np.array(state.num_omitted)
         if self.nan_policy == "omit" and self.statistic.columnwise:
             omitted = omitted + np.zeros(metric_shape(_example(state)), int)
@@ -269,7 +269,7 @@ class Accumulator:
         )
         return dataclasses.replace(joined, part=self._sum(joined, *both))
 
-    def _sum(self, state: Accumulated, a: Any, b: Any) -> partial_sums.Part | None:
+    def _sum(self, state: Accumulated, a: PyTree, b: PyTree) -> partial_sums.Part | None:
         if a is None or b is None:
             return b if a is None else a
         return partial_sums.add(
@@ -277,7 +277,11 @@ class Accumulator:
         )
 
     def _parts(
-        self, state: Accumulated, arrays: tuple[Any, ...], places: Any, keep: np.ndarray | None
+        self,
+        state: Accumulated,
+        arrays: tuple[AnyArray, ...],
+        places: AnyArray,
+        keep: np.ndarray | None,
     ) -> Iterable[partial_sums.Part]:
         """``places`` is the number of the first row, or each row's id."""
         moment = self._moment(state)
@@ -292,34 +296,38 @@ class Accumulator:
                 continue
             piece = piece if keep is None else [array[present] for array in piece]
             frame = moment.frame_of_part(*piece)
-            with jax.enable_x64(True):  # a user's terms may call jnp
-                table = table_of([*map(np.asarray, moment.terms(frame, *piece))])
+            table = table_of(moment.terms_of(frame, *piece))
             where = places + start if isinstance(places, int) else places[rows]
-            sums = self._sums(state, table, where, present)
+            sums = self._sums(state, table, where, present, step)
             yield partial_sums.Part(frame, np.vstack([np.append(table.sum(0), len(table)), sums]))
 
     def _sums(
-        self, state: Accumulated, table: np.ndarray, where: Any, present: np.ndarray
+        self,
+        state: Accumulated,
+        table: np.ndarray,
+        where: int | np.ndarray,
+        present: np.ndarray,
+        longest: int,
     ) -> np.ndarray:
         gaps = not present.all()
         if gaps:  # the kernel's own total would count the omitted rows
             table = np.column_stack([table, np.ones(len(table))])
         # Rows share a hash in fours, so a piece is placed where its first row falls among them.
         skip = where % 4 if isinstance(where, int) else 0
-        stop, dtype = skip + len(present), partial_sums.kernel_dtype(self._moment(state))
-        padded = np.zeros((_padded_size(stop), table.shape[1]), dtype)
-        padded[skip:stop][present if gaps else slice(None)] = table
-        options = self.num_resamples, self.bayesian
-        with jax.enable_x64(dtype == FLOAT64):
-            if isinstance(where, int):
-                sums = _by_position(
-                    state.stream, padded, (skip, stop), _words([where // 4])[0], *options
-                )
-            else:
-                sums = _by_id(
-                    state.stream, padded, stop, _words(np.resize(where, len(padded))), *options
-                )
-        return np.asarray(sums)[:, : -1 if gaps else None]
+        mode = Mode(True, partial_sums.kernel_dtype(self._moment(state)))
+        stop, width, hardware = skip + len(present), table.shape[1], mode.hardware
+        # A piece is never longer than this, so one capacity serves all chunks.
+        capacity = longest + 4 if hardware.stops_early else tight_capacity(stop, 2**26)
+        terms = room_for((capacity, width), mode.dtype, stop)
+        terms[skip:stop][present if gaps else slice(None)] = table
+        rows, replicator = Dirichlet(size=stop).padded(capacity, hardware), partial_sums.ByPosition
+        if isinstance(where, int):
+            keys = _words([where // 4])[0]
+        else:
+            replicator, keys = partial_sums.ById, padded(_words(where), capacity)
+        weighing = replicator(rows, terms, self.bayesian, keys, np.int32(skip))
+        sums = replicate(weighing, state.stream, self.num_resamples, mode, np.ones(width + 1))
+        return sums[:, : -1 if gaps else None]
 
 
 _PLAIN_FIELDS = (
@@ -333,22 +341,16 @@ _PLAIN_FIELDS = (
 )
 
 
-def _require_eager(*values: Any) -> None:
+def _require_eager(*values: Data) -> None:
     if not runs_now(values):
         raise TypeError("An Accumulator keeps float64 sums on the host, so call it outside jit.")
 
 
-def _row_number(value: Any) -> int:
+def _row_number(value: PyTree) -> int:
     return whole_number("first_row", value, least=0, most=2**62)
 
 
-def _padded_size(size: int) -> int:
-    """Four sizes to a doubling, so that ragged chunks share a few compilations."""
-    unit = max(1 << max(size.bit_length() - 3, 0), 256)
-    return unit * ceil_div(size, unit)
-
-
-def _words(values: Any) -> np.ndarray:
+def _words(values: Data) -> np.ndarray:
     return np.asarray(values, "<u8").view("<u4").reshape(-1, 2)
 
 
@@ -362,7 +364,7 @@ def _example(state: Accumulated) -> list[np.ndarray]:
     return [np.ones((1, *shape)) for shape in state.column_shapes or ()]
 
 
-def _as_tuples(value: Any) -> Any:
+def _as_tuples(value: PyTree) -> PyTree:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 

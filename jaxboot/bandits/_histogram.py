@@ -60,13 +60,11 @@ class Histogram(Policy):
         check_weighted(statistic, "a bandit")
         statistic.check(points)
         example = np.ones(len(points), np.float32 if self.bayesian else np.int32)
-        fingerprint, _ = inspect_call(
-            "the statistic", jax.tree_util.Partial(self._statistic), example
-        )
-        self._set("_fingerprint", fingerprint)
-        if runs_now():
+        trace = inspect_call("the statistic", jax.tree_util.Partial(self._statistic), example)
+        self._set("_fingerprint", trace.fingerprint)
+        if statistic.sees_raw_data and runs_now():
             grid = (points.astype(np.float32),)
-            statistic.inspected(grid, example)[0].check_trace(grid, example, large=False)
+            statistic.inspected((), grid, example)[0].check_trace(grid, example, large=False)
 
     def settings(self) -> dict[str, object]:
         return {"grid": self.grid}

@@ -98,7 +98,7 @@ def simulate(
                 f"environment must be an environment or a function, not {environment!r}."
             )
         function = Function.of(environment)
-        fingerprint, closes_over_tracers = inspect_call(
+        _, fingerprint, closes_over_tracers, _ = inspect_call(
             "the environment", function, jax.random.key(0), np.int32(0)
         )
         mode = mode.traced() if closes_over_tracers else mode

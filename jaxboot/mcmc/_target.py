@@ -77,7 +77,7 @@ class Density(Tree):
         """This density in ``dtype``, and whether anything in it is traced."""
         density, example = self.in_type(dtype), np.zeros((self.layout.size, 1), dtype)
         try:
-            fingerprint, closes_over_tracers = inspect_call(
+            _, fingerprint, closes_over_tracers, _ = inspect_call(
                 "log_density(position, *args)", density, example
             )
         except (AssertionError, TypeError) as error:

@@ -5,7 +5,9 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._core.loops import scan, while_loop
+from jaxboot._core.loops import fori_loop, scan, while_loop
+from jaxboot._core.tiles import write_slice
+from jaxboot._core.types import Count
 from jaxboot.random._gamma import first_accepted
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import log1p_remainder, polynomial, to_uniform
@@ -28,11 +30,14 @@ def binomial_at(address: Address, trials: Array, p: Array) -> Array:
     return jnp.where(p > 0.5, trials - count, count)
 
 
-def multinomial_at(address: Address, trials: Array, masses: Array, later: Array) -> Array:
+def multinomial_at(
+    address: Address, trials: Array, masses: Array, later: Array, used: Count = None
+) -> Array:
     """Counts for a run of cells, along a new first axis, by one binomial draw a cell.
 
     Cell ``i`` has ``masses[i]`` and the cells after it in its group have ``later[i]``. A group's
-    first cell brings that group's ``trials``, and its others 0. Each cell takes a column.
+    first cell brings that group's ``trials``, and its others 0. Each cell takes a column. Cells
+    from ``used`` on are empty, and cost nothing.
     """
 
     def draw_cell(left: Array, cell: tuple[Array, ...]) -> tuple[Array, Array]:
@@ -47,7 +52,15 @@ def multinomial_at(address: Address, trials: Array, masses: Array, later: Array)
 
     shape = jnp.broadcast_shapes(*map(jnp.shape, (address.row, address.column, trials[0])))
     left = jnp.zeros(shape, trials.dtype)
-    return scan(draw_cell, left, (lax.iota(jnp.uint32, len(masses)), trials, masses, later))[1]
+    cells = lax.iota(jnp.uint32, len(masses)), trials, masses, later
+    if used is None:
+        return scan(draw_cell, left, cells)[1]
+
+    def write(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        left, count = draw_cell(state[0], tuple(array[number] for array in cells))
+        return left, write_slice(state[1], count[None], number, 0)
+
+    return fori_loop(0, used, write, (left, jnp.zeros((len(masses), *shape), trials.dtype)))[1]
 
 
 def _invert(uniform: Array, n: Array, p: Array) -> Array:

@@ -1,5 +1,7 @@
 """The counter-based generator: four random words for any address, with no state."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import partial
@@ -10,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.types import Count
+from jaxboot._core.types import AnyArray, Count, is_traced
 
 Key = Any  # a typed key of any implementation, a raw uint32 key, or an integer seed
 
 _ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
+_JAXS_ROTATIONS = [(bits,) for bits in (13, 15, 26, 6, 17, 29, 16, 24)]
+_WORD = 2**32 - 1
 _PARITY = np.uint32(0x1BD11BDA)
 
 
@@ -91,8 +95,11 @@ class Address(NamedTuple):
         return jnp.where(upper, jnp.where(odd, d, c), jnp.where(odd, b, a))
 
 
-def substream(stream: Array, number: Count, branch: int = 0) -> Array:
+def substream(stream: AnyArray, number: Count, branch: int = 0) -> AnyArray:
     """A stream that is independent of ``stream``, and of those with other numbers or branches."""
+    if isinstance(stream, np.ndarray) and isinstance(number, int):
+        counter = number, branch, 0, Purpose.SUBSTREAM.value
+        return np.array(_threefry_on_host(stream.tolist(), counter, _ROTATIONS, 12), np.uint32)
     return jnp.stack(Address(stream, number, branch).words(Purpose.SUBSTREAM))
 
 
@@ -127,9 +134,44 @@ def as_key(key: Key) -> Array:
     )
 
 
-def stream_of(key: Key) -> Array:
-    """The four words that key the hash."""
-    return _scramble(as_argument(key))
+def stream_of(key: Key) -> AnyArray:
+    """The four words that key the hash. A concrete key gives them with nothing to compile."""
+    key = as_argument(key)
+    if is_traced(key) or getattr(key, "committed", False) or not jax.threefry_partitionable.value:
+        return _scramble(key)
+    words = key if isinstance(key, np.ndarray) else jax.random.key_data(key)
+    if is_traced(words):  # inside jit, even a concrete key's are
+        return _scramble(key)
+    return np.array(_scramble_on_host(*np.ravel(np.asarray(words)).tolist()), np.uint32)
+
+
+def _threefry_on_host(
+    key: Sequence[int], counter: Sequence[int], rotations: Sequence[Sequence[int]], rounds: int
+) -> list[int]:
+    """One block of two or four words, in Python's integers."""
+    size, schedule = len(key), [*key, functools.reduce(operator.xor, key, int(_PARITY))]
+    x = [word + key[i] & _WORD for i, word in enumerate(counter)]
+    for r in range(rounds):
+        pairs = ((0, 1), (2, 3)) if r % 2 == 0 or size == 2 else ((0, 3), (2, 1))
+        for (a, b), bits in zip(pairs, rotations[r % 8], strict=False):
+            x[a] = x[a] + x[b] & _WORD
+            x[b] = (x[b] << bits & _WORD | x[b] >> 32 - bits) ^ x[a]
+        if r % 4 == 3:
+            step = r // 4 + 1
+            x[-1] += step
+            x = [word + schedule[(step + i) % (size + 1)] & _WORD for i, word in enumerate(x)]
+    return x
+
+
+@functools.lru_cache(256)
+def _scramble_on_host(*words: int) -> tuple[int, ...]:
+    """What ``_scramble`` gives."""
+    mixed = [*words, *words][:2]
+    for word in words[2:]:
+        mixed = _threefry_on_host(mixed, (0, word), _JAXS_ROTATIONS, 20)
+    return tuple(
+        operator.xor(*_threefry_on_host(mixed, (0, i), _JAXS_ROTATIONS, 20)) for i in range(4)
+    )
 
 
 @jax.jit

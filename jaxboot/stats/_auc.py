@@ -4,14 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxboot._core.types import AnyArray, PyTree, namespace
 from jaxboot.stats._base import Statistic, check_binary
 from jaxboot.stats._frame import Frame
-from jaxboot.stats._quantiles import each_column, sort_columns
+from jaxboot.stats._quantiles import by_row, each_column, sort_columns
 
 
 class _Ranking(NamedTuple):
@@ -25,7 +24,7 @@ class _Ranking(NamedTuple):
 
 def _beaten(ranking: _Ranking, weights: Array) -> Array:
     """The weight of the scores below each, with half of those that tie."""
-    running = jnp.pad(jnp.cumsum(weights), (1, 0))
+    running = namespace(weights).pad(weights.cumsum(), (1, 0))
     return (running[ranking.num_below] + running[ranking.num_up_to]) / 2
 
 
@@ -44,7 +43,7 @@ class Auc(Statistic):
     """
 
     arguments = ("labels", "scores")
-    columnwise = True
+    columnwise = in_numpy = pads = True
 
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
@@ -80,11 +79,11 @@ class Auc(Statistic):
             wins = _beaten(ranking, negatives) / negatives.sum()
             losses = 1 - _beaten(ranking, positives) / positives.sum()
             area = (positives * wins).sum() / positives.sum()
-            values = jnp.where(
+            values = namespace(ranking).where(
                 ranking.labels == 1,
                 (wins - area) / positives.sum(),
                 (losses - area) / negatives.sum(),
             )
-            return jnp.zeros_like(values).at[ranking.order].set(values)
+            return by_row(ranking.order, values)
 
         return each_column(placements, prepared)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.arrays import as_numbers, check_row_order
+from jaxboot._core.functions import Trace
 from jaxboot._core.mode import Mode
 from jaxboot._core.options import check_each, check_positive
 from jaxboot._core.settings import entry_point
@@ -101,12 +102,14 @@ class Statistic(Tree):
         frame, mode = statistic.frame_for(arrays), Mode.of(arrays, row_weights)
         prepared = statistic.prepare(frame, *map(as_float, arrays))
         with mode.in_type(FLOAT64 if mode.eager else default_float()).scope():
-            value = mode.fetch(evaluate(statistic, frame.constants, prepared, row_weights))
+            value = statistic.value_of(frame.constants, prepared, row_weights, mode)
         result = frame.origin + frame.scale * value
         return jnp.asarray(result) if namespace(data, weights) is jnp else result
 
     # What the rest of the bootstrap may ask. Each kind of statistic answers for itself.
 
+    in_numpy = False  # whether evaluate and influence take NumPy arrays too, and so compile nothing
+    pads = False  # whether further rows of weight 0 change nothing
     sees_raw_data = False  # whether it is computed on the data as it came, in its own type
 
     @property
@@ -123,6 +126,18 @@ class Statistic(Tree):
     def has_influence(self) -> bool:
         """Otherwise it is jackknifed, since a derivative misses what a statistic does in steps."""
         return type(self).influence is not Statistic.influence
+
+    def value_of(
+        self, constants: PyTree, prepared: PyTree, weights: AnyArray, mode: Mode
+    ) -> PyTree:
+        if not (mode.eager and self.in_numpy):
+            return mode.fetch(evaluate(self, constants, prepared, weights))
+        with np.errstate(all="ignore"):
+            return np.asarray(self.evaluate(constants, prepared, weights))
+
+    def in_kernel(self) -> "Statistic":
+        """Without the options that reach a kernel as its frame's constants."""
+        return self
 
     def fuses(self, *data: AnyArray) -> bool:
         """Whether it is a function of a table of terms that is small enough to hold."""
@@ -157,9 +172,11 @@ class Statistic(Tree):
             found |= ((least < low) | (most > high)).any()
         return found
 
-    def inspected(self, prepared: PyTree, weights: AnyArray) -> tuple["Statistic", bool]:
-        """As it computes now, and whether it closes over traced values."""
-        return self, False
+    def inspected(
+        self, constants: PyTree, prepared: PyTree, weights: AnyArray
+    ) -> tuple["Statistic", Trace]:
+        """As it computes now, and its trace."""
+        return self, Trace(evaluate.trace(self, constants, prepared, weights).jaxpr)
 
     def check_trace(self, prepared: PyTree, weights: AnyArray, large: bool) -> None:
         """Refuse it if its trace does not compute what it does."""

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.functions import Function, inspect_call, isolated
+from jaxboot._core.functions import Function, Trace, inspect_call, isolated
 from jaxboot._core.purity import check_pure
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced
 from jaxboot.stats._base import Statistic, evaluate
@@ -67,10 +67,12 @@ class UserStatistic(Statistic):
             raise TypeError(f"The statistic {self.name} must return real numbers.")
         return value
 
-    def inspected(self, prepared: PyTree, weights: AnyArray) -> tuple[Statistic, bool]:
+    def inspected(
+        self, constants: PyTree, prepared: PyTree, weights: AnyArray
+    ) -> tuple[Statistic, Trace]:
         call = jax.tree_util.Partial(type(self).evaluate, self._replace(fingerprint=""), ())
-        fingerprint, closes_over_tracers = inspect_call(self._title, call, prepared, weights)
-        return self._replace(fingerprint=fingerprint), closes_over_tracers
+        trace = inspect_call(self._title, call, prepared, weights)
+        return self._replace(fingerprint=trace.fingerprint), trace
 
     def check_trace(self, prepared: PyTree, weights: AnyArray, large: bool) -> None:
         whole = prepared, weights

@@ -26,6 +26,17 @@ class ByMetric(Statistic):
     def has_influence(self) -> bool:
         return self.statistic.has_influence
 
+    @property
+    def in_numpy(self) -> bool:  # type: ignore[override]
+        return self.statistic.in_numpy
+
+    @property
+    def pads(self) -> bool:  # type: ignore[override]
+        return self.statistic.pads
+
+    def in_kernel(self) -> Statistic:
+        return self._replace(statistic=self.statistic.in_kernel())
+
     def frame(self, *data: AnyArray) -> Frame:
         return self.statistic.frame(*data[:-1])
 

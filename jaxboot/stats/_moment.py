@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import ClassVar
 
@@ -14,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.tiles import long_product
-from jaxboot._core.types import AnyArray, PyTree, Shape
+from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, namespace
 from jaxboot.stats._base import Statistic
 from jaxboot.stats._frame import Frame, aligned, fences
 
@@ -83,12 +84,19 @@ class Moment(Statistic):
             )
         return tuple(sum(share(high, low) for low in lows) for high, lows in lower.items())
 
+    pads = True
     linear = False  # whether it is a mean, in which nothing cancels
     resolves_any_part = False  # whether float32 serves whatever rows a stream may bring
 
     def frame_of_part(self, *data: AnyArray) -> Frame:
         """For some of the rows, on which alone the statistic need not be defined."""
         return self.frame(*data)
+
+    def terms_of(self, frame: Frame, *data: AnyArray) -> list[AnyArray]:
+        """Of concrete data in NumPy's float64, even if a user's ``terms`` calls ``jax.numpy``."""
+        xp = namespace(data, frame)
+        with nullcontext() if self.in_numpy or xp is jnp else jax.enable_x64(True):
+            return [*map(xp.asarray, self.terms(frame, *map(as_float, data)))]
 
     def term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
         row = [np.ones((1, *array.shape[1:])) for array in data]
@@ -130,6 +138,7 @@ class Moment(Statistic):
 
 
 def _sums(terms: tuple[Array, ...], weights: Array) -> tuple[tuple[Array, ...], Array]:
-    weights = weights.astype(jnp.result_type(*terms))
-    sums = (long_product(weights, t.reshape(len(t), -1)).reshape(t.shape[1:]) for t in terms)
+    weights = weights.astype(terms[0].dtype)
+    product = long_product if namespace(terms, weights) is jnp else np.matmul
+    sums = (product(weights, t.reshape(len(t), -1)).reshape(t.shape[1:]) for t in terms)
     return tuple(sums), weights.sum()

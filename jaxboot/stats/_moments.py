@@ -1,6 +1,6 @@
 """Means, spreads, associations and ratios."""
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxboot._core.types import AnyArray, PyTree, namespace
@@ -10,20 +10,27 @@ from jaxboot.stats._moment import Moment
 
 def _variance(mean: Array, mean_square: Array) -> Array:
     """Exactly 0 where all that is left is rounding, as when a resample repeats one row."""
-    variance = mean_square - mean * mean
-    return jnp.where(variance <= 8 * jnp.finfo(mean.dtype).eps * mean_square, 0, variance)
+    xp, variance = namespace(mean), mean_square - mean * mean
+    return xp.where(variance <= 8 * np.finfo(mean.dtype).eps * mean_square, 0, variance)
 
 
 def _root(variance: Array) -> Array:
     """A square root whose derivative at 0 is not NaN."""
-    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+    xp = namespace(variance)
+    return xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))
 
 
 def _correction(total: Array, ddof: float) -> Array:
-    return jnp.where(total > ddof, total / (total - ddof), jnp.nan)
+    return namespace(total).where(total > ddof, total / (total - ddof), np.nan)
 
 
-class Mean(Moment):
+class _Elementwise(Moment):
+    """Its ``finish`` takes NumPy arrays too, with a first axis of resamples if they have one."""
+
+    in_numpy = True
+
+
+class Mean(_Elementwise):
     """The mean of each column.
 
     >>> float(jb.stats.mean([1, 2, 4, 8], weights=[2, 0, 1, 1]))
@@ -41,7 +48,7 @@ class Mean(Moment):
         return means[0]
 
 
-class Var(Moment):
+class Var(_Elementwise):
     """The variance of each column, with ``ddof=0`` unless it is given.
 
     >>> float(jb.stats.var([1, 2, 4, 8], weights=[2, 0, 1, 1], ddof=1))
@@ -75,7 +82,7 @@ class Std(Var):
         return _root(super().finish(constants, means, total))
 
 
-class Paired(Moment):
+class Paired(_Elementwise):
     """A statistic of two arrays, column by column. Either may be a single column."""
 
     arguments = ("x", "y")
@@ -123,10 +130,10 @@ class Correlation(Paired):
         return Frame.standardising(*data)
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
-        x, y, xx, yy, xy = means
+        (x, y, xx, yy, xy), xp = means, namespace(means)
         spread = _root(_variance(x, xx)) * _root(_variance(y, yy))
-        correlation = (xy - x * y) / jnp.where(spread > 0, spread, 1)
-        return jnp.where(spread > 0, jnp.clip(correlation, -1, 1), jnp.nan)
+        correlation = (xy - x * y) / xp.where(spread > 0, spread, 1)
+        return xp.where(spread > 0, xp.clip(correlation, -1, 1), np.nan)
 
 
 class Ratio(Paired):

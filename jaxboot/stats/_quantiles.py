@@ -1,6 +1,7 @@
 """Statistics of sorted data."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -32,12 +33,23 @@ def sort_columns(x: AnyArray) -> Sorted:
 def each_column(function: Callable[[PyTree], Array], prepared: PyTree) -> Array:
     """Map ``function`` over the columns of a tuple of arrays. Their axes come last."""
     columns = jax.tree.map(lambda array: array.reshape(len(array), -1), prepared)
-    results = jax.vmap(function, in_axes=1, out_axes=-1)(columns)
+    if namespace(prepared) is np:
+        count = jax.tree.leaves(columns)[0].shape[1]
+        results = np.stack(
+            [function(jax.tree.map(itemgetter((..., i)), columns)) for i in range(count)], -1
+        )
+    else:
+        results = jax.vmap(function, in_axes=1, out_axes=-1)(columns)
     return results.reshape(results.shape[:-1] + prepared[0].shape[1:])
 
 
-def _by_row(column: Sorted, values: Array) -> Array:
-    return jnp.zeros_like(values).at[column.order].set(values)
+def by_row(order: AnyArray, values: AnyArray) -> AnyArray:
+    """Sorted values, put back in the order of their rows."""
+    if namespace(order, values) is jnp:
+        return jnp.zeros_like(values).at[order].set(values)
+    restored = np.empty_like(values)
+    restored[order] = values
+    return restored
 
 
 def are_counts(weights: Array) -> bool:
@@ -46,31 +58,32 @@ def are_counts(weights: Array) -> bool:
 
 def weighted_quantiles(values: Array, weights: Array, levels: Array) -> Array:
     """Of sorted values: NumPy's default under counts, and the inverted CDF under floats."""
-    running = jnp.cumsum(weights)
+    xp = namespace(values, weights, levels)
+    running = xp.cumsum(weights)
     total = running[-1]
     if are_counts(weights):
         position = levels * (total - 1).astype(values.dtype)
-        below = jnp.minimum(jnp.floor(position).astype(total.dtype), total - 1)
+        below = xp.minimum(xp.floor(position).astype(total.dtype), total - 1)
         low, high = (
-            values[(running[None] <= rank[:, None]).sum(1)]
-            for rank in (below, jnp.minimum(below + 1, total - 1))
+            values[xp.minimum((running[None] <= rank[:, None]).sum(1), len(values) - 1)]
+            for rank in (below, xp.minimum(below + 1, total - 1))
         )
         quantiles = low + (position - below.astype(values.dtype)) * (high - low)
     else:
         # A parallel running sum may wobble by a rounding, even across rows of weight 0.
         present = weights > 0
-        last = len(values) - 1 - jnp.argmax(present[::-1])
+        last = len(values) - 1 - xp.argmax(present[::-1])
         reached = present[None] & (running[None] >= (levels * total)[:, None])
-        first = jnp.where(reached, jnp.arange(len(values))[None], last).min(1)
-        quantiles = values[jnp.where(levels < 1, first, last)]
-    return jnp.where(total > 0, quantiles, jnp.nan)
+        first = xp.where(reached, xp.arange(len(values))[None], last).min(1)
+        quantiles = values[xp.where(levels < 1, first, last)]
+    return xp.where(total > 0, quantiles, np.nan)
 
 
 class Quantile(Statistic):
     """Quantiles of each column. See ``quantile``."""
 
     q: float | tuple[float, ...]
-    columnwise = True
+    columnwise = in_numpy = pads = True
 
     @property
     def levels(self) -> tuple[float, ...]:
@@ -83,13 +96,19 @@ class Quantile(Statistic):
     def frame(self, *data: AnyArray) -> Frame:
         """Only an offset well beyond the range is removed, since that rounds nothing."""
         low, high = extremes(data[0])
-        return Frame(origin=namespace(low).where(abs(low) > 4 * (high - low), low, 0))
+        return Frame(
+            namespace(low).where(abs(low) > 4 * (high - low), low, 0),
+            constants=np.array(self.levels),
+        )
+
+    def in_kernel(self) -> Statistic:
+        return Quantile((0.0,) * len(self.q) if isinstance(self.q, tuple) else 0.0)
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
         return sort_columns(data[0] - frame.origin[None])
 
     def evaluate(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
-        levels = jnp.asarray(self.levels, prepared.values.dtype)
+        levels = constants.astype(prepared.values.dtype)
         quantiles = each_column(
             lambda c: weighted_quantiles(c.values, weights[c.order], levels), prepared
         )
@@ -97,16 +116,16 @@ class Quantile(Statistic):
 
     def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         """The derivative is 0, so this is the influence function with an estimated density."""
-        levels = jnp.asarray(self.levels, prepared.values.dtype)
+        xp, levels = namespace(prepared), constants.astype(prepared.values.dtype)
         total = weights.sum().astype(levels.dtype)
-        reach = 2 * jnp.sqrt(levels * (1 - levels) / total) + 1 / total
-        around = jnp.stack([jnp.maximum(levels - reach, 0), levels, jnp.minimum(levels + reach, 1)])
+        reach = 2 * xp.sqrt(levels * (1 - levels) / total) + 1 / total
+        around = xp.stack([xp.maximum(levels - reach, 0), levels, xp.minimum(levels + reach, 1)])
 
         def of_column(column: Sorted) -> Array:
             found = weighted_quantiles(column.values, weights[column.order], around.ravel())
             low, middle, high = found.reshape(3, 1, -1)
-            above = jnp.sign(column.values[:, None] - middle) / 2 + levels[None] - 0.5
-            return _by_row(column, above * (high - low) / (around[2:] - around[:1]) / total)
+            above = xp.sign(column.values[:, None] - middle) / 2 + levels[None] - 0.5
+            return by_row(column.order, above * (high - low) / (around[2:] - around[:1]) / total)
 
         return each_column(of_column, prepared)
 
@@ -115,7 +134,7 @@ class TrimmedMean(Statistic):
     """See ``trimmed_mean``."""
 
     proportion: float
-    columnwise = True
+    columnwise = in_numpy = pads = True
 
     @property
     def name(self) -> str:
@@ -136,21 +155,22 @@ class TrimmedMean(Statistic):
 
     def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         def of_column(column: Sorted) -> Array:
-            kept, x = self._kept(column, weights), column.values
-            ends = jnp.where(kept > 0, x, jnp.inf).min(), jnp.where(kept > 0, x, -jnp.inf).max()
-            winsorised = jnp.clip(x, *ends)
-            centre = jnp.average(winsorised, weights=weights[column.order].astype(x.dtype))
-            return _by_row(column, (winsorised - centre) / kept.sum())
+            kept, x, xp = self._kept(column, weights), column.values, namespace(column)
+            ends = xp.where(kept > 0, x, np.inf).min(), xp.where(kept > 0, x, -np.inf).max()
+            winsorised = xp.clip(x, *ends)
+            centre = xp.average(winsorised, weights=weights[column.order].astype(x.dtype))
+            return by_row(column.order, (winsorised - centre) / kept.sum())
 
         return each_column(of_column, prepared)
 
     def _kept(self, column: Sorted, weights: Array) -> Array:
         """The part of each row's weight that is not trimmed."""
         weights, dtype = weights[column.order], column.values.dtype
-        running = jnp.cumsum(weights)
+        xp = namespace(weights)
+        running = xp.cumsum(weights)
         cut = (self.proportion * running[-1].astype(dtype)).astype(running.dtype)
-        inside = jnp.minimum(running, running[-1] - cut) - jnp.maximum(running - weights, cut)
-        return jnp.maximum(inside, 0).astype(dtype)
+        inside = xp.minimum(running, running[-1] - cut) - xp.maximum(running - weights, cut)
+        return xp.maximum(inside, 0).astype(dtype)
 
 
 def trimmed_mean(proportion: float) -> TrimmedMean:

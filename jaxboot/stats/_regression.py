@@ -74,6 +74,7 @@ def _gram(z: Array, weights: Array) -> Array:
 class Regression(Statistic):
     arguments = ("X", "y")
     columnwise = False
+    pads = True
 
     def check(self, *data: AnyArray) -> None:
         super().check(*data)

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jaxboot._core.hardware import stored
 from jaxboot._core.options import choice, whole_number
 from jaxboot._core.tiles import ceil_div
+from jaxboot._core.trees import static
 from jaxboot._core.types import AnyArray
 from jaxboot.random import Address, Noise, Purpose, index_below, to_uniform
 from jaxboot.weights._scheme import Scheme
@@ -26,9 +27,9 @@ class Blocks(Scheme):
     True
     """
 
-    length: float
+    length: float = static()
     kind: str = "circular"
-    _all_static = True
+    pads = True
 
     def __post_init__(self) -> None:
         self._set("kind", choice("kind", self.kind, ("circular", "moving", "stationary")))
@@ -47,16 +48,16 @@ class Blocks(Scheme):
 
     def indices(self, noise: Noise) -> Array:
         stream, resamples = noise.stream, noise.lanes
-        size, rows = self.size, lax.iota(jnp.int32, self.size)
+        size, rows = self.num_units, lax.iota(jnp.int32, self.size)
         if self.kind == "stationary":
             word = Address(stream, resamples[:, None], rows).word(Purpose.CHOICE)
             begins = stored(lambda: jnp.where(to_uniform(word) < 1 / self.length, rows[None], 0))
             begun = lax.cummax(begins, axis=1)
-            starts = index_below(size, size, stream, resamples[:, None], begun)
+            starts = index_below(size, self.size, stream, resamples[:, None], begun)
             return stored(lambda: (starts + rows[None] - begun) % size)
         length = int(self.length)
         bound = size - length + 1 if self.kind == "moving" else size
-        numbers = lax.iota(jnp.int32, ceil_div(size, length))
-        starts = stored(lambda: index_below(bound, size, stream, resamples[:, None], numbers))
+        numbers = lax.iota(jnp.int32, ceil_div(self.size, length))
+        starts = stored(lambda: index_below(bound, self.size, stream, resamples[:, None], numbers))
         runs = starts[..., None] + lax.iota(jnp.int32, length)[None, None]
-        return jnp.where(runs < size, runs, runs - size).reshape(len(resamples), -1)[:, :size]
+        return jnp.where(runs < size, runs, runs - size).reshape(len(resamples), -1)[:, : self.size]

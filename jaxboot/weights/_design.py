@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboot._core.capacity import padded, tight_capacity
+from jaxboot._core.hardware import Hardware
 from jaxboot._core.tiles import take
 from jaxboot._core.trees import Tree
 from jaxboot._core.types import AnyArray, namespace
@@ -27,6 +29,17 @@ class Design(Tree):
     def observed(self) -> AnyArray:
         """The weights of the rows in the data itself."""
         return self.row_weights(self.scheme.observed)
+
+    def padded(self, num_rows: int, num_resamples: int, hardware: Hardware) -> "Design":
+        """With more rows, all of weight 0, so that other sizes share its kernel."""
+        rows = tight_capacity(num_rows, num_resamples)
+        if self.unit_of_row is None:
+            return Design(
+                self.scheme.padded(rows, hardware), None, None, padded(self.multipliers, rows, 0)
+            )
+        multipliers = np.ones(num_rows, np.int32) if self.multipliers is None else self.multipliers
+        scheme = self.scheme.padded(tight_capacity(self.scheme.size, num_resamples), hardware)
+        return Design(scheme, padded(self.unit_of_row, rows), None, padded(multipliers, rows, 0))
 
     def row_weights(self, unit_weights: AnyArray) -> AnyArray:
         weights = unit_weights

@@ -4,26 +4,46 @@ from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxboot._core.capacity import roomy_capacity, tight_capacity
 from jaxboot._core.hardware import Hardware, matmul, stored
-from jaxboot._core.tiles import add_up, ceil_div, even_split, sum_blocks
-from jaxboot._core.types import Count
+from jaxboot._core.loops import scan
+from jaxboot._core.tiles import SLAB, add_up, sum_blocks, sum_slabs
+from jaxboot._core.types import Count, PyTree
 from jaxboot.random import Address, Noise, Purpose, binomial_at, to_exponential
 from jaxboot.weights._scheme import Scheme, stored_lanes
 
 
 class Dirichlet(Scheme):
-    plain = smooth = draws_ranks = True
+    plain = smooth = draws_ranks = pads = True
 
     def unnormalised(self, noise: Noise) -> Array:
         address = noise.address((len(noise), self.size))
-        return stored(lambda: to_exponential(address.word(Purpose.WEIGHT)))
+
+        def draws() -> Array:
+            values = to_exponential(address.word(Purpose.WEIGHT))
+            return values if self.used is None else jnp.where(address.column < self.used, values, 0)
+
+        return stored(draws)
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         draws = self.unnormalised(noise).astype(dtype)
-        return draws * (self.size / draws.sum(1, keepdims=True))
+        return draws * (self.num_units / draws.sum(1, keepdims=True))
+
+    def capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
+        if not hardware.stops_early:
+            return tight_capacity(self.size, num_resamples)
+        return (
+            roomy_capacity(self.size, (8, 2**16, 2**20))
+            if num_terms == 1
+            else roomy_capacity(self.size)
+        )
+
+    def takes_small_steps(self, num_terms: int) -> bool:
+        return self.stops_early and num_terms == 1
 
     def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         return hardware.tile_for(num_terms) // min(self.size + num_terms, 512)
@@ -33,25 +53,31 @@ class Dirichlet(Scheme):
             words = Address(noise.stream, noise.lanes, groups[:, None]).words(Purpose.WEIGHT)
             return list(map(to_exponential, words))
 
-        sums = sums_over_lanes(weights_of, len(noise), terms, hardware)
-        return sums[:, :-1] * (self.size / sums[:, -1:]), jnp.full_like(sums[:, -1], self.size)
+        sums = sums_over_lanes(weights_of, len(noise), terms, hardware, self)
+        total = jnp.full_like(sums[:, -1], self.num_units)
+        return sums[:, :-1] * (total[:, None] / sums[:, -1:]), total
 
-    def quantile_ranks(self, noise: Noise, levels: tuple[float, ...]) -> tuple[Array, Array]:
-        """The ranks on either side of each rising level; here they are the same rank.
+    def rank_law(self, levels: np.ndarray) -> PyTree:
+        passed = np.append(0, levels[:-1])
+        chances = (levels - passed) / np.where(passed < 1, 1 - passed, 1)
+        # Counting the rarer side keeps a level such as 0.999999 exact in float32.
+        return np.minimum(chances, 1 - chances).astype(np.float32), chances <= 0.5
 
-        The running sums of the weights are ``size - 1`` sorted uniform draws, and a quantile's
-        rank is how many of them lie below its level.
+    def quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
+        """The two ranks are the same here.
+
+        The running sums of the weights are sorted uniform draws, one fewer than the units, and a
+        quantile's rank is how many of them lie below its level.
         """
-        ranks, rank, passed = [], jnp.zeros(len(noise), jnp.int32), 0.0
-        for column, level in enumerate(levels):
-            # Counting the rarer side keeps a level such as 0.999999 exact in float32.
-            chance, rest = (level - passed) / (1 - passed), self.size - 1 - rank
-            address = Address(noise.stream, noise.lanes, column)
-            rarer = binomial_at(address, rest, jnp.float32(min(chance, 1 - chance)))
-            rank += rarer if chance <= 0.5 else rest - rarer
-            ranks.append(rank)
-            passed = level
-        return (jnp.stack(ranks, axis=1),) * 2
+
+        def advance(rank: Array, level: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            column, chance, is_rarer = level
+            rest = (self.num_units - 1 - rank).astype(jnp.int32)
+            rarer = binomial_at(Address(noise.stream, noise.lanes, column), rest, chance)
+            return (rank + jnp.where(is_rarer, rarer, rest - rarer),) * 2
+
+        columns = lax.iota(jnp.uint32, len(law[0]))
+        return (scan(advance, jnp.zeros(len(noise), jnp.int32), (columns, *law))[1].T,) * 2
 
 
 def sums_over_lanes(
@@ -59,39 +85,49 @@ def sums_over_lanes(
     num_resamples: int,
     terms: Array,
     hardware: Hardware,
-    span: tuple[Count, Count] | None = None,
+    scheme: Scheme,
+    start: Count = 0,
 ) -> Array:
     """Weighted sums of the columns of ``terms``, and last the sums of the weights.
 
     ``weights_of(groups)`` gives four lanes of shape (groups, resamples). Lane ``j`` of group
-    ``g`` weighs row ``4 * g + j``. Only the rows from ``span[0]`` up to ``span[1]`` count.
+    ``g`` weighs row ``4 * g + j``. Only the scheme's units from ``start`` on count.
     """
-    size, num_terms = terms.shape
-    start, stop = (0, size) if span is None else span
-    most_groups = min(
-        hardware.tile_for(num_terms) // (4 * num_resamples), hardware.longest_sum // 4
+    num_terms, small_steps = terms.shape[1], scheme.takes_small_steps(terms.shape[1])
+    most = (
+        SLAB // num_resamples
+        if small_steps
+        else hardware.tile_for(num_terms) // (4 * num_resamples)
     )
-    blocks, length = even_split(ceil_div(size, 4), most_groups)
+    blocks, length = scheme.blocks(min(most, hardware.longest_sum // 4))
 
     def block(number: Array) -> Array:
-        groups = number * length + lax.iota(jnp.int32, length)
+        groups = (number * length).astype(jnp.int32) + lax.iota(jnp.int32, length)
         rows = 4 * groups[None] + lax.iota(jnp.int32, 4)[:, None]
-        present = ((rows >= start) & (rows < stop)).astype(terms.dtype)[..., None]
-        table = jnp.concatenate([terms.at[rows].get(mode="clip") * present, present], axis=-1)
+        present = ((rows >= start) & (rows < scheme.num_units))[..., None]
+        own = jnp.where(present, terms.at[rows].get(mode="clip"), 0)
+        table = jnp.concatenate([own, present.astype(terms.dtype)], axis=-1)
         draw = partial(weights_of, groups.astype(jnp.uint32))
+        if small_steps:
+            return _products(draw, table)
         return _fused_sums(draw, table, hardware) if num_terms == 1 else _stored_sums(draw, table)
 
-    return sum_blocks(block, blocks, jnp.zeros((num_terms + 1, num_resamples), terms.dtype)).T
+    if small_steps:
+        like = jnp.zeros((length, num_resamples), jnp.result_type(terms.dtype, 1j))
+        sums = sum_slabs(block, blocks, scheme.size // (4 * length), like)
+        return jnp.stack([sums.real, sums.imag], axis=1)
+    like = jnp.zeros((num_terms + 1, num_resamples), terms.dtype)
+    return sum_blocks(block, blocks, like, few=scheme.size <= 2**10 * length).T
+
+
+def _products(draw: Callable[[], list[Array]], table: Array) -> Array:
+    lanes = [lane.astype(table.dtype) for lane in draw()]
+    # One complex output keeps both sums in one fusion, so each counter is hashed once.
+    return lax.complex(*(add_up(lanes[j] * table[j, :, k, None] for j in range(4)) for k in (0, 1)))
 
 
 def _fused_sums(draw: Callable[[], list[Array]], table: Array, hardware: Hardware) -> Array:
-    def products() -> Array:
-        lanes = [lane.astype(table.dtype) for lane in draw()]
-        # One complex output keeps both sums in one fusion, so each counter is hashed once.
-        return lax.complex(
-            *(add_up(lanes[j] * table[j, :, k, None] for j in range(4)) for k in (0, 1))
-        )
-
+    products = partial(_products, draw, table)
     sums = products().sum(0) if hardware.fuses_reductions else _add_rows(stored(products))
     return jnp.stack([sums.real, sums.imag])
 

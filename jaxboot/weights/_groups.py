@@ -1,13 +1,16 @@
 """Schemes for units that fall in strata, or that each stand for several observations."""
 
+from typing import Self
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxboot._core.capacity import padded, roomy_capacity, tight_capacity
 from jaxboot._core.hardware import Hardware, stored
 from jaxboot._core.tiles import group_sums, take
-from jaxboot._core.types import AnyArray, is_traced, namespace
+from jaxboot._core.types import AnyArray, Count, is_traced, namespace
 from jaxboot.random import Address, Noise, index_below, multinomial_at
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
@@ -21,6 +24,20 @@ class Grouped(Scheme):
     strata: AnyArray  # numbered from 0
     num_strata: int  # of traced strata, the most there can be
     smallest_stratum: int  # as far as a jackknife may assume
+    pads = True
+
+    def padded(self, capacity: int, hardware: Hardware) -> Self:
+        """Padding joins the last stratum, so that sorting by stratum leaves it last."""
+        return (
+            super()
+            .padded(capacity, hardware)
+            ._replace(
+                frequencies=padded(self.frequencies, capacity),
+                strata=padded(self.strata, capacity, self.num_strata - 1),
+                num_strata=1 if self.num_strata == 1 else roomy_capacity(self.num_strata),
+                smallest_stratum=0,
+            )
+        )
 
     @property
     def table(self) -> AnyArray:
@@ -51,9 +68,11 @@ class Grouped(Scheme):
 
 
 class GroupedDirichlet(Grouped):
+    smooth = True
+
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         if self.frequencies is None:
-            draws = Dirichlet(size=self.size).unnormalised(noise).astype(dtype)
+            draws = Dirichlet(size=self.size, used=self.used).unnormalised(noise).astype(dtype)
         else:
             # The sum of f exponential weights is Gamma(f). One weight times f would vary too much.
             draws = noise.gamma(self.frequencies.astype(dtype)[None])
@@ -68,6 +87,24 @@ class StratifiedMultinomial(Grouped):
     members: AnyArray  # the unit of each observation, sorted by stratum
     starts: AnyArray  # where each observation's stratum begins in members
     lengths: AnyArray
+    num_members: Count = None  # if they are padded
+
+    @property
+    def num_draws(self) -> Count:
+        return self.num_members
+
+    def padded(self, capacity: int, hardware: Hardware) -> Self:
+        room = capacity if self.frequencies is None else tight_capacity(len(self.members))
+        return (
+            super()
+            .padded(capacity, hardware)
+            ._replace(
+                members=padded(self.members, room),
+                starts=padded(self.starts, room),
+                lengths=padded(self.lengths, room),
+                num_members=np.int32(len(self.members)),
+            )
+        )
 
     @classmethod
     def of(cls, groups: Grouped) -> "StratifiedMultinomial":
@@ -97,7 +134,8 @@ class TableMultinomial(Grouped):
         later = jnp.cumsum(totals)[strata] - jnp.cumsum(masses)
         trials = jnp.where(jnp.diff(strata, prepend=-1) != 0, totals[strata], 0)
         address = Address(noise.stream, noise.lanes)
-        counts = multinomial_at(address, trials, masses.astype(dtype), later.astype(dtype))
+        used = self.used if self.stops_early else None
+        counts = multinomial_at(address, trials, masses.astype(dtype), later.astype(dtype), used)
         return jnp.zeros_like(counts).at[order].set(counts).T
 
     def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:

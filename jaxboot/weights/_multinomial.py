@@ -1,6 +1,5 @@
 """The classical bootstrap: as many draws with replacement as there are units."""
 
-import math
 from functools import partial
 
 import jax.numpy as jnp
@@ -8,10 +7,21 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxboot._core.capacity import roomy_capacity, tight_capacity
 from jaxboot._core.hardware import Hardware, matmul, stored
 from jaxboot._core.loops import fori_loop
-from jaxboot._core.tiles import add_up, ceil_div, even_split, long_product, sum_blocks, take
-from jaxboot.random import Address, Noise, Purpose, gamma_at, index_below, to_index
+from jaxboot._core.tiles import (
+    SLAB,
+    add_up,
+    ceil_div,
+    even_split,
+    long_product,
+    sum_blocks,
+    sum_slabs,
+    take,
+)
+from jaxboot._core.types import PyTree
+from jaxboot.random import Address, Noise, Purpose, index_below, to_index, unboosted_gamma
 from jaxboot.weights._scheme import Scheme, stored_lanes
 
 _DRAWS_A_SCATTER = 2**18
@@ -19,12 +29,12 @@ _TINY = 12
 
 
 class Multinomial(Scheme):
-    plain = draws_ranks = True
+    plain = draws_ranks = pads = True
 
     def _lanes(self, stream: Array, resamples: Array, groups: Array) -> list[Array]:
         """Draws ``4 * group`` to ``4 * group + 3``."""
         words = Address(stream, resamples, groups).words(Purpose.INDEX)
-        return [to_index(words[j], words[(j + 1) % 4], self.size, self.size) for j in range(4)]
+        return [to_index(words[j], words[(j + 1) % 4], self.num_units, self.size) for j in range(4)]
 
     def indices(self, noise: Noise) -> Array:
         return noise.integers(self.size, (len(noise), self.size))
@@ -33,7 +43,7 @@ class Multinomial(Scheme):
         return self._counts(noise.stream, noise.lanes, jnp.int32)
 
     def _counts(self, stream: Array, resamples: Array, dtype: DTypeLike) -> Array:
-        blocks, length = even_split(ceil_div(self.size, 4), _DRAWS_A_SCATTER // 4)
+        blocks, length = self.blocks(_DRAWS_A_SCATTER // 4)
         cells = len(resamples) * self.size
         row_starts = self.size * lax.iota(jnp.int32, len(resamples))[:, None]
 
@@ -43,7 +53,7 @@ class Multinomial(Scheme):
             def places() -> list[Array]:
                 lanes = enumerate(self._lanes(stream, resamples[:, None], groups))
                 return [
-                    jnp.where(4 * groups + j < self.size, row_starts + lane, cells)
+                    jnp.where(4 * groups + j < self.num_units, row_starts + lane, cells)
                     for j, lane in lanes
                 ]
 
@@ -58,23 +68,45 @@ class Multinomial(Scheme):
         """Counting costs as much as three gathers."""
         return num_terms <= 2
 
+    def capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
+        if self.size <= _TINY:
+            return roomy_capacity(self.size, (_TINY // 2, _TINY))
+        if not hardware.stops_early:
+            return tight_capacity(self.size, num_resamples)
+        # An index takes more bits past the first of these, and a longer product past the second.
+        steps = 2**12, 2**16 - 1, 2**20
+        return (
+            roomy_capacity(self.size, steps)
+            if self._gathers(num_terms)
+            else roomy_capacity(self.size)
+        )
+
+    def takes_small_steps(self, num_terms: int) -> bool:
+        return self.stops_early and self._gathers(num_terms)
+
     def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         if self._gathers(num_terms):
             return hardware.tile_for(num_terms) // min(self.size, 512)
         return super().resamples_a_tile(num_terms, hardware)
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
-        stream, resamples = noise.stream, noise.lanes
-        num_terms, totals = terms.shape[1], jnp.full(len(resamples), self.size, terms.dtype)
+        stream, resamples, size = noise.stream, noise.lanes, self.num_units
+        num_terms, totals = terms.shape[1], jnp.full(len(resamples), self.num_units, terms.dtype)
         if self.size <= _TINY:
             # Counting gives a tiny sample's many equal resamples equal sums, in whatever order
             # their rows were drawn. Comparisons count faster here than a scatter does.
             units = lax.iota(jnp.int32, self.size)[:, None]
-            drawn = stored(lambda: index_below(self.size, self.size, stream, resamples, units))
+            drawn = stored(
+                lambda: jnp.where(
+                    units < size, index_below(size, self.size, stream, resamples, units), -1
+                )
+            )
             counts = add_up((row[None] == units).astype(terms.dtype) for row in drawn)
-            return matmul(terms.T, counts).T, totals
+            return matmul(jnp.where(units < size, terms, 0).T, counts).T, totals
         if not self._gathers(num_terms):
-            return long_product(self._counts(stream, resamples, terms.dtype), terms), totals
+            return self._product(self._counts(stream, resamples, terms.dtype), terms), totals
+        if self.stops_early:
+            return self._gather_slabs(noise, terms), totals
         most_groups = min(
             hardware.tile_for(num_terms) // (4 * len(resamples)), hardware.longest_sum // 4
         )
@@ -83,8 +115,8 @@ class Multinomial(Scheme):
         def fused_block(number: Array) -> Array:
             # A GPU fuses a hash into one gather, but would store it for the sake of four.
             draws = 4 * number * length + lax.iota(jnp.int32, 4 * length)
-            indices = index_below(self.size, self.size, stream, resamples[:, None], draws)
-            drawn = jnp.where((draws < self.size)[None, :, None], take(terms, indices), 0)
+            indices = index_below(size, self.size, stream, resamples[:, None], draws)
+            drawn = jnp.where((draws < size)[None, :, None], take(terms, indices), 0)
             return drawn.sum(1)
 
         def stored_block(number: Array) -> Array:
@@ -104,18 +136,61 @@ class Multinomial(Scheme):
         sums = sum_blocks(block, blocks, jnp.zeros((len(resamples), num_terms), terms.dtype))
         return sums, totals
 
-    def quantile_ranks(self, noise: Noise, levels: tuple[float, ...]) -> tuple[Array, Array]:
-        """A resample's sorted indices are ``size`` times sorted uniform draws, with gamma gaps."""
-        positions = [level * (self.size - 1) for level in levels]
-        below, above = (np.array([side(p) for p in positions]) for side in (math.floor, math.ceil))
-        wanted = np.union1d(below, above)
-        shapes = np.diff(wanted, prepend=-1, append=self.size)
+    def _product(self, counts: Array, terms: Array) -> Array:
+        if self.used is None:
+            return long_product(counts, terms)
+        blocks, length = self.blocks(2**13, unit=1)
+
+        def block(number: Array) -> Array:
+            # The last block may step back to fit, so its rows are told by their numbers.
+            start = jnp.minimum(number * length, self.size - length).astype(jnp.int32)
+            rows = start + lax.iota(jnp.int32, length)[:, None]
+            own = lax.dynamic_slice_in_dim(terms, start, length)
+            own = jnp.where((rows >= number * length) & (rows < self.used), own, 0)
+            return matmul(lax.dynamic_slice_in_dim(counts, start, length, axis=1), own)
+
+        like = jnp.zeros((len(counts), terms.shape[1]), terms.dtype)
+        return sum_blocks(block, blocks, like, few=self.size <= 2**18)
+
+    def _gather_slabs(self, noise: Noise, terms: Array) -> Array:
+        blocks, length = self.blocks(SLAB // len(noise))
+        dtype = jnp.result_type(terms.dtype, 1j) if terms.shape[1] == 2 else terms.dtype
+
+        def slab(number: Array) -> Array:
+            groups = ((number * length).astype(jnp.int32) + lax.iota(jnp.int32, length))[:, None]
+            lanes = self._lanes(noise.stream, noise.lanes, groups)
+            sums = [
+                add_up(
+                    jnp.where(4 * groups + j < self.used, take(column, lanes[j]), 0)
+                    for j in range(4)
+                )
+                for column in terms.T
+            ]
+            # One complex output keeps both sums in one fusion, so each counter is hashed once.
+            return lax.complex(*sums) if len(sums) == 2 else sums[0]
+
+        sums = sum_slabs(
+            slab, blocks, self.size // (4 * length), jnp.zeros((length, len(noise)), dtype)
+        )
+        return jnp.stack([sums.real, sums.imag], 1) if terms.shape[1] == 2 else sums[:, None]
+
+    def rank_law(self, levels: np.ndarray) -> PyTree:
+        """The gaps between the wanted order statistics, padded with zeros, and where each lies."""
+        below, above = (side(levels * (self.size - 1)).astype(int) for side in (np.floor, np.ceil))
+        wanted, room = np.union1d(below, above), 2 * len(levels)
+        gaps = np.diff(wanted, prepend=-1, append=self.size)
+        gaps = np.pad(gaps, (0, room + 1 - len(gaps))).astype(np.float32)
+        in_lower_half = np.resize(2 * wanted < self.size, room)
+        return gaps, in_lower_half, np.searchsorted(wanted, [below, above]).astype(np.int32)
+
+    def quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
+        """A resample's sorted indices are sorted uniform draws, scaled, with gamma gaps."""
+        (shapes, in_lower_half, places), size = law, self.num_units
         address = Address(noise.stream, noise.lanes, lax.iota(jnp.uint32, len(shapes))[:, None])
-        gaps = gamma_at(address, jnp.asarray(shapes, jnp.float32)[:, None])
-        gaps *= self.size / gaps.sum(0, keepdims=True)
+        gaps = jnp.where(shapes[:, None] > 0, unboosted_gamma(address, shapes[:, None]), 0)
+        gaps *= jnp.float32(size) / gaps.sum(0, keepdims=True)
         # Counting from the nearer end keeps extreme ranks exact in float32.
         from_bottom = jnp.cumsum(gaps, 0)[:-1].astype(jnp.int32)
-        from_top = self.size - 1 - lax.cumsum(gaps, reverse=True)[1:].astype(jnp.int32)
-        ranks = jnp.where((2 * wanted < self.size)[:, None], from_bottom, from_top)
-        ranks = jnp.clip(ranks, 0, self.size - 1)
-        return ranks[np.searchsorted(wanted, below)].T, ranks[np.searchsorted(wanted, above)].T
+        from_top = size - 1 - lax.cumsum(gaps, reverse=True)[1:].astype(jnp.int32)
+        ranks = jnp.clip(jnp.where(in_lower_half[:, None], from_bottom, from_top), 0, size - 1)
+        return take(ranks, places[0]).T, take(ranks, places[1]).T

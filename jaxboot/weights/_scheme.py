@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import field
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxboot._core.capacity import tight_capacity
 from jaxboot._core.hardware import Hardware, stored
-from jaxboot._core.tiles import long_product
+from jaxboot._core.tiles import ceil_div, even_split, long_product
 from jaxboot._core.trees import Tree
-from jaxboot._core.types import AnyArray
+from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot.random import Noise
 
 
@@ -32,6 +34,9 @@ class Scheme(Tree):
 
     size: int = field(default=0, kw_only=True, repr=False)
     """The number of units, which the bootstrap fills in."""
+    # A built-in scheme may be padded. Its size is then a capacity, of which this many are units.
+    used: Count = field(default=None, kw_only=True, repr=False)
+    stops_early: bool = field(default=False, kw_only=True, repr=False)
 
     def indices(self, noise: Noise) -> Array:
         """The units that each resample picks, from 0 up to ``size``, one resample a row."""
@@ -39,7 +44,7 @@ class Scheme(Tree):
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         """One resample a row: integer counts, or floats of type ``dtype`` that average 1."""
-        return count(self.indices(noise), self.size)
+        return count(self.indices(noise), self.size, self.num_draws)
 
     def rescaling(self) -> float | None:
         """What multiplies each replicate's distance from the estimate, if anything."""
@@ -48,13 +53,49 @@ class Scheme(Tree):
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
         """``weights @ terms``, and each row's total weight. Replace it if there is a faster way."""
         weights = self.weights(noise, terms.dtype)
+        terms = terms if self.used is None else jnp.where(self.present[:, None], terms, 0)
         return long_product(weights, terms), weights.sum(1).astype(terms.dtype)
 
     # What the rest of the bootstrap may ask. These defaults suit independent, equal units.
 
     plain = False  # whether replicates vary as the rows do, so that float32 resolves them
     smooth = False  # whether every unit always has some weight
-    draws_ranks = False  # whether quantile_ranks is defined
+    draws_ranks = False  # whether rank_law and quantile_ranks are defined
+    pads = False  # whether it gives padded units no weight
+
+    @property
+    def num_units(self) -> Count:
+        return self.size if self.used is None else self.used
+
+    @property
+    def num_draws(self) -> Count:
+        """How many of each row of ``indices`` count, unless all do."""
+        return self.used
+
+    @property
+    def present(self) -> AnyArray:
+        return np.arange(self.size, dtype=np.int32) < self.num_units
+
+    def capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
+        return tight_capacity(self.size, num_resamples)
+
+    def padded(self, capacity: int, hardware: Hardware) -> Self:
+        """The same draws, from a kernel that serves any number of units up to ``capacity``."""
+        return self._replace(
+            size=capacity, used=np.int32(self.size), stops_early=hardware.stops_early
+        )
+
+    def blocks(self, most: int, unit: int = 4) -> tuple[Count, int]:
+        """How many blocks cover the units, and their length, in groups of ``unit``."""
+        groups = ceil_div(self.size, unit)
+        if not self.stops_early:
+            return even_split(groups, most)
+        length = max(min(most, max(groups // 8, 64 // unit), groups), 1)
+        return (1 if length == groups else ceil_div(self.used, unit * length)), length
+
+    def takes_small_steps(self, num_terms: int) -> bool:
+        """Whether its sums come in steps too short to share among cores."""
+        return False
 
     @property
     def picks_units(self) -> bool:
@@ -68,20 +109,29 @@ class Scheme(Tree):
     @property
     def observed(self) -> AnyArray:
         """The integer weights that give the data itself."""
-        return np.ones(self.size, np.int32) if self.table is None else self.table
+        return self.present.astype(np.int32) if self.table is None else self.table
 
     def stratification(self) -> tuple[AnyArray, int]:
         """Each unit's stratum, and the number of strata."""
         return np.zeros(self.size, np.int32), 1
 
-    def quantile_ranks(self, noise: Noise, levels: tuple[float, ...]) -> tuple[Array, Array]:
-        """The ranks in the data of each resample's values on either side of each rising level."""
+    def rank_law(self, levels: np.ndarray) -> PyTree:
+        """Arrays for ``quantile_ranks``. Their shapes depend only on the number of levels."""
+        raise NotImplementedError
+
+    def quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
+        """The ranks in the data of each resample's values on either side of each level."""
         raise NotImplementedError
 
     def jackknife_order(self, length: int) -> tuple[AnyArray, int]:
         """The units in an order whose runs may be left out together, and the length of a run."""
         units = np.arange(self.size, dtype=np.int32)
         return (np.random.default_rng(0).permutation(units) if length > 1 else units), length
+
+    def jackknife_groups(self, most: int) -> AnyArray:
+        """Units to leave out together: one at a time, unless that takes over ``most`` turns."""
+        units, length = self.jackknife_order(ceil_div(self.size, most))
+        return units[: self.size - self.size % length].reshape(-1, length)
 
     def check_studentizable(self, weighted: bool) -> None:
         if self.rescaling() is not None:
@@ -97,11 +147,13 @@ class Scheme(Tree):
         return max(hardware.stored_tile // (self.size + num_terms), wide, 1)
 
 
-def count(indices: Array, size: int) -> Array:
-    """How often each row of ``indices`` holds each unit."""
+def count(indices: Array, size: int, used: Count = None) -> Array:
+    """How often each row of ``indices`` holds each unit, among its first ``used`` entries."""
     flat = indices + size * lax.iota(jnp.int32, len(indices))[:, None]
+    if used is not None:
+        flat = jnp.where(lax.iota(jnp.int32, flat.shape[1]) < used, flat, len(indices) * size)
     counts = jnp.zeros(len(indices) * size, jnp.int32).at[flat.ravel()]
-    return counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False).reshape(-1, size)
+    return counts.add(1, mode="drop", wrap_negative_indices=False).reshape(-1, size)
 
 
 def stored_lanes(draw: Callable[[], list[Array]]) -> list[Array]:

@@ -1,0 +1,186 @@
+"""Runs a replicator: under a trace in one piece, and eagerly in calls that share a compilation."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jaxboot._core.capacity import tight_capacity
+from jaxboot._core.hardware import FULL_WIDTH, ONE_CORE, Hardware, by_platform, poll_briefly
+from jaxboot._core.loops import fori_loop
+from jaxboot._core.mode import Mode
+from jaxboot._core.run import Runner
+from jaxboot._core.tiles import ceil_div, map_tiles, spread, write_slice
+from jaxboot._core.types import FLOAT64, AnyArray, Count
+from jaxboot._resampling.replicators import Replicator
+from jaxboot.random import Noise
+
+_MIN_WORK_FOR_A_THREAD = 2**21
+_VALUES_A_CALL = 2**16
+_VALUES_IN_ALL_THREADS = 2**28
+# A user's function compiles for each shape, and a program holds some megabytes until it is dropped.
+_PROGRAMS_KEPT = 32
+
+
+def replicate(
+    replicator: Replicator,
+    stream: AnyArray,
+    count: int,
+    mode: Mode,
+    scale: AnyArray,
+    gives_up: Callable[[np.ndarray], bool] | None = None,
+) -> AnyArray:
+    """A row for each resample, times ``scale``, and in an eager call in float64.
+
+    None if ``gives_up`` holds of the first few.
+    """
+    if not mode.eager:
+        rows = jnp.moveaxis(replicate_traced(replicator, stream, count, mode.mesh), -1, 0)
+        return rows * jnp.asarray(scale, rows.dtype)
+    # Every later pass runs down one metric at a time, so the resamples stay last in memory.
+    shape = replicator.row_shape(len(scale))
+    whole, parts, failed = np.empty((*shape, count * mode.on_host)), {}, []
+
+    def keep(first: int, length: int, part: Array) -> None:
+        if mode.on_host:
+            place = whole[..., first : first + length]
+            np.multiply(np.asarray(part)[..., :length], scale[:, None], out=place)
+        else:
+            parts[first] = part
+        if first == 0 and gives_up and gives_up(np.asarray(part)[..., : min(length, 256)]):
+            failed.append(True)
+
+    with mode.scope():
+        if any(failed for _ in _calls(replicator, stream, count, mode, math.prod(shape), keep)):
+            return None
+    if mode.on_host:
+        return np.moveaxis(whole, -1, 0)
+    with jax.enable_x64(True):
+        joined = jnp.concatenate([parts[first] for first in sorted(parts)], -1)
+        joined = jax.device_put(joined, parts[0].sharding)  # commits it there
+        return jnp.moveaxis(joined[..., :count], -1, 0).astype(FLOAT64) * scale
+
+
+def _calls(
+    replicator: Replicator,
+    stream: AnyArray,
+    count: int,
+    mode: Mode,
+    width: int,
+    keep: Callable[[int, int, Array], None],
+) -> Iterator[object]:
+    """Each is short enough for Ctrl-C to get through. This pauses after the first, and the last."""
+    runner, hardware, cost = Runner(mode, "resampling"), mode.hardware, replicator.cost
+    stops_early = hardware.stops_early and mode.mesh is None
+    tile = replicator.tile_for(count, hardware) if stops_early else replicator.tile_size(hardware)
+    longest = max(hardware.call // (cost * tile), 1) * tile
+    if stops_early:
+        room = max(_VALUES_A_CALL // (width * tile), 1) * tile
+        by_memory = _VALUES_IN_ALL_THREADS // (tile * replicator.memory)
+        lanes = max(min(runner.num_lanes, count * cost // _MIN_WORK_FOR_A_THREAD, by_memory), 1)
+        # Each lane gets as many calls.
+        calls = lanes * ceil_div(count, lanes * min(longest, room))
+        size = tile * ceil_div(count, calls * tile)
+        program, static = _program_for(replicator), (tile, room, hardware)
+    else:
+        # A loop of unknown length would wait for the host, so the count is one of a few.
+        longest *= 1 if mode.mesh is None else mode.mesh.size
+        lanes, size = 1, min(longest, tight_capacity(count, cost))
+        program, static = _all_tiles, (size, mode.mesh, hardware)
+
+    def arguments(first: int) -> tuple[np.uint32, np.int32]:
+        return np.uint32(first), np.int32(min(size, count - first))
+
+    if count <= size and mode.mesh is None:  # a small job is spared a transfer and threads
+        poll_briefly(part := program(replicator, stream, *arguments(0), *static))
+        yield keep(0, count, part)
+        return
+    inputs = runner.place((replicator, stream))
+    call = runner.share(program.lower(*inputs, *arguments(0), *static))
+
+    def advance(lane: int, first: int, last: int) -> int:
+        for start in range(
+            (first * lanes + lane) * size, min(last * lanes * size, count), lanes * size
+        ):
+            part = jax.block_until_ready(call(*inputs, *arguments(start)))
+            keep(start, min(size, count - start), part)
+        return lane
+
+    yield from runner.run(advance, [*range(lanes)], (1, ceil_div(count, lanes * size)))
+
+
+def _tile(replicator: Replicator, stream: Array, hardware: Hardware, resamples: Array) -> Array:
+    """With the resamples along the last axis, where a CPU wants them."""
+    return jnp.moveaxis(
+        replicator.replicates(Noise(stream, resamples, first=True), hardware), 0, -1
+    )
+
+
+def _some_tiles(
+    replicator: Replicator,
+    stream: Array,
+    first: Array,
+    count: Array,
+    size: int,
+    room: int,
+    hardware: Hardware,
+) -> Array:
+    """``count`` replicates from ``first`` on, at the start of an array of length ``room``."""
+    tile = jax.jit(partial(_tile, replicator, stream, hardware), inline=True)
+    numbers = first + lax.iota(jnp.uint32, size)
+    like = jax.eval_shape(tile, numbers)
+
+    def write(number: Array, whole: Array) -> Array:
+        start = (number * size).astype(jnp.uint32)
+        return write_slice(whole, tile(numbers + start), start, -1)
+
+    return fori_loop(
+        0, ceil_div(count, size), write, jnp.zeros((*like.shape[:-1], room), like.dtype)
+    )
+
+
+def _tiles(
+    replicator: Replicator,
+    stream: Array,
+    first: Count,
+    _: Count,
+    count: int,
+    mesh: Mesh | None,
+    hardware: Hardware,
+) -> Array:
+    def span(inputs: tuple[Replicator, Array, Array], start: Count, length: int) -> Array:
+        replicator, stream, first = inputs
+        tile = partial(_tile, replicator, stream, hardware)
+        return map_tiles(tile, length, replicator.tile_size(hardware), first + start, axis=-1)
+
+    return spread(span, (replicator, stream, jnp.uint32(first)), count, mesh, axis=-1)
+
+
+def _new_program(one_core: bool, _shapes: Hashable = None) -> Any:
+    options = FULL_WIDTH | (ONE_CORE if one_core else {})
+    return jax.jit(partial(_some_tiles), static_argnums=(4, 5, 6), compiler_options=options)
+
+
+_shared_program = functools.cache(_new_program)
+_own_program = functools.lru_cache(_PROGRAMS_KEPT)(_new_program)
+_all_tiles = jax.jit(_tiles, static_argnums=(4, 5, 6), compiler_options=FULL_WIDTH)
+
+
+def _program_for(replicator: Replicator) -> Any:
+    if not replicator.compiles_for_each_shape:
+        return _shared_program(replicator.takes_small_steps)
+    leaves, structure = jax.tree.flatten(replicator)
+    return _own_program(replicator.takes_small_steps, (structure, *map(np.shape, leaves)))
+
+
+@jax.jit(static_argnames=("count", "mesh"))
+def replicate_traced(replicator: Replicator, stream: Array, count: int, mesh: Mesh | None) -> Array:
+    """With the resamples along the last axis."""
+    return by_platform(partial(_tiles, replicator, stream, 0, None, count, mesh))
