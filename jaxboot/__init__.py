@@ -1,9 +1,15 @@
 """The bootstrap, Metropolis and Thompson sampling for JAX."""
 
-from jaxboot import bandits, mcmc, plot, random, scipy, stats, weights
+import importlib
+from typing import TYPE_CHECKING
+
+from jaxboot import random, stats, weights
 from jaxboot._core.report import ReliabilityWarning, Summary
 from jaxboot._resampling import Accumulator, Result, bayesian_bootstrap, bootstrap, compare
-from jaxboot.mcmc import metropolis
+
+if TYPE_CHECKING:
+    from jaxboot import bandits, mcmc, plot, scipy
+    from jaxboot.mcmc import metropolis
 
 __all__ = [
     "Accumulator",
@@ -22,3 +28,16 @@ __all__ = [
     "stats",
     "weights",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """A script pays for importing only the parts that it uses."""
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxboot' has no attribute {name!r}")
+    if name == "metropolis":
+        return importlib.import_module("jaxboot.mcmc").metropolis
+    return importlib.import_module(f"jaxboot.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

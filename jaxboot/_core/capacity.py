@@ -11,7 +11,7 @@ from jaxboot._core.types import AnyArray, Shape
 PADDING = 0.0
 
 
-def roomy_capacity(size: int, steps: tuple[int, ...] = tuple(4**k for k in range(2, 11))) -> int:
+def roomy_capacity(size: int, steps: tuple[int, ...] = (16, 64, 2**8, 2**10, 2**12, 2**14)) -> int:
     """For a kernel whose loops stop at the real size, so that padding costs only memory."""
     return next((step for step in steps if size <= step), 1 << (size - 1).bit_length())
 

@@ -1,5 +1,6 @@
 """What differs between a CPU and an accelerator, and how the kernels are compiled."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, ParamSpec, TypeVar
@@ -69,8 +70,14 @@ def hardware_of(device: Device) -> Hardware:
     return CPU if device.platform == "cpu" else GPU
 
 
+# It is part of the key of JAX's caches, so no trace made under it serves another device.
+_for_cpu_alone = jax.make_user_context(False)
+
+
 def by_platform(kernel: Callable[[Hardware], T]) -> T:
     """Run the form of ``kernel`` that suits whichever device it is compiled for."""
+    if _for_cpu_alone.value:
+        return kernel(CPU)
     return lax.platform_dependent(cpu=lambda: kernel(CPU), default=lambda: kernel(GPU))
 
 
@@ -97,11 +104,20 @@ class Kernel(Generic[P, T]):
     """``jax.jit``, at the CPU's full vector width where JAX allows it: in an outermost call."""
 
     def __init__(self, function: Callable[P, T], static: tuple[str, ...] = ()) -> None:
+        @functools.wraps(function)
+        def outermost(*args: P.args, **kwargs: P.kwargs) -> T:
+            # With no accelerator to run on, tracing its form would only double the wait.
+            with _for_cpu_alone(jax.default_backend() == "cpu"):
+                return function(*args, **kwargs)
+
         self._nested = jax.jit(function, static_argnames=static)
-        self._outermost = jax.jit(function, static_argnames=static, compiler_options=FULL_WIDTH)
+        self._outermost = jax.jit(outermost, static_argnames=static, compiler_options=FULL_WIDTH)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         return (self._outermost if runs_now(args, kwargs) else self._nested)(*args, **kwargs)
+
+    def shape_of(self, *args: P.args, **kwargs: P.kwargs) -> PyTree:
+        return self._outermost.eval_shape(*args, **kwargs)
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
         return self._outermost.lower(*args, **kwargs)

@@ -1,8 +1,8 @@
 """Eager or traced, in what precision, and on which device: decided once a call."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -53,7 +53,7 @@ class Mode:
         """For the work around a kernel: an eager call does it in NumPy, which compiles nothing."""
         return np if self.eager else jnp
 
-    @property
+    @cached_property
     def device(self) -> Device:
         if self.home is not None:
             return min(self.home.addressable_devices, key=attrgetter("id"))
@@ -69,15 +69,14 @@ class Mode:
         """Whether results are put together in NumPy, which a CPU's JAX arrays share memory with."""
         return self.eager and (self.home is None or self.device.platform == "cpu")
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self) -> AbstractContextManager[object]:
         """In it, JAX keeps this precision and makes new arrays on this device."""
-        if not self.eager:
-            with jax.enable_x64(self.dtype == FLOAT64 or jax.enable_x64.value):
-                yield
-            return
-        with jax.enable_x64(self.dtype == FLOAT64), jax.default_device(self.device):
-            yield
+        wide, scopes = self.dtype == FLOAT64, ExitStack()
+        if wide != jax.enable_x64.value and (wide or self.eager):
+            scopes.enter_context(jax.enable_x64(wide))
+        if self.eager and self.home is not None:
+            scopes.enter_context(jax.default_device(self.device))
+        return scopes
 
     def fetch(self, tree: PyTree) -> PyTree:
         """As arrays for ``xp``."""

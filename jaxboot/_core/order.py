@@ -42,12 +42,36 @@ def _nan_last(values: np.ndarray) -> np.ndarray:
     return copy
 
 
+def _select_by_brackets(entries: np.ndarray, ranks: np.ndarray, found: np.ndarray) -> bool:
+    """Floyd and Rivest's way: a sample brackets each rank, so that few entries need sorting.
+
+    False if a bracket missed, or there are too few entries or some are not finite.
+    """
+    if len(entries) < 8 * _LONG or not np.isfinite(entries.sum()):
+        return False
+    sample, inside, below = np.sort(entries[:: len(entries) // _LONG | 1]), entries[:0], 0
+    for i in ranks.argsort():
+        if not 0 <= ranks[i] - below < len(inside):
+            share = ranks[i] / len(entries)
+            reach = 5 * (len(sample) * share * (1 - share)) ** 0.5 + 5
+            low, high = (int(share * len(sample) + side * reach) for side in (-1, 1))
+            under = entries < (sample[low] if low > 0 else -np.inf)
+            up_to = entries <= (sample[high] if high < len(sample) else np.inf)
+            inside, below = np.sort(entries[up_to ^ under]), int(np.count_nonzero(under))
+        if not 0 <= ranks[i] - below < len(inside):
+            return False
+        found[i] = inside[ranks[i] - below]
+    return True
+
+
 @np.errstate(invalid="ignore", over="ignore")
 def _select_on_host(table: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     if len(table) < _LONG or len(ranks) > 8:
         return np.take_along_axis(np.sort(_nan_last(table.T)).T, ranks, axis=0)
     values = np.empty(ranks.shape, table.dtype)
     for column, wanted in enumerate(ranks.T):
+        if _select_by_brackets(table[:, column], wanted, values[:, column]):
+            continue
         entries, settled = _nan_last(table[:, column]), 0
         # NumPy vectorises a partition only at a single rank. The rank after it is a minimum.
         for rank in np.unique(wanted):

@@ -78,7 +78,8 @@ class Tree:
         return self is other
 
     def __hash__(self) -> int:
-        return id(self) if jax.tree.leaves(self) else hash(self._flatten()[1])
+        leaves, structure = self._flatten()
+        return id(self) if leaves and jax.tree.leaves(leaves) else hash(structure)
 
     def __repr__(self) -> str:
         shown = (f"{f.name}={getattr(self, f.name)!r}" for f in fields(cast(Any, self)) if f.repr)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from jaxboot._core.tiles import ceil_div, map_tiles, spread, write_slice
 from jaxboot._core.types import FLOAT64, AnyArray, Count
 from jaxboot._resampling.replicators import Replicator
 from jaxboot.random import Noise
+
+Program: TypeAlias = Any  # what jax.jit returns
 
 _MIN_WORK_FOR_A_THREAD = 2**21
 _VALUES_A_CALL = 2**16
@@ -50,18 +52,18 @@ def replicate(
 
     def keep(first: int, length: int, part: Array) -> None:
         if mode.on_host:
-            place = whole[..., first : first + length]
-            np.multiply(np.asarray(part)[..., :length], scale[:, None], out=place)
+            columns: AnyArray = replicator.finished(np.asarray(part)[..., :length])
+            np.multiply(columns, scale[:, None], out=whole[..., first : first + length])
         else:
-            parts[first] = part
-        if first == 0 and gives_up and gives_up(np.asarray(part)[..., : min(length, 256)]):
+            parts[first], columns = part, part[..., : min(length, 256)]
+        if first == 0 and gives_up and gives_up(np.asarray(columns)[..., :256]):
             failed.append(True)
 
     with mode.scope():
         if any(failed for _ in _calls(replicator, stream, count, mode, math.prod(shape), keep)):
             return None
     if mode.on_host:
-        return np.moveaxis(whole, -1, 0)
+        return whole.transpose(-1, *range(len(shape)))
     with jax.enable_x64(True):
         joined = jnp.concatenate([parts[first] for first in sorted(parts)], -1)
         joined = jax.device_put(joined, parts[0].sharding)  # commits it there
@@ -82,34 +84,37 @@ def _calls(
     tile = replicator.tile_for(count, hardware) if stops_early else replicator.tile_size(hardware)
     longest = max(hardware.call // (cost * tile), 1) * tile
     if stops_early:
-        room = max(_VALUES_A_CALL // (width * tile), 1) * tile
+        width = max(width, replicator.width)
+        room = max(_VALUES_A_CALL * min(width, 16) // (width * tile), 1) * tile
         by_memory = _VALUES_IN_ALL_THREADS // (tile * replicator.memory)
         lanes = max(min(runner.num_lanes, count * cost // _MIN_WORK_FOR_A_THREAD, by_memory), 1)
         # Each lane gets as many calls.
         calls = lanes * ceil_div(count, lanes * min(longest, room))
         size = tile * ceil_div(count, calls * tile)
-        program, static = _program_for(replicator), (tile, room, hardware)
+        program = _program_for(replicator)
+        static: tuple[Hashable, ...] = tile, room, hardware
     else:
         # A loop of unknown length would wait for the host, so the count is one of a few.
         longest *= 1 if mode.mesh is None else mode.mesh.size
         lanes, size = 1, min(longest, tight_capacity(count, cost))
         program, static = _all_tiles, (size, mode.mesh, hardware)
 
-    def arguments(first: int) -> tuple[np.uint32, np.int32]:
-        return np.uint32(first), np.int32(min(size, count - first))
+    def span(first: int) -> np.ndarray:
+        return np.array([first, min(size, count - first)], np.int32)
 
     if count <= size and mode.mesh is None:  # a small job is spared a transfer and threads
-        poll_briefly(part := program(replicator, stream, *arguments(0), *static))
-        yield keep(0, count, part)
+        poll_briefly(part := program(replicator, stream, span(0), *static))
+        keep(0, count, part)
+        yield part
         return
     inputs = runner.place((replicator, stream))
-    call = runner.share(program.lower(*inputs, *arguments(0), *static))
+    call = runner.share(program.lower(*inputs, span(0), *static))
 
     def advance(lane: int, first: int, last: int) -> int:
         for start in range(
             (first * lanes + lane) * size, min(last * lanes * size, count), lanes * size
         ):
-            part = jax.block_until_ready(call(*inputs, *arguments(start)))
+            part = jax.block_until_ready(call(*inputs, span(start)))
             keep(start, min(size, count - start), part)
         return lane
 
@@ -126,15 +131,14 @@ def _tile(replicator: Replicator, stream: Array, hardware: Hardware, resamples: 
 def _some_tiles(
     replicator: Replicator,
     stream: Array,
-    first: Array,
-    count: Array,
+    span: Array,
     size: int,
     room: int,
     hardware: Hardware,
 ) -> Array:
-    """``count`` replicates from ``first`` on, at the start of an array of length ``room``."""
+    """``span[1]`` replicates from ``span[0]`` on, at the start of an array of length ``room``."""
     tile = jax.jit(partial(_tile, replicator, stream, hardware), inline=True)
-    numbers = first + lax.iota(jnp.uint32, size)
+    numbers, count = span[0].astype(jnp.uint32) + lax.iota(jnp.uint32, size), span[1]
     like = jax.eval_shape(tile, numbers)
 
     def write(number: Array, whole: Array) -> Array:
@@ -149,38 +153,37 @@ def _some_tiles(
 def _tiles(
     replicator: Replicator,
     stream: Array,
-    first: Count,
-    _: Count,
+    span: AnyArray,
     count: int,
     mesh: Mesh | None,
     hardware: Hardware,
 ) -> Array:
-    def span(inputs: tuple[Replicator, Array, Array], start: Count, length: int) -> Array:
+    def some(inputs: tuple[Replicator, Array, Array], start: Count, length: int) -> Array:
         replicator, stream, first = inputs
         tile = partial(_tile, replicator, stream, hardware)
         return map_tiles(tile, length, replicator.tile_size(hardware), first + start, axis=-1)
 
-    return spread(span, (replicator, stream, jnp.uint32(first)), count, mesh, axis=-1)
+    return spread(some, (replicator, stream, jnp.uint32(span[0])), count, mesh, axis=-1)
 
 
-def _new_program(one_core: bool, _shapes: Hashable = None) -> Any:
+def _new_program(one_core: bool, _shapes: Hashable = None) -> Program:
     options = FULL_WIDTH | (ONE_CORE if one_core else {})
-    return jax.jit(partial(_some_tiles), static_argnums=(4, 5, 6), compiler_options=options)
+    return jax.jit(partial(_some_tiles), static_argnums=(3, 4, 5), compiler_options=options)
 
 
 _shared_program = functools.cache(_new_program)
 _own_program = functools.lru_cache(_PROGRAMS_KEPT)(_new_program)
-_all_tiles = jax.jit(_tiles, static_argnums=(4, 5, 6), compiler_options=FULL_WIDTH)
+_all_tiles = jax.jit(_tiles, static_argnums=(3, 4, 5), compiler_options=FULL_WIDTH)
 
 
-def _program_for(replicator: Replicator) -> Any:
+def _program_for(replicator: Replicator) -> Program:
     if not replicator.compiles_for_each_shape:
-        return _shared_program(replicator.takes_small_steps)
+        return _shared_program(replicator.one_core)
     leaves, structure = jax.tree.flatten(replicator)
-    return _own_program(replicator.takes_small_steps, (structure, *map(np.shape, leaves)))
+    return _own_program(replicator.one_core, (structure, *map(np.shape, leaves)))
 
 
 @jax.jit(static_argnames=("count", "mesh"))
 def replicate_traced(replicator: Replicator, stream: Array, count: int, mesh: Mesh | None) -> Array:
     """With the resamples along the last axis."""
-    return by_platform(partial(_tiles, replicator, stream, 0, None, count, mesh))
+    return by_platform(partial(_tiles, replicator, stream, (0, count), count, mesh))

@@ -206,7 +206,7 @@ def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     sample.design.scheme.check_studentizable(sample.statistic.weighted)
     sample, plan = _plan_again(sample, (), count)
     kind = _WithErrors if sample.statistic.weighted else _WithJackknifeErrors
-    replicator = kind(getattr(plan.replicator, "inner", plan.replicator), plan.layout.size)
+    replicator = kind(cast(FromWeights, plan.replicator.alone), plan.layout.size)
     with plan.mode.scope():
         of_data = plan.mode.fetch(replicator.both(replicator.observed())) * plan.scale
     both = plan.mode.xp.concatenate([of_data[None], _run(plan, replicator, sample.stream, count)])

@@ -44,14 +44,11 @@ class ByPosition(Replicator):
     # The table starts at row 4 * keys, a 64-bit number as (low, high) words, and counts from start.
     keys: AnyArray
     start: Count = 0
+    one_core = True
 
     @property
     def cost(self) -> int:
         return int(self.rows.num_units) * min(self.table.shape[1], 4 + self.table.shape[1] // 16)
-
-    @property
-    def takes_small_steps(self) -> bool:  # type: ignore[override]
-        return self.rows.takes_small_steps(self.table.shape[1])
 
     def tile_size(self, hardware: Hardware) -> int:
         return self.rows.resamples_a_tile(self.table.shape[1], hardware)
@@ -75,8 +72,6 @@ class ByPosition(Replicator):
 
 class ById(ByPosition):
     """Here ``keys`` holds each row's 64-bit id as (low, high) words."""
-
-    takes_small_steps = False
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         law, table = to_exponential if self.bayesian else to_poisson, self.table

@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -78,14 +78,15 @@ def make_plan(
         return make_plan(sample, mode.traced(), count, shortcuts)
     layout, estimate = Layout.of(estimate), typed.fetch(estimate)
     _check_replicates(count, layout.size)
-    origin, scale = (
-        namespace(part)
-        .broadcast_to(part, layout.shapes[0] if np.ndim(part) else layout.size)
-        .ravel()
-        for part in frame[:2]
-    )
+    origin, scale = (_flat(part, layout) for part in frame[:2])
     precise = FLOAT64 if any(x.dtype == FLOAT64 for x in jax.tree.leaves(estimate)) else dtype
     return Plan(typed, replicator, layout, flatten(estimate, precise), origin, scale, has_outlier)
+
+
+def _flat(part: AnyArray, layout: Layout) -> AnyArray:
+    """An origin or a scale, with an entry for each of the statistic's."""
+    shape = layout.shapes[0] if np.ndim(part) else layout.size
+    return (part + np.zeros(shape, getattr(part, "dtype", float))).ravel()
 
 
 def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, AnyArray]:
@@ -130,12 +131,8 @@ def _from_sums(
     sample: Sample, frame: Frame, mode: Mode, count: int
 ) -> tuple[Replicator | None, PyTree]:
     statistic, data, design = cast(Moment, sample.statistic), sample.data, sample.design
-    finish = Finisher(
-        statistic,
-        tuple(t.shape[1:] for t in statistic.terms_of(frame, *(x[:1] for x in data))),
-        not design.rows_are_units,
-        frame.constants,
-    )
+    shapes = statistic.term_shapes(*data)
+    finish = Finisher(statistic, shapes, not design.rows_are_units, frame.constants)
     width = sum(map(math.prod, finish.shapes)) + finish.last_is_total
     size, row_weights, xp = len(data[0]), design.observed, namespace(data, design)
 
@@ -162,7 +159,8 @@ def _from_sums(
     estimate = (
         finish.of_rows(sums[None], total)[0] if mode.eager else finish(jnp.asarray(sums), total)
     )
-    return FromSums(scheme, table, finish, sums), estimate
+    apart = statistic.solves and mode.on_host and mode.hardware.stops_early and mode.mesh is None
+    return FromSums(scheme, table, finish, None if count else sums, apart), estimate
 
 
 def _from_weights(
@@ -206,7 +204,7 @@ def _measured(
     size = footprint(trace.jaxpr, prepared if weights is None else weights)
     if mode.eager and size.memory > (limit := max(_MAX_VALUES, 8 * general.longest_array)):
         # Fusion may spare most of the temporaries, and only XLA knows.
-        compiled = evaluate.lower(statistic, general.constants, prepared, weights).compile()
+        compiled: Any = evaluate.lower(statistic, general.constants, prepared, weights).compile()
         needed = compiled.memory_analysis().temp_size_in_bytes // mode.dtype.itemsize
         advice = "Rewrite the statistic to work on a block of rows at a time."
         check_size("One call's temporaries", needed, limit, advice)

@@ -1,6 +1,7 @@
 """The ways to turn a tile of resamples into replicates. Each gives one flat row a resample."""
 
 import math
+import threading
 from dataclasses import field
 from typing import cast
 
@@ -13,6 +14,7 @@ from jaxboot._core.capacity import padded, roomy_capacity
 from jaxboot._core.footprint import Footprint
 from jaxboot._core.hardware import Hardware
 from jaxboot._core.mode import Mode
+from jaxboot._core.settings import entry_point
 from jaxboot._core.tiles import ceil_div, take
 from jaxboot._core.trees import Layout, Tree, flatten, static
 from jaxboot._core.types import FLOAT32, AnyArray, PyTree, Shape
@@ -24,11 +26,14 @@ from jaxboot.weights import Design, Scheme, count
 _COST_OF_A_FUNCTION = 16
 MAX_EXACT_EVALUATIONS = 2048
 _TILE = 256
+# Two batched LAPACK calls side by side can deadlock in jaxlib 0.10.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Replicator(Tree):
-    takes_small_steps = False  # whether its steps are too short to share among cores
+    one_core = False  # whether a call keeps to one core, and leaves the rest to other calls
     compiles_for_each_shape = False
+    width = 1  # of its output, if that is wider than the statistic
     memory = 1  # values that the statistic itself holds, for one resample
 
     @property
@@ -46,6 +51,15 @@ class Replicator(Tree):
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         raise NotImplementedError
 
+    @property
+    def alone(self) -> "Replicator":
+        """The one that makes the replicates, if this does more."""
+        return self
+
+    def finished(self, part: np.ndarray) -> np.ndarray:
+        """What is left for the host to do with some of its output, resamples last."""
+        return part
+
     def row_shape(self, num_outputs: int) -> Shape:
         return (num_outputs,)
 
@@ -62,12 +76,6 @@ class Replicator(Tree):
     def calls_at_once(self, hardware: Hardware) -> int:
         """As far as the statistic's own temporaries allow."""
         return hardware.temporaries
-
-
-def tile_for_sums(most: int, capacity: int, count: int, cost: int) -> int:
-    """A few resamples of long data get a smaller tile, as the rest of a whole one is costly."""
-    tile = min(most, max(_TILE, 2**14 // capacity))
-    return min(tile, 16 * ceil_div(count, 32)) if count < 2 * tile and tile * cost > 2**23 else tile
 
 
 class Jackknife(Replicator):
@@ -103,25 +111,22 @@ class Finisher(Tree):
             constants, Layout.of_list(self.shapes).unflatten(sums), total
         )
 
-    def of_rows(self, sums: np.ndarray, totals: AnyArray) -> np.ndarray:
-        """On the host in float64, for any number of rows of sums."""
+    @entry_point
+    def of_rows(self, sums: np.ndarray, totals: AnyArray) -> AnyArray:
+        """On the host, for any number of rows of sums."""
         totals = np.broadcast_to(totals, len(sums))
         if self.statistic.in_numpy:
             sums, totals = (sums[:, :-1], sums[:, -1]) if self.last_is_total else (sums, totals)
             parts = Layout.of_list(self.shapes).unflatten(sums)
             with np.errstate(all="ignore"):
                 return self.statistic.from_sums(self.constants, parts, aligned(totals, parts[0])[0])
-        step = max(min(2**16 // sums.shape[1], 1024), 1)
-        with jax.enable_x64(True):
-            blocks = (
-                np.asarray(
-                    _finish_rows(
-                        self, *(padded(x[i : i + step], step, x[i]) for x in (sums, totals))
-                    )
-                )
-                for i in range(0, len(sums), step)
-            )
-            return np.concatenate([*blocks])[: len(sums)]
+        step = max(min(2**15 // sums.shape[1], 4 * _TILE), 1)
+        with _ONE_AT_A_TIME, jax.enable_x64(True), jax.default_device(None):
+            starts = range(0, len(sums), step)
+            blocks = ([padded(x[i : i + step], step, x[i]) for x in (sums, totals)] for i in starts)
+            return np.concatenate([np.asarray(_finish_rows(self, *block)) for block in blocks])[
+                : len(sums)
+            ]
 
 
 @jax.jit
@@ -135,26 +140,42 @@ class FromSums(Replicator):
     scheme: Scheme
     terms: AnyArray
     finish: Finisher
-    sums: AnyArray  # of the data itself
+    sums: AnyArray  # of the data itself, if there is to be a jackknife
+    finishes_on_host: bool = False
+    one_core = True
 
     @property
     def cost(self) -> int:
         width = self.terms.shape[1]
-        return int(self.scheme.num_units) * min(width, 4 + width // 16) + 64 * width
+        return (
+            int(self.scheme.num_units) * (min(width, 4 + width // 16) + self.scheme.extra_cost)
+            + 64 * width
+        )
 
     def tile_size(self, hardware: Hardware) -> int:
         return self.scheme.resamples_a_tile(self.terms.shape[1], hardware)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
-        return tile_for_sums(self.tile_size(hardware), self.scheme.size, count, self.cost)
+        least = _TILE if self.scheme.takes_small_steps(self.terms.shape[1]) else 2 * _TILE
+        tile = min(self.tile_size(hardware), max(least, 2**14 // self.scheme.size))
+        # A few resamples of long data get a smaller tile, as the rest of a whole one is costly.
+        few = count < 2 * tile and tile * self.cost > 2**23
+        return min(tile, 16 * ceil_div(count, 32)) if few else tile
 
     @property
-    def takes_small_steps(self) -> bool:  # type: ignore[override]
-        return self.scheme.takes_small_steps(self.terms.shape[1])
+    def width(self) -> int:  # type: ignore[override]
+        return self.terms.shape[1] if self.finishes_on_host else 1
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         sums, totals = self.scheme.sums(noise, self.terms, hardware)
+        if self.finishes_on_host:
+            return jnp.column_stack([sums, totals])
         return jax.vmap(self.finish)(sums, totals).reshape(len(noise), -1)
+
+    def finished(self, part: np.ndarray) -> np.ndarray:
+        if not self.finishes_on_host:
+            return part
+        return self.finish.of_rows(part[:-1].T, part[-1]).reshape(part.shape[1], -1).T
 
     def cost_without(self, group_size: int) -> int:
         return 64 * group_size * self.terms.shape[1]
@@ -187,7 +208,7 @@ class FromRanks(Replicator):
     law: PyTree
     fractions: AnyArray  # of the way from the lower value to the higher
     places: AnyArray  # of the statistic's levels among the rising ones
-    takes_small_steps = True
+    one_core = True
 
     @classmethod
     def of(
@@ -321,6 +342,10 @@ class AllInOne(Replicator):
 
     def tile_size(self, hardware: Hardware) -> int:
         return self.inner.tile_size(hardware)
+
+    @property
+    def alone(self) -> Replicator:
+        return self.inner
 
     def estimate(self) -> Replicator:
         return self._replace(task=np.int32(1))

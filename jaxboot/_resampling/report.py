@@ -1,8 +1,11 @@
 """Step 4, the report: from the draws to a result, in the kind of array that came in."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from jaxboot._core.report import warn
 from jaxboot._core.types import AnyArray, namespace
@@ -23,7 +26,7 @@ def make_result(draws: Draws, source: Source, bayesian: bool, effect: str | None
     else:
         with jax.enable_x64(True):
             arrays = _restore_in_jax(*parts, dtype=source.dtype)
-        if len(mode.home.device_set) > 1 and draws.replicates.is_fully_addressable:
+        if len(cast(Sharding, mode.home).device_set) > 1 and draws.replicates.is_fully_addressable:
             arrays = mode.deliver(arrays)
     about = draws.layout, source.column_names, source.warnings, effect, draws.name, bayesian
     estimate, replicates, error, num_undefined = arrays

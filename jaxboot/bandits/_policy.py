@@ -4,12 +4,13 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxboot._core import archive
 from jaxboot._core.arrays import as_numbers, check_row_order
+from jaxboot._core.hardware import poll_briefly
+from jaxboot._core.mode import Mode
 from jaxboot._core.options import (
     as_probabilities,
     central_levels,
@@ -63,8 +64,9 @@ class Policy(RewardModel):
         """The state with no data."""
         size = self.num_arms * self.num_sums
         check_size("The state", size, 2**28, "Use fewer arms, features or grid points.")
-        totals = jnp.zeros((2, self.num_arms, self.num_sums), jnp.float32)
-        return State(totals, jnp.int32(0), self._owner)
+        xp = Mode.of().xp
+        totals = xp.zeros((2, self.num_arms, self.num_sums), np.float32)
+        return State(totals, xp.zeros((), np.int32), self._owner)
 
     def choose(
         self,
@@ -92,13 +94,15 @@ class Policy(RewardModel):
         key = as_argument(key)
         request = self, key, state, contexts, mask, count, propensities
         if count is None:
-            return Decision(*_serving.choose_one(*request))
+            decision = Decision(*_serving.choose(*request))
+            poll_briefly(decision.arm)
+            return decision
         if count and is_traced(key, state, contexts, mask):
-            return Decision(*_serving.choose_batch(*request))
+            return Decision(*_serving.choose(*request))
 
         size = _requests.padded_size(count)
         contexts, mask = (_requests.pad_rows(table, size) for table in (contexts, mask))
-        chosen = _serving.choose_batch(self, key, state, contexts, mask, size, propensities)
+        chosen = _serving.choose(self, key, state, contexts, mask, size, propensities)
         return Decision(*jax.tree.map(functools.partial(_first_rows, count), chosen))
 
     def probabilities(

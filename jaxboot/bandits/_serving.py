@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._core.hardware import Hardware, by_platform, kernel, poll_briefly, stored
+from jaxboot._core.hardware import Hardware, by_platform, kernel, stored
 from jaxboot._core.tiles import map_tiles, take
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.bandits import _totals
@@ -211,7 +211,8 @@ def _from_shared_draws_by_row(
     return map_tiles(tile, count, 8 * hardware.stored_tile // work)
 
 
-def _choose(
+@kernel("count", "propensities")
+def choose(
     policy: RewardModel,
     key: Array,
     state: State,
@@ -230,18 +231,7 @@ def _choose(
     return jax.tree.map(lambda array: array[0], chosen) if count is None else chosen
 
 
-choose_batch = kernel("count", "propensities")(_choose)
-# One decision is too small to gain from wide vectors, and is spared the test for them.
-_choose_one = jax.jit(_choose, static_argnames=("count", "propensities"))
-
-
-def choose_one(*request: Any) -> Chosen:
-    arm, propensity = _choose_one(*request)
-    poll_briefly(arm)
-    return arm, propensity
-
-
-@jax.jit
+@kernel()
 def probabilities(
     policy: RewardModel, key: Array, state: State, contexts: AnyArray, mask: AnyArray
 ) -> Array:
@@ -268,7 +258,7 @@ def probabilities(
     return by_platform(on) if sizes else by_platform(on)[0]
 
 
-@partial(jax.jit, static_argnames="count")
+@kernel("count")
 def draw_values(
     policy: RewardModel, key: Array, state: State, context: AnyArray, count: int
 ) -> Array:

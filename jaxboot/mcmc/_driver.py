@@ -1,6 +1,6 @@
 """Warm-up and sampling from end to end, in the precision that the target needs."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -96,41 +96,48 @@ def _warm_up(density: Density, start: Start, mode: Mode, strict: bool) -> Run | 
     """Unless ``strict``, a start with no finite density gives None."""
     dtype, (size, count) = mode.dtype, start.positions.shape
     positions = start.positions.astype(dtype).copy()
-    state, at_start = disperse(density, start.stream, positions, 12 if start.scatter else 0)
-    checked = mode.fetch(at_start if density.starts_where_asked else state.log_density)
-    checked = checked[: 1 if start.scatter else None]
-    if not mode.eager:
-        state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(checked).all(), x, jnp.nan), state)
-    elif not np.isfinite(checked).all():
-        if not strict:
-            return None
-        check_density(density, np.asarray(positions[:, :1]))  # the trace may be to blame
-        check_start(checked)
-
     identity, tuned = np.eye(size, dtype=dtype), start.factor is None
     scale = np.full(count, size**-0.5 if tuned else 1, dtype)
     factor = identity if tuned else start.factor.astype(dtype)
     fit = Fit(positions.mean(1, keepdims=True), factor, identity, scale)
     walks, jumps = (tuple(m for m in start.moves if m.is_jump == kind) for kind in (False, True))
-    run = Run(start.stream, np.uint32(0), state, Moves(walks, jumps, fit, np.int32(CYCLE // 4)))
-    windows, warmup = ceil_div(start.num_warmup, WINDOW), Warmup(run, np.zeros((), dtype))
+    moves, windows = (
+        Moves(walks, jumps, fit, np.int32(CYCLE // 4)),
+        ceil_div(start.num_warmup, WINDOW),
+    )
+
+    def from_state(state: State) -> Warmup:
+        return Warmup(Run(start.stream, np.uint32(0), state, moves), np.zeros((), dtype))
 
     def advance(warmup: Warmup, first: int, last: int) -> Warmup:
         return warm_up(density, warmup, first, last, windows, start.acceptance)
 
+    with ThreadPoolExecutor(2) as pool:
+        if mode.eager and density.mesh is None:
+            # The two long compilations run on other cores. Their calls find them in JAX's cache.
+            values = np.zeros(count, evaluate_columns.shape_of(density, positions).dtype)
+            blank, step = from_state(State(positions, values)), np.uint32(0)
+            pool.submit(warm_up.lower(density, blank, 0, 1, windows, start.acceptance).compile)
+            inputs = (
+                density,
+                blank.run,
+                Tally.empty(count),
+                _empty_part(blank.run, start.num_samples),
+            )
+            pool.submit(sample.lower(*inputs, step, step, step).compile)
+        state, at_start = disperse(density, start.stream, positions, 12 if start.scatter else 0)
+    checked = mode.fetch(at_start if density.starts_where_asked else state.log_density)
+    checked = checked[: 1 if start.scatter else None]
     if not mode.eager:
-        return advance(warmup, 0, windows).run
-    if density.mesh is None:
-        _compile_sampling_meanwhile(density, run, start.num_samples)
-    [[warmup]] = Runner(mode, "warm-up").run(advance, [warmup], [windows])
+        state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(checked).all(), x, jnp.nan), state)
+        return advance(from_state(state), 0, windows).run
+    if not np.isfinite(checked).all():
+        if not strict:
+            return None
+        check_density(density, np.asarray(positions[:, :1]))  # the trace may be to blame
+        check_start(checked)
+    [[warmup]] = Runner(mode, "warm-up").run(advance, [from_state(state)], [windows])
     return warmup.run
-
-
-def _compile_sampling_meanwhile(density: Density, run: Run, count: int) -> None:
-    """On another core, while warm-up compiles. The later call finds it in JAX's cache."""
-    tally, step = Tally.empty(len(run.state.log_density)), np.uint32(0)
-    inputs = density, jax.tree.map(np.asarray, run), tally, _empty_part(run, count)
-    threading.Thread(target=sample.lower(*inputs, step, step, step).compile).start()
 
 
 def _is_blurred(run: Run) -> Array:

@@ -28,7 +28,7 @@ class State(NamedTuple):
     """A position, which is any pytree of arrays, and its log density."""
 
     position: PyTree
-    log_density: Array
+    log_density: AnyArray
 
 
 class Info(NamedTuple):

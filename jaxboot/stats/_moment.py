@@ -85,6 +85,7 @@ class Moment(Statistic):
         return tuple(sum(share(high, low) for low in lows) for high, lows in lower.items())
 
     pads = True
+    solves = False  # whether finish calls LAPACK, which would keep its whole kernel on one thread
     linear = False  # whether it is a mean, in which nothing cancels
     resolves_any_part = False  # whether float32 serves whatever rows a stream may bring
 
@@ -99,8 +100,7 @@ class Moment(Statistic):
             return [*map(xp.asarray, self.terms(frame, *map(as_float, data)))]
 
     def term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
-        row = [np.ones((1, *array.shape[1:])) for array in data]
-        return tuple(term.shape[1:] for term in self.terms(self.frame_of_part(*row), *row))
+        return _term_shapes(self, *(array.shape[1:] for array in data))
 
     def num_terms(self, *data: AnyArray) -> int:
         return sum(map(math.prod, self.term_shapes(*data)))
@@ -135,6 +135,13 @@ class Moment(Statistic):
 
     def from_sums(self, constants: PyTree, sums: Sequence[Array], total: Array) -> Array:
         return self.finish(constants, tuple(part / total for part in sums), total)
+
+
+@functools.lru_cache(256)
+def _term_shapes(moment: Moment, *columns: Shape) -> tuple[Shape, ...]:
+    row = [np.ones((1, *shape)) for shape in columns]
+    with np.errstate(all="ignore"):
+        return tuple(term.shape[1:] for term in moment.terms(moment.frame_of_part(*row), *row))
 
 
 def _sums(terms: tuple[Array, ...], weights: Array) -> tuple[tuple[Array, ...], Array]:

@@ -35,7 +35,7 @@ def each_column(function: Callable[[PyTree], Array], prepared: PyTree) -> Array:
     columns = jax.tree.map(lambda array: array.reshape(len(array), -1), prepared)
     if namespace(prepared) is np:
         count = jax.tree.leaves(columns)[0].shape[1]
-        results = np.stack(
+        results: AnyArray = np.stack(
             [function(jax.tree.map(itemgetter((..., i)), columns)) for i in range(count)], -1
         )
     else:

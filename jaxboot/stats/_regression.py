@@ -106,6 +106,8 @@ class Ols(Regression, Moment):
     array([1., 2.])
     """
 
+    solves = True
+
     def fuses(self, *data: AnyArray) -> bool:
         return len(data[0]) * self.num_terms(*data) <= _MAX_TERMS
 

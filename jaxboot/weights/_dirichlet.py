@@ -36,11 +36,8 @@ class Dirichlet(Scheme):
     def capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
         if not hardware.stops_early:
             return tight_capacity(self.size, num_resamples)
-        return (
-            roomy_capacity(self.size, (8, 2**16, 2**20))
-            if num_terms == 1
-            else roomy_capacity(self.size)
-        )
+        steps = (8, 2**16, 2**20) if num_terms == 1 else (8, 64, 2**8, 2**10, 2**16, 2**20)
+        return roomy_capacity(self.size, steps)
 
     def takes_small_steps(self, num_terms: int) -> bool:
         return self.stops_early and num_terms == 1
@@ -99,7 +96,10 @@ def sums_over_lanes(
         if small_steps
         else hardware.tile_for(num_terms) // (4 * num_resamples)
     )
-    blocks, length = scheme.blocks(min(most, hardware.longest_sum // 4))
+    blocks, length = scheme.blocks(
+        min(most, hardware.longest_sum // 4),
+        least=min(scheme.size // 4, 512) if scheme.size > 64 else 64,
+    )
 
     def block(number: Array) -> Array:
         groups = (number * length).astype(jnp.int32) + lax.iota(jnp.int32, length)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxboot._core.capacity import padded, roomy_capacity, tight_capacity
 from jaxboot._core.hardware import Hardware, stored
 from jaxboot._core.tiles import group_sums, take
-from jaxboot._core.types import AnyArray, Count, is_traced, namespace
+from jaxboot._core.types import FLOAT32, AnyArray, Count, is_traced, namespace
 from jaxboot.random import Address, Noise, index_below, multinomial_at
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
@@ -24,7 +24,7 @@ class Grouped(Scheme):
     strata: AnyArray  # numbered from 0
     num_strata: int  # of traced strata, the most there can be
     smallest_stratum: int  # as far as a jackknife may assume
-    pads = True
+    pads, extra_cost = True, 8
 
     def padded(self, capacity: int, hardware: Hardware) -> Self:
         """Padding joins the last stratum, so that sorting by stratum leaves it last."""
@@ -128,12 +128,16 @@ class StratifiedMultinomial(Grouped):
 class TableMultinomial(Grouped):
     """Multinomial counts by one binomial draw a unit, however large the frequencies."""
 
+    fits_float32: bool = False  # whose shares are then exact enough, and several times as fast
+    extra_cost = 32
+
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         order = jnp.argsort(self.strata, stable=True) if self.num_strata > 1 else slice(None)
         strata, masses, totals = self.strata[order], self.frequencies[order], self.totals()
         later = jnp.cumsum(totals)[strata] - jnp.cumsum(masses)
         trials = jnp.where(jnp.diff(strata, prepend=-1) != 0, totals[strata], 0)
         address = Address(noise.stream, noise.lanes)
+        dtype = FLOAT32 if self.fits_float32 else dtype
         used = self.used if self.stops_early else None
         counts = multinomial_at(address, trials, masses.astype(dtype), later.astype(dtype), used)
         return jnp.zeros_like(counts).at[order].set(counts).T
@@ -161,4 +165,7 @@ def scheme_for(
     sparse = frequencies is None or (
         not is_traced(frequencies) and size > 1000 and frequencies.sum() < min(16 * size, 2**27)
     )
-    return StratifiedMultinomial.of(groups) if sparse else TableMultinomial(**vars(groups))
+    if sparse:
+        return StratifiedMultinomial.of(groups)
+    fits = not is_traced(frequencies) and bool(frequencies.sum() < 2**31)
+    return TableMultinomial(**vars(groups), fits_float32=fits)

@@ -43,7 +43,7 @@ class Multinomial(Scheme):
         return self._counts(noise.stream, noise.lanes, jnp.int32)
 
     def _counts(self, stream: Array, resamples: Array, dtype: DTypeLike) -> Array:
-        blocks, length = self.blocks(_DRAWS_A_SCATTER // 4)
+        blocks, length = self.blocks(_DRAWS_A_SCATTER // 4, least=128)
         cells = len(resamples) * self.size
         row_starts = self.size * lax.iota(jnp.int32, len(resamples))[:, None]
 
@@ -139,7 +139,7 @@ class Multinomial(Scheme):
     def _product(self, counts: Array, terms: Array) -> Array:
         if self.used is None:
             return long_product(counts, terms)
-        blocks, length = self.blocks(2**13, unit=1)
+        blocks, length = self.blocks(2**13, 1, least=min(self.size // 2, 1024))
 
         def block(number: Array) -> Array:
             # The last block may step back to fit, so its rows are told by their numbers.

@@ -61,6 +61,7 @@ class Scheme(Tree):
     plain = False  # whether replicates vary as the rows do, so that float32 resolves them
     smooth = False  # whether every unit always has some weight
     draws_ranks = False  # whether rank_law and quantile_ranks are defined
+    extra_cost = 0  # of drawing a unit's weight, in weights of a fused mean
     pads = False  # whether it gives padded units no weight
 
     @property
@@ -85,12 +86,16 @@ class Scheme(Tree):
             size=capacity, used=np.int32(self.size), stops_early=hardware.stops_early
         )
 
-    def blocks(self, most: int, unit: int = 4) -> tuple[Count, int]:
-        """How many blocks cover the units, and their length, in groups of ``unit``."""
+    def blocks(self, most: int, unit: int = 4, least: int = 64) -> tuple[Count, int]:
+        """How many blocks cover the units, and their length, in groups of ``unit``.
+
+        Where loops stop early, a block has ``least`` units or a small share of the capacity, so
+        that the last holds little padding.
+        """
         groups = ceil_div(self.size, unit)
         if not self.stops_early:
             return even_split(groups, most)
-        length = max(min(most, max(groups // 8, 64 // unit), groups), 1)
+        length = max(min(most, max(groups // 32, least // unit), groups), 1)
         return (1 if length == groups else ceil_div(self.used, unit * length)), length
 
     def takes_small_steps(self, num_terms: int) -> bool:
@@ -109,7 +114,9 @@ class Scheme(Tree):
     @property
     def observed(self) -> AnyArray:
         """The integer weights that give the data itself."""
-        return self.present.astype(np.int32) if self.table is None else self.table
+        if self.table is not None:
+            return self.table
+        return np.ones(self.size, np.int32) if self.used is None else self.present.astype(np.int32)
 
     def stratification(self) -> tuple[AnyArray, int]:
         """Each unit's stratum, and the number of strata."""
