@@ -116,9 +116,6 @@ class Kernel(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         return (self._outermost if runs_now(args, kwargs) else self._nested)(*args, **kwargs)
 
-    def shape_of(self, *args: P.args, **kwargs: P.kwargs) -> PyTree:
-        return self._outermost.eval_shape(*args, **kwargs)
-
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
         return self._outermost.lower(*args, **kwargs)
 

@@ -51,8 +51,10 @@ class Runner:
         """Once, so that no call pays for a transfer."""
         if self.mode.mesh is not None:
             return jax.device_put(tree, NamedSharding(self.mode.mesh, jax.P()))
-        in_force = not jax.sharding.get_abstract_mesh().empty
-        return jax.device_put(tree, jax.P() if in_force else self.mode.device, may_alias=True)
+        if not jax.sharding.get_abstract_mesh().empty:
+            return jax.device_put(tree, jax.P())
+        # Committed to no device, they compile to the same program as NumPy's arrays do.
+        return jax.device_put(tree, may_alias=True)
 
     def share(self, lowered: Lowered) -> Callable[..., PyTree]:
         """Compile a kernel for lanes to call side by side, in this thread and so in its scopes."""

@@ -112,21 +112,8 @@ def _warm_up(density: Density, start: Start, mode: Mode, strict: bool) -> Run | 
     def advance(warmup: Warmup, first: int, last: int) -> Warmup:
         return warm_up(density, warmup, first, last, windows, start.acceptance)
 
-    with ThreadPoolExecutor(2) as pool:
-        if mode.eager and density.mesh is None:
-            # The two long compilations run on other cores. Their calls find them in JAX's cache.
-            values = np.zeros(count, evaluate_columns.shape_of(density, positions).dtype)
-            blank, step = from_state(State(positions, values)), np.uint32(0)
-            pool.submit(warm_up.lower(density, blank, 0, 1, windows, start.acceptance).compile)
-            inputs = (
-                density,
-                blank.run,
-                Tally.empty(count),
-                _empty_part(blank.run, start.num_samples),
-            )
-            pool.submit(sample.lower(*inputs, step, step, step).compile)
-        state, at_start = disperse(density, start.stream, positions, 12 if start.scatter else 0)
-    checked = mode.fetch(at_start if density.starts_where_asked else state.log_density)
+    state, at_start = disperse(density, start.stream, positions, 12 if start.scatter else 0, mode)
+    checked = at_start if density.starts_where_asked else state.log_density
     checked = checked[: 1 if start.scatter else None]
     if not mode.eager:
         state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(checked).all(), x, jnp.nan), state)
@@ -136,7 +123,17 @@ def _warm_up(density: Density, start: Start, mode: Mode, strict: bool) -> Run | 
             return None
         check_density(density, np.asarray(positions[:, :1]))  # the trace may be to blame
         check_start(checked)
-    [[warmup]] = Runner(mode, "warm-up").run(advance, [from_state(state)], [windows])
+    warmup = from_state(state)
+    with ThreadPoolExecutor(1) as pool:
+        if density.mesh is None:
+            # Sampling compiles on another core meanwhile, and its call finds that in JAX's cache.
+            room, step = _empty_part(warmup.run, start.num_samples), np.uint32(0)
+            pool.submit(
+                sample.lower(
+                    density, warmup.run, Tally.empty(count), room, step, step, step
+                ).compile
+            )
+        [[warmup]] = Runner(mode, "warm-up").run(advance, [warmup], [windows])
     return warmup.run
 
 

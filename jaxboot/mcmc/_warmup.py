@@ -6,14 +6,17 @@ fit is averaged. Whether they forget that start is what the nested R-hat tests.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.hardware import kernel, matmul
 from jaxboot._core.loops import fori_loop, scan
+from jaxboot._core.mode import Mode
 from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot.mcmc._ensemble import CYCLE, Run, advance
 from jaxboot.mcmc._moves import Fit, State
@@ -51,34 +54,40 @@ class Warmup(NamedTuple):
     jump_rate: AnyArray
 
 
-@kernel("tries")
-def disperse(density: Density, stream: Array, positions: Array, tries: int) -> tuple[State, Array]:
+@kernel()
+def _scattered(density: Density, stream: AnyArray, positions: AnyArray, attempt: Count) -> State:
+    """Attempt 0 moves nothing, and each after the first a quarter as far as the one before."""
+    size, count = positions.shape
+    address = Address(stream, lax.iota(jnp.uint32, count), lax.iota(jnp.uint32, size)[:, None])
+    width = jnp.where(attempt > 0, 8 * 0.25 ** attempt.astype(positions.dtype), 0)
+    noise = to_uniform(address.words(Purpose.SIMPLE, attempt)[0], positions.dtype)
+    moved = positions + width * (2 * noise - 1)
+    return State(moved, density(moved))
+
+
+def disperse(
+    density: Density, stream: AnyArray, positions: AnyArray, tries: int, mode: Mode
+) -> tuple[State, AnyArray]:
     """Scatter all chains but the first, ever less widely until each lands on a finite density.
 
-    Also returns the log density before scattering.
+    Also returns the log density before scattering. An eager call compiles only ``_scattered``.
     """
-    size, count = positions.shape
-    chain = lax.iota(jnp.uint32, count)
-    address = Address(stream, chain, lax.iota(jnp.uint32, size)[:, None])
+    xp, chain = mode.xp, np.arange(positions.shape[1])
 
-    def attempt(carry: tuple[State, Array], number: Array) -> tuple[tuple[State, Array], Array]:
-        state, pending = carry
-        width = jnp.where(number > 0, 8 * 0.25 ** number.astype(positions.dtype), 0)
-        noise = to_uniform(address.words(Purpose.SIMPLE, number)[0], positions.dtype)
-        moved = positions + width * (2 * noise - 1)
-        value = density(moved)
-        lands = (number > 0) & pending & jnp.isfinite(value)
-        taken = lands | (number == 0)
-        state = State(
-            jnp.where(taken[None], moved, state.position),
-            jnp.where(taken, value, state.log_density),
-        )
-        return (state, pending & ~lands), value
+    def land(attempt: Count, carry: tuple[State, AnyArray]) -> tuple[State, AnyArray]:
+        new = mode.fetch(_scattered(density, stream, positions, xp.uint32(attempt)))
+        lands = carry[1] & xp.isfinite(new.log_density)
+        return jax.tree.map(partial(xp.where, lands), new, carry[0]), carry[1] & ~lands
 
-    unset = State(positions, jnp.zeros(count, jax.eval_shape(density, positions).dtype))
-    (state, _), values = scan(attempt, (unset, chain > 0), lax.iota(jnp.uint32, 1 + tries))
-    finite = jnp.isfinite(state.log_density)
-    return _copy_chains(state, jnp.where(finite, chain, finite.argmax())), values[0]
+    start = mode.fetch(_scattered(density, stream, positions, np.uint32(0)))
+    carry = start, chain > 0
+    if mode.eager:
+        for attempt in range(1, tries + 1):
+            carry = land(attempt, carry) if carry[1].any() else carry
+    else:
+        carry = fori_loop(1, tries + 1, land, carry)
+    finite = xp.isfinite(carry[0].log_density)
+    return _copy_chains(carry[0], xp.where(finite, chain, finite.argmax())), start.log_density
 
 
 def _copy_chains(tree: PyTree, sources: Array) -> PyTree:

@@ -5,6 +5,7 @@ import pytest
 from support import Z
 
 import jaxboot as jb
+from jaxboot.random import stream_of, substream
 from jaxboot.random._words import to_exponential, to_index, to_normal, to_uniform
 
 PI = "243f6a88 85a308d3 13198a2e 03707344", "a4093822 299f31d0 082efa98 ec4e6c89"
@@ -70,3 +71,13 @@ def test_different_keys_share_no_draws():
 def test_what_is_not_a_key_is_refused(key):
     with pytest.raises((TypeError, ValueError), match="key"):
         jb.random.uniform(key)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_a_stream_made_on_the_host_is_the_one_made_under_jit(impl):
+    for seed in np.random.default_rng(0).integers(2**31, size=5).tolist():
+        key = jax.random.key(seed, impl=impl)
+        stream = stream_of(key)
+        assert isinstance(stream, np.ndarray)
+        np.testing.assert_array_equal(stream, jax.jit(stream_of)(key))
+        np.testing.assert_array_equal(substream(stream, seed), jax.jit(substream)(stream, seed))
