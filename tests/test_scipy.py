@@ -108,6 +108,9 @@ def test_a_statistic_that_a_trace_would_change_gets_scipys_answer(name):
 def test_a_boolean_sample_beside_another_with_bca(other):
     data = A > 1, other
     ours = jb.scipy.bootstrap(data, difference, rng=0)
+    # SciPy counts a tie only if it is one to the last bit.
+    estimate, draws = difference(*data, axis=0), ours.bootstrap_distribution
+    draws[np.isclose(draws, estimate)] = estimate
     same = stats.bootstrap(data, difference, n_resamples=0, bootstrap_result=ours)
     np.testing.assert_allclose(ours.confidence_interval, same.confidence_interval, atol=0.01)
 

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 # Float32 adds this many terms with no error that matters; longer sums are compensated.
 _LONGEST_PLAIN_SUM = 2**13
-_SLABS_A_RUN = 2**12
+_SLABS_A_RUN = 2**9
 SLAB = 2**10  # values, which stay in the first-level cache
 
 

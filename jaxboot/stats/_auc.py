@@ -71,7 +71,7 @@ class Auc(Statistic):
                 positives.sum() * negatives.sum()
             )
 
-        return each_column(area, prepared)
+        return each_column(area, prepared, weights)
 
     def influence(self, constants: PyTree, prepared: _Ranking, weights: Array) -> Array:
         def placements(ranking: _Ranking) -> Array:
@@ -86,4 +86,4 @@ class Auc(Statistic):
             )
             return by_row(ranking.order, values)
 
-        return each_column(placements, prepared)
+        return each_column(placements, prepared, weights)

@@ -47,6 +47,7 @@ class ByMetric(Statistic):
         return each_column(
             lambda column: self.statistic.evaluate(constants, column[1], weights * column[0]),
             prepared,
+            weights,
         )
 
     def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
@@ -54,7 +55,7 @@ class ByMetric(Statistic):
             present, own = column
             return (self.statistic.influence(constants, own, weights * present).T * present).T
 
-        return each_column(of_column, prepared)
+        return each_column(of_column, prepared, weights)
 
 
 class MomentByMetric(Moment, ByMetric):

@@ -30,10 +30,10 @@ def sort_columns(x: AnyArray) -> Sorted:
     return Sorted(xp.where(xp.isnan(values[-1:]), np.nan, values), order)
 
 
-def each_column(function: Callable[[PyTree], Array], prepared: PyTree) -> Array:
+def each_column(function: Callable[[PyTree], Array], prepared: PyTree, weights: AnyArray) -> Array:
     """Map ``function`` over the columns of a tuple of arrays. Their axes come last."""
     columns = jax.tree.map(lambda array: array.reshape(len(array), -1), prepared)
-    if namespace(prepared) is np:
+    if namespace(prepared, weights) is np:
         count = jax.tree.leaves(columns)[0].shape[1]
         results: AnyArray = np.stack(
             [function(jax.tree.map(itemgetter((..., i)), columns)) for i in range(count)], -1
@@ -110,7 +110,7 @@ class Quantile(Statistic):
     def evaluate(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         levels = constants.astype(prepared.values.dtype)
         quantiles = each_column(
-            lambda c: weighted_quantiles(c.values, weights[c.order], levels), prepared
+            lambda c: weighted_quantiles(c.values, weights[c.order], levels), prepared, weights
         )
         return quantiles.reshape(np.shape(self.q) + quantiles.shape[1:])
 
@@ -127,7 +127,7 @@ class Quantile(Statistic):
             above = xp.sign(column.values[:, None] - middle) / 2 + levels[None] - 0.5
             return by_row(column.order, above * (high - low) / (around[2:] - around[:1]) / total)
 
-        return each_column(of_column, prepared)
+        return each_column(of_column, prepared, weights)
 
 
 class TrimmedMean(Statistic):
@@ -151,7 +151,7 @@ class TrimmedMean(Statistic):
             kept = self._kept(column, weights)
             return (kept * column.values).sum() / kept.sum()
 
-        return each_column(of_column, prepared)
+        return each_column(of_column, prepared, weights)
 
     def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         def of_column(column: Sorted) -> Array:
@@ -161,7 +161,7 @@ class TrimmedMean(Statistic):
             centre = xp.average(winsorised, weights=weights[column.order].astype(x.dtype))
             return by_row(column.order, (winsorised - centre) / kept.sum())
 
-        return each_column(of_column, prepared)
+        return each_column(of_column, prepared, weights)
 
     def _kept(self, column: Sorted, weights: Array) -> Array:
         """The part of each row's weight that is not trimmed."""
