@@ -111,9 +111,8 @@ def _calls(
     call = runner.share(program.lower(*inputs, span(0), *static))
 
     def advance(lane: int, first: int, last: int) -> int:
-        for start in range(
-            (first * lanes + lane) * size, min(last * lanes * size, count), lanes * size
-        ):
+        stride = lanes * size
+        for start in range(first * stride + lane * size, min(last * stride, count), stride):
             part = jax.block_until_ready(call(*inputs, span(start)))
             keep(start, min(size, count - start), part)
         return lane

@@ -14,8 +14,10 @@ from jaxboot._core.tiles import ceil_div, group_sums
 from jaxboot._core.trees import table_of
 from jaxboot._core.types import FLOAT64, AnyArray, Shape, namespace
 from jaxboot._resampling.calls import replicate
+from jaxboot._resampling.from_sums import FromSums
+from jaxboot._resampling.from_weights import FromWeights
 from jaxboot._resampling.plan import Plan, make_plan
-from jaxboot._resampling.replicators import MAX_EXACT_EVALUATIONS, FromSums, FromWeights, Replicator
+from jaxboot._resampling.replicators import MAX_EXACT_EVALUATIONS, Replicator
 from jaxboot._resampling.sample import Sample
 from jaxboot.random import Noise
 

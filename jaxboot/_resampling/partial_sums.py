@@ -18,7 +18,8 @@ from jaxboot._core.tiles import ceil_div, sum_blocks
 from jaxboot._core.trees import Layout, table_of
 from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Count, Shape
 from jaxboot._resampling.engine import Draws
-from jaxboot._resampling.replicators import Finisher, Replicator
+from jaxboot._resampling.from_sums import Finisher
+from jaxboot._resampling.replicators import Replicator
 from jaxboot.random import Address, Noise, Purpose, to_exponential, to_poisson
 from jaxboot.stats import Frame, Moment, aligned
 from jaxboot.weights import Dirichlet, sums_over_lanes
