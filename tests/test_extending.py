@@ -151,3 +151,52 @@ def test_noise_gives_new_numbers_at_each_call_whatever_the_batch(options):
     ):
         assert_law(rows, law)
     assert abs(stats.spearmanr(whole.T).statistic - np.eye(12)).max() < 1.2 * Z / 20_000**0.5
+
+
+class Mapped(jb.stats.Moment):
+    function: object
+
+    def terms(self, frame, x):
+        return (self.function(x),)
+
+    def finish(self, constants, means, total):
+        return means[0]
+
+
+def test_terms_may_be_booleans():
+    x, share = X[:, 0], Mapped(lambda x: x > 2)
+    for design in {}, {"clusters": np.arange(200) % 25}:
+        ours = jb.bootstrap(0, x, share, 99, **design)
+        expected = jb.bootstrap(0, x > 2, num_resamples=99, **design)
+        np.testing.assert_allclose(ours.estimate, expected.estimate)
+        for method in "bca", "studentized":
+            np.testing.assert_allclose(
+                ours.interval(0.8, method), expected.interval(0.8, method), 1e-5
+            )
+    np.testing.assert_allclose(share(x), np.mean(x > 2))
+
+
+def test_terms_of_ones_own_lose_whole_rows_unless_they_say_that_they_keep_columns_apart():
+    class Apart(Mapped):
+        columnwise = True
+
+    gappy = np.where((np.arange(200) < 50)[:, None] & [True, False], np.nan, X)
+    shares = Mapped(lambda x: x / x.sum(1, keepdims=True))
+    np.testing.assert_allclose(
+        jb.bootstrap(0, gappy, shares, 9, nan_policy="omit").estimate, shares(X[50:])
+    )
+    accumulator = jb.Accumulator(Apart(jnp.log), 9, nan_policy="omit")
+    state = accumulator.update(accumulator.update(accumulator.init(0), gappy[:50]), gappy[50:])
+    np.testing.assert_allclose(accumulator.result(state).estimate, np.nanmean(np.log(gappy), 0))
+
+
+def test_what_an_extension_may_not_do_is_refused_by_name():
+    class Pair(Mapped):
+        def finish(self, constants, means, total):
+            return means[0], total
+
+    with pytest.raises(TypeError, match="one array"):
+        jb.bootstrap(0, X, Pair(abs))
+    for name in "size", "table":
+        with pytest.raises(TypeError, match=f"inherits '{name}'"):
+            type("Clashing", (jb.weights.Scheme,), {"__annotations__": {name: int}})

@@ -36,7 +36,10 @@ _ORDINARY = {(*[*_DEFAULTS.values()][:-1], guard, guard, guard) for guard in (No
 
 
 def entry_point(function: F) -> F:
-    """Run ``function`` under JAX's default settings, but for x64 and the default device."""
+    """Run ``function`` under JAX's default settings, but for x64 and the default device.
+
+    Under a mesh it may be called twice, so a hook that draws from a ``Noise`` must not be one.
+    """
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -101,7 +104,7 @@ def _tracers_in(tree: PyTree) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 def entry_points(cls: type[T]) -> type[T]:
     """Make an entry point of each public method and property of a class."""
     for name, member in list(vars(cls).items()):
-        if name.startswith("_") and name not in ("__call__", "__post_init__", "__repr__"):
+        if name.startswith("_") and name != "__repr__":
             continue
         if isinstance(member, property) and member.fget:
             setattr(cls, name, property(entry_point(member.fget)))

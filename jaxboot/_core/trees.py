@@ -1,6 +1,7 @@
 """The one way to make a pytree, and pytrees of arrays as flat rows of numbers."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
@@ -52,6 +53,11 @@ class Tree:
     _all_static = False
 
     def __init_subclass__(cls) -> None:
+        inherited = getattr(cls, "__dataclass_fields__", {})
+        for name in inspect.get_annotations(cls):
+            taken = any(hasattr(base, name) for base in cls.__bases__)
+            if not inherited[name].repr if name in inherited else taken:
+                raise TypeError(f"{cls.__name__} inherits {name!r}. Give its field another name.")
         dataclass(frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))(cls)
         del cls.__setattr__, cls.__delattr__  # so that a user may still write @dataclass
         _register(cls)

@@ -47,7 +47,7 @@ def plan_sums(
     sums: AnyArray = 0.0
     for start in range(0, size, step):
         rows = slice(start, min(start + step, size))
-        terms = statistic.terms_of(frame, *(x[rows] for x in data))
+        terms = [*map(xp.asarray, statistic.terms_of(frame, *(x[rows] for x in data)))]
         block = table_of(terms + [xp.ones(len(terms[0]), terms[0].dtype)] * finish.last_is_total)
         table = design.add_to_units(table, block, rows)
         weights = row_weights[rows].astype(block.dtype)

@@ -42,7 +42,7 @@ def plan_weights(
     statistic, data, design = sample.statistic.in_kernel(), sample.data, sample.design
     # Columns that shared their ranks would be perfectly correlated, so several need real weights.
     ranks = ranks and design.scheme.draws_ranks and design.rows_are_units
-    ranks = ranks and bool(statistic.levels) and data[0].size == design.scheme.size
+    ranks = ranks and bool(statistic.quantile_levels) and data[0].size == design.scheme.size
     on_host = mode.eager and statistic.in_numpy and (ranks or not count)
     if mode.eager and statistic.pads and design.scheme.pads and not on_host:
         design = design.padded(len(data[0]), count, mode.hardware)
@@ -60,7 +60,7 @@ def plan_weights(
             return _all_in_one(general, Layout.of(trace.outputs), sample.stream, mode)
     estimate = statistic.value_of(constants, prepared, weights, mode)
     if ranks:
-        values, levels = prepared.values.ravel(), sample.statistic.levels
+        values, levels = prepared.values.ravel(), sample.statistic.quantile_levels
         return FromRanks.of(design.scheme, values, levels, mode), estimate
     return general, estimate
 

@@ -116,7 +116,7 @@ def gather_parts(
     def on_one_shard(stream: Array, arrays: tuple[Array, ...]) -> partial_sums.Part:
         rows, size = [array.astype(FLOAT64) for array in arrays], len(arrays[0])
         frame = statistic.frame_of_part(*rows)
-        table = table_of(statistic.terms(frame, *rows))
+        table = table_of(statistic.terms_of(frame, *rows))
         first = lax.axis_index(axes).astype(jnp.uint64) * size
         skip, group = (first % 4).astype(jnp.int32), first // 4
         padded = lax.dynamic_update_slice_in_dim(

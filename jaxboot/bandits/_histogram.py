@@ -12,7 +12,7 @@ from jaxboot._core.arrays import as_numbers
 from jaxboot._core.functions import inspect_call
 from jaxboot._core.hardware import runs_now
 from jaxboot._core.options import check_flag, whole_number
-from jaxboot._core.settings import entry_points
+from jaxboot._core.settings import entry_point
 from jaxboot._core.types import FLOAT32, AnyArray, Data, UserFunction, namespace
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
@@ -21,7 +21,6 @@ from jaxboot.random import Noise, multinomial_at
 from jaxboot.stats import as_statistic, check_weighted
 
 
-@entry_points
 class Histogram(Policy):
     """Thompson sampling on any statistic of the rewards, such as a median or a tail risk.
 
@@ -45,6 +44,7 @@ class Histogram(Policy):
     bayesian: bool = True
     _fingerprint: str = field(default="", init=False, repr=False)
 
+    @entry_point
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("bounds", read_bounds(self.bounds))

@@ -13,7 +13,7 @@ from jaxboot._core.arrays import as_numbers
 from jaxboot._core.functions import Function
 from jaxboot._core.hardware import matmul
 from jaxboot._core.options import check_positive
-from jaxboot._core.settings import entry_points
+from jaxboot._core.settings import entry_point
 from jaxboot._core.tiles import add_up
 from jaxboot._core.trees import Layout, Tree
 from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
@@ -171,7 +171,6 @@ class Jump(Move):
         return Proposal(fit.centre + step, backward - forward)
 
 
-@entry_points
 class RandomWalk(Move):
     """Gaussian steps, for ``moves=`` or, by ``init`` and ``step``, your own ``scan`` and ``vmap``.
 
@@ -211,6 +210,7 @@ class RandomWalk(Move):
         step = _coloured(self._factor, noise.normal(position.shape).astype(position.dtype))
         return Proposal(position + (step if self._scale is None else self._scale[None] * step))
 
+    @entry_point
     def init(self, position: PyTree, log_density: LogDensity) -> State:
         """The state at ``position``, where the log density must be finite."""
         arrays = jax.tree.map(jnp.asarray, position)
@@ -218,6 +218,7 @@ class RandomWalk(Move):
         check_start(state.log_density)
         return state
 
+    @entry_point
     def step(self, key: Key, state: State, log_density: LogDensity) -> tuple[State, Info]:
         """Propose one step, and take it or repeat the state."""
         layout, arrays = Layout.of(state.position), jax.tree.leaves(state.position)

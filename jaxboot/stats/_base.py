@@ -103,8 +103,8 @@ class Statistic(Tree):
         prepared = statistic.prepare(frame, *map(as_float, arrays))
         with mode.in_type(FLOAT64 if mode.eager else default_float()).scope():
             value = statistic.value_of(frame.constants, prepared, row_weights, mode)
-        result = frame.origin + frame.scale * value
-        return jnp.asarray(result) if namespace(data, weights) is jnp else result
+        result = jax.tree.map(lambda leaf: frame.origin + frame.scale * leaf, value)
+        return jax.tree.map(jnp.asarray, result) if namespace(data, weights) is jnp else result
 
     # What the rest of the bootstrap may ask. Each kind of statistic answers for itself.
 
@@ -118,7 +118,7 @@ class Statistic(Tree):
         return True
 
     @property
-    def levels(self) -> tuple[float, ...]:
+    def quantile_levels(self) -> tuple[float, ...]:
         """Of the quantiles that it is, if it is quantiles."""
         return ()
 

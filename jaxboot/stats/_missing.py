@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxboot._core.types import AnyArray, PyTree
+from jaxboot._core.types import AnyArray, PyTree, namespace
 from jaxboot.stats._base import Statistic
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._moment import Moment
@@ -61,6 +61,8 @@ class ByMetric(Statistic):
 class MomentByMetric(Moment, ByMetric):
     """Each metric's total weight is one more term."""
 
+    columnwise = True
+
     def frame_of_part(self, *data: AnyArray) -> Frame:
         return self.statistic.frame_of_part(*data[:-1])
 
@@ -68,7 +70,9 @@ class MomentByMetric(Moment, ByMetric):
         return False  # a metric with gaps may be a tiny sample inside a large one
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        return *(term * data[-1] for term in self.statistic.terms(frame, *data[:-1])), data[-1]
+        *data_alone, weights = data
+        where, terms = namespace(data).where, self.statistic.terms_of(frame, *data_alone)
+        return *(where(weights > 0, term, 0) * weights for term in terms), weights
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         *own, share = means

@@ -27,12 +27,13 @@ class Moment(Statistic):
     """A function of a few weighted means, which gets the fused kernel, streaming and sharding.
 
     Subclass it, list the ``powers`` to average, and define ``finish``. To average anything else,
-    define ``terms``. If ``frame`` returns ``Frame.standardising(*data)``, the powers are of centred
-    and scaled data, which keeps an offset from costing digits and lets float32 serve.
+    define ``terms``, and set ``columnwise = True`` if they keep the columns apart. If ``frame``
+    returns ``Frame.standardising(*data)``, the powers are of centred and scaled data, which keeps
+    an offset from costing digits and lets float32 serve.
 
     >>> class GeometricMean(jb.stats.Moment):
     ...     def terms(self, frame, x):
-    ...         return (x.__array_namespace__().log(x),)
+    ...         return (jnp.log(x),)
     ...     def finish(self, constants, means, total):
     ...         return jnp.exp(means[0])
     >>> round(float(jb.bootstrap(0, [1, 10, 100], GeometricMean()).estimate), 9)
@@ -42,6 +43,11 @@ class Moment(Statistic):
     columnwise = True
     powers: ClassVar[tuple[Shape, ...]] = ()
     """For each term, the power of each argument. Streaming needs all lower powers there too."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "terms" in vars(cls) and "columnwise" not in vars(cls):
+            cls.columnwise = False  # they may join columns, for all that is known
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
         """Arrays with a row for each row of the data, which may be any part of the whole."""
@@ -97,7 +103,9 @@ class Moment(Statistic):
         """Of concrete data in NumPy's float64, even if a user's ``terms`` calls ``jax.numpy``."""
         xp = namespace(data, frame)
         with nullcontext() if self.in_numpy or xp is jnp else jax.enable_x64(True):
-            return [*map(xp.asarray, self.terms(frame, *map(as_float, data)))]
+            data = tuple(map(as_float, data))
+            dtype = xp.asarray(data[0]).dtype  # terms such as x > 0 must add up as numbers
+            return [xp.asarray(term).astype(dtype, copy=False) for term in self.terms(frame, *data)]
 
     def term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
         return _term_shapes(self, *(array.shape[1:] for array in data))
@@ -123,7 +131,7 @@ class Moment(Statistic):
         return found
 
     def prepare(self, frame: Frame, *data: AnyArray) -> PyTree:
-        return self.terms(frame, *data)
+        return tuple(self.terms_of(frame, *data))
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         return self.from_sums(constants, *_sums(prepared, weights))
@@ -134,7 +142,10 @@ class Moment(Statistic):
         return jax.vmap(slope, (0, None))(tuple(prepared), jnp.ones_like(total))
 
     def from_sums(self, constants: PyTree, sums: Sequence[Array], total: Array) -> Array:
-        return self.finish(constants, tuple(part / total for part in sums), total)
+        value = self.finish(constants, tuple(part / total for part in sums), total)
+        if not hasattr(value, "shape"):
+            raise TypeError(f"The finish of {self.name} must return one array. Stack its parts.")
+        return value
 
 
 @functools.lru_cache(256)

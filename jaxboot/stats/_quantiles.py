@@ -86,7 +86,7 @@ class Quantile(Statistic):
     columnwise = in_numpy = pads = True
 
     @property
-    def levels(self) -> tuple[float, ...]:
+    def quantile_levels(self) -> tuple[float, ...]:
         return self.q if isinstance(self.q, tuple) else (self.q,)
 
     @property
@@ -98,7 +98,7 @@ class Quantile(Statistic):
         low, high = extremes(data[0])
         return Frame(
             namespace(low).where(abs(low) > 4 * (high - low), low, 0),
-            constants=np.array(self.levels),
+            constants=np.array(self.quantile_levels),
         )
 
     def in_kernel(self) -> Statistic:
