@@ -95,7 +95,7 @@ def home_of(*trees: PyTree) -> Sharding | None:
     sharding = arrays[0].sharding
     if isinstance(sharding, NamedSharding) and sharding.is_fully_addressable:
         return NamedSharding(sharding.mesh, jax.P())
-    return jax.sharding.SingleDeviceSharding(arrays[0].addressable_shards[0].device)
+    return arrays[0].addressable_shards[0].data.sharding
 
 
 def automatic(mesh: Mesh) -> Mesh:
