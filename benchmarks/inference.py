@@ -1,13 +1,15 @@
-"""BCa, regressions and AUC beside the loops that users write today."""
+"""Intervals, regressions, AUC and a permutation test beside the loops that users write today."""
 
 from functools import partial
 
 import numpy as np
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import jaxboot as jb
-from benchmarks.race import Peer, header, race
+from benchmarks.race import Peer, fastest, header, race
 from benchmarks.resampling import ours, scipy_run
+from jaxboot._cli.timing import duration, time_together
 
 rng = np.random.default_rng(0)
 
@@ -17,12 +19,37 @@ def loop(statistic, data, count):
     return [statistic(*(array[rows] for array in data)) for rows in picks]
 
 
+def welch(a, b, axis):
+    variance = sum(x.var(axis) / (x.shape[axis] - 1) for x in (a, b))
+    return (b.mean(axis) - a.mean(axis)) / np.sqrt(variance)
+
+
+def scipy_permutation_run(a, b, batch):
+    return lambda: stats.permutation_test((a, b), welch, n_resamples=10_000, batch=batch, rng=rng)
+
+
+def cost_of_the_default():
+    print("\n| Whole call, 10,000 resamples | Default | BCa | Ratio |\n|---|--:|--:|--:|")
+    x, table = rng.lognormal(size=(2, 1000)), rng.lognormal(size=(1000, 20))
+    calls = {
+        "Mean, n = 100": lambda: jb.bootstrap(0, x[0, :100]),
+        "Mean, n = 1,000": lambda: jb.bootstrap(0, x[0]),
+        "Median, n = 1,000": lambda: jb.bootstrap(0, x[0], np.median),
+        "Mean of 20 metrics, n = 1,000": lambda: jb.bootstrap(0, table),
+        "Ratio of two means, n = 1,000": lambda: jb.compare(0, *x, effect="ratio"),
+    }
+    for name, call in calls.items():
+        runs = {m: lambda m=m, call=call: call().interval(method=m) for m in ("expanded", "bca")}
+        default, bca = (timing.median for timing in time_together(runs, 101).values())
+        print(f"| {name} | {duration(default)} | {duration(bca)} | {default / bca:.2f} |")
+
+
 def main():
     header()
     x = rng.lognormal(size=20_000)
     race(
         "Mean with BCa, n = 20,000, 2,000 resamples",
-        lambda: jb.bootstrap(0, x, num_resamples=2000).interval(),
+        lambda: jb.bootstrap(0, x, num_resamples=2000).interval(method="bca"),
         {"SciPy": Peer(scipy_run(x, np.mean, 2000, (5, 50), "BCa"), 30)},
         rounds=5,
     )
@@ -39,6 +66,12 @@ def main():
         ours(jb.bootstrap, data, jb.stats.auc, 2000),
         {"scikit-learn loop": Peer(partial(loop, roc_auc_score, data, 200), 15, share=0.1)},
     )
+    a, b = rng.lognormal(size=(2, 1000))
+    race(
+        "Permutation test with Welch's t, two samples of 1,000, 10,000 splits",
+        lambda: jb.compare(0, a, b).p_value(method="permutation"),
+        {"SciPy": Peer(fastest(partial(scipy_permutation_run, a, b), (20, 100, 500)), 10)},
+    )
     counts = [970_000_000, 30_000_000]
     race(
         "A billion 0/1 outcomes as frequencies, 10,000 resamples",
@@ -49,3 +82,4 @@ def main():
             )
         },
     )
+    cost_of_the_default()

@@ -27,16 +27,16 @@ sessions = pd.DataFrame(
 control, treatment = (sessions[sessions.group == group] for group in ("control", "treatment"))
 metrics = ["revenue", "clicks", "complaints"]
 data = (control[metrics], control.views), (treatment[metrics], treatment.views)
-lift = jb.compare(0, *data, jb.stats.ratio, effect="ratio", clusters=(control.user, treatment.user))
+lift = jb.compare(0, *data, jb.stats.ratio, effect="lift", clusters=(control.user, treatment.user))
 print(lift.summary())
 
-naive = jb.compare(0, *data, jb.stats.ratio, effect="ratio", num_resamples=2000)
+naive = jb.compare(0, *data, jb.stats.ratio, effect="lift", num_resamples=2000)
 axes = jb.plot.forest({"users resampled": lift, "sessions resampled (wrong)": naive})
 axes.figure.savefig("ab_test.png", dpi=110)
 
 # Ship if revenue surely rose and complaints surely rose by under 15%.
 least_revenue = lift.interval(alternative="greater").low[0]
 most_complaints = lift.interval(alternative="less").high[2]
-print(f"Revenue per view: at least {least_revenue - 1:+.1%}.")
-print(f"Complaints per view: at most {most_complaints - 1:+.1%}.")
-print("Ship it." if least_revenue > 1 and most_complaints < 1.15 else "Do not ship it yet.")
+print(f"Revenue per view: at least {least_revenue:+.1%}.")
+print(f"Complaints per view: at most {most_complaints:+.1%}.")
+print("Ship it." if least_revenue > 0 and most_complaints < 0.15 else "Do not ship it yet.")

@@ -209,7 +209,8 @@ def _read_call(
     sizes = [len(sample) for sample in samples]
     joined = adapter._replace(cuts=tuple(np.cumsum(sizes[:-1]).tolist()))
     strata = np.repeat(np.arange(len(sizes)), sizes)
-    return read_sample(0, np.concatenate(samples), joined, False, DesignOptions(strata))
+    sample, source = read_sample(0, np.concatenate(samples), joined, False, DesignOptions(strata))
+    return sample.plug_in(), source
 
 
 def _one_at_a_time(

@@ -106,9 +106,15 @@ def cases():
         run(jb.stats.mean, 10_000, blocks=jb.weights.Blocks(9, "stationary")),
         pair[0],
     )
-    for method in "bca", "studentized":
+    for method in "expanded", "studentized":
         yield method, 1024, interval(method), pair[0]
     yield "compare", 64, lambda key, ab: jb.compare(key, *ab).replicates, pair
+    yield (
+        "permutation",
+        1024,
+        lambda key, ab: jb.compare(key, *ab).p_value(method="permutation"),
+        pair,
+    )
     yield "streamed chunk", 1024, chunk, floats(2**18, 1)
     yield "dirichlet", 1024, lambda key: jb.weights.dirichlet(key, 1000, MILLION)
     yield "multinomial", 1024, lambda key: jb.weights.multinomial(key, 1000, MILLION)

@@ -11,13 +11,13 @@ from jaxboot._core.types import AnyArray, namespace
 _LONG = 2**13
 
 
-def finite_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
+def finite_quantiles(table: AnyArray, levels: AnyArray, is_sorted: bool = False) -> AnyArray:
     """NumPy's default quantiles of each column's finite entries.
 
     ``levels`` has shape (levels, columns) or (levels, 1), and the result (levels, columns).
     """
     xp = namespace(table, levels)
-    if xp is np and table.size < _LONG and levels.shape[1] == 1:
+    if xp is np and not is_sorted and table.size < _LONG and levels.shape[1] == 1:
         # The bookkeeping below would take several times as long as a small table's sort.
         ordered, position = np.sort(table, axis=0), levels * (len(table) - 1)
         if np.isfinite(ordered).all() and np.isfinite(position).all():
@@ -30,9 +30,16 @@ def finite_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
     position = levels * last.astype(table.dtype)
     below = xp.minimum(xp.nan_to_num(position).astype(last.dtype), last)
     ranks = xp.concatenate([below, xp.minimum(below + 1, last)])
-    values = (_select_on_host if xp is np else _select)(table, ranks)
+    select = _select_on_host if xp is np else _select
+    values = xp.take_along_axis(table, ranks, axis=0) if is_sorted else select(table, ranks)
     low, high = values[: len(below)], values[len(below) :]
     return low + (position - below.astype(table.dtype)) * (high - low)
+
+
+def finite_first(table: AnyArray) -> AnyArray:
+    """Each column sorted, with NaN last for the entries that are not finite."""
+    xp = namespace(table)
+    return xp.sort(xp.where(xp.isfinite(table), table, np.nan).T).T
 
 
 def _nan_last(values: np.ndarray) -> np.ndarray:

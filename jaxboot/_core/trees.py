@@ -151,6 +151,11 @@ class Layout:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
 
+    def broadcast(self, value: AnyArray) -> AnyArray:
+        """A row, from one number or from an array that broadcasts to the tree's one array."""
+        shape = self.shapes[0] if np.ndim(value) else self.size
+        return (value + np.zeros(shape, getattr(value, "dtype", float))).ravel()
+
     def unflatten(self, rows: AnyArray) -> Any:
         leaves, start = [], 0
         for shape in self.shapes:

@@ -10,8 +10,9 @@ from jaxboot._core.settings import entry_point
 from jaxboot._core.types import Data, UserFunction
 from jaxboot._resampling.data import merge_sources
 from jaxboot._resampling.design import DesignOptions, warnings_about_pair
-from jaxboot._resampling.effects import combine_draws
+from jaxboot._resampling.effects import DESCRIPTIONS, combine_draws
 from jaxboot._resampling.engine import draw
+from jaxboot._resampling.pooling import shared_strata
 from jaxboot._resampling.report import make_result
 from jaxboot._resampling.result import Result
 from jaxboot._resampling.sample import read_sample
@@ -135,7 +136,8 @@ def compare(
 
     Args:
         bayesian: Use the Bayesian bootstrap, and get a posterior of the effect.
-        effect: ``"difference"``, or ``"ratio"`` for treatment over control.
+        effect: ``"difference"``; ``"ratio"`` for treatment over control; or ``"lift"`` for the
+            difference over the control's absolute value.
         strata: A pair ``(control's, treatment's)``, of which either may be None. So are
             ``clusters``, ``frequencies`` and ``sample_weights``. The rest is as in ``bootstrap``.
 
@@ -143,7 +145,7 @@ def compare(
     >>> print(f"{clicks.estimate:.2f} +- {clicks.standard_error:.3f}", clicks.p_value() < 0.001)
     0.02 +- 0.004 True
     """
-    effect = choice("effect", effect, ("difference", "ratio"))
+    effect = choice("effect", effect, DESCRIPTIONS)
     check_flag("bayesian", bayesian, "Pass num_resamples by name.")
     pairs = DesignOptions(strata, clusters, frequencies, sample_weights).columns
     for name, pair in pairs.items():
@@ -155,6 +157,8 @@ def compare(
         sample, source = read_sample(key, data, statistic, bayesian, options, nan_policy, name)
         samples.append(sample.with_substream(i))
         sources.append(source)
+    numbers = shared_strata(*(source.strata for source in sources))
+    samples = [s._replace(shared_strata=own) for s, own in zip(samples, numbers, strict=True)]
     source = merge_sources(*sources)
     source = source._replace(warnings=source.warnings + warnings_about_pair(clusters))
     mode = Mode.of(samples, home=source.home, dtype=dtype, mesh=mesh)

@@ -21,6 +21,7 @@ class Source(NamedTuple):
     dtype: np.dtype  # of results that go back there
     num_omitted: AnyArray = 0  # rows, or those of each metric
     warnings: tuple[str, ...] = ()
+    strata: AnyArray = None  # the label of each row that was kept
 
 
 def merge_sources(control: Source, treatment: Source) -> Source:

@@ -53,7 +53,9 @@ def read_design(size: int, bayesian: bool, options: DesignOptions) -> Design:
         strata, _, _, exact = numbered("strata", options.strata)
         valid &= exact
     if options.clusters is None:
-        design = Design(scheme_for(size, bayesian, strata, frequencies))
+        design = Design(
+            scheme_for(size, bayesian, strata, frequencies, unbiased=strata is not None)
+        )
     else:
         design = _cluster_design(bayesian, options.clusters, strata, frequencies)
         if frequencies is not None:
@@ -78,6 +80,7 @@ def _cluster_design(
             ),
         )
     size, rows_of_unit, padded = len(first_rows), None, is_traced(count, frequencies)
+    unbiased = strata is not None
     if padded:
         # A trace cannot drop its empty units, so they resample in a stratum of their own.
         observations = np.ones(len(labels), np.int32) if frequencies is None else frequencies
@@ -86,7 +89,7 @@ def _cluster_design(
         valid &= occupied.sum() >= 2
     elif np.ptp(np.bincount(unit_of_row)) == 0:
         rows_of_unit = unit_of_row.argsort(kind="stable").astype(np.int32).reshape(size, -1)
-    scheme = scheme_for(size, bayesian, strata, None, padded)
+    scheme = scheme_for(size, bayesian, strata, None, unbiased, padded)
     return Design(scheme, unit_of_row, rows_of_unit, valid=valid)
 
 

@@ -1,4 +1,4 @@
-"""How much each unit moves the statistic: the acceleration of BCa, and studentizing errors."""
+"""How much each unit moves the statistic: what BCa and the expanded interval rest on."""
 
 from typing import NamedTuple, cast
 
@@ -7,29 +7,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.hardware import CPU, Hardware
 from jaxboot._core.mode import Mode
 from jaxboot._core.options import require
-from jaxboot._core.tiles import ceil_div, group_sums
+from jaxboot._core.tiles import group_sums
 from jaxboot._core.trees import table_of
-from jaxboot._core.types import FLOAT64, AnyArray, Shape, namespace
+from jaxboot._core.types import FLOAT64, AnyArray, namespace
 from jaxboot._resampling.calls import replicate
 from jaxboot._resampling.from_sums import FromSums
 from jaxboot._resampling.from_weights import FromWeights
 from jaxboot._resampling.plan import Plan, make_plan
 from jaxboot._resampling.replicators import MAX_EXACT_EVALUATIONS, Replicator
 from jaxboot._resampling.sample import Sample
-from jaxboot.random import Noise
 
-_GROUPS_IN_A_RESAMPLE = 100
 _MAX_VALUES_AT_ONCE = 2**22
 
 
 class Influence(NamedTuple):
-    """The root of the sum of the squared influence values, and their cubes' sum over its cube."""
+    """A summary of the units' influence values, for each entry of the statistic."""
 
-    size: AnyArray
-    skew: AnyArray
+    size: AnyArray  # the root of the sum of their squares, which estimates the standard error
+    skew: AnyArray  # the sum of their cubes, over the cube of that
+    excess: AnyArray  # their kurtosis less 3, or 0 if that is negative
+    # Where a few large values stand against many small ones: their typical size, with its sign.
+    event: AnyArray
+    total: AnyArray  # the sum of their absolute values
+    count: AnyArray
+    freedom: AnyArray  # the count less the number of strata
 
 
 def influence_of(sample: Sample) -> Influence:
@@ -51,7 +54,7 @@ def influence_of(sample: Sample) -> Influence:
     return Influence(*(table_of(arrays).ravel() for arrays in zip(*parts, strict=True)))
 
 
-def _plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tuple[Sample, Plan]:
+def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tuple[Sample, Plan]:
     """At full precision, and with no derivative."""
     mode = Mode.of(sample)
     sample = mode.fetch(sample) if mode.eager else lax.stop_gradient(sample)
@@ -70,14 +73,16 @@ def _plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> t
     return sample, plan
 
 
-def _run(plan: Plan, replicator: Replicator, stream: Array, count: int) -> AnyArray:
-    rows = replicate(replicator, stream, count, plan.mode, plan.scale)
-    return rows if plan.mode.eager else lax.stop_gradient(rows)
+def rerun(
+    mode: Mode, replicator: Replicator, stream: Array, count: int, scale: AnyArray
+) -> AnyArray:
+    rows = replicate(replicator, stream, count, mode, scale)
+    return rows if mode.eager else lax.stop_gradient(rows)
 
 
 @np.errstate(invalid="ignore", over="ignore", divide="ignore")
 def _influence(sample: Sample) -> Influence:
-    sample, plan = _plan_again(sample, ("sums",))
+    sample, plan = plan_again(sample, ("sums",))
     scheme, statistic = sample.design.scheme, sample.statistic
     fused = statistic.fuses(*sample.data)
     cheap = fused or statistic.has_influence
@@ -85,24 +90,27 @@ def _influence(sample: Sample) -> Influence:
     mode, replicator = plan.mode, plan.replicator
     if cheap and not fused:
         inner = cast(FromWeights, replicator)
-        derivatives = _derivatives if mode.eager and statistic.in_numpy else _derivatives_in_jax
+        slopes = derivatives if mode.eager and statistic.in_numpy else _derivatives_in_jax
         with mode.scope():
-            values = mode.fetch(derivatives(inner, inner.observed))[groups].sum(1) * plan.scale
+            values = mode.fetch(slopes(inner, inner.observed))[groups].sum(1) * plan.scale
     else:
         if fused and mode.eager:
             left_out = cast(FromSums, replicator).without_on_host(groups) * plan.scale
         else:
-            left_out = _run(plan, replicator.jackknife(groups), sample.stream, len(groups))
+            left_out = rerun(
+                mode, replicator.jackknife(groups), sample.stream, len(groups), plan.scale
+            )
         values = left_out * (groups.shape[1] / scheme.observed.sum(dtype=left_out.dtype) - 1)
     strata, num_strata = scheme.stratification()
     xp = namespace(scheme, groups)
     strata = xp.asarray(strata)[groups]
-    # A group that straddles two strata belongs to neither.
-    mass = xp.asarray(scheme.observed)[groups[:, 0]] * (strata[:, 0] == strata[:, -1])
-    return _summarise(values, mass, strata[:, 0], num_strata)
+    # A group that straddles two strata belongs to neither. A trace's empty clusters lie past all.
+    counted = (strata[:, 0] == strata[:, -1]) & (strata[:, 0] < scheme.size)
+    mass = xp.asarray(scheme.observed)[groups[:, 0]] * counted
+    return summarise(values, mass, strata[:, 0], num_strata)
 
 
-def _derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
+def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
     """Of the statistic in each unit's weight."""
     rows = inner.statistic.influence(
         inner.constants, inner.prepared, inner.row_weights(unit_weights)
@@ -112,10 +120,10 @@ def _derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
     return inner.design.add_to_units(zeros, rows, slice(None))
 
 
-_derivatives_in_jax = jax.jit(_derivatives)
+_derivatives_in_jax = jax.jit(derivatives)
 
 
-def _summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int) -> Influence:
+def summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int) -> Influence:
     """``values`` are centred within strata. Row ``i`` stands for ``mass[i]`` observations."""
     xp = namespace(values, mass, strata)
     mass, finite = mass.astype(values.dtype)[:, None], xp.isfinite(values)
@@ -125,91 +133,20 @@ def _summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: i
     totals = group_sums(mass, strata, num_strata)
     means = group_sums(mass * values, strata, num_strata) / xp.where(totals > 0, totals, 1)
     values = (values - (means if num_strata == 1 else means[strata])) * (mass > 0)
-    unit = xp.abs(values).max(0)
-    values /= xp.where(unit > 0, unit, 1)[None]
-    squares = mass * values * values
-    total = xp.where(unit > 0, squares.sum(0), 1)
-    return Influence(unit * xp.sqrt(total), (squares * values).sum(0) / total**1.5)
-
-
-class _WithErrors(Replicator):
-    """Each resample's statistic, and beside it the standard error from its influence values."""
-
-    inner: FromWeights
-    num_outputs: int
-
-    @property
-    def cost(self) -> int:
-        return 4 * self.inner.cost
-
-    @property
-    def memory(self) -> int:  # type: ignore[override]
-        return self.copies * self.inner.memory
-
-    @property
-    def copies(self) -> int:
-        """Of the statistic's temporaries, for one resample."""
-        return 2 * self.num_outputs
-
-    def tile_size(self, hardware: Hardware) -> int:
-        return max(
-            min(super().tile_size(hardware), self.inner.calls_at_once(hardware) // self.copies), 1
-        )
-
-    def row_shape(self, num_outputs: int) -> Shape:
-        return 2, num_outputs
-
-    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        return jax.vmap(self.both)(self.inner.draw(noise))
-
-    def observed(self) -> AnyArray:
-        return self.inner.observed
-
-    @jax.jit
-    def both(self, resample: Array) -> Array:
-        return jnp.stack([self.inner.of(resample), self.error(resample)])
-
-    def error(self, resample: Array) -> Array:
-        strata = self.inner.design.scheme.stratification()
-        return _summarise(_derivatives(self.inner, resample), resample, *strata).size
-
-
-class _WithJackknifeErrors(_WithErrors):
-    """A plain function has no weights to differentiate in."""
-
-    @property
-    def cost(self) -> int:
-        return _GROUPS_IN_A_RESAMPLE * self.inner.cost
-
-    @property
-    def copies(self) -> int:
-        return min(self.inner.calls_at_once(CPU), 10)
-
-    def observed(self) -> AnyArray:
-        return np.random.default_rng(0).permutation(self.inner.design.scheme.size)
-
-    def error(self, resample: Array) -> Array:
-        units, length = resample, ceil_div(len(resample), _GROUPS_IN_A_RESAMPLE)
-        kept = lax.iota(jnp.int32, len(units) - length)
-
-        def without(start: Array) -> Array:
-            return self.inner.of(units[jnp.where(kept < start, kept, kept + length)])
-
-        starts = length * lax.iota(jnp.int32, len(units) // length)
-        return (
-            lax.map(without, starts, batch_size=self.copies).std(0)
-            * (len(units) / length - 1) ** 0.5
-        )
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
-    """The statistic and its standard error: of the data in row 0, then of each resample."""
-    sample.design.scheme.check_studentizable(sample.statistic.weighted)
-    sample, plan = _plan_again(sample, (), count)
-    kind = _WithErrors if sample.statistic.weighted else _WithJackknifeErrors
-    replicator = kind(cast(FromWeights, plan.replicator.alone), plan.layout.size)
-    with plan.mode.scope():
-        of_data = plan.mode.fetch(replicator.both(replicator.observed())) * plan.scale
-    both = plan.mode.xp.concatenate([of_data[None], _run(plan, replicator, sample.stream, count)])
-    return plan.origin + both[:, 0], both[:, 1]
+    sizes = xp.abs(values)
+    unit = sizes.max(0)
+    values, sizes = (x / xp.where(unit > 0, unit, 1)[None] for x in (values, sizes))
+    weighted = mass * values
+    squares = weighted * values
+    cubes = squares * values
+    total, second = (xp.where(unit > 0, x.sum(0), 1) for x in (mass * sizes, squares))
+    count = totals.sum(0) + xp.zeros_like(unit)
+    return Influence(
+        size=unit * xp.sqrt(second),
+        skew=cubes.sum(0) / second**1.5,
+        excess=xp.maximum(count * (cubes * values).sum(0) / second**2 - 3, 0),
+        event=2 * unit * (weighted * sizes).sum(0) / total,
+        total=unit * total,
+        count=count,
+        freedom=xp.maximum(count - (totals > 0).sum(0).astype(count.dtype), 1),
+    )

@@ -1,17 +1,14 @@
 """Intervals and tail shares from a table of replicates, on the host or inside a trace."""
 
-import math
 from collections.abc import Callable
-from statistics import NormalDist
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax.scipy import special
 
 from jaxboot._core.options import central_levels
-from jaxboot._core.order import finite_quantiles
-from jaxboot._core.types import AnyArray, is_traced, namespace
+from jaxboot._core.order import finite_first, finite_quantiles
+from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
+from jaxboot._resampling.laws import normal_cdf, normal_quantile
 
 _STANDS_FOR_INFINITY = 1e30
 
@@ -24,36 +21,49 @@ class Table(NamedTuple):
     standard_error: AnyArray
     rounding: AnyArray = None  # how far equal resamples may differ, as a share of the spread
     acceleration: AnyArray = None
+    widening: PyTree = None  # for the expanded interval
+    is_sorted: bool = False
     pivots: AnyArray = None
     pivot_error: AnyArray = None
     report: Callable[[str], None] | None = None  # takes each reason to doubt an interval
 
 
-def normal_cdf(z: AnyArray) -> AnyArray:
-    if namespace(z) is jnp:
-        return special.ndtr(z)
-    return np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2)) / 2
+def spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The standard deviation of each column's finite entries, and the number of the others."""
+    xp, size = namespace(replicates), len(replicates)
+    if xp is np:
+        # Two sums with no temporary array will do, unless they cancel or a replicate is NaN.
+        squares = np.einsum("ij,ij->j", replicates, replicates)
+        variation = squares - replicates.sum(0) ** 2 / size
+        if (variation > 1e-5 * squares).all():
+            return np.sqrt(variation / (size - 1)), np.zeros(len(squares), int)
+    finite = xp.isfinite(replicates)
+    count = finite.sum(0)
+    mean = xp.where(finite, replicates, 0).sum(0) / count.astype(replicates.dtype)
+    deviations = xp.where(finite, replicates - mean[None], 0)
+    # Squares of float32 deviations of 1e-25 or 1e25 would leave its range.
+    unit = xp.abs(deviations).max(0)
+    squares = ((deviations / xp.where(unit > 0, unit, 1)[None]) ** 2).sum(0)
+    deviation = unit * xp.sqrt(xp.where(unit > 0, squares, 1) / (count - 1).astype(unit.dtype))
+    rounding = 8 * xp.finfo(replicates.dtype).eps * xp.abs(mean)
+    deviation = xp.where(deviation <= rounding, 0, deviation)
+    return xp.where(count > 1, deviation, np.nan), len(replicates) - count
 
 
-def normal_quantile(p: AnyArray) -> AnyArray:
-    if namespace(p) is jnp:
-        return special.ndtri(p)
-    return np.vectorize(NormalDist().inv_cdf, otypes=[float])(p)
-
-
-def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """How many defined replicates lie below ``value``, tie with it, and there are in all.
-
-    Equal resamples may differ by a rounding, so ties are judged with a margin that is too narrow
-    to matter otherwise.
-    """
+def tie_margin(table: Table, value: AnyArray) -> AnyArray:
+    """Equal resamples may differ by a rounding. This is too narrow to matter otherwise."""
     xp, replicates = namespace(table.replicates, value), table.replicates
     # Unlike the standard error, a quantile of the distances is not led by wild replicates.
     distances = xp.abs(replicates[:512] - table.estimate[None])
     typical = finite_quantiles(xp.where(distances > 0, distances, np.nan), xp.full((1, 1), 0.9))[0]
-    margin = table.rounding * xp.nan_to_num(typical, posinf=0) + xp.finfo(
-        replicates.dtype
-    ).eps * xp.abs(value)
+    epsilon = xp.finfo(replicates.dtype).eps
+    return table.rounding * xp.nan_to_num(typical, posinf=0) + epsilon * xp.abs(value)
+
+
+def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """How many defined replicates lie below ``value``, tie with it, and there are in all."""
+    xp, replicates = namespace(table.replicates, value), table.replicates
+    margin = tie_margin(table, value)
     finite = xp.isfinite(replicates)
     below = (finite & (replicates < (value - margin)[None])).sum(0)
     up_to = (finite & (replicates <= (value + margin)[None])).sum(0)
@@ -66,13 +76,13 @@ def _probit(count: AnyArray, total: AnyArray) -> AnyArray:
     return normal_quantile(xp.clip(count, 0.5, total - 0.5) / total)
 
 
-def _bias_correction(table: Table) -> AnyArray:
+def bias_correction(table: Table) -> AnyArray:
     below, ties, total = tail_counts(table, table.estimate)
     return _probit(below + ties / 2, total)
 
 
 def percentile(table: Table, levels: AnyArray) -> AnyArray:
-    return finite_quantiles(table.replicates, levels)
+    return finite_quantiles(table.replicates, levels, table.is_sorted)
 
 
 def basic(table: Table, levels: AnyArray) -> AnyArray:
@@ -84,8 +94,12 @@ def normal(table: Table, levels: AnyArray) -> AnyArray:
 
 
 def bca(table: Table, levels: AnyArray) -> AnyArray:
-    xp, bias = namespace(table), _bias_correction(table)[None]
-    z = bias + normal_quantile(levels)
+    return bca_at(table, normal_quantile(levels), bias_correction(table))
+
+
+def bca_at(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
+    """At the levels that have these normal scores."""
+    xp, z = namespace(table.replicates), bias + scores
     denominator = 1 - table.acceleration[None] * z
     past_pole = denominator <= 0
     if table.report and not is_traced(past_pole) and past_pole.any():
@@ -117,7 +131,7 @@ def pivots(values: AnyArray, errors: AnyArray) -> AnyArray:
 def hdi(table: Table, levels: AnyArray) -> AnyArray:
     """The shortest interval that holds as much as lies between the two levels."""
     xp, finite = namespace(table), namespace(table).isfinite(table.replicates)
-    ordered = xp.sort(xp.where(finite, table.replicates, np.nan), axis=0)
+    ordered = finite_first(table.replicates)
     span = xp.round((levels[1:] - levels[:1]) * (finite.sum(0, keepdims=True) - 1)).astype(np.int32)
     ends = xp.arange(len(ordered))[:, None] + span
     highs = xp.take_along_axis(ordered, xp.minimum(ends, len(ordered) - 1), axis=0)
@@ -127,10 +141,6 @@ def hdi(table: Table, levels: AnyArray) -> AnyArray:
 
 
 Method = Callable[[Table, AnyArray], AnyArray]
-CLASSICAL: dict[str, Method] = {
-    f.__name__: f for f in (bca, percentile, basic, normal, studentized)
-}
-BAYESIAN: dict[str, Method] = {f.__name__: f for f in (percentile, hdi)}
 
 
 def ends(method: Method, table: Table, level: float, alternative: str) -> AnyArray:
@@ -139,8 +149,9 @@ def ends(method: Method, table: Table, level: float, alternative: str) -> AnyArr
     if alternative == "two-sided":
         return method(table, xp.asarray(central_levels(level))[:, None])
     bound = method(table, xp.asarray([[level if alternative == "less" else 1 - level]]))
-    far = xp.full_like(bound, np.inf)
-    return xp.concatenate([-far, bound] if alternative == "less" else [bound, far])
+    limits = (-np.inf, np.inf) if table.widening is None else table.widening.range
+    low, high = (xp.zeros_like(bound) + limit for limit in limits)
+    return xp.concatenate([low, bound] if alternative == "less" else [bound, high])
 
 
 def _defined_std(replicates: np.ndarray) -> np.ndarray:
@@ -151,7 +162,7 @@ def monte_carlo_errors(ends_of: Callable[[Table], np.ndarray], table: Table) -> 
     """A random half strays from all the replicates as far as they do from infinitely many."""
     table = table._replace(report=None)
     whole, rng, squares = ends_of(table), np.random.default_rng(0), []
-    size, spread = len(table.replicates), _defined_std(table.replicates)
+    size, error = len(table.replicates), _defined_std(table.replicates)
     for _ in range(32):
         half = (
             np.flatnonzero(np.resize(rng.permutation(min(size, 4096)) % 2, size))
@@ -159,23 +170,30 @@ def monte_carlo_errors(ends_of: Callable[[Table], np.ndarray], table: Table) -> 
             else [0]
         )
         replicates = table.replicates.T[:, half].T
-        error = table.standard_error * np.nan_to_num(_defined_std(replicates) / spread)
-        part = table._replace(replicates=replicates, standard_error=error)
+        own = table.standard_error * np.nan_to_num(_defined_std(replicates) / error)
+        part = table._replace(replicates=replicates, standard_error=own)
         found = ends_of(part if table.pivots is None else part._replace(pivots=table.pivots[half]))
         squares.append(np.where(found == whole, 0, found - whole) ** 2)
     return np.sqrt(np.mean(squares, axis=0))
 
 
-def simultaneous(table: Table, level: float) -> AnyArray:
-    """One multiple of every standard error, chosen so that the band holds whole replicates."""
-    xp, error = namespace(table), table.standard_error
+def joint_multiple(table: Table, level: float) -> AnyArray:
+    """The multiple of every standard error at which a band holds that share of whole replicates."""
+    xp, error = namespace(table.replicates), table.standard_error
     distances = (
         xp.abs(table.replicates - table.estimate[None]) / xp.where(error > 0, error, np.inf)[None]
     )
-    defined = xp.isfinite(distances)
-    worst = xp.where(defined, distances, -np.inf).max(1, keepdims=True)
-    reach = finite_quantiles(worst, xp.asarray([[level]])) * error[None]
-    return xp.concatenate([table.estimate[None] - reach, table.estimate[None] + reach])
+    worst = xp.where(xp.isfinite(distances), distances, -np.inf).max(1, keepdims=True)
+    return finite_quantiles(worst, xp.asarray([[level]]))
+
+
+def band(method: Method, table: Table, level: float) -> AnyArray:
+    """Each entry's interval, at the level that the joint multiple stands for."""
+    multiple = joint_multiple(table, level)
+    scores = namespace(multiple).concatenate([-multiple, multiple])
+    if method is normal:  # float32 would blur a score on its way through a level
+        return table.estimate[None] + scores * table.standard_error[None]
+    return method(table, normal_cdf(namespace(scores).nan_to_num(scores).clip(-5, 5)))
 
 
 def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
@@ -187,9 +205,15 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
     tails = counts / (total + 1)[None]
     if table.acceleration is not None:
         sides = xp.asarray([[1], [-1]])
-        bias = sides * _bias_correction(table)[None]
+        bias = sides * bias_correction(table)[None]
         w = _probit(counts, (total + 1)[None]) - bias
         denominator = xp.maximum(1 + sides * table.acceleration[None] * w, 1e-6)
         tails = xp.maximum(normal_cdf(w / denominator - bias), 1 / (total + 1)[None])
+    return from_tails(tails, total > 0, alternative)
+
+
+def from_tails(tails: AnyArray, defined: AnyArray, alternative: str) -> AnyArray:
+    """A p-value, from those against a greater and against a lesser value."""
+    xp = namespace(tails)
     chosen = {"greater": tails[0], "less": tails[1], "two-sided": xp.minimum(2 * tails.min(0), 1)}
-    return xp.where(total > 0, chosen[alternative], np.nan)
+    return xp.where(defined, chosen[alternative], np.nan)

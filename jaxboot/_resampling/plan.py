@@ -59,15 +59,9 @@ def make_plan(
         return make_plan(sample, mode.traced(), count, shortcuts)
     layout, estimate = Layout.of(estimate), typed.fetch(estimate)
     check_replicates(count, layout.size)
-    origin, scale = (_flat(part, layout) for part in frame[:2])
+    origin, scale = map(layout.broadcast, frame[:2])
     precise = FLOAT64 if any(x.dtype == FLOAT64 for x in jax.tree.leaves(estimate)) else dtype
     return Plan(typed, replicator, layout, flatten(estimate, precise), origin, scale, has_outlier)
-
-
-def _flat(part: AnyArray, layout: Layout) -> AnyArray:
-    """An origin or a scale, with an entry for each of the statistic's."""
-    shape = layout.shapes[0] if np.ndim(part) else layout.size
-    return (part + np.zeros(shape, getattr(part, "dtype", float))).ravel()
 
 
 def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, AnyArray]:

@@ -8,9 +8,10 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxboot._core.report import warn
-from jaxboot._core.types import AnyArray, namespace
+from jaxboot._core.types import AnyArray
 from jaxboot._resampling.data import Source
 from jaxboot._resampling.engine import Draws
+from jaxboot._resampling.intervals import spread
 from jaxboot._resampling.result import Result
 
 
@@ -38,30 +39,8 @@ def make_result(draws: Draws, source: Source, bayesian: bool, effect: str | None
     return result
 
 
-def _spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """The standard deviation of each column's finite entries, and the number of the others."""
-    xp, size = namespace(replicates), len(replicates)
-    if xp is np:
-        # Two sums with no temporary array will do, unless they cancel or a replicate is NaN.
-        squares = np.einsum("ij,ij->j", replicates, replicates)
-        variation = squares - replicates.sum(0) ** 2 / size
-        if (variation > 1e-5 * squares).all():
-            return np.sqrt(variation / (size - 1)), np.zeros(len(squares), int)
-    finite = xp.isfinite(replicates)
-    count = finite.sum(0)
-    mean = xp.where(finite, replicates, 0).sum(0) / count.astype(replicates.dtype)
-    deviations = xp.where(finite, replicates - mean[None], 0)
-    # Squares of float32 deviations of 1e-25 or 1e25 would leave its range.
-    unit = xp.abs(deviations).max(0)
-    squares = ((deviations / xp.where(unit > 0, unit, 1)[None]) ** 2).sum(0)
-    deviation = unit * xp.sqrt(xp.where(unit > 0, squares, 1) / (count - 1).astype(unit.dtype))
-    rounding = 8 * xp.finfo(replicates.dtype).eps * xp.abs(mean)
-    deviation = xp.where(deviation <= rounding, 0, deviation)
-    return xp.where(count > 1, deviation, np.nan), len(replicates) - count
-
-
 def _restore(origin: AnyArray, estimate: AnyArray, replicates: AnyArray) -> tuple[AnyArray, ...]:
-    error, num_undefined = _spread(replicates)
+    error, num_undefined = spread(replicates)
     replicates += origin
     return origin + estimate, replicates, error, num_undefined
 

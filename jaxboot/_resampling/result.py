@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from types import ModuleType
 
@@ -13,19 +13,28 @@ import numpy as np
 from jaxboot._core.arrays import as_numbers
 from jaxboot._core.hardware import runs_now
 from jaxboot._core.mode import Mode, home_of
-from jaxboot._core.options import check_level, check_size, choice
+from jaxboot._core.options import check_level, check_size, choice, require
 from jaxboot._core.report import Interval, Summary, read_only, require_one, some_of, warn
 from jaxboot._core.settings import entry_points
 from jaxboot._core.trees import Layout, Tree, flatten, static
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree, is_traced, namespace
-from jaxboot._resampling import effects, intervals
-from jaxboot._resampling.influence import influence_of, with_errors
-from jaxboot._resampling.intervals import Table
+from jaxboot._resampling import cautions, effects, expanded, intervals, permutation
+from jaxboot._resampling.influence import Influence, influence_of
+from jaxboot._resampling.intervals import Method, Table
 from jaxboot._resampling.sample import Sample
+from jaxboot._resampling.studentized import with_errors
+from jaxboot._resampling.widening import widening_of
 
 _ALTERNATIVES = "two-sided", "less", "greater"
-# With fewer, a 95% interval of a mean covers under 90% even on normal data.
-_ENOUGH_CLUSTERS = 10
+_CLASSICAL: dict[str, Method] = {
+    "expanded": expanded.expanded,
+    "bca": intervals.bca,
+    "percentile": intervals.percentile,
+    "basic": intervals.basic,
+    "normal": intervals.normal,
+    "studentized": intervals.studentized,
+}
+_BAYESIAN: dict[str, Method] = {"percentile": intervals.percentile, "hdi": intervals.hdi}
 
 Report = Callable[[str], None] | None
 
@@ -114,7 +123,9 @@ class Result(Tree):
     @property
     def acceleration(self) -> PyTree:
         """BCa's measure of skewness, from the influence of each unit on the statistic."""
-        return self._layout.unflatten(self._compute(lambda table: table.acceleration.copy(), "bca"))
+        return self._layout.unflatten(
+            self._compute(lambda table: table.acceleration.copy(), "bca", report=None)
+        )
 
     def interval(
         self, level: float = 0.95, method: str | None = None, alternative: str = "two-sided"
@@ -122,10 +133,11 @@ class Result(Tree):
         """An interval for each entry of the statistic.
 
         Args:
-            method: For the classical bootstrap ``"bca"`` (the default), ``"percentile"``,
-                ``"basic"``, ``"normal"`` or ``"studentized"``. For the Bayesian one
-                ``"percentile"`` (the default) or ``"hdi"``. Streamed rows are not kept, so
-                their default is ``"percentile"``.
+            method: For the classical bootstrap ``"expanded"`` (the default), which is BCa widened
+                so that it covers on small, skewed and sparse samples too; or the textbook's
+                ``"bca"``, ``"percentile"``, ``"basic"``, ``"normal"`` or ``"studentized"``. For the
+                Bayesian one ``"percentile"`` (the default) or ``"hdi"``. Streamed rows are not
+                kept, so their default is ``"percentile"``.
             alternative: ``"less"`` gives only an upper bound, and ``"greater"`` only a lower one.
         """
         method, ends = self._interval_method(level, method, alternative)
@@ -143,31 +155,42 @@ class Result(Tree):
         errors = functools.partial(intervals.monte_carlo_errors, ends)
         return self._as_interval(self._compute(errors, method, report=None))
 
-    def simultaneous_interval(self, level: float = 0.95) -> Interval:
-        """A symmetric band that covers all entries of the statistic at once."""
+    def simultaneous_interval(self, level: float = 0.95, method: str | None = None) -> Interval:
+        """A band that covers all entries of the statistic at once.
+
+        Args:
+            method: As for ``interval``. ``"normal"`` is one multiple of every standard error, and
+                is the default of a posterior and of streamed rows.
+        """
         check_level(level)
-        band = functools.partial(intervals.simultaneous, level=level)
-        return self._as_interval(self._compute(band, None, level))
+        method = method or ("expanded" if self._samples and not self.bayesian else "normal")
+        methods = {**_BAYESIAN, "normal": intervals.normal} if self.bayesian else _CLASSICAL
+        method = choice("method", method, methods)
+        named = functools.partial(intervals.band, methods[method])
+        band = functools.partial(expanded.band if method == "expanded" else named, level=level)
+        return self._as_interval(self._compute(band, method, level))
 
     def p_value(
         self, null: PyTree = None, alternative: str = "two-sided", method: str | None = None
     ) -> PyTree:
-        """For the hypothesis that the statistic equals ``null``, by inverting an interval.
+        """For the hypothesis that the statistic equals ``null``: where the interval reaches it.
 
         Args:
             null: 0 by default, or 1 for ``effect="ratio"``.
-            method: ``"bca"`` or ``"percentile"``, with the default of ``interval``.
+            method: ``"expanded"``, ``"bca"`` or ``"percentile"``, with the default of ``interval``.
+                For ``compare``, also ``"permutation"``: a test of no effect that reshuffles the
+                groups ``num_resamples`` times and studentizes each difference.
         """
         if self.bayesian:
             raise TypeError("A posterior has no p-value. Use probability(above=...).")
         alternative = choice("alternative", alternative, _ALTERNATIVES)
-        method = method or ("bca" if self._samples else "percentile")
-        method = choice("method", method, ("bca", "percentile"))
-        value = self._flat("null", float(self._effect == "ratio") if null is None else null)
-
-        def test(table: Table) -> AnyArray:
-            return intervals.p_value(table._replace(rounding=self._rounding()), value, alternative)
-
+        method = method or ("expanded" if self._samples else "percentile")
+        method = choice("method", method, ("expanded", "bca", "percentile", "permutation"))
+        value = self._flat("null", effects.no_effect(self._effect) if null is None else null)
+        if method == "permutation":
+            return self._layout.unflatten(self._permutation_test(value, alternative))
+        invert = expanded.p_value if method == "expanded" else intervals.p_value
+        test = functools.partial(invert, null=value, alternative=alternative)
         return self._layout.unflatten(self._compute(test, method, value))
 
     def probability(self, *, above: PyTree = -np.inf, below: PyTree = np.inf) -> PyTree:
@@ -177,10 +200,13 @@ class Result(Tree):
         low, high = self._flat("above", above), self._flat("below", below)
 
         def share(table: Table) -> AnyArray:
+            if table.report and not is_traced(table):
+                for caution in cautions.about_spread(table.standard_error, self._which):
+                    table.report(caution)
             inside = (table.replicates > low[None]) & (table.replicates < high[None])
             return inside.sum(0) / namespace(table).isfinite(table.replicates).sum(0)
 
-        return self._layout.unflatten(self._compute(share, None, low, high))
+        return self._layout.unflatten(self._compute(share, "percentile", low, high))
 
     def summary(self, level: float = 0.95, method: str | None = None) -> Summary:
         """A row for each entry. ``mc_error`` is the larger Monte Carlo error of the two ends."""
@@ -215,8 +241,8 @@ class Result(Tree):
     def _title(self) -> str:
         classical = "Bootstrap" if self._samples else "Poisson bootstrap"
         kind = "Bayesian bootstrap" if self.bayesian else classical
-        effect = {None: "", "difference": ", treatment - control", "ratio": ", treatment / control"}
-        return f"{kind} of {self._name}{effect[self._effect]}, {self.num_resamples:,} resamples"
+        effect = f", {effects.DESCRIPTIONS[self._effect]}" if self._effect else ""
+        return f"{kind} of {self._name}{effect}, {self.num_resamples:,} resamples"
 
     def _labels(self) -> list[str]:
         names = self._column_names
@@ -226,34 +252,14 @@ class Result(Tree):
 
     def _warnings(self) -> list[str]:
         undefined, error = np.asarray(self._num_undefined), np.asarray(self._standard_error)
-        warnings = list(self._design_warnings)
-        if undefined.any():
-            warnings.append(
-                f"The statistic is undefined (NaN or infinite) on {undefined.max():,} of "
-                f"{self.num_resamples:,} resamples ({undefined.max() / self.num_resamples:.1%})"
-                f"{self._which(undefined > 0)}. Standard errors and intervals describe the rest."
-            )
-        if (error == 0).any():
-            warnings.append(
-                f"The distribution is degenerate{self._which(error == 0)}: every resample gives "
-                "the same value, which says nothing of the uncertainty."
-            )
-        return warnings
+        return [
+            *self._design_warnings,
+            *cautions.about_replicates(undefined, self.num_resamples, self._which),
+            *cautions.about_spread(error, self._which),
+        ]
 
     def _notes(self) -> list[str]:
-        counts = np.ravel(self.num_omitted)
-        if not counts.any():
-            return self._warnings()
-        omitted = f"{counts[0]:,}"
-        if np.ptp(counts):
-            names = list(self._column_names or ())
-            names = (
-                names if len(names) == len(counts) else [f"column {i}" for i in range(len(counts))]
-            )
-            omitted = some_of(
-                [f"{n:,} for {name}" for n, name in zip(counts, names, strict=True)], counts
-            )
-        return [*self._warnings(), f"Rows with missing values omitted: {omitted}."]
+        return [*self._warnings(), *cautions.about_omissions(self.num_omitted, self._column_names)]
 
     def _which(self, affected: np.ndarray) -> str:
         return "" if affected.size == 1 else f" for {some_of(self._labels(), affected)}"
@@ -279,8 +285,8 @@ class Result(Tree):
     ) -> tuple[str, Callable[[Table], AnyArray]]:
         check_level(level)
         alternative = choice("alternative", alternative, _ALTERNATIVES)
-        methods = intervals.BAYESIAN if self.bayesian else intervals.CLASSICAL
-        default = "percentile" if self.bayesian or not self._samples else "bca"
+        methods = _BAYESIAN if self.bayesian else _CLASSICAL
+        default = "percentile" if self.bayesian or not self._samples else "expanded"
         name = default if method is None else str(method).lower()
         if self.bayesian and name == "bca":
             raise ValueError(
@@ -306,27 +312,65 @@ class Result(Tree):
         mode = Mode.of(self, inputs, home=home_of(self._estimate))
         with np.errstate(all="ignore"):
             value = function(self._table(method, mode.xp, report))
+        return self._delivered(value, mode)
+
+    def _delivered(self, value: AnyArray, mode: Mode) -> AnyArray:
         return value if mode.home is None else mode.deliver(value.astype(self._estimate.dtype))
 
     def _table(self, method: str | None, xp: ModuleType, report: Report) -> Table:
+        """With what ``method`` needs. Any method brings the reasons to doubt it."""
         arrays = self._estimate, self._replicates, self._standard_error
-        table = Table(*map(xp.asarray, arrays))._replace(report=report)
-        if report and method not in (None, "studentized"):
-            self._report_few_clusters(report)
-        if method in ("bca", "studentized") and not self._samples:
+        table = Table(*map(xp.asarray, arrays))._replace(report=report, rounding=self._rounding())
+        if method in ("expanded", "bca", "studentized") and not self._samples:
             raise ValueError(f"{method} needs the rows, and these were streamed or sharded.")
-        if method == "bca":
-            acceleration = xp.asarray(self._remembered(self._accelerate, xp))
-            return table._replace(rounding=self._rounding(), acceleration=acceleration)
+        if method in ("expanded", "bca"):
+            parts = self._remembered(self._influences, xp)
+            estimates = [xp.asarray(sample.estimate) for sample in self._samples]
+            estimates = estimates if xp is np else jax.lax.stop_gradient(estimates)
+            acceleration = xp.asarray(effects.acceleration(self._effect, estimates, parts))
+            table = table._replace(acceleration=acceleration)
+            if method == "expanded":
+                about = self._effect, table.standard_error, self._layout, xp
+                table = table._replace(widening=widening_of(self._samples, parts, *about))
         if method == "studentized":
             pivots, error = map(xp.asarray, self._remembered(self._studentize, xp))
             if xp is np and ((error == 0) & (table.standard_error > 0)).any():
                 raise ValueError(
                     "The statistic's influence values are all 0, as for a quantile of tied data or "
-                    "one inside your own function, so it cannot be studentized. Use 'bca'."
+                    "one inside your own function, so it cannot be studentized. Use the default."
                 )
-            return table._replace(pivots=pivots, pivot_error=error)
+            table = table._replace(pivots=pivots, pivot_error=error)
+        if report and method:
+            for caution in self._cautions(table, method):
+                report(caution)
         return table
+
+    def _cautions(self, table: Table, method: str) -> Iterator[str]:
+        if method not in ("expanded", "studentized"):
+            yield from cautions.about_clusters(self._samples, self.bayesian)
+        if isinstance(table.replicates, np.ndarray):
+            yield from cautions.about_arms(table, self._samples, self._which)
+            yield from cautions.about_position(table, self._which)
+
+    def _permutation_test(self, null: AnyArray, alternative: str) -> AnyArray:
+        if self._effect is None:
+            raise ValueError("A permutation test needs two groups. Use jb.compare.")
+        none = effects.no_effect(self._effect)
+        valid = require(
+            (null == none).all(), f"A permutation test has one null: no effect, which is {none:g}."
+        )
+        if self._estimate.ndim > 1:
+            return jax.vmap(lambda result: result._permutation_test(null, alternative))(self)
+        (control, treatment), mode = (
+            self._samples,
+            Mode.of(self, null, home=home_of(self._estimate)),
+        )
+        # A ratio to a negative control falls as the difference rises.
+        falls = mode.fetch(control.estimate) < 0 if self._effect == "ratio" else False
+        greater, less, both = permutation.p_values(control, treatment, self.num_resamples)
+        one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
+        chosen = both if alternative == "two-sided" else one_sided
+        return self._delivered(mode.xp.where(valid, chosen, np.nan), mode)
 
     def _rounding(self) -> AnyArray:
         """Beside an outlier, float32's share of the spread would span resamples without it."""
@@ -336,16 +380,6 @@ class Result(Tree):
             operator.or_, (sample.has_outlier for sample in self._samples), False
         )
         return namespace(outlier).where(outlier, np.float32(1e-11), np.float32(3e-5))
-
-    def _report_few_clusters(self, report: Callable[[str], None]) -> None:
-        designs = (sample.design for sample in self._samples)
-        counts = [design.scheme.size for design in designs if design.unit_of_row is not None]
-        if counts and min(counts) < _ENOUGH_CLUSTERS:
-            remedy = "" if self.bayesian else " A studentized interval suffers least."
-            report(
-                f"{min(counts)} clusters are a sample of {min(counts)}, however many rows they "
-                f"hold, and so small a sample makes intervals too narrow.{remedy}"
-            )
 
     def _remembered(self, compute: Callable[[ModuleType], PyTree], xp: ModuleType) -> PyTree:
         """Costly and fixed, so it is kept, unless it belongs to a trace."""
@@ -359,9 +393,8 @@ class Result(Tree):
     def _memory(self) -> dict[str, PyTree]:
         return {}
 
-    def _accelerate(self, xp: ModuleType) -> AnyArray:
-        estimates = [xp.asarray(sample.estimate) for sample in self._samples]
-        return effects.acceleration(self._effect, estimates, list(map(influence_of, self._samples)))
+    def _influences(self, xp: ModuleType) -> list[Influence]:
+        return list(map(influence_of, self._samples))
 
     def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
         parts = [with_errors(sample, self.num_resamples) for sample in self._samples]

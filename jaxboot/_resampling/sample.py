@@ -1,7 +1,7 @@
 """Step 1, the sample: from a call's arguments to all that fixes its replicates."""
 
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,15 +22,28 @@ from jaxboot.weights import Design
 _MAX_BYTES_COPIED = 2**25
 
 
+class Arm(NamedTuple):
+    """What is kept of one group's replicates, once those of the effect are made."""
+
+    standard_error: AnyArray
+    sign: AnyArray  # 1 if none is negative, or else -1 if none is positive, or else 0
+
+
 class Sample(Tree):
     stream: AnyArray
     data: tuple[PyTree, ...]
     statistic: Statistic
     design: Design
+    shared_strata: AnyArray = None  # in a comparison, its strata's numbers among both groups'
     # Filled in once it has been drawn from.
     estimate: AnyArray = None
     has_outlier: AnyArray = False
     dtype: Any = static(default=None)
+    arm: Arm | None = None  # if it is one of two
+
+    def plug_in(self) -> "Sample":
+        """With its strata drawn as the textbook has it."""
+        return self._replace(design=self.design._replace(scheme=self.design.scheme.plug_in()))
 
     def with_substream(self, number: int) -> "Sample":
         return self._replace(stream=substream(self.stream, number))
@@ -74,7 +87,8 @@ def read_sample(
         source = source._replace(num_omitted=source.num_omitted + (gaps if gaps.ndim else 0))
     warnings = design.scheme.warnings("row" if design.unit_of_row is None else "cluster")
     stream, arguments = jax.tree.map(_private, (stream, arguments))
-    return Sample(stream, arguments, chosen, design), source._replace(warnings=warnings)
+    source = source._replace(warnings=warnings, strata=options.strata)
+    return Sample(stream, arguments, chosen, design), source
 
 
 def _private(array: AnyArray) -> AnyArray:

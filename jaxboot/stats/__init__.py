@@ -11,7 +11,7 @@ from jaxboot.stats._functions import (
     in_type,
     name_of,
 )
-from jaxboot.stats._missing import by_metric
+from jaxboot.stats._missing import ByMetric, by_metric
 from jaxboot.stats._moment import Moment
 from jaxboot.stats._moments import Correlation, Covariance, Mean, Ratio, Std, Var
 from jaxboot.stats._quantiles import quantile, trimmed_mean

@@ -51,6 +51,9 @@ class Auc(Statistic):
             raise ValueError(f"auc needs one column of labels, not shape {data[0].shape}.")
         check_binary("labels", data[0])
 
+    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        return 0, 1
+
     def prepare(self, frame: Frame, *data: AnyArray) -> _Ranking:
         labels, (scores, order), xp = data[0], sort_columns(data[1]), namespace(data)
         places = np.arange(1, len(order), dtype=np.int32).reshape(-1, *[1] * (order.ndim - 1))

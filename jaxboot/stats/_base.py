@@ -91,6 +91,10 @@ class Statistic(Tree):
 
         return jax.jacrev(flat)(weights).T
 
+    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """The least and the greatest value it can have. The default interval keeps to them."""
+        return -np.inf, np.inf
+
     @entry_point
     def __call__(self, *data: Data, weights: Data = None, **options: object) -> AnyArray:
         statistic = replace(self, **options) if options else self  # type: ignore[arg-type]
@@ -126,6 +130,14 @@ class Statistic(Tree):
     def has_influence(self) -> bool:
         """Otherwise it is jackknifed, since a derivative misses what a statistic does in steps."""
         return type(self).influence is not Statistic.influence
+
+    def is_proportion(self, *data: AnyArray) -> AnyArray:
+        """Whether each entry is a mean of 0/1 outcomes, so that an event's size is known."""
+        return False
+
+    def denominator(self, *data: AnyArray) -> AnyArray:
+        """The column whose mean it divides by, if there is one."""
+        return None
 
     def value_of(
         self, constants: PyTree, prepared: PyTree, weights: AnyArray, mode: Mode
@@ -203,3 +215,13 @@ def _checked_weights(weights: Data, arrays: list[AnyArray]) -> AnyArray:
 
 def check_binary(name: str, labels: AnyArray) -> None:
     check_each(name, labels, (labels == 0) | (labels == 1), "hold only 0 and 1")
+
+
+def are_binary(x: AnyArray) -> AnyArray:
+    return (x == (x != 0)).all(0)
+
+
+def range_of_values(x: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Data whose least value is exactly 0 cannot be negative, and 0/1 data cannot exceed 1."""
+    xp, binary = namespace(x), are_binary(x)
+    return xp.where(binary | (extremes(x)[0] == 0), 0, -np.inf), xp.where(binary, 1, np.inf)

@@ -40,6 +40,16 @@ class ByMetric(Statistic):
     def frame(self, *data: AnyArray) -> Frame:
         return self.statistic.frame(*data[:-1])
 
+    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        return self.statistic.range_of(*data[:-1])
+
+    def is_proportion(self, *data: AnyArray) -> AnyArray:
+        return self.statistic.is_proportion(*data[:-1])
+
+    def denominator(self, *data: AnyArray) -> AnyArray:
+        column = self.statistic.denominator(*data[:-1])
+        return None if column is None else column * data[-1]
+
     def prepare(self, frame: Frame, *data: AnyArray) -> Any:
         return data[-1] > 0, self.statistic.prepare(frame, *data[:-1])
 

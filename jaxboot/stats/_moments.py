@@ -4,6 +4,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.types import AnyArray, PyTree, namespace
+from jaxboot.stats._base import are_binary, range_of_values
 from jaxboot.stats._frame import Frame, aligned, centre_and_scale, extremes, power_of_two
 from jaxboot.stats._moment import Moment
 
@@ -47,6 +48,12 @@ class Mean(_Elementwise):
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return means[0]
 
+    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        return range_of_values(data[0])
+
+    def is_proportion(self, *data: AnyArray) -> AnyArray:
+        return are_binary(data[0])
+
 
 class Var(_Elementwise):
     """The variance of each column, with ``ddof=0`` unless it is given.
@@ -65,6 +72,9 @@ class Var(_Elementwise):
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return _variance(*means) * _correction(total, self.ddof)
+
+    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        return 0, np.inf
 
 
 class Std(Var):
@@ -135,6 +145,9 @@ class Correlation(Paired):
         correlation = (xy - x * y) / xp.where(spread > 0, spread, 1)
         return xp.where(spread > 0, xp.clip(correlation, -1, 1), np.nan)
 
+    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        return -1, 1
+
 
 class Ratio(Paired):
     """``sum(x) / sum(y)``.
@@ -154,3 +167,10 @@ class Ratio(Paired):
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return means[0] / means[1]
+
+    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        x, y = aligned(*data)
+        return namespace(data).where(extremes(y)[0] >= 0, range_of_values(x)[0], -np.inf), np.inf
+
+    def denominator(self, *data: AnyArray) -> AnyArray:
+        return aligned(*data)[1]

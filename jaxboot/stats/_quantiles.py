@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxboot._core.options import as_probabilities
 from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
-from jaxboot.stats._base import Statistic
+from jaxboot.stats._base import Statistic, range_of_values
 from jaxboot.stats._frame import Frame, centre_and_scale, extremes
 
 
@@ -101,6 +101,9 @@ class Quantile(Statistic):
             constants=np.array(self.quantile_levels),
         )
 
+    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        return range_of_values(data[0])
+
     def in_kernel(self) -> Statistic:
         return Quantile((0.0,) * len(self.q) if isinstance(self.q, tuple) else 0.0)
 
@@ -142,6 +145,9 @@ class TrimmedMean(Statistic):
 
     def frame(self, *data: AnyArray) -> Frame:
         return Frame(*centre_and_scale(data[0]))
+
+    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        return range_of_values(data[0])
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
         return sort_columns((data[0] - frame.origin[None]) / frame.scale[None])

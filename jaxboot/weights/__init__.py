@@ -3,8 +3,10 @@
 from jaxboot.weights._blocks import Blocks
 from jaxboot.weights._design import Design
 from jaxboot.weights._dirichlet import Dirichlet, sums_over_lanes
-from jaxboot.weights._groups import scheme_for
+from jaxboot.weights._groups import Grouped, scheme_for
 from jaxboot.weights._matrices import dirichlet, multinomial
+from jaxboot.weights._multinomial import Multinomial
 from jaxboot.weights._scheme import Scheme, count
+from jaxboot.weights._splits import Splits, splits_for
 
 __all__ = ["Blocks", "Scheme", "dirichlet", "multinomial"]

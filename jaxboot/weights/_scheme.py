@@ -63,6 +63,7 @@ class Scheme(Tree):
     draws_ranks = False  # whether rank_law and quantile_ranks are defined
     extra_cost = 0  # of drawing a unit's weight, in weights of a fused mean
     pads = False  # whether it gives padded units no weight
+    unbiased = False  # whether a mean's replicates have its unbiased variance, not the plug-in one
 
     @property
     def num_units(self) -> Count:
@@ -139,6 +140,10 @@ class Scheme(Tree):
         """Units to leave out together: one at a time, unless that takes over ``most`` turns."""
         units, length = self.jackknife_order(ceil_div(self.size, most))
         return units[: self.size - self.size % length].reshape(-1, length)
+
+    def plug_in(self) -> Self:
+        """The textbook's form of an unbiased scheme."""
+        return self
 
     def check_studentizable(self, weighted: bool) -> None:
         if self.rescaling() is not None:

@@ -20,9 +20,37 @@ def weighted_mean(x, weights):
 @both
 def test_strata_leave_only_the_variance_within_them(resample):
     x = X + 1e9 * (GROUPS % 3)
-    parts, extra = [x[s == GROUPS % 3] for s in range(3)], resample is jb.bayesian_bootstrap
-    variance = sum(len(part) ** 2 * part.var() / (len(part) + extra) for part in parts) / 60**2
+    parts = [x[s == GROUPS % 3] for s in range(3)]
+    variance = sum(len(part) * part.var(ddof=1) for part in parts) / 60**2
     assert_standard_error(resample(0, x, num_resamples=1e5, strata=GROUPS % 3), np.sqrt(variance))
+
+
+@both
+@pytest.mark.parametrize("frequencies", [None, [1, 1] * 25, [2, 1] * 25, [3, 0, 1, 1, 2] * 10])
+def test_the_variance_is_unbiased_in_the_smallest_strata(resample, frequencies):
+    x, strata = np.tile([0, 2], 25), np.arange(50) // 2
+    strata = np.arange(50) // 5 if frequencies and 0 in frequencies else strata
+    rows = pd.Series(x.repeat(frequencies or 1)).groupby(strata.repeat(frequencies or 1))
+    expected = np.sqrt((rows.var() * rows.size()).sum()) / rows.size().sum()
+    assert frequencies or expected == pytest.approx(0.2)
+    result = resample(0, x, num_resamples=1e5, strata=strata, frequencies=frequencies)
+    assert_standard_error(result, expected)
+    assert_mean(result.replicates, result.estimate)
+
+
+@both
+@pytest.mark.parametrize("traced", [False, True])
+def test_two_clusters_a_stratum_give_the_surveys_linearised_variance(resample, traced):
+    rng, clusters = np.random.default_rng(1), np.arange(600) % 120
+    x, weights = rng.normal(clusters // 2 / 20 + clusters % 2), rng.uniform(1, 1.5, 600)
+    scores = weights * (x - np.average(x, weights=weights)) / weights.sum()
+    expected = np.linalg.norm(np.diff(np.bincount(clusters, scores).reshape(60, 2)))
+
+    def run(clusters):
+        design = {"clusters": clusters, "strata": clusters // 2, "sample_weights": weights}
+        return resample(0, x, num_resamples=40_000, **design)
+
+    assert_standard_error((jax.jit(run) if traced else run)(clusters), expected)
 
 
 def test_a_plain_function_finds_each_stratum_in_its_own_rows():
@@ -182,7 +210,7 @@ def test_compare_as_a_ratio_with_each_groups_own_design():
 @pytest.mark.parametrize("effect", ["difference", "ratio"])
 def test_compare_matches_scipy_also_under_jit(effect):
     def interval(a, b):
-        return jb.compare(0, a, b, effect=effect, num_resamples=50_000).interval(0.9)
+        return jb.compare(0, a, b, effect=effect, num_resamples=50_000).interval(0.9, "bca")
 
     def statistic(a, b, axis):
         return (

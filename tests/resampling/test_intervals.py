@@ -12,7 +12,7 @@ import jaxboot as jb
 
 matplotlib.use("Agg")
 X = np.random.default_rng(0).lognormal(size=40)
-CLASSICAL = ["bca", "percentile", "basic", "normal", "studentized"]
+CLASSICAL = ["expanded", "bca", "percentile", "basic", "normal", "studentized"]
 
 
 def weighted_mean(x, weights):
@@ -101,7 +101,7 @@ def test_posterior_summaries_match_the_beta():
         posterior.interval(method="bca")
 
 
-@pytest.mark.parametrize("method", ["bca", "normal"])
+@pytest.mark.parametrize("method", ["expanded", "bca", "normal"])
 def test_the_monte_carlo_error_is_the_spread_over_seeds(method):
     results = [jb.bootstrap(seed, X, num_resamples=2000) for seed in range(300)]
     spread = np.std([result.interval(method=method) for result in results], axis=0)
@@ -113,11 +113,12 @@ def test_a_simultaneous_band_widens_as_sidak_says_and_not_for_copies():
     table = np.random.default_rng(2).normal(size=(2000, 10))
     for data, level in (table, 0.95**0.1), (table[:, [0] * 10], 0.95):
         result = jb.bootstrap(0, data, num_resamples=20_000)
-        reach = (result.simultaneous_interval().high - result.estimate) / result.standard_error
-        np.testing.assert_allclose(reach, stats.norm.ppf((1 + level) / 2), atol=0.06)
+        for method in "normal", None:
+            reach = np.ptp(result.simultaneous_interval(method=method), 0) / result.standard_error
+            assert reach.mean() / 2 == pytest.approx(stats.norm.ppf((1 + level) / 2), abs=0.06)
 
 
-@pytest.mark.parametrize("method", ["bca", "percentile"])
+@pytest.mark.parametrize("method", ["expanded", "bca", "percentile"])
 def test_p_values_invert_the_intervals_and_count_ties_in_both_tails(method):
     result = jb.bootstrap(0, X, num_resamples=100_000)
     low, high = result.interval(0.9, method)
@@ -132,7 +133,7 @@ def test_p_values_invert_the_intervals_and_count_ties_in_both_tails(method):
 def test_bca_of_a_tied_median(statistic):
     result = jb.bootstrap(0, [1, 2, 2, 2, 3], statistic)
     assert result.acceleration == pytest.approx(0, abs=1e-12)
-    assert result.interval() == (1, 3)
+    assert result.interval(method="bca") == (1, 3)
 
 
 @pytest.mark.parametrize("size", [10, 200])
@@ -146,7 +147,9 @@ def test_mirrored_data_gets_the_mirrored_interval(size):
 @pytest.mark.parametrize("copies", [2, 20])
 def test_ties_survive_rounding(copies):
     result = jb.bootstrap(0, [0.1, 0.2, 0.3] * copies, num_resamples=1e6)
-    np.testing.assert_allclose(result.interval(0.9), result.interval(0.9, "percentile"), 1e-6)
+    np.testing.assert_allclose(
+        result.interval(0.9, "bca"), result.interval(0.9, "percentile"), 1e-6
+    )
 
 
 @pytest.mark.parametrize("scale", [1e14, 1e-16])
@@ -183,9 +186,9 @@ def test_a_users_function_is_jackknifed_exactly_or_in_groups(statistic):
 def test_a_level_past_the_pole_is_clamped_and_flagged():
     result = jb.bootstrap(0, np.append(np.arange(30), 1e4))
     with pytest.warns(jb.ReliabilityWarning, match="pole"):
-        low, high = result.interval(1 - 1e-12)
+        low, high = result.interval(1 - 1e-12, "bca")
     assert low < result.estimate < high == result.replicates.max()
-    assert "pole" in str(result.summary(1 - 1e-12))
+    assert "pole" in str(result.summary(1 - 1e-12, "bca"))
 
 
 def test_changing_the_data_afterwards_never_changes_the_interval():

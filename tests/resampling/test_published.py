@@ -113,7 +113,7 @@ def test_gravity():
     table = reference("gravity")
     series = table.groupby("series").g
     result = jb.bootstrap(0, table.g, num_resamples=200_000, strata=table.series)
-    assert_standard_error(result, np.sqrt((series.var(ddof=0) * series.size()).sum()) / len(table))
+    assert_standard_error(result, np.sqrt((series.var() * series.size()).sum()) / len(table))
 
 
 LONGLEY = [

@@ -1,0 +1,166 @@
+"""The permutation test of a studentized effect, on the bootstrap's engine."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboot._core.capacity import padded, tight_capacity
+from jaxboot._core.hardware import Hardware
+from jaxboot._core.mode import Mode
+from jaxboot._core.tiles import long_product
+from jaxboot._core.trees import table_of
+from jaxboot._core.types import FLOAT64, AnyArray, namespace
+from jaxboot._resampling.influence import plan_again, rerun
+from jaxboot._resampling.laws import student_tail
+from jaxboot._resampling.plan import make_plan
+from jaxboot._resampling.pooling import Pooled, pool
+from jaxboot._resampling.replicators import TILE, Replicator
+from jaxboot._resampling.sample import Sample
+from jaxboot._resampling.studentized import WithErrors, studentizer
+from jaxboot.random import Noise
+from jaxboot.stats import Mean
+from jaxboot.weights import Splits, splits_for
+
+# With no standard error at all, as for a median of ties, splits are ranked by the raw difference.
+_LEAST_ERROR = 1e-12
+
+
+class _Permuted(Replicator):
+    """Replicate ``r`` is the studentized difference of split ``r``, but 0 is the observed split."""
+
+    splits: Splits
+    observed: AnyArray  # how many of each unit's observations were treated
+    counts: AnyArray  # and how many there are
+
+    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        # The same arithmetic then gives the observed split and those that tie with it.
+        treated = jnp.where(noise.lanes == 0, self.observed[:, None], self.splits.treated(noise))
+        (a, a_error), (b, b_error) = self.arms(treated)
+        return (b - a) / (jnp.hypot(a_error, b_error) + _LEAST_ERROR)
+
+    def arms(self, treated: Array) -> list[tuple[Array, Array]]:
+        """The statistic and its standard error, of the control and of the treatment."""
+        raise NotImplementedError
+
+
+class _PermutedMeans(_Permuted):
+    """Welch's t, from one product."""
+
+    terms: AnyArray  # the values, their squares, and a column of ones
+    one_core = True
+
+    @property
+    def cost(self) -> int:
+        return len(self.terms) * (4 + self.terms.shape[1] // 16)
+
+    def tile_size(self, hardware: Hardware) -> int:
+        # Units are chosen one after another, so only the splits fill a vector.
+        return max(min(TILE, 2**24 // len(self.terms)), hardware.stored_tile // len(self.terms), 1)
+
+    def arms(self, treated: Array) -> list[tuple[Array, Array]]:
+        def arm(sums: Array) -> tuple[Array, Array]:
+            size = sums[:, -1:]
+            mean, mean_square = jnp.split(sums[:, :-1] / size, 2, axis=1)
+            variance = mean_square - mean * mean
+            rounding = 64 * jnp.finfo(sums.dtype).eps * whole[:, mean.shape[1] : -1] / size
+            return mean, jnp.sqrt(jnp.where(variance > rounding, variance, 0) / (size - 1))
+
+        whole, part = (
+            long_product(self.counts[None], self.terms),
+            long_product(treated.T, self.terms),
+        )
+        return [arm(whole - part), arm(part)]
+
+
+class _PermutedStatistic(_Permuted):
+    """Any statistic, with the standard errors that a studentized interval would use."""
+
+    inner: WithErrors
+    shuffle: AnyArray  # an order of the units, for a function that takes rows
+    num_treated: int
+
+    @property
+    def compiles_for_each_shape(self) -> bool:  # type: ignore[override]
+        return self.inner.inner.statistic.sees_raw_data
+
+    @property
+    def cost(self) -> int:
+        return 2 * self.inner.cost
+
+    @property
+    def memory(self) -> int:  # type: ignore[override]
+        return 2 * self.inner.memory
+
+    def tile_size(self, hardware: Hardware) -> int:
+        return max(
+            min(4 * self.inner.tile_size(hardware), self.inner.most_at_once(hardware) // 2), 1
+        )
+
+    def arms(self, treated: Array) -> list[tuple[Array, Array]]:
+        def of_split(treated: Array) -> list[tuple[Array, Array]]:
+            groups = self.counts - treated, treated
+            if self.shuffle is not None:
+                sizes = len(treated) - self.num_treated, self.num_treated
+                groups = tuple(
+                    self.shuffle[jnp.flatnonzero(group[self.shuffle], size=size)]
+                    for group, size in zip(groups, sizes, strict=True)
+                )
+            return [
+                (self.inner.inner.of(group), self.inner.unbiased_error(group)) for group in groups
+            ]
+
+        return jax.vmap(of_split, in_axes=1)(treated)
+
+
+def _replicator(pooled: Pooled, mode: Mode, count: int) -> Replicator:
+    sample, treated = pooled.sample, pooled.treated
+    scheme, statistic = sample.design.scheme, sample.statistic
+    if type(statistic) is Mean and sample.design.rows_are_units and not pooled.stratified:
+        (x,) = statistic.terms_of(statistic.frame_for(sample.data, scheme.table), *sample.data)
+        terms = table_of([x, x * x, namespace(x).ones(len(x), x.dtype)]).astype(mode.dtype)
+        if mode.eager:
+            scheme = scheme.padded(tight_capacity(scheme.size, count), mode.hardware)
+        treated, terms = padded(treated, scheme.size), padded(terms, scheme.size, 0)
+        return _PermutedMeans(splits_for(scheme, treated), treated, scheme.observed, terms)
+    inner = studentizer(make_plan(sample, mode, count, shortcuts=()))
+    scheme, weighted = inner.inner.design.scheme, statistic.weighted
+    treated = padded(treated, scheme.size)
+    return _PermutedStatistic(
+        splits_for(scheme, treated),
+        treated,
+        scheme.observed,
+        inner,
+        None if weighted else np.random.default_rng(0).permutation(scheme.size),
+        0 if weighted else pooled.num_treated,
+    )
+
+
+@np.errstate(invalid="ignore")
+def p_values(control: Sample, treatment: Sample, count: int) -> AnyArray:
+    """Against a greater treatment, a lesser one, and either.
+
+    The observed split counts, beside ``count`` random ones.
+    """
+    (control, plan), (treatment, other) = (plan_again(s, ("sums",)) for s in (control, treatment))
+    mode = plan.mode if plan.mode.eager == other.mode.eager else plan.mode.traced()
+    pooled = pool(control, treatment)
+    replicator, xp = _replicator(pooled, mode, count + 1), mode.xp
+    rows = rerun(mode, replicator, pooled.sample.stream, count + 1, np.ones(plan.layout.size))
+    observed = rows[0]
+    margin = (1e-9 if mode.dtype == FLOAT64 else 1e-4) * xp.maximum(abs(observed), 1)
+    extreme = (
+        rows >= observed - margin,
+        rows <= observed + margin,
+        abs(rows) >= abs(observed) - margin,
+    )
+    greater, less, as_large = (hits.sum(0) / xp.isfinite(rows).sum(0) for hits in extreme)
+
+    # A small, noisy group skews the pool by chance, and thins the very tail that it lies in. So
+    # one of two symmetric references must agree, unless a bound such as 0 accounts for the skew.
+    symmetric = xp.minimum(as_large, 2 * student_tail(observed, pooled.smaller_size - 1.0))
+    low, high = pooled.sample.statistic.range_of(*pooled.sample.data)
+    bounded = plan.layout.broadcast(xp.isfinite(low) | xp.isfinite(high))
+    either = xp.maximum(2 * xp.minimum(greater, less), xp.where(bounded, 0, symmetric))
+    defined = xp.isfinite(observed + control.estimate + treatment.estimate)
+    return xp.where(defined, xp.stack([greater, less, xp.minimum(either, 1)]), np.nan)

@@ -1,0 +1,121 @@
+"""Each resample's statistic with a standard error of its own, to studentize by."""
+
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._core.hardware import CPU, Hardware
+from jaxboot._core.tiles import ceil_div
+from jaxboot._core.types import AnyArray, Shape
+from jaxboot._resampling.from_weights import FromWeights
+from jaxboot._resampling.influence import Influence, derivatives, plan_again, rerun, summarise
+from jaxboot._resampling.plan import Plan
+from jaxboot._resampling.replicators import Replicator
+from jaxboot._resampling.sample import Sample
+from jaxboot.random import Noise
+
+_GROUPS_IN_A_RESAMPLE = 100
+
+
+class WithErrors(Replicator):
+    """Each resample's statistic, and beside it the standard error from its influence values."""
+
+    inner: FromWeights
+    num_outputs: int
+
+    @property
+    def cost(self) -> int:
+        return 4 * self.inner.cost
+
+    @property
+    def memory(self) -> int:  # type: ignore[override]
+        return self.copies * self.inner.memory
+
+    @property
+    def copies(self) -> int:
+        """Of the statistic's temporaries, for one resample."""
+        return 2 * self.num_outputs
+
+    def most_at_once(self, hardware: Hardware) -> int:
+        return self.inner.calls_at_once(hardware) // self.copies
+
+    def tile_size(self, hardware: Hardware) -> int:
+        return max(min(super().tile_size(hardware), self.most_at_once(hardware)), 1)
+
+    def row_shape(self, num_outputs: int) -> Shape:
+        return 2, num_outputs
+
+    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        return jax.vmap(self.both)(self.inner.draw(noise))
+
+    def observed(self) -> AnyArray:
+        return self.inner.observed
+
+    @jax.jit
+    def both(self, resample: Array) -> Array:
+        return jnp.stack([self.inner.of(resample), self.error(resample)])
+
+    def error(self, resample: Array) -> Array:
+        return self._influence(resample).size
+
+    def unbiased_error(self, resample: Array) -> Array:
+        """For a part of the units, whose number is small or varies."""
+        influence = self._influence(resample)
+        return influence.size * jnp.sqrt(influence.count / influence.freedom)
+
+    def _influence(self, resample: Array) -> Influence:
+        strata = self.inner.design.scheme.stratification()
+        return summarise(derivatives(self.inner, resample), resample, *strata)
+
+
+class _WithJackknifeErrors(WithErrors):
+    """A plain function has no weights to differentiate in."""
+
+    @property
+    def cost(self) -> int:
+        return _GROUPS_IN_A_RESAMPLE * self.inner.cost
+
+    @property
+    def copies(self) -> int:
+        return min(self.inner.calls_at_once(CPU), 10)
+
+    def observed(self) -> AnyArray:
+        return np.random.default_rng(0).permutation(self.inner.design.scheme.size)
+
+    def unbiased_error(self, resample: Array) -> Array:
+        return self.error(resample)
+
+    def error(self, resample: Array) -> Array:
+        units, length = resample, ceil_div(len(resample), _GROUPS_IN_A_RESAMPLE)
+        kept = lax.iota(jnp.int32, len(units) - length)
+
+        def without(start: Array) -> Array:
+            return self.inner.of(units[jnp.where(kept < start, kept, kept + length)])
+
+        starts = length * lax.iota(jnp.int32, len(units) // length)
+        return (
+            lax.map(without, starts, batch_size=self.copies).std(0)
+            * (len(units) / length - 1) ** 0.5
+        )
+
+
+def studentizer(plan: Plan) -> WithErrors:
+    inner = cast(FromWeights, plan.replicator.alone)
+    kind = WithErrors if inner.statistic.weighted else _WithJackknifeErrors
+    return kind(inner, plan.layout.size)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
+    """The statistic and its standard error: of the data in row 0, then of each resample."""
+    sample.design.scheme.check_studentizable(sample.statistic.weighted)
+    sample, plan = plan_again(sample.plug_in(), (), count)
+    replicator = studentizer(plan)
+    with plan.mode.scope():
+        of_data = plan.mode.fetch(replicator.both(replicator.observed())) * plan.scale
+    rows = rerun(plan.mode, replicator, sample.stream, count, plan.scale)
+    both = plan.mode.xp.concatenate([of_data[None], rows])
+    return plan.origin + both[:, 0], both[:, 1]

@@ -1,0 +1,116 @@
+"""What the samples say of how far their own spread can be trusted."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxboot._core.trees import Layout
+from jaxboot._core.types import AnyArray, as_float, is_traced
+from jaxboot._resampling import effects
+from jaxboot._resampling.influence import Influence, influence_of
+from jaxboot._resampling.sample import Arm, Sample
+from jaxboot.stats import mean
+
+
+class Widening(NamedTuple):
+    """Each array has an entry for each of the statistic's, and the first five a row a sample."""
+
+    estimates: AnyArray
+    errors: AnyArray
+    signs: AnyArray
+    events: AnyArray  # how far, and which way, one more event would move the sample's statistic
+    eventless: AnyArray  # whether it has seen none, and so shows no variation
+    inflation: AnyArray  # of the standard error, which makes its square unbiased
+    freedom: AnyArray  # Satterthwaite's degrees of freedom of that square
+    units: AnyArray  # what those would be on normal data
+    clearance: AnyArray  # how many standard errors the statistic's own denominator lies from 0
+    range: tuple[AnyArray, AnyArray]
+    effect: str | None
+
+
+def widening_of(
+    samples: Sequence[Sample],
+    influences: Sequence[Influence],
+    effect: str | None,
+    standard_error: AnyArray,
+    layout: Layout,
+    xp: ModuleType,
+) -> Widening:
+    if xp is np:
+        samples = jax.tree.map(np.asarray, samples)
+    dtype = standard_error.dtype if xp is not np else float
+
+    def stack(rows: Sequence[AnyArray]) -> AnyArray:
+        return xp.stack([xp.asarray(row, dtype) for row in rows])
+
+    def for_entries(declared: Sequence[AnyArray]) -> AnyArray:
+        return stack([*map(layout.broadcast, declared)])
+
+    arms = [s.arm or Arm(standard_error, xp.zeros(layout.size)) for s in samples]
+    errors, signs = map(stack, zip(*arms, strict=True))
+    estimates = stack([sample.estimate for sample in samples])
+    influence = Influence(*map(stack, zip(*influences, strict=True)))
+    proportion = for_entries([s.statistic.is_proportion(*s.data) for s in samples]).all(0)
+    sizes = stack([_num_observations(sample) for sample in samples])[:, None]
+
+    # BCa's acceleration allows for the kurtosis of moderate skew, as of a variance on normal data.
+    allowed = xp.minimum(influence.count * influence.skew**2 * 0.6, 5)
+    excess = xp.maximum(influence.excess - allowed, 0)
+    # A 0/1 outcome has no tail that the sample may have missed, but a cluster's total of them has.
+    single = np.array([[sample.design.rows_are_units] for sample in samples])
+    excess = xp.where(proportion & single, 0, excess)
+    unbiased = np.array([[sample.design.scheme.unbiased] for sample in samples])
+    corrections = xp.where(unbiased, 1, xp.maximum(influence.count / influence.freedom, 1))
+    slopes = stack([slope + xp.zeros(layout.size) for slope in effects.slopes(effect, estimates)])
+    shares = _shares(abs(slopes) * errors, 2, xp)
+    inflation = (shares * corrections).sum(0)
+    shares = shares * corrections / inflation
+    parts = shares * shares / influence.freedom
+    freedom, units = 1 / (parts * (1 + excess / 2)).sum(0), 1 / parts.sum(0)
+
+    # An arm may have missed the kind of event that either has seen.
+    seen = xp.where(errors > 0, sizes * influence.event, 0)
+    event = (_shares(sizes * influence.total, 1, xp) * seen).sum(0)
+    events = xp.where(proportion, (1 - 2 * estimates) * xp.maximum(abs(event), 1), event) / sizes
+
+    eventless = (errors == 0) & (proportion | (abs(estimates) <= 1e-6 * abs(events)))
+    signs = xp.where(eventless & ~proportion, xp.sign(events), signs)
+
+    low, high = zip(*(s.statistic.range_of(*s.data) for s in samples), strict=True)
+    limits = effects.range_of(effect, for_entries(low).min(0), for_entries(high).max(0), signs)
+    clearance = for_entries([_clearance(sample, xp) for sample in samples]).min(0)
+    fixed = events, eventless, xp.sqrt(inflation), freedom, units, clearance, limits
+    fixed = fixed if xp is np else lax.stop_gradient(fixed)
+    return Widening(estimates, errors, signs, *fixed, effect)
+
+
+def _num_observations(sample: Sample) -> AnyArray:
+    return as_float(sample.design.observed).sum()
+
+
+def _shares(parts: AnyArray, power: int, xp: ModuleType) -> AnyArray:
+    """Of each column's sum of powers, or equal ones if it has none."""
+    parts = xp.nan_to_num(parts if xp is np else lax.stop_gradient(parts), posinf=0)
+    largest = parts.max(0)
+    parts = xp.where(largest > 0, parts / xp.where(largest > 0, largest, 1), 1) ** power
+    return parts / parts.sum(0)
+
+
+def _clearance(sample: Sample, xp: ModuleType) -> AnyArray:
+    """A denominator whose values share a sign keeps that sign, however much its mean varies."""
+    column = sample.statistic.denominator(*sample.data)
+    if column is None:
+        return np.inf
+    mixed = (column < 0).any(0) & (column > 0).any(0)
+    if not (is_traced(mixed) or mixed.any()):
+        return np.inf
+    centre = mean(column, weights=as_float(sample.design.observed))
+    influence = influence_of(
+        sample._replace(data=(column,), statistic=mean, estimate=centre.ravel())
+    )
+    error = influence.size * xp.sqrt(influence.count / influence.freedom)
+    return xp.where(mixed, abs(centre) / error.reshape(centre.shape), np.inf)
