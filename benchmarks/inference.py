@@ -67,10 +67,19 @@ def main():
         {"scikit-learn loop": Peer(partial(loop, roc_auc_score, data, 200), 15, share=0.1)},
     )
     a, b = rng.lognormal(size=(2, 1000))
+    result, theirs = (
+        jb.compare(0, a, b),
+        fastest(partial(scipy_permutation_run, a, b), (20, 100, 500)),
+    )
     race(
         "Permutation test with Welch's t, two samples of 1,000, 10,000 splits",
+        lambda: result.p_value(method="permutation"),
+        {"SciPy": Peer(theirs, 10)},
+    )
+    race(
+        "The same, with the `compare` before it",
         lambda: jb.compare(0, a, b).p_value(method="permutation"),
-        {"SciPy": Peer(fastest(partial(scipy_permutation_run, a, b), (20, 100, 500)), 10)},
+        {"SciPy": Peer(theirs, 10)},
     )
     counts = [970_000_000, 30_000_000]
     race(

@@ -4,14 +4,15 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 import jax
 from jax.sharding import NamedSharding
-from jax.stages import Lowered
+from jax.stages import Compiled, Lowered
 from tqdm import tqdm
 
 from jaxboot._core.mode import Mode
@@ -24,14 +25,24 @@ SECONDS_BEFORE_SHOWING = 1.0
 _SECONDS_A_SPAN = 0.2
 
 
+@dataclass(frozen=True)
+class _Program:
+    identity: Hashable
+    lowered: Lowered = field(compare=False)
+
+
 @functools.lru_cache(32)
-def _calls_outside_xla(module: object) -> bool:
-    """Such a kernel must not run beside itself.
+def _compile(program: _Program) -> tuple[Compiled, bool]:
+    """With whether it may run beside itself. It is kept, since its first call holds Python's lock.
 
     In jaxlib 0.10 a batched LAPACK call holds one of XLA's threads while it waits for the others,
     so concurrent ones deadlock. A user's callback need not be thread-safe either.
     """
-    return "custom_call" in str(module)
+    return program.lowered.compile(), "custom_call" not in str(program.lowered.compiler_ir())
+
+
+# New threads start on their parent's core, and would share it for the whole of a short job.
+_pool = functools.cache(ThreadPoolExecutor)
 
 
 def _usable_cores() -> int:
@@ -58,8 +69,10 @@ class Runner:
 
     def share(self, lowered: Lowered) -> Callable[..., PyTree]:
         """Compile a kernel for lanes to call side by side, in this thread and so in its scopes."""
-        compiled, x64 = lowered.compile(), jax.enable_x64.value
-        self._threads = 1 if _calls_outside_xla(lowered.compiler_ir()) else self.num_lanes
+        place = self.mode.device, self.mode.mesh, jax.sharding.get_mesh()
+        identity = lowered.compiler_ir(), lowered.in_tree, place
+        (compiled, shares), x64 = _compile(_Program(identity, lowered)), jax.enable_x64.value
+        self._threads = self.num_lanes if shares else 1
 
         @entry_point
         def call(*arguments: PyTree) -> PyTree:
@@ -75,8 +88,8 @@ class Runner:
         # Several hosts must all make the same calls, so they cannot go by their own clocks.
         timed = jax.process_count() == 1
         first, length = 0, 1 if timed else max(stops[-1] // 64, 1)
-        with ThreadPoolExecutor(self._threads) as pool, self._bar(stops[-1]) as bar:
-            each = pool.map if self._threads > 1 and len(lanes) > 1 else map
+        each = _pool(self._threads).map if self._threads > 1 and len(lanes) > 1 else map
+        with self._bar(stops[-1]) as bar:
             for stop in stops:
                 while first < stop:
                     last, began = min(first + length, stop), time.perf_counter()

@@ -6,11 +6,11 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.capacity import padded, tight_capacity
-from jaxboot._core.hardware import Hardware
+from jaxboot._core.hardware import Hardware, stored
 from jaxboot._core.mode import Mode
-from jaxboot._core.tiles import long_product
+from jaxboot._core.tiles import add_up, long_product
 from jaxboot._core.trees import table_of
-from jaxboot._core.types import FLOAT64, AnyArray, namespace
+from jaxboot._core.types import FLOAT64, AnyArray
 from jaxboot._resampling.influence import plan_again, rerun
 from jaxboot._resampling.laws import student_tail
 from jaxboot._resampling.plan import make_plan
@@ -24,6 +24,7 @@ from jaxboot.weights import Splits, splits_for
 
 # With no standard error at all, as for a median of ties, splits are ranked by the raw difference.
 _LEAST_ERROR = 1e-12
+_RUN = 16
 
 
 class _Permuted(Replicator):
@@ -45,32 +46,44 @@ class _Permuted(Replicator):
 
 
 class _PermutedMeans(_Permuted):
-    """Welch's t, from one product."""
+    """Welch's t, from the treated group's sums."""
 
-    terms: AnyArray  # the values, their squares, and a column of ones
+    terms: AnyArray  # the values, and then their squares
     one_core = True
 
     @property
     def cost(self) -> int:
-        return len(self.terms) * (4 + self.terms.shape[1] // 16)
+        return len(self.terms) * (2 + self.terms.shape[1] // 16)
 
     def tile_size(self, hardware: Hardware) -> int:
         # Units are chosen one after another, so only the splits fill a vector.
-        return max(min(TILE, 2**24 // len(self.terms)), hardware.stored_tile // len(self.terms), 1)
+        size = len(self.terms)
+        return max(min(2 * TILE, 2**24 // size), hardware.stored_tile // size, 1)
+
+    def tile_for(self, count: int, hardware: Hardware) -> int:
+        return min(self.tile_size(hardware), 2 * TILE)
 
     def arms(self, treated: Array) -> list[tuple[Array, Array]]:
-        def arm(sums: Array) -> tuple[Array, Array]:
-            size = sums[:, -1:]
-            mean, mean_square = jnp.split(sums[:, :-1] / size, 2, axis=1)
+        def arm(sums: Array, counts: Array) -> tuple[Array, Array]:
+            size = counts.sum().astype(sums.dtype)
+            mean, mean_square = jnp.split(sums / size, 2, axis=1)
             variance = mean_square - mean * mean
-            rounding = 64 * jnp.finfo(sums.dtype).eps * whole[:, mean.shape[1] : -1] / size
+            rounding = 64 * jnp.finfo(sums.dtype).eps * whole[:, mean.shape[1] :] / size
             return mean, jnp.sqrt(jnp.where(variance > rounding, variance, 0) / (size - 1))
 
-        whole, part = (
-            long_product(self.counts[None], self.terms),
-            long_product(treated.T, self.terms),
+        whole, part = long_product(self.counts[None], self.terms), self._sums(treated)
+        return [arm(whole - part, self.counts - self.observed), arm(part, self.observed)]
+
+    def _sums(self, treated: Array) -> Array:
+        if self.terms.shape[1] > 2 or len(self.terms) % _RUN:
+            return long_product(treated.T, self.terms)
+        # For one metric, adding runs of rows as they are unpacked spares storing their weights.
+        weights = treated.reshape(-1, _RUN, treated.shape[1]).astype(self.terms.dtype)
+        columns = self.terms.T.reshape(2, -1, _RUN, 1)
+        runs = stored(
+            lambda: [add_up(weights[:, i] * x[:, i] for i in range(_RUN)) for x in columns]
         )
-        return [arm(whole - part), arm(part)]
+        return jnp.stack([run.sum(0) for run in runs], 1)
 
 
 class _PermutedStatistic(_Permuted):
@@ -118,7 +131,7 @@ def _replicator(pooled: Pooled, mode: Mode, count: int) -> Replicator:
     scheme, statistic = sample.design.scheme, sample.statistic
     if type(statistic) is Mean and sample.design.rows_are_units and not pooled.stratified:
         (x,) = statistic.terms_of(statistic.frame_for(sample.data, scheme.table), *sample.data)
-        terms = table_of([x, x * x, namespace(x).ones(len(x), x.dtype)]).astype(mode.dtype)
+        terms = table_of([x, x * x]).astype(mode.dtype)
         if mode.eager:
             scheme = scheme.padded(tight_capacity(scheme.size, count), mode.hardware)
         treated, terms = padded(treated, scheme.size), padded(terms, scheme.size, 0)
