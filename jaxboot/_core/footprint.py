@@ -46,6 +46,10 @@ def _inner_jaxprs(equation: JaxprEqn) -> Iterator[Jaxpr]:
                 yield jaxpr
 
 
+def num_equations(jaxpr: Jaxpr) -> int:
+    return sum(sum(map(num_equations, _inner_jaxprs(each))) or 1 for each in jaxpr.eqns)
+
+
 @functools.lru_cache(256)
 def _measure(jaxpr: Jaxpr, differs: tuple[bool, ...]) -> Footprint:
     last_use = {v: i for i, e in enumerate(jaxpr.eqns) for v in e.invars if isinstance(v, Var)}

@@ -27,6 +27,7 @@ class Hardware:
 
     stored_tile: int  # weights that are written to memory at once
     fused_tile: int  # weights that are drawn and summed at once
+    fused_terms: int  # sums that can share one pass over the hash
     rejection_tile: int  # draws that are all redrawn until the last is accepted
     temporaries: int  # values that the calls of a user's function may hold between them
     longest_sum: int  # rows that one reduction adds accurately in float32
@@ -35,15 +36,20 @@ class Hardware:
     takes_threads: bool  # whether calls side by side fill it better than one
     fuses_reductions: bool  # whether a hash inside a reduction runs at full speed
 
+    @property
+    def waits_at_branches(self) -> bool:
+        """Whether the host must decide each conditional, and launches each small step."""
+        return not self.stops_early
+
     def tile_for(self, num_terms: int) -> int:
-        """Only a single weighted sum fuses with the hash."""
-        return self.fused_tile if num_terms == 1 else self.stored_tile
+        return self.fused_tile if num_terms <= self.fused_terms else self.stored_tile
 
 
 # A CPU tile fits the L2 cache. XLA gives small steps one core, so concurrent calls fill the rest.
 CPU = Hardware(
     stored_tile=2**18,
     fused_tile=2**18,
+    fused_terms=1,
     rejection_tile=2**14,
     temporaries=2**24,
     longest_sum=2**13,
@@ -56,7 +62,8 @@ CPU = Hardware(
 GPU = Hardware(
     stored_tile=2**25,
     fused_tile=2**28,
-    rejection_tile=2**21,
+    fused_terms=5,
+    rejection_tile=2**24,
     temporaries=2**28,
     longest_sum=2**18,
     call=2**35,
@@ -66,19 +73,30 @@ GPU = Hardware(
 )
 
 
+# In its scope all work takes the form that suits the given hardware, which is also how a CPU tests
+# an accelerator's. It is part of the key of JAX's caches, so no trace serves the other form.
+formulated_for = jax.make_user_context(None)
+
+
 def hardware_of(device: Device) -> Hardware:
-    return CPU if device.platform == "cpu" else GPU
+    return formulated_for.value or (CPU if device.platform == "cpu" else GPU)
 
 
-# It is part of the key of JAX's caches, so no trace made under it serves another device.
-_for_cpu_alone = jax.make_user_context(False)
+def current_hardware() -> Hardware:
+    """For code inside a kernel. Either form runs anywhere, so by default it is the CPU's."""
+    return formulated_for.value or CPU
 
 
 def by_platform(kernel: Callable[[Hardware], T]) -> T:
     """Run the form of ``kernel`` that suits whichever device it is compiled for."""
-    if _for_cpu_alone.value:
-        return kernel(CPU)
-    return lax.platform_dependent(cpu=lambda: kernel(CPU), default=lambda: kernel(GPU))
+
+    def on(hardware: Hardware) -> T:
+        with formulated_for(hardware):
+            return kernel(hardware)
+
+    if formulated_for.value:
+        return kernel(formulated_for.value)
+    return lax.platform_dependent(cpu=lambda: on(CPU), default=lambda: on(GPU))
 
 
 _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
@@ -107,7 +125,8 @@ class Kernel(Generic[P, T]):
         @functools.wraps(function)
         def outermost(*args: P.args, **kwargs: P.kwargs) -> T:
             # With no accelerator to run on, tracing its form would only double the wait.
-            with _for_cpu_alone(jax.default_backend() == "cpu"):
+            alone = CPU if jax.default_backend() == "cpu" else None
+            with formulated_for(formulated_for.value or alone):
                 return function(*args, **kwargs)
 
         self._nested = jax.jit(function, static_argnames=static)
@@ -134,9 +153,11 @@ def stored(compute: Callable[[], T]) -> T:
     """``compute()``, written to memory.
 
     Left alone, XLA repeats a hash in each of its consumers, among them reductions and
-    concatenations that a CPU does not vectorise. It drops an optimization barrier before it
-    fuses, but it does not fuse across a conditional.
+    concatenations that a CPU does not vectorise. There it drops an optimization barrier before
+    it fuses, but does not fuse across a conditional. On a GPU that would wait for the host.
     """
+    if current_hardware().waits_at_branches:
+        return lax.optimization_barrier(compute())
     compute = jax.jit(compute, inline=True)
     shapes = jax.eval_shape(compute)
     always = lax.optimization_barrier(jnp.bool_(True))

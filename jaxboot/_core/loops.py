@@ -41,10 +41,14 @@ def _settled(carry: T, step: Callable[[T], T]) -> T:
 
 
 def scan(
-    step: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Any = None, length: int | None = None
+    step: Callable[[T, Any], tuple[T, Any]],
+    carry: T,
+    xs: Any = None,
+    length: int | None = None,
+    unroll: int = 1,
 ) -> tuple[T, Any]:
     carry = _settled(carry, lambda carry: step(carry, jax.tree.map(lambda x: x[0], xs))[0])
-    return lax.scan(step, carry, xs, length)
+    return lax.scan(step, carry, xs, length, unroll=unroll)
 
 
 def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T) -> T:

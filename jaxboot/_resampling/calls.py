@@ -13,7 +13,14 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxboot._core.capacity import tight_capacity
-from jaxboot._core.hardware import FULL_WIDTH, ONE_CORE, Hardware, by_platform, poll_briefly
+from jaxboot._core.hardware import (
+    FULL_WIDTH,
+    ONE_CORE,
+    Hardware,
+    by_platform,
+    formulated_for,
+    poll_briefly,
+)
 from jaxboot._core.loops import fori_loop
 from jaxboot._core.mode import Mode
 from jaxboot._core.run import Runner
@@ -122,9 +129,9 @@ def _calls(
 
 def _tile(replicator: Replicator, stream: Array, hardware: Hardware, resamples: Array) -> Array:
     """With the resamples along the last axis, where a CPU wants them."""
-    return jnp.moveaxis(
-        replicator.replicates(Noise(stream, resamples, first=True), hardware), 0, -1
-    )
+    with formulated_for(hardware):
+        rows = replicator.replicates(Noise(stream, resamples, first=True), hardware)
+    return jnp.moveaxis(rows, 0, -1)
 
 
 def _some_tiles(

@@ -74,9 +74,11 @@ def start(experiment: Experiment, count: int, first: Count = 0) -> Replications:
     return _for_each(one)(jnp.uint32(first) + lax.iota(jnp.uint32, count))
 
 
-@kernel()
-def advance(experiment: Experiment, runs: Replications, first: Count, last: Count) -> Replications:
-    """Batches ``first`` to ``last`` of every replication."""
+@kernel("stride")
+def advance(
+    experiment: Experiment, runs: Replications, first: Count, last: Count, stride: int | None = None
+) -> Replications:
+    """Batches ``first`` to ``last`` of every replication. ``stride`` is their number, if known."""
 
     def span(inputs: tuple[PyTree, ...], offset: Count, length: int) -> Replications:
         experiment, runs, first, last = inputs
@@ -86,7 +88,9 @@ def advance(experiment: Experiment, runs: Replications, first: Count, last: Coun
 
             def tile(numbers: Array) -> Replications:
                 some = jax.tree.map(lambda array: array.at[..., numbers].get(mode="clip"), runs)
-                return fori_loop(first, last, play, some)
+                if stride is None:
+                    return fori_loop(first, last, play, some)
+                return fori_loop(0, stride, lambda number, some: play(first + number, some), some)
 
             most = hardware.rejection_tile // (experiment.policy.num_arms * experiment.batch_size)
             return map_tiles(tile, length, max(most, 16), offset, axis=-1)

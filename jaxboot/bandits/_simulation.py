@@ -1,7 +1,7 @@
 """Many replications of a policy in an environment."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from jaxboot._core.arrays import as_numbers
 from jaxboot._core.functions import Function, inspect_call
+from jaxboot._core.hardware import Hardware, by_platform
 from jaxboot._core.loops import scan
 from jaxboot._core.mode import Mode
 from jaxboot._core.options import check_size, whole_number
@@ -18,7 +19,7 @@ from jaxboot._core.purity import check_calls
 from jaxboot._core.report import warn
 from jaxboot._core.run import Runner
 from jaxboot._core.settings import entry_point
-from jaxboot._core.tiles import ceil_div
+from jaxboot._core.tiles import ceil_div, write_slice
 from jaxboot._core.types import AnyArray, Data, PyTree, UserFunction, namespace
 from jaxboot.bandits._environments import Custom, Environment
 from jaxboot.bandits._policy import Policy
@@ -139,13 +140,34 @@ def _run_traced(
 ) -> tuple[Replications, AnyArray, AnyArray]:
     """The replications at the end, and their totals and pulls at each stop."""
 
-    def segment(runs: Replications, span: AnyArray) -> tuple[Replications, Any]:
-        runs = advance(experiment, runs, span[0], span[1])
-        return runs, (runs.totals[0], runs.pulls)
+    def on(hardware: Hardware) -> tuple[Replications, AnyArray, AnyArray]:
+        stride = _stride(stops, hardware)
+        ends = stops if stride is None else np.arange(stride, stops[-1] + 1, stride)
 
-    spans = np.column_stack([np.append(0, stops[:-1]), stops]).astype(np.int32)
-    runs, records = scan(segment, start(experiment, count), spans)
-    return runs, records[0], records[1]
+        def segment(carry: tuple[Replications, PyTree], span: Array) -> tuple[PyTree, None]:
+            runs, records = advance(experiment, carry[0], span[0], span[1], stride), carry[1]
+
+            # Each segment overwrites the record of the next stop, so the last one's stays.
+            def write(rows: Array, row: Array) -> Array:
+                return write_slice(rows, row[None], span[2], 0)
+
+            return (runs, jax.tree.map(write, records, (runs.totals[0], runs.pulls))), None
+
+        runs = start(experiment, count)
+        records = tuple(
+            jnp.zeros((len(stops), *x.shape), x.dtype) for x in (runs.totals[0], runs.pulls)
+        )
+        spans = np.column_stack([np.append(0, ends[:-1]), ends, stops.searchsorted(ends)])
+        runs, records = scan(segment, (runs, records), spans.astype(np.int32))[0]
+        return runs, *records
+
+    return by_platform(on)
+
+
+def _stride(stops: np.ndarray, hardware: Hardware) -> int | None:
+    """A number of batches that divides every stop, where a loop of unknown length would wait."""
+    common = np.gcd.reduce(stops)
+    return max(n for n in range(1, 101) if common % n == 0) if hardware.waits_at_branches else None
 
 
 def _run_eagerly(
@@ -158,19 +180,24 @@ def _run_eagerly(
     size = ceil_div(count, min(runner.num_lanes, ceil_div(draws, _MIN_DRAWS_PER_STEP)))
     groups = [start(experiment, size, i) for i in range(0, count, size)]
     experiment, groups = runner.place((experiment, groups))
-    call = partial(runner.share(advance.lower(experiment, groups[0], 0, 0)), experiment)
+    stride = _stride(stops, mode.hardware)
+    call = partial(runner.share(advance.lower(experiment, groups[0], 0, 0, stride)), experiment)
 
     def joined(trees: PyTree) -> PyTree:
         return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1)[..., :count], *trees)
 
     def checked(group: Replications, first: int, last: int) -> Replications:
-        group = call(group, first, last)
+        if stride is None:
+            group = call(group, first, last)
+        else:
+            for number in range(first, last):
+                group = call(group, number * stride, 0)
         if np.asarray(group.state.num_rejected)[np.asarray(group.number) < count].any():
             raise ValueError("The environment gave a reward or a context that is NaN or infinite.")
         return group
 
     records = []
-    for groups in runner.run(checked, groups, stops.tolist()):  # noqa: B020
+    for groups in runner.run(checked, groups, (stops // (stride or 1)).tolist()):  # noqa: B020
         records.append(joined((group.totals[0], group.pulls) for group in groups))
     runs = joined(groups)
     if (share := runs.num_clipped.mean() / experiment.horizon) > 1e-3:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxboot._core.hardware import current_hardware
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
@@ -96,4 +97,6 @@ class Thompson(Policy):
             value = (weight * mean + at_high) / (weight + at_low + at_high)
             return jnp.where(count == 0, of_clicks(), value)
 
+        if current_hardware().waits_at_branches:
+            return of_any_rewards()
         return lax.cond((count == 0).all(), of_clicks, of_any_rewards)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxboot._core.arrays import as_numbers
 from jaxboot._core.functions import Function
-from jaxboot._core.hardware import matmul
+from jaxboot._core.hardware import current_hardware, matmul
 from jaxboot._core.options import check_positive
 from jaxboot._core.settings import entry_point
 from jaxboot._core.tiles import add_up
@@ -20,6 +20,7 @@ from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, n
 from jaxboot.random import Address, Key, Noise, Purpose, stream_of, to_exponential, to_normal
 
 _FREEDOM = 8
+_FEW_DIMENSIONS = 16
 
 LogDensity = Callable[[PyTree], Array]
 
@@ -103,7 +104,7 @@ class Fit(NamedTuple):
     """Each chain's step size, tuned so that the moves that adapt reach ``target_acceptance``."""
 
     def whiten(self, positions: Array) -> Array:
-        return matmul(self.whitener, positions - self.centre)
+        return _product(self.whitener, positions - self.centre)
 
 
 class Proposal(NamedTuple):
@@ -165,9 +166,9 @@ class Jump(Move):
         # Half of a chi-squared is a sum of exponentials. The covariance is 7/6 of the fitted one.
         exponentials = noise.exponential((_FREEDOM // 2, count)).astype(position.dtype)
         stretch_squared = (_FREEDOM - 1) / (2 * add_up(exponentials))
-        forward = log_student(stretch_squared * (normal * normal).sum(0))
-        backward = log_student((fit.whiten(position) ** 2).sum(0))
-        step = jnp.sqrt(stretch_squared)[None] * matmul(fit.factor, normal)
+        forward = log_student(stretch_squared * _squared_length(normal))
+        backward = log_student(_squared_length(fit.whiten(position)))
+        step = jnp.sqrt(stretch_squared)[None] * _product(fit.factor, normal)
         return Proposal(fit.centre + step, backward - forward)
 
 
@@ -239,4 +240,23 @@ def _noise_of_one_step(stream: Array, size: int) -> tuple[Array, Array]:
 
 def _coloured(factor: AnyArray, normal: Array) -> Array:
     factor = jnp.asarray(factor, normal.dtype)
-    return (factor * normal.T).T if factor.ndim == 1 else matmul(factor, normal)
+    return (factor * normal.T).T if factor.ndim == 1 else _product(factor, normal)
+
+
+def _is_spelt_out(columns: Array) -> bool:
+    """On a GPU a product or a sum is a launch, but its terms fuse with their neighbours."""
+    return (
+        current_hardware().waits_at_branches
+        and columns.ndim == 2
+        and len(columns) <= _FEW_DIMENSIONS
+    )
+
+
+def _product(matrix: Array, columns: Array) -> Array:
+    if not _is_spelt_out(columns):
+        return matmul(matrix, columns)
+    return add_up(matrix[:, i, None] * row for i, row in enumerate(columns))
+
+
+def _squared_length(columns: Array) -> Array:
+    return add_up(columns * columns) if _is_spelt_out(columns) else (columns * columns).sum(0)

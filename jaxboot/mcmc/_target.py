@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxboot._core.arrays import as_numbers
-from jaxboot._core.footprint import bounded_vmap
+from jaxboot._core.footprint import bounded_vmap, num_equations
 from jaxboot._core.functions import Function, inspect_call, isolated
 from jaxboot._core.hardware import kernel
 from jaxboot._core.purity import check_pure
@@ -32,6 +32,7 @@ class Density(Tree):
     layout: Layout = static()
     mesh: Mesh | None = static(default=None)
     fingerprint: str = ""
+    is_short: bool = False  # whether its trace is, so that copies of it compile quickly
     starts_where_asked = True
 
     def log_density(self, position: PyTree) -> Array:
@@ -77,13 +78,15 @@ class Density(Tree):
         """This density in ``dtype``, and whether anything in it is traced."""
         density, example = self.in_type(dtype), np.zeros((self.layout.size, 1), dtype)
         try:
-            _, fingerprint, closes_over_tracers, _ = inspect_call(
+            jaxpr, fingerprint, closes_over_tracers, _ = inspect_call(
                 "log_density(position, *args)", density, example
             )
         except (AssertionError, TypeError) as error:
             error.add_note("A NumPyro model takes no initial position, only args=(...).")
             raise
-        marked = density._replace(fingerprint=fingerprint)
+        marked = density._replace(
+            fingerprint=fingerprint, is_short=num_equations(jaxpr.jaxpr) < 100
+        )
         return marked, closes_over_tracers
 
 

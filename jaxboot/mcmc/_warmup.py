@@ -15,15 +15,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.hardware import kernel, matmul
-from jaxboot._core.loops import fori_loop, scan
+from jaxboot._core.loops import fori_loop
 from jaxboot._core.mode import Mode
 from jaxboot._core.types import AnyArray, Count, PyTree
-from jaxboot.mcmc._ensemble import CYCLE, Run, advance
+from jaxboot.mcmc._ensemble import BLOCK, CYCLE, Run, Step, advance, scan_block
 from jaxboot.mcmc._moves import Fit, State
 from jaxboot.mcmc._target import Density
 from jaxboot.random import Address, Purpose, to_uniform
 
-WINDOW = 10  # steps between two fits
+WINDOW = BLOCK  # steps between two fits
 SEARCH_SHARE = 0.6
 _WINDOWS_A_RESTART = 3
 _MAX_JUMPS_A_CYCLE = 13
@@ -126,18 +126,19 @@ def _walk(
     dtype, count = run.state.position.dtype, len(run.state.log_density)
     gain = jnp.minimum(0.5, (count**0.5 + 1) / (10 * jnp.maximum(settled, 0) + 10))
 
-    def one_step(run: Run, _: None) -> tuple[Run, tuple[Array, ...]]:
-        state, info = advance(density, run.moves, run.stream, run.step, run.state)
+    def one_step(run: Run, step: Step) -> tuple[Run, tuple[Array, ...]]:
+        state, info = advance(density, run, step)
         fit, accepted = run.moves.fit, info.accepted.astype(dtype)
         own, shared = 0.6 * (accepted - acceptance), gain * (accepted.mean() - acceptance)
-        for move, due in run.moves.turns(run.step):
+        for move, due in zip(run.moves.all, step.due, strict=True):
             if move.adapts and not move.is_jump:
                 change = jnp.where(due, jnp.where(settled < 0, own, shared), 0).astype(dtype)
                 fit = fit._replace(scale=fit.scale * jnp.exp(change))
-        seen = state.position, run.moves.is_jump(run.step), accepted.mean()
-        return run._replace(step=run.step + 1, state=state).with_fit(fit), seen
+        seen = state.position, step.is_jump, accepted.mean()
+        return run._replace(state=state).with_fit(fit), seen
 
-    run, (positions, jumps, rates) = scan(one_step, run, length=WINDOW)
+    run, (positions, jumps, rates) = scan_block(density, run, one_step, run)
+    run = run._replace(step=run.step + WINDOW)
     jump_rate = jnp.where(jumps, rates, 0).sum() / jnp.maximum(jumps.sum(), 1).astype(dtype)
     return run, jnp.concatenate([positions[WINDOW // 2 - 1], positions[-1]], axis=1), jump_rate
 

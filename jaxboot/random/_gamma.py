@@ -6,9 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxboot._core.hardware import current_hardware
 from jaxboot._core.loops import while_loop
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import log1p_remainder, to_exponential, to_normals
+
+# Their eight tries all fail with a chance under 2**-34, which is finer than a random word resolves.
+_ENOUGH_ATTEMPTS = 4
 
 
 def first_accepted(attempt: Callable[[Array], Array], start: Array) -> Array:
@@ -41,7 +45,15 @@ def _marsaglia_tsang(address: Address, a: Array) -> Array:
         return tested(first, thresholds[0], tested(second, thresholds[1], jnp.nan))
 
     # An accepted draw is positive; the sum above may round to 0 or below when y is near -1.
-    draws = first_accepted(attempt, jnp.where(a > 0, jnp.nan, jnp.ones_like(a)))
+    draws = jnp.where(a > 0, jnp.nan, jnp.ones_like(a))
+    if current_hardware().waits_at_branches:
+        for number in range(_ENOUGH_ATTEMPTS):
+            draws = jnp.where(jnp.isnan(draws), attempt(jnp.uint32(number)), draws)
+            # XLA would store the hashes of several attempts, unless all are small enough to fuse.
+            draws = lax.optimization_barrier(draws) if draws.size > 2**20 else draws
+        draws = jnp.where(jnp.isnan(draws), d, draws)
+    else:
+        draws = first_accepted(attempt, draws)
     return jnp.maximum(draws, jnp.finfo(a.dtype).eps / 2)
 
 

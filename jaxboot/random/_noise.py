@@ -11,6 +11,8 @@ from jaxboot.random._gamma import gamma_at
 from jaxboot.random._threefry import Address, Purpose, substream
 from jaxboot.random._words import to_exponential, to_index, to_normal, to_uniform
 
+Request = tuple[str, int, Shape]  # a law, how many numbers were drawn before, and a shape
+
 
 def index_below(bound: Count, largest: int, stream: Array, rows: Array, columns: Array) -> Array:
     """A uniform index for each row and column, which broadcast together."""
@@ -38,7 +40,10 @@ class Noise:
         first: bool = False,
         step: Count = None,
         spared: int | None = None,
+        ahead: dict[Request, Array | None] | None = None,
     ) -> None:
+        # It holds draws that were made beforehand, and notes any other request.
+        self._ahead = {} if ahead is None else ahead
         self.stream, self.lanes = stream, lanes
         self._first, self._step, self._spared, self._used = first, step, spared, 0
 
@@ -64,15 +69,15 @@ class Noise:
 
     def uniform(self, shape: Shape) -> Array:
         """On (0, 1)."""
-        return to_uniform(self._words(shape)[0])
+        return self._simple("uniform", shape)
 
     def normal(self, shape: Shape) -> Array:
         """With mean 0 and standard deviation 1."""
-        return to_normal(*self._words(shape)[:2])
+        return self._simple("normal", shape)
 
     def exponential(self, shape: Shape) -> Array:
         """With mean 1."""
-        return to_exponential(self._words(shape)[0])
+        return self._simple("exponential", shape)
 
     def gamma(self, a: Array) -> Array:
         """With scale 1, and the shape parameters ``a``, whose axis of lanes may have length 1."""
@@ -84,8 +89,19 @@ class Noise:
         address, largest = self._whole_address(shape), bound if isinstance(bound, int) else 2**31
         return stored(lambda: index_below(bound, largest, *address))
 
-    def _words(self, shape: Shape) -> list[Array]:
-        return self.address(shape).words(Purpose.NORMAL, 0 if self._step is None else self._step)
+    def answer(self, request: Request) -> Array:
+        """What an earlier noise of this batch would have drawn at that point."""
+        law, self._used, shape = request
+        return self._simple(law, shape)
+
+    def _simple(self, law: str, shape: Shape) -> Array:
+        request, address = (law, self._used, tuple(shape)), self.address(shape)
+        if (drawn := self._ahead.setdefault(request, None)) is not None:
+            return drawn
+        word, other, *_ = address.words(Purpose.NORMAL, 0 if self._step is None else self._step)
+        if law == "normal":
+            return to_normal(word, other)
+        return to_uniform(word) if law == "uniform" else to_exponential(word)
 
     def _whole_address(self, shape: Shape) -> Address:
         """For laws that leave no word of the counter free to hold the step."""

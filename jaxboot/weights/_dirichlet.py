@@ -9,12 +9,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxboot._core.capacity import roomy_capacity, tight_capacity
-from jaxboot._core.hardware import Hardware, matmul, stored
+from jaxboot._core.hardware import Hardware, current_hardware, matmul, stored
 from jaxboot._core.loops import scan
-from jaxboot._core.tiles import SLAB, add_up, sum_blocks, sum_slabs
+from jaxboot._core.tiles import SLAB, add_up, ceil_div, sum_blocks, sum_slabs
 from jaxboot._core.types import Count, PyTree
 from jaxboot.random import Address, Noise, Purpose, binomial_at, to_exponential
 from jaxboot.weights._scheme import Scheme, stored_lanes
+
+_FOLD = 4
 
 
 class Dirichlet(Scheme):
@@ -23,11 +25,18 @@ class Dirichlet(Scheme):
     def unnormalised(self, noise: Noise) -> Array:
         address = noise.address((len(noise), self.size))
 
-        def draws() -> Array:
-            values = to_exponential(address.word(Purpose.WEIGHT))
+        def masked(values: Array) -> Array:
             return values if self.used is None else jnp.where(address.column < self.used, values, 0)
 
-        return stored(draws)
+        if not current_hardware().fuses_reductions:
+            return stored(lambda: masked(to_exponential(address.word(Purpose.WEIGHT))))
+        # A GPU interleaves four arrays for less than it repeats their hash.
+        groups = lax.iota(jnp.uint32, ceil_div(self.size, 4))
+        words = address._replace(column=groups).words(Purpose.WEIGHT)
+        values = stored(
+            lambda: jnp.stack([*map(to_exponential, words)], -1).reshape(len(noise), -1)
+        )
+        return masked(values[:, : self.size])
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         draws = self.unnormalised(noise).astype(dtype)
@@ -101,13 +110,22 @@ def sums_over_lanes(
         least=min(scheme.size // 4, 512) if scheme.size > 64 else 64,
     )
 
-    def block(number: Array) -> Array:
-        groups = (number * length).astype(jnp.int32) + lax.iota(jnp.int32, length)
+    folds = 1 < num_terms <= hardware.fused_terms
+    length = _FOLD * ceil_div(length, _FOLD) if folds else length
+
+    def draw_and_table(groups: Array) -> tuple[Callable[[], list[Array]], Array]:
         rows = 4 * groups[None] + lax.iota(jnp.int32, 4)[:, None]
         present = ((rows >= start) & (rows < scheme.num_units))[..., None]
         own = jnp.where(present, terms.at[rows].get(mode="clip"), 0)
         table = jnp.concatenate([own, present.astype(terms.dtype)], axis=-1)
-        draw = partial(weights_of, groups.astype(jnp.uint32))
+        return partial(weights_of, groups.astype(jnp.uint32)), table
+
+    def block(number: Array) -> Array:
+        first = (number * length).astype(jnp.int32)
+        if folds:
+            run = lax.iota(jnp.int32, length // _FOLD)
+            return _folded_sums([draw_and_table(first + i * len(run) + run) for i in range(_FOLD)])
+        draw, table = draw_and_table(first + lax.iota(jnp.int32, length))
         if small_steps:
             return _products(draw, table)
         return _fused_sums(draw, table, hardware) if num_terms == 1 else _stored_sums(draw, table)
@@ -130,6 +148,14 @@ def _fused_sums(draw: Callable[[], list[Array]], table: Array, hardware: Hardwar
     products = partial(_products, draw, table)
     sums = products().sum(0) if hardware.fuses_reductions else _add_rows(stored(products))
     return jnp.stack([sums.real, sums.imag])
+
+
+def _folded_sums(parts: list[tuple[Callable[[], list[Array]], Array]]) -> Array:
+    """A GPU fuses only one reduction with a hash. So each thread first adds up several hashes."""
+    terms = [(lane, table[j]) for draw, table in parts for j, lane in enumerate(draw())]
+    columns = range(parts[0][1].shape[-1])
+    folded = stored(lambda: [add_up(w * rows[:, k, None] for w, rows in terms) for k in columns])
+    return jnp.stack([column.sum(0) for column in folded])
 
 
 def _add_rows(rows: Array) -> Array:

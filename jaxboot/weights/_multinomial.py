@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxboot._core.capacity import roomy_capacity, tight_capacity
-from jaxboot._core.hardware import Hardware, matmul, stored
+from jaxboot._core.hardware import CPU, Hardware, current_hardware, matmul, stored
 from jaxboot._core.loops import fori_loop
 from jaxboot._core.tiles import (
     SLAB,
@@ -22,10 +22,15 @@ from jaxboot._core.tiles import (
 )
 from jaxboot._core.types import PyTree
 from jaxboot.random import Address, Noise, Purpose, index_below, to_index, unboosted_gamma
-from jaxboot.weights._scheme import Scheme, stored_lanes
+from jaxboot.weights._scheme import Scheme, count, stored_lanes
 
 _DRAWS_A_SCATTER = 2**18
 _TINY = 12
+
+
+def _draws_a_block(num_terms: int, hardware: Hardware) -> int:
+    """A GPU holds their indices, so its tile is halved."""
+    return hardware.tile_for(num_terms) // (1 + hardware.fuses_reductions)
 
 
 class Multinomial(Scheme):
@@ -43,6 +48,11 @@ class Multinomial(Scheme):
         return self._counts(noise.stream, noise.lanes, jnp.int32)
 
     def _counts(self, stream: Array, resamples: Array, dtype: DTypeLike) -> Array:
+        if current_hardware().fuses_reductions:
+            # One scatter with the hash fused into it makes one pass over the counts, not four.
+            draws = lax.iota(jnp.int32, self.size)
+            indices = index_below(self.num_units, self.size, stream, resamples[:, None], draws)
+            return count(indices, self.size, self.used).astype(dtype)
         blocks, length = self.blocks(_DRAWS_A_SCATTER // 4, least=128)
         cells = len(resamples) * self.size
         row_starts = self.size * lax.iota(jnp.int32, len(resamples))[:, None]
@@ -64,9 +74,9 @@ class Multinomial(Scheme):
 
         return fori_loop(0, blocks, add_block, jnp.zeros(cells, dtype)).reshape(-1, self.size)
 
-    def _gathers(self, num_terms: int) -> bool:
-        """Counting costs as much as three gathers."""
-        return num_terms <= 2
+    def _gathers(self, num_terms: int, hardware: Hardware) -> bool:
+        """On a CPU, counting costs as much as three gathers."""
+        return num_terms <= max(hardware.fused_terms, 2)
 
     def capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
         if self.size <= _TINY:
@@ -77,16 +87,16 @@ class Multinomial(Scheme):
         steps = 2**12, 2**16 - 1, 2**20
         return (
             roomy_capacity(self.size, steps)
-            if self._gathers(num_terms)
+            if self._gathers(num_terms, hardware)
             else roomy_capacity(self.size)
         )
 
     def takes_small_steps(self, num_terms: int) -> bool:
-        return self.stops_early and self._gathers(num_terms)
+        return self.stops_early and self._gathers(num_terms, CPU)
 
     def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
-        if self._gathers(num_terms):
-            return hardware.tile_for(num_terms) // min(self.size, 512)
+        if self._gathers(num_terms, hardware):
+            return _draws_a_block(num_terms, hardware) // min(self.size, 512)
         return super().resamples_a_tile(num_terms, hardware)
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
@@ -103,21 +113,26 @@ class Multinomial(Scheme):
             )
             counts = add_up((row[None] == units).astype(terms.dtype) for row in drawn)
             return matmul(jnp.where(units < size, terms, 0).T, counts).T, totals
-        if not self._gathers(num_terms):
+        if not self._gathers(num_terms, hardware):
             return self._product(self._counts(stream, resamples, terms.dtype), terms), totals
         if self.stops_early:
             return self._gather_slabs(noise, terms), totals
         most_groups = min(
-            hardware.tile_for(num_terms) // (4 * len(resamples)), hardware.longest_sum // 4
+            _draws_a_block(num_terms, hardware) // (4 * len(resamples)), hardware.longest_sum // 4
         )
         blocks, length = even_split(ceil_div(self.size, 4), most_groups)
 
         def fused_block(number: Array) -> Array:
-            # A GPU fuses a hash into one gather, but would store it for the sake of four.
-            draws = 4 * number * length + lax.iota(jnp.int32, 4 * length)
-            indices = index_below(size, self.size, stream, resamples[:, None], draws)
-            drawn = jnp.where((draws < size)[None, :, None], take(terms, indices), 0)
-            return drawn.sum(1)
+            groups = (number * length + lax.iota(jnp.int32, length))[None]
+            lanes = self._lanes(stream, resamples[:, None], groups)
+            if self.size <= 2**16:
+                # A GPU stores a hash that four gathers share, and these are half its size.
+                lanes = stored(lambda: [lane.astype(jnp.uint16) for lane in lanes])
+            drawn = (
+                jnp.where((4 * groups + j < size)[..., None], take(terms, lanes[j]), 0)
+                for j in range(4)
+            )
+            return add_up(drawn).sum(1)
 
         def stored_block(number: Array) -> Array:
             groups = (number * length + lax.iota(jnp.int32, length))[:, None]
