@@ -45,6 +45,18 @@ def _ends(result: Result, level: float, method: str | None) -> np.ndarray:
     )
 
 
+def _draw_unbounded(ax: Axes, intervals: list[tuple[np.ndarray, float, dict[str, Any]]]) -> None:
+    """Each is two ends, a height and a style. An infinite end is an arrow at the axes' edge."""
+    edges = ax.get_xlim()
+    for ends, height, style in intervals:
+        if np.isinf(ends).any():
+            ax.plot(ends.clip(*edges), [height] * 2, **style)
+            for edge, end, arrow in zip(edges, ends, "<>", strict=True):
+                if np.isinf(end):
+                    ax.plot(edge, height, arrow, clip_on=False, **style)
+    ax.set_xlim(edges)
+
+
 @entry_point
 def distribution(
     results: Result | Mapping[str, Result],
@@ -62,7 +74,7 @@ def distribution(
     >>> jb.plot.distribution(jb.bootstrap(0, np.arange(20))).get_xlabel()
     'mean'
     """
-    (ax,) = _panels(1, axes, (6, 3))
+    (ax,), drawn = _panels(1, axes, (6, 3)), []
     for row, (name, result) in enumerate(_named(results)):
         labels = result._labels()
         if isinstance(entry, str) and entry not in labels:
@@ -72,8 +84,8 @@ def distribution(
         values, colour = values[np.isfinite(values)], f"C{row}"
         ax.hist(
             values,
-            _bin_edges(values),
-            density=True,
+            _bin_edges(values) if len(values) else 1,
+            density=len(values) > 0,
             histtype="stepfilled",
             alpha=0.4,
             color=colour,
@@ -82,10 +94,12 @@ def distribution(
         # The intervals sit in a strip at the top, in the axes' own height.
         style = {"color": colour, "transform": ax.get_xaxis_transform()}
         height = 0.96 - 0.045 * row
-        ax.plot(_ends(result, level, method)[:, column], [height] * 2, marker="|", **style)
+        drawn.append((_ends(result, level, method)[:, column], height, style))
+        ax.plot(drawn[-1][0], [height] * 2, marker="|", **style)
         ax.plot(float(result._estimate[column]), height, "o", markersize=5, **style)
         ax.set(xlabel=labels[column], ylabel="density")
-    ax.set_ylim(0, ax.dataLim.y1 / max(height - 0.06, 0.5))
+    _draw_unbounded(ax, drawn)
+    ax.set_ylim(0, (ax.dataLim.y1 or 1) / max(height - 0.06, 0.5))
     if isinstance(results, Mapping):
         ax.legend(loc="center right")
     return ax
@@ -120,19 +134,24 @@ def forest(
     >>> len(jb.plot.forest(result).get_yticks())
     3
     """
-    named = _named(results)
+    named, drawn = _named(results), []
     labels = list(dict.fromkeys(label for _, result in named for label in result._labels()))
     (ax,) = _panels(1, axes, (6, 0.6 + 0.2 * len(labels) * (1 + len(named) / 2)))
     for i, (name, result) in enumerate(named):
         rows = np.array([labels.index(label) for label in result._labels()]) + 0.6 * (
             (i + 0.5) / len(named) - 0.5
         )
-        ax.hlines(rows, *_ends(result, level, method), color=f"C{i}")
+        ends = _ends(result, level, method)
+        ax.hlines(rows, *ends, color=f"C{i}")
+        drawn += [(pair, row, {"color": f"C{i}"}) for pair, row in zip(ends.T, rows, strict=True)]
+        ax.update_datalim([(end, rows[0]) for end in ends.ravel() if np.isfinite(end)])
         ax.plot(result._estimate, rows, "o", color=f"C{i}", markersize=5, label=name)
         if reference is None and result._effect:
             reference = float(result._effect == "ratio")
     if reference is not None:
         ax.axvline(reference, color="0.5", linewidth=0.8, zorder=0)
+    ax.autoscale_view()
+    _draw_unbounded(ax, drawn)
     ax.set_yticks(range(len(labels)), labels)
     ax.set(ylim=(len(labels) - 0.5, -0.5), xlabel=f"estimate and {100 * level:g}% interval")
     if isinstance(results, Mapping):

@@ -22,7 +22,8 @@ _FREEDOM_FOR_CORRELATIONS = 8
 
 
 def expanded(table: Table, levels: AnyArray) -> AnyArray:
-    return _ends(table, normal_quantile(levels), intervals.bias_correction(table))
+    # A level that float32 has rounded to 1 would have an infinite score.
+    return _ends(table, normal_quantile(levels).clip(-9, 9), intervals.bias_correction(table))
 
 
 def _ends(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
@@ -149,7 +150,7 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
     def falls_short(depths: AnyArray) -> AnyArray:
         """Of null: the low end at ``depths[0]``, and the high end at ``depths[1]``."""
         ends = _ends(table, (sides * depths).reshape(-1, len(total)), bias).reshape(depths.shape)
-        return sides * (ends - null) < -margin
+        return sides * ends < sides * null - margin
 
     depths = _last_true(
         falls_short, xp.full((2, 1, len(total)), -furthest, bias.dtype), 2 * furthest

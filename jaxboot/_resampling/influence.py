@@ -27,7 +27,7 @@ class Influence(NamedTuple):
 
     size: AnyArray  # the root of the sum of their squares, which estimates the standard error
     skew: AnyArray  # the sum of their cubes, over the cube of that
-    excess: AnyArray  # their kurtosis less 3, or 0 if that is negative
+    peak: AnyArray  # the same of their fourth powers
     # Where a few large values stand against many small ones: their typical size, with its sign.
     event: AnyArray
     total: AnyArray  # the sum of their absolute values
@@ -144,7 +144,7 @@ def summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: in
     return Influence(
         size=unit * xp.sqrt(second),
         skew=cubes.sum(0) / second**1.5,
-        excess=xp.maximum(count * (cubes * values).sum(0) / second**2 - 3, 0),
+        peak=(cubes * values).sum(0) / second**2,
         event=2 * unit * (weighted * sizes).sum(0) / total,
         total=unit * total,
         count=count,

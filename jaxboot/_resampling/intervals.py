@@ -57,7 +57,9 @@ def tie_margin(table: Table, value: AnyArray) -> AnyArray:
     distances = xp.abs(replicates[:512] - table.estimate[None])
     typical = finite_quantiles(xp.where(distances > 0, distances, np.nan), xp.full((1, 1), 0.9))[0]
     epsilon = xp.finfo(replicates.dtype).eps
-    return table.rounding * xp.nan_to_num(typical, posinf=0) + epsilon * xp.abs(value)
+    return table.rounding * xp.nan_to_num(typical, posinf=0) + epsilon * xp.nan_to_num(
+        abs(value), posinf=0
+    )
 
 
 def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:

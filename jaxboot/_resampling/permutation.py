@@ -1,5 +1,7 @@
 """The permutation test of a studentized effect, on the bootstrap's engine."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,20 +12,20 @@ from jaxboot._core.hardware import Hardware, stored
 from jaxboot._core.mode import Mode
 from jaxboot._core.tiles import add_up, long_product
 from jaxboot._core.trees import table_of
-from jaxboot._core.types import FLOAT64, AnyArray
+from jaxboot._core.types import FLOAT64, AnyArray, namespace
 from jaxboot._resampling.influence import plan_again, rerun
 from jaxboot._resampling.laws import student_tail
 from jaxboot._resampling.plan import make_plan
 from jaxboot._resampling.pooling import Pooled, pool
 from jaxboot._resampling.replicators import TILE, Replicator
-from jaxboot._resampling.sample import Sample
+from jaxboot._resampling.sample import Arm, Sample
 from jaxboot._resampling.studentized import WithErrors, studentizer
 from jaxboot.random import Noise
 from jaxboot.stats import Mean
 from jaxboot.weights import Splits, splits_for
 
 # With no standard error at all, as for a median of ties, splits are ranked by the raw difference.
-_LEAST_ERROR = 1e-12
+_LEAST_ERROR = 1e-10
 _RUN = 16
 
 
@@ -33,12 +35,13 @@ class _Permuted(Replicator):
     splits: Splits
     observed: AnyArray  # how many of each unit's observations were treated
     counts: AnyArray  # and how many there are
+    least_error: AnyArray
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         # The same arithmetic then gives the observed split and those that tie with it.
         treated = jnp.where(noise.lanes == 0, self.observed[:, None], self.splits.treated(noise))
         (a, a_error), (b, b_error) = self.arms(treated)
-        return (b - a) / (jnp.hypot(a_error, b_error) + _LEAST_ERROR)
+        return (b - a) / (jnp.hypot(a_error, b_error) + self.least_error)
 
     def arms(self, treated: Array) -> list[tuple[Array, Array]]:
         """The statistic and its standard error, of the control and of the treatment."""
@@ -126,23 +129,29 @@ class _PermutedStatistic(_Permuted):
         return jax.vmap(of_split, in_axes=1)(treated)
 
 
-def _replicator(pooled: Pooled, mode: Mode, count: int) -> Replicator:
+def _replicator(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> Replicator:
+    """``spread`` is about the effect's standard error, for each entry."""
     sample, treated = pooled.sample, pooled.treated
     scheme, statistic = sample.design.scheme, sample.statistic
-    if type(statistic) is Mean and sample.design.rows_are_units and not pooled.stratified:
+    if type(statistic) is Mean and sample.design.rows_are_units and scheme.stratification()[1] == 1:
         (x,) = statistic.terms_of(statistic.frame_for(sample.data, scheme.table), *sample.data)
         terms = table_of([x, x * x]).astype(mode.dtype)
         if mode.eager:
             scheme = scheme.padded(tight_capacity(scheme.size, count), mode.hardware)
         treated, terms = padded(treated, scheme.size), padded(terms, scheme.size, 0)
-        return _PermutedMeans(splits_for(scheme, treated), treated, scheme.observed, terms)
-    inner = studentizer(make_plan(sample, mode, count, shortcuts=()))
+        return _PermutedMeans(
+            splits_for(scheme, treated), treated, scheme.observed, _LEAST_ERROR, terms
+        )
+    inner = studentizer(plan := make_plan(sample, mode, count, shortcuts=()))
     scheme, weighted = inner.inner.design.scheme, statistic.weighted
     treated = padded(treated, scheme.size)
     return _PermutedStatistic(
         splits_for(scheme, treated),
         treated,
         scheme.observed,
+        (_LEAST_ERROR * namespace(spread).where(spread > 0, spread / plan.scale, 1)).astype(
+            mode.dtype
+        ),
         inner,
         None if weighted else np.random.default_rng(0).permutation(scheme.size),
         0 if weighted else pooled.num_treated,
@@ -157,9 +166,26 @@ def p_values(control: Sample, treatment: Sample, count: int) -> AnyArray:
     """
     (control, plan), (treatment, other) = (plan_again(s, ("sums",)) for s in (control, treatment))
     mode = plan.mode if plan.mode.eager == other.mode.eager else plan.mode.traced()
-    pooled = pool(control, treatment)
-    replicator, xp = _replicator(pooled, mode, count + 1), mode.xp
-    rows = rerun(mode, replicator, pooled.sample.stream, count + 1, np.ones(plan.layout.size))
+    pooled = pool(control, treatment, wide=mode.dtype == FLOAT64 or jax.enable_x64.value)
+    parts = list(pooled.informative_parts())
+    a, b = (cast(Arm, sample.arm).standard_error for sample in (control, treatment))
+    spreads = (a + b).reshape(-1, len(parts))
+    columns = [_test(part, mode, count, spreads[:, i]) for i, part in enumerate(parts)]
+    greater, less, symmetric = mode.xp.stack(columns, -1).reshape(3, -1)
+
+    # A small, noisy group skews the pool by chance, and thins the very tail that it lies in. So a
+    # symmetric reference must agree, unless a bound such as 0, or strata, account for the skew.
+    xp, (low, high) = mode.xp, pooled.sample.statistic.range_of(*pooled.sample.weighted_data())
+    skewed = plan.layout.broadcast(xp.isfinite(low) | xp.isfinite(high) | pooled.stratified)
+    either = xp.maximum(2 * xp.minimum(greater, less), xp.where(skewed, 0, symmetric))
+    defined = xp.isfinite(control.estimate + treatment.estimate) & pooled.valid
+    return xp.where(defined, xp.stack([greater, less, xp.minimum(either, 1)]), np.nan)
+
+
+def _test(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> AnyArray:
+    """The two tails, and the lesser of two symmetric p-values: by the splits' |t| and Student's."""
+    replicator, xp = _replicator(pooled, mode, count + 1, spread), mode.xp
+    rows = rerun(mode, replicator, pooled.sample.stream, count + 1, np.ones(len(spread)))
     observed = rows[0]
     margin = (1e-9 if mode.dtype == FLOAT64 else 1e-4) * xp.maximum(abs(observed), 1)
     extreme = (
@@ -168,12 +194,5 @@ def p_values(control: Sample, treatment: Sample, count: int) -> AnyArray:
         abs(rows) >= abs(observed) - margin,
     )
     greater, less, as_large = (hits.sum(0) / xp.isfinite(rows).sum(0) for hits in extreme)
-
-    # A small, noisy group skews the pool by chance, and thins the very tail that it lies in. So
-    # one of two symmetric references must agree, unless a bound such as 0 accounts for the skew.
     symmetric = xp.minimum(as_large, 2 * student_tail(observed, pooled.smaller_size - 1.0))
-    low, high = pooled.sample.statistic.range_of(*pooled.sample.data)
-    bounded = plan.layout.broadcast(xp.isfinite(low) | xp.isfinite(high))
-    either = xp.maximum(2 * xp.minimum(greater, less), xp.where(bounded, 0, symmetric))
-    defined = xp.isfinite(observed + control.estimate + treatment.estimate)
-    return xp.where(defined, xp.stack([greater, less, xp.minimum(either, 1)]), np.nan)
+    return xp.where(xp.isfinite(observed), xp.stack([greater, less, symmetric]), np.nan)

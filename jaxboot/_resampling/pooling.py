@@ -1,15 +1,19 @@
 """Two samples as one, as they would be if the treatment had no effect."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxboot._core.labels import numbered
-from jaxboot._core.types import AnyArray, is_traced, namespace
+from jaxboot._core.options import require
+from jaxboot._core.report import warn
+from jaxboot._core.trees import table_of
+from jaxboot._core.types import AnyArray, as_float, is_traced, namespace
 from jaxboot._resampling.sample import Sample
 from jaxboot.random import substream
-from jaxboot.stats import ByMetric, metric_shape
+from jaxboot.stats import ByMetric, aligned, metric_shape
 from jaxboot.weights import Design, Grouped, Multinomial, scheme_for
 
 
@@ -18,7 +22,47 @@ class Pooled(NamedTuple):
     treated: AnyArray  # how many of each unit's observations were
     num_treated: int  # units
     smaller_size: AnyArray  # the observations or clusters of the smaller group
-    stratified: bool
+    stratified: bool  # by the user
+    valid: AnyArray  # false if a trace cannot permute it
+
+    def informative_parts(self) -> Iterator["Pooled"]:
+        """With the units that bear on no metric kept out of the splits.
+
+        If the metrics differ in which those are, each is a part of its own.
+        """
+        informative = self.sample.informative_units()
+        if informative is None or (not is_traced(informative) and informative.all()):
+            yield self
+        elif informative.shape[1] == 1 or (
+            not is_traced(informative) and (informative == informative[:, :1]).all()
+        ):
+            yield self._among(informative[:, 0])
+        else:
+            shape = len(self.sample.data[0]), *metric_shape(self.sample.data)
+            tables = [
+                table_of([namespace(x).broadcast_to(x, shape)]) for x in aligned(*self.sample.data)
+            ]
+            for i, column in enumerate(informative.T):
+                data = tuple(table[:, i] for table in tables)
+                yield self._replace(sample=self.sample._replace(data=data))._among(column)
+
+    def _among(self, units: AnyArray) -> "Pooled":
+        design, scheme = self.sample.design, self.sample.design.scheme
+        units = units if is_traced(units) else np.asarray(units)
+        strata = namespace(units, scheme).where(units, scheme.stratification()[0], scheme.size)
+        design = design._replace(scheme=scheme_for(scheme.size, False, strata, scheme.table))
+        return _with_treated(
+            self._replace(sample=self.sample._replace(design=design)), self.treated
+        )
+
+
+def _with_treated(pooled: Pooled, treated: AnyArray) -> Pooled:
+    """Units in the stratum past all others take no part."""
+    scheme = pooled.sample.design.scheme
+    takes_part = scheme.stratification()[0] < scheme.size
+    treated, total = treated * takes_part, (scheme.observed * takes_part).sum()
+    smaller = namespace(treated, total).minimum(treated.sum(), total - treated.sum())
+    return pooled._replace(treated=treated, smaller_size=smaller)
 
 
 def shared_strata(control: AnyArray, treatment: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -26,28 +70,47 @@ def shared_strata(control: AnyArray, treatment: AnyArray) -> tuple[AnyArray, Any
     if control is None or treatment is None:
         return None, None
     labels = [x[numbered("strata", x).first_rows] for x in (control, treatment)]
-    if not is_traced(labels) and control.dtype.kind + treatment.dtype.kind != "MM":
+    if not is_traced(labels) and control.dtype.kind != treatment.dtype.kind:
         labels = [x.astype(object) for x in labels]  # NumPy would join 1 and "a" as strings
-    numbers = numbered("strata", namespace(labels).concatenate(labels)).of_row
+    numbers = numbered("strata", _joined(*labels)).of_row
     return numbers[: len(labels[0])], numbers[len(labels[0]) :]
 
 
-def pool(control: Sample, treatment: Sample) -> Pooled:
+def pool(control: Sample, treatment: Sample, wide: bool) -> Pooled:
+    """``wide`` is whether the kernel will count in 64 bits."""
     samples, schemes = (control, treatment), (control.design.scheme, treatment.design.scheme)
     _check_alike(control.design, treatment.design)
     size, strata = sum(scheme.size for scheme in schemes), _strata(control, treatment)
-    counts = [scheme.observed for scheme in schemes]
-    frequencies = None if all(scheme.table is None for scheme in schemes) else _joined(*counts)
+    counts = _joined(*(scheme.observed for scheme in schemes))
+    valid = _check_overlap(control, treatment) & require(
+        wide | (as_float(counts).sum() < 2.0**31 - 256),
+        "Frequencies that add up to 2**31 or more in both groups need JAX's x64 mode here.",
+    )
+    counts = namespace(counts, valid).where(valid, counts, 1)
+    frequencies = None if all(scheme.table is None for scheme in schemes) else counts
     design = _with_rows(Design(scheme_for(size, False, strata, frequencies)), control, treatment)
 
     # One group may have gaps where the other has none.
     statistic = next((s.statistic for s in samples if _has_gaps(s)), control.statistic)
     parts = [s.data if type(s.statistic) is type(statistic) else _gapless(s.data) for s in samples]
     sample = Sample(substream(control.stream, 0), jax.tree.map(_joined, *parts), statistic, design)
-    real = _joined(*counts) * (True if strata is None else strata < size)
-    treated = real * (np.arange(size) >= schemes[0].size)
-    smaller = namespace(treated).minimum(treated.sum(), (real - treated).sum())
-    return Pooled(sample, treated, schemes[1].size, smaller, schemes[0].unbiased)
+    pooled = Pooled(sample, None, schemes[1].size, None, schemes[0].unbiased, valid)
+    return _with_treated(pooled, counts * (np.arange(size) >= schemes[0].size))
+
+
+def _check_overlap(control: Sample, treatment: Sample) -> AnyArray:
+    a, b = control.shared_strata, treatment.shared_strata
+    if a is None:
+        return True
+    shared = namespace(a, b).isin(a, b)
+    valid = require(
+        shared.any(),
+        "The two groups share no stratum, so there is nothing to permute. Give them labels of one "
+        "type.",
+    )
+    if not is_traced(shared) and (alone := len(a) + len(b) - 2 * shared.sum()):
+        warn(f"Strata that lie in one group only add nothing to the test, and there are {alone:,}.")
+    return valid
 
 
 def _joined(*arrays: AnyArray) -> AnyArray:

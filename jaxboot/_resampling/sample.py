@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxboot._core.arrays import check_row_order
 from jaxboot._core.options import choice
-from jaxboot._core.trees import Tree, static
-from jaxboot._core.types import AnyArray, Data, PyTree, UserFunction, is_traced
+from jaxboot._core.trees import Tree, static, table_of
+from jaxboot._core.types import AnyArray, Data, PyTree, UserFunction, as_float, is_traced, namespace
 from jaxboot._resampling.data import Source, named_parts, read_data
 from jaxboot._resampling.design import DesignOptions, read_design, reason_for_weights
 from jaxboot._resampling.missing import entry_weights, filled, present_entries
@@ -44,6 +44,25 @@ class Sample(Tree):
     def plug_in(self) -> "Sample":
         """With its strata drawn as the textbook has it."""
         return self._replace(design=self.design._replace(scheme=self.design.scheme.plug_in()))
+
+    def weighted_data(self) -> tuple[PyTree, ...]:
+        """With each row of weight 0 replaced by another, so that it shows nothing of the range."""
+        if self.statistic.sees_raw_data or (
+            self.design.rows_are_units and self.design.scheme.table is None
+        ):
+            return self.data
+        weighs = self.design.observed > 0
+        rows = namespace(weighs).where(weighs, np.arange(len(weighs)), weighs.argmax())
+        return tuple(namespace(x, rows).asarray(x)[rows] for x in self.data)
+
+    def informative_units(self) -> AnyArray:
+        """Which units bear on the statistic, in a column for each metric, unless all do."""
+        design, exposure = self.design, self.statistic.exposure(*self.data)
+        if exposure is None and design.multipliers is None:
+            return None
+        rows = np.ones((len(design.multipliers), 1)) if exposure is None else table_of([exposure])
+        totals = namespace(rows, design).zeros((design.scheme.size, rows.shape[1]), np.float32)
+        return design.add_to_units(totals, as_float(rows > 0), slice(None)) > 0
 
     def with_substream(self, number: int) -> "Sample":
         return self._replace(stream=substream(self.stream, number))

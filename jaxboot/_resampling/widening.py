@@ -13,7 +13,7 @@ from jaxboot._core.types import AnyArray, as_float, is_traced
 from jaxboot._resampling import effects
 from jaxboot._resampling.influence import Influence, influence_of
 from jaxboot._resampling.sample import Arm, Sample
-from jaxboot.stats import mean
+from jaxboot.stats import aligned, mean, metric_shape
 
 
 class Widening(NamedTuple):
@@ -54,33 +54,36 @@ def widening_of(
     errors, signs = map(stack, zip(*arms, strict=True))
     estimates = stack([sample.estimate for sample in samples])
     influence = Influence(*map(stack, zip(*influences, strict=True)))
-    proportion = for_entries([s.statistic.is_proportion(*s.data) for s in samples]).all(0)
-    sizes = stack([_num_observations(sample) for sample in samples])[:, None]
+    seen = [(sample.statistic, sample.weighted_data()) for sample in samples]
+    proportion = for_entries([statistic.is_proportion(*data) for statistic, data in seen]).all(0)
+    sizes = for_entries([*map(_num_outcomes, samples)])
+    counts = xp.minimum(influence.count, for_entries([*map(_num_informative, samples)]))
+    own_freedom = xp.maximum(influence.freedom - (influence.count - counts), 1)
 
     # BCa's acceleration allows for the kurtosis of moderate skew, as of a variance on normal data.
-    allowed = xp.minimum(influence.count * influence.skew**2 * 0.6, 5)
-    excess = xp.maximum(influence.excess - allowed, 0)
-    # A 0/1 outcome has no tail that the sample may have missed, but a cluster's total of them has.
-    single = np.array([[sample.design.rows_are_units] for sample in samples])
+    allowed = xp.minimum(counts * influence.skew**2 * 0.6, 5)
+    excess = xp.maximum(counts * influence.peak - 3 - allowed, 0)
+    # A 0/1 outcome has no tail that the sample may have missed, but a unit's total of them has.
+    single = np.array([[sample.design.rows_are_units] for sample in samples]) & (sizes <= counts)
     excess = xp.where(proportion & single, 0, excess)
     unbiased = np.array([[sample.design.scheme.unbiased] for sample in samples])
-    corrections = xp.where(unbiased, 1, xp.maximum(influence.count / influence.freedom, 1))
+    corrections = xp.where(unbiased, 1, xp.maximum(counts / own_freedom, 1))
     slopes = stack([slope + xp.zeros(layout.size) for slope in effects.slopes(effect, estimates)])
     shares = _shares(abs(slopes) * errors, 2, xp)
     inflation = (shares * corrections).sum(0)
     shares = shares * corrections / inflation
-    parts = shares * shares / influence.freedom
+    parts = shares * shares / own_freedom
     freedom, units = 1 / (parts * (1 + excess / 2)).sum(0), 1 / parts.sum(0)
 
     # An arm may have missed the kind of event that either has seen.
-    seen = xp.where(errors > 0, sizes * influence.event, 0)
-    event = (_shares(sizes * influence.total, 1, xp) * seen).sum(0)
+    own_events = xp.where(errors > 0, sizes * influence.event, 0)
+    event = (_shares(sizes * influence.total, 1, xp) * own_events).sum(0)
     events = xp.where(proportion, (1 - 2 * estimates) * xp.maximum(abs(event), 1), event) / sizes
 
     eventless = (errors == 0) & (proportion | (abs(estimates) <= 1e-6 * abs(events)))
     signs = xp.where(eventless & ~proportion, xp.sign(events), signs)
 
-    low, high = zip(*(s.statistic.range_of(*s.data) for s in samples), strict=True)
+    low, high = zip(*(statistic.range_of(*data) for statistic, data in seen), strict=True)
     limits = effects.range_of(effect, for_entries(low).min(0), for_entries(high).max(0), signs)
     clearance = for_entries([_clearance(sample, xp) for sample in samples]).min(0)
     fixed = events, eventless, xp.sqrt(inflation), freedom, units, clearance, limits
@@ -88,8 +91,20 @@ def widening_of(
     return Widening(estimates, errors, signs, *fixed, effect)
 
 
-def _num_observations(sample: Sample) -> AnyArray:
-    return as_float(sample.design.observed).sum()
+def _num_outcomes(sample: Sample) -> AnyArray:
+    """Behind each metric. Under sample weights this is Kish's effective number."""
+    design, exposure = sample.design, sample.statistic.exposure(*sample.data)
+    weights, multipliers = as_float(design.observed), design.multipliers
+    if multipliers is not None and multipliers.dtype.kind == "f":
+        weights = weights * weights.sum() / (weights * multipliers).sum()
+    return weights.sum() if exposure is None else (exposure * aligned(weights, exposure)[0]).sum(0)
+
+
+def _num_informative(sample: Sample) -> AnyArray:
+    if (informative := sample.informative_units()) is None:
+        return np.inf
+    counts = (informative * as_float(sample.design.scheme.observed)[:, None]).sum(0)
+    return counts[0] if len(counts) == 1 else counts.reshape(metric_shape(sample.data))
 
 
 def _shares(parts: AnyArray, power: int, xp: ModuleType) -> AnyArray:

@@ -159,7 +159,7 @@ def _run_traced(
         )
         spans = np.column_stack([np.append(0, ends[:-1]), ends, stops.searchsorted(ends)])
         runs, records = scan(segment, (runs, records), spans.astype(np.int32))[0]
-        return runs, *records
+        return runs, records[0], records[1]
 
     return by_platform(on)
 

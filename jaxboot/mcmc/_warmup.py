@@ -189,10 +189,12 @@ def _refit(fit: Fit, positions: Array, settled: Array) -> Fit:
     factor = matmul(fit.factor, root)
     whitener = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
     # During the search, a wider fit must not undo the step sizes that the chains have found.
-    growth = jnp.where(settled < 0, jnp.exp(jnp.log(jnp.diag(root)).mean()), 1)
+    growth = jnp.where(
+        settled < 0, jnp.exp(jnp.log(jnp.where(identity > 0, root, 1)).sum() / size), 1
+    )
     centre = fit.centre + rate * matmul(fit.factor, shift)
     fitted = Fit(centre, factor, whitener, fit.scale / growth)
-    finite = jnp.isfinite(factor).all() & jnp.isfinite(whitener).all()
+    finite = (jnp.isfinite(factor) & jnp.isfinite(whitener)).all()
     return jax.tree.map(lambda new, old: jnp.where(finite, new, old), fitted, fit)
 
 

@@ -135,6 +135,10 @@ class Statistic(Tree):
         """Whether each entry is a mean of 0/1 outcomes, so that an event's size is known."""
         return False
 
+    def exposure(self, *data: AnyArray) -> AnyArray:
+        """How many outcomes each row holds for each metric, unless all hold one."""
+        return None
+
     def denominator(self, *data: AnyArray) -> AnyArray:
         """The column whose mean it divides by, if there is one."""
         return None

@@ -46,6 +46,10 @@ class ByMetric(Statistic):
     def is_proportion(self, *data: AnyArray) -> AnyArray:
         return self.statistic.is_proportion(*data[:-1])
 
+    def exposure(self, *data: AnyArray) -> AnyArray:
+        own = self.statistic.exposure(*data[:-1])
+        return (data[-1] > 0) * (1 if own is None else own)
+
     def denominator(self, *data: AnyArray) -> AnyArray:
         column = self.statistic.denominator(*data[:-1])
         return None if column is None else column * data[-1]

@@ -3,7 +3,7 @@
 import numpy as np
 from jax import Array
 
-from jaxboot._core.types import AnyArray, PyTree, namespace
+from jaxboot._core.types import AnyArray, PyTree, as_float, namespace
 from jaxboot.stats._base import are_binary, range_of_values
 from jaxboot.stats._frame import Frame, aligned, centre_and_scale, extremes, power_of_two
 from jaxboot.stats._moment import Moment
@@ -171,6 +171,14 @@ class Ratio(Paired):
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
         x, y = aligned(*data)
         return namespace(data).where(extremes(y)[0] >= 0, range_of_values(x)[0], -np.inf), np.inf
+
+    def is_proportion(self, *data: AnyArray) -> AnyArray:
+        x, y = map(as_float, aligned(*data))
+        return ((x >= 0) & (x <= y) & (x % 1 == 0) & (y % 1 == 0)).all(0)
+
+    def exposure(self, *data: AnyArray) -> AnyArray:
+        x, y = map(as_float, aligned(*data))
+        return abs(y) + 1e-30 * (x != 0)  # a row with only a numerator still counts
 
     def denominator(self, *data: AnyArray) -> AnyArray:
         return aligned(*data)[1]

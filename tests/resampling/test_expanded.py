@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy import optimize, stats
 
 import jaxboot as jb
@@ -238,3 +239,46 @@ def test_a_band_is_each_entrys_interval_at_sidaks_level_when_the_units_are_few()
     np.testing.assert_allclose(result.simultaneous_interval(), result.interval(0.95 ** (1 / 8)))
     with pytest.warns(jb.ReliabilityWarning, match="5 clusters"):
         result.simultaneous_interval(method="normal")
+
+
+@ignoring_doubts
+@pytest.mark.parametrize("method", ["expanded", "permutation"])
+@pytest.mark.parametrize("way", ["gaps", "sample weights", "no views", "a value never seen"])
+def test_rows_that_weigh_nothing_are_no_observations(way, method):
+    a, b, seen = 1.0 * (np.arange(5000) < 100), np.zeros(5000), np.arange(5000) < 100
+    tables = (
+        np.column_stack([a, np.resize(X, 5000)]),
+        np.column_stack([np.where(seen, 0, np.nan), np.resize(Y, 5000)]),
+    )
+    groups, options = {
+        "gaps": (tables, {"nan_policy": "omit"}),
+        "sample weights": ((a, b), {"sample_weights": (None, seen)}),
+        "no views": (((a, b + 1), (b, seen), jb.stats.ratio), {}),
+        "a value never seen": (([0, 1, 7],) * 2, {"frequencies": ([4900, 100, 0], [100, 0, 0])}),
+    }[way]
+    result = jb.compare(0, *groups, num_resamples=2000, **options)
+    assert np.ravel(result.p_value(method=method))[0] == pytest.approx(0.27, abs=0.06)
+
+
+@ignoring_doubts
+def test_one_sample_has_the_safeguard_however_it_is_held():
+    expected = jb.bootstrap(0, np.zeros(100)).interval()
+    assert jb.bootstrap(0, [0, 1, 2], frequencies=[100, 0, 0]).interval() == expected
+    assert jb.bootstrap(0, ([0] * 20, [5] * 20), jb.stats.ratio).interval() == expected
+
+
+def test_extreme_levels_and_nulls():
+    result = jb.bootstrap(0, X)
+    assert result.p_value(np.inf) == result.p_value(-np.inf) == pytest.approx(2 / 10_001, 0.01)
+    assert result.p_value(np.inf, method="percentile") == 2 / 10_001
+    assert not np.isnan(jax.jit(lambda x: jb.bootstrap(0, x).interval(1 - 1e-9))(X[:3])).any()
+
+
+@ignoring_doubts
+@pytest.mark.parametrize("plot", [jb.plot.forest, jb.plot.distribution])
+def test_an_unbounded_end_is_drawn_as_an_arrow(plot):
+    result = jb.compare(0, [0] * 30, [0, 1] * 15, effect="lift")
+    axes = plot(result, axes=Figure().add_subplot())
+    line, arrow = axes.lines[-2:]
+    assert list(line.get_xdata()) == [result.interval().low, axes.get_xlim()[1]]
+    assert arrow.get_marker() == ">"

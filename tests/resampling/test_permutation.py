@@ -128,7 +128,7 @@ def test_a_metric_with_gaps_in_one_group():
     a, b = np.column_stack([A, A]), np.column_stack([B, np.where(B > 5, np.nan, B)])
     found = permuted(a, b - 1.5, nan_policy="omit")
     assert_share(found[0], exact(A, B - 1.5))
-    assert 0 < found[1] < 1
+    assert_share(found[1], exact(A, B[B <= 5] - 1.5))
 
 
 @pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
@@ -187,3 +187,34 @@ def test_what_cannot_be_permuted_is_refused(options, null, cause):
 def test_one_sample_is_refused():
     with pytest.raises(ValueError, match="two groups"):
         jb.bootstrap(0, A).p_value(method="permutation")
+
+
+def test_strata_of_unequal_shares_leave_an_effect_within_them_to_be_found():
+    a, b = np.repeat([0, 1], [20, 40]), np.repeat([0, 1], [40, 20])
+    groups = RNG.normal(6 * a), RNG.normal(6 * b + 2)
+    assert permuted(*groups, strata=(a, b), alternative="two-sided") < 0.001
+
+
+def test_strata_must_meet():
+    a, b = np.arange(8) % 2, np.arange(6) % 3
+    days = a.astype("datetime64[D]"), (b % 2).astype("datetime64[D]").astype("datetime64[ns]")
+    assert permuted(A, B, strata=days) == permuted(A, B, strata=(a, b % 2))
+    with pytest.warns(jb.ReliabilityWarning, match="one group only"):
+        permuted(A, B, strata=(a, b))
+    with pytest.raises(ValueError, match="share no stratum"):
+        permuted(A, B, strata=(a, b.astype(str)))
+
+
+def test_units_of_measure_do_not_matter():
+    a, b = RNG.normal(size=30), RNG.normal(0.5, size=30)
+    assert permuted(a, b, statistic=np.median) == permuted(
+        a / 2**70, b / 2**70, statistic=np.median
+    )
+
+
+def test_counts_that_a_trace_cannot_hold_give_nan():
+    def p_value(counts):
+        result = jb.compare(0, [0, 1], [0, 1], frequencies=(counts, counts), num_resamples=200)
+        return result.p_value(method="permutation")
+
+    assert np.isnan(jax.jit(p_value)(np.array([1_500_000_000, 30_000_000])))
