@@ -13,6 +13,7 @@ def main() -> None:
     timing = commands.add_parser("bench", help="time the CPU against the GPU")
     timing.set_defaults(run=bench.main)
     timing.add_argument("--quick", action="store_true", help="a few sizes, in about a minute")
+    timing.add_argument("--only", metavar="WORK", help="one kind of work, by its name in the table")
     timing.add_argument(
         "--json", dest="json_path", type=Path, metavar="FILE", help="save the figures"
     )

@@ -80,7 +80,7 @@ def distribution(
         if isinstance(entry, str) and entry not in labels:
             raise ValueError(f"entry must be one of {', '.join(map(repr, labels))}, not {entry!r}.")
         column = labels.index(entry) if isinstance(entry, str) else entry
-        values = np.asarray(result._replicates[:, column], float)
+        values = np.asarray(result._replicates)[:, column].astype(float)
         values, colour = values[np.isfinite(values)], f"C{row}"
         ax.hist(
             values,

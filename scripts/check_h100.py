@@ -2,8 +2,9 @@
 
     python scripts/check_h100.py FOLDER
 
-FOLDER holds ``h100_compile.py``, whose docstring says what to install. Nothing is run, so this
-shows memory, loops and precision, and says nothing of speed.
+FOLDER holds ``h100_cost.py`` and ``h100_compile.py``, whose docstring says what to install. Nothing
+is run: this shows memory, precision, and how often the host launches a kernel or waits for one.
+A further argument picks entry points by a regular expression.
 """
 
 import re
@@ -13,9 +14,10 @@ from pathlib import Path
 
 sys.path[:0] = [sys.argv[1], str(Path(__file__).parents[1])]
 
-import h100_compile  # sets XLA's flags, so it must come before jax
+import h100_cost  # sets XLA's flags, so it must come before jax
 
 # isort: split
+import h100_compile
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,8 +27,12 @@ from jaxboot._resampling import partial_sums
 from jaxboot._resampling.calls import replicate_traced
 from jaxboot.weights import Dirichlet
 
-MILLION, MOST_TRIPS = 2**20, 2000
+MILLION = 2**20
 ROWS = np.arange(10_000)
+
+
+# The most MiB of temporaries, launches and waits. A loop of unknown length counts as four turns.
+LIMITS = {}
 
 
 def floats(*shape):
@@ -58,7 +64,7 @@ def serve(policy, key, contexts=None, mask=None):
 
 def simulation(key, means):
     return jb.bandits.simulate(
-        key, jb.bandits.Thompson(10), jb.bandits.Bernoulli(means), 1000, 100_000, record=4
+        key, jb.bandits.Thompson(10), jb.bandits.Bernoulli(means), 1000, 10_000
     ).regret
 
 
@@ -73,73 +79,74 @@ def chunk(key, table):
 
 
 def cases():
-    """A name, the limit on temporaries in MiB, a function of a key and arrays, and their shapes."""
+    """A name, a function of a key and arrays, and their shapes."""
     x, pair, table = floats(1000), (floats(10_000),) * 2, (floats(10_000, 10), floats(10_000))
     for resample in jb.bayesian_bootstrap, jb.bootstrap:
         kind, run = resample.__name__, partial(resampling, resample)
-        yield f"{kind}, mean", 64, run(jb.stats.mean, MILLION), x
-        yield f"{kind}, long", 64, run(jb.stats.mean, 10_000), floats(10**6)
-        yield f"{kind}, wide", 1024, run(jb.stats.mean, 100_000), floats(1000, 64)
-        yield f"{kind}, median", 256, run(jb.stats.median, MILLION), x
-        yield f"{kind}, function", 1024, run(weighted, 100_000), floats(1000, 3)
-        yield f"{kind}, strata", 1024, run(jb.stats.mean, 10_000, strata=ROWS % 7), pair[0]
-        yield f"{kind}, clusters", 1024, run(jb.stats.ratio, 10_000, clusters=ROWS // 9), pair
+        yield f"{kind}, mean", run(jb.stats.mean, MILLION), x
+        yield f"{kind}, long", run(jb.stats.mean, 10_000), floats(10**6)
+        yield f"{kind}, variance", run(jb.stats.var, MILLION), x
+        yield f"{kind}, wide", run(jb.stats.mean, 100_000), floats(1000, 64)
+        yield f"{kind}, median", run(jb.stats.median, MILLION), x
+        yield f"{kind}, function", run(weighted, 100_000), floats(1000, 3)
+        yield f"{kind}, strata", run(jb.stats.mean, 10_000, strata=ROWS % 7), pair[0]
+        yield f"{kind}, clusters", run(jb.stats.ratio, 10_000, clusters=ROWS // 9), pair
         yield (
             f"{kind}, frequencies",
-            1024,
             run(jb.stats.mean, MILLION, frequencies=ROWS[:50] * 999),
             floats(50),
         )
     run = partial(resampling, jb.bootstrap)
-    for statistic in jb.stats.var, jb.stats.trimmed_mean(0.1), jnp.max:
-        yield getattr(statistic, "name", "plain function"), 1024, run(statistic, 100_000), x
+    for statistic in jb.stats.trimmed_mean(0.1), jnp.max:
+        yield getattr(statistic, "name", "plain function"), run(statistic, 100_000), x
     for statistic, data in (
         (jb.stats.correlation, pair),
         (jb.stats.auc, pair),
         (jb.stats.ols, table),
         (jb.stats.logistic, table),
     ):
-        yield statistic.name, 1024, run(statistic, 10_000), data
+        yield statistic.name, run(statistic, 10_000), data
     yield (
         "blocks",
-        1024,
         run(jb.stats.mean, 10_000, blocks=jb.weights.Blocks(9, "stationary")),
         pair[0],
     )
     for method in "expanded", "studentized":
-        yield method, 1024, interval(method), pair[0]
-    yield "compare", 64, lambda key, ab: jb.compare(key, *ab).replicates, pair
+        yield method, interval(method), pair[0]
+    yield "compare", lambda key, ab: jb.compare(key, *ab).replicates, pair
     yield (
         "permutation",
-        1024,
         lambda key, ab: jb.compare(key, *ab).p_value(method="permutation"),
         pair,
     )
-    yield "streamed chunk", 1024, chunk, floats(2**18, 1)
-    yield "dirichlet", 1024, lambda key: jb.weights.dirichlet(key, 1000, MILLION)
-    yield "multinomial", 1024, lambda key: jb.weights.multinomial(key, 1000, MILLION)
-    yield "normal", 64, lambda key: jb.random.normal(key, 10**8)
-    yield "beta", 256, lambda key, a: jb.random.beta(key, a, a, 10**8), floats()
-    yield "binomial", 256, lambda key, p: jb.random.binomial(key, 1000, p, 10**8), floats()
+    yield "streamed chunk", chunk, floats(2**18, 1)
+    yield "dirichlet", lambda key: jb.weights.dirichlet(key, 1000, MILLION)
+    yield "multinomial", lambda key: jb.weights.multinomial(key, 1000, MILLION)
+    yield "normal", lambda key: jb.random.normal(key, 10**8)
+    yield "gamma", lambda key, a: jb.random.gamma(key, a, 10**8), floats()
+    yield "beta", lambda key, a: jb.random.beta(key, a, a, 10**8), floats()
+    yield "binomial", lambda key, p: jb.random.binomial(key, 1000, p, 10**8), floats()
     yield (
         "metropolis",
-        2048,
         lambda key, x: jb.metropolis(key, regression, jnp.zeros(5), (x,), 65_536, 100),
         floats(1000, 5),
     )
-    yield "Thompson", 1024, partial(serve, jb.bandits.Thompson(10))
+    yield (
+        "default metropolis",
+        lambda key, x: jb.metropolis(key, lambda p: -(p * p).sum(), x),
+        floats(10),
+    )
+    yield "Thompson", partial(serve, jb.bandits.Thompson(10))
     yield (
         "Thompson, row masks",
-        1024,
         lambda key, m: serve(jb.bandits.Thompson(10), key, mask=m > 0),
         floats(100_000, 10),
     )
-    yield "Histogram", 1024, partial(serve, jb.bandits.Histogram(10, statistic=jb.stats.median))
-    yield "Linear", 1024, partial(serve, jb.bandits.Linear(10, 16)), floats(100_000, 16)
-    yield "simulate", 1024, simulation, floats(10)
+    yield "Histogram", partial(serve, jb.bandits.Histogram(10, statistic=jb.stats.median))
+    yield "Linear", partial(serve, jb.bandits.Linear(10, 16)), floats(100_000, 16)
+    yield "simulate", simulation, floats(10)
     yield (
         "evaluate",
-        1024,
         lambda key, log: jb.bandits.evaluate(key, *log, 0.1).self_normalised.replicates,
         pair,
     )
@@ -147,20 +154,21 @@ def cases():
 
 def main():
     failures = []
-    print("| Entry point | Temporaries, MiB | Longest loop | Problems |\n|---|--:|--:|---|")
-    for name, limit, function, *arrays in cases():
+    print("| Entry point | Temporaries, MiB | Launches | Waits | Problems |\n|---|--:|--:|--:|---|")
+    for name, function, *arrays in cases():
         if len(sys.argv) > 2 and not re.search(sys.argv[2], name):
             continue
         arguments = jax.random.key(0), *arrays
-        compiled = h100_compile.compile_for_h100(function, *arguments)
-        memory = h100_compile.describe(compiled)["temporary_mib"]
-        trips = max(
-            map(int, re.findall(r'known_trip_count":\{"n":"(\d+)', compiled.as_text())), default=0
-        )
+        cost = h100_cost.estimate(h100_compile.compile_for_h100(function, *arguments))
+        used = round(cost.temporary_mib), cost.launches, cost.syncs
         lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
         checks = {
-            f"over {limit} MiB": memory > limit,
-            "many small iterations": trips > MOST_TRIPS,
+            f"over {limit:,} {unit}": count > limit
+            for count, limit, unit in zip(
+                used, LIMITS.get(name, (0, 0, 0)), ("MiB", "launches", "waits"), strict=True
+            )
+        }
+        checks |= {
             "TF32 product": any(
                 "HIGHEST" not in dot for dot in re.findall("dot_general.*", lowered)
             ),
@@ -168,7 +176,7 @@ def main():
         }
         problems = [problem for problem, found in checks.items() if found]
         failures += problems
-        print(f"| {name} | {memory:g} | {trips} | {', '.join(problems)} |", flush=True)
+        print("| {} | {} | {} | {} | {} |".format(name, *used, ", ".join(problems)), flush=True)
     return bool(failures)
 
 

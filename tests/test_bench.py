@@ -1,8 +1,10 @@
 import json
+import runpy
 
 import jax
 import numpy as np
 import pytest
+from support import ROOT
 
 from jaxboot._cli import bench, measure, workloads
 
@@ -38,3 +40,20 @@ def test_back_ends_that_disagree_are_not_timed(other):
         measure.check_agreement(
             next(workloads.bootstraps(20, 100)), [np.zeros(1), np.array([other])]
         )
+
+
+def test_the_benchmark_goes_on_past_a_failure_and_saves_each_row(tmp_path):
+    host, device, wide = workloads.whole_calls(20, 100)
+    broken = host._replace(run=lambda key, x: 1 / 0)
+    bench.run([broken, host, device, wide], {"cpu": jax.devices("cpu")[0]}, tmp_path / "a.json")
+    saved = json.loads((tmp_path / "a.json").read_text())
+    assert [row["name"] for row in saved["rows"]] == [host.name, device.name, wide.name]
+    assert "ZeroDivisionError" in saved["failures"][0]
+    assert saved["machine"]["cpu_threads"] >= 1
+
+
+def test_a_first_gpu_run_outlives_a_crash_and_a_hang():
+    run = runpy.run_path(str(ROOT / "scripts/first_gpu_run.py"))["run"]
+    crash = run(60, "-c", "print('so far'); raise SystemExit(3)")
+    assert crash == {"ending": "exit status 3", "output": "so far\n"}
+    assert run(0.2, "-c", "import time; time.sleep(60)")["ending"] == "out of time"

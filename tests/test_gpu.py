@@ -2,6 +2,7 @@
 
 import os
 import runpy
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,24 @@ def test_replicates_are_the_same_beside_a_large_offset(resample, shape, statisti
     np.testing.assert_allclose(gpu, cpu, 0, 1e-3 * cpu.std(0).min())
 
 
+@pytest.mark.parametrize("statistic", [np.mean, np.median])
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
+def test_intervals_of_data_and_replicates_that_stay_on_the_device(statistic, place):
+    x = RNG.lognormal(size=70_000)
+    gpu, cpu = on_both(lambda: jb.bootstrap(0, place(x), statistic, 2000).interval())
+    np.testing.assert_allclose(gpu, cpu, 1e-5)
+    gpu, cpu = on_both(lambda: jb.bootstrap(0, place(x[:99]), statistic, 70_000).interval())
+    np.testing.assert_allclose(gpu, cpu, 1e-4)
+
+
+def test_gammas_strata_and_permutations_are_the_same():
+    np.testing.assert_allclose(*on_both(lambda: jb.random.gamma(0, 2.0, 1000)), 1e-4)
+    a, b, strata = *RNG.normal(size=(2, 96)), (np.arange(96) % 8,) * 2
+    result = partial(jb.compare, 0, a, b, strata=strata)
+    np.testing.assert_allclose(*on_both(lambda: result().replicates), atol=1e-9)
+    np.testing.assert_allclose(*on_both(lambda: result().p_value(method="permutation")), atol=1e-3)
+
+
 def test_a_users_product_is_not_rounded_to_tf32():
     x, beta = RNG.normal(size=(512, 64)), RNG.normal(size=(64, 64))
     result = jb.bootstrap(0, jnp.asarray(x), lambda x: (x @ beta.astype(np.float32)).mean(0), 50)
@@ -79,7 +98,7 @@ def test_bandit_updates_keep_their_digits(policy):
     rows = RNG.integers(5, size=100_000), RNG.random(100_000, np.float32)
     linear = isinstance(policy, jb.bandits.Linear)
     contexts = RNG.standard_normal((100_000, 3), np.float32) if linear else None
-    updates = jax.jit(policy.update), policy.update  # the eager one runs in NumPy
+    updates = jax.jit(policy.update), policy.update
     states = (update(policy.init(), *rows, contexts=contexts) for update in updates)
     np.testing.assert_allclose(*(np.asarray(s._totals, float).sum(0) for s in states), 1e-11, 1e-9)
 

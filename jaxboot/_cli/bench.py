@@ -1,6 +1,7 @@
 """``python -m jaxboot bench``: the tables, the JSON file and the plot."""
 
 import json
+import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,33 +9,45 @@ from typing import Any
 from jaxboot._cli.measure import back_ends, machine, measure
 from jaxboot._cli.timing import duration
 from jaxboot._cli.workloads import Workload, all_workloads
+from jaxboot._core.options import choice
 from jaxboot._core.report import import_extra
 
 Report = dict[str, Any]
 
-_LAYOUT = "{:19}{:27}{:7}{:>9}{:>8}{:>9}{:>10}{:>10}{:>13}{:>9}{:>10}"
+_LAYOUT = "{:20}{:27}{:7}{:>9}{:>8}{:>9}{:>10}{:>10}{:>13}{:>9}{:>10}"
 _COLUMNS = "work,size,device,median,spread,compile,transfer,peak MiB,by the book,NumPy,speed-up"
 
 
 def describe(about: Mapping[str, Any]) -> str:
     devices = ", ".join(f"{name} ({kind})" for name, kind in about["devices"].items())
     versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
-    return f"{about['system']}; {devices}; {versions}"
+    threads = f", {about['cpu_threads']} CPU threads used" if "cpu_threads" in about else ""
+    return f"{about['system']}{threads}; {devices}; {versions}"
 
 
-def run(workloads: Sequence[Workload], devices: Mapping[str, Any]) -> Report:
-    report: Report = {"machine": machine(devices), "rows": []}
+def run(
+    workloads: Sequence[Workload], devices: Mapping[str, Any], path: Path | None = None
+) -> Report:
+    """It goes on past a workload that fails, and saves the report to ``path`` after each."""
+    report: Report = {"machine": machine(devices), "rows": [], "failures": []}
     print(describe(report["machine"]))
     if len(devices) == 1:
         print("JAX found no GPU, so only the CPU is measured.")
     print(_LAYOUT.format(*_COLUMNS.split(",")))
     for workload in workloads:
-        report["rows"].append(row := measure(workload, devices))
-        for name in devices:
-            print(
-                _LAYOUT.format(row["name"], row["size"], name, *_cells(row["figures"], name)),
-                flush=True,
-            )
+        try:
+            report["rows"].append(row := measure(workload, devices))
+        except Exception:
+            report["failures"].append(f"{workload.name}, {workload.size}: {traceback.format_exc()}")
+            print(report["failures"][-1], flush=True)
+        else:
+            for name in devices:
+                cells = _cells(row["figures"], name)
+                print(_LAYOUT.format(row["name"], row["size"], name, *cells), flush=True)
+        if path:
+            # A kill may come at any moment, and must not leave half a file.
+            path.with_suffix(".partial").write_text(json.dumps(report, indent=1))
+            path.with_suffix(".partial").replace(path)
     for name in list(devices)[1:]:
         print(*crossovers(report["rows"], name), sep="\n")
     return report
@@ -48,7 +61,7 @@ def _cells(figures: Mapping[str, Any], name: str) -> list[str]:
         f"{(own['slowest'] - own['fastest']) / own['median']:.0%}",
         duration(own["compile"]),
         duration(own["transfer"]),
-        f"{own['peak_bytes'] / 2**20:.1f}",
+        f"{own['peak_bytes'] / 2**20:.1f}" if "peak_bytes" in own else "-",
         *(duration(baseline["median"]) if baseline else "-" for baseline in baselines),
         "" if name == "cpu" else f"{figures['cpu']['median'] / own['median']:.1f}x",
     ]
@@ -77,7 +90,7 @@ def compare(first: Report, second: Report) -> None:
         medians.append(
             {(r["name"], r["size"]): r["figures"][device]["median"] for r in report["rows"]}
         )
-    layout = "{:19}{:27}{:>9}{:>9}{:>14}"
+    layout = "{:20}{:27}{:>9}{:>9}{:>14}"
     print(layout.format("work", "size", "A", "B", "B's speed-up"))
     for work, a in medians[0].items():
         if b := medians[1].get(work):
@@ -85,12 +98,12 @@ def compare(first: Report, second: Report) -> None:
 
 
 def draw(report: Report, path: Path) -> None:
-    figure = import_extra("matplotlib.figure", "plot").Figure((13, 6), layout="constrained")
+    figure = import_extra("matplotlib.figure", "plot").Figure((13, 9), layout="constrained")
     names = list(dict.fromkeys(row["name"] for row in report["rows"]))
     lines = list(dict.fromkeys(line for row in report["rows"] for line in row["figures"]))
     for i, name in enumerate(names):
         axes, rows = (
-            figure.add_subplot(2, 4, i + 1),
+            figure.add_subplot(3, 4, i + 1),
             [r for r in report["rows"] if r["name"] == name],
         )
         for colour, line in enumerate(lines):
@@ -106,13 +119,17 @@ def draw(report: Report, path: Path) -> None:
             "bandit simulation": "replications",
         }
         axes.set(title=name, xlabel=unit.get(name, "weights"), ylabel="seconds")
-    figure.legend(*axes.get_legend_handles_labels(), loc="lower right", bbox_to_anchor=(0.93, 0.2))
+    figure.legend(*axes.get_legend_handles_labels(), loc="lower right", bbox_to_anchor=(0.93, 0.1))
     figure.suptitle(describe(report["machine"]))
     figure.savefig(path)
 
 
 def main(
-    quick: bool, json_path: Path | None, plot: Path | None, files: Sequence[Path] | None
+    quick: bool,
+    only: str | None,
+    json_path: Path | None,
+    plot: Path | None,
+    files: Sequence[Path] | None,
 ) -> None:
     if files:
         compare(*(json.loads(path.read_text()) for path in files))
@@ -123,8 +140,12 @@ def main(
     for path in json_path, plot:
         if path and not path.parent.is_dir():
             raise SystemExit(f"The folder of {path} does not exist.")
-    report = run(all_workloads(quick), back_ends())
-    if json_path:
-        json_path.write_text(json.dumps(report, indent=1))
-    if plot:
+    workloads = all_workloads(quick)
+    if only:
+        name = choice("--only", only, [*dict.fromkeys(each.name.lower() for each in workloads)])
+        workloads = [each for each in workloads if each.name.lower() == name]
+    report = run(workloads, back_ends(), json_path)
+    if plot and report["rows"]:
         draw(report, plot)
+    if report["failures"]:
+        raise SystemExit(f"{len(report['failures'])} of {len(workloads)} workloads failed.")

@@ -23,6 +23,7 @@ class Workload(NamedTuple):
     tolerance: float
     by_the_book: Callable[[Array, Array], Array] | None = None
     numpy: Callable[[], Any] | None = None
+    eager_from: str | None = None  # where the data of an eager call lies: "host" or "device"
 
 
 # The baselines hold whole matrices, or take minutes, so larger sizes go without them.
@@ -78,6 +79,22 @@ def bootstraps(n: int, count: int) -> Iterator[Workload]:
         )
         small = n * count <= _MAX_BASELINE_WEIGHTS
         yield workload._replace(by_the_book=baselines[0], numpy=baselines[1]) if small else workload
+
+
+def whole_calls(n: int, count: int) -> Iterator[Workload]:
+    """A classical mean: eagerly with its default interval, and under ``jit`` in float64."""
+
+    def interval(key: Array, x: Array) -> Any:
+        return jb.bootstrap(key, x, num_resamples=count).interval()
+
+    def replicates(key: Array, x: Array) -> Array:
+        return jb.bootstrap(key, x, num_resamples=count).replicates
+
+    x, size = np.random.default_rng(n).normal(size=n), f"n={n:,} x {count:,}"
+    for place in "host", "device":
+        about = f"eager, {place} data", size, n * count, x.astype(np.float32)
+        yield Workload(*about, interval, np.asarray, 0.01 / n**0.5, eager_from=place)
+    yield Workload("float64 mean", size, n * count, x, replicates, _ends, 1e-12)
 
 
 def matrices(count: int, n: int = 1000) -> Iterator[Workload]:
@@ -180,6 +197,8 @@ def all_workloads(quick: bool) -> list[Workload]:
             (10**5, 10**5),
         ]
     workloads = [workload for n, count in grid for workload in bootstraps(n, count)]
+    sizes = [(1000, 10**4)] + ([] if quick else [(1000, 10**6), (10**6, 10**4)])
+    workloads += [workload for n, count in sizes for workload in whole_calls(n, count)]
     workloads += [
         workload for count in ([1000] if quick else [1000, 10**5]) for workload in matrices(count)
     ]

@@ -12,13 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.columns import column_names, columns_of, is_pandas, read_column
+from jaxboot._core.residence import is_resident, on_one_device
 from jaxboot._core.types import AnyArray, Data, is_traced
 
 
-def as_numbers(name: str, values: Data) -> AnyArray:
+def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
     """Real numbers as a NumPy array, with NaN for every kind of missing entry.
 
-    Traced values stay in JAX. Integers and booleans keep their type.
+    Traced values stay in JAX, and resident ones if they ``may_stay``.
+    Integers and booleans keep their type.
     """
     if values is None:
         raise TypeError(f"{name} must hold real numbers, but is None.")
@@ -26,6 +28,8 @@ def as_numbers(name: str, values: Data) -> AnyArray:
         values = jnp.asarray(values)
     if isinstance(values, jax.core.Tracer):
         array: AnyArray = values
+    elif may_stay and isinstance(values, jax.Array) and is_resident(values):
+        array = on_one_device(values)
     elif type(values) is np.ndarray and values.dtype != object:
         array = values
     elif columns := columns_of(values):

@@ -2,10 +2,11 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.tiles import ceil_div
-from jaxboot._core.types import AnyArray, Shape
+from jaxboot._core.types import AnyArray, Shape, namespace
 
 # What numeric padding holds. No result depends on it, and a test makes it NaN to show that.
 PADDING = 0.0
@@ -25,9 +26,14 @@ def tight_capacity(size: int, passes: int = 1) -> int:
 
 
 def padded(array: AnyArray, length: int, filler: AnyArray = None) -> AnyArray:
-    """On the host. None stays None."""
+    """Where it lies. None stays None."""
     if array is None or len(array) == length:
         return array
+    if namespace(array) is jnp:
+        filler = jnp.asarray(0 if filler is None else filler, array.dtype)
+        return jnp.concatenate(
+            [array, jnp.broadcast_to(filler, (length - len(array), *array.shape[1:]))]
+        )
     whole = room_for((length, *array.shape[1:]), array.dtype, len(array))
     whole[: len(array)] = array
     if filler is not None:

@@ -1,6 +1,7 @@
 """What differs between a CPU and an accelerator, and how the kernels are compiled."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, ParamSpec, TypeVar
@@ -31,6 +32,7 @@ class Hardware:
     rejection_tile: int  # draws that are all redrawn until the last is accepted
     temporaries: int  # values that the calls of a user's function may hold between them
     longest_sum: int  # rows that one reduction adds accurately in float32
+    largest_copy: float  # values in an array that an eager call still hands to NumPy
     call: int  # weights between two returns to Python
     stops_early: bool  # whether a loop of unknown length is free, and not a wait for the host
     takes_threads: bool  # whether calls side by side fill it better than one
@@ -53,6 +55,7 @@ CPU = Hardware(
     rejection_tile=2**14,
     temporaries=2**24,
     longest_sum=2**13,
+    largest_copy=math.inf,
     call=2**27,
     stops_early=True,
     takes_threads=True,
@@ -66,6 +69,7 @@ GPU = Hardware(
     rejection_tile=2**24,
     temporaries=2**28,
     longest_sum=2**18,
+    largest_copy=2**16,
     call=2**35,
     stops_early=False,
     takes_threads=False,

@@ -64,11 +64,6 @@ class Mode:
     def hardware(self) -> Hardware:
         return hardware_of(self.device if self.mesh is None else self.mesh.devices.flat[0])
 
-    @property
-    def on_host(self) -> bool:
-        """Whether results are put together in NumPy, which a CPU's JAX arrays share memory with."""
-        return self.eager and (self.home is None or self.device.platform == "cpu")
-
     def scope(self) -> AbstractContextManager[object]:
         """In it, JAX keeps this precision and makes new arrays on this device."""
         wide, scopes = self.dtype == FLOAT64, ExitStack()

@@ -45,7 +45,7 @@ def _compile(program: _Program) -> tuple[Compiled, bool]:
 _pool = functools.cache(ThreadPoolExecutor)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     # Only Linux lets a process be confined to some of them.
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
@@ -56,7 +56,7 @@ class Runner:
     def __init__(self, mode: Mode, description: str) -> None:
         self.mode, self.description, self._threads = mode, description, 1
         # The devices of a mesh must all meet their calls in one order.
-        self.num_lanes = _usable_cores() if mode.hardware.takes_threads and mode.mesh is None else 1
+        self.num_lanes = usable_cores() if mode.hardware.takes_threads and mode.mesh is None else 1
 
     def place(self, tree: PyTree) -> PyTree:
         """Once, so that no call pays for a transfer."""

@@ -23,6 +23,7 @@ from jaxboot._core.hardware import (
 )
 from jaxboot._core.loops import fori_loop
 from jaxboot._core.mode import Mode
+from jaxboot._core.residence import on_one_device
 from jaxboot._core.run import Runner
 from jaxboot._core.tiles import ceil_div, map_tiles, spread, write_slice
 from jaxboot._core.types import FLOAT64, AnyArray, Count
@@ -55,25 +56,26 @@ def replicate(
         return rows * jnp.asarray(scale, rows.dtype)
     # Every later pass runs down one metric at a time, so the resamples stay last in memory.
     shape = replicator.row_shape(len(scale))
-    whole, parts, failed = np.empty((*shape, count * mode.on_host)), {}, []
+    on_host = count * math.prod(shape) <= mode.hardware.largest_copy
+    whole, parts, failed = np.empty((*shape, count * on_host)), {}, []
 
     def keep(first: int, length: int, part: Array) -> None:
-        if mode.on_host:
+        if on_host:
             columns: AnyArray = replicator.finished(np.asarray(part)[..., :length])
             np.multiply(columns, scale[:, None], out=whole[..., first : first + length])
         else:
-            parts[first], columns = part, part[..., : min(length, 256)]
-        if first == 0 and gives_up and gives_up(np.asarray(columns)[..., :256]):
+            columns = parts[first] = on_one_device(part)
+        if first == 0 and gives_up and gives_up(np.asarray(columns[..., : min(length, 256)])):
             failed.append(True)
 
     with mode.scope():
         if any(failed for _ in _calls(replicator, stream, count, mode, math.prod(shape), keep)):
             return None
-    if mode.on_host:
+    if on_host:
         return whole.transpose(-1, *range(len(shape)))
     with jax.enable_x64(True):
         joined = jnp.concatenate([parts[first] for first in sorted(parts)], -1)
-        joined = jax.device_put(joined, parts[0].sharding)  # commits it there
+        joined = joined if mode.home is None else jax.device_put(joined, mode.device)
         return jnp.moveaxis(joined[..., :count], -1, 0).astype(FLOAT64) * scale
 
 

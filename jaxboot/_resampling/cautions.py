@@ -60,7 +60,7 @@ def about_arms(table: Table, samples: Sequence[Sample], which: Which) -> Iterato
 
 @np.errstate(invalid="ignore")
 def about_position(table: Table, which: Which) -> Iterator[str]:
-    some = table.replicates[:_REPLICATES_INSPECTED]
+    some = np.asarray(table.replicates[:_REPLICATES_INSPECTED])
     margin = 1e-4 * table.standard_error + np.finfo(some.dtype).eps * abs(table.estimate)
     below, above = (some < table.estimate - margin).sum(0), (some > table.estimate + margin).sum(0)
     fewer, more = np.minimum(below, above), np.maximum(below, above)

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
 from jaxboot._core.arrays import as_numbers
 from jaxboot._core.columns import column_names, series_name
 from jaxboot._core.mode import home_of
+from jaxboot._core.residence import is_resident, precise, sent_over
 from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
 
 
@@ -55,17 +57,25 @@ def read_data(
     """The statistic's arguments, and a mask of the rows to keep unless no value is missing.
 
     If each column is a metric of its own, a row is kept while any metric can use it.
-    The arguments are on the host, or all JAX arrays if any is traced.
+    The arguments are all JAX arrays if any is traced or belongs on an accelerator. Data with gaps
+    is on the host, where its rows are chosen.
     """
     parts = named_parts(data, name)
-    arrays = [as_numbers(*pair) for pair in parts.items()]
+    arrays = [as_numbers(*pair, may_stay=True) for pair in parts.items()]
     if not arrays or any(
         array.size == 0 and not (allow_empty and len(array) == 0) for array in arrays
     ):
         raise ValueError(f"{name} is empty.")
     _check_shapes(name, list(parts), arrays)
-    keep = _usable_rows(name, parts, arrays, omits, columnwise)
-    arrays = [*map(namespace(arrays).asarray, arrays)]
+    # Host data that may have gaps is sent over once they are dealt with.
+    keep, placed = None, arrays if omits and not is_resident(arrays) else sent_over(arrays)
+    with precise(placed):
+        if is_resident(placed) and all(jnp.isfinite(x).all() for x in placed):
+            arrays = placed
+        else:
+            arrays = arrays if is_traced(arrays) else [*map(np.asarray, arrays)]
+            keep = _usable_rows(name, parts, arrays, omits, columnwise)
+            arrays = [*map(namespace(arrays).asarray, arrays)]
     arguments = (dict(zip(data, arrays, strict=True)),) if isinstance(data, Mapping) else arrays
     resident = [x for x in parts.values() if isinstance(x, jax.Array) and not is_traced(x)]
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *map(float_type, resident)))

@@ -28,7 +28,7 @@ def expanded(table: Table, levels: AnyArray) -> AnyArray:
 
 def _ends(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
     """A low end for each negative normal score, and a high end for each other."""
-    xp, widening = namespace(table.replicates, scores), table.widening
+    xp, widening = table.xp, table.widening
     sides, depths = xp.where(scores < 0, -1, 1), abs(scores)
     student = t_over_z(depths, widening.freedom)
     stretch = widening.inflation * student
@@ -57,7 +57,7 @@ def _bca_reach(table: Table, scores: AnyArray, sides: AnyArray, bias: AnyArray) 
     Where the estimate is far off the centre of its replicates, nothing tells whether the truth
     lies beyond it or they are merely displaced, so the ends cover the basic interval too.
     """
-    xp = namespace(table.replicates, scores)
+    xp = table.xp
     trusted = xp.clip(bias, -_TRUSTED_BIAS, _TRUSTED_BIAS)
     reach = xp.maximum(sides * (intervals.bca_at(table, scores, trusted) - table.estimate), 0)
     doubt = xp.minimum(abs(bias - trusted) / (_RUNAWAY_BIAS - _TRUSTED_BIAS), 1)
@@ -126,7 +126,7 @@ def _greatest_quotient(
 
 def band(table: Table, level: float) -> AnyArray:
     """Each entry's interval, at a level that makes all of them cover at once."""
-    xp = namespace(table.replicates)
+    xp = table.xp
     varying = xp.maximum((table.standard_error > 0).sum(), 1)
     alone, independent = (
         -normal_quantile(xp.asarray(1 - level ** (1 / k)) / 2) for k in (1, varying)
@@ -139,8 +139,8 @@ def band(table: Table, level: float) -> AnyArray:
 
 def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
     """The level at which an end of the interval reaches ``null``."""
-    xp, margin = namespace(table.replicates, null), intervals.tie_margin(table, null)
-    bias, total = intervals.bias_correction(table), xp.isfinite(table.replicates).sum(0)
+    xp, margin = table.xp, intervals.tie_margin(table, null)
+    bias, size = intervals.bias_correction(table), len(table.estimate)
     replicates = table.replicates if xp is np else lax.stop_gradient(table.replicates)
     table = table._replace(replicates=finite_first(replicates), is_sorted=True, report=None)
     least = 1 / (len(replicates) + 1)
@@ -149,12 +149,10 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
 
     def falls_short(depths: AnyArray) -> AnyArray:
         """Of null: the low end at ``depths[0]``, and the high end at ``depths[1]``."""
-        ends = _ends(table, (sides * depths).reshape(-1, len(total)), bias).reshape(depths.shape)
+        ends = _ends(table, (sides * depths).reshape(-1, size), bias).reshape(depths.shape)
         return sides * ends < sides * null - margin
 
-    depths = _last_true(
-        falls_short, xp.full((2, 1, len(total)), -furthest, bias.dtype), 2 * furthest
-    )
+    depths = _last_true(falls_short, xp.full((2, 1, size), -furthest, bias.dtype), 2 * furthest)
     tails = xp.maximum(normal_cdf(-depths[:, 0]), least)
     defined = ~xp.isnan(table.widening.estimates.sum(0) + null)
     return intervals.from_tails(tails, defined, alternative)

@@ -56,11 +56,11 @@ def plan_sums(
             np.einsum("i,ij->j", weights, block) if xp is np else (weights[:, None] * block).sum(0)
         )
 
-    total = as_float(design.scheme.observed).sum()
+    sums, total = mode.fetch(sums), as_float(design.scheme.observed).sum()
     estimate = (
         finish.of_rows(sums[None], total)[0] if mode.eager else finish(jnp.asarray(sums), total)
     )
-    apart = statistic.solves and mode.on_host and mode.hardware.stops_early and mode.mesh is None
+    apart = statistic.solves and mode.eager and mode.hardware.stops_early and mode.mesh is None
     return FromSums(scheme, table, finish, None if count else sums, apart), estimate
 
 

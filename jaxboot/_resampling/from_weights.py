@@ -16,6 +16,7 @@ from jaxboot._core.functions import Trace
 from jaxboot._core.hardware import Hardware
 from jaxboot._core.mode import Mode
 from jaxboot._core.options import check_size
+from jaxboot._core.residence import is_resident, precise
 from jaxboot._core.tiles import take
 from jaxboot._core.trees import Layout, flatten, static
 from jaxboot._core.types import AnyArray, PyTree
@@ -44,10 +45,11 @@ def plan_weights(
     ranks = ranks and design.scheme.draws_ranks and design.rows_are_units
     ranks = ranks and bool(statistic.quantile_levels) and data[0].size == design.scheme.size
     on_host = mode.eager and statistic.in_numpy and (ranks or not count)
-    if mode.eager and statistic.pads and design.scheme.pads and not on_host:
-        design = design.padded(len(data[0]), count, mode.hardware)
-        data = tuple(padded(x, len(design.observed), x[0]) for x in data)
-    constants, prepared = statistic.prepare_in(mode.dtype, frame, *data)
+    with precise(data):
+        if mode.eager and statistic.pads and design.scheme.pads and not on_host:
+            design = design.padded(len(data[0]), count, mode.hardware)
+            data = tuple(padded(x, len(design.observed), x[0]) for x in data)
+        constants, prepared = statistic.prepare_in(mode.dtype, frame, *data)
     kind = FromWeights if statistic.weighted else FromRows
     general = kind(design, statistic, constants, prepared, mode.dtype)
     weights = general.row_weights(design.scheme.observed)
@@ -79,7 +81,7 @@ def _measured(
         advice = "Rewrite the statistic to work on a block of rows at a time."
         check_size("One call's temporaries", needed, limit, advice)
     if mode.eager:
-        statistic.check_trace(prepared, weights, large=size.memory > 2**24)
+        statistic.check_trace(prepared, weights, large=size.memory > 2**24 or is_resident(prepared))
     return general._replace(footprint=size)
 
 

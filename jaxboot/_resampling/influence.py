@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.mode import Mode
+from jaxboot._core.hardware import runs_now
+from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.options import require
+from jaxboot._core.residence import brought_back, is_resident, precise
 from jaxboot._core.tiles import group_sums
 from jaxboot._core.trees import table_of
 from jaxboot._core.types import FLOAT64, AnyArray, namespace
@@ -37,6 +39,11 @@ class Influence(NamedTuple):
 
 def influence_of(sample: Sample) -> Influence:
     """From the statistic's own influence function, or failing that from the jackknife."""
+    with precise(sample.data):
+        return _by_columns(sample)
+
+
+def _by_columns(sample: Sample) -> Influence:
     arrays = jax.tree.leaves(sample.data)
     width = max(array.shape[-1] if array.ndim == 2 else 1 for array in arrays)
     step = max(_MAX_VALUES_AT_ONCE // len(arrays[0]), 1)
@@ -56,8 +63,8 @@ def influence_of(sample: Sample) -> Influence:
 
 def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tuple[Sample, Plan]:
     """At full precision, and with no derivative."""
-    mode = Mode.of(sample)
-    sample = mode.fetch(sample) if mode.eager else lax.stop_gradient(sample)
+    sample = brought_back(sample) if runs_now(sample) else lax.stop_gradient(sample)
+    mode = Mode.of(sample, home=home_of(sample.data) if is_resident(sample.data) else None)
     dtype = FLOAT64 if mode.eager and not sample.statistic.sees_raw_data else sample.dtype
     dtype = dtype if mode.eager else jax.dtypes.canonicalize_dtype(dtype)
     plan = make_plan(sample, mode.in_type(dtype), count, shortcuts)
@@ -88,13 +95,14 @@ def _influence(sample: Sample) -> Influence:
     cheap = fused or statistic.has_influence
     groups = scheme.jackknife_groups(scheme.size if cheap else MAX_EXACT_EVALUATIONS)
     mode, replicator = plan.mode, plan.replicator
+    on_host = mode.eager and not is_resident(sample.data)
     if cheap and not fused:
         inner = cast(FromWeights, replicator)
-        slopes = derivatives if mode.eager and statistic.in_numpy else _derivatives_in_jax
+        slopes = derivatives if on_host and statistic.in_numpy else _derivatives_in_jax
         with mode.scope():
-            values = mode.fetch(slopes(inner, inner.observed))[groups].sum(1) * plan.scale
+            values = brought_back(slopes(inner, inner.observed))[groups].sum(1) * plan.scale
     else:
-        if fused and mode.eager:
+        if fused and on_host:
             left_out = cast(FromSums, replicator).without_on_host(groups) * plan.scale
         else:
             left_out = rerun(
@@ -107,7 +115,8 @@ def _influence(sample: Sample) -> Influence:
     # A group that straddles two strata belongs to neither. A trace's empty clusters lie past all.
     counted = (strata[:, 0] == strata[:, -1]) & (strata[:, 0] < scheme.size)
     mass = xp.asarray(scheme.observed)[groups[:, 0]] * counted
-    return summarise(values, mass, strata[:, 0], num_strata)
+    with precise(values):
+        return mode.fetch(summarise(values, mass, strata[:, 0], num_strata))
 
 
 def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
@@ -126,7 +135,7 @@ _derivatives_in_jax = jax.jit(derivatives)
 def summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int) -> Influence:
     """``values`` are centred within strata. Row ``i`` stands for ``mass[i]`` observations."""
     xp = namespace(values, mass, strata)
-    mass, finite = mass.astype(values.dtype)[:, None], xp.isfinite(values)
+    mass, finite = xp.asarray(mass).astype(values.dtype)[:, None], xp.isfinite(values)
     if xp is jnp or not (finite.all() and mass.all()):
         mass = xp.where(finite, mass, 0)
         values = xp.where(mass > 0, values, 0)

@@ -1,6 +1,7 @@
 """Intervals and tail shares from a table of replicates, on the host or inside a trace."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,10 @@ _STANDS_FOR_INFINITY = 1e30
 
 
 class Table(NamedTuple):
-    """One column a metric. The optional fields are there for the methods that need them."""
+    """One column a metric. The optional fields are there for the methods that need them.
+
+    The replicates and the pivots may be on an accelerator while the rest is NumPy's.
+    """
 
     estimate: AnyArray
     replicates: AnyArray
@@ -26,6 +30,11 @@ class Table(NamedTuple):
     pivots: AnyArray = None
     pivot_error: AnyArray = None
     report: Callable[[str], None] | None = None  # takes each reason to doubt an interval
+
+    @property
+    def xp(self) -> ModuleType:
+        """For all but those two."""
+        return namespace(self.estimate)
 
 
 def spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -52,9 +61,9 @@ def spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
 
 def tie_margin(table: Table, value: AnyArray) -> AnyArray:
     """Equal resamples may differ by a rounding. This is too narrow to matter otherwise."""
-    xp, replicates = namespace(table.replicates, value), table.replicates
+    xp, replicates = table.xp, table.replicates
     # Unlike the standard error, a quantile of the distances is not led by wild replicates.
-    distances = xp.abs(replicates[:512] - table.estimate[None])
+    distances = xp.abs(xp.asarray(replicates[:512]) - table.estimate[None])
     typical = finite_quantiles(xp.where(distances > 0, distances, np.nan), xp.full((1, 1), 0.9))[0]
     epsilon = xp.finfo(replicates.dtype).eps
     return table.rounding * xp.nan_to_num(typical, posinf=0) + epsilon * xp.nan_to_num(
@@ -69,7 +78,9 @@ def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyA
     finite = xp.isfinite(replicates)
     below = (finite & (replicates < (value - margin)[None])).sum(0)
     up_to = (finite & (replicates <= (value + margin)[None])).sum(0)
-    return tuple(count.astype(replicates.dtype) for count in (below, up_to - below, finite.sum(0)))  # type: ignore[return-value]
+    return tuple(
+        table.xp.asarray(count, replicates.dtype) for count in (below, up_to - below, finite.sum(0))
+    )  # type: ignore[return-value]
 
 
 def _probit(count: AnyArray, total: AnyArray) -> AnyArray:
@@ -84,7 +95,7 @@ def bias_correction(table: Table) -> AnyArray:
 
 
 def percentile(table: Table, levels: AnyArray) -> AnyArray:
-    return finite_quantiles(table.replicates, levels, table.is_sorted)
+    return table.xp.asarray(finite_quantiles(table.replicates, levels, table.is_sorted))
 
 
 def basic(table: Table, levels: AnyArray) -> AnyArray:
@@ -101,7 +112,7 @@ def bca(table: Table, levels: AnyArray) -> AnyArray:
 
 def bca_at(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
     """At the levels that have these normal scores."""
-    xp, z = namespace(table.replicates), bias + scores
+    xp, z = table.xp, bias + scores
     denominator = 1 - table.acceleration[None] * z
     past_pole = denominator <= 0
     if table.report and not is_traced(past_pole) and past_pole.any():
@@ -113,7 +124,7 @@ def bca_at(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
 
 
 def studentized(table: Table, levels: AnyArray) -> AnyArray:
-    xp, t = namespace(table), finite_quantiles(table.pivots, 1 - levels)
+    xp, t = table.xp, table.xp.asarray(finite_quantiles(table.pivots, 1 - levels))
     t = xp.where(xp.abs(t) > _STANDS_FOR_INFINITY**0.5, xp.copysign(np.inf, t), t)
     return table.estimate[None] - t * table.pivot_error[None]
 
@@ -139,7 +150,8 @@ def hdi(table: Table, levels: AnyArray) -> AnyArray:
     highs = xp.take_along_axis(ordered, xp.minimum(ends, len(ordered) - 1), axis=0)
     widths = xp.where(ends < finite.sum(0, keepdims=True), highs - ordered, np.inf)
     best = widths.argmin(0, keepdims=True)
-    return xp.concatenate([xp.take_along_axis(side, best, axis=0) for side in (ordered, highs)])
+    both = xp.concatenate([xp.take_along_axis(side, best, axis=0) for side in (ordered, highs)])
+    return table.xp.asarray(both)
 
 
 Method = Callable[[Table, AnyArray], AnyArray]
@@ -147,7 +159,7 @@ Method = Callable[[Table, AnyArray], AnyArray]
 
 def ends(method: Method, table: Table, level: float, alternative: str) -> AnyArray:
     """The low end in row 0 and the high end in row 1."""
-    xp = namespace(table)
+    xp = table.xp
     if alternative == "two-sided":
         return method(table, xp.asarray(central_levels(level))[:, None])
     bound = method(table, xp.asarray([[level if alternative == "less" else 1 - level]]))
@@ -156,8 +168,9 @@ def ends(method: Method, table: Table, level: float, alternative: str) -> AnyArr
     return xp.concatenate([low, bound] if alternative == "less" else [bound, high])
 
 
-def _defined_std(replicates: np.ndarray) -> np.ndarray:
-    return replicates.std(0, where=np.isfinite(replicates) | ~np.isfinite(replicates).any(0))
+def _defined_std(replicates: AnyArray) -> np.ndarray:
+    finite = namespace(replicates).isfinite(replicates)
+    return np.asarray(replicates.std(0, where=finite | ~finite.any(0)))
 
 
 def monte_carlo_errors(ends_of: Callable[[Table], np.ndarray], table: Table) -> np.ndarray:
@@ -169,7 +182,7 @@ def monte_carlo_errors(ends_of: Callable[[Table], np.ndarray], table: Table) -> 
         half = (
             np.flatnonzero(np.resize(rng.permutation(min(size, 4096)) % 2, size))
             if size > 1
-            else [0]
+            else np.zeros(1, int)
         )
         replicates = table.replicates.T[:, half].T
         own = table.standard_error * np.nan_to_num(_defined_std(replicates) / error)
@@ -186,7 +199,7 @@ def joint_multiple(table: Table, level: float) -> AnyArray:
         xp.abs(table.replicates - table.estimate[None]) / xp.where(error > 0, error, np.inf)[None]
     )
     worst = xp.where(xp.isfinite(distances), distances, -np.inf).max(1, keepdims=True)
-    return finite_quantiles(worst, xp.asarray([[level]]))
+    return table.xp.asarray(finite_quantiles(worst, table.xp.asarray([[level]])))
 
 
 def band(method: Method, table: Table, level: float) -> AnyArray:
@@ -200,7 +213,7 @@ def band(method: Method, table: Table, level: float) -> AnyArray:
 
 def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
     """The level at which a percentile interval, or with an acceleration BCa, reaches ``null``."""
-    xp = namespace(table)
+    xp = table.xp
     below, ties, total = tail_counts(table, null)
     # Ties count in both tails, and the data counts as a resample, so that it is never 0.
     counts = xp.stack([below + ties, total - below]) + 1

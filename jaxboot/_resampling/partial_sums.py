@@ -124,15 +124,11 @@ def with_metric_totals(shapes: tuple[Shape, ...], part: Part) -> Part:
 def finish(
     statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: bool, mode: Mode
 ) -> Draws:
-    sums = part.sums
+    sums = np.asarray(part.sums)
     if bayesian:  # weights average 1, as ddof expects
         with np.errstate(invalid="ignore", divide="ignore"):
             sums = sums * (sums[:1, -1:] / sums[:, -1:])
     values = Finisher(statistic, shapes, True, part.frame.constants).of_rows(sums, sums[:, -1])
     origin, scale = (np.broadcast_to(side, values.shape[1:]).ravel() for side in part.frame[:2])
     rows = values.reshape(len(values), -1) * scale[None]
-    replicates = rows[1:]
-    if not mode.on_host:
-        with jax.enable_x64(True):
-            replicates = jax.device_put(replicates, mode.device)
-    return Draws(mode, (), statistic.name, Layout.of(values, 1), origin, rows[0], replicates)
+    return Draws(mode, (), statistic.name, Layout.of(values, 1), origin, rows[0], rows[1:])

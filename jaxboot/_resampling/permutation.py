@@ -134,7 +134,8 @@ def _replicator(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> Rep
     sample, treated = pooled.sample, pooled.treated
     scheme, statistic = sample.design.scheme, sample.statistic
     if type(statistic) is Mean and sample.design.rows_are_units and scheme.stratification()[1] == 1:
-        (x,) = statistic.terms_of(statistic.frame_for(sample.data, scheme.table), *sample.data)
+        values = sample.data[0].astype(mode.dtype) if mode.eager else sample.data[0]
+        (x,) = statistic.terms_of(statistic.frame_for([values], scheme.table), values)
         terms = table_of([x, x * x]).astype(mode.dtype)
         if mode.eager:
             scheme = scheme.padded(tight_capacity(scheme.size, count), mode.hardware)
@@ -186,13 +187,15 @@ def _test(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> AnyArray:
     """The two tails, and the lesser of two symmetric p-values: by the splits' |t| and Student's."""
     replicator, xp = _replicator(pooled, mode, count + 1, spread), mode.xp
     rows = rerun(mode, replicator, pooled.sample.stream, count + 1, np.ones(len(spread)))
-    observed = rows[0]
+    observed = xp.asarray(rows[0])
     margin = (1e-9 if mode.dtype == FLOAT64 else 1e-4) * xp.maximum(abs(observed), 1)
     extreme = (
         rows >= observed - margin,
         rows <= observed + margin,
         abs(rows) >= abs(observed) - margin,
     )
-    greater, less, as_large = (hits.sum(0) / xp.isfinite(rows).sum(0) for hits in extreme)
+    greater, less, as_large = (
+        xp.asarray(hits.sum(0) / (abs(rows) < np.inf).sum(0)) for hits in extreme
+    )
     symmetric = xp.minimum(as_large, 2 * student_tail(observed, pooled.smaller_size - 1.0))
     return xp.where(xp.isfinite(observed), xp.stack([greater, less, symmetric]), np.nan)

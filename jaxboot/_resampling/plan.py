@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxboot._core.mode import Mode
 from jaxboot._core.options import require
+from jaxboot._core.residence import is_resident, precise
 from jaxboot._core.trees import Layout, flatten
 from jaxboot._core.types import (
     FLOAT32,
@@ -46,13 +47,19 @@ def make_plan(
     statistic, data, design = sample.statistic, sample.data, sample.design
     if statistic.columnwise:
         check_replicates(count, math.prod(metric_shape(data)))
-    frame = statistic.frame_for(data, design.scheme.table)
-    dtype, has_outlier = _precision(sample, frame, mode)
+    usual = default_float()
+    with precise(data):
+        if is_resident(data) and not statistic.sees_raw_data:
+            sample = sample._replace(data=tuple(x.astype(FLOAT64) for x in data))
+        frame = statistic.frame_for(sample.data, design.scheme.table)
+        frame = jax.device_get(frame) if is_resident(data) else frame
+        dtype, has_outlier = _precision(sample, frame, mode, usual)
     typed = mode.in_type(dtype)
     with typed.scope():
         _check_total(design)
         if "sums" in shortcuts and statistic.fuses(*data):
-            replicator, estimate = plan_sums(sample, frame, typed, count)
+            with precise(data):
+                replicator, estimate = plan_sums(sample, frame, typed, count)
         else:
             replicator, estimate = plan_weights(sample, frame, typed, count, "ranks" in shortcuts)
     if replicator is None:
@@ -60,11 +67,15 @@ def make_plan(
     layout, estimate = Layout.of(estimate), typed.fetch(estimate)
     check_replicates(count, layout.size)
     origin, scale = map(layout.broadcast, frame[:2])
-    precise = FLOAT64 if any(x.dtype == FLOAT64 for x in jax.tree.leaves(estimate)) else dtype
-    return Plan(typed, replicator, layout, flatten(estimate, precise), origin, scale, has_outlier)
+    kept = FLOAT64 if any(x.dtype == FLOAT64 for x in jax.tree.leaves(estimate)) else dtype
+    return Plan(
+        typed, replicator, layout, flatten(estimate, kept), origin, scale, typed.fetch(has_outlier)
+    )
 
 
-def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, AnyArray]:
+def _precision(
+    sample: Sample, frame: Frame, mode: Mode, usual: np.dtype
+) -> tuple[np.dtype, AnyArray]:
     """Float32 where standardising makes it safe, or where the user's own arrays are float32."""
     statistic, scheme, arrays = sample.statistic, sample.design.scheme, jax.tree.leaves(sample.data)
     # Under a design the replicates can vary far less than the rows do.
@@ -72,10 +83,8 @@ def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, AnyA
     if mode.dtype is not None:
         dtype = mode.dtype
     elif not mode.eager:
-        dtype = np.result_type(
-            *[float_type(x) for x in arrays if is_traced(x)] or [default_float()]
-        )
-    elif default_float() == FLOAT64:
+        dtype = np.result_type(*[float_type(x) for x in arrays if is_traced(x)] or [usual])
+    elif usual == FLOAT64:
         dtype = FLOAT64
     elif statistic.sees_raw_data:
         dtype = FLOAT64 if mode.home is None or any(x.dtype == FLOAT64 for x in arrays) else FLOAT32

@@ -1,14 +1,11 @@
 """Step 4, the report: from the draws to a result, in the kind of array that came in."""
 
-from typing import cast
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
 
 from jaxboot._core.report import warn
-from jaxboot._core.types import AnyArray
+from jaxboot._core.types import FLOAT64, AnyArray, namespace
 from jaxboot._resampling.data import Source
 from jaxboot._resampling.engine import Draws
 from jaxboot._resampling.intervals import spread
@@ -20,15 +17,16 @@ def make_result(draws: Draws, source: Source, bayesian: bool, effect: str | None
     mode, parts = draws.mode, (draws.origin, draws.estimate, draws.replicates)
     if not mode.eager:
         arrays = _restore_in_jax(*parts, dtype=draws.replicates.dtype)
-    elif mode.on_host:
+    elif namespace(draws.replicates) is np:
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             arrays = _restore(*parts)
             arrays = arrays if mode.home is None else mode.deliver(_in_type(arrays, source.dtype))
     else:
         with jax.enable_x64(True):
-            arrays = _restore_in_jax(*parts, dtype=source.dtype)
-        if len(cast(Sharding, mode.home).device_set) > 1 and draws.replicates.is_fully_addressable:
-            arrays = mode.deliver(arrays)
+            arrays = _restore_in_jax(*parts, dtype=FLOAT64 if mode.home is None else source.dtype)
+        # For host data the replicates wait on the device until they are asked for.
+        on_host = (x if x.ndim > 1 else np.asarray(x) for x in arrays)
+        arrays = tuple(on_host) if mode.home is None else mode.deliver(arrays)
     about = draws.layout, source.column_names, source.warnings, effect, draws.name, bayesian
     estimate, replicates, error, num_undefined = arrays
     result = Result(

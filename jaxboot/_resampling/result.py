@@ -15,6 +15,7 @@ from jaxboot._core.hardware import runs_now
 from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.options import check_level, check_size, choice, require
 from jaxboot._core.report import Interval, Summary, read_only, require_one, some_of, warn
+from jaxboot._core.residence import brought_back, is_resident, precise
 from jaxboot._core.settings import entry_points
 from jaxboot._core.trees import Layout, Tree, flatten, static
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree, is_traced, namespace
@@ -213,7 +214,7 @@ class Result(Tree):
         require_one("summary", self._is_one)
         method, ends = self._interval_method(level, method, "two-sided")
         notes = self._notes()
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), precise(self):
             table = self._table(method, np, notes.append)
             low, high = ends(table)
             errors = intervals.monte_carlo_errors(ends, table)
@@ -232,11 +233,13 @@ class Result(Tree):
         return repr(Summary(self._title(), self._labels(), columns, self._notes(), error))
 
     def _shaped(self, rows: AnyArray) -> PyTree:
-        """As the statistic is. NumPy does it for a CPU's arrays, since JAX would compile."""
+        """As the statistic is. NumPy does it where it can, since JAX would compile."""
+        if isinstance(self._estimate, np.ndarray) and not is_traced(rows):
+            return self._layout.unflatten(read_only(np.asarray(rows)))
         mode = Mode.of(rows, home=home_of(rows))
-        if not mode.on_host:
+        if not mode.eager or is_resident(rows):
             return self._layout.unflatten(rows)
-        return mode.deliver(self._layout.unflatten(read_only(np.asarray(rows))))
+        return mode.deliver(self._layout.unflatten(np.asarray(rows)))
 
     def _title(self) -> str:
         classical = "Bootstrap" if self._samples else "Poisson bootstrap"
@@ -310,8 +313,8 @@ class Result(Tree):
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result._compute(function, method))(self)
         mode = Mode.of(self, inputs, home=home_of(self._estimate))
-        with np.errstate(all="ignore"):
-            value = function(self._table(method, mode.xp, report))
+        with np.errstate(all="ignore"), precise(self):
+            value = mode.fetch(function(self._table(method, mode.xp, report)))
         return self._delivered(value, mode)
 
     def _delivered(self, value: AnyArray, mode: Mode) -> AnyArray:
@@ -320,7 +323,10 @@ class Result(Tree):
     def _table(self, method: str | None, xp: ModuleType, report: Report) -> Table:
         """With what ``method`` needs. Any method brings the reasons to doubt it."""
         arrays = self._estimate, self._replicates, self._standard_error
-        table = Table(*map(xp.asarray, arrays))._replace(report=report, rounding=self._rounding())
+        estimate, replicates, error = map(xp.asarray, arrays) if xp is jnp else brought_back(arrays)
+        table = Table(
+            xp.asarray(estimate), replicates, xp.asarray(error), self._rounding(), report=report
+        )
         if method in ("expanded", "bca", "studentized") and not self._samples:
             raise ValueError(f"{method} needs the rows, and these were streamed or sharded.")
         if method in ("expanded", "bca"):
@@ -333,7 +339,7 @@ class Result(Tree):
                 about = self._effect, table.standard_error, self._layout, xp
                 table = table._replace(widening=widening_of(self._samples, parts, *about))
         if method == "studentized":
-            pivots, error = map(xp.asarray, self._remembered(self._studentize, xp))
+            pivots, error = self._remembered(self._studentize, xp)
             if xp is np and ((error == 0) & (table.standard_error > 0)).any():
                 raise ValueError(
                     "The statistic's influence values are all 0, as for a quantile of tied data or "
@@ -348,7 +354,7 @@ class Result(Tree):
     def _cautions(self, table: Table, method: str) -> Iterator[str]:
         if method not in ("expanded", "studentized"):
             yield from cautions.about_clusters(self._samples, self.bayesian)
-        if isinstance(table.replicates, np.ndarray):
+        if table.xp is np:
             yield from cautions.about_arms(table, self._samples, self._which)
             yield from cautions.about_position(table, self._which)
 
@@ -367,7 +373,8 @@ class Result(Tree):
         )
         # A ratio to a negative control falls as the difference rises.
         falls = mode.fetch(control.estimate) < 0 if self._effect == "ratio" else False
-        greater, less, both = permutation.p_values(control, treatment, self.num_resamples)
+        with precise(self):
+            greater, less, both = permutation.p_values(control, treatment, self.num_resamples)
         one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
         chosen = both if alternative == "two-sided" else one_sided
         return self._delivered(mode.xp.where(valid, chosen, np.nan), mode)
@@ -376,9 +383,8 @@ class Result(Tree):
         """Beside an outlier, float32's share of the spread would span resamples without it."""
         if {sample.dtype for sample in self._samples} == {FLOAT64}:
             return 1e-11
-        outlier = functools.reduce(
-            operator.or_, (sample.has_outlier for sample in self._samples), False
-        )
+        flags = brought_back([sample.has_outlier for sample in self._samples])
+        outlier = functools.reduce(operator.or_, flags, False)
         return namespace(outlier).where(outlier, np.float32(1e-11), np.float32(3e-5))
 
     def _remembered(self, compute: Callable[[ModuleType], PyTree], xp: ModuleType) -> PyTree:
@@ -399,5 +405,7 @@ class Result(Tree):
     def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
         parts = [with_errors(sample, self.num_resamples) for sample in self._samples]
         values, errors = zip(*parts, strict=True)
-        error = effects.pooled_error(self._effect, values, errors)
-        return intervals.pivots(effects.combine(self._effect, values), error), error[0]
+        with precise(parts):
+            error = effects.pooled_error(self._effect, values, errors)
+            pivots = intervals.pivots(effects.combine(self._effect, values), error)
+            return pivots, xp.asarray(error[0])

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxboot._core.arrays import check_row_order
 from jaxboot._core.options import choice
+from jaxboot._core.residence import precise, sent_over
 from jaxboot._core.trees import Tree, static, table_of
 from jaxboot._core.types import AnyArray, Data, PyTree, UserFunction, as_float, is_traced, namespace
 from jaxboot._resampling.data import Source, named_parts, read_data
@@ -88,7 +89,8 @@ def read_sample(
         # A cluster with no observations is no cluster.
         keep = (counts != 0) & (keep if has_gaps else True)
     if keep is not None:
-        arguments, options = jax.tree.map(itemgetter(keep), arguments), options.rows(keep)
+        with precise(arguments):
+            arguments, options = jax.tree.map(itemgetter(keep), arguments), options.rows(keep)
         size = int(keep.sum())
     if size < 2:
         left = " left once those with missing values are omitted" if source.num_omitted else ""
@@ -96,7 +98,8 @@ def read_sample(
 
     design = read_design(size, bayesian, options)
     check_weighted(chosen, reason_for_weights(bayesian, options, design))
-    chosen.check(*arguments)
+    with precise(arguments):
+        chosen.check(*arguments)
     if omits and chosen.columnwise:
         gaps = np.zeros(metric_shape(arguments), int)
         if has_gaps and not (present := present_entries(arguments)).all():
@@ -105,10 +108,19 @@ def read_sample(
             arguments, chosen = (*map(filled, arguments), weights), by_metric(chosen)
         source = source._replace(num_omitted=source.num_omitted + (gaps if gaps.ndim else 0))
     warnings = design.scheme.warnings("row" if design.unit_of_row is None else "cluster")
-    stream, arguments = jax.tree.map(_private, (stream, arguments))
+    if omits:
+        leaves, structure = jax.tree.flatten(arguments)
+        arguments = jax.tree.unflatten(structure, sent_over(leaves))
+    stream, arguments = jax.tree.map(
+        _private, (stream if is_traced(stream) else np.asarray(stream), arguments)
+    )
     source = source._replace(warnings=warnings, strata=options.strata)
     return Sample(stream, arguments, chosen, design), source
 
 
 def _private(array: AnyArray) -> AnyArray:
-    return array if is_traced(array) or array.nbytes > _MAX_BYTES_COPIED else np.array(array)
+    return (
+        array
+        if isinstance(array, jax.Array) or array.nbytes > _MAX_BYTES_COPIED
+        else np.array(array)
+    )

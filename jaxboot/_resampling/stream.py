@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxboot import stats
@@ -16,11 +17,12 @@ from jaxboot._core.arrays import check_row_order
 from jaxboot._core.capacity import padded, room_for, tight_capacity
 from jaxboot._core.hardware import runs_now
 from jaxboot._core.labels import id_codes, read_labels
-from jaxboot._core.mode import Mode
+from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.options import check_flag, check_size, choice, whole_number
+from jaxboot._core.residence import is_resident, precise
 from jaxboot._core.settings import entry_points
 from jaxboot._core.trees import table_of
-from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, Shape, UserFunction, as_float
+from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, Shape, UserFunction, namespace
 from jaxboot._resampling import partial_sums
 from jaxboot._resampling.calls import replicate
 from jaxboot._resampling.data import Source, named_parts, read_data
@@ -31,7 +33,7 @@ from jaxboot.random import Key, stream_of
 from jaxboot.stats import Moment, as_built_in, by_metric, metric_shape
 from jaxboot.weights import Dirichlet
 
-_TERMS_A_CALL = 2**18
+_TERMS_A_CALL, _TERMS_A_CALL_ON_A_DEVICE = 2**18, 2**24
 _MIN_ROWS_A_CALL = 1024
 _FORMAT = 2
 
@@ -53,7 +55,8 @@ class Accumulated:
 
     @property
     def num_rows(self) -> int:
-        return 0 if self.part is None else int(self.part.sums[0, -1])
+        with precise(self.part):
+            return 0 if self.part is None else int(self.part.sums[0, -1])
 
 
 @entry_points
@@ -150,11 +153,13 @@ class Accumulator:
         seen = dataclasses.replace(seen, num_omitted=num_omitted, by_metric=ragged)
         merged = self._joined(state, seen)
         if merged.by_metric:
+            arrays = jax.device_get(arrays)
             present = present_entries(arrays) if present is None else present
             arrays = *map(filled, arrays), present
         part = merged.part
-        for more in self._parts(merged, arrays, places, keep):
-            part = self._sum(merged, part, more)
+        with precise(arrays):
+            for more in self._parts(merged, arrays, places, keep):
+                part = self._sum(merged, part, more)
         return dataclasses.replace(merged, next_row=seen.next_row, part=part)
 
     def merge(self, *states: Accumulated) -> Accumulated:
@@ -188,7 +193,10 @@ class Accumulator:
         """Write the state to ``path``. If that fails, any file already there is left whole."""
         self._check(state)
         fields = {name: getattr(state, name) for name in _PLAIN_FIELDS}
-        arrays = {f"part_{i}": array for i, array in enumerate(jax.tree.leaves(state.part))}
+        arrays = {
+            f"part_{i}": array
+            for i, array in enumerate(jax.tree.leaves(jax.device_get(state.part)))
+        }
         arrays |= {"stream": state.stream, "fields": json.dumps(fields)}
         self._restore(arrays, _FORMAT)  # a state that could not be loaded must not replace one
         archive.save(path, _FORMAT, self._owner, arrays)
@@ -262,7 +270,7 @@ class Accumulator:
             by_metric=a.by_metric or b.by_metric,
         )
         both = (
-            partial_sums.with_metric_totals(self._term_shapes(side), side.part)
+            partial_sums.with_metric_totals(self._term_shapes(side), jax.device_get(side.part))
             if side.part is not None and side.by_metric != joined.by_metric
             else side.part
             for side in (a, b)
@@ -272,9 +280,9 @@ class Accumulator:
     def _sum(self, state: Accumulated, a: PyTree, b: PyTree) -> partial_sums.Part | None:
         if a is None or b is None:
             return b if a is None else a
-        return partial_sums.add(
-            self._moment(state), self._term_shapes(state), a, b, state.by_metric
-        )
+        moment, shapes = self._moment(state), self._term_shapes(state)
+        with precise(a, b):
+            return partial_sums.add(moment, shapes, a, b, state.by_metric)
 
     def _parts(
         self,
@@ -285,21 +293,27 @@ class Accumulator:
     ) -> Iterable[partial_sums.Part]:
         """``places`` is the number of the first row, or each row's id."""
         moment = self._moment(state)
-        step = max(_TERMS_A_CALL // sum(array[0].size for array in arrays), _MIN_ROWS_A_CALL)
+        resident = is_resident(arrays)
+        most = _TERMS_A_CALL_ON_A_DEVICE if resident else _TERMS_A_CALL
+        step = max(most // sum(array[0].size for array in arrays), _MIN_ROWS_A_CALL)
         # A regression has far more terms than columns.
         step = min(step, max(2**24 // moment.num_terms(*arrays), _MIN_ROWS_A_CALL)) - 4
         for start in range(0, len(arrays[0]), step):
             rows = slice(start, start + step)
-            piece = [as_float(array[rows]) for array in arrays]
+            piece = [array[rows].astype(FLOAT64, copy=False) for array in arrays]
             present = np.ones(len(piece[0]), bool) if keep is None else keep[rows]
             if not present.any():
                 continue
             piece = piece if keep is None else [array[present] for array in piece]
             frame = moment.frame_of_part(*piece)
+            frame = jax.device_get(frame) if resident else frame
             table = table_of(moment.terms_of(frame, *piece))
             where = places + start if isinstance(places, int) else places[rows]
             sums = self._sums(state, table, where, present, step)
-            yield partial_sums.Part(frame, np.vstack([np.append(table.sum(0), len(table)), sums]))
+            own = np.append(table.sum(0), len(table))
+            with precise(sums):
+                sums = namespace(sums).vstack([own, sums])
+            yield partial_sums.Part(frame, sums)
 
     def _sums(
         self,
@@ -314,12 +328,15 @@ class Accumulator:
             table = np.column_stack([table, np.ones(len(table))])
         # Rows share a hash in fours, so a piece is placed where its first row falls among them.
         skip = where % 4 if isinstance(where, int) else 0
-        mode = Mode(True, partial_sums.kernel_dtype(self._moment(state)))
+        mode = Mode(True, partial_sums.kernel_dtype(self._moment(state)), home_of(table))
         stop, width, hardware = skip + len(present), table.shape[1], mode.hardware
         # A piece is never longer than this, so one capacity serves all chunks.
         capacity = longest + 4 if hardware.stops_early else tight_capacity(stop, 2**26)
-        terms = room_for((capacity, width), mode.dtype, stop)
-        terms[skip:stop][present if gaps else slice(None)] = table
+        if namespace(table) is np:
+            terms = room_for((capacity, width), mode.dtype, stop)
+            terms[skip:stop][present if gaps else slice(None)] = table
+        else:
+            terms = jnp.pad(table.astype(mode.dtype), ((skip, capacity - stop), (0, 0)))
         rows, replicator = Dirichlet(size=stop).padded(capacity, hardware), partial_sums.ByPosition
         if isinstance(where, int):
             keys = _words([where // 4])[0]
@@ -327,7 +344,8 @@ class Accumulator:
             replicator, keys = partial_sums.ById, padded(_words(where), capacity)
         weighing = replicator(rows, terms, self.bayesian, keys, np.int32(skip))
         sums = replicate(weighing, state.stream, self.num_resamples, mode, np.ones(width + 1))
-        return sums[:, : -1 if gaps else None]
+        with precise(sums):
+            return sums[:, :-1] if gaps else sums
 
 
 _PLAIN_FIELDS = (
@@ -343,7 +361,7 @@ _PLAIN_FIELDS = (
 
 def _require_eager(*values: Data) -> None:
     if not runs_now(values):
-        raise TypeError("An Accumulator keeps float64 sums on the host, so call it outside jit.")
+        raise TypeError("An Accumulator keeps float64 sums between calls, so call it outside jit.")
 
 
 def _row_number(value: PyTree) -> int:
@@ -354,7 +372,7 @@ def _words(values: Data) -> np.ndarray:
     return np.asarray(values, "<u8").view("<u4").reshape(-1, 2)
 
 
-def _digest(*arrays: np.ndarray) -> str:
+def _digest(*arrays: AnyArray) -> str:
     return hashlib.blake2b(
         b"".join(array.tobytes() for array in arrays), digest_size=16
     ).hexdigest()

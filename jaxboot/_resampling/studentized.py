@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.hardware import CPU, Hardware
+from jaxboot._core.residence import precise
 from jaxboot._core.tiles import ceil_div
-from jaxboot._core.types import AnyArray, Shape
+from jaxboot._core.types import AnyArray, Shape, namespace
 from jaxboot._resampling.from_weights import FromWeights
 from jaxboot._resampling.influence import Influence, derivatives, plan_again, rerun, summarise
 from jaxboot._resampling.plan import Plan
@@ -117,5 +118,6 @@ def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     with plan.mode.scope():
         of_data = plan.mode.fetch(replicator.both(replicator.observed())) * plan.scale
     rows = rerun(plan.mode, replicator, sample.stream, count, plan.scale)
-    both = plan.mode.xp.concatenate([of_data[None], rows])
-    return plan.origin + both[:, 0], both[:, 1]
+    with precise(rows):
+        both = namespace(of_data, rows).concatenate([of_data[None], rows])
+        return plan.origin + both[:, 0], both[:, 1]

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import lax
 
+from jaxboot._core.residence import brought_back
 from jaxboot._core.trees import Layout
 from jaxboot._core.types import AnyArray, as_float, is_traced
 from jaxboot._resampling import effects
@@ -41,7 +41,7 @@ def widening_of(
     xp: ModuleType,
 ) -> Widening:
     if xp is np:
-        samples = jax.tree.map(np.asarray, samples)
+        samples = brought_back(samples)
     dtype = standard_error.dtype if xp is not np else float
 
     def stack(rows: Sequence[AnyArray]) -> AnyArray:
@@ -123,7 +123,8 @@ def _clearance(sample: Sample, xp: ModuleType) -> AnyArray:
     mixed = (column < 0).any(0) & (column > 0).any(0)
     if not (is_traced(mixed) or mixed.any()):
         return np.inf
-    centre = mean(column, weights=as_float(sample.design.observed))
+    weights = aligned(as_float(sample.design.observed), column)[0]
+    centre = xp.asarray((column * weights).sum(0) / weights.sum())
     influence = influence_of(
         sample._replace(data=(column,), statistic=mean, estimate=centre.ravel())
     )

@@ -9,7 +9,7 @@ from jaxboot._core.options import as_probabilities, check_positive
 from jaxboot._core.report import Summary, warn
 from jaxboot._core.settings import entry_point, entry_points
 from jaxboot._core.trees import Tree
-from jaxboot._core.types import AnyArray, Data, as_float, namespace
+from jaxboot._core.types import AnyArray, Data, as_float, is_traced, namespace
 from jaxboot._resampling import Result, bootstrap
 from jaxboot.random import Key
 
@@ -88,9 +88,9 @@ def evaluate(
     mode = Mode.of(rewards, propensities, target, home=home_of(rewards, propensities, target))
     given = {"rewards": rewards, "propensities": propensities, "target": target}
     check_row_order(given | options)
-    values = as_float(as_numbers("rewards", rewards))
-    logged = as_float(as_probabilities("propensities", propensities))
-    wanted = as_float(as_probabilities("target", target))
+    values = as_float(as_numbers("rewards", rewards, may_stay=True))
+    logged = as_float(as_probabilities("propensities", propensities, may_stay=True))
+    wanted = as_float(as_probabilities("target", target, may_stay=True))
     if values.ndim != 1 or not {logged.shape, wanted.shape} <= {(), values.shape}:
         raise ValueError(
             "rewards needs one entry a decision, and propensities and target the same or one "
@@ -100,7 +100,7 @@ def evaluate(
     xp = namespace(values, logged, wanted)
     valid = (logged > 0) & (logged <= 1) & (wanted >= 0) & (wanted <= 1)
     weights = xp.broadcast_to(xp.where(valid, wanted / logged, np.nan), values.shape)
-    if xp is np and not weights.any():
+    if not is_traced(weights) and not weights.any():
         raise ValueError("The target policy would have made none of the logged decisions.")
     # Rows whose missing rewards are omitted must not count here either.
     frequencies = options.get("frequencies")

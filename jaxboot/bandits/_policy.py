@@ -19,6 +19,7 @@ from jaxboot._core.options import (
     whole_number,
 )
 from jaxboot._core.report import Summary
+from jaxboot._core.residence import is_resident
 from jaxboot._core.settings import entry_points
 from jaxboot._core.types import AnyArray, Data, is_traced, namespace
 from jaxboot.bandits import _requests, _serving, _state
@@ -130,7 +131,9 @@ class Policy(RewardModel):
         feedback = _requests.read_feedback(
             arms, rewards, rows, where, self.num_arms, self.reward_bounds()
         )
-        add = _state.add_feedback if is_traced(feedback, state) else _state.add_on_host
+        if is_traced(feedback, state):
+            return _state.add_feedback(self, state, feedback)
+        add = _state.add_on_device if is_resident(feedback, state) else _state.add_on_host
         return add(self, state, feedback)
 
     def reset(self, state: State, arms: Data) -> State:
@@ -277,6 +280,6 @@ class Policy(RewardModel):
 
 def _first_rows(count: int, array: Array) -> Array:
     """Slicing a concrete array on its device would compile once for every length."""
-    if count == len(array) or is_traced(array):
+    if count == len(array) or is_traced(array) or is_resident(array):
         return array if count == len(array) else array[:count]
     return jax.device_put(np.asarray(array)[:count], array.device if array.committed else None)

@@ -1,4 +1,4 @@
-"""The arguments of a policy's methods, checked on the host."""
+"""The arguments of a policy's methods, checked where they lie."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,11 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxboot._core.arrays import as_numbers
+from jaxboot._core.capacity import padded
 from jaxboot._core.columns import column_names, is_pandas
 from jaxboot._core.options import check_range, check_whole, require
-from jaxboot._core.types import AnyArray, Data, is_traced
+from jaxboot._core.residence import precise
+from jaxboot._core.types import AnyArray, Data, is_traced, namespace
 
 LARGEST_VALUE = 1e14  # sums of squares must fit in float32
 
@@ -29,9 +31,7 @@ def pad_rows(table: AnyArray, size: int) -> AnyArray:
     """Ones are a valid context and a valid mask. A single row needs no padding."""
     if table is None or table.ndim == 1 or len(table) == size:
         return table
-    padded = np.ones((size, table.shape[1]), table.dtype)
-    padded[: len(table)] = table
-    return padded
+    return padded(table, size, 1)
 
 
 def read_bounds(bounds: Data) -> tuple[float, float]:
@@ -42,7 +42,7 @@ def read_bounds(bounds: Data) -> tuple[float, float]:
 
 
 def read_flags(name: str, flags: Data) -> AnyArray:
-    array = as_numbers(name, flags)
+    array = as_numbers(name, flags, may_stay=True)
     require(
         array.dtype == bool or ((array == 0) | (array == 1)).all(), f"{name} must hold booleans."
     )
@@ -58,7 +58,7 @@ def read_contexts(
         raise TypeError(f"This policy {need}.")
     if contexts is None:
         return None
-    array, names = as_numbers("contexts", contexts), feature_names(contexts)
+    array, names = as_numbers("contexts", contexts, may_stay=True), feature_names(contexts)
     if names and learnt_names and names != learnt_names:
         if sorted(names) != sorted(set(learnt_names)):
             raise ValueError(f"contexts has the columns {names}, not the learnt {learnt_names}.")
@@ -113,7 +113,7 @@ def read_feedback(
     bounds: tuple[float, float],
 ) -> Feedback:
     """As rows. Concrete values are checked, except in rows that ``where`` leaves out."""
-    arms, rewards = as_numbers("arms", arms), as_numbers("rewards", rewards)
+    arms, rewards = as_numbers("arms", arms, True), as_numbers("rewards", rewards, True)
     where = None if where is None else read_flags("where", where)
     shapes = {"arms": arms.shape, "rewards": rewards.shape}
     if where is not None:
@@ -127,12 +127,17 @@ def read_feedback(
         arms.ravel(), rewards.ravel(), contexts, None if where is None else where.ravel()
     )
 
-    def counted(values: AnyArray) -> AnyArray:
-        return values if where is None or is_traced(values) else values[feedback.where]
+    def counted(values: AnyArray, filler: float = 0) -> AnyArray:
+        if where is None or is_traced(values):
+            return values
+        if (xp := namespace(values, where)) is np:
+            return values[feedback.where]
+        return xp.where(feedback.where, values.T, filler).T
 
     if not isinstance(where, Tracer):
-        check_arms(counted(feedback.arms), num_arms)
-        check_range("rewards", counted(feedback.rewards), *bounds)
-        if contexts is not None:
-            check_range("contexts", counted(contexts), -LARGEST_VALUE, LARGEST_VALUE)
+        with precise(feedback):
+            check_arms(counted(feedback.arms), num_arms)
+            check_range("rewards", counted(feedback.rewards, bounds[0]), *bounds)
+            if contexts is not None:
+                check_range("contexts", counted(contexts), -LARGEST_VALUE, LARGEST_VALUE)
     return feedback

@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboot._core.capacity import padded
+from jaxboot._core.residence import brought_back
 from jaxboot._core.settings import entry_points
 from jaxboot._core.tiles import add_up
 from jaxboot._core.trees import Tree, static
 from jaxboot._core.types import AnyArray, is_traced
 from jaxboot.bandits import _totals
 from jaxboot.bandits._model import RewardModel
-from jaxboot.bandits._requests import LARGEST_VALUE, Feedback
+from jaxboot.bandits._requests import LARGEST_VALUE, Feedback, padded_size
 
 
 @entry_points
@@ -30,8 +32,9 @@ class State(Tree):
     @property
     def counts(self) -> AnyArray:
         """Each arm's number of rewards, after any decay. Exact, in float64, outside ``jit``."""
-        parts = self._totals if is_traced(self._totals) else np.asarray(self._totals)
-        return parts[..., 0].sum(-2, dtype=None if is_traced(parts) else float)
+        if is_traced(self._totals):
+            return self._totals[..., 0].sum(-2)
+        return np.asarray(brought_back(self._totals)[..., 0]).sum(-2, dtype=float)
 
 
 def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
@@ -47,6 +50,16 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     if isinstance(state._totals, jax.Array) and state._totals.committed:
         totals = jax.device_put(totals, state._totals.sharding)
     return State(totals, np.array(state.num_rejected), state._owner, state.feature_names)
+
+
+def add_on_device(policy: RewardModel, state: State, feedback: Feedback) -> State:
+    """Checked feedback, padded so that batches of many sizes share a kernel."""
+    count = len(feedback.arms)
+    size = padded_size(max(count, 2))
+    with jax.enable_x64(True):
+        where = np.ones(count, bool) if feedback.where is None else feedback.where
+        rows = jax.tree.map(lambda x: padded(x, size, 0), feedback._replace(where=where))
+        return add_feedback(policy, state, rows)
 
 
 @jax.jit

@@ -15,6 +15,7 @@ from jaxboot._core.options import central_levels, check_size, whole_number
 from jaxboot._core.order import finite_quantiles
 from jaxboot._core.purity import check_calls
 from jaxboot._core.report import Interval, Summary, import_extra, require_one
+from jaxboot._core.residence import brought_back, precise, sent_over
 from jaxboot._core.settings import entry_points
 from jaxboot._core.trees import Layout, Tree, flatten
 from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, UserFunction, is_traced, namespace
@@ -119,9 +120,14 @@ class Chains(Tree):
 
     def summary(self, level: float = 0.95) -> Summary:
         """Each parameter's estimates and diagnostics, and the verdict."""
-        levels, (names, draws) = central_levels(level), self.table()
-        low, high = np.quantile(draws, levels, axis=(0, 1))
-        columns = {"mean": draws.mean((0, 1)), "sd": draws.std((0, 1)), "low": low, "high": high}
+        require_one("summary", self._is_one)
+        levels, names = central_levels(level), Layout.of(self.samples, 2).names("x")
+        leaves = brought_back(jax.tree.leaves(self.samples))
+        with precise(samples := sent_over(leaves)):
+            draws = flatten(samples, FLOAT64, 2)
+            low, high = np.asarray(namespace(draws).quantile(draws, np.array(levels), axis=(0, 1)))
+            mean, sd = np.asarray(draws.mean((0, 1))), np.asarray(draws.std((0, 1)))
+        columns = {"mean": mean, "sd": sd, "low": low, "high": high}
         columns |= {
             "mcse": mcse(draws),
             "ess_bulk": ess(draws).round(),

@@ -60,7 +60,7 @@ def warmed_up(density: Density, start: Start, mode: Mode) -> tuple[Density, Run,
     for dtype in (FLOAT32, FLOAT64) if free else (mode.dtype or FLOAT64,):
         mode, last = mode.in_type(dtype), dtype == FLOAT64 or not free
         with mode.scope():
-            typed = known.get(dtype) or density.inspected(dtype)[0]
+            typed = _placed(known.get(dtype) or density.inspected(dtype)[0], mode)
             run = mode.fetch(_warm_up(typed, start, mode, strict=last))
         if run is not None:
             _check_near_the_chains(typed, wide, run)
@@ -74,6 +74,16 @@ def warmed_up(density: Density, start: Start, mode: Mode) -> tuple[Density, Run,
     return typed, run, mode
 
 
+def _placed(density: Density, mode: Mode) -> Density:
+    """Large host data goes to an accelerator once, and not with every call of a kernel."""
+
+    def one(array: AnyArray) -> AnyArray:
+        large = isinstance(array, np.ndarray) and array.size > mode.hardware.largest_copy
+        return jax.device_put(array) if large else array
+
+    return jax.tree.map(one, density)
+
+
 def resumed(density: Density, run: Run, mode: Mode) -> tuple[Density, Run, Mode]:
     """The density may have changed since. If it has not, its values are kept to the last bit."""
     mode, old = mode.in_type(run.state.position.dtype), run.state.log_density
@@ -81,6 +91,7 @@ def resumed(density: Density, run: Run, mode: Mode) -> tuple[Density, Run, Mode]
         typed, closes_over_tracers = density.inspected(mode.dtype)
         mode = replace(mode, eager=mode.eager and not closes_over_tracers)
         if mode.eager:
+            typed = _placed(typed, mode)
             _check_near_the_chains(typed, None, mode.fetch(run))
         new = mode.fetch(evaluate_columns(typed, run.state.position))
         check_start(new)
@@ -183,6 +194,7 @@ def _sample_in_parts(
         run, tally, draws = sample(density, run, tally, room, *bounds, ceil_div(steps, BLOCK))
         return run, tally, [draws]
     empty, origin = _empty_part(run, count), int(run.step)
+    empty = empty if mode.hardware is CPU else jax.device_put(empty)
     blocks, blocks_a_part = ceil_div(steps, BLOCK), ceil_div(len(empty.log_density) * thin, BLOCK)
 
     def advance(lane: tuple[Run, Tally, State], first: int, last: int) -> tuple[Run, Tally, State]:

@@ -146,7 +146,7 @@ class Statistic(Tree):
     def value_of(
         self, constants: PyTree, prepared: PyTree, weights: AnyArray, mode: Mode
     ) -> PyTree:
-        if not (mode.eager and self.in_numpy):
+        if not (mode.eager and self.in_numpy and namespace(prepared) is np):
             return mode.fetch(evaluate(self, constants, prepared, weights))
         with np.errstate(all="ignore"):
             return np.asarray(self.evaluate(constants, prepared, weights))

@@ -81,7 +81,7 @@ class UserStatistic(Statistic):
             data, weights = whole
             if large:  # a plain call fuses nothing, so it gets all the rows only if it insists
                 with suppress(TypeError, ValueError):
-                    some = jax.tree.map(lambda array: array[:1024], whole)
+                    some = jax.device_get(jax.tree.map(lambda array: array[:1024], whole))
                     evaluate.trace(self, (), *some)
                     data, weights = some
             yield data, weights

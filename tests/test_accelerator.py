@@ -1,0 +1,216 @@
+"""An accelerator's form of each call, run on the CPU beside the CPU's own form."""
+
+import contextlib
+import ctypes
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxboot as jb
+from jaxboot._core.hardware import GPU, formulated_for
+
+# Small tiles, so that small data takes several.
+ACCELERATOR = replace(
+    GPU, stored_tile=2**17, fused_tile=2**19, rejection_tile=2**12, largest_copy=2**12
+)
+SIZE, COUNT = 20_003, 5000
+RNG = np.random.default_rng(0)
+X, Y = RNG.lognormal(size=(2, SIZE)).astype(np.float32)
+both = pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
+
+
+def in_both_forms(compute):
+    with formulated_for(ACCELERATOR):
+        theirs = jax.device_get(compute())
+    return theirs, jax.device_get(compute())
+
+
+def assert_close(pair, tolerance):
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=tolerance), *pair)
+
+
+@contextlib.contextmanager
+def copies_to_numpy():
+    """Collects the size of each JAX array that NumPy reads.
+
+    It reads a CPU's in place through the buffer protocol, which an accelerator's lack. With that
+    slot of the type emptied, it asks for a copy here too.
+    """
+    kind, sizes = type(jnp.zeros(1)), []
+    slots = ctypes.cast(id(kind), ctypes.POINTER(ctypes.c_void_p))
+    buffer_slot, value = 20, kind._value
+    procedures = slots[buffer_slot]
+    slots[buffer_slot] = None
+    kind._value = property(lambda array: sizes.append(array.size) or value.fget(array))
+    try:
+        yield sizes
+    finally:
+        slots[buffer_slot], kind._value = procedures, value
+
+
+def weighted_mean(x, weights):
+    return jnp.average(x, weights=weights)
+
+
+@both
+@pytest.mark.parametrize(
+    ("statistic", "data"),
+    [
+        (np.mean, X[:1001]),
+        (np.var, X[:1001]),
+        (jb.stats.correlation, (X[:999], Y[:999])),
+        (np.mean, X[:2000].reshape(-1, 8)),
+        (weighted_mean, X[:1001]),
+        (np.median, X[:1001]),
+    ],
+)
+def test_replicates(resample, statistic, data):
+    theirs, ours = in_both_forms(lambda: resample(0, data, statistic, 700).replicates)
+    np.testing.assert_allclose(theirs, ours, 0, 1e-4 * ours.std(0).min())
+
+
+@both
+def test_indices_past_16_bits_and_strata_under_jit(resample):
+    def replicates(x):
+        stratified = resample(0, x[:90], num_resamples=50, strata=np.arange(90) % 4)
+        return resample(0, x, num_resamples=9).replicates, stratified.replicates
+
+    assert_close(in_both_forms(lambda: jax.jit(replicates)(np.resize(X, 70_001))), 1e-5)
+
+
+def test_matrices_and_gammas():
+    np.testing.assert_array_equal(*in_both_forms(lambda: jb.weights.multinomial(0, 1001, 300)))
+    assert_close(in_both_forms(lambda: jb.weights.dirichlet(0, 1001, 300)), 1e-5)
+    shapes = np.array([[0.3], [1], [50]])
+    assert_close(in_both_forms(lambda: jb.random.gamma(0, shapes, (3, 10**5))), 1e-4)
+
+
+def test_the_gradient():
+    slope = jax.grad(lambda x: jb.bayesian_bootstrap(0, x, np.std, 50).replicates.sum())
+    theirs, ours = in_both_forms(lambda: jax.jit(slope)(X[:101]))
+    np.testing.assert_allclose(theirs, ours, atol=1e-4)
+
+
+def log_density(x):
+    return -jnp.sum((x - x[::-1] / 2) ** 2)
+
+
+@pytest.mark.filterwarnings("ignore:Not converged")
+def test_chains():
+    def samples():
+        return jb.metropolis(0, log_density, jnp.zeros(3), (), 64, 13, 20, thin=3).samples
+
+    theirs, ours = in_both_forms(samples)
+    np.testing.assert_allclose(theirs, ours, atol=1e-3)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_simulations(traced):
+    def pulls(means):
+        world = jb.bandits.Bernoulli(means)
+        return jb.bandits.simulate(0, jb.bandits.Thompson(3), world, 30, 200, record=[6, 18]).pulls
+
+    run = jax.jit(pulls) if traced else pulls
+    theirs, ours = in_both_forms(lambda: run(np.array([0.3, 0.5, 0.4])))
+    # A rounding can turn a close decision, and then the rest of that replication.
+    assert (theirs == ours).all((1, 2)).mean() > 0.98
+
+
+def everything_about(result):
+    ends = [result.interval(method=m) for m in (None, "hdi" if result.bayesian else "basic")]
+    test = (
+        result.probability(above=1.64)
+        if result.bayesian
+        else result.p_value(result.estimate * 1.01)
+    )
+    return ends, test, result.simultaneous_interval(), result.summary()["high"], result.covariance
+
+
+def streamed(x):
+    accumulator = jb.Accumulator(jb.stats.std, COUNT)
+    state = accumulator.update(accumulator.init(0), x[:9001])
+    return accumulator.update(state, x[9001:]).part.sums[:5]
+
+
+def learnt(x, y):
+    policy = jb.bandits.Thompson(5, bounds=(0, 100))
+    return policy.update(policy.init(), (y % 5).astype(int), x, where=x < 9)._totals[0]
+
+
+def diagnosed(x):
+    draws = x[:20_000].reshape(4, -1)
+    return jb.mcmc.r_hat(draws), jb.mcmc.ess(draws, "tail"), jb.mcmc.mcse(draws)
+
+
+JOBS = {
+    "mean": lambda x, y: everything_about(jb.bootstrap(0, x, num_resamples=COUNT)),
+    "posterior": lambda x, y: everything_about(jb.bayesian_bootstrap(0, x, num_resamples=COUNT)),
+    "median": lambda x, y: jb.bootstrap(0, x, np.median, COUNT).interval(),
+    "auc": lambda x, y: jb.bootstrap(0, (x > 1, x + y), jb.stats.auc, 99).interval(),
+    "ols": lambda x, y: jb.bootstrap(
+        0, (x[:, None] ** np.arange(2), y), jb.stats.ols, 99
+    ).interval(),
+    "clusters": lambda x, y: jb.bootstrap(
+        0, (x, y), jb.stats.ratio, 99, clusters=np.arange(SIZE) // 7
+    ).interval(),
+    "lift": lambda x, y: jb.compare(0, x, y, effect="lift", num_resamples=COUNT).interval(),
+    "permutation": lambda x, y: jb.compare(0, x, y, num_resamples=99).p_value(method="permutation"),
+    "studentized": lambda x, y: jb.bootstrap(0, x[:200], num_resamples=COUNT).interval(
+        method="studentized"
+    ),
+    "function": lambda x, y: jb.bootstrap(0, x, weighted_mean, 99).interval(),
+    "stream": lambda x, y: streamed(x),
+    "update": learnt,
+    "evaluate": lambda x, y: jb.bandits.evaluate(0, x, 0.5, 1.0 * (y > 1), 99).ips.interval(),
+    "diagnostics": lambda x, y: diagnosed(x),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_large_arrays_stay_on_the_device(name):
+    data = jnp.asarray(X), jnp.asarray(Y)
+    with copies_to_numpy() as usual:
+        ours = JOBS[name](*data)
+    with formulated_for(ACCELERATOR), copies_to_numpy() as sizes:
+        theirs = JOBS[name](*data)
+    assert max(sizes) <= ACCELERATOR.largest_copy < max(usual)
+    assert sum(sizes) < 2 * SIZE  # samples of the replicates, for checks of each interval
+    assert_close((theirs, ours), 2e-4)
+
+
+def test_host_data_goes_over_with_all_its_digits_and_comes_back_as_numpy():
+    x = 1e9 + X.astype(float)
+    with formulated_for(ACCELERATOR), copies_to_numpy() as sizes:
+        result = jb.bootstrap(0, x, num_resamples=COUNT)
+        ends = result.interval()
+        assert max(sizes) <= ACCELERATOR.largest_copy
+        replicates = result.replicates
+    expected = jb.bootstrap(0, x, num_resamples=COUNT)
+    assert type(replicates) is np.ndarray
+    np.testing.assert_allclose(replicates, expected.replicates, 0, 1e-5)
+    np.testing.assert_allclose(ends, expected.interval(), 0, 1e-5)
+
+
+def test_bad_and_missing_values_on_the_device():
+    x = jnp.asarray(X).at[7].set(np.nan)
+    with formulated_for(ACCELERATOR), pytest.raises(ValueError, match="first in row 7"):
+        jb.bootstrap(0, x)
+    omitting = partial(jb.bootstrap, 0, x, num_resamples=50, nan_policy="omit")
+    assert_close(in_both_forms(lambda: omitting().replicates), 1e-6)
+    policy = jb.bandits.Thompson(2)
+    with formulated_for(ACCELERATOR), pytest.raises(ValueError, match="rewards must lie in"):
+        policy.update(policy.init(), jnp.zeros(SIZE, int), jnp.asarray(X))
+
+
+def test_a_stream_with_sums_on_the_device_is_saved_and_finished(tmp_path):
+    def replicates():
+        accumulator = jb.Accumulator(jb.stats.var, COUNT)
+        shards = [accumulator.update(accumulator.init(0, i), X[i : i + 5000]) for i in (0, 5000)]
+        accumulator.save(tmp_path / "state", accumulator.merge(*shards))
+        return accumulator.result(accumulator.load(tmp_path / "state")).replicates
+
+    assert_close(in_both_forms(replicates), 1e-5)
