@@ -15,7 +15,12 @@ from jaxboot._core.hardware import GPU, formulated_for
 
 # Small tiles, so that small data takes several.
 ACCELERATOR = replace(
-    GPU, stored_tile=2**17, fused_tile=2**19, rejection_tile=2**12, largest_copy=2**12
+    GPU,
+    stored_tile=2**17,
+    fused_tile=2**19,
+    rejection_tile=2**12,
+    largest_copy=2**12,
+    largest_on_host=2**12,
 )
 SIZE, COUNT = 20_003, 5000
 RNG = np.random.default_rng(0)

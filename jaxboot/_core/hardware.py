@@ -33,6 +33,7 @@ class Hardware:
     temporaries: int  # values that the calls of a user's function may hold between them
     longest_sum: int  # rows that one reduction adds accurately in float32
     largest_copy: float  # values in an array that an eager call still hands to NumPy
+    largest_on_host: float  # values in host data that NumPy still checks and prepares
     call: int  # weights between two returns to Python
     stops_early: bool  # whether a loop of unknown length is free, and not a wait for the host
     takes_threads: bool  # whether calls side by side fill it better than one
@@ -56,6 +57,7 @@ CPU = Hardware(
     temporaries=2**24,
     longest_sum=2**13,
     largest_copy=math.inf,
+    largest_on_host=math.inf,
     call=2**27,
     stops_early=True,
     takes_threads=True,
@@ -70,6 +72,7 @@ GPU = Hardware(
     temporaries=2**28,
     longest_sum=2**18,
     largest_copy=2**16,
+    largest_on_host=2**22,
     call=2**35,
     stops_early=False,
     takes_threads=False,

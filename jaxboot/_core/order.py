@@ -16,6 +16,11 @@ def finite_quantiles(table: AnyArray, levels: AnyArray, is_sorted: bool = False)
 
     ``levels`` has shape (levels, columns) or (levels, 1), and the result (levels, columns).
     """
+    run = _quantiles if namespace(table, levels) is np else _quantiles_in_jax
+    return run(table, levels, is_sorted)
+
+
+def _quantiles(table: AnyArray, levels: AnyArray, is_sorted: bool) -> AnyArray:
     xp = namespace(table, levels)
     if xp is np and not is_sorted and table.size < _LONG and levels.shape[1] == 1:
         # The bookkeeping below would take several times as long as a small table's sort.
@@ -34,6 +39,9 @@ def finite_quantiles(table: AnyArray, levels: AnyArray, is_sorted: bool = False)
     values = xp.take_along_axis(table, ranks, axis=0) if is_sorted else select(table, ranks)
     low, high = values[: len(below)], values[len(below) :]
     return low + (position - below.astype(table.dtype)) * (high - low)
+
+
+_quantiles_in_jax = jax.jit(_quantiles, static_argnums=2)
 
 
 def finite_first(table: AnyArray) -> AnyArray:
@@ -91,7 +99,6 @@ def _select_on_host(table: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     return values
 
 
-@jax.jit
 def _select(table: Array, ranks: Array) -> Array:
     """Order statistics, found a bit at a time by counting: a tenth of the cost of sorting."""
     table = jnp.where(jnp.isfinite(table), table, jnp.inf)

@@ -48,7 +48,7 @@ def brought_back(tree: PyTree) -> PyTree:
 def sent_over(arrays: list[AnyArray]) -> list[AnyArray]:
     """Arrays that share their rows, all on the accelerator with every digit if any is large."""
     resident = [array for array in arrays if _stays(array)]
-    large = max(array.size for array in arrays) > Mode(True).hardware.largest_copy
+    large = max(array.size for array in arrays) > Mode(True).hardware.largest_on_host
     if not (resident or large) or not runs_now(arrays):
         return arrays
     place = resident[0].sharding if resident and resident[0].committed else None

@@ -116,7 +116,8 @@ def _influence(sample: Sample) -> Influence:
     counted = (strata[:, 0] == strata[:, -1]) & (strata[:, 0] < scheme.size)
     mass = xp.asarray(scheme.observed)[groups[:, 0]] * counted
     with precise(values):
-        return mode.fetch(summarise(values, mass, strata[:, 0], num_strata))
+        run = summarise if namespace(values, mass) is np else _summarise_in_jax
+        return mode.fetch(run(values, mass, strata[:, 0], num_strata))
 
 
 def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
@@ -159,3 +160,6 @@ def summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: in
         count=count,
         freedom=xp.maximum(count - (totals > 0).sum(0).astype(count.dtype), 1),
     )
+
+
+_summarise_in_jax = jax.jit(summarise, static_argnums=3)

@@ -179,11 +179,9 @@ def monte_carlo_errors(ends_of: Callable[[Table], np.ndarray], table: Table) -> 
     whole, rng, squares = ends_of(table), np.random.default_rng(0), []
     size, error = len(table.replicates), _defined_std(table.replicates)
     for _ in range(32):
-        half = (
-            np.flatnonzero(np.resize(rng.permutation(min(size, 4096)) % 2, size))
-            if size > 1
-            else np.zeros(1, int)
-        )
+        # All halves have one length, so that a device compiles for it once.
+        marks = np.tile(rng.permutation(4096), size // 4096), rng.permutation(size % 4096)
+        half = np.flatnonzero(np.concatenate(marks) % 2 == 0)
         replicates = table.replicates.T[:, half].T
         own = table.standard_error * np.nan_to_num(_defined_std(replicates) / error)
         part = table._replace(replicates=replicates, standard_error=own)

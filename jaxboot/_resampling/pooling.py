@@ -121,11 +121,7 @@ def _with_rows(design: Design, control: Sample, treatment: Sample) -> Design:
     """Each row keeps its cluster and its sample weight."""
     a, b = control.design, treatment.design
     if a.multipliers is not None or b.multipliers is not None:
-        own = (
-            np.ones(len(d.observed), np.int32) if d.multipliers is None else d.multipliers
-            for d in (a, b)
-        )
-        design = design._replace(multipliers=_joined(*own))
+        design = design._replace(multipliers=_joined(_multipliers(a), _multipliers(b)))
     if a.unit_of_row is None:
         return design
     design = design._replace(unit_of_row=_joined(a.unit_of_row, b.unit_of_row + a.scheme.size))
@@ -135,6 +131,17 @@ def _with_rows(design: Design, control: Sample, treatment: Sample) -> Design:
         raise TypeError("Permuting clusters of two sizes needs a statistic that takes weights.")
     return design._replace(
         rows_of_unit=_joined(a.rows_of_unit, b.rows_of_unit + len(a.unit_of_row))
+    )
+
+
+def _multipliers(design: Design) -> AnyArray:
+    """Sample weights average 1 in each group, over the rows that take part."""
+    weights = design.multipliers
+    if weights is None:
+        return np.ones(len(design.observed), np.int32)
+    counts = design._replace(multipliers=None).observed
+    return weights * (
+        (counts * (weights > 0)).sum() / counts.sum() if weights.dtype.kind == "f" else 1
     )
 
 

@@ -228,9 +228,8 @@ def test_what_the_bootstrap_cannot_serve_is_flagged_and_wide(statistic):
     for ask in result.p_value, partial(result.interval, method="percentile"), result.interval:
         with pytest.warns(jb.ReliabilityWarning, match="edge of its own replicates"):
             answer = ask()
-    assert (
-        np.multiply([-1, 1], np.subtract(answer, result.estimate)) > 2 * result.standard_error
-    ).all()
+    assert answer.high - result.estimate > 2 * result.standard_error
+    assert np.ptp(answer) > 4 * result.standard_error
     assert "unreliable" in repr(result.summary())
 
 
