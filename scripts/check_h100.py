@@ -31,7 +31,8 @@ MILLION = 2**20
 ROWS = np.arange(10_000)
 
 
-# The most MiB of temporaries, launches and waits. A loop of unknown length counts as four turns.
+# A loop of unknown length counts as four turns. The milliseconds are a model's, and no timing.
+UNITS = "MiB", "launches", "waits", "estimated ms"
 LIMITS = {}
 
 
@@ -154,20 +155,17 @@ def cases():
 
 def main():
     failures = []
-    print("| Entry point | Temporaries, MiB | Launches | Waits | Problems |\n|---|--:|--:|--:|---|")
+    print("| Entry point | Temporaries, MiB | Launches | Waits | Estimate | Problems |")
+    print("|---|--:|--:|--:|--:|---|")
     for name, function, *arrays in cases():
         if len(sys.argv) > 2 and not re.search(sys.argv[2], name):
             continue
         arguments = jax.random.key(0), *arrays
         cost = h100_cost.estimate(h100_compile.compile_for_h100(function, *arguments))
-        used = round(cost.temporary_mib), cost.launches, cost.syncs
+        used = round(cost.temporary_mib), cost.launches, cost.syncs, round(cost.milliseconds, 2)
         lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-        checks = {
-            f"over {limit:,} {unit}": count > limit
-            for count, limit, unit in zip(
-                used, LIMITS.get(name, (0, 0, 0)), ("MiB", "launches", "waits"), strict=True
-            )
-        }
+        bounds = zip(used, LIMITS.get(name, (0,) * 4), UNITS, strict=True)
+        checks = {f"over {limit:,} {unit}": count > limit for count, limit, unit in bounds}
         checks |= {
             "TF32 product": any(
                 "HIGHEST" not in dot for dot in re.findall("dot_general.*", lowered)
@@ -176,7 +174,9 @@ def main():
         }
         problems = [problem for problem, found in checks.items() if found]
         failures += problems
-        print("| {} | {} | {} | {} | {} |".format(name, *used, ", ".join(problems)), flush=True)
+        print(
+            "| {} | {} | {} | {} | {} | {} |".format(name, *used, ", ".join(problems)), flush=True
+        )
     return bool(failures)
 
 

@@ -61,7 +61,7 @@ class _PermutedMeans(_Permuted):
     def tile_size(self, hardware: Hardware) -> int:
         # Units are chosen one after another, so only the splits fill a vector.
         size = len(self.terms)
-        return max(min(2 * TILE, 2**24 // size), hardware.stored_tile // size, 1)
+        return max(min(2 * TILE, 2**24 // size), 4 * hardware.stored_tile // size, 1)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
         return min(self.tile_size(hardware), 2 * TILE)
