@@ -33,7 +33,52 @@ ROWS = np.arange(10_000)
 
 # A loop of unknown length counts as four turns. The milliseconds are a model's, and no timing.
 UNITS = "MiB", "launches", "waits", "estimated ms"
-LIMITS = {}
+LIMITS = {
+    "bayesian_bootstrap, mean": (24, 66, 0, 2.1),
+    "bayesian_bootstrap, long": (11, 440, 0, 19),
+    "bayesian_bootstrap, variance": (240, 93, 0, 2.6),
+    "bayesian_bootstrap, wide": (180, 96, 0, 1.2),
+    "bayesian_bootstrap, median": (37, 42, 5, 0.22),
+    "bayesian_bootstrap, function": (95, 86, 0, 0.69),
+    "bayesian_bootstrap, strata": (290, 70, 0, 0.97),
+    "bayesian_bootstrap, clusters": (14, 19, 0, 0.076),
+    "bayesian_bootstrap, frequencies": (120, 72, 0, 3.1),
+    "bootstrap, mean": (290, 110, 0, 2),
+    "bootstrap, long": (570, 600, 0, 29),
+    "bootstrap, variance": (300, 95, 0, 2),
+    "bootstrap, wide": (140, 57, 0, 0.85),
+    "bootstrap, median": (19, 15, 0, 0.18),
+    "bootstrap, function": (49, 96, 0, 0.79),
+    "bootstrap, strata": (290, 63, 0, 1.4),
+    "bootstrap, clusters": (25, 15, 0, 0.055),
+    "bootstrap, frequencies": (280, 3_000, 500, 19),
+    "trimmed mean": (300, 65, 0, 1.4),
+    "plain function": (150, 37, 0, 0.53),
+    "correlation": (220, 20, 0, 0.3),
+    "auc": (310, 76, 0, 1.5),
+    "ols": (210, 190, 0, 1.5),
+    "logistic": (230, 4_000, 150, 36),
+    "blocks": (300, 76, 0, 2.2),
+    "expanded": (220, 560, 0, 1.9),
+    "studentized": (47, 450, 0, 2.2),
+    "compare": (430, 26, 0, 0.47),
+    "permutation": (81, 14_000, 0, 41),
+    "streamed chunk": (120, 40, 0, 0.46),
+    "dirichlet": (280, 290, 0, 8),
+    "multinomial": (140, 330, 0, 8.1),
+    "normal": (37, 44, 0, 0.54),
+    "gamma": (72, 140, 0, 5.1),
+    "beta": (150, 170, 0, 10),
+    "binomial": (220, 910, 120, 14),
+    "metropolis": (480, 13_000, 0, 230),
+    "default metropolis": (14, 12_000, 0, 33),
+    "Thompson": (1, 24, 0, 0.065),
+    "Thompson, row masks": (380, 73, 0, 1.8),
+    "Histogram": (3, 60, 0, 0.19),
+    "Linear": (160, 540, 0, 1.8),
+    "simulate": (20, 28_000, 0, 93),
+    "evaluate": (220, 17, 0, 0.25),
+}
 
 
 def floats(*shape):
@@ -164,7 +209,7 @@ def main():
         cost = h100_cost.estimate(h100_compile.compile_for_h100(function, *arguments))
         used = round(cost.temporary_mib), cost.launches, cost.syncs, round(cost.milliseconds, 2)
         lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-        bounds = zip(used, LIMITS.get(name, (0,) * 4), UNITS, strict=True)
+        bounds = zip(used, LIMITS[name], UNITS, strict=True)
         checks = {f"over {limit:,} {unit}": count > limit for count, limit, unit in bounds}
         checks |= {
             "TF32 product": any(

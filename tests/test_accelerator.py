@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import pickle
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import finish, start
 
 import jaxboot as jb
 from jaxboot._core.hardware import GPU, formulated_for
@@ -219,3 +221,44 @@ def test_a_stream_with_sums_on_the_device_is_saved_and_finished(tmp_path):
         return accumulator.result(accumulator.load(tmp_path / "state")).replicates
 
     assert_close(in_both_forms(replicates), 1e-5)
+
+
+def test_a_result_outlives_pickle_jit_and_the_donation_of_its_data():
+    x, held = 1e9 + X[:100].astype(">f8"), jnp.asarray(X) + 0
+    expected = jb.bootstrap(0, x, num_resamples=COUNT), jb.bootstrap(0, held, num_resamples=50)
+    with formulated_for(ACCELERATOR):
+        wide, long = (
+            jb.bootstrap(0, x, num_resamples=COUNT),
+            jb.bootstrap(0, held, num_resamples=50),
+        )
+        held.delete()
+        assert_close((long.interval(), expected[1].interval()), 1e-5)
+        assert_close((pickle.loads(pickle.dumps(wide)).interval(), expected[0].interval()), 1e-14)
+        assert_close((jax.jit(lambda r: r.interval(0.9, "basic"))(wide).low, 1e9), 1e-6)
+        assert jb.bootstrap(0, X.astype(">f8"), num_resamples=2).estimate == pytest.approx(X.mean())
+
+
+def on_two_devices():
+    x, y = (jax.device_put(a[:5000], d) for a, d in zip((X, Y), jax.devices()[::-1], strict=True))
+    mesh, accumulator = jax.make_mesh((2,), ("rows",)), jb.Accumulator(num_resamples=COUNT)
+    policy, arms = jb.bandits.Thompson(2, bounds=(0, 100)), np.arange(5000) % 2
+
+    def compute():
+        state = accumulator.update(accumulator.update(accumulator.init(0), x), y)
+        with jax.set_mesh(mesh):
+            sharded = jb.bootstrap(0, jax.device_put(X[:5000], jax.P("rows")), num_resamples=50)
+        return (
+            accumulator.result(pickle.loads(pickle.dumps(state))).replicates,
+            policy.update(policy.update(policy.init(), arms, x), arms, y)._totals[0],
+            jb.bootstrap(0, (x, y), jb.stats.ratio, 50).replicates,
+            jb.compare(0, x, y, num_resamples=50).p_value(method="permutation"),
+            sharded.interval(),
+        )
+
+    assert_close(in_both_forms(compute), 1e-5)
+
+
+@pytest.mark.slow
+def test_arrays_on_different_devices(monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
+    finish(start("test_accelerator", "on_two_devices()"))

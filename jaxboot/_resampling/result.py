@@ -15,7 +15,14 @@ from jaxboot._core.hardware import runs_now
 from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.options import check_level, check_size, choice, require
 from jaxboot._core.report import Interval, Summary, read_only, require_one, some_of, warn
-from jaxboot._core.residence import brought_back, is_resident, precise
+from jaxboot._core.residence import (
+    brought_back,
+    for_a_trace,
+    for_pickle,
+    is_resident,
+    precise,
+    together,
+)
 from jaxboot._core.settings import entry_points
 from jaxboot._core.trees import Layout, Tree, flatten, static
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree, is_traced, namespace
@@ -232,6 +239,9 @@ class Result(Tree):
         columns = {"estimate": np.asarray(self._estimate), "standard_error": error}
         return repr(Summary(self._title(), self._labels(), columns, self._notes(), error))
 
+    def __getstate__(self) -> dict[str, PyTree]:
+        return for_pickle(vars(self._replace()))
+
     def _shaped(self, rows: AnyArray) -> PyTree:
         """As the statistic is. NumPy does it where it can, since JAX would compile."""
         if isinstance(self._estimate, np.ndarray) and not is_traced(rows):
@@ -314,7 +324,8 @@ class Result(Tree):
             return jax.vmap(lambda result: result._compute(function, method))(self)
         mode = Mode.of(self, inputs, home=home_of(self._estimate))
         with np.errstate(all="ignore"), precise(self):
-            value = mode.fetch(function(self._table(method, mode.xp, report)))
+            result = self if mode.eager else for_a_trace(self)
+            value = mode.fetch(function(result._table(method, mode.xp, report)))
         return self._delivered(value, mode)
 
     def _delivered(self, value: AnyArray, mode: Mode) -> AnyArray:
@@ -367,14 +378,14 @@ class Result(Tree):
         )
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result._permutation_test(null, alternative))(self)
-        (control, treatment), mode = (
-            self._samples,
-            Mode.of(self, null, home=home_of(self._estimate)),
-        )
+        control, mode = self._samples[0], Mode.of(self, null, home=home_of(self._estimate))
         # A ratio to a negative control falls as the difference rises.
         falls = mode.fetch(control.estimate) < 0 if self._effect == "ratio" else False
+        samples = (
+            together(brought_back(self._samples)) if mode.eager else for_a_trace(self._samples)
+        )
         with precise(self):
-            greater, less, both = permutation.p_values(control, treatment, self.num_resamples)
+            greater, less, both = permutation.p_values(samples[0], samples[1], self.num_resamples)
         one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
         chosen = both if alternative == "two-sided" else one_sided
         return self._delivered(mode.xp.where(valid, chosen, np.nan), mode)

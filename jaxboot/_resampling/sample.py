@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxboot._core.arrays import check_row_order
 from jaxboot._core.options import choice
-from jaxboot._core.residence import precise, sent_over
+from jaxboot._core.residence import is_resident, precise, sent_over
 from jaxboot._core.trees import Tree, static, table_of
 from jaxboot._core.types import AnyArray, Data, PyTree, UserFunction, as_float, is_traced, namespace
 from jaxboot._resampling.data import Source, named_parts, read_data
@@ -111,16 +111,13 @@ def read_sample(
     if omits:
         leaves, structure = jax.tree.flatten(arguments)
         arguments = jax.tree.unflatten(structure, sent_over(leaves))
-    stream, arguments = jax.tree.map(
-        _private, (stream if is_traced(stream) else np.asarray(stream), arguments)
-    )
+    stream, arguments = jax.tree.map(_private, (stream, arguments))
     source = source._replace(warnings=warnings, strata=options.strata)
     return Sample(stream, arguments, chosen, design), source
 
 
 def _private(array: AnyArray) -> AnyArray:
-    return (
-        array
-        if isinstance(array, jax.Array) or array.nbytes > _MAX_BYTES_COPIED
-        else np.array(array)
-    )
+    if is_resident(array):  # which the user may donate to a jitted function
+        with precise(array):
+            return array.copy()
+    return array if is_traced(array) or array.nbytes > _MAX_BYTES_COPIED else np.array(array)

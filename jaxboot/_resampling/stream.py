@@ -19,7 +19,7 @@ from jaxboot._core.hardware import runs_now
 from jaxboot._core.labels import id_codes, read_labels
 from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.options import check_flag, check_size, choice, whole_number
-from jaxboot._core.residence import is_resident, precise
+from jaxboot._core.residence import for_pickle, is_resident, precise, together
 from jaxboot._core.settings import entry_points
 from jaxboot._core.trees import table_of
 from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, Shape, UserFunction, namespace
@@ -52,6 +52,9 @@ class Accumulated:
     num_omitted: PyTree = 0  # rows, or those of each metric as nested tuples
     by_metric: bool = False  # whether gaps have given each metric a total weight of its own
     part: partial_sums.Part | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"part": for_pickle(self.part)}
 
     @property
     def num_rows(self) -> int:
@@ -281,6 +284,7 @@ class Accumulator:
         if a is None or b is None:
             return b if a is None else a
         moment, shapes = self._moment(state), self._term_shapes(state)
+        a, b = together((a, b))
         with precise(a, b):
             return partial_sums.add(moment, shapes, a, b, state.by_metric)
 

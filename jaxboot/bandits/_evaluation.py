@@ -7,6 +7,7 @@ from jaxboot._core.arrays import as_numbers, check_row_order
 from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.options import as_probabilities, check_positive
 from jaxboot._core.report import Summary, warn
+from jaxboot._core.residence import together
 from jaxboot._core.settings import entry_point, entry_points
 from jaxboot._core.trees import Tree
 from jaxboot._core.types import AnyArray, Data, as_float, is_traced, namespace
@@ -96,6 +97,7 @@ def evaluate(
             "rewards needs one entry a decision, and propensities and target the same or one "
             f"number, but their shapes are {values.shape}, {logged.shape} and {wanted.shape}."
         )
+    values, logged, wanted = together((values, logged, wanted))
     check_positive("propensities", logged)
     xp = namespace(values, logged, wanted)
     valid = (logged > 0) & (logged <= 1) & (wanted >= 0) & (wanted <= 1)

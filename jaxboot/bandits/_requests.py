@@ -9,7 +9,7 @@ from jaxboot._core.arrays import as_numbers
 from jaxboot._core.capacity import padded
 from jaxboot._core.columns import column_names, is_pandas
 from jaxboot._core.options import check_range, check_whole, require
-from jaxboot._core.residence import precise
+from jaxboot._core.residence import precise, together
 from jaxboot._core.types import AnyArray, Data, is_traced, namespace
 
 LARGEST_VALUE = 1e14  # sums of squares must fit in float32
@@ -123,6 +123,7 @@ def read_feedback(
         contexts = contexts.reshape(-1, contexts.shape[-1])
     if len(set(shapes.values())) > 1 or arms.ndim > 1:
         raise ValueError(f"An update needs one entry a decision in each, but has shapes {shapes}.")
+    arms, rewards, contexts, where = together((arms, rewards, contexts, where))
     feedback = Feedback(
         arms.ravel(), rewards.ravel(), contexts, None if where is None else where.ravel()
     )

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.capacity import padded
-from jaxboot._core.residence import brought_back
+from jaxboot._core.residence import brought_back, together
 from jaxboot._core.settings import entry_points
 from jaxboot._core.tiles import add_up
 from jaxboot._core.trees import Tree, static
@@ -59,7 +59,7 @@ def add_on_device(policy: RewardModel, state: State, feedback: Feedback) -> Stat
     with jax.enable_x64(True):
         where = np.ones(count, bool) if feedback.where is None else feedback.where
         rows = jax.tree.map(lambda x: padded(x, size, 0), feedback._replace(where=where))
-        return add_feedback(policy, state, rows)
+        return add_feedback(policy, *together((state, rows)))
 
 
 @jax.jit

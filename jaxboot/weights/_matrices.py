@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxboot._core.arrays import as_numbers
-from jaxboot._core.hardware import by_platform, kernel
+from jaxboot._core.hardware import by_platform, kernel, stored
 from jaxboot._core.options import check_positive, check_size, whole_number
 from jaxboot._core.settings import entry_point
 from jaxboot._core.tiles import map_tiles
@@ -65,7 +65,11 @@ def _dirichlet(
 ) -> Array:
     def tile(resamples: Array) -> Array:
         if alpha is None:
-            return Dirichlet(size=n).weights(Noise(stream, resamples, first=True), dtype) / n
+            draws = (
+                Dirichlet(size=n).unnormalised(Noise(stream, resamples, first=True)).astype(dtype)
+            )
+            # Stored, the totals let the product go straight into the whole matrix.
+            return draws * stored(lambda: 1 / draws.sum(1, keepdims=True))
         address = Address(stream, resamples[:, None], lax.iota(jnp.uint32, n))
         return dirichlet_at(address, jnp.where(alpha > 0, alpha, jnp.nan).astype(dtype))
 
