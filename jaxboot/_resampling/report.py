@@ -27,11 +27,10 @@ def make_result(draws: Draws, source: Source, bayesian: bool, effect: str | None
         # For host data the replicates wait on the device until they are asked for.
         on_host = (x if x.ndim > 1 else np.asarray(x) for x in arrays)
         arrays = tuple(on_host) if mode.home is None else mode.deliver(arrays)
-    about = draws.layout, source.column_names, source.warnings, effect, draws.name, bayesian
     estimate, replicates, error, num_undefined = arrays
-    result = Result(
-        estimate, replicates, error, num_undefined, draws.samples, source.num_omitted, *about
-    )
+    about = draws.layout, source.column_names, effect, draws.name, bayesian
+    notes = source.num_omitted, source.warnings
+    result = Result(estimate, replicates, error, num_undefined, draws.samples, *about, *notes)
     for warning in result._warnings() if mode.eager else source.warnings:
         warn(warning)
     return result
