@@ -200,7 +200,7 @@ def test_summaries_from_threads_leave_the_warning_filters_alone(monkeypatch):
     # Python's filters belong to the process, so any scope that swaps them is a race.
     monkeypatch.setattr(warnings.catch_warnings, "__enter__", None)
     with ThreadPoolExecutor(8) as pool:
-        summaries = list(pool.map(lambda _: result.summary(), range(16)))
+        summaries = list(pool.map(lambda _: result.summary(method="bca"), range(16)))
     result.interval_error()
     monkeypatch.undo()
     assert {sum("8 clusters" in note for note in summary.notes) for summary in summaries} == {1}

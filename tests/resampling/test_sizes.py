@@ -154,7 +154,7 @@ def growth_in_mib(statistic, sizes):
 def check_memory():
     assert growth_in_mib(np.mean, range(30, 7030, 7))[-1] < 200
     # Each program of a user's function holds about 7 MiB, until it is dropped.
-    growth = growth_in_mib(jnp.ptp, range(30, 130))
+    growth = growth_in_mib(lambda x: abs(x).mean(), range(30, 130))
     assert growth[-1] - growth[49] < 100
 
 
