@@ -8,9 +8,14 @@ from contextlib import AbstractContextManager, nullcontext
 import jax
 import numpy as np
 
-from jaxboot._core.hardware import hardware_of, runs_now
+from jaxboot._core.hardware import formulated_for, hardware_of, runs_now
 from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.types import AnyArray, PyTree
+
+
+def _has_accelerator() -> bool:
+    """Asking this first spares a small job on a CPU a tenth of its time."""
+    return formulated_for.value is not None or jax.default_backend() != "cpu"
 
 
 def _stays(leaf: object) -> bool:
@@ -21,7 +26,7 @@ def _stays(leaf: object) -> bool:
 
 def is_resident(*trees: PyTree) -> bool:
     """Whether any array of an eager call stays on its accelerator."""
-    return any(map(_stays, jax.tree.leaves(trees))) and runs_now(trees)
+    return _has_accelerator() and any(map(_stays, jax.tree.leaves(trees))) and runs_now(trees)
 
 
 def on_one_device(array: jax.Array) -> jax.Array:
@@ -60,6 +65,8 @@ def brought_back(tree: PyTree) -> PyTree:
 
 def sent_over(arrays: list[AnyArray]) -> list[AnyArray]:
     """Arrays that share their rows, all on the accelerator with every digit if any is large."""
+    if not _has_accelerator():
+        return arrays
     resident = [array for array in arrays if _stays(array)]
     large = max(array.size for array in arrays) > Mode(True).hardware.largest_on_host
     if not (resident or large) or not runs_now(arrays):
