@@ -87,7 +87,7 @@ def main():
         lambda: jb.bootstrap(0, [0, 1], frequencies=counts).interval(method="percentile"),
         {
             "NumPy `binomial`": Peer(
-                lambda: np.quantile(rng.binomial(10**9, 0.03, 10_000), [0.025, 0.975])
+                lambda: np.quantile(rng.binomial(10**9, 0.03, 10_000), [0.025, 0.975]), 1
             )
         },
     )

@@ -33,7 +33,9 @@ def mean(kind, n, count):
 def ab_test():
     groups = rng.normal(size=(2, 10**6, 100))
     time = seconds(lambda: jb.compare(0, *groups, num_resamples=1000).interval())
-    work = "`compare` with BCa, 100 metrics, two groups of 10⁶ rows, 1,000 resamples"
+    work = (
+        "`compare` with its default interval, 100 metrics, two groups of 10⁶ rows, 1,000 resamples"
+    )
     return work, duration(time), f"{peak_mib() - groups.nbytes / 2**20:.0f} MiB beyond the data"
 
 

@@ -81,6 +81,7 @@ def test_replicates(resample, statistic, data):
 
 
 @both
+@pytest.mark.slow
 def test_indices_past_16_bits_and_strata_under_jit(resample):
     def replicates(x):
         stratified = resample(0, x[:90], num_resamples=50, strata=np.arange(90) % 4)
@@ -96,6 +97,7 @@ def test_matrices_and_gammas():
     assert_close(in_both_forms(lambda: jb.random.gamma(0, shapes, (3, 10**5))), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient():
     slope = jax.grad(lambda x: jb.bayesian_bootstrap(0, x, np.std, 50).replicates.sum())
     theirs, ours = in_both_forms(lambda: jax.jit(slope)(X[:101]))
@@ -107,6 +109,7 @@ def log_density(x):
 
 
 @pytest.mark.filterwarnings("ignore:Not converged")
+@pytest.mark.slow
 def test_chains():
     def samples():
         return jb.metropolis(0, log_density, jnp.zeros(3), (), 64, 13, 20, thin=3).samples
@@ -116,6 +119,7 @@ def test_chains():
 
 
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.slow
 def test_simulations(traced):
     def pulls(means):
         world = jb.bandits.Bernoulli(means)
@@ -177,7 +181,10 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("median", "update"))) for n in JOBS],
+)
 def test_large_arrays_stay_on_the_device(name):
     data = jnp.asarray(X), jnp.asarray(Y)
     with copies_to_numpy() as usual:
@@ -223,6 +230,7 @@ def test_a_stream_with_sums_on_the_device_is_saved_and_finished(tmp_path):
     assert_close(in_both_forms(replicates), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_result_outlives_pickle_jit_and_the_donation_of_its_data():
     x, held = 1e9 + X[:100].astype(">f8"), jnp.asarray(X) + 0
     expected = jb.bootstrap(0, x, num_resamples=COUNT), jb.bootstrap(0, held, num_resamples=50)

@@ -136,26 +136,35 @@ _derivatives_in_jax = jax.jit(derivatives)
 def summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int) -> Influence:
     """``values`` are centred within strata. Row ``i`` stands for ``mass[i]`` observations."""
     xp = namespace(values, mass, strata)
+    # NumPy reduces a narrow table a row at a time, unless each column is one run of memory.
+    values = values if xp is jnp else np.asfortranarray(values)
     mass, finite = xp.asarray(mass).astype(values.dtype)[:, None], xp.isfinite(values)
     if xp is jnp or not (finite.all() and mass.all()):
         mass = xp.where(finite, mass, 0)
         values = xp.where(mass > 0, values, 0)
     totals = group_sums(mass, strata, num_strata)
     means = group_sums(mass * values, strata, num_strata) / xp.where(totals > 0, totals, 1)
-    values = (values - (means if num_strata == 1 else means[strata])) * (mass > 0)
+    values = values - (means if num_strata == 1 else means[strata])
+    values *= mass > 0
     sizes = xp.abs(values)
     unit = sizes.max(0)
-    values, sizes = (x / xp.where(unit > 0, unit, 1)[None] for x in (values, sizes))
+    divisor = xp.where(unit > 0, unit, 1)
+    values /= divisor
+
+    def inner(a: AnyArray, b: AnyArray) -> AnyArray:
+        return (a * b).sum(0) if xp is jnp else np.einsum("ij,ij->j", a, b)
+
     weighted = mass * values
-    squares = weighted * values
-    cubes = squares * values
-    total, second = (xp.where(unit > 0, x.sum(0), 1) for x in (mass * sizes, squares))
+    total, lean = (inner(x, sizes) / divisor for x in (mass, weighted))
+    weighted *= values
+    total, second = (xp.where(unit > 0, x, 1) for x in (total, weighted.sum(0)))
+    weighted *= values
     count = totals.sum(0) + xp.zeros_like(unit)
     return Influence(
         size=unit * xp.sqrt(second),
-        skew=cubes.sum(0) / second**1.5,
-        peak=(cubes * values).sum(0) / second**2,
-        event=2 * unit * (weighted * sizes).sum(0) / total,
+        skew=weighted.sum(0) / second**1.5,
+        peak=inner(weighted, values) / second**2,
+        event=2 * unit * lean / total,
         total=unit * total,
         count=count,
         freedom=xp.maximum(count - (totals > 0).sum(0).astype(count.dtype), 1),

@@ -72,6 +72,7 @@ def test_the_p_value_agrees_with_the_interval_also_under_jit(name):
         np.testing.assert_allclose(traced_p_values, p_values, 0.01)
 
 
+@pytest.mark.slow
 def test_many_metrics_and_a_batch_get_the_p_values_of_their_own_runs():
     table = np.random.default_rng(2).normal(0.3, 1, size=(30, 70))
     alone = [jb.bootstrap(0, column, num_resamples=999).p_value() for column in table.T[:3]]

@@ -144,6 +144,7 @@ def test_other_statistics_tell_an_effect_from_none(statistic):
     assert p_value(none, effect) < 0.01 < 0.8 < p_value(none, none)
 
 
+@pytest.mark.slow
 def test_jit_vmap_and_traced_labels_give_the_eager_answer():
     labels = np.arange(24) // 3, np.arange(18) // 3
     a, b = RNG.normal(size=24), RNG.normal(0.5, size=18)
