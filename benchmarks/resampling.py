@@ -88,7 +88,7 @@ def main():
     race(
         "Classical mean, n = 100, 1,000 resamples",
         lambda: [run() for _ in range(50)],
-        {"SciPy": Peer(lambda: [small() for _ in range(50)], 1)},
+        {"SciPy": Peer(lambda: [small() for _ in range(50)], 2)},
         calls=50,
     )
 
