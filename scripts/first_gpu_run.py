@@ -69,15 +69,24 @@ def main():
             re.findall(r"::(\S+) (PASSED|FAILED|ERROR|SKIPPED)", tests["output"])
         )
     save()
-    for done, name in enumerate(names):
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "rows.json")
-            command = "-m", "jaxboot", "bench", "--only", name, "--json", path
-            part(name, 1 / (len(names) - done), *command)
-            report["rows"] += json.loads(path.read_text())["rows"] if path.exists() else []
-        save()
-    print(f"{len(report['tests'])} tests and {len(report['rows'])} rows are in {options.report}.")
-    return any(outcome["ending"].startswith("exit") for outcome in report["parts"].values())
+    # The headline sizes of every kind come first, and the others get what time is left.
+    rows = {}
+    for sizes in ["--quick"], []:
+        for done, name in enumerate(names):
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, "rows.json")
+                command = "-m", "jaxboot", "bench", *sizes, "--only", name, "--json", path
+                part(" ".join([name, *sizes]), 1 / (len(names) - done), *command)
+                found = json.loads(path.read_text())["rows"] if path.exists() else []
+            rows |= {(row["name"], row["size"]): row for row in found}
+            report["rows"] = sorted(rows.values(), key=lambda row: (row["name"], row["work"]))
+            save()
+    print(f"{len(report['tests'])} tests and {len(rows)} rows are in {options.report}.")
+    # Only the larger sizes may run out of time.
+    return any(
+        outcome["ending"] not in ("ok", "out of time" if name in names else "ok")
+        for name, outcome in report["parts"].items()
+    )
 
 
 if __name__ == "__main__":
