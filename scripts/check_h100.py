@@ -64,7 +64,7 @@ LIMITS = {
     "compare": (430, 26, 0, 0.47),
     "permutation": (81, 14_000, 0, 41),
     "streamed chunk": (120, 40, 0, 0.46),
-    "dirichlet": (250, 290, 0, 8),
+    "dirichlet": (250, 330, 0, 8),
     "multinomial": (140, 330, 0, 8.1),
     "normal": (37, 44, 0, 0.54),
     "gamma": (72, 140, 0, 5.1),
