@@ -14,7 +14,7 @@ from jaxboot._core.types import AnyArray, PyTree
 
 
 def _has_accelerator() -> bool:
-    """Asking this first spares a small job on a CPU a tenth of its time."""
+    """Asked first, so that a call on a CPU walks no trees."""
     return formulated_for.value is not None or jax.default_backend() != "cpu"
 
 
