@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 SUITES = ["scripts", "resampling", "inference", "metropolis", "bandits"]
-STUDIES = ["floor", "sweep", "scale", "coverage", "methods", "regret"]
+STUDIES = ["floor", "sweep", "scale", "coverage", "methods", "modes", "regret"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

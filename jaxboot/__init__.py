@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from jaxboot import random, stats, weights
+from jaxboot._core.host import on_host
 from jaxboot._core.report import ReliabilityWarning, Summary
 from jaxboot._resampling import Accumulator, Result, bayesian_bootstrap, bootstrap, compare
 
@@ -22,6 +23,7 @@ __all__ = [
     "compare",
     "mcmc",
     "metropolis",
+    "on_host",
     "plot",
     "random",
     "scipy",

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxboot._core.callbacks import inner_jaxprs
 from jaxboot._core.hardware import CPU, Hardware, by_platform
 from jaxboot._core.tiles import map_tiles
 from jaxboot._core.types import PyTree
@@ -39,15 +40,8 @@ def _size(variable: Any) -> int:
     return math.prod(getattr(variable.aval, "shape", ()))
 
 
-def _inner_jaxprs(equation: JaxprEqn) -> Iterator[Jaxpr]:
-    for parameter in equation.params.values():
-        for value in parameter if isinstance(parameter, tuple) else (parameter,):
-            if isinstance(jaxpr := getattr(value, "jaxpr", value), Jaxpr):
-                yield jaxpr
-
-
 def num_equations(jaxpr: Jaxpr) -> int:
-    return sum(sum(map(num_equations, _inner_jaxprs(each))) or 1 for each in jaxpr.eqns)
+    return sum(sum(map(num_equations, inner_jaxprs(each))) or 1 for each in jaxpr.eqns)
 
 
 @functools.lru_cache(256)
@@ -78,7 +72,7 @@ def _of_equation(equation: JaxprEqn, differs: tuple[bool, ...]) -> Footprint:
             j,
             differs if turns is None and len(j.invars) == len(differs) else (True,) * len(j.invars),
         )
-        for j in _inner_jaxprs(equation)
+        for j in inner_jaxprs(equation)
     ]
     read = max(_size(v) for v, flag in zip(equation.invars, differs, strict=True) if flag)
     work = max(read, written) * _COSTS.get(name, 1)

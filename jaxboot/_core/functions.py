@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprTypeError, check_jaxpr
 
+from jaxboot._core.callbacks import with_wide_callbacks
 from jaxboot._core.trees import Setting, Tree, static
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, default_float, is_traced
 
@@ -36,6 +37,13 @@ class Function(Tree):
         arrays = [leaf if isinstance(leaf, numeric) else None for leaf in leaves]
         others = tuple(None if isinstance(leaf, numeric) else Setting(leaf) for leaf in leaves)
         return cls(arrays, structure, others)
+
+    def frozen(self) -> "Function":
+        """With its concrete arrays as constants, which NumPy can read but which compile again."""
+        pairs = list(zip(self.arrays, self.others, strict=True))
+        arrays = [array if is_traced(array) else None for array, _ in pairs]
+        others = (x or (None if is_traced(array) else Setting(array)) for array, x in pairs)
+        return Function(arrays, self.structure, tuple(others))
 
     @property
     def identity(self) -> Hashable:
@@ -76,7 +84,8 @@ def isolated(compute: Callable[[], T]) -> T:
         array = np.array(constant)
         return array.astype(default_float()) if stale and array.dtype.kind == "f" else array
 
-    outputs = jax.core.eval_jaxpr(closed.jaxpr, list(map(copy, closed.consts)))
+    jaxpr = with_wide_callbacks(closed.jaxpr) if jax.enable_x64.value else closed.jaxpr
+    outputs = jax.core.eval_jaxpr(jaxpr, list(map(copy, closed.consts)))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
@@ -99,7 +108,7 @@ def inspect_call(name: str, function: UserFunction, *args: PyTree) -> Trace:
         raise UntraceableError(
             f"JAX cannot trace {name}. Write it with jax.numpy in place of NumPy, and with "
             "jnp.where in place of if statements and boolean indexing. Arrays that it closes over "
-            "must be NumPy's or JAX's, not pandas'."
+            "must be NumPy's or JAX's, not pandas'. Or wrap it in jb.on_host, to run it in Python."
         ) from error
     except Exception as error:
         error.add_note(

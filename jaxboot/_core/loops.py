@@ -58,3 +58,12 @@ def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T) ->
 def fori_loop(first: Any, last: Any, step: Callable[[Array, T], T], carry: T) -> T:
     carry = _settled(carry, lambda carry: step(jax.numpy.asarray(first), carry))
     return lax.fori_loop(first, last, step, carry)
+
+
+def repeat(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T, traced: bool) -> T:
+    """``while_loop`` for code that also runs in NumPy."""
+    if traced:
+        return while_loop(goes_on, step, carry)
+    while goes_on(carry):
+        carry = step(carry)
+    return carry

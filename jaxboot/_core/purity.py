@@ -177,5 +177,5 @@ def _impure(name: str, finding: str) -> ImpureError:
         f"JAX cannot run {name} faithfully: it {finding}. It must depend on its arguments alone. "
         "Use jnp.sort in place of x.sort(), x = x + y in place of x += y, jax.random in place of "
         "np.random, and no try around code that JAX cannot trace. Round before you compare "
-        "values that tie."
+        "values that tie. Or wrap it in jb.on_host, to run it in Python."
     )

@@ -2,34 +2,29 @@
 
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxboot._core.arrays import as_numbers
-from jaxboot._core.functions import Function
 from jaxboot._core.mode import Mode, automatic, home_of
 from jaxboot._core.options import check_size, require, whole_number
 from jaxboot._core.report import warn
 from jaxboot._core.settings import entry_point
-from jaxboot._core.trees import Layout, flatten
 from jaxboot._core.types import (
-    FLOAT64,
     AnyArray,
     Data,
     PyTree,
     UserFunction,
-    default_float,
-    is_traced,
     namespace,
 )
 from jaxboot.mcmc._chains import Chains
 from jaxboot.mcmc._driver import Start, resumed, sampled, warmed_up
-from jaxboot.mcmc._moves import Jump, Move, RandomWalk, covariance_factor
-from jaxboot.mcmc._numpyro import Model, read_model
-from jaxboot.mcmc._target import Density, read_arrays
-from jaxboot.mcmc._warmup import SEARCH_SHARE, default_acceptance, default_steps
+from jaxboot.mcmc._moves import Hop, Jump, Move, RandomWalk, covariance_factor
+from jaxboot.mcmc._reading import is_same, read_again, read_target
+from jaxboot.mcmc._space import Discrete
+from jaxboot.mcmc._target import Density
+from jaxboot.mcmc._warmup import Schedule, default_acceptance, default_steps
 from jaxboot.random import Key, stream_of
 
 _MAX_DIMENSIONS = 2**14  # the proposal holds several full matrices
@@ -47,6 +42,8 @@ def metropolis(
     thin: int = 1,
     jumps: bool | None = None,
     *,
+    bounds: tuple[PyTree, PyTree] | None = None,
+    discrete: Discrete = False,
     initial_per_chain: PyTree = None,
     resume: Chains | None = None,
     covariance: Data = None,
@@ -57,20 +54,28 @@ def metropolis(
 ) -> Chains:
     """Sample a density with self-tuning Metropolis, on many chains and with no gradients.
 
-    An eager call warns if the run has not converged.
+    Warm-up searches for modes and fits a mixture to them. Random-walk steps then take turns with
+    jumps from that mixture, as in Pompe, Holmes and Łatuszyński (2020). An eager call warns if the
+    run has not converged.
 
     Args:
         key: A JAX key or an integer seed. A resumed run goes on with its own.
-        log_density: ``log_density(position, *args)``, known up to a constant. With no initial
-            position, a NumPyro model that is called as ``model(*args)``.
-        initial: One position, any pytree of arrays. Warm-up scatters the chains around it.
+        log_density: ``log_density(position, *args)``, known up to a constant, or a NumPyro model
+            that is called as ``model(*args)``. A density that JAX cannot trace runs on the host.
+        initial: One position, any pytree of arrays. Warm-up scatters the chains around it. A
+            model needs none, and takes a dict with values for any of its parameters.
         args: Data for the density. New data of the same shape compiles nothing.
-        num_chains: 256 by default.
-        num_samples: Draws kept from each chain: 1,000 by default, or more with few chains.
-        num_warmup: Steps before those: 1,000 by default, or more with few chains or above ten
-            dimensions. They are not stored.
+        num_chains: 256 by default, or 32 on the host.
+        num_samples: Draws kept from each chain: 1,000 by default, or 500 on the host, and more
+            with few chains.
+        num_warmup: Steps before those: 1,000 by default, or 500 on the host, and more with few
+            chains or many parameters. They are not stored.
         thin: Keep every ``thin``-th step.
-        jumps: Mix in independence proposals from a Student-t that warm-up fits, unless false.
+        jumps: Mix in independence proposals from the fitted mixture, unless false.
+        bounds: ``(low, high)``, each a number or shaped like ``initial``. None, or an entry that a
+            dict leaves out, is no bound. They truncate the density, and add no prior.
+        discrete: The names of the entries of ``initial`` that are whole numbers, or True for all.
+            Booleans always are.
         initial_per_chain: In place of ``initial``, positions with a leading chain axis.
         resume: An earlier result to go on from, with its tuning. Only new draws are returned.
         covariance: Fixes the proposal, as in ``RandomWalk``. There is then no tuning or jumping.
@@ -80,6 +85,9 @@ def metropolis(
         dtype: float32 or float64. By default an eager call uses float32 unless that would blur
             the target.
         mesh: A ``jax.sharding.Mesh`` over whose devices the chains are spread.
+
+    Returns:
+        The draws, with their modes, their diagnostics and a verdict.
 
     >>> def log_density(mu, y):
     ...     return -0.5 * jnp.sum((y - mu) ** 2)
@@ -93,15 +101,24 @@ def metropolis(
         raise ValueError("Give only one of initial, initial_per_chain and resume.")
     thin = whole_number("thin", thin)
     home = home_of(initial, initial_per_chain, args, resume and resume.samples)
+    if num_chains is not None:
+        num_chains = whole_number("num_chains", num_chains)
     if resume is None:
-        density, positions = _read_target(log_density, args, initial, initial_per_chain, num_chains)
+        starts = initial, initial_per_chain
+        density, positions = read_target(
+            key, log_density, args, *starts, num_chains, bounds, discrete
+        )
     else:
-        fixed = num_warmup or None, covariance, moves, target_acceptance, dtype
-        density, positions = _read_resumed(log_density, args, resume, num_chains, fixed)
+        fixed = num_warmup or None, covariance, moves, target_acceptance, dtype, bounds
+        _check_resumed(resume, num_chains, jumps, (*fixed, discrete or None))
+        density = read_again(resume._density, log_density, args)
+        positions = resume._run.state.position
+    if density.on_host and mesh is not None:
+        raise ValueError("A density that runs on the host cannot use a mesh.")
     density = density._replace(mesh=None if mesh is None else automatic(mesh))
     size, chains = positions.shape
     whole_number("The dimension of the position", size, most=_MAX_DIMENSIONS)
-    default_count = max(1000, 100_000 // chains)
+    default_count = max(500, 16_000 // chains) if density.on_host else max(1000, 100_000 // chains)
     count = whole_number("num_samples", default_count if num_samples is None else num_samples)
     whole_number("num_samples times thin", count * thin, most=2**30)
     advice = "Raise thin and lower num_samples or num_chains."
@@ -114,14 +131,17 @@ def metropolis(
             run.step < np.uint32(2**32 - count * thin),
             "A run can take 2**32 steps in all. Start a new one from its last draws.",
         )
-        typed, run, mode = resumed(density, run, mode)
+        typed, run, mode = resumed(density, run, mode, is_same(density, resume._density))
     else:
-        steps, acceptance = _read_tuning(size, chains, num_warmup, target_acceptance)
+        steps, acceptance = _read_tuning(density, chains, num_warmup, target_acceptance)
         chosen, factor = _read_moves(size, moves, jumps, covariance, steps, target_acceptance)
-        scatter = initial_per_chain is None and steps > 0
-        start = Start(stream_of(key), positions, scatter, chosen, factor, acceptance, steps, count)
+        chosen += (Hop(density.space),) if density.space.discrete.any() else ()
+        scatter, schedule = initial_per_chain is None and steps > 0, Schedule.of(steps)
+        start = Start(
+            stream_of(key), positions, scatter, chosen, factor, acceptance, schedule, count
+        )
         mode = Mode.of(density, start, home=home, dtype=dtype, mesh=mesh)
-        settling_steps = np.float32((1 - SEARCH_SHARE) * steps)
+        settling_steps = schedule.settling_steps
         typed, run, mode = warmed_up(density, start, mode)
 
     result = sampled(density, typed, run, mode, count, thin, settling_steps)
@@ -130,47 +150,12 @@ def metropolis(
     return result
 
 
-def _read_target(
-    log_density: UserFunction,
-    args: tuple[Data, ...],
-    initial: PyTree,
-    per_chain: PyTree,
-    num_chains: int | None,
-) -> tuple[Density, AnyArray]:
-    """The density, and a column for each chain's start."""
-    chains = whole_number("num_chains", 256 if num_chains is None else num_chains)
-    if initial is None and per_chain is None:
-        # A model's integers are usually the sizes of plates, which cannot be traced.
-        model = read_model(Function.of(log_density, *read_arrays("args", args, integers=False)))
-        return model, np.broadcast_to(0.0, (model.layout.size, chains))
-    leading = int(per_chain is not None)
-    tree = read_arrays("initial", per_chain if leading else initial)
-    traced = is_traced(tree)
-    tree = tree if traced else jax.tree.map(np.asarray, tree)
-    if leading:
-        counts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(tree)}
-        if len(counts) != 1 or () in counts or (num_chains and counts != {(chains,)}):
-            raise ValueError(
-                "Every array of initial_per_chain needs a leading axis with an entry for each "
-                f"chain, but their shapes are {Layout.of(tree).shapes}."
-            )
-    layout = Layout.of(tree, leading)
-    if layout.size == 0:
-        raise ValueError("The initial position is empty.")
-    rows = flatten(tree, default_float() if traced else FLOAT64, leading)
-    require((abs(rows) < np.inf).all(), "The initial position holds NaN or an infinite value.")
-    positions = (
-        rows.T if leading else namespace(rows).broadcast_to(rows[:, None], (len(rows), chains))
-    )
-    return Density(Function.of(log_density, *read_arrays("args", args)), layout), positions
-
-
 def _read_tuning(
-    size: int, chains: int, num_warmup: int | None, acceptance: AnyArray
+    density: Density, chains: int, num_warmup: int | None, acceptance: AnyArray
 ) -> tuple[int, AnyArray]:
     """The steps of warm-up, and the acceptance rate to aim at."""
-    steps = default_steps(size, chains) if num_warmup is None else num_warmup
-    acceptance = default_acceptance(size) if acceptance is None else acceptance
+    steps = default_steps(density, chains) if num_warmup is None else num_warmup
+    acceptance = default_acceptance(density.layout.size) if acceptance is None else acceptance
     require(
         (acceptance > 0) & (acceptance < 1),
         lambda: f"target_acceptance must be between 0 and 1, not {acceptance}.",
@@ -210,18 +195,13 @@ def _read_moves(
     return tuple(move.sized(size) for move in moves), factor
 
 
-def _read_resumed(
-    log_density: UserFunction,
-    args: tuple[Data, ...],
-    resume: Chains,
-    num_chains: int | None,
-    fixed: tuple,
-) -> tuple[Density, AnyArray]:
-    earlier, positions = resume._density, resume._run.state.position
-    if any(option is not None for option in fixed) or num_chains not in (None, positions.shape[1]):
+def _check_resumed(
+    resume: Chains, num_chains: int | None, jumps: bool | None, fixed: tuple
+) -> None:
+    run = resume._run
+    same = num_chains in (None, len(run.moves.scale)) and jumps in (None, bool(run.moves.jumps))
+    if not same or any(option is not None for option in fixed):
         raise ValueError(
             "A resumed run keeps its chains and tuning, so leave out num_chains, num_warmup, "
-            "covariance, moves, target_acceptance and dtype."
+            "jumps, bounds, discrete, covariance, moves, target_acceptance and dtype."
         )
-    data = read_arrays("args", args, not isinstance(earlier, Model)) or earlier.function.unpack()[1]
-    return earlier._replace(function=Function.of(log_density, *data)), positions

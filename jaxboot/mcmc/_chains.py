@@ -1,11 +1,13 @@
 """What ``jb.metropolis`` returns."""
 
 import functools
-from collections.abc import Iterator
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.footprint import bounded_vmap
@@ -14,14 +16,18 @@ from jaxboot._core.hardware import runs_now
 from jaxboot._core.options import central_levels, check_size, whole_number
 from jaxboot._core.order import finite_quantiles
 from jaxboot._core.purity import check_calls
-from jaxboot._core.report import Interval, Summary, import_extra, require_one
+from jaxboot._core.report import Interval, Summary, require_one, some_of, warn
 from jaxboot._core.residence import brought_back, precise, sent_over
 from jaxboot._core.settings import entry_points
 from jaxboot._core.trees import Layout, Tree, flatten
 from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, UserFunction, is_traced, namespace
+from jaxboot.mcmc._arviz import to_arviz
 from jaxboot.mcmc._diagnostics import ess, mcse, nested_r_hat, r_hat
 from jaxboot.mcmc._ensemble import Run
-from jaxboot.mcmc._numpyro import Model
+from jaxboot.mcmc._evidence import Evidence, estimate, proposals
+from jaxboot.mcmc._modes import Modes, Visits, describe, stride
+from jaxboot.mcmc._numpyro import Model, bind
+from jaxboot.mcmc._space import released
 from jaxboot.mcmc._target import Density, read_arrays
 from jaxboot.mcmc._verdict import Verdict
 from jaxboot.mcmc._warmup import superchain_size
@@ -36,12 +42,16 @@ def _central_interval(draws: PyTree, level: float) -> Interval:
     return Interval(*map(Layout.of(draws, 1).unflatten, finite_quantiles(table, levels)))
 
 
+def _call_released(*inputs: PyTree) -> PyTree:
+    return inputs[-1](*released(inputs[:-1]))
+
+
 def _check_prediction(function: Function, inputs: list[PyTree]) -> None:
     def examples() -> Iterator[tuple[PyTree, ...]]:
         for i in range(min(len(jax.tree.leaves(inputs)[0]), 64)):
             yield tuple(jax.tree.map(itemgetter(i), inputs))
 
-    check_calls("the function given to predict", function, examples)
+    check_calls("the function given to predict", Function.of(_call_released, function), examples)
 
 
 @entry_points
@@ -83,6 +93,7 @@ class Chains(Tree):
     """Proposals that were rejected because their log density was NaN or +inf."""
     _verdict: Verdict
     _run: Run
+    _visits: Visits
     _settling_steps: AnyArray
     _density: Density
 
@@ -96,6 +107,62 @@ class Chains(Tree):
         """Chains that stood still for far longer than the acceptance rate explains."""
         return self._verdict.num_stuck
 
+    @property
+    def modes(self) -> Modes:
+        """Each mode's ``weight``, with its ``standard_error``, and its ``centre``.
+
+        >>> def log_density(x):
+        ...     return jnp.logaddexp(-50 * (x - 1) ** 2 + jnp.log(3), -50 * (x + 1) ** 2)
+        >>> for mode in jb.metropolis(0, log_density, 0.0).modes:
+        ...     print(f"{mode.weight:.2f} at {mode.centre:.1f}")
+        0.75 at 1.0
+        0.25 at -1.0
+        """
+        if self.log_density.ndim > 2:
+            return jax.vmap(attrgetter("modes"))(self)
+        step = stride((self.log_density.shape[1], *self._visits.positions.shape[1:]))
+        samples = jax.tree.map(lambda leaf: leaf[:, ::step], self.samples)
+        return describe(self._visits, samples, self._run.moves.mixture.room)
+
+    def log_evidence(self) -> Evidence:
+        """The log marginal likelihood, for comparing models, with its ``standard_error``.
+
+        It is the logarithm of the density's integral within its bounds, by Meng and Wong's (1996)
+        bridge sampling. A NumPyro model needs proper priors. A log density must be log prior plus
+        log likelihood, with all their constants. Under ``jit`` it is NaN unless the run converged.
+
+        >>> evidence = jb.metropolis(0, lambda x: -x * x / 2, 0.0).log_evidence()
+        >>> print(f"{evidence.value:.2f}, exact {np.log(2 * np.pi) / 2:.2f}")
+        0.92, exact 0.92
+        """
+        if self.log_density.ndim > 2:
+            return jax.vmap(Chains.log_evidence)(self)
+        count = min(2**12 if self._density.on_host else 2**15, 2**22 // self._density.layout.size)
+        if not runs_now(self):
+            density = self._density.inspected(self._run.state.position.dtype)[0]
+            evidence = estimate(density, self._run, self._visits, proposals(self._run, count))
+            return jax.tree.map(lambda x: jnp.where(self.converged, x, np.nan), evidence)
+        if not self.converged:
+            warn(f"The evidence is no better than the draws. {self.verdict()}")
+        with self._as_sampled("log_evidence") as density, np.errstate(all="ignore"):
+            inputs = self._run, self._visits, proposals(self._run, count)
+            return estimate(density, *jax.tree.map(np.asarray, inputs))
+
+    @contextmanager
+    def _as_sampled(self, task: str) -> Iterator[Density]:
+        """The density in the precision of the run, unless its data has changed since."""
+        positions, values = jax.tree.map(np.asarray, self._run.state)
+        with jax.enable_x64(positions.dtype == FLOAT64):
+            density = self._density.inspected(positions.dtype)[0]
+            if not density.noisy:
+                slack = 1e-3 + 64 * np.finfo(values.dtype).eps * abs(values)
+                if (abs(density.evaluate(positions) - values) > slack).any():
+                    raise ValueError(
+                        f"{task} needs the density that was sampled, but an array or a variable "
+                        "that it uses has changed since. Restore that, or sample again."
+                    )
+            yield density
+
     def interval(self, level: float = 0.95) -> Interval:
         """Each parameter's central posterior interval. It works under ``jit`` too."""
         if self.log_density.ndim > 2:
@@ -106,7 +173,9 @@ class Chains(Tree):
     def verdict(self) -> str:
         """In plain words: whether the run converged, and if not, what to change."""
         require_one("verdict", self._is_one)
-        problems = self._verdict.problems(self._density.layout.names("x"))
+        problems = self._verdict.problems(
+            self._density.layout.names("x"), self._run.moves.mixture.room
+        )
         sentences = ["Not converged." if problems else "Converged.", *problems]
         if isinstance(self._density, Model) and not self._density.observes:
             sentences.insert(1, "The model observes no data, so this is its prior; see args=.")
@@ -140,18 +209,27 @@ class Chains(Tree):
         return Summary(title, names, columns, self._notes(), columns["sd"])
 
     def predict(
-        self, function: UserFunction, *args: Data, key: Key = None, num_draws: int = 4000
+        self,
+        function: UserFunction,
+        *args: Data,
+        key: Key = None,
+        num_draws: int = 4000,
+        keep: str | Collection[str] = (),
     ) -> Prediction:
         """``function(position, *args)`` at draws spread over all chains.
 
         With a ``key`` it is ``function(key, position, *args)``, which can add observation noise.
         The fitted NumPyro model is called as ``function(*args)``, with the keywords of the fit,
-        and needs a ``key``. It gives new observations, and its deterministic sites.
+        and needs a ``key``. It gives new observations, and its deterministic sites. Sites
+        that are named in ``keep``, such as a covariate, stay at the values that ``args`` give.
         """
         density: Any = self._density
         model = density.as_fitted(function, len(args)) if isinstance(density, Model) else None
         if model is not None and key is None:
             raise TypeError("A model draws its observations at random, so predict needs key=.")
+        keep = [keep] if isinstance(keep, str) else list(keep)
+        if keep and model is None:
+            raise TypeError("keep names observed sites, so predict needs the fitted NumPyro model.")
         chains, length = self.log_density.shape
         count = min(whole_number("num_draws", num_draws), chains * length)
         picks = np.arange(count)
@@ -162,13 +240,16 @@ class Chains(Tree):
             inputs.insert(0, jax.random.split(as_key(key), count))
         on_host = namespace(self.samples) is np and runs_now(inputs, args)
         with jax.enable_x64(on_host or jax.enable_x64.value):
-            bound = Function.of(model or function, *read_arrays("args", args, integers=False))
-            call = bound if model is None else functools.partial(density.predictive, bound)
+            first = jax.tree.map(itemgetter(0), inputs)
+            if model is None:
+                bound = Function.of(function, *read_arrays("args", args, integers=False))
+            else:
+                bound = bind(model, args, lambda bound: density.predictive(bound, keep, *first))
+            call = bound if model is None else functools.partial(density.predictive, bound, keep)
 
             def predict_one(one: list[PyTree]) -> PyTree:
-                return isolated(lambda: call(*one))
+                return isolated(lambda: call(*released(one)))
 
-            first = jax.tree.map(itemgetter(0), inputs)
             size = Layout.of(jax.eval_shape(predict_one, first)).size
             check_size("The predictions", count * size, 2**30, "Lower num_draws.")
             draws = bounded_vmap(predict_one, inputs)
@@ -177,30 +258,16 @@ class Chains(Tree):
         return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
 
     def to_arviz(self) -> Any:
-        """An ``InferenceData`` under ArviZ 0.23, and its successor the ``DataTree`` under 1.x."""
+        """An ``InferenceData`` under ArviZ 0.23, and its successor the ``DataTree`` under 1.x.
+
+        A NumPyro model adds its observed data and their pointwise log likelihood, for ``az.loo``.
+        That is thinned to some 16 million values, but no further than to about 1,000 draws.
+        """
         require_one("to_arviz", self._is_one)
-        arviz, xarray = import_extra("arviz", "arviz"), import_extra("xarray", "arviz")
-
-        def dataset(arrays: dict[str, AnyArray]) -> Any:
-            variables = {
-                name: (
-                    ["chain", "draw", *(f"{name}_dim_{i}" for i in range(x.ndim - 2))],
-                    np.asarray(x),
-                )
-                for name, x in arrays.items()
-            }
-            bare = xarray.Dataset(variables)
-            return bare.assign_coords({axis: np.arange(size) for axis, size in bare.sizes.items()})
-
-        names = Layout.of(self.samples, 2).leaf_names("x")
-        posterior = dict(zip(names, jax.tree.leaves(self.samples), strict=True))
-        groups = {
-            "posterior": dataset(posterior),
-            "sample_stats": dataset({"lp": self.log_density}),
-        }
-        if arviz.__version__.startswith("0."):
-            return arviz.InferenceData(**groups)
-        return xarray.DataTree.from_dict(groups)
+        if not isinstance(self._density, Model):
+            return to_arviz(self.samples, self.log_density, None)
+        with self._as_sampled("to_arviz") as model:
+            return to_arviz(self.samples, self.log_density, cast(Model, model))
 
     def __repr__(self) -> str:
         if not self._is_one:
@@ -212,7 +279,8 @@ class Chains(Tree):
         return not is_traced(self) and np.ndim(self.log_density) == 2
 
     def _title(self) -> str:
-        return "Metropolis: {:,} chains of {:,} draws".format(*self.log_density.shape)
+        title = "Metropolis: {:,} chains of {:,} draws".format(*self.log_density.shape)
+        return title + ", with the density on the host" * self._density.on_host
 
     def _notes(self) -> list[str]:
         jumps = (
@@ -223,5 +291,15 @@ class Chains(Tree):
         return [
             f"Accepted: {self.acceptance_rate:.0%} of steps{jumps}. Stuck chains: "
             f"{int(self.num_stuck):,}. Invalid proposals: {int(self.num_invalid):,}.",
+            *self._mode_lines(),
             self.verdict(),
         ]
+
+    def _mode_lines(self) -> Iterator[str]:
+        if self._run.moves.mixture.count == 1 or len(modes := self.modes) == 1:
+            return
+        names = Layout.of(self.samples, 2).names("x")
+        for i, row in enumerate(np.asarray(flatten(modes.centre, np.float32, 1))):
+            centre = [f"{name} = {value:.3g}" for name, value in zip(names, row, strict=True)]
+            weight = f"{modes.weight[i]:.3f} +- {modes.standard_error[i]:.3f}"
+            yield f"Mode {i + 1}: weight {weight}, at {some_of(centre, np.ones(len(row)))}."

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.hardware import CPU
+from jaxboot._core.hardware import CPU, by_platform, kernel
 from jaxboot._core.mode import Mode
 from jaxboot._core.options import require
 from jaxboot._core.report import read_only
@@ -17,11 +18,16 @@ from jaxboot._core.run import Runner
 from jaxboot._core.tiles import ceil_div
 from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, PyTree, default_float, namespace
 from jaxboot.mcmc._chains import Chains
-from jaxboot.mcmc._ensemble import BLOCK, CYCLE, Moves, Run, Tally, sample
-from jaxboot.mcmc._moves import Fit, Move, State, check_start
-from jaxboot.mcmc._target import Density, check_density, evaluate_columns
+from jaxboot.mcmc._ensemble import BLOCK, Moves, Run, Tally, Told, sample
+from jaxboot.mcmc._host import HostDensity
+from jaxboot.mcmc._mixture import Mixture
+from jaxboot.mcmc._modes import Visits
+from jaxboot.mcmc._moves import Move, State, check_start
+from jaxboot.mcmc._scatter import disperse
+from jaxboot.mcmc._space import Space
+from jaxboot.mcmc._target import Density, check_density
 from jaxboot.mcmc._verdict import judge
-from jaxboot.mcmc._warmup import WINDOW, Warmup, disperse, warm_up
+from jaxboot.mcmc._warmup import Schedule, Warmup, warm_up, warm_up_in_a_trace
 
 _MAX_PARTS = 50
 _MIN_DRAWS_A_PART = 2**14
@@ -35,7 +41,7 @@ class Start(NamedTuple):
     moves: tuple[Move, ...]
     factor: AnyArray  # of a fixed covariance, or None
     acceptance: AnyArray
-    num_warmup: int
+    schedule: Schedule
     num_samples: int
 
 
@@ -50,6 +56,13 @@ def warmed_up(density: Density, start: Start, mode: Mode) -> tuple[Density, Run,
         mode = mode.in_type(mode.dtype or default_float())
         typed = usual if mode.dtype == default_float() else density.inspected(mode.dtype)[0]
         return typed, cast(Run, _warm_up(typed, start, mode, strict=True)), mode
+    if isinstance(density, HostDensity):
+        mode = mode.in_type(mode.dtype or FLOAT64)
+        with mode.scope():
+            typed = density.inspected(mode.dtype)[0]
+            run = mode.fetch(_warm_up(typed, start, mode, strict=True))
+            _check_near_the_chains(typed, None, run)
+        return typed, run, mode
     with jax.enable_x64(True):
         try:
             wide = density.inspected(FLOAT64)[0]
@@ -64,7 +77,7 @@ def warmed_up(density: Density, start: Start, mode: Mode) -> tuple[Density, Run,
             run = mode.fetch(_warm_up(typed, start, mode, strict=last))
         if run is not None:
             _check_near_the_chains(typed, wide, run)
-            if last or _float32_suffices(wide, run):
+            if last or _float32_suffices(typed, wide, run):
                 break
     require(
         not free or run.state.log_density.dtype == dtype,
@@ -81,11 +94,15 @@ def _placed(density: Density, mode: Mode) -> Density:
         large = isinstance(array, np.ndarray) and array.size > mode.hardware.largest_copy
         return jax.device_put(array) if large else array
 
-    return jax.tree.map(one, density)
+    function = density.function if density.on_host else jax.tree.map(one, density.function)
+    return density._replace(function=function)
 
 
-def resumed(density: Density, run: Run, mode: Mode) -> tuple[Density, Run, Mode]:
-    """The density may have changed since. If it has not, its values are kept to the last bit."""
+def resumed(density: Density, run: Run, mode: Mode, is_same: bool) -> tuple[Density, Run, Mode]:
+    """The density may have changed since. If it has not, its values are kept to the last bit.
+
+    A noisy one cannot show that, so it counts as unchanged if its function and data are the same.
+    """
     mode, old = mode.in_type(run.state.position.dtype), run.state.log_density
     with mode.scope():
         typed, closes_over_tracers = density.inspected(mode.dtype)
@@ -93,7 +110,7 @@ def resumed(density: Density, run: Run, mode: Mode) -> tuple[Density, Run, Mode]
         if mode.eager:
             typed = _placed(typed, mode)
             _check_near_the_chains(typed, None, mode.fetch(run))
-        new = mode.fetch(evaluate_columns(typed, run.state.position))
+        new = old if density.noisy and is_same else mode.fetch(typed.evaluate(run.state.position))
         check_start(new)
         same = abs(new - old) <= 1e-5 + 16 * jnp.finfo(new.dtype).eps * abs(new)
         return (
@@ -106,74 +123,89 @@ def resumed(density: Density, run: Run, mode: Mode) -> tuple[Density, Run, Mode]
 def _warm_up(density: Density, start: Start, mode: Mode, strict: bool) -> Run | None:
     """Unless ``strict``, a start with no finite density gives None."""
     dtype, (size, count) = mode.dtype, start.positions.shape
-    positions = start.positions.astype(dtype).copy()
-    identity, tuned = np.eye(size, dtype=dtype), start.factor is None
+    positions = mode.xp.array(start.positions, dtype).copy()
+    tuned, schedule = start.factor is None, start.schedule
     scale = np.full(count, size**-0.5 if tuned else 1, dtype)
-    factor = identity if tuned else start.factor.astype(dtype)
-    fit = Fit(positions.mean(1, keepdims=True), factor, identity, scale)
+    factor = np.eye(size, dtype=dtype) if tuned else start.factor.astype(dtype)
+    mixture = Mixture.of_one(positions.mean(1, keepdims=True), factor, count)
     walks, jumps = (tuple(m for m in start.moves if m.is_jump == kind) for kind in (False, True))
-    moves, windows = (
-        Moves(walks, jumps, fit, np.int32(CYCLE // 4)),
-        ceil_div(start.num_warmup, WINDOW),
-    )
+    moves = Moves(walks, jumps, mixture, scale, np.zeros(count, np.int32), np.int32(4))
 
     def from_state(state: State) -> Warmup:
-        return Warmup(Run(start.stream, np.uint32(0), state, moves), np.zeros((), dtype))
+        run = Run(start.stream, np.uint32(0), state, moves, np.False_)
+        return Warmup.of(run, positions if start.scatter else None, start.acceptance)
 
-    def advance(warmup: Warmup, first: int, last: int) -> Warmup:
-        return warm_up(density, warmup, first, last, windows, start.acceptance)
-
-    state, at_start = disperse(density, start.stream, positions, 12 if start.scatter else 0, mode)
+    state, at_start = disperse(density, mode.fetch(start.stream), positions, start.scatter)
     checked = at_start if density.starts_where_asked else state.log_density
     checked = checked[: 1 if start.scatter else None]
     if not mode.eager:
         state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(checked).all(), x, jnp.nan), state)
-        return advance(from_state(state), 0, windows).run
-    if not np.isfinite(checked).all():
-        if not strict:
-            return None
-        check_density(density, np.asarray(positions[:, :1]))  # the trace may be to blame
-        check_start(checked)
-    warmup = from_state(state)
+        return warm_up_in_a_trace(density, from_state(state), schedule)
+    if not np.isfinite(checked).all() and not strict:
+        return None
+    if isinstance(density, HostDensity):
+        density.check_repeats(state.position[:, :2])
+    elif not np.isfinite(checked).all():
+        check_density(density, positions[:, :1])  # the trace may be to blame
+    check_start(checked)
+    warmup = mode.fetch(from_state(state))
     with ThreadPoolExecutor(1) as pool:
-        if density.mesh is None:
+        if density.mesh is None and not density.on_host:
             # Sampling compiles on another core meanwhile, and its call finds that in JAX's cache.
-            room, step = _empty_part(warmup.run, start.num_samples), np.uint32(0)
-            pool.submit(
-                sample.lower(
-                    density, warmup.run, Tally.empty(count), room, step, step, step
-                ).compile
-            )
-        [[warmup]] = Runner(mode, "warm-up").run(advance, [warmup], [windows])
-    return warmup.run
+            run, step = _trimmed(warmup.run), np.uint32(0)
+            room, tally = _empty_part(run, start.num_samples), Tally.empty(count)
+            pool.submit(sample.lower(density, run, tally, room, step, step, step).compile)
+        advance = partial(warm_up, density, schedule, mode)
+        [[warmup]] = Runner(mode, "warm-up").run(advance, [warmup], [schedule.total])
+    return _trimmed(mode.fetch(warmup.run))
 
 
-def _is_blurred(run: Run) -> Array:
+def _trimmed(run: Run) -> Run:
+    return run.with_moves(mixture=run.moves.mixture.trimmed())
+
+
+def _is_blurred(space: Space, run: Run) -> Array:
     """Whether rounding is coarse beside the log density's variation or the narrowest step."""
-    value, positions = run.state.log_density, run.state.position
+    (positions, value), mixture = run.state, run.moves.mixture
     epsilon = max(jnp.finfo(value.dtype).eps, jnp.finfo(positions.dtype).eps)
-    in_steps = (run.moves.fit.whitener * epsilon * abs(positions).mean(1)[None]) ** 2
-    return (epsilon * abs(value).mean() > 0.1) | (in_steps.sum(0).max() > 0.1**2)
+    centres, _, whiteners = mixture.components
+    in_steps = ((whiteners * epsilon * abs(centres).mT) ** 2).sum(1).max(1)
+    blurred = (epsilon * abs(value).mean() > 0.1) | (
+        (in_steps > 0.1**2) & (mixture.weight > 0)
+    ).any()
+    if space.is_plain:
+        return blurred
+    xp, values = namespace(run, space), space.values(positions.T)
+    # How far a value moves in one standard deviation of its coordinate, or a whole number's cell.
+    spread = xp.exp(space.log_slopes(positions.T)).mean(0) / abs(whiteners[0]).max(0)
+    return (
+        blurred | (epsilon * abs(values).mean(0) > 0.1 * xp.where(space.discrete, 1, spread)).any()
+    )
 
 
-def _float32_suffices(wide: Density | None, run: Run) -> bool:
-    if wide is None or _is_blurred(run):
-        return not _is_blurred(run)
+def _float32_suffices(typed: Density, wide: Density | None, run: Run) -> bool:
+    if (blurred := _is_blurred(typed.space, run)) or wide is None:
+        return not blurred
     positions, values = (array[..., :_CHAINS_COMPARED] for array in run.state)
     with jax.enable_x64(True):
-        errors = values - np.asarray(evaluate_columns(wide, positions.astype(FLOAT64)))
+        errors = values - wide.evaluate(positions.astype(FLOAT64))
     # A constant error is harmless, but a lone chain cannot show that it is constant.
     return bool((errors.std() if len(errors) > 3 else np.abs(errors).max()) < 0.03)
 
 
 def _check_near_the_chains(typed: Density, wide: Density | None, run: Run) -> None:
     """There the log density varies by about 1, so any fault of its trace that matters shows."""
-    positions = run.state.position[:, :_CHAINS_COMPARED]
+    positions, factors = (
+        run.state.position[:, :_CHAINS_COMPARED],
+        run.moves.mixture.components.factor,
+    )
     noise = np.random.default_rng(0).normal(0, 0.1, (len(positions), 4))
-    nearby = positions[:, np.arange(4) * positions.shape[1] // 4] + run.moves.fit.factor @ noise
+    nearby = positions[:, np.arange(4) * positions.shape[1] // 4] + factors[0] @ noise
+    if isinstance(typed, HostDensity):
+        return typed.check_repeats(nearby)
     dtype = positions.dtype if wide is None else FLOAT64
     with jax.enable_x64(dtype == FLOAT64):
-        check_density(wide or typed, nearby.astype(dtype), positions.shape[1])
+        return check_density(wide or typed, nearby.astype(dtype), positions.shape[1])
 
 
 def _empty_part(run: Run, count: int) -> State:
@@ -200,7 +232,13 @@ def _sample_in_parts(
     def advance(lane: tuple[Run, Tally, State], first: int, last: int) -> tuple[Run, Tally, State]:
         start, stop = BLOCK * (first - first % blocks_a_part), min(BLOCK * last, steps)
         bounds = np.uint32(origin + start), np.uint32(origin + stop), np.uint32(thin)
-        return sample(density, *lane[:2], lane[2] if first % blocks_a_part else empty, *bounds)
+        lane = *lane[:2], lane[2] if first % blocks_a_part else empty
+        if not density.on_host:
+            return sample(density, *lane, *bounds)
+        for step in range(origin + BLOCK * first, origin + stop):
+            told = Told.of(density, lane[0])
+            lane = sample(told, *lane, bounds[0], np.uint32(step + 1), bounds[2])
+        return lane
 
     stops = [*range(blocks_a_part, blocks, blocks_a_part), blocks]
     ends = [lane for [lane] in Runner(mode, "sampling").run(advance, [(run, tally, empty)], stops)]
@@ -219,34 +257,46 @@ def sampled(
     """Sample from a warmed-up run, judge the draws, and return the kind of array that came in."""
     with mode.scope():
         run, tally, parts = _sample_in_parts(typed, run, count, thin, mode)
-        outcome = run, tally, parts, settling_steps
-        if mode.eager and mode.hardware is CPU:
+        outcome = typed.space, run, tally, parts, settling_steps
+        if mode.eager and (mode.hardware is CPU or typed.on_host):
             # NumPy is about as fast at this, and saves a second of compilation.
-            with np.errstate(divide="ignore", invalid="ignore"):
-                positions, *public, verdict = _collect(mode.fetch(outcome), count, thin)
+            with np.errstate(all="ignore"):
+                positions, *public, verdict, visits = _collect(mode.fetch(outcome), count, thin)
         else:
-            positions, *public, verdict = _collect_in_jax(outcome, count=count, thin=thin)
+            positions, *public, verdict, visits = _collect_in_jax(outcome, count=count, thin=thin)
         public = [typed.samples(positions), *public]
     # Outside x64 mode, a float64 JAX array would drop to float32 at its next operation.
     on_host = mode.home is None or (mode.dtype == FLOAT64 and not jax.enable_x64.value)
     public = jax.tree.map(_to_host, public) if mode.eager and on_host else mode.deliver(public)
-    return Chains(*public, *mode.fetch((verdict, run)), settling_steps, density)  # type: ignore[call-arg]
+    visits = mode.fetch(visits) if on_host else visits
+    return Chains(*public, *mode.fetch((verdict, run)), visits, settling_steps, density)  # type: ignore[call-arg]
 
 
-def _collect(outcome: tuple[Run, Tally, list[State], AnyArray], count: int, thin: int) -> PyTree:
-    """The positions, as (chain, draw, size), and the other public fields of ``Chains``."""
-    run, tally, parts, settling_steps = outcome
+def _collect(
+    outcome: tuple[Space, Run, Tally, list[State], AnyArray], count: int, thin: int
+) -> PyTree:
+    """The positions, as (chain, draw, size), and the other fields of ``Chains``."""
+    space, run, tally, parts, settling_steps = outcome
     xp, steps, dtype = namespace(parts), count * thin, run.state.position.dtype
     with_values = [xp.concatenate([x, value[:, None].astype(dtype)], 1) for x, value in parts]
-    draws = xp.concatenate(with_values)[:count]
-    verdict = judge(draws, tally, steps, settling_steps, _is_blurred(run))
+    draws = judged = xp.concatenate(with_values)[:count]
+    positions = draws[:, :-1].transpose(2, 0, 1)
+    visits = Visits.of(draws[:, :-1], draws[:, -1], run.moves.mixture)
+    if not space.is_plain:
+        values = draws[:, -1].T - space.log_jacobian(positions)
+        numbers = xp.where(space.discrete, space.values(positions), positions)
+        judged = xp.concatenate([numbers, values[..., None]], -1).transpose(1, 2, 0)
+    verdict = judge(
+        judged, space.discrete, visits, run, tally, steps, settling_steps, _is_blurred(space, run)
+    )
     walk_rate = tally.walks_accepted.astype(dtype).mean() / (steps - tally.jumps[0]).astype(dtype)
     jump_rate = tally.jumps_accepted.astype(dtype).mean() / tally.jumps[0].astype(dtype)
-    draws = draws.transpose(2, 0, 1)
-    return draws[..., :-1], draws[..., -1], walk_rate, jump_rate, tally.invalid.sum(), verdict
+    return positions, judged[:, -1].T, walk_rate, jump_rate, tally.invalid.sum(), verdict, visits
 
 
-_collect_in_jax = jax.jit(_collect, static_argnames=("count", "thin"))
+@kernel("count", "thin")
+def _collect_in_jax(outcome: PyTree, count: int, thin: int) -> PyTree:
+    return by_platform(lambda _: _collect(outcome, count, thin))
 
 
 def _to_host(array: AnyArray) -> PyTree:

@@ -11,16 +11,14 @@ from jax import Array, lax
 
 from jaxboot._core.arrays import as_numbers
 from jaxboot._core.functions import Function
-from jaxboot._core.hardware import current_hardware, matmul
 from jaxboot._core.options import check_positive
 from jaxboot._core.settings import entry_point
 from jaxboot._core.tiles import add_up
 from jaxboot._core.trees import Layout, Tree
 from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
+from jaxboot.mcmc._mixture import FREEDOM, Fit, log_student, product, squared_length
+from jaxboot.mcmc._space import Space
 from jaxboot.random import Address, Key, Noise, Purpose, stream_of, to_exponential, to_normal
-
-_FREEDOM = 8
-_FEW_DIMENSIONS = 16
 
 LogDensity = Callable[[PyTree], Array]
 
@@ -30,6 +28,10 @@ class State(NamedTuple):
 
     position: PyTree
     log_density: AnyArray
+
+    def of_chains(self, sources: AnyArray) -> "State":
+        """Where there is a column for each chain, copies of the given ones."""
+        return State(self.position[:, sources], self.log_density[sources])
 
 
 class Info(NamedTuple):
@@ -50,11 +52,15 @@ def accept_or_stay(threshold: Array, state: State, proposal: State) -> tuple[Sta
     return jax.tree.map(choose, proposal, state), Info(accepted, invalid)
 
 
-def state_at(log_density: LogDensity, position: PyTree) -> State:
-    value = Function.of(log_density)(position)
-    if isinstance(value, tuple | list | dict) or value is None or jnp.shape(value) != ():
+def one_number(value: PyTree) -> AnyArray:
+    if isinstance(value, tuple | list | dict) or value is None or np.shape(value) != ():
         returned = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
         raise ValueError(f"log_density must return one number, not {returned}. Sum its terms.")
+    return value
+
+
+def state_at(log_density: LogDensity, position: PyTree) -> State:
+    value = one_number(Function.of(log_density)(position))
     return State(position, jnp.asarray(value, jnp.result_type(value, 1.0)))
 
 
@@ -89,22 +95,6 @@ def covariance_factor(covariance: Data, size: int) -> AnyArray:
     if not symmetric or np.linalg.eigvalsh(correlation)[0] <= 0:
         raise ValueError("covariance must be symmetric and positive definite.")
     return sd[:, None] * np.linalg.cholesky(correlation)
-
-
-class Fit(NamedTuple):
-    """What warm-up has learnt of the target."""
-
-    centre: AnyArray
-    """The mean, as a column."""
-    factor: AnyArray
-    """Of the covariance, lower triangular."""
-    whitener: AnyArray
-    """The factor's inverse."""
-    scale: AnyArray
-    """Each chain's step size, tuned so that the moves that adapt reach ``target_acceptance``."""
-
-    def whiten(self, positions: Array) -> Array:
-        return _product(self.whitener, positions - self.centre)
 
 
 class Proposal(NamedTuple):
@@ -159,17 +149,38 @@ class Jump(Move):
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
         fit, (size, count) = cast(Fit, self.fit), position.shape
 
-        def log_student(distance_squared: Array) -> Array:
-            return -(size + _FREEDOM) / 2 * jnp.log(1 + distance_squared / (_FREEDOM - 1))
-
         normal = noise.normal(position.shape).astype(position.dtype)
         # Half of a chi-squared is a sum of exponentials. The covariance is 7/6 of the fitted one.
-        exponentials = noise.exponential((_FREEDOM // 2, count)).astype(position.dtype)
-        stretch_squared = (_FREEDOM - 1) / (2 * add_up(exponentials))
-        forward = log_student(stretch_squared * _squared_length(normal))
-        backward = log_student(_squared_length(fit.whiten(position)))
-        step = jnp.sqrt(stretch_squared)[None] * _product(fit.factor, normal)
+        exponentials = noise.exponential((FREEDOM // 2, count)).astype(position.dtype)
+        stretch_squared = (FREEDOM - 1) / (2 * add_up(exponentials))
+        forward = log_student(size, stretch_squared * squared_length(normal))
+        backward = log_student(size, squared_length(fit.whiten(position)))
+        step = jnp.sqrt(stretch_squared)[None] * product(fit.factor, normal)
         return Proposal(fit.centre + step, backward - forward)
+
+
+class Hop(Move):
+    """Changes one discrete number: to a neighbour, or half the time to any value between bounds."""
+
+    space: Space
+
+    def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
+        space, rows, discrete = self.space, position.T, self.space.discrete
+        pick, way = noise.uniform((2, len(noise)))[..., None].astype(rows.dtype)
+        chosen = discrete & (discrete.cumsum() == jnp.ceil(pick * discrete.sum()))
+        low = jnp.where(space.is_boxed, space.low, 0)
+        count = jnp.where(space.is_boxed, space.high - low + 1, 2)
+        old, anywhere = space.values(rows), jnp.ceil((2 * way - 1) * (count - 1))
+        new = old + jnp.where(space.is_boxed & (way > 0.5), anywhere, 2 * (way % 0.5 < 0.25) - 1)
+        new = jnp.where(space.is_boxed, low + (new - low) % count, new)
+        # The density is flat over a cell, so every number may take a fresh place in its own.
+        place = noise.uniform(position.shape).T.astype(rows.dtype) - 0.5
+        moved = jnp.where(discrete, space.coordinates(jnp.where(chosen, new, old) + place), rows)
+        inside = jnp.isfinite(moved).all(1)
+        correction = (space.log_slopes(rows) - space.log_slopes(moved)).sum(1)
+        return Proposal(
+            jnp.where(inside, moved.T, position), jnp.where(inside, correction, -jnp.inf)
+        )
 
 
 class RandomWalk(Move):
@@ -240,23 +251,4 @@ def _noise_of_one_step(stream: Array, size: int) -> tuple[Array, Array]:
 
 def _coloured(factor: AnyArray, normal: Array) -> Array:
     factor = jnp.asarray(factor, normal.dtype)
-    return (factor * normal.T).T if factor.ndim == 1 else _product(factor, normal)
-
-
-def _is_spelt_out(columns: Array) -> bool:
-    """On a GPU a product or a sum is a launch, but its terms fuse with their neighbours."""
-    return (
-        current_hardware().waits_at_branches
-        and columns.ndim == 2
-        and len(columns) <= _FEW_DIMENSIONS
-    )
-
-
-def _product(matrix: Array, columns: Array) -> Array:
-    if not _is_spelt_out(columns):
-        return matmul(matrix, columns)
-    return add_up(matrix[:, i, None] * row for i, row in enumerate(columns))
-
-
-def _squared_length(columns: Array) -> Array:
-    return add_up(columns * columns) if _is_spelt_out(columns) else (columns * columns).sum(0)
+    return (factor * normal.T).T if factor.ndim == 1 else product(factor, normal)

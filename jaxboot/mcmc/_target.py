@@ -1,4 +1,4 @@
-"""A user's density or NumPyro model, as a function of flat positions."""
+"""A user's density, as a function of flat positions."""
 
 import numbers
 from typing import Any
@@ -11,13 +11,14 @@ from jax.sharding import Mesh
 
 from jaxboot._core.arrays import as_numbers
 from jaxboot._core.footprint import bounded_vmap, num_equations
-from jaxboot._core.functions import Function, inspect_call, isolated
+from jaxboot._core.functions import Function, Trace, inspect_call, isolated
 from jaxboot._core.hardware import kernel
 from jaxboot._core.purity import check_pure
 from jaxboot._core.tiles import spread
 from jaxboot._core.trees import Layout, Tree, static
-from jaxboot._core.types import AnyArray, Count, PyTree
+from jaxboot._core.types import AnyArray, Count, PyTree, is_traced, namespace
 from jaxboot.mcmc._moves import state_at
+from jaxboot.mcmc._space import Space, released
 
 
 def chains_from(array: Array, start: Count, length: int) -> Array:
@@ -29,22 +30,40 @@ def chains_from(array: Array, start: Count, length: int) -> Array:
 
 class Density(Tree):
     function: Function
-    layout: Layout = static()
+    space: Space
     mesh: Mesh | None = static(default=None)
     fingerprint: str = ""
     is_short: bool = False  # whether its trace is, so that copies of it compile quickly
-    starts_where_asked = True
+    noisy: bool = False  # whether it may be a random estimate, never to be made again at one point
+    starts_where_asked: bool = True
+    on_host = False
+
+    @property
+    def layout(self) -> Layout:
+        return self.space.layout
 
     def log_density(self, position: PyTree) -> Array:
-        return self.function(position)
+        return self.function(released(position))
 
     def samples(self, rows: AnyArray) -> PyTree:
         """What the user sees of flat positions, which have two leading axes."""
-        return self.layout.unflatten(rows)
+        # XLA rounds them into the cells in which it evaluated them.
+        return self.layout.unflatten(rows) if self.space.is_plain else _position(self.space, rows)
 
     def position_at(self, row: AnyArray) -> PyTree:
         """For a plain call."""
-        return self.layout.unflatten(row)
+        return self.space.position(row)
+
+    def evaluate(self, positions: AnyArray, wanted: AnyArray = True, width: int = 0) -> AnyArray:
+        """As the kind of array that came in. Columns that are not ``wanted`` may be left out.
+
+        NumPy's are taken ``width`` at a time, if there is a kernel for that many already.
+        """
+        if is_traced(self, positions):
+            return self(positions)
+        parts = np.hsplit(np.asarray(positions), positions.shape[1] // width if width else 1)
+        values = np.concatenate([_evaluate(self, np.ascontiguousarray(part)) for part in parts])
+        return namespace(positions).asarray(values)
 
     def size_of_a_draw(self) -> int:
         return self.layout.size
@@ -60,7 +79,8 @@ class Density(Tree):
         return spread(span, (self, positions), positions.shape[1], self.mesh)
 
     def of_row(self, row: Array) -> Array:
-        return isolated(lambda: state_at(self.log_density, self.layout.unflatten(row)).log_density)
+        value = isolated(lambda: state_at(self.log_density, self.space.position(row)).log_density)
+        return value if self.space.is_plain else value + self.space.log_jacobian(row)
 
     def in_type(self, dtype: np.dtype) -> "Density":
         def convert(array: AnyArray) -> AnyArray:
@@ -76,22 +96,21 @@ class Density(Tree):
 
     def inspected(self, dtype: np.dtype) -> tuple["Density", bool]:
         """This density in ``dtype``, and whether anything in it is traced."""
-        density, example = self.in_type(dtype), np.zeros((self.layout.size, 1), dtype)
-        try:
-            jaxpr, fingerprint, closes_over_tracers, _ = inspect_call(
-                "log_density(position, *args)", density, example
-            )
-        except (AssertionError, TypeError) as error:
-            error.add_note("A NumPyro model takes no initial position, only args=(...).")
-            raise
-        marked = density._replace(
-            fingerprint=fingerprint, is_short=num_equations(jaxpr.jaxpr) < 100
-        )
-        return marked, closes_over_tracers
+        density, trace = self.in_type(dtype), self.trace(dtype)
+        is_short = num_equations(trace.jaxpr.jaxpr) < 100
+        marked = density._replace(fingerprint=trace.fingerprint, is_short=is_short)
+        return marked, trace.closes_over_tracers
+
+    def trace(self, dtype: np.dtype) -> Trace:
+        example = np.zeros((self.layout.size, 1), dtype)
+        return inspect_call("log_density(position, *args)", self.in_type(dtype), example)
+
+
+_position = jax.jit(Space.position)
 
 
 @kernel()
-def evaluate_columns(density: Density, positions: AnyArray) -> Array:
+def _evaluate(density: Density, positions: AnyArray) -> Array:
     return density(positions)
 
 
@@ -99,10 +118,11 @@ def check_density(density: Density, positions: np.ndarray, width: int = 1) -> No
     """Against plain calls at each column. ``width`` is a number of columns it is compiled for."""
 
     def plain(function: Function, row: AnyArray) -> Any:
-        return density._replace(function=function).log_density(density.position_at(row))
+        value = density._replace(function=function).log_density(density.position_at(row))
+        return np.asarray(value, row.dtype) + density.space.log_jacobian(np.asarray(row))
 
     def traced(row: np.ndarray) -> np.ndarray:
-        return np.asarray(evaluate_columns(density, np.tile(row[:, None], width)))[0]
+        return density.evaluate(np.tile(row[:, None], width))[0]
 
     def examples() -> list[tuple[np.ndarray]]:
         return [(row,) for row in positions.T]

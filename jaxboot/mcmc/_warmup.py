@@ -1,31 +1,39 @@
-"""Warm-up: disperse the chains, bring them to the target, and fit a proposal to it.
+"""Warm-up: scatter the chains, find the modes, and fit a proposal to them.
 
-In the search, the first 60%, each chain tunes its own step and stragglers are restarted. Then the
-chains are grouped into superchains that share a start, and settle with one step size while the
-fit is averaged. Whether they forget that start is what the nested R-hat tests.
+1. Each chain climbs alone, and tunes its own step. Halfway, some leave to look for more modes.
+2. Then the chains of each mode share a fit, and stragglers restart within their mode.
+3. In the last 40% the modes are linked by jumps, and the chains settle with one step size while the
+   fit is averaged. They begin in superchains that share a start, and whether they forget it is what
+   the nested R-hat tests.
+
+The steps are compiled. Between them an eager call on a CPU works in NumPy, which is as fast and
+compiles nothing.
 """
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxboot._core.hardware import kernel, matmul
+from jaxboot._core.hardware import CPU, Hardware, Kernel, by_platform, kernel
 from jaxboot._core.loops import fori_loop
 from jaxboot._core.mode import Mode
-from jaxboot._core.types import AnyArray, Count, PyTree
-from jaxboot.mcmc._ensemble import BLOCK, CYCLE, Run, Step, advance, scan_block
-from jaxboot.mcmc._moves import Fit, State
+from jaxboot._core.tiles import ceil_div
+from jaxboot._core.types import AnyArray, Count, PyTree, namespace
+from jaxboot.mcmc._ensemble import BLOCK, CYCLE, Run, Step, Told, advance, scan_block
+from jaxboot.mcmc._moves import State
+from jaxboot.mcmc._scatter import send_scouts
+from jaxboot.mcmc._search import Search, regroup
 from jaxboot.mcmc._target import Density
-from jaxboot.random import Address, Purpose, to_uniform
 
 WINDOW = BLOCK  # steps between two fits
-SEARCH_SHARE = 0.6
-_WINDOWS_A_RESTART = 3
+_EPOCH = 4  # windows between two regroupings
+_JUMPS_A_CYCLE = 4  # until their success is known
 _MAX_JUMPS_A_CYCLE = 13
 
 
@@ -39,8 +47,12 @@ def steps_to_fit(size: int, num_chains: int) -> float:
     return 30 * size**2 / num_chains
 
 
-def default_steps(size: int, num_chains: int) -> int:
-    wanted = max(1000, 100 * size, 40 * steps_to_fit(size + 2, num_chains))
+def default_steps(density: Density, num_chains: int) -> int:
+    """A density on the host is taken to be costly, and gets a rougher fit."""
+    size, hops = density.layout.size, int(density.space.discrete.sum())
+    wanted = max(1000, 100 * size + 200 * hops, 40 * steps_to_fit(size + 2, num_chains))
+    if density.on_host:
+        wanted = max(500, 100 * size + 100 * hops, 10 * steps_to_fit(size + 2, num_chains))
     return WINDOW * math.ceil(min(wanted, max(20_000, 200_000 / num_chains)) / WINDOW)
 
 
@@ -49,156 +61,218 @@ def default_acceptance(size: int) -> float:
     return 0.234 + 0.206 / size
 
 
+class Schedule(NamedTuple):
+    """The window at which each stage ends."""
+
+    first_climb: Count
+    alone: Count
+    search: Count
+    total: Count
+
+    @classmethod
+    def of(cls, steps: int) -> "Schedule":
+        total = ceil_div(steps, WINDOW)
+        epochs = int(0.6 * total / _EPOCH + 0.25)
+        first_climb, alone = (_EPOCH * ceil_div(epochs * part, 15) for part in (4, 7))
+        return cls(first_climb, alone, _EPOCH * epochs, total)
+
+    @property
+    def settling_steps(self) -> np.float32:
+        return np.float32(WINDOW * (self.total - self.search))
+
+
 class Warmup(NamedTuple):
     run: Run
+    search: Search
+    origin: AnyArray  # of the scatter, or None if the user placed the chains
+    acceptance: AnyArray  # the rate to aim at, were there no noise
+    ceiling: AnyArray  # the rate at which a noisy density accepts the shortest steps
     jump_rate: AnyArray
 
-
-@kernel()
-def _scattered(density: Density, stream: AnyArray, positions: AnyArray, attempt: Count) -> State:
-    """Attempt 0 moves nothing, and each after the first a quarter as far as the one before."""
-    size, count = positions.shape
-    address = Address(stream, lax.iota(jnp.uint32, count), lax.iota(jnp.uint32, size)[:, None])
-    width = jnp.where(attempt > 0, 8 * 0.25 ** attempt.astype(positions.dtype), 0)
-    noise = to_uniform(address.words(Purpose.SIMPLE, attempt)[0], positions.dtype)
-    moved = positions + width * (2 * noise - 1)
-    return State(moved, density(moved))
+    @classmethod
+    def of(cls, run: Run, origin: AnyArray, acceptance: AnyArray) -> "Warmup":
+        values, dtype = run.state.log_density, run.state.position.dtype
+        rates = (namespace(rate).asarray(rate, dtype) for rate in (acceptance, 1, 0))
+        return cls(run, Search.new(len(values), values.dtype), origin, *rates)
 
 
-def disperse(
-    density: Density, stream: AnyArray, positions: AnyArray, tries: int, mode: Mode
-) -> tuple[State, AnyArray]:
-    """Scatter all chains but the first, ever less widely until each lands on a finite density.
-
-    Also returns the log density before scattering. An eager call compiles only ``_scattered``.
-    """
-    xp, chain = mode.xp, np.arange(positions.shape[1])
-
-    def land(attempt: Count, carry: tuple[State, AnyArray]) -> tuple[State, AnyArray]:
-        new = mode.fetch(_scattered(density, stream, positions, xp.uint32(attempt)))
-        lands = carry[1] & xp.isfinite(new.log_density)
-        return jax.tree.map(partial(xp.where, lands), new, carry[0]), carry[1] & ~lands
-
-    start = mode.fetch(_scattered(density, stream, positions, np.uint32(0)))
-    carry = start, chain > 0
-    if mode.eager:
-        for attempt in range(1, tries + 1):
-            carry = land(attempt, carry) if carry[1].any() else carry
-    else:
-        carry = fori_loop(1, tries + 1, land, carry)
-    finite = xp.isfinite(carry[0].log_density)
-    return _copy_chains(carry[0], xp.where(finite, chain, finite.argmax())), start.log_density
-
-
-def _copy_chains(tree: PyTree, sources: Array) -> PyTree:
-    return jax.tree.map(lambda array: array[..., sources], tree)
-
-
-@kernel()
-def warm_up(
-    density: Density, warmup: Warmup, first: Count, last: Count, total: Count, acceptance: AnyArray
-) -> Warmup:
-    """Windows ``first`` to ``last`` of ``total``."""
-    search_windows = jnp.floor(SEARCH_SHARE * total).astype(jnp.int32)
-
+@kernel("schedule")
+def warm_up_in_a_trace(density: Density, warmup: Warmup, schedule: Schedule) -> Run:
     def window(number: Array, warmup: Warmup) -> Warmup:
-        settled = number - search_windows  # negative during the search
-        run = _regroup(warmup.run, number, settled)
-        run, positions, jump_rate = _walk(density, run, settled, acceptance)
-        if run.moves.adapts:
-            run = run.with_fit(_refit(run.moves.fit, positions, settled))
-        memory = jnp.maximum(settled, 1).astype(jump_rate.dtype)
-        jump_rate = warmup.jump_rate + (jump_rate - warmup.jump_rate) * 2 / (memory + 1)
-        if run.moves.jumps:
-            share = jnp.where(
-                number == total - 1, _jumps_for(jump_rate, len(positions)), CYCLE // 4
-            )
-            run = run._replace(moves=run.moves._replace(jumps_a_cycle=share))
-        return Warmup(run, jump_rate)
+        return _window(density, warmup, number, schedule)
 
-    return fori_loop(first, last, window, warmup)
+    def epoch(number: Array, warmup: Warmup) -> Warmup:
+        warmup = fori_loop(0, _EPOCH, lambda i, w: window(_EPOCH * number + i, w), warmup)
+        end, warmup = _EPOCH * (number + 1), _listen(density, warmup)
+        warmup = when(end == schedule.first_climb, partial(_scout, density), warmup)
+        later = (schedule.search - end) // _EPOCH
+        return when(end >= schedule.alone, lambda w: _regroup(density, w, later), warmup)
+
+    def when(due: Array, change: Callable[[Warmup], Warmup], warmup: Warmup) -> Warmup:
+        return fori_loop(0, due.astype(np.int32), lambda _, warmup: change(warmup), warmup)
+
+    def on(hardware: Hardware) -> Run:
+        searched = fori_loop(0, schedule.search // _EPOCH, epoch, jax.tree.map(jnp.asarray, warmup))
+        linked = _settle(density, searched, linked=warmup.run.moves.mixture.room > 1)
+        return fori_loop(schedule.search, schedule.total, window, linked).run
+
+    return by_platform(on)
+
+
+@np.errstate(all="ignore")
+def warm_up(
+    density: Density, schedule: Schedule, mode: Mode, warmup: Warmup, first: int, last: int
+) -> Warmup:
+    """Windows ``first`` to ``last`` of an eager call."""
+    in_numpy = mode.hardware is CPU or density.on_host
+    stages: tuple[Callable[..., Warmup], ...] = _window, _listen, _scout, _regroup
+    window, listen, scout, regroup = (f if in_numpy else _compiled(f) for f in stages)
+    for number in range(first, last):
+        if number == schedule.search:
+            warmup = mode.fetch(warmup)
+            warmup = _settle(density, warmup, linked=bool(warmup.run.moves.mixture.count > 1))
+        warmup, end = window(density, warmup, number, schedule), number + 1
+        if end % _EPOCH == 0 and end <= schedule.search:
+            warmup = listen(density, warmup) if density.noisy else warmup
+            if end == schedule.first_climb:
+                warmup = scout(density, warmup)
+            if end >= schedule.alone:
+                warmup = regroup(density, warmup, (schedule.search - end) // _EPOCH)
+    return warmup
+
+
+@cache
+def _compiled(function: Callable[..., Warmup]) -> Callable[..., Warmup]:
+    return Kernel(lambda *inputs: by_platform(lambda _: function(*inputs)))
+
+
+def _window(density: Density, warmup: Warmup, number: Count, schedule: Schedule) -> Warmup:
+    run, xp, dtype = warmup.run, namespace(warmup), warmup.jump_rate.dtype
+    settled = xp.asarray(number - schedule.search, dtype)  # negative during the search
+    shares_a_fit = number >= schedule.alone
+    # Until the modes are linked, a jump into another would blur the fits of both.
+    may_jump = (settled >= 0) | (shares_a_fit & (run.moves.mixture.count == 1))
+    run = run.with_moves(jumps_a_cycle=xp.asarray(_JUMPS_A_CYCLE * may_jump, np.int32))
+    if (discrete := density.space.discrete).any() and not discrete.all():
+        # A discrete value may prove good only once the real numbers have had time to suit it.
+        run = run.with_moves(pinned=xp.asarray(discrete & (number < schedule.alone)))
+    run, (positions, jumps, rates) = _walk(
+        density, run, settled, warmup.acceptance * warmup.ceiling
+    )
+    snapshots = xp.concatenate([positions[WINDOW // 2 - 1], positions[-1]], axis=1)
+    if xp is jnp or shares_a_fit:
+        run = _refit(run, snapshots, xp.tile(warmup.search.housed, 2) & shares_a_fit, settled)
+
+    rate = xp.where(jumps, rates, 0).sum() / xp.maximum(jumps.sum(), 1).astype(dtype)
+    rate = warmup.jump_rate + (rate - warmup.jump_rate) * 2 / (xp.maximum(settled, 1) + 1)
+    # Steps go by what they yield: a jump its success rate, and a walk 1 / (1.5 size).
+    share = xp.round(CYCLE * rate / (rate + 1 / (1.5 * len(snapshots)))).astype(np.int32)
+    least = _JUMPS_A_CYCLE * (run.moves.mixture.count > 1).astype(np.int32)
+    run = run.with_moves(jumps_a_cycle=xp.clip(share, least, _MAX_JUMPS_A_CYCLE), pinned=None)
+    return warmup._replace(run=run, jump_rate=rate)
 
 
 def _walk(
-    density: Density, run: Run, settled: Array, acceptance: Array
-) -> tuple[Run, Array, Array]:
-    """One window of steps: the run, two snapshots of the positions, and the jumps' success."""
+    density: Density, run: Run, settled: AnyArray, acceptance: AnyArray
+) -> tuple[Run, PyTree]:
+    """One window. For each step: the positions, whether it was a jump, and the share accepted."""
+
+    def take(density: Density | Told, run: Run) -> tuple[Run, PyTree]:
+        outcome = _tune(density, run, settled, acceptance)
+        step, state, scale, seen = jax.tree.map(namespace(run).asarray, outcome)
+        return run._replace(step=step, state=state).with_moves(scale=scale), seen
+
+    if not density.on_host or namespace(run) is jnp:
+        return take(density, run)
+    steps = []
+    for _ in range(WINDOW):
+        run, seen = take(Told.of(density, run), run)
+        steps.append(seen)
+    return run, jax.tree.map(lambda *parts: np.concatenate(parts), *steps)
+
+
+@kernel()
+def _tune(density: Density | Told, run: Run, settled: Array, acceptance: Array) -> PyTree:
+    """A block of steps, each of which nudges the step sizes towards the ``acceptance`` rate."""
     dtype, count = run.state.position.dtype, len(run.state.log_density)
     gain = jnp.minimum(0.5, (count**0.5 + 1) / (10 * jnp.maximum(settled, 0) + 10))
 
-    def one_step(run: Run, step: Step) -> tuple[Run, tuple[Array, ...]]:
-        state, info = advance(density, run, step)
-        fit, accepted = run.moves.fit, info.accepted.astype(dtype)
+    def one_step(carry: tuple[State, Array], step: Step) -> tuple[tuple[State, Array], PyTree]:
+        state, scale = carry
+        state, info = advance(density, run._replace(state=state).with_moves(scale=scale), step)
+        accepted = info.accepted.astype(dtype)
         own, shared = 0.6 * (accepted - acceptance), gain * (accepted.mean() - acceptance)
         for move, due in zip(run.moves.all, step.due, strict=True):
             if move.adapts and not move.is_jump:
-                change = jnp.where(due, jnp.where(settled < 0, own, shared), 0).astype(dtype)
-                fit = fit._replace(scale=fit.scale * jnp.exp(change))
-        seen = state.position, step.is_jump, accepted.mean()
-        return run._replace(state=state).with_fit(fit), seen
+                scale *= jnp.exp(jnp.where(due, jnp.where(settled < 0, own, shared), 0))
+        return (state, scale), (state.position, step.is_jump, accepted.mean())
 
-    run, (positions, jumps, rates) = scan_block(density, run, one_step, run)
-    run = run._replace(step=run.step + WINDOW)
-    jump_rate = jnp.where(jumps, rates, 0).sum() / jnp.maximum(jumps.sum(), 1).astype(dtype)
-    return run, jnp.concatenate([positions[WINDOW // 2 - 1], positions[-1]], axis=1), jump_rate
+    carry, seen = scan_block(density, run, one_step, (run.state, run.moves.scale))
+    return run.step + len(seen[0]), *carry, seen
 
 
-def _regroup(run: Run, number: Array, settled: Array) -> Run:
-    """Restart stragglers during the search, and form the superchains when it ends."""
-    (size, count), value = run.state.position.shape, run.state.log_density
-    chain = lax.iota(jnp.int32, count)
-    pick = to_uniform(Address(run.stream, chain).words(Purpose.CHOICE, number)[0])
-
-    # Density alone would empty a wide mode. A chain's own step measures the volume around it.
-    log_scale = jnp.log(run.moves.fit.scale)
-    mass = value + size * log_scale.astype(value.dtype)
-    order = jnp.argsort(value)
-    middle, margin = order[count // 2], 10 + size
-    typical_mass = value[middle] + size * log_scale[order[count // 2 :]].mean().astype(value.dtype)
-    lagging = (value < value[middle] - margin) & (mass < typical_mass - margin)
-    due = (settled <= 0) & (number > _WINDOWS_A_RESTART) & (settled % _WINDOWS_A_RESTART == 0)
-    donor = order[count - 1 - (pick * (count / 2)).astype(jnp.int32)]
-    sources = jnp.where(due & lagging, donor, chain)
-
-    group = superchain_size(count)
-    first = chain - chain % group
-    leader = jnp.minimum(first + (pick[first] * group).astype(jnp.int32), count - 1)
-    sources = jnp.where(settled == 0, sources[leader], sources)
-    state, scale = _copy_chains((run.state, run.moves.fit.scale), sources)
-    scale = jnp.where(settled == 0, jnp.exp(jnp.log(scale).mean()), scale)
-    return run._replace(state=state).with_fit(run.moves.fit._replace(scale=scale))
-
-
-def _refit(fit: Fit, positions: Array, settled: Array) -> Fit:
-    """Move the fit part of the way to the chains' mean and covariance.
-
-    It works in the coordinates that the last fit whitens, where the matrix to factor is near the
-    identity. So float32 copes with any scales and correlations, and needs no jitter.
-    """
-    size, count = len(positions), len(fit.scale)
-    first_rate = min(WINDOW / steps_to_fit(size, count), 0.7)
-    rate = (1 / (1 / first_rate + jnp.maximum(settled, 0) / 2)).astype(positions.dtype)
-    white = fit.whiten(positions)
-    shift = white.mean(1, keepdims=True)
-    white -= shift
-    # The shift counts as spread, since few chains show the covariance only over time.
-    spread = matmul(white, white.T) / white.shape[1] + (1 - rate) * shift * shift.T
-    identity = jnp.eye(size, dtype=positions.dtype)
-    blend = (1 - rate) * identity + rate * spread
-    root = jnp.linalg.cholesky(blend + 1e-5 * identity * blend)
-    factor = matmul(fit.factor, root)
-    whitener = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+def _refit(run: Run, positions: AnyArray, counted: AnyArray, settled: AnyArray) -> Run:
+    """Once the modes are linked, this is a step of the EM algorithm."""
+    moves, xp, size = run.moves, namespace(run), len(positions)
+    old, index = moves.mixture, xp.arange(moves.mixture.room)
+    if moves.linked:
+        shares = xp.exp(old.log_shares(positions))
+    else:
+        shares = (xp.tile(moves.labels, 2)[None] == index[:, None]).astype(positions.dtype)
+    shares = xp.where(counted[None], shares, 0)
+    chains = shares.sum(1) / 2
+    first_rates = (chains * (WINDOW / steps_to_fit(size, 1))).clip(max=0.7)
+    new = old.refitted(positions, shares, first_rates / (1 + first_rates * settled.clip(0) / 2))
+    if moves.linked:
+        # A light mode gets more than its share of jumps, so that its weight is known as well.
+        even = (index < old.count).astype(chains.dtype)
+        weight = 0.85 * chains / chains.sum() + 0.15 * even / even.sum()
+        new = new._replace(weight=old.weight + (weight - old.weight) * 2 / (settled + 2))
     # During the search, a wider fit must not undo the step sizes that the chains have found.
-    growth = jnp.where(
-        settled < 0, jnp.exp(jnp.log(jnp.where(identity > 0, root, 1)).sum() / size), 1
-    )
-    centre = fit.centre + rate * matmul(fit.factor, shift)
-    fitted = Fit(centre, factor, whitener, fit.scale / growth)
-    finite = (jnp.isfinite(factor) & jnp.isfinite(whitener)).all()
-    return jax.tree.map(lambda new, old: jnp.where(finite, new, old), fitted, fit)
+    growth = (new.components.log_volume - old.components.log_volume)[moves.labels] / size
+    scale = moves.scale * xp.exp(-growth * ((settled < 0) & moves.tunes))
+    return run.with_moves(mixture=new, scale=scale)
 
 
-def _jumps_for(rate: Array, size: int) -> Array:
-    """Share the steps by what they yield: a jump's success rate, or a walk's ``1 / (1.5 size)``."""
-    share = rate / (rate + 1 / (1.5 * size))
-    return jnp.minimum(jnp.round(CYCLE * share), _MAX_JUMPS_A_CYCLE).astype(jnp.int32)
+def _listen(density: Density, warmup: Warmup) -> Warmup:
+    """Measure a density's noise, by proposals that are too close to differ for any other reason.
+
+    Noise rejects even the shortest steps, so a fixed acceptance rate would shrink them to nothing.
+    """
+    if not density.noisy:
+        return warmup
+    xp, moves, (positions, values) = namespace(warmup), warmup.run.moves, warmup.run.state
+    widths = xp.diagonal(moves.mixture.components.factor, axis1=1, axis2=2)[moves.labels].T
+    errors = density.evaluate(positions + 1e-4 * moves.scale[None] * widths) - values
+    errors = xp.where(xp.isfinite(errors), errors, 0)
+    ceiling = (warmup.ceiling + xp.exp(errors.clip(max=0)).mean()) / 2
+    search = warmup.search._replace(noise=xp.sqrt((errors * errors).mean() / 2))
+    return warmup._replace(search=search, ceiling=ceiling.astype(warmup.ceiling.dtype))
+
+
+def _scout(density: Density, warmup: Warmup) -> Warmup:
+    if warmup.origin is None or not warmup.run.moves.tunes or warmup.origin.shape[1] < 16:
+        return warmup
+    return warmup._replace(run=send_scouts(density, warmup.run, warmup.origin, warmup.search.noise))
+
+
+def _regroup(density: Density, warmup: Warmup, later: Count) -> Warmup:
+    run, search = regroup(density, warmup.run, warmup.search, later)
+    xp, in_search = namespace(run), -namespace(run).ones_like(warmup.ceiling)
+    # Two parts of a cluster that has split must not go on with one fit.
+    counted = xp.tile(search.housed, 2) & (run.moves.mixture.count > 1)
+    run = _refit(run, xp.tile(run.state.position, 2), counted, in_search)
+    return warmup._replace(run=run, search=search)
+
+
+def _settle(density: Density, warmup: Warmup, linked: bool) -> Warmup:
+    """Form the superchains. The chains lie in order of mode, so each keeps its share of them."""
+    run, xp, housed = warmup.run, namespace(warmup), warmup.search.housed
+    # Between discrete values the density may dip anywhere, and hops cross such valleys.
+    housed = housed | density.space.discrete.any()
+    chain, group = np.arange(len(housed)), superchain_size(len(housed))
+    leaders = np.minimum(chain - chain % group + group // 2, len(chain) - 1)
+    scale = xp.full_like(run.moves.scale, xp.exp(xp.log(run.moves.scale).mean()))
+    run = run._replace(state=run.state.of_chains(leaders), crowded=~housed.all())
+    run = run.with_moves(scale=scale, labels=run.moves.labels[leaders], linked=linked)
+    return warmup._replace(run=run, search=warmup.search._replace(housed=housed[leaders]))

@@ -83,6 +83,12 @@ class Address(NamedTuple):
         rank = max(word.ndim for word in counter)
         return threefry4x32(self.stream, [lax.broadcast_to_rank(word, rank) for word in counter])
 
+    def words_on_host(self, purpose: Purpose, attempt: int = 0) -> list[AnyArray]:
+        """The same words from NumPy, for an array too small to be worth a compilation."""
+        counter = np.broadcast_arrays(self.row, self.column, attempt, int(purpose))
+        words: list[AnyArray] = [word.astype(np.uint32) for word in counter]
+        return _threefry_on_host(self.stream.tolist(), words, _ROTATIONS, 12)
+
     def word(self, purpose: Purpose, shift: int = 0) -> Array:
         """One word a column, where columns ``4 * g`` to ``4 * g + 3`` share the hash of ``g``.
 

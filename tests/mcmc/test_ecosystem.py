@@ -93,11 +93,6 @@ def test_plots_show_the_draws(chains):
     matplotlib.pyplot.close("all")
 
 
-def test_a_discrete_parameter_is_refused():
-    with pytest.raises(ValueError, match="'k' is discrete"):
-        jb.metropolis(0, lambda: numpyro.sample("k", dist.Poisson(1.0)))
-
-
 def test_the_model_itself_draws_its_posterior_predictive(chains):
     draws = chains.predict(model, None, None, 3, key=0, num_draws=20_000).draws
     assert set(draws) == {"counts", "waits", "mean_wait"}
@@ -114,7 +109,7 @@ def test_data_that_does_not_reach_the_model_is_pointed_out():
             "waits", dist.Exponential(numpyro.sample("rate", dist.Gamma(9.0))), obs=waits
         )
 
-    with pytest.raises(Exception, match="takes no initial position, only args="):
+    with pytest.raises(Exception, match="A NumPyro model takes its data"):
         jb.metropolis(0, waiting, (WAITS,))
     assert "observes no data" in jb.metropolis(0, waiting).verdict()
 

@@ -77,7 +77,7 @@ def test_a_pytree_keeps_its_structure_and_jax_arrays_stay_so():
     def log_density(p):
         return normal(p["w"], 3.0) + normal(p["b"][0], sd=5.0)
 
-    chains = jb.metropolis(0, log_density, {"w": jnp.zeros((2, 2), int), "b": (0,)})
+    chains = jb.metropolis(0, log_density, {"w": jnp.zeros((2, 2)), "b": (0,)})
     assert isinstance(chains.samples["w"], jax.Array)
     assert chains.samples["w"].shape == (256, 1000, 2, 2)
     assert_moments(chains.samples["b"][0], 0, 25)
@@ -140,6 +140,8 @@ def test_thinning_and_resuming_are_exact(jumps):
     third = jb.metropolis(None, normal, resume=second, num_samples=201)
     joined = np.concatenate([first.samples, second.samples, third.samples], axis=1)
     np.testing.assert_array_equal(joined, whole.samples)
+    with pytest.raises(ValueError, match=r"leave out .*jumps"):
+        jb.metropolis(0, normal, resume=first, jumps=not jumps)
 
 
 def test_new_data_compiles_nothing_and_changes_the_answer():
@@ -177,7 +179,6 @@ def test_vmap_over_data_sets_under_jit():
         (jnp.log, {"initial": 0.0}, "is -inf at the initial position"),
         (jnp.log, {"initial_per_chain": [1.0, -1.0]}, "nan at the initial position of chain 1"),
         (jnp.square, {"initial": np.zeros(3)}, r"shape \(3,\)"),
-        (lambda x: -np.exp(x), {"initial": 0.0}, "jax.numpy"),
         (normal, {"initial": np.nan}, "NaN"),
         (normal, {}, "pass initial"),
         (normal, {"initial": 0.0, "args": np.ones(2)}, "must be a tuple"),
