@@ -15,13 +15,13 @@ from jaxboot._core.types import PyTree
 T = TypeVar("T")
 
 
-def _in_shard_map() -> bool:
+def in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def varying_as(tree: T, like: PyTree) -> T:
     """``tree``, with each array declared to vary over the axes that its match in ``like`` does."""
-    if not _in_shard_map():
+    if not in_shard_map():
         return tree
 
     def cast(array: Array, model: Any) -> Array:
@@ -33,7 +33,7 @@ def varying_as(tree: T, like: PyTree) -> T:
 
 def _settled(carry: T, step: Callable[[T], T]) -> T:
     """One part of a carry may pass its variation on to another, so this goes on until none does."""
-    while _in_shard_map():
+    while in_shard_map():
         before, carry = carry, varying_as(carry, jax.eval_shape(step, carry))
         if jax.tree.all(jax.tree.map(lambda old, new: old is new, before, carry)):
             break

@@ -27,7 +27,7 @@ def is_traced(*trees: PyTree) -> bool:
 
 def namespace(*arrays: PyTree) -> ModuleType:
     """``jax.numpy`` if any of the arrays is JAX's, and otherwise NumPy."""
-    if len(arrays) == 1 and type(arrays[0]) is np.ndarray:  # a small job asks this dozens of times
+    if {np.ndarray}.issuperset(map(type, arrays)):  # a small job asks this dozens of times
         return np
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)) else np
 

@@ -15,22 +15,20 @@ from jaxboot._core.mode import Mode
 from jaxboot._core.options import require
 from jaxboot._core.report import read_only
 from jaxboot._core.run import Runner
-from jaxboot._core.tiles import ceil_div
 from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, PyTree, default_float, namespace
 from jaxboot.mcmc._chains import Chains
-from jaxboot.mcmc._ensemble import BLOCK, Moves, Run, Tally, Told, sample
+from jaxboot.mcmc._ensemble import Moves, Run
 from jaxboot.mcmc._host import HostDensity
 from jaxboot.mcmc._mixture import Mixture
 from jaxboot.mcmc._modes import Visits
 from jaxboot.mcmc._moves import Move, State, check_start
+from jaxboot.mcmc._sampling import Sampler, Tally, sample_in_a_trace
 from jaxboot.mcmc._scatter import disperse
 from jaxboot.mcmc._space import Space
 from jaxboot.mcmc._target import Density, check_density
 from jaxboot.mcmc._verdict import judge
 from jaxboot.mcmc._warmup import Schedule, Warmup, warm_up, warm_up_in_a_trace
 
-_MAX_PARTS = 50
-_MIN_DRAWS_A_PART = 2**14
 _CHAINS_COMPARED = 256
 
 
@@ -150,13 +148,10 @@ def _warm_up(density: Density, start: Start, mode: Mode, strict: bool) -> Run | 
     check_start(checked)
     warmup = mode.fetch(from_state(state))
     with ThreadPoolExecutor(1) as pool:
-        if density.mesh is None and not density.on_host:
-            # Sampling compiles on another core meanwhile, and its call finds that in JAX's cache.
-            run, step = _trimmed(warmup.run), np.uint32(0)
-            room, tally = _empty_part(run, start.num_samples), Tally.empty(count)
-            pool.submit(sample.lower(density, run, tally, room, step, step, step).compile)
+        # Sampling compiles on another core meanwhile.
+        pool.submit(Sampler(density, _trimmed(warmup.run), mode, start.num_samples).compilation())
         advance = partial(warm_up, density, schedule, mode)
-        [[warmup]] = Runner(mode, "warm-up").run(advance, [warmup], [schedule.total])
+        [[warmup]] = Runner(mode, "warm-up").run(advance, [warmup], [schedule.epochs])
     return _trimmed(mode.fetch(warmup.run))
 
 
@@ -208,43 +203,6 @@ def _check_near_the_chains(typed: Density, wide: Density | None, run: Run) -> No
         return check_density(wide or typed, nearby.astype(dtype), positions.shape[1])
 
 
-def _empty_part(run: Run, count: int) -> State:
-    """Room for some of an eager run's draws. Each call copies it, so it is kept small."""
-    parts = min(_MAX_PARTS, ceil_div(count * len(run.state.log_density), _MIN_DRAWS_A_PART))
-    length = min(BLOCK * ceil_div(count, BLOCK * parts), count)
-    return jax.tree.map(lambda array: np.zeros((length, *array.shape), array.dtype), run.state)
-
-
-def _sample_in_parts(
-    density: Density, run: Run, count: int, thin: int, mode: Mode
-) -> tuple[Run, Tally, list[State]]:
-    """The last part may run past ``count``."""
-    tally, steps = Tally.empty(len(run.state.log_density)), count * thin
-    if not mode.eager:
-        room = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), run.state)
-        bounds = run.step, run.step + np.uint32(steps), np.uint32(thin)
-        run, tally, draws = sample(density, run, tally, room, *bounds, ceil_div(steps, BLOCK))
-        return run, tally, [draws]
-    empty, origin = _empty_part(run, count), int(run.step)
-    empty = empty if mode.hardware is CPU else jax.device_put(empty)
-    blocks, blocks_a_part = ceil_div(steps, BLOCK), ceil_div(len(empty.log_density) * thin, BLOCK)
-
-    def advance(lane: tuple[Run, Tally, State], first: int, last: int) -> tuple[Run, Tally, State]:
-        start, stop = BLOCK * (first - first % blocks_a_part), min(BLOCK * last, steps)
-        bounds = np.uint32(origin + start), np.uint32(origin + stop), np.uint32(thin)
-        lane = *lane[:2], lane[2] if first % blocks_a_part else empty
-        if not density.on_host:
-            return sample(density, *lane, *bounds)
-        for step in range(origin + BLOCK * first, origin + stop):
-            told = Told.of(density, lane[0])
-            lane = sample(told, *lane, bounds[0], np.uint32(step + 1), bounds[2])
-        return lane
-
-    stops = [*range(blocks_a_part, blocks, blocks_a_part), blocks]
-    ends = [lane for [lane] in Runner(mode, "sampling").run(advance, [(run, tally, empty)], stops)]
-    return *ends[-1][:2], [draws for _, _, draws in ends]
-
-
 def sampled(
     density: Density,
     typed: Density,
@@ -256,8 +214,11 @@ def sampled(
 ) -> Chains:
     """Sample from a warmed-up run, judge the draws, and return the kind of array that came in."""
     with mode.scope():
-        run, tally, parts = _sample_in_parts(typed, run, count, thin, mode)
-        outcome = typed.space, run, tally, parts, settling_steps
+        if mode.eager:
+            run, tally, draws = Sampler(typed, mode.fetch(run), mode, count)(thin)
+        else:
+            run, tally, draws = sample_in_a_trace(typed, run, count, thin)
+        outcome = typed.space, run, tally, draws, settling_steps
         if mode.eager and (mode.hardware is CPU or typed.on_host):
             # NumPy is about as fast at this, and saves a second of compilation.
             with np.errstate(all="ignore"):
@@ -272,26 +233,29 @@ def sampled(
     return Chains(*public, *mode.fetch((verdict, run)), visits, settling_steps, density)  # type: ignore[call-arg]
 
 
-def _collect(
-    outcome: tuple[Space, Run, Tally, list[State], AnyArray], count: int, thin: int
-) -> PyTree:
+def _collect(outcome: tuple[Space, Run, Tally, State, AnyArray], count: int, thin: int) -> PyTree:
     """The positions, as (chain, draw, size), and the other fields of ``Chains``."""
-    space, run, tally, parts, settling_steps = outcome
-    xp, steps, dtype = namespace(parts), count * thin, run.state.position.dtype
-    with_values = [xp.concatenate([x, value[:, None].astype(dtype)], 1) for x, value in parts]
-    draws = judged = xp.concatenate(with_values)[:count]
-    positions = draws[:, :-1].transpose(2, 0, 1)
-    visits = Visits.of(draws[:, :-1], draws[:, -1], run.moves.mixture)
+    space, run, tally, (columns, values), settling_steps = outcome
+    xp, steps, dtype = namespace(columns), count * thin, columns.dtype
+    visits, positions = Visits.of(columns, values, run.moves.mixture), columns.transpose(2, 0, 1)
     if not space.is_plain:
-        values = draws[:, -1].T - space.log_jacobian(positions)
-        numbers = xp.where(space.discrete, space.values(positions), positions)
-        judged = xp.concatenate([numbers, values[..., None]], -1).transpose(1, 2, 0)
+        values = values - space.log_jacobian(positions).T
+        columns = xp.where(space.discrete, space.values(positions), positions).transpose(1, 2, 0)
+    judged = xp.concatenate([columns, values[:, None].astype(dtype)], 1)
     verdict = judge(
         judged, space.discrete, visits, run, tally, steps, settling_steps, _is_blurred(space, run)
     )
     walk_rate = tally.walks_accepted.astype(dtype).mean() / (steps - tally.jumps[0]).astype(dtype)
     jump_rate = tally.jumps_accepted.astype(dtype).mean() / tally.jumps[0].astype(dtype)
-    return positions, judged[:, -1].T, walk_rate, jump_rate, tally.invalid.sum(), verdict, visits
+    return (
+        positions,
+        values.T.astype(dtype),
+        walk_rate,
+        jump_rate,
+        tally.invalid.sum(),
+        verdict,
+        visits,
+    )
 
 
 @kernel("count", "thin")

@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.hardware import Hardware, by_platform, current_hardware, kernel, stored
-from jaxboot._core.loops import fori_loop, scan
-from jaxboot._core.tiles import add_up, spread, write_slice
+from jaxboot._core.loops import in_shard_map, scan
+from jaxboot._core.tiles import add_up
 from jaxboot._core.trees import Tree
 from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot.mcmc._mixture import Components, Fit, Mixture, pick
 from jaxboot.mcmc._moves import Info, Jump, Move, Proposal, State, accept_or_stay
-from jaxboot.mcmc._target import Density, chains_from
+from jaxboot.mcmc._target import Density
 from jaxboot.random import Address, Noise, Purpose, to_exponential, to_uniform
 
 T = TypeVar("T")
@@ -131,12 +131,11 @@ def propose(density: Density | Told, run: Run, step: Step, first: Count) -> Prop
 
     def take_turns(proposal: Proposal, fit: Fit | None) -> Proposal:
         """Of the moves that adapt, or with no fit of the others."""
-        # Computing every move and choosing spares a GPU the wait for the host that a branch costs.
         for move, due in zip(moves.all, step.due, strict=True):
             if move.adapts == (fit is not None):
                 noise = _noise(run, first, step.number, step.drawn)
-                own = _checked(move if fit is None else move.adapt(fit), noise, position, density)
-                proposal = jax.tree.map(partial(jnp.where, due), own, proposal)
+                own = partial(_checked, move if fit is None else move.adapt(fit), noise, position)
+                proposal = _if_due(due, partial(own, density), proposal)
         return proposal
 
     def within(component: Components) -> Proposal:
@@ -163,9 +162,20 @@ def propose(density: Density | Told, run: Run, step: Step, first: Count) -> Prop
                 moves.pinned[:, None] & (np.arange(count) % 2 == 1)[None], position, new
             )
         return Proposal(new, correction)
-    if current_hardware().waits_at_branches:
+    if current_hardware().waits_at_branches or in_shard_map():
         return take_turns(linked(), None)
     return take_turns(lax.cond(mixture.count > 1, linked, alone), None)
+
+
+def _if_due(due: Array, compute: Callable[[], Proposal], otherwise: Proposal) -> Proposal:
+    """Computing every move and choosing spares a GPU the wait for the host that a branch costs."""
+
+    def chosen() -> Proposal:
+        return jax.tree.map(partial(jnp.where, due), compute(), otherwise)
+
+    if current_hardware().waits_at_branches or in_shard_map():
+        return chosen()
+    return lax.cond(due, chosen, lambda: otherwise)
 
 
 def _drawn_rows(chances: Array, lot: Array) -> Array:
@@ -218,97 +228,3 @@ def scan_block(
         return scan(one_step, carry, steps, unroll=BLOCK if density.is_short else 1)
 
     return by_platform(on)
-
-
-class Tally(NamedTuple):
-    """Counts for each chain, over every step whether kept or not."""
-
-    walks_accepted: Array
-    jumps_accepted: Array
-    invalid: Array
-    stall: Array  # steps since the chain last moved
-    longest_stall: Array
-    jumps: Array
-
-    @classmethod
-    def empty(cls, count: int) -> "Tally":
-        zeros: AnyArray = np.zeros(count, np.int32)
-        return cls(*[zeros] * len(cls._fields))
-
-    def add(self, info: Info, jump: Array, moved: Array) -> "Tally":
-        stall = jnp.where(moved, 0, self.stall + 1)
-        return Tally(
-            self.walks_accepted + (info.accepted & ~jump),
-            self.jumps_accepted + (info.accepted & jump),
-            self.invalid + info.invalid,
-            stall,
-            jnp.maximum(self.longest_stall, stall),
-            self.jumps + jump,
-        )
-
-
-@kernel("blocks")
-def sample(
-    density: Density | Told,
-    run: Run,
-    tally: Tally,
-    draws: State,
-    start: Count,
-    stop: Count,
-    thin: Count,
-    blocks: int | None = None,
-) -> tuple[Run, Tally, State]:
-    """Step on until step ``stop``. The rows of ``draws`` are every ``thin``-th step from ``start``.
-
-    A call may end between two kept draws. A trace gives the number of ``blocks`` of steps.
-    """
-
-    def span(inputs: PyTree, first: Count, length: int) -> PyTree:
-        density, run, tally, draws, start, stop, thin = inputs
-        state, tally, draws, scale = jax.tree.map(
-            lambda array: chains_from(array, first, length),
-            (run.state, tally, draws, run.moves.scale),
-        )
-        # Tuned chains need nothing from each other, so a device runs its own from end to end.
-        density = density._replace(mesh=None)
-        own = run.with_moves(scale=scale, labels=jnp.zeros(length, jnp.int32))
-        size = steps_a_block(density)
-
-        def row_of(number: Array) -> Array:
-            return (jnp.minimum(number, stop - 1) - start) // thin
-
-        def block(hardware: Hardware, number: Array, carry: PyTree) -> PyTree:
-            def one_step(carry: PyTree, step: Step) -> tuple[PyTree, State | None]:
-                state, tally, draws = carry
-                new, info = advance(density, own._replace(state=state), step, first)
-                moved = (new.position != state.position).any(0)
-                after = new, tally.add(info, step.is_jump, moved)
-                keep = partial(jnp.where, step.number < stop)
-                state, tally = jax.tree.map(keep, after, carry[:2])
-                if hardware.waits_at_branches:
-                    return (state, tally, draws), state
-                # Each step overwrites its draw's row, so the last of the thin stays.
-                write = partial(write_slice, start=row_of(step.number), axis=0)
-                return (
-                    state,
-                    tally,
-                    jax.tree.map(lambda d, x: write(d, x[None]), draws, state),
-                ), None
-
-            now = own._replace(step=run.step + size * jnp.uint32(number), state=carry[0])
-            (state, tally, draws), states = scan_block(density, now, one_step, carry, first)
-            if states is not None:
-                # One launch writes the whole block, of which only each row's last step counts.
-                rows = row_of(now.step + lax.iota(jnp.uint32, size)).astype(jnp.int32)
-                rows = jnp.where(jnp.diff(rows, append=-1) == 0, len(draws.log_density), rows)
-                draws = jax.tree.map(lambda d, x: d.at[rows].set(x, mode="drop"), draws, states)
-            return state, tally, draws
-
-        count = blocks or ((stop - run.step + size - 1) // size).astype(jnp.int32)
-        return by_platform(
-            lambda on: fori_loop(0, count, partial(block, on), (state, tally, draws))
-        )
-
-    inputs = density, run, tally, draws, start, stop, thin
-    state, tally, draws = spread(span, inputs, len(tally.stall), density.mesh, axis=-1)
-    return run._replace(step=jnp.asarray(stop), state=state), tally, draws

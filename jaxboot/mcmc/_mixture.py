@@ -93,7 +93,7 @@ class Mixture(NamedTuple):
     def map(self, function: Callable[..., T], *others: AnyArray) -> T:
         """``function(components, *others)``, all along the leading axis. Unused rows are zeros."""
         inputs = self.components, *others
-        if namespace(inputs) is np:
+        if namespace(self.weight, self.components.factor, *others) is np:
             used = function(*jax.tree.map(lambda x: x[: self.count], inputs))
             return jax.tree.map(partial(_padded, length=self.room), used)
         if self.room == 1 or current_hardware().waits_at_branches:
@@ -128,7 +128,7 @@ class Mixture(NamedTuple):
 
     def log_terms(self, positions: AnyArray) -> AnyArray:
         """Each component's weighted log density, in a row. Rows that are unused are -inf."""
-        xp, used = namespace(self, positions), self.weight[:, None] > 0
+        xp, used = namespace(self.weight, positions), self.weight[:, None] > 0
         table = self.map(lambda components: components.log_density(positions))
         # A position can be too far for its square to be finite.
         table = xp.fmax(table, -1e30) + xp.log(xp.where(used, self.weight[:, None], 1))
@@ -145,7 +145,7 @@ class Mixture(NamedTuple):
 
     def with_components(self, new: Components) -> "Mixture":
         """One that is unused or has overflowed stays as it was."""
-        xp = namespace(self, new)
+        xp = namespace(self.weight, new.factor)
         finite = (xp.isfinite(new.factor) & xp.isfinite(new.whitener)).all((1, 2))
         keep = partial(xp.where, (finite & (self.weight > 0))[:, None, None])
         return self._replace(components=jax.tree.map(keep, new, self.components))
@@ -155,7 +155,7 @@ def _refit(positions: AnyArray, old: Components, shares: AnyArray, rates: AnyArr
     """It works in the coordinates that the last fit whitens, where the matrix to factor is near
     the identity. So float32 copes with any scales and correlations.
     """
-    xp, rate = namespace(positions, old), rates[:, None, None]
+    xp, rate = namespace(positions, old.factor), rates[:, None, None]
     shift, white, weights = centred(old, positions, shares)
     # The shift counts as spread, since few chains show the covariance only over time.
     spread = dense_product(white * weights, white.mT) + (1 - rate) * shift * shift.mT
@@ -171,7 +171,7 @@ def centred(
     components: Components, positions: AnyArray, shares: AnyArray
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
     """Each component's whitened mean, the whitened positions less that, and their weights."""
-    xp = namespace(positions, components)
+    xp = namespace(positions, components.factor)
     weights = (shares / xp.maximum(shares.sum(1, keepdims=True), 1e-30))[:, None]
     white = xp.where(weights > 0, components.whiten(positions), 0)
     shift = (white * weights).sum(2, keepdims=True)

@@ -45,7 +45,7 @@ class Visits(NamedTuple):
     @classmethod
     def of(cls, positions: AnyArray, log_density: AnyArray, mixture: Mixture) -> "Visits":
         kept = slice(None, None, stride(positions.shape))
-        positions, values = positions[kept].copy(), log_density[kept].copy()
+        positions, values = positions[kept], log_density[kept]
         if mixture.room == 1:
             return cls(positions, values, namespace(values).zeros(values.shape, np.int8))
         shares = namespace(values).exp(mixture.log_shares(as_columns(positions)))

@@ -96,14 +96,15 @@ class Density(Tree):
 
     def inspected(self, dtype: np.dtype) -> tuple["Density", bool]:
         """This density in ``dtype``, and whether anything in it is traced."""
-        density, trace = self.in_type(dtype), self.trace(dtype)
+        trace = self.trace(dtype)
         is_short = num_equations(trace.jaxpr.jaxpr) < 100
-        marked = density._replace(fingerprint=trace.fingerprint, is_short=is_short)
-        return marked, trace.closes_over_tracers
+        return self._replace(fingerprint=trace.fingerprint, is_short=is_short).in_type(
+            dtype
+        ), trace.closes_over_tracers
 
     def trace(self, dtype: np.dtype) -> Trace:
-        example = np.zeros((self.layout.size, 1), dtype)
-        return inspect_call("log_density(position, *args)", self.in_type(dtype), example)
+        call = jax.tree_util.Partial(type(self).of_row, self.in_type(dtype))
+        return inspect_call("log_density(position, *args)", call, np.zeros(self.layout.size, dtype))
 
 
 _position = jax.jit(Space.position)

@@ -11,8 +11,9 @@ import numpy as np
 from jaxboot._core.order import finite_quantiles
 from jaxboot._core.report import some_of
 from jaxboot._core.types import AnyArray, namespace
-from jaxboot.mcmc._ensemble import Run, Tally
+from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._modes import Visits
+from jaxboot.mcmc._sampling import Tally
 from jaxboot.mcmc._warmup import superchain_size
 
 _MIN_ESS = 400
@@ -101,7 +102,10 @@ def judge(
     settling_steps: AnyArray,
     blurred: AnyArray,
 ) -> Verdict:
-    """``draws`` has shape (draw, quantity, chain), and the log density as its last quantity."""
+    """``draws`` has shape (draw, quantity, chain), and the log density as its last quantity.
+
+    NumPy's array is overwritten.
+    """
     # A chain's mean may stray as far as memory of a quarter of the settling time explains.
     allowed = 0.02 + settling_steps / (2 * steps)
     scores = _scores(draws)
@@ -146,14 +150,14 @@ def _failures(scores: AnyArray, allowed: AnyArray) -> list[AnyArray]:
 
 
 def _scores(draws: AnyArray) -> AnyArray:
-    """Departures from the median in units of the interquartile range."""
+    """Departures from the median in units of the interquartile range, in place."""
     xp, (length, _, chains) = namespace(draws), draws.shape
     some = np.arange(min(256, length * chains))
     table = draws[some * length // len(some), :, some * 1_000_003 % chains]
     low, middle, high = finite_quantiles(table, xp.array([[0.25], [0.5], [0.75]], draws.dtype))
-    z = draws - middle[None, :, None]
-    z /= xp.where(high > low, high - low, 1)[None, :, None]
-    return z
+    draws -= middle[None, :, None]
+    draws *= 1 / xp.where(high > low, high - low, 1)[None, :, None]
+    return draws
 
 
 def _lingers_far_out(scores: AnyArray, allowed: AnyArray) -> AnyArray:

@@ -26,6 +26,7 @@ from jaxboot._core.mode import Mode
 from jaxboot._core.tiles import ceil_div
 from jaxboot._core.types import AnyArray, Count, PyTree, namespace
 from jaxboot.mcmc._ensemble import BLOCK, CYCLE, Run, Step, Told, advance, scan_block
+from jaxboot.mcmc._modes import as_columns
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc._scatter import send_scouts
 from jaxboot.mcmc._search import Search, regroup
@@ -77,6 +78,10 @@ class Schedule(NamedTuple):
         return cls(first_climb, alone, _EPOCH * epochs, total)
 
     @property
+    def epochs(self) -> int:
+        return ceil_div(self.total, _EPOCH)
+
+    @property
     def settling_steps(self) -> np.float32:
         return np.float32(WINDOW * (self.total - self.search))
 
@@ -123,16 +128,23 @@ def warm_up_in_a_trace(density: Density, warmup: Warmup, schedule: Schedule) -> 
 def warm_up(
     density: Density, schedule: Schedule, mode: Mode, warmup: Warmup, first: int, last: int
 ) -> Warmup:
-    """Windows ``first`` to ``last`` of an eager call."""
+    """Epochs ``first`` to ``last`` of an eager call."""
     in_numpy = mode.hardware is CPU or density.on_host
     stages: tuple[Callable[..., Warmup], ...] = _window, _listen, _scout, _regroup
     window, listen, scout, regroup = (f if in_numpy else _compiled(f) for f in stages)
-    for number in range(first, last):
+    for number in range(_EPOCH * first, min(_EPOCH * last, schedule.total), _EPOCH):
+        end = min(number + _EPOCH, schedule.total)
         if number == schedule.search:
             warmup = mode.fetch(warmup)
             warmup = _settle(density, warmup, linked=bool(warmup.run.moves.mixture.count > 1))
-        warmup, end = window(density, warmup, number, schedule), number + 1
-        if end % _EPOCH == 0 and end <= schedule.search:
+        # A fit that is not made, or only averaged, can wait for the end of the epoch.
+        waits = not (schedule.alone <= number < schedule.search or warmup.run.moves.linked)
+        if waits and mode.hardware is CPU:
+            warmup = window(density, warmup, number, schedule, end - number)
+        else:
+            for each in range(number, end):
+                warmup = window(density, warmup, each, schedule)
+        if end <= schedule.search:
             warmup = listen(density, warmup) if density.noisy else warmup
             if end == schedule.first_climb:
                 warmup = scout(density, warmup)
@@ -146,8 +158,11 @@ def _compiled(function: Callable[..., Warmup]) -> Callable[..., Warmup]:
     return Kernel(lambda *inputs: by_platform(lambda _: function(*inputs)))
 
 
-def _window(density: Density, warmup: Warmup, number: Count, schedule: Schedule) -> Warmup:
-    run, xp, dtype = warmup.run, namespace(warmup), warmup.jump_rate.dtype
+def _window(
+    density: Density, warmup: Warmup, number: Count, schedule: Schedule, length: int = 1
+) -> Warmup:
+    """``length`` windows from ``number`` on, and then a fit."""
+    run, xp, dtype = warmup.run, namespace(warmup.run.moves.scale), warmup.jump_rate.dtype
     settled = xp.asarray(number - schedule.search, dtype)  # negative during the search
     shares_a_fit = number >= schedule.alone
     # Until the modes are linked, a jump into another would blur the fits of both.
@@ -156,15 +171,14 @@ def _window(density: Density, warmup: Warmup, number: Count, schedule: Schedule)
     if (discrete := density.space.discrete).any() and not discrete.all():
         # A discrete value may prove good only once the real numbers have had time to suit it.
         run = run.with_moves(pinned=xp.asarray(discrete & (number < schedule.alone)))
-    run, (positions, jumps, rates) = _walk(
-        density, run, settled, warmup.acceptance * warmup.ceiling
-    )
-    snapshots = xp.concatenate([positions[WINDOW // 2 - 1], positions[-1]], axis=1)
+    run, seen = _walk(density, run, settled, warmup.acceptance * warmup.ceiling, length)
+    positions, jumps, rates = seen
+    snapshots = as_columns(positions[WINDOW // 2 - 1 :: WINDOW // 2])
     if xp is jnp or shares_a_fit:
-        run = _refit(run, snapshots, xp.tile(warmup.search.housed, 2) & shares_a_fit, settled)
+        run = _refit(run, snapshots, warmup.search.housed & shares_a_fit, settled)
 
     rate = xp.where(jumps, rates, 0).sum() / xp.maximum(jumps.sum(), 1).astype(dtype)
-    rate = warmup.jump_rate + (rate - warmup.jump_rate) * 2 / (xp.maximum(settled, 1) + 1)
+    rate = warmup.jump_rate + (rate - warmup.jump_rate) * _newest_share(settled, length)
     # Steps go by what they yield: a jump its success rate, and a walk 1 / (1.5 size).
     share = xp.round(CYCLE * rate / (rate + 1 / (1.5 * len(snapshots)))).astype(np.int32)
     least = _JUMPS_A_CYCLE * (run.moves.mixture.count > 1).astype(np.int32)
@@ -172,23 +186,25 @@ def _window(density: Density, warmup: Warmup, number: Count, schedule: Schedule)
     return warmup._replace(run=run, jump_rate=rate)
 
 
+def _newest_share(settled: AnyArray, length: int) -> AnyArray:
+    """Of an average over the settling stage, in which later windows count for more."""
+    return (2 * length / (settled.clip(0) + length + 1)).clip(max=1)
+
+
 def _walk(
-    density: Density, run: Run, settled: AnyArray, acceptance: AnyArray
+    density: Density, run: Run, settled: AnyArray, acceptance: AnyArray, length: int
 ) -> tuple[Run, PyTree]:
-    """One window. For each step: the positions, whether it was a jump, and the share accepted."""
-
-    def take(density: Density | Told, run: Run) -> tuple[Run, PyTree]:
-        outcome = _tune(density, run, settled, acceptance)
-        step, state, scale, seen = jax.tree.map(namespace(run).asarray, outcome)
-        return run._replace(step=step, state=state).with_moves(scale=scale), seen
-
-    if not density.on_host or namespace(run) is jnp:
-        return take(density, run)
-    steps = []
-    for _ in range(WINDOW):
-        run, seen = take(Told.of(density, run), run)
-        steps.append(seen)
-    return run, jax.tree.map(lambda *parts: np.concatenate(parts), *steps)
+    """Also, for each step: the positions, whether it was a jump, and the share accepted."""
+    xp, parts = namespace(run.moves.scale), []
+    by_step = density.on_host and xp is np
+    for _ in range(length * WINDOW if by_step else length):
+        told = Told.of(density, run) if by_step else density
+        step, state, scale, seen = _tune(told, run, settled, acceptance)
+        run = run._replace(step=step, state=state).with_moves(scale=scale)
+        parts.append(seen)
+    step, state, scale = jax.tree.map(xp.asarray, (step, state, scale))
+    seen = [xp.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+    return run._replace(step=step, state=state).with_moves(scale=scale), seen
 
 
 @kernel()
@@ -212,22 +228,29 @@ def _tune(density: Density | Told, run: Run, settled: Array, acceptance: Array) 
 
 
 def _refit(run: Run, positions: AnyArray, counted: AnyArray, settled: AnyArray) -> Run:
-    """Once the modes are linked, this is a step of the EM algorithm."""
-    moves, xp, size = run.moves, namespace(run), len(positions)
-    old, index = moves.mixture, xp.arange(moves.mixture.room)
+    """To two snapshots a window. Once the modes are linked, this is a step of the EM algorithm."""
+    moves, xp, size = run.moves, namespace(positions), len(positions)
+    old, index, copies = (
+        moves.mixture,
+        xp.arange(moves.mixture.room),
+        positions.shape[1] // len(counted),
+    )
     if moves.linked:
-        shares = xp.exp(old.log_shares(positions))
+        shares = xp.exp(old.log_shares(positions)) * xp.tile(counted, copies)[None]
     else:
-        shares = (xp.tile(moves.labels, 2)[None] == index[:, None]).astype(positions.dtype)
-    shares = xp.where(counted[None], shares, 0)
-    chains = shares.sum(1) / 2
+        members = (moves.labels[None] == index[:, None]) & counted[None]
+        shares = xp.tile(members.astype(positions.dtype), copies)
+    chains, length = shares.sum(1) / copies, copies // 2
     first_rates = (chains * (WINDOW / steps_to_fit(size, 1))).clip(max=0.7)
-    new = old.refitted(positions, shares, first_rates / (1 + first_rates * settled.clip(0) / 2))
+    rates = first_rates / (1 + first_rates * (settled.clip(0) + (length - 1) / 2) / 2)
+    new = old.refitted(positions, shares, (1 - (1 - rates) ** length).clip(max=0.7))
     if moves.linked:
         # A light mode gets more than its share of jumps, so that its weight is known as well.
         even = (index < old.count).astype(chains.dtype)
         weight = 0.85 * chains / chains.sum() + 0.15 * even / even.sum()
-        new = new._replace(weight=old.weight + (weight - old.weight) * 2 / (settled + 2))
+        new = new._replace(
+            weight=old.weight + (weight - old.weight) * _newest_share(settled, length)
+        )
     # During the search, a wider fit must not undo the step sizes that the chains have found.
     growth = (new.components.log_volume - old.components.log_volume)[moves.labels] / size
     scale = moves.scale * xp.exp(-growth * ((settled < 0) & moves.tunes))
@@ -260,8 +283,9 @@ def _regroup(density: Density, warmup: Warmup, later: Count) -> Warmup:
     run, search = regroup(density, warmup.run, warmup.search, later)
     xp, in_search = namespace(run), -namespace(run).ones_like(warmup.ceiling)
     # Two parts of a cluster that has split must not go on with one fit.
-    counted = xp.tile(search.housed, 2) & (run.moves.mixture.count > 1)
-    run = _refit(run, xp.tile(run.state.position, 2), counted, in_search)
+    counted = search.housed & (run.moves.mixture.count > 1)
+    if xp is jnp or counted.any():
+        run = _refit(run, xp.tile(run.state.position, 2), counted, in_search)
     return warmup._replace(run=run, search=search)
 
 
