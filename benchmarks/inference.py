@@ -50,21 +50,21 @@ def main():
     race(
         "Mean with BCa, n = 20,000, 2,000 resamples",
         lambda: jb.bootstrap(0, x, num_resamples=2000).interval(method="bca"),
-        {"SciPy": Peer(scipy_run(x, np.mean, 2000, (5, 50), "BCa"), 30)},
+        {"SciPy": Peer(scipy_run(x, np.mean, 2000, (5, 50), "BCa"))},
         rounds=5,
     )
     data = rng.normal(size=(10_000, 10)), rng.normal(size=10_000)
     race(
         "OLS, n = 10,000, 10 columns, 2,000 resamples",
         ours(jb.bootstrap, data, jb.stats.ols, 2000),
-        {"NumPy `lstsq` loop": Peer(partial(loop, np.linalg.lstsq, data, 200), 10, share=0.1)},
+        {"NumPy `lstsq` loop": Peer(partial(loop, np.linalg.lstsq, data, 200), share=0.1)},
     )
     scores = rng.normal(size=10_000)
     data = scores + rng.normal(size=10_000) > 0, scores
     race(
         "AUC, n = 10,000, 2,000 resamples",
         ours(jb.bootstrap, data, jb.stats.auc, 2000),
-        {"scikit-learn loop": Peer(partial(loop, roc_auc_score, data, 200), 15, share=0.1)},
+        {"scikit-learn loop": Peer(partial(loop, roc_auc_score, data, 200), share=0.1)},
     )
     a, b = rng.lognormal(size=(2, 1000))
     result, theirs = (
@@ -74,12 +74,12 @@ def main():
     race(
         "Permutation test with Welch's t, two samples of 1,000, 10,000 splits",
         lambda: result.p_value(method="permutation"),
-        {"SciPy": Peer(theirs, 10)},
+        {"SciPy": Peer(theirs)},
     )
     race(
         "The same, with the `compare` before it",
         lambda: jb.compare(0, a, b).p_value(method="permutation"),
-        {"SciPy": Peer(theirs, 10)},
+        {"SciPy": Peer(theirs)},
     )
     counts = [970_000_000, 30_000_000]
     race(
@@ -87,7 +87,7 @@ def main():
         lambda: jb.bootstrap(0, [0, 1], frequencies=counts).interval(method="percentile"),
         {
             "NumPy `binomial`": Peer(
-                lambda: np.quantile(rng.binomial(10**9, 0.03, 10_000), [0.025, 0.975]), 1
+                lambda: np.quantile(rng.binomial(10**9, 0.03, 10_000), [0.025, 0.975])
             )
         },
     )

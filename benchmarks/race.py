@@ -1,5 +1,7 @@
 """Times jaxboot beside its peers, and prints the rows of a Markdown table."""
 
+import resource
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,7 +10,6 @@ from jaxboot._cli.timing import duration, seconds, time_together
 
 class Peer(NamedTuple):
     run: Callable[[], object]
-    target: float | None = None
     share: float = 1  # of the work, for a peer that is too slow to be given all of it
 
 
@@ -21,8 +22,8 @@ def fastest(make_run, settings):
 
 
 def header():
-    print("| Work | jaxboot | First call | Peer | Peer's time | Ratio | Aim |")
-    print("|---|--:|--:|---|--:|--:|--:|")
+    print("| Work | jaxboot | First call | Peer | Peer's time | Ratio |")
+    print("|---|--:|--:|---|--:|--:|")
 
 
 def race(work, ours, peers, rounds=7, calls=1):
@@ -33,6 +34,11 @@ def race(work, ours, peers, rounds=7, calls=1):
     for name, peer in peers.items():
         theirs = timings[name].median / peer.share
         ratio = theirs / own.median
-        aim = f"{peer.target:g}x{', missed' * (ratio < peer.target)}" if peer.target else ""
-        print(f"{start}| {name} | {duration(theirs / calls)} | {ratio:.1f}x | {aim} |", flush=True)
+        print(f"{start}| {name} | {duration(theirs / calls)} | {ratio:.1f}x |", flush=True)
         start = "| | | "
+
+
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**20 if sys.platform == "darwin" else 2**10
+    )

@@ -1,12 +1,14 @@
-"""Regret against the exact Bayesian bootstrap, and against Chapelle and Li (2011), Table 1."""
+"""What the learnt prior earns, beside the flat one, uniform choice and a policy that knows more."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxboot.bandits import Churn, Histogram, Logged, Thompson, simulate
+from jaxboot.bandits import Bernoulli, Churn, Linear, Logged, Outcome, Policy, Thompson, simulate
 
-HORIZON, RUNS = 100_000, 1000
+HORIZON = 100_000
 
-# The rewards of the worse and the better arm, as (value, how many in 1,000), and the bounds.
+# The rewards of the worse and the better arm, as (value, how many in 1,000), and the upper bound.
 PROBLEMS = {
     "Bernoulli 0.4, 0.5": ({0: 600, 1: 400}, {0: 500, 1: 500}, 1),
     "Sure 0.05, Bernoulli 0.1": ({0.05: 1000}, {0: 900, 1: 100}, 1),
@@ -16,36 +18,135 @@ PROBLEMS = {
 }
 
 
-def mean_and_error(values):
-    return f"{values.mean():,.1f} ± {values.std() / np.sqrt(len(values)):,.1f}"
+class KnownVariance(Policy):
+    """Gaussian Thompson sampling."""
+
+    sd: float = 1.0
+
+    def increments(self, rewards):
+        return [(0, 1.0), (1, rewards)]
+
+    def posterior(self, totals):
+        count = totals[:, 0] + 1e-6
+        return totals[:, 1] / count, self.sd / jnp.sqrt(count)
+
+    def draw(self, noise, posterior, contexts):
+        return posterior[0] + posterior[1] * noise.normal((self.num_arms, len(noise)))
 
 
-def count_stuck(run):
-    late_pulls_of_best = run.pulls[:, 1, 1] - run.pulls[:, 0, 1]
-    return (late_pulls_of_best < 0.05 * HORIZON / 2).sum()
+def show(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def main():
-    print("| Arms | Regret | Exact Bayesian bootstrap | Ratio | Stuck runs |")
-    print("|---|--:|--:|--:|--:|")
+def mean_and_error(values, digits=0):
+    return f"{values.mean():,.{digits}f} ± {values.std() / np.sqrt(len(values)):,.{digits}f}"
+
+
+def count_stuck(run, best):
+    return (run.pulls[:, 1, best] - run.pulls[:, 0, best] < 0.05 * HORIZON / 2).sum()
+
+
+def clicks_of(name, rates, runs):
+    """The policy that knows the prior has the beta with the rates' own mean and variance."""
+    mean, size = rates.mean(), len(rates)
+    priors = "learnt", "flat", (mean, mean * (1 - mean) / rates.var() - 1)
+    earned = (
+        simulate(
+            0,
+            Thompson(size, prior=prior),
+            Bernoulli(rates),
+            HORIZON,
+            runs,
+            batch_size=100,
+            record=1,
+        ).reward
+        for prior in priors
+    )
+    show(name, *map(mean_and_error, earned), f"{HORIZON * mean:,.0f}")
+
+
+def catalogues(item_rates=None):
+    show("Problem", "Learnt", "Flat", "Knows the prior", "Uniform")
+    show("---", *["--:"] * 4)
+    rng = np.random.default_rng(0)
+    clicks_of("Clicks: 1,000 items near 1.5%", rng.beta(2, 130, 1000), 4)
+    if item_rates is not None:
+        clicks_of(f"Clicks: {len(item_rates)} logged items", item_rates, 48)
+
+    # One visit in 20 ends in a lognormal purchase, whose typical size differs between arms.
+    purchases = rng.lognormal(3, 1, 2000) * (np.arange(2000) % 20 == 0)
+    revenue = np.outer(np.linspace(0.5, 1.5, 10), purchases)
+    world = Logged(np.repeat(np.arange(10), 2000), revenue.ravel())
+    policies = (
+        *(Thompson(10, (0, 1e5), prior=p) for p in ("learnt", "flat")),
+        KnownVariance(10, revenue.std()),
+    )
+    runs = (
+        simulate(0, policy, world, HORIZON, 100, batch_size=100, record=1) for policy in policies
+    )
+    uniform = HORIZON * (revenue[-1].mean() - revenue.mean())
+    show(
+        "Regret: revenue with a bound of 100,000",
+        *(mean_and_error(r.regret) for r in runs),
+        f"{uniform:,.0f}",
+    )
+
+    rates = np.append(np.full(9, 0.004), 0.012)
+
+    def rare(key, step):
+        return Outcome(jax.random.uniform(key) < rates, rates, np.ones(1))
+
+    policies = Linear(10, 1), Linear(10, 1, prior="flat"), Linear(10, 1, noise_scale=0.07)
+    runs = (
+        simulate(0, policy, rare, HORIZON, 100, batch_size=100, record=2) for policy in policies
+    )
+    cells = (f"{mean_and_error(run.regret[:, 1])}; {count_stuck(run, 9)} stuck" for run in runs)
+    show("Regret: `Linear`, nine arms at 0.4% and one at 1.2%", *cells, f"{HORIZON * 0.0072:,.0f}")
+
+
+def two_arms(runs=500):
+    show("Arms", "Learnt", "Flat", "Ratio", "Stuck runs: learnt; flat")
+    show("---", *["--:"] * 4)
     for name, (worse, better, high) in PROBLEMS.items():
         rewards = [np.repeat(list(arm), list(arm.values())) for arm in (worse, better)]
         world = Logged(np.repeat([0, 1], 1000), np.concatenate(rewards))
-        # With a grid point at every possible reward, the histogram's bootstrap is exact.
-        exact = Histogram(2, (0, high), grid=sorted({0, high, *worse, *better}))
-        ours, theirs = (
-            simulate(seed, policy, world, HORIZON, RUNS, record=2)
-            for seed, policy in enumerate([Thompson(2, (0, high)), exact])
-        )
-        stuck = count_stuck(ours)
-        stuck = f"{stuck} (exact: {count_stuck(theirs)})" if stuck else 0
-        a, b = ours.regret[:, -1], theirs.regret[:, -1]
-        cells = mean_and_error(a), mean_and_error(b), f"{a.mean() / b.mean():.2f}", stuck
-        print(f"| {name} | {' | '.join(map(str, cells))} |", flush=True)
+        both = [
+            simulate(0, Thompson(2, (0, high), prior=prior), world, HORIZON, runs, record=2)
+            for prior in ("learnt", "flat")
+        ]
+        a, b = (run.regret[:, -1] for run in both)
+        stuck = "; ".join(str(count_stuck(run, 1)) for run in both)
+        show(name, mean_and_error(a, 1), mean_and_error(b, 1), f"{a.mean() / b.mean():.2f}", stuck)
 
-    print("\n| Feedback every | Regret | Chapelle and Li |\n|--:|--:|--:|")
+
+def churn():
+    """Table 1 of Chapelle and Li (2011), whose policy has the flat prior."""
+    show("Feedback every", "Learnt", "Flat", "Chapelle and Li")
+    show(*["--:"] * 4)
     for batch_size, published in (100, 11_550), (1000, 59_256):
-        run = simulate(0, Thompson(10), Churn(10, 0.001), 1e6, 100, batch_size=batch_size, record=1)
-        print(
-            f"| {batch_size:,} | {mean_and_error(run.regret[:, 0])} | {published:,} |", flush=True
+        runs = (
+            simulate(
+                0,
+                Thompson(10, prior=prior),
+                Churn(10, 0.001),
+                1e6,
+                20,
+                batch_size=batch_size,
+                record=1,
+            )
+            for prior in ("learnt", "flat")
         )
+        show(f"{batch_size:,}", *(mean_and_error(run.regret) for run in runs), f"{published:,}")
+
+
+def main(data=None):
+    """``data`` may hold obd_men_random.csv, a log from ZOZO's Open Bandit Dataset."""
+    rates = None
+    if data is not None and (logs := list(data.rglob("obd_men_random.csv"))):
+        log = np.genfromtxt(logs[0], delimiter=",", names=True)
+        items = log["item_id"].astype(int)
+        rates = np.bincount(items, log["click"]) / np.bincount(items)
+    catalogues(rates)
+    for table in two_arms, churn:
+        print()
+        table()

@@ -50,8 +50,8 @@ def main():
     header()
 
     peers = {
-        "SciPy": Peer(scipy_run(x, np.mean, 20_000), 11, share=0.2),
-        "foostrap": Peer(foostrap_run(x, 100_000), 2.5),
+        "SciPy": Peer(scipy_run(x, np.mean, 20_000), share=0.2),
+        "foostrap": Peer(foostrap_run(x, 100_000)),
     }
     for kind, resample in KINDS.items():
         race(
@@ -62,17 +62,17 @@ def main():
         return np.quantile(stats.dirichlet(np.ones(5)).rvs(10**6, rng) @ five, [0.025, 0.975])
 
     for kind, resample in KINDS.items():
-        peers = {"SciPy's `dirichlet`": Peer(dirichlet_by_scipy, 2)}
+        peers = {"SciPy's `dirichlet`": Peer(dirichlet_by_scipy)}
         race(
             f"{kind} mean of five values, 10⁶ resamples", ours(resample, five, np.mean, 1e6), peers
         )
 
-    peers = {"SciPy": Peer(scipy_run(table, np.mean, 1000, (1, 4, 16)), 30, share=0.01)}
+    peers = {"SciPy": Peer(scipy_run(table, np.mean, 1000, (1, 4, 16)), share=0.01)}
     for kind, resample in KINDS.items():
         work = f"{kind} mean of 64 metrics, n = 1,000, 100,000 resamples"
         race(work, ours(resample, table, np.mean, 1e5), peers)
 
-    peers = {"SciPy": Peer(scipy_run(x, np.median, 5000), 100, share=0.005)}
+    peers = {"SciPy": Peer(scipy_run(x, np.median, 5000), share=0.005)}
     for kind, resample in KINDS.items():
         race(f"{kind} median, n = 1,000, 10⁶ resamples", ours(resample, x, np.median, 1e6), peers)
 
@@ -80,7 +80,7 @@ def main():
     race(
         "A user's weighted mean, Bayesian, 50,000 resamples",
         ours(jb.bayesian_bootstrap, x, weighted_mean, 50_000),
-        {"NumPy, float32 chunks": Peer(chunked, 2)},
+        {"NumPy, float32 chunks": Peer(chunked)},
     )
 
     small = scipy_run(x[:100], np.mean, 1000, (100, 1000))
@@ -88,24 +88,24 @@ def main():
     race(
         "Classical mean, n = 100, 1,000 resamples",
         lambda: [run() for _ in range(50)],
-        {"SciPy": Peer(lambda: [small() for _ in range(50)], 2)},
+        {"SciPy": Peer(lambda: [small() for _ in range(50)])},
         calls=50,
     )
 
     race(
         "Dirichlet matrix, 10,000 by 1,000",
         partial(jb.weights.dirichlet, 0, 1000, 10_000),
-        {"NumPy": Peer(partial(rng.dirichlet, np.ones(1000), 10_000), 1.5)},
+        {"NumPy": Peer(partial(rng.dirichlet, np.ones(1000), 10_000))},
     )
     race(
         "Multinomial matrix, 10,000 by 1,000",
         partial(jb.weights.multinomial, 0, 1000, 10_000),
-        {"NumPy": Peer(partial(rng.multinomial, 1000, np.full(1000, 0.001), 10_000), 5)},
+        {"NumPy": Peer(partial(rng.multinomial, 1000, np.full(1000, 0.001), 10_000))},
     )
     key = jax.random.key(0)
     for a in 0.5, 2.0:
         race(
             f"Gamma({a:g}), 10⁶ draws",
             partial(jb.random.gamma, key, a, (10**6,)),
-            {"`jax.random.gamma`": Peer(partial(jax.random.gamma, key, a, (10**6,)), 15)},
+            {"`jax.random.gamma`": Peer(partial(jax.random.gamma, key, a, (10**6,)))},
         )

@@ -1,23 +1,16 @@
 """Time and memory on large data. Each case has a process of its own, on Linux or macOS."""
 
 import multiprocessing
-import resource
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
 
 import jaxboot as jb
+from benchmarks.race import peak_mib
 from jaxboot._cli.timing import duration, seconds
 
 rng = np.random.default_rng(0)
-
-
-def peak_mib():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
 
 
 def mean(kind, n, count):

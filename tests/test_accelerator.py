@@ -111,11 +111,23 @@ def log_density(x):
 @pytest.mark.filterwarnings("ignore:Not converged")
 @pytest.mark.slow
 def test_chains():
+    tuned = jb.metropolis(0, log_density, jnp.zeros(3), (), 64, 13, 20)
+
     def samples():
-        return jb.metropolis(0, log_density, jnp.zeros(3), (), 64, 13, 20, thin=3).samples
+        return jb.metropolis(0, log_density, resume=tuned, num_samples=13, thin=3).samples
 
     theirs, ours = in_both_forms(samples)
     np.testing.assert_allclose(theirs, ours, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_modes():
+    def two_peaks(x):
+        return jnp.logaddexp(np.log(3) - 50 * (x - 1) ** 2, -50 * (x + 1) ** 2)
+
+    with formulated_for(ACCELERATOR):
+        modes = jb.metropolis(0, two_peaks, 0.0).modes
+    assert (abs(modes.weight - np.array([0.75, 0.25])) < 5 * modes.standard_error).all()
 
 
 @pytest.mark.parametrize("traced", [False, True])

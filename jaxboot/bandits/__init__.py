@@ -5,6 +5,7 @@ from jaxboot.bandits._evaluation import Evaluation, evaluate
 from jaxboot.bandits._histogram import Histogram
 from jaxboot.bandits._linear import Linear
 from jaxboot.bandits._policy import Decision, Policy
+from jaxboot.bandits._saving import saved_arms
 from jaxboot.bandits._simulation import Simulation, simulate
 from jaxboot.bandits._state import State
 from jaxboot.bandits._thompson import Thompson
@@ -25,5 +26,6 @@ __all__ = [
     "State",
     "Thompson",
     "evaluate",
+    "saved_arms",
     "simulate",
 ]

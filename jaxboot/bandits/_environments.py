@@ -20,7 +20,8 @@ from jaxboot._core.options import (
 )
 from jaxboot._core.trees import Tree, static
 from jaxboot._core.types import AnyArray, Data, PyTree, is_traced
-from jaxboot.bandits._requests import LARGEST_VALUE, check_arms
+from jaxboot.bandits._model import LARGEST_VALUE
+from jaxboot.bandits._requests import check_numbers
 from jaxboot.random import Address, Purpose, beta_at, to_index, to_normal, to_uniform
 
 
@@ -138,7 +139,7 @@ class Logged(Environment):
         labels, values = np.asarray(as_numbers("arms", arms)), _table("rewards", rewards, 1)
         if labels.shape != values.shape:
             raise ValueError(f"arms has shape {labels.shape}, but rewards has {values.shape}.")
-        check_arms(labels, len(labels))
+        check_numbers("arms", labels, len(labels))
         labels = labels.astype(np.int32)
         self._set("sizes", np.bincount(labels).astype(np.int32))
         if not self.sizes.all():

@@ -1,5 +1,7 @@
 """What another policy would have earned on logged decisions."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxboot import stats
@@ -15,33 +17,50 @@ from jaxboot._resampling import Result, bootstrap
 from jaxboot.random import Key
 
 _MIN_EFFECTIVE_SIZE = 100
+_MIN_EFFECTIVE_REWARDS = 10
+_ESTIMATES = "ips", "self_normalised", "doubly_robust"
+
+
+class _Checks(NamedTuple):
+    expected_size: AnyArray  # at most the effective sample size that the propensities foretell
+    rewards_seen: AnyArray  # the effective number of rewards that are not the usual one
+    weights_fit: AnyArray
 
 
 @entry_points
 class Evaluation(Tree):
-    """Two estimates of a policy's mean reward, each a bootstrap ``Result``."""
+    """Estimates of a policy's mean reward, each a bootstrap ``Result``."""
 
     ips: Result
     """Inverse propensity scoring, which is unbiased."""
     self_normalised: Result
     """Slightly biased, and usually far less variable."""
+    doubly_robust: Result | None
+    """Given ``predictions``: unbiased whatever they are, and the better they are the less variable."""
     effective_sample_size: AnyArray
     mean_weight: AnyArray
     """Of target over propensity. It is 1, up to chance, if both are right."""
-    _weights_fit: AnyArray
+    _checks: _Checks
 
     @property
     def reliable(self) -> AnyArray:
-        """Whether the effective sample size is at least 100, and the mean weight is near 1."""
-        return (self.effective_sample_size >= _MIN_EFFECTIVE_SIZE) & self._weights_fit
+        """Whether the log holds enough of the target's choices, and of their rewards."""
+        expected, rewards, fit = self._checks
+        enough = (self.effective_sample_size >= _MIN_EFFECTIVE_SIZE) & (
+            expected >= _MIN_EFFECTIVE_SIZE
+        )
+        return enough & (rewards >= _MIN_EFFECTIVE_REWARDS) & fit
 
     def summary(self, level: float = 0.95) -> Summary:
-        """Both estimates with their intervals."""
-        ips, normalised = self.ips.summary(level), self.self_normalised.summary(level)
-        columns = {name: np.append(ips[name], normalised[name]) for name in ips.columns}
+        """The estimates with their intervals, and any reason to doubt them."""
+        results = {name: getattr(self, name) for name in _ESTIMATES}
+        tables = {name: x.summary(level) for name, x in results.items() if x is not None}
+        columns = {
+            c: np.concatenate([t[c] for t in tables.values()]) for c in tables["ips"].columns
+        }
         title = f"Off-policy value; {100 * level:g}% intervals"
-        notes = [self._note(), *dict.fromkeys([*ips.notes, *normalised.notes])]
-        return Summary(title, ["ips", "self_normalised"], columns, notes, columns["standard_error"])
+        notes = [self._note(), *dict.fromkeys(note for t in tables.values() for note in t.notes)]
+        return Summary(title, list(tables), columns, notes, columns["standard_error"])
 
     def __repr__(self) -> str:
         return (
@@ -51,15 +70,28 @@ class Evaluation(Tree):
         )
 
     def _note(self) -> str:
-        note = f"The effective sample size is {self.effective_sample_size:,.1f}"
+        note, (expected, rewards, fit) = (
+            f"The effective sample size is {self.effective_sample_size:,.1f}",
+            self._checks,
+        )
         if not self.effective_sample_size >= _MIN_EFFECTIVE_SIZE:
             return (
                 f"{note}, too small to trust the estimates or intervals. Log with a higher floor."
             )
-        if not self._weights_fit:
+        if not fit:
             return (
                 f"{note}, but the weights average {self.mean_weight:.2f}, not 1. Either target is "
                 "not each logged arm's probability, or the log lacks arms that the target chooses."
+            )
+        if not expected >= _MIN_EFFECTIVE_SIZE:
+            return (
+                f"{note}, but the log was often all but sure of an arm that the target would not "
+                "always choose, so the intervals are too narrow. Log with a higher floor."
+            )
+        if not rewards >= _MIN_EFFECTIVE_REWARDS:
+            return (
+                f"{note}, but the estimates rest on only {rewards:.0f} clicks or other unusual "
+                "rewards, too few to trust the intervals. Log more decisions."
             )
         return f"{note}."
 
@@ -71,55 +103,110 @@ def evaluate(
     propensities: Data,
     target: Data,
     num_resamples: int = 10_000,
+    *,
+    predictions: tuple[Data, Data] | None = None,
     **options: Data,
 ) -> Evaluation:
     """Estimate a target policy's mean reward from another policy's log.
 
+    The estimators are those of Horvitz and Thompson (1952), Hájek (1971), and Dudík, Langford and
+    Li (2011). For slates give a row for each, and the value is that of a whole slate, provided
+    that a reward depends only on its own arm and position.
+
     Args:
         rewards: Of the logged decisions.
         propensities: The probability with which each logged arm was chosen.
-        target: The target policy's probability of that same arm: one number, or one a row.
+        target: The target policy's probability of that same arm: one number, or one for each.
+        predictions: A model's expected reward of each logged arm, and of the target's choice in
+            that decision. Fit the model to other data.
         options: For ``jb.bootstrap``, such as ``clusters=``.
+
+    Returns:
+        The estimates, and whether they are ``reliable``. An eager call warns if they are not.
 
     >>> arms = np.tile([0, 1], 500)
     >>> result = jb.bandits.evaluate(0, rewards=arms, propensities=0.5, target=0.1 + 0.8 * arms)
     >>> round(float(result.self_normalised.estimate), 6)
     0.9
     """
-    mode = Mode.of(rewards, propensities, target, home=home_of(rewards, propensities, target))
-    given = {"rewards": rewards, "propensities": propensities, "target": target}
+    if predictions is not None and not (
+        isinstance(predictions, tuple | list) and len(predictions) == 2
+    ):
+        raise TypeError("predictions must be a pair: (of the logged arm, of the target's choice).")
+    guesses = {f"predictions[{i}]": x for i, x in enumerate(predictions or ())}
+    given = {"rewards": rewards, "propensities": propensities, "target": target} | guesses
+    mode = Mode.of(given, home=home_of(given))
     check_row_order(given | options)
-    values = as_float(as_numbers("rewards", rewards, may_stay=True))
-    logged = as_float(as_probabilities("propensities", propensities, may_stay=True))
-    wanted = as_float(as_probabilities("target", target, may_stay=True))
-    if values.ndim != 1 or not {logged.shape, wanted.shape} <= {(), values.shape}:
-        raise ValueError(
-            "rewards needs one entry a decision, and propensities and target the same or one "
-            f"number, but their shapes are {values.shape}, {logged.shape} and {wanted.shape}."
+    columns = {
+        name: as_float(
+            (as_probabilities if name in ("propensities", "target") else as_numbers)(
+                name, x, may_stay=True
+            )
         )
-    values, logged, wanted = together((values, logged, wanted))
-    check_positive("propensities", logged)
-    xp = namespace(values, logged, wanted)
+        for name, x in given.items()
+    }
+    shapes = {name: x.shape for name, x in columns.items()}
+    if len(shapes["rewards"]) not in (1, 2) or not set(shapes.values()) <= {(), shapes["rewards"]}:
+        raise ValueError(
+            "rewards needs one entry a decision or a row a slate, and the others the same or one "
+            f"number, but the shapes are {shapes}."
+        )
+    check_positive("propensities", columns["propensities"])
+    xp = namespace(columns)
+    values, logged, wanted, *guessed = (
+        xp.broadcast_to(x, shapes["rewards"]).reshape(shapes["rewards"][0], -1)
+        for x in together(list(columns.values()))
+    )
     valid = (logged > 0) & (logged <= 1) & (wanted >= 0) & (wanted <= 1)
-    weights = xp.broadcast_to(xp.where(valid, wanted / logged, np.nan), values.shape)
+    weights = xp.where(valid, wanted / logged, np.nan)
     if not is_traced(weights) and not weights.any():
         raise ValueError("The target policy would have made none of the logged decisions.")
-    # Rows whose missing rewards are omitted must not count here either.
+    # Rows whose missing rewards are omitted must not count in the checks either.
     frequencies = options.get("frequencies")
-    rows = ~xp.isnan(values) * (
+    rows = ~xp.isnan(values).any(1) * (
         1.0 if frequencies is None else as_numbers("frequencies", frequencies)
     )
-    mean, mean_square = ((rows * weights**power).sum() / rows.sum() for power in (1, 2))
-    fits = abs(mean - 1) < 0.05 + 5 * xp.sqrt(abs(mean_square - mean**2) / rows.sum())
-    columns = weights * values, weights, rows.sum() * mean**2 / mean_square, mean, fits
-    earned, weights, size, mean, fits = mode.deliver(columns)
+    earned = (weights * values).sum(1)
+    corrected = (guessed[1] + weights * (values - guessed[0])).sum(1) if guessed else None
+    terms = (
+        earned,
+        weights.mean(1),
+        corrected,
+        *_diagnose(rows[:, None], values, logged, wanted, weights),
+    )
+    earned, weights, corrected, size, mean, checks = mode.deliver(terms)
     evaluation = Evaluation(
         bootstrap(key, earned, stats.mean, num_resamples, **options),
         bootstrap(key, (earned, weights), stats.ratio, num_resamples, **options),
+        bootstrap(key, corrected, stats.mean, num_resamples, **options) if guessed else None,
         size,
         mean,
-        fits,
+        checks,
     )
     if mode.eager and not evaluation.reliable:
         warn(evaluation._note())
     return evaluation
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _diagnose(
+    rows: AnyArray, rewards: AnyArray, logged: AnyArray, wanted: AnyArray, weights: AnyArray
+) -> tuple[AnyArray, AnyArray, _Checks]:
+    """The effective sample size, the mean weight, and the other checks."""
+    xp, count = namespace(rows, rewards, weights), rows.sum() * rewards.shape[1]
+
+    def average(terms: AnyArray) -> AnyArray:
+        return xp.where(rows > 0, rows * terms, 0).sum() / count
+
+    def effective(terms: AnyArray) -> AnyArray:
+        return xp.nan_to_num(count * average(terms) ** 2 / average(terms**2))
+
+    mean = average(weights)
+    fit = abs(mean - 1) < 0.02 + 3 * xp.sqrt(abs(average(weights**2) - mean**2) / count)
+    # A log shows its rare huge weights only by luck. But whatever the target gives to the arms that
+    # were not chosen had to come from what the log gave them, which bounds the mean squared weight.
+    others = xp.where(wanted < 1, (1 - wanted) ** 2 / xp.maximum(1 - logged, 1 / count), 0)
+    counts = (rows > 0) & (weights > 0)
+    least, most = xp.where(counts, rewards, np.inf).min(), xp.where(counts, rewards, -np.inf).max()
+    seen = xp.minimum(effective(weights * (rewards - least)), effective(weights * (most - rewards)))
+    return effective(weights), mean, _Checks(count / average(wanted * weights + others), seen, fit)

@@ -14,23 +14,28 @@ from jaxboot._core.hardware import runs_now
 from jaxboot._core.options import check_flag, whole_number
 from jaxboot._core.settings import entry_point
 from jaxboot._core.types import FLOAT32, AnyArray, Data, UserFunction, namespace
+from jaxboot.bandits import _prior
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
 from jaxboot.bandits._totals import Increments
 from jaxboot.random import Noise, multinomial_at
 from jaxboot.stats import as_statistic, check_weighted
 
+_REWARDS_TO_JUDGE_A_GRID = 100
+
 
 class Histogram(Policy):
     """Thompson sampling on any statistic of the rewards, such as a median or a tail risk.
 
-    A reward is shared between the two grid points around it, which keeps its mean. Each bound
-    holds one pseudo-observation. The arm with the largest drawn statistic is chosen.
+    A reward is shared between the two grid points around it, which keeps its mean. An arm's
+    value is the statistic under a bootstrap of those counts and the prior's pseudo-observations.
 
     Args:
         statistic: One of ``jb.stats`` or ``f(values, weights)``, giving one number.
         grid: The number of evenly spaced points, or rising points from one bound to the other.
         bayesian: Dirichlet weights, or if false multinomial ones, which explore less.
+        prior: By default pseudo-observations are spread as all arms' rewards are. ``"flat"`` is
+            one at each bound, and ``(mean, strength)`` shares ``strength`` between the bounds.
 
     >>> policy = jb.bandits.Histogram(2, (0, 10), jb.stats.quantile(0.1), grid=11)
     >>> state = policy.update(policy.init(), [0, 0, 1, 1] * 200, [0, 10, 3, 3] * 200)
@@ -42,12 +47,14 @@ class Histogram(Policy):
     statistic: UserFunction = stats.mean
     grid: Data = 33
     bayesian: bool = True
+    prior: Data = field(default="learnt", kw_only=True)
     _fingerprint: str = field(default="", init=False, repr=False)
 
     @entry_point
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("bounds", read_bounds(self.bounds))
+        self._set("prior", _prior.read_prior(self.prior, self.bounds, self.num_arms, self._names))
         check_flag("bayesian", self.bayesian)
         if np.ndim(self.grid) == 0:
             points = np.linspace(*self.bounds, whole_number("grid", self.grid, least=2, most=2**20))
@@ -90,10 +97,46 @@ class Histogram(Policy):
         share = (rewards - grid[above - 1]) / (grid[above] - grid[above - 1])
         return [(0, 1.0), (above, 1 - share), (above + 1, share)]
 
+    def check_learnt(self, parts: AnyArray, rewards: AnyArray) -> None:
+        if self.statistic is stats.mean or self.num_arms == 1:
+            return
+        masses = np.asarray(parts[0, :, 1:].sum(0))
+        used = np.flatnonzero(masses)
+        if masses.sum() >= _REWARDS_TO_JUDGE_A_GRID and len(used) == 2 == used[1] - used[0] + 1:
+            low, high = self.grid[used[0]], self.grid[used[1]]
+            if ((low < rewards) & (rewards < high)).any():
+                raise ValueError(
+                    f"Every reward lies between the grid points {low:g} and {high:g}, where the "
+                    "statistic cannot tell arms apart. Pass tighter bounds, or a grid with more "
+                    "points there."
+                )
+
+    def least_exploration(self, totals: Array) -> Array:
+        least = super().least_exploration(totals)
+        if isinstance(self.prior, str) and self.prior == "learnt":
+            return jnp.maximum(least, _prior.safeguard(self._sums(totals), 1))
+        return least
+
     def posterior(self, totals: Array) -> Array:
         """The weight of each grid point (first axis) for each arm."""
-        at_bounds = np.isin(self.grid, self.bounds).astype(np.float64)
-        return totals[:, 1:].swapaxes(0, 1) + at_bounds[:, None, None]
+        masses = totals[:, 1:].swapaxes(0, 1)
+        at_low, at_high = (np.equal(self.grid, end)[:, None, None] * 1.0 for end in self.bounds)
+        if not isinstance(self.prior, str):
+            low, high = self.bounds
+            mean, strength = _prior.given(self.prior, low, high - low, len(totals))
+            return masses + strength * (mean * at_high + (1 - mean) * at_low)
+        if self.prior == "flat":
+            return masses + at_low + at_high
+        sums = self._sums(totals)
+        strength, varied = _prior.learnt(sums, 1).strength, _prior.has_varied(sums)
+        # An arm counts by how well it is known, so that the best does not stand for all.
+        pooled = (masses * jnp.where(varied, 1 / (sums.count + strength), 1)).sum(1, keepdims=True)
+        pooled += jnp.where(varied, 0, at_low + at_high)
+        return masses + strength * pooled / pooled.sum(0, keepdims=True)
+
+    def _sums(self, totals: Array) -> _prior.Sums:
+        x = (np.array(self.grid)[None, :, None] - self.bounds[0]) / np.ptp(self.bounds)
+        return _prior.Sums(*((totals[:, 1:] * x**power).sum(1) for power in range(3)))
 
     def draw(self, noise: Noise, posterior: Array, contexts: AnyArray) -> Array:
         masses, size = posterior, posterior.sum(0)
@@ -101,7 +144,11 @@ class Histogram(Policy):
             weights = noise.gamma(masses)
             weights *= size[None] / weights.sum(0, keepdims=True)
         else:
-            trials = jnp.zeros_like(masses, jnp.int32).at[0].set(jnp.round(size).astype(jnp.int32))
+            trials = (
+                jnp.zeros_like(masses, jnp.int32)
+                .at[0]
+                .set(jnp.round(size).clip(1).astype(jnp.int32))
+            )
             later = jnp.roll(lax.cumsum(masses, reverse=True), -1, axis=0).at[-1].set(0)
             weights = multinomial_at(noise.address(size.shape), trials, masses, later)
         return jax.vmap(jax.vmap(self._statistic, 1), 1)(weights)

@@ -1,5 +1,6 @@
 """Linear Thompson sampling, with a Bayesian ridge regression for each arm."""
 
+from dataclasses import field
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array, lax
 from jaxboot._core.arrays import as_numbers
 from jaxboot._core.footprint import bounded_vmap
 from jaxboot._core.hardware import matmul
-from jaxboot._core.options import check_positive, whole_number
+from jaxboot._core.options import check_positive, choice, whole_number
 from jaxboot._core.tiles import even_split, group_sums, sum_blocks
 from jaxboot._core.types import AnyArray, namespace
 from jaxboot.bandits._policy import Policy
@@ -49,6 +50,8 @@ class Linear(Policy):
         noise_scale: The sd of a reward about its mean, for a prior that is centred on 0. By
             default each arm's is learnt, from 1 before there is any data, and the prior is
             centred on one fit to all arms' rewards.
+        prior: By default an arm's noise stays near that of all arms until it has had time to see a
+            rare reward. With ``"flat"`` it follows the arm's own rewards from the start.
 
     >>> policy = jb.bandits.Linear(2, num_features=2)
     >>> contexts = np.tile(np.eye(2), (200, 1))
@@ -61,10 +64,16 @@ class Linear(Policy):
     num_features: int
     prior_precision: float = 1.0
     noise_scale: float | None = None
+    prior: str = field(default="learnt", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("num_features", whole_number("num_features", self.num_features))
+        if not isinstance(self.prior, str):
+            raise TypeError(
+                "Linear takes no (mean, strength). See prior_precision and noise_scale."
+            )
+        self._set("prior", choice("prior", self.prior, ("learnt", "flat")))
         for name in "prior_precision", "noise_scale":
             if getattr(self, name) is not None:
                 check_positive(name, as_numbers(name, getattr(self, name)))
@@ -81,18 +90,24 @@ class Linear(Policy):
     def context_size(self) -> int:
         return self.num_features
 
-    def least_exploration(self, pulls: Array) -> Array:
+    def least_exploration(self, totals: Array) -> Array:
         if self.noise_scale is not None:
-            return super().least_exploration(pulls)
+            return super().least_exploration(totals)
         # A learnt scale knows nothing of a rare large reward until some decision happens on it.
-        return jnp.minimum(0.02, lax.rsqrt(pulls))
+        return jnp.minimum(0.02, lax.rsqrt(totals[:, 0].sum(0)))
 
-    def sums(self, arms: AnyArray, rewards: AnyArray, contexts: AnyArray) -> AnyArray:
-        xp = namespace(arms)
+    def sums(
+        self, cells: AnyArray, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
+    ) -> AnyArray:
+        xp = namespace(cells)
         table = xp.column_stack([contexts, rewards])
-        counts = group_sums(xp.ones_like(rewards), arms, self.num_arms + 1)[:-1]
+        if frequencies is None:
+            frequencies = xp.ones_like(rewards)
+        else:
+            table *= xp.sqrt(frequencies)[:, None]
+        counts = group_sums(frequencies, cells, self.num_arms + 1)[:-1]
         products = self._products_on_host if xp is np else self._products
-        return xp.column_stack([counts, products(arms, table).reshape(self.num_arms, -1)])
+        return xp.column_stack([counts, products(cells, table).reshape(self.num_arms, -1)])
 
     def _products_on_host(self, arms: np.ndarray, table: np.ndarray) -> np.ndarray:
         products = np.zeros((self.num_arms, table.shape[1], table.shape[1]))
@@ -136,7 +151,11 @@ class Linear(Policy):
             gram += 0 * spread[0]
             means, roots, residual = _ridge(gram, left, squares, self.prior_precision)
             variance = jnp.where(spread > 0, spread / jnp.maximum(pulls, 1e-30), 1)
-            roots *= jnp.sqrt((2 * variance + residual) / (2 + counts))[:, None, None]
+            weight: AnyArray = 2
+            if self.prior == "learnt":
+                # For clicks, the noise over the fit's square is the pulls that one click takes.
+                weight += 4 * spread / jnp.maximum(pooled[2] - spread, 1e-9 * spread + 1e-300)
+            roots *= jnp.sqrt((weight * variance + residual) / (weight + counts))[:, None, None]
             means += common
         return _Posterior(means, roots)
 

@@ -1,7 +1,8 @@
 """What the policies share: serving, learning, pooling and saving."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -9,34 +10,55 @@ from jax import Array
 
 from jaxboot._core import archive
 from jaxboot._core.arrays import as_numbers, check_row_order
-from jaxboot._core.hardware import poll_briefly
+from jaxboot._core.capacity import tight_capacity
+from jaxboot._core.hardware import poll_briefly, runs_now
 from jaxboot._core.mode import Mode
-from jaxboot._core.options import (
-    as_probabilities,
-    central_levels,
-    check_range,
-    check_size,
-    whole_number,
-)
+from jaxboot._core.options import as_probabilities, central_levels, check_size, whole_number
 from jaxboot._core.report import Summary
 from jaxboot._core.residence import is_resident
 from jaxboot._core.settings import entry_points
 from jaxboot._core.types import AnyArray, Data, is_traced, namespace
-from jaxboot.bandits import _requests, _serving, _state
+from jaxboot.bandits import _feedback, _requests, _saving, _serving, _state, _summary
 from jaxboot.bandits._model import RewardModel
-from jaxboot.bandits._requests import LARGEST_VALUE
+from jaxboot.bandits._names import Names, by_arm, entries_of
+from jaxboot.bandits._prior import read_prior
+from jaxboot.bandits._requests import Request
+from jaxboot.bandits._server import Argument
 from jaxboot.bandits._state import State
 from jaxboot.random import Key, as_argument
 
-_FORMAT = 1
-_DRAWS_A_SUMMARY = 2**14
 
-
-class Decision(NamedTuple):
-    """The chosen arms, and the probability with which each was really chosen."""
-
+class _Pair(NamedTuple):
     arm: Array
     propensity: Array | None
+
+
+class Decision(_Pair):
+    """The numbers of the chosen arms, and the probability with which each was really chosen.
+
+    A slate adds a last axis, and ``propensity[..., k]`` is the probability of that arm in
+    position ``k``. A decision unpacks as ``arm, propensity``.
+    """
+
+    _names: Names | None = None
+
+    @classmethod
+    def among(cls, names: Names | None, pair: Iterable[Any]) -> "Decision":
+        decision = cls(*pair)
+        decision._names = names
+        return decision
+
+    @property
+    def name(self) -> Any:
+        """The names of the chosen arms, or if they have none their numbers."""
+        if self._names is None:
+            return self.arm
+        if is_traced(self.arm):
+            raise TypeError("Under jit, arms are numbers. Return the decision, and read its name.")
+        return self._names.at(np.asarray(self.arm))
+
+
+jax.tree_util.register_pytree_node(Decision, lambda d: (tuple(d), d._names), Decision.among)
 
 
 @entry_points
@@ -47,9 +69,12 @@ class Policy(RewardModel):
     subclass is a frozen dataclass of options, and its state is sums, which is what gives it
     ``merge``, ``decay``, ``reset`` and ``save``.
 
-    Every method but ``summary``, ``save`` and ``load`` works under ``jit``, ``vmap`` and ``scan``.
+    Every method but ``summary``, ``with_arms``, ``save`` and ``load`` works under ``jit``,
+    ``vmap`` and ``scan``. There arms are numbers, even if they have names.
 
     Args:
+        num_arms: A count, or the arms' names: strings, or integers such as item ids.
+        num_groups: Makes this many separate bandits with the same arms, in one state.
         floor: The least share of decisions that is spread evenly over the allowed arms.
         num_draws: Posterior draws behind a batch's propensities.
 
@@ -63,11 +88,11 @@ class Policy(RewardModel):
 
     def init(self) -> State:
         """The state with no data."""
-        size = self.num_arms * self.num_sums
-        check_size("The state", size, 2**28, "Use fewer arms, features or grid points.")
+        size = self.num_cells * self.num_sums
+        check_size("The state", size, 2**28, "Use fewer arms, groups, features or grid points.")
         xp = Mode.of().xp
-        totals = xp.zeros((2, self.num_arms, self.num_sums), np.float32)
-        return State(totals, xp.zeros((), np.int32), self._owner)
+        totals = xp.zeros((2, self.num_cells, self.num_sums), np.float32)
+        return State(totals, xp.zeros((), np.int32), self.owner, None, self._names)
 
     def choose(
         self,
@@ -75,90 +100,170 @@ class Policy(RewardModel):
         state: State,
         num_decisions: int | None = None,
         *,
+        slate_size: int | None = None,
+        candidates: Data = None,
+        groups: Data = None,
         contexts: Data = None,
         mask: Data = None,
         propensities: bool = True,
     ) -> Decision:
-        """Choose an arm for each decision.
+        """Choose an arm, or a slate of distinct arms, for each decision.
+
+        Each of ``candidates``, ``groups``, ``contexts`` and ``mask`` has a row for each decision,
+        or is one for them all. Under ``jit``, a place that no arm may fill gets arm -1.
 
         Args:
-            num_decisions: By default one for each row of ``contexts`` or ``mask``, or else a
-                single decision with no batch axis.
-            contexts: For ``Linear``: a row of features for each decision, or one for all.
-            mask: True for the arms that may be chosen, for the batch or for each row. Under
-                ``jit``, a row with no such arm, or with a bad context, gets arm -1.
-            propensities: If false, they are None, and a decision costs one draw.
+            num_decisions: By default one for each row, or else one with no batch axis.
+            slate_size: How many arms each decision shows, best first.
+            candidates: The arms to choose among. Rows may differ in length, or be padded with -1
+                or, among names, None.
+            groups: With ``num_groups``, the number of each decision's bandit.
+            contexts: For ``Linear``, the features.
+            mask: True for the arms that may be chosen.
+            propensities: If false they are None, which is faster.
         """
-        contexts, mask, count = self._read_request(state, contexts, mask, num_decisions)
+        request, slate_size = self._request(state, slate_size, contexts, mask, candidates, groups)
         if propensities:
-            self._check_shared_draws(contexts)
-        key = as_argument(key)
-        request = self, key, state, contexts, mask, count, propensities
+            request.check_draws(self, slate_size)
+        count, key = request.count(num_decisions, slate_size), as_argument(key)
+        size = count
+        if count is not None and not (count and is_traced(key, state, request)):
+            size = _requests.padded_size(count)
+            request = request.with_rows(size)
+        policy, parts, request = self._for_a_kernel(state, request)
+        chosen = _serving.choose(policy, key, parts, request, size, slate_size, propensities)
         if count is None:
-            decision = Decision(*_serving.choose(*request))
-            poll_briefly(decision.arm)
-            return decision
-        if count and is_traced(key, state, contexts, mask):
-            return Decision(*_serving.choose(*request))
-
-        size = _requests.padded_size(count)
-        contexts, mask = (_requests.pad_rows(table, size) for table in (contexts, mask))
-        chosen = _serving.choose(self, key, state, contexts, mask, size, propensities)
-        return Decision(*jax.tree.map(functools.partial(_first_rows, count), chosen))
+            poll_briefly(chosen[0])
+        elif count != size:
+            chosen = jax.tree.map(functools.partial(_cut, slice(count)), chosen)
+        return Decision.among(self._names, chosen)
 
     def probabilities(
-        self, key: Key, state: State, *, contexts: Data = None, mask: Data = None
+        self,
+        key: Key,
+        state: State,
+        *,
+        slate_size: int | None = None,
+        candidates: Data = None,
+        groups: Data = None,
+        contexts: Data = None,
+        mask: Data = None,
     ) -> Array:
-        """Each arm's propensity, as ``choose`` would log it with the same key."""
-        contexts, mask, count = self._read_request(state, contexts, mask, None)
-        self._check_shared_draws(contexts)
-        check_size("The probabilities", (count or 1) * self.num_arms, 2**30, "Take fewer rows.")
-        return _serving.probabilities(self, as_argument(key), state, contexts, mask)
+        """Each arm's propensity, as ``choose`` would log it with the same key.
+
+        With ``candidates`` it is each candidate's. A slate adds a last axis of positions.
+        """
+        request, slate_size = self._request(state, slate_size, contexts, mask, candidates, groups)
+        request.check_draws(self, slate_size)
+        width, rows = request.width(self.num_arms), request.count(None, slate_size) or 1
+        check_size("The probabilities", rows * width * (slate_size or 1), 2**30, "Take fewer rows.")
+        policy, parts, padded = self._for_a_kernel(state, request)
+        table = _serving.probabilities(policy, as_argument(key), parts, padded, slate_size)
+        return _cut((..., slice(width), *[slice(None)] * bool(slate_size)), table)
 
     def update(
-        self, state: State, arms: Data, rewards: Data, *, contexts: Data = None, where: Data = None
+        self,
+        state: State,
+        arms: Data,
+        rewards: Data,
+        *,
+        frequencies: Data = None,
+        groups: Data = None,
+        contexts: Data = None,
+        where: Data = None,
     ) -> State:
-        """Learn from rewards, of any arms and in any order.
+        """Learn from rewards, of any arms and in any order, and return the new state.
 
-        Under ``jit``, pad ragged batches to a fixed size and mark the real rows with ``where``.
+        A reward of an arm that has been retired is left out, and counted in ``num_rejected``.
+
+        Args:
+            arms: An entry for each decision, or a row for each slate.
+            frequencies: How often this very reward was seen. The reward is not a mean.
+            where: False for entries to ignore, such as the padding of a batch under ``jit``.
         """
         self._check(state)
-        rows = self._read_contexts(state, contexts)
+        rows = _requests.read_contexts(contexts, self.context_size, state.feature_names)
         # Names are part of the state's structure, which a traced loop may not change.
         if rows is not None and state.feature_names is None and not is_traced(state):
             state = state._replace(feature_names=_requests.feature_names(contexts))
-        check_row_order({"arms": arms, "rewards": rewards, "contexts": contexts, "where": where})
-        feedback = _requests.read_feedback(
-            arms, rewards, rows, where, self.num_arms, self.reward_bounds()
+        columns = {"arms": arms, "rewards": rewards, "frequencies": frequencies, "groups": groups}
+        check_row_order(columns | {"contexts": contexts, "where": where})
+        feedback, retired = _feedback.read(self, state, rows, where, **columns)
+        if is_traced(feedback, state._totals):
+            state = _state.add_feedback(self, state, feedback)
+        else:
+            add = (
+                _state.add_on_device if is_resident(feedback, state._totals) else _state.add_on_host
+            )
+            state = add(self, state, feedback)
+            self.check_learnt(state._totals, feedback.rewards)
+        return (
+            state._replace(num_rejected=state.num_rejected + np.int32(retired))
+            if retired
+            else state
         )
-        if is_traced(feedback, state):
-            return _state.add_feedback(self, state, feedback)
-        add = _state.add_on_device if is_resident(feedback, state) else _state.add_on_host
-        return add(self, state, feedback)
+
+    def with_arms(self, state: State, names: Data, *, prior: Data = None) -> tuple[Self, State]:
+        """A policy and a state for these arms, which keep what was known of each name.
+
+        A new name starts from the prior, and one that is left out is retired. If the policy has
+        a prior for each arm, pass one for each of the new ``names``.
+
+        >>> policy = jb.bandits.Thompson(["red", "green"])
+        >>> state = policy.update(policy.init(), ["red", "green", "green"], [0, 1, 1])
+        >>> policy, state = policy.with_arms(state, ["green", "blue"])
+        >>> state.counts
+        array([2., 0.])
+        """
+        self._check(state)
+        if self._names is None or is_traced(state):
+            raise TypeError(
+                "with_arms works outside jit, on a policy that was made with names, such as "
+                'Thompson(["red", "green"]).'
+            )
+        named = Names(names)
+        if type(named.all[0]) is not type(self._names.all[0]):
+            raise TypeError(f"The arms have names such as {self.arms[0]!r}, not {named.all[0]!r}.")
+        policy = self._replace(_names=named, num_arms=len(named))
+        if prior is not None:
+            policy = policy._replace(
+                prior=read_prior(prior, self.reward_bounds(), len(named), named)
+            )
+        elif np.ndim(own := getattr(self, "prior", None)) == 2:
+            if new := named.places.keys() - self._names.places.keys():
+                raise ValueError(f"Each arm has its own prior, but not {new.pop()!r}. Pass prior=.")
+            policy = policy._replace(prior=np.asarray(own)[:, self._names.numbers("names", names)])
+        return policy, _state.rearranged(state, policy)
 
     def reset(self, state: State, arms: Data) -> State:
-        """Forget one arm or several, given as numbers or as a mask, to reuse their slots."""
+        """Forget one arm or several, in every group. ``arms`` may also be a mask."""
         self._check(state)
-        chosen = as_numbers("arms", _requests.by_arm(arms, self.num_arms))
+        named = self._names is not None and runs_now(state, arms)
+        if named and not all(
+            isinstance(entry, bool) for entry in entries_of(arms).ravel().tolist()
+        ):
+            arms = self._names.numbers("arms", arms)  # type: ignore[union-attr]
+        chosen = as_numbers("arms", by_arm("arms", arms, self.num_arms, self._names))
         if chosen.dtype != bool:
-            _requests.check_arms(chosen, self.num_arms)
+            _requests.check_numbers("arms", chosen, self.num_arms)
             chosen = namespace(chosen).isin(np.arange(self.num_arms), chosen)
         if chosen.shape != (self.num_arms,):
             raise ValueError(f"A mask of arms needs shape ({self.num_arms},), not {chosen.shape}.")
         return self.decay(state, 1 - chosen.astype(np.float32))
 
     def decay(self, state: State, factor: Data) -> State:
-        """Multiply the weight of the data so far, but not of the prior, by ``factor``.
+        """Multiply the weight of the data so far by ``factor``. An idle arm returns to the prior.
 
-        ``factor`` is one number between 0 and 1, or one for each arm.
+        ``factor`` is between 0 and 1: one number, one for each arm, or a row for each group.
         """
         self._check(state)
-        factors = as_probabilities("factor", _requests.by_arm(factor, self.num_arms))
-        if factors.shape not in ((), (self.num_arms,)):
+        factors = as_probabilities("factor", by_arm("factor", factor, self.num_arms, self._names))
+        shape = self.num_groups or 1, self.num_arms
+        if factors.shape not in ((), shape[1:], shape):
             raise ValueError(f"factor must be one number or one an arm, not shape {factors.shape}.")
-        # Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1.
-        high = factors.astype(np.float32)
-        return _state.scale_data(state, high, (factors - high).astype(np.float32))
+        if factors.ndim:
+            factors = namespace(factors).broadcast_to(factors, shape).ravel()
+        return _state.scaled(state, factors)
 
     def merge(self, *states: State, base: State | None = None) -> State:
         """Pool what several shards have learnt.
@@ -172,114 +277,89 @@ class Policy(RewardModel):
         checkable = base is not None and not is_traced(states, base)
         if checkable and any((s.counts < base.counts * (1 - 1e-12)).any() for s in states):  # type: ignore[union-attr]
             raise ValueError("A shard has less data than base. Decay and reset after merging.")
-        return _state.pool(states, base)
+        return _state.pooled(states, base)
 
     def summary(
-        self, key: Key, state: State, level: float = 0.95, *, context: Data = None
+        self,
+        key: Key,
+        state: State,
+        level: float = 0.95,
+        *,
+        context: Data = None,
+        group: int | None = None,
     ) -> Summary:
-        """Each arm's count, posterior mean and interval, and probability of being the best.
+        """Each arm's count, posterior mean and interval, chance of being best, and expected loss.
 
-        ``Linear`` needs the ``context`` at which to compare the arms.
+        The expected loss is what choosing that arm for good would lose against the best, for each
+        decision. ``Linear`` needs the ``context`` at which to compare, and groups need a ``group``.
         """
-        self._check(state)
-        levels = central_levels(level)
-        row = self._read_contexts(state, context)
-        if row is not None and row.ndim != 1:
-            raise ValueError(f"context must be one row of features, not shape {row.shape}.")
-        advice = "Read state.counts, or summarise a policy with fewer arms."
-        check_size("The summary's draws", self.num_arms * _DRAWS_A_SUMMARY, 2**29, advice)
-        draws = np.asarray(
-            _serving.draw_values(self, as_argument(key), state, row, _DRAWS_A_SUMMARY)
+        request, levels = (
+            self._request(state, None, context, None, None, group)[0],
+            central_levels(level),
         )
-        best = draws == draws.max(0)
-        shares, (origin, scale) = 1 / (best.sum(0) * _DRAWS_A_SUMMARY), self.origin_and_scale()
-        rows = []
-        for own, won in zip(draws, best, strict=True):
-            values = origin + scale * own.astype(float)
-            rows.append(
-                (values.mean(), *np.quantile(values, levels), shares[won].sum(), values.std())
-            )
-        mean, low, high, chance, sd = np.transpose(rows)
-        columns = {"count": state.counts, "mean": mean, "low": low, "high": high}
-        columns["probability_best"] = chance
-        title = f"{type(self).__name__} posterior of each arm; {100 * level:g}% intervals"
-        notes = [f"Rejected rows: {int(state.num_rejected):,}."] * bool(state.num_rejected)
-        return Summary(title, [f"arm {i}" for i in range(self.num_arms)], columns, notes, sd)
+        if request.lengths:
+            raise ValueError("A summary is of one group, and of one row of features as context.")
+        count = _summary.num_draws(self._as_argument.policy)
+        advice = "Read state.counts, or summarise a policy with fewer arms."
+        check_size("The summary's draws", self.num_arms * count, 2**29, advice)
+        policy, parts, request = self._for_a_kernel(state, request)
+        draws = np.asarray(_serving.draw_values(policy, as_argument(key), parts, request, count))
+        counts = state.counts if group is None else state.counts[int(group)]
+        return _summary.summarise(
+            self, draws[: self.num_arms], counts, levels, int(state.num_rejected)
+        )
 
     def save(self, path: archive.PathLike, state: State) -> None:
         """Write one state to ``path``. If that fails, any file already there is left whole."""
         self._check(state)
-        arrays = {"totals": state._totals, "num_rejected": state.num_rejected}
-        names = {"feature_names": state.feature_names} if state.feature_names else {}
-        self._restore(arrays | names)  # a state that could not be loaded must not replace one
-        archive.save(path, _FORMAT, dict(self._owner), arrays | names)
+        _saving.save(self, path, state)
 
     def load(self, path: archive.PathLike) -> State:
         """Read a state that a policy with the same arms and reward settings saved."""
-        arrays = archive.load(path, _FORMAT, dict(self._owner))
-        with archive.refusing_damage(path):
-            return self._restore(arrays)
+        return _saving.load(self, path)
 
-    def _restore(self, arrays: dict[str, AnyArray]) -> State:
-        archive.check_array("totals", arrays["totals"], "f", (2, self.num_arms, self.num_sums))
-        archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
-        names = tuple(map(str, arrays.get("feature_names", ()))) or None
-        if names:
-            archive.check_array("feature_names", names, "U", (self.context_size or 0,))
-        state = State(arrays["totals"], arrays["num_rejected"], self._owner, names)
-        if state.counts.min() < -1e-6:
-            raise ValueError("An arm has a negative count.")
-        return state
+    def _request(
+        self, state: State, slate_size: int | None, *rows: Data
+    ) -> tuple[Request, int | None]:
+        self._check(state)
+        if slate_size is not None:
+            slate_size = whole_number("slate_size", slate_size, most=self.num_arms)
+        return _requests.read(self, state, slate_size or 1, *rows), slate_size
+
+    def _for_a_kernel(self, state: State, request: Request) -> tuple[Argument, AnyArray, Request]:
+        """Named arms come and go, so they lose their names and gain spare places."""
+        request = request.with_spare_candidates()
+        if self._names is None:
+            return self._as_argument, state._totals, request
+        spare = self._capacity - self.num_arms
+        parts = state._totals.reshape(2, -1, self.num_arms, self.num_sums)
+        parts = namespace(parts).pad(parts, ((0, 0), (0, 0), (0, spare), (0, 0)))
+        request = request.with_spare_arms(self.num_arms, spare)
+        return self._as_argument, parts.reshape(2, -1, self.num_sums), request
+
+    @property
+    def _capacity(self) -> int:
+        return self.num_arms if self._names is None else tight_capacity(self.num_arms)
 
     @functools.cached_property
-    def _owner(self) -> tuple[tuple[str, Any], ...]:
-        return tuple(
-            ({"kind": type(self).__name__, "num_arms": self.num_arms} | self.settings()).items()
-        )
-
-    def _read_contexts(self, state: State, contexts: Data) -> AnyArray:
-        return _requests.read_contexts(contexts, self.context_size, state.feature_names)
-
-    def _read_request(
-        self, state: State, contexts: Data, mask: Data, count: int | None
-    ) -> tuple[AnyArray, AnyArray, int | None]:
-        """The contexts, the mask, and how many decisions they or ``count`` call for."""
-        self._check(state)
-        if getattr(contexts, "ndim", 1) == getattr(mask, "ndim", 1) == 2:
-            check_row_order({"contexts": contexts, "mask": mask})
-        contexts, mask = (
-            self._read_contexts(state, contexts),
-            _requests.read_mask(mask, self.num_arms),
-        )
-        if contexts is not None:
-            check_range("contexts", contexts, -LARGEST_VALUE, LARGEST_VALUE)
-            # A copy, as JAX may read it after this call returns and the caller reuses the array.
-            contexts = contexts.astype(np.float32)
-        counts = {len(table) for table in (contexts, mask) if table is not None and table.ndim == 2}
-        if count is not None:
-            counts.add(whole_number("num_decisions", count, least=0, most=2**30))
-        if len(counts) > 1:
-            raise ValueError(f"num_decisions and the rows of contexts and mask differ: {counts}.")
-        return contexts, mask, counts.pop() if counts else None
-
-    def _check_shared_draws(self, contexts: AnyArray) -> None:
-        if contexts is None:
-            advice = "Lower num_draws, or pass propensities=False."
-            check_size(
-                "The draws behind propensities", self.num_arms * self.num_draws, 2**29, advice
-            )
+    def _as_argument(self) -> Argument:
+        return Argument.of(self._replace(_names=None, num_arms=self._capacity))
 
     def _check(self, state: State) -> None:
         if not isinstance(state, State):
             raise TypeError(f"state must come from policy.init(), not be {type(state).__name__}.")
-        if state._owner != self._owner:
-            archive.check_owner("The state", dict(state._owner), dict(self._owner))
+        if state._names != self._names:
+            raise ValueError(
+                "The state has other arms than the policy. Keep both of what with_arms returns."
+            )
+        if state._owner != self.owner:
+            archive.check_owner("The state", dict(state._owner), dict(self.owner))
         if state._totals.ndim != 3:
             raise ValueError("state holds a batch of bandits. Map over it with jax.vmap.")
 
 
-def _first_rows(count: int, array: Array) -> Array:
+def _cut(index: Any, array: Array) -> Array:
     """Slicing a concrete array on its device would compile once for every length."""
-    if count == len(array) or is_traced(array) or is_resident(array):
-        return array if count == len(array) else array[:count]
-    return jax.device_put(np.asarray(array)[:count], array.device if array.committed else None)
+    if is_traced(array) or is_resident(array):
+        return array[index]
+    return jax.device_put(np.asarray(array)[index], array.device if array.committed else None)

@@ -15,9 +15,10 @@ from jaxboot._core.tiles import add_compensated, map_tiles, spread
 from jaxboot._core.trees import Tree, static
 from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot.bandits._environments import Environment
+from jaxboot.bandits._feedback import Feedback
 from jaxboot.bandits._policy import Policy
-from jaxboot.bandits._requests import Feedback
-from jaxboot.bandits._serving import Server
+from jaxboot.bandits._requests import read_contexts
+from jaxboot.bandits._server import Argument, Server
 from jaxboot.bandits._state import State, add_feedback
 from jaxboot.random import substream
 
@@ -66,7 +67,7 @@ def start(experiment: Experiment, count: int, first: Count = 0) -> Replications:
         ring, features = jnp.zeros((experiment.lag, experiment.batch_size), jnp.float32), None
         if policy.context_size is not None:
             features = jnp.zeros((*ring.shape, policy.context_size), jnp.float32)
-            policy._read_contexts(state, contexts)
+            read_contexts(contexts, policy.context_size)
         pending = Feedback(ring.astype(jnp.int32), ring, features, ring.astype(bool))
         zeros, pulls = jnp.zeros(2, jnp.float32), jnp.zeros(policy.num_arms, jnp.int32)
         return Replications(number, own, state, world, pending, (zeros, zeros), pulls, jnp.int32(0))
@@ -112,10 +113,10 @@ def _choose(
     count = len(runs.number)
 
     def fit(parts: Array) -> tuple[PyTree, Array]:
-        return Server.of(policy, stream, parts)[2:]
+        return Server.of(Argument(policy), stream, parts)[2:]
 
     def arms_of(fitted: tuple[PyTree, Array], decisions: Array, contexts: AnyArray) -> Array:
-        return Server(policy, stream, *fitted).fresh_arms(decisions, contexts, None)
+        return Server(policy, stream, *fitted).fresh_places(decisions, contexts)[0]
 
     fitted = (fit if contexts is None else jax.vmap(fit, -1))(runs.state._totals)
 

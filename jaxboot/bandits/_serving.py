@@ -2,265 +2,288 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxboot._core.hardware import Hardware, by_platform, kernel, stored
-from jaxboot._core.tiles import map_tiles, take
+from jaxboot._core.tiles import map_tiles
 from jaxboot._core.types import AnyArray, PyTree
-from jaxboot.bandits import _totals
-from jaxboot.bandits._model import RewardModel
-from jaxboot.bandits._requests import LARGEST_VALUE
-from jaxboot.bandits._state import State
-from jaxboot.random import Address, Noise, Purpose, stream_of, to_index
+from jaxboot.bandits._lottery import FEW_ARMS, Lottery, hold_lottery
+from jaxboot.bandits._model import LARGEST_VALUE
+from jaxboot.bandits._requests import Request, padded_size
+from jaxboot.bandits._server import (
+    Argument,
+    Server,
+    evenly_apart,
+    nth_allowed,
+    ranked,
+    tie_breakers,
+)
+from jaxboot.random import stream_of
 
-Chosen = tuple[Array, Array | None]  # arms, and their propensities
+Chosen = tuple[Array, Array | None]  # arms and their propensities, as (decision, position)
+_MOST_FRESH_VALUES = 2**24
+_LARGEST_TABLE = 2**27
 
 
-class Server(NamedTuple):
-    """A policy with its posterior, for one batch. Decisions run along the last axis."""
+class _Offer(NamedTuple):
+    """What some decisions may choose from. Arrays have a column for each, or one for all."""
 
-    policy: RewardModel
-    stream: Array
-    posterior: PyTree
-    threshold: Array  # a decision explores when its random word is at most this
+    server: Server  # with the thresholds of their groups
+    arms: Array | None  # None for all of them, in order
+    cells: Array | None
+    allowed: Array | None
+    contexts: Array | None  # a row for each
 
     @classmethod
-    def of(cls, policy: RewardModel, stream: Array, parts: Array) -> "Server":
-        """With no contexts, the totals may end in an axis of bandits, one for each decision."""
+    def of(cls, server: Server, request: Request, decisions: Array) -> "_Offer":
+        def columns(table: AnyArray) -> PyTree:
+            if table is None:
+                return None
+            return table[:, None] if table.ndim == 1 else table.at[decisions].get(mode="clip").T
 
-        @_totals.in_float64
-        def fit(parts: Array) -> tuple[Any, Array]:
-            totals = _totals.join(parts)
-            share = jnp.maximum(policy.least_exploration(totals[:, 0].sum(0)), policy.floor)
-            posterior = jax.tree.map(lambda x: x.astype(jnp.float32), policy.posterior(totals))
-            return posterior, (jnp.ceil(share * 2.0**32) - 1).astype(jnp.uint32)
-
-        one_for_all = parts.ndim == 3 and policy.context_size is None
-        return cls(policy, stream, *fit(parts[..., None] if one_for_all else parts))
-
-    def draws_a_tile(self, hardware: Hardware) -> int:
-        return max(hardware.rejection_tile // (self.policy.num_arms * self.policy.draw_cost()), 16)
-
-    def values(self, count: int, context: Array | None, hardware: Hardware) -> Array:
-        """The first ``count`` draws of every arm's value."""
-
-        def tile(draws: Array) -> Array:
-            return self.policy.draw(
-                Noise(self.stream, draws), self.posterior, _rows(context, draws)
+        policy, (contexts, allowed, arms) = server.policy, map(columns, request[:3])
+        cells, valid = arms, []
+        if arms is not None:
+            valid.append(arms >= 0)
+            allowed = (
+                None if allowed is None else jnp.take_along_axis(allowed, arms, 0, mode="clip")
             )
+        if request.groups is not None:
+            groups = columns(request.groups[..., None])
+            own = lax.iota(jnp.int32, policy.num_arms)[:, None] if arms is None else arms
+            cells = groups * policy.num_arms + own
+            server = server._replace(threshold=server.threshold[groups[0]])
+            valid.append(jnp.broadcast_to(groups >= 0, cells.shape))
+        for flags in valid:
+            allowed = flags if allowed is None else allowed & flags
+        if contexts is not None:
+            contexts = jnp.broadcast_to(contexts.T, (len(decisions), len(contexts)))
+        return cls(server, arms, cells, allowed, contexts)
 
-        return map_tiles(tile, count, self.draws_a_tile(hardware), axis=-1)
+    @property
+    def size(self) -> int:
+        return self.server.policy.num_arms if self.arms is None else len(self.arms)
 
-    def shared_draws(self, hardware: Hardware) -> Callable[[Array], Array]:
-        """A function from a mask to the winner of each draw that a batch shares."""
-        values = self.values(self.policy.num_draws, None, hardware)
-        ties = _tie_breakers(self.stream, lax.iota(jnp.uint32, values.shape[1]), len(values))
-        return lambda allowed: _winners(values, ties, allowed[:, None])
+    def allowed_in(self, count: int) -> Array:
+        return jnp.broadcast_to(True if self.allowed is None else self.allowed, (self.size, count))
 
-    def picks(self, decisions: Array, num_allowed: Array) -> tuple[Array, Array]:
-        """Whether each decision explores, and so which allowed arm or shared draw it takes."""
-        coin, pick, spare, _ = Address(self.stream, decisions).words(Purpose.CHOICE)
-        explores = coin <= self.threshold
-        bound = jnp.where(explores, num_allowed, self.policy.num_draws)
-        return explores, to_index(pick, spare, bound, max(self.policy.num_arms, 2**20))
+    def chosen(self, places: Array, propensities: Array | None) -> Chosen:
+        arms = (
+            places if self.arms is None else jnp.take_along_axis(self.arms, places, 0, mode="clip")
+        )
+        real = places >= 0
+        if self.contexts is not None:
+            real &= (jnp.abs(self.contexts) <= LARGEST_VALUE).all(1)[None]
+        logged = None if propensities is None else jnp.where(real, propensities, 0).T
+        return jnp.where(real, arms, -1).T, logged
 
-    def fresh_arms(self, decisions: Array, contexts: Array | None, allowed: Array | None) -> Array:
-        """Each from a draw of its own. ``allowed`` has a column for each, or one for all."""
+    def integrated(self, places: Array) -> Array:
+        """With contexts: the chance of winning of each of a column of places for each decision."""
 
-        def greedy(posterior: PyTree, stream: Array, allowed: Array | None, draws: Array) -> Array:
-            values = stored(lambda: self.policy.draw(Noise(stream, draws), posterior, contexts))
-            return _winners(values, _tie_breakers(stream, draws, len(values)), allowed)
+        def one(context: Array, cells: Array | None, allowed: Array, places: Array) -> Array:
+            own = self.server.narrowed(None if cells is None else cells[:, None])
+            return own.policy.win_probabilities(own.posterior, context, allowed, places)
 
-        if contexts is None:
-            column = self.stream[:, None]
-            arms = _batched_along_draws(greedy)(self.posterior, column, allowed, decisions)
-        else:
-            arms = greedy(self.posterior, self.stream, allowed, decisions)
-
-        def or_explored() -> Array:
-            if allowed is None:
-                explores, place = self.picks(decisions, jnp.int32(self.policy.num_arms))
-                return jnp.where(explores, place, arms)
-            explores, place = self.picks(decisions, allowed.sum(0, dtype=jnp.int32))
-            return jnp.where(explores, _nth_allowed(allowed, place), arms)
-
-        return stored(or_explored)
-
-    def mix(self, chance: Array, allowed: Array, num_allowed: Array) -> Array:
-        """The propensity of an arm that Thompson sampling alone chooses with this chance."""
-        share = (self.threshold.astype(jnp.float32) + 1) * 2.0**-32
-        return jnp.where(allowed, (1 - share) * chance + share / num_allowed.astype(jnp.float32), 0)
-
-
-def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Under ``vmap``, fold the bandits into the last axis, which every argument has for draws.
-
-    ``vmap`` would put them first and leave a few arms last, which a CPU does not vectorise.
-    """
-    wrapped = jax.custom_batching.custom_vmap(function)
-
-    @wrapped.def_vmap
-    def rule(size: int, batched: Any, *arguments: Any) -> tuple[Array, bool]:
-        count = arguments[-1].shape[-1]
-
-        def folded(array: Array, mapped: bool) -> Array:
-            array = jnp.moveaxis(array, 0, -1) if mapped else array[..., None]
-            rest = array.shape[:-2]
-            return jnp.broadcast_to(array, (*rest, count, size)).reshape(*rest, -1)
-
-        inputs = stored(lambda: jax.tree.map(folded, arguments, tuple(batched)))
-        return stored(lambda: wrapped(*inputs)).reshape(count, size).T, True
-
-    return wrapped
-
-
-def _tie_breakers(stream: Array, draws: Array, num_arms: int) -> Array:
-    address = Address(stream, draws, lax.iota(jnp.uint32, num_arms)[:, None])
-    return stored(lambda: (address.words(Purpose.SIMPLE)[0] >> 1).astype(jnp.int32))
-
-
-def _winners(values: Array, ties: Array, allowed: Array | None) -> Array:
-    """The best allowed arm in each column, or -1 if none is allowed."""
-    allowed = jnp.bool_(True) if allowed is None else allowed
-    values = jnp.where(allowed & ~jnp.isnan(values), values, -jnp.inf)
-    tied = jnp.where(allowed & (values == values.max(0, keepdims=True)), ties, -1)
-    arms = lax.iota(jnp.int32, len(values))[:, None]
-    return jnp.where(allowed & (tied == tied.max(0, keepdims=True)), arms, -1).max(0)
-
-
-def _nth_allowed(allowed: Array, place: Array) -> Array:
-    arms = (jnp.cumsum(allowed, 0, jnp.int32) <= place[None]).sum(0, dtype=jnp.int32)
-    return jnp.where(allowed.any(0), arms, -1)
-
-
-def _shares(won: Array, num_arms: int) -> Array:
-    return jnp.zeros(num_arms, jnp.float32).at[won].add(1) / len(won)
-
-
-def _rows(array: Any, rows: Array) -> Any:
-    """The given rows of a mask or of contexts, which may hold one row for them all."""
-    if array is None:
-        return None
-    array = array if array.dtype == bool else array.astype(jnp.float32)
-    if array.ndim == 1:
-        return jnp.broadcast_to(array, (len(rows), len(array)))
-    return array.at[rows].get(mode="clip")
-
-
-def _or_all(mask: Array | None, num_arms: int) -> Array:
-    return jnp.ones(num_arms, bool) if mask is None else mask
+        count = places.shape[1]
+        cells = None if self.cells is None else jnp.broadcast_to(self.cells, (self.size, count))
+        return jax.vmap(one, (0, 1, 1, 1), 1)(self.contexts, cells, self.allowed_in(count), places)
 
 
 def _from_fresh_draws(
     server: Server,
-    contexts: AnyArray,
-    mask: AnyArray,
+    request: Request,
     count: int,
+    length: int,
     propensities: bool,
     hardware: Hardware,
 ) -> Chosen:
     def tile(decisions: Array) -> Chosen:
-        features, allowed = _rows(contexts, decisions), _rows(mask, decisions)
-        arms = server.fresh_arms(decisions, features, None if mask is None else allowed.T)
-        if features is not None:
-            arms = jnp.where((jnp.abs(features) <= LARGEST_VALUE).all(1), arms, -1)
+        own, _, cells, allowed, contexts = offer = _Offer.of(server, request, decisions)
+        places = own.fresh_places(decisions, contexts, cells, allowed, length)
         if not propensities:
-            return arms, None
-        allowed = _rows(_or_all(mask, server.policy.num_arms), decisions)
-        chances = jax.vmap(partial(server.policy.win_probabilities, server.posterior))
-        chance = chances(features, allowed, arms[:, None])[:, 0]
-        return arms, server.mix(chance, arms >= 0, allowed.sum(1))
+            return offer.chosen(places, None)
+        num_allowed = offer.allowed_in(1 if allowed is None else allowed.shape[1]).sum(0)
+        return offer.chosen(places, own.mix(offer.integrated(places), places >= 0, num_allowed))
 
-    return map_tiles(tile, count, server.draws_a_tile(hardware))
-
-
-def _from_shared_draws(server: Server, mask: Array, count: int, hardware: Hardware) -> Chosen:
-    """With one mask for the batch, a decision is a look-up among the winners or allowed arms."""
-    won, num_allowed = server.shared_draws(hardware)(mask), mask.sum(dtype=jnp.int32)
-    explored = jnp.nonzero(mask, size=len(mask), fill_value=-1)[0].astype(jnp.int32)
-    arms = jnp.concatenate([won, explored])
-    propensities = server.mix(_shares(won, len(mask)), mask, num_allowed)[arms]
-
-    def look_ups() -> Array:
-        explores, place = server.picks(lax.iota(jnp.uint32, count), num_allowed)
-        return jnp.where(explores, len(won) + place, place)
-
-    places = stored(look_ups)
-    return take(arms, places), take(propensities, places)
+    return map_tiles(
+        tile, count, server.draws_a_tile(hardware, request.width(server.policy.num_arms))
+    )
 
 
-def _from_shared_draws_by_row(
-    server: Server, masks: Array, count: int, hardware: Hardware
+def _lottery(
+    server: Server, request: Request, parts: Array, length: int, hardware: Hardware
+) -> tuple[_Offer, Lottery, Array]:
+    """For decisions that all have one offer, with its propensities as (position, place)."""
+    offer = _Offer.of(server, request, jnp.zeros(1, jnp.uint32))
+    allowed = offer.allowed_in(1)
+    lottery = hold_lottery(server, offer.cells, allowed, length, parts[0, :, 0], hardware)
+    is_filled = jnp.arange(length)[:, None] < allowed.sum()
+    return (
+        offer,
+        lottery,
+        offer.server.mix(lottery.chances(offer.size), allowed.T & is_filled, allowed.sum()),
+    )
+
+
+def _from_a_lottery(
+    server: Server, request: Request, parts: Array, count: int, length: int, hardware: Hardware
 ) -> Chosen:
-    winners = server.shared_draws(hardware)
+    offer, lottery, propensities = _lottery(server, request, parts, length, hardware)
+    allowed = offer.allowed_in(1)[:, 0]
+    num_allowed, in_order = allowed.sum(dtype=jnp.int32), jnp.nonzero(allowed, size=len(allowed))[0]
 
     def tile(decisions: Array) -> Chosen:
-        allowed = _rows(masks, decisions)
-        won, num_allowed = jax.vmap(winners)(allowed), allowed.sum(1, dtype=jnp.int32)
-        explores, place = server.picks(decisions, num_allowed)
-        greedy = jnp.take_along_axis(won, place[:, None], 1, mode="clip")[:, 0]
-        arms = jnp.where(explores, _nth_allowed(allowed.T, place), greedy)
-        chance = (won == arms[:, None]).mean(1, dtype=jnp.float32)
-        return arms, server.mix(chance, arms >= 0, num_allowed)
+        explores, pick = stored(lambda: offer.server.picks(decisions, num_allowed))
+        ranks = evenly_apart(pick, num_allowed, length)
+        explored = jnp.where(
+            ranks < 0, -1, jnp.take(in_order, ranks, mode="clip").astype(jnp.int32)
+        )
+        places = jnp.where(explores[None], explored, lottery.slates(server.stream, decisions, pick))
+        return offer.chosen(places, jnp.take_along_axis(propensities, places, 1, mode="clip"))
 
-    work = server.policy.num_arms * server.policy.num_draws
-    return map_tiles(tile, count, 8 * hardware.stored_tile // work)
+    return map_tiles(tile, count, hardware.stored_tile // length)
 
 
-@kernel("count", "propensities")
+def _row_by_row(
+    server: Server,
+    request: Request,
+    count: int,
+    length: int,
+    hardware: Hardware,
+    finish: Callable[[_Offer, Array, Array], PyTree],
+) -> PyTree:
+    """``finish(offer, decisions, winners)``, with those of the shared draws as (position, row, draw)."""
+    policy, size = server.policy, request.width(server.policy.num_arms)
+    num_draws, num_cells = policy.num_draws, policy.num_cells
+    draws, table = lax.iota(jnp.uint32, num_draws), None
+    takes_all = request.candidates is None and request.groups is None
+    pays = num_cells <= min(count * size, _LARGEST_TABLE // num_draws)
+    if request.contexts is None and (takes_all or pays):
+        table = server.values(
+            num_draws,
+            None if takes_all else lax.iota(jnp.int32, num_cells)[:, None],
+            None,
+            hardware,
+        )
+
+    def tile(decisions: Array) -> PyTree:
+        offer, shape = _Offer.of(server, request, decisions), (size, len(decisions))
+        every = lax.iota(jnp.int32, size)[:, None]
+        cells = jnp.broadcast_to(every if offer.cells is None else offer.cells, shape)
+
+        def of_row(cells: Array, context: Array) -> Array:
+            return server.draw(
+                draws, cells[:, None], jnp.broadcast_to(context, (num_draws, len(context)))
+            )
+
+        if offer.contexts is not None:
+            values = jax.vmap(of_row, (1, 0), 1)(cells, offer.contexts)
+        elif table is None:
+            values = server.values(num_draws, cells.reshape(-1, 1), None, hardware).reshape(
+                *shape, -1
+            )
+        else:
+            values = table[:, None] if takes_all else jnp.take(table, cells, 0, mode="clip")
+        ties = tie_breakers(server.stream, draws, (every if takes_all else cells)[..., None], size)
+        values = jnp.broadcast_to(values, (*shape, num_draws))
+        return finish(
+            offer, decisions, ranked(values, ties, offer.allowed_in(shape[1])[..., None], length)
+        )
+
+    return map_tiles(
+        tile, count, (8 if takes_all else 2) * hardware.stored_tile // (size * num_draws)
+    )
+
+
+def _decide(offer: _Offer, decisions: Array, winners: Array) -> Chosen:
+    allowed = offer.allowed_in(len(decisions))
+    num_allowed = allowed.sum(0, dtype=jnp.int32)
+    explores, pick = offer.server.picks(decisions, num_allowed)
+    greedy = jnp.take_along_axis(winners, pick[None, :, None], 2, mode="clip")[..., 0]
+    explored = nth_allowed(allowed, evenly_apart(pick, num_allowed, len(winners)))
+    places = jnp.where(explores[None], explored, greedy)
+    chance = (winners == places[..., None]).mean(2, dtype=jnp.float32)
+    return offer.chosen(places, offer.server.mix(chance, places >= 0, num_allowed))
+
+
+def _tabulate(offer: _Offer, decisions: Array, winners: Array) -> Array:
+    """(decision, place, position)"""
+    chances = jax.vmap(lambda own: Lottery(own).chances(offer.size), 1, -1)(winners)
+    allowed = offer.allowed_in(len(decisions))
+    is_filled = jnp.arange(len(winners))[:, None, None] < allowed.sum(0)
+    return offer.server.mix(chances, allowed[None] & is_filled, allowed.sum(0)).T
+
+
+@kernel("count", "slate_size", "propensities")
 def choose(
-    policy: RewardModel,
+    argument: Argument,
     key: Array,
-    state: State,
-    contexts: AnyArray,
-    mask: AnyArray,
+    parts: Array,
+    request: Request,
     count: int | None,
+    slate_size: int | None,
     propensities: bool,
 ) -> Chosen:
-    server, size = Server.of(policy, stream_of(key), state._totals), count or 1
-    if contexts is not None or not propensities:
-        chosen = by_platform(partial(_from_fresh_draws, server, contexts, mask, size, propensities))
-    else:
-        mask = _or_all(mask, policy.num_arms)
-        serve = _from_shared_draws if mask.ndim == 1 else _from_shared_draws_by_row
-        chosen = by_platform(partial(serve, server, mask, size))
-    return jax.tree.map(lambda array: array[0], chosen) if count is None else chosen
+    server, size, length = Server.of(argument, stream_of(key), parts), count or 1, slate_size or 1
+    by_row, width = (
+        request.contexts is not None or bool(request.lengths),
+        request.width(server.policy.num_arms),
+    )
+    is_cheap = (
+        by_row or width <= FEW_ARMS or padded_size(width) * padded_size(size) <= _MOST_FRESH_VALUES
+    )
+    integrates = request.contexts is not None and length == 1
+
+    def on(hardware: Hardware) -> Chosen:
+        if integrates or (is_cheap and not propensities):
+            return _from_fresh_draws(server, request, size, length, propensities, hardware)
+        if by_row:
+            return _row_by_row(server, request, size, length, hardware, _decide)
+        arms, logged = _from_a_lottery(server, request, parts, size, length, hardware)
+        return arms, logged if propensities else None
+
+    index = 0 if count is None else slice(None), 0 if slate_size is None else slice(None)
+    return jax.tree.map(lambda array: array[index], by_platform(on))
 
 
-@kernel()
+@kernel("slate_size")
 def probabilities(
-    policy: RewardModel, key: Array, state: State, contexts: AnyArray, mask: AnyArray
+    argument: Argument, key: Array, parts: Array, request: Request, slate_size: int | None
 ) -> Array:
-    server, mask = Server.of(policy, stream_of(key), state._totals), _or_all(mask, policy.num_arms)
-    arms = lax.iota(jnp.int32, policy.num_arms)
-    sizes = [len(table) for table in (contexts, mask) if table is not None and table.ndim == 2]
+    server, length = Server.of(argument, stream_of(key), parts), slate_size or 1
+    count, size = max(request.lengths, default=1), request.width(server.policy.num_arms)
+
+    def integrate(decisions: Array) -> Array:
+        offer = _Offer.of(server, request, decisions)
+        allowed = offer.allowed_in(len(decisions))
+        chances = offer.integrated(lax.broadcasted_iota(jnp.int32, allowed.shape, 0))
+        return server.mix(chances, allowed, allowed.sum(0)).T[..., None]
 
     def on(hardware: Hardware) -> Array:
-        winners = server.shared_draws(hardware) if contexts is None else None
+        if request.contexts is not None and length == 1:
+            return map_tiles(integrate, count, hardware.stored_tile // (8 * size * size))
+        if request.contexts is not None or request.lengths:
+            return _row_by_row(server, request, count, length, hardware, _tabulate)
+        return _lottery(server, request, parts, length, hardware)[2].T[None]
 
-        def one(context: AnyArray, allowed: Array) -> Array:
-            if winners is None:
-                chances = policy.win_probabilities(server.posterior, context, allowed, arms)
-            else:
-                chances = _shares(winners(allowed), len(arms))
-            return server.mix(chances, allowed, allowed.sum())
-
-        def tile(rows: Array) -> Array:
-            return jax.vmap(one)(_rows(contexts, rows), _rows(mask, rows))
-
-        work = len(arms) * max(policy.num_draws, 64 * len(arms))
-        return map_tiles(tile, max(sizes, default=1), 8 * hardware.stored_tile // work)
-
-    return by_platform(on) if sizes else by_platform(on)[0]
+    index = (
+        slice(None) if request.lengths else 0,
+        slice(None),
+        0 if slate_size is None else slice(None),
+    )
+    return by_platform(on)[index]
 
 
 @kernel("count")
 def draw_values(
-    policy: RewardModel, key: Array, state: State, context: AnyArray, count: int
+    argument: Argument, key: Array, parts: Array, request: Request, count: int
 ) -> Array:
-    server = Server.of(policy, stream_of(key), state._totals)
-    return by_platform(partial(server.values, count, context))
+    server = Server.of(argument, stream_of(key), parts)
+    _, _, cells, _, contexts = _Offer.of(server, request, jnp.zeros(1, jnp.uint32))
+    return by_platform(
+        partial(server.values, count, cells, None if contexts is None else contexts[0])
+    )

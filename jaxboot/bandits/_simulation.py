@@ -76,6 +76,8 @@ def simulate(
     >>> run.regret.shape
     (100, 2)
     """
+    if policy.num_groups is not None:
+        raise ValueError("An environment has no groups, so simulate takes no num_groups.")
     horizon, count = (
         whole_number("horizon", horizon),
         whole_number("num_replications", num_replications),

@@ -1,6 +1,6 @@
 """A policy's state, which is sums for each arm, and the arithmetic on it."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -8,48 +8,78 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.capacity import padded
-from jaxboot._core.residence import brought_back, together
+from jaxboot._core.hardware import runs_now
+from jaxboot._core.residence import brought_back, is_resident, together
 from jaxboot._core.settings import entry_points
-from jaxboot._core.tiles import add_up
 from jaxboot._core.trees import Tree, static
-from jaxboot._core.types import AnyArray, is_traced
+from jaxboot._core.types import AnyArray, PyTree, is_traced
 from jaxboot.bandits import _totals
-from jaxboot.bandits._model import RewardModel
-from jaxboot.bandits._requests import LARGEST_VALUE, Feedback, padded_size
+from jaxboot.bandits._feedback import Feedback
+from jaxboot.bandits._model import LARGEST_VALUE, RewardModel
+from jaxboot.bandits._names import UNKNOWN, Name, Names
+from jaxboot.bandits._requests import numbers_or_gaps, padded_size
 
 
 @entry_points
 class State(Tree):
     """What a policy has learnt: a pytree of fixed size."""
 
-    _totals: AnyArray  # (2, arms, sums); an arm's first sum is its count
+    _totals: AnyArray  # (2, cells, sums); a cell's first sum is its count
     num_rejected: AnyArray
-    """Rows of feedback that were left out under ``jit``, where no error can be raised."""
+    """Rows of feedback that were left out: of retired arms, or bad ones under ``jit``."""
     _owner: tuple[tuple[str, Any], ...] = static()
     feature_names: tuple[str, ...] | None = static(default=None)
     """The columns of the first data frame of contexts that it learnt from."""
+    _names: Names | None = static(default=None)
+    _retired: frozenset[Name] = static(default=frozenset())
 
     @property
     def counts(self) -> AnyArray:
-        """Each arm's number of rewards, after any decay. Exact, in float64, outside ``jit``."""
+        """Each arm's number of rewards after any decay, with a row for each group if there are any.
+
+        Outside ``jit`` it is exact, in float64.
+        """
         if is_traced(self._totals):
-            return self._totals[..., 0].sum(-2)
-        return np.asarray(brought_back(self._totals)[..., 0]).sum(-2, dtype=float)
+            counts = self._totals[..., 0].sum(-2)
+        else:
+            counts = np.asarray(brought_back(self._totals)[..., 0]).sum(-2, dtype=float)
+        groups = dict(self._owner)["num_groups"]
+        return counts.reshape(*counts.shape[:-1], groups, -1) if groups else counts
 
 
 def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     """NumPy adds checked feedback in less time than JAX takes to receive it."""
-    arms, rewards, contexts, where = feedback
-    if where is not None:
-        arms, rewards, contexts = jax.tree.map(lambda rows: rows[where], (arms, rewards, contexts))
+    if (where := feedback.where) is not None:
+        feedback = jax.tree.map(lambda rows: rows[where], feedback)
+    arms, rewards, contexts, _, frequencies, groups = feedback
     # A bound that was rounded to the rewards' own type may lie just outside the true one.
     low, high = policy.reward_bounds()
-    rewards = np.minimum(np.maximum(rewards, low, dtype=float), high)
-    sums = policy.sums(arms.astype(np.intp, copy=False), rewards, contexts)
-    totals = _totals.split(_totals.join(np.asarray(state._totals)) + sums)
+    rewards, cells = (
+        np.minimum(np.maximum(rewards, low, dtype=float), high),
+        arms.astype(np.intp, copy=False),
+    )
+    cells = cells if groups is None else cells + policy.num_arms * groups.astype(np.intp)
+    frequencies = None if frequencies is None else frequencies.astype(float)
+    sums = policy.sums(cells, rewards, contexts, frequencies)
+    return _with_totals(state, _totals.join(np.asarray(state._totals)) + sums)
+
+
+def _with_totals(state: State, totals: np.ndarray) -> State:
+    """They go where the old ones lay."""
+    parts = _totals.split(totals)
     if isinstance(state._totals, jax.Array) and state._totals.committed:
-        totals = jax.device_put(totals, state._totals.sharding)
-    return State(totals, np.array(state.num_rejected), state._owner, state.feature_names)
+        parts = jax.device_put(parts, state._totals.sharding)
+    return state._replace(_totals=parts, num_rejected=np.array(state.num_rejected))
+
+
+def rearranged(state: State, policy: RewardModel) -> State:
+    """For the policy's named arms."""
+    old, new = cast(Names, state._names), cast(Names, policy._names)
+    places = np.array([old.places.get(name, UNKNOWN) for name in new.all])
+    totals = _totals.join(np.asarray(state._totals)).reshape(-1, len(old), policy.num_sums)
+    totals = np.where(places[:, None] == UNKNOWN, 0, totals[:, places]).reshape(-1, policy.num_sums)
+    retired = frozenset((old.places.keys() | state._retired) - new.places.keys())
+    return _with_totals(state, totals)._replace(_owner=policy.owner, _names=new, _retired=retired)
 
 
 def add_on_device(policy: RewardModel, state: State, feedback: Feedback) -> State:
@@ -65,37 +95,53 @@ def add_on_device(policy: RewardModel, state: State, feedback: Feedback) -> Stat
 @jax.jit
 def add_feedback(policy: RewardModel, state: State, feedback: Feedback) -> State:
     """With no contexts, the state and the feedback may have a last axis of separate bandits."""
-    arms, rewards, contexts, where = feedback
+    arms, rewards, contexts, where, frequencies, groups = feedback
     low, high = policy.reward_bounds()
     if rewards.dtype.kind != "f":
         rewards = rewards.astype(jnp.float32)
     # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
     slack = 2.0**-23 * max(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
-    if arms.dtype.itemsize < 4:  # the number of arms may not fit a narrow type
-        arms = arms.astype(jnp.float32)
-    valid = (arms >= 0) & (arms < policy.num_arms) & (arms == jnp.floor(arms))
+    cells = numbers_or_gaps(arms, policy.num_arms)
+    valid = cells >= 0
     valid &= (rewards >= low - slack) & (rewards <= high + slack)
     if contexts is not None:
         valid &= (jnp.abs(contexts) <= LARGEST_VALUE).all(1)
+    if frequencies is not None:
+        valid &= (frequencies >= 0) & (frequencies <= LARGEST_VALUE)
+    if groups is not None:
+        groups = numbers_or_gaps(groups, policy.num_groups or 1)
+        cells, valid = cells + policy.num_arms * groups, valid & (groups >= 0)
     rejected = ~valid if where is None else where & ~valid
     used = valid if where is None else where & valid
-    arms = jnp.where(used, arms.astype(jnp.int32), policy.num_arms)
-    rewards = jnp.where(used, rewards, 0)
+    cells = jnp.where(used, cells, policy.num_cells)
+    rewards, frequencies = jax.tree.map(lambda x: jnp.where(used, x, 0), (rewards, frequencies))
     contexts = None if contexts is None else jnp.where(used[:, None], contexts, 0)
 
     @_totals.in_float64
-    def add(parts: Array, arms: Array, *values: AnyArray) -> Array:
-        rewards, contexts = jax.tree.map(lambda array: array.astype(jnp.float64), values)
-        sums = policy.sums(arms, jnp.clip(rewards, low, high), contexts)
+    def add(parts: Array, cells: Array, *values: AnyArray) -> Array:
+        rewards, *others = jax.tree.map(lambda array: array.astype(jnp.float64), values)
+        sums = policy.sums(cells, jnp.clip(rewards, low, high), *others)
         return _totals.split(_totals.join(parts) + sums)
 
-    totals = add(state._totals, arms, rewards, contexts)
+    totals = add(state._totals, cells, rewards, contexts, frequencies)
     num_rejected = state.num_rejected + rejected.sum(0, dtype=jnp.int32)
     return state._replace(_totals=totals, num_rejected=num_rejected)
 
 
+def _is_on_host(*trees: PyTree) -> bool:
+    return runs_now(trees) and not is_resident(trees)
+
+
+def scaled(state: State, factors: AnyArray) -> State:
+    if _is_on_host(state, factors):
+        return _with_totals(state, _totals.join(np.asarray(state._totals)) * factors.reshape(-1, 1))
+    # Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1.
+    high = factors.astype(np.float32)
+    return _scaled_in_jax(state, high, (factors - high).astype(np.float32))
+
+
 @jax.jit
-def scale_data(state: State, high: Array, low: Array) -> State:
+def _scaled_in_jax(state: State, high: Array, low: Array) -> State:
     valid = ((high >= 0) & (high <= 1)).all()
 
     @_totals.in_float64
@@ -106,19 +152,26 @@ def scale_data(state: State, high: Array, low: Array) -> State:
     return state._replace(_totals=totals, num_rejected=state.num_rejected + ~valid)
 
 
-@jax.jit
-def pool(states: tuple[State, ...], base: State | None) -> State:
+def pooled(states: tuple[State, ...], base: State | None) -> State:
     shares, parts = [1] * len(states), list(states)
     if base is not None:
         shares, parts = [*shares, 1 - len(states)], [*parts, base]
 
-    def combine(values: AnyArray) -> Array:
-        return add_up(share * value for share, value in zip(shares, values, strict=True))
+    def combine(values: AnyArray) -> AnyArray:
+        return sum(share * value for share, value in zip(shares, values, strict=True))
 
+    features = {state.feature_names for state in parts} - {None}
+    if len(features) > 1:
+        raise ValueError(
+            f"These states learnt from other columns, or in another order: {features}."
+        )
+    first = states[0]._replace(
+        feature_names=next(iter(features), None),
+        _retired=frozenset().union(*(state._retired for state in parts)),
+    )
+    if _is_on_host(parts):
+        first = first._replace(num_rejected=combine(np.asarray(x.num_rejected) for x in parts))
+        return _with_totals(first, combine(_totals.join(np.asarray(x._totals)) for x in parts))
     add = _totals.in_float64(lambda totals: _totals.split(combine(map(_totals.join, totals))))
     totals = add([state._totals for state in parts])
-    names = {state.feature_names for state in parts} - {None}
-    if len(names) > 1:
-        raise ValueError(f"These states learnt from other columns, or in another order: {names}.")
-    num_rejected = combine(state.num_rejected for state in parts)
-    return State(totals, num_rejected, states[0]._owner, next(iter(names), None))
+    return first._replace(_totals=totals, num_rejected=combine(x.num_rejected for x in parts))

@@ -61,6 +61,7 @@ def add_up_on_host(
     increments: Callable[[Any], Increments],
     arms: AnyArray,
     rewards: AnyArray,
+    frequencies: AnyArray,
     shape: tuple[int, int],
 ) -> np.ndarray:
     sums = np.zeros(math.prod(shape))
@@ -69,7 +70,9 @@ def add_up_on_host(
         rows = slice(start, start + _ROWS_IN_CACHE) if len(arms) > 1 else 0
         firsts = arms[rows] * shape[1]
         for column, value in increments(rewards[rows]):
-            np.add.at(sums, firsts + column, value)
+            np.add.at(
+                sums, firsts + column, value if frequencies is None else value * frequencies[rows]
+            )
     return sums.reshape(shape)
 
 
@@ -77,6 +80,7 @@ def add_up_in_jax(
     increments: Callable[[Any], Increments],
     arms: AnyArray,
     rewards: AnyArray,
+    frequencies: AnyArray,
     shape: tuple[int, int],
 ) -> Array:
     """Rows may have a second axis, of bandits. One flat scatter is faster than a batch of them."""
@@ -84,6 +88,8 @@ def add_up_in_jax(
     sums = jnp.zeros(math.prod(shape) * bandits.size, jnp.float64)
     for column, value in increments(rewards):
         places = (arms * shape[1] + column) * bandits.size + bandits
-        values = jnp.broadcast_to(value, places.shape)
+        values = jnp.broadcast_to(
+            value if frequencies is None else value * frequencies, places.shape
+        )
         sums = sums.at[places.ravel()].add(values.ravel(), wrap_negative_indices=False)
     return sums.reshape(shape + arms.shape[1:])

@@ -41,10 +41,12 @@ class Noise:
         step: Count = None,
         spared: int | None = None,
         ahead: dict[Request, Array | None] | None = None,
+        rows: tuple[Array, int] | None = None,
     ) -> None:
         # It holds draws that were made beforehand, and notes any other request.
         self._ahead = {} if ahead is None else ahead
-        self.stream, self.lanes = stream, lanes
+        # Which rows the axis before the lanes stands for, and of how many in all.
+        self.stream, self.lanes, self._rows = stream, lanes, rows
         self._first, self._step, self._spared, self._used = first, step, spared, 0
 
     def __len__(self) -> int:
@@ -58,6 +60,8 @@ class Noise:
             raise ValueError(
                 f"The {axis} axis of {shape} must have len(noise) = {len(self)} lanes."
             )
+        if self._rows is not None and sides[-1:] == self._rows[0].shape[:1]:
+            return self._of_rows(sides[:-1], *self._rows)
         start, size = self._used, math.prod(sides)
         self._used += size
         columns = (start + lax.iota(jnp.uint32, size)).reshape(sides[::-1]).T
@@ -66,6 +70,12 @@ class Noise:
         if self._first:
             return Address(self.stream, self.lanes.reshape(-1, *[1] * len(sides)), columns[None])
         return Address(self.stream, self.lanes, columns[..., None])
+
+    def _of_rows(self, leading: Shape, rows: Array, total: int) -> Address:
+        start, size = self._used, math.prod(leading)
+        self._used += size * total
+        within = (start + lax.iota(jnp.uint32, size)).reshape(leading[::-1]).T[..., None, None]
+        return Address(self.stream, self.lanes, within + size * rows.astype(jnp.uint32))
 
     def uniform(self, shape: Shape) -> Array:
         """On (0, 1)."""

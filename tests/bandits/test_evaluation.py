@@ -71,3 +71,35 @@ def test_a_target_that_is_no_policy_warns_and_frequencies_count():
     with pytest.warns(jb.ReliabilityWarning, match="weights average 2.00"):
         evaluation = jb.bandits.evaluate(0, [0, 1], 0.5, 1, frequencies=[900, 100])
     assert evaluation.effective_sample_size == pytest.approx(1000)
+
+
+@pytest.mark.filterwarnings("ignore:.*(variation|degenerate|same value|replicates)")
+def test_no_clicks_among_the_targets_rows_is_not_reliable():
+    arms = np.arange(2000) % 2
+    with pytest.warns(jb.ReliabilityWarning, match="rest on only 0 clicks"):
+        evaluation = jb.bandits.evaluate(0, np.arange(2000) % 100 == 0, 0.5, arms)
+    assert not evaluation.reliable
+
+
+def test_doubly_robust_is_unbiased_whatever_the_model_and_tighter_with_a_good_one():
+    rng = np.random.default_rng(0)
+    level, arms = rng.normal(size=5000), rng.random(5000) < 0.2
+    log = level + arms + rng.normal(0, 0.1, 5000), np.where(arms, 0.2, 0.8), arms
+    good, bad = (
+        jb.bandits.evaluate(0, *log, predictions=pair)
+        for pair in [(level + arms, level + 1), (5, 5)]
+    )
+    for result in good.doubly_robust, bad.doubly_robust:
+        assert abs(result.estimate - 1) < Z * result.standard_error
+    assert good.doubly_robust.standard_error == pytest.approx((1.05 / 5000) ** 0.5, rel=0.05)
+    assert good.summary().labels[-1] == "doubly_robust"
+
+
+def test_the_value_of_a_slate():
+    policy, rates = jb.bandits.Thompson(4, floor=0.5), np.array([0.1, 0.2, 0.3, 0.6])
+    state = policy.update(policy.init(), [0, 1, 2, 3] * 9, [1, 0, 0, 0] * 9)
+    arms, propensities = map(np.asarray, policy.choose(0, state, 20_000, slate_size=2))
+    clicks = np.random.default_rng(0).random(arms.shape) < rates[arms] * [1, 0.5]
+    evaluation = jb.bandits.evaluate(0, clicks, propensities, arms == [3, 2], 2000)
+    for result in evaluation.ips, evaluation.self_normalised:
+        assert abs(result.estimate - 0.75) < Z * result.standard_error < 0.15

@@ -22,12 +22,17 @@ from jaxboot.bandits._serving import draw_values
 
 def draws(policy, state, context=None):
     origin, scale = policy.origin_and_scale()
+    request = policy._request(state, None, context, None, None, None)[0]
+    policy, parts, request = policy._for_a_kernel(state, request)
     return origin + scale * np.asarray(
-        draw_values(policy, jax.random.key(0), state, context, 100_000), float
+        draw_values(policy, jax.random.key(0), parts, request, 100_000), float
     )
 
 
-@pytest.mark.parametrize("policy", [Thompson(4), Histogram(4, grid=3)])
+@pytest.mark.parametrize(
+    "policy",
+    [make(4, prior=prior) for make in (Thompson, Histogram) for prior in ("flat", (0.5, 2))],
+)
 def test_on_clicks_the_draw_is_beta(policy):
     arms, rewards = [1] * 3 + [2] * 4 + [3] * 50, [0] * 3 + [1] * 4 + [1] * 10 + [0] * 40
     values = draws(policy, policy.update(policy.init(), arms, rewards))
@@ -37,7 +42,7 @@ def test_on_clicks_the_draw_is_beta(policy):
 
 @pytest.mark.parametrize("rewards", [[0.3], [0.05] * 20, [0.1, 0.2, 0.9, 0.4], [0] * 99 + [0.6]])
 def test_on_other_rewards_two_moments_match_the_bayesian_bootstrap(rewards):
-    policy, points = Thompson(1), np.array([0, 1, *rewards])
+    policy, points = Thompson(1, prior="flat"), np.array([0, 1, *rewards])
     (values,) = draws(policy, policy.update(policy.init(), [0] * len(rewards), rewards))
     assert_mean(values, points.mean())
     assert_mean((values - points.mean()) ** 2, points.var() / (len(points) + 1))
@@ -48,7 +53,10 @@ def test_the_histogram_draws_the_exact_bootstrap_of_a_users_statistic(bayesian):
     def downside(values, weights):
         return -(weights * (values < 3) * (3 - values)).sum()
 
-    policy, rewards = Histogram(1, (0, 8), downside, [0, 1, 2, 4, 8], bayesian), [1, 1, 2, 4, 8, 4]
+    policy, rewards = (
+        Histogram(1, (0, 8), downside, [0, 1, 2, 4, 8], bayesian, prior="flat"),
+        [1, 1, 2, 4, 8, 4],
+    )
     (values,) = draws(policy, policy.update(policy.init(), [0] * 6, rewards))
     rng, points = np.random.default_rng(0), np.array([0, 8, *rewards])
     if bayesian:
@@ -59,7 +67,7 @@ def test_the_histogram_draws_the_exact_bootstrap_of_a_users_statistic(bayesian):
 
 
 def test_binning_keeps_the_mean():
-    policy = Histogram(1, (0, 500), grid=16)
+    policy = Histogram(1, (0, 500), grid=16, prior="flat")
     summary = policy.summary(0, policy.update(policy.init(), [0] * 100_000, [5.2] * 100_000))
     assert summary["mean"][0] == pytest.approx((5.2e5 + 500) / 100_002, abs=2e-3)
 
@@ -92,11 +100,13 @@ def test_small_updates_count_beside_huge_totals_under_jit():
 
 
 def test_the_summary_matches_the_beta_posteriors():
-    policy = Thompson(2, (0, 10))
+    policy = Thompson(2, (0, 10), prior="flat")
     state = policy.update(policy.init(), [0] * 10 + [1] * 10, [10] * 3 + [0] * 7 + [10, 0] * 5)
     summary, (a, b) = policy.summary(0, state, 0.9), (stats.beta(4, 8), stats.beta(6, 6))
     best = integrate.quad(lambda x: a.pdf(x) * b.cdf(x), 0, 1)[0]
     np.testing.assert_allclose(summary["probability_best"], [best, 1 - best], atol=Z * 0.4 / 128)
+    loss = integrate.quad(lambda x: a.cdf(x) * b.sf(x), 0, 1)[0]
+    assert summary["expected_loss"][0] == pytest.approx(10 * loss, abs=Z * 1.6 / 128)
     assert b.cdf(summary["low"][1] / 10) == pytest.approx(0.05, abs=Z * 0.22 / 128)
 
 
@@ -180,6 +190,6 @@ def test_a_histogram_resolves_rewards_beside_a_large_offset():
 
 
 def test_an_arm_of_clicks_keeps_its_beta_beside_one_of_other_rewards():
-    policy = Thompson(2)
+    policy = Thompson(2, prior="flat")
     clicks, _ = draws(policy, policy.update(policy.init(), [0, 0, 0, 1], [0, 0, 1, 0.3]))
     assert_law(clicks, stats.beta(2, 3))

@@ -51,7 +51,7 @@ def test_files_that_cannot_be_used_are_refused_with_the_cause(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="truncated"):
             policy.load(path)
-    np.savez(path, format=2)
+    np.savez(path, format=3)
     with pytest.raises(ValueError, match="Upgrade"):
         policy.load(path)
 

@@ -16,7 +16,7 @@ def test_regret_matches_beta_thompson_sampling_in_numpy():
         pulled = np.eye(3)[rng.beta(alpha, beta).argmax(1)]
         clicks = rng.random((4000, 3)) < means
         alpha, beta = alpha + pulled * clicks, beta + pulled * ~clicks
-    run = simulate(0, Thompson(3), Bernoulli(means), 300, 4000, record=[7, 300])
+    run = simulate(0, Thompson(3, prior="flat"), Bernoulli(means), 300, 4000, record=[7, 300])
     assert_mean(run.regret[:, -1] - (alpha + beta - 2) @ (0.5 - means), 0)
     np.testing.assert_allclose(run.regret, run.pulls @ (0.5 - means), atol=1e-4)
     np.testing.assert_array_equal(run.pulls.sum(2)[0], [7, 300])
@@ -79,7 +79,9 @@ def test_rewards_that_the_policy_cannot_take_are_reported():
 @pytest.mark.parametrize(("batch_size", "count", "regret"), [(100, 12, 11_550), (1000, 32, 59_256)])
 def test_chapelle_and_li(batch_size, count, regret):
     world = jb.bandits.Churn(10, rate=0.001)
-    totals = simulate(0, Thompson(10), world, 1e6, count, batch_size=batch_size, record=1).regret
+    totals = simulate(
+        0, Thompson(10, prior="flat"), world, 1e6, count, batch_size=batch_size, record=1
+    ).regret
     assert abs(totals.mean() - regret) < 0.1 * regret + 2 * totals.std() / np.sqrt(count)
 
 

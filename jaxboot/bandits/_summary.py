@@ -1,0 +1,38 @@
+"""A table of the arms' posteriors."""
+
+import numpy as np
+
+from jaxboot._core.report import Summary
+from jaxboot._core.types import AnyArray
+from jaxboot.bandits._model import RewardModel
+
+_VALUES_AT_ONCE = 2**22
+
+
+def num_draws(policy: RewardModel) -> int:
+    return min(max(2**28 >> (policy.num_arms * policy.draw_cost()).bit_length(), 128), 2**14)
+
+
+def summarise(
+    policy: RewardModel,
+    draws: np.ndarray,
+    counts: AnyArray,
+    levels: tuple[float, float],
+    num_rejected: int,
+) -> Summary:
+    best, (origin, scale) = draws.max(0), policy.origin_and_scale()
+    shares = 1 / ((draws == best).sum(0) * draws.shape[1])
+    parts = []
+    for some in np.array_split(draws, -(-draws.size // _VALUES_AT_ONCE)):
+        values = origin + scale * some.astype(float)
+        loss = scale * (best - some).mean(1, dtype=float)
+        low, high = np.quantile(values, levels, axis=1)
+        parts.append([values.mean(1), low, high, (some == best) @ shares, loss, values.std(1)])
+    *columns, sd = np.concatenate(parts, axis=1)
+    names = "mean", "low", "high", "probability_best", "expected_loss"
+    title = f"{type(policy).__name__} posterior of each arm; {100 * (levels[1] - levels[0]):.6g}% intervals"
+    labels = [str(arm) if policy._names else f"arm {arm}" for arm in policy.arms]
+    notes = [f"Rejected rows: {num_rejected:,}."] * bool(num_rejected)
+    return Summary(
+        title, labels, {"count": counts} | dict(zip(names, columns, strict=True)), notes, sd
+    )
