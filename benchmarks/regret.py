@@ -1,10 +1,22 @@
 """What the learnt prior earns, beside the flat one, uniform choice and a policy that knows more."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot.bandits import Bernoulli, Churn, Linear, Logged, Outcome, Policy, Thompson, simulate
+from jaxboot.bandits import (
+    Bernoulli,
+    Churn,
+    Linear,
+    Logged,
+    Outcome,
+    Policy,
+    Thompson,
+    evaluate,
+    simulate,
+)
 
 HORIZON = 100_000
 
@@ -139,6 +151,39 @@ def churn():
         show(f"{batch_size:,}", *(mean_and_error(run.regret) for run in runs), f"{published:,}")
 
 
+def own_log(key, rates, floor):
+    """Of 50 batches of 100 decisions."""
+    policy, rng, rows = Thompson(len(rates), floor=floor), np.random.default_rng(key), []
+    state = policy.init()
+    for batch in range(50):
+        arms, propensities = map(np.asarray, policy.choose(50 * key + batch, state, 100))
+        rows.append((arms, rng.random(100) < rates[arms], propensities))
+        state = policy.update(state, *rows[-1][:2])
+    return map(np.concatenate, zip(*rows, strict=True))
+
+
+def evaluation(logs=200):
+    """How often the self-normalised interval covers, on the policy's own log."""
+    show(
+        "Click rates", "Floor", "Target", "Called reliable", "Of those, cover", "Reliable but miss"
+    )
+    show("---", "--:", "---", *["--:"] * 3)
+    for rates, floor in ([0.3, 0.4, 0.5], 0), ([0.04, 0.05, 0.06], 0), ([0.3, 0.4, 0.5], 0.1):
+        outcomes = {"Uniform": [], "Worst arm": []}
+        for key in range(logs):
+            arms, clicks, logged = own_log(key, np.array(rates), floor)
+            targets = (1 / 3, np.mean(rates)), (arms == 0, rates[0])
+            for own, (target, truth) in zip(outcomes.values(), targets, strict=True):
+                with warnings.catch_warnings(action="ignore"):
+                    result = evaluate(key, clicks, logged, target, 1000)
+                    low, high = result.self_normalised.interval()
+                own.append((result.reliable, result.reliable and low <= truth <= high))
+        for name, own in outcomes.items():
+            reliable, cover = np.mean(own, 0)
+            among = f"{cover / reliable:.0%}" if reliable else "-"
+            show(str(rates)[1:-1], floor, name, f"{reliable:.0%}", among, f"{reliable - cover:.1%}")
+
+
 def main(data=None):
     """``data`` may hold obd_men_random.csv, a log from ZOZO's Open Bandit Dataset."""
     rates = None
@@ -147,6 +192,6 @@ def main(data=None):
         items = log["item_id"].astype(int)
         rates = np.bincount(items, log["click"]) / np.bincount(items)
     catalogues(rates)
-    for table in two_arms, churn:
+    for table in two_arms, churn, evaluation:
         print()
         table()

@@ -1,6 +1,6 @@
 """The plain bootstrap is no bandit posterior: a few bad rewards can rule out the best arm for good.
 
-One pseudo-observation at each bound, which jb.bandits.Thompson adds, is all it takes to fix that.
+A prior's pseudo-observations, which jb.bandits.Thompson adds, are all it takes to fix that.
 """
 
 import jax

@@ -74,6 +74,7 @@ LIMITS = {
     "default metropolis": (14, 12_000, 0, 33),
     "Thompson": (1, 24, 0, 0.065),
     "Thompson, row masks": (380, 73, 0, 1.8),
+    "Thompson, slates of a million arms": (1, 1, 0, 1),
     "Histogram": (3, 60, 0, 0.19),
     "Linear": (160, 540, 0, 1.8),
     "simulate": (20, 28_000, 0, 93),
@@ -101,11 +102,11 @@ def regression(beta, x):
     return -jnp.sum((x @ beta - 1) ** 2)
 
 
-def serve(policy, key, contexts=None, mask=None):
+def serve(policy, key, contexts=None, **options):
     rewards = jb.random.uniform(key, 100_000)
     state = policy.update(policy.init(), (10 * rewards).astype(int), rewards, contexts=contexts)
     state = policy.merge(policy.decay(state, 0.9), policy.reset(state, 0))
-    return policy.choose(key, state, 100_000, contexts=contexts, mask=mask)
+    return policy.choose(key, state, 100_000, contexts=contexts, **options)
 
 
 def simulation(key, means):
@@ -187,6 +188,10 @@ def cases():
         "Thompson, row masks",
         lambda key, m: serve(jb.bandits.Thompson(10), key, mask=m > 0),
         floats(100_000, 10),
+    )
+    yield (
+        "Thompson, slates of a million arms",
+        lambda key: serve(jb.bandits.Thompson(10**6), key, slate_size=5),
     )
     yield "Histogram", partial(serve, jb.bandits.Histogram(10, statistic=jb.stats.median))
     yield "Linear", partial(serve, jb.bandits.Linear(10, 16)), floats(100_000, 16)

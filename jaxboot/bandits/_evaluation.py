@@ -36,7 +36,7 @@ class Evaluation(Tree):
     self_normalised: Result
     """Slightly biased, and usually far less variable."""
     doubly_robust: Result | None
-    """Given ``predictions``: unbiased whatever they are, and the better they are the less variable."""
+    """Given ``predictions``: unbiased whatever they are, and less variable if they are good."""
     effective_sample_size: AnyArray
     mean_weight: AnyArray
     """Of target over propensity. It is 1, up to chance, if both are right."""

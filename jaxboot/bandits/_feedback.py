@@ -35,7 +35,7 @@ def read(
     frequencies: Data,
     groups: Data,
 ) -> tuple[Feedback, int]:
-    """With the number of rows whose arms are retired. Rows that ``where`` leaves out go unchecked."""
+    """With the number of rows of retired arms. Rows that ``where`` leaves out go unchecked."""
     rewards, named = as_numbers("rewards", rewards, True), takes_names(policy, arms, state, rewards)
     where = None if where is None else read_flags("where", where)
     if named:

@@ -130,7 +130,7 @@ class Histogram(Policy):
         sums = self._sums(totals)
         strength, varied = _prior.learnt(sums, 1).strength, _prior.has_varied(sums)
         # An arm counts by how well it is known, so that the best does not stand for all.
-        pooled = (masses * jnp.where(varied, 1 / (sums.count + strength), 1)).sum(1, keepdims=True)
+        pooled = (masses * jnp.where(varied, 1 / (sums.pulls + strength), 1)).sum(1, keepdims=True)
         pooled += jnp.where(varied, 0, at_low + at_high)
         return masses + strength * pooled / pooled.sum(0, keepdims=True)
 

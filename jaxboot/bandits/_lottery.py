@@ -97,7 +97,7 @@ def hold_lottery(
 def _survey(
     server: Server, cells: Array, allowed: Array, length: int, counts: Array, hardware: Hardware
 ) -> tuple[Array, Array, Array]:
-    """Each arm's rough chance of making the slate, and each draw's best values with their places."""
+    """Each arm's rough chance of making the slate, and each draw's best values and places."""
     size, policy = len(cells), server.policy
     one = server.narrowed(cells[:1])
     knows_tails = policy.chance_above(one.posterior, jnp.zeros((1, 1), jnp.float32)) is not None

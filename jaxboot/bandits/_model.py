@@ -32,7 +32,7 @@ class RewardModel(Tree):
 
     def __post_init__(self) -> None:
         arms: Any = self.num_arms
-        if not isinstance(arms, numbers.Number | str) and getattr(arms, "ndim", 1):
+        if not isinstance(arms, numbers.Number | str) and getattr(arms, "shape", None) != ():
             self._set("_names", Names(arms))
             arms = len(arms)
         self._set("num_arms", whole_number("num_arms", arms))
@@ -123,7 +123,7 @@ class RewardModel(Tree):
     def sums(
         self, cells: AnyArray, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
     ) -> AnyArray:
-        """What the rows add to the totals. Under a trace, cell ``num_cells`` marks a row to skip."""
+        """What the rows add to the totals. Under a trace, ``num_cells`` marks a row to skip."""
         add = add_up_on_host if isinstance(cells, np.ndarray) else add_up_in_jax
         return add(self.increments, cells, rewards, frequencies, (self.num_cells, self.num_sums))
 

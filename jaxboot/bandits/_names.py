@@ -46,7 +46,7 @@ class Names:
     def numbers(
         self, what: str, names: Data, retired: Collection[Name] = (), gaps: bool = False
     ) -> np.ndarray:
-        """``RETIRED`` stands for one of those, and with ``gaps`` ``UNKNOWN`` for a missing entry."""
+        """A retired name gives ``RETIRED``, and with ``gaps`` a missing one ``UNKNOWN``."""
         if isinstance(names, jax.Array):
             raise TypeError(
                 f"This policy's arms have names, so {what} takes those: decision.name, and not "
@@ -60,7 +60,7 @@ class Names:
                 numbers[i] = RETIRED
             elif not (gaps and is_missing(flat[i])):
                 raise ValueError(
-                    f"{what} holds {flat[i]!r}, which names no arm. This policy takes names such as "
+                    f"{what} holds {flat[i]!r}, which names no arm. It takes names such as "
                     f"{self.all[0]!r}, and not positions. Add an arm with with_arms."
                 )
         return numbers.reshape(entries.shape)
@@ -84,7 +84,7 @@ def entries_of(names: Data) -> np.ndarray:
 
 def as_column(names: Collection[Name]) -> np.ndarray:
     """As an array that can be saved."""
-    listed = list(names)
+    listed: list[Any] = list(names)
     if listed and isinstance(listed[0], int):
         return np.array(listed, np.uint64 if max(listed) >= 2**63 else np.int64)
     return np.array(listed, str)

@@ -125,7 +125,7 @@ class Policy(RewardModel):
         request, slate_size = self._request(state, slate_size, contexts, mask, candidates, groups)
         if propensities:
             request.check_draws(self, slate_size)
-        count, key = request.count(num_decisions, slate_size), as_argument(key)
+        count, key = request.num_decisions(num_decisions, slate_size), as_argument(key)
         size = count
         if count is not None and not (count and is_traced(key, state, request)):
             size = _requests.padded_size(count)
@@ -155,7 +155,7 @@ class Policy(RewardModel):
         """
         request, slate_size = self._request(state, slate_size, contexts, mask, candidates, groups)
         request.check_draws(self, slate_size)
-        width, rows = request.width(self.num_arms), request.count(None, slate_size) or 1
+        width, rows = request.width(self.num_arms), request.num_decisions(None, slate_size) or 1
         check_size("The probabilities", rows * width * (slate_size or 1), 2**30, "Take fewer rows.")
         policy, parts, padded = self._for_a_kernel(state, request)
         table = _serving.probabilities(policy, as_argument(key), parts, padded, slate_size)
@@ -229,7 +229,7 @@ class Policy(RewardModel):
             policy = policy._replace(
                 prior=read_prior(prior, self.reward_bounds(), len(named), named)
             )
-        elif np.ndim(own := getattr(self, "prior", None)) == 2:
+        elif np.ndim(own := getattr(self, "prior", "")) == 2:
             if new := named.places.keys() - self._names.places.keys():
                 raise ValueError(f"Each arm has its own prior, but not {new.pop()!r}. Pass prior=.")
             policy = policy._replace(prior=np.asarray(own)[:, self._names.numbers("names", names)])

@@ -8,26 +8,30 @@ the fit solves that equation. Total clicks over total pulls would overrate a new
 Rewards are measured from their lower bound, and ``top`` is the upper one.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxboot._core.arrays import as_numbers
+from jaxboot._core.hardware import current_hardware, matmul, stored
+from jaxboot._core.loops import in_shard_map
 from jaxboot._core.options import check_each, check_positive, choice
+from jaxboot._core.tiles import add_up
 from jaxboot._core.types import AnyArray, Data
 from jaxboot.bandits._names import Names, by_arm
 
-_STRENGTHS = 4.0 ** np.arange(13, dtype=np.float32)
 _PSEUDO_ARMS = 3  # the weight of a first guess at how much arms differ
 _SAFEGUARD = 3
+_FEW_ARMS = 16
 
 
 class Sums(NamedTuple):
     """Of each arm's rewards, with shape (arms, lanes)."""
 
-    count: Array
+    pulls: Array
     total: Array
     squares: Array
 
@@ -71,31 +75,58 @@ def given(prior: AnyArray, origin: float, scale: float, cells: int) -> tuple[Arr
     return (mean - origin) / scale, strength
 
 
-def has_varied(sums: Sums) -> Array:
-    count, total, squares = (x.sum(0) for x in sums)
+def _over_arms(weights: Array, columns: Sequence[Array]) -> list[Array]:
+    """For each column, its sums under each row of (rows, arms, lanes) weights."""
+    if weights.shape[1] <= _FEW_ARMS:  # spelt out, a sum fuses and is vectorised across the lanes
+        each = range(weights.shape[1])
+        return stored(lambda: [add_up(weights[:, i] * x[i, None] for i in each) for x in columns])
+    if weights.shape[-1] > 1:
+        return [(weights * column[None]).sum(1) for column in columns]
+    # With one lane there is nothing to vectorise a sum over, but a product is fast.
+    table = stored(lambda: jnp.stack([column[:, 0] for column in columns]))
+    return list(matmul(table, weights[..., 0].T)[..., None])
+
+
+def _pooled(sums: Sums) -> list[Array]:
+    """The sums over all arms, and how many have data, each as a row of lanes."""
+    return _over_arms(jnp.ones_like(sums.pulls)[None], [*sums, 1.0 * (sums.pulls > 0)])
+
+
+def _have_varied(count: Array, total: Array, squares: Array) -> Array:
     return squares * count - total * total > 1e-13 * squares * count
+
+
+def _are_not_clicks(total: Array, squares: Array, top: float) -> Array:
+    return top * total - squares > 1e-9 * top * total
+
+
+def has_varied(sums: Sums) -> Array:
+    return _have_varied(*_pooled(sums)[:3])[0]
 
 
 def learnt(sums: Sums, top: float) -> Prior:
     """With a row of lanes in each field."""
-    count, total, squares = (x.sum(0, keepdims=True) for x in sums)
-    centre, varied = total / jnp.maximum(count, 1e-30), has_varied(sums)[None]
+    count, total, squares, tried = _pooled(sums)
+    centre, varied = total / jnp.maximum(count, 1e-30), _have_varied(count, total, squares)
     spread = jnp.sqrt(jnp.where(varied, squares / jnp.maximum(count, 1e-30) - centre**2, 1))
     # Standardised, they can be searched in float32.
-    first = (sums.total - sums.count * centre) / spread
-    second = (sums.squares - centre * (2 * sums.total - sums.count * centre)) / spread**2
-    standard = sums.count, first, second, centre / spread, (top - centre) / spread
-    strength = _strength(*(x.astype(jnp.float32) for x in standard)).astype(jnp.float64)
-
-    weights = 1 / (sums.count + strength)
-    arms, first, second = ((x * weights).sum(0, keepdims=True) for x in standard[:3])
-    shift = first / arms
-    fitted = Prior(
-        centre + spread * shift,
-        spread**2 * (second / arms - shift**2),
-        # The mean is itself uncertain, which matters when few arms have data.
-        jnp.maximum((strength + 1) / (1 + 1 / arms) - 1, 1),
+    first = (sums.total - sums.pulls * centre) * (1 / spread)
+    second = (sums.squares - centre * (2 * sums.total - sums.pulls * centre)) * spread**-2
+    standard = sums.pulls, first, second, centre / spread, (top - centre) / spread, tried
+    strength = _strength(*stored(lambda: [x.astype(jnp.float32) for x in standard])).astype(
+        jnp.float64
     )
+
+    arms, total_weighed, squares_weighed = _over_arms(
+        stored(lambda: 1 / (sums.pulls + strength))[None], sums
+    )
+    mean = total_weighed / arms
+    # The mean is itself uncertain, which matters when few arms have data.
+    strength = jnp.maximum((strength + 1) / (1 + 1 / arms) - 1, 1)
+    fitted = Prior(mean, jnp.maximum(squares_weighed / arms - mean**2, 1e-15 * mean**2), strength)
+    doubt = _are_not_clicks(total, squares, top) * 4 / jnp.maximum(tried, 2)
+    fitted = _with_large_rewards(fitted, doubt)
+
     # Until two rewards differ there is no scale, so a pseudo-observation at each end gives one.
     end = jnp.clip(2 * centre, 1, top)
     mean = (total + end) / (count + 2)
@@ -104,37 +135,58 @@ def learnt(sums: Sums, top: float) -> Prior:
     return Prior(*(jnp.where(varied, a, b) for a, b in zip(fitted, guess, strict=True)))
 
 
-def _first_guess(below: Array, above: Array, variance: Array) -> Array:
+def _first_guess(below: Array, above: Array, variance: AnyArray) -> Array:
     """Of the variance between arms: that of a flat prior, or for rare rewards an exponential."""
     return jnp.minimum(jnp.minimum(below, above) ** 2, variance / 3)
 
 
-def _strength(count: Array, first: Array, second: Array, below: Array, above: Array) -> Array:
+def _with_large_rewards(prior: Prior, weight: Array) -> Prior:
+    """A few arms say little of what one may yet pay, so each gets the benefit of the doubt.
+
+    A large reward is the size-biased mean, such as the purchase behind a typical unit of revenue.
+    """
+    large, strength = prior.mean + prior.variance / prior.mean, prior.strength + weight
+    mean = (prior.strength * prior.mean + weight * large) / strength
+    squares = prior.strength * (prior.variance + (prior.mean - mean) ** 2)
+    return Prior(mean, (squares + weight * (large - mean) ** 2) / strength, strength)
+
+
+def _strength(
+    n: Array, first: Array, second: Array, below: Array, above: Array, tried: Array
+) -> Array:
     """At which the posteriors' second moments average to the prior's, from a grid of them."""
-    strengths = _STRENGTHS[:, None, None]
-    count, first, second, below, above = (x[None] for x in (count, first, second, below, above))
-    weights = 1 / (count + strengths)
-    arms, mean, square = ((x * weights).sum(1, keepdims=True) for x in (count, first, second))
+    # Even if all arms are alike, the first guess keeps it under this.
+    log_most = jnp.log(4 * (1 + tried / _PSEUDO_ARMS) / _first_guess(below, above, 1.0)).clip(1, 20)
+    steps = np.linspace(0, 1, 6 if len(n) <= _FEW_ARMS else 12, dtype=np.float32)[:, None]
+    strengths = jnp.exp(steps * log_most)
+    weights = stored(lambda: 1 / (n[None] + strengths[:, None]))
+    arms, mean, square = _over_arms(weights, [n, first, second])
     mean = mean / arms
     variance = square / arms - mean**2
-    shifts = (first - count * mean) * weights
-    spreads = (second - mean * (2 * first - count * mean) + strengths * variance) * weights
-    moments = shifts**2 + (spreads - shifts**2) / (count + strengths + 1)
     between = variance / (strengths + 1)
-    excess = jnp.where(count > 0, moments / between - 1, 0).sum(1, keepdims=True)
+
+    # An arm's second moment, less the prior's, is a quadratic in the mean over a common divisor.
+    divisors = stored(lambda: weights / (n[None] + strengths[:, None] + 1))
+    constant, linear, quadratic, size = _over_arms(
+        divisors, [first**2 + second, first * (n + 1), n * (n + 1), n]
+    )
+    excess = (
+        (constant - mean * (2 * linear - mean * quadratic)) / between
+        - quadratic
+        - 2 * strengths * size
+    )
     excess += _PSEUDO_ARMS * (_first_guess(below + mean, above - mean, variance) / between - 1)
 
-    # The excess turns positive at the root. Each step before that counts whole, and that one in part.
-    before, after = excess[:-1], excess[1:]
-    index = np.arange(len(_STRENGTHS), dtype=np.float32)[:, None, None]
-    crossing = index[:-1] + jnp.clip(before / (before - after), 0, 1)
-    root = jnp.where(after > 0, crossing, index[-1]).min(0)
-    return 4 ** jnp.where(excess[0] > 0, 0, root)
+    # The excess turns positive at the root.
+    share = jnp.clip(excess[:-1] / (excess[:-1] - excess[1:]), 0, 1)
+    crossings = strengths[:-1] * (strengths[1:] / strengths[:-1]) ** share
+    root = jnp.where(excess[1:] > 0, crossings, strengths[-1:]).min(0, keepdims=True)
+    return jnp.where(excess[:1] > 0, 1, root)
 
 
 def beta_shapes(sums: Sums, prior: Prior, top: float) -> Array:
     """Of the beta on [0, top] that has the mean and variance of the bootstrapped mean."""
-    count = sums.count + prior.strength
+    count = sums.pulls + prior.strength
     mean = (sums.total + prior.strength * prior.mean) / count
     square = (sums.squares + prior.strength * (prior.variance + prior.mean**2)) / count
     variance = jnp.maximum(square - mean**2, 1e-15 * square) / (count + 1)
@@ -149,10 +201,18 @@ def safeguard(sums: Sums, top: float) -> Array:
     A learnt prior knows only the rewards so far. The share is the chance that a pseudo-observation
     at the top would lift some arm above the best, held under a cap that falls as 1 / sqrt(pulls).
     """
-    count, tried = sums.count, sums.count > 0
-    means = jnp.where(tried, sums.total / jnp.where(tried, count, 1), -1)
-    best, arms = means.max(0, keepdims=True), tried.sum(0)
-    lifts = jnp.where(tried & (means < best), count * (best - means) / (top - best), jnp.inf)
-    is_inside = (top * sums.total - sums.squares).sum(0) > 1e-9 * top * sums.total.sum(0)
-    share = _SAFEGUARD * arms / jnp.maximum(arms - 1, 1) / jnp.sqrt(jnp.maximum(count.sum(0), 1))
-    return jnp.where(is_inside, jnp.minimum(share, jnp.exp(-lifts.min(0))), 0)
+    count, total, squares, arms = (row[0] for row in _pooled(sums))
+
+    def share() -> Array:
+        means = jnp.where(sums.pulls > 0, sums.total / jnp.maximum(sums.pulls, 1e-30), -1)
+        best = means.max(0)
+        gaps = jnp.where(
+            (means >= 0) & (means < best[None]), sums.pulls * (best[None] - means), jnp.inf
+        )
+        cap = _SAFEGUARD * arms / jnp.maximum(arms - 1, 1) / jnp.sqrt(jnp.maximum(count, 1))
+        return jnp.where(needed, jnp.minimum(cap, jnp.exp(-gaps.min(0) / (top - best))), 0)
+
+    needed = _are_not_clicks(total, squares, top)
+    if current_hardware().waits_at_branches or in_shard_map():
+        return share()
+    return lax.cond(needed.any(), share, lambda: jnp.zeros_like(count))

@@ -37,13 +37,13 @@ class Request(NamedTuple):
         """The arms that one decision looks at."""
         return num_arms if self.candidates is None else self.candidates.shape[-1]
 
-    def count(self, num_decisions: int | None, slate_size: int | None) -> int | None:
+    def num_decisions(self, num_decisions: int | None, slate_size: int | None) -> int | None:
         counts = self.lengths
         if num_decisions is not None:
             counts.add(whole_number("num_decisions", num_decisions, 0, 2**30 // (slate_size or 1)))
         if len(counts) > 1:
             raise ValueError(
-                f"num_decisions and the rows of candidates, groups, contexts and mask differ: {counts}."
+                f"num_decisions and the numbers of rows in the other arguments differ: {counts}."
             )
         return counts.pop() if counts else None
 
@@ -121,7 +121,7 @@ def read(
     candidates = None if candidates is None else _read_candidates(policy, state, candidates)
     request = Request(contexts, mask, candidates, groups)
     if (mask is not None or candidates is not None) and not is_traced(mask, candidates):
-        request.count(None, None)
+        request.num_decisions(None, None)
         _check_enough(mask, candidates, length)
     return request
 

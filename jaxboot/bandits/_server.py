@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.hardware import Hardware, stored
+from jaxboot._core.hardware import Hardware, by_platform, stored
 from jaxboot._core.loops import scan, varying_as
 from jaxboot._core.tiles import map_tiles
 from jaxboot._core.types import AnyArray, PyTree
@@ -22,7 +22,7 @@ from jaxboot.random import Address, Noise, Purpose, to_index
 
 
 class Argument(NamedTuple):
-    """A policy as a kernel takes it. The user's prior is an array, so a new one compiles nothing."""
+    """A policy as a kernel takes it. A user's prior is an array, so a new one compiles nothing."""
 
     policy: RewardModel
     prior: AnyArray = None  # in two parts, like the totals
@@ -61,7 +61,8 @@ class Server(NamedTuple):
             return posterior, (jnp.ceil(share * 2.0**32) - 1).astype(jnp.uint32)
 
         one_for_all = parts.ndim == 3 and policy.context_size is None
-        return cls(policy, stream, *fit(parts[..., None] if one_for_all else parts, argument.prior))
+        parts = parts[..., None] if one_for_all else parts
+        return cls(policy, stream, *by_platform(lambda _: fit(parts, argument.prior)))
 
     def draws_a_tile(self, hardware: Hardware, num_arms: int) -> int:
         return max(

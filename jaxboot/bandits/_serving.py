@@ -84,7 +84,7 @@ class _Offer(NamedTuple):
     def integrated(self, places: Array) -> Array:
         """With contexts: the chance of winning of each of a column of places for each decision."""
 
-        def one(context: Array, cells: Array | None, allowed: Array, places: Array) -> Array:
+        def one(context: AnyArray, cells: Array | None, allowed: Array, places: Array) -> Array:
             own = self.server.narrowed(None if cells is None else cells[:, None])
             return own.policy.win_probabilities(own.posterior, context, allowed, places)
 
@@ -156,7 +156,7 @@ def _row_by_row(
     hardware: Hardware,
     finish: Callable[[_Offer, Array, Array], PyTree],
 ) -> PyTree:
-    """``finish(offer, decisions, winners)``, with those of the shared draws as (position, row, draw)."""
+    """``finish(offer, decisions, winners)``, with winners as (position, decision, draw)."""
     policy, size = server.policy, request.width(server.policy.num_arms)
     num_draws, num_cells = policy.num_draws, policy.num_cells
     draws, table = lax.iota(jnp.uint32, num_draws), None

@@ -30,7 +30,8 @@ def summarise(
         parts.append([values.mean(1), low, high, (some == best) @ shares, loss, values.std(1)])
     *columns, sd = np.concatenate(parts, axis=1)
     names = "mean", "low", "high", "probability_best", "expected_loss"
-    title = f"{type(policy).__name__} posterior of each arm; {100 * (levels[1] - levels[0]):.6g}% intervals"
+    level = 100 * (levels[1] - levels[0])
+    title = f"{type(policy).__name__} posterior of each arm; {level:.6g}% intervals"
     labels = [str(arm) if policy._names else f"arm {arm}" for arm in policy.arms]
     notes = [f"Rejected rows: {num_rejected:,}."] * bool(num_rejected)
     return Summary(

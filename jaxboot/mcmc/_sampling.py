@@ -165,8 +165,9 @@ class Sampler:
         """A job that gives the kernel. Another thread may do it, which the next one then finds."""
         if self.density.on_host or self.density.mesh is not None:
             return lambda: _sample
-        *lane, zero = self.lanes[0]
-        return partial(self.runner.share, _sample.lower(self.density, *lane, *[zero] * 4))
+        run, tally, room, zero = self.lanes[0]
+        lowered = _sample.lower(self.density, run, tally, room, zero, zero, zero, zero)
+        return partial(self.runner.share, lowered)
 
     def __call__(self, thin: int) -> tuple[Run, Tally, State]:
         sample, origin, steps = self.compilation()(), int(self.run.step), self.count * thin

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import rewrite
 
-from jaxboot.bandits import Histogram, Linear, Thompson
+from jaxboot.bandits import Histogram, Linear, Thompson, saved_arms
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 POLICIES = [Thompson(3, (0, 10)), Histogram(3, (0, 10), grid=4), Linear(3, 2)]
@@ -141,3 +141,12 @@ def test_saves_from_several_threads_all_succeed(tmp_path):
         list(pool.map(policy.save, [path] * 40, [learn(policy, policy.init())] * 40))
     assert os.listdir(tmp_path) == [path.name]
     np.testing.assert_array_equal(policy.load(path).counts, [1, 2, 0])
+
+
+def test_a_format_2_file_opens_whole():
+    path = FIXTURES / "format_2_thompson.npz"
+    policy = Thompson(saved_arms(path), (0, np.inf), num_groups=2)
+    state = policy.update(policy.load(path), "red", 1, groups=0)
+    assert (policy.arms, state.num_rejected) == (("green", "blue"), 1)
+    expected = [[0, 0, 0], [0, 0, 0], [2, 17, 149], [0, 0, 0]]
+    np.testing.assert_array_equal(state._totals.sum(0), expected)
