@@ -2,9 +2,11 @@
 
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import stats
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
+from statsmodels.api import GLM, add_constant, datasets, families
 
 import jaxboot as jb
 from benchmarks.race import Peer, fastest, header, race
@@ -17,6 +19,14 @@ rng = np.random.default_rng(0)
 def loop(statistic, data, count):
     picks = (rng.integers(len(data[0]), size=len(data[0])) for _ in range(count))
     return [statistic(*(array[rows] for array in data)) for rows in picks]
+
+
+def poisson(beta, x, y):
+    return jnp.exp(x @ beta) - y * (x @ beta)
+
+
+def poisson_by_statsmodels(x, y):
+    return GLM(y, x, families.Poisson()).fit().params
 
 
 def welch(a, b, axis):
@@ -65,6 +75,31 @@ def main():
         "AUC, n = 10,000, 2,000 resamples",
         ours(jb.bootstrap, data, jb.stats.auc, 2000),
         {"scikit-learn loop": Peer(partial(loop, roc_auc_score, data, 200), share=0.1)},
+    )
+    classes = data[0], scores > 0
+    few = tuple(column[:500] for column in classes)
+    for name, statistic, metric, pair in (
+        ("Average precision", jb.stats.average_precision, average_precision_score, data),
+        ("F1", jb.stats.f1, f1_score, classes),
+    ):
+        race(
+            f"{name}, n = 10,000, 2,000 resamples",
+            ours(jb.bootstrap, pair, statistic, 2000),
+            {"scikit-learn loop": Peer(partial(loop, metric, pair, 100), share=0.05)},
+        )
+    race(
+        "scikit-learn's F1 on the host with BCa, n = 500, 500 resamples",
+        lambda: jb.bootstrap(0, few, f1_score, 500).interval(method="bca"),
+        {"SciPy": Peer(lambda: stats.bootstrap(few, f1_score, n_resamples=500, paired=True))},
+        rounds=3,
+    )
+    visits = datasets.randhie.load_pandas()
+    table = add_constant(visits.exog).to_numpy(), visits.endog.to_numpy()
+    race(
+        "Poisson regression, n = 20,190, 10 columns, 500 resamples",
+        ours(jb.bootstrap, table, jb.stats.m_estimator(poisson, np.zeros(10)), 500),
+        {"statsmodels loop": Peer(partial(loop, poisson_by_statsmodels, table, 20), share=0.04)},
+        rounds=3,
     )
     a, b = rng.lognormal(size=(2, 1000))
     result, theirs = (

@@ -13,6 +13,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import jaxboot as jb
+from benchmarks.race import peak_mib
 from jaxboot._cli.timing import duration, seconds
 
 SIZES = np.geomspace(150, 6000, 24).astype(int)
@@ -87,6 +88,17 @@ def time_job(name, is_ours):
     return seconds(lambda: [run(*group) for group in groups]) / (1 if is_ours else share)
 
 
+def time_groups(is_ours):
+    """With the process's peak memory. SciPy takes every 20th group."""
+    rng = np.random.default_rng(0)
+    sizes = np.geomspace(20, 2000, 1000).astype(int)
+    x, labels = rng.lognormal(size=sizes.sum()), np.repeat(np.arange(1000), sizes)
+    if is_ours:
+        return seconds(lambda: jb.bootstrap(0, x, by=labels).interval()), peak_mib()
+    run, groups = batched_scipy(np.mean)[0], np.split(x, sizes.cumsum()[:-1])[10::20]
+    return 20 * seconds(lambda: list(map(run, groups))), peak_mib()
+
+
 def main():
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     print("| Job | jaxboot | Peer | Peer's time | Ratio |\n|---|--:|---|--:|--:|")
@@ -100,3 +112,6 @@ def main():
             ours = statistics.median([before, *after])
             cells = name, duration(ours), peer, duration(theirs), f"{theirs / ours:.1f}x"
             print(f"| {' | '.join(cells)} |", flush=True)
+        (ours, peak), (theirs, _) = (pool.submit(time_groups, turn).result() for turn in (1, 0))
+        name = f"Means of 1,000 groups of 20 to 2,000 rows with `by=`, in {peak:.0f} MiB"
+        print(f"| {name} | {duration(ours)} | SciPy | {duration(theirs)} | {theirs / ours:.1f}x |")

@@ -11,7 +11,7 @@ from jaxboot._core.options import central_levels
 from jaxboot._core.report import import_extra
 from jaxboot._core.settings import entry_point
 from jaxboot._core.trees import flatten
-from jaxboot._resampling import Result
+from jaxboot._resampling import Result, no_effect
 from jaxboot.bandits import Simulation
 from jaxboot.mcmc import Chains
 
@@ -39,10 +39,13 @@ def _named(results: T | Mapping[str, T]) -> list[tuple[str | None, T]]:
     return list(results.items()) if isinstance(results, Mapping) else [(None, results)]
 
 
-def _ends(result: Result, level: float, method: str | None) -> np.ndarray:
-    return np.array(
-        [flatten(end, np.float64, 0) for end in jax.device_get(result.interval(level, method))]
-    )
+def _ends(
+    result: Result, level: float, method: str | None, simultaneous: bool = False
+) -> np.ndarray:
+    """In the order of the summary's rows."""
+    ends = (result.simultaneous_interval if simultaneous else result.interval)(level, method)
+    leading = int(result.groups is not None)
+    return np.array([flatten(end, np.float64, leading).ravel() for end in jax.device_get(ends)])
 
 
 def _draw_unbounded(ax: Axes, intervals: list[tuple[np.ndarray, float, dict[str, Any]]]) -> None:
@@ -123,12 +126,14 @@ def forest(
     method: str | None = None,
     *,
     reference: float | None = None,
+    simultaneous: bool = False,
     axes: Axes = None,
 ) -> Axes:
     """Each entry's estimate and interval on a row of its own; a dict sets several side by side.
 
     Args:
         reference: Where to draw a vertical line. A comparison has one at no effect.
+        simultaneous: Draw the band that covers all of a result's entries at once.
 
     >>> result = jb.bootstrap(0, np.arange(60).reshape(20, 3))
     >>> len(jb.plot.forest(result).get_yticks())
@@ -141,19 +146,20 @@ def forest(
         rows = np.array([labels.index(label) for label in result._labels()]) + 0.6 * (
             (i + 0.5) / len(named) - 0.5
         )
-        ends = _ends(result, level, method)
+        ends = _ends(result, level, method, simultaneous)
         ax.hlines(rows, *ends, color=f"C{i}")
         drawn += [(pair, row, {"color": f"C{i}"}) for pair, row in zip(ends.T, rows, strict=True)]
         ax.update_datalim([(end, rows[0]) for end in ends.ravel() if np.isfinite(end)])
         ax.plot(result._estimate, rows, "o", color=f"C{i}", markersize=5, label=name)
         if reference is None and result._effect:
-            reference = float(result._effect == "ratio")
+            reference = no_effect(result._effect)
     if reference is not None:
         ax.axvline(reference, color="0.5", linewidth=0.8, zorder=0)
     ax.autoscale_view()
     _draw_unbounded(ax, drawn)
     ax.set_yticks(range(len(labels)), labels)
-    ax.set(ylim=(len(labels) - 0.5, -0.5), xlabel=f"estimate and {100 * level:g}% interval")
+    kind = "simultaneous interval" if simultaneous else "interval"
+    ax.set(ylim=(len(labels) - 0.5, -0.5), xlabel=f"estimate and {100 * level:g}% {kind}")
     if isinstance(results, Mapping):
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     return ax

@@ -58,6 +58,9 @@ class _Adapter(UserStatistic):
     cuts: tuple[int, ...] = static(default=())
     fixed: tuple[AnyArray, ...] = ()
 
+    def sent_to_the_host(self) -> None:
+        """SciPy itself runs what JAX cannot."""
+
     def apply(self, function: Function, data: tuple[AnyArray, ...], weights: AnyArray) -> AnyArray:
         xp = namespace(data)
         samples = xp.split(data[0], self.cuts) if self.cuts else data
@@ -196,7 +199,7 @@ def _adapter(statistic: UserFunction, vectorized: bool | None) -> _Adapter:
         vectorized = (
             as_built_in(statistic) is None and "axis" in inspect.signature(statistic).parameters
         )
-    return _Adapter(Function.of(statistic), name_of(statistic), False, bool(vectorized))
+    return _Adapter(Function.of(statistic), name_of(statistic), "", bool(vectorized))
 
 
 def _read_call(

@@ -27,7 +27,7 @@ def long_site():
 
 def oversized_requests():
     rng = np.random.default_rng(0)
-    wide, long, many = rng.normal(size=(30, 60_000)), rng.normal(size=60_000), Thompson(10**6)
+    wide, long, many = rng.normal(size=(30, 60_000)), rng.normal(size=60_000), Thompson(5 * 10**6)
     result, state = jb.bootstrap(0, wide, num_resamples=10), many.init()
     chains, ols = jb.metropolis(0, normal, 0.0), jb.Accumulator(jb.stats.ols)
     return {
@@ -35,7 +35,7 @@ def oversized_requests():
         "arms": lambda: Thompson(10**9).init(),
         "grid": lambda: Histogram(2, grid=10**9),
         "summary": lambda: many.summary(0, state),
-        "propensities": lambda: many.choose(0, state),
+        "propensities": lambda: many.choose(0, state, slate_size=40),
         "replications": lambda: simulate(0, Linear(100, 1000), Bernoulli([0.5] * 100), 10),
         "records": lambda: simulate(0, Thompson(2), Bernoulli([0, 1]), 10**9, record=10**9),
         "classes": lambda: Labelled(np.eye(2), [0, 10**6]),

@@ -48,6 +48,14 @@ def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
     )
 
 
+def is_list_of_numbers(node: Any) -> bool:
+    return (
+        isinstance(node, list)
+        and len(node) > 0
+        and all(isinstance(x, numbers.Number) or is_list_of_numbers(x) for x in node)
+    )
+
+
 def _as_column(name: str, column: Data) -> np.ndarray:
     array = as_numbers(name, column)
     if array.ndim != 1:
@@ -69,7 +77,9 @@ def _from_host(name: str, values: Data) -> np.ndarray:
 
 
 def is_missing(entry: Any) -> bool:
-    return entry is None or type(entry).__name__ in ("NAType", "NaTType") or bool(entry != entry)
+    if entry is None or type(entry).__name__ in ("NAType", "NaTType"):
+        return True
+    return not isinstance(entry, np.ndarray) and bool(entry != entry)
 
 
 def _from_objects(name: str, array: np.ndarray) -> np.ndarray:

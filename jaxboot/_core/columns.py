@@ -96,3 +96,15 @@ def _from_arrow(column: Data) -> np.ndarray:
     if not column.null_count:
         return np.asarray(column)
     return _with_gaps(column.drop_null(), column.is_null())
+
+
+def is_table(value: Data) -> bool:
+    """Whether it is a data frame or a column of pandas, polars or Arrow."""
+    return _library_of(type(value)) is not None
+
+
+def take_rows(table: Data, rows: np.ndarray) -> Data:
+    """As the same kind of object. A pandas one is numbered afresh, since rows repeat."""
+    if is_pandas(table):
+        return table.take(rows).reset_index(drop=True)
+    return table.take(rows) if _library_of(type(table)) == "pyarrow" else table[rows]

@@ -13,10 +13,16 @@ from jaxboot._core.types import AnyArray, is_traced, namespace
 _ROUNDING_OF_A_PROBABILITY = 1e-6
 
 
-def require(holds: AnyArray, problem: str | Callable[[], str]) -> AnyArray:
+class UnfittableError(ValueError):
+    """These rows are too few for the statistic or the design. With ``by=``, other groups go on."""
+
+
+def require(
+    holds: AnyArray, problem: str | Callable[[], str], kind: type[ValueError] = ValueError
+) -> AnyArray:
     """Refuse bad values. A trace cannot, so there this returns the flag for a NaN to follow."""
     if not isinstance(holds, Tracer) and not holds:
-        raise ValueError(problem if isinstance(problem, str) else problem())
+        raise kind(problem if isinstance(problem, str) else problem())
     return holds
 
 

@@ -82,12 +82,19 @@ class Summary:
     columns: Mapping[str, np.ndarray]
     notes: Sequence[str] = ()
     resolution: np.ndarray | None = None  # the size of difference that matters in each row
+    index: Sequence[tuple[Any, ...]] = ()  # the parts of each label, if it has several
+    index_names: Sequence[str | None] = ()
 
     def __getitem__(self, column: str) -> np.ndarray:
         return self.columns[column]
 
     def to_pandas(self) -> Any:
-        return import_extra("pandas", "pandas").DataFrame(self.columns, index=list(self.labels))
+        """The table as a DataFrame. Groups are levels of its index."""
+        pandas, index = import_extra("pandas", "pandas"), list(self.labels)
+        if self.index:
+            levels = pandas.MultiIndex.from_tuples(self.index, names=self.index_names)
+            index = levels if levels.nlevels > 1 else levels.get_level_values(0)
+        return pandas.DataFrame(self.columns, index=index)
 
     def __repr__(self) -> str:
         rows = [["", *self.columns]]

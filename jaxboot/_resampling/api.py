@@ -5,19 +5,21 @@ from jax.typing import DTypeLike
 
 from jaxboot import stats
 from jaxboot._core.mode import Mode
-from jaxboot._core.options import check_flag, choice
+from jaxboot._core.options import check_flag, choice, whole_number
 from jaxboot._core.settings import entry_point
 from jaxboot._core.types import Data, UserFunction
-from jaxboot._resampling.data import merge_sources
+from jaxboot._resampling.data import merge_sources, named_parts
 from jaxboot._resampling.design import DesignOptions, warnings_about_pair
 from jaxboot._resampling.effects import DESCRIPTIONS, combine_draws
 from jaxboot._resampling.engine import draw
+from jaxboot._resampling.grouped import draw_groups
+from jaxboot._resampling.groups import read_groups
 from jaxboot._resampling.pooling import shared_strata
 from jaxboot._resampling.report import make_result
 from jaxboot._resampling.result import Result
-from jaxboot._resampling.sample import read_sample
+from jaxboot._resampling.sample import read_rows, read_sample
 from jaxboot._resampling.shards import is_reduced_in_place, reduce_in_place
-from jaxboot.random import Key
+from jaxboot.random import Key, stream_of
 from jaxboot.weights import Blocks, Scheme
 
 
@@ -28,42 +30,51 @@ def bootstrap(
     statistic: UserFunction = stats.mean,
     num_resamples: int = 10_000,
     *,
+    by: Data = None,
     strata: Data = None,
     clusters: Data = None,
     frequencies: Data = None,
     sample_weights: Data = None,
-    blocks: Blocks | int | None = None,
+    blocks: Blocks | int | str | None = None,
     scheme: Scheme | None = None,
     nan_policy: str = "raise",
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> Result:
-    """The classical bootstrap: the statistic of rows drawn with replacement.
+    """The classical bootstrap (Efron, 1979): the statistic of rows drawn with replacement.
 
     Args:
         key: A JAX key or an integer seed.
         data: An array, or a tuple or dict of arrays that share axis 0, which is resampled.
             Further axes are separate metrics.
         statistic: One of ``jb.stats``, a weighted function ``f(*data, weights)``, or a plain
-            function of the resampled rows. It may return any pytree.
+            function of the resampled rows. It may return any pytree. One that JAX cannot trace
+            runs on the host, and scikit-learn's ``sample_weight`` counts as ``weights``.
         num_resamples: How many replicates to draw. More of them extend the same sequence.
+        by: A label for each row, or a tuple of such columns. Each group is resampled on its own,
+            and the result gains a leading axis of groups in sorted order.
         strata: A label for each row. Each stratum is resampled within itself.
         clusters: A label for each row. Whole clusters are resampled, within any strata.
         frequencies: How many observations each row stands for.
         sample_weights: Multiply the drawn weights. Their scale does not matter.
-        blocks: For a time series: a block length, or a ``jb.weights.Blocks``.
+        blocks: For a time series: a block length, ``"auto"``, or a ``jb.weights.Blocks``.
         scheme: Your own way to draw the rows or clusters: a ``jb.weights.Scheme``.
         nan_policy: ``"raise"``, or ``"omit"`` to leave missing values out. A row is dropped
             from just the metrics that lack it, unless the statistic joins columns.
         dtype: float32 or float64, to override the precision that the kernel computes in.
         mesh: A ``jax.sharding.Mesh`` over whose devices the resamples are spread.
 
+    Returns:
+        The estimate and its replicates, from which follow intervals, p-values and a summary.
+
     >>> result = jb.bootstrap(0, [1.865, 3.053, 1.401, 0.569, 4.132])
     >>> result.replicates.shape
     (10000,)
     """
     options = DesignOptions(strata, clusters, frequencies, sample_weights, blocks, scheme)
-    return _bootstrap(key, data, statistic, num_resamples, False, options, nan_policy, dtype, mesh)
+    return _bootstrap(
+        key, data, statistic, num_resamples, False, by, options, nan_policy, dtype, mesh
+    )
 
 
 @entry_point
@@ -73,6 +84,7 @@ def bayesian_bootstrap(
     statistic: UserFunction = stats.mean,
     num_resamples: int = 10_000,
     *,
+    by: Data = None,
     strata: Data = None,
     clusters: Data = None,
     frequencies: Data = None,
@@ -82,9 +94,10 @@ def bayesian_bootstrap(
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> Result:
-    """The Bayesian bootstrap: the posterior of a statistic under Dirichlet weights.
+    """The Bayesian bootstrap (Rubin, 1981): a statistic's posterior, under Dirichlet weights.
 
     It takes the arguments of ``bootstrap`` except ``blocks``. The statistic must accept weights.
+    The ``Result`` gives credible intervals and posterior probabilities.
 
     >>> def mean_square(x, weights):
     ...     return jnp.average(x**2, weights=weights)
@@ -92,7 +105,9 @@ def bayesian_bootstrap(
     3.0
     """
     options = DesignOptions(strata, clusters, frequencies, sample_weights, None, scheme)
-    return _bootstrap(key, data, statistic, num_resamples, True, options, nan_policy, dtype, mesh)
+    return _bootstrap(
+        key, data, statistic, num_resamples, True, by, options, nan_policy, dtype, mesh
+    )
 
 
 def _bootstrap(
@@ -101,11 +116,27 @@ def _bootstrap(
     statistic: UserFunction,
     count: int,
     bayesian: bool,
+    by: Data,
     options: DesignOptions,
     nan_policy: str,
     dtype: DTypeLike | None,
     mesh: Mesh | None,
 ) -> Result:
+    if by is not None:
+        rows, stream = read_rows(data, statistic, options, nan_policy), stream_of(key)
+        groups = read_groups(by, rows.num_given, named_parts(data, "data") | options.columns)
+        mode = Mode.of(
+            stream,
+            rows.arguments,
+            rows.options.columns,
+            home=rows.source.home,
+            dtype=dtype,
+            mesh=mesh,
+        )
+        draws, source, named = draw_groups(
+            stream, rows, *groups, bayesian, whole_number("num_resamples", count), mode
+        )
+        return make_result(draws, source, bayesian, groups=named)
     if is_reduced_in_place(data, statistic, bayesian, options, nan_policy):
         return reduce_in_place(key, data, statistic, count, dtype, bayesian)
     sample, source = read_sample(key, data, statistic, bayesian, options, nan_policy)
@@ -140,6 +171,9 @@ def compare(
             difference over the control's absolute value.
         strata: A pair ``(control's, treatment's)``, of which either may be None. So are
             ``clusters``, ``frequencies`` and ``sample_weights``. The rest is as in ``bootstrap``.
+
+    Returns:
+        A ``Result`` for the effect. For several treatments, see ``by=`` and ``Result.against``.
 
     >>> clicks = jb.compare(0, [0, 1], [0, 1], frequencies=([9000, 1000], [8800, 1200]))
     >>> print(f"{clicks.estimate:.2f} +- {clicks.standard_error:.3f}", clicks.p_value() < 0.001)

@@ -54,6 +54,8 @@ def replicate(
     if not mode.eager:
         rows = jnp.moveaxis(replicate_traced(replicator, stream, count, mode.mesh), -1, 0)
         return rows * jnp.asarray(scale, rows.dtype)
+    if replicator.on_host:
+        return replicator.run_on_host(stream, count, mode)
     # Every later pass runs down one metric at a time, so the resamples stay last in memory.
     shape = replicator.row_shape(len(scale))
     on_host = count * math.prod(shape) <= mode.hardware.largest_copy

@@ -43,12 +43,10 @@ def about_clusters(samples: Sequence[Sample], bayesian: bool) -> Iterator[str]:
         )
 
 
-def about_arms(table: Table, samples: Sequence[Sample], which: Which) -> Iterator[str]:
+def about_arms(table: Table, errors: Sequence[AnyArray], which: Which) -> Iterator[str]:
     """The expanded interval has a safeguard for a group that has merely seen no events."""
-    for i, (name, sample) in enumerate(zip(("control", "treatment"), samples, strict=False)):
-        if sample.arm is None:
-            return
-        flat = (np.asarray(sample.arm.standard_error) == 0) & (table.standard_error != 0)
+    for i, (name, error) in enumerate(zip(("control", "treatment"), errors, strict=False)):
+        flat = (error == 0) & (table.standard_error > 0)
         if table.widening is not None:
             flat &= ~table.widening.eventless[i]
         if flat.any():

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxboot._core.arrays import as_numbers
-from jaxboot._core.columns import column_names, series_name
+from jaxboot._core.arrays import as_numbers, is_missing
+from jaxboot._core.columns import column_names, columns_of, is_table, read_column, series_name
 from jaxboot._core.mode import home_of
 from jaxboot._core.residence import is_resident, precise, sent_over
 from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
@@ -82,6 +82,46 @@ def read_data(
     num_omitted = 0 if keep is None else len(keep) - int(keep.sum())
     source = Source(_metric_names(*parts.values()), home_of(resident), dtype, num_omitted)
     return tuple(arguments), keep, source
+
+
+def holds_tables(data: Data) -> bool:
+    """Or anything else that only a function on the host can take, such as text."""
+    parts = named_parts(data, "data").values()
+    return not is_traced(data) and any(
+        is_table(x) or np.asarray(x).dtype.kind not in "biuf" for x in parts
+    )
+
+
+def read_as_held(
+    name: str, data: Data, omits: bool
+) -> tuple[tuple[PyTree, ...], int, np.ndarray | None]:
+    """The statistic's arguments as the user holds them, their length, and any rows to keep."""
+    parts = {
+        label: x if is_table(x) else np.asanyarray(x)
+        for label, x in named_parts(data, name).items()
+    }
+    # A stand-in for each, which is NaN where a row lacks a value.
+    gaps = [np.where(_lacks_a_value(part), np.nan, 0) for part in parts.values()]
+    _check_shapes(name, list(parts), gaps)
+    keep = _usable_rows(name, dict.fromkeys(parts), gaps, omits, False)
+    held = (
+        (dict(zip(data, parts.values(), strict=True)),)
+        if isinstance(data, Mapping)
+        else tuple(parts.values())
+    )
+    return held, len(gaps[0]), keep
+
+
+def _lacks_a_value(part: Data) -> np.ndarray:
+    def of_column(column: Data) -> np.ndarray:
+        array = read_column(column)
+        values, masked = np.asarray(array), np.ma.getmaskarray(array)
+        lacks = (
+            np.vectorize(is_missing, [bool])(values) if values.dtype == object else values != values
+        )
+        return (masked | lacks).any(tuple(range(1, values.ndim)))
+
+    return np.any([*map(of_column, columns_of(part) or [part])], 0)
 
 
 def _metric_names(*parts: Data) -> tuple[str, ...] | None:

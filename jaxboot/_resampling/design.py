@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxboot._core.arrays import as_numbers
 from jaxboot._core.labels import check_entry_a_row, numbered, read_labels
-from jaxboot._core.options import check_positive, check_whole, require
+from jaxboot._core.options import UnfittableError, check_positive, check_whole, require
 from jaxboot._core.tiles import group_sums
-from jaxboot._core.types import FLOAT32, AnyArray, Data, as_float, is_traced, namespace
+from jaxboot._core.types import FLOAT32, AnyArray, Data, PyTree, as_float, is_traced, namespace
 from jaxboot.random import Noise
 from jaxboot.weights import Blocks, Design, Scheme, scheme_for
 
@@ -22,7 +22,7 @@ class DesignOptions(NamedTuple):
     clusters: Data = None
     frequencies: Data = None
     sample_weights: Data = None
-    blocks: Blocks | int | None = None
+    blocks: Blocks | int | str | None = None
     scheme: Scheme | None = None
 
     @property
@@ -43,9 +43,10 @@ class DesignOptions(NamedTuple):
         return self._replace(**{name: column[keep] for name, column in self.columns.items()})
 
 
-def read_design(size: int, bayesian: bool, options: DesignOptions) -> Design:
+def read_design(data: PyTree, bayesian: bool, options: DesignOptions) -> Design:
+    size = len(jax.tree.leaves(data)[0])
     if options.blocks is not None or isinstance(options.scheme, Blocks):
-        return Design(_read_blocks(size, bayesian, options))
+        return Design(_read_blocks(data, size, bayesian, options))
     frequencies, valid = _read_frequencies(options.frequencies)
     multipliers, usable = _read_sample_weights(options.sample_weights, frequencies)
     strata, valid = None, valid & usable
@@ -68,7 +69,11 @@ def _cluster_design(
     bayesian: bool, labels: AnyArray, strata: AnyArray, frequencies: AnyArray
 ) -> Design:
     unit_of_row, first_rows, count, valid = numbered("clusters", labels)
-    require(count >= 2, "All rows are in one cluster, and resampling needs at least 2 clusters.")
+    require(
+        count >= 2,
+        "All rows are in one cluster, and resampling needs at least 2 clusters.",
+        UnfittableError,
+    )
     if strata is not None:
         of_units = namespace(strata, first_rows).asarray(strata)[first_rows]
         crossing, strata = strata != of_units[unit_of_row], of_units
@@ -93,14 +98,17 @@ def _cluster_design(
     return Design(scheme, unit_of_row, rows_of_unit, valid=valid)
 
 
-def _read_blocks(size: int, bayesian: bool, options: DesignOptions) -> Scheme:
+def _read_blocks(data: PyTree, size: int, bayesian: bool, options: DesignOptions) -> Scheme:
     both = options.blocks is not None and options.scheme is not None
     if given := [*options.columns, *["scheme"] * both, *["the Bayesian bootstrap"] * bayesian]:
         raise ValueError(f"blocks cannot be combined with {given[0]}.")
     blocks: Any = options.scheme or options.blocks
     blocks = blocks if isinstance(blocks, Blocks) else Blocks(blocks)
-    if blocks.length > size / 2:
-        raise ValueError(f"Blocks of {blocks.length} are too long: {size:,} rows must hold two.")
+    blocks = blocks.suited_to(data)
+    if float(blocks.length) > size / 2:
+        raise UnfittableError(
+            f"Blocks of {blocks.length} are too long: {size:,} rows must hold two."
+        )
     return blocks._replace(size=size)
 
 
@@ -129,6 +137,7 @@ def _read_frequencies(frequencies: AnyArray) -> tuple[AnyArray, AnyArray]:
     valid &= require(
         (total >= 2) & (total <= min(2.0**53, np.iinfo(counts.dtype).max - 128.0)),
         lambda: f"frequencies must add up to between 2 and 2**53, not {total:g}.",
+        UnfittableError,
     )
     return xp.where(valid, counts, 1), valid
 
@@ -141,7 +150,7 @@ def _read_sample_weights(weights: AnyArray, frequencies: AnyArray) -> tuple[AnyA
     valid = check_positive("sample_weights", weights, or_zero=True)
     counts = np.ones(len(weights)) if frequencies is None else as_float(frequencies)
     mean = (weights * counts).sum() / counts.sum()
-    valid &= require(mean > 0, "sample_weights are all zero.")
+    valid &= require(mean > 0, "sample_weights are all zero.", UnfittableError)
     if not is_traced(mean) and np.ptp(weights) == 0:
         return None, True  # so that a quantile keeps its definition under counts
     return weights / mean, valid

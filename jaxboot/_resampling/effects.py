@@ -29,7 +29,8 @@ def no_effect(effect: str | None) -> float:
 def combine(effect: str | None, values: Sequence[AnyArray]) -> AnyArray:
     """With no effect, each sample's statistic is the result itself, the others held fixed."""
     if effect is None:
-        return values[0]
+        # Row 0 is of the data, and each sample adds its own departures from that.
+        return sum((other - other[:1] for other in values[1:]), values[0])
     control, treatment = values
     if effect == "ratio":
         return treatment / control
@@ -37,8 +38,8 @@ def combine(effect: str | None, values: Sequence[AnyArray]) -> AnyArray:
 
 
 def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
-    if control.layout != treatment.layout:
-        shapes = control.layout.shapes, treatment.layout.shapes
+    if (control.layout, control.labels) != (treatment.layout, treatment.labels):
+        shapes = [draws.labels or draws.layout.shapes for draws in (control, treatment)]
         raise ValueError(f"The statistic of control and of treatment differ in shape: {shapes}.")
     # Concrete replicates on a device are float64, which only this scope keeps.
     wide = control.mode.eager or jax.enable_x64.value
@@ -50,7 +51,7 @@ def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
             parts = [(d.origin + d.estimate, d.origin + d.replicates) for d in (control, treatment)]
         estimate, replicates = (combine(effect, pair) for pair in zip(*parts, strict=True))
         samples = tuple(
-            draws.samples[0]._replace(arm=draws.mode.fetch(_arm(draws)))
+            draws.samples[0]._replace(arm=draws.mode.fetch(arm_of(draws.replicates, draws.origin)))
             for draws in (control, treatment)
         )
     return control._replace(
@@ -58,14 +59,11 @@ def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
     )
 
 
-def _arm(draws: Draws) -> Arm:
-    xp, rows = namespace(draws.replicates), draws.replicates
+def arm_of(rows: AnyArray, origin: AnyArray) -> Arm:
+    """From replicates that are measured from ``origin``."""
     # A replicate of 0 may have been rounded to either side of it, on the way from its origin.
-    margin = 1e-6 * abs(draws.origin)
-    negative, positive = (
-        (rows < -draws.origin - margin).any(0),
-        (rows > margin - draws.origin).any(0),
-    )
+    xp, margin = namespace(rows), 1e-6 * abs(origin)
+    negative, positive = (rows < -origin - margin).any(0), (rows > margin - origin).any(0)
     return Arm(spread(rows)[0], xp.where(negative, xp.where(positive, 0, -1), 1))
 
 

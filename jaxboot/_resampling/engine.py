@@ -11,6 +11,7 @@ from jaxboot._core.options import whole_number
 from jaxboot._core.trees import Layout
 from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, is_traced
 from jaxboot._resampling.calls import replicate
+from jaxboot._resampling.from_host import FromHost
 from jaxboot._resampling.plan import make_plan
 from jaxboot._resampling.sample import Sample
 
@@ -25,11 +26,21 @@ class Draws(NamedTuple):
     origin: AnyArray
     estimate: AnyArray
     replicates: AnyArray
+    labels: tuple[str, ...] | None = None  # that the statistic gave its entries
 
 
 def draw(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
     count = whole_number("num_resamples", num_resamples)
     plan = make_plan(sample, mode, count)
+    labels = None
+    if plan.mode.eager:
+        sample.statistic.check_estimate(plan.estimate)
+    if isinstance(plan.replicator, FromHost):
+        sample, index = (
+            sample._replace(statistic=sample.statistic.sent_to_the_host()),
+            plan.replicator.caller.labels,
+        )
+        labels = None if index is None else tuple(map(str, index))
     may_widen = mode.dtype is None and not sample.statistic.sees_raw_data
     gives_up = _is_blurred if may_widen and plan.mode.dtype == FLOAT32 else None
     rows = replicate(plan.replicator, sample.stream, count, plan.mode, plan.scale, gives_up)
@@ -49,7 +60,9 @@ def draw(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
             rows = estimate[None] + factor * (rows - estimate[None])
     whole = (origin + estimate).astype(plan.estimate.dtype)
     sample = sample._replace(estimate=whole, has_outlier=plan.has_outlier, dtype=mode.dtype)
-    return Draws(mode, (sample,), sample.statistic.name, plan.layout, origin, estimate, rows)
+    return Draws(
+        mode, (sample,), sample.statistic.name, plan.layout, origin, estimate, rows, labels
+    )
 
 
 @np.errstate(invalid="ignore")

@@ -21,6 +21,7 @@ from jaxboot._core.tiles import take
 from jaxboot._core.trees import Layout, flatten, static
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot._resampling.calls import replicate
+from jaxboot._resampling.from_host import FromHost
 from jaxboot._resampling.replicators import (
     COST_OF_A_FUNCTION,
     MAX_EXACT_EVALUATIONS,
@@ -50,21 +51,54 @@ def plan_weights(
             design = design.padded(len(data[0]), count, mode.hardware)
             data = tuple(padded(x, len(design.observed), x[0]) for x in data)
         constants, prepared = statistic.prepare_in(mode.dtype, frame, *data)
+    if mode.eager and statistic.on_host:
+        return _plan_host(sample, statistic, prepared, mode)
     kind = FromWeights if statistic.weighted else FromRows
     general = kind(design, statistic, constants, prepared, mode.dtype)
     weights = general.row_weights(design.scheme.observed)
     if not (ranks or on_host):
-        statistic, trace = statistic.inspected(constants, prepared, weights)
+        trace: Trace | None
+        try:
+            statistic, trace = statistic.inspected(constants, prepared, weights)
+        except Exception:
+            if not mode.eager or (in_python := statistic.sent_to_the_host()) is None:
+                raise
+            trace = None
+        if trace is None:  # out here, a fault of the function's own is raised as it is
+            return _plan_host(sample, in_python, prepared, mode)
         if trace.closes_over_tracers and mode.eager:
             return None, None
         general = _measured(general._replace(statistic=statistic), trace, weights, mode, count)
-        if statistic.sees_raw_data and mode.eager and mode.hardware.stops_early:
+        if (
+            statistic.sees_raw_data
+            and not statistic.has_influence
+            and mode.eager
+            and mode.hardware.stops_early
+        ):
             return _all_in_one(general, Layout.of(trace.outputs), sample.stream, mode)
     estimate = statistic.value_of(constants, prepared, weights, mode)
     if ranks:
         values, levels = prepared.values.ravel(), sample.statistic.quantile_levels
         return FromRanks.of(design.scheme, values, levels, mode), estimate
     return general, estimate
+
+
+def _plan_host(
+    sample: Sample, statistic: Any, prepared: PyTree, mode: Mode
+) -> tuple[Replicator, PyTree]:
+    if mode.mesh is not None:
+        raise ValueError(f"{statistic.name} runs on the host, so it cannot use a mesh.")
+    design = jax.tree.map(np.asarray, sample.design)
+    replicator = FromHost(statistic.caller(prepared), design, statistic.weighted, mode.dtype)
+    try:
+        return replicator, replicator.estimate()
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        if statistic.originals is None:
+            error.add_note(
+                f"This arose in your function {statistic.name!r}, which gets arrays. For a "
+                "DataFrame to stay one, pass jb.on_host(function)."
+            )
+        raise
 
 
 def _measured(

@@ -47,7 +47,12 @@ def _by_columns(sample: Sample) -> Influence:
     arrays = jax.tree.leaves(sample.data)
     width = max(array.shape[-1] if array.ndim == 2 else 1 for array in arrays)
     step = max(_MAX_VALUES_AT_ONCE // len(arrays[0]), 1)
-    if not sample.statistic.columnwise or width <= step or any(x.ndim > 2 for x in arrays):
+    if (
+        sample.derived
+        or not sample.statistic.columnwise
+        or width <= step
+        or any(x.ndim > 2 for x in arrays)
+    ):
         return _influence(sample)
 
     # The jackknife of a long, wide table would be as large as the table, in several copies.
@@ -68,7 +73,8 @@ def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tu
     dtype = FLOAT64 if mode.eager and not sample.statistic.sees_raw_data else sample.dtype
     dtype = dtype if mode.eager else jax.dtypes.canonicalize_dtype(dtype)
     plan = make_plan(sample, mode.in_type(dtype), count, shortcuts)
-    if plan.mode.eager:
+    # A function on the host may draw random numbers, as many models do when they are fitted.
+    if plan.mode.eager and not sample.statistic.on_host:
         now = plan.origin + plan.scale * plan.estimate
         # An ill-posed statistic magnifies the errors of an estimate that was made in float32.
         tolerance = 1e-9 if sample.estimate.dtype == FLOAT64 else 1e-2
@@ -109,6 +115,9 @@ def _influence(sample: Sample) -> Influence:
                 mode, replicator.jackknife(groups), sample.stream, len(groups), plan.scale
             )
         values = left_out * (groups.shape[1] / scheme.observed.sum(dtype=left_out.dtype) - 1)
+    if sample.derived is not None:
+        with precise(values):
+            values = chained(values, sample.derived.slopes)
     strata, num_strata = scheme.stratification()
     xp = namespace(scheme, groups)
     strata = xp.asarray(strata)[groups]
@@ -118,6 +127,15 @@ def _influence(sample: Sample) -> Influence:
     with precise(values):
         run = summarise if namespace(values, mass) is np else _summarise_in_jax
         return mode.fetch(run(values, mass, strata[:, 0], num_strata))
+
+
+def chained(values: AnyArray, slopes: AnyArray) -> AnyArray:
+    """Influence on a function of the statistic. An undefined entry spoils only what uses it."""
+    xp = namespace(values, slopes)
+    finite, slopes = xp.isfinite(values), xp.asarray(slopes, values.dtype)
+    with jax.default_matmul_precision("highest"):
+        spoilt = (~finite).astype(values.dtype) @ abs(slopes).T > 0
+        return xp.where(spoilt, np.nan, xp.where(finite, values, 0) @ slopes.T)
 
 
 def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:

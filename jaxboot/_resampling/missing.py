@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxboot._core.options import UnfittableError
 from jaxboot._core.types import is_traced
 from jaxboot._resampling.design import DesignOptions
 from jaxboot.stats import aligned
@@ -38,7 +39,7 @@ def entry_weights(
     if (short := ((sizes < 2) | (totals == 0)).ravel()).any():
         names = column_names or ()
         column = repr(names[short.argmax()]) if len(names) == len(short) else short.argmax()
-        raise ValueError(
+        raise UnfittableError(
             f"Resampling needs at least 2 rows, but column {column} of {name} has too few left "
             "once its missing values are omitted."
         )

@@ -4,6 +4,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.hardware import Hardware
+from jaxboot._core.mode import Mode
 from jaxboot._core.options import check_size
 from jaxboot._core.trees import Tree
 from jaxboot._core.types import AnyArray, Shape
@@ -19,6 +20,7 @@ MAX_VALUES = 2**30
 class Replicator(Tree):
     one_core = False  # whether a call keeps to one core, and leaves the rest to other calls
     compiles_for_each_shape = False
+    on_host = False
     width = 1  # of its output, if that is wider than the statistic
     memory = 1  # values that the statistic itself holds, for one resample
 
@@ -35,6 +37,10 @@ class Replicator(Tree):
         return min(self.tile_size(hardware), TILE)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        raise NotImplementedError
+
+    def run_on_host(self, stream: AnyArray, count: int, mode: Mode) -> np.ndarray:
+        """In place of ``replicates``, if it is ``on_host``: all of them."""
         raise NotImplementedError
 
     @property

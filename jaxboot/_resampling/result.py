@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -10,17 +11,18 @@ from jaxboot._core.arrays import as_numbers
 from jaxboot._core.hardware import runs_now
 from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.options import check_level, check_size, choice
-from jaxboot._core.report import Interval, Summary, read_only, require_one
+from jaxboot._core.report import Interval, Summary, read_only, require_one, warn
 from jaxboot._core.residence import (
     is_resident,
     precise,
 )
 from jaxboot._core.settings import entry_points
-from jaxboot._core.trees import flatten, static
-from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
-from jaxboot._resampling import cautions, effects, expanded, intervals
+from jaxboot._core.trees import Layout, flatten, static
+from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced, namespace
+from jaxboot._resampling import cautions, deriving, effects, expanded, intervals
 from jaxboot._resampling.intervals import Method, Table
 from jaxboot._resampling.tables import Replicated
+from jaxboot.weights import Blocks
 
 _ALTERNATIVES = "two-sided", "less", "greater"
 _CLASSICAL: dict[str, Method] = {
@@ -80,6 +82,11 @@ class Result(Replicated):
         return self._replicates.shape[-2]
 
     @property
+    def groups(self) -> list[Any] | None:
+        """The labels of the groups of ``by=``, in the order of the leading axis."""
+        return None if self._groups is None else self._groups.labels
+
+    @property
     def bias(self) -> PyTree:
         """The mean of the replicates less the estimate."""
 
@@ -97,7 +104,7 @@ class Result(Replicated):
 
         def matrix(table: Table) -> AnyArray:
             xp = namespace(table)
-            whole = xp.isfinite(table.replicates).all(1, keepdims=True)
+            whole = (xp.isfinite(table.replicates) | self._is_absent[None]).all(1, keepdims=True)
             shifts = xp.where(whole, table.replicates - table.estimate[None], 0)
             centred = xp.where(whole, shifts - shifts.sum(0, keepdims=True) / whole.sum(), 0)
             with jax.default_matmul_precision("highest"):
@@ -193,6 +200,44 @@ class Result(Replicated):
 
         return self._layout.unflatten(self._compute(share, "percentile", low, high))
 
+    def against(self, reference: Any, effect: str = "difference") -> "Result":
+        """Each other group's effect against the ``reference``, a label in the first column of by=.
+
+        Groups are compared within the further columns, such as within each country.
+
+        Args:
+            effect: As in ``compare``.
+
+        >>> variant = np.repeat(["control", "new"], 100)
+        >>> lift = jb.bootstrap(0, np.arange(1, 201), by=variant).against("control", "lift")
+        >>> lift.groups, lift.estimate.round(1)
+        (['new'], array([2.]))
+        """
+        effect = choice("effect", effect, effects.DESCRIPTIONS)
+        if self._groups is None or self._groups.reference:
+            raise ValueError("against needs a result from by=, whose groups are not yet compared.")
+        if self._estimate.ndim > 1:
+            return jax.vmap(lambda result: result.against(reference, effect))(self)
+        return deriving.against(self, self._groups, reference, effect)._announced(runs_now(self))
+
+    def map(self, function: UserFunction) -> "Result":
+        """A result for ``function(statistic)``, such as an odds ratio or two models' difference.
+
+        It is applied to each replicate, and to each group apart. Influence values follow by the
+        chain rule, so every interval is there. A function that JAX cannot trace runs on the host.
+
+        >>> table = np.random.default_rng(0).normal([5, 7], size=(100, 2))
+        >>> gap = jb.bootstrap(0, table).map(lambda means: means[1] - means[0])
+        >>> print("{:.1f} to {:.1f}".format(*gap.interval()))
+        1.9 to 2.4
+        """
+        if not callable(function):
+            raise TypeError(f"map takes a function of the statistic, not {function!r}.")
+        if self._estimate.ndim > 1:
+            return jax.vmap(lambda result: result.map(function))(self)
+        result = deriving.mapped(self, function)
+        return result._announced(runs_now(result))
+
     def summary(self, level: float = 0.95, method: str | None = None) -> Summary:
         """A row for each entry. ``mc_error`` is the larger Monte Carlo error of the two ends."""
         require_one("summary", self._is_one)
@@ -205,7 +250,7 @@ class Result(Replicated):
         columns = {"estimate": table.estimate.copy(), "standard_error": table.standard_error.copy()}
         columns |= {"low": low, "high": high, "mc_error": errors.max(0)}
         title = f"{self._title()}; {100 * level:g}% {method.replace('bca', 'BCa')} interval"
-        return Summary(title, self._labels(), columns, notes, table.standard_error)
+        return Summary(title, self._labels(), columns, notes, table.standard_error, *self._index())
 
     def __repr__(self) -> str:
         if not isinstance(self._estimate, np.ndarray | jax.Array):
@@ -215,6 +260,11 @@ class Result(Replicated):
         error = np.asarray(self._standard_error)
         columns = {"estimate": np.asarray(self._estimate), "standard_error": error}
         return repr(Summary(self._title(), self._labels(), columns, self._notes(), error))
+
+    def _announced(self, eager: bool) -> Self:
+        for warning in self._warnings() if eager else self._design_warnings:
+            warn(warning)
+        return self
 
     def _shaped(self, rows: AnyArray) -> PyTree:
         """As the statistic is. NumPy does it where it can, since JAX would compile."""
@@ -228,14 +278,25 @@ class Result(Replicated):
     def _title(self) -> str:
         classical = "Bootstrap" if self._samples else "Poisson bootstrap"
         kind = "Bayesian bootstrap" if self.bayesian else classical
-        effect = f", {effects.DESCRIPTIONS[self._effect]}" if self._effect else ""
-        return f"{kind} of {self._name}{effect}, {self.num_resamples:,} resamples"
+        details = [effects.DESCRIPTIONS[self._effect]] if self._effect else []
+        if self._groups is not None and self._groups.reference:
+            details = [f"{self._effect or 'each group'} against {self._groups.reference[0]}"]
+        lengths = {
+            s.design.scheme.length for s in self._samples if isinstance(s.design.scheme, Blocks)
+        }
+        details += [f"blocks of {', '.join(f'{n:g}' for n in sorted(lengths))}"] * bool(lengths)
+        on_host = " on the host" * any(sample.statistic.on_host for sample in self._samples)
+        return ", ".join(
+            [f"{kind} of {self._name}{on_host}", *details, f"{self.num_resamples:,} resamples"]
+        )
 
     def _warnings(self) -> list[str]:
         undefined, error = np.asarray(self._num_undefined), np.asarray(self._standard_error)
         return [
             *self._design_warnings,
-            *cautions.about_replicates(undefined, self.num_resamples, self._which),
+            *cautions.about_replicates(
+                undefined * ~self._is_absent, self.num_resamples, self._which
+            ),
             *cautions.about_spread(error, self._which),
         ]
 
@@ -247,13 +308,18 @@ class Result(Replicated):
         return runs_now(self) and self._estimate.ndim == 1
 
     def _flat(self, name: str, value: PyTree) -> AnyArray:
-        """One number, or values shaped as the statistic, as a row."""
+        """One number, or values shaped as the statistic or as one group's, as a row."""
         if len(self._layout.shapes) > 1 and not np.isscalar(value) and not hasattr(value, "shape"):
-            value = flatten(value, float)
+            has_groups = Layout.of(value).size > self._each.size
+            value = flatten(value, float, int(has_groups))
         array = as_numbers(name, value).ravel()
-        if array.size not in (1, self._layout.size):
+        if array.size not in (1, self._each.size, self._layout.size):
             raise ValueError(f"{name} must be one number, or be shaped as the statistic.")
-        return array
+        return (
+            array
+            if array.size == 1
+            else namespace(array).tile(array, self._layout.size // array.size)
+        )
 
     def _as_interval(self, both: AnyArray) -> Interval:
         return Interval(*(self._layout.unflatten(both[..., i, :]) for i in range(2)))

@@ -7,15 +7,33 @@ import jax
 import numpy as np
 
 from jaxboot._core.arrays import check_row_order
-from jaxboot._core.options import choice
+from jaxboot._core.columns import take_rows
+from jaxboot._core.functions import Function
+from jaxboot._core.options import UnfittableError, choice
 from jaxboot._core.residence import is_resident, precise, sent_over
 from jaxboot._core.trees import Tree, static, table_of
-from jaxboot._core.types import AnyArray, Data, PyTree, UserFunction, as_float, is_traced, namespace
-from jaxboot._resampling.data import Source, named_parts, read_data
+from jaxboot._core.types import (
+    FLOAT32,
+    AnyArray,
+    Data,
+    PyTree,
+    UserFunction,
+    as_float,
+    is_traced,
+    namespace,
+)
+from jaxboot._resampling.data import Source, holds_tables, named_parts, read_as_held, read_data
 from jaxboot._resampling.design import DesignOptions, read_design, reason_for_weights
 from jaxboot._resampling.missing import entry_weights, filled, present_entries
 from jaxboot.random import Key, stream_of, substream
-from jaxboot.stats import Statistic, as_statistic, by_metric, check_weighted, metric_shape
+from jaxboot.stats import (
+    Originals,
+    Statistic,
+    as_statistic,
+    by_metric,
+    check_weighted,
+    metric_shape,
+)
 from jaxboot.weights import Design
 
 # A result goes back to its data for BCa, by when the user may have reused the array. Larger data
@@ -30,6 +48,15 @@ class Arm(NamedTuple):
     sign: AnyArray  # 1 if none is negative, or else -1 if none is positive, or else 0
 
 
+class Derived(NamedTuple):
+    """What ``map`` has made of a sample's statistic."""
+
+    estimate: AnyArray
+    slopes: AnyArray  # a row for each of its entries, and a column for each of the statistic's
+    range: tuple[AnyArray, AnyArray]
+    function: Function | None  # from row to row, if JAX can trace it
+
+
 class Sample(Tree):
     stream: AnyArray
     data: tuple[PyTree, ...]
@@ -41,6 +68,12 @@ class Sample(Tree):
     has_outlier: AnyArray = False
     dtype: Any = static(default=None)
     arm: Arm | None = None  # if it is one of two
+    derived: Derived | None = None
+
+    @property
+    def value(self) -> AnyArray:
+        """Its part in the result."""
+        return self.estimate if self.derived is None else self.derived.estimate
 
     def plug_in(self) -> "Sample":
         """With its strata drawn as the textbook has it."""
@@ -69,6 +102,29 @@ class Sample(Tree):
         return self._replace(stream=substream(self.stream, number))
 
 
+class Rows(NamedTuple):
+    """A call's data and options, less the rows that are omitted."""
+
+    name: str
+    statistic: Any
+    arguments: tuple[PyTree, ...]
+    options: DesignOptions
+    source: Source
+    kept: np.ndarray | None  # which of the given rows these are, unless they are all
+    omits: bool
+    has_gaps: bool
+
+    @property
+    def num_given(self) -> int:
+        return len(jax.tree.leaves(self.arguments)[0] if self.kept is None else self.kept)
+
+    def some(self, rows: np.ndarray) -> "Rows":
+        with precise(self.arguments):
+            arguments = jax.tree.map(itemgetter(rows), self.arguments)
+        source = self.source._replace(num_omitted=0)
+        return self._replace(arguments=arguments, options=self.options.rows(rows), source=source)
+
+
 def read_sample(
     key: Key,
     data: Data,
@@ -78,25 +134,46 @@ def read_sample(
     nan_policy: str = "raise",
     name: str = "data",
 ) -> tuple[Sample, Source]:
-    stream, chosen = stream_of(key), as_statistic(statistic)
+    return sample_of(
+        stream_of(key), read_rows(data, statistic, options, nan_policy, name), bayesian
+    )
+
+
+def read_rows(
+    data: Data, statistic: UserFunction, options: DesignOptions, nan_policy: str, name: str = "data"
+) -> Rows:
+    chosen = as_statistic(statistic)
     omits = choice("nan_policy", nan_policy, ("raise", "omit")) == "omit"
-    arguments, keep, source = read_data(name, data, omits, chosen.columnwise)
+    if chosen.on_host and holds_tables(data):
+        held, size, keep = read_as_held(name, data, omits)
+        # A result may go back to them, by when the user may have changed their own.
+        held = jax.tree.map(lambda part: take_rows(part, np.arange(size)), held)
+        chosen, arguments = chosen._replace(originals=Originals(held)), (np.arange(size),)
+        source = Source(None, None, FLOAT32, 0 if keep is None else size - int(keep.sum()))
+    else:
+        try:
+            arguments, keep, source = read_data(name, data, omits, chosen.columnwise)
+        except TypeError as error:
+            if chosen.sent_to_the_host():
+                error.add_note("For your function to get the data as it is, pass jb.on_host(it).")
+            raise
     check_row_order(named_parts(data, name) | options.columns)
-    size, has_gaps = len(jax.tree.leaves(arguments)[0]), keep is not None
-    options = options.read(size)
+    options, has_gaps = options.read(len(jax.tree.leaves(arguments)[0])), keep is not None
     counts = options.frequencies
     if options.clusters is not None and counts is not None and not is_traced(counts):
         # A cluster with no observations is no cluster.
         keep = (counts != 0) & (keep if has_gaps else True)
-    if keep is not None:
-        with precise(arguments):
-            arguments, options = jax.tree.map(itemgetter(keep), arguments), options.rows(keep)
-        size = int(keep.sum())
-    if size < 2:
-        left = " left once those with missing values are omitted" if source.num_omitted else ""
-        raise ValueError(f"Resampling needs at least 2 rows, but {name} has {size}{left}.")
+    rows = Rows(name, chosen, arguments, options, source, keep, omits, has_gaps)
+    return rows if keep is None else rows.some(keep)._replace(source=source)
 
-    design = read_design(size, bayesian, options)
+
+def sample_of(stream: AnyArray, rows: Rows, bayesian: bool) -> tuple[Sample, Source]:
+    name, chosen, arguments, options, source, _, omits, has_gaps = rows
+    if (size := len(jax.tree.leaves(arguments)[0])) < 2:
+        left = " left once those with missing values are omitted" if has_gaps else ""
+        raise UnfittableError(f"Resampling needs at least 2 rows, but {name} has {size}{left}.")
+
+    design = read_design(arguments, bayesian, options)
     check_weighted(chosen, reason_for_weights(bayesian, options, design))
     with precise(arguments):
         chosen.check(*arguments)

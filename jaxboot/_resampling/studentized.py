@@ -1,5 +1,6 @@
 """Each resample's statistic with a standard error of its own, to studentize by."""
 
+from dataclasses import replace
 from typing import cast
 
 import jax
@@ -7,12 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxboot._core.functions import Function
 from jaxboot._core.hardware import CPU, Hardware
 from jaxboot._core.residence import precise
 from jaxboot._core.tiles import ceil_div
 from jaxboot._core.types import AnyArray, Shape, namespace
 from jaxboot._resampling.from_weights import FromWeights
-from jaxboot._resampling.influence import Influence, derivatives, plan_again, rerun, summarise
+from jaxboot._resampling.influence import (
+    Influence,
+    chained,
+    derivatives,
+    plan_again,
+    rerun,
+    summarise,
+)
 from jaxboot._resampling.plan import Plan
 from jaxboot._resampling.replicators import Replicator
 from jaxboot._resampling.sample import Sample
@@ -26,6 +35,11 @@ class WithErrors(Replicator):
 
     inner: FromWeights
     num_outputs: int
+    function: Function | None = None  # of the statistic in the plan's own units, to study instead
+
+    def of(self, resample: Array) -> Array:
+        row = self.inner.of(resample)
+        return row if self.function is None else self.function(row)
 
     @property
     def cost(self) -> int:
@@ -57,7 +71,7 @@ class WithErrors(Replicator):
 
     @jax.jit
     def both(self, resample: Array) -> Array:
-        return jnp.stack([self.inner.of(resample), self.error(resample)])
+        return jnp.stack([self.of(resample), self.error(resample)])
 
     def error(self, resample: Array) -> Array:
         return self._influence(resample).size
@@ -69,7 +83,10 @@ class WithErrors(Replicator):
 
     def _influence(self, resample: Array) -> Influence:
         strata = self.inner.design.scheme.stratification()
-        return summarise(derivatives(self.inner, resample), resample, *strata)
+        values = derivatives(self.inner, resample)
+        if self.function is not None:
+            values = chained(values, jax.jacfwd(self.function)(self.inner.of(resample)))
+        return summarise(values, resample, *strata)
 
 
 class _WithJackknifeErrors(WithErrors):
@@ -94,7 +111,7 @@ class _WithJackknifeErrors(WithErrors):
         kept = lax.iota(jnp.int32, len(units) - length)
 
         def without(start: Array) -> Array:
-            return self.inner.of(units[jnp.where(kept < start, kept, kept + length)])
+            return self.of(units[jnp.where(kept < start, kept, kept + length)])
 
         starts = length * lax.iota(jnp.int32, len(units) // length)
         return (
@@ -109,12 +126,23 @@ def studentizer(plan: Plan) -> WithErrors:
     return kind(inner, plan.layout.size)
 
 
+def _in_own_units(row: Array, function: Function, origin: Array, scale: Array) -> Array:
+    return function((origin + scale * row).astype(row.dtype))
+
+
 @np.errstate(invalid="ignore", over="ignore")
 def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     """The statistic and its standard error: of the data in row 0, then of each resample."""
     sample.design.scheme.check_studentizable(sample.statistic.weighted)
+    if sample.statistic.on_host or (sample.derived and sample.derived.function is None):
+        raise ValueError("A function that runs on the host has no studentized interval.")
     sample, plan = plan_again(sample.plug_in(), (), count)
     replicator = studentizer(plan)
+    if sample.derived is not None:
+        size, frame = len(sample.derived.slopes), (plan.origin, plan.scale)
+        function = Function.of(_in_own_units, sample.derived.function, *frame)
+        replicator = replicator._replace(num_outputs=size, function=function)
+        plan = replace(plan, origin=np.zeros(size), scale=np.ones(size))
     with plan.mode.scope():
         of_data = plan.mode.fetch(replicator.both(replicator.observed())) * plan.scale
     rows = rerun(plan.mode, replicator, sample.stream, count, plan.scale)

@@ -2,8 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from types import ModuleType
 
 import jax
@@ -23,11 +24,13 @@ from jaxboot._core.residence import (
 from jaxboot._core.trees import Layout, Tree, static
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree, namespace
 from jaxboot._resampling import cautions, effects, intervals, permutation
-from jaxboot._resampling.influence import Influence, influence_of
+from jaxboot._resampling.groups import Groups
+from jaxboot._resampling.influence import influence_of
 from jaxboot._resampling.intervals import Table
+from jaxboot._resampling.pooling import shared_strata
 from jaxboot._resampling.sample import Sample
 from jaxboot._resampling.studentized import with_errors
-from jaxboot._resampling.widening import widening_of
+from jaxboot._resampling.widening import Widening, widening_of
 
 Report = Callable[[str], None] | None
 
@@ -45,15 +48,77 @@ class Replicated(Tree):
     _effect: str | None = static()
     _name: str
     bayesian: bool
+    _groups: Groups | None = static()
 
     def __getstate__(self) -> dict[str, PyTree]:
         return for_pickle(vars(self._replace()))
 
-    def _labels(self) -> list[str]:
+    @property
+    def _each(self) -> Layout:
+        """The layout of one group's entries."""
+        return Layout(self._layout.structure, self._layout.shapes)
+
+    @property
+    def _parts(self) -> list[tuple[Sample, ...]]:
+        """The samples behind each group. Without ``by=`` there is one group."""
+        if self._groups is None:
+            return [self._samples]
+        samples = iter(self._samples)
+        return [tuple(islice(samples, count)) for count in self._groups.num_samples]
+
+    def _by_group(self, compute: Callable[[tuple[Sample, ...], slice], PyTree]) -> PyTree:
+        """``compute(samples, entries)`` of each group, side by side along the last axis.
+
+        A group with no samples is NaN in every replicate, so any other's answer will do for it.
+        """
+        size = self._each.size
+        answers = {
+            i: compute(part, slice(i * size, (i + 1) * size))
+            for i, part in enumerate(self._parts)
+            if part
+        }
+        if self._groups is None:
+            return answers[0]
+        any_other = next(iter(answers.values()))
+
+        def joined(*leaves: PyTree) -> PyTree:
+            return (
+                leaves[0]
+                if isinstance(leaves[0], str)
+                else namespace(leaves[0]).concatenate(leaves, -1)
+            )
+
+        return jax.tree.map(
+            joined, *(answers.get(i, any_other) for i in range(len(self._groups.keys)))
+        )
+
+    @property
+    def _is_absent(self) -> np.ndarray:
+        """For each entry, whether its group could not be resampled."""
+        counts = [1] if self._groups is None else self._groups.num_samples
+        return np.repeat(np.equal(counts, 0), self._each.size)
+
+    def _entry_labels(self) -> list[str]:
         names = self._column_names
         if names is not None and self._layout.shapes in (((len(names),),), ((),) * len(names)):
             return list(names)
-        return self._layout.names(self._name)
+        return self._each.names(self._name)
+
+    def _labels(self) -> list[str]:
+        entries = self._entry_labels()
+        if self._groups is None:
+            return entries
+        if len(entries) == 1:
+            return self._groups.titles
+        return [f"{group}: {entry}" for group in self._groups.titles for entry in entries]
+
+    def _index(self) -> tuple[list[tuple[Hashable, ...]], list[str | None]]:
+        """For pandas: the parts of each row's label, and their names."""
+        if self._groups is None:
+            return [], []
+        entries = [(entry,) for entry in self._entry_labels()] if self._each.size > 1 else [()]
+        index = [(*key, *entry) for key in self._groups.keys for entry in entries]
+        return index, [*self._groups.columns, *[None] * len(entries[0])]
 
     def _which(self, affected: np.ndarray) -> str:
         return "" if affected.size == 1 else f" for {some_of(self._labels(), affected)}"
@@ -72,6 +137,8 @@ class Replicated(Tree):
         with np.errstate(all="ignore"), precise(self):
             result = self if mode.eager else for_a_trace(self)
             value = mode.fetch(function(result._table(method, mode.xp, report)))
+        if self._groups is not None and not all(self._groups.num_samples):
+            value = mode.xp.where(self._is_absent, np.nan, value)
         return self._delivered(value, mode)
 
     def _delivered(self, value: AnyArray, mode: Mode) -> AnyArray:
@@ -87,14 +154,10 @@ class Replicated(Tree):
         if method in ("expanded", "bca", "studentized") and not self._samples:
             raise ValueError(f"{method} needs the rows, and these were streamed or sharded.")
         if method in ("expanded", "bca"):
-            parts = self._remembered(self._influences, xp)
-            estimates = [xp.asarray(sample.estimate) for sample in self._samples]
-            estimates = estimates if xp is np else jax.lax.stop_gradient(estimates)
-            acceleration = xp.asarray(effects.acceleration(self._effect, estimates, parts))
-            table = table._replace(acceleration=acceleration)
-            if method == "expanded":
-                about = self._effect, table.standard_error, self._layout, xp
-                table = table._replace(widening=widening_of(self._samples, parts, *about))
+            acceleration, widening = self._remembered(self._corrections, xp)
+            table = table._replace(
+                acceleration=acceleration, widening=widening if method == "expanded" else None
+            )
         if method == "studentized":
             pivots, error = self._remembered(self._studentize, xp)
             if xp is np and ((error == 0) & (table.standard_error > 0)).any():
@@ -112,31 +175,45 @@ class Replicated(Tree):
         if method not in ("expanded", "studentized"):
             yield from cautions.about_clusters(self._samples, self.bayesian)
         if table.xp is np:
-            yield from cautions.about_arms(table, self._samples, self._which)
+            if self._samples and self._samples[0].arm is not None:
+                errors = self._by_group(lambda part, _: [np.asarray(s.arm[0]) for s in part])  # type: ignore[index]
+                yield from cautions.about_arms(table, errors, self._which)
             yield from cautions.about_position(table, self._which)
 
     def _permutation_test(self, null: AnyArray, alternative: str) -> AnyArray:
         if self._effect is None:
-            raise ValueError("A permutation test needs two groups. Use jb.compare.")
+            raise ValueError(
+                "A permutation test needs the effect of compare or against, before any map."
+            )
+        if self._samples[0].statistic.on_host or self._samples[0].derived is not None:
+            raise ValueError("A function on the host, or from map, has no permutation test.")
         none = effects.no_effect(self._effect)
         valid = require(
             (null == none).all(), f"A permutation test has one null: no effect, which is {none:g}."
         )
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result._permutation_test(null, alternative))(self)
-        control, mode = self._samples[0], Mode.of(self, null, home=home_of(self._estimate))
-        # A ratio to a negative control falls as the difference rises.
-        falls = mode.fetch(control.estimate) < 0 if self._effect == "ratio" else False
-        samples = (
-            together(brought_back(self._samples)) if mode.eager else for_a_trace(self._samples)
-        )
-        with precise(self):
-            greater, less, both = permutation.p_values(
-                samples[0], samples[1], self._replicates.shape[-2]
+        mode = Mode.of(self, null, home=home_of(self._estimate))
+
+        def test(samples: Sequence[Sample], _: slice) -> AnyArray:
+            # A ratio to a negative control falls as the difference rises.
+            falls = mode.fetch(samples[0].estimate) < 0 if self._effect == "ratio" else False
+            numbers = shared_strata(*(sample.shared_strata for sample in samples))
+            samples = [
+                s._replace(shared_strata=own) for s, own in zip(samples, numbers, strict=True)
+            ]
+            control, treatment = (
+                together(brought_back(samples)) if mode.eager else for_a_trace(samples)
             )
-        one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
-        chosen = both if alternative == "two-sided" else one_sided
-        return self._delivered(mode.xp.where(valid, chosen, np.nan), mode)
+            with precise(self):
+                greater, less, both = permutation.p_values(
+                    control, treatment, self._replicates.shape[-2]
+                )
+            one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
+            return both if alternative == "two-sided" else one_sided
+
+        chosen = self._by_group(test)
+        return self._delivered(mode.xp.where(valid & ~self._is_absent, chosen, np.nan), mode)
 
     def _rounding(self) -> AnyArray:
         """Beside an outlier, float32's share of the spread would span resamples without it."""
@@ -158,13 +235,31 @@ class Replicated(Tree):
     def _memory(self) -> dict[str, PyTree]:
         return {}
 
-    def _influences(self, xp: ModuleType) -> list[Influence]:
-        return list(map(influence_of, self._samples))
+    def _corrections(self, xp: ModuleType) -> tuple[AnyArray, Widening]:
+        """BCa's acceleration, and what the expanded interval adds."""
+        # Groups that are set against one control share its influence values.
+        distinct = {id(sample): sample for sample in self._samples}
+        influences = {key: influence_of(sample) for key, sample in distinct.items()}
+        error = xp.asarray(self._standard_error)
+
+        def of_group(samples: Sequence[Sample], entries: slice) -> tuple[AnyArray, Widening]:
+            own, values = (
+                [influences[id(s)] for s in samples],
+                [xp.asarray(s.value) for s in samples],
+            )
+            values = values if xp is np else jax.lax.stop_gradient(values)
+            widening = widening_of(samples, own, self._effect, error[entries], self._each, xp)
+            return xp.asarray(effects.acceleration(self._effect, values, own)), widening
+
+        return self._by_group(of_group)
 
     def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
-        parts = [with_errors(sample, self._replicates.shape[-2]) for sample in self._samples]
-        values, errors = zip(*parts, strict=True)
-        with precise(parts):
-            error = effects.pooled_error(self._effect, values, errors)
-            pivots = intervals.pivots(effects.combine(self._effect, values), error)
-            return pivots, xp.asarray(error[0])
+        def of_group(samples: Sequence[Sample], _: slice) -> tuple[AnyArray, AnyArray]:
+            parts = [with_errors(sample, self._replicates.shape[-2]) for sample in samples]
+            values, errors = zip(*parts, strict=True)
+            with precise(parts):
+                error = effects.pooled_error(self._effect, values, errors)
+                pivots = intervals.pivots(effects.combine(self._effect, values), error)
+                return pivots, xp.asarray(error[0])
+
+        return self._by_group(of_group)

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxboot._core.residence import brought_back
 from jaxboot._core.trees import Layout
-from jaxboot._core.types import AnyArray, as_float, is_traced
+from jaxboot._core.types import AnyArray, as_float, is_traced, namespace
 from jaxboot._resampling import effects
 from jaxboot._resampling.influence import Influence, influence_of
 from jaxboot._resampling.sample import Arm, Sample
@@ -48,16 +48,21 @@ def widening_of(
         return xp.stack([xp.asarray(row, dtype) for row in rows])
 
     def for_entries(declared: Sequence[AnyArray]) -> AnyArray:
-        return stack([*map(layout.broadcast, declared)])
+        return stack(
+            [x if np.shape(x) == (layout.size,) else layout.broadcast(x) for x in declared]
+        )
 
     arms = [s.arm or Arm(standard_error, xp.zeros(layout.size)) for s in samples]
     errors, signs = map(stack, zip(*arms, strict=True))
-    estimates = stack([sample.estimate for sample in samples])
+    estimates = stack([sample.value for sample in samples])
     influence = Influence(*map(stack, zip(*influences, strict=True)))
-    seen = [(sample.statistic, sample.weighted_data()) for sample in samples]
-    proportion = for_entries([statistic.is_proportion(*data) for statistic, data in seen]).all(0)
-    sizes = for_entries([*map(_num_outcomes, samples)])
-    counts = xp.minimum(influence.count, for_entries([*map(_num_informative, samples)]))
+    if effect is None and len(samples) > 1 and samples[0].derived is not None:
+        errors = standard_error * xp.sqrt(_shares(influence.size, 2, xp)) * (errors > 0)
+    traits = _Traits(
+        *map(for_entries, zip(*(_traits_of(sample, xp) for sample in samples), strict=True))
+    )
+    proportion, sizes = traits.is_proportion.all(0), traits.num_outcomes
+    counts = xp.minimum(influence.count, traits.num_informative)
     own_freedom = xp.maximum(influence.freedom - (influence.count - counts), 1)
 
     # BCa's acceleration allows for the kurtosis of moderate skew, as of a variance on normal data.
@@ -83,12 +88,35 @@ def widening_of(
     eventless = (errors == 0) & (proportion | (abs(estimates) <= 1e-6 * abs(events)))
     signs = xp.where(eventless & ~proportion, xp.sign(events), signs)
 
-    low, high = zip(*(statistic.range_of(*data) for statistic, data in seen), strict=True)
-    limits = effects.range_of(effect, for_entries(low).min(0), for_entries(high).max(0), signs)
-    clearance = for_entries([_clearance(sample, xp) for sample in samples]).min(0)
+    limits = effects.range_of(effect, traits.low.min(0), traits.high.max(0), signs)
+    clearance = traits.clearance.min(0)
     fixed = events, eventless, xp.sqrt(inflation), freedom, units, clearance, limits
     fixed = fixed if xp is np else lax.stop_gradient(fixed)
     return Widening(estimates, errors, signs, *fixed, effect)
+
+
+class _Traits(NamedTuple):
+    """What a statistic declares of its entries."""
+
+    is_proportion: AnyArray
+    num_outcomes: AnyArray
+    num_informative: AnyArray
+    low: AnyArray
+    high: AnyArray
+    clearance: AnyArray
+
+
+def _traits_of(sample: Sample, xp: ModuleType) -> _Traits:
+    sizes = _num_outcomes(sample), _num_informative(sample)
+    if sample.derived is not None:
+        # An entry that ``map`` has made may rest on any of the statistic's.
+        outcomes, informative = (namespace(size).min(size) for size in sizes)
+        return _Traits(False, outcomes, informative, *sample.derived.range, np.inf)
+    statistic, data = sample.statistic, sample.weighted_data()
+    low, high = statistic.range_of(*data)
+    return _Traits(
+        statistic.is_proportion(*data), sizes[0], sizes[1], low, high, _clearance(sample, xp)
+    )
 
 
 def _num_outcomes(sample: Sample) -> AnyArray:
@@ -126,7 +154,7 @@ def _clearance(sample: Sample, xp: ModuleType) -> AnyArray:
     weights = aligned(as_float(sample.design.observed), column)[0]
     centre = xp.asarray((column * weights).sum(0) / weights.sum())
     influence = influence_of(
-        sample._replace(data=(column,), statistic=mean, estimate=centre.ravel())
+        sample._replace(data=(column,), statistic=mean, estimate=centre.ravel(), derived=None)
     )
     error = influence.size * xp.sqrt(influence.count / influence.freedom)
     return xp.where(mixed, abs(centre) / error.reshape(centre.shape), np.inf)

@@ -1,6 +1,5 @@
 """A user's density, as a function of flat positions."""
 
-import numbers
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxboot._core.arrays import as_numbers
+from jaxboot._core.arrays import as_numbers, is_list_of_numbers
 from jaxboot._core.footprint import bounded_vmap, num_equations
 from jaxboot._core.functions import Function, Trace, inspect_call, isolated
 from jaxboot._core.hardware import kernel
@@ -134,14 +133,6 @@ def check_density(density: Density, positions: np.ndarray, width: int = 1) -> No
     )
 
 
-def _is_list_of_numbers(node: Any) -> bool:
-    return (
-        isinstance(node, list)
-        and len(node) > 0
-        and all(isinstance(x, numbers.Number) or _is_list_of_numbers(x) for x in node)
-    )
-
-
 def read_arrays(name: str, tree: PyTree, integers: bool = True) -> Any:
     """Lists and data frames become arrays, as do Python integers if ``integers``."""
 
@@ -152,4 +143,4 @@ def read_arrays(name: str, tree: PyTree, integers: bool = True) -> Any:
         array_like = isinstance(leaf, list | float) or hasattr(leaf, "__array__")
         return as_numbers(name, leaf) if whole or array_like else leaf
 
-    return jax.tree.map(convert, tree, is_leaf=_is_list_of_numbers)
+    return jax.tree.map(convert, tree, is_leaf=is_list_of_numbers)

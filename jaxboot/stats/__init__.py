@@ -1,7 +1,8 @@
 """Weighted statistics, each callable as ``statistic(*data, weights=w)``."""
 
-from jaxboot.stats._auc import Auc
+from jaxboot.stats._auc import Auc, AveragePrecision
 from jaxboot.stats._base import Statistic, evaluate
+from jaxboot.stats._classification import F1, Precision, Recall
 from jaxboot.stats._frame import Frame, aligned, metric_shape
 from jaxboot.stats._functions import (
     UserStatistic,
@@ -11,9 +12,11 @@ from jaxboot.stats._functions import (
     in_type,
     name_of,
 )
+from jaxboot.stats._m_estimator import m_estimator
 from jaxboot.stats._missing import ByMetric, by_metric
 from jaxboot.stats._moment import Moment
 from jaxboot.stats._moments import Correlation, Covariance, Mean, Ratio, Std, Var
+from jaxboot.stats._on_host import Caller, Originals
 from jaxboot.stats._quantiles import quantile, trimmed_mean
 from jaxboot.stats._regression import Logistic, Ols
 
@@ -27,20 +30,29 @@ median = quantile(0.5)
 ols = Ols()
 logistic = Logistic()
 auc = Auc()
+average_precision = AveragePrecision()
+precision = Precision()
+recall = Recall()
+f1 = F1()
 
 __all__ = [
     "Frame",
     "Moment",
     "Statistic",
     "auc",
+    "average_precision",
     "correlation",
     "covariance",
+    "f1",
     "logistic",
+    "m_estimator",
     "mean",
     "median",
     "ols",
+    "precision",
     "quantile",
     "ratio",
+    "recall",
     "std",
     "trimmed_mean",
     "var",

@@ -1,16 +1,21 @@
-"""The area under the ROC curve."""
+"""The areas under the ROC curve and the precision-recall curve."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboot._core.hardware import current_hardware, matmul
+from jaxboot._core.tiles import take
 from jaxboot._core.types import AnyArray, PyTree, namespace
 from jaxboot.stats._base import Statistic, check_binary
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._quantiles import by_row, each_column, sort_columns
+
+_BLOCK = 32
 
 
 class _Ranking(NamedTuple):
@@ -22,14 +27,33 @@ class _Ranking(NamedTuple):
     num_up_to: AnyArray
 
 
+def _at(values: AnyArray, places: AnyArray) -> AnyArray:
+    return values[places] if namespace(values, places) is np else take(values, places)
+
+
+def _running_sum(values: AnyArray) -> AnyArray:
+    """A CPU does most of it faster as a product with a triangle of ones."""
+    if namespace(values) is np or current_hardware().fuses_reductions:
+        return values.cumsum()
+    blocks = jnp.pad(values, (0, -len(values) % _BLOCK)).reshape(-1, _BLOCK)
+    within = matmul(blocks, jnp.triu(jnp.ones((_BLOCK, _BLOCK), values.dtype)))
+    before = jnp.pad(within[:-1, -1].cumsum(), (1, 0))
+    return (within + before[:, None]).ravel()[: len(values)]
+
+
+def _dot(a: AnyArray, b: AnyArray) -> AnyArray:
+    """As a product, since a CPU would not vectorise the terms inside a sum."""
+    return (a * b).sum() if namespace(a, b) is np else matmul(a, b)
+
+
 def _beaten(ranking: _Ranking, weights: Array) -> Array:
     """The weight of the scores below each, with half of those that tie."""
-    running = namespace(weights).pad(weights.cumsum(), (1, 0))
-    return (running[ranking.num_below] + running[ranking.num_up_to]) / 2
+    running = namespace(weights).pad(_running_sum(weights), (1, 0))
+    return (_at(running, ranking.num_below) + _at(running, ranking.num_up_to)) / 2
 
 
 def _classes(ranking: _Ranking, weights: Array) -> tuple[Array, Array]:
-    in_order = weights[ranking.order].astype(ranking.labels.dtype)
+    in_order = _at(weights, ranking.order).astype(ranking.labels.dtype)
     return in_order * ranking.labels, in_order * (1 - ranking.labels)
 
 
@@ -48,7 +72,7 @@ class Auc(Statistic):
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
         if data[0].ndim != 1:
-            raise ValueError(f"auc needs one column of labels, not shape {data[0].shape}.")
+            raise ValueError(f"{self.name} needs one column of labels, not shape {data[0].shape}.")
         check_binary("labels", data[0])
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -90,3 +114,54 @@ class Auc(Statistic):
             return by_row(ranking.order, values)
 
         return each_column(placements, prepared, weights)
+
+
+class AveragePrecision(Auc):
+    """The mean precision at the score of each positive, as in scikit-learn; NaN with none.
+
+    ``scores`` may have a column for each of several models.
+
+    >>> round(float(jb.stats.average_precision([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])), 3)
+    0.833
+    """
+
+    @property
+    def name(self) -> str:
+        return "average_precision"
+
+    def prepare(self, frame: Frame, *data: AnyArray) -> _Ranking:
+        """From the highest score down, so that running sums count the rows at or above each."""
+        return super().prepare(frame, data[0], -data[1])
+
+    def evaluate(self, constants: PyTree, prepared: _Ranking, weights: Array) -> Array:
+        def average(ranking: _Ranking) -> Array:
+            positives, precisions, _ = _precisions(ranking, weights)
+            return _dot(positives * precisions, ranking.labels) / _dot(positives, ranking.labels)
+
+        return each_column(average, prepared, weights)
+
+    def influence(self, constants: PyTree, prepared: _Ranking, weights: Array) -> Array:
+        def slopes(ranking: _Ranking) -> Array:
+            positives, precisions, called = _precisions(ranking, weights)
+            average, labels = (positives * precisions).sum() / positives.sum(), ranking.labels
+
+            def from_each_down(terms: Array) -> Array:
+                return terms[::-1].cumsum()[::-1][ranking.num_below]
+
+            # A row has its own term, and enters the precision of each positive at or below it.
+            shares = positives / called
+            others = labels * from_each_down(shares) - from_each_down(shares * precisions)
+            return by_row(
+                ranking.order, (labels * (precisions - average) + others) / positives.sum()
+            )
+
+        return each_column(slopes, prepared, weights)
+
+
+def _precisions(ranking: _Ranking, weights: Array) -> tuple[Array, Array, Array]:
+    """In order: each row's positive weight, the precision at its score, and the weight called."""
+    in_order = _at(weights, ranking.order).astype(ranking.labels.dtype)
+    positives, last = in_order * ranking.labels, ranking.num_up_to - 1
+    hits, called = (_at(_running_sum(x), last) for x in (positives, in_order))
+    called = namespace(called).where(called > 0, called, 1)
+    return positives, hits / called, called

@@ -104,9 +104,11 @@ class Statistic(Tree):
         statistic.check(*arrays)
         row_weights = _checked_weights(weights, arrays)
         frame, mode = statistic.frame_for(arrays), Mode.of(arrays, row_weights)
-        prepared = statistic.prepare(frame, *map(as_float, arrays))
-        with mode.in_type(FLOAT64 if mode.eager else default_float()).scope():
-            value = statistic.value_of(frame.constants, prepared, row_weights, mode)
+        mode = mode.in_type(FLOAT64 if mode.eager else default_float())
+        with mode.scope():
+            value = statistic.value_of(
+                *statistic.prepare_in(mode.dtype, frame, *arrays), row_weights, mode
+            )
         result = jax.tree.map(lambda leaf: frame.origin + frame.scale * leaf, value)
         return jax.tree.map(jnp.asarray, result) if namespace(data, weights) is jnp else result
 
@@ -115,6 +117,7 @@ class Statistic(Tree):
     in_numpy = False  # whether evaluate and influence take NumPy arrays too, and so compile nothing
     pads = False  # whether further rows of weight 0 change nothing
     sees_raw_data = False  # whether it is computed on the data as it came, in its own type
+    on_host = False  # whether an eager call runs it in Python
 
     @property
     def weighted(self) -> bool:
@@ -196,6 +199,13 @@ class Statistic(Tree):
 
     def check_trace(self, prepared: PyTree, weights: AnyArray, large: bool) -> None:
         """Refuse it if its trace does not compute what it does."""
+
+    def check_estimate(self, estimate: AnyArray) -> None:
+        """Refuse an eager call's data, if the statistic of it shows a fault."""
+
+    def sent_to_the_host(self) -> "Statistic | None":
+        """In the form that runs in Python, if it has one."""
+        return None
 
 
 @jax.jit

@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.functions import Function, Trace, inspect_call, isolated
+from jaxboot._core.host import OnHost
 from jaxboot._core.purity import check_pure
+from jaxboot._core.trees import static
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced
 from jaxboot.stats._base import Statistic, evaluate
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._moments import Mean, Std, Var
+from jaxboot.stats._on_host import Caller, Originals
 from jaxboot.stats._quantiles import quantile, trimmed_mean
 
 _BUILT_IN_FORMS = [
@@ -33,9 +36,11 @@ class UserStatistic(Statistic):
     sees_raw_data = True
     function: Function
     label: str
-    takes_weights: bool = False
+    weights_parameter: str = ""
     takes_axis: bool = False
     fingerprint: str = ""
+    in_python: bool = False
+    originals: Originals | None = static(default=None)  # if the data is their rows' numbers
 
     @property
     def name(self) -> str:
@@ -43,7 +48,18 @@ class UserStatistic(Statistic):
 
     @property
     def weighted(self) -> bool:
-        return self.takes_weights
+        return bool(self.weights_parameter)
+
+    @property
+    def on_host(self) -> bool:  # type: ignore[override]
+        return self.in_python
+
+    def sent_to_the_host(self) -> Statistic | None:
+        return self._replace(in_python=True)
+
+    def caller(self, prepared: PyTree) -> Caller:
+        originals = None if self.originals is None else self.originals.arguments
+        return Caller(self.name, partial(self.apply, self.function), prepared, originals)
 
     def check(self, *data: AnyArray) -> None:
         """Only its own call can tell."""
@@ -56,7 +72,7 @@ class UserStatistic(Statistic):
 
     def apply(self, function: Function, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
         """The call itself, on arrays of any kind."""
-        keywords = {"weights": weights} if self.weighted else {}
+        keywords = {self.weights_parameter: weights} if self.weighted else {}
         return function(*data, **keywords, **({"axis": 0} if self.takes_axis else {}))
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: AnyArray) -> PyTree:
@@ -145,12 +161,17 @@ def as_statistic(statistic: UserFunction) -> Statistic:
         parameters = dict(inspect.signature(statistic).parameters)
     except ValueError:  # functions written in C may have no signature
         parameters = {}
-    weighted = "weights" in parameters and parameters["weights"].default is inspect.Parameter.empty
-    takes_axis = "axis" in parameters and "axis" not in getattr(statistic, "keywords", {})
-    return UserStatistic(Function.of(statistic), name_of(statistic), weighted, takes_axis)
+    bound = getattr(inspect.unwrap(statistic), "keywords", {})
+    weights = "sample_weight" if "sample_weight" in parameters.keys() - bound.keys() else ""
+    if "weights" in parameters and parameters["weights"].default is inspect.Parameter.empty:
+        weights = "weights"
+    takes_axis = "axis" in parameters and "axis" not in bound
+    function, asked = Function.of(statistic), isinstance(statistic, OnHost)
+    return UserStatistic(function, name_of(statistic), weights, takes_axis, in_python=asked)
 
 
 def name_of(statistic: UserFunction) -> str:
+    statistic = inspect.unwrap(statistic)
     name = getattr(getattr(statistic, "func", statistic), "__name__", "statistic")
     return "statistic" if name == "<lambda>" else name
 
@@ -159,6 +180,6 @@ def check_weighted(statistic: Statistic, reason: str | None) -> None:
     if reason and not statistic.weighted:
         raise TypeError(
             f"{statistic.name} is a plain function of resampled rows, but {reason} needs a "
-            "weighted one. Give it a `weights` parameter with no default, as in\n"
+            "weighted one. Give it a `sample_weight` parameter, or `weights` with no default:\n"
             "    def statistic(x, weights): return jnp.average(x, weights=weights)"
         )

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxboot._core.hardware import matmul
 from jaxboot._core.loops import while_loop
-from jaxboot._core.options import require
+from jaxboot._core.options import UnfittableError, require
 from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, namespace
 from jaxboot.stats._base import Statistic, check_binary
 from jaxboot.stats._frame import Frame, fences, power_of_two
@@ -88,11 +88,12 @@ class Regression(Statistic):
     def _basis(self, x: AnyArray) -> AnyArray:
         """The matrix that makes the columns of ``x`` uncorrelated, each with mean square 1."""
         if len(x) < x.shape[1]:
-            raise ValueError(f"X has more columns than rows: its shape is {x.shape}.")
+            raise UnfittableError(f"X has more columns than rows: its shape is {x.shape}.")
         xp, (upper, dependent) = namespace(x), _triangle(as_float(x))
         regular = require(
             ~dependent.any(),
             lambda: f"Column {dependent.argmax()} of X is a combination of those before it.",
+            UnfittableError,
         )
         return xp.linalg.inv(xp.where(regular, upper, np.nan)) * len(x) ** 0.5
 

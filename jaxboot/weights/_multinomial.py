@@ -42,7 +42,8 @@ class Multinomial(Scheme):
         return [to_index(words[j], words[(j + 1) % 4], self.num_units, self.size) for j in range(4)]
 
     def indices(self, noise: Noise) -> Array:
-        return noise.integers(self.size, (len(noise), self.size))
+        address = noise.address((len(noise), self.size))
+        return stored(lambda: index_below(self.num_units, self.size, *address))
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         return self._counts(noise.stream, noise.lanes, jnp.int32)

@@ -55,7 +55,6 @@ def test_bad_data_is_refused_with_the_cause(data, cause):
         ({"dtype": np.float16}, "dtype"),
         ({"statistic": "mean"}, "must be a function"),
         ({"statistic": jb.stats.quantile}, "its level"),
-        ({"statistic": lambda x: np.percentile(x, 5)}, "jax.numpy"),
     ],
 )
 def test_bad_options_are_refused_with_the_cause(options, cause):

@@ -1,0 +1,88 @@
+"""Replicates of a function that runs in Python, on the resamples that any other would get."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._core.capacity import tight_capacity
+from jaxboot._core.hardware import by_platform, kernel
+from jaxboot._core.mode import Mode
+from jaxboot._core.run import Runner
+from jaxboot._core.trees import Layout, static
+from jaxboot._core.types import AnyArray, PyTree
+from jaxboot._resampling.replicators import Replicator
+from jaxboot.random import Noise
+from jaxboot.stats import Caller
+from jaxboot.weights import Design, Scheme
+
+
+@kernel("size", "dtype")
+def _units(scheme: Scheme, stream: Array, first: Array, size: int, dtype: np.dtype | None) -> Array:
+    """The weights of some resamples, or with no ``dtype`` their indices."""
+    noise = Noise(stream, first + lax.iota(jnp.uint32, size), first=True)
+    return by_platform(
+        lambda _: scheme.indices(noise) if dtype is None else scheme.weights(noise, dtype)
+    )
+
+
+class FromHost(Replicator):
+    caller: Caller = static()
+    design: Design
+    weighted: bool
+    dtype: np.dtype = static()
+    groups: AnyArray = None  # of units to leave out in turn, in place of resampling
+    on_host = True
+
+    def estimate(self) -> PyTree:
+        value = self.caller(
+            None, self._row_weights(self.design.scheme.observed) if self.weighted else None
+        )
+        self.caller.layout = Layout.of(value)
+        return value
+
+    def jackknife(self, groups: AnyArray) -> Replicator:
+        return self._replace(groups=groups)
+
+    def run_on_host(self, stream: AnyArray, count: int, mode: Mode) -> np.ndarray:
+        units, rows = (
+            self._resamples(stream, mode) if self.groups is None else self._remainders(),
+            [],
+        )
+
+        def advance(_: None, first: int, last: int) -> None:
+            rows.extend(map(self._row, islice(units, last - first)))
+
+        with mode.scope():
+            [_] = Runner(mode, "resampling").run(advance, [None], [count])
+        return np.array(rows)
+
+    def _row(self, units: np.ndarray) -> np.ndarray:
+        if self.weighted:
+            return self.caller.row(None, self._row_weights(units))
+        of_unit = self.design.rows_of_unit
+        return self.caller.row(units if of_unit is None else of_unit[units].ravel(), None)
+
+    def _row_weights(self, units: np.ndarray) -> np.ndarray:
+        weights = self.design.row_weights(units)
+        return np.array(weights, self.dtype if weights.dtype.kind == "f" else None)
+
+    def _resamples(self, stream: AnyArray, mode: Mode) -> Iterator[np.ndarray]:
+        scheme, size = self.design.scheme, self.design.scheme.size
+        length = size if self.weighted or scheme.pads else None
+        if scheme.pads:  # so that other sizes share the kernel
+            scheme = scheme.padded(tight_capacity(size), mode.hardware)
+        tile = min(max(mode.hardware.stored_tile // scheme.size, 1), 256)
+        for first in range(0, 2**31, tile):
+            drawn = _units(
+                scheme, stream, np.uint32(first), tile, self.dtype if self.weighted else None
+            )
+            yield from np.asarray(drawn)[:, :length]
+
+    def _remainders(self) -> Iterator[np.ndarray]:
+        scheme = self.design.scheme
+        for group in np.asarray(self.groups):
+            left = scheme.observed - np.bincount(group, minlength=scheme.size)
+            yield left if self.weighted else np.flatnonzero(left)

@@ -1,0 +1,165 @@
+"""The minimiser of a loss that is summed over the rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxboot._core.arrays import as_numbers, is_list_of_numbers
+from jaxboot._core.functions import Function, Trace, inspect_call, isolated
+from jaxboot._core.hardware import kernel, matmul
+from jaxboot._core.options import UnfittableError, require
+from jaxboot._core.purity import check_calls
+from jaxboot._core.trees import Layout, Tree, flatten, static
+from jaxboot._core.types import (
+    FLOAT64,
+    AnyArray,
+    PyTree,
+    UserFunction,
+    as_float,
+    default_float,
+    is_traced,
+)
+from jaxboot.stats import _newton
+from jaxboot.stats._base import Statistic, evaluate
+from jaxboot.stats._frame import Frame
+from jaxboot.stats._functions import in_type, name_of
+
+
+class _Loss(Tree):
+    """Of flat parameters."""
+
+    function: Function
+    layout: Layout = static()
+    fingerprint: str = ""
+
+    def __call__(self, parameters: Array, data: tuple[PyTree, ...]) -> Array:
+        losses = isolated(lambda: self.function(self.layout.unflatten(parameters), *data))
+        size = len(jax.tree.leaves(data)[0])
+        if getattr(losses, "shape", None) != (size,):
+            found = f"shape {losses.shape}" if hasattr(losses, "shape") else type(losses).__name__
+            raise ValueError(
+                f"The loss must return one number for each of the {size:,} rows, not {found}. Do "
+                "not add them up, and check that y is not a column of shape (rows, 1)."
+            )
+        return losses.astype(parameters.dtype)
+
+
+class _Prepared(NamedTuple):
+    data: tuple[PyTree, ...]
+    start: _newton.Start
+
+
+@kernel()
+def _fit_all_rows(loss: _Loss, initial: Array, data: tuple[PyTree, ...]) -> _newton.Start:
+    return _newton.start_from(lambda parameters: loss(parameters, data), initial)
+
+
+class MEstimator(Statistic):
+    """What ``m_estimator`` returns."""
+
+    _all_static = False
+    sees_raw_data = True
+    loss: _Loss
+    initial: AnyArray
+    label: str
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def check(self, *data: AnyArray) -> None:
+        """Only its own call can tell."""
+
+    def frame_for(self, data: Sequence[AnyArray], frequencies: AnyArray = None) -> Frame:
+        return Frame()
+
+    def prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
+        data, initial = in_type(data, dtype), self.initial.astype(dtype)
+        with jax.enable_x64(dtype == FLOAT64):
+            loss = self._as_it_is_now(data, initial)[0]
+            return (), _Prepared(
+                data,
+                _fit_all_rows(
+                    loss, initial, jax.lax.stop_gradient(data) if is_traced(data) else data
+                ),
+            )
+
+    def evaluate(self, constants: PyTree, prepared: _Prepared, weights: Array) -> PyTree:
+        return self.loss.layout.unflatten(self._fit(prepared, weights))
+
+    def influence(self, constants: PyTree, prepared: _Prepared, weights: Array) -> Array:
+        """The sandwich's: each row's gradient, through the inverse Hessian."""
+        fit = self._fit(prepared, weights)
+        objective = _newton.Objective(
+            lambda x: self.loss(x, prepared.data), as_float(weights).astype(fit.dtype)
+        )
+        return -matmul(objective.scores(fit), _newton.inverse(objective.hessian(fit)))
+
+    def inspected(
+        self, constants: PyTree, prepared: _Prepared, weights: AnyArray
+    ) -> tuple[Statistic, Trace]:
+        loss, trace = self._as_it_is_now(prepared.data, prepared.start.parameters)
+        current = self._replace(loss=loss)
+        whole = evaluate.trace(current, constants, prepared, weights).jaxpr
+        return current, trace._replace(jaxpr=whole)
+
+    def check_trace(self, prepared: _Prepared, weights: AnyArray, large: bool) -> None:
+        def examples() -> Iterator[tuple[PyTree, ...]]:
+            fit = np.asarray(prepared.start.parameters)
+            for noise in np.random.default_rng(0).normal(1, 0.01, (8, len(fit))):
+                yield self.loss.layout.unflatten((fit * noise).astype(fit.dtype)), *prepared.data
+
+        if not large:
+            check_calls(f"the loss {self.name!r}", self.loss.function, examples)
+
+    def check_estimate(self, estimate: AnyArray) -> None:
+        require(
+            ~np.isnan(estimate).any(),
+            f"Minimising the loss {self.name!r} on the data did not converge. It needs a finite "
+            "value at initial, two derivatives, and one minimum: check for collinear columns, and "
+            "for classes that are perfectly separated.",
+            UnfittableError,
+        )
+
+    def _fit(self, prepared: _Prepared, weights: Array) -> Array:
+        weights = weights.astype(prepared.start.parameters.dtype)
+        objective = _newton.Objective(lambda x: self.loss(x, prepared.data), weights)
+        return _newton.minimiser(objective, prepared.start)
+
+    def _as_it_is_now(self, data: tuple[PyTree, ...], parameters: AnyArray) -> tuple[_Loss, Trace]:
+        trace = inspect_call(
+            f"the loss {self.name!r}", self.loss._replace(fingerprint=""), parameters, data
+        )
+        return self.loss._replace(fingerprint=trace.fingerprint), trace
+
+
+def m_estimator(loss: UserFunction, initial: PyTree) -> MEstimator:
+    """The parameters that minimise a loss summed over the rows, as a statistic (Huber, 1964).
+
+    Each resample is fitted by Newton steps from the fit to all the data, and is undefined if they
+    do not converge. With a negative log likelihood as the loss, the Bayesian bootstrap is Newton
+    and Raftery's (1994) weighted likelihood bootstrap.
+
+    Args:
+        loss: ``loss(parameters, *data)``, which gives one number for each row. It is written with
+            ``jax.numpy``, and needs two derivatives near its minimum.
+        initial: Where the fit starts: any pytree, whose shape the statistic has.
+
+    >>> def poisson(log_rate, y):
+    ...     return jnp.exp(log_rate) - y * log_rate
+    >>> result = jb.bootstrap(0, [1, 2, 3, 6], jb.stats.m_estimator(poisson, 0.0))
+    >>> round(float(np.exp(result.estimate)), 6)
+    3.0
+    """
+    if not callable(loss):
+        raise TypeError(f"loss must be a function of the parameters and the data, not {loss!r}.")
+    start = jax.tree.map(
+        lambda leaf: as_numbers("initial", leaf), initial, is_leaf=is_list_of_numbers
+    )
+    if not Layout.of(start).size:
+        raise ValueError("initial holds no parameters.")
+    row = flatten(start, default_float() if is_traced(start) else FLOAT64)
+    return MEstimator(_Loss(Function.of(loss), Layout.of(start)), row, name_of(loss))

@@ -1,0 +1,61 @@
+"""Users' statistics that run in Python."""
+
+from dataclasses import dataclass
+from operator import itemgetter
+
+import jax
+import numpy as np
+
+from jaxboot._core.arrays import as_numbers
+from jaxboot._core.columns import is_pandas, take_rows
+from jaxboot._core.trees import Layout
+from jaxboot._core.types import FLOAT64, AnyArray, PyTree, UserFunction
+
+
+@dataclass(frozen=True, eq=False)
+class Originals:
+    """A statistic's arguments as the user holds them: data frames, say, with text."""
+
+    arguments: PyTree
+
+
+class Caller:
+    """Calls a function on one resample after another, and holds its answers to one form."""
+
+    def __init__(self, name: str, apply: UserFunction, data: PyTree, originals: PyTree) -> None:
+        """With ``originals``, the data is the numbers of their rows."""
+        self.name, self.apply = name, apply
+        self.data = jax.tree.map(np.asarray, data)
+        self.originals = originals
+        self.layout: Layout | None = None
+        self.labels: PyTree = None  # of the first answer, if that was a pandas Series
+
+    def __call__(self, rows: AnyArray, weights: AnyArray) -> PyTree:
+        """The function gets copies, which it may write into."""
+        if self.originals is None:
+            data = jax.tree.map(np.array if rows is None else itemgetter(rows), self.data)
+        else:
+            chosen = (self.data[0] if rows is None else self.data[0][rows]).astype(np.intp)
+            data = jax.tree.map(lambda part: take_rows(part, chosen), self.originals)
+        with np.errstate(all="ignore"):
+            value = self.apply(data, weights)
+        if is_pandas(value) and value.ndim == 1:
+            # A resample may lack a category, whose entry is then undefined.
+            self.labels = value.index if self.layout is None else self.labels
+            value = value if value.index.equals(self.labels) else value.reindex(self.labels)
+        if not jax.tree.leaves(value):
+            raise TypeError(f"The statistic {self.name} must return real numbers, not {value!r}.")
+        return jax.tree.map(self._as_floats, value)
+
+    def row(self, rows: AnyArray, weights: AnyArray) -> AnyArray:
+        """Flat."""
+        leaves = jax.tree.leaves(self(rows, weights))
+        if self.layout is not None and tuple(x.shape for x in leaves) != self.layout.shapes:
+            raise ValueError(
+                f"The statistic {self.name} gave shapes {self.layout.shapes} on the data, but "
+                f"{tuple(x.shape for x in leaves)} on a resample."
+            )
+        return np.concatenate(leaves, axis=None)
+
+    def _as_floats(self, leaf: PyTree) -> np.ndarray:
+        return as_numbers(f"What the statistic {self.name} returns", leaf).astype(FLOAT64)

@@ -1,0 +1,86 @@
+"""A function of a result, against the bootstrap of the composed statistic."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+import jaxboot as jb
+
+X = np.random.default_rng(0).lognormal(size=(60, 2))
+
+
+def gap(means):
+    return means[1] - 2 * means[0]
+
+
+@pytest.mark.parametrize(
+    "method", ["expanded", "bca", pytest.param("studentized", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("function", [gap, jb.on_host(gap)], ids=["traced", "host"])
+def test_a_linear_function_of_means_is_a_mean(method, function):
+    mapped, direct = jb.bootstrap(0, X).map(function), jb.bootstrap(0, X @ [-2, 1])
+    np.testing.assert_allclose(mapped.replicates, direct.replicates, atol=1e-5)
+    assert mapped.acceleration == pytest.approx(direct.acceleration)
+    if method == "studentized" and function is not gap:
+        with pytest.raises(ValueError, match="on the host has no studentized"):
+            mapped.interval(method=method)
+    else:
+        np.testing.assert_allclose(
+            mapped.interval(method=method), direct.interval(method=method), 1e-4
+        )
+
+
+def test_bca_commutes_with_a_monotone_function_and_maps_compose():
+    result = jb.bootstrap(0, X[:, 0])
+    expected = result.interval(method="bca")
+    np.testing.assert_allclose(result.map(np.log).interval(method="bca"), np.log(expected), 1e-4)
+    np.testing.assert_allclose(
+        result.map(jnp.log).map(lambda x: -x).acceleration, -result.acceleration
+    )
+
+
+def test_the_default_interval_keeps_to_the_functions_range():
+    result = jb.bootstrap(0, [-3.0, 0.5, 1.0, 4.0])
+    assert result.map(special.expit).interval(0.99) >= (0, 0)
+    assert result.map(special.expit).interval(0.99).high <= 1
+
+
+@pytest.mark.slow
+def test_a_function_of_a_comparison():
+    a, b = X[:25], X[25:]
+    mapped, direct = jb.compare(0, a, b).map(gap), jb.compare(0, a @ [-2, 1], b @ [-2, 1])
+    assert mapped.acceleration == pytest.approx(direct.acceleration)
+    for method in "expanded", "studentized":
+        ends = (result.interval(method=method) for result in (mapped, direct))
+        np.testing.assert_allclose(*ends, atol=0.05 * direct.standard_error)
+    with pytest.raises(ValueError, match="before any map"):
+        mapped.p_value(method="permutation")
+
+
+def test_each_group_is_mapped_apart_and_then_compared():
+    by = np.arange(60) % 3
+    mapped, direct = jb.bootstrap(0, X, by=by).map(gap), jb.bootstrap(0, X @ [-2, 1], by=by)
+    np.testing.assert_allclose(mapped.against(0).interval(), direct.against(0).interval(), 1e-3)
+
+
+def test_a_posterior_and_a_stream():
+    posterior = jb.bayesian_bootstrap(0, X)
+    share = (gap(posterior.replicates.T) > -1).mean()
+    assert posterior.map(lambda m: {"gap": gap(m)}).probability(above=-1)["gap"] == pytest.approx(
+        share
+    )
+    stream = jb.Accumulator(num_resamples=10_000)
+    streamed = stream.result(stream.update(stream.init(0), X)).map(gap)
+    np.testing.assert_allclose(streamed.interval(), posterior.map(gap).interval(), 1e-4)
+
+
+@pytest.mark.slow
+def test_under_jit_and_on_a_batch():
+    expected = jb.bootstrap(0, X).map(gap).interval()
+    np.testing.assert_allclose(
+        jax.jit(lambda x: jb.bootstrap(0, x).map(gap).interval())(X), expected, 1e-3
+    )
+    batch = jax.vmap(lambda x: jb.bootstrap(0, x))(np.stack([X, 2 * X]))
+    np.testing.assert_allclose(batch.map(gap).interval(), np.outer(expected, [1, 2]), 1e-3)
