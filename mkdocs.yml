@@ -1,5 +1,5 @@
 site_name: jaxboot
-nav: [index.md, resampling.md, metropolis.md, bandits.md, scaling.md, extending.md, performance.md, api.md, architecture.md]
+nav: [index.md, resampling.md, metropolis.md, bandits.md, coming-from.md, scaling.md, extending.md, performance.md, api.md, architecture.md]
 validation:
   anchors: warn
 plugins:

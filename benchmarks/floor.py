@@ -1,4 +1,4 @@
-"""The two means beside ../shared/tools/cpu_floor.c: the Bayesian arithmetic in vectorised C."""
+"""The two means beside floor.c: the Bayesian arithmetic in vectorised C."""
 
 import statistics
 import subprocess
@@ -11,15 +11,12 @@ import numpy as np
 from benchmarks.resampling import KINDS
 from jaxboot._cli.timing import seconds
 
-SOURCE = Path(__file__).parents[2] / "shared" / "tools" / "cpu_floor.c"
+SOURCE = Path(__file__).with_suffix(".c")
 FLAGS = "-O3", "-march=native", "-mprefer-vector-width=512", "-fopenmp"
 ROWS, RESAMPLES = 1000, 2**18
 
 
 def main():
-    if not SOURCE.exists():
-        print(f"Skipped: {SOURCE} is absent.")
-        return
     x, rounds = np.random.default_rng(0).normal(size=ROWS), []
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "floor")
@@ -31,9 +28,8 @@ def main():
                 best = min(seconds(partial(resample, 0, x, np.mean, RESAMPLES)) for _ in range(5))
                 times[kind] = 1e9 * best / (ROWS * RESAMPLES)
             rounds.append(times)
-    print("| Mean | ns a weight | Times C's | Aim |\n|---|--:|--:|--:|")
+    print("| Mean | ns a weight | Times C's |\n|---|--:|--:|")
     for kind in rounds[0]:
         time = statistics.median(times[kind] for times in rounds)
         ratio = statistics.median(times[kind] / times["C"] for times in rounds)
-        aim = "" if kind == "C" else "2x" + ", missed" * (ratio > 2)
-        print(f"| {kind} | {time:.2f} | {ratio:.1f}x | {aim} |")
+        print(f"| {kind} | {time:.2f} | {ratio:.1f}x |")

@@ -1,8 +1,6 @@
-"""Metropolis beside BlackJAX and NUTS, on the posteriors in ../shared/tools/posteriors.py."""
+"""Metropolis beside BlackJAX and NUTS, on 13 posteriors from posteriordb."""
 
-import runpy
 from functools import partial
-from pathlib import Path
 
 import blackjax
 import jax
@@ -12,18 +10,18 @@ from numpyro.infer import NUTS
 from numpyro.infer.mcmc import MCMC
 
 import jaxboot as jb
+from benchmarks.posteriors import targets
 from jaxboot._cli.timing import seconds, time_together
 
-POSTERIORS = Path(__file__).parents[2] / "shared" / "tools" / "posteriors.py"
 CHAINS, STEPS = 1024, 400
-AIMS = {
-    "Kernel steps / BlackJAX": 1,
-    "ESS/s / BlackJAX": 3,
-    "ESS/s / NUTS": 10,
-    "With warm-up / NUTS with": None,
-    "First call, s": None,
-    "NUTS's first call, s": None,
-}
+COLUMNS = (
+    "Kernel steps / BlackJAX",
+    "ESS/s / BlackJAX",
+    "ESS/s / NUTS",
+    "With warm-up / NUTS with",
+    "First call, s",
+    "NUTS's first call, s",
+)
 
 
 def scanned(init, step):
@@ -115,19 +113,18 @@ def compare(size, log_density):
     )
 
 
-def main():
-    if not POSTERIORS.exists():
-        print(f"Skipped: {POSTERIORS} is absent.")
+def main(data):
+    if data is None:
+        print("Skipped: pass --data with a clone of github.com/stan-dev/posteriordb.")
         return
 
     def show(name, cells):
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
-    show("Posterior", AIMS)
-    print("|---" + "|--:" * len(AIMS) + "|")
+    show("Posterior", COLUMNS)
+    print("|---" + "|--:" * len(COLUMNS) + "|")
     rows = []
-    for name, (size, log_density, _) in runpy.run_path(str(POSTERIORS))["TARGETS"].items():
+    for name, (size, log_density, _) in targets(data).items():
         rows.append(compare(size, log_density))
         show(name, (f"{value:.1f}" for value in rows[-1]))
     show("Median", (f"{np.nanmedian(column):.1f}" for column in zip(*rows, strict=True)))
-    show("Aim", (str(aim or "") for aim in AIMS.values()))

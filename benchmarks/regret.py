@@ -184,7 +184,7 @@ def evaluation(logs=200):
             show(str(rates)[1:-1], floor, name, f"{reliable:.0%}", among, f"{reliable - cover:.1%}")
 
 
-def main(data=None):
+def main(data):
     """``data`` may hold obd_men_random.csv, a log from ZOZO's Open Bandit Dataset."""
     rates = None
     if data is not None and (logs := list(data.rglob("obd_men_random.csv"))):

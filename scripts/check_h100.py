@@ -1,10 +1,10 @@
 """Compile every public entry point for an H100, with no GPU, and check what XLA made of it.
 
-    python scripts/check_h100.py FOLDER
+    scripts/setup-h100
+    CUDA_HOME=~/.cache/jaxboot-h100/cuda ~/.cache/jaxboot-h100/bin/python scripts/check_h100.py
 
-FOLDER holds ``h100_cost.py`` and ``h100_compile.py``, whose docstring says what to install. Nothing
-is run: this shows memory, precision, and how often the host launches a kernel or waits for one.
-A further argument picks entry points by a regular expression.
+Nothing is run: this shows memory, precision, and how often the host launches a kernel or waits for
+one. An argument picks entry points by a regular expression.
 """
 
 import re
@@ -12,7 +12,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-sys.path[:0] = [sys.argv[1], str(Path(__file__).parents[1])]
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import h100_cost  # sets XLA's flags, so it must come before jax
 
@@ -56,6 +56,8 @@ LIMITS = {
     "plain function": (150, 37, 0, 0.53),
     "correlation": (220, 20, 0, 0.3),
     "auc": (310, 76, 0, 1.5),
+    "average_precision": (1, 1, 0, 1),
+    "poisson": (1, 1, 0, 1),
     "ols": (210, 190, 0, 1.5),
     "logistic": (230, 4_000, 150, 36),
     "blocks": (300, 76, 0, 2.2),
@@ -100,6 +102,10 @@ def weighted(x, weights):
 
 def regression(beta, x):
     return -jnp.sum((x @ beta - 1) ** 2)
+
+
+def poisson(beta, x, y):
+    return jnp.exp(x @ beta) - y * (x @ beta)
 
 
 def serve(policy, key, contexts=None, **options):
@@ -149,6 +155,8 @@ def cases():
     for statistic, data in (
         (jb.stats.correlation, pair),
         (jb.stats.auc, pair),
+        (jb.stats.average_precision, pair),
+        (jb.stats.m_estimator(poisson, np.zeros(10)), table),
         (jb.stats.ols, table),
         (jb.stats.logistic, table),
     ):
@@ -208,7 +216,7 @@ def main():
     print("| Entry point | Temporaries, MiB | Launches | Waits | Estimate | Problems |")
     print("|---|--:|--:|--:|--:|---|")
     for name, function, *arrays in cases():
-        if len(sys.argv) > 2 and not re.search(sys.argv[2], name):
+        if len(sys.argv) > 1 and not re.search(sys.argv[1], name):
             continue
         arguments = jax.random.key(0), *arrays
         cost = h100_cost.estimate(h100_compile.compile_for_h100(function, *arguments))

@@ -1,6 +1,7 @@
 """Helpers that tests share."""
 
 import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -28,6 +29,10 @@ def shared(path):
 
 def reference(name, folder="bootstrap"):
     return pd.read_csv(shared(f"data/{folder}/{name}.csv"))
+
+
+def reference_moments(posterior):
+    return json.loads(shared(f"data/posteriors/{posterior}.json").read_text())["reference"]
 
 
 def assert_law(draws, law):

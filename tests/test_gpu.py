@@ -1,16 +1,16 @@
 """The GPU against the CPU. With JAXBOOT_TEST_DEVICE=cpu these tests check themselves."""
 
 import os
-import runpy
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import shared
+from support import reference_moments, shared
 
 import jaxboot as jb
+from benchmarks.posteriors import targets
 
 PLATFORM = os.environ.get("JAXBOOT_TEST_DEVICE", "gpu")
 pytestmark = [
@@ -80,12 +80,11 @@ def test_an_outlier_and_a_badly_conditioned_regression():
     "name", ["kilpisjarvi", "sblrc", "earn_height", "arma11", "low_dim_gauss_mix"]
 )
 def test_hard_posteriors(name):
-    posteriors = runpy.run_path(str(shared("tools/posteriors.py")))
-    size, log_density, constrain = posteriors["TARGETS"][name]
+    size, log_density, constrain = targets(shared("data/posteriors"))[name]
     draws = jax.vmap(constrain)(
         jb.metropolis(0, log_density, jnp.zeros(size)).samples.reshape(-1, size)
     )
-    for parameter, reference in posteriors["load"](name)["reference"].items():
+    for parameter, reference in reference_moments(name).items():
         values = np.asarray(draws[parameter], float)
         assert abs(values.mean() - reference["mean"]) < 0.1 * reference["sd"]
         assert abs(values.std() / reference["sd"] - 1) < 0.1

@@ -23,8 +23,8 @@ R = TypeVar("R", bound=Replicated)
 def _by_group(result: Replicated, mode: Mode) -> list[AnyArray]:
     """The estimate, the replicates and the errors, with axes (group, entry) last."""
     arrays = result._estimate, result._replicates, result._standard_error
-    arrays = (np.asarray(x, FLOAT64) for x in arrays) if mode.eager else for_a_trace(arrays)
-    return [mode.xp.asarray(x).reshape(*x.shape[:-1], -1, result._each.size) for x in arrays]
+    usable = [np.asarray(x, FLOAT64) for x in arrays] if mode.eager else for_a_trace(arrays)
+    return [mode.xp.asarray(x).reshape(*x.shape[:-1], -1, result._each.size) for x in usable]
 
 
 def _with_values(result: R, mode: Mode, estimate: AnyArray, replicates: AnyArray) -> R:
@@ -86,7 +86,8 @@ def mapped(result: R, function: UserFunction) -> R:
     bound = Function.of(function)
     mode = Mode.of(result._replicates, bound, home=home_of(result._estimate))
     with jax.enable_x64(mode.eager or jax.enable_x64.value):
-        values = mapping.apply(bound, result._each, *_by_group(result, mode), mode)
+        estimate, replicates, error = _by_group(result, mode)
+        values = mapping.apply(bound, result._each, estimate, replicates, error, mode)
     mode = mode.traced() if is_traced(values.estimate) else mode
     parts = [brought_back(part) if mode.eager else for_a_trace(part) for part in result._parts]
     samples = (

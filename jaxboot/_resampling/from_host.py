@@ -12,7 +12,7 @@ from jaxboot._core.hardware import by_platform, kernel
 from jaxboot._core.mode import Mode
 from jaxboot._core.run import Runner
 from jaxboot._core.trees import Layout, static
-from jaxboot._core.types import AnyArray, PyTree
+from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot._resampling.replicators import Replicator
 from jaxboot.random import Noise
 from jaxboot.stats import Caller
@@ -20,7 +20,7 @@ from jaxboot.weights import Design, Scheme
 
 
 @kernel("size", "dtype")
-def _units(scheme: Scheme, stream: Array, first: Array, size: int, dtype: np.dtype | None) -> Array:
+def _units(scheme: Scheme, stream: Array, first: Count, size: int, dtype: np.dtype | None) -> Array:
     """The weights of some resamples, or with no ``dtype`` their indices."""
     noise = Noise(stream, first + lax.iota(jnp.uint32, size), first=True)
     return by_platform(
@@ -47,10 +47,8 @@ class FromHost(Replicator):
         return self._replace(groups=groups)
 
     def run_on_host(self, stream: AnyArray, count: int, mode: Mode) -> np.ndarray:
-        units, rows = (
-            self._resamples(stream, mode) if self.groups is None else self._remainders(),
-            [],
-        )
+        units = self._resamples(stream, mode) if self.groups is None else self._remainders()
+        rows: list[np.ndarray] = []
 
         def advance(_: None, first: int, last: int) -> None:
             rows.extend(map(self._row, islice(units, last - first)))

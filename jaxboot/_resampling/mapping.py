@@ -65,10 +65,8 @@ def apply(
         with suppress(Exception):  # a fault of its own shows on the host
             trace = inspect_call(_NAME, function, example)
     if trace is None:
-        flat, (out, values, slopes) = (
-            None,
-            _on_host(function, layout, example, rows, count, error, mode),
-        )
+        flat = None
+        out, values, slopes = _on_host(function, layout, example, rows, count, error, mode)
     else:
         flat, out = Function.of(_of_row, function, layout), Layout.of(trace.outputs)
         if not out.size:
@@ -78,9 +76,8 @@ def apply(
             some = replicates[:_PROBES].reshape(-1, size)[:_PROBES]
             check_calls(_NAME, function, lambda: [(layout.unflatten(row),) for row in some])
         values, slopes = jax.jit(partial(_in_jax, flat))(rows.reshape(-1, size), estimate)
-        values, slopes = (
-            (values, slopes) if trace.closes_over_tracers else mode.fetch((values, slopes))
-        )
+        if not trace.closes_over_tracers:
+            values, slopes = mode.fetch((values, slopes))
     xp, values = namespace(values), values.reshape(len(rows), groups, out.size)
     low, high = (xp.where(xp.isnan(values), side, values) for side in (np.inf, -np.inf))
     return Mapped(out, values[0], values[1 : count + 1], slopes, low.min(0), high.max(0), flat)
@@ -100,7 +97,8 @@ def _on_host(
     mode: Mode,
 ) -> tuple[Layout, np.ndarray, np.ndarray]:
     """Its slopes are central differences, over a thousandth of a standard error."""
-    size, values = rows.shape[-1], []
+    size = rows.shape[-1]
+    values: list[list[AnyArray]] = []
     caller = Caller(_NAME, lambda _, row: function(layout.unflatten(row.copy())), (), None)
     caller.layout = out = Layout.of(caller(None, flatten(example, rows.dtype)))
     check_replicates(count, rows.shape[1] * out.size)

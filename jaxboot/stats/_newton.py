@@ -18,11 +18,11 @@ class Objective(NamedTuple):
     losses: Callable[[Array], Array]
     weights: Array
 
-    def __call__(self, parameters: Array) -> Array:
+    def value(self, parameters: Array) -> Array:
         return jnp.where(self.weights > 0, self.weights * self.losses(parameters), 0).sum()
 
     def gradient(self, parameters: Array) -> Array:
-        return jax.grad(self)(parameters)
+        return jax.grad(self.value)(parameters)
 
     def hessian(self, parameters: Array) -> Array:
         return jax.jacfwd(self.gradient)(parameters)
@@ -79,7 +79,7 @@ def _newton(objective: Objective, start: Array) -> Array:
 
     def improve(search: _Search) -> _Search:
         x, damping = search.parameters, search.damping
-        value, gradient = jax.value_and_grad(objective)(x)
+        value, gradient = jax.value_and_grad(objective.value)(x)
         hessian, covariance = objective.hessian(x), objective.score_covariance(x)
         # In the units of the Hessian, however the loss is scaled.
         metric = jnp.diag(covariance) * objective.weights.sum() / (_total_size(objective, x))
@@ -90,7 +90,7 @@ def _newton(objective: Objective, start: Array) -> Array:
         near = _squared_errors(gradient, of_scores) < epsilon**0.4
         near |= abs(step).max() <= 100 * epsilon * abs(x).max()
         converged = near & jnp.isfinite(step).all()
-        better = objective(x - damped) <= value + 8 * epsilon * _total_size(objective, x)
+        better = objective.value(x - damped) <= value + 8 * epsilon * _total_size(objective, x)
         x = jnp.where(converged, x - step, jnp.where(better, x - damped, x))
         damping = jnp.where(better, damping / 10, jnp.maximum(10 * damping, 1e-3))
         return _Search(search.steps + 1, x, damping, converged)
@@ -101,7 +101,7 @@ def _newton(objective: Objective, start: Array) -> Array:
 
 
 def _total_size(objective: Objective, parameters: Array) -> Array:
-    return objective._replace(losses=lambda x: abs(objective.losses(x)))(parameters)
+    return objective._replace(losses=lambda x: abs(objective.losses(x))).value(parameters)
 
 
 def start_from(losses: Callable[[Array], Array], initial: Array) -> Start:
@@ -125,12 +125,8 @@ def _chord(objective: Objective, start: Start) -> Array:
         count = jnp.where(gains & (distance > epsilon**0.4), count + 1, _MAX_CHORD_STEPS)
         return count, jnp.where(gains, x, best), distance, x - matmul(start.of_hessian, gradient)
 
-    first = (
-        jnp.int32(0),
-        start.parameters,
-        jnp.array(jnp.inf, start.parameters.dtype),
-        start.parameters,
-    )
+    x = start.parameters
+    first = jnp.int32(0), x, jnp.array(jnp.inf, x.dtype), x
     return while_loop(lambda carry: carry[0] < _MAX_CHORD_STEPS, step, first)[1]
 
 

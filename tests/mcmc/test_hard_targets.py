@@ -1,15 +1,15 @@
 """Targets on which a run must be right, or say that it is not."""
 
-import runpy
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import shared
+from support import reference_moments, shared
 
 import jaxboot as jb
+from benchmarks.posteriors import targets
 
 both = pytest.mark.parametrize("jumps", [True, False])
 
@@ -92,12 +92,11 @@ def test_many_short_chains_pass_but_not_if_they_never_arrived():
 @both
 @pytest.mark.parametrize("index", range(13))
 def test_reference_posteriors(index, jumps):
-    posteriors = runpy.run_path(str(shared("tools/posteriors.py")))
-    name, (size, log_density, constrain) = list(posteriors["TARGETS"].items())[index]
+    name, (size, log_density, constrain) = list(targets(shared("data/posteriors")).items())[index]
     chains = jb.metropolis(0, log_density, jnp.zeros(size), jumps=jumps)
     assert chains.samples.dtype == jnp.float32
     draws = jax.jit(jax.vmap(constrain))(chains.samples.reshape(-1, size))
-    for parameter, reference in posteriors["load"](name)["reference"].items():
+    for parameter, reference in reference_moments(name).items():
         values = np.asarray(draws[parameter], float)
         assert abs(values.mean() - reference["mean"]) < 0.1 * reference["sd"], (name, parameter)
         assert abs(values.std() / reference["sd"] - 1) < 0.1, (name, parameter)

@@ -15,14 +15,14 @@ X = np.random.default_rng(0).normal(1000, 1, (1002, 2)).astype(np.float32)
 @pytest.mark.parametrize("check", ["resamples", "chains_and_replications"])
 @pytest.mark.slow
 def test_three_devices(check):
-    finish(start("test_devices", f"on_three_devices({check})"))
+    finish(start("core.test_devices", f"on_three_devices({check})"))
 
 
 @pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    finish(*(start("test_devices", f"as_process({number}, {port})") for number in range(2)))
+    finish(*(start("core.test_devices", f"as_process({number}, {port})") for number in range(2)))
 
 
 def on_three_devices(check):

@@ -63,7 +63,7 @@ def refuse_all():
 
 
 def test_oversized_requests_are_refused_with_the_limit_under_a_cap_of_4_gib():
-    finish(start("test_limits", "refuse_all()"))
+    finish(start("core.test_limits", "refuse_all()"))
 
 
 def costly(key, step):
@@ -105,4 +105,4 @@ def interrupt(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ENDLESS)
 def test_ctrl_c_stops_a_run_that_would_take_hours(name):
-    finish(start("test_limits", f"interrupt({name!r})"), timeout=40)
+    finish(start("core.test_limits", f"interrupt({name!r})"), timeout=40)

@@ -281,4 +281,4 @@ def on_two_devices():
 @pytest.mark.slow
 def test_arrays_on_different_devices(monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
-    finish(start("test_accelerator", "on_two_devices()"))
+    finish(start("core.test_accelerator", "on_two_devices()"))

@@ -123,7 +123,7 @@ def test_traced_calls(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("check", ["under_a_mesh", "inside_shard_map", "with_global_settings"])
 def test_two_devices(check):
-    finish(start("test_settings", f"on_two_devices({check})"), timeout=900)
+    finish(start("core.test_settings", f"on_two_devices({check})"), timeout=900)
 
 
 def on_two_devices(check):
