@@ -116,7 +116,8 @@ def _on_host(
         values.extend([at(row, i > count) for row in points[i]] for i in range(first, last))
 
     [_] = Runner(mode, "mapping").run(advance, [None], [len(points)])
-    table, above, below = np.split(np.array(values), [len(rows), len(rows) + size])
+    stacked: np.ndarray = np.array(values)
+    table, above, below = stacked[: len(rows)], stacked[len(rows) : -size], stacked[-size:]
     return out, table, (above - below).transpose(1, 2, 0) / (2 * steps[:, None])
 
 
