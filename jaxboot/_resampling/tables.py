@@ -183,7 +183,7 @@ class Replicated(Tree):
     def _permutation_test(self, null: AnyArray, alternative: str) -> AnyArray:
         if self._effect is None:
             raise ValueError(
-                "A permutation test needs the effect of compare or against, before any map."
+                "A permutation test needs two groups, from compare or against, and no map."
             )
         if self._samples[0].statistic.on_host or self._samples[0].derived is not None:
             raise ValueError("A function on the host, or from map, has no permutation test.")
