@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxboot._core.arrays import as_numbers
+from jaxboot._core.columns import is_table
 from jaxboot._core.mode import Mode, automatic, home_of
 from jaxboot._core.options import check_size, require, whole_number
 from jaxboot._core.report import warn
@@ -142,7 +143,15 @@ def metropolis(
         )
         mode = Mode.of(density, start, home=home, dtype=dtype, mesh=mesh)
         settling_steps = schedule.settling_steps
-        typed, run, mode = warmed_up(density, start, mode)
+        try:
+            typed, run, mode = warmed_up(density, start, mode)
+        except (LookupError, AttributeError) as error:
+            if not density.noisy and any(map(is_table, args)):
+                error.add_note(
+                    "A DataFrame in args reaches log_density as a 2-D array. Pass dict(frame) for "
+                    "its columns by name, or jb.on_host(log_density) for the frame itself."
+                )
+            raise
 
     result = sampled(density, typed, run, mode, count, thin, settling_steps)
     if mode.eager and not result.converged:

@@ -4,70 +4,32 @@ import functools
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.footprint import bounded_vmap
-from jaxboot._core.functions import Function, isolated
+from jaxboot._core.functions import Function
 from jaxboot._core.hardware import runs_now
-from jaxboot._core.options import central_levels, check_size, whole_number
-from jaxboot._core.order import finite_quantiles
-from jaxboot._core.purity import check_calls
+from jaxboot._core.options import central_levels, whole_number
 from jaxboot._core.report import Interval, Summary, require_one, some_of, warn
 from jaxboot._core.residence import brought_back, precise, sent_over
 from jaxboot._core.settings import entry_points
 from jaxboot._core.trees import Layout, Tree, flatten
 from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, UserFunction, is_traced, namespace
+from jaxboot.mcmc import _prediction
 from jaxboot.mcmc._arviz import to_arviz
 from jaxboot.mcmc._diagnostics import ess, mcse, nested_r_hat, r_hat
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._evidence import Evidence, estimate, proposals
 from jaxboot.mcmc._modes import Modes, Visits, describe, stride
 from jaxboot.mcmc._numpyro import Model, bind
-from jaxboot.mcmc._space import released
+from jaxboot.mcmc._prediction import Prediction, central_interval
 from jaxboot.mcmc._target import Density, read_arrays
 from jaxboot.mcmc._verdict import Verdict
 from jaxboot.mcmc._warmup import superchain_size
 from jaxboot.random import Key, as_key
-
-
-def _central_interval(draws: PyTree, level: float) -> Interval:
-    table = flatten(
-        draws, np.result_type(np.float32, *(x.dtype for x in jax.tree.leaves(draws))), 1
-    )
-    levels = namespace(table).asarray(central_levels(level))[:, None]
-    return Interval(*map(Layout.of(draws, 1).unflatten, finite_quantiles(table, levels)))
-
-
-def _call_released(*inputs: PyTree) -> PyTree:
-    return inputs[-1](*released(inputs[:-1]))
-
-
-def _check_prediction(function: Function, inputs: list[PyTree]) -> None:
-    def examples() -> Iterator[tuple[PyTree, ...]]:
-        for i in range(min(len(jax.tree.leaves(inputs)[0]), 64)):
-            yield tuple(jax.tree.map(itemgetter(i), inputs))
-
-    check_calls("the function given to predict", Function.of(_call_released, function), examples)
-
-
-@entry_points
-class Prediction(NamedTuple):
-    """A function's values over the posterior, with draws along the first axis."""
-
-    draws: PyTree
-
-    @property
-    def mean(self) -> PyTree:
-        """The posterior mean."""
-        return jax.tree.map(lambda draws: draws.mean(0), self.draws)
-
-    def band(self, level: float = 0.95) -> Interval:
-        """The central interval at each point."""
-        return _central_interval(self.draws, level)
 
 
 @entry_points
@@ -168,7 +130,7 @@ class Chains(Tree):
         if self.log_density.ndim > 2:
             return jax.vmap(lambda chains: chains.interval(level))(self)
         pooled = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self.samples)
-        return _central_interval(pooled, level)
+        return central_interval(pooled, level)
 
     def verdict(self) -> str:
         """In plain words: whether the run converged, and if not, what to change."""
@@ -219,6 +181,8 @@ class Chains(Tree):
         """``function(position, *args)`` at draws spread over all chains.
 
         With a ``key`` it is ``function(key, position, *args)``, which can add observation noise.
+        One that JAX cannot trace runs in Python.
+
         The fitted NumPyro model is called as ``function(*args)``, with the keywords of the fit,
         and needs a ``key``. It gives new observations, and its deterministic sites. Sites
         that are named in ``keep``, such as a covariate, stay at the values that ``args`` give.
@@ -240,21 +204,19 @@ class Chains(Tree):
             inputs.insert(0, jax.random.split(as_key(key), count))
         on_host = namespace(self.samples) is np and runs_now(inputs, args)
         with jax.enable_x64(on_host or jax.enable_x64.value):
-            first = jax.tree.map(itemgetter(0), inputs)
-            if model is None:
-                bound = Function.of(function, *read_arrays("args", args, integers=False))
-            else:
+            if model is not None:
+                first = jax.tree.map(itemgetter(0), inputs)
                 bound = bind(model, args, lambda bound: density.predictive(bound, keep, *first))
-            call = bound if model is None else functools.partial(density.predictive, bound, keep)
-
-            def predict_one(one: list[PyTree]) -> PyTree:
-                return isolated(lambda: call(*released(one)))
-
-            size = Layout.of(jax.eval_shape(predict_one, first)).size
-            check_size("The predictions", count * size, 2**30, "Lower num_draws.")
-            draws = bounded_vmap(predict_one, inputs)
-            if model is None and not is_traced(draws):
-                _check_prediction(bound, inputs)
+                draws = _prediction.in_jax(
+                    functools.partial(density.predictive, bound, keep), inputs
+                )
+            else:
+                bound = Function.of(function, *read_arrays("args", args, integers=False))
+                if runs_now(inputs, args) and not _prediction.traces(bound, inputs):
+                    return Prediction(_prediction.in_python(bound, inputs))
+                draws = _prediction.in_jax(bound, inputs)
+                if not is_traced(draws):
+                    _prediction.check_prediction(bound, inputs)
         return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
 
     def to_arviz(self) -> Any:

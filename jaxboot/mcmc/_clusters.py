@@ -18,6 +18,7 @@ from jaxboot.mcmc._target import Density
 _STOPS = np.array([0.2, 0.5, 0.8], np.float32)  # of the way from a chain to a leader
 _TOLERANCE = 1.5
 _SHARE_TO_SPLIT = 0.04
+_HOMELESS_IF_RUGGED = 0.25
 
 
 class Clusters(NamedTuple):
@@ -28,6 +29,11 @@ class Clusters(NamedTuple):
 
     def members(self) -> AnyArray:
         return self.labels[None] == np.arange(len(self.leaders))[:, None]
+
+    @property
+    def is_rugged(self) -> AnyArray:
+        """Whether the chains have climbed many more peaks than the mixture has room for."""
+        return (self.labels == len(self.leaders)).mean() > _HOMELESS_IF_RUGGED
 
 
 def find_clusters(density: Density, run: Run, noise: AnyArray) -> Clusters:

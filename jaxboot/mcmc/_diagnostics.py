@@ -20,10 +20,11 @@ from jaxboot._core.types import FLOAT64, AnyArray, Data, namespace
 
 @entry_point
 def r_hat(draws: Data) -> AnyArray:
-    """The rank-normalised split R-hat: the larger of its bulk and folded forms.
+    """Whether chains agree: the rank-normalised split R-hat of Vehtari et al. (2021).
 
-    It is about ``sqrt(1 + 2 * tau / draws)`` even for converged chains with autocorrelation time
-    ``tau``, so for many short chains prefer ``nested_r_hat``.
+    It gives the larger of the bulk and folded forms, for each quantity in ``draws``, whose first
+    axes are (chain, draw). That is about ``sqrt(1 + 2 * tau / draws)`` even for converged chains
+    with autocorrelation time ``tau``, so for many short chains prefer ``nested_r_hat``.
 
     >>> draws = np.random.default_rng(0).normal(size=(4, 1000))
     >>> round(float(jb.mcmc.r_hat(draws)), 2)
@@ -34,7 +35,7 @@ def r_hat(draws: Data) -> AnyArray:
 
 @entry_point
 def nested_r_hat(draws: Data, superchain_size: int) -> AnyArray:
-    """The rank-normalised nested R-hat, for many short chains.
+    """Whether many short chains agree: the nested R-hat of Margossian et al. (2024), on ranks.
 
     Each run of ``superchain_size`` chains must have shared a start. Chains left over are ignored.
 
@@ -60,7 +61,9 @@ def nested_r_hat(draws: Data, superchain_size: int) -> AnyArray:
 
 @entry_point
 def ess(draws: Data, kind: str = "bulk") -> AnyArray:
-    """The effective sample size for the ``"bulk"``, the 5% ``"tail"`` or the ``"mean"``.
+    """How many independent draws each quantity's are worth (Vehtari et al., 2021).
+
+    It is the effective sample size for the ``"bulk"``, the 5% ``"tail"`` or the ``"mean"``.
 
     >>> draws = np.random.default_rng(0).normal(size=(4, 1000))
     >>> bool(3500 < jb.mcmc.ess(draws) < 4500)
@@ -77,6 +80,8 @@ def ess(draws: Data, kind: str = "bulk") -> AnyArray:
 @entry_point
 def mcse(draws: Data, of: str | float = "mean") -> AnyArray:
     """The Monte Carlo standard error of the ``"mean"``, the ``"sd"``, or a quantile such as 0.05.
+
+    It gives one for each quantity, by the methods of Vehtari et al. (2021).
 
     >>> draws = np.random.default_rng(0).normal(size=(4, 2500))
     >>> round(float(jb.mcmc.mcse(draws)), 3)

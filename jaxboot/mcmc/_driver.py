@@ -190,10 +190,8 @@ def _float32_suffices(typed: Density, wide: Density | None, run: Run) -> bool:
 
 def _check_near_the_chains(typed: Density, wide: Density | None, run: Run) -> None:
     """There the log density varies by about 1, so any fault of its trace that matters shows."""
-    positions, factors = (
-        run.state.position[:, :_CHAINS_COMPARED],
-        run.moves.mixture.components.factor,
-    )
+    positions = run.state.position[:, :_CHAINS_COMPARED]
+    factors = run.moves.mixture.components.factor
     noise = np.random.default_rng(0).normal(0, 0.1, (len(positions), 4))
     nearby = positions[:, np.arange(4) * positions.shape[1] // 4] + factors[0] @ noise
     if isinstance(typed, HostDensity):

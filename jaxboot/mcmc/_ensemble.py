@@ -66,7 +66,7 @@ class Run(NamedTuple):
     step: AnyArray
     state: State
     moves: Moves
-    crowded: AnyArray  # whether the search found more modes than the mixture holds
+    crowded: AnyArray  # whether the search found more modes than it can hold, or vouch for
 
     def with_moves(self, **changes: object) -> "Run":
         return self._replace(moves=self.moves._replace(**changes))

@@ -72,6 +72,9 @@ def check_against_nuts(
         samples: Draws of your own sampler, shaped as ``chains.samples``, to check instead.
         num_samples: Draws from each of four NUTS chains.
 
+    Returns:
+        A ``NutsCheck``, which is true if the check passed, and prints the comparison.
+
     >>> chains = jb.metropolis(0, lambda x: -jnp.cosh(x), 0.0)
     >>> jb.mcmc.check_against_nuts(1, chains).passed
     True
@@ -112,7 +115,8 @@ def check_against_nuts(
     else:
         verdict = "No verdict: NUTS did not mix. Raise num_samples and num_warmup."
     title = "Differences from NUTS, and each in Monte Carlo errors (z)"
-    notes = [f"NUTS divergences: {divergences:,}.", verdict]
+    summed = ["Discrete parameters are summed out."] * bool(chains._density.space.discrete.any())
+    notes = [f"NUTS divergences: {divergences:,}.", *summed, verdict]
     return NutsCheck(passed, Summary(title, names, columns, notes), nuts_samples)
 
 

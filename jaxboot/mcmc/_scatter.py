@@ -18,6 +18,7 @@ from jaxboot.random import Address, Purpose
 
 _TRIES = 12
 _MOST_PROBES = 2**14
+_BLIND_PROBES = 2**10  # for each chain, which is about as many as its steps of warm-up
 _SURPRISE = 0.02  # what the error of a peak's place and height cannot explain
 _NUDGE = 0.2  # of the way from a probe to a peak
 
@@ -71,6 +72,7 @@ def send_scouts(density: Density, run: Run, origin: AnyArray, noise: AnyArray) -
     """Restart up to a quarter of the chains, at probes that lie above every known mode's slope.
 
     In ten dimensions a narrow mode may draw in one start in 10,000, too few for the chains to hit.
+    On a rugged target, such as a periodogram, no slope is known, so the highest probes are taken.
     """
     xp, (size, count) = namespace(run), origin.shape
     clusters = find_clusters(density, run, noise)
@@ -78,25 +80,33 @@ def send_scouts(density: Density, run: Run, origin: AnyArray, noise: AnyArray) -
     # A basin's share of the scatter falls by about half with each dimension.
     batches = min(count * 2 ** min(size - 2, 8), _MOST_PROBES) / starts.shape[1]
 
+    rugged, values = clusters.is_rugged, run.state.log_density
+    blind_batches = (
+        count * (_BLIND_PROBES // 16 if density.on_host else _BLIND_PROBES) / starts.shape[1]
+    )
+    known, usual_height = clusters._replace(count=clusters.count * ~rugged), xp.median(values)
+
     def goes_on(probes: _Probes) -> AnyArray:
         several = (clusters.count > 1) | (probes.surprise > 5 * _SURPRISE).any()
-        return probes.informative & (probes.batches < xp.where(several, 4, 1) * batches)
+        most = xp.where(rugged, blind_batches, xp.where(several, 4, 1) * batches)
+        return probes.informative & (probes.batches < most)
 
     def probe(probes: _Probes) -> _Probes:
         points = _scattered(density.space, run.stream, starts, _TRIES + probes.batches)
         new = State(points, density.evaluate(points, width=count))
-        surprise = _surprise(density, run.state, clusters, new)
+        height = xp.where(xp.isfinite(new.log_density), new.log_density - usual_height, -1)
+        surprise = xp.where(rugged, height, _surprise(density, run.state, known, new))
         keep = partial(xp.where, surprise > probes.surprise)
         best, most = jax.tree.map(keep, (new, surprise), (probes.best, probes.surprise))
         explained = (abs(surprise) < 5 * _SURPRISE).mean()
-        return _Probes(probes.batches + 1, best, most, explained > 0.5)
+        return _Probes(probes.batches + 1, best, most, rugged | (explained > 0.5))
 
-    none = xp.full(starts.shape[1], -1, run.state.log_density.dtype)
+    none = xp.full(starts.shape[1], -1, values.dtype)
     probes = repeat(goes_on, probe, _Probes(0, State(starts, none), none, np.True_), xp is not np)
 
-    # The scouts are taken from the largest cluster, and step gently so as to stay on their slope.
+    # Scouts come from the largest cluster or the lowest peaks, and step gently to keep their slope.
     company = xp.append(clusters.members().sum(1), 0)[clusters.labels]
-    place = xp.argsort(xp.argsort(-company, stable=True))
+    place = xp.argsort(xp.argsort(xp.where(rugged, values, -company), stable=True))
     chosen = xp.argsort(-probes.surprise)[place]
     goes = (place < count // 4) & (probes.surprise[chosen] > _SURPRISE) & probes.informative
     state = jax.tree.map(partial(xp.where, goes), probes.best.of_chains(chosen), run.state)

@@ -13,6 +13,7 @@ from jaxboot.mcmc._mixture import Components, Mixture, centred, dense_product
 from jaxboot.mcmc._target import Density
 
 _SHARE_WITHOUT_A_HOME = 0.25
+_MIN_FINDERS = 4
 
 
 class Search(NamedTuple):
@@ -21,10 +22,12 @@ class Search(NamedTuple):
     housed: AnyArray  # for each chain, whether the mixture has room for its mode
     mass: AnyArray  # the log mass around each chain
     noise: AnyArray  # the standard deviation of a noisy density's errors
+    rugged: AnyArray  # whether the chains first climbed far more peaks than the mixture holds
 
     @classmethod
     def new(cls, chains: int, dtype: np.dtype) -> "Search":
-        return cls(np.ones(chains, bool), np.full(chains, -np.inf, dtype), np.zeros((), dtype))
+        mass = np.full(chains, -np.inf, dtype)
+        return cls(np.ones(chains, bool), mass, np.zeros((), dtype), np.False_)
 
 
 def log_mass(run: Run) -> AnyArray:
@@ -59,8 +62,20 @@ def regroup(density: Density, run: Run, search: Search, later: Count) -> tuple[R
     top, gains = masses[:room].max(), mass - search.mass
     hope = 2 * later * xp.where(housed, typical(gains)[labels], gains).clip(0, 1e30)
     standing = xp.where(housed, masses[labels], mass) + hope.astype(mass.dtype) - top
+    # Among needles, a step measures how far a fit has got, so there a mode's height counts too.
+    is_first = (search.mass == -np.inf).all()
+    search = search._replace(rugged=search.rugged | (is_first & clusters.is_rugged))
+    heights = xp.where(
+        sizes > 0, middle - xp.where(sizes > 0, middle, -np.inf)[:room].max(), -np.inf
+    )
+    standing = xp.where(search.rugged & housed, xp.maximum(standing, heights[labels]), standing)
     matters = standing >= -(4 + size / 2)
     kept = ~lags & xp.where(housed | (later > 0), standing >= -margin, matters)
+
+    # Among many peaks, one that so few chains reached suggests others as high that none did.
+    # Only the first regrouping can tell, since it makes copies of the chains.
+    seldom_found = ((heights >= -2) & (sizes < _MIN_FINDERS)).any()
+    run = run._replace(crowded=run.crowded | (is_first & search.rugged & seldom_found))
 
     def has_any(chosen: AnyArray) -> AnyArray:
         return (chosen[None] & clusters.members()).any(1)
@@ -122,7 +137,7 @@ def _reseated(
     narrow = partial(_narrowed, state.position, scale_under(mixture), mixture.count > 1)
     mixture = mixture.with_components(mixture.map(narrow, members))
     moves = run.moves._replace(mixture=mixture, labels=labels, scale=scale_under(mixture))
-    return run._replace(state=state, moves=moves), Search(housed, mass, search.noise)
+    return run._replace(state=state, moves=moves), search._replace(housed=housed, mass=mass)
 
 
 def _narrowed(

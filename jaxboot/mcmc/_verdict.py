@@ -50,8 +50,9 @@ class Verdict(NamedTuple):
             (self.blurred, "Rounding blurs the log density or the position. Use float64."),
             (
                 self.crowded,
-                f"There are more modes than the {room} that the mixture holds, so their weights "
-                "are unknown. Order any parameters that can swap roles, or narrow the bounds.",
+                f"There are more modes than the {room} that the mixture holds, and some that "
+                "matter may be missing. Order any parameters that can swap roles, narrow the "
+                "bounds, or raise num_chains.",
             ),
             (
                 self.modes_apart,

@@ -230,11 +230,9 @@ def _tune(density: Density | Told, run: Run, settled: Array, acceptance: Array) 
 def _refit(run: Run, positions: AnyArray, counted: AnyArray, settled: AnyArray) -> Run:
     """To two snapshots a window. Once the modes are linked, this is a step of the EM algorithm."""
     moves, xp, size = run.moves, namespace(positions), len(positions)
-    old, index, copies = (
-        moves.mixture,
-        xp.arange(moves.mixture.room),
-        positions.shape[1] // len(counted),
-    )
+    old = moves.mixture
+    index = xp.arange(moves.mixture.room)
+    copies = positions.shape[1] // len(counted)
     if moves.linked:
         shares = xp.exp(old.log_shares(positions)) * xp.tile(counted, copies)[None]
     else:
@@ -293,10 +291,11 @@ def _settle(density: Density, warmup: Warmup, linked: bool) -> Warmup:
     """Form the superchains. The chains lie in order of mode, so each keeps its share of them."""
     run, xp, housed = warmup.run, namespace(warmup), warmup.search.housed
     # Between discrete values the density may dip anywhere, and hops cross such valleys.
-    housed = housed | density.space.discrete.any()
+    hops = density.space.discrete.any()
+    housed, crowded = housed | hops, (run.crowded | ~housed.all()) & ~hops
     chain, group = np.arange(len(housed)), superchain_size(len(housed))
     leaders = np.minimum(chain - chain % group + group // 2, len(chain) - 1)
     scale = xp.full_like(run.moves.scale, xp.exp(xp.log(run.moves.scale).mean()))
-    run = run._replace(state=run.state.of_chains(leaders), crowded=~housed.all())
+    run = run._replace(state=run.state.of_chains(leaders), crowded=crowded)
     run = run.with_moves(scale=scale, labels=run.moves.labels[leaders], linked=linked)
     return warmup._replace(run=run, search=warmup.search._replace(housed=housed[leaders]))

@@ -1,5 +1,7 @@
 """Densities that JAX cannot trace."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,3 +127,14 @@ def test_a_callback_of_the_users_own_keeps_float64():
 
     chains = jb.metropolis(0, log_density, 1e6, dtype="float64")
     assert_mean(((chains.samples - 1e6) ** 2).mean(1), 1e-6)
+
+
+def test_a_prediction_that_jax_cannot_trace_runs_in_python():
+    chains = jb.metropolis(0, lambda x: -x * x / 2, 0.0)
+    expected = chains.predict(jax.scipy.special.erf, num_draws=50).draws
+    np.testing.assert_allclose(chains.predict(math.erf, num_draws=50).draws, expected, atol=1e-6)
+
+
+def test_a_frame_that_became_an_array_is_named_as_the_cause():
+    with pytest.raises(IndexError, match="dict\\(frame\\)"):
+        jb.metropolis(0, lambda x, frame: frame["y"].sum() * x, 0.0, (pd.DataFrame({"y": [1.0]}),))

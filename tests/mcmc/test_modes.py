@@ -168,3 +168,47 @@ def test_checks_refuse_a_density_whose_data_has_changed():
     for check in found.log_evidence, lambda: jb.mcmc.check_against_nuts(0, found):
         with pytest.raises(ValueError, match="has changed since"):
             check()
+
+
+def sinusoid(span):
+    """Its log density, and by quadrature the posterior of its frequency on a grid."""
+    rng = np.random.default_rng(1)
+    times = np.round(np.sort(rng.uniform(0, span, 40))) + rng.normal(0, 0.03, 40)
+    y = 1.5 * np.sin(2 * np.pi * 0.73 * times + 1) + rng.normal(size=40)
+
+    def log_density(p):
+        angles = 2 * np.pi * p[0] * times
+        residuals = y - p[1] * jnp.sin(angles) - p[2] * jnp.cos(angles)
+        return -(residuals @ residuals + p[1:] @ p[1:]) / 2
+
+    grid = np.linspace(0, 2, 40_000)
+    angles = 2 * np.pi * grid[:, None] * times
+    basis = np.stack([np.sin(angles), np.cos(angles)], 1)
+    precision, fit = basis @ basis.mT + np.eye(2), (basis @ y)[..., None]
+    logs = (fit.mT @ np.linalg.solve(precision, fit)).ravel() / 2 - np.linalg.slogdet(precision)[
+        1
+    ] / 2
+    return log_density, grid, np.exp(logs) / np.exp(logs).sum()
+
+
+FREQUENCIES = {"bounds": (np.array([0, -np.inf, -np.inf]), np.array([2, np.inf, np.inf]))}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+def test_the_aliases_of_a_frequency_get_their_weights_or_the_run_fails():
+    log_density, grid, posterior = sinusoid(300)
+    edges, outcomes = np.linspace(0, 2, 5), []
+    for seed in range(8):
+        chains = jb.metropolis(seed, log_density, np.array([1.0, 0, 0]), **FREQUENCIES)
+        weights = np.histogram(chains.samples[..., 0], edges)[0] / chains.log_density.size
+        error = abs(weights - np.histogram(grid, edges, weights=posterior)[0]).max()
+        assert error < 0.03 or not chains.converged
+        outcomes.append(chains.converged)
+    assert sum(outcomes) >= 6
+
+
+@pytest.mark.slow
+def test_a_peak_that_is_too_narrow_to_find_fails_the_run():
+    with pytest.warns(jb.ReliabilityWarning, match="may be missing"):
+        jb.metropolis(0, sinusoid(300_000)[0], np.array([1.0, 0, 0]), **FREQUENCIES)
