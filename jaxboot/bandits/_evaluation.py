@@ -70,10 +70,8 @@ class Evaluation(Tree):
         )
 
     def _note(self) -> str:
-        note, (expected, rewards, fit) = (
-            f"The effective sample size is {self.effective_sample_size:,.1f}",
-            self._checks,
-        )
+        note = f"The effective sample size is {self.effective_sample_size:,.1f}"
+        expected, rewards, fit = self._checks
         if not self.effective_sample_size >= _MIN_EFFECTIVE_SIZE:
             return (
                 f"{note}, too small to trust the estimates or intervals. Log with a higher floor."
@@ -118,7 +116,7 @@ def evaluate(
         propensities: The probability with which each logged arm was chosen.
         target: The target policy's probability of that same arm: one number, or one for each.
         predictions: A model's expected reward of each logged arm, and of the target's choice in
-            that decision. Fit the model to other data.
+            that decision; of a slate, at each position. Fit the model to other data.
         options: For ``jb.bootstrap``, such as ``clusters=``.
 
     Returns:
@@ -150,6 +148,11 @@ def evaluate(
         raise ValueError(
             "rewards needs one entry a decision or a row a slate, and the others the same or one "
             f"number, but the shapes are {shapes}."
+        )
+    if len(shapes["rewards"]) == 2 and shapes.get("predictions[1]") == ():
+        raise ValueError(
+            "One number in predictions[1] may be of a whole slate or of each position. Give one "
+            "for each position, shaped as rewards."
         )
     check_positive("propensities", columns["propensities"])
     xp = namespace(columns)

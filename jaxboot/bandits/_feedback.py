@@ -61,6 +61,8 @@ def _as_rows(feedback: Feedback) -> Feedback:
         shapes["contexts"] = contexts.shape[:-1]
     slates = {arms.shape[:-1]} if arms.ndim == 2 else set()
     fitting = {"contexts": slates | {()}, "groups": slates | {()}, "where": slates}
+    if frequencies is not None:  # counts of one reward, such as each arm's clicks
+        fitting["rewards"] = {()}
     if arms.ndim > 2 or any(
         x != arms.shape and x not in fitting.get(name, ()) for name, x in shapes.items()
     ):
@@ -73,9 +75,7 @@ def _as_rows(feedback: Feedback) -> Feedback:
         return None if array is None else array.reshape(-1, *row)
 
     contexts = None if contexts is None else rows(contexts, contexts.shape[-1])
-    return Feedback(
-        arms.ravel(), rewards.ravel(), contexts, *map(rows, (where, frequencies, groups))
-    )
+    return Feedback(arms.ravel(), rows(rewards), contexts, *map(rows, (where, frequencies, groups)))
 
 
 def _check(policy: RewardModel, feedback: Feedback) -> None:

@@ -41,6 +41,7 @@ def _ridge(
 class Linear(Policy):
     """Thompson sampling where an arm's mean reward is linear in the context.
 
+    Each arm has a Bayesian linear regression, much as in Agrawal and Goyal (2013).
     Each decision gets its own draw. Its propensity comes from quadrature, and is within 1e-4 of
     the true probability.
 
@@ -89,6 +90,9 @@ class Linear(Policy):
     @property
     def context_size(self) -> int:
         return self.num_features
+
+    def knows_scale(self, totals: np.ndarray) -> bool:
+        return self.noise_scale is not None or bool(totals[:, -1].any())
 
     def least_exploration(self, totals: Array) -> Array:
         if self.noise_scale is not None:

@@ -45,10 +45,8 @@ class Lottery(NamedTuple):
         places = jnp.take(self.winners, draws, 1, mode="clip")
         if self.tickets is None:
             return places
-        ends, (word, spare, *_) = (
-            self.tickets.cumsum(dtype=jnp.int32),
-            Address(stream, decisions).words(Purpose.CHOICE, 1),
-        )
+        ends = self.tickets.cumsum(dtype=jnp.int32)
+        word, spare, *_ = Address(stream, decisions).words(Purpose.CHOICE, 1)
         # No arm holds as many tickets as lie between two of these, so a slate has no arm twice.
         drawn = stored(
             lambda: evenly_apart(to_index(word, spare, ends[-1], 2**31), ends[-1], len(places))

@@ -112,6 +112,10 @@ class RewardModel(Tree):
     def check_learnt(self, parts: AnyArray, rewards: AnyArray) -> None:
         """After an eager update, a chance to refuse rewards from which it can learn nothing."""
 
+    def knows_scale(self, totals: np.ndarray) -> bool:
+        """Whether its options or its rewards so far say how large a reward may be."""
+        return True
+
     def from_format_1(self, totals: np.ndarray) -> np.ndarray:
         return totals
 

@@ -92,7 +92,14 @@ class Policy(RewardModel):
         check_size("The state", size, 2**28, "Use fewer arms, groups, features or grid points.")
         xp = Mode.of().xp
         totals = xp.zeros((2, self.num_cells, self.num_sums), np.float32)
-        return State(totals, xp.zeros((), np.int32), self.owner, None, self._names)
+        return State(
+            totals,
+            xp.zeros((), np.int32),
+            self.owner,
+            None,
+            self._names,
+            _num_decays=xp.zeros((), np.int32),
+        )
 
     def choose(
         self,
@@ -178,7 +185,8 @@ class Policy(RewardModel):
 
         Args:
             arms: An entry for each decision, or a row for each slate.
-            frequencies: How often this very reward was seen. The reward is not a mean.
+            frequencies: How often this very reward was seen. The reward is not a mean, and may
+                be one number for all entries.
             where: False for entries to ignore, such as the padding of a batch under ``jit``.
         """
         self._check(state)
@@ -206,8 +214,8 @@ class Policy(RewardModel):
     def with_arms(self, state: State, names: Data, *, prior: Data = None) -> tuple[Self, State]:
         """A policy and a state for these arms, which keep what was known of each name.
 
-        A new name starts from the prior, and one that is left out is retired. If the policy has
-        a prior for each arm, pass one for each of the new ``names``.
+        A new name starts from the prior, and one that is left out is retired and forgotten. If the
+        policy has a prior for each arm, pass one for each of the new ``names``.
 
         >>> policy = jb.bandits.Thompson(["red", "green"])
         >>> state = policy.update(policy.init(), ["red", "green", "green"], [0, 1, 1])
@@ -269,14 +277,14 @@ class Policy(RewardModel):
         """Pool what several shards have learnt.
 
         Shards that all began from ``base`` each hold its data, so pass it to count that once.
+        Such shards must not ``decay`` or ``reset``: do that after merging.
         """
         if not states:
             raise TypeError("merge needs at least one state.")
         for state in states if base is None else (*states, base):
             self._check(state)
-        checkable = base is not None and not is_traced(states, base)
-        if checkable and any((s.counts < base.counts * (1 - 1e-12)).any() for s in states):  # type: ignore[union-attr]
-            raise ValueError("A shard has less data than base. Decay and reset after merging.")
+        if base is not None and not is_traced(states, base):
+            _state.check_base(states, base)
         return _state.pooled(states, base)
 
     def summary(
@@ -293,10 +301,8 @@ class Policy(RewardModel):
         The expected loss is what choosing that arm for good would lose against the best, for each
         decision. ``Linear`` needs the ``context`` at which to compare, and groups need a ``group``.
         """
-        request, levels = (
-            self._request(state, None, context, None, None, group)[0],
-            central_levels(level),
-        )
+        request = self._request(state, None, context, None, None, group)[0]
+        levels = central_levels(level)
         if request.lengths:
             raise ValueError("A summary is of one group, and of one row of features as context.")
         count = _summary.num_draws(self._as_argument.policy)
@@ -304,10 +310,7 @@ class Policy(RewardModel):
         check_size("The summary's draws", self.num_arms * count, 2**29, advice)
         policy, parts, request = self._for_a_kernel(state, request)
         draws = np.asarray(_serving.draw_values(policy, as_argument(key), parts, request, count))
-        counts = state.counts if group is None else state.counts[int(group)]
-        return _summary.summarise(
-            self, draws[: self.num_arms], counts, levels, int(state.num_rejected)
-        )
+        return _summary.summarise(self, state, draws[: self.num_arms], group, levels)
 
     def save(self, path: archive.PathLike, state: State) -> None:
         """Write one state to ``path``. If that fails, any file already there is left whole."""

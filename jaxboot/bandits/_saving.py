@@ -16,6 +16,8 @@ _FORMAT = 2
 
 def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
     arrays = {"totals": state._totals, "num_rejected": state.num_rejected}
+    if state._num_decays:
+        arrays["num_decays"] = state._num_decays
     if state.feature_names:
         arrays["feature_names"] = state.feature_names
     if state._names:
@@ -73,12 +75,19 @@ def saved_arms(path: archive.PathLike) -> tuple[Name, ...] | int:
 def _restored(policy: RewardModel, arrays: dict[str, AnyArray]) -> State:
     archive.check_array("totals", arrays["totals"], "f", (2, policy.num_cells, policy.num_sums))
     archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
+    archive.check_array("num_decays", decays := arrays.get("num_decays", np.int32(0)), "iu", ())
     features = tuple(map(str, arrays.get("feature_names", ()))) or None
     if features:
         archive.check_array("feature_names", features, "U", (policy.context_size or 0,))
     retired = frozenset(arrays["retired"].tolist() if "arms" in arrays else ())
     state = State(
-        arrays["totals"], arrays["num_rejected"], policy.owner, features, policy._names, retired
+        arrays["totals"],
+        arrays["num_rejected"],
+        policy.owner,
+        features,
+        policy._names,
+        retired,
+        np.asarray(decays),
     )
     if state.counts.min() < -1e-6:
         raise ValueError("An arm has a negative count.")

@@ -100,10 +100,8 @@ class Server(NamedTuple):
 
     def draw(self, lanes: Array, cells: Array | None, contexts: Array | None) -> Array:
         """A cell's values do not depend on which other cells are drawn."""
-        own, chosen = (
-            self.narrowed(cells),
-            None if cells is None else (cells, self.policy.num_cells),
-        )
+        own = self.narrowed(cells)
+        chosen = None if cells is None else (cells, self.policy.num_cells)
         return own.policy.draw(Noise(self.stream, lanes, rows=chosen), own.posterior, contexts)
 
     def values(

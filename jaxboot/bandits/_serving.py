@@ -229,10 +229,8 @@ def choose(
     propensities: bool,
 ) -> Chosen:
     server, size, length = Server.of(argument, stream_of(key), parts), count or 1, slate_size or 1
-    by_row, width = (
-        request.contexts is not None or bool(request.lengths),
-        request.width(server.policy.num_arms),
-    )
+    by_row = request.contexts is not None or bool(request.lengths)
+    width = request.width(server.policy.num_arms)
     is_cheap = (
         by_row or width <= FEW_ARMS or padded_size(width) * padded_size(size) <= _MOST_FRESH_VALUES
     )

@@ -71,6 +71,9 @@ def simulate(
             of its batch.
         mesh: A ``jax.sharding.Mesh`` over whose devices the replications are spread.
 
+    Returns:
+        A ``Simulation``: each replication's regret, reward and pulls at the recorded steps.
+
     >>> world = jb.bandits.Bernoulli([0.4, 0.5])
     >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(2), world, 1000, record=[10, 1000])
     >>> run.regret.shape
@@ -78,10 +81,8 @@ def simulate(
     """
     if policy.num_groups is not None:
         raise ValueError("An environment has no groups, so simulate takes no num_groups.")
-    horizon, count = (
-        whole_number("horizon", horizon),
-        whole_number("num_replications", num_replications),
-    )
+    horizon = whole_number("horizon", horizon)
+    count = whole_number("num_replications", num_replications)
     batch_size = min(whole_number("batch_size", batch_size), horizon)
     num_rounds = ceil_div(horizon, batch_size)
     lag = min(ceil_div(whole_number("delay", delay, least=0), batch_size), num_rounds)

@@ -32,6 +32,7 @@ class State(Tree):
     """The columns of the first data frame of contexts that it learnt from."""
     _names: Names | None = static(default=None)
     _retired: frozenset[Name] = static(default=frozenset())
+    _num_decays: AnyArray = 0  # by which merge tells that a shard no longer holds all of its base
 
     @property
     def counts(self) -> AnyArray:
@@ -54,10 +55,8 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     arms, rewards, contexts, _, frequencies, groups = feedback
     # A bound that was rounded to the rewards' own type may lie just outside the true one.
     low, high = policy.reward_bounds()
-    rewards, cells = (
-        np.minimum(np.maximum(rewards, low, dtype=float), high),
-        arms.astype(np.intp, copy=False),
-    )
+    rewards = np.minimum(np.maximum(rewards, low, dtype=float), high)
+    cells = arms.astype(np.intp, copy=False)
     cells = cells if groups is None else cells + policy.num_arms * groups.astype(np.intp)
     frequencies = None if frequencies is None else frequencies.astype(float)
     sums = policy.sums(cells, rewards, contexts, frequencies)
@@ -133,7 +132,9 @@ def _is_on_host(*trees: PyTree) -> bool:
 
 
 def scaled(state: State, factors: AnyArray) -> State:
-    if _is_on_host(state, factors):
+    xp = np if _is_on_host(state, factors) else jnp
+    state = state._replace(_num_decays=xp.asarray(state._num_decays) + (factors < 1).any())
+    if xp is np:
         return _with_totals(state, _totals.join(np.asarray(state._totals)) * factors.reshape(-1, 1))
     # Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1.
     high = factors.astype(np.float32)
@@ -150,6 +151,16 @@ def _scaled_in_jax(state: State, high: Array, low: Array) -> State:
 
     totals = jnp.where(valid, scale(state._totals, jnp.stack([high, low])), state._totals)
     return state._replace(_totals=totals, num_rejected=state.num_rejected + ~valid)
+
+
+def check_base(states: tuple[State, ...], base: State) -> None:
+    for state in states:
+        decayed = int(state._num_decays) != int(base._num_decays)
+        if decayed or (state.counts < base.counts * (1 - 1e-12)).any():
+            raise ValueError(
+                "A shard holds less data from base than base does, so it cannot be counted once. "
+                "Decay and reset after merging."
+            )
 
 
 def pooled(states: tuple[State, ...], base: State | None) -> State:

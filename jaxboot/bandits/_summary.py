@@ -3,8 +3,9 @@
 import numpy as np
 
 from jaxboot._core.report import Summary
-from jaxboot._core.types import AnyArray
+from jaxboot.bandits import _totals
 from jaxboot.bandits._model import RewardModel
+from jaxboot.bandits._state import State
 
 _VALUES_AT_ONCE = 2**22
 
@@ -15,10 +16,10 @@ def num_draws(policy: RewardModel) -> int:
 
 def summarise(
     policy: RewardModel,
+    state: State,
     draws: np.ndarray,
-    counts: AnyArray,
+    group: int | None,
     levels: tuple[float, float],
-    num_rejected: int,
 ) -> Summary:
     best, (origin, scale) = draws.max(0), policy.origin_and_scale()
     shares = 1 / ((draws == best).sum(0) * draws.shape[1])
@@ -33,7 +34,11 @@ def summarise(
     level = 100 * (levels[1] - levels[0])
     title = f"{type(policy).__name__} posterior of each arm; {level:.6g}% intervals"
     labels = [str(arm) if policy._names else f"arm {arm}" for arm in policy.arms]
-    notes = [f"Rejected rows: {num_rejected:,}."] * bool(num_rejected)
-    return Summary(
-        title, labels, {"count": counts} | dict(zip(names, columns, strict=True)), notes, sd
-    )
+    counts = state.counts if group is None else state.counts[int(group)]
+    table = {"count": counts} | dict(zip(names, columns, strict=True))
+    notes = [f"Rejected rows: {int(state.num_rejected):,}."] * bool(state.num_rejected)
+    if not policy.knows_scale(_totals.join(np.asarray(state._totals))):
+        table |= {name: np.full_like(sd, np.nan) for name in ("mean", "low", "high")}
+        table["expected_loss"] = np.full_like(sd, np.inf)
+        notes.append("No arm has earned anything yet, so the size of a reward is unknown.")
+    return Summary(title, labels, table, notes, sd)

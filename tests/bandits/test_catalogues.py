@@ -228,3 +228,27 @@ def test_what_groups_cannot_do_is_refused_by_name():
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             attempt()
+
+
+def test_a_revenue_test_cannot_stop_before_the_first_sale():
+    policy = jb.bandits.Thompson(2, bounds=(0, np.inf))
+    state = policy.update(policy.init(), [0, 1], 0, frequencies=[50, 50])
+    assert np.isposinf(policy.summary(0, state)["expected_loss"]).all()
+    assert np.isfinite(policy.summary(0, policy.update(state, 0, 40.0))["expected_loss"]).all()
+
+
+def test_a_shard_that_decayed_is_refused_however_much_it_has_learnt_since(tmp_path):
+    policy = jb.bandits.Thompson(2)
+    base = policy.decay(policy.update(policy.init(), [0, 1], 1, frequencies=[20, 20]), 0.5)
+    grown = policy.update(base, [0, 1], 0, frequencies=[5, 5])
+    np.testing.assert_allclose(policy.merge(grown, grown, base=base).counts, 20)
+    policy.save(
+        tmp_path / "a.npz", policy.update(policy.decay(base, 0.5), [0, 1], 0, frequencies=[99, 99])
+    )
+    with pytest.raises(ValueError, match="after merging"):
+        policy.merge(grown, policy.load(tmp_path / "a.npz"), base=base)
+
+
+def test_one_prediction_for_a_slate_is_refused_as_ambiguous():
+    with pytest.raises(ValueError, match="whole slate or of each position"):
+        jb.bandits.evaluate(0, np.eye(3), 0.5, 0.5, predictions=(0.02, 0.06))
