@@ -98,10 +98,8 @@ def catalogue(num_arms, num_groups=None):
     cells = num_arms * (num_groups or 1)
     views = rng.geometric(0.01, cells) - 1
     wins = rng.binomial(views, rng.beta(2, 130, cells))
-    policy, numbers = (
-        jb.bandits.Thompson(num_arms, num_groups=num_groups),
-        np.tile(np.arange(cells), 2),
-    )
+    policy = jb.bandits.Thompson(num_arms, num_groups=num_groups)
+    numbers = np.tile(np.arange(cells), 2)
     state = policy.update(
         policy.init(),
         numbers % num_arms,

@@ -102,10 +102,8 @@ def main():
         rounds=3,
     )
     a, b = rng.lognormal(size=(2, 1000))
-    result, theirs = (
-        jb.compare(0, a, b),
-        fastest(partial(scipy_permutation_run, a, b), (20, 100, 500)),
-    )
+    result = jb.compare(0, a, b)
+    theirs = fastest(partial(scipy_permutation_run, a, b), (20, 100, 500))
     race(
         "Permutation test with Welch's t, two samples of 1,000, 10,000 splits",
         lambda: result.p_value(method="permutation"),

@@ -102,10 +102,8 @@ def draw(report: Report, path: Path) -> None:
     names = list(dict.fromkeys(row["name"] for row in report["rows"]))
     lines = list(dict.fromkeys(line for row in report["rows"] for line in row["figures"]))
     for i, name in enumerate(names):
-        axes, rows = (
-            figure.add_subplot(3, 4, i + 1),
-            [r for r in report["rows"] if r["name"] == name],
-        )
+        axes = figure.add_subplot(3, 4, i + 1)
+        rows = [r for r in report["rows"] if r["name"] == name]
         for colour, line in enumerate(lines):
             points = [
                 (r["work"], r["figures"][line]["median"]) for r in rows if line in r["figures"]

@@ -38,7 +38,7 @@ def read_labels(name: str, labels: Data, size: int) -> AnyArray:
 
 def _whole_labels(name: str, labels: np.ndarray) -> np.ndarray:
     if np.ma.is_masked(labels):
-        raise ValueError(f"{name} has a missing label.")
+        raise _missing_label(name, np.ma.getmaskarray(labels))
     labels = np.asarray(labels)
     if labels.dtype.kind == "f" and not _are_exact(labels[~np.isnan(labels)]):
         raise ValueError(
@@ -46,6 +46,13 @@ def _whole_labels(name: str, labels: np.ndarray) -> np.ndarray:
             "Read them as integers or strings."
         )
     return labels
+
+
+def _missing_label(name: str, missing: np.ndarray) -> ValueError:
+    return ValueError(
+        f"{name} has a missing label in {missing.sum():,} of {missing.size:,} rows. Drop those "
+        "rows, or give them a label such as 'unknown'."
+    )
 
 
 def _are_exact(labels: AnyArray) -> AnyArray:
@@ -74,11 +81,11 @@ def numbered(name: str, labels: AnyArray) -> Numbering:
     if labels.dtype == object:
         seen: dict[Any, int] = {}
         labels = np.array([seen.setdefault(label, len(seen)) for label in labels])
-        missing = any(map(is_missing, seen))
+        missing = np.array([*map(is_missing, seen)])[labels]
     else:
-        missing = bool((labels != labels).any())
-    if missing:
-        raise ValueError(f"{name} has a missing label.")
+        missing = labels != labels
+    if missing.any():
+        raise _missing_label(name, missing)
     _, first, rank = np.unique(labels, return_index=True, return_inverse=True)
     return Numbering(first.argsort().argsort().astype(np.int32)[rank], np.sort(first), len(first))
 

@@ -58,11 +58,9 @@ def check_pure(
         return
     trials, varied, drew = [], False, []
     for example in examples():
-        before, output, after = (
-            _global_draws(),
-            _call_plainly(name, plain, function, *example),
-            _global_draws(),
-        )
+        before = _global_draws()
+        output = _call_plainly(name, plain, function, *example)
+        after = _global_draws()
         if output is not None:
             trials.append((example, _numbers(output), traced(*example)))
             # Another thread that draws would not stop for the compiled call.

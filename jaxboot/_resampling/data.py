@@ -10,6 +10,7 @@ from jax.sharding import Sharding
 
 from jaxboot._core.arrays import as_numbers, is_missing
 from jaxboot._core.columns import column_names, columns_of, is_table, read_column, series_name
+from jaxboot._core.labels import check_entry_a_row
 from jaxboot._core.mode import home_of
 from jaxboot._core.residence import is_resident, precise, sent_over
 from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
@@ -52,11 +53,17 @@ def named_parts(data: Data, name: str) -> dict[str, Data]:
 
 
 def read_data(
-    name: str, data: Data, omits: bool, columnwise: bool, allow_empty: bool = False
+    name: str,
+    data: Data,
+    omits: bool,
+    columnwise: bool,
+    weights: Mapping[str, Data],
+    allow_empty: bool = False,
 ) -> tuple[tuple[PyTree, ...], np.ndarray | None, Source]:
     """The statistic's arguments, and a mask of the rows to keep unless no value is missing.
 
     If each column is a metric of its own, a row is kept while any metric can use it.
+    A row for which any of ``weights`` is 0 is padding, and may hold anything.
     The arguments are all JAX arrays if any is traced or belongs on an accelerator. Data with gaps
     is on the host, where its rows are chosen.
     """
@@ -67,6 +74,9 @@ def read_data(
     ):
         raise ValueError(f"{name} is empty.")
     _check_shapes(name, list(parts), arrays)
+    for label, column in {} if omits else weights.items():
+        check_entry_a_row(label, column := as_numbers(label, column), len(arrays[0]))
+        arrays = [_padding_filled(array, column != 0) for array in arrays]
     # Host data that may have gaps is sent over once they are dealt with.
     keep, placed = None, arrays if omits and not is_resident(arrays) else sent_over(arrays)
     with precise(placed):
@@ -82,6 +92,21 @@ def read_data(
     num_omitted = 0 if keep is None else len(keep) - int(keep.sum())
     source = Source(_metric_names(*parts.values()), home_of(resident), dtype, num_omitted)
     return tuple(arguments), keep, source
+
+
+def _padding_filled(array: AnyArray, is_real: AnyArray) -> AnyArray:
+    """With a real row's values where the padding is not finite, since 0 times NaN is NaN."""
+    xp = namespace(array, is_real)
+    if array.dtype.kind != "f" or not len(array) or (not is_traced(is_real) and is_real.all()):
+        return array
+    with precise(array):
+        if not is_traced(array) and namespace(array).isfinite(array).all():
+            return array
+        shape = -1, *[1] * (array.ndim - 1)
+        stays = xp.isfinite(array) | is_real.reshape(shape)
+        first = (np.arange(len(array)) == is_real.argmax()).reshape(shape)
+        # A sum, because a sharded array cannot be indexed by a traced row.
+        return xp.where(stays, array, xp.where(first, array, 0).sum(0, keepdims=True))
 
 
 def holds_tables(data: Data) -> bool:
@@ -157,7 +182,7 @@ def _usable_rows(
         if omits:
             raise ValueError(
                 "nan_policy='omit' changes the number of rows, which traced data does not allow. "
-                "Drop the missing rows before jit."
+                "Drop the missing rows before jit, or give them frequencies of 0."
             )
         return None
     missing, first = np.zeros((), bool), ""

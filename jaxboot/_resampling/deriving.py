@@ -10,7 +10,7 @@ from jaxboot._core.functions import Function
 from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.residence import brought_back, for_a_trace
 from jaxboot._core.types import FLOAT64, AnyArray, UserFunction, is_traced
-from jaxboot._resampling import effects, mapping
+from jaxboot._resampling import effects, expanded, mapping
 from jaxboot._resampling.groups import Groups, Stacked, pairs_against
 from jaxboot._resampling.restoring import restored
 from jaxboot._resampling.sample import Arm
@@ -85,9 +85,18 @@ def against(result: R, groups: Groups, reference: Hashable, effect: str) -> R:
 def mapped(result: R, function: UserFunction) -> R:
     bound = Function.of(function)
     mode = Mode.of(result._replicates, bound, home=home_of(result._estimate))
+    ladder: AnyArray = np.zeros((2, 0))
+    if result._samples and not result.bayesian:
+        ladder = result._compute(expanded.ladder, "expanded", report=None)
     with jax.enable_x64(mode.eager or jax.enable_x64.value):
         estimate, replicates, error = _by_group(result, mode)
-        values = mapping.apply(bound, result._each, estimate, replicates, error, mode)
+        ladder = np.asarray(ladder) if mode.eager else jax.lax.stop_gradient(for_a_trace(ladder))
+        try:
+            values = mapping.apply(bound, result._each, estimate, replicates, error, ladder, mode)
+        except IndexError as fault:
+            entries = ", ".join(result._entry_labels()[:20])
+            fault.add_note(f"map's function gets arrays, to index by position. Entries: {entries}.")
+            raise
     mode = mode.traced() if is_traced(values.estimate) else mode
     parts = [brought_back(part) if mode.eager else for_a_trace(part) for part in result._parts]
     samples = (

@@ -29,6 +29,10 @@ class DesignOptions(NamedTuple):
     def columns(self) -> dict[str, Data]:
         return {n: x for n, x in zip(self._fields, self[:4], strict=False) if x is not None}
 
+    @property
+    def weights(self) -> dict[str, Data]:
+        return {n: x for n, x in self.columns.items() if n in ("frequencies", "sample_weights")}
+
     def read(self, size: int) -> "DesignOptions":
         arrays = {}
         for name, column in self.columns.items():

@@ -36,10 +36,8 @@ def draw(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
     if plan.mode.eager:
         sample.statistic.check_estimate(plan.estimate)
     if isinstance(plan.replicator, FromHost):
-        sample, index = (
-            sample._replace(statistic=sample.statistic.sent_to_the_host()),
-            plan.replicator.caller.labels,
-        )
+        sample = sample._replace(statistic=sample.statistic.sent_to_the_host())
+        index = plan.replicator.caller.labels
         labels = None if index is None else tuple(map(str, index))
     may_widen = mode.dtype is None and not sample.statistic.sees_raw_data
     gives_up = _is_blurred if may_widen and plan.mode.dtype == FLOAT32 else None

@@ -19,11 +19,29 @@ from jaxboot._resampling.widening import Widening
 _TRUSTED_BIAS, _RUNAWAY_BIAS = 0.25, 0.45
 # With no more degrees of freedom than this, the metrics' correlations are mostly chance.
 _FREEDOM_FOR_CORRELATIONS = 8
+_RUNG, _NUM_RUNGS = 0.02, 451  # normal scores from 0 to 9, of which one is 1.96
 
 
 def expanded(table: Table, levels: AnyArray) -> AnyArray:
     # A level that float32 has rounded to 1 would have an infinite score.
     return _ends(table, normal_quantile(levels).clip(-9, 9), intervals.bias_correction(table))
+
+
+def ladder(table: Table) -> AnyArray:
+    """The low ends of ever wider intervals, and then their high ends, for ``map`` to carry over."""
+    depths = _RUNG * np.arange(_NUM_RUNGS)[:, None] + 1e-9
+    bias = intervals.bias_correction(table)
+    ends = _ends(table, table.xp.asarray(np.concatenate([-depths, depths]), bias.dtype), bias)
+    return ends.reshape(2, _NUM_RUNGS, -1)
+
+
+def _carried(image: AnyArray, sides: AnyArray, depths: AnyArray) -> AnyArray:
+    """``sides`` times the ends of a ladder's image, interpolated between its rungs."""
+    xp, place = namespace(image, depths), depths / _RUNG
+    rung = xp.minimum(xp.nan_to_num(place).astype(np.int32), _NUM_RUNGS - 2)
+    side, entry = (sides > 0).astype(np.int32), np.arange(image.shape[-1])[None]
+    inner, outer = (sides * xp.asarray(image)[side, rung + i, entry] for i in range(2))
+    return xp.where(outer == np.inf, np.inf, inner + (place - rung) * (outer - inner))
 
 
 def _ends(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
@@ -47,6 +65,12 @@ def _ends(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
             usual = multiple * widening.errors[arm]
             reach = xp.hypot(reach, _leg(missed * sides * slope * widening.events[arm], usual))
         outer = sides * table.estimate + reach
+    if widening.image is not None:
+        carried = _carried(widening.image, sides, depths)
+        if xp is not np:  # the ladder has no derivative, so the entry's own end lends one
+            own = xp.where(xp.isfinite(outer), outer, 0)
+            carried = lax.stop_gradient(carried) + (own - lax.stop_gradient(own))
+        outer = xp.where(xp.isnan(carried), outer, carried)
     outer = xp.where(widening.clearance <= depths * student, np.inf, outer)
     return xp.clip(sides * outer, *widening.range) + 0.0  # so that no end reads -0
 

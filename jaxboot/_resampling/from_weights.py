@@ -151,10 +151,8 @@ class FromRanks(Replicator):
         cls, scheme: Scheme, values: AnyArray, levels: tuple[float, ...], mode: Mode
     ) -> "FromRanks":
         rising, places = np.unique(levels, return_inverse=True)
-        law, fractions = (
-            scheme.rank_law(rising),
-            (rising * (scheme.size - 1) % 1).astype(values.dtype),
-        )
+        law = scheme.rank_law(rising)
+        fractions = (rising * (scheme.size - 1) % 1).astype(values.dtype)
         if mode.eager:
             capacity = roomy_capacity(scheme.size, (2**16, 2**20))
             scheme, values = scheme.padded(capacity, mode.hardware), padded(values, capacity)

@@ -37,6 +37,7 @@ class Table(NamedTuple):
         return namespace(self.estimate)
 
 
+@np.errstate(invalid="ignore")
 def spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The standard deviation of each column's finite entries, and the number of the others."""
     xp, size = namespace(replicates), len(replicates)

@@ -1,6 +1,6 @@
 """A function of a statistic: its values on the replicates, and its slopes for the chain rule."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, cast
@@ -24,6 +24,7 @@ from jaxboot.stats import Caller
 
 _NAME = "the function given to map"
 _PROBES = 64
+_REPLICATES_COMPARED = 1024
 _STRETCHES = np.array([1, 10, 1000, -1, -10, -1000])[:, None, None, None]
 
 
@@ -36,6 +37,7 @@ class Mapped(NamedTuple):
     slopes: AnyArray  # with a last axis for the statistic's entries
     low: AnyArray
     high: AnyArray
+    image: AnyArray  # of the ladder, with its two axes first
     flat: Function | None  # from row to row, if JAX can trace it
 
 
@@ -50,14 +52,14 @@ def apply(
     estimate: AnyArray,
     replicates: AnyArray,
     error: AnyArray,
+    ladder: AnyArray,
     mode: Mode,
 ) -> Mapped:
     """The function's range is what it gives far outside the replicates, where an end may lie."""
     xp, (count, groups, size) = mode.xp, replicates.shape
     far = estimate + _STRETCHES * (replicates[:_PROBES] - estimate)[None]
-    rows = xp.concatenate(
-        [estimate[None], replicates, far.reshape(-1, groups, size).astype(estimate.dtype)]
-    )
+    others = (x.reshape(-1, groups, size).astype(estimate.dtype) for x in (ladder, far))
+    rows = xp.concatenate([estimate[None], replicates, *others])
     example, trace = layout.unflatten(estimate[xp.isfinite(estimate).all(1).argmax()]), None
     if not mode.eager:
         trace = inspect_call(_NAME, function, example)
@@ -80,7 +82,36 @@ def apply(
             values, slopes = mode.fetch((values, slopes))
     xp, values = namespace(values), values.reshape(len(rows), groups, out.size)
     low, high = (xp.where(xp.isnan(values), side, values) for side in (np.inf, -np.inf))
-    return Mapped(out, values[0], values[1 : count + 1], slopes, low.min(0), high.max(0), flat)
+    image = None
+    if num_rungs := ladder.shape[1]:
+        lows, highs = (x[count + 1 :][: 2 * num_rungs] for x in (low, high))
+        some = min(count, _REPLICATES_COMPARED)
+        follows = _follows_one_entry(
+            xp.asarray(replicates[:some]), values[1 : some + 1], slopes, error
+        )
+        image = xp.where(follows[None, None], _hulls(lows, highs), np.nan)
+    ends = low.min(0), high.max(0)
+    return Mapped(out, values[0], values[1 : count + 1], slopes, *ends, image, flat)
+
+
+def _follows_one_entry(
+    inputs: AnyArray, outputs: AnyArray, slopes: AnyArray, error: AnyArray
+) -> AnyArray:
+    """Whether each output is monotone in one input. A maximum of two may seem so by its slopes."""
+    xp = namespace(outputs, slopes)
+    source, slope = (slopes != 0).argmax(-1), slopes.sum(-1)
+    order = xp.take_along_axis(inputs, source[None], -1).argsort(0)
+    rises = xp.diff(xp.take_along_axis(outputs, order, 0), axis=0) / slope[None]
+    rounding = 1e-3 * xp.take_along_axis(xp.asarray(error), source, -1)
+    return ((slopes != 0).sum(-1) == 1) & ~(rises < -rounding[None]).any(0)
+
+
+def _hulls(lows: AnyArray, highs: AnyArray) -> AnyArray:
+    """The least and the greatest value within each rung, as the function may turn further out."""
+    xp = namespace(lows)
+    running_max: Callable[..., AnyArray] = np.maximum.accumulate if xp is np else jax.lax.cummax
+    least, greatest = (running_max(xp.maximum(*xp.split(x, 2))) for x in (-lows, highs))
+    return xp.stack([-least, greatest])
 
 
 def _in_jax(flat: Function, rows: AnyArray, estimate: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -99,7 +130,7 @@ def _on_host(
     """Its slopes are central differences, over a thousandth of a standard error."""
     size = rows.shape[-1]
     values: list[list[AnyArray]] = []
-    caller = Caller(_NAME, lambda _, row: function(layout.unflatten(row.copy())), (), None)
+    caller = Caller(_NAME, lambda _, row: function(layout.unflatten(row.copy())), ())
     caller.layout = out = Layout.of(caller(None, flatten(example, rows.dtype)))
     check_replicates(count, rows.shape[1] * out.size)
     steps = 1e-3 * np.where(error > 0, error, 1)
@@ -138,11 +169,9 @@ def derived(
         )
         slopes = slopes if before is None else (slopes[..., None] * before.slopes[None]).sum(1)
         ends = mapped.low[group], mapped.high[group]
-        changed.append(
-            sample._replace(
-                derived=Derived(mapped.estimate[group], slopes, ends, function), arm=arm
-            )
-        )
+        image = None if mapped.image is None else mapped.image[:, :, group]
+        made = Derived(mapped.estimate[group], slopes, ends, image, function)
+        changed.append(sample._replace(derived=made, arm=arm))
     return changed
 
 

@@ -245,8 +245,8 @@ class Result(Replicated):
         notes = self._notes()
         with np.errstate(all="ignore"), precise(self):
             table = self._table(method, np, notes.append)
-            low, high = ends(table)
-            errors = intervals.monte_carlo_errors(ends, table)
+            low, high = self._blanked(ends(table))
+            errors = self._blanked(intervals.monte_carlo_errors(ends, table))
         columns = {"estimate": table.estimate.copy(), "standard_error": table.standard_error.copy()}
         columns |= {"low": low, "high": high, "mc_error": errors.max(0)}
         title = f"{self._title()}; {100 * level:g}% {method.replace('bca', 'BCa')} interval"

@@ -54,6 +54,9 @@ class Derived(NamedTuple):
     estimate: AnyArray
     slopes: AnyArray  # a row for each of its entries, and a column for each of the statistic's
     range: tuple[AnyArray, AnyArray]
+    # For an entry that rests on one alone, the image of that one's default interval, and else NaN.
+    # Its axes are the low and high end, the depths of ``expanded.ladder``, and the entries.
+    image: AnyArray
     function: Function | None  # from row to row, if JAX can trace it
 
 
@@ -152,7 +155,9 @@ def read_rows(
         source = Source(None, None, FLOAT32, 0 if keep is None else size - int(keep.sum()))
     else:
         try:
-            arguments, keep, source = read_data(name, data, omits, chosen.columnwise)
+            arguments, keep, source = read_data(
+                name, data, omits, chosen.columnwise, options.weights
+            )
         except TypeError as error:
             if chosen.sent_to_the_host():
                 error.add_note("For your function to get the data as it is, pass jb.on_host(it).")

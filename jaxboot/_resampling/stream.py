@@ -126,7 +126,12 @@ class Accumulator:
         _require_eager(chunk, ids)
         self._check(state)
         arrays, keep, source = read_data(
-            "chunk", chunk, self.nan_policy == "omit", self.statistic.columnwise, allow_empty=True
+            "chunk",
+            chunk,
+            self.nan_policy == "omit",
+            self.statistic.columnwise,
+            {},
+            allow_empty=True,
         )
         check_row_order(named_parts(chunk, "chunk") | {"ids": ids})
         self.statistic.check(*arrays)

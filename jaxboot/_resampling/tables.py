@@ -30,7 +30,7 @@ from jaxboot._resampling.intervals import Table
 from jaxboot._resampling.pooling import shared_strata
 from jaxboot._resampling.sample import Sample
 from jaxboot._resampling.studentized import with_errors
-from jaxboot._resampling.widening import Widening, widening_of
+from jaxboot._resampling.widening import Evidence, Widening, evidence_of, widening_of
 
 Report = Callable[[str], None] | None
 
@@ -69,7 +69,8 @@ class Replicated(Tree):
     def _by_group(self, compute: Callable[[tuple[Sample, ...], slice], PyTree]) -> PyTree:
         """``compute(samples, entries)`` of each group, side by side along the last axis.
 
-        A group with no samples is NaN in every replicate, so any other's answer will do for it.
+        A group with no samples is NaN in every replicate, so any other's answer will do for it,
+        until ``_blanked``.
         """
         size = self._each.size
         answers = {
@@ -137,9 +138,13 @@ class Replicated(Tree):
         with np.errstate(all="ignore"), precise(self):
             result = self if mode.eager else for_a_trace(self)
             value = mode.fetch(function(result._table(method, mode.xp, report)))
-        if self._groups is not None and not all(self._groups.num_samples):
-            value = mode.xp.where(self._is_absent, np.nan, value)
-        return self._delivered(value, mode)
+        return self._delivered(self._blanked(value), mode)
+
+    def _blanked(self, value: AnyArray) -> AnyArray:
+        """NaN for each group that could not be resampled."""
+        if self._groups is None or all(self._groups.num_samples):
+            return value
+        return namespace(value).where(self._is_absent, np.nan, value)
 
     def _delivered(self, value: AnyArray, mode: Mode) -> AnyArray:
         return value if mode.home is None else mode.deliver(value.astype(self._estimate.dtype))
@@ -242,16 +247,15 @@ class Replicated(Tree):
         influences = {key: influence_of(sample) for key, sample in distinct.items()}
         error = xp.asarray(self._standard_error)
 
-        def of_group(samples: Sequence[Sample], entries: slice) -> tuple[AnyArray, Widening]:
-            own, values = (
-                [influences[id(s)] for s in samples],
-                [xp.asarray(s.value) for s in samples],
-            )
+        def of_group(samples: Sequence[Sample], entries: slice) -> tuple[AnyArray, Evidence]:
+            own = [influences[id(s)] for s in samples]
+            values = [xp.asarray(s.value) for s in samples]
             values = values if xp is np else jax.lax.stop_gradient(values)
-            widening = widening_of(samples, own, self._effect, error[entries], self._each, xp)
-            return xp.asarray(effects.acceleration(self._effect, values, own)), widening
+            evidence = evidence_of(samples, own, self._effect, error[entries], self._each, xp)
+            return xp.asarray(effects.acceleration(self._effect, values, own)), evidence
 
-        return self._by_group(of_group)
+        acceleration, evidence = self._by_group(of_group)
+        return acceleration, widening_of(evidence, self._effect, len(self._parts), xp)
 
     def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
         def of_group(samples: Sequence[Sample], _: slice) -> tuple[AnyArray, AnyArray]:

@@ -1,6 +1,7 @@
 """What the samples say of how far their own spread can be trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
@@ -29,17 +30,43 @@ class Widening(NamedTuple):
     units: AnyArray  # what those would be on normal data
     clearance: AnyArray  # how many standard errors the statistic's own denominator lies from 0
     range: tuple[AnyArray, AnyArray]
+    image: AnyArray  # as in ``Derived``
     effect: str | None
 
 
-def widening_of(
+class _Traits(NamedTuple):
+    """What a statistic declares of its entries."""
+
+    is_proportion: AnyArray
+    num_outcomes: AnyArray
+    num_informative: AnyArray
+    low: AnyArray
+    high: AnyArray
+    clearance: AnyArray
+
+
+class Evidence(NamedTuple):
+    """Each array has a row for each sample, and a column for each entry."""
+
+    estimates: AnyArray
+    errors: AnyArray
+    signs: AnyArray
+    rows_are_units: AnyArray
+    unbiased: AnyArray
+    influence: Influence
+    traits: _Traits
+    image: AnyArray
+
+
+def evidence_of(
     samples: Sequence[Sample],
     influences: Sequence[Influence],
     effect: str | None,
     standard_error: AnyArray,
     layout: Layout,
     xp: ModuleType,
-) -> Widening:
+) -> Evidence:
+    """Of one group."""
     if xp is np:
         samples = brought_back(samples)
     dtype = standard_error.dtype if xp is not np else float
@@ -56,12 +83,35 @@ def widening_of(
     errors, signs = map(stack, zip(*arms, strict=True))
     estimates = stack([sample.value for sample in samples])
     influence = Influence(*map(stack, zip(*influences, strict=True)))
-    if effect is None and len(samples) > 1 and samples[0].derived is not None:
+    derived = samples[0].derived if effect is None else None
+    if derived is not None and len(samples) > 1:
         errors = standard_error * xp.sqrt(_shares(influence.size, 2, xp)) * (errors > 0)
     traits = _Traits(
         *map(for_entries, zip(*(_traits_of(sample, xp) for sample in samples), strict=True))
     )
-    proportion, sizes = traits.is_proportion.all(0), traits.num_outcomes
+    flags = np.array([[s.design.rows_are_units, s.design.scheme.unbiased] for s in samples])
+    rows_are_units, unbiased = np.repeat(flags.T[..., None], layout.size, -1)
+    image = None if derived is None else derived.image
+    return Evidence(estimates, errors, signs, rows_are_units, unbiased, influence, traits, image)
+
+
+def widening_of(
+    evidence: Evidence, effect: str | None, num_groups: int, xp: ModuleType
+) -> Widening:
+    """Of all groups, whose entries lie side by side."""
+    estimates, errors, signs, rows_are_units, unbiased, influence, traits, image = evidence
+
+    def over_groups(reduce: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray:
+        """For each entry, one answer from all the samples of all the groups."""
+        rows = (x.reshape(len(x) * num_groups, -1) for x in arrays)
+        return xp.tile(reduce(*rows), num_groups)
+
+    def typical(events: AnyArray, totals: AnyArray) -> AnyArray:
+        return (_shares(totals, 1, xp) * events).sum(0)
+
+    # A group with no revenue looks like 0/1 outcomes, until the other groups show what it missed.
+    proportion = over_groups(partial(xp.all, axis=0), traits.is_proportion != 0)
+    disguised, sizes = traits.is_proportion.all(0) & ~proportion, traits.num_outcomes
     counts = xp.minimum(influence.count, traits.num_informative)
     own_freedom = xp.maximum(influence.freedom - (influence.count - counts), 1)
 
@@ -69,11 +119,10 @@ def widening_of(
     allowed = xp.minimum(counts * influence.skew**2 * 0.6, 5)
     excess = xp.maximum(counts * influence.peak - 3 - allowed, 0)
     # A 0/1 outcome has no tail that the sample may have missed, but a unit's total of them has.
-    single = np.array([[sample.design.rows_are_units] for sample in samples]) & (sizes <= counts)
+    single = rows_are_units & (sizes <= counts)
     excess = xp.where(proportion & single, 0, excess)
-    unbiased = np.array([[sample.design.scheme.unbiased] for sample in samples])
     corrections = xp.where(unbiased, 1, xp.maximum(counts / own_freedom, 1))
-    slopes = stack([slope + xp.zeros(layout.size) for slope in effects.slopes(effect, estimates)])
+    slopes = xp.stack([x + xp.zeros_like(errors[0]) for x in effects.slopes(effect, estimates)])
     shares = _shares(abs(slopes) * errors, 2, xp)
     inflation = (shares * corrections).sum(0)
     shares = shares * corrections / inflation
@@ -81,29 +130,19 @@ def widening_of(
     freedom, units = 1 / (parts * (1 + excess / 2)).sum(0), 1 / parts.sum(0)
 
     # An arm may have missed the kind of event that either has seen.
-    own_events = xp.where(errors > 0, sizes * influence.event, 0)
-    event = (_shares(sizes * influence.total, 1, xp) * own_events).sum(0)
+    seen = xp.where(errors > 0, sizes * influence.event, 0), sizes * influence.total
+    event = xp.where(disguised, over_groups(typical, *seen), typical(*seen))
     events = xp.where(proportion, (1 - 2 * estimates) * xp.maximum(abs(event), 1), event) / sizes
 
     eventless = (errors == 0) & (proportion | (abs(estimates) <= 1e-6 * abs(events)))
     signs = xp.where(eventless & ~proportion, xp.sign(events), signs)
 
-    limits = effects.range_of(effect, traits.low.min(0), traits.high.max(0), signs)
+    low = xp.where(disguised, over_groups(partial(xp.min, axis=0), traits.low), traits.low.min(0))
+    limits = effects.range_of(effect, low, xp.where(disguised, np.inf, traits.high.max(0)), signs)
     clearance = traits.clearance.min(0)
-    fixed = events, eventless, xp.sqrt(inflation), freedom, units, clearance, limits
+    fixed = events, eventless, xp.sqrt(inflation), freedom, units, clearance, limits, image
     fixed = fixed if xp is np else lax.stop_gradient(fixed)
     return Widening(estimates, errors, signs, *fixed, effect)
-
-
-class _Traits(NamedTuple):
-    """What a statistic declares of its entries."""
-
-    is_proportion: AnyArray
-    num_outcomes: AnyArray
-    num_informative: AnyArray
-    low: AnyArray
-    high: AnyArray
-    clearance: AnyArray
 
 
 def _traits_of(sample: Sample, xp: ModuleType) -> _Traits:

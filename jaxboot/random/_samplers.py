@@ -69,7 +69,7 @@ def normal(key: Key, shape: Sides = (), dtype: DTypeLike = float) -> Array:
 
 @entry_point
 def gamma(key: Key, a: ArrayLike, shape: Sides | None = None, dtype: DTypeLike = float) -> Array:
-    """Gamma draws of shape ``a`` and scale 1, differentiable in ``a``.
+    """Gamma(``a``, 1) draws by Marsaglia and Tsang's (2000) method, differentiable in ``a``.
 
     >>> round(float(jb.random.gamma(0, 0.5, 100_000).mean()), 1)
     0.5

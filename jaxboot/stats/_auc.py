@@ -135,8 +135,14 @@ class AveragePrecision(Auc):
 
     def evaluate(self, constants: PyTree, prepared: _Ranking, weights: Array) -> Array:
         def average(ranking: _Ranking) -> Array:
-            positives, precisions, _ = _precisions(ranking, weights)
-            return _dot(positives * precisions, ranking.labels) / _dot(positives, ranking.labels)
+            in_order = _at(weights, ranking.order).astype(ranking.labels.dtype)
+            hits, called = _running_sum(in_order * ranking.labels), _running_sum(in_order)
+            # The last row of each tie stands for all of it, which spares a gather.
+            xp = namespace(hits)
+            is_last = ranking.num_up_to == np.arange(1, len(hits) + 1, dtype=np.int32)
+            gained = hits - _at(xp.pad(hits, (1, 0)), ranking.num_below)
+            terms = gained * hits / xp.where(called > 0, called, 1)
+            return _dot(terms, is_last.astype(terms.dtype)) / hits[-1]
 
         return each_column(average, prepared, weights)
 

@@ -13,12 +13,12 @@ import numpy as np
 from jaxboot._core.functions import Function, Trace, inspect_call, isolated
 from jaxboot._core.host import OnHost
 from jaxboot._core.purity import check_pure
-from jaxboot._core.trees import static
+from jaxboot._core.trees import Layout, static
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced
 from jaxboot.stats._base import Statistic, evaluate
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._moments import Mean, Std, Var
-from jaxboot.stats._on_host import Caller, Originals
+from jaxboot.stats._on_host import Caller, Originals, on_rows_that_weigh
 from jaxboot.stats._quantiles import quantile, trimmed_mean
 
 _BUILT_IN_FORMS = [
@@ -59,7 +59,8 @@ class UserStatistic(Statistic):
 
     def caller(self, prepared: PyTree) -> Caller:
         originals = None if self.originals is None else self.originals.arguments
-        return Caller(self.name, partial(self.apply, self.function), prepared, originals)
+        apply = partial(self.apply, self.function)
+        return Caller(self.name, apply, prepared, originals, self._drops_weightless)
 
     def check(self, *data: AnyArray) -> None:
         """Only its own call can tell."""
@@ -76,9 +77,11 @@ class UserStatistic(Statistic):
         return function(*data, **keywords, **({"axis": 0} if self.takes_axis else {}))
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: AnyArray) -> PyTree:
-        value = isolated(
-            lambda: jax.tree.map(jnp.asarray, self.apply(self.function, prepared, weights))
-        )
+        apply: UserFunction = partial(self.apply, self.function)
+        if self._drops_weightless:
+            like = jax.eval_shape(apply, prepared, weights)
+            apply = OnHost(partial(on_rows_that_weigh, apply, Layout.of(like)), like)
+        value = isolated(lambda: jax.tree.map(jnp.asarray, apply(prepared, weights)))
         if not (leaves := jax.tree.leaves(value)) or any(map(jnp.iscomplexobj, leaves)):
             raise TypeError(f"The statistic {self.name} must return real numbers.")
         return value
@@ -114,6 +117,10 @@ class UserStatistic(Statistic):
         check_pure(
             self._title, self.function, self.fingerprint, self.apply, traced, examples, shapes
         )
+
+    @property
+    def _drops_weightless(self) -> bool:
+        return self.in_python and self.weights_parameter == "sample_weight"
 
     @property
     def _title(self) -> str:

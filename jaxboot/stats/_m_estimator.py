@@ -119,8 +119,9 @@ class MEstimator(Statistic):
         require(
             ~np.isnan(estimate).any(),
             f"Minimising the loss {self.name!r} on the data did not converge. It needs a finite "
-            "value at initial, two derivatives, and one minimum: check for collinear columns, and "
-            "for classes that are perfectly separated.",
+            "value at initial, two derivatives, and one minimum: check for collinear columns, "
+            "for classes that are perfectly separated, and that a robust loss's threshold is on "
+            "the scale of the residuals.",
             UnfittableError,
         )
 

@@ -1,5 +1,6 @@
 """Users' statistics that run in Python."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -19,14 +20,37 @@ class Originals:
     arguments: PyTree
 
 
+def on_rows_that_weigh(
+    apply: UserFunction, layout: Layout | None, data: PyTree, weights: np.ndarray
+) -> PyTree:
+    """scikit-learn counts a class whose rows all weigh 0, which ruins a macro average.
+
+    A function that needs every class, to run at all or to keep its shape, gets every row.
+    """
+    if not weights.all():
+        rows = np.flatnonzero(weights)
+        with suppress(Exception):  # a fault of its own shows again below
+            value = apply(jax.tree.map(lambda part: take_rows(part, rows), data), weights[rows])
+            if layout is None or Layout.of(value).shapes == layout.shapes:
+                return value
+    return apply(data, weights)
+
+
 class Caller:
     """Calls a function on one resample after another, and holds its answers to one form."""
 
-    def __init__(self, name: str, apply: UserFunction, data: PyTree, originals: PyTree) -> None:
+    def __init__(
+        self,
+        name: str,
+        apply: UserFunction,
+        data: PyTree,
+        originals: PyTree = None,
+        drops_weightless: bool = False,
+    ) -> None:
         """With ``originals``, the data is the numbers of their rows."""
         self.name, self.apply = name, apply
         self.data = jax.tree.map(np.asarray, data)
-        self.originals = originals
+        self.originals, self.drops_weightless = originals, drops_weightless
         self.layout: Layout | None = None
         self.labels: PyTree = None  # of the first answer, if that was a pandas Series
 
@@ -38,7 +62,10 @@ class Caller:
             chosen = (self.data[0] if rows is None else self.data[0][rows]).astype(np.intp)
             data = jax.tree.map(lambda part: take_rows(part, chosen), self.originals)
         with np.errstate(all="ignore"):
-            value = self.apply(data, weights)
+            if self.drops_weightless:
+                value = on_rows_that_weigh(self.apply, self.layout, data, weights)
+            else:
+                value = self.apply(data, weights)
         if is_pandas(value) and value.ndim == 1:
             # A resample may lack a category, whose entry is then undefined.
             self.labels = value.index if self.layout is None else self.labels

@@ -23,6 +23,9 @@ _KINDS = "circular", "moving", "stationary"
 class Blocks(Scheme):
     """Resample runs of consecutive rows. Pass it, or a bare length, as ``blocks=``.
 
+    This keeps the dependence within a time series. Moving blocks are Künsch's (1989), and circular
+    and stationary ones are Politis and Romano's (1992, 1994).
+
     Args:
         length: Of a block; for stationary blocks, their mean length. ``"auto"`` takes the
             largest ``block_length`` of the data's columns.

@@ -169,3 +169,19 @@ def test_many_groups_keep_their_order():
     result, table = jb.bootstrap(0, x, by=by), x.reshape(30, 200)
     np.testing.assert_allclose(result.estimate, table.mean(0))
     assert_standard_error(result, table.std(0) / 30**0.5)
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+@pytest.mark.parametrize("effect", ["difference", "lift"])
+def test_a_group_that_cannot_be_resampled_borrows_no_interval(effect):
+    result = jb.bootstrap(0, [*X, 3], by=[*LABELS, "d"]).against("a", effect)
+    table = result.summary().to_pandas()
+    assert table.loc["d"].isna().all() and table.loc["b"].notna().all()
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+@pytest.mark.parametrize("price", [80, 8000])
+def test_a_group_with_no_revenue_may_have_missed_the_sales_of_the_others(price):
+    revenue = np.append(price * (np.arange(500) % 50 == 0), np.zeros(20))
+    low, high = jb.bootstrap(0, revenue, by=np.repeat(["large", "small"], [500, 20])).interval()
+    assert (low[1], high[1]) == pytest.approx((0, -np.log(0.025) / 20 * price), rel=0.05)

@@ -1,5 +1,7 @@
 """Statistics that JAX cannot trace."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,3 +114,20 @@ def test_under_jit_it_needs_the_wrapper():
     )
     with pytest.raises(TypeError, match=r"jb\.on_host"):
         jax.jit(run, static_argnums=0)(lambda x, y: np.log(x).mean(), X)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+def test_a_class_that_was_not_drawn_does_not_count_in_a_macro_average():
+    truth = np.append([3, 3], np.arange(58) % 3)
+    pair = truth, np.where(np.arange(60) % 5 == 2, (truth + 1) % 3, truth)
+    macro = partial(metrics.f1_score, average="macro")
+    expected = jb.bootstrap(0, pair, lambda a, b: macro(a, b), 60).replicates
+    np.testing.assert_allclose(jb.bootstrap(0, pair, macro, 60).replicates, expected)
+    traced = jax.jit(lambda pair: jb.bootstrap(0, pair, jb.on_host(macro, like=0.0), 60).replicates)
+    np.testing.assert_allclose(traced(pair), expected, rtol=1e-5)
+
+    # These need every class, the first to run and the second to keep its shape.
+    chances = np.random.default_rng(0).dirichlet(np.ones(4), 60)
+    assert jb.bootstrap(0, (truth, chances), metrics.log_loss, 60).num_undefined == 0
+    assert jb.bootstrap(0, (truth, truth), metrics.confusion_matrix, 60).estimate.shape == (4, 4)

@@ -55,7 +55,7 @@ def test_a_function_of_a_comparison():
     for method in "expanded", "studentized":
         ends = (result.interval(method=method) for result in (mapped, direct))
         np.testing.assert_allclose(*ends, atol=0.05 * direct.standard_error)
-    with pytest.raises(ValueError, match="before any map"):
+    with pytest.raises(ValueError, match="and no map"):
         mapped.p_value(method="permutation")
 
 
@@ -84,3 +84,35 @@ def test_under_jit_and_on_a_batch():
     )
     batch = jax.vmap(lambda x: jb.bootstrap(0, x))(np.stack([X, 2 * X]))
     np.testing.assert_allclose(batch.map(gap).interval(), np.outer(expected, [1, 2]), 1e-3)
+
+
+CLICKS = np.concatenate([np.arange(200) < 3, np.arange(200) < 9, np.zeros(200)])
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+@pytest.mark.parametrize("effect", ["lift", "difference"])
+def test_a_change_of_unit_keeps_the_safeguards(effect):
+    effects = jb.bootstrap(0, CLICKS[:400], by=np.repeat(["a", "b"], 200)).against("a", effect)
+    low, high = effects.interval()
+    negated = effects.map(lambda value: -100 * value)
+    np.testing.assert_allclose(negated.interval(), (-100 * high, -100 * low), rtol=0.01)
+    np.testing.assert_allclose(negated.p_value(), effects.p_value(), rtol=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+def test_the_odds_of_no_clicks_reach_those_of_the_rule_of_three():
+    def odds(clicks):
+        return jb.bootstrap(0, clicks).map(lambda p: p / (1 - p)).interval().high
+
+    rate = -np.log(0.025) / 200
+    for run in odds, jax.jit(odds):
+        assert run(CLICKS[400:]) == pytest.approx(rate / (1 - rate), rel=0.01)
+
+
+def test_a_maximum_of_two_is_not_taken_for_a_function_of_one():
+    table = np.random.default_rng(0).normal(size=(100, 2))
+    table += [0, 0.01] - table.mean(0)
+    composed = jb.bootstrap(0, table, lambda x, weights: (weights @ x).max() / weights.sum())
+    mapped = jb.bootstrap(0, table).map(jnp.max)
+    np.testing.assert_allclose(mapped.interval(), composed.interval(), atol=0.005)

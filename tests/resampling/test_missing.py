@@ -115,3 +115,21 @@ def test_a_format_2_file_opens_whole():
     expected = jb.bayesian_bootstrap(0, rows, jb.stats.var, **omit)
     np.testing.assert_allclose(result.replicates, expected.replicates, 1e-6)
     np.testing.assert_array_equal(result.num_omitted, [0, 50])
+
+
+@pytest.mark.parametrize("option", ["frequencies", "sample_weights"])
+@pytest.mark.parametrize("padding", [np.nan, -np.inf])
+def test_padding_may_hold_anything(option, padding):
+    is_real = np.arange(60) % 4 > 0
+
+    def replicates(x, is_real):
+        return jb.bootstrap(0, x, num_resamples=100, **{option: is_real}).replicates
+
+    padded, expected = (
+        np.where(is_real[:, None], FULL[:, ::2], padding),
+        replicates(FULL[:, ::2], is_real),
+    )
+    np.testing.assert_allclose(replicates(padded, is_real), expected, rtol=1e-4)
+    traced = jax.jit(replicates)
+    np.testing.assert_allclose(traced(padded, is_real), traced(FULL[:, ::2], is_real), rtol=1e-4)
+    assert np.isnan(traced(padded, np.roll(is_real, 1))).all()
