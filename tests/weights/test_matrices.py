@@ -65,3 +65,9 @@ def test_bad_requests():
         jb.weights.dirichlet(0, 3, 5, [1, 0, 1])
     with pytest.raises(ValueError, match="n must be at least 1"):
         jb.weights.multinomial(0, 0, 5)
+
+
+def test_indices_whose_packed_bits_spell_nan_are_gathered_unchanged():
+    x = np.random.default_rng(0).normal(size=65_535)
+    expected = np.asarray(jb.weights.multinomial(0, len(x), 8)) @ x / len(x)
+    np.testing.assert_allclose(jb.bootstrap(0, x, num_resamples=8).replicates, expected, atol=1e-7)
