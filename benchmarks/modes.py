@@ -1,4 +1,4 @@
-"""Metropolis beside emcee and NUTS: on random mixtures, and on a density that JAX cannot trace."""
+"""Metropolis beside emcee and NUTS: random mixtures, evidence, and a density that JAX cannot trace."""
 
 import time
 import warnings
@@ -7,8 +7,10 @@ import emcee
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.stats import norm
 from numpyro.infer.hmc import hmc
 from scipy.special import logsumexp
+from scipy.stats import multivariate_normal
 
 import jaxboot as jb
 
@@ -98,6 +100,29 @@ def mixtures():
         print(f"| {name} | {' | '.join(map(str, np.sum(outcomes, 0)))} |", flush=True)
 
 
+def log_regression(beta, x, y):
+    return norm.logpdf(beta).sum() + norm.logpdf(y, x @ beta).sum()
+
+
+def evidence(runs=100):
+    """The mixture is a normalised density, and the regression's marginal is a Gaussian."""
+    rng, mixture = np.random.default_rng(0), random_mixture(0)
+    x = rng.normal(size=(50, 5))
+    y = x @ rng.normal(size=5) + rng.normal(size=50)
+    marginal = multivariate_normal.logpdf(y, cov=np.eye(50) + x @ x.T)
+    count, size = np.isfinite(mixture[0]).sum(), mixture[1].shape[1]
+    problems = {
+        "Conjugate regression, 5 coefficients": (log_regression, 5, (x, y), marginal),
+        f"Mixture of {count} in {size} dimensions": (log_mixture, size, mixture, 0),
+    }
+    print("\n| Log evidence | Largest error | Within two standard errors |\n|---|--:|--:|")
+    for name, (log_density, size, args, truth) in problems.items():
+        fits = (jb.metropolis(seed, log_density, np.zeros(size), args) for seed in range(runs))
+        values, errors = np.array([chains.log_evidence() for chains in fits]).T
+        misses = abs(values - truth)
+        print(f"| {name} | {misses.max():.4f} | {(misses < 2 * errors).sum()} of {runs} |")
+
+
 def black_box(size):
     """Effective draws for each evaluation, warm-up included, on a logistic regression in NumPy."""
     rng = np.random.default_rng(size)
@@ -130,6 +155,7 @@ def black_box(size):
 def main():
     with warnings.catch_warnings(action="ignore", category=jb.ReliabilityWarning):
         mixtures()
+    evidence()
     print("\n| Dimensions | Evaluations | Time | Effective draws for each | emcee's | Ratio |")
     print("|--:" * 6 + "|")
     for size in 2, 5, 10:
