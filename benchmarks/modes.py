@@ -1,4 +1,4 @@
-"""Metropolis beside emcee and NUTS: random mixtures, evidence, and a density that JAX cannot trace."""
+"""Metropolis beside emcee and NUTS: mixtures, evidence, and a density that JAX cannot trace."""
 
 import time
 import warnings
