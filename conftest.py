@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,3 +11,11 @@ import jaxboot as jb
 @pytest.fixture(autouse=True)
 def _names_for_docstring_examples(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, jb=jb)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_more_programs():
+    """JAX keeps every program that the tests compile, and Linux allows 65,530 memory maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 25_000:
+        jax.clear_caches()

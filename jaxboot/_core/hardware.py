@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, ParamSpec, TypeVar
 
@@ -148,6 +148,39 @@ class Kernel(Generic[P, T]):
 
 def kernel(*static: str) -> Callable[[Callable[P, T]], Kernel[P, T]]:
     return lambda function: Kernel(function, static)
+
+
+# A program holds megabytes and hundreds of memory maps, and Linux kills a process at 65,530 maps.
+PROGRAMS_KEPT = 32
+
+
+class UserKernel(Generic[P, T]):
+    """A kernel whose first argument holds a user's function, of which there may be no end.
+
+    JAX would keep a program for each function and size of data. This keeps the latest few.
+    """
+
+    def __init__(self, function: Callable[P, T], static: tuple[str, ...] = ()) -> None:
+        def new(_: Hashable) -> Kernel[P, T]:
+            # JAX's caches let go of a program once its function is gone, so each has a copy.
+            return Kernel(functools.update_wrapper(functools.partial(function), function), static)
+
+        self._kernels = functools.lru_cache(PROGRAMS_KEPT)(new)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._kernels(shapes_of(args[0]))(*args, **kwargs)
+
+    def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
+        return self._kernels(shapes_of(args[0])).lower(*args, **kwargs)
+
+
+def user_kernel(*static: str) -> Callable[[Callable[P, T]], UserKernel[P, T]]:
+    return lambda function: UserKernel(function, static)
+
+
+def shapes_of(tree: PyTree) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *(getattr(leaf, "shape", ()) for leaf in leaves)
 
 
 def poll_briefly(array: AnyArray) -> None:

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 from jax.stages import Compiled, Lowered
 from tqdm import tqdm
 
+from jaxboot._core.hardware import PROGRAMS_KEPT
 from jaxboot._core.mode import Mode
 from jaxboot._core.settings import entry_point
 from jaxboot._core.types import PyTree
@@ -31,7 +32,7 @@ class _Program:
     lowered: Lowered = field(compare=False)
 
 
-@functools.lru_cache(32)
+@functools.lru_cache(PROGRAMS_KEPT)
 def _compile(program: _Program) -> tuple[Compiled, bool]:
     """With whether it may run beside itself. It is kept, since its first call holds Python's lock.
 

@@ -16,10 +16,12 @@ from jaxboot._core.capacity import tight_capacity
 from jaxboot._core.hardware import (
     FULL_WIDTH,
     ONE_CORE,
+    PROGRAMS_KEPT,
     Hardware,
     by_platform,
     formulated_for,
     poll_briefly,
+    shapes_of,
 )
 from jaxboot._core.loops import fori_loop
 from jaxboot._core.mode import Mode
@@ -35,8 +37,6 @@ Program: TypeAlias = Any  # what jax.jit returns
 _MIN_WORK_FOR_A_THREAD = 2**21
 _VALUES_A_CALL = 2**16
 _VALUES_IN_ALL_THREADS = 2**28
-# A user's function compiles for each shape, and a program holds some megabytes until it is dropped.
-_PROGRAMS_KEPT = 32
 
 
 def replicate(
@@ -182,15 +182,14 @@ def _new_program(one_core: bool, _shapes: Hashable = None) -> Program:
 
 
 _shared_program = functools.cache(_new_program)
-_own_program = functools.lru_cache(_PROGRAMS_KEPT)(_new_program)
+_own_program = functools.lru_cache(PROGRAMS_KEPT)(_new_program)
 _all_tiles = jax.jit(_tiles, static_argnums=(3, 4, 5), compiler_options=FULL_WIDTH)
 
 
 def _program_for(replicator: Replicator) -> Program:
     if not replicator.compiles_for_each_shape:
         return _shared_program(replicator.one_core)
-    leaves, structure = jax.tree.flatten(replicator)
-    return _own_program(replicator.one_core, (structure, *map(np.shape, leaves)))
+    return _own_program(replicator.one_core, shapes_of(replicator))
 
 
 @jax.jit(static_argnames=("count", "mesh"))

@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxboot._core.footprint import bounded_vmap
 from jaxboot._core.functions import Function, isolated
+from jaxboot._core.hardware import user_kernel
 from jaxboot._core.host import OnHost
 from jaxboot._core.options import require
 from jaxboot._core.trees import Layout, flatten, static
@@ -60,10 +61,8 @@ class Model(Density):
             value = jnp.where(jnp.all(sites[name]["fn"].support(position[name])), value, -jnp.inf)
         return value
 
-    @jax.jit
     def samples(self, rows: Array) -> PyTree:
-        draws = bounded_vmap(self._constrain, rows.reshape(-1, rows.shape[-1]))
-        return jax.tree.map(lambda site: site.reshape(rows.shape[:2] + site.shape[1:]), draws)
+        return _constrained(self, rows)
 
     def position_at(self, row: AnyArray) -> PyTree:
         return self.space.position(jnp.asarray(row))  # a model's sites are never NumPy's
@@ -141,6 +140,12 @@ class Model(Density):
             and name not in fixed
             and jnp.size(site["value"])
         }
+
+
+@user_kernel()
+def _constrained(model: Model, rows: Array) -> PyTree:
+    draws = bounded_vmap(model._constrain, rows.reshape(-1, rows.shape[-1]))
+    return jax.tree.map(lambda site: site.reshape(rows.shape[:2] + site.shape[1:]), draws)
 
 
 def _fixed_key() -> np.ndarray:

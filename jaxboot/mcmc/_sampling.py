@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.hardware import CPU, Hardware, by_platform, kernel
+from jaxboot._core.hardware import CPU, Hardware, by_platform, user_kernel
 from jaxboot._core.loops import fori_loop
 from jaxboot._core.mode import Mode
 from jaxboot._core.run import Runner
@@ -51,7 +51,7 @@ class Tally(NamedTuple):
         )
 
 
-@kernel("blocks")
+@user_kernel("blocks")
 def _sample(
     density: Density | Told,
     run: Run,

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxboot._core.arrays import as_numbers, is_list_of_numbers
 from jaxboot._core.footprint import bounded_vmap, num_equations
 from jaxboot._core.functions import Function, Trace, inspect_call, isolated
-from jaxboot._core.hardware import kernel
+from jaxboot._core.hardware import user_kernel
 from jaxboot._core.purity import check_pure
 from jaxboot._core.tiles import spread
 from jaxboot._core.trees import Layout, Tree, static
@@ -109,7 +109,7 @@ class Density(Tree):
 _position = jax.jit(Space.position)
 
 
-@kernel()
+@user_kernel()
 def _evaluate(density: Density, positions: AnyArray) -> Array:
     return density(positions)
 

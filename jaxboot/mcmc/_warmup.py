@@ -20,7 +20,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.hardware import CPU, Hardware, Kernel, by_platform, kernel
+from jaxboot._core.hardware import (
+    CPU,
+    Hardware,
+    UserKernel,
+    by_platform,
+    kernel,
+    user_kernel,
+)
 from jaxboot._core.loops import fori_loop
 from jaxboot._core.mode import Mode
 from jaxboot._core.tiles import ceil_div
@@ -155,7 +162,7 @@ def warm_up(
 
 @cache
 def _compiled(function: Callable[..., Warmup]) -> Callable[..., Warmup]:
-    return Kernel(lambda *inputs: by_platform(lambda _: function(*inputs)))
+    return UserKernel(lambda *inputs: by_platform(lambda _: function(*inputs)))
 
 
 def _window(
@@ -207,7 +214,7 @@ def _walk(
     return run._replace(step=step, state=state).with_moves(scale=scale), seen
 
 
-@kernel()
+@user_kernel()
 def _tune(density: Density | Told, run: Run, settled: Array, acceptance: Array) -> PyTree:
     """A block of steps, each of which nudges the step sizes towards the ``acceptance`` rate."""
     dtype, count = run.state.position.dtype, len(run.state.log_density)

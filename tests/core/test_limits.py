@@ -1,5 +1,6 @@
 """Oversized requests, and long ones. Each needs a process of its own, so this file runs itself."""
 
+import gc
 import os
 import resource
 import signal
@@ -14,6 +15,7 @@ import pytest
 from support import finish, start
 
 import jaxboot as jb
+from jaxboot._core.hardware import PROGRAMS_KEPT, UserKernel
 from jaxboot.bandits import Bernoulli, Histogram, Labelled, Linear, Thompson, simulate
 
 
@@ -106,3 +108,14 @@ def interrupt(name):
 @pytest.mark.parametrize("name", ENDLESS)
 def test_ctrl_c_stops_a_run_that_would_take_hours(name):
     finish(start("core.test_limits", f"interrupt({name!r})"), timeout=40)
+
+
+def test_only_the_latest_programs_of_users_functions_are_kept():
+    def num_programs():
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    double, before = UserKernel(lambda x: 2 * x), num_programs()
+    for size in range(1, PROGRAMS_KEPT + 9):
+        np.testing.assert_array_equal(double(np.ones(size)), 2)
+    assert num_programs() - before <= PROGRAMS_KEPT
