@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
