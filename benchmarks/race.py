@@ -34,7 +34,8 @@ def race(work, ours, peers, rounds=7, calls=1):
     for name, peer in peers.items():
         theirs = timings[name].median / peer.share
         ratio = theirs / own.median
-        print(f"{start}| {name} | {duration(theirs / calls)} | {ratio:.1f}x |", flush=True)
+        digits = 1 if ratio >= 0.2 else 3
+        print(f"{start}| {name} | {duration(theirs / calls)} | {ratio:.{digits}f}x |", flush=True)
         start = "| | | "
 
 

@@ -30,10 +30,13 @@ class Clusters(NamedTuple):
     def members(self) -> AnyArray:
         return self.labels[None] == np.arange(len(self.leaders))[:, None]
 
-    @property
-    def is_rugged(self) -> AnyArray:
-        """Whether the chains have climbed many more peaks than the mixture has room for."""
-        return (self.labels == len(self.leaders)).mean() > _HOMELESS_IF_RUGGED
+    def is_rugged(self, density: Density) -> AnyArray:
+        """Whether the chains have climbed many more peaks than the mixture has room for.
+
+        Valleys between discrete values do not count, since hops cross them.
+        """
+        homeless = (self.labels == len(self.leaders)).mean()
+        return (homeless > _HOMELESS_IF_RUGGED) & ~density.space.discrete.any()
 
 
 def find_clusters(density: Density, run: Run, noise: AnyArray) -> Clusters:

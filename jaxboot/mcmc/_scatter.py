@@ -80,7 +80,7 @@ def send_scouts(density: Density, run: Run, origin: AnyArray, noise: AnyArray) -
     # A basin's share of the scatter falls by about half with each dimension.
     batches = min(count * 2 ** min(size - 2, 8), _MOST_PROBES) / starts.shape[1]
 
-    rugged, values = clusters.is_rugged, run.state.log_density
+    rugged, values = clusters.is_rugged(density), run.state.log_density
     blind_batches = (
         count * (_BLIND_PROBES // 16 if density.on_host else _BLIND_PROBES) / starts.shape[1]
     )

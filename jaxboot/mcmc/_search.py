@@ -64,7 +64,7 @@ def regroup(density: Density, run: Run, search: Search, later: Count) -> tuple[R
     standing = xp.where(housed, masses[labels], mass) + hope.astype(mass.dtype) - top
     # Among needles, a step measures how far a fit has got, so there a mode's height counts too.
     is_first = (search.mass == -np.inf).all()
-    search = search._replace(rugged=search.rugged | (is_first & clusters.is_rugged))
+    search = search._replace(rugged=search.rugged | (is_first & clusters.is_rugged(density)))
     heights = xp.where(
         sizes > 0, middle - xp.where(sizes > 0, middle, -np.inf)[:room].max(), -np.inf
     )

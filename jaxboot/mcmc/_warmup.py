@@ -298,11 +298,10 @@ def _settle(density: Density, warmup: Warmup, linked: bool) -> Warmup:
     """Form the superchains. The chains lie in order of mode, so each keeps its share of them."""
     run, xp, housed = warmup.run, namespace(warmup), warmup.search.housed
     # Between discrete values the density may dip anywhere, and hops cross such valleys.
-    hops = density.space.discrete.any()
-    housed, crowded = housed | hops, (run.crowded | ~housed.all()) & ~hops
+    housed = housed | density.space.discrete.any()
     chain, group = np.arange(len(housed)), superchain_size(len(housed))
     leaders = np.minimum(chain - chain % group + group // 2, len(chain) - 1)
     scale = xp.full_like(run.moves.scale, xp.exp(xp.log(run.moves.scale).mean()))
-    run = run._replace(state=run.state.of_chains(leaders), crowded=crowded)
+    run = run._replace(state=run.state.of_chains(leaders), crowded=run.crowded | ~housed.all())
     run = run.with_moves(scale=scale, labels=run.moves.labels[leaders], linked=linked)
     return warmup._replace(run=run, search=warmup.search._replace(housed=housed[leaders]))
