@@ -19,3 +19,12 @@ def _room_for_more_programs():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_text().count("\n") > 25_000:
         jax.clear_caches()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A doctest cannot carry a mark, and these compile many samplers or simulations."""
+    pages = "metropolis.md", "bandits.md", "resampling.md", "scaling.md", "extending.md"
+    for item in items:
+        if item.path.name in (*pages, "_chains.py", "_nuts.py", "_environments.py"):
+            item.add_marker(pytest.mark.slow)

@@ -128,6 +128,7 @@ def test_gamma_poisson_serves_saves_and_learns(tmp_path):
     assert jb.bandits.simulate(0, policy, world, 500, 20).regret[:, -1].mean() < 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"step": 3, "spared": 2}])
 def test_noise_gives_new_numbers_at_each_call_whatever_the_batch(options):
     def draws(lanes):
@@ -163,6 +164,7 @@ class Mapped(jb.stats.Moment):
         return means[0]
 
 
+@pytest.mark.slow
 def test_terms_may_be_booleans():
     x, share = X[:, 0], Mapped(lambda x: x > 2)
     for design in {}, {"clusters": np.arange(200) % 25}:

@@ -172,7 +172,9 @@ def _lingers_far_out(scores: AnyArray, allowed: AnyArray) -> AnyArray:
     some = scores[np.linspace(0, length - 1, 200).astype(int)]
     halves = (abs(some) > _FAR).reshape(2, 100, quantities, chains).sum(1) / 100
     share = halves.mean((0, 2))
-    return (share > 0.01) & (halves.var((0, 2)) > allowed * share * (1 - share))
+    # A light tail, such as a wide prior's beside a narrow posterior, soon ends.
+    goes_on = (abs(some) > 3 * _FAR).mean((0, 2)) > share / 20
+    return (share > 0.01) & goes_on & (halves.var((0, 2)) > allowed * share * (1 - share))
 
 
 def _forgot_start(chain_means: AnyArray, variance: AnyArray) -> AnyArray:

@@ -43,6 +43,7 @@ def position_chances(clicks, views, length, count=20_000):
     return np.transpose([np.bincount(x, minlength=len(clicks)) / count for x in best.T])
 
 
+@pytest.mark.slow
 def test_slates_have_the_law_of_sorted_draws():
     policy, clicks, views = (
         Thompson(5, prior="flat"),
@@ -57,15 +58,10 @@ def test_slates_have_the_law_of_sorted_draws():
     assert_frequencies(np.bincount(fresh[:, 2], minlength=5), exact[:, 2] + 1 / 1024 / 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "length"),
-    [
-        (Thompson, 4),
-        *(
-            pytest.param(m, n, marks=pytest.mark.slow)
-            for m, n in [(Thompson, 1), (partial(Histogram, grid=2), 3)]
-        ),
-    ],
+    [(Thompson, 4), (Thompson, 1), (partial(Histogram, grid=2), 3)],
 )
 def test_many_arms_follow_thompson_sampling_and_log_truly(make, length):
     rng, policy = np.random.default_rng(1), make(600, prior="flat", floor=0.01)
@@ -103,15 +99,10 @@ def test_a_mask_over_many_arms(allowed):
     assert_logged_truly(policy.choose(0, state, N, slate_size=3, mask=mask), table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "length"),
-    [
-        (Thompson, 2),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in itertools.product([Histogram, lambda n, **o: Linear(n, 1, **o)], [1, 2])
-        ),
-    ],
+    [(Thompson, 2), *itertools.product([Histogram, lambda n, **o: Linear(n, 1, **o)], [1, 2])],
 )
 def test_candidates_are_chosen_among_as_a_mask_would(make, length):
     policy, lists = make(9, floor=0.2), [[7, 2, 4], [1, 8, 1, 0, 5]]
@@ -132,6 +123,7 @@ def test_candidates_are_chosen_among_as_a_mask_would(make, length):
         assert_logged_truly(policy.choose(0, state, 4096, candidates=own, **options), table)
 
 
+@pytest.mark.slow
 def test_groups_are_separate_bandits():
     policy, clicks = Thompson(3, num_groups=4, prior="flat"), np.arange(12).reshape(4, 3) * 5 % 11
     state = with_clicks(policy, clicks, 20, groups=np.tile(np.repeat(range(4), 3), 2))

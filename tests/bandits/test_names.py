@@ -21,6 +21,7 @@ def trained(**options):
     return policy, policy.update(policy.init(), NAMES * 99 + ["blue"], [0, 1, 0] * 99 + [0])
 
 
+@pytest.mark.slow
 def test_a_decision_has_names_and_unpacks_as_two_values():
     policy, state = trained()
     arm, propensity = decision = policy.choose(0, state, 4)
@@ -74,6 +75,7 @@ def test_item_ids_are_not_mistaken_for_positions():
         policy.update(policy.init(), 1, 1)
 
 
+@pytest.mark.slow
 def test_adding_an_arm_compiles_nothing():
     def day(policy, state, names):
         policy, state = policy.with_arms(state, names, prior=(np.full(len(names), 0.1), 5))

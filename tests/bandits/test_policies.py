@@ -35,6 +35,7 @@ def assert_same_state(a, b):
     np.testing.assert_allclose(*(np.asarray(s._totals, float).sum(0) for s in (a, b)), 1e-12, 1e-12)
 
 
+@pytest.mark.slow
 @each
 def test_cold_arms_get_a_third_each(make):
     policy = make()
@@ -50,6 +51,7 @@ def test_exact_ties_break_at_random():
     assert_frequencies(np.bincount(policy.choose(0, state, N, propensities=False).arm), [1, 1, 1])
 
 
+@pytest.mark.slow
 @each
 def test_frequencies_match_the_logged_propensities_with_masks_and_a_floor(make):
     policy = make(floor=0.3)
@@ -234,6 +236,7 @@ def test_a_series_that_is_labelled_by_arm_is_read_by_label():
     np.testing.assert_array_equal(policy.reset(state, only_last).counts > 0, [True, True, False])
 
 
+@pytest.mark.slow
 def test_a_subclass_runs_its_own_draw_with_its_own_settings():
     class Signed(jb.bandits.Thompson):
         def __init__(self, sign):

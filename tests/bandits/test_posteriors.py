@@ -127,6 +127,7 @@ def linear_problem(num_arms):
     return policy, state, lambda x: stats.norm(means @ x, 0.7 * np.sqrt(x @ inverses @ x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_arms", [2, 5, 60])
 def test_linear_draws_and_propensities_match_ridge_regression(num_arms):
     policy, state, laws = linear_problem(num_arms)

@@ -30,6 +30,7 @@ def test_a_new_arm_gets_the_true_prior_though_good_arms_were_pulled_most(make):
     np.testing.assert_allclose(ends, [0.1, 0.9], atol=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bounds", [(0, 1e5), (0, np.inf), (-1e4, 1e4)])
 def test_loose_bounds_leave_the_standard_error(bounds):
     rewards = np.random.default_rng(0).exponential([5, 6], (2000, 2))

@@ -63,6 +63,7 @@ def weighted_mean(x, weights):
     return jnp.average(x, weights=weights)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize(
     ("statistic", "data"),

@@ -65,6 +65,7 @@ def normalises_in_place(x, weights):
     return weights @ x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statistic", "x"),
     [
@@ -93,6 +94,7 @@ def test_a_step_at_tied_values_is_no_excuse():
         jb.bootstrap(0, [1, 2, 3, 3, 3, 4, 5, 3] * 10, share_below)
 
 
+@pytest.mark.slow
 def test_a_model_and_a_prediction_may_use_jaxs_own_idioms():
     def model(groups):
         effects = numpyro.sample("effects", dist.Normal().expand([3]))
@@ -123,6 +125,7 @@ def hides_everything(mu, y):
         return -np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "density",
     [
@@ -137,6 +140,7 @@ def test_such_a_density_is_refused(density):
         jb.metropolis(0, density, 0.0, (X,), **SHORT)
 
 
+@pytest.mark.slow
 def test_so_are_a_model_a_prediction_an_environment_and_a_bandits_statistic():
     def model():
         numpyro.sample("mu", dist.Normal(np.random.normal()))
@@ -190,6 +194,7 @@ def test_an_n_by_n_temporary_is_not_multiplied_by_a_tile(run):
     assert mebibytes(run, jnp.zeros(2000)) < 256
 
 
+@pytest.mark.slow
 def test_tiles_of_chains_and_draws_change_no_result(monkeypatch):
     def run():
         chains = jb.metropolis(0, lambda mu: -((mu - X) ** 2).sum(), 0.0, **SHORT)

@@ -65,6 +65,7 @@ def refuse_all():
         print(f"{name}: {time.perf_counter() - began:.2f} s")
 
 
+@pytest.mark.slow
 def test_oversized_requests_are_refused_with_the_limit_under_a_cap_of_4_gib():
     finish(start("core.test_limits", "refuse_all()"))
 

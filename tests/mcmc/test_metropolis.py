@@ -26,15 +26,10 @@ def assert_moments(draws, mean, covariance):
     assert_mean(np.einsum("cni,cnj->cij", errors, errors) / errors.shape[1], covariance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        pytest.param({"jumps": False}, marks=pytest.mark.slow),
-        pytest.param(
-            {"covariance": 0.001, "num_warmup": 20_000, "thin": 20}, marks=pytest.mark.slow
-        ),
-    ],
+    [{}, {"jumps": False}, {"covariance": 0.001, "num_warmup": 20_000, "thin": 20}],
 )
 def test_quadratic_regression_matches_the_closed_form_and_nuts(options):
     x = np.random.default_rng(0).uniform(0, 2, 10)
@@ -110,6 +105,7 @@ def test_a_target_that_float32_blurs(offset, mean, sd):
     assert "float64" in traced.verdict()
 
 
+@pytest.mark.slow
 def test_data_that_float32_blurs():
     y = 1e7 + np.random.default_rng(0).normal(0.2, 0.1, 50)
     # One array is an argument, and one is closed over.
@@ -126,6 +122,7 @@ def test_a_density_that_insists_on_float32_is_told_to_use_float64():
         jb.metropolis(0, lambda x: (normal(x) - 1e8).astype(jnp.float32), 0.0)
 
 
+@pytest.mark.slow
 @both
 def test_thinning_and_resuming_are_exact(jumps):
     def run(**options):

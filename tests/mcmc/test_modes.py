@@ -36,6 +36,7 @@ def chains():
     return jb.metropolis(0, mixture, args=NEEDLE_AND_DISC, initial_per_chain=starts)
 
 
+@pytest.mark.slow
 def test_modes_of_very_different_shapes_keep_their_weights(chains):
     assert_mean((chains.samples[..., 0] > 0).mean(1), 0.6)
     assert_weights(chains.modes, [0.6, 0.4])

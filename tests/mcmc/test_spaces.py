@@ -47,6 +47,7 @@ def bernoulli(x):
     return jnp.where(x, np.log(0.2), np.log(0.8)).sum()
 
 
+@pytest.mark.slow
 def test_booleans_stay_booleans():
     chains = jb.metropolis(0, bernoulli, np.zeros(3, bool))
     assert chains.samples.dtype == bool
@@ -68,6 +69,7 @@ def test_a_count(bounds):
     assert_mean(shares, stats.poisson(2.5).pmf(np.arange(7)))
 
 
+@pytest.mark.slow
 def test_a_change_point_matches_exact_enumeration():
     y = np.random.default_rng(0).poisson(np.repeat([3.0, 1.5], [25, 35]))
 

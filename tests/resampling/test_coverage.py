@@ -28,6 +28,7 @@ def percentages(problem, methods):
     return [coverage(ends, problem.truth) for ends in our_intervals(problem, data, methods, 499)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AIMS)
 def test_the_default_covers(name):
     error = np.sqrt(AIMS[name] * (100 - AIMS[name]) / DATA_SETS)

@@ -25,6 +25,7 @@ def test_strata_leave_only_the_variance_within_them(resample):
     assert_standard_error(resample(0, x, num_resamples=1e5, strata=GROUPS % 3), np.sqrt(variance))
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("frequencies", [None, [1, 1] * 25, [2, 1] * 25, [3, 0, 1, 1, 2] * 10])
 def test_the_variance_is_unbiased_in_the_smallest_strata(resample, frequencies):
@@ -66,6 +67,7 @@ def test_a_cluster_drawn_twice_counts_twice(statistic):
     assert_standard_error(result, 1.24722)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("statistic", [np.mean, weighted_mean])
 def test_unequal_clusters_in_strata_with_sample_weights_equal_a_ratio_of_totals(
@@ -103,6 +105,7 @@ def test_frequencies_of_zeros_and_ones():
         assert_law(bayesian.replicates, stats.beta(*frequencies[::-1]))
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize(("size", "statistic"), [(12, np.median), (12, np.var), (1500, np.var)])
 def test_a_frequency_table_agrees_with_its_expanded_rows(resample, size, statistic):
@@ -207,6 +210,7 @@ def test_compare_as_a_ratio_with_each_groups_own_design():
     assert_same_law(result.replicates, rng.beta(15, 25, 100_000) / rng.beta(20, 80, 100_000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effect", ["difference", "ratio"])
 def test_compare_matches_scipy_also_under_jit(effect):
     def interval(a, b):

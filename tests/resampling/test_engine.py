@@ -50,6 +50,7 @@ def test_moments_equal_the_statistic_of_the_weight_rows(resample, name):
     )
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("shape", [(2,), (33,), (400_003,), (50, 2, 3), (20_001, 5), (40, 300)])
 def test_any_shape(resample, shape):
@@ -106,6 +107,7 @@ def test_more_resamples_extend_the_sequence_and_other_seeds_share_none(resample)
         assert abs(np.corrcoef(many, np.roll(other, shift))[0, 1]) < Z / np.sqrt(len(many))
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("shape", [(5,), (1001,), (30_001,), (1001, 2), (1001, 9)])
 def test_the_gpu_formulation_matches_the_cpu_one(resample, shape, monkeypatch):

@@ -56,6 +56,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_the_p_value_agrees_with_the_interval_also_under_jit(name):
     def answers(x, y):
@@ -88,6 +89,7 @@ def test_traced_clusters_count_as_many_as_they_are():
     np.testing.assert_allclose(jax.jit(interval)(GROUPS % 6), interval(GROUPS % 6), 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effect", ["difference", "ratio"])
 def test_the_ends_have_derivatives(effect):
     def ends(scale):
@@ -241,6 +243,7 @@ def test_a_band_is_each_entrys_interval_at_sidaks_level_when_the_units_are_few()
         result.simultaneous_interval(method="normal")
 
 
+@pytest.mark.slow
 @ignoring_doubts
 @pytest.mark.parametrize("method", ["expanded", "permutation"])
 @pytest.mark.parametrize("way", ["gaps", "sample weights", "no views", "a value never seen"])

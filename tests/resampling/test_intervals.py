@@ -60,6 +60,7 @@ def test_a_zero_gradient_is_not_taken_for_a_standard_error():
         result.interval(method="studentized")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [*CLASSICAL, "hdi"])
 def test_intervals_shift_and_scale_with_the_data_also_under_jit(method):
     resample = jb.bayesian_bootstrap if method == "hdi" else jb.bootstrap
@@ -101,6 +102,7 @@ def test_posterior_summaries_match_the_beta():
         posterior.interval(method="bca")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["expanded", "bca", "normal"])
 def test_the_monte_carlo_error_is_the_spread_over_seeds(method):
     results = [jb.bootstrap(seed, X, num_resamples=2000) for seed in range(300)]
@@ -152,6 +154,7 @@ def test_ties_survive_rounding(copies):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e14, 1e-16])
 def test_bca_at_extreme_scales_in_float32(scale):
     x = jnp.array([1.0, 2, 4, 8])

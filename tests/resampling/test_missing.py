@@ -26,6 +26,7 @@ CASES = {
 omit = {"num_resamples": 40, "nan_policy": "omit"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
 @pytest.mark.parametrize("name", CASES)
 def test_metrics_share_a_resample_in_which_a_gap_weighs_nothing(resample, name):
@@ -43,6 +44,7 @@ def test_metrics_share_a_resample_in_which_a_gap_weighs_nothing(resample, name):
         np.testing.assert_allclose(result.replicates[:3, ..., column], expected, 0, margin)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "design",
     [
@@ -60,6 +62,7 @@ def test_each_estimate_equals_its_one_column_run_under_a_design(design):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statistic", [jb.stats.mean, jb.stats.trimmed_mean(0.1)])
 def test_bca_sees_only_each_metrics_own_rows(statistic):
     result = jb.bootstrap(0, X, statistic, **omit)
@@ -117,6 +120,7 @@ def test_a_format_2_file_opens_whole():
     np.testing.assert_array_equal(result.num_omitted, [0, 50])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["frequencies", "sample_weights"])
 @pytest.mark.parametrize("padding", [np.nan, -np.inf])
 def test_padding_may_hold_anything(option, padding):

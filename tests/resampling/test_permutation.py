@@ -36,6 +36,7 @@ def weighted_mean(x, weights):
     return jnp.average(x, weights=weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statistic", [np.mean, weighted_mean, lambda x: x.mean()])
 def test_it_matches_welchs_t_over_all_splits(statistic):
     assert_share(permuted(A, B - 1.5, statistic=statistic), exact(A, B - 1.5))
@@ -74,6 +75,7 @@ def test_a_table_agrees_with_rows_in_the_other_group():
     assert_share(found, exact(np.repeat([1.0, 2, 5], [3, 2, 1]), B))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statistic", [np.mean, lambda x: x.mean()])
 def test_whole_clusters_change_groups(statistic):
     clusters = np.arange(8).repeat(3), np.arange(6).repeat(3)
@@ -131,6 +133,7 @@ def test_a_metric_with_gaps_in_one_group():
     assert_share(found[1], exact(A, B[B <= 5] - 1.5))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
 @pytest.mark.parametrize("statistic", [np.median, np.std, jb.stats.correlation, jb.stats.auc])
 def test_other_statistics_tell_an_effect_from_none(statistic):

@@ -66,6 +66,7 @@ def compiled_after_the_first(run, *calls):
     return len(compiled)
 
 
+@pytest.mark.slow
 @each_job
 def test_a_new_size_compiles_nothing(name, resample):
     def run(n, count):
@@ -117,6 +118,7 @@ def assert_eager_equals_traced(resample, data, statistic, design):
             assert not np.isnan(eager).all()
 
 
+@pytest.mark.slow
 @each_job
 def test_nan_padding_changes_nothing_on_either_side_of_a_capacity(name, resample, monkeypatch):
     monkeypatch.setattr(capacity, "PADDING", np.nan)

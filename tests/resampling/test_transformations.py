@@ -17,17 +17,9 @@ def weighted_mean(x, weights):
     return jnp.average(x, weights=weights)
 
 
+@pytest.mark.slow
 @both
-@pytest.mark.parametrize(
-    "statistic",
-    [
-        jb.stats.mean,
-        *(
-            pytest.param(other, marks=pytest.mark.slow)
-            for other in (jb.stats.std, jb.stats.median, weighted_mean)
-        ),
-    ],
-)
+@pytest.mark.parametrize("statistic", [jb.stats.mean, jb.stats.std, jb.stats.median, weighted_mean])
 def test_jit_vmap_and_scan_agree_with_eager_calls(resample, statistic):
     def run(key, x):
         result = resample(key, x, statistic, 300)
@@ -56,6 +48,7 @@ def test_the_gradient_of_a_mean_is_its_weights(resample, n):
     np.testing.assert_allclose(gradient(jnp.linspace(0, 1, n)), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("statistic", [jb.stats.std, jb.stats.median, weighted_mean])
 def test_spreads_are_differentiable_in_the_data(resample, statistic):
@@ -94,6 +87,7 @@ def test_a_changed_global_is_not_served_from_the_cache():
     np.testing.assert_allclose(after, 3 * before + 1)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("statistic", [np.mean, np.median, weighted_mean])
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
@@ -174,13 +168,14 @@ def test_bca_of_clusters_under_jit_and_of_a_float32_median():
 LABELS = np.random.default_rng(5).permutation(np.arange(50) % 13) * 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
 @pytest.mark.parametrize(
     "design",
     [
         {"strata": LABELS % 2 == 0},
         {"clusters": LABELS},
-        pytest.param({"clusters": LABELS, "strata": LABELS % 2}, marks=pytest.mark.slow),
+        {"clusters": LABELS, "strata": LABELS % 2},
     ],
     ids=",".join,
 )

@@ -26,6 +26,7 @@ def squares(beta, x, y):
     return (y - x @ beta) ** 2
 
 
+@pytest.mark.slow
 def test_each_replicate_is_statsmodels_weighted_fit():
     result = jb.bayesian_bootstrap(0, (X, COUNTS), m_estimator(poisson, np.zeros(3)), 5)
     for found, weights in zip(result.replicates, jb.weights.dirichlet(0, 300, 5), strict=True):

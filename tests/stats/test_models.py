@@ -31,6 +31,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_replicates_equal_the_plain_statistic_of_the_repeated_data(name):
     statistic, data, plain = CASES[name]
@@ -43,6 +44,7 @@ def test_replicates_equal_the_plain_statistic_of_the_repeated_data(name):
     np.testing.assert_allclose(traced / expected.std(0), expected / expected.std(0), 0, 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_influence_values_are_the_derivatives_in_the_weights(name):
     statistic, data, _ = CASES[name]
@@ -64,6 +66,7 @@ def test_ols_too_wide_for_a_table_of_terms(monkeypatch):
     np.testing.assert_allclose(unfused.replicates, fused.replicates, 1e-9)
 
 
+@pytest.mark.slow
 def test_singular_and_separated_resamples_are_counted():
     counts = np.asarray(jb.weights.multinomial(0, 40, 2000))
     rare, y = np.arange(40) < 3, np.arange(40) % 2
@@ -126,6 +129,7 @@ def with_a_rare_category(rng, size):
     return np.column_stack([np.ones(50), rng.normal(size=50), rng.normal(100, 1, 50), dummy])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [False, True])
 def test_ols_loses_only_the_coefficient_that_a_resample_cannot_estimate(jit):
     rng = np.random.default_rng(2)
