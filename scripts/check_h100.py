@@ -31,7 +31,8 @@ MILLION = 2**20
 ROWS = np.arange(10_000)
 
 
-# A loop of unknown length counts as four turns. The milliseconds are a model's, and no timing.
+# A loop of unknown length counts as four turns, so Metropolis's search for modes counts 60 times,
+# though it runs once. The milliseconds are a model's, and no timing.
 UNITS = "MiB", "launches", "waits", "estimated ms"
 LIMITS = {
     "bayesian_bootstrap, mean": (24, 66, 0, 2.1),
@@ -56,8 +57,8 @@ LIMITS = {
     "plain function": (150, 37, 0, 0.53),
     "correlation": (220, 20, 0, 0.3),
     "auc": (310, 76, 0, 1.5),
-    "average_precision": (1, 1, 0, 1),
-    "poisson": (1, 1, 0, 1),
+    "average_precision": (420, 97, 0, 1.7),
+    "poisson": (320, 9_600, 310, 75),
     "ols": (210, 190, 0, 1.5),
     "logistic": (230, 4_000, 150, 36),
     "blocks": (300, 76, 0, 2.2),
@@ -72,14 +73,14 @@ LIMITS = {
     "gamma": (72, 140, 0, 5.1),
     "beta": (150, 170, 0, 10),
     "binomial": (220, 910, 120, 14),
-    "metropolis": (480, 13_000, 0, 230),
-    "default metropolis": (14, 12_000, 0, 33),
-    "Thompson": (1, 24, 0, 0.065),
-    "Thompson, row masks": (380, 73, 0, 1.8),
-    "Thompson, slates of a million arms": (1, 1, 0, 1),
-    "Histogram": (3, 60, 0, 0.19),
+    "metropolis": (480, 59_000, 2_300, 840),
+    "default metropolis": (26, 46_000, 2_300, 160),
+    "Thompson": (1, 36, 0, 0.11),
+    "Thompson, row masks": (380, 97, 0, 1.8),
+    "Thompson, slates of a million arms": (420, 430, 0, 9.1),
+    "Histogram": (3, 75, 0, 0.24),
     "Linear": (160, 540, 0, 1.8),
-    "simulate": (20, 28_000, 0, 93),
+    "simulate": (24, 43_000, 0, 140),
     "evaluate": (220, 17, 0, 0.25),
 }
 

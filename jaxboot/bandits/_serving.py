@@ -134,7 +134,9 @@ def _from_a_lottery(
 ) -> Chosen:
     offer, lottery, propensities = _lottery(server, request, parts, length, hardware)
     allowed = offer.allowed_in(1)[:, 0]
-    num_allowed, in_order = allowed.sum(dtype=jnp.int32), jnp.nonzero(allowed, size=len(allowed))[0]
+    num_allowed, in_order = allowed.sum(dtype=jnp.int32), lax.iota(jnp.int32, len(allowed))
+    if offer.allowed is not None:  # XLA would take minutes to fold this for a million constants
+        in_order = jnp.nonzero(allowed, size=len(allowed))[0]
 
     def tile(decisions: Array) -> Chosen:
         explores, pick = stored(lambda: offer.server.picks(decisions, num_allowed))
