@@ -95,7 +95,10 @@ def test_a_scheme_serves_clusters_and_comparisons_and_refuses_the_rest_by_name()
 @pytest.mark.parametrize("others", [(), (jb.mcmc.RandomWalk(0.5), jb.mcmc.Jump())])
 def test_langevin_samples_a_skewed_target(others):
     moves = MANUAL["Langevin"](), *others
-    chains = jb.metropolis(0, lambda u: jnp.sum(2 * u - jnp.exp(u)), np.zeros(3), moves=moves)
+    # At a random walk's acceptance rate its steps overshoot in the light tail, and chains stick.
+    chains = jb.metropolis(
+        0, lambda u: jnp.sum(2 * u - jnp.exp(u)), np.zeros(3), moves=moves, target_acceptance=0.7
+    )
     draws = np.exp(chains.samples)
     assert (abs(draws.mean((0, 1)) - 2) < Z * jb.mcmc.mcse(draws)).all()
     assert (abs(draws.std((0, 1)) - 2**0.5) < Z * jb.mcmc.mcse(draws, "sd")).all()
