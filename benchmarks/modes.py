@@ -136,27 +136,19 @@ def black_box(size):
         calls.append(time.sleep(0.001))
         return float(log_density(np.asarray(beta)))
 
-    began = time.perf_counter()
     chains = jb.metropolis(0, costly, np.zeros(size))
-    took, ours = time.perf_counter() - began, jb.mcmc.ess(chains.samples).min() / len(calls)
+    ours = jb.mcmc.ess(chains.samples).min() / len(calls)
     # A long run, of which it discards only a tenth, is at its best.
     draws = run_emcee(0, log_density, size, 32, 10_000)
     theirs = jb.mcmc.ess(draws[:, 1000:]).min() / draws[..., 0].size
-    cells = (
-        f"{len(calls):,}",
-        f"{took:.0f} s",
-        f"{ours:.3f}",
-        f"{theirs:.4f}",
-        f"{ours / theirs:.1f}x",
-    )
-    print(f"| {size} | {' | '.join(cells)} |", flush=True)
+    print(f"| {size} | {len(calls):,} | {ours:.3f} | {theirs:.4f} | {ours / theirs:.1f}x |")
 
 
 def main():
     with warnings.catch_warnings(action="ignore", category=jb.ReliabilityWarning):
         mixtures()
     evidence()
-    print("\n| Dimensions | Evaluations | Time | Effective draws for each | emcee's | Ratio |")
-    print("|--:" * 6 + "|")
+    print("\n| Dimensions | Evaluations | Effective draws for each | emcee's | Ratio |")
+    print("|--:" * 5 + "|")
     for size in 2, 5, 10:
         black_box(size)
