@@ -117,3 +117,8 @@ def _select(table: Array, ranks: Array) -> Array:
     (found, _), _ = scan(settle_bit, start, length=width)
     # Looking the values up by row lets derivatives through.
     return jnp.take_along_axis(table, jnp.argmax(keys == found[..., None], axis=-1), axis=0)
+
+
+def running_max(table: AnyArray) -> AnyArray:
+    """Down the first axis."""
+    return np.maximum.accumulate(table) if namespace(table) is np else lax.cummax(table)

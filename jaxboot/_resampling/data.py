@@ -1,6 +1,6 @@
 """The data to resample, checked and brought to one form."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -86,12 +86,16 @@ def read_data(
             arrays = arrays if is_traced(arrays) else [*map(np.asarray, arrays)]
             keep = _usable_rows(name, parts, arrays, omits, columnwise)
             arrays = [*map(namespace(arrays).asarray, arrays)]
-    arguments = (dict(zip(data, arrays, strict=True)),) if isinstance(data, Mapping) else arrays
     resident = [x for x in parts.values() if isinstance(x, jax.Array) and not is_traced(x)]
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *map(float_type, resident)))
     num_omitted = 0 if keep is None else len(keep) - int(keep.sum())
     source = Source(_metric_names(*parts.values()), home_of(resident), dtype, num_omitted)
-    return tuple(arguments), keep, source
+    return _as_arguments(data, arrays), keep, source
+
+
+def _as_arguments(data: Data, parts: Iterable[Data]) -> tuple[PyTree, ...]:
+    """A dict is one argument of the statistic, and a tuple several."""
+    return (dict(zip(data, parts, strict=True)),) if isinstance(data, Mapping) else tuple(parts)
 
 
 def _padding_filled(array: AnyArray, is_real: AnyArray) -> AnyArray:
@@ -129,12 +133,7 @@ def read_as_held(
     gaps = [np.where(_lacks_a_value(part), np.nan, 0) for part in parts.values()]
     _check_shapes(name, list(parts), gaps)
     keep = _usable_rows(name, dict.fromkeys(parts), gaps, omits, False)
-    held = (
-        (dict(zip(data, parts.values(), strict=True)),)
-        if isinstance(data, Mapping)
-        else tuple(parts.values())
-    )
-    return held, len(gaps[0]), keep
+    return _as_arguments(data, parts.values()), len(gaps[0]), keep
 
 
 def _lacks_a_value(part: Data) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A function of a statistic: its values on the replicates, and its slopes for the chain rule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, cast
@@ -13,6 +13,7 @@ from jaxboot._core.footprint import bounded_vmap
 from jaxboot._core.functions import Function, inspect_call, isolated
 from jaxboot._core.host import OnHost
 from jaxboot._core.mode import Mode
+from jaxboot._core.order import running_max
 from jaxboot._core.purity import check_calls
 from jaxboot._core.run import Runner
 from jaxboot._core.trees import Layout, flatten
@@ -109,7 +110,6 @@ def _follows_one_entry(
 def _hulls(lows: AnyArray, highs: AnyArray) -> AnyArray:
     """The least and the greatest value within each rung, as the function may turn further out."""
     xp = namespace(lows)
-    running_max: Callable[..., AnyArray] = np.maximum.accumulate if xp is np else jax.lax.cummax
     least, greatest = (running_max(xp.maximum(*xp.split(x, 2))) for x in (-lows, highs))
     return xp.stack([-least, greatest])
 

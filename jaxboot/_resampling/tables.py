@@ -83,11 +83,7 @@ class Replicated(Tree):
         any_other = next(iter(answers.values()))
 
         def joined(*leaves: PyTree) -> PyTree:
-            return (
-                leaves[0]
-                if isinstance(leaves[0], str)
-                else namespace(leaves[0]).concatenate(leaves, -1)
-            )
+            return namespace(leaves[0]).concatenate(leaves, -1)
 
         return jax.tree.map(
             joined, *(answers.get(i, any_other) for i in range(len(self._groups.keys)))
@@ -217,8 +213,8 @@ class Replicated(Tree):
             one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
             return both if alternative == "two-sided" else one_sided
 
-        chosen = self._by_group(test)
-        return self._delivered(mode.xp.where(valid & ~self._is_absent, chosen, np.nan), mode)
+        chosen = self._blanked(self._by_group(test))
+        return self._delivered(mode.xp.where(valid, chosen, np.nan), mode)
 
     def _rounding(self) -> AnyArray:
         """Beside an outlier, float32's share of the spread would span resamples without it."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxboot._core.report import Summary
+from jaxboot._core.tiles import ceil_div
 from jaxboot.bandits import _totals
 from jaxboot.bandits._model import RewardModel
 from jaxboot.bandits._state import State
@@ -24,7 +25,7 @@ def summarise(
     best, (origin, scale) = draws.max(0), policy.origin_and_scale()
     shares = 1 / ((draws == best).sum(0) * draws.shape[1])
     parts = []
-    for some in np.array_split(draws, -(-draws.size // _VALUES_AT_ONCE)):
+    for some in np.array_split(draws, ceil_div(draws.size, _VALUES_AT_ONCE)):
         values = origin + scale * some.astype(float)
         loss = scale * (best - some).mean(1, dtype=float)
         low, high = np.quantile(values, levels, axis=1)

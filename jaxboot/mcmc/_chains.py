@@ -207,15 +207,12 @@ class Chains(Tree):
             if model is not None:
                 first = jax.tree.map(itemgetter(0), inputs)
                 bound = bind(model, args, lambda bound: density.predictive(bound, keep, *first))
-                draws = _prediction.in_jax(
-                    functools.partial(density.predictive, bound, keep), inputs
-                )
+                predictive = functools.partial(density.predictive, bound, keep)
+                draws, _ = _prediction.values_of(predictive, inputs, eager=False)
             else:
                 bound = Function.of(function, *read_arrays("args", args, integers=False))
-                if runs_now(inputs, args) and not _prediction.traces(bound, inputs):
-                    return Prediction(_prediction.in_python(bound, inputs))
-                draws = _prediction.in_jax(bound, inputs)
-                if not is_traced(draws):
+                draws, traced = _prediction.values_of(bound, inputs, runs_now(inputs, args))
+                if traced and not is_traced(draws):
                     _prediction.check_prediction(bound, inputs)
         return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
 

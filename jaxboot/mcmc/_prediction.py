@@ -1,7 +1,6 @@
 """A function's values over the posterior."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -56,24 +55,24 @@ class Prediction(NamedTuple):
         return central_interval(self.draws, level)
 
 
-def in_jax(function: UserFunction, inputs: list[PyTree]) -> PyTree:
-    """The function of each row of ``inputs``."""
+def values_of(function: UserFunction, inputs: list[PyTree], eager: bool) -> tuple[PyTree, bool]:
+    """The function of each row, and whether JAX traced it. If ``eager``, Python may run it."""
 
     def of_one(one: list[PyTree]) -> PyTree:
         return isolated(lambda: function(*released(one)))
 
-    _check_size(inputs, jax.eval_shape(of_one, _row(inputs, 0)))
-    return bounded_vmap(of_one, inputs)
+    try:
+        example = jax.eval_shape(of_one, _row(inputs, 0))
+    except Exception:
+        if not eager:
+            raise
+    else:
+        _check_size(inputs, example)
+        return bounded_vmap(of_one, inputs), True
+    return _in_python(function, inputs), False  # out here, a fault of its own is raised as it is
 
 
-def traces(function: UserFunction, inputs: list[PyTree]) -> bool:
-    with suppress(Exception):  # a fault of its own shows in Python
-        jax.eval_shape(lambda one: isolated(lambda: function(*released(one))), _row(inputs, 0))
-        return True
-    return False
-
-
-def in_python(function: UserFunction, inputs: list[PyTree]) -> PyTree:
+def _in_python(function: UserFunction, inputs: list[PyTree]) -> PyTree:
     values = (function(*released(_row(inputs, i))) for i in range(_count(inputs)))
     _check_size(inputs, first := next(values))
     return jax.tree.map(lambda *leaves: np.stack(leaves), first, *values)

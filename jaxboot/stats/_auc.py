@@ -1,14 +1,13 @@
 """The areas under the ROC curve and the precision-recall curve."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxboot._core.hardware import current_hardware, matmul
+from jaxboot._core.order import running_max
 from jaxboot._core.tiles import take
 from jaxboot._core.types import AnyArray, PyTree, namespace
 from jaxboot.stats._base import Statistic, check_binary
@@ -84,7 +83,6 @@ class Auc(Statistic):
         rises, edge = scores[1:] > scores[:-1], xp.zeros_like(order[:1])
         below = xp.concatenate([edge, xp.where(rises, places, 0)])
         above = xp.concatenate([xp.where(rises, len(order) - places, 0), edge])[::-1]
-        running_max: Callable[..., AnyArray] = np.maximum.accumulate if xp is np else jax.lax.cummax
         below, above = running_max(below), running_max(above)
         valid = ((labels == 0) | (labels == 1))[order] & ~xp.isnan(scores)
         return _Ranking(

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxboot._core.arrays import as_numbers, is_list_of_numbers
 from jaxboot._core.functions import Function, Trace, inspect_call, isolated
-from jaxboot._core.hardware import kernel, matmul
+from jaxboot._core.hardware import matmul, user_kernel
 from jaxboot._core.options import UnfittableError, require
 from jaxboot._core.purity import check_calls
 from jaxboot._core.trees import Layout, Tree, flatten, static
@@ -52,7 +52,7 @@ class _Prepared(NamedTuple):
     start: _newton.Start
 
 
-@kernel()
+@user_kernel()
 def _fit_all_rows(loss: _Loss, initial: Array, data: tuple[PyTree, ...]) -> _newton.Start:
     return _newton.start_from(lambda parameters: loss(parameters, data), initial)
 
