@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from jaxboot._cli import bench, demo
+from jaxboot._cli import bench, demo, measure
 
 
 def main() -> None:
@@ -22,6 +22,7 @@ def main() -> None:
         "--compare", dest="files", type=Path, nargs=2, metavar="FILE", help="compare two saved runs"
     )
     options = vars(parser.parse_args())
+    measure.keep_the_cpu()
     options.pop("run")(**options)
 
 

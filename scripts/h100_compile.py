@@ -29,8 +29,8 @@ os.environ["XLA_FLAGS"] = " ".join(
     + ([f"--xla_gpu_cuda_data_dir={_cuda}"] if _cuda else [])
 )
 
-import jax  # noqa: E402
-from jax.experimental import topologies  # noqa: E402
+import jax
+from jax.experimental import topologies
 
 H100 = """
 gpu_device_info {
@@ -71,19 +71,3 @@ def describe(compiled):
         "fusions": len(re.findall(r" fusion\(", text)),
         "loops": len(re.findall(r" while\(", text)),
     }
-
-
-if __name__ == "__main__":
-    import jax.numpy as jnp
-    from fused_mean_sketch import bayesian_mean
-
-    def by_the_book(key, x):
-        weights = jax.random.exponential(key, (2**20, x.size))
-        return weights @ x / weights.sum(1)
-
-    arguments = jax.random.key(0), jnp.zeros(1000)
-    print("jax.random.exponential:", describe(compile_for_h100(by_the_book, *arguments)))
-    print(
-        "sketch:",
-        describe(compile_for_h100(lambda k, x: bayesian_mean(k, x, 2**20, 2**20), *arguments)),
-    )

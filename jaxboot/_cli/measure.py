@@ -19,8 +19,15 @@ Runs = dict[str, Callable[[], Any]]
 Figures = dict[str, float]
 
 
+def keep_the_cpu() -> None:
+    """``JAX_PLATFORMS=cuda`` leaves no CPU to compare with, so a command adds it as it starts."""
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    if platforms and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+
+
 def back_ends() -> dict[str, Any]:
-    """The CPU, and then JAX's default device if that is another kind."""
+    """Return the CPU, and then JAX's default device if that is another kind."""
     return {device.platform: device for device in (jax.devices("cpu")[0], jax.devices()[0])}
 
 

@@ -57,12 +57,12 @@ def map_tiles(
     starts = jnp.minimum(size * lax.iota(jnp.uint32, pieces), count - size)
     shapes = jax.eval_shape(piece, starts[0])
 
-    def empty(part: Array) -> Array:
+    def zeros(part: Array) -> Array:
         shape = list(part.shape)
         shape[axis] = count
-        return lax.empty(tuple(shape), part.dtype)
+        return jnp.zeros(shape, part.dtype)
 
-    return scan(write, jax.tree.map(empty, shapes), starts)[0]
+    return scan(write, jax.tree.map(zeros, shapes), starts)[0]
 
 
 def spread(

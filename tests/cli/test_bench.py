@@ -1,5 +1,9 @@
 import json
+import os
+import re
 import runpy
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -57,3 +61,42 @@ def test_a_first_gpu_run_outlives_a_crash_and_a_hang():
     crash = run(60, "-c", "print('so far'); raise SystemExit(3)")
     assert crash == {"ending": "exit status 3", "output": "so far\n"}
     assert run(0.2, "-c", "import time; time.sleep(60)")["ending"] == "out of time"
+
+
+def test_a_command_runs_where_the_platforms_leave_out_the_cpu():
+    command = sys.executable, "-m", "jaxboot", "bench", "--quick", "--only", "float64 mean"
+    output = subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cuda"}, text=True)
+    assert re.search(r"float64 mean .* cpu ", output)
+
+
+def test_no_step_of_a_first_gpu_run_gets_less_time_than_it_needs():
+    script = runpy.run_path(str(ROOT / "scripts/first_gpu_run.py"))
+    steps, rng = script["STEPS"], np.random.default_rng(0)
+    for left in 570, *rng.uniform(0, 900, 50):
+        for place, step in enumerate(steps):
+            seconds = script["allowance"](steps[place:], left)
+            assert (
+                left < step.need
+                if seconds is None
+                else step.need <= seconds * (1 + 1e-9) <= left * (1 + 2e-9)
+            )
+            left -= seconds or 0
+
+
+def test_a_first_gpu_run_takes_every_test_and_every_kind_of_work():
+    steps = runpy.run_path(str(ROOT / "scripts/first_gpu_run.py"))["STEPS"]
+    names = {workload.name for workload in workloads.all_workloads(quick=True)}
+    assert {step.name for step in steps if not step.tests} == names
+    words = [word for step in steps if step.tests for word in step.tests.split(" or ")]
+    command = sys.executable, "-m", "pytest", "--collect-only", "-q", "tests/test_gpu.py"
+    tests = re.findall("::(.*)", subprocess.check_output(command, cwd=ROOT, text=True))
+    assert {sum(word in test for word in words) for test in tests} == {1}
+
+
+@pytest.mark.slow
+def test_a_first_gpu_run_is_rehearsed_where_the_platforms_leave_out_the_cpu(tmp_path):
+    options = "--report", tmp_path / "report.json", "--only", "^float64 mean$"
+    command = sys.executable, ROOT / "scripts/first_gpu_run.py", *options
+    subprocess.check_call(command, env=os.environ | {"JAX_PLATFORMS": "cuda"})
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [row["name"] for row in report["rows"]] == ["float64 mean"]
