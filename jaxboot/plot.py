@@ -1,25 +1,35 @@
 """Pictures of results. Each draws on matplotlib axes, new ones by default, and returns them."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
 from jaxboot._core.options import central_levels
-from jaxboot._core.report import import_extra
+from jaxboot._core.report import import_extra, printable, require_one
 from jaxboot._core.settings import entry_point
-from jaxboot._core.trees import flatten
+from jaxboot._core.trees import Layout, flatten
 from jaxboot._resampling import Result, no_effect
 from jaxboot.bandits import Simulation
-from jaxboot.mcmc import Chains
+from jaxboot.mcmc import Chains, Prediction
 
 __all__ = ["density", "distribution", "forest", "regret", "trace"]
 
 T = TypeVar("T")
 Axes: TypeAlias = Any  # matplotlib's, which is imported only when it is used
 _MAX_PANELS = 12
+# Otherwise Matplotlib reads whatever lies between two dollar signs as a formula.
+_LITERAL = {"parse_math": False, "usetex": False}
+_DESCRIPTIONS: dict[type, str] = {
+    Result: "a bootstrap's Result",
+    Chains: "the Chains of jb.metropolis",
+    Prediction: "a Prediction",
+    Simulation: "a bandit's Simulation",
+}
 
 
 def _panels(count: int, axes: Axes, size: tuple[float, float], columns: int = 1) -> list[Axes]:
@@ -35,17 +45,70 @@ def _panels(count: int, axes: Axes, size: tuple[float, float], columns: int = 1)
     return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 
-def _named(results: T | Mapping[str, T]) -> list[tuple[str | None, T]]:
-    return list(results.items()) if isinstance(results, Mapping) else [(None, results)]
+def _check_kind(plot: str, value: object, *kinds: type) -> None:
+    if not isinstance(value, kinds):
+        taken = " or ".join(_DESCRIPTIONS[kind] for kind in kinds)
+        raise TypeError(f"jb.plot.{plot} takes {taken}, not {type(value).__name__}.")
+    if isinstance(value, Result | Chains):
+        require_one(f"jb.plot.{plot}", value._is_one)
+
+
+def _named(plot: str, given: T | Mapping[str, T], *kinds: type) -> list[tuple[str, T]]:
+    """Return each thing to draw with its name in the legend, which one alone does not have."""
+    named = list(given.items()) if isinstance(given, Mapping) else [("", given)]
+    if not named:
+        raise ValueError(f"jb.plot.{plot} got an empty dict, so there is nothing to draw.")
+    for _, value in named:
+        _check_kind(plot, value, *kinds)
+    return named
+
+
+def _add_legend(ax: Axes, entries: list[tuple[Any, str]], **options: Any) -> None:
+    """List what the axes held already, and then each artist of ``entries`` under its name."""
+    handles, labels = ax.get_legend_handles_labels()
+    for artist, name in entries:  # for a legend that the user makes later
+        artist.set_label(printable(name).replace("$", r"\$"))
+    # Matplotlib leaves out a label that starts with an underscore, so the names come afterwards.
+    handles += [artist for artist, _ in entries]
+    legend = ax.legend(handles, labels + [" "] * len(entries), **options)
+    for text, (_, name) in zip(legend.get_texts()[len(labels) :], entries, strict=True):
+        text.set(text=printable(name), **_LITERAL)
 
 
 def _ends(
     result: Result, level: float, method: str | None, simultaneous: bool = False
 ) -> np.ndarray:
-    """In the order of the summary's rows."""
+    """Return the low and the high ends, in the order of the summary's rows."""
     ends = (result.simultaneous_interval if simultaneous else result.interval)(level, method)
     leading = int(result.groups is not None)
     return np.array([flatten(end, np.float64, leading).ravel() for end in jax.device_get(ends)])
+
+
+def _draws_of(posterior: Chains | Prediction) -> tuple[list[str], np.ndarray]:
+    """Return each quantity's name, and the draws with axes (chain, draw, quantity)."""
+    if isinstance(posterior, Chains):
+        return posterior.table()
+    draws = jax.device_get(posterior.draws)
+    return Layout.of(draws, 1).names("prediction"), flatten(draws, np.float64, 1)[None]
+
+
+def _forest_rows(
+    result: Result | Chains | Prediction, level: float, method: str | None, simultaneous: bool
+) -> tuple[list[tuple[str, int]], np.ndarray, np.ndarray]:
+    """Return each entry's label, its estimate and its interval.
+
+    A label comes with the number of entries before it that read the same.
+    """
+    if isinstance(result, Result):
+        labels, estimates = result._labels(), np.asarray(result._estimate)
+        ends = _ends(result, level, method, simultaneous)
+    elif method is not None or simultaneous:
+        raise ValueError("Draws have a central interval only, and no method= or simultaneous=.")
+    else:
+        labels, draws = _draws_of(result)
+        estimates, ends = draws.mean((0, 1)), np.quantile(draws, central_levels(level), axis=(0, 1))
+    counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    return [(label, next(counters[label])) for label in labels], estimates, ends
 
 
 def _draw_unbounded(ax: Axes, intervals: list[tuple[np.ndarray, float, dict[str, Any]]]) -> None:
@@ -77,34 +140,37 @@ def distribution(
     >>> jb.plot.distribution(jb.bootstrap(0, np.arange(20))).get_xlabel()
     'mean'
     """
-    (ax,), drawn = _panels(1, axes, (6, 3)), []
-    for row, (name, result) in enumerate(_named(results)):
+    named = _named("distribution", results, Result)
+    (ax,) = _panels(1, axes, (6, 3))
+    drawn, legend = [], []
+    for row, (name, result) in enumerate(named):
         labels = result._labels()
         if isinstance(entry, str) and entry not in labels:
             raise ValueError(f"entry must be one of {', '.join(map(repr, labels))}, not {entry!r}.")
         column = labels.index(entry) if isinstance(entry, str) else entry
         values = np.asarray(result._replicates)[:, column].astype(float)
         values, colour = values[np.isfinite(values)], f"C{row}"
-        ax.hist(
+        *_, (area,) = ax.hist(
             values,
             _bin_edges(values) if len(values) else 1,
             density=len(values) > 0,
             histtype="stepfilled",
             alpha=0.4,
             color=colour,
-            label=name,
         )
+        legend.append((area, name))
         # The intervals sit in a strip at the top, in the axes' own height.
         style = {"color": colour, "transform": ax.get_xaxis_transform()}
         height = 0.96 - 0.045 * row
         drawn.append((_ends(result, level, method)[:, column], height, style))
         ax.plot(drawn[-1][0], [height] * 2, marker="|", **style)
         ax.plot(float(result._estimate[column]), height, "o", markersize=5, **style)
-        ax.set(xlabel=labels[column], ylabel="density")
+        ax.set_xlabel(printable(labels[column]), **_LITERAL)
+    ax.set_ylabel("density")
     _draw_unbounded(ax, drawn)
     ax.set_ylim(0, (ax.dataLim.y1 or 1) / max(height - 0.06, 0.5))
     if isinstance(results, Mapping):
-        ax.legend(loc="center right")
+        _add_legend(ax, legend, loc="center right")
     return ax
 
 
@@ -121,7 +187,7 @@ def _bin_edges(values: np.ndarray) -> np.ndarray:
 
 @entry_point
 def forest(
-    results: Result | Mapping[str, Result],
+    results: Result | Chains | Prediction | Mapping[str, Result | Chains | Prediction],
     level: float = 0.95,
     method: str | None = None,
     *,
@@ -131,6 +197,8 @@ def forest(
 ) -> Axes:
     """Each entry's estimate and interval on a row of its own; a dict sets several side by side.
 
+    Chains and predictions show their posterior means and central intervals.
+
     Args:
         reference: Where to draw a vertical line. A comparison has one at no effect.
         simultaneous: Draw the band that covers all of a result's entries at once.
@@ -139,34 +207,38 @@ def forest(
     >>> len(jb.plot.forest(result).get_yticks())
     3
     """
-    named, drawn = _named(results), []
-    labels = list(dict.fromkeys(label for _, result in named for label in result._labels()))
+    named: list[tuple[str, Any]] = _named("forest", results, Result, Chains, Prediction)
+    tables = [_forest_rows(result, level, method, simultaneous) for _, result in named]
+    labels = dict.fromkeys(label for own, _, _ in tables for label in own)
+    places = {label: place for place, label in enumerate(labels)}
     (ax,) = _panels(1, axes, (6, 0.6 + 0.2 * len(labels) * (1 + len(named) / 2)))
+    drawn, legend = [], []
     for i, (name, result) in enumerate(named):
-        rows = np.array([labels.index(label) for label in result._labels()]) + 0.6 * (
-            (i + 0.5) / len(named) - 0.5
-        )
-        ends = _ends(result, level, method, simultaneous)
+        own, estimates, ends = tables[i]
+        rows = np.array([places[label] for label in own]) + 0.6 * ((i + 0.5) / len(named) - 0.5)
         ax.hlines(rows, *ends, color=f"C{i}")
         drawn += [(pair, row, {"color": f"C{i}"}) for pair, row in zip(ends.T, rows, strict=True)]
         ax.update_datalim([(end, rows[0]) for end in ends.ravel() if np.isfinite(end)])
-        ax.plot(result._estimate, rows, "o", color=f"C{i}", markersize=5, label=name)
-        if reference is None and result._effect:
+        (dots,) = ax.plot(estimates, rows, "o", color=f"C{i}", markersize=5)
+        legend.append((dots, name))
+        if reference is None and isinstance(result, Result) and result._effect:
             reference = no_effect(result._effect)
     if reference is not None:
         ax.axvline(reference, color="0.5", linewidth=0.8, zorder=0)
     ax.autoscale_view()
     _draw_unbounded(ax, drawn)
-    ax.set_yticks(range(len(labels)), labels)
+    ax.set_yticks(range(len(labels)), [printable(label) for label, _ in labels], **_LITERAL)
     kind = "simultaneous interval" if simultaneous else "interval"
     ax.set(ylim=(len(labels) - 0.5, -0.5), xlabel=f"estimate and {100 * level:g}% {kind}")
     if isinstance(results, Mapping):
-        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+        _add_legend(ax, legend, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     return ax
 
 
-def _parameters(chains: Chains, names: Sequence[str] | None) -> dict[str, np.ndarray]:
-    labels, draws = chains.table()
+def _parameters(
+    posterior: Chains | Prediction, names: Sequence[str] | None
+) -> dict[str, np.ndarray]:
+    labels, draws = _draws_of(posterior)
     wanted = [names] if isinstance(names, str) else names
     chosen = {
         label: draws[..., i]
@@ -174,7 +246,8 @@ def _parameters(chains: Chains, names: Sequence[str] | None) -> dict[str, np.nda
         if wanted is None or label in wanted or label.partition("[")[0] in wanted
     }
     if not chosen:
-        raise ValueError(f"No parameter is named {names}. There are: {', '.join(labels)}.")
+        known = printable(", ".join(labels))
+        raise ValueError(f"No parameter is named {names!r}. There are: {known}.")
     return dict(list(chosen.items())[: _MAX_PANELS if names is None else None])
 
 
@@ -190,6 +263,7 @@ def trace(
     >>> len(jb.plot.trace(jb.metropolis(0, lambda x: -x @ x, np.zeros(2))))
     2
     """
+    _check_kind("trace", chains, Chains)
     parameters = _parameters(chains, names)
     panels = _panels(len(parameters), axes, (8, 1.5))
     for ax, (name, draws) in zip(panels, parameters.items(), strict=True):
@@ -197,18 +271,23 @@ def trace(
             range(draws.shape[1]), *np.quantile(draws, [0.05, 0.95], axis=0), color="0.85"
         )
         ax.plot(draws[:: max(len(draws) // num_chains, 1)][:num_chains].T, linewidth=0.5)
-        ax.set_ylabel(name)
+        ax.set_ylabel(printable(name), **_LITERAL)
     panels[-1].set_xlabel("draw")
     return panels
 
 
 @entry_point
-def density(chains: Chains, names: Sequence[str] | None = None, *, axes: Axes = None) -> list[Axes]:
+def density(
+    chains: Chains | Prediction, names: Sequence[str] | None = None, *, axes: Axes = None
+) -> list[Axes]:
     """Each parameter's histogram, with the outlines of the two halves of the chains.
+
+    A prediction has a panel for each of its values.
 
     >>> len(jb.plot.density(jb.metropolis(0, lambda x: -x @ x, np.zeros(2)), ["x[1]"]))
     1
     """
+    _check_kind("density", chains, Chains, Prediction)
     parameters = _parameters(chains, names)
     panels = _panels(len(parameters), axes, (3, 2.2), columns=3)
     for ax, (name, draws) in zip(panels, parameters.items(), strict=True):
@@ -216,7 +295,8 @@ def density(chains: Chains, names: Sequence[str] | None = None, *, axes: Axes = 
         ax.hist(draws.ravel(), edges, density=True, color="0.85")
         for half in np.array_split(draws, min(len(draws), 2)):
             ax.hist(half.ravel(), edges, density=True, histtype="step")
-        ax.set(xlabel=name, yticks=[])
+        ax.set_xlabel(printable(name), **_LITERAL)
+        ax.set_yticks([])
     return panels
 
 
@@ -232,14 +312,17 @@ def regret(
     >>> jb.plot.regret({"Thompson": run}).get_ylabel()
     'regret'
     """
+    named = _named("regret", runs, Simulation)
     levels = central_levels(level)
     (ax,) = _panels(1, axes, (6.5, 3.6))
-    for name, run in _named(runs):
+    legend = []
+    for name, run in named:
         totals = np.asarray(run.regret)
-        (line,) = ax.plot(run.steps, totals.mean(0), label=name)
+        (line,) = ax.plot(run.steps, totals.mean(0))
+        legend.append((line, name))
         band = np.quantile(totals, levels, axis=0)
         ax.fill_between(run.steps, *band, color=line.get_color(), alpha=0.15, linewidth=0)
     ax.set(xlabel="step", ylabel="regret")
     if isinstance(runs, Mapping):
-        ax.legend()
+        _add_legend(ax, legend)
     return ax

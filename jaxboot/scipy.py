@@ -1,6 +1,7 @@
 """A drop-in for ``scipy.stats.bootstrap``."""
 
 import dataclasses
+import functools
 import inspect
 import numbers
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from jaxboot._core.functions import Function
 from jaxboot._core.mode import Mode
 from jaxboot._core.options import check_level, choice, whole_number
 from jaxboot._core.purity import ImpureError
-from jaxboot._core.report import Interval, warn
+from jaxboot._core.report import Interval, ReliabilityWarning, warn
 from jaxboot._core.settings import entry_point
 from jaxboot._core.trees import static
 from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Data, UserFunction, namespace
@@ -106,7 +107,9 @@ def bootstrap(
     options = {name: value for name, value in locals().items() if value is not None}
     if rng is not None and random_state is not None:
         raise TypeError("Pass only one of rng and random_state.")
-    check_level(confidence_level)
+    is_extreme = confidence_level in (0, 1)
+    if not is_extreme:
+        check_level(confidence_level)
     method = choice("method", method, ("percentile", "basic", "bca"))
     alternative = choice("alternative", alternative, ("two-sided", "less", "greater"))
     count = whole_number("n_resamples", n_resamples, least=int(bootstrap_result is None))
@@ -142,16 +145,31 @@ def bootstrap(
         draws = draws._replace(samples=_one_at_a_time(draws.samples[0], samples, adapter))
     if earlier is not None:
         draws = _after(earlier, draws, count)
-    result = make_result(draws, source, bayesian=False)
-    low, high, distribution, standard_error = (
-        np.array(array, dtype)[()]
-        for array in (
-            *result.interval(confidence_level, method, alternative),
-            np.moveaxis(result.replicates, 0, -1),
-            result.standard_error,
-        )
-    )
-    return BootstrapResult(Interval(low, high), distribution, standard_error)
+    result = make_result(draws, source, bayesian=False, announce=False)
+    distribution = np.array(np.moveaxis(result.replicates, 0, -1), dtype)
+    standard_error = np.array(result.standard_error, dtype)[()]
+    ours = BootstrapResult(Interval(None, None), distribution, standard_error)
+    if is_extreme:  # each method has its own answer at the very ends, which SciPy is left to give
+        import scipy.stats
+
+        return scipy.stats.bootstrap(**options | {"n_resamples": 0, "bootstrap_result": ours})
+    for message in result._warnings():
+        warn(message, _degenerate_data_warning())
+    ends = result.interval(confidence_level, method, alternative)
+    ours.confidence_interval = Interval(*(np.array(end, dtype)[()] for end in ends))
+    return ours
+
+
+@functools.cache
+def _degenerate_data_warning() -> type[Warning]:
+    """Return a class that filters for SciPy's warning catch, and filters for ours too.
+
+    Importing ``scipy.stats`` takes as long as a first bootstrap, so it waits until it is needed.
+    """
+    import scipy.stats
+
+    bases = scipy.stats.DegenerateDataWarning, ReliabilityWarning
+    return type("DegenerateDataWarning", bases, {"__module__": __name__})
 
 
 def _seed(rng: Any, random_state: Any) -> int:

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
-from support import ROOT, Z, assert_frequencies, assert_law, assert_same_law, assert_standard_error
+from support import (
+    ROOT,
+    Z,
+    assert_frequencies,
+    assert_law,
+    assert_no_tf32,
+    assert_same_law,
+    assert_standard_error,
+    cuda_text,
+)
 
 import jaxboot as jb
 
@@ -205,3 +214,51 @@ def test_what_an_extension_may_not_do_is_refused_by_name():
     for name in "size", "table":
         with pytest.raises(TypeError, match=f"inherits '{name}'"):
             type("Clashing", (jb.weights.Scheme,), {"__annotations__": {name: int}})
+
+
+class Projected(jb.stats.Statistic):
+    def evaluate(self, constants, prepared, weights):
+        return weights @ prepared[0]
+
+
+class Rotated(jb.stats.Moment):
+    def terms(self, frame, x):
+        return (x @ jnp.ones((3, 3)),)
+
+    def finish(self, constants, means, total):
+        return means[0] @ jnp.ones((3, 3))
+
+
+class Smoothed(jb.weights.Scheme):
+    def weights(self, noise, dtype):
+        return noise.uniform((len(noise), self.size)) @ jnp.ones((self.size, self.size), dtype)
+
+
+class Mixed(jb.bandits.Policy):
+    def increments(self, rewards):
+        return [(0, 1.0), (1, rewards)]
+
+    def posterior(self, totals):
+        return jnp.ones((3, 3)) @ totals[:, 1]
+
+    def draw(self, noise, posterior, contexts):
+        return posterior + jnp.ones((3, 3)) @ noise.normal((3, len(noise)))
+
+
+def choose(key, _):
+    return Mixed(3).choose(key, Mixed(3).init(), 5, propensities=False).arm
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda key, x: jb.bootstrap(key, x, Projected(), 50).interval(method="bca"),
+        lambda key, x: jb.bootstrap(key, x, Rotated(), 50).replicates,
+        lambda key, x: jb.bootstrap(key, x, np.mean, 50, scheme=Smoothed()).replicates,
+        choose,
+        lambda key, x: jax.vmap(jax.jit(choose), (0, None))(jax.random.split(key), x),
+    ],
+    ids=["Statistic", "Moment", "Scheme", "Policy", "Policy under vmap"],
+)
+def test_a_product_in_a_hook_keeps_full_precision_on_a_gpu(call):
+    assert_no_tf32(cuda_text(call, jax.random.key(0), jnp.ones((20, 3))))

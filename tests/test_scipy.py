@@ -149,3 +149,19 @@ def test_float32_values_that_tie_with_a_threshold_compare_as_in_scipy():
     with pytest.warns(jb.scipy.FallbackWarning, match="float64"):
         ours = jb.scipy.bootstrap(data, share, rng=0)
     assert ours.confidence_interval == stats.bootstrap(data, share, rng=0).confidence_interval
+
+
+def test_scipy_s_warning_of_degenerate_data_can_be_caught():
+    for category in stats.DegenerateDataWarning, jb.ReliabilityWarning:
+        with pytest.warns(category, match="degenerate"):
+            jb.scipy.bootstrap((np.ones(9),), np.mean, rng=0)
+
+
+@pytest.mark.parametrize("method", ["percentile", "basic"])
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_confidence_level_of_0_or_1_is_as_in_scipy(level, method):
+    result = jb.scipy.bootstrap((A,), np.mean, confidence_level=level, method=method, rng=0)
+    ends = np.quantile(result.bootstrap_distribution, [0.5 - level / 2, 0.5 + level / 2])
+    expected = ends if method == "percentile" else 2 * A.mean() - ends[::-1]
+    np.testing.assert_allclose(result.confidence_interval, expected)
+    assert result.bootstrap_distribution.shape == (9999,)

@@ -1,9 +1,7 @@
 """Users' arrays, converted without loss or refused with the reason."""
 
-import itertools
 import math
 import numbers
-from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -11,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.columns import column_names, columns_of, is_pandas, read_column
+from jaxboot._core.columns import column_names, columns_of, read_column
 from jaxboot._core.residence import is_resident, on_one_device
 from jaxboot._core.types import AnyArray, Data, is_traced
 
@@ -102,15 +100,3 @@ def _as_number(name: str, entry: Any) -> float:
         return math.nan
     kind = "strings" if isinstance(entry, str) else type(entry).__name__
     raise TypeError(f"{name} must hold real numbers, but holds {kind}, such as {entry!r}.")
-
-
-def check_row_order(inputs: Mapping[str, Data]) -> None:
-    """Refuse pandas objects whose rows pair one way by position and another way by label."""
-    indexes = [(name, value.index) for name, value in inputs.items() if is_pandas(value)]
-    for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
-        alike = len(index) == len(other) and index.nlevels == other.nlevels
-        if alike and not index.equals(other) and set(index) == set(other):
-            raise ValueError(
-                f"{name} and {other_name} have the same pandas index in different orders. To pair "
-                "their rows by label, reindex one; to pair them by position, pass .to_numpy()."
-            )

@@ -5,7 +5,9 @@ turns a table's dates into numbers. Attributes are looked up on the class, becau
 offers every column's name as one.
 """
 
+import datetime
 import importlib
+from typing import Any
 
 import numpy as np
 
@@ -75,27 +77,90 @@ def _from_pandas(column: Data) -> np.ndarray:
     if isinstance(column.dtype, np.dtype):
         return np.asarray(column)
     if hasattr(column.dtype, "pyarrow_dtype"):
-        return _from_arrow(importlib.import_module("pyarrow").array(column))
+        return _from_arrow(_unwrapped(column))
     return _with_gaps(column.dropna(), column.isna())
 
 
 def _from_polars(column: Data) -> np.ndarray:
-    present = column.drop_nulls()
+    present, kind = column.drop_nulls(), str(column.dtype)
     # NumPy has no 128-bit integers, and polars would make one number of a struct's dates.
-    if str(column.dtype).startswith(("Int128", "UInt128", "Struct")):
+    if kind.startswith(("Int128", "UInt128", "Struct")):
         present = np.fromiter(present.to_list(), object)
+    elif kind == "Time":
+        present = np.asarray(present.to_physical()).astype("m8[ns]")
     return _with_gaps(present, column.is_null())
 
 
 def _from_arrow(column: Data) -> np.ndarray:
-    arrow = importlib.import_module("pyarrow")
+    arrow, column = importlib.import_module("pyarrow"), _without_views(column)
     if arrow.types.is_run_end_encoded(column.type):
         column = importlib.import_module("pyarrow.compute").run_end_decode(column)
     if arrow.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
+    if arrow.types.is_time64(column.type):  # Python's times would lose the nanoseconds
+        column = column.cast(arrow.int64()).cast(arrow.duration(column.type.unit))
     if not column.null_count:
         return np.asarray(column)
     return _with_gaps(column.drop_null(), column.is_null())
+
+
+def _without_views(column: Data) -> Data:
+    """Arrow can neither filter nor index its view types, so this casts them to the plain ones."""
+    arrow, kind = importlib.import_module("pyarrow"), column.type
+    plain = {arrow.string_view(): arrow.large_string(), arrow.binary_view(): arrow.large_binary()}
+    if arrow.types.is_dictionary(kind) and kind.value_type in plain:
+        return column.cast(arrow.dictionary(kind.index_type, plain[kind.value_type], kind.ordered))
+    return column.cast(plain[kind]) if kind in plain else column
+
+
+def _unwrapped(column: Data) -> Data:
+    """Return the Arrow array behind a pandas column that has one, and any other column as it is."""
+    if _library_of(type(column)) == "pandas" and hasattr(column.dtype, "pyarrow_dtype"):
+        return importlib.import_module("pyarrow").array(column)
+    return column
+
+
+def category_ranks(column: Data) -> np.ndarray | None:
+    """Return each row's place among the categories, if the column declares an order for them."""
+    column = _unwrapped(column)
+    library = _library_of(type(column))
+    if library == "pandas" and getattr(column.dtype, "ordered", False):
+        return np.asarray((column.array if hasattr(column, "array") else column).codes)
+    if library == "polars" and type(column.dtype).__name__ == "Enum":
+        return read_column(column.to_physical())
+    if library == "pyarrow" and getattr(column.type, "ordered", False):
+        column = _without_views(column)
+        whole = column.combine_chunks() if hasattr(column, "chunks") else column
+        return read_column(whole.indices)
+    return None
+
+
+def clock_labels(column: Data, rows: np.ndarray) -> list[Any] | None:
+    """Return some entries of a column of times or zoned dates, as its own library shows them.
+
+    NumPy holds the former as durations and the latter in UTC. Any other column gives None.
+    """
+    column = _unwrapped(column)
+    library = _library_of(type(column))
+    if library == "polars" and (
+        str(column.dtype) == "Time" or getattr(column.dtype, "time_zone", None)
+    ):
+        return [*map(_unambiguous, column[rows].to_list())]
+    if library == "pyarrow":
+        kind = getattr(column.type, "value_type", column.type)
+        if str(kind).startswith("time64") or getattr(kind, "tz", None):
+            return [_unambiguous(column[row].as_py()) for row in rows]
+    return None
+
+
+def _unambiguous(moment: Any) -> Any:
+    """Python takes the two hours of a change from summer time as equal, but for fixed offsets."""
+    if (
+        moment.tzinfo is None
+        or moment.replace(fold=1 - moment.fold).utcoffset() == moment.utcoffset()
+    ):
+        return moment
+    return moment.astimezone(datetime.timezone(moment.utcoffset()))
 
 
 def is_table(value: Data) -> bool:
@@ -104,7 +169,36 @@ def is_table(value: Data) -> bool:
 
 
 def take_rows(table: Data, rows: np.ndarray) -> Data:
-    """As the same kind of object. A pandas one is numbered afresh, since rows repeat."""
+    """Return some rows as the same kind of object. pandas' are numbered afresh, as rows repeat."""
     if is_pandas(table):
         return table.take(rows).reset_index(drop=True)
-    return table.take(rows) if _library_of(type(table)) == "pyarrow" else table[rows]
+    if _library_of(type(table)) != "pyarrow":
+        return table[rows]
+    if not hasattr(type(table), "columns"):
+        return _without_views(table).take(rows)
+    columns = [take_rows(column, rows) for column in table.columns]
+    return type(table).from_arrays(columns, table.column_names, metadata=table.schema.metadata)
+
+
+def split_columns(table: Data) -> list[Data]:
+    """Return the columns of a data frame or a 2-D array. Anything else is one column."""
+    if is_pandas(table) and table.ndim == 2:
+        return [column for _, column in table.items()]
+    if isinstance(table, np.ndarray) and table.ndim == 2:
+        return list(table.T)
+    return columns_of(table) or [table]
+
+
+def replace_column(table: Data, place: int, column: Data) -> Data:
+    """Return ``table``, which may be changed, with another of the columns of ``split_columns``."""
+    if isinstance(table, np.ndarray) and table.ndim == 2:
+        table[:, place] = column
+    elif not hasattr(type(table), "columns"):
+        return column
+    elif is_pandas(table):
+        table.isetitem(place, column)
+    elif _library_of(type(table)) == "polars":
+        return table.with_columns(column)
+    else:
+        return table.set_column(place, table.field(place), column)
+    return table

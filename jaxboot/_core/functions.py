@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprTypeError, check_jaxpr
 
 from jaxboot._core.callbacks import with_wide_callbacks
+from jaxboot._core.fields import with_numeric_fields
 from jaxboot._core.trees import Setting, Tree, static
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, default_float, is_traced
 
@@ -61,7 +62,7 @@ class Function(Tree):
         function, last = self.unpack()
         # Under vmap a user's X @ beta becomes a matrix product, which a GPU would run in TF32.
         with jax.default_matmul_precision("highest"):
-            return function(*first, *last, **keywords)
+            return with_numeric_fields(function(*first, *last, **keywords))
 
 
 def isolated(compute: Callable[[], T]) -> T:

@@ -7,6 +7,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from jaxboot._core.callbacks import call_back, equations
+from jaxboot._core.fields import with_numeric_fields
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, default_float, is_traced
 
 _NAME = "jaxboot_on_host"
@@ -33,10 +34,10 @@ class OnHost:
             args, keywords = jax.tree.unflatten(
                 structure, map(values.get, range(len(concrete)), concrete)
             )
-            return self(*args, **keywords)
+            return with_numeric_fields(self(*args, **keywords))
 
         like = _probe(at, list(traced.values())) if self.like is None else self.like
-        examples, outputs = jax.tree.flatten(like)
+        examples, outputs = jax.tree.flatten(with_numeric_fields(like))
         results = [jax.ShapeDtypeStruct(np.shape(x), default_float()) for x in examples]
 
         def call(*arrays: AnyArray) -> list[AnyArray]:

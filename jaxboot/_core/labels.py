@@ -2,6 +2,8 @@
 
 import hashlib
 import numbers
+import re
+from collections.abc import Collection
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ import numpy as np
 from jaxboot._core.arrays import is_missing
 from jaxboot._core.columns import read_column
 from jaxboot._core.types import AnyArray, Data, is_traced
+
+_NUMERAL = re.compile(r"\s*[-+]?\d+(\.0*)?\s*")
 
 
 class Numbering(NamedTuple):
@@ -40,12 +44,41 @@ def _whole_labels(name: str, labels: np.ndarray) -> np.ndarray:
     if np.ma.is_masked(labels):
         raise _missing_label(name, np.ma.getmaskarray(labels))
     labels = np.asarray(labels)
-    if labels.dtype.kind == "f" and not _are_exact(labels[~np.isnan(labels)]):
+    check_exact(name, labels)
+    return labels
+
+
+def check_exact(name: str, labels: np.ndarray) -> None:
+    """Refuse float labels past the last whole number that their type tells from its neighbour."""
+    if labels.dtype == object:
+        for kind in set(map(type, labels.flat)):
+            if issubclass(kind, float | np.floating):
+                check_exact(name, np.array([x for x in labels.flat if type(x) is kind], kind))
+    elif labels.dtype.kind == "f" and not _are_exact(labels[~np.isnan(labels)]):
         raise ValueError(
             f"{name} holds {labels.dtype} labels so large that rounding may have merged some. "
             "Read them as integers or strings."
         )
-    return labels
+
+
+def spellings_of(labels: Collection[Any]) -> frozenset[str]:
+    """Tell whether any of these distinct labels is a ``"number"``, and any a ``"numeral"``."""
+    found = set()
+    if any(issubclass(kind, numbers.Number) for kind in set(map(type, labels))):
+        found.add("number")
+    texts = (x.decode("latin-1") if isinstance(x, bytes) else x for x in labels)
+    if any(isinstance(text, str) and _NUMERAL.fullmatch(text) for text in texts):
+        found.add("numeral")
+    return frozenset(found)
+
+
+def check_one_spelling(name: str, spellings: Collection[str]) -> None:
+    """A reader of CSV files guesses types a chunk at a time, and so gives one id in both ways."""
+    if len(spellings) > 1:
+        raise ValueError(
+            f"{name} holds both numbers and numbers written as text, such as 7 and '7', which "
+            "would count as two units. Read them all as integers, or all as strings."
+        )
 
 
 def _missing_label(name: str, missing: np.ndarray) -> ValueError:
@@ -82,6 +115,7 @@ def numbered(name: str, labels: AnyArray) -> Numbering:
         seen: dict[Any, int] = {}
         labels = np.array([seen.setdefault(label, len(seen)) for label in labels])
         missing = np.array([*map(is_missing, seen)])[labels]
+        check_one_spelling(name, () if missing.any() else spellings_of(seen))
     else:
         missing = labels != labels
     if missing.any():
@@ -90,14 +124,17 @@ def numbered(name: str, labels: AnyArray) -> Numbering:
     return Numbering(first.argsort().argsort().astype(np.int32)[rank], np.sort(first), len(first))
 
 
-def id_codes(labels: np.ndarray) -> np.ndarray:
-    """64-bit numbers that depend on the id alone, and so agree between chunks and shards."""
+def id_codes(labels: np.ndarray) -> tuple[np.ndarray, frozenset[str]]:
+    """Return 64-bit numbers that depend on the id alone, and ``spellings_of`` the ids.
+
+    The numbers agree between chunks and shards.
+    """
     labels = _whole_labels("ids", labels)
     if labels.dtype.kind in "iu":
-        return labels.astype(np.uint64)
+        return labels.astype(np.uint64), spellings_of(labels[:1])
     entries = labels.tolist()
     codes = {label: _code(label) for label in set(entries)}
-    return np.array([codes[label] for label in entries], np.uint64)
+    return np.array([codes[label] for label in entries], np.uint64), spellings_of(codes)
 
 
 def _code(label: Any) -> int:

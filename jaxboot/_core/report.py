@@ -2,7 +2,9 @@
 
 import importlib
 import math
+import re
 import sys
+import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ import numpy as np
 from jaxboot._core.types import AnyArray, PyTree
 
 _MAX_ROWS_SHOWN = 60
+# What breaks a line, moves the cursor, turns the direction of what follows, or cannot be encoded.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class ReliabilityWarning(UserWarning):
@@ -28,13 +32,24 @@ class Interval(NamedTuple):
     high: PyTree
 
 
+def printable(value: object) -> str:
+    """Return a user's label as one line of text, with its control characters written as escapes."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def _width(text: str) -> int:
+    """Count the cells that a terminal gives the text: two for an ideograph, none for an accent."""
+    letters = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in letters)
+
+
 def warn(message: str, category: type[Warning] = ReliabilityWarning) -> None:
     """Warn at the line of the user's code that led here."""
     package, level = str(Path(__file__).parents[1]), 1
     frame: Any = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(printable(message), category, stacklevel=level)
 
 
 def read_only(array: AnyArray) -> AnyArray:
@@ -56,7 +71,7 @@ def require_one(method: str, is_one: bool) -> None:
 def some_of(labels: Sequence[str], chosen: AnyArray) -> str:
     """The first few of the chosen labels, for a message."""
     hits = [label for label, hit in zip(labels, np.asarray(chosen), strict=True) if hit]
-    return ", ".join(hits[:4]) + (f" and {len(hits) - 4} more" if len(hits) > 4 else "")
+    return printable(", ".join(hits[:4])) + (f" and {len(hits) - 4} more" if len(hits) > 4 else "")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -100,12 +115,16 @@ class Summary:
         rows = [["", *self.columns]]
         for i, label in enumerate(self.labels[:_MAX_ROWS_SHOWN]):
             resolution = math.nan if self.resolution is None else self.resolution[i]
-            rows.append([label, *(_format(c[i], resolution) for c in self.columns.values())])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+            cells = (_format(column[i], resolution) for column in self.columns.values())
+            rows.append([printable(label), *cells])
+        first, *widths = (max(map(_width, column)) for column in zip(*rows, strict=True))
+        lines = [
+            "  ".join([label + " " * (first - _width(label)), *map(str.rjust, cells, widths)])
+            for label, *cells in rows
+        ]
         if len(self.labels) > _MAX_ROWS_SHOWN:
             lines.append(f"... and {len(self.labels) - _MAX_ROWS_SHOWN:,} more rows")
-        return "\n".join([self.title, *lines, *self.notes])
+        return "\n".join([printable(self.title), *lines, *map(printable, self.notes)])
 
 
 def _format(value: Any, resolution: float) -> str:

@@ -38,11 +38,18 @@ _ORDINARY = {(*[*_DEFAULTS.values()][:-1], guard, guard, guard) for guard in (No
 def entry_point(function: F) -> F:
     """Run ``function`` under JAX's default settings, but for x64 and the default device.
 
+    Matrix products keep their full precision, where a GPU would round the factors to ten bits.
+    That covers users' functions and the hooks of their subclasses, which run within the call.
+
     Under a mesh it may be called twice, so a hook that draws from a ``Noise`` must not be one.
     """
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return under_default_settings(args, kwargs)
+
+    def under_default_settings(args: Any, kwargs: Any) -> Any:
         ordinary = _current_values(jax.config) in _ORDINARY
         transformed = is_transformed()
         mesh = jax.sharding.get_abstract_mesh()

@@ -29,6 +29,10 @@ class Setting:
             # By identity. Two lookups of one bound method count as the same.
             self.key = id(getattr(value, "__self__", None)), id(getattr(value, "__func__", value))
 
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        """An identity means nothing in another process, so the key is made again."""
+        return Setting, (self.value,)
+
     def __hash__(self) -> int:
         return hash(self.key)
 

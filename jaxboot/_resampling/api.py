@@ -52,7 +52,8 @@ def bootstrap(
             runs on the host, and scikit-learn's ``sample_weight`` counts as ``weights``.
         num_resamples: How many replicates to draw. More of them extend the same sequence.
         by: A label for each row, or a tuple of such columns. Each group is resampled on its own,
-            and the result gains a leading axis of groups in sorted order.
+            and the result gains a leading axis of groups: sorted, or in the order of an ordered
+            categorical.
         strata: A label for each row. Each stratum is resampled within itself.
         clusters: A label for each row. Whole clusters are resampled, within any strata.
         frequencies: How many observations each row stands for.

@@ -1,6 +1,6 @@
 """The data to resample, checked and brought to one form."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxboot._core.alignment import check_column_order, check_same_places
 from jaxboot._core.arrays import as_numbers, is_missing
 from jaxboot._core.columns import column_names, columns_of, is_table, read_column, series_name
 from jaxboot._core.labels import check_entry_a_row
@@ -25,6 +26,8 @@ class Source(NamedTuple):
     num_omitted: AnyArray = 0  # rows, or those of each metric
     warnings: tuple[str, ...] = ()
     strata: AnyArray = None  # the label of each row that was kept
+    lacking: AnyArray = False  # for each metric, whether too few rows have it
+    all_columns: tuple[str, ...] = ()  # the names in all the data's tables and Series, in turn
 
 
 def merge_sources(control: Source, treatment: Source) -> Source:
@@ -33,6 +36,7 @@ def merge_sources(control: Source, treatment: Source) -> Source:
         raise ValueError(
             f"control and treatment must have the same columns in one order, not {names}."
         )
+    check_columns_agree("control and treatment", control.all_columns, treatment.all_columns)
     shapes = np.shape(control.num_omitted), np.shape(treatment.num_omitted)
     if shapes[0] != shapes[1]:
         raise ValueError(f"The metrics of control and of treatment differ in shape: {shapes}.")
@@ -41,6 +45,12 @@ def merge_sources(control: Source, treatment: Source) -> Source:
         num_omitted=control.num_omitted + treatment.num_omitted,
         warnings=control.warnings + treatment.warnings,
     )
+
+
+def check_columns_agree(what: str, ours: Sequence[str], theirs: Sequence[str]) -> None:
+    """Two samples or chunks may name their columns otherwise, but not shuffle the same names."""
+    if sorted(ours) == sorted(theirs):
+        check_same_places(what, ours, theirs)
 
 
 def named_parts(data: Data, name: str) -> dict[str, Data]:
@@ -74,6 +84,7 @@ def read_data(
     ):
         raise ValueError(f"{name} is empty.")
     _check_shapes(name, list(parts), arrays)
+    check_column_order(parts, paired=columnwise)
     for label, column in {} if omits else weights.items():
         check_entry_a_row(label, column := as_numbers(label, column), len(arrays[0]))
         arrays = [_padding_filled(array, column != 0) for array in arrays]
@@ -89,7 +100,11 @@ def read_data(
     resident = [x for x in parts.values() if isinstance(x, jax.Array) and not is_traced(x)]
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *map(float_type, resident)))
     num_omitted = 0 if keep is None else len(keep) - int(keep.sum())
-    source = Source(_metric_names(*parts.values()), home_of(resident), dtype, num_omitted)
+    # A dict's parts are matched by their keys, whatever order it lists them in.
+    in_turn = sorted(parts) if isinstance(data, Mapping) else parts
+    columns = tuple(column for key in in_turn for column in _metric_names(parts[key]) or ())
+    names = _metric_names(*parts.values())
+    source = Source(names, home_of(resident), dtype, num_omitted, all_columns=columns)
     return _as_arguments(data, arrays), keep, source
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxboot._core.functions import Function
 from jaxboot._core.mode import Mode, home_of
+from jaxboot._core.report import printable
 from jaxboot._core.residence import brought_back, for_a_trace
 from jaxboot._core.types import FLOAT64, AnyArray, UserFunction, is_traced
 from jaxboot._resampling import effects, expanded, mapping
@@ -55,11 +56,14 @@ def against(result: R, groups: Groups, reference: Hashable, effect: str) -> R:
         [] if j is None else parts[j] + parts[i] for i, j in zip(others, partners, strict=True)
     ]
     is_whole = np.array([len(pair) == 2 for pair in pairs])
+    absent = result._is_absent.reshape(len(parts), -1)
+    lacking = absent[list(others)] | absent[[j or 0 for j in partners]]
     groups = Groups(
         tuple(groups.keys[i] for i in others),
         *groups[1:3],
         tuple(map(int, 2 * is_whole)),
         (reference,),
+        tuple(np.flatnonzero(lacking).tolist()),
     )
     if not is_whole.any():
         raise ValueError(f"No group has a reference group {reference!r} that could be resampled.")
@@ -94,7 +98,7 @@ def mapped(result: R, function: UserFunction) -> R:
         try:
             values = mapping.apply(bound, result._each, estimate, replicates, error, ladder, mode)
         except IndexError as fault:
-            entries = ", ".join(result._entry_labels()[:20])
+            entries = printable(", ".join(result._entry_labels()[:20]))
             fault.add_note(f"map's function gets arrays, to index by position. Entries: {entries}.")
             raise
     mode = mode.traced() if is_traced(values.estimate) else mode
@@ -102,14 +106,17 @@ def mapped(result: R, function: UserFunction) -> R:
     samples = (
         mapping.derived(part, result._effect, values, i) for i, part in enumerate(parts) if part
     )
-    layout, absent = values.layout, result._is_absent.reshape(len(parts), -1)[:, :1]
-    if result._groups is not None:
+    layout, groups = values.layout, result._groups
+    absent = result._is_absent.reshape(len(parts), -1).all(1, keepdims=True)
+    if groups is not None:
+        groups = groups._replace(lacking=())
         layout = Stacked(layout.structure, layout.shapes, len(parts))
     arrays = (mode.xp.where(absent, np.nan, x) for x in (values.estimate, values.replicates))
     name = name_of(function)
     return _with_values(result, mode, *arrays)._replace(
         _samples=tuple(sample for part in samples for sample in part),
         _layout=layout,
+        _groups=groups,
         _column_names=result._column_names if values.layout == result._each else None,
         _effect=None,
         _name=f"f({result._name})" if name == "statistic" else f"{name}({result._name})",

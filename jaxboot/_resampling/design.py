@@ -9,6 +9,7 @@ import numpy as np
 from jaxboot._core.arrays import as_numbers
 from jaxboot._core.labels import check_entry_a_row, numbered, read_labels
 from jaxboot._core.options import UnfittableError, check_positive, check_whole, require
+from jaxboot._core.report import printable
 from jaxboot._core.tiles import group_sums
 from jaxboot._core.types import FLOAT32, AnyArray, Data, PyTree, as_float, is_traced, namespace
 from jaxboot.random import Noise
@@ -84,7 +85,7 @@ def _cluster_design(
         valid &= require(
             ~crossing.any(),
             lambda: (
-                f"Cluster {labels[crossing.argmax()]} lies in more than one stratum. "
+                f"Cluster {printable(labels[crossing.argmax()])} lies in more than one stratum. "
                 "Clusters must be nested in strata, each with a label of its own."
             ),
         )
@@ -167,8 +168,7 @@ def reason_for_weights(bayesian: bool, options: DesignOptions, design: Design) -
         "frequencies=": options.frequencies is not None,
         "sample_weights=": options.sample_weights is not None,
         "a scheme with no indices": not design.scheme.picks_units,
-        "a design with traced or unequal clusters": options.clusters is not None
-        and design.rows_of_unit is None,
+        "a design with traced clusters": is_traced(design.unit_of_row),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

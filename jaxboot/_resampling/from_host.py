@@ -1,6 +1,7 @@
 """Replicates of a function that runs in Python, on the resamples that any other would get."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxboot._core.mode import Mode
 from jaxboot._core.run import Runner
 from jaxboot._core.trees import Layout, static
 from jaxboot._core.types import AnyArray, Count, PyTree
+from jaxboot._resampling.cluster_ids import Columns, Members, distinct_donors
 from jaxboot._resampling.replicators import Replicator
 from jaxboot.random import Noise
 from jaxboot.stats import Caller
@@ -33,6 +35,7 @@ class FromHost(Replicator):
     design: Design
     weighted: bool
     dtype: np.dtype = static()
+    id_columns: Columns = static(default=())
     groups: AnyArray = None  # of units to leave out in turn, in place of resampling
     on_host = True
 
@@ -60,8 +63,17 @@ class FromHost(Replicator):
     def _row(self, units: np.ndarray) -> np.ndarray:
         if self.weighted:
             return self.caller.row(None, self._row_weights(units))
-        of_unit = self.design.rows_of_unit
-        return self.caller.row(units if of_unit is None else of_unit[units].ravel(), None)
+        if self.design.unit_of_row is None:
+            return self.caller.row(units, None)
+        ids = None
+        if self.id_columns:
+            donors = distinct_donors(len(units), self.design.scheme.size)
+            ids = self._members.ids(self.id_columns, units, donors)
+        return self.caller.row(self._members.rows(units), None, ids)
+
+    @cached_property
+    def _members(self) -> Members:
+        return Members(self.design.unit_of_row)
 
     def _row_weights(self, units: np.ndarray) -> np.ndarray:
         weights = self.design.row_weights(units)

@@ -33,7 +33,7 @@ def plan_sums(
     """The replicator and the estimate."""
     statistic, data, design = cast(Moment, sample.statistic), sample.data, sample.design
     shapes = statistic.term_shapes(*data)
-    finish = Finisher(statistic, shapes, not design.rows_are_units, frame.constants)
+    finish = Finisher.of(statistic, shapes, not design.rows_are_units, frame)
     width = sum(map(math.prod, finish.shapes)) + finish.last_is_total
     size, row_weights, xp = len(data[0]), design.observed, namespace(data, design)
 
@@ -71,6 +71,13 @@ class Finisher(Tree):
     shapes: tuple[Shape, ...] = static()
     last_is_total: bool  # a unit that is not one row carries its own size
     constants: PyTree
+
+    @classmethod
+    def of(
+        cls, statistic: Moment, shapes: tuple[Shape, ...], last_is_total: bool, frame: Frame
+    ) -> "Finisher":
+        blank = cast(Moment, statistic.in_kernel())
+        return cls(blank, shapes, last_is_total, statistic.constants_for(frame))
 
     def __call__(self, sums: Array, total: Array) -> Array:
         if self.last_is_total:

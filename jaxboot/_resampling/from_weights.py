@@ -21,6 +21,7 @@ from jaxboot._core.tiles import take
 from jaxboot._core.trees import Layout, flatten, static
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot._resampling.calls import replicate
+from jaxboot._resampling.cluster_ids import Columns, distinct_donors
 from jaxboot._resampling.from_host import FromHost
 from jaxboot._resampling.replicators import (
     COST_OF_A_FUNCTION,
@@ -33,7 +34,7 @@ from jaxboot._resampling.replicators import (
 )
 from jaxboot._resampling.sample import Sample
 from jaxboot.random import Noise
-from jaxboot.stats import Frame, Statistic, evaluate
+from jaxboot.stats import Frame, Statistic, check_weighted, evaluate
 from jaxboot.weights import Design, Scheme, count
 
 
@@ -50,11 +51,11 @@ def plan_weights(
         if mode.eager and statistic.pads and design.scheme.pads and not on_host:
             design = design.padded(len(data[0]), count, mode.hardware)
             data = tuple(padded(x, len(design.observed), x[0]) for x in data)
-        constants, prepared = statistic.prepare_in(mode.dtype, frame, *data)
+        constants, prepared = sample.statistic.prepare_in(mode.dtype, frame, *data)
     if mode.eager and statistic.on_host:
         return _plan_host(sample, statistic, prepared, mode)
     kind = FromWeights if statistic.weighted else FromRows
-    general = kind(design, statistic, constants, prepared, mode.dtype)
+    general = kind(design, statistic, constants, prepared, mode.dtype, sample.id_columns)
     weights = general.row_weights(design.scheme.observed)
     if not (ranks or on_host):
         trace: Trace | None
@@ -66,6 +67,9 @@ def plan_weights(
             trace = None
         if trace is None:  # out here, a fault of the function's own is raised as it is
             return _plan_host(sample, in_python, prepared, mode)
+        if design.unit_of_row is not None and design.rows_of_unit is None:
+            advice = "\nOr pass jb.on_host(function), outside jit."
+            check_weighted(statistic, "a compiled resample of unequal clusters", advice)
         if trace.closes_over_tracers and mode.eager:
             return None, None
         general = _measured(general._replace(statistic=statistic), trace, weights, mode, count)
@@ -89,7 +93,8 @@ def _plan_host(
     if mode.mesh is not None:
         raise ValueError(f"{statistic.name} runs on the host, so it cannot use a mesh.")
     design = jax.tree.map(np.asarray, sample.design)
-    replicator = FromHost(statistic.caller(prepared), design, statistic.weighted, mode.dtype)
+    caller = statistic.caller(prepared)
+    replicator = FromHost(caller, design, statistic.weighted, mode.dtype, sample.id_columns)
     try:
         return replicator, replicator.estimate()
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
@@ -183,6 +188,7 @@ class FromWeights(Replicator):
     constants: PyTree
     prepared: PyTree
     dtype: np.dtype = static()
+    id_columns: Columns = static(default=())
     footprint: Footprint = static(default=Footprint(0, 0))
 
     @property
@@ -243,7 +249,15 @@ class FromRows(FromWeights):
 
     def of(self, resample: Array) -> Array:
         rows = self.design.row_indices(resample)
-        data = jax.tree.map(lambda array: take(array, rows), self.prepared)
+        originals, structure = jax.tree.flatten(self.prepared)
+        arrays = [take(array, rows) for array in originals]
+        for part, column in self.id_columns:
+            donors = self.design.row_indices(
+                distinct_donors(len(resample), self.design.scheme.size)
+            )
+            place = (slice(None), column)[: arrays[part].ndim]
+            arrays[part] = arrays[part].at[place].set(take(originals[part][place], donors))
+        data = jax.tree.unflatten(structure, arrays)
         return flatten(self.statistic.evaluate((), data, cast(Array, None)), self.dtype)
 
     def without(self, groups: Array) -> Array:

@@ -5,15 +5,18 @@ import numpy as np
 from jaxboot._core.labels import numbered
 from jaxboot._core.mode import Mode
 from jaxboot._core.options import UnfittableError
+from jaxboot._core.report import some_of
 from jaxboot._core.residence import precise
 from jaxboot._core.run import Runner
 from jaxboot._core.types import AnyArray, is_traced, namespace
 from jaxboot._resampling.data import Source
 from jaxboot._resampling.engine import Draws, draw
 from jaxboot._resampling.groups import Groups, Stacked, check_nested, rows_of_each
+from jaxboot._resampling.missing import count_gaps
 from jaxboot._resampling.replicators import check_replicates
 from jaxboot._resampling.sample import Rows, sample_of
 from jaxboot.random import substream
+from jaxboot.stats import metric_shape
 
 
 def draw_groups(
@@ -40,7 +43,7 @@ def draw_groups(
     def draw_one(number: int) -> None:
         nonlocal statistic
         own = rows.some(members[number])._replace(statistic=statistic)
-        sample, source = sample_of(substream(stream, number, 2), own, bayesian)
+        sample, source = sample_of(substream(stream, number, 2), own, bayesian, is_one_group=True)
         if strata is not None and not is_traced(strata):
             sample = sample._replace(
                 shared_strata=source.strata[numbered("strata", source.strata).first_rows]
@@ -70,10 +73,43 @@ def draw_groups(
         which = groups.some([number in failures for number in range(len(members))])
         reason = failures[min(failures)]
         warnings.append(f"These groups cannot be resampled, and are NaN: {which}. {reason}")
-    omitted = rows.source.num_omitted + sum(source.num_omitted for source in sources.values())
-    source = rows.source._replace(num_omitted=omitted, warnings=tuple(warnings))
+    joined = _joined(drawn, groups)
+    lacking = _lacking_entries(sources, len(members), joined.layout.size // len(members))
+    if lacking.any():
+        warnings.append(_about_lacking(rows, groups, sources))
+    source = rows.source._replace(num_omitted=_num_omitted(rows), warnings=tuple(warnings))
     sizes = tuple(int(number in drawn) for number in range(len(members)))
-    return _joined(drawn, groups), source, groups._replace(num_samples=sizes)
+    places = tuple(np.flatnonzero(lacking).tolist())
+    return joined, source, groups._replace(num_samples=sizes, lacking=places)
+
+
+def _num_omitted(rows: Rows) -> AnyArray:
+    """Count the gaps in all groups, among them those that cannot be resampled."""
+    if not (rows.omits and rows.statistic.columnwise and metric_shape(rows.arguments)):
+        return rows.source.num_omitted
+    gaps = count_gaps(rows.arguments) if rows.has_gaps else 0
+    return rows.source.num_omitted + gaps + np.zeros(metric_shape(rows.arguments), int)
+
+
+def _lacking_entries(sources: dict[int, Source], num_groups: int, size: int) -> np.ndarray:
+    """Metrics lie along the last axes of a statistic, so their flags repeat along the others."""
+    lacking = np.zeros((num_groups, size), bool)
+    for number, source in sources.items():
+        lacking[number] = np.resize(source.lacking, size)
+    return lacking
+
+
+def _about_lacking(rows: Rows, groups: Groups, sources: dict[int, Source]) -> str:
+    names = rows.source.column_names
+    labels, pairs = groups.labels, []
+    for number, source in sources.items():
+        for metric in np.flatnonzero(source.lacking).tolist():
+            is_named = names is not None and len(names) == np.size(source.lacking)
+            pairs.append(
+                f"column {names[metric] if names and is_named else metric!r} in {labels[number]!r}"
+            )
+    which = some_of(pairs, np.ones(len(pairs)))
+    return f"These have under 2 rows once missing values are omitted, and are NaN: {which}."
 
 
 def _joined(drawn: dict[int, Draws], groups: Groups) -> Draws:

@@ -6,10 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboot._core.arrays import check_row_order
-from jaxboot._core.columns import column_names, columns_of, is_pandas, series_name
+from jaxboot._core.alignment import check_row_order
+from jaxboot._core.columns import (
+    category_ranks,
+    clock_labels,
+    column_names,
+    series_name,
+    split_columns,
+)
 from jaxboot._core.labels import numbered, read_labels
-from jaxboot._core.report import some_of
+from jaxboot._core.report import printable, some_of
 from jaxboot._core.trees import Layout
 from jaxboot._core.types import AnyArray, Data, is_traced
 
@@ -22,6 +28,7 @@ class Groups(NamedTuple):
     is_single: bool  # whether by= was one column, and not a tuple of them
     num_samples: tuple[int, ...] = ()  # behind each; none if it could not be resampled
     reference: Key = ()  # the group that they are set against, if any
+    lacking: tuple[int, ...] = ()  # the result's entries whose metric is missing from their group
 
     @property
     def labels(self) -> list[Any]:
@@ -59,10 +66,8 @@ def by_columns(by: Data) -> dict[str, Data]:
         raise TypeError(f"by takes a label for each row, such as frame[{by!r}], and not a name.")
     if is_traced(by):
         raise TypeError("by decides the shape of the result, so it cannot be traced.")
-    if is_pandas(by) and by.ndim == 2:
-        by = tuple(column for _, column in by.items())
-    elif (columns := columns_of(by)) is not None:
-        by = tuple(columns)
+    if column_names(by) is not None:
+        by = tuple(split_columns(by))
     several = (
         isinstance(by, tuple | list)
         and len(by)
@@ -73,22 +78,10 @@ def by_columns(by: Data) -> dict[str, Data]:
 
 
 def read_groups(by: Data, size: int, others: dict[str, Data]) -> tuple[Groups, np.ndarray]:
-    """With each row's group. They are numbered in sorted order."""
+    """Return the groups, sorted or in the order of their categories, and each row's group."""
     columns = by_columns(by)
     check_row_order(others | columns)
-    ranks, values = [], []
-    for name, column in columns.items():
-        labels = read_labels(name, column, size)
-        of_row, first_rows, *_ = numbered(name, labels)
-        distinct = np.asarray(labels)[first_rows]
-        try:
-            order = distinct.argsort(kind="stable")
-        except TypeError as error:
-            raise TypeError(f"{name} mixes labels that cannot be sorted: {error}") from error
-        ranks.append(order.argsort()[of_row])
-        values.append(
-            list(distinct[order]) if distinct.dtype.kind in "mM" else distinct[order].tolist()
-        )
+    ranks, values = zip(*(_ranked(*named, size) for named in columns.items()), strict=True)
     code = np.zeros(size, np.int64)
     for rank, own in zip(ranks, values, strict=True):
         _, first_rows, code = np.unique(
@@ -100,6 +93,24 @@ def read_groups(by: Data, size: int, others: dict[str, Data]) -> tuple[Groups, n
     )
     names = column_names(by) or map(series_name, columns.values())
     return Groups(tuple(keys), tuple(names), "by" in columns), code
+
+
+def _ranked(name: str, column: Data, size: int) -> tuple[np.ndarray, list[Any]]:
+    """Return each row's place among the column's distinct labels, and those labels in order."""
+    labels = read_labels(name, column, size)
+    of_row, first_rows, *_ = numbered(name, labels)
+    declared = category_ranks(column)
+    sort_keys = np.asarray(labels if declared is None else declared)[first_rows]
+    try:
+        order = sort_keys.argsort(kind="stable")
+    except TypeError as error:
+        raise TypeError(f"{name} mixes labels that cannot be sorted: {error}") from error
+    distinct = np.asarray(labels)[first_rows[order]]
+    shown = clock_labels(column, first_rows[order])
+    # Times that differ only in their nanoseconds stay NumPy's, which tells them apart.
+    if shown is None or len(set(shown)) < len(shown):
+        shown = list(distinct) if distinct.dtype.kind in "mM" else distinct.tolist()
+    return order.argsort()[of_row], shown
 
 
 def rows_of_each(group_of_row: np.ndarray, count: int) -> list[np.ndarray]:
@@ -117,8 +128,8 @@ def check_nested(groups: Groups, group_of_row: np.ndarray, clusters: AnyArray) -
         row = crossing.argmax()
         a, b = (groups.labels[group[row]] for group in (first, group_of_row))
         raise ValueError(
-            f"Cluster {clusters[row]} lies in two groups of by=, {a!r} and {b!r}. Each cluster "
-            "must lie in one, and have a label of its own."
+            f"Cluster {printable(clusters[row])} lies in two groups of by=, {a!r} and {b!r}. Each "
+            "cluster must lie in one, and have a label of its own."
         )
 
 

@@ -133,9 +133,8 @@ def chained(values: AnyArray, slopes: AnyArray) -> AnyArray:
     """Influence on a function of the statistic. An undefined entry spoils only what uses it."""
     xp = namespace(values, slopes)
     finite, slopes = xp.isfinite(values), xp.asarray(slopes, values.dtype)
-    with jax.default_matmul_precision("highest"):
-        spoilt = (~finite).astype(values.dtype) @ abs(slopes).T > 0
-        return xp.where(spoilt, np.nan, xp.where(finite, values, 0) @ slopes.T)
+    spoilt = (~finite).astype(values.dtype) @ abs(slopes).T > 0
+    return xp.where(spoilt, np.nan, xp.where(finite, values, 0) @ slopes.T)
 
 
 def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:

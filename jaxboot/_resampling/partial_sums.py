@@ -128,7 +128,7 @@ def finish(
     if bayesian:  # weights average 1, as ddof expects
         with np.errstate(invalid="ignore", divide="ignore"):
             sums = sums * (sums[:1, -1:] / sums[:, -1:])
-    values = Finisher(statistic, shapes, True, part.frame.constants).of_rows(sums, sums[:, -1])
+    values = Finisher.of(statistic, shapes, True, part.frame).of_rows(sums, sums[:, -1])
     origin, scale = (np.broadcast_to(side, values.shape[1:]).ravel() for side in part.frame[:2])
     rows = values.reshape(len(values), -1) * scale[None]
     return Draws(mode, (), statistic.name, Layout.of(values, 1), origin, rows[0], rows[1:])

@@ -71,7 +71,9 @@ def shared_strata(control: AnyArray, treatment: AnyArray) -> tuple[AnyArray, Any
         return None, None
     labels = [x[numbered("strata", x).first_rows] for x in (control, treatment)]
     if not is_traced(labels) and control.dtype.kind != treatment.dtype.kind:
-        labels = [x.astype(object) for x in labels]  # NumPy would join 1 and "a" as strings
+        # NumPy would join 1 and "a" as strings.
+        seen: dict[object, int] = {}
+        labels = [np.array([seen.setdefault(x, len(seen)) for x in own.tolist()]) for own in labels]
     numbers = numbered("strata", _joined(*labels)).of_row
     return numbers[: len(labels[0])], numbers[len(labels[0]) :]
 

@@ -13,6 +13,7 @@ def make_result(
     bayesian: bool,
     effect: str | None = None,
     groups: Groups | None = None,
+    announce: bool = True,
 ) -> Result:
     arrays = restored(draws.mode, source.dtype, draws.origin, draws.estimate, draws.replicates)
     about = (
@@ -25,4 +26,4 @@ def make_result(
         groups,
     )
     result = Result(*arrays, *about, source.num_omitted, source.warnings)  # type: ignore[call-arg]
-    return result._announced(draws.mode.eager)
+    return result._announced(draws.mode.eager) if announce else result

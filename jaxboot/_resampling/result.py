@@ -7,21 +7,21 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxboot._core.arrays import as_numbers
 from jaxboot._core.hardware import runs_now
 from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.options import check_level, check_size, choice
-from jaxboot._core.report import Interval, Summary, read_only, require_one, warn
+from jaxboot._core.report import Interval, Summary, printable, read_only, require_one, warn
 from jaxboot._core.residence import (
     is_resident,
     precise,
 )
 from jaxboot._core.settings import entry_points
-from jaxboot._core.trees import Layout, flatten, static
+from jaxboot._core.trees import static
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced, namespace
 from jaxboot._resampling import cautions, deriving, effects, expanded, intervals
 from jaxboot._resampling.intervals import Method, Table
 from jaxboot._resampling.tables import Replicated
+from jaxboot._resampling.thresholds import read_threshold
 from jaxboot.weights import Blocks
 
 _ALTERNATIVES = "two-sided", "less", "greater"
@@ -107,8 +107,7 @@ class Result(Replicated):
             whole = (xp.isfinite(table.replicates) | self._is_absent[None]).all(1, keepdims=True)
             shifts = xp.where(whole, table.replicates - table.estimate[None], 0)
             centred = xp.where(whole, shifts - shifts.sum(0, keepdims=True) / whole.sum(), 0)
-            with jax.default_matmul_precision("highest"):
-                return centred.T @ centred / (whole.sum() - 1)
+            return centred.T @ centred / (whole.sum() - 1)
 
         return self._compute(matrix)
 
@@ -168,7 +167,8 @@ class Result(Replicated):
         """For the hypothesis that the statistic equals ``null``: where the interval reaches it.
 
         Args:
-            null: 0 by default, or 1 for ``effect="ratio"``.
+            null: 0 by default, or 1 for ``effect="ratio"``. It is one number or is shaped as the
+                statistic. A Series, dict or DataFrame is matched to the columns and groups by name.
             method: ``"expanded"``, ``"bca"`` or ``"percentile"``, with the default of ``interval``.
                 For ``compare``, also ``"permutation"``: a test of no effect that reshuffles the
                 groups ``num_resamples`` times and studentizes each difference.
@@ -178,7 +178,8 @@ class Result(Replicated):
         alternative = choice("alternative", alternative, _ALTERNATIVES)
         method = method or ("expanded" if self._samples else "percentile")
         method = choice("method", method, ("expanded", "bca", "percentile", "permutation"))
-        value = self._flat("null", effects.no_effect(self._effect) if null is None else null)
+        null = effects.no_effect(self._effect) if null is None else null
+        value = read_threshold("null", null, self)
         if method == "permutation":
             return self._layout.unflatten(self._permutation_test(value, alternative))
         invert = expanded.p_value if method == "expanded" else intervals.p_value
@@ -186,10 +187,13 @@ class Result(Replicated):
         return self._layout.unflatten(self._compute(test, method, value))
 
     def probability(self, *, above: PyTree = -np.inf, below: PyTree = np.inf) -> PyTree:
-        """The posterior probability that the statistic lies strictly between the two."""
+        """The posterior probability that the statistic lies strictly between the two.
+
+        Each is given as the ``null`` of ``p_value`` is.
+        """
         if not self.bayesian:
             raise TypeError("Only the Bayesian bootstrap gives probabilities. Use p_value().")
-        low, high = self._flat("above", above), self._flat("below", below)
+        low, high = read_threshold("above", above, self), read_threshold("below", below, self)
 
         def share(table: Table) -> AnyArray:
             if table.report and not is_traced(table):
@@ -256,7 +260,7 @@ class Result(Replicated):
         if not isinstance(self._estimate, np.ndarray | jax.Array):
             return object.__repr__(self)
         if is_traced(self) or self._estimate.ndim > 1:
-            return f"<{self._title()}; traced or batched>"
+            return f"<{printable(self._title())}; traced or batched>"
         error = np.asarray(self._standard_error)
         columns = {"estimate": np.asarray(self._estimate), "standard_error": error}
         return repr(Summary(self._title(), self._labels(), columns, self._notes(), error))
@@ -306,20 +310,6 @@ class Result(Replicated):
     @property
     def _is_one(self) -> bool:
         return runs_now(self) and self._estimate.ndim == 1
-
-    def _flat(self, name: str, value: PyTree) -> AnyArray:
-        """One number, or values shaped as the statistic or as one group's, as a row."""
-        if len(self._layout.shapes) > 1 and not np.isscalar(value) and not hasattr(value, "shape"):
-            has_groups = Layout.of(value).size > self._each.size
-            value = flatten(value, float, int(has_groups))
-        array = as_numbers(name, value).ravel()
-        if array.size not in (1, self._each.size, self._layout.size):
-            raise ValueError(f"{name} must be one number, or be shaped as the statistic.")
-        return (
-            array
-            if array.size == 1
-            else namespace(array).tile(array, self._layout.size // array.size)
-        )
 
     def _as_interval(self, both: AnyArray) -> Interval:
         return Interval(*(self._layout.unflatten(both[..., i, :]) for i in range(2)))

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxboot._core.arrays import check_row_order
+from jaxboot._core.alignment import check_row_order
 from jaxboot._core.columns import take_rows
 from jaxboot._core.functions import Function
+from jaxboot._core.hardware import runs_now
 from jaxboot._core.options import UnfittableError, choice
 from jaxboot._core.residence import is_resident, precise, sent_over
 from jaxboot._core.trees import Tree, static, table_of
@@ -22,9 +23,16 @@ from jaxboot._core.types import (
     is_traced,
     namespace,
 )
+from jaxboot._resampling.cluster_ids import Columns, find_id_columns
 from jaxboot._resampling.data import Source, holds_tables, named_parts, read_as_held, read_data
 from jaxboot._resampling.design import DesignOptions, read_design, reason_for_weights
-from jaxboot._resampling.missing import entry_weights, filled, present_entries
+from jaxboot._resampling.missing import (
+    count_gaps,
+    entry_weights,
+    filled,
+    present_entries,
+    too_few_rows,
+)
 from jaxboot.random import Key, stream_of, substream
 from jaxboot.stats import (
     Originals,
@@ -66,6 +74,7 @@ class Sample(Tree):
     statistic: Statistic
     design: Design
     shared_strata: AnyArray = None  # in a comparison, its strata's numbers among both groups'
+    id_columns: Columns = static(default=())  # in which each copy of a cluster gets its own id
     # Filled in once it has been drawn from.
     estimate: AnyArray = None
     has_outlier: AnyArray = False
@@ -172,7 +181,10 @@ def read_rows(
     return rows if keep is None else rows.some(keep)._replace(source=source)
 
 
-def sample_of(stream: AnyArray, rows: Rows, bayesian: bool) -> tuple[Sample, Source]:
+def sample_of(
+    stream: AnyArray, rows: Rows, bayesian: bool, is_one_group: bool = False
+) -> tuple[Sample, Source]:
+    """One group of several may lack a metric altogether, which is then NaN in it."""
     name, chosen, arguments, options, source, _, omits, has_gaps = rows
     if (size := len(jax.tree.leaves(arguments)[0])) < 2:
         left = " left once those with missing values are omitted" if has_gaps else ""
@@ -180,22 +192,32 @@ def sample_of(stream: AnyArray, rows: Rows, bayesian: bool) -> tuple[Sample, Sou
 
     design = read_design(arguments, bayesian, options)
     check_weighted(chosen, reason_for_weights(bayesian, options, design))
+    id_columns: Columns = ()
+    cautions: tuple[str, ...] = ()
+    if design.unit_of_row is not None and not chosen.weighted and runs_now(arguments, chosen):
+        with jax.enable_x64(True):
+            id_columns, cautions = find_id_columns(
+                chosen, arguments, design.unit_of_row, options.clusters
+            )
     with precise(arguments):
         chosen.check(*arguments)
     if omits and chosen.columnwise:
-        gaps = np.zeros(metric_shape(arguments), int)
-        if has_gaps and not (present := present_entries(arguments)).all():
-            gaps = size - present.sum(0)
-            weights = entry_weights(name, present, source.column_names, options)
+        gaps = count_gaps(arguments) if has_gaps else np.zeros(metric_shape(arguments), int)
+        if gaps.any():
+            weights = entry_weights(present_entries(arguments), options)
+            lacking = ~weights.any(0)
+            if lacking.all() or (lacking.any() and not is_one_group):
+                raise too_few_rows(name, lacking, source.column_names)
             arguments, chosen = (*map(filled, arguments), weights), by_metric(chosen)
+            source = source._replace(lacking=lacking)
         source = source._replace(num_omitted=source.num_omitted + (gaps if gaps.ndim else 0))
     warnings = design.scheme.warnings("row" if design.unit_of_row is None else "cluster")
     if omits:
         leaves, structure = jax.tree.flatten(arguments)
         arguments = jax.tree.unflatten(structure, sent_over(leaves))
     stream, arguments = jax.tree.map(_private, (stream, arguments))
-    source = source._replace(warnings=warnings, strata=options.strata)
-    return Sample(stream, arguments, chosen, design), source
+    source = source._replace(warnings=warnings + cautions, strata=options.strata)
+    return Sample(stream, arguments, chosen, design, id_columns=id_columns), source
 
 
 def _private(array: AnyArray) -> AnyArray:

@@ -87,7 +87,8 @@ def reduce_in_place(
     arrays = jax.device_put(arrays, NamedSharding(mesh, PartitionSpec(axes)))
     with jax.enable_x64(True):
         shards = jax.tree.map(
-            np.asarray, gather_parts(stream, arrays, moment, count, bayesian, dtype, mesh, axes)
+            np.asarray,
+            gather_parts(stream, arrays, moment.in_kernel(), count, bayesian, dtype, mesh, axes),
         )
         if not np.isfinite(shards.sums[:, 0]).all():
             raise ValueError("data has missing (NaN) or infinite values.")

@@ -13,10 +13,10 @@ import numpy as np
 
 from jaxboot import stats
 from jaxboot._core import archive
-from jaxboot._core.arrays import check_row_order
+from jaxboot._core.alignment import check_row_order
 from jaxboot._core.capacity import padded, room_for, tight_capacity
 from jaxboot._core.hardware import runs_now
-from jaxboot._core.labels import id_codes, read_labels
+from jaxboot._core.labels import check_one_spelling, id_codes, read_labels
 from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.options import check_flag, check_size, choice, whole_number
 from jaxboot._core.residence import for_pickle, is_resident, precise, together
@@ -25,7 +25,7 @@ from jaxboot._core.trees import table_of
 from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, Shape, UserFunction, namespace
 from jaxboot._resampling import partial_sums
 from jaxboot._resampling.calls import replicate
-from jaxboot._resampling.data import Source, named_parts, read_data
+from jaxboot._resampling.data import Source, check_columns_agree, named_parts, read_data
 from jaxboot._resampling.missing import filled, present_entries
 from jaxboot._resampling.report import make_result
 from jaxboot._resampling.result import Result
@@ -35,7 +35,9 @@ from jaxboot.weights import Dirichlet
 
 _TERMS_A_CALL, _TERMS_A_CALL_ON_A_DEVICE = 2**18, 2**24
 _MIN_ROWS_A_CALL = 1024
-_FORMAT = 2
+_FORMAT = 3
+# What a file of an earlier format stands for, in the fields that it lacks.
+_FIELDS_SINCE = {2: {"by_metric": False}, 3: {"all_columns": [], "id_spellings": []}}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +53,8 @@ class Accumulated:
     column_names: tuple[str, ...] | None = None
     num_omitted: PyTree = 0  # rows, or those of each metric as nested tuples
     by_metric: bool = False  # whether gaps have given each metric a total weight of its own
+    all_columns: tuple[str, ...] = ()  # as in a ``Source``
+    id_spellings: tuple[str, ...] = ()  # whether ids have come as numbers, or as numerals
     part: partial_sums.Part | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -142,7 +146,12 @@ class Accumulator:
         advice = "Lower num_resamples, or take fewer columns."
         check_size("The sums", longest * self.statistic.num_terms(*arrays), 2**28, advice)
         seen = Accumulated(
-            self._owner, state.stream, state.next_row, (), (), shapes, source.column_names
+            self._owner,
+            state.stream,
+            state.next_row,
+            column_shapes=shapes,
+            column_names=source.column_names,
+            all_columns=source.all_columns,
         )
         if ids is None:
             first = state.next_row if first_row is None else _row_number(first_row)
@@ -150,7 +159,8 @@ class Accumulator:
             places: AnyArray = first
         else:
             places, kept = np.zeros(size, np.uint64), slice(None) if keep is None else keep
-            places[kept] = id_codes(read_labels("ids", ids, size)[kept])
+            places[kept], spellings = id_codes(read_labels("ids", ids, size)[kept])
+            seen = dataclasses.replace(seen, id_spellings=tuple(spellings))
             if not state.origins:
                 seen = dataclasses.replace(seen, origins=(_digest(places, *arrays),))
         present, num_omitted = None, source.num_omitted
@@ -216,7 +226,9 @@ class Accumulator:
             return self._restore(arrays, int(arrays["format"]))
 
     def _restore(self, arrays: dict[str, Any], version: int) -> Accumulated:
-        fields = json.loads(str(arrays["fields"])) | ({"by_metric": False} if version == 1 else {})
+        fields = json.loads(str(arrays["fields"]))
+        for later in range(version + 1, _FORMAT + 1):
+            fields |= _FIELDS_SINCE[later]
         state = Accumulated(
             self._owner, arrays["stream"], **{n: _as_tuples(fields[n]) for n in _PLAIN_FIELDS}
         )
@@ -263,6 +275,9 @@ class Accumulator:
             ours, theirs = getattr(a, name), getattr(b, name)
             if ours and theirs and ours != theirs:
                 raise ValueError(f"The columns differ from the earlier ones: {theirs}, not {ours}.")
+        check_columns_agree("These rows and the earlier ones", b.all_columns, a.all_columns)
+        spellings = tuple(sorted({*a.id_spellings, *b.id_spellings}))
+        check_one_spelling("ids", spellings)
         if (a.spans or b.spans) and (a.origins or b.origins):
             raise ValueError("Give ids with every chunk of every shard, or with none.")
         if set(a.origins) & set(b.origins):
@@ -276,6 +291,8 @@ class Accumulator:
             column_names=a.column_names or b.column_names,
             num_omitted=_as_tuples(np.add(a.num_omitted, b.num_omitted).tolist()),
             by_metric=a.by_metric or b.by_metric,
+            all_columns=a.all_columns or b.all_columns,
+            id_spellings=spellings,
         )
         both = (
             partial_sums.with_metric_totals(self._term_shapes(side), jax.device_get(side.part))
@@ -365,6 +382,8 @@ _PLAIN_FIELDS = (
     "column_names",
     "num_omitted",
     "by_metric",
+    "all_columns",
+    "id_spellings",
 )
 
 

@@ -91,9 +91,12 @@ class Replicated(Tree):
 
     @property
     def _is_absent(self) -> np.ndarray:
-        """For each entry, whether its group could not be resampled."""
-        counts = [1] if self._groups is None else self._groups.num_samples
-        return np.repeat(np.equal(counts, 0), self._each.size)
+        """For each entry, whether its group could not be resampled, or lacks its metric."""
+        if self._groups is None:
+            return np.zeros(self._layout.size, bool)
+        absent = np.repeat(np.equal(self._groups.num_samples, 0), self._each.size)
+        absent[list(self._groups.lacking)] = True
+        return absent
 
     def _entry_labels(self) -> list[str]:
         names = self._column_names
@@ -137,8 +140,8 @@ class Replicated(Tree):
         return self._delivered(self._blanked(value), mode)
 
     def _blanked(self, value: AnyArray) -> AnyArray:
-        """NaN for each group that could not be resampled."""
-        if self._groups is None or all(self._groups.num_samples):
+        """Put NaN in each entry that is absent."""
+        if self._groups is None or (all(self._groups.num_samples) and not self._groups.lacking):
             return value
         return namespace(value).where(self._is_absent, np.nan, value)
 

@@ -1,6 +1,6 @@
 """Worlds for a simulated policy to act in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.arrays import as_numbers, check_row_order
+from jaxboot._core.alignment import check_row_order, is_unlabelled, labels_of, places_of, select
+from jaxboot._core.arrays import as_numbers
 from jaxboot._core.functions import Function
 from jaxboot._core.options import (
     as_probabilities,
@@ -20,7 +21,8 @@ from jaxboot._core.options import (
 )
 from jaxboot._core.trees import Tree, static
 from jaxboot._core.types import AnyArray, Data, PyTree, is_traced
-from jaxboot.bandits._model import LARGEST_VALUE
+from jaxboot.bandits._model import LARGEST_VALUE, RewardModel
+from jaxboot.bandits._names import by_row_number
 from jaxboot.bandits._requests import check_numbers
 from jaxboot.random import Address, Purpose, beta_at, to_index, to_normal, to_uniform
 
@@ -52,6 +54,34 @@ class Round(NamedTuple):
 
 
 class Environment(Tree):
+    _arms: tuple[Hashable, ...] | None = static(default=None, kw_only=True, repr=False)
+
+    def for_policy(self, policy: RewardModel) -> "Environment":
+        """Return it with its arms in the policy's order, if both have labels for them."""
+        if self._arms is None:
+            return self
+        places = places_of(self._arms, policy.arms)
+        places = places or places_of([*map(str, self._arms)], map(str, policy.arms))
+        bare = self._replace(_arms=None)
+        if places is not None and len(places) == len(self._arms):
+            return bare.reordered(np.array(places))
+        if policy._names is None:
+            return bare
+        odd = next(iter(set(self._arms) ^ set(policy.arms)), "one twice")
+        raise ValueError(
+            f"The environment must be labelled by every arm of the policy and no other, but "
+            f"differs in {odd!r}."
+        )
+
+    def reordered(self, places: np.ndarray) -> "Environment":
+        return jax.tree.map(lambda array: array[places], self)
+
+    def _keep_labels(self, values: Data) -> Data:
+        """Note which arm each entry or column is labelled with, and return a dict's values."""
+        labels = None if is_unlabelled(values) else labels_of(values)
+        self._set("_arms", None if labels is None else tuple(labels))
+        return list(values.values()) if isinstance(values, Mapping) else values
+
     def start(self, stream: Array) -> PyTree:
         """What varies between replications and over time."""
         return None
@@ -88,6 +118,8 @@ def _clicks(means: Array, stream: Array, steps: Array) -> Round:
 class Bernoulli(Environment):
     """Each arm pays 1 with its probability, and otherwise 0.
 
+    Here and in the other environments, a dict or a Series is matched to named arms by its labels.
+
     >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(2), jb.bandits.Bernoulli([0.1, 0.9]), 500)
     >>> bool(run.regret[:, -1].mean() < 10)
     True
@@ -96,7 +128,7 @@ class Bernoulli(Environment):
     probabilities: AnyArray
 
     def __init__(self, probabilities: Data) -> None:
-        chances = as_probabilities("probabilities", probabilities)
+        chances = as_probabilities("probabilities", self._keep_labels(probabilities))
         self._set("probabilities", _table("probabilities", chances, 1))
 
     def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
@@ -114,7 +146,13 @@ class Gaussian(Environment):
     sd: AnyArray
 
     def __init__(self, means: Data, sd: Data = 1.0) -> None:
-        self._set("means", _table("means", means, 1))
+        self._set("means", _table("means", self._keep_labels(means), 1))
+        if self._arms is not None and labels_of(sd) is not None and not is_unlabelled(sd):
+            if (places := places_of(labels_of(sd) or (), self._arms)) is None:
+                raise ValueError("sd must be labelled by the same arms as means.")
+            sd = select(sd, places)
+        else:
+            check_row_order({"means": means, "sd": sd})
         self._set("sd", _table("sd", as_numbers("sd", sd) * np.ones(self.means.shape), 1, 0))
 
     def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
@@ -185,12 +223,17 @@ class Labelled(Environment):
         if payoffs is None:
             advice = "Number the classes from 0."
             check_size("The payoffs", (int(classes.max()) + 1) ** 2, 2**28, advice)
+        payoffs = by_row_number(payoffs)
+        self._keep_labels(payoffs)
         table = (
             np.eye(int(classes.max()) + 1) if payoffs is None else as_numbers("payoffs", payoffs)
         )
         self._set("payoffs", _table("payoffs", table[..., None] if table.ndim == 2 else table, 3))
         check_range("labels", classes, 0, len(self.payoffs) - 1)
         self._set("labels", classes.astype(np.int32))
+
+    def reordered(self, places: np.ndarray) -> Environment:
+        return self._replace(payoffs=self.payoffs[:, places])
 
     def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
         a, b, c, d = _words(stream, steps)
@@ -211,9 +254,9 @@ class Churn(Environment):
     """
 
     num_arms: int
-    rate: float = static()
-    a: float = static(default=4.0)
-    b: float = static(default=4.0)
+    rate: float
+    a: float = 4.0
+    b: float = 4.0
 
     def __post_init__(self) -> None:
         whole_number("num_arms", self.num_arms)
@@ -221,6 +264,8 @@ class Churn(Environment):
             raise TypeError("Churn's rate, a and b cannot be traced. Make them static arguments.")
         self._set("rate", float(as_probabilities("rate", self.rate)))
         check_positive("a and b", np.array([self.a, self.b]))
+        self._set("a", float(self.a))
+        self._set("b", float(self.b))
 
     def start(self, stream: Array) -> Array:
         address = Address(stream, lax.iota(jnp.uint32, self.num_arms))
@@ -231,7 +276,8 @@ class Churn(Environment):
 
     def evolve(self, world: Array, stream: Array, num_steps: int) -> tuple[Array, Array]:
         word = Address(stream, lax.iota(jnp.uint32, self.num_arms)).words(Purpose.CHOICE)[0]
-        replaced = to_uniform(word) < 1 - (1 - self.rate / self.num_arms) ** num_steps
+        chance = -jnp.expm1(num_steps * jnp.log1p(-jnp.float32(self.rate) / self.num_arms))
+        replaced = to_uniform(word) < chance
         return jnp.where(replaced, self.start(stream), world), replaced
 
 

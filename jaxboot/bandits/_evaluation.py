@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxboot import stats
-from jaxboot._core.arrays import as_numbers, check_row_order
+from jaxboot._core.alignment import check_column_order, check_row_order
+from jaxboot._core.arrays import as_numbers
 from jaxboot._core.mode import Mode, home_of
 from jaxboot._core.options import as_probabilities, check_positive
 from jaxboot._core.report import Summary, warn
@@ -135,6 +136,7 @@ def evaluate(
     given = {"rewards": rewards, "propensities": propensities, "target": target} | guesses
     mode = Mode.of(given, home=home_of(given))
     check_row_order(given | options)
+    check_column_order(given)
     columns = {
         name: as_float(
             (as_probabilities if name in ("propensities", "target") else as_numbers)(

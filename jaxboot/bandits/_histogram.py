@@ -1,6 +1,7 @@
 """The exact bootstrap of binned rewards, for ranking arms by any weighted statistic."""
 
 from dataclasses import field
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,13 @@ from jaxboot._core.functions import inspect_call
 from jaxboot._core.hardware import runs_now
 from jaxboot._core.options import check_flag, whole_number
 from jaxboot._core.settings import entry_point
-from jaxboot._core.types import FLOAT32, AnyArray, Data, UserFunction, namespace
+from jaxboot._core.types import FLOAT32, AnyArray, Data, PyTree, UserFunction, namespace
 from jaxboot.bandits import _prior
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_bounds
 from jaxboot.bandits._totals import Increments
 from jaxboot.random import Noise, multinomial_at
-from jaxboot.stats import as_statistic, check_weighted
+from jaxboot.stats import as_built_in, as_statistic, check_weighted
 
 _REWARDS_TO_JUDGE_A_GRID = 100
 
@@ -49,6 +50,7 @@ class Histogram(Policy):
     bayesian: bool = True
     prior: Data = field(default="learnt", kw_only=True)
     _fingerprint: str = field(default="", init=False, repr=False)
+    _prepared: PyTree = field(default=None, init=False, repr=False)  # inside a kernel
 
     @entry_point
     def __post_init__(self) -> None:
@@ -67,7 +69,8 @@ class Histogram(Policy):
         check_weighted(statistic, "a bandit")
         statistic.check(points)
         example = np.ones(len(points), np.float32 if self.bayesian else np.int32)
-        trace = inspect_call("the statistic", jax.tree_util.Partial(self._statistic), example)
+        call = jax.tree_util.Partial(self._statistic)
+        trace = inspect_call("the statistic", call, self._prepared_grid(), example)
         self._set("_fingerprint", trace.fingerprint)
         if statistic.sees_raw_data and runs_now():
             grid = (points.astype(np.float32),)
@@ -75,6 +78,15 @@ class Histogram(Policy):
 
     def settings(self) -> dict[str, object]:
         return {"grid": self.grid}
+
+    def _stand_ins(self) -> dict[str, object]:
+        grid = tuple(np.linspace(0, 1, len(self.grid)).tolist())
+        built_in = as_built_in(self.statistic)
+        statistic = {} if built_in is None else {"statistic": built_in.in_kernel()}
+        return super()._stand_ins() | {"bounds": (0.0, 1.0), "grid": grid} | statistic
+
+    def _draw_inputs(self) -> dict[str, PyTree]:
+        return {"_prepared": self._prepared_grid()}
 
     @property
     def num_sums(self) -> int:
@@ -120,7 +132,8 @@ class Histogram(Policy):
     def posterior(self, totals: Array) -> Array:
         """The weight of each grid point (first axis) for each arm."""
         masses = totals[:, 1:].swapaxes(0, 1)
-        at_low, at_high = (np.equal(self.grid, end)[:, None, None] * 1.0 for end in self.bounds)
+        places = np.arange(len(self.grid))[:, None, None]
+        at_low, at_high = (1.0 * (places == end) for end in (0, len(self.grid) - 1))
         if not isinstance(self.prior, str):
             low, high = self.bounds
             mean, strength = _prior.given(self.prior, low, high - low, len(totals))
@@ -135,7 +148,8 @@ class Histogram(Policy):
         return masses + strength * pooled / pooled.sum(0, keepdims=True)
 
     def _sums(self, totals: Array) -> _prior.Sums:
-        x = (np.array(self.grid)[None, :, None] - self.bounds[0]) / np.ptp(self.bounds)
+        low, high = self.bounds
+        x = (jnp.asarray(self.grid)[None, :, None] - low) / (high - low)
         return _prior.Sums(*((totals[:, 1:] * x**power).sum(1) for power in range(3)))
 
     def draw(self, noise: Noise, posterior: Array, contexts: AnyArray) -> Array:
@@ -151,14 +165,17 @@ class Histogram(Policy):
             )
             later = jnp.roll(lax.cumsum(masses, reverse=True), -1, axis=0).at[-1].set(0)
             weights = multinomial_at(noise.address(size.shape), trials, masses, later)
-        return jax.vmap(jax.vmap(self._statistic, 1), 1)(weights)
+        statistic = partial(self._statistic, self._prepared or self._prepared_grid())
+        return jax.vmap(jax.vmap(statistic, 1), 1)(weights)
 
-    def _statistic(self, weights: Array) -> Array:
+    def _prepared_grid(self) -> tuple[PyTree, PyTree]:
+        """On the statistic's own scale, where float32 resolves it whatever the rewards' offset."""
         statistic, grid = as_statistic(self.statistic), np.array(self.grid)
-        # On its own scale, where float32 resolves it whatever the rewards' offset.
-        inputs = statistic.prepare_in(FLOAT32, statistic.frame_for([grid]), grid)
+        return statistic.prepare_in(FLOAT32, statistic.frame_for([grid]), grid)
+
+    def _statistic(self, inputs: tuple[PyTree, PyTree], weights: Array) -> Array:
         constants, prepared = jax.tree.map(jnp.asarray, inputs)
-        value = statistic.evaluate(constants, prepared, weights)
+        value = as_statistic(self.statistic).evaluate(constants, prepared, weights)
         if jnp.shape(value) != ():
             raise ValueError(f"The statistic must give one number, not shape {jnp.shape(value)}.")
         return value.astype(jnp.float32)

@@ -83,6 +83,10 @@ class Linear(Policy):
     def settings(self) -> dict[str, object]:
         return {"num_features": self.num_features}
 
+    def _stand_ins(self) -> dict[str, object]:
+        given = {} if self.noise_scale is None else {"noise_scale": 1.0}
+        return super()._stand_ins() | {"prior_precision": 1.0} | given
+
     @property
     def num_sums(self) -> int:
         return 1 + (self.num_features + 1) ** 2

@@ -116,6 +116,14 @@ class RewardModel(Tree):
         """Whether its options or its rewards so far say how large a reward may be."""
         return True
 
+    def _stand_ins(self) -> dict[str, object]:
+        """Give a fixed value for each option whose numbers reach a kernel as arrays."""
+        return {"floor": 0.0}
+
+    def _draw_inputs(self) -> dict[str, PyTree]:
+        """Give the fields that ``draw`` reads, as arrays of 32 bits."""
+        return {}
+
     def from_format_1(self, totals: np.ndarray) -> np.ndarray:
         return totals
 

@@ -1,14 +1,16 @@
 """Arms that are known by name, such as item ids."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxboot._core.alignment import is_unlabelled, labels_of, places_of, select
 from jaxboot._core.arrays import is_missing
 from jaxboot._core.columns import is_pandas, read_column
+from jaxboot._core.labels import check_exact
 from jaxboot._core.types import Data
 
 Name = str | int
@@ -31,8 +33,12 @@ class Names:
         if len(self.places) < len(self.all):
             twice = next(name for i, name in enumerate(self.all) if self.places[name] != i)
             raise ValueError(f"The arm {twice!r} is named twice.")
-        self.array = np.array(self.all, object) if kinds == {str} else as_column(self.all)
+        self.array = _as_array(self.all)
         self._hash = hash(self.all)
+
+    def __reduce__(self) -> tuple[type, tuple[tuple[Name, ...]]]:
+        """Another process hashes strings otherwise, so it must compute the hash again."""
+        return Names, (self.all,)
 
     def __len__(self) -> int:
         return len(self.all)
@@ -52,7 +58,7 @@ class Names:
                 f"This policy's arms have names, so {what} takes those: decision.name, and not "
                 "decision.arm. Give integer names as a list or a NumPy array."
             )
-        entries = entries_of(names)
+        entries = entries_of(names, what)
         flat = entries.ravel().tolist()
         numbers = np.fromiter(map(self.places.get, flat, repeat(UNKNOWN)), np.int32, len(flat))
         for i in np.flatnonzero(numbers < 0):
@@ -71,9 +77,10 @@ class Names:
         return names if (numbers >= 0).all() else np.where(numbers < 0, None, names)[()]  # type: ignore[call-overload]
 
 
-def entries_of(names: Data) -> np.ndarray:
+def entries_of(names: Data, what: str = "arms") -> np.ndarray:
     """Python's own values. NumPy would round a list's huge integers, or make strings of them."""
-    array = np.array(names, object) if isinstance(names, list | tuple) else read_column(names)
+    array = np.array(names, object) if isinstance(names, list | tuple | str) else read_column(names)
+    check_exact(what, np.ma.compressed(array) if np.ma.isMaskedArray(array) else array)
     if np.ma.is_masked(array):
         array = np.where(np.ma.getmaskarray(array), None, np.asarray(array, object))  # type: ignore[call-overload]
     if array.dtype != object:
@@ -82,27 +89,34 @@ def entries_of(names: Data) -> np.ndarray:
     return np.fromiter(plain, object, len(plain)).reshape(array.shape)
 
 
-def as_column(names: Collection[Name]) -> np.ndarray:
-    """As an array that can be saved."""
-    listed: list[Any] = list(names)
-    if listed and isinstance(listed[0], int):
-        return np.array(listed, np.uint64 if max(listed) >= 2**63 else np.int64)
-    return np.array(listed, str)
+def _as_array(names: tuple[Any, ...]) -> np.ndarray:
+    """Strings stay objects, as do integers that no NumPy type holds."""
+    if isinstance(names[0], int):
+        for kind in np.int64, np.uint64:
+            if np.iinfo(kind).min <= min(names) and max(names) <= np.iinfo(kind).max:
+                return np.array(names, kind)
+    return np.array(names, object)
 
 
 def by_arm(what: str, values: Data, num_arms: int, names: Names | None) -> Any:
-    """A dict or a pandas object that is labelled by arm, in the arms' order."""
-    if not (isinstance(values, Mapping) or is_pandas(values)):
+    """Put a dict, a Series or a table's columns in the arms' order, if they are labelled by arm."""
+    labels = labels_of(values)
+    if labels is None:
         return values
-    arms = range(num_arms) if names is None else names.all
-    labels = values.axes[-1] if is_pandas(values) else values.keys()
+    arms: Sequence[Name] = range(num_arms) if names is None else names.all
+    if not (isinstance(values, Mapping) or is_pandas(values)):  # its columns are named by strings
+        arms = [str(arm) for arm in arms]
     if len(labels) == num_arms and set(labels) == set(arms):
-        return (
-            values.loc(axis=values.ndim - 1)[list(arms)]
-            if is_pandas(values)
-            else [*map(values.get, arms)]
-        )
-    if is_pandas(values) and (names is None or type(labels).__name__ == "RangeIndex"):
+        return select(values, places_of(labels, arms))
+    if not isinstance(values, Mapping) and (names is None or is_unlabelled(values)):
         return values
     odd = next(iter(set(labels) ^ set(arms)), "one twice")
     raise ValueError(f"{what} must be labelled by every arm and no other, but differs in {odd!r}.")
+
+
+def by_row_number(values: Data) -> Data:
+    """Sort a DataFrame whose index holds the numbers from 0, as of groups or classes."""
+    is_numbered = (
+        is_pandas(values) and values.ndim == 2 and set(values.index) == set(range(len(values)))
+    )
+    return values.sort_index() if is_numbered else values

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core import archive
-from jaxboot._core.arrays import as_numbers, check_row_order
+from jaxboot._core.alignment import check_column_order, check_row_order
+from jaxboot._core.arrays import as_numbers
 from jaxboot._core.capacity import tight_capacity
 from jaxboot._core.hardware import poll_briefly, runs_now
 from jaxboot._core.mode import Mode
@@ -19,11 +20,11 @@ from jaxboot._core.residence import is_resident
 from jaxboot._core.settings import entry_points
 from jaxboot._core.types import AnyArray, Data, is_traced, namespace
 from jaxboot.bandits import _feedback, _requests, _saving, _serving, _state, _summary
+from jaxboot.bandits._argument import Argument
 from jaxboot.bandits._model import RewardModel
-from jaxboot.bandits._names import Names, by_arm, entries_of
+from jaxboot.bandits._names import Names, by_arm, by_row_number, entries_of
 from jaxboot.bandits._prior import read_prior
 from jaxboot.bandits._requests import Request
-from jaxboot.bandits._server import Argument
 from jaxboot.bandits._state import State
 from jaxboot.random import Key, as_argument
 
@@ -47,6 +48,11 @@ class Decision(_Pair):
         decision = cls(*pair)
         decision._names = names
         return decision
+
+    def _replace(self, **changes: Any) -> "Decision":  # type: ignore[misc]
+        return self.among(self._names, super()._replace(**changes))
+
+    __replace__ = _replace  # type: ignore[assignment]
 
     @property
     def name(self) -> Any:
@@ -196,14 +202,15 @@ class Policy(RewardModel):
             state = state._replace(feature_names=_requests.feature_names(contexts))
         columns = {"arms": arms, "rewards": rewards, "frequencies": frequencies, "groups": groups}
         check_row_order(columns | {"contexts": contexts, "where": where})
+        check_column_order(columns | {"where": where})
         feedback, retired = _feedback.read(self, state, rows, where, **columns)
         if is_traced(feedback, state._totals):
-            state = _state.add_feedback(self, state, feedback)
+            state = _state.add_feedback(self._for_learning, state, feedback)
         else:
-            add = (
-                _state.add_on_device if is_resident(feedback, state._totals) else _state.add_on_host
-            )
-            state = add(self, state, feedback)
+            if is_resident(feedback, state._totals):
+                state = _state.add_on_device(self._for_learning, state, feedback)
+            else:
+                state = _state.add_on_host(self, state, feedback)
             self.check_learnt(state._totals, feedback.rewards)
         return (
             state._replace(num_rejected=state.num_rejected + np.int32(retired))
@@ -265,7 +272,8 @@ class Policy(RewardModel):
         ``factor`` is between 0 and 1: one number, one for each arm, or a row for each group.
         """
         self._check(state)
-        factors = as_probabilities("factor", by_arm("factor", factor, self.num_arms, self._names))
+        in_order = by_arm("factor", by_row_number(factor), self.num_arms, self._names)
+        factors = as_probabilities("factor", in_order)
         shape = self.num_groups or 1, self.num_arms
         if factors.shape not in ((), shape[1:], shape):
             raise ValueError(f"factor must be one number or one an arm, not shape {factors.shape}.")
@@ -305,7 +313,7 @@ class Policy(RewardModel):
         levels = central_levels(level)
         if request.lengths:
             raise ValueError("A summary is of one group, and of one row of features as context.")
-        count = _summary.num_draws(self._as_argument.policy)
+        count = _summary.num_draws(self._for_serving.policy)
         advice = "Read state.counts, or summarise a policy with fewer arms."
         check_size("The summary's draws", self.num_arms * count, 2**29, advice)
         policy, parts, request = self._for_a_kernel(state, request)
@@ -333,20 +341,24 @@ class Policy(RewardModel):
         """Named arms come and go, so they lose their names and gain spare places."""
         request = request.with_spare_candidates()
         if self._names is None:
-            return self._as_argument, state._totals, request
+            return self._for_serving, state._totals, request
         spare = self._capacity - self.num_arms
         parts = state._totals.reshape(2, -1, self.num_arms, self.num_sums)
         parts = namespace(parts).pad(parts, ((0, 0), (0, 0), (0, spare), (0, 0)))
         request = request.with_spare_arms(self.num_arms, spare)
-        return self._as_argument, parts.reshape(2, -1, self.num_sums), request
+        return self._for_serving, parts.reshape(2, -1, self.num_sums), request
 
     @property
     def _capacity(self) -> int:
         return self.num_arms if self._names is None else tight_capacity(self.num_arms)
 
     @functools.cached_property
-    def _as_argument(self) -> Argument:
-        return Argument.of(self._replace(_names=None, num_arms=self._capacity))
+    def _for_serving(self) -> Argument:
+        return Argument.of(self._replace(num_arms=self._capacity))
+
+    @functools.cached_property
+    def _for_learning(self) -> Argument:
+        return Argument.of(self)
 
     def _check(self, state: State) -> None:
         if not isinstance(state, State):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,25 +14,32 @@ from jaxboot._core.loops import fori_loop
 from jaxboot._core.tiles import add_compensated, map_tiles, spread
 from jaxboot._core.trees import Tree, static
 from jaxboot._core.types import AnyArray, Count, PyTree
+from jaxboot.bandits._argument import Argument
 from jaxboot.bandits._environments import Environment
 from jaxboot.bandits._feedback import Feedback
 from jaxboot.bandits._policy import Policy
 from jaxboot.bandits._requests import read_contexts
-from jaxboot.bandits._server import Argument, Server
+from jaxboot.bandits._server import Server
 from jaxboot.bandits._state import State, add_feedback
+from jaxboot.bandits._totals import in_float64
 from jaxboot.random import substream
 
 
 class Experiment(Tree):
     """What all replications share."""
 
-    policy: Policy
+    argument: Argument
     environment: Environment
     stream: Array
-    horizon: int
+    horizon: AnyArray
     batch_size: int
     lag: int  # in batches
     mesh: Mesh | None = static()
+
+    @property
+    def policy(self) -> Policy:
+        """The policy's form, with stand-ins for its numeric options."""
+        return cast(Policy, self.argument.policy)
 
 
 class Replications(NamedTuple):
@@ -102,7 +109,7 @@ def advance(
 
 
 def _choose(
-    policy: Policy,
+    argument: Argument,
     stream: Array,
     runs: Replications,
     contexts: AnyArray,
@@ -110,13 +117,14 @@ def _choose(
     hardware: Hardware,
 ) -> Array:
     """A batch of arms for each replication."""
-    count = len(runs.number)
+    policy, count = argument.policy, len(runs.number)
 
     def fit(parts: Array) -> tuple[PyTree, Array]:
-        return Server.of(Argument(policy), stream, parts)[2:]
+        return Server.of(argument, stream, parts)[2:4]
 
     def arms_of(fitted: tuple[PyTree, Array], decisions: Array, contexts: AnyArray) -> Array:
-        return Server(policy, stream, *fitted).fresh_places(decisions, contexts)[0]
+        server = Server(policy, stream, *fitted, argument.draw_inputs)
+        return server.fresh_places(decisions, contexts)[0]
 
     fitted = (fit if contexts is None else jax.vmap(fit, -1))(runs.state._totals)
 
@@ -128,6 +136,11 @@ def _choose(
         return arms_of(repeated, decisions.ravel(), None).reshape(-1, count)
 
     return map_tiles(tile, size, 4 * hardware.rejection_tile // (policy.num_arms * count))
+
+
+@in_float64
+def _bounds(argument: Argument) -> list[Array]:
+    return [jnp.asarray(end, jnp.float32) for end in argument.in_float64().reward_bounds()]
 
 
 def _play(
@@ -152,17 +165,21 @@ def _play(
         return environment.evolve(world, substream(own, batch), size)
 
     contexts = observe(runs.world, runs.stream) if contextual else None
-    arms = _choose(policy, substream(experiment.stream, batch, 1), runs, contexts, size, hardware)
+    arms = _choose(
+        experiment.argument, substream(experiment.stream, batch, 1), runs, contexts, size, hardware
+    )
     rewards, regrets = stored(lambda: pull(runs.world, runs.stream, arms))
     real = jnp.broadcast_to(steps[:, None] < experiment.horizon, arms.shape)
-    seen = jnp.where(jnp.isfinite(rewards), jnp.clip(rewards, *policy.reward_bounds()), rewards)
+    seen = jnp.where(
+        jnp.isfinite(rewards), jnp.clip(rewards, *_bounds(experiment.argument)), rewards
+    )
 
     feedback, pending = Feedback(arms, seen, contexts, real), runs.pending
     if experiment.lag:
         slot, newest = batch % experiment.lag, feedback
         feedback = jax.tree.map(lambda ring: ring[slot], pending)
         pending = jax.tree.map(lambda ring, new: ring.at[slot].set(new), pending, newest)
-    learn = partial(add_feedback, policy)
+    learn = partial(add_feedback, experiment.argument)
     state = (_for_each(learn) if contextual else learn)(runs.state, feedback)
 
     world, replaced = evolve(runs.world, runs.stream)

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.arrays import as_numbers, check_row_order
+from jaxboot._core.alignment import check_row_order
+from jaxboot._core.arrays import as_numbers
 from jaxboot._core.capacity import padded
-from jaxboot._core.columns import column_names, is_pandas
+from jaxboot._core.columns import column_names, is_pandas, read_column
 from jaxboot._core.hardware import runs_now
+from jaxboot._core.labels import check_exact
 from jaxboot._core.options import check_range, check_size, check_whole, require, whole_number
 from jaxboot._core.types import AnyArray, Data, PyTree, is_traced, namespace
 from jaxboot.bandits._model import LARGEST_VALUE, RewardModel
@@ -178,6 +180,8 @@ def feature_names(contexts: Data) -> tuple[str, ...] | None:
 def check_numbers(name: str, numbers: AnyArray, count: int) -> None:
     check_range(name, numbers, 0, count - 1)
     check_whole(name, numbers)
+    if count > 2**24 and isinstance(numbers, np.ndarray):  # where float32 begins to round them
+        check_exact(name, numbers)
 
 
 def numbers_or_gaps(numbers: AnyArray, count: int) -> AnyArray:
@@ -239,6 +243,8 @@ def _filled_out(rows: Data, filler: int | None) -> Data:
     first = next(iter(listed), None)
     if isinstance(first, str) or not hasattr(first, "__len__"):
         return rows
+    if "float" in str(getattr(rows, "type", getattr(rows, "dtype", ""))).lower():
+        listed = read_column(rows)  # Python's floats would hide that these were float32
     width = max(map(len, listed))
     return [[*row, *[filler] * (width - len(row))] for row in listed]
 

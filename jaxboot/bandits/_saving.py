@@ -8,23 +8,22 @@ from jaxboot._core import archive
 from jaxboot._core.types import AnyArray
 from jaxboot.bandits import _totals
 from jaxboot.bandits._model import RewardModel
-from jaxboot.bandits._names import Name, Names, as_column
+from jaxboot.bandits._names import Name, Names
 from jaxboot.bandits._state import State, rearranged
 
-_FORMAT = 2
+_FORMAT = 3
+_LISTS_OF_NAMES = "arms", "retired", "feature_names"
 
 
 def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
-    arrays = {"totals": state._totals, "num_rejected": state.num_rejected}
-    if state._num_decays:
-        arrays["num_decays"] = state._num_decays
-    if state.feature_names:
-        arrays["feature_names"] = state.feature_names
-    if state._names:
-        arrays |= {
-            "arms": as_column(state._names.all),
-            "retired": as_column(sorted(state._retired)),
-        }
+    arrays = {
+        "totals": state._totals,
+        "num_rejected": state.num_rejected,
+        "num_decays": state._num_decays,
+        "arms": archive.packed(state._names.all if state._names else ()),
+        "retired": archive.packed(sorted(state._retired)),
+        "feature_names": archive.packed(state.feature_names or ()),
+    }
     _restored(policy, arrays)  # a state that could not be loaded must not replace one
     archive.save(path, _FORMAT, dict(policy.owner), arrays)
 
@@ -32,7 +31,8 @@ def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
 def load(policy: RewardModel, path: archive.PathLike) -> State:
     arrays = archive.load(path, _FORMAT, {k: v for k, v in policy.owner if k != "num_arms"})
     with archive.refusing_damage(path):
-        names = Names(arrays["arms"]) if "arms" in arrays else None
+        arrays = _in_format_3(arrays)
+        names = _saved_names(arrays)
     if names and not (policy._names and names.places.keys() == policy._names.places.keys()):
         raise ValueError(
             f"{path} has other arms than this policy. Make the policy from "
@@ -53,6 +53,22 @@ def load(policy: RewardModel, path: archive.PathLike) -> State:
     )
 
 
+def _in_format_3(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Formats 1 and 2 hold names as arrays of strings or integers, and leave out what is empty."""
+    if arrays["format"] >= 3:
+        return arrays
+    if ("arms" in arrays) != ("retired" in arrays):
+        raise KeyError("retired" if "arms" in arrays else "arms")
+    lists = {name: arrays.get(name, np.empty(0)).tolist() for name in _LISTS_OF_NAMES}
+    packed = {name: archive.packed(entries) for name, entries in lists.items()}
+    return {"num_decays": np.zeros((), np.int32)} | arrays | packed
+
+
+def _saved_names(arrays: dict[str, np.ndarray]) -> Names | None:
+    names = archive.unpacked(arrays["arms"])
+    return Names(names) if names else None
+
+
 def saved_arms(path: archive.PathLike) -> tuple[Name, ...] | int:
     """The arms of a saved state: their names, or if they have none their number.
 
@@ -65,21 +81,20 @@ def saved_arms(path: archive.PathLike) -> tuple[Name, ...] | int:
     ...     jb.bandits.saved_arms(path)
     ('red', 'green')
     """
-    with open(path, "rb") as file, archive.refusing_damage(path):
-        contents = np.lib.npyio.NpzFile(file, allow_pickle=False)
-        if "arms" in contents:
-            return Names(contents["arms"]).all
-        return int(json.loads(str(contents["owner"]))["num_arms"])
+    arrays = archive.read(path)
+    with archive.refusing_damage(path):
+        names = _saved_names(_in_format_3(arrays))
+        return names.all if names else int(json.loads(str(arrays["owner"]))["num_arms"])
 
 
 def _restored(policy: RewardModel, arrays: dict[str, AnyArray]) -> State:
     archive.check_array("totals", arrays["totals"], "f", (2, policy.num_cells, policy.num_sums))
     archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
-    archive.check_array("num_decays", decays := arrays.get("num_decays", np.int32(0)), "iu", ())
-    features = tuple(map(str, arrays.get("feature_names", ()))) or None
-    if features:
-        archive.check_array("feature_names", features, "U", (policy.context_size or 0,))
-    retired = frozenset(arrays["retired"].tolist() if "arms" in arrays else ())
+    archive.check_array("num_decays", arrays["num_decays"], "iu", ())
+    features = tuple(archive.unpacked(arrays["feature_names"])) or None
+    if features and len(features) != policy.context_size:
+        raise ValueError(f"It names {len(features)} features, not {policy.context_size or 0}.")
+    retired = frozenset(archive.unpacked(arrays["retired"]))
     state = State(
         arrays["totals"],
         arrays["num_rejected"],
@@ -87,7 +102,7 @@ def _restored(policy: RewardModel, arrays: dict[str, AnyArray]) -> State:
         features,
         policy._names,
         retired,
-        np.asarray(decays),
+        np.asarray(arrays["num_decays"]),
     )
     if state.counts.min() < -1e-6:
         raise ValueError("An arm has a negative count.")

@@ -15,26 +15,11 @@ from jax import Array, lax
 from jaxboot._core.hardware import Hardware, by_platform, stored
 from jaxboot._core.loops import scan, varying_as
 from jaxboot._core.tiles import map_tiles
-from jaxboot._core.types import AnyArray, PyTree
+from jaxboot._core.types import PyTree
 from jaxboot.bandits import _totals
+from jaxboot.bandits._argument import Argument
 from jaxboot.bandits._model import RewardModel
 from jaxboot.random import Address, Noise, Purpose, to_index
-
-
-class Argument(NamedTuple):
-    """A policy as a kernel takes it. A user's prior is an array, so a new one compiles nothing."""
-
-    policy: RewardModel
-    prior: AnyArray = None  # in two parts, like the totals
-
-    @classmethod
-    def of(cls, policy: RewardModel) -> "Argument":
-        prior = getattr(policy, "prior", None)
-        if not isinstance(prior, np.ndarray):
-            return cls(policy)
-        if prior.ndim == 2:
-            prior = np.pad(prior, ((0, 0), (0, policy.num_arms - prior.shape[1])), "edge")
-        return cls(policy._replace(prior=(0.5, 1.0)), _totals.split(prior))
 
 
 class Server(NamedTuple):
@@ -42,6 +27,7 @@ class Server(NamedTuple):
     stream: Array
     posterior: PyTree
     threshold: Array  # for each group: a decision explores when its random word is at most this
+    draw_inputs: dict[str, PyTree]
 
     @classmethod
     def of(cls, argument: Argument, stream: Array, parts: Array) -> "Server":
@@ -49,20 +35,21 @@ class Server(NamedTuple):
         policy = argument.policy
 
         @_totals.in_float64
-        def fit(parts: Array, prior: PyTree) -> tuple[Any, Array]:
+        def fit(parts: Array, argument: Argument) -> tuple[Any, Array]:
+            policy = argument.in_float64()
             totals = by_group = _totals.join(parts)
             if policy.num_groups:
                 by_group = jnp.moveaxis(
                     totals.reshape(policy.num_groups, policy.num_arms, -1), 0, -1
                 )
             share = jnp.maximum(policy.least_exploration(by_group), policy.floor).clip(max=1)
-            own = policy if prior is None else policy._replace(prior=_totals.join(prior))
-            posterior = jax.tree.map(lambda x: x.astype(jnp.float32), own.posterior(totals))
+            posterior = jax.tree.map(lambda x: x.astype(jnp.float32), policy.posterior(totals))
             return posterior, (jnp.ceil(share * 2.0**32) - 1).astype(jnp.uint32)
 
         one_for_all = parts.ndim == 3 and policy.context_size is None
         parts = parts[..., None] if one_for_all else parts
-        return cls(policy, stream, *by_platform(lambda _: fit(parts, argument.prior)))
+        posterior, threshold = by_platform(lambda _: fit(parts, argument))
+        return cls(policy, stream, posterior, threshold, argument.draw_inputs)
 
     def draws_a_tile(self, hardware: Hardware, num_arms: int) -> int:
         return max(
@@ -102,7 +89,8 @@ class Server(NamedTuple):
         """A cell's values do not depend on which other cells are drawn."""
         own = self.narrowed(cells)
         chosen = None if cells is None else (cells, self.policy.num_cells)
-        return own.policy.draw(Noise(self.stream, lanes, rows=chosen), own.posterior, contexts)
+        policy = own.policy._replace(**self.draw_inputs)
+        return policy.draw(Noise(self.stream, lanes, rows=chosen), own.posterior, contexts)
 
     def values(
         self,
@@ -147,8 +135,10 @@ class Server(NamedTuple):
     ) -> Array:
         """A slate for each decision, from a draw of its own."""
 
-        def greedy(posterior: PyTree, stream: Array, allowed: Array | None, draws: Array) -> Array:
-            server = self._replace(posterior=posterior, stream=stream)
+        def greedy(
+            inputs: PyTree, posterior: PyTree, stream: Array, allowed: Array | None, draws: Array
+        ) -> Array:
+            server = self._replace(posterior=posterior, stream=stream, draw_inputs=inputs)
 
             def of_row(draw: Array, cells: Array, context: Array) -> Array:
                 return server.draw(draw[None], cells[:, None], context[None])[:, 0]
@@ -161,9 +151,11 @@ class Server(NamedTuple):
 
         if contexts is None and cells is None:
             column = self.stream[:, None]
-            places = _batched_along_draws(greedy)(self.posterior, column, allowed, decisions)
+            places = _batched_along_draws(greedy)(
+                self.draw_inputs, self.posterior, column, allowed, decisions
+            )
         else:
-            places = greedy(self.posterior, self.stream, allowed, decisions)
+            places = greedy(self.draw_inputs, self.posterior, self.stream, allowed, decisions)
 
         def or_explored() -> Array:
             size = self.policy.num_arms if cells is None else len(cells)
@@ -182,14 +174,15 @@ class Server(NamedTuple):
 
 
 def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Under ``vmap``, fold the bandits into the last axis, which every argument has for draws.
+    """Under ``vmap``, fold the bandits into the last axis, which all but the first argument have.
 
     ``vmap`` would put them first and leave a few arms last, which a CPU does not vectorise.
     """
     wrapped = jax.custom_batching.custom_vmap(function)
 
     @wrapped.def_vmap
-    def rule(size: int, batched: Any, *arguments: Any) -> tuple[Array, bool]:
+    @jax.default_matmul_precision("highest")  # a user's vmap may get here after our call has ended
+    def rule(size: int, batched: Any, shared: PyTree, *arguments: Any) -> tuple[Array, bool]:
         count = arguments[-1].shape[-1]
 
         def folded(array: Array, mapped: bool) -> Array:
@@ -197,8 +190,10 @@ def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]
             rest = array.shape[:-2]
             return jnp.broadcast_to(array, (*rest, count, size)).reshape(*rest, -1)
 
-        inputs = stored(lambda: jax.tree.map(folded, arguments, tuple(batched)))
-        return jnp.moveaxis(stored(lambda: wrapped(*inputs)).reshape(-1, count, size), -1, 0), True
+        inputs = stored(lambda: jax.tree.map(folded, arguments, tuple(batched[1:])))
+        return jnp.moveaxis(
+            stored(lambda: wrapped(shared, *inputs)).reshape(-1, count, size), -1, 0
+        ), True
 
     return wrapped
 

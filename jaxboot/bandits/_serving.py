@@ -11,11 +11,11 @@ from jax import Array, lax
 from jaxboot._core.hardware import Hardware, by_platform, kernel, stored
 from jaxboot._core.tiles import map_tiles
 from jaxboot._core.types import AnyArray, PyTree
+from jaxboot.bandits._argument import Argument
 from jaxboot.bandits._lottery import FEW_ARMS, Lottery, hold_lottery
 from jaxboot.bandits._model import LARGEST_VALUE
 from jaxboot.bandits._requests import Request, padded_size
 from jaxboot.bandits._server import (
-    Argument,
     Server,
     evenly_apart,
     nth_allowed,

@@ -110,7 +110,15 @@ def simulate(
             check_calls("the environment", function, partial(_example_steps, horizon))
         environment = Custom(function, fingerprint)
 
-    experiment = Experiment(policy, environment, stream, horizon, batch_size, lag, mode.mesh)
+    experiment = Experiment(
+        policy._for_learning,
+        environment.for_policy(policy),
+        stream,
+        np.uint32(horizon),
+        batch_size,
+        lag,
+        mode.mesh,
+    )
     stops = np.union1d(recorded, num_rounds)
     run = partial(_run_eagerly, mode) if mode.eager else _run_traced
     runs, totals, pulls = run(experiment, count, stops)
@@ -118,6 +126,7 @@ def simulate(
         lambda array: namespace(array).moveaxis(array, -1, 0),
         (totals[: len(recorded)], pulls[: len(recorded)], runs.state),
     )
+    state = state._replace(_owner=policy.owner, _names=policy._names)
     steps = np.minimum(recorded * batch_size, horizon)
     return Simulation(steps, totals[..., 0], totals[..., 1], pulls, runs.num_clipped, state)
 
@@ -203,7 +212,7 @@ def _run_eagerly(
     for groups in runner.run(checked, groups, (stops // (stride or 1)).tolist()):  # noqa: B020
         records.append(joined((group.totals[0], group.pulls) for group in groups))
     runs = joined(groups)
-    if (share := runs.num_clipped.mean() / experiment.horizon) > 1e-3:
+    if (share := runs.num_clipped.mean() / int(experiment.horizon)) > 1e-3:
         warn(
             f"{share:.1%} of the rewards lay outside the policy's bounds, and it saw them clipped."
         )

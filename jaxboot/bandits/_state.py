@@ -14,6 +14,7 @@ from jaxboot._core.settings import entry_points
 from jaxboot._core.trees import Tree, static
 from jaxboot._core.types import AnyArray, PyTree, is_traced
 from jaxboot.bandits import _totals
+from jaxboot.bandits._argument import Argument
 from jaxboot.bandits._feedback import Feedback
 from jaxboot.bandits._model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits._names import UNKNOWN, Name, Names
@@ -81,7 +82,7 @@ def rearranged(state: State, policy: RewardModel) -> State:
     return _with_totals(state, totals)._replace(_owner=policy.owner, _names=new, _retired=retired)
 
 
-def add_on_device(policy: RewardModel, state: State, feedback: Feedback) -> State:
+def add_on_device(policy: Argument, state: State, feedback: Feedback) -> State:
     """Checked feedback, padded so that batches of many sizes share a kernel."""
     count = len(feedback.arms)
     size = padded_size(max(count, 2))
@@ -91,18 +92,31 @@ def add_on_device(policy: RewardModel, state: State, feedback: Feedback) -> Stat
         return add_feedback(policy, *together((state, rows)))
 
 
-@jax.jit
-def add_feedback(policy: RewardModel, state: State, feedback: Feedback) -> State:
+def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
     """With no contexts, the state and the feedback may have a last axis of separate bandits."""
+    # The state's settings and names stay outside, where new ones compile nothing.
+    totals, rejected = _added(policy, state._totals, feedback)
+    return state._replace(_totals=totals, num_rejected=state.num_rejected + rejected)
+
+
+@_totals.in_float64
+def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
+    low, high = argument.in_float64().reward_bounds()
+    # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
+    slack = 2.0**-23 * jnp.maximum(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
+    least, most = (jnp.asarray(end, rewards.dtype) for end in (low - slack, high + slack))
+    return (rewards >= least) & (rewards <= most)
+
+
+@jax.jit
+def _added(argument: Argument, parts: Array, feedback: Feedback) -> tuple[Array, Array]:
+    """Return the new totals, and the number of rows that were rejected."""
+    policy = argument.policy
     arms, rewards, contexts, where, frequencies, groups = feedback
-    low, high = policy.reward_bounds()
     if rewards.dtype.kind != "f":
         rewards = rewards.astype(jnp.float32)
-    # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
-    slack = 2.0**-23 * max(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
     cells = numbers_or_gaps(arms, policy.num_arms)
-    valid = cells >= 0
-    valid &= (rewards >= low - slack) & (rewards <= high + slack)
+    valid = (cells >= 0) & _are_within_bounds(argument, rewards)
     if contexts is not None:
         valid &= (jnp.abs(contexts) <= LARGEST_VALUE).all(1)
     if frequencies is not None:
@@ -117,14 +131,14 @@ def add_feedback(policy: RewardModel, state: State, feedback: Feedback) -> State
     contexts = None if contexts is None else jnp.where(used[:, None], contexts, 0)
 
     @_totals.in_float64
-    def add(parts: Array, cells: Array, *values: AnyArray) -> Array:
+    def add(argument: Argument, parts: Array, cells: Array, *values: AnyArray) -> Array:
+        policy = argument.in_float64()
         rewards, *others = jax.tree.map(lambda array: array.astype(jnp.float64), values)
-        sums = policy.sums(cells, jnp.clip(rewards, low, high), *others)
+        sums = policy.sums(cells, jnp.clip(rewards, *policy.reward_bounds()), *others)
         return _totals.split(_totals.join(parts) + sums)
 
-    totals = add(state._totals, cells, rewards, contexts, frequencies)
-    num_rejected = state.num_rejected + rejected.sum(0, dtype=jnp.int32)
-    return state._replace(_totals=totals, num_rejected=num_rejected)
+    totals = add(argument, parts, cells, rewards, contexts, frequencies)
+    return totals, rejected.sum(0, dtype=jnp.int32)
 
 
 def _is_on_host(*trees: PyTree) -> bool:
@@ -138,19 +152,19 @@ def scaled(state: State, factors: AnyArray) -> State:
         return _with_totals(state, _totals.join(np.asarray(state._totals)) * factors.reshape(-1, 1))
     # Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1.
     high = factors.astype(np.float32)
-    return _scaled_in_jax(state, high, (factors - high).astype(np.float32))
+    totals, valid = _scaled_in_jax(state._totals, high, (factors - high).astype(np.float32))
+    return state._replace(_totals=totals, num_rejected=state.num_rejected + ~valid)
 
 
 @jax.jit
-def _scaled_in_jax(state: State, high: Array, low: Array) -> State:
+def _scaled_in_jax(parts: Array, high: Array, low: Array) -> tuple[Array, Array]:
     valid = ((high >= 0) & (high <= 1)).all()
 
     @_totals.in_float64
     def scale(parts: Array, factors: Array) -> Array:
         return _totals.split(_totals.join(parts) * _totals.join(factors).reshape(-1, 1))
 
-    totals = jnp.where(valid, scale(state._totals, jnp.stack([high, low])), state._totals)
-    return state._replace(_totals=totals, num_rejected=state.num_rejected + ~valid)
+    return jnp.where(valid, scale(parts, jnp.stack([high, low])), parts), valid
 
 
 def check_base(states: tuple[State, ...], base: State) -> None:

@@ -55,12 +55,14 @@ class Thompson(Policy):
 
     bounds: tuple[float, float] = (0.0, 1.0)
     prior: Data = field(default="learnt", kw_only=True)
+    _is_open: bool = field(default=False, init=False, repr=False)  # whether it has no upper bound
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("bounds", read_bounds(self.bounds, open_above=True))
+        self._set("_is_open", self.bounds[1] == np.inf)
         self._set("prior", _prior.read_prior(self.prior, self.bounds, self.num_arms, self._names))
-        if self._is_flat and self.bounds[1] == np.inf:
+        if self._is_flat and self._is_open:
             raise ValueError('prior="flat" spreads over the bounds, so they must be finite.')
 
     @property
@@ -70,21 +72,24 @@ class Thompson(Policy):
     @property
     def _top(self) -> float:
         """In the units of the sums."""
-        return LARGEST_VALUE if self.bounds[1] == np.inf else 1.0
+        return LARGEST_VALUE if self._is_open else 1.0
 
     def settings(self) -> dict[str, object]:
         return {"bounds": self.bounds}
+
+    def _stand_ins(self) -> dict[str, object]:
+        return super()._stand_ins() | {"bounds": (0.0, self._top)}
 
     def draw_cost(self) -> int:
         return 3
 
     def reward_bounds(self) -> tuple[float, float]:
         low, high = self.bounds
-        return low, low + self._top if high == np.inf else high
+        return low, low + self._top if self._is_open else high
 
     def origin_and_scale(self) -> tuple[float, float]:
         low, high = self.bounds
-        return low, 1.0 if high == np.inf else high - low
+        return low, 1.0 if self._is_open else high - low
 
     def increments(self, rewards: AnyArray) -> Increments:
         origin, scale = self.origin_and_scale()
@@ -92,9 +97,7 @@ class Thompson(Policy):
         return [(0, 1.0), (1, r), (2, r * r)]
 
     def knows_scale(self, totals: np.ndarray) -> bool:
-        return (
-            self.bounds[1] < np.inf or not isinstance(self.prior, str) or bool(totals[:, 1].any())
-        )
+        return not self._is_open or not isinstance(self.prior, str) or bool(totals[:, 1].any())
 
     def from_format_1(self, totals: np.ndarray) -> np.ndarray:
         """Its last sum was of r (1 - r), which loses small rewards' squares to rounding."""

@@ -21,6 +21,7 @@ from jaxboot._core.types import (
 )
 from jaxboot.mcmc._chains import Chains
 from jaxboot.mcmc._driver import Start, resumed, sampled, warmed_up
+from jaxboot.mcmc._labels import aligned_covariance, parameter_names
 from jaxboot.mcmc._moves import Hop, Jump, Move, RandomWalk, covariance_factor
 from jaxboot.mcmc._reading import is_same, read_again, read_target
 from jaxboot.mcmc._space import Discrete
@@ -135,7 +136,12 @@ def metropolis(
         typed, run, mode = resumed(density, run, mode, is_same(density, resume._density))
     else:
         steps, acceptance = _read_tuning(density, chains, num_warmup, target_acceptance)
-        chosen, factor = _read_moves(size, moves, jumps, covariance, steps, target_acceptance)
+        names = parameter_names(
+            initial if initial_per_chain is None else initial_per_chain, density.layout
+        )
+        chosen, factor = _read_moves(
+            size, names, moves, jumps, covariance, steps, target_acceptance
+        )
         chosen += (Hop(density.space),) if density.space.discrete.any() else ()
         scatter, schedule = initial_per_chain is None and steps > 0, Schedule.of(steps)
         start = Start(
@@ -174,6 +180,7 @@ def _read_tuning(
 
 def _read_moves(
     size: int,
+    names: Sequence[str] | None,
     moves: Move | Sequence[Move] | None,
     jumps: bool | None,
     covariance: Data,
@@ -188,7 +195,9 @@ def _read_moves(
         moves = moves if isinstance(moves, list | tuple) else [moves]  # type: ignore[list-item]
         if not moves or not all(isinstance(move, Move) for move in moves):
             raise TypeError(f"moves must hold instances of jb.mcmc.Move, not {moves!r}.")
+        moves = [_aligned(move, names) for move in moves]
     elif covariance is not None:
+        covariance = aligned_covariance(covariance, names)
         factor = covariance_factor(covariance, size)
         factor = namespace(factor).diag(factor) if factor.ndim == 1 else factor
         moves = [RandomWalk(as_numbers("covariance", covariance))]
@@ -202,6 +211,13 @@ def _read_moves(
     if adapts and steps == 0:
         raise ValueError("With num_warmup=0 nothing is tuned, so pass a covariance.")
     return tuple(move.sized(size) for move in moves), factor
+
+
+def _aligned(move: Move, names: Sequence[str] | None) -> Move:
+    if not isinstance(move, RandomWalk) or not is_table(move.covariance):
+        return move
+    covariance = as_numbers("covariance", aligned_covariance(move.covariance, names))
+    return move._replace(covariance=covariance)
 
 
 def _check_resumed(

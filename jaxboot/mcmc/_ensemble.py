@@ -183,8 +183,7 @@ def _drawn_rows(chances: Array, lot: Array) -> Array:
 
 
 def _checked(move: Move, noise: Noise, position: Array, density: Density | Told) -> Proposal:
-    with jax.default_matmul_precision("highest"):
-        new, correction = move.propose(noise, position, density)
+    new, correction = move.propose(noise, position, density)
     if new.shape != position.shape or np.shape(correction) not in ((), position.shape[1:]):
         raise ValueError(
             f"{type(move).__name__} must propose positions of shape {position.shape} with a "

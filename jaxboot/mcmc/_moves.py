@@ -16,6 +16,7 @@ from jaxboot._core.settings import entry_point
 from jaxboot._core.tiles import add_up
 from jaxboot._core.trees import Layout, Tree
 from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
+from jaxboot.mcmc._labels import aligned_covariance, parameter_names
 from jaxboot.mcmc._mixture import FREEDOM, Fit, log_student, product, squared_length
 from jaxboot.mcmc._space import Space
 from jaxboot.random import Address, Key, Noise, Purpose, stream_of, to_exponential, to_normal
@@ -235,7 +236,8 @@ class RandomWalk(Move):
         """Propose one step, and take it or repeat the state."""
         layout, arrays = Layout.of(state.position), jax.tree.leaves(state.position)
         normal, exponential = _noise_of_one_step(stream_of(key), layout.size)
-        factor = covariance_factor(self.covariance, layout.size)
+        covariance = aligned_covariance(self.covariance, parameter_names(state.position, layout))
+        factor = covariance_factor(covariance, layout.size)
         move = layout.unflatten(_coloured(factor, normal.astype(jnp.result_type(*arrays))))
         moved = jax.tree.map(lambda x, dx: x + dx.astype(x.dtype), state.position, move)
         return accept_or_stay(-exponential, state, state_at(log_density, moved))

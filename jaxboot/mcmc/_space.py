@@ -18,6 +18,7 @@ from jaxboot._core.options import check_whole, require
 from jaxboot._core.report import some_of
 from jaxboot._core.trees import Layout, Tree, flatten, static
 from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, default_float, is_traced, namespace
+from jaxboot.mcmc._labels import aligned_bound
 
 Discrete = bool | str | Collection[str]
 _LARGEST_WHOLE = 2.0**31 - 2**8  # a float32 that an int32 holds
@@ -161,7 +162,7 @@ def read_space(
             "bounds must be (low, high), where each is a number or is shaped like initial, as in "
             "bounds=({'sd': 0}, None)."
         )
-    low, high = (None, None) if bounds is None else bounds
+    low, high = (aligned_bound(side, given) for side in bounds or (None, None))
     return bounded(layout, kinds, _row(layout, low, -np.inf), _row(layout, high, np.inf))
 
 

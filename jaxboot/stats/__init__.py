@@ -16,7 +16,7 @@ from jaxboot.stats._m_estimator import m_estimator
 from jaxboot.stats._missing import ByMetric, by_metric
 from jaxboot.stats._moment import Moment
 from jaxboot.stats._moments import Correlation, Covariance, Mean, Ratio, Std, Var
-from jaxboot.stats._on_host import Caller, Originals
+from jaxboot.stats._on_host import Caller, Ids, Originals
 from jaxboot.stats._quantiles import quantile, trimmed_mean
 from jaxboot.stats._regression import Logistic, Ols
 

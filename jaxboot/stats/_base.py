@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.arrays import as_numbers, check_row_order
+from jaxboot._core.alignment import check_column_order, check_row_order
+from jaxboot._core.arrays import as_numbers
 from jaxboot._core.functions import Trace
 from jaxboot._core.mode import Mode
 from jaxboot._core.options import check_each, check_positive
@@ -98,7 +99,9 @@ class Statistic(Tree):
     @entry_point
     def __call__(self, *data: Data, weights: Data = None, **options: object) -> AnyArray:
         statistic = replace(self, **options) if options else self  # type: ignore[arg-type]
-        check_row_order(dict(zip(self.arguments, data, strict=False), weights=weights))
+        named = dict(zip(self.arguments, data, strict=False))
+        check_row_order(named | {"weights": weights})
+        check_column_order(named, paired=self.columnwise)
         arrays = [as_numbers("data", array) for array in data]
         arrays = [namespace(arrays).asarray(array) for array in arrays]
         statistic.check(*arrays)
@@ -106,7 +109,7 @@ class Statistic(Tree):
         frame, mode = statistic.frame_for(arrays), Mode.of(arrays, row_weights)
         mode = mode.in_type(FLOAT64 if mode.eager else default_float())
         with mode.scope():
-            value = statistic.value_of(
+            value = statistic.in_kernel().value_of(
                 *statistic.prepare_in(mode.dtype, frame, *arrays), row_weights, mode
             )
         result = jax.tree.map(lambda leaf: frame.origin + frame.scale * leaf, value)
@@ -155,8 +158,12 @@ class Statistic(Tree):
             return np.asarray(self.evaluate(constants, prepared, weights))
 
     def in_kernel(self) -> "Statistic":
-        """Without the options that reach a kernel as its frame's constants."""
+        """Blank the options that are among its constants, so that new values compile nothing."""
         return self
+
+    def constants_for(self, frame: Frame) -> PyTree:
+        """Give what a kernel needs besides the data: the frame's constants, or numeric options."""
+        return frame.constants
 
     def fuses(self, *data: AnyArray) -> bool:
         """Whether it is a function of a table of terms that is small enough to hold."""
@@ -176,7 +183,7 @@ class Statistic(Tree):
 
     def prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
         """The first two arguments of ``evaluate``."""
-        both = frame.constants, self.prepare(frame, *map(as_float, data))
+        both = self.constants_for(frame), self.prepare(frame, *map(as_float, data))
         return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, both)
 
     def suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:

@@ -183,10 +183,10 @@ def name_of(statistic: UserFunction) -> str:
     return "statistic" if name == "<lambda>" else name
 
 
-def check_weighted(statistic: Statistic, reason: str | None) -> None:
+def check_weighted(statistic: Statistic, reason: str | None, advice: str = "") -> None:
     if reason and not statistic.weighted:
         raise TypeError(
             f"{statistic.name} is a plain function of resampled rows, but {reason} needs a "
             "weighted one. Give it a `sample_weight` parameter, or `weights` with no default:\n"
-            "    def statistic(x, weights): return jnp.average(x, weights=weights)"
+            "    def statistic(x, weights): return jnp.average(x, weights=weights)" + advice
         )

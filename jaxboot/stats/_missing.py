@@ -37,6 +37,9 @@ class ByMetric(Statistic):
     def in_kernel(self) -> Statistic:
         return self._replace(statistic=self.statistic.in_kernel())
 
+    def constants_for(self, frame: Frame) -> PyTree:
+        return self.statistic.constants_for(frame)
+
     def frame(self, *data: AnyArray) -> Frame:
         return self.statistic.frame(*data[:-1])
 

@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.types import AnyArray, PyTree, as_float, namespace
-from jaxboot.stats._base import are_binary, range_of_values
+from jaxboot.stats._base import Statistic, are_binary, range_of_values
 from jaxboot.stats._frame import Frame, aligned, centre_and_scale, extremes, power_of_two
 from jaxboot.stats._moment import Moment
 
@@ -21,7 +21,7 @@ def _root(variance: Array) -> Array:
     return xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))
 
 
-def _correction(total: Array, ddof: float) -> Array:
+def _correction(total: Array, ddof: AnyArray) -> Array:
     return namespace(total).where(total > ddof, total / (total - ddof), np.nan)
 
 
@@ -29,6 +29,18 @@ class _Elementwise(Moment):
     """Its ``finish`` takes NumPy arrays too, with a first axis of resamples if they have one."""
 
     in_numpy = True
+
+
+class _Corrected(_Elementwise):
+    """It divides by the total weight less ``ddof``."""
+
+    ddof: float = 0
+
+    def constants_for(self, frame: Frame) -> PyTree:
+        return np.array(self.ddof, float)
+
+    def in_kernel(self) -> Statistic:
+        return self._replace(ddof=0)
 
 
 class Mean(_Elementwise):
@@ -55,14 +67,13 @@ class Mean(_Elementwise):
         return are_binary(data[0])
 
 
-class Var(_Elementwise):
+class Var(_Corrected):
     """The variance of each column, with ``ddof=0`` unless it is given.
 
     >>> float(jb.stats.var([1, 2, 4, 8], weights=[2, 0, 1, 1], ddof=1))
     11.0
     """
 
-    ddof: float = 0
     powers = (1,), (2,)
     resolves_any_part = True
 
@@ -71,7 +82,7 @@ class Var(_Elementwise):
         return Frame(scale=scale * scale, inputs=((centre, scale),))
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
-        return _variance(*means) * _correction(total, self.ddof)
+        return _variance(*means) * _correction(total, constants)
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
         return 0, np.inf
@@ -107,14 +118,13 @@ class Paired(_Elementwise):
             )
 
 
-class Covariance(Paired):
+class Covariance(Paired, _Corrected):
     """The covariance of ``x`` and ``y``, with ``ddof=0`` unless it is given.
 
     >>> float(jb.stats.covariance([0, 2], [1, 5]))
     2.0
     """
 
-    ddof: float = 0
     powers = (1, 0), (0, 1), (1, 1)
     resolves_any_part = True
 
@@ -124,7 +134,7 @@ class Covariance(Paired):
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         x, y, xy = means
-        return (xy - x * y) * _correction(total, self.ddof)
+        return (xy - x * y) * _correction(total, constants)
 
 
 class Correlation(Paired):

@@ -3,12 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxboot._core.arrays import as_numbers
-from jaxboot._core.columns import is_pandas, take_rows
+from jaxboot._core.columns import is_pandas, replace_column, split_columns, take_rows
 from jaxboot._core.trees import Layout
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree, UserFunction
 
@@ -18,6 +19,21 @@ class Originals:
     """A statistic's arguments as the user holds them: data frames, say, with text."""
 
     arguments: PyTree
+
+
+class Ids(NamedTuple):
+    """Columns that a resample takes from other rows than the rest, to rename its clusters."""
+
+    columns: tuple[tuple[int, int], ...]  # which array of the data, and which of its columns
+    rows: np.ndarray
+
+
+def _reindexed(answer: PyTree, axes: PyTree) -> PyTree:
+    """A resample may list its categories in another order, or lack one, which is then undefined."""
+    for axis, labels in enumerate(axes if axes is not None and is_pandas(answer) else ()):
+        if not answer.axes[axis].equals(labels):
+            answer = answer.reindex(labels, axis=axis)
+    return answer
 
 
 def on_rows_that_weigh(
@@ -52,31 +68,46 @@ class Caller:
         self.data = jax.tree.map(np.asarray, data)
         self.originals, self.drops_weightless = originals, drops_weightless
         self.layout: Layout | None = None
-        self.labels: PyTree = None  # of the first answer, if that was a pandas Series
+        self.axes: list[PyTree] = []  # of each pandas object in the first answer
 
-    def __call__(self, rows: AnyArray, weights: AnyArray) -> PyTree:
-        """The function gets copies, which it may write into."""
+    @property
+    def labels(self) -> PyTree:
+        """The index of the first answer, if that was one pandas Series."""
+        is_series = len(self.axes) == 1 and self.axes[0] is not None and len(self.axes[0]) == 1
+        return self.axes[0][0] if is_series else None
+
+    def arguments(self, rows: AnyArray) -> PyTree:
+        """Return copies of these rows, or of all, which the function may write into."""
         if self.originals is None:
-            data = jax.tree.map(np.array if rows is None else itemgetter(rows), self.data)
-        else:
-            chosen = (self.data[0] if rows is None else self.data[0][rows]).astype(np.intp)
-            data = jax.tree.map(lambda part: take_rows(part, chosen), self.originals)
+            return jax.tree.map(np.array if rows is None else itemgetter(rows), self.data)
+        chosen = (self.data[0] if rows is None else self.data[0][rows]).astype(np.intp)
+        return jax.tree.map(lambda part: take_rows(part, chosen), self.originals)
+
+    def __call__(self, rows: AnyArray, weights: AnyArray, ids: Ids | None = None) -> PyTree:
+        data = self.arguments(rows)
+        if ids is not None:
+            parts, structure = jax.tree.flatten(data)
+            donors = jax.tree.leaves(self.arguments(ids.rows))
+            for part, place in ids.columns:
+                parts[part] = replace_column(parts[part], place, split_columns(donors[part])[place])
+            data = jax.tree.unflatten(structure, parts)
         with np.errstate(all="ignore"):
             if self.drops_weightless:
                 value = on_rows_that_weigh(self.apply, self.layout, data, weights)
             else:
                 value = self.apply(data, weights)
-        if is_pandas(value) and value.ndim == 1:
-            # A resample may lack a category, whose entry is then undefined.
-            self.labels = value.index if self.layout is None else self.labels
-            value = value if value.index.equals(self.labels) else value.reindex(self.labels)
-        if not jax.tree.leaves(value):
+        leaves, structure = jax.tree.flatten(value)
+        if not leaves:
             raise TypeError(f"The statistic {self.name} must return real numbers, not {value!r}.")
-        return jax.tree.map(self._as_floats, value)
+        if self.layout is None:
+            self.axes = [leaf.axes if is_pandas(leaf) else None for leaf in leaves]
+        if len(leaves) == len(self.axes):
+            leaves = [*map(_reindexed, leaves, self.axes)]
+        return jax.tree.unflatten(structure, map(self._as_floats, leaves))
 
-    def row(self, rows: AnyArray, weights: AnyArray) -> AnyArray:
-        """Flat."""
-        leaves = jax.tree.leaves(self(rows, weights))
+    def row(self, rows: AnyArray, weights: AnyArray, ids: Ids | None = None) -> AnyArray:
+        """Return all the numbers of one answer in a flat row."""
+        leaves = jax.tree.leaves(self(rows, weights, ids))
         if self.layout is not None and tuple(x.shape for x in leaves) != self.layout.shapes:
             raise ValueError(
                 f"The statistic {self.name} gave shapes {self.layout.shapes} on the data, but "

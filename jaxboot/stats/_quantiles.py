@@ -96,10 +96,10 @@ class Quantile(Statistic):
     def frame(self, *data: AnyArray) -> Frame:
         """Only an offset well beyond the range is removed, since that rounds nothing."""
         low, high = extremes(data[0])
-        return Frame(
-            namespace(low).where(abs(low) > 4 * (high - low), low, 0),
-            constants=np.array(self.quantile_levels),
-        )
+        return Frame(namespace(low).where(abs(low) > 4 * (high - low), low, 0))
+
+    def constants_for(self, frame: Frame) -> PyTree:
+        return np.array(self.quantile_levels)
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
         return range_of_values(data[0])
@@ -146,6 +146,12 @@ class TrimmedMean(Statistic):
     def frame(self, *data: AnyArray) -> Frame:
         return Frame(*centre_and_scale(data[0]))
 
+    def constants_for(self, frame: Frame) -> PyTree:
+        return np.array(self.proportion)
+
+    def in_kernel(self) -> Statistic:
+        return TrimmedMean(0.0)
+
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
         return range_of_values(data[0])
 
@@ -154,14 +160,14 @@ class TrimmedMean(Statistic):
 
     def evaluate(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         def of_column(column: Sorted) -> Array:
-            kept = self._kept(column, weights)
+            kept = self._kept(constants, column, weights)
             return (kept * column.values).sum() / kept.sum()
 
         return each_column(of_column, prepared, weights)
 
     def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         def of_column(column: Sorted) -> Array:
-            kept, x, xp = self._kept(column, weights), column.values, namespace(column)
+            kept, x, xp = self._kept(constants, column, weights), column.values, namespace(column)
             ends = xp.where(kept > 0, x, np.inf).min(), xp.where(kept > 0, x, -np.inf).max()
             winsorised = xp.clip(x, *ends)
             centre = xp.average(winsorised, weights=weights[column.order].astype(x.dtype))
@@ -169,12 +175,12 @@ class TrimmedMean(Statistic):
 
         return each_column(of_column, prepared, weights)
 
-    def _kept(self, column: Sorted, weights: Array) -> Array:
+    def _kept(self, proportion: AnyArray, column: Sorted, weights: Array) -> Array:
         """The part of each row's weight that is not trimmed."""
         weights, dtype = weights[column.order], column.values.dtype
         xp = namespace(weights)
         running = xp.cumsum(weights)
-        cut = (self.proportion * running[-1].astype(dtype)).astype(running.dtype)
+        cut = (proportion * running[-1].astype(dtype)).astype(running.dtype)
         inside = xp.minimum(running, running[-1] - cut) - xp.maximum(running - weights, cut)
         return xp.maximum(inside, 0).astype(dtype)
 

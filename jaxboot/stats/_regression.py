@@ -1,7 +1,7 @@
 """Regression coefficients, computed in a basis where the columns of X are orthonormal."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from jaxboot._core.hardware import matmul
 from jaxboot._core.loops import while_loop
-from jaxboot._core.options import UnfittableError, require
+from jaxboot._core.options import UnfittableError, check_range, require
 from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, namespace
-from jaxboot.stats._base import Statistic, check_binary
+from jaxboot.stats._base import Statistic
 from jaxboot.stats._frame import Frame, fences, power_of_two
 from jaxboot.stats._moment import Moment
 
@@ -169,8 +169,15 @@ class Ols(Regression, Moment):
         return jnp.where(undetermined, jnp.nan, matmul(constants, leverage).T * residuals[:, None])
 
 
+class _Signed(NamedTuple):
+    """Rows signed by their nearer class, so that a positive margin is a right prediction."""
+
+    rows: AnyArray
+    slack: AnyArray  # how far each outcome lies from that class
+
+
 class Logistic(Regression):
-    """Unpenalised logistic coefficients.
+    """Unpenalised logistic coefficients. An outcome may be a share, such as 0.5 for a tie.
 
     A coefficient is NaN if the rows with weight cannot estimate it, or separation makes it
     infinite. The others then come from the rows that are not separated.
@@ -181,59 +188,63 @@ class Logistic(Regression):
 
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
-        check_binary("y", data[1])
+        check_range("y", data[1], 0, 1)
 
     def frame(self, *data: AnyArray) -> Frame:
         basis = self._basis(data[0])
         reach = namespace(basis).abs(basis).max(1)
         return Frame(scale=reach, inputs=basis, constants=basis / reach[:, None])
 
-    def prepare(self, frame: Frame, *data: AnyArray) -> AnyArray:
-        """Rows signed by their class, so that a positive margin is a right prediction."""
-        x, y = data
-        sign = namespace(y).where((y == 0) | (y == 1), 2 * y - 1, np.nan)
-        return _product(x, frame.inputs) * sign[:, None]
+    def prepare(self, frame: Frame, *data: AnyArray) -> _Signed:
+        (x, y), xp = data, namespace(data)
+        sign = xp.where((y >= 0) & (y <= 1), xp.where(y < 0.5, -1, 1), np.nan).astype(x.dtype)
+        return _Signed(_product(x, frame.inputs) * sign[:, None], xp.where(y < 0.5, y, 1 - y))
 
-    def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
-        fit, undetermined = self._fit(prepared, weights.astype(prepared.dtype), constants)
+    def evaluate(self, constants: PyTree, prepared: _Signed, weights: Array) -> Array:
+        fit, undetermined = self._fit(prepared, weights.astype(prepared.rows.dtype), constants)
         return jnp.where(undetermined, jnp.nan, matmul(constants, fit))
 
-    def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
-        weights = weights.astype(prepared.dtype)
+    def influence(self, constants: PyTree, prepared: _Signed, weights: Array) -> Array:
+        weights = weights.astype(prepared.rows.dtype)
         fit, undetermined = self._fit(prepared, weights, constants)
-        misses, curvature = self._local(prepared, weights, matmul(prepared, fit))
-        slopes = matmul(constants, _solve(curvature, prepared.T, constants)[0]).T
-        return jnp.where(undetermined, jnp.nan, slopes * misses[:, None])
+        residuals, curvature = self._local(prepared, weights, matmul(prepared.rows, fit))
+        slopes = matmul(constants, _solve(curvature, prepared.rows.T, constants)[0]).T
+        return jnp.where(undetermined, jnp.nan, slopes * residuals[:, None])
 
-    def _local(self, z: Array, weights: Array, margins: Array) -> tuple[Array, Array]:
+    def _local(self, signed: _Signed, weights: Array, margins: Array) -> tuple[Array, Array]:
+        """Return each row's residual, and the curvature of the log likelihood."""
         misses = jax.nn.sigmoid(-margins)
-        return misses, _gram(z, weights * misses * jax.nn.sigmoid(margins))
+        return misses - signed.slack, _gram(signed.rows, weights * misses * jax.nn.sigmoid(margins))
 
-    def _fit(self, z: Array, weights: Array, basis: Array) -> tuple[Array, Array]:
+    def _fit(self, signed: _Signed, weights: Array, basis: Array) -> tuple[Array, Array]:
         """Newton's method, until each row's margin is settled or its prediction is certain.
 
         Also returns which coefficients the uncertain rows leave undetermined.
         """
+        z = signed.rows
         epsilon = float(jnp.finfo(z.dtype).eps)
-        tolerance, certain = epsilon**0.4, -0.6 * np.log(epsilon)
-        fixed_z, fixed_weights, basis = lax.stop_gradient((z, weights, basis))
+        fixed, fixed_weights, basis = lax.stop_gradient((signed, weights, basis))
+        tolerance = epsilon**0.4
+        # An outcome between the classes is never predicted with certainty.
+        certain = jnp.where(fixed.slack > 0, jnp.inf, -0.6 * np.log(epsilon).item())
 
-        def newton(z: Array, weights: Array, margins: Array) -> Array:
-            misses, curvature = self._local(z, weights, margins)
+        def newton(signed: _Signed, weights: Array, margins: Array) -> Array:
+            residuals, curvature = self._local(signed, weights, margins)
+            gradient = matmul(weights * residuals, signed.rows)
             # The ridge shortens a step a little, and does not move the point where steps end.
-            return jax.scipy.linalg.cho_solve(_factor(curvature)[0], matmul(weights * misses, z))
+            return jax.scipy.linalg.cho_solve(_factor(curvature)[0], gradient)
 
         def improve(state: tuple[Any, Array, Array, Any]) -> tuple[Any, Array, Array, Any]:
             count, fit, before, _ = state
-            fit += newton(fixed_z, fixed_weights, before)
-            margins = matmul(fixed_z, fit)
+            fit += newton(fixed, fixed_weights, before)
+            margins = matmul(fixed.rows, fit)
             moved = jnp.abs(margins - before) > tolerance * (1 + jnp.abs(margins))
             return count + 1, fit, margins, (moved & (margins < certain) & (weights > 0)).any()
 
         start = 0, jnp.zeros(z.shape[1], z.dtype), jnp.zeros(len(z), z.dtype), True
         _, fit, _, moving = while_loop(lambda s: s[3] & (s[0] < _MAX_NEWTON_STEPS), improve, start)
         # One more step, outside the loop, carries the derivative.
-        fit += newton(z, weights, matmul(z, fit))
-        uncertain = matmul(fixed_z, lax.stop_gradient(fit)) < certain
-        gram = _gram(fixed_z, fixed_weights * uncertain)
+        fit += newton(signed, weights, matmul(z, fit))
+        uncertain = matmul(fixed.rows, lax.stop_gradient(fit)) < certain
+        gram = _gram(fixed.rows, fixed_weights * uncertain)
         return fit, moving | _solve(gram, gram[:, :0], basis)[1]

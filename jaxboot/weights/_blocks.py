@@ -1,7 +1,8 @@
 """Block bootstraps, for series whose neighbouring rows are dependent."""
 
 import math
-from typing import Any
+from dataclasses import field
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.arrays import as_numbers
-from jaxboot._core.hardware import stored
+from jaxboot._core.hardware import Hardware, stored
 from jaxboot._core.options import choice, whole_number
 from jaxboot._core.tiles import ceil_div
 from jaxboot._core.trees import static
@@ -40,6 +41,8 @@ class Blocks(Scheme):
 
     length: Any = static()
     kind: str = "circular"
+    # A kernel that serves many lengths takes this as an argument. Its own length is a lower bound.
+    _exact_length: AnyArray = field(default=None, kw_only=True, repr=False)
     pads = True
 
     def __post_init__(self) -> None:
@@ -64,6 +67,13 @@ class Blocks(Scheme):
             length=max(min(math.ceil(longest), len(jax.tree.leaves(data)[0]) // 2), 1)
         )
 
+    def padded(self, capacity: int, hardware: Hardware) -> Self:
+        exact: AnyArray = np.int32(self.length)
+        least = 1 << int(self.length).bit_length() - 1
+        if self.kind == "stationary":
+            exact, least = np.float32(self.length), 1
+        return super().padded(capacity, hardware)._replace(length=least, _exact_length=exact)
+
     def jackknife_order(self, length: int) -> tuple[AnyArray, int]:
         return np.arange(self.size, dtype=np.int32), max(length, round(self.length))
 
@@ -75,18 +85,21 @@ class Blocks(Scheme):
     def indices(self, noise: Noise) -> Array:
         stream, resamples = noise.stream, noise.lanes
         size, rows = self.num_units, lax.iota(jnp.int32, self.size)
+        length = self.length if self._exact_length is None else self._exact_length
         if self.kind == "stationary":
+            chance = 1 / jnp.float32(length)
             word = Address(stream, resamples[:, None], rows).word(Purpose.CHOICE)
-            begins = stored(lambda: jnp.where(to_uniform(word) < 1 / self.length, rows[None], 0))
+            begins = stored(lambda: jnp.where(to_uniform(word) < chance, rows[None], 0))
             begun = lax.cummax(begins, axis=1)
             starts = index_below(size, self.size, stream, resamples[:, None], begun)
             return stored(lambda: (starts + rows[None] - begun) % size)
-        length = int(self.length)
+        length = jnp.int32(length)
         bound = size - length + 1 if self.kind == "moving" else size
-        numbers = lax.iota(jnp.int32, ceil_div(self.size, length))
+        numbers = lax.iota(jnp.int32, ceil_div(self.size, int(self.length)))
         starts = stored(lambda: index_below(bound, self.size, stream, resamples[:, None], numbers))
-        runs = starts[..., None] + lax.iota(jnp.int32, length)[None, None]
-        return jnp.where(runs < size, runs, runs - size).reshape(len(resamples), -1)[:, : self.size]
+        blocks, offsets = stored(lambda: (lax.div(rows, length), lax.rem(rows, length)))
+        runs = jnp.take(starts, blocks, 1, mode="clip") + offsets[None]
+        return jnp.where(runs < size, runs, runs - size)
 
 
 @np.errstate(divide="ignore", invalid="ignore")

@@ -47,7 +47,7 @@ class Design(Tree):
             weights = namespace(self, weights).asarray(weights)[..., self.unit_of_row]
         return weights if self.multipliers is None else weights * self.multipliers
 
-    def row_indices(self, units: Array) -> Array:
+    def row_indices(self, units: AnyArray) -> Array:
         if self.rows_of_unit is None:
             return units
         return take(self.rows_of_unit, units).reshape(*units.shape[:-1], -1)

@@ -1,4 +1,8 @@
+import contextlib
+import errno
 import os
+import re
+import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -51,7 +55,7 @@ def test_files_that_cannot_be_used_are_refused_with_the_cause(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="truncated"):
             policy.load(path)
-    np.savez(path, format=3)
+    np.savez(path, format=4)
     with pytest.raises(ValueError, match="Upgrade"):
         policy.load(path)
 
@@ -82,7 +86,9 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
         {"totals": None},
         {"num_rejected": None},
         {"num_rejected": [0, 0]},
-        {"feature_names": ["x"]},
+        {"feature_names": np.frombuffer(b'["x"]', np.uint8)},
+        {"arms": None},
+        {"num_decays": None},
         {"owner": "[1]"},
     ],
 )
@@ -150,3 +156,63 @@ def test_a_format_2_file_opens_whole():
     assert (policy.arms, state.num_rejected) == (("green", "blue"), 1)
     expected = [[0, 0, 0], [0, 0, 0], [2, 17, 149], [0, 0, 0]]
     np.testing.assert_array_equal(state._totals.sum(0), expected)
+
+
+def test_a_format_3_file_opens_whole():
+    path = FIXTURES / "format_3_linear.npz"
+    policy = Linear(saved_arms(path), 2)
+    state = policy.update(policy.load(path), ["red"], [1], contexts=[[1, 1]])
+    assert (policy.arms, state.feature_names) == (("grün", "blue\0"), ("one", "age"))
+    assert (state.num_rejected, state._num_decays) == (1, 1)
+    expected = [[0.5, *np.outer([1, 3, 7], [1, 3, 7]).ravel() / 2], [0] * 10]
+    np.testing.assert_array_equal(state._totals.sum(0), expected)
+
+
+@pytest.mark.parametrize("released", [True, False], ids=["format 2", "this format"])
+def test_a_directory_that_hides_members_is_refused(released, tmp_path):
+    path = tmp_path / "state.npz"
+    policy = Thompson(["blue", "green"], (0, np.inf), num_groups=2)
+    path.write_bytes((FIXTURES / "format_2_thompson.npz").read_bytes())
+    if not released:
+        policy.save(path, policy.load(path))
+    whole = path.read_bytes()
+    entries = [match.start() for match in re.finditer(b"PK\x01\x02", whole)]
+    assert len(entries) >= 6
+    for start in entries[:-1]:
+        # A long comment on one entry swallows those that follow it.
+        path.write_bytes(whole[: start + 33] + b"\x10" + whole[start + 34 :])
+        for read in policy.load, saved_arms:
+            with pytest.raises(ValueError, match="damaged"):
+                read(path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [*map(str, range(100_000)), "x" * 2000],
+        ["a", "a\0", "\ud800", ""],
+        [-1, 2**63, 2**70],
+    ],
+    ids=["one long", "odd text", "huge integers"],
+)
+def test_names_are_stored_whole_and_at_their_own_length(names, tmp_path):
+    policy, path = Thompson(names), tmp_path / "state.npz"
+    policy.save(path, policy.update(policy.init(), names[1], 1))
+    assert path.stat().st_size < 5000 + 35 * len(names)
+    assert saved_arms(path) == tuple(names)
+    assert policy.load(path).counts.argmax() == 1
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.EIO])
+def test_a_folder_that_cannot_be_synced_fails_a_save_only_if_the_disk_has(
+    code, tmp_path, monkeypatch
+):
+    def sync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    policy, path = POLICIES[0], tmp_path / "state.npz"
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(OSError) if code == errno.EIO else contextlib.nullcontext():
+        policy.save(path, learn(policy, policy.init()))
+    np.testing.assert_array_equal(policy.load(path).counts, [1, 2, 0])

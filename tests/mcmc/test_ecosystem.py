@@ -2,6 +2,7 @@ import functools
 
 import arviz
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot
 import numpy as np
 import numpyro
@@ -128,3 +129,20 @@ def test_prediction_keeps_the_keywords_of_the_fit_and_draws_its_observations_afr
         assert set(draws) == {"y"}
         assert_mean(draws["y"], [100, 106])
         assert_mean((draws["y"] - [100, 106]) ** 2, [1, 2])
+
+
+def test_the_log_likelihood_for_arviz_is_traced_at_full_precision():
+    precisions = []
+
+    class Watched(dist.Normal):
+        def log_prob(self, value):
+            precisions.append(jax.config.jax_default_matmul_precision)
+            return super().log_prob(value)
+
+    def model():
+        numpyro.sample("y", Watched(numpyro.sample("mu", dist.Normal()), 1), obs=jnp.ones(3))
+
+    chains = jb.metropolis(0, model)
+    precisions.clear()
+    chains.to_arviz()
+    assert set(precisions) == {"highest"}

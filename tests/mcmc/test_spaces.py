@@ -1,11 +1,13 @@
 """Bounds, discrete parameters, and positions that hold more than parameters."""
 
 import itertools
+import warnings
 
 import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from jax.scipy.stats import norm, poisson
 from scipy import special, stats
@@ -168,3 +170,26 @@ def test_an_equinox_modules_arrays_are_sampled():
 def test_bad_input_is_refused_with_the_cause(start, options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         jb.metropolis(0, jnp.sum, start, **options)
+
+
+@pytest.mark.parametrize(
+    "start", [pd.Series({"b": 0.5, "a": 10.5}), {"b": 0.5, "a": 10.5}], ids=["Series", "dict"]
+)
+def test_labelled_bounds_and_covariances_are_matched_by_name(start):
+    def draws(**options):
+        with warnings.catch_warnings(action="ignore", category=jb.ReliabilityWarning):
+            samples = jb.metropolis(0, lambda _: 0.0, start, (), 64, 10, 0, **options).samples
+        return samples if isinstance(start, dict) else {"b": samples[..., 0], "a": samples[..., 1]}
+
+    bounds = pd.Series({"a": 10, "b": 0}), {"a": 11, "b": 1}
+    inside = draws(bounds=bounds, covariance=1.0)
+    assert 10 < inside["a"].min() < inside["a"].max() < 11
+    assert 0 < inside["b"].min() < inside["b"].max() < 1
+    for order in ["a", "b"], ["b", "a"]:
+        variances = pd.Series({"a": 1e-6, "b": 1.0})[order]
+        matrix = pd.DataFrame(np.diag(variances), order, order)
+        for covariance in variances, matrix:
+            steps = draws(covariance=covariance)
+            assert steps["a"].std() < 0.01 < 1 < steps["b"].std()
+    with pytest.raises(ValueError, match="covariance is labelled"):
+        draws(covariance=variances.rename({"a": "c"}))

@@ -143,13 +143,22 @@ def test_a_column_may_be_called_anything(table, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("resample", "extra"), [(jb.bootstrap, 0), (jb.bayesian_bootstrap, 1)])
-def test_a_million_resamples_of_the_rand_visits_from_parquet(resample, extra, tmp_path):
-    visits, path = randhie.load_pandas().data.mdvis.astype("Int64"), tmp_path / "visits.parquet"
-    visits.to_frame().to_parquet(path, row_group_size=5000)
-    first, *others = (
-        resample(0, read(path), num_resamples=1_000_000)
-        for read in (pd.read_parquet, pl.read_parquet, pq.read_table)
+def test_a_million_resamples_of_the_rand_visits_by_health(resample, extra, tmp_path):
+    data, path = randhie.load_pandas().data, tmp_path / "visits.parquet"
+    levels, codes = (
+        ["excellent", "good", "fair", "poor"],
+        data.hlthg + 2 * data.hlthf + 3 * data.hlthp,
     )
-    assert_standard_error(first, np.sqrt(visits.var(ddof=0) / (len(visits) + extra)))
-    for other in others:
-        assert other.standard_error == first.standard_error
+    health = pd.Categorical.from_codes(codes.astype(int), levels, ordered=True)
+    table = pd.DataFrame({"visits": data.mdvis.astype("Int64"), "health": health})
+    table.to_parquet(path, row_group_size=5000)
+    result = resample(0, table.visits, num_resamples=1_000_000, by=table.health)
+    groups = data.mdvis.groupby(codes)
+    assert result.groups == levels
+    np.testing.assert_allclose(result.estimate, groups.mean())
+    assert_standard_error(result, np.sqrt(groups.var(ddof=0) / (groups.size() + extra)).to_numpy())
+    in_polars = pl.read_parquet(path).cast({"health": pl.Enum(levels)})
+    # Fewer resamples begin the same sequence.
+    for read in pd.read_parquet(path), in_polars, pq.read_table(path):
+        other = resample(0, read["visits"], num_resamples=1000, by=read["health"])
+        np.testing.assert_allclose(other.replicates, result.replicates[:1000], 1e-6)

@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
+from scipy import optimize, stats
 from sklearn import metrics
 
 import jaxboot as jb
@@ -131,3 +132,44 @@ def test_a_class_that_was_not_drawn_does_not_count_in_a_macro_average():
     chances = np.random.default_rng(0).dirichlet(np.ones(4), 60)
     assert jb.bootstrap(0, (truth, chances), metrics.log_loss, 60).num_undefined == 0
     assert jb.bootstrap(0, (truth, truth), metrics.confusion_matrix, 60).estimate.shape == (4, 4)
+
+
+@pytest.mark.parametrize(
+    ("statistic", "fields"),
+    [
+        (stats.pearsonr, ["statistic", "pvalue"]),
+        (
+            stats.linregress,
+            ["slope", "intercept", "rvalue", "pvalue", "stderr", "intercept_stderr"],
+        ),
+    ],
+)
+def test_a_result_of_scipy_gives_its_numeric_fields_by_name(statistic, fields):
+    x, y = np.random.default_rng(0).normal(size=(2, 40))
+    result = jb.bootstrap(0, (x, x / 5 + y), statistic, 20)
+    assert result.summary(method="percentile").labels == fields
+    counts = np.asarray(jb.weights.multinomial(0, 40, 1))[0]
+    first = statistic(x.repeat(counts), (x / 5 + y).repeat(counts))
+    for field in fields:
+        assert getattr(result.estimate, field) == pytest.approx(
+            getattr(statistic(x, x / 5 + y), field)
+        )
+        assert result.replicates[field][0] == pytest.approx(getattr(first, field))
+    traced = jax.jit(lambda y: jb.bootstrap(0, (x, y), jb.on_host(statistic), 20).replicates)
+    np.testing.assert_allclose(
+        traced(x / 5 + y)[fields[0]], result.replicates[fields[0]], atol=1e-5
+    )
+
+
+def test_an_optimiser_s_result_loses_its_message():
+    x = np.random.default_rng(0).normal(size=30)
+
+    def centre(x):
+        return optimize.minimize_scalar(lambda m: np.sum((x - m) ** 2))
+
+    with pytest.warns(jb.ReliabilityWarning, match="degenerate"):
+        result = jb.bootstrap(0, x, centre, 20)
+    assert "message" not in result.estimate
+    np.testing.assert_allclose(
+        result.replicates.x, jb.bootstrap(0, x, np.mean, 20).replicates, atol=1e-6
+    )

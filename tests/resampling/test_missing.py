@@ -137,3 +137,42 @@ def test_padding_may_hold_anything(option, padding):
     traced = jax.jit(replicates)
     np.testing.assert_allclose(traced(padded, is_real), traced(FULL[:, ::2], is_real), rtol=1e-4)
     assert np.isnan(traced(padded, np.roll(is_real, 1))).all()
+
+
+@pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
+@pytest.mark.parametrize(
+    "statistic", [jb.stats.mean, jb.stats.quantile([0.25, 0.5])], ids=["mean", "quantiles"]
+)
+@pytest.mark.parametrize("num_left", [0, 1])
+def test_a_group_that_lacks_one_metric_keeps_the_others(resample, statistic, num_left):
+    whole = np.random.default_rng(0).normal(5, size=(90, 2))
+    by, table = np.repeat(["x", "y", "z"], 30), whole.copy()
+    table[30 + num_left : 60, 1] = np.nan
+    with pytest.warns(jb.ReliabilityWarning, match="are NaN: column 1 in 'y'"):
+        result = resample(0, table, statistic, 500, by=by, nan_policy="omit")
+        effects = result.against("x")
+    expected = resample(0, whole, statistic, 500, by=by)
+    np.testing.assert_array_equal(result.num_omitted, [0, 30 - num_left])
+    for ours, theirs, group in (result, expected, 1), (effects, expected.against("x"), 0):
+        found, wanted = (np.array([r.estimate, *r.interval()]) for r in (ours, theirs))
+        wanted[:, group, ..., 1] = np.nan
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_the_gaps_of_a_group_that_cannot_be_resampled_are_counted():
+    table = np.array([[1, 2], [2, 5], [4, 3], [7, np.nan]])
+    with pytest.warns(jb.ReliabilityWarning, match="cannot be resampled"):
+        result = jb.bootstrap(0, table, by=[0, 0, 0, 1], nan_policy="omit")
+    np.testing.assert_array_equal(result.num_omitted, [0, 1])
+
+
+def test_a_format_3_file_opens_whole():
+    rows = np.column_stack([np.arange(150), np.where(np.arange(150) % 3, np.arange(150), np.nan)])
+    accumulator, ids = jb.Accumulator(jb.stats.var, 50, nan_policy="omit"), np.arange(150) // 2
+    state = accumulator.load(ROOT / "tests" / "fixtures" / "format_3_accumulator.npz")
+    result = accumulator.result(accumulator.update(state, rows[100:], ids=ids[100:]))
+    expected = accumulator.result(accumulator.update(accumulator.init(0), rows, ids=ids))
+    np.testing.assert_allclose(result.estimate, np.nanvar(rows, 0))
+    np.testing.assert_allclose(result.replicates, expected.replicates, 1e-5)
+    with pytest.raises(ValueError, match="written as text"):
+        accumulator.update(state, rows[:1], ids=["7"])

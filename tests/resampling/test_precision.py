@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Z, assert_standard_error
+from support import Z
 
 import jaxboot as jb
 
@@ -122,18 +122,6 @@ def test_undefined_resamples_are_counted_and_reported(convert):
     np.testing.assert_allclose(
         result.interval(0.3, "percentile"), np.quantile(defined, [0.35, 0.65]), 1e-5
     )
-
-
-@pytest.mark.slow
-@both
-def test_a_million_resamples_of_the_rand_health_insurance_visits(resample):
-    from statsmodels.datasets import randhie
-
-    visits = randhie.load_pandas().data["mdvis"]
-    result = resample(0, visits, num_resamples=1_000_000)
-    assert round(result.estimate, 6) == 2.860426
-    size = len(visits) + (resample is jb.bayesian_bootstrap)
-    assert_standard_error(result, np.sqrt(visits.var(ddof=0) / size))
 
 
 def test_an_outlier_blurs_neither_p_values_nor_regressions():

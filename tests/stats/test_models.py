@@ -102,7 +102,7 @@ def test_logistic_coefficients_are_differentiable_in_the_data():
     [
         (jb.stats.ols, (X[:, [0, 1, 1]], Y), "Column 2"),
         (jb.stats.ols, (Y, Y), "needs X of shape"),
-        (jb.stats.logistic, (X, Y), "only 0 and 1"),
+        (jb.stats.logistic, (X, Y), r"lie in \[0, 1\]"),
         (jb.stats.auc, (Y, Y > 0), "only 0 and 1"),
     ],
 )
@@ -181,3 +181,20 @@ def test_logistic_loses_only_the_coefficient_of_an_absent_or_separated_category(
 def test_complete_separation_leaves_no_coefficient():
     x = np.column_stack([np.ones(40), np.linspace(-1, 1, 40)])
     assert np.isnan(jb.stats.logistic(x, x[:, 1] > 0)).all()
+
+
+@pytest.mark.parametrize("levels", [[0, 0.5, 1], [0.1, 0.35, 0.5, 0.9]])
+def test_logistic_takes_shares_as_statsmodels_does(levels):
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(200), rng.normal(size=200)])
+    y = np.sort(rng.choice(levels, 200))[(x[:, 1] + 2 * rng.normal(size=200)).argsort().argsort()]
+    result = jb.bootstrap(0, (x, y), jb.stats.logistic, 3)
+    rows = np.vstack([np.ones(200), jb.weights.multinomial(0, 200, 3)])
+    expected = [sm.GLM(y, x, sm.families.Binomial(), freq_weights=w).fit().params for w in rows]
+    np.testing.assert_allclose([result.estimate, *result.replicates], expected, 1e-6)
+    influence = (y - 1 / (1 + np.exp(-x @ expected[0])))[:, None] * x
+    influence = influence @ sm.GLM(y, x, sm.families.Binomial()).fit().cov_params()
+    skew = (influence**3).sum(0) / (influence**2).sum(0) ** 1.5
+    np.testing.assert_allclose(result.acceleration, skew / 6, atol=1e-5)
+    with pytest.raises(ValueError, match=r"y must lie in \[0, 1\]"):
+        jb.stats.logistic(x, 2 * y)
