@@ -51,13 +51,20 @@ def stream():
 
 
 def visits(kind):
+    """Doctor visits in the RAND Health Insurance Experiment, by self-rated health."""
+    import pandas as pd
     from statsmodels.datasets import randhie
 
-    x, results = randhie.load_pandas().data["mdvis"], []
-    time = seconds(lambda: results.append(getattr(jb, kind)(0, x, num_resamples=10**6)))
-    exact = np.sqrt(x.var(ddof=0) / (len(x) + (kind != "bootstrap")))
-    errors = f"standard error {results[0].standard_error:.6f}, exact {exact:.6f}"
-    return f"`{kind}`, RAND visits, 10⁶ resamples: {errors}", duration(time), ""
+    table = randhie.load_pandas().data
+    codes = (table.hlthg + 2 * table.hlthf + 3 * table.hlthp).astype(int)
+    health = pd.Categorical.from_codes(codes, ["excellent", "good", "fair", "poor"], ordered=True)
+    run, results = partial(getattr(jb, kind), 0, table.mdvis, num_resamples=10**6, by=health), []
+    time = seconds(lambda: results.append(run()))
+    groups = table.mdvis.groupby(health, observed=True)
+    exact = np.sqrt(groups.var(ddof=0) / (groups.size() + (kind != "bootstrap")))
+    gap = np.abs(results[0].standard_error / exact - 1).max()
+    work = f"`{kind}`, RAND visits by health ({', '.join(results[0].groups)}), 10⁶ resamples"
+    return f"{work}: standard errors within {gap:.2%} of exact", duration(time), ""
 
 
 def main():
