@@ -26,5 +26,5 @@ def pytest_collection_modifyitems(items):
     """A doctest cannot carry a mark, and these compile many samplers or simulations."""
     pages = "metropolis.md", "bandits.md", "resampling.md", "scaling.md", "extending.md"
     for item in items:
-        if item.path.name in (*pages, "_chains.py", "_nuts.py", "_environments.py"):
+        if item.path.name in (*pages, "chains.py", "nuts.py", "environments.py"):
             item.add_marker(pytest.mark.slow)

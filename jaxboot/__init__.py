@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from jaxboot import random, stats, weights
-from jaxboot._core.host import on_host
-from jaxboot._core.report import ReliabilityWarning, Summary
+from jaxboot._core.functions.host import on_host
+from jaxboot._core.printing import ReliabilityWarning, Summary
 from jaxboot._resampling import Accumulator, Result, bayesian_bootstrap, bootstrap, compare
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxboot._core.options import central_levels
-from jaxboot._core.report import import_extra, printable, require_one
-from jaxboot._core.settings import entry_point
-from jaxboot._core.trees import Layout, flatten
+from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.inputs.options import central_levels
+from jaxboot._core.printing import import_extra, printable, require_one
+from jaxboot._core.tree import Layout, flatten
 from jaxboot._resampling import Result, no_effect
 from jaxboot.bandits import Simulation
 from jaxboot.mcmc import Chains, Prediction

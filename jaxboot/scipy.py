@@ -11,21 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.arrays import as_numbers
-from jaxboot._core.functions import Function
-from jaxboot._core.mode import Mode
-from jaxboot._core.options import check_level, choice, whole_number
-from jaxboot._core.purity import ImpureError
-from jaxboot._core.report import Interval, ReliabilityWarning, warn
-from jaxboot._core.settings import entry_point
-from jaxboot._core.trees import static
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.functions.bound import Function
+from jaxboot._core.functions.purity import ImpureError
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import check_level, choice, whole_number
+from jaxboot._core.printing import Interval, ReliabilityWarning, warn
+from jaxboot._core.tree import static
 from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Data, UserFunction, namespace
 from jaxboot._resampling import (
     DesignOptions,
     Draws,
     Sample,
     Source,
-    draw,
+    draw_replicates,
     make_plan,
     make_result,
     read_sample,
@@ -140,7 +140,7 @@ def bootstrap(
     sample = sample._replace(stream=np.asarray(stream_of(_seed(rng, random_state))))
     # Going on from an earlier result with its seed must not repeat its resamples.
     sample = sample if earlier is None else sample.with_substream(earlier.shape[-1])
-    draws = draw(sample, max(count, 1), Mode.of(sample))
+    draws = draw_replicates(sample, max(count, 1), Mode.of(sample))
     if len(samples) > 1 and not paired:
         draws = draws._replace(samples=_one_at_a_time(draws.samples[0], samples, adapter))
     if earlier is not None:

@@ -23,8 +23,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxboot as jb
-from jaxboot._resampling import partial_sums
-from jaxboot._resampling.calls import replicate_traced
+from jaxboot._resampling.draw.batches import replicate_traced
+from jaxboot._resampling.stream import partial_sums
 from jaxboot.weights import Dirichlet
 
 MILLION = 2**20

@@ -29,7 +29,7 @@ from jax._src.interpreters import pxla
 from jax.extend.core import jaxpr_as_fun
 
 from jaxboot._cli import workloads
-from jaxboot._core.hardware import GPU, formulated_for
+from jaxboot._core.execution.hardware import GPU, formulated_for
 
 
 def rehearse(step):

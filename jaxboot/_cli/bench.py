@@ -9,8 +9,8 @@ from typing import Any
 from jaxboot._cli.measure import back_ends, machine, measure
 from jaxboot._cli.timing import duration
 from jaxboot._cli.workloads import Workload, all_workloads
-from jaxboot._core.options import choice
-from jaxboot._core.report import import_extra
+from jaxboot._core.inputs.options import choice
+from jaxboot._core.printing import import_extra
 
 Report = dict[str, Any]
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxboot._cli.timing import seconds, time_together
 from jaxboot._cli.workloads import Workload
-from jaxboot._core.hardware import FULL_WIDTH
-from jaxboot._core.run import usable_cores
+from jaxboot._core.execution.hardware import FULL_WIDTH
+from jaxboot._core.execution.runner import usable_cores
 
 Runs = dict[str, Callable[[], Any]]
 Figures = dict[str, float]

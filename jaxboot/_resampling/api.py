@@ -4,21 +4,21 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxboot import stats
-from jaxboot._core.mode import Mode
-from jaxboot._core.options import check_flag, choice, whole_number
-from jaxboot._core.settings import entry_point
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.inputs.options import check_flag, choice, whole_number
 from jaxboot._core.types import Data, UserFunction
-from jaxboot._resampling.data import merge_sources, named_parts
-from jaxboot._resampling.design import DesignOptions, warnings_about_pair
-from jaxboot._resampling.effects import DESCRIPTIONS, combine_draws
-from jaxboot._resampling.engine import draw
-from jaxboot._resampling.grouped import draw_groups
-from jaxboot._resampling.groups import read_groups
-from jaxboot._resampling.pooling import shared_strata
-from jaxboot._resampling.report import make_result
-from jaxboot._resampling.result import Result
-from jaxboot._resampling.sample import read_rows, read_sample
-from jaxboot._resampling.shards import is_reduced_in_place, reduce_in_place
+from jaxboot._resampling.draw.each_group import draw_groups
+from jaxboot._resampling.draw.engine import draw_replicates
+from jaxboot._resampling.infer.effects import DESCRIPTIONS, combine_draws
+from jaxboot._resampling.infer.pooling import shared_strata
+from jaxboot._resampling.result.building import make_result
+from jaxboot._resampling.result.result import Result
+from jaxboot._resampling.sample.data import merge_sources, named_parts
+from jaxboot._resampling.sample.design import DesignOptions, warnings_about_pair
+from jaxboot._resampling.sample.groups import read_groups
+from jaxboot._resampling.sample.sample import read_rows, read_sample
+from jaxboot._resampling.stream.shards import is_reduced_in_place, reduce_in_place
 from jaxboot.random import Key, stream_of
 from jaxboot.weights import Blocks, Scheme
 
@@ -142,7 +142,7 @@ def _bootstrap(
         return reduce_in_place(key, data, statistic, count, dtype, bayesian)
     sample, source = read_sample(key, data, statistic, bayesian, options, nan_policy)
     mode = Mode.of(sample, home=source.home, dtype=dtype, mesh=mesh)
-    return make_result(draw(sample, count, mode), source, bayesian)
+    return make_result(draw_replicates(sample, count, mode), source, bayesian)
 
 
 @entry_point
@@ -197,5 +197,5 @@ def compare(
     source = merge_sources(*sources)
     source = source._replace(warnings=source.warnings + warnings_about_pair(clusters))
     mode = Mode.of(samples, home=source.home, dtype=dtype, mesh=mesh)
-    draws = (draw(sample, num_resamples, mode) for sample in samples)
+    draws = (draw_replicates(sample, num_resamples, mode) for sample in samples)
     return make_result(combine_draws(effect, *draws), source, bayesian, effect)

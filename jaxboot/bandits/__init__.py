@@ -1,14 +1,21 @@
 """Thompson sampling: policies to serve and learn, a simulator, and off-policy evaluation."""
 
-from jaxboot.bandits._environments import Bernoulli, Churn, Gaussian, Labelled, Logged, Outcome
-from jaxboot.bandits._evaluation import Evaluation, evaluate
-from jaxboot.bandits._histogram import Histogram
-from jaxboot.bandits._linear import Linear
-from jaxboot.bandits._policy import Decision, Policy
-from jaxboot.bandits._saving import saved_arms
-from jaxboot.bandits._simulation import Simulation, simulate
-from jaxboot.bandits._state import State
-from jaxboot.bandits._thompson import Thompson
+from jaxboot.bandits.offline.environments import (
+    Bernoulli,
+    Churn,
+    Gaussian,
+    Labelled,
+    Logged,
+    Outcome,
+)
+from jaxboot.bandits.offline.evaluation import Evaluation, evaluate
+from jaxboot.bandits.offline.simulation import Simulation, simulate
+from jaxboot.bandits.policies.histogram import Histogram
+from jaxboot.bandits.policies.linear import Linear
+from jaxboot.bandits.policies.policy import Decision, Policy
+from jaxboot.bandits.policies.saving import saved_arms
+from jaxboot.bandits.policies.state import State
+from jaxboot.bandits.policies.thompson import Thompson
 
 __all__ = [
     "Bernoulli",

@@ -1,14 +1,14 @@
 """The parts of ``jb.metropolis``: its moves, its diagnostics, and the check against NUTS."""
 
 from jaxboot.mcmc._api import metropolis
-from jaxboot.mcmc._chains import Chains
-from jaxboot.mcmc._diagnostics import ess, mcse, nested_r_hat, r_hat
-from jaxboot.mcmc._evidence import Evidence
-from jaxboot.mcmc._mixture import Fit
-from jaxboot.mcmc._modes import Modes
 from jaxboot.mcmc._moves import Info, Jump, Move, Proposal, RandomWalk, State
-from jaxboot.mcmc._nuts import NutsCheck, check_against_nuts
-from jaxboot.mcmc._prediction import Prediction
+from jaxboot.mcmc.output.chains import Chains
+from jaxboot.mcmc.output.diagnostics import ess, mcse, nested_r_hat, r_hat
+from jaxboot.mcmc.output.evidence import Evidence
+from jaxboot.mcmc.output.modes import Modes
+from jaxboot.mcmc.output.nuts import NutsCheck, check_against_nuts
+from jaxboot.mcmc.output.prediction import Prediction
+from jaxboot.mcmc.warmup.mixture import Fit
 
 __all__ = [
     "Chains",

@@ -6,12 +6,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxboot._core.arrays import as_numbers
-from jaxboot._core.columns import is_table
-from jaxboot._core.mode import Mode, automatic, home_of
-from jaxboot._core.options import check_size, require, whole_number
-from jaxboot._core.report import warn
-from jaxboot._core.settings import entry_point
+from jaxboot._core.execution.mode import Mode, automatic, home_of
+from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.columns import is_table
+from jaxboot._core.inputs.options import check_size, require, whole_number
+from jaxboot._core.printing import warn
 from jaxboot._core.types import (
     AnyArray,
     Data,
@@ -19,14 +19,14 @@ from jaxboot._core.types import (
     UserFunction,
     namespace,
 )
-from jaxboot.mcmc._chains import Chains
 from jaxboot.mcmc._driver import Start, resumed, sampled, warmed_up
-from jaxboot.mcmc._labels import aligned_covariance, parameter_names
 from jaxboot.mcmc._moves import Hop, Jump, Move, RandomWalk, covariance_factor
-from jaxboot.mcmc._reading import is_same, read_again, read_target
-from jaxboot.mcmc._space import Discrete
-from jaxboot.mcmc._target import Density
-from jaxboot.mcmc._warmup import Schedule, default_acceptance, default_steps
+from jaxboot.mcmc.output.chains import Chains
+from jaxboot.mcmc.target.density import Density
+from jaxboot.mcmc.target.labels import aligned_covariance, parameter_names
+from jaxboot.mcmc.target.reading import is_same, read_again, read_target
+from jaxboot.mcmc.target.space import Discrete
+from jaxboot.mcmc.warmup.schedule import Schedule, default_acceptance, default_steps
 from jaxboot.random import Key, stream_of
 
 _MAX_DIMENSIONS = 2**14  # the proposal holds several full matrices

@@ -10,24 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.hardware import CPU, by_platform, kernel
-from jaxboot._core.mode import Mode
-from jaxboot._core.options import require
-from jaxboot._core.report import read_only
-from jaxboot._core.run import Runner
+from jaxboot._core.execution.hardware import CPU, by_platform, kernel
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.runner import Runner
+from jaxboot._core.inputs.options import require
+from jaxboot._core.printing import read_only
 from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, PyTree, default_float, namespace
-from jaxboot.mcmc._chains import Chains
 from jaxboot.mcmc._ensemble import Moves, Run
-from jaxboot.mcmc._host import HostDensity
-from jaxboot.mcmc._mixture import Mixture
-from jaxboot.mcmc._modes import Visits
 from jaxboot.mcmc._moves import Move, State, check_start
 from jaxboot.mcmc._sampling import Sampler, Tally, sample_in_a_trace
-from jaxboot.mcmc._scatter import disperse
-from jaxboot.mcmc._space import Space
-from jaxboot.mcmc._target import Density, check_density
-from jaxboot.mcmc._verdict import judge
-from jaxboot.mcmc._warmup import Schedule, Warmup, warm_up, warm_up_in_a_trace
+from jaxboot.mcmc.output.chains import Chains
+from jaxboot.mcmc.output.modes import Visits
+from jaxboot.mcmc.output.verdict import judge
+from jaxboot.mcmc.target.density import Density, check_density
+from jaxboot.mcmc.target.host import HostDensity
+from jaxboot.mcmc.target.space import Space
+from jaxboot.mcmc.warmup.mixture import Mixture
+from jaxboot.mcmc.warmup.scatter import disperse
+from jaxboot.mcmc.warmup.schedule import Schedule, Warmup, warm_up, warm_up_in_a_trace
 
 _CHAINS_COMPARED = 256
 

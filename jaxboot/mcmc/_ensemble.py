@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.hardware import Hardware, by_platform, current_hardware, kernel, stored
-from jaxboot._core.loops import in_shard_map, scan
-from jaxboot._core.tiles import add_up
-from jaxboot._core.trees import Tree
+from jaxboot._core.execution.hardware import Hardware, by_platform, current_hardware, kernel, stored
+from jaxboot._core.execution.loops import in_shard_map, scan
+from jaxboot._core.execution.tiles import add_up
+from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, Count, PyTree
-from jaxboot.mcmc._mixture import Components, Fit, Mixture, pick
 from jaxboot.mcmc._moves import Info, Jump, Move, Proposal, State, accept_or_stay
-from jaxboot.mcmc._target import Density
+from jaxboot.mcmc.target.density import Density
+from jaxboot.mcmc.warmup.mixture import Components, Fit, Mixture, pick
 from jaxboot.random import Address, Noise, Purpose, to_exponential, to_uniform
 
 T = TypeVar("T")

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.arrays import as_numbers
-from jaxboot._core.functions import Function
-from jaxboot._core.options import check_positive
-from jaxboot._core.settings import entry_point
-from jaxboot._core.tiles import add_up
-from jaxboot._core.trees import Layout, Tree
+from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.execution.tiles import add_up
+from jaxboot._core.functions.bound import Function
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import check_positive
+from jaxboot._core.tree import Layout, Tree
 from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
-from jaxboot.mcmc._labels import aligned_covariance, parameter_names
-from jaxboot.mcmc._mixture import FREEDOM, Fit, log_student, product, squared_length
-from jaxboot.mcmc._space import Space
+from jaxboot.mcmc.target.labels import aligned_covariance, parameter_names
+from jaxboot.mcmc.target.space import Space
+from jaxboot.mcmc.warmup.mixture import FREEDOM, Fit, log_student, product, squared_length
 from jaxboot.random import Address, Key, Noise, Purpose, stream_of, to_exponential, to_normal
 
 LogDensity = Callable[[PyTree], Array]

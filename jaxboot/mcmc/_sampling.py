@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.hardware import CPU, Hardware, by_platform, user_kernel
-from jaxboot._core.loops import fori_loop
-from jaxboot._core.mode import Mode
-from jaxboot._core.run import Runner
-from jaxboot._core.tiles import ceil_div, spread, write_slice
+from jaxboot._core.execution.hardware import CPU, Hardware, by_platform, user_kernel
+from jaxboot._core.execution.loops import fori_loop
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.runner import Runner
+from jaxboot._core.execution.tiles import ceil_div, spread, write_slice
 from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot.mcmc._ensemble import BLOCK, Run, Step, Told, advance, scan_block, steps_a_block
 from jaxboot.mcmc._moves import Info, State
-from jaxboot.mcmc._target import Density, chains_from
+from jaxboot.mcmc.target.density import Density, chains_from
 
 _MAX_PARTS = 50
 _MIN_DRAWS_A_PART = 2**15

@@ -5,8 +5,8 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._core.loops import fori_loop, scan, while_loop
-from jaxboot._core.tiles import write_slice
+from jaxboot._core.execution.loops import fori_loop, scan, while_loop
+from jaxboot._core.execution.tiles import write_slice
 from jaxboot._core.types import Count
 from jaxboot.random._gamma import first_accepted
 from jaxboot.random._threefry import Address, Purpose

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._core.hardware import current_hardware
-from jaxboot._core.loops import while_loop
+from jaxboot._core.execution.hardware import current_hardware
+from jaxboot._core.execution.loops import while_loop
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import log1p_remainder, to_exponential, to_normals
 

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._core.hardware import stored
+from jaxboot._core.execution.hardware import stored
 from jaxboot._core.types import Count, Shape, as_float
 from jaxboot.random._gamma import gamma_at
 from jaxboot.random._threefry import Address, Purpose, substream

@@ -9,17 +9,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxboot._core.arrays import as_numbers
-from jaxboot._core.hardware import by_platform, kernel
-from jaxboot._core.options import (
+from jaxboot._core.execution.hardware import by_platform, kernel
+from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.execution.tiles import map_tiles
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import (
     as_probabilities,
     check_positive,
     check_size,
     check_whole,
     whole_number,
 )
-from jaxboot._core.settings import entry_point
-from jaxboot._core.tiles import map_tiles
 from jaxboot._core.types import is_traced
 from jaxboot.random._binomial import binomial_at
 from jaxboot.random._gamma import beta_at, gamma_at

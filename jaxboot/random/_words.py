@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxboot._core.tiles import add_up
+from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.types import Count
 
 # The minimax fit of log(1 + m) / m on [sqrt(1/2) - 1, sqrt(2) - 1], lowest power first.

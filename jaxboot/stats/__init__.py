@@ -3,6 +3,7 @@
 from jaxboot.stats._auc import Auc, AveragePrecision
 from jaxboot.stats._base import Statistic, evaluate
 from jaxboot.stats._classification import F1, Precision, Recall
+from jaxboot.stats._descriptive import Correlation, Covariance, Mean, Ratio, Std, Var
 from jaxboot.stats._frame import Frame, aligned, metric_shape
 from jaxboot.stats._functions import (
     UserStatistic,
@@ -15,7 +16,6 @@ from jaxboot.stats._functions import (
 from jaxboot.stats._m_estimator import m_estimator
 from jaxboot.stats._missing import ByMetric, by_metric
 from jaxboot.stats._moment import Moment
-from jaxboot.stats._moments import Correlation, Covariance, Mean, Ratio, Std, Var
 from jaxboot.stats._on_host import Caller, Ids, Originals
 from jaxboot.stats._quantiles import quantile, trimmed_mean
 from jaxboot.stats._regression import Logistic, Ols

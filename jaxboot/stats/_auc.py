@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.hardware import current_hardware, matmul
-from jaxboot._core.order import running_max
-from jaxboot._core.tiles import take
+from jaxboot._core.execution.hardware import current_hardware, matmul
+from jaxboot._core.execution.tiles import take
+from jaxboot._core.quantiles import running_max
 from jaxboot._core.types import AnyArray, PyTree, namespace
 from jaxboot.stats._base import Statistic, check_binary
 from jaxboot.stats._frame import Frame

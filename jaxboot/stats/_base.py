@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.alignment import check_column_order, check_row_order
-from jaxboot._core.arrays import as_numbers
-from jaxboot._core.functions import Trace
-from jaxboot._core.mode import Mode
-from jaxboot._core.options import check_each, check_positive
-from jaxboot._core.settings import entry_point
-from jaxboot._core.trees import Tree, flatten
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.functions.bound import Trace
+from jaxboot._core.inputs.alignment import check_column_order, check_row_order
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import check_each, check_positive
+from jaxboot._core.tree import Tree, flatten
 from jaxboot._core.types import (
     FLOAT64,
     AnyArray,

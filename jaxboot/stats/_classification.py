@@ -3,11 +3,11 @@
 import numpy as np
 from jax import Array
 
-from jaxboot._core.options import check_each
+from jaxboot._core.inputs.options import check_each
 from jaxboot._core.types import AnyArray, PyTree, as_float, namespace
 from jaxboot.stats._base import check_binary
+from jaxboot.stats._descriptive import Paired
 from jaxboot.stats._frame import Frame, aligned
-from jaxboot.stats._moments import Paired
 
 
 class _ShareOfHits(Paired):

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.functions import Function, Trace, inspect_call, isolated
-from jaxboot._core.host import OnHost
-from jaxboot._core.purity import check_pure
-from jaxboot._core.trees import Layout, static
+from jaxboot._core.functions.bound import Function, Trace, inspect_call, isolated
+from jaxboot._core.functions.host import OnHost
+from jaxboot._core.functions.purity import check_pure
+from jaxboot._core.tree import Layout, static
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced
 from jaxboot.stats._base import Statistic, evaluate
+from jaxboot.stats._descriptive import Mean, Std, Var
 from jaxboot.stats._frame import Frame
-from jaxboot.stats._moments import Mean, Std, Var
 from jaxboot.stats._on_host import Caller, Originals, on_rows_that_weigh
 from jaxboot.stats._quantiles import quantile, trimmed_mean
 

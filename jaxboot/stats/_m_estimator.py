@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxboot._core.arrays import as_numbers, is_list_of_numbers
-from jaxboot._core.functions import Function, Trace, inspect_call, isolated
-from jaxboot._core.hardware import matmul, user_kernel
-from jaxboot._core.options import UnfittableError, require
-from jaxboot._core.purity import check_calls
-from jaxboot._core.trees import Layout, Tree, flatten, static
+from jaxboot._core.execution.hardware import matmul, user_kernel
+from jaxboot._core.functions.bound import Function, Trace, inspect_call, isolated
+from jaxboot._core.functions.purity import check_calls
+from jaxboot._core.inputs.arrays import as_numbers, is_list_of_numbers
+from jaxboot._core.inputs.options import UnfittableError, require
+from jaxboot._core.tree import Layout, Tree, flatten, static
 from jaxboot._core.types import (
     FLOAT64,
     AnyArray,

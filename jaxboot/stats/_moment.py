@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.tiles import long_product
+from jaxboot._core.execution.tiles import long_product
 from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, namespace
 from jaxboot.stats._base import Statistic
 from jaxboot.stats._frame import Frame, aligned, fences

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._core.hardware import matmul
-from jaxboot._core.loops import fori_loop, while_loop
+from jaxboot._core.execution.hardware import matmul
+from jaxboot._core.execution.loops import fori_loop, while_loop
 
 _MAX_CHORD_STEPS = 12
 _MAX_NEWTON_STEPS = 80

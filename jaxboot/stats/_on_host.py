@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxboot._core.arrays import as_numbers
-from jaxboot._core.columns import is_pandas, replace_column, split_columns, take_rows
-from jaxboot._core.trees import Layout
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.columns import is_pandas, replace_column, split_columns, take_rows
+from jaxboot._core.tree import Layout
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree, UserFunction
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.options import as_probabilities
+from jaxboot._core.inputs.options import as_probabilities
 from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
 from jaxboot.stats._base import Statistic, range_of_values
 from jaxboot.stats._frame import Frame, centre_and_scale, extremes

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.hardware import matmul
-from jaxboot._core.loops import while_loop
-from jaxboot._core.options import UnfittableError, check_range, require
+from jaxboot._core.execution.hardware import matmul
+from jaxboot._core.execution.loops import while_loop
+from jaxboot._core.inputs.options import UnfittableError, check_range, require
 from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, namespace
 from jaxboot.stats._base import Statistic
 from jaxboot.stats._frame import Frame, fences, power_of_two

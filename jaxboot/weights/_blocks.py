@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.arrays import as_numbers
-from jaxboot._core.hardware import Hardware, stored
-from jaxboot._core.options import choice, whole_number
-from jaxboot._core.tiles import ceil_div
-from jaxboot._core.trees import static
+from jaxboot._core.execution.hardware import Hardware, stored
+from jaxboot._core.execution.tiles import ceil_div
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import choice, whole_number
+from jaxboot._core.tree import static
 from jaxboot._core.types import AnyArray, Data, PyTree, is_traced
 from jaxboot.random import Address, Noise, Purpose, index_below, to_uniform
 from jaxboot.weights._scheme import Scheme

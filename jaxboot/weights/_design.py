@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.capacity import padded, tight_capacity
-from jaxboot._core.hardware import Hardware
-from jaxboot._core.tiles import take
-from jaxboot._core.trees import Tree
+from jaxboot._core.execution.capacity import padded, tight_capacity
+from jaxboot._core.execution.hardware import Hardware
+from jaxboot._core.execution.tiles import take
+from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, namespace
 from jaxboot.weights._scheme import Scheme
 

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxboot._core.capacity import roomy_capacity, tight_capacity
-from jaxboot._core.hardware import Hardware, current_hardware, matmul, stored
-from jaxboot._core.loops import scan
-from jaxboot._core.tiles import SLAB, add_up, ceil_div, sum_blocks, sum_slabs
+from jaxboot._core.execution.capacity import roomy_capacity, tight_capacity
+from jaxboot._core.execution.hardware import Hardware, current_hardware, matmul, stored
+from jaxboot._core.execution.loops import scan
+from jaxboot._core.execution.tiles import SLAB, add_up, ceil_div, sum_blocks, sum_slabs
 from jaxboot._core.types import Count, PyTree
 from jaxboot.random import Address, Noise, Purpose, binomial_at, to_exponential
 from jaxboot.weights._scheme import Scheme, stored_lanes

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxboot._core.capacity import padded, roomy_capacity, tight_capacity
-from jaxboot._core.hardware import Hardware, stored
-from jaxboot._core.tiles import group_sums, take
+from jaxboot._core.execution.capacity import padded, roomy_capacity, tight_capacity
+from jaxboot._core.execution.hardware import Hardware, stored
+from jaxboot._core.execution.tiles import group_sums, take
 from jaxboot._core.types import FLOAT32, AnyArray, Count, is_traced, namespace
 from jaxboot.random import Address, Noise, Purpose, index_below, multinomial_at, to_index
 from jaxboot.weights._dirichlet import Dirichlet

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxboot._core.arrays import as_numbers
-from jaxboot._core.hardware import by_platform, kernel, stored
-from jaxboot._core.options import check_positive, check_size, whole_number
-from jaxboot._core.settings import entry_point
-from jaxboot._core.tiles import map_tiles
+from jaxboot._core.execution.hardware import by_platform, kernel, stored
+from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.execution.tiles import map_tiles
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import check_positive, check_size, whole_number
 from jaxboot._core.types import default_float
 from jaxboot.random import Address, Key, Noise, dirichlet_at, stream_of
 from jaxboot.weights._dirichlet import Dirichlet

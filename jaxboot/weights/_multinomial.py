@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxboot._core.capacity import roomy_capacity, tight_capacity
-from jaxboot._core.hardware import CPU, Hardware, current_hardware, matmul, stored
-from jaxboot._core.loops import fori_loop
-from jaxboot._core.tiles import (
+from jaxboot._core.execution.capacity import roomy_capacity, tight_capacity
+from jaxboot._core.execution.hardware import CPU, Hardware, current_hardware, matmul, stored
+from jaxboot._core.execution.loops import fori_loop
+from jaxboot._core.execution.tiles import (
     SLAB,
     add_up,
     ceil_div,

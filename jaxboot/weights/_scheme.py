@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxboot._core.capacity import tight_capacity
-from jaxboot._core.hardware import Hardware, stored
-from jaxboot._core.tiles import ceil_div, even_split, long_product
-from jaxboot._core.trees import Tree
+from jaxboot._core.execution.capacity import tight_capacity
+from jaxboot._core.execution.hardware import Hardware, stored
+from jaxboot._core.execution.tiles import ceil_div, even_split, long_product
+from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot.random import Noise
 

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.hardware import stored
-from jaxboot._core.loops import scan, while_loop
-from jaxboot._core.tiles import group_sums, take
-from jaxboot._core.trees import Tree
+from jaxboot._core.execution.hardware import stored
+from jaxboot._core.execution.loops import scan, while_loop
+from jaxboot._core.execution.tiles import group_sums, take
+from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, default_float, namespace
 from jaxboot.random import Address, Noise, Purpose, binomial_at, substream, to_uniform
 from jaxboot.weights._groups import places_in_strata

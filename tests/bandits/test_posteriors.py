@@ -17,7 +17,7 @@ from support import (
 )
 
 from jaxboot.bandits import Histogram, Linear, Thompson
-from jaxboot.bandits._serving import draw_values
+from jaxboot.bandits.serving.decisions import draw_values
 
 
 def draws(policy, state, context=None):

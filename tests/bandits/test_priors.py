@@ -10,7 +10,7 @@ from support import Z
 
 import jaxboot as jb
 from jaxboot.bandits import Bernoulli, Histogram, Linear, Logged, Thompson, simulate
-from jaxboot.bandits._thompson import _Posterior
+from jaxboot.bandits.policies.thompson import _Posterior
 
 
 @pytest.mark.parametrize("make", [Thompson, partial(Histogram, grid=2)])

@@ -13,7 +13,7 @@ import pytest
 from support import finish, start
 
 import jaxboot as jb
-from jaxboot._core.hardware import GPU, formulated_for
+from jaxboot._core.execution.hardware import GPU, formulated_for
 
 # Small tiles, so that small data takes several.
 ACCELERATOR = replace(

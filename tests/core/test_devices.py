@@ -44,8 +44,8 @@ def by_rows(mesh, array):
 
 def resamples(mesh):
     import jaxboot as jb
-    from jaxboot._core.mode import automatic
-    from jaxboot._resampling.shards import gather_parts
+    from jaxboot._core.execution.mode import automatic
+    from jaxboot._resampling.stream.shards import gather_parts
 
     calls = (jb.bayesian_bootstrap, np.mean, 100_003), (jb.bootstrap, lambda x: x.std(0), 7)
     for resample, *options in calls:

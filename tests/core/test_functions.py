@@ -10,7 +10,7 @@ from scipy import stats
 from support import IMPURE
 
 import jaxboot as jb
-from jaxboot._core.footprint import Footprint
+from jaxboot._core.functions.footprint import Footprint
 
 X = np.random.default_rng(0).lognormal(size=41)
 refused = pytest.raises(TypeError, match="faithfully")

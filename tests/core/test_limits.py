@@ -16,7 +16,7 @@ import pytest
 from support import finish, start
 
 import jaxboot as jb
-from jaxboot._core.hardware import PROGRAMS_KEPT, UserKernel
+from jaxboot._core.execution.hardware import PROGRAMS_KEPT, UserKernel
 from jaxboot.bandits import Bernoulli, Histogram, Labelled, Linear, Thompson, simulate
 
 

@@ -10,7 +10,7 @@ from scipy import stats
 from support import compilations
 
 import jaxboot as jb
-from jaxboot._core.hardware import GPU, formulated_for
+from jaxboot._core.execution.hardware import GPU, formulated_for
 from jaxboot.bandits import Churn, Histogram, Linear, Thompson, simulate
 
 X = np.random.default_rng(0).lognormal(size=(100, 2))

@@ -11,7 +11,7 @@ from scipy import special, stats
 from support import assert_mean
 
 import jaxboot as jb
-from jaxboot.mcmc import _arviz
+from jaxboot.mcmc.output import inference_data
 
 pytestmark = pytest.mark.slow
 Y = np.random.default_rng(0).normal(np.repeat([0.0, 1.5], 6))
@@ -40,7 +40,7 @@ def normal_mean(y):
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # ArviZ's own, with many draws
 @pytest.mark.parametrize("values", [2**24, 2**15])
 def test_loo_matches_the_closed_form_within_bounded_memory(values, monkeypatch):
-    monkeypatch.setattr(_arviz, "_USUAL_VALUES", values)
+    monkeypatch.setattr(inference_data, "_USUAL_VALUES", values)
     data = jb.metropolis(0, normal_mean, args=(Y,)).to_arviz()
     assert data.log_likelihood["y"].size <= 1.1 * values
     np.testing.assert_allclose(data.observed_data["y"], Y, 1e-6)

@@ -10,7 +10,7 @@ from scipy import stats
 from support import Z, assert_law, assert_same_law, assert_standard_error
 
 import jaxboot as jb
-from jaxboot._core import hardware
+from jaxboot._core.execution import hardware
 
 both = pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
 

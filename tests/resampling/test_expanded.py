@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from scipy import optimize, stats
 
 import jaxboot as jb
-from jaxboot._resampling.laws import student_tail, t_over_z
+from jaxboot._resampling.infer.distributions import student_tail, t_over_z
 
 RNG = np.random.default_rng(0)
 X, Y, GROUPS = RNG.lognormal(size=60), RNG.lognormal(size=60), RNG.integers(12, size=60)

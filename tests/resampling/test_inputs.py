@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 import jaxboot as jb
-from jaxboot._core import run
+from jaxboot._core.execution import runner
 
 VALUES = [3, 1, 4, 1, 5, 9, 2, 6]
 
@@ -141,7 +141,7 @@ def test_column_names_label_the_summary(frame):
 
 
 def test_progress_shows_on_a_terminal_and_not_in_a_log(capsys, monkeypatch):
-    monkeypatch.setattr(run, "SECONDS_BEFORE_SHOWING", 0)
+    monkeypatch.setattr(runner, "SECONDS_BEFORE_SHOWING", 0)
     jb.bootstrap(0, np.arange(1000), num_resamples=600_000)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)

@@ -10,9 +10,10 @@ import pytest
 from support import compilations, finish, start
 
 import jaxboot as jb
-from jaxboot._core import capacity, order
-from jaxboot._core.mode import Mode
-from jaxboot._core.run import Runner
+from jaxboot._core import quantiles
+from jaxboot._core.execution import capacity
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.runner import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
 slow = pytest.mark.slow
@@ -181,5 +182,5 @@ def test_quantiles_of_many_replicates_are_numpys(pattern):
         pattern, x + 9 * (np.arange(len(x)) % 13 == 0)
     )
     np.testing.assert_allclose(
-        order.finite_quantiles(x[:, None], levels[:, None])[:, 0], np.quantile(x, levels)
+        quantiles.finite_quantiles(x[:, None], levels[:, None])[:, 0], np.quantile(x, levels)
     )

@@ -1,0 +1,213 @@
+"""What differs between a CPU and an accelerator, and how the kernels are compiled."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Generic, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import Tracer
+from jax.extend.core import get_opaque_trace_state
+from jax.stages import Lowered
+
+from jaxboot._core.execution.loops import varying_as
+from jaxboot._core.types import AnyArray, Device, PyTree, is_traced
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_POLLS = 1000  # a few tenths of a millisecond at most
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Sizes, in random weights, that suit one kind of device."""
+
+    stored_tile: int  # weights that are written to memory at once
+    fused_tile: int  # weights that are drawn and summed at once
+    fused_terms: int  # sums that can share one pass over the hash
+    rejection_tile: int  # draws that are all redrawn until the last is accepted
+    temporaries: int  # values that the calls of a user's function may hold between them
+    longest_sum: int  # rows that one reduction adds accurately in float32
+    largest_copy: float  # values in an array that an eager call still hands to NumPy
+    largest_on_host: float  # values in host data that NumPy still checks and prepares
+    call: int  # weights between two returns to Python
+    stops_early: bool  # whether a loop of unknown length is free, and not a wait for the host
+    takes_threads: bool  # whether calls side by side fill it better than one
+    fuses_reductions: bool  # whether a hash inside a reduction runs at full speed
+
+    @property
+    def waits_at_branches(self) -> bool:
+        """Whether the host must decide each conditional, and launches each small step."""
+        return not self.stops_early
+
+    def tile_for(self, num_terms: int) -> int:
+        return self.fused_tile if num_terms <= self.fused_terms else self.stored_tile
+
+
+# A CPU tile fits the L2 cache. XLA gives small steps one core, so concurrent calls fill the rest.
+CPU = Hardware(
+    stored_tile=2**18,
+    fused_tile=2**18,
+    fused_terms=1,
+    rejection_tile=2**14,
+    temporaries=2**24,
+    longest_sum=2**13,
+    largest_copy=math.inf,
+    largest_on_host=math.inf,
+    call=2**27,
+    stops_early=True,
+    takes_threads=True,
+    fuses_reductions=False,
+)
+# A GPU tile runs long enough to hide the launch of its kernels.
+GPU = Hardware(
+    stored_tile=2**25,
+    fused_tile=2**28,
+    fused_terms=5,
+    rejection_tile=2**23,
+    temporaries=2**28,
+    longest_sum=2**18,
+    largest_copy=2**16,
+    largest_on_host=2**22,
+    call=2**35,
+    stops_early=False,
+    takes_threads=False,
+    fuses_reductions=True,
+)
+
+
+# In its scope all work takes the form that suits the given hardware, which is also how a CPU tests
+# an accelerator's. It is part of the key of JAX's caches, so no trace serves the other form.
+formulated_for = jax.make_user_context(None)
+
+
+def hardware_of(device: Device) -> Hardware:
+    return formulated_for.value or (CPU if device.platform == "cpu" else GPU)
+
+
+def current_hardware() -> Hardware:
+    """For code inside a kernel. Either form runs anywhere, so by default it is the CPU's."""
+    return formulated_for.value or CPU
+
+
+def by_platform(kernel: Callable[[Hardware], T]) -> T:
+    """Run the form of ``kernel`` that suits whichever device it is compiled for."""
+
+    def on(hardware: Hardware) -> T:
+        with formulated_for(hardware):
+            return kernel(hardware)
+
+    if formulated_for.value:
+        return kernel(formulated_for.value)
+    return lax.platform_dependent(cpu=lambda: on(CPU), default=lambda: on(GPU))
+
+
+_OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
+_constant = jax.jit(lambda: jnp.int32(0))
+
+
+def is_transformed() -> bool:
+    return get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS
+
+
+def runs_now(*trees: PyTree) -> bool:
+    """Inside ``jit`` not even constants do, but inside ``vmap`` or ``grad`` alone they may."""
+    return not is_transformed() or not is_traced(trees, _constant())
+
+
+# XLA stops at 256-bit vectors by default, which costs the hash a third of its speed on AVX-512.
+FULL_WIDTH: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
+# Sharing a step of a few microseconds among cores costs more than the step.
+ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
+
+class Kernel(Generic[P, T]):
+    """``jax.jit``, at the CPU's full vector width where JAX allows it: in an outermost call."""
+
+    def __init__(self, function: Callable[P, T], static: tuple[str, ...] = ()) -> None:
+        @functools.wraps(function)
+        def outermost(*args: P.args, **kwargs: P.kwargs) -> T:
+            # With no accelerator to run on, tracing its form would only double the wait.
+            alone = CPU if jax.default_backend() == "cpu" else None
+            with formulated_for(formulated_for.value or alone):
+                return function(*args, **kwargs)
+
+        self._nested = jax.jit(function, static_argnames=static)
+        self._outermost = jax.jit(outermost, static_argnames=static, compiler_options=FULL_WIDTH)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        return (self._outermost if runs_now(args, kwargs) else self._nested)(*args, **kwargs)
+
+    def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
+        return self._outermost.lower(*args, **kwargs)
+
+
+def kernel(*static: str) -> Callable[[Callable[P, T]], Kernel[P, T]]:
+    return lambda function: Kernel(function, static)
+
+
+# A program holds megabytes and hundreds of memory maps, and Linux kills a process at 65,530 maps.
+PROGRAMS_KEPT = 32
+
+
+class UserKernel(Generic[P, T]):
+    """A kernel whose first argument holds a user's function, of which there may be no end.
+
+    JAX would keep a program for each function and size of data. This keeps the latest few.
+    """
+
+    def __init__(self, function: Callable[P, T], static: tuple[str, ...] = ()) -> None:
+        def new(_: Hashable) -> Kernel[P, T]:
+            # JAX's caches let go of a program once its function is gone, so each has a copy.
+            return Kernel(functools.update_wrapper(functools.partial(function), function), static)
+
+        self._kernels = functools.lru_cache(PROGRAMS_KEPT)(new)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._kernels(shapes_of(args[0]))(*args, **kwargs)
+
+    def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
+        return self._kernels(shapes_of(args[0])).lower(*args, **kwargs)
+
+
+def user_kernel(*static: str) -> Callable[[Callable[P, T]], UserKernel[P, T]]:
+    return lambda function: UserKernel(function, static)
+
+
+def shapes_of(tree: PyTree) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *(getattr(leaf, "shape", ()) for leaf in leaves)
+
+
+def poll_briefly(array: AnyArray) -> None:
+    """Before reading a small result: waking from a blocked read takes longer than computing it."""
+    if not isinstance(array, Tracer):
+        any(array.is_ready() for _ in range(_POLLS))
+
+
+def stored(compute: Callable[[], T]) -> T:
+    """``compute()``, written to memory.
+
+    Left alone, XLA repeats a hash in each of its consumers, among them reductions and
+    concatenations that a CPU does not vectorise. There it drops an optimization barrier before
+    it fuses, but does not fuse across a conditional. On a GPU that would wait for the host.
+    """
+    if current_hardware().waits_at_branches:
+        return lax.optimization_barrier(compute())
+    compute = jax.jit(compute, inline=True)
+    shapes = jax.eval_shape(compute)
+    always = lax.optimization_barrier(jnp.bool_(True))
+
+    def zeros() -> T:
+        return varying_as(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), shapes)
+
+    return lax.cond(always, compute, zeros)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """A GPU rounds the factors of any other float32 product to ten bits."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)

@@ -1,0 +1,103 @@
+"""Users' functions that run in Python, because JAX cannot trace them."""
+
+import functools
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from jaxboot._core.functions.callbacks import call_back, equations
+from jaxboot._core.functions.fields import with_numeric_fields
+from jaxboot._core.types import AnyArray, PyTree, UserFunction, default_float, is_traced
+
+_NAME = "jaxboot_on_host"
+
+
+class OnHost:
+    """What ``on_host`` returns."""
+
+    def __init__(self, function: UserFunction, like: PyTree) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.like = function, like
+
+    def __call__(self, *args: PyTree, **keywords: PyTree) -> PyTree:
+        if not is_traced(args, keywords):
+            args, keywords = jax.tree.map(_as_numpy, (args, keywords))
+            return self.function(*args, **keywords)
+        leaves, structure = jax.tree.flatten((args, keywords))
+        traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}
+        concrete = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
+        places = list(traced)
+
+        def at(*arrays: np.ndarray) -> PyTree:
+            values = dict(zip(places, (array[()] for array in arrays), strict=True))
+            args, keywords = jax.tree.unflatten(
+                structure, map(values.get, range(len(concrete)), concrete)
+            )
+            return with_numeric_fields(self(*args, **keywords))
+
+        like = _probe(at, list(traced.values())) if self.like is None else self.like
+        examples, outputs = jax.tree.flatten(with_numeric_fields(like))
+        results = [jax.ShapeDtypeStruct(np.shape(x), default_float()) for x in examples]
+
+        def call(*arrays: AnyArray) -> list[AnyArray]:
+            def flat(*arrays: np.ndarray) -> list[AnyArray]:
+                return jax.tree.leaves(at(*arrays))
+
+            return call_back(flat, results, *arrays, vmap_method="sequential")
+
+        call.__name__ = _NAME
+        return jax.tree.unflatten(outputs, jax.jit(call)(*traced.values()))
+
+    def __repr__(self) -> str:
+        return f"on_host({self.function!r})"
+
+
+def on_host(function: UserFunction, *, like: PyTree = None) -> OnHost:
+    """Run a density or a statistic in Python, on NumPy arrays, also under ``jit``.
+
+    An eager call does this by itself for a function that JAX cannot trace. Ask for it when the
+    call is traced, when a density is a random estimate, or when a statistic wants its DataFrame.
+
+    Args:
+        like: An example of what the function returns. Without one, a trace may call the function
+            on made-up values to learn its shape.
+
+    Returns:
+        A function with the same arguments, which traced code may call too. It has no derivative.
+
+    >>> from scipy import stats
+    >>> cdf = jb.on_host(stats.norm.cdf)
+    >>> jax.jit(cdf)(jnp.zeros(2))
+    Array([0.5, 0.5], dtype=float32)
+    """
+    if not callable(function):
+        raise TypeError(f"on_host takes a function, not {type(function).__name__}.")
+    if isinstance(function, OnHost):
+        return OnHost(function.function, function.like if like is None else like)
+    return OnHost(function, like)
+
+
+def calls_the_host(jaxpr: Jaxpr) -> bool:
+    """Whether a trace holds a function from ``on_host``."""
+    return any(each.params.get("name") == _NAME for each in equations(jaxpr))
+
+
+def _as_numpy(leaf: PyTree) -> PyTree:
+    is_array = isinstance(leaf, jax.Array) and not jax.dtypes.issubdtype(
+        leaf.dtype, jax.dtypes.prng_key
+    )
+    return np.array(leaf)[()] if is_array else leaf
+
+
+def _probe(function: UserFunction, arrays: list[AnyArray]) -> PyTree:
+    """On ones and zeros, which serve as labels, weights, indices and measurements alike."""
+    try:
+        with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
+            return function(*(np.resize([1, 1, 0], x.shape).astype(x.dtype) for x in arrays))
+    except Exception as error:
+        error.add_note(
+            "jb.on_host called it on made-up values, to learn the shape of what it returns. Give "
+            "an example of that instead: jb.on_host(function, like=...)."
+        )
+        raise

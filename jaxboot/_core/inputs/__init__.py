@@ -1,0 +1,1 @@
+"""Users' arrays, columns, labels and options, read without loss."""

@@ -1,0 +1,91 @@
+"""Inputs that carry labels are matched by those labels or refused, and never matched by position.
+
+A dict's labels are its keys, a Series' are its index, and a table's are its column names.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.columns import column_names, is_pandas, split_columns
+from jaxboot._core.types import Data
+
+
+def labels_of(values: Data) -> list[Any] | None:
+    """Return the labels along the last axis, or None for a plain list or array."""
+    if isinstance(values, Mapping):
+        return list(values)
+    if is_pandas(values):
+        return list(values.axes[-1])
+    names = column_names(values)
+    return None if names is None else list(names)
+
+
+def is_unlabelled(values: Data) -> bool:
+    """Tell whether the labels are only those that pandas and polars give by default."""
+    if is_pandas(values):
+        return type(values.axes[-1]).__name__ == "RangeIndex"
+    names = column_names(values)
+    return names is not None and names == tuple(f"column_{i}" for i in range(len(names)))
+
+
+def places_of(labels: Sequence[Hashable], wanted: Iterable[Hashable]) -> Any:
+    """Return where each wanted label lies, or None if one is absent or some label repeats."""
+    places = {label: place for place, label in enumerate(labels)}
+    found = [places.get(label) for label in wanted]
+    return None if None in found or len(places) < len(labels) else found
+
+
+def select(values: Data, places: Sequence[int]) -> Data:
+    """Return the entries at these places among ``labels_of(values)``."""
+    if isinstance(values, Mapping):
+        entries = list(values.values())
+        return [entries[place] for place in places]
+    if is_pandas(values):
+        return values.take(places, axis=values.ndim - 1)
+    columns = split_columns(values)
+    return np.column_stack([as_numbers("A column", columns[place]) for place in places])
+
+
+def check_row_order(inputs: Mapping[str, Data]) -> None:
+    """Refuse pandas objects whose rows pair one way by position and another way by label."""
+    indexes = [(name, value.index) for name, value in inputs.items() if is_pandas(value)]
+    for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
+        alike = len(index) == len(other) and index.nlevels == other.nlevels
+        if alike and not index.equals(other) and set(index) == set(other):
+            raise ValueError(
+                f"{name} and {other_name} have the same pandas index in different orders. To pair "
+                "their rows by label, reindex one; to pair them by position, pass .to_numpy()."
+            )
+
+
+def check_column_order(inputs: Mapping[str, Data], paired: bool = True) -> None:
+    """Refuse tables whose columns pair one way by position and another way by name.
+
+    Unless their columns are known to be ``paired``, only tables with all the same names count.
+    """
+    tables = [
+        (name, column_names(value))
+        for name, value in inputs.items()
+        if hasattr(type(value), "columns")
+    ]
+    for (name, ours), (other_name, theirs) in itertools.combinations(tables, 2):
+        if ours and theirs and (paired or set(ours) == set(theirs)):
+            check_same_places(f"{name} and {other_name}", ours, theirs)
+
+
+def check_same_places(what: str, ours: Sequence[str], theirs: Sequence[str]) -> None:
+    """Refuse two equally long lists of columns that hold one name at different places."""
+    if len(ours) != len(theirs):
+        return
+    shared = set(ours) & set(theirs)
+    for pair in zip(ours, theirs, strict=True):
+        if pair[0] != pair[1] and shared.intersection(pair):
+            raise ValueError(
+                f"{what} have columns of the same names in different orders, so that {pair[0]!r} "
+                f"would meet {pair[1]!r}. To pair them by name, put them in one order; to pair "
+                "them by position, pass .to_numpy()."
+            )

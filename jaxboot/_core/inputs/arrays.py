@@ -1,0 +1,102 @@
+"""Users' arrays, converted without loss or refused with the reason."""
+
+import math
+import numbers
+from decimal import Decimal
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxboot._core.execution.placement import is_resident, on_one_device
+from jaxboot._core.inputs.columns import column_names, columns_of, read_column
+from jaxboot._core.types import AnyArray, Data, is_traced
+
+
+def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
+    """Real numbers as a NumPy array, with NaN for every kind of missing entry.
+
+    Traced values stay in JAX, and resident ones if they ``may_stay``.
+    Integers and booleans keep their type.
+    """
+    if values is None:
+        raise TypeError(f"{name} must hold real numbers, but is None.")
+    if isinstance(values, list | tuple) and is_traced(values):
+        values = jnp.asarray(values)
+    if isinstance(values, jax.core.Tracer):
+        array: AnyArray = values
+    elif may_stay and isinstance(values, jax.Array) and is_resident(values):
+        array = on_one_device(values)
+    elif type(values) is np.ndarray and values.dtype != object:
+        array = values
+    elif columns := columns_of(values):
+        labels = (f"{name}[{column!r}]" for column in column_names(values) or ())
+        array = np.column_stack([*map(_as_column, labels, columns)])
+    else:
+        array = _from_host(name, values)
+    if array.dtype.kind in "biuf" and array.dtype != np.float16:
+        return array
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return array.astype(np.float32)
+    kinds = {"U": "strings", "S": "strings", "c": "complex numbers", "M": "dates", "m": "durations"}
+    raise TypeError(
+        f"{name} must hold real numbers, but holds {kinds.get(array.dtype.kind, array.dtype)}. "
+        "Convert them first."
+    )
+
+
+def is_list_of_numbers(node: Any) -> bool:
+    return (
+        isinstance(node, list)
+        and len(node) > 0
+        and all(isinstance(x, numbers.Number) or is_list_of_numbers(x) for x in node)
+    )
+
+
+def _as_column(name: str, column: Data) -> np.ndarray:
+    array = as_numbers(name, column)
+    if array.ndim != 1:
+        raise ValueError(f"{name} holds sequences, not numbers. Give each entry a column.")
+    return array
+
+
+def _from_host(name: str, values: Data) -> np.ndarray:
+    try:
+        array = read_column(values)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of unequal lengths.") from error
+    if np.ma.is_masked(array):
+        present, filled = ~np.ma.getmaskarray(array), np.full(array.shape, np.nan)
+        filled[present] = as_numbers(name, np.asarray(array)[present])
+        return filled
+    array = np.asarray(array)
+    return _from_objects(name, array) if array.dtype == object else array
+
+
+def is_missing(entry: Any) -> bool:
+    if entry is None or type(entry).__name__ in ("NAType", "NaTType"):
+        return True
+    return not isinstance(entry, np.ndarray) and bool(entry != entry)
+
+
+def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
+    if all(map(_is_real, set(map(type, array.flat)))):
+        return array.astype(float)
+    return np.array([_as_number(name, entry) for entry in array.flat]).reshape(array.shape)
+
+
+def _is_real(kind: type) -> bool:
+    """NumPy counts a duration among its integers."""
+    return issubclass(kind, numbers.Real | np.bool_ | Decimal) and kind is not np.timedelta64
+
+
+def _as_number(name: str, entry: Any) -> float:
+    if _is_real(type(entry)):
+        return float(entry)
+    if np.ndim(entry):
+        raise ValueError(f"{name} holds sequences, not numbers. Stack them into one array.")
+    if is_missing(entry):
+        return math.nan
+    kind = "strings" if isinstance(entry, str) else type(entry).__name__
+    raise TypeError(f"{name} must hold real numbers, but holds {kind}, such as {entry!r}.")

@@ -1,0 +1,1 @@
+"""The mathematics of influence values, intervals and tests."""

@@ -1,0 +1,108 @@
+"""How the statistics of independent samples make one result."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxboot._core.types import AnyArray, namespace
+from jaxboot._resampling.draw.engine import Draws
+from jaxboot._resampling.infer.influence import Influence
+from jaxboot._resampling.infer.intervals import spread
+from jaxboot._resampling.sample.sample import Arm
+
+DESCRIPTIONS = {
+    "difference": "treatment - control",
+    "ratio": "treatment / control",
+    "lift": "(treatment - control) / |control|",
+}
+
+
+def divides(effect: str | None) -> bool:
+    return effect in ("ratio", "lift")
+
+
+def no_effect(effect: str | None) -> float:
+    return float(effect == "ratio")
+
+
+def combine(effect: str | None, values: Sequence[AnyArray]) -> AnyArray:
+    """With no effect, each sample's statistic is the result itself, the others held fixed."""
+    if effect is None:
+        # Row 0 is of the data, and each sample adds its own departures from that.
+        return sum((other - other[:1] for other in values[1:]), values[0])
+    control, treatment = values
+    if effect == "ratio":
+        return treatment / control
+    return (treatment - control) / abs(control) if effect == "lift" else treatment - control
+
+
+def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
+    if (control.layout, control.labels) != (treatment.layout, treatment.labels):
+        shapes = [draws.labels or draws.layout.shapes for draws in (control, treatment)]
+        raise ValueError(f"The statistic of control and of treatment differ in shape: {shapes}.")
+    # Concrete replicates on a device are float64, which only this scope keeps.
+    wide = control.mode.eager or jax.enable_x64.value
+    with jax.enable_x64(wide), np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        origin, parts = 0.0, [(d.estimate, d.replicates) for d in (control, treatment)]
+        if effect == "difference":
+            origin = treatment.origin - control.origin
+        else:
+            parts = [(d.origin + d.estimate, d.origin + d.replicates) for d in (control, treatment)]
+        estimate, replicates = (combine(effect, pair) for pair in zip(*parts, strict=True))
+        samples = tuple(
+            draws.samples[0]._replace(arm=draws.mode.fetch(arm_of(draws.replicates, draws.origin)))
+            for draws in (control, treatment)
+        )
+    return control._replace(
+        samples=samples, origin=origin, estimate=estimate, replicates=replicates
+    )
+
+
+def arm_of(rows: AnyArray, origin: AnyArray) -> Arm:
+    """From replicates that are measured from ``origin``."""
+    # A replicate of 0 may have been rounded to either side of it, on the way from its origin.
+    xp, margin = namespace(rows), 1e-6 * abs(origin)
+    negative, positive = (rows < -origin - margin).any(0), (rows > margin - origin).any(0)
+    return Arm(spread(rows)[0], xp.where(negative, xp.where(positive, 0, -1), 1))
+
+
+def slopes(effect: str | None, values: Sequence[AnyArray]) -> list[AnyArray]:
+    """The result's derivative in each sample's statistic."""
+    if not divides(effect):
+        return [-1, 1] if effect else [1] * len(values)
+    control, treatment = values
+    slope = 1 / (control if effect == "ratio" else abs(control))
+    return [-treatment / control * slope, slope]
+
+
+def pooled_error(
+    effect: str | None, values: Sequence[AnyArray], errors: Sequence[AnyArray]
+) -> AnyArray:
+    xp, total = namespace(values, errors), 0.0
+    for slope, error in zip(slopes(effect, values), errors, strict=True):
+        total = xp.hypot(total, slope * error)
+    return total
+
+
+def acceleration(
+    effect: str | None, values: Sequence[AnyArray], parts: Sequence[Influence]
+) -> AnyArray:
+    """A sixth of the skewness of all the samples' influence values, pooled."""
+    total = pooled_error(effect, values, [part.size for part in parts])
+    total = namespace(total).where(total > 0, total, 1)
+    pairs = zip(slopes(effect, values), parts, strict=True)
+    return sum((slope * part.size / total) ** 3 * part.skew for slope, part in pairs) / 6
+
+
+def range_of(
+    effect: str | None, low: AnyArray, high: AnyArray, signs: AnyArray
+) -> tuple[AnyArray, AnyArray]:
+    """Of the result, from the statistic's range and from the sign that each sample's keeps."""
+    if not divides(effect):
+        return (low - high, high - low) if effect else (low, high)
+    xp, (control, treatment) = namespace(signs), signs
+    sign = control * treatment if effect == "ratio" else abs(control) * treatment
+    # Where the treatment's statistic is 0, the effect has this value.
+    edge = 0 if effect == "ratio" else -control
+    return xp.where(sign > 0, edge, -np.inf), xp.where(sign < 0, edge, np.inf)

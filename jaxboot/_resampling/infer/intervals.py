@@ -1,0 +1,233 @@
+"""Intervals and tail shares from a table of replicates, on the host or inside a trace."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxboot._core.inputs.options import central_levels
+from jaxboot._core.quantiles import finite_first, finite_quantiles
+from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
+from jaxboot._resampling.infer.distributions import normal_cdf, normal_quantile
+
+_STANDS_FOR_INFINITY = 1e30
+
+
+class Table(NamedTuple):
+    """One column a metric. The optional fields are there for the methods that need them.
+
+    The replicates and the pivots may be on an accelerator while the rest is NumPy's.
+    """
+
+    estimate: AnyArray
+    replicates: AnyArray
+    standard_error: AnyArray
+    rounding: AnyArray = None  # how far equal resamples may differ, as a share of the spread
+    acceleration: AnyArray = None
+    widening: PyTree = None  # for the expanded interval
+    is_sorted: bool = False
+    pivots: AnyArray = None
+    pivot_error: AnyArray = None
+    report: Callable[[str], None] | None = None  # takes each reason to doubt an interval
+
+    @property
+    def xp(self) -> ModuleType:
+        """For all but those two."""
+        return namespace(self.estimate)
+
+
+@np.errstate(invalid="ignore")
+def spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The standard deviation of each column's finite entries, and the number of the others."""
+    xp, size = namespace(replicates), len(replicates)
+    if xp is np:
+        # Two sums with no temporary array will do, unless they cancel or a replicate is NaN.
+        squares = np.einsum("ij,ij->j", replicates, replicates)
+        variation = squares - replicates.sum(0) ** 2 / size
+        if (variation > 1e-5 * squares).all():
+            return np.sqrt(variation / (size - 1)), np.zeros(len(squares), int)
+    finite = xp.isfinite(replicates)
+    count = finite.sum(0)
+    mean = xp.where(finite, replicates, 0).sum(0) / count.astype(replicates.dtype)
+    deviations = xp.where(finite, replicates - mean[None], 0)
+    # Squares of float32 deviations of 1e-25 or 1e25 would leave its range.
+    unit = xp.abs(deviations).max(0)
+    squares = ((deviations / xp.where(unit > 0, unit, 1)[None]) ** 2).sum(0)
+    deviation = unit * xp.sqrt(xp.where(unit > 0, squares, 1) / (count - 1).astype(unit.dtype))
+    rounding = 8 * xp.finfo(replicates.dtype).eps * xp.abs(mean)
+    deviation = xp.where(deviation <= rounding, 0, deviation)
+    return xp.where(count > 1, deviation, np.nan), len(replicates) - count
+
+
+def tie_margin(table: Table, value: AnyArray) -> AnyArray:
+    """Equal resamples may differ by a rounding. This is too narrow to matter otherwise."""
+    xp, replicates = table.xp, table.replicates
+    # Unlike the standard error, a quantile of the distances is not led by wild replicates.
+    distances = xp.abs(xp.asarray(replicates[:512]) - table.estimate[None])
+    typical = finite_quantiles(xp.where(distances > 0, distances, np.nan), xp.full((1, 1), 0.9))[0]
+    epsilon = xp.finfo(replicates.dtype).eps
+    return table.rounding * xp.nan_to_num(typical, posinf=0) + epsilon * xp.nan_to_num(
+        abs(value), posinf=0
+    )
+
+
+def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """How many defined replicates lie below ``value``, tie with it, and there are in all."""
+    xp, replicates = namespace(table.replicates, value), table.replicates
+    margin = tie_margin(table, value)
+    finite = xp.isfinite(replicates)
+    below = (finite & (replicates < (value - margin)[None])).sum(0)
+    up_to = (finite & (replicates <= (value + margin)[None])).sum(0)
+    return tuple(
+        table.xp.asarray(count, replicates.dtype) for count in (below, up_to - below, finite.sum(0))
+    )  # type: ignore[return-value]
+
+
+def _probit(count: AnyArray, total: AnyArray) -> AnyArray:
+    xp = namespace(count)
+    total = xp.maximum(total, 1)
+    return normal_quantile(xp.clip(count, 0.5, total - 0.5) / total)
+
+
+def bias_correction(table: Table) -> AnyArray:
+    below, ties, total = tail_counts(table, table.estimate)
+    return _probit(below + ties / 2, total)
+
+
+def percentile(table: Table, levels: AnyArray) -> AnyArray:
+    return table.xp.asarray(finite_quantiles(table.replicates, levels, table.is_sorted))
+
+
+def basic(table: Table, levels: AnyArray) -> AnyArray:
+    return 2 * table.estimate[None] - percentile(table, 1 - levels)
+
+
+def normal(table: Table, levels: AnyArray) -> AnyArray:
+    return table.estimate[None] + normal_quantile(levels) * table.standard_error[None]
+
+
+def bca(table: Table, levels: AnyArray) -> AnyArray:
+    return bca_at(table, normal_quantile(levels), bias_correction(table))
+
+
+def bca_at(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
+    """At the levels that have these normal scores."""
+    xp, z = table.xp, bias + scores
+    denominator = 1 - table.acceleration[None] * z
+    past_pole = denominator <= 0
+    if table.report and not is_traced(past_pole) and past_pole.any():
+        table.report(
+            "This level lies past BCa's pole, so an end is clamped to the most extreme replicate."
+        )
+    adjusted = normal_cdf(bias + z / xp.where(past_pole, 1, denominator))
+    return percentile(table, xp.where(past_pole, z > 0, adjusted))
+
+
+def studentized(table: Table, levels: AnyArray) -> AnyArray:
+    xp, t = table.xp, table.xp.asarray(finite_quantiles(table.pivots, 1 - levels))
+    t = xp.where(xp.abs(t) > _STANDS_FOR_INFINITY**0.5, xp.copysign(np.inf, t), t)
+    return table.estimate[None] - t * table.pivot_error[None]
+
+
+def pivots(values: AnyArray, errors: AnyArray) -> AnyArray:
+    """Bootstrap t statistics, from the data's row and then the resamples'.
+
+    A resample with no spread has an infinite t. Dropping it would narrow the interval.
+    """
+    xp, shifts = namespace(values), values[1:] - values[:1]
+    spreadless = errors[1:] <= xp.finfo(errors.dtype).eps ** 0.5 * errors[:1]
+    unbounded = xp.where(xp.abs(shifts) > 1e-4 * errors[:1], xp.sign(shifts), 0 * shifts)
+    unbounded = xp.where(errors[:1] > 0, unbounded * _STANDS_FOR_INFINITY, 0)
+    return xp.where(spreadless, unbounded, shifts / xp.where(spreadless, 1, errors[1:]))
+
+
+def hdi(table: Table, levels: AnyArray) -> AnyArray:
+    """The shortest interval that holds as much as lies between the two levels."""
+    xp, finite = namespace(table), namespace(table).isfinite(table.replicates)
+    ordered = finite_first(table.replicates)
+    span = xp.round((levels[1:] - levels[:1]) * (finite.sum(0, keepdims=True) - 1)).astype(np.int32)
+    ends = xp.arange(len(ordered))[:, None] + span
+    highs = xp.take_along_axis(ordered, xp.minimum(ends, len(ordered) - 1), axis=0)
+    widths = xp.where(ends < finite.sum(0, keepdims=True), highs - ordered, np.inf)
+    best = widths.argmin(0, keepdims=True)
+    both = xp.concatenate([xp.take_along_axis(side, best, axis=0) for side in (ordered, highs)])
+    return table.xp.asarray(both)
+
+
+Method = Callable[[Table, AnyArray], AnyArray]
+
+
+def ends(method: Method, table: Table, level: float, alternative: str) -> AnyArray:
+    """The low end in row 0 and the high end in row 1."""
+    xp = table.xp
+    if alternative == "two-sided":
+        return method(table, xp.asarray(central_levels(level))[:, None])
+    bound = method(table, xp.asarray([[level if alternative == "less" else 1 - level]]))
+    limits = (-np.inf, np.inf) if table.widening is None else table.widening.range
+    low, high = (xp.zeros_like(bound) + limit for limit in limits)
+    return xp.concatenate([low, bound] if alternative == "less" else [bound, high])
+
+
+def _defined_std(replicates: AnyArray) -> np.ndarray:
+    finite = namespace(replicates).isfinite(replicates)
+    return np.asarray(replicates.std(0, where=finite | ~finite.any(0)))
+
+
+def monte_carlo_errors(ends_of: Callable[[Table], np.ndarray], table: Table) -> np.ndarray:
+    """A random half strays from all the replicates as far as they do from infinitely many."""
+    table = table._replace(report=None)
+    whole, rng, squares = ends_of(table), np.random.default_rng(0), []
+    size, error = len(table.replicates), _defined_std(table.replicates)
+    for _ in range(32):
+        # All halves have one length, so that a device compiles for it once.
+        marks = np.tile(rng.permutation(4096), size // 4096), rng.permutation(size % 4096)
+        half = np.flatnonzero(np.concatenate(marks) % 2 == 0)
+        replicates = table.replicates.T[:, half].T
+        own = table.standard_error * np.nan_to_num(_defined_std(replicates) / error)
+        part = table._replace(replicates=replicates, standard_error=own)
+        found = ends_of(part if table.pivots is None else part._replace(pivots=table.pivots[half]))
+        squares.append(np.where(found == whole, 0, found - whole) ** 2)
+    return np.sqrt(np.mean(squares, axis=0))
+
+
+def joint_multiple(table: Table, level: float) -> AnyArray:
+    """The multiple of every standard error at which a band holds that share of whole replicates."""
+    xp, error = namespace(table.replicates), table.standard_error
+    distances = (
+        xp.abs(table.replicates - table.estimate[None]) / xp.where(error > 0, error, np.inf)[None]
+    )
+    worst = xp.where(xp.isfinite(distances), distances, -np.inf).max(1, keepdims=True)
+    return table.xp.asarray(finite_quantiles(worst, table.xp.asarray([[level]])))
+
+
+def band(method: Method, table: Table, level: float) -> AnyArray:
+    """Each entry's interval, at the level that the joint multiple stands for."""
+    multiple = joint_multiple(table, level)
+    scores = namespace(multiple).concatenate([-multiple, multiple])
+    if method is normal:  # float32 would blur a score on its way through a level
+        return table.estimate[None] + scores * table.standard_error[None]
+    return method(table, normal_cdf(namespace(scores).nan_to_num(scores).clip(-5, 5)))
+
+
+def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
+    """The level at which a percentile interval, or with an acceleration BCa, reaches ``null``."""
+    xp = table.xp
+    below, ties, total = tail_counts(table, null)
+    # Ties count in both tails, and the data counts as a resample, so that it is never 0.
+    counts = xp.stack([below + ties, total - below]) + 1
+    tails = counts / (total + 1)[None]
+    if table.acceleration is not None:
+        sides = xp.asarray([[1], [-1]])
+        bias = sides * bias_correction(table)[None]
+        w = _probit(counts, (total + 1)[None]) - bias
+        denominator = xp.maximum(1 + sides * table.acceleration[None] * w, 1e-6)
+        tails = xp.maximum(normal_cdf(w / denominator - bias), 1 / (total + 1)[None])
+    return from_tails(tails, total > 0, alternative)
+
+
+def from_tails(tails: AnyArray, defined: AnyArray, alternative: str) -> AnyArray:
+    """A p-value, from those against a greater and against a lesser value."""
+    xp = namespace(tails)
+    chosen = {"greater": tails[0], "less": tails[1], "two-sided": xp.minimum(2 * tails.min(0), 1)}
+    return xp.where(defined, chosen[alternative], np.nan)

@@ -1,0 +1,268 @@
+"""What a result holds, and the table that it gathers from that for each question."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxboot._core.execution.mode import Mode, home_of
+from jaxboot._core.execution.placement import (
+    brought_back,
+    for_a_trace,
+    for_pickle,
+    precise,
+    together,
+)
+from jaxboot._core.inputs.options import require
+from jaxboot._core.printing import some_of, warn
+from jaxboot._core.tree import Layout, Tree, static
+from jaxboot._core.types import FLOAT64, AnyArray, PyTree, namespace
+from jaxboot._resampling.infer import cautions, effects, intervals, permutation
+from jaxboot._resampling.infer.influence import influence_of
+from jaxboot._resampling.infer.intervals import Table
+from jaxboot._resampling.infer.pooling import shared_strata
+from jaxboot._resampling.infer.studentized import with_errors
+from jaxboot._resampling.infer.widening import Evidence, Widening, evidence_of, widening_of
+from jaxboot._resampling.sample.groups import Groups
+from jaxboot._resampling.sample.sample import Sample
+
+Report = Callable[[str], None] | None
+
+
+class Replicated(Tree):
+    """Flat arrays, with a last axis for the statistic's entries."""
+
+    _estimate: AnyArray
+    _replicates: AnyArray
+    _standard_error: AnyArray
+    _num_undefined: AnyArray
+    _samples: tuple[Sample, ...]
+    _layout: Layout = static()
+    _column_names: tuple[str, ...] | None = static()
+    _effect: str | None = static()
+    _name: str
+    bayesian: bool
+    _groups: Groups | None = static()
+
+    def __getstate__(self) -> dict[str, PyTree]:
+        return for_pickle(vars(self._replace()))
+
+    @property
+    def _each(self) -> Layout:
+        """The layout of one group's entries."""
+        return Layout(self._layout.structure, self._layout.shapes)
+
+    @property
+    def _parts(self) -> list[tuple[Sample, ...]]:
+        """The samples behind each group. Without ``by=`` there is one group."""
+        if self._groups is None:
+            return [self._samples]
+        samples = iter(self._samples)
+        return [tuple(islice(samples, count)) for count in self._groups.num_samples]
+
+    def _by_group(self, compute: Callable[[tuple[Sample, ...], slice], PyTree]) -> PyTree:
+        """``compute(samples, entries)`` of each group, side by side along the last axis.
+
+        A group with no samples is NaN in every replicate, so any other's answer will do for it,
+        until ``_blanked``.
+        """
+        size = self._each.size
+        answers = {
+            i: compute(part, slice(i * size, (i + 1) * size))
+            for i, part in enumerate(self._parts)
+            if part
+        }
+        if self._groups is None:
+            return answers[0]
+        any_other = next(iter(answers.values()))
+
+        def joined(*leaves: PyTree) -> PyTree:
+            return namespace(leaves[0]).concatenate(leaves, -1)
+
+        return jax.tree.map(
+            joined, *(answers.get(i, any_other) for i in range(len(self._groups.keys)))
+        )
+
+    @property
+    def _is_absent(self) -> np.ndarray:
+        """For each entry, whether its group could not be resampled, or lacks its metric."""
+        if self._groups is None:
+            return np.zeros(self._layout.size, bool)
+        absent = np.repeat(np.equal(self._groups.num_samples, 0), self._each.size)
+        absent[list(self._groups.lacking)] = True
+        return absent
+
+    def _entry_labels(self) -> list[str]:
+        names = self._column_names
+        if names is not None and self._layout.shapes in (((len(names),),), ((),) * len(names)):
+            return list(names)
+        return self._each.names(self._name)
+
+    def _labels(self) -> list[str]:
+        entries = self._entry_labels()
+        if self._groups is None:
+            return entries
+        if len(entries) == 1:
+            return self._groups.titles
+        return [f"{group}: {entry}" for group in self._groups.titles for entry in entries]
+
+    def _index(self) -> tuple[list[tuple[Hashable, ...]], list[str | None]]:
+        """For pandas: the parts of each row's label, and their names."""
+        if self._groups is None:
+            return [], []
+        entries = [(entry,) for entry in self._entry_labels()] if self._each.size > 1 else [()]
+        index = [(*key, *entry) for key in self._groups.keys for entry in entries]
+        return index, [*self._groups.columns, *[None] * len(entries[0])]
+
+    def _which(self, affected: np.ndarray) -> str:
+        return "" if affected.size == 1 else f" for {some_of(self._labels(), affected)}"
+
+    def _compute(
+        self,
+        function: Callable[[Table], AnyArray],
+        method: str | None = None,
+        *inputs: PyTree,
+        report: Report = warn,
+    ) -> AnyArray:
+        """Apply ``function`` to each result of a batch, and on the host where that is possible."""
+        if self._estimate.ndim > 1:
+            return jax.vmap(lambda result: result._compute(function, method))(self)
+        mode = Mode.of(self, inputs, home=home_of(self._estimate))
+        with np.errstate(all="ignore"), precise(self):
+            result = self if mode.eager else for_a_trace(self)
+            value = mode.fetch(function(result._table(method, mode.xp, report)))
+        return self._delivered(self._blanked(value), mode)
+
+    def _blanked(self, value: AnyArray) -> AnyArray:
+        """Put NaN in each entry that is absent."""
+        if self._groups is None or (all(self._groups.num_samples) and not self._groups.lacking):
+            return value
+        return namespace(value).where(self._is_absent, np.nan, value)
+
+    def _delivered(self, value: AnyArray, mode: Mode) -> AnyArray:
+        return value if mode.home is None else mode.deliver(value.astype(self._estimate.dtype))
+
+    def _table(self, method: str | None, xp: ModuleType, report: Report) -> Table:
+        """With what ``method`` needs. Any method brings the reasons to doubt it."""
+        arrays = self._estimate, self._replicates, self._standard_error
+        estimate, replicates, error = map(xp.asarray, arrays) if xp is jnp else brought_back(arrays)
+        table = Table(
+            xp.asarray(estimate), replicates, xp.asarray(error), self._rounding(), report=report
+        )
+        if method in ("expanded", "bca", "studentized") and not self._samples:
+            raise ValueError(f"{method} needs the rows, and these were streamed or sharded.")
+        if method in ("expanded", "bca"):
+            acceleration, widening = self._remembered(self._corrections, xp)
+            table = table._replace(
+                acceleration=acceleration, widening=widening if method == "expanded" else None
+            )
+        if method == "studentized":
+            pivots, error = self._remembered(self._studentize, xp)
+            if xp is np and ((error == 0) & (table.standard_error > 0)).any():
+                raise ValueError(
+                    "The statistic's influence values are all 0, as for a quantile of tied data or "
+                    "one inside your own function, so it cannot be studentized. Use the default."
+                )
+            table = table._replace(pivots=pivots, pivot_error=error)
+        if report and method:
+            for caution in self._cautions(table, method):
+                report(caution)
+        return table
+
+    def _cautions(self, table: Table, method: str) -> Iterator[str]:
+        if method not in ("expanded", "studentized"):
+            yield from cautions.about_clusters(self._samples, self.bayesian)
+        if table.xp is np:
+            if self._samples and self._samples[0].arm is not None:
+                errors = self._by_group(lambda part, _: [np.asarray(s.arm[0]) for s in part])  # type: ignore[index]
+                yield from cautions.about_arms(table, errors, self._which)
+            yield from cautions.about_position(table, self._which)
+
+    def _permutation_test(self, null: AnyArray, alternative: str) -> AnyArray:
+        if self._effect is None:
+            raise ValueError(
+                "A permutation test needs two groups, from compare or against, and no map."
+            )
+        if self._samples[0].statistic.on_host or self._samples[0].derived is not None:
+            raise ValueError("A function on the host, or from map, has no permutation test.")
+        none = effects.no_effect(self._effect)
+        valid = require(
+            (null == none).all(), f"A permutation test has one null: no effect, which is {none:g}."
+        )
+        if self._estimate.ndim > 1:
+            return jax.vmap(lambda result: result._permutation_test(null, alternative))(self)
+        mode = Mode.of(self, null, home=home_of(self._estimate))
+
+        def test(samples: Sequence[Sample], _: slice) -> AnyArray:
+            # A ratio to a negative control falls as the difference rises.
+            falls = mode.fetch(samples[0].estimate) < 0 if self._effect == "ratio" else False
+            numbers = shared_strata(*(sample.shared_strata for sample in samples))
+            samples = [
+                s._replace(shared_strata=own) for s, own in zip(samples, numbers, strict=True)
+            ]
+            control, treatment = (
+                together(brought_back(samples)) if mode.eager else for_a_trace(samples)
+            )
+            with precise(self):
+                greater, less, both = permutation.p_values(
+                    control, treatment, self._replicates.shape[-2]
+                )
+            one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
+            return both if alternative == "two-sided" else one_sided
+
+        chosen = self._blanked(self._by_group(test))
+        return self._delivered(mode.xp.where(valid, chosen, np.nan), mode)
+
+    def _rounding(self) -> AnyArray:
+        """Beside an outlier, float32's share of the spread would span resamples without it."""
+        if {sample.dtype for sample in self._samples} == {FLOAT64}:
+            return 1e-11
+        flags = brought_back([sample.has_outlier for sample in self._samples])
+        outlier = functools.reduce(operator.or_, flags, False)
+        return namespace(outlier).where(outlier, np.float32(1e-11), np.float32(3e-5))
+
+    def _remembered(self, compute: Callable[[ModuleType], PyTree], xp: ModuleType) -> PyTree:
+        """Costly and fixed, so it is kept, unless it belongs to a trace."""
+        if xp is jnp:
+            return compute(xp)
+        if compute.__name__ not in self._memory:
+            self._memory[compute.__name__] = compute(xp)
+        return self._memory[compute.__name__]
+
+    @cached_property
+    def _memory(self) -> dict[str, PyTree]:
+        return {}
+
+    def _corrections(self, xp: ModuleType) -> tuple[AnyArray, Widening]:
+        """BCa's acceleration, and what the expanded interval adds."""
+        # Groups that are set against one control share its influence values.
+        distinct = {id(sample): sample for sample in self._samples}
+        influences = {key: influence_of(sample) for key, sample in distinct.items()}
+        error = xp.asarray(self._standard_error)
+
+        def of_group(samples: Sequence[Sample], entries: slice) -> tuple[AnyArray, Evidence]:
+            own = [influences[id(s)] for s in samples]
+            values = [xp.asarray(s.value) for s in samples]
+            values = values if xp is np else jax.lax.stop_gradient(values)
+            evidence = evidence_of(samples, own, self._effect, error[entries], self._each, xp)
+            return xp.asarray(effects.acceleration(self._effect, values, own)), evidence
+
+        acceleration, evidence = self._by_group(of_group)
+        return acceleration, widening_of(evidence, self._effect, len(self._parts), xp)
+
+    def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
+        def of_group(samples: Sequence[Sample], _: slice) -> tuple[AnyArray, AnyArray]:
+            parts = [with_errors(sample, self._replicates.shape[-2]) for sample in samples]
+            values, errors = zip(*parts, strict=True)
+            with precise(parts):
+                error = effects.pooled_error(self._effect, values, errors)
+                pivots = intervals.pivots(effects.combine(self._effect, values), error)
+                return pivots, xp.asarray(error[0])
+
+        return self._by_group(of_group)

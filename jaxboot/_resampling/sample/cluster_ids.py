@@ -1,0 +1,131 @@
+"""Ids of their own for the copies of a cluster that a resample holds.
+
+A function that groups its rows by user would merge two copies of one user, and its standard error
+would come out too small. So the k-th cluster that is drawn takes the id of the data's k-th cluster,
+which keeps the column's type and its set of values.
+
+A column is taken for ids if it has one value for each cluster, and if a few trial calls show that
+the function does not care which value that is. A year that serves as a regressor stays as it is.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxboot._core.inputs.columns import column_names, read_column, series_name, split_columns
+from jaxboot._core.inputs.labels import numbered
+from jaxboot._core.tree import Layout
+from jaxboot._core.types import AnyArray, Data, PyTree
+from jaxboot.stats import Caller, Ids
+
+Columns = tuple[tuple[int, int], ...]  # as in ``Ids``
+
+_TRIAL_RESAMPLES = 4
+# A change below this share of the trials' own range is rounding, or an optimiser's tolerance.
+_NEGLIGIBLE = 1e-3
+
+
+class Members:
+    """The rows of each cluster, for clusters of any sizes."""
+
+    def __init__(self, unit_of_row: np.ndarray) -> None:
+        self.order = unit_of_row.argsort(kind="stable")
+        self.sizes = np.bincount(unit_of_row)
+        self.starts = self.sizes.cumsum() - self.sizes
+
+    def rows(self, units: np.ndarray) -> np.ndarray:
+        """Return the rows of these clusters, one cluster after another."""
+        sizes = self.sizes[units]
+        shifts = self.starts[units] - (sizes.cumsum() - sizes)
+        return self.order[np.arange(sizes.sum()) + shifts.repeat(sizes)]
+
+    def ids(self, columns: Columns, units: np.ndarray, donors: np.ndarray) -> Ids | None:
+        """Give each of the ``units`` the ids of its match among the ``donors``."""
+        rows = self.order[self.starts[donors]].repeat(self.sizes[units])
+        return Ids(columns, rows) if columns else None
+
+
+def distinct_donors(num_drawn: int, num_clusters: int) -> np.ndarray:
+    """Return the clusters whose ids the drawn ones take in turn."""
+    if num_drawn > num_clusters:
+        raise ValueError(
+            f"The scheme draws {num_drawn:,} clusters, and the data has ids for only "
+            f"{num_clusters:,}. Leave the ids out of the data, or use a weighted statistic."
+        )
+    return np.arange(num_drawn)
+
+
+def find_id_columns(
+    statistic: Any, data: tuple[PyTree, ...], unit_of_row: np.ndarray, labels: np.ndarray
+) -> tuple[Columns, tuple[str, ...]]:
+    """Return the columns to rename, and a warning if the clusters' own column cannot be."""
+    caller = statistic.caller(data)
+    candidates = dict(_one_value_a_cluster(caller, unit_of_row))
+    if not candidates:
+        return (), ()
+    members = Members(unit_of_row)
+    count = len(members.sizes)
+    resamples = np.random.default_rng(0).integers(count, size=(_TRIAL_RESAMPLES, count))
+    trials = [np.arange(count), *resamples]
+
+    def answers(columns: Columns) -> list[np.ndarray | None]:
+        """In these columns each cluster takes the next one's value, and its copies keep one id."""
+        renamings = (members.ids(columns, units, (units + 1) % count) for units in trials)
+        return [
+            _answer(caller, members.rows(units), ids)
+            for units, ids in zip(trials, renamings, strict=True)
+        ]
+
+    usual = answers(())
+    if usual[0] is None:  # its own error will show
+        return (), ()
+    ids = tuple(place for place in candidates if _agree(usual, answers((place,))))
+    warnings = tuple(
+        f"The statistic depends on the values of {name}, so the copies of a cluster keep one id "
+        "there. If it also groups by that column they merge, and the standard error is too small. "
+        "Give it a second column of the ids to group by."
+        for place, (name, values) in candidates.items()
+        if not ids and values.tolist() == np.asarray(labels).tolist()
+    )
+    return ids, warnings
+
+
+def _one_value_a_cluster(
+    caller: Caller, unit_of_row: np.ndarray
+) -> Iterator[tuple[tuple[int, int], tuple[str, np.ndarray]]]:
+    """Yield the place, the name and the values of each column that tells the clusters apart."""
+    parts = caller.data if caller.originals is None else caller.arguments(None)
+    first_rows = np.unique(unit_of_row, return_index=True)[1]
+    for i, part in enumerate(jax.tree.leaves(parts)):
+        names = column_names(part) or [series_name(part)] * np.shape(part)[-1]
+        for j, column in enumerate(split_columns(part)):
+            if _names_the_clusters(values := read_column(column), unit_of_row, first_rows):
+                yield (i, j), (repr(names[j]) if names[j] else "the clusters' column", values)
+
+
+def _names_the_clusters(values: Data, unit_of_row: np.ndarray, first_rows: np.ndarray) -> bool:
+    if values.ndim != 1 or (values.dtype.kind == "f" and (values[first_rows] % 1).any()):
+        return False
+    with suppress(TypeError, ValueError):  # gaps, or entries such as lists, make no ids
+        is_constant = (values[first_rows][unit_of_row] == values).all()
+        return bool(is_constant and numbered("ids", values[first_rows]).count == len(first_rows))
+    return False
+
+
+def _answer(caller: Caller, rows: np.ndarray, ids: Ids | None) -> AnyArray:
+    """Return the function's numbers, or None if it refuses these rows."""
+    with suppress(Exception):
+        caller.layout = caller.layout or Layout.of(caller(rows, None, ids))
+        return caller.row(rows, None, ids)
+    return None
+
+
+def _agree(usual: list[AnyArray], renamed: list[AnyArray]) -> bool:
+    if [x is None for x in usual] != [x is None for x in renamed]:
+        return False
+    before, after = (np.array([x for x in side if x is not None]) for side in (usual, renamed))
+    spread = np.ma.masked_invalid(before).ptp(0).filled(0)
+    return bool(np.isclose(after, before, 1e-6, _NEGLIGIBLE * spread, equal_nan=True).all())

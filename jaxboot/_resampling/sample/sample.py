@@ -1,0 +1,233 @@
+"""Step 1, the sample: from a call's arguments to all that fixes its replicates."""
+
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxboot._core.execution.hardware import runs_now
+from jaxboot._core.execution.placement import is_resident, precise, sent_over
+from jaxboot._core.functions.bound import Function
+from jaxboot._core.inputs.alignment import check_row_order
+from jaxboot._core.inputs.columns import take_rows
+from jaxboot._core.inputs.options import UnfittableError, choice
+from jaxboot._core.tree import Tree, static, table_of
+from jaxboot._core.types import (
+    FLOAT32,
+    AnyArray,
+    Data,
+    PyTree,
+    UserFunction,
+    as_float,
+    is_traced,
+    namespace,
+)
+from jaxboot._resampling.sample.cluster_ids import Columns, find_id_columns
+from jaxboot._resampling.sample.data import (
+    Source,
+    holds_tables,
+    named_parts,
+    read_as_held,
+    read_data,
+)
+from jaxboot._resampling.sample.design import DesignOptions, read_design, reason_for_weights
+from jaxboot._resampling.sample.missing import (
+    count_gaps,
+    entry_weights,
+    filled,
+    present_entries,
+    too_few_rows,
+)
+from jaxboot.random import Key, stream_of, substream
+from jaxboot.stats import (
+    Originals,
+    Statistic,
+    as_statistic,
+    by_metric,
+    check_weighted,
+    metric_shape,
+)
+from jaxboot.weights import Design
+
+# A result goes back to its data for BCa, by when the user may have reused the array. Larger data
+# is not copied, and a change to it is detected instead.
+_MAX_BYTES_COPIED = 2**25
+
+
+class Arm(NamedTuple):
+    """What is kept of one group's replicates, once those of the effect are made."""
+
+    standard_error: AnyArray
+    sign: AnyArray  # 1 if none is negative, or else -1 if none is positive, or else 0
+
+
+class Derived(NamedTuple):
+    """What ``map`` has made of a sample's statistic."""
+
+    estimate: AnyArray
+    slopes: AnyArray  # a row for each of its entries, and a column for each of the statistic's
+    range: tuple[AnyArray, AnyArray]
+    # For an entry that rests on one alone, the image of that one's default interval, and else NaN.
+    # Its axes are the low and high end, the depths of ``expanded.ladder``, and the entries.
+    image: AnyArray
+    function: Function | None  # from row to row, if JAX can trace it
+
+
+class Sample(Tree):
+    stream: AnyArray
+    data: tuple[PyTree, ...]
+    statistic: Statistic
+    design: Design
+    shared_strata: AnyArray = None  # in a comparison, its strata's numbers among both groups'
+    id_columns: Columns = static(default=())  # in which each copy of a cluster gets its own id
+    # Filled in once it has been drawn from.
+    estimate: AnyArray = None
+    has_outlier: AnyArray = False
+    dtype: Any = static(default=None)
+    arm: Arm | None = None  # if it is one of two
+    derived: Derived | None = None
+
+    @property
+    def value(self) -> AnyArray:
+        """Its part in the result."""
+        return self.estimate if self.derived is None else self.derived.estimate
+
+    def plug_in(self) -> "Sample":
+        """With its strata drawn as the textbook has it."""
+        return self._replace(design=self.design._replace(scheme=self.design.scheme.plug_in()))
+
+    def weighted_data(self) -> tuple[PyTree, ...]:
+        """With each row of weight 0 replaced by another, so that it shows nothing of the range."""
+        if self.statistic.sees_raw_data or (
+            self.design.rows_are_units and self.design.scheme.table is None
+        ):
+            return self.data
+        weighs = self.design.observed > 0
+        rows = namespace(weighs).where(weighs, np.arange(len(weighs)), weighs.argmax())
+        return tuple(namespace(x, rows).asarray(x)[rows] for x in self.data)
+
+    def informative_units(self) -> AnyArray:
+        """Which units bear on the statistic, in a column for each metric, unless all do."""
+        design, exposure = self.design, self.statistic.exposure(*self.data)
+        if exposure is None and design.multipliers is None:
+            return None
+        rows = np.ones((len(design.multipliers), 1)) if exposure is None else table_of([exposure])
+        totals = namespace(rows, design).zeros((design.scheme.size, rows.shape[1]), np.float32)
+        return design.add_to_units(totals, as_float(rows > 0), slice(None)) > 0
+
+    def with_substream(self, number: int) -> "Sample":
+        return self._replace(stream=substream(self.stream, number))
+
+
+class Rows(NamedTuple):
+    """A call's data and options, less the rows that are omitted."""
+
+    name: str
+    statistic: Any
+    arguments: tuple[PyTree, ...]
+    options: DesignOptions
+    source: Source
+    kept: np.ndarray | None  # which of the given rows these are, unless they are all
+    omits: bool
+    has_gaps: bool
+
+    @property
+    def num_given(self) -> int:
+        return len(jax.tree.leaves(self.arguments)[0] if self.kept is None else self.kept)
+
+    def some(self, rows: np.ndarray) -> "Rows":
+        with precise(self.arguments):
+            arguments = jax.tree.map(itemgetter(rows), self.arguments)
+        source = self.source._replace(num_omitted=0)
+        return self._replace(arguments=arguments, options=self.options.rows(rows), source=source)
+
+
+def read_sample(
+    key: Key,
+    data: Data,
+    statistic: UserFunction,
+    bayesian: bool,
+    options: DesignOptions,
+    nan_policy: str = "raise",
+    name: str = "data",
+) -> tuple[Sample, Source]:
+    return sample_of(
+        stream_of(key), read_rows(data, statistic, options, nan_policy, name), bayesian
+    )
+
+
+def read_rows(
+    data: Data, statistic: UserFunction, options: DesignOptions, nan_policy: str, name: str = "data"
+) -> Rows:
+    chosen = as_statistic(statistic)
+    omits = choice("nan_policy", nan_policy, ("raise", "omit")) == "omit"
+    if chosen.on_host and holds_tables(data):
+        held, size, keep = read_as_held(name, data, omits)
+        # A result may go back to them, by when the user may have changed their own.
+        held = jax.tree.map(lambda part: take_rows(part, np.arange(size)), held)
+        chosen, arguments = chosen._replace(originals=Originals(held)), (np.arange(size),)
+        source = Source(None, None, FLOAT32, 0 if keep is None else size - int(keep.sum()))
+    else:
+        try:
+            arguments, keep, source = read_data(
+                name, data, omits, chosen.columnwise, options.weights
+            )
+        except TypeError as error:
+            if chosen.sent_to_the_host():
+                error.add_note("For your function to get the data as it is, pass jb.on_host(it).")
+            raise
+    check_row_order(named_parts(data, name) | options.columns)
+    options, has_gaps = options.read(len(jax.tree.leaves(arguments)[0])), keep is not None
+    counts = options.frequencies
+    if options.clusters is not None and counts is not None and not is_traced(counts):
+        # A cluster with no observations is no cluster.
+        keep = (counts != 0) & (keep if has_gaps else True)
+    rows = Rows(name, chosen, arguments, options, source, keep, omits, has_gaps)
+    return rows if keep is None else rows.some(keep)._replace(source=source)
+
+
+def sample_of(
+    stream: AnyArray, rows: Rows, bayesian: bool, is_one_group: bool = False
+) -> tuple[Sample, Source]:
+    """One group of several may lack a metric altogether, which is then NaN in it."""
+    name, chosen, arguments, options, source, _, omits, has_gaps = rows
+    if (size := len(jax.tree.leaves(arguments)[0])) < 2:
+        left = " left once those with missing values are omitted" if has_gaps else ""
+        raise UnfittableError(f"Resampling needs at least 2 rows, but {name} has {size}{left}.")
+
+    design = read_design(arguments, bayesian, options)
+    check_weighted(chosen, reason_for_weights(bayesian, options, design))
+    id_columns: Columns = ()
+    cautions: tuple[str, ...] = ()
+    if design.unit_of_row is not None and not chosen.weighted and runs_now(arguments, chosen):
+        with jax.enable_x64(True):
+            id_columns, cautions = find_id_columns(
+                chosen, arguments, design.unit_of_row, options.clusters
+            )
+    with precise(arguments):
+        chosen.check(*arguments)
+    if omits and chosen.columnwise:
+        gaps = count_gaps(arguments) if has_gaps else np.zeros(metric_shape(arguments), int)
+        if gaps.any():
+            weights = entry_weights(present_entries(arguments), options)
+            lacking = ~weights.any(0)
+            if lacking.all() or (lacking.any() and not is_one_group):
+                raise too_few_rows(name, lacking, source.column_names)
+            arguments, chosen = (*map(filled, arguments), weights), by_metric(chosen)
+            source = source._replace(lacking=lacking)
+        source = source._replace(num_omitted=source.num_omitted + (gaps if gaps.ndim else 0))
+    warnings = design.scheme.warnings("row" if design.unit_of_row is None else "cluster")
+    if omits:
+        leaves, structure = jax.tree.flatten(arguments)
+        arguments = jax.tree.unflatten(structure, sent_over(leaves))
+    stream, arguments = jax.tree.map(_private, (stream, arguments))
+    source = source._replace(warnings=warnings + cautions, strata=options.strata)
+    return Sample(stream, arguments, chosen, design, id_columns=id_columns), source
+
+
+def _private(array: AnyArray) -> AnyArray:
+    if is_resident(array):  # which the user may donate to a jitted function
+        with precise(array):
+            return array.copy()
+    return array if is_traced(array) or array.nbytes > _MAX_BYTES_COPIED else np.array(array)

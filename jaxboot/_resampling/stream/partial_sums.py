@@ -1,0 +1,134 @@
+"""Weighted sums of a part of the rows, which add up across parts.
+
+An exact count depends on all the draws of a resample, so classical weights are Poisson here.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._core.execution.hardware import Hardware, matmul, stored
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.tiles import ceil_div, sum_blocks
+from jaxboot._core.tree import Layout, table_of
+from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Count, Shape
+from jaxboot._resampling.draw.engine import Draws
+from jaxboot._resampling.draw.replicators import Replicator
+from jaxboot._resampling.draw.sums import Finisher
+from jaxboot.random import Address, Noise, Purpose, to_exponential, to_poisson
+from jaxboot.stats import Frame, Moment, aligned
+from jaxboot.weights import Dirichlet, sums_over_lanes
+
+
+class Part(NamedTuple):
+    frame: Frame
+    # Row 0 is the data's and the others the resamples'. The last column is the total weight.
+    sums: AnyArray
+
+
+def kernel_dtype(statistic: Moment) -> np.dtype:
+    """A part cannot be redrawn, so float32 is only for what its own frame always resolves."""
+    return FLOAT32 if statistic.resolves_any_part else FLOAT64
+
+
+class ByPosition(Replicator):
+    """Each resample's sums of ``table`` and its total weight. A row's number keys its weight."""
+
+    rows: Dirichlet  # how many there are, beside the padding
+    table: AnyArray
+    bayesian: bool
+    # The table starts at row 4 * keys, a 64-bit number as (low, high) words, and counts from start.
+    keys: AnyArray
+    start: Count = 0
+    one_core = True
+
+    @property
+    def cost(self) -> int:
+        return int(self.rows.num_units) * min(self.table.shape[1], 4 + self.table.shape[1] // 16)
+
+    def tile_size(self, hardware: Hardware) -> int:
+        return self.rows.resamples_a_tile(self.table.shape[1], hardware)
+
+    def tile_for(self, count: int, hardware: Hardware) -> int:
+        # A stream has one count, and is long.
+        return min(super().tile_for(count, hardware), 16 * ceil_div(count, 32))
+
+    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        law, purpose = (
+            (to_exponential, Purpose.WEIGHT) if self.bayesian else (to_poisson, Purpose.INDEX)
+        )
+
+        def weights_of(groups: Array) -> list[Array]:
+            low = self.keys[0] + groups[:, None]
+            high = self.keys[1] + (low < self.keys[0])
+            return list(map(law, Address(noise.stream, noise.lanes, low).words(purpose, high)))
+
+        return sums_over_lanes(weights_of, len(noise), self.table, hardware, self.rows, self.start)
+
+
+class ById(ByPosition):
+    """Here ``keys`` holds each row's 64-bit id as (low, high) words."""
+
+    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        law, table = to_exponential if self.bayesian else to_poisson, self.table
+        blocks, length = self.rows.blocks(
+            min(hardware.stored_tile // len(noise), hardware.longest_sum), unit=1
+        )
+
+        def block(number: Array) -> Array:
+            rows = number * length + lax.iota(jnp.int32, length)
+            present = (rows < self.rows.num_units)[:, None]
+            own = jnp.where(present, table.at[rows].get(mode="clip"), 0)
+            low, high = self.keys.at[rows].get(mode="clip").T
+            address = Address(noise.stream, noise.lanes[:, None], low)
+            weights = stored(lambda: law(address.words(Purpose.IDENTITY, high)[0]))
+            return matmul(
+                weights.astype(table.dtype), jnp.concatenate([own, present], 1, table.dtype)
+            )
+
+        return sum_blocks(block, blocks, jnp.zeros((len(noise), table.shape[1] + 1), table.dtype))
+
+
+def rebased(statistic: Moment, shapes: tuple[Shape, ...], part: Part, frame: Frame) -> AnyArray:
+    """The part's sums as they would be in ``frame``."""
+    layout = Layout.of_list(shapes)
+    total = part.sums[:, -1]
+    return table_of(
+        [*statistic.rebase(layout.unflatten(part.sums), total, part.frame, frame), total]
+    )
+
+
+def add(statistic: Moment, shapes: tuple[Shape, ...], a: Part, b: Part, by_metric: bool) -> Part:
+    """In the frame of the larger side, which suits most rows."""
+    if by_metric:
+        sizes = (side.sums[0, -1 - math.prod(shapes[-1]) : -1] for side in (a, b))
+        larger = np.greater(*sizes).reshape(shapes[-1])
+        frame = jax.tree.map(partial(np.where, larger), a.frame, b.frame)
+        return Part(frame, sum(rebased(statistic, shapes, side, frame) for side in (a, b)))
+    small, large = sorted([a, b], key=lambda side: side.sums[0, -1])
+    return Part(large.frame, large.sums + rebased(statistic, shapes, small, large.frame))
+
+
+def with_metric_totals(shapes: tuple[Shape, ...], part: Part) -> Part:
+    """The sums of rows with no gaps, laid out as those of rows with some."""
+    total, terms = part.sums[:, -1], Layout.of_list(shapes)
+    widened = np.broadcast_arrays(*aligned(*terms.unflatten(part.sums), total))
+    return Part(part.frame, table_of([*widened, total]))
+
+
+def finish(
+    statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: bool, mode: Mode
+) -> Draws:
+    sums = np.asarray(part.sums)
+    if bayesian:  # weights average 1, as ddof expects
+        with np.errstate(invalid="ignore", divide="ignore"):
+            sums = sums * (sums[:1, -1:] / sums[:, -1:])
+    values = Finisher.of(statistic, shapes, True, part.frame).of_rows(sums, sums[:, -1])
+    origin, scale = (np.broadcast_to(side, values.shape[1:]).ravel() for side in part.frame[:2])
+    rows = values.reshape(len(values), -1) * scale[None]
+    return Draws(mode, (), statistic.name, Layout.of(values, 1), origin, rows[0], rows[1:])

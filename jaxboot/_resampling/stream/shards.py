@@ -1,0 +1,140 @@
+"""Rows that are already sharded over devices are reduced where they lie."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jaxboot._core.execution.hardware import runs_now
+from jaxboot._core.execution.mode import Mode, automatic, home_of
+from jaxboot._core.inputs.options import check_size, whole_number
+from jaxboot._core.tree import table_of
+from jaxboot._core.types import FLOAT64, Data, UserFunction, float_type
+from jaxboot._resampling.draw.batches import replicate_traced
+from jaxboot._resampling.result.building import make_result
+from jaxboot._resampling.result.result import Result
+from jaxboot._resampling.sample.data import Source
+from jaxboot._resampling.sample.design import DesignOptions
+from jaxboot._resampling.stream import partial_sums
+from jaxboot.random import Key, stream_of
+from jaxboot.stats import Moment, as_built_in
+from jaxboot.weights import Dirichlet
+
+Axes = str | tuple[str, ...] | None
+
+
+def _arrays(data: Data) -> tuple[Data, ...]:
+    return data if isinstance(data, tuple) else (data,)
+
+
+def _row_axes(array: Data) -> Axes:
+    """The mesh axes over which a concrete array's rows are split, if there are any."""
+    concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    if concrete and isinstance(array.sharding, NamedSharding) and array.ndim:
+        return (
+            array.sharding.spec[0]
+            if array.sharding.shard_shape(array.shape)[0] < len(array)
+            else None
+        )
+    return None
+
+
+def is_reduced_in_place(
+    data: Data, statistic: UserFunction, bayesian: bool, design: DesignOptions, nan_policy: str
+) -> bool:
+    """The classical bootstrap gathers rows if it can, since in place its counts are Poisson."""
+    arrays = _arrays(data)
+    if not arrays or _row_axes(arrays[0]) is None:
+        return False
+    simple = all(option is None for option in design) and nan_policy == "raise"
+    possible = simple and isinstance(as_built_in(statistic), Moment) and runs_now()
+    possible = possible and all(_row_axes(array) == _row_axes(arrays[0]) for array in arrays)
+    if not arrays[0].is_fully_addressable and not possible:
+        raise ValueError(
+            "Rows on several hosts allow only a moment statistic of arrays that are sharded alike, "
+            "with no sampling design or nan_policy. Gather them first for anything else."
+        )
+    return possible and (bayesian or not arrays[0].is_fully_addressable)
+
+
+def reduce_in_place(
+    key: Key,
+    data: Data,
+    statistic: UserFunction,
+    num_resamples: int,
+    dtype: DTypeLike | None,
+    bayesian: bool,
+) -> Result:
+    arrays, moment = _arrays(data), as_built_in(statistic)
+    assert isinstance(moment, Moment)
+    moment.check(*arrays)
+    if len({len(array) for array in arrays}) > 1:
+        raise ValueError(
+            f"The arrays of data must have equal lengths, not {[len(a) for a in arrays]}."
+        )
+    count = whole_number("num_resamples", num_resamples)
+    check_size("The sums", count * moment.num_terms(*arrays), 2**30, "Lower num_resamples.")
+    mode = Mode.of(home=home_of(arrays), dtype=dtype)
+    given = np.result_type(*map(float_type, arrays))
+    dtype = (
+        np.result_type(given, partial_sums.kernel_dtype(moment)) if dtype is None else mode.dtype
+    )
+    mesh, stream = automatic(arrays[0].sharding.mesh), np.asarray(stream_of(key))
+    axes = _row_axes(arrays[0])
+    arrays = jax.device_put(arrays, NamedSharding(mesh, PartitionSpec(axes)))
+    with jax.enable_x64(True):
+        shards = jax.tree.map(
+            np.asarray,
+            gather_parts(stream, arrays, moment.in_kernel(), count, bayesian, dtype, mesh, axes),
+        )
+        if not np.isfinite(shards.sums[:, 0]).all():
+            raise ValueError("data has missing (NaN) or infinite values.")
+        each = [jax.tree.map(lambda array, i=i: array[i], shards) for i in range(len(shards.sums))]
+        shapes = moment.term_shapes(*arrays)
+        sums = sum(partial_sums.rebased(moment, shapes, part, each[0].frame) for part in each)
+    draws = partial_sums.finish(
+        moment, shapes, partial_sums.Part(each[0].frame, sums), bayesian, mode
+    )
+    return make_result(draws, Source(None, mode.home, given), bayesian)
+
+
+@jax.jit(static_argnames=("statistic", "count", "bayesian", "dtype", "mesh", "axes"))
+def gather_parts(
+    stream: Array,
+    arrays: tuple[Array, ...],
+    statistic: Moment,
+    count: int,
+    bayesian: bool,
+    dtype: np.dtype,
+    mesh: Mesh,
+    axes: Axes,
+) -> partial_sums.Part:
+    """Each shard's frame and sums, along a first axis. This needs x64 to be on."""
+
+    def on_one_shard(stream: Array, arrays: tuple[Array, ...]) -> partial_sums.Part:
+        rows, size = [array.astype(FLOAT64) for array in arrays], len(arrays[0])
+        frame = statistic.frame_of_part(*rows)
+        table = table_of(statistic.terms_of(frame, *rows))
+        first = lax.axis_index(axes).astype(jnp.uint64) * size
+        skip, group = (first % 4).astype(jnp.int32), first // 4
+        padded = lax.dynamic_update_slice_in_dim(
+            jnp.zeros((size + 3, table.shape[1]), dtype), table.astype(dtype), skip, axis=0
+        )
+        words = jnp.stack([group, group >> 32]).astype(jnp.uint32)
+        extent = Dirichlet(size=size + 3, used=skip + size)
+        sums = replicate_traced(
+            partial_sums.ByPosition(extent, padded, bayesian, words, skip), stream, count, None
+        ).T
+        own = jnp.append(table.sum(0), size)
+        # One flat vector makes one collective.
+        flat, unflatten = ravel_pytree(partial_sums.Part(frame, jnp.vstack([own, sums])))
+        return jax.vmap(unflatten)(lax.all_gather(flat, axes))
+
+    specs = PartitionSpec(), PartitionSpec(axes)
+    reduce = jax.shard_map(
+        on_one_shard, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+    )
+    return reduce(stream, arrays)

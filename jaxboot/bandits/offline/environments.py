@@ -1,0 +1,306 @@
+"""Worlds for a simulated policy to act in."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._core.functions.bound import Function
+from jaxboot._core.inputs.alignment import (
+    check_row_order,
+    is_unlabelled,
+    labels_of,
+    places_of,
+    select,
+)
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import (
+    as_probabilities,
+    check_positive,
+    check_range,
+    check_size,
+    check_whole,
+    whole_number,
+)
+from jaxboot._core.tree import Tree, static
+from jaxboot._core.types import AnyArray, Data, PyTree, is_traced
+from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
+from jaxboot.bandits.policies.names import by_row_number
+from jaxboot.bandits.serving.requests import check_numbers
+from jaxboot.random import Address, Purpose, beta_at, to_index, to_normal, to_uniform
+
+
+class Outcome(NamedTuple):
+    """One step of your own environment, ``function(key, step) -> Outcome``.
+
+    ``rewards`` is what each arm would pay, and ``means`` what each pays on average, from which
+    regret is counted. The policy sees only ``context`` and the reward of the arm it chose.
+
+    >>> def drifting(key, step):
+    ...     means = jnp.array([0.5, step / 1000])
+    ...     return jb.bandits.Outcome(jax.random.bernoulli(key, means), means)
+    >>> jb.bandits.simulate(0, jb.bandits.Thompson(2), drifting, 1000, 10).steps[-1].item()
+    1000
+    """
+
+    rewards: Data
+    means: Data
+    context: Data = None
+
+
+class Round(NamedTuple):
+    """A batch of steps."""
+
+    means: AnyArray  # (arms,) or (steps, arms)
+    pay: Callable[[Array], Array]  # the rewards of the chosen arms
+    contexts: Array | None = None
+
+
+class Environment(Tree):
+    _arms: tuple[Hashable, ...] | None = static(default=None, kw_only=True, repr=False)
+
+    def for_policy(self, policy: RewardModel) -> "Environment":
+        """Return it with its arms in the policy's order, if both have labels for them."""
+        if self._arms is None:
+            return self
+        places = places_of(self._arms, policy.arms)
+        places = places or places_of([*map(str, self._arms)], map(str, policy.arms))
+        bare = self._replace(_arms=None)
+        if places is not None and len(places) == len(self._arms):
+            return bare.reordered(np.array(places))
+        if policy._names is None:
+            return bare
+        odd = next(iter(set(self._arms) ^ set(policy.arms)), "one twice")
+        raise ValueError(
+            f"The environment must be labelled by every arm of the policy and no other, but "
+            f"differs in {odd!r}."
+        )
+
+    def reordered(self, places: np.ndarray) -> "Environment":
+        return jax.tree.map(lambda array: array[places], self)
+
+    def _keep_labels(self, values: Data) -> Data:
+        """Note which arm each entry or column is labelled with, and return a dict's values."""
+        labels = None if is_unlabelled(values) else labels_of(values)
+        self._set("_arms", None if labels is None else tuple(labels))
+        return list(values.values()) if isinstance(values, Mapping) else values
+
+    def start(self, stream: Array) -> PyTree:
+        """What varies between replications and over time."""
+        return None
+
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+        raise NotImplementedError
+
+    def evolve(self, world: PyTree, stream: Array, num_steps: int) -> tuple[PyTree, Array | None]:
+        """The world after a batch, and which arms were replaced in it."""
+        return world, None
+
+
+def _table(
+    name: str, values: Data, ndim: int, low: float = -LARGEST_VALUE, high: float = LARGEST_VALUE
+) -> AnyArray:
+    array = as_numbers(name, values)
+    if array.ndim != ndim or array.size == 0:
+        raise ValueError(
+            f"{name} must have {ndim} axes and not be empty, but has shape {array.shape}."
+        )
+    check_range(name, array, low, high)
+    return array.astype(np.float32)
+
+
+def _words(stream: Array, steps: Array) -> list[Array]:
+    return Address(stream, steps).words(Purpose.SIMPLE)
+
+
+def _clicks(means: Array, stream: Array, steps: Array) -> Round:
+    uniform = to_uniform(_words(stream, steps)[0])
+    return Round(means, lambda arms: (uniform < means[arms]).astype(jnp.float32))
+
+
+class Bernoulli(Environment):
+    """Each arm pays 1 with its probability, and otherwise 0.
+
+    Here and in the other environments, a dict or a Series is matched to named arms by its labels.
+
+    >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(2), jb.bandits.Bernoulli([0.1, 0.9]), 500)
+    >>> bool(run.regret[:, -1].mean() < 10)
+    True
+    """
+
+    probabilities: AnyArray
+
+    def __init__(self, probabilities: Data) -> None:
+        chances = as_probabilities("probabilities", self._keep_labels(probabilities))
+        self._set("probabilities", _table("probabilities", chances, 1))
+
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+        return _clicks(self.probabilities, stream, steps)
+
+
+class Gaussian(Environment):
+    """Each arm pays its mean plus normal noise, with one ``sd`` for all or one each.
+
+    >>> jb.bandits.Gaussian([0.0, 0.5], sd=2).sd.shape
+    (2,)
+    """
+
+    means: AnyArray
+    sd: AnyArray
+
+    def __init__(self, means: Data, sd: Data = 1.0) -> None:
+        self._set("means", _table("means", self._keep_labels(means), 1))
+        if self._arms is not None and labels_of(sd) is not None and not is_unlabelled(sd):
+            if (places := places_of(labels_of(sd) or (), self._arms)) is None:
+                raise ValueError("sd must be labelled by the same arms as means.")
+            sd = select(sd, places)
+        else:
+            check_row_order({"means": means, "sd": sd})
+        self._set("sd", _table("sd", as_numbers("sd", sd) * np.ones(self.means.shape), 1, 0))
+
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+        noise = to_normal(*_words(stream, steps)[:2])
+        return Round(self.means, lambda arms: self.means[arms] + self.sd[arms] * noise)
+
+
+class Logged(Environment):
+    """Each arm pays a reward drawn from those that it earned in a log.
+
+    >>> jb.bandits.Logged(arms=[0, 1, 1], rewards=[5, 0, 20]).means
+    array([ 5., 10.], dtype=float32)
+    """
+
+    sizes: AnyArray
+    starts: AnyArray
+    rewards: AnyArray
+    means: AnyArray
+
+    def __init__(self, arms: Data, rewards: Data) -> None:
+        check_row_order({"arms": arms, "rewards": rewards})
+        labels, values = np.asarray(as_numbers("arms", arms)), _table("rewards", rewards, 1)
+        if labels.shape != values.shape:
+            raise ValueError(f"arms has shape {labels.shape}, but rewards has {values.shape}.")
+        check_numbers("arms", labels, len(labels))
+        labels = labels.astype(np.int32)
+        self._set("sizes", np.bincount(labels).astype(np.int32))
+        if not self.sizes.all():
+            raise ValueError(f"The log has no reward for arm {self.sizes.argmin()}.")
+        self._set("starts", (self.sizes.cumsum() - self.sizes).astype(np.int32))
+        self._set("rewards", values[labels.argsort(kind="stable")])
+        self._set("means", (np.bincount(labels, values) / self.sizes).astype(np.float32))
+
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+        word, spare, _, _ = _words(stream, steps)
+
+        def pay(arms: Array) -> Array:
+            return self.rewards[self.starts[arms] + to_index(word, spare, self.sizes[arms], 2**31)]
+
+        return Round(self.means, pay)
+
+
+class Labelled(Environment):
+    """Rows of labelled data, drawn with replacement, as a contextual problem.
+
+    Args:
+        labels: Class numbers from 0.
+        payoffs: What each arm pays for each class, with shape (classes, arms). A third axis
+            lists equally likely payments. By default the arm of the right class pays 1.
+
+    >>> data = jb.bandits.Labelled(np.eye(2), labels=[0, 1])
+    >>> run = jb.bandits.simulate(0, jb.bandits.Linear(2, 2), data, 500, 10)
+    >>> bool(run.reward[:, -1].mean() > 450)
+    True
+    """
+
+    contexts: AnyArray
+    payoffs: AnyArray
+    labels: AnyArray
+
+    def __init__(self, contexts: Data, labels: Data, payoffs: Data = None) -> None:
+        check_row_order({"contexts": contexts, "labels": labels})
+        self._set("contexts", _table("contexts", contexts, 2))
+        classes = _table("labels", labels, 1, 0)
+        check_whole("labels", classes)
+        if len(classes) != len(self.contexts):
+            raise ValueError("labels must hold one class number for each row of contexts.")
+        if payoffs is None:
+            advice = "Number the classes from 0."
+            check_size("The payoffs", (int(classes.max()) + 1) ** 2, 2**28, advice)
+        payoffs = by_row_number(payoffs)
+        self._keep_labels(payoffs)
+        table = (
+            np.eye(int(classes.max()) + 1) if payoffs is None else as_numbers("payoffs", payoffs)
+        )
+        self._set("payoffs", _table("payoffs", table[..., None] if table.ndim == 2 else table, 3))
+        check_range("labels", classes, 0, len(self.payoffs) - 1)
+        self._set("labels", classes.astype(np.int32))
+
+    def reordered(self, places: np.ndarray) -> Environment:
+        return self._replace(payoffs=self.payoffs[:, places])
+
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+        a, b, c, d = _words(stream, steps)
+        rows = to_index(a, b, len(self.labels), 2**31)
+        labels, chance = self.labels[rows], to_index(c, d, self.payoffs.shape[2], 2**31)
+        means = self.payoffs.mean(2)[labels]
+        return Round(means, lambda arms: self.payoffs[labels, arms, chance], self.contexts[rows])
+
+
+class Churn(Environment):
+    """Bernoulli arms with Beta(``a``, ``b``) means, one of them replaced at ``rate`` a step.
+
+    Replacements take effect at the end of a batch, and reset the policy's slot.
+
+    >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(10), jb.bandits.Churn(10, 0.001), 100, 4)
+    >>> run.pulls.shape
+    (4, 100, 10)
+    """
+
+    num_arms: int
+    rate: float
+    a: float = 4.0
+    b: float = 4.0
+
+    def __post_init__(self) -> None:
+        whole_number("num_arms", self.num_arms)
+        if is_traced(self.rate, self.a, self.b):
+            raise TypeError("Churn's rate, a and b cannot be traced. Make them static arguments.")
+        self._set("rate", float(as_probabilities("rate", self.rate)))
+        check_positive("a and b", np.array([self.a, self.b]))
+        self._set("a", float(self.a))
+        self._set("b", float(self.b))
+
+    def start(self, stream: Array) -> Array:
+        address = Address(stream, lax.iota(jnp.uint32, self.num_arms))
+        return beta_at(address, jnp.float32(self.a), jnp.float32(self.b))
+
+    def round(self, world: Array, stream: Array, steps: Array) -> Round:
+        return _clicks(world, stream, steps)
+
+    def evolve(self, world: Array, stream: Array, num_steps: int) -> tuple[Array, Array]:
+        word = Address(stream, lax.iota(jnp.uint32, self.num_arms)).words(Purpose.CHOICE)[0]
+        chance = -jnp.expm1(num_steps * jnp.log1p(-jnp.float32(self.rate) / self.num_arms))
+        replaced = to_uniform(word) < chance
+        return jnp.where(replaced, self.start(stream), world), replaced
+
+
+class Custom(Environment):
+    function: Function
+    fingerprint: str = ""
+
+    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+        keys = jax.random.wrap_key_data(
+            jnp.stack(_words(stream, steps)[:2], 1), impl="threefry2x32"
+        )
+        outcome = jax.vmap(self.function)(keys, steps.astype(jnp.int32))
+        if not isinstance(outcome, Outcome) or jnp.shape(outcome.rewards) != jnp.shape(
+            outcome.means
+        ):
+            raise TypeError(
+                "An environment must return an Outcome with a reward and a mean an arm."
+            )
+        rewards, means = (jnp.asarray(array, jnp.float32) for array in outcome[:2])
+        return Round(means, lambda arms: rewards[jnp.arange(len(arms)), arms], outcome.context)

@@ -1,0 +1,220 @@
+"""Many replications of a policy in an environment."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxboot._core.execution.hardware import Hardware, by_platform
+from jaxboot._core.execution.loops import scan
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.runner import Runner
+from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.execution.tiles import ceil_div, write_slice
+from jaxboot._core.functions.bound import Function, inspect_call
+from jaxboot._core.functions.purity import check_calls
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import check_size, whole_number
+from jaxboot._core.printing import warn
+from jaxboot._core.types import AnyArray, Data, PyTree, UserFunction, namespace
+from jaxboot.bandits.offline.environments import Custom, Environment
+from jaxboot.bandits.offline.replications import Experiment, Replications, advance, start
+from jaxboot.bandits.policies.policy import Policy
+from jaxboot.bandits.policies.state import State
+from jaxboot.random import Key, as_key, stream_of
+
+_MIN_DRAWS_PER_STEP = 2**10  # fewer cost about as much
+
+
+class Simulation(NamedTuple):
+    """Running totals of each replication at the recorded ``steps``."""
+
+    steps: AnyArray
+    regret: AnyArray
+    """(replications, records): the best arm's mean less the chosen arm's, summed."""
+    reward: AnyArray
+    """(replications, records)"""
+    pulls: AnyArray
+    """(replications, records, arms)"""
+    num_clipped: AnyArray
+    """Rewards of each replication that the policy saw clipped to its bounds."""
+    state: State
+    """Each replication's last state, along a leading axis."""
+
+
+@entry_point
+def simulate(
+    key: Key,
+    policy: Policy,
+    environment: Environment | UserFunction,
+    horizon: int,
+    num_replications: int = 100,
+    *,
+    batch_size: int = 1,
+    delay: int = 0,
+    record: Data = 100,
+    mesh: Mesh | None = None,
+) -> Simulation:
+    """Run independent replications of a policy. Memory does not grow with the horizon.
+
+    Args:
+        environment: ``Bernoulli``, ``Gaussian``, ``Logged``, ``Labelled``, ``Churn``, or a
+            function ``(key, step) -> Outcome``.
+        horizon: Decisions in each replication.
+        batch_size: Decisions between two updates.
+        delay: Further steps until a batch's rewards arrive, rounded up to whole batches.
+        record: How many evenly spaced steps to record, or which. Each is rounded up to the end
+            of its batch.
+        mesh: A ``jax.sharding.Mesh`` over whose devices the replications are spread.
+
+    Returns:
+        A ``Simulation``: each replication's regret, reward and pulls at the recorded steps.
+
+    >>> world = jb.bandits.Bernoulli([0.4, 0.5])
+    >>> run = jb.bandits.simulate(0, jb.bandits.Thompson(2), world, 1000, record=[10, 1000])
+    >>> run.regret.shape
+    (100, 2)
+    """
+    if policy.num_groups is not None:
+        raise ValueError("An environment has no groups, so simulate takes no num_groups.")
+    horizon = whole_number("horizon", horizon)
+    count = whole_number("num_replications", num_replications)
+    batch_size = min(whole_number("batch_size", batch_size), horizon)
+    num_rounds = ceil_div(horizon, batch_size)
+    lag = min(ceil_div(whole_number("delay", delay, least=0), batch_size), num_rounds)
+    recorded = np.unique(-(-_read_record(record, horizon) // batch_size))
+    check_size(
+        "The records", count * len(recorded) * (policy.num_arms + 2), 2**30, "Record fewer steps."
+    )
+    whole_number("num_replications times batch_size", count * batch_size)
+    rows_held = (lag + 1) * batch_size * (3 + (policy.context_size or 0))
+    size = count * (policy.num_arms * policy.num_sums + rows_held)
+    check_size("The replications", size, 2**30, "Lower num_replications, batch_size or delay.")
+    stream = stream_of(key)
+    mode = Mode.of(stream, environment, mesh=mesh)
+    if not isinstance(environment, Environment):
+        if not callable(environment):
+            raise TypeError(
+                f"environment must be an environment or a function, not {environment!r}."
+            )
+        function = Function.of(environment)
+        _, fingerprint, closes_over_tracers, _ = inspect_call(
+            "the environment", function, jax.random.key(0), np.int32(0)
+        )
+        mode = mode.traced() if closes_over_tracers else mode
+        if mode.eager:
+            check_calls("the environment", function, partial(_example_steps, horizon))
+        environment = Custom(function, fingerprint)
+
+    experiment = Experiment(
+        policy._for_learning,
+        environment.for_policy(policy),
+        stream,
+        np.uint32(horizon),
+        batch_size,
+        lag,
+        mode.mesh,
+    )
+    stops = np.union1d(recorded, num_rounds)
+    run = partial(_run_eagerly, mode) if mode.eager else _run_traced
+    runs, totals, pulls = run(experiment, count, stops)
+    totals, pulls, state = jax.tree.map(
+        lambda array: namespace(array).moveaxis(array, -1, 0),
+        (totals[: len(recorded)], pulls[: len(recorded)], runs.state),
+    )
+    state = state._replace(_owner=policy.owner, _names=policy._names)
+    steps = np.minimum(recorded * batch_size, horizon)
+    return Simulation(steps, totals[..., 0], totals[..., 1], pulls, runs.num_clipped, state)
+
+
+def _example_steps(horizon: int) -> list[tuple[Array, Array]]:
+    steps = np.random.default_rng(0).integers(horizon, size=32)
+    return [(as_key(i), jnp.int32(step)) for i, step in enumerate(steps)]
+
+
+def _read_record(record: Data, horizon: int) -> np.ndarray:
+    if np.ndim(record) == 0:
+        count = min(whole_number("record", record), horizon)
+        check_size("The steps to record", count, 2**24, "Record fewer steps.")
+        return np.arange(1, count + 1) * horizon // count
+    steps = np.ravel(as_numbers("record", record))
+    if steps.size == 0 or not ((steps >= 1) & (steps <= horizon)).all():
+        raise ValueError(f"The steps to record must lie between 1 and the horizon, {horizon:,}.")
+    return np.ceil(steps).astype(int)
+
+
+def _run_traced(
+    experiment: Experiment, count: int, stops: np.ndarray
+) -> tuple[Replications, AnyArray, AnyArray]:
+    """The replications at the end, and their totals and pulls at each stop."""
+
+    def on(hardware: Hardware) -> tuple[Replications, AnyArray, AnyArray]:
+        stride = _stride(stops, hardware)
+        ends = stops if stride is None else np.arange(stride, stops[-1] + 1, stride)
+
+        def segment(carry: tuple[Replications, PyTree], span: Array) -> tuple[PyTree, None]:
+            runs, records = advance(experiment, carry[0], span[0], span[1], stride), carry[1]
+
+            # Each segment overwrites the record of the next stop, so the last one's stays.
+            def write(rows: Array, row: Array) -> Array:
+                return write_slice(rows, row[None], span[2], 0)
+
+            return (runs, jax.tree.map(write, records, (runs.totals[0], runs.pulls))), None
+
+        runs = start(experiment, count)
+        records = tuple(
+            jnp.zeros((len(stops), *x.shape), x.dtype) for x in (runs.totals[0], runs.pulls)
+        )
+        spans = np.column_stack([np.append(0, ends[:-1]), ends, stops.searchsorted(ends)])
+        runs, records = scan(segment, (runs, records), spans.astype(np.int32))[0]
+        return runs, records[0], records[1]
+
+    return by_platform(on)
+
+
+def _stride(stops: np.ndarray, hardware: Hardware) -> int | None:
+    """A number of batches that divides every stop, where a loop of unknown length would wait."""
+    common = np.gcd.reduce(stops)
+    return max(n for n in range(1, 101) if common % n == 0) if hardware.waits_at_branches else None
+
+
+def _run_eagerly(
+    mode: Mode, experiment: Experiment, count: int, stops: np.ndarray
+) -> tuple[Replications, AnyArray, AnyArray]:
+    """The same in NumPy, from calls that are short enough for progress and Ctrl-C."""
+    policy = experiment.policy
+    draws = count * policy.num_arms * experiment.batch_size * policy.draw_cost()
+    runner = Runner(mode, "simulating")
+    size = ceil_div(count, min(runner.num_lanes, ceil_div(draws, _MIN_DRAWS_PER_STEP)))
+    groups = [start(experiment, size, i) for i in range(0, count, size)]
+    experiment, groups = runner.place((experiment, groups))
+    stride = _stride(stops, mode.hardware)
+    call = partial(runner.share(advance.lower(experiment, groups[0], 0, 0, stride)), experiment)
+
+    def joined(trees: PyTree) -> PyTree:
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1)[..., :count], *trees)
+
+    def checked(group: Replications, first: int, last: int) -> Replications:
+        if stride is None:
+            group = call(group, first, last)
+        else:
+            for number in range(first, last):
+                group = call(group, number * stride, 0)
+        if np.asarray(group.state.num_rejected)[np.asarray(group.number) < count].any():
+            raise ValueError("The environment gave a reward or a context that is NaN or infinite.")
+        return group
+
+    records = []
+    for groups in runner.run(checked, groups, (stops // (stride or 1)).tolist()):  # noqa: B020
+        records.append(joined((group.totals[0], group.pulls) for group in groups))
+    runs = joined(groups)
+    if (share := runs.num_clipped.mean() / int(experiment.horizon)) > 1e-3:
+        warn(
+            f"{share:.1%} of the rewards lay outside the policy's bounds, and it saw them clipped."
+        )
+    totals, pulls = map(np.stack, zip(*records, strict=True))
+    return runs, totals.astype(float), pulls

@@ -1,0 +1,1 @@
+"""The policies, and the state in which they add up their rewards."""

@@ -1,0 +1,122 @@
+"""Arms that are known by name, such as item ids."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxboot._core.inputs.alignment import is_unlabelled, labels_of, places_of, select
+from jaxboot._core.inputs.arrays import is_missing
+from jaxboot._core.inputs.columns import is_pandas, read_column
+from jaxboot._core.inputs.labels import check_exact
+from jaxboot._core.types import Data
+
+Name = str | int
+UNKNOWN, RETIRED = -1, -2
+
+
+class Names:
+    """Strings or integers, in the arms' order. It hashes once, since each jitted call asks."""
+
+    def __init__(self, names: Data) -> None:
+        if isinstance(names, set | frozenset):
+            raise TypeError("A set has no order in which to number the arms. Pass sorted(names).")
+        entries = entries_of(list(names) if isinstance(names, Mapping | range) else names)
+        self.all: tuple[Name, ...] = tuple(entries.tolist()) if entries.ndim == 1 else ()
+        kinds = {type(name) for name in self.all}
+        if kinds not in ({str}, {int}):
+            found = ", ".join(sorted(kind.__name__ for kind in kinds)) or f"shape {entries.shape}"
+            raise TypeError(f"Arms need a list of names, all strings or all integers, not {found}.")
+        self.places = dict(zip(self.all, range(len(self.all)), strict=True))
+        if len(self.places) < len(self.all):
+            twice = next(name for i, name in enumerate(self.all) if self.places[name] != i)
+            raise ValueError(f"The arm {twice!r} is named twice.")
+        self.array = _as_array(self.all)
+        self._hash = hash(self.all)
+
+    def __reduce__(self) -> tuple[type, tuple[tuple[Name, ...]]]:
+        """Another process hashes strings otherwise, so it must compute the hash again."""
+        return Names, (self.all,)
+
+    def __len__(self) -> int:
+        return len(self.all)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Names) and self.all == other.all)
+
+    def numbers(
+        self, what: str, names: Data, retired: Collection[Name] = (), gaps: bool = False
+    ) -> np.ndarray:
+        """A retired name gives ``RETIRED``, and with ``gaps`` a missing one ``UNKNOWN``."""
+        if isinstance(names, jax.Array):
+            raise TypeError(
+                f"This policy's arms have names, so {what} takes those: decision.name, and not "
+                "decision.arm. Give integer names as a list or a NumPy array."
+            )
+        entries = entries_of(names, what)
+        flat = entries.ravel().tolist()
+        numbers = np.fromiter(map(self.places.get, flat, repeat(UNKNOWN)), np.int32, len(flat))
+        for i in np.flatnonzero(numbers < 0):
+            if flat[i] in retired:
+                numbers[i] = RETIRED
+            elif not (gaps and is_missing(flat[i])):
+                raise ValueError(
+                    f"{what} holds {flat[i]!r}, which names no arm. It takes names such as "
+                    f"{self.all[0]!r}, and not positions. Add an arm with with_arms."
+                )
+        return numbers.reshape(entries.shape)
+
+    def at(self, numbers: np.ndarray) -> Any:
+        """Arm -1, which a trace gives where none was allowed, is None."""
+        names = self.array[numbers]
+        return names if (numbers >= 0).all() else np.where(numbers < 0, None, names)[()]  # type: ignore[call-overload]
+
+
+def entries_of(names: Data, what: str = "arms") -> np.ndarray:
+    """Python's own values. NumPy would round a list's huge integers, or make strings of them."""
+    array = np.array(names, object) if isinstance(names, list | tuple | str) else read_column(names)
+    check_exact(what, np.ma.compressed(array) if np.ma.isMaskedArray(array) else array)
+    if np.ma.is_masked(array):
+        array = np.where(np.ma.getmaskarray(array), None, np.asarray(array, object))  # type: ignore[call-overload]
+    if array.dtype != object:
+        return np.asarray(array)
+    plain = [x.item() if isinstance(x, np.generic) else x for x in array.flat]
+    return np.fromiter(plain, object, len(plain)).reshape(array.shape)
+
+
+def _as_array(names: tuple[Any, ...]) -> np.ndarray:
+    """Strings stay objects, as do integers that no NumPy type holds."""
+    if isinstance(names[0], int):
+        for kind in np.int64, np.uint64:
+            if np.iinfo(kind).min <= min(names) and max(names) <= np.iinfo(kind).max:
+                return np.array(names, kind)
+    return np.array(names, object)
+
+
+def by_arm(what: str, values: Data, num_arms: int, names: Names | None) -> Any:
+    """Put a dict, a Series or a table's columns in the arms' order, if they are labelled by arm."""
+    labels = labels_of(values)
+    if labels is None:
+        return values
+    arms: Sequence[Name] = range(num_arms) if names is None else names.all
+    if not (isinstance(values, Mapping) or is_pandas(values)):  # its columns are named by strings
+        arms = [str(arm) for arm in arms]
+    if len(labels) == num_arms and set(labels) == set(arms):
+        return select(values, places_of(labels, arms))
+    if not isinstance(values, Mapping) and (names is None or is_unlabelled(values)):
+        return values
+    odd = next(iter(set(labels) ^ set(arms)), "one twice")
+    raise ValueError(f"{what} must be labelled by every arm and no other, but differs in {odd!r}.")
+
+
+def by_row_number(values: Data) -> Data:
+    """Sort a DataFrame whose index holds the numbers from 0, as of groups or classes."""
+    is_numbered = (
+        is_pandas(values) and values.ndim == 2 and set(values.index) == set(range(len(values)))
+    )
+    return values.sort_index() if is_numbered else values

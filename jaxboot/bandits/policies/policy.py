@@ -1,0 +1,383 @@
+"""What the policies share: serving, learning, pooling and saving."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxboot._core import archive
+from jaxboot._core.execution.capacity import tight_capacity
+from jaxboot._core.execution.hardware import poll_briefly, runs_now
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.placement import is_resident
+from jaxboot._core.execution.settings import entry_points
+from jaxboot._core.inputs.alignment import check_column_order, check_row_order
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import as_probabilities, central_levels, check_size, whole_number
+from jaxboot._core.printing import Summary
+from jaxboot._core.types import AnyArray, Data, is_traced, namespace
+from jaxboot.bandits.policies import feedback as _feedback
+from jaxboot.bandits.policies import saving, summary
+from jaxboot.bandits.policies import state as _state
+from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.model import RewardModel
+from jaxboot.bandits.policies.names import Names, by_arm, by_row_number, entries_of
+from jaxboot.bandits.policies.prior import read_prior
+from jaxboot.bandits.policies.state import State
+from jaxboot.bandits.serving import decisions, requests
+from jaxboot.bandits.serving.requests import Request
+from jaxboot.random import Key, as_argument
+
+
+class _Pair(NamedTuple):
+    arm: Array
+    propensity: Array | None
+
+
+class Decision(_Pair):
+    """The numbers of the chosen arms, and the probability with which each was really chosen.
+
+    A slate adds a last axis, and ``propensity[..., k]`` is the probability of that arm in
+    position ``k``. A decision unpacks as ``arm, propensity``.
+    """
+
+    _names: Names | None = None
+
+    @classmethod
+    def among(cls, names: Names | None, pair: Iterable[Any]) -> "Decision":
+        decision = cls(*pair)
+        decision._names = names
+        return decision
+
+    def _replace(self, **changes: Any) -> "Decision":  # type: ignore[misc]
+        return self.among(self._names, super()._replace(**changes))
+
+    __replace__ = _replace  # type: ignore[assignment]
+
+    @property
+    def name(self) -> Any:
+        """The names of the chosen arms, or if they have none their numbers."""
+        if self._names is None:
+            return self.arm
+        if is_traced(self.arm):
+            raise TypeError("Under jit, arms are numbers. Return the decision, and read its name.")
+        return self._names.at(np.asarray(self.arm))
+
+
+jax.tree_util.register_pytree_node(Decision, lambda d: (tuple(d), d._names), Decision.among)
+
+
+@entry_points
+class Policy(RewardModel):
+    """A way to choose arms and learn from rewards, such as ``Thompson``.
+
+    For one of your own, subclass it and define ``increments``, ``posterior`` and ``draw``. A
+    subclass is a frozen dataclass of options, and its state is sums, which is what gives it
+    ``merge``, ``decay``, ``reset`` and ``save``.
+
+    Every method but ``summary``, ``with_arms``, ``save`` and ``load`` works under ``jit``,
+    ``vmap`` and ``scan``. There arms are numbers, even if they have names.
+
+    Args:
+        num_arms: A count, or the arms' names: strings, or integers such as item ids.
+        num_groups: Makes this many separate bandits with the same arms, in one state.
+        floor: The least share of decisions that is spread evenly over the allowed arms.
+        num_draws: Posterior draws behind a batch's propensities.
+
+    >>> policy = jb.bandits.Thompson(3, bounds=(0, 1))
+    >>> state = policy.update(policy.init(), [0, 1, 1], [0, 1, 1])
+    >>> state.counts
+    array([1., 2., 0.])
+    >>> policy.choose(0, state, 5).arm.shape
+    (5,)
+    """
+
+    def init(self) -> State:
+        """The state with no data."""
+        size = self.num_cells * self.num_sums
+        check_size("The state", size, 2**28, "Use fewer arms, groups, features or grid points.")
+        xp = Mode.of().xp
+        totals = xp.zeros((2, self.num_cells, self.num_sums), np.float32)
+        return State(
+            totals,
+            xp.zeros((), np.int32),
+            self.owner,
+            None,
+            self._names,
+            _num_decays=xp.zeros((), np.int32),
+        )
+
+    def choose(
+        self,
+        key: Key,
+        state: State,
+        num_decisions: int | None = None,
+        *,
+        slate_size: int | None = None,
+        candidates: Data = None,
+        groups: Data = None,
+        contexts: Data = None,
+        mask: Data = None,
+        propensities: bool = True,
+    ) -> Decision:
+        """Choose an arm, or a slate of distinct arms, for each decision.
+
+        Each of ``candidates``, ``groups``, ``contexts`` and ``mask`` has a row for each decision,
+        or is one for them all. Under ``jit``, a place that no arm may fill gets arm -1.
+
+        Args:
+            num_decisions: By default one for each row, or else one with no batch axis.
+            slate_size: How many arms each decision shows, best first.
+            candidates: The arms to choose among. Rows may differ in length, or be padded with -1
+                or, among names, None.
+            groups: With ``num_groups``, the number of each decision's bandit.
+            contexts: For ``Linear``, the features.
+            mask: True for the arms that may be chosen.
+            propensities: If false they are None, which is faster.
+        """
+        request, slate_size = self._request(state, slate_size, contexts, mask, candidates, groups)
+        if propensities:
+            request.check_draws(self, slate_size)
+        count, key = request.num_decisions(num_decisions, slate_size), as_argument(key)
+        size = count
+        if count is not None and not (count and is_traced(key, state, request)):
+            size = requests.padded_size(count)
+            request = request.with_rows(size)
+        policy, parts, request = self._for_a_kernel(state, request)
+        chosen = decisions.choose(policy, key, parts, request, size, slate_size, propensities)
+        if count is None:
+            poll_briefly(chosen[0])
+        elif count != size:
+            chosen = jax.tree.map(functools.partial(_cut, slice(count)), chosen)
+        return Decision.among(self._names, chosen)
+
+    def probabilities(
+        self,
+        key: Key,
+        state: State,
+        *,
+        slate_size: int | None = None,
+        candidates: Data = None,
+        groups: Data = None,
+        contexts: Data = None,
+        mask: Data = None,
+    ) -> Array:
+        """Each arm's propensity, as ``choose`` would log it with the same key.
+
+        With ``candidates`` it is each candidate's. A slate adds a last axis of positions.
+        """
+        request, slate_size = self._request(state, slate_size, contexts, mask, candidates, groups)
+        request.check_draws(self, slate_size)
+        width, rows = request.width(self.num_arms), request.num_decisions(None, slate_size) or 1
+        check_size("The probabilities", rows * width * (slate_size or 1), 2**30, "Take fewer rows.")
+        policy, parts, padded = self._for_a_kernel(state, request)
+        table = decisions.probabilities(policy, as_argument(key), parts, padded, slate_size)
+        return _cut((..., slice(width), *[slice(None)] * bool(slate_size)), table)
+
+    def update(
+        self,
+        state: State,
+        arms: Data,
+        rewards: Data,
+        *,
+        frequencies: Data = None,
+        groups: Data = None,
+        contexts: Data = None,
+        where: Data = None,
+    ) -> State:
+        """Learn from rewards, of any arms and in any order, and return the new state.
+
+        A reward of an arm that has been retired is left out, and counted in ``num_rejected``.
+
+        Args:
+            arms: An entry for each decision, or a row for each slate.
+            frequencies: How often this very reward was seen. The reward is not a mean, and may
+                be one number for all entries.
+            where: False for entries to ignore, such as the padding of a batch under ``jit``.
+        """
+        self._check(state)
+        rows = requests.read_contexts(contexts, self.context_size, state.feature_names)
+        # Names are part of the state's structure, which a traced loop may not change.
+        if rows is not None and state.feature_names is None and not is_traced(state):
+            state = state._replace(feature_names=requests.feature_names(contexts))
+        columns = {"arms": arms, "rewards": rewards, "frequencies": frequencies, "groups": groups}
+        check_row_order(columns | {"contexts": contexts, "where": where})
+        check_column_order(columns | {"where": where})
+        feedback, retired = _feedback.read(self, state, rows, where, **columns)
+        if is_traced(feedback, state._totals):
+            state = _state.add_feedback(self._for_learning, state, feedback)
+        else:
+            if is_resident(feedback, state._totals):
+                state = _state.add_on_device(self._for_learning, state, feedback)
+            else:
+                state = _state.add_on_host(self, state, feedback)
+            self.check_learnt(state._totals, feedback.rewards)
+        return (
+            state._replace(num_rejected=state.num_rejected + np.int32(retired))
+            if retired
+            else state
+        )
+
+    def with_arms(self, state: State, names: Data, *, prior: Data = None) -> tuple[Self, State]:
+        """A policy and a state for these arms, which keep what was known of each name.
+
+        A new name starts from the prior, and one that is left out is retired and forgotten. If the
+        policy has a prior for each arm, pass one for each of the new ``names``.
+
+        >>> policy = jb.bandits.Thompson(["red", "green"])
+        >>> state = policy.update(policy.init(), ["red", "green", "green"], [0, 1, 1])
+        >>> policy, state = policy.with_arms(state, ["green", "blue"])
+        >>> state.counts
+        array([2., 0.])
+        """
+        self._check(state)
+        if self._names is None or is_traced(state):
+            raise TypeError(
+                "with_arms works outside jit, on a policy that was made with names, such as "
+                'Thompson(["red", "green"]).'
+            )
+        named = Names(names)
+        if type(named.all[0]) is not type(self._names.all[0]):
+            raise TypeError(f"The arms have names such as {self.arms[0]!r}, not {named.all[0]!r}.")
+        policy = self._replace(_names=named, num_arms=len(named))
+        if prior is not None:
+            policy = policy._replace(
+                prior=read_prior(prior, self.reward_bounds(), len(named), named)
+            )
+        elif np.ndim(own := getattr(self, "prior", "")) == 2:
+            if new := named.places.keys() - self._names.places.keys():
+                raise ValueError(f"Each arm has its own prior, but not {new.pop()!r}. Pass prior=.")
+            policy = policy._replace(prior=np.asarray(own)[:, self._names.numbers("names", names)])
+        return policy, _state.rearranged(state, policy)
+
+    def reset(self, state: State, arms: Data) -> State:
+        """Forget one arm or several, in every group. ``arms`` may also be a mask."""
+        self._check(state)
+        named = self._names is not None and runs_now(state, arms)
+        if named and not all(
+            isinstance(entry, bool) for entry in entries_of(arms).ravel().tolist()
+        ):
+            arms = self._names.numbers("arms", arms)  # type: ignore[union-attr]
+        chosen = as_numbers("arms", by_arm("arms", arms, self.num_arms, self._names))
+        if chosen.dtype != bool:
+            requests.check_numbers("arms", chosen, self.num_arms)
+            chosen = namespace(chosen).isin(np.arange(self.num_arms), chosen)
+        if chosen.shape != (self.num_arms,):
+            raise ValueError(f"A mask of arms needs shape ({self.num_arms},), not {chosen.shape}.")
+        return self.decay(state, 1 - chosen.astype(np.float32))
+
+    def decay(self, state: State, factor: Data) -> State:
+        """Multiply the weight of the data so far by ``factor``. An idle arm returns to the prior.
+
+        ``factor`` is between 0 and 1: one number, one for each arm, or a row for each group.
+        """
+        self._check(state)
+        in_order = by_arm("factor", by_row_number(factor), self.num_arms, self._names)
+        factors = as_probabilities("factor", in_order)
+        shape = self.num_groups or 1, self.num_arms
+        if factors.shape not in ((), shape[1:], shape):
+            raise ValueError(f"factor must be one number or one an arm, not shape {factors.shape}.")
+        if factors.ndim:
+            factors = namespace(factors).broadcast_to(factors, shape).ravel()
+        return _state.scaled(state, factors)
+
+    def merge(self, *states: State, base: State | None = None) -> State:
+        """Pool what several shards have learnt.
+
+        Shards that all began from ``base`` each hold its data, so pass it to count that once.
+        Such shards must not ``decay`` or ``reset``: do that after merging.
+        """
+        if not states:
+            raise TypeError("merge needs at least one state.")
+        for state in states if base is None else (*states, base):
+            self._check(state)
+        if base is not None and not is_traced(states, base):
+            _state.check_base(states, base)
+        return _state.pooled(states, base)
+
+    def summary(
+        self,
+        key: Key,
+        state: State,
+        level: float = 0.95,
+        *,
+        context: Data = None,
+        group: int | None = None,
+    ) -> Summary:
+        """Each arm's count, posterior mean and interval, chance of being best, and expected loss.
+
+        The expected loss is what choosing that arm for good would lose against the best, for each
+        decision. ``Linear`` needs the ``context`` at which to compare, and groups need a ``group``.
+        """
+        request = self._request(state, None, context, None, None, group)[0]
+        levels = central_levels(level)
+        if request.lengths:
+            raise ValueError("A summary is of one group, and of one row of features as context.")
+        count = summary.num_draws(self._for_serving.policy)
+        advice = "Read state.counts, or summarise a policy with fewer arms."
+        check_size("The summary's draws", self.num_arms * count, 2**29, advice)
+        policy, parts, request = self._for_a_kernel(state, request)
+        draws = np.asarray(decisions.draw_values(policy, as_argument(key), parts, request, count))
+        return summary.summarise(self, state, draws[: self.num_arms], group, levels)
+
+    def save(self, path: archive.PathLike, state: State) -> None:
+        """Write one state to ``path``. If that fails, any file already there is left whole."""
+        self._check(state)
+        saving.save(self, path, state)
+
+    def load(self, path: archive.PathLike) -> State:
+        """Read a state that a policy with the same arms and reward settings saved."""
+        return saving.load(self, path)
+
+    def _request(
+        self, state: State, slate_size: int | None, *rows: Data
+    ) -> tuple[Request, int | None]:
+        self._check(state)
+        if slate_size is not None:
+            slate_size = whole_number("slate_size", slate_size, most=self.num_arms)
+        return requests.read(self, state, slate_size or 1, *rows), slate_size
+
+    def _for_a_kernel(self, state: State, request: Request) -> tuple[Argument, AnyArray, Request]:
+        """Named arms come and go, so they lose their names and gain spare places."""
+        request = request.with_spare_candidates()
+        if self._names is None:
+            return self._for_serving, state._totals, request
+        spare = self._capacity - self.num_arms
+        parts = state._totals.reshape(2, -1, self.num_arms, self.num_sums)
+        parts = namespace(parts).pad(parts, ((0, 0), (0, 0), (0, spare), (0, 0)))
+        request = request.with_spare_arms(self.num_arms, spare)
+        return self._for_serving, parts.reshape(2, -1, self.num_sums), request
+
+    @property
+    def _capacity(self) -> int:
+        return self.num_arms if self._names is None else tight_capacity(self.num_arms)
+
+    @functools.cached_property
+    def _for_serving(self) -> Argument:
+        return Argument.of(self._replace(num_arms=self._capacity))
+
+    @functools.cached_property
+    def _for_learning(self) -> Argument:
+        return Argument.of(self)
+
+    def _check(self, state: State) -> None:
+        if not isinstance(state, State):
+            raise TypeError(f"state must come from policy.init(), not be {type(state).__name__}.")
+        if state._names != self._names:
+            raise ValueError(
+                "The state has other arms than the policy. Keep both of what with_arms returns."
+            )
+        if state._owner != self.owner:
+            archive.check_owner("The state", dict(state._owner), dict(self.owner))
+        if state._totals.ndim != 3:
+            raise ValueError("state holds a batch of bandits. Map over it with jax.vmap.")
+
+
+def _cut(index: Any, array: Array) -> Array:
+    """Slicing a concrete array on its device would compile once for every length."""
+    if is_traced(array) or is_resident(array):
+        return array[index]
+    return jax.device_put(np.asarray(array)[index], array.device if array.committed else None)

@@ -1,0 +1,109 @@
+"""Bandit states on disk."""
+
+import json
+
+import numpy as np
+
+from jaxboot._core import archive
+from jaxboot._core.types import AnyArray
+from jaxboot.bandits.policies import totals
+from jaxboot.bandits.policies.model import RewardModel
+from jaxboot.bandits.policies.names import Name, Names
+from jaxboot.bandits.policies.state import State, rearranged
+
+_FORMAT = 3
+_LISTS_OF_NAMES = "arms", "retired", "feature_names"
+
+
+def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
+    arrays = {
+        "totals": state._totals,
+        "num_rejected": state.num_rejected,
+        "num_decays": state._num_decays,
+        "arms": archive.packed(state._names.all if state._names else ()),
+        "retired": archive.packed(sorted(state._retired)),
+        "feature_names": archive.packed(state.feature_names or ()),
+    }
+    _restored(policy, arrays)  # a state that could not be loaded must not replace one
+    archive.save(path, _FORMAT, dict(policy.owner), arrays)
+
+
+def load(policy: RewardModel, path: archive.PathLike) -> State:
+    arrays = archive.load(path, _FORMAT, {k: v for k, v in policy.owner if k != "num_arms"})
+    with archive.refusing_damage(path):
+        arrays = _in_format_3(arrays)
+        names = _saved_names(arrays)
+    if names and not (policy._names and names.places.keys() == policy._names.places.keys()):
+        raise ValueError(
+            f"{path} has other arms than this policy. Make the policy from "
+            "jb.bandits.saved_arms(path), and after loading change them by with_arms."
+        )
+    archive.check_owner(str(path), json.loads(str(arrays["owner"])), {"num_arms": policy.num_arms})
+    with archive.refusing_damage(path):
+        state = _restored(policy, arrays)
+    if arrays["format"] == 1:
+        state = state._replace(
+            _totals=totals.split(policy.from_format_1(totals.join(state._totals)))
+        )
+    # A file with no names gives its arms to those of the policy, in order.
+    return (
+        state
+        if names in (None, policy._names)
+        else rearranged(state._replace(_names=names), policy)
+    )
+
+
+def _in_format_3(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Formats 1 and 2 hold names as arrays of strings or integers, and leave out what is empty."""
+    if arrays["format"] >= 3:
+        return arrays
+    if ("arms" in arrays) != ("retired" in arrays):
+        raise KeyError("retired" if "arms" in arrays else "arms")
+    lists = {name: arrays.get(name, np.empty(0)).tolist() for name in _LISTS_OF_NAMES}
+    packed = {name: archive.packed(entries) for name, entries in lists.items()}
+    return {"num_decays": np.zeros((), np.int32)} | arrays | packed
+
+
+def _saved_names(arrays: dict[str, np.ndarray]) -> Names | None:
+    names = archive.unpacked(arrays["arms"])
+    return Names(names) if names else None
+
+
+def saved_arms(path: archive.PathLike) -> tuple[Name, ...] | int:
+    """The arms of a saved state: their names, or if they have none their number.
+
+    A server that restarts makes its policy from them, and then calls ``load``.
+
+    >>> import pathlib, tempfile
+    >>> policy = jb.bandits.Thompson(["red", "green"])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     policy.save(path := pathlib.Path(folder, "state.npz"), policy.init())
+    ...     jb.bandits.saved_arms(path)
+    ('red', 'green')
+    """
+    arrays = archive.read(path)
+    with archive.refusing_damage(path):
+        names = _saved_names(_in_format_3(arrays))
+        return names.all if names else int(json.loads(str(arrays["owner"]))["num_arms"])
+
+
+def _restored(policy: RewardModel, arrays: dict[str, AnyArray]) -> State:
+    archive.check_array("totals", arrays["totals"], "f", (2, policy.num_cells, policy.num_sums))
+    archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
+    archive.check_array("num_decays", arrays["num_decays"], "iu", ())
+    features = tuple(archive.unpacked(arrays["feature_names"])) or None
+    if features and len(features) != policy.context_size:
+        raise ValueError(f"It names {len(features)} features, not {policy.context_size or 0}.")
+    retired = frozenset(archive.unpacked(arrays["retired"]))
+    state = State(
+        arrays["totals"],
+        arrays["num_rejected"],
+        policy.owner,
+        features,
+        policy._names,
+        retired,
+        np.asarray(arrays["num_decays"]),
+    )
+    if state.counts.min() < -1e-6:
+        raise ValueError("An arm has a negative count.")
+    return state

@@ -1,0 +1,202 @@
+"""A policy's state, which is sums for each arm, and the arithmetic on it."""
+
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboot._core.execution.capacity import padded
+from jaxboot._core.execution.hardware import runs_now
+from jaxboot._core.execution.placement import brought_back, is_resident, together
+from jaxboot._core.execution.settings import entry_points
+from jaxboot._core.tree import Tree, static
+from jaxboot._core.types import AnyArray, PyTree, is_traced
+from jaxboot.bandits.policies import totals as _totals
+from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.feedback import Feedback
+from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
+from jaxboot.bandits.policies.names import UNKNOWN, Name, Names
+from jaxboot.bandits.serving.requests import numbers_or_gaps, padded_size
+
+
+@entry_points
+class State(Tree):
+    """What a policy has learnt: a pytree of fixed size."""
+
+    _totals: AnyArray  # (2, cells, sums); a cell's first sum is its count
+    num_rejected: AnyArray
+    """Rows of feedback that were left out: of retired arms, or bad ones under ``jit``."""
+    _owner: tuple[tuple[str, Any], ...] = static()
+    feature_names: tuple[str, ...] | None = static(default=None)
+    """The columns of the first data frame of contexts that it learnt from."""
+    _names: Names | None = static(default=None)
+    _retired: frozenset[Name] = static(default=frozenset())
+    _num_decays: AnyArray = 0  # by which merge tells that a shard no longer holds all of its base
+
+    @property
+    def counts(self) -> AnyArray:
+        """Each arm's number of rewards after any decay, with a row for each group if there are any.
+
+        Outside ``jit`` it is exact, in float64.
+        """
+        if is_traced(self._totals):
+            counts = self._totals[..., 0].sum(-2)
+        else:
+            counts = np.asarray(brought_back(self._totals)[..., 0]).sum(-2, dtype=float)
+        groups = dict(self._owner)["num_groups"]
+        return counts.reshape(*counts.shape[:-1], groups, -1) if groups else counts
+
+
+def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
+    """NumPy adds checked feedback in less time than JAX takes to receive it."""
+    if (where := feedback.where) is not None:
+        feedback = jax.tree.map(lambda rows: rows[where], feedback)
+    arms, rewards, contexts, _, frequencies, groups = feedback
+    # A bound that was rounded to the rewards' own type may lie just outside the true one.
+    low, high = policy.reward_bounds()
+    rewards = np.minimum(np.maximum(rewards, low, dtype=float), high)
+    cells = arms.astype(np.intp, copy=False)
+    cells = cells if groups is None else cells + policy.num_arms * groups.astype(np.intp)
+    frequencies = None if frequencies is None else frequencies.astype(float)
+    sums = policy.sums(cells, rewards, contexts, frequencies)
+    return _with_totals(state, _totals.join(np.asarray(state._totals)) + sums)
+
+
+def _with_totals(state: State, totals: np.ndarray) -> State:
+    """They go where the old ones lay."""
+    parts = _totals.split(totals)
+    if isinstance(state._totals, jax.Array) and state._totals.committed:
+        parts = jax.device_put(parts, state._totals.sharding)
+    return state._replace(_totals=parts, num_rejected=np.array(state.num_rejected))
+
+
+def rearranged(state: State, policy: RewardModel) -> State:
+    """For the policy's named arms."""
+    old, new = cast(Names, state._names), cast(Names, policy._names)
+    places = np.array([old.places.get(name, UNKNOWN) for name in new.all])
+    totals = _totals.join(np.asarray(state._totals)).reshape(-1, len(old), policy.num_sums)
+    totals = np.where(places[:, None] == UNKNOWN, 0, totals[:, places]).reshape(-1, policy.num_sums)
+    retired = frozenset((old.places.keys() | state._retired) - new.places.keys())
+    return _with_totals(state, totals)._replace(_owner=policy.owner, _names=new, _retired=retired)
+
+
+def add_on_device(policy: Argument, state: State, feedback: Feedback) -> State:
+    """Checked feedback, padded so that batches of many sizes share a kernel."""
+    count = len(feedback.arms)
+    size = padded_size(max(count, 2))
+    with jax.enable_x64(True):
+        where = np.ones(count, bool) if feedback.where is None else feedback.where
+        rows = jax.tree.map(lambda x: padded(x, size, 0), feedback._replace(where=where))
+        return add_feedback(policy, *together((state, rows)))
+
+
+def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
+    """With no contexts, the state and the feedback may have a last axis of separate bandits."""
+    # The state's settings and names stay outside, where new ones compile nothing.
+    totals, rejected = _added(policy, state._totals, feedback)
+    return state._replace(_totals=totals, num_rejected=state.num_rejected + rejected)
+
+
+@_totals.in_float64
+def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
+    low, high = argument.in_float64().reward_bounds()
+    # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
+    slack = 2.0**-23 * jnp.maximum(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
+    least, most = (jnp.asarray(end, rewards.dtype) for end in (low - slack, high + slack))
+    return (rewards >= least) & (rewards <= most)
+
+
+@jax.jit
+def _added(argument: Argument, parts: Array, feedback: Feedback) -> tuple[Array, Array]:
+    """Return the new totals, and the number of rows that were rejected."""
+    policy = argument.policy
+    arms, rewards, contexts, where, frequencies, groups = feedback
+    if rewards.dtype.kind != "f":
+        rewards = rewards.astype(jnp.float32)
+    cells = numbers_or_gaps(arms, policy.num_arms)
+    valid = (cells >= 0) & _are_within_bounds(argument, rewards)
+    if contexts is not None:
+        valid &= (jnp.abs(contexts) <= LARGEST_VALUE).all(1)
+    if frequencies is not None:
+        valid &= (frequencies >= 0) & (frequencies <= LARGEST_VALUE)
+    if groups is not None:
+        groups = numbers_or_gaps(groups, policy.num_groups or 1)
+        cells, valid = cells + policy.num_arms * groups, valid & (groups >= 0)
+    rejected = ~valid if where is None else where & ~valid
+    used = valid if where is None else where & valid
+    cells = jnp.where(used, cells, policy.num_cells)
+    rewards, frequencies = jax.tree.map(lambda x: jnp.where(used, x, 0), (rewards, frequencies))
+    contexts = None if contexts is None else jnp.where(used[:, None], contexts, 0)
+
+    @_totals.in_float64
+    def add(argument: Argument, parts: Array, cells: Array, *values: AnyArray) -> Array:
+        policy = argument.in_float64()
+        rewards, *others = jax.tree.map(lambda array: array.astype(jnp.float64), values)
+        sums = policy.sums(cells, jnp.clip(rewards, *policy.reward_bounds()), *others)
+        return _totals.split(_totals.join(parts) + sums)
+
+    totals = add(argument, parts, cells, rewards, contexts, frequencies)
+    return totals, rejected.sum(0, dtype=jnp.int32)
+
+
+def _is_on_host(*trees: PyTree) -> bool:
+    return runs_now(trees) and not is_resident(trees)
+
+
+def scaled(state: State, factors: AnyArray) -> State:
+    xp = np if _is_on_host(state, factors) else jnp
+    state = state._replace(_num_decays=xp.asarray(state._num_decays) + (factors < 1).any())
+    if xp is np:
+        return _with_totals(state, _totals.join(np.asarray(state._totals)) * factors.reshape(-1, 1))
+    # Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1.
+    high = factors.astype(np.float32)
+    totals, valid = _scaled_in_jax(state._totals, high, (factors - high).astype(np.float32))
+    return state._replace(_totals=totals, num_rejected=state.num_rejected + ~valid)
+
+
+@jax.jit
+def _scaled_in_jax(parts: Array, high: Array, low: Array) -> tuple[Array, Array]:
+    valid = ((high >= 0) & (high <= 1)).all()
+
+    @_totals.in_float64
+    def scale(parts: Array, factors: Array) -> Array:
+        return _totals.split(_totals.join(parts) * _totals.join(factors).reshape(-1, 1))
+
+    return jnp.where(valid, scale(parts, jnp.stack([high, low])), parts), valid
+
+
+def check_base(states: tuple[State, ...], base: State) -> None:
+    for state in states:
+        decayed = int(state._num_decays) != int(base._num_decays)
+        if decayed or (state.counts < base.counts * (1 - 1e-12)).any():
+            raise ValueError(
+                "A shard holds less data from base than base does, so it cannot be counted once. "
+                "Decay and reset after merging."
+            )
+
+
+def pooled(states: tuple[State, ...], base: State | None) -> State:
+    shares, parts = [1] * len(states), list(states)
+    if base is not None:
+        shares, parts = [*shares, 1 - len(states)], [*parts, base]
+
+    def combine(values: AnyArray) -> AnyArray:
+        return sum(share * value for share, value in zip(shares, values, strict=True))
+
+    features = {state.feature_names for state in parts} - {None}
+    if len(features) > 1:
+        raise ValueError(
+            f"These states learnt from other columns, or in another order: {features}."
+        )
+    first = states[0]._replace(
+        feature_names=next(iter(features), None),
+        _retired=frozenset().union(*(state._retired for state in parts)),
+    )
+    if _is_on_host(parts):
+        first = first._replace(num_rejected=combine(np.asarray(x.num_rejected) for x in parts))
+        return _with_totals(first, combine(_totals.join(np.asarray(x._totals)) for x in parts))
+    add = _totals.in_float64(lambda totals: _totals.split(combine(map(_totals.join, totals))))
+    totals = add([state._totals for state in parts])
+    return first._replace(_totals=totals, num_rejected=combine(x.num_rejected for x in parts))

@@ -1,0 +1,1 @@
+"""From a request and a state to decisions and their propensities."""

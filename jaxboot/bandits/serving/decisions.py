@@ -1,0 +1,289 @@
+"""From posterior draws to decisions and their propensities."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxboot._core.execution.hardware import Hardware, by_platform, kernel, stored
+from jaxboot._core.execution.tiles import map_tiles
+from jaxboot._core.types import AnyArray, PyTree
+from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.model import LARGEST_VALUE
+from jaxboot.bandits.serving.lottery import FEW_ARMS, Lottery, hold_lottery
+from jaxboot.bandits.serving.posterior import (
+    Server,
+    evenly_apart,
+    nth_allowed,
+    ranked,
+    tie_breakers,
+)
+from jaxboot.bandits.serving.requests import Request, padded_size
+from jaxboot.random import stream_of
+
+Chosen = tuple[Array, Array | None]  # arms and their propensities, as (decision, position)
+_MOST_FRESH_VALUES = 2**24
+_LARGEST_TABLE = 2**27
+
+
+class _Offer(NamedTuple):
+    """What some decisions may choose from. Arrays have a column for each, or one for all."""
+
+    server: Server  # with the thresholds of their groups
+    arms: Array | None  # None for all of them, in order
+    cells: Array | None
+    allowed: Array | None
+    contexts: Array | None  # a row for each
+
+    @classmethod
+    def of(cls, server: Server, request: Request, decisions: Array) -> "_Offer":
+        def columns(table: AnyArray) -> PyTree:
+            if table is None:
+                return None
+            return table[:, None] if table.ndim == 1 else table.at[decisions].get(mode="clip").T
+
+        policy, (contexts, allowed, arms) = server.policy, map(columns, request[:3])
+        cells, valid = arms, []
+        if arms is not None:
+            valid.append(arms >= 0)
+            allowed = (
+                None if allowed is None else jnp.take_along_axis(allowed, arms, 0, mode="clip")
+            )
+        if request.groups is not None:
+            groups = columns(request.groups[..., None])
+            own = lax.iota(jnp.int32, policy.num_arms)[:, None] if arms is None else arms
+            cells = groups * policy.num_arms + own
+            server = server._replace(threshold=server.threshold[groups[0]])
+            valid.append(jnp.broadcast_to(groups >= 0, cells.shape))
+        for flags in valid:
+            allowed = flags if allowed is None else allowed & flags
+        if contexts is not None:
+            contexts = jnp.broadcast_to(contexts.T, (len(decisions), len(contexts)))
+        return cls(server, arms, cells, allowed, contexts)
+
+    @property
+    def size(self) -> int:
+        return self.server.policy.num_arms if self.arms is None else len(self.arms)
+
+    def allowed_in(self, count: int) -> Array:
+        return jnp.broadcast_to(True if self.allowed is None else self.allowed, (self.size, count))
+
+    def chosen(self, places: Array, propensities: Array | None) -> Chosen:
+        arms = (
+            places if self.arms is None else jnp.take_along_axis(self.arms, places, 0, mode="clip")
+        )
+        real = places >= 0
+        if self.contexts is not None:
+            real &= (jnp.abs(self.contexts) <= LARGEST_VALUE).all(1)[None]
+        logged = None if propensities is None else jnp.where(real, propensities, 0).T
+        return jnp.where(real, arms, -1).T, logged
+
+    def integrated(self, places: Array) -> Array:
+        """With contexts: the chance of winning of each of a column of places for each decision."""
+
+        def one(context: AnyArray, cells: Array | None, allowed: Array, places: Array) -> Array:
+            own = self.server.narrowed(None if cells is None else cells[:, None])
+            return own.policy.win_probabilities(own.posterior, context, allowed, places)
+
+        count = places.shape[1]
+        cells = None if self.cells is None else jnp.broadcast_to(self.cells, (self.size, count))
+        return jax.vmap(one, (0, 1, 1, 1), 1)(self.contexts, cells, self.allowed_in(count), places)
+
+
+def _from_fresh_draws(
+    server: Server,
+    request: Request,
+    count: int,
+    length: int,
+    propensities: bool,
+    hardware: Hardware,
+) -> Chosen:
+    def tile(decisions: Array) -> Chosen:
+        own, _, cells, allowed, contexts = offer = _Offer.of(server, request, decisions)
+        places = own.fresh_places(decisions, contexts, cells, allowed, length)
+        if not propensities:
+            return offer.chosen(places, None)
+        num_allowed = offer.allowed_in(1 if allowed is None else allowed.shape[1]).sum(0)
+        return offer.chosen(places, own.mix(offer.integrated(places), places >= 0, num_allowed))
+
+    return map_tiles(
+        tile, count, server.draws_a_tile(hardware, request.width(server.policy.num_arms))
+    )
+
+
+def _lottery(
+    server: Server, request: Request, parts: Array, length: int, hardware: Hardware
+) -> tuple[_Offer, Lottery, Array]:
+    """For decisions that all have one offer, with its propensities as (position, place)."""
+    offer = _Offer.of(server, request, jnp.zeros(1, jnp.uint32))
+    allowed = offer.allowed_in(1)
+    lottery = hold_lottery(server, offer.cells, allowed, length, parts[0, :, 0], hardware)
+    is_filled = jnp.arange(length)[:, None] < allowed.sum()
+    return (
+        offer,
+        lottery,
+        offer.server.mix(lottery.chances(offer.size), allowed.T & is_filled, allowed.sum()),
+    )
+
+
+def _from_a_lottery(
+    server: Server, request: Request, parts: Array, count: int, length: int, hardware: Hardware
+) -> Chosen:
+    offer, lottery, propensities = _lottery(server, request, parts, length, hardware)
+    allowed = offer.allowed_in(1)[:, 0]
+    num_allowed, in_order = allowed.sum(dtype=jnp.int32), lax.iota(jnp.int32, len(allowed))
+    if offer.allowed is not None:  # XLA would take minutes to fold this for a million constants
+        in_order = jnp.nonzero(allowed, size=len(allowed))[0]
+
+    def tile(decisions: Array) -> Chosen:
+        explores, pick = stored(lambda: offer.server.picks(decisions, num_allowed))
+        ranks = evenly_apart(pick, num_allowed, length)
+        explored = jnp.where(
+            ranks < 0, -1, jnp.take(in_order, ranks, mode="clip").astype(jnp.int32)
+        )
+        places = jnp.where(explores[None], explored, lottery.slates(server.stream, decisions, pick))
+        return offer.chosen(places, jnp.take_along_axis(propensities, places, 1, mode="clip"))
+
+    return map_tiles(tile, count, hardware.stored_tile // length)
+
+
+def _row_by_row(
+    server: Server,
+    request: Request,
+    count: int,
+    length: int,
+    hardware: Hardware,
+    finish: Callable[[_Offer, Array, Array], PyTree],
+) -> PyTree:
+    """``finish(offer, decisions, winners)``, with winners as (position, decision, draw)."""
+    policy, size = server.policy, request.width(server.policy.num_arms)
+    num_draws, num_cells = policy.num_draws, policy.num_cells
+    draws, table = lax.iota(jnp.uint32, num_draws), None
+    takes_all = request.candidates is None and request.groups is None
+    pays = num_cells <= min(count * size, _LARGEST_TABLE // num_draws)
+    if request.contexts is None and (takes_all or pays):
+        table = server.values(
+            num_draws,
+            None if takes_all else lax.iota(jnp.int32, num_cells)[:, None],
+            None,
+            hardware,
+        )
+
+    def tile(decisions: Array) -> PyTree:
+        offer, shape = _Offer.of(server, request, decisions), (size, len(decisions))
+        every = lax.iota(jnp.int32, size)[:, None]
+        cells = jnp.broadcast_to(every if offer.cells is None else offer.cells, shape)
+
+        def of_row(cells: Array, context: Array) -> Array:
+            return server.draw(
+                draws, cells[:, None], jnp.broadcast_to(context, (num_draws, len(context)))
+            )
+
+        if offer.contexts is not None:
+            values = jax.vmap(of_row, (1, 0), 1)(cells, offer.contexts)
+        elif table is None:
+            values = server.values(num_draws, cells.reshape(-1, 1), None, hardware).reshape(
+                *shape, -1
+            )
+        else:
+            values = table[:, None] if takes_all else jnp.take(table, cells, 0, mode="clip")
+        ties = tie_breakers(server.stream, draws, (every if takes_all else cells)[..., None], size)
+        values = jnp.broadcast_to(values, (*shape, num_draws))
+        return finish(
+            offer, decisions, ranked(values, ties, offer.allowed_in(shape[1])[..., None], length)
+        )
+
+    return map_tiles(
+        tile, count, (8 if takes_all else 2) * hardware.stored_tile // (size * num_draws)
+    )
+
+
+def _decide(offer: _Offer, decisions: Array, winners: Array) -> Chosen:
+    allowed = offer.allowed_in(len(decisions))
+    num_allowed = allowed.sum(0, dtype=jnp.int32)
+    explores, pick = offer.server.picks(decisions, num_allowed)
+    greedy = jnp.take_along_axis(winners, pick[None, :, None], 2, mode="clip")[..., 0]
+    explored = nth_allowed(allowed, evenly_apart(pick, num_allowed, len(winners)))
+    places = jnp.where(explores[None], explored, greedy)
+    chance = (winners == places[..., None]).mean(2, dtype=jnp.float32)
+    return offer.chosen(places, offer.server.mix(chance, places >= 0, num_allowed))
+
+
+def _tabulate(offer: _Offer, decisions: Array, winners: Array) -> Array:
+    """(decision, place, position)"""
+    chances = jax.vmap(lambda own: Lottery(own).chances(offer.size), 1, -1)(winners)
+    allowed = offer.allowed_in(len(decisions))
+    is_filled = jnp.arange(len(winners))[:, None, None] < allowed.sum(0)
+    return offer.server.mix(chances, allowed[None] & is_filled, allowed.sum(0)).T
+
+
+@kernel("count", "slate_size", "propensities")
+def choose(
+    argument: Argument,
+    key: Array,
+    parts: Array,
+    request: Request,
+    count: int | None,
+    slate_size: int | None,
+    propensities: bool,
+) -> Chosen:
+    server, size, length = Server.of(argument, stream_of(key), parts), count or 1, slate_size or 1
+    by_row = request.contexts is not None or bool(request.lengths)
+    width = request.width(server.policy.num_arms)
+    is_cheap = (
+        by_row or width <= FEW_ARMS or padded_size(width) * padded_size(size) <= _MOST_FRESH_VALUES
+    )
+    integrates = request.contexts is not None and length == 1
+
+    def on(hardware: Hardware) -> Chosen:
+        if integrates or (is_cheap and not propensities):
+            return _from_fresh_draws(server, request, size, length, propensities, hardware)
+        if by_row:
+            return _row_by_row(server, request, size, length, hardware, _decide)
+        arms, logged = _from_a_lottery(server, request, parts, size, length, hardware)
+        return arms, logged if propensities else None
+
+    index = 0 if count is None else slice(None), 0 if slate_size is None else slice(None)
+    return jax.tree.map(lambda array: array[index], by_platform(on))
+
+
+@kernel("slate_size")
+def probabilities(
+    argument: Argument, key: Array, parts: Array, request: Request, slate_size: int | None
+) -> Array:
+    server, length = Server.of(argument, stream_of(key), parts), slate_size or 1
+    count, size = max(request.lengths, default=1), request.width(server.policy.num_arms)
+
+    def integrate(decisions: Array) -> Array:
+        offer = _Offer.of(server, request, decisions)
+        allowed = offer.allowed_in(len(decisions))
+        chances = offer.integrated(lax.broadcasted_iota(jnp.int32, allowed.shape, 0))
+        return server.mix(chances, allowed, allowed.sum(0)).T[..., None]
+
+    def on(hardware: Hardware) -> Array:
+        if request.contexts is not None and length == 1:
+            return map_tiles(integrate, count, hardware.stored_tile // (8 * size * size))
+        if request.contexts is not None or request.lengths:
+            return _row_by_row(server, request, count, length, hardware, _tabulate)
+        return _lottery(server, request, parts, length, hardware)[2].T[None]
+
+    index = (
+        slice(None) if request.lengths else 0,
+        slice(None),
+        0 if slate_size is None else slice(None),
+    )
+    return by_platform(on)[index]
+
+
+@kernel("count")
+def draw_values(
+    argument: Argument, key: Array, parts: Array, request: Request, count: int
+) -> Array:
+    server = Server.of(argument, stream_of(key), parts)
+    _, _, cells, _, contexts = _Offer.of(server, request, jnp.zeros(1, jnp.uint32))
+    return by_platform(
+        partial(server.values, count, cells, None if contexts is None else contexts[0])
+    )

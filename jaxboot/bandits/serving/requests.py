@@ -1,0 +1,268 @@
+"""What a batch of decisions asks for, checked where they lie."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxboot._core.execution.capacity import padded
+from jaxboot._core.execution.hardware import runs_now
+from jaxboot._core.inputs.alignment import check_row_order
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.columns import column_names, is_pandas, read_column
+from jaxboot._core.inputs.labels import check_exact
+from jaxboot._core.inputs.options import check_range, check_size, check_whole, require, whole_number
+from jaxboot._core.types import AnyArray, Data, PyTree, is_traced, namespace
+from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
+from jaxboot.bandits.policies.names import by_arm, entries_of
+
+LONGEST_SLATE = 32  # that a lottery fills from a crowd of arms
+_RANKS = 2, 2, 2, 1  # of the parts of a request, when they have a row for each decision
+
+
+class Request(NamedTuple):
+    """Each may be None, and otherwise has a row for each decision or is one for them all."""
+
+    contexts: AnyArray
+    mask: AnyArray
+    candidates: AnyArray  # -1 where there is none
+    groups: AnyArray  # -1 for one that a trace found invalid
+
+    @property
+    def lengths(self) -> set[int]:
+        return {
+            len(x) for x, ndim in zip(self, _RANKS, strict=True) if x is not None and x.ndim == ndim
+        }
+
+    def width(self, num_arms: int) -> int:
+        """The arms that one decision looks at."""
+        return num_arms if self.candidates is None else self.candidates.shape[-1]
+
+    def num_decisions(self, num_decisions: int | None, slate_size: int | None) -> int | None:
+        counts = self.lengths
+        if num_decisions is not None:
+            counts.add(whole_number("num_decisions", num_decisions, 0, 2**30 // (slate_size or 1)))
+        if len(counts) > 1:
+            raise ValueError(
+                f"num_decisions and the numbers of rows in the other arguments differ: {counts}."
+            )
+        return counts.pop() if counts else None
+
+    def check_draws(self, policy: RewardModel, slate_size: int | None) -> None:
+        """Decisions that differ, and long slates, need every shared draw of every arm."""
+        is_slate = (slate_size or 1) > 1
+        if (
+            is_slate
+            if self.contexts is not None
+            else self.lengths or (slate_size or 1) > LONGEST_SLATE
+        ):
+            size = self.width(policy.num_arms) * policy.num_draws
+            advice = "Give each decision candidates, lower num_draws, or pass propensities=False."
+            check_size("The draws behind propensities", size, 2**29, advice)
+
+    def with_rows(self, size: int) -> "Request":
+        """Zeros are valid in each, since the extra decisions are dropped."""
+        return Request._make(
+            x if x is None or x.ndim < ndim else padded(x, size, 0)
+            for x, ndim in zip(self, _RANKS, strict=True)
+        )
+
+    def with_spare_candidates(self) -> "Request":
+        """So that lists of many lengths share a kernel."""
+        if self.candidates is None:
+            return self
+        width = self.candidates.shape[-1]
+        return self._replace(
+            candidates=_widened(
+                self.candidates, -width % max(1 << (width - 1).bit_length() >> 2, 8), -1
+            )
+        )
+
+    def with_spare_arms(self, num_arms: int, spare: int) -> "Request":
+        if self.mask is None and self.candidates is not None:
+            return self
+        mask = np.ones(num_arms, bool) if self.mask is None else self.mask
+        return self._replace(mask=_widened(mask, spare, False))
+
+
+def _widened(table: AnyArray, spare: int, filler: int) -> AnyArray:
+    return namespace(table).pad(
+        table, [(0, 0)] * (table.ndim - 1) + [(0, spare)], constant_values=filler
+    )
+
+
+def read(
+    policy: RewardModel,
+    state: PyTree,
+    length: int,
+    contexts: Data,
+    mask: Data,
+    candidates: Data,
+    groups: Data,
+) -> Request:
+    given = {"contexts": contexts, "mask": mask, "candidates": candidates, "groups": groups}
+    check_row_order(
+        {
+            name: x
+            for (name, x), ndim in zip(given.items(), _RANKS, strict=True)
+            if getattr(x, "ndim", 0) == ndim
+        }
+    )
+    contexts = read_contexts(contexts, policy.context_size, state.feature_names)
+    if contexts is not None:
+        check_range("contexts", contexts, -LARGEST_VALUE, LARGEST_VALUE)
+        # A copy, as JAX may read it after this call returns and the caller reuses the array.
+        contexts = contexts.astype(np.float32)
+    if (groups := read_groups(policy, groups)) is not None:
+        if groups.ndim > 1:
+            raise ValueError(f"groups needs one number a decision, not shape {groups.shape}.")
+        check_numbers("groups", groups, policy.num_groups or 1)
+        groups = numbers_or_gaps(groups, policy.num_groups or 1)
+    mask = None if mask is None else _read_mask(policy, mask)
+    candidates = None if candidates is None else _read_candidates(policy, state, candidates)
+    request = Request(contexts, mask, candidates, groups)
+    if (mask is not None or candidates is not None) and not is_traced(mask, candidates):
+        request.num_decisions(None, None)
+        _check_enough(mask, candidates, length)
+    return request
+
+
+def padded_size(count: int) -> int:
+    """Batches of many sizes then share a few compiled shapes."""
+    return 1 if count == 1 else max(1 << (count - 1).bit_length(), 64)
+
+
+def read_bounds(bounds: Data, open_above: bool = False) -> tuple[float, float]:
+    ends = np.asarray(as_numbers("bounds", bounds), float)
+    if ends.shape != (2,) or not (np.isfinite(ends[: 2 - open_above]).all() and ends[0] < ends[1]):
+        finite = "low" if open_above else "low and high"
+        raise ValueError(
+            f"bounds must be (low, high) with low < high and a finite {finite}, not {bounds}."
+        )
+    return float(ends[0]), float(ends[1])
+
+
+def read_flags(name: str, flags: Data) -> AnyArray:
+    array = as_numbers(name, flags, may_stay=True)
+    require(
+        array.dtype == bool or ((array == 0) | (array == 1)).all(), f"{name} must hold booleans."
+    )
+    return array.astype(bool)
+
+
+def read_contexts(
+    contexts: Data, num_features: int | None, learnt_names: tuple[str, ...] | None = None
+) -> AnyArray:
+    """Named columns are put in the order in which the state learnt them."""
+    if (contexts is None) != (num_features is None):
+        need = "needs contexts=" if contexts is None else "takes no contexts; use jb.bandits.Linear"
+        raise TypeError(f"This policy {need}.")
+    if contexts is None:
+        return None
+    array, names = as_numbers("contexts", contexts, may_stay=True), feature_names(contexts)
+    if names and learnt_names and names != learnt_names:
+        if sorted(names) != sorted(set(learnt_names)):
+            raise ValueError(f"contexts has the columns {names}, not the learnt {learnt_names}.")
+        array = array[..., [names.index(name) for name in learnt_names]]
+    if array.ndim not in (1, 2) or array.shape[-1] != num_features:
+        raise ValueError(f"contexts must have shape (rows, {num_features}), not {array.shape}.")
+    return array
+
+
+def feature_names(contexts: Data) -> tuple[str, ...] | None:
+    """Of a data frame, or of one row of a pandas one. Mere column numbers name nothing."""
+    is_row = is_pandas(contexts) and contexts.ndim == 1
+    names = tuple(map(str, contexts.index)) if is_row else column_names(contexts)
+    return None if names is None or all(name.isdigit() for name in names) else names
+
+
+def check_numbers(name: str, numbers: AnyArray, count: int) -> None:
+    check_range(name, numbers, 0, count - 1)
+    check_whole(name, numbers)
+    if count > 2**24 and isinstance(numbers, np.ndarray):  # where float32 begins to round them
+        check_exact(name, numbers)
+
+
+def numbers_or_gaps(numbers: AnyArray, count: int) -> AnyArray:
+    valid = (numbers >= 0) & (numbers < np.int32(count)) & (numbers % 1 == 0)
+    xp = namespace(numbers)
+    return xp.where(valid, xp.where(valid, numbers, 0).astype(np.int32), -1)
+
+
+def takes_names(policy: RewardModel, arms: Data, *others: PyTree) -> bool:
+    """Inside a trace, arms are numbers unless they are strings."""
+    if policy._names is None or is_traced(arms):
+        return False
+    return runs_now(others) or any(
+        isinstance(x, str) for x in jax.tree.leaves(entries_of(arms).tolist())
+    )
+
+
+def read_groups(policy: RewardModel, groups: Data) -> AnyArray:
+    if (groups is None) != (policy.num_groups is None):
+        need = "has groups, so say which" if groups is None else "has no groups; see num_groups"
+        raise TypeError(f"This policy {need}.")
+    return None if groups is None else as_numbers("groups", groups, may_stay=True)
+
+
+def _read_mask(policy: RewardModel, mask: Data) -> AnyArray:
+    size = policy.num_arms
+    allowed = read_flags("mask", by_arm("mask", mask, size, policy._names))
+    if allowed.ndim not in (1, 2) or allowed.shape[-1] != size:
+        raise ValueError(f"mask must have shape ({size},) or (rows, {size}), not {allowed.shape}.")
+    return allowed
+
+
+def _read_candidates(policy: RewardModel, state: PyTree, candidates: Data) -> AnyArray:
+    """A retired arm, or one that a row has listed already, is no candidate."""
+    named = takes_names(policy, candidates, state)
+    if not is_traced(candidates) and getattr(candidates, "ndim", 1) == 1:
+        candidates = _filled_out(candidates, None if named else -1)
+    if named:
+        arms = policy._names.numbers("candidates", candidates, state._retired, gaps=True)  # type: ignore[union-attr]
+    else:
+        arms = as_numbers("candidates", candidates)
+        if not is_traced(arms):
+            check_numbers("candidates", arms[arms.astype(float) != -1], policy.num_arms)
+    if arms.ndim not in (1, 2) or not arms.shape[-1]:
+        raise ValueError(f"candidates must list some arms, or some a row, not shape {arms.shape}.")
+    arms, xp = numbers_or_gaps(arms, policy.num_arms), namespace(arms)
+    if xp is jnp and arms.shape[-1] <= 64:  # a CPU's sort would be slower
+        return jnp.where(jnp.tril(arms[..., None] == arms[..., None, :], -1).any(-1), -1, arms)
+    order = xp.argsort(arms, axis=-1, stable=True)
+    repeats = xp.diff(xp.take_along_axis(arms, order, -1), prepend=-1) == 0
+    return xp.where(xp.take_along_axis(repeats, xp.argsort(order, axis=-1), -1), -1, arms)
+
+
+def _filled_out(rows: Data, filler: int | None) -> Data:
+    """Lists of unequal lengths, as a table."""
+    if isinstance(rows, str) or not hasattr(rows, "__len__"):
+        return rows
+    listed = rows.to_pylist() if hasattr(type(rows), "to_pylist") else rows
+    first = next(iter(listed), None)
+    if isinstance(first, str) or not hasattr(first, "__len__"):
+        return rows
+    if "float" in str(getattr(rows, "type", getattr(rows, "dtype", ""))).lower():
+        listed = read_column(rows)  # Python's floats would hide that these were float32
+    width = max(map(len, listed))
+    return [[*row, *[filler] * (width - len(row))] for row in listed]
+
+
+def _check_enough(mask: AnyArray, candidates: AnyArray, length: int) -> None:
+    allowed = mask
+    if candidates is not None:
+        allowed = candidates >= 0
+        if mask is not None:
+            own = np.take_along_axis(np.atleast_2d(mask), np.atleast_2d(candidates), 1)
+            allowed = allowed & (own if mask.ndim + candidates.ndim > 2 else own[0])
+    enough = allowed.any(-1) if length == 1 else allowed.sum(-1) >= length
+
+    def problem() -> str:
+        row = f" in row {enough.argmin()}" if enough.ndim else ""
+        few = "no arm" if length == 1 else f"fewer arms than the slate's {length}"
+        if candidates is None:
+            return f"mask allows {few}{row}. True marks an arm that may be chosen."
+        return f"candidates offers {few}{row}, leaving out any that are masked or retired."
+
+    require(enough.all(), problem)

@@ -1,0 +1,264 @@
+"""What ``jb.metropolis`` returns."""
+
+import functools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from operator import attrgetter, itemgetter
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxboot._core.execution.hardware import runs_now
+from jaxboot._core.execution.placement import brought_back, precise, sent_over
+from jaxboot._core.execution.settings import entry_points
+from jaxboot._core.functions.bound import Function
+from jaxboot._core.inputs.options import central_levels, whole_number
+from jaxboot._core.printing import Interval, Summary, require_one, some_of, warn
+from jaxboot._core.tree import Layout, Tree, flatten
+from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, UserFunction, is_traced, namespace
+from jaxboot.mcmc._ensemble import Run
+from jaxboot.mcmc.output import prediction
+from jaxboot.mcmc.output.diagnostics import ess, mcse, nested_r_hat, r_hat
+from jaxboot.mcmc.output.evidence import Evidence, estimate, proposals
+from jaxboot.mcmc.output.inference_data import to_arviz
+from jaxboot.mcmc.output.modes import Modes, Visits, describe, stride
+from jaxboot.mcmc.output.prediction import Prediction, central_interval
+from jaxboot.mcmc.output.verdict import Verdict
+from jaxboot.mcmc.target.density import Density, read_arrays
+from jaxboot.mcmc.target.numpyro_model import Model, bind
+from jaxboot.mcmc.warmup.schedule import superchain_size
+from jaxboot.random import Key, as_key
+
+
+@entry_points
+class Chains(Tree):
+    """Draws from many chains, with their diagnostics. It is a pytree.
+
+    >>> chains = jb.metropolis(0, lambda p: -0.5 * p["x"] @ p["x"], {"x": np.zeros(2)})
+    >>> chains.samples["x"].shape
+    (256, 1000, 2)
+    >>> chains.summary().labels
+    ['x[0]', 'x[1]']
+    """
+
+    samples: PyTree
+    """Shaped like the initial position, with leading axes (chain, draw)."""
+    log_density: AnyArray
+    """At each draw."""
+    acceptance_rate: AnyArray
+    """Of the random-walk moves, over all chains and all steps after warm-up."""
+    jump_acceptance_rate: AnyArray
+    """Of the jumps; NaN if there were none."""
+    num_invalid: AnyArray
+    """Proposals that were rejected because their log density was NaN or +inf."""
+    _verdict: Verdict
+    _run: Run
+    _visits: Visits
+    _settling_steps: AnyArray
+    _density: Density
+
+    @property
+    def converged(self) -> AnyArray:
+        """Whether every check passed. It works under ``jit`` and ``vmap`` too."""
+        return self._verdict.converged
+
+    @property
+    def num_stuck(self) -> AnyArray:
+        """Chains that stood still for far longer than the acceptance rate explains."""
+        return self._verdict.num_stuck
+
+    @property
+    def modes(self) -> Modes:
+        """Each mode's ``weight``, with its ``standard_error``, and its ``centre``.
+
+        >>> def log_density(x):
+        ...     return jnp.logaddexp(-50 * (x - 1) ** 2 + jnp.log(3), -50 * (x + 1) ** 2)
+        >>> for mode in jb.metropolis(0, log_density, 0.0).modes:
+        ...     print(f"{mode.weight:.2f} at {mode.centre:.1f}")
+        0.75 at 1.0
+        0.25 at -1.0
+        """
+        if self.log_density.ndim > 2:
+            return jax.vmap(attrgetter("modes"))(self)
+        step = stride((self.log_density.shape[1], *self._visits.positions.shape[1:]))
+        samples = jax.tree.map(lambda leaf: leaf[:, ::step], self.samples)
+        return describe(self._visits, samples, self._run.moves.mixture.room)
+
+    def log_evidence(self) -> Evidence:
+        """The log marginal likelihood, for comparing models, with its ``standard_error``.
+
+        It is the logarithm of the density's integral within its bounds, by Meng and Wong's (1996)
+        bridge sampling. A NumPyro model needs proper priors. A log density must be log prior plus
+        log likelihood, with all their constants. Under ``jit`` it is NaN unless the run converged.
+
+        >>> evidence = jb.metropolis(0, lambda x: -x * x / 2, 0.0).log_evidence()
+        >>> print(f"{evidence.value:.2f}, exact {np.log(2 * np.pi) / 2:.2f}")
+        0.92, exact 0.92
+        """
+        if self.log_density.ndim > 2:
+            return jax.vmap(Chains.log_evidence)(self)
+        count = min(2**12 if self._density.on_host else 2**15, 2**22 // self._density.layout.size)
+        if not runs_now(self):
+            density = self._density.inspected(self._run.state.position.dtype)[0]
+            evidence = estimate(density, self._run, self._visits, proposals(self._run, count))
+            return jax.tree.map(lambda x: jnp.where(self.converged, x, np.nan), evidence)
+        if not self.converged:
+            warn(f"The evidence is no better than the draws. {self.verdict()}")
+        with self._as_sampled("log_evidence") as density, np.errstate(all="ignore"):
+            inputs = self._run, self._visits, proposals(self._run, count)
+            return estimate(density, *jax.tree.map(np.asarray, inputs))
+
+    @contextmanager
+    def _as_sampled(self, task: str) -> Iterator[Density]:
+        """The density in the precision of the run, unless its data has changed since."""
+        positions, values = jax.tree.map(np.asarray, self._run.state)
+        with jax.enable_x64(positions.dtype == FLOAT64):
+            density = self._density.inspected(positions.dtype)[0]
+            if not density.noisy:
+                slack = 1e-3 + 64 * np.finfo(values.dtype).eps * abs(values)
+                if (abs(density.evaluate(positions) - values) > slack).any():
+                    raise ValueError(
+                        f"{task} needs the density that was sampled, but an array or a variable "
+                        "that it uses has changed since. Restore that, or sample again."
+                    )
+            yield density
+
+    def interval(self, level: float = 0.95) -> Interval:
+        """Each parameter's central posterior interval. It works under ``jit`` too."""
+        if self.log_density.ndim > 2:
+            return jax.vmap(lambda chains: chains.interval(level))(self)
+        pooled = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self.samples)
+        return central_interval(pooled, level)
+
+    def verdict(self) -> str:
+        """In plain words: whether the run converged, and if not, what to change."""
+        require_one("verdict", self._is_one)
+        problems = self._verdict.problems(
+            self._density.layout.names("x"), self._run.moves.mixture.room
+        )
+        sentences = ["Not converged." if problems else "Converged.", *problems]
+        if isinstance(self._density, Model) and not self._density.observes:
+            sentences.insert(1, "The model observes no data, so this is its prior; see args=.")
+        return " ".join(sentences)
+
+    def table(self) -> tuple[list[str], np.ndarray]:
+        """Each parameter's name, and the draws as one array of shape (chain, draw, parameter)."""
+        require_one("table", self._is_one)
+        samples = jax.tree.map(np.asarray, self.samples)
+        return Layout.of(samples, 2).names("x"), flatten(samples, FLOAT64, 2)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """Each parameter's estimates and diagnostics, and the verdict."""
+        require_one("summary", self._is_one)
+        levels, names = central_levels(level), Layout.of(self.samples, 2).names("x")
+        leaves = brought_back(jax.tree.leaves(self.samples))
+        with precise(samples := sent_over(leaves)):
+            draws = flatten(samples, FLOAT64, 2)
+            low, high = np.asarray(namespace(draws).quantile(draws, np.array(levels), axis=(0, 1)))
+            mean, sd = np.asarray(draws.mean((0, 1))), np.asarray(draws.std((0, 1)))
+        columns = {"mean": mean, "sd": sd, "low": low, "high": high}
+        columns |= {
+            "mcse": mcse(draws),
+            "ess_bulk": ess(draws).round(),
+            "ess_tail": ess(draws, "tail").round(),
+        }
+        columns["r_hat"] = r_hat(draws)
+        if (size := superchain_size(len(draws))) > 1:
+            columns["nested_r_hat"] = nested_r_hat(draws, size)
+        title = f"{self._title()}; {100 * level:g}% intervals"
+        return Summary(title, names, columns, self._notes(), columns["sd"])
+
+    def predict(
+        self,
+        function: UserFunction,
+        *args: Data,
+        key: Key = None,
+        num_draws: int = 4000,
+        keep: str | Collection[str] = (),
+    ) -> Prediction:
+        """``function(position, *args)`` at draws spread over all chains.
+
+        With a ``key`` it is ``function(key, position, *args)``, which can add observation noise.
+        One that JAX cannot trace runs in Python.
+
+        The fitted NumPyro model is called as ``function(*args)``, with the keywords of the fit,
+        and needs a ``key``. It gives new observations, and its deterministic sites. Sites
+        that are named in ``keep``, such as a covariate, stay at the values that ``args`` give.
+        """
+        density: Any = self._density
+        model = density.as_fitted(function, len(args)) if isinstance(density, Model) else None
+        if model is not None and key is None:
+            raise TypeError("A model draws its observations at random, so predict needs key=.")
+        keep = [keep] if isinstance(keep, str) else list(keep)
+        if keep and model is None:
+            raise TypeError("keep names observed sites, so predict needs the fitted NumPyro model.")
+        chains, length = self.log_density.shape
+        count = min(whole_number("num_draws", num_draws), chains * length)
+        picks = np.arange(count)
+        rounds = -(-count // chains)
+        chosen = picks % chains, length - 1 - picks // chains * (length // rounds)
+        inputs = [jax.tree.map(lambda leaf: leaf[chosen], self.samples)]
+        if key is not None:
+            inputs.insert(0, jax.random.split(as_key(key), count))
+        on_host = namespace(self.samples) is np and runs_now(inputs, args)
+        with jax.enable_x64(on_host or jax.enable_x64.value):
+            if model is not None:
+                first = jax.tree.map(itemgetter(0), inputs)
+                bound = bind(model, args, lambda bound: density.predictive(bound, keep, *first))
+                predictive = functools.partial(density.predictive, bound, keep)
+                draws, _ = prediction.values_of(predictive, inputs, eager=False)
+            else:
+                bound = Function.of(function, *read_arrays("args", args, integers=False))
+                draws, traced = prediction.values_of(bound, inputs, runs_now(inputs, args))
+                if traced and not is_traced(draws):
+                    prediction.check_prediction(bound, inputs)
+        return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
+
+    def to_arviz(self) -> Any:
+        """An ``InferenceData`` under ArviZ 0.23, and its successor the ``DataTree`` under 1.x.
+
+        A NumPyro model adds its observed data and their pointwise log likelihood, for ``az.loo``.
+        That is thinned to some 16 million values, but no further than to about 1,000 draws.
+        """
+        require_one("to_arviz", self._is_one)
+        if not isinstance(self._density, Model):
+            return to_arviz(self.samples, self.log_density, None)
+        with self._as_sampled("to_arviz") as model:
+            return to_arviz(self.samples, self.log_density, cast(Model, model))
+
+    def __repr__(self) -> str:
+        if not self._is_one:
+            return "<Metropolis chains; traced or batched>"
+        return "\n".join([self._title(), *self._notes()])
+
+    @property
+    def _is_one(self) -> bool:
+        return not is_traced(self) and np.ndim(self.log_density) == 2
+
+    def _title(self) -> str:
+        title = "Metropolis: {:,} chains of {:,} draws".format(*self.log_density.shape)
+        return title + ", with the density on the host" * self._density.on_host
+
+    def _notes(self) -> list[str]:
+        jumps = (
+            ""
+            if np.isnan(self.jump_acceptance_rate)
+            else f", {self.jump_acceptance_rate:.0%} of jumps"
+        )
+        return [
+            f"Accepted: {self.acceptance_rate:.0%} of steps{jumps}. Stuck chains: "
+            f"{int(self.num_stuck):,}. Invalid proposals: {int(self.num_invalid):,}.",
+            *self._mode_lines(),
+            self.verdict(),
+        ]
+
+    def _mode_lines(self) -> Iterator[str]:
+        if self._run.moves.mixture.count == 1 or len(modes := self.modes) == 1:
+            return
+        names = Layout.of(self.samples, 2).names("x")
+        for i, row in enumerate(np.asarray(flatten(modes.centre, np.float32, 1))):
+            centre = [f"{name} = {value:.3g}" for name, value in zip(names, row, strict=True)]
+            weight = f"{modes.weight[i]:.3f} +- {modes.standard_error[i]:.3f}"
+            yield f"Mode {i + 1}: weight {weight}, at {some_of(centre, np.ones(len(row)))}."

@@ -1,0 +1,78 @@
+"""Draws as ArviZ holds them."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxboot._core.functions.bound import isolated
+from jaxboot._core.functions.footprint import bounded_vmap
+from jaxboot._core.printing import import_extra, warn
+from jaxboot._core.tree import Layout
+from jaxboot._core.types import AnyArray, PyTree
+from jaxboot.mcmc.target.numpyro_model import Model, is_observation
+
+_USUAL_VALUES = 2**24
+_MOST_VALUES = 2**28
+_LEAST_DRAWS = 1000  # for the tail that az.loo fits
+
+
+def to_arviz(samples: PyTree, log_density: AnyArray, model: Model | None) -> Any:
+    arviz, names = import_extra("arviz", "arviz"), Layout.of(samples, 2).leaf_names("x")
+    axes = dict(zip(("chain", "draw"), map(np.arange, log_density.shape), strict=True))
+    groups = {
+        "posterior": _dataset(dict(zip(names, jax.tree.leaves(samples), strict=True)), axes),
+        "sample_stats": _dataset({"lp": log_density}, axes),
+    }
+    if model is not None:
+        groups |= _observations(model, samples, axes)
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return import_extra("xarray", "arviz").DataTree.from_dict(groups)
+
+
+def _dataset(arrays: dict[str, AnyArray], axes: dict[str, np.ndarray]) -> Any:
+    variables = {}
+    for name, array in arrays.items():
+        name = name.replace("/", ".")  # in a DataTree or a netCDF file it would be a path
+        own = [f"{name}_dim_{i}" for i in range(np.ndim(array) - len(axes))]
+        variables[name] = [*axes, *own], np.asarray(array)
+    bare = import_extra("xarray", "arviz").Dataset(variables)
+    return bare.assign_coords({axis: np.arange(size) for axis, size in bare.sizes.items()} | axes)
+
+
+def _observations(model: Model, samples: PyTree, axes: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The data, and its pointwise log likelihood at as many of the draws as memory allows."""
+    first = jax.tree.map(lambda leaf: leaf[0, 0], samples)
+    observed = jax.jit(partial(_at_observations, model, lambda site: site["value"]))(first)
+    if not observed:
+        return {}
+    groups = {"observed_data": _dataset(observed, {})}
+    pointwise = partial(_at_observations, model, lambda site: site["fn"].log_prob(site["value"]))
+    size = Layout.of(jax.eval_shape(pointwise, first)).size
+    if size * _LEAST_DRAWS > _MOST_VALUES:
+        warn(
+            f"The log likelihood of {size:,} observations is too large to hold, and is left out. "
+            f"The limit is {_MOST_VALUES // _LEAST_DRAWS:,}.",
+            UserWarning,
+        )
+        return groups
+    count, chains = max(_USUAL_VALUES // size, _LEAST_DRAWS), axes["chain"]
+    chains = chains[:: -(-len(chains) // count)]
+    draws = axes["draw"][:: -(-len(axes["draw"]) // -(-count // len(chains)))]
+    chosen = jax.tree.map(lambda x: x[chains[:, None], draws].reshape(-1, *x.shape[2:]), samples)
+    values = jax.jit(partial(bounded_vmap, pointwise))(chosen)
+    values = {
+        name: np.asarray(x).reshape(len(chains), len(draws), *x.shape[1:])
+        for name, x in values.items()
+    }
+    return groups | {"log_likelihood": _dataset(values, {"chain": chains, "draw": draws})}
+
+
+def _at_observations(model: Model, quantity: Any, draw: PyTree) -> dict[str, AnyArray]:
+    def compute() -> dict[str, AnyArray]:
+        sites = model.sites_at(draw)
+        return {name: quantity(site) for name, site in sites.items() if is_observation(site)}
+
+    return isolated(compute)

@@ -1,0 +1,112 @@
+"""The modes that the draws fell in."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxboot._core.tree import Tree
+from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
+from jaxboot.mcmc.warmup.mixture import Mixture, dense_product
+
+_SHALLOWEST_VALLEY = 0.5  # in log density
+_LEAST_BORDER = 0.005  # as a share of the lighter component's draws
+_BATCHES = 64
+
+
+class Modes(Tree):
+    """The target's modes, heaviest first. ``len`` counts them, and ``modes[0]`` is the first.
+
+    Under ``jit`` there are always as many as the mixture can hold, and the spare ones weigh 0.
+    """
+
+    weight: AnyArray
+    """The share of the draws in each."""
+    standard_error: AnyArray
+    """The Monte Carlo error of that share."""
+    centre: PyTree
+    """The mean of each one's draws, shaped as the samples with one leading axis."""
+
+    def __len__(self) -> int:
+        return len(self.weight)
+
+    def __getitem__(self, index: int | slice) -> "Modes":
+        range(len(self))[index]  # JAX would clamp an index, and a loop would never end
+        return jax.tree.map(lambda array: array[index], self)
+
+
+class Visits(NamedTuple):
+    """Some of the draws, spread evenly over the run, as the sampler holds them."""
+
+    positions: AnyArray  # (draw, size, chain)
+    log_density: AnyArray  # (draw, chain)
+    modes: AnyArray  # (draw, chain), each named by its highest component
+
+    @classmethod
+    def of(cls, positions: AnyArray, log_density: AnyArray, mixture: Mixture) -> "Visits":
+        kept = slice(None, None, stride(positions.shape))
+        positions, values = positions[kept], log_density[kept]
+        if mixture.room == 1:
+            return cls(positions, values, namespace(values).zeros(values.shape, np.int8))
+        shares = namespace(values).exp(mixture.log_shares(as_columns(positions)))
+        modes = _peak_above(shares, values.ravel())[shares.argmax(0)]
+        return cls(positions, values, modes.reshape(values.shape).astype(np.int8))
+
+    def in_each(self, room: int) -> AnyArray:
+        """Whether each draw is in each mode: (draw, mode, chain)."""
+        return self.modes[:, None] == np.arange(room, dtype=np.int8)[None, :, None]
+
+
+def stride(shape: tuple[int, ...]) -> int:
+    length, size, chains = shape
+    return max(min(length * chains * size // 2**21, length // 4), 1)
+
+
+def as_columns(positions: AnyArray) -> AnyArray:
+    return positions.transpose(1, 0, 2).reshape(positions.shape[1], -1)
+
+
+def _peak_above(shares: AnyArray, values: AnyArray) -> AnyArray:
+    """For each component, the highest that it reaches without crossing a valley.
+
+    A curved mode takes several components. Two touch if draws lie on their border, and the pass
+    between them is as high as those draws are.
+    """
+    xp, values, tiny = namespace(shares), values - values.mean(), 1e-30
+    sizes = shares.sum(1)
+    heights = xp.where(sizes > 1, (shares * values[None]).sum(1) / (sizes + tiny), -np.inf)
+    near = 4 * shares * shares  # the product of two is 1 halfway between them
+    border = dense_product(near, near.T)
+    passes = dense_product(near * values[None], near.T) / (border + tiny)
+    touch = border > _LEAST_BORDER * xp.minimum(sizes[None], sizes[:, None])
+    passes = xp.where(np.eye(len(sizes), dtype=bool), np.inf, xp.where(touch, passes, -np.inf))
+    for _ in range(len(sizes).bit_length()):
+        passes = xp.minimum(passes[:, :, None], passes[None]).max(1)
+    reached = passes >= heights[:, None] - _SHALLOWEST_VALLEY
+    return xp.where(reached, heights[None], -np.inf).argmax(1)
+
+
+def batch_means(values: AnyArray) -> AnyArray:
+    """Of (draw, ..., chain), as (..., batch). A few chains are cut into parts."""
+    length, chains = len(values), values.shape[-1]
+    parts = min(-(-_BATCHES // chains), length)
+    means = values[length % parts :].reshape(parts, -1, *values.shape[1:]).mean(1)
+    return namespace(values).moveaxis(means, 0, -1).reshape(*values.shape[1:-1], -1)
+
+
+def describe(visits: Visits, samples: PyTree, room: int) -> Modes:
+    """``samples`` are the user's at those visits, with leading axes (chain, draw)."""
+    xp = namespace(visits, samples)
+    inside = xp.asarray(visits.in_each(room)).astype(float)
+    counts, batches = inside.sum((0, 2)), batch_means(inside)
+    error = batches.std(-1) / max(batches.shape[-1] - 1, 1) ** 0.5
+    weights = inside.transpose(1, 2, 0).reshape(room, -1) / counts.clip(1)[:, None]
+
+    def mean(leaf: AnyArray) -> AnyArray:
+        rows = leaf.reshape(weights.shape[1], -1).astype(weights.dtype)
+        return dense_product(weights, rows).reshape(room, *leaf.shape[2:])
+
+    order = xp.argsort(-counts, stable=True)
+    order = order if is_traced(order) else order[: int((counts > 0).sum())]
+    modes = Modes(counts / counts.sum(), error, jax.tree.map(mean, samples))
+    return jax.tree.map(lambda array: array[order], modes)

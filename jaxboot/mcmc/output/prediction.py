@@ -1,0 +1,92 @@
+"""A function's values over the posterior."""
+
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxboot._core.execution.settings import entry_points
+from jaxboot._core.functions.bound import Function, isolated
+from jaxboot._core.functions.footprint import bounded_vmap
+from jaxboot._core.functions.purity import check_calls
+from jaxboot._core.inputs.options import central_levels, check_size
+from jaxboot._core.printing import Interval
+from jaxboot._core.quantiles import finite_quantiles
+from jaxboot._core.tree import Layout, flatten
+from jaxboot._core.types import PyTree, UserFunction, namespace
+from jaxboot.mcmc.target.space import released
+
+
+def central_interval(draws: PyTree, level: float) -> Interval:
+    table = flatten(
+        draws, np.result_type(np.float32, *(x.dtype for x in jax.tree.leaves(draws))), 1
+    )
+    levels = namespace(table).asarray(central_levels(level))[:, None]
+    return Interval(*map(Layout.of(draws, 1).unflatten, finite_quantiles(table, levels)))
+
+
+def _call_released(*inputs: PyTree) -> PyTree:
+    return inputs[-1](*released(inputs[:-1]))
+
+
+def check_prediction(function: Function, inputs: list[PyTree]) -> None:
+    def examples() -> Iterator[tuple[PyTree, ...]]:
+        for i in range(min(_count(inputs), 64)):
+            yield tuple(_row(inputs, i))
+
+    check_calls("the function given to predict", Function.of(_call_released, function), examples)
+
+
+@entry_points
+class Prediction(NamedTuple):
+    """A function's values over the posterior, with draws along the first axis."""
+
+    draws: PyTree
+
+    @property
+    def mean(self) -> PyTree:
+        """The posterior mean."""
+        return jax.tree.map(lambda draws: draws.mean(0), self.draws)
+
+    def band(self, level: float = 0.95) -> Interval:
+        """The central interval at each point."""
+        return central_interval(self.draws, level)
+
+
+def values_of(function: UserFunction, inputs: list[PyTree], eager: bool) -> tuple[PyTree, bool]:
+    """The function of each row, and whether JAX traced it. If ``eager``, Python may run it."""
+
+    def of_one(one: list[PyTree]) -> PyTree:
+        return isolated(lambda: function(*released(one)))
+
+    try:
+        example = jax.eval_shape(of_one, _row(inputs, 0))
+    except Exception:
+        if not eager:
+            raise
+    else:
+        _check_size(inputs, example)
+        return bounded_vmap(of_one, inputs), True
+    return _in_python(function, inputs), False  # out here, a fault of its own is raised as it is
+
+
+def _in_python(function: UserFunction, inputs: list[PyTree]) -> PyTree:
+    values = (function(*released(_row(inputs, i))) for i in range(_count(inputs)))
+    _check_size(inputs, first := next(values))
+    return jax.tree.map(lambda *leaves: np.stack(leaves), first, *values)
+
+
+def _row(inputs: list[PyTree], index: int) -> list[PyTree]:
+    return jax.tree.map(itemgetter(index), inputs)
+
+
+def _count(inputs: list[PyTree]) -> int:
+    return len(jax.tree.leaves(inputs)[0])
+
+
+def _check_size(inputs: list[PyTree], example: PyTree) -> None:
+    check_size(
+        "The predictions", _count(inputs) * Layout.of(example).size, 2**30, "Lower num_draws."
+    )

@@ -1,0 +1,146 @@
+"""A user's density, as a function of flat positions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxboot._core.execution.hardware import user_kernel
+from jaxboot._core.execution.tiles import spread
+from jaxboot._core.functions.bound import Function, Trace, inspect_call, isolated
+from jaxboot._core.functions.footprint import bounded_vmap, num_equations
+from jaxboot._core.functions.purity import check_pure
+from jaxboot._core.inputs.arrays import as_numbers, is_list_of_numbers
+from jaxboot._core.tree import Layout, Tree, static
+from jaxboot._core.types import AnyArray, Count, PyTree, is_traced, namespace
+from jaxboot.mcmc._moves import state_at
+from jaxboot.mcmc.target.space import Space, released
+
+
+def chains_from(array: Array, start: Count, length: int) -> Array:
+    """Part of the last axis. Past its end, the last chain is repeated."""
+    if length == array.shape[-1]:
+        return array
+    return jnp.take(array, start + jnp.arange(length, dtype=jnp.uint32), axis=-1, mode="clip")
+
+
+class Density(Tree):
+    function: Function
+    space: Space
+    mesh: Mesh | None = static(default=None)
+    fingerprint: str = ""
+    is_short: bool = False  # whether its trace is, so that copies of it compile quickly
+    noisy: bool = False  # whether it may be a random estimate, never to be made again at one point
+    starts_where_asked: bool = True
+    on_host = False
+
+    @property
+    def layout(self) -> Layout:
+        return self.space.layout
+
+    def log_density(self, position: PyTree) -> Array:
+        return self.function(released(position))
+
+    def samples(self, rows: AnyArray) -> PyTree:
+        """What the user sees of flat positions, which have two leading axes."""
+        # XLA rounds them into the cells in which it evaluated them.
+        return self.layout.unflatten(rows) if self.space.is_plain else _position(self.space, rows)
+
+    def position_at(self, row: AnyArray) -> PyTree:
+        """For a plain call."""
+        return self.space.position(row)
+
+    def evaluate(self, positions: AnyArray, wanted: AnyArray = True, width: int = 0) -> AnyArray:
+        """As the kind of array that came in. Columns that are not ``wanted`` may be left out.
+
+        NumPy's are taken ``width`` at a time, if there is a kernel for that many already.
+        """
+        if is_traced(self, positions):
+            return self(positions)
+        parts = np.hsplit(np.asarray(positions), positions.shape[1] // width if width else 1)
+        values = np.concatenate([_evaluate(self, np.ascontiguousarray(part)) for part in parts])
+        return namespace(positions).asarray(values)
+
+    def size_of_a_draw(self) -> int:
+        return self.layout.size
+
+    def __call__(self, positions: Array) -> Array:
+        """The log density of each column."""
+
+        def span(inputs: tuple[Density, Array], start: Count, length: int) -> Array:
+            density, positions = inputs
+            rows = chains_from(positions, start, length)
+            return bounded_vmap(density.of_row, rows, axis=1)
+
+        return spread(span, (self, positions), positions.shape[1], self.mesh)
+
+    def of_row(self, row: Array) -> Array:
+        value = isolated(lambda: state_at(self.log_density, self.space.position(row)).log_density)
+        return value if self.space.is_plain else value + self.space.log_jacobian(row)
+
+    def in_type(self, dtype: np.dtype) -> "Density":
+        def convert(array: AnyArray) -> AnyArray:
+            array = array if isinstance(array, jax.Array) else np.asarray(array)
+            narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+            # JAX would wrap an integer past 2**31 round, where a float is at least close.
+            wraps = (
+                narrowed and array.dtype.kind in "iu" and (array != array.astype(np.int32)).any()
+            )
+            return array.astype(dtype) if wraps or array.dtype.kind == "f" else array
+
+        return jax.tree.map(convert, self)
+
+    def inspected(self, dtype: np.dtype) -> tuple["Density", bool]:
+        """This density in ``dtype``, and whether anything in it is traced."""
+        trace = self.trace(dtype)
+        is_short = num_equations(trace.jaxpr.jaxpr) < 100
+        return self._replace(fingerprint=trace.fingerprint, is_short=is_short).in_type(
+            dtype
+        ), trace.closes_over_tracers
+
+    def trace(self, dtype: np.dtype) -> Trace:
+        call = jax.tree_util.Partial(type(self).of_row, self.in_type(dtype))
+        return inspect_call("log_density(position, *args)", call, np.zeros(self.layout.size, dtype))
+
+
+_position = jax.jit(Space.position)
+
+
+@user_kernel()
+def _evaluate(density: Density, positions: AnyArray) -> Array:
+    return density(positions)
+
+
+def check_density(density: Density, positions: np.ndarray, width: int = 1) -> None:
+    """Against plain calls at each column. ``width`` is a number of columns it is compiled for."""
+
+    def plain(function: Function, row: AnyArray) -> Any:
+        value = density._replace(function=function).log_density(density.position_at(row))
+        return np.asarray(value, row.dtype) + density.space.log_jacobian(np.asarray(row))
+
+    def traced(row: np.ndarray) -> np.ndarray:
+        return density.evaluate(np.tile(row[:, None], width))[0]
+
+    def examples() -> list[tuple[np.ndarray]]:
+        return [(row,) for row in positions.T]
+
+    shapes = density.layout, width, density.mesh
+    check_pure(
+        "log_density", density.function, density.fingerprint, plain, traced, examples, shapes
+    )
+
+
+def read_arrays(name: str, tree: PyTree, integers: bool = True) -> Any:
+    """Lists and data frames become arrays, as do Python integers if ``integers``."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        whole = integers and isinstance(leaf, int) and not isinstance(leaf, bool)
+        array_like = isinstance(leaf, list | float) or hasattr(leaf, "__array__")
+        return as_numbers(name, leaf) if whole or array_like else leaf
+
+    return jax.tree.map(convert, tree, is_leaf=is_list_of_numbers)

@@ -1,0 +1,53 @@
+"""Densities that run in Python."""
+
+import numpy as np
+from jax import Array
+
+from jaxboot._core.functions.host import on_host
+from jaxboot._core.types import AnyArray, PyTree, is_traced
+from jaxboot.mcmc._moves import one_number
+from jaxboot.mcmc.target.density import Density
+from jaxboot.mcmc.target.space import released
+
+
+class HostDensity(Density):
+    on_host = True
+
+    def evaluate(self, positions: AnyArray, wanted: AnyArray = True, width: int = 0) -> AnyArray:
+        if is_traced(self, positions):
+            return on_host(_call_at, like=np.zeros(positions.shape[1]))(self, positions, wanted)
+        return _call_at(self, np.asarray(positions), wanted)
+
+    def __call__(self, positions: Array) -> Array:
+        return self.evaluate(positions)
+
+    def samples(self, rows: AnyArray) -> PyTree:
+        return self.space.position(rows)
+
+    def inspected(self, dtype: np.dtype) -> tuple[Density, bool]:
+        """Its arguments stay as the user holds them."""
+        return self._replace(space=self._replace(function=None).in_type(dtype).space), False
+
+    def check_repeats(self, positions: np.ndarray) -> None:
+        """Unless the user has said that it may be noisy."""
+        if not self.noisy:
+            first, second = self.evaluate(positions), self.evaluate(positions)
+            # A solver that starts from its last answer differs in the last digits.
+            if not np.allclose(first, second, 1e-9, 1e-3, equal_nan=True):
+                raise TypeError(
+                    "log_density gives another answer each time that it is called. If the density "
+                    "itself, and not its logarithm, is an unbiased estimate, as from a particle "
+                    "filter, pass jb.on_host(log_density). No other noise can be sampled."
+                )
+
+
+@np.errstate(all="ignore")
+def _call_at(density: HostDensity, positions: np.ndarray, wanted: AnyArray) -> np.ndarray:
+    """A column that is not wanted, or that has overflowed, gets -inf."""
+    function, args = density.function.unpack()
+    values = np.full(positions.shape[1], -np.inf, positions.dtype)
+    rows = np.array(positions.T, np.float64, order="C")  # the function may write into its own
+    jacobian, inside = density.space.log_jacobian(rows), np.isfinite(density.space.values(rows))
+    for chain in np.flatnonzero(wanted & inside.all(1)):
+        values[chain] = one_number(function(released(density.space.position(rows[chain])), *args))
+    return (values + jacobian).astype(values.dtype)

@@ -1,0 +1,62 @@
+"""Bounds and covariances that name their parameters, put in the order of the position."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+
+from jaxboot._core.inputs.alignment import is_unlabelled, labels_of, places_of, select
+from jaxboot._core.inputs.columns import column_names, is_pandas, is_table
+from jaxboot._core.tree import Layout
+from jaxboot._core.types import Data, PyTree
+
+
+def _names_in(values: Data) -> list[str] | None:
+    labels = labels_of(values) if is_table(values) and not is_unlabelled(values) else None
+    return None if labels is None else [str(label) for label in labels]
+
+
+def aligned_bound(bound: PyTree, start: PyTree) -> PyTree:
+    """Match a Series or a dict of bounds to a start that is a Series, a table or a dict."""
+    if type(start) is dict and _names_in(bound) and is_pandas(bound) and bound.ndim == 1:
+        bound = dict(bound.items())
+    if type(start) is dict and isinstance(bound, dict):
+        return {name: aligned_bound(part, start.get(name)) for name, part in bound.items()}
+    if isinstance(start, tuple) and type(bound) is type(start) and len(bound) == len(start):
+        parts = map(aligned_bound, bound, start)
+        return getattr(start, "_make", tuple)(parts)
+    names = _names_in(start)
+    if names is None or not (isinstance(bound, Mapping) or _names_in(bound)):
+        return bound
+    given = {str(label): bound[label] for label in labels_of(bound) or ()}
+    if unknown := given.keys() - set(names):
+        raise ValueError(f"bounds names {unknown.pop()!r}, which is not in initial.")
+    if column_names(bound) is not None:
+        given = {name: column[0] for name, column in given.items()}
+    return [given.get(name) for name in names]
+
+
+def parameter_names(start: PyTree, layout: Layout) -> list[str] | None:
+    """Return a name for each number of the position, if the user's start gives any."""
+    if names := _names_in(start):
+        return names
+    is_one_array = jax.tree_util.treedef_is_leaf(layout.structure)
+    return None if is_one_array else layout.names("x")
+
+
+def aligned_covariance(covariance: Data, names: Sequence[str] | None) -> Data:
+    """Match a Series of variances, or the rows and columns of a table, to the parameters."""
+    labels = _names_in(covariance)
+    if labels is None or names is None:
+        return covariance
+    places = places_of(labels, names)
+    if places is None:
+        raise ValueError(
+            f"covariance is labelled {labels}, but the parameters are {list(names)}. To match it "
+            "by position, pass an array."
+        )
+    columns = select(covariance, places)
+    if columns.ndim == 1:
+        return columns
+    if not is_pandas(covariance):
+        return columns[places]
+    return columns.take(places_of([*map(str, covariance.index)], names) or places)

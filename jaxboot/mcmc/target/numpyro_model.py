@@ -1,0 +1,304 @@
+"""NumPyro models, sampled in their unconstrained space."""
+
+import inspect
+import sys
+import threading
+import warnings
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxboot._core.execution.hardware import user_kernel
+from jaxboot._core.functions.bound import Function, isolated
+from jaxboot._core.functions.footprint import bounded_vmap
+from jaxboot._core.functions.host import OnHost
+from jaxboot._core.inputs.options import require
+from jaxboot._core.tree import Layout, flatten, static
+from jaxboot._core.types import (
+    AnyArray,
+    Data,
+    PyTree,
+    UserFunction,
+    default_float,
+    is_traced,
+    namespace,
+)
+from jaxboot.mcmc.target.density import Density, read_arrays
+from jaxboot.mcmc.target.space import Space, bounded, coordinates_of_start
+from jaxboot.random import Key, as_key
+
+Site = dict[str, Any]
+
+# NumPyro keeps one stack of handlers for all threads.
+HANDLERS = threading.RLock()
+_NOT_A_MODEL = (
+    "With no initial position, log_density must be a NumPyro model that takes args and samples "
+    "at least one parameter. For a log density, pass initial."
+)
+
+
+class Model(Density):
+    discrete_sites: tuple[str, ...] = static(default=())
+    observes: bool = True
+    size_of_sites: int = 0  # of the parameters and the deterministic sites
+
+    def log_density(self, position: PyTree) -> Array:
+        from numpyro import handlers
+        from numpyro.infer.util import potential_energy
+
+        model, continuous = self._given_discrete(position)
+        with HANDLERS, handlers.trace() as sites, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Out-of-support")
+            value = -potential_energy(model, (), {}, continuous)
+        # A support may depend on other parameters, as a binomial's does on its count.
+        for name in self.discrete_sites:
+            value = jnp.where(jnp.all(sites[name]["fn"].support(position[name])), value, -jnp.inf)
+        return value
+
+    def samples(self, rows: Array) -> PyTree:
+        return _constrained(self, rows)
+
+    def position_at(self, row: AnyArray) -> PyTree:
+        return self.space.position(jnp.asarray(row))  # a model's sites are never NumPy's
+
+    def size_of_a_draw(self) -> int:
+        return self.size_of_sites
+
+    def _given_discrete(self, position: PyTree) -> tuple[UserFunction, PyTree]:
+        """The seed serves a ``numpyro.param`` that draws its value, which then stays fixed."""
+        from numpyro import handlers
+
+        discrete = {name: position[name] for name in self.discrete_sites}
+        model = handlers.substitute(handlers.seed(self.function, _fixed_key()), discrete)
+        return model, {name: x for name, x in position.items() if name not in discrete}
+
+    def _constrain(self, row: Array) -> PyTree:
+        from numpyro.infer.util import constrain_fn
+
+        def sites() -> PyTree:
+            position = self.space.position(row)
+            model, continuous = self._given_discrete(position)
+            return position | constrain_fn(model, (), {}, continuous, return_deterministic=True)
+
+        with HANDLERS:
+            return isolated(sites)
+
+    def sites_at(self, draw: dict[str, Array]) -> dict[str, Site]:
+        """The fitted model's, at one draw of its parameters."""
+        from numpyro import handlers
+
+        model = handlers.substitute(self._given_discrete(draw)[0], self._parameters(draw))
+        with HANDLERS:
+            return handlers.trace(model).get_trace()
+
+    def _parameters(self, draw: dict[str, Array]) -> dict[str, Array]:
+        return {name: draw[name] for name in self.layout.unflatten(np.zeros(self.layout.size))}
+
+    def as_fitted(self, function: UserFunction, num_args: int) -> UserFunction | None:
+        """``function`` with the keywords of the fit, if it is this model, and otherwise None.
+
+        Those that it binds itself, or that its ``num_args`` arguments fill, take precedence.
+        """
+        fitted, given = partial(self.function.unpack()[0]), partial(function)
+        if given.func != fitted.func:
+            return None
+        filled = list(inspect.signature(given.func).parameters)[: len(given.args) + num_args]
+        kept = {name: value for name, value in fitted.keywords.items() if name not in filled}
+        return partial(given.func, *given.args, **kept | given.keywords)
+
+    def predictive(
+        self, function: Function, keep: Collection[str], key: Array, draw: dict[str, Array]
+    ) -> PyTree:
+        """Observations drawn afresh but for those to ``keep``, and deterministic sites."""
+        from numpyro import handlers
+
+        fixed = {n: x["value"] for n, x in self.sites_at(draw).items() if x["type"] == "param"}
+        fixed |= self._parameters(draw)
+        with HANDLERS:
+            if keep:
+                as_given = handlers.substitute(handlers.seed(function, key), fixed)
+                sites = handlers.trace(as_given).get_trace()
+                observed = {name: x["value"] for name, x in sites.items() if is_observation(x)}
+                if unknown := set(keep) - observed.keys():
+                    raise ValueError(
+                        f"keep names {unknown.pop()!r}, but given these arguments it observes "
+                        f"{', '.join(observed) or 'nothing'}."
+                    )
+                fixed |= {name: observed[name] for name in keep}
+            model = handlers.substitute(handlers.seed(handlers.uncondition(function), key), fixed)
+            sites = handlers.trace(model).get_trace()
+        return {
+            name: site["value"]
+            for name, site in sites.items()
+            if site["type"] in ("sample", "deterministic")
+            and name not in fixed
+            and jnp.size(site["value"])
+        }
+
+
+@user_kernel()
+def _constrained(model: Model, rows: Array) -> PyTree:
+    draws = bounded_vmap(model._constrain, rows.reshape(-1, rows.shape[-1]))
+    return jax.tree.map(lambda site: site.reshape(rows.shape[:2] + site.shape[1:]), draws)
+
+
+def _fixed_key() -> np.ndarray:
+    return np.zeros(2, np.uint32)
+
+
+def is_observation(site: Site) -> bool:
+    """A factor counts as observed too, but its value is empty."""
+    return site["type"] == "sample" and site["is_observed"] and np.size(site["value"]) > 0
+
+
+def _is_parameter(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def is_model(function: UserFunction, args: tuple[Data, ...]) -> bool:
+    """Whether a function that comes with a start takes ``args`` alone, and samples."""
+    if "numpyro" not in sys.modules or isinstance(function, OnHost):
+        return False
+    from numpyro import handlers
+
+    with HANDLERS, handlers.trace() as sites, suppress(Exception):
+        jax.eval_shape(lambda: handlers.seed(function, 0)(*args))
+    return any(map(_is_parameter, sites.values()))
+
+
+def bind(model: UserFunction, args: tuple[Data, ...], traces: UserFunction) -> Function:
+    """With data that is traced, so that new data compiles nothing, if it ``traces`` that way.
+
+    Otherwise the model gets its arguments as NUTS gives them: as they are.
+    """
+    with suppress(Exception), HANDLERS:
+        # A model's integers are usually the sizes of plates, which cannot be traced.
+        function = Function.of(model, *read_arrays("args", args, integers=False))
+        jax.eval_shape(lambda function: traces(function), function)
+        return function
+    return Function.of(model, *args).frozen()
+
+
+def _sites(function: Function, start: dict[str, Array], key: AnyArray) -> dict[str, Site]:
+    """At the ``start``. Other parameters are at 0 once unconstrained, or if discrete are drawn."""
+    from numpyro import handlers
+    from numpyro.infer import init_to_feasible
+
+    def feasible(site: Site) -> Array | None:
+        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+            raise ValueError(f"Metropolis needs all the data, but {site['name']!r} subsamples it.")
+        if _is_parameter(site) and site["value"] is None and not site["fn"].support.is_discrete:
+            return init_to_feasible(site)
+        return None
+
+    def given(site: Site) -> Array | None:
+        if not _is_parameter(site) or site["name"] not in start:
+            return None
+        value, shape = start[site["name"]], site["fn"].shape(site["kwargs"]["sample_shape"])
+        value = value.astype(int if site["fn"].support.is_discrete else float)
+        return value if value.ndim > len(shape) else jnp.broadcast_to(value, shape)
+
+    model = handlers.substitute(handlers.seed(function, key), substitute_fn=given)
+    with HANDLERS:
+        return handlers.trace(handlers.substitute(model, substitute_fn=feasible)).get_trace()
+
+
+def _unconstrained(sites: dict[str, Site]) -> dict[str, Array]:
+    from numpyro.distributions import biject_to
+
+    return {
+        name: x["value"]
+        if x["fn"].support.is_discrete
+        else biject_to(x["fn"].support).inv(x["value"])
+        for name, x in sites.items()
+        if _is_parameter(x)
+    }
+
+
+def _whole_bounds(name: str, site: Site) -> tuple[np.ndarray, np.ndarray]:
+    """Infinite where they depend on something that is traced."""
+    from numpyro.distributions import constraints
+
+    support = getattr(site["fn"].support, "base_constraint", site["fn"].support)
+    if support.event_dim:
+        raise ValueError(
+            f"The parameter {name!r} is a vector of counts with a fixed total, which no move here "
+            "can keep. Sample its entries one by one, or if it is data, pass it in args."
+        )
+    ends = getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
+    low, high = (0, 1) if isinstance(support, type(constraints.boolean)) else ends
+    zeros = np.zeros(np.shape(site["value"]))
+    return (
+        zeros + (-np.inf if is_traced(low) else np.asarray(low)),
+        zeros + (np.inf if is_traced(high) else np.asarray(high)),
+    )
+
+
+def read_model(model: UserFunction, args: tuple[Data, ...]) -> Model:
+    def position(function: Function) -> dict[str, Array]:
+        return _unconstrained(_sites(function, {}, _fixed_key()))
+
+    function, found = bind(model, args, position), []
+
+    def describe() -> None:
+        try:
+            sites = _sites(function, {}, _fixed_key())
+        except TypeError as error:
+            raise TypeError(f"{_NOT_A_MODEL} Calling it gave: {error}") from error
+        layout, names = Layout.of(values := _unconstrained(sites)), sorted(values)
+        if layout.size == 0:
+            raise TypeError(_NOT_A_MODEL)
+        space, discrete = Space(layout), [n for n in names if sites[n]["fn"].support.is_discrete]
+        if discrete:
+            free = {name: np.full(np.shape(value), np.inf) for name, value in values.items()}
+            ends = {name: _whole_bounds(name, sites[name]) for name in discrete}
+            low = {name: ends[name][0] if name in ends else -free[name] for name in names}
+            high = free | {name: ends[name][1] for name in discrete}
+            kinds = "".join("i" if name in ends else "f" for name in names)
+            space = bounded(layout, kinds, flatten(low, float), flatten(high, float))
+        derived = [site["value"] for site in sites.values() if site["type"] == "deterministic"]
+        observes = any(site["type"] == "sample" and site["is_observed"] for site in sites.values())
+        size = layout.size + Layout.of(derived).size
+        found.append((space, tuple(discrete), observes, size))
+
+    jax.eval_shape(describe)
+    [(space, discrete, observes, size)] = found
+    return Model(function, space, discrete_sites=discrete, observes=observes, size_of_sites=size)
+
+
+def starts_of(model: Model, start: PyTree, leading: int, chains: int, key: Key) -> AnyArray:
+    """A row for each chain, from constrained values of some of the sites."""
+    if start is None and not model.discrete_sites:
+        return np.broadcast_to(0.0, (chains, model.layout.size))
+    start, names = start or {}, model.layout.unflatten(np.zeros(model.layout.size))
+    if unknown := start.keys() - names.keys():
+        raise ValueError(
+            f"initial names {unknown.pop()!r}, but the model's parameters are {', '.join(names)}."
+        )
+
+    def row(start: dict[str, Array], key: Array) -> tuple[Array, dict[str, Array]]:
+        sites = _sites(model.in_type(default_float()).function, start, key)
+        inside = {name: sites[name]["fn"].support(start[name]).all() for name in start}
+        values = _unconstrained(sites)
+        if Layout.of(values) != model.layout:
+            raise ValueError("An entry of initial has more axes than its parameter.")
+        return flatten(values, default_float()), inside
+
+    def rows(start: dict[str, Array], key: Array) -> tuple[Array, dict[str, Array]]:
+        each = partial(jax.vmap(row, (0 if leading else None, 0)), start)
+        return isolated(lambda: each(jax.random.split(key, chains)))
+
+    values, inside = jax.jit(rows)(start, as_key(key))
+    for name, valid in inside.items():
+        require(valid.all(), f"The start of {name!r} is outside its support.")
+    values = values if is_traced(values) else np.asarray(values, float)
+    # A start on the edge of its support moves inside.
+    return coordinates_of_start(
+        model.space, namespace(values).nan_to_num(values, posinf=0, neginf=0)
+    )

@@ -1,0 +1,114 @@
+"""From the user's function and start to a density, and a column for each chain."""
+
+from contextlib import suppress
+
+import jax
+import numpy as np
+
+from jaxboot._core.execution.hardware import runs_now
+from jaxboot._core.functions.bound import Function
+from jaxboot._core.functions.host import OnHost, calls_the_host
+from jaxboot._core.inputs.options import require
+from jaxboot._core.tree import Layout, flatten
+from jaxboot._core.types import (
+    FLOAT64,
+    AnyArray,
+    Data,
+    PyTree,
+    UserFunction,
+    default_float,
+    is_traced,
+    namespace,
+)
+from jaxboot.mcmc.target.density import Density, read_arrays
+from jaxboot.mcmc.target.host import HostDensity
+from jaxboot.mcmc.target.numpyro_model import Model, is_model, read_model, starts_of
+from jaxboot.mcmc.target.space import (
+    Discrete,
+    Space,
+    coordinates_of_start,
+    hold_settings,
+    read_space,
+)
+from jaxboot.random import Key
+
+
+def read_target(
+    key: Key,
+    function: UserFunction,
+    args: tuple[Data, ...],
+    initial: PyTree,
+    per_chain: PyTree,
+    num_chains: int | None,
+    bounds: Data,
+    discrete: Discrete,
+) -> tuple[Density, AnyArray]:
+    leading = int(per_chain is not None)
+    given = hold_settings(per_chain if leading else initial)
+    start = read_arrays("initial", given)
+    traced = is_traced(start)
+    start = start if traced else jax.tree.map(np.asarray, start)
+    if leading:
+        counts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(start)}
+        if len(counts) != 1 or () in counts or (num_chains and counts != {(num_chains,)}):
+            raise ValueError(
+                "Every array of initial_per_chain needs a leading axis with an entry for each "
+                f"chain, but their shapes are {Layout.of(start).shapes}."
+            )
+        [(num_chains,)] = counts
+
+    if start is None or (isinstance(start, dict) and is_model(function, args)):
+        model = read_model(function, args)._replace(starts_where_asked=bool(leading))
+        if bounds is not None or discrete:
+            raise ValueError("A NumPyro model's priors give its bounds and its discrete sites.")
+        return model, starts_of(model, start, leading, num_chains or 256, key).T
+
+    if Layout.of(start, leading).size == 0:
+        raise ValueError("The initial position is empty.")
+    rows = flatten(start, default_float() if traced else FLOAT64, leading)
+    require((abs(rows) < np.inf).all(), "The initial position holds NaN or an infinite value.")
+    space = read_space(given, start, leading, bounds, discrete)
+    density, rows = _fastest_form(function, args, space), coordinates_of_start(space, rows)
+    if density.on_host and is_model(function, args or (given,)):
+        raise TypeError("A NumPyro model takes its data in args=(...), and initial only as a dict.")
+    shape = num_chains or (32 if density.on_host else 256), space.layout.size
+    return density, namespace(rows).broadcast_to(rows, shape).T
+
+
+def read_again(earlier: Density, function: UserFunction, args: tuple[Data, ...]) -> Density:
+    """For a resumed run, which keeps its data unless it is given other."""
+    args = args or earlier.function.unpack()[1]
+    if not isinstance(earlier, Model):
+        return _fastest_form(function, args, earlier.space)
+    model = read_model(function, args)
+    if model.layout != earlier.layout:
+        raise ValueError(
+            "A resumed run needs a model with the same parameters, of the same shapes."
+        )
+    return model._replace(space=earlier.space)
+
+
+def is_same(density: Density, earlier: Density) -> bool:
+    """Whether both are one function of equal data."""
+    now, before = density.function, earlier.function
+    return is_traced(now, before) or now.frozen() == before.frozen()
+
+
+def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) -> Density:
+    """A function that applies NumPy to its data alone traces once those are constants.
+
+    One that cannot be traced even so runs on the host, where a fault of its own is raised as it is.
+    """
+    if isinstance(function, OnHost):
+        return HostDensity(Function.of(function.function, *args), space, noisy=True)
+    bound, eager = Function.of(function, *read_arrays("args", args)), runs_now(args, space)
+    # There a Python integer stays one, since it may be a size.
+    plain = Function.of(function, *read_arrays("args", args, integers=False))
+    for density in Density(bound, space), Density(plain.frozen(), space):
+        with suppress(Exception):
+            trace = density.trace(default_float())
+            noisy = calls_the_host(trace.jaxpr.jaxpr)
+            if noisy and eager and not trace.closes_over_tracers:
+                return HostDensity(plain, space, noisy=True)
+            return density._replace(noisy=noisy)
+    return HostDensity(plain, space) if eager else Density(bound, space)

@@ -1,0 +1,236 @@
+"""The values that a position may take, reached from coordinates that are real and unbounded.
+
+A bounded number is the logistic function of its coordinate, or with one bound the exponential. A
+whole number owns the unit cell around it, over which the density is flat. So every move serves
+discrete parameters too, and an integral over a cell is a term of their sum.
+"""
+
+import math
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import check_whole, require
+from jaxboot._core.printing import some_of
+from jaxboot._core.tree import Layout, Tree, flatten, static
+from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, default_float, is_traced, namespace
+from jaxboot.mcmc.target.labels import aligned_bound
+
+Discrete = bool | str | Collection[str]
+_LARGEST_WHOLE = 2.0**31 - 2**8  # a float32 that an int32 holds
+
+
+class Held(Tree):
+    """A part of a position that is not sampled, such as a network's activation function."""
+
+    value: Any = static()
+
+    def __call__(self, *args: PyTree, **keywords: PyTree) -> PyTree:
+        return self.value(*args, **keywords)
+
+
+def released(position: PyTree) -> PyTree:
+    """With what was held back in its place."""
+
+    def is_held(node: PyTree) -> bool:
+        return isinstance(node, Held)
+
+    return jax.tree.map(lambda x: x.value if is_held(x) else x, position, is_leaf=is_held)
+
+
+def hold_settings(position: PyTree) -> PyTree:
+    """Functions are no parameters. Nor, in an Equinox module with arrays, is a plain number."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+
+    def one(node: PyTree) -> PyTree:
+        if not isinstance(node, module):
+            return Held(node) if callable(node) else node
+        if not any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(node)):
+            return jax.tree.map(one, node)
+        return jax.tree.map(lambda x: x if hasattr(x, "dtype") else Held(x), node)
+
+    return jax.tree.map(one, position, is_leaf=lambda node: isinstance(node, module))
+
+
+class Space(Tree):
+    """Its methods take flat rows, with the numbers of a position along the last axis."""
+
+    layout: Layout = static()
+    kinds: str = ""  # for each array, NumPy's letter for real, integer or boolean; empty if real
+    low: AnyArray = None  # None if nothing is bounded
+    high: AnyArray = None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.low is None
+
+    @property
+    def discrete(self) -> np.ndarray:
+        """For each number, whether it is whole."""
+        kinds = [kind != "f" for kind in self.kinds or "f" * len(self.layout.shapes)]
+        return np.repeat(kinds, list(map(math.prod, self.layout.shapes)))
+
+    def position(self, rows: AnyArray) -> PyTree:
+        """What the user's function gets."""
+        if self.is_plain:
+            return self.layout.unflatten(rows)
+        leaves = jax.tree.leaves(self.layout.unflatten(self.values(rows)))
+        types = {"f": rows.dtype, "i": np.int32, "b": np.bool_}
+        typed = [x.astype(types[kind]) for x, kind in zip(leaves, self.kinds, strict=True)]
+        return jax.tree.unflatten(self.layout.structure, typed)
+
+    def values(self, rows: AnyArray) -> AnyArray:
+        if self.is_plain:
+            return rows
+        xp, reals = namespace(rows, self), self.reals(rows)
+        whole = xp.round(reals).clip(-_LARGEST_WHOLE, _LARGEST_WHOLE)
+        return xp.clip(xp.where(self.discrete, whole, reals), self.low, self.high)
+
+    @np.errstate(over="ignore")
+    def reals(self, rows: AnyArray) -> AnyArray:
+        """Before rounding. Each form is taken where it keeps the most digits."""
+        xp, (low, high, has_low, has_high) = namespace(rows, self), self._edges(rows.dtype)
+        tail = (high - low) / (1 + xp.exp(abs(rows)))
+        middle = (low + high) / 2 + (high - low) / 2 * xp.tanh(rows / 2)
+        boxed = xp.where(abs(rows) < 1, middle, xp.where(rows < 0, low + tail, high - tail))
+        gap = xp.exp(xp.where(has_low ^ has_high, rows, 0))
+        return xp.where(
+            has_low, xp.where(has_high, boxed, low + gap), xp.where(has_high, high - gap, rows)
+        )
+
+    def coordinates(self, reals: AnyArray) -> AnyArray:
+        """The inverse of ``reals``. It is not finite on a bound or beyond it."""
+        if self.is_plain:
+            return reals
+        xp, (low, high, has_low, has_high) = namespace(reals, self), self._edges(reals.dtype)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            above = xp.log(xp.where(has_low, reals - low, 1))
+            below = xp.log(xp.where(has_high, high - reals, 1))
+        return xp.where(has_low, above - below, xp.where(has_high, below, reals))
+
+    def log_slopes(self, rows: AnyArray) -> AnyArray:
+        """Each number's term of the log Jacobian."""
+        xp, (low, high, has_low, has_high) = namespace(rows, self), self._edges(rows.dtype)
+        width = xp.where(has_low & has_high, high - low, 1)
+        boxed = xp.log(width) - abs(rows) - 2 * xp.log1p(xp.exp(-abs(rows)))
+        return xp.where(has_low & has_high, boxed, xp.where(has_low | has_high, rows, 0))
+
+    def log_jacobian(self, rows: AnyArray) -> AnyArray:
+        return 0.0 if self.is_plain else self.log_slopes(rows).sum(-1)
+
+    @property
+    def is_boxed(self) -> AnyArray:
+        return (self.low > -np.inf) & (self.high < np.inf)
+
+    def _edges(self, dtype: np.dtype) -> tuple[AnyArray, ...]:
+        """With 0 for an edge that is absent, so that no branch of a ``where`` is NaN."""
+        xp, half = namespace(self), (self.discrete / 2).astype(dtype)
+        has_low, has_high = self.low > -np.inf, self.high < np.inf
+        low, high = self.low.astype(dtype) - half, self.high.astype(dtype) + half
+        return xp.where(has_low, low, 0), xp.where(has_high, high, 0), has_low, has_high
+
+
+def read_space(
+    given: PyTree, start: PyTree, leading: int, bounds: Data, discrete: Discrete
+) -> Space:
+    """``start`` is ``given`` with arrays for its lists and numbers."""
+    layout = Layout.of(start, leading)
+    marked, originals = _marked(start, discrete), layout.structure.flatten_up_to(given)
+    kinds = ""
+    for name, leaf, original, is_marked in zip(
+        layout.leaf_names("initial"), jax.tree.leaves(start), originals, marked, strict=True
+    ):
+        kind = np.result_type(leaf).kind
+        # jit makes a weakly typed integer of a Python 0.
+        is_array = hasattr(original, "__array__") and not (is_traced(leaf) and leaf.weak_type)
+        if kind in "iu" and is_array and not is_marked:
+            raise TypeError(
+                f"{name} holds integers. To sample whole numbers, name it in discrete= or pass "
+                "discrete=True. To sample reals, convert it with .astype(float)."
+            )
+        if is_marked:
+            check_whole(f"The discrete {name}", np.asarray(leaf) if np.isscalar(leaf) else leaf)
+        kinds += "b" if kind == "b" else "i" if is_marked else "f"
+    if bounds is None and set(kinds) == {"f"}:
+        return Space(layout)
+    if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
+        raise TypeError(
+            "bounds must be (low, high), where each is a number or is shaped like initial, as in "
+            "bounds=({'sd': 0}, None)."
+        )
+    low, high = (aligned_bound(side, given) for side in bounds or (None, None))
+    return bounded(layout, kinds, _row(layout, low, -np.inf), _row(layout, high, np.inf))
+
+
+def bounded(layout: Layout, kinds: str, low: AnyArray, high: AnyArray) -> Space:
+    """Whole numbers take the bounds that they can reach."""
+    xp, names = namespace(low, high), layout.names("x")
+    whole = Space(layout, kinds).discrete
+    boolean = Space(layout, kinds.replace("i", "f")).discrete
+    low, high = xp.where(whole, xp.ceil(low), low), xp.where(whole, xp.floor(high), high)
+    low, high = xp.where(boolean, low.clip(0), low), xp.where(boolean, high.clip(max=1), high)
+    valid = xp.where(whole, low <= high, low < high) & (low < np.inf) & (high > -np.inf)
+    require(
+        valid.all(),
+        lambda: f"bounds=(low, high) must have low below high, unlike {some_of(names, ~valid)}.",
+    )
+    return Space(layout, kinds, low, high)
+
+
+def coordinates_of_start(space: Space, rows: AnyArray) -> AnyArray:
+    """A start on a bound, such as 0 for a rate, is moved inside."""
+    if space.is_plain:
+        return rows
+    outside = ((rows < space.low) | (rows > space.high)).reshape(-1, space.layout.size).any(0)
+    valid = require(
+        ~outside.any(),
+        lambda: f"The start of {some_of(space.layout.names('x'), outside)} is out of bounds.",
+    )
+    xp, coordinates = namespace(rows, space), space.coordinates(rows)
+    return xp.where(valid, xp.where(xp.isfinite(coordinates), coordinates, 0), np.nan)
+
+
+def _marked(start: PyTree, discrete: Discrete) -> list[bool]:
+    paths = [path for path, _ in jax.tree.leaves_with_path(start)]
+    if isinstance(discrete, bool | np.bool_):
+        return [bool(discrete)] * len(paths)
+    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
+    wanted = [discrete] if isinstance(discrete, str) else list(map(str, discrete))
+    hits = np.array([[f"{name}.".startswith(f"{key}.") for name in names] for key in wanted], bool)
+    for key, hit in zip(wanted, hits, strict=True):
+        if not hit.any():
+            known = f"It has {', '.join(names)}." if any(names) else "For all, pass discrete=True."
+            raise ValueError(f"discrete names {key!r}, which is not in initial. {known}")
+    return [bool(column.any()) for column in hits.reshape(-1, len(names)).T]
+
+
+def _row(layout: Layout, bound: Data, absent: float) -> AnyArray:
+    """A bound for each number. None, or an entry that a dict leaves out, is no bound."""
+
+    def spread(bound: Any, part: PyTree) -> PyTree:
+        if isinstance(bound, dict) and type(part) is dict:
+            if unknown := bound.keys() - part.keys():
+                raise ValueError(f"bounds names {unknown.pop()!r}, which is not in initial.")
+            return {name: spread(bound.get(name), x) for name, x in part.items()}
+        if isinstance(part, np.ndarray):
+            bound = [absent if x is None else x for x in bound] if type(bound) is list else bound
+            values = as_numbers("bounds", absent if bound is None else bound)
+            if np.broadcast_shapes(values.shape, part.shape) != part.shape:
+                raise ValueError(f"A bound has shape {values.shape}, and its start {part.shape}.")
+            return values + part
+        if jax.tree_util.treedef_is_leaf(jax.tree.structure(bound)):
+            return jax.tree.map(lambda x: spread(bound, x), part)
+        return jax.tree.map(
+            spread, bound, part, is_leaf=lambda node: node is not bound and node is not part
+        )
+
+    try:
+        tree = spread(bound, layout.structure.unflatten(map(np.zeros, layout.shapes)))
+    except ValueError as error:
+        error.add_note("bounds is (low, high), where each is a number or is shaped like initial.")
+        raise
+    return flatten(tree, default_float() if is_traced(tree) else FLOAT64)
