@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxboot._cli.timing import seconds, time_together
 from jaxboot._cli.workloads import Workload
-from jaxboot._core.execution.hardware import FULL_WIDTH
+from jaxboot._core.execution.programs import FULL_WIDTH
 from jaxboot._core.execution.runner import usable_cores
 
 Runs = dict[str, Callable[[], Any]]

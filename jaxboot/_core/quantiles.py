@@ -1,11 +1,11 @@
 """Quantiles of the columns of a table, without JAX's slow sort on a CPU."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.execution.loops import scan
+from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.types import AnyArray, namespace
 
 _LONG = 2**13
@@ -41,7 +41,7 @@ def _quantiles(table: AnyArray, levels: AnyArray, is_sorted: bool) -> AnyArray:
     return low + (position - below.astype(table.dtype)) * (high - low)
 
 
-_quantiles_in_jax = jax.jit(_quantiles, static_argnums=2)
+_quantiles_in_jax = Kernel(_quantiles, ("is_sorted",))
 
 
 def finite_first(table: AnyArray) -> AnyArray:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.execution.hardware import CPU, by_platform, kernel
+from jaxboot._core.execution.hardware import CPU, by_platform
 from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.inputs.options import require
 from jaxboot._core.printing import read_only

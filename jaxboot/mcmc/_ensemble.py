@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import Hardware, by_platform, current_hardware, kernel, stored
+from jaxboot._core.execution.hardware import Hardware, by_platform, current_hardware, stored
 from jaxboot._core.execution.loops import in_shard_map, scan
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, Count, PyTree

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import CPU, Hardware, by_platform, user_kernel
+from jaxboot._core.execution.hardware import CPU, Hardware, by_platform
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.execution.tiles import ceil_div, spread, write_slice
 from jaxboot._core.types import AnyArray, Count, PyTree
@@ -51,7 +52,7 @@ class Tally(NamedTuple):
         )
 
 
-@user_kernel("blocks")
+@kernel("blocks")
 def _sample(
     density: Density | Told,
     run: Run,

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxboot._core.execution.hardware import by_platform, kernel
+from jaxboot._core.execution.hardware import by_platform
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.execution.tiles import map_tiles
 from jaxboot._core.inputs.arrays import as_numbers

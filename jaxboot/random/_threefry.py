@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.types import AnyArray, Count, is_traced
 
 Key = Any  # a typed key of any implementation, a raw uint32 key, or an integer seed
@@ -180,7 +181,7 @@ def _scramble_on_host(*words: int) -> tuple[int, ...]:
     )
 
 
-@jax.jit
+@kernel()
 def _scramble(key: Array) -> Array:
     # Seeds 0 and 1 differ in one bit; twelve rounds are vouched for only with unrelated keys.
     words = jax.random.key_data(as_key(key)).astype(jnp.uint32).ravel()

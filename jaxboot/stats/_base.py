@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.functions.bound import Trace
 from jaxboot._core.inputs.alignment import check_column_order, check_row_order
@@ -157,7 +158,7 @@ class Statistic(Tree):
         with np.errstate(all="ignore"):
             return np.asarray(self.evaluate(constants, prepared, weights))
 
-    def in_kernel(self) -> "Statistic":
+    def in_kernel(self) -> Self:
         """Blank the options that are among its constants, so that new values compile nothing."""
         return self
 
@@ -202,7 +203,7 @@ class Statistic(Tree):
         self, constants: PyTree, prepared: PyTree, weights: AnyArray
     ) -> tuple["Statistic", Trace]:
         """As it computes now, and its trace."""
-        return self, Trace(evaluate.trace(self, constants, prepared, weights).jaxpr)
+        return self, Trace(evaluate.trace(self, constants, prepared, weights))
 
     def check_trace(self, prepared: PyTree, weights: AnyArray, large: bool) -> None:
         """Refuse it if its trace does not compute what it does."""
@@ -215,7 +216,7 @@ class Statistic(Tree):
         return None
 
 
-@jax.jit
+@kernel()
 def evaluate(
     statistic: Statistic, constants: PyTree, prepared: PyTree, weights: AnyArray
 ) -> PyTree:

@@ -1,10 +1,12 @@
 """Means, spreads, associations and ratios."""
 
+from typing import Self
+
 import numpy as np
 from jax import Array
 
 from jaxboot._core.types import AnyArray, PyTree, as_float, namespace
-from jaxboot.stats._base import Statistic, are_binary, range_of_values
+from jaxboot.stats._base import are_binary, range_of_values
 from jaxboot.stats._frame import Frame, aligned, centre_and_scale, extremes, power_of_two
 from jaxboot.stats._moment import Moment
 
@@ -39,7 +41,7 @@ class _Corrected(_Elementwise):
     def constants_for(self, frame: Frame) -> PyTree:
         return np.array(self.ddof, float)
 
-    def in_kernel(self) -> Statistic:
+    def in_kernel(self) -> Self:
         return self._replace(ddof=0)
 
 

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxboot._core.execution.hardware import matmul, user_kernel
+from jaxboot._core.execution.hardware import matmul
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.functions.bound import Function, Trace, inspect_call, isolated
 from jaxboot._core.functions.purity import check_calls
 from jaxboot._core.inputs.arrays import as_numbers, is_list_of_numbers
@@ -52,7 +53,7 @@ class _Prepared(NamedTuple):
     start: _newton.Start
 
 
-@user_kernel()
+@kernel()
 def _fit_all_rows(loss: _Loss, initial: Array, data: tuple[PyTree, ...]) -> _newton.Start:
     return _newton.start_from(lambda parameters: loss(parameters, data), initial)
 
@@ -103,7 +104,7 @@ class MEstimator(Statistic):
     ) -> tuple[Statistic, Trace]:
         loss, trace = self._as_it_is_now(prepared.data, prepared.start.parameters)
         current = self._replace(loss=loss)
-        whole = evaluate.trace(current, constants, prepared, weights).jaxpr
+        whole = evaluate.trace(current, constants, prepared, weights)
         return current, trace._replace(jaxpr=whole)
 
     def check_trace(self, prepared: _Prepared, weights: AnyArray, large: bool) -> None:

@@ -1,7 +1,7 @@
 """A statistic of several metrics that are each missing from different rows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from jax import Array
 
@@ -34,7 +34,7 @@ class ByMetric(Statistic):
     def pads(self) -> bool:  # type: ignore[override]
         return self.statistic.pads
 
-    def in_kernel(self) -> Statistic:
+    def in_kernel(self) -> Self:
         return self._replace(statistic=self.statistic.in_kernel())
 
     def constants_for(self, frame: Frame) -> PyTree:

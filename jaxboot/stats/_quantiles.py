@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -104,8 +104,8 @@ class Quantile(Statistic):
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
         return range_of_values(data[0])
 
-    def in_kernel(self) -> Statistic:
-        return Quantile((0.0,) * len(self.q) if isinstance(self.q, tuple) else 0.0)
+    def in_kernel(self) -> Self:
+        return self._replace(q=(0.0,) * len(self.q) if isinstance(self.q, tuple) else 0.0)
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
         return sort_columns(data[0] - frame.origin[None])
@@ -149,8 +149,8 @@ class TrimmedMean(Statistic):
     def constants_for(self, frame: Frame) -> PyTree:
         return np.array(self.proportion)
 
-    def in_kernel(self) -> Statistic:
-        return TrimmedMean(0.0)
+    def in_kernel(self) -> Self:
+        return self._replace(proportion=0.0)
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
         return range_of_values(data[0])

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxboot._core.execution.hardware import by_platform, kernel, stored
+from jaxboot._core.execution.hardware import by_platform, stored
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.execution.tiles import map_tiles
 from jaxboot._core.inputs.arrays import as_numbers

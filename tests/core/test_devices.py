@@ -61,7 +61,9 @@ def resamples(mesh):
         jb.bayesian_bootstrap(0, by_rows(mesh, np.where(X > 1003, np.nan, X)), np.var, 100)
     with jax.enable_x64(True):
         options = jb.stats.var, 100, True, X.dtype, automatic(mesh), "devices"
-        text = gather_parts.lower(np.zeros(4, np.uint32), (X,), *options).compile().as_text()
+        text = (
+            gather_parts.lower(np.zeros(4, np.uint32), (X,), *options).lowered.compile().as_text()
+        )
     assert (
         len(re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)(-start)?\(", text))
         == 1

@@ -13,10 +13,11 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from support import finish, start
+from support import compilations, finish, start
 
 import jaxboot as jb
-from jaxboot._core.execution.hardware import PROGRAMS_KEPT, UserKernel
+from jaxboot._core.execution import programs
+from jaxboot._core.execution.programs import PROGRAMS_KEPT, Kernel
 from jaxboot.bandits import Bernoulli, Histogram, Labelled, Linear, Thompson, simulate
 
 
@@ -112,12 +113,32 @@ def test_ctrl_c_stops_a_run_that_would_take_hours(name):
     finish(start("core.test_limits", f"interrupt({name!r})"), timeout=40)
 
 
-def test_only_the_latest_programs_of_users_functions_are_kept():
-    def num_programs():
-        gc.collect()
-        return len(jax.devices()[0].client.live_executables())
+def num_programs():
+    gc.collect()
+    return len(jax.devices()[0].client.live_executables())
 
-    double, before = UserKernel(lambda x: 2 * x), num_programs()
+
+def test_only_the_latest_programs_are_kept_whatever_their_kernels():
+    double, negate = Kernel(lambda x: 2 * x), Kernel(lambda x: -x)
+    before = num_programs()
+    negate(np.ones(0))
     for size in range(1, PROGRAMS_KEPT + 9):
-        np.testing.assert_array_equal(double(np.ones(size)), 2)
+        np.testing.assert_array_equal((double if size % 2 else negate)(np.zeros(size)), 0)
+        with compilations() as seen:
+            negate(np.ones(0))
+        assert not seen
     assert num_programs() - before <= PROGRAMS_KEPT
+
+
+@pytest.mark.slow
+def test_new_losses_and_new_numbers_of_columns_leave_no_program_outside_the_cache():
+    def work(i):
+        x = np.random.default_rng(i).normal(size=(40, 3 + i))
+        jb.bootstrap(0, x, num_resamples=20).interval()
+        statistic = jb.stats.m_estimator(lambda mu, y: (y - mu - i) ** 2, 0.0)
+        jb.bootstrap(0, x[:, 0], statistic, 20).interval(method="bca")
+        programs._program.cache_clear()
+        return num_programs()
+
+    first = work(0)
+    assert max(work(1), work(2)) <= first

@@ -1,23 +1,20 @@
-"""What differs between a CPU and an accelerator, and how the kernels are compiled."""
+"""What differs between a CPU and an accelerator, and the form that a kernel takes on each."""
 
-import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, ParamSpec, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
-from jax.stages import Lowered
 
 from jaxboot._core.execution.loops import varying_as
 from jaxboot._core.types import AnyArray, Device, PyTree, is_traced
 
 T = TypeVar("T")
-P = ParamSpec("P")
 
 _POLLS = 1000  # a few tenths of a millisecond at most
 
@@ -94,6 +91,11 @@ def current_hardware() -> Hardware:
     return formulated_for.value or CPU
 
 
+def only_hardware() -> Hardware | None:
+    """With no accelerator to run on, tracing its form too would only double the wait."""
+    return CPU if jax.default_backend() == "cpu" else None
+
+
 def by_platform(kernel: Callable[[Hardware], T]) -> T:
     """Run the form of ``kernel`` that suits whichever device it is compiled for."""
 
@@ -117,70 +119,6 @@ def is_transformed() -> bool:
 def runs_now(*trees: PyTree) -> bool:
     """Inside ``jit`` not even constants do, but inside ``vmap`` or ``grad`` alone they may."""
     return not is_transformed() or not is_traced(trees, _constant())
-
-
-# XLA stops at 256-bit vectors by default, which costs the hash a third of its speed on AVX-512.
-FULL_WIDTH: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
-# Sharing a step of a few microseconds among cores costs more than the step.
-ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-
-
-class Kernel(Generic[P, T]):
-    """``jax.jit``, at the CPU's full vector width where JAX allows it: in an outermost call."""
-
-    def __init__(self, function: Callable[P, T], static: tuple[str, ...] = ()) -> None:
-        @functools.wraps(function)
-        def outermost(*args: P.args, **kwargs: P.kwargs) -> T:
-            # With no accelerator to run on, tracing its form would only double the wait.
-            alone = CPU if jax.default_backend() == "cpu" else None
-            with formulated_for(formulated_for.value or alone):
-                return function(*args, **kwargs)
-
-        self._nested = jax.jit(function, static_argnames=static)
-        self._outermost = jax.jit(outermost, static_argnames=static, compiler_options=FULL_WIDTH)
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        return (self._outermost if runs_now(args, kwargs) else self._nested)(*args, **kwargs)
-
-    def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
-        return self._outermost.lower(*args, **kwargs)
-
-
-def kernel(*static: str) -> Callable[[Callable[P, T]], Kernel[P, T]]:
-    return lambda function: Kernel(function, static)
-
-
-# A program holds megabytes and hundreds of memory maps, and Linux kills a process at 65,530 maps.
-PROGRAMS_KEPT = 32
-
-
-class UserKernel(Generic[P, T]):
-    """A kernel whose first argument holds a user's function, of which there may be no end.
-
-    JAX would keep a program for each function and size of data. This keeps the latest few.
-    """
-
-    def __init__(self, function: Callable[P, T], static: tuple[str, ...] = ()) -> None:
-        def new(_: Hashable) -> Kernel[P, T]:
-            # JAX's caches let go of a program once its function is gone, so each has a copy.
-            return Kernel(functools.update_wrapper(functools.partial(function), function), static)
-
-        self._kernels = functools.lru_cache(PROGRAMS_KEPT)(new)
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._kernels(shapes_of(args[0]))(*args, **kwargs)
-
-    def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
-        return self._kernels(shapes_of(args[0])).lower(*args, **kwargs)
-
-
-def user_kernel(*static: str) -> Callable[[Callable[P, T]], UserKernel[P, T]]:
-    return lambda function: UserKernel(function, static)
-
-
-def shapes_of(tree: PyTree) -> Hashable:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, *(getattr(leaf, "shape", ()) for leaf in leaves)
 
 
 def poll_briefly(array: AnyArray) -> None:

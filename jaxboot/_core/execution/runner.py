@@ -4,19 +4,17 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 import jax
 from jax.sharding import NamedSharding
-from jax.stages import Compiled, Lowered
 from tqdm import tqdm
 
-from jaxboot._core.execution.hardware import PROGRAMS_KEPT
 from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.programs import Lowering
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.types import PyTree
 
@@ -24,22 +22,6 @@ S = TypeVar("S")
 
 SECONDS_BEFORE_SHOWING = 1.0
 _SECONDS_A_SPAN = 0.2
-
-
-@dataclass(frozen=True)
-class _Program:
-    identity: Hashable
-    lowered: Lowered = field(compare=False)
-
-
-@functools.lru_cache(PROGRAMS_KEPT)
-def _compile(program: _Program) -> tuple[Compiled, bool]:
-    """With whether it may run beside itself. It is kept, since its first call holds Python's lock.
-
-    In jaxlib 0.10 a batched LAPACK call holds one of XLA's threads while it waits for the others,
-    so concurrent ones deadlock. A user's callback need not be thread-safe either.
-    """
-    return program.lowered.compile(), "custom_call" not in str(program.lowered.compiler_ir())
 
 
 # New threads start on their parent's core, and would share it for the whole of a short job.
@@ -68,17 +50,17 @@ class Runner:
         # Committed to no device, they compile to the same program as NumPy's arrays do.
         return jax.device_put(tree, may_alias=True)
 
-    def share(self, lowered: Lowered) -> Callable[..., PyTree]:
+    def share(self, lowering: Lowering) -> Callable[..., PyTree]:
         """Compile a kernel for lanes to call side by side, in this thread and so in its scopes."""
         place = self.mode.device, self.mode.mesh, jax.sharding.get_mesh()
-        identity = lowered.compiler_ir(), lowered.in_tree, place
-        (compiled, shares), x64 = _compile(_Program(identity, lowered)), jax.enable_x64.value
+        compiled, shares = lowering.compile(place)
+        x64 = jax.enable_x64.value
         self._threads = self.num_lanes if shares else 1
 
         @entry_point
         def call(*arguments: PyTree) -> PyTree:
             with jax.enable_x64(x64):
-                return compiled(*arguments)
+                return compiled(*jax.tree.leaves(arguments))
 
         return call
 

@@ -1,10 +1,8 @@
 """Runs a replicator: under a trace in one piece, and eagerly in calls that share a compilation."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +11,16 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxboot._core.execution.capacity import tight_capacity
-from jaxboot._core.execution.hardware import (
-    FULL_WIDTH,
-    ONE_CORE,
-    PROGRAMS_KEPT,
-    Hardware,
-    by_platform,
-    formulated_for,
-    poll_briefly,
-    shapes_of,
-)
+from jaxboot._core.execution.hardware import Hardware, by_platform, formulated_for, poll_briefly
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.placement import on_one_device
+from jaxboot._core.execution.programs import ONE_CORE, Kernel, kernel
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.execution.tiles import ceil_div, map_tiles, spread, write_slice
 from jaxboot._core.types import FLOAT64, AnyArray, Count
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot.random import Noise
-
-Program: TypeAlias = Any  # what jax.jit returns
 
 _MIN_WORK_FOR_A_THREAD = 2**21
 _VALUES_A_CALL = 2**16
@@ -102,7 +90,7 @@ def _calls(
         # Each lane gets as many calls.
         calls = lanes * ceil_div(count, lanes * min(longest, room))
         size = tile * ceil_div(count, calls * tile)
-        program = _program_for(replicator)
+        program: Kernel = _SOME_TILES[replicator.one_core]
         static: tuple[Hashable, ...] = tile, room, hardware
     else:
         # A loop of unknown length would wait for the host, so the count is one of a few.
@@ -176,23 +164,14 @@ def _tiles(
     return spread(some, (replicator, stream, jnp.uint32(span[0])), count, mesh, axis=-1)
 
 
-def _new_program(one_core: bool, _shapes: Hashable = None) -> Program:
-    options = FULL_WIDTH | (ONE_CORE if one_core else {})
-    return jax.jit(partial(_some_tiles), static_argnums=(3, 4, 5), compiler_options=options)
+_SOME_TILES = {
+    one_core: Kernel(_some_tiles, ("size", "room", "hardware"), ONE_CORE if one_core else None)
+    for one_core in (False, True)
+}
+_all_tiles = Kernel(_tiles, ("count", "mesh", "hardware"))
 
 
-_shared_program = functools.cache(_new_program)
-_own_program = functools.lru_cache(PROGRAMS_KEPT)(_new_program)
-_all_tiles = jax.jit(_tiles, static_argnums=(3, 4, 5), compiler_options=FULL_WIDTH)
-
-
-def _program_for(replicator: Replicator) -> Program:
-    if not replicator.compiles_for_each_shape:
-        return _shared_program(replicator.one_core)
-    return _own_program(replicator.one_core, shapes_of(replicator))
-
-
-@jax.jit(static_argnames=("count", "mesh"))
+@kernel("count", "mesh")
 def replicate_traced(replicator: Replicator, stream: Array, count: int, mesh: Mesh | None) -> Array:
     """With the resamples along the last axis."""
     return by_platform(partial(_tiles, replicator, stream, (0, count), count, mesh))

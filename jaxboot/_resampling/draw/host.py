@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.execution.capacity import tight_capacity
-from jaxboot._core.execution.hardware import by_platform, kernel
+from jaxboot._core.execution.hardware import by_platform
 from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.tree import Layout, static
 from jaxboot._core.types import AnyArray, Count, PyTree

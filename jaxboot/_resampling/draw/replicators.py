@@ -19,7 +19,6 @@ MAX_VALUES = 2**30
 
 class Replicator(Tree):
     one_core = False  # whether a call keeps to one core, and leaves the rest to other calls
-    compiles_for_each_shape = False
     on_host = False
     width = 1  # of its output, if that is wider than the statistic
     memory = 1  # values that the statistic itself holds, for one resample

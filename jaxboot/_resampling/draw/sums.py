@@ -12,6 +12,7 @@ from jax import Array
 from jaxboot._core.execution.capacity import padded, room_for
 from jaxboot._core.execution.hardware import Hardware
 from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.execution.tiles import ceil_div, take
 from jaxboot._core.tree import Layout, Tree, static, table_of
@@ -76,8 +77,7 @@ class Finisher(Tree):
     def of(
         cls, statistic: Moment, shapes: tuple[Shape, ...], last_is_total: bool, frame: Frame
     ) -> "Finisher":
-        blank = cast(Moment, statistic.in_kernel())
-        return cls(blank, shapes, last_is_total, statistic.constants_for(frame))
+        return cls(statistic.in_kernel(), shapes, last_is_total, statistic.constants_for(frame))
 
     def __call__(self, sums: Array, total: Array) -> Array:
         if self.last_is_total:
@@ -105,7 +105,7 @@ class Finisher(Tree):
         return np.concatenate(blocks)[: len(sums)]
 
 
-@jax.jit
+@kernel()
 def _finish_rows(finish: Finisher, sums: Array, totals: Array) -> Array:
     return jax.vmap(finish)(sums, totals.astype(sums.dtype))
 

@@ -115,7 +115,7 @@ def _measured(
     size = footprint(trace.jaxpr, prepared if weights is None else weights)
     if mode.eager and size.memory > (limit := max(MAX_VALUES, 8 * general.longest_array)):
         # Fusion may spare most of the temporaries, and only XLA knows.
-        compiled: Any = evaluate.lower(statistic, general.constants, prepared, weights).compile()
+        compiled: Any = evaluate.lower(statistic, general.constants, prepared, weights).compile()[0]
         needed = compiled.memory_analysis().temp_size_in_bytes // mode.dtype.itemsize
         advice = "Rewrite the statistic to work on a block of rows at a time."
         check_size("One call's temporaries", needed, limit, advice)
@@ -278,7 +278,6 @@ class AllInOne(Replicator):
     inner: FromWeights
     groups: AnyArray  # None if there is to be no jackknife
     task: AnyArray = field(default=np.int32(0))
-    compiles_for_each_shape = True
 
     @property
     def cost(self) -> int:

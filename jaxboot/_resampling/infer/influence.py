@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.mode import Mode, home_of
 from jaxboot._core.execution.placement import brought_back, is_resident, precise
+from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.execution.tiles import group_sums
 from jaxboot._core.inputs.options import require
 from jaxboot._core.tree import table_of
@@ -147,7 +148,7 @@ def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
     return inner.design.add_to_units(zeros, rows, slice(None))
 
 
-_derivatives_in_jax = jax.jit(derivatives)
+_derivatives_in_jax = Kernel(derivatives)
 
 
 def summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int) -> Influence:
@@ -188,4 +189,4 @@ def summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: in
     )
 
 
-_summarise_in_jax = jax.jit(summarise, static_argnums=3)
+_summarise_in_jax = Kernel(summarise, ("num_strata",))

@@ -97,10 +97,6 @@ class _PermutedStatistic(_Permuted):
     num_treated: int
 
     @property
-    def compiles_for_each_shape(self) -> bool:  # type: ignore[override]
-        return self.inner.inner.statistic.sees_raw_data
-
-    @property
     def cost(self) -> int:
         return 2 * self.inner.cost
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxboot._core.execution.hardware import CPU, Hardware
 from jaxboot._core.execution.placement import precise
+from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.types import AnyArray, Shape, namespace
@@ -69,7 +70,6 @@ class WithErrors(Replicator):
     def observed(self) -> AnyArray:
         return self.inner.observed
 
-    @jax.jit
     def both(self, resample: Array) -> Array:
         return jnp.stack([self.of(resample), self.error(resample)])
 
@@ -120,6 +120,9 @@ class _WithJackknifeErrors(WithErrors):
         )
 
 
+_of_one_resample = Kernel(WithErrors.both)
+
+
 def studentizer(plan: Plan) -> WithErrors:
     inner = cast(FromWeights, plan.replicator.alone)
     kind = WithErrors if inner.statistic.weighted else _WithJackknifeErrors
@@ -144,7 +147,7 @@ def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
         replicator = replicator._replace(num_outputs=size, function=function)
         plan = replace(plan, origin=np.zeros(size), scale=np.ones(size))
     with plan.mode.scope():
-        of_data = plan.mode.fetch(replicator.both(replicator.observed())) * plan.scale
+        of_data = plan.mode.fetch(_of_one_resample(replicator, replicator.observed())) * plan.scale
     rows = rerun(plan.mode, replicator, sample.stream, count, plan.scale)
     with precise(rows):
         both = namespace(of_data, rows).concatenate([of_data[None], rows])

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.types import FLOAT64, AnyArray, namespace
 from jaxboot._resampling.infer.intervals import spread
 
@@ -36,7 +37,7 @@ def _restore(origin: AnyArray, estimate: AnyArray, replicates: AnyArray) -> tupl
     return origin + estimate, replicates, error, num_undefined
 
 
-@jax.jit(static_argnames="dtype")
+@kernel("dtype")
 def _restore_in_jax(*parts: AnyArray, dtype: np.dtype) -> tuple[AnyArray, ...]:
     return _in_type(_restore(*parts), dtype)
 

@@ -10,9 +10,10 @@ from jax.typing import DTypeLike
 
 from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.mode import Mode, automatic, home_of
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.inputs.options import check_size, whole_number
 from jaxboot._core.tree import table_of
-from jaxboot._core.types import FLOAT64, Data, UserFunction, float_type
+from jaxboot._core.types import FLOAT64, AnyArray, Data, UserFunction, float_type
 from jaxboot._resampling.draw.batches import replicate_traced
 from jaxboot._resampling.result.building import make_result
 from jaxboot._resampling.result.result import Result
@@ -101,9 +102,9 @@ def reduce_in_place(
     return make_result(draws, Source(None, mode.home, given), bayesian)
 
 
-@jax.jit(static_argnames=("statistic", "count", "bayesian", "dtype", "mesh", "axes"))
+@kernel("statistic", "count", "bayesian", "dtype", "mesh", "axes")
 def gather_parts(
-    stream: Array,
+    stream: AnyArray,
     arrays: tuple[Array, ...],
     statistic: Moment,
     count: int,

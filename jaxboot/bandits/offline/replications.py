@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxboot._core.execution.hardware import Hardware, by_platform, kernel, stored
+from jaxboot._core.execution.hardware import Hardware, by_platform, stored
 from jaxboot._core.execution.loops import fori_loop
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import add_compensated, map_tiles, spread
 from jaxboot._core.tree import Tree, static
 from jaxboot._core.types import AnyArray, Count, PyTree
@@ -57,7 +58,7 @@ def _for_each(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return jax.vmap(function, in_axes=-1, out_axes=-1)
 
 
-@jax.jit(static_argnames="count")
+@kernel("count")
 def start(experiment: Experiment, count: int, first: Count = 0) -> Replications:
     policy, environment = experiment.policy, experiment.environment
 

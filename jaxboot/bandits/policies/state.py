@@ -10,6 +10,7 @@ from jax import Array
 from jaxboot._core.execution.capacity import padded
 from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.placement import brought_back, is_resident, together
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.tree import Tree, static
 from jaxboot._core.types import AnyArray, PyTree, is_traced
@@ -108,7 +109,7 @@ def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
     return (rewards >= least) & (rewards <= most)
 
 
-@jax.jit
+@kernel()
 def _added(argument: Argument, parts: Array, feedback: Feedback) -> tuple[Array, Array]:
     """Return the new totals, and the number of rows that were rejected."""
     policy = argument.policy
@@ -156,7 +157,7 @@ def scaled(state: State, factors: AnyArray) -> State:
     return state._replace(_totals=totals, num_rejected=state.num_rejected + ~valid)
 
 
-@jax.jit
+@kernel()
 def _scaled_in_jax(parts: Array, high: Array, low: Array) -> tuple[Array, Array]:
     valid = ((high >= 0) & (high <= 1)).all()
 

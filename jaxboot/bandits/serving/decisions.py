@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import Hardware, by_platform, kernel, stored
+from jaxboot._core.execution.hardware import Hardware, by_platform, stored
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import map_tiles
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.bandits.policies.argument import Argument

@@ -12,6 +12,7 @@ import numpy as np
 from jax.scipy.special import ndtri
 
 from jaxboot._core.execution.placement import precise
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import choice, whole_number
@@ -130,7 +131,7 @@ def _split(x: AnyArray) -> AnyArray:
     return namespace(x).concatenate([x[:, :half], x[:, -half:]])
 
 
-@jax.jit
+@kernel()
 def _scores(twice_ranks: AnyArray, size: int) -> AnyArray:
     return ndtri((twice_ranks / 2 - 3 / 8) / (size + 1 / 4))
 

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import by_platform, kernel
+from jaxboot._core.execution.hardware import by_platform
 from jaxboot._core.execution.loops import repeat
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.types import AnyArray, Count, namespace
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._moves import Jump

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxboot._core.execution.hardware import user_kernel
+from jaxboot._core.execution.programs import Kernel, kernel
 from jaxboot._core.execution.tiles import spread
 from jaxboot._core.functions.bound import Function, Trace, inspect_call, isolated
 from jaxboot._core.functions.footprint import bounded_vmap, num_equations
@@ -106,10 +106,10 @@ class Density(Tree):
         return inspect_call("log_density(position, *args)", call, np.zeros(self.layout.size, dtype))
 
 
-_position = jax.jit(Space.position)
+_position = Kernel(Space.position)
 
 
-@user_kernel()
+@kernel()
 def _evaluate(density: Density, positions: AnyArray) -> Array:
     return density(positions)
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.execution.hardware import user_kernel
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.functions.bound import Function, isolated
 from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.functions.host import OnHost
@@ -142,7 +142,7 @@ class Model(Density):
         }
 
 
-@user_kernel()
+@kernel()
 def _constrained(model: Model, rows: Array) -> PyTree:
     draws = bounded_vmap(model._constrain, rows.reshape(-1, rows.shape[-1]))
     return jax.tree.map(lambda site: site.reshape(rows.shape[:2] + site.shape[1:]), draws)

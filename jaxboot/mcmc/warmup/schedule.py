@@ -20,16 +20,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.execution.hardware import (
-    CPU,
-    Hardware,
-    UserKernel,
-    by_platform,
-    kernel,
-    user_kernel,
-)
+from jaxboot._core.execution.hardware import CPU, Hardware, by_platform
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.types import AnyArray, Count, PyTree, namespace
 from jaxboot.mcmc._ensemble import BLOCK, CYCLE, Run, Step, Told, advance, scan_block
@@ -162,7 +156,11 @@ def warm_up(
 
 @cache
 def _compiled(function: Callable[..., Warmup]) -> Callable[..., Warmup]:
-    return UserKernel(lambda *inputs: by_platform(lambda _: function(*inputs)))
+    @kernel()
+    def stage(inputs: tuple[PyTree, ...]) -> Warmup:
+        return by_platform(lambda _: function(*inputs))
+
+    return lambda *inputs: stage(inputs)
 
 
 def _window(
@@ -214,7 +212,7 @@ def _walk(
     return run._replace(step=step, state=state).with_moves(scale=scale), seen
 
 
-@user_kernel()
+@kernel()
 def _tune(density: Density | Told, run: Run, settled: Array, acceptance: Array) -> PyTree:
     """A block of steps, each of which nudges the step sizes towards the ``acceptance`` rate."""
     dtype, count = run.state.position.dtype, len(run.state.log_density)
