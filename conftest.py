@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import jax
@@ -6,6 +7,15 @@ import numpy as np
 import pytest
 
 import jaxboot as jb
+
+
+def pytest_configure(config):
+    """Workers, their subprocesses and later runs share one folder of compiled programs."""
+    folder = str(config.rootpath / ".pytest_cache" / "programs")
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -136,7 +136,8 @@ def rewrite(path, **changes):
 def start(module, call):
     """Run a function of a test module in a fresh process."""
     code = f"import sys; sys.path.append('tests'); from {module} import *; {call}"
-    return subprocess.Popen([sys.executable, "-W", "error", "-c", code], cwd=ROOT)
+    filters = "-Werror", "-Wignore:Error reading persistent compilation cache entry"
+    return subprocess.Popen([sys.executable, *filters, "-c", code], cwd=ROOT)
 
 
 def finish(*processes, timeout=300):
