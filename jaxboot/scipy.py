@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.functions.adapter import UntraceableError
 from jaxboot._core.functions.bound import Function
-from jaxboot._core.functions.purity import ImpureError
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_level, choice, whole_number
 from jaxboot._core.printing import Interval, ReliabilityWarning, warn
@@ -25,6 +25,7 @@ from jaxboot._resampling import (
     Draws,
     Sample,
     Source,
+    adapt_statistic,
     draw_replicates,
     make_plan,
     make_result,
@@ -58,9 +59,6 @@ class _Adapter(UserStatistic):
 
     cuts: tuple[int, ...] = static(default=())
     fixed: tuple[AnyArray, ...] = ()
-
-    def sent_to_the_host(self) -> None:
-        """SciPy itself runs what JAX cannot."""
 
     def apply(self, function: Function, data: tuple[AnyArray, ...], weights: AnyArray) -> AnyArray:
         xp = namespace(data)
@@ -124,12 +122,13 @@ def bootstrap(
         samples = _read_samples(data, axis)
         adapter = _adapter(statistic, vectorized)
         sample, source = _read_call(samples, statistic, adapter, paired)
-        dtype = _result_type(samples, adapter, sample)
+        sample, mode = adapt_statistic(sample, Mode.of(sample), may_use_host=False)
+        dtype = _result_type(samples, adapter, sample, mode)
     # Whatever stops us, SciPy either manages it or raises the error that its users know.
     except Exception as error:
         import scipy.stats
 
-        if isinstance(error, ImpureError):
+        if isinstance(error, UntraceableError):
             # The trial calls must not use up numbers that np.random.seed had fixed for SciPy's.
             np.random.set_state(global_draws)  # noqa: NPY002
         result = scipy.stats.bootstrap(**options)
@@ -183,14 +182,16 @@ def _seed(rng: Any, random_state: Any) -> int:
 
 
 @np.errstate(all="ignore")
-def _result_type(samples: list[np.ndarray], adapter: _Adapter, sample: Sample) -> np.dtype:
+def _result_type(
+    samples: list[np.ndarray], adapter: _Adapter, sample: Sample, mode: Mode
+) -> np.dtype:
     """SciPy returns what the statistic does. This raises if the statistic cannot be run here."""
     is_narrow = np.result_type(*samples) == FLOAT32
-    if not sample.statistic.sees_raw_data:
+    if not sample.statistic._switches.sees_raw_data:
         return FLOAT32 if is_narrow else FLOAT64
-    estimate = make_plan(sample, Mode.of(sample)).estimate
     if not is_narrow:
         return FLOAT64
+    estimate = make_plan(sample, mode).estimate
     try:
         value = adapter.apply(adapter.function, tuple(map(np.array, samples)), None)
     except (AttributeError, TypeError):  # written for JAX's arrays alone
@@ -245,6 +246,7 @@ def _one_at_a_time(
         sample, _ = read_sample(
             0, samples[i], adapter._replace(fixed=fixed), False, DesignOptions()
         )
+        sample, _ = adapt_statistic(sample, Mode(True, drawn.dtype), may_use_host=False)
         return sample._replace(estimate=drawn.estimate, dtype=drawn.dtype)
 
     return tuple(map(alone, range(len(samples))))
@@ -254,4 +256,4 @@ def _after(earlier: np.ndarray, draws: Draws, count: int) -> Draws:
     if earlier.shape[:-1] != draws.layout.shapes[0]:
         raise ValueError("bootstrap_result comes from a statistic of another shape.")
     rows = earlier.reshape(-1, earlier.shape[-1]).T - draws.origin
-    return draws._replace(replicates=np.concatenate([rows, draws.replicates[:count]]))
+    return draws._replace(replicates=np.concatenate([rows, np.asarray(draws.replicates)[:count]]))

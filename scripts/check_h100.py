@@ -124,7 +124,7 @@ def simulation(key, means):
 
 def chunk(key, table):
     stream, ids = jax.random.bits(key, (4,)), jnp.zeros((len(table), 2), jnp.uint32)
-    rows = Dirichlet(size=len(table), used=jnp.int32(len(table) - 1))
+    rows = Dirichlet(size=len(table), _used=jnp.int32(len(table) - 1))
     by_position = partial_sums.ByPosition(rows, table, True, stream[:2], 1)
     return [
         replicate_traced(each, stream, 200, None)

@@ -262,3 +262,20 @@ def choose(key, _):
 )
 def test_a_product_in_a_hook_keeps_full_precision_on_a_gpu(call):
     assert_no_tf32(cuda_text(call, jax.random.key(0), jnp.ones((20, 3))))
+
+
+@pytest.mark.parametrize(
+    ("base", "hooks"),
+    [
+        (
+            jb.stats.Statistic,
+            "arguments columnwise name check frame prepare evaluate influence range_of",
+        ),
+        (jb.stats.Moment, "powers terms finish rebase"),
+        (jb.weights.Scheme, "size indices weights rescaling sums"),
+        (jb.mcmc.Move, "is_jump propose adapt"),
+    ],
+)
+def test_a_base_class_shows_its_hooks_and_nothing_else(base, hooks):
+    public = {name for name in set(dir(base)) - set(dir(base.__base__)) if not name.startswith("_")}
+    assert public == set(hooks.split())

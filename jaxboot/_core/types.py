@@ -43,5 +43,11 @@ def float_type(array: AnyArray) -> np.dtype:
     return np.dtype(np.float32) if jnp.issubdtype(array.dtype, jnp.floating) else default_float()
 
 
+def traced_float(tree: PyTree) -> np.dtype:
+    """Return the type in which a traced call computes: that of its traced arrays, if it has any."""
+    types = [float_type(x) for x in jax.tree.leaves(tree) if isinstance(x, Tracer)]
+    return np.result_type(*types) if types else default_float()
+
+
 def as_float(array: AnyArray) -> AnyArray:
     return array.astype(float_type(array), copy=False)

@@ -1,6 +1,7 @@
 """The bootstrap, in four steps: sample, plan, engine, report."""
 
 from jaxboot._resampling.api import bayesian_bootstrap, bootstrap, compare
+from jaxboot._resampling.draw.adapting import adapt_statistic
 from jaxboot._resampling.draw.engine import Draws, draw_replicates
 from jaxboot._resampling.draw.plan import make_plan
 from jaxboot._resampling.infer.effects import no_effect

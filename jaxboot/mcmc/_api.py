@@ -24,7 +24,7 @@ from jaxboot.mcmc._moves import Hop, Jump, Move, RandomWalk, covariance_factor
 from jaxboot.mcmc.output.chains import Chains
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.labels import aligned_covariance, parameter_names
-from jaxboot.mcmc.target.reading import is_same, read_again, read_target
+from jaxboot.mcmc.target.reading import InPython, is_same, read_again, read_target
 from jaxboot.mcmc.target.space import Discrete
 from jaxboot.mcmc.warmup.schedule import Schedule, default_acceptance, default_steps
 from jaxboot.random import Key, stream_of
@@ -63,7 +63,8 @@ def metropolis(
     Args:
         key: A JAX key or an integer seed. A resumed run goes on with its own.
         log_density: ``log_density(position, *args)``, known up to a constant, or a NumPyro model
-            that is called as ``model(*args)``. A density that JAX cannot trace runs on the host.
+            that is called as ``model(*args)``. A density that JAX cannot trace faithfully runs
+            on the host.
         initial: One position, any pytree of arrays. Warm-up scatters the chains around it. A
             model needs none, and takes a dict with values for any of its parameters.
         args: Data for the density. New data of the same shape compiles nothing.
@@ -97,6 +98,7 @@ def metropolis(
     >>> print(f"{chains.samples.mean():.1f} +- {chains.samples.std():.1f}", chains.converged)
     2.0 +- 0.5 True
     """
+    arguments = dict(locals())
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, such as args=(data,), not {type(args).__name__}.")
     if sum(start is not None for start in (initial, initial_per_chain, resume)) > 1:
@@ -150,7 +152,7 @@ def metropolis(
         mode = Mode.of(density, start, home=home, dtype=dtype, mesh=mesh)
         settling_steps = schedule.settling_steps
         try:
-            typed, run, mode = warmed_up(density, start, mode)
+            warm = warmed_up(density, start, mode)
         except (LookupError, AttributeError) as error:
             if not density.noisy and any(map(is_table, args)):
                 error.add_note(
@@ -158,6 +160,10 @@ def metropolis(
                     "its columns by name, or jb.on_host(log_density) for the frame itself."
                 )
             raise
+        if warm is None:
+            arguments["log_density"] = InPython(log_density)
+            return metropolis(**arguments)
+        typed, run, mode = warm
 
     result = sampled(density, typed, run, mode, count, thin, settling_steps)
     if mode.eager and not result.converged:
@@ -203,14 +209,14 @@ def _read_moves(
         moves = [RandomWalk(as_numbers("covariance", covariance))]
     else:
         moves = [RandomWalk(), Jump()] if jumps is None or jumps else [RandomWalk()]
-    adapts = any(move.adapts for move in moves)
+    adapts = any(move._adapts for move in moves)
     if acceptance is not None and not adapts:
         raise ValueError(
             "A fixed covariance or move is not tuned, so it takes no target_acceptance."
         )
     if adapts and steps == 0:
         raise ValueError("With num_warmup=0 nothing is tuned, so pass a covariance.")
-    return tuple(move.sized(size) for move in moves), factor
+    return tuple(move._sized(size) for move in moves), factor
 
 
 def _aligned(move: Move, names: Sequence[str] | None) -> Move:

@@ -23,7 +23,7 @@ from jaxboot.mcmc._sampling import Sampler, Tally, sample_in_a_trace
 from jaxboot.mcmc.output.chains import Chains
 from jaxboot.mcmc.output.modes import Visits
 from jaxboot.mcmc.output.verdict import judge
-from jaxboot.mcmc.target.density import Density, check_density
+from jaxboot.mcmc.target.density import Density, is_faithful
 from jaxboot.mcmc.target.host import HostDensity
 from jaxboot.mcmc.target.space import Space
 from jaxboot.mcmc.warmup.mixture import Mixture
@@ -44,8 +44,8 @@ class Start(NamedTuple):
     num_samples: int
 
 
-def warmed_up(density: Density, start: Start, mode: Mode) -> tuple[Density, Run, Mode]:
-    """The density as it was run, the run, and its mode.
+def warmed_up(density: Density, start: Start, mode: Mode) -> tuple[Density, Run, Mode] | None:
+    """Return the density as it was run, the run and its mode; or None if it needs the host.
 
     Unless the user chose, an eager call takes float32 if the log density is the same in float64.
     """
@@ -60,13 +60,12 @@ def warmed_up(density: Density, start: Start, mode: Mode) -> tuple[Density, Run,
         with mode.scope():
             typed = density.inspected(mode.dtype)[0]
             run = mode.fetch(_warm_up(typed, start, mode, strict=True))
-            _check_near_the_chains(typed, None, run)
+            _is_faithful_near_the_chains(typed, None, run, False)
         return typed, run, mode
     with jax.enable_x64(True):
-        try:
-            wide = density.inspected(FLOAT64)[0]
-        except TypeError:  # written for float32 alone, so there is nothing to compare with
-            wide = None
+        # One that is written for float32 alone leaves nothing to compare with.
+        adapted = density.adapted(FLOAT64, may_use_host=True)
+        wide = None if adapted.on_host else density.as_adapted(adapted, FLOAT64)
     free = mode.dtype is None and default_float() == FLOAT32
     known = {FLOAT64: wide, default_float(): usual}
     for dtype in (FLOAT32, FLOAT64) if free else (mode.dtype or FLOAT64,):
@@ -74,8 +73,11 @@ def warmed_up(density: Density, start: Start, mode: Mode) -> tuple[Density, Run,
         with mode.scope():
             typed = _placed(known.get(dtype) or density.inspected(dtype)[0], mode)
             run = mode.fetch(_warm_up(typed, start, mode, strict=last))
+        if run is None and last:
+            return None
         if run is not None:
-            _check_near_the_chains(typed, wide, run)
+            if not _is_faithful_near_the_chains(typed, wide, run, typed.has_host_form):
+                return None
             if last or _float32_suffices(typed, wide, run):
                 break
     require(
@@ -108,7 +110,7 @@ def resumed(density: Density, run: Run, mode: Mode, is_same: bool) -> tuple[Dens
         mode = replace(mode, eager=mode.eager and not closes_over_tracers)
         if mode.eager:
             typed = _placed(typed, mode)
-            _check_near_the_chains(typed, None, mode.fetch(run))
+            _is_faithful_near_the_chains(typed, None, mode.fetch(run), False)
         new = old if density.noisy and is_same else mode.fetch(typed.evaluate(run.state.position))
         check_start(new)
         same = abs(new - old) <= 1e-5 + 16 * jnp.finfo(new.dtype).eps * abs(new)
@@ -120,7 +122,7 @@ def resumed(density: Density, run: Run, mode: Mode, is_same: bool) -> tuple[Dens
 
 
 def _warm_up(density: Density, start: Start, mode: Mode, strict: bool) -> Run | None:
-    """Unless ``strict``, a start with no finite density gives None."""
+    """A start with no finite density gives None, unless ``strict`` and the trace is faithful."""
     dtype, (size, count) = mode.dtype, start.positions.shape
     positions = mode.xp.array(start.positions, dtype).copy()
     tuned, schedule = start.factor is None, start.schedule
@@ -144,8 +146,10 @@ def _warm_up(density: Density, start: Start, mode: Mode, strict: bool) -> Run | 
         return None
     if isinstance(density, HostDensity):
         density.check_repeats(state.position[:, :2])
-    elif not np.isfinite(checked).all():
-        check_density(density, positions[:, :1])  # the trace may be to blame
+    elif not np.isfinite(checked).all() and not is_faithful(
+        density, positions[:, :1], 1, density.has_host_form
+    ):
+        return None
     check_start(checked)
     warmup = mode.fetch(from_state(state))
     with ThreadPoolExecutor(1) as pool:
@@ -189,17 +193,20 @@ def _float32_suffices(typed: Density, wide: Density | None, run: Run) -> bool:
     return bool((errors.std() if len(errors) > 3 else np.abs(errors).max()) < 0.03)
 
 
-def _check_near_the_chains(typed: Density, wide: Density | None, run: Run) -> None:
+def _is_faithful_near_the_chains(
+    typed: Density, wide: Density | None, run: Run, may_use_host: bool
+) -> bool:
     """There the log density varies by about 1, so any fault of its trace that matters shows."""
     positions = run.state.position[:, :_CHAINS_COMPARED]
     factors = run.moves.mixture.components.factor
     noise = np.random.default_rng(0).normal(0, 0.1, (len(positions), 4))
     nearby = positions[:, np.arange(4) * positions.shape[1] // 4] + factors[0] @ noise
     if isinstance(typed, HostDensity):
-        return typed.check_repeats(nearby)
+        typed.check_repeats(nearby)
+        return True
     dtype = positions.dtype if wide is None else FLOAT64
     with jax.enable_x64(dtype == FLOAT64):
-        return check_density(wide or typed, nearby.astype(dtype), positions.shape[1])
+        return is_faithful(wide or typed, nearby.astype(dtype), positions.shape[1], may_use_host)
 
 
 def sampled(

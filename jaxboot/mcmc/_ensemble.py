@@ -46,7 +46,7 @@ class Moves(Tree):
     @property
     def tunes(self) -> bool:
         """Whether any move uses the step size."""
-        return any(move.adapts for move in self.walks)
+        return any(move._adapts for move in self.walks)
 
     def is_jump(self, step: Array) -> Array:
         if not (self.walks and self.jumps):
@@ -133,7 +133,7 @@ def propose(density: Density | Told, run: Run, step: Step, first: Count) -> Prop
     def take_turns(proposal: Proposal, fit: Fit | None) -> Proposal:
         """Of the moves that adapt, or with no fit of the others."""
         for move, due in zip(moves.all, step.due, strict=True):
-            if move.adapts == (fit is not None):
+            if move._adapts == (fit is not None):
                 noise = _noise(run, first, step.number, step.drawn)
                 own = partial(_checked, move if fit is None else move.adapt(fit), noise, position)
                 proposal = _if_due(due, partial(own, density), proposal)

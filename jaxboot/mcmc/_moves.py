@@ -130,10 +130,10 @@ class Move(Tree):
         return self
 
     @property
-    def adapts(self) -> bool:
+    def _adapts(self) -> bool:
         return type(self).adapt is not Move.adapt
 
-    def sized(self, size: int) -> "Move":
+    def _sized(self, size: int) -> "Move":
         """Checked and made ready, once, for positions of ``size`` numbers."""
         return self
 
@@ -207,16 +207,18 @@ class RandomWalk(Move):
     _scale: AnyArray = field(default=None, kw_only=True, repr=False)
 
     @property
-    def adapts(self) -> bool:
+    def _adapts(self) -> bool:
         return self.covariance is None
 
-    def sized(self, size: int) -> Move:
+    def _sized(self, size: int) -> Move:
         return (
-            self if self.adapts else self._replace(_factor=covariance_factor(self.covariance, size))
+            self
+            if self._adapts
+            else self._replace(_factor=covariance_factor(self.covariance, size))
         )
 
     def adapt(self, fit: Fit) -> Move:
-        return self._replace(_factor=fit.factor, _scale=fit.scale) if self.adapts else self
+        return self._replace(_factor=fit.factor, _scale=fit.scale) if self._adapts else self
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
         """The steps are symmetric, so the acceptance ratio needs no correction."""

@@ -10,7 +10,6 @@ from jaxboot.stats._functions import (
     as_built_in,
     as_statistic,
     check_weighted,
-    in_type,
     name_of,
 )
 from jaxboot.stats._m_estimator import m_estimator
@@ -18,6 +17,7 @@ from jaxboot.stats._missing import ByMetric, by_metric
 from jaxboot.stats._moment import Moment
 from jaxboot.stats._on_host import Caller, Ids, Originals
 from jaxboot.stats._quantiles import quantile, trimmed_mean
+from jaxboot.stats._raw import in_type
 from jaxboot.stats._regression import Logistic, Ols
 
 mean = Mean()

@@ -10,7 +10,7 @@ from jaxboot._core.execution.hardware import current_hardware, matmul
 from jaxboot._core.execution.tiles import take
 from jaxboot._core.quantiles import running_max
 from jaxboot._core.types import AnyArray, PyTree, namespace
-from jaxboot.stats._base import Statistic, check_binary
+from jaxboot.stats._base import Statistic, Switches, check_binary
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._quantiles import by_row, each_column, sort_columns
 
@@ -66,7 +66,8 @@ class Auc(Statistic):
     """
 
     arguments = ("labels", "scores")
-    columnwise = in_numpy = pads = True
+    columnwise = True
+    _switches = Switches(in_numpy=True, pads=True)
 
     def check(self, *data: AnyArray) -> None:
         super().check(*data)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from jax import Array, lax
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
-from jaxboot._core.functions.bound import Trace
 from jaxboot._core.inputs.alignment import check_column_order, check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_each, check_positive
@@ -28,6 +27,21 @@ from jaxboot._core.types import (
     namespace,
 )
 from jaxboot.stats._frame import Frame, extremes, fences
+from jaxboot.stats._raw import in_type
+
+
+class Switches(NamedTuple):
+    """What tells the engine which ways of running a statistic are open."""
+
+    weighted: bool = True  # otherwise it takes the resampled rows
+    in_numpy: bool = False  # whether it takes NumPy arrays too, and so compiles nothing
+    pads: bool = False  # whether further rows of weight 0 change nothing
+    sees_raw_data: bool = False  # whether it is computed on the data as it came, in its own type
+    on_host: bool = False  # whether an eager call runs it in Python
+    quantile_levels: tuple[float, ...] = ()  # if it is quantiles
+    solves: bool = False  # whether finish calls LAPACK, which would keep its kernel on one thread
+    linear: bool = False  # whether it is a mean, in which nothing cancels
+    resolves_any_part: bool = False  # whether float32 serves whatever rows a stream may bring
 
 
 class Statistic(Tree):
@@ -107,70 +121,64 @@ class Statistic(Tree):
         arrays = [namespace(arrays).asarray(array) for array in arrays]
         statistic.check(*arrays)
         row_weights = _checked_weights(weights, arrays)
-        frame, mode = statistic.frame_for(arrays), Mode.of(arrays, row_weights)
+        frame, mode = statistic._frame_for(arrays), Mode.of(arrays, row_weights)
         mode = mode.in_type(FLOAT64 if mode.eager else default_float())
         with mode.scope():
-            value = statistic.in_kernel().value_of(
-                *statistic.prepare_in(mode.dtype, frame, *arrays), row_weights, mode
+            if statistic._switches.sees_raw_data:
+                typed = in_type(arrays, mode.dtype)
+                statistic = statistic._adapted(typed, row_weights, eager=False, may_use_host=False)
+            value = statistic._in_kernel()._value_of(
+                *statistic._prepare_in(mode.dtype, frame, *arrays), row_weights, mode
             )
         result = jax.tree.map(lambda leaf: frame.origin + frame.scale * leaf, value)
         return jax.tree.map(jnp.asarray, result) if namespace(data, weights) is jnp else result
 
     # What the rest of the bootstrap may ask. Each kind of statistic answers for itself.
 
-    in_numpy = False  # whether evaluate and influence take NumPy arrays too, and so compile nothing
-    pads = False  # whether further rows of weight 0 change nothing
-    sees_raw_data = False  # whether it is computed on the data as it came, in its own type
-    on_host = False  # whether an eager call runs it in Python
+    _switches = Switches()
 
     @property
-    def weighted(self) -> bool:
-        """Otherwise it takes the resampled rows."""
-        return True
+    def _closes_over_tracers(self) -> bool:
+        return False
 
     @property
-    def quantile_levels(self) -> tuple[float, ...]:
-        """Of the quantiles that it is, if it is quantiles."""
-        return ()
-
-    @property
-    def has_influence(self) -> bool:
+    def _has_influence(self) -> bool:
         """Otherwise it is jackknifed, since a derivative misses what a statistic does in steps."""
         return type(self).influence is not Statistic.influence
 
-    def is_proportion(self, *data: AnyArray) -> AnyArray:
+    def _is_proportion(self, *data: AnyArray) -> AnyArray:
         """Whether each entry is a mean of 0/1 outcomes, so that an event's size is known."""
         return False
 
-    def exposure(self, *data: AnyArray) -> AnyArray:
+    def _exposure(self, *data: AnyArray) -> AnyArray:
         """How many outcomes each row holds for each metric, unless all hold one."""
         return None
 
-    def denominator(self, *data: AnyArray) -> AnyArray:
+    def _denominator(self, *data: AnyArray) -> AnyArray:
         """The column whose mean it divides by, if there is one."""
         return None
 
-    def value_of(
+    def _value_of(
         self, constants: PyTree, prepared: PyTree, weights: AnyArray, mode: Mode
     ) -> PyTree:
-        if not (mode.eager and self.in_numpy and namespace(prepared) is np):
+        if not (mode.eager and self._switches.in_numpy and namespace(prepared) is np):
             return mode.fetch(evaluate(self, constants, prepared, weights))
         with np.errstate(all="ignore"):
             return np.asarray(self.evaluate(constants, prepared, weights))
 
-    def in_kernel(self) -> Self:
+    def _in_kernel(self) -> Self:
         """Blank the options that are among its constants, so that new values compile nothing."""
         return self
 
-    def constants_for(self, frame: Frame) -> PyTree:
+    def _constants_for(self, frame: Frame) -> PyTree:
         """Give what a kernel needs besides the data: the frame's constants, or numeric options."""
         return frame.constants
 
-    def fuses(self, *data: AnyArray) -> bool:
+    def _fuses(self, *data: AnyArray) -> bool:
         """Whether it is a function of a table of terms that is small enough to hold."""
         return False
 
-    def frame_for(self, data: Sequence[AnyArray], frequencies: AnyArray = None) -> Frame:
+    def _frame_for(self, data: Sequence[AnyArray], frequencies: AnyArray = None) -> Frame:
         """Any frame gives the same statistic, so derivatives need not pass through it."""
         data = lax.stop_gradient(data) if is_traced(data) else data
         if frequencies is not None and self.columnwise:
@@ -182,16 +190,16 @@ class Statistic(Tree):
             ]
         return self.frame(*data)
 
-    def prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
+    def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
         """The first two arguments of ``evaluate``."""
-        both = self.constants_for(frame), self.prepare(frame, *map(as_float, data))
+        both = self._constants_for(frame), self.prepare(frame, *map(as_float, data))
         return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, both)
 
-    def suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+    def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
         """For a plain bootstrap of ``size`` rows with no extreme outlier."""
         return False
 
-    def has_outlier(self, frame: Frame, *data: AnyArray) -> AnyArray:
+    def _has_outlier(self, frame: Frame, *data: AnyArray) -> AnyArray:
         """Whether one value is thousands of times the rest."""
         found = np.False_
         for x in jax.tree.leaves(data):
@@ -199,21 +207,12 @@ class Statistic(Tree):
             found |= ((least < low) | (most > high)).any()
         return found
 
-    def inspected(
-        self, constants: PyTree, prepared: PyTree, weights: AnyArray
-    ) -> tuple["Statistic", Trace]:
-        """As it computes now, and its trace."""
-        return self, Trace(evaluate.trace(self, constants, prepared, weights))
+    def _adapted(self, data: PyTree, weights: AnyArray, eager: bool, may_use_host: bool) -> Self:
+        """Return it with the user's function that it holds, if any, adapted to this data."""
+        return self
 
-    def check_trace(self, prepared: PyTree, weights: AnyArray, large: bool) -> None:
-        """Refuse it if its trace does not compute what it does."""
-
-    def check_estimate(self, estimate: AnyArray) -> None:
+    def _check_estimate(self, estimate: AnyArray) -> None:
         """Refuse an eager call's data, if the statistic of it shows a fault."""
-
-    def sent_to_the_host(self) -> "Statistic | None":
-        """In the form that runs in Python, if it has one."""
-        return None
 
 
 @kernel()

@@ -28,12 +28,12 @@ class _ShareOfHits(Paired):
         labels, predictions = aligned(*data)
         valid = (labels * (1 - labels) == 0) & (predictions * (1 - predictions) == 0)
         hits = namespace(data).where(valid, labels * predictions, np.nan)
-        return hits, self.exposure(*data)
+        return hits, self._exposure(*data)
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return means[0] / means[1]
 
-    def exposure(self, *data: AnyArray) -> AnyArray:
+    def _exposure(self, *data: AnyArray) -> AnyArray:
         return self.positives(*namespace(data).broadcast_arrays(*map(as_float, aligned(*data))))
 
     def positives(self, labels: AnyArray, predictions: AnyArray) -> AnyArray:
@@ -42,7 +42,7 @@ class _ShareOfHits(Paired):
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
         return 0, 1
 
-    def is_proportion(self, *data: AnyArray) -> AnyArray:
+    def _is_proportion(self, *data: AnyArray) -> AnyArray:
         return True
 
 

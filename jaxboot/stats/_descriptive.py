@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.types import AnyArray, PyTree, as_float, namespace
-from jaxboot.stats._base import are_binary, range_of_values
+from jaxboot.stats._base import Switches, are_binary, range_of_values
 from jaxboot.stats._frame import Frame, aligned, centre_and_scale, extremes, power_of_two
 from jaxboot.stats._moment import Moment
 
@@ -30,7 +30,7 @@ def _correction(total: Array, ddof: AnyArray) -> Array:
 class _Elementwise(Moment):
     """Its ``finish`` takes NumPy arrays too, with a first axis of resamples if they have one."""
 
-    in_numpy = True
+    _switches = Switches(in_numpy=True, pads=True)
 
 
 class _Corrected(_Elementwise):
@@ -38,10 +38,10 @@ class _Corrected(_Elementwise):
 
     ddof: float = 0
 
-    def constants_for(self, frame: Frame) -> PyTree:
+    def _constants_for(self, frame: Frame) -> PyTree:
         return np.array(self.ddof, float)
 
-    def in_kernel(self) -> Self:
+    def _in_kernel(self) -> Self:
         return self._replace(ddof=0)
 
 
@@ -53,7 +53,7 @@ class Mean(_Elementwise):
     """
 
     powers = ((1,),)
-    linear = resolves_any_part = True
+    _switches = _Elementwise._switches._replace(linear=True, resolves_any_part=True)
 
     def frame(self, *data: AnyArray) -> Frame:
         centre, scale = centre_and_scale(data[0])
@@ -65,7 +65,7 @@ class Mean(_Elementwise):
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
         return range_of_values(data[0])
 
-    def is_proportion(self, *data: AnyArray) -> AnyArray:
+    def _is_proportion(self, *data: AnyArray) -> AnyArray:
         return are_binary(data[0])
 
 
@@ -77,7 +77,7 @@ class Var(_Corrected):
     """
 
     powers = (1,), (2,)
-    resolves_any_part = True
+    _switches = _Elementwise._switches._replace(resolves_any_part=True)
 
     def frame(self, *data: AnyArray) -> Frame:
         centre, scale = centre_and_scale(data[0])
@@ -128,7 +128,7 @@ class Covariance(Paired, _Corrected):
     """
 
     powers = (1, 0), (0, 1), (1, 1)
-    resolves_any_part = True
+    _switches = _Elementwise._switches._replace(resolves_any_part=True)
 
     def frame(self, *data: AnyArray) -> Frame:
         x, y = map(centre_and_scale, aligned(*data))
@@ -184,13 +184,13 @@ class Ratio(Paired):
         x, y = aligned(*data)
         return namespace(data).where(extremes(y)[0] >= 0, range_of_values(x)[0], -np.inf), np.inf
 
-    def is_proportion(self, *data: AnyArray) -> AnyArray:
+    def _is_proportion(self, *data: AnyArray) -> AnyArray:
         x, y = map(as_float, aligned(*data))
         return ((x >= 0) & (x <= y) & (x % 1 == 0) & (y % 1 == 0)).all(0)
 
-    def exposure(self, *data: AnyArray) -> AnyArray:
+    def _exposure(self, *data: AnyArray) -> AnyArray:
         x, y = map(as_float, aligned(*data))
         return abs(y) + 1e-30 * (x != 0)  # a row with only a numerator still counts
 
-    def denominator(self, *data: AnyArray) -> AnyArray:
+    def _denominator(self, *data: AnyArray) -> AnyArray:
         return aligned(*data)[1]

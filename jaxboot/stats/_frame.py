@@ -72,4 +72,5 @@ def aligned(*arrays: AnyArray) -> list[AnyArray]:
 
 
 def metric_shape(arrays: Sequence[AnyArray]) -> Shape:
-    return np.broadcast_shapes(*(array.shape for array in aligned(*arrays)))[1:]
+    rank = max(array.ndim for array in arrays)
+    return np.broadcast_shapes(*(x.shape[1:] + (1,) * (rank - x.ndim) for x in arrays))

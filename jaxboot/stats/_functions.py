@@ -2,24 +2,27 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from operator import itemgetter
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.functions.bound import Function, Trace, inspect_call, isolated
+from jaxboot._core.execution.placement import brought_back, run_where_it_lies, stays_on_device
+from jaxboot._core.functions.adapter import Adapted, adapt
+from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.host import OnHost
-from jaxboot._core.functions.purity import check_pure
+from jaxboot._core.functions.snapshot import Snapshot
 from jaxboot._core.tree import Layout, static
-from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced
-from jaxboot.stats._base import Statistic, evaluate
+from jaxboot._core.types import AnyArray, PyTree, UserFunction
+from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._descriptive import Mean, Std, Var
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._on_host import Caller, Originals, on_rows_that_weigh
 from jaxboot.stats._quantiles import quantile, trimmed_mean
+from jaxboot.stats._raw import in_type
 
 _BUILT_IN_FORMS = [
     (getattr(module, name), form)
@@ -27,19 +30,20 @@ _BUILT_IN_FORMS = [
     for name, form in {"mean": Mean(), "median": quantile(0.5), "var": Var(), "std": Std()}.items()
 ]
 _MAX_EXAMPLES = 64
+_LARGE_PLAIN_CALL, _LARGEST_PLAIN_CALL = 2**24, 2**30  # values that it holds at once
 
 
 class UserStatistic(Statistic):
     """A weighted function of the data, or a plain function of resampled rows."""
 
     _all_static = False
-    sees_raw_data = True
     function: Function
     label: str
     weights_parameter: str = ""
     takes_axis: bool = False
-    fingerprint: str = ""
-    in_python: bool = False
+    asks_for_host: bool = False
+    adapted: Adapted | None = static(default=None)
+    jackknifes: bool = True  # false if it insists on all its rows
     originals: Originals | None = static(default=None)  # if the data is their rows' numbers
 
     @property
@@ -47,15 +51,13 @@ class UserStatistic(Statistic):
         return self.label
 
     @property
-    def weighted(self) -> bool:
-        return bool(self.weights_parameter)
+    def _switches(self) -> Switches:  # type: ignore[override]
+        on_host = self.asks_for_host or (self.adapted is not None and self.adapted.on_host)
+        return Switches(bool(self.weights_parameter), sees_raw_data=True, on_host=on_host)
 
     @property
-    def on_host(self) -> bool:  # type: ignore[override]
-        return self.in_python
-
-    def sent_to_the_host(self) -> Statistic | None:
-        return self._replace(in_python=True)
+    def _closes_over_tracers(self) -> bool:
+        return self.adapted is not None and self.adapted.closes_over_tracers
 
     def caller(self, prepared: PyTree) -> Caller:
         originals = None if self.originals is None else self.originals.arguments
@@ -65,82 +67,86 @@ class UserStatistic(Statistic):
     def check(self, *data: AnyArray) -> None:
         """Only its own call can tell."""
 
-    def frame_for(self, data: Sequence[AnyArray], frequencies: AnyArray = None) -> Frame:
+    def _frame_for(self, data: Sequence[AnyArray], frequencies: AnyArray = None) -> Frame:
         return Frame()
 
-    def prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
+    def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
         return (), in_type(data, dtype)
 
     def apply(self, function: Function, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
-        """The call itself, on arrays of any kind."""
-        keywords = {self.weights_parameter: weights} if self.weighted else {}
+        """Make the call itself, on arrays of any kind."""
+        keywords = {self.weights_parameter: weights} if self.weights_parameter else {}
         return function(*data, **keywords, **({"axis": 0} if self.takes_axis else {}))
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: AnyArray) -> PyTree:
-        apply: UserFunction = partial(self.apply, self.function)
-        if self._drops_weightless:
-            like = jax.eval_shape(apply, prepared, weights)
-            apply = OnHost(partial(on_rows_that_weigh, apply, Layout.of(like)), like)
-        value = isolated(lambda: jax.tree.map(jnp.asarray, apply(prepared, weights)))
-        if not (leaves := jax.tree.leaves(value)) or any(map(jnp.iscomplexobj, leaves)):
-            raise TypeError(f"The statistic {self.name} must return real numbers.")
-        return value
+        adapted = self.adapted or Adapted(self.name, on_host=True)
+        return adapted.call(self._of_data_and_weights, prepared, weights)
 
-    def inspected(
-        self, constants: PyTree, prepared: PyTree, weights: AnyArray
-    ) -> tuple[Statistic, Trace]:
-        call = jax.tree_util.Partial(type(self).evaluate, self._replace(fingerprint=""), ())
-        trace = inspect_call(self._title, call, prepared, weights)
-        return self._replace(fingerprint=trace.fingerprint), trace
+    def _adapted(self, data: PyTree, weights: AnyArray, eager: bool, may_use_host: bool) -> Self:
+        if self._switches.on_host and may_use_host:
+            return self
+        function = self._of_data_and_weights
+        name = f"your function {self.name!r}"
+        adapted = adapt(name, function, data, weights, may_use_host=may_use_host)
+        if not adapted.on_host:
+            outputs = jax.tree.leaves(adapted.trace.outputs)
+            if not outputs or any(x.dtype.kind == "c" for x in outputs):
+                raise TypeError(f"The statistic {self.name} must return real numbers.")
+            if eager and not self.asks_for_host:
+                examples = partial(self._examples, adapted, data, weights)
+                adapted = adapted.verified(function, examples)
+        return self._replace(adapted=adapted)
 
-    def check_trace(self, prepared: PyTree, weights: AnyArray, large: bool) -> None:
-        whole = prepared, weights
+    def ready_to_jackknife(self, data: PyTree) -> Self:
+        """Return it with a trace on fewer rows, which ``data`` has, unless it refuses them."""
+        adapted = cast(Adapted, self.adapted).also_for(self._of_data_and_weights, data, None)
+        return self._replace(adapted=adapted or self.adapted, jackknifes=adapted is not None)
 
-        def examples() -> Iterator[tuple[PyTree, AnyArray]]:
-            data, weights = whole
-            if large:  # a plain call fuses nothing, so it gets all the rows only if it insists
-                with suppress(TypeError, ValueError):
-                    some = jax.device_get(jax.tree.map(lambda array: array[:1024], whole))
-                    evaluate.trace(self, (), *some)
-                    data, weights = some
-            yield data, weights
-            size, rng = len(jax.tree.leaves(data)[0]), np.random.default_rng(0)
-            for _ in range(_MAX_EXAMPLES):
-                rows = rng.integers(size, size=size)
-                if weights is None:
-                    yield jax.tree.map(itemgetter(rows), data), None
-                else:
-                    yield data, weights * np.bincount(rows, minlength=size).astype(weights.dtype)
+    def as_it_is_now(self) -> Self:
+        """Return it for a result to keep, and to call on the host when its variables differ."""
+        function, last = self.function.unpack()
+        return self._replace(function=Function.of(Snapshot(function), *last))
 
-        shapes = tuple((array.shape, array.dtype) for array in jax.tree.leaves(whole))
-        traced = partial(evaluate, self, ())
-        check_pure(
-            self._title, self.function, self.fingerprint, self.apply, traced, examples, shapes
-        )
+    @property
+    def _of_data_and_weights(self) -> Function:
+        return Function.of(_evaluated, self._replace(adapted=None, jackknifes=True))
+
+    def _examples(
+        self, adapted: Adapted, data: PyTree, weights: AnyArray
+    ) -> Iterator[tuple[PyTree, AnyArray]]:
+        """Yield the data, and then resamples of it."""
+        memory = adapted.footprint(data if weights is None else weights).memory
+        # A plain call fuses nothing, so a large one gets all the rows only if it insists.
+        if memory > _LARGE_PLAIN_CALL or stays_on_device(data):
+            some = brought_back(run_where_it_lies(_first_rows, (data, weights)))
+            if adapted.also_for(self._of_data_and_weights, *some):
+                data, weights = some
+            elif memory > _LARGEST_PLAIN_CALL:
+                return
+        yield data, weights
+        size, rng = len(jax.tree.leaves(data)[0]), np.random.default_rng(0)
+        for _ in range(_MAX_EXAMPLES):
+            rows = rng.integers(size, size=size)
+            if weights is None:
+                yield jax.tree.map(itemgetter(rows), data), None
+            else:
+                yield data, weights * np.bincount(rows, minlength=size).astype(weights.dtype)
 
     @property
     def _drops_weightless(self) -> bool:
-        return self.in_python and self.weights_parameter == "sample_weight"
-
-    @property
-    def _title(self) -> str:
-        return f"your function {self.name!r}"
+        return self.weights_parameter == "sample_weight"
 
 
-def in_type(tree: PyTree, dtype: np.dtype) -> PyTree:
-    """Floats in ``dtype``. Integers stay, as they may be labels, unless sums could overflow."""
+def _evaluated(data: PyTree, weights: AnyArray, statistic: UserStatistic) -> PyTree:
+    apply: UserFunction = partial(statistic.apply, statistic.function)
+    if statistic._drops_weightless and statistic.asks_for_host:
+        like = jax.eval_shape(apply, data, weights)
+        apply = OnHost(partial(on_rows_that_weigh, apply, Layout.of(like)), like)
+    return apply(data, weights)
 
-    def convert(array: AnyArray) -> AnyArray:
-        if array.dtype.kind in "iu" and not is_traced(array):
-            largest = max(int(array.max()), -int(array.min()))
-            integer: type[np.integer] = np.int64 if dtype == np.float64 else np.int32
-            bound = largest * (
-                len(array) * largest if integer == np.int64 else max(len(array), largest)
-            )
-            return array.astype(integer if bound < np.iinfo(integer).max else dtype, copy=False)
-        return array.astype(dtype, copy=False) if array.dtype.kind == "f" else array
 
-    return jax.tree.map(convert, tree)
+def _first_rows(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: array[:1024], tree)
 
 
 def as_built_in(statistic: object) -> Statistic | None:
@@ -173,8 +179,8 @@ def as_statistic(statistic: UserFunction) -> Statistic:
     if "weights" in parameters and parameters["weights"].default is inspect.Parameter.empty:
         weights = "weights"
     takes_axis = "axis" in parameters and "axis" not in bound
-    function, asked = Function.of(statistic), isinstance(statistic, OnHost)
-    return UserStatistic(function, name_of(statistic), weights, takes_axis, in_python=asked)
+    asked = isinstance(statistic, OnHost)
+    return UserStatistic(Function.of(statistic), name_of(statistic), weights, takes_axis, asked)
 
 
 def name_of(statistic: UserFunction) -> str:
@@ -184,7 +190,7 @@ def name_of(statistic: UserFunction) -> str:
 
 
 def check_weighted(statistic: Statistic, reason: str | None, advice: str = "") -> None:
-    if reason and not statistic.weighted:
+    if reason and not statistic._switches.weighted:
         raise TypeError(
             f"{statistic.name} is a plain function of resampled rows, but {reason} needs a "
             "weighted one. Give it a `sample_weight` parameter, or `weights` with no default:\n"

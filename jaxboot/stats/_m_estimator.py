@@ -1,16 +1,17 @@
 """The minimiser of a loss that is summed over the rows."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self, cast
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxboot._core.execution.hardware import matmul
+from jaxboot._core.execution.placement import stays_on_device
 from jaxboot._core.execution.programs import kernel
-from jaxboot._core.functions.bound import Function, Trace, inspect_call, isolated
-from jaxboot._core.functions.purity import check_calls
+from jaxboot._core.functions.adapter import Adapted, adapt
+from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.arrays import as_numbers, is_list_of_numbers
 from jaxboot._core.inputs.options import UnfittableError, require
 from jaxboot._core.tree import Layout, Tree, flatten, static
@@ -24,9 +25,10 @@ from jaxboot._core.types import (
     is_traced,
 )
 from jaxboot.stats import _newton
-from jaxboot.stats._base import Statistic, evaluate
+from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._frame import Frame
-from jaxboot.stats._functions import in_type, name_of
+from jaxboot.stats._functions import name_of
+from jaxboot.stats._raw import in_type
 
 
 class _Loss(Tree):
@@ -34,10 +36,12 @@ class _Loss(Tree):
 
     function: Function
     layout: Layout = static()
-    fingerprint: str = ""
+    adapted: Adapted | None = static(default=None)
 
     def __call__(self, parameters: Array, data: tuple[PyTree, ...]) -> Array:
-        losses = isolated(lambda: self.function(self.layout.unflatten(parameters), *data))
+        losses = cast(Adapted, self.adapted).call(
+            self.function, self.layout.unflatten(parameters), *data
+        )
         size = len(jax.tree.leaves(data)[0])
         if getattr(losses, "shape", None) != (size,):
             found = f"shape {losses.shape}" if hasattr(losses, "shape") else type(losses).__name__
@@ -62,7 +66,7 @@ class MEstimator(Statistic):
     """What ``m_estimator`` returns."""
 
     _all_static = False
-    sees_raw_data = True
+    _switches = Switches(sees_raw_data=True)
     loss: _Loss
     initial: AnyArray
     label: str
@@ -74,19 +78,13 @@ class MEstimator(Statistic):
     def check(self, *data: AnyArray) -> None:
         """Only its own call can tell."""
 
-    def frame_for(self, data: Sequence[AnyArray], frequencies: AnyArray = None) -> Frame:
+    def _frame_for(self, data: Sequence[AnyArray], frequencies: AnyArray = None) -> Frame:
         return Frame()
 
-    def prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
+    def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
         data, initial = in_type(data, dtype), self.initial.astype(dtype)
-        with jax.enable_x64(dtype == FLOAT64):
-            loss = self._as_it_is_now(data, initial)[0]
-            return (), _Prepared(
-                data,
-                _fit_all_rows(
-                    loss, initial, jax.lax.stop_gradient(data) if is_traced(data) else data
-                ),
-            )
+        fixed = jax.lax.stop_gradient(data) if is_traced(data) else data
+        return (), _Prepared(data, _fit_all_rows(self.loss, initial, fixed))
 
     def evaluate(self, constants: PyTree, prepared: _Prepared, weights: Array) -> PyTree:
         return self.loss.layout.unflatten(self._fit(prepared, weights))
@@ -99,24 +97,27 @@ class MEstimator(Statistic):
         )
         return -matmul(objective.scores(fit), _newton.inverse(objective.hessian(fit)))
 
-    def inspected(
-        self, constants: PyTree, prepared: _Prepared, weights: AnyArray
-    ) -> tuple[Statistic, Trace]:
-        loss, trace = self._as_it_is_now(prepared.data, prepared.start.parameters)
-        current = self._replace(loss=loss)
-        whole = evaluate.trace(current, constants, prepared, weights)
-        return current, trace._replace(jaxpr=whole)
+    @property
+    def _closes_over_tracers(self) -> bool:
+        return self.loss.adapted is not None and self.loss.adapted.closes_over_tracers
 
-    def check_trace(self, prepared: _Prepared, weights: AnyArray, large: bool) -> None:
+    def _adapted(self, data: PyTree, weights: AnyArray, eager: bool, may_use_host: bool) -> Self:
+        """Newton's method needs derivatives, so a loss never runs on the host."""
+        function, layout = self.loss.function, self.loss.layout
+        initial = self.initial.astype(default_float())
+
         def examples() -> Iterator[tuple[PyTree, ...]]:
-            fit = np.asarray(prepared.start.parameters)
-            for noise in np.random.default_rng(0).normal(1, 0.01, (8, len(fit))):
-                yield self.loss.layout.unflatten((fit * noise).astype(fit.dtype)), *prepared.data
+            for noise in np.random.default_rng(0).normal(0, 0.01, (8, layout.size)):
+                nearby = initial + (1 + abs(initial)) * noise.astype(initial.dtype)
+                yield layout.unflatten(nearby), *data
 
-        if not large:
-            check_calls(f"the loss {self.name!r}", self.loss.function, examples)
+        name = f"the loss {self.name!r}"
+        adapted = adapt(name, function, layout.unflatten(initial), *data, may_use_host=False)
+        if eager and not stays_on_device(data):
+            adapted = adapted.verified(function, examples)
+        return self._replace(loss=self.loss._replace(adapted=adapted))
 
-    def check_estimate(self, estimate: AnyArray) -> None:
+    def _check_estimate(self, estimate: AnyArray) -> None:
         require(
             ~np.isnan(estimate).any(),
             f"Minimising the loss {self.name!r} on the data did not converge. It needs a finite "
@@ -130,12 +131,6 @@ class MEstimator(Statistic):
         weights = weights.astype(prepared.start.parameters.dtype)
         objective = _newton.Objective(lambda x: self.loss(x, prepared.data), weights)
         return _newton.minimiser(objective, prepared.start)
-
-    def _as_it_is_now(self, data: tuple[PyTree, ...], parameters: AnyArray) -> tuple[_Loss, Trace]:
-        trace = inspect_call(
-            f"the loss {self.name!r}", self.loss._replace(fingerprint=""), parameters, data
-        )
-        return self.loss._replace(fingerprint=trace.fingerprint), trace
 
 
 def m_estimator(loss: UserFunction, initial: PyTree) -> MEstimator:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from jax import Array
 
 from jaxboot._core.types import AnyArray, PyTree, namespace
-from jaxboot.stats._base import Statistic
+from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._moment import Moment
 from jaxboot.stats._quantiles import each_column
@@ -23,22 +23,19 @@ class ByMetric(Statistic):
         return self.statistic.name
 
     @property
-    def has_influence(self) -> bool:
-        return self.statistic.has_influence
+    def _has_influence(self) -> bool:
+        return self.statistic._has_influence
 
     @property
-    def in_numpy(self) -> bool:  # type: ignore[override]
-        return self.statistic.in_numpy
+    def _switches(self) -> Switches:  # type: ignore[override]
+        own = self.statistic._switches
+        return Switches(in_numpy=own.in_numpy, pads=own.pads)
 
-    @property
-    def pads(self) -> bool:  # type: ignore[override]
-        return self.statistic.pads
+    def _in_kernel(self) -> Self:
+        return self._replace(statistic=self.statistic._in_kernel())
 
-    def in_kernel(self) -> Self:
-        return self._replace(statistic=self.statistic.in_kernel())
-
-    def constants_for(self, frame: Frame) -> PyTree:
-        return self.statistic.constants_for(frame)
+    def _constants_for(self, frame: Frame) -> PyTree:
+        return self.statistic._constants_for(frame)
 
     def frame(self, *data: AnyArray) -> Frame:
         return self.statistic.frame(*data[:-1])
@@ -46,15 +43,15 @@ class ByMetric(Statistic):
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
         return self.statistic.range_of(*data[:-1])
 
-    def is_proportion(self, *data: AnyArray) -> AnyArray:
-        return self.statistic.is_proportion(*data[:-1])
+    def _is_proportion(self, *data: AnyArray) -> AnyArray:
+        return self.statistic._is_proportion(*data[:-1])
 
-    def exposure(self, *data: AnyArray) -> AnyArray:
-        own = self.statistic.exposure(*data[:-1])
+    def _exposure(self, *data: AnyArray) -> AnyArray:
+        own = self.statistic._exposure(*data[:-1])
         return (data[-1] > 0) * (1 if own is None else own)
 
-    def denominator(self, *data: AnyArray) -> AnyArray:
-        column = self.statistic.denominator(*data[:-1])
+    def _denominator(self, *data: AnyArray) -> AnyArray:
+        column = self.statistic._denominator(*data[:-1])
         return None if column is None else column * data[-1]
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Any:
@@ -79,16 +76,17 @@ class MomentByMetric(Moment, ByMetric):
     """Each metric's total weight is one more term."""
 
     columnwise = True
+    _switches = ByMetric._switches  # type: ignore[assignment]
 
-    def frame_of_part(self, *data: AnyArray) -> Frame:
-        return self.statistic.frame_of_part(*data[:-1])
+    def _frame_of_part(self, *data: AnyArray) -> Frame:
+        return self.statistic._frame_of_part(*data[:-1])
 
-    def suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+    def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
         return False  # a metric with gaps may be a tiny sample inside a large one
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
         *data_alone, weights = data
-        where, terms = namespace(data).where, self.statistic.terms_of(frame, *data_alone)
+        where, terms = namespace(data).where, self.statistic._terms_of(frame, *data_alone)
         return *(where(weights > 0, term, 0) * weights for term in terms), weights
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:

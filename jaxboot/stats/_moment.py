@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxboot._core.execution.tiles import long_product
 from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, namespace
-from jaxboot.stats._base import Statistic
+from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._frame import Frame, aligned, fences
 
 # A sample this small often resamples to a few rows, whose moments cancel almost wholly.
@@ -90,39 +90,38 @@ class Moment(Statistic):
             )
         return tuple(sum(share(high, low) for low in lows) for high, lows in lower.items())
 
-    pads = True
-    solves = False  # whether finish calls LAPACK, which would keep its whole kernel on one thread
-    linear = False  # whether it is a mean, in which nothing cancels
-    resolves_any_part = False  # whether float32 serves whatever rows a stream may bring
+    _switches = Switches(pads=True)
 
-    def frame_of_part(self, *data: AnyArray) -> Frame:
+    def _frame_of_part(self, *data: AnyArray) -> Frame:
         """For some of the rows, on which alone the statistic need not be defined."""
         return self.frame(*data)
 
-    def terms_of(self, frame: Frame, *data: AnyArray) -> list[AnyArray]:
+    def _terms_of(self, frame: Frame, *data: AnyArray) -> list[AnyArray]:
         """Of concrete data in NumPy's float64, even if a user's ``terms`` calls ``jax.numpy``."""
         xp = namespace(data, frame)
-        with nullcontext() if self.in_numpy or xp is jnp else jax.enable_x64(True):
+        with nullcontext() if self._switches.in_numpy or xp is jnp else jax.enable_x64(True):
             data = tuple(map(as_float, data))
             dtype = xp.asarray(data[0]).dtype  # terms such as x > 0 must add up as numbers
             return [xp.asarray(term).astype(dtype, copy=False) for term in self.terms(frame, *data)]
 
-    def term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
+    def _term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
         return _term_shapes(self, *(array.shape[1:] for array in data))
 
-    def num_terms(self, *data: AnyArray) -> int:
-        return sum(map(math.prod, self.term_shapes(*data)))
+    def _num_terms(self, *data: AnyArray) -> int:
+        return sum(map(math.prod, self._term_shapes(*data)))
 
-    def fuses(self, *data: AnyArray) -> bool:
+    def _fuses(self, *data: AnyArray) -> bool:
         return True
 
-    def suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+    def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
         # Under four rows are too few to tell an outlier from the rest.
-        return bool(frame.inputs) and size > (3 if smooth and self.linear else _TINY_SAMPLE)
+        return bool(frame.inputs) and size > (
+            3 if smooth and self._switches.linear else _TINY_SAMPLE
+        )
 
-    def has_outlier(self, frame: Frame, *data: AnyArray) -> AnyArray:
+    def _has_outlier(self, frame: Frame, *data: AnyArray) -> AnyArray:
         if not (self.powers and frame.inputs):
-            return super().has_outlier(frame, *data)
+            return super()._has_outlier(frame, *data)
         # The frame's scales already tell how far the furthest value lies.
         found = np.False_
         for x, (_, scale) in zip(aligned(*data), frame.inputs, strict=True):
@@ -131,17 +130,17 @@ class Moment(Statistic):
         return found
 
     def prepare(self, frame: Frame, *data: AnyArray) -> PyTree:
-        return tuple(self.terms_of(frame, *data))
+        return tuple(self._terms_of(frame, *data))
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
-        return self.from_sums(constants, *_sums(prepared, weights))
+        return self._from_sums(constants, *_sums(prepared, weights))
 
     def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         sums, total = _sums(prepared, weights)
-        _, slope = jax.linearize(partial(self.from_sums, constants), sums, total)
+        _, slope = jax.linearize(partial(self._from_sums, constants), sums, total)
         return jax.vmap(slope, (0, None))(tuple(prepared), jnp.ones_like(total))
 
-    def from_sums(self, constants: PyTree, sums: Sequence[Array], total: Array) -> Array:
+    def _from_sums(self, constants: PyTree, sums: Sequence[Array], total: Array) -> Array:
         value = self.finish(constants, tuple(part / total for part in sums), total)
         if not hasattr(value, "shape"):
             raise TypeError(f"The finish of {self.name} must return one array. Stack its parts.")
@@ -152,7 +151,7 @@ class Moment(Statistic):
 def _term_shapes(moment: Moment, *columns: Shape) -> tuple[Shape, ...]:
     row = [np.ones((1, *shape)) for shape in columns]
     with np.errstate(all="ignore"):
-        return tuple(term.shape[1:] for term in moment.terms(moment.frame_of_part(*row), *row))
+        return tuple(term.shape[1:] for term in moment.terms(moment._frame_of_part(*row), *row))
 
 
 def _sums(terms: tuple[Array, ...], weights: Array) -> tuple[tuple[Array, ...], Array]:

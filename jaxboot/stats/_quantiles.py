@@ -1,6 +1,7 @@
 """Statistics of sorted data."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import NamedTuple, Self
 
@@ -11,7 +12,7 @@ from jax import Array
 
 from jaxboot._core.inputs.options import as_probabilities
 from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
-from jaxboot.stats._base import Statistic, range_of_values
+from jaxboot.stats._base import Statistic, Switches, range_of_values
 from jaxboot.stats._frame import Frame, centre_and_scale, extremes
 
 
@@ -83,11 +84,12 @@ class Quantile(Statistic):
     """Quantiles of each column. See ``quantile``."""
 
     q: float | tuple[float, ...]
-    columnwise = in_numpy = pads = True
+    columnwise = True
 
-    @property
-    def quantile_levels(self) -> tuple[float, ...]:
-        return self.q if isinstance(self.q, tuple) else (self.q,)
+    @cached_property
+    def _switches(self) -> Switches:  # type: ignore[override]
+        levels = self.q if isinstance(self.q, tuple) else (self.q,)
+        return Switches(in_numpy=True, pads=True, quantile_levels=levels)
 
     @property
     def name(self) -> str:
@@ -98,13 +100,13 @@ class Quantile(Statistic):
         low, high = extremes(data[0])
         return Frame(namespace(low).where(abs(low) > 4 * (high - low), low, 0))
 
-    def constants_for(self, frame: Frame) -> PyTree:
-        return np.array(self.quantile_levels)
+    def _constants_for(self, frame: Frame) -> PyTree:
+        return np.array(self._switches.quantile_levels)
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
         return range_of_values(data[0])
 
-    def in_kernel(self) -> Self:
+    def _in_kernel(self) -> Self:
         return self._replace(q=(0.0,) * len(self.q) if isinstance(self.q, tuple) else 0.0)
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
@@ -137,7 +139,8 @@ class TrimmedMean(Statistic):
     """See ``trimmed_mean``."""
 
     proportion: float
-    columnwise = in_numpy = pads = True
+    columnwise = True
+    _switches = Switches(in_numpy=True, pads=True)
 
     @property
     def name(self) -> str:
@@ -146,10 +149,10 @@ class TrimmedMean(Statistic):
     def frame(self, *data: AnyArray) -> Frame:
         return Frame(*centre_and_scale(data[0]))
 
-    def constants_for(self, frame: Frame) -> PyTree:
+    def _constants_for(self, frame: Frame) -> PyTree:
         return np.array(self.proportion)
 
-    def in_kernel(self) -> Self:
+    def _in_kernel(self) -> Self:
         return self._replace(proportion=0.0)
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:

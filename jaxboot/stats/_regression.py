@@ -12,7 +12,7 @@ from jaxboot._core.execution.hardware import matmul
 from jaxboot._core.execution.loops import while_loop
 from jaxboot._core.inputs.options import UnfittableError, check_range, require
 from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, namespace
-from jaxboot.stats._base import Statistic
+from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._frame import Frame, fences, power_of_two
 from jaxboot.stats._moment import Moment
 
@@ -74,7 +74,7 @@ def _gram(z: Array, weights: Array) -> Array:
 class Regression(Statistic):
     arguments = ("X", "y")
     columnwise = False
-    pads = True
+    _switches = Switches(pads=True)
 
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
@@ -107,12 +107,12 @@ class Ols(Regression, Moment):
     array([1., 2.])
     """
 
-    solves = True
+    _switches = Switches(pads=True, solves=True)
 
-    def fuses(self, *data: AnyArray) -> bool:
-        return len(data[0]) * self.num_terms(*data) <= _MAX_TERMS
+    def _fuses(self, *data: AnyArray) -> bool:
+        return len(data[0]) * self._num_terms(*data) <= _MAX_TERMS
 
-    def term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
+    def _term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
         size = data[0].shape[1]
         return (size * (size + 1) // 2,), (size,)
 
@@ -137,7 +137,7 @@ class Ols(Regression, Moment):
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return _coefficients(_symmetric(means[0], len(constants)), means[1], constants)
 
-    def frame_of_part(self, *data: AnyArray) -> Frame:
+    def _frame_of_part(self, *data: AnyArray) -> Frame:
         """Where these rows leave a coefficient open, a faint row for each column fixes a basis."""
         (x, y), xp = map(as_float, data), namespace(data)
         size = x.shape[1]

@@ -16,7 +16,7 @@ from jaxboot._core.inputs.options import choice, whole_number
 from jaxboot._core.tree import static
 from jaxboot._core.types import AnyArray, Data, PyTree, is_traced
 from jaxboot.random import Address, Noise, Purpose, index_below, to_uniform
-from jaxboot.weights._scheme import Scheme
+from jaxboot.weights._scheme import Scheme, Switches
 
 _KINDS = "circular", "moving", "stationary"
 
@@ -43,7 +43,7 @@ class Blocks(Scheme):
     kind: str = "circular"
     # A kernel that serves many lengths takes this as an argument. Its own length is a lower bound.
     _exact_length: AnyArray = field(default=None, kw_only=True, repr=False)
-    pads = True
+    _switches = Switches(pads=True)
 
     def __post_init__(self) -> None:
         self._set("kind", choice("kind", self.kind, _KINDS))
@@ -54,7 +54,7 @@ class Blocks(Scheme):
         elif not self.length >= 1:
             raise ValueError(f"The mean block length must be at least 1, not {self.length}.")
 
-    def suited_to(self, data: PyTree) -> "Blocks":
+    def _suited_to(self, data: PyTree) -> "Blocks":
         if self.length != "auto":
             return self
         if is_traced(data):
@@ -67,24 +67,24 @@ class Blocks(Scheme):
             length=max(min(math.ceil(longest), len(jax.tree.leaves(data)[0]) // 2), 1)
         )
 
-    def padded(self, capacity: int, hardware: Hardware) -> Self:
+    def _padded(self, capacity: int, hardware: Hardware) -> Self:
         exact: AnyArray = np.int32(self.length)
         least = 1 << int(self.length).bit_length() - 1
         if self.kind == "stationary":
             exact, least = np.float32(self.length), 1
-        return super().padded(capacity, hardware)._replace(length=least, _exact_length=exact)
+        return super()._padded(capacity, hardware)._replace(length=least, _exact_length=exact)
 
-    def jackknife_order(self, length: int) -> tuple[AnyArray, int]:
+    def _jackknife_order(self, length: int) -> tuple[AnyArray, int]:
         return np.arange(self.size, dtype=np.int32), max(length, round(self.length))
 
-    def check_studentizable(self, weighted: bool) -> None:
+    def _check_studentizable(self, weighted: bool) -> None:
         raise ValueError(
             "Influence values ignore dependence, so blocks have no studentized interval."
         )
 
     def indices(self, noise: Noise) -> Array:
         stream, resamples = noise.stream, noise.lanes
-        size, rows = self.num_units, lax.iota(jnp.int32, self.size)
+        size, rows = self._num_units, lax.iota(jnp.int32, self.size)
         length = self.length if self._exact_length is None else self._exact_length
         if self.kind == "stationary":
             chance = 1 / jnp.float32(length)

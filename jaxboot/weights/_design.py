@@ -28,17 +28,17 @@ class Design(Tree):
     @property
     def observed(self) -> AnyArray:
         """The weights of the rows in the data itself."""
-        return self.row_weights(self.scheme.observed)
+        return self.row_weights(self.scheme._observed)
 
     def padded(self, num_rows: int, num_resamples: int, hardware: Hardware) -> "Design":
         """With more rows, all of weight 0, so that other sizes share its kernel."""
         rows = tight_capacity(num_rows, num_resamples)
         if self.unit_of_row is None:
             return Design(
-                self.scheme.padded(rows, hardware), None, None, padded(self.multipliers, rows, 0)
+                self.scheme._padded(rows, hardware), None, None, padded(self.multipliers, rows, 0)
             )
         multipliers = np.ones(num_rows, np.int32) if self.multipliers is None else self.multipliers
-        scheme = self.scheme.padded(tight_capacity(self.scheme.size, num_resamples), hardware)
+        scheme = self.scheme._padded(tight_capacity(self.scheme.size, num_resamples), hardware)
         return Design(scheme, padded(self.unit_of_row, rows), None, padded(multipliers, rows, 0))
 
     def row_weights(self, unit_weights: AnyArray) -> AnyArray:
@@ -52,7 +52,7 @@ class Design(Tree):
             return units
         return take(self.rows_of_unit, units).reshape(*units.shape[:-1], -1)
 
-    def add_to_units(self, totals: AnyArray, values: AnyArray, rows: slice) -> AnyArray:
+    def add_to_units(self, totals: AnyArray, values: AnyArray, rows: slice | Array) -> AnyArray:
         """Add ``values``, a table over ``rows``, to ``totals``, a table over all units."""
         if self.multipliers is not None:
             values = values * self.multipliers[rows, None]

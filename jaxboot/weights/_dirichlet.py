@@ -14,19 +14,21 @@ from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.tiles import SLAB, add_up, ceil_div, sum_blocks, sum_slabs
 from jaxboot._core.types import Count, PyTree
 from jaxboot.random import Address, Noise, Purpose, binomial_at, to_exponential
-from jaxboot.weights._scheme import Scheme, stored_lanes
+from jaxboot.weights._scheme import Scheme, Switches, stored_lanes
 
 _FOLD = 4
 
 
 class Dirichlet(Scheme):
-    plain = smooth = draws_ranks = pads = True
+    _switches = Switches(plain=True, smooth=True, draws_ranks=True, pads=True)
 
     def unnormalised(self, noise: Noise) -> Array:
         address = noise.address((len(noise), self.size))
 
         def masked(values: Array) -> Array:
-            return values if self.used is None else jnp.where(address.column < self.used, values, 0)
+            return (
+                values if self._used is None else jnp.where(address.column < self._used, values, 0)
+            )
 
         if not current_hardware().fuses_reductions:
             return stored(lambda: masked(to_exponential(address.word(Purpose.WEIGHT))))
@@ -40,18 +42,18 @@ class Dirichlet(Scheme):
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         draws = self.unnormalised(noise).astype(dtype)
-        return draws * (self.num_units / draws.sum(1, keepdims=True))
+        return draws * (self._num_units / draws.sum(1, keepdims=True))
 
-    def capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
+    def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
         if not hardware.stops_early:
             return tight_capacity(self.size, num_resamples)
         steps = (8, 2**16, 2**20) if num_terms == 1 else (8, 64, 2**8, 2**10, 2**16, 2**20)
         return roomy_capacity(self.size, steps)
 
-    def takes_small_steps(self, num_terms: int) -> bool:
-        return self.stops_early and num_terms == 1
+    def _takes_small_steps(self, num_terms: int) -> bool:
+        return self._stops_early and num_terms == 1
 
-    def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
+    def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         return hardware.tile_for(num_terms) // min(self.size + num_terms, 512)
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
@@ -60,16 +62,16 @@ class Dirichlet(Scheme):
             return list(map(to_exponential, words))
 
         sums = sums_over_lanes(weights_of, len(noise), terms, hardware, self)
-        total = jnp.full_like(sums[:, -1], self.num_units)
+        total = jnp.full_like(sums[:, -1], self._num_units)
         return sums[:, :-1] * (total[:, None] / sums[:, -1:]), total
 
-    def rank_law(self, levels: np.ndarray) -> PyTree:
+    def _rank_law(self, levels: np.ndarray) -> PyTree:
         passed = np.append(0, levels[:-1])
         chances = (levels - passed) / np.where(passed < 1, 1 - passed, 1)
         # Counting the rarer side keeps a level such as 0.999999 exact in float32.
         return np.minimum(chances, 1 - chances).astype(np.float32), chances <= 0.5
 
-    def quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
+    def _quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
         """The two ranks are the same here.
 
         The running sums of the weights are sorted uniform draws, one fewer than the units, and a
@@ -78,7 +80,7 @@ class Dirichlet(Scheme):
 
         def advance(rank: Array, level: tuple[Array, Array, Array]) -> tuple[Array, Array]:
             column, chance, is_rarer = level
-            rest = (self.num_units - 1 - rank).astype(jnp.int32)
+            rest = (self._num_units - 1 - rank).astype(jnp.int32)
             rarer = binomial_at(Address(noise.stream, noise.lanes, column), rest, chance)
             return (rank + jnp.where(is_rarer, rarer, rest - rarer),) * 2
 
@@ -99,13 +101,13 @@ def sums_over_lanes(
     ``weights_of(groups)`` gives four lanes of shape (groups, resamples). Lane ``j`` of group
     ``g`` weighs row ``4 * g + j``. Only the scheme's units from ``start`` on count.
     """
-    num_terms, small_steps = terms.shape[1], scheme.takes_small_steps(terms.shape[1])
+    num_terms, small_steps = terms.shape[1], scheme._takes_small_steps(terms.shape[1])
     most = (
         SLAB // num_resamples
         if small_steps
         else hardware.tile_for(num_terms) // (4 * num_resamples)
     )
-    blocks, length = scheme.blocks(
+    blocks, length = scheme._blocks(
         min(most, hardware.longest_sum // 4),
         least=min(scheme.size // 4, 512) if scheme.size > 64 else 64,
     )
@@ -115,7 +117,7 @@ def sums_over_lanes(
 
     def draw_and_table(groups: Array) -> tuple[Callable[[], list[Array]], Array]:
         rows = 4 * groups[None] + lax.iota(jnp.int32, 4)[:, None]
-        present = ((rows >= start) & (rows < scheme.num_units))[..., None]
+        present = ((rows >= start) & (rows < scheme._num_units))[..., None]
         own = jnp.where(present, terms.at[rows].get(mode="clip"), 0)
         table = jnp.concatenate([own, present.astype(terms.dtype)], axis=-1)
         return partial(weights_of, groups.astype(jnp.uint32)), table

@@ -14,7 +14,7 @@ from jaxboot._core.types import FLOAT32, AnyArray, Count, is_traced, namespace
 from jaxboot.random import Address, Noise, Purpose, index_below, multinomial_at, to_index
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
-from jaxboot.weights._scheme import Scheme
+from jaxboot.weights._scheme import Scheme, Switches
 
 # From this many observations on, leaving one out would change nothing that float32 can hold.
 _LARGE_STRATUM = 2**24
@@ -33,13 +33,13 @@ class Grouped(Scheme):
     num_strata: int  # of traced strata, the most there can be
     smallest_stratum: int  # as far as a jackknife may assume
     places: AnyArray  # how many of its stratum's observations precede each unit, if one is left out
-    pads, extra_cost = True, 8
+    _switches = Switches(pads=True, extra_cost=8)
 
-    def padded(self, capacity: int, hardware: Hardware) -> Self:
+    def _padded(self, capacity: int, hardware: Hardware) -> Self:
         """Padding joins the last stratum, so that sorting by stratum leaves it last."""
         return (
             super()
-            .padded(capacity, hardware)
+            ._padded(capacity, hardware)
             ._replace(
                 frequencies=padded(self.frequencies, capacity),
                 strata=padded(self.strata, capacity, self.num_strata - 1),
@@ -50,38 +50,38 @@ class Grouped(Scheme):
         )
 
     @property
-    def table(self) -> AnyArray:
+    def _table(self) -> AnyArray:
         return self.frequencies
 
-    def stratification(self) -> tuple[AnyArray, int]:
+    def _stratification(self) -> tuple[AnyArray, int]:
         return self.strata, self.num_strata
 
-    def jackknife_order(self, length: int) -> tuple[AnyArray, int]:
+    def _jackknife_order(self, length: int) -> tuple[AnyArray, int]:
         if self.frequencies is not None or length == 1:
-            return super().jackknife_order(1)
-        units = namespace(self).asarray(super().jackknife_order(length)[0])
+            return super()._jackknife_order(1)
+        units = namespace(self).asarray(super()._jackknife_order(length)[0])
         return units[self.strata[units].argsort(stable=True)], max(
             min(length, self.smallest_stratum // 16), 1
         )
 
     @property
-    def unbiased(self) -> bool:  # type: ignore[override]
+    def _unbiased(self) -> bool:
         return self.places is not None
 
-    def plug_in(self) -> Self:
+    def _plug_in(self) -> Self:
         return self._replace(places=None)
 
-    def check_studentizable(self, weighted: bool) -> None:
+    def _check_studentizable(self, weighted: bool) -> None:
         if not weighted:
             raise TypeError("With strata, a studentized interval needs a weighted statistic.")
 
-    def warnings(self, unit: str) -> tuple[str, ...]:
+    def _warnings(self, unit: str) -> tuple[str, ...]:
         lone = 0 if is_traced(self) else int((self.totals() == 1).sum())
         warning = f"Strata of a single {unit} add no variance, and there are {lone:,}. Merge them."
         return (warning,) if lone else ()
 
     def totals(self) -> AnyArray:
-        return group_sums(self.observed, self.strata, self.num_strata)
+        return group_sums(self._observed, self.strata, self.num_strata)
 
     def left_out(self, noise: Noise) -> Array:
         """The place in each stratum of the observation that a resample leaves out, or -1."""
@@ -98,16 +98,18 @@ class Grouped(Scheme):
     def remaining(self, left_out: Array) -> Array:
         """How many of each unit's observations are left to draw from."""
         place = take(left_out.T, self.strata).T - self.places
-        return self.observed - ((place >= 0) & (place < self.observed)).astype(self.observed.dtype)
+        return self._observed - ((place >= 0) & (place < self._observed)).astype(
+            self._observed.dtype
+        )
 
 
 class GroupedDirichlet(Grouped):
-    smooth = True
+    _switches = Switches(smooth=True, pads=True, extra_cost=8)
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
-        counts = self.remaining(self.left_out(noise)) if self.unbiased else self.observed[None]
+        counts = self.remaining(self.left_out(noise)) if self._unbiased else self._observed[None]
         if self.frequencies is None:
-            draws = Dirichlet(size=self.size, used=self.used).unnormalised(noise).astype(dtype)
+            draws = Dirichlet(size=self.size, _used=self._used).unnormalised(noise).astype(dtype)
             draws = jnp.where(counts > 0, draws, 0)
         else:
             # The sum of f exponential weights is Gamma(f). One weight times f would vary too much.
@@ -127,14 +129,14 @@ class StratifiedMultinomial(Grouped):
     num_members: Count = None  # if they are padded
 
     @property
-    def num_draws(self) -> Count:
+    def _num_draws(self) -> Count:
         return self.num_members
 
-    def padded(self, capacity: int, hardware: Hardware) -> Self:
+    def _padded(self, capacity: int, hardware: Hardware) -> Self:
         room = capacity if self.frequencies is None else tight_capacity(len(self.members))
         return (
             super()
-            .padded(capacity, hardware)
+            ._padded(capacity, hardware)
             ._replace(
                 members=padded(self.members, room),
                 owners=padded(self.owners, room),
@@ -146,7 +148,7 @@ class StratifiedMultinomial(Grouped):
 
     @classmethod
     def of(cls, groups: Grouped) -> "StratifiedMultinomial":
-        units = np.repeat(np.arange(groups.size, dtype=np.int32), groups.observed)
+        units = np.repeat(np.arange(groups.size, dtype=np.int32), groups._observed)
         strata, totals = groups.strata[units], groups.totals().astype(np.int32)
         starts = totals.cumsum(dtype=np.int32) - totals
         members = namespace(strata).asarray(units)[strata.argsort(stable=True)]
@@ -156,7 +158,7 @@ class StratifiedMultinomial(Grouped):
     def indices(self, noise: Noise) -> Array:
         count = len(self.members)
         draws = lax.iota(jnp.int32, count)
-        left_out = self.left_out(noise) if self.unbiased else None
+        left_out = self.left_out(noise) if self._unbiased else None
 
         def picks() -> Array:
             skipped = -1 if left_out is None else left_out[:, self.owners]
@@ -171,24 +173,24 @@ class TableMultinomial(Grouped):
     """Multinomial counts by one binomial draw a unit, however large the frequencies."""
 
     fits_float32: bool = False  # whose shares are then exact enough, and several times as fast
-    extra_cost = 32
+    _switches = Switches(pads=True, extra_cost=32)
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         order = jnp.argsort(self.strata, stable=True) if self.num_strata > 1 else slice(None)
         strata, masses, totals = self.strata[order], self.frequencies[order], self.totals()
         later = jnp.cumsum(totals)[strata] - jnp.cumsum(masses)
         trials = jnp.where(jnp.diff(strata, prepend=-1) != 0, totals[strata], 0)
-        if self.unbiased:
+        if self._unbiased:
             left_out = self.left_out(noise)
             lies_later = take(left_out.T, strata) >= (self.places[order] + masses)[:, None]
             masses, later = self.remaining(left_out).T[order], later[:, None] - lies_later
         address = Address(noise.stream, noise.lanes)
         dtype = FLOAT32 if self.fits_float32 else dtype
-        used = self.used if self.stops_early else None
+        used = self._used if self._stops_early else None
         counts = multinomial_at(address, trials, masses.astype(dtype), later.astype(dtype), used)
         return jnp.zeros_like(counts).at[order].set(counts).T
 
-    def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
+    def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         # The units are drawn one after another, so only the resamples fill a vector.
         return max(min(hardware.rejection_tile, 64 * hardware.stored_tile // self.size), 1)
 
@@ -219,7 +221,9 @@ def scheme_for(
         sizes = np.bincount(strata)
         groups = Grouped(frequencies, strata, len(sizes), int(sizes.min()), None, size=size)
     if unbiased:
-        groups = groups._replace(places=places_in_strata(groups.observed, *groups.stratification()))
+        groups = groups._replace(
+            places=places_in_strata(groups._observed, *groups._stratification())
+        )
     if bayesian:
         return GroupedDirichlet(**vars(groups))
     # A binomial draw costs as much as some 16 indices, so a long, sparse table is drawn by index.

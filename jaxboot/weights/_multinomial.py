@@ -22,7 +22,7 @@ from jaxboot._core.execution.tiles import (
 )
 from jaxboot._core.types import PyTree
 from jaxboot.random import Address, Noise, Purpose, index_below, to_index, unboosted_gamma
-from jaxboot.weights._scheme import Scheme, count, stored_lanes
+from jaxboot.weights._scheme import Scheme, Switches, count, stored_lanes
 
 _DRAWS_A_SCATTER = 2**18
 _TINY = 12
@@ -34,16 +34,18 @@ def _draws_a_block(num_terms: int, hardware: Hardware) -> int:
 
 
 class Multinomial(Scheme):
-    plain = draws_ranks = pads = True
+    _switches = Switches(plain=True, draws_ranks=True, pads=True)
 
     def _lanes(self, stream: Array, resamples: Array, groups: Array) -> list[Array]:
         """Draws ``4 * group`` to ``4 * group + 3``."""
         words = Address(stream, resamples, groups).words(Purpose.INDEX)
-        return [to_index(words[j], words[(j + 1) % 4], self.num_units, self.size) for j in range(4)]
+        return [
+            to_index(words[j], words[(j + 1) % 4], self._num_units, self.size) for j in range(4)
+        ]
 
     def indices(self, noise: Noise) -> Array:
         address = noise.address((len(noise), self.size))
-        return stored(lambda: index_below(self.num_units, self.size, *address))
+        return stored(lambda: index_below(self._num_units, self.size, *address))
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         return self._counts(noise.stream, noise.lanes, jnp.int32)
@@ -52,9 +54,9 @@ class Multinomial(Scheme):
         if current_hardware().fuses_reductions:
             # One scatter with the hash fused into it makes one pass over the counts, not four.
             draws = lax.iota(jnp.int32, self.size)
-            indices = index_below(self.num_units, self.size, stream, resamples[:, None], draws)
-            return count(indices, self.size, self.used).astype(dtype)
-        blocks, length = self.blocks(_DRAWS_A_SCATTER // 4, least=128)
+            indices = index_below(self._num_units, self.size, stream, resamples[:, None], draws)
+            return count(indices, self.size, self._used).astype(dtype)
+        blocks, length = self._blocks(_DRAWS_A_SCATTER // 4, least=128)
         cells = len(resamples) * self.size
         row_starts = self.size * lax.iota(jnp.int32, len(resamples))[:, None]
 
@@ -64,7 +66,7 @@ class Multinomial(Scheme):
             def places() -> list[Array]:
                 lanes = enumerate(self._lanes(stream, resamples[:, None], groups))
                 return [
-                    jnp.where(4 * groups + j < self.num_units, row_starts + lane, cells)
+                    jnp.where(4 * groups + j < self._num_units, row_starts + lane, cells)
                     for j, lane in lanes
                 ]
 
@@ -79,7 +81,7 @@ class Multinomial(Scheme):
         """On a CPU, counting costs as much as three gathers."""
         return num_terms <= max(hardware.fused_terms, 2)
 
-    def capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
+    def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
         if self.size <= _TINY:
             return roomy_capacity(self.size, (_TINY // 2, _TINY))
         if not hardware.stops_early:
@@ -92,17 +94,17 @@ class Multinomial(Scheme):
             else roomy_capacity(self.size)
         )
 
-    def takes_small_steps(self, num_terms: int) -> bool:
-        return self.stops_early and self._gathers(num_terms, CPU)
+    def _takes_small_steps(self, num_terms: int) -> bool:
+        return self._stops_early and self._gathers(num_terms, CPU)
 
-    def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
+    def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         if self._gathers(num_terms, hardware):
             return _draws_a_block(num_terms, hardware) // min(self.size, 512)
-        return super().resamples_a_tile(num_terms, hardware)
+        return super()._resamples_a_tile(num_terms, hardware)
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
-        stream, resamples, size = noise.stream, noise.lanes, self.num_units
-        num_terms, totals = terms.shape[1], jnp.full(len(resamples), self.num_units, terms.dtype)
+        stream, resamples, size = noise.stream, noise.lanes, self._num_units
+        num_terms, totals = terms.shape[1], jnp.full(len(resamples), self._num_units, terms.dtype)
         if self.size <= _TINY:
             # Counting gives a tiny sample's many equal resamples equal sums, in whatever order
             # their rows were drawn. Comparisons count faster here than a scatter does.
@@ -116,7 +118,7 @@ class Multinomial(Scheme):
             return matmul(jnp.where(units < size, terms, 0).T, counts).T, totals
         if not self._gathers(num_terms, hardware):
             return self._product(self._counts(stream, resamples, terms.dtype), terms), totals
-        if self.stops_early:
+        if self._stops_early:
             return self._gather_slabs(noise, terms), totals
         most_groups = min(
             _draws_a_block(num_terms, hardware) // (4 * len(resamples)), hardware.longest_sum // 4
@@ -153,16 +155,16 @@ class Multinomial(Scheme):
         return sums, totals
 
     def _product(self, counts: Array, terms: Array) -> Array:
-        if self.used is None:
+        if self._used is None:
             return long_product(counts, terms)
-        blocks, length = self.blocks(2**13, 1, least=min(self.size // 2, 1024))
+        blocks, length = self._blocks(2**13, 1, least=min(self.size // 2, 1024))
 
         def block(number: Array) -> Array:
             # The last block may step back to fit, so its rows are told by their numbers.
             start = jnp.minimum(number * length, self.size - length).astype(jnp.int32)
             rows = start + lax.iota(jnp.int32, length)[:, None]
             own = lax.dynamic_slice_in_dim(terms, start, length)
-            own = jnp.where((rows >= number * length) & (rows < self.used), own, 0)
+            own = jnp.where((rows >= number * length) & (rows < self._used), own, 0)
             return matmul(lax.dynamic_slice_in_dim(counts, start, length, axis=1), own)
 
         like = jnp.zeros((len(counts), terms.shape[1]), terms.dtype)
@@ -187,7 +189,7 @@ class Multinomial(Scheme):
         return [pair >> shift & 0xFFFF for pair in pairs for shift in (0, 16)]
 
     def _gather_slabs(self, noise: Noise, terms: Array) -> Array:
-        blocks, length = self.blocks(2 * SLAB // len(noise))
+        blocks, length = self._blocks(2 * SLAB // len(noise))
         dtype = jnp.result_type(terms.dtype, 1j) if terms.shape[1] == 2 else terms.dtype
 
         def slab(number: Array) -> Array:
@@ -195,7 +197,7 @@ class Multinomial(Scheme):
             lanes = self._stored_lanes(noise, groups)
             sums = [
                 add_up(
-                    jnp.where(4 * groups + j < self.used, take(column, lanes[j]), 0)
+                    jnp.where(4 * groups + j < self._used, take(column, lanes[j]), 0)
                     for j in range(4)
                 )
                 for column in terms.T
@@ -208,7 +210,7 @@ class Multinomial(Scheme):
         )
         return jnp.stack([sums.real, sums.imag], 1) if terms.shape[1] == 2 else sums[:, None]
 
-    def rank_law(self, levels: np.ndarray) -> PyTree:
+    def _rank_law(self, levels: np.ndarray) -> PyTree:
         """The gaps between the wanted order statistics, padded with zeros, and where each lies."""
         below, above = (side(levels * (self.size - 1)).astype(int) for side in (np.floor, np.ceil))
         wanted, room = np.union1d(below, above), 2 * len(levels)
@@ -217,9 +219,9 @@ class Multinomial(Scheme):
         in_lower_half = np.resize(2 * wanted < self.size, room)
         return gaps, in_lower_half, np.searchsorted(wanted, [below, above]).astype(np.int32)
 
-    def quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
+    def _quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
         """A resample's sorted indices are sorted uniform draws, scaled, with gamma gaps."""
-        (shapes, in_lower_half, places), size = law, self.num_units
+        (shapes, in_lower_half, places), size = law, self._num_units
         address = Address(noise.stream, noise.lanes, lax.iota(jnp.uint32, len(shapes))[:, None])
         gaps = jnp.where(shapes[:, None] > 0, unboosted_gamma(address, shapes[:, None]), 0)
         gaps *= jnp.float32(size) / gaps.sum(0, keepdims=True)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import field
-from typing import Self
+from types import ModuleType
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,16 @@ from jaxboot._core.execution.tiles import ceil_div, even_split, long_product
 from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot.random import Noise
+
+
+class Switches(NamedTuple):
+    """What lets the engine take shortcuts with a built-in scheme."""
+
+    plain: bool = False  # whether replicates vary as the rows do, so that float32 resolves them
+    smooth: bool = False  # whether every unit always has some weight
+    draws_ranks: bool = False  # whether it can draw a quantile's ranks with no weights
+    pads: bool = False  # whether it gives padded units no weight
+    extra_cost: int = 0  # of drawing a unit's weight, in weights of a fused mean
 
 
 class Scheme(Tree):
@@ -35,8 +46,8 @@ class Scheme(Tree):
     size: int = field(default=0, kw_only=True, repr=False)
     """The number of units, which the bootstrap fills in."""
     # A built-in scheme may be padded. Its size is then a capacity, of which this many are units.
-    used: Count = field(default=None, kw_only=True, repr=False)
-    stops_early: bool = field(default=False, kw_only=True, repr=False)
+    _used: Count = field(default=None, kw_only=True, repr=False)
+    _stops_early: bool = field(default=False, kw_only=True, repr=False)
 
     def indices(self, noise: Noise) -> Array:
         """The units that each resample picks, from 0 up to ``size``, one resample a row."""
@@ -44,7 +55,7 @@ class Scheme(Tree):
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         """One resample a row: integer counts, or floats of type ``dtype`` that average 1."""
-        return count(self.indices(noise), self.size, self.num_draws)
+        return count(self.indices(noise), self.size, self._num_draws)
 
     def rescaling(self) -> float | None:
         """What multiplies each replicate's distance from the estimate, if anything."""
@@ -53,106 +64,110 @@ class Scheme(Tree):
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
         """``weights @ terms``, and each row's total weight. Replace it if there is a faster way."""
         weights = self.weights(noise, terms.dtype)
-        terms = terms if self.used is None else jnp.where(self.present[:, None], terms, 0)
+        terms = terms if self._used is None else jnp.where(self._present[:, None], terms, 0)
         return long_product(weights, terms), weights.sum(1).astype(terms.dtype)
 
     # What the rest of the bootstrap may ask. These defaults suit independent, equal units.
 
-    plain = False  # whether replicates vary as the rows do, so that float32 resolves them
-    smooth = False  # whether every unit always has some weight
-    draws_ranks = False  # whether rank_law and quantile_ranks are defined
-    extra_cost = 0  # of drawing a unit's weight, in weights of a fused mean
-    pads = False  # whether it gives padded units no weight
-    unbiased = False  # whether a mean's replicates have its unbiased variance, not the plug-in one
+    _switches = Switches()
 
     @property
-    def num_units(self) -> Count:
-        return self.size if self.used is None else self.used
+    def _unbiased(self) -> bool:
+        """Whether a mean's replicates have its unbiased variance, and not the plug-in one."""
+        return False
 
     @property
-    def num_draws(self) -> Count:
+    def _num_units(self) -> Count:
+        return self.size if self._used is None else self._used
+
+    @property
+    def _num_draws(self) -> Count:
         """How many of each row of ``indices`` count, unless all do."""
-        return self.used
+        return self._used
 
     @property
-    def present(self) -> AnyArray:
-        return np.arange(self.size, dtype=np.int32) < self.num_units
+    def _present(self) -> AnyArray:
+        return np.arange(self.size, dtype=np.int32) < self._num_units
 
-    def capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
+    def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
         return tight_capacity(self.size, num_resamples)
 
-    def padded(self, capacity: int, hardware: Hardware) -> Self:
+    def _padded(self, capacity: int, hardware: Hardware) -> Self:
         """The same draws, from a kernel that serves any number of units up to ``capacity``."""
         return self._replace(
-            size=capacity, used=np.int32(self.size), stops_early=hardware.stops_early
+            size=capacity, _used=np.int32(self.size), _stops_early=hardware.stops_early
         )
 
-    def blocks(self, most: int, unit: int = 4, least: int = 64) -> tuple[Count, int]:
+    def _blocks(self, most: int, unit: int = 4, least: int = 64) -> tuple[Count, int]:
         """How many blocks cover the units, and their length, in groups of ``unit``.
 
         Where loops stop early, a block has ``least`` units or a small share of the capacity, so
         that the last holds little padding.
         """
         groups = ceil_div(self.size, unit)
-        if not self.stops_early:
+        if not self._stops_early:
             return even_split(groups, most)
         length = max(min(most, max(groups // 32, least // unit), groups), 1)
-        return (1 if length == groups else ceil_div(self.used, unit * length)), length
+        return (1 if length == groups else ceil_div(self._used, unit * length)), length
 
-    def takes_small_steps(self, num_terms: int) -> bool:
+    def _takes_small_steps(self, num_terms: int) -> bool:
         """Whether its sums come in steps too short to share among cores."""
         return False
 
     @property
-    def picks_units(self) -> bool:
+    def _picks_units(self) -> bool:
         return type(self).indices is not Scheme.indices
 
     @property
-    def table(self) -> AnyArray:
+    def _table(self) -> AnyArray:
         """How many observations each unit stands for, unless all stand for one."""
         return None
 
     @property
-    def observed(self) -> AnyArray:
+    def _observed(self) -> AnyArray:
         """The integer weights that give the data itself."""
-        if self.table is not None:
-            return self.table
-        return np.ones(self.size, np.int32) if self.used is None else self.present.astype(np.int32)
+        if self._table is not None:
+            return self._table
+        return (
+            np.ones(self.size, np.int32) if self._used is None else self._present.astype(np.int32)
+        )
 
-    def stratification(self) -> tuple[AnyArray, int]:
+    def _stratification(self) -> tuple[AnyArray, int]:
         """Each unit's stratum, and the number of strata."""
         return np.zeros(self.size, np.int32), 1
 
-    def rank_law(self, levels: np.ndarray) -> PyTree:
+    def _rank_law(self, levels: np.ndarray) -> PyTree:
         """Arrays for ``quantile_ranks``. Their shapes depend only on the number of levels."""
         raise NotImplementedError
 
-    def quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
+    def _quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
         """The ranks in the data of each resample's values on either side of each level."""
         raise NotImplementedError
 
-    def jackknife_order(self, length: int) -> tuple[AnyArray, int]:
+    def _jackknife_order(self, length: int) -> tuple[AnyArray, int]:
         """The units in an order whose runs may be left out together, and the length of a run."""
         units = np.arange(self.size, dtype=np.int32)
         return (np.random.default_rng(0).permutation(units) if length > 1 else units), length
 
-    def jackknife_groups(self, most: int) -> AnyArray:
-        """Units to leave out together: one at a time, unless that takes over ``most`` turns."""
-        units, length = self.jackknife_order(ceil_div(self.size, most))
+    def _jackknife_groups(self, most: int, xp: ModuleType = np) -> AnyArray:
+        """Give the units to leave out together: one each, unless that takes over ``most`` turns."""
+        units, length = self._jackknife_order(ceil_div(self.size, most))
+        if length == 1:  # in a trace, NumPy's numbers would be a constant as long as the data
+            return xp.arange(self.size, dtype=np.int32)[:, None]
         return units[: self.size - self.size % length].reshape(-1, length)
 
-    def plug_in(self) -> Self:
+    def _plug_in(self) -> Self:
         """The textbook's form of an unbiased scheme."""
         return self
 
-    def check_studentizable(self, weighted: bool) -> None:
+    def _check_studentizable(self, weighted: bool) -> None:
         if self.rescaling() is not None:
             raise ValueError(f"{type(self).__name__} rescales, so it has no studentized interval.")
 
-    def warnings(self, unit: str) -> tuple[str, ...]:
+    def _warnings(self, unit: str) -> tuple[str, ...]:
         return ()
 
-    def resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
+    def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         """How many resamples to hand to ``sums`` at once."""
         # A wide table is read once a tile, so that read is worth a tile past the cache.
         wide = min(num_terms, 32, 2**24 // self.size)

@@ -98,10 +98,10 @@ class _TableSplits(Splits):
 
 def splits_for(pooled: Scheme, treated: AnyArray) -> Splits:
     """Of the scheme's units, with as many treated in each stratum as ``treated`` counts there."""
-    (strata, num_strata), counts = pooled.stratification(), pooled.observed
+    (strata, num_strata), counts = pooled._stratification(), pooled._observed
     xp = namespace(pooled, treated)
     quotas = group_sums(treated, strata, num_strata)
-    if pooled.table is not None:
+    if pooled._table is not None:
         return _TableSplits(counts, strata, quotas.astype(counts.dtype))
     places = places_in_strata(counts, strata, num_strata)
     first_quotas = xp.where((places == 0) & (counts > 0), xp.asarray(quotas)[strata], 0)

@@ -5,15 +5,18 @@ import ctypes
 import pickle
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import finish, start
+from support import compilations, finish, start
 
 import jaxboot as jb
 from jaxboot._core.execution.hardware import GPU, formulated_for
+from jaxboot._core.execution.programs import Kernel
+from jaxboot._resampling.draw import sums
 
 # Small tiles, so that small data takes several.
 ACCELERATOR = replace(
@@ -209,6 +212,54 @@ def test_large_arrays_stay_on_the_device(name):
     assert_close((theirs, ours), 2e-4)
 
 
+def test_a_new_size_of_a_large_array_compiles_a_few_programs():
+    with formulated_for(ACCELERATOR):
+        jb.bootstrap(0, jax.device_put(X), num_resamples=COUNT).interval()
+        x = jax.device_put(X[:-5])
+        with compilations() as seen:
+            jb.bootstrap(0, x, num_resamples=COUNT).interval()
+    assert len(seen) == 3
+
+
+@pytest.mark.slow
+def test_the_device_s_flags_raise_the_eager_errors_and_widen_the_precision():
+    x = jnp.asarray(X)
+    with formulated_for(ACCELERATOR):
+        with pytest.raises(ValueError, match="labels must hold only 0 and 1"):
+            jb.bootstrap(0, (x, x > 1), jb.stats.f1, 5)
+        with pytest.raises(ValueError, match="Column 1 of X"):
+            jb.bootstrap(0, (jnp.stack([x, 2 * x], 1), x), jb.stats.ols, 5)
+        with pytest.raises(ValueError, match="propensities must"):
+            jb.bandits.evaluate(0, x, x, 0.5)
+    outlying = x.at[0].set(1e12)
+    assert_close(in_both_forms(lambda: jb.bootstrap(0, outlying, np.std, 20).replicates), 1e-6)
+
+
+class InNumpy(jb.stats.Statistic):
+    def prepare(self, frame, x):
+        return np.log(x)
+
+    def evaluate(self, constants, prepared, weights):
+        return jnp.average(prepared, weights=weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("statistic", [InNumpy(), lambda x: np.asarray(x).mean()])
+def test_what_cannot_be_traced_takes_its_data_to_the_host(statistic):
+    x = jnp.asarray(X)
+    assert_close(in_both_forms(lambda: jb.bootstrap(0, x, statistic, 20).replicates), 1e-5)
+
+
+@pytest.mark.parametrize("clusters", [None, np.arange(1003) // 7])
+def test_a_trace_makes_its_terms_a_block_at_a_time(clusters, monkeypatch):
+    def replicates(x, y):
+        return jb.bootstrap(0, (x, y), jb.stats.correlation, 20, clusters=clusters).replicates
+
+    monkeypatch.setattr(sums, "_TERMS_A_TRACED_BLOCK", 500)
+    data = X[:1003], (X + Y)[:1003]
+    np.testing.assert_allclose(jax.jit(replicates)(*data), replicates(*data), 1e-4)
+
+
 def test_host_data_goes_over_with_all_its_digits_and_comes_back_as_numpy():
     x = 1e9 + X.astype(float)
     with formulated_for(ACCELERATOR), copies_to_numpy() as sizes:
@@ -277,6 +328,33 @@ def on_two_devices():
         )
 
     assert_close(in_both_forms(compute), 1e-5)
+    work_follows_the_data_and_the_default_device()
+
+
+def work_follows_the_data_and_the_default_device():
+    first, second = jax.devices()
+    x = jax.device_put(X[:100], second)
+    policy, key = jb.bandits.Thompson(2, bounds=(0, 100)), jax.device_put(jax.random.key(0), first)
+    state = jax.jit(policy.update)(policy.init(), np.arange(100) % 2, x)
+    assert policy.choose(key, state, 64).arm.devices() == {second}
+
+    used, call = set(), Kernel.__call__
+
+    def noting(kernel, *args, **kwargs):
+        outputs = call(kernel, *args, **kwargs)
+        arrays = [a for a in jax.tree.leaves(outputs) if not isinstance(a, jax.core.Tracer)]
+        used.update(device for array in arrays for device in array.devices())
+        return outputs
+
+    design = np.vander(X[:100], 2)
+    with mock.patch.object(Kernel, "__call__", noting):
+        jb.bootstrap(0, (design, x), jb.stats.ols, 50).interval()
+        with jax.default_device(second):
+            jb.bootstrap(0, (design, Y[:100]), jb.stats.ols, 100_000).interval()
+        # As an array on the CPU is beside a GPU, this is NumPy's to read but lies elsewhere.
+        with formulated_for(replace(ACCELERATOR, largest_copy=2**13)):
+            jb.bootstrap(0, jax.device_put(X[:5000], second), num_resamples=50).interval()
+    assert used == {second}
 
 
 @pytest.mark.slow

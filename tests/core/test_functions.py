@@ -1,5 +1,7 @@
 """A user's function is checked against plain calls, and its own memory sizes the tiles."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,24 +20,45 @@ SHORT = {"num_chains": 8, "num_samples": 10, "num_warmup": 100}
 pytestmark = pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
 
 
+def runs_on_the_host(result):
+    return "on the host" in repr(result).partition("\n")[0]
+
+
+def sorts_numpys_copy(x):
+    y = np.array(x)
+    y.sort()
+    return y[len(y) // 2]
+
+
 @pytest.mark.parametrize("name", IMPURE)
 @pytest.mark.parametrize("convert", [np.array, jnp.array])
-def test_a_statistic_that_a_trace_would_change_is_refused(name, convert):
+def test_a_statistic_that_a_trace_would_change_runs_on_the_host(name, convert):
     x = convert(X)
-    with refused:
-        jb.bootstrap(0, x, IMPURE[name])
-    with refused:
-        jb.bayesian_bootstrap(0, x, lambda x, weights: IMPURE[name](x * weights))
+    np.random.seed(0)
+    result = jb.bootstrap(0, x, IMPURE[name], 20)
+    assert runs_on_the_host(result)
+    if name != "draws":
+        resamples = (X.repeat(counts) for counts in np.asarray(jb.weights.multinomial(0, 41, 20)))
+        np.testing.assert_allclose(result.replicates, [*map(IMPURE[name], resamples)], 1e-5)
+    weighted = jb.bayesian_bootstrap(0, x, lambda x, weights: IMPURE[name](x * weights), 20)
+    assert runs_on_the_host(weighted)
     np.testing.assert_array_equal(x, convert(X))
+
+
+def test_one_rule_serves_every_way_to_sort_a_copy():
+    forms = sorts_numpys_copy, IMPURE["sorts a copy"]
+    np.testing.assert_array_equal(*(jb.bootstrap(0, X, f, 20).replicates for f in forms))
+    table = jb.bootstrap(0, X[:39].reshape(13, 3), num_resamples=20)
+    for middle in forms:
+        np.testing.assert_allclose(table.map(middle).replicates, np.median(table.replicates, 1))
 
 
 def test_a_sample_that_hides_the_fault_does_not_clear_the_function():
     def middle(x):
         return IMPURE["sorts a copy"](x)
 
-    jb.bootstrap(0, np.ones(41), middle, 10)
-    with refused:
-        jb.bootstrap(0, np.arange(41) < 4, middle, 10)
+    assert not runs_on_the_host(jb.bootstrap(0, np.ones(41), middle, 10))
+    assert runs_on_the_host(jb.bootstrap(0, np.arange(41) < 4, middle, 10))
 
 
 def test_a_function_is_called_plainly_once_and_not_for_each_shape():
@@ -51,8 +74,37 @@ def test_a_function_is_called_plainly_once_and_not_for_each_shape():
     jb.bootstrap(0, X[:20], statistic, 10).interval()
     assert not any(calls)
     noise[0] = 1
-    with refused:
-        jb.bootstrap(0, X, statistic, 10)
+    assert runs_on_the_host(jb.bootstrap(0, X, statistic, 10))
+
+
+POWER = 1
+
+
+def helper(x):
+    return np.mean(np.asarray(x) ** POWER)
+
+
+@pytest.mark.parametrize("mean", [jnp.mean, lambda v: np.asarray(v).mean()], ids=["traced", "host"])
+def test_a_result_keeps_the_function_that_it_was_made_with(mean):
+    results = [jb.bootstrap(0, X, lambda v: mean(v**k) * k, 300) for k in (1, 5)]  # noqa: B023
+    for result, k in zip(results, (1, 5), strict=True):
+        expected = jb.bootstrap(0, k * X**k, np.mean, 300).interval(method="bca")
+        np.testing.assert_allclose(result.interval(method="bca"), expected, 1e-4)
+
+
+def test_it_keeps_a_changed_attribute_array_and_helper_too(monkeypatch):
+    settings, powers = SimpleNamespace(scale=1.0), np.ones(1)
+    traced = jb.bootstrap(0, X, lambda v: jnp.mean(v**powers) * settings.scale, 300)
+    on_host = jb.bootstrap(0, X, lambda v: helper(v), 300)
+    loss = jb.stats.m_estimator(lambda mu, v: (v * settings.scale - mu) ** 2, 0.0)
+    fitted = jb.bootstrap(0, X, loss, 300)
+    settings.scale, powers[0] = 5.0, 3
+    monkeypatch.setitem(globals(), "POWER", 3)
+    expected = jb.bootstrap(0, X, np.mean, 300).interval(method="bca")
+    for result in traced, on_host, fitted:
+        np.testing.assert_allclose(result.interval(method="bca"), expected, 1e-4)
+    with pytest.raises(ValueError, match="has changed"):
+        traced.interval(method="studentized")
 
 
 def centres_in_place(x):
@@ -80,7 +132,7 @@ def normalises_in_place(x, weights):
     ],
 )
 def test_jax_idioms_and_rounding_are_not_taken_for_impurity(statistic, x):
-    assert jb.bootstrap(0, x, statistic, 10).replicates.shape == (10,)
+    assert not runs_on_the_host(jb.bootstrap(0, x, statistic, 10))
 
 
 def test_a_step_at_tied_values_is_no_excuse():
@@ -90,8 +142,7 @@ def test_a_step_at_tied_values_is_no_excuse():
         except TypeError:
             return (x < 3).mean()
 
-    with refused:
-        jb.bootstrap(0, [1, 2, 3, 3, 3, 4, 5, 3] * 10, share_below)
+    assert runs_on_the_host(jb.bootstrap(0, [1, 2, 3, 3, 3, 4, 5, 3] * 10, share_below, 10))
 
 
 @pytest.mark.slow
@@ -128,31 +179,37 @@ def hides_everything(mu, y):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "density",
-    [
-        hides_its_prior,
-        hides_everything,
-        lambda mu, y: -((mu - IMPURE["sorts in place"](y)) ** 2),
-        lambda mu, y: -((mu - IMPURE["draws"](y)) ** 2),
-    ],
+    [hides_its_prior, hides_everything, lambda mu, y: -((mu - IMPURE["sorts a copy"](y)) ** 2)],
 )
-def test_such_a_density_is_refused(density):
-    with refused:
-        jb.metropolis(0, density, 0.0, (X,), **SHORT)
+def test_such_a_density_runs_on_the_host(density):
+    chains = jb.metropolis(0, density, 0.0, (X,), **SHORT)
+    for run in chains, jb.metropolis(0, density, resume=chains, num_samples=10):
+        assert "on the host" in repr(run)
+        expected = [density(mu, X) for mu in run.samples[0]]
+        np.testing.assert_allclose(run.log_density[0], expected)
 
 
 @pytest.mark.slow
-def test_so_are_a_model_a_prediction_an_environment_and_a_bandits_statistic():
+def test_a_density_that_draws_is_refused_and_a_prediction_that_draws_is_run():
+    with pytest.raises(TypeError, match="another answer each time"):
+        jb.metropolis(0, lambda mu, y: -((mu - IMPURE["draws"](y)) ** 2), 0.0, (X,), **SHORT)
+    chains = jb.metropolis(0, lambda x: -x * x, 0.0, **SHORT)
+    assert len(np.unique(chains.predict(lambda x: 0 * x + np.random.normal()).draws)) == 80
+
+
+@pytest.mark.slow
+def test_what_has_no_form_on_the_host_is_refused():
     def model():
         numpyro.sample("mu", dist.Normal(np.random.normal()))
-
-    chains = jb.metropolis(0, lambda x: -x * x, 0.0, **SHORT)
 
     def environment(key, step):
         return jb.bandits.Outcome(np.random.random(2) < 1e-6, np.full(2, 1e-6))
 
     for attempt in (
         lambda: jb.metropolis(0, model, **SHORT),
-        lambda: chains.predict(lambda x: x + np.random.normal()),
+        lambda: jb.bootstrap(
+            0, X, jb.stats.m_estimator(lambda m, x: (x - m - np.random.normal()) ** 2, 0.0)
+        ),
         lambda: jb.bandits.simulate(0, jb.bandits.Thompson(2), environment, 10),
         lambda: jb.bandits.Histogram(
             2, statistic=lambda x, weights: IMPURE["hides SciPy"](weights)

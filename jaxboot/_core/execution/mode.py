@@ -1,6 +1,6 @@
 """Eager or traced, in what precision, and on which device: decided once a call."""
 
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -69,9 +69,13 @@ class Mode:
         wide, scopes = self.dtype == FLOAT64, ExitStack()
         if wide != jax.enable_x64.value and (wide or self.eager):
             scopes.enter_context(jax.enable_x64(wide))
-        if self.eager and self.home is not None:
-            scopes.enter_context(jax.default_device(self.device))
+        scopes.enter_context(self.on_its_device())
         return scopes
+
+    def on_its_device(self) -> AbstractContextManager[object]:
+        """In it, work on host arrays goes to the device that the user's JAX arrays came from."""
+        is_placed = self.eager and self.home is not None
+        return jax.default_device(self.device) if is_placed else nullcontext()
 
     def fetch(self, tree: PyTree) -> PyTree:
         """As arrays for ``xp``."""

@@ -1,20 +1,28 @@
 """Where an eager call's arrays lie: large ones stay on an accelerator, and the rest are NumPy's.
 
-Each operation on a device compiles for its shape, so a small array is quicker to bring back.
+The work around a kernel is written once, for NumPy and ``jax.numpy``. On small arrays it runs in
+NumPy, which compiles nothing. If any array is large and on an accelerator, the same function is
+traced into one program that runs there, and only its small outputs come back. Nothing can be raised
+inside that program, so its caller reads a flag, and lets the NumPy path word the error.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from jaxboot._core.execution.hardware import formulated_for, hardware_of, runs_now
 from jaxboot._core.execution.mode import Mode, home_of
+from jaxboot._core.execution.programs import kernel
+from jaxboot._core.functions.bound import Function
 from jaxboot._core.types import AnyArray, PyTree
+
+T = TypeVar("T")
 
 
 def _has_accelerator() -> bool:
-    """Asked first, so that a call on a CPU walks no trees."""
+    """Callers ask this first, so that a call on a CPU walks no trees."""
     return formulated_for.value is not None or jax.default_backend() != "cpu"
 
 
@@ -24,82 +32,102 @@ def _stays(leaf: object) -> bool:
     return leaf.size > hardware_of(next(iter(leaf.devices()))).largest_copy
 
 
-def is_resident(*trees: PyTree) -> bool:
-    """Whether any array of an eager call stays on its accelerator."""
+def stays_on_device(*trees: PyTree) -> bool:
+    """Tell whether any array of an eager call is too large to leave its accelerator."""
     return _has_accelerator() and any(map(_stays, jax.tree.leaves(trees))) and runs_now(trees)
+
+
+def run_where_it_lies(function: Callable[..., T], *args: PyTree) -> T:
+    """Return ``function(*args)``: as one program if an argument stays on a device."""
+    return run_on_device(function, *args) if stays_on_device(args) else function(*args)
+
+
+def run_on_device(function: Callable[..., T], *args: PyTree, x64: bool = True) -> T:
+    """Return ``function(*args)`` from one program, by default with the float64 that NumPy has.
+
+    The function must not be a new closure each time, which would compile again. Any argument that
+    is no array or float is static.
+    """
+    with jax.enable_x64(x64):
+        outputs = brought_back(_call(Function.of(function, *together(args))))
+    # NumPy's view of a JAX array is read-only, and what NumPy itself returns is not.
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, outputs)
+
+
+@kernel()
+def _call(bound: Function) -> PyTree:
+    function, args = bound.unpack()
+    return function(*args)
 
 
 def on_one_device(array: jax.Array) -> jax.Array:
     """Shards are gathered among their devices, since a move to one would pass through the host."""
     if len(array.devices()) == 1:
         return array
-    return (
-        array if array.is_fully_replicated else jax.device_put(array, home_of(array))
-    ).addressable_data(0)
+    whole = array if array.is_fully_replicated else jax.device_put(array, home_of(array))
+    return whole.addressable_data(0)
 
 
-def together(tree: PyTree) -> PyTree:
-    """With all its JAX arrays on the device of the first that stays."""
-    if not is_resident(tree):
+def together(tree: T) -> T:
+    """Move all JAX arrays to the device of the first that stays, or else of the first committed."""
+    arrays = [x for x in jax.tree_util.tree_leaves(tree) if isinstance(x, jax.Array)]
+    if len(arrays) < 2 or not runs_now(arrays):
         return tree
-    first = next(filter(_stays, jax.tree.leaves(tree)))
+    committed = [x for x in arrays if x.committed]
+    if len(committed) < 2:
+        return tree
+    first = next(filter(_stays, committed), committed[0])
+    place = home_of(first)
 
-    def moved(leaf: AnyArray) -> AnyArray:
+    def moved(leaf: PyTree) -> PyTree:
         elsewhere = isinstance(leaf, jax.Array) and leaf.devices() != first.devices()
-        return jax.device_put(leaf, first.sharding) if elsewhere else leaf
+        return jax.device_put(leaf, place) if elsewhere else leaf
 
     with jax.enable_x64(True):
         return jax.tree.map(moved, tree)
 
 
-def brought_back(tree: PyTree) -> PyTree:
-    """Concrete arrays as NumPy's, but for those that stay."""
+def brought_back(tree: T) -> T:
+    """Make NumPy arrays of the concrete JAX arrays, but for those that stay."""
 
-    def one(leaf: AnyArray) -> AnyArray:
-        if isinstance(leaf, jax.core.Tracer):
+    def one(leaf: PyTree) -> PyTree:
+        if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
             return leaf
         return on_one_device(leaf) if _stays(leaf) else np.asarray(leaf)
 
     return jax.tree.map(one, tree)
 
 
-def sent_over(arrays: list[AnyArray]) -> list[AnyArray]:
-    """Arrays that share their rows, all on the accelerator with every digit if any is large."""
-    if not _has_accelerator():
+def sent_over(arrays: list[AnyArray], home: jax.sharding.Sharding | None) -> list[AnyArray]:
+    """Put host arrays on the call's device with every digit, if they are too large for NumPy."""
+    if not _has_accelerator() or not runs_now(arrays):
         return arrays
-    resident = [array for array in arrays if _stays(array)]
-    large = max(array.size for array in arrays) > Mode(True).hardware.largest_on_host
-    if not (resident or large) or not runs_now(arrays):
+    mode = Mode(True, home=home)
+    if max(array.size for array in arrays) <= mode.hardware.largest_on_host:
         return arrays
-    place = resident[0].sharding if resident and resident[0].committed else None
 
     def sent(array: AnyArray) -> AnyArray:
         array = array if array.dtype.isnative and array.itemsize <= 8 else array.astype(float)
         # JAX would otherwise read it after the call, when the caller may have reused it.
-        return jax.device_put(array, place, may_alias=False)
+        return jax.device_put(array, home and mode.device, may_alias=False)
 
     with jax.enable_x64(True):
-        return jax.block_until_ready(together([x if _stays(x) else sent(x) for x in arrays]))
-
-
-def precise(*trees: PyTree) -> AbstractContextManager[object]:
-    """In it, resident arrays are worked on in float64, as they would be on the host."""
-    return jax.enable_x64(True) if is_resident(trees) else nullcontext()
+        return jax.block_until_ready([x if _stays(x) else sent(x) for x in arrays])
 
 
 def _is_too_wide(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype)
 
 
-def for_pickle(tree: PyTree) -> PyTree:
+def for_pickle(tree: T) -> T:
     """Outside x64 mode, a 64-bit JAX array would be loaded as a 32-bit one."""
     return jax.tree.map(lambda leaf: np.asarray(leaf) if _is_too_wide(leaf) else leaf, tree)
 
 
-def for_a_trace(tree: PyTree) -> PyTree:
-    """With 64-bit JAX arrays narrowed, as a trace narrows NumPy's."""
+def for_a_trace(tree: T) -> T:
+    """Narrow 64-bit JAX arrays, as a trace narrows NumPy's."""
 
-    def one(leaf: AnyArray) -> AnyArray:
+    def one(leaf: PyTree) -> PyTree:
         return (
             leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) if _is_too_wide(leaf) else leaf
         )

@@ -12,8 +12,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled, Lowered, Traced
 
 from jaxboot._core.execution.hardware import formulated_for, only_hardware, runs_now
 from jaxboot._core.types import PyTree
@@ -77,9 +76,9 @@ class Kernel(Generic[P, T]):
         program, arrays = self._find(args, kwargs)
         return Lowering(program, program.jitted.lower(*arrays))
 
-    def trace(self, *args: P.args, **kwargs: P.kwargs) -> ClosedJaxpr:
+    def trace(self, *args: P.args, **kwargs: P.kwargs) -> Traced:
         program, arrays = self._find(args, kwargs)
-        return program.jitted.trace(*arrays).jaxpr
+        return program.jitted.trace(*arrays)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Program, list[Any]]:
         """Return the program for these arguments, and their arrays in the order given."""

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.programs import Lowering
 from jaxboot._core.execution.settings import entry_point
-from jaxboot._core.types import PyTree
+from jaxboot._core.types import Device, PyTree
 
 S = TypeVar("S")
 
@@ -72,11 +72,12 @@ class Runner:
         timed = jax.process_count() == 1
         first, length = 0, 1 if timed else max(stops[-1] // 64, 1)
         each = _pool(self._threads).map if self._threads > 1 and len(lanes) > 1 else map
+        finished = partial(_finished, jax.default_device.value, advance)
         with self._bar(stops[-1]) as bar:
             for stop in stops:
                 while first < stop:
                     last, began = min(first + length, stop), time.perf_counter()
-                    lanes = list(each(partial(_finished, advance, first, last), lanes))
+                    lanes = list(each(partial(finished, first, last), lanes))
                     if timed:
                         rate = (last - first) / (time.perf_counter() - began)
                         length = max(min(int(_SECONDS_A_SPAN * rate), 8 * length), 1)
@@ -97,5 +98,8 @@ class Runner:
         )
 
 
-def _finished(advance: Callable[[S, int, int], S], first: int, last: int, lane: S) -> S:
-    return jax.block_until_ready(advance(lane, first, last))
+def _finished(
+    device: Device, advance: Callable[[S, int, int], S], first: int, last: int, lane: S
+) -> S:
+    with jax.default_device(device):  # which another thread does not inherit
+        return jax.block_until_ready(advance(lane, first, last))

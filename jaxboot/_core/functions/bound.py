@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprTypeError, check_jaxpr
+from jax.extend.core import Jaxpr, JaxprTypeError, check_jaxpr
 
 from jaxboot._core.functions.callbacks import with_wide_callbacks
 from jaxboot._core.functions.fields import with_numeric_fields
@@ -14,10 +14,6 @@ from jaxboot._core.tree import Setting, Tree, static
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, default_float, is_traced
 
 T = TypeVar("T")
-
-
-class UntraceableError(TypeError):
-    """A user's function needs concrete values."""
 
 
 class Function(Tree):
@@ -60,65 +56,60 @@ class Function(Tree):
 
     def __call__(self, *first: PyTree, **keywords: PyTree) -> PyTree:
         function, last = self.unpack()
-        # Under vmap a user's X @ beta becomes a matrix product, which a GPU would run in TF32.
+        # A user's own jit may trace this after our call, and its scope of precision, has ended.
         with jax.default_matmul_precision("highest"):
             return with_numeric_fields(function(*first, *last, **keywords))
 
 
-def isolated(compute: Callable[[], T]) -> T:
-    """``compute()``, traced with copies of the NumPy arrays that it closes over.
-
-    JAX remembers its conversion of such an array for as long as any compiled function uses it,
-    whatever the x64 mode, and a trace in the other mode then comes out ill-typed. With copies, our
-    kernels pin no conversion. One that the user's own ``jit`` has pinned is converted back.
-    """
-    closed, shapes = jax.make_jaxpr(lambda: compute(), return_shape=True)()
-    try:
-        check_jaxpr(closed.jaxpr)
-        stale = False
-    except (TypeError, JaxprTypeError):
-        stale = True
-
-    def copy(constant: PyTree) -> PyTree:
-        if isinstance(constant, jax.Array) or not hasattr(constant, "__array__"):
-            return constant
-        array = np.array(constant)
-        return array.astype(default_float()) if stale and array.dtype.kind == "f" else array
-
-    jaxpr = with_wide_callbacks(closed.jaxpr) if jax.enable_x64.value else closed.jaxpr
-    outputs = jax.core.eval_jaxpr(jaxpr, list(map(copy, closed.consts)))
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-
-
 class Trace(NamedTuple):
-    jaxpr: ClosedJaxpr
-    fingerprint: str = ""
-    closes_over_tracers: bool = False
-    outputs: PyTree = None  # their shapes and types
+    """What a function computed, on arguments of some shapes, at the time that it was traced."""
+
+    jaxpr: Jaxpr
+    constants: list[Any]
+    outputs: PyTree  # their shapes and types
+
+    @classmethod
+    def of(cls, function: UserFunction, *args: PyTree) -> "Trace":
+        """Trace ``function(*args)``, with copies of the NumPy arrays that it closes over.
+
+        JAX remembers its conversion of such an array for as long as any compiled function uses it,
+        whatever the x64 mode, and a trace in the other mode then comes out ill-typed. With copies,
+        our kernels pin no conversion. One that the user's own ``jit`` has pinned is converted back.
+        """
+        # JAX would otherwise reuse its trace of the same function, whose variables may differ now.
+        closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+        try:
+            check_jaxpr(closed.jaxpr)
+            stale = False
+        except (TypeError, JaxprTypeError):
+            stale = True
+
+        def copy(constant: PyTree) -> PyTree:
+            if isinstance(constant, jax.Array) or not hasattr(constant, "__array__"):
+                return constant
+            array = np.array(constant)
+            return array.astype(default_float()) if stale and array.dtype.kind == "f" else array
+
+        return cls(closed.jaxpr, list(map(copy, closed.consts)), outputs)
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        jaxpr = with_wide_callbacks(self.jaxpr) if jax.enable_x64.value else self.jaxpr
+        outputs = jax.core.eval_jaxpr(jaxpr, self.constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), outputs)
+
+    def fingerprint(self) -> str:
+        """Return a digest of what it computes.
+
+        ``jit`` knows a function by its identity, and would go on using the old value of a global
+        variable or an attribute that has changed since. As a static argument, this stops that.
+        """
+        digest = hashlib.blake2b(str(self.jaxpr).encode())
+        for constant in self.constants:
+            immutable = isinstance(constant, jax.Array)
+            digest.update(b"%d" % id(constant) if immutable else np.asarray(constant).tobytes())
+        return digest.hexdigest()
 
 
-def inspect_call(name: str, function: UserFunction, *args: PyTree) -> Trace:
-    """The trace of a pytree function, with a fingerprint of what it computes now.
-
-    ``jit`` knows a function by its identity, and would go on using the old value of a global
-    variable or attribute that has changed since. As a static argument, the fingerprint stops that.
-    """
-    try:
-        jaxpr, outputs = jax.make_jaxpr(lambda f, *a: f(*a), return_shape=True)(function, *args)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise UntraceableError(
-            f"JAX cannot trace {name}. Write it with jax.numpy in place of NumPy, and with "
-            "jnp.where in place of if statements and boolean indexing. Arrays that it closes over "
-            "must be NumPy's or JAX's, not pandas'. Or wrap it in jb.on_host, to run it in Python."
-        ) from error
-    except Exception as error:
-        error.add_note(
-            f"This arose in {name}. A DataFrame reaches it as a 2-D array; to keep the names of "
-            "its columns, pass dict(frame)."
-        )
-        raise
-    digest = hashlib.blake2b(str(jaxpr).encode())
-    for constant in jaxpr.consts:
-        immutable = isinstance(constant, jax.Array)
-        digest.update(b"%d" % id(constant) if immutable else np.asarray(constant).tobytes())
-    return Trace(jaxpr, digest.hexdigest(), is_traced(jaxpr.consts), outputs)
+def isolated(compute: Callable[[], T]) -> T:
+    """Return ``compute()`` inside a trace, with the precautions of ``Trace.of``."""
+    return Trace.of(compute)()

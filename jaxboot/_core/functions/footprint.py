@@ -30,10 +30,10 @@ class Footprint(NamedTuple):
         return max(hardware.temporaries // max(self.memory, 1), 1)
 
 
-def footprint(jaxpr: Any, own: Any) -> Footprint:
-    """Of a trace whose last arguments, ``own``, are the ones that differ between calls."""
+def footprint(jaxpr: Jaxpr, own: Any) -> Footprint:
+    """Measure a trace whose last arguments, ``own``, are the ones that differ between calls."""
     count = len(jax.tree.leaves(own))
-    return _measure(jaxpr.jaxpr, (False,) * (len(jaxpr.in_avals) - count) + (True,) * count)
+    return _measure(jaxpr, (False,) * (len(jaxpr.invars) - count) + (True,) * count)
 
 
 def _size(variable: Any) -> int:
@@ -95,7 +95,7 @@ def bounded_vmap(function: Callable[[Any], Any], inputs: PyTree, axis: int = 0) 
         return jax.tree.map(lambda array: jax.numpy.take(array, numbers, axis, mode="clip"), inputs)
 
     one = jax.eval_shape(lambda: some(jax.numpy.uint32(0)))
-    size = footprint(jax.make_jaxpr(function)(one), one)
+    size = footprint(jax.make_jaxpr(function)(one).jaxpr, one)
     if count <= size.calls_at_once(CPU):
         return jax.vmap(function, axis)(inputs)
 

@@ -56,8 +56,9 @@ class OnHost:
 def on_host(function: UserFunction, *, like: PyTree = None) -> OnHost:
     """Run a density or a statistic in Python, on NumPy arrays, also under ``jit``.
 
-    An eager call does this by itself for a function that JAX cannot trace. Ask for it when the
-    call is traced, when a density is a random estimate, or when a statistic wants its DataFrame.
+    An eager call does this by itself for a function that JAX cannot trace faithfully. Ask for it
+    when the call is traced, when a density is a random estimate, or when a statistic wants its
+    DataFrame.
 
     Args:
         like: An example of what the function returns. Without one, a trace may call the function

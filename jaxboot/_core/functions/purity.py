@@ -5,6 +5,7 @@ where a plain call follows ``try``. None of that raises an error, so the two are
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import Any, cast
@@ -13,16 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.functions.bound import Function, inspect_call, isolated
-from jaxboot._core.tree import Layout
+from jaxboot._core.functions.bound import Function
 from jaxboot._core.types import AnyArray, PyTree, UserFunction
 
 _MIN_EXAMPLES = 6
 _SHARE_OF_SPREAD = 0.01  # a smaller difference could not move an interval
-
-
-class ImpureError(TypeError):
-    """A user's function gives one answer when it is called, and another when it is traced."""
 
 
 class _StablySorted(np.ndarray):
@@ -38,29 +34,30 @@ def _passed(identity: Hashable) -> dict[Hashable, str]:
     return {}
 
 
-def check_pure(
-    name: str,
+def find_impurity(
     function: Function,
     fingerprint: str,
+    shapes: Hashable,
     plain: UserFunction,
     traced: UserFunction,
     examples: Callable[[], Iterable[tuple[PyTree, ...]]],
-    shapes: Hashable = (),
-) -> None:
-    """Compare ``plain(function, *example)`` with ``traced(*example)``, once for each function.
+) -> str | None:
+    """Say how ``plain(function, *example)`` differs from ``traced(*example)``, if it does.
 
-    It is checked again only if its ``fingerprint`` changes while its ``shapes`` do not. Examples
-    are taken until the outputs have varied, since a constant would prove nothing.
+    A function that has passed is tried again only if its ``fingerprint`` changes while its
+    ``shapes`` do not. Examples are taken until the outputs have varied, since a constant would
+    prove nothing.
     """
     passed = _passed(function.identity)
-    shapes = shapes, jax.enable_x64.value, tuple(map(np.shape, function.arrays))
     if passed and passed.get(shapes, fingerprint) == fingerprint:
-        return
+        return None
     trials, varied, drew = [], False, []
     for example in examples():
         before = _global_draws()
-        output = _call_plainly(name, plain, function, *example)
+        output, reorders = _call_plainly(plain, function, *example)
         after = _global_draws()
+        if reorders:
+            return "reorders its argument in place, which a trace skips"
         if output is not None:
             trials.append((example, _numbers(output), traced(*example)))
             # Another thread that draws would not stop for the compiled call.
@@ -70,22 +67,15 @@ def check_pure(
             break
     if not trials:
         # No call got through, so its own error says most.
-        plain(function, *next(iter(examples())))
+        for example in itertools.islice(examples(), 1):
+            plain(function, *example)
+        return None
     if len(drew) > 2 and all(drew[1:]):
-        raise _impure(name, "draws from np.random")
-    _compare(name, functools.partial(_call_plainly, name, plain, function), traced, trials)
-    if varied:
+        return "draws from np.random"
+    finding = _compare(lambda *x: _call_plainly(plain, function, *x)[0], traced, trials)
+    if varied and finding is None:
         passed[shapes] = fingerprint
-
-
-def check_calls(
-    name: str, function: Function, examples: Callable[[], Iterable[tuple[PyTree, ...]]]
-) -> None:
-    """``check_pure`` for a function that takes each example as its first arguments."""
-    first = next(iter(examples()))
-    fingerprint = inspect_call(name, function, *first).fingerprint
-    traced = jax.jit(lambda *example: isolated(lambda: function(*example)))
-    check_pure(name, function, fingerprint, Function.__call__, traced, examples, Layout.of(first))
+    return finding
 
 
 def _global_draws() -> bytes:
@@ -94,8 +84,11 @@ def _global_draws() -> bytes:
 
 
 @np.errstate(all="ignore")
-def _call_plainly(name: str, plain: UserFunction, *arguments: PyTree) -> PyTree:
-    """On NumPy copies, or on JAX's if it needs their methods. None if it refuses these values."""
+def _call_plainly(plain: UserFunction, *arguments: PyTree) -> tuple[PyTree, bool]:
+    """Call it on NumPy copies, or on JAX's if it needs their methods.
+
+    Return its output, or None if it refuses these values, and whether it reordered an argument.
+    """
     copies = _map_arrays(lambda x: np.array(x).view(_StablySorted) if x.ndim else x, arguments)
     output = None
     with suppress(Exception):
@@ -103,18 +96,18 @@ def _call_plainly(name: str, plain: UserFunction, *arguments: PyTree) -> PyTree:
     # NumPy's sort returns None, where JAX's returns the sorted array.
     if any(leaf is None for leaf in jax.tree.leaves(output, is_leaf=lambda x: x is None)):
         with suppress(Exception):
-            return plain(*_map_arrays(jnp.asarray, arguments))
-        return None
+            return plain(*_map_arrays(jnp.asarray, arguments)), False
+        return None, False
     for before, after in zip(*map(jax.tree.leaves, (arguments, copies)), strict=True):
         changed = _is_array(before) and not np.array_equal(before, after, equal_nan=True)
         if changed and np.array_equal(np.sort(before, None), np.sort(after, None)):
-            raise _impure(name, "reorders its argument in place, which a trace skips")
-    return output
+            return output, True
+    return output, False
 
 
-def _compare(name: str, call: UserFunction, traced: UserFunction, trials: list[PyTree]) -> None:
+def _compare(call: UserFunction, traced: UserFunction, trials: list[PyTree]) -> str | None:
     if len({len(numbers) for t in trials for numbers in (t[1], _numbers(t[2]))}) > 1:
-        raise _impure(name, "returns one shape when it is called and another when JAX traces it")
+        return "returns one shape when it is called and another when JAX traces it"
     table = np.ma.masked_invalid([plain for _, plain, _ in trials])
     spread = np.ma.median(abs(table - np.ma.median(table, 0)), 0).filled(0)
     for example, plain, output in trials:
@@ -123,11 +116,11 @@ def _compare(name: str, call: UserFunction, traced: UserFunction, trials: list[P
         margin = _SHARE_OF_SPREAD * spread + 64 * epsilon * abs(found)
         if _differ(plain, found, margin).any():
             if _differ(plain, _numbers(call(*example)), margin).any():
-                raise _impure(name, "gives another answer each time that it is called")
+                return "gives another answer each time that it is called"
             margin += 4 * _rounding_error(traced, example, found, epsilon)
         if (wrong := _differ(plain, found, margin)).any():
-            called, compiled = plain[wrong][0], found[wrong][0]
-            raise _impure(name, f"gives {called:.9g} when called and {compiled:.9g} when traced")
+            return f"gives {plain[wrong][0]:.9g} when called and {found[wrong][0]:.9g} when traced"
+    return None
 
 
 def _differ(a: np.ndarray, b: np.ndarray, margin: np.ndarray) -> np.ndarray:
@@ -168,12 +161,3 @@ def _is_array(leaf: PyTree) -> bool:
 
 def _map_arrays(convert: Callable[[AnyArray], AnyArray], tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: convert(leaf) if _is_array(leaf) else leaf, tree)
-
-
-def _impure(name: str, finding: str) -> ImpureError:
-    return ImpureError(
-        f"JAX cannot run {name} faithfully: it {finding}. It must depend on its arguments alone. "
-        "Use jnp.sort in place of x.sort(), x = x + y in place of x += y, jax.random in place of "
-        "np.random, and no try around code that JAX cannot trace. Round before you compare "
-        "values that tie. Or wrap it in jb.on_host, to run it in Python."
-    )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.execution.placement import is_resident, on_one_device
+from jaxboot._core.execution.placement import on_one_device, stays_on_device
 from jaxboot._core.inputs.columns import column_names, columns_of, read_column
 from jaxboot._core.types import AnyArray, Data, is_traced
 
@@ -26,7 +26,7 @@ def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
         values = jnp.asarray(values)
     if isinstance(values, jax.core.Tracer):
         array: AnyArray = values
-    elif may_stay and isinstance(values, jax.Array) and is_resident(values):
+    elif may_stay and isinstance(values, jax.Array) and stays_on_device(values):
         array = on_one_device(values)
     elif type(values) is np.ndarray and values.dtype != object:
         array = values

@@ -92,9 +92,9 @@ def check_range(name: str, values: AnyArray, low: float, high: float) -> None:
         check_each(name, values, (low <= values) & (values <= high), f"lie in [{low:g}, {high:g}]")
 
 
-def as_probabilities(name: str, values: Any, may_stay: bool = False) -> AnyArray:
+def as_probabilities(name: str, values: Any) -> AnyArray:
     """Numbers in [0, 1]. One that misses it by a rounding, as a float32 sum may, is put on it."""
-    array = as_numbers(name, values, may_stay)
+    array = as_numbers(name, values)
     if array.dtype.kind == "f":
         xp, slack = namespace(array), _ROUNDING_OF_A_PROBABILITY
         array = xp.where((array > 1) & (array <= 1 + slack), 1, array)

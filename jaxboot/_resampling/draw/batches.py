@@ -14,7 +14,7 @@ from jaxboot._core.execution.capacity import tight_capacity
 from jaxboot._core.execution.hardware import Hardware, by_platform, formulated_for, poll_briefly
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.placement import on_one_device
+from jaxboot._core.execution.placement import on_one_device, run_on_device
 from jaxboot._core.execution.programs import ONE_CORE, Kernel, kernel
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.execution.tiles import ceil_div, map_tiles, spread, write_slice
@@ -22,6 +22,7 @@ from jaxboot._core.types import FLOAT64, AnyArray, Count
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot.random import Noise
 
+ROWS_INSPECTED = 256  # for signs that float32 is too coarse
 _MIN_WORK_FOR_A_THREAD = 2**21
 _VALUES_A_CALL = 2**16
 _VALUES_IN_ALL_THREADS = 2**28
@@ -41,7 +42,7 @@ def replicate(
     """
     if not mode.eager:
         rows = jnp.moveaxis(replicate_traced(replicator, stream, count, mode.mesh), -1, 0)
-        return rows * jnp.asarray(scale, rows.dtype)
+        return rows * (scale if isinstance(scale, Array) else jnp.asarray(scale, rows.dtype))
     if replicator.on_host:
         return replicator.run_on_host(stream, count, mode)
     # Every later pass runs down one metric at a time, so the resamples stay last in memory.
@@ -54,8 +55,16 @@ def replicate(
             columns: AnyArray = replicator.finished(np.asarray(part)[..., :length])
             np.multiply(columns, scale[:, None], out=whole[..., first : first + length])
         else:
-            columns = parts[first] = on_one_device(part)
-        if first == 0 and gives_up and gives_up(np.asarray(columns[..., : min(length, 256)])):
+            with jax.enable_x64(True):
+                part = on_one_device(part)
+                columns = parts[first] = (
+                    part if mode.mesh is None else jax.device_put(part, mode.device)
+                )
+        if (
+            first == 0
+            and gives_up
+            and gives_up(np.asarray(columns[..., : min(length, ROWS_INSPECTED)]))
+        ):
             failed.append(True)
 
     with mode.scope():
@@ -63,10 +72,12 @@ def replicate(
             return None
     if on_host:
         return whole.transpose(-1, *range(len(shape)))
-    with jax.enable_x64(True):
-        joined = jnp.concatenate([parts[first] for first in sorted(parts)], -1)
-        joined = joined if mode.home is None else jax.device_put(joined, mode.device)
-        return jnp.moveaxis(joined[..., :count], -1, 0).astype(FLOAT64) * scale
+    with mode.scope():
+        return run_on_device(_joined, [parts[first] for first in sorted(parts)], count, scale)
+
+
+def _joined(parts: list[Array], count: int, scale: AnyArray) -> Array:
+    return jnp.moveaxis(jnp.concatenate(parts, -1)[..., :count], -1, 0).astype(FLOAT64) * scale
 
 
 def _calls(

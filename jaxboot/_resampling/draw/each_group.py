@@ -1,9 +1,13 @@
 """One bootstrap for each group of ``by=``, joined into one set of draws."""
 
+from typing import cast
+
 import numpy as np
 
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.placement import precise
+from jaxboot._core.execution.placement import (
+    run_where_it_lies,
+)
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.inputs.labels import numbered
 from jaxboot._core.inputs.options import UnfittableError
@@ -16,7 +20,7 @@ from jaxboot._resampling.sample.groups import Groups, Stacked, check_nested, row
 from jaxboot._resampling.sample.missing import count_gaps
 from jaxboot._resampling.sample.sample import Rows, sample_of
 from jaxboot.random import substream
-from jaxboot.stats import metric_shape
+from jaxboot.stats import UserStatistic, metric_shape
 
 
 def draw_groups(
@@ -50,8 +54,10 @@ def draw_groups(
             )
         drawn[number], sources[number] = draw_replicates(sample, count, mode), source
         check_replicates(count, len(members) * drawn[number].layout.size)
-        if (used := drawn[number].samples[0].statistic).on_host:
-            statistic = used  # so that it is not traced again
+        if (used := drawn[number].samples[0].statistic)._switches.on_host:
+            statistic = statistic._replace(
+                adapted=cast(UserStatistic, used).adapted
+            )  # not to trace it again
 
     def advance(_: None, first: int, last: int) -> None:
         for number in range(first, last):
@@ -112,6 +118,11 @@ def _about_lacking(rows: Rows, groups: Groups, sources: dict[int, Source]) -> st
     return f"These have under 2 rows once missing values are omitted, and are NaN: {which}."
 
 
+def _side_by_side(arrays: list[AnyArray]) -> AnyArray:
+    """Every later pass runs down one entry at a time, so the resamples stay last in memory."""
+    return namespace(arrays).concatenate([array.T for array in arrays]).T
+
+
 def _joined(drawn: dict[int, Draws], groups: Groups) -> Draws:
     first, samples = next(iter(drawn.values())), tuple(d.samples[0] for d in drawn.values())
     for number, own in drawn.items():
@@ -120,18 +131,15 @@ def _joined(drawn: dict[int, Draws], groups: Groups) -> Draws:
                 f"The statistic has the entries {first.labels or first.layout.shapes} in one "
                 f"group, but {own.labels or own.layout.shapes} in {groups.labels[number]!r}."
             )
-    with precise(first.replicates):
-        xp = namespace(first.replicates)
-        absent = first._replace(
-            estimate=first.estimate * np.nan, replicates=first.replicates * np.nan
-        )
-        each = [drawn.get(number, absent) for number in range(len(groups.keys))]
-        origin, estimate = (
-            namespace(x).concatenate(x)
-            for x in zip(*((d.origin, d.estimate) for d in each), strict=True)
-        )
-        # Every later pass runs down one entry at a time, so the resamples stay last in memory.
-        replicates = xp.concatenate([d.replicates.T for d in each]).T
+    nothing = np.broadcast_to(np.nan, first.replicates.shape)
+    absent = first._replace(
+        estimate=first.estimate * np.nan, replicates=nothing.astype(first.replicates.dtype)
+    )
+    each = [drawn.get(number, absent) for number in range(len(groups.keys))]
+    origin, estimate, replicates = (
+        run_where_it_lies(_side_by_side, [getattr(own, name) for own in each])
+        for name in ("origin", "estimate", "replicates")
+    )
     layout = Stacked(first.layout.structure, first.layout.shapes, len(each))
     return first._replace(
         samples=samples, layout=layout, origin=origin, estimate=estimate, replicates=replicates

@@ -42,7 +42,7 @@ class FromHost(Replicator):
 
     def estimate(self) -> PyTree:
         value = self.caller(
-            None, self._row_weights(self.design.scheme.observed) if self.weighted else None
+            None, self._row_weights(self.design.scheme._observed) if self.weighted else None
         )
         self.caller.layout = Layout.of(value)
         return value
@@ -82,9 +82,9 @@ class FromHost(Replicator):
 
     def _resamples(self, stream: AnyArray, mode: Mode) -> Iterator[np.ndarray]:
         scheme, size = self.design.scheme, self.design.scheme.size
-        length = size if self.weighted or scheme.pads else None
-        if scheme.pads:  # so that other sizes share the kernel
-            scheme = scheme.padded(tight_capacity(size), mode.hardware)
+        length = size if self.weighted or scheme._switches.pads else None
+        if scheme._switches.pads:  # so that other sizes share the kernel
+            scheme = scheme._padded(tight_capacity(size), mode.hardware)
         tile = min(max(mode.hardware.stored_tile // scheme.size, 1), 256)
         for first in range(0, 2**31, tile):
             drawn = _units(
@@ -95,5 +95,5 @@ class FromHost(Replicator):
     def _remainders(self) -> Iterator[np.ndarray]:
         scheme = self.design.scheme
         for group in np.asarray(self.groups):
-            left = scheme.observed - np.bincount(group, minlength=scheme.size)
+            left = scheme._observed - np.bincount(group, minlength=scheme.size)
             yield left if self.weighted else np.flatnonzero(left)

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.placement import is_resident, precise
 from jaxboot._core.inputs.options import require
 from jaxboot._core.tree import Layout, flatten
 from jaxboot._core.types import (
@@ -16,8 +15,7 @@ from jaxboot._core.types import (
     AnyArray,
     as_float,
     default_float,
-    float_type,
-    is_traced,
+    traced_float,
 )
 from jaxboot._resampling.draw.replicators import Replicator, check_replicates
 from jaxboot._resampling.draw.sums import plan_sums
@@ -47,23 +45,15 @@ def make_plan(
     statistic, data, design = sample.statistic, sample.data, sample.design
     if statistic.columnwise:
         check_replicates(count, math.prod(metric_shape(data)))
-    usual = default_float()
-    with precise(data):
-        if is_resident(data) and not statistic.sees_raw_data:
-            sample = sample._replace(data=tuple(x.astype(FLOAT64) for x in data))
-        frame = statistic.frame_for(sample.data, design.scheme.table)
-        frame = jax.device_get(frame) if is_resident(data) else frame
-        dtype, has_outlier = _precision(sample, frame, mode, usual)
+    frame = statistic._frame_for(data, design.scheme._table)
+    dtype, has_outlier = _precision(sample, frame, mode)
     typed = mode.in_type(dtype)
     with typed.scope():
-        _check_total(design)
-        if "sums" in shortcuts and statistic.fuses(*data):
-            with precise(data):
-                replicator, estimate = plan_sums(sample, frame, typed, count)
+        check_total(design)
+        if "sums" in shortcuts and statistic._fuses(*data):
+            replicator, estimate = plan_sums(sample, frame, typed, count)
         else:
             replicator, estimate = plan_weights(sample, frame, typed, count, "ranks" in shortcuts)
-    if replicator is None:
-        return make_plan(sample, mode.traced(), count, shortcuts)
     layout, estimate = Layout.of(estimate), typed.fetch(estimate)
     check_replicates(count, layout.size)
     origin, scale = map(layout.broadcast, frame[:2])
@@ -73,32 +63,32 @@ def make_plan(
     )
 
 
-def _precision(
-    sample: Sample, frame: Frame, mode: Mode, usual: np.dtype
-) -> tuple[np.dtype, AnyArray]:
-    """Float32 where standardising makes it safe, or where the user's own arrays are float32."""
-    statistic, scheme, arrays = sample.statistic, sample.design.scheme, jax.tree.leaves(sample.data)
+def suits_float32(sample: Sample, frame: Frame) -> bool:
+    """Tell whether standardising makes float32 safe, unless the data has an outlier."""
+    scheme = sample.design.scheme
     # Under a design the replicates can vary far less than the rows do.
-    plain = scheme.plain and sample.design.rows_are_units
+    plain = scheme._switches.plain and sample.design.rows_are_units
+    return plain and sample.statistic._suits_float32(scheme.size, scheme._switches.smooth, frame)
+
+
+def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, AnyArray]:
+    """Return the kernel's type, and whether the data has an outlier that may matter."""
+    statistic = sample.statistic
     if mode.dtype is not None:
         dtype = mode.dtype
     elif not mode.eager:
-        dtype = np.result_type(*[float_type(x) for x in arrays if is_traced(x)] or [usual])
-    elif usual == FLOAT64:
-        dtype = FLOAT64
-    elif statistic.sees_raw_data:
-        dtype = FLOAT64 if mode.home is None or any(x.dtype == FLOAT64 for x in arrays) else FLOAT32
-    elif plain and statistic.suits_float32(scheme.size, scheme.smooth, frame):
-        has_outlier = statistic.has_outlier(frame, *sample.data)
+        dtype = traced_float(sample.data)
+    elif default_float() == FLOAT32 and suits_float32(sample, frame):
+        has_outlier = statistic._has_outlier(frame, *sample.data)
         return (FLOAT64 if has_outlier else FLOAT32), has_outlier
     else:
         dtype = FLOAT64
-    matters = dtype == FLOAT32 or statistic.fuses(*sample.data)
-    return dtype, statistic.has_outlier(frame, *sample.data) if matters else False
+    matters = dtype == FLOAT32 or statistic._fuses(*sample.data)
+    return dtype, statistic._has_outlier(frame, *sample.data) if matters else False
 
 
-def _check_total(design: Design) -> None:
-    counted = design.scheme.table is not None or design.multipliers is not None
+def check_total(design: Design) -> None:
+    counted = design.scheme._table is not None or design.multipliers is not None
     if counted and not jax.enable_x64.value:
         require(
             as_float(design.observed).sum() < 2.0**31,

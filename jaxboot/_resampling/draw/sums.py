@@ -2,67 +2,111 @@
 
 import math
 import threading
+from functools import partial
 from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxboot._core.execution.capacity import padded, room_for
 from jaxboot._core.execution.hardware import Hardware
+from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
-from jaxboot._core.execution.tiles import ceil_div, take
+from jaxboot._core.execution.tiles import ceil_div, even_split, take
 from jaxboot._core.tree import Layout, Tree, static, table_of
-from jaxboot._core.types import FLOAT32, AnyArray, PyTree, Shape, as_float, namespace
+from jaxboot._core.types import FLOAT32, AnyArray, PyTree, Shape, UserFunction, as_float, namespace
 from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS, TILE, Replicator
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import Noise
 from jaxboot.stats import Frame, Moment, aligned
-from jaxboot.weights import Scheme
+from jaxboot.weights import Design, Scheme
 
-_TERMS_A_BLOCK = 2**18
+_TERMS_A_BLOCK, _TERMS_A_TRACED_BLOCK = 2**18, 2**24
 # Two batched LAPACK calls side by side can deadlock in jaxlib 0.10.
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def plan_sums(
-    sample: Sample, frame: Frame, mode: Mode, count: int
-) -> tuple[Replicator | None, PyTree]:
-    """The replicator and the estimate."""
+def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Replicator, PyTree]:
+    """Return the replicator and the estimate."""
     statistic, data, design = cast(Moment, sample.statistic), sample.data, sample.design
-    shapes = statistic.term_shapes(*data)
+    shapes = statistic._term_shapes(*data)
     finish = Finisher.of(statistic, shapes, not design.rows_are_units, frame)
-    width = sum(map(math.prod, finish.shapes)) + finish.last_is_total
-    size, row_weights, xp = len(data[0]), design.observed, namespace(data, design)
+    width = sum(map(math.prod, shapes)) + finish.last_is_total
+    scheme = design.scheme
+    if mode.eager and count and scheme._switches.pads:
+        capacity = scheme._capacity_for_sums(width, count, mode.hardware)
+        scheme = scheme._padded(capacity, mode.hardware)
 
-    # On the host the float64 terms exist a block at a time, beside the table in its own type.
-    step = size if xp is jnp else max(_TERMS_A_BLOCK // width, 1)
-    scheme, units = design.scheme, design.scheme.size
-    if mode.eager and count and scheme.pads:
-        scheme = scheme.padded(scheme.capacity_for_sums(width, count, mode.hardware), mode.hardware)
-    shape = scheme.size, width
-    table = jnp.zeros(shape, mode.dtype) if xp is jnp else room_for(shape, mode.dtype, units)
-    sums: AnyArray = 0.0
-    for start in range(0, size, step):
-        rows = slice(start, min(start + step, size))
-        terms = [*map(xp.asarray, statistic.terms_of(frame, *(x[rows] for x in data)))]
-        block = table_of(terms + [xp.ones(len(terms[0]), terms[0].dtype)] * finish.last_is_total)
-        table = design.add_to_units(table, block, rows)
-        weights = row_weights[rows].astype(block.dtype)
-        # A BLAS product would leave its threads spinning on the cores that the kernel needs next.
-        sums += (
-            np.einsum("i,ij->j", weights, block) if xp is np else (weights[:, None] * block).sum(0)
-        )
+    def terms_of(*rows: AnyArray) -> AnyArray:
+        terms = statistic._terms_of(frame, *rows)
+        ones = [namespace(terms).ones(len(terms[0]), terms[0].dtype)] * finish.last_is_total
+        return table_of(terms + ones)
 
-    sums, total = mode.fetch(sums), as_float(design.scheme.observed).sum()
+    tabulate = _table_on_host if namespace(data, design) is np else _table_in_a_trace
+    table, sums = tabulate(terms_of, data, design, (scheme.size, width), mode.dtype)
+    total = as_float(design.scheme._observed).sum()
     estimate = (
         finish.of_rows(sums[None], total)[0] if mode.eager else finish(jnp.asarray(sums), total)
     )
-    apart = statistic.solves and mode.eager and mode.hardware.stops_early and mode.mesh is None
+    on_a_cpu = mode.eager and mode.hardware.stops_early and mode.mesh is None
+    apart = statistic._switches.solves and on_a_cpu
     return FromSums(scheme, table, finish, None if count else sums, apart), estimate
+
+
+def _table_on_host(
+    terms_of: UserFunction,
+    data: tuple[AnyArray, ...],
+    design: Design,
+    shape: Shape,
+    dtype: np.dtype,
+) -> tuple[AnyArray, AnyArray]:
+    """Return each unit's sums of the terms, in the kernel's type, and the data's own, in float64.
+
+    The float64 terms exist only a block of rows at a time.
+    """
+    table, weights = room_for(shape, dtype, design.scheme.size), design.observed
+    step, sums = max(_TERMS_A_BLOCK // shape[1], 1), 0.0
+    for start in range(0, len(weights), step):
+        rows = slice(start, min(start + step, len(weights)))
+        block = terms_of(*(x[rows] for x in data))
+        table = design.add_to_units(table, block, rows)
+        # A BLAS product would leave its threads spinning on the cores that the kernel needs next.
+        sums += np.einsum("i,ij->j", weights[rows].astype(block.dtype), block)
+    return table, sums
+
+
+def _table_in_a_trace(
+    terms_of: UserFunction,
+    data: tuple[AnyArray, ...],
+    design: Design,
+    shape: Shape,
+    dtype: np.dtype,
+) -> tuple[Array, Array]:
+    """Do what ``_table_on_host`` does, with the data's own sums in the type of the data."""
+    data, size = tuple(map(jnp.asarray, data)), len(data[0])
+    design = jax.tree.map(jnp.asarray, design)
+    num_blocks, length = even_split(size, max(_TERMS_A_TRACED_BLOCK // shape[1], 1))
+
+    def add_block(table: Array, number: Array) -> tuple[Array, Array]:
+        # The last block steps back to fit, and the rows that it repeats add nothing.
+        start = jnp.minimum(number * length, size - length)
+        cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
+        rows = start + lax.iota(jnp.int32, length)
+        block = jnp.where(rows[:, None] >= number * length, terms_of(*map(cut, data)), 0)
+        weights = cut(jnp.asarray(design.observed)).astype(block.dtype)
+        return design.add_to_units(table, block, rows), (weights[:, None] * block).sum(0)
+
+    table = jnp.zeros(shape, dtype)
+    if num_blocks == 1:
+        block = terms_of(*data)
+        sums = (design.observed.astype(block.dtype)[:, None] * block).sum(0)
+        return design.add_to_units(table, block, slice(None)), sums
+    table, sums = scan(add_block, table, lax.iota(jnp.int32, num_blocks))
+    return table, sums.sum(0)
 
 
 class Finisher(Tree):
@@ -77,28 +121,30 @@ class Finisher(Tree):
     def of(
         cls, statistic: Moment, shapes: tuple[Shape, ...], last_is_total: bool, frame: Frame
     ) -> "Finisher":
-        return cls(statistic.in_kernel(), shapes, last_is_total, statistic.constants_for(frame))
+        return cls(statistic._in_kernel(), shapes, last_is_total, statistic._constants_for(frame))
 
     def __call__(self, sums: Array, total: Array) -> Array:
         if self.last_is_total:
             sums, total = sums[:-1], sums[-1]
         constants = jax.tree.map(lambda array: array.astype(sums.dtype), self.constants)
-        return self.statistic.from_sums(
+        return self.statistic._from_sums(
             constants, Layout.of_list(self.shapes).unflatten(sums), total
         )
 
     @entry_point
-    def of_rows(self, sums: np.ndarray, totals: AnyArray) -> AnyArray:
+    def of_rows(self, sums: AnyArray, totals: AnyArray) -> AnyArray:
         """On the host, for any number of rows of sums."""
         totals = np.broadcast_to(totals, len(sums))
-        if self.statistic.in_numpy:
+        if self.statistic._switches.in_numpy:
             sums, totals = (sums[:, :-1], sums[:, -1]) if self.last_is_total else (sums, totals)
             parts = Layout.of_list(self.shapes).unflatten(sums)
             with np.errstate(all="ignore"):
-                return self.statistic.from_sums(self.constants, parts, aligned(totals, parts[0])[0])
+                return self.statistic._from_sums(
+                    self.constants, parts, aligned(totals, parts[0])[0]
+                )
         step = max(min(2**15 // sums.shape[1], 4 * TILE), 1)
         blocks = []
-        with _ONE_AT_A_TIME, jax.enable_x64(True), jax.default_device(None):
+        with _ONE_AT_A_TIME, jax.enable_x64(True):
             for i in range(0, len(sums), step):
                 block = (padded(x[i : i + step], step, x[i]) for x in (sums, totals))
                 blocks.append(np.asarray(_finish_rows(self, *block)))
@@ -123,14 +169,14 @@ class FromSums(Replicator):
     @property
     def cost(self) -> int:
         width = self.terms.shape[1]
-        a_unit = min(width, 4 + width // 16) + self.scheme.extra_cost
-        return int(self.scheme.num_units) * a_unit + 64 * width
+        a_unit = min(width, 4 + width // 16) + self.scheme._switches.extra_cost
+        return int(self.scheme._num_units) * a_unit + 64 * width
 
     def tile_size(self, hardware: Hardware) -> int:
-        return self.scheme.resamples_a_tile(self.terms.shape[1], hardware)
+        return self.scheme._resamples_a_tile(self.terms.shape[1], hardware)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
-        least = TILE if self.scheme.takes_small_steps(self.terms.shape[1]) else 2 * TILE
+        least = TILE if self.scheme._takes_small_steps(self.terms.shape[1]) else 2 * TILE
         tile = min(self.tile_size(hardware), max(least, 2**14 // self.scheme.size))
         # A few resamples of long data get a smaller tile, as the rest of a whole one is costly.
         few = count < 2 * tile and tile * self.cost > 2**23
@@ -155,15 +201,15 @@ class FromSums(Replicator):
         return 64 * group_size * self.terms.shape[1]
 
     def without_on_host(self, groups: np.ndarray) -> np.ndarray:
-        total, step = self.scheme.observed.sum() - groups.shape[1], ceil_div(2**18, len(self.sums))
+        total, step = self.scheme._observed.sum() - groups.shape[1], ceil_div(2**18, len(self.sums))
         blocks = (self.terms[groups[i : i + step]].sum(1) for i in range(0, len(groups), step))
         rows = [self.finish.of_rows(self.sums - removed, float(total)) for removed in blocks]
         return np.concatenate(rows).reshape(len(groups), -1)
 
     def without(self, groups: Array) -> Array:
         dtype, size = self.terms.dtype, groups.shape[1]
-        sums, total = self.sums.astype(dtype), jnp.sum(self.scheme.observed).astype(dtype)
-        many = self.scheme.table is not None or self.scheme.size > MAX_EXACT_EVALUATIONS
+        sums, total = self.sums.astype(dtype), jnp.sum(self.scheme._observed).astype(dtype)
+        many = self.scheme._table is not None or self.scheme.size > MAX_EXACT_EVALUATIONS
 
         def less(removed: Array) -> Array:
             if dtype == FLOAT32 and many:

@@ -1,7 +1,6 @@
 """Replicates of any statistic: from rows of weights, from resampled rows, or from ranks."""
 
 import math
-from contextlib import suppress
 from dataclasses import field
 from typing import Any, cast
 
@@ -13,9 +12,7 @@ from jax import Array, lax
 from jaxboot._core.execution.capacity import padded, roomy_capacity
 from jaxboot._core.execution.hardware import Hardware
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.placement import is_resident, precise
 from jaxboot._core.execution.tiles import take
-from jaxboot._core.functions.bound import Trace
 from jaxboot._core.functions.footprint import Footprint, footprint
 from jaxboot._core.inputs.options import check_size
 from jaxboot._core.tree import Layout, flatten, static
@@ -34,55 +31,37 @@ from jaxboot._resampling.draw.replicators import (
 from jaxboot._resampling.sample.cluster_ids import Columns, distinct_donors
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import Noise
-from jaxboot.stats import Frame, Statistic, check_weighted, evaluate
+from jaxboot.stats import Frame, Statistic, UserStatistic, evaluate
 from jaxboot.weights import Design, Scheme, count
 
 
 def plan_weights(
     sample: Sample, frame: Frame, mode: Mode, count: int, ranks: bool
-) -> tuple[Replicator | None, PyTree]:
-    """With no replicator if an eager call's statistic turns out to close over traced values."""
-    statistic, data, design = sample.statistic.in_kernel(), sample.data, sample.design
+) -> tuple[Replicator, PyTree]:
+    """Return the replicator and the estimate."""
+    statistic, data, design = sample.statistic._in_kernel(), sample.data, sample.design
     # Columns that shared their ranks would be perfectly correlated, so several need real weights.
-    ranks = ranks and design.scheme.draws_ranks and design.rows_are_units
-    ranks = ranks and bool(statistic.quantile_levels) and data[0].size == design.scheme.size
-    on_host = mode.eager and statistic.in_numpy and (ranks or not count)
-    with precise(data):
-        if mode.eager and statistic.pads and design.scheme.pads and not on_host:
-            design = design.padded(len(data[0]), count, mode.hardware)
-            data = tuple(padded(x, len(design.observed), x[0]) for x in data)
-        constants, prepared = sample.statistic.prepare_in(mode.dtype, frame, *data)
-    if mode.eager and statistic.on_host:
+    ranks = ranks and design.scheme._switches.draws_ranks and design.rows_are_units
+    ranks = (
+        ranks and bool(statistic._switches.quantile_levels) and data[0].size == design.scheme.size
+    )
+    on_host = mode.eager and statistic._switches.in_numpy and (ranks or not count)
+    if mode.eager and statistic._switches.pads and design.scheme._switches.pads and not on_host:
+        design = design.padded(len(data[0]), count, mode.hardware)
+        data = tuple(padded(x, len(design.observed), x[0]) for x in data)
+    constants, prepared = sample.statistic._prepare_in(mode.dtype, frame, *data)
+    if mode.eager and statistic._switches.on_host:
         return _plan_host(sample, statistic, prepared, mode)
-    kind = FromWeights if statistic.weighted else FromRows
+    kind = FromWeights if statistic._switches.weighted else FromRows
     general = kind(design, statistic, constants, prepared, mode.dtype, sample.id_columns)
-    weights = general.row_weights(design.scheme.observed)
+    weights = general.row_weights(design.scheme._observed)
     if not (ranks or on_host):
-        trace: Trace | None
-        try:
-            statistic, trace = statistic.inspected(constants, prepared, weights)
-        except Exception:
-            if not mode.eager or (in_python := statistic.sent_to_the_host()) is None:
-                raise
-            trace = None
-        if trace is None:  # out here, a fault of the function's own is raised as it is
-            return _plan_host(sample, in_python, prepared, mode)
-        if design.unit_of_row is not None and design.rows_of_unit is None:
-            advice = "\nOr pass jb.on_host(function), outside jit."
-            check_weighted(statistic, "a compiled resample of unequal clusters", advice)
-        if trace.closes_over_tracers and mode.eager:
-            return None, None
-        general = _measured(general._replace(statistic=statistic), trace, weights, mode, count)
-        if (
-            statistic.sees_raw_data
-            and not statistic.has_influence
-            and mode.eager
-            and mode.hardware.stops_early
-        ):
-            return _all_in_one(general, Layout.of(trace.outputs), sample.stream, mode)
-    estimate = statistic.value_of(constants, prepared, weights, mode)
+        general, layout = _measured(general, weights, mode, count)
+        if isinstance(statistic, UserStatistic) and mode.eager and mode.hardware.stops_early:
+            return _all_in_one(general, statistic.jackknifes, layout, sample.stream, mode)
+    estimate = statistic._value_of(constants, prepared, weights, mode)
     if ranks:
-        values, levels = prepared.values.ravel(), sample.statistic.quantile_levels
+        values, levels = prepared.values.ravel(), sample.statistic._switches.quantile_levels
         return FromRanks.of(design.scheme, values, levels, mode), estimate
     return general, estimate
 
@@ -94,7 +73,9 @@ def _plan_host(
         raise ValueError(f"{statistic.name} runs on the host, so it cannot use a mesh.")
     design = jax.tree.map(np.asarray, sample.design)
     caller = statistic.caller(prepared)
-    replicator = FromHost(caller, design, statistic.weighted, mode.dtype, sample.id_columns)
+    replicator = FromHost(
+        caller, design, statistic._switches.weighted, mode.dtype, sample.id_columns
+    )
     try:
         return replicator, replicator.estimate()
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
@@ -107,38 +88,33 @@ def _plan_host(
 
 
 def _measured(
-    general: "FromWeights", trace: Trace, weights: AnyArray, mode: Mode, count: int
-) -> "FromWeights":
-    """With its footprint. What is too large, or not what its trace computes, is refused unrun."""
-    check_replicates(count or 1, sum(math.prod(aval.shape) for aval in trace.jaxpr.out_avals))
+    general: "FromWeights", weights: AnyArray, mode: Mode, count: int
+) -> tuple["FromWeights", Layout]:
+    """Return it with its footprint, and its output's layout. What is too large is refused unrun."""
     statistic, prepared = general.statistic, general.prepared
-    size = footprint(trace.jaxpr, prepared if weights is None else weights)
+    trace = evaluate.trace(statistic, general.constants, prepared, weights)
+    layout = Layout.of(trace.out_info)
+    check_replicates(count or 1, layout.size)
+    size = footprint(trace.jaxpr.jaxpr, prepared if weights is None else weights)
     if mode.eager and size.memory > (limit := max(MAX_VALUES, 8 * general.longest_array)):
         # Fusion may spare most of the temporaries, and only XLA knows.
         compiled: Any = evaluate.lower(statistic, general.constants, prepared, weights).compile()[0]
         needed = compiled.memory_analysis().temp_size_in_bytes // mode.dtype.itemsize
         advice = "Rewrite the statistic to work on a block of rows at a time."
         check_size("One call's temporaries", needed, limit, advice)
-    if mode.eager:
-        statistic.check_trace(prepared, weights, large=size.memory > 2**24 or is_resident(prepared))
-    return general._replace(footprint=size)
+    return general._replace(footprint=size), layout
 
 
 def _all_in_one(
-    general: "FromWeights", layout: Layout, stream: AnyArray, mode: Mode
+    general: "FromWeights", jackknifes: bool, layout: Layout, stream: AnyArray, mode: Mode
 ) -> tuple[Replicator, PyTree]:
     scheme, alone = general.design.scheme, Mode(True, mode.dtype, mode.home)
     # Only a posterior, whose weights are smooth, has no use for BCa.
-    groups = None if scheme.smooth else scheme.jackknife_groups(MAX_EXACT_EVALUATIONS)
-
-    def with_estimate(replicator: AllInOne) -> tuple[Replicator, PyTree]:
-        row = replicate(replicator.estimate(), stream, 1, alone, np.ones(layout.size))[0]
-        return replicator, layout.unflatten(row.astype(mode.dtype))
-
-    # A function that insists on all its rows has no jackknife.
-    with suppress(TypeError, ValueError, IndexError, AssertionError):
-        return with_estimate(AllInOne(general, groups))
-    return with_estimate(AllInOne(general, None))
+    jackknifes = jackknifes and not scheme._switches.smooth
+    groups = scheme._jackknife_groups(MAX_EXACT_EVALUATIONS) if jackknifes else None
+    replicator = AllInOne(general, groups)
+    row = replicate(replicator.estimate(), stream, 1, alone, np.ones(layout.size))[0]
+    return replicator, layout.unflatten(row.astype(mode.dtype))
 
 
 class FromRanks(Replicator):
@@ -156,11 +132,11 @@ class FromRanks(Replicator):
         cls, scheme: Scheme, values: AnyArray, levels: tuple[float, ...], mode: Mode
     ) -> "FromRanks":
         rising, places = np.unique(levels, return_inverse=True)
-        law = scheme.rank_law(rising)
+        law = scheme._rank_law(rising)
         fractions = (rising * (scheme.size - 1) % 1).astype(values.dtype)
         if mode.eager:
             capacity = roomy_capacity(scheme.size, (2**16, 2**20))
-            scheme, values = scheme.padded(capacity, mode.hardware), padded(values, capacity)
+            scheme, values = scheme._padded(capacity, mode.hardware), padded(values, capacity)
         return cls(scheme, values, law, fractions, places.astype(np.int32))
 
     @property
@@ -175,7 +151,7 @@ class FromRanks(Replicator):
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         low, high = (
-            take(self.values, rank) for rank in self.scheme.quantile_ranks(noise, self.law)
+            take(self.values, rank) for rank in self.scheme._quantile_ranks(noise, self.law)
         )
         return take((low + self.fractions[None] * (high - low)).T, self.places).T
 
@@ -198,7 +174,7 @@ class FromWeights(Replicator):
     @property
     def observed(self) -> AnyArray:
         """The data itself, in the form that ``draw`` gives a resample."""
-        return self.design.scheme.observed
+        return self.design.scheme._observed
 
     @property
     def longest_array(self) -> int:
@@ -231,7 +207,7 @@ class FromWeights(Replicator):
 
     def without(self, groups: Array) -> Array:
         scheme = self.design.scheme
-        return jax.vmap(self.of)(scheme.observed[None] - count(groups, scheme.size))
+        return jax.vmap(self.of)(scheme._observed[None] - count(groups, scheme.size))
 
 
 class FromRows(FromWeights):

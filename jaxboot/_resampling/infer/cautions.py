@@ -11,7 +11,7 @@ from jaxboot._resampling.sample.sample import Sample
 
 # With fewer, a textbook 95% interval of a mean covers under 90% even on normal data.
 _ENOUGH_CLUSTERS = 10
-_REPLICATES_INSPECTED = 2000
+REPLICATES_INSPECTED = 2000
 
 Which = Callable[[np.ndarray], str]  # names the entries that a mask picks
 
@@ -58,7 +58,7 @@ def about_arms(table: Table, errors: Sequence[AnyArray], which: Which) -> Iterat
 
 @np.errstate(invalid="ignore")
 def about_position(table: Table, which: Which) -> Iterator[str]:
-    some = np.asarray(table.replicates[:_REPLICATES_INSPECTED])
+    some = np.asarray(table.replicates[:REPLICATES_INSPECTED])
     margin = 1e-4 * table.standard_error + np.finfo(some.dtype).eps * abs(table.estimate)
     below, above = (some < table.estimate - margin).sum(0), (some > table.estimate + margin).sum(0)
     fewer, more = np.minimum(below, above), np.maximum(below, above)

@@ -1,11 +1,14 @@
 """How the statistics of independent samples make one result."""
 
+import operator
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
-from jaxboot._core.types import AnyArray, namespace
+from jaxboot._core.execution.placement import (
+    run_where_it_lies,
+)
+from jaxboot._core.types import AnyArray, PyTree, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.infer.influence import Influence
 from jaxboot._resampling.infer.intervals import spread
@@ -41,22 +44,23 @@ def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
     if (control.layout, control.labels) != (treatment.layout, treatment.labels):
         shapes = [draws.labels or draws.layout.shapes for draws in (control, treatment)]
         raise ValueError(f"The statistic of control and of treatment differ in shape: {shapes}.")
-    # Concrete replicates on a device are float64, which only this scope keeps.
-    wide = control.mode.eager or jax.enable_x64.value
-    with jax.enable_x64(wide), np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        origin, parts = 0.0, [(d.estimate, d.replicates) for d in (control, treatment)]
-        if effect == "difference":
-            origin = treatment.origin - control.origin
-        else:
-            parts = [(d.origin + d.estimate, d.origin + d.replicates) for d in (control, treatment)]
-        estimate, replicates = (combine(effect, pair) for pair in zip(*parts, strict=True))
-        samples = tuple(
-            draws.samples[0]._replace(arm=draws.mode.fetch(arm_of(draws.replicates, draws.origin)))
-            for draws in (control, treatment)
-        )
+    parts = [(draws.origin, draws.estimate, draws.replicates) for draws in (control, treatment)]
+    origin, estimate, replicates, arms = run_where_it_lies(_combined, effect, parts)
+    samples = control.samples[0]._replace(arm=arms[0]), treatment.samples[0]._replace(arm=arms[1])
     return control._replace(
         samples=samples, origin=origin, estimate=estimate, replicates=replicates
     )
+
+
+@np.errstate(divide="ignore", invalid="ignore", over="ignore")
+def _combined(effect: str, parts: list[tuple[AnyArray, ...]]) -> PyTree:
+    """Return the effect's origin, estimate and replicates from both samples', and their arms."""
+    origins, estimates, rows = zip(*parts, strict=True)
+    arms = [*map(arm_of, rows, origins)]
+    if effect == "difference":
+        return combine(effect, origins), combine(effect, estimates), combine(effect, rows), arms
+    estimates, rows = (tuple(map(operator.add, origins, side)) for side in (estimates, rows))
+    return 0.0, combine(effect, estimates), combine(effect, rows), arms
 
 
 def arm_of(rows: AnyArray, origin: AnyArray) -> Arm:

@@ -166,7 +166,7 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
     xp, margin = table.xp, intervals.tie_margin(table, null)
     bias, size = intervals.bias_correction(table), len(table.estimate)
     replicates = table.replicates if xp is np else lax.stop_gradient(table.replicates)
-    table = table._replace(replicates=finite_first(replicates), is_sorted=True, report=None)
+    table = table._replace(replicates=finite_first(replicates), is_sorted=True, doubts=None)
     least = 1 / (len(replicates) + 1)
     furthest = -float(normal_quantile(np.array(least)))
     sides = np.array([-1, 1])[:, None, None]

@@ -7,20 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import runs_now
-from jaxboot._core.execution.mode import Mode, home_of
-from jaxboot._core.execution.placement import brought_back, is_resident, precise
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.placement import (
+    brought_back,
+    run_where_it_lies,
+)
 from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.execution.tiles import group_sums
 from jaxboot._core.inputs.options import require
 from jaxboot._core.tree import table_of
 from jaxboot._core.types import FLOAT64, AnyArray, namespace
+from jaxboot._resampling.draw.adapting import adapt_statistic
 from jaxboot._resampling.draw.batches import replicate
+from jaxboot._resampling.draw.engine import with_its_data
 from jaxboot._resampling.draw.plan import Plan, make_plan
 from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS, Replicator
 from jaxboot._resampling.draw.sums import FromSums
 from jaxboot._resampling.draw.weights import FromWeights
-from jaxboot._resampling.sample.sample import Sample
+from jaxboot._resampling.sample.sample import Derived, Sample
+from jaxboot.weights import Scheme
 
 _MAX_VALUES_AT_ONCE = 2**22
 
@@ -39,52 +44,76 @@ class Influence(NamedTuple):
 
 
 def influence_of(sample: Sample) -> Influence:
-    """From the statistic's own influence function, or failing that from the jackknife."""
-    with precise(sample.data):
-        return _by_columns(sample)
+    """Take it from the statistic's own influence function, or failing that from the jackknife."""
+    step = columns_at_once(sample)
+    if step is None:
+        return with_its_data(_influence, sample)
+    width = max(array.shape[-1] if array.ndim == 2 else 1 for array in sample.data)
 
-
-def _by_columns(sample: Sample) -> Influence:
-    arrays = jax.tree.leaves(sample.data)
-    width = max(array.shape[-1] if array.ndim == 2 else 1 for array in arrays)
-    step = max(_MAX_VALUES_AT_ONCE // len(arrays[0]), 1)
-    if (
-        sample.derived
-        or not sample.statistic.columnwise
-        or width <= step
-        or any(x.ndim > 2 for x in arrays)
-    ):
-        return _influence(sample)
-
-    # The jackknife of a long, wide table would be as large as the table, in several copies.
-    def of_columns(columns: slice) -> list[AnyArray]:
-        data = tuple(a[:, columns].copy() if a.shape[1:] == (width,) else a for a in sample.data)
+    def of_columns(columns: np.ndarray) -> list[AnyArray]:
+        data = run_where_it_lies(_some_columns, sample.data, columns, width)
         estimate = sample.estimate.reshape(-1, width)[:, columns]
-        part = _influence(sample._replace(data=data, estimate=estimate.ravel()))
+        part = with_its_data(_influence, sample._replace(data=data, estimate=estimate.ravel()))
         return [array.reshape(estimate.shape) for array in part]
 
-    parts = [of_columns(slice(start, start + step)) for start in range(0, width, step)]
+    parts = map(of_columns, np.split(np.arange(width), range(step, width, step)))
     return Influence(*(table_of(arrays).ravel() for arrays in zip(*parts, strict=True)))
 
 
+def columns_at_once(sample: Sample) -> int | None:
+    """The jackknife of a long, wide table would be as large as the table, in several copies.
+
+    So this says how many columns to take at a time, unless all fit or they cannot be taken apart.
+    """
+    arrays = jax.tree.leaves(sample.data)
+    if sample.derived or not sample.statistic.columnwise or any(x.ndim > 2 for x in arrays):
+        return None
+    step = max(_MAX_VALUES_AT_ONCE // len(arrays[0]), 1)
+    return step if any(x.ndim == 2 and x.shape[1] > step for x in arrays) else None
+
+
+def _some_columns(
+    data: tuple[AnyArray, ...], columns: AnyArray, width: int
+) -> tuple[AnyArray, ...]:
+    return tuple(x.take(columns, 1) if x.shape[1:] == (width,) else x for x in data)
+
+
+def traced_again(sample: Sample) -> Sample:
+    """Adapt a user's function afresh, for a question that calls it on arguments of new shapes.
+
+    If it has changed since the bootstrap, ``plan_again`` then notices.
+    """
+    sample = brought_back(sample)
+    mode = Mode.of(sample)
+    dtype = sample.dtype if mode.eager else jax.dtypes.canonicalize_dtype(sample.dtype)
+    return adapt_statistic(sample, mode.in_type(dtype), may_use_host=False)[0]
+
+
 def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tuple[Sample, Plan]:
-    """At full precision, and with no derivative."""
-    sample = brought_back(sample) if runs_now(sample) else lax.stop_gradient(sample)
-    mode = Mode.of(sample, home=home_of(sample.data) if is_resident(sample.data) else None)
-    dtype = FLOAT64 if mode.eager and not sample.statistic.sees_raw_data else sample.dtype
-    dtype = dtype if mode.eager else jax.dtypes.canonicalize_dtype(dtype)
+    """Plan at full precision, and with no derivative."""
+    mode = Mode.of(sample)
+    mode = mode.traced() if sample.statistic._closes_over_tracers else mode
+    if mode.eager:
+        sample = brought_back(sample)
+        dtype = sample.dtype if sample.statistic._switches.sees_raw_data else FLOAT64
+    else:
+        sample, dtype = lax.stop_gradient(sample), jax.dtypes.canonicalize_dtype(sample.dtype)
     plan = make_plan(sample, mode.in_type(dtype), count, shortcuts)
     # A function on the host may draw random numbers, as many models do when they are fitted.
-    if plan.mode.eager and not sample.statistic.on_host:
-        now = plan.origin + plan.scale * plan.estimate
-        # An ill-posed statistic magnifies the errors of an estimate that was made in float32.
-        tolerance = 1e-9 if sample.estimate.dtype == FLOAT64 else 1e-2
+    if mode.eager and not sample.statistic._switches.on_host:
         require(
-            not (abs(now - sample.estimate) > tolerance * (abs(now) + plan.scale)).any(),
+            not _differ(plan, sample.estimate),
             "The data or the statistic has changed since the bootstrap was run, and this interval "
             "needs both. Pass the bootstrap a copy, or use method='percentile'.",
         )
     return sample, plan
+
+
+def _differ(plan: Plan, estimate: AnyArray) -> bool:
+    now = plan.origin + plan.scale * plan.estimate
+    # An ill-posed statistic magnifies the errors of an estimate that was made in float32.
+    tolerance = 1e-9 if estimate.dtype == FLOAT64 else 1e-2
+    return bool((abs(now - estimate) > tolerance * (abs(now) + plan.scale)).any())
 
 
 def rerun(
@@ -98,36 +127,46 @@ def rerun(
 def _influence(sample: Sample) -> Influence:
     sample, plan = plan_again(sample, ("sums",))
     scheme, statistic = sample.design.scheme, sample.statistic
-    fused = statistic.fuses(*sample.data)
-    cheap = fused or statistic.has_influence
-    groups = scheme.jackknife_groups(scheme.size if cheap else MAX_EXACT_EVALUATIONS)
+    fused = statistic._fuses(*sample.data)
+    cheap = fused or statistic._has_influence
     mode, replicator = plan.mode, plan.replicator
-    on_host = mode.eager and not is_resident(sample.data)
+    groups = scheme._jackknife_groups(scheme.size if cheap else MAX_EXACT_EVALUATIONS, mode.xp)
     if cheap and not fused:
         inner = cast(FromWeights, replicator)
-        slopes = derivatives if on_host and statistic.in_numpy else _derivatives_in_jax
+        in_numpy = mode.eager and statistic._switches.in_numpy
         with mode.scope():
-            values = brought_back(slopes(inner, inner.observed))[groups].sum(1) * plan.scale
+            slopes = (derivatives if in_numpy else _derivatives_in_jax)(inner, inner.observed)
+        values = run_where_it_lies(_of_groups, brought_back(slopes), groups, plan.scale)
+        factor = 1.0
     else:
-        if fused and on_host:
-            left_out = cast(FromSums, replicator).without_on_host(groups) * plan.scale
+        if fused and mode.eager:
+            values = cast(FromSums, replicator).without_on_host(groups) * plan.scale
         else:
-            left_out = rerun(
-                mode, replicator.jackknife(groups), sample.stream, len(groups), plan.scale
-            )
-        values = left_out * (groups.shape[1] / scheme.observed.sum(dtype=left_out.dtype) - 1)
-    if sample.derived is not None:
-        with precise(values):
-            values = chained(values, sample.derived.slopes)
-    strata, num_strata = scheme.stratification()
+            jackknife = replicator.jackknife(groups)
+            values = rerun(mode, jackknife, sample.stream, len(groups), plan.scale)
+        factor = groups.shape[1] / scheme._observed.sum(dtype=values.dtype) - 1
+    return run_where_it_lies(_summary_of, values, factor, sample.derived, scheme, groups)
+
+
+def _of_groups(slopes: AnyArray, groups: AnyArray, scale: AnyArray) -> AnyArray:
+    return slopes[groups].sum(1) * scale
+
+
+def _summary_of(
+    values: AnyArray, factor: AnyArray, derived: Derived | None, scheme: Scheme, groups: AnyArray
+) -> Influence:
+    """``values`` times ``factor`` is the influence of each group of units on the statistic."""
+    values = values * factor
+    if derived is not None:
+        values = chained(values, derived.slopes)
+    strata, num_strata = scheme._stratification()
     xp = namespace(scheme, groups)
     strata = xp.asarray(strata)[groups]
     # A group that straddles two strata belongs to neither. A trace's empty clusters lie past all.
     counted = (strata[:, 0] == strata[:, -1]) & (strata[:, 0] < scheme.size)
-    mass = xp.asarray(scheme.observed)[groups[:, 0]] * counted
-    with precise(values):
-        run = summarise if namespace(values, mass) is np else _summarise_in_jax
-        return mode.fetch(run(values, mass, strata[:, 0], num_strata))
+    mass = xp.asarray(scheme._observed)[groups[:, 0]] * counted
+    run = summarise if namespace(values, mass) is np else _summarise_in_jax
+    return run(values, mass, strata[:, 0], num_strata)
 
 
 def chained(values: AnyArray, slopes: AnyArray) -> AnyArray:

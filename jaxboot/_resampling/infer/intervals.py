@@ -6,19 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.inputs.options import central_levels
 from jaxboot._core.quantiles import finite_first, finite_quantiles
-from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
+from jaxboot._core.types import AnyArray, PyTree, namespace
 from jaxboot._resampling.infer.distributions import normal_cdf, normal_quantile
 
 _STANDS_FOR_INFINITY = 1e30
+_PAST_THE_POLE = (
+    "This level lies past BCa's pole, so an end is clamped to the most extreme replicate."
+)
 
 
 class Table(NamedTuple):
-    """One column a metric. The optional fields are there for the methods that need them.
-
-    The replicates and the pivots may be on an accelerator while the rest is NumPy's.
-    """
+    """One column a metric. The optional fields are there for the methods that need them."""
 
     estimate: AnyArray
     replicates: AnyArray
@@ -29,11 +30,11 @@ class Table(NamedTuple):
     is_sorted: bool = False
     pivots: AnyArray = None
     pivot_error: AnyArray = None
-    report: Callable[[str], None] | None = None  # takes each reason to doubt an interval
+    # If it is there, a method notes each reason to doubt an interval, with whether that applies.
+    doubts: dict[str, AnyArray] | None = None
 
     @property
     def xp(self) -> ModuleType:
-        """For all but those two."""
         return namespace(self.estimate)
 
 
@@ -116,10 +117,8 @@ def bca_at(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
     xp, z = table.xp, bias + scores
     denominator = 1 - table.acceleration[None] * z
     past_pole = denominator <= 0
-    if table.report and not is_traced(past_pole) and past_pole.any():
-        table.report(
-            "This level lies past BCa's pole, so an end is clamped to the most extreme replicate."
-        )
+    if table.doubts is not None:
+        table.doubts[_PAST_THE_POLE] = past_pole.any()
     adjusted = normal_cdf(bias + z / xp.where(past_pole, 1, denominator))
     return percentile(table, xp.where(past_pole, z > 0, adjusted))
 
@@ -158,7 +157,7 @@ def hdi(table: Table, levels: AnyArray) -> AnyArray:
 Method = Callable[[Table, AnyArray], AnyArray]
 
 
-def ends(method: Method, table: Table, level: float, alternative: str) -> AnyArray:
+def ends(table: Table, method: Method, level: float, alternative: str) -> AnyArray:
     """The low end in row 0 and the high end in row 1."""
     xp = table.xp
     if alternative == "two-sided":
@@ -169,26 +168,52 @@ def ends(method: Method, table: Table, level: float, alternative: str) -> AnyArr
     return xp.concatenate([low, bound] if alternative == "less" else [bound, high])
 
 
-def _defined_std(replicates: AnyArray) -> np.ndarray:
+def _defined_std(replicates: AnyArray) -> AnyArray:
     finite = namespace(replicates).isfinite(replicates)
-    return np.asarray(replicates.std(0, where=finite | ~finite.any(0)))
+    return replicates.std(0, where=finite | ~finite.any(0))
 
 
-def monte_carlo_errors(ends_of: Callable[[Table], np.ndarray], table: Table) -> np.ndarray:
-    """A random half strays from all the replicates as far as they do from infinitely many."""
-    table = table._replace(report=None)
-    whole, rng, squares = ends_of(table), np.random.default_rng(0), []
-    size, error = len(table.replicates), _defined_std(table.replicates)
+def monte_carlo_errors(table: Table, *question: PyTree) -> np.ndarray:
+    """Return those of ``ends(table, *question)``.
+
+    A random half strays from all the replicates as far as they do from infinitely many.
+    """
+    rng, size, squares = np.random.default_rng(0), len(table.replicates), []
+    whole = run_where_it_lies(ends, table, *question)
+    error = run_where_it_lies(_defined_std, table.replicates)
     for _ in range(32):
         # All halves have one length, so that a device compiles for it once.
         marks = np.tile(rng.permutation(4096), size // 4096), rng.permutation(size % 4096)
         half = np.flatnonzero(np.concatenate(marks) % 2 == 0)
-        replicates = table.replicates.T[:, half].T
-        own = table.standard_error * np.nan_to_num(_defined_std(replicates) / error)
-        part = table._replace(replicates=replicates, standard_error=own)
-        found = ends_of(part if table.pivots is None else part._replace(pivots=table.pivots[half]))
+        found = run_where_it_lies(_ends_of_half, table, half, error, question)
         squares.append(np.where(found == whole, 0, found - whole) ** 2)
     return np.sqrt(np.mean(squares, axis=0))
+
+
+def _ends_of_half(table: Table, half: AnyArray, error: AnyArray, question: PyTree) -> AnyArray:
+    replicates = table.replicates.T[:, half].T
+    own = table.standard_error * table.xp.nan_to_num(_defined_std(replicates) / error)
+    pivots = None if table.pivots is None else table.pivots[half]
+    return ends(table._replace(replicates=replicates, standard_error=own, pivots=pivots), *question)
+
+
+def bias(table: Table) -> AnyArray:
+    xp, shifts = table.xp, table.replicates - table.estimate[None]
+    return xp.where(xp.isfinite(shifts), shifts, 0).sum(0) / xp.isfinite(shifts).sum(0)
+
+
+def covariance(table: Table, is_absent: AnyArray) -> AnyArray:
+    """Take it over the resamples that define every entry, but for the absent ones."""
+    xp = table.xp
+    whole = (xp.isfinite(table.replicates) | is_absent[None]).all(1, keepdims=True)
+    shifts = xp.where(whole, table.replicates - table.estimate[None], 0)
+    centred = xp.where(whole, shifts - shifts.sum(0, keepdims=True) / whole.sum(), 0)
+    return centred.T @ centred / (whole.sum() - 1)
+
+
+def share_between(table: Table, low: AnyArray, high: AnyArray) -> AnyArray:
+    inside = (table.replicates > low[None]) & (table.replicates < high[None])
+    return inside.sum(0) / table.xp.isfinite(table.replicates).sum(0)
 
 
 def joint_multiple(table: Table, level: float) -> AnyArray:
@@ -201,7 +226,7 @@ def joint_multiple(table: Table, level: float) -> AnyArray:
     return table.xp.asarray(finite_quantiles(worst, table.xp.asarray([[level]])))
 
 
-def band(method: Method, table: Table, level: float) -> AnyArray:
+def band(table: Table, method: Method, level: float) -> AnyArray:
     """Each entry's interval, at the level that the joint multiple stands for."""
     multiple = joint_multiple(table, level)
     scores = namespace(multiple).concatenate([-multiple, multiple])

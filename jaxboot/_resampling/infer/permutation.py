@@ -10,14 +10,19 @@ from jax import Array
 from jaxboot._core.execution.capacity import padded, tight_capacity
 from jaxboot._core.execution.hardware import Hardware, stored
 from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.placement import (
+    run_where_it_lies,
+)
 from jaxboot._core.execution.tiles import add_up, long_product
 from jaxboot._core.tree import table_of
-from jaxboot._core.types import FLOAT64, AnyArray, namespace
+from jaxboot._core.types import FLOAT64, AnyArray, is_traced, namespace
+from jaxboot._resampling.draw.adapting import adapt_statistic
+from jaxboot._resampling.draw.engine import with_its_data
 from jaxboot._resampling.draw.plan import make_plan
 from jaxboot._resampling.draw.replicators import TILE, Replicator
 from jaxboot._resampling.infer.distributions import student_tail
-from jaxboot._resampling.infer.influence import plan_again, rerun
-from jaxboot._resampling.infer.pooling import Pooled, pool
+from jaxboot._resampling.infer.influence import plan_again, rerun, traced_again
+from jaxboot._resampling.infer.pooling import Pooled, check_poolable, pool
 from jaxboot._resampling.infer.studentized import WithErrors, studentizer
 from jaxboot._resampling.sample.sample import Arm, Sample
 from jaxboot.random import Noise
@@ -129,23 +134,28 @@ def _replicator(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> Rep
     """``spread`` is about the effect's standard error, for each entry."""
     sample, treated = pooled.sample, pooled.treated
     scheme, statistic = sample.design.scheme, sample.statistic
-    if type(statistic) is Mean and sample.design.rows_are_units and scheme.stratification()[1] == 1:
+    if (
+        type(statistic) is Mean
+        and sample.design.rows_are_units
+        and scheme._stratification()[1] == 1
+    ):
         values = sample.data[0].astype(mode.dtype) if mode.eager else sample.data[0]
-        (x,) = statistic.terms_of(statistic.frame_for([values], scheme.table), values)
+        (x,) = statistic._terms_of(statistic._frame_for([values], scheme._table), values)
         terms = table_of([x, x * x]).astype(mode.dtype)
         if mode.eager:
-            scheme = scheme.padded(tight_capacity(scheme.size, count), mode.hardware)
+            scheme = scheme._padded(tight_capacity(scheme.size, count), mode.hardware)
         treated, terms = padded(treated, scheme.size), padded(terms, scheme.size, 0)
         return _PermutedMeans(
-            splits_for(scheme, treated), treated, scheme.observed, _LEAST_ERROR, terms
+            splits_for(scheme, treated), treated, scheme._observed, _LEAST_ERROR, terms
         )
+    sample, _ = adapt_statistic(sample, mode, may_use_host=False)
     inner = studentizer(plan := make_plan(sample, mode, count, shortcuts=()))
-    scheme, weighted = inner.inner.design.scheme, statistic.weighted
+    scheme, weighted = inner.inner.design.scheme, statistic._switches.weighted
     treated = padded(treated, scheme.size)
     return _PermutedStatistic(
         splits_for(scheme, treated),
         treated,
-        scheme.observed,
+        scheme._observed,
         (_LEAST_ERROR * namespace(spread).where(spread > 0, spread / plan.scale, 1)).astype(
             mode.dtype
         ),
@@ -155,13 +165,20 @@ def _replicator(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> Rep
     )
 
 
-@np.errstate(invalid="ignore")
 def p_values(control: Sample, treatment: Sample, count: int) -> AnyArray:
-    """Against a greater treatment, a lesser one, and either.
+    """Return those against a greater treatment, a lesser one, and either.
 
     The observed split counts, beside ``count`` random ones.
     """
-    (control, plan), (treatment, other) = (plan_again(s, ("sums",)) for s in (control, treatment))
+    samples = traced_again(control), traced_again(treatment)
+    if not is_traced([sample.shared_strata for sample in samples]):
+        check_poolable(*samples)
+    return with_its_data(_p_values, samples, count)
+
+
+@np.errstate(invalid="ignore")
+def _p_values(samples: tuple[Sample, Sample], count: int) -> AnyArray:
+    (control, plan), (treatment, other) = (plan_again(s, ("sums",)) for s in samples)
     mode = plan.mode if plan.mode.eager == other.mode.eager else plan.mode.traced()
     pooled = pool(control, treatment, wide=mode.dtype == FLOAT64 or jax.enable_x64.value)
     parts = list(pooled.informative_parts())
@@ -181,10 +198,15 @@ def p_values(control: Sample, treatment: Sample, count: int) -> AnyArray:
 
 def _test(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> AnyArray:
     """The two tails, and the lesser of two symmetric p-values: by the splits' |t| and Student's."""
-    replicator, xp = _replicator(pooled, mode, count + 1, spread), mode.xp
+    replicator = _replicator(pooled, mode, count + 1, spread)
     rows = rerun(mode, replicator, pooled.sample.stream, count + 1, np.ones(len(spread)))
-    observed = xp.asarray(rows[0])
-    margin = (1e-9 if mode.dtype == FLOAT64 else 1e-4) * xp.maximum(abs(observed), 1)
+    rounding = 1e-9 if mode.dtype == FLOAT64 else 1e-4
+    return run_where_it_lies(_tails, rows, rounding, pooled.smaller_size)
+
+
+def _tails(rows: AnyArray, rounding: float, smaller_size: AnyArray) -> AnyArray:
+    xp, observed = namespace(rows), rows[0]
+    margin = rounding * xp.maximum(abs(observed), 1)
     extreme = (
         rows >= observed - margin,
         rows <= observed + margin,
@@ -193,5 +215,5 @@ def _test(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> AnyArray:
     greater, less, as_large = (
         xp.asarray(hits.sum(0) / (abs(rows) < np.inf).sum(0)) for hits in extreme
     )
-    symmetric = xp.minimum(as_large, 2 * student_tail(observed, pooled.smaller_size - 1.0))
+    symmetric = xp.minimum(as_large, 2 * student_tail(observed, smaller_size - 1.0))
     return xp.where(xp.isfinite(observed), xp.stack([greater, less, symmetric]), np.nan)

@@ -49,8 +49,8 @@ class Pooled(NamedTuple):
     def _among(self, units: AnyArray) -> "Pooled":
         design, scheme = self.sample.design, self.sample.design.scheme
         units = units if is_traced(units) else np.asarray(units)
-        strata = namespace(units, scheme).where(units, scheme.stratification()[0], scheme.size)
-        design = design._replace(scheme=scheme_for(scheme.size, False, strata, scheme.table))
+        strata = namespace(units, scheme).where(units, scheme._stratification()[0], scheme.size)
+        design = design._replace(scheme=scheme_for(scheme.size, False, strata, scheme._table))
         return _with_treated(
             self._replace(sample=self.sample._replace(design=design)), self.treated
         )
@@ -59,8 +59,8 @@ class Pooled(NamedTuple):
 def _with_treated(pooled: Pooled, treated: AnyArray) -> Pooled:
     """Units in the stratum past all others take no part."""
     scheme = pooled.sample.design.scheme
-    takes_part = scheme.stratification()[0] < scheme.size
-    treated, total = treated * takes_part, (scheme.observed * takes_part).sum()
+    takes_part = scheme._stratification()[0] < scheme.size
+    treated, total = treated * takes_part, (scheme._observed * takes_part).sum()
     smaller = namespace(treated, total).minimum(treated.sum(), total - treated.sum())
     return pooled._replace(treated=treated, smaller_size=smaller)
 
@@ -83,36 +83,41 @@ def pool(control: Sample, treatment: Sample, wide: bool) -> Pooled:
     samples, schemes = (control, treatment), (control.design.scheme, treatment.design.scheme)
     _check_alike(control.design, treatment.design)
     size, strata = sum(scheme.size for scheme in schemes), _strata(control, treatment)
-    counts = _joined(*(scheme.observed for scheme in schemes))
-    valid = _check_overlap(control, treatment) & require(
+    counts = _joined(*(scheme._observed for scheme in schemes))
+    valid = _overlap(control, treatment) & require(
         wide | (as_float(counts).sum() < 2.0**31 - 256),
         "Frequencies that add up to 2**31 or more in both groups need JAX's x64 mode here.",
     )
     counts = namespace(counts, valid).where(valid, counts, 1)
-    frequencies = None if all(scheme.table is None for scheme in schemes) else counts
+    frequencies = None if all(scheme._table is None for scheme in schemes) else counts
     design = _with_rows(Design(scheme_for(size, False, strata, frequencies)), control, treatment)
 
     # One group may have gaps where the other has none.
     statistic = next((s.statistic for s in samples if _has_gaps(s)), control.statistic)
     parts = [s.data if type(s.statistic) is type(statistic) else _gapless(s.data) for s in samples]
     sample = Sample(substream(control.stream, 0), jax.tree.map(_joined, *parts), statistic, design)
-    pooled = Pooled(sample, None, schemes[1].size, None, schemes[0].unbiased, valid)
+    pooled = Pooled(sample, None, schemes[1].size, None, schemes[0]._unbiased, valid)
     return _with_treated(pooled, counts * (np.arange(size) >= schemes[0].size))
 
 
-def _check_overlap(control: Sample, treatment: Sample) -> AnyArray:
+def check_poolable(control: Sample, treatment: Sample) -> None:
+    """Refuse concrete samples that share no stratum, and warn of strata that only one has."""
+    _check_alike(control.design, treatment.design)
     a, b = control.shared_strata, treatment.shared_strata
     if a is None:
-        return True
-    shared = namespace(a, b).isin(a, b)
-    valid = require(
-        shared.any(),
+        return
+    _overlap(control, treatment)
+    if alone := len(a) + len(b) - 2 * np.isin(a, b).sum():
+        warn(f"Strata that lie in one group only add nothing to the test, and there are {alone:,}.")
+
+
+def _overlap(control: Sample, treatment: Sample) -> AnyArray:
+    a, b = control.shared_strata, treatment.shared_strata
+    return a is None or require(
+        namespace(a, b).isin(a, b).any(),
         "The two groups share no stratum, so there is nothing to permute. Give them labels of one "
         "type.",
     )
-    if not is_traced(shared) and (alone := len(a) + len(b) - 2 * shared.sum()):
-        warn(f"Strata that lie in one group only add nothing to the test, and there are {alone:,}.")
-    return valid
 
 
 def _joined(*arrays: AnyArray) -> AnyArray:
@@ -127,7 +132,7 @@ def _with_rows(design: Design, control: Sample, treatment: Sample) -> Design:
     if a.unit_of_row is None:
         return design
     design = design._replace(unit_of_row=_joined(a.unit_of_row, b.unit_of_row + a.scheme.size))
-    if control.statistic.weighted:
+    if control.statistic._switches.weighted:
         return design
     if a.rows_of_unit.shape[1] != b.rows_of_unit.shape[1]:
         raise TypeError("Permuting clusters of two sizes needs a statistic that takes weights.")
@@ -152,7 +157,7 @@ def _check_alike(a: Design, b: Design) -> None:
         raise ValueError("A permutation test cannot be combined with scheme.")
     given = {
         "clusters": [d.unit_of_row is not None for d in (a, b)],
-        "strata": [d.scheme.unbiased for d in (a, b)],
+        "strata": [d.scheme._unbiased for d in (a, b)],
     }
     for name, (first, second) in given.items():
         if first != second:
@@ -162,13 +167,13 @@ def _check_alike(a: Design, b: Design) -> None:
 def _strata(control: Sample, treatment: Sample) -> AnyArray:
     """Of the pooled units. A trace's empty clusters lie in a stratum past all others."""
     schemes = [sample.design.scheme for sample in (control, treatment)]
-    if all(scheme.stratification()[1] == 1 and not scheme.unbiased for scheme in schemes):
+    if all(scheme._stratification()[1] == 1 and not scheme._unbiased for scheme in schemes):
         return None
     xp, parts = namespace(schemes, control.shared_strata), []
     for scheme, shared in zip(
         schemes, (control.shared_strata, treatment.shared_strata), strict=True
     ):
-        own = scheme.stratification()[0]
+        own = scheme._stratification()[0]
         strata = 0 if shared is None else xp.take(shared, own, mode="clip")
         parts.append(xp.where(own < scheme.size, strata, schemes[0].size + schemes[1].size))
     return xp.concatenate(parts)

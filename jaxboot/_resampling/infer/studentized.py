@@ -9,11 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.execution.hardware import CPU, Hardware
-from jaxboot._core.execution.placement import precise
+from jaxboot._core.execution.placement import (
+    run_where_it_lies,
+)
 from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.types import AnyArray, Shape, namespace
+from jaxboot._resampling.draw.engine import with_its_data
 from jaxboot._resampling.draw.plan import Plan
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot._resampling.draw.weights import FromWeights
@@ -24,6 +27,7 @@ from jaxboot._resampling.infer.influence import (
     plan_again,
     rerun,
     summarise,
+    traced_again,
 )
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import Noise
@@ -82,7 +86,7 @@ class WithErrors(Replicator):
         return influence.size * jnp.sqrt(influence.count / influence.freedom)
 
     def _influence(self, resample: Array) -> Influence:
-        strata = self.inner.design.scheme.stratification()
+        strata = self.inner.design.scheme._stratification()
         values = derivatives(self.inner, resample)
         if self.function is not None:
             values = chained(values, jax.jacfwd(self.function)(self.inner.of(resample)))
@@ -125,7 +129,7 @@ _of_one_resample = Kernel(WithErrors.both)
 
 def studentizer(plan: Plan) -> WithErrors:
     inner = cast(FromWeights, plan.replicator.alone)
-    kind = WithErrors if inner.statistic.weighted else _WithJackknifeErrors
+    kind = WithErrors if inner.statistic._switches.weighted else _WithJackknifeErrors
     return kind(inner, plan.layout.size)
 
 
@@ -133,13 +137,17 @@ def _in_own_units(row: Array, function: Function, origin: Array, scale: Array) -
     return function((origin + scale * row).astype(row.dtype))
 
 
-@np.errstate(invalid="ignore", over="ignore")
 def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     """The statistic and its standard error: of the data in row 0, then of each resample."""
-    sample.design.scheme.check_studentizable(sample.statistic.weighted)
-    if sample.statistic.on_host or (sample.derived and sample.derived.function is None):
+    sample.design.scheme._check_studentizable(sample.statistic._switches.weighted)
+    if sample.statistic._switches.on_host or (sample.derived and sample.derived.function is None):
         raise ValueError("A function that runs on the host has no studentized interval.")
-    sample, plan = plan_again(sample.plug_in(), (), count)
+    return with_its_data(_with_errors, traced_again(sample.plug_in()), count)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
+    sample, plan = plan_again(sample, (), count)
     replicator = studentizer(plan)
     if sample.derived is not None:
         size, frame = len(sample.derived.slopes), (plan.origin, plan.scale)
@@ -149,6 +157,9 @@ def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     with plan.mode.scope():
         of_data = plan.mode.fetch(_of_one_resample(replicator, replicator.observed())) * plan.scale
     rows = rerun(plan.mode, replicator, sample.stream, count, plan.scale)
-    with precise(rows):
-        both = namespace(of_data, rows).concatenate([of_data[None], rows])
-        return plan.origin + both[:, 0], both[:, 1]
+    return run_where_it_lies(_stacked, of_data, rows, plan.origin)
+
+
+def _stacked(of_data: AnyArray, rows: AnyArray, origin: AnyArray) -> tuple[AnyArray, AnyArray]:
+    both = namespace(of_data, rows).concatenate([of_data[None], rows])
+    return origin + both[:, 0], both[:, 1]

@@ -8,11 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from jaxboot._core.execution.placement import brought_back
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.placement import (
+    brought_back,
+)
 from jaxboot._core.tree import Layout
 from jaxboot._core.types import AnyArray, as_float, is_traced, namespace
+from jaxboot._resampling.draw.engine import with_its_data
 from jaxboot._resampling.infer import effects
-from jaxboot._resampling.infer.influence import Influence, influence_of
+from jaxboot._resampling.infer.influence import Influence, columns_at_once, influence_of
 from jaxboot._resampling.sample.sample import Arm, Sample
 from jaxboot.stats import aligned, mean, metric_shape
 
@@ -58,9 +62,21 @@ class Evidence(NamedTuple):
     image: AnyArray
 
 
+def survey(sample: Sample, xp: ModuleType) -> tuple[Influence, _Traits]:
+    """Gather all that the default interval reads from a sample's rows."""
+    sample = brought_back(sample) if xp is np else sample
+    if columns_at_once(sample):
+        return influence_of(sample), with_its_data(_traits_of, sample)
+    return with_its_data(_survey, sample)
+
+
+def _survey(sample: Sample) -> tuple[Influence, _Traits]:
+    return influence_of(sample), _traits_of(sample)
+
+
 def evidence_of(
     samples: Sequence[Sample],
-    influences: Sequence[Influence],
+    surveys: Sequence[tuple[Influence, _Traits]],
     effect: str | None,
     standard_error: AnyArray,
     layout: Layout,
@@ -82,14 +98,13 @@ def evidence_of(
     arms = [s.arm or Arm(standard_error, xp.zeros(layout.size)) for s in samples]
     errors, signs = map(stack, zip(*arms, strict=True))
     estimates = stack([sample.value for sample in samples])
+    influences, declared = zip(*surveys, strict=True)
     influence = Influence(*map(stack, zip(*influences, strict=True)))
     derived = samples[0].derived if effect is None else None
     if derived is not None and len(samples) > 1:
         errors = standard_error * xp.sqrt(_shares(influence.size, 2, xp)) * (errors > 0)
-    traits = _Traits(
-        *map(for_entries, zip(*(_traits_of(sample, xp) for sample in samples), strict=True))
-    )
-    flags = np.array([[s.design.rows_are_units, s.design.scheme.unbiased] for s in samples])
+    traits = _Traits(*map(for_entries, zip(*declared, strict=True)))
+    flags = np.array([[s.design.rows_are_units, s.design.scheme._unbiased] for s in samples])
     rows_are_units, unbiased = np.repeat(flags.T[..., None], layout.size, -1)
     image = None if derived is None else derived.image
     return Evidence(estimates, errors, signs, rows_are_units, unbiased, influence, traits, image)
@@ -145,7 +160,7 @@ def widening_of(
     return Widening(estimates, errors, signs, *fixed, effect)
 
 
-def _traits_of(sample: Sample, xp: ModuleType) -> _Traits:
+def _traits_of(sample: Sample) -> _Traits:
     sizes = _num_outcomes(sample), _num_informative(sample)
     if sample.derived is not None:
         # An entry that ``map`` has made may rest on any of the statistic's.
@@ -154,13 +169,13 @@ def _traits_of(sample: Sample, xp: ModuleType) -> _Traits:
     statistic, data = sample.statistic, sample.weighted_data()
     low, high = statistic.range_of(*data)
     return _Traits(
-        statistic.is_proportion(*data), sizes[0], sizes[1], low, high, _clearance(sample, xp)
+        statistic._is_proportion(*data), sizes[0], sizes[1], low, high, _clearance(sample)
     )
 
 
 def _num_outcomes(sample: Sample) -> AnyArray:
     """Behind each metric. Under sample weights this is Kish's effective number."""
-    design, exposure = sample.design, sample.statistic.exposure(*sample.data)
+    design, exposure = sample.design, sample.statistic._exposure(*sample.data)
     weights, multipliers = as_float(design.observed), design.multipliers
     if multipliers is not None and multipliers.dtype.kind == "f":
         weights = weights * weights.sum() / (weights * multipliers).sum()
@@ -170,7 +185,7 @@ def _num_outcomes(sample: Sample) -> AnyArray:
 def _num_informative(sample: Sample) -> AnyArray:
     if (informative := sample.informative_units()) is None:
         return np.inf
-    counts = (informative * as_float(sample.design.scheme.observed)[:, None]).sum(0)
+    counts = (informative * as_float(sample.design.scheme._observed)[:, None]).sum(0)
     return counts[0] if len(counts) == 1 else counts.reshape(metric_shape(sample.data))
 
 
@@ -182,15 +197,15 @@ def _shares(parts: AnyArray, power: int, xp: ModuleType) -> AnyArray:
     return parts / parts.sum(0)
 
 
-def _clearance(sample: Sample, xp: ModuleType) -> AnyArray:
+def _clearance(sample: Sample) -> AnyArray:
     """A denominator whose values share a sign keeps that sign, however much its mean varies."""
-    column = sample.statistic.denominator(*sample.data)
+    column = sample.statistic._denominator(*sample.data)
     if column is None:
         return np.inf
     mixed = (column < 0).any(0) & (column > 0).any(0)
     if not (is_traced(mixed) or mixed.any()):
         return np.inf
-    weights = aligned(as_float(sample.design.observed), column)[0]
+    xp, weights = Mode.of(sample).xp, aligned(as_float(sample.design.observed), column)[0]
     centre = xp.asarray((column * weights).sum(0) / weights.sum())
     influence = influence_of(
         sample._replace(data=(column,), statistic=mean, estimate=centre.ravel(), derived=None)

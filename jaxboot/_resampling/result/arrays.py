@@ -1,12 +1,11 @@
 """From draws to the arrays of a result, in the kind of array that came in."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.programs import kernel
-from jaxboot._core.types import FLOAT64, AnyArray, namespace
+from jaxboot._core.execution.placement import run_where_it_lies
+from jaxboot._core.execution.programs import Kernel
+from jaxboot._core.types import AnyArray
 from jaxboot._resampling.infer.intervals import spread
 
 
@@ -17,31 +16,21 @@ def restored(mode: Mode, dtype: np.dtype, *parts: AnyArray) -> tuple[AnyArray, .
     are changed in place.
     """
     if not mode.eager:
-        arrays = _restore_in_jax(*parts, dtype=parts[-1].dtype)
-    elif namespace(parts[-1]) is np:
-        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-            arrays = _restore(*parts)
-            arrays = arrays if mode.home is None else mode.deliver(_in_type(arrays, dtype))
-    else:
-        with jax.enable_x64(True):
-            arrays = _restore_in_jax(*parts, dtype=FLOAT64 if mode.home is None else dtype)
-        # For host data the replicates wait on the device until they are asked for.
-        on_host = (x if x.ndim > 1 else np.asarray(x) for x in arrays)
-        arrays = tuple(on_host) if mode.home is None else mode.deliver(arrays)
-    return arrays
+        return _restore_in_jax(parts, mode.dtype or parts[-1].dtype)
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        arrays = run_where_it_lies(_restore, parts, None if mode.home is None else dtype)
+    # For host data, replicates that lie on a device wait there until they are asked for.
+    return mode.deliver(arrays)
 
 
-def _restore(origin: AnyArray, estimate: AnyArray, replicates: AnyArray) -> tuple[AnyArray, ...]:
+def _restore(parts: tuple[AnyArray, ...], dtype: np.dtype | None) -> tuple[AnyArray, ...]:
+    origin, estimate, replicates = parts
     error, num_undefined = spread(replicates)
     replicates += origin
-    return origin + estimate, replicates, error, num_undefined
+    floats = origin + estimate, replicates, error
+    if dtype is None:
+        return *floats, num_undefined
+    return *(array.astype(dtype) for array in floats), num_undefined.astype(np.int32)
 
 
-@kernel("dtype")
-def _restore_in_jax(*parts: AnyArray, dtype: np.dtype) -> tuple[AnyArray, ...]:
-    return _in_type(_restore(*parts), dtype)
-
-
-def _in_type(arrays: tuple[AnyArray, ...], dtype: np.dtype) -> tuple[AnyArray, ...]:
-    *floats, num_undefined = arrays
-    return *(array.astype(dtype) for array in floats), num_undefined.astype(jnp.int32)
+_restore_in_jax = Kernel(_restore, ("dtype",))

@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
 from typing import NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.execution.runner import Runner
-from jaxboot._core.functions.bound import Function, inspect_call, isolated
+from jaxboot._core.functions.adapter import Adapted, adapt
+from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.footprint import bounded_vmap
-from jaxboot._core.functions.host import OnHost
-from jaxboot._core.functions.purity import check_calls
 from jaxboot._core.quantiles import running_max
 from jaxboot._core.tree import Layout, flatten
 from jaxboot._core.types import AnyArray, PyTree, namespace
@@ -42,9 +40,8 @@ class Mapped(NamedTuple):
     flat: Function | None  # from row to row, if JAX can trace it
 
 
-def _of_row(row: AnyArray, function: Function, layout: Layout) -> AnyArray:
-    value = isolated(lambda: jax.tree.map(jnp.asarray, function(layout.unflatten(row))))
-    return flatten(value, row.dtype)
+def _of_row(row: AnyArray, function: Function, adapted: Adapted, layout: Layout) -> AnyArray:
+    return flatten(adapted.call(function, layout.unflatten(row)), row.dtype)
 
 
 def apply(
@@ -61,25 +58,24 @@ def apply(
     far = estimate + _STRETCHES * (replicates[:_PROBES] - estimate)[None]
     others = (x.reshape(-1, groups, size).astype(estimate.dtype) for x in (ladder, far))
     rows = xp.concatenate([estimate[None], replicates, *others])
-    example, trace = layout.unflatten(estimate[xp.isfinite(estimate).all(1).argmax()]), None
-    if not mode.eager:
-        trace = inspect_call(_NAME, function, example)
-    elif not isinstance(function.unpack()[0], OnHost):
-        with suppress(Exception):  # a fault of its own shows on the host
-            trace = inspect_call(_NAME, function, example)
-    if trace is None:
+    example = layout.unflatten(estimate[xp.isfinite(estimate).all(1).argmax()])
+    adapted = adapt(_NAME, function, example, may_use_host=mode.eager)
+    if mode.eager:
+        some = replicates[:_PROBES].reshape(-1, size)[:_PROBES]
+        adapted = adapted.verified(function, lambda: [(layout.unflatten(row),) for row in some])
+    if adapted.on_host:
         flat = None
         out, values, slopes = _on_host(function, layout, example, rows, count, error, mode)
     else:
-        flat, out = Function.of(_of_row, function, layout), Layout.of(trace.outputs)
+        flat = Function.of(_of_row, function, adapted, layout)
+        out = Layout.of(adapted.trace.outputs)
         if not out.size:
             raise TypeError(f"{_NAME.capitalize()} must return real numbers.")
         check_replicates(count, groups * out.size)
-        if mode.eager and not trace.closes_over_tracers:
-            some = replicates[:_PROBES].reshape(-1, size)[:_PROBES]
-            check_calls(_NAME, function, lambda: [(layout.unflatten(row),) for row in some])
-        values, slopes = jax.jit(partial(_in_jax, flat))(rows.reshape(-1, size), estimate)
-        if not trace.closes_over_tracers:
+        # A kernel's cache must not hold on to a function that closes over tracers.
+        run = _in_jax if adapted.closes_over_tracers else _in_a_kernel
+        values, slopes = run(flat, rows.reshape(-1, size), estimate)
+        if not adapted.closes_over_tracers:
             values, slopes = mode.fetch((values, slopes))
     xp, values = namespace(values), values.reshape(len(rows), groups, out.size)
     low, high = (xp.where(xp.isnan(values), side, values) for side in (np.inf, -np.inf))
@@ -116,6 +112,9 @@ def _hulls(lows: AnyArray, highs: AnyArray) -> AnyArray:
 
 def _in_jax(flat: Function, rows: AnyArray, estimate: AnyArray) -> tuple[AnyArray, AnyArray]:
     return bounded_vmap(flat, rows), jax.vmap(jax.jacfwd(flat))(jax.lax.stop_gradient(estimate))
+
+
+_in_a_kernel = Kernel(_in_jax)
 
 
 def _on_host(

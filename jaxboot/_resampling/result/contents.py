@@ -16,19 +16,17 @@ from jaxboot._core.execution.placement import (
     brought_back,
     for_a_trace,
     for_pickle,
-    precise,
-    together,
+    run_where_it_lies,
 )
 from jaxboot._core.inputs.options import require
 from jaxboot._core.printing import some_of, warn
 from jaxboot._core.tree import Layout, Tree, static
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree, namespace
 from jaxboot._resampling.infer import cautions, effects, intervals, permutation
-from jaxboot._resampling.infer.influence import influence_of
 from jaxboot._resampling.infer.intervals import Table
 from jaxboot._resampling.infer.pooling import shared_strata
 from jaxboot._resampling.infer.studentized import with_errors
-from jaxboot._resampling.infer.widening import Evidence, Widening, evidence_of, widening_of
+from jaxboot._resampling.infer.widening import Evidence, Widening, evidence_of, survey, widening_of
 from jaxboot._resampling.sample.groups import Groups
 from jaxboot._resampling.sample.sample import Sample
 
@@ -83,7 +81,7 @@ class Replicated(Tree):
         any_other = next(iter(answers.values()))
 
         def joined(*leaves: PyTree) -> PyTree:
-            return namespace(leaves[0]).concatenate(leaves, -1)
+            return run_where_it_lies(_side_by_side, *leaves)
 
         return jax.tree.map(
             joined, *(answers.get(i, any_other) for i in range(len(self._groups.keys)))
@@ -125,19 +123,25 @@ class Replicated(Tree):
 
     def _compute(
         self,
-        function: Callable[[Table], AnyArray],
+        function: Callable[..., AnyArray],
         method: str | None = None,
         *inputs: PyTree,
         report: Report = warn,
+        deliver: bool = True,
     ) -> AnyArray:
-        """Apply ``function`` to each result of a batch, and on the host where that is possible."""
+        """Return ``function(table, *inputs)`` for each result of a batch, and report any doubts."""
         if self._estimate.ndim > 1:
-            return jax.vmap(lambda result: result._compute(function, method))(self)
+            return jax.vmap(lambda result: result._compute(function, method, *inputs))(self)
         mode = Mode.of(self, inputs, home=home_of(self._estimate))
-        with np.errstate(all="ignore"), precise(self):
-            result = self if mode.eager else for_a_trace(self)
-            value = mode.fetch(function(result._table(method, mode.xp, report)))
-        return self._delivered(self._blanked(value), mode)
+        result = self if mode.eager else for_a_trace(self)
+        with np.errstate(all="ignore"), mode.on_its_device():
+            table = result._table(method, mode.xp)
+            value, doubts, some = run_where_it_lies(_answer, function, table, inputs)
+            if report and method:
+                for caution in result._cautions(table._replace(replicates=some), method, doubts):
+                    report(caution)
+        value = self._blanked(mode.fetch(value))
+        return self._delivered(value, mode) if deliver else value
 
     def _blanked(self, value: AnyArray) -> AnyArray:
         """Put NaN in each entry that is absent."""
@@ -148,13 +152,12 @@ class Replicated(Tree):
     def _delivered(self, value: AnyArray, mode: Mode) -> AnyArray:
         return value if mode.home is None else mode.deliver(value.astype(self._estimate.dtype))
 
-    def _table(self, method: str | None, xp: ModuleType, report: Report) -> Table:
-        """With what ``method`` needs. Any method brings the reasons to doubt it."""
+    def _table(self, method: str | None, xp: ModuleType) -> Table:
+        """Gather the replicates with all else that ``method`` needs."""
         arrays = self._estimate, self._replicates, self._standard_error
         estimate, replicates, error = map(xp.asarray, arrays) if xp is jnp else brought_back(arrays)
-        table = Table(
-            xp.asarray(estimate), replicates, xp.asarray(error), self._rounding(), report=report
-        )
+        estimate, error = xp.asarray(estimate), xp.asarray(error)
+        table = Table(estimate, replicates, error, self._rounding())
         if method in ("expanded", "bca", "studentized") and not self._samples:
             raise ValueError(f"{method} needs the rows, and these were streamed or sharded.")
         if method in ("expanded", "bca"):
@@ -170,12 +173,9 @@ class Replicated(Tree):
                     "one inside your own function, so it cannot be studentized. Use the default."
                 )
             table = table._replace(pivots=pivots, pivot_error=error)
-        if report and method:
-            for caution in self._cautions(table, method):
-                report(caution)
         return table
 
-    def _cautions(self, table: Table, method: str) -> Iterator[str]:
+    def _cautions(self, table: Table, method: str, doubts: dict[str, AnyArray]) -> Iterator[str]:
         if method not in ("expanded", "studentized"):
             yield from cautions.about_clusters(self._samples, self.bayesian)
         if table.xp is np:
@@ -183,13 +183,14 @@ class Replicated(Tree):
                 errors = self._by_group(lambda part, _: [np.asarray(s.arm[0]) for s in part])  # type: ignore[index]
                 yield from cautions.about_arms(table, errors, self._which)
             yield from cautions.about_position(table, self._which)
+            yield from (doubt for doubt, applies in doubts.items() if applies)
 
     def _permutation_test(self, null: AnyArray, alternative: str) -> AnyArray:
         if self._effect is None:
             raise ValueError(
                 "A permutation test needs two groups, from compare or against, and no map."
             )
-        if self._samples[0].statistic.on_host or self._samples[0].derived is not None:
+        if self._samples[0].statistic._switches.on_host or self._samples[0].derived is not None:
             raise ValueError("A function on the host, or from map, has no permutation test.")
         none = effects.no_effect(self._effect)
         valid = require(
@@ -206,13 +207,10 @@ class Replicated(Tree):
             samples = [
                 s._replace(shared_strata=own) for s, own in zip(samples, numbers, strict=True)
             ]
-            control, treatment = (
-                together(brought_back(samples)) if mode.eager else for_a_trace(samples)
-            )
-            with precise(self):
-                greater, less, both = permutation.p_values(
-                    control, treatment, self._replicates.shape[-2]
-                )
+            control, treatment = samples if mode.eager else for_a_trace(samples)
+            with mode.on_its_device():
+                count = self._replicates.shape[-2]
+                greater, less, both = permutation.p_values(control, treatment, count)
             one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
             return both if alternative == "two-sided" else one_sided
 
@@ -243,15 +241,16 @@ class Replicated(Tree):
         """BCa's acceleration, and what the expanded interval adds."""
         # Groups that are set against one control share its influence values.
         distinct = {id(sample): sample for sample in self._samples}
-        influences = {key: influence_of(sample) for key, sample in distinct.items()}
+        surveys = {key: survey(sample, xp) for key, sample in distinct.items()}
         error = xp.asarray(self._standard_error)
 
         def of_group(samples: Sequence[Sample], entries: slice) -> tuple[AnyArray, Evidence]:
-            own = [influences[id(s)] for s in samples]
+            own = [surveys[id(s)] for s in samples]
             values = [xp.asarray(s.value) for s in samples]
             values = values if xp is np else jax.lax.stop_gradient(values)
             evidence = evidence_of(samples, own, self._effect, error[entries], self._each, xp)
-            return xp.asarray(effects.acceleration(self._effect, values, own)), evidence
+            influences = [influence for influence, _ in own]
+            return xp.asarray(effects.acceleration(self._effect, values, influences)), evidence
 
         acceleration, evidence = self._by_group(of_group)
         return acceleration, widening_of(evidence, self._effect, len(self._parts), xp)
@@ -259,10 +258,26 @@ class Replicated(Tree):
     def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
         def of_group(samples: Sequence[Sample], _: slice) -> tuple[AnyArray, AnyArray]:
             parts = [with_errors(sample, self._replicates.shape[-2]) for sample in samples]
-            values, errors = zip(*parts, strict=True)
-            with precise(parts):
-                error = effects.pooled_error(self._effect, values, errors)
-                pivots = intervals.pivots(effects.combine(self._effect, values), error)
-                return pivots, xp.asarray(error[0])
+            pivots, error = run_where_it_lies(_pivots, self._effect, parts)
+            return pivots, xp.asarray(error)
 
         return self._by_group(of_group)
+
+
+def _answer(function: Callable[..., AnyArray], table: Table, inputs: tuple[PyTree, ...]) -> PyTree:
+    """Return the function's value, its doubts, and the replicates that the cautions look at."""
+    table = table._replace(doubts={})
+    return function(table, *inputs), table.doubts, table.replicates[: cautions.REPLICATES_INSPECTED]
+
+
+def _pivots(
+    effect: str | None, parts: list[tuple[AnyArray, AnyArray]]
+) -> tuple[AnyArray, AnyArray]:
+    """Return the bootstrap t statistics of an effect, and the data's own standard error."""
+    values, errors = zip(*parts, strict=True)
+    error = effects.pooled_error(effect, values, errors)
+    return intervals.pivots(effects.combine(effect, values), error), error[0]
+
+
+def _side_by_side(*leaves: AnyArray) -> AnyArray:
+    return namespace(leaves).concatenate(leaves, -1)

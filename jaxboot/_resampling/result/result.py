@@ -1,7 +1,5 @@
 """What a bootstrap returns."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -9,21 +7,20 @@ import numpy as np
 
 from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.mode import Mode, home_of
-from jaxboot._core.execution.placement import (
-    is_resident,
-    precise,
-)
+from jaxboot._core.execution.placement import stays_on_device
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.inputs.options import check_level, check_size, choice
 from jaxboot._core.printing import Interval, Summary, printable, read_only, require_one, warn
 from jaxboot._core.tree import static
-from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced, namespace
+from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced
 from jaxboot._resampling.infer import cautions, effects, expanded, intervals
 from jaxboot._resampling.infer.intervals import Method, Table
 from jaxboot._resampling.result import contrasts
 from jaxboot._resampling.result.contents import Replicated
 from jaxboot._resampling.result.thresholds import read_threshold
 from jaxboot.weights import Blocks
+
+Question = tuple[Method, float, str]
 
 _ALTERNATIVES = "two-sided", "less", "greater"
 _CLASSICAL: dict[str, Method] = {
@@ -35,6 +32,10 @@ _CLASSICAL: dict[str, Method] = {
     "studentized": intervals.studentized,
 }
 _BAYESIAN: dict[str, Method] = {"percentile": intervals.percentile, "hdi": intervals.hdi}
+
+
+def _acceleration(table: Table) -> AnyArray:
+    return table.acceleration.copy()
 
 
 @entry_points
@@ -90,34 +91,19 @@ class Result(Replicated):
     @property
     def bias(self) -> PyTree:
         """The mean of the replicates less the estimate."""
-
-        def mean_shift(table: Table) -> AnyArray:
-            xp, shifts = namespace(table), table.replicates - table.estimate[None]
-            return xp.where(xp.isfinite(shifts), shifts, 0).sum(0) / xp.isfinite(shifts).sum(0)
-
-        return self._layout.unflatten(self._compute(mean_shift))
+        return self._layout.unflatten(self._compute(intervals.bias))
 
     @property
     def covariance(self) -> AnyArray:
         """Of the statistic's entries, in the order of the summary's rows."""
         advice = "Take it of the metrics that matter, from result.replicates."
         check_size("The covariance", self._layout.size**2, 2**30, advice)
-
-        def matrix(table: Table) -> AnyArray:
-            xp = namespace(table)
-            whole = (xp.isfinite(table.replicates) | self._is_absent[None]).all(1, keepdims=True)
-            shifts = xp.where(whole, table.replicates - table.estimate[None], 0)
-            centred = xp.where(whole, shifts - shifts.sum(0, keepdims=True) / whole.sum(), 0)
-            return centred.T @ centred / (whole.sum() - 1)
-
-        return self._compute(matrix)
+        return self._compute(intervals.covariance, None, self._is_absent)
 
     @property
     def acceleration(self) -> PyTree:
         """BCa's measure of skewness, from the influence of each unit on the statistic."""
-        return self._layout.unflatten(
-            self._compute(lambda table: table.acceleration.copy(), "bca", report=None)
-        )
+        return self._layout.unflatten(self._compute(_acceleration, "bca", report=None))
 
     def interval(
         self, level: float = 0.95, method: str | None = None, alternative: str = "two-sided"
@@ -132,8 +118,8 @@ class Result(Replicated):
                 kept, so their default is ``"percentile"``.
             alternative: ``"less"`` gives only an upper bound, and ``"greater"`` only a lower one.
         """
-        method, ends = self._interval_method(level, method, alternative)
-        return self._as_interval(self._compute(ends, method, level))
+        method, question = self._interval_method(level, method, alternative)
+        return self._as_interval(self._compute(intervals.ends, method, *question))
 
     def interval_error(
         self, level: float = 0.95, method: str | None = None, alternative: str = "two-sided"
@@ -143,9 +129,9 @@ class Result(Replicated):
         Four times the resamples would halve it.
         """
         require_one("interval_error", self._is_one)
-        method, ends = self._interval_method(level, method, alternative)
-        errors = functools.partial(intervals.monte_carlo_errors, ends)
-        return self._as_interval(self._compute(errors, method, report=None))
+        method, question = self._interval_method(level, method, alternative)
+        mode = Mode.of(home=home_of(self._estimate))
+        return self._as_interval(self._delivered(self._monte_carlo_errors(method, question), mode))
 
     def simultaneous_interval(self, level: float = 0.95, method: str | None = None) -> Interval:
         """A band that covers all entries of the statistic at once.
@@ -158,9 +144,9 @@ class Result(Replicated):
         method = method or ("expanded" if self._samples and not self.bayesian else "normal")
         methods = {**_BAYESIAN, "normal": intervals.normal} if self.bayesian else _CLASSICAL
         method = choice("method", method, methods)
-        named = functools.partial(intervals.band, methods[method])
-        band = functools.partial(expanded.band if method == "expanded" else named, level=level)
-        return self._as_interval(self._compute(band, method, level))
+        if method == "expanded":
+            return self._as_interval(self._compute(expanded.band, method, level))
+        return self._as_interval(self._compute(intervals.band, method, methods[method], level))
 
     def p_value(
         self, null: PyTree = None, alternative: str = "two-sided", method: str | None = None
@@ -184,8 +170,7 @@ class Result(Replicated):
         if method == "permutation":
             return self._layout.unflatten(self._permutation_test(value, alternative))
         invert = expanded.p_value if method == "expanded" else intervals.p_value
-        test = functools.partial(invert, null=value, alternative=alternative)
-        return self._layout.unflatten(self._compute(test, method, value))
+        return self._layout.unflatten(self._compute(invert, method, value, alternative))
 
     def probability(self, *, above: PyTree = -np.inf, below: PyTree = np.inf) -> PyTree:
         """The posterior probability that the statistic lies strictly between the two.
@@ -195,15 +180,11 @@ class Result(Replicated):
         if not self.bayesian:
             raise TypeError("Only the Bayesian bootstrap gives probabilities. Use p_value().")
         low, high = read_threshold("above", above, self), read_threshold("below", below, self)
-
-        def share(table: Table) -> AnyArray:
-            if table.report and not is_traced(table):
-                for caution in cautions.about_spread(table.standard_error, self._which):
-                    table.report(caution)
-            inside = (table.replicates > low[None]) & (table.replicates < high[None])
-            return inside.sum(0) / namespace(table).isfinite(table.replicates).sum(0)
-
-        return self._layout.unflatten(self._compute(share, "percentile", low, high))
+        if self._is_one:
+            for caution in cautions.about_spread(np.asarray(self._standard_error), self._which):
+                warn(caution)
+        shares = self._compute(intervals.share_between, "percentile", low, high)
+        return self._layout.unflatten(shares)
 
     def against(self, reference: Any, effect: str = "difference") -> "Result":
         """Each other group's effect against the ``reference``, a label in the first column of by=.
@@ -246,16 +227,20 @@ class Result(Replicated):
     def summary(self, level: float = 0.95, method: str | None = None) -> Summary:
         """A row for each entry. ``mc_error`` is the larger Monte Carlo error of the two ends."""
         require_one("summary", self._is_one)
-        method, ends = self._interval_method(level, method, "two-sided")
+        method, question = self._interval_method(level, method, "two-sided")
         notes = self._notes()
-        with np.errstate(all="ignore"), precise(self):
-            table = self._table(method, np, notes.append)
-            low, high = self._blanked(ends(table))
-            errors = self._blanked(intervals.monte_carlo_errors(ends, table))
-        columns = {"estimate": table.estimate.copy(), "standard_error": table.standard_error.copy()}
-        columns |= {"low": low, "high": high, "mc_error": errors.max(0)}
+        ends = self._compute(intervals.ends, method, *question, report=notes.append, deliver=False)
+        error = np.array(self._standard_error)
+        columns = {"estimate": np.array(self._estimate), "standard_error": error}
+        columns |= {"low": ends[0], "high": ends[1]}
+        columns["mc_error"] = self._monte_carlo_errors(method, question).max(0)
         title = f"{self._title()}; {100 * level:g}% {method.replace('bca', 'BCa')} interval"
-        return Summary(title, self._labels(), columns, notes, table.standard_error, *self._index())
+        return Summary(title, self._labels(), columns, notes, error.copy(), *self._index())
+
+    @np.errstate(all="ignore")
+    def _monte_carlo_errors(self, method: str, question: Question) -> np.ndarray:
+        with Mode.of(home=home_of(self._estimate)).on_its_device():
+            return self._blanked(intervals.monte_carlo_errors(self._table(method, np), *question))
 
     def __repr__(self) -> str:
         if not isinstance(self._estimate, np.ndarray | jax.Array):
@@ -276,7 +261,7 @@ class Result(Replicated):
         if isinstance(self._estimate, np.ndarray) and not is_traced(rows):
             return self._layout.unflatten(read_only(np.asarray(rows)))
         mode = Mode.of(rows, home=home_of(rows))
-        if not mode.eager or is_resident(rows):
+        if not mode.eager or stays_on_device(rows):
             return self._layout.unflatten(rows)
         return mode.deliver(self._layout.unflatten(np.asarray(rows)))
 
@@ -290,7 +275,9 @@ class Result(Replicated):
             s.design.scheme.length for s in self._samples if isinstance(s.design.scheme, Blocks)
         }
         details += [f"blocks of {', '.join(f'{n:g}' for n in sorted(lengths))}"] * bool(lengths)
-        on_host = " on the host" * any(sample.statistic.on_host for sample in self._samples)
+        on_host = " on the host" * any(
+            sample.statistic._switches.on_host for sample in self._samples
+        )
         return ", ".join(
             [f"{kind} of {self._name}{on_host}", *details, f"{self.num_resamples:,} resamples"]
         )
@@ -317,7 +304,8 @@ class Result(Replicated):
 
     def _interval_method(
         self, level: float, method: str | None, alternative: str
-    ) -> tuple[str, Callable[[Table], AnyArray]]:
+    ) -> tuple[str, Question]:
+        """Return the method's name, and the arguments of ``intervals.ends``."""
         check_level(level)
         alternative = choice("alternative", alternative, _ALTERNATIVES)
         methods = _BAYESIAN if self.bayesian else _CLASSICAL
@@ -330,6 +318,4 @@ class Result(Replicated):
         choice("method", name, methods)
         if name == "hdi" and alternative != "two-sided":
             raise ValueError("A highest-density interval is two-sided. Use method='percentile'.")
-        return name, functools.partial(
-            intervals.ends, methods[name], level=level, alternative=alternative
-        )
+        return name, (methods[name], level, alternative)

@@ -1,5 +1,6 @@
 """The data to resample, checked and brought to one form."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,11 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxboot._core.execution.mode import home_of
-from jaxboot._core.execution.placement import is_resident, precise, sent_over
+from jaxboot._core.execution.placement import (
+    run_on_device,
+    sent_over,
+    stays_on_device,
+)
 from jaxboot._core.inputs.alignment import check_column_order, check_same_places
 from jaxboot._core.inputs.arrays import as_numbers, is_missing
 from jaxboot._core.inputs.columns import (
@@ -80,8 +85,8 @@ def read_data(
 
     If each column is a metric of its own, a row is kept while any metric can use it.
     A row for which any of ``weights`` is 0 is padding, and may hold anything.
-    The arguments are all JAX arrays if any is traced or belongs on an accelerator. Data with gaps
-    is on the host, where its rows are chosen.
+    The arguments are all JAX arrays if any is traced. Large ones are copies on the accelerator,
+    but data with gaps or faults is on the host, where its rows are chosen.
     """
     parts = named_parts(data, name)
     arrays = [as_numbers(*pair, may_stay=True) for pair in parts.items()]
@@ -91,26 +96,29 @@ def read_data(
         raise ValueError(f"{name} is empty.")
     _check_shapes(name, list(parts), arrays)
     check_column_order(parts, paired=columnwise)
+    masks = []
     for label, column in {} if omits else weights.items():
         check_entry_a_row(label, column := as_numbers(label, column), len(arrays[0]))
-        arrays = [_padding_filled(array, column != 0) for array in arrays]
-    # Host data that may have gaps is sent over once they are dealt with.
-    keep, placed = None, arrays if omits and not is_resident(arrays) else sent_over(arrays)
-    with precise(placed):
-        if is_resident(placed) and all(jnp.isfinite(x).all() for x in placed):
-            arrays = placed
-        else:
-            arrays = arrays if is_traced(arrays) else [*map(np.asarray, arrays)]
-            keep = _usable_rows(name, parts, arrays, omits, columnwise)
-            arrays = [*map(namespace(arrays).asarray, arrays)]
+        masks.append(column != 0)
     resident = [x for x in parts.values() if isinstance(x, jax.Array) and not is_traced(x)]
+    home, keep, is_clean = home_of(resident), None, False
+    # Host data that may have gaps is sent over once they are dealt with.
+    placed = arrays if omits and not stays_on_device(arrays) else sent_over(arrays, home)
+    if stays_on_device(placed) and not is_traced(masks):
+        placed, is_clean = run_on_device(_copied, placed, masks)
+    if is_clean:
+        arrays = placed
+    else:
+        arrays = _padding_filled(arrays if is_traced(arrays) else [*map(np.asarray, arrays)], masks)
+        keep = _usable_rows(name, parts, arrays, omits, columnwise)
+        arrays = [*map(namespace(arrays).asarray, arrays)]
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *map(float_type, resident)))
     num_omitted = 0 if keep is None else len(keep) - int(keep.sum())
     # A dict's parts are matched by their keys, whatever order it lists them in.
     in_turn = sorted(parts) if isinstance(data, Mapping) else parts
     columns = tuple(column for key in in_turn for column in _metric_names(parts[key]) or ())
     names = _metric_names(*parts.values())
-    source = Source(names, home_of(resident), dtype, num_omitted, all_columns=columns)
+    source = Source(names, home, dtype, num_omitted, all_columns=columns)
     return _as_arguments(data, arrays), keep, source
 
 
@@ -119,19 +127,30 @@ def _as_arguments(data: Data, parts: Iterable[Data]) -> tuple[PyTree, ...]:
     return (dict(zip(data, parts, strict=True)),) if isinstance(data, Mapping) else tuple(parts)
 
 
-def _padding_filled(array: AnyArray, is_real: AnyArray) -> AnyArray:
-    """With a real row's values where the padding is not finite, since 0 times NaN is NaN."""
-    xp = namespace(array, is_real)
-    if array.dtype.kind != "f" or not len(array) or (not is_traced(is_real) and is_real.all()):
-        return array
-    with precise(array):
-        if not is_traced(array) and namespace(array).isfinite(array).all():
+def _copied(arrays: list[AnyArray], masks: list[AnyArray]) -> tuple[list[AnyArray], AnyArray]:
+    """Return copies, as the user may donate the originals, and whether all values are finite."""
+    copies = [jnp.copy(array) for array in _padding_filled(arrays, masks)]
+    return copies, jnp.array([jnp.isfinite(array).all() for array in copies]).all()
+
+
+def _padding_filled(arrays: list[AnyArray], masks: list[AnyArray]) -> list[AnyArray]:
+    """Put a real row's values where the padding is not finite, since 0 times NaN is NaN."""
+
+    def filled(array: AnyArray, is_real: AnyArray) -> AnyArray:
+        xp = namespace(array, is_real)
+        if array.dtype.kind != "f" or not len(array):
+            return array
+        if (namespace(is_real) is np and is_real.all()) or (
+            namespace(array) is np and np.isfinite(array).all()
+        ):
             return array
         shape = -1, *[1] * (array.ndim - 1)
         stays = xp.isfinite(array) | is_real.reshape(shape)
-        first = (np.arange(len(array)) == is_real.argmax()).reshape(shape)
+        first = (xp.arange(len(array)) == is_real.argmax()).reshape(shape)
         # A sum, because a sharded array cannot be indexed by a traced row.
         return xp.where(stays, array, xp.where(first, array, 0).sum(0, keepdims=True))
+
+    return [functools.reduce(filled, masks, array) for array in arrays]
 
 
 def holds_tables(data: Data) -> bool:

@@ -109,7 +109,7 @@ def _read_blocks(data: PyTree, size: int, bayesian: bool, options: DesignOptions
         raise ValueError(f"blocks cannot be combined with {given[0]}.")
     blocks: Any = options.scheme or options.blocks
     blocks = blocks if isinstance(blocks, Blocks) else Blocks(blocks)
-    blocks = blocks.suited_to(data)
+    blocks = blocks._suited_to(data)
     if float(blocks.length) > size / 2:
         raise UnfittableError(
             f"Blocks of {blocks.length} are too long: {size:,} rows must hold two."
@@ -167,7 +167,7 @@ def reason_for_weights(bayesian: bool, options: DesignOptions, design: Design) -
         "the Bayesian bootstrap": bayesian,
         "frequencies=": options.frequencies is not None,
         "sample_weights=": options.sample_weights is not None,
-        "a scheme with no indices": not design.scheme.picks_units,
+        "a scheme with no indices": not design.scheme._picks_units,
         "a design with traced clusters": is_traced(design.unit_of_row),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

@@ -7,7 +7,13 @@ import jax
 import numpy as np
 
 from jaxboot._core.execution.hardware import runs_now
-from jaxboot._core.execution.placement import is_resident, precise, sent_over
+from jaxboot._core.execution.placement import (
+    brought_back,
+    run_where_it_lies,
+    sent_over,
+    stays_on_device,
+)
+from jaxboot._core.functions.adapter import is_traceable
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.alignment import check_row_order
 from jaxboot._core.inputs.columns import take_rows
@@ -15,6 +21,7 @@ from jaxboot._core.inputs.options import UnfittableError, choice
 from jaxboot._core.tree import Tree, static, table_of
 from jaxboot._core.types import (
     FLOAT32,
+    FLOAT64,
     AnyArray,
     Data,
     PyTree,
@@ -43,6 +50,7 @@ from jaxboot.random import Key, stream_of, substream
 from jaxboot.stats import (
     Originals,
     Statistic,
+    UserStatistic,
     as_statistic,
     by_metric,
     check_weighted,
@@ -95,12 +103,12 @@ class Sample(Tree):
 
     def plug_in(self) -> "Sample":
         """With its strata drawn as the textbook has it."""
-        return self._replace(design=self.design._replace(scheme=self.design.scheme.plug_in()))
+        return self._replace(design=self.design._replace(scheme=self.design.scheme._plug_in()))
 
     def weighted_data(self) -> tuple[PyTree, ...]:
         """With each row of weight 0 replaced by another, so that it shows nothing of the range."""
-        if self.statistic.sees_raw_data or (
-            self.design.rows_are_units and self.design.scheme.table is None
+        if self.statistic._switches.sees_raw_data or (
+            self.design.rows_are_units and self.design.scheme._table is None
         ):
             return self.data
         weighs = self.design.observed > 0
@@ -109,12 +117,18 @@ class Sample(Tree):
 
     def informative_units(self) -> AnyArray:
         """Which units bear on the statistic, in a column for each metric, unless all do."""
-        design, exposure = self.design, self.statistic.exposure(*self.data)
+        design, exposure = self.design, self.statistic._exposure(*self.data)
         if exposure is None and design.multipliers is None:
             return None
         rows = np.ones((len(design.multipliers), 1)) if exposure is None else table_of([exposure])
         totals = namespace(rows, design).zeros((design.scheme.size, rows.shape[1]), np.float32)
         return design.add_to_units(totals, as_float(rows > 0), slice(None)) > 0
+
+    def in_float64(self) -> "Sample":
+        """Widen the data inside a device's program, as NumPy does. A user's function keeps it."""
+        if self.statistic._switches.sees_raw_data:
+            return self
+        return self._replace(data=tuple(x.astype(FLOAT64) for x in self.data), dtype=FLOAT64)
 
     def with_substream(self, number: int) -> "Sample":
         return self._replace(stream=substream(self.stream, number))
@@ -137,10 +151,14 @@ class Rows(NamedTuple):
         return len(jax.tree.leaves(self.arguments)[0] if self.kept is None else self.kept)
 
     def some(self, rows: np.ndarray) -> "Rows":
-        with precise(self.arguments):
-            arguments = jax.tree.map(itemgetter(rows), self.arguments)
+        numbers = np.flatnonzero(rows) if rows.dtype == bool else rows
+        arguments = run_where_it_lies(_some_rows, self.arguments, numbers)
         source = self.source._replace(num_omitted=0)
         return self._replace(arguments=arguments, options=self.options.rows(rows), source=source)
+
+
+def _some_rows(arguments: PyTree, numbers: AnyArray) -> PyTree:
+    return jax.tree.map(itemgetter(numbers), arguments)
 
 
 def read_sample(
@@ -162,7 +180,7 @@ def read_rows(
 ) -> Rows:
     chosen = as_statistic(statistic)
     omits = choice("nan_policy", nan_policy, ("raise", "omit")) == "omit"
-    if chosen.on_host and holds_tables(data):
+    if chosen._switches.on_host and holds_tables(data):
         held, size, keep = read_as_held(name, data, omits)
         # A result may go back to them, by when the user may have changed their own.
         held = jax.tree.map(lambda part: take_rows(part, np.arange(size)), held)
@@ -174,7 +192,7 @@ def read_rows(
                 name, data, omits, chosen.columnwise, options.weights
             )
         except TypeError as error:
-            if chosen.sent_to_the_host():
+            if isinstance(chosen, UserStatistic):
                 error.add_note("For your function to get the data as it is, pass jb.on_host(it).")
             raise
     check_row_order(named_parts(data, name) | options.columns)
@@ -200,12 +218,17 @@ def sample_of(
     check_weighted(chosen, reason_for_weights(bayesian, options, design))
     id_columns: Columns = ()
     cautions: tuple[str, ...] = ()
-    if design.unit_of_row is not None and not chosen.weighted and runs_now(arguments, chosen):
+    if (
+        design.unit_of_row is not None
+        and not chosen._switches.weighted
+        and runs_now(arguments, chosen)
+    ):
         with jax.enable_x64(True):
             id_columns, cautions = find_id_columns(
                 chosen, arguments, design.unit_of_row, options.clusters
             )
-    with precise(arguments):
+    if not is_prepared_on_device(chosen, arguments):
+        arguments = jax.device_get(arguments) if stays_on_device(arguments) else arguments
         chosen.check(*arguments)
     if omits and chosen.columnwise:
         gaps = count_gaps(arguments) if has_gaps else np.zeros(metric_shape(arguments), int)
@@ -217,17 +240,31 @@ def sample_of(
             arguments, chosen = (*map(filled, arguments), weights), by_metric(chosen)
             source = source._replace(lacking=lacking)
         source = source._replace(num_omitted=source.num_omitted + (gaps if gaps.ndim else 0))
-    warnings = design.scheme.warnings("row" if design.unit_of_row is None else "cluster")
+    warnings = design.scheme._warnings("row" if design.unit_of_row is None else "cluster")
     if omits:
         leaves, structure = jax.tree.flatten(arguments)
-        arguments = jax.tree.unflatten(structure, sent_over(leaves))
-    stream, arguments = jax.tree.map(_private, (stream, arguments))
+        arguments = jax.tree.unflatten(structure, sent_over(leaves, source.home))
+    stream, arguments = brought_back(stream), jax.tree.map(_private, arguments)
     source = source._replace(warnings=warnings + cautions, strata=options.strata)
     return Sample(stream, arguments, chosen, design, id_columns=id_columns), source
 
 
+def is_prepared_on_device(statistic: Statistic, data: tuple[PyTree, ...]) -> bool:
+    """Tell whether the data stays on a device, and the statistic can take it there.
+
+    A subclass may check or prepare its data in NumPy alone, and any may refuse these shapes.
+    """
+    if not stays_on_device(data):
+        return False
+
+    def prepare(data: tuple[PyTree, ...]) -> None:
+        statistic.check(*data)
+        statistic._prepare_in(FLOAT64, statistic._frame_for(data), *data)
+
+    with jax.enable_x64(True):
+        return statistic._switches.sees_raw_data or is_traceable(prepare, data)
+
+
 def _private(array: AnyArray) -> AnyArray:
-    if is_resident(array):  # which the user may donate to a jitted function
-        with precise(array):
-            return array.copy()
-    return array if is_traced(array) or array.nbytes > _MAX_BYTES_COPIED else np.array(array)
+    is_shared = isinstance(array, np.ndarray) and array.nbytes <= _MAX_BYTES_COPIED
+    return np.array(array) if is_shared else array

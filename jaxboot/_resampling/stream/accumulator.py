@@ -15,8 +15,13 @@ from jaxboot import stats
 from jaxboot._core import archive
 from jaxboot._core.execution.capacity import padded, room_for, tight_capacity
 from jaxboot._core.execution.hardware import runs_now
-from jaxboot._core.execution.mode import Mode, home_of
-from jaxboot._core.execution.placement import for_pickle, is_resident, precise, together
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.placement import (
+    for_pickle,
+    run_on_device,
+    run_where_it_lies,
+    stays_on_device,
+)
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.inputs.alignment import check_row_order
 from jaxboot._core.inputs.labels import check_one_spelling, id_codes, read_labels
@@ -28,6 +33,7 @@ from jaxboot._resampling.result.building import make_result
 from jaxboot._resampling.result.result import Result
 from jaxboot._resampling.sample.data import Source, check_columns_agree, named_parts, read_data
 from jaxboot._resampling.sample.missing import filled, present_entries
+from jaxboot._resampling.sample.sample import is_prepared_on_device
 from jaxboot._resampling.stream import partial_sums
 from jaxboot.random import Key, stream_of
 from jaxboot.stats import Moment, as_built_in, by_metric, metric_shape
@@ -62,8 +68,7 @@ class Accumulated:
 
     @property
     def num_rows(self) -> int:
-        with precise(self.part):
-            return 0 if self.part is None else int(self.part.sums[0, -1])
+        return 0 if self.part is None else int(run_where_it_lies(_total, self.part.sums))
 
 
 @entry_points
@@ -138,13 +143,15 @@ class Accumulator:
             allow_empty=True,
         )
         check_row_order(named_parts(chunk, "chunk") | {"ids": ids})
-        self.statistic.check(*arrays)
+        if not is_prepared_on_device(self.statistic, arrays):
+            arrays = jax.device_get(arrays)
+            self.statistic.check(*arrays)
         size, shapes = len(arrays[0]), tuple(array.shape[1:] for array in arrays)
         if size == 0:
             return state
         longest = max(self.num_resamples, min(size, _MIN_ROWS_A_CALL))
         advice = "Lower num_resamples, or take fewer columns."
-        check_size("The sums", longest * self.statistic.num_terms(*arrays), 2**28, advice)
+        check_size("The sums", longest * self.statistic._num_terms(*arrays), 2**28, advice)
         seen = Accumulated(
             self._owner,
             state.stream,
@@ -175,7 +182,7 @@ class Accumulator:
             present = present_entries(arrays) if present is None else present
             arrays = *map(filled, arrays), present
         part = merged.part
-        with precise(arrays):
+        with Mode(True, home=source.home).on_its_device():
             for more in self._parts(merged, arrays, places, keep):
                 part = self._sum(merged, part, more)
         return dataclasses.replace(merged, next_row=seen.next_row, part=part)
@@ -241,7 +248,7 @@ class Accumulator:
             return state
         example = _example(state)
         leaves, structure = jax.tree.flatten(
-            partial_sums.Part(self.statistic.frame_of_part(*example), 0)
+            partial_sums.Part(self.statistic._frame_of_part(*example), 0)
         )
         saved = [arrays[f"part_{i}"] for i in range(len(leaves))]
         metrics = metric_shape(example) if self.statistic.columnwise else ()
@@ -266,7 +273,7 @@ class Accumulator:
         example = _example(state)
         if state.by_metric:
             example.append(present_entries(example))
-        return self._moment(state).term_shapes(*example)
+        return self._moment(state)._term_shapes(*example)
 
     def _joined(self, a: Accumulated, b: Accumulated) -> Accumulated:
         if not np.array_equal(a.stream, b.stream):
@@ -306,9 +313,7 @@ class Accumulator:
         if a is None or b is None:
             return b if a is None else a
         moment, shapes = self._moment(state), self._term_shapes(state)
-        a, b = together((a, b))
-        with precise(a, b):
-            return partial_sums.add(moment, shapes, a, b, state.by_metric)
+        return run_where_it_lies(partial_sums.add, moment, shapes, a, b, state.by_metric)
 
     def _parts(
         self,
@@ -319,27 +324,47 @@ class Accumulator:
     ) -> Iterable[partial_sums.Part]:
         """``places`` is the number of the first row, or each row's id."""
         moment = self._moment(state)
-        resident = is_resident(arrays)
+        resident = stays_on_device(arrays)
         most = _TERMS_A_CALL_ON_A_DEVICE if resident else _TERMS_A_CALL
         step = max(most // sum(array[0].size for array in arrays), _MIN_ROWS_A_CALL)
         # A regression has far more terms than columns.
-        step = min(step, max(2**24 // moment.num_terms(*arrays), _MIN_ROWS_A_CALL)) - 4
+        step = min(step, max(2**24 // moment._num_terms(*arrays), _MIN_ROWS_A_CALL)) - 4
         for start in range(0, len(arrays[0]), step):
             rows = slice(start, start + step)
+            where = places + start if isinstance(places, int) else places[rows]
+            if resident:
+                yield self._part_on_device(
+                    state, arrays, start, min(step, len(arrays[0]) - start), where
+                )
+                continue
             piece = [array[rows].astype(FLOAT64, copy=False) for array in arrays]
             present = np.ones(len(piece[0]), bool) if keep is None else keep[rows]
             if not present.any():
                 continue
             piece = piece if keep is None else [array[present] for array in piece]
-            frame = moment.frame_of_part(*piece)
-            frame = jax.device_get(frame) if resident else frame
-            table = table_of(moment.terms_of(frame, *piece))
-            where = places + start if isinstance(places, int) else places[rows]
-            sums = self._sums(state, table, where, present, step)
+            frame = moment._frame_of_part(*piece)
+            table = table_of(moment._terms_of(frame, *piece))
             own = np.append(table.sum(0), len(table))
-            with precise(sums):
-                sums = namespace(sums).vstack([own, sums])
-            yield partial_sums.Part(frame, sums)
+            sums = self._sums(state, table, where, present, step)
+            yield partial_sums.Part(frame, run_where_it_lies(_under, own, sums))
+
+    def _part_on_device(
+        self,
+        state: Accumulated,
+        arrays: tuple[AnyArray, ...],
+        start: int,
+        length: int,
+        where: int | np.ndarray,
+    ) -> partial_sums.Part:
+        moment = self.statistic._in_kernel()
+        keys, skip = _keys_of(where)
+        options = state.stream, self.num_resamples, self.bayesian, partial_sums.kernel_dtype(moment)
+        part, is_finite = run_on_device(
+            _part_of_rows, moment, arrays, np.int32(start), length, (*options, keys, skip)
+        )
+        if not is_finite:
+            moment.check(*jax.device_get(arrays))
+        return part
 
     def _sums(
         self,
@@ -352,26 +377,42 @@ class Accumulator:
         gaps = not present.all()
         if gaps:  # the kernel's own total would count the omitted rows
             table = np.column_stack([table, np.ones(len(table))])
-        # Rows share a hash in fours, so a piece is placed where its first row falls among them.
-        skip = where % 4 if isinstance(where, int) else 0
-        mode = Mode(True, partial_sums.kernel_dtype(self._moment(state)), home_of(table))
-        stop, width, hardware = skip + len(present), table.shape[1], mode.hardware
+        keys, skip = _keys_of(where)
+        mode = Mode(True, partial_sums.kernel_dtype(self._moment(state)))
+        stop, width, hardware = int(skip) + len(present), table.shape[1], mode.hardware
         # A piece is never longer than this, so one capacity serves all chunks.
         capacity = longest + 4 if hardware.stops_early else tight_capacity(stop, 2**26)
-        if namespace(table) is np:
-            terms = room_for((capacity, width), mode.dtype, stop)
-            terms[skip:stop][present if gaps else slice(None)] = table
-        else:
-            terms = jnp.pad(table.astype(mode.dtype), ((skip, capacity - stop), (0, 0)))
-        rows, replicator = Dirichlet(size=stop).padded(capacity, hardware), partial_sums.ByPosition
-        if isinstance(where, int):
-            keys = _words([where // 4])[0]
-        else:
-            replicator, keys = partial_sums.ById, padded(_words(where), capacity)
-        weighing = replicator(rows, terms, self.bayesian, keys, np.int32(skip))
-        sums = replicate(weighing, state.stream, self.num_resamples, mode, np.ones(width + 1))
-        with precise(sums):
-            return sums[:, :-1] if gaps else sums
+        terms = room_for((capacity, width), mode.dtype, stop)
+        terms[skip:stop][present if gaps else slice(None)] = table
+        rows, replicator = Dirichlet(size=stop)._padded(capacity, hardware), partial_sums.ByPosition
+        if not isinstance(where, int):
+            replicator, keys = partial_sums.ById, padded(keys, capacity)
+        weighing = replicator(rows, terms, self.bayesian, keys, skip)
+        return replicate(weighing, state.stream, self.num_resamples, mode, np.ones(width + 1))
+
+
+def _keys_of(where: int | np.ndarray) -> tuple[np.ndarray, np.int32]:
+    """Return the ``keys`` and ``skip`` of rows with these ids, or that start at this number."""
+    if isinstance(where, int):
+        return _words([where // 4])[0], np.int32(where % 4)
+    return _words(where), np.int32(0)
+
+
+def _part_of_rows(
+    moment: Moment, arrays: tuple[AnyArray, ...], start: AnyArray, length: int, options: PyTree
+) -> tuple[partial_sums.Part, AnyArray]:
+    rows = [jax.lax.dynamic_slice_in_dim(array, start, length) for array in arrays]
+    part = partial_sums.part_in_a_trace(moment, rows, *options)
+    return part, jnp.isfinite(part.sums[0]).all()
+
+
+def _under(own: AnyArray, sums: AnyArray) -> AnyArray:
+    """Put the resamples' sums under the data's own, less any total that counts omitted rows."""
+    return namespace(sums).vstack([own, sums[:, : len(own)]])
+
+
+def _total(sums: AnyArray) -> AnyArray:
+    return sums[0, -1]
 
 
 _PLAIN_FIELDS = (

@@ -4,6 +4,8 @@ An exact count depends on all the draws of a resample, so classical weights are 
 """
 
 import math
+import operator
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +18,8 @@ from jaxboot._core.execution.hardware import Hardware, matmul, stored
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.tiles import ceil_div, sum_blocks
 from jaxboot._core.tree import Layout, table_of
-from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Count, Shape
+from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Count, Shape, namespace
+from jaxboot._resampling.draw.batches import replicate_traced
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot._resampling.draw.sums import Finisher
@@ -33,7 +36,7 @@ class Part(NamedTuple):
 
 def kernel_dtype(statistic: Moment) -> np.dtype:
     """A part cannot be redrawn, so float32 is only for what its own frame always resolves."""
-    return FLOAT32 if statistic.resolves_any_part else FLOAT64
+    return FLOAT32 if statistic._switches.resolves_any_part else FLOAT64
 
 
 class ByPosition(Replicator):
@@ -49,10 +52,10 @@ class ByPosition(Replicator):
 
     @property
     def cost(self) -> int:
-        return int(self.rows.num_units) * min(self.table.shape[1], 4 + self.table.shape[1] // 16)
+        return int(self.rows._num_units) * min(self.table.shape[1], 4 + self.table.shape[1] // 16)
 
     def tile_size(self, hardware: Hardware) -> int:
-        return self.rows.resamples_a_tile(self.table.shape[1], hardware)
+        return self.rows._resamples_a_tile(self.table.shape[1], hardware)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
         # A stream has one count, and is long.
@@ -76,13 +79,13 @@ class ById(ByPosition):
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         law, table = to_exponential if self.bayesian else to_poisson, self.table
-        blocks, length = self.rows.blocks(
+        blocks, length = self.rows._blocks(
             min(hardware.stored_tile // len(noise), hardware.longest_sum), unit=1
         )
 
         def block(number: Array) -> Array:
             rows = number * length + lax.iota(jnp.int32, length)
-            present = (rows < self.rows.num_units)[:, None]
+            present = (rows < self.rows._num_units)[:, None]
             own = jnp.where(present, table.at[rows].get(mode="clip"), 0)
             low, high = self.keys.at[rows].get(mode="clip").T
             address = Address(noise.stream, noise.lanes[:, None], low)
@@ -92,6 +95,32 @@ class ById(ByPosition):
             )
 
         return sum_blocks(block, blocks, jnp.zeros((len(noise), table.shape[1] + 1), table.dtype))
+
+
+def part_in_a_trace(
+    statistic: Moment,
+    arrays: Sequence[Array],
+    stream: Array,
+    count: int,
+    bayesian: bool,
+    dtype: np.dtype,
+    keys: Array,
+    skip: Count,
+) -> Part:
+    """Return the frame and the sums of these rows, whose ``keys`` are as in the replicators.
+
+    Rows share a hash in fours, and the first comes ``skip`` places after the start of its four.
+    This needs x64 mode to be on.
+    """
+    rows, size = [array.astype(FLOAT64) for array in arrays], len(arrays[0])
+    frame = statistic._frame_of_part(*rows)
+    table = table_of(statistic._terms_of(frame, *rows))
+    room = jnp.zeros((size + 3, table.shape[1]), dtype)
+    terms = lax.dynamic_update_slice_in_dim(room, table.astype(dtype), skip, axis=0)
+    kind = ByPosition if keys.ndim == 1 else ById
+    replicator = kind(Dirichlet(size=size + 3, _used=skip + size), terms, bayesian, keys, skip)
+    sums = replicate_traced(replicator, stream, count, None).T
+    return Part(frame, jnp.vstack([jnp.append(table.sum(0), size), sums]))
 
 
 def rebased(statistic: Moment, shapes: tuple[Shape, ...], part: Part, frame: Frame) -> AnyArray:
@@ -107,10 +136,11 @@ def add(statistic: Moment, shapes: tuple[Shape, ...], a: Part, b: Part, by_metri
     """In the frame of the larger side, which suits most rows."""
     if by_metric:
         sizes = (side.sums[0, -1 - math.prod(shapes[-1]) : -1] for side in (a, b))
-        larger = np.greater(*sizes).reshape(shapes[-1])
-        frame = jax.tree.map(partial(np.where, larger), a.frame, b.frame)
+        larger = operator.gt(*sizes).reshape(shapes[-1])
+        frame = jax.tree.map(partial(namespace(a, b).where, larger), a.frame, b.frame)
         return Part(frame, sum(rebased(statistic, shapes, side, frame) for side in (a, b)))
-    small, large = sorted([a, b], key=lambda side: side.sums[0, -1])
+    where = partial(namespace(a, b).where, a.sums[0, -1] > b.sums[0, -1])
+    small, large = jax.tree.map(where, b, a), jax.tree.map(where, a, b)
     return Part(large.frame, large.sums + rebased(statistic, shapes, small, large.frame))
 
 

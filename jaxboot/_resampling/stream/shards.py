@@ -12,9 +12,7 @@ from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.mode import Mode, automatic, home_of
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.inputs.options import check_size, whole_number
-from jaxboot._core.tree import table_of
-from jaxboot._core.types import FLOAT64, AnyArray, Data, UserFunction, float_type
-from jaxboot._resampling.draw.batches import replicate_traced
+from jaxboot._core.types import AnyArray, Data, UserFunction, float_type
 from jaxboot._resampling.result.building import make_result
 from jaxboot._resampling.result.result import Result
 from jaxboot._resampling.sample.data import Source
@@ -22,7 +20,6 @@ from jaxboot._resampling.sample.design import DesignOptions
 from jaxboot._resampling.stream import partial_sums
 from jaxboot.random import Key, stream_of
 from jaxboot.stats import Moment, as_built_in
-from jaxboot.weights import Dirichlet
 
 Axes = str | tuple[str, ...] | None
 
@@ -77,7 +74,7 @@ def reduce_in_place(
             f"The arrays of data must have equal lengths, not {[len(a) for a in arrays]}."
         )
     count = whole_number("num_resamples", num_resamples)
-    check_size("The sums", count * moment.num_terms(*arrays), 2**30, "Lower num_resamples.")
+    check_size("The sums", count * moment._num_terms(*arrays), 2**30, "Lower num_resamples.")
     mode = Mode.of(home=home_of(arrays), dtype=dtype)
     given = np.result_type(*map(float_type, arrays))
     dtype = (
@@ -89,12 +86,12 @@ def reduce_in_place(
     with jax.enable_x64(True):
         shards = jax.tree.map(
             np.asarray,
-            gather_parts(stream, arrays, moment.in_kernel(), count, bayesian, dtype, mesh, axes),
+            gather_parts(stream, arrays, moment._in_kernel(), count, bayesian, dtype, mesh, axes),
         )
         if not np.isfinite(shards.sums[:, 0]).all():
             raise ValueError("data has missing (NaN) or infinite values.")
         each = [jax.tree.map(lambda array, i=i: array[i], shards) for i in range(len(shards.sums))]
-        shapes = moment.term_shapes(*arrays)
+        shapes = moment._term_shapes(*arrays)
         sums = sum(partial_sums.rebased(moment, shapes, part, each[0].frame) for part in each)
     draws = partial_sums.finish(
         moment, shapes, partial_sums.Part(each[0].frame, sums), bayesian, mode
@@ -116,22 +113,14 @@ def gather_parts(
     """Each shard's frame and sums, along a first axis. This needs x64 to be on."""
 
     def on_one_shard(stream: Array, arrays: tuple[Array, ...]) -> partial_sums.Part:
-        rows, size = [array.astype(FLOAT64) for array in arrays], len(arrays[0])
-        frame = statistic.frame_of_part(*rows)
-        table = table_of(statistic.terms_of(frame, *rows))
-        first = lax.axis_index(axes).astype(jnp.uint64) * size
+        first = lax.axis_index(axes).astype(jnp.uint64) * len(arrays[0])
         skip, group = (first % 4).astype(jnp.int32), first // 4
-        padded = lax.dynamic_update_slice_in_dim(
-            jnp.zeros((size + 3, table.shape[1]), dtype), table.astype(dtype), skip, axis=0
+        keys = jnp.stack([group, group >> 32]).astype(jnp.uint32)
+        part = partial_sums.part_in_a_trace(
+            statistic, arrays, stream, count, bayesian, dtype, keys, skip
         )
-        words = jnp.stack([group, group >> 32]).astype(jnp.uint32)
-        extent = Dirichlet(size=size + 3, used=skip + size)
-        sums = replicate_traced(
-            partial_sums.ByPosition(extent, padded, bayesian, words, skip), stream, count, None
-        ).T
-        own = jnp.append(table.sum(0), size)
         # One flat vector makes one collective.
-        flat, unflatten = ravel_pytree(partial_sums.Part(frame, jnp.vstack([own, sums])))
+        flat, unflatten = ravel_pytree(part)
         return jax.vmap(unflatten)(lax.all_gather(flat, axes))
 
     specs = PartitionSpec(), PartitionSpec(axes)

@@ -2,18 +2,22 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxboot import stats
 from jaxboot._core.execution.mode import Mode, home_of
-from jaxboot._core.execution.placement import together
+from jaxboot._core.execution.placement import (
+    run_on_device,
+    stays_on_device,
+)
 from jaxboot._core.execution.settings import entry_point, entry_points
 from jaxboot._core.inputs.alignment import check_column_order, check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
-from jaxboot._core.inputs.options import as_probabilities, check_positive
+from jaxboot._core.inputs.options import as_probabilities, check_positive, require
 from jaxboot._core.printing import Summary, warn
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, Data, as_float, is_traced, namespace
+from jaxboot._core.types import AnyArray, Data, as_float, namespace
 from jaxboot._resampling import Result, bootstrap
 from jaxboot.random import Key
 
@@ -137,14 +141,7 @@ def evaluate(
     mode = Mode.of(given, home=home_of(given))
     check_row_order(given | options)
     check_column_order(given)
-    columns = {
-        name: as_float(
-            (as_probabilities if name in ("propensities", "target") else as_numbers)(
-                name, x, may_stay=True
-            )
-        )
-        for name, x in given.items()
-    }
+    columns = {name: as_numbers(name, x, may_stay=True) for name, x in given.items()}
     shapes = {name: x.shape for name, x in columns.items()}
     if len(shapes["rewards"]) not in (1, 2) or not set(shapes.values()) <= {(), shapes["rewards"]}:
         raise ValueError(
@@ -156,34 +153,18 @@ def evaluate(
             "One number in predictions[1] may be of a whole slate or of each position. Give one "
             "for each position, shaped as rewards."
         )
-    check_positive("propensities", columns["propensities"])
-    xp = namespace(columns)
-    values, logged, wanted, *guessed = (
-        xp.broadcast_to(x, shapes["rewards"]).reshape(shapes["rewards"][0], -1)
-        for x in together(list(columns.values()))
-    )
-    valid = (logged > 0) & (logged <= 1) & (wanted >= 0) & (wanted <= 1)
-    weights = xp.where(valid, wanted / logged, np.nan)
-    if not is_traced(weights) and not weights.any():
-        raise ValueError("The target policy would have made none of the logged decisions.")
-    # Rows whose missing rewards are omitted must not count in the checks either.
     frequencies = options.get("frequencies")
-    rows = ~xp.isnan(values).any(1) * (
-        1.0 if frequencies is None else as_numbers("frequencies", frequencies)
-    )
-    earned = (weights * values).sum(1)
-    corrected = (guessed[1] + weights * (values - guessed[0])).sum(1) if guessed else None
-    terms = (
-        earned,
-        weights.mean(1),
-        corrected,
-        *_diagnose(rows[:, None], values, logged, wanted, weights),
-    )
+    frequencies = 1.0 if frequencies is None else as_numbers("frequencies", frequencies)
+    if stays_on_device(columns):
+        terms, is_usable = run_on_device(_terms, columns, frequencies, x64=jax.enable_x64.value)
+        columns = columns if is_usable else jax.device_get(columns)
+    if not stays_on_device(columns):
+        terms, _ = _terms(columns, frequencies)
     earned, weights, corrected, size, mean, checks = mode.deliver(terms)
     evaluation = Evaluation(
         bootstrap(key, earned, stats.mean, num_resamples, **options),
         bootstrap(key, (earned, weights), stats.ratio, num_resamples, **options),
-        bootstrap(key, corrected, stats.mean, num_resamples, **options) if guessed else None,
+        bootstrap(key, corrected, stats.mean, num_resamples, **options) if guesses else None,
         size,
         mean,
         checks,
@@ -191,6 +172,31 @@ def evaluate(
     if mode.eager and not evaluation.reliable:
         warn(evaluation._note())
     return evaluation
+
+
+def _terms(columns: dict[str, AnyArray], frequencies: AnyArray) -> tuple[tuple, AnyArray]:
+    """Return each decision's terms and the checks, and whether the probabilities are usable."""
+    columns = columns | {
+        name: as_probabilities(name, columns[name]) for name in ("propensities", "target")
+    }
+    check_positive("propensities", columns["propensities"])
+    xp, shape = namespace(columns), columns["rewards"].shape
+    names = "rewards", "propensities", "target", "predictions[0]", "predictions[1]"
+    values, logged, wanted, *guessed = (
+        xp.broadcast_to(as_float(columns[name]), shape).reshape(shape[0], -1)
+        for name in names[: len(columns)]
+    )
+    valid = (logged > 0) & (logged <= 1) & (wanted >= 0) & (wanted <= 1)
+    weights = xp.where(valid, wanted / logged, np.nan)
+    overlaps = require(
+        weights.any(), "The target policy would have made none of the logged decisions."
+    )
+    # Rows whose missing rewards are omitted must not count in the checks either.
+    rows = ~xp.isnan(values).any(1) * frequencies
+    earned = (weights * values).sum(1)
+    corrected = (guessed[1] + weights * (values - guessed[0])).sum(1) if guessed else None
+    diagnosis = _diagnose(rows[:, None], values, logged, wanted, weights)
+    return (earned, weights.mean(1), corrected, *diagnosis), valid.all() & overlaps
 
 
 @np.errstate(divide="ignore", invalid="ignore")

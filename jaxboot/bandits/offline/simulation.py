@@ -15,8 +15,8 @@ from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.execution.tiles import ceil_div, write_slice
-from jaxboot._core.functions.bound import Function, inspect_call
-from jaxboot._core.functions.purity import check_calls
+from jaxboot._core.functions.adapter import adapt
+from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_size, whole_number
 from jaxboot._core.printing import warn
@@ -102,13 +102,12 @@ def simulate(
                 f"environment must be an environment or a function, not {environment!r}."
             )
         function = Function.of(environment)
-        _, fingerprint, closes_over_tracers, _ = inspect_call(
-            "the environment", function, jax.random.key(0), np.int32(0)
-        )
-        mode = mode.traced() if closes_over_tracers else mode
+        # It is called twice a step, inside the kernel, so it never runs on the host.
+        adapted = adapt("the environment", function, as_key(0), np.int32(0), may_use_host=False)
+        mode = mode.traced() if adapted.closes_over_tracers else mode
         if mode.eager:
-            check_calls("the environment", function, partial(_example_steps, horizon))
-        environment = Custom(function, fingerprint)
+            adapted.verified(function, partial(_example_steps, horizon))
+        environment = Custom(function, adapted.fingerprint)
 
     experiment = Experiment(
         policy._for_learning,
@@ -126,7 +125,7 @@ def simulate(
         lambda array: namespace(array).moveaxis(array, -1, 0),
         (totals[: len(recorded)], pulls[: len(recorded)], runs.state),
     )
-    state = state._replace(_owner=policy.owner, _names=policy._names)
+    state = state._replace(_owner=policy._owner, _names=policy._names)
     steps = np.minimum(recorded * batch_size, horizon)
     return Simulation(steps, totals[..., 0], totals[..., 1], pulls, runs.num_clipped, state)
 

@@ -1,11 +1,10 @@
-"""The rows of an update, checked where they lie."""
+"""The rows of an update, read and checked."""
 
 from typing import NamedTuple
 
-import numpy as np
 from jax.core import Tracer
 
-from jaxboot._core.execution.placement import precise, together
+from jaxboot._core.execution.placement import stays_on_device
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_range
 from jaxboot._core.types import AnyArray, Data, PyTree, is_traced, namespace
@@ -43,13 +42,12 @@ def read(
     arms = as_numbers("arms", arms, True)
     frequencies = None if frequencies is None else as_numbers("frequencies", frequencies, True)
     feedback = Feedback(arms, rewards, contexts, where, frequencies, read_groups(policy, groups))
-    feedback, retired = _as_rows(together(feedback)), 0
+    feedback, retired = _as_rows(feedback), 0
     if named and (gone := feedback.arms == RETIRED).any():
         counted = True if feedback.where is None else feedback.where
         feedback, retired = feedback._replace(where=counted & ~gone), (counted & gone).sum()
-    if not isinstance(feedback.where, Tracer):
-        with precise(feedback):
-            _check(policy, feedback)
+    if not (isinstance(feedback.where, Tracer) or stays_on_device(feedback)):
+        check(policy, feedback)
     return feedback, retired
 
 
@@ -78,17 +76,15 @@ def _as_rows(feedback: Feedback) -> Feedback:
     return Feedback(arms.ravel(), rows(rewards), contexts, *map(rows, (where, frequencies, groups)))
 
 
-def _check(policy: RewardModel, feedback: Feedback) -> None:
-    def counted(values: AnyArray, filler: float = 0) -> AnyArray:
-        if feedback.where is None or is_traced(values):
-            return values
-        if (xp := namespace(values, feedback.where)) is np:
-            return values[feedback.where]
-        return xp.where(feedback.where, values.T, filler).T
+def check(policy: RewardModel, feedback: Feedback) -> None:
+    """Refuse bad values in the concrete arrays."""
+
+    def counted(values: AnyArray) -> AnyArray:
+        return values if feedback.where is None or is_traced(values) else values[feedback.where]
 
     bounds = policy.reward_bounds()
     check_numbers("arms", counted(feedback.arms), policy.num_arms)
-    check_range("rewards", counted(feedback.rewards, bounds[0]), *bounds)
+    check_range("rewards", counted(feedback.rewards), *bounds)
     if feedback.contexts is not None:
         check_range("contexts", counted(feedback.contexts), -LARGEST_VALUE, LARGEST_VALUE)
     if feedback.frequencies is not None:

@@ -2,6 +2,7 @@
 
 from dataclasses import field
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,6 @@ from jax import Array, lax
 from jaxboot import stats
 from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.settings import entry_point
-from jaxboot._core.functions.bound import inspect_call
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_flag, whole_number
 from jaxboot._core.types import FLOAT32, AnyArray, Data, PyTree, UserFunction, namespace
@@ -20,7 +20,7 @@ from jaxboot.bandits.policies.policy import Policy
 from jaxboot.bandits.policies.totals import Increments
 from jaxboot.bandits.serving.requests import read_bounds
 from jaxboot.random import Noise, multinomial_at
-from jaxboot.stats import as_built_in, as_statistic, check_weighted
+from jaxboot.stats import as_statistic, check_weighted, in_type
 
 _REWARDS_TO_JUDGE_A_GRID = 100
 
@@ -49,7 +49,8 @@ class Histogram(Policy):
     grid: Data = 33
     bayesian: bool = True
     prior: Data = field(default="learnt", kw_only=True)
-    _fingerprint: str = field(default="", init=False, repr=False)
+    # As a kernel takes it. In a list, it is compared by its structure and the values of its arrays.
+    _statistic: Any = field(default=None, init=False, repr=False)
     _prepared: PyTree = field(default=None, init=False, repr=False)  # inside a kernel
 
     @entry_point
@@ -69,21 +70,17 @@ class Histogram(Policy):
         check_weighted(statistic, "a bandit")
         statistic.check(points)
         example = np.ones(len(points), np.float32 if self.bayesian else np.int32)
-        call = jax.tree_util.Partial(self._statistic)
-        trace = inspect_call("the statistic", call, self._prepared_grid(), example)
-        self._set("_fingerprint", trace.fingerprint)
-        if statistic.sees_raw_data and runs_now():
-            grid = (points.astype(np.float32),)
-            statistic.inspected((), grid, example)[0].check_trace(grid, example, large=False)
+        grid = in_type((points,), FLOAT32)
+        statistic = statistic._adapted(grid, example, eager=runs_now(), may_use_host=False)
+        self._set("_statistic", [statistic._in_kernel()])
+        jax.eval_shape(self._value, self._prepared_grid(), example)
 
     def settings(self) -> dict[str, object]:
         return {"grid": self.grid}
 
     def _stand_ins(self) -> dict[str, object]:
         grid = tuple(np.linspace(0, 1, len(self.grid)).tolist())
-        built_in = as_built_in(self.statistic)
-        statistic = {} if built_in is None else {"statistic": built_in.in_kernel()}
-        return super()._stand_ins() | {"bounds": (0.0, 1.0), "grid": grid} | statistic
+        return super()._stand_ins() | {"bounds": (0.0, 1.0), "grid": grid, "statistic": stats.mean}
 
     def _draw_inputs(self) -> dict[str, PyTree]:
         return {"_prepared": self._prepared_grid()}
@@ -99,7 +96,7 @@ class Histogram(Policy):
         return self.bounds
 
     def origin_and_scale(self) -> tuple[float, float]:
-        frame = as_statistic(self.statistic).frame_for([np.array(self.grid)])
+        frame = as_statistic(self.statistic)._frame_for([np.array(self.grid)])
         return float(frame.origin), float(frame.scale)
 
     def increments(self, rewards: AnyArray) -> Increments:
@@ -109,7 +106,7 @@ class Histogram(Policy):
         share = (rewards - grid[above - 1]) / (grid[above] - grid[above - 1])
         return [(0, 1.0), (above, 1 - share), (above + 1, share)]
 
-    def check_learnt(self, parts: AnyArray, rewards: AnyArray) -> None:
+    def _check_learnt(self, parts: AnyArray, rewards: AnyArray) -> None:
         if self.statistic is stats.mean or self.num_arms == 1:
             return
         masses = np.asarray(parts[0, :, 1:].sum(0))
@@ -165,17 +162,18 @@ class Histogram(Policy):
             )
             later = jnp.roll(lax.cumsum(masses, reverse=True), -1, axis=0).at[-1].set(0)
             weights = multinomial_at(noise.address(size.shape), trials, masses, later)
-        statistic = partial(self._statistic, self._prepared or self._prepared_grid())
+        statistic = partial(self._value, self._prepared or self._prepared_grid())
         return jax.vmap(jax.vmap(statistic, 1), 1)(weights)
 
     def _prepared_grid(self) -> tuple[PyTree, PyTree]:
         """On the statistic's own scale, where float32 resolves it whatever the rewards' offset."""
         statistic, grid = as_statistic(self.statistic), np.array(self.grid)
-        return statistic.prepare_in(FLOAT32, statistic.frame_for([grid]), grid)
+        statistic = self._statistic[0] if statistic._switches.sees_raw_data else statistic
+        return statistic._prepare_in(FLOAT32, statistic._frame_for([grid]), grid)
 
-    def _statistic(self, inputs: tuple[PyTree, PyTree], weights: Array) -> Array:
+    def _value(self, inputs: tuple[PyTree, PyTree], weights: Array) -> Array:
         constants, prepared = jax.tree.map(jnp.asarray, inputs)
-        value = as_statistic(self.statistic).evaluate(constants, prepared, weights)
+        value = self._statistic[0].evaluate(constants, prepared, weights)
         if jnp.shape(value) != ():
             raise ValueError(f"The statistic must give one number, not shape {jnp.shape(value)}.")
         return value.astype(jnp.float32)

@@ -95,7 +95,7 @@ class Linear(Policy):
     def context_size(self) -> int:
         return self.num_features
 
-    def knows_scale(self, totals: np.ndarray) -> bool:
+    def _knows_scale(self, totals: np.ndarray) -> bool:
         return self.noise_scale is not None or bool(totals[:, -1].any())
 
     def least_exploration(self, totals: Array) -> Array:

@@ -51,12 +51,12 @@ class RewardModel(Tree):
         return range(self.num_arms) if self._names is None else self._names.all
 
     @property
-    def num_cells(self) -> int:
+    def _num_cells(self) -> int:
         """The rows of the totals: one for each arm of each group."""
         return self.num_arms * (self.num_groups or 1)
 
     @functools.cached_property
-    def owner(self) -> tuple[tuple[str, Any], ...]:
+    def _owner(self) -> tuple[tuple[str, Any], ...]:
         """What a state must have been made with."""
         own = {
             "kind": type(self).__name__,
@@ -109,10 +109,10 @@ class RewardModel(Tree):
         """Roughly, that a draw exceeds each of (arms, lanes) values. It speeds up many arms."""
         return None
 
-    def check_learnt(self, parts: AnyArray, rewards: AnyArray) -> None:
+    def _check_learnt(self, parts: AnyArray, rewards: AnyArray) -> None:
         """After an eager update, a chance to refuse rewards from which it can learn nothing."""
 
-    def knows_scale(self, totals: np.ndarray) -> bool:
+    def _knows_scale(self, totals: np.ndarray) -> bool:
         """Whether its options or its rewards so far say how large a reward may be."""
         return True
 
@@ -124,7 +124,7 @@ class RewardModel(Tree):
         """Give the fields that ``draw`` reads, as arrays of 32 bits."""
         return {}
 
-    def from_format_1(self, totals: np.ndarray) -> np.ndarray:
+    def _from_format_1(self, totals: np.ndarray) -> np.ndarray:
         return totals
 
     @property
@@ -137,7 +137,7 @@ class RewardModel(Tree):
     ) -> AnyArray:
         """What the rows add to the totals. Under a trace, ``num_cells`` marks a row to skip."""
         add = add_up_on_host if isinstance(cells, np.ndarray) else add_up_in_jax
-        return add(self.increments, cells, rewards, frequencies, (self.num_cells, self.num_sums))
+        return add(self.increments, cells, rewards, frequencies, (self._num_cells, self.num_sums))
 
     def win_probabilities(
         self, posterior: PyTree, context: Array, allowed: Array, arms: Array

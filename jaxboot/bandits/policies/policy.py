@@ -12,7 +12,7 @@ from jaxboot._core import archive
 from jaxboot._core.execution.capacity import tight_capacity
 from jaxboot._core.execution.hardware import poll_briefly, runs_now
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.placement import is_resident
+from jaxboot._core.execution.placement import stays_on_device, together
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.inputs.alignment import check_column_order, check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
@@ -97,14 +97,14 @@ class Policy(RewardModel):
 
     def init(self) -> State:
         """The state with no data."""
-        size = self.num_cells * self.num_sums
+        size = self._num_cells * self.num_sums
         check_size("The state", size, 2**28, "Use fewer arms, groups, features or grid points.")
         xp = Mode.of().xp
-        totals = xp.zeros((2, self.num_cells, self.num_sums), np.float32)
+        totals = xp.zeros((2, self._num_cells, self.num_sums), np.float32)
         return State(
             totals,
             xp.zeros((), np.int32),
-            self.owner,
+            self._owner,
             None,
             self._names,
             _num_decays=xp.zeros((), np.int32),
@@ -141,13 +141,13 @@ class Policy(RewardModel):
         request, slate_size = self._request(state, slate_size, contexts, mask, candidates, groups)
         if propensities:
             request.check_draws(self, slate_size)
-        count, key = request.num_decisions(num_decisions, slate_size), as_argument(key)
+        count = request.num_decisions(num_decisions, slate_size)
         size = count
         if count is not None and not (count and is_traced(key, state, request)):
             size = requests.padded_size(count)
             request = request.with_rows(size)
-        policy, parts, request = self._for_a_kernel(state, request)
-        chosen = decisions.choose(policy, key, parts, request, size, slate_size, propensities)
+        inputs = self._for_a_kernel(key, state, request)
+        chosen = decisions.choose(*inputs, size, slate_size, propensities)
         if count is None:
             poll_briefly(chosen[0])
         elif count != size:
@@ -173,8 +173,7 @@ class Policy(RewardModel):
         request.check_draws(self, slate_size)
         width, rows = request.width(self.num_arms), request.num_decisions(None, slate_size) or 1
         check_size("The probabilities", rows * width * (slate_size or 1), 2**30, "Take fewer rows.")
-        policy, parts, padded = self._for_a_kernel(state, request)
-        table = decisions.probabilities(policy, as_argument(key), parts, padded, slate_size)
+        table = decisions.probabilities(*self._for_a_kernel(key, state, request), slate_size)
         return _cut((..., slice(width), *[slice(None)] * bool(slate_size)), table)
 
     def update(
@@ -210,11 +209,13 @@ class Policy(RewardModel):
         if is_traced(feedback, state._totals):
             state = _state.add_feedback(self._for_learning, state, feedback)
         else:
-            if is_resident(feedback, state._totals):
-                state = _state.add_on_device(self._for_learning, state, feedback)
+            if stays_on_device(feedback, state._totals):
+                state, is_valid = _state.add_on_device(self._for_learning, state, feedback)
+                if not is_valid:
+                    _feedback.check(self, jax.device_get(feedback))
             else:
                 state = _state.add_on_host(self, state, feedback)
-            self.check_learnt(state._totals, feedback.rewards)
+            self._check_learnt(state._totals, feedback.rewards)
         return (
             state._replace(num_rejected=state.num_rejected + np.int32(retired))
             if retired
@@ -319,8 +320,7 @@ class Policy(RewardModel):
         count = summary.num_draws(self._for_serving.policy)
         advice = "Read state.counts, or summarise a policy with fewer arms."
         check_size("The summary's draws", self.num_arms * count, 2**29, advice)
-        policy, parts, request = self._for_a_kernel(state, request)
-        draws = np.asarray(decisions.draw_values(policy, as_argument(key), parts, request, count))
+        draws = np.asarray(decisions.draw_values(*self._for_a_kernel(key, state, request), count))
         return summary.summarise(self, state, draws[: self.num_arms], group, levels)
 
     def save(self, path: archive.PathLike, state: State) -> None:
@@ -340,16 +340,19 @@ class Policy(RewardModel):
             slate_size = whole_number("slate_size", slate_size, most=self.num_arms)
         return requests.read(self, state, slate_size or 1, *rows), slate_size
 
-    def _for_a_kernel(self, state: State, request: Request) -> tuple[Argument, AnyArray, Request]:
+    def _for_a_kernel(
+        self, key: Key, state: State, request: Request
+    ) -> tuple[Argument, AnyArray, AnyArray, Request]:
         """Named arms come and go, so they lose their names and gain spare places."""
-        request = request.with_spare_candidates()
-        if self._names is None:
-            return self._for_serving, state._totals, request
-        spare = self._capacity - self.num_arms
-        parts = state._totals.reshape(2, -1, self.num_arms, self.num_sums)
-        parts = namespace(parts).pad(parts, ((0, 0), (0, 0), (0, spare), (0, 0)))
-        request = request.with_spare_arms(self.num_arms, spare)
-        return self._for_serving, parts.reshape(2, -1, self.num_sums), request
+        parts, key, request = state._totals, as_argument(key), request.with_spare_candidates()
+        if self._names is not None:
+            spare = self._capacity - self.num_arms
+            parts = parts.reshape(2, -1, self.num_arms, self.num_sums)
+            parts = namespace(parts).pad(parts, ((0, 0), (0, 0), (0, spare), (0, 0)))
+            parts = parts.reshape(2, -1, self.num_sums)
+            request = request.with_spare_arms(self.num_arms, spare)
+        parts, request, key = together((parts, request, key))
+        return self._for_serving, key, parts, request
 
     @property
     def _capacity(self) -> int:
@@ -370,14 +373,14 @@ class Policy(RewardModel):
             raise ValueError(
                 "The state has other arms than the policy. Keep both of what with_arms returns."
             )
-        if state._owner != self.owner:
-            archive.check_owner("The state", dict(state._owner), dict(self.owner))
+        if state._owner != self._owner:
+            archive.check_owner("The state", dict(state._owner), dict(self._owner))
         if state._totals.ndim != 3:
             raise ValueError("state holds a batch of bandits. Map over it with jax.vmap.")
 
 
 def _cut(index: Any, array: Array) -> Array:
     """Slicing a concrete array on its device would compile once for every length."""
-    if is_traced(array) or is_resident(array):
+    if is_traced(array) or stays_on_device(array):
         return array[index]
     return jax.device_put(np.asarray(array)[index], array.device if array.committed else None)

@@ -25,11 +25,11 @@ def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
         "feature_names": archive.packed(state.feature_names or ()),
     }
     _restored(policy, arrays)  # a state that could not be loaded must not replace one
-    archive.save(path, _FORMAT, dict(policy.owner), arrays)
+    archive.save(path, _FORMAT, dict(policy._owner), arrays)
 
 
 def load(policy: RewardModel, path: archive.PathLike) -> State:
-    arrays = archive.load(path, _FORMAT, {k: v for k, v in policy.owner if k != "num_arms"})
+    arrays = archive.load(path, _FORMAT, {k: v for k, v in policy._owner if k != "num_arms"})
     with archive.refusing_damage(path):
         arrays = _in_format_3(arrays)
         names = _saved_names(arrays)
@@ -43,7 +43,7 @@ def load(policy: RewardModel, path: archive.PathLike) -> State:
         state = _restored(policy, arrays)
     if arrays["format"] == 1:
         state = state._replace(
-            _totals=totals.split(policy.from_format_1(totals.join(state._totals)))
+            _totals=totals.split(policy._from_format_1(totals.join(state._totals)))
         )
     # A file with no names gives its arms to those of the policy, in order.
     return (
@@ -88,7 +88,7 @@ def saved_arms(path: archive.PathLike) -> tuple[Name, ...] | int:
 
 
 def _restored(policy: RewardModel, arrays: dict[str, AnyArray]) -> State:
-    archive.check_array("totals", arrays["totals"], "f", (2, policy.num_cells, policy.num_sums))
+    archive.check_array("totals", arrays["totals"], "f", (2, policy._num_cells, policy.num_sums))
     archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
     archive.check_array("num_decays", arrays["num_decays"], "iu", ())
     features = tuple(archive.unpacked(arrays["feature_names"])) or None
@@ -98,7 +98,7 @@ def _restored(policy: RewardModel, arrays: dict[str, AnyArray]) -> State:
     state = State(
         arrays["totals"],
         arrays["num_rejected"],
-        policy.owner,
+        policy._owner,
         features,
         policy._names,
         retired,

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxboot._core.execution.capacity import padded
 from jaxboot._core.execution.hardware import runs_now
-from jaxboot._core.execution.placement import brought_back, is_resident, together
+from jaxboot._core.execution.placement import brought_back, run_on_device, stays_on_device, together
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.tree import Tree, static
@@ -80,17 +80,22 @@ def rearranged(state: State, policy: RewardModel) -> State:
     totals = _totals.join(np.asarray(state._totals)).reshape(-1, len(old), policy.num_sums)
     totals = np.where(places[:, None] == UNKNOWN, 0, totals[:, places]).reshape(-1, policy.num_sums)
     retired = frozenset((old.places.keys() | state._retired) - new.places.keys())
-    return _with_totals(state, totals)._replace(_owner=policy.owner, _names=new, _retired=retired)
+    return _with_totals(state, totals)._replace(_owner=policy._owner, _names=new, _retired=retired)
 
 
-def add_on_device(policy: Argument, state: State, feedback: Feedback) -> State:
-    """Checked feedback, padded so that batches of many sizes share a kernel."""
-    count = len(feedback.arms)
-    size = padded_size(max(count, 2))
+def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[State, bool]:
+    """Return the new state, and whether every row was valid."""
+    # Padded by a small program, batches of many sizes share the large one.
+    rows = run_on_device(_padded_rows, feedback, padded_size(max(len(feedback.arms), 2)))
     with jax.enable_x64(True):
-        where = np.ones(count, bool) if feedback.where is None else feedback.where
-        rows = jax.tree.map(lambda x: padded(x, size, 0), feedback._replace(where=where))
-        return add_feedback(policy, *together((state, rows)))
+        totals, rejected = _added(policy, *together((state._totals, rows)))
+    num_rejected = np.array(state.num_rejected) + np.asarray(rejected)
+    return state._replace(_totals=totals, num_rejected=num_rejected), not rejected
+
+
+def _padded_rows(feedback: Feedback, size: int) -> Feedback:
+    where = jnp.ones(len(feedback.arms), bool) if feedback.where is None else feedback.where
+    return jax.tree.map(lambda rows: padded(rows, size, 0), feedback._replace(where=where))
 
 
 def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
@@ -127,7 +132,7 @@ def _added(argument: Argument, parts: Array, feedback: Feedback) -> tuple[Array,
         cells, valid = cells + policy.num_arms * groups, valid & (groups >= 0)
     rejected = ~valid if where is None else where & ~valid
     used = valid if where is None else where & valid
-    cells = jnp.where(used, cells, policy.num_cells)
+    cells = jnp.where(used, cells, policy._num_cells)
     rewards, frequencies = jax.tree.map(lambda x: jnp.where(used, x, 0), (rewards, frequencies))
     contexts = None if contexts is None else jnp.where(used[:, None], contexts, 0)
 
@@ -143,7 +148,7 @@ def _added(argument: Argument, parts: Array, feedback: Feedback) -> tuple[Array,
 
 
 def _is_on_host(*trees: PyTree) -> bool:
-    return runs_now(trees) and not is_resident(trees)
+    return runs_now(trees) and not stays_on_device(trees)
 
 
 def scaled(state: State, factors: AnyArray) -> State:

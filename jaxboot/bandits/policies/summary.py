@@ -38,7 +38,7 @@ def summarise(
     counts = state.counts if group is None else state.counts[int(group)]
     table = {"count": counts} | dict(zip(names, columns, strict=True))
     notes = [f"Rejected rows: {int(state.num_rejected):,}."] * bool(state.num_rejected)
-    if not policy.knows_scale(totals.join(np.asarray(state._totals))):
+    if not policy._knows_scale(totals.join(np.asarray(state._totals))):
         table |= {name: np.full_like(sd, np.nan) for name in ("mean", "low", "high")}
         table["expected_loss"] = np.full_like(sd, np.inf)
         notes.append("No arm has earned anything yet, so the size of a reward is unknown.")

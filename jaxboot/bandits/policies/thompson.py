@@ -96,10 +96,10 @@ class Thompson(Policy):
         r = (rewards - origin) / scale
         return [(0, 1.0), (1, r), (2, r * r)]
 
-    def knows_scale(self, totals: np.ndarray) -> bool:
+    def _knows_scale(self, totals: np.ndarray) -> bool:
         return not self._is_open or not isinstance(self.prior, str) or bool(totals[:, 1].any())
 
-    def from_format_1(self, totals: np.ndarray) -> np.ndarray:
+    def _from_format_1(self, totals: np.ndarray) -> np.ndarray:
         """Its last sum was of r (1 - r), which loses small rewards' squares to rounding."""
         count, total, inner = totals.T
         return np.column_stack([count, total, total - inner])

@@ -161,7 +161,7 @@ def _row_by_row(
 ) -> PyTree:
     """``finish(offer, decisions, winners)``, with winners as (position, decision, draw)."""
     policy, size = server.policy, request.width(server.policy.num_arms)
-    num_draws, num_cells = policy.num_draws, policy.num_cells
+    num_draws, num_cells = policy.num_draws, policy._num_cells
     draws, table = lax.iota(jnp.uint32, num_draws), None
     takes_all = request.candidates is None and request.groups is None
     pays = num_cells <= min(count * size, _LARGEST_TABLE // num_draws)

@@ -64,7 +64,7 @@ class Server(NamedTuple):
         with jax.enable_x64(True):
             shapes = [
                 jax.eval_shape(policy.posterior, jax.ShapeDtypeStruct((rows, *tail), np.float64))
-                for rows in (policy.num_cells, 2 * policy.num_cells)
+                for rows in (policy._num_cells, 2 * policy._num_cells)
             ]
         return jax.tree.map(
             lambda a, b: next(iter(np.flatnonzero(np.not_equal(a.shape, b.shape))), -1), *shapes
@@ -88,7 +88,7 @@ class Server(NamedTuple):
     def draw(self, lanes: Array, cells: Array | None, contexts: Array | None) -> Array:
         """A cell's values do not depend on which other cells are drawn."""
         own = self.narrowed(cells)
-        chosen = None if cells is None else (cells, self.policy.num_cells)
+        chosen = None if cells is None else (cells, self.policy._num_cells)
         policy = own.policy._replace(**self.draw_inputs)
         return policy.draw(Noise(self.stream, lanes, rows=chosen), own.posterior, contexts)
 

@@ -11,7 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.execution.hardware import runs_now
-from jaxboot._core.execution.placement import brought_back, precise, sent_over
+from jaxboot._core.execution.mode import home_of
+from jaxboot._core.execution.placement import (
+    brought_back,
+    run_where_it_lies,
+    sent_over,
+)
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.options import central_levels, whole_number
@@ -30,6 +35,13 @@ from jaxboot.mcmc.target.density import Density, read_arrays
 from jaxboot.mcmc.target.numpyro_model import Model, bind
 from jaxboot.mcmc.warmup.schedule import superchain_size
 from jaxboot.random import Key, as_key
+
+
+def _described(samples: list[AnyArray], levels: AnyArray) -> tuple[AnyArray, tuple[AnyArray, ...]]:
+    """Return the draws as one float64 array, and each parameter's mean, sd and quantiles."""
+    draws = flatten(samples, FLOAT64, 2)
+    low, high = namespace(draws).quantile(draws, levels, axis=(0, 1))
+    return draws, (draws.mean((0, 1)), draws.std((0, 1)), low, high)
 
 
 @entry_points
@@ -154,10 +166,8 @@ class Chains(Tree):
         require_one("summary", self._is_one)
         levels, names = central_levels(level), Layout.of(self.samples, 2).names("x")
         leaves = brought_back(jax.tree.leaves(self.samples))
-        with precise(samples := sent_over(leaves)):
-            draws = flatten(samples, FLOAT64, 2)
-            low, high = np.asarray(namespace(draws).quantile(draws, np.array(levels), axis=(0, 1)))
-            mean, sd = np.asarray(draws.mean((0, 1))), np.asarray(draws.std((0, 1)))
+        samples = sent_over(leaves, home_of(self.samples))
+        draws, (mean, sd, low, high) = run_where_it_lies(_described, samples, np.array(levels))
         columns = {"mean": mean, "sd": sd, "low": low, "high": high}
         columns |= {
             "mcse": mcse(draws),
@@ -207,13 +217,10 @@ class Chains(Tree):
             if model is not None:
                 first = jax.tree.map(itemgetter(0), inputs)
                 bound = bind(model, args, lambda bound: density.predictive(bound, keep, *first))
-                predictive = functools.partial(density.predictive, bound, keep)
-                draws, _ = prediction.values_of(predictive, inputs, eager=False)
+                bound = Function.of(functools.partial(density.predictive, bound, keep))
             else:
                 bound = Function.of(function, *read_arrays("args", args, integers=False))
-                draws, traced = prediction.values_of(bound, inputs, runs_now(inputs, args))
-                if traced and not is_traced(draws):
-                    prediction.check_prediction(bound, inputs)
+            draws = prediction.values_of(bound, inputs, runs_now(inputs, args), model is not None)
         return Prediction(jax.tree.map(np.asarray, draws) if on_host else draws)
 
     def to_arviz(self) -> Any:

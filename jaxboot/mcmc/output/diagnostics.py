@@ -1,6 +1,7 @@
 """The diagnostics of Vehtari et al. (2021) and Margossian et al. (2024), as ArviZ computes them.
 
 Each takes concrete draws of shape (chain, draw, ...) and works in float64, where they lie.
+So the functions of one quantity's draws take NumPy's arrays and traced ones alike.
 """
 
 import functools
@@ -11,11 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
 
-from jaxboot._core.execution.placement import precise
+from jaxboot._core.execution.placement import (
+    run_where_it_lies,
+)
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import choice, whole_number
+from jaxboot._core.quantiles import running_max
 from jaxboot._core.types import FLOAT64, AnyArray, Data, namespace
 
 
@@ -31,7 +35,7 @@ def r_hat(draws: Data) -> AnyArray:
     >>> round(float(jb.mcmc.r_hat(draws)), 2)
     1.0
     """
-    return _each_quantity(lambda x: _bulk_and_folded(_plain_r_hat, _split(x)), draws)
+    return _each_quantity(_r_hat, draws)
 
 
 @entry_point
@@ -44,20 +48,7 @@ def nested_r_hat(draws: Data, superchain_size: int) -> AnyArray:
     >>> round(float(jb.mcmc.nested_r_hat(draws, 4)), 2)
     1.0
     """
-    size = whole_number("superchain_size", superchain_size)
-
-    def nested(halves: AnyArray) -> float:
-        count = len(halves) // (2 * size)
-        groups = halves.reshape(2, count, size, -1).swapaxes(0, 1).reshape(count, 2 * size, -1)
-        means = groups.mean(2)
-        within = means.var(1, ddof=1) + groups.var(2, ddof=1).mean(1)
-        return np.sqrt(np.float64(1 + means.mean(1).var(ddof=1) / within.mean()))
-
-    def one(x: AnyArray) -> float:
-        count = len(x) // size
-        return _bulk_and_folded(nested, _split(x[: count * size])) if count > 1 else np.nan
-
-    return _each_quantity(one, draws)
+    return _each_quantity(_nested_r_hat, draws, whole_number("superchain_size", superchain_size))
 
 
 @entry_point
@@ -70,11 +61,7 @@ def ess(draws: Data, kind: str = "bulk") -> AnyArray:
     >>> bool(3500 < jb.mcmc.ess(draws) < 4500)
     True
     """
-    forms: dict[str, Callable[[AnyArray], float]] = {
-        "bulk": lambda x: _ess(_normal_scores(_split(x))),
-        "tail": lambda x: np.min([_ess(_split(x <= q)) for q in quantiles(x, 0.05, 0.95)]),
-        "mean": lambda x: _ess(_split(x)),
-    }
+    forms = {"bulk": _bulk_ess, "tail": _tail_ess, "mean": _mean_ess}
     return _each_quantity(forms[choice("kind", kind, forms)], draws)
 
 
@@ -88,42 +75,82 @@ def mcse(draws: Data, of: str | float = "mean") -> AnyArray:
     >>> round(float(jb.mcmc.mcse(draws)), 3)
     0.01
     """
-
-    def of_mean(x: AnyArray) -> float:
-        return x.std(ddof=1) / np.sqrt(_ess(_split(x)))
-
-    def of_sd(x: AnyArray) -> float:
-        squares = (x - x.mean()) ** 2
-        return np.sqrt(squares.var() / _ess(_split(squares)) / squares.mean()) / 2
-
-    def of_quantile(x: AnyArray) -> float:
-        level = float(of)
-        width = np.sqrt(level * (1 - level) / _ess(_split(x <= quantiles(x, level))))
-        if np.isnan(width):
-            return np.nan
-        return np.ptp(quantiles(x, *np.clip([level - width, level + width], 0, 1))) / 2
-
-    if isinstance(of, str):
-        of = choice("of", of, ("mean", "sd"))
-    return _each_quantity({"mean": of_mean, "sd": of_sd}.get(str(of), of_quantile), draws)
+    if not isinstance(of, str):
+        return _each_quantity(_quantile_error, draws, float(of))
+    forms = {"mean": _mean_error, "sd": _sd_error}
+    return _each_quantity(forms[choice("of", of, forms)], draws)
 
 
-def _each_quantity(function: Callable[[AnyArray], float], draws: Data) -> AnyArray:
+def _each_quantity(function: Callable[..., AnyArray], draws: Data, *options: object) -> AnyArray:
     """Constant, non-finite or too few draws give NaN, which passes no threshold."""
     array = as_numbers("draws", draws, may_stay=True)
     if array.ndim < 2:
         raise ValueError(f"draws must have shape (chain, draw, ...), not {array.shape}.")
-    xp, results = namespace(array), np.full(array.shape[2:], np.nan)
-    with np.errstate(divide="ignore", invalid="ignore"), precise(array):
-        for index in np.ndindex(*results.shape):
-            x = array[:, :, *index].astype(FLOAT64).ravel().reshape(array.shape[:2])
-            if x.shape[1] >= 4 and xp.isfinite(x).all() and xp.ptp(x) > 0:
-                results[index] = function(x)
+    results = np.full(array.shape[2:], np.nan)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for index in np.ndindex(*results.shape) if array.shape[1] >= 4 else ():
+            place = tuple(map(np.int32, index))
+            results[index] = run_where_it_lies(_of_quantity, function, array, place, options)
     return results[()]
 
 
-def quantiles(x: AnyArray, *levels: float) -> np.ndarray:
-    return np.asarray(namespace(x).quantile(x, np.array(levels)))
+def _of_quantity(
+    function: Callable[..., AnyArray], draws: AnyArray, index: tuple, options: tuple
+) -> AnyArray:
+    xp, x = namespace(draws), draws[:, :, *index].astype(FLOAT64).ravel().reshape(draws.shape[:2])
+    is_usable = xp.isfinite(x).all() & (xp.ptp(x) > 0)
+    if xp is np and not is_usable:
+        return np.nan
+    return xp.where(is_usable, function(x, *options), np.nan)
+
+
+def _r_hat(x: AnyArray) -> AnyArray:
+    return _bulk_and_folded(_plain_r_hat, _split(x))
+
+
+def _nested_r_hat(x: AnyArray, size: int) -> AnyArray:
+    count = len(x) // size
+
+    def nested(halves: AnyArray) -> AnyArray:
+        groups = halves.reshape(2, count, size, -1).swapaxes(0, 1).reshape(count, 2 * size, -1)
+        means = groups.mean(2)
+        within = means.var(1, ddof=1) + groups.var(2, ddof=1).mean(1)
+        return (1 + means.mean(1).var(ddof=1) / within.mean()) ** 0.5
+
+    return _bulk_and_folded(nested, _split(x[: count * size])) if count > 1 else np.nan
+
+
+def _bulk_ess(x: AnyArray) -> AnyArray:
+    return _ess(_normal_scores(_split(x)))
+
+
+def _tail_ess(x: AnyArray) -> AnyArray:
+    return namespace(x).minimum(*(_mean_ess(x <= end) for end in _quantiles(x, 0.05, 0.95)))
+
+
+def _mean_ess(x: AnyArray) -> AnyArray:
+    return _ess(_split(x))
+
+
+def _mean_error(x: AnyArray) -> AnyArray:
+    return x.std(ddof=1) / _mean_ess(x) ** 0.5
+
+
+def _sd_error(x: AnyArray) -> AnyArray:
+    squares = (x - x.mean()) ** 2
+    return (squares.var() / _mean_ess(squares) / squares.mean()) ** 0.5 / 2
+
+
+def _quantile_error(x: AnyArray, level: float) -> AnyArray:
+    xp = namespace(x)
+    width = xp.sqrt(level * (1 - level) / _mean_ess(x <= _quantiles(x, level)))
+    ends = xp.nan_to_num(xp.asarray([level - width, level + width])).clip(0, 1)
+    return xp.where(xp.isnan(width), np.nan, xp.ptp(_quantiles(x, *ends)) / 2)
+
+
+def _quantiles(x: AnyArray, *levels: AnyArray) -> AnyArray:
+    xp = namespace(x)
+    return xp.quantile(x, xp.asarray(levels))
 
 
 def _split(x: AnyArray) -> AnyArray:
@@ -152,27 +179,30 @@ def _normal_scores(x: AnyArray) -> AnyArray:
     return _scores_of_half_ranks(x.size)[2 * counts.cumsum() - counts - 1][place].reshape(x.shape)
 
 
-def _bulk_and_folded(measure: Callable[[AnyArray], float], x: AnyArray) -> float:
-    return np.max([measure(_normal_scores(y)) for y in (x, abs(x - quantiles(x, 0.5)))])
+def _bulk_and_folded(measure: Callable[[AnyArray], AnyArray], x: AnyArray) -> AnyArray:
+    folded = abs(x - _quantiles(x, 0.5))
+    return namespace(x).maximum(measure(_normal_scores(x)), measure(_normal_scores(folded)))
 
 
-def _plain_r_hat(x: AnyArray) -> float:
+def _plain_r_hat(x: AnyArray) -> AnyArray:
     length = x.shape[1]
-    return np.sqrt(1 - 1 / length + x.mean(1).var(ddof=1) / x.var(1, ddof=1).mean())
+    return (1 - 1 / length + x.mean(1).var(ddof=1) / x.var(1, ddof=1).mean()) ** 0.5
 
 
-def _ess(x: AnyArray) -> float:
+def _ess(x: AnyArray) -> AnyArray:
     """Geyer's initial monotone sequence, on autocorrelations pooled over the chains."""
     xp, length, x = namespace(x), x.shape[1], x.astype(FLOAT64, copy=False)
     means = x.mean(1)
     spectrum = abs(xp.fft.rfft(x - means[:, None], 2 * length)) ** 2
-    covariance = np.asarray(xp.fft.irfft(spectrum.mean(0))[:length]) / length
+    covariance = xp.fft.irfft(spectrum.mean(0))[:length] / length
     within = covariance[0] * length / (length - 1)
-    correlation = 1 - (within - covariance) / (covariance[0] + float(means.var(ddof=1)))
-    if np.isnan(correlation).any():
-        return np.nan
-    correlation[0] = 1
+    estimated = 1 - (within - covariance) / (covariance[0] + means.var(ddof=1))
+    correlation = xp.where(xp.arange(length) == 0, 1, estimated)
     pairs = correlation[: 2 * max((length - 1) // 2, 1)].reshape(-1, 2).sum(1)
-    end = int(np.append(pairs[:-1] > 0, False).argmin())
-    tau = 2 * np.minimum.accumulate(pairs[:end]).sum() - 1 + max(correlation[2 * end], 0)
-    return x.size / max(tau, 1 / np.log10(x.size))
+    monotone = -running_max(-pairs)
+    is_initial = (monotone > 0) & (xp.arange(len(pairs)) < len(pairs) - 1)
+    last = xp.maximum(correlation[2 * is_initial.sum()], 0)
+    tau = 2 * xp.where(is_initial, monotone, 0).sum() - 1 + last
+    return xp.where(
+        xp.isnan(estimated).any(), np.nan, x.size / xp.maximum(tau, 1 / np.log10(x.size))
+    )

@@ -1,6 +1,5 @@
 """A function's values over the posterior."""
 
-from collections.abc import Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -8,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxboot._core.execution.settings import entry_points
-from jaxboot._core.functions.bound import Function, isolated
+from jaxboot._core.functions.adapter import adapt
+from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.footprint import bounded_vmap
-from jaxboot._core.functions.purity import check_calls
 from jaxboot._core.inputs.options import central_levels, check_size
 from jaxboot._core.printing import Interval
 from jaxboot._core.quantiles import finite_quantiles
@@ -31,14 +30,6 @@ def _call_released(*inputs: PyTree) -> PyTree:
     return inputs[-1](*released(inputs[:-1]))
 
 
-def check_prediction(function: Function, inputs: list[PyTree]) -> None:
-    def examples() -> Iterator[tuple[PyTree, ...]]:
-        for i in range(min(_count(inputs), 64)):
-            yield tuple(_row(inputs, i))
-
-    check_calls("the function given to predict", Function.of(_call_released, function), examples)
-
-
 @entry_points
 class Prediction(NamedTuple):
     """A function's values over the posterior, with draws along the first axis."""
@@ -55,21 +46,19 @@ class Prediction(NamedTuple):
         return central_interval(self.draws, level)
 
 
-def values_of(function: UserFunction, inputs: list[PyTree], eager: bool) -> tuple[PyTree, bool]:
-    """The function of each row, and whether JAX traced it. If ``eager``, Python may run it."""
-
-    def of_one(one: list[PyTree]) -> PyTree:
-        return isolated(lambda: function(*released(one)))
-
-    try:
-        example = jax.eval_shape(of_one, _row(inputs, 0))
-    except Exception:
-        if not eager:
-            raise
-    else:
-        _check_size(inputs, example)
-        return bounded_vmap(of_one, inputs), True
-    return _in_python(function, inputs), False  # out here, a fault of its own is raised as it is
+def values_of(function: Function, inputs: list[PyTree], eager: bool, is_model: bool) -> PyTree:
+    """Return the function of each row of ``inputs``. A NumPyro model has no form on the host."""
+    of_row = Function.of(_call_released, function)
+    name = "the function given to predict"
+    adapted = adapt(name, of_row, *_row(inputs, 0), may_use_host=eager and not is_model)
+    if not adapted.on_host:
+        _check_size(inputs, adapted.trace.outputs)
+    if eager and not is_model:
+        count = min(_count(inputs), 64)
+        adapted = adapted.verified(of_row, lambda: (tuple(_row(inputs, i)) for i in range(count)))
+    if adapted.on_host:
+        return _in_python(function, inputs)
+    return bounded_vmap(lambda row: adapted.call(of_row, *row), inputs)
 
 
 def _in_python(function: UserFunction, inputs: list[PyTree]) -> PyTree:

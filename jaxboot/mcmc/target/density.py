@@ -10,14 +10,16 @@ from jax.sharding import Mesh
 
 from jaxboot._core.execution.programs import Kernel, kernel
 from jaxboot._core.execution.tiles import spread
-from jaxboot._core.functions.bound import Function, Trace, inspect_call, isolated
+from jaxboot._core.functions.adapter import Adapted, adapt
+from jaxboot._core.functions.bound import Function, isolated
 from jaxboot._core.functions.footprint import bounded_vmap, num_equations
-from jaxboot._core.functions.purity import check_pure
 from jaxboot._core.inputs.arrays import as_numbers, is_list_of_numbers
 from jaxboot._core.tree import Layout, Tree, static
 from jaxboot._core.types import AnyArray, Count, PyTree, is_traced, namespace
 from jaxboot.mcmc._moves import state_at
 from jaxboot.mcmc.target.space import Space, released
+
+_SHORT_TRACE = 100  # operations
 
 
 def chains_from(array: Array, start: Count, length: int) -> Array:
@@ -36,6 +38,7 @@ class Density(Tree):
     noisy: bool = False  # whether it may be a random estimate, never to be made again at one point
     starts_where_asked: bool = True
     on_host = False
+    has_host_form = True
 
     @property
     def layout(self) -> Layout:
@@ -94,16 +97,22 @@ class Density(Tree):
         return jax.tree.map(convert, self)
 
     def inspected(self, dtype: np.dtype) -> tuple["Density", bool]:
-        """This density in ``dtype``, and whether anything in it is traced."""
-        trace = self.trace(dtype)
-        is_short = num_equations(trace.jaxpr.jaxpr) < 100
-        return self._replace(fingerprint=trace.fingerprint, is_short=is_short).in_type(
-            dtype
-        ), trace.closes_over_tracers
+        """Return this density in ``dtype``, and whether anything in it is traced."""
+        adapted = self.adapted(dtype)
+        return self.as_adapted(adapted, dtype), adapted.closes_over_tracers
 
-    def trace(self, dtype: np.dtype) -> Trace:
-        call = jax.tree_util.Partial(type(self).of_row, self.in_type(dtype))
-        return inspect_call("log_density(position, *args)", call, np.zeros(self.layout.size, dtype))
+    def as_adapted(self, adapted: Adapted, dtype: np.dtype) -> "Density":
+        is_short = num_equations(adapted.trace.jaxpr) < _SHORT_TRACE
+        return self._replace(fingerprint=adapted.fingerprint, is_short=is_short).in_type(dtype)
+
+    def adapted(self, dtype: np.dtype, may_use_host: bool = False) -> Adapted:
+        function = Function.of(_of_row, self._replace(fingerprint="").in_type(dtype))
+        row = np.zeros(self.layout.size, dtype)
+        return adapt("log_density(position, *args)", function, row, may_use_host=may_use_host)
+
+
+def _of_row(row: Array, density: Density) -> Array:
+    return density.of_row(row)
 
 
 _position = Kernel(Space.position)
@@ -114,8 +123,11 @@ def _evaluate(density: Density, positions: AnyArray) -> Array:
     return density(positions)
 
 
-def check_density(density: Density, positions: np.ndarray, width: int = 1) -> None:
-    """Against plain calls at each column. ``width`` is a number of columns it is compiled for."""
+def is_faithful(density: Density, positions: np.ndarray, width: int, may_use_host: bool) -> bool:
+    """Tell whether its trace agrees with plain calls at each column, or refuse it if it must.
+
+    ``width`` is a number of columns that it is compiled for.
+    """
 
     def plain(function: Function, row: AnyArray) -> Any:
         value = density._replace(function=function).log_density(density.position_at(row))
@@ -127,10 +139,15 @@ def check_density(density: Density, positions: np.ndarray, width: int = 1) -> No
     def examples() -> list[tuple[np.ndarray]]:
         return [(row,) for row in positions.T]
 
-    shapes = density.layout, width, density.mesh
-    check_pure(
-        "log_density", density.function, density.fingerprint, plain, traced, examples, shapes
+    adapted = Adapted("log_density", False, density.fingerprint, may_use_host)
+    shapes = (
+        density.layout,
+        width,
+        density.mesh,
+        jax.enable_x64.value,
+        tuple(map(np.shape, density.function.arrays)),
     )
+    return not adapted.verified(density.function, examples, plain, traced, shapes).on_host
 
 
 def read_arrays(name: str, tree: PyTree, integers: bool = True) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.execution.programs import kernel
+from jaxboot._core.functions.adapter import is_traceable
 from jaxboot._core.functions.bound import Function, isolated
 from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.functions.host import OnHost
@@ -47,6 +48,7 @@ class Model(Density):
     discrete_sites: tuple[str, ...] = static(default=())
     observes: bool = True
     size_of_sites: int = 0  # of the parameters and the deterministic sites
+    has_host_form = False
 
     def log_density(self, position: PyTree) -> Array:
         from numpyro import handlers
@@ -167,8 +169,9 @@ def is_model(function: UserFunction, args: tuple[Data, ...]) -> bool:
         return False
     from numpyro import handlers
 
-    with HANDLERS, handlers.trace() as sites, suppress(Exception):
-        jax.eval_shape(lambda: handlers.seed(function, 0)(*args))
+    with HANDLERS, handlers.trace() as sites:
+        # The sites that it reaches count, whether or not it gets to the end.
+        is_traceable(lambda: handlers.seed(function, 0)(*args))
     return any(map(_is_parameter, sites.values()))
 
 
@@ -177,11 +180,12 @@ def bind(model: UserFunction, args: tuple[Data, ...], traces: UserFunction) -> F
 
     Otherwise the model gets its arguments as NUTS gives them: as they are.
     """
-    with suppress(Exception), HANDLERS:
-        # A model's integers are usually the sizes of plates, which cannot be traced.
+    # A model's integers are usually the sizes of plates, which cannot be traced.
+    with suppress(TypeError, ValueError):  # arguments such as text make no arrays of numbers
         function = Function.of(model, *read_arrays("args", args, integers=False))
-        jax.eval_shape(lambda function: traces(function), function)
-        return function
+        with HANDLERS:
+            if is_traceable(traces, function):
+                return function
     return Function.of(model, *args).frozen()
 
 

@@ -1,6 +1,6 @@
 """From the user's function and start to a density, and a column for each chain."""
 
-from contextlib import suppress
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -31,6 +31,16 @@ from jaxboot.mcmc.target.space import (
     read_space,
 )
 from jaxboot.random import Key
+
+
+@dataclass(frozen=True)
+class InPython:
+    """Marks a density whose trace has proved not to compute what it does."""
+
+    function: UserFunction
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        return self.function(*args)
 
 
 def read_target(
@@ -79,7 +89,12 @@ def read_again(earlier: Density, function: UserFunction, args: tuple[Data, ...])
     """For a resumed run, which keeps its data unless it is given other."""
     args = args or earlier.function.unpack()[1]
     if not isinstance(earlier, Model):
-        return _fastest_form(function, args, earlier.space)
+        stays_on_host = earlier.on_host and earlier.function.unpack()[0] is function
+        return _fastest_form(
+            InPython(function) if stays_on_host and not earlier.noisy else function,
+            args,
+            earlier.space,
+        )
     model = read_model(function, args)
     if model.layout != earlier.layout:
         raise ValueError(
@@ -99,16 +114,20 @@ def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) 
 
     One that cannot be traced even so runs on the host, where a fault of its own is raised as it is.
     """
+    if in_python := isinstance(function, InPython):
+        function = function.function
     if isinstance(function, OnHost):
         return HostDensity(Function.of(function.function, *args), space, noisy=True)
     bound, eager = Function.of(function, *read_arrays("args", args)), runs_now(args, space)
     # There a Python integer stays one, since it may be a size.
     plain = Function.of(function, *read_arrays("args", args, integers=False))
+    if in_python:
+        return HostDensity(plain, space)
     for density in Density(bound, space), Density(plain.frozen(), space):
-        with suppress(Exception):
-            trace = density.trace(default_float())
-            noisy = calls_the_host(trace.jaxpr.jaxpr)
-            if noisy and eager and not trace.closes_over_tracers:
+        adapted = density.adapted(default_float(), may_use_host=True)
+        if not adapted.on_host:
+            noisy = calls_the_host(adapted.trace.jaxpr)
+            if noisy and eager and not adapted.closes_over_tracers:
                 return HostDensity(plain, space, noisy=True)
             return density._replace(noisy=noisy)
     return HostDensity(plain, space) if eager else Density(bound, space)

@@ -224,7 +224,7 @@ def _tune(density: Density | Told, run: Run, settled: Array, acceptance: Array) 
         accepted = info.accepted.astype(dtype)
         own, shared = 0.6 * (accepted - acceptance), gain * (accepted.mean() - acceptance)
         for move, due in zip(run.moves.all, step.due, strict=True):
-            if move.adapts and not move.is_jump:
+            if move._adapts and not move.is_jump:
                 scale *= jnp.exp(jnp.where(due, jnp.where(settled < 0, own, shared), 0))
         return (state, scale), (state.position, step.is_jump, accepted.mean())
 
