@@ -62,7 +62,7 @@ def test_no_import_goes_in_a_circle():
 def _decide_and_learn():
     policy = jb.bandits.Thompson(3)
     state = policy.init()
-    policy.update(state, policy.select(0, state, 10).arm, np.ones(10))
+    policy.update(state, policy.choose(0, state, 10).arm, np.ones(10))
 
 
 def _standard_normal(x):

@@ -23,10 +23,8 @@ from jaxboot.bandits.serving.decisions import draw_values
 def draws(policy, state, context=None):
     origin, scale = policy.origin_and_scale()
     request = policy._request(state, None, context, None, None, None)[0]
-    policy, parts, request = policy._for_a_kernel(state, request)
-    return origin + scale * np.asarray(
-        draw_values(policy, jax.random.key(0), parts, request, 100_000), float
-    )
+    inputs = policy._for_a_kernel(jax.random.key(0), state, request)
+    return origin + scale * np.asarray(draw_values(*inputs, 100_000), float)
 
 
 @pytest.mark.parametrize(
