@@ -19,7 +19,15 @@ from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_level, choice, whole_number
 from jaxboot._core.printing import Interval, ReliabilityWarning, warn
 from jaxboot._core.tree import static
-from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Data, UserFunction, namespace
+from jaxboot._core.types import (
+    FLOAT32,
+    FLOAT64,
+    AnyArray,
+    Data,
+    OptionalArray,
+    UserFunction,
+    namespace,
+)
 from jaxboot._resampling import (
     DesignOptions,
     Draws,
@@ -60,7 +68,9 @@ class _Adapter(UserStatistic):
     cuts: tuple[int, ...] = static(default=())
     fixed: tuple[AnyArray, ...] = ()
 
-    def apply(self, function: Function, data: tuple[AnyArray, ...], weights: AnyArray) -> AnyArray:
+    def apply(
+        self, function: Function, data: tuple[AnyArray, ...], weights: OptionalArray
+    ) -> AnyArray:
         xp = namespace(data)
         samples = xp.split(data[0], self.cuts) if self.cuts else data
         samples = [data[0] if s is None else xp.array(s) for s in self.fixed] or samples
@@ -197,7 +207,9 @@ def _result_type(
     except (AttributeError, TypeError):  # written for JAX's arrays alone
         return FLOAT32
     # A float32 0.1 is not above 0.1, but the same number in float64 is.
-    if not np.allclose(value.ravel(), estimate, 1e-4, 1e-6 * abs(estimate).max(), equal_nan=True):
+    if not np.allclose(
+        value.ravel(), estimate, 1e-4, 1e-6 * np.abs(estimate).max(), equal_nan=True
+    ):
         raise ValueError("The statistic gives another value once its data is in float64.")
     return FLOAT32 if value.dtype == FLOAT32 else FLOAT64
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 import jaxboot as jb
+from jaxboot._core.types import PyTree
 
 
 class Workload(NamedTuple):
@@ -174,7 +175,7 @@ def serving(count: int) -> Workload:
 def simulation(count: int, horizon: int = 100) -> Workload:
     means = np.linspace(0.1, 0.5, 10, dtype=np.float32)
 
-    def run(key: Array, means: Array) -> Array:
+    def run(key: Array, means: Array) -> PyTree:
         world = jb.bandits.Bernoulli(means)
         return jb.bandits.simulate(
             key, jb.bandits.Thompson(10), world, horizon, count, record=1

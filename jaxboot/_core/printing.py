@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboot._core.types import AnyArray, PyTree
+from jaxboot._core.types import AnyArray, Flag, PyTree
 
 _MAX_ROWS_SHOWN = 60
 # What breaks a line, moves the cursor, turns the direction of what follows, or cannot be encoded.
@@ -68,7 +68,7 @@ def require_one(method: str, is_one: bool) -> None:
         )
 
 
-def some_of(labels: Sequence[str], chosen: AnyArray) -> str:
+def some_of(labels: Sequence[str], chosen: Flag | Sequence[bool]) -> str:
     """The first few of the chosen labels, for a message."""
     hits = [label for label, hit in zip(labels, np.asarray(chosen), strict=True) if hit]
     return printable(", ".join(hits[:4])) + (f" and {len(hits) - 4} more" if len(hits) > 4 else "")
@@ -94,7 +94,7 @@ class Summary:
 
     title: str
     labels: Sequence[str]
-    columns: Mapping[str, np.ndarray]
+    columns: Mapping[str, Any]
     notes: Sequence[str] = ()
     resolution: np.ndarray | None = None  # the size of difference that matters in each row
     index: Sequence[tuple[Any, ...]] = ()  # the parts of each label, if it has several

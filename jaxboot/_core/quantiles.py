@@ -1,5 +1,7 @@
 """Quantiles of the columns of a table, without JAX's slow sort on a CPU."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -20,7 +22,7 @@ def finite_quantiles(table: AnyArray, levels: AnyArray, is_sorted: bool = False)
     return run(table, levels, is_sorted)
 
 
-def _quantiles(table: AnyArray, levels: AnyArray, is_sorted: bool) -> AnyArray:
+def _quantiles(table: Any, levels: AnyArray, is_sorted: bool) -> AnyArray:
     xp = namespace(table, levels)
     if xp is np and not is_sorted and table.size < _LONG and levels.shape[1] == 1:
         # The bookkeeping below would take several times as long as a small table's sort.
@@ -121,4 +123,6 @@ def _select(table: Array, ranks: Array) -> Array:
 
 def running_max(table: AnyArray) -> AnyArray:
     """Down the first axis."""
-    return np.maximum.accumulate(table) if namespace(table) is np else lax.cummax(table)
+    return (
+        np.maximum.accumulate(table) if namespace(table) is np else lax.cummax(jnp.asarray(table))
+    )

@@ -109,7 +109,7 @@ def _register(cls: Any) -> None:
     cached = {name for name in dir(cls) if isinstance(getattr(cls, name, 0), cached_property)}
     known = {*fixed, *leaves, *cached}
 
-    def flatten(instance: Tree) -> tuple[list[PyTree], tuple[Any, ...]]:
+    def flatten(instance: Tree) -> Any:
         own = vars(instance)
         # What a subclass sets in its own __init__ must tell its kernels apart as well.
         others = () if own.keys() <= known else sorted(own.keys() - known)
@@ -186,7 +186,7 @@ class Layout:
         return names
 
 
-def flatten(tree: PyTree, dtype: DTypeLike, leading: int = 0) -> AnyArray:
+def flatten(tree: PyTree, dtype: DTypeLike, leading: int = 0) -> Any:
     """All the numbers of ``tree`` along one last axis, after its ``leading`` axes."""
     xp = namespace(tree)
     leaves = [xp.asarray(leaf).astype(dtype) for leaf in jax.tree.leaves(tree)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,15 @@ from jax.core import Tracer
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
+AnyArray: TypeAlias = np.ndarray | jax.Array  # NumPy's in an eager call, and JAX's in a trace
+SameArray = TypeVar("SameArray", bound=AnyArray)  # of the kind that the function was given
+Flag: TypeAlias = AnyArray | np.bool_ | bool
+# As in typeshed's MaybeNone, the Any lets mypy check each use of these as an array's, without
+# asking for a test of a case that the caller has ruled out.
+OptionalArray: TypeAlias = AnyArray | Any  # or None
+Numbers: TypeAlias = AnyArray | Any  # or a scalar
+
 # Python's types cannot spell these out, so the names say what is meant.
-AnyArray: TypeAlias = Any  # NumPy's, in float64 on the host, or JAX's inside a trace
 Data: TypeAlias = Any  # numbers or labels as users hold them: lists, arrays, columns, tables
 PyTree: TypeAlias = Any  # arrays in nested tuples, dicts or registered classes
 Count: TypeAlias = Any  # a Python integer, or a traced one
@@ -49,5 +56,5 @@ def traced_float(tree: PyTree) -> np.dtype:
     return np.result_type(*types) if types else default_float()
 
 
-def as_float(array: AnyArray) -> AnyArray:
-    return array.astype(float_type(array), copy=False)
+def as_float(array: SameArray) -> SameArray:
+    return cast(SameArray, array.astype(float_type(array), copy=False))

@@ -13,8 +13,9 @@ from jaxboot._core.inputs.columns import is_table
 from jaxboot._core.inputs.options import check_size, require, whole_number
 from jaxboot._core.printing import warn
 from jaxboot._core.types import (
-    AnyArray,
     Data,
+    Numbers,
+    OptionalArray,
     PyTree,
     UserFunction,
     namespace,
@@ -128,6 +129,7 @@ def metropolis(
     advice = "Raise thin and lower num_samples or num_chains."
     check_size("The draws", count * chains * (density.size_of_a_draw() + 1), 2**30, advice)
 
+    settling_steps: Numbers
     if resume is not None:
         mode = Mode.of(density, resume._run, home=home, mesh=mesh)
         run, settling_steps = resume._run, resume._settling_steps
@@ -172,8 +174,8 @@ def metropolis(
 
 
 def _read_tuning(
-    density: Density, chains: int, num_warmup: int | None, acceptance: AnyArray
-) -> tuple[int, AnyArray]:
+    density: Density, chains: int, num_warmup: int | None, acceptance: OptionalArray
+) -> tuple[int, Numbers]:
     """The steps of warm-up, and the acceptance rate to aim at."""
     steps = default_steps(density, chains) if num_warmup is None else num_warmup
     acceptance = default_acceptance(density.layout.size) if acceptance is None else acceptance
@@ -191,8 +193,8 @@ def _read_moves(
     jumps: bool | None,
     covariance: Data,
     steps: int,
-    acceptance: AnyArray,
-) -> tuple[tuple[Move, ...], AnyArray]:
+    acceptance: OptionalArray,
+) -> tuple[tuple[Move, ...], OptionalArray]:
     """With the factor of a fixed covariance, if one was given."""
     factor = None
     if moves is not None:

@@ -16,7 +16,15 @@ from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.inputs.options import require
 from jaxboot._core.printing import read_only
-from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, PyTree, default_float, namespace
+from jaxboot._core.types import (
+    FLOAT32,
+    FLOAT64,
+    AnyArray,
+    Numbers,
+    PyTree,
+    default_float,
+    namespace,
+)
 from jaxboot.mcmc._ensemble import Moves, Run
 from jaxboot.mcmc._moves import Move, State, check_start
 from jaxboot.mcmc._sampling import Sampler, Tally, sample_in_a_trace
@@ -34,7 +42,7 @@ _CHAINS_COMPARED = 256
 
 
 class Start(NamedTuple):
-    stream: Array
+    stream: AnyArray
     positions: AnyArray  # (size, chains)
     scatter: bool
     moves: tuple[Move, ...]
@@ -169,8 +177,8 @@ def _is_blurred(space: Space, run: Run) -> Array:
     (positions, value), mixture = run.state, run.moves.mixture
     epsilon = max(jnp.finfo(value.dtype).eps, jnp.finfo(positions.dtype).eps)
     centres, _, whiteners = mixture.components
-    in_steps = ((whiteners * epsilon * abs(centres).mT) ** 2).sum(1).max(1)
-    blurred = (epsilon * abs(value).mean() > 0.1) | (
+    in_steps = ((whiteners * epsilon * jnp.abs(centres).mT) ** 2).sum(1).max(1)
+    blurred = (epsilon * jnp.abs(value).mean() > 0.1) | (
         (in_steps > 0.1**2) & (mixture.weight > 0)
     ).any()
     if space.is_plain:
@@ -179,7 +187,8 @@ def _is_blurred(space: Space, run: Run) -> Array:
     # How far a value moves in one standard deviation of its coordinate, or a whole number's cell.
     spread = xp.exp(space.log_slopes(positions.T)).mean(0) / abs(whiteners[0]).max(0)
     return (
-        blurred | (epsilon * abs(values).mean(0) > 0.1 * xp.where(space.discrete, 1, spread)).any()
+        blurred
+        | (epsilon * xp.abs(values).mean(0) > 0.1 * xp.where(space.discrete, 1, spread)).any()
     )
 
 
@@ -216,7 +225,7 @@ def sampled(
     mode: Mode,
     count: int,
     thin: int,
-    settling_steps: AnyArray,
+    settling_steps: Numbers,
 ) -> Chains:
     """Sample from a warmed-up run, judge the draws, and return the kind of array that came in."""
     with mode.scope():

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxboot._core.execution.loops import in_shard_map, scan
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, Count, PyTree
+from jaxboot._core.types import AnyArray, Count, Flag, Numbers, OptionalArray, PyTree
 from jaxboot.mcmc._moves import Info, Jump, Move, Proposal, State, accept_or_stay
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.warmup.mixture import Components, Fit, Mixture, pick
@@ -35,9 +35,9 @@ class Moves(Tree):
     mixture: Mixture
     scale: AnyArray  # each chain's step size
     labels: AnyArray  # each chain's component, until they are linked
-    jumps_a_cycle: AnyArray  # of every CYCLE steps
+    jumps_a_cycle: Numbers  # of every CYCLE steps
     linked: bool = False  # whether a chain draws its component at each step, and so changes mode
-    pinned: AnyArray = None  # the numbers that every other chain may not change for now
+    pinned: OptionalArray = None  # the numbers that every other chain may not change for now
 
     @property
     def all(self) -> tuple[Move, ...]:
@@ -63,11 +63,11 @@ class Moves(Tree):
 class Run(NamedTuple):
     """All that is needed to go on."""
 
-    stream: Array
-    step: AnyArray
+    stream: AnyArray
+    step: Count
     state: State
     moves: Moves
-    crowded: AnyArray  # whether the search found more modes than it can hold, or vouch for
+    crowded: Flag  # whether the search found more modes than it can hold, or vouch for
 
     def with_moves(self, **changes: object) -> "Run":
         return self._replace(moves=self.moves._replace(**changes))
@@ -76,7 +76,7 @@ class Run(NamedTuple):
 class Told(Tree):
     """Stands for a density on the host, in the one step whose proposals it has evaluated."""
 
-    values: AnyArray = None
+    values: Any = None
     mesh: None = None
     is_short = False
 

@@ -15,7 +15,16 @@ from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_positive
 from jaxboot._core.tree import Layout, Tree
-from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
+from jaxboot._core.types import (
+    AnyArray,
+    Data,
+    Numbers,
+    OptionalArray,
+    PyTree,
+    float_type,
+    is_traced,
+    namespace,
+)
 from jaxboot.mcmc.target.labels import aligned_covariance, parameter_names
 from jaxboot.mcmc.target.space import Space
 from jaxboot.mcmc.warmup.mixture import FREEDOM, Fit, log_student, product, squared_length
@@ -30,7 +39,7 @@ class State(NamedTuple):
     position: PyTree
     log_density: AnyArray
 
-    def of_chains(self, sources: AnyArray) -> "State":
+    def of_chains(self, sources: AnyArray | slice) -> "State":
         """Where there is a column for each chain, copies of the given ones."""
         return State(self.position[:, sources], self.log_density[sources])
 
@@ -38,8 +47,8 @@ class State(NamedTuple):
 class Info(NamedTuple):
     """What became of a proposal. An invalid one had a log density of NaN or +inf."""
 
-    accepted: Array
-    invalid: Array
+    accepted: AnyArray
+    invalid: AnyArray
 
 
 def accept_or_stay(threshold: Array, state: State, proposal: State) -> tuple[State, Info]:
@@ -102,7 +111,7 @@ class Proposal(NamedTuple):
     """Where each chain might go, and Hastings' correction: log q(old | new) - log q(new | old)."""
 
     position: Array
-    log_correction: AnyArray = 0.0
+    log_correction: Numbers = 0.0
 
 
 class Move(Tree):
@@ -157,7 +166,7 @@ class Jump(Move):
         forward = log_student(size, stretch_squared * squared_length(normal))
         backward = log_student(size, squared_length(fit.whiten(position)))
         step = jnp.sqrt(stretch_squared)[None] * product(fit.factor, normal)
-        return Proposal(fit.centre + step, backward - forward)
+        return Proposal(step + fit.centre, backward - forward)
 
 
 class Hop(Move):
@@ -203,8 +212,8 @@ class RandomWalk(Move):
     """
 
     covariance: Data = None
-    _factor: AnyArray = field(default=None, kw_only=True, repr=False)
-    _scale: AnyArray = field(default=None, kw_only=True, repr=False)
+    _factor: OptionalArray = field(default=None, kw_only=True, repr=False)
+    _scale: OptionalArray = field(default=None, kw_only=True, repr=False)
 
     @property
     def _adapts(self) -> bool:
@@ -245,7 +254,7 @@ class RandomWalk(Move):
         return accept_or_stay(-exponential, state, state_at(log_density, moved))
 
 
-def _noise_of_one_step(stream: Array, size: int) -> tuple[Array, Array]:
+def _noise_of_one_step(stream: AnyArray, size: int) -> tuple[Array, Array]:
     """From one kernel, since under the user's ``vmap`` each would cost a pass."""
     column = lax.iota(jnp.uint32, size + 1)
     radius, angle, _, _ = Address(stream, 0, column).words(Purpose.NORMAL)
@@ -253,6 +262,6 @@ def _noise_of_one_step(stream: Array, size: int) -> tuple[Array, Array]:
     return noise[:size], noise[size]
 
 
-def _coloured(factor: AnyArray, normal: Array) -> Array:
+def _coloured(factor: AnyArray, normal: Array) -> AnyArray:
     factor = jnp.asarray(factor, normal.dtype)
     return (factor * normal.T).T if factor.ndim == 1 else product(factor, normal)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.execution.tiles import ceil_div, spread, write_slice
-from jaxboot._core.types import AnyArray, Count, PyTree
+from jaxboot._core.types import Count, PyTree
 from jaxboot.mcmc._ensemble import BLOCK, Run, Step, Told, advance, scan_block, steps_a_block
 from jaxboot.mcmc._moves import Info, State
 from jaxboot.mcmc.target.density import Density, chains_from
@@ -37,7 +37,7 @@ class Tally(NamedTuple):
 
     @classmethod
     def empty(cls, count: int) -> "Tally":
-        zeros: AnyArray = np.zeros(count, np.int32)
+        zeros: Any = np.zeros(count, np.int32)
         return cls(*[zeros] * len(cls._fields))
 
     def add(self, info: Info, jump: Array, moved: Array) -> "Tally":

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxboot._core.execution.hardware import stored
-from jaxboot._core.types import Count, Shape, as_float
+from jaxboot._core.types import AnyArray, Count, Shape, as_float
 from jaxboot.random._gamma import gamma_at
 from jaxboot.random._threefry import Address, Purpose, substream
 from jaxboot.random._words import to_exponential, to_index, to_normal, to_uniform
@@ -14,7 +14,7 @@ from jaxboot.random._words import to_exponential, to_index, to_normal, to_unifor
 Request = tuple[str, int, Shape]  # a law, how many numbers were drawn before, and a shape
 
 
-def index_below(bound: Count, largest: int, stream: Array, rows: Array, columns: Array) -> Array:
+def index_below(bound: Count, largest: int, stream: AnyArray, rows: Array, columns: Array) -> Array:
     """A uniform index for each row and column, which broadcast together."""
     address = Address(stream, rows, columns)
     return to_index(address.word(Purpose.INDEX), address.word(Purpose.INDEX, 1), bound, largest)
@@ -34,7 +34,7 @@ class Noise:
 
     def __init__(
         self,
-        stream: Array,
+        stream: AnyArray,
         lanes: Array,
         *,
         first: bool = False,

@@ -21,7 +21,7 @@ from jaxboot._core.inputs.options import (
     check_whole,
     whole_number,
 )
-from jaxboot._core.types import is_traced
+from jaxboot._core.types import AnyArray, is_traced
 from jaxboot.random._binomial import binomial_at
 from jaxboot.random._gamma import beta_at, gamma_at
 from jaxboot.random._threefry import Address, Key, Purpose, stream_of
@@ -141,7 +141,7 @@ def _shape(shape: Sides | None, *parameters: ArrayLike) -> tuple[int, ...]:
 
 @kernel("law", "shape", "dtype")
 def _draw_from_one_word(
-    stream: Array, law: Callable[[Array], Array], shape: tuple[int, ...], dtype: np.dtype
+    stream: AnyArray, law: Callable[[Array], Array], shape: tuple[int, ...], dtype: np.dtype
 ) -> Array:
     word = Address(stream, 0, lax.iota(jnp.uint32, math.prod(shape))).word(Purpose.SIMPLE)
     return law(word).astype(dtype).reshape(shape)
@@ -149,7 +149,10 @@ def _draw_from_one_word(
 
 @kernel("law", "shape")
 def _draw(
-    stream: Array, parameters: tuple[Array, ...], law: Callable[..., Array], shape: tuple[int, ...]
+    stream: AnyArray,
+    parameters: tuple[Array, ...],
+    law: Callable[..., Array],
+    shape: tuple[int, ...],
 ) -> Array:
     flat = [p if p.ndim == 0 else jnp.broadcast_to(p, shape).ravel() for p in parameters]
 

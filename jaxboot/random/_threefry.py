@@ -73,7 +73,7 @@ class Purpose(IntEnum):
 class Address(NamedTuple):
     """Where in a key's stream an array of draws lies. ``row`` and ``column`` broadcast."""
 
-    stream: Array
+    stream: AnyArray
     row: Count
     column: Count = 0
 
@@ -84,10 +84,10 @@ class Address(NamedTuple):
         rank = max(word.ndim for word in counter)
         return threefry4x32(self.stream, [lax.broadcast_to_rank(word, rank) for word in counter])
 
-    def words_on_host(self, purpose: Purpose, attempt: int = 0) -> list[AnyArray]:
+    def words_on_host(self, purpose: Purpose, attempt: int = 0) -> list[Any]:
         """The same words from NumPy, for an array too small to be worth a compilation."""
         counter = np.broadcast_arrays(self.row, self.column, attempt, int(purpose))
-        words: list[AnyArray] = [word.astype(np.uint32) for word in counter]
+        words: list[Any] = [word.astype(np.uint32) for word in counter]
         return _threefry_on_host(self.stream.tolist(), words, _ROTATIONS, 12)
 
     def word(self, purpose: Purpose, shift: int = 0) -> Array:

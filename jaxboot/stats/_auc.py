@@ -1,6 +1,6 @@
 """The areas under the ROC curve and the precision-recall curve."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,7 @@ from jax import Array
 from jaxboot._core.execution.hardware import current_hardware, matmul
 from jaxboot._core.execution.tiles import take
 from jaxboot._core.quantiles import running_max
-from jaxboot._core.types import AnyArray, PyTree, namespace
+from jaxboot._core.types import AnyArray, Numbers, PyTree, namespace
 from jaxboot.stats._base import Statistic, Switches, check_binary
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._quantiles import by_row, each_column, sort_columns
@@ -40,7 +40,7 @@ def _running_sum(values: AnyArray) -> AnyArray:
     return (within + before[:, None]).ravel()[: len(values)]
 
 
-def _dot(a: AnyArray, b: AnyArray) -> AnyArray:
+def _dot(a: AnyArray, b: AnyArray) -> Any:
     """As a product, since a CPU would not vectorise the terms inside a sum."""
     return (a * b).sum() if namespace(a, b) is np else matmul(a, b)
 
@@ -75,7 +75,7 @@ class Auc(Statistic):
             raise ValueError(f"{self.name} needs one column of labels, not shape {data[0].shape}.")
         check_binary("labels", data[0])
 
-    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return 0, 1
 
     def prepare(self, frame: Frame, *data: AnyArray) -> _Ranking:

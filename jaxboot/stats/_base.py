@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ from jaxboot._core.types import (
     FLOAT64,
     AnyArray,
     Data,
+    Flag,
+    Numbers,
+    OptionalArray,
     PyTree,
     as_float,
     default_float,
@@ -107,7 +110,7 @@ class Statistic(Tree):
 
         return jax.jacrev(flat)(weights).T
 
-    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         """The least and the greatest value it can have. The default interval keeps to them."""
         return -np.inf, np.inf
 
@@ -146,15 +149,15 @@ class Statistic(Tree):
         """Otherwise it is jackknifed, since a derivative misses what a statistic does in steps."""
         return type(self).influence is not Statistic.influence
 
-    def _is_proportion(self, *data: AnyArray) -> AnyArray:
+    def _is_proportion(self, *data: AnyArray) -> Flag:
         """Whether each entry is a mean of 0/1 outcomes, so that an event's size is known."""
         return False
 
-    def _exposure(self, *data: AnyArray) -> AnyArray:
+    def _exposure(self, *data: AnyArray) -> OptionalArray:
         """How many outcomes each row holds for each metric, unless all hold one."""
         return None
 
-    def _denominator(self, *data: AnyArray) -> AnyArray:
+    def _denominator(self, *data: AnyArray) -> OptionalArray:
         """The column whose mean it divides by, if there is one."""
         return None
 
@@ -164,7 +167,7 @@ class Statistic(Tree):
         if not (mode.eager and self._switches.in_numpy and namespace(prepared) is np):
             return mode.fetch(evaluate(self, constants, prepared, weights))
         with np.errstate(all="ignore"):
-            return np.asarray(self.evaluate(constants, prepared, weights))
+            return np.asarray(self.evaluate(constants, prepared, cast(Array, weights)))
 
     def _in_kernel(self) -> Self:
         """Blank the options that are among its constants, so that new values compile nothing."""
@@ -178,7 +181,7 @@ class Statistic(Tree):
         """Whether it is a function of a table of terms that is small enough to hold."""
         return False
 
-    def _frame_for(self, data: Sequence[AnyArray], frequencies: AnyArray = None) -> Frame:
+    def _frame_for(self, data: Sequence[AnyArray], frequencies: OptionalArray = None) -> Frame:
         """Any frame gives the same statistic, so derivatives need not pass through it."""
         data = lax.stop_gradient(data) if is_traced(data) else data
         if frequencies is not None and self.columnwise:
@@ -199,15 +202,17 @@ class Statistic(Tree):
         """For a plain bootstrap of ``size`` rows with no extreme outlier."""
         return False
 
-    def _has_outlier(self, frame: Frame, *data: AnyArray) -> AnyArray:
+    def _has_outlier(self, frame: Frame, *data: AnyArray) -> Flag:
         """Whether one value is thousands of times the rest."""
-        found = np.False_
+        found: Flag = np.False_
         for x in jax.tree.leaves(data):
             (least, most), (low, high) = extremes(x), fences(x)
             found |= ((least < low) | (most > high)).any()
         return found
 
-    def _adapted(self, data: PyTree, weights: AnyArray, eager: bool, may_use_host: bool) -> Self:
+    def _adapted(
+        self, data: PyTree, weights: OptionalArray, eager: bool, may_use_host: bool
+    ) -> Self:
         """Return it with the user's function that it holds, if any, adapted to this data."""
         return self
 
@@ -219,7 +224,7 @@ class Statistic(Tree):
 def evaluate(
     statistic: Statistic, constants: PyTree, prepared: PyTree, weights: AnyArray
 ) -> PyTree:
-    return statistic.evaluate(constants, prepared, weights)
+    return statistic.evaluate(constants, prepared, cast(Array, weights))
 
 
 def _checked_weights(weights: Data, arrays: list[AnyArray]) -> AnyArray:

@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.inputs.options import check_each
-from jaxboot._core.types import AnyArray, PyTree, as_float, namespace
+from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, as_float, namespace
 from jaxboot.stats._base import check_binary
 from jaxboot.stats._descriptive import Paired
 from jaxboot.stats._frame import Frame, aligned
@@ -39,10 +39,10 @@ class _ShareOfHits(Paired):
     def positives(self, labels: AnyArray, predictions: AnyArray) -> AnyArray:
         raise NotImplementedError
 
-    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return 0, 1
 
-    def _is_proportion(self, *data: AnyArray) -> AnyArray:
+    def _is_proportion(self, *data: AnyArray) -> Flag:
         return True
 
 

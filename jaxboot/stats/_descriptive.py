@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 from jax import Array
 
-from jaxboot._core.types import AnyArray, PyTree, as_float, namespace
+from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, as_float, namespace
 from jaxboot.stats._base import Switches, are_binary, range_of_values
 from jaxboot.stats._frame import Frame, aligned, centre_and_scale, extremes, power_of_two
 from jaxboot.stats._moment import Moment
@@ -62,7 +62,7 @@ class Mean(_Elementwise):
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return means[0]
 
-    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return range_of_values(data[0])
 
     def _is_proportion(self, *data: AnyArray) -> AnyArray:
@@ -86,7 +86,7 @@ class Var(_Corrected):
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return _variance(*means) * _correction(total, constants)
 
-    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return 0, np.inf
 
 
@@ -157,7 +157,7 @@ class Correlation(Paired):
         correlation = (xy - x * y) / xp.where(spread > 0, spread, 1)
         return xp.where(spread > 0, xp.clip(correlation, -1, 1), np.nan)
 
-    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return -1, 1
 
 
@@ -180,17 +180,17 @@ class Ratio(Paired):
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return means[0] / means[1]
 
-    def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         x, y = aligned(*data)
         return namespace(data).where(extremes(y)[0] >= 0, range_of_values(x)[0], -np.inf), np.inf
 
-    def _is_proportion(self, *data: AnyArray) -> AnyArray:
+    def _is_proportion(self, *data: AnyArray) -> Flag:
         x, y = map(as_float, aligned(*data))
         return ((x >= 0) & (x <= y) & (x % 1 == 0) & (y % 1 == 0)).all(0)
 
     def _exposure(self, *data: AnyArray) -> AnyArray:
         x, y = map(as_float, aligned(*data))
-        return abs(y) + 1e-30 * (x != 0)  # a row with only a numerator still counts
+        return namespace(y).abs(y) + 1e-30 * (x != 0)  # a row with only a numerator still counts
 
     def _denominator(self, *data: AnyArray) -> AnyArray:
         return aligned(*data)[1]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, float_type, namespace
+from jaxboot._core.types import AnyArray, Numbers, PyTree, Shape, as_float, float_type, namespace
 
 
 class Frame(NamedTuple):
@@ -14,8 +14,8 @@ class Frame(NamedTuple):
     The frame stays in float64 on the host. Any frame must give the same statistic.
     """
 
-    origin: AnyArray = 0.0
-    scale: AnyArray = 1.0
+    origin: Numbers = 0.0
+    scale: Numbers = 1.0
     inputs: PyTree = ()  # what standardises the data
     constants: PyTree = ()  # what the kernel needs besides the data
 

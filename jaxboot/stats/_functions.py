@@ -16,7 +16,7 @@ from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.host import OnHost
 from jaxboot._core.functions.snapshot import Snapshot
 from jaxboot._core.tree import Layout, static
-from jaxboot._core.types import AnyArray, PyTree, UserFunction
+from jaxboot._core.types import AnyArray, OptionalArray, PyTree, UserFunction
 from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._descriptive import Mean, Std, Var
 from jaxboot.stats._frame import Frame
@@ -67,7 +67,7 @@ class UserStatistic(Statistic):
     def check(self, *data: AnyArray) -> None:
         """Only its own call can tell."""
 
-    def _frame_for(self, data: Sequence[AnyArray], frequencies: AnyArray = None) -> Frame:
+    def _frame_for(self, data: Sequence[AnyArray], frequencies: OptionalArray = None) -> Frame:
         return Frame()
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
@@ -98,9 +98,14 @@ class UserStatistic(Statistic):
         return self._replace(adapted=adapted)
 
     def ready_to_jackknife(self, data: PyTree) -> Self:
-        """Return it with a trace on fewer rows, which ``data`` has, unless it refuses them."""
+        """Return it with a trace on fewer rows, which ``data`` has, if it takes them.
+
+        It does not if it fails on them, or returns another shape, as one with a value a row does.
+        """
         adapted = cast(Adapted, self.adapted).also_for(self._of_data_and_weights, data, None)
-        return self._replace(adapted=adapted or self.adapted, jackknifes=adapted is not None)
+        if adapted is None or not adapted.returns_one_layout:
+            return self._replace(jackknifes=False)
+        return self._replace(adapted=adapted, jackknifes=True)
 
     def as_it_is_now(self) -> Self:
         """Return it for a result to keep, and to call on the host when its variables differ."""

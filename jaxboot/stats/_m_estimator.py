@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -18,6 +19,7 @@ from jaxboot._core.tree import Layout, Tree, flatten, static
 from jaxboot._core.types import (
     FLOAT64,
     AnyArray,
+    OptionalArray,
     PyTree,
     UserFunction,
     as_float,
@@ -58,8 +60,8 @@ class _Prepared(NamedTuple):
 
 
 @kernel()
-def _fit_all_rows(loss: _Loss, initial: Array, data: tuple[PyTree, ...]) -> _newton.Start:
-    return _newton.start_from(lambda parameters: loss(parameters, data), initial)
+def _fit_all_rows(loss: _Loss, initial: AnyArray, data: tuple[PyTree, ...]) -> _newton.Start:
+    return _newton.start_from(lambda parameters: loss(parameters, data), jnp.asarray(initial))
 
 
 class MEstimator(Statistic):
@@ -78,7 +80,7 @@ class MEstimator(Statistic):
     def check(self, *data: AnyArray) -> None:
         """Only its own call can tell."""
 
-    def _frame_for(self, data: Sequence[AnyArray], frequencies: AnyArray = None) -> Frame:
+    def _frame_for(self, data: Sequence[AnyArray], frequencies: OptionalArray = None) -> Frame:
         return Frame()
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
@@ -108,7 +110,7 @@ class MEstimator(Statistic):
 
         def examples() -> Iterator[tuple[PyTree, ...]]:
             for noise in np.random.default_rng(0).normal(0, 0.01, (8, layout.size)):
-                nearby = initial + (1 + abs(initial)) * noise.astype(initial.dtype)
+                nearby = initial + (1 + np.abs(initial)) * noise.astype(initial.dtype)
                 yield layout.unflatten(nearby), *data
 
         name = f"the loss {self.name!r}"

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from jax import Array
 
-from jaxboot._core.types import AnyArray, PyTree, namespace
+from jaxboot._core.types import AnyArray, OptionalArray, PyTree, namespace
 from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._moment import Moment
@@ -50,7 +50,7 @@ class ByMetric(Statistic):
         own = self.statistic._exposure(*data[:-1])
         return (data[-1] > 0) * (1 if own is None else own)
 
-    def _denominator(self, *data: AnyArray) -> AnyArray:
+    def _denominator(self, *data: AnyArray) -> OptionalArray:
         column = self.statistic._denominator(*data[:-1])
         return None if column is None else column * data[-1]
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.execution.tiles import long_product
-from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, namespace
+from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, Shape, as_float, namespace
 from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._frame import Frame, aligned, fences
 
@@ -63,7 +63,7 @@ class Moment(Statistic):
 
     def rebase(
         self, sums: Sequence[AnyArray], total: AnyArray, old: Frame, new: Frame
-    ) -> tuple[AnyArray, ...]:
+    ) -> tuple[Numbers, ...]:
         """Weighted sums of terms, one resample a row, as they would be in another frame.
 
         Streaming needs this of a subclass that has both a ``frame`` and its own ``terms``.
@@ -77,7 +77,7 @@ class Moment(Statistic):
             (s / t, (c - d) / t) for (c, s), (d, t) in zip(old.inputs, new.inputs, strict=True)
         ]
 
-        def share(high: Shape, low: Shape) -> AnyArray:
+        def share(high: Shape, low: Shape) -> Any:
             triples = zip(high, low, lines, strict=True)
             return known[low] * math.prod(
                 math.comb(n, k) * a**k * b ** (n - k) for n, k, (a, b) in triples if n
@@ -119,7 +119,7 @@ class Moment(Statistic):
             3 if smooth and self._switches.linear else _TINY_SAMPLE
         )
 
-    def _has_outlier(self, frame: Frame, *data: AnyArray) -> AnyArray:
+    def _has_outlier(self, frame: Frame, *data: AnyArray) -> Flag:
         if not (self.powers and frame.inputs):
             return super()._has_outlier(frame, *data)
         # The frame's scales already tell how far the furthest value lies.
@@ -140,7 +140,7 @@ class Moment(Statistic):
         _, slope = jax.linearize(partial(self._from_sums, constants), sums, total)
         return jax.vmap(slope, (0, None))(tuple(prepared), jnp.ones_like(total))
 
-    def _from_sums(self, constants: PyTree, sums: Sequence[Array], total: Array) -> Array:
+    def _from_sums(self, constants: PyTree, sums: Sequence[Array], total: Any) -> Array:
         value = self.finish(constants, tuple(part / total for part in sums), total)
         if not hasattr(value, "shape"):
             raise TypeError(f"The finish of {self.name} must return one array. Stack its parts.")

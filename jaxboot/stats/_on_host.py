@@ -11,7 +11,7 @@ import numpy as np
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.columns import is_pandas, replace_column, split_columns, take_rows
 from jaxboot._core.tree import Layout
-from jaxboot._core.types import FLOAT64, AnyArray, PyTree, UserFunction
+from jaxboot._core.types import FLOAT64, AnyArray, OptionalArray, PyTree, UserFunction
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ def _reindexed(answer: PyTree, axes: PyTree) -> PyTree:
 
 
 def on_rows_that_weigh(
-    apply: UserFunction, layout: Layout | None, data: PyTree, weights: np.ndarray
+    apply: UserFunction, layout: Layout | None, data: PyTree, weights: AnyArray
 ) -> PyTree:
     """scikit-learn counts a class whose rows all weigh 0, which ruins a macro average.
 
@@ -76,14 +76,16 @@ class Caller:
         is_series = len(self.axes) == 1 and self.axes[0] is not None and len(self.axes[0]) == 1
         return self.axes[0][0] if is_series else None
 
-    def arguments(self, rows: AnyArray) -> PyTree:
+    def arguments(self, rows: OptionalArray) -> PyTree:
         """Return copies of these rows, or of all, which the function may write into."""
         if self.originals is None:
             return jax.tree.map(np.array if rows is None else itemgetter(rows), self.data)
         chosen = (self.data[0] if rows is None else self.data[0][rows]).astype(np.intp)
         return jax.tree.map(lambda part: take_rows(part, chosen), self.originals)
 
-    def __call__(self, rows: AnyArray, weights: AnyArray, ids: Ids | None = None) -> PyTree:
+    def __call__(
+        self, rows: OptionalArray, weights: OptionalArray, ids: Ids | None = None
+    ) -> PyTree:
         data = self.arguments(rows)
         if ids is not None:
             parts, structure = jax.tree.flatten(data)
@@ -105,7 +107,9 @@ class Caller:
             leaves = [*map(_reindexed, leaves, self.axes)]
         return jax.tree.unflatten(structure, map(self._as_floats, leaves))
 
-    def row(self, rows: AnyArray, weights: AnyArray, ids: Ids | None = None) -> AnyArray:
+    def row(
+        self, rows: OptionalArray, weights: OptionalArray, ids: Ids | None = None
+    ) -> np.ndarray:
         """Return all the numbers of one answer in a flat row."""
         leaves = jax.tree.leaves(self(rows, weights, ids))
         if self.layout is not None and tuple(x.shape for x in leaves) != self.layout.shapes:
@@ -116,4 +120,4 @@ class Caller:
         return np.concatenate(leaves, axis=None)
 
     def _as_floats(self, leaf: PyTree) -> np.ndarray:
-        return as_numbers(f"What the statistic {self.name} returns", leaf).astype(FLOAT64)
+        return np.array(as_numbers(f"What the statistic {self.name} returns", leaf), FLOAT64)

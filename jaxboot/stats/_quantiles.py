@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import itemgetter
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.inputs.options import as_probabilities
-from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
+from jaxboot._core.types import AnyArray, PyTree, SameArray, is_traced, namespace
 from jaxboot.stats._base import Statistic, Switches, range_of_values
 from jaxboot.stats._frame import Frame, centre_and_scale, extremes
 
@@ -31,7 +31,7 @@ def sort_columns(x: AnyArray) -> Sorted:
     return Sorted(xp.where(xp.isnan(values[-1:]), np.nan, values), order)
 
 
-def each_column(function: Callable[[PyTree], Array], prepared: PyTree, weights: AnyArray) -> Array:
+def each_column(function: Callable[[PyTree], Array], prepared: PyTree, weights: AnyArray) -> Any:
     """Map ``function`` over the columns of a tuple of arrays. Their axes come last."""
     columns = jax.tree.map(lambda array: array.reshape(len(array), -1), prepared)
     if namespace(prepared, weights) is np:
@@ -44,20 +44,20 @@ def each_column(function: Callable[[PyTree], Array], prepared: PyTree, weights: 
     return results.reshape(results.shape[:-1] + prepared[0].shape[1:])
 
 
-def by_row(order: AnyArray, values: AnyArray) -> AnyArray:
+def by_row(order: AnyArray, values: SameArray) -> SameArray:
     """Sorted values, put back in the order of their rows."""
     if namespace(order, values) is jnp:
-        return jnp.zeros_like(values).at[order].set(values)
+        return cast(SameArray, jnp.zeros_like(values).at[order].set(values))
     restored = np.empty_like(values)
     restored[order] = values
-    return restored
+    return cast(SameArray, restored)
 
 
 def are_counts(weights: Array) -> bool:
     return jnp.issubdtype(weights.dtype, jnp.integer)
 
 
-def weighted_quantiles(values: Array, weights: Array, levels: Array) -> Array:
+def weighted_quantiles(values: AnyArray, weights: Array, levels: Array) -> Array:
     """Of sorted values: NumPy's default under counts, and the inverted CDF under floats."""
     xp = namespace(values, weights, levels)
     running = xp.cumsum(weights)
@@ -98,7 +98,8 @@ class Quantile(Statistic):
     def frame(self, *data: AnyArray) -> Frame:
         """Only an offset well beyond the range is removed, since that rounds nothing."""
         low, high = extremes(data[0])
-        return Frame(namespace(low).where(abs(low) > 4 * (high - low), low, 0))
+        xp = namespace(low)
+        return Frame(xp.where(xp.abs(low) > 4 * (high - low), low, 0))
 
     def _constants_for(self, frame: Frame) -> PyTree:
         return np.array(self._switches.quantile_levels)

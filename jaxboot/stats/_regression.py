@@ -45,7 +45,7 @@ def _factor(gram: Array) -> tuple[tuple[Array, bool], Array]:
     return (jnp.linalg.cholesky(gram + ridge * np.eye(len(gram), dtype=gram.dtype)), True), ridge
 
 
-def _solve(gram: Array, vectors: Array, basis: Array) -> tuple[Array, Array]:
+def _solve(gram: Array, vectors: AnyArray, basis: Array) -> tuple[Array, Array]:
     """A solution, and which coefficients ``basis @ solution`` the matrix leaves undetermined.
 
     Two refinements take the ridge's bias away. They cannot do so along the null space, so what is
@@ -62,12 +62,12 @@ def _solve(gram: Array, vectors: Array, basis: Array) -> tuple[Array, Array]:
     return solved[:, 2:].reshape(vectors.shape), undetermined
 
 
-def _coefficients(gram: Array, vectors: Array, basis: Array) -> Array:
+def _coefficients(gram: Any, vectors: Array, basis: Array) -> Array:
     solution, undetermined = _solve(gram, vectors, basis)
     return jnp.where(undetermined, jnp.nan, matmul(basis, solution).T)
 
 
-def _gram(z: Array, weights: Array) -> Array:
+def _gram(z: AnyArray, weights: Array) -> Array:
     return matmul(z.T * weights[None], z)
 
 

@@ -14,7 +14,7 @@ from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import choice, whole_number
 from jaxboot._core.tree import static
-from jaxboot._core.types import AnyArray, Data, PyTree, is_traced
+from jaxboot._core.types import AnyArray, Data, Numbers, OptionalArray, PyTree, is_traced
 from jaxboot.random import Address, Noise, Purpose, index_below, to_uniform
 from jaxboot.weights._scheme import Scheme, Switches
 
@@ -42,7 +42,7 @@ class Blocks(Scheme):
     length: Any = static()
     kind: str = "circular"
     # A kernel that serves many lengths takes this as an argument. Its own length is a lower bound.
-    _exact_length: AnyArray = field(default=None, kw_only=True, repr=False)
+    _exact_length: OptionalArray = field(default=None, kw_only=True, repr=False)
     _switches = Switches(pads=True)
 
     def __post_init__(self) -> None:
@@ -68,7 +68,7 @@ class Blocks(Scheme):
         )
 
     def _padded(self, capacity: int, hardware: Hardware) -> Self:
-        exact: AnyArray = np.int32(self.length)
+        exact: Numbers = np.int32(self.length)
         least = 1 << int(self.length).bit_length() - 1
         if self.kind == "stationary":
             exact, least = np.float32(self.length), 1

@@ -1,5 +1,7 @@
 """How the units that a scheme draws relate to the rows of the data."""
 
+from typing import Any, cast
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -8,7 +10,7 @@ from jaxboot._core.execution.capacity import padded, tight_capacity
 from jaxboot._core.execution.hardware import Hardware
 from jaxboot._core.execution.tiles import take
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, namespace
+from jaxboot._core.types import AnyArray, Flag, OptionalArray, namespace
 from jaxboot.weights._scheme import Scheme
 
 
@@ -16,10 +18,10 @@ class Design(Tree):
     """A row's weight is its unit's weight times its multiplier."""
 
     scheme: Scheme
-    unit_of_row: AnyArray = None  # None when each row is a unit
-    rows_of_unit: AnyArray = None  # (units, rows), when all clusters have one size
-    multipliers: AnyArray = None
-    valid: AnyArray = True  # false if traced options held values that could not be refused
+    unit_of_row: OptionalArray = None  # None when each row is a unit
+    rows_of_unit: OptionalArray = None  # (units, rows), when all clusters have one size
+    multipliers: OptionalArray = None
+    valid: Flag = True  # false if traced options held values that could not be refused
 
     @property
     def rows_are_units(self) -> bool:
@@ -47,7 +49,7 @@ class Design(Tree):
             weights = namespace(self, weights).asarray(weights)[..., self.unit_of_row]
         return weights if self.multipliers is None else weights * self.multipliers
 
-    def row_indices(self, units: AnyArray) -> Array:
+    def row_indices(self, units: AnyArray) -> AnyArray:
         if self.rows_of_unit is None:
             return units
         return take(self.rows_of_unit, units).reshape(*units.shape[:-1], -1)
@@ -56,11 +58,11 @@ class Design(Tree):
         """Add ``values``, a table over ``rows``, to ``totals``, a table over all units."""
         if self.multipliers is not None:
             values = values * self.multipliers[rows, None]
-        units: AnyArray = rows if self.unit_of_row is None else self.unit_of_row[rows]
+        units: Any = rows if self.unit_of_row is None else self.unit_of_row[rows]
         if namespace(totals, values) is jnp:
             return jnp.asarray(totals).at[units].add(values.astype(totals.dtype))
         if self.unit_of_row is None:
             totals[rows] = values  # each unit comes once, and starts at 0
         else:
-            np.add.at(totals, units, values)
+            np.add.at(cast(np.ndarray, totals), units, values)
         return totals

@@ -1,6 +1,6 @@
 """Schemes for units that fall in strata, or that each stand for several observations."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxboot._core.execution.capacity import padded, roomy_capacity, tight_capacity
 from jaxboot._core.execution.hardware import Hardware, stored
 from jaxboot._core.execution.tiles import group_sums, take
-from jaxboot._core.types import FLOAT32, AnyArray, Count, is_traced, namespace
+from jaxboot._core.types import FLOAT32, AnyArray, Count, OptionalArray, is_traced, namespace
 from jaxboot.random import Address, Noise, Purpose, index_below, multinomial_at, to_index
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
@@ -32,7 +32,8 @@ class Grouped(Scheme):
     strata: AnyArray  # numbered from 0
     num_strata: int  # of traced strata, the most there can be
     smallest_stratum: int  # as far as a jackknife may assume
-    places: AnyArray  # how many of its stratum's observations precede each unit, if one is left out
+    # How many of its stratum's observations precede each unit, if one is left out.
+    places: OptionalArray
     _switches = Switches(pads=True, extra_cost=8)
 
     def _padded(self, capacity: int, hardware: Hardware) -> Self:
@@ -95,7 +96,7 @@ class Grouped(Scheme):
 
         return stored(draws)
 
-    def remaining(self, left_out: Array) -> Array:
+    def remaining(self, left_out: Array) -> Any:
         """How many of each unit's observations are left to draw from."""
         place = take(left_out.T, self.strata).T - self.places
         return self._observed - ((place >= 0) & (place < self._observed)).astype(
@@ -113,7 +114,7 @@ class GroupedDirichlet(Grouped):
             draws = jnp.where(counts > 0, draws, 0)
         else:
             # The sum of f exponential weights is Gamma(f). One weight times f would vary too much.
-            draws = noise.gamma(counts.astype(dtype))
+            draws = noise.gamma(jnp.asarray(counts, dtype))
         sums = group_sums(draws.T, self.strata, self.num_strata).T
         factors = jnp.asarray(self.totals(), dtype)[None] / jnp.where(sums > 0, sums, 1)
         return draws * (factors if self.num_strata == 1 else factors[:, self.strata])
@@ -152,7 +153,11 @@ class StratifiedMultinomial(Grouped):
         strata, totals = groups.strata[units], groups.totals().astype(np.int32)
         starts = totals.cumsum(dtype=np.int32) - totals
         members = namespace(strata).asarray(units)[strata.argsort(stable=True)]
-        spans = {"owners": strata, "starts": starts[strata], "lengths": totals[strata]}
+        spans: dict[str, Any] = {
+            "owners": strata,
+            "starts": starts[strata],
+            "lengths": totals[strata],
+        }
         return cls(**vars(groups), members=members, **spans)
 
     def indices(self, noise: Noise) -> Array:
@@ -187,7 +192,9 @@ class TableMultinomial(Grouped):
         address = Address(noise.stream, noise.lanes)
         dtype = FLOAT32 if self.fits_float32 else dtype
         used = self._used if self._stops_early else None
-        counts = multinomial_at(address, trials, masses.astype(dtype), later.astype(dtype), used)
+        counts = multinomial_at(
+            address, trials, jnp.asarray(masses, dtype), later.astype(dtype), used
+        )
         return jnp.zeros_like(counts).at[order].set(counts).T
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
@@ -206,8 +213,8 @@ def places_in_strata(counts: AnyArray, strata: AnyArray, num_strata: int) -> Any
 def scheme_for(
     size: int,
     bayesian: bool,
-    strata: AnyArray,
-    frequencies: AnyArray,
+    strata: OptionalArray,
+    frequencies: OptionalArray,
     unbiased: bool = False,
     padded: bool = False,
 ) -> Scheme:

@@ -10,7 +10,7 @@ from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.execution.tiles import map_tiles
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_positive, check_size, whole_number
-from jaxboot._core.types import default_float
+from jaxboot._core.types import AnyArray, default_float
 from jaxboot.random import Address, Key, Noise, dirichlet_at, stream_of
 from jaxboot.weights._dirichlet import Dirichlet
 from jaxboot.weights._multinomial import Multinomial
@@ -62,7 +62,7 @@ def _shape(n: int, num_resamples: int) -> tuple[int, int]:
 
 @kernel("n", "num_resamples", "dtype")
 def _dirichlet(
-    stream: Array, alpha: Array | None, n: int, num_resamples: int, dtype: DTypeLike
+    stream: AnyArray, alpha: AnyArray | None, n: int, num_resamples: int, dtype: DTypeLike
 ) -> Array:
     def tile(resamples: Array) -> Array:
         if alpha is None:
@@ -78,7 +78,7 @@ def _dirichlet(
 
 
 @kernel("n", "num_resamples")
-def _multinomial(stream: Array, n: int, num_resamples: int) -> Array:
+def _multinomial(stream: AnyArray, n: int, num_resamples: int) -> Array:
     def tile(resamples: Array) -> Array:
         return Multinomial(size=n).weights(Noise(stream, resamples, first=True), jnp.int32)
 

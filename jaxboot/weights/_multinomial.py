@@ -20,7 +20,7 @@ from jaxboot._core.execution.tiles import (
     sum_slabs,
     take,
 )
-from jaxboot._core.types import PyTree
+from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.random import Address, Noise, Purpose, index_below, to_index, unboosted_gamma
 from jaxboot.weights._scheme import Scheme, Switches, count, stored_lanes
 
@@ -36,7 +36,7 @@ def _draws_a_block(num_terms: int, hardware: Hardware) -> int:
 class Multinomial(Scheme):
     _switches = Switches(plain=True, draws_ranks=True, pads=True)
 
-    def _lanes(self, stream: Array, resamples: Array, groups: Array) -> list[Array]:
+    def _lanes(self, stream: AnyArray, resamples: Array, groups: Array) -> list[Array]:
         """Draws ``4 * group`` to ``4 * group + 3``."""
         words = Address(stream, resamples, groups).words(Purpose.INDEX)
         return [
@@ -50,7 +50,7 @@ class Multinomial(Scheme):
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         return self._counts(noise.stream, noise.lanes, jnp.int32)
 
-    def _counts(self, stream: Array, resamples: Array, dtype: DTypeLike) -> Array:
+    def _counts(self, stream: AnyArray, resamples: Array, dtype: DTypeLike) -> Array:
         if current_hardware().fuses_reductions:
             # One scatter with the hash fused into it makes one pass over the counts, not four.
             draws = lax.iota(jnp.int32, self.size)

@@ -15,7 +15,7 @@ from jaxboot._core.execution.capacity import tight_capacity
 from jaxboot._core.execution.hardware import Hardware, stored
 from jaxboot._core.execution.tiles import ceil_div, even_split, long_product
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, Count, PyTree
+from jaxboot._core.types import AnyArray, Count, OptionalArray, PyTree
 from jaxboot.random import Noise
 
 
@@ -119,7 +119,7 @@ class Scheme(Tree):
         return type(self).indices is not Scheme.indices
 
     @property
-    def _table(self) -> AnyArray:
+    def _table(self) -> OptionalArray:
         """How many observations each unit stands for, unless all stand for one."""
         return None
 

@@ -8,7 +8,7 @@ from jaxboot._core.execution.hardware import stored
 from jaxboot._core.execution.loops import scan, while_loop
 from jaxboot._core.execution.tiles import group_sums, take
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, default_float, namespace
+from jaxboot._core.types import AnyArray, OptionalArray, default_float, namespace
 from jaxboot.random import Address, Noise, Purpose, binomial_at, substream, to_uniform
 from jaxboot.weights._groups import places_in_strata
 from jaxboot.weights._scheme import Scheme
@@ -29,7 +29,7 @@ class _UnitSplits(Splits):
 
     quotas: AnyArray  # a stratum's, at its first unit, with the units sorted by stratum
     unseen: AnyArray  # the units of the stratum from this one on
-    positions: AnyArray  # of each unit in that order, unless there is one stratum
+    positions: OptionalArray  # of each unit in that order, unless there is one stratum
     size: int
 
     def treated(self, noise: Noise) -> Array:
@@ -79,7 +79,7 @@ class _TableSplits(Splits):
     def treated(self, noise: Noise) -> Array:
         columns, count = lax.iota(jnp.uint32, len(self.strata))[:, None], len(self.quotas)
 
-        def shortfalls(treated: Array) -> Array:
+        def shortfalls(treated: Array) -> AnyArray:
             return self.quotas[:, None] - group_sums(treated, self.strata, count)
 
         def mend(state: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.execution.tiles import ceil_div
-from jaxboot._core.types import AnyArray, Shape, namespace
+from jaxboot._core.types import AnyArray, Numbers, Shape, namespace
 
 # What numeric padding holds. No result depends on it, and a test makes it NaN to show that.
 PADDING = 0.0
@@ -25,7 +25,7 @@ def tight_capacity(size: int, passes: int = 1) -> int:
     return doubling // 8 * ceil_div(size, doubling // 8)
 
 
-def padded(array: AnyArray, length: int, filler: AnyArray = None) -> AnyArray:
+def padded(array: AnyArray, length: int, filler: Numbers | None = None) -> AnyArray:
     """Where it lies. None stays None."""
     if array is None or len(array) == length:
         return array

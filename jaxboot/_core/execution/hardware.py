@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +121,7 @@ def runs_now(*trees: PyTree) -> bool:
     return not is_transformed() or not is_traced(trees, _constant())
 
 
-def poll_briefly(array: AnyArray) -> None:
+def poll_briefly(array: Any) -> None:
     """Before reading a small result: waking from a blocked read takes longer than computing it."""
     if not isinstance(array, Tracer):
         any(array.is_ready() for _ in range(_POLLS))
@@ -146,6 +146,6 @@ def stored(compute: Callable[[], T]) -> T:
     return lax.cond(always, compute, zeros)
 
 
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: AnyArray, b: AnyArray) -> Array:
     """A GPU rounds the factors of any other float32 product to ten bits."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)

@@ -95,7 +95,10 @@ def brought_back(tree: T) -> T:
             return leaf
         return on_one_device(leaf) if _stays(leaf) else np.asarray(leaf)
 
-    return jax.tree.map(one, tree)
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    if not any(isinstance(leaf, jax.Array) for leaf in leaves):
+        return tree  # a small job is spared building it again
+    return jax.tree_util.tree_unflatten(structure, map(one, leaves))
 
 
 def sent_over(arrays: list[AnyArray], home: jax.sharding.Sharding | None) -> list[AnyArray]:

@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 import jax
 from jax.stages import Compiled, Lowered, Traced
 
-from jaxboot._core.execution.hardware import formulated_for, only_hardware, runs_now
+from jaxboot._core.execution.hardware import formulated_for, is_transformed, only_hardware
 from jaxboot._core.types import PyTree
 
 T = TypeVar("T")
@@ -86,7 +86,8 @@ class Kernel(Generic[P, T]):
         static = tuple([(name, named.pop(name)) for name in self._static if name in named])
         arrays, structure = jax.tree_util.tree_flatten(list(named.values()))
         shapes = tuple([getattr(array, "shape", ()) for array in arrays])
-        return _program(self, static, tuple(named), structure, shapes, runs_now(arrays)), arrays
+        is_outermost = not is_transformed()
+        return _program(self, static, tuple(named), structure, shapes, is_outermost), arrays
 
 
 @functools.lru_cache(PROGRAMS_KEPT)

@@ -164,7 +164,7 @@ def sum_slabs(slab: Callable[[Array], Array], count: Array, most: int, like: Arr
     return sum_blocks(run, 1 if most <= _SLABS_A_RUN else ceil_div(count, _SLABS_A_RUN), like[0])
 
 
-def long_product(weights: Array, terms: Array) -> Array:
+def long_product(weights: AnyArray, terms: AnyArray) -> Array:
     """``weights @ terms``, accurate for any number of rows."""
     size = max(_LONGEST_PLAIN_SUM, len(terms) // 256)
     blocks = (len(terms) - 1) // size
@@ -179,7 +179,7 @@ def long_product(weights: Array, terms: Array) -> Array:
     return rest + sum_blocks(block, blocks, rest) if blocks else rest
 
 
-def take(table: AnyArray, indices: Array) -> Array:
+def take(table: AnyArray, indices: AnyArray) -> Array:
     """``table[indices]`` for indices that are known to be in range."""
     rows = jnp.asarray(table).at[indices]
     return rows.get(mode="promise_in_bounds", wrap_negative_indices=False)

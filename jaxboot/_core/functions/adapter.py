@@ -15,6 +15,7 @@ from jaxboot._core.functions.bound import Function, Trace, isolated
 from jaxboot._core.functions.footprint import Footprint, footprint
 from jaxboot._core.functions.host import OnHost
 from jaxboot._core.functions.purity import find_impurity
+from jaxboot._core.tree import Layout
 from jaxboot._core.types import PyTree, UserFunction, is_traced
 
 Examples = Callable[[], Iterable[tuple[PyTree, ...]]]
@@ -55,6 +56,11 @@ class Adapted:
     def trace(self) -> Trace:
         """The trace on the example that it was adapted to."""
         return next(iter(self.traces.values()))
+
+    @property
+    def returns_one_layout(self) -> bool:
+        """Whether all its traces return arrays of the same shapes."""
+        return len({Layout.of(trace.outputs) for trace in self.traces.values()}) == 1
 
     def footprint(self, own: PyTree) -> Footprint:
         """Measure one of many calls that differ only in their last arguments, ``own``."""

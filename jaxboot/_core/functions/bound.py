@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprTypeError, check_jaxpr
 from jaxboot._core.functions.callbacks import with_wide_callbacks
 from jaxboot._core.functions.fields import with_numeric_fields
 from jaxboot._core.tree import Setting, Tree, static
-from jaxboot._core.types import AnyArray, PyTree, UserFunction, default_float, is_traced
+from jaxboot._core.types import Numbers, PyTree, UserFunction, default_float, is_traced
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Function(Tree):
     Everything else is static.
     """
 
-    arrays: list[AnyArray]
+    arrays: list[Numbers]
     structure: PyTree = static()
     others: tuple[Setting | None, ...] = static()
 

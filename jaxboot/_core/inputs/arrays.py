@@ -54,7 +54,7 @@ def is_list_of_numbers(node: Any) -> bool:
     )
 
 
-def _as_column(name: str, column: Data) -> np.ndarray:
+def _as_column(name: str, column: Data) -> AnyArray:
     array = as_numbers(name, column)
     if array.ndim != 1:
         raise ValueError(f"{name} holds sequences, not numbers. Give each entry a column.")

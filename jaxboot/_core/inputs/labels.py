@@ -5,14 +5,14 @@ import numbers
 import re
 from collections.abc import Collection
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.inputs.arrays import is_missing
 from jaxboot._core.inputs.columns import read_column
-from jaxboot._core.types import AnyArray, Data, is_traced
+from jaxboot._core.types import AnyArray, Count, Data, Flag, is_traced, namespace
 
 _NUMERAL = re.compile(r"\s*[-+]?\d+(\.0*)?\s*")
 
@@ -23,8 +23,8 @@ class Numbering(NamedTuple):
     of_row: AnyArray
     # How many labels a trace holds is not known, so there this is padded to an entry a row.
     first_rows: AnyArray
-    count: AnyArray
-    valid: AnyArray = True  # false if a traced label is NaN, or so large that rounding merges it
+    count: Count
+    valid: Flag = True  # false if a traced label is NaN, or so large that rounding merges it
 
 
 def read_labels(name: str, labels: Data, size: int) -> AnyArray:
@@ -89,7 +89,7 @@ def _missing_label(name: str, missing: np.ndarray) -> ValueError:
 
 
 def _are_exact(labels: AnyArray) -> AnyArray:
-    return (abs(labels) < 2.0 ** (jnp.finfo(labels.dtype).nmant + 1)).all()
+    return (namespace(labels).abs(labels) < 2.0 ** (jnp.finfo(labels.dtype).nmant + 1)).all()
 
 
 def check_entry_a_row(name: str, column: AnyArray, size: int) -> None:
@@ -106,11 +106,11 @@ def numbered(name: str, labels: AnyArray) -> Numbering:
         is_first = firsts[ranks] == jnp.arange(size)
         of_row = (jnp.cumsum(is_first, dtype=jnp.int32) - 1)[firsts[ranks]]
         first_rows = jnp.nonzero(is_first, size=size)[0]
-        valid: AnyArray = True
+        valid: Flag = True
         if jnp.issubdtype(labels.dtype, jnp.floating):
             valid = _are_exact(labels)
         return Numbering(of_row, first_rows, is_first.sum(), valid)
-    labels = _whole_labels(name, labels)
+    labels = _whole_labels(name, cast(np.ndarray, labels))
     if labels.dtype == object:
         seen: dict[Any, int] = {}
         labels = np.array([seen.setdefault(label, len(seen)) for label in labels])

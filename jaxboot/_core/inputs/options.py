@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxboot._core.inputs.arrays import as_numbers
-from jaxboot._core.types import AnyArray, is_traced, namespace
+from jaxboot._core.types import AnyArray, Data, Flag, is_traced, namespace
 
 _ROUNDING_OF_A_PROBABILITY = 1e-6
 
@@ -18,8 +18,8 @@ class UnfittableError(ValueError):
 
 
 def require(
-    holds: AnyArray, problem: str | Callable[[], str], kind: type[ValueError] = ValueError
-) -> AnyArray:
+    holds: Flag, problem: str | Callable[[], str], kind: type[ValueError] = ValueError
+) -> Flag:
     """Refuse bad values. A trace cannot, so there this returns the flag for a NaN to follow."""
     if not isinstance(holds, Tracer) and not holds:
         raise kind(problem if isinstance(problem, str) else problem())
@@ -68,23 +68,21 @@ def check_flag(name: str, value: Any, advice: str = "") -> None:
         raise TypeError(f"{name} must be True or False, not {value!r}. {advice}".rstrip())
 
 
-def check_each(
-    name: str, values: AnyArray, valid: AnyArray, rule: str, advice: str = ""
-) -> AnyArray:
+def check_each(name: str, values: AnyArray, valid: AnyArray, rule: str, advice: str = "") -> Flag:
     def problem() -> str:
         return f"{name} must {rule}, but holds {values[~valid][0]}. {advice}".rstrip()
 
     return require(valid.all(), problem)
 
 
-def check_positive(name: str, values: AnyArray, *, or_zero: bool = False) -> AnyArray:
+def check_positive(name: str, values: AnyArray, *, or_zero: bool = False) -> Flag:
     valid = (values < np.inf) & (values >= 0 if or_zero else values > 0)
     return check_each(
         name, values, valid, f"be finite and {'not negative' if or_zero else 'positive'}"
     )
 
 
-def check_range(name: str, values: AnyArray, low: float, high: float) -> None:
+def check_range(name: str, values: Data, low: float, high: float) -> None:
     if isinstance(values, Tracer) or values.size == 0:
         return
     least, most = (values.min(), values.max()) if values.size > 1 else (values.flat[0],) * 2
@@ -103,7 +101,7 @@ def as_probabilities(name: str, values: Any) -> AnyArray:
     return array
 
 
-def check_whole(name: str, values: AnyArray, advice: str = "") -> AnyArray:
+def check_whole(name: str, values: AnyArray, advice: str = "") -> Flag:
     if values.dtype.kind != "f":
         return True
     return check_each(name, values, values % 1 == 0, "hold whole numbers", advice)

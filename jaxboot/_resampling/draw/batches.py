@@ -18,7 +18,7 @@ from jaxboot._core.execution.placement import on_one_device, run_on_device
 from jaxboot._core.execution.programs import ONE_CORE, Kernel, kernel
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.execution.tiles import ceil_div, map_tiles, spread, write_slice
-from jaxboot._core.types import FLOAT64, AnyArray, Count
+from jaxboot._core.types import FLOAT64, AnyArray, Count, Flag, OptionalArray
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot.random import Noise
 
@@ -34,8 +34,8 @@ def replicate(
     count: int,
     mode: Mode,
     scale: AnyArray,
-    gives_up: Callable[[np.ndarray], bool] | None = None,
-) -> AnyArray:
+    gives_up: Callable[[np.ndarray], Flag] | None = None,
+) -> OptionalArray:
     """A row for each resample, times ``scale``, and in an eager call in float64.
 
     None if ``gives_up`` holds of the first few.
@@ -130,7 +130,7 @@ def _calls(
     yield from runner.run(advance, [*range(lanes)], (1, ceil_div(count, lanes * size)))
 
 
-def _tile(replicator: Replicator, stream: Array, hardware: Hardware, resamples: Array) -> Array:
+def _tile(replicator: Replicator, stream: AnyArray, hardware: Hardware, resamples: Array) -> Array:
     """With the resamples along the last axis, where a CPU wants them."""
     with formulated_for(hardware):
         rows = replicator.replicates(Noise(stream, resamples, first=True), hardware)
@@ -139,7 +139,7 @@ def _tile(replicator: Replicator, stream: Array, hardware: Hardware, resamples: 
 
 def _some_tiles(
     replicator: Replicator,
-    stream: Array,
+    stream: AnyArray,
     span: Array,
     size: int,
     room: int,
@@ -161,8 +161,8 @@ def _some_tiles(
 
 def _tiles(
     replicator: Replicator,
-    stream: Array,
-    span: AnyArray,
+    stream: AnyArray,
+    span: AnyArray | tuple[int, int],
     count: int,
     mesh: Mesh | None,
     hardware: Hardware,
@@ -183,6 +183,8 @@ _all_tiles = Kernel(_tiles, ("count", "mesh", "hardware"))
 
 
 @kernel("count", "mesh")
-def replicate_traced(replicator: Replicator, stream: Array, count: int, mesh: Mesh | None) -> Array:
+def replicate_traced(
+    replicator: Replicator, stream: AnyArray, count: int, mesh: Mesh | None
+) -> Array:
     """With the resamples along the last axis."""
     return by_platform(partial(_tiles, replicator, stream, (0, count), count, mesh))

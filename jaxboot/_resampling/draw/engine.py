@@ -16,8 +16,10 @@ from jaxboot._core.types import (
     FLOAT32,
     FLOAT64,
     AnyArray,
+    Flag,
     PyTree,
     default_float,
+    namespace,
     traced_float,
 )
 from jaxboot._resampling.draw.adapting import adapt_statistic
@@ -49,7 +51,7 @@ class _Drawn(Tree):
     origin: AnyArray
     estimate: AnyArray
     replicates: AnyArray
-    has_outlier: AnyArray
+    has_outlier: Flag
     layout: Layout = static()
     dtype: np.dtype = static()  # of the kernel
     precision: np.dtype = static()  # of the estimate
@@ -169,5 +171,5 @@ def _on_wide_data(function: Callable[..., T], samples: PyTree, args: tuple[PyTre
 def _is_blurred(columns: AnyArray) -> AnyArray:
     """Whether float32 rounding would exceed the Monte Carlo error, or may have lost replicates."""
     spread = columns.max(1) - columns.min(1)
-    resolved = spread >= 2**-11 * abs(columns[:, 0]) * (columns.shape[1] > 1)
+    resolved = spread >= 2**-11 * namespace(columns).abs(columns[:, 0]) * (columns.shape[1] > 1)
     return ~(resolved & (spread < np.inf)).all()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.tree import Layout, static
-from jaxboot._core.types import AnyArray, Count, PyTree
+from jaxboot._core.types import AnyArray, Count, OptionalArray, PyTree
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot._resampling.sample.cluster_ids import Columns, Members, distinct_donors
 from jaxboot.random import Noise
@@ -23,7 +24,9 @@ from jaxboot.weights import Design, Scheme
 
 
 @kernel("size", "dtype")
-def _units(scheme: Scheme, stream: Array, first: Count, size: int, dtype: np.dtype | None) -> Array:
+def _units(
+    scheme: Scheme, stream: AnyArray, first: Count, size: int, dtype: np.dtype | None
+) -> Array:
     """The weights of some resamples, or with no ``dtype`` their indices."""
     noise = Noise(stream, first + lax.iota(jnp.uint32, size), first=True)
     return by_platform(
@@ -37,7 +40,7 @@ class FromHost(Replicator):
     weighted: bool
     dtype: np.dtype = static()
     id_columns: Columns = static(default=())
-    groups: AnyArray = None  # of units to leave out in turn, in place of resampling
+    groups: OptionalArray = None  # of units to leave out in turn, in place of resampling
     on_host = True
 
     def estimate(self) -> PyTree:
@@ -74,9 +77,9 @@ class FromHost(Replicator):
 
     @cached_property
     def _members(self) -> Members:
-        return Members(self.design.unit_of_row)
+        return Members(np.asarray(self.design.unit_of_row))
 
-    def _row_weights(self, units: np.ndarray) -> np.ndarray:
+    def _row_weights(self, units: AnyArray) -> np.ndarray:
         weights = self.design.row_weights(units)
         return np.array(weights, self.dtype if weights.dtype.kind == "f" else None)
 
@@ -92,7 +95,7 @@ class FromHost(Replicator):
             )
             yield from np.asarray(drawn)[:, :length]
 
-    def _remainders(self) -> Iterator[np.ndarray]:
+    def _remainders(self) -> Iterator[Any]:
         scheme = self.design.scheme
         for group in np.asarray(self.groups):
             left = scheme._observed - np.bincount(group, minlength=scheme.size)

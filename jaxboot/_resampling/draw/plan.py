@@ -13,6 +13,7 @@ from jaxboot._core.types import (
     FLOAT32,
     FLOAT64,
     AnyArray,
+    Flag,
     as_float,
     default_float,
     traced_float,
@@ -35,7 +36,7 @@ class Plan:
     estimate: AnyArray
     origin: AnyArray
     scale: AnyArray
-    has_outlier: AnyArray
+    has_outlier: Flag
 
 
 def make_plan(
@@ -71,7 +72,7 @@ def suits_float32(sample: Sample, frame: Frame) -> bool:
     return plain and sample.statistic._suits_float32(scheme.size, scheme._switches.smooth, frame)
 
 
-def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, AnyArray]:
+def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, Flag]:
     """Return the kernel's type, and whether the data has an outlier that may matter."""
     statistic = sample.statistic
     if mode.dtype is not None:

@@ -1,5 +1,6 @@
 """What turns a tile of resamples into replicates, one flat row a resample."""
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -83,7 +84,7 @@ class Jackknife(Replicator):
         return min(super().tile_size(hardware), self.inner.calls_at_once(hardware))
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        return self.inner.without(self.groups.at[noise.lanes].get(mode="clip"))
+        return self.inner.without(jnp.asarray(self.groups).at[noise.lanes].get(mode="clip"))
 
 
 def check_replicates(count: int, size: int) -> None:

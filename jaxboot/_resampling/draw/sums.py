@@ -2,8 +2,9 @@
 
 import math
 import threading
+from collections.abc import Iterable
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,17 @@ from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.execution.tiles import ceil_div, even_split, take
 from jaxboot._core.tree import Layout, Tree, static, table_of
-from jaxboot._core.types import FLOAT32, AnyArray, PyTree, Shape, UserFunction, as_float, namespace
+from jaxboot._core.types import (
+    FLOAT32,
+    AnyArray,
+    Numbers,
+    OptionalArray,
+    PyTree,
+    Shape,
+    UserFunction,
+    as_float,
+    namespace,
+)
 from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS, TILE, Replicator
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import Noise
@@ -63,7 +74,7 @@ def _table_on_host(
     design: Design,
     shape: Shape,
     dtype: np.dtype,
-) -> tuple[AnyArray, AnyArray]:
+) -> tuple[AnyArray, Numbers]:
     """Return each unit's sums of the terms, in the kernel's type, and the data's own, in float64.
 
     The float64 terms exist only a block of rows at a time.
@@ -132,7 +143,7 @@ class Finisher(Tree):
         )
 
     @entry_point
-    def of_rows(self, sums: AnyArray, totals: AnyArray) -> AnyArray:
+    def of_rows(self, sums: AnyArray, totals: Any) -> Any:
         """On the host, for any number of rows of sums."""
         totals = np.broadcast_to(totals, len(sums))
         if self.statistic._switches.in_numpy:
@@ -146,7 +157,7 @@ class Finisher(Tree):
         blocks = []
         with _ONE_AT_A_TIME, jax.enable_x64(True):
             for i in range(0, len(sums), step):
-                block = (padded(x[i : i + step], step, x[i]) for x in (sums, totals))
+                block: Iterable[Any] = (padded(x[i : i + step], step, x[i]) for x in (sums, totals))
                 blocks.append(np.asarray(_finish_rows(self, *block)))
         return np.concatenate(blocks)[: len(sums)]
 
@@ -160,9 +171,9 @@ class FromSums(Replicator):
     """A moment statistic: the scheme supplies weighted sums, by whatever way is fastest."""
 
     scheme: Scheme
-    terms: AnyArray
+    terms: Any
     finish: Finisher
-    sums: AnyArray  # of the data itself, if there is to be a jackknife
+    sums: OptionalArray  # of the data itself, if there is to be a jackknife
     finishes_on_host: bool = False  # so that a solver does not keep the sums to one thread
     one_core = True
 
@@ -200,7 +211,7 @@ class FromSums(Replicator):
     def cost_without(self, group_size: int) -> int:
         return 64 * group_size * self.terms.shape[1]
 
-    def without_on_host(self, groups: np.ndarray) -> np.ndarray:
+    def without_on_host(self, groups: AnyArray) -> np.ndarray:
         total, step = self.scheme._observed.sum() - groups.shape[1], ceil_div(2**18, len(self.sums))
         blocks = (self.terms[groups[i : i + step]].sum(1) for i in range(0, len(groups), step))
         rows = [self.finish.of_rows(self.sums - removed, float(total)) for removed in blocks]

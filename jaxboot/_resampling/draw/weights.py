@@ -16,7 +16,7 @@ from jaxboot._core.execution.tiles import take
 from jaxboot._core.functions.footprint import Footprint, footprint
 from jaxboot._core.inputs.options import check_size
 from jaxboot._core.tree import Layout, flatten, static
-from jaxboot._core.types import AnyArray, PyTree
+from jaxboot._core.types import AnyArray, Numbers, OptionalArray, PyTree
 from jaxboot._resampling.draw.batches import replicate
 from jaxboot._resampling.draw.host import FromHost
 from jaxboot._resampling.draw.replicators import (
@@ -194,7 +194,7 @@ class FromWeights(Replicator):
     def draw(self, noise: Noise) -> Array:
         return self.design.scheme.weights(noise, self.dtype)
 
-    def row_weights(self, unit_weights: AnyArray) -> AnyArray:
+    def row_weights(self, unit_weights: AnyArray) -> Any:
         weights = self.design.row_weights(unit_weights)
         return weights.astype(self.dtype) if weights.dtype.kind == "f" else weights
 
@@ -207,7 +207,7 @@ class FromWeights(Replicator):
 
     def without(self, groups: Array) -> Array:
         scheme = self.design.scheme
-        return jax.vmap(self.of)(scheme._observed[None] - count(groups, scheme.size))
+        return jax.vmap(self.of)(jnp.asarray(scheme._observed)[None] - count(groups, scheme.size))
 
 
 class FromRows(FromWeights):
@@ -220,7 +220,7 @@ class FromRows(FromWeights):
     def observed(self) -> AnyArray:
         return np.arange(self.design.scheme.size, dtype=np.int32)
 
-    def row_weights(self, unit_weights: AnyArray) -> None:
+    def row_weights(self, unit_weights: AnyArray) -> Any:
         return None
 
     def of(self, resample: Array) -> Array:
@@ -252,8 +252,8 @@ class AllInOne(Replicator):
     """The replicates, the estimate or the jackknife, so that a user's function compiles once."""
 
     inner: FromWeights
-    groups: AnyArray  # None if there is to be no jackknife
-    task: AnyArray = field(default=np.int32(0))
+    groups: OptionalArray  # None if there is to be no jackknife
+    task: Numbers = field(default=np.int32(0))
 
     @property
     def cost(self) -> int:

@@ -43,7 +43,7 @@ def about_clusters(samples: Sequence[Sample], bayesian: bool) -> Iterator[str]:
         )
 
 
-def about_arms(table: Table, errors: Sequence[AnyArray], which: Which) -> Iterator[str]:
+def about_arms(table: Table, errors: Sequence[np.ndarray], which: Which) -> Iterator[str]:
     """The expanded interval has a safeguard for a group that has merely seen no events."""
     for i, (name, error) in enumerate(zip(("control", "treatment"), errors, strict=False)):
         flat = (error == 0) & (table.standard_error > 0)

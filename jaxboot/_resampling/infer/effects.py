@@ -8,7 +8,7 @@ import numpy as np
 from jaxboot._core.execution.placement import (
     run_where_it_lies,
 )
-from jaxboot._core.types import AnyArray, PyTree, namespace
+from jaxboot._core.types import AnyArray, Numbers, PyTree, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.infer.influence import Influence
 from jaxboot._resampling.infer.intervals import spread
@@ -37,7 +37,11 @@ def combine(effect: str | None, values: Sequence[AnyArray]) -> AnyArray:
     control, treatment = values
     if effect == "ratio":
         return treatment / control
-    return (treatment - control) / abs(control) if effect == "lift" else treatment - control
+    return (
+        (treatment - control) / namespace(control).abs(control)
+        if effect == "lift"
+        else treatment - control
+    )
 
 
 def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
@@ -66,23 +70,23 @@ def _combined(effect: str, parts: list[tuple[AnyArray, ...]]) -> PyTree:
 def arm_of(rows: AnyArray, origin: AnyArray) -> Arm:
     """From replicates that are measured from ``origin``."""
     # A replicate of 0 may have been rounded to either side of it, on the way from its origin.
-    xp, margin = namespace(rows), 1e-6 * abs(origin)
+    xp, margin = namespace(rows), 1e-6 * namespace(origin).abs(origin)
     negative, positive = (rows < -origin - margin).any(0), (rows > margin - origin).any(0)
     return Arm(spread(rows)[0], xp.where(negative, xp.where(positive, 0, -1), 1))
 
 
-def slopes(effect: str | None, values: Sequence[AnyArray]) -> list[AnyArray]:
+def slopes(effect: str | None, values: Sequence[AnyArray] | AnyArray) -> list[Numbers]:
     """The result's derivative in each sample's statistic."""
     if not divides(effect):
         return [-1, 1] if effect else [1] * len(values)
     control, treatment = values
-    slope = 1 / (control if effect == "ratio" else abs(control))
+    slope = 1 / (control if effect == "ratio" else namespace(control).abs(control))
     return [-treatment / control * slope, slope]
 
 
 def pooled_error(
     effect: str | None, values: Sequence[AnyArray], errors: Sequence[AnyArray]
-) -> AnyArray:
+) -> Numbers:
     xp, total = namespace(values, errors), 0.0
     for slope, error in zip(slopes(effect, values), errors, strict=True):
         total = xp.hypot(total, slope * error)
@@ -91,7 +95,7 @@ def pooled_error(
 
 def acceleration(
     effect: str | None, values: Sequence[AnyArray], parts: Sequence[Influence]
-) -> AnyArray:
+) -> Numbers:
     """A sixth of the skewness of all the samples' influence values, pooled."""
     total = pooled_error(effect, values, [part.size for part in parts])
     total = namespace(total).where(total > 0, total, 1)
@@ -106,7 +110,7 @@ def range_of(
     if not divides(effect):
         return (low - high, high - low) if effect else (low, high)
     xp, (control, treatment) = namespace(signs), signs
-    sign = control * treatment if effect == "ratio" else abs(control) * treatment
+    sign = control * treatment if effect == "ratio" else namespace(control).abs(control) * treatment
     # Where the treatment's statistic is 0, the effect has this value.
     edge = 0 if effect == "ratio" else -control
     return xp.where(sign > 0, edge, -np.inf), xp.where(sign < 0, edge, np.inf)

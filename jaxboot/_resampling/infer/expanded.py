@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.quantiles import finite_first
-from jaxboot._core.types import AnyArray, is_traced, namespace
+from jaxboot._core.types import AnyArray, Numbers, is_traced, namespace
 from jaxboot._resampling.infer import effects, intervals
 from jaxboot._resampling.infer.distributions import normal_cdf, normal_quantile, t_over_z
 from jaxboot._resampling.infer.intervals import Table
@@ -47,7 +47,7 @@ def _carried(image: AnyArray, sides: AnyArray, depths: AnyArray) -> AnyArray:
 def _ends(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
     """A low end for each negative normal score, and a high end for each other."""
     xp, widening = table.xp, table.widening
-    sides, depths = xp.where(scores < 0, -1, 1), abs(scores)
+    sides, depths = xp.where(scores < 0, -1, 1), xp.abs(scores)
     student = t_over_z(depths, widening.freedom)
     stretch = widening.inflation * student
     # The replicates of n units run out near sqrt(n) standard errors, so ends go on from there.
@@ -182,7 +182,7 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
     return intervals.from_tails(tails, defined, alternative)
 
 
-def _last_true(holds: Callable[[AnyArray], AnyArray], start: AnyArray, length: float) -> AnyArray:
+def _last_true(holds: Callable[[AnyArray], AnyArray], start: AnyArray, length: float) -> Numbers:
     """Where ``holds`` turns false, within ``length`` of ``start``. It takes points along axis 1."""
     xp = namespace(start)
     # NumPy tries many points in the time of one, unless there are many columns.

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.placement import (
@@ -16,7 +16,7 @@ from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.execution.tiles import group_sums
 from jaxboot._core.inputs.options import require
 from jaxboot._core.tree import table_of
-from jaxboot._core.types import FLOAT64, AnyArray, namespace
+from jaxboot._core.types import FLOAT64, AnyArray, Numbers, namespace
 from jaxboot._resampling.draw.adapting import adapt_statistic
 from jaxboot._resampling.draw.batches import replicate
 from jaxboot._resampling.draw.engine import with_its_data
@@ -39,7 +39,7 @@ class Influence(NamedTuple):
     # Where a few large values stand against many small ones: their typical size, with its sign.
     event: AnyArray
     total: AnyArray  # the sum of their absolute values
-    count: AnyArray
+    count: AnyArray  # type: ignore[assignment]
     freedom: AnyArray  # the count less the number of strata
 
 
@@ -117,7 +117,7 @@ def _differ(plan: Plan, estimate: AnyArray) -> bool:
 
 
 def rerun(
-    mode: Mode, replicator: Replicator, stream: Array, count: int, scale: AnyArray
+    mode: Mode, replicator: Replicator, stream: AnyArray, count: int, scale: AnyArray
 ) -> AnyArray:
     rows = replicate(replicator, stream, count, mode, scale)
     return rows if mode.eager else lax.stop_gradient(rows)
@@ -137,7 +137,7 @@ def _influence(sample: Sample) -> Influence:
         with mode.scope():
             slopes = (derivatives if in_numpy else _derivatives_in_jax)(inner, inner.observed)
         values = run_where_it_lies(_of_groups, brought_back(slopes), groups, plan.scale)
-        factor = 1.0
+        factor: Numbers = 1.0
     else:
         if fused and mode.eager:
             values = cast(FromSums, replicator).without_on_host(groups) * plan.scale

@@ -9,7 +9,7 @@ import numpy as np
 from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.inputs.options import central_levels
 from jaxboot._core.quantiles import finite_first, finite_quantiles
-from jaxboot._core.types import AnyArray, PyTree, namespace
+from jaxboot._core.types import AnyArray, OptionalArray, PyTree, namespace
 from jaxboot._resampling.infer.distributions import normal_cdf, normal_quantile
 
 _STANDS_FOR_INFINITY = 1e30
@@ -24,12 +24,12 @@ class Table(NamedTuple):
     estimate: AnyArray
     replicates: AnyArray
     standard_error: AnyArray
-    rounding: AnyArray = None  # how far equal resamples may differ, as a share of the spread
-    acceleration: AnyArray = None
+    rounding: OptionalArray = None  # how far equal resamples may differ, as a share of the spread
+    acceleration: OptionalArray = None
     widening: PyTree = None  # for the expanded interval
     is_sorted: bool = False
-    pivots: AnyArray = None
-    pivot_error: AnyArray = None
+    pivots: OptionalArray = None
+    pivot_error: OptionalArray = None
     # If it is there, a method notes each reason to doubt an interval, with whether that applies.
     doubts: dict[str, AnyArray] | None = None
 

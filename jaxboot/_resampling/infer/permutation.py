@@ -15,7 +15,7 @@ from jaxboot._core.execution.placement import (
 )
 from jaxboot._core.execution.tiles import add_up, long_product
 from jaxboot._core.tree import table_of
-from jaxboot._core.types import FLOAT64, AnyArray, is_traced, namespace
+from jaxboot._core.types import FLOAT64, AnyArray, Numbers, OptionalArray, is_traced, namespace
 from jaxboot._resampling.draw.adapting import adapt_statistic
 from jaxboot._resampling.draw.engine import with_its_data
 from jaxboot._resampling.draw.plan import make_plan
@@ -40,7 +40,7 @@ class _Permuted(Replicator):
     splits: Splits
     observed: AnyArray  # how many of each unit's observations were treated
     counts: AnyArray  # and how many there are
-    least_error: AnyArray
+    least_error: Numbers
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         # The same arithmetic then gives the observed split and those that tie with it.
@@ -72,7 +72,7 @@ class _PermutedMeans(_Permuted):
         return min(self.tile_size(hardware), 2 * TILE)
 
     def arms(self, treated: Array) -> list[tuple[Array, Array]]:
-        def arm(sums: Array, counts: Array) -> tuple[Array, Array]:
+        def arm(sums: Array, counts: AnyArray) -> tuple[Array, Array]:
             size = counts.sum().astype(sums.dtype)
             mean, mean_square = jnp.split(sums / size, 2, axis=1)
             variance = mean_square - mean * mean
@@ -98,7 +98,7 @@ class _PermutedStatistic(_Permuted):
     """Any statistic, with the standard errors that a studentized interval would use."""
 
     inner: WithErrors
-    shuffle: AnyArray  # an order of the units, for a function that takes rows
+    shuffle: OptionalArray  # an order of the units, for a function that takes rows
     num_treated: int
 
     @property
@@ -116,7 +116,7 @@ class _PermutedStatistic(_Permuted):
 
     def arms(self, treated: Array) -> list[tuple[Array, Array]]:
         def of_split(treated: Array) -> list[tuple[Array, Array]]:
-            groups = self.counts - treated, treated
+            groups: tuple[Array, ...] = jnp.asarray(self.counts) - treated, treated
             if self.shuffle is not None:
                 sizes = len(treated) - self.num_treated, self.num_treated
                 groups = tuple(
@@ -213,7 +213,7 @@ def _tails(rows: AnyArray, rounding: float, smaller_size: AnyArray) -> AnyArray:
         abs(rows) >= abs(observed) - margin,
     )
     greater, less, as_large = (
-        xp.asarray(hits.sum(0) / (abs(rows) < np.inf).sum(0)) for hits in extreme
+        xp.asarray(hits.sum(0) / xp.isfinite(rows).sum(0)) for hits in extreme
     )
     symmetric = xp.minimum(as_large, 2 * student_tail(observed, smaller_size - 1.0))
     return xp.where(xp.isfinite(observed), xp.stack([greater, less, symmetric]), np.nan)

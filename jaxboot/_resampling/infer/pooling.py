@@ -10,7 +10,7 @@ from jaxboot._core.inputs.labels import numbered
 from jaxboot._core.inputs.options import require
 from jaxboot._core.printing import warn
 from jaxboot._core.tree import table_of
-from jaxboot._core.types import AnyArray, as_float, is_traced, namespace
+from jaxboot._core.types import AnyArray, Flag, OptionalArray, as_float, is_traced, namespace
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import substream
 from jaxboot.stats import ByMetric, aligned, metric_shape
@@ -19,11 +19,11 @@ from jaxboot.weights import Design, Grouped, Multinomial, scheme_for
 
 class Pooled(NamedTuple):
     sample: Sample
-    treated: AnyArray  # how many of each unit's observations were
+    treated: OptionalArray  # how many of each unit's observations were
     num_treated: int  # units
-    smaller_size: AnyArray  # the observations or clusters of the smaller group
+    smaller_size: OptionalArray  # the observations or clusters of the smaller group
     stratified: bool  # by the user
-    valid: AnyArray  # false if a trace cannot permute it
+    valid: Flag  # false if a trace cannot permute it
 
     def informative_parts(self) -> Iterator["Pooled"]:
         """With the units that bear on no metric kept out of the splits.
@@ -111,7 +111,7 @@ def check_poolable(control: Sample, treatment: Sample) -> None:
         warn(f"Strata that lie in one group only add nothing to the test, and there are {alone:,}.")
 
 
-def _overlap(control: Sample, treatment: Sample) -> AnyArray:
+def _overlap(control: Sample, treatment: Sample) -> Flag:
     a, b = control.shared_strata, treatment.shared_strata
     return a is None or require(
         namespace(a, b).isin(a, b).any(),
@@ -164,7 +164,7 @@ def _check_alike(a: Design, b: Design) -> None:
             raise ValueError(f"A permutation test needs {name} for both groups or for neither.")
 
 
-def _strata(control: Sample, treatment: Sample) -> AnyArray:
+def _strata(control: Sample, treatment: Sample) -> OptionalArray:
     """Of the pooled units. A trace's empty clusters lie in a stratum past all others."""
     schemes = [sample.design.scheme for sample in (control, treatment)]
     if all(scheme._stratification()[1] == 1 and not scheme._unbiased for scheme in schemes):

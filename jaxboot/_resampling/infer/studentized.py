@@ -1,7 +1,7 @@
 """Each resample's statistic with a standard error of its own, to studentize by."""
 
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -71,19 +71,19 @@ class WithErrors(Replicator):
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         return jax.vmap(self.both)(self.inner.draw(noise))
 
-    def observed(self) -> AnyArray:
+    def observed(self) -> Any:
         return self.inner.observed
 
     def both(self, resample: Array) -> Array:
         return jnp.stack([self.of(resample), self.error(resample)])
 
-    def error(self, resample: Array) -> Array:
+    def error(self, resample: Array) -> AnyArray:
         return self._influence(resample).size
 
     def unbiased_error(self, resample: Array) -> Array:
         """For a part of the units, whose number is small or varies."""
         influence = self._influence(resample)
-        return influence.size * jnp.sqrt(influence.count / influence.freedom)
+        return jnp.sqrt(influence.count / influence.freedom) * influence.size
 
     def _influence(self, resample: Array) -> Influence:
         strata = self.inner.design.scheme._stratification()
@@ -104,7 +104,7 @@ class _WithJackknifeErrors(WithErrors):
     def copies(self) -> int:
         return min(self.inner.calls_at_once(CPU), 10)
 
-    def observed(self) -> AnyArray:
+    def observed(self) -> Any:
         return np.random.default_rng(0).permutation(self.inner.design.scheme.size)
 
     def unbiased_error(self, resample: Array) -> Array:

@@ -13,7 +13,14 @@ from jaxboot._core.execution.placement import (
     brought_back,
 )
 from jaxboot._core.tree import Layout
-from jaxboot._core.types import AnyArray, as_float, is_traced, namespace
+from jaxboot._core.types import (
+    AnyArray,
+    Numbers,
+    OptionalArray,
+    as_float,
+    is_traced,
+    namespace,
+)
 from jaxboot._resampling.draw.engine import with_its_data
 from jaxboot._resampling.infer import effects
 from jaxboot._resampling.infer.influence import Influence, columns_at_once, influence_of
@@ -41,12 +48,12 @@ class Widening(NamedTuple):
 class _Traits(NamedTuple):
     """What a statistic declares of its entries."""
 
-    is_proportion: AnyArray
+    is_proportion: Numbers
     num_outcomes: AnyArray
     num_informative: AnyArray
-    low: AnyArray
-    high: AnyArray
-    clearance: AnyArray
+    low: Numbers
+    high: Numbers
+    clearance: Numbers
 
 
 class Evidence(NamedTuple):
@@ -59,7 +66,7 @@ class Evidence(NamedTuple):
     unbiased: AnyArray
     influence: Influence
     traits: _Traits
-    image: AnyArray
+    image: OptionalArray
 
 
 def survey(sample: Sample, xp: ModuleType) -> tuple[Influence, _Traits]:
@@ -116,7 +123,7 @@ def widening_of(
     """Of all groups, whose entries lie side by side."""
     estimates, errors, signs, rows_are_units, unbiased, influence, traits, image = evidence
 
-    def over_groups(reduce: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray:
+    def over_groups(reduce: Callable[..., AnyArray], *arrays: Numbers) -> AnyArray:
         """For each entry, one answer from all the samples of all the groups."""
         rows = (x.reshape(len(x) * num_groups, -1) for x in arrays)
         return xp.tile(reduce(*rows), num_groups)
@@ -182,7 +189,7 @@ def _num_outcomes(sample: Sample) -> AnyArray:
     return weights.sum() if exposure is None else (exposure * aligned(weights, exposure)[0]).sum(0)
 
 
-def _num_informative(sample: Sample) -> AnyArray:
+def _num_informative(sample: Sample) -> Numbers:
     if (informative := sample.informative_units()) is None:
         return np.inf
     counts = (informative * as_float(sample.design.scheme._observed)[:, None]).sum(0)
@@ -197,7 +204,7 @@ def _shares(parts: AnyArray, power: int, xp: ModuleType) -> AnyArray:
     return parts / parts.sum(0)
 
 
-def _clearance(sample: Sample) -> AnyArray:
+def _clearance(sample: Sample) -> Numbers:
     """A denominator whose values share a sign keeps that sign, however much its mean varies."""
     column = sample.statistic._denominator(*sample.data)
     if column is None:

@@ -1,5 +1,7 @@
 """From draws to the arrays of a result, in the kind of array that came in."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxboot._core.execution.mode import Mode
@@ -9,7 +11,7 @@ from jaxboot._core.types import AnyArray
 from jaxboot._resampling.infer.intervals import spread
 
 
-def restored(mode: Mode, dtype: np.dtype, *parts: AnyArray) -> tuple[AnyArray, ...]:
+def restored(mode: Mode, dtype: np.dtype, *parts: AnyArray) -> Any:
     """From an origin, an estimate and replicates: those two, the error, and the undefined.
 
     The spread is measured before the origin is added, which may round it away. NumPy's replicates

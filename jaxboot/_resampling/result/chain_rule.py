@@ -15,7 +15,7 @@ from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.quantiles import running_max
 from jaxboot._core.tree import Layout, flatten
-from jaxboot._core.types import AnyArray, PyTree, namespace
+from jaxboot._core.types import AnyArray, OptionalArray, PyTree, namespace
 from jaxboot._resampling.draw.replicators import check_replicates
 from jaxboot._resampling.infer import effects
 from jaxboot._resampling.sample.sample import Arm, Derived, Sample
@@ -35,8 +35,8 @@ class Mapped(NamedTuple):
     replicates: AnyArray  # with the resamples first
     slopes: AnyArray  # with a last axis for the statistic's entries
     low: AnyArray
-    high: AnyArray
-    image: AnyArray  # of the ladder, with its two axes first
+    high: OptionalArray
+    image: OptionalArray  # of the ladder, with its two axes first
     flat: Function | None  # from row to row, if JAX can trace it
 
 
@@ -82,9 +82,9 @@ def apply(
     image = None
     if num_rungs := ladder.shape[1]:
         lows, highs = (x[count + 1 :][: 2 * num_rungs] for x in (low, high))
-        some = min(count, _REPLICATES_COMPARED)
+        compared = min(count, _REPLICATES_COMPARED)
         follows = _follows_one_entry(
-            xp.asarray(replicates[:some]), values[1 : some + 1], slopes, error
+            xp.asarray(replicates[:compared]), values[1 : compared + 1], slopes, error
         )
         image = xp.where(follows[None, None], _hulls(lows, highs), np.nan)
     ends = low.min(0), high.max(0)
@@ -123,9 +123,9 @@ def _on_host(
     example: PyTree,
     rows: np.ndarray,
     count: int,
-    error: np.ndarray,
+    error: AnyArray,
     mode: Mode,
-) -> tuple[Layout, np.ndarray, np.ndarray]:
+) -> tuple[Layout, AnyArray, AnyArray]:
     """Its slopes are central differences, over a thousandth of a standard error."""
     size = rows.shape[-1]
     values: list[list[AnyArray]] = []

@@ -21,7 +21,7 @@ from jaxboot._core.execution.placement import (
 from jaxboot._core.inputs.options import require
 from jaxboot._core.printing import some_of, warn
 from jaxboot._core.tree import Layout, Tree, static
-from jaxboot._core.types import FLOAT64, AnyArray, PyTree, namespace
+from jaxboot._core.types import FLOAT64, AnyArray, Numbers, PyTree, namespace
 from jaxboot._resampling.infer import cautions, effects, intervals, permutation
 from jaxboot._resampling.infer.intervals import Table
 from jaxboot._resampling.infer.pooling import shared_strata
@@ -217,7 +217,7 @@ class Replicated(Tree):
         chosen = self._blanked(self._by_group(test))
         return self._delivered(mode.xp.where(valid, chosen, np.nan), mode)
 
-    def _rounding(self) -> AnyArray:
+    def _rounding(self) -> Numbers:
         """Beside an outlier, float32's share of the spread would span resamples without it."""
         if {sample.dtype for sample in self._samples} == {FLOAT64}:
             return 1e-11

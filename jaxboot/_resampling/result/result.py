@@ -232,7 +232,7 @@ class Result(Replicated):
         ends = self._compute(intervals.ends, method, *question, report=notes.append, deliver=False)
         error = np.array(self._standard_error)
         columns = {"estimate": np.array(self._estimate), "standard_error": error}
-        columns |= {"low": ends[0], "high": ends[1]}
+        columns |= {"low": np.asarray(ends[0]), "high": np.asarray(ends[1])}
         columns["mc_error"] = self._monte_carlo_errors(method, question).max(0)
         title = f"{self._title()}; {100 * level:g}% {method.replace('bca', 'BCa')} interval"
         return Summary(title, self._labels(), columns, notes, error.copy(), *self._index())
@@ -240,7 +240,8 @@ class Result(Replicated):
     @np.errstate(all="ignore")
     def _monte_carlo_errors(self, method: str, question: Question) -> np.ndarray:
         with Mode.of(home=home_of(self._estimate)).on_its_device():
-            return self._blanked(intervals.monte_carlo_errors(self._table(method, np), *question))
+            errors = intervals.monte_carlo_errors(self._table(method, np), *question)
+        return np.asarray(self._blanked(errors))
 
     def __repr__(self) -> str:
         if not isinstance(self._estimate, np.ndarray | jax.Array):

@@ -18,7 +18,7 @@ import numpy as np
 from jaxboot._core.inputs.columns import column_names, read_column, series_name, split_columns
 from jaxboot._core.inputs.labels import numbered
 from jaxboot._core.tree import Layout
-from jaxboot._core.types import AnyArray, Data, PyTree
+from jaxboot._core.types import Data, PyTree
 from jaxboot.stats import Caller, Ids
 
 Columns = tuple[tuple[int, int], ...]  # as in ``Ids``
@@ -115,7 +115,7 @@ def _names_the_clusters(values: Data, unit_of_row: np.ndarray, first_rows: np.nd
     return False
 
 
-def _answer(caller: Caller, rows: np.ndarray, ids: Ids | None) -> AnyArray:
+def _answer(caller: Caller, rows: np.ndarray, ids: Ids | None) -> np.ndarray | None:
     """Return the function's numbers, or None if it refuses these rows."""
     with suppress(Exception):
         caller.layout = caller.layout or Layout.of(caller(rows, None, ids))
@@ -123,7 +123,7 @@ def _answer(caller: Caller, rows: np.ndarray, ids: Ids | None) -> AnyArray:
     return None
 
 
-def _agree(usual: list[AnyArray], renamed: list[AnyArray]) -> bool:
+def _agree(usual: list[np.ndarray | None], renamed: list[np.ndarray | None]) -> bool:
     if [x is None for x in usual] != [x is None for x in renamed]:
         return False
     before, after = (np.array([x for x in side if x is not None]) for side in (usual, renamed))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,17 @@ from jaxboot._core.inputs.columns import (
     series_name,
 )
 from jaxboot._core.inputs.labels import check_entry_a_row
-from jaxboot._core.types import AnyArray, Data, PyTree, float_type, is_traced, namespace
+from jaxboot._core.types import (
+    AnyArray,
+    Data,
+    Flag,
+    Numbers,
+    OptionalArray,
+    PyTree,
+    float_type,
+    is_traced,
+    namespace,
+)
 
 
 class Source(NamedTuple):
@@ -34,10 +44,10 @@ class Source(NamedTuple):
     column_names: tuple[str, ...] | None
     home: Sharding | None  # where the user's JAX arrays lie, or None for host arrays
     dtype: np.dtype  # of results that go back there
-    num_omitted: AnyArray = 0  # rows, or those of each metric
+    num_omitted: Numbers = 0  # rows, or those of each metric
     warnings: tuple[str, ...] = ()
-    strata: AnyArray = None  # the label of each row that was kept
-    lacking: AnyArray = False  # for each metric, whether too few rows have it
+    strata: OptionalArray = None  # the label of each row that was kept
+    lacking: Flag = False  # for each metric, whether too few rows have it
     all_columns: tuple[str, ...] = ()  # the names in all the data's tables and Series, in turn
 
 
@@ -101,7 +111,8 @@ def read_data(
         check_entry_a_row(label, column := as_numbers(label, column), len(arrays[0]))
         masks.append(column != 0)
     resident = [x for x in parts.values() if isinstance(x, jax.Array) and not is_traced(x)]
-    home, keep, is_clean = home_of(resident), None, False
+    home, keep = home_of(resident), None
+    is_clean: Flag = False
     # Host data that may have gaps is sent over once they are dealt with.
     placed = arrays if omits and not stays_on_device(arrays) else sent_over(arrays, home)
     if stays_on_device(placed) and not is_traced(masks):
@@ -127,7 +138,7 @@ def _as_arguments(data: Data, parts: Iterable[Data]) -> tuple[PyTree, ...]:
     return (dict(zip(data, parts, strict=True)),) if isinstance(data, Mapping) else tuple(parts)
 
 
-def _copied(arrays: list[AnyArray], masks: list[AnyArray]) -> tuple[list[AnyArray], AnyArray]:
+def _copied(arrays: list[AnyArray], masks: list[AnyArray]) -> tuple[list[Any], Flag]:
     """Return copies, as the user may donate the originals, and whether all values are finite."""
     copies = [jnp.copy(array) for array in _padding_filled(arrays, masks)]
     return copies, jnp.array([jnp.isfinite(array).all() for array in copies]).all()
@@ -194,7 +205,7 @@ def _metric_names(*parts: Data) -> tuple[str, ...] | None:
     return next(filter(None, map(column_names, parts)), of_series)
 
 
-def _check_shapes(name: str, names: list[str], arrays: list[AnyArray]) -> None:
+def _check_shapes(name: str, names: list[str], arrays: Sequence[AnyArray]) -> None:
     for part, array in zip(names, arrays, strict=True):
         if array.ndim == 0:
             raise ValueError(f"{part} is a single number, but needs a row for each observation.")
@@ -209,12 +220,12 @@ def _check_shapes(name: str, names: list[str], arrays: list[AnyArray]) -> None:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _has_finite_sum(array: np.ndarray) -> bool:
+def _has_finite_sum(array: AnyArray) -> bool:
     return bool(np.isfinite(array.sum()))
 
 
 def _usable_rows(
-    name: str, parts: dict[str, Data], arrays: list[AnyArray], omits: bool, columnwise: bool
+    name: str, parts: dict[str, Data], arrays: Sequence[AnyArray], omits: bool, columnwise: bool
 ) -> np.ndarray | None:
     """Infinite values are refused under either policy."""
     if is_traced(arrays):

@@ -11,7 +11,17 @@ from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.labels import check_entry_a_row, numbered, read_labels
 from jaxboot._core.inputs.options import UnfittableError, check_positive, check_whole, require
 from jaxboot._core.printing import printable
-from jaxboot._core.types import FLOAT32, AnyArray, Data, PyTree, as_float, is_traced, namespace
+from jaxboot._core.types import (
+    FLOAT32,
+    AnyArray,
+    Data,
+    Flag,
+    OptionalArray,
+    PyTree,
+    as_float,
+    is_traced,
+    namespace,
+)
 from jaxboot.random import Noise
 from jaxboot.weights import Blocks, Design, Scheme, scheme_for
 
@@ -35,7 +45,7 @@ class DesignOptions(NamedTuple):
         return {n: x for n, x in self.columns.items() if n in ("frequencies", "sample_weights")}
 
     def read(self, size: int) -> "DesignOptions":
-        arrays = {}
+        arrays: dict[str, Data] = {}
         for name, column in self.columns.items():
             if name in ("strata", "clusters"):
                 arrays[name] = read_labels(name, column, size)
@@ -71,7 +81,7 @@ def read_design(data: PyTree, bayesian: bool, options: DesignOptions) -> Design:
 
 
 def _cluster_design(
-    bayesian: bool, labels: AnyArray, strata: AnyArray, frequencies: AnyArray
+    bayesian: bool, labels: AnyArray, strata: OptionalArray, frequencies: AnyArray
 ) -> Design:
     unit_of_row, first_rows, count, valid = numbered("clusters", labels)
     require(
@@ -98,7 +108,7 @@ def _cluster_design(
         strata = jnp.where(occupied, 0 if strata is None else strata, size)
         valid &= occupied.sum() >= 2
     elif np.ptp(np.bincount(unit_of_row)) == 0:
-        rows_of_unit = unit_of_row.argsort(kind="stable").astype(np.int32).reshape(size, -1)
+        rows_of_unit = unit_of_row.argsort(stable=True).astype(np.int32).reshape(size, -1)
     scheme = scheme_for(size, bayesian, strata, None, unbiased, padded)
     return Design(scheme, unit_of_row, rows_of_unit, valid=valid)
 
@@ -131,7 +141,7 @@ def _read_scheme(size: int, options: DesignOptions) -> Scheme:
     return scheme
 
 
-def _read_frequencies(frequencies: AnyArray) -> tuple[AnyArray, AnyArray]:
+def _read_frequencies(frequencies: AnyArray) -> tuple[OptionalArray, Flag]:
     """Whole numbers, and whether traced ones are valid."""
     if frequencies is None:
         return None, True
@@ -147,7 +157,7 @@ def _read_frequencies(frequencies: AnyArray) -> tuple[AnyArray, AnyArray]:
     return xp.where(valid, counts, 1), valid
 
 
-def _read_sample_weights(weights: AnyArray, frequencies: AnyArray) -> tuple[AnyArray, AnyArray]:
+def _read_sample_weights(weights: AnyArray, frequencies: AnyArray) -> tuple[OptionalArray, Flag]:
     """Scaled to average 1 over the observations, and whether traced ones are valid."""
     if weights is None:
         return None, True

@@ -106,7 +106,7 @@ def _ranked(name: str, column: Data, size: int) -> tuple[np.ndarray, list[Any]]:
     except TypeError as error:
         raise TypeError(f"{name} mixes labels that cannot be sorted: {error}") from error
     distinct = np.asarray(labels)[first_rows[order]]
-    shown = clock_labels(column, first_rows[order])
+    shown = clock_labels(column, np.asarray(first_rows[order]))
     # Times that differ only in their nanoseconds stay NumPy's, which tells them apart.
     if shown is None or len(set(shown)) < len(shown):
         shown = list(distinct) if distinct.dtype.kind in "mM" else distinct.tolist()

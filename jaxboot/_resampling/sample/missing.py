@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxboot._core.inputs.options import UnfittableError
-from jaxboot._core.types import AnyArray, is_traced
+from jaxboot._core.types import Numbers, is_traced
 from jaxboot._resampling.sample.design import DesignOptions
 from jaxboot.stats import aligned
 
@@ -43,7 +43,7 @@ def entry_weights(present: np.ndarray, options: DesignOptions) -> np.ndarray:
     return present * (sizes / np.where(totals > 0, totals, 1) * weights.sum() / counts.sum())
 
 
-def too_few_rows(name: str, lacking: AnyArray, names: Sequence[str] | None) -> UnfittableError:
+def too_few_rows(name: str, lacking: Numbers, names: Sequence[str] | None) -> UnfittableError:
     """Make the error for data in which some metrics are ``lacking`` the rows to be resampled."""
     place = int(lacking.argmax())
     column = repr(names[place]) if names and len(names) == lacking.size else place

@@ -24,6 +24,8 @@ from jaxboot._core.types import (
     FLOAT64,
     AnyArray,
     Data,
+    Flag,
+    OptionalArray,
     PyTree,
     UserFunction,
     as_float,
@@ -78,7 +80,7 @@ class Derived(NamedTuple):
     range: tuple[AnyArray, AnyArray]
     # For an entry that rests on one alone, the image of that one's default interval, and else NaN.
     # Its axes are the low and high end, the depths of ``expanded.ladder``, and the entries.
-    image: AnyArray
+    image: AnyArray | None
     function: Function | None  # from row to row, if JAX can trace it
 
 
@@ -87,11 +89,11 @@ class Sample(Tree):
     data: tuple[PyTree, ...]
     statistic: Statistic
     design: Design
-    shared_strata: AnyArray = None  # in a comparison, its strata's numbers among both groups'
+    shared_strata: OptionalArray = None  # in a comparison, its strata's numbers among both groups'
     id_columns: Columns = static(default=())  # in which each copy of a cluster gets its own id
     # Filled in once it has been drawn from.
-    estimate: AnyArray = None
-    has_outlier: AnyArray = False
+    estimate: OptionalArray = None
+    has_outlier: Flag = False
     dtype: Any = static(default=None)
     arm: Arm | None = None  # if it is one of two
     derived: Derived | None = None
@@ -115,7 +117,7 @@ class Sample(Tree):
         rows = namespace(weighs).where(weighs, np.arange(len(weighs)), weighs.argmax())
         return tuple(namespace(x, rows).asarray(x)[rows] for x in self.data)
 
-    def informative_units(self) -> AnyArray:
+    def informative_units(self) -> OptionalArray:
         """Which units bear on the statistic, in a column for each metric, unless all do."""
         design, exposure = self.design, self.statistic._exposure(*self.data)
         if exposure is None and design.multipliers is None:
@@ -225,7 +227,7 @@ def sample_of(
     ):
         with jax.enable_x64(True):
             id_columns, cautions = find_id_columns(
-                chosen, arguments, design.unit_of_row, options.clusters
+                chosen, arguments, np.asarray(design.unit_of_row), options.clusters
             )
     if not is_prepared_on_device(chosen, arguments):
         arguments = jax.device_get(arguments) if stays_on_device(arguments) else arguments

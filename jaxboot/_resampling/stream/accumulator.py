@@ -27,7 +27,15 @@ from jaxboot._core.inputs.alignment import check_row_order
 from jaxboot._core.inputs.labels import check_one_spelling, id_codes, read_labels
 from jaxboot._core.inputs.options import check_flag, check_size, choice, whole_number
 from jaxboot._core.tree import table_of
-from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, Shape, UserFunction, namespace
+from jaxboot._core.types import (
+    FLOAT64,
+    AnyArray,
+    Data,
+    PyTree,
+    Shape,
+    UserFunction,
+    namespace,
+)
 from jaxboot._resampling.draw.batches import replicate
 from jaxboot._resampling.result.building import make_result
 from jaxboot._resampling.result.result import Result
@@ -163,10 +171,10 @@ class Accumulator:
         if ids is None:
             first = state.next_row if first_row is None else _row_number(first_row)
             seen = dataclasses.replace(seen, spans=((first, first + size),), next_row=first + size)
-            places: AnyArray = first
+            places: Any = first
         else:
             places, kept = np.zeros(size, np.uint64), slice(None) if keep is None else keep
-            places[kept], spellings = id_codes(read_labels("ids", ids, size)[kept])
+            places[kept], spellings = id_codes(np.asarray(read_labels("ids", ids, size))[kept])
             seen = dataclasses.replace(seen, id_spellings=tuple(spellings))
             if not state.origins:
                 seen = dataclasses.replace(seen, origins=(_digest(places, *arrays),))
@@ -319,7 +327,7 @@ class Accumulator:
         self,
         state: Accumulated,
         arrays: tuple[AnyArray, ...],
-        places: AnyArray,
+        places: int | np.ndarray,
         keep: np.ndarray | None,
     ) -> Iterable[partial_sums.Part]:
         """``places`` is the number of the first row, or each row's id."""
@@ -369,11 +377,11 @@ class Accumulator:
     def _sums(
         self,
         state: Accumulated,
-        table: np.ndarray,
+        table: AnyArray,
         where: int | np.ndarray,
         present: np.ndarray,
         longest: int,
-    ) -> np.ndarray:
+    ) -> AnyArray:
         gaps = not present.all()
         if gaps:  # the kernel's own total would count the omitted rows
             table = np.column_stack([table, np.ones(len(table))])
@@ -391,7 +399,7 @@ class Accumulator:
         return replicate(weighing, state.stream, self.num_resamples, mode, np.ones(width + 1))
 
 
-def _keys_of(where: int | np.ndarray) -> tuple[np.ndarray, np.int32]:
+def _keys_of(where: int | np.ndarray) -> tuple[AnyArray, np.int32]:
     """Return the ``keys`` and ``skip`` of rows with these ids, or that start at this number."""
     if isinstance(where, int):
         return _words([where // 4])[0], np.int32(where % 4)

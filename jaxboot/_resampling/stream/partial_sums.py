@@ -18,7 +18,7 @@ from jaxboot._core.execution.hardware import Hardware, matmul, stored
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.tiles import ceil_div, sum_blocks
 from jaxboot._core.tree import Layout, table_of
-from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Count, Shape, namespace
+from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Count, Numbers, Shape, namespace
 from jaxboot._resampling.draw.batches import replicate_traced
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.draw.replicators import Replicator
@@ -31,7 +31,7 @@ from jaxboot.weights import Dirichlet, sums_over_lanes
 class Part(NamedTuple):
     frame: Frame
     # Row 0 is the data's and the others the resamples'. The last column is the total weight.
-    sums: AnyArray
+    sums: Numbers
 
 
 def kernel_dtype(statistic: Moment) -> np.dtype:
@@ -71,14 +71,16 @@ class ByPosition(Replicator):
             high = self.keys[1] + (low < self.keys[0])
             return list(map(law, Address(noise.stream, noise.lanes, low).words(purpose, high)))
 
-        return sums_over_lanes(weights_of, len(noise), self.table, hardware, self.rows, self.start)
+        return sums_over_lanes(
+            weights_of, len(noise), jnp.asarray(self.table), hardware, self.rows, self.start
+        )
 
 
 class ById(ByPosition):
     """Here ``keys`` holds each row's 64-bit id as (low, high) words."""
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        law, table = to_exponential if self.bayesian else to_poisson, self.table
+        law, table = to_exponential if self.bayesian else to_poisson, jnp.asarray(self.table)
         blocks, length = self.rows._blocks(
             min(hardware.stored_tile // len(noise), hardware.longest_sum), unit=1
         )
@@ -87,7 +89,7 @@ class ById(ByPosition):
             rows = number * length + lax.iota(jnp.int32, length)
             present = (rows < self.rows._num_units)[:, None]
             own = jnp.where(present, table.at[rows].get(mode="clip"), 0)
-            low, high = self.keys.at[rows].get(mode="clip").T
+            low, high = jnp.asarray(self.keys).at[rows].get(mode="clip").T
             address = Address(noise.stream, noise.lanes[:, None], low)
             weights = stored(lambda: law(address.words(Purpose.IDENTITY, high)[0]))
             return matmul(
@@ -100,7 +102,7 @@ class ById(ByPosition):
 def part_in_a_trace(
     statistic: Moment,
     arrays: Sequence[Array],
-    stream: Array,
+    stream: AnyArray,
     count: int,
     bayesian: bool,
     dtype: np.dtype,

@@ -112,7 +112,7 @@ def gather_parts(
 ) -> partial_sums.Part:
     """Each shard's frame and sums, along a first axis. This needs x64 to be on."""
 
-    def on_one_shard(stream: Array, arrays: tuple[Array, ...]) -> partial_sums.Part:
+    def on_one_shard(stream: AnyArray, arrays: tuple[Array, ...]) -> partial_sums.Part:
         first = lax.axis_index(axes).astype(jnp.uint64) * len(arrays[0])
         skip, group = (first % 4).astype(jnp.int32), first // 4
         keys = jnp.stack([group, group >> 32]).astype(jnp.uint32)

@@ -88,14 +88,16 @@ class Environment(Tree):
         self._set("_arms", None if labels is None else tuple(labels))
         return list(values.values()) if isinstance(values, Mapping) else values
 
-    def start(self, stream: Array) -> PyTree:
+    def start(self, stream: AnyArray) -> PyTree:
         """What varies between replications and over time."""
         return None
 
-    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+    def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
         raise NotImplementedError
 
-    def evolve(self, world: PyTree, stream: Array, num_steps: int) -> tuple[PyTree, Array | None]:
+    def evolve(
+        self, world: PyTree, stream: AnyArray, num_steps: int
+    ) -> tuple[PyTree, Array | None]:
         """The world after a batch, and which arms were replaced in it."""
         return world, None
 
@@ -112,11 +114,11 @@ def _table(
     return array.astype(np.float32)
 
 
-def _words(stream: Array, steps: Array) -> list[Array]:
+def _words(stream: AnyArray, steps: Array) -> list[Array]:
     return Address(stream, steps).words(Purpose.SIMPLE)
 
 
-def _clicks(means: Array, stream: Array, steps: Array) -> Round:
+def _clicks(means: AnyArray, stream: AnyArray, steps: Array) -> Round:
     uniform = to_uniform(_words(stream, steps)[0])
     return Round(means, lambda arms: (uniform < means[arms]).astype(jnp.float32))
 
@@ -137,7 +139,7 @@ class Bernoulli(Environment):
         chances = as_probabilities("probabilities", self._keep_labels(probabilities))
         self._set("probabilities", _table("probabilities", chances, 1))
 
-    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+    def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
         return _clicks(self.probabilities, stream, steps)
 
 
@@ -161,7 +163,7 @@ class Gaussian(Environment):
             check_row_order({"means": means, "sd": sd})
         self._set("sd", _table("sd", as_numbers("sd", sd) * np.ones(self.means.shape), 1, 0))
 
-    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+    def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
         noise = to_normal(*_words(stream, steps)[:2])
         return Round(self.means, lambda arms: self.means[arms] + self.sd[arms] * noise)
 
@@ -192,7 +194,7 @@ class Logged(Environment):
         self._set("rewards", values[labels.argsort(kind="stable")])
         self._set("means", (np.bincount(labels, values) / self.sizes).astype(np.float32))
 
-    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+    def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
         word, spare, _, _ = _words(stream, steps)
 
         def pay(arms: Array) -> Array:
@@ -241,7 +243,7 @@ class Labelled(Environment):
     def reordered(self, places: np.ndarray) -> Environment:
         return self._replace(payoffs=self.payoffs[:, places])
 
-    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+    def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
         a, b, c, d = _words(stream, steps)
         rows = to_index(a, b, len(self.labels), 2**31)
         labels, chance = self.labels[rows], to_index(c, d, self.payoffs.shape[2], 2**31)
@@ -273,14 +275,14 @@ class Churn(Environment):
         self._set("a", float(self.a))
         self._set("b", float(self.b))
 
-    def start(self, stream: Array) -> Array:
+    def start(self, stream: AnyArray) -> Array:
         address = Address(stream, lax.iota(jnp.uint32, self.num_arms))
         return beta_at(address, jnp.float32(self.a), jnp.float32(self.b))
 
-    def round(self, world: Array, stream: Array, steps: Array) -> Round:
+    def round(self, world: Array, stream: AnyArray, steps: Array) -> Round:
         return _clicks(world, stream, steps)
 
-    def evolve(self, world: Array, stream: Array, num_steps: int) -> tuple[Array, Array]:
+    def evolve(self, world: Array, stream: AnyArray, num_steps: int) -> tuple[Array, Array]:
         word = Address(stream, lax.iota(jnp.uint32, self.num_arms)).words(Purpose.CHOICE)[0]
         chance = -jnp.expm1(num_steps * jnp.log1p(-jnp.float32(self.rate) / self.num_arms))
         replaced = to_uniform(word) < chance
@@ -291,7 +293,7 @@ class Custom(Environment):
     function: Function
     fingerprint: str = ""
 
-    def round(self, world: PyTree, stream: Array, steps: Array) -> Round:
+    def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
         keys = jax.random.wrap_key_data(
             jnp.stack(_words(stream, steps)[:2], 1), impl="threefry2x32"
         )

@@ -17,7 +17,7 @@ from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import as_probabilities, check_positive, require
 from jaxboot._core.printing import Summary, warn
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, Data, as_float, namespace
+from jaxboot._core.types import AnyArray, Data, Numbers, as_float, namespace
 from jaxboot._resampling import Result, bootstrap
 from jaxboot.random import Key
 
@@ -174,7 +174,7 @@ def evaluate(
     return evaluation
 
 
-def _terms(columns: dict[str, AnyArray], frequencies: AnyArray) -> tuple[tuple, AnyArray]:
+def _terms(columns: dict[str, AnyArray], frequencies: Numbers) -> tuple[tuple, AnyArray]:
     """Return each decision's terms and the checks, and whether the probabilities are usable."""
     columns = columns | {
         name: as_probabilities(name, columns[name]) for name in ("propensities", "target")

@@ -14,7 +14,7 @@ from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import add_compensated, map_tiles, spread
 from jaxboot._core.tree import Tree, static
-from jaxboot._core.types import AnyArray, Count, PyTree
+from jaxboot._core.types import AnyArray, Count, Numbers, OptionalArray, PyTree
 from jaxboot.bandits.offline.environments import Environment
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.feedback import Feedback
@@ -31,8 +31,8 @@ class Experiment(Tree):
 
     argument: Argument
     environment: Environment
-    stream: Array
-    horizon: AnyArray
+    stream: AnyArray
+    horizon: Numbers
     batch_size: int
     lag: int  # in batches
     mesh: Mesh | None = static()
@@ -45,7 +45,7 @@ class Experiment(Tree):
 
 class Replications(NamedTuple):
     number: Array
-    stream: Array  # the environment's
+    stream: AnyArray  # the environment's
     state: State
     world: PyTree
     pending: Feedback  # of the last batches, in a ring
@@ -111,9 +111,9 @@ def advance(
 
 def _choose(
     argument: Argument,
-    stream: Array,
+    stream: AnyArray,
     runs: Replications,
-    contexts: AnyArray,
+    contexts: OptionalArray,
     size: int,
     hardware: Hardware,
 ) -> Array:
@@ -123,11 +123,11 @@ def _choose(
     def fit(parts: Array) -> tuple[PyTree, Array]:
         return Server.of(argument, stream, parts)[2:4]
 
-    def arms_of(fitted: tuple[PyTree, Array], decisions: Array, contexts: AnyArray) -> Array:
+    def arms_of(fitted: tuple[PyTree, Array], decisions: Array, contexts: Array | None) -> Array:
         server = Server(policy, stream, *fitted, argument.draw_inputs)
         return server.fresh_places(decisions, contexts)[0]
 
-    fitted = (fit if contexts is None else jax.vmap(fit, -1))(runs.state._totals)
+    fitted = (fit if contexts is None else jax.vmap(fit, -1))(jnp.asarray(runs.state._totals))
 
     def tile(steps: Array) -> Array:
         decisions = steps[:, None] + size * runs.number[None]

@@ -7,7 +7,7 @@ from jax.core import Tracer
 from jaxboot._core.execution.placement import stays_on_device
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_range
-from jaxboot._core.types import AnyArray, Data, PyTree, is_traced, namespace
+from jaxboot._core.types import AnyArray, Count, Data, OptionalArray, PyTree, is_traced, namespace
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.names import RETIRED
 from jaxboot.bandits.serving.requests import check_numbers, read_flags, read_groups, takes_names
@@ -18,10 +18,10 @@ class Feedback(NamedTuple):
 
     arms: AnyArray
     rewards: AnyArray
-    contexts: AnyArray
+    contexts: OptionalArray
     where: AnyArray
-    frequencies: AnyArray = None
-    groups: AnyArray = None
+    frequencies: OptionalArray = None
+    groups: OptionalArray = None
 
 
 def read(
@@ -42,7 +42,8 @@ def read(
     arms = as_numbers("arms", arms, True)
     frequencies = None if frequencies is None else as_numbers("frequencies", frequencies, True)
     feedback = Feedback(arms, rewards, contexts, where, frequencies, read_groups(policy, groups))
-    feedback, retired = _as_rows(feedback), 0
+    feedback = _as_rows(feedback)
+    retired: Count = 0
     if named and (gone := feedback.arms == RETIRED).any():
         counted = True if feedback.where is None else feedback.where
         feedback, retired = feedback._replace(where=counted & ~gone), (counted & gone).sum()
@@ -66,7 +67,7 @@ def _as_rows(feedback: Feedback) -> Feedback:
     ):
         raise ValueError(f"An update needs one entry a decision in each, but has shapes {shapes}.")
 
-    def rows(array: AnyArray, *row: int) -> AnyArray:
+    def rows(array: AnyArray, *row: int) -> OptionalArray:
         if array is not None and array.shape != (*arms.shape, *row):
             array = array.reshape(-1, *[1] * (arms.ndim - 1), *row)
             array = namespace(array).broadcast_to(array, (*arms.shape, *row))

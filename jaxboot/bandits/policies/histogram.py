@@ -14,10 +14,9 @@ from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_flag, whole_number
-from jaxboot._core.types import FLOAT32, AnyArray, Data, PyTree, UserFunction, namespace
+from jaxboot._core.types import FLOAT32, AnyArray, Data, Numbers, PyTree, UserFunction, namespace
 from jaxboot.bandits.policies import prior as _prior
 from jaxboot.bandits.policies.policy import Policy
-from jaxboot.bandits.policies.totals import Increments
 from jaxboot.bandits.serving.requests import read_bounds
 from jaxboot.random import Noise, multinomial_at
 from jaxboot.stats import as_statistic, check_weighted, in_type
@@ -62,7 +61,7 @@ class Histogram(Policy):
         if np.ndim(self.grid) == 0:
             points = np.linspace(*self.bounds, whole_number("grid", self.grid, least=2, most=2**20))
         else:
-            points = as_numbers("grid", self.grid).astype(float).ravel()
+            points = np.array(as_numbers("grid", self.grid), float).ravel()
         if not (np.diff(points) > 0).all() or tuple(points[[0, -1]]) != self.bounds:
             raise ValueError(f"grid must rise from one bound to the other, {self.bounds}.")
         self._set("grid", tuple(points.tolist()))
@@ -99,7 +98,7 @@ class Histogram(Policy):
         frame = as_statistic(self.statistic)._frame_for([np.array(self.grid)])
         return float(frame.origin), float(frame.scale)
 
-    def increments(self, rewards: AnyArray) -> Increments:
+    def increments(self, rewards: AnyArray) -> list[tuple[Numbers, Numbers]]:
         xp = namespace(rewards)
         grid = xp.array(self.grid, np.float64)
         above = xp.clip(xp.searchsorted(grid, rewards), 1, len(grid) - 1)

@@ -1,7 +1,7 @@
 """Linear Thompson sampling, with a Bayesian ridge regression for each arm."""
 
 from dataclasses import field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxboot._core.execution.tiles import even_split, group_sums, sum_blocks
 from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_positive, choice, whole_number
-from jaxboot._core.types import AnyArray, namespace
+from jaxboot._core.types import AnyArray, Numbers, namespace
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.random import Noise
 
@@ -26,7 +26,7 @@ class _Posterior(NamedTuple):
 
 
 def _ridge(
-    gram: Array, cross: Array, squares: Array, penalty: AnyArray
+    gram: Array, cross: Array, squares: Array, penalty: Numbers
 ) -> tuple[Array, Array, Array]:
     """For each arm: the fit, a root of its unscaled covariance, and its penalised residual."""
     identity = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
@@ -105,7 +105,7 @@ class Linear(Policy):
         return jnp.minimum(0.02, lax.rsqrt(totals[:, 0].sum(0)))
 
     def sums(
-        self, cells: AnyArray, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
+        self, cells: Any, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
     ) -> AnyArray:
         xp = namespace(cells)
         table = xp.column_stack([contexts, rewards])
@@ -159,7 +159,7 @@ class Linear(Policy):
             gram += 0 * spread[0]
             means, roots, residual = _ridge(gram, left, squares, self.prior_precision)
             variance = jnp.where(spread > 0, spread / jnp.maximum(pulls, 1e-30), 1)
-            weight: AnyArray = 2
+            weight: Numbers = 2
             if self.prior == "learnt":
                 # For clicks, the noise over the fit's square is the pulls that one click takes.
                 weight += 4 * spread / jnp.maximum(pooled[2] - spread, 1e-9 * spread + 1e-300)
@@ -167,7 +167,7 @@ class Linear(Policy):
             means += common
         return _Posterior(means, roots)
 
-    def _predict(self, posterior: _Posterior, contexts: Array) -> tuple[Array, Array]:
+    def _predict(self, posterior: _Posterior, contexts: AnyArray) -> tuple[Array, Array]:
         """Means and sds with the arms first, of one context or of a column for each."""
         spread = matmul(posterior.roots.reshape(-1, self.num_features), contexts)
         variances = (spread * spread).reshape(*posterior.means.shape, *contexts.shape[1:]).sum(1)

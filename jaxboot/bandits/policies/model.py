@@ -12,9 +12,9 @@ from jax import Array
 
 from jaxboot._core.inputs.options import as_probabilities, whole_number
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, PyTree
+from jaxboot._core.types import AnyArray, Numbers, OptionalArray, PyTree
 from jaxboot.bandits.policies.names import Name, Names
-from jaxboot.bandits.policies.totals import Increments, add_up_in_jax, add_up_on_host
+from jaxboot.bandits.policies.totals import add_up_in_jax, add_up_on_host
 from jaxboot.random import Noise
 
 LARGEST_VALUE = 1e14  # sums of squares must fit in float32
@@ -70,7 +70,7 @@ class RewardModel(Tree):
         """How many sums an arm has. The first must be its count."""
         return len(self.increments(np.zeros(1)))
 
-    def increments(self, rewards: AnyArray) -> Increments:
+    def increments(self, rewards: AnyArray) -> list[tuple[Numbers, Numbers]]:
         """Pairs of which sum of its arm each reward adds to, and how much."""
         raise NotImplementedError(f"{type(self).__name__} must define increments.")
 
@@ -81,7 +81,7 @@ class RewardModel(Tree):
         """
         raise NotImplementedError(f"{type(self).__name__} must define posterior.")
 
-    def draw(self, noise: Noise, posterior: PyTree, contexts: AnyArray) -> Array:
+    def draw(self, noise: Noise, posterior: PyTree, contexts: OptionalArray) -> Array:
         """Independent values of the arms, with shape (arms, len(noise)). The largest wins."""
         raise NotImplementedError(f"{type(self).__name__} must define draw.")
 
@@ -133,7 +133,7 @@ class RewardModel(Tree):
         return None
 
     def sums(
-        self, cells: AnyArray, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
+        self, cells: AnyArray, rewards: AnyArray, contexts: AnyArray, frequencies: OptionalArray
     ) -> AnyArray:
         """What the rows add to the totals. Under a trace, ``num_cells`` marks a row to skip."""
         add = add_up_on_host if isinstance(cells, np.ndarray) else add_up_in_jax

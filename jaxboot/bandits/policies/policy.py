@@ -18,7 +18,7 @@ from jaxboot._core.inputs.alignment import check_column_order, check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import as_probabilities, central_levels, check_size, whole_number
 from jaxboot._core.printing import Summary
-from jaxboot._core.types import AnyArray, Data, is_traced, namespace
+from jaxboot._core.types import Data, is_traced, namespace
 from jaxboot.bandits.policies import feedback as _feedback
 from jaxboot.bandits.policies import saving, summary
 from jaxboot.bandits.policies import state as _state
@@ -342,7 +342,7 @@ class Policy(RewardModel):
 
     def _for_a_kernel(
         self, key: Key, state: State, request: Request
-    ) -> tuple[Argument, AnyArray, AnyArray, Request]:
+    ) -> tuple[Argument, Any, Any, Request]:
         """Named arms come and go, so they lose their names and gain spare places."""
         parts, key, request = state._totals, as_argument(key), request.with_spare_candidates()
         if self._names is not None:

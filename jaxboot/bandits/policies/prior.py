@@ -20,7 +20,7 @@ from jaxboot._core.execution.loops import in_shard_map
 from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_each, check_positive, choice
-from jaxboot._core.types import AnyArray, Data
+from jaxboot._core.types import AnyArray, Data, Numbers
 from jaxboot.bandits.policies.names import Names, by_arm
 
 _PSEUDO_ARMS = 3  # the weight of a first guess at how much arms differ
@@ -135,7 +135,7 @@ def learnt(sums: Sums, top: float) -> Prior:
     return Prior(*(jnp.where(varied, a, b) for a, b in zip(fitted, guess, strict=True)))
 
 
-def _first_guess(below: Array, above: Array, variance: AnyArray) -> Array:
+def _first_guess(below: Array, above: Array, variance: Numbers) -> Array:
     """Of the variance between arms: that of a flat prior, or for rare rewards an exponential."""
     return jnp.minimum(jnp.minimum(below, above) ** 2, variance / 3)
 

@@ -1,11 +1,11 @@
 """Bandit states on disk."""
 
 import json
+from typing import Any
 
 import numpy as np
 
 from jaxboot._core import archive
-from jaxboot._core.types import AnyArray
 from jaxboot.bandits.policies import totals
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.names import Name, Names
@@ -43,7 +43,7 @@ def load(policy: RewardModel, path: archive.PathLike) -> State:
         state = _restored(policy, arrays)
     if arrays["format"] == 1:
         state = state._replace(
-            _totals=totals.split(policy._from_format_1(totals.join(state._totals)))
+            _totals=totals.split(policy._from_format_1(totals.join(np.asarray(state._totals))))
         )
     # A file with no names gives its arms to those of the policy, in order.
     return (
@@ -87,7 +87,7 @@ def saved_arms(path: archive.PathLike) -> tuple[Name, ...] | int:
         return names.all if names else int(json.loads(str(arrays["owner"]))["num_arms"])
 
 
-def _restored(policy: RewardModel, arrays: dict[str, AnyArray]) -> State:
+def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
     archive.check_array("totals", arrays["totals"], "f", (2, policy._num_cells, policy.num_sums))
     archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
     archive.check_array("num_decays", arrays["num_decays"], "iu", ())

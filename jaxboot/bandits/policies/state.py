@@ -1,5 +1,6 @@
 """A policy's state, which is sums for each arm, and the arithmetic on it."""
 
+from collections.abc import Iterable
 from typing import Any, cast
 
 import jax
@@ -13,7 +14,7 @@ from jaxboot._core.execution.placement import brought_back, run_on_device, stays
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.tree import Tree, static
-from jaxboot._core.types import AnyArray, PyTree, is_traced
+from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, is_traced
 from jaxboot.bandits.policies import totals as _totals
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.feedback import Feedback
@@ -34,7 +35,7 @@ class State(Tree):
     """The columns of the first data frame of contexts that it learnt from."""
     _names: Names | None = static(default=None)
     _retired: frozenset[Name] = static(default=frozenset())
-    _num_decays: AnyArray = 0  # by which merge tells that a shard no longer holds all of its base
+    _num_decays: Numbers = 0  # by which merge tells that a shard no longer holds all of its base
 
     @property
     def counts(self) -> AnyArray:
@@ -65,7 +66,7 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     return _with_totals(state, _totals.join(np.asarray(state._totals)) + sums)
 
 
-def _with_totals(state: State, totals: np.ndarray) -> State:
+def _with_totals(state: State, totals: AnyArray) -> State:
     """They go where the old ones lay."""
     parts = _totals.split(totals)
     if isinstance(state._totals, jax.Array) and state._totals.committed:
@@ -78,9 +79,9 @@ def rearranged(state: State, policy: RewardModel) -> State:
     old, new = cast(Names, state._names), cast(Names, policy._names)
     places = np.array([old.places.get(name, UNKNOWN) for name in new.all])
     totals = _totals.join(np.asarray(state._totals)).reshape(-1, len(old), policy.num_sums)
-    totals = np.where(places[:, None] == UNKNOWN, 0, totals[:, places]).reshape(-1, policy.num_sums)
+    moved = np.where(places[:, None] == UNKNOWN, 0, totals[:, places]).reshape(-1, policy.num_sums)
     retired = frozenset((old.places.keys() | state._retired) - new.places.keys())
-    return _with_totals(state, totals)._replace(_owner=policy._owner, _names=new, _retired=retired)
+    return _with_totals(state, moved)._replace(_owner=policy._owner, _names=new, _retired=retired)
 
 
 def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[State, bool]:
@@ -115,7 +116,7 @@ def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
 
 
 @kernel()
-def _added(argument: Argument, parts: Array, feedback: Feedback) -> tuple[Array, Array]:
+def _added(argument: Argument, parts: AnyArray, feedback: Feedback) -> tuple[Array, Array]:
     """Return the new totals, and the number of rows that were rejected."""
     policy = argument.policy
     arms, rewards, contexts, where, frequencies, groups = feedback
@@ -163,7 +164,7 @@ def scaled(state: State, factors: AnyArray) -> State:
 
 
 @kernel()
-def _scaled_in_jax(parts: Array, high: Array, low: Array) -> tuple[Array, Array]:
+def _scaled_in_jax(parts: AnyArray, high: AnyArray, low: AnyArray) -> tuple[Array, Flag]:
     valid = ((high >= 0) & (high <= 1)).all()
 
     @_totals.in_float64
@@ -188,7 +189,7 @@ def pooled(states: tuple[State, ...], base: State | None) -> State:
     if base is not None:
         shares, parts = [*shares, 1 - len(states)], [*parts, base]
 
-    def combine(values: AnyArray) -> AnyArray:
+    def combine(values: Iterable[AnyArray]) -> Numbers:
         return sum(share * value for share, value in zip(shares, values, strict=True))
 
     features = {state.feature_names for state in parts} - {None}

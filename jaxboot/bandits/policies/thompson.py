@@ -8,12 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.execution.hardware import current_hardware
-from jaxboot._core.types import AnyArray, Data
+from jaxboot._core.types import AnyArray, Data, Numbers
 from jaxboot.bandits.policies import prior as _prior
 from jaxboot.bandits.policies.model import LARGEST_VALUE
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.bandits.policies.prior import Prior, Sums
-from jaxboot.bandits.policies.totals import Increments
 from jaxboot.bandits.serving.requests import read_bounds
 from jaxboot.random import (
     Address,
@@ -91,7 +90,7 @@ class Thompson(Policy):
         low, high = self.bounds
         return low, 1.0 if self._is_open else high - low
 
-    def increments(self, rewards: AnyArray) -> Increments:
+    def increments(self, rewards: AnyArray) -> list[tuple[Numbers, Numbers]]:
         origin, scale = self.origin_and_scale()
         r = (rewards - origin) / scale
         return [(0, 1.0), (1, r), (2, r * r)]

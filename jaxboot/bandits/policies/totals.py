@@ -6,14 +6,14 @@ inside a scope. Float32 alone stops counting at 2**24.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.types import AnyArray
+from jaxboot._core.types import AnyArray, SameArray
 
 T = TypeVar("T")
 Increments = list[tuple[AnyArray, AnyArray]]  # which of its arm's sums a row adds to, and how much
@@ -41,20 +41,20 @@ def in_float64(function: Callable[..., T]) -> Callable[..., T]:
     return lambda *args: scoped(*lax.stop_gradient(args))
 
 
-def join(parts: AnyArray) -> AnyArray:
+def join(parts: SameArray) -> SameArray:
     """On the host, or within ``in_float64``."""
-    return parts[0].astype(np.float64) + parts[1].astype(np.float64)
+    return cast(SameArray, parts[0].astype(np.float64) + parts[1].astype(np.float64))
 
 
-def split(totals: AnyArray) -> AnyArray:
+def split(totals: SameArray) -> SameArray:
     if isinstance(totals, np.ndarray):
         rounded = totals.astype(np.float32)
-        return np.array([rounded, totals - rounded], np.float32)
+        return cast(SameArray, np.array([rounded, totals - rounded], np.float32))
     # A GPU would optimise away a cast to float32 and back.
     high = lax.reduce_precision(totals.reshape(1, -1), exponent_bits=8, mantissa_bits=23)
     # A CPU vectorises a selection, but not a concatenation.
     parts = jnp.where(np.array([[True], [False]]), high, totals.reshape(1, -1) - high)
-    return parts.astype(jnp.float32).reshape(2, *totals.shape)
+    return cast(SameArray, parts.astype(jnp.float32).reshape(2, *totals.shape))
 
 
 def add_up_on_host(

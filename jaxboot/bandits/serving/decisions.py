@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import Hardware, by_platform, stored
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import map_tiles
-from jaxboot._core.types import AnyArray, PyTree
+from jaxboot._core.types import PyTree
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.model import LARGEST_VALUE
 from jaxboot.bandits.serving.lottery import FEW_ARMS, Lottery, hold_lottery
@@ -41,7 +41,7 @@ class _Offer(NamedTuple):
 
     @classmethod
     def of(cls, server: Server, request: Request, decisions: Array) -> "_Offer":
-        def columns(table: AnyArray) -> PyTree:
+        def columns(table: Any) -> PyTree:
             if table is None:
                 return None
             return table[:, None] if table.ndim == 1 else table.at[decisions].get(mode="clip").T
@@ -85,7 +85,7 @@ class _Offer(NamedTuple):
     def integrated(self, places: Array) -> Array:
         """With contexts: the chance of winning of each of a column of places for each decision."""
 
-        def one(context: AnyArray, cells: Array | None, allowed: Array, places: Array) -> Array:
+        def one(context: Any, cells: Array | None, allowed: Array, places: Array) -> Array:
             own = self.server.narrowed(None if cells is None else cells[:, None])
             return own.policy.win_probabilities(own.posterior, context, allowed, places)
 

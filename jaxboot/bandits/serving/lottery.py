@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxboot._core.execution.hardware import Hardware, stored
 from jaxboot._core.execution.tiles import map_tiles, take
+from jaxboot._core.types import AnyArray
 from jaxboot.bandits.serving.posterior import Server, evenly_apart, ranked, tie_breakers
 from jaxboot.bandits.serving.requests import LONGEST_SLATE
 from jaxboot.random import Address, Purpose, to_index
@@ -40,7 +41,7 @@ class Lottery(NamedTuple):
         ).astype(jnp.float32)
         return (counts[:, :size] + counts[:, size, None] * shares[None]) / draws
 
-    def slates(self, stream: Array, decisions: Array, draws: Array) -> Array:
+    def slates(self, stream: AnyArray, decisions: Array, draws: Array) -> Array:
         """(position, decision), from the given shared draw of each."""
         places = jnp.take(self.winners, draws, 1, mode="clip")
         if self.tickets is None:

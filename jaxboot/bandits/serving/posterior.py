@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import Hardware, by_platform, stored
 from jaxboot._core.execution.loops import scan, varying_as
 from jaxboot._core.execution.tiles import map_tiles
-from jaxboot._core.types import PyTree
+from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.bandits.policies import totals as _totals
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.model import RewardModel
@@ -24,13 +24,13 @@ from jaxboot.random import Address, Noise, Purpose, to_index
 
 class Server(NamedTuple):
     policy: RewardModel
-    stream: Array
+    stream: AnyArray
     posterior: PyTree
     threshold: Array  # for each group: a decision explores when its random word is at most this
     draw_inputs: dict[str, PyTree]
 
     @classmethod
-    def of(cls, argument: Argument, stream: Array, parts: Array) -> "Server":
+    def of(cls, argument: Argument, stream: AnyArray, parts: Array) -> "Server":
         """With no contexts, the totals may end in an axis of bandits, one for each decision."""
         policy = argument.policy
 
@@ -136,7 +136,7 @@ class Server(NamedTuple):
         """A slate for each decision, from a draw of its own."""
 
         def greedy(
-            inputs: PyTree, posterior: PyTree, stream: Array, allowed: Array | None, draws: Array
+            inputs: PyTree, posterior: PyTree, stream: AnyArray, allowed: Array | None, draws: Array
         ) -> Array:
             server = self._replace(posterior=posterior, stream=stream, draw_inputs=inputs)
 
@@ -198,7 +198,7 @@ def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]
     return wrapped
 
 
-def tie_breakers(stream: Array, draws: Array, cells: Array | None, size: int) -> Array:
+def tie_breakers(stream: AnyArray, draws: Array, cells: Array | None, size: int) -> Array:
     """A random order of the cells in each draw. MurmurHash3's finaliser spares a hash for each."""
     cells = lax.iota(jnp.int32, size)[:, None] if cells is None else cells
     word = stored(lambda: Address(stream, draws).words(Purpose.SIMPLE)[0])

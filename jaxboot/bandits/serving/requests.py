@@ -13,7 +13,7 @@ from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.columns import column_names, is_pandas, read_column
 from jaxboot._core.inputs.labels import check_exact
 from jaxboot._core.inputs.options import check_range, check_size, check_whole, require, whole_number
-from jaxboot._core.types import AnyArray, Data, PyTree, is_traced, namespace
+from jaxboot._core.types import AnyArray, Data, OptionalArray, PyTree, is_traced, namespace
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.names import by_arm, entries_of
 
@@ -153,7 +153,7 @@ def read_flags(name: str, flags: Data) -> AnyArray:
 
 def read_contexts(
     contexts: Data, num_features: int | None, learnt_names: tuple[str, ...] | None = None
-) -> AnyArray:
+) -> OptionalArray:
     """Named columns are put in the order in which the state learnt them."""
     if (contexts is None) != (num_features is None):
         need = "needs contexts=" if contexts is None else "takes no contexts; use jb.bandits.Linear"
@@ -199,7 +199,7 @@ def takes_names(policy: RewardModel, arms: Data, *others: PyTree) -> bool:
     )
 
 
-def read_groups(policy: RewardModel, groups: Data) -> AnyArray:
+def read_groups(policy: RewardModel, groups: Data) -> OptionalArray:
     if (groups is None) != (policy.num_groups is None):
         need = "has groups, so say which" if groups is None else "has no groups; see num_groups"
         raise TypeError(f"This policy {need}.")

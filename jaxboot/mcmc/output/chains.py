@@ -178,7 +178,7 @@ class Chains(Tree):
         if (size := superchain_size(len(draws))) > 1:
             columns["nested_r_hat"] = nested_r_hat(draws, size)
         title = f"{self._title()}; {100 * level:g}% intervals"
-        return Summary(title, names, columns, self._notes(), columns["sd"])
+        return Summary(title, names, columns, self._notes(), np.asarray(columns["sd"]))
 
     def predict(
         self,

@@ -20,7 +20,7 @@ from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import choice, whole_number
 from jaxboot._core.quantiles import running_max
-from jaxboot._core.types import FLOAT64, AnyArray, Data, namespace
+from jaxboot._core.types import FLOAT64, AnyArray, Data, Numbers, namespace
 
 
 @entry_point
@@ -96,7 +96,7 @@ def _each_quantity(function: Callable[..., AnyArray], draws: Data, *options: obj
 
 def _of_quantity(
     function: Callable[..., AnyArray], draws: AnyArray, index: tuple, options: tuple
-) -> AnyArray:
+) -> Numbers:
     xp, x = namespace(draws), draws[:, :, *index].astype(FLOAT64).ravel().reshape(draws.shape[:2])
     is_usable = xp.isfinite(x).all() & (xp.ptp(x) > 0)
     if xp is np and not is_usable:
@@ -108,7 +108,7 @@ def _r_hat(x: AnyArray) -> AnyArray:
     return _bulk_and_folded(_plain_r_hat, _split(x))
 
 
-def _nested_r_hat(x: AnyArray, size: int) -> AnyArray:
+def _nested_r_hat(x: AnyArray, size: int) -> Numbers:
     count = len(x) // size
 
     def nested(halves: AnyArray) -> AnyArray:
@@ -148,7 +148,7 @@ def _quantile_error(x: AnyArray, level: float) -> AnyArray:
     return xp.where(xp.isnan(width), np.nan, xp.ptp(_quantiles(x, *ends)) / 2)
 
 
-def _quantiles(x: AnyArray, *levels: AnyArray) -> AnyArray:
+def _quantiles(x: AnyArray, *levels: Numbers) -> AnyArray:
     xp = namespace(x)
     return xp.quantile(x, xp.asarray(levels))
 
@@ -180,7 +180,7 @@ def _normal_scores(x: AnyArray) -> AnyArray:
 
 
 def _bulk_and_folded(measure: Callable[[AnyArray], AnyArray], x: AnyArray) -> AnyArray:
-    folded = abs(x - _quantiles(x, 0.5))
+    folded = namespace(x).abs(x - _quantiles(x, 0.5))
     return namespace(x).maximum(measure(_normal_scores(x)), measure(_normal_scores(folded)))
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.options import whole_number
 from jaxboot._core.printing import Summary, import_extra, require_one
 from jaxboot._core.tree import Layout, flatten
-from jaxboot._core.types import FLOAT64, AnyArray, PyTree
+from jaxboot._core.types import FLOAT64, PyTree
 from jaxboot.mcmc.output.chains import Chains
 from jaxboot.mcmc.output.diagnostics import ess, mcse, r_hat
 from jaxboot.mcmc.target.density import Density
@@ -207,7 +208,7 @@ def _run_nuts(key: Array, chains: Chains, num_warmup: int, num_samples: int) -> 
     factor = mixture.components.factor[mixture.weight.argmax()].astype(FLOAT64)
     centre, factor = ends.mean(0)[real], np.linalg.qr(factor[real].T).R.T
 
-    def position(white: AnyArray) -> AnyArray:
+    def position(white: Any) -> Any:
         return centre + jnp.matmul(white, factor.T)
 
     nuts = MCMC(

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxboot._core.printing import some_of
 from jaxboot._core.quantiles import finite_quantiles
-from jaxboot._core.types import AnyArray, namespace
+from jaxboot._core.types import AnyArray, Flag, Numbers, namespace
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._sampling import Tally
 from jaxboot.mcmc.output.modes import Visits
@@ -115,7 +115,8 @@ def judge(
     # A flat log density or a certain whole number is fine, but a real that never varies is not.
     is_real = np.append(~discrete, False)
     failed += [too_few | (is_real & ~(variance > 0)), heavy & is_real]
-    apart, room = np.False_, run.moves.mixture.room
+    apart: Flag = np.False_
+    room = run.moves.mixture.room
     if room > 1:
         inside = visits.in_each(room).astype(draws.dtype)
         differ, remember, drift, _, _ = _failures(inside, allowed)
@@ -125,7 +126,7 @@ def judge(
     return Verdict._make([*failed, _count_stuck(tally, steps), blurred, apart, run.crowded])
 
 
-def _failures(scores: AnyArray, allowed: AnyArray) -> list[AnyArray]:
+def _failures(scores: AnyArray, allowed: AnyArray) -> list[Numbers]:
     """The first four fields of a verdict, and the variance of the scores."""
     xp, (length, quantities, chains) = namespace(scores), scores.shape
     pieces = min(2 * -(-64 // chains), length - length % 2) or 1

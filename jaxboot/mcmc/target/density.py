@@ -1,6 +1,6 @@
 """A user's density, as a function of flat positions."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxboot._core.functions.bound import Function, isolated
 from jaxboot._core.functions.footprint import bounded_vmap, num_equations
 from jaxboot._core.inputs.arrays import as_numbers, is_list_of_numbers
 from jaxboot._core.tree import Layout, Tree, static
-from jaxboot._core.types import AnyArray, Count, PyTree, is_traced, namespace
+from jaxboot._core.types import AnyArray, Count, Flag, PyTree, is_traced, namespace
 from jaxboot.mcmc._moves import state_at
 from jaxboot.mcmc.target.space import Space, released
 
@@ -56,13 +56,13 @@ class Density(Tree):
         """For a plain call."""
         return self.space.position(row)
 
-    def evaluate(self, positions: AnyArray, wanted: AnyArray = True, width: int = 0) -> AnyArray:
+    def evaluate(self, positions: AnyArray, wanted: Flag = True, width: int = 0) -> AnyArray:
         """As the kind of array that came in. Columns that are not ``wanted`` may be left out.
 
         NumPy's are taken ``width`` at a time, if there is a kernel for that many already.
         """
         if is_traced(self, positions):
-            return self(positions)
+            return self(cast(Array, positions))
         parts = np.hsplit(np.asarray(positions), positions.shape[1] // width if width else 1)
         values = np.concatenate([_evaluate(self, np.ascontiguousarray(part)) for part in parts])
         return namespace(positions).asarray(values)
@@ -80,7 +80,7 @@ class Density(Tree):
 
         return spread(span, (self, positions), positions.shape[1], self.mesh)
 
-    def of_row(self, row: Array) -> Array:
+    def of_row(self, row: Array) -> Any:
         value = isolated(lambda: state_at(self.log_density, self.space.position(row)).log_density)
         return value if self.space.is_plain else value + self.space.log_jacobian(row)
 
@@ -120,7 +120,7 @@ _position = Kernel(Space.position)
 
 @kernel()
 def _evaluate(density: Density, positions: AnyArray) -> Array:
-    return density(positions)
+    return density(jnp.asarray(positions))
 
 
 def is_faithful(density: Density, positions: np.ndarray, width: int, may_use_host: bool) -> bool:
@@ -133,7 +133,7 @@ def is_faithful(density: Density, positions: np.ndarray, width: int, may_use_hos
         value = density._replace(function=function).log_density(density.position_at(row))
         return np.asarray(value, row.dtype) + density.space.log_jacobian(np.asarray(row))
 
-    def traced(row: np.ndarray) -> np.ndarray:
+    def traced(row: np.ndarray) -> AnyArray:
         return density.evaluate(np.tile(row[:, None], width))[0]
 
     def examples() -> list[tuple[np.ndarray]]:

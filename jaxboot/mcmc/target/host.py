@@ -1,10 +1,12 @@
 """Densities that run in Python."""
 
+from typing import cast
+
 import numpy as np
 from jax import Array
 
 from jaxboot._core.functions.host import on_host
-from jaxboot._core.types import AnyArray, PyTree, is_traced
+from jaxboot._core.types import AnyArray, Flag, PyTree, is_traced
 from jaxboot.mcmc._moves import one_number
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.space import released
@@ -13,13 +15,13 @@ from jaxboot.mcmc.target.space import released
 class HostDensity(Density):
     on_host = True
 
-    def evaluate(self, positions: AnyArray, wanted: AnyArray = True, width: int = 0) -> AnyArray:
+    def evaluate(self, positions: AnyArray, wanted: Flag = True, width: int = 0) -> AnyArray:
         if is_traced(self, positions):
             return on_host(_call_at, like=np.zeros(positions.shape[1]))(self, positions, wanted)
         return _call_at(self, np.asarray(positions), wanted)
 
     def __call__(self, positions: Array) -> Array:
-        return self.evaluate(positions)
+        return cast(Array, self.evaluate(positions))
 
     def samples(self, rows: AnyArray) -> PyTree:
         return self.space.position(rows)
@@ -42,7 +44,7 @@ class HostDensity(Density):
 
 
 @np.errstate(all="ignore")
-def _call_at(density: HostDensity, positions: np.ndarray, wanted: AnyArray) -> np.ndarray:
+def _call_at(density: HostDensity, positions: np.ndarray, wanted: Flag) -> np.ndarray:
     """A column that is not wanted, or that has overflowed, gets -inf."""
     function, args = density.function.unpack()
     values = np.full(positions.shape[1], -np.inf, positions.dtype)

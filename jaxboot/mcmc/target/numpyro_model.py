@@ -63,7 +63,7 @@ class Model(Density):
             value = jnp.where(jnp.all(sites[name]["fn"].support(position[name])), value, -jnp.inf)
         return value
 
-    def samples(self, rows: Array) -> PyTree:
+    def samples(self, rows: AnyArray) -> PyTree:
         return _constrained(self, rows)
 
     def position_at(self, row: AnyArray) -> PyTree:
@@ -145,7 +145,7 @@ class Model(Density):
 
 
 @kernel()
-def _constrained(model: Model, rows: Array) -> PyTree:
+def _constrained(model: Model, rows: AnyArray) -> PyTree:
     draws = bounded_vmap(model._constrain, rows.reshape(-1, rows.shape[-1]))
     return jax.tree.map(lambda site: site.reshape(rows.shape[:2] + site.shape[1:]), draws)
 

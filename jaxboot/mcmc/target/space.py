@@ -17,7 +17,16 @@ from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_whole, require
 from jaxboot._core.printing import some_of
 from jaxboot._core.tree import Layout, Tree, flatten, static
-from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, default_float, is_traced, namespace
+from jaxboot._core.types import (
+    FLOAT64,
+    AnyArray,
+    Data,
+    OptionalArray,
+    PyTree,
+    default_float,
+    is_traced,
+    namespace,
+)
 from jaxboot.mcmc.target.labels import aligned_bound
 
 Discrete = bool | str | Collection[str]
@@ -61,8 +70,8 @@ class Space(Tree):
 
     layout: Layout = static()
     kinds: str = ""  # for each array, NumPy's letter for real, integer or boolean; empty if real
-    low: AnyArray = None  # None if nothing is bounded
-    high: AnyArray = None
+    low: OptionalArray = None  # None if nothing is bounded
+    high: OptionalArray = None
 
     @property
     def is_plain(self) -> bool:
@@ -94,9 +103,9 @@ class Space(Tree):
     def reals(self, rows: AnyArray) -> AnyArray:
         """Before rounding. Each form is taken where it keeps the most digits."""
         xp, (low, high, has_low, has_high) = namespace(rows, self), self._edges(rows.dtype)
-        tail = (high - low) / (1 + xp.exp(abs(rows)))
+        tail = (high - low) / (1 + xp.exp(xp.abs(rows)))
         middle = (low + high) / 2 + (high - low) / 2 * xp.tanh(rows / 2)
-        boxed = xp.where(abs(rows) < 1, middle, xp.where(rows < 0, low + tail, high - tail))
+        boxed = xp.where(xp.abs(rows) < 1, middle, xp.where(rows < 0, low + tail, high - tail))
         gap = xp.exp(xp.where(has_low ^ has_high, rows, 0))
         return xp.where(
             has_low, xp.where(has_high, boxed, low + gap), xp.where(has_high, high - gap, rows)
@@ -116,10 +125,10 @@ class Space(Tree):
         """Each number's term of the log Jacobian."""
         xp, (low, high, has_low, has_high) = namespace(rows, self), self._edges(rows.dtype)
         width = xp.where(has_low & has_high, high - low, 1)
-        boxed = xp.log(width) - abs(rows) - 2 * xp.log1p(xp.exp(-abs(rows)))
+        boxed = xp.log(width) - xp.abs(rows) - 2 * xp.log1p(xp.exp(-xp.abs(rows)))
         return xp.where(has_low & has_high, boxed, xp.where(has_low | has_high, rows, 0))
 
-    def log_jacobian(self, rows: AnyArray) -> AnyArray:
+    def log_jacobian(self, rows: AnyArray) -> Any:
         return 0.0 if self.is_plain else self.log_slopes(rows).sum(-1)
 
     @property

@@ -4,9 +4,9 @@ All but ``select`` works in NumPy too, where an eager call does it with nothing 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import current_hardware, matmul
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.tiles import add_up, write_slice
-from jaxboot._core.types import AnyArray, Count, namespace
+from jaxboot._core.types import AnyArray, Count, OptionalArray, SameArray, namespace
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class Fit(NamedTuple):
     """Of the covariance, lower triangular."""
     whitener: AnyArray
     """The factor's inverse."""
-    scale: AnyArray
+    scale: OptionalArray
     """Each chain's step size, tuned so that the moves that adapt reach ``target_acceptance``."""
 
     def whiten(self, positions: Array) -> Array:
@@ -109,7 +109,7 @@ class Mixture(NamedTuple):
         zeros = jax.tree.map(lambda x: jnp.zeros((self.room, *x.shape[1:]), x.dtype), shapes)
         return fori_loop(0, self.count, write, zeros)
 
-    def select(self, labels: Array, function: Callable[[Components], T]) -> T:
+    def select(self, labels: AnyArray, function: Callable[[Components], T]) -> T:
         """For each chain, its column of what ``function`` gives for its own component."""
 
         def one(index: Count) -> T:
@@ -197,7 +197,7 @@ def log_sum(terms: AnyArray) -> AnyArray:
     return top + jnp.log(add_up(jnp.exp(row - top) for row in terms))
 
 
-def pick(table: Array, labels: Array) -> Array:
+def pick(table: AnyArray, labels: AnyArray) -> Array:
     """Each column from the row that its label names."""
     return jnp.take_along_axis(table, lax.broadcast_to_rank(labels, table.ndim), 0, mode="clip")[0]
 
@@ -228,10 +228,13 @@ def dense_product(a: AnyArray, b: AnyArray) -> AnyArray:
     return a @ b if namespace(a, b) is np else matmul(a, b)
 
 
-def product(matrix: AnyArray, columns: AnyArray) -> AnyArray:
+def product(matrix: AnyArray, columns: SameArray) -> SameArray:
     if not _is_spelt_out(columns):
-        return dense_product(matrix, columns)
-    return add_up(matrix[..., i, None] * columns[..., i, None, :] for i in range(matrix.shape[-1]))
+        return cast(SameArray, dense_product(matrix, columns))
+    terms: Iterable[Any] = (
+        matrix[..., i, None] * columns[..., i, None, :] for i in range(matrix.shape[-1])
+    )
+    return cast(SameArray, add_up(terms))
 
 
 def squared_length(columns: AnyArray) -> AnyArray:

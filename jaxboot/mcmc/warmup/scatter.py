@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxboot._core.execution.loops import repeat
 from jaxboot._core.execution.tiles import ceil_div
-from jaxboot._core.types import AnyArray, Count, namespace
+from jaxboot._core.types import AnyArray, Count, Flag, Numbers, namespace
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc.target.density import Density
@@ -24,7 +24,7 @@ _NUDGE = 0.2  # of the way from a probe to a peak
 
 
 def _scattered(
-    space: Space, stream: AnyArray, starts: AnyArray, attempt: Count, width: AnyArray = 2.0
+    space: Space, stream: AnyArray, starts: AnyArray, attempt: Count, width: Numbers = 2.0
 ) -> AnyArray:
     """Up to ``width`` from the starts, or at the full width anywhere between two bounds."""
     xp, (size, count), dtype = namespace(starts), starts.shape, starts.dtype
@@ -55,7 +55,7 @@ def disperse(
 
     state = start = State(starts, density.evaluate(starts, (chain == 0) | (not scatter)))
     if scatter:
-        carry = 0, start, chain > 0
+        carry: tuple[Count, State, AnyArray] = 0, start, chain > 0
         state = repeat(lambda c: (c[0] < _TRIES) & c[2].any(), land, carry, xp is not np)[1]
     finite = xp.isfinite(state.log_density)
     return state.of_chains(xp.where(finite, chain, finite.argmax())), start.log_density
@@ -65,7 +65,7 @@ class _Probes(NamedTuple):
     batches: Count
     best: State  # for each column, the most surprising probe that it has held
     surprise: AnyArray
-    informative: AnyArray  # whether the known modes explain most probes, so that others stand out
+    informative: Flag  # whether the known modes explain most probes, so that others stand out
 
 
 def send_scouts(density: Density, run: Run, origin: AnyArray, noise: AnyArray) -> Run:

@@ -25,7 +25,7 @@ from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import ceil_div
-from jaxboot._core.types import AnyArray, Count, PyTree, namespace
+from jaxboot._core.types import AnyArray, Count, OptionalArray, PyTree, namespace
 from jaxboot.mcmc._ensemble import BLOCK, CYCLE, Run, Step, Told, advance, scan_block
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc.output.modes import as_columns
@@ -96,7 +96,7 @@ class Warmup(NamedTuple):
     jump_rate: AnyArray
 
     @classmethod
-    def of(cls, run: Run, origin: AnyArray, acceptance: AnyArray) -> "Warmup":
+    def of(cls, run: Run, origin: OptionalArray, acceptance: AnyArray) -> "Warmup":
         values, dtype = run.state.log_density, run.state.position.dtype
         rates = (namespace(rate).asarray(rate, dtype) for rate in (acceptance, 1, 0))
         return cls(run, Search.new(len(values), values.dtype), origin, *rates)
@@ -213,12 +213,14 @@ def _walk(
 
 
 @kernel()
-def _tune(density: Density | Told, run: Run, settled: Array, acceptance: Array) -> PyTree:
+def _tune(density: Density | Told, run: Run, settled: AnyArray, acceptance: AnyArray) -> PyTree:
     """A block of steps, each of which nudges the step sizes towards the ``acceptance`` rate."""
     dtype, count = run.state.position.dtype, len(run.state.log_density)
     gain = jnp.minimum(0.5, (count**0.5 + 1) / (10 * jnp.maximum(settled, 0) + 10))
 
-    def one_step(carry: tuple[State, Array], step: Step) -> tuple[tuple[State, Array], PyTree]:
+    def one_step(
+        carry: tuple[State, AnyArray], step: Step
+    ) -> tuple[tuple[State, AnyArray], PyTree]:
         state, scale = carry
         state, info = advance(density, run._replace(state=state).with_moves(scale=scale), step)
         accepted = info.accepted.astype(dtype)

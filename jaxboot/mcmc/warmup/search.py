@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxboot._core.types import AnyArray, Count, namespace
+from jaxboot._core.types import AnyArray, Count, Flag, Numbers, namespace
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.warmup.clusters import find_clusters
@@ -22,7 +22,7 @@ class Search(NamedTuple):
     housed: AnyArray  # for each chain, whether the mixture has room for its mode
     mass: AnyArray  # the log mass around each chain
     noise: AnyArray  # the standard deviation of a noisy density's errors
-    rugged: AnyArray  # whether the chains first climbed far more peaks than the mixture holds
+    rugged: Flag  # whether the chains first climbed far more peaks than the mixture holds
 
     @classmethod
     def new(cls, chains: int, dtype: np.dtype) -> "Search":
@@ -77,7 +77,7 @@ def regroup(density: Density, run: Run, search: Search, later: Count) -> tuple[R
     seldom_found = ((heights >= -2) & (sizes < _MIN_FINDERS)).any()
     run = run._replace(crowded=run.crowded | (is_first & search.rugged & seldom_found))
 
-    def has_any(chosen: AnyArray) -> AnyArray:
+    def has_any(chosen: AnyArray) -> Numbers:
         return (chosen[None] & clusters.members()).any(1)
 
     alive = has_any(kept)
