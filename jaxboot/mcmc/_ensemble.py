@@ -10,8 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import Hardware, by_platform, current_hardware, stored
-from jaxboot._core.execution.loops import in_shard_map, scan
+from jaxboot._core.execution.hardware import (
+    Hardware,
+    by_platform,
+    stored,
+    with_shortcut,
+)
+from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.tree import Tree
@@ -163,20 +168,14 @@ def propose(density: Density | Told, run: Run, step: Step, first: Count) -> Prop
                 moves.pinned[:, None] & (np.arange(count) % 2 == 1)[None], position, new
             )
         return Proposal(new, correction)
-    if current_hardware().waits_at_branches or in_shard_map():
-        return take_turns(linked(), None)
-    return take_turns(lax.cond(mixture.count > 1, linked, alone), None)
+    return take_turns(with_shortcut(mixture.count > 1, linked, alone), None)
 
 
 def _if_due(due: Array, compute: Callable[[], Proposal], otherwise: Proposal) -> Proposal:
-    """Computing every move and choosing spares a GPU the wait for the host that a branch costs."""
-
     def chosen() -> Proposal:
         return jax.tree.map(partial(jnp.where, due), compute(), otherwise)
 
-    if current_hardware().waits_at_branches or in_shard_map():
-        return chosen()
-    return lax.cond(due, chosen, lambda: otherwise)
+    return with_shortcut(due, chosen, lambda: otherwise)
 
 
 def _drawn_rows(chances: Array, lot: Array) -> Array:

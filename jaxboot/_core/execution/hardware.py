@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
-from jaxboot._core.execution.loops import varying_as
-from jaxboot._core.types import AnyArray, Device, PyTree, is_traced
+from jaxboot._core.execution.loops import in_shard_map, varying_as
+from jaxboot._core.types import AnyArray, Device, Flag, PyTree, is_traced
 
 T = TypeVar("T")
 
@@ -125,6 +125,16 @@ def poll_briefly(array: Any) -> None:
     """Before reading a small result: waking from a blocked read takes longer than computing it."""
     if not isinstance(array, Tracer):
         any(array.is_ready() for _ in range(_POLLS))
+
+
+def with_shortcut(is_needed: Flag, general: Callable[[], T], shortcut: Callable[[], T]) -> T:
+    """Return ``general()``, or on a CPU, unless that is needed, the cheaper ``shortcut()``.
+
+    A GPU would wait for the host at the branch. Inside ``shard_map`` the two may differ in type.
+    """
+    if current_hardware().waits_at_branches or in_shard_map():
+        return general()
+    return lax.cond(is_needed, general, shortcut)
 
 
 def stored(compute: Callable[[], T]) -> T:

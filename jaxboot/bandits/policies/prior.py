@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxboot._core.execution.hardware import current_hardware, matmul, stored
-from jaxboot._core.execution.loops import in_shard_map
+from jaxboot._core.execution.hardware import matmul, stored, with_shortcut
 from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_each, check_positive, choice
@@ -213,6 +212,4 @@ def safeguard(sums: Sums, top: float) -> Array:
         return jnp.where(needed, jnp.minimum(cap, jnp.exp(-gaps.min(0) / (top - best))), 0)
 
     needed = _are_not_clicks(total, squares, top)
-    if current_hardware().waits_at_branches or in_shard_map():
-        return share()
-    return lax.cond(needed.any(), share, lambda: jnp.zeros_like(count))
+    return with_shortcut(needed.any(), share, lambda: jnp.zeros_like(count))

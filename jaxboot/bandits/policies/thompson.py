@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import current_hardware
+from jaxboot._core.execution.hardware import with_shortcut
 from jaxboot._core.types import AnyArray, Data, Numbers
 from jaxboot.bandits.policies import prior as _prior
 from jaxboot.bandits.policies.model import LARGEST_VALUE
@@ -186,6 +186,4 @@ def _flat_draw(own: Address, sides: Address, shapes: Array, count: Array) -> Arr
         value = (weight * mean + at_high) / (weight + at_low + at_high)
         return jnp.where(count == 0, of_clicks(), value)
 
-    if current_hardware().waits_at_branches:
-        return of_any_rewards()
-    return lax.cond((count == 0).all(), of_clicks, of_any_rewards)
+    return with_shortcut((count != 0).any(), of_any_rewards, of_clicks)
