@@ -11,7 +11,11 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 120
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [fast, slow, newest]
     steps:
       - uses: actions/checkout@v4
       # The last is the default, and .ci/run also tries the newest.
@@ -20,4 +24,4 @@ jobs:
           python-version: |
             3.13
             3.11
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.part }}
