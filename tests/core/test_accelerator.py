@@ -361,3 +361,12 @@ def work_follows_the_data_and_the_default_device():
 def test_arrays_on_different_devices(monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
     finish(start("core.test_accelerator", "on_two_devices()"))
+
+
+def test_a_function_that_has_changed_is_refused_on_a_device_too():
+    scale = 1.0
+    with formulated_for(ACCELERATOR):
+        result = jb.bootstrap(0, jnp.asarray(X), lambda x, weights: scale * (x @ weights), 64)
+        scale = 5.0
+        with pytest.raises(ValueError, match="has changed"):
+            result.interval(method="studentized")

@@ -1,5 +1,6 @@
 """A user's function is checked against plain calls, and its own memory sizes the tiles."""
 
+import pickle
 from types import SimpleNamespace
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import stats
 from support import IMPURE
@@ -105,6 +107,55 @@ def test_it_keeps_a_changed_attribute_array_and_helper_too(monkeypatch):
         np.testing.assert_allclose(result.interval(method="bca"), expected, 1e-4)
     with pytest.raises(ValueError, match="has changed"):
         traced.interval(method="studentized")
+
+
+def test_a_host_function_whose_object_was_changed_in_place_is_refused():
+    settings = {"scale": 1.0}
+    result = jb.bootstrap(0, X, lambda v: np.asarray(v).mean() * settings["scale"], 300)
+    settings["scale"] = 5.0
+    with pytest.raises(ValueError, match="has changed"):
+        result.interval()
+
+
+def squared(v):
+    return np.asarray(v) ** 2
+
+
+def test_a_host_function_keeps_what_a_query_names_and_its_helpers_identity():
+    factors = {squared: 3}
+
+    def statistic(v):
+        return factors[squared] * pd.DataFrame({"v": squared(v)}).eval("v * @POWER").mean()
+
+    expected = jb.bootstrap(0, 3 * X**2, np.mean, 50).interval(method="bca")
+    np.testing.assert_allclose(
+        jb.bootstrap(0, X, statistic, 50).interval(method="bca"), expected, 1e-4
+    )
+
+
+def mean_power(v):
+    return jnp.mean(v**POWER)
+
+
+def test_a_loaded_result_leaves_no_program_for_other_calls(monkeypatch):
+    loaded = pickle.loads(pickle.dumps(jb.bootstrap(0, X, mean_power, 300)))
+    jax.clear_caches()
+    with monkeypatch.context() as patch:
+        patch.setitem(globals(), "POWER", 3)
+        with pytest.raises(ValueError, match="has changed"):
+            loaded.interval()
+    assert jb.bootstrap(0, X, mean_power, 300).estimate == pytest.approx(X.mean())
+
+
+def test_a_function_that_renames_its_outputs_is_not_taken_for_the_same():
+    name = "first"
+
+    def statistic(v):
+        return {name: v.mean()}
+
+    assert list(jb.bootstrap(0, X, statistic, 10).estimate) == ["first"]
+    name = "second"
+    assert list(jb.bootstrap(0, X, statistic, 10).estimate) == ["second"]
 
 
 def centres_in_place(x):

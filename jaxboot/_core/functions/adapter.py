@@ -8,6 +8,7 @@ that must be differentiated, it is refused with the reason.
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
+from uuid import uuid4
 
 import jax
 
@@ -50,7 +51,11 @@ class Adapted:
     closes_over_tracers: bool = field(default=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"traces": {}}  # a trace cannot be pickled
+        # A trace cannot be pickled. What is traced in its place must not pass for it in the cache.
+        return vars(self) | {"traces": {}, "fingerprint": uuid4().hex}
+
+    def __deepcopy__(self, memo: object) -> "Adapted":
+        return self
 
     @property
     def trace(self) -> Trace:

@@ -103,7 +103,7 @@ class Trace(NamedTuple):
         ``jit`` knows a function by its identity, and would go on using the old value of a global
         variable or an attribute that has changed since. As a static argument, this stops that.
         """
-        digest = hashlib.blake2b(str(self.jaxpr).encode())
+        digest = hashlib.blake2b(f"{self.jaxpr}{jax.tree.structure(self.outputs)}".encode())
         for constant in self.constants:
             immutable = isinstance(constant, jax.Array)
             digest.update(b"%d" % id(constant) if immutable else np.asarray(constant).tobytes())

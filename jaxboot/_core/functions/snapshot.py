@@ -7,6 +7,7 @@ has gone on to other values. There is no trace to keep, so it keeps these instea
 import functools
 from collections.abc import Iterator
 from contextlib import suppress
+from inspect import ismodule
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -39,13 +40,16 @@ def _copy_of(value: Any, copies: dict[int, FunctionType], module: str | None = N
         return value
     if id(value) in copies:
         return copies[id(value)]
+    names = {*_names_in(value.__code__)} & value.__globals__.keys()
+    if not value.__closure__ and all(ismodule(value.__globals__[name]) for name in names):
+        return value  # it reads no variable
+    # A formula or a query reads variables that the code does not name, so all are kept.
+    scope = dict(value.__globals__)
     cells = tuple(CellType() for _ in value.__closure__ or ())
-    names = {"__builtins__", "__name__", "__package__", *_names_in(value.__code__)}
-    scope = {name: value.__globals__[name] for name in names & value.__globals__.keys()}
     copy = copies[id(value)] = FunctionType(value.__code__, scope, None, value.__defaults__, cells)
     copy.__kwdefaults__ = value.__kwdefaults__
     vars(copy).update(vars(value))
-    scope.update({name: _copy_of(x, copies, value.__module__) for name, x in scope.items()})
+    scope.update({name: _copy_of(scope[name], copies, value.__module__) for name in names})
     for cell, original in zip(cells, value.__closure__ or (), strict=True):
         with suppress(ValueError):  # a name that is not bound yet
             cell.cell_contents = _copy_of(original.cell_contents, copies, value.__module__)

@@ -11,15 +11,17 @@ from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.placement import (
     brought_back,
     run_where_it_lies,
+    stays_on_device,
 )
 from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.execution.tiles import group_sums
 from jaxboot._core.inputs.options import require
-from jaxboot._core.tree import table_of
+from jaxboot._core.tree import flatten, table_of
 from jaxboot._core.types import FLOAT64, AnyArray, Numbers, namespace
 from jaxboot._resampling.draw.adapting import adapt_statistic
 from jaxboot._resampling.draw.batches import replicate
 from jaxboot._resampling.draw.engine import with_its_data
+from jaxboot._resampling.draw.host import FromHost
 from jaxboot._resampling.draw.plan import Plan, make_plan
 from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS, Replicator
 from jaxboot._resampling.draw.sums import FromSums
@@ -28,6 +30,12 @@ from jaxboot._resampling.sample.sample import Derived, Sample
 from jaxboot.weights import Scheme
 
 _MAX_VALUES_AT_ONCE = 2**22
+# A random function with few values, such as an accuracy, may give the same one many times running.
+_CALLS_TO_SHOW_RANDOMNESS = 200
+_CHANGED = (
+    "The data or the statistic has changed since the bootstrap was run, and this interval needs "
+    "both. Pass the bootstrap a copy, or use method='percentile'."
+)
 
 
 class Influence(NamedTuple):
@@ -79,14 +87,23 @@ def _some_columns(
 
 
 def traced_again(sample: Sample) -> Sample:
-    """Adapt a user's function afresh, for a question that calls it on arguments of new shapes.
-
-    If it has changed since the bootstrap, ``plan_again`` then notices.
-    """
+    """Adapt a user's function afresh, for a question that calls it on arguments of new shapes."""
     sample = brought_back(sample)
     mode = Mode.of(sample)
     dtype = sample.dtype if mode.eager else jax.dtypes.canonicalize_dtype(sample.dtype)
-    return adapt_statistic(sample, mode.in_type(dtype), may_use_host=False)[0]
+    sample, mode = adapt_statistic(sample, mode.in_type(dtype), may_use_host=False)
+    if sample.statistic._switches.sees_raw_data and mode.eager and stays_on_device(sample.data):
+        # ``plan_again`` will run inside a program, where it can raise nothing.
+        require(not _differ(*with_its_data(_present_estimate, sample), sample.estimate), _CHANGED)
+    return sample
+
+
+def _present_estimate(sample: Sample) -> tuple[AnyArray, AnyArray]:
+    return _estimate_and_scale(plan_again(sample, ())[1])
+
+
+def _estimate_and_scale(plan: Plan) -> tuple[AnyArray, AnyArray]:
+    return plan.origin + plan.scale * plan.estimate, plan.scale
 
 
 def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tuple[Sample, Plan]:
@@ -99,21 +116,24 @@ def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tu
     else:
         sample, dtype = lax.stop_gradient(sample), jax.dtypes.canonicalize_dtype(sample.dtype)
     plan = make_plan(sample, mode.in_type(dtype), count, shortcuts)
-    # A function on the host may draw random numbers, as many models do when they are fitted.
-    if mode.eager and not sample.statistic._switches.on_host:
-        require(
-            not _differ(plan, sample.estimate),
-            "The data or the statistic has changed since the bootstrap was run, and this interval "
-            "needs both. Pass the bootstrap a copy, or use method='percentile'.",
-        )
+    if mode.eager and _differ(*_estimate_and_scale(plan), sample.estimate):
+        require(_draws_random_numbers(plan), _CHANGED)
     return sample, plan
 
 
-def _differ(plan: Plan, estimate: AnyArray) -> bool:
-    now = plan.origin + plan.scale * plan.estimate
+def _draws_random_numbers(plan: Plan) -> bool:
+    """Tell whether a function on the host varies from call to call, as the fit of a forest does."""
+    host = plan.replicator
+    if not isinstance(host, FromHost):
+        return False
+    repeats = (flatten(host.estimate(), FLOAT64) for _ in range(_CALLS_TO_SHOW_RANDOMNESS))
+    return any(not np.array_equal(repeat, plan.estimate, equal_nan=True) for repeat in repeats)
+
+
+def _differ(now: AnyArray, scale: AnyArray, estimate: AnyArray) -> bool:
     # An ill-posed statistic magnifies the errors of an estimate that was made in float32.
     tolerance = 1e-9 if estimate.dtype == FLOAT64 else 1e-2
-    return bool((abs(now - estimate) > tolerance * (abs(now) + plan.scale)).any())
+    return bool((np.abs(now - estimate) > tolerance * (np.abs(now) + scale)).any())
 
 
 def rerun(
