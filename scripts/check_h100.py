@@ -24,11 +24,13 @@ import numpy as np
 
 import jaxboot as jb
 from jaxboot._resampling.draw.batches import replicate_traced
+from jaxboot._resampling.sample import ties
 from jaxboot._resampling.stream import partial_sums
 from jaxboot.weights import Dirichlet
 
 MILLION = 2**20
 ROWS = np.arange(10_000)
+TIES = np.append(194_000, np.ones(6000, int))  # the pooled table of revenue that is mostly zero
 
 
 # A loop of unknown length counts as four turns, so Metropolis's search for modes counts 60 times,
@@ -53,6 +55,19 @@ LIMITS = {
     "bootstrap, strata": (290, 63, 0, 1.4),
     "bootstrap, clusters": (25, 15, 0, 0.055),
     "bootstrap, frequencies": (280, 3_000, 500, 19),
+    "bayesian_bootstrap, very long": (0, 0, 0, 0),
+    "bayesian_bootstrap, ties": (0, 0, 0, 0),
+    "bayesian_bootstrap, groups": (0, 0, 0, 0),
+    "bayesian_bootstrap, traced groups": (0, 0, 0, 0),
+    "bayesian_bootstrap, columns' medians": (0, 0, 0, 0),
+    "bootstrap, very long": (0, 0, 0, 0),
+    "bootstrap, ties": (0, 0, 0, 0),
+    "bootstrap, groups": (0, 0, 0, 0),
+    "bootstrap, traced groups": (0, 0, 0, 0),
+    "bootstrap, columns' medians": (0, 0, 0, 0),
+    "clusters' median": (0, 0, 0, 0),
+    "strata's trimmed mean": (0, 0, 0, 0),
+    "finding ties": (0, 0, 0, 0),
     "trimmed mean": (300, 65, 0, 1.4),
     "plain function": (150, 37, 0, 0.53),
     "correlation": (220, 20, 0, 0.3),
@@ -91,6 +106,10 @@ def floats(*shape):
 
 def resampling(resample, statistic, count, **options):
     return lambda key, data: resample(key, data, statistic, count, **options).replicates
+
+
+def traced_groups(resample, key, pair):
+    return resample(key, pair[0], by=pair[1].astype(int), num_groups=200).replicates
 
 
 def interval(method):
@@ -150,7 +169,15 @@ def cases():
             run(jb.stats.mean, MILLION, frequencies=ROWS[:50] * 999),
             floats(50),
         )
+        yield f"{kind}, very long", run(jb.stats.mean, 1000), floats(10**7)
+        yield f"{kind}, ties", run(jb.stats.mean, 10_000, frequencies=TIES), floats(len(TIES))
+        yield f"{kind}, groups", run(jb.stats.mean, 10_000, by=ROWS // 50), pair[0]
+        yield f"{kind}, traced groups", partial(traced_groups, resample), pair
+        yield f"{kind}, columns' medians", run(jb.stats.median, 10_000), floats(10_000, 4)
     run = partial(resampling, jb.bootstrap)
+    yield "clusters' median", run(jb.stats.median, 10_000, clusters=ROWS // 5), pair[0]
+    yield "strata's trimmed mean", run(jb.stats.trimmed_mean(0.1), 10_000, strata=ROWS % 7), pair[0]
+    yield "finding ties", lambda _, x: ties._classes_by_sorting([x]), floats(10**7)
     for statistic in jb.stats.trimmed_mean(0.1), jnp.max:
         yield getattr(statistic, "name", "plain function"), run(statistic, 100_000), x
     for statistic, data in (

@@ -17,7 +17,7 @@ from jaxboot._resampling.result.result import Result
 from jaxboot._resampling.sample.data import merge_sources, named_parts
 from jaxboot._resampling.sample.design import DesignOptions, warnings_about_pair
 from jaxboot._resampling.sample.groups import read_groups
-from jaxboot._resampling.sample.sample import read_rows, read_sample
+from jaxboot._resampling.sample.sample import is_rowwise, read_rows, read_sample, sample_of
 from jaxboot._resampling.stream.shards import is_reduced_in_place, reduce_in_place
 from jaxboot.random import Key, stream_of
 from jaxboot.weights import Blocks, Scheme
@@ -31,6 +31,7 @@ def bootstrap(
     num_resamples: int = 10_000,
     *,
     by: Data = None,
+    num_groups: int | None = None,
     strata: Data = None,
     clusters: Data = None,
     frequencies: Data = None,
@@ -38,6 +39,7 @@ def bootstrap(
     blocks: Blocks | int | str | None = None,
     scheme: Scheme | None = None,
     nan_policy: str = "raise",
+    rowwise: bool = False,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> Result:
@@ -54,6 +56,8 @@ def bootstrap(
         by: A label for each row, or a tuple of such columns. Each group is resampled on its own,
             and the result gains a leading axis of groups: sorted, or in the order of an ordered
             categorical.
+        num_groups: With it, ``by`` holds whole numbers from 0 to ``num_groups - 1``, and may be
+            traced.
         strata: A label for each row. Each stratum is resampled within itself.
         clusters: A label for each row. Whole clusters are resampled, within any strata.
         frequencies: How many observations each row stands for.
@@ -62,6 +66,8 @@ def bootstrap(
         scheme: Your own way to draw the rows or clusters: a ``jb.weights.Scheme``.
         nan_policy: ``"raise"``, or ``"omit"`` to leave missing values out. A row is dropped
             from just the metrics that lack it, unless the statistic joins columns.
+        rowwise: Draw a weight for each row even from 10,000 rows on, where ties are otherwise
+            pooled. Separate calls with one key then share their resamples.
         dtype: float32 or float64, to override the precision that the kernel computes in.
         mesh: A ``jax.sharding.Mesh`` over whose devices the resamples are spread.
 
@@ -74,7 +80,18 @@ def bootstrap(
     """
     options = DesignOptions(strata, clusters, frequencies, sample_weights, blocks, scheme)
     return _bootstrap(
-        key, data, statistic, num_resamples, False, by, options, nan_policy, dtype, mesh
+        key,
+        data,
+        statistic,
+        num_resamples,
+        False,
+        by,
+        num_groups,
+        options,
+        nan_policy,
+        rowwise,
+        dtype,
+        mesh,
     )
 
 
@@ -86,12 +103,14 @@ def bayesian_bootstrap(
     num_resamples: int = 10_000,
     *,
     by: Data = None,
+    num_groups: int | None = None,
     strata: Data = None,
     clusters: Data = None,
     frequencies: Data = None,
     sample_weights: Data = None,
     scheme: Scheme | None = None,
     nan_policy: str = "raise",
+    rowwise: bool = False,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> Result:
@@ -107,7 +126,18 @@ def bayesian_bootstrap(
     """
     options = DesignOptions(strata, clusters, frequencies, sample_weights, None, scheme)
     return _bootstrap(
-        key, data, statistic, num_resamples, True, by, options, nan_policy, dtype, mesh
+        key,
+        data,
+        statistic,
+        num_resamples,
+        True,
+        by,
+        num_groups,
+        options,
+        nan_policy,
+        rowwise,
+        dtype,
+        mesh,
     )
 
 
@@ -118,31 +148,30 @@ def _bootstrap(
     count: int,
     bayesian: bool,
     by: Data,
+    num_groups: int | None,
     options: DesignOptions,
     nan_policy: str,
+    rowwise: bool,
     dtype: DTypeLike | None,
     mesh: Mesh | None,
 ) -> Result:
-    if by is not None:
-        rows, stream = read_rows(data, statistic, options, nan_policy), stream_of(key)
-        groups = read_groups(by, rows.num_given, named_parts(data, "data") | options.columns)
-        mode = Mode.of(
-            stream,
-            rows.arguments,
-            rows.options.columns,
-            home=rows.source.home,
-            dtype=dtype,
-            mesh=mesh,
-        )
-        draws, source, named = draw_groups(
-            stream, rows, *groups, bayesian, whole_number("num_resamples", count), mode
-        )
-        return make_result(draws, source, bayesian, groups=named)
-    if is_reduced_in_place(data, statistic, bayesian, options, nan_policy):
+    if by is None and num_groups is not None:
+        raise TypeError("num_groups counts the groups of by=, which is not given.")
+    if by is None and is_reduced_in_place(data, statistic, bayesian, options, nan_policy):
         return reduce_in_place(key, data, statistic, count, dtype, bayesian)
-    sample, source = read_sample(key, data, statistic, bayesian, options, nan_policy)
-    mode = Mode.of(sample, home=source.home, dtype=dtype, mesh=mesh)
-    return make_result(draw_replicates(sample, count, mode), source, bayesian)
+    stream, rows = stream_of(key), read_rows(data, statistic, options, nan_policy)
+    rows = rows._replace(rowwise=is_rowwise(rowwise, rows.num_kept))
+    if by is None:
+        sample, source = sample_of(stream, rows, bayesian)
+        mode = Mode.of(sample, home=source.home, dtype=dtype, mesh=mesh)
+        return make_result(draw_replicates(sample, count, mode), source, bayesian)
+    others = named_parts(data, "data") | options.columns
+    groups, labels = read_groups(by, num_groups, rows.num_given, others)
+    inputs = stream, rows.arguments, rows.options.columns, labels
+    mode = Mode.of(inputs, home=rows.source.home, dtype=dtype, mesh=mesh)
+    count = whole_number("num_resamples", count)
+    draws, source, groups = draw_groups(stream, rows, groups, labels, bayesian, count, mode)
+    return make_result(draws, source, bayesian, groups=groups)
 
 
 @entry_point
@@ -161,6 +190,7 @@ def compare(
     sample_weights: Data = None,
     scheme: Scheme | None = None,
     nan_policy: str = "raise",
+    rowwise: bool = False,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> Result:
@@ -193,7 +223,11 @@ def compare(
         samples.append(sample.with_substream(i))
         sources.append(source)
     numbers = shared_strata(*(source.strata for source in sources))
-    samples = [s._replace(shared_strata=own) for s, own in zip(samples, numbers, strict=True)]
+    rowwise = is_rowwise(rowwise, sum(sample.num_rows for sample in samples))
+    samples = [
+        sample._replace(shared_strata=own, rowwise=rowwise)
+        for sample, own in zip(samples, numbers, strict=True)
+    ]
     source = merge_sources(*sources)
     source = source._replace(warnings=source.warnings + warnings_about_pair(clusters))
     mode = Mode.of(samples, home=source.home, dtype=dtype, mesh=mesh)

@@ -1,6 +1,6 @@
 """Fast samplers on a counter-based generator that XLA fuses."""
 
-from jaxboot.random._binomial import binomial_at, multinomial_at
+from jaxboot.random._binomial import binomial_at, multinomial_at, share_of_trials
 from jaxboot.random._gamma import (
     beta_at,
     dirichlet_at,
@@ -21,6 +21,13 @@ from jaxboot.random._threefry import (
     substream,
     threefry4x32,
 )
-from jaxboot.random._words import to_exponential, to_index, to_normal, to_poisson, to_uniform
+from jaxboot.random._words import (
+    ONE_WORD_BOUND,
+    to_exponential,
+    to_index,
+    to_normal,
+    to_poisson,
+    to_uniform,
+)
 
 __all__ = ["Noise", "beta", "binomial", "exponential", "gamma", "normal", "threefry4x32", "uniform"]

@@ -5,14 +5,14 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._core.execution.loops import fori_loop, scan, while_loop
-from jaxboot._core.execution.tiles import write_slice
-from jaxboot._core.types import Count
+from jaxboot._core.execution.loops import scan, while_loop
 from jaxboot.random._gamma import first_accepted
 from jaxboot.random._threefry import Address, Purpose
-from jaxboot.random._words import log1p_remainder, polynomial, to_uniform
+from jaxboot.random._words import polynomial, to_uniform
 
 _MIN_MEAN_FOR_REJECTION = 10
+# The series of (1 + t) log(1 + t) - t, over t squared.
+_ENTROPY = tuple((-1) ** k / (k * (k - 1)) for k in range(2, 13))
 
 
 def binomial_at(address: Address, trials: Array, p: Array) -> Array:
@@ -30,37 +30,31 @@ def binomial_at(address: Address, trials: Array, p: Array) -> Array:
     return jnp.where(p > 0.5, trials - count, count)
 
 
-def multinomial_at(
-    address: Address, trials: Array, masses: Array, later: Array, used: Count = None
-) -> Array:
+def share_of_trials(address: Address, trials: Array, mass: Array, rest: Array) -> Array:
+    """Draw how many of the trials fall on a ``mass``, and not on the ``rest``."""
+    # The smaller side's share is the one that floats hold exactly.
+    share = jnp.minimum(mass, rest) / jnp.where(mass + rest > 0, mass + rest, 1)
+    rarer = binomial_at(address, trials, share)
+    return jnp.where(mass <= rest, rarer, trials - rarer)
+
+
+def multinomial_at(address: Address, trials: Array, masses: Array, later: Array) -> Array:
     """Counts for a run of cells, along a new first axis, by one binomial draw a cell.
 
     Cell ``i`` has ``masses[i]`` and the cells after it in its group have ``later[i]``. A group's
-    first cell brings that group's ``trials``, and its others 0. Each cell takes a column. Cells
-    from ``used`` on are empty, and cost nothing.
+    first cell brings that group's ``trials``, and its others 0. Each cell takes a column.
     """
 
     def draw_cell(left: Array, cell: tuple[Array, ...]) -> tuple[Array, Array]:
         number, new_trials, mass, rest = cell
         column = address.column * len(masses) + number
         left = left + new_trials
-        # The smaller side's share is the one that floats hold exactly.
-        share = jnp.minimum(mass, rest) / jnp.where(mass + rest > 0, mass + rest, 1)
-        rarer = binomial_at(address._replace(column=column), left, share)
-        count = jnp.where(mass <= rest, rarer, left - rarer)
+        count = share_of_trials(address._replace(column=column), left, mass, rest)
         return left - count, count
 
     shape = jnp.broadcast_shapes(*map(jnp.shape, (address.row, address.column, trials[0])))
-    left = jnp.zeros(shape, trials.dtype)
     cells = lax.iota(jnp.uint32, len(masses)), trials, masses, later
-    if used is None:
-        return scan(draw_cell, left, cells)[1]
-
-    def write(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        left, count = draw_cell(state[0], tuple(array[number] for array in cells))
-        return left, write_slice(state[1], count[None], number, 0)
-
-    return fori_loop(0, used, write, (left, jnp.zeros((len(masses), *shape), trials.dtype)))[1]
+    return scan(draw_cell, jnp.zeros(shape, trials.dtype), cells)[1]
 
 
 def _invert(uniform: Array, n: Array, p: Array) -> Array:
@@ -110,12 +104,15 @@ def _reject(address: Address, n: Array, p: Array, skip: Array) -> tuple[Array, A
 def _factorial_gap(m: Array, offset: Array) -> Array:
     """``log((m + offset)! / m!) - offset * log(m + 1)``, with no large terms to cancel."""
     t = offset / (m + 1)
-    remainder = log1p_remainder(t)
-    log1p = t * polynomial((1, -1 / 2, 1 / 3), t) + remainder
-    entropy = t * t * polynomial((1 / 2, -1 / 6, 1 / 3), t) + (1 + t) * remainder
+    # The direct form cancels near 0, and the series only there converges.
+    is_near = jnp.abs(t) < 0.2
+    near = t * t * polynomial(_ENTROPY, t)
+    log1p = jnp.where(is_near, (near + t) / (1 + t), jnp.log(1 + t))
+    entropy = jnp.where(is_near, near, (1 + t) * log1p - t)
     return (m + 1) * entropy - log1p / 2 + _stirling_error(m + 1 + offset) - _stirling_error(m + 1)
 
 
 def _stirling_error(x: Array) -> Array:
-    series = polynomial((1 / 12, -1 / 360, 1 / 1260), 1 / (x * x)) / x
+    inverse = 1 / x
+    series = polynomial((1 / 12, -1 / 360, 1 / 1260), inverse * inverse) * inverse
     return jnp.where(x > 1, series, 1 - math.log(2 * math.pi) / 2)

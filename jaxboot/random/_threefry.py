@@ -68,6 +68,8 @@ class Purpose(IntEnum):
     CHOICE = 7
     SUBSTREAM = 8
     IDENTITY = 9
+    COUNT = 10
+    TOP_UP = 11
 
 
 class Address(NamedTuple):
@@ -90,13 +92,13 @@ class Address(NamedTuple):
         words: list[Any] = [word.astype(np.uint32) for word in counter]
         return _threefry_on_host(self.stream.tolist(), words, _ROTATIONS, 12)
 
-    def word(self, purpose: Purpose, shift: int = 0) -> Array:
+    def word(self, purpose: Purpose, shift: int = 0, attempt: Count = 0) -> Array:
         """One word a column, where columns ``4 * g`` to ``4 * g + 3`` share the hash of ``g``.
 
         This repeats each hash four times, yet is several times faster on a CPU than interleaving
         four arrays. ``shift`` moves on to a later word of the same hash.
         """
-        a, b, c, d = self._replace(column=self.column >> 2).words(purpose)
+        a, b, c, d = self._replace(column=self.column >> 2).words(purpose, attempt)
         lane = jnp.broadcast_to(self.column + shift, a.shape)
         odd, upper = lane & 1 == 1, lane & 2 == 2
         return jnp.where(upper, jnp.where(odd, d, c), jnp.where(odd, b, a))

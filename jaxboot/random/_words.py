@@ -21,7 +21,7 @@ _POISSON_TAILS = np.round(2**32 * (1 - np.cumsum(_POISSON_MASSES)))
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 
 # Up to this bound one word favours no index by more than a part in a million.
-_ONE_WORD_BOUND = 2**12
+ONE_WORD_BOUND = 2**12
 
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
@@ -84,7 +84,7 @@ def to_index(word: Array, spare: Array, bound: Count, largest: int) -> Array:
     """An integer that is uniform below ``bound``, which is at most ``largest``."""
     bound = jnp.broadcast_to(jnp.asarray(bound, np.uint32), word.shape)
     index = _high_product(word, bound, largest)
-    if largest > _ONE_WORD_BOUND:
+    if largest > ONE_WORD_BOUND:
         # A neighbour's upper half extends the fraction to 48 bits, which evens the odds.
         remainder, extra = word * bound, _high_product(spare >> 16 << 16, bound, largest)
         index += (remainder + extra < remainder).astype(np.uint32)

@@ -1,6 +1,7 @@
 """The areas under the ROC curve and the precision-recall curve."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,22 +9,16 @@ from jax import Array
 
 from jaxboot._core.execution.hardware import current_hardware, matmul
 from jaxboot._core.execution.tiles import take
+from jaxboot._core.grouping import by_row
 from jaxboot._core.quantiles import running_max
 from jaxboot._core.types import AnyArray, Numbers, PyTree, namespace
 from jaxboot.stats._base import Statistic, Switches, check_binary
+from jaxboot.stats._curves import Ranking, areas, average_precisions
 from jaxboot.stats._frame import Frame
-from jaxboot.stats._quantiles import by_row, each_column, sort_columns
+from jaxboot.stats._quantiles import each_column, sort_columns
+from jaxboot.stats._tile import Tile, column_by_column
 
 _BLOCK = 32
-
-
-class _Ranking(NamedTuple):
-    """Rows in the order of their scores, with the span of the scores that tie with each."""
-
-    labels: AnyArray
-    order: AnyArray
-    num_below: AnyArray
-    num_up_to: AnyArray
 
 
 def _at(values: AnyArray, places: AnyArray) -> AnyArray:
@@ -45,13 +40,13 @@ def _dot(a: AnyArray, b: AnyArray) -> Any:
     return (a * b).sum() if namespace(a, b) is np else matmul(a, b)
 
 
-def _beaten(ranking: _Ranking, weights: Array) -> Array:
+def _beaten(ranking: Ranking, weights: Array) -> Array:
     """The weight of the scores below each, with half of those that tie."""
     running = namespace(weights).pad(_running_sum(weights), (1, 0))
     return (_at(running, ranking.num_below) + _at(running, ranking.num_up_to)) / 2
 
 
-def _classes(ranking: _Ranking, weights: Array) -> tuple[Array, Array]:
+def _classes(ranking: Ranking, weights: Array) -> tuple[Array, Array]:
     in_order = _at(weights, ranking.order).astype(ranking.labels.dtype)
     return in_order * ranking.labels, in_order * (1 - ranking.labels)
 
@@ -67,7 +62,7 @@ class Auc(Statistic):
 
     arguments = ("labels", "scores")
     columnwise = True
-    _switches = Switches(in_numpy=True, pads=True)
+    _switches = Switches(in_numpy=True, pads=True, pools=True, sweeps=True)
 
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
@@ -78,7 +73,7 @@ class Auc(Statistic):
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return 0, 1
 
-    def prepare(self, frame: Frame, *data: AnyArray) -> _Ranking:
+    def prepare(self, frame: Frame, *data: AnyArray) -> Ranking:
         labels, (scores, order), xp = data[0], sort_columns(data[1]), namespace(data)
         places = np.arange(1, len(order), dtype=np.int32).reshape(-1, *[1] * (order.ndim - 1))
         rises, edge = scores[1:] > scores[:-1], xp.zeros_like(order[:1])
@@ -86,12 +81,12 @@ class Auc(Statistic):
         above = xp.concatenate([xp.where(rises, len(order) - places, 0), edge])[::-1]
         below, above = running_max(below), running_max(above)
         valid = ((labels == 0) | (labels == 1))[order] & ~xp.isnan(scores)
-        return _Ranking(
+        return Ranking(
             xp.where(valid, labels[order], np.nan), order, below, len(order) - above[::-1]
         )
 
-    def evaluate(self, constants: PyTree, prepared: _Ranking, weights: Array) -> Array:
-        def area(ranking: _Ranking) -> Array:
+    def evaluate(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
+        def area(ranking: Ranking) -> Array:
             positives, negatives = _classes(ranking, weights)
             return (positives * _beaten(ranking, negatives)).sum() / (
                 positives.sum() * negatives.sum()
@@ -99,8 +94,11 @@ class Auc(Statistic):
 
         return each_column(area, prepared, weights)
 
-    def influence(self, constants: PyTree, prepared: _Ranking, weights: Array) -> Array:
-        def placements(ranking: _Ranking) -> Array:
+    def _of_tile(self, constants: PyTree, prepared: Ranking, tile: Tile) -> Array:
+        return column_by_column(partial(areas, tile), prepared)
+
+    def influence(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
+        def placements(ranking: Ranking) -> Array:
             positives, negatives = _classes(ranking, weights)
             wins = _beaten(ranking, negatives) / negatives.sum()
             losses = 1 - _beaten(ranking, positives) / positives.sum()
@@ -128,12 +126,12 @@ class AveragePrecision(Auc):
     def name(self) -> str:
         return "average_precision"
 
-    def prepare(self, frame: Frame, *data: AnyArray) -> _Ranking:
+    def prepare(self, frame: Frame, *data: AnyArray) -> Ranking:
         """From the highest score down, so that running sums count the rows at or above each."""
         return super().prepare(frame, data[0], -data[1])
 
-    def evaluate(self, constants: PyTree, prepared: _Ranking, weights: Array) -> Array:
-        def average(ranking: _Ranking) -> Array:
+    def evaluate(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
+        def average(ranking: Ranking) -> Array:
             in_order = _at(weights, ranking.order).astype(ranking.labels.dtype)
             hits, called = _running_sum(in_order * ranking.labels), _running_sum(in_order)
             # The last row of each tie stands for all of it, which spares a gather.
@@ -145,8 +143,11 @@ class AveragePrecision(Auc):
 
         return each_column(average, prepared, weights)
 
-    def influence(self, constants: PyTree, prepared: _Ranking, weights: Array) -> Array:
-        def slopes(ranking: _Ranking) -> Array:
+    def _of_tile(self, constants: PyTree, prepared: Ranking, tile: Tile) -> Array:
+        return column_by_column(partial(average_precisions, tile), prepared)
+
+    def influence(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
+        def slopes(ranking: Ranking) -> Array:
             positives, precisions, called = _precisions(ranking, weights)
             average, labels = (positives * precisions).sum() / positives.sum(), ranking.labels
 
@@ -163,7 +164,7 @@ class AveragePrecision(Auc):
         return each_column(slopes, prepared, weights)
 
 
-def _precisions(ranking: _Ranking, weights: Array) -> tuple[Array, Array, Array]:
+def _precisions(ranking: Ranking, weights: Array) -> tuple[Array, Array, Array]:
     """In order: each row's positive weight, the precision at its score, and the weight called."""
     in_order = _at(weights, ranking.order).astype(ranking.labels.dtype)
     positives, last = in_order * ranking.labels, ranking.num_up_to - 1

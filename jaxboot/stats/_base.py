@@ -31,6 +31,7 @@ from jaxboot._core.types import (
 )
 from jaxboot.stats._frame import Frame, extremes, fences
 from jaxboot.stats._raw import in_type
+from jaxboot.stats._tile import Tile
 
 
 class Switches(NamedTuple):
@@ -39,6 +40,8 @@ class Switches(NamedTuple):
     weighted: bool = True  # otherwise it takes the resampled rows
     in_numpy: bool = False  # whether it takes NumPy arrays too, and so compiles nothing
     pads: bool = False  # whether further rows of weight 0 change nothing
+    pools: bool = False  # whether equal rows are known to act as one row with all their weight
+    sweeps: bool = False  # whether it takes a whole tile of weights in one pass over sorted rows
     sees_raw_data: bool = False  # whether it is computed on the data as it came, in its own type
     on_host: bool = False  # whether an eager call runs it in Python
     quantile_levels: tuple[float, ...] = ()  # if it is quantiles
@@ -168,6 +171,14 @@ class Statistic(Tree):
             return mode.fetch(evaluate(self, constants, prepared, weights))
         with np.errstate(all="ignore"):
             return np.asarray(self.evaluate(constants, prepared, cast(Array, weights)))
+
+    def _called_plainly(self, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
+        """Give its value outside any bootstrap."""
+        return self(*data, weights=weights)
+
+    def _of_tile(self, constants: PyTree, prepared: PyTree, tile: Tile) -> Array:
+        """If it ``sweeps``, do what ``evaluate`` does for many resamples, along a first axis."""
+        raise NotImplementedError
 
     def _in_kernel(self) -> Self:
         """Blank the options that are among its constants, so that new values compile nothing."""

@@ -30,7 +30,7 @@ def _correction(total: Array, ddof: AnyArray) -> Array:
 class _Elementwise(Moment):
     """Its ``finish`` takes NumPy arrays too, with a first axis of resamples if they have one."""
 
-    _switches = Switches(in_numpy=True, pads=True)
+    _switches = Switches(in_numpy=True, pads=True, pools=True)
 
 
 class _Corrected(_Elementwise):
@@ -186,7 +186,7 @@ class Ratio(Paired):
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
         x, y = map(as_float, aligned(*data))
-        return ((x >= 0) & (x <= y) & (x % 1 == 0) & (y % 1 == 0)).all(0)
+        return ((x >= 0) & (x <= y) & (x == x.round()) & (y == y.round())).all(0)
 
     def _exposure(self, *data: AnyArray) -> AnyArray:
         x, y = map(as_float, aligned(*data))

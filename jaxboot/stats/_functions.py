@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 from typing import Self, cast
@@ -16,7 +17,7 @@ from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.host import OnHost
 from jaxboot._core.functions.snapshot import Snapshot
 from jaxboot._core.tree import Layout, static
-from jaxboot._core.types import AnyArray, OptionalArray, PyTree, UserFunction
+from jaxboot._core.types import FLOAT64, AnyArray, OptionalArray, PyTree, UserFunction
 from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._descriptive import Mean, Std, Var
 from jaxboot.stats._frame import Frame
@@ -77,6 +78,16 @@ class UserStatistic(Statistic):
         """Make the call itself, on arrays of any kind."""
         keywords = {self.weights_parameter: weights} if self.weights_parameter else {}
         return function(*data, **keywords, **({"axis": 0} if self.takes_axis else {}))
+
+    def _called_plainly(self, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
+        data = in_type(data, FLOAT64)
+        if self._switches.on_host:
+            return self.caller(data)(None, np.array(weights))
+        # A function may write into NumPy's arrays, or need the methods of JAX's.
+        copies = jax.tree.map(lambda x: x.copy(), (data, weights))
+        with suppress(AttributeError):
+            return self.apply(self.function, *copies)
+        return self.apply(self.function, *jax.tree.map(jnp.asarray, (data, weights)))
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: AnyArray) -> PyTree:
         adapted = self.adapted or Adapted(self.name, on_host=True)

@@ -29,7 +29,7 @@ class ByMetric(Statistic):
     @property
     def _switches(self) -> Switches:  # type: ignore[override]
         own = self.statistic._switches
-        return Switches(in_numpy=own.in_numpy, pads=own.pads)
+        return Switches(in_numpy=own.in_numpy, pads=own.pads, pools=own.pools)
 
     def _in_kernel(self) -> Self:
         return self._replace(statistic=self.statistic._in_kernel())

@@ -3,17 +3,21 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxboot._core.execution.hardware import stored
+from jaxboot._core.execution.loops import scan
+from jaxboot._core.grouping import by_row
 from jaxboot._core.inputs.options import as_probabilities
-from jaxboot._core.types import AnyArray, PyTree, SameArray, is_traced, namespace
+from jaxboot._core.types import AnyArray, Numbers, PyTree, is_traced, namespace
 from jaxboot.stats._base import Statistic, Switches, range_of_values
 from jaxboot.stats._frame import Frame, centre_and_scale, extremes
+from jaxboot.stats._tile import Tile, column_by_column, in_blocks
 
 
 class Sorted(NamedTuple):
@@ -44,15 +48,6 @@ def each_column(function: Callable[[PyTree], Array], prepared: PyTree, weights: 
     return results.reshape(results.shape[:-1] + prepared[0].shape[1:])
 
 
-def by_row(order: AnyArray, values: SameArray) -> SameArray:
-    """Sorted values, put back in the order of their rows."""
-    if namespace(order, values) is jnp:
-        return cast(SameArray, jnp.zeros_like(values).at[order].set(values))
-    restored = np.empty_like(values)
-    restored[order] = values
-    return cast(SameArray, restored)
-
-
 def are_counts(weights: Array) -> bool:
     return jnp.issubdtype(weights.dtype, jnp.integer)
 
@@ -80,6 +75,31 @@ def weighted_quantiles(values: AnyArray, weights: Array, levels: Array) -> Array
     return xp.where(total > 0, quantiles, np.nan)
 
 
+class _Found(NamedTuple):
+    """Where each resample's running weight reaches a target."""
+
+    block: Array
+    weights: Array  # in that block, a column a resample
+    running: Array  # up to and with each of them
+    place: Array  # within the block
+
+
+def _first_to_reach(weights: Array, running: Array, target: Array) -> Array:
+    """Find it among the rows that have weight, or else take their last: a sum may be rounded."""
+    rows, present = lax.iota(jnp.int32, len(weights))[:, None], weights > 0
+    last = jnp.where(present, rows, 0).max(0)
+    return jnp.where(present & (running >= target), rows, last).min(0)
+
+
+def _find(tile: Tile, totals: Array, running: Array, target: Array) -> _Found:
+    """Search the blocks' totals first, and then the rows of one block."""
+    block = _first_to_reach(totals, running, target)
+    before = jnp.take_along_axis(running - totals, block[None], 0)
+    weights = stored(lambda: tile.of_blocks(block).astype(totals.dtype))
+    within = before + weights.cumsum(0, dtype=weights.dtype)
+    return _Found(block, weights, within, _first_to_reach(weights, within, target))
+
+
 class Quantile(Statistic):
     """Quantiles of each column. See ``quantile``."""
 
@@ -89,7 +109,7 @@ class Quantile(Statistic):
     @cached_property
     def _switches(self) -> Switches:  # type: ignore[override]
         levels = self.q if isinstance(self.q, tuple) else (self.q,)
-        return Switches(in_numpy=True, pads=True, quantile_levels=levels)
+        return Switches(in_numpy=True, pads=True, pools=True, sweeps=True, quantile_levels=levels)
 
     @property
     def name(self) -> str:
@@ -120,6 +140,33 @@ class Quantile(Statistic):
         )
         return quantiles.reshape(np.shape(self.q) + quantiles.shape[1:])
 
+    def _of_tile(self, constants: PyTree, prepared: Sorted, tile: Tile) -> Array:
+        levels = constants.astype(prepared.values.dtype)[:, None]
+
+        def of_column(column: Sorted) -> Array:
+            own, values = tile.in_order(column.order), in_blocks(column.values)
+            totals = own.block_totals(values.dtype)
+            running = totals.cumsum(0, dtype=totals.dtype)
+            total = running[-1]
+
+            def values_at(targets: Array) -> Array:
+                def one(_: None, target: Array) -> tuple[None, Array]:
+                    found = _find(own, totals, running, target)
+                    return None, values[found.block, found.place]
+
+                return scan(one, None, targets)[1]
+
+            if are_counts(totals):
+                position = levels * (total - 1).astype(levels.dtype)
+                below = jnp.minimum(jnp.floor(position).astype(total.dtype), total - 1)
+                low, high = jnp.split(values_at(jnp.concatenate([below + 1, below + 2])), 2)
+                quantiles = low + (position - below.astype(levels.dtype)) * (high - low)
+            else:
+                quantiles = values_at(jnp.where(levels < 1, levels * total, np.inf))
+            return jnp.where(total > 0, quantiles, np.nan).T
+
+        return column_by_column(of_column, prepared)
+
     def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         """The derivative is 0, so this is the influence function with an estimated density."""
         xp, levels = namespace(prepared), constants.astype(prepared.values.dtype)
@@ -141,7 +188,7 @@ class TrimmedMean(Statistic):
 
     proportion: float
     columnwise = True
-    _switches = Switches(in_numpy=True, pads=True)
+    _switches = Switches(in_numpy=True, pads=True, pools=True, sweeps=True)
 
     @property
     def name(self) -> str:
@@ -169,6 +216,26 @@ class TrimmedMean(Statistic):
 
         return each_column(of_column, prepared, weights)
 
+    def _of_tile(self, constants: PyTree, prepared: Sorted, tile: Tile) -> Array:
+        def of_column(column: Sorted) -> Array:
+            own, values = tile.in_order(column.order), in_blocks(column.values)
+            totals = own.block_totals(values.dtype)
+            running = totals.cumsum(0, dtype=totals.dtype)
+            low, high = _cuts(constants, running[-1], values.dtype)
+
+            def cut_block(_: None, cut: Array) -> tuple[None, tuple[Array, Array]]:
+                found = _find(own, totals, running, cut)
+                kept = _between(low, high, found.weights, found.running).astype(values.dtype)
+                return None, (found.block, (kept * values[found.block].T).sum(0))
+
+            (first, last), (head, tail) = scan(cut_block, None, jnp.stack([low, high]))[1]
+            blocks = lax.iota(jnp.int32, len(totals))[:, None]
+            middle = jnp.where((blocks > first) & (blocks < last), own.block_sums(values), 0).sum(0)
+            whole = head + middle + jnp.where(last > first, tail, 0)
+            return whole / (high - low).astype(values.dtype)
+
+        return column_by_column(of_column, prepared)
+
     def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         def of_column(column: Sorted) -> Array:
             kept, x, xp = self._kept(constants, column, weights), column.values, namespace(column)
@@ -182,11 +249,19 @@ class TrimmedMean(Statistic):
     def _kept(self, proportion: AnyArray, column: Sorted, weights: Array) -> Array:
         """The part of each row's weight that is not trimmed."""
         weights, dtype = weights[column.order], column.values.dtype
-        xp = namespace(weights)
-        running = xp.cumsum(weights)
-        cut = (proportion * running[-1].astype(dtype)).astype(running.dtype)
-        inside = xp.minimum(running, running[-1] - cut) - xp.maximum(running - weights, cut)
-        return xp.maximum(inside, 0).astype(dtype)
+        running = namespace(weights).cumsum(weights)
+        return _between(*_cuts(proportion, running[-1], dtype), weights, running).astype(dtype)
+
+
+def _cuts(proportion: Numbers, total: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """Give the running weights between which rows are kept. Counts are cut at whole numbers."""
+    cut = (proportion * total.astype(dtype)).astype(total.dtype)
+    return cut, total - cut
+
+
+def _between(low: Array, high: Array, weights: Array, running: Array) -> Array:
+    xp = namespace(weights)
+    return xp.maximum(xp.minimum(running, high) - xp.maximum(running - weights, low), 0)
 
 
 def trimmed_mean(proportion: float) -> TrimmedMean:

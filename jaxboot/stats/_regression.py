@@ -74,7 +74,7 @@ def _gram(z: AnyArray, weights: Array) -> Array:
 class Regression(Statistic):
     arguments = ("X", "y")
     columnwise = False
-    _switches = Switches(pads=True)
+    _switches = Switches(pads=True, pools=True)
 
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
@@ -107,7 +107,7 @@ class Ols(Regression, Moment):
     array([1., 2.])
     """
 
-    _switches = Switches(pads=True, solves=True)
+    _switches = Switches(pads=True, pools=True, solves=True)
 
     def _fuses(self, *data: AnyArray) -> bool:
         return len(data[0]) * self._num_terms(*data) <= _MAX_TERMS

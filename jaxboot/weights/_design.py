@@ -1,6 +1,6 @@
 """How the units that a scheme draws relate to the rows of the data."""
 
-from typing import Any, cast
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +9,7 @@ from jax import Array
 from jaxboot._core.execution.capacity import padded, tight_capacity
 from jaxboot._core.execution.hardware import Hardware
 from jaxboot._core.execution.tiles import take
+from jaxboot._core.grouping import scatter
 from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, Flag, OptionalArray, namespace
 from jaxboot.weights._scheme import Scheme
@@ -31,6 +32,28 @@ class Design(Tree):
     def observed(self) -> AnyArray:
         """The weights of the rows in the data itself."""
         return self.row_weights(self.scheme._observed)
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether it draws for all the groups of ``by=`` at once."""
+        return self.scheme._nesting is not None
+
+    @property
+    def num_groups(self) -> int:
+        return self.scheme._nesting.count if self.is_stack else 1
+
+    @property
+    def group_of_unit(self) -> OptionalArray:
+        """None, unless it is a stack."""
+        if not self.is_stack:
+            return None
+        groups, strata = self.scheme._nesting.groups, self.scheme._stratification()[0]
+        return namespace(groups, strata).asarray(groups)[strata]
+
+    @property
+    def group_of_row(self) -> OptionalArray:
+        groups = self.group_of_unit
+        return groups if groups is None or self.unit_of_row is None else groups[self.unit_of_row]
 
     def padded(self, num_rows: int, num_resamples: int, hardware: Hardware) -> "Design":
         """With more rows, all of weight 0, so that other sizes share its kernel."""
@@ -64,5 +87,5 @@ class Design(Tree):
         if self.unit_of_row is None:
             totals[rows] = values  # each unit comes once, and starts at 0
         else:
-            np.add.at(cast(np.ndarray, totals), units, values)
+            scatter(np.add, totals, units, values)
         return totals

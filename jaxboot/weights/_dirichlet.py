@@ -44,6 +44,17 @@ class Dirichlet(Scheme):
         draws = self.unnormalised(noise).astype(dtype)
         return draws * (self._num_units / draws.sum(1, keepdims=True))
 
+    def _by_unit(self, noise: Noise, dtype: DTypeLike) -> Array:
+        groups = lax.iota(jnp.int32, ceil_div(self.size, 4))[:, None]
+
+        def draw() -> list[Array]:
+            words = enumerate(Address(noise.stream, noise.lanes, groups).words(Purpose.WEIGHT))
+            return [
+                jnp.where(4 * groups + j < self._num_units, to_exponential(w), 0) for j, w in words
+            ]
+
+        return jnp.stack(stored_lanes(draw), 1).reshape(-1, len(noise))
+
     def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
         if not hardware.stops_early:
             return tight_capacity(self.size, num_resamples)

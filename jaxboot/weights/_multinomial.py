@@ -22,7 +22,7 @@ from jaxboot._core.execution.tiles import (
 )
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.random import Address, Noise, Purpose, index_below, to_index, unboosted_gamma
-from jaxboot.weights._scheme import Scheme, Switches, count, stored_lanes
+from jaxboot.weights._scheme import Scheme, Switches, count, stored_indices, stored_lanes
 
 _DRAWS_A_SCATTER = 2**18
 _TINY = 12
@@ -170,31 +170,15 @@ class Multinomial(Scheme):
         like = jnp.zeros((len(counts), terms.shape[1]), terms.dtype)
         return sum_blocks(block, blocks, like, few=self.size <= 2**18)
 
-    def _stored_lanes(self, noise: Noise, groups: Array) -> list[Array]:
-        """A CPU with no fast gather would not vectorise a hash that is fused with one."""
-        lanes = partial(self._lanes, noise.stream, noise.lanes, groups)
-        if self.size > 2**16:
-            return stored_lanes(lanes)
-
-        def packed() -> Array:
-            """Four short indices fit one complex number, so that one fusion hashes them once."""
-            a, b, c, d = lanes()
-            pairs = (
-                lax.bitcast_convert_type(x | y << 16, jnp.float32) for x, y in ((a, b), (c, d))
-            )
-            return lax.complex(*pairs)
-
-        both = stored(packed)
-        pairs = (lax.bitcast_convert_type(half, jnp.int32) for half in (both.real, both.imag))
-        return [pair >> shift & 0xFFFF for pair in pairs for shift in (0, 16)]
-
     def _gather_slabs(self, noise: Noise, terms: Array) -> Array:
         blocks, length = self._blocks(2 * SLAB // len(noise))
         dtype = jnp.result_type(terms.dtype, 1j) if terms.shape[1] == 2 else terms.dtype
 
         def slab(number: Array) -> Array:
             groups = ((number * length).astype(jnp.int32) + lax.iota(jnp.int32, length))[:, None]
-            lanes = self._stored_lanes(noise, groups)
+            lanes = stored_indices(
+                partial(self._lanes, noise.stream, noise.lanes, groups), self.size
+            )
             sums = [
                 add_up(
                     jnp.where(4 * groups + j < self._used, take(column, lanes[j]), 0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import field
 from types import ModuleType
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ class Scheme(Tree):
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         """One resample a row: integer counts, or floats of type ``dtype`` that average 1."""
-        return count(self.indices(noise), self.size, self._num_draws)
+        return count(self.indices(noise), self.size, self._used)
 
     def rescaling(self) -> float | None:
         """What multiplies each replicate's distance from the estimate, if anything."""
@@ -81,16 +81,24 @@ class Scheme(Tree):
         return self.size if self._used is None else self._used
 
     @property
-    def _num_draws(self) -> Count:
-        """How many of each row of ``indices`` count, unless all do."""
-        return self._used
-
-    @property
     def _present(self) -> AnyArray:
         return np.arange(self.size, dtype=np.int32) < self._num_units
 
     def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
         return tight_capacity(self.size, num_resamples)
+
+    def _by_unit(self, noise: Noise, dtype: DTypeLike) -> Array:
+        """Give its weights with a row for each unit, on any scale if they are floats."""
+        return self.weights(noise, dtype).T
+
+    def _for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> Self:
+        """Return it padded for ``sums`` in an eager call."""
+        return self._padded(self._capacity_for_sums(num_terms, num_resamples, hardware), hardware)
+
+    def _cost_of_sums(self, num_terms: int) -> int:
+        """Estimate the work of one resample's ``sums``, in weights of a fused mean."""
+        a_unit = min(num_terms, 4 + num_terms // 16) + self._switches.extra_cost
+        return int(self._num_units) * a_unit
 
     def _padded(self, capacity: int, hardware: Hardware) -> Self:
         """The same draws, from a kernel that serves any number of units up to ``capacity``."""
@@ -117,6 +125,11 @@ class Scheme(Tree):
     @property
     def _picks_units(self) -> bool:
         return type(self).indices is not Scheme.indices
+
+    @property
+    def _nesting(self) -> Any:
+        """How its strata lie in the groups of ``by=``, if it draws for all of those at once."""
+        return None
 
     @property
     def _table(self) -> OptionalArray:
@@ -197,3 +210,22 @@ def stored_lanes(draw: Callable[[], list[Array]]) -> list[Array]:
     return [
         lax.bitcast_convert_type(part, dtype) for z in stored(in_pairs) for part in (z.real, z.imag)
     ]
+
+
+def stored_indices(draw: Callable[[], list[Array]], bound: int) -> list[Array]:
+    """Write to memory four arrays of indices under ``bound``, which share a hash.
+
+    A CPU with no fast gather would not vectorise a hash that is fused with one.
+    """
+    if bound > 2**16:
+        return stored_lanes(draw)
+
+    def packed() -> Array:
+        """Four short indices fit one complex number, so that one fusion hashes them once."""
+        a, b, c, d = draw()
+        pairs = (lax.bitcast_convert_type(x | y << 16, jnp.float32) for x, y in ((a, b), (c, d)))
+        return lax.complex(*pairs)
+
+    both = stored(packed)
+    pairs = (lax.bitcast_convert_type(half, jnp.int32) for half in (both.real, both.imag))
+    return [pair >> shift & 0xFFFF for pair in pairs for shift in (0, 16)]

@@ -6,11 +6,12 @@ from jax import Array, lax
 
 from jaxboot._core.execution.hardware import stored
 from jaxboot._core.execution.loops import scan, while_loop
-from jaxboot._core.execution.tiles import group_sums, take
+from jaxboot._core.execution.tiles import take
+from jaxboot._core.grouping import group_sums
 from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, OptionalArray, default_float, namespace
 from jaxboot.random import Address, Noise, Purpose, binomial_at, substream, to_uniform
-from jaxboot.weights._groups import places_in_strata
+from jaxboot.weights._layout import places_in_strata
 from jaxboot.weights._scheme import Scheme
 
 _UNITS_A_STEP = 16

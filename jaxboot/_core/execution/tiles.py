@@ -6,13 +6,12 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxboot._core.execution.hardware import matmul
 from jaxboot._core.execution.loops import fori_loop, scan
-from jaxboot._core.types import AnyArray, Count, PyTree, namespace
+from jaxboot._core.types import AnyArray, Count, PyTree
 
 T = TypeVar("T")
 
@@ -105,17 +104,6 @@ def write_slice(whole: Array, part: Array, start: Array, axis: int) -> Array:
 
 def add_up(arrays: Iterable[Array]) -> Array:
     return functools.reduce(jnp.add, arrays)
-
-
-def group_sums(values: AnyArray, groups: AnyArray, count: int) -> AnyArray:
-    """The sums of the rows of ``values`` in each group, on the host or inside a trace."""
-    if count == 1:
-        return values.sum(0, keepdims=True)
-    if namespace(values, groups) is jnp:
-        return jax.ops.segment_sum(jnp.asarray(values), groups, count)
-    sums = np.zeros((count, *values.shape[1:]), values.dtype)
-    np.add.at(sums, groups, values)
-    return sums
 
 
 def add_compensated(total: Array, error: Array, term: Array) -> tuple[Array, Array]:

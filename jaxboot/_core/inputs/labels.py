@@ -120,8 +120,27 @@ def numbered(name: str, labels: AnyArray) -> Numbering:
         missing = labels != labels
     if missing.any():
         raise _missing_label(name, missing)
-    _, first, rank = np.unique(labels, return_index=True, return_inverse=True)
-    return Numbering(first.argsort().argsort().astype(np.int32)[rank], np.sort(first), len(first))
+    codes, num_codes = dense_codes(np.asarray(labels))
+    first_of_code = np.full(num_codes, len(codes))
+    np.minimum.at(first_of_code, codes, np.arange(len(codes)))
+    in_order = np.sort(first_of_code[first_of_code < len(codes)])
+    number_of_code = np.empty(num_codes, np.int32)
+    number_of_code[codes[in_order]] = np.arange(len(in_order))
+    return Numbering(number_of_code[codes], in_order, len(in_order))
+
+
+def dense_codes(values: np.ndarray) -> tuple[np.ndarray, int]:
+    """Give equal values one code, in their order, and a bound on the codes. Some may be unused.
+
+    Whole numbers that lie close together need no sort.
+    """
+    if values.dtype.kind in "biu" and len(values):
+        least = values.min()
+        span = int(values.max()) - int(least) + 1
+        if span <= 4 * len(values):
+            return np.subtract(values, least, dtype=np.intp, casting="unsafe"), span
+    distinct, codes = np.unique(values, return_inverse=True)
+    return codes, len(distinct)
 
 
 def id_codes(labels: np.ndarray) -> tuple[np.ndarray, frozenset[str]]:

@@ -53,6 +53,7 @@ def replicate(
     def keep(first: int, length: int, part: Array) -> None:
         if on_host:
             columns: AnyArray = replicator.finished(np.asarray(part)[..., :length])
+            columns = columns[..., : len(scale), :]  # a stack's padding groups come last
             np.multiply(columns, scale[:, None], out=whole[..., first : first + length])
         else:
             with jax.enable_x64(True):

@@ -1,13 +1,11 @@
-"""One bootstrap for each group of ``by=``, joined into one set of draws."""
+"""The draws of the groups of ``by=``: all at once as a stack, or else one group after another."""
 
 from typing import cast
 
 import numpy as np
 
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.placement import (
-    run_where_it_lies,
-)
+from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.inputs.labels import numbered
 from jaxboot._core.inputs.options import UnfittableError
@@ -16,10 +14,11 @@ from jaxboot._core.types import AnyArray, is_traced, namespace
 from jaxboot._resampling.draw.engine import Draws, draw_replicates
 from jaxboot._resampling.draw.replicators import check_replicates
 from jaxboot._resampling.sample.data import Source
-from jaxboot._resampling.sample.groups import Groups, Stacked, check_nested, rows_of_each
+from jaxboot._resampling.sample.groups import Groups, Stacked, linked_groups
+from jaxboot._resampling.sample.members import Members
 from jaxboot._resampling.sample.missing import count_gaps
-from jaxboot._resampling.sample.sample import Rows, sample_of
-from jaxboot.random import substream
+from jaxboot._resampling.sample.sample import Rows
+from jaxboot._resampling.sample.stack import can_be_resampled, can_stack, stack_of
 from jaxboot.stats import UserStatistic, metric_shape
 
 
@@ -27,37 +26,59 @@ def draw_groups(
     stream: AnyArray,
     rows: Rows,
     groups: Groups,
-    group_of_row: np.ndarray,
+    labels: AnyArray,
     bayesian: bool,
     count: int,
     mode: Mode,
 ) -> tuple[Draws, Source, Groups]:
     """A group that is too small to resample is NaN throughout."""
-    group_of_row = group_of_row if rows.kept is None else group_of_row[rows.kept]
-    check_nested(groups, group_of_row, rows.options.clusters)
-    check_replicates(count, len(groups.keys))
+    labels, num_groups = labels if rows.kept is None else labels[rows.kept], len(groups.keys)
+    check_replicates(count, num_groups)
     if (strata := rows.options.strata) is not None and not is_traced(strata):
         # As numbers, by which a permutation test can match one group's strata with another's.
-        rows = rows._replace(
-            options=rows.options._replace(strata=numbered("strata", strata).of_row)
-        )
-    members, statistic = rows_of_each(group_of_row, len(groups.keys)), rows.statistic
+        numbers = numbered("strata", strata).of_row
+        rows = rows._replace(options=rows.options._replace(strata=numbers))
+    links = linked_groups(labels, num_groups, rows.options.clusters)
+    members = Members(stream, rows, labels, links, bayesian)
+    is_stack = (links < 0).all() and can_stack(rows, labels, num_groups)
+    draws, source, groups = (_all_at_once if is_stack else _in_turn)(members, groups, count, mode)
+    return draws, source._replace(num_omitted=_num_omitted(rows)), groups
+
+
+def _all_at_once(
+    members: Members, groups: Groups, count: int, mode: Mode
+) -> tuple[Draws, Source, Groups]:
+    rows, labels, num_groups = members.rows, members.labels, len(groups.keys)
+    is_whole = np.ones(num_groups, bool)
+    warnings: tuple[str, ...] = ()
+    if not is_traced(labels) and not (is_whole := can_be_resampled(rows, labels, num_groups)).all():
+        try:
+            members.sample(int(is_whole.argmin()))
+        except UnfittableError as reason:
+            warnings = (_about_failures(groups, ~is_whole, reason),)
+        rows, labels = rows.some(is_whole[labels]), labels[is_whole[labels]]
+    stack, source = stack_of(members.stream, rows, labels, num_groups, members.bayesian)
+    draws = draw_replicates(stack, count, mode)
+    layout = Stacked(draws.layout.structure, (draws.layout.shapes[0][1:],), num_groups)
+    source = members.rows.source._replace(warnings=source.warnings + warnings)
+    groups = groups._replace(num_samples=tuple(is_whole.astype(int).tolist()))
+    return draws._replace(layout=layout), source, groups
+
+
+def _in_turn(
+    members: Members, groups: Groups, count: int, mode: Mode
+) -> tuple[Draws, Source, Groups]:
+    rows, statistic, num_groups = members.rows, members.rows.statistic, len(groups.keys)
     drawn, sources, failures = {}, {}, {}
 
     def draw_one(number: int) -> None:
         nonlocal statistic
-        own = rows.some(members[number])._replace(statistic=statistic)
-        sample, source = sample_of(substream(stream, number, 2), own, bayesian, is_one_group=True)
-        if strata is not None and not is_traced(strata):
-            sample = sample._replace(
-                shared_strata=source.strata[numbered("strata", source.strata).first_rows]
-            )
+        sample, source = members.sample(number, statistic)
         drawn[number], sources[number] = draw_replicates(sample, count, mode), source
-        check_replicates(count, len(members) * drawn[number].layout.size)
+        check_replicates(count, num_groups * drawn[number].layout.size)
         if (used := drawn[number].samples[0].statistic)._switches.on_host:
-            statistic = statistic._replace(
-                adapted=cast(UserStatistic, used).adapted
-            )  # not to trace it again
+            # So it is not traced again.
+            statistic = statistic._replace(adapted=cast(UserStatistic, used).adapted)
 
     def advance(_: None, first: int, last: int) -> None:
         for number in range(first, last):
@@ -69,24 +90,27 @@ def draw_groups(
                 error.add_note(f"This arose in the group {groups.labels[number]!r} of by=.")
                 raise
 
-    [_] = Runner(mode, "groups").run(advance, [None], [len(members)])
-    if not drawn:
-        raise ValueError(f"No group of by= can be resampled. {failures[0]}")
-    warnings = [
-        *dict.fromkeys(warning for source in sources.values() for warning in source.warnings)
-    ]
+    [_] = Runner(mode, "groups").run(advance, [None], [num_groups])
+    warnings = [*dict.fromkeys(note for source in sources.values() for note in source.warnings)]
+    failed = np.array([number in failures for number in range(num_groups)])
     if failures:
-        which = groups.some([number in failures for number in range(len(members))])
-        reason = failures[min(failures)]
-        warnings.append(f"These groups cannot be resampled, and are NaN: {which}. {reason}")
+        warnings.append(_about_failures(groups, failed, failures[min(failures)]))
     joined = _joined(drawn, groups)
-    lacking = _lacking_entries(sources, len(members), joined.layout.size // len(members))
+    lacking = _lacking_entries(sources, num_groups, joined.layout.size // num_groups)
     if lacking.any():
         warnings.append(_about_lacking(rows, groups, sources))
-    source = rows.source._replace(num_omitted=_num_omitted(rows), warnings=tuple(warnings))
-    sizes = tuple(int(number in drawn) for number in range(len(members)))
-    places = tuple(np.flatnonzero(lacking).tolist())
-    return joined, source, groups._replace(num_samples=sizes, lacking=places)
+    sizes, places = (~failed).astype(int).tolist(), np.flatnonzero(lacking).tolist()
+    groups = groups._replace(num_samples=tuple(sizes), lacking=tuple(places))
+    return joined, rows.source._replace(warnings=tuple(warnings)), groups
+
+
+def _about_failures(groups: Groups, failed: np.ndarray, reason: Exception) -> str:
+    """Word the warning, or raise an error if all groups have failed."""
+    if failed.all():
+        raise ValueError(f"No group of by= can be resampled. {reason}")
+    return (
+        f"These groups cannot be resampled, and are NaN: {groups.some(failed.tolist())}. {reason}"
+    )
 
 
 def _num_omitted(rows: Rows) -> AnyArray:

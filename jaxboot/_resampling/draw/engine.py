@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.placement import run_on_device, run_where_it_lies, stays_on_device
+from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.options import whole_number
 from jaxboot._core.tree import Layout, Tree, static
 from jaxboot._core.types import (
@@ -26,8 +27,10 @@ from jaxboot._resampling.draw.adapting import adapt_statistic
 from jaxboot._resampling.draw.batches import ROWS_INSPECTED, replicate
 from jaxboot._resampling.draw.host import FromHost
 from jaxboot._resampling.draw.plan import Plan, check_total, make_plan, suits_float32
+from jaxboot._resampling.sample.pooled import pool_ties
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.stats import UserStatistic, in_type
+from jaxboot.weights import LONG, LongMultinomial, Multinomial
 
 T = TypeVar("T")
 
@@ -60,7 +63,7 @@ class _Drawn(Tree):
 
 def draw_replicates(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
     count = whole_number("num_resamples", num_resamples)
-    sample, mode = adapt_statistic(sample, mode)
+    sample, mode = adapt_statistic(_cheapest(sample, mode), mode)
     statistic = sample.statistic
     if not mode.eager:
         drawn = _draw_in_a_trace(sample, count, mode)
@@ -84,6 +87,18 @@ def draw_replicates(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
     )
     about = mode.in_type(drawn.dtype), (sample,), statistic.name, drawn.layout
     return Draws(*about, drawn.origin, drawn.estimate, rows, drawn.labels)
+
+
+def _cheapest(sample: Sample, mode: Mode) -> Sample:
+    """Return the sample in the form that draws its law fastest, unless it must stay rowwise."""
+    if sample.rowwise:
+        return sample
+    sample = pool_ties(sample) if mode.eager else sample
+    scheme = sample.design.scheme
+    if type(scheme) is Multinomial and scheme.size >= LONG:
+        design = sample.design._replace(scheme=LongMultinomial(size=scheme.size))
+        return sample._replace(design=design)
+    return sample
 
 
 def _rescaled(rows: AnyArray, estimate: AnyArray, factor: float) -> AnyArray:
@@ -118,12 +133,25 @@ def _draw_in_a_trace(sample: Sample, count: int, mode: Mode) -> _Drawn:
         plan.replicator, sample.stream, count, plan.mode, jnp.asarray(plan.scale, dtype)
     )
     drawn = _of_plan(plan, rows)
-    arrays = [x for x in jax.tree.leaves(sample.data) if isinstance(x, jax.Array)]
-    valid = jnp.array([*(jnp.isfinite(x).all() for x in arrays), sample.design.valid]).all()
+    valid = _are_valid(sample, plan.layout.size)
     estimate, rows = (jnp.where(valid, x, jnp.nan).astype(dtype) for x in (drawn.estimate, rows))
     return drawn._replace(
         origin=jnp.asarray(plan.origin, dtype), estimate=estimate, replicates=rows
     )
+
+
+def _are_valid(sample: Sample, num_entries: int) -> Flag:
+    """Tell whether a trace's options and data are sound: for a stack, in each entry's group."""
+    design = sample.design
+    arrays = [x for x in jax.tree.leaves(sample.data) if isinstance(x, jax.Array)]
+    if not design.is_stack:
+        return jnp.array([*(jnp.isfinite(x).all() for x in arrays), design.valid]).all()
+    groups, count = design.group_of_row, design.num_groups
+    valid = group_sums(np.ones(len(groups), np.int32), groups, count) > 1
+    for x in arrays:
+        faults = (~jnp.isfinite(x)).reshape(len(x), -1).any(1).astype(np.int32)
+        valid = valid & (group_sums(faults, groups, count) == 0)
+    return jnp.repeat(valid & design.valid, num_entries // count)
 
 
 def _draw_on_device(sample: Sample, count: int, mode: Mode) -> _Drawn:

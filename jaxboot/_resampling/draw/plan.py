@@ -22,6 +22,7 @@ from jaxboot._resampling.draw.replicators import Replicator, check_replicates
 from jaxboot._resampling.draw.sums import plan_sums
 from jaxboot._resampling.draw.weights import plan_weights
 from jaxboot._resampling.sample.sample import Sample
+from jaxboot._resampling.sample.sketch import sketch
 from jaxboot.stats import Frame, metric_shape
 from jaxboot.weights import Design
 
@@ -46,7 +47,7 @@ def make_plan(
     statistic, data, design = sample.statistic, sample.data, sample.design
     if statistic.columnwise:
         check_replicates(count, math.prod(metric_shape(data)))
-    frame = statistic._frame_for(data, design.scheme._table)
+    frame = sample.frame()
     dtype, has_outlier = _precision(sample, frame, mode)
     typed = mode.in_type(dtype)
     with typed.scope():
@@ -84,6 +85,9 @@ def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, Flag
         return (FLOAT64 if has_outlier else FLOAT32), has_outlier
     else:
         dtype = FLOAT64
+    if sample.design.is_stack:
+        sketched = sketch(sample.data, sample.design) if dtype == FLOAT32 else None
+        return dtype, sketched is not None and statistic._has_outlier(frame, *sketched)
     matters = dtype == FLOAT32 or statistic._fuses(*sample.data)
     return dtype, statistic._has_outlier(frame, *sample.data) if matters else False
 

@@ -1,42 +1,37 @@
 """Replicates of a moment statistic, from weighted sums of a table of terms."""
 
-import math
 import threading
 from collections.abc import Iterable
-from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxboot._core.execution.capacity import padded, room_for
+from jaxboot._core.execution.capacity import padded
 from jaxboot._core.execution.hardware import Hardware
-from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
-from jaxboot._core.execution.tiles import ceil_div, even_split, take
-from jaxboot._core.tree import Layout, Tree, static, table_of
+from jaxboot._core.execution.tiles import ceil_div, take
+from jaxboot._core.grouping import group_sums
+from jaxboot._core.tree import Layout, Tree, static
 from jaxboot._core.types import (
     FLOAT32,
     AnyArray,
-    Numbers,
     OptionalArray,
     PyTree,
     Shape,
-    UserFunction,
     as_float,
-    namespace,
 )
 from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS, TILE, Replicator
 from jaxboot._resampling.sample.sample import Sample
+from jaxboot._resampling.sample.terms import num_columns, tabulate
 from jaxboot.random import Noise
 from jaxboot.stats import Frame, Moment, aligned
-from jaxboot.weights import Design, Scheme
+from jaxboot.weights import Scheme
 
-_TERMS_A_BLOCK, _TERMS_A_TRACED_BLOCK = 2**18, 2**24
 # Two batched LAPACK calls side by side can deadlock in jaxlib 0.10.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -46,78 +41,43 @@ def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Rep
     statistic, data, design = cast(Moment, sample.statistic), sample.data, sample.design
     shapes = statistic._term_shapes(*data)
     finish = Finisher.of(statistic, shapes, not design.rows_are_units, frame)
-    width = sum(map(math.prod, shapes)) + finish.last_is_total
-    scheme = design.scheme
+    scheme = design.scheme if sample.ties is None or not count else sample.ties.scheme
     if mode.eager and count and scheme._switches.pads:
-        capacity = scheme._capacity_for_sums(width, count, mode.hardware)
-        scheme = scheme._padded(capacity, mode.hardware)
-
-    def terms_of(*rows: AnyArray) -> AnyArray:
-        terms = statistic._terms_of(frame, *rows)
-        ones = [namespace(terms).ones(len(terms[0]), terms[0].dtype)] * finish.last_is_total
-        return table_of(terms + ones)
-
-    tabulate = _table_on_host if namespace(data, design) is np else _table_in_a_trace
-    table, sums = tabulate(terms_of, data, design, (scheme.size, width), mode.dtype)
-    total = as_float(design.scheme._observed).sum()
-    estimate = (
-        finish.of_rows(sums[None], total)[0] if mode.eager else finish(jnp.asarray(sums), total)
-    )
+        scheme = scheme._for_sums(num_columns(sample), count, mode.hardware)
+    if sample.ties is None or not count:
+        table, sums = tabulate(sample, frame, scheme.size, mode.dtype)
+    else:
+        table, sums = tabulate(sample, frame, design.scheme.size, mode.dtype)
+        table = padded(table[sample.ties.units], scheme.size)
+    totals = group_sums(as_float(design.scheme._observed), design.group_of_unit, design.num_groups)
+    rows = sums.reshape(len(totals), -1)
+    if mode.eager:
+        estimates = finish.of_rows(rows, totals)
+    elif design.is_stack:
+        estimates = jax.vmap(finish)(jnp.asarray(rows), totals.astype(rows.dtype))
+    else:
+        estimates = finish(jnp.asarray(sums), totals[0])[None]
     on_a_cpu = mode.eager and mode.hardware.stops_early and mode.mesh is None
     apart = statistic._switches.solves and on_a_cpu
-    return FromSums(scheme, table, finish, None if count else sums, apart), estimate
+    whole = None if count else Whole(rows, totals, design.group_of_unit)
+    return FromSums(
+        scheme, table, finish, whole, apart
+    ), estimates if design.is_stack else estimates[0]
 
 
-def _table_on_host(
-    terms_of: UserFunction,
-    data: tuple[AnyArray, ...],
-    design: Design,
-    shape: Shape,
-    dtype: np.dtype,
-) -> tuple[AnyArray, Numbers]:
-    """Return each unit's sums of the terms, in the kernel's type, and the data's own, in float64.
+class Whole(NamedTuple):
+    """The data's own sums and total, in a row for each group, for the jackknife to take from."""
 
-    The float64 terms exist only a block of rows at a time.
-    """
-    table, weights = room_for(shape, dtype, design.scheme.size), design.observed
-    step, sums = max(_TERMS_A_BLOCK // shape[1], 1), 0.0
-    for start in range(0, len(weights), step):
-        rows = slice(start, min(start + step, len(weights)))
-        block = terms_of(*(x[rows] for x in data))
-        table = design.add_to_units(table, block, rows)
-        # A BLAS product would leave its threads spinning on the cores that the kernel needs next.
-        sums += np.einsum("i,ij->j", weights[rows].astype(block.dtype), block)
-    return table, sums
+    sums: AnyArray
+    totals: AnyArray
+    group_of_unit: OptionalArray
 
-
-def _table_in_a_trace(
-    terms_of: UserFunction,
-    data: tuple[AnyArray, ...],
-    design: Design,
-    shape: Shape,
-    dtype: np.dtype,
-) -> tuple[Array, Array]:
-    """Do what ``_table_on_host`` does, with the data's own sums in the type of the data."""
-    data, size = tuple(map(jnp.asarray, data)), len(data[0])
-    design = jax.tree.map(jnp.asarray, design)
-    num_blocks, length = even_split(size, max(_TERMS_A_TRACED_BLOCK // shape[1], 1))
-
-    def add_block(table: Array, number: Array) -> tuple[Array, Array]:
-        # The last block steps back to fit, and the rows that it repeats add nothing.
-        start = jnp.minimum(number * length, size - length)
-        cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
-        rows = start + lax.iota(jnp.int32, length)
-        block = jnp.where(rows[:, None] >= number * length, terms_of(*map(cut, data)), 0)
-        weights = cut(jnp.asarray(design.observed)).astype(block.dtype)
-        return design.add_to_units(table, block, rows), (weights[:, None] * block).sum(0)
-
-    table = jnp.zeros(shape, dtype)
-    if num_blocks == 1:
-        block = terms_of(*data)
-        sums = (design.observed.astype(block.dtype)[:, None] * block).sum(0)
-        return design.add_to_units(table, block, slice(None)), sums
-    table, sums = scan(add_block, table, lax.iota(jnp.int32, num_blocks))
-    return table, sums.sum(0)
+    def around(self, units: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Give the rows of the groups in which these units lie, or else the only row."""
+        if self.group_of_unit is None:
+            return self.sums, self.totals
+        groups = self.group_of_unit[units]
+        return self.sums[groups], self.totals[groups]
 
 
 class Finisher(Tree):
@@ -173,15 +133,14 @@ class FromSums(Replicator):
     scheme: Scheme
     terms: Any
     finish: Finisher
-    sums: OptionalArray  # of the data itself, if there is to be a jackknife
+    whole: Whole | None  # if there is to be a jackknife
     finishes_on_host: bool = False  # so that a solver does not keep the sums to one thread
     one_core = True
 
     @property
     def cost(self) -> int:
         width = self.terms.shape[1]
-        a_unit = min(width, 4 + width // 16) + self.scheme._switches.extra_cost
-        return int(self.scheme._num_units) * a_unit + 64 * width
+        return self.scheme._cost_of_sums(width) + 64 * width
 
     def tile_size(self, hardware: Hardware) -> int:
         return self.scheme._resamples_a_tile(self.terms.shape[1], hardware)
@@ -201,7 +160,8 @@ class FromSums(Replicator):
         sums, totals = self.scheme.sums(noise, self.terms, hardware)
         if self.finishes_on_host:
             return jnp.column_stack([sums, totals])
-        return jax.vmap(self.finish)(sums, totals).reshape(len(noise), -1)
+        rows = sums.reshape(-1, sums.shape[-1])  # a stack has one for each resample and group
+        return jax.vmap(self.finish)(rows, totals.ravel()).reshape(len(noise), -1)
 
     def finished(self, part: np.ndarray) -> np.ndarray:
         if not self.finishes_on_host:
@@ -212,20 +172,29 @@ class FromSums(Replicator):
         return 64 * group_size * self.terms.shape[1]
 
     def without_on_host(self, groups: AnyArray) -> np.ndarray:
-        total, step = self.scheme._observed.sum() - groups.shape[1], ceil_div(2**18, len(self.sums))
-        blocks = (self.terms[groups[i : i + step]].sum(1) for i in range(0, len(groups), step))
-        rows = [self.finish.of_rows(self.sums - removed, float(total)) for removed in blocks]
+        whole, step = cast(Whole, self.whole), ceil_div(2**18, self.terms.shape[1])
+
+        def of_block(block: AnyArray) -> np.ndarray:
+            sums, totals = whole.around(block[:, 0])
+            return self.finish.of_rows(sums - self.terms[block].sum(1), totals - block.shape[1])
+
+        rows = [of_block(groups[i : i + step]) for i in range(0, len(groups), step)]
         return np.concatenate(rows).reshape(len(groups), -1)
 
     def without(self, groups: Array) -> Array:
         dtype, size = self.terms.dtype, groups.shape[1]
-        sums, total = self.sums.astype(dtype), jnp.sum(self.scheme._observed).astype(dtype)
+        whole = jax.tree.map(jnp.asarray, self.whole)
         many = self.scheme._table is not None or self.scheme.size > MAX_EXACT_EVALUATIONS
 
-        def less(removed: Array) -> Array:
-            if dtype == FLOAT32 and many:
-                # Float32 cannot resolve the difference that one row in so many makes.
-                return jax.jvp(self.finish, (sums, total), (-removed, jnp.float32(-size)))[1]
-            return self.finish(sums - removed, total - size)
+        def less(unit: Array, removed: Array) -> Array:
+            sums, total = (x[0].astype(dtype) for x in whole.around(unit[None]))
+            exact = self.finish(sums - removed, total - size)
+            if dtype != FLOAT32 or not many:
+                return exact
+            # Float32 cannot resolve the difference that one row in so many makes.
+            slope = jax.jvp(self.finish, (sums, total), (-removed, jnp.float32(-size)))[1]
+            is_small = whole.group_of_unit is not None and total <= MAX_EXACT_EVALUATIONS
+            return jnp.where(is_small, exact, slope)
 
-        return jax.vmap(less)(take(self.terms, groups).sum(1)).reshape(len(groups), -1)
+        removed = take(self.terms, groups).sum(1)
+        return jax.vmap(less)(groups[:, 0], removed).reshape(len(groups), -1)

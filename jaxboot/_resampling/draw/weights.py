@@ -28,11 +28,12 @@ from jaxboot._resampling.draw.replicators import (
     Replicator,
     check_replicates,
 )
+from jaxboot._resampling.draw.sweeps import FromSweeps
 from jaxboot._resampling.sample.cluster_ids import Columns, distinct_donors
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import Noise
 from jaxboot.stats import Frame, Statistic, UserStatistic, evaluate
-from jaxboot.weights import Design, Scheme, count
+from jaxboot.weights import Counts, Design, Scheme, count
 
 
 def plan_weights(
@@ -40,11 +41,8 @@ def plan_weights(
 ) -> tuple[Replicator, PyTree]:
     """Return the replicator and the estimate."""
     statistic, data, design = sample.statistic._in_kernel(), sample.data, sample.design
-    # Columns that shared their ranks would be perfectly correlated, so several need real weights.
-    ranks = ranks and design.scheme._switches.draws_ranks and design.rows_are_units
-    ranks = (
-        ranks and bool(statistic._switches.quantile_levels) and data[0].size == design.scheme.size
-    )
+    may_sweep = ranks and statistic._switches.sweeps and not sample.rowwise
+    ranks = ranks and sample.draws_ranks
     on_host = mode.eager and statistic._switches.in_numpy and (ranks or not count)
     if mode.eager and statistic._switches.pads and design.scheme._switches.pads and not on_host:
         design = design.padded(len(data[0]), count, mode.hardware)
@@ -63,6 +61,9 @@ def plan_weights(
     if ranks:
         values, levels = prepared.values.ravel(), sample.statistic._switches.quantile_levels
         return FromRanks.of(design.scheme, values, levels, mode), estimate
+    if may_sweep and count and design.scheme._table is None:
+        counts = Counts.of(design.scheme)
+        return FromSweeps(design, statistic, constants, prepared, counts, mode.dtype), estimate
     return general, estimate
 
 

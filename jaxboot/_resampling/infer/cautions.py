@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxboot._core.printing import some_of
-from jaxboot._core.types import AnyArray
+from jaxboot._core.types import AnyArray, is_traced
 from jaxboot._resampling.infer.intervals import Table
 from jaxboot._resampling.sample.sample import Sample
 
@@ -34,7 +34,7 @@ def about_spread(standard_error: np.ndarray, which: Which) -> Iterator[str]:
 
 
 def about_clusters(samples: Sequence[Sample], bayesian: bool) -> Iterator[str]:
-    counts = [s.design.scheme.size for s in samples if s.design.unit_of_row is not None]
+    counts = [_fewest_clusters(s) for s in samples if s.design.unit_of_row is not None]
     if counts and min(counts) < _ENOUGH_CLUSTERS:
         default = "The classical bootstrap's default" if bayesian else "The default method"
         yield (
@@ -43,11 +43,22 @@ def about_clusters(samples: Sequence[Sample], bayesian: bool) -> Iterator[str]:
         )
 
 
+def _fewest_clusters(sample: Sample) -> int:
+    """Count those of the smallest group, as far as a trace shows them."""
+    design = sample.design
+    if is_traced(design.unit_of_row, design.group_of_unit):
+        return design.scheme.size
+    if design.is_stack:
+        counts = np.bincount(design.group_of_unit)
+        return int(counts[counts > 0].min())
+    return design.scheme.size if sample.link is None else len(np.unique(design.unit_of_row))
+
+
 def about_arms(table: Table, errors: Sequence[np.ndarray], which: Which) -> Iterator[str]:
     """The expanded interval has a safeguard for a group that has merely seen no events."""
     for i, (name, error) in enumerate(zip(("control", "treatment"), errors, strict=False)):
         flat = (error == 0) & (table.standard_error > 0)
-        if table.widening is not None:
+        if table.widening is not None and len(table.widening.eventless) == len(errors):
             flat &= ~table.widening.eventless[i]
         if flat.any():
             yield (

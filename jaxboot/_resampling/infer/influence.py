@@ -14,7 +14,7 @@ from jaxboot._core.execution.placement import (
     stays_on_device,
 )
 from jaxboot._core.execution.programs import Kernel
-from jaxboot._core.execution.tiles import group_sums
+from jaxboot._core.grouping import group_maxima, group_sums
 from jaxboot._core.inputs.options import require
 from jaxboot._core.tree import flatten, table_of
 from jaxboot._core.types import FLOAT64, AnyArray, Numbers, namespace
@@ -27,7 +27,7 @@ from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS, Replicat
 from jaxboot._resampling.draw.sums import FromSums
 from jaxboot._resampling.draw.weights import FromWeights
 from jaxboot._resampling.sample.sample import Derived, Sample
-from jaxboot.weights import Scheme
+from jaxboot.weights import Nesting, Scheme
 
 _MAX_VALUES_AT_ONCE = 2**22
 # A random function with few values, such as an accuracy, may give the same one many times running.
@@ -74,7 +74,9 @@ def columns_at_once(sample: Sample) -> int | None:
     So this says how many columns to take at a time, unless all fit or they cannot be taken apart.
     """
     arrays = jax.tree.leaves(sample.data)
-    if sample.derived or not sample.statistic.columnwise or any(x.ndim > 2 for x in arrays):
+    if sample.derived or sample.design.is_stack or not sample.statistic.columnwise:
+        return None
+    if any(x.ndim > 2 for x in arrays):
         return None
     step = max(_MAX_VALUES_AT_ONCE // len(arrays[0]), 1)
     return step if any(x.ndim == 2 and x.shape[1] > step for x in arrays) else None
@@ -143,11 +145,24 @@ def rerun(
     return rows if mode.eager else lax.stop_gradient(rows)
 
 
+class _Values(NamedTuple):
+    """``values`` times ``factor`` is the influence of each group of units on the statistic."""
+
+    values: AnyArray
+    factor: Numbers
+    groups: AnyArray
+
+
 @np.errstate(invalid="ignore", over="ignore", divide="ignore")
 def _influence(sample: Sample) -> Influence:
+    sample, values = _values_of(sample)
+    return run_where_it_lies(_summary_of, values, sample.derived, sample.design.scheme)
+
+
+def _values_of(sample: Sample) -> tuple[Sample, _Values]:
     sample, plan = plan_again(sample, ("sums",))
-    scheme, statistic = sample.design.scheme, sample.statistic
-    fused = statistic._fuses(*sample.data)
+    design, statistic = sample.design, sample.statistic
+    scheme, fused = design.scheme, statistic._fuses(*sample.data)
     cheap = fused or statistic._has_influence
     mode, replicator = plan.mode, plan.replicator
     groups = scheme._jackknife_groups(scheme.size if cheap else MAX_EXACT_EVALUATIONS, mode.xp)
@@ -157,36 +172,64 @@ def _influence(sample: Sample) -> Influence:
         with mode.scope():
             slopes = (derivatives if in_numpy else _derivatives_in_jax)(inner, inner.observed)
         values = run_where_it_lies(_of_groups, brought_back(slopes), groups, plan.scale)
-        factor: Numbers = 1.0
+        return sample, _Values(values, 1.0, groups)
+    scales = plan.scale.reshape(design.num_groups, -1)
+    scale = np.ones(scales.shape[1]) if design.is_stack else plan.scale
+    if fused and mode.eager:
+        values = cast(FromSums, replicator).without_on_host(groups) * scale
     else:
-        if fused and mode.eager:
-            values = cast(FromSums, replicator).without_on_host(groups) * plan.scale
-        else:
-            jackknife = replicator.jackknife(groups)
-            values = rerun(mode, jackknife, sample.stream, len(groups), plan.scale)
-        factor = groups.shape[1] / scheme._observed.sum(dtype=values.dtype) - 1
-    return run_where_it_lies(_summary_of, values, factor, sample.derived, scheme, groups)
+        values = rerun(mode, replicator.jackknife(groups), sample.stream, len(groups), scale)
+    owners = design.group_of_unit
+    totals = group_sums(scheme._observed.astype(values.dtype), owners, design.num_groups)
+    factor = groups.shape[1] / totals - 1
+    if design.is_stack:
+        factor = mode.xp.asarray(factor[:, None] * scales)[owners]
+    return sample, _Values(values, factor, groups)
 
 
 def _of_groups(slopes: AnyArray, groups: AnyArray, scale: AnyArray) -> AnyArray:
     return slopes[groups].sum(1) * scale
 
 
-def _summary_of(
-    values: AnyArray, factor: AnyArray, derived: Derived | None, scheme: Scheme, groups: AnyArray
+def _summary_of(values: _Values, derived: Derived | None, scheme: Scheme) -> Influence:
+    return _summarised(*_by_unit(values, derived, scheme), scheme._nesting)
+
+
+def _summarised(
+    values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int, nesting: Nesting | None
 ) -> Influence:
-    """``values`` times ``factor`` is the influence of each group of units on the statistic."""
-    values = values * factor
+    run = summarise if namespace(values, mass) is np else _summarise_in_jax
+    return run(values, mass, strata, num_strata, nesting)
+
+
+def _by_unit(
+    found: _Values, derived: Derived | None, scheme: Scheme
+) -> tuple[AnyArray, AnyArray, AnyArray, int]:
+    """Return the first four arguments of ``summarise``."""
+    values, groups = found.values * found.factor, found.groups
     if derived is not None:
         values = chained(values, derived.slopes)
     strata, num_strata = scheme._stratification()
     xp = namespace(scheme, groups)
     strata = xp.asarray(strata)[groups]
     # A group that straddles two strata belongs to neither. A trace's empty clusters lie past all.
-    counted = (strata[:, 0] == strata[:, -1]) & (strata[:, 0] < scheme.size)
-    mass = xp.asarray(scheme._observed)[groups[:, 0]] * counted
-    run = summarise if namespace(values, mass) is np else _summarise_in_jax
-    return run(values, mass, strata[:, 0], num_strata)
+    is_real = scheme._nesting is not None or strata[:, 0] < scheme.size
+    counted = (strata[:, 0] == strata[:, -1]) & is_real
+    return values, xp.asarray(scheme._observed)[groups[:, 0]] * counted, strata[:, 0], num_strata
+
+
+@np.errstate(invalid="ignore", over="ignore", divide="ignore")
+def joint_influence(samples: tuple[Sample, ...]) -> Influence:
+    """Summarise the influence of both samples' units on what is derived from the two."""
+    a, b = (
+        _by_unit(brought_back(values), sample.derived, sample.design.scheme)
+        for sample, values in map(_values_of, samples)
+    )
+    if samples[0].link is not None and samples[0].link == samples[1].link:
+        return _summarised(a[0] + b[0], *a[1:], None)
+    xp = namespace(a, b)
+    values, mass = (xp.concatenate([a[i], b[i]]) for i in range(2))
+    return _summarised(values, mass, xp.concatenate([a[2], a[3] + b[2]]), a[3] + b[3], None)
 
 
 def chained(values: AnyArray, slopes: AnyArray) -> AnyArray:
@@ -210,8 +253,17 @@ def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
 _derivatives_in_jax = Kernel(derivatives)
 
 
-def summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int) -> Influence:
-    """``values`` are centred within strata. Row ``i`` stands for ``mass[i]`` observations."""
+def summarise(
+    values: AnyArray,
+    mass: AnyArray,
+    strata: AnyArray,
+    num_strata: int,
+    nesting: Nesting | None = None,
+) -> Influence:
+    """``values`` are centred within strata. Row ``i`` stands for ``mass[i]`` observations.
+
+    With a nesting, each group is summarised apart, and its entries follow the last one's.
+    """
     xp = namespace(values, mass, strata)
     # NumPy reduces a narrow table a row at a time, unless each column is one run of memory.
     values = values if xp is jnp else np.asfortranarray(values)
@@ -223,29 +275,37 @@ def summarise(values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: in
     means = group_sums(mass * values, strata, num_strata) / xp.where(totals > 0, totals, 1)
     values = values - (means if num_strata == 1 else means[strata])
     values *= mass > 0
-    sizes = xp.abs(values)
-    unit = sizes.max(0)
-    divisor = xp.where(unit > 0, unit, 1)
-    values /= divisor
+
+    owners, num_groups = (None, 1) if nesting is None else (nesting.groups, nesting.count)
+    groups = None if nesting is None else xp.asarray(owners)[strata]
 
     def inner(a: AnyArray, b: AnyArray) -> AnyArray:
-        return (a * b).sum(0) if xp is jnp else np.einsum("ij,ij->j", a, b)
+        if xp is np and nesting is None:
+            return np.einsum("ij,ij->j", a, b)[None]
+        return group_sums(a * b, groups, num_groups)
 
+    sizes = xp.abs(values)
+    unit = xp.maximum(group_maxima(sizes, groups, num_groups), 0)
+    divisor = xp.where(unit > 0, unit, 1)
+    values /= divisor if nesting is None else divisor[groups]
     weighted = mass * values
     total, lean = (inner(x, sizes) / divisor for x in (mass, weighted))
+    total, second = (xp.where(unit > 0, x, 1) for x in (total, inner(weighted, values)))
     weighted *= values
-    total, second = (xp.where(unit > 0, x, 1) for x in (total, weighted.sum(0)))
+    third = inner(weighted, values)
     weighted *= values
-    count = totals.sum(0) + xp.zeros_like(unit)
-    return Influence(
+    count = group_sums(totals, owners, num_groups) + xp.zeros_like(unit)
+    num_occupied = group_sums((totals > 0).astype(count.dtype), owners, num_groups)
+    summary = Influence(
         size=unit * xp.sqrt(second),
-        skew=weighted.sum(0) / second**1.5,
+        skew=third / second**1.5,
         peak=inner(weighted, values) / second**2,
         event=2 * unit * lean / total,
         total=unit * total,
         count=count,
-        freedom=xp.maximum(count - (totals > 0).sum(0).astype(count.dtype), 1),
+        freedom=xp.maximum(count - num_occupied, 1),
     )
+    return Influence(*(array.ravel() for array in summary))
 
 
 _summarise_in_jax = Kernel(summarise, ("num_strata",))

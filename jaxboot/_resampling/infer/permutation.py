@@ -24,6 +24,7 @@ from jaxboot._resampling.infer.distributions import student_tail
 from jaxboot._resampling.infer.influence import plan_again, rerun, traced_again
 from jaxboot._resampling.infer.pooling import Pooled, check_poolable, pool
 from jaxboot._resampling.infer.studentized import WithErrors, studentizer
+from jaxboot._resampling.sample.pooled import unpooled
 from jaxboot._resampling.sample.sample import Arm, Sample
 from jaxboot.random import Noise
 from jaxboot.stats import Mean
@@ -32,6 +33,7 @@ from jaxboot.weights import Splits, splits_for
 # With no standard error at all, as for a median of ties, splits are ranked by the raw difference.
 _LEAST_ERROR = 1e-10
 _RUN = 16
+_COST_OF_A_TABLES_UNIT = 128  # in rows, since a split takes several binomial draws of each
 
 
 class _Permuted(Replicator):
@@ -170,10 +172,22 @@ def p_values(control: Sample, treatment: Sample, count: int) -> AnyArray:
 
     The observed split counts, beside ``count`` random ones.
     """
+    control, treatment = _cheapest_to_split(control, treatment)
     samples = traced_again(control), traced_again(treatment)
     if not is_traced([sample.shared_strata for sample in samples]):
         check_poolable(*samples)
     return with_its_data(_p_values, samples, count)
+
+
+def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Sample]:
+    """Undo the pooling of ties, unless it has left few enough units to split as a table."""
+    schemes = [sample.design.scheme for sample in (control, treatment)]
+    if is_traced(schemes) or not (control.is_pooled or treatment.is_pooled):
+        return control, treatment
+    num_units = sum(scheme.size for scheme in schemes)
+    if _COST_OF_A_TABLES_UNIT * num_units < sum(scheme._observed.sum() for scheme in schemes):
+        return control, treatment
+    return unpooled(control), unpooled(treatment)
 
 
 @np.errstate(invalid="ignore")

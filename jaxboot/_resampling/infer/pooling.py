@@ -14,7 +14,7 @@ from jaxboot._core.types import AnyArray, Flag, OptionalArray, as_float, is_trac
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import substream
 from jaxboot.stats import ByMetric, aligned, metric_shape
-from jaxboot.weights import Design, Grouped, Multinomial, scheme_for
+from jaxboot.weights import Design, Multinomial, Segments, scheme_for
 
 
 class Pooled(NamedTuple):
@@ -153,7 +153,7 @@ def _multipliers(design: Design) -> AnyArray:
 
 
 def _check_alike(a: Design, b: Design) -> None:
-    if not all(isinstance(d.scheme, Grouped) or type(d.scheme) is Multinomial for d in (a, b)):
+    if not all(isinstance(d.scheme, Segments | Multinomial) for d in (a, b)):
         raise ValueError("A permutation test cannot be combined with scheme.")
     given = {
         "clusters": [d.unit_of_row is not None for d in (a, b)],

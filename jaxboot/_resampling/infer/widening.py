@@ -5,10 +5,10 @@ from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 
-from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.placement import (
     brought_back,
 )
@@ -17,15 +17,17 @@ from jaxboot._core.types import (
     AnyArray,
     Numbers,
     OptionalArray,
-    as_float,
-    is_traced,
-    namespace,
 )
 from jaxboot._resampling.draw.engine import with_its_data
 from jaxboot._resampling.infer import effects
-from jaxboot._resampling.infer.influence import Influence, columns_at_once, influence_of
+from jaxboot._resampling.infer.influence import (
+    Influence,
+    columns_at_once,
+    influence_of,
+    joint_influence,
+)
+from jaxboot._resampling.infer.traits import Traits, traits_of
 from jaxboot._resampling.sample.sample import Arm, Sample
-from jaxboot.stats import aligned, mean, metric_shape
 
 
 class Widening(NamedTuple):
@@ -45,17 +47,6 @@ class Widening(NamedTuple):
     effect: str | None
 
 
-class _Traits(NamedTuple):
-    """What a statistic declares of its entries."""
-
-    is_proportion: Numbers
-    num_outcomes: AnyArray
-    num_informative: AnyArray
-    low: Numbers
-    high: Numbers
-    clearance: Numbers
-
-
 class Evidence(NamedTuple):
     """Each array has a row for each sample, and a column for each entry."""
 
@@ -65,25 +56,37 @@ class Evidence(NamedTuple):
     rows_are_units: AnyArray
     unbiased: AnyArray
     influence: Influence
-    traits: _Traits
+    traits: Traits
     image: OptionalArray
 
 
-def survey(sample: Sample, xp: ModuleType) -> tuple[Influence, _Traits]:
+def survey(sample: Sample, xp: ModuleType) -> tuple[Influence, Traits]:
     """Gather all that the default interval reads from a sample's rows."""
     sample = brought_back(sample) if xp is np else sample
     if columns_at_once(sample):
-        return influence_of(sample), with_its_data(_traits_of, sample)
+        return influence_of(sample), with_its_data(traits_of, sample)
     return with_its_data(_survey, sample)
 
 
-def _survey(sample: Sample) -> tuple[Influence, _Traits]:
-    return influence_of(sample), _traits_of(sample)
+def joint_survey(samples: Sequence[Sample], xp: ModuleType) -> tuple[Influence, Traits]:
+    """Do the same for a comparison of groups that may share clusters, as if of one sample."""
+    both = tuple(brought_back(samples) if xp is np else samples)
+    a, b = (with_its_data(traits_of, sample) for sample in both)
+    traits = a._replace(
+        num_outcomes=xp.minimum(a.num_outcomes, b.num_outcomes),
+        num_informative=xp.minimum(a.num_informative, b.num_informative),
+    )
+    return with_its_data(joint_influence, both), traits
+
+
+def _survey(sample: Sample) -> tuple[Influence, Traits]:
+    found = influence_of(sample), traits_of(sample)
+    return found if sample.chosen is None else jax.tree.map(sample.of_chosen, found)
 
 
 def evidence_of(
     samples: Sequence[Sample],
-    surveys: Sequence[tuple[Influence, _Traits]],
+    surveys: Sequence[tuple[Influence, Traits]],
     effect: str | None,
     standard_error: AnyArray,
     layout: Layout,
@@ -110,7 +113,7 @@ def evidence_of(
     derived = samples[0].derived if effect is None else None
     if derived is not None and len(samples) > 1:
         errors = standard_error * xp.sqrt(_shares(influence.size, 2, xp)) * (errors > 0)
-    traits = _Traits(*map(for_entries, zip(*declared, strict=True)))
+    traits = Traits(*map(for_entries, zip(*declared, strict=True)))
     flags = np.array([[s.design.rows_are_units, s.design.scheme._unbiased] for s in samples])
     rows_are_units, unbiased = np.repeat(flags.T[..., None], layout.size, -1)
     image = None if derived is None else derived.image
@@ -167,55 +170,9 @@ def widening_of(
     return Widening(estimates, errors, signs, *fixed, effect)
 
 
-def _traits_of(sample: Sample) -> _Traits:
-    sizes = _num_outcomes(sample), _num_informative(sample)
-    if sample.derived is not None:
-        # An entry that ``map`` has made may rest on any of the statistic's.
-        outcomes, informative = (namespace(size).min(size) for size in sizes)
-        return _Traits(False, outcomes, informative, *sample.derived.range, np.inf)
-    statistic, data = sample.statistic, sample.weighted_data()
-    low, high = statistic.range_of(*data)
-    return _Traits(
-        statistic._is_proportion(*data), sizes[0], sizes[1], low, high, _clearance(sample)
-    )
-
-
-def _num_outcomes(sample: Sample) -> AnyArray:
-    """Behind each metric. Under sample weights this is Kish's effective number."""
-    design, exposure = sample.design, sample.statistic._exposure(*sample.data)
-    weights, multipliers = as_float(design.observed), design.multipliers
-    if multipliers is not None and multipliers.dtype.kind == "f":
-        weights = weights * weights.sum() / (weights * multipliers).sum()
-    return weights.sum() if exposure is None else (exposure * aligned(weights, exposure)[0]).sum(0)
-
-
-def _num_informative(sample: Sample) -> Numbers:
-    if (informative := sample.informative_units()) is None:
-        return np.inf
-    counts = (informative * as_float(sample.design.scheme._observed)[:, None]).sum(0)
-    return counts[0] if len(counts) == 1 else counts.reshape(metric_shape(sample.data))
-
-
 def _shares(parts: AnyArray, power: int, xp: ModuleType) -> AnyArray:
     """Of each column's sum of powers, or equal ones if it has none."""
     parts = xp.nan_to_num(parts if xp is np else lax.stop_gradient(parts), posinf=0)
     largest = parts.max(0)
     parts = xp.where(largest > 0, parts / xp.where(largest > 0, largest, 1), 1) ** power
     return parts / parts.sum(0)
-
-
-def _clearance(sample: Sample) -> Numbers:
-    """A denominator whose values share a sign keeps that sign, however much its mean varies."""
-    column = sample.statistic._denominator(*sample.data)
-    if column is None:
-        return np.inf
-    mixed = (column < 0).any(0) & (column > 0).any(0)
-    if not (is_traced(mixed) or mixed.any()):
-        return np.inf
-    xp, weights = Mode.of(sample).xp, aligned(as_float(sample.design.observed), column)[0]
-    centre = xp.asarray((column * weights).sum(0) / weights.sum())
-    influence = influence_of(
-        sample._replace(data=(column,), statistic=mean, estimate=centre.ravel(), derived=None)
-    )
-    error = influence.size * xp.sqrt(influence.count / influence.freedom)
-    return xp.where(mixed, abs(centre) / error.reshape(centre.shape), np.inf)

@@ -26,9 +26,17 @@ from jaxboot._resampling.infer import cautions, effects, intervals, permutation
 from jaxboot._resampling.infer.intervals import Table
 from jaxboot._resampling.infer.pooling import shared_strata
 from jaxboot._resampling.infer.studentized import with_errors
-from jaxboot._resampling.infer.widening import Evidence, Widening, evidence_of, survey, widening_of
+from jaxboot._resampling.infer.widening import (
+    Evidence,
+    Widening,
+    evidence_of,
+    joint_survey,
+    survey,
+    widening_of,
+)
 from jaxboot._resampling.sample.groups import Groups
 from jaxboot._resampling.sample.sample import Sample
+from jaxboot._resampling.sample.stack import unstack
 
 Report = Callable[[str], None] | None
 
@@ -57,10 +65,32 @@ class Replicated(Tree):
         return Layout(self._layout.structure, self._layout.shapes)
 
     @property
+    def _num_groups(self) -> int:
+        return 1 if self._groups is None else len(self._groups.keys)
+
+    @property
+    def _is_stack(self) -> bool:
+        """Whether each of its one or two samples holds all the groups."""
+        return bool(self._samples) and self._samples[0].design.is_stack
+
+    @property
+    def _is_linked(self) -> bool:
+        """Whether it compares groups that share clusters. Their samples' slopes then say how."""
+        return self._groups is not None and self._groups.are_linked
+
+    @property
+    def _effect_of_samples(self) -> str | None:
+        return None if self._is_linked else self._effect
+
+    @property
     def _parts(self) -> list[tuple[Sample, ...]]:
         """The samples behind each group. Without ``by=`` there is one group."""
         if self._groups is None:
             return [self._samples]
+        if self._is_stack:
+            is_whole = np.array(self._groups.num_samples) > 0
+            each = zip(*(unstack(stack, is_whole) for stack in self._samples), strict=True)
+            return [tuple(filter(None, part)) for part in each]
         samples = iter(self._samples)
         return [tuple(islice(samples, count)) for count in self._groups.num_samples]
 
@@ -86,6 +116,10 @@ class Replicated(Tree):
         return jax.tree.map(
             joined, *(answers.get(i, any_other) for i in range(len(self._groups.keys)))
         )
+
+    def _of_all(self, compute: Callable[[tuple[Sample, ...], slice], PyTree]) -> PyTree:
+        """Do as ``_by_group`` does, for a ``compute`` that also takes stacks whole."""
+        return compute(self._samples, slice(None)) if self._is_stack else self._by_group(compute)
 
     @property
     def _is_absent(self) -> np.ndarray:
@@ -180,7 +214,7 @@ class Replicated(Tree):
             yield from cautions.about_clusters(self._samples, self.bayesian)
         if table.xp is np:
             if self._samples and self._samples[0].arm is not None:
-                errors = self._by_group(lambda part, _: [np.asarray(s.arm[0]) for s in part])  # type: ignore[index]
+                errors = self._of_all(lambda part, _: [np.asarray(s.arm[0]) for s in part])  # type: ignore[index]
                 yield from cautions.about_arms(table, errors, self._which)
             yield from cautions.about_position(table, self._which)
             yield from (doubt for doubt, applies in doubts.items() if applies)
@@ -190,6 +224,8 @@ class Replicated(Tree):
             raise ValueError(
                 "A permutation test needs two groups, from compare or against, and no map."
             )
+        if self._is_linked:
+            raise ValueError("Groups that may share clusters have no permutation test.")
         if self._samples[0].statistic._switches.on_host or self._samples[0].derived is not None:
             raise ValueError("A function on the host, or from map, has no permutation test.")
         none = effects.no_effect(self._effect)
@@ -239,23 +275,34 @@ class Replicated(Tree):
 
     def _corrections(self, xp: ModuleType) -> tuple[AnyArray, Widening]:
         """BCa's acceleration, and what the expanded interval adds."""
-        # Groups that are set against one control share its influence values.
-        distinct = {id(sample): sample for sample in self._samples}
-        surveys = {key: survey(sample, xp) for key, sample in distinct.items()}
-        error = xp.asarray(self._standard_error)
+        surveys: dict[int, PyTree] = {}
+        error, effect = xp.asarray(self._standard_error), self._effect_of_samples
+        layout = self._layout if self._is_stack else self._each
+
+        def survey_once(sample: Sample) -> PyTree:
+            """Groups that are set against one control share its influence values."""
+            if id(sample) not in surveys:
+                surveys[id(sample)] = survey(sample, xp)
+            return surveys[id(sample)]
 
         def of_group(samples: Sequence[Sample], entries: slice) -> tuple[AnyArray, Evidence]:
-            own = [surveys[id(s)] for s in samples]
+            if self._is_linked:
+                own, samples = [joint_survey(samples, xp)], [samples[0]._replace(arm=None)]
+            else:
+                own = [*map(survey_once, samples)]
             values = [xp.asarray(s.value) for s in samples]
             values = values if xp is np else jax.lax.stop_gradient(values)
-            evidence = evidence_of(samples, own, self._effect, error[entries], self._each, xp)
+            evidence = evidence_of(samples, own, effect, error[entries], layout, xp)
             influences = [influence for influence, _ in own]
-            return xp.asarray(effects.acceleration(self._effect, values, influences)), evidence
+            return xp.asarray(effects.acceleration(effect, values, influences)), evidence
 
-        acceleration, evidence = self._by_group(of_group)
-        return acceleration, widening_of(evidence, self._effect, len(self._parts), xp)
+        acceleration, evidence = self._of_all(of_group)
+        return acceleration, widening_of(evidence, effect, self._num_groups, xp)
 
     def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
+        if self._is_linked:
+            raise ValueError("Groups that may share clusters have no studentized comparison.")
+
         def of_group(samples: Sequence[Sample], _: slice) -> tuple[AnyArray, AnyArray]:
             parts = [with_errors(sample, self._replicates.shape[-2]) for sample in samples]
             pivots, error = run_where_it_lies(_pivots, self._effect, parts)

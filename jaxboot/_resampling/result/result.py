@@ -276,6 +276,7 @@ class Result(Replicated):
             s.design.scheme.length for s in self._samples if isinstance(s.design.scheme, Blocks)
         }
         details += [f"blocks of {', '.join(f'{n:g}' for n in sorted(lengths))}"] * bool(lengths)
+        details += ["ties pooled"] * any(sample.is_pooled for sample in self._samples)
         on_host = " on the host" * any(
             sample.statistic._switches.on_host for sample in self._samples
         )

@@ -36,7 +36,7 @@ def read_threshold(name: str, value: PyTree, result: Replicated) -> AnyArray:
         table = _from_parts(name, parts, result)
     else:
         table = _table(name, value, result, result._entry_labels(), _has_entry_names(result))
-    num_groups = len(result._parts)
+    num_groups = result._num_groups
     return namespace(table).broadcast_to(table, (num_groups, result._each.size)).ravel()
 
 
@@ -64,7 +64,7 @@ def _from_parts(name: str, parts: list[Data], result: Replicated) -> AnyArray:
         _table(name, part, result, [""] * size, False)
         for part, size in zip(parts, sizes, strict=True)
     ]
-    xp, num_groups = namespace(tables), len(result._parts)
+    xp, num_groups = namespace(tables), result._num_groups
     whole = [xp.broadcast_to(x, (num_groups, n)) for x, n in zip(tables, sizes, strict=True)]
     return xp.concatenate(whole, axis=1)
 
@@ -130,7 +130,7 @@ def _as_labels(column: Data) -> list[Any]:
 
 def _by_position(name: str, value: Data, result: Replicated, num_entries: int) -> AnyArray:
     array = as_numbers(name, value)
-    if array.size not in (1, num_entries, len(result._parts) * num_entries):
+    if array.size not in (1, num_entries, result._num_groups * num_entries):
         raise ValueError(f"{name} must be one number, or be shaped as the statistic.")
     return array.reshape(-1, min(array.size, num_entries))
 

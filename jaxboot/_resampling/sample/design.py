@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.execution.tiles import group_sums
+from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.labels import check_entry_a_row, numbered, read_labels
 from jaxboot._core.inputs.options import UnfittableError, check_positive, check_whole, require
@@ -154,6 +154,8 @@ def _read_frequencies(frequencies: AnyArray) -> tuple[OptionalArray, Flag]:
         lambda: f"frequencies must add up to between 2 and 2**53, not {total:g}.",
         UnfittableError,
     )
+    if frequencies.dtype == bool:  # which even a trace knows to be light
+        return xp.where(valid, frequencies, True), valid
     return xp.where(valid, counts, 1), valid
 
 

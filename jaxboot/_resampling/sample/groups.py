@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxboot._core.grouping import group_order
 from jaxboot._core.inputs.alignment import check_row_order
+from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.columns import (
     category_ranks,
     clock_labels,
@@ -14,10 +16,11 @@ from jaxboot._core.inputs.columns import (
     series_name,
     split_columns,
 )
-from jaxboot._core.inputs.labels import numbered, read_labels
-from jaxboot._core.printing import printable, some_of
+from jaxboot._core.inputs.labels import check_entry_a_row, numbered, read_labels
+from jaxboot._core.inputs.options import check_each, whole_number
+from jaxboot._core.printing import some_of
 from jaxboot._core.tree import Layout
-from jaxboot._core.types import AnyArray, Data, is_traced
+from jaxboot._core.types import AnyArray, Data, OptionalArray, is_traced, namespace
 
 Key = tuple[Hashable, ...]  # a group's label in each column of by=
 
@@ -29,6 +32,7 @@ class Groups(NamedTuple):
     num_samples: tuple[int, ...] = ()  # behind each; none if it could not be resampled
     reference: Key = ()  # the group that they are set against, if any
     lacking: tuple[int, ...] = ()  # the result's entries whose metric is missing from their group
+    are_linked: bool = False  # whether a group shares clusters with the one that it is set against
 
     @property
     def labels(self) -> list[Any]:
@@ -64,8 +68,6 @@ def by_columns(by: Data) -> dict[str, Data]:
     """Each under the name that a message gives it."""
     if isinstance(by, str):
         raise TypeError(f"by takes a label for each row, such as frame[{by!r}], and not a name.")
-    if is_traced(by):
-        raise TypeError("by decides the shape of the result, so it cannot be traced.")
     if column_names(by) is not None:
         by = tuple(split_columns(by))
     several = (
@@ -77,22 +79,48 @@ def by_columns(by: Data) -> dict[str, Data]:
     return {f"by[{i}]": column for i, column in enumerate(by)} if several else {"by": by}
 
 
-def read_groups(by: Data, size: int, others: dict[str, Data]) -> tuple[Groups, np.ndarray]:
+def read_groups(
+    by: Data, num_groups: int | None, size: int, others: dict[str, Data]
+) -> tuple[Groups, AnyArray]:
     """Return the groups, sorted or in the order of their categories, and each row's group."""
+    if is_traced(by) and num_groups is None:
+        raise TypeError(
+            "by decides the shape of the result, so it can be traced only with num_groups=."
+        )
     columns = by_columns(by)
     check_row_order(others | columns)
+    names = tuple(column_names(by) or map(series_name, columns.values()))
+    if num_groups is not None:
+        count = whole_number("num_groups", num_groups)
+        keys = tuple((number,) for number in range(count))
+        return Groups(keys, names, True), _group_numbers(columns, count, size)
     ranks, values = zip(*(_ranked(*named, size) for named in columns.items()), strict=True)
-    code = np.zeros(size, np.int64)
-    for rank, own in zip(ranks, values, strict=True):
-        _, first_rows, code = np.unique(
-            code * len(own) + rank, return_index=True, return_inverse=True
-        )
-    keys = zip(
-        *([own[i] for i in rank[first_rows]] for rank, own in zip(ranks, values, strict=True)),
-        strict=True,
+    code = ranks[0]
+    for rank, own in zip(ranks[1:], values[1:], strict=True):
+        code = np.unique(code * len(own) + rank, return_inverse=True)[1]
+    a_row_of_each = np.empty(code.max() + 1, np.intp)
+    a_row_of_each[code] = np.arange(size)
+    labels = (
+        [own[i] for i in rank[a_row_of_each]] for rank, own in zip(ranks, values, strict=True)
     )
-    names = column_names(by) or map(series_name, columns.values())
-    return Groups(tuple(keys), tuple(names), "by" in columns), code
+    return Groups(tuple(zip(*labels, strict=True)), names, "by" in columns), code
+
+
+def _group_numbers(columns: dict[str, Data], count: int, size: int) -> AnyArray:
+    """Check labels that ``num_groups`` counts. A trace marks those that are none with -1."""
+    if "by" not in columns:
+        raise TypeError("With num_groups, by must be one column of whole numbers.")
+    labels = as_numbers("by", columns["by"])
+    check_entry_a_row("by", labels, size)
+    xp = namespace(labels)
+    labels = labels.astype(np.int32) if labels.dtype == bool else labels
+    valid = (labels >= 0) & (labels <= min(count - 1, _largest(labels))) & (labels % 1 == 0)
+    check_each("by", labels, valid, f"hold whole numbers from 0 to {count - 1:,}")
+    return xp.where(valid, labels.astype(np.int32), -1)
+
+
+def _largest(labels: AnyArray) -> float:
+    return np.iinfo(labels.dtype).max if labels.dtype.kind in "iu" else np.inf
 
 
 def _ranked(name: str, column: Data, size: int) -> tuple[np.ndarray, list[Any]]:
@@ -113,24 +141,31 @@ def _ranked(name: str, column: Data, size: int) -> tuple[np.ndarray, list[Any]]:
     return order.argsort()[of_row], shown
 
 
-def rows_of_each(group_of_row: np.ndarray, count: int) -> list[np.ndarray]:
-    order = group_of_row.argsort(kind="stable")
+def rows_of_each(group_of_row: AnyArray, count: int) -> list[np.ndarray]:
+    order = group_order(group_of_row, count)
     return np.split(order, np.bincount(group_of_row, minlength=count).cumsum()[:-1])
 
 
-def check_nested(groups: Groups, group_of_row: np.ndarray, clusters: AnyArray) -> None:
-    """Groups are resampled as if independent, which those that share a cluster are not."""
-    if clusters is None or is_traced(clusters):
-        return
+def linked_groups(group_of_row: AnyArray, count: int, clusters: OptionalArray) -> np.ndarray:
+    """Give each group the first of all that clusters link it with, or -1 if it shares none.
+
+    A trace cannot tell which groups share clusters, so there all may.
+    """
+    if clusters is None:
+        return np.full(count, -1)
+    if is_traced(clusters, group_of_row):
+        return np.zeros(count, int)
     of_row, first_rows, *_ = numbered("clusters", clusters)
     first = group_of_row[first_rows][of_row]
-    if (crossing := first != group_of_row).any():
-        row = crossing.argmax()
-        a, b = (groups.labels[group[row]] for group in (first, group_of_row))
-        raise ValueError(
-            f"Cluster {printable(clusters[row])} lies in two groups of by=, {a!r} and {b!r}. Each "
-            "cluster must lie in one, and have a label of its own."
-        )
+    crossing = first != group_of_row
+    a, b = np.unique([first[crossing], group_of_row[crossing]], axis=1)
+    links = np.arange(count)
+    while (links[a] != links[b]).any():
+        least = np.minimum(links[a], links[b])
+        np.minimum.at(links, np.append(links[a], links[b]), np.tile(least, 2))
+        while (links != links[links]).any():
+            links = links[links]
+    return np.where(np.bincount(links)[links] > 1, links, -1)
 
 
 def pairs_against(groups: Groups, reference: Hashable) -> Iterator[tuple[int, int | None]]:

@@ -17,7 +17,7 @@ from jaxboot._core.functions.adapter import is_traceable
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.alignment import check_row_order
 from jaxboot._core.inputs.columns import take_rows
-from jaxboot._core.inputs.options import UnfittableError, choice
+from jaxboot._core.inputs.options import UnfittableError, check_flag, choice
 from jaxboot._core.tree import Tree, static, table_of
 from jaxboot._core.types import (
     FLOAT32,
@@ -25,6 +25,7 @@ from jaxboot._core.types import (
     AnyArray,
     Data,
     Flag,
+    Numbers,
     OptionalArray,
     PyTree,
     UserFunction,
@@ -48,8 +49,10 @@ from jaxboot._resampling.sample.missing import (
     present_entries,
     too_few_rows,
 )
+from jaxboot._resampling.sample.sketch import sketch
 from jaxboot.random import Key, stream_of, substream
 from jaxboot.stats import (
+    Frame,
     Originals,
     Statistic,
     UserStatistic,
@@ -58,11 +61,13 @@ from jaxboot.stats import (
     check_weighted,
     metric_shape,
 )
-from jaxboot.weights import Design
+from jaxboot.weights import Design, Scheme
 
 # A result goes back to its data for BCa, by when the user may have reused the array. Larger data
 # is not copied, and a change to it is detected instead.
 _MAX_BYTES_COPIED = 2**25
+# Under this many rows, ties and counts would save less time than their kernels take to compile.
+_LONG_CALL = 10_000
 
 
 class Arm(NamedTuple):
@@ -82,6 +87,14 @@ class Derived(NamedTuple):
     # Its axes are the low and high end, the depths of ``expanded.ladder``, and the entries.
     image: AnyArray | None
     function: Function | None  # from row to row, if JAX can trace it
+    clearance: Numbers = np.inf  # as in ``Widening``
+
+
+class Ties(NamedTuple):
+    """Clusters with equal sums, which a moment statistic draws together."""
+
+    units: AnyArray  # one for each set of tied clusters, and all the others
+    scheme: Scheme  # of those
 
 
 class Sample(Tree):
@@ -91,17 +104,48 @@ class Sample(Tree):
     design: Design
     shared_strata: OptionalArray = None  # in a comparison, its strata's numbers among both groups'
     id_columns: Columns = static(default=())  # in which each copy of a cluster gets its own id
+    rowwise: bool = True  # whether its weights must be those of ``jb.weights``
+    link: int | None = static(default=None)  # groups with the same one share their clusters' draws
     # Filled in once it has been drawn from.
+    is_pooled: bool = False  # whether units that tie were drawn together
+    ties: Ties | None = None  # if those are clusters, whose rows all stay in the data
     estimate: OptionalArray = None
     has_outlier: Flag = False
     dtype: Any = static(default=None)
     arm: Arm | None = None  # if it is one of two
     derived: Derived | None = None
+    chosen: tuple[int, ...] | None = static(default=None)  # a stack's groups, in a comparison
+
+    @property
+    def num_rows(self) -> int:
+        return len(jax.tree.leaves(self.data)[0])
+
+    @property
+    def draws_ranks(self) -> bool:
+        """Whether it is quantiles of one column, whose ranks can be drawn with no weights.
+
+        Columns that shared their ranks would be perfectly correlated.
+        """
+        scheme = self.design.scheme
+        is_plain = scheme._switches.draws_ranks and self.design.rows_are_units
+        is_quantile = bool(self.statistic._switches.quantile_levels)
+        return is_plain and is_quantile and self.data[0].size == scheme.size
+
+    def frame(self) -> Frame:
+        if self.design.is_stack:
+            return self.statistic.frame(*sketch(self.data, self.design))
+        return self.statistic._frame_for(self.data, self.design.scheme._table)
 
     @property
     def value(self) -> AnyArray:
         """Its part in the result."""
-        return self.estimate if self.derived is None else self.derived.estimate
+        return self.of_chosen(self.estimate) if self.derived is None else self.derived.estimate
+
+    def of_chosen(self, entries: AnyArray) -> AnyArray:
+        """From a number for each entry of a stack, take those of its chosen groups."""
+        if self.chosen is None:
+            return entries
+        return entries.reshape(self.design.num_groups, -1)[np.array(self.chosen)].ravel()
 
     def plug_in(self) -> "Sample":
         """With its strata drawn as the textbook has it."""
@@ -147,20 +191,31 @@ class Rows(NamedTuple):
     kept: np.ndarray | None  # which of the given rows these are, unless they are all
     omits: bool
     has_gaps: bool
+    rowwise: bool = True
+
+    @property
+    def num_kept(self) -> int:
+        return len(jax.tree.leaves(self.arguments)[0])
 
     @property
     def num_given(self) -> int:
-        return len(jax.tree.leaves(self.arguments)[0] if self.kept is None else self.kept)
+        return self.num_kept if self.kept is None else len(self.kept)
 
     def some(self, rows: np.ndarray) -> "Rows":
         numbers = np.flatnonzero(rows) if rows.dtype == bool else rows
-        arguments = run_where_it_lies(_some_rows, self.arguments, numbers)
+        arguments = run_where_it_lies(some_rows, self.arguments, numbers)
         source = self.source._replace(num_omitted=0)
         return self._replace(arguments=arguments, options=self.options.rows(rows), source=source)
 
 
-def _some_rows(arguments: PyTree, numbers: AnyArray) -> PyTree:
+def some_rows(arguments: PyTree, numbers: AnyArray) -> PyTree:
     return jax.tree.map(itemgetter(numbers), arguments)
+
+
+def is_rowwise(asked: bool, num_rows: int) -> bool:
+    """Tell whether a call of this many rows in all draws a weight for each of them."""
+    check_flag("rowwise", asked, "Pass True or False.")
+    return bool(asked) or num_rows < _LONG_CALL
 
 
 def read_sample(
@@ -211,7 +266,7 @@ def sample_of(
     stream: AnyArray, rows: Rows, bayesian: bool, is_one_group: bool = False
 ) -> tuple[Sample, Source]:
     """One group of several may lack a metric altogether, which is then NaN in it."""
-    name, chosen, arguments, options, source, _, omits, has_gaps = rows
+    name, chosen, arguments, options, source, _, omits, has_gaps, rowwise = rows
     if (size := len(jax.tree.leaves(arguments)[0])) < 2:
         left = " left once those with missing values are omitted" if has_gaps else ""
         raise UnfittableError(f"Resampling needs at least 2 rows, but {name} has {size}{left}.")
@@ -248,7 +303,7 @@ def sample_of(
         arguments = jax.tree.unflatten(structure, sent_over(leaves, source.home))
     stream, arguments = brought_back(stream), jax.tree.map(_private, arguments)
     source = source._replace(warnings=warnings + cautions, strata=options.strata)
-    return Sample(stream, arguments, chosen, design, id_columns=id_columns), source
+    return Sample(stream, arguments, chosen, design, id_columns=id_columns, rowwise=rowwise), source
 
 
 def is_prepared_on_device(statistic: Statistic, data: tuple[PyTree, ...]) -> bool:

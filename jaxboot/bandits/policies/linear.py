@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.execution.hardware import matmul
-from jaxboot._core.execution.tiles import even_split, group_sums, sum_blocks
+from jaxboot._core.execution.tiles import even_split, sum_blocks
 from jaxboot._core.functions.footprint import bounded_vmap
+from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_positive, choice, whole_number
 from jaxboot._core.types import AnyArray, Numbers, namespace

@@ -1,0 +1,66 @@
+"""Rows in numbered groups: their sums, extremes and order, on the host or inside a trace."""
+
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxboot._core.types import AnyArray, Numbers, OptionalArray, SameArray, namespace
+
+# NumPy scatters one column at full speed, and whole rows at a tenth of it.
+_NARROW = 16
+
+
+def group_sums(values: AnyArray, groups: OptionalArray, count: int) -> Numbers:
+    """Add up the rows of ``values`` in each group. If there is one, ``groups`` may be None."""
+    if count == 1:
+        return values.sum(0, keepdims=True, dtype=values.dtype)
+    if namespace(values, groups) is jnp:
+        return jax.ops.segment_sum(jnp.asarray(values), groups, count)
+    return scatter(np.add, np.zeros((count, *values.shape[1:]), values.dtype), groups, values)
+
+
+def group_maxima(values: AnyArray, groups: OptionalArray, count: int) -> AnyArray:
+    """Find each column's greatest float in each group, or minus infinity in an empty one."""
+    if count == 1:
+        return values.max(0, keepdims=True)
+    if namespace(values, groups) is jnp:
+        return jax.ops.segment_max(jnp.asarray(values), groups, count)
+    lowest = np.full((count, *values.shape[1:]), -np.inf, values.dtype)
+    return scatter(np.maximum, lowest, groups, values)
+
+
+def scatter(combine: np.ufunc, totals: AnyArray, groups: AnyArray, values: AnyArray) -> AnyArray:
+    """Combine each of NumPy's rows with its group's row of ``totals``, in place."""
+    totals, values = np.asarray(totals), np.asarray(values, totals.dtype)
+    if totals[0].size > _NARROW or len(values) < 256:
+        combine.at(totals, groups, values)
+        return totals
+    groups = groups.astype(np.intp, copy=False)
+    for column in np.ndindex(totals.shape[1:]):
+        combine.at(totals[:, *column], groups, values[:, *column])
+    return totals
+
+
+def group_order(groups: AnyArray, count: int) -> AnyArray:
+    """List the rows group by group, each group's in their own order."""
+    if count == 1:
+        return np.arange(len(groups), dtype=np.int32)
+    # NumPy sorts short integers by their digits, in a time that grows as the rows do.
+    is_short = count <= 2**16 and namespace(groups) is np
+    return (groups.astype(np.uint16) if is_short else groups).argsort(stable=True)
+
+
+def run_starts(lengths: AnyArray) -> AnyArray:
+    """Tell where runs of these lengths begin, if they follow one another."""
+    return lengths.cumsum() - lengths
+
+
+def by_row(order: AnyArray, values: SameArray) -> SameArray:
+    """Put sorted values back in the order of their rows."""
+    if namespace(order, values) is jnp:
+        return cast(SameArray, jnp.zeros_like(values).at[order].set(values))
+    restored = np.empty_like(values)
+    restored[order] = values
+    return cast(SameArray, restored)

@@ -1,0 +1,104 @@
+"""What a statistic declares of its entries, and how many outcomes lie behind each."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.grouping import group_sums
+from jaxboot._core.types import AnyArray, Flag, Numbers, as_float, is_traced, namespace
+from jaxboot._resampling.infer.influence import influence_of
+from jaxboot._resampling.sample.sample import Sample
+from jaxboot._resampling.sample.sketch import sketch
+from jaxboot.stats import aligned, mean, metric_shape
+from jaxboot.weights import Design
+
+
+class Traits(NamedTuple):
+    """Each broadcasts to the statistic. A stack's are flat, with one group after another."""
+
+    is_proportion: Numbers
+    num_outcomes: AnyArray
+    num_informative: AnyArray
+    low: Numbers
+    high: Numbers
+    clearance: Numbers
+
+
+def traits_of(sample: Sample) -> Traits:
+    sizes = _num_outcomes(sample), _num_informative(sample)
+    statistic, design = sample.statistic, sample.design
+    if (derived := sample.derived) is not None:
+        # An entry that ``map`` has made may rest on any of the statistic's.
+        outcomes, informative = (namespace(size).min(size) for size in sizes)
+        return Traits(False, outcomes, informative, *derived.range, derived.clearance)
+    if not design.is_stack:
+        data = sample.weighted_data()
+        limits = statistic.range_of(*data)
+        return Traits(statistic._is_proportion(*data), *sizes, *limits, _clearance(sample))
+    limits = statistic.range_of(*sketch(sample.data, design))
+    traits = _are_proportions(sample), *sizes, *limits, _clearance(sample)
+    shape = design.num_groups, *metric_shape(sample.data)
+    return Traits(*(namespace(x).broadcast_to(x, shape).ravel() for x in traits))
+
+
+def _sum_of_rows(values: AnyArray, design: Design) -> AnyArray:
+    """Add up all the rows, or for a stack those of each group, along a first axis."""
+    if not design.is_stack:
+        return values.sum(0)
+    return group_sums(as_float(values), design.group_of_row, design.num_groups)
+
+
+def _row_weights(sample: Sample) -> AnyArray:
+    """Shape them so that a stack's sums of them broadcast to its entries."""
+    weights = as_float(sample.design.observed)
+    return aligned(weights, *sample.data)[0] if sample.design.is_stack else weights
+
+
+def _are_proportions(stack: Sample) -> Flag:
+    """Ask it of each row, which passes for a column, and then of each group's rows that weigh."""
+    holds = stack.statistic._is_proportion(*(x[None] for x in aligned(*stack.data)))
+    if not np.ndim(holds):
+        return holds
+    return _sum_of_rows(~holds & (_row_weights(stack) > 0), stack.design) == 0
+
+
+def _num_outcomes(sample: Sample) -> AnyArray:
+    """Count those behind each metric. Under sample weights this is Kish's effective number."""
+    design, exposure = sample.design, sample.statistic._exposure(*sample.data)
+    weights, multipliers = _row_weights(sample), design.multipliers
+    outcomes = weights if exposure is None else exposure * aligned(weights, exposure)[0]
+    count = _sum_of_rows(outcomes, design)
+    if multipliers is None or multipliers.dtype.kind != "f":
+        return count
+    squares = weights * aligned(multipliers, weights)[0]
+    return count * _sum_of_rows(weights, design) / _sum_of_rows(squares, design)
+
+
+def _num_informative(sample: Sample) -> Numbers:
+    if (informative := sample.informative_units()) is None:
+        return np.inf
+    design = sample.design
+    observations = informative * as_float(design.scheme._observed)[:, None]
+    counts = group_sums(observations, design.group_of_unit, design.num_groups)
+    shape = metric_shape(sample.data) if counts.shape[1] > 1 else ()
+    if not design.is_stack:
+        return counts.reshape(shape)
+    return aligned(counts.reshape(-1, *shape), *sample.data)[0]
+
+
+def _clearance(sample: Sample) -> Numbers:
+    """A denominator whose values share a sign keeps that sign, however much its mean varies."""
+    column, design = sample.statistic._denominator(*sample.data), sample.design
+    if column is None:
+        return np.inf
+    mixed = (_sum_of_rows(column < 0, design) > 0) & (_sum_of_rows(column > 0, design) > 0)
+    if not (is_traced(mixed) or mixed.any()):
+        return np.inf
+    xp, weights = Mode.of(sample).xp, aligned(as_float(design.observed), column)[0]
+    centre = xp.asarray(_sum_of_rows(column * weights, design) / _sum_of_rows(weights, design))
+    influence = influence_of(
+        sample._replace(data=(column,), statistic=mean, estimate=centre.ravel(), derived=None)
+    )
+    error = influence.size * xp.sqrt(influence.count / influence.freedom)
+    return xp.where(mixed, abs(centre) / error.reshape(centre.shape), np.inf)

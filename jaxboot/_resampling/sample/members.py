@@ -1,0 +1,91 @@
+"""The groups of ``by=``, each as a sample of its own."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxboot._core.grouping import group_sums
+from jaxboot._core.inputs.labels import numbered
+from jaxboot._core.types import AnyArray, is_traced
+from jaxboot._resampling.sample.data import Source
+from jaxboot._resampling.sample.design import read_design
+from jaxboot._resampling.sample.groups import rows_of_each
+from jaxboot._resampling.sample.sample import Rows, Sample, sample_of
+from jaxboot.random import substream
+from jaxboot.stats import check_weighted
+from jaxboot.weights import GROUP_BRANCH, Design
+
+
+class Members:
+    """Groups that share clusters are linked. They take one stream and one scheme over all their
+    clusters, so a cluster has the same weight in each of them."""
+
+    def __init__(
+        self, stream: AnyArray, rows: Rows, labels: AnyArray, links: np.ndarray, bayesian: bool
+    ) -> None:
+        self.stream, self.rows, self.labels = stream, rows, labels
+        self.links, self.bayesian = links, bayesian
+        self._shared: dict[int, tuple[np.ndarray, Design]] = {}
+
+    def sample(self, number: int, statistic: Any = None) -> tuple[Sample, Source]:
+        """Return one group, with the call's statistic or with one that is already adapted."""
+        rows = self.rows._replace(statistic=statistic or self.rows.statistic)
+        link = None if self.links[number] < 0 else int(self.links[number])
+        stream = substream(self.stream, number if link is None else link, GROUP_BRANCH)
+        if is_traced(self.labels):
+            return self._masked(stream, rows, number, link)
+        if link is not None and not is_traced(rows.options.clusters):
+            check_weighted(rows.statistic, "a cluster that spans groups of by=")
+        own = self._rows_of_each[number]
+        sample, source = sample_of(stream, rows.some(own), self.bayesian, is_one_group=True)
+        if link is not None:
+            return self._linked(sample, own, link), source
+        if source.strata is not None and not is_traced(source.strata):
+            first_rows = numbered("strata", source.strata).first_rows
+            sample = sample._replace(shared_strata=source.strata[first_rows])
+        return sample, source
+
+    @cached_property
+    def _rows_of_each(self) -> list[np.ndarray]:
+        return rows_of_each(self.labels, len(self.links))
+
+    def _linked(self, sample: Sample, own: np.ndarray, link: int) -> Sample:
+        if link not in self._shared:
+            rows = np.flatnonzero(self.links[self.labels] == link)
+            self._shared[link] = (
+                rows,
+                read_design(rows, self.bayesian, self.rows.options.rows(rows)),
+            )
+        rows, shared = self._shared[link]
+        # Multipliers tell the intervals which clusters have rows in this group.
+        multipliers = sample.design.multipliers
+        design = Design(
+            shared.scheme,
+            shared.unit_of_row[np.searchsorted(rows, own)],
+            multipliers=np.ones(len(own), np.int32) if multipliers is None else multipliers,
+            valid=shared.valid & sample.design.valid,
+        )
+        return sample._replace(design=design, link=link)
+
+    def _masked(
+        self, stream: AnyArray, rows: Rows, number: int, link: int | None
+    ) -> tuple[Sample, Source]:
+        """A trace cannot cut a group out, so it gives the other groups' rows no weight."""
+        options, is_own = rows.options, self.labels == number
+        check_weighted(rows.statistic, "a traced by=")
+        if options.blocks is not None or options.scheme is not None:
+            raise ValueError("A traced by= cannot be combined with blocks or a scheme.")
+        if link is None:
+            frequencies = is_own if options.frequencies is None else is_own * options.frequencies
+            rows = rows._replace(options=options._replace(frequencies=frequencies))
+        sample, source = sample_of(stream, rows, self.bayesian, is_one_group=True)
+        design = sample.design._replace(valid=sample.design.valid & (self.labels >= 0).all())
+        if link is not None:
+            weights = is_own.astype(np.int32)
+            weights = weights if design.multipliers is None else weights * design.multipliers
+            num_clusters = (group_sums(weights, design.unit_of_row, design.scheme.size) > 0).sum()
+            design = design._replace(multipliers=weights, valid=design.valid & (num_clusters > 1))
+        elif source.strata is not None:
+            sample = sample._replace(shared_strata=np.arange(design.scheme._stratification()[1]))
+        return sample._replace(design=design, link=link), source

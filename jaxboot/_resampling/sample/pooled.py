@@ -1,0 +1,144 @@
+"""A sample whose ties are pooled: the same law from a short table with frequencies."""
+
+from contextlib import suppress
+
+import jax
+import numpy as np
+
+from jaxboot._core.execution.placement import run_where_it_lies, stays_on_device
+from jaxboot._core.tree import flatten
+from jaxboot._core.types import FLOAT64, AnyArray, PyTree, is_traced
+from jaxboot._resampling.sample.sample import Sample, Ties, some_rows
+from jaxboot._resampling.sample.terms import tabulate
+from jaxboot._resampling.sample.ties import Pooling, find_ties
+from jaxboot.random import substream
+from jaxboot.weights import Dirichlet, Multinomial, Scheme, Segments, segments_for
+
+_TIES_BRANCH = 3  # of the key's substreams
+# With fewer units, finding the ties takes longer than drawing them all.
+_LEAST_UNITS = 1000
+# A statistic with no influence function is jackknifed once for each distinct unit, and not in
+# this many groups.
+_JACKKNIFE_GROUPS = 2048
+_TRIALS = 3
+
+
+def pool_ties(sample: Sample) -> Sample:
+    """Return an eager call's sample with its ties pooled, where that pays, and else as it is."""
+    statistic, design = sample.statistic, sample.design
+    is_built_in = isinstance(design.scheme, Segments | Multinomial | Dirichlet)
+    if design.scheme.size < _LEAST_UNITS or sample.link is not None or not is_built_in:
+        return sample
+    if design.unit_of_row is not None:
+        return _pool_clusters(sample) if statistic._fuses(*sample.data) else sample
+    if not statistic._switches.weighted or sample.draws_ranks:
+        return sample
+    return _pool_rows(sample)
+
+
+def _find(tables: list[AnyArray], scheme: Scheme, gain: int = 2) -> Pooling | None:
+    strata, num_strata = scheme._stratification()
+    return find_ties([strata] * (num_strata > 1) + tables, scheme._table, gain)
+
+
+def _scheme_of(scheme: Scheme, units: np.ndarray, frequencies: np.ndarray | None) -> Segments:
+    """Return the scheme for some of its units, which now stand for these frequencies."""
+    strata, num_strata = scheme._stratification()
+    return segments_for(
+        len(units),
+        scheme._switches.smooth,
+        strata[units],
+        frequencies,
+        scheme._unbiased,
+        scheme._nesting,
+        num_strata=num_strata,
+    )
+
+
+def _with_own_stream(sample: Sample, pooling: Pooling) -> Sample:
+    """Give each way to pool its own draws.
+
+    Two columns of one table, in two calls with one key, would otherwise get like counts for unlike
+    rows, and the difference of their replicates would vary too little.
+    """
+    stream = substream(sample.stream, pooling.fingerprint, _TIES_BRANCH)
+    return sample._replace(stream=stream, is_pooled=True)
+
+
+def _pool_rows(sample: Sample) -> Sample:
+    statistic, design = sample.statistic, sample.design
+    tables = jax.tree.leaves((sample.data, design.multipliers))
+    # A table takes the general kernel, which costs several times as much a row as a sweep.
+    pooling = _find(tables, design.scheme, 8 if statistic._switches.sweeps else 2)
+    if pooling is None:
+        return sample
+    is_jackknifed = not (statistic._fuses(*sample.data) or statistic._has_influence)
+    if is_jackknifed and len(pooling.units) ** 2 > _JACKKNIFE_GROUPS * design.scheme.size:
+        return sample
+    pooled = _with_rows(sample, pooling.units, pooling.counts)
+    if stays_on_device(sample.data) and not stays_on_device(pooled.data):
+        statistic.check(*pooled.data)
+    if not (statistic._switches.pools or _ignores_pooling(sample, pooled)):
+        return sample
+    return _with_own_stream(pooled, pooling)
+
+
+def _with_rows(sample: Sample, rows: np.ndarray, frequencies: np.ndarray | None) -> Sample:
+    design = sample.design
+    data, multipliers = run_where_it_lies(some_rows, (sample.data, design.multipliers), rows)
+    scheme = _scheme_of(design.scheme, rows, frequencies)
+    return sample._replace(
+        data=data, design=design._replace(scheme=scheme, multipliers=multipliers)
+    )
+
+
+def _pool_clusters(sample: Sample) -> Sample:
+    scheme = sample.design.scheme
+    pooling = _find([run_where_it_lies(_sums_of_units, sample)], scheme)
+    if pooling is None:
+        return sample
+    ties = Ties(pooling.units, _scheme_of(scheme, pooling.units, pooling.counts))
+    return _with_own_stream(sample, pooling)._replace(ties=ties)
+
+
+def _sums_of_units(sample: Sample) -> AnyArray:
+    sample = sample.in_float64() if is_traced(sample.data) else sample
+    return tabulate(sample, sample.frame(), sample.design.scheme.size, FLOAT64)[0]
+
+
+def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
+    """Try whether a user's statistic is the same of a short table as of the rows it stands for.
+
+    It is not if it uses the number or the order of the rows, an array beside them, or a power of
+    the weights. Each trial spreads the table's weights over its repeated rows at random.
+    """
+    rng, design = np.random.default_rng(0), pooled.design
+    is_smooth = design.scheme._switches.smooth
+    trials = [(sample.data, sample.design.observed, design.observed)]
+    # Repeating the table's rows shows what the statistic makes of uneven weights in a tie.
+    rows = np.arange(design.scheme.size).repeat(2)
+    repeated = run_where_it_lies(some_rows, pooled.data, rows)
+    for _ in range(_TRIALS):
+        means = design.scheme._observed[rows] / 2
+        halves = rng.gamma(means) if is_smooth else rng.poisson(means)
+        halves = halves if design.multipliers is None else halves * design.multipliers[rows]
+        trials.append((repeated, halves, halves.reshape(-1, 2).sum(1)))
+
+    def value(data: PyTree, weights: AnyArray) -> np.ndarray:
+        return np.asarray(flatten(sample.statistic._called_plainly(data, weights), FLOAT64))
+
+    # A function that fails here is left to the rows, where any fault of its own will show.
+    with suppress(Exception), jax.enable_x64(True), np.errstate(all="ignore"):
+        return all(
+            np.allclose(value(data, weights), value(pooled.data, sums), 1e-9, 0, equal_nan=True)
+            for data, weights, sums in trials
+        )
+    return False
+
+
+def unpooled(sample: Sample) -> Sample:
+    """Return it with a row for each observation again, in the order of the table."""
+    scheme = sample.design.scheme
+    if not sample.is_pooled or scheme._table is None:
+        return sample
+    return _with_rows(sample, np.arange(scheme.size).repeat(scheme._table), None)

@@ -1,0 +1,85 @@
+"""The classical bootstrap of so many units that looking rows up would miss the cache."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxboot._core.execution.hardware import Hardware, stored
+from jaxboot._core.execution.tiles import add_up, ceil_div, even_split, sum_blocks, take
+from jaxboot.random import Address, Noise, Purpose, to_index
+from jaxboot.weights._counts import counts_of_quads, most_lacking, poisson_tails
+from jaxboot.weights._dirichlet import Dirichlet, sums_over_lanes
+from jaxboot.weights._multinomial import Multinomial
+from jaxboot.weights._scheme import stored_lanes
+from jaxboot.weights._segments import Segment
+
+LONG = 2**16
+
+
+class LongMultinomial(Multinomial):
+    """It draws what ``Counts`` does, and sums the rows in their order as the Bayesian one does."""
+
+    _capacity_for_sums = Dirichlet._capacity_for_sums  # type: ignore[assignment]
+    _takes_small_steps = Dirichlet._takes_small_steps  # type: ignore[assignment]
+    _resamples_a_tile = Dirichlet._resamples_a_tile  # type: ignore[assignment]
+
+    def _poisson(self, noise: Noise, tails: list[Array], quads: Array) -> list[Array]:
+        size, zero = jnp.asarray(self._num_units, jnp.int32), jnp.int32(0)
+        whole = Segment(noise.stream, zero, size, zero, size, None)
+        return counts_of_quads(noise, whole, quads.astype(jnp.int32)[:, None], tails)
+
+    def _top_ups(self, noise: Noise, lacking: Array, quads: Array) -> list[tuple[Array, Array]]:
+        """For each draw of a quad: the unit that it picks, and whether it is still needed."""
+
+        def picks() -> list[Array]:
+            words = Address(noise.stream, noise.lanes, quads[:, None]).words(Purpose.TOP_UP)
+            size = self._num_units
+            return [to_index(words[j], words[(j + 1) % 4], size, self.size) for j in range(4)]
+
+        lanes = enumerate(stored_lanes(picks))
+        return [(units, 4 * quads[:, None] + j < lacking) for j, units in lanes]
+
+    @property
+    def _num_top_up_quads(self) -> int:
+        return ceil_div(int(most_lacking(np.float64(self.size))), 4)
+
+    def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
+        tails, quads = poisson_tails(self._num_units), lax.iota(jnp.int32, ceil_div(self.size, 4))
+
+        def packed() -> Array:
+            return add_up(
+                count << 8 * j for j, count in enumerate(self._poisson(noise, tails, quads))
+            )
+
+        counts = stored(packed).T[..., None] >> 8 * lax.iota(jnp.int32, 4) & 255
+        counts = counts.reshape(len(noise), -1)[:, : self.size]
+        lacking, flat = self._num_units - counts.sum(1, dtype=jnp.int32), counts.ravel()
+        row_starts = self.size * lax.iota(jnp.int32, len(noise))
+        top_ups = self._top_ups(noise, lacking, lax.iota(jnp.int32, self._num_top_up_quads))
+        for units, is_needed in top_ups:
+            flat = flat.at[(row_starts + units).ravel()].add(is_needed.ravel().astype(jnp.int32))
+        return flat.reshape(counts.shape)
+
+    def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
+        tails = poisson_tails(self._num_units)
+
+        def weights_of(quads: Array) -> list[Array]:
+            return [count.astype(jnp.float32) for count in self._poisson(noise, tails, quads)]
+
+        sums = sums_over_lanes(weights_of, len(noise), terms, hardware, self)
+        lacking = self._num_units - sums[:, -1].round().astype(jnp.int32)
+        most = max(hardware.stored_tile // (4 * len(noise) * terms.shape[1]), 1)
+        blocks, length = even_split(self._num_top_up_quads, most)
+
+        def block(number: Array) -> Array:
+            quads = (number * length).astype(jnp.int32) + lax.iota(jnp.int32, length)
+            rows = (
+                jnp.where(is_needed[..., None], take(terms, units), 0)
+                for units, is_needed in self._top_ups(noise, lacking, quads)
+            )
+            return add_up(rows).sum(0)
+
+        count = ceil_div(lacking.max(), 4 * length) if self._stops_early else blocks
+        whole = sums[:, :-1] + sum_blocks(block, count, sums[:, :-1], few=True)
+        return whole, jnp.full(len(noise), self._num_units, terms.dtype)
