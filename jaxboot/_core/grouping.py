@@ -1,18 +1,18 @@
 """Rows in numbered groups: their sums, extremes and order, on the host or inside a trace."""
 
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxboot._core.types import AnyArray, Numbers, OptionalArray, SameArray, namespace
+from jaxboot._core.types import AnyArray, OptionalArray, SameArray, namespace
 
 # NumPy scatters one column at full speed, and whole rows at a tenth of it.
 _NARROW = 16
 
 
-def group_sums(values: AnyArray, groups: OptionalArray, count: int) -> Numbers:
+def group_sums(values: AnyArray, groups: OptionalArray, count: int) -> Any:
     """Add up the rows of ``values`` in each group. If there is one, ``groups`` may be None."""
     if count == 1:
         return values.sum(0, keepdims=True, dtype=values.dtype)

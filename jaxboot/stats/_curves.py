@@ -6,10 +6,11 @@ The blocks are then joined in the type of the data.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import stored, with_shortcut
+from jaxboot._core.execution.hardware import current_hardware, stored, with_shortcut
 from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.tiles import add_up, take
 from jaxboot._core.types import AnyArray
@@ -33,17 +34,21 @@ def areas(tile: Tile, ranking: Ranking) -> Array:
     """Average the order as it is and with each tie reversed, so that a tied pair counts as half."""
     places = lax.iota(jnp.int32, len(ranking.order))
     mirrored = ranking.num_below + ranking.num_up_to - 1 - places
+
+    def wins_in(rows: Array) -> Array:
+        return _wins(tile, take(ranking.order, rows), take(ranking.labels, rows))
+
+    orders = jnp.stack([places, mirrored])
+    if current_hardware().waits_at_branches:
+        return jax.vmap(wins_in)(orders).mean(0)
     classes_tie = (ranking.labels != take(ranking.labels, ranking.num_below)).any()
 
-    def add_order(total: Array, is_first: Array) -> tuple[Array, None]:
-        def with_its_wins() -> Array:
-            rows = jnp.where(is_first, places, mirrored)
-            return total + _wins(tile, take(ranking.order, rows), take(ranking.labels, rows))
-
-        return with_shortcut(is_first | classes_tie, with_its_wins, lambda: 2 * total), None
+    def turn(earlier: Array, order: tuple[Array, Array]) -> tuple[Array, Array]:
+        rows, is_needed = order
+        return (with_shortcut(is_needed, lambda: wins_in(rows), lambda: earlier),) * 2
 
     zeros = jnp.zeros(tile.num_resamples, ranking.labels.dtype)
-    return scan(add_order, zeros, jnp.array([True, False]))[0] / 2
+    return scan(turn, zeros, (orders, jnp.array([True, classes_tie])))[1].mean(0)
 
 
 def _wins(tile: Tile, order: Array, labels: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxboot._core.execution.hardware import stored
 from jaxboot._core.execution.loops import scan
 from jaxboot._core.grouping import by_row
 from jaxboot._core.inputs.options import as_probabilities
-from jaxboot._core.types import AnyArray, Numbers, PyTree, is_traced, namespace
+from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
 from jaxboot.stats._base import Statistic, Switches, range_of_values
 from jaxboot.stats._frame import Frame, centre_and_scale, extremes
 from jaxboot.stats._tile import Tile, column_by_column, in_blocks
@@ -253,7 +253,7 @@ class TrimmedMean(Statistic):
         return _between(*_cuts(proportion, running[-1], dtype), weights, running).astype(dtype)
 
 
-def _cuts(proportion: Numbers, total: Array, dtype: np.dtype) -> tuple[Array, Array]:
+def _cuts(proportion: Any, total: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """Give the running weights between which rows are kept. Counts are cut at whole numbers."""
     cut = (proportion * total.astype(dtype)).astype(total.dtype)
     return cut, total - cut

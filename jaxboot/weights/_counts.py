@@ -5,6 +5,8 @@ with a mean just under 1, which takes only comparisons. The few draws that a seg
 made by index, and the whole is exactly multinomial.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -19,21 +21,22 @@ from jaxboot.weights._layout import segments_for, slabs_for
 from jaxboot.weights._multinomial import Multinomial
 from jaxboot.weights._scheme import Scheme
 from jaxboot.weights._segment_multinomial import SegmentMultinomial
-from jaxboot.weights._segments import Segment, Slabs
+from jaxboot.weights._segments import Slabs
 
 # A segment's Poisson counts pass its size, or fall twice this many standard deviations short of it,
 # with a chance of 2**-32, which is finer than a random word resolves.
 _MARGIN = 6.25
-_LARGEST_COUNT = 12  # which is passed with a chance under 2**-33
+_LARGEST_COUNT = 11  # which is passed with a chance under 2**-30
 
 
 def poisson_tails(size: Count) -> list[Array]:
-    """For a segment of this size, give the chance that a count passes 0, 1, ..., times 2**31."""
+    """For a segment of this size, give the signed words under which a count passes 0, 1, ..."""
     mean = jnp.maximum(1 - _MARGIN * lax.rsqrt(jnp.maximum(size, 1).astype(jnp.float32)), 0)
     mean = jnp.floor(mean * 2**12) / 2**12  # so that no device rounds it otherwise
     steps = np.arange(1, _LARGEST_COUNT + 2, dtype=np.float32).reshape(-1, *[1] * mean.ndim)
     tails = lax.cumsum(lax.cumprod(mean / steps), reverse=True)  # over the chance of 0
-    return list(stored(lambda: jnp.round(2.0**31 * tails[:-1] / (1 + tails[:1])).astype(jnp.int32)))
+    halves = jnp.round(2.0**31 * tails[:-1] / (1 + tails[:1])).astype(jnp.int32)
+    return list(stored(lambda: 2 * (halves - 2**30)))
 
 
 def most_lacking(size: Count) -> Count:
@@ -42,17 +45,29 @@ def most_lacking(size: Count) -> Count:
     return xp.minimum(size, 2 * _MARGIN * xp.sqrt(size) + size / 2**12 + 1).astype(np.int32)
 
 
-def counts_of_quads(
-    noise: Noise, segment: Segment, quads: Array, tails: list[Array]
-) -> list[Array]:
-    """Draw the Poisson count of each of a quad's four units."""
-    words = Address(segment.stream, noise.lanes, quads).words(Purpose.COUNT, segment.number)
-    counts = []
-    for j, word in enumerate(words):
-        place, signed = 4 * quads + j, (word >> 1).astype(jnp.int32)
-        count = add_up((signed < tail).astype(jnp.int32) for tail in tails)
-        counts.append(jnp.where(segment.keeps(place), count, 0))
-    return counts
+def _num_above(tails: list[Array], word: Array) -> Array:
+    """Count the falling tails that lie above a word, by a search that halves them."""
+    if len(tails) < 3:
+        count = jnp.int32(0)
+        for number, tail in enumerate(tails, 1):
+            count = jnp.where(word < tail, number, count)
+        return count
+    half = len(tails) // 2
+    is_far = word < tails[half]
+    rest = zip(tails[half + 1 :], tails[:half], strict=True)
+    count = _num_above([jnp.where(is_far, far, near) for far, near in rest], word)
+    return jnp.where(is_far, count + half + 1, count)
+
+
+def poisson_counts(address: Address, number: Count, tails: list[Array]) -> list[Array]:
+    """Draw the counts of four units for each quad that the address's columns number."""
+    words = address.words(Purpose.COUNT, number)
+    return [_num_above(tails, lax.bitcast_convert_type(word, jnp.int32)) for word in words]
+
+
+def packed_counts(counts: list[Array], quads: Array, keeps: Callable[[Array], Array]) -> Array:
+    """Put the counts of each quad's units, or 0 for a place that is not kept, in one word."""
+    return add_up(jnp.where(keeps(4 * quads + j), x, 0) << 8 * j for j, x in enumerate(counts))
 
 
 class Counts(Tree):
@@ -100,8 +115,9 @@ class Counts(Tree):
         def packed() -> Array:
             owners = owners_of(self.quads)
             own, quads = segments.each(owners), jnp.asarray(self.quads.first_quads)[:, None]
-            counts = counts_of_quads(noise, own, quads, [take(tail, owners) for tail in tails])
-            return add_up(count << 8 * j for j, count in enumerate(counts))
+            address = Address(own.stream, noise.lanes, quads)
+            counts = poisson_counts(address, own.number, [take(tail, owners) for tail in tails])
+            return packed_counts(counts, quads, own.keeps)
 
         words = stored(packed)
         # The product adds a word's four bytes up in its highest.

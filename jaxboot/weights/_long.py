@@ -8,11 +8,10 @@ from jax.typing import DTypeLike
 from jaxboot._core.execution.hardware import Hardware, stored
 from jaxboot._core.execution.tiles import add_up, ceil_div, even_split, sum_blocks, take
 from jaxboot.random import Address, Noise, Purpose, to_index
-from jaxboot.weights._counts import counts_of_quads, most_lacking, poisson_tails
+from jaxboot.weights._counts import most_lacking, packed_counts, poisson_counts, poisson_tails
 from jaxboot.weights._dirichlet import Dirichlet, sums_over_lanes
 from jaxboot.weights._multinomial import Multinomial
 from jaxboot.weights._scheme import stored_lanes
-from jaxboot.weights._segments import Segment
 
 LONG = 2**16
 
@@ -23,11 +22,6 @@ class LongMultinomial(Multinomial):
     _capacity_for_sums = Dirichlet._capacity_for_sums  # type: ignore[assignment]
     _takes_small_steps = Dirichlet._takes_small_steps  # type: ignore[assignment]
     _resamples_a_tile = Dirichlet._resamples_a_tile  # type: ignore[assignment]
-
-    def _poisson(self, noise: Noise, tails: list[Array], quads: Array) -> list[Array]:
-        size, zero = jnp.asarray(self._num_units, jnp.int32), jnp.int32(0)
-        whole = Segment(noise.stream, zero, size, zero, size, None)
-        return counts_of_quads(noise, whole, quads.astype(jnp.int32)[:, None], tails)
 
     def _top_ups(self, noise: Noise, lacking: Array, quads: Array) -> list[tuple[Array, Array]]:
         """For each draw of a quad: the unit that it picks, and whether it is still needed."""
@@ -45,12 +39,12 @@ class LongMultinomial(Multinomial):
         return ceil_div(int(most_lacking(np.float64(self.size))), 4)
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
-        tails, quads = poisson_tails(self._num_units), lax.iota(jnp.int32, ceil_div(self.size, 4))
+        tails = poisson_tails(self._num_units)
+        quads = lax.iota(jnp.int32, ceil_div(self.size, 4))[:, None]
 
         def packed() -> Array:
-            return add_up(
-                count << 8 * j for j, count in enumerate(self._poisson(noise, tails, quads))
-            )
+            counts = poisson_counts(Address(noise.stream, noise.lanes, quads), 0, tails)
+            return packed_counts(counts, quads, lambda places: places < self._num_units)
 
         counts = stored(packed).T[..., None] >> 8 * lax.iota(jnp.int32, 4) & 255
         counts = counts.reshape(len(noise), -1)[:, : self.size]
@@ -65,7 +59,8 @@ class LongMultinomial(Multinomial):
         tails = poisson_tails(self._num_units)
 
         def weights_of(quads: Array) -> list[Array]:
-            return [count.astype(jnp.float32) for count in self._poisson(noise, tails, quads)]
+            counts = poisson_counts(Address(noise.stream, noise.lanes, quads[:, None]), 0, tails)
+            return [count.astype(jnp.float32) for count in counts]
 
         sums = sums_over_lanes(weights_of, len(noise), terms, hardware, self)
         lacking = self._num_units - sums[:, -1].round().astype(jnp.int32)
