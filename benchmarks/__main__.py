@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-SUITES = ["scripts", "resampling", "inference", "metropolis", "bandits"]
-STUDIES = ["floor", "sweep", "scale", "coverage", "methods", "modes", "regret"]
+SUITES = ["scripts", "resampling", "tables", "inference", "metropolis", "bandits"]
+STUDIES = ["floor", "sweep", "designs", "scale", "coverage", "methods", "modes", "regret"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

@@ -32,6 +32,13 @@ def ab_test():
     return work, duration(time), f"{peak_mib() - groups.nbytes / 2**20:.0f} MiB beyond the data"
 
 
+def conversions():
+    arms = rng.random((2, 10**7), np.float32) < [[0.030], [0.031]]
+    time = seconds(lambda: jb.compare(0, *arms, num_resamples=10**6).interval())
+    work = "`compare` with its default interval, conversions of 10⁷ users a side, 10⁶ resamples"
+    return f"{work}, compilation included", duration(time), f"{peak_mib():.0f} MiB in all"
+
+
 def stream():
     accumulator, peaks, time = jb.Accumulator(num_resamples=200), [], 0
     accumulator.update(state := accumulator.init(0), np.arange(10**6))
@@ -71,7 +78,7 @@ def main():
     kinds = "bayesian_bootstrap", "bootstrap"
     sizes = (10**5, 1000), (10**5, 10_000), (10**6, 10_000)
     cases = [partial(mean, kind, *size) for kind in kinds for size in sizes]
-    cases += [*(partial(visits, kind) for kind in kinds), ab_test, stream]
+    cases += [*(partial(visits, kind) for kind in kinds), conversions, ab_test, stream]
     print("| Work | Time | Peak memory |\n|---|--:|--:|")
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1

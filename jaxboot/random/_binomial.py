@@ -4,7 +4,9 @@ import math
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from jaxboot._core.execution.hardware import current_hardware, stored
 from jaxboot._core.execution.loops import scan, while_loop
 from jaxboot.random._gamma import first_accepted
 from jaxboot.random._threefry import Address, Purpose
@@ -87,18 +89,29 @@ def _reject(address: Address, n: Array, p: Array, skip: Array) -> tuple[Array, A
     slope = jnp.log1p((excess + 2 * p - 1) / ((mode + 1) * (1 - p)))
 
     def attempt(number: Array) -> Array:
-        place, height, _, _ = address.words(Purpose.BINOMIAL, number)
-        u = to_uniform(place, p.dtype) - 0.5
+        place, height = _uniforms(address, number, p.dtype)
+        u = place - 0.5
         margin = 0.5 - jnp.abs(u)
         offset = jnp.floor((2 * a / margin + b) * u + excess + 0.5)
         log_ratio = (
             offset * slope - _factorial_gap(mode, offset) - _factorial_gap(n - mode, -offset)
         )
-        level = to_uniform(height, p.dtype) * envelope / (a / margin**2 + b)
+        level = height * envelope / (a / margin**2 + b)
         accepted = (offset >= -mode) & (offset <= n - mode) & (jnp.log(level) <= log_ratio)
         return jnp.where(accepted, offset, jnp.nan)
 
     return mode, first_accepted(attempt, jnp.where(skip, 0, jnp.nan).astype(p.dtype))
+
+
+def _uniforms(address: Address, attempt: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """A CPU splits an attempt at each division, and would repeat the hash in every part."""
+
+    def draw() -> Array:
+        words = address.words(Purpose.BINOMIAL, attempt)[:2]
+        return lax.complex(*(to_uniform(word, dtype) for word in words))
+
+    both = draw() if current_hardware().fuses_reductions else stored(draw)
+    return both.real, both.imag
 
 
 def _factorial_gap(m: Array, offset: Array) -> Array:

@@ -70,25 +70,31 @@ def to_normal(radius_word: Array, angle_word: Array) -> Array:
     return to_normals(radius_word, angle_word)[0]
 
 
-def _high_product(a: Array, b: Array, largest: int) -> Array:
+def _high_product(a: Array, b: Array) -> Array:
     """The upper 32 bits of ``a * b``. XLA cannot partition ``lax.mulhi`` over devices."""
-    a_high, a_low = a >> 16, a & 0xFFFF
-    if largest < 2**16:
-        return (a_high * b + (a_low * b >> 16)) >> 16
-    b_high, b_low = b >> 16, b & 0xFFFF
+    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     middle = a_high * b_low + (a_low * b_low >> 16)
     return a_high * b_high + (middle >> 16) + ((a_low * b_high + (middle & 0xFFFF)) >> 16)
 
 
-def to_index(word: Array, spare: Array, bound: Count, largest: int) -> Array:
-    """An integer that is uniform below ``bound``, which is at most ``largest``."""
-    bound = jnp.broadcast_to(jnp.asarray(bound, np.uint32), word.shape)
-    index = _high_product(word, bound, largest)
-    if largest > ONE_WORD_BOUND:
-        # A neighbour's upper half extends the fraction to 48 bits, which evens the odds.
-        remainder, extra = word * bound, _high_product(spare >> 16 << 16, bound, largest)
-        index += (remainder + extra < remainder).astype(np.uint32)
-    return index.astype(jnp.int32)
+def to_index(word: Array, spare: Array, bound: Count, largest: int, size: Count = None) -> Array:
+    """An integer that is uniform below ``bound``, which is at most ``largest``.
+
+    Past ``ONE_WORD_BOUND``, the spare word's upper half extends the fraction to 48 bits, which
+    evens the odds. Given a ``size``, that decides so in place of ``largest``, so that each of
+    several bounds draws as it would alone.
+    """
+    bound = jnp.asarray(bound, np.uint32)
+    extended = bound if size is None else jnp.where(size > ONE_WORD_BOUND, bound, 0)
+    bound, extended = (jnp.broadcast_to(x, word.shape) for x in (bound, extended))
+    if largest < 2**16:
+        low = (word & 0xFFFF) * bound
+        if largest > ONE_WORD_BOUND:
+            low += (spare >> 16) * extended >> 16
+        return (((word >> 16) * bound + (low >> 16)) >> 16).astype(jnp.int32)
+    remainder, extra = word * bound, _high_product(spare >> 16 << 16, extended)
+    carry = (remainder + extra < remainder).astype(np.uint32)
+    return (_high_product(word, bound) + carry).astype(jnp.int32)
 
 
 def log1p_remainder(y: Array) -> Array:

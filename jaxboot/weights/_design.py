@@ -31,7 +31,15 @@ class Design(Tree):
     @property
     def observed(self) -> AnyArray:
         """The weights of the rows in the data itself."""
-        return self.row_weights(self.scheme._observed)
+        if (
+            self.unit_of_row is None
+            or self.scheme._table is not None
+            or self.scheme._used is not None
+        ):
+            return self.row_weights(self.scheme._observed)
+        # Each cluster counts once, so no row need look its cluster up.
+        ones = np.ones(len(self.unit_of_row), np.int32)
+        return ones if self.multipliers is None else self.multipliers
 
     @property
     def is_stack(self) -> bool:

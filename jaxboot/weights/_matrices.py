@@ -23,7 +23,7 @@ def dirichlet(
     """Dirichlet weights of shape ``(num_resamples, n)``, whose rows sum to 1.
 
     With no ``concentration`` they are flat, and ``n`` times them are the weights that
-    ``bayesian_bootstrap`` uses for the same key.
+    ``bayesian_bootstrap`` uses for the same key, under 10,000 rows or with ``rowwise=True``.
 
     Args:
         concentration: One positive number, or one for each of the ``n`` columns.
@@ -45,7 +45,8 @@ def dirichlet(
 def multinomial(key: Key, n: int, num_resamples: int) -> Array:
     """Multinomial counts of shape ``(num_resamples, n)``, whose rows sum to ``n``.
 
-    They are the weights that ``bootstrap`` uses for the same key.
+    They are the weights that ``bootstrap`` uses for the same key, under 10,000 rows or with
+    ``rowwise=True``.
 
     >>> jb.weights.multinomial(0, 5, 2).sum(1)
     Array([5, 5], dtype=int32)

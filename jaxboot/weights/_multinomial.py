@@ -39,9 +39,8 @@ class Multinomial(Scheme):
     def _lanes(self, stream: AnyArray, resamples: Array, groups: Array) -> list[Array]:
         """Draws ``4 * group`` to ``4 * group + 3``."""
         words = Address(stream, resamples, groups).words(Purpose.INDEX)
-        return [
-            to_index(words[j], words[(j + 1) % 4], self._num_units, self.size) for j in range(4)
-        ]
+        size = self._num_units
+        return [to_index(words[j], words[(j + 1) % 4], size, self.size) for j in range(4)]
 
     def indices(self, noise: Noise) -> Array:
         address = noise.address((len(noise), self.size))

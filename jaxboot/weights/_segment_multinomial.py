@@ -11,7 +11,7 @@ from jaxboot._core.execution.loops import fori_loop, scan
 from jaxboot._core.execution.tiles import add_up, take
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.types import FLOAT32, AnyArray
-from jaxboot.random import ONE_WORD_BOUND, Address, Noise, Purpose, share_of_trials, to_index
+from jaxboot.random import Address, Noise, Purpose, share_of_trials, to_index
 from jaxboot.weights._scheme import stored_indices
 from jaxboot.weights._segments import Segment, Segments
 
@@ -67,11 +67,10 @@ class SegmentMultinomial(Segments):
     def _offset(self, segment: Segment, word: Array, spare: Array) -> Array:
         """A short segment needs no spare word, and so draws as a sample of its own does."""
         length, left_out = segment.length, segment.left_out
-        spare &= jnp.where(length > ONE_WORD_BOUND, ~jnp.uint32(0), 0)
         if left_out is None:
-            return to_index(word, spare, length, self.light.longest)
+            return to_index(word, spare, length, self.light.longest, length)
         choices = length - ((left_out >= 0) & (left_out < length)).astype(length.dtype)
-        offset = to_index(word, spare, choices, self.light.longest)
+        offset = to_index(word, spare, choices, self.light.longest, length)
         # The last observation stands in for the one that is left out.
         return jnp.where(offset == left_out, choices, offset)
 

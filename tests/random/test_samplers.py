@@ -61,6 +61,12 @@ def test_binomial(n, p):
     assert_frequencies(cells, np.diff(law.cdf(edges), prepend=0, append=1))
 
 
+def test_a_binomial_of_many_trials_and_few_successes_has_no_wild_draws():
+    draws, law = np.asarray(jb.random.binomial(0, 10**7, 2e-6, 10**7)), stats.binom(10**7, 2e-6)
+    assert draws.max() <= law.isf(1e-12)
+    assert_mean((draws - law.mean()) ** 2, law.var())
+
+
 def test_binomial_reaches_every_integer_past_float32():
     assert_frequencies(np.bincount(np.asarray(jb.random.binomial(6, 10**9, 0.4, N)) % 64), [1] * 64)
 

@@ -193,8 +193,7 @@ class FromSums(Replicator):
                 return exact
             # Float32 cannot resolve the difference that one row in so many makes.
             slope = jax.jvp(self.finish, (sums, total), (-removed, jnp.float32(-size)))[1]
-            is_small = whole.group_of_unit is not None and total <= MAX_EXACT_EVALUATIONS
-            return jnp.where(is_small, exact, slope)
+            return jnp.where(total <= MAX_EXACT_EVALUATIONS, exact, slope)
 
         removed = take(self.terms, groups).sum(1)
         return jax.vmap(less)(groups[:, 0], removed).reshape(len(groups), -1)

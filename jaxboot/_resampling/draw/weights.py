@@ -35,13 +35,16 @@ from jaxboot.random import Noise
 from jaxboot.stats import Frame, Statistic, UserStatistic, evaluate
 from jaxboot.weights import Counts, Design, Scheme, count
 
+# A smaller group of a long call gains less from a sweep than the sweep takes to compile.
+_LEAST_SWEPT = 2000
+
 
 def plan_weights(
     sample: Sample, frame: Frame, mode: Mode, count: int, ranks: bool
 ) -> tuple[Replicator, PyTree]:
     """Return the replicator and the estimate."""
     statistic, data, design = sample.statistic._in_kernel(), sample.data, sample.design
-    may_sweep = ranks and statistic._switches.sweeps and not sample.rowwise
+    may_sweep = ranks and _sweeps(sample)
     ranks = ranks and sample.draws_ranks
     on_host = mode.eager and statistic._switches.in_numpy and (ranks or not count)
     if mode.eager and statistic._switches.pads and design.scheme._switches.pads and not on_host:
@@ -61,10 +64,18 @@ def plan_weights(
     if ranks:
         values, levels = prepared.values.ravel(), sample.statistic._switches.quantile_levels
         return FromRanks.of(design.scheme, values, levels, mode), estimate
-    if may_sweep and count and design.scheme._table is None:
+    if may_sweep and count:
         counts = Counts.of(design.scheme)
         return FromSweeps(design, statistic, constants, prepared, counts, mode.dtype), estimate
     return general, estimate
+
+
+def _sweeps(sample: Sample) -> bool:
+    """Groups that share clusters must all draw alike, so they go by their clusters alone."""
+    scheme = sample.design.scheme
+    size = sample.num_rows if sample.link is None else scheme.size
+    is_open = sample.statistic._switches.sweeps and not sample.rowwise and scheme._table is None
+    return is_open and size >= _LEAST_SWEPT
 
 
 def _plan_host(

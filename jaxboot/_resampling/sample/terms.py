@@ -41,7 +41,10 @@ def tabulate(
             terms = statistic._terms_of(frame, *rows)
         if not design.rows_are_units:
             terms.append(namespace(terms).ones(len(terms[0]), terms[0].dtype))
-        return table_of(terms)
+        if design.unit_of_row is None or namespace(terms) is jnp:
+            return table_of(terms)
+        # NumPy adds rows to their clusters a column at a time, so each is one run of memory.
+        return np.concatenate([term.reshape(len(term), -1).T for term in terms]).T
 
     fill = _table_on_host if namespace(data, design) is np else _table_in_a_trace
     shape = num_rows, num_columns(sample)
