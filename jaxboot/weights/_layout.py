@@ -63,7 +63,7 @@ def segments_for(
     light_counts, heavy_counts = _split(size, frequencies, splits & (not is_traced(strata)))
     xp = namespace(strata, frequencies)
     order, strata = xp.asarray(group_order(strata, num_strata)), xp.asarray(strata)
-    lengths = group_sums(light_counts, strata, num_strata)
+    lengths = xp.asarray(group_sums(light_counts, strata, num_strata))
     totals, places = lengths, _places(light_counts, order, strata, lengths)
     heavy = None
     if heavy_counts is not None:
@@ -104,8 +104,9 @@ def _split(size: int, frequencies: OptionalArray, splits: Flag) -> tuple[AnyArra
 
 def _places(counts: AnyArray, order: AnyArray, strata: AnyArray, totals: AnyArray) -> AnyArray:
     """Count the observations of its own segment that precede each unit."""
-    xp = namespace(counts, order)
-    return by_row(order, run_starts(xp.asarray(counts)[order])) - run_starts(totals)[strata]
+    xp = namespace(counts, order, strata)
+    before = by_row(order, run_starts(xp.asarray(counts)[order]))
+    return before - xp.asarray(run_starts(totals))[strata]
 
 
 def places_in_strata(counts: AnyArray, strata: AnyArray, num_strata: int) -> AnyArray:

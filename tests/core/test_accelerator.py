@@ -16,7 +16,7 @@ from support import compilations, finish, start
 import jaxboot as jb
 from jaxboot._core.execution.hardware import GPU, formulated_for
 from jaxboot._core.execution.programs import Kernel
-from jaxboot._resampling.draw import sums
+from jaxboot._resampling.sample import terms
 
 # Small tiles, so that small data takes several.
 ACCELERATOR = replace(
@@ -218,7 +218,7 @@ def test_a_new_size_of_a_large_array_compiles_a_few_programs():
         x = jax.device_put(X[:-5])
         with compilations() as seen:
             jb.bootstrap(0, x, num_resamples=COUNT).interval()
-    assert len(seen) == 3
+    assert len(seen) == 4  # to copy, to look for ties, to draw, and for the interval
 
 
 @pytest.mark.slow
@@ -255,7 +255,7 @@ def test_a_trace_makes_its_terms_a_block_at_a_time(clusters, monkeypatch):
     def replicates(x, y):
         return jb.bootstrap(0, (x, y), jb.stats.correlation, 20, clusters=clusters).replicates
 
-    monkeypatch.setattr(sums, "_TERMS_A_TRACED_BLOCK", 500)
+    monkeypatch.setattr(terms, "_TERMS_A_TRACED_BLOCK", 500)
     data = X[:1003], (X + Y)[:1003]
     np.testing.assert_allclose(jax.jit(replicates)(*data), replicates(*data), 1e-4)
 

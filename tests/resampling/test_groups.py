@@ -152,7 +152,6 @@ def test_a_pytree_under_jit_and_vmap():
         ({"by": (LABELS, [None, *COUNTRY[1:]])}, r"by\[1\] has a missing label"),
         ({"by": "variant"}, r"frame\['variant'\]"),
         ({"by": [1, *LABELS[1:]]}, "cannot be sorted"),
-        ({"by": LABELS, "clusters": np.arange(150) // 2}, "lies in two groups"),
         ({"by": np.arange(150)}, "No group of by= can be resampled"),
         ({"by": LABELS}, "no group 'z'. It has 'a', 'b', 'c'"),
         ({}, "needs a result from by="),

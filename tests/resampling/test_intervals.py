@@ -199,7 +199,7 @@ def test_changing_the_data_afterwards_never_changes_the_interval():
     result = jb.bootstrap(0, x)
     x[:] = 0
     assert result.interval() == jb.bootstrap(0, X).interval()
-    large = np.resize(X, 5_000_000)
+    large = np.arange(5_000_000.0)
     result = jb.bootstrap(0, large, num_resamples=2)
     large[0] = 1e6
     with pytest.raises(ValueError, match="has changed"):

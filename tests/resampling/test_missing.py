@@ -149,9 +149,9 @@ def test_a_group_that_lacks_one_metric_keeps_the_others(resample, statistic, num
     by, table = np.repeat(["x", "y", "z"], 30), whole.copy()
     table[30 + num_left : 60, 1] = np.nan
     with pytest.warns(jb.ReliabilityWarning, match="are NaN: column 1 in 'y'"):
-        result = resample(0, table, statistic, 500, by=by, nan_policy="omit")
+        result = resample(0, table, statistic, 500, dtype=float, by=by, nan_policy="omit")
         effects = result.against("x")
-    expected = resample(0, whole, statistic, 500, by=by)
+    expected = resample(0, whole, statistic, 500, dtype=float, by=by)
     np.testing.assert_array_equal(result.num_omitted, [0, 30 - num_left])
     for ours, theirs, group in (result, expected, 1), (effects, expected.against("x"), 0):
         found, wanted = (np.array([r.estimate, *r.interval()]) for r in (ours, theirs))

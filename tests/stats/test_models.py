@@ -50,12 +50,11 @@ def test_influence_values_are_the_derivatives_in_the_weights(name):
     statistic, data, _ = CASES[name]
     weights = np.random.default_rng(1).exponential(size=150)
     frame = statistic.frame(*data)
+    constants = statistic._constants_for(frame)
     prepared = statistic.prepare(frame, *(array.astype(float) for array in data))
     with jax.enable_x64(True):
-        slopes = jax.jit(jax.jacfwd(lambda w: statistic.evaluate(frame.constants, prepared, w)))(
-            weights
-        )
-        influence = jax.jit(statistic.influence)(frame.constants, prepared, weights)
+        slopes = jax.jit(jax.jacfwd(lambda w: statistic.evaluate(constants, prepared, w)))(weights)
+        influence = jax.jit(statistic.influence)(constants, prepared, weights)
         np.testing.assert_allclose(influence, slopes.T, atol=1e-9)
 
 
