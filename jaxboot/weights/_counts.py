@@ -89,7 +89,8 @@ class Counts(Tree):
             return None
         lengths, size, num_strata = scheme.light.lengths, scheme.size, scheme.num_strata
         # The bounds follow from the shapes alone, so that all data of these shapes shares a kernel.
-        lacking = min(size, int(most_lacking(np.float64(size * num_strata))) + num_strata)
+        # Equal strata lack the most draws.
+        lacking = min(size, num_strata * (int(most_lacking(np.float64(size / num_strata))) + 1))
         quads = slabs_for(lengths, 1, size + 4, is_static=True)  # so the last word is spare
         top_ups = slabs_for(most_lacking(lengths), 1, lacking, is_static=True)
         first_slots = 4 * run_starts(ceil_div(lengths, 4)).astype(np.int32)

@@ -126,10 +126,10 @@ def _heavy(units: AnyArray, strata: AnyArray, num_strata: int, nesting: Nesting 
 
 
 def _observations(order: AnyArray, counts: AnyArray, frequencies: OptionalArray) -> AnyArray:
-    """Give the unit of each light observation. A trace has room for one a unit."""
+    """Give the unit of each light observation. Booleans, which may be traced, get room for all."""
     if frequencies is None:
         return order
-    if is_traced(order, counts):
+    if is_traced(order, counts) or frequencies.dtype == bool:
         return order[(counts[order] == 0).argsort(stable=True)]
     return order.repeat(counts[order])
 

@@ -159,3 +159,43 @@ def test_what_needs_independent_groups_is_refused_by_name():
         gain.interval(method="studentized")
     with pytest.raises(TypeError, match="a cluster that spans groups of by= needs a weighted"):
         jb.bootstrap(0, PAIRED, jnp.max, by=DEVICE, clusters=PERSON)
+
+
+@pytest.mark.slow
+def test_a_gap_in_one_group_leaves_long_groups_paired():
+    rng, people = np.random.default_rng(0), np.tile(np.arange(6000) // 2, 2)
+    x = rng.normal(size=(3000, 2))[people]
+    x[0, 1] = np.nan
+    options = {"by": np.arange(12_000) // 6000, "clusters": people, "nan_policy": "omit"}
+    result = jb.bootstrap(0, x, jb.stats.trimmed_mean(0.1), 100, **options)
+    np.testing.assert_allclose(*result.replicates[..., 0].T, atol=1e-9)
+
+
+def test_a_traced_group_is_centred_on_its_own_rows():
+    def deviations(x, labels):
+        options = {"by": labels, "num_groups": 4, "clusters": USERS}
+        return jb.bootstrap(0, x, jb.stats.std, 10, **options).estimate
+
+    expected = [Y[group == LABELS].std() for group in range(4)]
+    np.testing.assert_allclose(jax.jit(deviations)(Y + 1000 * LABELS, LABELS), expected, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The statistic is undefined")
+def test_a_traced_result_with_an_empty_group_answers_later_questions():
+    run = jax.jit(lambda x, by: jb.bootstrap(0, x, num_resamples=200, by=by, num_groups=5))
+    result = run(Y, LABELS)
+    is_empty = [False] * 4 + [True]
+    assert np.isnan(result.interval(method="studentized").low).tolist() == is_empty
+    assert np.isnan(result.against(0).p_value(method="permutation")).tolist() == is_empty[1:]
+
+
+def test_only_a_group_s_own_observations_bear_on_it():
+    x, weights = np.where(np.arange(N) < 4, 1e200, Y), np.arange(N) >= 4
+    result = jb.bootstrap(0, x, jb.stats.std, 10, by=LABELS, frequencies=weights)
+    np.testing.assert_allclose(
+        result.estimate, [Y[weights & (g == LABELS)].std() for g in range(4)]
+    )
+    options = {"by": LABELS, "frequencies": np.full(N, 2 * 10**7), "dtype": np.float32}
+    heavy = jb.bootstrap(0, Y, num_resamples=10, **options)
+    np.testing.assert_allclose(heavy.estimate, np.bincount(LABELS, Y) / 60, 1e-5)

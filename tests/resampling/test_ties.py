@@ -206,3 +206,23 @@ def test_one_program_serves_any_sizes_of_ties_and_strata():
 def test_a_pooled_result_passes_through_jit():
     result = jb.bootstrap(0, REVENUE, num_resamples=1000)
     np.testing.assert_allclose(jax.jit(lambda r: r.interval())(result), result.interval(), 1e-4)
+
+
+def test_a_step_that_no_trial_moves_keeps_its_rows():
+    def median(x, weights):
+        return 1.0 * ((weights * (x == 0)).sum() < len(x) / 2)
+
+    result = jb.bootstrap(0, np.repeat([0, 1], [5010, 4990]), median, 1000)
+    share = stats.binom.cdf(4999, N, 0.501)
+    assert_standard_error(result, (share * (1 - share)) ** 0.5 * (1000 / 999) ** 0.5)
+
+
+def test_whole_numbers_do_not_overflow_under_the_counts_of_a_table():
+    def mean(x, weights):
+        return (x * weights).sum() / weights.sum()
+
+    cents = np.random.default_rng(0).choice([0, 19_900, 29_900], 200_000)
+    pooled = jb.bootstrap(0, jnp.asarray(cents), mean, 100)
+    assert is_pooled(pooled)
+    table = jb.bootstrap(0, jnp.array([0, 29_900]), mean, 100, frequencies=[10**6, 10**6])
+    np.testing.assert_allclose([pooled.estimate, table.estimate], [cents.mean(), 14_950], 1e-6)

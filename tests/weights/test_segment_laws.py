@@ -119,3 +119,11 @@ def test_long_data_has_the_same_counts_in_its_sums_its_weights_and_its_bytes(har
     with formulated_for(hardware):
         sums, _ = jax.jit(lambda t: scheme.sums(noise(32), t, hardware))(terms)
     assert np.array_equal(sums, counts @ terms)
+
+
+@pytest.mark.parametrize("stratum_size", [2, 300, 4_000_000])
+def test_the_top_up_has_room_for_all_that_millions_of_units_may_lack(stratum_size):
+    counts = Counts.of(segments_for(4_000_000, False, np.arange(4_000_000) // stratum_size, None))
+    quads = counts.top_ups.segments[counts.top_ups.first_quads < 10**6]
+    lengths = counts.scheme.light.lengths
+    assert (4 * np.bincount(quads) >= np.minimum(lengths, 12 * lengths**0.5)).all()

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.types import FLOAT32, FLOAT64, default_float, traced_float
+from jaxboot._core.types import FLOAT32, FLOAT64, default_float, is_traced, traced_float
 from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.stats import UserStatistic, check_weighted, in_type
@@ -19,6 +19,8 @@ def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tu
         return sample, mode
     design, typed = sample.design, mode.in_type(mode.dtype or _own_type(sample, mode))
     with typed.scope():
+        if (table := design.scheme._table) is not None and not is_traced(table):
+            sample = sample._replace(data=in_type(sample.data, typed.dtype, int(table.sum())))
         data = in_type(sample.data, typed.dtype)
         weights = design.observed if sample.statistic._switches.weighted else None
         if weights is not None and weights.dtype.kind == "f":

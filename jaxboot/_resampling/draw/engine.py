@@ -27,7 +27,7 @@ from jaxboot._resampling.draw.adapting import adapt_statistic
 from jaxboot._resampling.draw.batches import ROWS_INSPECTED, replicate
 from jaxboot._resampling.draw.host import FromHost
 from jaxboot._resampling.draw.plan import Plan, check_total, make_plan, suits_float32
-from jaxboot._resampling.sample.pooled import pool_ties
+from jaxboot._resampling.sample.pooled import pool_ties, sweepable
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.stats import UserStatistic, in_type
 from jaxboot.weights import LONG, LongMultinomial, Multinomial
@@ -94,6 +94,7 @@ def _cheapest(sample: Sample, mode: Mode) -> Sample:
     if sample.rowwise:
         return sample
     sample = pool_ties(sample) if mode.eager else sample
+    sample = sample if sample.is_pooled else sweepable(sample)
     scheme = sample.design.scheme
     if type(scheme) is Multinomial and scheme.size >= LONG:
         design = sample.design._replace(scheme=LongMultinomial(size=scheme.size))

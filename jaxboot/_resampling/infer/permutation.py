@@ -24,7 +24,7 @@ from jaxboot._resampling.infer.distributions import student_tail
 from jaxboot._resampling.infer.influence import plan_again, rerun, traced_again
 from jaxboot._resampling.infer.pooling import Pooled, check_poolable, pool
 from jaxboot._resampling.infer.studentized import WithErrors, studentizer
-from jaxboot._resampling.sample.pooled import unpooled
+from jaxboot._resampling.sample.pooled import row_by_row
 from jaxboot._resampling.sample.sample import Arm, Sample
 from jaxboot.random import Noise
 from jaxboot.stats import Mean
@@ -187,7 +187,8 @@ def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Samp
     num_units = sum(scheme.size for scheme in schemes)
     if _COST_OF_A_TABLES_UNIT * num_units < sum(scheme._observed.sum() for scheme in schemes):
         return control, treatment
-    return unpooled(control), unpooled(treatment)
+    control, treatment = (row_by_row(s) if s.is_pooled else s for s in (control, treatment))
+    return control, treatment
 
 
 @np.errstate(invalid="ignore")

@@ -32,6 +32,8 @@ class Members:
         """Return one group, with the call's statistic or with one that is already adapted."""
         rows = self.rows._replace(statistic=statistic or self.rows.statistic)
         link = None if self.links[number] < 0 else int(self.links[number])
+        if link is not None and rows.has_gaps:  # a group with gaps draws no counts, so none may
+            rows = rows._replace(rowwise=True)
         stream = substream(self.stream, number if link is None else link, GROUP_BRANCH)
         if is_traced(self.labels):
             return self._masked(stream, rows, number, link)

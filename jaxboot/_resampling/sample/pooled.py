@@ -12,7 +12,7 @@ from jaxboot._resampling.sample.sample import Sample, Ties, some_rows
 from jaxboot._resampling.sample.terms import tabulate
 from jaxboot._resampling.sample.ties import Pooling, find_ties
 from jaxboot.random import substream
-from jaxboot.weights import Dirichlet, Multinomial, Scheme, Segments, segments_for
+from jaxboot.weights import Dirichlet, Multinomial, Scheme, Segments, scheme_for, segments_for
 
 _TIES_BRANCH = 3  # of the key's substreams
 # With fewer units, finding the ties takes longer than drawing them all.
@@ -21,6 +21,7 @@ _LEAST_UNITS = 1000
 # this many groups.
 _JACKKNIFE_GROUPS = 2048
 _TRIALS = 3
+_SWEEP_GAIN = 8  # how many swept rows cost as much as one row of a table in the general kernel
 
 
 def pool_ties(sample: Sample) -> Sample:
@@ -41,9 +42,11 @@ def _find(tables: list[AnyArray], scheme: Scheme, gain: int = 2) -> Pooling | No
     return find_ties([strata] * (num_strata > 1) + tables, scheme._table, gain)
 
 
-def _scheme_of(scheme: Scheme, units: np.ndarray, frequencies: np.ndarray | None) -> Segments:
+def _scheme_of(scheme: Scheme, units: np.ndarray, frequencies: np.ndarray | None) -> Scheme:
     """Return the scheme for some of its units, which now stand for these frequencies."""
     strata, num_strata = scheme._stratification()
+    if frequencies is None and num_strata == 1 and not scheme._unbiased:
+        return scheme_for(len(units), scheme._switches.smooth, None, None)
     return segments_for(
         len(units),
         scheme._switches.smooth,
@@ -68,8 +71,7 @@ def _with_own_stream(sample: Sample, pooling: Pooling) -> Sample:
 def _pool_rows(sample: Sample) -> Sample:
     statistic, design = sample.statistic, sample.design
     tables = jax.tree.leaves((sample.data, design.multipliers))
-    # A table takes the general kernel, which costs several times as much a row as a sweep.
-    pooling = _find(tables, design.scheme, 8 if statistic._switches.sweeps else 2)
+    pooling = _find(tables, design.scheme, _SWEEP_GAIN if statistic._switches.sweeps else 2)
     if pooling is None:
         return sample
     is_jackknifed = not (statistic._fuses(*sample.data) or statistic._has_influence)
@@ -129,16 +131,26 @@ def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
 
     # A function that fails here is left to the rows, where any fault of its own will show.
     with suppress(Exception), jax.enable_x64(True), np.errstate(all="ignore"):
-        return all(
-            np.allclose(value(data, weights), value(pooled.data, sums), 1e-9, 0, equal_nan=True)
-            for data, weights, sums in trials
-        )
+        of_rows = np.array([value(data, weights) for data, weights, _ in trials])
+        of_table = np.array([value(pooled.data, sums) for _, _, sums in trials])
+        # An entry that never moved may yet differ under weights that would move it.
+        has_moved = (of_rows != of_rows[0]).any(0).all()
+        return bool(has_moved and np.allclose(of_rows, of_table, 1e-9, 0, equal_nan=True))
     return False
 
 
-def unpooled(sample: Sample) -> Sample:
-    """Return it with a row for each observation again, in the order of the table."""
+def row_by_row(sample: Sample) -> Sample:
+    """Return it with a row for each observation in place of its frequencies, if it has any."""
     scheme = sample.design.scheme
-    if not sample.is_pooled or scheme._table is None:
+    if scheme._table is None:
         return sample
     return _with_rows(sample, np.arange(scheme.size).repeat(scheme._table), None)
+
+
+def sweepable(sample: Sample) -> Sample:
+    """Repeat the rows of a sparse table, if sweeping them beats weighing the table."""
+    scheme = sample.design.scheme
+    if not sample.statistic._switches.sweeps or scheme._table is None or is_traced(scheme):
+        return sample
+    is_sparse = scheme.size >= _LEAST_UNITS and scheme._table.sum() < _SWEEP_GAIN * scheme.size
+    return row_by_row(sample) if is_sparse else sample

@@ -134,7 +134,9 @@ class Sample(Tree):
     def frame(self) -> Frame:
         if self.design.is_stack:
             return self.statistic.frame(*sketch(self.data, self.design))
-        return self.statistic._frame_for(self.data, self.design.scheme._table)
+        # A linked group's data may hold the other groups' rows, which have no weight.
+        weights = self.design.scheme._table if self.link is None else self.design.observed
+        return self.statistic._frame_for(self.data, weights)
 
     @property
     def value(self) -> AnyArray:

@@ -39,6 +39,8 @@ def can_stack(rows: Rows, labels: AnyArray, count: int) -> bool:
         return False
     if is_traced(options.columns) or (is_traced(labels) and options.columns):
         return False
+    if options.frequencies is not None and as_float(options.frequencies).sum() >= 2**31 - 128:
+        return False  # 32 bits may still count each group
     statistic.check(*rows.arguments)
     if rows.omits and rows.has_gaps and count_gaps(rows.arguments).any():
         return False
@@ -118,11 +120,10 @@ def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
 
     def member(place: int) -> Sample:
         number = numbers[place]
-        own = (
-            _masked(stack, number)
-            if members is None
-            else _cut(stack, *(m[number] for m in members))
-        )
+        if members is None or len(members[1][number]) < 2:
+            own = _masked(stack, number)
+        else:
+            own = _cut(stack, *(each[number] for each in members))
         return own._replace(
             stream=substream(stack.stream, number, GROUP_BRANCH),
             estimate=estimates[place],
@@ -149,7 +150,7 @@ def _cut(stack: Sample, rows: np.ndarray, units: np.ndarray, segments: np.ndarra
 
 
 def _masked(stack: Sample, number: int) -> Sample:
-    """A trace cannot cut a group out, so it gives the other groups' units no observations."""
+    """Give the other groups' units no observations, where a group cannot be cut out."""
     design, whole = stack.design, cast(Segments, stack.design.scheme)
     is_own = design.group_of_unit == number
     frequencies = is_own if whole._table is None else is_own * whole._table

@@ -36,7 +36,7 @@ def tabulate(
 
     def terms_of(*rows: AnyArray) -> AnyArray:
         if design.is_stack:
-            terms = _terms_in_groups(statistic, frame, rows[:-1], rows[-1])
+            terms = _terms_in_groups(statistic, frame, rows[:-2], *rows[-2:])
         else:
             terms = statistic._terms_of(frame, *rows)
         if not design.rows_are_units:
@@ -50,18 +50,22 @@ def tabulate(
     shape = num_rows, num_columns(sample)
     if not design.is_stack:
         return fill(terms_of, data, design, shape, dtype)
-    table, _ = fill(terms_of, (*data, design.group_of_row), design, shape, dtype)
+    table, _ = fill(
+        terms_of, (*data, design.group_of_row, design.observed > 0), design, shape, dtype
+    )
     counted = table[: design.scheme.size] * design.scheme._observed[:, None]
     return table, group_sums(counted, design.group_of_unit, design.num_groups)
 
 
 def _terms_in_groups(
-    statistic: Moment, frame: Frame, rows: tuple[AnyArray, ...], groups: AnyArray
+    statistic: Moment, frame: Frame, rows: tuple[AnyArray, ...], groups: AnyArray, weighs: AnyArray
 ) -> list[AnyArray]:
     """Each row passes for a column, and so takes a centre and a scale of its own: its group's."""
     inputs = jax.tree.map(lambda x: namespace(x, groups).asarray(x)[groups], frame.inputs)
-    terms = statistic._terms_of(frame._replace(inputs=inputs), *(x[None] for x in aligned(*rows)))
-    return [term[0] for term in terms]
+    *columns, weighs = aligned(*rows, weighs)
+    with np.errstate(over="ignore"):  # a row of weight 0 may lie far outside its group's frame
+        terms = statistic._terms_of(frame._replace(inputs=inputs), *(x[None] for x in columns))
+    return [namespace(term, weighs).where(weighs, term[0], 0) for term in terms]
 
 
 def _table_on_host(
