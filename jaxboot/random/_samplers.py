@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxboot._core.execution.hardware import by_platform
+from jaxboot._core.execution.hardware import Hardware, by_platform
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.execution.tiles import map_tiles
@@ -160,7 +160,9 @@ def _draw(
         own = [p if p.ndim == 0 else p.at[numbers].get(mode="clip") for p in flat]
         return law(Address(stream, numbers), *own)
 
-    size = math.prod(shape)
-    return by_platform(lambda hardware: map_tiles(tile, size, hardware.rejection_tile)).reshape(
-        shape
-    )
+    def whole(hardware: Hardware) -> Array:
+        # A law with no parameters rejects nothing, so it is one fusion and holds nothing.
+        most = hardware.rejection_tile if parameters else hardware.fused_tile
+        return map_tiles(tile, math.prod(shape), most)
+
+    return by_platform(whole).reshape(shape)

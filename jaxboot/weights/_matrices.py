@@ -1,18 +1,20 @@
 """Whole matrices of weights, for code that wants them."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxboot._core.execution.hardware import by_platform, stored
+from jaxboot._core.execution.hardware import Hardware, by_platform, stored
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.execution.tiles import map_tiles
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_positive, check_size, whole_number
 from jaxboot._core.types import AnyArray, default_float
-from jaxboot.random import Address, Key, Noise, dirichlet_at, stream_of
-from jaxboot.weights._dirichlet import Dirichlet
+from jaxboot.random import Address, Key, Noise, Purpose, dirichlet_at, stream_of, to_exponential
+from jaxboot.weights._dirichlet import Dirichlet, sums_over_lanes
 from jaxboot.weights._multinomial import Multinomial
 
 
@@ -75,7 +77,26 @@ def _dirichlet(
         address = Address(stream, resamples[:, None], lax.iota(jnp.uint32, n))
         return dirichlet_at(address, jnp.where(alpha > 0, alpha, jnp.nan).astype(dtype))
 
-    return by_platform(lambda hardware: map_tiles(tile, num_resamples, hardware.stored_tile // n))
+    def totals_of(hardware: Hardware, resamples: Array) -> Array:
+        noise, none = Noise(stream, resamples, first=True), jnp.zeros((n, 1), dtype)
+
+        def weights_of(groups: Array) -> list[Array]:
+            words = Address(stream, noise.lanes, groups[:, None]).words(Purpose.WEIGHT)
+            return [*map(to_exponential, words)]
+
+        return sums_over_lanes(weights_of, len(noise), none, hardware, Dirichlet(size=n))[:, -1]
+
+    def whole(hardware: Hardware) -> Array:
+        if alpha is not None or not hardware.fuses_reductions:
+            return map_tiles(tile, num_resamples, hardware.stored_tile // n)
+        # A GPU hashes twice for less than it takes to store the draws between the two passes.
+        totals = map_tiles(partial(totals_of, hardware), num_resamples, hardware.fused_tile // 512)
+        address = Address(
+            stream, lax.iota(jnp.uint32, num_resamples)[:, None], lax.iota(jnp.uint32, n)
+        )
+        return to_exponential(address.word(Purpose.WEIGHT)) * stored(lambda: 1 / totals[:, None])
+
+    return by_platform(whole)
 
 
 @kernel("n", "num_resamples")
@@ -83,4 +104,9 @@ def _multinomial(stream: AnyArray, n: int, num_resamples: int) -> Array:
     def tile(resamples: Array) -> Array:
         return Multinomial(size=n).weights(Noise(stream, resamples, first=True), jnp.int32)
 
-    return by_platform(lambda hardware: map_tiles(tile, num_resamples, hardware.stored_tile // n))
+    def whole(hardware: Hardware) -> Array:
+        # A GPU counts straight into the matrix, as far as 32 bits can number its cells.
+        cells = 2**30 if hardware.fuses_reductions else hardware.stored_tile
+        return map_tiles(tile, num_resamples, cells // n)
+
+    return by_platform(whole)

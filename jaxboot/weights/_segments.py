@@ -239,7 +239,9 @@ class Segments(Scheme):
             held = self.num_strata + (0 if self.heavy is None else len(self.heavy.units))
             held += 0 if self.light is None else len(self.light.slabs.segments)
         most = 2**9 if hardware.stops_early and self.light is not None else hardware.rejection_tile
-        return max(min(most, hardware.temporaries // (4 * held * num_terms)), 1)
+        # Gamma draws are made side by side, and so hold more than a chain of binomials does.
+        copies = 8 if self._switches.smooth else 4
+        return max(min(most, hardware.temporaries // (copies * held * num_terms)), 1)
 
     def _cost_of_sums(self, num_terms: int) -> int:
         if not self._looks_up(num_terms):
