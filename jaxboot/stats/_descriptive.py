@@ -185,12 +185,16 @@ class Ratio(Paired):
         return namespace(data).where(extremes(y)[0] >= 0, range_of_values(x)[0], -np.inf), np.inf
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
-        x, y = map(as_float, aligned(*data))
-        return ((x >= 0) & (x <= y) & (x == x.round()) & (y == y.round())).all(0)
+        x, y = aligned(*data)
+        holds = (x >= 0) & (x <= y)
+        for column in x, y:
+            holds = holds & (column == column.round()) if column.dtype.kind == "f" else holds
+        return holds.all(0)
 
     def _exposure(self, *data: AnyArray) -> AnyArray:
-        x, y = map(as_float, aligned(*data))
-        return namespace(y).abs(y) + 1e-30 * (x != 0)  # a row with only a numerator still counts
+        x, y = aligned(*data)
+        xp, sizes = namespace(x, y), abs(as_float(y))
+        return xp.where((y == 0) & (x != 0), 1e-30, sizes)  # a row with only a numerator counts
 
     def _denominator(self, *data: AnyArray) -> AnyArray:
         return aligned(*data)[1]

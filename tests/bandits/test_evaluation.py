@@ -25,7 +25,7 @@ def test_a_served_log_recovers_the_value_of_the_uniform_policy():
 def test_the_self_normalised_interval_shifts_with_the_rewards():
     rewards, propensities, _ = served_log()
     plain, shifted = (
-        jb.bandits.evaluate(0, rewards + c, propensities, 1 / 3, 2000) for c in (0, 1)
+        jb.bandits.evaluate(0, rewards + c, propensities, 1 / 3, 2000, rowwise=True) for c in (0, 1)
     )
     expected = np.add(plain.self_normalised.interval(), 1)
     np.testing.assert_allclose(shifted.self_normalised.interval(), expected, atol=2e-5)

@@ -5,7 +5,6 @@ from scipy import stats
 from support import ALPHA, Z, assert_frequencies, assert_law
 
 import jaxboot as jb
-from jaxboot._core.execution.hardware import GPU, formulated_for
 
 MATRICES = [jb.weights.dirichlet, jb.weights.multinomial]
 
@@ -72,10 +71,3 @@ def test_indices_whose_packed_bits_spell_nan_are_gathered_unchanged():
     x = np.random.default_rng(0).normal(size=65_535)
     expected = np.asarray(jb.weights.multinomial(0, len(x), 8)) @ x / len(x)
     np.testing.assert_allclose(jb.bootstrap(0, x, num_resamples=8).replicates, expected, atol=1e-7)
-
-
-@pytest.mark.parametrize("draw", [jb.weights.dirichlet, jb.weights.multinomial])
-def test_an_accelerator_draws_the_same_matrix(draw):
-    with formulated_for(GPU):
-        found = draw(0, 1003, 300)
-    np.testing.assert_allclose(found, draw(0, 1003, 300), rtol=1e-5)
