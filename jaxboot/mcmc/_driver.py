@@ -177,13 +177,14 @@ def _is_blurred(space: Space, run: Run) -> Array:
     (positions, value), mixture = run.state, run.moves.mixture
     epsilon = max(jnp.finfo(value.dtype).eps, jnp.finfo(positions.dtype).eps)
     centres, _, whiteners = mixture.components
-    in_steps = ((whiteners * epsilon * jnp.abs(centres).mT) ** 2).sum(1).max(1)
-    blurred = (epsilon * jnp.abs(value).mean() > 0.1) | (
+    xp = namespace(run, space)
+    in_steps = ((whiteners * epsilon * xp.abs(centres).mT) ** 2).sum(1).max(1)
+    blurred = (epsilon * xp.abs(value).mean() > 0.1) | (
         (in_steps > 0.1**2) & (mixture.weight > 0)
     ).any()
     if space.is_plain:
         return blurred
-    xp, values = namespace(run, space), space.values(positions.T)
+    values = space.values(positions.T)
     # How far a value moves in one standard deviation of its coordinate, or a whole number's cell.
     spread = xp.exp(space.log_slopes(positions.T)).mean(0) / abs(whiteners[0]).max(0)
     return (

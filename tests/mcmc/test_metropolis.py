@@ -189,3 +189,10 @@ def test_vmap_over_data_sets_under_jit():
 def test_bad_input_is_refused_with_the_cause(log_density, options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         jb.metropolis(0, log_density, **options)
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+def test_a_first_run_compiles_its_kernels_and_no_single_operations():
+    with compilations() as compiled:
+        jb.metropolis(0, lambda p: -(p * p).sum(), np.zeros(7), num_chains=48, num_samples=20)
+    assert len(compiled) <= 6
