@@ -90,7 +90,9 @@ class Trace(NamedTuple):
             array = np.array(constant)
             return array.astype(default_float()) if stale and array.dtype.kind == "f" else array
 
-        return cls(closed.jaxpr, list(map(copy, closed.consts)), outputs)
+        constants = list(map(copy, closed.consts))
+        # From JAX 0.12 a jaxpr holds its constants itself, so it too must get the copies.
+        return cls(closed.replace(consts=constants).jaxpr, constants, outputs)
 
     def __call__(self, *args: PyTree) -> PyTree:
         jaxpr = with_wide_callbacks(self.jaxpr) if jax.enable_x64.value else self.jaxpr
