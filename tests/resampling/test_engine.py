@@ -56,7 +56,7 @@ def test_moments_equal_the_statistic_of_the_weight_rows(resample, name):
 def test_any_shape(resample, shape):
     x = np.random.default_rng(1).normal(size=shape)
     expected = np.tensordot(shares(resample, 2, len(x), 37), x, 1)
-    replicates = resample(2, x, num_resamples=37).replicates
+    replicates = resample(2, x, num_resamples=37, rowwise=True).replicates
     assert replicates.shape == (37, *shape[1:])
     np.testing.assert_allclose(replicates, expected, atol=1e-4 * expected.std())
 
@@ -169,3 +169,12 @@ def test_medians_of_two_columns_are_correlated_as_under_real_resampling():
     expected = np.median(x[rng.integers(60, size=(20_000, 60))], axis=1)
     replicates = jb.bootstrap(0, x, np.median, 20_000).replicates
     assert_same_law(replicates @ [1, -1], expected @ [1, -1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(70_001,), (70_001, 5)])
+def test_long_data_gives_its_sums_and_a_weighted_function_the_same_counts(shape):
+    x = np.random.default_rng(1).normal(size=shape)
+    fused = jb.bootstrap(0, x, num_resamples=37).replicates
+    weighted = jb.bootstrap(0, x, lambda x, weights: weights @ x / len(x), 37).replicates
+    np.testing.assert_allclose(fused, weighted, atol=1e-4 * weighted.std())
