@@ -52,9 +52,9 @@ def group_order(groups: AnyArray, count: int) -> AnyArray:
     return (groups.astype(np.uint16) if is_short else groups).argsort(stable=True)
 
 
-def run_starts(lengths: AnyArray) -> AnyArray:
-    """Tell where runs of these lengths begin, if they follow one another."""
-    return lengths.cumsum() - lengths
+def run_starts(lengths: SameArray) -> SameArray:
+    """Tell where runs of these lengths begin, if they follow one another down axis 0."""
+    return cast(SameArray, lengths.cumsum(0) - lengths)
 
 
 def by_row(order: AnyArray, values: SameArray) -> SameArray:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import current_hardware, stored, with_shortcut
 from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.tiles import add_up, take
+from jaxboot._core.grouping import run_starts
 from jaxboot._core.types import AnyArray
 from jaxboot.stats._tile import BLOCK, Tile, in_blocks
 
@@ -24,10 +25,6 @@ class Ranking(NamedTuple):
     order: AnyArray
     num_below: AnyArray
     num_up_to: AnyArray
-
-
-def _before_each(totals: Array) -> Array:
-    return totals.cumsum(0) - totals
 
 
 def areas(tile: Tile, ranking: Ranking) -> Array:
@@ -66,7 +63,7 @@ def _wins(tile: Tile, order: Array, labels: Array) -> Array:
     both = stored(within_blocks)
     negatives = both.imag.astype(labels.dtype)
     positives = own.block_sums(classes).astype(labels.dtype)
-    wins = both.real.astype(labels.dtype) + positives * _before_each(negatives)
+    wins = both.real.astype(labels.dtype) + positives * run_starts(negatives)
     return wins.sum(0) / (positives.sum(0) * negatives.sum(0))
 
 
@@ -79,11 +76,11 @@ def average_precisions(tile: Tile, ranking: Ranking) -> Array:
     ends_in_its_block = in_blocks((ranking.num_up_to - 1) // BLOCK == rows // BLOCK)
 
     hits = own.block_sums(labels).astype(dtype)
-    hits_before = _before_each(hits)
+    hits_before = run_starts(hits)
     credited = hits_before + own.block_sums(labels * ends_in_its_block).astype(dtype)
     credited = lax.cummax(jnp.where(ends_tie.any(1, keepdims=True), credited, 0))
     waiting_before = hits_before - jnp.pad(credited[:-1], ((1, 0), (0, 0)))
-    called_before = _before_each(own.block_totals(dtype))
+    called_before = run_starts(own.block_totals(dtype))
     starts = stored(
         lambda: [x.astype(jnp.float32) for x in (hits_before, called_before, waiting_before)]
     )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import Hardware, stored
+from jaxboot._core.execution.hardware import stored
 from jaxboot._core.execution.tiles import add_up, ceil_div, take
 from jaxboot._core.grouping import group_sums, run_starts
 from jaxboot._core.tree import Tree
@@ -102,7 +102,7 @@ class Counts(Tree):
         slots = take(self.first_slots, self.scheme.strata) + self.scheme.places
         return jnp.where(self.scheme._present, slots, 4 * len(self.quads.segments) - 1)
 
-    def words(self, noise: Noise, hardware: Hardware) -> Array:
+    def words(self, noise: Noise) -> Array:
         """Draw them, with a row for each word and a column for each resample."""
         scheme = self.scheme
         segments = scheme._every_segment(noise)

@@ -19,6 +19,12 @@ from jaxboot.weights._scheme import Scheme, Switches, stored_lanes
 _FOLD = 4
 
 
+def exponential_lanes(noise: Noise, groups: Array) -> list[Array]:
+    """Draw the weights of units ``4 * group`` to ``4 * group + 3``, a column a resample."""
+    words = Address(noise.stream, noise.lanes, groups[:, None]).words(Purpose.WEIGHT)
+    return list(map(to_exponential, words))
+
+
 class Dirichlet(Scheme):
     _switches = Switches(plain=True, smooth=True, draws_ranks=True, pads=True)
 
@@ -68,11 +74,7 @@ class Dirichlet(Scheme):
         return hardware.tile_for(num_terms) // min(self.size + num_terms, 512)
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
-        def weights_of(groups: Array) -> list[Array]:
-            words = Address(noise.stream, noise.lanes, groups[:, None]).words(Purpose.WEIGHT)
-            return list(map(to_exponential, words))
-
-        sums = sums_over_lanes(weights_of, len(noise), terms, hardware, self)
+        sums = sums_over_lanes(partial(exponential_lanes, noise), len(noise), terms, hardware, self)
         total = jnp.full_like(sums[:, -1], self._num_units)
         return sums[:, :-1] * (total[:, None] / sums[:, -1:]), total
 

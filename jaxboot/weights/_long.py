@@ -1,5 +1,7 @@
 """The classical bootstrap of so many units that looking rows up would miss the cache."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -7,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxboot._core.execution.hardware import Hardware, stored
 from jaxboot._core.execution.tiles import add_up, ceil_div, even_split, sum_blocks, take
-from jaxboot.random import Address, Noise, Purpose, to_index
+from jaxboot.random import Address, Noise, Purpose
 from jaxboot.weights._counts import most_lacking, packed_counts, poisson_counts, poisson_tails
 from jaxboot.weights._dirichlet import Dirichlet, sums_over_lanes
 from jaxboot.weights._multinomial import Multinomial
@@ -25,12 +27,7 @@ class LongMultinomial(Multinomial):
 
     def _top_ups(self, noise: Noise, lacking: Array, quads: Array) -> list[tuple[Array, Array]]:
         """For each draw of a quad: the unit that it picks, and whether it is still needed."""
-
-        def picks() -> list[Array]:
-            words = Address(noise.stream, noise.lanes, quads[:, None]).words(Purpose.TOP_UP)
-            size = self._num_units
-            return [to_index(words[j], words[(j + 1) % 4], size, self.size) for j in range(4)]
-
+        picks = partial(self._lanes, noise.stream, noise.lanes, quads[:, None], Purpose.TOP_UP)
         lanes = enumerate(stored_lanes(picks))
         return [(units, 4 * quads[:, None] + j < lacking) for j, units in lanes]
 

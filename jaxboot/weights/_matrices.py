@@ -14,7 +14,7 @@ from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_positive, check_size, whole_number
 from jaxboot._core.types import AnyArray, default_float
 from jaxboot.random import Address, Key, Noise, Purpose, dirichlet_at, stream_of, to_exponential
-from jaxboot.weights._dirichlet import Dirichlet, sums_over_lanes
+from jaxboot.weights._dirichlet import Dirichlet, exponential_lanes, sums_over_lanes
 from jaxboot.weights._multinomial import Multinomial
 
 
@@ -79,11 +79,7 @@ def _dirichlet(
 
     def totals_of(hardware: Hardware, resamples: Array) -> Array:
         noise, none = Noise(stream, resamples, first=True), jnp.zeros((n, 1), dtype)
-
-        def weights_of(groups: Array) -> list[Array]:
-            words = Address(stream, noise.lanes, groups[:, None]).words(Purpose.WEIGHT)
-            return [*map(to_exponential, words)]
-
+        weights_of = partial(exponential_lanes, noise)
         return sums_over_lanes(weights_of, len(noise), none, hardware, Dirichlet(size=n))[:, -1]
 
     def whole(hardware: Hardware) -> Array:

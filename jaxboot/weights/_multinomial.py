@@ -36,9 +36,11 @@ def _draws_a_block(num_terms: int, hardware: Hardware) -> int:
 class Multinomial(Scheme):
     _switches = Switches(plain=True, draws_ranks=True, pads=True)
 
-    def _lanes(self, stream: AnyArray, resamples: Array, groups: Array) -> list[Array]:
+    def _lanes(
+        self, stream: AnyArray, resamples: Array, groups: Array, purpose: Purpose = Purpose.INDEX
+    ) -> list[Array]:
         """Draws ``4 * group`` to ``4 * group + 3``."""
-        words = Address(stream, resamples, groups).words(Purpose.INDEX)
+        words = Address(stream, resamples, groups).words(purpose)
         size = self._num_units
         return [to_index(words[j], words[(j + 1) % 4], size, self.size) for j in range(4)]
 

@@ -26,7 +26,7 @@ def weights_of(scheme, count):
 
 def bytes_of(scheme, count):
     def draw(counts):
-        words, slots = counts.words(noise(count), CPU), counts.slots
+        words, slots = counts.words(noise(count)), counts.slots
         return (words[slots >> 2] >> 8 * (slots[:, None] & 3) & 255).T
 
     return np.asarray(jax.jit(draw)(Counts.of(scheme)))

@@ -19,9 +19,12 @@ def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tu
         return sample, mode
     design, typed = sample.design, mode.in_type(mode.dtype or _own_type(sample, mode))
     with typed.scope():
-        if (table := design.scheme._table) is not None and not is_traced(table):
-            sample = sample._replace(data=in_type(sample.data, typed.dtype, int(table.sum())))
-        data = in_type(sample.data, typed.dtype)
+        table = design.scheme._table
+        if table is None or is_traced(table):
+            data = in_type(sample.data, typed.dtype)
+        else:  # the sample keeps these types, since later steps do not see the table's total
+            data = in_type(sample.data, typed.dtype, int(table.sum()))
+            sample = sample._replace(data=data)
         weights = design.observed if sample.statistic._switches.weighted else None
         if weights is not None and weights.dtype.kind == "f":
             weights = weights.astype(typed.dtype)

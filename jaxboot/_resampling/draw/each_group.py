@@ -15,7 +15,7 @@ from jaxboot._resampling.draw.engine import Draws, draw_replicates
 from jaxboot._resampling.draw.replicators import check_replicates
 from jaxboot._resampling.sample.data import Source
 from jaxboot._resampling.sample.groups import Groups, Stacked, linked_groups
-from jaxboot._resampling.sample.members import Members
+from jaxboot._resampling.sample.members import GroupSamples
 from jaxboot._resampling.sample.missing import count_gaps
 from jaxboot._resampling.sample.sample import Rows
 from jaxboot._resampling.sample.stack import can_be_resampled, can_stack, stack_of
@@ -39,14 +39,14 @@ def draw_groups(
         numbers = numbered("strata", strata).of_row
         rows = rows._replace(options=rows.options._replace(strata=numbers))
     links = linked_groups(labels, num_groups, rows.options.clusters)
-    members = Members(stream, rows, labels, links, bayesian)
+    members = GroupSamples(stream, rows, labels, links, bayesian)
     is_stack = (links < 0).all() and can_stack(rows, labels, num_groups)
     draws, source, groups = (_all_at_once if is_stack else _in_turn)(members, groups, count, mode)
     return draws, source._replace(num_omitted=_num_omitted(rows)), groups
 
 
 def _all_at_once(
-    members: Members, groups: Groups, count: int, mode: Mode
+    members: GroupSamples, groups: Groups, count: int, mode: Mode
 ) -> tuple[Draws, Source, Groups]:
     rows, labels, num_groups = members.rows, members.labels, len(groups.keys)
     is_whole = np.ones(num_groups, bool)
@@ -66,7 +66,7 @@ def _all_at_once(
 
 
 def _in_turn(
-    members: Members, groups: Groups, count: int, mode: Mode
+    members: GroupSamples, groups: Groups, count: int, mode: Mode
 ) -> tuple[Draws, Source, Groups]:
     rows, statistic, num_groups = members.rows, members.rows.statistic, len(groups.keys)
     drawn, sources, failures = {}, {}, {}

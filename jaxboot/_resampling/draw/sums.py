@@ -60,9 +60,8 @@ def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Rep
     on_a_cpu = mode.eager and mode.hardware.stops_early and mode.mesh is None
     apart = statistic._switches.solves and on_a_cpu
     whole = None if count else Whole(rows, totals, design.group_of_unit)
-    return FromSums(
-        scheme, table, finish, whole, apart
-    ), estimates if design.is_stack else estimates[0]
+    estimate = estimates if design.is_stack else estimates[0]
+    return FromSums(scheme, table, finish, whole, apart), estimate
 
 
 class Whole(NamedTuple):

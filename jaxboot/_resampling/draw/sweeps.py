@@ -40,16 +40,16 @@ class FromSweeps(Replicator):
         return max(min(by_cache, by_memory), 1)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        rows = self.statistic._of_tile(self.constants, self.prepared, self._tile(noise, hardware))
+        rows = self.statistic._of_tile(self.constants, self.prepared, self._tile(noise))
         return rows.reshape(len(noise), -1).astype(self.dtype)
 
-    def _tile(self, noise: Noise, hardware: Hardware) -> Tile:
+    def _tile(self, noise: Noise) -> Tile:
         design, scheme = self.design, self.design.scheme
         if self.counts is None:
             table = stored(lambda: scheme._by_unit(noise, self.dtype))
             slots = lax.iota(jnp.int32, scheme.size)
         else:
-            table, slots = self.counts.words(noise, hardware), self.counts.slots
+            table, slots = self.counts.words(noise), self.counts.slots
         multipliers = design.multipliers
         if design.unit_of_row is not None:
             slots = take(slots, design.unit_of_row)

@@ -191,21 +191,25 @@ def _of_groups(slopes: AnyArray, groups: AnyArray, scale: AnyArray) -> AnyArray:
     return slopes[groups].sum(1) * scale
 
 
+class _Units(NamedTuple):
+    """Each unit's influence values, the observations that it stands for, and its stratum."""
+
+    values: AnyArray
+    mass: AnyArray
+    strata: AnyArray
+    num_strata: int
+
+
 def _summary_of(values: _Values, derived: Derived | None, scheme: Scheme) -> Influence:
-    return _summarised(*_by_unit(values, derived, scheme), scheme._nesting)
+    return _summarised(_by_unit(values, derived, scheme), scheme._nesting)
 
 
-def _summarised(
-    values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int, nesting: Nesting | None
-) -> Influence:
-    run = summarise if namespace(values, mass) is np else _summarise_in_jax
-    return run(values, mass, strata, num_strata, nesting)
+def _summarised(units: _Units, nesting: Nesting | None = None) -> Influence:
+    run = summarise if namespace(units.values, units.mass) is np else _summarise_in_jax
+    return run(*units, nesting)
 
 
-def _by_unit(
-    found: _Values, derived: Derived | None, scheme: Scheme
-) -> tuple[AnyArray, AnyArray, AnyArray, int]:
-    """Return the first four arguments of ``summarise``."""
+def _by_unit(found: _Values, derived: Derived | None, scheme: Scheme) -> _Units:
     values, groups = found.values * found.factor, found.groups
     if derived is not None:
         values = chained(values, derived.slopes)
@@ -215,7 +219,8 @@ def _by_unit(
     # A group that straddles two strata belongs to neither. A trace's empty clusters lie past all.
     is_real = scheme._nesting is not None or strata[:, 0] < scheme.size
     counted = (strata[:, 0] == strata[:, -1]) & is_real
-    return values, xp.asarray(scheme._observed)[groups[:, 0]] * counted, strata[:, 0], num_strata
+    mass = xp.asarray(scheme._observed)[groups[:, 0]] * counted
+    return _Units(values, mass, strata[:, 0], num_strata)
 
 
 @np.errstate(invalid="ignore", over="ignore", divide="ignore")
@@ -226,10 +231,14 @@ def joint_influence(samples: tuple[Sample, ...]) -> Influence:
         for sample, values in map(_values_of, samples)
     )
     if samples[0].link is not None and samples[0].link == samples[1].link:
-        return _summarised(a[0] + b[0], *a[1:], None)
+        # A cluster moves both samples at once, so its two influence values add up.
+        return _summarised(a._replace(values=a.values + b.values))
+    # The units of independent samples lie in strata of their own.
     xp = namespace(a, b)
-    values, mass = (xp.concatenate([a[i], b[i]]) for i in range(2))
-    return _summarised(values, mass, xp.concatenate([a[2], a[3] + b[2]]), a[3] + b[3], None)
+    values = xp.concatenate([a.values, b.values])
+    mass = xp.concatenate([a.mass, b.mass])
+    strata = xp.concatenate([a.strata, a.num_strata + b.strata])
+    return _summarised(_Units(values, mass, strata, a.num_strata + b.num_strata))
 
 
 def chained(values: AnyArray, slopes: AnyArray) -> AnyArray:

@@ -17,7 +17,7 @@ from jaxboot.stats import check_weighted
 from jaxboot.weights import GROUP_BRANCH, Design
 
 
-class Members:
+class GroupSamples:
     """Groups that share clusters are linked. They take one stream and one scheme over all their
     clusters, so a cluster has the same weight in each of them."""
 

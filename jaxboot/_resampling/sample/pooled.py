@@ -8,6 +8,7 @@ import numpy as np
 from jaxboot._core.execution.placement import run_where_it_lies, stays_on_device
 from jaxboot._core.tree import flatten
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree, is_traced
+from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS
 from jaxboot._resampling.sample.sample import Sample, Ties, some_rows
 from jaxboot._resampling.sample.terms import tabulate
 from jaxboot._resampling.sample.ties import Pooling, find_ties
@@ -17,9 +18,6 @@ from jaxboot.weights import Dirichlet, Multinomial, Scheme, Segments, scheme_for
 _TIES_BRANCH = 3  # of the key's substreams
 # With fewer units, finding the ties takes longer than drawing them all.
 _LEAST_UNITS = 1000
-# A statistic with no influence function is jackknifed once for each distinct unit, and not in
-# this many groups.
-_JACKKNIFE_GROUPS = 2048
 _TRIALS = 3
 _SWEEP_GAIN = 8  # how many swept rows cost as much as one row of a table in the general kernel
 
@@ -74,8 +72,9 @@ def _pool_rows(sample: Sample) -> Sample:
     pooling = _find(tables, design.scheme, _SWEEP_GAIN if statistic._switches.sweeps else 2)
     if pooling is None:
         return sample
+    # A table is jackknifed once for each of its rows, and not in a bounded number of groups.
     is_jackknifed = not (statistic._fuses(*sample.data) or statistic._has_influence)
-    if is_jackknifed and len(pooling.units) ** 2 > _JACKKNIFE_GROUPS * design.scheme.size:
+    if is_jackknifed and len(pooling.units) ** 2 > MAX_EXACT_EVALUATIONS * design.scheme.size:
         return sample
     pooled = _with_rows(sample, pooling.units, pooling.counts)
     if stays_on_device(sample.data) and not stays_on_device(pooled.data):

@@ -1,6 +1,5 @@
 """A moment statistic's terms, added up into a table with a row for each unit."""
 
-import math
 from functools import partial
 from typing import cast
 
@@ -24,8 +23,8 @@ _TERMS_A_BLOCK, _TERMS_A_TRACED_BLOCK = 2**18, 2**24
 
 def num_columns(sample: Sample) -> int:
     """Count the table's columns. A unit that is not one row carries its size in the last."""
-    shapes = cast(Moment, sample.statistic)._term_shapes(*sample.data)
-    return sum(map(math.prod, shapes)) + (not sample.design.rows_are_units)
+    num_terms = cast(Moment, sample.statistic)._num_terms(*sample.data)
+    return num_terms + (not sample.design.rows_are_units)
 
 
 def tabulate(
