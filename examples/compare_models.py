@@ -15,10 +15,6 @@ models = LogisticRegression(), RandomForestClassifier(min_samples_leaf=5, random
 scores = np.column_stack([m.fit(x_train, y_train).predict_proba(x_test)[:, 1] for m in models])
 
 
-def gain(both):
-    return both[1] - both[0]
-
-
 def log_losses(y, scores, sample_weight):
     """JAX cannot trace scikit-learn, so this runs on the host."""
     return np.array([log_loss(y, column, sample_weight=sample_weight) for column in scores.T])
@@ -32,6 +28,6 @@ results = {
 }
 print("The forest less the logistic regression, with a 95% interval:")
 for name, result in results.items():
-    difference = result.map(gain)
-    low, high = difference.interval()
-    print(f"{name:>18} {difference.estimate:+.3f} ({low:+.3f} to {high:+.3f})")
+    gain = result.against(0)
+    (estimate,), (low,), (high,) = gain.estimate, *gain.interval()
+    print(f"{name:>18} {estimate:+.3f} ({low:+.3f} to {high:+.3f})")

@@ -26,8 +26,7 @@ metrics = log[["spend", "minutes"]].apply(lambda y: y - centred * y.cov(centred)
 result = jb.bootstrap(0, metrics, by=(log.variant, log.country), clusters=log.user)
 lifts = result.against("control", effect="lift")
 
-table = lifts.summary().to_pandas()[["estimate"]]
-table["low"], table["high"] = (end.ravel() for end in lifts.simultaneous_interval())
+table = lifts.summary(simultaneous=True).to_pandas()[["estimate", "low", "high"]]
 table["clear"] = (table.low > 0) | (table.high < 0)
 print(table.round(3))
 

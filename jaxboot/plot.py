@@ -13,7 +13,7 @@ from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.options import central_levels
 from jaxboot._core.printing import import_extra, printable, require_one
 from jaxboot._core.tree import Layout, flatten
-from jaxboot._resampling import Result, no_effect
+from jaxboot._resampling import DEFAULT, Result, no_effect
 from jaxboot.bandits import Simulation
 from jaxboot.mcmc import Chains, Prediction
 
@@ -132,7 +132,9 @@ def distribution(
     entry: int | str = 0,
     axes: Axes = None,
 ) -> Axes:
-    """A histogram of the replicates with the estimate and interval; a dict overlays several.
+    """A histogram of the draws with the estimate and interval; a dict overlays several.
+
+    With a textbook ``method`` it is of the replicates.
 
     Args:
         entry: Which entry of the statistic to show, by its place or label in the summary.
@@ -148,7 +150,10 @@ def distribution(
         if isinstance(entry, str) and entry not in labels:
             raise ValueError(f"entry must be one of {', '.join(map(repr, labels))}, not {entry!r}.")
         column = labels.index(entry) if isinstance(entry, str) else entry
-        values = np.asarray(result._replicates)[:, column].astype(float)
+        is_default = method is None or method.lower() == DEFAULT
+        values = np.asarray(result._draws if is_default else result._replicates)[:, column].astype(
+            float
+        )
         values, colour = values[np.isfinite(values)], f"C{row}"
         *_, (area,) = ax.hist(
             values,

@@ -154,7 +154,7 @@ def bootstrap(
         draws = draws._replace(samples=_one_at_a_time(draws.samples[0], samples, adapter))
     if earlier is not None:
         draws = _after(earlier, draws, count)
-    result = make_result(draws, source, bayesian=False, announce=False)
+    result = make_result(draws, source, False, sample.stream, announce=False)
     distribution = np.array(np.moveaxis(result.replicates, 0, -1), dtype)
     standard_error = np.array(result.standard_error, dtype)[()]
     ours = BootstrapResult(Interval(None, None), distribution, standard_error)

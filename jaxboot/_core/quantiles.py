@@ -13,50 +13,48 @@ from jaxboot._core.types import AnyArray, namespace
 _LONG = 2**13
 
 
-def finite_quantiles(table: AnyArray, levels: AnyArray, is_sorted: bool = False) -> AnyArray:
-    """NumPy's default quantiles of each column's finite entries.
+def defined_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
+    """Return NumPy's default quantiles of each column. NaN is left out, and infinity is ordered.
 
     ``levels`` has shape (levels, columns) or (levels, 1), and the result (levels, columns).
     """
     run = _quantiles if namespace(table, levels) is np else _quantiles_in_jax
-    return run(table, levels, is_sorted)
+    return run(table, levels)
 
 
-def _quantiles(table: Any, levels: AnyArray, is_sorted: bool) -> AnyArray:
+@np.errstate(invalid="ignore", over="ignore")
+def _quantiles(table: Any, levels: AnyArray) -> AnyArray:
     xp = namespace(table, levels)
-    if xp is np and not is_sorted and table.size < _LONG and levels.shape[1] == 1:
+    if xp is np and table.size < _LONG and levels.shape[1] == 1:
         # The bookkeeping below would take several times as long as a small table's sort.
         ordered, position = np.sort(table, axis=0), levels * (len(table) - 1)
         if np.isfinite(ordered).all() and np.isfinite(position).all():
             low, high = (ordered[side(position[:, 0]).astype(int)] for side in (np.floor, np.ceil))
             return low + position % 1 * (high - low)
-    with np.errstate(invalid="ignore", over="ignore"):
-        whole = xp is np and np.isfinite(table.sum())  # one pass, and no temporary array
-    counts = np.full((1, table.shape[1]), len(table)) if whole else xp.isfinite(table).sum(0)[None]
+    whole = xp is np and np.isfinite(table.sum())  # one pass, and no temporary array
+    counts = np.full((1, table.shape[1]), len(table)) if whole else num_defined(table)[None]
     last = xp.maximum(counts - 1, 0)
     position = levels * last.astype(table.dtype)
     below = xp.minimum(xp.nan_to_num(position).astype(last.dtype), last)
     ranks = xp.concatenate([below, xp.minimum(below + 1, last)])
-    select = _select_on_host if xp is np else _select
-    values = xp.take_along_axis(table, ranks, axis=0) if is_sorted else select(table, ranks)
-    low, high = values[: len(below)], values[len(below) :]
-    return low + (position - below.astype(table.dtype)) * (high - low)
+    values = (_select_on_host if xp is np else _select)(table, ranks)
+    return between(values[: len(below)], values[len(below) :], position - below.astype(table.dtype))
 
 
-_quantiles_in_jax = Kernel(_quantiles, ("is_sorted",))
+_quantiles_in_jax = Kernel(_quantiles)
 
 
-def finite_first(table: AnyArray) -> AnyArray:
-    """Each column sorted, with NaN last for the entries that are not finite."""
-    xp = namespace(table)
-    return xp.sort(xp.where(xp.isfinite(table), table, np.nan).T).T
+def between(low: AnyArray, high: AnyArray, share: AnyArray) -> AnyArray:
+    """Interpolate from ``low`` to ``high``. Any step towards an infinite one is infinite."""
+    xp = namespace(low, high, share)
+    is_unbounded = xp.isinf(low) | xp.isinf(high)
+    gap = xp.where(is_unbounded, 0, high) - xp.where(is_unbounded, 0, low)
+    return xp.where(xp.isinf(high) & (share > 0), high, low + share * gap)
 
 
-def _nan_last(values: np.ndarray) -> np.ndarray:
-    copy = np.array(values, order="C")
-    if not np.isfinite(copy.sum()):
-        copy[~np.isfinite(copy)] = np.nan
-    return copy
+def num_defined(table: AnyArray) -> AnyArray:
+    """Count the entries of each column that are not NaN."""
+    return (table == table).sum(0)
 
 
 def _select_by_brackets(entries: np.ndarray, ranks: np.ndarray, found: np.ndarray) -> bool:
@@ -84,12 +82,12 @@ def _select_by_brackets(entries: np.ndarray, ranks: np.ndarray, found: np.ndarra
 @np.errstate(invalid="ignore", over="ignore")
 def _select_on_host(table: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     if len(table) < _LONG or len(ranks) > 8:
-        return np.take_along_axis(np.sort(_nan_last(table.T)).T, ranks, axis=0)
+        return np.take_along_axis(np.sort(np.ascontiguousarray(table.T)).T, ranks, axis=0)
     values = np.empty(ranks.shape, table.dtype)
     for column, wanted in enumerate(ranks.T):
         if _select_by_brackets(table[:, column], wanted, values[:, column]):
             continue
-        entries, settled = _nan_last(table[:, column]), 0
+        entries, settled = table[:, column].copy(), 0
         # NumPy vectorises a partition only at a single rank. The rank after it is a minimum.
         for rank in np.unique(wanted):
             if rank == settled:
@@ -103,12 +101,12 @@ def _select_on_host(table: np.ndarray, ranks: np.ndarray) -> np.ndarray:
 
 def _select(table: Array, ranks: Array) -> Array:
     """Order statistics, found a bit at a time by counting: a tenth of the cost of sorting."""
-    table = jnp.where(jnp.isfinite(table), table, jnp.inf)
     width = 8 * table.dtype.itemsize
     unsigned = np.dtype(f"uint{width}").type
     sign = unsigned(1 << (width - 1))
     bits = lax.bitcast_convert_type(lax.stop_gradient(table).T, unsigned)
-    keys = jnp.where(bits >= sign, ~bits, bits | sign)[None]
+    keys = jnp.where(bits >= sign, ~bits, bits | sign)
+    keys = jnp.where(jnp.isnan(table).T, ~unsigned(0), keys)[None]
 
     def settle_bit(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         found, bit = state

@@ -6,6 +6,8 @@ from jaxboot._resampling.draw.engine import Draws, draw_replicates
 from jaxboot._resampling.draw.plan import make_plan
 from jaxboot._resampling.infer.effects import no_effect
 from jaxboot._resampling.result.building import make_result
+from jaxboot._resampling.result.decisions import Best, Ranks
+from jaxboot._resampling.result.questions import DEFAULT
 from jaxboot._resampling.result.result import Result
 from jaxboot._resampling.sample.data import Source
 from jaxboot._resampling.sample.design import DesignOptions

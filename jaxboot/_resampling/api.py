@@ -10,9 +10,9 @@ from jaxboot._core.inputs.options import check_flag, choice, whole_number
 from jaxboot._core.types import Data, UserFunction
 from jaxboot._resampling.draw.each_group import draw_groups
 from jaxboot._resampling.draw.engine import draw_replicates
-from jaxboot._resampling.infer.effects import DESCRIPTIONS, combine_draws
+from jaxboot._resampling.infer.effects import DESCRIPTIONS
 from jaxboot._resampling.infer.pooling import shared_strata
-from jaxboot._resampling.result.building import make_result
+from jaxboot._resampling.result.building import make_comparison, make_result
 from jaxboot._resampling.result.result import Result
 from jaxboot._resampling.sample.data import merge_sources, named_parts
 from jaxboot._resampling.sample.design import DesignOptions, warnings_about_pair
@@ -164,14 +164,14 @@ def _bootstrap(
     if by is None:
         sample, source = sample_of(stream, rows, bayesian)
         mode = Mode.of(sample, home=source.home, dtype=dtype, mesh=mesh)
-        return make_result(draw_replicates(sample, count, mode), source, bayesian)
+        return make_result(draw_replicates(sample, count, mode), source, bayesian, stream)
     others = named_parts(data, "data") | options.columns
     groups, labels = read_groups(by, num_groups, rows.num_given, others)
     inputs = stream, rows.arguments, rows.options.columns, labels
     mode = Mode.of(inputs, home=rows.source.home, dtype=dtype, mesh=mesh)
     count = whole_number("num_resamples", count)
     draws, source, groups = draw_groups(stream, rows, groups, labels, bayesian, count, mode)
-    return make_result(draws, source, bayesian, groups=groups)
+    return make_result(draws, source, bayesian, stream, groups)
 
 
 @entry_point
@@ -231,5 +231,5 @@ def compare(
     source = merge_sources(*sources)
     source = source._replace(warnings=source.warnings + warnings_about_pair(clusters))
     mode = Mode.of(samples, home=source.home, dtype=dtype, mesh=mesh)
-    draws = (draw_replicates(sample, num_resamples, mode) for sample in samples)
-    return make_result(combine_draws(effect, *draws), source, bayesian, effect)
+    first, second = (draw_replicates(sample, num_resamples, mode) for sample in samples)
+    return make_comparison(effect, first, second, source, bayesian, samples[0].stream)

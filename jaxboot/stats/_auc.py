@@ -11,7 +11,7 @@ from jaxboot._core.execution.hardware import current_hardware, matmul
 from jaxboot._core.execution.tiles import take
 from jaxboot._core.grouping import by_row
 from jaxboot._core.quantiles import running_max
-from jaxboot._core.types import AnyArray, Numbers, PyTree, namespace
+from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, namespace
 from jaxboot.stats._base import Statistic, Switches, check_binary
 from jaxboot.stats._curves import Ranking, areas, average_precisions
 from jaxboot.stats._frame import Frame
@@ -46,7 +46,7 @@ def _beaten(ranking: Ranking, weights: Array) -> Array:
     return (_at(running, ranking.num_below) + _at(running, ranking.num_up_to)) / 2
 
 
-def _classes(ranking: Ranking, weights: Array) -> tuple[Array, Array]:
+def _class_weights(ranking: Ranking, weights: Array) -> tuple[Array, Array]:
     in_order = _at(weights, ranking.order).astype(ranking.labels.dtype)
     return in_order * ranking.labels, in_order * (1 - ranking.labels)
 
@@ -73,6 +73,12 @@ class Auc(Statistic):
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return 0, 1
 
+    def _is_proportion(self, *data: AnyArray) -> Flag:
+        return True
+
+    def _classes(self, *data: AnyArray) -> AnyArray:
+        return data[0]
+
     def prepare(self, frame: Frame, *data: AnyArray) -> Ranking:
         labels, (scores, order), xp = data[0], sort_columns(data[1]), namespace(data)
         places = np.arange(1, len(order), dtype=np.int32).reshape(-1, *[1] * (order.ndim - 1))
@@ -87,7 +93,7 @@ class Auc(Statistic):
 
     def evaluate(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
         def area(ranking: Ranking) -> Array:
-            positives, negatives = _classes(ranking, weights)
+            positives, negatives = _class_weights(ranking, weights)
             return (positives * _beaten(ranking, negatives)).sum() / (
                 positives.sum() * negatives.sum()
             )
@@ -99,7 +105,7 @@ class Auc(Statistic):
 
     def influence(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
         def placements(ranking: Ranking) -> Array:
-            positives, negatives = _classes(ranking, weights)
+            positives, negatives = _class_weights(ranking, weights)
             wins = _beaten(ranking, negatives) / negatives.sum()
             losses = 1 - _beaten(ranking, positives) / positives.sum()
             area = (positives * wins).sum() / positives.sum()

@@ -152,6 +152,15 @@ class Statistic(Tree):
         """Otherwise it is jackknifed, since a derivative misses what a statistic does in steps."""
         return type(self).influence is not Statistic.influence
 
+    @property
+    def _quantile_levels(self) -> tuple[float, ...]:
+        """Give its levels if it is quantiles, also of metrics with gaps."""
+        return self._switches.quantile_levels
+
+    def _classes(self, *data: AnyArray) -> OptionalArray:
+        """Give each row's class, 0 or 1, if the rarer class is all that it can rest on."""
+        return None
+
     def _is_proportion(self, *data: AnyArray) -> Flag:
         """Whether each entry is a mean of 0/1 outcomes, so that an event's size is known."""
         return False

@@ -63,7 +63,13 @@ class Mean(_Elementwise):
         return means[0]
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
-        return range_of_values(data[0])
+        """Data that ends at exactly 0 does not pass it, and two outcomes bound their mean."""
+        x, xp = data[0], namespace(data)
+        least, most = (as_float(xp.asarray(end)) for end in extremes(x))
+        low, high = range_of_values(x)
+        is_two_valued = (least * most == 0) & (least != most) & ((x == least) | (x == most)).all(0)
+        high = xp.where(is_two_valued | ((most == 0) & (least < 0)), most, high)
+        return xp.where(is_two_valued, least, low), high
 
     def _is_proportion(self, *data: AnyArray) -> AnyArray:
         return are_binary(data[0])

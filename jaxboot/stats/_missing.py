@@ -46,6 +46,13 @@ class ByMetric(Statistic):
     def _is_proportion(self, *data: AnyArray) -> AnyArray:
         return self.statistic._is_proportion(*data[:-1])
 
+    @property
+    def _quantile_levels(self) -> tuple[float, ...]:
+        return self.statistic._quantile_levels
+
+    def _classes(self, *data: AnyArray) -> OptionalArray:
+        return self.statistic._classes(*data[:-1])
+
     def _exposure(self, *data: AnyArray) -> AnyArray:
         own = self.statistic._exposure(*data[:-1])
         return (data[-1] > 0) * (1 if own is None else own)

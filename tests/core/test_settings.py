@@ -17,8 +17,8 @@ X = np.random.default_rng(0).lognormal(size=(2, 48)).astype(np.float32)
 LABELS = np.arange(48) // 3
 
 
-def ends(result):
-    return result.replicates, result.standard_error, *result.interval()
+def ends(result, method=None):
+    return result.replicates, result.standard_error, *result.interval(method=method)
 
 
 def weighted_mean(x, weights):
@@ -47,7 +47,8 @@ def streamed(x):
 # Each takes 48 numbers, and does no arithmetic of its own that a setting would forbid.
 CALLS = {
     "mean": lambda x: ends(jb.bootstrap(0, x, num_resamples=20_000)),
-    "Bayesian": lambda x: ends(jb.bayesian_bootstrap(0, x, jb.stats.std, 20_000)),
+    # Sharded rows are reduced in place, and so are calibrated from less than the rows themselves.
+    "Bayesian": lambda x: ends(jb.bayesian_bootstrap(0, x, jb.stats.std, 20_000), "percentile"),
     "median": lambda x: ends(jb.bootstrap(0, x, jb.stats.median, 50)),
     "Bayesian median": lambda x: jb.bayesian_bootstrap(0, x, jb.stats.median, 50).replicates,
     "function": lambda x: ends(jb.bootstrap(0, x, weighted_mean, 50, clusters=LABELS)),

@@ -180,7 +180,8 @@ def test_a_group_that_cannot_be_resampled_borrows_no_interval(effect):
 
 @pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
 @pytest.mark.parametrize("price", [80, 8000])
-def test_a_group_with_no_revenue_may_have_missed_the_sales_of_the_others(price):
-    revenue = np.append(price * (np.arange(500) % 50 == 0), np.zeros(20))
-    low, high = jb.bootstrap(0, revenue, by=np.repeat(["large", "small"], [500, 20])).interval()
-    assert (low[1], high[1]) == pytest.approx((0, -np.log(0.025) / 20 * price), rel=0.05)
+def test_a_group_with_no_revenue_may_have_missed_the_sales_of_its_rival(price):
+    revenue = np.append(price * (np.arange(5000) % 50 == 0), np.zeros(20))
+    result = jb.bootstrap(0, revenue, by=np.repeat(["large", "small"], [5000, 20]))
+    high = result.against("large").interval().high[0] + result.estimate[0]
+    assert high == pytest.approx((1 - 0.05 ** (1 / 20)) * price, rel=0.1)

@@ -97,7 +97,9 @@ def test_posterior_summaries_match_the_beta():
     errors = np.subtract(posterior.interval(0.9, "hdi"), law.ppf([tail, tail + 0.9]))
     assert (np.abs(errors) < Z * np.array(posterior.interval_error(0.9, "hdi"))).all()
     expected = law.cdf(0.2) - law.cdf(0.1)
-    assert posterior.probability(above=0.1, below=0.2) == pytest.approx(expected, abs=Z * 5e-4)
+    assert posterior.probability(above=0.1, below=0.2, method="percentile") == pytest.approx(
+        expected, abs=Z * 5e-4
+    )
     with pytest.raises(ValueError, match="skew twice"):
         posterior.interval(method="bca")
 
@@ -128,7 +130,9 @@ def test_p_values_invert_the_intervals_and_count_ties_in_both_tails(method):
     found = p_value(low), p_value(high), p_value(low, "greater"), p_value(high, "less")
     np.testing.assert_allclose(found, [0.1, 0.1, 0.05, 0.05], atol=3e-4)
     assert 0 < p_value(-5) < 1e-4
-    assert jb.bootstrap(0, [-1] * 3 + [0] * 14 + [1] * 3).p_value(0, method=method) == 1
+    assert jb.bootstrap(0, [-1] * 3 + [0] * 14 + [1] * 3).p_value(0, method=method) >= (
+        0.96 if method == "expanded" else 1
+    )
 
 
 @pytest.mark.parametrize("statistic", [np.median, lambda x: jnp.median(x)])

@@ -182,5 +182,5 @@ def test_quantiles_of_many_replicates_are_numpys(pattern):
         pattern, x + 9 * (np.arange(len(x)) % 13 == 0)
     )
     np.testing.assert_allclose(
-        quantiles.finite_quantiles(x[:, None], levels[:, None])[:, 0], np.quantile(x, levels)
+        quantiles.defined_quantiles(x[:, None], levels[:, None])[:, 0], np.quantile(x, levels)
     )

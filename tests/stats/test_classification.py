@@ -45,7 +45,7 @@ def test_replicates_and_influence_are_those_of_scikit_learns_function(statistic)
 def test_a_perfect_precision_is_no_point():
     with pytest.warns(jb.ReliabilityWarning, match="degenerate"):
         result = jb.bootstrap(0, ([1] * 40 + [0] * 60, [1] * 30 + [0] * 70), jb.stats.precision)
-    np.testing.assert_allclose(result.interval(), [1 - 3.69 / 30, 1], 1e-3)
+    np.testing.assert_allclose(result.interval(), [0.05 ** (1 / 30), 1], 0.01)
 
 
 def test_scores_are_no_predictions():

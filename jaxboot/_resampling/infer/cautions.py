@@ -20,8 +20,8 @@ def about_replicates(undefined: np.ndarray, count: int, which: Which) -> Iterato
     if undefined.any():
         yield (
             f"The statistic is undefined (NaN or infinite) on {undefined.max():,} of {count:,} "
-            f"resamples ({undefined.max() / count:.1%}){which(undefined > 0)}. Standard errors and "
-            "intervals describe the rest."
+            f"resamples ({undefined.max() / count:.1%}){which(undefined > 0)}. The standard error "
+            "describes the rest. Intervals leave out NaN, and take infinity as a value."
         )
 
 
@@ -33,13 +33,12 @@ def about_spread(standard_error: np.ndarray, which: Which) -> Iterator[str]:
         )
 
 
-def about_clusters(samples: Sequence[Sample], bayesian: bool) -> Iterator[str]:
+def about_clusters(samples: Sequence[Sample]) -> Iterator[str]:
     counts = [_fewest_clusters(s) for s in samples if s.design.unit_of_row is not None]
     if counts and min(counts) < _ENOUGH_CLUSTERS:
-        default = "The classical bootstrap's default" if bayesian else "The default method"
         yield (
             f"{min(counts)} clusters are a sample of {min(counts)}, however many rows they hold, "
-            f"and so small a sample makes this result too confident. {default} allows for it."
+            "and so small a sample makes this result too confident. The default allows for it."
         )
 
 
@@ -54,12 +53,10 @@ def _fewest_clusters(sample: Sample) -> int:
     return design.scheme.size if sample.link is None else len(np.unique(design.unit_of_row))
 
 
-def about_arms(table: Table, errors: Sequence[np.ndarray], which: Which) -> Iterator[str]:
-    """The expanded interval has a safeguard for a group that has merely seen no events."""
-    for i, (name, error) in enumerate(zip(("control", "treatment"), errors, strict=False)):
-        flat = (error == 0) & (table.standard_error > 0)
-        if table.widening is not None and len(table.widening.eventless) == len(errors):
-            flat &= ~table.widening.eventless[i]
+def about_arms(error: AnyArray, are_flat: np.ndarray, which: Which) -> Iterator[str]:
+    """``are_flat`` has a row for the control and one for the treatment."""
+    for name, is_flat in zip(("control", "treatment"), are_flat, strict=True):
+        flat = is_flat & (error > 0)
         if flat.any():
             yield (
                 f"The {name} shows no variation{which(flat)}, so this result treats its value as "

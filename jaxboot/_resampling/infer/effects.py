@@ -11,14 +11,13 @@ from jaxboot._core.execution.placement import (
 from jaxboot._core.types import AnyArray, Numbers, PyTree, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.infer.influence import Influence
-from jaxboot._resampling.infer.intervals import spread
-from jaxboot._resampling.sample.sample import Arm
 
 DESCRIPTIONS = {
     "difference": "treatment - control",
     "ratio": "treatment / control",
     "lift": "(treatment - control) / |control|",
 }
+_OPERATORS = {"difference": "-", "ratio": "/", "lift": "vs"}
 
 
 def divides(effect: str | None) -> bool:
@@ -49,8 +48,8 @@ def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
         shapes = [draws.labels or draws.layout.shapes for draws in (control, treatment)]
         raise ValueError(f"The statistic of control and of treatment differ in shape: {shapes}.")
     parts = [(draws.origin, draws.estimate, draws.replicates) for draws in (control, treatment)]
-    origin, estimate, replicates, arms = run_where_it_lies(_combined, effect, parts)
-    samples = control.samples[0]._replace(arm=arms[0]), treatment.samples[0]._replace(arm=arms[1])
+    origin, estimate, replicates = run_where_it_lies(_combined, effect, parts)
+    samples = control.samples + treatment.samples
     return control._replace(
         samples=samples, origin=origin, estimate=estimate, replicates=replicates
     )
@@ -58,21 +57,29 @@ def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
 
 @np.errstate(divide="ignore", invalid="ignore", over="ignore")
 def _combined(effect: str, parts: list[tuple[AnyArray, ...]]) -> PyTree:
-    """Return the effect's origin, estimate and replicates from both samples', and their arms."""
+    """Return the effect's origin, estimate and replicates from both samples'."""
     origins, estimates, rows = zip(*parts, strict=True)
-    arms = [*map(arm_of, rows, origins)]
     if effect == "difference":
-        return combine(effect, origins), combine(effect, estimates), combine(effect, rows), arms
+        return combine(effect, origins), combine(effect, estimates), combine(effect, rows)
     estimates, rows = (tuple(map(operator.add, origins, side)) for side in (estimates, rows))
-    return 0.0, combine(effect, estimates), combine(effect, rows), arms
+    return 0.0, combine(effect, estimates), combine(effect, rows)
 
 
-def arm_of(rows: AnyArray, origin: AnyArray) -> Arm:
-    """From replicates that are measured from ``origin``."""
-    # A replicate of 0 may have been rounded to either side of it, on the way from its origin.
-    xp, margin = namespace(rows), 1e-6 * namespace(origin).abs(origin)
-    negative, positive = (rows < -origin - margin).any(0), (rows > margin - origin).any(0)
-    return Arm(spread(rows)[0], xp.where(negative, xp.where(positive, 0, -1), 1))
+def sign_kept(replicates: AnyArray, baseline: AnyArray, estimate: AnyArray) -> AnyArray:
+    """Return 1 if no replicate is negative, or else -1 if none is positive, or else 0.
+
+    The replicates are measured so that ``baseline`` stands for ``estimate``.
+    """
+    xp, zero = namespace(replicates, estimate), baseline - estimate
+    # A replicate of 0 may have been rounded to either side of it.
+    margin = 1e-6 * xp.abs(estimate)
+    negative = (replicates < (zero - margin)[None]).any(0)
+    positive = (replicates > (zero + margin)[None]).any(0)
+    return xp.where(negative, xp.where(positive, 0, -1), 1)
+
+
+def name_of_pair(effect: str, control: object, treatment: object) -> str:
+    return f"{treatment} {_OPERATORS[effect]} {control}"
 
 
 def slopes(effect: str | None, values: Sequence[AnyArray] | AnyArray) -> list[Numbers]:
@@ -103,12 +110,8 @@ def acceleration(
     return sum((slope * part.size / total) ** 3 * part.skew for slope, part in pairs) / 6
 
 
-def range_of(
-    effect: str | None, low: AnyArray, high: AnyArray, signs: AnyArray
-) -> tuple[AnyArray, AnyArray]:
-    """Of the result, from the statistic's range and from the sign that each sample's keeps."""
-    if not divides(effect):
-        return (low - high, high - low) if effect else (low, high)
+def range_of(effect: str, signs: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Return that of a ratio or a lift, from the sign that each sample's statistic keeps."""
     xp, (control, treatment) = namespace(signs), signs
     sign = control * treatment if effect == "ratio" else namespace(control).abs(control) * treatment
     # Where the treatment's statistic is 0, the effect has this value.

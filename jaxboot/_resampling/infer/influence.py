@@ -1,4 +1,4 @@
-"""How much each unit moves the statistic: what BCa and the expanded interval rest on."""
+"""How much each unit moves the statistic: what BCa and calibration rest on."""
 
 from typing import NamedTuple, cast
 
@@ -39,16 +39,36 @@ _CHANGED = (
 
 
 class Influence(NamedTuple):
-    """A summary of the units' influence values, for each entry of the statistic."""
+    """A summary of the units' influence values, for each entry of the statistic.
+
+    The sums are of the values over ``size``. Those above are of the positive values, and those
+    below of the sizes of the negative ones.
+    """
 
     size: AnyArray  # the root of the sum of their squares, which estimates the standard error
-    skew: AnyArray  # the sum of their cubes, over the cube of that
-    peak: AnyArray  # the same of their fourth powers
-    # Where a few large values stand against many small ones: their typical size, with its sign.
-    event: AnyArray
-    total: AnyArray  # the sum of their absolute values
+    total: AnyArray  # the sum of their sizes, of which each side has half
+    squares_above: AnyArray
+    squares_below: AnyArray
+    cubes_above: AnyArray
+    cubes_below: AnyArray
+    fourth_powers: AnyArray
     count: AnyArray  # type: ignore[assignment]
-    freedom: AnyArray  # the count less the number of strata
+    df: AnyArray  # the count less the number of strata
+
+    @property
+    def skew(self) -> AnyArray:
+        """The skewness of the estimate."""
+        return self.cubes_above - self.cubes_below
+
+
+def among_informative(influence: Influence, num_informative: Numbers) -> Influence:
+    """Count only the units that bear on each entry, such as the positives of a recall."""
+    xp = namespace(influence, num_informative)
+    count = xp.maximum(xp.minimum(influence.count, num_informative), 1)
+    df = xp.maximum(influence.df - influence.count + count, 1)
+    # The jackknife's factor of (n - 1) / n must be of those units too.
+    factor = (1 - 1 / xp.maximum(count, 2)) / (1 - 1 / xp.maximum(influence.count, 2))
+    return influence._replace(size=influence.size * factor, count=count, df=df)
 
 
 def influence_of(sample: Sample) -> Influence:
@@ -180,11 +200,17 @@ def _values_of(sample: Sample) -> tuple[Sample, _Values]:
     else:
         values = rerun(mode, replicator.jackknife(groups), sample.stream, len(groups), scale)
     owners = design.group_of_unit
-    totals = group_sums(scheme._observed.astype(values.dtype), owners, design.num_groups)
+    observed = scheme._observed * _is_real(scheme, scheme._stratification()[0])
+    totals = group_sums(observed.astype(values.dtype), owners, design.num_groups)
     factor = groups.shape[1] / totals - 1
     if design.is_stack:
         factor = mode.xp.asarray(factor[:, None] * scales)[owners]
     return sample, _Values(values, factor, groups)
+
+
+def _is_real(scheme: Scheme, strata: AnyArray) -> Numbers:
+    """A trace keeps its empty clusters, in a stratum past all others."""
+    return scheme._nesting is not None or strata < scheme.size
 
 
 def _of_groups(slopes: AnyArray, groups: AnyArray, scale: AnyArray) -> AnyArray:
@@ -211,42 +237,28 @@ def _summarised(units: _Units, nesting: Nesting | None = None) -> Influence:
 
 def _by_unit(found: _Values, derived: Derived | None, scheme: Scheme) -> _Units:
     values, groups = found.values * found.factor, found.groups
-    if derived is not None:
-        values = chained(values, derived.slopes)
+    for step in derived.slopes if derived else ():
+        values = step(values)
     strata, num_strata = scheme._stratification()
     xp = namespace(scheme, groups)
     strata = xp.asarray(strata)[groups]
-    # A group that straddles two strata belongs to neither. A trace's empty clusters lie past all.
-    is_real = scheme._nesting is not None or strata[:, 0] < scheme.size
-    counted = (strata[:, 0] == strata[:, -1]) & is_real
+    # A group that straddles two strata belongs to neither.
+    counted = (strata[:, 0] == strata[:, -1]) & _is_real(scheme, strata[:, 0])
     mass = xp.asarray(scheme._observed)[groups[:, 0]] * counted
     return _Units(values, mass, strata[:, 0], num_strata)
 
 
 @np.errstate(invalid="ignore", over="ignore", divide="ignore")
 def joint_influence(samples: tuple[Sample, ...]) -> Influence:
-    """Summarise the influence of both samples' units on what is derived from the two."""
+    """Summarise the influence of the clusters that two samples share, on what is derived from both.
+
+    A cluster moves both samples at once, so its two influence values add up.
+    """
     a, b = (
         _by_unit(brought_back(values), sample.derived, sample.design.scheme)
         for sample, values in map(_values_of, samples)
     )
-    if samples[0].link is not None and samples[0].link == samples[1].link:
-        # A cluster moves both samples at once, so its two influence values add up.
-        return _summarised(a._replace(values=a.values + b.values))
-    # The units of independent samples lie in strata of their own.
-    xp = namespace(a, b)
-    values = xp.concatenate([a.values, b.values])
-    mass = xp.concatenate([a.mass, b.mass])
-    strata = xp.concatenate([a.strata, a.num_strata + b.strata])
-    return _summarised(_Units(values, mass, strata, a.num_strata + b.num_strata))
-
-
-def chained(values: AnyArray, slopes: AnyArray) -> AnyArray:
-    """Influence on a function of the statistic. An undefined entry spoils only what uses it."""
-    xp = namespace(values, slopes)
-    finite, slopes = xp.isfinite(values), xp.asarray(slopes, values.dtype)
-    spoilt = (~finite).astype(values.dtype) @ abs(slopes).T > 0
-    return xp.where(spoilt, np.nan, xp.where(finite, values, 0) @ slopes.T)
+    return _summarised(a._replace(values=a.values + b.values))
 
 
 def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
@@ -293,26 +305,33 @@ def summarise(
             return np.einsum("ij,ij->j", a, b)[None]
         return group_sums(a * b, groups, num_groups)
 
-    sizes = xp.abs(values)
-    unit = xp.maximum(group_maxima(sizes, groups, num_groups), 0)
+    unit = xp.maximum(group_maxima(xp.abs(values), groups, num_groups), 0)
     divisor = xp.where(unit > 0, unit, 1)
     values /= divisor if nesting is None else divisor[groups]
-    weighted = mass * values
-    total, lean = (inner(x, sizes) / divisor for x in (mass, weighted))
-    total, second = (xp.where(unit > 0, x, 1) for x in (total, inner(weighted, values)))
-    weighted *= values
-    third = inner(weighted, values)
-    weighted *= values
+    above = xp.maximum(values, 0)
+    below = above - values
+    sums = []
+    for side in above, below:
+        weighted = mass * side
+        squares = inner(weighted, side)
+        weighted *= side
+        cubes = inner(weighted, side)
+        weighted *= side
+        sums.append((inner(mass, side), squares, cubes, inner(weighted, side)))
+    firsts, seconds, thirds, fourths = zip(*sums, strict=True)
+    square = xp.where(unit > 0, sum(seconds), 1)
     count = group_sums(totals, owners, num_groups) + xp.zeros_like(unit)
     num_occupied = group_sums((totals > 0).astype(count.dtype), owners, num_groups)
     summary = Influence(
-        size=unit * xp.sqrt(second),
-        skew=third / second**1.5,
-        peak=inner(weighted, values) / second**2,
-        event=2 * unit * lean / total,
-        total=unit * total,
+        size=unit * xp.sqrt(square),
+        total=sum(firsts) / xp.sqrt(square),
+        squares_above=seconds[0] / square,
+        squares_below=seconds[1] / square,
+        cubes_above=thirds[0] / square**1.5,
+        cubes_below=thirds[1] / square**1.5,
+        fourth_powers=sum(fourths) / square**2,
         count=count,
-        freedom=xp.maximum(count - num_occupied, 1),
+        df=xp.maximum(count - num_occupied, 1),
     )
     return Influence(*(array.ravel() for array in summary))
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.inputs.options import central_levels
-from jaxboot._core.quantiles import finite_first, finite_quantiles
+from jaxboot._core.quantiles import defined_quantiles, num_defined
 from jaxboot._core.types import AnyArray, OptionalArray, PyTree, namespace
 from jaxboot._resampling.infer.distributions import normal_cdf, normal_quantile
 
@@ -18,16 +18,27 @@ _PAST_THE_POLE = (
 )
 
 
+class Tails(NamedTuple):
+    """What is known of each entry's calibrated draws beyond the last of them."""
+
+    df: AnyArray  # of the estimate's variance, on normal data
+    tail_df: AnyArray  # of the Student's law that carries the draws on, which kurtosis lowers
+    low: AnyArray
+    high: AnyArray
+
+
 class Table(NamedTuple):
-    """One column a metric. The optional fields are there for the methods that need them."""
+    """A column for each entry. The optional fields are there for the methods that need them.
+
+    For the default method, ``replicates`` holds the calibrated draws.
+    """
 
     estimate: AnyArray
     replicates: AnyArray
     standard_error: AnyArray
     rounding: OptionalArray = None  # how far equal resamples may differ, as a share of the spread
     acceleration: OptionalArray = None
-    widening: PyTree = None  # for the expanded interval
-    is_sorted: bool = False
+    tails: Tails | Any = None
     pivots: OptionalArray = None
     pivot_error: OptionalArray = None
     # If it is there, a method notes each reason to doubt an interval, with whether that applies.
@@ -66,7 +77,8 @@ def tie_margin(table: Table, value: AnyArray) -> AnyArray:
     xp, replicates = table.xp, table.replicates
     # Unlike the standard error, a quantile of the distances is not led by wild replicates.
     distances = xp.abs(xp.asarray(replicates[:512]) - table.estimate[None])
-    typical = finite_quantiles(xp.where(distances > 0, distances, np.nan), xp.full((1, 1), 0.9))[0]
+    distances = xp.where((distances > 0) & (distances < np.inf), distances, np.nan)
+    typical = defined_quantiles(distances, xp.full((1, 1), 0.9))[0]
     epsilon = xp.finfo(replicates.dtype).eps
     return table.rounding * xp.nan_to_num(typical, posinf=0) + epsilon * xp.nan_to_num(
         abs(value), posinf=0
@@ -75,14 +87,12 @@ def tie_margin(table: Table, value: AnyArray) -> AnyArray:
 
 def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
     """How many defined replicates lie below ``value``, tie with it, and there are in all."""
-    xp, replicates = namespace(table.replicates, value), table.replicates
+    replicates = table.replicates
     margin = tie_margin(table, value)
-    finite = xp.isfinite(replicates)
-    below = (finite & (replicates < (value - margin)[None])).sum(0)
-    up_to = (finite & (replicates <= (value + margin)[None])).sum(0)
-    return tuple(
-        table.xp.asarray(count, replicates.dtype) for count in (below, up_to - below, finite.sum(0))
-    )  # type: ignore[return-value]
+    below = (replicates < (value - margin)[None]).sum(0)
+    up_to = (replicates <= (value + margin)[None]).sum(0)
+    counts = below, up_to - below, num_defined(replicates)
+    return tuple(table.xp.asarray(x, replicates.dtype) for x in counts)  # type: ignore[return-value]
 
 
 def _probit(count: AnyArray, total: AnyArray) -> AnyArray:
@@ -97,7 +107,7 @@ def bias_correction(table: Table) -> AnyArray:
 
 
 def percentile(table: Table, levels: AnyArray) -> AnyArray:
-    return table.xp.asarray(finite_quantiles(table.replicates, levels, table.is_sorted))
+    return table.xp.asarray(defined_quantiles(table.replicates, levels))
 
 
 def basic(table: Table, levels: AnyArray) -> AnyArray:
@@ -109,12 +119,8 @@ def normal(table: Table, levels: AnyArray) -> AnyArray:
 
 
 def bca(table: Table, levels: AnyArray) -> AnyArray:
-    return bca_at(table, normal_quantile(levels), bias_correction(table))
-
-
-def bca_at(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
-    """At the levels that have these normal scores."""
-    xp, z = table.xp, bias + scores
+    xp, bias = table.xp, bias_correction(table)
+    z = bias + normal_quantile(levels)
     denominator = 1 - table.acceleration[None] * z
     past_pole = denominator <= 0
     if table.doubts is not None:
@@ -124,7 +130,7 @@ def bca_at(table: Table, scores: AnyArray, bias: AnyArray) -> AnyArray:
 
 
 def studentized(table: Table, levels: AnyArray) -> AnyArray:
-    xp, t = table.xp, table.xp.asarray(finite_quantiles(table.pivots, 1 - levels))
+    xp, t = table.xp, table.xp.asarray(defined_quantiles(table.pivots, 1 - levels))
     t = xp.where(xp.abs(t) > _STANDS_FOR_INFINITY**0.5, xp.copysign(np.inf, t), t)
     return table.estimate[None] - t * table.pivot_error[None]
 
@@ -143,12 +149,12 @@ def pivots(values: AnyArray, errors: AnyArray) -> AnyArray:
 
 def hdi(table: Table, levels: AnyArray) -> AnyArray:
     """The shortest interval that holds as much as lies between the two levels."""
-    xp, finite = namespace(table), namespace(table).isfinite(table.replicates)
-    ordered = finite_first(table.replicates)
-    span = xp.round((levels[1:] - levels[:1]) * (finite.sum(0, keepdims=True) - 1)).astype(np.int32)
+    xp, count = namespace(table), num_defined(table.replicates)[None]
+    ordered = xp.sort(table.replicates.T).T
+    span = xp.round((levels[1:] - levels[:1]) * (count - 1)).astype(np.int32)
     ends = xp.arange(len(ordered))[:, None] + span
     highs = xp.take_along_axis(ordered, xp.minimum(ends, len(ordered) - 1), axis=0)
-    widths = xp.where(ends < finite.sum(0, keepdims=True), highs - ordered, np.inf)
+    widths = xp.where(ends < count, xp.nan_to_num(highs - ordered), np.inf)
     best = widths.argmin(0, keepdims=True)
     both = xp.concatenate([xp.take_along_axis(side, best, axis=0) for side in (ordered, highs)])
     return table.xp.asarray(both)
@@ -159,11 +165,11 @@ Method = Callable[[Table, AnyArray], AnyArray]
 
 def ends(table: Table, method: Method, level: float, alternative: str) -> AnyArray:
     """The low end in row 0 and the high end in row 1."""
-    xp = table.xp
+    xp, as_levels = table.xp, namespace(level).asarray
     if alternative == "two-sided":
-        return method(table, xp.asarray(central_levels(level))[:, None])
-    bound = method(table, xp.asarray([[level if alternative == "less" else 1 - level]]))
-    limits = (-np.inf, np.inf) if table.widening is None else table.widening.range
+        return method(table, as_levels(central_levels(level))[:, None])
+    bound = method(table, as_levels([[level if alternative == "less" else 1 - level]]))
+    limits = (-np.inf, np.inf) if table.tails is None else (table.tails.low, table.tails.high)
     low, high = (xp.zeros_like(bound) + limit for limit in limits)
     return xp.concatenate([low, bound] if alternative == "less" else [bound, high])
 
@@ -173,28 +179,30 @@ def _defined_std(replicates: AnyArray) -> AnyArray:
     return replicates.std(0, where=finite | ~finite.any(0))
 
 
-def monte_carlo_errors(table: Table, *question: PyTree) -> np.ndarray:
-    """Return those of ``ends(table, *question)``.
+def monte_carlo_errors(table: Table, ask: Callable[..., AnyArray], *question: PyTree) -> np.ndarray:
+    """Return those of ``ask(table, *question)``.
 
     A random half strays from all the replicates as far as they do from infinitely many.
     """
     rng, size, squares = np.random.default_rng(0), len(table.replicates), []
-    whole = run_where_it_lies(ends, table, *question)
+    whole = run_where_it_lies(ask, table, *question)
     error = run_where_it_lies(_defined_std, table.replicates)
     for _ in range(32):
         # All halves have one length, so that a device compiles for it once.
         marks = np.tile(rng.permutation(4096), size // 4096), rng.permutation(size % 4096)
         half = np.flatnonzero(np.concatenate(marks) % 2 == 0)
-        found = run_where_it_lies(_ends_of_half, table, half, error, question)
+        found = run_where_it_lies(_ends_of_half, table, half, error, ask, question)
         squares.append(np.where(found == whole, 0, found - whole) ** 2)
     return np.sqrt(np.mean(squares, axis=0))
 
 
-def _ends_of_half(table: Table, half: AnyArray, error: AnyArray, question: PyTree) -> AnyArray:
+def _ends_of_half(
+    table: Table, half: AnyArray, error: AnyArray, ask: Callable[..., AnyArray], question: PyTree
+) -> AnyArray:
     replicates = table.replicates.T[:, half].T
     own = table.standard_error * table.xp.nan_to_num(_defined_std(replicates) / error)
     pivots = None if table.pivots is None else table.pivots[half]
-    return ends(table._replace(replicates=replicates, standard_error=own, pivots=pivots), *question)
+    return ask(table._replace(replicates=replicates, standard_error=own, pivots=pivots), *question)
 
 
 def bias(table: Table) -> AnyArray:
@@ -212,8 +220,16 @@ def covariance(table: Table, is_absent: AnyArray) -> AnyArray:
 
 
 def share_between(table: Table, low: AnyArray, high: AnyArray) -> AnyArray:
-    inside = (table.replicates > low[None]) & (table.replicates < high[None])
-    return inside.sum(0) / table.xp.isfinite(table.replicates).sum(0)
+    """Return the share strictly between the two, of which an infinite one leaves out nothing."""
+    values = table.replicates
+    is_above = (values > low[None]) | (low == -np.inf)[None]
+    is_below = (values < high[None]) | (high == np.inf)[None]
+    return (is_above & is_below & (values == values)).sum(0) / num_defined(values)
+
+
+def mean(table: Table) -> AnyArray:
+    xp, values = namespace(table.replicates), table.replicates
+    return xp.where(values == values, values, 0).sum(0) / num_defined(values)
 
 
 def joint_multiple(table: Table, level: float) -> AnyArray:
@@ -223,7 +239,8 @@ def joint_multiple(table: Table, level: float) -> AnyArray:
         xp.abs(table.replicates - table.estimate[None]) / xp.where(error > 0, error, np.inf)[None]
     )
     worst = xp.where(xp.isfinite(distances), distances, -np.inf).max(1, keepdims=True)
-    return table.xp.asarray(finite_quantiles(worst, table.xp.asarray([[level]])))
+    worst = xp.where(worst < 0, np.nan, worst)
+    return table.xp.asarray(defined_quantiles(worst, table.xp.asarray([[level]])))
 
 
 def band(table: Table, method: Method, level: float) -> AnyArray:

@@ -1,7 +1,5 @@
 """The permutation test of a studentized effect, on the bootstrap's engine."""
 
-from typing import cast
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +23,7 @@ from jaxboot._resampling.infer.influence import plan_again, rerun, traced_again
 from jaxboot._resampling.infer.pooling import Pooled, check_poolable, pool
 from jaxboot._resampling.infer.studentized import WithErrors, studentizer
 from jaxboot._resampling.sample.pooled import row_by_row
-from jaxboot._resampling.sample.sample import Arm, Sample
+from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import Noise
 from jaxboot.stats import Mean
 from jaxboot.weights import Splits, splits_for
@@ -167,16 +165,17 @@ def _replicator(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> Rep
     )
 
 
-def p_values(control: Sample, treatment: Sample, count: int) -> AnyArray:
+def p_values(control: Sample, treatment: Sample, count: int, spread: AnyArray) -> AnyArray:
     """Return those against a greater treatment, a lesser one, and either.
 
-    The observed split counts, beside ``count`` random ones.
+    The observed split counts, beside ``count`` random ones. ``spread`` is about the standard
+    error of each difference.
     """
     control, treatment = _cheapest_to_split(control, treatment)
     samples = traced_again(control), traced_again(treatment)
     if not is_traced([sample.shared_strata for sample in samples]):
         check_poolable(*samples)
-    return with_its_data(_p_values, samples, count)
+    return with_its_data(_p_values, samples, count, spread)
 
 
 def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Sample]:
@@ -192,13 +191,12 @@ def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Samp
 
 
 @np.errstate(invalid="ignore")
-def _p_values(samples: tuple[Sample, Sample], count: int) -> AnyArray:
+def _p_values(samples: tuple[Sample, Sample], count: int, spread: AnyArray) -> AnyArray:
     (control, plan), (treatment, other) = (plan_again(s, ("sums",)) for s in samples)
     mode = plan.mode if plan.mode.eager == other.mode.eager else plan.mode.traced()
     pooled = pool(control, treatment, wide=mode.dtype == FLOAT64 or jax.enable_x64.value)
     parts = list(pooled.informative_parts())
-    a, b = (cast(Arm, sample.arm).standard_error for sample in (control, treatment))
-    spreads = (a + b).reshape(-1, len(parts))
+    spreads = spread.reshape(-1, len(parts))
     columns = [_test(part, mode, count, spreads[:, i]) for i, part in enumerate(parts)]
     greater, less, symmetric = mode.xp.stack(columns, -1).reshape(3, -1)
 
@@ -206,7 +204,9 @@ def _p_values(samples: tuple[Sample, Sample], count: int) -> AnyArray:
     # symmetric reference must agree, unless a bound such as 0, or strata, account for the skew.
     xp, (low, high) = mode.xp, pooled.sample.statistic.range_of(*pooled.sample.weighted_data())
     skewed = plan.layout.broadcast(xp.isfinite(low) | xp.isfinite(high) | pooled.stratified)
-    either = xp.maximum(2 * xp.minimum(greater, less), xp.where(skewed, 0, symmetric))
+    least = xp.where(skewed, 0, symmetric) / 2
+    greater, less = xp.maximum(greater, least), xp.maximum(less, least)
+    either = 2 * xp.minimum(greater, less)
     defined = xp.isfinite(control.estimate + treatment.estimate) & pooled.valid
     return xp.where(defined, xp.stack([greater, less, xp.minimum(either, 1)]), np.nan)
 

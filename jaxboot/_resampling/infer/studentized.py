@@ -22,13 +22,13 @@ from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot._resampling.draw.weights import FromWeights
 from jaxboot._resampling.infer.influence import (
     Influence,
-    chained,
     derivatives,
     plan_again,
     rerun,
     summarise,
     traced_again,
 )
+from jaxboot._resampling.infer.slopes import Matrix
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import Noise
 
@@ -83,13 +83,13 @@ class WithErrors(Replicator):
     def unbiased_error(self, resample: Array) -> Array:
         """For a part of the units, whose number is small or varies."""
         influence = self._influence(resample)
-        return jnp.sqrt(influence.count / influence.freedom) * influence.size
+        return jnp.sqrt(influence.count / influence.df) * influence.size
 
     def _influence(self, resample: Array) -> Influence:
         strata = self.inner.design.scheme._stratification()
         values = derivatives(self.inner, resample)
         if self.function is not None:
-            values = chained(values, jax.jacfwd(self.function)(self.inner.of(resample)))
+            values = Matrix(jax.jacfwd(self.function)(self.inner.of(resample)))(values)
         return summarise(values, resample, *strata)
 
 
@@ -150,7 +150,7 @@ def _with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     sample, plan = plan_again(sample, (), count)
     replicator = studentizer(plan)
     if sample.derived is not None:
-        size, frame = len(sample.derived.slopes), (plan.origin, plan.scale)
+        size, frame = len(sample.derived.estimate), (plan.origin, plan.scale)
         function = Function.of(_in_own_units, sample.derived.function, *frame)
         replicator = replicator._replace(num_outputs=size, function=function)
         plan = replace(plan, origin=np.zeros(size), scale=np.ones(size))

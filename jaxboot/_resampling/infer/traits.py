@@ -11,33 +11,64 @@ from jaxboot._resampling.infer.influence import influence_of
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot._resampling.sample.sketch import sketch
 from jaxboot.stats import aligned, mean, metric_shape
-from jaxboot.weights import Design
+from jaxboot.weights import Blocks, Design
 
 
 class Traits(NamedTuple):
     """Each broadcasts to the statistic. A stack's are flat, with one group after another."""
 
-    is_proportion: Numbers
-    num_outcomes: AnyArray
-    num_informative: AnyArray
-    low: Numbers
+    num_outcomes: Numbers
+    low: Numbers  # the range of the statistic
     high: Numbers
-    clearance: Numbers
+    is_proportion: Numbers = False
+    num_informative: Numbers = np.inf  # of the units
+    clearance: Numbers = np.inf  # how many standard errors its own denominator lies from 0
+    unit: Numbers = 0.0  # how far one unit would move a function of proportions
+    is_unbiased: Numbers = False  # whether the replicates have the unbiased variance already
+    has_blocks: Numbers = False
+    is_derived: Numbers = False
 
 
 def traits_of(sample: Sample) -> Traits:
-    sizes = _num_outcomes(sample), _num_informative(sample)
+    scheme = sample.design.scheme
+    own = _traits_of_statistic(sample)
+    own = own._replace(is_unbiased=scheme._unbiased, has_blocks=isinstance(scheme, Blocks))
+    if (derived := sample.derived) is None:
+        return own
+    xp = namespace(own, derived)
+    num_units = xp.minimum(own.num_informative, as_float(scheme._observed).sum())
+    width = xp.nan_to_num(xp.asarray(own.high - own.low), posinf=1)
+    unit = own.is_proportion * width / xp.minimum(own.num_outcomes, num_units)
+    unit = xp.resize(unit, sample.estimate.shape)  # metrics lie along a statistic's last axes
+    for step in derived.slopes:
+        unit = step.largest_move(unit)
+    # An entry that ``map`` has made may rest on any of the statistic's.
+    return own._replace(
+        num_outcomes=xp.min(xp.asarray(own.num_outcomes)),
+        num_informative=xp.min(xp.asarray(own.num_informative)),
+        low=derived.range[0],
+        high=derived.range[1],
+        is_proportion=False,
+        clearance=derived.clearance,
+        unit=xp.nan_to_num(unit, posinf=0),
+        is_derived=True,
+    )
+
+
+def _traits_of_statistic(sample: Sample) -> Traits:
     statistic, design = sample.statistic, sample.design
-    if (derived := sample.derived) is not None:
-        # An entry that ``map`` has made may rest on any of the statistic's.
-        outcomes, informative = (namespace(size).min(size) for size in sizes)
-        return Traits(False, outcomes, informative, *derived.range, derived.clearance)
-    if not design.is_stack:
+    if design.is_stack:
+        low, high = statistic.range_of(*sketch(sample.data, design))
+        is_proportion = _are_proportions(sample)
+    else:
         data = sample.weighted_data()
-        limits = statistic.range_of(*data)
-        return Traits(statistic._is_proportion(*data), *sizes, *limits, _clearance(sample))
-    limits = statistic.range_of(*sketch(sample.data, design))
-    traits = _are_proportions(sample), *sizes, *limits, _clearance(sample)
+        (low, high), is_proportion = statistic.range_of(*data), statistic._is_proportion(*data)
+    if statistic._switches.linear:  # a mean of two outcomes, in any units
+        is_proportion = is_proportion | (high - low < np.inf)
+    counts = {"num_informative": num_informative(sample), "clearance": _clearance(sample)}
+    traits = Traits(_num_outcomes(sample), low, high, is_proportion, **counts)
+    if not design.is_stack:
+        return traits
     shape = design.num_groups, *metric_shape(sample.data)
     return Traits(*(namespace(x).broadcast_to(x, shape).ravel() for x in traits))
 
@@ -69,13 +100,17 @@ def _num_outcomes(sample: Sample) -> AnyArray:
     weights, multipliers = _row_weights(sample), design.multipliers
     outcomes = weights if exposure is None else exposure * aligned(weights, exposure)[0]
     count = _sum_of_rows(outcomes, design)
+    if (classes := sample.statistic._classes(*sample.data)) is not None:
+        positives = _sum_of_rows(outcomes * aligned(classes, outcomes)[0], design)
+        count = namespace(count, positives).minimum(positives, count - positives)
     if multipliers is None or multipliers.dtype.kind != "f":
         return count
     squares = weights * aligned(multipliers, weights)[0]
     return count * _sum_of_rows(weights, design) / _sum_of_rows(squares, design)
 
 
-def _num_informative(sample: Sample) -> Numbers:
+def num_informative(sample: Sample) -> Numbers:
+    """Count the observations that bear on each metric, or give infinity if all do."""
     if (informative := sample.informative_units()) is None:
         return np.inf
     design = sample.design
@@ -100,5 +135,5 @@ def _clearance(sample: Sample) -> Numbers:
     influence = influence_of(
         sample._replace(data=(column,), statistic=mean, estimate=centre.ravel(), derived=None)
     )
-    error = influence.size * xp.sqrt(influence.count / influence.freedom)
+    error = influence.size * xp.sqrt(influence.count / influence.df)
     return xp.where(mixed, abs(centre) / error.reshape(centre.shape), np.inf)

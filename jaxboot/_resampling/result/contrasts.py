@@ -1,173 +1,226 @@
-"""One result from another: its groups set against one, or a function of it."""
+"""A result's groups, or else its columns, set against one another."""
 
-from collections.abc import Hashable
-from typing import TypeVar, cast
+from collections.abc import Hashable, Sequence
+from itertools import combinations
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxboot._core.execution.mode import Mode, home_of
 from jaxboot._core.execution.placement import brought_back, for_a_trace
 from jaxboot._core.functions.bound import Function
-from jaxboot._core.printing import printable
+from jaxboot._core.inputs.options import check_size
+from jaxboot._core.printing import some_of
 from jaxboot._core.tree import Layout
-from jaxboot._core.types import FLOAT64, AnyArray, UserFunction, is_traced, namespace
-from jaxboot._resampling.infer import effects, expanded
+from jaxboot._core.types import AnyArray, namespace
+from jaxboot._resampling.draw.replicators import MAX_VALUES
+from jaxboot._resampling.infer import comparison, effects
+from jaxboot._resampling.infer.profile import constant
+from jaxboot._resampling.infer.slopes import Picks
+from jaxboot._resampling.infer.survey import are_linked
 from jaxboot._resampling.result import chain_rule
-from jaxboot._resampling.result.arrays import restored
-from jaxboot._resampling.result.contents import Replicated
-from jaxboot._resampling.sample.groups import Groups, Stacked, pairs_against
-from jaxboot._resampling.sample.sample import Arm, Derived, Sample
-from jaxboot.stats import name_of
-
-R = TypeVar("R", bound=Replicated)
-
-
-def _by_group(result: Replicated, mode: Mode) -> list[AnyArray]:
-    """The estimate, the replicates and the errors, with axes (group, entry) last."""
-    arrays = result._estimate, result._replicates, result._standard_error
-    usable = [np.asarray(x, FLOAT64) for x in arrays] if mode.eager else for_a_trace(arrays)
-    return [mode.xp.asarray(x).reshape(*x.shape[:-1], -1, result._each.size) for x in usable]
+from jaxboot._resampling.result.contents import Arms, Inherited, Replicated
+from jaxboot._resampling.result.remaking import (
+    R,
+    by_group,
+    calibration_of,
+    streamed_after,
+    with_values,
+)
+from jaxboot._resampling.sample.groups import Groups, Key, Stacked, pairs_against
+from jaxboot._resampling.sample.sample import Derived, Sample
 
 
-def _with_values(result: R, mode: Mode, estimate: AnyArray, replicates: AnyArray) -> R:
-    estimate, rows = estimate.ravel(), replicates.reshape(len(replicates), -1)
-    # From the estimate, the spread keeps its digits.
-    origin = mode.xp.nan_to_num(estimate, posinf=0, neginf=0)
-    rows = np.subtract(rows, origin, order="F") if mode.eager else rows - origin
-    arrays = restored(mode, result._estimate.dtype, origin, estimate - origin, rows)
-    names = "_estimate", "_replicates", "_standard_error", "_num_undefined"
-    return result._replace(**dict(zip(names, arrays, strict=True)))
+class Pair(NamedTuple):
+    """The numbers of two groups, or of two columns. A group may lack its control."""
+
+    control: int | None
+    treatment: int
+
+
+def rivals(result: Replicated, question: str) -> list[list[int]]:
+    """Return the sets of groups that differ in the first column of by= alone, or all columns."""
+    groups = result._groups
+    if groups is None:
+        if any(len(shape) > 1 for shape in result._layout.shapes):
+            raise ValueError(f"{question} needs one row of columns. Choose one with map.")
+        sets = [list(range(result._layout.size))]
+    else:
+        _check_not_compared(groups, question)
+        segments: dict[Key, list[int]] = {}
+        for number, key in enumerate(groups.keys):
+            segments.setdefault(key[1:], []).append(number)
+        sets = list(segments.values())
+    if max(map(len, sets)) < 2:
+        raise ValueError(
+            f"{question} needs a result from by= with several groups, or several columns."
+        )
+    return sets
+
+
+def _check_not_compared(groups: Groups, question: str) -> None:
+    if groups.reference:
+        raise ValueError(f"{question} needs a result from by=, whose groups are not yet compared.")
+
+
+def all_pairs(result: Replicated, question: str) -> list[Pair]:
+    """Set each rival against each earlier one."""
+    sets = rivals(result, question)
+    size = sum(len(own) * (len(own) - 1) // 2 for own in sets) * len(result._replicates)
+    size *= 1 if result._groups is None else result._each.size
+    advice = "Lower num_resamples, or use against."
+    check_size(f"The pairs that {question} needs", size, MAX_VALUES // 4, advice)
+    return [Pair(*pair) for own in sets for pair in combinations(own, 2)]
+
+
+def against(result: R, reference: Hashable, effect: str) -> R:
+    groups = result._groups
+    if groups is None:
+        (columns,) = rivals(result, "against")
+        control = _column_called(reference, result._entry_labels())
+        return of_pairs(result, [Pair(control, i) for i in columns if i != control], effect)
+    _check_not_compared(groups, "against")
+    pairs = [Pair(partner, other) for other, partner in pairs_against(groups, reference)]
+    keys = [groups.keys[pair.treatment] for pair in pairs]
+    contrast = _of_groups(result, pairs, effect, keys, reference)
+    if any(is_alone := [pair.control is None for pair in pairs]):
+        alone = groups._replace(keys=tuple(keys)).some(is_alone)
+        note = f"These groups have no {reference!r} to be set against, and are NaN: {alone}."
+        notes = *result._design_warnings, note  # type: ignore[attr-defined]
+        contrast = contrast._replace(_design_warnings=notes)
+    return contrast
+
+
+def _column_called(reference: Hashable, labels: list[str]) -> int:
+    if labels.count(str(reference)) == 1:
+        return labels.index(str(reference))
+    if isinstance(reference, int | np.integer) and -len(labels) <= reference < len(labels):
+        return int(reference) % len(labels)
+    known = some_of([*map(repr, labels)], np.ones(len(labels)))
+    raise ValueError(
+        f"With no groups from by=, against takes the name or the place of one column, and "
+        f"{reference!r} is neither. The columns are {known}."
+    )
+
+
+def of_pairs(result: R, pairs: Sequence[Pair], effect: str) -> R:
+    """Return the effect within each pair, named by both its members."""
+    groups = result._groups
+    if groups is None:
+        return _of_columns(result, np.array(pairs, np.int32).T, effect)
+    keys = [
+        (
+            effects.name_of_pair(effect, groups.keys[a or 0][0], groups.keys[b][0]),
+            *groups.keys[b][1:],
+        )
+        for a, b in pairs
+    ]
+    return _of_groups(result, pairs, effect, keys, "each other")
 
 
 @np.errstate(all="ignore")
-def against(result: R, groups: Groups, reference: Hashable, effect: str) -> R:
+def _of_groups(
+    result: R, pairs: Sequence[Pair], effect: str, keys: list[Key], reference: Hashable
+) -> R:
     mode = Mode.of(result._replicates, home=home_of(result._estimate))
-    estimate, replicates, _ = _by_group(result, mode)
-    arms = effects.arm_of(
-        replicates.reshape(len(replicates), -1) - estimate.ravel(), estimate.ravel()
-    )
-    arms = Arm(*(array.reshape(estimate.shape) for array in arms))
-    others, partners = zip(*pairs_against(groups, reference), strict=True)
-    controls, exists = tuple(j or 0 for j in partners), np.array(groups.num_samples) > 0
-    is_whole = exists[list(others)] & exists[list(controls)] & [j is not None for j in partners]
-    samples = _pairs(result, arms, (controls, others), is_whole)
-    links = [sample.link for sample in samples]
-    are_linked = any(a is not None and a == b for a, b in zip(links[::2], links[1::2], strict=True))
-    absent = result._is_absent.reshape(len(exists), -1)
-    lacking = absent[list(others)] | absent[list(controls)]
-    groups = Groups(
-        tuple(groups.keys[i] for i in others),
-        *groups[1:3],
-        tuple(map(int, 2 * is_whole)),
-        (reference,),
-        tuple(np.flatnonzero(lacking).tolist()),
-        are_linked,
-    )
+    groups = result._groups
+    assert groups is not None
+    controls = tuple(pair.control or 0 for pair in pairs)
+    treatments = tuple(pair.treatment for pair in pairs)
+    arms, sides = Arms(result, controls, treatments), np.array([controls, treatments])
+    is_whole = (np.array(groups.num_samples)[sides] > 0).all(0)
+    is_whole &= [pair.control is not None for pair in pairs]
     if not is_whole.any():
-        raise ValueError(f"No group has a reference group {reference!r} that could be resampled.")
+        raise ValueError(f"No two groups that could be resampled are set against {reference!r}.")
 
     def compared(values: AnyArray) -> AnyArray:
-        both = (values[..., np.array(chosen), :] for chosen in (controls, others))
-        return mode.xp.where(is_whole[:, None], effects.combine(effect, [*both]), np.nan)
+        both = [values[..., side, :] for side in sides]
+        return mode.xp.where(is_whole[:, None], effects.combine(effect, both), np.nan)
 
-    notes = result._design_warnings  # type: ignore[attr-defined]
-    if None in partners:
-        alone = groups.some([j is None for j in partners])
-        notes += (f"These groups have no {reference!r} to be set against, and are NaN: {alone}.",)
-    if are_linked:
-        pairs = zip(samples[::2], samples[1::2], strict=True)
-        samples = tuple(sample for pair in pairs for sample in _with_slopes(pair, effect))
-    return _with_values(result, mode, compared(estimate), compared(replicates))._replace(
-        _samples=samples,
-        _layout=Stacked(result._layout.structure, result._layout.shapes, len(others)),
-        _effect=effect,
-        _groups=groups,
-        _design_warnings=notes,
-    )
-
-
-def _pairs(
-    result: Replicated, arms: Arm, sides: tuple[tuple[int, ...], ...], is_whole: np.ndarray
-) -> tuple[Sample, ...]:
-    """Return the control and the treatment of each whole pair in turn, or else of a stack."""
+    values = by_group(result, mode, result._estimate, result._replicates)
+    contrast = with_values(result, mode, *map(compared, values))
     if result._is_stack:
-        return tuple(
-            result._samples[0]._replace(
-                chosen=side, arm=Arm(*(x[np.array(side)].ravel() for x in arms))
-            )
-            for side in sides
-        )
-    parts = [
-        [sample._replace(arm=Arm(*(x[i] for x in arms))) for sample in part]
-        for i, part in enumerate(result._parts)
-    ]
-    whole = (
-        pair for pair, is_kept in zip(zip(*sides, strict=True), is_whole, strict=True) if is_kept
+        couples = [[result._samples[0]._replace(chosen=side) for side in (controls, treatments)]]
+    else:
+        parts = result._parts
+        couples = [[*parts[a], *parts[b]] for a, b in sides.T[is_whole]]
+    if is_paired := any(map(are_linked, couples)):
+        clearances = _clearances(result, mode, effect, arms.entries[0]).reshape(len(pairs), -1)
+        couples = [*map(_with_slopes, couples, [effect] * len(couples), clearances[is_whole])]
+        contrast = contrast._replace(_inherited=_of_quantiles(result, effect, arms.entries))
+    lacking = np.flatnonzero(result._is_absent[arms.entries].any(0))
+    return contrast._replace(
+        _samples=tuple(sample for couple in couples for sample in couple),
+        _layout=Stacked(result._layout.structure, result._layout.shapes, len(pairs)),
+        _effect=effect,
+        _arms=None if is_paired else arms,
+        _groups=groups._replace(
+            keys=tuple(keys),
+            num_samples=tuple(map(int, 2 * is_whole)),
+            reference=(reference,),
+            lacking=tuple(lacking.tolist()),
+            are_linked=is_paired,
+        ),
     )
-    return tuple(parts[i][0] for pair in whole for i in pair)
 
 
-def _with_slopes(pair: tuple[Sample, Sample], effect: str) -> list[Sample]:
+def _with_slopes(couple: list[Sample], effect: str, clearance: AnyArray) -> list[Sample]:
     """Make the effect a quantity derived from both samples, whose influence values then add up."""
-    values, control = [sample.value for sample in pair], cast(Arm, pair[0].arm)
-    xp, estimate = namespace(values, control), effects.combine(effect, values)
-    unbounded = xp.full((1, len(estimate)), np.inf)
-    identity = chain_rule.Mapped(
-        Layout.of(estimate),
-        estimate[None],
-        estimate[None, None],
-        xp.eye(len(estimate))[None],
-        -unbounded,
-        unbounded,
-        None,
-        None,
-    )
-    may_vanish = effects.divides(effect) & (control.sign == 0)
-    clearance = xp.where(may_vanish, xp.abs(values[0]) / control.standard_error, np.inf)
-    return [
-        sample._replace(derived=cast(Derived, sample.derived)._replace(clearance=clearance))
-        for sample in chain_rule.derived(pair, effect, identity, 0)
-    ]
+    estimate = effects.combine(effect, [sample.value for sample in couple])
+    unbounded = np.full(len(estimate), np.inf)
+    made = Derived(estimate, (), (-unbounded, unbounded), None, clearance)
+    return chain_rule.derived(couple, effect, made)
 
 
 @np.errstate(all="ignore")
-def mapped(result: R, function: UserFunction) -> R:
-    bound = Function.of(function)
-    mode = Mode.of(result._replicates, bound, home=home_of(result._estimate))
-    ladder: AnyArray = np.zeros((2, 0))
-    if result._samples and not result.bayesian:
-        ladder = result._compute(expanded.ladder, "expanded", report=None)
-    with jax.enable_x64(mode.eager or jax.enable_x64.value):
-        estimate, replicates, error = _by_group(result, mode)
-        ladder = np.asarray(ladder) if mode.eager else jax.lax.stop_gradient(for_a_trace(ladder))
-        try:
-            values = chain_rule.apply(
-                bound, result._each, estimate, replicates, error, ladder, mode
-            )
-        except IndexError as fault:
-            entries = printable(", ".join(result._entry_labels()[:20]))
-            fault.add_note(f"map's function gets arrays, to index by position. Entries: {entries}.")
-            raise
-    mode = mode.traced() if is_traced(values.estimate) else mode
-    parts = [brought_back(part) if mode.eager else for_a_trace(part) for part in result._parts]
-    samples = (
-        chain_rule.derived(part, result._effect_of_samples, values, i)
-        for i, part in enumerate(parts)
-        if part
+def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
+    """Columns share their rows, so their contrast is calibrated from its own influence values."""
+    mode = Mode.of(result._replicates, home=home_of(result._estimate))
+    xp, arrays = mode.xp, by_group(result, mode, result._estimate, result._replicates)
+    estimate, replicates = (values[..., 0, :] for values in arrays)
+    value = _contrast_of(estimate, effect, pairs)
+    slopes = effects.slopes(effect, [*constant(estimate)[pairs]])
+    weights = xp.stack([slope + xp.zeros(len(value)) for slope in slopes])
+    unbounded = np.full(len(value), np.inf)
+    made = Derived(
+        value,
+        (Picks(pairs, xp.nan_to_num(weights, posinf=0, neginf=0)),),
+        (-unbounded, unbounded),
+        Function.of(_contrast_of, effect, pairs),
+        _clearances(result, mode, effect, pairs[0]),
     )
-    layout, groups = values.layout, result._groups
-    absent = result._is_absent.reshape(len(parts), -1).all(1, keepdims=True)
-    if groups is not None:
-        groups = groups._replace(lacking=())
-        layout = Stacked(layout.structure, layout.shapes, len(parts))
-    arrays = (mode.xp.where(absent, np.nan, x) for x in (values.estimate, values.replicates))
-    name = name_of(function)
-    return _with_values(result, mode, *arrays)._replace(
-        _samples=tuple(sample for part in samples for sample in part),
-        _layout=layout,
-        _groups=groups,
-        _column_names=result._column_names if values.layout == result._each else None,
-        _effect=None,
-        _name=f"f({result._name})" if name == "statistic" else f"{name}({result._name})",
+    samples = brought_back(result._samples) if mode.eager else for_a_trace(result._samples)
+    labels = result._entry_labels()
+    return with_values(result, mode, value, _contrast_of(replicates, effect, pairs))._replace(
+        _samples=tuple(
+            chain_rule.derived(samples, result._effect_of_samples, made) if samples else ()
+        ),
+        _layout=Layout.of(value),
+        _column_names=tuple(effects.name_of_pair(effect, labels[a], labels[b]) for a, b in pairs.T),
+        _effect=effect,
+        _inherited=_of_quantiles(result, effect, pairs),
+        _streamed=streamed_after(result, mode, -unbounded, unbounded),
     )
+
+
+def _contrast_of(rows: AnyArray, effect: str, pairs: AnyArray) -> AnyArray:
+    return effects.combine(effect, [rows.T[side].T for side in pairs])
+
+
+def _clearances(result: Replicated, mode: Mode, effect: str, controls: np.ndarray) -> AnyArray:
+    """Tell how many standard errors each control lies from 0, if it divides and may reach it."""
+    if not effects.divides(effect):
+        return np.full(len(controls), np.inf)
+    arrays = result._estimate, result._replicates, result._standard_error
+    estimate, replicates, error = (constant(mode.xp.asarray(x)) for x in arrays)
+    may_vanish = effects.sign_kept(replicates, estimate, estimate) == 0
+    return namespace(error).where(may_vanish, abs(estimate) / error, np.inf)[controls]
+
+
+def _of_quantiles(result: R, effect: str, pairs: np.ndarray) -> Inherited | None:
+    """The draws of quantiles keep their correlation, and so serve a paired contrast as they are."""
+    if not result._is_of_quantiles:
+        return None
+    draws, tails = calibration_of(result)
+    both = result._as_arm(namespace(draws))
+    return Inherited(*comparison.combined_draws(effect, both, draws, tails, pairs))

@@ -7,43 +7,59 @@ import numpy as np
 
 from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.mode import Mode, home_of
-from jaxboot._core.execution.placement import stays_on_device
+from jaxboot._core.execution.placement import for_a_trace, stays_on_device
 from jaxboot._core.execution.settings import entry_points
-from jaxboot._core.inputs.options import check_level, check_size, choice
+from jaxboot._core.inputs.options import check_flag, check_level, check_size, choice
 from jaxboot._core.printing import Interval, Summary, printable, read_only, require_one, warn
 from jaxboot._core.tree import static
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced
-from jaxboot._resampling.infer import cautions, effects, expanded, intervals
+from jaxboot._resampling.infer import cautions, effects, intervals, multiplicity, tails
 from jaxboot._resampling.infer.intervals import Method, Table
-from jaxboot._resampling.result import contrasts
-from jaxboot._resampling.result.contents import Replicated
+from jaxboot._resampling.result import contrasts, decisions, mapping
+from jaxboot._resampling.result.decisions import Best, Ranks
+from jaxboot._resampling.result.questions import DEFAULT, Questioned
 from jaxboot._resampling.result.thresholds import read_threshold
 from jaxboot.weights import Blocks
 
-Question = tuple[Method, float, str]
+Question = tuple[PyTree, ...]  # a function of a table, and its other arguments
 
 _ALTERNATIVES = "two-sided", "less", "greater"
 _CLASSICAL: dict[str, Method] = {
-    "expanded": expanded.expanded,
+    DEFAULT: tails.quantiles,
     "bca": intervals.bca,
     "percentile": intervals.percentile,
     "basic": intervals.basic,
     "normal": intervals.normal,
     "studentized": intervals.studentized,
 }
-_BAYESIAN: dict[str, Method] = {"percentile": intervals.percentile, "hdi": intervals.hdi}
+_BAYESIAN: dict[str, Method] = {
+    DEFAULT: tails.quantiles,
+    "percentile": intervals.percentile,
+    "hdi": intervals.hdi,
+}
 
 
 def _acceleration(table: Table) -> AnyArray:
     return table.acceleration.copy()
 
 
+def _p_values(
+    table: Table, method: str, null: AnyArray, alternative: str, adjust: str | None
+) -> AnyArray:
+    invert = tails.p_value if method == DEFAULT else intervals.p_value
+    p_values = invert(table, null, alternative)
+    if adjust == "max":
+        return tails.adjusted_by_maximum(table, p_values, alternative)
+    return multiplicity.adjusted(p_values, adjust)
+
+
 @entry_points
-class Result(Replicated):
+class Result(Questioned):
     """The replicates of a statistic, and what follows from them. It is a pytree.
 
-    Resamples on which the statistic is NaN or infinite stay in ``replicates``, are counted in
-    ``num_undefined``, and are left out of everything else.
+    Resamples on which the statistic is NaN or infinite stay in ``replicates``, and are counted in
+    ``num_undefined``. The standard error leaves both out. An interval leaves out NaN, and takes
+    infinity as a value like any other.
 
     >>> result = jb.bootstrap(0, [1.865, 3.053, 1.401, 0.569, 4.132])
     >>> print(f"{result.estimate:.3f} +- {result.standard_error:.1f}")
@@ -63,6 +79,23 @@ class Result(Replicated):
     def replicates(self) -> PyTree:
         """The statistic of each resample, along a first axis."""
         return self._shaped(self._replicates)
+
+    @property
+    def draws(self) -> PyTree:
+        """The replicates, corrected for what a small, sparse or skewed sample cannot show.
+
+        The default interval, p-value, probability and band are quantiles and shares of these.
+        """
+        return self._shaped(self._draws)
+
+    @property
+    def _draws(self) -> AnyArray:
+        if self._estimate.ndim > 1:
+            return jax.vmap(lambda result: result._draws)(self)
+        mode = Mode.of(self, home=home_of(self._estimate))
+        with np.errstate(all="ignore"), mode.on_its_device():
+            draws, _ = (self if mode.eager else for_a_trace(self))._calibration(mode.xp)
+        return mode.deliver(draws)
 
     @property
     def standard_error(self) -> PyTree:
@@ -111,15 +144,14 @@ class Result(Replicated):
         """An interval for each entry of the statistic.
 
         Args:
-            method: For the classical bootstrap ``"expanded"`` (the default), which is BCa widened
-                so that it covers on small, skewed and sparse samples too; or the textbook's
-                ``"bca"``, ``"percentile"``, ``"basic"``, ``"normal"`` or ``"studentized"``. For the
-                Bayesian one ``"percentile"`` (the default) or ``"hdi"``. Streamed rows are not
-                kept, so their default is ``"percentile"``.
+            method: The default, ``"expanded"``, reads the calibrated ``draws``, and so covers on
+                small, skewed and sparse samples too. The textbook's read the ``replicates``. They
+                are ``"bca"``, ``"percentile"``, ``"basic"``, ``"normal"`` and ``"studentized"``, or
+                for a posterior ``"percentile"`` and ``"hdi"``.
             alternative: ``"less"`` gives only an upper bound, and ``"greater"`` only a lower one.
         """
-        method, question = self._interval_method(level, method, alternative)
-        return self._as_interval(self._compute(intervals.ends, method, *question))
+        method, (ask, *question) = self._interval_question(level, method, alternative)
+        return self._as_interval(self._compute(ask, method, *question))
 
     def interval_error(
         self, level: float = 0.95, method: str | None = None, alternative: str = "two-sided"
@@ -129,7 +161,7 @@ class Result(Replicated):
         Four times the resamples would halve it.
         """
         require_one("interval_error", self._is_one)
-        method, question = self._interval_method(level, method, alternative)
+        method, question = self._interval_question(level, method, alternative)
         mode = Mode.of(home=home_of(self._estimate))
         return self._as_interval(self._delivered(self._monte_carlo_errors(method, question), mode))
 
@@ -137,59 +169,70 @@ class Result(Replicated):
         """A band that covers all entries of the statistic at once.
 
         Args:
-            method: As for ``interval``. ``"normal"`` is one multiple of every standard error, and
-                is the default of a posterior and of streamed rows.
+            method: As for ``interval``. ``"normal"`` is one multiple of every standard error.
         """
-        check_level(level)
-        method = method or ("expanded" if self._samples and not self.bayesian else "normal")
-        methods = {**_BAYESIAN, "normal": intervals.normal} if self.bayesian else _CLASSICAL
-        method = choice("method", method, methods)
-        if method == "expanded":
-            return self._as_interval(self._compute(expanded.band, method, level))
-        return self._as_interval(self._compute(intervals.band, method, methods[method], level))
+        method, (ask, *question) = self._band_question(level, method)
+        return self._as_interval(self._compute(ask, method, *question))
 
     def p_value(
-        self, null: PyTree = None, alternative: str = "two-sided", method: str | None = None
+        self,
+        null: PyTree = None,
+        alternative: str = "two-sided",
+        method: str | None = None,
+        *,
+        adjust: str | None = None,
     ) -> PyTree:
         """For the hypothesis that the statistic equals ``null``: where the interval reaches it.
 
         Args:
             null: 0 by default, or 1 for ``effect="ratio"``. It is one number or is shaped as the
                 statistic. A Series, dict or DataFrame is matched to the columns and groups by name.
-            method: ``"expanded"``, ``"bca"`` or ``"percentile"``, with the default of ``interval``.
-                For ``compare``, also ``"permutation"``: a test of no effect that reshuffles the
-                groups ``num_resamples`` times and studentizes each difference.
+            method: ``"expanded"``, which is the default, ``"bca"`` or ``"percentile"``. For
+                ``compare``, also ``"permutation"``: a test of no effect that reshuffles the groups
+                ``num_resamples`` times and studentizes each difference.
+            adjust: Allow for testing all entries at once. ``"holm"`` holds the chance of any false
+                rejection. So does ``"max"``, which gains from their correlation, and agrees with
+                ``simultaneous_interval``. ``"fdr"`` holds the expected share of false ones.
         """
         if self.bayesian:
             raise TypeError("A posterior has no p-value. Use probability(above=...).")
         alternative = choice("alternative", alternative, _ALTERNATIVES)
-        method = method or ("expanded" if self._samples else "percentile")
-        method = choice("method", method, ("expanded", "bca", "percentile", "permutation"))
+        method = choice("method", method or DEFAULT, (DEFAULT, "bca", "percentile", "permutation"))
+        adjust = adjust if adjust is None else choice("adjust", adjust, ("holm", "max", "fdr"))
         null = effects.no_effect(self._effect) if null is None else null
         value = read_threshold("null", null, self)
         if method == "permutation":
-            return self._layout.unflatten(self._permutation_test(value, alternative))
-        invert = expanded.p_value if method == "expanded" else intervals.p_value
-        return self._layout.unflatten(self._compute(invert, method, value, alternative))
+            return self._layout.unflatten(self._permutation_test(value, alternative, adjust))
+        question = method, value, alternative, adjust
+        return self._layout.unflatten(self._compute(_p_values, method, *question))
 
-    def probability(self, *, above: PyTree = -np.inf, below: PyTree = np.inf) -> PyTree:
+    def probability(
+        self, *, above: PyTree = -np.inf, below: PyTree = np.inf, method: str | None = None
+    ) -> PyTree:
         """The posterior probability that the statistic lies strictly between the two.
 
         Each is given as the ``null`` of ``p_value`` is.
+
+        Args:
+            method: By default it is a share of the calibrated ``draws``. ``"percentile"`` gives the
+                share of the ``replicates``, which is Rubin's posterior.
         """
         if not self.bayesian:
             raise TypeError("Only the Bayesian bootstrap gives probabilities. Use p_value().")
+        method = choice("method", method or DEFAULT, (DEFAULT, "percentile"))
         low, high = read_threshold("above", above, self), read_threshold("below", below, self)
-        if self._is_one:
-            for caution in cautions.about_spread(np.asarray(self._standard_error), self._which):
+        if self._is_one and not (error := np.asarray(self._standard_error)).all():
+            if method == DEFAULT:
+                error = np.ptp(np.asarray(self._draws), axis=0) + self._is_inherited
+            for caution in cautions.about_spread(error, self._which):
                 warn(caution)
-        shares = self._compute(intervals.share_between, "percentile", low, high)
-        return self._layout.unflatten(shares)
+        return self._layout.unflatten(self._compute(intervals.share_between, method, low, high))
 
     def against(self, reference: Any, effect: str = "difference") -> "Result":
         """Each other group's effect against the ``reference``, a label in the first column of by=.
 
-        Groups are compared within the further columns, such as within each country.
+        Groups are compared within the further columns, such as within each country. With no groups,
+        the reference is the name or the place of a column, and the others are set against it.
 
         Args:
             effect: As in ``compare``.
@@ -200,11 +243,47 @@ class Result(Replicated):
         (['new'], array([2.]))
         """
         effect = choice("effect", effect, effects.DESCRIPTIONS)
-        if self._groups is None or self._groups.reference:
-            raise ValueError("against needs a result from by=, whose groups are not yet compared.")
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result.against(reference, effect))(self)
-        return contrasts.against(self, self._groups, reference, effect)._announced(runs_now(self))
+        return contrasts.against(self, reference, effect)._announced(runs_now(self))
+
+    def pairwise(self, effect: str = "difference") -> "Result":
+        """The effect of each group, or with no groups each column, against each earlier one.
+
+        >>> jb.bootstrap(0, np.arange(30) % 7, by=np.repeat(["A", "B", "C"], 10)).pairwise().groups
+        ['B - A', 'C - A', 'C - B']
+        """
+        effect = choice("effect", effect, effects.DESCRIPTIONS)
+        if self._estimate.ndim > 1:
+            return jax.vmap(lambda result: result.pairwise(effect))(self)
+        pairs = contrasts.all_pairs(self, "pairwise")
+        return contrasts.of_pairs(self, pairs, effect)._announced(runs_now(self))
+
+    def best(self, lower_is_better: bool = False) -> Best:
+        """Each group's chance of being the best, and what choosing it would be expected to lose.
+
+        The rivals are those of ``against``: the first column of by=, or with no groups the columns.
+
+        >>> clicks = jb.bayesian_bootstrap(0, [0, 1, 0, 1], by=["A", "A", "B", "B"],
+        ...                                frequencies=[900, 100, 880, 120])
+        >>> clicks.best().probability.round(1)
+        array([0.1, 0.9])
+        """
+        check_flag("lower_is_better", lower_is_better)
+        if self._estimate.ndim > 1:
+            return jax.vmap(lambda result: result.best(lower_is_better))(self)
+        return decisions.best(self, bool(lower_is_better))
+
+    def ranks(self) -> Ranks:
+        """The rank of each group, or with no groups each column, with intervals. 1 is the largest.
+
+        >>> scores = np.random.default_rng(0).normal([0, 3, 3.1], size=(50, 3))
+        >>> jb.bootstrap(0, scores).ranks().interval()
+        Interval(low=array([3., 1., 1.]), high=array([3., 2., 2.]))
+        """
+        if self._estimate.ndim > 1:
+            return jax.vmap(Result.ranks)(self)
+        return decisions.ranks(self)
 
     def map(self, function: UserFunction) -> "Result":
         """A result for ``function(statistic)``, such as an odds ratio or two models' difference.
@@ -221,20 +300,39 @@ class Result(Replicated):
             raise TypeError(f"map takes a function of the statistic, not {function!r}.")
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result.map(function))(self)
-        result = contrasts.mapped(self, function)
+        result = mapping.mapped(self, function)
         return result._announced(runs_now(result))
 
-    def summary(self, level: float = 0.95, method: str | None = None) -> Summary:
-        """A row for each entry. ``mc_error`` is the larger Monte Carlo error of the two ends."""
+    def summary(
+        self, level: float = 0.95, method: str | None = None, *, simultaneous: bool = False
+    ) -> Summary:
+        """A row for each entry. ``mc_error`` is the larger Monte Carlo error of the two ends.
+
+        A posterior's table has its ``mean`` too.
+
+        Args:
+            simultaneous: Give the band of ``simultaneous_interval``.
+        """
         require_one("summary", self._is_one)
-        method, question = self._interval_method(level, method, "two-sided")
-        notes = self._notes()
-        ends = self._compute(intervals.ends, method, *question, report=notes.append, deliver=False)
-        error = np.array(self._standard_error)
-        columns = {"estimate": np.array(self._estimate), "standard_error": error}
-        columns |= {"low": np.asarray(ends[0]), "high": np.asarray(ends[1])}
+        check_flag("simultaneous", simultaneous)
+        if simultaneous:
+            method, question = self._band_question(level, method)
+        else:
+            method, question = self._interval_question(level, method, "two-sided")
+        notes, (ask, *inputs) = self._notes(), question
+        ends = self._compute(ask, method, *inputs, report=notes.append, deliver=False)
+        error, columns = np.array(self._standard_error), {"estimate": np.array(self._estimate)}
+        if self.bayesian:
+            mean = self._compute(intervals.mean, method, report=None, deliver=False)
+            columns["mean"] = np.asarray(mean)
+        columns |= {
+            "standard_error": error,
+            "low": np.asarray(ends[0]),
+            "high": np.asarray(ends[1]),
+        }
         columns["mc_error"] = self._monte_carlo_errors(method, question).max(0)
-        title = f"{self._title()}; {100 * level:g}% {method.replace('bca', 'BCa')} interval"
+        kind = f"{'simultaneous ' * simultaneous}{method.replace('bca', 'BCa')}"
+        title = f"{self._title()}; {100 * level:g}% {kind} interval"
         return Summary(title, self._labels(), columns, notes, error.copy(), *self._index())
 
     @np.errstate(all="ignore")
@@ -270,6 +368,8 @@ class Result(Replicated):
         classical = "Bootstrap" if self._samples else "Poisson bootstrap"
         kind = "Bayesian bootstrap" if self.bayesian else classical
         details = [effects.DESCRIPTIONS[self._effect]] if self._effect else []
+        if self._effect and self._arms is None:
+            details = [f"paired {self._effect}"]
         if self._groups is not None and self._groups.reference:
             details = [f"{self._effect or 'each group'} against {self._groups.reference[0]}"]
         lengths = {
@@ -291,7 +391,8 @@ class Result(Replicated):
             *cautions.about_replicates(
                 undefined * ~self._is_absent, self.num_resamples, self._which
             ),
-            *cautions.about_spread(error, self._which),
+            # A function may well be constant on the replicates of a statistic that is not.
+            *cautions.about_spread(error + self._is_inherited, self._which),
         ]
 
     def _notes(self) -> list[str]:
@@ -304,15 +405,14 @@ class Result(Replicated):
     def _as_interval(self, both: AnyArray) -> Interval:
         return Interval(*(self._layout.unflatten(both[..., i, :]) for i in range(2)))
 
-    def _interval_method(
+    def _interval_question(
         self, level: float, method: str | None, alternative: str
     ) -> tuple[str, Question]:
-        """Return the method's name, and the arguments of ``intervals.ends``."""
+        """Return the method's name, and what to ask of its table."""
         check_level(level)
         alternative = choice("alternative", alternative, _ALTERNATIVES)
         methods = _BAYESIAN if self.bayesian else _CLASSICAL
-        default = "percentile" if self.bayesian or not self._samples else "expanded"
-        name = default if method is None else str(method).lower()
+        name = DEFAULT if method is None else str(method).lower()
         if self.bayesian and name == "bca":
             raise ValueError(
                 "BCa would correct a posterior's skew twice. Use 'percentile' or 'hdi'."
@@ -320,4 +420,14 @@ class Result(Replicated):
         choice("method", name, methods)
         if name == "hdi" and alternative != "two-sided":
             raise ValueError("A highest-density interval is two-sided. Use method='percentile'.")
-        return name, (methods[name], level, alternative)
+        return name, (intervals.ends, methods[name], level, alternative)
+
+    def _band_question(self, level: float, method: str | None) -> tuple[str, Question]:
+        check_level(level)
+        methods = {**_BAYESIAN, "normal": intervals.normal} if self.bayesian else _CLASSICAL
+        name = choice("method", method or DEFAULT, methods)
+        return name, (tails.band, level) if name == DEFAULT else (
+            intervals.band,
+            methods[name],
+            level,
+        )

@@ -70,24 +70,14 @@ _MAX_BYTES_COPIED = 2**25
 _LONG_CALL = 10_000
 
 
-class Arm(NamedTuple):
-    """What is kept of one group's replicates, once those of the effect are made."""
-
-    standard_error: AnyArray
-    sign: AnyArray  # 1 if none is negative, or else -1 if none is positive, or else 0
-
-
 class Derived(NamedTuple):
-    """What ``map`` has made of a sample's statistic."""
+    """What ``map``, or a paired contrast, has made of a sample's statistic."""
 
     estimate: AnyArray
-    slopes: AnyArray  # a row for each of its entries, and a column for each of the statistic's
+    slopes: tuple[Any, ...]  # the steps of the chain rule, from ``infer/slopes.py``
     range: tuple[AnyArray, AnyArray]
-    # For an entry that rests on one alone, the image of that one's default interval, and else NaN.
-    # Its axes are the low and high end, the depths of ``expanded.ladder``, and the entries.
-    image: AnyArray | None
     function: Function | None  # from row to row, if JAX can trace it
-    clearance: Numbers = np.inf  # as in ``Widening``
+    clearance: Numbers = np.inf  # how many standard errors a denominator lies from 0
 
 
 class Ties(NamedTuple):
@@ -112,7 +102,6 @@ class Sample(Tree):
     estimate: OptionalArray = None
     has_outlier: Flag = False
     dtype: Any = static(default=None)
-    arm: Arm | None = None  # if it is one of two
     derived: Derived | None = None
     chosen: tuple[int, ...] | None = static(default=None)  # a stack's groups, in a comparison
 

@@ -15,8 +15,8 @@ def sketch(data: tuple[AnyArray, ...], design: Design) -> list[AnyArray]:
     """Return short arrays with an axis of groups after that of the rows.
 
     A statistic that keeps its columns apart thus treats each group as further columns. The rows are
-    spaced evenly by weight. After them come the extremes, and a value other than 0 and 1 if there
-    is one. Rows of weight 0 show in none of these.
+    spaced evenly by weight. After them come the extremes, and a value that is neither 0 nor the
+    greatest if there is one. Rows of weight 0 show in none of these.
     """
     groups, count = design.group_of_row, design.num_groups
     weights, xp = design.observed, namespace(data, design)
@@ -31,7 +31,7 @@ def sketch(data: tuple[AnyArray, ...], design: Design) -> list[AnyArray]:
             return group_maxima(xp.where(counts, values, -np.inf), groups, count)
 
         high, low = greatest(x, weighs), -greatest(-x, weighs)
-        other = xp.maximum(greatest(x, weighs & (x != (x != 0))), low)
+        other = xp.maximum(greatest(x, weighs & (x != 0) & (x != high[groups])), low)
         whole = xp.concatenate([xp.clip(x[rows], low, high), xp.stack([low, high, other])])
         return xp.where(xp.isfinite(whole), whole, 0)  # as for an empty group
 

@@ -12,7 +12,7 @@ from jaxboot._core.types import AnyArray, as_float, is_traced, namespace
 from jaxboot._resampling.sample.data import Source
 from jaxboot._resampling.sample.groups import rows_of_each
 from jaxboot._resampling.sample.missing import count_gaps
-from jaxboot._resampling.sample.sample import Arm, Rows, Sample, sample_of, some_rows
+from jaxboot._resampling.sample.sample import Rows, Sample, sample_of, some_rows
 from jaxboot.random import substream
 from jaxboot.stats import Moment
 from jaxboot.weights import (
@@ -112,7 +112,6 @@ def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
     design, count = stack.design, stack.design.num_groups
     numbers = range(count) if stack.chosen is None else stack.chosen
     estimates = stack.value.reshape(len(numbers), -1)
-    arms = stack.arm and [x.reshape(estimates.shape) for x in stack.arm]
     members: Any = None
     if not is_traced(design):
         owners = design.group_of_row, design.group_of_unit, design.scheme._nesting.groups
@@ -127,7 +126,6 @@ def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
         return own._replace(
             stream=substream(stack.stream, number, GROUP_BRANCH),
             estimate=estimates[place],
-            arm=arms and Arm(*(x[place] for x in arms)),
             ties=None,
             chosen=None,
         )

@@ -220,7 +220,9 @@ class Accumulator:
         source = Source(
             state.column_names, None, FLOAT64, omitted if omitted.ndim else int(omitted)
         )
-        return make_result(draws, source, self.bayesian)
+        counts = partial_sums.num_units(state.part, shapes, state.by_metric, bool(state.origins))
+        traits = partial_sums.traits_of(self.statistic, _example(state), draws, counts)
+        return make_result(draws, source, self.bayesian, state.stream, streamed=traits)
 
     def save(self, path: archive.PathLike, state: Accumulated) -> None:
         """Write the state to ``path``. If that fails, any file already there is left whole."""

@@ -23,6 +23,7 @@ from jaxboot._resampling.draw.batches import replicate_traced
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot._resampling.draw.sums import Finisher
+from jaxboot._resampling.infer.traits import Traits
 from jaxboot.random import Address, Noise, Purpose, to_exponential, to_poisson
 from jaxboot.stats import Frame, Moment, aligned
 from jaxboot.weights import Dirichlet, sums_over_lanes
@@ -164,3 +165,32 @@ def finish(
     origin, scale = (np.broadcast_to(side, values.shape[1:]).ravel() for side in part.frame[:2])
     rows = values.reshape(len(values), -1) * scale[None]
     return Draws(mode, (), statistic.name, Layout.of(values, 1), origin, rows[0], rows[1:])
+
+
+def num_units(part: Part, shapes: tuple[Shape, ...], by_metric: bool, has_ids: bool) -> AnyArray:
+    """Count the independent units behind each metric.
+
+    A unit's weight has a variance of 1, so with ids the resamples' total weights show Kish's
+    effective number of units, though nobody has counted them.
+    """
+    sums = np.asarray(part.sums)
+    totals = sums[:, -1 - math.prod(shapes[-1]) : -1] if by_metric else sums[:, -1:]
+    if not has_ids:
+        return totals[0]
+    variances = ((totals[1:] - totals[:1]) ** 2).mean(0)
+    return np.minimum(totals[0], totals[0] ** 2 / np.maximum(variances, 1))
+
+
+def traits_of(
+    statistic: Moment, example: Sequence[np.ndarray], draws: Draws, counts: Numbers
+) -> Traits:
+    """Return what calibration can know of rows that are gone. ``example`` holds one like them."""
+    unbounded = [np.concatenate([-2 * row, 3 * row]) for row in example]
+    low, high = (draws.layout.broadcast(limit) for limit in statistic.range_of(*unbounded))
+    # A mean of 0 or 1 that no resample moves is one of outcomes that were all the same.
+    is_flat = ((draws.replicates == draws.estimate) | np.isnan(draws.replicates)).all(0)
+    is_outcome = np.isin(draws.origin + draws.estimate, (0, 1))
+    is_proportion = is_flat & is_outcome & statistic._switches.linear
+    limits = np.where(is_proportion, 0, low), np.where(is_proportion, 1, high)
+    traits = Traits(np.maximum(counts, 1), *limits, is_proportion)
+    return Traits._make(np.resize(1.0 * values, draws.layout.size) for values in traits)

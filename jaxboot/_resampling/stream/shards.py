@@ -96,7 +96,9 @@ def reduce_in_place(
     draws = partial_sums.finish(
         moment, shapes, partial_sums.Part(each[0].frame, sums), bayesian, mode
     )
-    return make_result(draws, Source(None, mode.home, given), bayesian)
+    example = [np.ones((1, *array.shape[1:])) for array in arrays]
+    traits = partial_sums.traits_of(moment, example, draws, len(arrays[0]))
+    return make_result(draws, Source(None, mode.home, given), bayesian, stream, streamed=traits)
 
 
 @kernel("statistic", "count", "bayesian", "dtype", "mesh", "axes")

@@ -12,7 +12,7 @@ from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.inputs.options import central_levels, check_size
 from jaxboot._core.printing import Interval
-from jaxboot._core.quantiles import finite_quantiles
+from jaxboot._core.quantiles import defined_quantiles
 from jaxboot._core.tree import Layout, flatten
 from jaxboot._core.types import PyTree, UserFunction, namespace
 from jaxboot.mcmc.target.space import released
@@ -23,7 +23,7 @@ def central_interval(draws: PyTree, level: float) -> Interval:
         draws, np.result_type(np.float32, *(x.dtype for x in jax.tree.leaves(draws))), 1
     )
     levels = namespace(table).asarray(central_levels(level))[:, None]
-    return Interval(*map(Layout.of(draws, 1).unflatten, finite_quantiles(table, levels)))
+    return Interval(*map(Layout.of(draws, 1).unflatten, defined_quantiles(table, levels)))
 
 
 def _call_released(*inputs: PyTree) -> PyTree:

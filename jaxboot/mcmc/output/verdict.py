@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxboot._core.printing import some_of
-from jaxboot._core.quantiles import finite_quantiles
+from jaxboot._core.quantiles import defined_quantiles
 from jaxboot._core.types import AnyArray, Flag, Numbers, namespace
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._sampling import Tally
@@ -156,7 +156,7 @@ def _scores(draws: AnyArray) -> AnyArray:
     xp, (length, _, chains) = namespace(draws), draws.shape
     some = np.arange(min(256, length * chains))
     table = draws[some * length // len(some), :, some * 1_000_003 % chains]
-    low, middle, high = finite_quantiles(table, xp.array([[0.25], [0.5], [0.75]], draws.dtype))
+    low, middle, high = defined_quantiles(table, xp.array([[0.25], [0.5], [0.75]], draws.dtype))
     draws -= middle[None, :, None]
     draws *= 1 / xp.where(high > low, high - low, 1)[None, :, None]
     return draws

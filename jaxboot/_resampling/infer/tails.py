@@ -1,0 +1,176 @@
+"""Intervals, p-values and bands from calibrated draws. Each is a quantile of them, or a share.
+
+Draws run out at one in their number, and an adjustment for a thousand metrics asks for more. So
+beyond the last few draws on either side, their law goes on as Student's does.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxboot._core.quantiles import defined_quantiles
+from jaxboot._core.types import AnyArray, Numbers, is_traced, namespace
+from jaxboot._resampling.infer import intervals
+from jaxboot._resampling.infer.distributions import (
+    normal_cdf,
+    normal_quantile,
+    student_tail,
+    t_over_z,
+)
+from jaxboot._resampling.infer.intervals import Table
+from jaxboot._resampling.infer.profile import constant, quotient
+
+# Student's law takes over where this many draws are left, but never within a 99% interval.
+_DRAWS_BEYOND, _LARGEST_TAIL = 10, 0.005
+# With no more degrees of freedom than this, the entries' correlations are mostly chance.
+_DF_FOR_CORRELATIONS = 8
+_USUAL_LEVEL = 0.95
+# The tails at which a draw's score is exact. The last moves out as the entries grow in number.
+_SCORED_AT = 0.1, 0.025, 0.01
+_LEAST_TAIL = 1e-30  # which float32 still holds
+
+
+class _Anchors(NamedTuple):
+    """The median, and the distances from it down and up to the quantiles of one tail share."""
+
+    median: AnyArray
+    reaches: AnyArray
+
+    @classmethod
+    def of(cls, table: Table, tail: Numbers) -> "_Anchors":
+        levels = namespace(tail).asarray([tail, 0.5, 1 - tail])[:, None]
+        low, median, high = intervals.percentile(table, levels)
+        return cls(median, table.xp.stack([median - low, high - median]))
+
+
+def _last_tail(table: Table) -> float:
+    return min(_DRAWS_BEYOND / len(table.replicates), _LARGEST_TAIL)
+
+
+def _student_quantile(tail: Numbers, df: AnyArray) -> AnyArray:
+    depth = -normal_quantile(namespace(tail).asarray(tail))
+    return depth * t_over_z(depth, df)
+
+
+def quantiles(table: Table, levels: AnyArray) -> AnyArray:
+    """Return the draws' quantiles, with a row for each row of ``levels``."""
+    return _at_tails(table, namespace(levels).minimum(levels, 1 - levels), levels > 0.5)
+
+
+def _at_tails(table: Table, tails: AnyArray, is_upper: AnyArray) -> AnyArray:
+    """Return the values that leave these shares of the law above them, or else below."""
+    xp, last, df = table.xp, _last_tail(table), table.tails.tail_df
+    ends = intervals.percentile(table, namespace(tails).where(is_upper, 1 - tails, tails))
+    # Rounding must not put the end of a 99% interval beyond the draws.
+    is_beyond = tails < last * (1 - 1e-5)
+    if not is_traced(is_beyond) and not is_beyond.any():
+        return ends + 0.0  # so that no end reads -0
+    median, reaches = _Anchors.of(table, last)
+    growth = _student_quantile(xp.clip(tails, _LEAST_TAIL, last), df) / _student_quantile(last, df)
+    reach = xp.where(is_upper, reaches[1:], -reaches[:1])
+    is_bounded = xp.isfinite(reach)
+    further = median[None] + constant(growth) * xp.where(is_bounded, reach, 0)
+    further = xp.clip(further, table.tails.low[None], table.tails.high[None])
+    return xp.where(is_beyond & is_bounded, further, ends) + 0.0
+
+
+def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
+    """Return the level at which an end of the interval reaches ``null``. Ties count both ways."""
+    xp, last, df = table.xp, _last_tail(table), table.tails.tail_df
+    table = table._replace(replicates=constant(table.replicates))
+    below, ties, total = intervals.tail_counts(table, null)
+    tails = xp.stack([below + ties, total - below]) / total[None]
+    if is_traced(tails) or (tails < last).any():
+        median, reaches = _Anchors.of(table, last)
+        distances = xp.maximum(xp.stack([median - null, null - median]), 0)
+        t = _student_quantile(last, df) * xp.maximum(quotient(distances, reaches), 1)
+        further = xp.clip(student_tail(constant(t), df[None]), _LEAST_TAIL, last)
+        # Draws that do not vary give no scale, so the data counts as one more of them.
+        further = xp.where(reaches > 0, further, xp.minimum(1 / (total[None] + 1), last))
+        is_impossible = xp.stack([null < table.tails.low, null > table.tails.high])
+        tails = xp.where(tails < last, xp.where(is_impossible, _LEAST_TAIL, further), tails)
+    return intervals.from_tails(tails, (total > 0) & ~xp.isnan(null), alternative)
+
+
+class _Family(NamedTuple):
+    """How the entries err together, and so how many independent tests they are worth."""
+
+    extremes: AnyArray  # each draw's largest normal score, on the side that is tested
+    size: AnyArray  # the number of entries that vary
+    doubt: Numbers  # for each entry, how little its correlations with the others can be trusted
+
+    @classmethod
+    def of(cls, table: Table, alternative: str) -> "_Family":
+        table = table._replace(replicates=constant(table.replicates))
+        xp, draws = namespace(table), table.replicates
+        size = xp.maximum(_varies(draws).sum(), 1)
+        furthest = xp.clip(
+            _sidak(1 - _USUAL_LEVEL, 1 / size) / 2, _last_tail(table), _SCORED_AT[-1]
+        )
+        tails = xp.append(xp.asarray(_SCORED_AT[:-1]), furthest)[:, None]
+        lower, upper = xp.split(intervals.percentile(table, xp.concatenate([tails, 1 - tails])), 2)
+        depths, scores = -normal_quantile(tails), []
+        if alternative != "less":
+            scores.append(_largest_scores(-draws, -lower, depths))
+        if alternative != "greater":
+            scores.append(_largest_scores(draws, upper, depths))
+        doubt = 0 if table.tails is None else xp.minimum(_DF_FOR_CORRELATIONS / table.tails.df, 1)
+        return cls(xp.nan_to_num(xp.stack(scores).max(0)), size, doubt)
+
+    def num_tests(self, each: AnyArray, any_of_all: AnyArray) -> AnyArray:
+        """Count the independent tests that would err as often, if one errs with chance ``each``."""
+        xp = namespace(each, any_of_all, self)
+        count = xp.nan_to_num(xp.log1p(-any_of_all) / xp.log1p(-each), nan=1)
+        count = xp.clip(count, 1, self.size)
+        return count + self.doubt * (self.size - count)
+
+
+def _varies(draws: AnyArray) -> AnyArray:
+    xp = namespace(draws)
+    return xp.where(draws == draws, draws, -np.inf).max(0) > xp.where(
+        draws == draws, draws, np.inf
+    ).min(0)
+
+
+def _largest_scores(draws: AnyArray, ends: AnyArray, depths: AnyArray) -> AnyArray:
+    """Give each draw the greatest normal score of its entries, whose three ``ends`` have these.
+
+    Scores run straight between an entry's own quantiles, so that skew favours no entry.
+    """
+    xp, shifts = namespace(draws, ends), draws - ends[1:2]
+    slopes = quotient(xp.diff(depths, axis=0), xp.diff(ends, axis=0))
+    slopes = xp.where(shifts > 0, slopes[1:], slopes[:1])
+    # An end that is infinite, or at the edge of the range, cannot be passed.
+    scores = xp.where((slopes > 0) & (shifts == shifts), depths[1] + slopes * shifts, -np.inf)
+    return scores.max(1)
+
+
+def _sidak(chance: Numbers, num_tests: Numbers) -> AnyArray:
+    """Return the chance that any of so many independent tests errs, if each has this chance."""
+    xp = namespace(chance, num_tests)
+    return -xp.expm1(num_tests * xp.log1p(-chance))
+
+
+def band(table: Table, level: float) -> AnyArray:
+    """Return each entry's interval, at a level that makes all of them cover at once."""
+    family = _Family.of(table, "two-sided")
+    xp = namespace(family, level)
+    depth = defined_quantiles(family.extremes[:, None], xp.full((1, 1), level))[0]
+    num_tests = family.num_tests(2 * normal_cdf(-depth), xp.asarray(1 - level))
+    tail = _sidak(1 - level, 1 / num_tests) / 2
+    return _at_tails(table, xp.stack([tail, tail]), np.array([[False], [True]]))
+
+
+def adjusted_by_maximum(table: Table, p_values: AnyArray, alternative: str) -> AnyArray:
+    """Return how often the most extreme entry of a draw is as extreme (Westfall and Young, 1993).
+
+    A two-sided one is the level at which the band reaches the null.
+    """
+    family = _Family.of(table, alternative)
+    xp, count = namespace(family, p_values), len(family.extremes)
+    tails = p_values / 2 if alternative == "two-sided" else p_values
+    depths = -normal_quantile(xp.clip(xp.nan_to_num(tails, nan=0.5), _LEAST_TAIL, 1 - 1e-7))
+    as_extreme = (family.extremes[:, None] >= depths[None]).sum(0)
+    # Too few draws cannot tell how the entries err together, and independence is the worst case.
+    num_tests = family.num_tests(p_values, as_extreme / count)
+    return _sidak(p_values, xp.where(as_extreme < _DRAWS_BEYOND, family.size, num_tests))
