@@ -30,6 +30,13 @@ def mcnemar(a, b):
     ]
 
 
+def fisher(control, treatment):
+    """For rare events, it leaves out 0 about when Fisher's exact test rejects."""
+    events = control.sum(1) + treatment.sum(1)
+    sizes, shares = (control.shape[1], treatment.shape[1]), _binomial(treatment.sum(1), events)
+    return [events * (share / sizes[1] - (1 - share) / sizes[0]) for share in shares]
+
+
 def order_statistics(level, x):
     below = stats.binom(x.shape[1], level)
     ordered = np.pad(np.sort(x), [(0, 0), (1, 1)], constant_values=(-np.inf, np.inf))

@@ -183,7 +183,9 @@ MEANS = {
     "Revenue, 50,000 against 50,000": two_means(*[(revenue(), 50_000)] * 2),
     "Revenue, 2,000 against 300": two_means((revenue(), 2000), (revenue(), 300)),
     "Revenue, 2,000 against 200": two_means((revenue(), 2000), (revenue(), 200)),
-    "Clicks at 2%, 2,000 against 100": two_means((clicks(0.02), 2000), (clicks(0.02), 100)),
+    "Clicks at 2%, 2,000 against 100": two_means(
+        (clicks(0.02), 2000), (clicks(0.02), 100), exact.fisher
+    ),
     "164 pairs with 3 disagreements, as differences": disagreements(3),
     "164 pairs with 6 disagreements, as differences": disagreements(6),
     "164 pairs with 4.5 disagreements, by `map`": two_models(4.5),

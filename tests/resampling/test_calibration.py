@@ -497,3 +497,10 @@ def test_a_stream_is_calibrated_as_far_as_its_sums_allow(bayesian):
     assert streamed(CLICKS[:400]).interval().high == pytest.approx(exact, rel=0.1)
     with pytest.warns(jb.ReliabilityWarning, match="degenerate"):
         assert streamed(np.zeros(100)).interval() == pytest.approx((0, 0.03), rel=0.1)
+
+
+@ignoring_doubts
+def test_a_few_resamples_give_no_tiny_p_values_by_chance():
+    rows = np.random.default_rng(5).normal(size=(2000, 30))
+    result = jb.bootstrap(0, rows.ravel(), by=np.arange(60_000) // 30, num_resamples=10)
+    assert (result.p_value() < 0.001).mean() < 0.01

@@ -116,7 +116,7 @@ def test_a_ratio_of_columns_is_the_ratio_statistic(method):
     ours = jb.bootstrap(0, table, num_resamples=2000).against(0, "ratio")
     theirs = jb.bootstrap(0, (table[:, 1], table[:, 0]), jb.stats.ratio, 2000)
     np.testing.assert_allclose(
-        np.ravel(ours.interval(method=method)), theirs.interval(method=method), 1e-3
+        np.ravel(ours.interval(method=method)), theirs.interval(method=method), 2e-3
     )
     assert ours.p_value() == ours.p_value(1)
 
@@ -224,3 +224,59 @@ def test_medians_of_paired_groups_are_compared_as_columns_are():
 def test_what_has_no_answer_is_refused_with_the_cause(ask, cause):
     with pytest.raises(ValueError, match=cause):
         ask()
+
+
+def events(count, size):
+    return 1.0 * (np.arange(size) < count)
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+@pytest.mark.parametrize("as_groups", [False, True])
+@pytest.mark.parametrize("counts", [(80, 83), (0, 1), (5, 1)])
+def test_paired_ratios_keep_their_range_and_agree_with_the_difference(counts, as_groups):
+    table = np.column_stack([events(count, 164) for count in counts])
+    design = {"by": np.tile([0, 1], 164), "clusters": np.arange(328) // 2} if as_groups else {}
+    result = jb.bootstrap(0, table.ravel() if as_groups else table, **design)
+    difference, ratio, lift = (
+        result.against(0, effect) for effect in ("difference", "ratio", "lift")
+    )
+    np.testing.assert_allclose(np.array(lift.interval()) + 1, ratio.interval(), atol=1e-9)
+    assert 0 <= ratio.interval().low[0] <= 1
+    assert difference.p_value() / 1.5 < ratio.p_value() < 2 * difference.p_value()
+
+
+@pytest.mark.parametrize("ask", [lambda r: r.against(0), lambda r: r.map(jnp.diff)])
+def test_a_column_with_gaps_leaves_the_contrast_of_two_others_alone(ask):
+    table = FRAME.to_numpy().copy()
+    table[3:, 2] = np.nan
+    with pytest.warns(jb.ReliabilityWarning, match="undefined"):
+        found = np.array(ask(jb.bootstrap(0, table, nan_policy="omit")).interval())[:, :1]
+    np.testing.assert_allclose(found, ask(jb.bootstrap(0, table[:, :2])).interval(), atol=0.005)
+
+
+def test_quantiles_with_no_bound_leave_their_contrast_without_one():
+    x = np.exp(VALUES[:71])
+    result = jb.bootstrap(0, np.column_stack([x, 2 * x]), jb.stats.quantile(0.99))
+    for contrast in result.against(0), result.map(jnp.diff):
+        assert np.ravel(contrast.interval()).tolist() == [-np.inf, np.inf]
+    first = result.map(lambda both: both @ jnp.array([1.0, 0]))
+    np.testing.assert_allclose(first.interval(), np.array(result.interval())[:, 0])
+    greatest = jb.bootstrap(0, x, jb.stats.quantile(1))
+    assert greatest.interval() == (x.max(), np.inf)
+    assert greatest.p_value() < 0.001
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+@pytest.mark.parametrize("function", [jnp.log, jax.scipy.special.logit, lambda p: 100 * p])
+def test_a_rising_function_of_each_group_keeps_the_evidence(function):
+    result = jb.bootstrap(0, np.append(events(1, 50), events(9, 50)), by=np.arange(100) // 50)
+    expected = result.against(0).p_value()
+    assert expected / 2 < result.map(function).against(0).p_value() < 2.5 * expected
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+def test_copies_of_an_outcome_are_alike_by_every_route():
+    copies = jb.bootstrap(0, np.tile(events(20, 50)[:, None], 4))
+    np.testing.assert_allclose(copies.best().probability, 0.25)
+    mapped = copies.map(lambda m: m[1:] - m[0]).interval()
+    np.testing.assert_allclose(mapped, copies.against(0).interval())

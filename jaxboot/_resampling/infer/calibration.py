@@ -9,8 +9,8 @@ A replicate's deviation from the estimate takes these steps, for both bootstraps
 3. The sum is scaled as Student's t is, and the longer side of a skewed sample is stretched, since a
    sample understates the tail that it has begun to show.
 4. The draw keeps to the statistic's range. It reaches 0, or an end of the range, if a typical unit
-   of the long side would take it there from the short side. So three disagreements that
-   all favour one model do not rule out that the two are equal.
+   of the long side would take it there from the short side. So three differences of 1, among many
+   of 0, do not rule out a mean of 0. A contrast has such a unit on its short side anyway.
 
 ``profile.py`` says what a sample knows of each of these.
 """
@@ -61,7 +61,6 @@ class _Recipe(NamedTuple):
     inflation: AnyArray
     df: AnyArray
     stretch: AnyArray
-    stops_at_floor: AnyArray
     doubtful_bias: OptionalArray
     clearance: OptionalArray
 
@@ -135,9 +134,7 @@ def _draws(replicates: AnyArray, recipe: _Recipe, resamples: range) -> AnyArray:
         mirrored = deviations - noise.short_weight * noise.factor * recipe.mirrored
         reaches_floor = (mirrored < recipe.to_floor) & (deviations >= recipe.to_floor)
         if matters(reaches_floor):
-            beyond = recipe.estimate + recipe.scale * mirrored
-            reached = xp.where(recipe.stops_at_floor, recipe.floor, beyond)
-            draws = xp.where(reaches_floor, reached, draws)
+            draws = xp.where(reaches_floor, recipe.floor, draws)
     if recipe.clearance is not None:
         # Fieller's interval is unbounded at each level at which the denominator may be 0.
         t = noise.factor * variates(Variable.SPARE_NORMAL, recipe.seeds[:, 0], resamples)
@@ -207,6 +204,9 @@ def _recipe(
     sign = xp.where(is_rising, 1, -1)
     long_unit = xp.maximum(profile.above, profile.below)
     short_unit = xp.minimum(profile.above, profile.below)
+    # This tells only where the short side has shown next to nothing.
+    opposite = xp.maximum(short_unit, profile.event - 2 * short_unit)
+    short_unit = xp.where(profile.is_contrast, opposite, short_unit)
     size = constant(xp.hypot(profile.spread, long_unit))
     size = xp.where(size > 0, size, 1)
 
@@ -250,7 +250,6 @@ def _recipe(
         inflation=inflation,
         df=profile.df,
         stretch=stretch,
-        stops_at_floor=profile.stops_at_zero,
         doubtful_bias=2 * doubtful_bias / (sign * size) if has_doubts else None,
         clearance=profile.clearance,
     )

@@ -65,12 +65,34 @@ def combined_draws(
     """Do the same from draws that need no more calibration, as those of quantiles."""
     xp, sides = namespace(both, draws), [draws.T[side].T for side in pairs]
     df = xp.asarray(tails.df)[pairs].min(0)
-    if not effects.divides(effect):
+    if effects.divides(effect):
+        signs = effects.sign_kept(both.replicates, both.baseline, both.estimate)[pairs]
+        values, limits = quotient_draws(effect, both.estimate[pairs[0]], sides, signs)
+    else:
         low, high = xp.asarray(tails.low)[pairs], xp.asarray(tails.high)[pairs]
-        return sides[1] - sides[0], Tails(df, df, low[1] - high[0], high[1] - low[0])
+        values, limits = sides[1] - sides[0], (low[1] - high[0], high[1] - low[0])
+    is_unknown = xp.isnan(values) & xp.isinf(sides[0]) & xp.isinf(sides[1])
+    return xp.where(is_unknown, at_either_end(len(values), *limits), values), Tails(df, df, *limits)
+
+
+def at_either_end(count: int, low: AnyArray, high: AnyArray) -> AnyArray:
+    """Return draws that lie at the two ends in turn, for those of which nothing is known."""
+    xp = namespace(low, high)
+    return xp.where((xp.arange(count) % 2 == 0).reshape(-1, *[1] * low.ndim), low, high)
+
+
+@np.errstate(all="ignore")
+def paired_quotients(
+    effect: str, both: Arm, draws: AnyArray, difference: tuple[AnyArray, Tails], pairs: AnyArray
+) -> tuple[AnyArray, Tails]:
+    """Do the same for a ratio or a lift of paired entries, given the draws of their difference."""
+    (gaps, tails), control = difference, draws.T[pairs[0]].T
     signs = effects.sign_kept(both.replicates, both.baseline, both.estimate)[pairs]
-    quotients, limits = quotient_draws(effect, both.estimate[pairs[0]], sides, signs)
-    return quotients, Tails(df, df, *limits)
+    # A treatment that keeps its sign cannot fall by more than the control is.
+    control = namespace(gaps).where((control + gaps) * signs[1:] < 0, -gaps, control)
+    sides = [control, control + gaps]
+    values, limits = quotient_draws(effect, both.estimate[pairs[0]], sides, signs)
+    return values, Tails(tails.df, tails.tail_df, *limits)
 
 
 def quotient_draws(

@@ -60,8 +60,9 @@ def quantile_draws(sample: Sample, replicates: AnyArray, seeds: AnyArray) -> tup
         xp.broadcast_to(limit, sample.data[0].shape[1:]).ravel()[columns]
         for limit in sample.statistic.range_of(*sample.weighted_data())
     )
-    ordered = xp.where(shares < (1 - levels) ** count, low, ordered)
-    ordered = xp.where(1 - shares < levels**count, high, ordered)
+    # At most half lie beyond the data, so that the near end of an interval is the extreme value.
+    ordered = xp.where(shares < xp.minimum((1 - levels) ** count, 0.5), low, ordered)
+    ordered = xp.where(1 - shares < xp.minimum(levels**count, 0.5), high, ordered)
     draws = _in_the_order_of(replicates, ordered, seeds, sample.link is None and len(levels) == 1)
     is_defined = ~xp.isnan(replicates).all(0, keepdims=True)
     return xp.where(is_defined, draws, np.nan).astype(replicates.dtype), Tails(df, df, low, high)

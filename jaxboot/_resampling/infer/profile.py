@@ -59,7 +59,7 @@ class Profile(NamedTuple):
     high: AnyArray
     is_unbiased: AnyArray  # whether the replicates have the unbiased variance already
     has_blocks: AnyArray
-    stops_at_zero: AnyArray  # false for a contrast, which may lie on either side of 0
+    is_contrast: AnyArray  # whether it rests on several entries, so that an event may go either way
     clearance: OptionalArray  # as in ``Traits``, if the statistic divides
 
     def at(self, entries: AnyArray) -> "Profile":
@@ -138,7 +138,7 @@ def profile_of(
         high=traits.high,
         is_unbiased=traits.is_unbiased != 0,
         has_blocks=traits.has_blocks != 0,
-        stops_at_zero=traits.is_derived == 0,
+        is_contrast=traits.is_derived != 0,
         clearance=traits.clearance if may_divide_by_zero else None,
     )
 

@@ -23,6 +23,10 @@ class Slopes(Tree):
         """Tell how far each output can go if one input makes its move, or 0 if that is unknown."""
         return 0.0
 
+    def least(self, counts: AnyArray) -> Numbers:
+        """Give each output the least count of the inputs that it may rest on."""
+        return counts.min()
+
 
 class Matrix(Slopes):
     """A whole Jacobian, with a row for each output."""
@@ -37,6 +41,9 @@ class Matrix(Slopes):
 
     def largest_move(self, moves: AnyArray) -> Numbers:
         return (namespace(self).abs(self.matrix) * moves).max(1)
+
+    def least(self, counts: AnyArray) -> Numbers:
+        return namespace(self, counts).where(self.matrix != 0, counts, np.inf).min(1)
 
 
 class Picks(Slopes):
@@ -58,6 +65,10 @@ class Picks(Slopes):
         if np.ndim(moves):
             moves = namespace(moves, self).asarray(moves)[self.sources]
         return (namespace(self).abs(self.weights) * moves).max(0)
+
+    def least(self, counts: AnyArray) -> Numbers:
+        xp = namespace(self, counts)
+        return xp.asarray(counts)[self.sources].min(0) if np.ndim(counts) else counts
 
 
 class Tangents(Slopes):

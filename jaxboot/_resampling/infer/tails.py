@@ -44,7 +44,13 @@ class _Anchors(NamedTuple):
 
 
 def _last_tail(table: Table) -> float:
-    return min(_DRAWS_BEYOND / len(table.replicates), _LARGEST_TAIL)
+    count = len(table.replicates)
+    return max(min(_DRAWS_BEYOND / count, _LARGEST_TAIL), 1 / (count + 3))
+
+
+def _tail_df(table: Table) -> AnyArray:
+    """The reach of the draws is itself uncertain, if they are few."""
+    return table.xp.maximum(1 / (1 / table.tails.tail_df + 3 / len(table.replicates)), 1)
 
 
 def _student_quantile(tail: Numbers, df: AnyArray) -> AnyArray:
@@ -59,7 +65,7 @@ def quantiles(table: Table, levels: AnyArray) -> AnyArray:
 
 def _at_tails(table: Table, tails: AnyArray, is_upper: AnyArray) -> AnyArray:
     """Return the values that leave these shares of the law above them, or else below."""
-    xp, last, df = table.xp, _last_tail(table), table.tails.tail_df
+    xp, last, df = table.xp, _last_tail(table), _tail_df(table)
     ends = intervals.percentile(table, namespace(tails).where(is_upper, 1 - tails, tails))
     # Rounding must not put the end of a 99% interval beyond the draws.
     is_beyond = tails < last * (1 - 1e-5)
@@ -76,7 +82,7 @@ def _at_tails(table: Table, tails: AnyArray, is_upper: AnyArray) -> AnyArray:
 
 def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
     """Return the level at which an end of the interval reaches ``null``. Ties count both ways."""
-    xp, last, df = table.xp, _last_tail(table), table.tails.tail_df
+    xp, last, df = table.xp, _last_tail(table), _tail_df(table)
     table = table._replace(replicates=constant(table.replicates))
     below, ties, total = intervals.tail_counts(table, null)
     tails = xp.stack([below + ties, total - below]) / total[None]
@@ -85,8 +91,8 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
         distances = xp.maximum(xp.stack([median - null, null - median]), 0)
         t = _student_quantile(last, df) * xp.maximum(quotient(distances, reaches), 1)
         further = xp.clip(student_tail(constant(t), df[None]), _LEAST_TAIL, last)
-        # Draws that do not vary give no scale, so the data counts as one more of them.
-        further = xp.where(reaches > 0, further, xp.minimum(1 / (total[None] + 1), last))
+        # Draws that do not vary, or have no end, give no scale. The data then counts as one.
+        further = xp.where((reaches > 0) & (reaches < np.inf), further, 1 / (total[None] + 1))
         is_impossible = xp.stack([null < table.tails.low, null > table.tails.high])
         tails = xp.where(tails < last, xp.where(is_impossible, _LEAST_TAIL, further), tails)
     return intervals.from_tails(tails, (total > 0) & ~xp.isnan(null), alternative)

@@ -40,16 +40,16 @@ def traits_of(sample: Sample) -> Traits:
     width = xp.nan_to_num(xp.asarray(own.high - own.low), posinf=1)
     unit = own.is_proportion * width / xp.minimum(own.num_outcomes, num_units)
     unit = xp.resize(unit, sample.estimate.shape)  # metrics lie along a statistic's last axes
+    informative = xp.resize(xp.asarray(own.num_informative), sample.estimate.shape)
     for step in derived.slopes:
-        unit = step.largest_move(unit)
-    # An entry that ``map`` has made may rest on any of the statistic's.
+        unit, informative = step.largest_move(unit), step.least(informative)
     return own._replace(
-        num_outcomes=xp.min(xp.asarray(own.num_outcomes)),
-        num_informative=xp.min(xp.asarray(own.num_informative)),
+        num_outcomes=np.inf,
+        num_informative=informative,
         low=derived.range[0],
         high=derived.range[1],
         is_proportion=False,
-        clearance=derived.clearance,
+        clearance=np.inf,
         unit=xp.nan_to_num(unit, posinf=0),
         is_derived=True,
     )

@@ -45,13 +45,10 @@ def _runs() -> np.ndarray:
     return np.lib.stride_tricks.sliding_window_view(_table(), LAP, axis=1)
 
 
-def seeds_of(first: Numbers, num_groups: int, size: int) -> AnyArray:
-    """Give each group a seed of its own, repeated for each of its ``size`` entries."""
-    return first + np.repeat(np.arange(num_groups) * _ODD % LAP, size).astype(np.int32)
-
-
-def seed_of(stream: AnyArray) -> AnyArray:
-    return (stream[0] % np.uint32(LAP)).astype(np.int32)
+def seeds_of(stream: AnyArray, numbers: np.ndarray) -> AnyArray:
+    """Give a seed to each of the groups that have these numbers."""
+    first = (stream[0] % np.uint32(LAP)).astype(np.int32)
+    return first + (numbers * _ODD % LAP).astype(np.int32)
 
 
 def _place(variable: Variable, seeds: AnyArray, lap: Numbers) -> AnyArray:

@@ -7,7 +7,7 @@ from jaxboot._core.types import AnyArray, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.infer.effects import combine_draws
 from jaxboot._resampling.infer.traits import Traits
-from jaxboot._resampling.infer.variates import seed_of
+from jaxboot._resampling.infer.variates import seeds_of
 from jaxboot._resampling.result.arrays import restored
 from jaxboot._resampling.result.contents import Arms
 from jaxboot._resampling.result.result import Result
@@ -30,7 +30,7 @@ def make_result(
     result = Result(  # type: ignore[call-arg, misc]
         *arrays,
         _samples=draws.samples,
-        _seed=seed_of(brought_back(stream)),
+        _group_seeds=seeds_of(brought_back(stream), _seed_numbers(draws, groups)),
         _layout=draws.layout,
         _column_names=draws.labels or source.column_names,
         _effect=None,
@@ -45,6 +45,15 @@ def make_result(
         _design_warnings=source.warnings,
     )
     return result._announced(draws.mode.eager) if announce else result
+
+
+def _seed_numbers(draws: Draws, groups: Groups | None) -> np.ndarray:
+    """Groups that share their clusters share a seed, as columns do."""
+    numbers = np.arange(1 if groups is None else len(groups.keys))
+    if groups is not None and not draws.samples[0].design.is_stack:
+        for number, sample in zip(np.flatnonzero(groups.num_samples), draws.samples, strict=True):
+            numbers[number] = number if sample.link is None else sample.link
+    return numbers
 
 
 def make_comparison(

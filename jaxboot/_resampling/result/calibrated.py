@@ -19,7 +19,6 @@ from jaxboot._resampling.infer.intervals import Tails
 from jaxboot._resampling.infer.order_statistics import quantile_draws
 from jaxboot._resampling.infer.profile import Profile, constant, influence_shown_by, profile_of
 from jaxboot._resampling.infer.survey import survey
-from jaxboot._resampling.infer.variates import seeds_of
 from jaxboot._resampling.result.contents import Arms, Replicated
 from jaxboot._resampling.sample.sample import Sample
 
@@ -55,7 +54,7 @@ class Calibrated(Replicated):
         return comparison.Arm(estimate, baseline, _usable(self._replicates, xp))
 
     def _seeds(self, xp: ModuleType) -> AnyArray:
-        return seeds_of(xp.asarray(self._seed), self._num_groups, self._each.size)
+        return xp.repeat(xp.asarray(self._group_seeds), self._each.size)
 
     @np.errstate(all="ignore")
     def _profile(self, xp: ModuleType) -> Profile:
@@ -67,18 +66,27 @@ class Calibrated(Replicated):
             traits = _usable(self._streamed, xp)
             shown = _usable(self._replicates, xp), error, traits.num_outcomes, self.bayesian
             influence = run_where_it_lies(influence_shown_by, *shown)
+        traits = traits._replace(is_derived=traits.is_derived * ~self._is_inherited)
         influence, traits = jax.tree.map(constant, (influence, traits))
         influence = jax.tree.map(lambda values: _wide(values, xp), influence)
         return profile_of(estimate, error, self._seeds(xp), influence, traits)
 
     def _of_arms(self, arms: Arms, xp: ModuleType) -> Calibration:
+        arguments: PyTree
         groups, both = arms.groups, arms.groups._as_arm(xp)
         if self._is_of_quantiles:
             arguments = self._effect, both, *groups._calibration(xp), arms.entries
             return run_where_it_lies(comparison.combined_draws, *arguments)
         estimate, profile = _wide(self._estimate, xp), groups._remembered(groups._profile, xp)
         arguments = self._effect, estimate, both, profile, arms.entries, self.bayesian
-        return run_where_it_lies(comparison.effect_draws, *arguments)
+        calibration = run_where_it_lies(comparison.effect_draws, *arguments)
+        if groups._inherited is None:
+            return calibration
+        # Influence values say nothing of a curve, such as the logarithm of a rare event's rate.
+        arguments = self._effect, both, *groups._calibration(xp), arms.entries
+        combined = run_where_it_lies(comparison.combined_draws, *arguments)
+        is_curved = (groups._is_inherited & xp.asarray(groups._inherited.is_curved))[arms.entries]
+        return run_where_it_lies(_chosen, is_curved.any(0), combined, calibration)
 
     def _of_order_statistics(self, xp: ModuleType) -> Calibration:
         replicates, seeds = _usable(self._replicates, xp), self._seeds(xp)

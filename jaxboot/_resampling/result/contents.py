@@ -42,6 +42,9 @@ class Inherited(NamedTuple):
     draws: AnyArray
     tails: Tails
     applies: OptionalArray = None  # to which entries, unless to all
+    is_curved: OptionalArray = (
+        None  # of those of ``map``, which are no straight line of their source
+    )
 
 
 class Replicated(Tree):
@@ -52,7 +55,7 @@ class Replicated(Tree):
     _standard_error: AnyArray
     _num_undefined: AnyArray
     _samples: tuple[Sample, ...]
-    _seed: AnyArray  # of the calibration's random numbers
+    _group_seeds: AnyArray  # of the calibration's random numbers
     _layout: Layout = static()
     _column_names: tuple[str, ...] | None = static()
     _effect: str | None = static()
@@ -85,6 +88,14 @@ class Replicated(Tree):
     def _effect_of_samples(self) -> str | None:
         """How its samples' values combine. Those of a paired contrast hold the effect already."""
         return None if self._arms is None else self._effect
+
+    @property
+    def _is_inherited(self) -> AnyArray:
+        """For each entry, whether its draws are a function of another result's."""
+        inherited = self._inherited
+        if inherited is None or inherited.applies is None:
+            return np.full(self._layout.size, inherited is not None)
+        return inherited.applies
 
     @property
     def _is_of_quantiles(self) -> bool:

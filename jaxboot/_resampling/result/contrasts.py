@@ -1,6 +1,7 @@
 """A result's groups, or else its columns, set against one another."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
@@ -145,13 +146,16 @@ def _of_groups(
         parts = result._parts
         couples = [[*parts[a], *parts[b]] for a, b in sides.T[is_whole]]
     if is_paired := any(map(are_linked, couples)):
-        clearances = _clearances(result, mode, effect, arms.entries[0]).reshape(len(pairs), -1)
-        couples = [*map(_with_slopes, couples, [effect] * len(couples), clearances[is_whole])]
-        contrast = contrast._replace(_inherited=_of_quantiles(result, effect, arms.entries))
+        couples = [_with_slopes(couple, effect) for couple in couples]
+        difference = partial(_of_groups, result, pairs, "difference", keys, reference)
+        contrast = contrast._replace(
+            _inherited=_inherited(result, effect, arms.entries, difference)
+        )
     lacking = np.flatnonzero(result._is_absent[arms.entries].any(0))
     return contrast._replace(
         _samples=tuple(sample for couple in couples for sample in couple),
         _layout=Stacked(result._layout.structure, result._layout.shapes, len(pairs)),
+        _group_seeds=mode.xp.asarray(result._group_seeds)[np.array(controls)],
         _effect=effect,
         _arms=None if is_paired else arms,
         _groups=groups._replace(
@@ -164,11 +168,11 @@ def _of_groups(
     )
 
 
-def _with_slopes(couple: list[Sample], effect: str, clearance: AnyArray) -> list[Sample]:
+def _with_slopes(couple: list[Sample], effect: str) -> list[Sample]:
     """Make the effect a quantity derived from both samples, whose influence values then add up."""
     estimate = effects.combine(effect, [sample.value for sample in couple])
     unbounded = np.full(len(estimate), np.inf)
-    made = Derived(estimate, (), (-unbounded, unbounded), None, clearance)
+    made = Derived(estimate, (), (-unbounded, unbounded), None)
     return chain_rule.derived(couple, effect, made)
 
 
@@ -187,7 +191,6 @@ def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
         (Picks(pairs, xp.nan_to_num(weights, posinf=0, neginf=0)),),
         (-unbounded, unbounded),
         Function.of(_contrast_of, effect, pairs),
-        _clearances(result, mode, effect, pairs[0]),
     )
     samples = brought_back(result._samples) if mode.eager else for_a_trace(result._samples)
     labels = result._entry_labels()
@@ -198,8 +201,10 @@ def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
         _layout=Layout.of(value),
         _column_names=tuple(effects.name_of_pair(effect, labels[a], labels[b]) for a, b in pairs.T),
         _effect=effect,
-        _inherited=_of_quantiles(result, effect, pairs),
-        _streamed=streamed_after(result, mode, -unbounded, unbounded),
+        _inherited=_inherited(
+            result, effect, pairs, partial(_of_columns, result, pairs, "difference")
+        ),
+        _streamed=streamed_after(result, mode, made.slopes[0], -unbounded, unbounded),
     )
 
 
@@ -207,20 +212,20 @@ def _contrast_of(rows: AnyArray, effect: str, pairs: AnyArray) -> AnyArray:
     return effects.combine(effect, [rows.T[side].T for side in pairs])
 
 
-def _clearances(result: Replicated, mode: Mode, effect: str, controls: np.ndarray) -> AnyArray:
-    """Tell how many standard errors each control lies from 0, if it divides and may reach it."""
-    if not effects.divides(effect):
-        return np.full(len(controls), np.inf)
-    arrays = result._estimate, result._replicates, result._standard_error
-    estimate, replicates, error = (constant(mode.xp.asarray(x)) for x in arrays)
-    may_vanish = effects.sign_kept(replicates, estimate, estimate) == 0
-    return namespace(error).where(may_vanish, abs(estimate) / error, np.inf)[controls]
+def _inherited(
+    result: R, effect: str, pairs: np.ndarray, difference: Callable[[], R]
+) -> Inherited | None:
+    """Return the draws of a paired contrast, unless it is calibrated as a sample is.
 
-
-def _of_quantiles(result: R, effect: str, pairs: np.ndarray) -> Inherited | None:
-    """The draws of quantiles keep their correlation, and so serve a paired contrast as they are."""
-    if not result._is_of_quantiles:
+    The draws of quantiles keep their correlation, and so serve as they are. A ratio or a lift is
+    made from the draws of the difference and of the control, so all three agree on no effect.
+    """
+    if not (result._is_of_quantiles or effects.divides(effect)):
         return None
     draws, tails = calibration_of(result)
     both = result._as_arm(namespace(draws))
-    return Inherited(*comparison.combined_draws(effect, both, draws, tails, pairs))
+    if result._is_of_quantiles:
+        return Inherited(*comparison.combined_draws(effect, both, draws, tails, pairs))
+    return Inherited(
+        *comparison.paired_quotients(effect, both, draws, calibration_of(difference()), pairs)
+    )

@@ -122,7 +122,14 @@ def best(result: Questioned, lower_is_better: bool) -> Best:
     else:  # a trace cannot know which lead
         pairs = contrasts.all_pairs(result, "best")
     gaps = contrasts.of_pairs(result, pairs, "difference")
-    inputs = _entries_of(result, pairs), contests, leaders, ~xp.isnan(scores), sign
+    inputs = (
+        _entries_of(result, pairs),
+        contests,
+        leaders,
+        ~xp.isnan(scores),
+        sign,
+        gaps._arms is None,
+    )
     found, _ = gaps._evaluate(_chances_and_losses, DEFAULT, inputs)
     columns = (_by_entry(values, contests, result._layout.size) for values in found)
     delivered = (result._delivered(values, mode) for values in columns)
@@ -136,6 +143,7 @@ def _chances_and_losses(
     leaders: AnyArray,
     competes: AnyArray,
     sign: int,
+    are_paired: bool,
 ) -> tuple[AnyArray, AnyArray]:
     xp, (controls, treatments), size = namespace(table, leaders), pairs, contests.size
     is_leader = group_sums(xp.ones(len(leaders)), leaders[:, 0], size + 1) > 0
@@ -147,7 +155,9 @@ def _chances_and_losses(
     chosen = xp.maximum(numbers, 0).astype(np.int32)[contests]
     signs = sign * xp.where(xp.asarray(treatments)[chosen] == contests, 1, -1)
     scores = signs[..., None] * table.replicates.T[chosen]
-    scores = xp.where((contests == leaders)[..., None], 0, scores)
+    # The leader's copies tie with it. Set against it alone, each would beat it half the time.
+    is_copy = xp.asarray((table.standard_error == 0) & (table.estimate == 0) & are_paired)[chosen]
+    scores = xp.where(((contests == leaders) | is_copy)[..., None], 0, scores)
     scores = xp.where(competes[..., None], scores, -np.inf)
 
     top = scores.max(1, keepdims=True)

@@ -15,6 +15,7 @@ from jaxboot._core.functions.bound import Function
 from jaxboot._core.printing import printable
 from jaxboot._core.tree import Layout
 from jaxboot._core.types import AnyArray, UserFunction, is_traced, namespace
+from jaxboot._resampling.infer.comparison import at_either_end
 from jaxboot._resampling.infer.intervals import Tails
 from jaxboot._resampling.infer.profile import constant
 from jaxboot._resampling.infer.slopes import Picks, Slopes
@@ -65,7 +66,8 @@ def mapped(result: R, function: UserFunction) -> R:
         low, high = _range_of(seen)
         total_slopes = xp.nan_to_num(mapping.total_slopes())
         if len(seen) > 1:
-            own = _inherited(seen[1], draws - estimate, near, total_slopes, tails, (low, high))
+            shifts = constant(draws - estimate)
+            own = _inherited(seen[1], values, shifts, near, total_slopes, tails, (low, high))
             inherited = own._replace(
                 draws=own.draws.astype(result._estimate.dtype),
                 applies=None if all_inherit else near.is_single.ravel(),
@@ -97,7 +99,7 @@ def mapped(result: R, function: UserFunction) -> R:
         _effect=None,
         _name=name,
         _inherited=inherited,
-        _streamed=streamed_after(result, mode, low, high),
+        _streamed=streamed_after(result, mode, slopes[0], low, high),
     )
 
 
@@ -114,7 +116,8 @@ def _points_to_try(estimate: AnyArray, draws: AnyArray, tails: Tails) -> list[An
     up = xp.where(up > down, up, down + 1e-3 * (1 + xp.abs(estimate)))
     reach = 10 * xp.abs(estimate) + 100 * (up - down)
     near, wide = probes(estimate + down, estimate + up), probes(estimate - reach, estimate + reach)
-    return [far.reshape(-1, *estimate.shape), near, wide]
+    corners = xp.clip(wide, tails.low, tails.high)  # for inputs whose draws move as one
+    return [xp.concatenate([far.reshape(-1, *estimate.shape), corners]), near, wide]
 
 
 def _range_of(tables: list[AnyArray]) -> tuple[AnyArray, AnyArray]:
@@ -128,23 +131,37 @@ def _range_of(tables: list[AnyArray]) -> tuple[AnyArray, AnyArray]:
 
 def _inherited(
     values: AnyArray,
+    of_replicates: AnyArray,
     shifts: AnyArray,
     found: Dependence,
     slopes: AnyArray,
     tails: Tails,
     limits: tuple[AnyArray, AnyArray],
 ) -> Inherited:
-    """From the function's values on draws that lie at these shifts from the estimate."""
-    xp = namespace(values, shifts, found)
+    """Make it from the function's values on draws that lie at these shifts from the estimate.
+
+    ``of_replicates`` has its value on the estimate, and then those on the replicates.
+    """
+    xp, (low, high) = namespace(values, shifts, found), limits
+    rises = xp.take_along_axis(shifts, found.source[None], -1) * slopes[None]
     if xp is not np or np.isnan(values).any():
+        is_spoilt = xp.isinf(shifts).any(-1, keepdims=True) & xp.isnan(values)
         # A draw outside the function's domain, as below 0 for a logarithm, lies at an end.
-        rises = xp.take_along_axis(constant(shifts), found.source[None], -1) * slopes[None]
-        ends = xp.where(rises > 0, limits[1], xp.where(rises < 0, limits[0], np.nan))
-        values = xp.where(xp.isnan(values) & found.is_single[None], ends, values)
+        single = xp.where(rises > 0, high, xp.where(rises < 0, low, np.nan))
+        values = xp.where(xp.isnan(values) & found.is_single & ~is_spoilt, single, values)
+        # An infinite input spoils even the entries that do not rest on it.
+        single = xp.where(xp.isinf(rises), rises, of_replicates[1 : 1 + len(values)])
+        unknown = at_either_end(len(values), xp.full_like(low, -np.inf), xp.full_like(low, np.inf))
+        values = xp.where(is_spoilt, xp.where(found.is_single, single, unknown), values)
+        low = xp.where((values == -np.inf).any(0), -np.inf, low)
+        high = xp.where((values == np.inf).any(0), np.inf, high)
+    some = slice(_DRAWS_STRETCHED)
+    bends = xp.abs(constant(values[some] - of_replicates[0]) - rises[some]).max(0)
+    is_curved = ~(bends <= 1e-3 * xp.abs(rises[some]).max(0))
     df, tail_df = (xp.take_along_axis(xp.asarray(x), found.source, -1) for x in tails[:2])
-    own = Tails._make(array.ravel() for array in (df, tail_df, *limits))
+    own = Tails._make(array.ravel() for array in (df, tail_df, low, high))
     draws = values.reshape(len(values), -1)
-    return Inherited(np.asfortranarray(draws) if xp is np else draws, own)
+    return Inherited(np.asfortranarray(draws) if xp is np else draws, own, None, is_curved.ravel())
 
 
 def _names_kept(

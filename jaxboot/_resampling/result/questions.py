@@ -97,18 +97,13 @@ class Questioned(Calibrated):
             yield from cautions.about_arms(table.standard_error, are_flat, self._which)
         some = run_where_it_lies(_first_rows, brought_back(self._replicates))
         # The law of a quantile's draws holds at any position, and other draws were judged already.
-        is_judged = ~self._is_inherited & (method != DEFAULT or not self._is_of_quantiles)
+        is_judged = ~np.asarray(self._is_inherited) & (
+            method != DEFAULT or not self._is_of_quantiles
+        )
         error = table.standard_error * (is_judged | (method != DEFAULT))
         own = table._replace(replicates=some, standard_error=error)
         yield from cautions.about_position(own, self._which)
         yield from (doubt for doubt, applies in doubts.items() if applies)
-
-    @property
-    def _is_inherited(self) -> np.ndarray:
-        """For each entry, whether its draws are a function of another result's."""
-        inherited = self._inherited
-        applies = inherited is not None and (inherited.applies is None or inherited.applies)
-        return np.broadcast_to(applies, self._layout.size)
 
     def _flat_arms(self, arms: Arms, method: str) -> np.ndarray:
         """Tell which arms do not vary. By default, one that has merely seen no event does."""

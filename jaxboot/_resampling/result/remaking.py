@@ -8,6 +8,7 @@ from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.placement import for_a_trace
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree
 from jaxboot._resampling.infer.intervals import Table, Tails
+from jaxboot._resampling.infer.slopes import Slopes
 from jaxboot._resampling.infer.traits import Traits
 from jaxboot._resampling.result.arrays import restored
 from jaxboot._resampling.result.questions import DEFAULT, Questioned
@@ -40,10 +41,15 @@ def with_values(result: R, mode: Mode, estimate: AnyArray, replicates: AnyArray)
     return result._replace(**dict(zip(names, arrays, strict=True)), _arms=None, _inherited=None)
 
 
-def streamed_after(result: Questioned, mode: Mode, low: AnyArray, high: AnyArray) -> Traits | None:
+def streamed_after(
+    result: Questioned, mode: Mode, slopes: Slopes, low: AnyArray, high: AnyArray
+) -> Traits | None:
     """Return what is known of a quantity with this range, if it is derived from streamed rows."""
     if result._streamed is None:
         return None
-    traits = Traits(result._streamed.num_outcomes.min(), low.ravel(), high.ravel(), is_derived=True)
+    count = mode.xp.minimum(
+        slopes.least(result._streamed.num_outcomes), result._streamed.num_outcomes.max()
+    )
+    traits = Traits(count, low.ravel(), high.ravel(), is_derived=True)
     xp = mode.xp
     return Traits._make(1.0 * values + xp.zeros(low.size) for values in traits)

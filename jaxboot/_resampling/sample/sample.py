@@ -25,7 +25,6 @@ from jaxboot._core.types import (
     AnyArray,
     Data,
     Flag,
-    Numbers,
     OptionalArray,
     PyTree,
     UserFunction,
@@ -77,7 +76,6 @@ class Derived(NamedTuple):
     slopes: tuple[Any, ...]  # the steps of the chain rule, from ``infer/slopes.py``
     range: tuple[AnyArray, AnyArray]
     function: Function | None  # from row to row, if JAX can trace it
-    clearance: Numbers = np.inf  # how many standard errors a denominator lies from 0
 
 
 class Ties(NamedTuple):
