@@ -14,8 +14,6 @@ import jaxboot as jb
 from benchmarks import exact
 
 RESAMPLES = 1999
-# Data sets go into one call as its columns, this many at a time, where the statistic allows.
-COLUMNS = 50
 
 
 class Problem(NamedTuple):
@@ -26,7 +24,7 @@ class Problem(NamedTuple):
     classical: Callable | None = None  # from the arrays, to the ends of the classical interval
     paired: bool = False
     band: bool = False
-    columnwise: bool = True
+    columns: int = 50  # data sets that one eager call takes as its columns; with 0, jit maps
     has_posterior: bool = True
     least: float = 93  # the coverage to reach, in percent
 
@@ -124,7 +122,7 @@ def two_means(control, treatment, classical=exact.welch):
 def in_clusters(count, metrics=()):
     run = using(clusters=np.arange(10 * count) // 10)
     draw = samples((clustered(count, metrics), 10 * count))
-    return Problem(draw, 0, run, band=bool(metrics), columnwise=not metrics)
+    return Problem(draw, 0, run, band=bool(metrics), columns=0 if metrics else 50)
 
 
 def survey(rng, count):
@@ -142,7 +140,7 @@ def two_models(disagreements):
     def run(key, bayesian, a, b, **more):
         return using()(key, bayesian, jnp.column_stack([a, b]), **more).map(jnp.diff)
 
-    return Problem(draw, 0, run, difference, exact.mcnemar, paired=True, columnwise=False)
+    return Problem(draw, 0, run, difference, exact.mcnemar, paired=True, columns=0)
 
 
 def disagreements(expected):
@@ -213,7 +211,7 @@ MEANS = {
         samples((series, 1000)),
         0.5,
         using(autocorrelation, blocks=10),
-        columnwise=False,
+        columns=0,
         has_posterior=False,
     ),
 }
@@ -256,7 +254,7 @@ def other_statistics(n):
         ),
         f"Clicks over views, {n} clusters": Problem(users, 0.2, by_user, quotient, paired=True),
         f"OLS slope, unequal spread, n = {n}": Problem(
-            pairs(np.abs), 1, ols_slope, slope, paired=True, columnwise=False
+            pairs(np.abs), 1, ols_slope, slope, paired=True, columns=0
         ),
         f"AUC, n = {n}": Problem(scored, stats.norm.cdf(0.5**0.5), area, auc, paired=True),
     }
@@ -281,9 +279,9 @@ def our_intervals(problem, data, bayesian=False, methods=(None,), resamples=RESA
         return jax.tree.map(lambda end: end if problem.band else end.ravel()[-1:], ends(*inputs))
 
     with warnings.catch_warnings(action="ignore", category=jb.ReliabilityWarning):
-        if problem.columnwise:
-            starts = range(0, len(data[0]), COLUMNS)
-            parts = [ends(seed + i, *(x[i : i + COLUMNS].T for x in data)) for i in starts]
+        if problem.columns:
+            starts = range(0, len(data[0]), problem.columns)
+            parts = [ends(seed + i, *(x[i : i + problem.columns].T for x in data)) for i in starts]
             return np.concatenate(parts, axis=-1)[..., None]
         keys = jax.random.split(jax.random.key(seed), len(data[0]))
         return np.array(jax.jit(lambda inputs: jax.lax.map(of_one, inputs))((keys, *data)))

@@ -100,8 +100,10 @@ def random_problem(rng):
             "std": (jb.stats.std, law.std),
             "quantile": (jb.stats.quantile(level), law.family.ppf(level)),
         }[name]
-        name = f"{level:g} quantile" if name == "quantile" else name
         problem = Problem(samples((rows_law, rows)), truth, using(statistic, **options))
+        if name == "quantile":  # one long column is drawn far faster than several
+            name = f"{level:g} quantile"
+            problem = problem._replace(columns=1 if rows > 100 else 50)
     units = {"rows": "rows", "clusters": "clusters", "strata": "rows in strata"}[design]
     kind = "Bayesian" if bayesian else "classical"
     return f"{name} of {law.name}, {sizes} {units}, {kind}", problem, bayesian
