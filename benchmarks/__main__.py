@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-SUITES = ["scripts", "resampling", "tables", "inference", "metropolis", "bandits"]
+SUITES = ["scripts", "resampling", "tables", "inference", "metropolis", "serving", "bandits"]
 STUDIES = ["floor", "sweep", "designs", "scale", "coverage", "methods", "modes", "regret"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

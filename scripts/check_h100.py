@@ -95,6 +95,7 @@ LIMITS = {
     "Thompson, slates of a million arms": (420, 430, 0, 9.1),
     "Histogram": (3, 75, 0, 0.24),
     "Linear": (160, 540, 0, 1.8),
+    "Hybrid": (600, 1000, 0, 5),
     "simulate": (24, 43_000, 0, 140),
     "evaluate": (220, 17, 0, 0.25),
 }
@@ -126,6 +127,12 @@ def regression(beta, x):
 
 def poisson(beta, x, y):
     return jnp.exp(x @ beta) - y * (x @ beta)
+
+
+def serve_by_features(key, features):
+    policy, shown = jb.bandits.Hybrid(50, 16), jnp.arange(len(features)) % 50
+    state = policy.update(policy.init(), shown, features[:, 0, 0], features=features[:, 1])
+    return policy.choose(key, state, features=features)
 
 
 def serve(policy, key, contexts=None, **options):
@@ -231,6 +238,7 @@ def cases():
     )
     yield "Histogram", partial(serve, jb.bandits.Histogram(10, statistic=jb.stats.median))
     yield "Linear", partial(serve, jb.bandits.Linear(10, 16)), floats(100_000, 16)
+    yield "Hybrid", serve_by_features, floats(10_000, 50, 16)
     yield "simulate", simulation, floats(10)
     yield (
         "evaluate",

@@ -12,9 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxboot._core.types import AnyArray, Flag, PyTree
+from jaxboot._core.types import AnyArray, Flag, PyTree, is_traced
 
 _MAX_ROWS_SHOWN = 60
 # What breaks a line, moves the cursor, turns the direction of what follows, or cannot be encoded.
@@ -88,6 +89,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
 class Summary:
     """A table that prints itself. Index it by a column's name, or call ``to_pandas``.
 
+    It is a pytree of its columns.
+
     >>> jb.bootstrap(0, [1.0, 2.0, 6.0]).summary()["estimate"]
     array([3.])
     """
@@ -96,7 +99,7 @@ class Summary:
     labels: Sequence[str]
     columns: Mapping[str, Any]
     notes: Sequence[str] = ()
-    resolution: np.ndarray | None = None  # the size of difference that matters in each row
+    resolution: AnyArray | None = None  # the size of difference that matters in each row
     index: Sequence[tuple[Any, ...]] = ()  # the parts of each label, if it has several
     index_names: Sequence[str | None] = ()
 
@@ -112,9 +115,14 @@ class Summary:
         return pandas.DataFrame(self.columns, index=index)
 
     def __repr__(self) -> str:
+        if is_traced(self) or any(np.ndim(column) != 1 for column in self.columns.values()):
+            return f"<{printable(self.title)}; traced or batched>"
+        return jax.device_get(self)._as_text()
+
+    def _as_text(self) -> str:
         rows = [["", *self.columns]]
         for i, label in enumerate(self.labels[:_MAX_ROWS_SHOWN]):
-            resolution = math.nan if self.resolution is None else self.resolution[i]
+            resolution = math.nan if self.resolution is None else float(self.resolution[i])
             cells = (_format(column[i], resolution) for column in self.columns.values())
             rows.append([printable(label), *cells])
         first, *widths = (max(map(_width, column)) for column in zip(*rows, strict=True))
@@ -125,6 +133,20 @@ class Summary:
         if len(self.labels) > _MAX_ROWS_SHOWN:
             lines.append(f"... and {len(self.labels) - _MAX_ROWS_SHOWN:,} more rows")
         return "\n".join([printable(self.title), *lines, *map(printable, self.notes)])
+
+
+def _flatten_summary(table: Summary) -> tuple[PyTree, PyTree]:
+    texts = table.labels, table.columns, table.notes, table.index, table.index_names
+    return (tuple(table.columns.values()), table.resolution), (table.title, *map(tuple, texts))
+
+
+def _unflatten_summary(texts: PyTree, arrays: PyTree) -> Summary:
+    (title, labels, names, notes, *index), (columns, resolution) = texts, arrays
+    table = dict(zip(names, columns, strict=True))
+    return Summary(title, list(labels), table, list(notes), resolution, *index)
+
+
+jax.tree_util.register_pytree_node(Summary, _flatten_summary, _unflatten_summary)
 
 
 def _format(value: Any, resolution: float) -> str:

@@ -196,8 +196,7 @@ def test_candidates_as_data_frames_hold_them():
     ("options", "cause"),
     [
         ({"slate_size": 5}, "slate_size"),
-        ({"slate_size": 2, "mask": [1, 0, 0, 0]}, "fewer arms than the slate's 2"),
-        ({"slate_size": 2, "candidates": [[0, 1], [2, 2]]}, "fewer arms .* in row 1"),
+        ({"slate_size": 2, "mask": [0, 0, 0, 0]}, "mask allows no arm"),
         ({"candidates": [0, 4]}, "candidates must lie in"),
         ({"candidates": [[0], [1]], "mask": [1, 0, 0, 0]}, "no arm in row 1"),
         ({"candidates": [[0]] * 2, "num_decisions": 3}, "differ"),

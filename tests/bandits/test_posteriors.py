@@ -24,7 +24,7 @@ def draws(policy, state, context=None):
     origin, scale = policy.origin_and_scale()
     request = policy._request(state, None, context, None, None, None)[0]
     inputs = policy._for_a_kernel(jax.random.key(0), state, request)
-    return origin + scale * np.asarray(draw_values(*inputs, 100_000), float)
+    return origin + scale * np.asarray(draw_values(*inputs, 100_000)[0], float)
 
 
 @pytest.mark.parametrize(

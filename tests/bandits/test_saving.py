@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from support import rewrite
 
-from jaxboot.bandits import Histogram, Linear, Thompson, saved_arms
+from jaxboot.bandits import Histogram, Hybrid, Linear, Thompson, saved_arms
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 POLICIES = [Thompson(3, (0, 10)), Histogram(3, (0, 10), grid=4), Linear(3, 2)]
@@ -55,7 +55,7 @@ def test_files_that_cannot_be_used_are_refused_with_the_cause(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="truncated"):
             policy.load(path)
-    np.savez(path, format=4)
+    np.savez(path, format=5)
     with pytest.raises(ValueError, match="Upgrade"):
         policy.load(path)
 
@@ -166,6 +166,23 @@ def test_a_format_3_file_opens_whole():
     assert (state.num_rejected, state._num_decays) == (1, 1)
     expected = [[0.5, *np.outer([1, 3, 7], [1, 3, 7]).ravel() / 2], [0] * 10]
     np.testing.assert_array_equal(state._totals.sum(0), expected)
+
+
+def test_format_4_files_open_whole():
+    policy = Thompson(2)
+    state = policy.load(FIXTURES / "format_4_thompson.npz")
+    expected = policy.update(policy.init(), [0, 1] * 2, [0, 0, 0, 1], period=1)
+    for name in "_totals", "_levels":
+        np.testing.assert_array_equal(getattr(state, name), getattr(expected, name))
+    state = Hybrid(["red", "green"], 1).load(FIXTURES / "format_4_hybrid.npz")
+    np.testing.assert_array_equal(state._totals.sum(0), [[0, 0, 0], [1, 3, -7]])
+    np.testing.assert_array_equal(state._shared.sum(0), [*np.outer([1, 3, -7], [1, 3, -7]).flat, 7])
+
+
+def test_an_older_file_of_rewards_that_may_be_negative_is_measured_from_zero():
+    policy = Thompson(2, (-10, np.inf))
+    state = policy.load(FIXTURES / "format_3_thompson.npz")
+    np.testing.assert_array_equal(state._totals.sum(0), [[1, -4, 16], [2, 5, 37]])
 
 
 @pytest.mark.parametrize("released", [True, False], ids=["format 2", "this format"])

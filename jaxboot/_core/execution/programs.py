@@ -26,6 +26,11 @@ PROGRAMS_KEPT = 128
 FULL_WIDTH: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
 # Sharing a step of a few microseconds among cores costs more than the step.
 ONE_CORE: dict[str, int | str] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# On a CPU, jaxlib 0.10.2 hands sums to YNNPACK, which gets c * (a[None] * b[:, None]).sum(2) wrong
+# once that has over 2**15 entries. A user's function under vmap can take just that form.
+OWN_SUMS: dict[str, int | str] = (
+    {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 11, 1) else {}
+)
 
 
 class _Program(NamedTuple):

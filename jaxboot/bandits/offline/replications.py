@@ -11,18 +11,20 @@ from jax.sharding import Mesh
 
 from jaxboot._core.execution.hardware import Hardware, by_platform, stored
 from jaxboot._core.execution.loops import fori_loop
-from jaxboot._core.execution.programs import kernel
+from jaxboot._core.execution.programs import OWN_SUMS, Kernel, kernel
 from jaxboot._core.execution.tiles import add_compensated, map_tiles, spread
 from jaxboot._core.tree import Tree, static
 from jaxboot._core.types import AnyArray, Count, Numbers, OptionalArray, PyTree
-from jaxboot.bandits.offline.environments import Environment
+from jaxboot.bandits.offline.environments import Custom, Environment
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.feedback import Feedback
+from jaxboot.bandits.policies.hybrid import Hybrid
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.bandits.policies.state import State, add_feedback
 from jaxboot.bandits.policies.totals import in_float64
+from jaxboot.bandits.serving import featured
 from jaxboot.bandits.serving.posterior import Server
-from jaxboot.bandits.serving.requests import read_contexts
+from jaxboot.bandits.serving.requests import Request, read_contexts
 from jaxboot.random import substream
 
 
@@ -75,7 +77,7 @@ def start(experiment: Experiment, count: int, first: Count = 0) -> Replications:
         ring, features = jnp.zeros((experiment.lag, experiment.batch_size), jnp.float32), None
         if policy.context_size is not None:
             features = jnp.zeros((*ring.shape, policy.context_size), jnp.float32)
-            read_contexts(contexts, policy.context_size)
+            _check_contexts(policy, contexts)
         pending = Feedback(ring.astype(jnp.int32), ring, features, ring.astype(bool))
         zeros, pulls = jnp.zeros(2, jnp.float32), jnp.zeros(policy.num_arms, jnp.int32)
         return Replications(number, own, state, world, pending, (zeros, zeros), pulls, jnp.int32(0))
@@ -83,8 +85,15 @@ def start(experiment: Experiment, count: int, first: Count = 0) -> Replications:
     return _for_each(one)(jnp.uint32(first) + lax.iota(jnp.uint32, count))
 
 
-@kernel("stride")
-def advance(
+def _check_contexts(policy: Policy, contexts: OptionalArray) -> None:
+    shape = policy.num_arms, policy.context_size
+    if not isinstance(policy, Hybrid):
+        read_contexts(contexts, policy.context_size)
+    elif contexts is None or contexts.shape[1:] != shape:
+        raise ValueError(f"Hybrid needs a context of shape {shape}: each arm's features.")
+
+
+def _advance(
     experiment: Experiment, runs: Replications, first: Count, last: Count, stride: int | None = None
 ) -> Replications:
     """Batches ``first`` to ``last`` of every replication. ``stride`` is their number, if known."""
@@ -107,6 +116,17 @@ def advance(
         return by_platform(on)
 
     return spread(span, (experiment, runs, first, last), len(runs.number), experiment.mesh, axis=-1)
+
+
+_ADVANCE = {
+    is_custom: Kernel(_advance, ("stride",), OWN_SUMS if is_custom else None)
+    for is_custom in (False, True)
+}
+
+
+def advance_of(experiment: Experiment) -> Kernel[..., Replications]:
+    """Return the kernel that plays some batches of this experiment."""
+    return _ADVANCE[isinstance(experiment.environment, Custom)]
 
 
 def _choose(
@@ -139,6 +159,22 @@ def _choose(
     return map_tiles(tile, size, 4 * hardware.rejection_tile // (policy.num_arms * count))
 
 
+def _choose_by_features(
+    argument: Argument, stream: AnyArray, runs: Replications, features: Array, hardware: Hardware
+) -> tuple[Array, Array]:
+    """Return a batch of arms for each replication, and the features of those."""
+    size, num_arms = features.shape[:2]
+    request = Request(None, None, lax.iota(jnp.int32, num_arms), None)  # type: ignore[arg-type]
+
+    @_for_each
+    def choose(state: State, own: Array, number: Array) -> tuple[Array, Array]:
+        server = featured.server_of(argument, stream, (state._totals, state._shared))
+        slates, _ = featured.answers(server, request, own, size, 1, "arms", hardware, size * number)
+        return slates[:, 0], own[jnp.arange(size), slates[:, 0]]
+
+    return choose(runs.state, features, runs.number)
+
+
 @in_float64
 def _bounds(argument: Argument) -> list[Array]:
     return [jnp.asarray(end, jnp.float32) for end in argument.in_float64().reward_bounds()]
@@ -166,9 +202,13 @@ def _play(
         return environment.evolve(world, substream(own, batch), size)
 
     contexts = observe(runs.world, runs.stream) if contextual else None
-    arms = _choose(
-        experiment.argument, substream(experiment.stream, batch, 1), runs, contexts, size, hardware
-    )
+    argument, stream = experiment.argument, substream(experiment.stream, batch, 1)
+    if isinstance(policy, Hybrid):
+        arms, contexts = _choose_by_features(
+            argument, stream, runs, cast(Array, contexts), hardware
+        )
+    else:
+        arms = _choose(argument, stream, runs, contexts, size, hardware)
     rewards, regrets = stored(lambda: pull(runs.world, runs.stream, arms))
     real = jnp.broadcast_to(steps[:, None] < experiment.horizon, arms.shape)
     seen = jnp.where(

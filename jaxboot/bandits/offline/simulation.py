@@ -22,7 +22,8 @@ from jaxboot._core.inputs.options import check_size, whole_number
 from jaxboot._core.printing import warn
 from jaxboot._core.types import AnyArray, Data, PyTree, UserFunction, namespace
 from jaxboot.bandits.offline.environments import Custom, Environment
-from jaxboot.bandits.offline.replications import Experiment, Replications, advance, start
+from jaxboot.bandits.offline.replications import Experiment, Replications, advance_of, start
+from jaxboot.bandits.policies.hybrid import Hybrid
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.bandits.policies.state import State
 from jaxboot.random import Key, as_key, stream_of
@@ -92,6 +93,7 @@ def simulate(
     )
     whole_number("num_replications times batch_size", count * batch_size)
     rows_held = (lag + 1) * batch_size * (3 + (policy.context_size or 0))
+    rows_held += batch_size * policy.num_arms * policy.num_sums * isinstance(policy, Hybrid)
     size = count * (policy.num_arms * policy.num_sums + rows_held)
     check_size("The replications", size, 2**30, "Lower num_replications, batch_size or delay.")
     stream = stream_of(key)
@@ -156,7 +158,10 @@ def _run_traced(
         ends = stops if stride is None else np.arange(stride, stops[-1] + 1, stride)
 
         def segment(carry: tuple[Replications, PyTree], span: Array) -> tuple[PyTree, None]:
-            runs, records = advance(experiment, carry[0], span[0], span[1], stride), carry[1]
+            runs, records = (
+                advance_of(experiment)(experiment, carry[0], span[0], span[1], stride),
+                carry[1],
+            )
 
             # Each segment overwrites the record of the next stop, so the last one's stays.
             def write(rows: Array, row: Array) -> Array:
@@ -192,7 +197,9 @@ def _run_eagerly(
     groups = [start(experiment, size, i) for i in range(0, count, size)]
     experiment, groups = runner.place((experiment, groups))
     stride = _stride(stops, mode.hardware)
-    call = partial(runner.share(advance.lower(experiment, groups[0], 0, 0, stride)), experiment)
+    call = partial(
+        runner.share(advance_of(experiment).lower(experiment, groups[0], 0, 0, stride)), experiment
+    )
 
     def joined(trees: PyTree) -> PyTree:
         return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1)[..., :count], *trees)

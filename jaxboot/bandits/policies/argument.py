@@ -23,7 +23,7 @@ class Argument(Tree):
     def of(cls, policy: RewardModel) -> "Argument":
         """A user's subclass may branch on its options, so only a built-in's become arrays."""
         policy = policy._replace(_names=None)
-        is_built_in = type(policy).__module__.startswith("jaxboot.")
+        is_built_in = policy._is_built_in
         stand_ins = policy._stand_ins() if is_built_in else {}
         numeric = [name for name, value in stand_ins.items() if not callable(value)]
         options = {name: np.asarray(getattr(policy, name), FLOAT64) for name in numeric}

@@ -6,7 +6,7 @@ from jax.core import Tracer
 
 from jaxboot._core.execution.placement import stays_on_device
 from jaxboot._core.inputs.arrays import as_numbers
-from jaxboot._core.inputs.options import check_range
+from jaxboot._core.inputs.options import as_probabilities, check_positive, check_range
 from jaxboot._core.types import AnyArray, Count, Data, OptionalArray, PyTree, is_traced, namespace
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.names import RETIRED
@@ -22,6 +22,23 @@ class Feedback(NamedTuple):
     where: AnyArray
     frequencies: OptionalArray = None
     groups: OptionalArray = None
+    replaces: OptionalArray = None  # the reward that was logged for this view before
+    exposure: OptionalArray = None  # how many ordinary views this one was worth
+
+    def parts(self) -> list[tuple[AnyArray, OptionalArray, int]]:
+        """Return the rewards and the frequencies of each thing to add, or with -1 to take away.
+
+        A view of less exposure gives back a part of a view that earned nothing. One that is being
+        replaced has been counted already.
+        """
+        xp, parts = namespace(self.rewards), [(self.rewards, self.frequencies, 1)]
+        if self.replaces is not None:
+            parts.append((self.replaces, self.frequencies, -1))
+        elif self.exposure is not None:
+            zeros = xp.zeros_like(self.rewards)
+            views = self.exposure if self.frequencies is None else self.exposure * self.frequencies
+            parts += [(zeros, self.frequencies, -1), (zeros, views, 1)]
+        return parts
 
 
 def read(
@@ -33,6 +50,8 @@ def read(
     rewards: Data,
     frequencies: Data,
     groups: Data,
+    replaces: Data,
+    position_weights: Data,
 ) -> tuple[Feedback, int]:
     """With the number of rows of retired arms. Rows that ``where`` leaves out go unchecked."""
     rewards, named = as_numbers("rewards", rewards, True), takes_names(policy, arms, state, rewards)
@@ -42,6 +61,10 @@ def read(
     arms = as_numbers("arms", arms, True)
     frequencies = None if frequencies is None else as_numbers("frequencies", frequencies, True)
     feedback = Feedback(arms, rewards, contexts, where, frequencies, read_groups(policy, groups))
+    if replaces is not None:
+        feedback = feedback._replace(replaces=as_numbers("replaces", replaces, True))
+    if position_weights is not None:
+        feedback = feedback._replace(exposure=_read_positions(policy, position_weights, arms))
     feedback = _as_rows(feedback)
     retired: Count = 0
     if named and (gone := feedback.arms == RETIRED).any():
@@ -52,29 +75,54 @@ def read(
     return feedback, retired
 
 
+def _read_positions(policy: RewardModel, position_weights: Data, arms: AnyArray) -> AnyArray:
+    """Return each entry's chance of being seen. One slate may come with no axis of decisions."""
+    chances = as_probabilities("position_weights", position_weights)
+    if chances.shape not in (arms.shape, arms.shape[-1:]):
+        raise ValueError(
+            f"position_weights needs one for each place of a slate, or for each entry, but has "
+            f"shape {chances.shape} where arms has {arms.shape}."
+        )
+    low, high = policy.reward_bounds()
+    if not low <= 0 <= high:
+        raise ValueError("A place that is not seen earns 0, so the bounds must allow that reward.")
+    return namespace(chances).broadcast_to(chances, arms.shape)
+
+
 def _as_rows(feedback: Feedback) -> Feedback:
-    """A slate's context, group and place in ``where`` serve each of its positions."""
-    arms, rewards, contexts, where, frequencies, groups = feedback
+    """Give every part an entry for each arm that was shown.
+
+    One number serves all. A slate's context, group and place in ``where`` serve each of its
+    positions, and a position's frequency serves each slate.
+    """
+    arms, contexts = feedback.arms, feedback.contexts
     shapes = {name: x.shape for name, x in feedback._asdict().items() if x is not None}
     if contexts is not None:
         shapes["contexts"] = contexts.shape[:-1]
-    slates = {arms.shape[:-1]} if arms.ndim == 2 else set()
-    fitting = {"contexts": slates | {()}, "groups": slates | {()}, "where": slates}
-    if frequencies is not None:  # counts of one reward, such as each arm's clicks
-        fitting["rewards"] = {()}
+    per_slate, per_place = (
+        ({arms.shape[:1]}, {arms.shape[1:]}) if arms.ndim == 2 else (set(), set())
+    )
+    fitting = dict.fromkeys(("contexts", "groups", "where"), per_slate) | {"frequencies": per_place}
     if arms.ndim > 2 or any(
-        x != arms.shape and x not in fitting.get(name, ()) for name, x in shapes.items()
+        x not in (arms.shape, (), *fitting.get(name, ())) for name, x in shapes.items()
     ):
         raise ValueError(f"An update needs one entry a decision in each, but has shapes {shapes}.")
+    if shapes.get("frequencies") in per_place & per_slate and len(arms) > 1:
+        raise ValueError(
+            "There are as many slates as places, so a row of frequencies may be of either. Give "
+            "one for each entry."
+        )
 
-    def rows(array: AnyArray, *row: int) -> OptionalArray:
-        if array is not None and array.shape != (*arms.shape, *row):
-            array = array.reshape(-1, *[1] * (arms.ndim - 1), *row)
+    def rows(name: str, array: OptionalArray) -> OptionalArray:
+        if array is None:
+            return None
+        row = array.shape[-1:] if name == "contexts" else ()
+        if shapes[name] != arms.shape:
+            array = array[:, None] if shapes[name] and name != "frequencies" else array
             array = namespace(array).broadcast_to(array, (*arms.shape, *row))
-        return None if array is None else array.reshape(-1, *row)
+        return array.reshape(-1, *row)
 
-    contexts = None if contexts is None else rows(contexts, contexts.shape[-1])
-    return Feedback(arms.ravel(), rows(rewards), contexts, *map(rows, (where, frequencies, groups)))
+    return Feedback._make(map(rows, Feedback._fields, feedback))
 
 
 def check(policy: RewardModel, feedback: Feedback) -> None:
@@ -89,6 +137,10 @@ def check(policy: RewardModel, feedback: Feedback) -> None:
     if feedback.contexts is not None:
         check_range("contexts", counted(feedback.contexts), -LARGEST_VALUE, LARGEST_VALUE)
     if feedback.frequencies is not None:
+        if not is_traced(feedback.frequencies):
+            check_positive("frequencies", counted(feedback.frequencies), or_zero=True)
         check_range("frequencies", counted(feedback.frequencies), 0, LARGEST_VALUE)
+    if feedback.replaces is not None:
+        check_range("replaces", counted(feedback.replaces), *bounds)
     if feedback.groups is not None:
         check_numbers("groups", counted(feedback.groups), policy.num_groups or 1)

@@ -127,7 +127,7 @@ class Histogram(Policy):
 
     def posterior(self, totals: Array) -> Array:
         """The weight of each grid point (first axis) for each arm."""
-        masses = totals[:, 1:].swapaxes(0, 1)
+        masses = jnp.maximum(totals[:, 1:], 0).swapaxes(0, 1)
         places = np.arange(len(self.grid))[:, None, None]
         at_low, at_high = (1.0 * (places == end) for end in (0, len(self.grid) - 1))
         if not isinstance(self.prior, str):
@@ -143,10 +143,17 @@ class Histogram(Policy):
         pooled += jnp.where(varied, 0, at_low + at_high)
         return masses + strength * pooled / pooled.sum(0, keepdims=True)
 
+    def _hopeful_posterior(self, totals: Array) -> Array | None:
+        """Under the flat prior, each arm has a reward at either bound."""
+        is_learnt = isinstance(self.prior, str) and self.prior == "learnt"
+        return self._replace(prior="flat").posterior(totals) if is_learnt else None
+
     def _sums(self, totals: Array) -> _prior.Sums:
         low, high = self.bounds
         x = (jnp.asarray(self.grid)[None, :, None] - low) / (high - low)
-        return _prior.Sums(*((totals[:, 1:] * x**power).sum(1) for power in range(3)))
+        return _prior.Sums(
+            *((jnp.maximum(totals[:, 1:], 0) * x**power).sum(1) for power in range(3))
+        )
 
     def draw(self, noise: Noise, posterior: Array, contexts: AnyArray) -> Array:
         masses, size = posterior, posterior.sum(0)

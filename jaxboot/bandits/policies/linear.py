@@ -14,7 +14,7 @@ from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_positive, choice, whole_number
-from jaxboot._core.types import AnyArray, Numbers, namespace
+from jaxboot._core.types import AnyArray, Flag, Numbers, namespace
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.random import Noise
 
@@ -26,17 +26,24 @@ class _Posterior(NamedTuple):
     roots: Array  # (arms, features, features); a prediction's sd is the length of root @ x
 
 
-def _ridge(
-    gram: Array, cross: Array, squares: Array, penalty: Numbers
-) -> tuple[Array, Array, Array]:
+def _ridge(gram: Array, cross: Array, squares: Array, penalty: Array) -> tuple[Array, Array, Array]:
     """For each arm: the fit, a root of its unscaled covariance, and its penalised residual."""
     identity = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
-    # The totals hold 48 bits. A penalty below their rounding could not keep the matrix definite.
-    lower = jnp.linalg.cholesky(gram + identity * jnp.maximum(penalty, 1e-12 * gram))
+    # The totals hold 48 bits. This keeps the matrix definite through their rounding.
+    lower = jnp.linalg.cholesky((gram + penalty) * (1 + 1e-12 * identity))
     roots = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
     explained = matmul(roots, cross)
     residual = jnp.maximum(squares - (explained**2).sum((1, 2)), 1e-14 * jnp.abs(squares))
     return matmul(roots.swapaxes(1, 2), explained)[..., 0], roots, residual
+
+
+def _typical_row(gram: Array, pulls: Array) -> Array:
+    """Return the mean product of the contexts: Zellner's g-prior, which no change of units alters.
+
+    A feature that has always been 0 is taken to be of size 1.
+    """
+    mean, identity = gram / jnp.maximum(pulls, 1e-30), jnp.eye(gram.shape[-1])
+    return mean + identity * jnp.where(mean > 0, 1e-11 * mean, 1)
 
 
 class Linear(Policy):
@@ -48,7 +55,8 @@ class Linear(Policy):
 
     Args:
         num_features: The length of a context, which holds its own intercept if one is wanted.
-        prior_precision: Coefficients have prior variance ``noise_scale**2 / prior_precision``.
+        prior_precision: The prior is worth this many typical rows. With a ``noise_scale``,
+            coefficients have the prior variance ``noise_scale**2 / prior_precision``.
         noise_scale: The sd of a reward about its mean, for a prior that is centred on 0. By
             default each arm's is learnt, from 1 before there is any data, and the prior is
             centred on one fit to all arms' rewards.
@@ -96,8 +104,8 @@ class Linear(Policy):
     def context_size(self) -> int:
         return self.num_features
 
-    def _knows_scale(self, totals: np.ndarray) -> bool:
-        return self.noise_scale is not None or bool(totals[:, -1].any())
+    def _knows_scale(self, totals: AnyArray) -> Flag:
+        return self.noise_scale is not None or totals[:, -1].any()
 
     def least_exploration(self, totals: Array) -> Array:
         if self.noise_scale is not None:
@@ -146,19 +154,20 @@ class Linear(Policy):
         products = totals[:, 1:].reshape(-1, size + 1, size + 1)
         gram, cross, squares = products[:, :-1, :-1], products[:, :-1, -1:], products[:, -1, -1]
         if self.noise_scale is not None:
-            means, roots, _ = _ridge(gram, cross, squares, self.prior_precision)
+            means, roots, _ = _ridge(gram, cross, squares, self.prior_precision * jnp.eye(size))
             roots *= self.noise_scale
         else:
             # Arms are shrunk towards one fit to all rewards. Shrinking them towards 0 would let
             # an offset that they share pass for differences between them, and for noise.
             pulls = counts.sum()
             pooled = gram.sum(0)[None], cross.sum(0)[None], squares.sum()[None]
-            common, _, spread = _ridge(*pooled, self.prior_precision / (1 + pulls))
+            penalty = self.prior_precision * _typical_row(pooled[0], pulls)
+            common, _, spread = _ridge(*pooled, penalty / (1 + pulls))
             left = cross - (gram * common[:, None, :]).sum(2, keepdims=True)
             squares -= ((cross + left)[..., 0] * common).sum(1)
             # This makes the two fits take turns: side by side, jaxlib 0.10's LAPACK can deadlock.
             gram += 0 * spread[0]
-            means, roots, residual = _ridge(gram, left, squares, self.prior_precision)
+            means, roots, residual = _ridge(gram, left, squares, penalty)
             variance = jnp.where(spread > 0, spread / jnp.maximum(pulls, 1e-30), 1)
             weight: Numbers = 2
             if self.prior == "learnt":

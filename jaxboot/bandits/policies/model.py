@@ -4,6 +4,7 @@ import functools
 import numbers
 from collections.abc import Sequence
 from dataclasses import field
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,12 +13,13 @@ from jax import Array
 
 from jaxboot._core.inputs.options import as_probabilities, whole_number
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, Numbers, OptionalArray, PyTree
+from jaxboot._core.types import AnyArray, Flag, Numbers, OptionalArray, PyTree
 from jaxboot.bandits.policies.names import Name, Names
 from jaxboot.bandits.policies.totals import add_up_in_jax, add_up_on_host
 from jaxboot.random import Noise
 
 LARGEST_VALUE = 1e14  # sums of squares must fit in float32
+NUM_PERIODS = 16  # whose levels a state remembers
 
 
 class RewardModel(Tree):
@@ -49,6 +51,10 @@ class RewardModel(Tree):
     def arms(self) -> Sequence[Name]:
         """Their names, or if they have none their numbers."""
         return range(self.num_arms) if self._names is None else self._names.all
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self).__module__.startswith("jaxboot.")
 
     @property
     def _num_cells(self) -> int:
@@ -112,9 +118,33 @@ class RewardModel(Tree):
     def _check_learnt(self, parts: AnyArray, rewards: AnyArray) -> None:
         """After an eager update, a chance to refuse rewards from which it can learn nothing."""
 
-    def _knows_scale(self, totals: np.ndarray) -> bool:
+    def _knows_scale(self, totals: AnyArray) -> Flag:
         """Whether its options or its rewards so far say how large a reward may be."""
         return True
+
+    def _hopeful_posterior(self, totals: Array) -> PyTree:
+        """Give a posterior that allows for what each arm has not yet shown, unless its own does."""
+        return None
+
+    @property
+    def _num_shared_sums(self) -> int:
+        """How many sums belong to no arm. If there are any, ``_shared_sums`` gives them."""
+        return 0
+
+    def _shared_sums(
+        self, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
+    ) -> AnyArray:
+        raise NotImplementedError
+
+    @property
+    def _takes_periods(self) -> bool:
+        """Whether its sums are a count, a total and squares."""
+        return False
+
+    def _empty_extras(self, xp: ModuleType) -> tuple[OptionalArray, OptionalArray]:
+        """Give the shared sums and the levels of periods before any data, where it has them."""
+        shared = xp.zeros((2, self._num_shared_sums), np.float32) if self._num_shared_sums else None
+        return shared, xp.zeros((NUM_PERIODS + 1, 3), np.float32) if self._takes_periods else None
 
     def _stand_ins(self) -> dict[str, object]:
         """Give a fixed value for each option whose numbers reach a kernel as arrays."""
@@ -124,7 +154,8 @@ class RewardModel(Tree):
         """Give the fields that ``draw`` reads, as arrays of 32 bits."""
         return {}
 
-    def _from_format_1(self, totals: np.ndarray) -> np.ndarray:
+    def _from_format(self, version: int, totals: np.ndarray) -> np.ndarray:
+        """Convert the totals of a file in an earlier format."""
         return totals
 
     @property

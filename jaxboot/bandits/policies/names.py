@@ -1,6 +1,6 @@
 """Arms that are known by name, such as item ids."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -15,6 +15,8 @@ from jaxboot._core.types import Data
 
 Name = str | int
 UNKNOWN, RETIRED = -1, -2
+# So many retired names are kept for each live one, and at least so many in all.
+_RETIRED_AN_ARM, _LEAST_RETIRED = 4, 4096
 
 
 class Names:
@@ -75,6 +77,24 @@ class Names:
         """Arm -1, which a trace gives where none was allowed, is None."""
         names = self.array[numbers]
         return names if (numbers >= 0).all() else np.where(numbers < 0, None, names)[()]  # type: ignore[call-overload]
+
+
+class Retired(frozenset[Name]):
+    """The latest arms to have left, whose late rewards are no error."""
+
+    in_order: tuple[Name, ...]
+
+    def __new__(cls, names: Iterable[Name] = ()) -> "Retired":
+        in_order = tuple(dict.fromkeys(names))
+        retired = super().__new__(cls, in_order)
+        retired.in_order = in_order
+        return retired
+
+    def after_change(self, old: Names, new: Names) -> "Retired":
+        leaving = [name for name in old.all if name not in new.places]
+        earlier = [name for name in self.in_order if name not in new.places]
+        room = max(_RETIRED_AN_ARM * len(new), _LEAST_RETIRED)
+        return Retired(earlier[-room:] + leaving)
 
 
 def entries_of(names: Data, what: str = "arms") -> np.ndarray:

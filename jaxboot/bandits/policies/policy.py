@@ -1,8 +1,7 @@
 """What the policies share: serving, learning, pooling and saving."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -18,56 +17,20 @@ from jaxboot._core.inputs.alignment import check_column_order, check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import as_probabilities, central_levels, check_size, whole_number
 from jaxboot._core.printing import Summary
-from jaxboot._core.types import Data, is_traced, namespace
+from jaxboot._core.types import AnyArray, Data, is_traced, namespace
 from jaxboot.bandits.policies import feedback as _feedback
-from jaxboot.bandits.policies import saving, summary
+from jaxboot.bandits.policies import periods, saving, summary
 from jaxboot.bandits.policies import state as _state
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.names import Names, by_arm, by_row_number, entries_of
 from jaxboot.bandits.policies.prior import read_prior
 from jaxboot.bandits.policies.state import State
-from jaxboot.bandits.serving import decisions, requests
+from jaxboot.bandits.serving import decisions, requests, snapshot
+from jaxboot.bandits.serving.chosen import Decision
 from jaxboot.bandits.serving.requests import Request
+from jaxboot.bandits.serving.snapshot import Snapshot
 from jaxboot.random import Key, as_argument
-
-
-class _Pair(NamedTuple):
-    arm: Array
-    propensity: Array | None
-
-
-class Decision(_Pair):
-    """The numbers of the chosen arms, and the probability with which each was really chosen.
-
-    A slate adds a last axis, and ``propensity[..., k]`` is the probability of that arm in
-    position ``k``. A decision unpacks as ``arm, propensity``.
-    """
-
-    _names: Names | None = None
-
-    @classmethod
-    def among(cls, names: Names | None, pair: Iterable[Any]) -> "Decision":
-        decision = cls(*pair)
-        decision._names = names
-        return decision
-
-    def _replace(self, **changes: Any) -> "Decision":  # type: ignore[misc]
-        return self.among(self._names, super()._replace(**changes))
-
-    __replace__ = _replace  # type: ignore[assignment]
-
-    @property
-    def name(self) -> Any:
-        """The names of the chosen arms, or if they have none their numbers."""
-        if self._names is None:
-            return self.arm
-        if is_traced(self.arm):
-            raise TypeError("Under jit, arms are numbers. Return the decision, and read its name.")
-        return self._names.at(np.asarray(self.arm))
-
-
-jax.tree_util.register_pytree_node(Decision, lambda d: (tuple(d), d._names), Decision.among)
 
 
 @entry_points
@@ -78,7 +41,7 @@ class Policy(RewardModel):
     subclass is a frozen dataclass of options, and its state is sums, which is what gives it
     ``merge``, ``decay``, ``reset`` and ``save``.
 
-    Every method but ``summary``, ``with_arms``, ``save`` and ``load`` works under ``jit``,
+    Every method but ``snapshot``, ``with_arms``, ``save`` and ``load`` works under ``jit``,
     ``vmap`` and ``scan``. There arms are numbers, even if they have names.
 
     Args:
@@ -101,6 +64,7 @@ class Policy(RewardModel):
         check_size("The state", size, 2**28, "Use fewer arms, groups, features or grid points.")
         xp = Mode.of().xp
         totals = xp.zeros((2, self._num_cells, self.num_sums), np.float32)
+        shared, levels = self._empty_extras(xp)
         return State(
             totals,
             xp.zeros((), np.int32),
@@ -108,6 +72,8 @@ class Policy(RewardModel):
             None,
             self._names,
             _num_decays=xp.zeros((), np.int32),
+            _shared=shared,
+            _levels=levels,
         )
 
     def choose(
@@ -126,7 +92,7 @@ class Policy(RewardModel):
         """Choose an arm, or a slate of distinct arms, for each decision.
 
         Each of ``candidates``, ``groups``, ``contexts`` and ``mask`` has a row for each decision,
-        or is one for them all. Under ``jit``, a place that no arm may fill gets arm -1.
+        or is one for them all. A place that no arm is left to fill gets arm -1, and the name None.
 
         Args:
             num_decisions: By default one for each row, or else one with no batch axis.
@@ -151,8 +117,22 @@ class Policy(RewardModel):
         if count is None:
             poll_briefly(chosen[0])
         elif count != size:
-            chosen = jax.tree.map(functools.partial(_cut, slice(count)), chosen)
+            chosen = jax.tree.map(functools.partial(cut, slice(count)), chosen)
         return Decision.among(self._names, chosen)
+
+    def snapshot(self, key: Key, state: State) -> Snapshot:
+        """Draw from the posterior once, so that single requests can be answered in microseconds.
+
+        Take a new one, with a new key, whenever the state has learnt enough to matter.
+        """
+        self._check(state)
+        if self.context_size is not None:
+            raise TypeError(f"{type(self).__name__} has contexts, and so no snapshot. Use choose.")
+        if not runs_now(key, state):
+            raise TypeError("A snapshot is taken outside jit. Under jit, use choose.")
+        nothing = Request(None, None, None, None)  # type: ignore[arg-type]
+        argument, key, parts, _ = self._for_a_kernel(key, state, nothing)
+        return snapshot.take(self, state, argument, key, parts)
 
     def probabilities(
         self,
@@ -174,7 +154,7 @@ class Policy(RewardModel):
         width, rows = request.width(self.num_arms), request.num_decisions(None, slate_size) or 1
         check_size("The probabilities", rows * width * (slate_size or 1), 2**30, "Take fewer rows.")
         table = decisions.probabilities(*self._for_a_kernel(key, state, request), slate_size)
-        return _cut((..., slice(width), *[slice(None)] * bool(slate_size)), table)
+        return cut((..., slice(width), *[slice(None)] * bool(slate_size)), table)
 
     def update(
         self,
@@ -186,6 +166,9 @@ class Policy(RewardModel):
         groups: Data = None,
         contexts: Data = None,
         where: Data = None,
+        replaces: Data = None,
+        position_weights: Data = None,
+        period: Data = None,
     ) -> State:
         """Learn from rewards, of any arms and in any order, and return the new state.
 
@@ -193,34 +176,55 @@ class Policy(RewardModel):
 
         Args:
             arms: An entry for each decision, or a row for each slate.
-            frequencies: How often this very reward was seen. The reward is not a mean, and may
-                be one number for all entries.
+            rewards: One for each entry, or one for all.
+            frequencies: How often this very reward was seen; the reward is not a mean. Slates may
+                have one for each place.
             where: False for entries to ignore, such as the padding of a batch under ``jit``.
+            replaces: The reward that these views were first logged with, such as 0 for a click that
+                came late. They are not counted again.
+            position_weights: The chance that each place of a slate is seen.
+            period: A label for all decisions or for each, such as the day. Arms are then compared
+                within periods, whose base rates may differ. Under ``jit`` it is one whole number.
         """
         self._check(state)
-        rows = requests.read_contexts(contexts, self.context_size, state.feature_names)
+        rows = self._read_contexts(contexts, state)
         # Names are part of the state's structure, which a traced loop may not change.
         if rows is not None and state.feature_names is None and not is_traced(state):
             state = state._replace(feature_names=requests.feature_names(contexts))
         columns = {"arms": arms, "rewards": rewards, "frequencies": frequencies, "groups": groups}
-        check_row_order(columns | {"contexts": contexts, "where": where})
+        columns["replaces"] = replaces
+        check_row_order(columns | {"contexts": contexts, "where": where, "period": period})
         check_column_order(columns | {"where": where})
-        feedback, retired = _feedback.read(self, state, rows, where, **columns)
-        if is_traced(feedback, state._totals):
-            state = _state.add_feedback(self._for_learning, state, feedback)
-        else:
-            if stays_on_device(feedback, state._totals):
-                state, is_valid = _state.add_on_device(self._for_learning, state, feedback)
-                if not is_valid:
-                    _feedback.check(self, jax.device_get(feedback))
-            else:
-                state = _state.add_on_host(self, state, feedback)
-            self._check_learnt(state._totals, feedback.rewards)
-        return (
-            state._replace(num_rejected=state.num_rejected + np.int32(retired))
-            if retired
-            else state
+        feedback, retired = _feedback.read(
+            self, state, rows, where, position_weights=position_weights, **columns
         )
+        if period is None:
+            state = self._learn(state, feedback)
+        else:
+            length = np.shape(arms)[1] if np.ndim(arms) == 2 else 1
+            for number, own in periods.by_period(self, feedback, period, length):
+                inputs = state._totals[0], state._levels, own, number
+                inputs = jax.device_get(inputs) if runs_now(inputs) else inputs
+                levels, own = periods.with_level(self, *inputs)
+                state = self._learn(state._replace(_levels=levels), own)
+        if retired:
+            state = state._replace(num_rejected=state.num_rejected + np.int32(retired))
+        return state
+
+    def _learn(self, state: State, feedback: _feedback.Feedback) -> State:
+        if is_traced(feedback, state._totals):
+            return _state.add_feedback(self._for_learning, state, feedback)
+        if stays_on_device(feedback, state._totals):
+            state, is_valid = _state.add_on_device(self._for_learning, state, feedback)
+            if not is_valid:
+                _feedback.check(self, jax.device_get(feedback))
+        else:
+            state = _state.add_on_host(self, state, feedback)
+        self._check_learnt(state._totals, feedback.rewards)
+        return state
+
+    def _read_contexts(self, contexts: Data, state: State) -> AnyArray:
+        return requests.read_contexts(contexts, self.context_size, state.feature_names)
 
     def with_arms(self, state: State, names: Data, *, prior: Data = None) -> tuple[Self, State]:
         """A policy and a state for these arms, which keep what was known of each name.
@@ -310,18 +314,42 @@ class Policy(RewardModel):
     ) -> Summary:
         """Each arm's count, posterior mean and interval, chance of being best, and expected loss.
 
-        The expected loss is what choosing that arm for good would lose against the best, for each
-        decision. ``Linear`` needs the ``context`` at which to compare, and groups need a ``group``.
+        ``Linear`` needs the ``context`` at which to compare, ``Hybrid`` a row of it for each arm,
+        and groups need a ``group``.
         """
-        request = self._request(state, None, context, None, None, group)[0]
         levels = central_levels(level)
-        if request.lengths:
-            raise ValueError("A summary is of one group, and of one row of features as context.")
+        return summary.summarise(
+            self, state, self._draws(key, state, context, group), group, levels
+        )
+
+    def expected_loss(
+        self, key: Key, state: State, *, context: Data = None, group: int | None = None
+    ) -> AnyArray:
+        """What keeping each arm for good would lose against the best, on each decision.
+
+        Every other arm is given the benefit of a reward that it has not yet shown. A test may stop
+        once some arm's loss is too small to matter. The options are those of ``summary``.
+
+        >>> policy = jb.bandits.Thompson(2)
+        >>> state = policy.update(policy.init(), [0, 1] * 500, [0, 0, 0, 1] * 250)
+        >>> policy.expected_loss(0, state).round(1)
+        array([0.5, 0. ])
+        """
+        return summary.expected_loss(self, state, self._draws(key, state, context, group))
+
+    def _draws(self, key: Key, state: State, context: Data, group: Data) -> AnyArray:
+        """Return those of ``decisions.draw_values``, in NumPy unless they are traced."""
         count = summary.num_draws(self._for_serving.policy)
         advice = "Read state.counts, or summarise a policy with fewer arms."
         check_size("The summary's draws", self.num_arms * count, 2**29, advice)
-        draws = np.asarray(decisions.draw_values(*self._for_a_kernel(key, state, request), count))
-        return summary.summarise(self, state, draws[: self.num_arms], group, levels)
+        draws = self._draw_values(key, state, context, group, count)
+        return (draws if is_traced(draws) else np.asarray(draws))[:, : self.num_arms]
+
+    def _draw_values(self, key: Key, state: State, context: Data, group: Data, count: int) -> Array:
+        request = self._request(state, None, context, None, None, group)[0]
+        if request.lengths:
+            raise ValueError("A summary is of one group, and of one row of features as context.")
+        return decisions.draw_values(*self._for_a_kernel(key, state, request), count)
 
     def save(self, path: archive.PathLike, state: State) -> None:
         """Write one state to ``path``. If that fails, any file already there is left whole."""
@@ -338,7 +366,7 @@ class Policy(RewardModel):
         self._check(state)
         if slate_size is not None:
             slate_size = whole_number("slate_size", slate_size, most=self.num_arms)
-        return requests.read(self, state, slate_size or 1, *rows), slate_size
+        return requests.read(self, state, *rows), slate_size
 
     def _for_a_kernel(
         self, key: Key, state: State, request: Request
@@ -379,7 +407,7 @@ class Policy(RewardModel):
             raise ValueError("state holds a batch of bandits. Map over it with jax.vmap.")
 
 
-def _cut(index: Any, array: Array) -> Array:
+def cut(index: Any, array: Array) -> Array:
     """Slicing a concrete array on its device would compile once for every length."""
     if is_traced(array) or stays_on_device(array):
         return array[index]

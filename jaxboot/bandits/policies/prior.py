@@ -25,6 +25,13 @@ from jaxboot.bandits.policies.names import Names, by_arm
 _PSEUDO_ARMS = 3  # the weight of a first guess at how much arms differ
 _SAFEGUARD = 3
 _FEW_ARMS = 16
+# An arm that has sold nothing may sell this many times what the others do. With much less, one that
+# sells 500 at 0.2% is given up for one that sells 10 at 5%.
+_UNSEEN_SALE = 100
+_UNSEEN_DEVIATIONS = 3  # how far out, in standard deviations, an unseen reward lies at least
+# Rewards with no lower bound are measured from this many standard deviations below the worst arm,
+# where the beta that is fitted to them is as good as normal.
+_ROOM_BELOW = 30
 
 
 class Sums(NamedTuple):
@@ -33,6 +40,15 @@ class Sums(NamedTuple):
     pulls: Array
     total: Array
     squares: Array
+
+    def measured_from(self, origin: Numbers) -> "Sums":
+        total = self.total - self.pulls * origin
+        return Sums(self.pulls, total, self.squares - origin * (self.total + total))
+
+    def with_reward(self, reward: Numbers, weight: Numbers) -> "Sums":
+        return Sums(
+            self.pulls + weight, self.total + weight * reward, self.squares + weight * reward**2
+        )
 
 
 class Prior(NamedTuple):
@@ -99,8 +115,54 @@ def _are_not_clicks(total: Array, squares: Array, top: float) -> Array:
     return top * total - squares > 1e-9 * top * total
 
 
+def are_not_clicks(sums: Sums, top: float) -> Array:
+    _, total, squares, _ = _pooled(sums)
+    return _are_not_clicks(total, squares, top)
+
+
 def has_varied(sums: Sums) -> Array:
     return _have_varied(*_pooled(sums)[:3])[0]
+
+
+def _centre_and_spread(sums: Sums) -> tuple[Array, Array]:
+    """Return the mean and the standard deviation of all rewards, which is 0 until two differ."""
+    count, total, squares, _ = _pooled(sums)
+    centre = total / jnp.maximum(count, 1e-30)
+    variance = squares / jnp.maximum(count, 1e-30) - centre**2
+    return centre, jnp.sqrt(jnp.where(_have_varied(count, total, squares), variance, 0))
+
+
+def origin_below(sums: Sums, lowest_mean: Numbers, low: Numbers) -> Array:
+    """Choose where to measure rewards from, if their lower bound is far off or infinite.
+
+    ``lowest_mean`` is that of the user's prior, or else infinite.
+    """
+    centre, spread = _centre_and_spread(sums)
+    means = jnp.where(sums.pulls > 0, sums.total / jnp.maximum(sums.pulls, 1e-30), centre)
+    worst = jnp.minimum(means.min(0, keepdims=True), lowest_mean)
+    room = jnp.where(spread > 0, _ROOM_BELOW * spread, jnp.maximum(abs(worst), 1))
+    return jnp.maximum(worst - room, low)
+
+
+def unseen_reward(sums: Sums, top: float) -> Array:
+    """Return the largest reward that each arm should be allowed, where the bound says nothing.
+
+    That is a large one of all arms' rewards, and many times more for an arm with few sales.
+    """
+    centre, spread = _centre_and_spread(sums)
+    reach = jnp.maximum(spread**2 / jnp.maximum(centre, 1e-300), _UNSEEN_DEVIATIONS * spread)
+    reach = jnp.where(spread > 0, reach, jnp.maximum(centre, 1))
+    num_sales = sums.total**2 / jnp.maximum(sums.squares, 1e-300)
+    return jnp.minimum(centre + reach * (1 + _UNSEEN_SALE / (1 + num_sales) ** 2), top)
+
+
+def with_first_sales(sums: Sums, top: float) -> Sums:
+    """Give an arm that has earned nothing a large reward, until it shows what its own are like.
+
+    The size of a click is known. Of many arms, each gets a part of such a reward.
+    """
+    is_unknown = are_not_clicks(sums, top) & (sums.total <= 0)
+    return sums.with_reward(unseen_reward(sums, top), is_unknown * min(2 / len(sums.pulls), 1))
 
 
 def learnt(sums: Sums, top: float) -> Prior:
@@ -194,11 +256,19 @@ def beta_shapes(sums: Sums, prior: Prior, top: float) -> Array:
     return jnp.clip(both[None] * jnp.where(is_first, mean[None], top - mean[None]), 1e-9, 1e30)
 
 
-def safeguard(sums: Sums, top: float) -> Array:
+def top_of_dense_rewards(sums: Sums, top: float) -> Array:
+    """Return how large an unseen reward may be: ``top``, unless the rewards lie far above 0."""
+    centre, spread = (row[0] for row in _centre_and_spread(sums))
+    reach = _UNSEEN_DEVIATIONS * spread
+    return jnp.where((spread > 0) & (centre > reach), centre + reach, top)
+
+
+def safeguard(sums: Sums, top: float, unseen: Numbers = None) -> Array:
     """The share of decisions to spread evenly, in case an arm has a large reward that is unseen.
 
     A learnt prior knows only the rewards so far. The share is the chance that a pseudo-observation
     at the top would lift some arm above the best, held under a cap that falls as 1 / sqrt(pulls).
+    ``unseen`` takes the place of the top in that chance.
     """
     count, total, squares, arms = (row[0] for row in _pooled(sums))
 
@@ -209,7 +279,8 @@ def safeguard(sums: Sums, top: float) -> Array:
             (means >= 0) & (means < best[None]), sums.pulls * (best[None] - means), jnp.inf
         )
         cap = _SAFEGUARD * arms / jnp.maximum(arms - 1, 1) / jnp.sqrt(jnp.maximum(count, 1))
-        return jnp.where(needed, jnp.minimum(cap, jnp.exp(-gaps.min(0) / (top - best))), 0)
+        lift = jnp.maximum((top if unseen is None else unseen) - best, 1e-300)
+        return jnp.where(needed, jnp.minimum(cap, jnp.exp(-gaps.min(0) / lift)), 0)
 
     needed = _are_not_clicks(total, squares, top)
     return with_shortcut(needed.any(), share, lambda: jnp.zeros_like(count))

@@ -8,11 +8,12 @@ import numpy as np
 from jaxboot._core import archive
 from jaxboot.bandits.policies import totals
 from jaxboot.bandits.policies.model import RewardModel
-from jaxboot.bandits.policies.names import Name, Names
+from jaxboot.bandits.policies.names import Name, Names, Retired
 from jaxboot.bandits.policies.state import State, rearranged
 
-_FORMAT = 3
+_FORMAT = 4
 _LISTS_OF_NAMES = "arms", "retired", "feature_names"
+_EXTRAS = "shared", "levels"  # which only some policies have
 
 
 def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
@@ -21,8 +22,13 @@ def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
         "num_rejected": state.num_rejected,
         "num_decays": state._num_decays,
         "arms": archive.packed(state._names.all if state._names else ()),
-        "retired": archive.packed(sorted(state._retired)),
+        "retired": archive.packed(state._retired.in_order),
         "feature_names": archive.packed(state.feature_names or ()),
+    }
+    arrays |= {
+        name: x
+        for name, x in zip(_EXTRAS, (state._shared, state._levels), strict=True)
+        if x is not None
     }
     _restored(policy, arrays)  # a state that could not be loaded must not replace one
     archive.save(path, _FORMAT, dict(policy._owner), arrays)
@@ -41,9 +47,10 @@ def load(policy: RewardModel, path: archive.PathLike) -> State:
     archive.check_owner(str(path), json.loads(str(arrays["owner"])), {"num_arms": policy.num_arms})
     with archive.refusing_damage(path):
         state = _restored(policy, arrays)
-    if arrays["format"] == 1:
+    if arrays["format"] < _FORMAT:
+        old = totals.join(np.asarray(state._totals))
         state = state._replace(
-            _totals=totals.split(policy._from_format_1(totals.join(np.asarray(state._totals))))
+            _totals=totals.split(policy._from_format(int(arrays["format"]), old))
         )
     # A file with no names gives its arms to those of the policy, in order.
     return (
@@ -94,7 +101,12 @@ def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
     features = tuple(archive.unpacked(arrays["feature_names"])) or None
     if features and len(features) != policy.context_size:
         raise ValueError(f"It names {len(features)} features, not {policy.context_size or 0}.")
-    retired = frozenset(archive.unpacked(arrays["retired"]))
+    retired = Retired(archive.unpacked(arrays["retired"]))
+    optional = dict(zip(_EXTRAS, policy._empty_extras(np), strict=True))
+    for name, empty in optional.items():
+        if empty is not None and arrays.get("format", _FORMAT) >= 4:
+            archive.check_array(name, arrays[name], "f", empty.shape)
+            optional[name] = arrays[name]
     state = State(
         arrays["totals"],
         arrays["num_rejected"],
@@ -103,6 +115,7 @@ def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
         policy._names,
         retired,
         np.asarray(arrays["num_decays"]),
+        *optional.values(),
     )
     if state.counts.min() < -1e-6:
         raise ValueError("An arm has a negative count.")

@@ -14,13 +14,24 @@ from jaxboot._core.execution.placement import brought_back, run_on_device, stays
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.tree import Tree, static
-from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, is_traced
+from jaxboot._core.types import (
+    AnyArray,
+    Flag,
+    Numbers,
+    OptionalArray,
+    PyTree,
+    as_float,
+    is_traced,
+    namespace,
+)
 from jaxboot.bandits.policies import totals as _totals
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.feedback import Feedback
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
-from jaxboot.bandits.policies.names import UNKNOWN, Name, Names
+from jaxboot.bandits.policies.names import UNKNOWN, Names, Retired
 from jaxboot.bandits.serving.requests import numbers_or_gaps, padded_size
+
+_SMALL_STATE = 2**13  # values, which take less time to add up than to pick from
 
 
 @entry_points
@@ -34,8 +45,10 @@ class State(Tree):
     feature_names: tuple[str, ...] | None = static(default=None)
     """The columns of the first data frame of contexts that it learnt from."""
     _names: Names | None = static(default=None)
-    _retired: frozenset[Name] = static(default=frozenset())
+    _retired: Retired = static(default=Retired())
     _num_decays: Numbers = 0  # by which merge tells that a shard no longer holds all of its base
+    _shared: OptionalArray = None  # (2, sums), of those that belong to no arm
+    _levels: OptionalArray = None  # of recent periods, as in ``periods.py``
 
     @property
     def counts(self) -> AnyArray:
@@ -55,23 +68,60 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     """NumPy adds checked feedback in less time than JAX takes to receive it."""
     if (where := feedback.where) is not None:
         feedback = jax.tree.map(lambda rows: rows[where], feedback)
-    arms, rewards, contexts, _, frequencies, groups = feedback
-    # A bound that was rounded to the rewards' own type may lie just outside the true one.
-    low, high = policy.reward_bounds()
-    rewards = np.minimum(np.maximum(rewards, low, dtype=float), high)
-    cells = arms.astype(np.intp, copy=False)
+    cells, groups = feedback.arms.astype(np.intp, copy=False), feedback.groups
     cells = cells if groups is None else cells + policy.num_arms * groups.astype(np.intp)
-    frequencies = None if frequencies is None else frequencies.astype(float)
-    sums = policy.sums(cells, rewards, contexts, frequencies)
-    return _with_totals(state, _totals.join(np.asarray(state._totals)) + sums)
+    parts = np.asarray(state._totals)
+    if feedback.replaces is not None and not parts[0, cells, 0].all():
+        raise ValueError(
+            "replaces= is for rewards that were logged, but one of these arms has none."
+        )
+    if parts.size < _SMALL_STATE or len(cells) >= parts.shape[1] or not policy._is_built_in:
+        sums, shared = _sums_of(policy, cells, feedback)
+        return _with_totals(state, _totals.join(parts) + sums, _plus(state._shared, shared))
+    # Only the cells that were shown are summed. The rest are copied as they are.
+    shown, numbers = np.unique(cells, return_inverse=True)
+    sums, shared = _sums_of(
+        policy._replace(num_arms=len(shown), num_groups=None), numbers, feedback
+    )
+    parts = parts.copy()
+    parts[:, shown] = _totals.split(_totals.join(parts[:, shown]) + sums)
+    return _with_parts(state, parts, _plus(state._shared, shared))
 
 
-def _with_totals(state: State, totals: AnyArray) -> State:
+def _sums_of(
+    policy: RewardModel, cells: AnyArray, feedback: Feedback
+) -> tuple[AnyArray, OptionalArray]:
+    """Return what the rows add to the totals, and to the shared sums if there are any."""
+    xp, contexts, (low, high) = namespace(cells), feedback.contexts, policy.reward_bounds()
+    sums: Numbers = None
+    shared: Numbers = 0 if policy._num_shared_sums else None
+    for given, counts, sign in feedback.parts():
+        # A bound that was rounded to the rewards' own type may lie just outside the true one.
+        rewards = xp.minimum(xp.maximum(given.astype(float), low), high)
+        frequencies = None if counts is None else counts.astype(float)
+        own = policy.sums(cells, rewards, contexts, frequencies)
+        sums = own if sums is None else sums + sign * own
+        if shared is not None:
+            weights = (cells < policy._num_cells) * (1.0 if frequencies is None else frequencies)
+            shared = shared + sign * policy._shared_sums(rewards, contexts, weights)
+    return sums, shared
+
+
+def _plus(parts: OptionalArray, sums: OptionalArray) -> OptionalArray:
+    if parts is None:
+        return None
+    return _totals.split(_totals.join(namespace(sums).asarray(parts)) + sums)
+
+
+def _with_totals(state: State, totals: AnyArray, shared: OptionalArray) -> State:
+    return _with_parts(state, _totals.split(totals), shared)
+
+
+def _with_parts(state: State, parts: AnyArray, shared: OptionalArray) -> State:
     """They go where the old ones lay."""
-    parts = _totals.split(totals)
     if isinstance(state._totals, jax.Array) and state._totals.committed:
         parts = jax.device_put(parts, state._totals.sharding)
-    return state._replace(_totals=parts, num_rejected=np.array(state.num_rejected))
+    return state._replace(_totals=parts, _shared=shared, num_rejected=np.array(state.num_rejected))
 
 
 def rearranged(state: State, policy: RewardModel) -> State:
@@ -80,8 +130,10 @@ def rearranged(state: State, policy: RewardModel) -> State:
     places = np.array([old.places.get(name, UNKNOWN) for name in new.all])
     totals = _totals.join(np.asarray(state._totals)).reshape(-1, len(old), policy.num_sums)
     moved = np.where(places[:, None] == UNKNOWN, 0, totals[:, places]).reshape(-1, policy.num_sums)
-    retired = frozenset((old.places.keys() | state._retired) - new.places.keys())
-    return _with_totals(state, moved)._replace(_owner=policy._owner, _names=new, _retired=retired)
+    retired = state._retired.after_change(old, new)
+    return _with_totals(state, moved, state._shared)._replace(
+        _owner=policy._owner, _names=new, _retired=retired
+    )
 
 
 def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[State, bool]:
@@ -89,9 +141,9 @@ def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[S
     # Padded by a small program, batches of many sizes share the large one.
     rows = run_on_device(_padded_rows, feedback, padded_size(max(len(feedback.arms), 2)))
     with jax.enable_x64(True):
-        totals, rejected = _added(policy, *together((state._totals, rows)))
+        totals, shared, rejected = _added(policy, *together((state._totals, state._shared, rows)))
     num_rejected = np.array(state.num_rejected) + np.asarray(rejected)
-    return state._replace(_totals=totals, num_rejected=num_rejected), not rejected
+    return state._replace(_totals=totals, _shared=shared, num_rejected=num_rejected), not rejected
 
 
 def _padded_rows(feedback: Feedback, size: int) -> Feedback:
@@ -102,8 +154,10 @@ def _padded_rows(feedback: Feedback, size: int) -> Feedback:
 def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
     """With no contexts, the state and the feedback may have a last axis of separate bandits."""
     # The state's settings and names stay outside, where new ones compile nothing.
-    totals, rejected = _added(policy, state._totals, feedback)
-    return state._replace(_totals=totals, num_rejected=state.num_rejected + rejected)
+    totals, shared, rejected = _added(policy, state._totals, state._shared, feedback)
+    return state._replace(
+        _totals=totals, _shared=shared, num_rejected=state.num_rejected + rejected
+    )
 
 
 @_totals.in_float64
@@ -116,36 +170,40 @@ def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
 
 
 @kernel()
-def _added(argument: Argument, parts: AnyArray, feedback: Feedback) -> tuple[Array, Array]:
-    """Return the new totals, and the number of rows that were rejected."""
+def _added(
+    argument: Argument, parts: AnyArray, shared: OptionalArray, feedback: Feedback
+) -> tuple[Array, OptionalArray, Array]:
+    """Return the new totals and shared sums, and the number of rows that were rejected."""
     policy = argument.policy
-    arms, rewards, contexts, where, frequencies, groups = feedback
-    if rewards.dtype.kind != "f":
-        rewards = rewards.astype(jnp.float32)
+    arms, rewards, contexts, where, frequencies, groups, replaces, exposure = feedback
+    rewards, replaces = jax.tree.map(as_float, (rewards, replaces))
     cells = numbers_or_gaps(arms, policy.num_arms)
     valid = (cells >= 0) & _are_within_bounds(argument, rewards)
     if contexts is not None:
         valid &= (jnp.abs(contexts) <= LARGEST_VALUE).all(1)
-    if frequencies is not None:
-        valid &= (frequencies >= 0) & (frequencies <= LARGEST_VALUE)
+    for counts in jax.tree.leaves((frequencies, exposure)):
+        valid &= (counts >= 0) & (counts <= LARGEST_VALUE)
+    if replaces is not None:
+        valid &= _are_within_bounds(argument, replaces)
     if groups is not None:
         groups = numbers_or_gaps(groups, policy.num_groups or 1)
         cells, valid = cells + policy.num_arms * groups, valid & (groups >= 0)
     rejected = ~valid if where is None else where & ~valid
     used = valid if where is None else where & valid
     cells = jnp.where(used, cells, policy._num_cells)
-    rewards, frequencies = jax.tree.map(lambda x: jnp.where(used, x, 0), (rewards, frequencies))
-    contexts = None if contexts is None else jnp.where(used[:, None], contexts, 0)
+    rows = Feedback(None, rewards, None, None, frequencies, None, replaces, exposure)  # type: ignore[arg-type]
+    rows = jax.tree.map(lambda values: jnp.where(used, values, 0), rows)
+    rows = rows._replace(
+        contexts=None if contexts is None else jnp.where(used[:, None], contexts, 0)
+    )
 
     @_totals.in_float64
-    def add(argument: Argument, parts: Array, cells: Array, *values: AnyArray) -> Array:
-        policy = argument.in_float64()
-        rewards, *others = jax.tree.map(lambda array: array.astype(jnp.float64), values)
-        sums = policy.sums(cells, jnp.clip(rewards, *policy.reward_bounds()), *others)
-        return _totals.split(_totals.join(parts) + sums)
+    def add(argument: Argument, old: PyTree, cells: Array, rows: Feedback) -> PyTree:
+        rows = jax.tree.map(lambda array: array.astype(jnp.float64), rows)
+        return [*map(_plus, old, _sums_of(argument.in_float64(), cells, rows))]
 
-    totals = add(argument, parts, cells, rewards, contexts, frequencies)
-    return totals, rejected.sum(0, dtype=jnp.int32)
+    totals, shared = add(argument, (parts, shared), cells, rows)
+    return totals, shared, rejected.sum(0, dtype=jnp.int32)
 
 
 def _is_on_host(*trees: PyTree) -> bool:
@@ -155,12 +213,25 @@ def _is_on_host(*trees: PyTree) -> bool:
 def scaled(state: State, factors: AnyArray) -> State:
     xp = np if _is_on_host(state, factors) else jnp
     state = state._replace(_num_decays=xp.asarray(state._num_decays) + (factors < 1).any())
+    # What arms share fades no faster than any of them, so that it still holds all their rows.
     if xp is np:
-        return _with_totals(state, _totals.join(np.asarray(state._totals)) * factors.reshape(-1, 1))
-    # Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1.
-    high = factors.astype(np.float32)
-    totals, valid = _scaled_in_jax(state._totals, high, (factors - high).astype(np.float32))
+        totals = _totals.join(np.asarray(state._totals)) * factors.reshape(-1, 1)
+        shared = state._shared
+        if shared is not None:
+            shared = _totals.split(_totals.join(np.asarray(shared)) * factors.max())
+        return _with_totals(state, totals, shared)
+    totals, valid = _scaled_in_jax(state._totals, *_in_two_parts(factors))
+    if state._shared is not None:
+        slowest = jnp.where(valid, factors.max(), 1)
+        shared, _ = _scaled_in_jax(state._shared[:, None], *_in_two_parts(slowest))
+        state = state._replace(_shared=shared[:, 0])
     return state._replace(_totals=totals, num_rejected=state.num_rejected + ~valid)
+
+
+def _in_two_parts(factors: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1."""
+    high = factors.astype(np.float32)
+    return high, (factors - high).astype(np.float32)
 
 
 @kernel()
@@ -199,11 +270,20 @@ def pooled(states: tuple[State, ...], base: State | None) -> State:
         )
     first = states[0]._replace(
         feature_names=next(iter(features), None),
-        _retired=frozenset().union(*(state._retired for state in parts)),
+        _retired=Retired(name for state in parts for name in state._retired.in_order),
     )
+
+    def add(each: list[AnyArray]) -> AnyArray:
+        return _totals.split(combine(map(_totals.join, each)))
+
+    totals, shared = [x._totals for x in parts], [x._shared for x in parts if x._shared is not None]
     if _is_on_host(parts):
         first = first._replace(num_rejected=combine(np.asarray(x.num_rejected) for x in parts))
-        return _with_totals(first, combine(_totals.join(np.asarray(x._totals)) for x in parts))
-    add = _totals.in_float64(lambda totals: _totals.split(combine(map(_totals.join, totals))))
-    totals = add([state._totals for state in parts])
-    return first._replace(_totals=totals, num_rejected=combine(x.num_rejected for x in parts))
+        totals, shared = jax.device_get((totals, shared))
+        return _with_parts(first, add(totals), add(shared) if shared else None)
+    add_in_jax = _totals.in_float64(add)
+    return first._replace(
+        _totals=add_in_jax(totals),
+        _shared=add_in_jax(shared) if shared else None,
+        num_rejected=combine(x.num_rejected for x in parts),
+    )

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.execution.hardware import with_shortcut
-from jaxboot._core.types import AnyArray, Data, Numbers
+from jaxboot._core.types import AnyArray, Data, Flag, Numbers, namespace
 from jaxboot.bandits.policies import prior as _prior
 from jaxboot.bandits.policies.model import LARGEST_VALUE
 from jaxboot.bandits.policies.policy import Policy
@@ -32,6 +32,7 @@ class _Posterior(NamedTuple):
     shapes: Array  # of each arm's beta
     # Under the flat prior, the beta of the rewards alone and their count; for clicks, shapes and 0.
     flat: tuple[Array, Array] | None = None
+    origin: Array | None = None  # of the beta, if the rewards may be negative
 
 
 class Thompson(Policy):
@@ -42,7 +43,7 @@ class Thompson(Policy):
 
     Args:
         num_arms: A count, or the arms' names.
-        bounds: The least and greatest possible reward. The greatest may be infinite.
+        bounds: The least and greatest possible reward. Either may be infinite.
         prior: By default it is learnt from all arms. ``"flat"`` is one pseudo-observation at each
             bound, and ``(mean, strength)`` is ``strength`` of them, for all arms or for each.
 
@@ -54,12 +55,15 @@ class Thompson(Policy):
 
     bounds: tuple[float, float] = (0.0, 1.0)
     prior: Data = field(default="learnt", kw_only=True)
-    _is_open: bool = field(default=False, init=False, repr=False)  # whether it has no upper bound
+    _is_open: bool = field(default=False, init=False, repr=False)  # whether a bound is infinite
+    # Whether rewards may be negative too. Their sums are then taken from 0, and not from the bound.
+    _is_signed: bool = field(default=False, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set("bounds", read_bounds(self.bounds, open_above=True))
-        self._set("_is_open", self.bounds[1] == np.inf)
+        self._set("bounds", read_bounds(self.bounds, may_be_open=True))
+        self._set("_is_open", bool(np.isinf(self.bounds).any()))
+        self._set("_is_signed", self._is_open and self.bounds[0] < 0)
         self._set("prior", _prior.read_prior(self.prior, self.bounds, self.num_arms, self._names))
         if self._is_flat and self._is_open:
             raise ValueError('prior="flat" spreads over the bounds, so they must be finite.')
@@ -84,46 +88,91 @@ class Thompson(Policy):
 
     def reward_bounds(self) -> tuple[float, float]:
         low, high = self.bounds
+        if self._is_signed:
+            return tuple(namespace(low).clip(end, -self._top, self._top) for end in self.bounds)  # type: ignore[return-value]
         return low, low + self._top if self._is_open else high
 
     def origin_and_scale(self) -> tuple[float, float]:
         low, high = self.bounds
-        return low, 1.0 if self._is_open else high - low
+        return 0.0 if self._is_signed else low, 1.0 if self._is_open else high - low
 
     def increments(self, rewards: AnyArray) -> list[tuple[Numbers, Numbers]]:
         origin, scale = self.origin_and_scale()
         r = (rewards - origin) / scale
         return [(0, 1.0), (1, r), (2, r * r)]
 
-    def _knows_scale(self, totals: np.ndarray) -> bool:
-        return not self._is_open or not isinstance(self.prior, str) or bool(totals[:, 1].any())
+    @property
+    def _takes_periods(self) -> bool:
+        return True
 
-    def _from_format_1(self, totals: np.ndarray) -> np.ndarray:
-        """Its last sum was of r (1 - r), which loses small rewards' squares to rounding."""
-        count, total, inner = totals.T
-        return np.column_stack([count, total, total - inner])
+    def _knows_scale(self, totals: AnyArray) -> Flag:
+        return not self._is_open or not isinstance(self.prior, str) or totals[:, 2].any()
+
+    def _from_format(self, version: int, totals: np.ndarray) -> np.ndarray:
+        sums = Sums(*totals.T)
+        if version == 1:  # its last sum was of r (1 - r), which loses small rewards' squares
+            sums = sums._replace(squares=sums.total - sums.squares)
+        if self._is_signed:  # up to format 3, all sums were taken from the lower bound
+            sums = sums.measured_from(-self.bounds[0])
+        return np.column_stack(sums)
+
+    def _sums(self, totals: Array) -> tuple[Sums, Array | None]:
+        """Return sums of rewards that are not negative, and their origin if it is not the bound."""
+        pulls, total, squares = (totals[:, i] for i in range(3))
+        total, squares = (
+            total if self._is_signed else jnp.maximum(total, 0),
+            jnp.maximum(squares, 0),
+        )
+        # A click in a place that is seldom seen may come before a whole view has been counted.
+        pulls = jnp.maximum(pulls, total * total / jnp.maximum(squares, 1e-300))
+        sums = Sums(pulls, total, squares)
+        if not self._is_signed:
+            return sums, None
+        lowest_mean = np.inf if isinstance(self.prior, str) else jnp.asarray(self.prior)[0].min()
+        origin = _prior.origin_below(sums, lowest_mean, self.bounds[0])
+        return sums.measured_from(origin), origin
 
     def least_exploration(self, totals: Array) -> Array:
         least = super().least_exploration(totals)
-        return (
-            least
-            if self._is_flat
-            else jnp.maximum(least, _prior.safeguard(_sums(totals), self._top))
-        )
+        if self._is_flat:
+            return least
+        sums, _ = self._sums(totals)
+        unseen = _prior.top_of_dense_rewards(sums, self._top) if self._is_signed else None
+        return jnp.maximum(least, _prior.safeguard(sums, self._top, unseen))
 
     def posterior(self, totals: Array) -> _Posterior:
-        sums, top = _sums(totals), self._top
+        (sums, origin), top = self._sums(totals), self._top
         if self._is_flat:
             flat = Prior(*map(jnp.float64, (0.5, 0.25, 2)))
             return _Posterior(_prior.beta_shapes(sums, flat, top), _of_rewards_alone(sums))
-        prior = _prior.learnt(sums, top)
-        if not isinstance(self.prior, str):
-            mean, strength = _prior.given(self.prior, *self.origin_and_scale(), len(totals))
-            # They are as near to the bounds as the rewards have been, so clicks stay clicks.
-            variance = prior.variance * (mean * (top - mean)) / (prior.mean * (top - prior.mean))
-            variance = jnp.where(_prior.has_varied(sums)[None] | (top == 1), variance, mean**2)
-            prior = Prior(mean, variance, strength)
-        return _Posterior(_prior.beta_shapes(sums, prior, top))
+        prior = self._prior_for(sums, origin)
+        if isinstance(self.prior, str):
+            sums = _prior.with_first_sales(sums, top)
+        return _Posterior(_prior.beta_shapes(sums, prior, top), None, origin)
+
+    def _prior_for(self, sums: Sums, origin: Array | None) -> Prior:
+        prior, top = _prior.learnt(sums, self._top), self._top
+        if isinstance(self.prior, str):
+            return prior
+        mean, strength = _prior.given(self.prior, *self.origin_and_scale(), len(sums.pulls))
+        mean = mean if origin is None else mean - origin
+        # They are as near to the bounds as the rewards have been, so clicks stay clicks.
+        variance = prior.variance * (mean * (top - mean)) / (prior.mean * (top - prior.mean))
+        variance = jnp.where(_prior.has_varied(sums)[None] | (top == 1), variance, mean**2)
+        return Prior(mean, variance, strength)
+
+    def _hopeful_posterior(self, totals: Array) -> _Posterior | None:
+        """Each arm has one more reward of the largest kind, and may be unlike the rest."""
+        if self._is_flat or type(self).posterior is not Thompson.posterior:
+            return None
+        (sums, origin), top = self._sums(totals), self._top
+        prior, weight = self._prior_for(sums, origin), jnp.ones(())
+        if isinstance(self.prior, str):
+            prior = prior._replace(strength=jnp.ones_like(prior.strength))
+        else:  # the user's own prior says all there is to say of clicks
+            weight = 1.0 * _prior.are_not_clicks(sums, top)
+        sums = sums.with_reward(_prior.unseen_reward(sums, top) if self._is_open else top, weight)
+        return _Posterior(_prior.beta_shapes(sums, prior, top), None, origin)
 
     def draw(self, noise: Noise, posterior: _Posterior, contexts: AnyArray) -> Array:
         own = noise.address((posterior.shapes.shape[1], len(noise)))
@@ -133,12 +182,14 @@ class Thompson(Policy):
             return _flat_draw(own, sides, *posterior.flat)
         up, down = unboosted_gamma(sides, posterior.shapes)
         boosts = log_boost(sides, posterior.shapes)
-        return self._top * first_share(up, boosts[0], down, boosts[1])
+        values = self._top * first_share(up, boosts[0], down, boosts[1])
+        return values if posterior.origin is None else posterior.origin + values
 
     def chance_above(self, posterior: _Posterior, values: Array) -> Array | None:
         """By Barndorff-Nielsen's saddlepoint approximation, which holds far into the tail."""
         if type(self).draw is not Thompson.draw:
             return None
+        values = values if posterior.origin is None else values - posterior.origin
         (a, b), share = posterior.shapes, values / self._top
         gap = (a + b) * share - a
         root = jnp.sign(gap) * jnp.sqrt(2 * (a * _deviance(gap / a) + b * _deviance(-gap / b)))
@@ -146,10 +197,6 @@ class Thompson(Policy):
         z = root + jnp.where(abs(root) > 0.1, skew, (b - a) / (a + b) * jnp.sqrt(1 / a + 1 / b) / 3)
         chance = jnp.nan_to_num(lax.erfc(z * 0.5**0.5) / 2)
         return jnp.where(share <= 0, 1, jnp.where(share >= 1, 0, chance))
-
-
-def _sums(totals: Array) -> Sums:
-    return Sums(*(jnp.maximum(totals[:, i], 0) for i in range(3)))
 
 
 def _deviance(y: Array) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxboot._core.execution.hardware import Hardware, by_platform, stored
+from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import map_tiles
 from jaxboot._core.types import PyTree
@@ -30,7 +31,7 @@ _MOST_FRESH_VALUES = 2**24
 _LARGEST_TABLE = 2**27
 
 
-class _Offer(NamedTuple):
+class Offer(NamedTuple):
     """What some decisions may choose from. Arrays have a column for each, or one for all."""
 
     server: Server  # with the thresholds of their groups
@@ -40,7 +41,7 @@ class _Offer(NamedTuple):
     contexts: Array | None  # a row for each
 
     @classmethod
-    def of(cls, server: Server, request: Request, decisions: Array) -> "_Offer":
+    def of(cls, server: Server, request: Request, decisions: Array) -> "Offer":
         def columns(table: Any) -> PyTree:
             if table is None:
                 return None
@@ -103,7 +104,7 @@ def _from_fresh_draws(
     hardware: Hardware,
 ) -> Chosen:
     def tile(decisions: Array) -> Chosen:
-        own, _, cells, allowed, contexts = offer = _Offer.of(server, request, decisions)
+        own, _, cells, allowed, contexts = offer = Offer.of(server, request, decisions)
         places = own.fresh_places(decisions, contexts, cells, allowed, length)
         if not propensities:
             return offer.chosen(places, None)
@@ -117,9 +118,9 @@ def _from_fresh_draws(
 
 def _lottery(
     server: Server, request: Request, parts: Array, length: int, hardware: Hardware
-) -> tuple[_Offer, Lottery, Array]:
+) -> tuple[Offer, Lottery, Array]:
     """For decisions that all have one offer, with its propensities as (position, place)."""
-    offer = _Offer.of(server, request, jnp.zeros(1, jnp.uint32))
+    offer = Offer.of(server, request, jnp.zeros(1, jnp.uint32))
     allowed = offer.allowed_in(1)
     lottery = hold_lottery(server, offer.cells, allowed, length, parts[0, :, 0], hardware)
     is_filled = jnp.arange(length)[:, None] < allowed.sum()
@@ -157,7 +158,7 @@ def _row_by_row(
     count: int,
     length: int,
     hardware: Hardware,
-    finish: Callable[[_Offer, Array, Array], PyTree],
+    finish: Callable[[Offer, Array, Array], PyTree],
 ) -> PyTree:
     """``finish(offer, decisions, winners)``, with winners as (position, decision, draw)."""
     policy, size = server.policy, request.width(server.policy.num_arms)
@@ -174,7 +175,7 @@ def _row_by_row(
         )
 
     def tile(decisions: Array) -> PyTree:
-        offer, shape = _Offer.of(server, request, decisions), (size, len(decisions))
+        offer, shape = Offer.of(server, request, decisions), (size, len(decisions))
         every = lax.iota(jnp.int32, size)[:, None]
         cells = jnp.broadcast_to(every if offer.cells is None else offer.cells, shape)
 
@@ -202,7 +203,7 @@ def _row_by_row(
     )
 
 
-def _decide(offer: _Offer, decisions: Array, winners: Array) -> Chosen:
+def decide(offer: Offer, decisions: Array, winners: Array) -> Chosen:
     allowed = offer.allowed_in(len(decisions))
     num_allowed = allowed.sum(0, dtype=jnp.int32)
     explores, pick = offer.server.picks(decisions, num_allowed)
@@ -213,7 +214,7 @@ def _decide(offer: _Offer, decisions: Array, winners: Array) -> Chosen:
     return offer.chosen(places, offer.server.mix(chance, places >= 0, num_allowed))
 
 
-def _tabulate(offer: _Offer, decisions: Array, winners: Array) -> Array:
+def tabulate(offer: Offer, decisions: Array, winners: Array) -> Array:
     """(decision, place, position)"""
     chances = jax.vmap(lambda own: Lottery(own).chances(offer.size), 1, -1)(winners)
     allowed = offer.allowed_in(len(decisions))
@@ -243,7 +244,7 @@ def choose(
         if integrates or (is_cheap and not propensities):
             return _from_fresh_draws(server, request, size, length, propensities, hardware)
         if by_row:
-            return _row_by_row(server, request, size, length, hardware, _decide)
+            return _row_by_row(server, request, size, length, hardware, decide)
         arms, logged = _from_a_lottery(server, request, parts, size, length, hardware)
         return arms, logged if propensities else None
 
@@ -259,7 +260,7 @@ def probabilities(
     count, size = max(request.lengths, default=1), request.width(server.policy.num_arms)
 
     def integrate(decisions: Array) -> Array:
-        offer = _Offer.of(server, request, decisions)
+        offer = Offer.of(server, request, decisions)
         allowed = offer.allowed_in(len(decisions))
         chances = offer.integrated(lax.broadcasted_iota(jnp.int32, allowed.shape, 0))
         return server.mix(chances, allowed, allowed.sum(0)).T[..., None]
@@ -268,7 +269,7 @@ def probabilities(
         if request.contexts is not None and length == 1:
             return map_tiles(integrate, count, hardware.stored_tile // (8 * size * size))
         if request.contexts is not None or request.lengths:
-            return _row_by_row(server, request, count, length, hardware, _tabulate)
+            return _row_by_row(server, request, count, length, hardware, tabulate)
         return _lottery(server, request, parts, length, hardware)[2].T[None]
 
     index = (
@@ -283,8 +284,15 @@ def probabilities(
 def draw_values(
     argument: Argument, key: Array, parts: Array, request: Request, count: int
 ) -> Array:
-    server = Server.of(argument, stream_of(key), parts)
-    _, _, cells, _, contexts = _Offer.of(server, request, jnp.zeros(1, jnp.uint32))
-    return by_platform(
-        partial(server.values, count, cells, None if contexts is None else contexts[0])
-    )
+    """Return draws with axes (view, arm, draw). A second view, if any, is the hopeful one."""
+    server = Server.of(argument, stream_of(key), parts, with_hopes=True)
+    _, _, cells, _, contexts = Offer.of(server, request, jnp.zeros(1, jnp.uint32))
+
+    def of_view(posterior: PyTree) -> Array:
+        own, context = (
+            server._replace(posterior=posterior),
+            None if contexts is None else contexts[0],
+        )
+        return by_platform(partial(own.values, count, cells, context))
+
+    return scan(lambda _, posterior: (None, of_view(posterior)), None, server.posterior)[1]

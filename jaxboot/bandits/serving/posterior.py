@@ -30,8 +30,13 @@ class Server(NamedTuple):
     draw_inputs: dict[str, PyTree]
 
     @classmethod
-    def of(cls, argument: Argument, stream: AnyArray, parts: Array) -> "Server":
-        """With no contexts, the totals may end in an axis of bandits, one for each decision."""
+    def of(
+        cls, argument: Argument, stream: AnyArray, parts: Array, with_hopes: bool = False
+    ) -> "Server":
+        """With no contexts, the totals may end in an axis of bandits, one for each decision.
+
+        ``with_hopes`` gives the posterior a first axis, which holds any hopeful one too.
+        """
         policy = argument.policy
 
         @_totals.in_float64
@@ -42,9 +47,12 @@ class Server(NamedTuple):
                 by_group = jnp.moveaxis(
                     totals.reshape(policy.num_groups, policy.num_arms, -1), 0, -1
                 )
-            share = jnp.maximum(policy.least_exploration(by_group), policy.floor).clip(max=1)
-            posterior = jax.tree.map(lambda x: x.astype(jnp.float32), policy.posterior(totals))
-            return posterior, (jnp.ceil(share * 2.0**32) - 1).astype(jnp.uint32)
+            posterior = policy.posterior(totals)
+            if with_hopes:
+                views = [x for x in (posterior, policy._hopeful_posterior(totals)) if x is not None]
+                posterior = jax.tree.map(lambda *each: jnp.stack(each), *views)
+            posterior = jax.tree.map(lambda x: x.astype(jnp.float32), posterior)
+            return posterior, exploration_threshold(policy, by_group)
 
         one_for_all = parts.ndim == 3 and policy.context_size is None
         parts = parts[..., None] if one_for_all else parts
@@ -171,6 +179,12 @@ class Server(NamedTuple):
         """The propensity of an arm that Thompson sampling alone chooses with this chance."""
         share = (self.threshold.astype(jnp.float32) + 1) * 2.0**-32
         return jnp.where(allowed, (1 - share) * chance + share / num_allowed.astype(jnp.float32), 0)
+
+
+def exploration_threshold(policy: RewardModel, totals: Array) -> Array:
+    """Return the largest random word on which a decision explores. This needs x64 mode to be on."""
+    share = jnp.maximum(policy.least_exploration(totals), policy.floor).clip(max=1)
+    return (jnp.ceil(share * 2.0**32) - 1).astype(jnp.uint32)
 
 
 def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]:

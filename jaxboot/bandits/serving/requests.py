@@ -35,6 +35,13 @@ class Request(NamedTuple):
             len(x) for x, ndim in zip(self, _RANKS, strict=True) if x is not None and x.ndim == ndim
         }
 
+    def row(self, number: int) -> "Request":
+        """Return one decision's parts."""
+        return Request._make(
+            x[number] if x is not None and x.ndim == ndim else x
+            for x, ndim in zip(self, _RANKS, strict=True)
+        )
+
     def width(self, num_arms: int) -> int:
         """The arms that one decision looks at."""
         return num_arms if self.candidates is None else self.candidates.shape[-1]
@@ -74,7 +81,7 @@ class Request(NamedTuple):
             return self
         width = self.candidates.shape[-1]
         return self._replace(
-            candidates=_widened(
+            candidates=widened(
                 self.candidates, -width % max(1 << (width - 1).bit_length() >> 2, 8), -1
             )
         )
@@ -83,23 +90,23 @@ class Request(NamedTuple):
         if self.mask is None and self.candidates is not None:
             return self
         mask = np.ones(num_arms, bool) if self.mask is None else self.mask
-        return self._replace(mask=_widened(mask, spare, False))
+        return self._replace(mask=widened(mask, spare, False))
 
 
-def _widened(table: AnyArray, spare: int, filler: int) -> AnyArray:
-    return namespace(table).pad(
-        table, [(0, 0)] * (table.ndim - 1) + [(0, spare)], constant_values=filler
-    )
+def widened(table: AnyArray, spare: int, filler: int, axis: int = -1) -> AnyArray:
+    widths = [(0, 0)] * table.ndim
+    widths[axis] = 0, spare
+    return namespace(table).pad(table, widths, constant_values=filler)
 
 
 def read(
     policy: RewardModel,
     state: PyTree,
-    length: int,
     contexts: Data,
     mask: Data,
     candidates: Data,
     groups: Data,
+    takes_contexts: bool = True,
 ) -> Request:
     given = {"contexts": contexts, "mask": mask, "candidates": candidates, "groups": groups}
     check_row_order(
@@ -109,7 +116,8 @@ def read(
             if getattr(x, "ndim", 0) == ndim
         }
     )
-    contexts = read_contexts(contexts, policy.context_size, state.feature_names)
+    if takes_contexts:
+        contexts = read_contexts(contexts, policy.context_size, state.feature_names)
     if contexts is not None:
         check_range("contexts", contexts, -LARGEST_VALUE, LARGEST_VALUE)
         # A copy, as JAX may read it after this call returns and the caller reuses the array.
@@ -124,7 +132,7 @@ def read(
     request = Request(contexts, mask, candidates, groups)
     if (mask is not None or candidates is not None) and not is_traced(mask, candidates):
         request.num_decisions(None, None)
-        _check_enough(mask, candidates, length)
+        _check_some_allowed(mask, candidates)
     return request
 
 
@@ -133,13 +141,11 @@ def padded_size(count: int) -> int:
     return 1 if count == 1 else max(1 << (count - 1).bit_length(), 64)
 
 
-def read_bounds(bounds: Data, open_above: bool = False) -> tuple[float, float]:
+def read_bounds(bounds: Data, may_be_open: bool = False) -> tuple[float, float]:
     ends = np.asarray(as_numbers("bounds", bounds), float)
-    if ends.shape != (2,) or not (np.isfinite(ends[: 2 - open_above]).all() and ends[0] < ends[1]):
-        finite = "low" if open_above else "low and high"
-        raise ValueError(
-            f"bounds must be (low, high) with low < high and a finite {finite}, not {bounds}."
-        )
+    if ends.shape != (2,) or not ((may_be_open or np.isfinite(ends).all()) and ends[0] < ends[1]):
+        finite = "" if may_be_open else " and a finite low and high"
+        raise ValueError(f"bounds must be (low, high) with low < high{finite}, not {bounds}.")
     return float(ends[0]), float(ends[1])
 
 
@@ -152,7 +158,11 @@ def read_flags(name: str, flags: Data) -> AnyArray:
 
 
 def read_contexts(
-    contexts: Data, num_features: int | None, learnt_names: tuple[str, ...] | None = None
+    contexts: Data,
+    num_features: int | None,
+    learnt_names: tuple[str, ...] | None = None,
+    name: str = "contexts",
+    most_axes: int = 2,
 ) -> OptionalArray:
     """Named columns are put in the order in which the state learnt them."""
     if (contexts is None) != (num_features is None):
@@ -160,13 +170,13 @@ def read_contexts(
         raise TypeError(f"This policy {need}.")
     if contexts is None:
         return None
-    array, names = as_numbers("contexts", contexts, may_stay=True), feature_names(contexts)
+    array, names = as_numbers(name, contexts, may_stay=True), feature_names(contexts)
     if names and learnt_names and names != learnt_names:
         if sorted(names) != sorted(set(learnt_names)):
-            raise ValueError(f"contexts has the columns {names}, not the learnt {learnt_names}.")
-        array = array[..., [names.index(name) for name in learnt_names]]
-    if array.ndim not in (1, 2) or array.shape[-1] != num_features:
-        raise ValueError(f"contexts must have shape (rows, {num_features}), not {array.shape}.")
+            raise ValueError(f"{name} has the columns {names}, not the learnt {learnt_names}.")
+        array = array[..., [names.index(own) for own in learnt_names]]
+    if not 1 <= array.ndim <= most_axes or array.shape[-1] != num_features:
+        raise ValueError(f"{name} must have shape (rows, {num_features}), not {array.shape}.")
     return array
 
 
@@ -249,20 +259,19 @@ def _filled_out(rows: Data, filler: int | None) -> Data:
     return [[*row, *[filler] * (width - len(row))] for row in listed]
 
 
-def _check_enough(mask: AnyArray, candidates: AnyArray, length: int) -> None:
+def _check_some_allowed(mask: AnyArray, candidates: AnyArray) -> None:
     allowed = mask
     if candidates is not None:
         allowed = candidates >= 0
         if mask is not None:
             own = np.take_along_axis(np.atleast_2d(mask), np.atleast_2d(candidates), 1)
             allowed = allowed & (own if mask.ndim + candidates.ndim > 2 else own[0])
-    enough = allowed.any(-1) if length == 1 else allowed.sum(-1) >= length
+    enough = allowed.any(-1)
 
     def problem() -> str:
         row = f" in row {enough.argmin()}" if enough.ndim else ""
-        few = "no arm" if length == 1 else f"fewer arms than the slate's {length}"
         if candidates is None:
-            return f"mask allows {few}{row}. True marks an arm that may be chosen."
-        return f"candidates offers {few}{row}, leaving out any that are masked or retired."
+            return f"mask allows no arm{row}. True marks an arm that may be chosen."
+        return f"candidates offers no arm{row}, leaving out any that are masked or retired."
 
     require(enough.all(), problem)

@@ -1,0 +1,224 @@
+"""One model of the features of a user and an item, for all arms, with an offset for each."""
+
+from dataclasses import field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._core.execution.capacity import padded
+from jaxboot._core.execution.hardware import matmul
+from jaxboot._core.execution.placement import together
+from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.grouping import group_sums
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.options import check_range, check_size, whole_number
+from jaxboot._core.types import AnyArray, Data, Flag, OptionalArray, PyTree, is_traced, namespace
+from jaxboot.bandits.policies.model import LARGEST_VALUE
+from jaxboot.bandits.policies.policy import Policy, cut
+from jaxboot.bandits.policies.state import State
+from jaxboot.bandits.serving import featured, requests
+from jaxboot.bandits.serving.chosen import Decision
+from jaxboot.bandits.serving.requests import Request
+from jaxboot.random import Key
+
+
+class Hybrid(Policy):
+    """Thompson sampling where each candidate has features, such as those of a user and an item.
+
+    One Bayesian linear model of the features serves all arms, so a new item starts from what its
+    features predict. Each arm also has an offset, whose prior is learnt from all arms. The model
+    has its own intercept, and features may have any units.
+
+    Args:
+        num_arms: A count, or the arms' names.
+        num_features: How many features a candidate has.
+
+    >>> policy = jb.bandits.Hybrid(["old", "older", "new", "newer"], num_features=1)
+    >>> match = np.tile([[0], [1]], (200, 1))
+    >>> state = policy.update(policy.init(), ["old", "old", "older", "older"] * 100, match[:, 0],
+    ...                       features=match)
+    >>> policy.choose(0, state, candidates=["new", "newer"], features=[[0], [1]]).name
+    'newer'
+    """
+
+    num_features: int
+    num_draws: int = field(default=256, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("num_features", whole_number("num_features", self.num_features))
+
+    @entry_point
+    def choose(  # type: ignore[override]
+        self,
+        key: Key,
+        state: State,
+        num_decisions: int | None = None,
+        *,
+        features: Data,
+        slate_size: int | None = None,
+        candidates: Data = None,
+        mask: Data = None,
+        propensities: bool = True,
+    ) -> Decision:
+        """Choose as any policy does, given the features of what is on offer.
+
+        Args:
+            features: Shaped (decisions, candidates, features), or with no first axis if they are
+                the same for all. With no ``candidates``, every arm is one.
+        """
+        question = "propensities" if propensities else "arms"
+        offer = features, candidates, mask
+        chosen, rows = self._ask(key, state, offer, num_decisions, slate_size, question)
+        index = rows, 0 if slate_size is None else slice(None)
+        return Decision.among(self._names, jax.tree.map(partial(cut, index), chosen))
+
+    @entry_point
+    def probabilities(  # type: ignore[override]
+        self,
+        key: Key,
+        state: State,
+        *,
+        features: Data,
+        slate_size: int | None = None,
+        candidates: Data = None,
+        mask: Data = None,
+    ) -> Array:
+        """Each candidate's propensity, as ``choose`` would log it with the same key."""
+        features = _as_table(features)
+        table, rows = self._ask(key, state, (features, candidates, mask), None, slate_size, "table")
+        return cut(
+            (rows, slice(features.shape[-2]), 0 if slate_size is None else slice(None)), table
+        )
+
+    def update(  # type: ignore[override]
+        self, state: State, arms: Data, rewards: Data, *, features: Data, **options: Data
+    ) -> State:
+        """Learn as any policy does, given the features of what was shown.
+
+        Args:
+            features: Shaped (decisions, features), or for slates (decisions, places, features).
+        """
+        return super().update(state, arms, rewards, contexts=features, **options)
+
+    def _ask(
+        self,
+        key: Key,
+        state: State,
+        offer: tuple[Data, Data, Data],
+        num_decisions: int | None,
+        slate_size: int | None,
+        question: str,
+    ) -> tuple[PyTree, int | slice]:
+        """Return the kernel's answer, and which of its rows were asked for."""
+        self._check(state)
+        length = (
+            1 if slate_size is None else whole_number("slate_size", slate_size, most=self.num_arms)
+        )
+        request, features = self._read_offer(state, *offer)
+        rows = features[..., 0]  # which has a row for each decision just when the features have
+        count = request._replace(contexts=rows).num_decisions(num_decisions, slate_size)
+        size = count or 1
+        if not is_traced(key, state, request, features):
+            size = requests.padded_size(size)
+            request = request.with_rows(size)
+            features = padded(features, size, 0) if features.ndim == 3 else features
+        check_size(
+            "The draws behind propensities", rows.shape[-1] * self.num_draws, 2**29, "Offer fewer."
+        )
+        argument, key, parts, request = self._for_a_kernel(key, state, request)
+        spare = request.width(self.num_arms) - rows.shape[-1]
+        features = requests.widened(features.reshape(-1, *features.shape[-2:]), spare, 0, axis=1)
+        sums, features = together(((parts, state._shared), features))
+        answer = featured.ask(argument, key, sums, request, features, size, length, question)
+        return answer, 0 if count is None else slice(count)
+
+    def _read_offer(
+        self, state: State, features: Data, candidates: Data, mask: Data
+    ) -> tuple[Request, AnyArray]:
+        request = requests.read(self, state, None, mask, candidates, None, takes_contexts=False)
+        if request.candidates is None:
+            request = request._replace(candidates=np.arange(self.num_arms, dtype=np.int32))
+        table = self._read_contexts(_as_table(features), state)
+        width = request.width(self.num_arms)
+        if table.ndim < 2 or table.shape[-2] != width:
+            raise ValueError(
+                f"features needs a row for each of {width:,} candidates, not shape {table.shape}."
+            )
+        request._replace(contexts=table[..., 0]).num_decisions(None, None)
+        # A place that is only padding may hold anything.
+        if request.candidates.ndim < table.ndim:
+            table = namespace(table, request).where(request.candidates[..., None] >= 0, table, 0)
+        check_range("features", table, -LARGEST_VALUE, LARGEST_VALUE)
+        return request, table.astype(np.float32)
+
+    def _read_contexts(self, contexts: Data, state: State) -> AnyArray:
+        return requests.read_contexts(
+            contexts, self.num_features, state.feature_names, "features", 3
+        )
+
+    def _draw_values(self, key: Key, state: State, context: Data, group: Data, count: int) -> Array:
+        self._check(state)
+        requests.read_groups(self, group)
+        if context is None or np.ndim(context) != 2:
+            raise TypeError(
+                "Hybrid compares its arms at a context with a row of features for each."
+            )
+        request, features = self._read_offer(state, context, None, None)
+        argument, key, parts, _ = self._for_a_kernel(key, state, request)
+        return featured.draw_values(argument, key, (parts, state._shared), features, count)
+
+    def settings(self) -> dict[str, object]:
+        return {"num_features": self.num_features}
+
+    @property
+    def num_sums(self) -> int:
+        return self.num_features + 2
+
+    @property
+    def _num_shared_sums(self) -> int:
+        return self.num_sums**2 + 1
+
+    @property
+    def context_size(self) -> int:
+        return self.num_features
+
+    def sums(
+        self, cells: Any, rewards: AnyArray, contexts: AnyArray, frequencies: OptionalArray
+    ) -> AnyArray:
+        rows = _rows(rewards, contexts)
+        rows = rows if frequencies is None else rows * frequencies[:, None]
+        return group_sums(rows, cells, self.num_arms + 1)[:-1]
+
+    def _shared_sums(
+        self, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
+    ) -> AnyArray:
+        xp, rows = namespace(rewards), _rows(rewards, contexts)
+        product = np.matmul if xp is np else matmul
+        products = product(rows.T, rows * frequencies[:, None])
+        return xp.append(products.ravel(), (frequencies * xp.abs(rewards)).sum())
+
+    def _knows_scale(self, totals: AnyArray) -> Flag:
+        return totals[:, -1].any()
+
+    def least_exploration(self, totals: Array) -> Array:
+        # The noise is learnt, and knows nothing of a rare large reward until one is met.
+        return jnp.minimum(0.02, lax.rsqrt(totals[:, 0].sum(0)))
+
+
+def _rows(rewards: AnyArray, features: AnyArray) -> AnyArray:
+    xp = namespace(rewards)
+    return xp.column_stack([xp.ones_like(rewards), features, rewards])
+
+
+def _as_table(features: Data) -> Data:
+    """Fill out a list of tables that differ in length, as ``candidates`` may."""
+    if not (isinstance(features, list | tuple) and features and np.ndim(features[0]) == 2):
+        return features if hasattr(features, "shape") else as_numbers("features", features)
+    tables = [as_numbers("features", table) for table in features]
+    width = max(map(len, tables))
+    return namespace(tables).stack([padded(table, width, 0) for table in tables])

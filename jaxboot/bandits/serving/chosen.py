@@ -1,0 +1,49 @@
+"""What a policy or a snapshot has chosen."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxboot._core.types import is_traced
+from jaxboot.bandits.policies.names import Names
+
+
+class _Pair(NamedTuple):
+    arm: Array
+    propensity: Array | None
+
+
+class Decision(_Pair):
+    """The numbers of the chosen arms, and the probability with which each was really chosen.
+
+    A slate adds a last axis, and ``propensity[..., k]`` is the probability of that arm in
+    position ``k``. A decision unpacks as ``arm, propensity``.
+    """
+
+    _names: Names | None = None
+
+    @classmethod
+    def among(cls, names: Names | None, pair: Iterable[Any]) -> "Decision":
+        decision = cls(*pair)
+        decision._names = names
+        return decision
+
+    def _replace(self, **changes: Any) -> "Decision":  # type: ignore[misc]
+        return self.among(self._names, super()._replace(**changes))
+
+    __replace__ = _replace  # type: ignore[assignment]
+
+    @property
+    def name(self) -> Any:
+        """The names of the chosen arms, or if they have none their numbers."""
+        if self._names is None:
+            return self.arm
+        if is_traced(self.arm):
+            raise TypeError("Under jit, arms are numbers. Return the decision, and read its name.")
+        return self._names.at(np.asarray(self.arm))
+
+
+jax.tree_util.register_pytree_node(Decision, lambda d: (tuple(d), d._names), Decision.among)
