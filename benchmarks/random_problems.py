@@ -75,6 +75,7 @@ def with_design(design, law, units):
     return law, units, {}
 
 
+@np.errstate(divide="ignore")  # SciPy works out a kurtosis of the click, which has none
 def random_problem(rng):
     """Return its description, the problem, and whether the bootstrap is the Bayesian one."""
     name = str(

@@ -77,7 +77,7 @@ LIMITS = {
     "ols": (210, 190, 0, 1.5),
     "logistic": (230, 4_000, 150, 36),
     "blocks": (300, 76, 0, 2.2),
-    "expanded": (220, 560, 0, 1.9),
+    "expanded": (220, 240, 0, 0.86),
     "studentized": (47, 450, 0, 2.2),
     "compare": (430, 26, 0, 0.47),
     "permutation": (81, 14_000, 0, 41),
@@ -95,7 +95,7 @@ LIMITS = {
     "Thompson, slates of a million arms": (420, 430, 0, 9.1),
     "Histogram": (3, 75, 0, 0.24),
     "Linear": (160, 540, 0, 1.8),
-    "Hybrid": (600, 1000, 0, 5),
+    "Hybrid": (510, 200, 0, 1.5),
     "simulate": (24, 43_000, 0, 140),
     "evaluate": (220, 17, 0, 0.25),
 }
