@@ -1,6 +1,4 @@
-"""Feedback as it really arrives: late, from places seldom seen, and in changing periods."""
-
-import datetime
+"""Feedback as it really arrives: late, and from places seldom seen."""
 
 import jax
 import numpy as np
@@ -54,41 +52,35 @@ def test_a_place_counts_by_its_chance_of_being_seen(wrap):
     assert 0.5 < policy.summary(0, early)["mean"][2] < 0.9
 
 
-@pytest.mark.parametrize("num_updates", [1, 40])
-@pytest.mark.parametrize(
-    "days", [(3, 4), ("Mon", "Tue"), (datetime.date(2027, 1, 1), datetime.date(2027, 1, 2))]
-)
-def test_an_arm_gains_nothing_by_being_shown_on_a_good_day(days, num_updates):
-    """The better arm has most of the poor day's views, so in all it has the lower rate."""
-    policy = Thompson(["worse", "better"])
-    plain = state = policy.init()
-    for day, base, views in zip(days, (0.02, 0.06), ([2e4, 18e4], [18e4, 2e4]), strict=True):
-        clicks = np.array(views) * base * [1, 1.2] / num_updates
-        counts = np.concatenate([clicks, np.array(views) / num_updates - clicks])
-        for _ in range(num_updates):
-            rows = ["worse", "better"] * 2, [1, 1, 0, 0]
-            state = policy.update(state, *rows, frequencies=counts, period=day)
-            plain = policy.update(plain, *rows, frequencies=counts)
-    assert policy.summary(0, plain)["probability_best"][0] == 1
-    np.testing.assert_allclose(policy.summary(0, state)["mean"], [0.02, 0.024], 0.01)
+def test_a_refund_leaves_no_trace():
+    policy = Thompson(2, (0, np.inf))
+    views = policy.update(policy.init(), [0, 1, 1], [0, 0, 20], frequencies=[1000, 940, 60])
+    for price in 19.99, 0.07, 512.3, 1e4 / 3:
+        sold = policy.update(views, 0, price, replaces=0)
+        refunded = policy.update(sold, 0, 0, replaces=price)
+        means = [policy.summary(0, state)["mean"] for state in (refunded, views)]
+        np.testing.assert_allclose(*means, 1e-3)
 
 
-def test_periods_may_come_by_row_or_under_jit_and_are_saved(tmp_path):
-    policy, days = Thompson(3), np.arange(1000) // 500
-    clicks = RNG.random(1000) < np.array([0.1, 0.3])[days]
-    first = policy.update(policy.init(), ARMS[:500], clicks[:500], period=0)
-    policy.save(tmp_path / "state", first)
-    expected = policy.update(first, ARMS[500:], clicks[500:], period=1)
+def test_a_reward_of_unknown_weight_is_not_replaced():
+    policy = Thompson(2, (0, np.inf))
+    state = policy.decay(policy.update(policy.init(), [0, 0, 1], [500, 0, 20]), 0.9)
+    with pytest.raises(ValueError, match="After a decay or a reset"):
+        policy.update(state, 0, 0, replaces=500)
     traced = jax.jit(policy.update)(
-        policy.load(tmp_path / "state"), ARMS[500:], clicks[500:], period=1
+        state, ARMS[:2] * 0, np.array([0, 7]), replaces=np.array([500, 0])
     )
-    np.testing.assert_allclose(sums(traced), sums(expected), 1e-5)
-    np.testing.assert_allclose(
-        sums(policy.update(policy.init(), ARMS, clicks, period=days)), sums(expected)
-    )
-    assert expected.counts.sum() == pytest.approx(
-        500 + 500 * clicks[500:].sum() / clicks[:500].sum(), rel=0.05
-    )
+    assert traced.num_rejected == 1
+    np.testing.assert_allclose(sums(traced), sums(policy.update(state, 0, 7, replaces=0)))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_late_click_of_an_arm_that_was_reset_is_left_out(wrap):
+    policy = Thompson(2)
+    state = policy.reset(policy.update(policy.init(), [0, 1, 1, 1], 0), 0)
+    state = wrap(policy.update)(state, np.array([0, 1, 1]), 1, replaces=0)
+    assert state.num_rejected == 1
+    np.testing.assert_array_equal(sums(state), [0, 0, 0, 3, 2, 2])
 
 
 def test_one_number_serves_all_entries_and_a_frequency_each_place():
@@ -140,9 +132,6 @@ def test_only_the_latest_retired_arms_are_kept(tmp_path):
         (Thompson(3), {"position_weights": [1, 0.5, 0.2]}, "one for each place"),
         (Thompson(3), {"position_weights": [2, 1]}, "position_weights must lie in"),
         (Thompson(3, (1, 5)), {"position_weights": [1, 0.5]}, "must allow that reward"),
-        (Thompson(3), {"period": [1, 2, 3]}, "period needs an entry for each"),
-        (Thompson(3, (1, 5)), {"period": 1}, "lower bound is 0"),
-        (Histogram(3), {"period": 1}, "needs a Thompson policy"),
     ],
 )
 def test_bad_feedback_is_refused_with_the_cause(policy, options, cause):

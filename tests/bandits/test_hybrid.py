@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from statsmodels.regression.mixed_linear_model import MixedLM
@@ -150,3 +151,37 @@ def test_features_gain_most_of_what_an_oracle_does_and_noise_costs_little():
 def test_bad_features_are_refused_with_the_cause(options, cause):
     with pytest.raises(ValueError, match=cause):
         POLICY.choose(0, STATE, **options)
+
+
+def test_tables_are_matched_by_their_columns_and_their_arms():
+    policy, rows = Hybrid(["a", "b"], 2), np.random.default_rng(0).normal(size=(400, 2))
+    log = pd.DataFrame(rows, columns=["good", "junk"])
+    state = policy.update(policy.init(), ["a", "b"] * 200, log["good"], features=log)
+    offer = pd.DataFrame({"good": [1.0, 0], "junk": [0, 1.0]}, index=["a", "b"])
+    shuffled = offer.loc[["b", "a"], ["junk", "good"]]
+    for features in offer, shuffled, [shuffled]:
+        assert policy.probabilities(0, state, features=features).ravel()[0] > 0.9
+    assert policy.choose(0, state, candidates=["b", "a"], features=offer).name == "a"
+    np.testing.assert_allclose(
+        policy.summary(0, state, context=shuffled)["mean"], [1, 0], atol=0.05
+    )
+    with pytest.raises(ValueError, match="labelled by arm"):
+        policy.choose(0, state, features=offer.loc[["a", "a"]])
+
+
+def test_a_new_arm_does_not_inherit_the_offset_of_a_retired_one():
+    policy, rows = Hybrid(["hit", "b", "c"], 1), np.zeros((6, 1))
+    counts = [5000, 5000, 500, 9500, 500, 9500]
+    arms = np.repeat(["hit", "b", "c"], 2)
+    state = policy.update(policy.init(), arms, [1, 0] * 3, frequencies=counts, features=rows)
+    policy, state = policy.with_arms(state, ["new", "b", "c"])
+    means = policy.summary(0, state, context=rows[:3])["mean"]
+    np.testing.assert_allclose(means, [np.mean([0.5, 0.05, 0.05]), 0.05, 0.05], atol=0.01)
+
+
+def test_clicks_may_outnumber_the_weighted_views():
+    policy, rows = Hybrid(2, 1), np.random.default_rng(0).normal(size=(8, 2, 1))
+    slates = np.tile([0, 1], (8, 1))
+    state = policy.update(policy.init(), slates, slates, features=rows, position_weights=[1, 0.25])
+    never, always = policy.summary(0, state, context=np.zeros((2, 1)))["mean"]
+    assert never < 0.5 < 1 < always

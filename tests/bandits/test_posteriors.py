@@ -192,3 +192,15 @@ def test_an_arm_of_clicks_keeps_its_beta_beside_one_of_other_rewards():
     policy = Thompson(2, prior="flat")
     clicks, _ = draws(policy, policy.update(policy.init(), [0, 0, 0, 1], [0, 0, 1, 0.3]))
     assert_law(clicks, stats.beta(2, 3))
+
+
+def test_a_context_unlike_any_seen_has_a_doubt_of_the_size_of_the_rewards():
+    """The contexts are an intercept and a flag for weekdays, and this is the first Saturday."""
+    policy, arms = Linear(2, 2), np.arange(2000) % 2
+    clicks = np.random.default_rng(0).random(2000) < 0.05 + 0.1 * arms
+    state = policy.update(policy.init(), arms, clicks, contexts=np.ones((2000, 2)))
+    summary = policy.summary(0, state, context=[1, 0])
+    np.testing.assert_allclose(summary["mean"], [0.025, 0.075], atol=0.02)
+    widths = summary["high"] - summary["low"]
+    assert (widths > 0.3).all()
+    assert (widths < 1.5).all()

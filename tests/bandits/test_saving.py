@@ -169,11 +169,8 @@ def test_a_format_3_file_opens_whole():
 
 
 def test_format_4_files_open_whole():
-    policy = Thompson(2)
-    state = policy.load(FIXTURES / "format_4_thompson.npz")
-    expected = policy.update(policy.init(), [0, 1] * 2, [0, 0, 0, 1], period=1)
-    for name in "_totals", "_levels":
-        np.testing.assert_array_equal(getattr(state, name), getattr(expected, name))
+    state = Thompson(2, (-np.inf, np.inf)).load(FIXTURES / "format_4_signed.npz")
+    np.testing.assert_array_equal(state._totals.sum(0), [[2, -1, 13], [1, 5, 25]])
     state = Hybrid(["red", "green"], 1).load(FIXTURES / "format_4_hybrid.npz")
     np.testing.assert_array_equal(state._totals.sum(0), [[0, 0, 0], [1, 3, -7]])
     np.testing.assert_array_equal(state._shared.sum(0), [*np.outer([1, 3, -7], [1, 3, -7]).flat, 7])

@@ -14,7 +14,8 @@ from jaxboot._core.execution.hardware import matmul
 from jaxboot._core.execution.placement import together
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.grouping import group_sums
-from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.alignment import is_unlabelled, places_of
+from jaxboot._core.inputs.columns import is_pandas
 from jaxboot._core.inputs.options import check_range, check_size, whole_number
 from jaxboot._core.types import AnyArray, Data, Flag, OptionalArray, PyTree, is_traced, namespace
 from jaxboot.bandits.policies.model import LARGEST_VALUE
@@ -73,7 +74,7 @@ class Hybrid(Policy):
         """
         question = "propensities" if propensities else "arms"
         offer = features, candidates, mask
-        chosen, rows = self._ask(key, state, offer, num_decisions, slate_size, question)
+        chosen, rows, _ = self._ask(key, state, offer, num_decisions, slate_size, question)
         index = rows, 0 if slate_size is None else slice(None)
         return Decision.among(self._names, jax.tree.map(partial(cut, index), chosen))
 
@@ -89,11 +90,9 @@ class Hybrid(Policy):
         mask: Data = None,
     ) -> Array:
         """Each candidate's propensity, as ``choose`` would log it with the same key."""
-        features = _as_table(features)
-        table, rows = self._ask(key, state, (features, candidates, mask), None, slate_size, "table")
-        return cut(
-            (rows, slice(features.shape[-2]), 0 if slate_size is None else slice(None)), table
-        )
+        offer = features, candidates, mask
+        table, rows, width = self._ask(key, state, offer, None, slate_size, "table")
+        return cut((rows, slice(width), 0 if slate_size is None else slice(None)), table)
 
     def update(  # type: ignore[override]
         self, state: State, arms: Data, rewards: Data, *, features: Data, **options: Data
@@ -113,8 +112,8 @@ class Hybrid(Policy):
         num_decisions: int | None,
         slate_size: int | None,
         question: str,
-    ) -> tuple[PyTree, int | slice]:
-        """Return the kernel's answer, and which of its rows were asked for."""
+    ) -> tuple[PyTree, int | slice, int]:
+        """Return the kernel's answer, the rows that were asked for and the number of candidates."""
         self._check(state)
         length = (
             1 if slate_size is None else whole_number("slate_size", slate_size, most=self.num_arms)
@@ -135,7 +134,7 @@ class Hybrid(Policy):
         features = requests.widened(features.reshape(-1, *features.shape[-2:]), spare, 0, axis=1)
         sums, features = together(((parts, state._shared), features))
         answer = featured.ask(argument, key, sums, request, features, size, length, question)
-        return answer, 0 if count is None else slice(count)
+        return answer, 0 if count is None else slice(count), rows.shape[-1]
 
     def _read_offer(
         self, state: State, features: Data, candidates: Data, mask: Data
@@ -143,7 +142,7 @@ class Hybrid(Policy):
         request = requests.read(self, state, None, mask, candidates, None, takes_contexts=False)
         if request.candidates is None:
             request = request._replace(candidates=np.arange(self.num_arms, dtype=np.int32))
-        table = self._read_contexts(_as_table(features), state)
+        table = self._read_contexts(self._in_order(features, request.candidates), state)
         width = request.width(self.num_arms)
         if table.ndim < 2 or table.shape[-2] != width:
             raise ValueError(
@@ -156,10 +155,36 @@ class Hybrid(Policy):
         check_range("features", table, -LARGEST_VALUE, LARGEST_VALUE)
         return request, table.astype(np.float32)
 
+    def _in_order(self, features: Data, candidates: AnyArray) -> Data:
+        """Put the rows of data frames that are labelled by arm in their candidates' order."""
+        if _is_list_of_tables(features):
+            if candidates.ndim == 2 and len(candidates) != len(features):
+                return features  # whose shape is refused by the caller
+            offers = candidates if candidates.ndim == 2 else [candidates] * len(features)
+            return list(map(self._in_order, features, offers))
+        if not is_pandas(features) or features.ndim != 2 or is_unlabelled(features.T):
+            return features
+        names = range(self.num_arms) if self._names is None else self._names.all
+        labels = list(features.index)
+        if not is_traced(candidates) and candidates.ndim == 1:
+            offered = [names[arm] for arm in candidates.tolist() if arm >= 0]
+            if len(labels) == len(offered) and set(labels) == set(offered):
+                return features.iloc[places_of(labels, offered)]
+        if self._names is not None and all(label in self._names.places for label in labels):
+            raise ValueError(
+                "features is labelled by arm, so it needs the same arms as one list of candidates."
+            )
+        return features
+
     def _read_contexts(self, contexts: Data, state: State) -> AnyArray:
-        return requests.read_contexts(
-            contexts, self.num_features, state.feature_names, "features", 3
-        )
+        if not _is_list_of_tables(contexts):
+            return requests.read_contexts(
+                contexts, self.num_features, state.feature_names, "features", 3
+            )
+        # Tables may differ in length, as lists of candidates may.
+        tables = [self._read_contexts(table, state) for table in contexts]
+        width = max(map(len, tables))
+        return namespace(tables).stack([padded(table, width, 0) for table in tables])
 
     def _draw_values(self, key: Key, state: State, context: Data, group: Data, count: int) -> Array:
         self._check(state)
@@ -215,10 +240,5 @@ def _rows(rewards: AnyArray, features: AnyArray) -> AnyArray:
     return xp.column_stack([xp.ones_like(rewards), features, rewards])
 
 
-def _as_table(features: Data) -> Data:
-    """Fill out a list of tables that differ in length, as ``candidates`` may."""
-    if not (isinstance(features, list | tuple) and features and np.ndim(features[0]) == 2):
-        return features if hasattr(features, "shape") else as_numbers("features", features)
-    tables = [as_numbers("features", table) for table in features]
-    width = max(map(len, tables))
-    return namespace(tables).stack([padded(table, width, 0) for table in tables])
+def _is_list_of_tables(features: Data) -> bool:
+    return isinstance(features, list | tuple) and len(features) > 0 and np.ndim(features[0]) == 2

@@ -59,6 +59,8 @@ def fit(totals: Array, shared: Array) -> Posterior:
     """Return it from float64 sums. The last shared one is of the rewards' sizes."""
     width = totals.shape[1]
     products, sizes = shared[:-1].reshape(width, width), shared[-1]
+    # The rows of arms that were retired or reset still teach the model, as one more arm.
+    totals = jnp.concatenate([totals, (products[0] - totals.sum(0))[None]])
     count = jnp.maximum(products[0, 0], 1e-30)
     means, squares = products[0] / count, jnp.diagonal(products) / count
     varies = squares - means**2 > 1e-12 * squares
@@ -73,38 +75,41 @@ def fit(totals: Array, shared: Array) -> Posterior:
     # For clicks the guess is the views that one takes: arms differ by as much as their mean.
     guess = jnp.where(sizes > 0, squares[-1] * (count / jnp.maximum(sizes, 1e-300)) ** 2, 0)
     guess = jnp.maximum(guess, _LEAST_STRENGTH)
-    # The features together explain as much, a priori. The last entry makes room for the residual.
-    penalties = jnp.full(width, guess * (width - 2)).at[0].set(1).at[-1].set(1)
+    # The features together explain as much, a priori.
+    penalties = jnp.full(width - 1, guess * (width - 2)).at[0].set(1) + 1e-11 * count
 
-    def factor(strength: Array) -> Array:
-        """Give Cholesky's factor, whose last row holds the fit and the root of its residual."""
+    def fit_at(strength: Array) -> tuple[Array, Array, Array]:
+        """Give Cholesky's factor of the precision, the fit in its units, and the residual."""
         left = products - matmul(sums.T, sums / (pulls + strength)[:, None])
-        return jnp.linalg.cholesky(left + jnp.diag(penalties + 1e-11 * count))
+        lower = jnp.linalg.cholesky(left[:-1, :-1] + jnp.diag(penalties))
+        fitted = lax.linalg.triangular_solve(lower, left[:-1, -1], left_side=True, lower=True)
+        # Clicks can outnumber views that were weighted by their places, and leave less than none.
+        return lower, fitted, 1 + jnp.maximum(left[-1, -1] - (fitted**2).sum(), 0)
 
     def log_likelihood(strength: Array) -> Array:
-        diagonal = jnp.log(jnp.diagonal(factor(strength)))
-        return -count * diagonal[-1] - diagonal[:-1].sum() - jnp.log1p(pulls / strength).sum() / 2
+        lower, _, residual = fit_at(strength)
+        log_determinant = 2 * jnp.log(jnp.diagonal(lower)).sum() + jnp.log1p(pulls / strength).sum()
+        return -(count * jnp.log(residual) + log_determinant) / 2
 
     scores = lax.map(log_likelihood, guess * np.exp(_LOG_MULTIPLES))
     scores = jnp.nan_to_num(scores, nan=-1e300) - (_LOG_MULTIPLES / _DOUBT_OF_THE_GUESS) ** 2 / 2
     weights = jnp.exp(scores - scores.max())
     strength = guess * jnp.exp((weights * _LOG_MULTIPLES).sum() / weights.sum())
 
-    lower, unit = factor(strength), scales[-1]
-    inverse = lax.linalg.triangular_solve(
-        lower[:-1, :-1], jnp.eye(width - 1), left_side=True, lower=True
-    )
+    (lower, fitted, residual), unit = fit_at(strength), scales[-1]
+    inverse = lax.linalg.triangular_solve(lower, jnp.eye(width - 1), left_side=True, lower=True)
     # Until two rewards differ, there is no noise to learn from.
-    noise = unit * jnp.where(varies[-1], lower[-1, -1] / jnp.sqrt(count), 1)
-    shares = sums / (pulls + strength)[:, None]
+    noise = unit * jnp.where(varies[-1], jnp.sqrt(residual / count), 1)
+    rows = pulls[:-1] + strength
+    shares = sums[:-1] / rows[:, None]
     posterior = Posterior(
         centre=centres[1:-1],
         scale=scales[1:-1],
         level=means[-1],
-        coefficients=unit * matmul(inverse.T, lower[-1, :-1]),
+        coefficients=unit * matmul(inverse.T, fitted),
         root=noise * inverse.T,
         explained=shares[:, :-1],
         offsets=unit * shares[:, -1],
-        deviations=noise * lax.rsqrt(pulls + strength),
+        deviations=noise * lax.rsqrt(rows),
     )
     return Posterior._make(array.astype(jnp.float32) for array in posterior)

@@ -19,6 +19,7 @@ from jaxboot.bandits.policies.policy import Policy
 from jaxboot.random import Noise
 
 _REACH = 5.5  # standard deviations beyond which a normal holds under 1e-7
+_ROUNDING = 1e-12  # a share of the totals that their rounding stays well under
 
 
 class _Posterior(NamedTuple):
@@ -40,10 +41,20 @@ def _ridge(gram: Array, cross: Array, squares: Array, penalty: Array) -> tuple[A
 def _typical_row(gram: Array, pulls: Array) -> Array:
     """Return the mean product of the contexts: Zellner's g-prior, which no change of units alters.
 
-    A feature that has always been 0 is taken to be of size 1.
+    In a direction in which the contexts have never varied, a row is taken to be as large as its
+    features have been, and a feature that has always been 0 to be of size 1.
     """
     mean, identity = gram / jnp.maximum(pulls, 1e-30), jnp.eye(gram.shape[-1])
-    return mean + identity * jnp.where(mean > 0, 1e-11 * mean, 1)
+    squares = (mean * identity).sum(-1, keepdims=True)
+    sizes = jnp.sqrt(jnp.where(squares > 0, squares, 1))
+    units = sizes * sizes.swapaxes(-1, -2)
+    lower = jnp.linalg.cholesky(mean / units + _ROUNDING * identity)
+    root = lax.linalg.triangular_solve(lower, identity[None], left_side=True, lower=True)
+    # This has the eigenvalue 1 in those directions and less in all others, so its powers project.
+    unseen = _ROUNDING * matmul(root.swapaxes(-1, -2), root)
+    for _ in range(3):
+        unseen = matmul(unseen, unseen)
+    return mean + units * (unseen + _ROUNDING * identity)
 
 
 class Linear(Policy):

@@ -19,7 +19,6 @@ from jaxboot.bandits.policies.totals import add_up_in_jax, add_up_on_host
 from jaxboot.random import Noise
 
 LARGEST_VALUE = 1e14  # sums of squares must fit in float32
-NUM_PERIODS = 16  # whose levels a state remembers
 
 
 class RewardModel(Tree):
@@ -136,15 +135,9 @@ class RewardModel(Tree):
     ) -> AnyArray:
         raise NotImplementedError
 
-    @property
-    def _takes_periods(self) -> bool:
-        """Whether its sums are a count, a total and squares."""
-        return False
-
-    def _empty_extras(self, xp: ModuleType) -> tuple[OptionalArray, OptionalArray]:
-        """Give the shared sums and the levels of periods before any data, where it has them."""
-        shared = xp.zeros((2, self._num_shared_sums), np.float32) if self._num_shared_sums else None
-        return shared, xp.zeros((NUM_PERIODS + 1, 3), np.float32) if self._takes_periods else None
+    def _empty_shared(self, xp: ModuleType) -> OptionalArray:
+        """Give the shared sums before any data, if it has them."""
+        return xp.zeros((2, self._num_shared_sums), np.float32) if self._num_shared_sums else None
 
     def _stand_ins(self) -> dict[str, object]:
         """Give a fixed value for each option whose numbers reach a kernel as arrays."""

@@ -19,7 +19,7 @@ from jaxboot._core.inputs.options import as_probabilities, central_levels, check
 from jaxboot._core.printing import Summary
 from jaxboot._core.types import AnyArray, Data, is_traced, namespace
 from jaxboot.bandits.policies import feedback as _feedback
-from jaxboot.bandits.policies import periods, saving, summary
+from jaxboot.bandits.policies import saving, summary
 from jaxboot.bandits.policies import state as _state
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.model import RewardModel
@@ -64,7 +64,6 @@ class Policy(RewardModel):
         check_size("The state", size, 2**28, "Use fewer arms, groups, features or grid points.")
         xp = Mode.of().xp
         totals = xp.zeros((2, self._num_cells, self.num_sums), np.float32)
-        shared, levels = self._empty_extras(xp)
         return State(
             totals,
             xp.zeros((), np.int32),
@@ -72,8 +71,7 @@ class Policy(RewardModel):
             None,
             self._names,
             _num_decays=xp.zeros((), np.int32),
-            _shared=shared,
-            _levels=levels,
+            _shared=self._empty_shared(xp),
         )
 
     def choose(
@@ -168,7 +166,6 @@ class Policy(RewardModel):
         where: Data = None,
         replaces: Data = None,
         position_weights: Data = None,
-        period: Data = None,
     ) -> State:
         """Learn from rewards, of any arms and in any order, and return the new state.
 
@@ -181,10 +178,8 @@ class Policy(RewardModel):
                 have one for each place.
             where: False for entries to ignore, such as the padding of a batch under ``jit``.
             replaces: The reward that these views were first logged with, such as 0 for a click that
-                came late. They are not counted again.
+                came late. They are not counted again. After a decay, only 0 can be replaced.
             position_weights: The chance that each place of a slate is seen.
-            period: A label for all decisions or for each, such as the day. Arms are then compared
-                within periods, whose base rates may differ. Under ``jit`` it is one whole number.
         """
         self._check(state)
         rows = self._read_contexts(contexts, state)
@@ -193,20 +188,12 @@ class Policy(RewardModel):
             state = state._replace(feature_names=requests.feature_names(contexts))
         columns = {"arms": arms, "rewards": rewards, "frequencies": frequencies, "groups": groups}
         columns["replaces"] = replaces
-        check_row_order(columns | {"contexts": contexts, "where": where, "period": period})
+        check_row_order(columns | {"contexts": contexts, "where": where})
         check_column_order(columns | {"where": where})
         feedback, retired = _feedback.read(
             self, state, rows, where, position_weights=position_weights, **columns
         )
-        if period is None:
-            state = self._learn(state, feedback)
-        else:
-            length = np.shape(arms)[1] if np.ndim(arms) == 2 else 1
-            for number, own in periods.by_period(self, feedback, period, length):
-                inputs = state._totals[0], state._levels, own, number
-                inputs = jax.device_get(inputs) if runs_now(inputs) else inputs
-                levels, own = periods.with_level(self, *inputs)
-                state = self._learn(state._replace(_levels=levels), own)
+        state = self._learn(state, feedback)
         if retired:
             state = state._replace(num_rejected=state.num_rejected + np.int32(retired))
         return state
@@ -215,9 +202,12 @@ class Policy(RewardModel):
         if is_traced(feedback, state._totals):
             return _state.add_feedback(self._for_learning, state, feedback)
         if stays_on_device(feedback, state._totals):
-            state, is_valid = _state.add_on_device(self._for_learning, state, feedback)
-            if not is_valid:
-                _feedback.check(self, jax.device_get(feedback))
+            learnt, is_valid = _state.add_on_device(self._for_learning, state, feedback)
+            if not is_valid:  # the host names the cause, or leaves the same rows out
+                feedback = jax.device_get(feedback)
+                _feedback.check(self, feedback)
+                learnt = _state.add_on_host(self, state, feedback)
+            state = learnt
         else:
             state = _state.add_on_host(self, state, feedback)
         self._check_learnt(state._totals, feedback.rewards)

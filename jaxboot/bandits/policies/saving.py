@@ -13,7 +13,6 @@ from jaxboot.bandits.policies.state import State, rearranged
 
 _FORMAT = 4
 _LISTS_OF_NAMES = "arms", "retired", "feature_names"
-_EXTRAS = "shared", "levels"  # which only some policies have
 
 
 def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
@@ -25,11 +24,8 @@ def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
         "retired": archive.packed(state._retired.in_order),
         "feature_names": archive.packed(state.feature_names or ()),
     }
-    arrays |= {
-        name: x
-        for name, x in zip(_EXTRAS, (state._shared, state._levels), strict=True)
-        if x is not None
-    }
+    if state._shared is not None:
+        arrays["shared"] = state._shared
     _restored(policy, arrays)  # a state that could not be loaded must not replace one
     archive.save(path, _FORMAT, dict(policy._owner), arrays)
 
@@ -102,11 +98,10 @@ def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
     if features and len(features) != policy.context_size:
         raise ValueError(f"It names {len(features)} features, not {policy.context_size or 0}.")
     retired = Retired(archive.unpacked(arrays["retired"]))
-    optional = dict(zip(_EXTRAS, policy._empty_extras(np), strict=True))
-    for name, empty in optional.items():
-        if empty is not None and arrays.get("format", _FORMAT) >= 4:
-            archive.check_array(name, arrays[name], "f", empty.shape)
-            optional[name] = arrays[name]
+    shared = policy._empty_shared(np)
+    if shared is not None:
+        archive.check_array("shared", arrays["shared"], "f", shared.shape)
+        shared = arrays["shared"]
     state = State(
         arrays["totals"],
         arrays["num_rejected"],
@@ -115,7 +110,7 @@ def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
         policy._names,
         retired,
         np.asarray(arrays["num_decays"]),
-        *optional.values(),
+        shared,
     )
     if state.counts.min() < -1e-6:
         raise ValueError("An arm has a negative count.")

@@ -1,6 +1,7 @@
 """A policy's state, which is sums for each arm, and the arithmetic on it."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -31,6 +32,7 @@ from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.names import UNKNOWN, Names, Retired
 from jaxboot.bandits.serving.requests import numbers_or_gaps, padded_size
 
+_CANCELLED = 1e-12  # of a sum, which holds 48 bits
 _SMALL_STATE = 2**13  # values, which take less time to add up than to pick from
 
 
@@ -48,7 +50,6 @@ class State(Tree):
     _retired: Retired = static(default=Retired())
     _num_decays: Numbers = 0  # by which merge tells that a shard no longer holds all of its base
     _shared: OptionalArray = None  # (2, sums), of those that belong to no arm
-    _levels: OptionalArray = None  # of recent periods, as in ``periods.py``
 
     @property
     def counts(self) -> AnyArray:
@@ -71,21 +72,45 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     cells, groups = feedback.arms.astype(np.intp, copy=False), feedback.groups
     cells = cells if groups is None else cells + policy.num_arms * groups.astype(np.intp)
     parts = np.asarray(state._totals)
-    if feedback.replaces is not None and not parts[0, cells, 0].all():
-        raise ValueError(
-            "replaces= is for rewards that were logged, but one of these arms has none."
-        )
+    if feedback.replaces is not None:
+        is_logged = parts[0, cells, 0] > 0
+        _check_replaced(policy, state, feedback.replaces, is_logged)
+        # The views of an arm that was reset are forgotten, like those of one that was retired.
+        cells, feedback = jax.tree.map(lambda rows: rows[is_logged], (cells, feedback))
+        state = state._replace(num_rejected=state.num_rejected + np.int32((~is_logged).sum()))
     if parts.size < _SMALL_STATE or len(cells) >= parts.shape[1] or not policy._is_built_in:
         sums, shared = _sums_of(policy, cells, feedback)
-        return _with_totals(state, _totals.join(parts) + sums, _plus(state._shared, shared))
+        return _with_parts(
+            state, _plus(parts, sums, feedback), _plus(state._shared, shared, feedback)
+        )
     # Only the cells that were shown are summed. The rest are copied as they are.
     shown, numbers = np.unique(cells, return_inverse=True)
     sums, shared = _sums_of(
         policy._replace(num_arms=len(shown), num_groups=None), numbers, feedback
     )
     parts = parts.copy()
-    parts[:, shown] = _totals.split(_totals.join(parts[:, shown]) + sums)
-    return _with_parts(state, parts, _plus(state._shared, shared))
+    parts[:, shown] = _plus(parts[:, shown], sums, feedback)
+    return _with_parts(state, parts, _plus(state._shared, shared, feedback))
+
+
+def _check_replaced(
+    policy: RewardModel, state: State, former: AnyArray, is_logged: AnyArray
+) -> None:
+    if not state._num_decays and not is_logged.all():
+        raise ValueError(
+            "replaces= is for rewards that were logged, but one of these arms has none."
+        )
+    if state._num_decays and (former != _weightless_reward(policy)).any():
+        raise ValueError(
+            "After a decay or a reset, what is left of a former reward is not known, so replaces= "
+            f"takes only {_weightless_reward(policy):g}."
+        )
+
+
+def _weightless_reward(policy: RewardModel) -> Numbers:
+    """Return the reward that adds to no sum but a count, so that its age does not matter."""
+    low, _ = policy.reward_bounds()
+    return namespace(low).maximum(low, 0)
 
 
 def _sums_of(
@@ -107,10 +132,15 @@ def _sums_of(
     return sums, shared
 
 
-def _plus(parts: OptionalArray, sums: OptionalArray) -> OptionalArray:
+def _plus(parts: OptionalArray, sums: OptionalArray, feedback: Feedback) -> OptionalArray:
     if parts is None:
         return None
-    return _totals.split(_totals.join(namespace(sums).asarray(parts)) + sums)
+    xp = namespace(sums)
+    old = _totals.join(xp.asarray(parts))
+    new = old + sums
+    if feedback.replaces is not None:  # the rounding of a refunded sale must not pass for a sale
+        new = xp.where(abs(new) < _CANCELLED * abs(old), 0, new)
+    return _totals.split(new)
 
 
 def _with_totals(state: State, totals: AnyArray, shared: OptionalArray) -> State:
@@ -141,7 +171,8 @@ def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[S
     # Padded by a small program, batches of many sizes share the large one.
     rows = run_on_device(_padded_rows, feedback, padded_size(max(len(feedback.arms), 2)))
     with jax.enable_x64(True):
-        totals, shared, rejected = _added(policy, *together((state._totals, state._shared, rows)))
+        inputs = state._totals, state._shared, state._num_decays, rows
+        totals, shared, rejected = _added(policy, *together(inputs))
     num_rejected = np.array(state.num_rejected) + np.asarray(rejected)
     return state._replace(_totals=totals, _shared=shared, num_rejected=num_rejected), not rejected
 
@@ -154,7 +185,9 @@ def _padded_rows(feedback: Feedback, size: int) -> Feedback:
 def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
     """With no contexts, the state and the feedback may have a last axis of separate bandits."""
     # The state's settings and names stay outside, where new ones compile nothing.
-    totals, shared, rejected = _added(policy, state._totals, state._shared, feedback)
+    totals, shared, rejected = _added(
+        policy, state._totals, state._shared, state._num_decays, feedback
+    )
     return state._replace(
         _totals=totals, _shared=shared, num_rejected=state.num_rejected + rejected
     )
@@ -171,7 +204,11 @@ def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
 
 @kernel()
 def _added(
-    argument: Argument, parts: AnyArray, shared: OptionalArray, feedback: Feedback
+    argument: Argument,
+    parts: AnyArray,
+    shared: OptionalArray,
+    num_decays: Numbers,
+    feedback: Feedback,
 ) -> tuple[Array, OptionalArray, Array]:
     """Return the new totals and shared sums, and the number of rows that were rejected."""
     policy = argument.policy
@@ -183,11 +220,12 @@ def _added(
         valid &= (jnp.abs(contexts) <= LARGEST_VALUE).all(1)
     for counts in jax.tree.leaves((frequencies, exposure)):
         valid &= (counts >= 0) & (counts <= LARGEST_VALUE)
-    if replaces is not None:
-        valid &= _are_within_bounds(argument, replaces)
     if groups is not None:
         groups = numbers_or_gaps(groups, policy.num_groups or 1)
         cells, valid = cells + policy.num_arms * groups, valid & (groups >= 0)
+    if replaces is not None:
+        valid &= _are_within_bounds(argument, replaces) & (jnp.asarray(parts)[0, cells, 0] > 0)
+        valid &= (num_decays == 0) | (replaces == _weightless_reward(policy))
     rejected = ~valid if where is None else where & ~valid
     used = valid if where is None else where & valid
     cells = jnp.where(used, cells, policy._num_cells)
@@ -200,7 +238,9 @@ def _added(
     @_totals.in_float64
     def add(argument: Argument, old: PyTree, cells: Array, rows: Feedback) -> PyTree:
         rows = jax.tree.map(lambda array: array.astype(jnp.float64), rows)
-        return [*map(_plus, old, _sums_of(argument.in_float64(), cells, rows))]
+        return [
+            *map(partial(_plus, feedback=rows), old, _sums_of(argument.in_float64(), cells, rows))
+        ]
 
     totals, shared = add(argument, (parts, shared), cells, rows)
     return totals, shared, rejected.sum(0, dtype=jnp.int32)

@@ -101,10 +101,6 @@ class Thompson(Policy):
         r = (rewards - origin) / scale
         return [(0, 1.0), (1, r), (2, r * r)]
 
-    @property
-    def _takes_periods(self) -> bool:
-        return True
-
     def _knows_scale(self, totals: AnyArray) -> Flag:
         return not self._is_open or not isinstance(self.prior, str) or totals[:, 2].any()
 
@@ -119,12 +115,10 @@ class Thompson(Policy):
     def _sums(self, totals: Array) -> tuple[Sums, Array | None]:
         """Return sums of rewards that are not negative, and their origin if it is not the bound."""
         pulls, total, squares = (totals[:, i] for i in range(3))
-        total, squares = (
-            total if self._is_signed else jnp.maximum(total, 0),
-            jnp.maximum(squares, 0),
-        )
+        total = total if self._is_signed else jnp.maximum(total, 0)
         # A click in a place that is seldom seen may come before a whole view has been counted.
-        pulls = jnp.maximum(pulls, total * total / jnp.maximum(squares, 1e-300))
+        pulls = jnp.maximum(pulls, jnp.where(squares > 0, total * total / squares, 0))
+        squares = jnp.maximum(squares, 0)  # a reward that was replaced leaves its rounding behind
         sums = Sums(pulls, total, squares)
         if not self._is_signed:
             return sums, None
