@@ -88,6 +88,15 @@ def test_auc_with_one_positive_in_ten():
     assert ((low - 1e-9 <= defined) & (defined <= high + 1e-9)).mean() >= 0.5
 
 
+@pytest.mark.filterwarnings("ignore:The distribution is degenerate")
+def test_auc_of_five_positives_covers():
+    """Each column is a data set, whose positives lie one standard deviation above the rest."""
+    labels, truth = np.arange(60) < 5, stats.norm.cdf(0.5**0.5)
+    scores = np.random.default_rng(0).normal(size=(60, 1000)) + labels[:, None]
+    low, high = jb.bayesian_bootstrap(0, (labels, scores), jb.stats.auc, 999).interval()
+    assert 0.93 < ((low <= truth) & (truth <= high)).mean() < 0.985
+
+
 def test_logistic_coefficients_are_differentiable_in_the_data():
     def slope(scale):
         return jb.stats.logistic(jnp.column_stack([X[:, 0], scale * (X[:, 1] - 1000)]), Y > 0)[1]

@@ -108,7 +108,7 @@ def profile_of(
     above, below = (xp.where(error > 0, x, xp.maximum(x, traits.unit)) for x in (above, below))
     may_divide_by_zero = is_traced(traits.clearance) or np.isfinite(traits.clearance).any()
     # The variance of single outcomes follows from their mean, so it adds no doubt of its own.
-    is_binomial = is_proportion & (traits.num_outcomes <= count)
+    is_binomial = is_proportion & (traits.num_outcomes <= count) & (traits.most_df == np.inf)
     # Resamples understate the error of a fit that a few units pull towards themselves, and
     # overstate that of a proportion whose denominator varies. The influence values do neither. But
     # only a few large units can excuse so large a gap, and not a jackknife that is itself erratic.
@@ -120,7 +120,7 @@ def profile_of(
         student_seeds=seeds,
         count=count,
         own_df=df,
-        df=xp.where(is_binomial, _KNOWN_VARIANCE, df),
+        df=xp.where(is_binomial, _KNOWN_VARIANCE, xp.minimum(df, traits.most_df).astype(df.dtype)),
         spread=spread,
         skew=influence.skew * (error > 0),
         concentration=xp.where(spread > 0, influence.fourth_powers, 1),

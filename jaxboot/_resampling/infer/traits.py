@@ -27,6 +27,7 @@ class Traits(NamedTuple):
     is_unbiased: Numbers = False  # whether the replicates have the unbiased variance already
     has_blocks: Numbers = False
     is_derived: Numbers = False
+    most_df: Numbers = np.inf  # that a statistic which compares two classes can have
 
 
 def traits_of(sample: Sample) -> Traits:
@@ -41,8 +42,10 @@ def traits_of(sample: Sample) -> Traits:
     unit = own.is_proportion * width / xp.minimum(own.num_outcomes, num_units)
     unit = xp.resize(unit, sample.estimate.shape)  # metrics lie along a statistic's last axes
     informative = xp.resize(xp.asarray(own.num_informative), sample.estimate.shape)
+    most_df = xp.resize(xp.asarray(own.most_df), sample.estimate.shape)
     for step in derived.slopes:
-        unit, informative = step.largest_move(unit), step.least(informative)
+        unit = step.largest_move(unit)
+        informative, most_df = step.least(informative), step.least(most_df)
     return own._replace(
         num_outcomes=np.inf,
         num_informative=informative,
@@ -52,6 +55,7 @@ def traits_of(sample: Sample) -> Traits:
         clearance=np.inf,
         unit=xp.nan_to_num(unit, posinf=0),
         is_derived=True,
+        most_df=most_df,
     )
 
 
@@ -66,7 +70,9 @@ def _traits_of_statistic(sample: Sample) -> Traits:
     if statistic._switches.linear:  # a mean of two outcomes, in any units
         is_proportion = is_proportion | (high - low < np.inf)
     counts = {"num_informative": num_informative(sample), "clearance": _clearance(sample)}
-    traits = Traits(_num_outcomes(sample), low, high, is_proportion, **counts)
+    traits = Traits(
+        _num_outcomes(sample), low, high, is_proportion, most_df=_df_of_classes(sample), **counts
+    )
     if not design.is_stack:
         return traits
     shape = design.num_groups, *metric_shape(sample.data)
@@ -107,6 +113,18 @@ def _num_outcomes(sample: Sample) -> AnyArray:
         return count
     squares = weights * aligned(multipliers, weights)[0]
     return count * _sum_of_rows(weights, design) / _sum_of_rows(squares, design)
+
+
+def _df_of_classes(sample: Sample) -> Numbers:
+    """Return Welch's degrees of freedom for two classes of equal spread, if it compares two."""
+    if (classes := sample.statistic._classes(*sample.data)) is None:
+        return np.inf
+    weights = _row_weights(sample)
+    positives = _sum_of_rows(weights * aligned(classes, weights)[0], sample.design)
+    negatives = _sum_of_rows(weights, sample.design) - positives
+    xp = namespace(positives)
+    counts = xp.maximum(xp.stack([positives, negatives]), 2)
+    return (1 / counts).sum(0) ** 2 / (1 / (counts**2 * (counts - 1))).sum(0)
 
 
 def num_informative(sample: Sample) -> Numbers:
