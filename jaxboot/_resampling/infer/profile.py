@@ -108,7 +108,9 @@ def profile_of(
     above, below = (xp.where(error > 0, x, xp.maximum(x, traits.unit)) for x in (above, below))
     may_divide_by_zero = is_traced(traits.clearance) or np.isfinite(traits.clearance).any()
     # The variance of single outcomes follows from their mean, so it adds no doubt of its own.
-    is_binomial = is_proportion & (traits.num_outcomes <= count) & (traits.most_df == np.inf)
+    # That of two classes' ranks does not, unless the classes lie wholly apart and show none.
+    has_own_variance = (traits.most_df < np.inf) & (error > 0)
+    is_binomial = is_proportion & (traits.num_outcomes <= count) & ~has_own_variance
     # Resamples understate the error of a fit that a few units pull towards themselves, and
     # overstate that of a proportion whose denominator varies. The influence values do neither. But
     # only a few large units can excuse so large a gap, and not a jackknife that is itself erratic.
