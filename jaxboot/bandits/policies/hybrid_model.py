@@ -20,6 +20,7 @@ from jaxboot._core.execution.hardware import matmul
 _LOG_MULTIPLES = np.log(3) * np.arange(-6, 5)
 _DOUBT_OF_THE_GUESS = 1.5  # the standard deviation of that logarithm
 _LEAST_STRENGTH = 3  # of the first guess, which is that of a flat prior
+_ROOM_FOR_THE_RESIDUAL = 1000  # times the whole sum of squares, while it is factorised
 
 
 class Posterior(NamedTuple):
@@ -76,15 +77,15 @@ def fit(totals: Array, shared: Array) -> Posterior:
     guess = jnp.where(sizes > 0, squares[-1] * (count / jnp.maximum(sizes, 1e-300)) ** 2, 0)
     guess = jnp.maximum(guess, _LEAST_STRENGTH)
     # The features together explain as much, a priori.
-    penalties = jnp.full(width - 1, guess * (width - 2)).at[0].set(1) + 1e-11 * count
+    penalties = jnp.full(width, guess * (width - 2)).at[0].set(1) + 1e-11 * count
+    # Clicks can outnumber views that were weighted by their places, and leave a negative residual.
+    room = _ROOM_FOR_THE_RESIDUAL * (count + 1)
 
     def fit_at(strength: Array) -> tuple[Array, Array, Array]:
         """Give Cholesky's factor of the precision, the fit in its units, and the residual."""
         left = products - matmul(sums.T, sums / (pulls + strength)[:, None])
-        lower = jnp.linalg.cholesky(left[:-1, :-1] + jnp.diag(penalties))
-        fitted = lax.linalg.triangular_solve(lower, left[:-1, -1], left_side=True, lower=True)
-        # Clicks can outnumber views that were weighted by their places, and leave less than none.
-        return lower, fitted, 1 + jnp.maximum(left[-1, -1] - (fitted**2).sum(), 0)
+        lower = jnp.linalg.cholesky(left + jnp.diag(penalties.at[-1].set(room)))
+        return lower[:-1, :-1], lower[-1, :-1], 1 + jnp.maximum(lower[-1, -1] ** 2 - room, 0)
 
     def log_likelihood(strength: Array) -> Array:
         lower, _, residual = fit_at(strength)
