@@ -27,12 +27,17 @@ class _Posterior(NamedTuple):
     roots: Array  # (arms, features, features); a prediction's sd is the length of root @ x
 
 
+def _root_of_inverse(matrices: Array) -> Array:
+    """Return the inverse of each matrix's Cholesky factor."""
+    identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
+    lower = jnp.linalg.cholesky(matrices)
+    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+
+
 def _ridge(gram: Array, cross: Array, squares: Array, penalty: Array) -> tuple[Array, Array, Array]:
     """For each arm: the fit, a root of its unscaled covariance, and its penalised residual."""
-    identity = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
     # The totals hold 48 bits. This keeps the matrix definite through their rounding.
-    lower = jnp.linalg.cholesky((gram + penalty) * (1 + 1e-12 * identity))
-    roots = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+    roots = _root_of_inverse((gram + penalty) * (1 + _ROUNDING * jnp.eye(gram.shape[-1])))
     explained = matmul(roots, cross)
     residual = jnp.maximum(squares - (explained**2).sum((1, 2)), 1e-14 * jnp.abs(squares))
     return matmul(roots.swapaxes(1, 2), explained)[..., 0], roots, residual
@@ -48,8 +53,7 @@ def _typical_row(gram: Array, pulls: Array) -> Array:
     squares = (mean * identity).sum(-1, keepdims=True)
     sizes = jnp.sqrt(jnp.where(squares > 0, squares, 1))
     units = sizes * sizes.swapaxes(-1, -2)
-    lower = jnp.linalg.cholesky(mean / units + _ROUNDING * identity)
-    root = lax.linalg.triangular_solve(lower, identity[None], left_side=True, lower=True)
+    root = _root_of_inverse(mean / units + _ROUNDING * identity)
     # This has the eigenvalue 1 in those directions and less in all others, so its powers project.
     unseen = _ROUNDING * matmul(root.swapaxes(-1, -2), root)
     for _ in range(3):
