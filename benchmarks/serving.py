@@ -1,4 +1,4 @@
-"""A live request path: snapshots, threads, and policies with features."""
+"""A live request path: snapshots, threads, and requests among candidates."""
 
 import itertools
 import threading
@@ -67,6 +67,23 @@ def decide_and_learn():
     race(work, ours, {"MABWiser": Peer(theirs)}, calls=REQUESTS)
 
 
+def eager_requests():
+    for num_arms in 1000, 1_000_000:
+        policy, state, *_ = catalogue(num_arms)
+        offer = rng.choice(num_arms, 50, replace=False)
+        choose = partial(policy.choose, 0, state, candidates=offer)
+        first, warm = seconds(choose), min(seconds(choose) for _ in range(20))
+        update = min(seconds(partial(learn_from, policy, state, offer)) for _ in range(3)) / 1000
+        work = f"`choose` among 50 of {num_arms:,} arms; an update with 50 rewards"
+        print(f"| {work} | {duration(warm)}; {duration(update)} | {first:.1f} s | | | |")
+
+
+def learn_from(policy, state, arms):
+    for _ in range(1000):
+        state = policy.update(state, arms, 0)
+    return state
+
+
 def under_load():
     """Four threads serve, while a fifth learns and takes a snapshot five times a second."""
     policy, state, *_ = catalogue(1000)
@@ -98,25 +115,10 @@ def under_load():
     print(f"| {work} | {median}; {tail} | {count} compilations | | | |")
 
 
-def hybrid(size=4096):
-    policy, candidates = jb.bandits.Hybrid(1000, 16), rng.integers(1000, size=(size, 50))
-    features, clicks = rng.normal(size=(size, 50, 16)), rng.random(size) < 0.01
-    state = policy.update(policy.init(), candidates[:, 0], clicks, features=features[:, 0])
-
-    def run():
-        arms = np.asarray(policy.choose(0, state, candidates=candidates, features=features).arm)
-        places = (candidates == arms[:, None]).argmax(1)
-        policy.update(state, arms, clicks, features=features[np.arange(size), places])
-
-    first, warm = seconds(run), min(seconds(run) for _ in range(3))
-    work = f"`Hybrid`: a decision among 50 with 16 features and its update, in batches of {size:,}"
-    print(f"| {work} | {duration(warm / size)} | {first:.1f} s | | | |")
-
-
 def main():
     header()
+    eager_requests()
     for num_arms in 1000, 1_000_000:
         requests(num_arms)
     decide_and_learn()
     under_load()
-    hybrid()

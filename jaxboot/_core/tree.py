@@ -117,7 +117,7 @@ def _register(cls: Any) -> None:
             Setting(value) if type(value).__hash__ is None else value
             for value in map(own.get, fixed)
         ]
-        return [*map(own.get, leaves)], (
+        return [getattr(instance, name, None) for name in leaves], (
             cls,
             *settings,
             tuple((n, Setting(own[n])) for n in others),

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxboot._core.execution.hardware import NUMPY, current_hardware
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.types import AnyArray, Count, is_traced
 
@@ -80,6 +81,8 @@ class Address(NamedTuple):
     column: Count = 0
 
     def words(self, purpose: Purpose, attempt: Count = 0) -> list[Array]:
+        if current_hardware() is NUMPY:
+            return self.words_on_host(purpose, attempt)
         counter = [
             jnp.asarray(w, jnp.uint32) for w in (self.row, self.column, attempt, int(purpose))
         ]
@@ -89,8 +92,12 @@ class Address(NamedTuple):
     def words_on_host(self, purpose: Purpose, attempt: int = 0) -> list[Any]:
         """The same words from NumPy, for an array too small to be worth a compilation."""
         counter = np.broadcast_arrays(self.row, self.column, attempt, int(purpose))
-        words: list[Any] = [word.astype(np.uint32) for word in counter]
-        return _threefry_on_host(self.stream.tolist(), words, _ROTATIONS, 12)
+        shape, key = counter[0].shape, self.stream.tolist()
+        if counter[0].size == 1:  # Python's integers are quicker than arrays of one
+            words = _threefry_on_host(key, [int(x.item()) for x in counter], _ROTATIONS, 12)
+            return [np.full(shape, word, np.uint32) for word in words]
+        arrays: list[Any] = [word.astype(np.uint32) for word in counter]
+        return _threefry_on_host(key, arrays, _ROTATIONS, 12)
 
     def word(self, purpose: Purpose, shift: int = 0, attempt: Count = 0) -> Array:
         """One word a column, where columns ``4 * g`` to ``4 * g + 3`` share the hash of ``g``.

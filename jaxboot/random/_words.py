@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxboot._core.execution.hardware import current_hardware
 from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.types import Count
 
@@ -84,17 +85,18 @@ def to_index(word: Array, spare: Array, bound: Count, largest: int, size: Count 
     evens the odds. Given a ``size``, that decides so in place of ``largest``, so that each of
     several bounds draws as it would alone.
     """
-    bound = jnp.asarray(bound, np.uint32)
-    extended = bound if size is None else jnp.where(size > ONE_WORD_BOUND, bound, 0)
-    bound, extended = (jnp.broadcast_to(x, word.shape) for x in (bound, extended))
+    xp = current_hardware().xp
+    bound = xp.asarray(bound, np.uint32)
+    extended = bound if size is None else xp.where(size > ONE_WORD_BOUND, bound, 0)
+    bound, extended = (xp.broadcast_to(x, word.shape) for x in (bound, extended))
     if largest < 2**16:
         low = (word & 0xFFFF) * bound
         if largest > ONE_WORD_BOUND:
             low += (spare >> 16) * extended >> 16
-        return (((word >> 16) * bound + (low >> 16)) >> 16).astype(jnp.int32)
+        return (((word >> 16) * bound + (low >> 16)) >> 16).astype(np.int32)
     remainder, extra = word * bound, _high_product(spare >> 16 << 16, extended)
     carry = (remainder + extra < remainder).astype(np.uint32)
-    return (_high_product(word, bound) + carry).astype(jnp.int32)
+    return (_high_product(word, bound) + carry).astype(np.int32)
 
 
 def log1p_remainder(y: Array) -> Array:

@@ -1,12 +1,15 @@
 """What differs between a CPU and an accelerator, and the form that a kernel takes on each."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
@@ -35,6 +38,7 @@ class Hardware:
     stops_early: bool  # whether a loop of unknown length is free, and not a wait for the host
     takes_threads: bool  # whether calls side by side fill it better than one
     fuses_reductions: bool  # whether a hash inside a reduction runs at full speed
+    xp: ModuleType = jnp
 
     @property
     def waits_at_branches(self) -> bool:
@@ -75,11 +79,20 @@ GPU = Hardware(
     takes_threads=False,
     fuses_reductions=True,
 )
+# Code that is written for both libraries runs in this form with nothing to compile.
+NUMPY = replace(CPU, xp=np, rejection_tile=2**19, stored_tile=2**16)
 
 
 # In its scope all work takes the form that suits the given hardware, which is also how a CPU tests
 # an accelerator's. It is part of the key of JAX's caches, so no trace serves the other form.
 formulated_for = jax.make_user_context(None)
+
+
+@contextmanager
+def in_numpy() -> Iterator[None]:
+    """Let kernels' code take NumPy's arrays. Like JAX, it then passes over a NaN in silence."""
+    with formulated_for(NUMPY), np.errstate(all="ignore"):
+        yield
 
 
 def hardware_of(device: Device) -> Hardware:
@@ -132,6 +145,8 @@ def with_shortcut(is_needed: Flag, general: Callable[[], T], shortcut: Callable[
 
     A GPU would wait for the host at the branch. Inside ``shard_map`` the two may differ in type.
     """
+    if current_hardware() is NUMPY:
+        return general() if is_needed else shortcut()
     if current_hardware().waits_at_branches or in_shard_map():
         return general()
     return lax.cond(is_needed, general, shortcut)
@@ -144,6 +159,8 @@ def stored(compute: Callable[[], T]) -> T:
     concatenations that a CPU does not vectorise. There it drops an optimization barrier before
     it fuses, but does not fuse across a conditional. On a GPU that would wait for the host.
     """
+    if current_hardware() is NUMPY:
+        return compute()
     if current_hardware().waits_at_branches:
         return lax.optimization_barrier(compute())
     compute = jax.jit(compute, inline=True)
@@ -158,4 +175,6 @@ def stored(compute: Callable[[], T]) -> T:
 
 def matmul(a: AnyArray, b: AnyArray) -> Array:
     """A GPU rounds the factors of any other float32 product to ten bits."""
+    if current_hardware() is NUMPY:
+        return cast(Array, a @ b)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)

@@ -12,9 +12,10 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 from jax.stages import Compiled, Lowered, Traced
 
-from jaxboot._core.execution.hardware import formulated_for, is_transformed, only_hardware
+from jaxboot._core.execution.hardware import NUMPY, formulated_for, is_transformed, only_hardware
 from jaxboot._core.types import PyTree
 
 T = TypeVar("T")
@@ -74,6 +75,9 @@ class Kernel(Generic[P, T]):
         self._static = static
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        if formulated_for.value is NUMPY:  # which lends this step to XLA, and takes back its arrays
+            with formulated_for(None):
+                return jax.tree.map(np.asarray, self(*args, **kwargs))
         program, arrays = self._find(args, kwargs)
         return program.jitted(*arrays)
 

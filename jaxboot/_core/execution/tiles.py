@@ -1,15 +1,17 @@
 """Loops that keep a large computation in tiles of a fixed size, and spread them over a mesh."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxboot._core.execution.hardware import matmul
+from jaxboot._core.execution.hardware import NUMPY, current_hardware, matmul
 from jaxboot._core.execution.loops import fori_loop, scan
 from jaxboot._core.types import AnyArray, Count, PyTree
 
@@ -40,6 +42,10 @@ def map_tiles(
 ) -> T:
     """``tile`` of the numbers from ``first`` to ``first + count``, a few at a time."""
     pieces, size = even_split(count, most)
+    if current_hardware() is NUMPY:
+        runs: Any = np.array_split(np.uint32(first) + np.arange(count, dtype=np.uint32), pieces)
+        tiles = [*map(tile, runs)]
+        return jax.tree.map(lambda *parts: np.concatenate(parts, axis), *tiles)
     numbers = jnp.asarray(first, jnp.uint32) + lax.iota(jnp.uint32, size)
     if pieces == 1:
         return tile(numbers)
@@ -103,7 +109,7 @@ def write_slice(whole: Array, part: Array, start: Array, axis: int) -> Array:
 
 
 def add_up(arrays: Iterable[Array]) -> Array:
-    return functools.reduce(jnp.add, arrays)
+    return functools.reduce(operator.add, arrays)
 
 
 def add_compensated(total: Array, error: Array, term: Array) -> tuple[Array, Array]:
@@ -171,3 +177,10 @@ def take(table: AnyArray, indices: AnyArray) -> Array:
     """``table[indices]`` for indices that are known to be in range."""
     rows = jnp.asarray(table).at[indices]
     return rows.get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def take_along(table: AnyArray, indices: AnyArray, axis: int) -> Array:
+    """Do as ``take_along_axis`` does, where the result of an index out of range goes unused."""
+    if current_hardware() is NUMPY:
+        return np.take_along_axis(table, indices.clip(0, table.shape[axis] - 1), axis)  # type: ignore[arg-type, return-value]
+    return jnp.take_along_axis(table, indices, axis, mode="clip")

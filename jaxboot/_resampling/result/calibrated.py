@@ -6,6 +6,7 @@ the order statistics. An effect's are made from those of its two arms. ``map`` h
 
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jaxboot._resampling.infer.intervals import Tails
 from jaxboot._resampling.infer.order_statistics import quantile_draws
 from jaxboot._resampling.infer.profile import Profile, constant, influence_shown_by, profile_of
 from jaxboot._resampling.infer.survey import survey
-from jaxboot._resampling.result.contents import Arms, Replicated
+from jaxboot._resampling.result.contents import Arms, Inherited, Replicated
 from jaxboot._resampling.sample.sample import Sample
 
 Calibration = tuple[AnyArray, Tails]
@@ -29,6 +30,15 @@ class Calibrated(Replicated):
     def _calibration(self, xp: ModuleType) -> Calibration:
         """Return the draws, with a row for each resample, and what is known beyond them."""
         return self._remembered(self._calibrate, xp)
+
+    def _widened(self, factor: AnyArray, xp: ModuleType) -> Self:
+        """Return a result whose draws lie ``factor`` times as far from the estimate."""
+        (draws, tails), estimate = self._calibration(xp), xp.asarray(self._estimate)
+        wide = xp.clip(estimate + factor * (draws - estimate), tails.low, tails.high).astype(
+            draws.dtype
+        )
+        applies = xp.full(estimate.shape, factor > 1)
+        return self._replace(_inherited=Inherited(wide, tails, applies, applies))
 
     def _calibrate(self, xp: ModuleType) -> Calibration:
         inherited = _usable(self._inherited, xp)

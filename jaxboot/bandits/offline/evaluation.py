@@ -17,13 +17,18 @@ from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import as_probabilities, check_positive, require
 from jaxboot._core.printing import Summary, warn
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, Data, Numbers, as_float, namespace
+from jaxboot._core.types import AnyArray, Data, Numbers, PyTree, as_float, namespace
 from jaxboot._resampling import Result, bootstrap
 from jaxboot.random import Key
 
 _MIN_EFFECTIVE_SIZE = 100
 _MIN_EFFECTIVE_REWARDS = 10
 _ESTIMATES = "ips", "self_normalised", "doubly_robust"
+# A policy that learns decides how much more data an arm gets from how well it has done, as a trial
+# does that may stop early. Pocock's (1977) bound for ten looks is so many times that for one.
+_FOR_MANY_LOOKS = 1.3
+_STRETCHES, _SURE_DRIFT = 16, 5  # by chance, the F ratio of 16 stretches passes 5 once in 10⁹ logs
+_NEAR_THE_LARGEST = 0.8
 
 
 class _Checks(NamedTuple):
@@ -117,7 +122,7 @@ def evaluate(
     that a reward depends only on its own arm and position.
 
     Args:
-        rewards: Of the logged decisions.
+        rewards: Of the logged decisions, in the order in which they were made.
         propensities: The probability with which each logged arm was chosen.
         target: The target policy's probability of that same arm: one number, or one for each.
         predictions: A model's expected reward of each logged arm, and of the target's choice in
@@ -160,18 +165,39 @@ def evaluate(
         columns = columns if is_usable else jax.device_get(columns)
     if not stays_on_device(columns):
         terms, _ = _terms(columns, frequencies)
-    earned, weights, corrected, size, mean, checks = mode.deliver(terms)
+    earned, weights, corrected, widening, *diagnosis = mode.deliver(terms)
+
+    def estimate(data: PyTree, statistic: stats.Statistic) -> Result:
+        result = bootstrap(key, data, statistic, num_resamples, **options)
+        if mode.eager and widening == 1:
+            return result
+        return result._widened(widening, mode.xp)
+
     evaluation = Evaluation(
-        bootstrap(key, earned, stats.mean, num_resamples, **options),
-        bootstrap(key, (earned, weights), stats.ratio, num_resamples, **options),
-        bootstrap(key, corrected, stats.mean, num_resamples, **options) if guesses else None,
-        size,
-        mean,
-        checks,
+        estimate(earned, stats.mean),
+        estimate((earned, weights), stats.ratio),
+        estimate(corrected, stats.mean) if guesses else None,
+        *diagnosis,
     )
     if mode.eager and not evaluation.reliable:
         warn(evaluation._note())
     return evaluation
+
+
+def _widening(logged: AnyArray, weights: AnyArray) -> AnyArray:
+    """Return how much wider than a fixed policy's the intervals of this log must be.
+
+    A policy has learnt if its propensities drift from one stretch of the rows to the next. Weights
+    that a floor holds at their largest can no longer answer to the rewards, and need no allowance.
+    """
+    xp, length = namespace(logged, weights), len(logged) // _STRETCHES
+    if length < _STRETCHES:
+        return xp.ones((), weights.dtype)
+    stretches = logged[: length * _STRETCHES].mean(1).reshape(_STRETCHES, length)
+    between, within = length * stretches.mean(1).var(ddof=1), stretches.var(1).mean()
+    is_free = weights < _NEAR_THE_LARGEST * weights.max()
+    free_share = xp.where(is_free, weights**2, 0).sum() / (weights**2).sum()
+    return 1 + (_FOR_MANY_LOOKS - 1) * xp.where(between > _SURE_DRIFT * within, free_share, 0)
 
 
 def _terms(columns: dict[str, AnyArray], frequencies: Numbers) -> tuple[tuple, AnyArray]:
@@ -179,8 +205,14 @@ def _terms(columns: dict[str, AnyArray], frequencies: Numbers) -> tuple[tuple, A
     columns = columns | {
         name: as_probabilities(name, columns[name]) for name in ("propensities", "target")
     }
-    check_positive("propensities", columns["propensities"])
     xp, shape = namespace(columns), columns["rewards"].shape
+    if len(shape) == 2:  # a place that neither policy can fill is sure to earn nothing
+        is_empty = (columns["propensities"] == 0) & (columns["target"] == 0)
+        columns = {
+            name: xp.where(is_empty, name in ("propensities", "target"), x)
+            for name, x in columns.items()
+        }
+    check_positive("propensities", columns["propensities"])
     names = "rewards", "propensities", "target", "predictions[0]", "predictions[1]"
     values, logged, wanted, *guessed = (
         xp.broadcast_to(as_float(columns[name]), shape).reshape(shape[0], -1)
@@ -196,7 +228,8 @@ def _terms(columns: dict[str, AnyArray], frequencies: Numbers) -> tuple[tuple, A
     earned = (weights * values).sum(1)
     corrected = (guessed[1] + weights * (values - guessed[0])).sum(1) if guessed else None
     diagnosis = _diagnose(rows[:, None], values, logged, wanted, weights)
-    return (earned, weights.mean(1), corrected, *diagnosis), valid.all() & overlaps
+    widening = _widening(logged, weights)
+    return (earned, weights.mean(1), corrected, widening, *diagnosis), valid.all() & overlaps
 
 
 @np.errstate(divide="ignore", invalid="ignore")

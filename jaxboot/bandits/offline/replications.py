@@ -19,11 +19,12 @@ from jaxboot.bandits.offline.environments import Custom, Environment
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.feedback import Feedback
 from jaxboot.bandits.policies.hybrid import Hybrid
+from jaxboot.bandits.policies.learning import add_feedback
 from jaxboot.bandits.policies.policy import Policy
-from jaxboot.bandits.policies.state import State, add_feedback
+from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.policies.totals import in_float64
 from jaxboot.bandits.serving import featured
-from jaxboot.bandits.serving.posterior import Server
+from jaxboot.bandits.serving.posterior import Fit, Server, traced_fit
 from jaxboot.bandits.serving.requests import Request, read_contexts
 from jaxboot.random import substream
 
@@ -140,13 +141,10 @@ def _choose(
     """A batch of arms for each replication."""
     policy, count = argument.policy, len(runs.number)
 
-    def fit(parts: Array) -> tuple[PyTree, Array]:
-        return Server.of(argument, stream, parts)[2:4]
+    def arms_of(fitted: Fit, decisions: Array, contexts: Array | None) -> Array:
+        return Server.of(argument, stream, fitted).fresh_places(decisions, contexts)[0]
 
-    def arms_of(fitted: tuple[PyTree, Array], decisions: Array, contexts: Array | None) -> Array:
-        server = Server(policy, stream, *fitted, argument.draw_inputs)
-        return server.fresh_places(decisions, contexts)[0]
-
+    fit = partial(traced_fit, argument)
     fitted = (fit if contexts is None else jax.vmap(fit, -1))(jnp.asarray(runs.state._totals))
 
     def tile(steps: Array) -> Array:

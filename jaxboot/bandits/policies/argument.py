@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxboot._core.execution.hardware import NUMPY, current_hardware
 from jaxboot._core.tree import Layout, Tree, flatten, static
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree
 from jaxboot.bandits.policies.model import RewardModel
@@ -38,6 +39,9 @@ class Argument(Tree):
         return cls(blank, Layout.of(options), words, draw_inputs)
 
     def in_float64(self) -> RewardModel:
-        """Return the policy with its own options. This needs x64 mode to be on."""
-        numbers = lax.bitcast_convert_type(self.words, jax.numpy.float64)
+        """Return the policy with its own options. In JAX, this needs x64 mode to be on."""
+        if current_hardware() is NUMPY:
+            numbers = self.words.view(FLOAT64)[:, 0]
+        else:
+            numbers = lax.bitcast_convert_type(self.words, jax.numpy.float64)
         return self.policy._replace(**self.layout.unflatten(numbers))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from jax.core import Tracer
 
 from jaxboot._core.execution.placement import stays_on_device
@@ -11,6 +12,9 @@ from jaxboot._core.types import AnyArray, Count, Data, OptionalArray, PyTree, is
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.names import RETIRED
 from jaxboot.bandits.serving.requests import check_numbers, read_flags, read_groups, takes_names
+
+_PLAIN_ARMS = {str, int, np.int32, np.int64}
+_PLAIN_REWARDS = {bool, int, float, np.bool_, np.int64, np.float64}
 
 
 class Feedback(NamedTuple):
@@ -73,6 +77,19 @@ def read(
     if not (isinstance(feedback.where, Tracer) or stays_on_device(feedback)):
         check(policy, feedback)
     return feedback, retired
+
+
+def read_one(policy: RewardModel, arm: Data, reward: Data) -> Feedback | None:
+    """Read a single valid reward quickly. Anything else is left to ``read``."""
+    if type(arm) not in _PLAIN_ARMS or type(reward) not in _PLAIN_REWARDS:
+        return None
+    number = arm if policy._names is None else policy._names.places.get(arm)
+    if number is None or type(number) is str or not 0 <= number < policy.num_arms:
+        return None
+    low, high = policy.reward_bounds()
+    if policy.num_groups or policy.context_size or not low <= reward <= high:
+        return None
+    return Feedback(np.array([number]), np.array([reward], float), None, None)  # type: ignore[arg-type]
 
 
 def _read_positions(policy: RewardModel, position_weights: Data, arms: AnyArray) -> AnyArray:

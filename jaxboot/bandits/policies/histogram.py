@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot import stats
-from jaxboot._core.execution.hardware import runs_now
+from jaxboot._core.execution.hardware import current_hardware, runs_now
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_flag, whole_number
@@ -105,10 +105,10 @@ class Histogram(Policy):
         share = (rewards - grid[above - 1]) / (grid[above] - grid[above - 1])
         return [(0, 1.0), (above, 1 - share), (above + 1, share)]
 
-    def _check_learnt(self, parts: AnyArray, rewards: AnyArray) -> None:
+    def _check_learnt(self, state: PyTree, rewards: AnyArray) -> None:
         if self.statistic is stats.mean or self.num_arms == 1:
             return
-        masses = np.asarray(parts[0, :, 1:].sum(0))
+        masses = np.asarray(state._totals[0, :, 1:].sum(0))
         used = np.flatnonzero(masses)
         if masses.sum() >= _REWARDS_TO_JUDGE_A_GRID and len(used) == 2 == used[1] - used[0] + 1:
             low, high = self.grid[used[0]], self.grid[used[1]]
@@ -120,14 +120,16 @@ class Histogram(Policy):
                 )
 
     def least_exploration(self, totals: Array) -> Array:
+        xp = current_hardware().xp
         least = super().least_exploration(totals)
         if isinstance(self.prior, str) and self.prior == "learnt":
-            return jnp.maximum(least, _prior.safeguard(self._sums(totals), 1))
+            return xp.maximum(least, _prior.safeguard(self._sums(totals), 1))
         return least
 
     def posterior(self, totals: Array) -> Array:
         """The weight of each grid point (first axis) for each arm."""
-        masses = jnp.maximum(totals[:, 1:], 0).swapaxes(0, 1)
+        xp = current_hardware().xp
+        masses = xp.maximum(totals[:, 1:], 0).swapaxes(0, 1)
         places = np.arange(len(self.grid))[:, None, None]
         at_low, at_high = (1.0 * (places == end) for end in (0, len(self.grid) - 1))
         if not isinstance(self.prior, str):
@@ -139,8 +141,8 @@ class Histogram(Policy):
         sums = self._sums(totals)
         strength, varied = _prior.learnt(sums, 1).strength, _prior.has_varied(sums)
         # An arm counts by how well it is known, so that the best does not stand for all.
-        pooled = (masses * jnp.where(varied, 1 / (sums.pulls + strength), 1)).sum(1, keepdims=True)
-        pooled += jnp.where(varied, 0, at_low + at_high)
+        pooled = (masses * xp.where(varied, 1 / (sums.pulls + strength), 1)).sum(1, keepdims=True)
+        pooled += xp.where(varied, 0, at_low + at_high)
         return masses + strength * pooled / pooled.sum(0, keepdims=True)
 
     def _hopeful_posterior(self, totals: Array) -> Array | None:
@@ -149,10 +151,11 @@ class Histogram(Policy):
         return self._replace(prior="flat").posterior(totals) if is_learnt else None
 
     def _sums(self, totals: Array) -> _prior.Sums:
+        xp = current_hardware().xp
         low, high = self.bounds
-        x = (jnp.asarray(self.grid)[None, :, None] - low) / (high - low)
+        x = (xp.asarray(self.grid)[None, :, None] - low) / (high - low)
         return _prior.Sums(
-            *((jnp.maximum(totals[:, 1:], 0) * x**power).sum(1) for power in range(3))
+            *((xp.maximum(totals[:, 1:], 0) * x**power).sum(1) for power in range(3))
         )
 
     def draw(self, noise: Noise, posterior: Array, contexts: AnyArray) -> Array:

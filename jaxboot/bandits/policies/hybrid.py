@@ -17,14 +17,25 @@ from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.alignment import is_unlabelled, places_of
 from jaxboot._core.inputs.columns import is_pandas
 from jaxboot._core.inputs.options import check_range, check_size, whole_number
-from jaxboot._core.types import AnyArray, Data, Flag, OptionalArray, PyTree, is_traced, namespace
+from jaxboot._core.types import (
+    AnyArray,
+    Count,
+    Data,
+    Flag,
+    OptionalArray,
+    PyTree,
+    is_traced,
+    namespace,
+)
 from jaxboot.bandits.policies.model import LARGEST_VALUE
-from jaxboot.bandits.policies.policy import Policy, cut
+from jaxboot.bandits.policies.policy import Policy, cut, delivered
 from jaxboot.bandits.policies.state import State
-from jaxboot.bandits.serving import featured, requests
+from jaxboot.bandits.serving import eager, featured, requests
 from jaxboot.bandits.serving.chosen import Decision
 from jaxboot.bandits.serving.requests import Request
-from jaxboot.random import Key
+from jaxboot.random import Key, as_argument
+
+_DECISIONS_A_BLOCK = 128
 
 
 class Hybrid(Policy):
@@ -121,20 +132,33 @@ class Hybrid(Policy):
         request, features = self._read_offer(state, *offer)
         rows = features[..., 0]  # which has a row for each decision just when the features have
         count = request._replace(contexts=rows).num_decisions(num_decisions, slate_size)
-        size = count or 1
+        width, size = rows.shape[-1], count or 1
+        check_size("The draws behind propensities", width * self.num_draws, 2**29, "Offer fewer.")
+        spare = request.with_spare_candidates().width(self.num_arms) - width
+        features = features.reshape(-1, *features.shape[-2:])
+        asked: int | slice = 0 if count is None else slice(count)
+        if eager.applies(self, key, state._totals, request, features):
+            argument, key, fitted, request = self._for_eager_serving(key, state, request)
+
+            def block(offer: Request, size: int, first: Count) -> PyTree:
+                own = features if len(features) == 1 else features[first : first + size]
+                own = np.asarray(requests.widened(own, spare, 0, axis=1))
+                own = own if len(features) == 1 else padded(own, size, 0)
+                return featured.ask(
+                    argument, as_argument(key), fitted, offer, own, size, length, question, first
+                )
+
+            answer = eager.in_blocks(block, request, size, _DECISIONS_A_BLOCK)
+            return delivered(answer, ..., key, state._totals), asked, width
         if not is_traced(key, state, request, features):
             size = requests.padded_size(size)
             request = request.with_rows(size)
-            features = padded(features, size, 0) if features.ndim == 3 else features
-        check_size(
-            "The draws behind propensities", rows.shape[-1] * self.num_draws, 2**29, "Offer fewer."
-        )
+            features = padded(features, size, 0) if len(features) > 1 else features
         argument, key, parts, request = self._for_a_kernel(key, state, request)
-        spare = request.width(self.num_arms) - rows.shape[-1]
-        features = requests.widened(features.reshape(-1, *features.shape[-2:]), spare, 0, axis=1)
+        features = requests.widened(features, spare, 0, axis=1)
         sums, features = together(((parts, state._shared), features))
         answer = featured.ask(argument, key, sums, request, features, size, length, question)
-        return answer, 0 if count is None else slice(count), rows.shape[-1]
+        return answer, asked, width
 
     def _read_offer(
         self, state: State, features: Data, candidates: Data, mask: Data

@@ -7,10 +7,10 @@ from dataclasses import field
 from types import ModuleType
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxboot._core.execution.hardware import current_hardware
 from jaxboot._core.inputs.options import as_probabilities, whole_number
 from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, Flag, Numbers, OptionalArray, PyTree
@@ -108,13 +108,14 @@ class RewardModel(Tree):
 
     def least_exploration(self, totals: Array) -> Array:
         """The share of decisions to spread evenly, which keeps every propensity positive."""
-        return 1 / jnp.maximum(totals[:, 0].sum(0), self.num_draws)
+        xp = current_hardware().xp
+        return 1 / xp.maximum(totals[:, 0].sum(0), self.num_draws)
 
     def chance_above(self, posterior: PyTree, values: Array) -> Array | None:
         """Roughly, that a draw exceeds each of (arms, lanes) values. It speeds up many arms."""
         return None
 
-    def _check_learnt(self, parts: AnyArray, rewards: AnyArray) -> None:
+    def _check_learnt(self, state: PyTree, rewards: AnyArray) -> None:
         """After an eager update, a chance to refuse rewards from which it can learn nothing."""
 
     def _knows_scale(self, totals: AnyArray) -> Flag:
@@ -123,6 +124,10 @@ class RewardModel(Tree):
 
     def _hopeful_posterior(self, totals: Array) -> PyTree:
         """Give a posterior that allows for what each arm has not yet shown, unless its own does."""
+        return None
+
+    def _scale_for_periods(self) -> tuple[float, bool] | None:
+        """If it takes periods, give its sums' largest reward, and whether one may be negative."""
         return None
 
     @property

@@ -10,24 +10,26 @@ from jax import Array
 from jaxboot._core import archive
 from jaxboot._core.execution.capacity import tight_capacity
 from jaxboot._core.execution.hardware import poll_briefly, runs_now
-from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.mode import Mode, home_of
 from jaxboot._core.execution.placement import stays_on_device, together
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.inputs.alignment import check_column_order, check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import as_probabilities, central_levels, check_size, whole_number
 from jaxboot._core.printing import Summary
-from jaxboot._core.types import AnyArray, Data, is_traced, namespace
+from jaxboot._core.types import AnyArray, Data, PyTree, is_traced, namespace
 from jaxboot.bandits.policies import feedback as _feedback
-from jaxboot.bandits.policies import saving, summary
+from jaxboot.bandits.policies import learning, periods, saving, summary
 from jaxboot.bandits.policies import state as _state
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.names import Names, by_arm, by_row_number, entries_of
 from jaxboot.bandits.policies.prior import read_prior
 from jaxboot.bandits.policies.state import State
-from jaxboot.bandits.serving import decisions, requests, snapshot
+from jaxboot.bandits.serving import decisions, eager, requests, snapshot
 from jaxboot.bandits.serving.chosen import Decision
+from jaxboot.bandits.serving.lottery import FEW_CANDIDATES
+from jaxboot.bandits.serving.posterior import Fit
 from jaxboot.bandits.serving.requests import Request
 from jaxboot.bandits.serving.snapshot import Snapshot
 from jaxboot.random import Key, as_argument
@@ -106,6 +108,11 @@ class Policy(RewardModel):
         if propensities:
             request.check_draws(self, slate_size)
         count = request.num_decisions(num_decisions, slate_size)
+        if eager.applies(self, key, state._totals, request):
+            inputs = self._for_eager_serving(key, state, request.with_rows(count or 1))
+            chosen = eager.choose(*inputs, count or 1, slate_size or 1, propensities)
+            index = 0 if count is None else slice(count), 0 if slate_size is None else slice(None)
+            return Decision.among(self._names, delivered(chosen, index, key, state._totals))
         size = count
         if count is not None and not (count and is_traced(key, state, request)):
             size = requests.padded_size(count)
@@ -128,9 +135,9 @@ class Policy(RewardModel):
             raise TypeError(f"{type(self).__name__} has contexts, and so no snapshot. Use choose.")
         if not runs_now(key, state):
             raise TypeError("A snapshot is taken outside jit. Under jit, use choose.")
-        nothing = Request(None, None, None, None)  # type: ignore[arg-type]
-        argument, key, parts, _ = self._for_a_kernel(key, state, nothing)
-        return snapshot.take(self, state, argument, key, parts)
+        is_eager = eager.applies(self, state)
+        known = self._fit(state) if is_eager else self._totals_to_serve(state)
+        return snapshot.take(self, state, self._for_serving, key, known)
 
     def probabilities(
         self,
@@ -151,8 +158,12 @@ class Policy(RewardModel):
         request.check_draws(self, slate_size)
         width, rows = request.width(self.num_arms), request.num_decisions(None, slate_size) or 1
         check_size("The probabilities", rows * width * (slate_size or 1), 2**30, "Take fewer rows.")
-        table = decisions.probabilities(*self._for_a_kernel(key, state, request), slate_size)
-        return cut((..., slice(width), *[slice(None)] * bool(slate_size)), table)
+        index = ..., slice(width), *[slice(None)] * bool(slate_size)
+        if not eager.applies(self, key, state._totals, request):
+            inputs = self._for_a_kernel(key, state, request)
+            return cut(index, decisions.probabilities(*inputs, slate_size))
+        table = eager.probabilities(*self._for_eager_serving(key, state, request), slate_size)
+        return delivered(table, index, key, state._totals)
 
     def update(
         self,
@@ -166,6 +177,7 @@ class Policy(RewardModel):
         where: Data = None,
         replaces: Data = None,
         position_weights: Data = None,
+        period: Data = None,
     ) -> State:
         """Learn from rewards, of any arms and in any order, and return the new state.
 
@@ -180,37 +192,30 @@ class Policy(RewardModel):
             replaces: The reward that these views were first logged with, such as 0 for a click that
                 came late. They are not counted again. After a decay, only 0 can be replaced.
             position_weights: The chance that each place of a slate is seen.
+            period: When these views happened, such as the day: one label, or one for each
+                decision. Arms are then compared within periods.
         """
-        self._check(state)
-        rows = self._read_contexts(contexts, state)
-        # Names are part of the state's structure, which a traced loop may not change.
-        if rows is not None and state.feature_names is None and not is_traced(state):
-            state = state._replace(feature_names=requests.feature_names(contexts))
+        form = self._check(state)
         columns = {"arms": arms, "rewards": rewards, "frequencies": frequencies, "groups": groups}
         columns["replaces"] = replaces
-        check_row_order(columns | {"contexts": contexts, "where": where})
+        options = frequencies, groups, contexts, where, replaces, position_weights, period
+        if all(x is None for x in options) and (one := _feedback.read_one(self, arms, rewards)):
+            return learning.learn(self, self._for_learning, state, one)
+        rows = self._read_contexts(contexts, form)
+        # Names are part of the state's structure, which a traced loop may not change.
+        if rows is not None and state.feature_names is None and not is_traced(form):
+            state = state._replace(feature_names=requests.feature_names(contexts))
+        check_row_order(columns | {"contexts": contexts, "where": where, "period": period})
         check_column_order(columns | {"where": where})
         feedback, retired = _feedback.read(
-            self, state, rows, where, position_weights=position_weights, **columns
+            self, form, rows, where, position_weights=position_weights, **columns
         )
-        state = self._learn(state, feedback)
+        if period is None:
+            state = learning.learn(self, self._for_learning, state, feedback)
+        else:
+            state = periods.learn(self, self._for_learning, state, feedback, period, np.shape(arms))
         if retired:
             state = state._replace(num_rejected=state.num_rejected + np.int32(retired))
-        return state
-
-    def _learn(self, state: State, feedback: _feedback.Feedback) -> State:
-        if is_traced(feedback, state._totals):
-            return _state.add_feedback(self._for_learning, state, feedback)
-        if stays_on_device(feedback, state._totals):
-            learnt, is_valid = _state.add_on_device(self._for_learning, state, feedback)
-            if not is_valid:  # the host names the cause, or leaves the same rows out
-                feedback = jax.device_get(feedback)
-                _feedback.check(self, feedback)
-                learnt = _state.add_on_host(self, state, feedback)
-            state = learnt
-        else:
-            state = _state.add_on_host(self, state, feedback)
-        self._check_learnt(state._totals, feedback.rewards)
         return state
 
     def _read_contexts(self, contexts: Data, state: State) -> AnyArray:
@@ -291,7 +296,10 @@ class Policy(RewardModel):
             self._check(state)
         if base is not None and not is_traced(states, base):
             _state.check_base(states, base)
-        return _state.pooled(states, base)
+        merged = _state.pooled(states, base)
+        if all(state._periods is None for state in states):
+            return merged
+        return periods.merged(self, merged, states, base)
 
     def summary(
         self,
@@ -361,16 +369,38 @@ class Policy(RewardModel):
     def _for_a_kernel(
         self, key: Key, state: State, request: Request
     ) -> tuple[Argument, Any, Any, Request]:
-        """Named arms come and go, so they lose their names and gain spare places."""
-        parts, key, request = state._totals, as_argument(key), request.with_spare_candidates()
-        if self._names is not None:
-            spare = self._capacity - self.num_arms
-            parts = parts.reshape(2, -1, self.num_arms, self.num_sums)
-            parts = namespace(parts).pad(parts, ((0, 0), (0, 0), (0, spare), (0, 0)))
-            parts = parts.reshape(2, -1, self.num_sums)
-            request = request.with_spare_arms(self.num_arms, spare)
-        parts, request, key = together((parts, request, key))
+        request = self._with_spare_places(request.with_spare_candidates())
+        parts, request, key = together((self._totals_to_serve(state), request, as_argument(key)))
         return self._for_serving, key, parts, request
+
+    def _for_eager_serving(
+        self, key: Key, state: State, request: Request
+    ) -> tuple[Argument, Any, Any, Request]:
+        if self.context_size is not None or request.width(0) > FEW_CANDIDATES:
+            request = request.with_spare_candidates()
+        fitted, key = together((self._fit(state), key))
+        return self._for_serving, key, fitted, self._with_spare_places(request)
+
+    def _fit(self, state: State) -> Fit:
+        """Fit a state on its first use, and keep that with it."""
+        policy, fitted = state._last_fit[0]
+        if policy is not self:
+            parts = self._totals_to_serve(state)
+            fitted = eager.fit(self, self._for_serving, parts, state._shared)
+            state._last_fit[0] = self, fitted
+        return fitted
+
+    def _totals_to_serve(self, state: State) -> AnyArray:
+        """Named arms come and go, so they lose their names and gain spare places."""
+        parts = state._totals if state._periods is None else periods.levelled(self, state)
+        by_group = parts.reshape(2, -1, self.num_arms, self.num_sums)
+        by_group = requests.widened(by_group, self._capacity - self.num_arms, 0, axis=2)
+        return by_group.reshape(2, -1, self.num_sums)
+
+    def _with_spare_places(self, request: Request) -> Request:
+        if self._names is None:
+            return request
+        return request.with_spare_arms(self.num_arms, self._capacity - self.num_arms)
 
     @property
     def _capacity(self) -> int:
@@ -384,7 +414,8 @@ class Policy(RewardModel):
     def _for_learning(self) -> Argument:
         return Argument.of(self)
 
-    def _check(self, state: State) -> None:
+    def _check(self, state: State) -> State:
+        """Refuse another policy's state, and return its form: itself less any rows that wait."""
         if not isinstance(state, State):
             raise TypeError(f"state must come from policy.init(), not be {type(state).__name__}.")
         if state._names != self._names:
@@ -393,8 +424,10 @@ class Policy(RewardModel):
             )
         if state._owner != self._owner:
             archive.check_owner("The state", dict(state._owner), dict(self._owner))
-        if state._totals.ndim != 3:
+        form = state._before_backlog()
+        if form._totals.ndim != 3:
             raise ValueError("state holds a batch of bandits. Map over it with jax.vmap.")
+        return form
 
 
 def cut(index: Any, array: Array) -> Array:
@@ -402,3 +435,9 @@ def cut(index: Any, array: Array) -> Array:
     if is_traced(array) or stays_on_device(array):
         return array[index]
     return jax.device_put(np.asarray(array)[index], array.device if array.committed else None)
+
+
+def delivered(arrays: PyTree, index: Any, *inputs: Data) -> PyTree:
+    """Cut NumPy's arrays, and put them where a kernel of these inputs would have left them."""
+    committed = [x for x in inputs if getattr(x, "committed", False)]
+    return jax.device_put(jax.tree.map(lambda array: array[index], arrays), home_of(committed))

@@ -11,11 +11,10 @@ Rewards are measured from their lower bound, and ``top`` is the upper one.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.execution.hardware import matmul, stored, with_shortcut
+from jaxboot._core.execution.hardware import current_hardware, matmul, stored, with_shortcut
 from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_each, check_positive, choice
@@ -85,26 +84,31 @@ def read_prior(
 
 def given(prior: AnyArray, origin: float, scale: float, cells: int) -> tuple[Array, Array]:
     """The user's mean and strength, as columns with a row for each arm of each group."""
-    rows = jnp.asarray(prior, jnp.float64).reshape(2, -1)
-    mean, strength = jnp.tile(rows, cells // rows.shape[1])[..., None]
+    xp = current_hardware().xp
+    rows = xp.asarray(prior, np.float64).reshape(2, -1)
+    mean, strength = xp.tile(rows, cells // rows.shape[1])[..., None]
     return (mean - origin) / scale, strength
 
 
 def _over_arms(weights: Array, columns: Sequence[Array]) -> list[Array]:
     """For each column, its sums under each row of (rows, arms, lanes) weights."""
+    xp = current_hardware().xp
+    if xp is np:
+        return list(np.einsum("ral,cal->crl", weights, np.array(columns)))
     if weights.shape[1] <= _FEW_ARMS:  # spelt out, a sum fuses and is vectorised across the lanes
         each = range(weights.shape[1])
         return stored(lambda: [add_up(weights[:, i] * x[i, None] for i in each) for x in columns])
     if weights.shape[-1] > 1:
         return [(weights * column[None]).sum(1) for column in columns]
     # With one lane there is nothing to vectorise a sum over, but a product is fast.
-    table = stored(lambda: jnp.stack([column[:, 0] for column in columns]))
+    table = stored(lambda: xp.stack([column[:, 0] for column in columns]))
     return list(matmul(table, weights[..., 0].T)[..., None])
 
 
 def _pooled(sums: Sums) -> list[Array]:
     """The sums over all arms, and how many have data, each as a row of lanes."""
-    return _over_arms(jnp.ones_like(sums.pulls)[None], [*sums, 1.0 * (sums.pulls > 0)])
+    xp = current_hardware().xp
+    return _over_arms(xp.ones_like(sums.pulls)[None], [*sums, 1.0 * (sums.pulls > 0)])
 
 
 def _have_varied(count: Array, total: Array, squares: Array) -> Array:
@@ -126,10 +130,11 @@ def has_varied(sums: Sums) -> Array:
 
 def _centre_and_spread(sums: Sums) -> tuple[Array, Array]:
     """Return the mean and the standard deviation of all rewards, which is 0 until two differ."""
+    xp = current_hardware().xp
     count, total, squares, _ = _pooled(sums)
-    centre = total / jnp.maximum(count, 1e-30)
-    variance = squares / jnp.maximum(count, 1e-30) - centre**2
-    return centre, jnp.sqrt(jnp.where(_have_varied(count, total, squares), variance, 0))
+    centre = total / xp.maximum(count, 1e-30)
+    variance = squares / xp.maximum(count, 1e-30) - centre**2
+    return centre, xp.sqrt(xp.where(_have_varied(count, total, squares), variance, 0))
 
 
 def origin_below(sums: Sums, lowest_mean: Numbers, low: Numbers) -> Array:
@@ -137,11 +142,12 @@ def origin_below(sums: Sums, lowest_mean: Numbers, low: Numbers) -> Array:
 
     ``lowest_mean`` is that of the user's prior, or else infinite.
     """
+    xp = current_hardware().xp
     centre, spread = _centre_and_spread(sums)
-    means = jnp.where(sums.pulls > 0, sums.total / jnp.maximum(sums.pulls, 1e-30), centre)
-    worst = jnp.minimum(means.min(0, keepdims=True), lowest_mean)
-    room = jnp.where(spread > 0, _ROOM_BELOW * spread, jnp.maximum(abs(worst), 1))
-    return jnp.maximum(worst - room, low)
+    means = xp.where(sums.pulls > 0, sums.total / xp.maximum(sums.pulls, 1e-30), centre)
+    worst = xp.minimum(means.min(0, keepdims=True), lowest_mean)
+    room = xp.where(spread > 0, _ROOM_BELOW * spread, xp.maximum(abs(worst), 1))
+    return xp.maximum(worst - room, low)
 
 
 def unseen_reward(sums: Sums, top: float) -> Array:
@@ -149,11 +155,12 @@ def unseen_reward(sums: Sums, top: float) -> Array:
 
     That is a large one of all arms' rewards, and many times more for an arm with few sales.
     """
+    xp = current_hardware().xp
     centre, spread = _centre_and_spread(sums)
-    reach = jnp.maximum(spread**2 / jnp.maximum(centre, 1e-300), _UNSEEN_DEVIATIONS * spread)
-    reach = jnp.where(spread > 0, reach, jnp.maximum(centre, 1))
-    num_sales = sums.total**2 / jnp.maximum(sums.squares, 1e-300)
-    return jnp.minimum(centre + reach * (1 + _UNSEEN_SALE / (1 + num_sales) ** 2), top)
+    reach = xp.maximum(spread**2 / xp.maximum(centre, 1e-300), _UNSEEN_DEVIATIONS * spread)
+    reach = xp.where(spread > 0, reach, xp.maximum(centre, 1))
+    num_sales = sums.total**2 / xp.maximum(sums.squares, 1e-300)
+    return xp.minimum(centre + reach * (1 + _UNSEEN_SALE / (1 + num_sales) ** 2), top)
 
 
 def with_first_sales(sums: Sums, top: float) -> Sums:
@@ -167,15 +174,16 @@ def with_first_sales(sums: Sums, top: float) -> Sums:
 
 def learnt(sums: Sums, top: float) -> Prior:
     """With a row of lanes in each field."""
+    xp = current_hardware().xp
     count, total, squares, tried = _pooled(sums)
-    centre, varied = total / jnp.maximum(count, 1e-30), _have_varied(count, total, squares)
-    spread = jnp.sqrt(jnp.where(varied, squares / jnp.maximum(count, 1e-30) - centre**2, 1))
+    centre, varied = total / xp.maximum(count, 1e-30), _have_varied(count, total, squares)
+    spread = xp.sqrt(xp.where(varied, squares / xp.maximum(count, 1e-30) - centre**2, 1))
     # Standardised, they can be searched in float32.
     first = (sums.total - sums.pulls * centre) * (1 / spread)
     second = (sums.squares - centre * (2 * sums.total - sums.pulls * centre)) * spread**-2
     standard = sums.pulls, first, second, centre / spread, (top - centre) / spread, tried
-    strength = _strength(*stored(lambda: [x.astype(jnp.float32) for x in standard])).astype(
-        jnp.float64
+    strength = _strength(*stored(lambda: [x.astype(np.float32) for x in standard])).astype(
+        np.float64
     )
 
     arms, total_weighed, squares_weighed = _over_arms(
@@ -183,22 +191,23 @@ def learnt(sums: Sums, top: float) -> Prior:
     )
     mean = total_weighed / arms
     # The mean is itself uncertain, which matters when few arms have data.
-    strength = jnp.maximum((strength + 1) / (1 + 1 / arms) - 1, 1)
-    fitted = Prior(mean, jnp.maximum(squares_weighed / arms - mean**2, 1e-15 * mean**2), strength)
-    doubt = _are_not_clicks(total, squares, top) * 4 / jnp.maximum(tried, 2)
+    strength = xp.maximum((strength + 1) / (1 + 1 / arms) - 1, 1)
+    fitted = Prior(mean, xp.maximum(squares_weighed / arms - mean**2, 1e-15 * mean**2), strength)
+    doubt = _are_not_clicks(total, squares, top) * 4 / xp.maximum(tried, 2)
     fitted = _with_large_rewards(fitted, doubt)
 
     # Until two rewards differ there is no scale, so a pseudo-observation at each end gives one.
-    end = jnp.clip(2 * centre, 1, top)
+    end = xp.clip(2 * centre, 1, top)
     mean = (total + end) / (count + 2)
     variance = (squares + end**2) / (count + 2) - mean**2
     guess = Prior(mean, variance, variance / _first_guess(mean, top - mean, variance) - 1)
-    return Prior(*(jnp.where(varied, a, b) for a, b in zip(fitted, guess, strict=True)))
+    return Prior(*(xp.where(varied, a, b) for a, b in zip(fitted, guess, strict=True)))
 
 
 def _first_guess(below: Array, above: Array, variance: Numbers) -> Array:
     """Of the variance between arms: that of a flat prior, or for rare rewards an exponential."""
-    return jnp.minimum(jnp.minimum(below, above) ** 2, variance / 3)
+    xp = current_hardware().xp
+    return xp.minimum(xp.minimum(below, above) ** 2, variance / 3)
 
 
 def _with_large_rewards(prior: Prior, weight: Array) -> Prior:
@@ -216,10 +225,11 @@ def _strength(
     n: Array, first: Array, second: Array, below: Array, above: Array, tried: Array
 ) -> Array:
     """At which the posteriors' second moments average to the prior's, from a grid of them."""
+    xp = current_hardware().xp
     # Even if all arms are alike, the first guess keeps it under this.
-    log_most = jnp.log(4 * (1 + tried / _PSEUDO_ARMS) / _first_guess(below, above, 1.0)).clip(1, 20)
+    log_most = xp.log(4 * (1 + tried / _PSEUDO_ARMS) / _first_guess(below, above, 1.0)).clip(1, 20)
     steps = np.linspace(0, 1, 6 if len(n) <= _FEW_ARMS else 12, dtype=np.float32)[:, None]
-    strengths = jnp.exp(steps * log_most)
+    strengths = xp.exp(steps * log_most)
     weights = stored(lambda: 1 / (n[None] + strengths[:, None]))
     arms, mean, square = _over_arms(weights, [n, first, second])
     mean = mean / arms
@@ -239,28 +249,30 @@ def _strength(
     excess += _PSEUDO_ARMS * (_first_guess(below + mean, above - mean, variance) / between - 1)
 
     # The excess turns positive at the root.
-    share = jnp.clip(excess[:-1] / (excess[:-1] - excess[1:]), 0, 1)
+    share = xp.clip(excess[:-1] / (excess[:-1] - excess[1:]), 0, 1)
     crossings = strengths[:-1] * (strengths[1:] / strengths[:-1]) ** share
-    root = jnp.where(excess[1:] > 0, crossings, strengths[-1:]).min(0, keepdims=True)
-    return jnp.where(excess[:1] > 0, 1, root)
+    root = xp.where(excess[1:] > 0, crossings, strengths[-1:]).min(0, keepdims=True)
+    return xp.where(excess[:1] > 0, 1, root)
 
 
 def beta_shapes(sums: Sums, prior: Prior, top: float) -> Array:
     """Of the beta on [0, top] that has the mean and variance of the bootstrapped mean."""
+    xp = current_hardware().xp
     count = sums.pulls + prior.strength
     mean = (sums.total + prior.strength * prior.mean) / count
     square = (sums.squares + prior.strength * (prior.variance + prior.mean**2)) / count
-    variance = jnp.maximum(square - mean**2, 1e-15 * square) / (count + 1)
-    both = jnp.maximum(mean * (top - mean) / variance - 1, 0) / top
+    variance = xp.maximum(square - mean**2, 1e-15 * square) / (count + 1)
+    both = xp.maximum(mean * (top - mean) / variance - 1, 0) / top
     is_first = np.array([True, False])[:, None, None]
-    return jnp.clip(both[None] * jnp.where(is_first, mean[None], top - mean[None]), 1e-9, 1e30)
+    return xp.clip(both[None] * xp.where(is_first, mean[None], top - mean[None]), 1e-9, 1e30)
 
 
 def top_of_dense_rewards(sums: Sums, top: float) -> Array:
     """Return how large an unseen reward may be: ``top``, unless the rewards lie far above 0."""
+    xp = current_hardware().xp
     centre, spread = (row[0] for row in _centre_and_spread(sums))
     reach = _UNSEEN_DEVIATIONS * spread
-    return jnp.where((spread > 0) & (centre > reach), centre + reach, top)
+    return xp.where((spread > 0) & (centre > reach), centre + reach, top)
 
 
 def safeguard(sums: Sums, top: float, unseen: Numbers = None) -> Array:
@@ -270,17 +282,18 @@ def safeguard(sums: Sums, top: float, unseen: Numbers = None) -> Array:
     at the top would lift some arm above the best, held under a cap that falls as 1 / sqrt(pulls).
     ``unseen`` takes the place of the top in that chance.
     """
+    xp = current_hardware().xp
     count, total, squares, arms = (row[0] for row in _pooled(sums))
 
     def share() -> Array:
-        means = jnp.where(sums.pulls > 0, sums.total / jnp.maximum(sums.pulls, 1e-30), -1)
+        means = xp.where(sums.pulls > 0, sums.total / xp.maximum(sums.pulls, 1e-30), -1)
         best = means.max(0)
-        gaps = jnp.where(
-            (means >= 0) & (means < best[None]), sums.pulls * (best[None] - means), jnp.inf
+        gaps = xp.where(
+            (means >= 0) & (means < best[None]), sums.pulls * (best[None] - means), np.inf
         )
-        cap = _SAFEGUARD * arms / jnp.maximum(arms - 1, 1) / jnp.sqrt(jnp.maximum(count, 1))
-        lift = jnp.maximum((top if unseen is None else unseen) - best, 1e-300)
-        return jnp.where(needed, jnp.minimum(cap, jnp.exp(-gaps.min(0) / lift)), 0)
+        cap = _SAFEGUARD * arms / xp.maximum(arms - 1, 1) / xp.sqrt(xp.maximum(count, 1))
+        lift = xp.maximum((top if unseen is None else unseen) - best, 1e-300)
+        return xp.where(needed, xp.minimum(cap, xp.exp(-gaps.min(0) / lift)), 0)
 
     needed = _are_not_clicks(total, squares, top)
-    return with_shortcut(needed.any(), share, lambda: jnp.zeros_like(count))
+    return with_shortcut(needed.any(), share, lambda: xp.zeros_like(count))

@@ -9,10 +9,12 @@ from jaxboot._core import archive
 from jaxboot.bandits.policies import totals
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.names import Name, Names, Retired
-from jaxboot.bandits.policies.state import State, rearranged
+from jaxboot.bandits.policies.periods import REMEMBERED
+from jaxboot.bandits.policies.state import Periods, State, rearranged
 
 _FORMAT = 4
 _LISTS_OF_NAMES = "arms", "retired", "feature_names"
+_MEMBERS_OF_PERIODS = "period_totals", "period_codes", "num_periods"
 
 
 def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
@@ -26,6 +28,8 @@ def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
     }
     if state._shared is not None:
         arrays["shared"] = state._shared
+    if state._periods is not None:
+        arrays |= dict(zip(_MEMBERS_OF_PERIODS, state._periods, strict=True))
     _restored(policy, arrays)  # a state that could not be loaded must not replace one
     archive.save(path, _FORMAT, dict(policy._owner), arrays)
 
@@ -111,7 +115,19 @@ def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
         retired,
         np.asarray(arrays["num_decays"]),
         shared,
+        _restored_periods(policy, arrays) if "period_totals" in arrays else None,
     )
     if state.counts.min() < -1e-6:
         raise ValueError("An arm has a negative count.")
     return state
+
+
+def _restored_periods(policy: RewardModel, arrays: dict[str, Any]) -> Periods:
+    periods = Periods(*(np.asarray(arrays[name]) for name in _MEMBERS_OF_PERIODS))
+    places = max(periods.parts.size // (6 * policy._num_cells), 2)
+    shapes = (2, places * policy._num_cells, 3), (REMEMBERED, 2), ()
+    for name, array, kinds, shape in zip(
+        _MEMBERS_OF_PERIODS, periods, ("f", "u", "i"), shapes, strict=True
+    ):
+        archive.check_array(name, array, kinds, shape)
+    return periods

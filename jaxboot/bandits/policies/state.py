@@ -1,17 +1,16 @@
 """A policy's state, which is sums for each arm, and the arithmetic on it."""
 
-from collections.abc import Iterable
-from functools import partial
-from typing import Any, cast
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.execution.capacity import padded
 from jaxboot._core.execution.hardware import runs_now
-from jaxboot._core.execution.placement import brought_back, run_on_device, stays_on_device, together
+from jaxboot._core.execution.placement import brought_back, stays_on_device
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.tree import Tree, static
@@ -21,19 +20,44 @@ from jaxboot._core.types import (
     Numbers,
     OptionalArray,
     PyTree,
-    as_float,
     is_traced,
     namespace,
 )
 from jaxboot.bandits.policies import totals as _totals
-from jaxboot.bandits.policies.argument import Argument
-from jaxboot.bandits.policies.feedback import Feedback
-from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
+from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.names import UNKNOWN, Names, Retired
-from jaxboot.bandits.serving.requests import numbers_or_gaps, padded_size
 
-_CANCELLED = 1e-12  # of a sum, which holds 48 bits
-_SMALL_STATE = 2**13  # values, which take less time to add up than to pick from
+
+class Backlog:
+    """Totals that have yet to take in some rows, which they do when they are first read.
+
+    A state never changes, so each update would otherwise copy the sums of the whole catalogue.
+    """
+
+    def __init__(
+        self,
+        parts: np.ndarray,
+        batches: tuple[PyTree, ...],
+        size: int,
+        add: Callable[..., np.ndarray],
+    ) -> None:
+        self.work = parts, batches, size  # one attribute, so that a thread sees all of it or none
+        self._add = add
+
+    def settled(self) -> np.ndarray:
+        parts, batches, _ = self.work
+        if batches:
+            parts = self._add(parts, batches)
+            self.work = parts, (), 0
+        return parts
+
+
+class Periods(NamedTuple):
+    """The latest periods' own sums, in a ring. ``periods.py`` tells how they are used."""
+
+    parts: AnyArray  # (2, (1 + open periods) x cells, sums), as if each period were a group
+    codes: AnyArray  # (remembered periods, 2): the two words of each one's label
+    num_seen: Numbers
 
 
 @entry_points
@@ -50,6 +74,20 @@ class State(Tree):
     _retired: Retired = static(default=Retired())
     _num_decays: Numbers = 0  # by which merge tells that a shard no longer holds all of its base
     _shared: OptionalArray = None  # (2, sums), of those that belong to no arm
+    _periods: Periods | None = None
+
+    @cached_property
+    def _last_fit(self) -> list[tuple[Any, Any]]:
+        """A place for the policy that last served from this state, and for its fit."""
+        return [(None, None)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self._replace(_totals=self._totals))
+
+    def _before_backlog(self) -> "State":
+        """Return it without the rows that wait, for checks that need only its form."""
+        totals = vars(self)["_totals"]
+        return self._replace(_totals=totals.work[0]) if type(totals) is Backlog else self
 
     @property
     def counts(self) -> AnyArray:
@@ -65,89 +103,20 @@ class State(Tree):
         return counts.reshape(*counts.shape[:-1], groups, -1) if groups else counts
 
 
-def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
-    """NumPy adds checked feedback in less time than JAX takes to receive it."""
-    if (where := feedback.where) is not None:
-        feedback = jax.tree.map(lambda rows: rows[where], feedback)
-    cells, groups = feedback.arms.astype(np.intp, copy=False), feedback.groups
-    cells = cells if groups is None else cells + policy.num_arms * groups.astype(np.intp)
-    parts = np.asarray(state._totals)
-    if feedback.replaces is not None:
-        is_logged = parts[0, cells, 0] > 0
-        _check_replaced(policy, state, feedback.replaces, is_logged)
-        # The views of an arm that was reset are forgotten, like those of one that was retired.
-        cells, feedback = jax.tree.map(lambda rows: rows[is_logged], (cells, feedback))
-        state = state._replace(num_rejected=state.num_rejected + np.int32((~is_logged).sum()))
-    if parts.size < _SMALL_STATE or len(cells) >= parts.shape[1] or not policy._is_built_in:
-        sums, shared = _sums_of(policy, cells, feedback)
-        return _with_parts(
-            state, _plus(parts, sums, feedback), _plus(state._shared, shared, feedback)
-        )
-    # Only the cells that were shown are summed. The rest are copied as they are.
-    shown, numbers = np.unique(cells, return_inverse=True)
-    sums, shared = _sums_of(
-        policy._replace(num_arms=len(shown), num_groups=None), numbers, feedback
-    )
-    parts = parts.copy()
-    parts[:, shown] = _plus(parts[:, shown], sums, feedback)
-    return _with_parts(state, parts, _plus(state._shared, shared, feedback))
+def _settled_totals(state: State) -> AnyArray:
+    totals = vars(state)["_totals"]
+    return totals.settled() if type(totals) is Backlog else totals
 
 
-def _check_replaced(
-    policy: RewardModel, state: State, former: AnyArray, is_logged: AnyArray
-) -> None:
-    if not state._num_decays and not is_logged.all():
-        raise ValueError(
-            "replaces= is for rewards that were logged, but one of these arms has none."
-        )
-    if state._num_decays and (former != _weightless_reward(policy)).any():
-        raise ValueError(
-            "After a decay or a reset, what is left of a former reward is not known, so replaces= "
-            f"takes only {_weightless_reward(policy):g}."
-        )
-
-
-def _weightless_reward(policy: RewardModel) -> Numbers:
-    """Return the reward that adds to no sum but a count, so that its age does not matter."""
-    low, _ = policy.reward_bounds()
-    return namespace(low).maximum(low, 0)
-
-
-def _sums_of(
-    policy: RewardModel, cells: AnyArray, feedback: Feedback
-) -> tuple[AnyArray, OptionalArray]:
-    """Return what the rows add to the totals, and to the shared sums if there are any."""
-    xp, contexts, (low, high) = namespace(cells), feedback.contexts, policy.reward_bounds()
-    sums: Numbers = None
-    shared: Numbers = 0 if policy._num_shared_sums else None
-    for given, counts, sign in feedback.parts():
-        # A bound that was rounded to the rewards' own type may lie just outside the true one.
-        rewards = xp.minimum(xp.maximum(given.astype(float), low), high)
-        frequencies = None if counts is None else counts.astype(float)
-        own = policy.sums(cells, rewards, contexts, frequencies)
-        sums = own if sums is None else sums + sign * own
-        if shared is not None:
-            weights = (cells < policy._num_cells) * (1.0 if frequencies is None else frequencies)
-            shared = shared + sign * policy._shared_sums(rewards, contexts, weights)
-    return sums, shared
-
-
-def _plus(parts: OptionalArray, sums: OptionalArray, feedback: Feedback) -> OptionalArray:
-    if parts is None:
-        return None
-    xp = namespace(sums)
-    old = _totals.join(xp.asarray(parts))
-    new = old + sums
-    if feedback.replaces is not None:  # the rounding of a refunded sale must not pass for a sale
-        new = xp.where(abs(new) < _CANCELLED * abs(old), 0, new)
-    return _totals.split(new)
+# Whatever reads the field, JAX included, finds an array there.
+State._totals = property(_settled_totals, lambda state, totals: state._set("_totals", totals))  # type: ignore[assignment]
 
 
 def _with_totals(state: State, totals: AnyArray, shared: OptionalArray) -> State:
-    return _with_parts(state, _totals.split(totals), shared)
+    return with_parts(state, _totals.split(totals), shared)
 
 
-def _with_parts(state: State, parts: AnyArray, shared: OptionalArray) -> State:
+def with_parts(state: State, parts: AnyArray, shared: OptionalArray) -> State:
     """They go where the old ones lay."""
     if isinstance(state._totals, jax.Array) and state._totals.committed:
         parts = jax.device_put(parts, state._totals.sharding)
@@ -158,101 +127,32 @@ def rearranged(state: State, policy: RewardModel) -> State:
     """For the policy's named arms."""
     old, new = cast(Names, state._names), cast(Names, policy._names)
     places = np.array([old.places.get(name, UNKNOWN) for name in new.all])
-    totals = _totals.join(np.asarray(state._totals)).reshape(-1, len(old), policy.num_sums)
-    moved = np.where(places[:, None] == UNKNOWN, 0, totals[:, places]).reshape(-1, policy.num_sums)
+
+    def moved(parts: AnyArray) -> AnyArray:
+        by_arm = np.asarray(parts).reshape(2, -1, len(old), policy.num_sums)
+        kept = np.where(places[:, None] == UNKNOWN, 0, by_arm[:, :, places])
+        return kept.reshape(2, -1, policy.num_sums)
+
+    if (periods := state._periods) is not None:
+        state = state._replace(_periods=periods._replace(parts=moved(periods.parts)))
     retired = state._retired.after_change(old, new)
-    return _with_totals(state, moved, state._shared)._replace(
+    return with_parts(state, moved(state._totals), state._shared)._replace(
         _owner=policy._owner, _names=new, _retired=retired
     )
 
 
-def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[State, bool]:
-    """Return the new state, and whether every row was valid."""
-    # Padded by a small program, batches of many sizes share the large one.
-    rows = run_on_device(_padded_rows, feedback, padded_size(max(len(feedback.arms), 2)))
-    with jax.enable_x64(True):
-        inputs = state._totals, state._shared, state._num_decays, rows
-        totals, shared, rejected = _added(policy, *together(inputs))
-    num_rejected = np.array(state.num_rejected) + np.asarray(rejected)
-    return state._replace(_totals=totals, _shared=shared, num_rejected=num_rejected), not rejected
-
-
-def _padded_rows(feedback: Feedback, size: int) -> Feedback:
-    where = jnp.ones(len(feedback.arms), bool) if feedback.where is None else feedback.where
-    return jax.tree.map(lambda rows: padded(rows, size, 0), feedback._replace(where=where))
-
-
-def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
-    """With no contexts, the state and the feedback may have a last axis of separate bandits."""
-    # The state's settings and names stay outside, where new ones compile nothing.
-    totals, shared, rejected = _added(
-        policy, state._totals, state._shared, state._num_decays, feedback
-    )
-    return state._replace(
-        _totals=totals, _shared=shared, num_rejected=state.num_rejected + rejected
-    )
-
-
-@_totals.in_float64
-def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
-    low, high = argument.in_float64().reward_bounds()
-    # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
-    slack = 2.0**-23 * jnp.maximum(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
-    least, most = (jnp.asarray(end, rewards.dtype) for end in (low - slack, high + slack))
-    return (rewards >= least) & (rewards <= most)
-
-
-@kernel()
-def _added(
-    argument: Argument,
-    parts: AnyArray,
-    shared: OptionalArray,
-    num_decays: Numbers,
-    feedback: Feedback,
-) -> tuple[Array, OptionalArray, Array]:
-    """Return the new totals and shared sums, and the number of rows that were rejected."""
-    policy = argument.policy
-    arms, rewards, contexts, where, frequencies, groups, replaces, exposure = feedback
-    rewards, replaces = jax.tree.map(as_float, (rewards, replaces))
-    cells = numbers_or_gaps(arms, policy.num_arms)
-    valid = (cells >= 0) & _are_within_bounds(argument, rewards)
-    if contexts is not None:
-        valid &= (jnp.abs(contexts) <= LARGEST_VALUE).all(1)
-    for counts in jax.tree.leaves((frequencies, exposure)):
-        valid &= (counts >= 0) & (counts <= LARGEST_VALUE)
-    if groups is not None:
-        groups = numbers_or_gaps(groups, policy.num_groups or 1)
-        cells, valid = cells + policy.num_arms * groups, valid & (groups >= 0)
-    if replaces is not None:
-        valid &= _are_within_bounds(argument, replaces) & (jnp.asarray(parts)[0, cells, 0] > 0)
-        valid &= (num_decays == 0) | (replaces == _weightless_reward(policy))
-    rejected = ~valid if where is None else where & ~valid
-    used = valid if where is None else where & valid
-    cells = jnp.where(used, cells, policy._num_cells)
-    rows = Feedback(None, rewards, None, None, frequencies, None, replaces, exposure)  # type: ignore[arg-type]
-    rows = jax.tree.map(lambda values: jnp.where(used, values, 0), rows)
-    rows = rows._replace(
-        contexts=None if contexts is None else jnp.where(used[:, None], contexts, 0)
-    )
-
-    @_totals.in_float64
-    def add(argument: Argument, old: PyTree, cells: Array, rows: Feedback) -> PyTree:
-        rows = jax.tree.map(lambda array: array.astype(jnp.float64), rows)
-        return [
-            *map(partial(_plus, feedback=rows), old, _sums_of(argument.in_float64(), cells, rows))
-        ]
-
-    totals, shared = add(argument, (parts, shared), cells, rows)
-    return totals, shared, rejected.sum(0, dtype=jnp.int32)
-
-
-def _is_on_host(*trees: PyTree) -> bool:
+def is_on_host(*trees: PyTree) -> bool:
     return runs_now(trees) and not stays_on_device(trees)
 
 
 def scaled(state: State, factors: AnyArray) -> State:
-    xp = np if _is_on_host(state, factors) else jnp
+    xp = np if is_on_host(state, factors) else jnp
     state = state._replace(_num_decays=xp.asarray(state._num_decays) + (factors < 1).any())
+    if (periods := state._periods) is not None:
+        repeats = periods.parts.shape[1] // factors.size if factors.ndim else None
+        own = factors if repeats is None else namespace(factors).tile(factors, repeats)
+        alone = state._replace(_totals=periods.parts, _periods=None)
+        state = state._replace(_periods=periods._replace(parts=scaled(alone, own)._totals))
     # What arms share fades no faster than any of them, so that it still holds all their rows.
     if xp is np:
         totals = _totals.join(np.asarray(state._totals)) * factors.reshape(-1, 1)
@@ -317,10 +217,10 @@ def pooled(states: tuple[State, ...], base: State | None) -> State:
         return _totals.split(combine(map(_totals.join, each)))
 
     totals, shared = [x._totals for x in parts], [x._shared for x in parts if x._shared is not None]
-    if _is_on_host(parts):
+    if is_on_host(parts):
         first = first._replace(num_rejected=combine(np.asarray(x.num_rejected) for x in parts))
         totals, shared = jax.device_get((totals, shared))
-        return _with_parts(first, add(totals), add(shared) if shared else None)
+        return with_parts(first, add(totals), add(shared) if shared else None)
     add_in_jax = _totals.in_float64(add)
     return first._replace(
         _totals=add_in_jax(totals),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import with_shortcut
+from jaxboot._core.execution.hardware import current_hardware, with_shortcut
 from jaxboot._core.types import AnyArray, Data, Flag, Numbers, namespace
 from jaxboot.bandits.policies import prior as _prior
 from jaxboot.bandits.policies.model import LARGEST_VALUE
@@ -104,6 +104,10 @@ class Thompson(Policy):
     def _knows_scale(self, totals: AnyArray) -> Flag:
         return not self._is_open or not isinstance(self.prior, str) or totals[:, 2].any()
 
+    def _scale_for_periods(self) -> tuple[float, bool] | None:
+        is_own = type(self).increments is Thompson.increments
+        return (self._top, self._is_signed) if is_own else None
+
     def _from_format(self, version: int, totals: np.ndarray) -> np.ndarray:
         sums = Sums(*totals.T)
         if version == 1:  # its last sum was of r (1 - r), which loses small rewards' squares
@@ -114,30 +118,32 @@ class Thompson(Policy):
 
     def _sums(self, totals: Array) -> tuple[Sums, Array | None]:
         """Return sums of rewards that are not negative, and their origin if it is not the bound."""
+        xp = current_hardware().xp
         pulls, total, squares = (totals[:, i] for i in range(3))
-        total = total if self._is_signed else jnp.maximum(total, 0)
+        total = total if self._is_signed else xp.maximum(total, 0)
         # A click in a place that is seldom seen may come before a whole view has been counted.
-        pulls = jnp.maximum(pulls, jnp.where(squares > 0, total * total / squares, 0))
-        squares = jnp.maximum(squares, 0)  # a reward that was replaced leaves its rounding behind
+        pulls = xp.maximum(pulls, xp.where(squares > 0, total * total / squares, 0))
+        squares = xp.maximum(squares, 0)  # a reward that was replaced leaves its rounding behind
         sums = Sums(pulls, total, squares)
         if not self._is_signed:
             return sums, None
-        lowest_mean = np.inf if isinstance(self.prior, str) else jnp.asarray(self.prior)[0].min()
+        lowest_mean = np.inf if isinstance(self.prior, str) else xp.asarray(self.prior)[0].min()
         origin = _prior.origin_below(sums, lowest_mean, self.bounds[0])
         return sums.measured_from(origin), origin
 
     def least_exploration(self, totals: Array) -> Array:
+        xp = current_hardware().xp
         least = super().least_exploration(totals)
         if self._is_flat:
             return least
         sums, _ = self._sums(totals)
         unseen = _prior.top_of_dense_rewards(sums, self._top) if self._is_signed else None
-        return jnp.maximum(least, _prior.safeguard(sums, self._top, unseen))
+        return xp.maximum(least, _prior.safeguard(sums, self._top, unseen))
 
     def posterior(self, totals: Array) -> _Posterior:
         (sums, origin), top = self._sums(totals), self._top
         if self._is_flat:
-            flat = Prior(*map(jnp.float64, (0.5, 0.25, 2)))
+            flat = Prior(*map(current_hardware().xp.float64, (0.5, 0.25, 2)))
             return _Posterior(_prior.beta_shapes(sums, flat, top), _of_rewards_alone(sums))
         prior = self._prior_for(sums, origin)
         if isinstance(self.prior, str):
@@ -145,6 +151,7 @@ class Thompson(Policy):
         return _Posterior(_prior.beta_shapes(sums, prior, top), None, origin)
 
     def _prior_for(self, sums: Sums, origin: Array | None) -> Prior:
+        xp = current_hardware().xp
         prior, top = _prior.learnt(sums, self._top), self._top
         if isinstance(self.prior, str):
             return prior
@@ -152,7 +159,7 @@ class Thompson(Policy):
         mean = mean if origin is None else mean - origin
         # They are as near to the bounds as the rewards have been, so clicks stay clicks.
         variance = prior.variance * (mean * (top - mean)) / (prior.mean * (top - prior.mean))
-        variance = jnp.where(_prior.has_varied(sums)[None] | (top == 1), variance, mean**2)
+        variance = xp.where(_prior.has_varied(sums)[None] | (top == 1), variance, mean**2)
         return Prior(mean, variance, strength)
 
     def _hopeful_posterior(self, totals: Array) -> _Posterior | None:
@@ -200,17 +207,18 @@ def _deviance(y: Array) -> Array:
 
 
 def _of_rewards_alone(sums: Sums) -> tuple[Array, Array]:
+    xp = current_hardware().xp
     count, total, squares = sums
     # Only these differences need float64. The last is count**2 times the variance.
     wide = count, total, count - total, total - squares, squares * count - total * total
-    count, total, rest, inner, spread = (jnp.maximum(x, 0).astype(jnp.float32) for x in wide)
+    count, total, rest, inner, spread = (xp.maximum(x, 0).astype(np.float32) for x in wide)
     clicks = (inner == 0) | (total * rest < 1e-30)
-    ratio = jnp.clip(total * rest / spread, 1, 1e12)
+    ratio = xp.clip(total * rest / spread, 1, 1e12)
     # A beta whose shapes add up to `strength` has the variance of the bootstrapped mean.
     strength = count * ratio + (ratio - 1)
-    sides = jnp.where(_SIDES == 0, total[None], rest[None])
-    shapes = jnp.where(clicks[None], sides + 1, sides * (strength / count)[None])
-    return shapes, jnp.where(clicks, 0, count)
+    sides = xp.where(_SIDES == 0, total[None], rest[None])
+    shapes = xp.where(clicks[None], sides + 1, sides * (strength / count)[None])
+    return shapes, xp.where(clicks, 0, count)
 
 
 def _flat_draw(own: Address, sides: Address, shapes: Array, count: Array) -> Array:

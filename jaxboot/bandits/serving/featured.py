@@ -12,21 +12,27 @@ from jaxboot.bandits.policies import totals as _totals
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.model import LARGEST_VALUE
 from jaxboot.bandits.serving.decisions import Offer, decide, tabulate
-from jaxboot.bandits.serving.posterior import Server, exploration_threshold, ranked
+from jaxboot.bandits.serving.posterior import Fit, Server, exploration_threshold, ranked
 from jaxboot.bandits.serving.requests import Request
 from jaxboot.random import Noise, stream_of
 
 Sums = tuple[AnyArray, AnyArray]  # the arms' own, and the shared ones
 
 
-def server_of(argument: Argument, stream: AnyArray, sums: Sums) -> Server:
+def traced_fit(argument: Argument, sums: Sums) -> Fit:
     @_totals.in_float64
-    def fit(sums: tuple[Array, Array], argument: Argument) -> tuple[hybrid_model.Posterior, Array]:
+    def fit(sums: tuple[Array, Array], argument: Argument) -> Fit:
         totals, shared = map(_totals.join, sums)
         threshold = exploration_threshold(argument.in_float64(), totals)
-        return hybrid_model.fit(totals, shared), threshold
+        return Fit(hybrid_model.fit(totals, shared), threshold, totals[:, 0] == 0)
 
-    return Server(argument.policy, stream, *fit(sums, argument), {})
+    return fit(sums, argument)
+
+
+def server_of(argument: Argument, stream: AnyArray, known: Fit | Sums) -> Server:
+    return Server.of(
+        argument, stream, known if isinstance(known, Fit) else traced_fit(argument, known)
+    )
 
 
 def _shared_normals(server: Server, width: int, count: int) -> tuple[Array, Array]:
@@ -71,7 +77,7 @@ def answers(
             )
         values = stored(lambda: server.posterior.values(arms, own, *(shared or normals)))
         ties = lax.broadcasted_iota(jnp.int32, (width, 1, 1), 0)  # the offsets' noise leaves none
-        winners = ranked(values, ties, offer.allowed[..., None], length)  # type: ignore[index]
+        winners = ranked(values, lambda: ties, offer.allowed[..., None], length)  # type: ignore[index]
         chosen = (tabulate if question == "table" else decide)(offer, lanes, winners)
         return (chosen[0], None) if is_fresh else chosen
 
@@ -83,15 +89,18 @@ def answers(
 def ask(
     argument: Argument,
     key: Array,
-    sums: Sums,
+    known: Fit | Sums,
     request: Request,
     features: AnyArray,
     count: int,
     length: int,
     question: str,
+    first: Count = 0,
 ) -> PyTree:
-    server = server_of(argument, stream_of(key), sums)
-    return by_platform(lambda on: answers(server, request, features, count, length, question, on))
+    server = server_of(argument, stream_of(key), known)
+    return by_platform(
+        lambda on: answers(server, request, features, count, length, question, on, first)
+    )
 
 
 @kernel("count")

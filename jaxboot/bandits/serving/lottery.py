@@ -6,20 +6,25 @@ by one, and all the others, the *crowd*, enter each draw as a few anonymous valu
 a place that the crowd has won by a lottery, in which each arm holds tickets by its own chance.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import Hardware, stored
-from jaxboot._core.execution.tiles import map_tiles, take
+from jaxboot._core.execution.hardware import Hardware, current_hardware, stored
+from jaxboot._core.execution.programs import kernel
+from jaxboot._core.execution.tiles import map_tiles, take, take_along
+from jaxboot._core.grouping import group_sums
 from jaxboot._core.types import AnyArray
 from jaxboot.bandits.serving.posterior import Server, evenly_apart, ranked, tie_breakers
 from jaxboot.bandits.serving.requests import LONGEST_SLATE
 from jaxboot.random import Address, Purpose, to_index
 
 FEW_ARMS = 64
+FEW_CANDIDATES = 1024  # a longer list that a whole batch shares is served as a catalogue is
 _TICKETS = 2**30
 
 
@@ -29,33 +34,33 @@ class Lottery(NamedTuple):
 
     def chances(self, size: int) -> Array:
         """(position, place)"""
+        xp = current_hardware().xp
         length, draws = self.winners.shape
-        bins = jnp.where(self.winners >= 0, self.winners, size + (self.winners == -1))
-        counts = (
-            jnp.zeros((length, size + 2), jnp.float32).at[jnp.arange(length)[:, None], bins].add(1)
-        )
+        bins = xp.where(self.winners >= 0, self.winners, size + (self.winners == -1))
+        bins += (size + 2) * xp.arange(length, dtype=np.int32)[:, None]
+        ones = xp.ones(bins.size, np.float32)
+        counts = group_sums(ones, bins.ravel(), length * (size + 2)).reshape(length, -1)
         if self.tickets is None:
             return counts[:, :size] / draws
-        shares = self.tickets.astype(jnp.float32) / jnp.maximum(
-            self.tickets.sum(dtype=jnp.int32), 1
-        ).astype(jnp.float32)
+        shares = self.tickets.astype(np.float32) / xp.maximum(
+            self.tickets.sum(dtype=np.int32), 1
+        ).astype(np.float32)
         return (counts[:, :size] + counts[:, size, None] * shares[None]) / draws
 
     def slates(self, stream: AnyArray, decisions: Array, draws: Array) -> Array:
         """(position, decision), from the given shared draw of each."""
-        places = jnp.take(self.winners, draws, 1, mode="clip")
+        xp = current_hardware().xp
+        places = xp.take(self.winners, draws, 1, mode="clip")
         if self.tickets is None:
             return places
-        ends = self.tickets.cumsum(dtype=jnp.int32)
+        ends = self.tickets.cumsum(dtype=np.int32)
         word, spare, *_ = Address(stream, decisions).words(Purpose.CHOICE, 1)
         # No arm holds as many tickets as lie between two of these, so a slate has no arm twice.
         drawn = stored(
             lambda: evenly_apart(to_index(word, spare, ends[-1], 2**31), ends[-1], len(places))
         )
-        own = jnp.take_along_axis(drawn, -2 - places, 0, mode="clip")
-        return jnp.where(
-            places < -1, jnp.searchsorted(ends, own, "right").astype(jnp.int32), places
-        )
+        own = take_along(drawn, -2 - places, 0)
+        return xp.where(places < -1, xp.searchsorted(ends, own, "right").astype(np.int32), places)
 
 
 def hold_lottery(
@@ -63,20 +68,25 @@ def hold_lottery(
     cells: Array | None,
     allowed: Array,
     length: int,
-    counts: Array,
+    has_a_crowd: bool,
     hardware: Hardware,
 ) -> Lottery:
-    """``cells`` and ``allowed`` are columns, and ``counts`` has the pulls of every cell."""
-    size, num_draws = len(allowed), server.policy.num_draws
-    draws = lax.iota(jnp.uint32, num_draws)
-    if size <= FEW_ARMS or length > LONGEST_SLATE:
-        values = server.values(num_draws, cells, None, hardware)
-        return Lottery(
-            ranked(values, tie_breakers(server.stream, draws, cells, size), allowed, length)
-        )
+    """Draw the slates of one offer, whose ``cells`` and ``allowed`` are columns."""
+    xp, size, num_draws = hardware.xp, len(allowed), server.policy.num_draws
+    if has_a_crowd and length <= LONGEST_SLATE:
+        cells = xp.arange(size, dtype=np.int32)[:, None] if cells is None else cells
+        among_a_crowd = _among_a_crowd if xp is np else _among_a_crowd.function
+        return among_a_crowd(server, cells, allowed, length)
+    values = server.values(num_draws, cells, None, hardware)
+    ties = partial(tie_breakers, server.stream, xp.arange(num_draws, dtype=np.uint32), cells, size)
+    return Lottery(ranked(values, ties, allowed, length))
 
-    cells = lax.iota(jnp.int32, size)[:, None] if cells is None else cells
-    weights, best, places = _survey(server, cells, allowed[:, 0], length, counts, hardware)
+
+@kernel("length")
+def _among_a_crowd(server: Server, cells: Array, allowed: Array, length: int) -> Lottery:
+    size, num_draws, hardware = len(allowed), server.policy.num_draws, current_hardware()
+    draws = lax.iota(jnp.uint32, num_draws)
+    weights, best, places = _survey(server, cells, allowed[:, 0], length, hardware)
     likeliest, head = lax.top_k(jnp.where(allowed[:, 0], weights, -1), FEW_ARMS)
     num_allowed = allowed.sum(dtype=jnp.int32)
     # A rarer winner might win none of the shared draws, and a crowd must be able to fill a slate.
@@ -88,13 +98,15 @@ def hold_lottery(
     values = server.values(num_draws, cells[head], None, hardware, first=num_draws)
     values = jnp.concatenate([values, anonymous[draws % len(anonymous)].T])
     enters = jnp.concatenate([leads, jnp.broadcast_to(crowd.any(), length)])[:, None]
-    winners = ranked(values, tie_breakers(server.stream, draws, None, len(values)), enters, length)
+    winners = ranked(
+        values, partial(tie_breakers, server.stream, draws, None, len(values)), enters, length
+    )
     names = jnp.concatenate([head, -2 - lax.iota(jnp.int32, length), jnp.full(1, -1, jnp.int32)])
     return Lottery(names[winners], _tickets(jnp.where(crowd, weights, 0), crowd, length))
 
 
 def _survey(
-    server: Server, cells: Array, allowed: Array, length: int, counts: Array, hardware: Hardware
+    server: Server, cells: Array, allowed: Array, length: int, hardware: Hardware
 ) -> tuple[Array, Array, Array]:
     """Each arm's rough chance of making the slate, and each draw's best values and places."""
     size, policy = len(cells), server.policy
@@ -123,7 +135,7 @@ def _survey(
     best, places = lax.top_k(jax.vmap(jnp.roll)(values.T, -starts[:, 0]), kept)
     places = (places + starts) % size
     wins = jnp.zeros(size, jnp.float32).at[places[:, :length]].add(1 / count)
-    alike = allowed & _is_like_a_new_arm(server, cells, allowed & (counts[cells[:, 0]] == 0))
+    alike = allowed & _is_like_a_new_arm(server, cells, allowed & server.is_new[cells[:, 0]])
     return (
         jnp.where(alike, jnp.where(alike, wins, 0).sum() / alike.sum(), wins).astype(jnp.float32),
         best,

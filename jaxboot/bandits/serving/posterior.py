@@ -5,6 +5,7 @@ Arms run along the first axis, and decisions or draws along the last. The totals
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,52 +13,69 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxboot._core.execution.hardware import Hardware, by_platform, stored
+from jaxboot._core.execution.hardware import NUMPY, Hardware, by_platform, current_hardware, stored
 from jaxboot._core.execution.loops import scan, varying_as
 from jaxboot._core.execution.tiles import map_tiles
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.bandits.policies import totals as _totals
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.model import RewardModel
+from jaxboot.bandits.serving.pairs import draw_pairs
 from jaxboot.random import Address, Noise, Purpose, to_index
 
 
+class Fit(NamedTuple):
+    """All that decisions need to know of a state."""
+
+    posterior: PyTree
+    threshold: Array  # for each group: a decision explores when its random word is at most this
+    is_new: Array  # for each cell, whether it has no data
+
+
+def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
+    """Fit the posterior, in NumPy or with x64 mode on.
+
+    With no contexts, the totals may end in an axis of bandits, one for each decision.
+    ``with_hopes`` gives the posterior a first axis, which holds any hopeful one too.
+    """
+    xp, totals = current_hardware().xp, _totals.join(parts)
+    is_new = totals[:, 0] == 0
+    if totals.ndim == 2 and policy.context_size is None:
+        totals = totals[..., None]
+    by_group = totals
+    if policy.num_groups:
+        by_group = xp.moveaxis(totals.reshape(policy.num_groups, policy.num_arms, -1), 0, -1)
+    posterior = policy.posterior(totals)
+    if with_hopes:
+        views = [x for x in (posterior, policy._hopeful_posterior(totals)) if x is not None]
+        posterior = jax.tree.map(lambda *each: xp.stack(each), *views)
+    posterior = jax.tree.map(lambda x: x.astype(np.float32), posterior)
+    return Fit(posterior, exploration_threshold(policy, by_group), is_new)
+
+
+def traced_fit(argument: Argument, parts: Array, with_hopes: bool = False) -> Fit:
+    @_totals.in_float64
+    def fit(parts: Array, argument: Argument) -> Fit:
+        return fit_of(argument.in_float64(), parts, with_hopes)
+
+    return by_platform(lambda _: fit(parts, argument))
+
+
 class Server(NamedTuple):
+    """A fitted policy with the random stream of one batch."""
+
     policy: RewardModel
     stream: AnyArray
     posterior: PyTree
-    threshold: Array  # for each group: a decision explores when its random word is at most this
+    threshold: Array
+    is_new: Array
     draw_inputs: dict[str, PyTree]
 
     @classmethod
-    def of(
-        cls, argument: Argument, stream: AnyArray, parts: Array, with_hopes: bool = False
-    ) -> "Server":
-        """With no contexts, the totals may end in an axis of bandits, one for each decision.
-
-        ``with_hopes`` gives the posterior a first axis, which holds any hopeful one too.
-        """
-        policy = argument.policy
-
-        @_totals.in_float64
-        def fit(parts: Array, argument: Argument) -> tuple[Any, Array]:
-            policy = argument.in_float64()
-            totals = by_group = _totals.join(parts)
-            if policy.num_groups:
-                by_group = jnp.moveaxis(
-                    totals.reshape(policy.num_groups, policy.num_arms, -1), 0, -1
-                )
-            posterior = policy.posterior(totals)
-            if with_hopes:
-                views = [x for x in (posterior, policy._hopeful_posterior(totals)) if x is not None]
-                posterior = jax.tree.map(lambda *each: jnp.stack(each), *views)
-            posterior = jax.tree.map(lambda x: x.astype(jnp.float32), posterior)
-            return posterior, exploration_threshold(policy, by_group)
-
-        one_for_all = parts.ndim == 3 and policy.context_size is None
-        parts = parts[..., None] if one_for_all else parts
-        posterior, threshold = by_platform(lambda _: fit(parts, argument))
-        return cls(policy, stream, posterior, threshold, argument.draw_inputs)
+    def of(cls, argument: Argument, stream: AnyArray, known: Fit | Array) -> "Server":
+        """Make one from a state's totals, or from a fit that was made of them before."""
+        fit = known if isinstance(known, Fit) else traced_fit(argument, known)
+        return cls(argument.policy, stream, *fit, argument.draw_inputs)
 
     def draws_a_tile(self, hardware: Hardware, num_arms: int) -> int:
         return max(
@@ -95,6 +113,11 @@ class Server(NamedTuple):
 
     def draw(self, lanes: Array, cells: Array | None, contexts: Array | None) -> Array:
         """A cell's values do not depend on which other cells are drawn."""
+        if current_hardware() is NUMPY:
+            cells = np.arange(self.policy.num_arms)[:, None] if cells is None else cells  # type: ignore[assignment]
+            return draw_pairs(
+                self.policy, self.stream, self.posterior, self.draw_inputs, cells, lanes
+            )
         own = self.narrowed(cells)
         chosen = None if cells is None else (cells, self.policy._num_cells)
         policy = own.policy._replace(**self.draw_inputs)
@@ -109,17 +132,18 @@ class Server(NamedTuple):
         first: int = 0,
     ) -> Array:
         """``count`` draws of the value of each of a column of cells."""
+        xp = current_hardware().xp
         size = self.policy.num_arms if cells is None else len(cells)
 
         def of_draws(cells: Array | None, draws: Array) -> Array:
             contexts = (
-                None if context is None else jnp.broadcast_to(context, (len(draws), len(context)))
+                None if context is None else xp.broadcast_to(context, (len(draws), len(context)))
             )
             return self.draw(draws, cells, contexts)
 
         def of_arms(places: Array) -> Array:
-            own = places.astype(jnp.int32)[:, None] if cells is None else cells[places]
-            return of_draws(own, first + lax.iota(jnp.uint32, count))
+            own = places.astype(np.int32)[:, None] if cells is None else cells[places]
+            return of_draws(own, first + xp.arange(count, dtype=np.uint32))
 
         if size > count:
             return map_tiles(of_arms, size, self.draws_a_tile(hardware, count))
@@ -128,9 +152,10 @@ class Server(NamedTuple):
 
     def picks(self, decisions: Array, num_allowed: Array) -> tuple[Array, Array]:
         """Whether each decision explores, and so which allowed arm or shared draw it takes."""
+        xp = current_hardware().xp
         coin, pick, spare, _ = Address(self.stream, decisions).words(Purpose.CHOICE)
         explores = coin <= self.threshold
-        bound = jnp.where(explores, num_allowed, self.policy.num_draws)
+        bound = xp.where(explores, num_allowed, self.policy.num_draws)
         return explores, to_index(pick, spare, bound, max(self.policy.num_arms, 2**20))
 
     def fresh_places(
@@ -142,6 +167,7 @@ class Server(NamedTuple):
         length: int = 1,
     ) -> Array:
         """A slate for each decision, from a draw of its own."""
+        xp = current_hardware().xp
 
         def greedy(
             inputs: PyTree, posterior: PyTree, stream: AnyArray, allowed: Array | None, draws: Array
@@ -155,9 +181,10 @@ class Server(NamedTuple):
                 values = jax.vmap(of_row, (0, 1, 0), 1)(draws, cells, contexts)
             else:
                 values = stored(lambda: server.draw(draws, cells, contexts))
-            return ranked(values, tie_breakers(stream, draws, cells, len(values)), allowed, length)
+            ties = partial(tie_breakers, stream, draws, cells, len(values))
+            return ranked(values, ties, allowed, length)
 
-        if contexts is None and cells is None:
+        if contexts is None and cells is None and xp is jnp:
             column = self.stream[:, None]
             places = _batched_along_draws(greedy)(
                 self.draw_inputs, self.posterior, column, allowed, decisions
@@ -167,9 +194,9 @@ class Server(NamedTuple):
 
         def or_explored() -> Array:
             size = self.policy.num_arms if cells is None else len(cells)
-            count = jnp.int32(size) if allowed is None else allowed.sum(0, dtype=jnp.int32)
+            count = xp.int32(size) if allowed is None else allowed.sum(0, dtype=np.int32)
             explores, pick = self.picks(decisions, count)
-            return jnp.where(
+            return xp.where(
                 explores, nth_allowed(allowed, evenly_apart(pick, count, length)), places
             )
 
@@ -177,14 +204,16 @@ class Server(NamedTuple):
 
     def mix(self, chance: Array, allowed: Array, num_allowed: Array) -> Array:
         """The propensity of an arm that Thompson sampling alone chooses with this chance."""
-        share = (self.threshold.astype(jnp.float32) + 1) * 2.0**-32
-        return jnp.where(allowed, (1 - share) * chance + share / num_allowed.astype(jnp.float32), 0)
+        xp = current_hardware().xp
+        share = (self.threshold.astype(np.float32) + 1) * 2.0**-32
+        return xp.where(allowed, (1 - share) * chance + share / num_allowed.astype(np.float32), 0)
 
 
 def exploration_threshold(policy: RewardModel, totals: Array) -> Array:
     """Return the largest random word on which a decision explores. This needs x64 mode to be on."""
-    share = jnp.maximum(policy.least_exploration(totals), policy.floor).clip(max=1)
-    return (jnp.ceil(share * 2.0**32) - 1).astype(jnp.uint32)
+    xp = current_hardware().xp
+    share = xp.maximum(policy.least_exploration(totals), policy.floor).clip(max=1)
+    return (xp.ceil(share * 2.0**32) - 1).astype(np.uint32)
 
 
 def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -214,22 +243,31 @@ def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]
 
 def tie_breakers(stream: AnyArray, draws: Array, cells: Array | None, size: int) -> Array:
     """A random order of the cells in each draw. MurmurHash3's finaliser spares a hash for each."""
-    cells = lax.iota(jnp.int32, size)[:, None] if cells is None else cells
+    xp = current_hardware().xp
+    cells = xp.arange(size, dtype=np.int32)[:, None] if cells is None else cells
     word = stored(lambda: Address(stream, draws).words(Purpose.SIMPLE)[0])
-    x = lax.broadcast_to_rank(word, cells.ndim) + cells.astype(jnp.uint32) * np.uint32(0x9E3779B9)
+    x = word.reshape(*[1] * (cells.ndim - word.ndim), *word.shape) + cells.astype(
+        np.uint32
+    ) * np.uint32(0x9E3779B9)
     for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
         x = (x ^ x >> shift) * np.uint32(factor)
-    return ((x ^ x >> 16) >> 1).astype(jnp.int32)
+    return ((x ^ x >> 16) >> 1).astype(np.int32)
 
 
-def ranked(values: Array, ties: Array, allowed: Array | None, length: int) -> Array:
-    """The places of the ``length`` best allowed values down the first axis, or else -1."""
+def ranked(values: Array, ties: Callable[[], Array], allowed: Array | None, length: int) -> Array:
+    """Return the places of the ``length`` best allowed values down the first axis, or else -1.
+
+    Of equal values, the one with the larger of ``ties()`` comes first.
+    """
+    if current_hardware() is NUMPY:
+        return ranked_in_numpy(values, ties, allowed, length)
+    order = ties()
     places = lax.broadcasted_iota(jnp.int32, values.shape, 0)
     values = jnp.where(jnp.isnan(values), -jnp.inf, values)
 
     def best(left: Array) -> Array:
         own = jnp.where(left, values, -jnp.inf)
-        tied = jnp.where(left & (own == own.max(0, keepdims=True)), ties, -1)
+        tied = jnp.where(left & (own == own.max(0, keepdims=True)), order, -1)
         return jnp.where(left & (tied == tied.max(0, keepdims=True)), places, -1).max(0)
 
     def take(left: Array, _: None) -> tuple[Array, Array]:
@@ -242,21 +280,55 @@ def ranked(values: Array, ties: Array, allowed: Array | None, length: int) -> Ar
     return scan(take, varying_as(left, values), length=length)[1]
 
 
+def ranked_in_numpy(
+    values: AnyArray, ties: Callable[[], AnyArray], allowed: AnyArray | None, length: int
+) -> Any:
+    """Do as ``ranked`` does for values above minus infinity, but hash only if some of them tie."""
+    size, *shape = values.shape
+    if allowed is not None and not allowed.all():
+        values = np.array(values)
+        is_out = np.broadcast_to(~allowed, (*values.shape[:-1], allowed.shape[-1]))
+        values[is_out[..., 0] if allowed.shape[-1] == 1 else is_out] = -np.inf
+    elif length > 1:
+        values = np.array(values)
+    table = np.asarray(values).reshape(size, -1)
+    width = table.shape[1]
+    winners = np.full((length, width), -1, np.int32)
+    for position, places in enumerate(winners):
+        best = np.maximum.reduce(table)
+        best[best == -np.inf] = np.nan
+        is_best = table == best
+        has_ties = np.count_nonzero(is_best) > np.count_nonzero(best == best)
+        if size < 256 and not has_ties:  # in bytes, this is several times as fast as a search
+            numbers = np.arange(1, size + 1, dtype=np.uint8)[:, None]
+            places += np.maximum.reduce(-is_best.view(np.uint8) & numbers)
+        else:
+            (hits,) = is_best.ravel().nonzero()
+            if has_ties:  # the largest of the order is then written last
+                hits = hits[np.broadcast_to(ties(), values.shape).flat[hits].argsort(stable=True)]
+            places[hits % width] = hits // width
+        if position + 1 < length:
+            table[places, np.arange(width)] = -np.inf
+    return winners.reshape(length, *shape)
+
+
 def evenly_apart(start: Array, count: Array, length: int) -> Array:
     """Distinct numbers below ``count``, each of which is uniform if ``start`` is; or else -1."""
+    xp = current_hardware().xp
     if length == 1:
-        return jnp.where(count > 0, start, -1)[None]
-    position, count = lax.iota(jnp.int32, length)[:, None], jnp.ravel(count)[None]
-    numbers = start[None] - count + position * jnp.maximum(count // length, 1)
-    return jnp.where(position < count, jnp.where(numbers < 0, numbers + count, numbers), -1)
+        return xp.where(count > 0, start, -1)[None]
+    position, count = xp.arange(length, dtype=np.int32)[:, None], xp.ravel(count)[None]
+    numbers = start[None] - count + position * xp.maximum(count // length, 1)
+    return xp.where(position < count, xp.where(numbers < 0, numbers + count, numbers), -1)
 
 
 def nth_allowed(allowed: Array | None, ranks: Array) -> Array:
+    xp = current_hardware().xp
     if allowed is None:
         return ranks
-    counts = jnp.cumsum(allowed, 0, jnp.int32)
+    counts = allowed.cumsum(0, np.int32)
     if allowed.shape[1] == 1 < ranks.shape[1] and len(allowed) > 64:
-        places = jnp.searchsorted(counts[:, 0], ranks, "right").astype(jnp.int32)
+        places = xp.searchsorted(counts[:, 0], ranks, "right").astype(np.int32)
     else:
-        places = (counts[None] <= ranks[:, None]).sum(1, dtype=jnp.int32)
-    return jnp.where(ranks < 0, -1, places)
+        places = (counts[None] <= ranks[:, None]).sum(1, dtype=np.int32)
+    return xp.where(ranks < 0, -1, places)

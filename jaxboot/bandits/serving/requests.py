@@ -35,8 +35,8 @@ class Request(NamedTuple):
             len(x) for x, ndim in zip(self, _RANKS, strict=True) if x is not None and x.ndim == ndim
         }
 
-    def row(self, number: int) -> "Request":
-        """Return one decision's parts."""
+    def row(self, number: int | slice) -> "Request":
+        """Return the parts of one decision, or of a slice of them."""
         return Request._make(
             x[number] if x is not None and x.ndim == ndim else x
             for x, ndim in zip(self, _RANKS, strict=True)
@@ -94,6 +94,8 @@ class Request(NamedTuple):
 
 
 def widened(table: AnyArray, spare: int, filler: int, axis: int = -1) -> AnyArray:
+    if not spare:
+        return table
     widths = [(0, 0)] * table.ndim
     widths[axis] = 0, spare
     return namespace(table).pad(table, widths, constant_values=filler)
@@ -240,6 +242,10 @@ def _read_candidates(policy: RewardModel, state: PyTree, candidates: Data) -> An
     arms, xp = numbers_or_gaps(arms, policy.num_arms), namespace(arms)
     if xp is jnp and arms.shape[-1] <= 64:  # a CPU's sort would be slower
         return jnp.where(jnp.tril(arms[..., None] == arms[..., None, :], -1).any(-1), -1, arms)
+    if xp is np:
+        in_order = np.sort(arms)
+        if not ((in_order[..., 1:] == in_order[..., :-1]) & (in_order[..., 1:] >= 0)).any():
+            return arms
     order = xp.argsort(arms, axis=-1, stable=True)
     repeats = xp.diff(xp.take_along_axis(arms, order, -1), prepend=-1) == 0
     return xp.where(xp.take_along_axis(repeats, xp.argsort(order, axis=-1), -1), -1, arms)

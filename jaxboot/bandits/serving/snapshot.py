@@ -17,20 +17,20 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import by_platform
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.inputs.options import check_size, whole_number
-from jaxboot._core.types import AnyArray, Data, Numbers, PyTree, is_traced
+from jaxboot._core.types import AnyArray, Data, Numbers, is_traced
 from jaxboot.bandits.policies.argument import Argument
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.serving import requests
 from jaxboot.bandits.serving.chosen import Decision
-from jaxboot.bandits.serving.posterior import Server
+from jaxboot.bandits.serving.pairs import LOWEST
+from jaxboot.bandits.serving.posterior import Fit, Server, ranked_in_numpy, traced_fit
 from jaxboot.random import Key, stream_of
 
-_LARGEST_TABLE, _FEWEST_DRAWS = 2**27, 32  # a larger catalogue gets fewer draws for each arm
+_LARGEST_TABLE, _FEWEST_DRAWS = 2**26, 32  # a larger catalogue gets fewer draws for each arm
 _VALUES_A_CALL = 2**22
 _WORD = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
-_LOWEST = np.finfo(np.float32).min  # of a draw, so that minus infinity can mark one that is taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +73,9 @@ class Snapshot:
             length = whole_number("slate_size", slate_size, most=policy.num_arms)
         is_one = num_decisions is None and mask is None and self._is_one_group(groups)
         offer = self._plain_offer(candidates) if is_one else None
+        if offer is not None and slate_size is None:
+            arm, chance = self._decide_one(seed, offer, groups or 0)
+            return Decision.among(policy._names, (arm, chance if propensities else None))
         if offer is not None:
             arms, chances = self._decide(seed, offer, groups or 0, length)
         else:
@@ -111,6 +114,24 @@ class Snapshot:
         is_valid = arms.dtype.kind == "i" and arms.view(np.uint64).max() < policy.num_arms
         return arms if is_valid else None
 
+    def _decide_one(self, seed: int, offer: np.ndarray | range, group: int) -> tuple[Any, Any]:
+        """Choose one arm as ``_decide`` does, but without naming the winner of every draw."""
+        size, threshold, pick = len(offer), self._thresholds[group], _mixed(seed)
+        explores, num_draws = seed & 0xFFFFFFFF <= threshold, self._table.shape[-1]
+        wins = None
+        if isinstance(offer, np.ndarray):
+            values = self._table[group].take(offer, 0)
+            place = pick % size if explores else int(values[:, pick % num_draws].argmax())
+            own, values[place] = values[place].copy(), -np.inf
+            best_of_others = np.maximum.reduce(values)
+            if not np.count_nonzero(own == best_of_others):
+                wins = np.count_nonzero(own > best_of_others)
+        if wins is None:  # all arms are on offer, or this one ties in some draw
+            (winners,) = self._winners(offer, group, 1)
+            place = pick % size if explores else winners.item(pick % num_draws)
+            wins = np.count_nonzero(winners == place)
+        return np.int32(offer[place]), np.float32(_propensity(wins / num_draws, threshold, size))
+
     def _decide_each(
         self, seed: int, request: requests.Request, count: int | None, length: int
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -140,7 +161,6 @@ class Snapshot:
         size, winners = len(offer), self._winners(offer, group, min(length, len(offer)))
         threshold, (filled, num_draws) = self._thresholds[group], winners.shape
         explores, pick = seeds & 0xFFFFFFFF <= threshold, _mixed(seeds)
-        share = (threshold + 1) / 2**32
         arms = np.empty((*np.shape(seeds), length) if type(seeds) is not int else length, np.int32)
         chances = np.empty(arms.shape, np.float32)
         if filled < length:
@@ -155,7 +175,7 @@ class Snapshot:
                 place = np.where(explores, explored.astype(np.intp), column[pick % num_draws])
                 wins = np.bincount(column, minlength=size)[place]
             arms[..., position] = place if isinstance(offer, range) else offer[place]
-            chances[..., position] = (1 - share) * wins / num_draws + share / size
+            chances[..., position] = _propensity(wins / num_draws, threshold, size)
         return arms, chances
 
     def _winners(self, offer: np.ndarray | range, group: int, length: int) -> np.ndarray:
@@ -164,26 +184,26 @@ class Snapshot:
             return _best_places(self._table[group].take(offer, 0), offer, length, self._salt)
         if (group, length) not in self._winners_of_all:
             values = self._table[group, : len(offer)]
-            values = values if length == 1 else values.copy()
             found = _best_places(values, np.arange(len(offer)), length, self._salt)
             self._winners_of_all[group, length] = found
         return self._winners_of_all[group, length]
 
 
+def _propensity(chance: Numbers, threshold: int, num_offered: int) -> Numbers:
+    """Mix an arm's chance of winning a draw with the share of decisions that explore."""
+    share = (threshold + 1) / 2**32
+    return (1 - share) * chance + share / num_offered
+
+
 def _best_places(values: np.ndarray, arms: np.ndarray, length: int, salt: int) -> np.ndarray:
-    """Rank each column. For a slate, this overwrites the values that it has taken."""
+    """Rank each column. Arms that tie take turns, in an order of each draw's own."""
     num_draws = values.shape[1]
-    winners = np.empty((length, num_draws), np.intp)
-    for position, column in enumerate(winners):
-        (hits,) = (values == np.maximum.reduce(values)).ravel().nonzero()
-        if len(hits) > num_draws:  # arms that tie take turns in an order of each draw's own
-            entries = (arms[hits // num_draws] * num_draws + hits % num_draws).astype(np.uint64)
-            hits = hits[_mixed(entries ^ np.uint64(salt)).argsort()]
-        places = hits // num_draws
-        column[hits - places * num_draws] = places
-        if position + 1 < length:
-            values[column, np.arange(num_draws)] = -np.inf
-    return winners
+
+    def ties() -> np.ndarray:
+        entries = arms[:, None].astype(np.int64) * num_draws + np.arange(num_draws)
+        return _mixed(entries.astype(np.uint64) ^ np.uint64(salt))
+
+    return ranked_in_numpy(values, ties, None, length)
 
 
 def _mixed(word: Any) -> Any:
@@ -198,42 +218,45 @@ def _as_word(stream: AnyArray) -> int:
     return int.from_bytes(np.asarray(stream).tobytes()[:8], "little")
 
 
-def take(policy: RewardModel, state: State, argument: Argument, key: Key, parts: Array) -> Snapshot:
-    """Draw the table. ``argument`` and ``parts`` may have spare places for arms."""
+def take(
+    policy: RewardModel, state: State, argument: Argument, key: Key, known: Fit | AnyArray
+) -> Snapshot:
+    """Draw the table from a fit or from totals, which may have spare places for arms."""
     num_cells, stream = argument.policy._num_cells, stream_of(key)
     affordable = 1 << max(_LARGEST_TABLE // policy._num_cells, 1).bit_length() - 1
     num_draws = min(policy.num_draws, max(affordable, _FEWEST_DRAWS))
     check_size("The snapshot", num_cells * num_draws, 2**29, "Use fewer arms or groups.")
-    posterior, thresholds = _fit(argument, stream, parts)
+    fitted = known if isinstance(known, Fit) else _fit(argument, known)
     table = np.empty((num_cells, num_draws), np.float32)
     size = min(num_cells, max(_VALUES_A_CALL // num_draws, 1))
-    draw: Callable[..., Array] = functools.partial(_draw, argument, stream, posterior)
+    draw: Callable[..., Array] = functools.partial(_draw, argument, stream, fitted)
     for first in range(0, num_cells, size):
         rows = table[first : first + size]
         rows[:] = np.asarray(draw(np.int32(first), size, num_draws))[: len(rows)]
     table.flags.writeable = False
     by_group = table.reshape(policy.num_groups or 1, -1, num_draws)
     names_alone = jax.tree.map(lambda _: None, state)
-    return Snapshot(policy, names_alone, by_group, np.ravel(thresholds).tolist(), _as_word(stream))
+    return Snapshot(
+        policy, names_alone, by_group, np.ravel(fitted.threshold).tolist(), _as_word(stream)
+    )
 
 
 @kernel()
-def _fit(argument: Argument, stream: AnyArray, parts: Array) -> tuple[PyTree, Array]:
-    server = Server.of(argument, stream, parts)
-    return server.posterior, server.threshold
+def _fit(argument: Argument, parts: Any) -> Fit:
+    return traced_fit(argument, parts)
 
 
 @kernel("size", "num_draws")
 def _draw(
     argument: Argument,
     stream: AnyArray,
-    posterior: PyTree,
+    fitted: Fit,
     first: Numbers,
     size: int,
     num_draws: int,
 ) -> Array:
-    server = Server(argument.policy, stream, posterior, jnp.uint32(0), argument.draw_inputs)
+    server = Server.of(argument, stream, fitted)
     is_whole = size == argument.policy._num_cells and argument.policy.num_groups is None
     cells = None if is_whole else lax.iota(jnp.int32, size)[:, None] + first
     values = by_platform(functools.partial(server.values, num_draws, cells, None))
-    return jnp.where(values > _LOWEST, values, _LOWEST)
+    return jnp.where(values > LOWEST, values, LOWEST)

@@ -1,0 +1,77 @@
+"""The one program that an eager request among candidates needs: posterior draws, in a flat list.
+
+Each entry is a pair of a cell and a lane, and comes with that cell's own posterior. So the program
+depends on neither the catalogue nor the shape of the request, and its loop ends at the last pair.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._core.execution.programs import kernel
+from jaxboot._core.execution.tiles import ceil_div, write_slice
+from jaxboot._core.types import AnyArray, Count, OptionalArray, PyTree
+from jaxboot.bandits.policies.model import RewardModel
+from jaxboot.random import Noise
+
+LOWEST = np.finfo(np.float32).min  # of a draw, so that minus infinity can mark an arm that is out
+_NUMBERS_A_TILE = 2**12
+_TILES_A_CALL = 32
+
+
+def draw_pairs(
+    policy: RewardModel,
+    stream: AnyArray,
+    posterior: PyTree,
+    draw_inputs: dict[str, PyTree],
+    cells: OptionalArray,
+    lanes: AnyArray,
+) -> Array:
+    """Return the value of each cell in each lane, from NumPy's arrays that broadcast together.
+
+    Every array of the posterior has the cells, or one for all, along its last axis but one.
+    """
+    tile = max(_NUMBERS_A_TILE >> policy.draw_cost().bit_length(), 1)
+    capacity, shape = tile * _TILES_A_CALL, np.broadcast_shapes(cells.shape, lanes.shape)
+    count = int(np.prod(shape))
+    blocks = ceil_div(count, capacity)
+
+    def in_blocks(array: AnyArray) -> AnyArray:
+        """Lay out the pairs along a last axis. The last tile is filled with copies of the first."""
+        leading = array.shape[: -len(shape)]
+        flat = np.empty((*leading, blocks * capacity), array.dtype)
+        flat[..., :count].reshape(*leading, *shape)[...] = array
+        flat[..., count : count + tile] = flat[..., :1]
+        return flat.reshape(*leading, 1, blocks, capacity)
+
+    own = jax.tree.map(lambda array: array[..., 0].take(cells, -1, mode="clip"), posterior)
+    inputs = jax.tree.map(in_blocks, (own, cells.astype(np.uint32), lanes[None]))
+    one_arm = policy._replace(num_arms=1, num_groups=None, num_draws=1)
+    values = []
+    for block in range(blocks):
+        num_tiles = np.int32(ceil_div(min(count - block * capacity, capacity), tile))
+        pairs = jax.tree.map(lambda array, block=block: array[..., block, :], inputs)
+        values.append(_draw(one_arm, stream, draw_inputs, pairs, num_tiles))
+    return np.concatenate(values)[:count].reshape(shape)  # type: ignore[return-value]
+
+
+@kernel()
+def _draw(
+    policy: RewardModel,
+    stream: AnyArray,
+    draw_inputs: dict[str, PyTree],
+    pairs: tuple[PyTree, Array, Array],
+    num_tiles: Count,
+) -> Array:
+    policy, capacity = policy._replace(**draw_inputs), pairs[1].shape[-1]
+    size = capacity // _TILES_A_CALL
+
+    def tile(number: Array, values: Array) -> Array:
+        posterior, cells, lanes = jax.tree.map(
+            lambda array: lax.dynamic_slice_in_dim(array, number * size, size, -1), pairs
+        )
+        drawn = policy.draw(Noise(stream, lanes[0], rows=(cells, 1)), posterior, None)[0]
+        return write_slice(values, jnp.where(drawn > LOWEST, drawn, LOWEST), number * size, 0)
+
+    return lax.fori_loop(0, num_tiles, tile, jnp.zeros(capacity, jnp.float32))
