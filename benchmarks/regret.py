@@ -162,7 +162,7 @@ def own_log(key, rates, floor):
     return map(np.concatenate, zip(*rows, strict=True))
 
 
-def evaluation(logs=200):
+def evaluation(logs=400):
     """How often the self-normalised interval covers, on the policy's own log."""
     show(
         "Click rates", "Floor", "Target", "Called reliable", "Of those, cover", "Reliable but miss"

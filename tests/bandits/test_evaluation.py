@@ -103,3 +103,29 @@ def test_the_value_of_a_slate():
     evaluation = jb.bandits.evaluate(0, clicks, propensities, arms == [3, 2], 2000)
     for result in evaluation.ips, evaluation.self_normalised:
         assert abs(result.estimate - 0.75) < Z * result.standard_error < 0.15
+
+
+def test_only_a_log_whose_propensities_drift_freely_gets_wider_intervals():
+    rng, drifting = np.random.default_rng(0), np.linspace(0.5, 0.05, 4000)
+
+    def widening(chances, wrap=lambda f: f):
+        is_first, clicks = rng.random((2, 4000)) < [chances, np.full(4000, 0.4)]
+
+        def ratio(logged):
+            result = jb.bandits.evaluate(0, clicks, logged, 0.5).self_normalised
+            (low, high), plain = result.interval(), result.interval(method="percentile")
+            return (high - low) / (plain[1] - plain[0])
+
+        return wrap(ratio)(np.where(is_first, chances, 1 - chances))
+
+    assert widening(rng.permutation(drifting)) == pytest.approx(1, abs=0.04)
+    assert widening(np.where(drifting > 0.45, drifting, 0.05)) == pytest.approx(1, abs=0.06)
+    assert 1.15 < widening(drifting) < 1.35
+    assert 1.15 < widening(drifting, jax.jit) < 1.35
+
+
+def test_an_empty_place_of_a_slate_earns_nothing():
+    rewards = np.tile([[0, np.nan], [1, 1]], (200, 1))
+    chances = np.tile([[0.5, 0], [0.5, 0.5]], (200, 1))
+    evaluation = jb.bandits.evaluate(0, rewards, chances, chances)
+    assert evaluation.ips.estimate == evaluation.self_normalised.estimate == 1

@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 from support import Z
 
+from benchmarks.stopping import real_loss
 from jaxboot.bandits import Gaussian, Histogram, Linear, Logged, Outcome, Thompson, simulate
 
 
@@ -119,3 +120,8 @@ def test_linear_does_not_depend_on_the_units_or_offsets_of_its_features():
     for other in regrets[1:]:
         assert abs(other.mean() - regrets[0].mean()) < 0.1 * regrets[0].mean()
     assert regrets[0].mean() < 0.1 * 2000  # choosing at random loses about 1 a step
+
+
+@pytest.mark.slow
+def test_random_tests_lose_less_than_their_threshold_on_average():
+    assert np.mean([real_loss(seed)[0] for seed in range(200, 260)]) < 1
