@@ -10,7 +10,7 @@ import numpy as np
 SUITES = ["scripts", "resampling", "tables", "inference", "metropolis", "serving", "bandits"]
 SUITES += ["features"]
 STUDIES = ["floor", "sweep", "designs", "scale", "coverage", "methods", "modes", "regret"]
-STUDIES += ["stopping"]
+STUDIES += ["stopping", "periods"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

@@ -87,7 +87,7 @@ def _ends(
 def _draws_of(posterior: Chains | Prediction) -> tuple[list[str], np.ndarray]:
     """Return each quantity's name, and the draws with axes (chain, draw, quantity)."""
     if isinstance(posterior, Chains):
-        return posterior.table()
+        return posterior._replace(samples=posterior._unrolled).table()
     draws = jax.device_get(posterior.draws)
     return Layout.of(draws, 1).names("prediction"), flatten(draws, np.float64, 1)[None]
 

@@ -1,11 +1,15 @@
 """The one-call sampler."""
 
+import numbers
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+import jaxboot.mcmc._driver as _driver
+from jaxboot._core.archive import PathLike
 from jaxboot._core.execution.mode import Mode, automatic, home_of
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.arrays import as_numbers
@@ -18,16 +22,17 @@ from jaxboot._core.types import (
     OptionalArray,
     PyTree,
     UserFunction,
+    is_traced,
     namespace,
 )
-from jaxboot.mcmc._driver import Start, resumed, sampled, warmed_up
+from jaxboot.mcmc._attempts import Plan
 from jaxboot.mcmc._moves import Hop, Jump, Move, RandomWalk, covariance_factor
 from jaxboot.mcmc.output.chains import Chains
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.labels import aligned_covariance, parameter_names
 from jaxboot.mcmc.target.reading import InPython, is_same, read_again, read_target
-from jaxboot.mcmc.target.space import Discrete
-from jaxboot.mcmc.warmup.schedule import Schedule, default_acceptance, default_steps
+from jaxboot.mcmc.target.space import Discrete, Periodic
+from jaxboot.mcmc.warmup.schedule import default_acceptance, default_steps
 from jaxboot.random import Key, stream_of
 
 _MAX_DIMENSIONS = 2**14  # the proposal holds several full matrices
@@ -42,11 +47,14 @@ def metropolis(
     num_chains: int | None = None,
     num_samples: int | None = None,
     num_warmup: int | None = None,
-    thin: int = 1,
+    thin: int | None = None,
     jumps: bool | None = None,
     *,
     bounds: tuple[PyTree, PyTree] | None = None,
     discrete: Discrete = False,
+    periodic: Periodic = False,
+    effort: float = 16,
+    checkpoint: PathLike | None = None,
     initial_per_chain: PyTree = None,
     resume: Chains | None = None,
     covariance: Data = None,
@@ -58,8 +66,8 @@ def metropolis(
     """Sample a density with self-tuning Metropolis, on many chains and with no gradients.
 
     Warm-up searches for modes and fits a mixture to them. Random-walk steps then take turns with
-    jumps from that mixture, as in Pompe, Holmes and Łatuszyński (2020). An eager call warns if the
-    run has not converged.
+    jumps from that mixture, as in Pompe, Holmes and Łatuszyński (2020). An eager call that has not
+    converged does more of what it lacks, and warns if that is still not enough.
 
     Args:
         key: A JAX key or an integer seed. A resumed run goes on with its own.
@@ -69,17 +77,21 @@ def metropolis(
         initial: One position, any pytree of arrays. Warm-up scatters the chains around it. A
             model needs none, and takes a dict with values for any of its parameters.
         args: Data for the density. New data of the same shape compiles nothing.
-        num_chains: 256 by default, or 32 on the host.
-        num_samples: Draws kept from each chain: 1,000 by default, or 500 on the host, and more
-            with few chains.
-        num_warmup: Steps before those: 1,000 by default, or 500 on the host, and more with few
-            chains or many parameters. They are not stored.
-        thin: Keep every ``thin``-th step.
+        num_chains: 256 by default, 64 for a costly density, or 32 on the host.
+        num_samples: Draws kept from each chain: 1,000 by default, 500 for a costly density or on
+            the host, and more with few chains.
+        num_warmup: Steps before those, which are not stored. By default there are as many at
+            first, or more with few chains or many parameters.
+        thin: Keep every ``thin``-th step. By default that is every one at first. It does not grow
+            if this or ``num_samples`` is given.
         jumps: Mix in independence proposals from the fitted mixture, unless false.
         bounds: ``(low, high)``, each a number or shaped like ``initial``. None, or an entry that a
             dict leaves out, is no bound. They truncate the density, and add no prior.
         discrete: The names of the entries of ``initial`` that are whole numbers, or True for all.
             Booleans always are.
+        periodic: The names of the parameters that wrap round between their bounds, such as phases.
+        effort: The most work that it may do, in first attempts. With 1 it never repeats one.
+        checkpoint: A file in which to keep the run's progress. The same call goes on from there.
         initial_per_chain: In place of ``initial``, positions with a leading chain axis.
         resume: An earlier result to go on from, with its tuning. Only new draws are returned.
         covariance: Fixes the proposal, as in ``RandomWalk``. There is then no tuning or jumping.
@@ -104,18 +116,23 @@ def metropolis(
         raise TypeError(f"args must be a tuple, such as args=(data,), not {type(args).__name__}.")
     if sum(start is not None for start in (initial, initial_per_chain, resume)) > 1:
         raise ValueError("Give only one of initial, initial_per_chain and resume.")
-    thin = whole_number("thin", thin)
+    may_thin_more = thin is None and num_samples is None
+    thin = whole_number("thin", 1 if thin is None else thin)
+    if isinstance(effort, bool) or not isinstance(effort, numbers.Real) or not 1 <= effort < np.inf:
+        raise ValueError(f"effort must be a number of first attempts, 1 or more, not {effort!r}.")
     home = home_of(initial, initial_per_chain, args, resume and resume.samples)
     if num_chains is not None:
         num_chains = whole_number("num_chains", num_chains)
     if resume is None:
         starts = initial, initial_per_chain
         density, positions = read_target(
-            key, log_density, args, *starts, num_chains, bounds, discrete
+            key, log_density, args, *starts, num_chains, bounds, discrete, periodic
         )
     else:
         fixed = num_warmup or None, covariance, moves, target_acceptance, dtype, bounds
-        _check_resumed(resume, num_chains, jumps, (*fixed, discrete or None))
+        _check_resumed(
+            resume, num_chains, jumps, (*fixed, discrete or None, periodic or None, checkpoint)
+        )
         density = read_again(resume._density, log_density, args)
         positions = resume._run.state.position
     if density.on_host and mesh is not None:
@@ -123,21 +140,20 @@ def metropolis(
     density = density._replace(mesh=None if mesh is None else automatic(mesh))
     size, chains = positions.shape
     whole_number("The dimension of the position", size, most=_MAX_DIMENSIONS)
-    default_count = max(500, 16_000 // chains) if density.on_host else max(1000, 100_000 // chains)
+    default_count = (
+        max(500, 16_000 // chains) if density.is_costly else max(1000, 100_000 // chains)
+    )
     count = whole_number("num_samples", default_count if num_samples is None else num_samples)
     whole_number("num_samples times thin", count * thin, most=2**30)
     advice = "Raise thin and lower num_samples or num_chains."
     check_size("The draws", count * chains * (density.size_of_a_draw() + 1), 2**30, advice)
 
-    settling_steps: Numbers
     if resume is not None:
         mode = Mode.of(density, resume._run, home=home, mesh=mesh)
-        run, settling_steps = resume._run, resume._settling_steps
-        require(
-            run.step < np.uint32(2**32 - count * thin),
-            "A run can take 2**32 steps in all. Start a new one from its last draws.",
+        resume._check_room_for(count * thin)
+        result = _driver.resume(
+            density, resume, mode, is_same(density, resume._density), count, thin
         )
-        typed, run, mode = resumed(density, run, mode, is_same(density, resume._density))
     else:
         steps, acceptance = _read_tuning(density, chains, num_warmup, target_acceptance)
         names = parameter_names(
@@ -147,14 +163,14 @@ def metropolis(
             size, names, moves, jumps, covariance, steps, target_acceptance
         )
         chosen += (Hop(density.space),) if density.space.discrete.any() else ()
-        scatter, schedule = initial_per_chain is None and steps > 0, Schedule.of(steps)
-        start = Start(
-            stream_of(key), positions, scatter, chosen, factor, acceptance, schedule, count
-        )
-        mode = Mode.of(density, start, home=home, dtype=dtype, mesh=mesh)
-        settling_steps = schedule.settling_steps
+        scatter = initial_per_chain is None and steps > 0
+        sizes = steps, count, thin, float(effort), num_warmup is None, may_thin_more
+        plan = Plan(stream_of(key), positions, scatter, chosen, factor, acceptance, *sizes)
+        mode = Mode.of(density, plan, home=home, dtype=dtype, mesh=mesh)
         try:
-            warm = warmed_up(density, start, mode)
+            result = _driver.run(density, plan, mode, checkpoint)
+        except _driver.NeedsTheHost:
+            result = None
         except (LookupError, AttributeError) as error:
             if not density.noisy and any(map(is_table, args)):
                 error.add_note(
@@ -162,13 +178,12 @@ def metropolis(
                     "its columns by name, or jb.on_host(log_density) for the frame itself."
                 )
             raise
-        if warm is None:
-            arguments["log_density"] = InPython(log_density)
-            return metropolis(**arguments)
-        typed, run, mode = warm
+        if result is None:
+            if checkpoint is not None:  # which holds the progress of the unfaithful trace
+                Path(checkpoint).unlink(missing_ok=True)
+            return metropolis(**arguments | {"log_density": InPython(log_density)})
 
-    result = sampled(density, typed, run, mode, count, thin, settling_steps)
-    if mode.eager and not result.converged:
+    if not is_traced(result.converged) and not result.converged:
         warn(result.verdict())
     return result
 
@@ -236,5 +251,6 @@ def _check_resumed(
     if not same or any(option is not None for option in fixed):
         raise ValueError(
             "A resumed run keeps its chains and tuning, so leave out num_chains, num_warmup, "
-            "jumps, bounds, discrete, covariance, moves, target_acceptance and dtype."
+            "jumps, bounds, discrete, periodic, checkpoint, covariance, moves, target_acceptance and "
+            "dtype."
         )

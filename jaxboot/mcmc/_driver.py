@@ -1,99 +1,73 @@
-"""Warm-up and sampling from end to end, in the precision that the target needs."""
+"""Warm-up and sampling from end to end, in the precision and with the work that the target needs."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple, cast
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxboot._core.execution.hardware import CPU, by_platform
+from jaxboot._core import archive
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.inputs.options import require
-from jaxboot._core.printing import read_only
-from jaxboot._core.types import (
-    FLOAT32,
-    FLOAT64,
-    AnyArray,
-    Numbers,
-    PyTree,
-    default_float,
-    namespace,
-)
-from jaxboot.mcmc._ensemble import Moves, Run
-from jaxboot.mcmc._moves import Move, State, check_start
-from jaxboot.mcmc._sampling import Sampler, Tally, sample_in_a_trace
+from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, default_float
+from jaxboot.mcmc._attempts import Attempt, Plan, with_more_search, with_more_steps
+from jaxboot.mcmc._checkpoint import Checkpoint, Progress
+from jaxboot.mcmc._ensemble import BLOCK, Moves, Run
+from jaxboot.mcmc._moves import State, check_start
+from jaxboot.mcmc._precision import float32_suffices, is_faithful_near_the_chains
+from jaxboot.mcmc._sampling import Drawn, Sampler, sample_in_a_trace
 from jaxboot.mcmc.output.chains import Chains
-from jaxboot.mcmc.output.modes import Visits
-from jaxboot.mcmc.output.verdict import judge
+from jaxboot.mcmc.output.outcome import Judged, fields_of, judged
+from jaxboot.mcmc.output.verdict import Sizes
+from jaxboot.mcmc.search.scatter import disperse
 from jaxboot.mcmc.target.density import Density, is_faithful
 from jaxboot.mcmc.target.host import HostDensity
-from jaxboot.mcmc.target.space import Space
+from jaxboot.mcmc.warmup import schedule, stages
 from jaxboot.mcmc.warmup.mixture import Mixture
-from jaxboot.mcmc.warmup.scatter import disperse
-from jaxboot.mcmc.warmup.schedule import Schedule, Warmup, warm_up, warm_up_in_a_trace
-
-_CHAINS_COMPARED = 256
+from jaxboot.mcmc.warmup.stages import Warmup
+from jaxboot.mcmc.warmup.tuning import JUMPS_A_CYCLE
 
 
-class Start(NamedTuple):
-    stream: AnyArray
-    positions: AnyArray  # (size, chains)
-    scatter: bool
-    moves: tuple[Move, ...]
-    factor: AnyArray  # of a fixed covariance, or None
-    acceptance: AnyArray
-    schedule: Schedule
-    num_samples: int
+class NeedsTheHost(Exception):
+    """The density's trace has proved not to compute what the density does."""
 
 
-def warmed_up(density: Density, start: Start, mode: Mode) -> tuple[Density, Run, Mode] | None:
-    """Return the density as it was run, the run and its mode; or None if it needs the host.
+def run(density: Density, plan: Plan, mode: Mode, path: archive.PathLike | None) -> Chains:
+    """Make a new run.
 
     Unless the user chose, an eager call takes float32 if the log density is the same in float64.
     """
     usual, closes_over_tracers = density.inspected(default_float())
-    mode = mode.traced() if closes_over_tracers else mode
-    if not mode.eager:
-        mode = mode.in_type(mode.dtype or default_float())
+    if closes_over_tracers or not mode.eager:
+        if path is not None:
+            raise TypeError("checkpoint= writes a file, so it works only outside jit and vmap.")
+        mode = mode.traced().in_type(mode.dtype or default_float())
         typed = usual if mode.dtype == default_float() else density.inspected(mode.dtype)[0]
-        return typed, cast(Run, _warm_up(typed, start, mode, strict=True)), mode
-    if isinstance(density, HostDensity):
-        mode = mode.in_type(mode.dtype or FLOAT64)
+        return Chains(*fields_of(typed, _in_a_trace(typed, plan, mode), mode), density)  # type: ignore[call-arg]
+    wide = None
+    if not density.on_host:
+        with jax.enable_x64(True):
+            # One that is written for float32 alone leaves nothing to compare with.
+            adapted = density.adapted(FLOAT64, may_use_host=True)
+            wide = None if adapted.on_host else density.as_adapted(adapted, FLOAT64)
+    checkpoint, known = Checkpoint(path, density, plan), {FLOAT64: wide, default_float(): usual}
+    is_free = mode.dtype is None and default_float() == FLOAT32 and not density.on_host
+    may_narrow = is_free and (checkpoint.dtype is None or checkpoint.dtype == FLOAT32)
+    for dtype in (FLOAT32, FLOAT64) if may_narrow else (mode.dtype or FLOAT64,):
+        mode = mode.in_type(dtype)
         with mode.scope():
-            typed = density.inspected(mode.dtype)[0]
-            run = mode.fetch(_warm_up(typed, start, mode, strict=True))
-            _is_faithful_near_the_chains(typed, None, run, False)
-        return typed, run, mode
-    with jax.enable_x64(True):
-        # One that is written for float32 alone leaves nothing to compare with.
-        adapted = density.adapted(FLOAT64, may_use_host=True)
-        wide = None if adapted.on_host else density.as_adapted(adapted, FLOAT64)
-    free = mode.dtype is None and default_float() == FLOAT32
-    known = {FLOAT64: wide, default_float(): usual}
-    for dtype in (FLOAT32, FLOAT64) if free else (mode.dtype or FLOAT64,):
-        mode, last = mode.in_type(dtype), dtype == FLOAT64 or not free
-        with mode.scope():
-            typed = _placed(known.get(dtype) or density.inspected(dtype)[0], mode)
-            run = mode.fetch(_warm_up(typed, start, mode, strict=last))
-        if run is None and last:
-            return None
-        if run is not None:
-            if not _is_faithful_near_the_chains(typed, wide, run, typed.has_host_form):
-                return None
-            if last or _float32_suffices(typed, wide, run):
-                break
-    require(
-        not free or run.state.log_density.dtype == dtype,
-        "float32 is too coarse for this log density, and it returns float32 even when given "
-        "float64. Use float64 for the arrays and casts inside it.",
-    )
-    return typed, run, mode
+            typed = _placed(
+                (not density.on_host and known.get(dtype)) or density.inspected(dtype)[0], mode
+            )
+            try:
+                outcome = _Eager(typed, wide, plan, mode, checkpoint, is_free).run()
+            finally:
+                checkpoint.save()
+        if outcome is not None:
+            return Chains(*fields_of(typed, outcome, mode), density)  # type: ignore[call-arg]
+    raise NeedsTheHost
 
 
 def _placed(density: Density, mode: Mode) -> Density:
@@ -107,177 +81,192 @@ def _placed(density: Density, mode: Mode) -> Density:
     return density._replace(function=function)
 
 
-def resumed(density: Density, run: Run, mode: Mode, is_same: bool) -> tuple[Density, Run, Mode]:
-    """The density may have changed since. If it has not, its values are kept to the last bit.
+def resume(
+    density: Density, earlier: Chains, mode: Mode, is_same: bool, count: int, thin: int
+) -> Chains:
+    """Go on from the end of a run, and judge the new draws alone.
 
-    A noisy one cannot show that, so it counts as unchanged if its function and data are the same.
+    The density may have changed since. If it has not, its values are kept to the last bit. A noisy
+    one cannot show that, so it counts as unchanged if its function and data are the same.
     """
-    mode, old = mode.in_type(run.state.position.dtype), run.state.log_density
+    run, sizes = earlier._run, earlier._sizes._replace(thin=thin)
+    mode, (positions, old) = mode.in_type(run.state.position.dtype), run.state
     with mode.scope():
         typed, closes_over_tracers = density.inspected(mode.dtype)
         mode = replace(mode, eager=mode.eager and not closes_over_tracers)
         if mode.eager:
             typed = _placed(typed, mode)
-            _is_faithful_near_the_chains(typed, None, mode.fetch(run), False)
-        new = old if density.noisy and is_same else mode.fetch(typed.evaluate(run.state.position))
+            is_faithful_near_the_chains(typed, None, mode.fetch(run), False)
+        new = old if density.noisy and is_same else mode.fetch(typed.evaluate(positions))
         check_start(new)
         same = abs(new - old) <= 1e-5 + 16 * jnp.finfo(new.dtype).eps * abs(new)
-        return (
-            typed,
-            run._replace(state=State(run.state.position, mode.xp.where(same, old, new))),
-            mode,
+        run = run._replace(state=State(positions, mode.xp.where(same, old, new)))
+        if mode.eager:
+            drawn = Sampler(typed, Drawn.none(mode.fetch(run)), mode, count)(thin)
+        else:
+            drawn = sample_in_a_trace(typed, run, count, thin)
+        outcome = judged(typed, drawn, sizes, mode)
+    return Chains(*fields_of(typed, outcome, mode), density)  # type: ignore[call-arg]
+
+
+def _warmup_at(state: State, density: Density, plan: Plan, mode: Mode) -> Warmup:
+    dtype, (size, count) = mode.dtype, plan.positions.shape
+    positions = mode.xp.array(plan.positions, dtype)
+    scale = np.full(count, size**-0.5 if plan.factor is None else 1, dtype)
+    factor = np.eye(size, dtype=dtype) if plan.factor is None else plan.factor.astype(dtype)
+    centre = positions[:, :1] if plan.scatter else positions.mean(1, keepdims=True)
+    mixture = Mixture.of_one(centre, factor, count, density.space.angles_in_a_column)
+    walks, jumps = (tuple(m for m in plan.moves if m.is_jump == kind) for kind in (False, True))
+    moves = Moves(walks, jumps, mixture, scale, np.zeros(count, np.int32), np.int32(JUMPS_A_CYCLE))
+    run = Run(plan.stream, np.uint32(0), state, moves, np.float32(0))
+    return Warmup.of(
+        run, positions if plan.scatter else None, plan.acceptance, plan.most_steps * count
+    )
+
+
+def _scattered(density: Density, plan: Plan, mode: Mode) -> tuple[State, AnyArray]:
+    """Return the chains' first state, and the log densities that must be finite."""
+    positions = mode.xp.array(plan.positions, mode.dtype).copy()
+    state, at_start = disperse(density, mode.fetch(plan.stream), positions, plan.scatter)
+    checked = at_start if density.starts_where_asked else state.log_density
+    return state, checked[: 1 if plan.scatter else None]
+
+
+def _in_a_trace(density: Density, plan: Plan, mode: Mode) -> Judged:
+    state, checked = _scattered(density, plan, mode)
+    state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(checked).all(), x, jnp.nan), state)
+    warmup = _warmup_at(state, density, plan, mode)
+    run = schedule.warm_up_in_a_trace(density, warmup, schedule.schedule_of(plan.num_warmup))
+    sizes: Sizes = Attempt(plan.num_warmup, plan.thin).sizes(plan)
+    with mode.scope():
+        return judged(
+            density, sample_in_a_trace(density, run, plan.num_samples, plan.thin), sizes, mode
         )
 
 
-def _warm_up(density: Density, start: Start, mode: Mode, strict: bool) -> Run | None:
-    """A start with no finite density gives None, unless ``strict`` and the trace is faithful."""
-    dtype, (size, count) = mode.dtype, start.positions.shape
-    positions = mode.xp.array(start.positions, dtype).copy()
-    tuned, schedule = start.factor is None, start.schedule
-    scale = np.full(count, size**-0.5 if tuned else 1, dtype)
-    factor = np.eye(size, dtype=dtype) if tuned else start.factor.astype(dtype)
-    mixture = Mixture.of_one(positions.mean(1, keepdims=True), factor, count)
-    walks, jumps = (tuple(m for m in start.moves if m.is_jump == kind) for kind in (False, True))
-    moves = Moves(walks, jumps, mixture, scale, np.zeros(count, np.int32), np.int32(4))
+@dataclass(frozen=True)
+class _Eager:
+    """The attempts of an eager call, in one precision."""
 
-    def from_state(state: State) -> Warmup:
-        run = Run(start.stream, np.uint32(0), state, moves, np.False_)
-        return Warmup.of(run, positions if start.scatter else None, start.acceptance)
+    density: Density
+    wide: Density | None  # the same in float64
+    plan: Plan
+    mode: Mode
+    checkpoint: Checkpoint
+    is_free: bool  # whether the precision is ours to choose
 
-    state, at_start = disperse(density, mode.fetch(start.stream), positions, start.scatter)
-    checked = at_start if density.starts_where_asked else state.log_density
-    checked = checked[: 1 if start.scatter else None]
-    if not mode.eager:
-        state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(checked).all(), x, jnp.nan), state)
-        return warm_up_in_a_trace(density, from_state(state), schedule)
-    if not np.isfinite(checked).all() and not strict:
-        return None
-    if isinstance(density, HostDensity):
-        density.check_repeats(state.position[:, :2])
-    elif not np.isfinite(checked).all() and not is_faithful(
-        density, positions[:, :1], 1, density.has_host_form
-    ):
-        return None
-    check_start(checked)
-    warmup = mode.fetch(from_state(state))
-    with ThreadPoolExecutor(1) as pool:
-        # Sampling compiles on another core meanwhile.
-        pool.submit(Sampler(density, _trimmed(warmup.run), mode, start.num_samples).compilation())
-        advance = partial(warm_up, density, schedule, mode)
-        [[warmup]] = Runner(mode, "warm-up").run(advance, [warmup], [schedule.epochs])
-    return _trimmed(mode.fetch(warmup.run))
+    @property
+    def may_widen(self) -> bool:
+        return self.is_free and self.mode.dtype == FLOAT32
 
+    def run(self) -> Judged | None:
+        """Return the last attempt, or None if the target needs another precision."""
+        if (progress := self._restored() or self._started()) is None:
+            return None
+        while True:
+            progress = self._warmed_up(progress)
+            attempt, warmup, plan = progress.attempt, progress.warmup, self.plan
+            if not attempt.spent and not self._is_sound(progress.drawn.run):
+                return None
+            spent = attempt.spent + attempt.warms_up * attempt.num_warmup
+            spent += attempt.climbs * int(warmup.scan.step)
+            is_lone = warmup.run.shortfall > 1 and not warmup.groups.rugged
+            if is_lone and (following := with_more_search(plan, attempt, spent)):
+                warmup = warmup._replace(thoroughness=stages.MORE_PROBES * warmup.thoroughness)
+            else:
+                progress = self._sampled(progress)
+                outcome = judged(self.density, progress.drawn, attempt.sizes(plan), self.mode)
+                if self.may_widen and outcome.verdict.cause in ("ran_off", "blurred"):
+                    return None
+                spent += plan.num_samples * attempt.thin
+                following = with_more_steps(plan, attempt, spent, outcome.verdict.cause)
+                if following is None:
+                    return outcome
+                warmup = progress.warmup
+            warmup = stages.unlinked(warmup) if following.warms_up else warmup
+            progress = Progress.at_the_start(following, warmup)
 
-def _trimmed(run: Run) -> Run:
-    return run.with_moves(mixture=run.moves.mixture.trimmed())
+    def _first_progress(self, state: State) -> Progress:
+        warmup = self.mode.fetch(_warmup_at(state, self.density, self.plan, self.mode))
+        return Progress.at_the_start(Attempt(self.plan.num_warmup, self.plan.thin), warmup)
 
+    def _restored(self) -> Progress | None:
+        if self.checkpoint.dtype is None:
+            return None
+        zeros = np.zeros(self.plan.positions.shape, self.mode.dtype)
+        progress = self.checkpoint.restored(self._first_progress(State(zeros, zeros[0])))
+        if progress is not None:
+            self.checkpoint.check_density(self.density, progress.warmup.run.state)
+        return progress
 
-def _is_blurred(space: Space, run: Run) -> Array:
-    """Whether rounding is coarse beside the log density's variation or the narrowest step."""
-    (positions, value), mixture = run.state, run.moves.mixture
-    epsilon = max(jnp.finfo(value.dtype).eps, jnp.finfo(positions.dtype).eps)
-    centres, _, whiteners = mixture.components
-    xp = namespace(run, space)
-    in_steps = ((whiteners * epsilon * xp.abs(centres).mT) ** 2).sum(1).max(1)
-    blurred = (epsilon * xp.abs(value).mean() > 0.1) | (
-        (in_steps > 0.1**2) & (mixture.weight > 0)
-    ).any()
-    if space.is_plain:
-        return blurred
-    values = space.values(positions.T)
-    # How far a value moves in one standard deviation of its coordinate, or a whole number's cell.
-    spread = xp.exp(space.log_slopes(positions.T)).mean(0) / abs(whiteners[0]).max(0)
-    return (
-        blurred
-        | (epsilon * xp.abs(values).mean(0) > 0.1 * xp.where(space.discrete, 1, spread)).any()
-    )
+    def _started(self) -> Progress | None:
+        density = self.density
+        state, checked = _scattered(density, self.plan, self.mode)
+        if not np.isfinite(checked).all() and self.may_widen:
+            return None
+        if isinstance(density, HostDensity):
+            density.check_repeats(state.position[:, :2])
+        elif not np.isfinite(checked).all():
+            start = np.array(self.plan.positions[:, :1], self.mode.dtype)
+            if not is_faithful(density, start, 1, density.has_host_form):
+                raise NeedsTheHost
+        check_start(checked)
+        return self._first_progress(state)
 
-
-def _float32_suffices(typed: Density, wide: Density | None, run: Run) -> bool:
-    if (blurred := _is_blurred(typed.space, run)) or wide is None:
-        return not blurred
-    positions, values = (array[..., :_CHAINS_COMPARED] for array in run.state)
-    with jax.enable_x64(True):
-        errors = values - wide.evaluate(positions.astype(FLOAT64))
-    # A constant error is harmless, but a lone chain cannot show that it is constant.
-    return bool((errors.std() if len(errors) > 3 else np.abs(errors).max()) < 0.03)
-
-
-def _is_faithful_near_the_chains(
-    typed: Density, wide: Density | None, run: Run, may_use_host: bool
-) -> bool:
-    """There the log density varies by about 1, so any fault of its trace that matters shows."""
-    positions = run.state.position[:, :_CHAINS_COMPARED]
-    factors = run.moves.mixture.components.factor
-    noise = np.random.default_rng(0).normal(0, 0.1, (len(positions), 4))
-    nearby = positions[:, np.arange(4) * positions.shape[1] // 4] + factors[0] @ noise
-    if isinstance(typed, HostDensity):
-        typed.check_repeats(nearby)
+    def _is_sound(self, run: Run) -> bool:
+        """Tell whether this precision will do, or refuse a density that neither will."""
+        density = self.density
+        if not is_faithful_near_the_chains(density, self.wide, run, density.has_host_form):
+            raise NeedsTheHost
+        if self.may_widen:
+            return float32_suffices(density, self.wide, run)
+        require(
+            not self.is_free or run.state.log_density.dtype == self.mode.dtype,
+            "float32 is too coarse for this log density, and it returns float32 even when given "
+            "float64. Use float64 for the arrays and casts inside it.",
+        )
         return True
-    dtype = positions.dtype if wide is None else FLOAT64
-    with jax.enable_x64(dtype == FLOAT64):
-        return is_faithful(wide or typed, nearby.astype(dtype), positions.shape[1], may_use_host)
 
+    def _warmed_up(self, progress: Progress) -> Progress:
+        attempt, density, mode = progress.attempt, self.density, self.mode
+        turns = schedule.turns_of(schedule.schedule_of(attempt.num_warmup, attempt.climbs))
+        if not attempt.warms_up or progress.turn >= len(turns):
+            return progress
+        done = progress.turn
 
-def sampled(
-    density: Density,
-    typed: Density,
-    run: Run,
-    mode: Mode,
-    count: int,
-    thin: int,
-    settling_steps: Numbers,
-) -> Chains:
-    """Sample from a warmed-up run, judge the draws, and return the kind of array that came in."""
-    with mode.scope():
-        if mode.eager:
-            run, tally, draws = Sampler(typed, mode.fetch(run), mode, count)(thin)
-        else:
-            run, tally, draws = sample_in_a_trace(typed, run, count, thin)
-        outcome = typed.space, run, tally, draws, settling_steps
-        if mode.eager and (mode.hardware is CPU or typed.on_host):
-            # NumPy is about as fast at this, and saves a second of compilation.
-            with np.errstate(all="ignore"):
-                positions, *public, verdict, visits = _collect(mode.fetch(outcome), count, thin)
-        else:
-            positions, *public, verdict, visits = _collect_in_jax(outcome, count=count, thin=thin)
-        public = [typed.samples(positions), *public]
-    # Outside x64 mode, a float64 JAX array would drop to float32 at its next operation.
-    on_host = mode.home is None or (mode.dtype == FLOAT64 and not jax.enable_x64.value)
-    public = jax.tree.map(_to_host, public) if mode.eager and on_host else mode.deliver(public)
-    visits = mode.fetch(visits) if on_host else visits
-    return Chains(*public, *mode.fetch((verdict, run)), visits, settling_steps, density)  # type: ignore[call-arg]
+        def advance(progress: Progress, _: int, last: int) -> Progress:
+            while progress.turn < done + last:
+                warmup, is_over = schedule.take_turn(
+                    density, mode, progress.warmup, *turns[progress.turn]
+                )
+                progress = progress._replace(turn=progress.turn + is_over, warmup=warmup)
+                self.checkpoint.note(progress)
+            return progress
 
+        with ThreadPoolExecutor(1) as pool:
+            if not attempt.spent:  # sampling compiles on another core meanwhile
+                pool.submit(
+                    Sampler(density, progress.drawn, mode, self._draws_at_once).compilation()
+                )
+            title = "more warm-up" if attempt.spent else "warm-up"
+            [[progress]] = Runner(mode, title).run(advance, [progress], [len(turns) - done])
+        return progress._replace(warmup=mode.fetch(progress.warmup))
 
-def _collect(outcome: tuple[Space, Run, Tally, State, AnyArray], count: int, thin: int) -> PyTree:
-    """The positions, as (chain, draw, size), and the other fields of ``Chains``."""
-    space, run, tally, (columns, values), settling_steps = outcome
-    xp, steps, dtype = namespace(columns), count * thin, columns.dtype
-    visits, positions = Visits.of(columns, values, run.moves.mixture), columns.transpose(2, 0, 1)
-    if not space.is_plain:
-        values = values - space.log_jacobian(positions).T
-        columns = xp.where(space.discrete, space.values(positions), positions).transpose(1, 2, 0)
-    judged = xp.concatenate([columns, values[:, None].astype(dtype)], 1)
-    verdict = judge(
-        judged, space.discrete, visits, run, tally, steps, settling_steps, _is_blurred(space, run)
-    )
-    walk_rate = tally.walks_accepted.astype(dtype).mean() / (steps - tally.jumps[0]).astype(dtype)
-    jump_rate = tally.jumps_accepted.astype(dtype).mean() / tally.jumps[0].astype(dtype)
-    return (
-        positions,
-        values.T.astype(dtype),
-        walk_rate,
-        jump_rate,
-        tally.invalid.sum(),
-        verdict,
-        visits,
-    )
+    @property
+    def _draws_at_once(self) -> int:
+        if self.checkpoint.path is None:
+            return self.plan.num_samples
+        return min(BLOCK if self.density.on_host else 10 * BLOCK, self.plan.num_samples)
 
-
-@kernel("count", "thin")
-def _collect_in_jax(outcome: PyTree, count: int, thin: int) -> PyTree:
-    return by_platform(lambda _: _collect(outcome, count, thin))
-
-
-def _to_host(array: AnyArray) -> PyTree:
-    return read_only(np.array(array, FLOAT64 if array.dtype.kind == "f" else None))[()]
+    def _sampled(self, progress: Progress) -> Progress:
+        while left := self.plan.num_samples - len(progress.draws.log_density):
+            sampler = Sampler(
+                self.density, progress.drawn, self.mode, min(left, self._draws_at_once)
+            )
+            run, tally, draws = sampler(progress.attempt.thin)
+            run = progress.warmup.run._replace(step=run.step, state=self.mode.fetch(run.state))
+            progress = progress._replace(
+                warmup=progress.warmup._replace(run=run), tally=tally, draws=draws
+            )
+            self.checkpoint.note(progress)
+        return progress

@@ -20,9 +20,10 @@ from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, Count, Flag, Numbers, OptionalArray, PyTree
-from jaxboot.mcmc._moves import Info, Jump, Move, Proposal, State, accept_or_stay
+from jaxboot._core.types import AnyArray, Count, Numbers, OptionalArray, PyTree
+from jaxboot.mcmc._moves import Info, Jump, Move, Proposal, RandomWalk, State, accept_or_stay
 from jaxboot.mcmc.target.density import Density
+from jaxboot.mcmc.target.space import wrapped
 from jaxboot.mcmc.warmup.mixture import Components, Fit, Mixture, pick
 from jaxboot.random import Address, Noise, Purpose, to_exponential, to_uniform
 
@@ -53,6 +54,15 @@ class Moves(Tree):
         """Whether any move uses the step size."""
         return any(move._adapts for move in self.walks)
 
+    @property
+    def refresh(self) -> OptionalArray:
+        """The share of a position that a jump draws afresh, unless that is always all of it."""
+        return next((move._refresh for move in self.jumps if type(move) is Jump), None)
+
+    def with_refresh(self, refresh: AnyArray) -> "Moves":
+        jumps = (x._replace(_refresh=refresh) if type(x) is Jump else x for x in self.jumps)
+        return self._replace(jumps=tuple(jumps))
+
     def is_jump(self, step: Array) -> Array:
         if not (self.walks and self.jumps):
             return jnp.bool_(bool(self.jumps))
@@ -72,7 +82,7 @@ class Run(NamedTuple):
     step: Count
     state: State
     moves: Moves
-    crowded: Flag  # whether the search found more modes than it can hold, or vouch for
+    shortfall: Numbers  # the search that it would take to vouch for the modes, over what was done
 
     def with_moves(self, **changes: object) -> "Run":
         return self._replace(moves=self.moves._replace(**changes))
@@ -135,18 +145,24 @@ def propose(density: Density | Told, run: Run, step: Step, first: Count) -> Prop
     moves, position = run.moves, run.state.position
     mixture, count = moves.mixture, position.shape[1]
 
+    is_angle = mixture.components.is_angle
+    is_angle = None if is_angle is None else is_angle[0]
+
     def take_turns(proposal: Proposal, fit: Fit | None) -> Proposal:
         """Of the moves that adapt, or with no fit of the others."""
         for move, due in zip(moves.all, step.due, strict=True):
             if move._adapts == (fit is not None):
                 noise = _noise(run, first, step.number, step.drawn)
-                own = partial(_checked, move if fit is None else move.adapt(fit), noise, position)
-                proposal = _if_due(due, partial(own, density), proposal)
+                own = partial(_checked, move if fit is None else move.adapt(fit), noise, density)
+                if is_angle is not None:
+                    centre = 0.0 if fit is None else fit.centre
+                    own = partial(_on_the_circle, own, centre, is_angle, type(move) is RandomWalk)
+                proposal = _if_due(due, partial(own, position), proposal)
         return proposal
 
     def within(component: Components) -> Proposal:
         staying = Proposal(position, jnp.zeros(count, position.dtype))
-        return take_turns(staying, Fit(*component, moves.scale))
+        return take_turns(staying, component.fit(moves.scale))
 
     def linked() -> Proposal:
         before = mixture.log_shares(position)
@@ -182,7 +198,28 @@ def _drawn_rows(chances: Array, lot: Array) -> Array:
     return add_up((total < lot).astype(jnp.int32) for total in itertools.accumulate(chances))
 
 
-def _checked(move: Move, noise: Noise, position: Array, density: Density | Told) -> Proposal:
+def _on_the_circle(
+    propose: Callable[[Array], Proposal],
+    centre: Numbers,
+    is_angle: AnyArray,
+    is_symmetric: bool,
+    position: Array,
+) -> Proposal:
+    """Let a move see each angle as a real number within half a turn of ``centre``.
+
+    Its correction holds on that stretch of the line, so only a symmetric step may leave it.
+    """
+    new, correction = propose(
+        jnp.where(is_angle, centre + wrapped(position - centre, is_angle), position)
+    )
+    if not is_symmetric:
+        correction = jnp.where(
+            (is_angle & (abs(new - centre) > np.pi)).any(0), -jnp.inf, correction
+        )
+    return Proposal(wrapped(new, is_angle), correction)
+
+
+def _checked(move: Move, noise: Noise, density: Density | Told, position: Array) -> Proposal:
     new, correction = move.propose(noise, position, density)
     if new.shape != position.shape or np.shape(correction) not in ((), position.shape[1:]):
         raise ValueError(

@@ -32,6 +32,8 @@ from jaxboot.random import Address, Key, Noise, Purpose, stream_of, to_exponenti
 
 LogDensity = Callable[[PyTree], Array]
 
+_FEW_FOR_A_JUMP = 16  # dimensions
+
 
 class State(NamedTuple):
     """A position, which is any pytree of arrays, and its log density."""
@@ -151,22 +153,36 @@ class Jump(Move):
     """Independent draws from a Student-t that warm-up fits to the chains."""
 
     fit: Fit | None = field(default=None, kw_only=True, repr=False)
+    # How much of a position is drawn afresh. In many dimensions a whole draw is seldom accepted.
+    _refresh: OptionalArray = field(default=None, kw_only=True, repr=False)
     is_jump = True
 
     def adapt(self, fit: Fit) -> Move:
-        return Jump(fit=fit)
+        return self._replace(fit=fit)
+
+    def _sized(self, size: int) -> Move:
+        return self._replace(_refresh=np.float32(1)) if size > _FEW_FOR_A_JUMP else self
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
         fit, (size, count) = cast(Fit, self.fit), position.shape
-
-        normal = noise.normal(position.shape).astype(position.dtype)
+        old, normal = fit.whiten(position), noise.normal(position.shape).astype(position.dtype)
         # Half of a chi-squared is a sum of exponentials. The covariance is 7/6 of the fitted one.
         exponentials = noise.exponential((FREEDOM // 2, count)).astype(position.dtype)
-        stretch_squared = (FREEDOM - 1) / (2 * add_up(exponentials))
-        forward = log_student(size, stretch_squared * squared_length(normal))
-        backward = log_student(size, squared_length(fit.whiten(position)))
-        step = jnp.sqrt(stretch_squared)[None] * product(fit.factor, normal)
-        return Proposal(step + fit.centre, backward - forward)
+        new = jnp.sqrt((FREEDOM - 1) / (2 * add_up(exponentials)))[None] * normal
+        if self._refresh is not None:
+            new = jnp.where(self._refresh < 1, self._crank_nicolson(noise, old, normal), new)
+        forward, backward = (log_student(size, squared_length(white)) for white in (new, old))
+        return Proposal(fit.centre + product(fit.factor, new), backward - forward)
+
+    def _crank_nicolson(self, noise: Noise, old: Array, normal: Array) -> Array:
+        """Keep part of a whitened position, in a step that leaves the Student-t as it is.
+
+        This is the step of Cotter and others (2013), at a variance drawn given the position.
+        """
+        shape = jnp.full(1, (FREEDOM + len(old)) / 2, old.dtype)
+        variance = (FREEDOM - 1 + squared_length(old)) / (2 * noise.gamma(shape))
+        refresh = jnp.asarray(self._refresh, old.dtype)
+        return jnp.sqrt(1 - refresh**2) * old + refresh * jnp.sqrt(variance)[None] * normal
 
 
 class Hop(Move):

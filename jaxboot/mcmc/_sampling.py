@@ -52,6 +52,19 @@ class Tally(NamedTuple):
         )
 
 
+class Drawn(NamedTuple):
+    """A run, and what it has drawn since warm-up."""
+
+    run: Run
+    tally: Tally
+    draws: State  # with axes (draw, size, chain) and (draw, chain)
+
+    @classmethod
+    def none(cls, run: Run) -> "Drawn":
+        draws = jax.tree.map(lambda x: np.zeros((0, *x.shape), x.dtype), run.state)
+        return cls(run, Tally.empty(len(run.state.log_density)), draws)
+
+
 @kernel("blocks")
 def _sample(
     density: Density | Told,
@@ -123,13 +136,11 @@ def _sample(
     return run._replace(step=jnp.asarray(stop), state=state), tally, draws
 
 
-def sample_in_a_trace(
-    density: Density, run: Run, count: int, thin: int
-) -> tuple[Run, Tally, State]:
+def sample_in_a_trace(density: Density, run: Run, count: int, thin: int) -> Drawn:
     tally, steps = Tally.empty(len(run.state.log_density)), count * thin
     room = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), run.state)
     bounds = run.step, run.step + np.uint32(steps), np.uint32(thin), np.uint32(0)
-    return _sample(density, run, tally, room, *bounds, ceil_div(steps, BLOCK))
+    return Drawn(*_sample(density, run, tally, room, *bounds, ceil_div(steps, BLOCK)))
 
 
 class _Lane(NamedTuple):
@@ -144,8 +155,10 @@ class _Lane(NamedTuple):
 class Sampler:
     """Samples for an eager call. Tuned chains are independent, so each core takes some."""
 
-    def __init__(self, density: Density, run: Run, mode: Mode, count: int) -> None:
-        self.density, self.run, self.mode, self.count = density, run, mode, count
+    def __init__(self, density: Density, earlier: Drawn, mode: Mode, count: int) -> None:
+        """Make ready to add ``count`` draws to the earlier ones."""
+        self.density, self.earlier, self.mode, self.count = density, earlier, mode, count
+        self.run = run = earlier.run
         self.runner, chains = Runner(mode, "sampling"), len(run.state.log_density)
         most = 1 if density.on_host else min(self.runner.num_lanes, chains // _MIN_CHAINS_A_LANE)
         width = chains // next(n for n in range(max(most, 1), 0, -1) if chains % n == 0)
@@ -158,7 +171,12 @@ class Sampler:
             own = slice(offset, offset + width)
             part = run._replace(state=run.state.of_chains(own))
             part = part.with_moves(scale=run.moves.scale[own], labels=run.moves.labels[own])
-            return _Lane(part, Tally.empty(width), self.room, np.uint32(offset))
+            return _Lane(
+                part,
+                jax.tree.map(lambda counts: counts[own], earlier.tally),
+                self.room,
+                np.uint32(offset),
+            )
 
         self.lanes = list(map(lane, range(0, chains, width)))
 
@@ -170,7 +188,7 @@ class Sampler:
         lowered = _sample.lower(self.density, run, tally, room, zero, zero, zero, zero)
         return partial(self.runner.share, lowered)
 
-    def __call__(self, thin: int) -> tuple[Run, Tally, State]:
+    def __call__(self, thin: int) -> Drawn:
         sample, origin, steps = self.compilation()(), int(self.run.step), self.count * thin
         blocks, blocks_a_part = (ceil_div(n, BLOCK) for n in (steps, len(self.room[1]) * thin))
 
@@ -195,4 +213,7 @@ class Sampler:
         state, tally = joined(-1, [(lane.run.state, lane.tally) for lane in parts[-1]])
         draws = joined(0, [joined(-1, [lane.draws for lane in lanes]) for lanes in parts])
         run = self.run._replace(step=np.uint32(origin + steps), state=state)
-        return run, tally, jax.tree.map(lambda array: array[: self.count], draws)
+        draws = jax.tree.map(lambda array: array[: self.count], draws)
+        if len(self.earlier.draws.log_density):
+            draws = joined(0, [self.earlier.draws, draws])
+        return Drawn(run, self.mode.fetch(tally), draws)

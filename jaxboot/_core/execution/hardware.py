@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
@@ -14,7 +15,7 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
-from jaxboot._core.execution.loops import in_shard_map, varying_as
+from jaxboot._core.execution.loops import fori_loop, in_shard_map, repeat, varying_as
 from jaxboot._core.types import AnyArray, Device, Flag, PyTree, is_traced
 
 T = TypeVar("T")
@@ -178,3 +179,19 @@ def matmul(a: AnyArray, b: AnyArray) -> Array:
     if current_hardware() is NUMPY:
         return cast(Array, a @ b)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def repeat_at_most(
+    most: int, goes_on: Callable[[T], Flag], step: Callable[[T], T], carry: T, traced: bool
+) -> T:
+    """Repeat a step that is known to end within ``most`` turns.
+
+    A GPU takes them all and drops what it did not need, which spares it a wait after each.
+    """
+    if not (traced and current_hardware().waits_at_branches):
+        return repeat(goes_on, step, carry, traced)
+
+    def turn(_: Array, old: T) -> T:
+        return jax.tree.map(partial(jnp.where, goes_on(old)), step(old), old)
+
+    return fori_loop(0, most, turn, carry)

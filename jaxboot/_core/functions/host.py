@@ -1,6 +1,8 @@
 """Users' functions that run in Python, because JAX cannot trace them."""
 
 import functools
+from operator import itemgetter
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,14 +18,19 @@ _NAME = "jaxboot_on_host"
 class OnHost:
     """What ``on_host`` returns."""
 
-    def __init__(self, function: UserFunction, like: PyTree) -> None:
+    def __init__(
+        self, function: UserFunction, like: PyTree, vectorized: bool = False, pool: Any = None
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function, self.like = function, like
+        self.function, self.like, self.vectorized, self.pool = function, like, vectorized, pool
 
     def __call__(self, *args: PyTree, **keywords: PyTree) -> PyTree:
         if not is_traced(args, keywords):
             args, keywords = jax.tree.map(_as_numpy, (args, keywords))
-            return self.function(*args, **keywords)
+            if not self.vectorized:
+                return self.function(*args, **keywords)
+            batch_of_one = jax.tree.map(lambda leaf: np.asarray(leaf)[None], args[0])
+            return jax.tree.map(itemgetter(0), self.function(batch_of_one, *args[1:], **keywords))
         leaves, structure = jax.tree.flatten((args, keywords))
         traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}
         concrete = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
@@ -53,7 +60,9 @@ class OnHost:
         return f"on_host({self.function!r})"
 
 
-def on_host(function: UserFunction, *, like: PyTree = None) -> OnHost:
+def on_host(
+    function: UserFunction, *, like: PyTree = None, vectorized: bool = False, pool: Any = None
+) -> OnHost:
     """Run a density or a statistic in Python, on NumPy arrays, also under ``jit``.
 
     An eager call does this by itself for a function that JAX cannot trace faithfully. Ask for it
@@ -63,9 +72,14 @@ def on_host(function: UserFunction, *, like: PyTree = None) -> OnHost:
     Args:
         like: An example of what the function returns. Without one, a trace may call the function
             on made-up values to learn its shape.
+        vectorized: Its first argument is a batch of positions along the first axis of each array,
+            and it returns a value for each. Metropolis then calls it once for all its chains.
+        pool: Anything with a ``map`` method, such as an executor, over which Metropolis spreads
+            its calls. Processes need a function that can be pickled.
 
     Returns:
-        A function with the same arguments, which traced code may call too. It has no derivative.
+        A function with the same arguments but no batch axis, which traced code may call too. It
+        has no derivative.
 
     >>> from scipy import stats
     >>> cdf = jb.on_host(stats.norm.cdf)
@@ -75,8 +89,16 @@ def on_host(function: UserFunction, *, like: PyTree = None) -> OnHost:
     if not callable(function):
         raise TypeError(f"on_host takes a function, not {type(function).__name__}.")
     if isinstance(function, OnHost):
-        return OnHost(function.function, function.like if like is None else like)
-    return OnHost(function, like)
+        like, pool = (
+            function.like if like is None else like,
+            function.pool if pool is None else pool,
+        )
+        function, vectorized = function.function, vectorized or function.vectorized
+    if pool is not None and not callable(getattr(pool, "map", None)):
+        raise TypeError(f"pool needs a map method, as an executor has, but is {pool!r}.")
+    if pool is not None and vectorized:
+        raise ValueError("A vectorized function gets the whole batch, so it takes no pool.")
+    return OnHost(function, like, bool(vectorized), pool)
 
 
 def calls_the_host(jaxpr: Jaxpr) -> bool:

@@ -31,7 +31,7 @@ class Snapshot:
 def _copy_of(value: Any, copies: dict[int, FunctionType], module: str | None = None) -> Any:
     """The helpers that it calls are copied too, if they come from its own module."""
     if isinstance(value, OnHost):
-        return OnHost(_copy_of(value.function, copies, module), value.like)
+        return OnHost(_copy_of(value.function, copies, module), value.like, value.vectorized)
     if type(value) is functools.partial:
         return functools.partial(
             _copy_of(value.func, copies, module), *value.args, **value.keywords

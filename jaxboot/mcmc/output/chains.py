@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.execution.hardware import runs_now
-from jaxboot._core.execution.mode import home_of
+from jaxboot._core.execution.mode import Mode, home_of
 from jaxboot._core.execution.placement import (
     brought_back,
     run_where_it_lies,
@@ -19,21 +19,24 @@ from jaxboot._core.execution.placement import (
 )
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.functions.bound import Function
-from jaxboot._core.inputs.options import central_levels, whole_number
+from jaxboot._core.inputs.options import central_levels, check_size, require, whole_number
 from jaxboot._core.printing import Interval, Summary, require_one, some_of, warn
 from jaxboot._core.tree import Layout, Tree, flatten
 from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, UserFunction, is_traced, namespace
 from jaxboot.mcmc._ensemble import Run
+from jaxboot.mcmc._sampling import Drawn, Sampler
 from jaxboot.mcmc.output import prediction
+from jaxboot.mcmc.output.circles import Circles
 from jaxboot.mcmc.output.diagnostics import ess, mcse, nested_r_hat, r_hat
 from jaxboot.mcmc.output.evidence import Evidence, estimate, proposals
 from jaxboot.mcmc.output.inference_data import to_arviz
 from jaxboot.mcmc.output.modes import Modes, Visits, describe, stride
+from jaxboot.mcmc.output.outcome import fields_of, judged
 from jaxboot.mcmc.output.prediction import Prediction, central_interval
-from jaxboot.mcmc.output.verdict import Verdict
+from jaxboot.mcmc.output.verdict import Sizes, Verdict
 from jaxboot.mcmc.target.density import Density, read_arrays
 from jaxboot.mcmc.target.numpyro_model import Model, bind
-from jaxboot.mcmc.warmup.schedule import superchain_size
+from jaxboot.mcmc.warmup.stages import superchain_size
 from jaxboot.random import Key, as_key
 
 
@@ -66,10 +69,29 @@ class Chains(Tree):
     num_invalid: AnyArray
     """Proposals that were rejected because their log density was NaN or +inf."""
     _verdict: Verdict
-    _run: Run
-    _visits: Visits
-    _settling_steps: AnyArray
+    _drawn: Drawn
+    _modes_of_visits: AnyArray
+    _sizes: Sizes
     _density: Density
+
+    @property
+    def _run(self) -> Run:
+        return self._drawn.run
+
+    @property
+    def _visits(self) -> Visits:
+        positions, values = self._drawn.draws
+        kept = slice(None, None, stride(positions.shape))
+        return Visits(positions[kept], values[kept], self._modes_of_visits)
+
+    @property
+    def _circles(self) -> Circles:
+        return Circles.of(self._density.space, self.samples)
+
+    @property
+    def _unrolled(self) -> PyTree:
+        """The samples, with each periodic parameter's gathered round its circular mean."""
+        return self._circles.unrolled(self.samples)
 
     @property
     def converged(self) -> AnyArray:
@@ -94,9 +116,37 @@ class Chains(Tree):
         """
         if self.log_density.ndim > 2:
             return jax.vmap(attrgetter("modes"))(self)
-        step = stride((self.log_density.shape[1], *self._visits.positions.shape[1:]))
+        step = stride(self._drawn.draws.position.shape)
         samples = jax.tree.map(lambda leaf: leaf[:, ::step], self.samples)
-        return describe(self._visits, samples, self._run.moves.mixture.room)
+        return describe(self._visits, samples, self._run.moves.mixture.room, self._circles)
+
+    def extend(self, num_samples: int) -> "Chains":
+        """Draw ``num_samples`` more from each chain, and judge the old and new draws together.
+
+        >>> jb.metropolis(0, lambda x: -x * x / 2, 0.0).extend(500).samples.shape
+        (256, 1500)
+        """
+        require_one("extend", self._is_one)
+        (chains, length), count = self.log_density.shape, whole_number("num_samples", num_samples)
+        size = (length + count) * chains * (self._density.size_of_a_draw() + 1)
+        check_size("The draws", size, 2**30, "Go on with resume=, which keeps only the new ones.")
+        self._check_room_for(count * int(self._sizes.thin))
+        home, dtype = home_of(self.samples), self._run.state.position.dtype
+        mode = Mode.of(home=home, dtype=dtype, mesh=self._density.mesh)
+        with self._as_sampled("extend") as density, mode.scope():
+            earlier = Drawn(*mode.fetch(self._drawn[:2]), self._drawn.draws)
+            drawn = Sampler(density, earlier, mode, count)(int(self._sizes.thin))
+            outcome = judged(density, drawn, mode.fetch(self._sizes), mode)
+        longer = Chains(*fields_of(density, outcome, mode), self._density)  # type: ignore[call-arg]
+        if not longer.converged:
+            warn(longer.verdict())
+        return longer
+
+    def _check_room_for(self, steps: int) -> None:
+        require(
+            steps < 2**32 and self._run.step < np.uint32(2**32 - steps),
+            "A run can take 2**32 steps in all. Start a new one from its last draws.",
+        )
 
     def log_evidence(self) -> Evidence:
         """The log marginal likelihood, for comparing models, with its ``standard_error``.
@@ -111,7 +161,7 @@ class Chains(Tree):
         """
         if self.log_density.ndim > 2:
             return jax.vmap(Chains.log_evidence)(self)
-        count = min(2**12 if self._density.on_host else 2**15, 2**22 // self._density.layout.size)
+        count = min(2**12 if self._density.is_costly else 2**15, 2**22 // self._density.layout.size)
         if not runs_now(self):
             density = self._density.inspected(self._run.state.position.dtype)[0]
             evidence = estimate(density, self._run, self._visits, proposals(self._run, count))
@@ -138,19 +188,22 @@ class Chains(Tree):
             yield density
 
     def interval(self, level: float = 0.95) -> Interval:
-        """Each parameter's central posterior interval. It works under ``jit`` too."""
+        """Each parameter's central posterior interval. It works under ``jit`` too.
+
+        That of a periodic parameter lies round its mean, so one end may pass a bound.
+        """
         if self.log_density.ndim > 2:
             return jax.vmap(lambda chains: chains.interval(level))(self)
-        pooled = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self.samples)
+        pooled = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self._unrolled)
         return central_interval(pooled, level)
 
     def verdict(self) -> str:
         """In plain words: whether the run converged, and if not, what to change."""
         require_one("verdict", self._is_one)
-        problems = self._verdict.problems(
-            self._density.layout.names("x"), self._run.moves.mixture.room
-        )
-        sentences = ["Not converged." if problems else "Converged.", *problems]
+        sentences = ["Converged."]
+        if not self.converged:
+            names = self._density.layout.names("x")
+            sentences = ["Not converged.", self._verdict.explanation(names, self._sizes, self._run)]
         if isinstance(self._density, Model) and not self._density.observes:
             sentences.insert(1, "The model observes no data, so this is its prior; see args=.")
         return " ".join(sentences)
@@ -165,9 +218,12 @@ class Chains(Tree):
         """Each parameter's estimates and diagnostics, and the verdict."""
         require_one("summary", self._is_one)
         levels, names = central_levels(level), Layout.of(self.samples, 2).names("x")
-        leaves = brought_back(jax.tree.leaves(self.samples))
+        leaves = brought_back(jax.tree.leaves(self._unrolled))
         samples = sent_over(leaves, home_of(self.samples))
         draws, (mean, sd, low, high) = run_where_it_lies(_described, samples, np.array(levels))
+        if self._density.space.periodic:
+            means = self._circles.means(self.samples, lambda leaf: leaf.mean((0, 1)))
+            mean = flatten(jax.tree.map(np.asarray, means), FLOAT64)
         columns = {"mean": mean, "sd": sd, "low": low, "high": high}
         columns |= {
             "mcse": mcse(draws),

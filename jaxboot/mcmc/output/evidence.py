@@ -15,7 +15,7 @@ from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._moves import Jump
 from jaxboot.mcmc.output.modes import Visits, as_columns, batch_means
 from jaxboot.mcmc.target.density import Density
-from jaxboot.mcmc.warmup.mixture import Components, Fit, log_sum
+from jaxboot.mcmc.warmup.mixture import Components, log_sum
 from jaxboot.random import Noise, substream
 
 _ITERATIONS = 100
@@ -37,8 +37,14 @@ def proposals(run: Run, count: int) -> Array:
     labels = jnp.minimum(jnp.searchsorted(mixture.weight.cumsum(), lot), mixture.count - 1)
 
     def draw(component: Components) -> Array:
-        jump, start = Jump(fit=Fit(*component, None)), jnp.broadcast_to(like, (len(like), count))
-        return jump.propose(Noise(stream, lanes), start, jnp.sum).position
+        jump, start = Jump(fit=component.fit(None)), jnp.broadcast_to(like, (len(like), count))
+        drawn = jump.propose(Noise(stream, lanes), start, jnp.sum).position
+        if component.is_angle is None:
+            return drawn
+        # On a circle, a component is cut off half a turn from its centre. Such a draw counts as 0.
+        return jnp.where(
+            component.is_angle & (abs(drawn - component.centre) > np.pi), np.nan, drawn
+        )
 
     return by_platform(lambda _: mixture.select(labels, draw))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
+from jaxboot.mcmc.output.circles import Circles
 from jaxboot.mcmc.warmup.mixture import Mixture, dense_product
 
 _SHALLOWEST_VALLEY = 0.5  # in log density
@@ -94,7 +95,7 @@ def batch_means(values: AnyArray) -> AnyArray:
     return namespace(values).moveaxis(means, 0, -1).reshape(*values.shape[1:-1], -1)
 
 
-def describe(visits: Visits, samples: PyTree, room: int) -> Modes:
+def describe(visits: Visits, samples: PyTree, room: int, circles: Circles) -> Modes:
     """``samples`` are the user's at those visits, with leading axes (chain, draw)."""
     xp = namespace(visits, samples)
     inside = xp.asarray(visits.in_each(room)).astype(float)
@@ -108,5 +109,5 @@ def describe(visits: Visits, samples: PyTree, room: int) -> Modes:
 
     order = xp.argsort(-counts, stable=True)
     order = order if is_traced(order) else order[: int((counts > 0).sum())]
-    modes = Modes(counts / counts.sum(), error, jax.tree.map(mean, samples))
+    modes = Modes(counts / counts.sum(), error, circles.means(samples, mean))
     return jax.tree.map(lambda array: array[order], modes)

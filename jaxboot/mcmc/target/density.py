@@ -12,7 +12,7 @@ from jaxboot._core.execution.programs import Kernel, kernel
 from jaxboot._core.execution.tiles import spread
 from jaxboot._core.functions.adapter import Adapted, adapt
 from jaxboot._core.functions.bound import Function, isolated
-from jaxboot._core.functions.footprint import bounded_vmap, num_equations
+from jaxboot._core.functions.footprint import bounded_vmap, footprint, num_equations
 from jaxboot._core.inputs.arrays import as_numbers, is_list_of_numbers
 from jaxboot._core.tree import Layout, Tree, static
 from jaxboot._core.types import AnyArray, Count, Flag, PyTree, is_traced, namespace
@@ -20,6 +20,7 @@ from jaxboot.mcmc._moves import state_at
 from jaxboot.mcmc.target.space import Space, released
 
 _SHORT_TRACE = 100  # operations
+_COSTLY = 2**16  # additions; from here on, a full run on a CPU takes over ten seconds
 
 
 def chains_from(array: Array, start: Count, length: int) -> Array:
@@ -37,12 +38,23 @@ class Density(Tree):
     is_short: bool = False  # whether its trace is, so that copies of it compile quickly
     noisy: bool = False  # whether it may be a random estimate, never to be made again at one point
     starts_where_asked: bool = True
+    is_costly: bool = False  # whether its first attempt is a small one
     on_host = False
     has_host_form = True
 
     @property
     def layout(self) -> Layout:
         return self.space.layout
+
+    @property
+    def is_stretched(self) -> AnyArray:
+        """For each coordinate, whether it is a logarithm, or the like of one."""
+        return self.space.is_stretched
+
+    @property
+    def simplexes(self) -> tuple[bool, ...]:
+        """For each array of a position, whether it holds the stick-breaking logits of shares."""
+        return (False,) * len(self.layout.shapes)
 
     def log_density(self, position: PyTree) -> Array:
         return self.function(released(position))
@@ -100,6 +112,11 @@ class Density(Tree):
         """Return this density in ``dtype``, and whether anything in it is traced."""
         adapted = self.adapted(dtype)
         return self.as_adapted(adapted, dtype), adapted.closes_over_tracers
+
+    def with_cost(self, adapted: Adapted) -> "Density":
+        """Note whether an evaluation is dear, also beside the sampler's own matrix products."""
+        work = footprint(adapted.trace.jaxpr, 0).work
+        return self._replace(is_costly=work >= max(_COSTLY, 4 * self.layout.size**2))
 
     def as_adapted(self, adapted: Adapted, dtype: np.dtype) -> "Density":
         is_short = num_equations(adapted.trace.jaxpr) < _SHORT_TRACE

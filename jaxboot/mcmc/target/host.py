@@ -1,19 +1,26 @@
 """Densities that run in Python."""
 
+from functools import partial
 from typing import cast
 
 import numpy as np
 from jax import Array
 
 from jaxboot._core.functions.host import on_host
-from jaxboot._core.types import AnyArray, Flag, PyTree, is_traced
+from jaxboot._core.tree import Setting, static
+from jaxboot._core.types import AnyArray, Data, Flag, PyTree, UserFunction, is_traced
 from jaxboot.mcmc._moves import one_number
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.space import released
 
 
 class HostDensity(Density):
+    vectorized: bool = False
+    pool: Setting | None = static(default=None)
     on_host = True
+
+    def __getstate__(self) -> dict[str, PyTree]:
+        return vars(self._replace(pool=None))
 
     def evaluate(self, positions: AnyArray, wanted: Flag = True, width: int = 0) -> AnyArray:
         if is_traced(self, positions):
@@ -50,6 +57,21 @@ def _call_at(density: HostDensity, positions: np.ndarray, wanted: Flag) -> np.nd
     values = np.full(positions.shape[1], -np.inf, positions.dtype)
     rows = np.array(positions.T, np.float64, order="C")  # the function may write into its own
     jacobian, inside = density.space.log_jacobian(rows), np.isfinite(density.space.values(rows))
-    for chain in np.flatnonzero(wanted & inside.all(1)):
-        values[chain] = one_number(function(released(density.space.position(rows[chain])), *args))
+    chosen = np.flatnonzero(wanted & inside.all(1))
+    if density.vectorized and len(chosen):
+        returned = function(released(density.space.position(rows[chosen])), *args)
+        if np.shape(returned) != chosen.shape:
+            raise ValueError(
+                f"A vectorized log_density must return one number for each of {len(chosen)} "
+                f"positions, not shape {np.shape(returned)}."
+            )
+        values[chosen] = returned
+    elif len(chosen):
+        each = map if density.pool is None else density.pool.value.map  # type: ignore[attr-defined]
+        points = [released(density.space.position(row)) for row in rows[chosen]]
+        values[chosen] = [*map(one_number, each(partial(_call, function, args), points))]
     return (values + jacobian).astype(values.dtype)
+
+
+def _call(function: UserFunction, args: tuple[Data, ...], position: PyTree) -> PyTree:
+    return function(position, *args)

@@ -31,7 +31,7 @@ from jaxboot._core.types import (
     namespace,
 )
 from jaxboot.mcmc.target.density import Density, read_arrays
-from jaxboot.mcmc.target.space import Space, bounded, coordinates_of_start
+from jaxboot.mcmc.target.space import Periodic, Space, bounded, coordinates_of_start, with_angles
 from jaxboot.random import Key, as_key
 
 Site = dict[str, Any]
@@ -46,9 +46,23 @@ _NOT_A_MODEL = (
 
 class Model(Density):
     discrete_sites: tuple[str, ...] = static(default=())
+    periodic_sites: tuple[str, ...] = static(default=())
+    constrained_sites: tuple[str, ...] = static(default=())  # which NumPyro maps from the reals
+    simplex_sites: tuple[str, ...] = static(default=())
     observes: bool = True
     size_of_sites: int = 0  # of the parameters and the deterministic sites
     has_host_form = False
+
+    @property
+    def is_stretched(self) -> AnyArray:
+        sites = self.layout.unflatten(np.zeros(self.layout.size))
+        return flatten(
+            {name: x + (name in self.constrained_sites) for name, x in sites.items()}, bool
+        )
+
+    @property
+    def simplexes(self) -> tuple[bool, ...]:
+        return tuple(name in self.simplex_sites for name in self.layout.leaf_names("x"))
 
     def log_density(self, position: PyTree) -> Array:
         from numpyro import handlers
@@ -73,11 +87,15 @@ class Model(Density):
         return self.size_of_sites
 
     def _given_discrete(self, position: PyTree) -> tuple[UserFunction, PyTree]:
-        """The seed serves a ``numpyro.param`` that draws its value, which then stays fixed."""
+        """Return the model with its discrete and periodic sites fixed, and the other sites' values.
+
+        The seed serves a ``numpyro.param`` that draws its value, which then stays fixed.
+        """
         from numpyro import handlers
 
-        discrete = {name: position[name] for name in self.discrete_sites}
-        model = handlers.substitute(handlers.seed(self.function, _fixed_key()), discrete)
+        discrete = {name: position[name] for name in self.discrete_sites + self.periodic_sites}
+        model = handlers.substitute(self.function, substitute_fn=_observed_number)
+        model = handlers.substitute(handlers.seed(model, _fixed_key()), discrete)
         return model, {name: x for name, x in position.items() if name not in discrete}
 
     def _constrain(self, row: Array) -> PyTree:
@@ -150,6 +168,12 @@ def _constrained(model: Model, rows: AnyArray) -> PyTree:
     return jax.tree.map(lambda site: site.reshape(rows.shape[:2] + site.shape[1:]), draws)
 
 
+def _observed_number(site: Site) -> Array | None:
+    """NumPyro compares a plain number with its support in NumPy, which a traced bound breaks."""
+    is_plain = site["type"] == "sample" and isinstance(site["value"], int | float | np.generic)
+    return jnp.asarray(site["value"]) if is_plain else None
+
+
 def _fixed_key() -> np.ndarray:
     return np.zeros(2, np.uint32)
 
@@ -189,16 +213,21 @@ def bind(model: UserFunction, args: tuple[Data, ...], traces: UserFunction) -> F
     return Function.of(model, *args).frozen()
 
 
-def _sites(function: Function, start: dict[str, Array], key: AnyArray) -> dict[str, Site]:
-    """At the ``start``. Other parameters are at 0 once unconstrained, or if discrete are drawn."""
+def _sites(
+    function: Function, start: dict[str, Array], key: AnyArray, from_prior: bool = False
+) -> dict[str, Site]:
+    """Trace the model at the ``start``.
+
+    Other parameters are drawn if they are discrete or ``from_prior``, and else are 0 unconstrained.
+    """
     from numpyro import handlers
-    from numpyro.infer import init_to_feasible
+    from numpyro.infer import init_to_feasible, init_to_sample
 
     def feasible(site: Site) -> Array | None:
         if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
             raise ValueError(f"Metropolis needs all the data, but {site['name']!r} subsamples it.")
         if _is_parameter(site) and site["value"] is None and not site["fn"].support.is_discrete:
-            return init_to_feasible(site)
+            return (init_to_sample if from_prior else init_to_feasible)(site)
         return None
 
     def given(site: Site) -> Array | None:
@@ -213,24 +242,28 @@ def _sites(function: Function, start: dict[str, Array], key: AnyArray) -> dict[s
         return handlers.trace(handlers.substitute(model, substitute_fn=feasible)).get_trace()
 
 
-def _unconstrained(sites: dict[str, Site]) -> dict[str, Array]:
+def _unconstrained(sites: dict[str, Site], periodic: Collection[str] = ()) -> dict[str, Array]:
     from numpyro.distributions import biject_to
 
     return {
         name: x["value"]
-        if x["fn"].support.is_discrete
+        if x["fn"].support.is_discrete or name in periodic
         else biject_to(x["fn"].support).inv(x["value"])
         for name, x in sites.items()
         if _is_parameter(x)
     }
 
 
-def _whole_bounds(name: str, site: Site) -> tuple[np.ndarray, np.ndarray]:
+def _support_of(site: Site) -> Any:
+    return getattr(site["fn"].support, "base_constraint", site["fn"].support)
+
+
+def _bounds(name: str, site: Site) -> tuple[np.ndarray, np.ndarray]:
     """Infinite where they depend on something that is traced."""
     from numpyro.distributions import constraints
 
-    support = getattr(site["fn"].support, "base_constraint", site["fn"].support)
-    if support.event_dim:
+    support = _support_of(site)
+    if support.event_dim and support.is_discrete:
         raise ValueError(
             f"The parameter {name!r} is a vector of counts with a fixed total, which no move here "
             "can keep. Sample its entries one by one, or if it is data, pass it in args."
@@ -244,7 +277,44 @@ def _whole_bounds(name: str, site: Site) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
-def read_model(model: UserFunction, args: tuple[Data, ...]) -> Model:
+def _described(function: Function, sites: dict[str, Site], periodic: Periodic) -> Model:
+    from numpyro.distributions import constraints
+
+    layout, names = Layout.of(values := _unconstrained(sites)), sorted(values)
+    if layout.size == 0:
+        raise TypeError(_NOT_A_MODEL)
+    supports = {name: _support_of(sites[name]) for name in names}
+    asked = names if periodic is True else [periodic] if isinstance(periodic, str) else periodic
+    if unknown := set(asked or ()) - set(names):  # type: ignore[arg-type]
+        raise ValueError(
+            f"periodic names {unknown.pop()!r}, but the model's parameters are {', '.join(names)}."
+        )
+    discrete = tuple(name for name in names if supports[name].is_discrete)
+    angles = tuple(x for x in names if x in (asked or ()) or supports[x] is constraints.circular)  # type: ignore[operator]
+    space = Space(layout)
+    if direct := discrete + angles:
+        free = {name: np.full(np.shape(value), np.inf) for name, value in values.items()}
+        ends = {name: _bounds(name, sites[name]) for name in direct}
+        low = {name: ends[name][0] if name in ends else -free[name] for name in names}
+        high = free | {name: ends[name][1] for name in direct}
+        kinds = "".join("i" if name in discrete else "f" for name in names)
+        space = bounded(layout, kinds, flatten(low, float), flatten(high, float))
+    derived = [site["value"] for site in sites.values() if site["type"] == "deterministic"]
+    return Model(
+        function,
+        with_angles(space, angles, None),
+        discrete_sites=discrete,
+        periodic_sites=angles,
+        constrained_sites=tuple(
+            x for x in names if x not in direct and supports[x] is not constraints.real
+        ),
+        simplex_sites=tuple(x for x in names if sites[x]["fn"].support is constraints.simplex),
+        observes=any(site["type"] == "sample" and site["is_observed"] for site in sites.values()),
+        size_of_sites=layout.size + Layout.of(derived).size,
+    )
+
+
+def read_model(model: UserFunction, args: tuple[Data, ...], periodic: Periodic) -> Model:
     def position(function: Function) -> dict[str, Array]:
         return _unconstrained(_sites(function, {}, _fixed_key()))
 
@@ -255,54 +325,48 @@ def read_model(model: UserFunction, args: tuple[Data, ...]) -> Model:
             sites = _sites(function, {}, _fixed_key())
         except TypeError as error:
             raise TypeError(f"{_NOT_A_MODEL} Calling it gave: {error}") from error
-        layout, names = Layout.of(values := _unconstrained(sites)), sorted(values)
-        if layout.size == 0:
-            raise TypeError(_NOT_A_MODEL)
-        space, discrete = Space(layout), [n for n in names if sites[n]["fn"].support.is_discrete]
-        if discrete:
-            free = {name: np.full(np.shape(value), np.inf) for name, value in values.items()}
-            ends = {name: _whole_bounds(name, sites[name]) for name in discrete}
-            low = {name: ends[name][0] if name in ends else -free[name] for name in names}
-            high = free | {name: ends[name][1] for name in discrete}
-            kinds = "".join("i" if name in ends else "f" for name in names)
-            space = bounded(layout, kinds, flatten(low, float), flatten(high, float))
-        derived = [site["value"] for site in sites.values() if site["type"] == "deterministic"]
-        observes = any(site["type"] == "sample" and site["is_observed"] for site in sites.values())
-        size = layout.size + Layout.of(derived).size
-        found.append((space, tuple(discrete), observes, size))
+        found.append(_described(function, sites, periodic))
 
     jax.eval_shape(describe)
-    [(space, discrete, observes, size)] = found
-    return Model(function, space, discrete_sites=discrete, observes=observes, size_of_sites=size)
+    return found[0]
 
 
 def starts_of(model: Model, start: PyTree, leading: int, chains: int, key: Key) -> AnyArray:
-    """A row for each chain, from constrained values of some of the sites."""
-    if start is None and not model.discrete_sites:
-        return np.broadcast_to(0.0, (chains, model.layout.size))
+    """Return a row for each chain, from constrained values of some of the sites.
+
+    Unless each has a start of its own, every other chain starts from a draw of the prior. So a
+    start adds to the search, and never narrows it.
+    """
     start, names = start or {}, model.layout.unflatten(np.zeros(model.layout.size))
     if unknown := start.keys() - names.keys():
         raise ValueError(
             f"initial names {unknown.pop()!r}, but the model's parameters are {', '.join(names)}."
         )
 
-    def row(start: dict[str, Array], key: Array) -> tuple[Array, dict[str, Array]]:
-        sites = _sites(model.in_type(default_float()).function, start, key)
+    def row(start: dict[str, Array], key: Array) -> tuple[Array, Array, dict[str, Array]]:
+        function = model.in_type(default_float()).function
+        sites = _sites(function, start, key)
         inside = {name: sites[name]["fn"].support(start[name]).all() for name in start}
-        values = _unconstrained(sites)
+        values = _unconstrained(sites, model.periodic_sites)
         if Layout.of(values) != model.layout:
             raise ValueError("An entry of initial has more axes than its parameter.")
-        return flatten(values, default_float()), inside
+        drawn = (
+            values
+            if leading
+            else _unconstrained(_sites(function, {}, key, True), model.periodic_sites)
+        )
+        return flatten(values, default_float()), flatten(drawn, default_float()), inside
 
-    def rows(start: dict[str, Array], key: Array) -> tuple[Array, dict[str, Array]]:
+    def rows(start: dict[str, Array], key: Array) -> tuple[Array, Array, dict[str, Array]]:
         each = partial(jax.vmap(row, (0 if leading else None, 0)), start)
         return isolated(lambda: each(jax.random.split(key, chains)))
 
-    values, inside = jax.jit(rows)(start, as_key(key))
+    values, drawn, inside = jax.jit(rows)(start, as_key(key))
     for name, valid in inside.items():
         require(valid.all(), f"The start of {name!r} is outside its support.")
-    values = values if is_traced(values) else np.asarray(values, float)
+    values, drawn = (x if is_traced(x) else np.asarray(x, float) for x in (values, drawn))
+    xp = namespace(values, drawn)
+    is_drawn = (np.arange(chains) % 2 == 1) & xp.isfinite(drawn).all(1)
     # A start on the edge of its support moves inside.
-    return coordinates_of_start(
-        model.space, namespace(values).nan_to_num(values, posinf=0, neginf=0)
-    )
+    values = xp.nan_to_num(xp.where(is_drawn[:, None], drawn, values), posinf=0, neginf=0)
+    return coordinates_of_start(model.space, values)

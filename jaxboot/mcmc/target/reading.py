@@ -1,6 +1,8 @@
 """From the user's function and start to a density, and a column for each chain."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import jax
 import numpy as np
@@ -9,7 +11,7 @@ from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.host import OnHost, calls_the_host
 from jaxboot._core.inputs.options import require
-from jaxboot._core.tree import Layout, flatten
+from jaxboot._core.tree import Layout, Setting, flatten
 from jaxboot._core.types import (
     FLOAT64,
     AnyArray,
@@ -22,13 +24,16 @@ from jaxboot._core.types import (
 )
 from jaxboot.mcmc.target.density import Density, read_arrays
 from jaxboot.mcmc.target.host import HostDensity
+from jaxboot.mcmc.target.labels import parameter_names
 from jaxboot.mcmc.target.numpyro_model import Model, is_model, read_model, starts_of
 from jaxboot.mcmc.target.space import (
     Discrete,
+    Periodic,
     Space,
     coordinates_of_start,
     hold_settings,
     read_space,
+    with_angles,
 )
 from jaxboot.random import Key
 
@@ -52,6 +57,7 @@ def read_target(
     num_chains: int | None,
     bounds: Data,
     discrete: Discrete,
+    periodic: Periodic,
 ) -> tuple[Density, AnyArray]:
     leading = int(per_chain is not None)
     given = hold_settings(per_chain if leading else initial)
@@ -68,21 +74,27 @@ def read_target(
         [(num_chains,)] = counts
 
     if start is None or (isinstance(start, dict) and is_model(function, args)):
-        model = read_model(function, args)._replace(starts_where_asked=bool(leading))
         if bounds is not None or discrete:
             raise ValueError("A NumPyro model's priors give its bounds and its discrete sites.")
-        return model, starts_of(model, start, leading, num_chains or 256, key).T
+        model = read_model(function, args, periodic)._replace(starts_where_asked=bool(leading))
+        model = cast(Model, model.with_cost(model.adapted(default_float())))
+        return model, starts_of(model, start, leading, num_chains or default_chains(model), key).T
 
     if Layout.of(start, leading).size == 0:
         raise ValueError("The initial position is empty.")
     rows = flatten(start, default_float() if traced else FLOAT64, leading)
     require((abs(rows) < np.inf).all(), "The initial position holds NaN or an infinite value.")
     space = read_space(given, start, leading, bounds, discrete)
+    space = with_angles(space, periodic, parameter_names(given, space.layout))
     density, rows = _fastest_form(function, args, space), coordinates_of_start(space, rows)
     if density.on_host and is_model(function, args or (given,)):
         raise TypeError("A NumPyro model takes its data in args=(...), and initial only as a dict.")
-    shape = num_chains or (32 if density.on_host else 256), space.layout.size
+    shape = num_chains or default_chains(density), space.layout.size
     return density, namespace(rows).broadcast_to(rows, shape).T
+
+
+def default_chains(density: Density) -> int:
+    return 32 if density.on_host else 64 if density.is_costly else 256
 
 
 def read_again(earlier: Density, function: UserFunction, args: tuple[Data, ...]) -> Density:
@@ -95,7 +107,7 @@ def read_again(earlier: Density, function: UserFunction, args: tuple[Data, ...])
             args,
             earlier.space,
         )
-    model = read_model(function, args)
+    model = read_model(function, args, earlier.periodic_sites)
     if model.layout != earlier.layout:
         raise ValueError(
             "A resumed run needs a model with the same parameters, of the same shapes."
@@ -116,18 +128,21 @@ def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) 
     """
     if in_python := isinstance(function, InPython):
         function = function.function
+    in_host = partial(HostDensity, space=space, is_costly=True)
     if isinstance(function, OnHost):
-        return HostDensity(Function.of(function.function, *args), space, noisy=True)
+        pool = None if function.pool is None else Setting(function.pool)
+        plain = Function.of(function.function, *args)
+        return in_host(plain, noisy=True, vectorized=function.vectorized, pool=pool)
     bound, eager = Function.of(function, *read_arrays("args", args)), runs_now(args, space)
     # There a Python integer stays one, since it may be a size.
     plain = Function.of(function, *read_arrays("args", args, integers=False))
     if in_python:
-        return HostDensity(plain, space)
+        return in_host(plain)
     for density in Density(bound, space), Density(plain.frozen(), space):
         adapted = density.adapted(default_float(), may_use_host=True)
         if not adapted.on_host:
             noisy = calls_the_host(adapted.trace.jaxpr)
             if noisy and eager and not adapted.closes_over_tracers:
-                return HostDensity(plain, space, noisy=True)
-            return density._replace(noisy=noisy)
-    return HostDensity(plain, space) if eager else Density(bound, space)
+                return in_host(plain, noisy=True)
+            return density._replace(noisy=noisy).with_cost(adapted)
+    return in_host(plain) if eager else Density(bound, space)

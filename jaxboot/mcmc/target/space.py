@@ -2,12 +2,13 @@
 
 A bounded number is the logistic function of its coordinate, or with one bound the exponential. A
 whole number owns the unit cell around it, over which the density is flat. So every move serves
-discrete parameters too, and an integral over a cell is a term of their sum.
+discrete parameters too, and an integral over a cell is a term of their sum. The coordinate
+of a periodic number is an angle, from -pi at its lower bound to pi at its upper one.
 """
 
 import math
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -30,7 +31,18 @@ from jaxboot._core.types import (
 from jaxboot.mcmc.target.labels import aligned_bound
 
 Discrete = bool | str | Collection[str]
+Periodic = bool | str | int | Collection[str | int | bool]
 _LARGEST_WHOLE = 2.0**31 - 2**8  # a float32 that an int32 holds
+
+TURN = 2 * math.pi
+
+
+def wrapped(angles: AnyArray, is_angle: OptionalArray) -> Any:
+    """Take whole turns from those that are angles, so that they lie within pi of 0."""
+    if is_angle is None:
+        return angles
+    xp = namespace(angles, is_angle)
+    return xp.where(is_angle, angles - TURN * xp.round(angles / TURN), angles)
 
 
 class Held(Tree):
@@ -72,6 +84,7 @@ class Space(Tree):
     kinds: str = ""  # for each array, NumPy's letter for real, integer or boolean; empty if real
     low: OptionalArray = None  # None if nothing is bounded
     high: OptionalArray = None
+    periodic: tuple[int, ...] = static(default=())  # the places of the numbers that wrap round
 
     @property
     def is_plain(self) -> bool:
@@ -82,6 +95,15 @@ class Space(Tree):
         """For each number, whether it is whole."""
         kinds = [kind != "f" for kind in self.kinds or "f" * len(self.layout.shapes)]
         return np.repeat(kinds, list(map(math.prod, self.layout.shapes)))
+
+    @property
+    def is_angle(self) -> np.ndarray:
+        """For each number, whether it is periodic."""
+        return np.isin(np.arange(self.layout.size), self.periodic)
+
+    @property
+    def angles_in_a_column(self) -> OptionalArray:
+        return self.is_angle[:, None] if self.periodic else None
 
     def position(self, rows: AnyArray) -> PyTree:
         """What the user's function gets."""
@@ -106,6 +128,8 @@ class Space(Tree):
         tail = (high - low) / (1 + xp.exp(xp.abs(rows)))
         middle = (low + high) / 2 + (high - low) / 2 * xp.tanh(rows / 2)
         boxed = xp.where(xp.abs(rows) < 1, middle, xp.where(rows < 0, low + tail, high - tail))
+        if self.periodic:
+            boxed = xp.where(self.is_angle, low + (high - low) * ((rows / TURN + 0.5) % 1), boxed)
         gap = xp.exp(xp.where(has_low ^ has_high, rows, 0))
         return xp.where(
             has_low, xp.where(has_high, boxed, low + gap), xp.where(has_high, high - gap, rows)
@@ -119,13 +143,18 @@ class Space(Tree):
         with np.errstate(divide="ignore", invalid="ignore"):
             above = xp.log(xp.where(has_low, reals - low, 1))
             below = xp.log(xp.where(has_high, high - reals, 1))
-        return xp.where(has_low, above - below, xp.where(has_high, below, reals))
+        coordinates = xp.where(has_low, above - below, xp.where(has_high, below, reals))
+        if not self.periodic:
+            return coordinates
+        turns = (reals - low) / xp.where(self.is_angle, high - low, 1)
+        return xp.where(self.is_angle, TURN * (turns % 1 - 0.5), coordinates)
 
     def log_slopes(self, rows: AnyArray) -> AnyArray:
         """Each number's term of the log Jacobian."""
         xp, (low, high, has_low, has_high) = namespace(rows, self), self._edges(rows.dtype)
         width = xp.where(has_low & has_high, high - low, 1)
         boxed = xp.log(width) - xp.abs(rows) - 2 * xp.log1p(xp.exp(-xp.abs(rows)))
+        boxed = xp.where(self.is_angle, xp.log(width / TURN), boxed) if self.periodic else boxed
         return xp.where(has_low & has_high, boxed, xp.where(has_low | has_high, rows, 0))
 
     def log_jacobian(self, rows: AnyArray) -> Any:
@@ -134,6 +163,13 @@ class Space(Tree):
     @property
     def is_boxed(self) -> AnyArray:
         return (self.low > -np.inf) & (self.high < np.inf)
+
+    @property
+    def is_stretched(self) -> AnyArray:
+        """For each number, whether its coordinate is the logarithm of its distance from a bound."""
+        if self.is_plain:
+            return np.zeros(self.layout.size, bool)
+        return ((self.low > -np.inf) | (self.high < np.inf)) & ~self.is_angle
 
     def _edges(self, dtype: np.dtype) -> tuple[AnyArray, ...]:
         """With 0 for an edge that is absent, so that no branch of a ``where`` is NaN."""
@@ -190,11 +226,45 @@ def bounded(layout: Layout, kinds: str, low: AnyArray, high: AnyArray) -> Space:
     return Space(layout, kinds, low, high)
 
 
+def with_angles(space: Space, periodic: Periodic, other_names: Sequence[str] | None) -> Space:
+    """Mark the numbers that ``periodic`` names, by their arrays, their labels or their places."""
+    names = space.layout.names("x")
+    if np.asarray(periodic).dtype == bool:
+        chosen = np.broadcast_to(np.asarray(periodic), len(names))
+    else:
+        chosen = np.zeros(len(names), bool)
+        for key in [periodic] if np.isscalar(periodic) else periodic:  # type: ignore[union-attr]
+            hits = [
+                key in (place, name, (other_names or names)[place])
+                or name.startswith((f"{key}[", f"{key}."))
+                for place, name in enumerate(names)
+            ]
+            if not any(hits):
+                known = some_of(other_names or names, np.ones(len(names)))
+                raise ValueError(f"periodic names {key!r}, which is not among {known}.")
+            chosen |= hits
+    if not chosen.any():
+        return space
+    fits = ~chosen if space.is_plain else ~chosen | (space.is_boxed & ~space.discrete)
+    require(
+        fits.all(),
+        lambda: (
+            f"A periodic parameter is a real number between two finite bounds, unlike "
+            f"{some_of(names, ~fits)}. For an angle, give it the bounds 0 and 2 * np.pi."
+        ),
+    )
+    return space._replace(periodic=tuple(np.flatnonzero(chosen).tolist()))
+
+
 def coordinates_of_start(space: Space, rows: AnyArray) -> AnyArray:
     """A start on a bound, such as 0 for a rate, is moved inside."""
     if space.is_plain:
         return rows
-    outside = ((rows < space.low) | (rows > space.high)).reshape(-1, space.layout.size).any(0)
+    outside = (
+        (((rows < space.low) | (rows > space.high)) & ~space.is_angle)
+        .reshape(-1, space.layout.size)
+        .any(0)
+    )
     valid = require(
         ~outside.any(),
         lambda: f"The start of {some_of(space.layout.names('x'), outside)} is out of bounds.",

@@ -17,11 +17,13 @@ from jaxboot._core.execution.hardware import current_hardware, matmul
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.tiles import add_up, write_slice
 from jaxboot._core.types import AnyArray, Count, OptionalArray, SameArray, namespace
+from jaxboot.mcmc.target.space import wrapped
 
 T = TypeVar("T")
 
-FREEDOM = 8
-MAX_COMPONENTS = 8
+FREEDOM = 8  # a Gaussian's tails would be lighter than many targets', and chains would stick there
+MAX_COMPONENTS = 9  # eight modes, and one broad component for any number of small ones
+_JITTER = 1e-5  # of a covariance's diagonal, without which float32 may fail to factor it
 _FEW_DIMENSIONS = 16
 
 
@@ -42,11 +44,18 @@ class Fit(NamedTuple):
 
 
 class Components(NamedTuple):
-    """The first three fields of a ``Fit``, with a leading axis."""
+    """The first three fields of a ``Fit``, with a leading axis.
+
+    Each component measures an angle the short way round from its own centre.
+    """
 
     centre: AnyArray
     factor: AnyArray
     whitener: AnyArray
+    is_angle: OptionalArray = None  # shaped as the centre, if any number is periodic
+
+    def fit(self, scale: OptionalArray) -> Fit:
+        return Fit(self.centre, self.factor, self.whitener, scale)
 
     @property
     def log_volume(self) -> AnyArray:
@@ -54,7 +63,7 @@ class Components(NamedTuple):
         return xp.log(xp.diagonal(self.factor, axis1=1, axis2=2)).sum(1)
 
     def whiten(self, positions: AnyArray) -> AnyArray:
-        return product(self.whitener, positions[None] - self.centre)
+        return product(self.whitener, wrapped(positions[None] - self.centre, self.is_angle))
 
     def log_density(self, positions: AnyArray) -> AnyArray:
         """With a row for each component, and a column for each position."""
@@ -73,10 +82,12 @@ class Mixture(NamedTuple):
     count: Count
 
     @classmethod
-    def of_one(cls, centre: AnyArray, factor: AnyArray, chains: int) -> "Mixture":
+    def of_one(
+        cls, centre: AnyArray, factor: AnyArray, chains: int, is_angle: OptionalArray
+    ) -> "Mixture":
         xp, size = namespace(centre, factor), len(factor)
         room = max(min(MAX_COMPONENTS, chains, 2**24 // size**2), 1)
-        one = Components(centre, factor, lower_inverse(factor[None])[0])
+        one = Components(centre, factor, lower_inverse(factor[None])[0], is_angle)
         components = jax.tree.map(lambda x: xp.repeat(x[None], room, 0), one)
         return cls(components, (np.arange(room) == 0).astype(factor.dtype), np.int32(1))
 
@@ -86,8 +97,9 @@ class Mixture(NamedTuple):
 
     def trimmed(self) -> "Mixture":
         """With no room to spare, if it is known to have one component."""
-        if namespace(self.count) is jnp or self.count > 1:
-            return self
+        return self if namespace(self.count) is jnp or self.count > 1 else self.first()
+
+    def first(self) -> "Mixture":
         return Mixture(jax.tree.map(lambda x: x[:1], self.components), self.weight[:1], self.count)
 
     def map(self, function: Callable[..., T], *others: AnyArray) -> T:
@@ -141,7 +153,7 @@ class Mixture(NamedTuple):
 
     def refitted(self, positions: AnyArray, shares: AnyArray, rates: AnyArray) -> "Mixture":
         """With each component moved its ``rates`` of the way to its ``shares`` of the positions."""
-        return self.with_components(self.map(partial(_refit, positions), shares, rates))
+        return self.with_components(self.map(partial(refit, positions), shares, rates))
 
     def with_components(self, new: Components) -> "Mixture":
         """One that is unused or has overflowed stays as it was."""
@@ -151,7 +163,7 @@ class Mixture(NamedTuple):
         return self._replace(components=jax.tree.map(keep, new, self.components))
 
 
-def _refit(positions: AnyArray, old: Components, shares: AnyArray, rates: AnyArray) -> Components:
+def refit(positions: AnyArray, old: Components, shares: AnyArray, rates: AnyArray) -> Components:
     """It works in the coordinates that the last fit whitens, where the matrix to factor is near
     the identity. So float32 copes with any scales and correlations.
     """
@@ -162,9 +174,9 @@ def _refit(positions: AnyArray, old: Components, shares: AnyArray, rates: AnyArr
     identity = xp.eye(len(positions), dtype=positions.dtype)[None]
     blend = (1 - rate) * identity + rate * spread
     blend = xp.where(xp.isfinite(blend).all((1, 2), keepdims=True), blend, identity)
-    factor = dense_product(old.factor, xp.linalg.cholesky(blend + 1e-5 * identity * blend))
+    factor = dense_product(old.factor, xp.linalg.cholesky(blend + _JITTER * identity * blend))
     centre = old.centre + rate * dense_product(old.factor, shift)
-    return Components(centre, factor, lower_inverse(factor))
+    return Components(centre, factor, lower_inverse(factor), old.is_angle)
 
 
 def centred(

@@ -7,17 +7,18 @@ which are not yet known.
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxboot._core.execution.loops import repeat
+from jaxboot._core.execution.hardware import repeat_at_most
 from jaxboot._core.types import AnyArray, Count, namespace
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc.target.density import Density
+from jaxboot.mcmc.target.space import wrapped
 
 _STOPS = np.array([0.2, 0.5, 0.8], np.float32)  # of the way from a chain to a leader
-_TOLERANCE = 1.5
-_SHARE_TO_SPLIT = 0.04
+_TOLERANCE = 1.5  # in log density; with less, the ripples on one hill would count as modes
+_NOISE_SIGMAS = 3
+_SHARE_TO_SPLIT, _FEWEST_TO_SPLIT = 0.04, 4  # fewer chains could not fit a component
 _HOMELESS_IF_RUGGED = 0.25
 
 
@@ -44,24 +45,22 @@ def find_clusters(density: Density, run: Run, noise: AnyArray) -> Clusters:
     xp, room, (positions, values) = namespace(run), run.moves.mixture.room, run.state
     chain, stops = xp.arange(len(values), dtype=np.int32), xp.asarray(_STOPS)[:, None]
 
-    tolerance = _TOLERANCE + 3 * noise
+    tolerance = _TOLERANCE + _NOISE_SIGMAS * noise
 
     def candidates(clusters: Clusters) -> AnyArray:
         """A new mode comes before another component for a known one."""
         apart, bent = clusters.labels == room, clusters.sag > tolerance
-        many = bent.sum() >= max(_SHARE_TO_SPLIT * len(chain), 4)
+        many = bent.sum() >= max(_SHARE_TO_SPLIT * len(chain), _FEWEST_TO_SPLIT)
         return xp.where(apart.any(), apart, bent & many)
 
     def lead(clusters: Clusters) -> Clusters:
         leader = xp.where(candidates(clusters), values, -np.inf).argmax().astype(np.int32)
         there, peak = positions[:, leader][:, None], values[leader]
         tested, differs = clusters.sag > tolerance, (positions != there).any(0)
-
-        def along(stop: AnyArray) -> AnyArray:
-            points = positions + stop.astype(positions.dtype) * (there - positions)
-            return density.evaluate(points, tested & differs)
-
-        between = xp.stack(list(map(along, stops))) if xp is np else jax.lax.map(along, stops)
+        way = wrapped(there - positions, density.space.angles_in_a_column)
+        points = xp.concatenate([positions + stop * way for stop in _STOPS.tolist()], 1)
+        wanted = xp.tile(tested & differs, len(_STOPS))
+        between = density.evaluate(points, wanted, len(chain)).reshape(len(_STOPS), -1)
         between = xp.where(differs[None], xp.where(between < np.inf, between, -np.inf), np.inf)
         # A hole in the support, or values that the density cannot tell apart, is a valley too.
         rounding = 8 * xp.finfo(values.dtype).eps * abs(values)
@@ -81,4 +80,4 @@ def find_clusters(density: Density, run: Run, noise: AnyArray) -> Clusters:
 
     nowhere = xp.full_like(chain, room), xp.full_like(values, np.inf)
     clusters = Clusters(*nowhere, xp.zeros(room, np.int32), xp.int32(0))
-    return repeat(goes_on, lead, clusters, traced=xp is not np)
+    return repeat_at_most(room, goes_on, lead, clusters, traced=xp is not np)

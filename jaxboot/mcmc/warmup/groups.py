@@ -8,26 +8,35 @@ import numpy as np
 
 from jaxboot._core.types import AnyArray, Count, Flag, Numbers, namespace
 from jaxboot.mcmc._ensemble import Run
+from jaxboot.mcmc.search.clusters import find_clusters
 from jaxboot.mcmc.target.density import Density
-from jaxboot.mcmc.warmup.clusters import find_clusters
 from jaxboot.mcmc.warmup.mixture import Components, Mixture, centred, dense_product
 
-_SHARE_WITHOUT_A_HOME = 0.25
-_MIN_FINDERS = 4
+_SHARE_WITHOUT_A_HOME = 0.25  # of the chains, at most, in modes that the mixture has no room for
+# In log mass, for no dimensions. Each dimension makes a step's measure of a volume less certain.
+_FAR_BEHIND, _NEGLIGIBLE = 10, 4
+_HOPE = 2  # a mode may gain this many times as fast as it has, or a slow climber would be lost
+_FAR_FROM_ITS_FIT = 5  # standard deviations
 
 
-class Search(NamedTuple):
+class Groups(NamedTuple):
     """What one regrouping leaves for the next."""
 
     housed: AnyArray  # for each chain, whether the mixture has room for its mode
     mass: AnyArray  # the log mass around each chain
+    finders: AnyArray  # how many chains had reached each one's mode by themselves; 0 until known
     noise: AnyArray  # the standard deviation of a noisy density's errors
-    rugged: Flag  # whether the chains first climbed far more peaks than the mixture holds
+    rugged: Flag  # whether there are far more peaks than the mixture holds
 
     @classmethod
-    def new(cls, chains: int, dtype: np.dtype) -> "Search":
-        mass = np.full(chains, -np.inf, dtype)
-        return cls(np.ones(chains, bool), mass, np.zeros((), dtype), np.False_)
+    def new(cls, chains: int, dtype: np.dtype) -> "Groups":
+        mass, finders = np.full(chains, -np.inf, dtype), np.zeros(chains, np.int32)
+        return cls(np.ones(chains, bool), mass, finders, np.zeros((), dtype), np.False_)
+
+
+def margin_of(size: int, noise: AnyArray) -> AnyArray:
+    """Return how far a log density or a log mass must lag to be of no account."""
+    return _FAR_BEHIND + size + 3 * noise
 
 
 def log_mass(run: Run) -> AnyArray:
@@ -39,11 +48,11 @@ def log_mass(run: Run) -> AnyArray:
     )
 
 
-def regroup(density: Density, run: Run, search: Search, later: Count) -> tuple[Run, Search]:
+def regroup(density: Density, run: Run, groups: Groups, later: Count) -> tuple[Run, Groups]:
     """Give each mode a component and some chains. ``later`` counts the regroupings to come."""
     xp, room, (size, count) = namespace(run), run.moves.mixture.room, run.state.position.shape
-    values, mass, margin = run.state.log_density, log_mass(run), 10 + size + 3 * search.noise
-    clusters = find_clusters(density, run, search.noise)
+    values, mass, margin = run.state.log_density, log_mass(run), margin_of(size, groups.noise)
+    clusters = find_clusters(density, run, groups.noise)
     labels, housed = clusters.labels, clusters.labels < room
 
     # A cluster is judged by its better half, and the rest restart from that if they lag far behind.
@@ -59,23 +68,21 @@ def regroup(density: Density, run: Run, search: Search, later: Count) -> tuple[R
     lags = housed & (values < middle[labels] - margin) & (mass < masses[labels] - margin)
 
     # A mode of no weight is given up, unless it is gaining fast enough to matter by the end.
-    top, gains = masses[:room].max(), mass - search.mass
-    hope = 2 * later * xp.where(housed, typical(gains)[labels], gains).clip(0, 1e30)
+    top, gains = masses[:room].max(), mass - groups.mass
+    hope = _HOPE * later * xp.where(housed, typical(gains)[labels], gains).clip(0, 1e30)
     standing = xp.where(housed, masses[labels], mass) + hope.astype(mass.dtype) - top
     # Among needles, a step measures how far a fit has got, so there a mode's height counts too.
-    is_first = (search.mass == -np.inf).all()
-    search = search._replace(rugged=search.rugged | (is_first & clusters.is_rugged(density)))
     heights = xp.where(
         sizes > 0, middle - xp.where(sizes > 0, middle, -np.inf)[:room].max(), -np.inf
     )
-    standing = xp.where(search.rugged & housed, xp.maximum(standing, heights[labels]), standing)
-    matters = standing >= -(4 + size / 2)
+    standing = xp.where(groups.rugged & housed, xp.maximum(standing, heights[labels]), standing)
+    matters = standing >= -(_NEGLIGIBLE + size / 2)
     kept = ~lags & xp.where(housed | (later > 0), standing >= -margin, matters)
 
-    # Among many peaks, one that so few chains reached suggests others as high that none did.
-    # Only the first regrouping can tell, since it makes copies of the chains.
-    seldom_found = ((heights >= -2) & (sizes < _MIN_FINDERS)).any()
-    run = run._replace(crowded=run.crowded | (is_first & search.rugged & seldom_found))
+    # Only the first regrouping can count a mode's finders, since it makes copies of the chains.
+    counted = xp.where(housed, clusters.members() * groups.finders[None], 0).max(1)
+    finders = xp.where(groups.finders.any(), xp.append(counted, 1), sizes)[labels]
+    groups = groups._replace(finders=finders.astype(np.int32))
 
     def has_any(chosen: AnyArray) -> Numbers:
         return (chosen[None] & clusters.members()).any(1)
@@ -93,7 +100,7 @@ def regroup(density: Density, run: Run, search: Search, later: Count) -> tuple[R
     old = run.moves.mixture
     inherited = jax.tree.map(lambda array: array[parents], old.components)
     mixture = Mixture(inherited, shares[rank].astype(old.weight.dtype), alive.sum(dtype=np.int32))
-    return _reseated(run, mixture, sources, labels, search)
+    return _reseated(run, mixture, sources, labels, groups)
 
 
 def _sorted_by_cluster(labels: AnyArray, values: AnyArray, count: int) -> tuple[AnyArray, ...]:
@@ -121,8 +128,8 @@ def _share_out(
 
 
 def _reseated(
-    run: Run, mixture: Mixture, sources: AnyArray, labels: AnyArray, search: Search
-) -> tuple[Run, Search]:
+    run: Run, mixture: Mixture, sources: AnyArray, labels: AnyArray, groups: Groups
+) -> tuple[Run, Groups]:
     """A chain keeps the volume of its step, whatever becomes of its component."""
     xp, size, housed = namespace(run), len(run.state.position), labels < mixture.room
     state, mass = jax.tree.map(lambda array: array[..., sources], (run.state, log_mass(run)))
@@ -137,7 +144,9 @@ def _reseated(
     narrow = partial(_narrowed, state.position, scale_under(mixture), mixture.count > 1)
     mixture = mixture.with_components(mixture.map(narrow, members))
     moves = run.moves._replace(mixture=mixture, labels=labels, scale=scale_under(mixture))
-    return run._replace(state=state, moves=moves), search._replace(housed=housed, mass=mass)
+    return run._replace(state=state, moves=moves), groups._replace(
+        housed=housed, mass=mass, finders=groups.finders[sources]
+    )
 
 
 def _narrowed(
@@ -152,6 +161,8 @@ def _narrowed(
     step = xp.exp((weights * xp.log(scale)[None, None]).sum(2, keepdims=True))
     variance = (white * white * weights).sum(2, keepdims=True) + size * step**2
     ratio = xp.sqrt((4 * variance).clip(1e-12, 1))
-    is_elsewhere = several & ((shift * shift).sum(1, keepdims=True) > 25 + 4 * size)
+    is_elsewhere = several & (
+        (shift * shift).sum(1, keepdims=True) > _FAR_FROM_ITS_FIT**2 + 4 * size
+    )
     centre = old.centre + dense_product(old.factor, xp.where(is_elsewhere, 1, 1 - ratio) * shift)
-    return Components(centre, old.factor * ratio.mT, old.whitener / ratio)
+    return Components(centre, old.factor * ratio.mT, old.whitener / ratio, old.is_angle)

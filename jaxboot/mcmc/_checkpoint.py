@@ -1,0 +1,146 @@
+"""An eager run's progress, and the file from which the same call goes on."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxboot._core import archive
+from jaxboot._core.types import PyTree
+from jaxboot.mcmc._attempts import Attempt, Plan
+from jaxboot.mcmc._ensemble import Moves
+from jaxboot.mcmc._moves import State
+from jaxboot.mcmc._sampling import Drawn, Tally
+from jaxboot.mcmc.target.density import Density
+from jaxboot.mcmc.warmup.stages import Warmup
+
+_FORMAT = 1
+_LEAST_SECONDS_APART, _WORK_OVER_SAVING = 1.0, 20
+_FIELDS_OF_MOVES = "mixture", "scale", "labels", "jumps_a_cycle", "linked", "refresh"
+_FROM_THE_CALL = "stream", "origin", "is_angle", "acceptance", "most_points"
+
+
+class Progress(NamedTuple):
+    attempt: Attempt
+    turn: int  # of the attempt's warm-up, which is next
+    warmup: Warmup  # whose run goes on through the sampling
+    tally: Tally
+    draws: State
+
+    @property
+    def drawn(self) -> Drawn:
+        run = self.warmup.run
+        return Drawn(run.with_moves(mixture=run.moves.mixture.trimmed()), self.tally, self.draws)
+
+    @classmethod
+    def at_the_start(cls, attempt: Attempt, warmup: Warmup) -> "Progress":
+        return cls(attempt, 0, warmup, *Drawn.none(warmup.run)[1:])
+
+
+class Checkpoint:
+    """Holds the latest progress, and writes it every so often. With no path it writes nothing."""
+
+    def __init__(self, path: archive.PathLike | None, density: Density, plan: Plan) -> None:
+        self.path, self._latest, self._due = path, None, 0.0
+        self._owner = {} if path is None else _owner_of(density, plan)
+        exists = path is not None and Path(path).exists()
+        self._saved = archive.load(path, _FORMAT, self._owner) if exists else None  # type: ignore[arg-type]
+        if path is not None and not Path(path).resolve().parent.is_dir():
+            raise FileNotFoundError(f"The folder of {path} does not exist.")
+
+    @property
+    def dtype(self) -> np.dtype | None:
+        """The precision that the saved run had reached, if there is one."""
+        with archive.refusing_damage(self.path or ""):
+            return None if self._saved is None else self._saved["draws.position"].dtype
+
+    def restored(self, blank: Progress) -> Progress | None:
+        """Fill in a progress from the file, if that holds one of the same precision."""
+        if self._saved is None or self.dtype != blank.draws.position.dtype:
+            return None
+        with archive.refusing_damage(self.path or ""):
+            return _filled(blank, "", self._saved)
+
+    def note(self, progress: Progress) -> None:
+        self._latest = progress  # type: ignore[assignment]
+        if time.monotonic() >= self._due:
+            self.save()
+
+    def save(self) -> None:
+        if self.path is None or self._latest is None:
+            return
+        began = time.monotonic()
+        archive.save(self.path, _FORMAT, self._owner, dict(_members(self._latest, "")))
+        self._latest, ended = None, time.monotonic()
+        self._due = ended + max(_LEAST_SECONDS_APART, _WORK_OVER_SAVING * (ended - began))
+
+    def check_density(self, density: Density, state: State) -> None:
+        """Refuse a density that no longer gives the saved values. A noisy one cannot show that."""
+        positions, saved = state.position[:, :2], state.log_density[:2]
+
+        def agree(ours: Any, theirs: Any) -> bool:
+            slack = 1e-3 + 64 * np.finfo(saved.dtype).eps * abs(theirs)
+            return bool((abs(ours - theirs) <= slack).all())
+
+        now = density.evaluate(positions)
+        if not agree(now, saved) and (
+            not density.noisy or np.array_equal(now, density.evaluate(positions), equal_nan=True)
+        ):
+            raise ValueError(
+                f"{self.path} was made with another density, or with other data. Restore those, or "
+                "give a new checkpoint= to start afresh."
+            )
+
+
+def _owner_of(density: Density, plan: Plan) -> dict[str, object]:
+    """Return what must be the same for a call to go on from a file."""
+
+    def digest(*values: PyTree) -> str:
+        arrays = [np.asarray(leaf, float).tobytes() for leaf in jax.tree.leaves(values)]
+        return hashlib.blake2b(b"".join(arrays), digest_size=8).hexdigest()
+
+    space = density.space
+    return {
+        "kind": "metropolis",
+        "key": digest(plan.stream),
+        "parameters": space.layout.names("x"),
+        "bounds": digest(space.low, space.high, space.discrete, space.is_angle),
+        # A model's other starts are draws of its prior, which differ between versions of JAX.
+        "initial": digest(plan.positions[:, :1] if plan.scatter else plan.positions),
+        "num_chains": plan.positions.shape[1],
+        "moves": [type(move).__name__ for move in plan.moves],
+        "covariance": digest(plan.factor),
+        "target_acceptance": round(float(plan.acceptance), 6),
+    } | {name: getattr(plan, name) for name in ("num_warmup", "num_samples", "thin", "effort")}
+
+
+def _parts(node: PyTree) -> dict[str, PyTree] | None:
+    """Return a record's saved fields by name, or None if it is an array or a number."""
+    names = _FIELDS_OF_MOVES if isinstance(node, Moves) else getattr(node, "_fields", None)
+    if names is None:
+        return None
+    parts = {name: getattr(node, name) for name in names if name not in _FROM_THE_CALL}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def _members(node: PyTree, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
+    if (parts := _parts(node)) is None:
+        yield prefix[:-1], np.asarray(node)
+    for name, part in (parts or {}).items():
+        yield from _members(part, f"{prefix}{name}.")
+
+
+def _filled(blank: PyTree, prefix: str, saved: dict[str, np.ndarray]) -> PyTree:
+    if (parts := _parts(blank)) is None:
+        array, grows = saved[prefix[:-1]], prefix.startswith("draws.")
+        if array.shape[grows:] != np.shape(blank)[grows:]:
+            raise ValueError(f"{prefix[:-1]} has shape {array.shape}")
+        return array if hasattr(blank, "dtype") else array.item()
+    parts = {name: _filled(part, f"{prefix}{name}.", saved) for name, part in parts.items()}
+    if "refresh" in parts:
+        blank = blank.with_refresh(parts.pop("refresh"))
+    return blank._replace(**parts)
