@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 SUITES = ["scripts", "resampling", "tables", "inference", "metropolis", "serving", "bandits"]
-SUITES += ["features"]
+SUITES += ["features", "fits"]
 STUDIES = ["floor", "sweep", "designs", "scale", "coverage", "methods", "modes", "regret"]
-STUDIES += ["stopping", "periods"]
+STUDIES += ["stopping", "periods", "fields"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

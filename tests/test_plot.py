@@ -1,5 +1,7 @@
 """Users' text stays text wherever it is drawn or printed, and each plot says what it takes."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -82,3 +84,41 @@ def test_chains_and_predictions_are_drawn(chains):
 def test_a_plot_says_what_it_takes(name):
     with pytest.raises(TypeError, match=f"jb.plot.{name} takes .*, not ndarray"):
         getattr(jb.plot, name)(X)
+
+
+@pytest.fixture(scope="module")
+def tilted():
+    precision = np.linalg.inv([[1, 1.6], [1.6, 4]])
+    return jb.metropolis(0, lambda x: -(x - 5) @ precision @ (x - 5) / 2, np.zeros(2))
+
+
+def test_a_corner_plots_regions_hold_their_shares_and_its_titles_the_intervals(tilted):
+    grid = jb.plot.corner(tilted, truths={"x[1]": 20})
+    points = np.random.default_rng(0).multivariate_normal([5, 5], [[1, 1.6], [1.6, 4]], 20_000)
+    inside = [path.contains_points(points).mean() for path in grid[1, 0].collections[1].get_paths()]
+    np.testing.assert_allclose(inside, [0.95, 0.68], atol=0.04)
+    title = [float(x) for x in re.findall(r"[\d.]+", grid[1, 1].get_title())]
+    np.testing.assert_allclose(title, [5, 2, 2], atol=0.11)
+    assert grid[1, 0].get_ylim()[1] > 20 < grid[1, 1].get_xlim()[1]
+    assert not grid[0, 1].get_visible()
+
+
+def test_a_corner_label_is_a_formula_only_if_it_is_written_as_one(tilted):
+    grid = jb.plot.corner(tilted, labels=[r"$\alpha$ (days)", "$0-$10"], truths=[None, 5])
+    grid[0, 0].figure.canvas.draw()
+    assert [ax.xaxis.label.get_parse_math() for ax in grid[1]] == [True, False]
+    with pytest.raises(ValueError, match=r"labels needs one for each of x\[0\], x\[1\]"):
+        jb.plot.corner(tilted, labels=["a"])
+    with pytest.raises(ValueError, match="truths names 'y'"):
+        jb.plot.corner(tilted, truths={"y": 1})
+
+
+def test_a_band_follows_the_quantiles_in_the_order_of_x(tilted):
+    x = np.array([2.0, 0, 1])
+    prediction = tilted.predict(lambda p: {"line": p[0] * x, "top": p[0]})
+    ax = jb.plot.band(prediction, x, 0.9)
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), [[0, 0], [1, 5], [2, 10]], atol=0.2)
+    top = ax.collections[0].get_paths()[0].vertices[:, 1].max()
+    assert top == pytest.approx(2 * (5 + 1.645), abs=0.3)
+    with pytest.raises(ValueError, match="one entry for each of 3 values"):
+        jb.plot.band(prediction, [0, 1])

@@ -26,7 +26,8 @@ from jaxboot._core.types import (
     namespace,
 )
 from jaxboot.mcmc._attempts import Plan
-from jaxboot.mcmc._moves import Hop, Jump, Move, RandomWalk, covariance_factor
+from jaxboot.mcmc._checkpoint import ran_on_the_host
+from jaxboot.mcmc._moves import FEW_FOR_A_JUMP, Hop, Jump, Move, RandomWalk, covariance_factor
 from jaxboot.mcmc.output.chains import Chains
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.labels import aligned_covariance, parameter_names
@@ -125,6 +126,8 @@ def metropolis(
         num_chains = whole_number("num_chains", num_chains)
     if resume is None:
         starts = initial, initial_per_chain
+        if ran_on_the_host(checkpoint) and not isinstance(log_density, InPython):
+            log_density = InPython(log_density)
         density, positions = read_target(
             key, log_density, args, *starts, num_chains, bounds, discrete, periodic
         )
@@ -155,7 +158,9 @@ def metropolis(
             density, resume, mode, is_same(density, resume._density), count, thin
         )
     else:
-        steps, acceptance = _read_tuning(density, chains, num_warmup, target_acceptance)
+        steps, acceptance = _read_tuning(
+            density, chains, num_warmup, target_acceptance, jumps is not False and moves is None
+        )
         names = parameter_names(
             initial if initial_per_chain is None else initial_per_chain, density.layout
         )
@@ -189,10 +194,11 @@ def metropolis(
 
 
 def _read_tuning(
-    density: Density, chains: int, num_warmup: int | None, acceptance: OptionalArray
+    density: Density, chains: int, num_warmup: int | None, acceptance: OptionalArray, jumps: bool
 ) -> tuple[int, Numbers]:
     """The steps of warm-up, and the acceptance rate to aim at."""
-    steps = default_steps(density, chains) if num_warmup is None else num_warmup
+    has_partial_jumps = jumps and density.layout.size > FEW_FOR_A_JUMP
+    steps = default_steps(density, chains, has_partial_jumps) if num_warmup is None else num_warmup
     acceptance = default_acceptance(density.layout.size) if acceptance is None else acceptance
     require(
         (acceptance > 0) & (acceptance < 1),
@@ -251,6 +257,6 @@ def _check_resumed(
     if not same or any(option is not None for option in fixed):
         raise ValueError(
             "A resumed run keeps its chains and tuning, so leave out num_chains, num_warmup, "
-            "jumps, bounds, discrete, periodic, checkpoint, covariance, moves, target_acceptance and "
-            "dtype."
+            "jumps, bounds, discrete, periodic, checkpoint, covariance, moves, target_acceptance "
+            "and dtype."
         )

@@ -1,6 +1,7 @@
 """An eager run's progress, and the file from which the same call goes on."""
 
 import hashlib
+import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -96,17 +97,28 @@ class Checkpoint:
             )
 
 
+def ran_on_the_host(path: archive.PathLike | None) -> bool:
+    """Tell whether a file holds a run that had found its density to need the host."""
+    if path is None or not Path(path).exists():
+        return False
+    members = archive.read(path)
+    with archive.refusing_damage(path):
+        return bool(json.loads(str(members["owner"])).get("on_host"))
+
+
 def _owner_of(density: Density, plan: Plan) -> dict[str, object]:
     """Return what must be the same for a call to go on from a file."""
 
-    def digest(*values: PyTree) -> str:
-        arrays = [np.asarray(leaf, float).tobytes() for leaf in jax.tree.leaves(values)]
+    def digest(*values: PyTree, dtype: type = np.float32) -> str:
+        """Two machines may differ in the last digits of a float64."""
+        arrays = [np.asarray(leaf, dtype).tobytes() for leaf in jax.tree.leaves(values)]
         return hashlib.blake2b(b"".join(arrays), digest_size=8).hexdigest()
 
     space = density.space
     return {
         "kind": "metropolis",
-        "key": digest(plan.stream),
+        "key": digest(plan.stream, dtype=np.uint32),
+        "on_host": density.on_host,
         "parameters": space.layout.names("x"),
         "bounds": digest(space.low, space.high, space.discrete, space.is_angle),
         # A model's other starts are draws of its prior, which differ between versions of JAX.

@@ -1,4 +1,4 @@
-"""Warm-up and sampling from end to end, in the precision and with the work that the target needs."""
+"""Warm-up and sampling from end to end, with the precision and work that the target needs."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace

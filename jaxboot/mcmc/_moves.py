@@ -32,7 +32,7 @@ from jaxboot.random import Address, Key, Noise, Purpose, stream_of, to_exponenti
 
 LogDensity = Callable[[PyTree], Array]
 
-_FEW_FOR_A_JUMP = 16  # dimensions
+FEW_FOR_A_JUMP = 16  # dimensions
 
 
 class State(NamedTuple):
@@ -161,7 +161,7 @@ class Jump(Move):
         return self._replace(fit=fit)
 
     def _sized(self, size: int) -> Move:
-        return self._replace(_refresh=np.float32(1)) if size > _FEW_FOR_A_JUMP else self
+        return self._replace(_refresh=np.float32(1)) if size > FEW_FOR_A_JUMP else self
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
         fit, (size, count) = cast(Fit, self.fit), position.shape

@@ -14,6 +14,7 @@ _CHAINS_COMPARED = 256
 _HARMLESS_ERROR = 0.03  # in log density
 
 
+@np.errstate(all="ignore")
 def float32_suffices(typed: Density, wide: Density | None, run: Run) -> bool:
     ran_off = has_run_off(run.state.position[None], typed.is_stretched).any()
     if (blurred := is_blurred(typed.space, run) or ran_off) or wide is None:
@@ -25,6 +26,7 @@ def float32_suffices(typed: Density, wide: Density | None, run: Run) -> bool:
     return bool((errors.std() if len(errors) > 3 else np.abs(errors).max()) < _HARMLESS_ERROR)
 
 
+@np.errstate(all="ignore")
 def is_faithful_near_the_chains(
     typed: Density, wide: Density | None, run: Run, may_use_host: bool
 ) -> bool:

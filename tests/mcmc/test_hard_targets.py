@@ -1,5 +1,6 @@
 """Targets on which a run must be right, or say that it is not."""
 
+import re
 import warnings
 
 import jax
@@ -19,7 +20,7 @@ def run(*args, **options):
         warnings.simplefilter("always", jb.ReliabilityWarning)
         chains = jb.metropolis(0, *args, **options)
     assert bool(caught) != chains.converged
-    assert chains.converged or "Raise" in chains.verdict()
+    assert chains.converged or re.search(r"metropolis\(|reparam\(", chains.verdict())
     return chains
 
 

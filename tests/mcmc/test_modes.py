@@ -102,9 +102,11 @@ def test_chains_that_cannot_cross_fail_the_verdict():
 
 
 @pytest.mark.slow
-def test_more_modes_than_the_mixture_holds_fail_the_verdict():
-    with pytest.warns(jb.ReliabilityWarning, match="more modes than the 8"):
-        jb.metropolis(0, lambda x: 20 * jnp.cos(x), 0.0, bounds=(-11 * np.pi, 11 * np.pi))
+def test_more_modes_than_the_mixture_holds_keep_their_weights():
+    found = jb.metropolis(0, lambda x: 20 * jnp.cos(x), 0.0, bounds=(-11 * np.pi, 11 * np.pi))
+    assert_mean(
+        (np.round(found.samples / (2 * np.pi))[..., None] == np.arange(-5, 6)).mean(1), 1 / 11
+    )
 
 
 @pytest.mark.slow

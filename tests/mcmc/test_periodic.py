@@ -34,7 +34,9 @@ def test_five_angles_near_the_wrap_are_one_mode_with_summaries_on_the_circle():
 @pytest.mark.parametrize("kappa", [0.0, 0.5, 4.0])
 def test_the_evidence_counts_one_turn(kappa):
     chains = jb.metropolis(0, von_mises, np.full(5, 3.0), (kappa,), **CIRCLE)
-    assert_mean(np.cos(2 * (chains.samples - 0.1)).mean(1), special.iv(2, kappa) / special.i0(kappa))
+    assert_mean(
+        np.cos(2 * (chains.samples - 0.1)).mean(1), special.iv(2, kappa) / special.i0(kappa)
+    )
     value, error = chains.log_evidence()
     assert abs(value - 5 * np.log(2 * np.pi * special.i0(kappa))) < Z * error < 0.05
 
@@ -42,14 +44,20 @@ def test_the_evidence_counts_one_turn(kappa):
 @pytest.mark.slow
 def test_two_modes_of_the_day_under_jit_and_on_the_host():
     def log_density(p, xp=jnp):
-        bumps = (weight * xp.exp(30 * xp.cos((p["hour"] - at) * np.pi / 12)) for weight, at in ((3, 23.9), (1, 9)))
+        bumps = (
+            weight * xp.exp(30 * xp.cos((p["hour"] - at) * np.pi / 12))
+            for weight, at in ((3, 23.9), (1, 9))
+        )
         return xp.log(sum(bumps)) - p["x"] ** 2 / 2
 
     def run(density):
         start, bounds = {"hour": 30.0, "x": 0.0}, ({"hour": 0}, {"hour": 24})
         return jb.metropolis(0, density, start, bounds=bounds, periodic=("hour",))
 
-    for chains in jax.jit(lambda: run(log_density))(), run(jb.on_host(lambda p: log_density(p, np))):
+    for chains in (
+        jax.jit(lambda: run(log_density))(),
+        run(jb.on_host(lambda p: log_density(p, np))),
+    ):
         assert chains.converged
         modes = chains.modes[:2]
         assert (abs(modes.weight - np.array([0.75, 0.25])) < Z * modes.standard_error).all()

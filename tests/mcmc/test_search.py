@@ -6,6 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from jax.scipy.stats import norm
+from numpyro.infer.reparam import LocScaleReparam
 from scipy import special, stats
 from support import Z, assert_mean
 
@@ -103,7 +104,9 @@ def decay_time_with_a_flat_prior(tau):
     return norm.logpdf(1 + 0.1 * NOISE[:8], jnp.exp(-np.arange(8) / tau), 0.1).sum()
 
 
-@pytest.mark.parametrize("density", [scale_with_a_prior_of_one_over_it, decay_time_with_a_flat_prior])
+@pytest.mark.parametrize(
+    "density", [scale_with_a_prior_of_one_over_it, decay_time_with_a_flat_prior]
+)
 def test_an_improper_posterior_is_named_as_the_cause(density):
     with pytest.warns(jb.ReliabilityWarning, match="x ran off to the limit.*proper prior"):
         jb.metropolis(0, density, 1.0, bounds=(0, None))
@@ -133,14 +136,19 @@ def test_a_latent_count_with_a_plain_number_as_its_observation():
     assert_mean(((draws - 110.0) ** 2).mean(1), 70)
 
 
-def test_a_centred_model_of_thirty_groups():
-    y = 1.5 * NOISE[:30] + NOISE[30:60]
+@pytest.mark.parametrize("spread", [2, 0.8])
+def test_a_centred_model_of_thirty_groups_converges_or_gets_advice_that_works(spread):
+    y = spread * NOISE[:30] + NOISE[30:60]
 
     def model(y):
         tau = numpyro.sample("tau", dist.HalfNormal(5))
         effects = numpyro.sample("effects", dist.Normal(0, tau).expand([30]))
         numpyro.sample("y", dist.Normal(effects, 1), obs=y)
 
+    if spread < 1:
+        with pytest.warns(jb.ReliabilityWarning, match=r"has a funnel.*LocScaleReparam\(0\)"):
+            jb.metropolis(0, model, args=(y,))
+        model = numpyro.handlers.reparam(model, {"effects": LocScaleReparam(0)})
     grid = np.linspace(0.001, 6, 6000)
     exact = stats.norm.pdf(y[:, None], 0, np.hypot(1, grid)).prod(0) * stats.norm.pdf(grid, 0, 5)
     draws = jb.metropolis(0, model, args=(y,)).samples["tau"]

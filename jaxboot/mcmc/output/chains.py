@@ -91,7 +91,7 @@ class Chains(Tree):
     @property
     def _unrolled(self) -> PyTree:
         """The samples, with each periodic parameter's gathered round its circular mean."""
-        return self._circles.unrolled(self.samples)
+        return self._circles.near_the_means(self.samples, self.samples)
 
     @property
     def converged(self) -> AnyArray:

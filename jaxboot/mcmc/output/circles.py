@@ -39,10 +39,10 @@ class Circles(NamedTuple):
             jax.tree.map(mean, samples) if self.low is None else jax.tree.map(one, samples, *self)
         )
 
-    def unrolled(self, samples: PyTree) -> PyTree:
-        """Cut each circle opposite its mean, so that the draws run on past a bound."""
+    def near_the_means(self, samples: PyTree, values: PyTree) -> PyTree:
+        """Cut each circle opposite the samples' mean, so that these values run on past a bound."""
         if self.low is None:
-            return samples
+            return values
 
         def one(draws: AnyArray, centre: AnyArray, period: AnyArray) -> AnyArray:
             if draws.dtype.kind != "f":
@@ -51,7 +51,7 @@ class Circles(NamedTuple):
             return namespace(draws, period).where(period > 0, centre + period * turns, draws)
 
         centres = self.means(samples, lambda draws: draws.mean((0, 1)))
-        return jax.tree.map(one, samples, centres, self.period)
+        return jax.tree.map(one, values, centres, self.period)
 
 
 def _as_angles(offsets: AnyArray, period: AnyArray) -> AnyArray:

@@ -34,6 +34,11 @@ _WEIGHT_THAT_MATTERS = 0.005
 _NEAR_OVERFLOW = 0.45  # of the logarithm of the largest float; a square overflows at a half
 _SHARE_THAT_RAN_OFF = 0.001
 GROWTH = 3  # of the warm-up and the thinning, from one attempt to the next
+_FUNNEL = (
+    "A longer run has not freed them, so the target has a funnel. Write its effects as a scale "
+    "times standard normals, or in NumPyro wrap the model: numpyro.handlers.reparam(model, "
+    '{"effects": numpyro.infer.reparam.LocScaleReparam(0)}).'
+)
 
 
 class Sizes(NamedTuple):
@@ -91,14 +96,15 @@ class Verdict(NamedTuple):
             "blurred": "Rounding blurs the log density or the position. Use float64: "
             'jb.metropolis(..., dtype="float64"), which under jit needs x64 mode.',
             "unfinished_search": "The search for modes is not finished, and some that matter may "
-            f"be missing. Raise the effort, or narrow the bounds: jb.metropolis(..., effort={effort}).",
+            "be missing. Raise the effort, or narrow the bounds: "
+            f"jb.metropolis(..., effort={effort}).",
             "modes_apart": f"The chains seldom cross between the modes{jumps}, so their weights "
             "are unknown. "
             + (longer if run.moves.jumps else "Keep them: jb.metropolis(..., jumps=True)."),
             "heavy_tails": f"The tails of {where} are too heavy for these steps, and come out too "
             f"thin. The logarithm that bounds= takes has lighter ones. {longer}",
-            "stuck": f"Stuck chains: {int(self.num_stuck)}, as in the neck of a funnel, which a "
-            f"non-centred model avoids. {longer}",
+            "stuck": f"Stuck chains: {int(self.num_stuck)}. "
+            + (_FUNNEL if sizes.thin > 1 else longer),
             "chains_differ": f"The chains disagree about {where}. {longer}",
             "remembers_start": f"The chains still depend on their starts in {where}. {longer}",
             "drifts": f"The draws of {where} are still drifting. {longer}",

@@ -51,7 +51,8 @@ def find_clusters(density: Density, run: Run, noise: AnyArray) -> Clusters:
         """A new mode comes before another component for a known one."""
         apart, bent = clusters.labels == room, clusters.sag > tolerance
         many = bent.sum() >= max(_SHARE_TO_SPLIT * len(chain), _FEWEST_TO_SPLIT)
-        return xp.where(apart.any(), apart, bent & many)
+        # Partial jumps follow a bend, and serve only a target with one component.
+        return xp.where(apart.any(), apart, bent & many & (run.moves.refresh is None))
 
     def lead(clusters: Clusters) -> Clusters:
         leader = xp.where(candidates(clusters), values, -np.inf).argmax().astype(np.int32)

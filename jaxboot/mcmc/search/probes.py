@@ -42,7 +42,7 @@ def probe(
     origin: AnyArray,
     thoroughness: Numbers,
 ) -> tuple[State, AnyArray]:
-    """Return a probe for each chain, the most surprising first, and whether each is worth a chain."""
+    """Return the most surprising probes in order, and whether each is worth a chain."""
     xp, (size, count) = namespace(chains), origin.shape
     # A basin's share of the scatter falls by about half with each dimension.
     wanted = min(count * 2 ** min(size - 2, 8), _MOST_PROBES)

@@ -29,6 +29,9 @@ from jaxboot.mcmc.warmup.tuning import WINDOW, steps_to_fit
 
 # The shares of the steps by which the first climb, the second and the grouping are over.
 _FIRST_CLIMB, _SECOND_CLIMB, _GROUPING = 0.16, 0.28, 0.6
+_FEWEST_STEPS, _MOST_STEPS = 1000, 20_000
+_STEPS_A_DIMENSION, _STEPS_A_DIMENSION_WITH_JUMPS, _STEPS_A_HOP = 100, 40, 200
+_FITS = 40  # each halves a width at most, and scales may differ by many powers of ten
 
 Action = Callable[[Density, Warmup, Count, Count], Warmup]
 
@@ -68,13 +71,16 @@ def settling_steps(steps: int) -> np.float32:
     return np.float32(WINDOW * WINDOWS_A_FIT * turns)
 
 
-def default_steps(density: Density, num_chains: int) -> int:
+def default_steps(density: Density, num_chains: int, has_partial_jumps: bool) -> int:
     """Allow for the dimension, the discrete numbers and the chains. A costly density gets less."""
     size, hops = density.layout.size, int(density.space.discrete.sum())
-    wanted = max(1000, 100 * size + 200 * hops, 40 * steps_to_fit(size + 2, num_chains))
+    a_fit = steps_to_fit(size + 2, num_chains, has_partial_jumps) / num_chains
+    to_climb = size * (_STEPS_A_DIMENSION_WITH_JUMPS if has_partial_jumps else _STEPS_A_DIMENSION)
+    wanted = max(_FEWEST_STEPS, to_climb + _STEPS_A_HOP * hops, _FITS * a_fit)
     if density.is_costly:
-        wanted = max(500, 100 * size + 100 * hops, 10 * steps_to_fit(size + 2, num_chains))
-    return WINDOW * math.ceil(min(wanted, max(20_000, 200_000 / num_chains)) / WINDOW)
+        wanted = max(_FEWEST_STEPS / 2, to_climb + _STEPS_A_HOP * hops / 2, _FITS * a_fit / 4)
+    most = max(_MOST_STEPS, 10 * _MOST_STEPS / num_chains)
+    return WINDOW * math.ceil(min(wanted, most) / WINDOW)
 
 
 def default_acceptance(size: int) -> float:

@@ -1,6 +1,6 @@
 """What each stage of warm-up does in one of its turns.
 
-Between compiled steps, an eager call on a CPU works in NumPy, which is as fast and compiles nothing.
+Between compiled steps, an eager call on a CPU works in NumPy, which compiles nothing.
 """
 
 from collections.abc import Callable

@@ -6,10 +6,11 @@ import numpy as np
 
 from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.programs import kernel
-from jaxboot._core.types import AnyArray, Numbers, PyTree, namespace
+from jaxboot._core.types import AnyArray, PyTree, namespace
 from jaxboot.mcmc._ensemble import BLOCK, CYCLE, Run, Step, Told, advance, scan_block
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc.target.density import Density
+from jaxboot.mcmc.target.space import TURN
 
 WINDOW = BLOCK  # steps
 JUMPS_A_CYCLE = 4  # until their success is known, and at least so many between several modes
@@ -18,12 +19,20 @@ _OWN_GAIN = 0.6  # of a lone chain's log step size, which may have to change by 
 _MOST_SHARED_GAIN, _STEPS_TO_HALVE_THE_GAIN = 0.5, 10
 _FASTEST_REFIT = 0.7  # the share of a covariance that one fit may replace, so it cannot collapse
 _EVEN_SHARE = 0.15  # of the jumps go to all modes alike, so that a light one's weight is known too
+_DRAWS_A_DIMENSION, _DRAWS_FOR_A_ROUGH_FIT, _FEWEST_DRAWS = 10, 4, 80
 _RATE_OF_PARTIAL_JUMPS, _LEAST_REFRESH = 0.25, 0.01
 
 
-def steps_to_fit(size: int, num_chains: int) -> float:
-    """Steps that give some ten independent draws a dimension; a walk needs ``3 * size`` for one."""
-    return 30 * size**2 / num_chains
+def steps_to_fit(size: int, num_chains: int, has_partial_jumps: bool) -> float:
+    """Return the steps, of all chains together, that a covariance should be fitted to.
+
+    A walk needs ``3 * size`` steps for an independent draw. Partial jumps gain so much from a rough
+    fit that they soon mend it, so they make do with fewer draws, and count each chain as one.
+    """
+    draws = _DRAWS_A_DIMENSION * size
+    if has_partial_jumps:
+        draws = max(_DRAWS_FOR_A_ROUGH_FIT * size - num_chains, _FEWEST_DRAWS)
+    return 3 * size * draws
 
 
 def newest_share(settled: AnyArray, length: int) -> AnyArray:
@@ -74,6 +83,9 @@ def _tune(density: Density | Told, run: Run, settled: AnyArray, acceptance: AnyA
         for move, due in zip(run.moves.all, step.due, strict=True):
             if move._adapts and not move.is_jump:
                 scale *= jnp.exp(jnp.where(due, jnp.where(settled < 0, own, shared), 0))
+        if (is_angle := run.moves.mixture.components.is_angle) is not None:
+            # On a circle even the longest step may be accepted too often, and would overflow.
+            scale = jnp.where(is_angle.all(), jnp.minimum(scale, TURN), scale)
         return (state, scale), (state.position, step.is_jump, accepted.mean())
 
     carry, seen = scan_block(density, run, one_step, (run.state, run.moves.scale))
@@ -109,9 +121,8 @@ def refit(run: Run, positions: AnyArray, counted: AnyArray, settled: AnyArray) -
         members = (moves.labels[None] == index[:, None]) & counted[None]
         shares = xp.tile(members.astype(positions.dtype), copies)
     chains, length = shares.sum(1) / copies, copies // 2
-    first_rates = (chains * (WINDOW / steps_to_fit(size, 1)) * _speed_up(run)).clip(
-        max=_FASTEST_REFIT
-    )
+    needed = steps_to_fit(size, len(counted), moves.refresh is not None)
+    first_rates = (chains * (WINDOW / needed)).clip(max=_FASTEST_REFIT)
     rates = first_rates / (1 + first_rates * (settled.clip(0) + (length - 1) / 2) / 2)
     new = old.refitted(positions, shares, (1 - (1 - rates) ** length).clip(max=_FASTEST_REFIT))
     if moves.linked:
@@ -124,13 +135,3 @@ def refit(run: Run, positions: AnyArray, counted: AnyArray, settled: AnyArray) -
     growth = (new.components.log_volume - old.components.log_volume)[moves.labels] / size
     scale = moves.scale * xp.exp(-growth * ((settled < 0) & moves.tunes))
     return run.with_moves(mixture=new, scale=scale)
-
-
-def _speed_up(run: Run) -> Numbers:
-    """Return how many times as fast as a random walk's these chains forget where they were."""
-    moves, size = run.moves, len(run.state.position)
-    if moves.refresh is None:
-        return 1
-    of_jumps = _RATE_OF_PARTIAL_JUMPS * moves.refresh**2 / 2 * 1.5 * size
-    speed = namespace(of_jumps).maximum(of_jumps * moves.jumps_a_cycle / CYCLE, 1)
-    return namespace(speed).where(moves.mixture.count == 1, speed, 1).astype(moves.scale.dtype)

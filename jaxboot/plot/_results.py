@@ -1,78 +1,29 @@
-"""Pictures of results. Each draws on matplotlib axes, new ones by default, and returns them."""
+"""Plots of estimates with their intervals, and of regret."""
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.options import central_levels
-from jaxboot._core.printing import import_extra, printable, require_one
-from jaxboot._core.tree import Layout, flatten
+from jaxboot._core.printing import printable
+from jaxboot._core.tree import flatten
 from jaxboot._resampling import DEFAULT, Result, no_effect
 from jaxboot.bandits import Simulation
 from jaxboot.mcmc import Chains, Prediction
-
-__all__ = ["density", "distribution", "forest", "regret", "trace"]
-
-T = TypeVar("T")
-Axes: TypeAlias = Any  # matplotlib's, which is imported only when it is used
-_MAX_PANELS = 12
-# Otherwise Matplotlib reads whatever lies between two dollar signs as a formula.
-_LITERAL = {"parse_math": False, "usetex": False}
-_DESCRIPTIONS: dict[type, str] = {
-    Result: "a bootstrap's Result",
-    Chains: "the Chains of jb.metropolis",
-    Prediction: "a Prediction",
-    Simulation: "a bandit's Simulation",
-}
-
-
-def _panels(count: int, axes: Axes, size: tuple[float, float], columns: int = 1) -> list[Axes]:
-    if axes is not None:
-        given = list(np.ravel(axes))
-        if len(given) < count:
-            raise ValueError(f"This plot needs {count} axes, but got {len(given)}.")
-        return given[:count]
-    columns = min(columns, count)
-    rows = math.ceil(count / columns)
-    pyplot = import_extra("matplotlib.pyplot", "plot")
-    figure = pyplot.figure(figsize=(size[0] * columns, size[1] * rows + 0.4), layout="constrained")
-    return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
-
-
-def _check_kind(plot: str, value: object, *kinds: type) -> None:
-    if not isinstance(value, kinds):
-        taken = " or ".join(_DESCRIPTIONS[kind] for kind in kinds)
-        raise TypeError(f"jb.plot.{plot} takes {taken}, not {type(value).__name__}.")
-    if isinstance(value, Result | Chains):
-        require_one(f"jb.plot.{plot}", value._is_one)
-
-
-def _named(plot: str, given: T | Mapping[str, T], *kinds: type) -> list[tuple[str, T]]:
-    """Return each thing to draw with its name in the legend, which one alone does not have."""
-    named = list(given.items()) if isinstance(given, Mapping) else [("", given)]
-    if not named:
-        raise ValueError(f"jb.plot.{plot} got an empty dict, so there is nothing to draw.")
-    for _, value in named:
-        _check_kind(plot, value, *kinds)
-    return named
-
-
-def _add_legend(ax: Axes, entries: list[tuple[Any, str]], **options: Any) -> None:
-    """List what the axes held already, and then each artist of ``entries`` under its name."""
-    handles, labels = ax.get_legend_handles_labels()
-    for artist, name in entries:  # for a legend that the user makes later
-        artist.set_label(printable(name).replace("$", r"\$"))
-    # Matplotlib leaves out a label that starts with an underscore, so the names come afterwards.
-    handles += [artist for artist, _ in entries]
-    legend = ax.legend(handles, labels + [" "] * len(entries), **options)
-    for text, (_, name) in zip(legend.get_texts()[len(labels) :], entries, strict=True):
-        text.set(text=printable(name), **_LITERAL)
+from jaxboot.plot._figures import (
+    LITERAL,
+    Axes,
+    add_legend,
+    by_name,
+    draws_of,
+    panels_for,
+)
 
 
 def _ends(
@@ -82,14 +33,6 @@ def _ends(
     ends = (result.simultaneous_interval if simultaneous else result.interval)(level, method)
     leading = int(result.groups is not None)
     return np.array([flatten(end, np.float64, leading).ravel() for end in jax.device_get(ends)])
-
-
-def _draws_of(posterior: Chains | Prediction) -> tuple[list[str], np.ndarray]:
-    """Return each quantity's name, and the draws with axes (chain, draw, quantity)."""
-    if isinstance(posterior, Chains):
-        return posterior._replace(samples=posterior._unrolled).table()
-    draws = jax.device_get(posterior.draws)
-    return Layout.of(draws, 1).names("prediction"), flatten(draws, np.float64, 1)[None]
 
 
 def _forest_rows(
@@ -105,7 +48,7 @@ def _forest_rows(
     elif method is not None or simultaneous:
         raise ValueError("Draws have a central interval only, and no method= or simultaneous=.")
     else:
-        labels, draws = _draws_of(result)
+        labels, draws = draws_of(result)
         estimates, ends = draws.mean((0, 1)), np.quantile(draws, central_levels(level), axis=(0, 1))
     counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
     return [(label, next(counters[label])) for label in labels], estimates, ends
@@ -142,8 +85,8 @@ def distribution(
     >>> jb.plot.distribution(jb.bootstrap(0, np.arange(20))).get_xlabel()
     'mean'
     """
-    named = _named("distribution", results, Result)
-    (ax,) = _panels(1, axes, (6, 3))
+    named = by_name("distribution", results, Result)
+    (ax,) = panels_for(1, axes, (6, 3))
     drawn, legend = [], []
     for row, (name, result) in enumerate(named):
         labels = result._labels()
@@ -170,12 +113,12 @@ def distribution(
         drawn.append((_ends(result, level, method)[:, column], height, style))
         ax.plot(drawn[-1][0], [height] * 2, marker="|", **style)
         ax.plot(float(result._estimate[column]), height, "o", markersize=5, **style)
-        ax.set_xlabel(printable(labels[column]), **_LITERAL)
+        ax.set_xlabel(printable(labels[column]), **LITERAL)
     ax.set_ylabel("density")
     _draw_unbounded(ax, drawn)
     ax.set_ylim(0, (ax.dataLim.y1 or 1) / max(height - 0.06, 0.5))
     if isinstance(results, Mapping):
-        _add_legend(ax, legend, loc="center right")
+        add_legend(ax, legend, loc="center right")
     return ax
 
 
@@ -212,11 +155,11 @@ def forest(
     >>> len(jb.plot.forest(result).get_yticks())
     3
     """
-    named: list[tuple[str, Any]] = _named("forest", results, Result, Chains, Prediction)
+    named: list[tuple[str, Any]] = by_name("forest", results, Result, Chains, Prediction)
     tables = [_forest_rows(result, level, method, simultaneous) for _, result in named]
     labels = dict.fromkeys(label for own, _, _ in tables for label in own)
     places = {label: place for place, label in enumerate(labels)}
-    (ax,) = _panels(1, axes, (6, 0.6 + 0.2 * len(labels) * (1 + len(named) / 2)))
+    (ax,) = panels_for(1, axes, (6, 0.6 + 0.2 * len(labels) * (1 + len(named) / 2)))
     drawn, legend = [], []
     for i, (name, result) in enumerate(named):
         own, estimates, ends = tables[i]
@@ -232,77 +175,12 @@ def forest(
         ax.axvline(reference, color="0.5", linewidth=0.8, zorder=0)
     ax.autoscale_view()
     _draw_unbounded(ax, drawn)
-    ax.set_yticks(range(len(labels)), [printable(label) for label, _ in labels], **_LITERAL)
+    ax.set_yticks(range(len(labels)), [printable(label) for label, _ in labels], **LITERAL)
     kind = "simultaneous interval" if simultaneous else "interval"
     ax.set(ylim=(len(labels) - 0.5, -0.5), xlabel=f"estimate and {100 * level:g}% {kind}")
     if isinstance(results, Mapping):
-        _add_legend(ax, legend, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+        add_legend(ax, legend, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     return ax
-
-
-def _parameters(
-    posterior: Chains | Prediction, names: Sequence[str] | None
-) -> dict[str, np.ndarray]:
-    labels, draws = _draws_of(posterior)
-    wanted = [names] if isinstance(names, str) else names
-    chosen = {
-        label: draws[..., i]
-        for i, label in enumerate(labels)
-        if wanted is None or label in wanted or label.partition("[")[0] in wanted
-    }
-    if not chosen:
-        known = printable(", ".join(labels))
-        raise ValueError(f"No parameter is named {names!r}. There are: {known}.")
-    return dict(list(chosen.items())[: _MAX_PANELS if names is None else None])
-
-
-@entry_point
-def trace(
-    chains: Chains, names: Sequence[str] | None = None, *, num_chains: int = 4, axes: Axes = None
-) -> list[Axes]:
-    """The paths of a few chains over the 5% to 95% range of all, one parameter a panel.
-
-    Args:
-        names: Parameters such as ``"beta"`` or ``"beta[2]"``; by default the first twelve.
-
-    >>> len(jb.plot.trace(jb.metropolis(0, lambda x: -x @ x, np.zeros(2))))
-    2
-    """
-    _check_kind("trace", chains, Chains)
-    parameters = _parameters(chains, names)
-    panels = _panels(len(parameters), axes, (8, 1.5))
-    for ax, (name, draws) in zip(panels, parameters.items(), strict=True):
-        ax.fill_between(
-            range(draws.shape[1]), *np.quantile(draws, [0.05, 0.95], axis=0), color="0.85"
-        )
-        ax.plot(draws[:: max(len(draws) // num_chains, 1)][:num_chains].T, linewidth=0.5)
-        ax.set_ylabel(printable(name), **_LITERAL)
-    panels[-1].set_xlabel("draw")
-    return panels
-
-
-@entry_point
-def density(
-    chains: Chains | Prediction, names: Sequence[str] | None = None, *, axes: Axes = None
-) -> list[Axes]:
-    """Each parameter's histogram, with the outlines of the two halves of the chains.
-
-    A prediction has a panel for each of its values.
-
-    >>> len(jb.plot.density(jb.metropolis(0, lambda x: -x @ x, np.zeros(2)), ["x[1]"]))
-    1
-    """
-    _check_kind("density", chains, Chains, Prediction)
-    parameters = _parameters(chains, names)
-    panels = _panels(len(parameters), axes, (3, 2.2), columns=3)
-    for ax, (name, draws) in zip(panels, parameters.items(), strict=True):
-        edges = np.histogram_bin_edges(draws, 60, tuple(np.quantile(draws, [0.0005, 0.9995])))
-        ax.hist(draws.ravel(), edges, density=True, color="0.85")
-        for half in np.array_split(draws, min(len(draws), 2)):
-            ax.hist(half.ravel(), edges, density=True, histtype="step")
-        ax.set_xlabel(printable(name), **_LITERAL)
-        ax.set_yticks([])
-    return panels
 
 
 @entry_point
@@ -317,9 +195,9 @@ def regret(
     >>> jb.plot.regret({"Thompson": run}).get_ylabel()
     'regret'
     """
-    named = _named("regret", runs, Simulation)
+    named = by_name("regret", runs, Simulation)
     levels = central_levels(level)
-    (ax,) = _panels(1, axes, (6.5, 3.6))
+    (ax,) = panels_for(1, axes, (6.5, 3.6))
     legend = []
     for name, run in named:
         totals = np.asarray(run.regret)
@@ -329,5 +207,5 @@ def regret(
         ax.fill_between(run.steps, *band, color=line.get_color(), alpha=0.15, linewidth=0)
     ax.set(xlabel="step", ylabel="regret")
     if isinstance(runs, Mapping):
-        _add_legend(ax, legend)
+        add_legend(ax, legend)
     return ax

@@ -1,0 +1,93 @@
+"""What the plots share: panels, legends, and the draws of a posterior."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from jaxboot._core.printing import import_extra, printable, require_one
+from jaxboot._core.tree import Layout, flatten
+from jaxboot._resampling import Result
+from jaxboot.bandits import Simulation
+from jaxboot.mcmc import Chains, Prediction
+
+T = TypeVar("T")
+Axes: TypeAlias = Any  # matplotlib's, which is imported only when it is used
+_MAX_PANELS = 12
+# Otherwise Matplotlib reads whatever lies between two dollar signs as a formula.
+LITERAL = {"parse_math": False, "usetex": False}
+_DESCRIPTIONS: dict[type, str] = {
+    Result: "a bootstrap's Result",
+    Chains: "the Chains of jb.metropolis",
+    Prediction: "a Prediction",
+    Simulation: "a bandit's Simulation",
+}
+
+
+def panels_for(count: int, axes: Axes, size: tuple[float, float], columns: int = 1) -> list[Axes]:
+    if axes is not None:
+        given = list(np.ravel(axes))
+        if len(given) < count:
+            raise ValueError(f"This plot needs {count} axes, but got {len(given)}.")
+        return given[:count]
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    pyplot = import_extra("matplotlib.pyplot", "plot")
+    figure = pyplot.figure(figsize=(size[0] * columns, size[1] * rows + 0.4), layout="constrained")
+    return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+
+
+def check_kind(plot: str, value: object, *kinds: type) -> None:
+    if not isinstance(value, kinds):
+        taken = " or ".join(_DESCRIPTIONS[kind] for kind in kinds)
+        raise TypeError(f"jb.plot.{plot} takes {taken}, not {type(value).__name__}.")
+    if isinstance(value, Result | Chains):
+        require_one(f"jb.plot.{plot}", value._is_one)
+
+
+def by_name(plot: str, given: T | Mapping[str, T], *kinds: type) -> list[tuple[str, T]]:
+    """Return each thing to draw with its name in the legend, which one alone does not have."""
+    named = list(given.items()) if isinstance(given, Mapping) else [("", given)]
+    if not named:
+        raise ValueError(f"jb.plot.{plot} got an empty dict, so there is nothing to draw.")
+    for _, value in named:
+        check_kind(plot, value, *kinds)
+    return named
+
+
+def add_legend(ax: Axes, entries: list[tuple[Any, str]], **options: Any) -> None:
+    """List what the axes held already, and then each artist of ``entries`` under its name."""
+    handles, labels = ax.get_legend_handles_labels()
+    for artist, name in entries:  # for a legend that the user makes later
+        artist.set_label(printable(name).replace("$", r"\$"))
+    # Matplotlib leaves out a label that starts with an underscore, so the names come afterwards.
+    handles += [artist for artist, _ in entries]
+    legend = ax.legend(handles, labels + [" "] * len(entries), **options)
+    for text, (_, name) in zip(legend.get_texts()[len(labels) :], entries, strict=True):
+        text.set(text=printable(name), **LITERAL)
+
+
+def draws_of(posterior: Chains | Prediction) -> tuple[list[str], np.ndarray]:
+    """Return each quantity's name, and the draws with axes (chain, draw, quantity)."""
+    if isinstance(posterior, Chains):
+        return posterior._replace(samples=posterior._unrolled).table()
+    draws = jax.device_get(posterior.draws)
+    return Layout.of(draws, 1).names("prediction"), flatten(draws, np.float64, 1)[None]
+
+
+def parameters_of(
+    posterior: Chains | Prediction, names: Sequence[str] | None
+) -> dict[str, np.ndarray]:
+    labels, draws = draws_of(posterior)
+    wanted = [names] if isinstance(names, str) else names
+    chosen = {
+        label: draws[..., i]
+        for i, label in enumerate(labels)
+        if wanted is None or label in wanted or label.partition("[")[0] in wanted
+    }
+    if not chosen:
+        known = printable(", ".join(labels))
+        raise ValueError(f"No parameter is named {names!r}. There are: {known}.")
+    return dict(list(chosen.items())[: _MAX_PANELS if names is None else None])
