@@ -15,7 +15,7 @@ import jaxboot as jb
 from jaxboot._cli.timing import seconds
 
 NUM_DATA_SETS = 1000
-SMALL_RUN = {"num_chains": 16, "num_warmup": 300, "num_samples": 300}
+SMALL_RUN = {"num_chains": 8, "num_warmup": 400, "num_samples": 500}
 X = np.linspace(-1, 1, 20, dtype=np.float32)
 
 

@@ -33,8 +33,7 @@ ROWS = np.arange(10_000)
 TIES = np.append(194_000, np.ones(6000, int))  # the pooled table of revenue that is mostly zero
 
 
-# A loop of unknown length counts as four turns, so Metropolis's search for modes counts 60 times,
-# though it runs once. The milliseconds are a model's, and no timing.
+# A loop of unknown length counts as four turns. The milliseconds are a model's, and no timing.
 UNITS = "MiB", "launches", "waits", "estimated ms"
 LIMITS = {
     "bayesian_bootstrap, mean": (24, 66, 0, 2.1),
@@ -90,6 +89,8 @@ LIMITS = {
     "binomial": (220, 910, 120, 14),
     "metropolis": (480, 59_000, 2_300, 840),
     "default metropolis": (26, 46_000, 2_300, 160),
+    "metropolis, warm-up": (26, 46_000, 50, 160),
+    "metropolis, sampling": (26, 46_000, 0, 160),
     "Thompson": (1, 36, 0, 0.11),
     "Thompson, row masks": (380, 97, 0, 1.8),
     "Thompson, slates of a million arms": (420, 430, 0, 9.1),
@@ -123,6 +124,14 @@ def weighted(x, weights):
 
 def regression(beta, x):
     return -jnp.sum((x @ beta - 1) ** 2)
+
+
+def bowl(position):
+    return -(position * position).sum()
+
+
+def default_run(key, start, **options):
+    return jb.metropolis(key, bowl, start, **options)
 
 
 def poisson(beta, x, y):
@@ -221,11 +230,10 @@ def cases():
         lambda key, x: jb.metropolis(key, regression, jnp.zeros(5), (x,), 65_536, 100),
         floats(1000, 5),
     )
-    yield (
-        "default metropolis",
-        lambda key, x: jb.metropolis(key, lambda p: -(p * p).sum(), x),
-        floats(10),
-    )
+    yield "default metropolis", default_run, floats(10)
+    yield "metropolis, warm-up", lambda key, x: default_run(key, x, num_samples=1)._run, floats(10)
+    warm = jax.eval_shape(default_run, jax.random.key(0), floats(10))
+    yield "metropolis, sampling", lambda key, run: jb.metropolis(key, bowl, resume=run), warm
     yield "Thompson", partial(serve, jb.bandits.Thompson(10))
     yield (
         "Thompson, row masks",

@@ -55,8 +55,9 @@ def with_more_search(plan: Plan, last: Attempt, spent: float) -> Attempt | None:
 def with_more_steps(plan: Plan, last: Attempt, spent: float, cause: str | None) -> Attempt | None:
     """Lengthen what a failed verdict lacks, as far as the effort and the user's sizes allow."""
     has_jumps = any(move.is_jump for move in plan.moves)
-    is_a_funnel = cause == "stuck" and not last.climbs  # more warm-up has not freed the chains
-    if cause in _HOPELESS or is_a_funnel or (cause == "modes_apart" and not has_jumps):
+    # If more warm-up has not mended these, they lie in the target's shape.
+    is_lasting = cause in ("stuck", "heavy_tails") and not last.climbs
+    if cause in _HOPELESS or is_lasting or (cause == "modes_apart" and not has_jumps):
         return None
     warms_up = plan.may_warm_up_more and cause != "too_few_draws"
     if not warms_up and not plan.may_thin_more:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core import archive
+from jaxboot._core.execution.hardware import CPU
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.inputs.options import require
@@ -243,11 +244,19 @@ class _Eager:
                 self.checkpoint.note(progress)
             return progress
 
-        with ThreadPoolExecutor(1) as pool:
-            if not attempt.spent:  # sampling compiles on another core meanwhile
+        with ThreadPoolExecutor(2) as pool:
+            if (
+                not attempt.spent
+                and mode.hardware is CPU
+                and not density.on_host
+                and mode.mesh is None
+            ):
+                # Each kernel compiles on another core, while this one traces the next or warms up.
+                tuning = pool.submit(stages.lowered_steps(density, progress.warmup).compile)
                 pool.submit(
                     Sampler(density, progress.drawn, mode, self._draws_at_once).compilation()
                 )
+                tuning.result()
             title = "more warm-up" if attempt.spent else "warm-up"
             [[progress]] = Runner(mode, title).run(advance, [progress], [len(turns) - done])
         return progress._replace(warmup=mode.fetch(progress.warmup))

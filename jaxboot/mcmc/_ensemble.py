@@ -93,7 +93,6 @@ class Told(Tree):
 
     values: Any = None
     mesh: None = None
-    is_short = False
 
     def __call__(self, positions: Array) -> Array:
         if self.values is None:
@@ -259,8 +258,8 @@ def scan_block(
         if not hardware.waits_at_branches:
             return scan(lambda carry, number: one_step(carry, step_at(number)), carry, numbers)
         # A step costs a GPU its launches, so the random numbers of all are drawn at once.
-        # Unrolling saves as many again, but would multiply a long density's compilation.
+        # Unrolling would save a third of the rest, but doubles a compilation of many seconds.
         steps = stored(lambda: jax.vmap(step_at)(numbers))
-        return scan(one_step, carry, steps, unroll=BLOCK if density.is_short else 1)
+        return scan(one_step, carry, steps)
 
     return by_platform(on)

@@ -172,7 +172,7 @@ class Jump(Move):
         if self._refresh is not None:
             new = jnp.where(self._refresh < 1, self._crank_nicolson(noise, old, normal), new)
         forward, backward = (log_student(size, squared_length(white)) for white in (new, old))
-        return Proposal(fit.centre + product(fit.factor, new), backward - forward)
+        return Proposal(product(fit.factor, new) + fit.centre, backward - forward)
 
     def _crank_nicolson(self, noise: Noise, old: Array, normal: Array) -> Array:
         """Keep part of a whitened position, in a step that leaves the Student-t as it is.

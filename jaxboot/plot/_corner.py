@@ -82,7 +82,7 @@ def corner(
     return grid
 
 
-def _grid(size: int, axes: Axes) -> np.ndarray:
+def _grid(size: int, axes: Axes) -> Axes:
     if axes is not None:
         if np.size(axes) != size**2:
             raise ValueError(f"This plot needs {size} by {size} axes, but got {np.size(axes)}.")
@@ -179,7 +179,9 @@ def _estimate(low: float, median: float, high: float) -> str:
 def _draw_pair(ax: Axes, pair: tuple[np.ndarray, ...], edges: tuple[np.ndarray, ...]) -> None:
     """Fill the smallest regions that hold each of the shares."""
     widths = [_SMOOTHING * (len(own) > _BINS / 2) for own in edges]
-    heights = gaussian_filter(np.histogram2d(*pair, edges)[0], widths, mode="reflect")
+    heights = gaussian_filter(
+        np.histogram2d(pair[0], pair[1], list(edges))[0], widths, mode="reflect"
+    )
     ranked = np.sort(heights, None)[::-1]
     levels = np.unique(ranked[ranked.cumsum().searchsorted(np.multiply(_SHARES, ranked.sum()))])
     # The outermost bins are repeated at the edges, so that a region reaches a bound.

@@ -15,10 +15,10 @@ from benchmarks.posteriors import targets
 both = pytest.mark.parametrize("jumps", [True, False])
 
 
-def run(*args, **options):
+def run(*args, key=0, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", jb.ReliabilityWarning)
-        chains = jb.metropolis(0, *args, **options)
+        chains = jb.metropolis(key, *args, **options)
     assert bool(caught) != chains.converged
     assert chains.converged or re.search(r"metropolis\(|reparam\(", chains.verdict())
     return chains
@@ -36,19 +36,21 @@ def test_two_far_modes_of_equal_mass(jumps):
         chains = run(log_density, args=(width,), initial_per_chain=starts, jumps=jumps)
         share = (chains.samples.mean(-1) > 0).mean()
         assert 0 < share < 1
-        assert not chains.converged or abs(share - 0.5) < 0.03
+        assert chains.converged == jumps  # a random walk never crosses
+        assert not jumps or abs(share - 0.5) < 0.01
 
 
-@both
-@pytest.mark.parametrize("size", [2, 10])
 @pytest.mark.slow
-def test_neals_funnel(jumps, size):
+def test_neals_funnel():
     def log_density(x):
-        return -(x[0] ** 2) / 18 - (size - 1) * x[0] / 2 - jnp.sum(x[1:] ** 2) * jnp.exp(-x[0]) / 2
+        v, rest = x[0], x[1:]
+        return -(v**2) / 18 - len(rest) * v / 2 - jnp.sum(rest**2) * jnp.exp(-v) / 2
 
-    chains = run(log_density, np.zeros(size), jumps=jumps)
-    v = chains.samples[..., 0]
-    assert not chains.converged or (abs(v.mean()) < 0.3 and abs(v.std() - 3) < 0.3)
+    runs = [run(log_density, np.zeros(size), key=key) for size in (2, 10) for key in range(4)]
+    assert sum(chains.converged for chains in runs) > len(runs) / 2
+    for chains in [*runs, run(log_density, np.zeros(2), jumps=False)]:
+        v = chains.samples[..., 0]
+        assert not chains.converged or (abs(v.mean()) < 0.3 and abs(v.std() - 3) < 0.3)
 
 
 @both

@@ -58,8 +58,8 @@ def test_starting_values():
 
     y = np.array([300.0, 800.0, 1000.0])
     with pytest.raises(ValueError, match="Start where it is finite"):
-        jb.metropolis(0, model, args=(y,))
-    for start in {"initial": {"top": 1200}}, {"initial_per_chain": {"top": np.full(256, 2e3)}}:
+        jb.metropolis(0, model, args=(y * np.nan,))
+    for start in {}, {"initial": {"top": 1200}}, {"initial_per_chain": {"top": np.full(256, 2e3)}}:
         chains = jb.metropolis(0, model, args=(y,), **start)
         assert_mean(np.log(chains.samples["top"] / 1000).mean(1), 1 / 4)
     for start, cause in ({"tip": 1.0}, "parameters are top, unused"), ({"top": 0.5}, "support"):

@@ -78,7 +78,7 @@ def test_a_checkpoint_of_another_call_is_refused_and_kept(tmp_path):
     with pytest.raises(ValueError, match="damaged"):
         fit(Counted(), checkpoint=path)
     with pytest.raises(TypeError, match="only outside jit"):
-        jax.jit(lambda key: jb.metropolis(key, normal, np.zeros(2), checkpoint=path))(0)
+        jax.jit(lambda key: jb.metropolis(key, normal, np.zeros(2), checkpoint=tmp_path / "new"))(0)
 
 
 def test_a_checkpoint_of_format_1_goes_on(whole, tmp_path):
@@ -118,7 +118,7 @@ def test_a_run_that_lacks_draws_makes_more_within_its_effort():
     with pytest.warns(jb.ReliabilityWarning, match=r"jb.metropolis\(\.\.\., .*thin=3\)"):
         run(once := Counted(), effort=1)
     chains = run(more := Counted())
-    assert chains.samples.shape == (32, 500)
+    assert chains.samples.shape == (32, 500, 2)
     assert once.calls < more.calls <= 16 * once.calls
     assert_mean((chains.samples**2).mean(1), 1)
     np.testing.assert_array_equal(run(Counted()).samples, chains.samples)

@@ -45,10 +45,9 @@ def scan(
     carry: T,
     xs: Any = None,
     length: int | None = None,
-    unroll: int = 1,
 ) -> tuple[T, Any]:
     carry = _settled(carry, lambda carry: step(carry, jax.tree.map(lambda x: x[0], xs))[0])
-    return lax.scan(step, carry, xs, length, unroll=unroll)
+    return lax.scan(step, carry, xs, length)
 
 
 def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T) -> T:

@@ -40,10 +40,6 @@ def _size(variable: Any) -> int:
     return math.prod(getattr(variable.aval, "shape", ()))
 
 
-def num_equations(jaxpr: Jaxpr) -> int:
-    return sum(sum(map(num_equations, inner_jaxprs(each))) or 1 for each in jaxpr.eqns)
-
-
 @functools.lru_cache(256)
 def _measure(jaxpr: Jaxpr, differs: tuple[bool, ...]) -> Footprint:
     last_use = {v: i for i, e in enumerate(jaxpr.eqns) for v in e.invars if isinstance(v, Var)}

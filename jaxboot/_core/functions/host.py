@@ -93,7 +93,8 @@ def on_host(
             function.like if like is None else like,
             function.pool if pool is None else pool,
         )
-        function, vectorized = function.function, vectorized or function.vectorized
+        vectorized = vectorized or function.vectorized
+        function = function.function
     if pool is not None and not callable(getattr(pool, "map", None)):
         raise TypeError(f"pool needs a map method, as an executor has, but is {pool!r}.")
     if pool is not None and vectorized:

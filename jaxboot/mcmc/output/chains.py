@@ -134,7 +134,7 @@ class Chains(Tree):
         home, dtype = home_of(self.samples), self._run.state.position.dtype
         mode = Mode.of(home=home, dtype=dtype, mesh=self._density.mesh)
         with self._as_sampled("extend") as density, mode.scope():
-            earlier = Drawn(*mode.fetch(self._drawn[:2]), self._drawn.draws)
+            earlier = Drawn(mode.fetch(self._run), mode.fetch(self._drawn.tally), self._drawn.draws)
             drawn = Sampler(density, earlier, mode, count)(int(self._sizes.thin))
             outcome = judged(density, drawn, mode.fetch(self._sizes), mode)
         longer = Chains(*fields_of(density, outcome, mode), self._density)  # type: ignore[call-arg]

@@ -40,7 +40,7 @@ def judged(density: Density, drawn: Drawn, sizes: Sizes, mode: Mode) -> Judged:
     if mode.eager and (mode.hardware is CPU or density.on_host):
         # NumPy is about as fast at this, and saves a second of compilation.
         with np.errstate(all="ignore"):
-            return Judged(drawn, sizes, *_judge(*mode.fetch(inputs), int(sizes.thin)))
+            return Judged(drawn, sizes, *_judge(mode.fetch(inputs), int(sizes.thin)))
     verdict, *others = _judge_in_jax(inputs, int(sizes.thin))
     return Judged(drawn, sizes, mode.fetch(verdict), *others)
 
@@ -54,12 +54,11 @@ def fields_of(density: Density, outcome: Judged, mode: Mode) -> tuple[PyTree, ..
     on_host = mode.home is None or (mode.dtype == FLOAT64 and not jax.enable_x64.value)
     public = jax.tree.map(_to_host, public) if mode.eager and on_host else mode.deliver(public)
     draws, modes = mode.fetch((draws, modes)) if on_host else (draws, modes)
-    return *public, verdict, Drawn(*mode.fetch((run, tally)), draws), modes, sizes
+    return *public, verdict, Drawn(mode.fetch(run), mode.fetch(tally), draws), modes, sizes
 
 
-def _judge(
-    space: Space, is_stretched: AnyArray, drawn: Drawn, settling_steps: Numbers, thin: int
-) -> tuple[PyTree, ...]:
+def _judge(inputs: tuple[Space, AnyArray, Drawn, Numbers], thin: int) -> tuple[PyTree, ...]:
+    space, is_stretched, drawn, settling_steps = inputs
     run, tally, (columns, values) = drawn
     xp, steps, dtype = namespace(columns), len(values) * thin, columns.dtype
     visits = Visits.of(columns, values, run.moves.mixture)
@@ -80,8 +79,8 @@ def _judge(
 
 
 @kernel("thin")
-def _judge_in_jax(inputs: tuple[PyTree, ...], thin: int) -> PyTree:
-    return by_platform(lambda _: _judge(*inputs, thin))  # type: ignore[call-arg]
+def _judge_in_jax(inputs: PyTree, thin: int) -> PyTree:
+    return by_platform(lambda _: _judge(inputs, thin))
 
 
 def is_blurred(space: Space, run: Run) -> Array:

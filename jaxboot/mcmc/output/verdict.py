@@ -69,7 +69,7 @@ class Verdict(NamedTuple):
     num_stuck: AnyArray
 
     @property
-    def converged(self) -> AnyArray:
+    def converged(self) -> Numbers:
         batch = np.shape(self.num_stuck)
         return ~reduce(operator.or_, (failed.reshape(*batch, -1).any(-1) for failed in self[:-1]))
 

@@ -18,6 +18,7 @@ from jaxboot.mcmc.target.density import Density
 
 _LONGEST_AXIS = 8  # longer ones are seldom of exchangeable components
 _SWEEPS = 2
+_NUDGE = 1e-6
 
 
 def visit_images(density: Density, stream: AnyArray, chains: State) -> State:
@@ -31,7 +32,7 @@ def visit_images(density: Density, stream: AnyArray, chains: State) -> State:
     num_images = has_mirror.sum() + len(swaps)
 
     def sweep(number: Count, chains: State) -> State:
-        pick, luck = uniforms(stream, number, (2, count), chains.position)
+        pick, luck, nudge = uniforms(stream, number, (3, count), chains.position)
         image = xp.floor(pick * num_images).astype(np.int32)
         is_mirrored = has_mirror[:, None] & (
             has_mirror.cumsum()[:, None] - 1 == image[None] - len(swaps)
@@ -41,6 +42,8 @@ def visit_images(density: Density, stream: AnyArray, chains: State) -> State:
             order = xp.take(swaps, image, 0, mode="clip").T
             swapped = xp.take_along_axis(_with_all_shares(density, moved), order, 0)
             moved = xp.where(image < len(swaps), _with_logits(density, swapped), moved)
+        if density.noisy:  # which is never evaluated twice at one point
+            moved = moved + _NUDGE * (nudge[None] - 0.5)
         new = State(moved, density.evaluate(moved, image < num_images))
         accepts = (new.log_density - chains.log_density > xp.log(luck)) & (new.log_density < np.inf)
         return jax.tree.map(partial(xp.where, accepts), new, chains)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxboot._core.execution.hardware import current_hardware
+from jaxboot._core.execution.hardware import current_hardware, repeat_at_most
 from jaxboot._core.execution.loops import repeat
 from jaxboot._core.types import AnyArray, Count, Flag, Numbers, namespace
 from jaxboot.mcmc._moves import State
@@ -61,7 +61,7 @@ def probe(
         surprise = _surprise(density, chains, clusters, new)
         keep = partial(xp.where, surprise > probes.surprise)
         best, most = jax.tree.map(keep, (new, surprise), (probes.best, probes.surprise))
-        explained = (abs(surprise) < _SURE_SURPRISE).mean()
+        explained = (xp.abs(surprise) < _SURE_SURPRISE).mean()
         return _Probes(probes.batches + 1, best, most, explained > 0.5)
 
     none = xp.full(starts.shape[1], -1, chains.log_density.dtype)
@@ -98,5 +98,7 @@ def _surprise(density: Density, chains: State, clusters: Clusters, probes: State
         return index + 1, xp.fmin(least, surprise.astype(least.dtype))
 
     start = 0, xp.full_like(heights, np.inf)
-    least = repeat(lambda carry: carry[0] < clusters.count, compare, start, xp is not np)[1]
+    least = repeat_at_most(
+        len(clusters.leaders), lambda carry: carry[0] < clusters.count, compare, start, xp is not np
+    )[1]
     return xp.where(xp.isfinite(least), least, -1)

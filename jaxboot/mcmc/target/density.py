@@ -12,14 +12,13 @@ from jaxboot._core.execution.programs import Kernel, kernel
 from jaxboot._core.execution.tiles import spread
 from jaxboot._core.functions.adapter import Adapted, adapt
 from jaxboot._core.functions.bound import Function, isolated
-from jaxboot._core.functions.footprint import bounded_vmap, footprint, num_equations
+from jaxboot._core.functions.footprint import bounded_vmap, footprint
 from jaxboot._core.inputs.arrays import as_numbers, is_list_of_numbers
 from jaxboot._core.tree import Layout, Tree, static
 from jaxboot._core.types import AnyArray, Count, Flag, PyTree, is_traced, namespace
 from jaxboot.mcmc._moves import state_at
 from jaxboot.mcmc.target.space import Space, released
 
-_SHORT_TRACE = 100  # operations
 _COSTLY = 2**16  # additions; from here on, a full run on a CPU takes over ten seconds
 
 
@@ -35,7 +34,6 @@ class Density(Tree):
     space: Space
     mesh: Mesh | None = static(default=None)
     fingerprint: str = ""
-    is_short: bool = False  # whether its trace is, so that copies of it compile quickly
     noisy: bool = False  # whether it may be a random estimate, never to be made again at one point
     starts_where_asked: bool = True
     is_costly: bool = False  # whether its first attempt is a small one
@@ -119,8 +117,7 @@ class Density(Tree):
         return self._replace(is_costly=work >= max(_COSTLY, 4 * self.layout.size**2))
 
     def as_adapted(self, adapted: Adapted, dtype: np.dtype) -> "Density":
-        is_short = num_equations(adapted.trace.jaxpr) < _SHORT_TRACE
-        return self._replace(fingerprint=adapted.fingerprint, is_short=is_short).in_type(dtype)
+        return self._replace(fingerprint=adapted.fingerprint).in_type(dtype)
 
     def adapted(self, dtype: np.dtype, may_use_host: bool = False) -> Adapted:
         function = Function.of(_of_row, self._replace(fingerprint="").in_type(dtype))

@@ -236,7 +236,7 @@ def with_angles(space: Space, periodic: Periodic, other_names: Sequence[str] | N
         for key in [periodic] if np.isscalar(periodic) else periodic:  # type: ignore[union-attr]
             hits = [
                 key in (place, name, (other_names or names)[place])
-                or name.startswith((f"{key}[", f"{key}."))
+                or name.startswith((f"{key!s}[", f"{key!s}."))
                 for place, name in enumerate(names)
             ]
             if not any(hits):

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxboot._core.execution.loops import fori_loop
-from jaxboot._core.execution.programs import kernel
+from jaxboot._core.execution.programs import Lowering, kernel
 from jaxboot._core.types import AnyArray, Count, Flag, Numbers, OptionalArray, namespace
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._moves import State
@@ -195,6 +195,11 @@ def unlinked(warmup: Warmup) -> Warmup:
     groups = warmup.groups._replace(mass=np.full_like(warmup.groups.mass, -np.inf))
     groups = groups._replace(finders=np.full_like(groups.finders, len(labels)))
     return warmup._replace(run=run.with_moves(labels=labels, linked=False), groups=groups)
+
+
+def lowered_steps(density: Density, warmup: Warmup) -> Lowering:
+    """Trace the kernel with which an eager warm-up begins, so that any thread may compile it."""
+    return tuning.tune.lower(density, warmup.run, _in_search(warmup), _aim(warmup))
 
 
 def in_turns(turn: Callable[[Count, Warmup], Warmup], warmup: Warmup, count: int) -> Warmup:

@@ -50,7 +50,7 @@ def walk(
 
     def block(run: Run, _: None) -> tuple[Run, PyTree]:
         told = Told.of(density, run) if by_step else density
-        step, state, scale, seen = _tune(told, run, settled, acceptance)
+        step, state, scale, seen = tune(told, run, settled, acceptance)
         return run._replace(step=step, state=state).with_moves(scale=scale), seen
 
     xp, parts = namespace(run.moves.scale), []
@@ -67,7 +67,7 @@ def walk(
 
 
 @kernel()
-def _tune(density: Density | Told, run: Run, settled: AnyArray, acceptance: AnyArray) -> PyTree:
+def tune(density: Density | Told, run: Run, settled: AnyArray, acceptance: AnyArray) -> PyTree:
     """Take a block of steps, each of which nudges the step sizes towards the ``acceptance``."""
     dtype, count = run.state.position.dtype, len(run.state.log_density)
     gain = (count**0.5 + 1) / (_STEPS_TO_HALVE_THE_GAIN * (jnp.maximum(settled, 0) + 1))
