@@ -214,4 +214,4 @@ def test_the_aliases_of_a_frequency_get_their_weights_or_the_run_fails():
 @pytest.mark.slow
 def test_a_peak_that_is_too_narrow_to_find_fails_the_run():
     with pytest.warns(jb.ReliabilityWarning, match="may be missing"):
-        jb.metropolis(0, sinusoid(300_000)[0], np.array([1.0, 0, 0]), **FREQUENCIES)
+        jb.metropolis(0, sinusoid(300_000)[0], np.array([1.0, 0, 0]), effort=2, **FREQUENCIES)
