@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 SUITES = ["scripts", "resampling", "tables", "inference", "metropolis", "serving", "bandits"]
-SUITES += ["features", "fits"]
+SUITES += ["features", "fits", "reports"]
 STUDIES = ["floor", "sweep", "designs", "scale", "coverage", "methods", "modes", "regret"]
 STUDIES += ["stopping", "periods", "fields"]
 

@@ -97,7 +97,9 @@ def by_dynesty(seed, data):
     import dynesty
 
     rng = np.random.default_rng(seed)
-    sampler = dynesty.NestedSampler(*_nested_problem(data), 5, 1000, periodic=[4], rstate=rng)
+    # Its default, uniform sampling stalls here for minutes, and warns to use this instead.
+    options = {"sample": "rwalk", "bootstrap": 0, "periodic": [4], "rstate": rng}
+    sampler = dynesty.NestedSampler(*_nested_problem(data), 5, 1000, **options)
     sampler.run_nested(print_progress=False)
     return dict(zip(LOW, sampler.results.samples_equal(rng).T, strict=True))
 
@@ -107,7 +109,7 @@ def by_nautilus(seed, data):
 
     likelihood, prior = _nested_problem(data)
     sampler = nautilus.Sampler(prior, likelihood, 5, periodic=np.array([4]), seed=seed)
-    sampler.run()
+    sampler.run(timeout=200)  # at which it gives what it has
     return dict(zip(LOW, sampler.posterior(equal_weight=True)[0].T, strict=True))
 
 

@@ -23,10 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxboot as jb
-from jaxboot._resampling.draw.batches import replicate_traced
 from jaxboot._resampling.sample import ties
-from jaxboot._resampling.stream import partial_sums
-from jaxboot.weights import Dirichlet
 
 MILLION = 2**20
 ROWS = np.arange(10_000)
@@ -81,6 +78,13 @@ LIMITS = {
     "compare": (430, 26, 0, 0.47),
     "permutation": (81, 14_000, 0, 41),
     "streamed chunk": (120, 40, 0, 0.46),
+    "scanned mean": (9999, 99999, 999, 999),
+    "scanned groups": (9999, 99999, 999, 999),
+    "scanned macro F1": (9999, 99999, 999, 999),
+    "macro F1": (9999, 99999, 999, 999),
+    "total": (9999, 99999, 999, 999),
+    "covariates": (9999, 99999, 999, 999),
+    "for_ids": (9999, 99999, 999, 999),
     "dirichlet": (22, 68, 0, 6.3),
     "multinomial": (1, 8, 0, 4.9),
     "normal": (1, 4, 0, 0.46),
@@ -158,13 +162,30 @@ def simulation(key, means):
 
 
 def chunk(key, table):
-    stream, ids = jax.random.bits(key, (4,)), jnp.zeros((len(table), 2), jnp.uint32)
-    rows = Dirichlet(size=len(table), _used=jnp.int32(len(table) - 1))
-    by_position = partial_sums.ByPosition(rows, table, True, stream[:2], 1)
-    return [
-        replicate_traced(each, stream, 200, None)
-        for each in (by_position, partial_sums.ById(rows, table, False, ids))
-    ]
+    ids, states = jnp.arange(len(table)), []
+    for bayesian, options in (True, {}), (False, {"ids": ids}):
+        accumulator = jb.Accumulator(num_resamples=200, bayesian=bayesian)
+        states.append(accumulator.update(accumulator.init(key), table, **options))
+    return states
+
+
+def evaluation(statistic, key, batches, **options):
+    """Scan over padded batches, whose values are also their classes and their groups."""
+    accumulator = jb.Accumulator(statistic, **options)
+
+    def data_of(x):
+        return x if statistic is jb.stats.mean else (x.round(), jnp.floor(x))
+
+    def step(state, x):
+        by = x.astype(int) if options else None
+        return accumulator.update(state, data_of(x), where=x >= 0, by=by), None
+
+    return jax.lax.scan(step, accumulator.init(key, like=data_of(batches[0])), batches)[0]
+
+
+def adjusted(key, metrics, before):
+    result = jb.bootstrap(key, metrics, by=ROWS % 3, covariates=before)
+    return result.against(0, effect="lift").interval()
 
 
 def cases():
@@ -219,6 +240,14 @@ def cases():
         pair,
     )
     yield "streamed chunk", chunk, floats(2**18, 1)
+    macro_f1, batches = partial(jb.stats.f1, average="macro", classes=10), floats(100, 4096)
+    yield "scanned mean", partial(evaluation, jb.stats.mean), batches
+    yield "scanned groups", partial(evaluation, jb.stats.mean, num_groups=3), batches
+    yield "scanned macro F1", partial(evaluation, macro_f1), batches
+    yield "macro F1", run(macro_f1, 10_000), pair
+    yield "total", run(jb.stats.total, 10_000, sample_weights=1 + ROWS), pair[0]
+    yield "covariates", adjusted, floats(10_000, 5), pair[0]
+    yield "for_ids", lambda key, x: jb.weights.for_ids(key, x.astype(int), 1000), floats(MILLION)
     yield "dirichlet", lambda key: jb.weights.dirichlet(key, 1000, MILLION)
     yield "multinomial", lambda key: jb.weights.multinomial(key, 1000, MILLION)
     yield "normal", lambda key: jb.random.normal(key, 10**8)

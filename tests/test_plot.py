@@ -30,8 +30,8 @@ def drawn_as_text(plot, *arguments, panels=1, **options):
 
 def test_labels_of_results_and_legends_stay_text():
     result = jb.bootstrap(0, pd.DataFrame(X, columns=LABELS))
-    assert drawn_as_text(jb.plot.forest, result) == set(LABELS)
-    assert drawn_as_text(jb.plot.forest, jb.bootstrap(0, X[:, 0], by=LABELS * 10)) == set(LABELS)
+    assert drawn_as_text(jb.plot.forest, result) >= set(LABELS)
+    assert drawn_as_text(jb.plot.forest, jb.bootstrap(0, X[:, 0], by=LABELS * 10)) >= set(LABELS)
     assert drawn_as_text(jb.plot.distribution, result, entry=LABELS[1]) == {LABELS[1]}
     for plot in jb.plot.forest, jb.plot.distribution:
         assert drawn_as_text(plot, dict.fromkeys(LABELS, jb.bootstrap(0, X[:, 0]))) > set(LABELS)
@@ -44,7 +44,7 @@ def test_labels_of_results_and_legends_stay_text():
 
 @pytest.mark.parametrize("plot", [jb.plot.trace, jb.plot.density, jb.plot.forest])
 def test_names_of_parameters_stay_text(plot, chains):
-    assert drawn_as_text(plot, chains, panels=4) == set(LABELS)
+    assert drawn_as_text(plot, chains, panels=4) >= set(LABELS)
 
 
 def test_a_summary_keeps_a_line_and_a_width_for_each_row():
@@ -122,3 +122,29 @@ def test_a_band_follows_the_quantiles_in_the_order_of_x(tilted):
     assert top == pytest.approx(2 * (5 + 1.645), abs=0.3)
     with pytest.raises(ValueError, match="one entry for each of 3 values"):
         jb.plot.band(prediction, [0, 1])
+
+
+def test_a_forest_of_lifts_names_the_effect_and_gives_each_row_its_numbers():
+    rng = np.random.default_rng(0)
+    arms = np.repeat(["$a$", "b", "c", "tiny"], [2000, 2000, 2000, 4])
+    spend = pd.Series(rng.gamma(4, np.where(arms == "b", 1.2, 1)), name="spend")
+    lifts = jb.bootstrap(0, spend, by=arms).against("$a$", effect="lift")
+    ax = jb.plot.forest(lifts, axes=Figure().subplots())
+    ax.figure.draw_without_rendering()
+    assert ax.get_xlabel() == "lift in mean spend, against $a$ (95% intervals)"
+    assert not ax.xaxis.label.get_parse_math()
+    assert all(tick.get_text().endswith("%") for tick in ax.get_xticklabels())
+    low, high = lifts.interval()
+    texts = [text.get_text() for text in ax.texts]
+    assert texts[0] == f"{lifts.estimate[0]:+.1%}  ({low[0]:+.1%} to {high[0]:+.1%})"
+    assert texts[-1] == "no effect"
+    # The tiny arm's interval runs off both edges, and the others keep the axis.
+    assert low[2] < ax.get_xlim()[0] < low[1] < high[0] < ax.get_xlim()[1] < high[2]
+    assert [line.get_marker() for line in ax.lines[-2:]] == ["<", ">"]
+
+
+def test_a_wide_interval_that_lies_apart_stays_on_the_axis():
+    result = jb.bootstrap(0, X * [1, 1, 1, 100] + [0, 0, 0, 1000])
+    assert (
+        jb.plot.forest(result, axes=Figure().subplots()).get_xlim()[1] > result.interval().high[3]
+    )

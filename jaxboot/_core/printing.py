@@ -1,5 +1,6 @@
 """How results are reported: intervals, tables and warnings."""
 
+import html
 import importlib
 import math
 import re
@@ -18,6 +19,8 @@ import numpy as np
 from jaxboot._core.types import AnyArray, Flag, PyTree, is_traced
 
 _MAX_ROWS_SHOWN = 60
+# A row's standard error says nothing of how many digits these columns need.
+_IN_OTHER_UNITS = "control", "treatment", "p_value", "probability_higher"
 # What breaks a line, moves the cursor, turns the direction of what follows, or cannot be encoded.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -114,25 +117,59 @@ class Summary:
             index = levels if levels.nlevels > 1 else levels.get_level_values(0)
         return pandas.DataFrame(self.columns, index=index)
 
+    @property
+    def _is_one(self) -> bool:
+        return not is_traced(self) and all(np.ndim(x) == 1 for x in self.columns.values())
+
     def __repr__(self) -> str:
-        if is_traced(self) or any(np.ndim(column) != 1 for column in self.columns.values()):
-            return f"<{printable(self.title)}; traced or batched>"
-        return jax.device_get(self)._as_text()
+        return self._as_text() if self._is_one else f"<{printable(self.title)}; traced or batched>"
+
+    def _repr_html_(self) -> str | None:
+        """A notebook shows this table, in which users' labels are neither markup nor formulas."""
+        if not self._is_one:
+            return None
+
+        def tagged(tag: str, text: str) -> str:
+            return f"<{tag}>{html.escape(text).replace('$', '<span>$</span>')}</{tag}>"
+
+        header, *rows = self._cells()
+        head = "".join(tagged("th", name) for name in header)
+        body = "".join(
+            f"<tr>{tagged('th', label)}{''.join(tagged('td', cell) for cell in cells)}</tr>"
+            for label, *cells in rows
+        )
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore">{tagged("p", printable(self.title))}'
+            f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+            f"{''.join(tagged('p', line) for line in self._footer())}</div>"
+        )
+
+    def _cells(self) -> list[list[str]]:
+        """Return the header and the rows that are shown, each of which starts with its label."""
+        columns, resolutions = jax.device_get((list(self.columns.values()), self.resolution))
+        rows = [["", *map(printable, self.columns)]]
+        for i, label in enumerate(self.labels[:_MAX_ROWS_SHOWN]):
+            resolution = math.nan if resolutions is None else float(resolutions[i])
+            cells = (
+                _format(column[i], math.nan if name in _IN_OTHER_UNITS else resolution)
+                for name, column in zip(self.columns, columns, strict=True)
+            )
+            rows.append([printable(label), *cells])
+        return rows
+
+    def _footer(self) -> list[str]:
+        num_hidden = len(self.labels) - _MAX_ROWS_SHOWN
+        hidden = [f"... and {num_hidden:,} more rows"] if num_hidden > 0 else []
+        return [*hidden, *map(printable, self.notes)]
 
     def _as_text(self) -> str:
-        rows = [["", *self.columns]]
-        for i, label in enumerate(self.labels[:_MAX_ROWS_SHOWN]):
-            resolution = math.nan if self.resolution is None else float(self.resolution[i])
-            cells = (_format(column[i], resolution) for column in self.columns.values())
-            rows.append([printable(label), *cells])
+        rows = self._cells()
         first, *widths = (max(map(_width, column)) for column in zip(*rows, strict=True))
         lines = [
             "  ".join([label + " " * (first - _width(label)), *map(str.rjust, cells, widths)])
             for label, *cells in rows
         ]
-        if len(self.labels) > _MAX_ROWS_SHOWN:
-            lines.append(f"... and {len(self.labels) - _MAX_ROWS_SHOWN:,} more rows")
-        return "\n".join([printable(self.title), *lines, *map(printable, self.notes)])
+        return "\n".join([printable(self.title), *lines, *self._footer()])
 
 
 def _flatten_summary(table: Summary) -> tuple[PyTree, PyTree]:

@@ -6,18 +6,21 @@ from jax.typing import DTypeLike
 from jaxboot import stats
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.settings import entry_point
+from jaxboot._core.inputs.columns import column_names
 from jaxboot._core.inputs.options import check_flag, choice, whole_number
-from jaxboot._core.types import Data, UserFunction
+from jaxboot._core.types import AnyArray, Data, UserFunction
+from jaxboot._resampling import adjusted
 from jaxboot._resampling.draw.each_group import draw_groups
 from jaxboot._resampling.draw.engine import draw_replicates
 from jaxboot._resampling.infer.effects import DESCRIPTIONS
 from jaxboot._resampling.infer.pooling import shared_strata
 from jaxboot._resampling.result.building import make_comparison, make_result
 from jaxboot._resampling.result.result import Result
-from jaxboot._resampling.sample.data import merge_sources, named_parts
+from jaxboot._resampling.sample.covariates import Units, read_units
+from jaxboot._resampling.sample.data import check_columns_agree, merge_sources, named_parts
 from jaxboot._resampling.sample.design import DesignOptions, warnings_about_pair
 from jaxboot._resampling.sample.groups import read_groups
-from jaxboot._resampling.sample.sample import is_rowwise, read_rows, read_sample, sample_of
+from jaxboot._resampling.sample.sample import Rows, is_rowwise, read_rows, sample_of
 from jaxboot._resampling.stream.shards import is_reduced_in_place, reduce_in_place
 from jaxboot.random import Key, stream_of
 from jaxboot.weights import Blocks, Scheme
@@ -32,6 +35,7 @@ def bootstrap(
     *,
     by: Data = None,
     num_groups: int | None = None,
+    covariates: Data = None,
     strata: Data = None,
     clusters: Data = None,
     frequencies: Data = None,
@@ -58,6 +62,9 @@ def bootstrap(
             categorical.
         num_groups: With it, ``by`` holds whole numbers from 0 to ``num_groups - 1``, and may be
             traced.
+        covariates: One or more columns that were measured before the groups of ``by`` were
+            assigned. A mean or a ratio is adjusted for them by regression, with one slope for the
+            groups of the first column of ``by``, fitted again in each resample.
         strata: A label for each row. Each stratum is resampled within itself.
         clusters: A label for each row. Whole clusters are resampled, within any strata.
         frequencies: How many observations each row stands for.
@@ -87,6 +94,7 @@ def bootstrap(
         False,
         by,
         num_groups,
+        covariates,
         options,
         nan_policy,
         rowwise,
@@ -104,6 +112,7 @@ def bayesian_bootstrap(
     *,
     by: Data = None,
     num_groups: int | None = None,
+    covariates: Data = None,
     strata: Data = None,
     clusters: Data = None,
     frequencies: Data = None,
@@ -133,6 +142,7 @@ def bayesian_bootstrap(
         True,
         by,
         num_groups,
+        covariates,
         options,
         nan_policy,
         rowwise,
@@ -149,6 +159,7 @@ def _bootstrap(
     bayesian: bool,
     by: Data,
     num_groups: int | None,
+    covariates: Data,
     options: DesignOptions,
     nan_policy: str,
     rowwise: bool,
@@ -157,21 +168,41 @@ def _bootstrap(
 ) -> Result:
     if by is None and num_groups is not None:
         raise TypeError("num_groups counts the groups of by=, which is not given.")
+    if by is None and covariates is not None:
+        raise TypeError(
+            "covariates= adjusts groups against each other, so it needs by=. For two samples, use "
+            "jb.compare."
+        )
     if by is None and is_reduced_in_place(data, statistic, bayesian, options, nan_policy):
         return reduce_in_place(key, data, statistic, count, dtype, bayesian)
-    stream, rows = stream_of(key), read_rows(data, statistic, options, nan_policy)
+    stream, others = stream_of(key), named_parts(data, "data") | options.columns
+    if covariates is None:
+        rows = read_rows(data, statistic, options, nan_policy)
+        if by is not None:
+            groups, labels = read_groups(by, num_groups, rows.num_given, others)
+    else:
+        units = read_units("data", data, statistic, covariates, options, nan_policy)
+        others |= named_parts(covariates, "covariates")
+        groups, labels = read_groups(by, num_groups, len(units.numerators), others)
+        fit, table, units, labels = adjusted.table_of_groups(units, groups, labels)
+        rows = _rows_of_table(table, units)
     rows = rows._replace(rowwise=is_rowwise(rowwise, rows.num_kept))
     if by is None:
         sample, source = sample_of(stream, rows, bayesian)
         mode = Mode.of(sample, home=source.home, dtype=dtype, mesh=mesh)
         return make_result(draw_replicates(sample, count, mode), source, bayesian, stream)
-    others = named_parts(data, "data") | options.columns
-    groups, labels = read_groups(by, num_groups, rows.num_given, others)
     inputs = stream, rows.arguments, rows.options.columns, labels
     mode = Mode.of(inputs, home=rows.source.home, dtype=dtype, mesh=mesh)
     count = whole_number("num_resamples", count)
     draws, source, groups = draw_groups(stream, rows, groups, labels, bayesian, count, mode)
+    if covariates is not None:
+        draws = adjusted.draws_of_groups(fit, draws, groups, units.name)
     return make_result(draws, source, bayesian, stream, groups)
+
+
+def _rows_of_table(table: AnyArray, units: Units, name: str = "data") -> Rows:
+    """Return the rows of a regression adjustment's table, with the names of the user's metrics."""
+    return read_rows(table, stats.mean, units.options, "raise", name)._replace(source=units.source)
 
 
 @entry_point
@@ -184,6 +215,7 @@ def compare(
     *,
     effect: str = "difference",
     num_resamples: int = 10_000,
+    covariates: Data = None,
     strata: Data = None,
     clusters: Data = None,
     frequencies: Data = None,
@@ -202,6 +234,7 @@ def compare(
             difference over the control's absolute value.
         strata: A pair ``(control's, treatment's)``, of which either may be None. So are
             ``clusters``, ``frequencies`` and ``sample_weights``. The rest is as in ``bootstrap``.
+        covariates: A pair too, of which neither may be None.
 
     Returns:
         A ``Result`` for the effect. For several treatments, see ``by=`` and ``Result.against``.
@@ -213,13 +246,24 @@ def compare(
     effect = choice("effect", effect, DESCRIPTIONS)
     check_flag("bayesian", bayesian, "Pass num_resamples by name.")
     pairs = DesignOptions(strata, clusters, frequencies, sample_weights).columns
-    for name, pair in pairs.items():
-        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+    for name, pair in (pairs | {"covariates": covariates}).items():
+        if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(f"{name} must be a pair: (the control's, the treatment's).")
+    names, data, stream = ("control", "treatment"), (control, treatment), stream_of(key)
+    options = [DesignOptions(**{n: x[i] for n, x in pairs.items()}, scheme=scheme) for i in (0, 1)]
+    if covariates is None:
+        rows = [read_rows(data[i], statistic, options[i], nan_policy, names[i]) for i in (0, 1)]
+    else:
+        check_columns_agree("The covariates", *(column_names(x) or () for x in covariates))
+        units = [
+            read_units(names[i], data[i], statistic, covariates[i], options[i], nan_policy)
+            for i in (0, 1)
+        ]
+        fit, tables, units = adjusted.tables_of_pair(*units)
+        rows = list(map(_rows_of_table, tables, units, names))
     samples, sources = [], []
-    for i, (name, data) in enumerate({"control": control, "treatment": treatment}.items()):
-        options = DesignOptions(**{n: pair[i] for n, pair in pairs.items()}, scheme=scheme)
-        sample, source = read_sample(key, data, statistic, bayesian, options, nan_policy, name)
+    for i, own_rows in enumerate(rows):
+        sample, source = sample_of(stream, own_rows, bayesian)
         samples.append(sample.with_substream(i))
         sources.append(source)
     numbers = shared_strata(*(source.strata for source in sources))
@@ -232,4 +276,6 @@ def compare(
     source = source._replace(warnings=source.warnings + warnings_about_pair(clusters))
     mode = Mode.of(samples, home=source.home, dtype=dtype, mesh=mesh)
     first, second = (draw_replicates(sample, num_resamples, mode) for sample in samples)
+    if covariates is not None:
+        first, second = adjusted.draws_of_pair(fit, [first, second], units[0].name)
     return make_comparison(effect, first, second, source, bayesian, samples[0].stream)

@@ -24,6 +24,7 @@ from jaxboot.plot._figures import (
     draws_of,
     panels_for,
 )
+from jaxboot.plot._intervals import Scale, draw_arrows, limits_for, mark
 
 
 def _ends(
@@ -52,18 +53,6 @@ def _forest_rows(
         estimates, ends = draws.mean((0, 1)), np.quantile(draws, central_levels(level), axis=(0, 1))
     counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
     return [(label, next(counters[label])) for label in labels], estimates, ends
-
-
-def _draw_unbounded(ax: Axes, intervals: list[tuple[np.ndarray, float, dict[str, Any]]]) -> None:
-    """Each is two ends, a height and a style. An infinite end is an arrow at the axes' edge."""
-    edges = ax.get_xlim()
-    for ends, height, style in intervals:
-        if np.isinf(ends).any():
-            ax.plot(ends.clip(*edges), [height] * 2, **style)
-            for edge, end, arrow in zip(edges, ends, "<>", strict=True):
-                if np.isinf(end):
-                    ax.plot(edge, height, arrow, clip_on=False, **style)
-    ax.set_xlim(edges)
 
 
 @entry_point
@@ -113,9 +102,16 @@ def distribution(
         drawn.append((_ends(result, level, method)[:, column], height, style))
         ax.plot(drawn[-1][0], [height] * 2, marker="|", **style)
         ax.plot(float(result._estimate[column]), height, "o", markersize=5, **style)
-        ax.set_xlabel(printable(labels[column]), **LITERAL)
-    ax.set_ylabel("density")
-    _draw_unbounded(ax, drawn)
+    is_named = len(labels) > 1 or result._entry_names
+    scale = Scale.of([result for _, result in named], labels[column] if is_named else None)
+    if scale.effect and result._groups is not None and result._each.size == 1:
+        scale = Scale.of([result for _, result in named])
+        scale = scale._replace(words=f"{labels[column]}: {scale.words}")
+    scale.label(ax)
+    scale.mark_no_effect(ax)
+    ax.set(ylabel="density", yticks=[])
+    ax.spines[["top", "right"]].set_visible(False)
+    draw_arrows(ax, drawn)
     ax.set_ylim(0, (ax.dataLim.y1 or 1) / max(height - 0.06, 0.5))
     if isinstance(results, Mapping):
         add_legend(ax, legend, loc="center right")
@@ -145,7 +141,8 @@ def forest(
 ) -> Axes:
     """Each entry's estimate and interval on a row of its own; a dict sets several side by side.
 
-    Chains and predictions show their posterior means and central intervals.
+    Each row ends with its numbers. An interval that is infinite, or far wider than most, ends in an
+    arrow. Chains and predictions show their posterior means and central intervals.
 
     Args:
         reference: Where to draw a vertical line. A comparison has one at no effect.
@@ -159,27 +156,40 @@ def forest(
     tables = [_forest_rows(result, level, method, simultaneous) for _, result in named]
     labels = dict.fromkeys(label for own, _, _ in tables for label in own)
     places = {label: place for place, label in enumerate(labels)}
-    (ax,) = panels_for(1, axes, (6, 0.6 + 0.2 * len(labels) * (1 + len(named) / 2)))
+    (ax,) = panels_for(1, axes, (8, 0.7 + len(labels) * (0.1 + 0.22 * len(named))))
+    scale = Scale.of([result for _, result in named])
     drawn, legend = [], []
-    for i, (name, result) in enumerate(named):
-        own, estimates, ends = tables[i]
-        rows = np.array([places[label] for label in own]) + 0.6 * ((i + 0.5) / len(named) - 0.5)
-        ax.hlines(rows, *ends, color=f"C{i}")
-        drawn += [(pair, row, {"color": f"C{i}"}) for pair, row in zip(ends.T, rows, strict=True)]
-        ax.update_datalim([(end, rows[0]) for end in ends.ravel() if np.isfinite(end)])
-        (dots,) = ax.plot(estimates, rows, "o", color=f"C{i}", markersize=5)
+    for i, ((name, _), (own, estimates, ends)) in enumerate(zip(named, tables, strict=True)):
+        rows = np.array([places[label] for label in own]) + 0.8 * ((i + 0.5) / len(named) - 0.5)
+        style = {"color": f"C{i}", "linewidth": 2}
+        ax.hlines(rows, *ends, **style)
+        drawn += [(pair, row, style) for pair, row in zip(ends.T, rows, strict=True)]
+        (dots,) = ax.plot(estimates, rows, "o", **style)
         legend.append((dots, name))
-        if reference is None and isinstance(result, Result) and result._effect:
-            reference = no_effect(result._effect)
-    if reference is not None:
-        ax.axvline(reference, color="0.5", linewidth=0.8, zorder=0)
-    ax.autoscale_view()
-    _draw_unbounded(ax, drawn)
+        for row, *numbers in zip(rows, estimates, *ends, strict=True):
+            place = (1, row), (10, 0), ax.get_yaxis_transform(), "offset points"
+            colour = f"C{i}" if len(named) > 1 else "0.15"
+            ax.annotate(scale.worded(*numbers), *place, va="center", color=colour)
+
+    if reference is None:
+        scale.mark_no_effect(ax)
+        marks = [no_effect(scale.effect)] if scale.effect else []
+    else:
+        mark(ax, reference)
+        marks = [reference]
+    _, all_estimates, all_ends = zip(*tables, strict=True)
+    ax.set_xlim(limits_for(np.hstack(all_ends), np.hstack(all_estimates), marks))
+    draw_arrows(ax, drawn)
     ax.set_yticks(range(len(labels)), [printable(label) for label, _ in labels], **LITERAL)
-    kind = "simultaneous interval" if simultaneous else "interval"
-    ax.set(ylim=(len(labels) - 0.5, -0.5), xlabel=f"estimate and {100 * level:g}% {kind}")
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0, pad=8)
+    ax.spines[["top", "right", "left"]].set_visible(False)
+    ax.grid(axis="y", color="0.92")
+    ax.set_axisbelow(True)
+    scale.label(ax, f" ({100 * level:g}% {'simultaneous ' * simultaneous}intervals)")
     if isinstance(results, Mapping):
-        add_legend(ax, legend, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+        above = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 1}
+        add_legend(ax, legend, **above, ncols=3, frameon=False)
     return ax
 
 

@@ -2,8 +2,15 @@
 
 from jaxboot.stats._auc import Auc, AveragePrecision
 from jaxboot.stats._base import Statistic, evaluate
-from jaxboot.stats._classification import F1, Precision, Recall
-from jaxboot.stats._descriptive import Correlation, Covariance, Mean, Ratio, Std, Var
+from jaxboot.stats._classification import (
+    F1,
+    Precision,
+    Recall,
+    has_classes,
+    of_coded_classes,
+    with_classes_coded,
+)
+from jaxboot.stats._descriptive import Correlation, Covariance, Mean, Ratio, Std, Total, Var
 from jaxboot.stats._frame import Frame, aligned, metric_shape
 from jaxboot.stats._functions import (
     UserStatistic,
@@ -22,6 +29,7 @@ from jaxboot.stats._regression import Logistic, Ols
 from jaxboot.stats._tile import Tile
 
 mean = Mean()
+total = Total()
 var = Var()
 std = Std()
 covariance = Covariance()
@@ -55,6 +63,7 @@ __all__ = [
     "ratio",
     "recall",
     "std",
+    "total",
     "trimmed_mean",
     "var",
 ]

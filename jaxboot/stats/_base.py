@@ -47,6 +47,7 @@ class Switches(NamedTuple):
     quantile_levels: tuple[float, ...] = ()  # if it is quantiles
     solves: bool = False  # whether finish calls LAPACK, which would keep its kernel on one thread
     linear: bool = False  # whether it is a mean, in which nothing cancels
+    is_total: bool = False  # whether it grows with the weights, whose scale then matters
     resolves_any_part: bool = False  # whether float32 serves whatever rows a stream may bring
 
 

@@ -1,28 +1,55 @@
 """A classifier's precision, recall and F1, from the means of its hits, its calls and the truth."""
 
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
 import numpy as np
 from jax import Array
 
-from jaxboot._core.inputs.options import check_each
-from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, as_float, namespace
-from jaxboot.stats._base import check_binary
+from jaxboot._core.inputs.alignment import check_row_order
+from jaxboot._core.inputs.classes import class_codes
+from jaxboot._core.inputs.columns import column_names
+from jaxboot._core.inputs.options import check_each, check_size, choice
+from jaxboot._core.types import AnyArray, Data, Flag, Numbers, PyTree, as_float, namespace
+from jaxboot.stats._averaged import Averaged
+from jaxboot.stats._base import Statistic
 from jaxboot.stats._descriptive import Paired
 from jaxboot.stats._frame import Frame, aligned
 
+_AVERAGES = "binary", "macro", "weighted", "micro"
+
+
+class Coded(NamedTuple):
+    """A statistic, with its data in the form that it computes on."""
+
+    statistic: Any
+    data: Data
+    names: tuple[str, ...] | None = None  # of its entries, if the data no longer has them
+
 
 class _ShareOfHits(Paired):
-    """True positives, over the positives that ``exposure`` counts."""
+    """True positives, over the positives that ``positives`` counts."""
 
+    average: str | None = "binary"
+    classes: int | Sequence[Hashable] | None = None
     arguments = ("labels", "predictions")
     columnwise = True
 
+    def __call__(self, *data: Data, weights: Data = None, **options: object) -> AnyArray:
+        check_row_order(dict(zip(self.arguments, data, strict=False)) | {"weights": weights})
+        statistic, coded, _ = with_classes_coded(replace(self, **options), data)  # type: ignore[arg-type]
+        return Statistic.__call__(statistic, *coded, weights=weights)
+
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
-        labels, predictions = data
-        check_binary("labels", namespace(labels).nan_to_num(labels))
-        valid = (predictions == 0) | (predictions == 1) | (predictions != predictions)
-        advice = "Turn scores into classes first, as in scores > 0.5."
-        check_each("predictions", predictions, valid, "hold only 0 and 1", advice)
+        for_many = (
+            f"For more classes, pass functools.partial(jb.stats.{self.name}, average='macro')."
+        )
+        for_scores = f"Turn scores into classes first, as in scores > 0.5. {for_many}"
+        for name, values, advice in zip(self.arguments, data, (for_many, for_scores), strict=True):
+            valid = (values == 0) | (values == 1) | (values != values)
+            check_each(name, values, valid, "hold only 0 and 1", advice)
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
         labels, predictions = aligned(*data)
@@ -49,9 +76,20 @@ class _ShareOfHits(Paired):
 class Precision(_ShareOfHits):
     """The share of predicted positives that are true; NaN if there are none.
 
-    ``predictions`` may have a column for each of several models, here and for recall and F1.
+    ``predictions`` may have a column for each of several models. Recall and F1 take the same data,
+    and the same options, which ``functools.partial`` binds.
+
+    Args:
+        average: By default the classes are 0 and 1, and it is of class 1. Otherwise labels may be
+            of any kind. None gives each class's own. ``"macro"`` gives the mean over the classes
+            that occur, ``"weighted"`` weighs them by their true rows, and ``"micro"`` pools all
+            rows. In a mean, a class whose own is undefined counts as 0.
+        classes: The labels that count, or how many there are if they run from 0. By default they
+            are found in the data, which a trace or an ``Accumulator`` cannot do.
 
     >>> float(jb.stats.precision([1, 0, 1, 1], [1, 1, 0, 0]))
+    0.5
+    >>> jb.stats.precision(["cat", "dog", "eel"], ["cat", "cat", "eel"], average="macro").item()
     0.5
     """
 
@@ -79,3 +117,45 @@ class F1(_ShareOfHits):
 
     def positives(self, labels: AnyArray, predictions: AnyArray) -> AnyArray:
         return (labels + predictions) / 2
+
+
+def has_classes(statistic: object) -> bool:
+    """Tell whether a statistic takes labels of any kind, which must first be given numbers."""
+    return isinstance(statistic, _ShareOfHits) and statistic.average != "binary"
+
+
+def of_coded_classes(statistic: Any, classes: Sequence[Hashable]) -> Statistic:
+    """Return the statistic that takes the data of ``with_classes_coded``."""
+    binary = type(statistic)()
+    if statistic.average is None:
+        return binary
+    average = choice("average", statistic.average, _AVERAGES[1:])
+    return Averaged(binary, average, len(classes))
+
+
+def with_classes_coded(statistic: Any, data: Data) -> Coded:
+    """Number the classes of a statistic that has them. Any other is returned as it is.
+
+    A score for each class is the binary score of a column of indicators for each.
+    """
+    if not has_classes(statistic):
+        return Coded(statistic, data)
+    if not (isinstance(data, tuple) and len(data) == 2):
+        raise TypeError(f"{statistic.name} takes the data (labels, predictions), as a tuple.")
+    classes, labels, predictions = class_codes(*data, statistic.classes)
+    models = column_names(data[1])
+    if statistic.average is not None:
+        return Coded(of_coded_classes(statistic, classes), (labels, predictions), models)
+    check_size("The indicators", predictions.size * len(classes), 2**29, "Pass fewer classes=.")
+    names = tuple(map(str, classes))
+    if predictions.ndim == 2:
+        models = models or tuple(map(str, range(predictions.shape[1])))
+        names = tuple(f"{name}: {model}" for name in names for model in models)
+    indicators = _indicators(labels, len(classes)), _indicators(predictions, len(classes))
+    return Coded(of_coded_classes(statistic, classes), indicators, names)
+
+
+def _indicators(codes: AnyArray, count: int) -> AnyArray:
+    """Add a second axis, of classes, with a 1 at each row's own. A missing label stays NaN."""
+    numbers = np.arange(count, dtype=np.float32).reshape(-1, *[1] * (codes.ndim - 1))
+    return (codes[:, None] == numbers[None]) + 0 * codes[:, None]

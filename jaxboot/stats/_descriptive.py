@@ -75,6 +75,32 @@ class Mean(_Elementwise):
         return are_binary(data[0])
 
 
+class Total(_Elementwise):
+    """The sum of each column. Under ``sample_weights`` it is Horvitz and Thompson's (1952) total.
+
+    >>> float(jb.bootstrap(0, [1, 2, 4], jb.stats.total, sample_weights=[100, 50, 10]).estimate)
+    240.0
+    """
+
+    powers = ((1,),)
+    _switches = _Elementwise._switches._replace(is_total=True)
+
+    def frame(self, *data: AnyArray) -> Frame:
+        # A centre would come back times the total weight, which differs between resamples.
+        low, high = extremes(data[0])
+        scale = power_of_two(namespace(data).maximum(-low, high))
+        return Frame(scale=scale, inputs=((0 * scale, scale),))
+
+    def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
+        return means[0] * total
+
+    def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
+        return range_of_values(data[0])[0], np.inf
+
+    def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+        return False
+
+
 class Var(_Corrected):
     """The variance of each column, with ``ddof=0`` unless it is given.
 

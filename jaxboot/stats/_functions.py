@@ -172,7 +172,7 @@ def as_built_in(statistic: object) -> Statistic | None:
     if isinstance(statistic, partial) and not statistic.args:
         inner = as_built_in(statistic.func)
         options = {k: v for k, v in statistic.keywords.items() if (k, str(v)) != ("axis", "0")}
-        if inner is not None and set(options) <= {"ddof"} & set(vars(inner)):
+        if inner is not None and set(options) <= {"ddof", "average", "classes"} & set(vars(inner)):
             return inner._replace(**options)
     return next((form for known, form in _BUILT_IN_FORMS if statistic is known), None)
 

@@ -160,7 +160,7 @@ def everything_about(result):
 def streamed(x):
     accumulator = jb.Accumulator(jb.stats.std, COUNT)
     state = accumulator.update(accumulator.init(0), x[:9001])
-    return accumulator.update(state, x[9001:]).part.sums[:5]
+    return accumulator.update(state, x[9001:]).num_rows
 
 
 def learnt(x, y):

@@ -245,3 +245,17 @@ def test_an_interval_from_few_clusters_is_flagged():
     with pytest.warns(jb.ReliabilityWarning, match="4 clusters"):
         result.interval(method="percentile")
     assert "4 clusters" in repr(result.summary(method="percentile"))
+
+
+@pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
+def test_a_survey_total_has_the_linearised_variance(resample):
+    rng = np.random.default_rng(0)
+    cluster = np.repeat(np.arange(40), rng.integers(2, 20, 40))
+    y, weights = rng.gamma(2, size=len(cluster)), rng.uniform(50, 500, len(cluster))
+    design = {"strata": cluster // 4, "clusters": cluster, "sample_weights": weights}
+    result = resample(0, y, jb.stats.total, **design)
+    totals = np.bincount(cluster, weights * y).reshape(10, 4)
+    assert result.estimate == pytest.approx(weights @ y)
+    assert_standard_error(result, np.sqrt(4 * totals.var(1, ddof=1).sum()))
+    halves = resample(0, y, jb.stats.total, 9, by=cluster < 20, sample_weights=weights)
+    np.testing.assert_allclose(halves.estimate, [totals[5:].sum(), totals[:5].sum()])

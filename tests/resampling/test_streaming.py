@@ -61,7 +61,7 @@ def test_a_chunk_longer_than_one_call():
 
 def test_the_classical_form_has_poisson_weights_and_says_so():
     accumulator = jb.Accumulator(num_resamples=200_000, bayesian=False)
-    totals = accumulator.update(accumulator.init(0), [1.0]).part.sums[1:, -1].astype(int)
+    totals = accumulator.update(accumulator.init(0), [1.0]).opened()[1].sums[1:, 0, -1].astype(int)
     assert_frequencies(np.bincount(totals, minlength=14), stats.poisson(1).pmf(np.arange(14)))
     accumulator = jb.Accumulator(num_resamples=20_000, bayesian=False)
     result = accumulator.result(streamed(accumulator, (Y,)))
@@ -167,8 +167,8 @@ def test_a_regressor_that_the_first_chunk_never_shows():
 @pytest.mark.parametrize(
     "damage",
     [
-        {"part_4": np.zeros((50, 2))},
-        {"part_4": np.full((51, 2), np.nan)},
+        {"part_4": np.zeros((50, 1, 2))},
+        {"part_4": np.full((51, 1, 2), np.nan)},
         {"part_2": np.zeros(3)},
         {"part_0": None},
         {f"part_{i}": None for i in range(5)},

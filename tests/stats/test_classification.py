@@ -1,5 +1,8 @@
+from functools import partial
+
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import metrics
 
@@ -52,3 +55,75 @@ def test_scores_are_no_predictions():
     with pytest.raises(ValueError, match=r"scores > 0\.5"):
         jb.stats.f1([0, 1], [0.2, 0.9])
     assert np.isnan(jax.jit(jb.stats.f1)(np.array([0, 1]), np.array([0.2, 0.9])))
+
+
+def many_classes(count, size=120):
+    """The last class is never predicted, and the one before it is never true."""
+    rng = np.random.default_rng(count)
+    labels = rng.choice([*range(count - 2), count - 1], size)
+    guesses = np.where(
+        rng.random((size, 2)) < 0.6, labels[:, None], rng.integers(count, size=(size, 2))
+    )
+    return labels, guesses.clip(0, count - 2)
+
+
+@pytest.mark.parametrize("statistic", [*METRICS][:3], ids=lambda statistic: statistic.name)
+@pytest.mark.parametrize("average", [None, "macro", "weighted", "micro"])
+@pytest.mark.parametrize("classes", [None, ["c3", "c0"]])
+def test_many_named_classes_equal_scikit_learns(statistic, average, classes):
+    labels, guesses = (np.char.add("c", x.astype(str)) for x in many_classes(5))
+    weights = np.random.default_rng(0).exponential(size=120)
+    options = {
+        "labels": classes,
+        "sample_weight": weights,
+        "zero_division": 0 if average else np.nan,
+    }
+    expected = [METRICS[statistic](labels, own, average=average, **options) for own in guesses.T]
+    data = pd.Series(labels, dtype="category"), pd.DataFrame(guesses)
+    ours = statistic(*data, average=average, classes=classes, weights=weights)
+    np.testing.assert_allclose(ours.T, expected, 1e-12)
+
+
+@pytest.mark.parametrize("count", [5, pytest.param(60, marks=pytest.mark.slow)])
+def test_a_macro_average_is_resampled_as_scikit_learns_is_eagerly_or_traced(count):
+    labels, guesses = many_classes(count)
+    macro = partial(jb.stats.f1, average="macro", classes=count)
+    ours = jb.bootstrap(0, (labels, guesses), macro, 50)
+    theirs = jb.bootstrap(
+        0, (labels, guesses[:, 1]), partial(metrics.f1_score, average="macro"), 50
+    )
+    np.testing.assert_allclose(ours.replicates[:, 1], theirs.replicates, 1e-6)
+    traced = jax.jit(lambda *data: jb.bootstrap(0, data, macro, 50).replicates)
+    np.testing.assert_allclose(traced(labels, guesses), ours.replicates, 1e-5)
+    assert np.isnan(traced(labels + 1, guesses)).all()
+    low, high = ours.interval()
+    assert (low < ours.estimate).all() & (ours.estimate < high).all()
+
+
+def test_classes_and_models_label_the_rows_and_gaps_are_omitted():
+    labels = pd.Series(["cat", "dog", None, "dog"] * 20)
+    guesses = pd.DataFrame({"old": ["cat", "dog", "cat", "cat", "dog"] * 16, "new": labels.ffill()})
+    guesses.loc[:9, "new"] = guesses.old[:10]
+    run = partial(jb.bootstrap, 0, (labels, guesses), nan_policy="omit")
+    by_class = run(partial(jb.stats.recall, average=None)).summary()
+    assert by_class.labels == ["cat: old", "cat: new", "dog: old", "dog: new"]
+    macro = run(partial(jb.stats.recall, average="macro"))
+    np.testing.assert_allclose(macro.estimate, by_class["estimate"].reshape(2, 2).mean(0))
+    assert macro.num_omitted == 20
+    assert macro.against("old").summary().labels == ["new - old"]
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "cause"),
+    [
+        (([0, 1, 2], [0, 1, 1]), {}, "average='macro'"),
+        (([0, 1, 2], [0.2, 0.5, 0.9]), {"average": "macro"}, "argmax"),
+        (([0, 1, 2], ["0", "1", "2"]), {"average": "macro"}, "mix numbers and text"),
+        (([0, 1, 2], [0, 1, 1]), {"average": "macro", "classes": 2}, "from 0 to 1"),
+        (([0, 1, None], [0, 1, 1]), {"average": "macro"}, "missing"),
+        (([0, 1, 2], [0, 1, 1]), {"average": "samples"}, "average must be one of"),
+    ],
+)
+def test_classes_that_cannot_be_scored_are_refused(data, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        jb.bootstrap(0, data, partial(jb.stats.f1, **options))

@@ -200,7 +200,7 @@ def _values_of(sample: Sample) -> tuple[Sample, _Values]:
     else:
         values = rerun(mode, replicator.jackknife(groups), sample.stream, len(groups), scale)
     owners = design.group_of_unit
-    observed = scheme._observed * _is_real(scheme, scheme._stratification()[0])
+    observed = scheme._observed * is_real_unit(scheme, scheme._stratification()[0])
     totals = group_sums(observed.astype(values.dtype), owners, design.num_groups)
     factor = groups.shape[1] / totals - 1
     if design.is_stack:
@@ -208,7 +208,7 @@ def _values_of(sample: Sample) -> tuple[Sample, _Values]:
     return sample, _Values(values, factor, groups)
 
 
-def _is_real(scheme: Scheme, strata: AnyArray) -> Numbers:
+def is_real_unit(scheme: Scheme, strata: AnyArray) -> Numbers:
     """A trace keeps its empty clusters, in a stratum past all others."""
     return scheme._nesting is not None or strata < scheme.size
 
@@ -243,7 +243,7 @@ def _by_unit(found: _Values, derived: Derived | None, scheme: Scheme) -> _Units:
     xp = namespace(scheme, groups)
     strata = xp.asarray(strata)[groups]
     # A group that straddles two strata belongs to neither.
-    counted = (strata[:, 0] == strata[:, -1]) & _is_real(scheme, strata[:, 0])
+    counted = (strata[:, 0] == strata[:, -1]) & is_real_unit(scheme, strata[:, 0])
     mass = xp.asarray(scheme._observed)[groups[:, 0]] * counted
     return _Units(values, mass, strata[:, 0], num_strata)
 

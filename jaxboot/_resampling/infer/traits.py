@@ -69,6 +69,8 @@ def _traits_of_statistic(sample: Sample) -> Traits:
         (low, high), is_proportion = statistic.range_of(*data), statistic._is_proportion(*data)
     if statistic._switches.linear:  # a mean of two outcomes, in any units
         is_proportion = is_proportion | (high - low < np.inf)
+    if sample.limits is not None:
+        low, high = sample.limits
     counts = {"num_informative": num_informative(sample), "clearance": _clearance(sample)}
     traits = Traits(
         _num_outcomes(sample), low, high, is_proportion, most_df=_df_of_classes(sample), **counts

@@ -6,11 +6,11 @@ from jaxboot._core.execution.placement import brought_back, run_where_it_lies
 from jaxboot._core.types import AnyArray, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.infer.effects import combine_draws
-from jaxboot._resampling.infer.traits import Traits
 from jaxboot._resampling.infer.variates import seeds_of
 from jaxboot._resampling.result.arrays import restored
-from jaxboot._resampling.result.contents import Arms
+from jaxboot._resampling.result.contents import Arms, Streamed
 from jaxboot._resampling.result.result import Result
+from jaxboot._resampling.result.sides import sides_of
 from jaxboot._resampling.sample.data import Source
 from jaxboot._resampling.sample.groups import Groups, Stacked
 
@@ -23,7 +23,7 @@ def make_result(
     bayesian: bool,
     stream: AnyArray,
     groups: Groups | None = None,
-    streamed: Traits | None = None,
+    streamed: Streamed | None = None,
     announce: bool = True,
 ) -> Result:
     arrays = restored(draws.mode, source.dtype, draws.origin, draws.estimate, draws.replicates)
@@ -38,6 +38,7 @@ def make_result(
         bayesian=bayesian,
         _groups=groups,
         _streamed=streamed,
+        _sides=None,
         _arms=None,
         _inherited=None,
         _baseline=None,
@@ -50,7 +51,7 @@ def make_result(
 def _seed_numbers(draws: Draws, groups: Groups | None) -> np.ndarray:
     """Groups that share their clusters share a seed, as columns do."""
     numbers = np.arange(1 if groups is None else len(groups.keys))
-    if groups is not None and not draws.samples[0].design.is_stack:
+    if groups is not None and draws.samples and not draws.samples[0].design.is_stack:
         for number, sample in zip(np.flatnonzero(groups.num_samples), draws.samples, strict=True):
             numbers[number] = number if sample.link is None else sample.link
     return numbers
@@ -69,7 +70,8 @@ def make_comparison(
     groups = make_result(both, source, bayesian, stream, _ARMS, announce=False)
     groups = groups._replace(_estimate=estimate, _baseline=groups._estimate)
     result = make_result(draws, source, bayesian, stream, announce=False)
-    result = result._replace(_effect=effect, _arms=Arms(groups, (0,), (1,)))
+    arms = Arms(groups, (0,), (1,))
+    result = result._replace(_effect=effect, _arms=arms, _sides=sides_of(groups, arms.entries))
     return result._announced(draws.mode.eager)
 
 

@@ -73,7 +73,7 @@ class Calibrated(Replicated):
             layout = self._layout if self._is_stack else self._each
             influence, traits = self._of_all(lambda samples, _: survey(samples, layout, xp))
         else:
-            traits = _usable(self._streamed, xp)
+            traits = _usable(self._streamed.traits, xp)
             shown = _usable(self._replicates, xp), error, traits.num_outcomes, self.bayesian
             influence = run_where_it_lies(influence_shown_by, *shown)
         traits = traits._replace(is_derived=traits.is_derived * ~self._is_inherited)

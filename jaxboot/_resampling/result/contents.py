@@ -47,6 +47,20 @@ class Inherited(NamedTuple):
     )
 
 
+class Streamed(NamedTuple):
+    """All that is known of rows that were not kept."""
+
+    traits: Traits
+    num_rows: AnyArray  # a row for each group, with those of each metric or of all
+
+
+class Sides(NamedTuple):
+    """What a contrast sets against each other. Each array has rows for control and treatment."""
+
+    counts: AnyArray
+    values: AnyArray
+
+
 class Replicated(Tree):
     """Flat arrays, with a last axis for the statistic's entries."""
 
@@ -62,7 +76,8 @@ class Replicated(Tree):
     _name: str
     bayesian: bool
     _groups: Groups | None = static()
-    _streamed: Traits | None  # all that is known of rows that were not kept
+    _streamed: Streamed | None
+    _sides: Sides | None
     _arms: Arms | None
     _inherited: Inherited | None
     _baseline: OptionalArray  # the estimate as the replicates measure it, unless from 0
@@ -107,8 +122,7 @@ class Replicated(Tree):
         if self._groups is None:
             return [self._samples]
         if self._is_stack:
-            is_whole = np.array(self._groups.num_samples) > 0
-            each = zip(*(unstack(stack, is_whole) for stack in self._samples), strict=True)
+            each = zip(*(unstack(stack, self._has_samples) for stack in self._samples), strict=True)
             return [tuple(filter(None, part)) for part in each]
         samples = iter(self._samples)
         return [tuple(islice(samples, count)) for count in self._groups.num_samples]
@@ -141,11 +155,16 @@ class Replicated(Tree):
         return compute(self._samples, slice(None)) if self._is_stack else self._by_group(compute)
 
     @property
+    def _has_samples(self) -> np.ndarray:
+        """For each group, whether it could be resampled."""
+        return np.array([1] if self._groups is None else self._groups.num_samples) > 0
+
+    @property
     def _is_absent(self) -> np.ndarray:
         """For each entry, whether its group could not be resampled, or lacks its metric."""
         if self._groups is None:
             return np.zeros(self._layout.size, bool)
-        absent = np.repeat(np.equal(self._groups.num_samples, 0), self._each.size)
+        absent = np.repeat(~self._has_samples, self._each.size)
         absent[list(self._groups.lacking)] = True
         return absent
 
@@ -156,7 +175,9 @@ class Replicated(Tree):
     def _entry_names(self) -> tuple[str, ...] | None:
         """The names of the columns, if there is an entry for each."""
         names = self._column_names or ()
-        return names if self._layout.shapes in (((len(names),),), ((),) * len(names)) else None
+        shapes = self._layout.shapes
+        is_flat = len(shapes) == 1 or not any(shapes)
+        return names if is_flat and len(names) == self._each.size else None
 
     def _labels(self) -> list[str]:
         entries = self._entry_labels()

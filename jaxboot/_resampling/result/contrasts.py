@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import combinations
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from jaxboot._resampling.infer.profile import constant
 from jaxboot._resampling.infer.slopes import Picks
 from jaxboot._resampling.infer.survey import are_linked
 from jaxboot._resampling.result import chain_rule
-from jaxboot._resampling.result.contents import Arms, Inherited, Replicated
+from jaxboot._resampling.result.contents import Arms, Inherited, Replicated, Sides, Streamed
 from jaxboot._resampling.result.remaking import (
     R,
     by_group,
@@ -28,6 +28,7 @@ from jaxboot._resampling.result.remaking import (
     streamed_after,
     with_values,
 )
+from jaxboot._resampling.result.sides import sides_of
 from jaxboot._resampling.sample.groups import Groups, Key, Stacked, pairs_against
 from jaxboot._resampling.sample.sample import Derived, Sample
 
@@ -129,7 +130,7 @@ def _of_groups(
     controls = tuple(pair.control or 0 for pair in pairs)
     treatments = tuple(pair.treatment for pair in pairs)
     arms, sides = Arms(result, controls, treatments), np.array([controls, treatments])
-    is_whole = (np.array(groups.num_samples)[sides] > 0).all(0)
+    is_whole = result._has_samples[sides].all(0)
     is_whole &= [pair.control is not None for pair in pairs]
     if not is_whole.any():
         raise ValueError(f"No two groups that could be resampled are set against {reference!r}.")
@@ -145,6 +146,8 @@ def _of_groups(
     else:
         parts = result._parts
         couples = [[*parts[a], *parts[b]] for a, b in sides.T[is_whole]]
+    if result._streamed is not None:
+        contrast = contrast._replace(_streamed=_streamed_effect(result, mode, arms))
     if is_paired := any(map(are_linked, couples)):
         couples = [_with_slopes(couple, effect) for couple in couples]
         difference = partial(_of_groups, result, pairs, "difference", keys, reference)
@@ -152,7 +155,12 @@ def _of_groups(
             _inherited=_inherited(result, effect, arms.entries, difference)
         )
     lacking = np.flatnonzero(result._is_absent[arms.entries].any(0))
+    counts, levels = sides_of(result, arms.entries)
+    has_side = np.ones(sides.shape, bool)
+    has_side[0] = [pair.control is not None for pair in pairs]
+    has_side = has_side.repeat(result._each.size, 1)
     return contrast._replace(
+        _sides=Sides(counts * has_side, namespace(levels).where(has_side, levels, np.nan)),
         _samples=tuple(sample for couple in couples for sample in couple),
         _layout=Stacked(result._layout.structure, result._layout.shapes, len(pairs)),
         _group_seeds=mode.xp.asarray(result._group_seeds)[np.array(controls)],
@@ -166,6 +174,15 @@ def _of_groups(
             are_linked=is_paired,
         ),
     )
+
+
+def _streamed_effect(result: R, mode: Mode, arms: Arms) -> Streamed:
+    """Return what is known of the rows behind effects, each of which rests on two groups."""
+    unbounded = np.full(arms.entries.shape[1], np.inf)
+    both = Picks(arms.entries, np.ones(arms.entries.shape))
+    known = cast(Streamed, streamed_after(result, mode, [both], -unbounded, unbounded))
+    sides = np.array([arms.controls, arms.treatments])
+    return known._replace(num_rows=known.num_rows[sides].sum(0))
 
 
 def _with_slopes(couple: list[Sample], effect: str) -> list[Sample]:
@@ -204,7 +221,8 @@ def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
         _inherited=_inherited(
             result, effect, pairs, partial(_of_columns, result, pairs, "difference")
         ),
-        _streamed=streamed_after(result, mode, made.slopes[0], -unbounded, unbounded),
+        _streamed=streamed_after(result, mode, made.slopes, -unbounded, unbounded),
+        _sides=sides_of(result, pairs),
     )
 
 

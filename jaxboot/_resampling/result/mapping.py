@@ -99,7 +99,7 @@ def mapped(result: R, function: UserFunction) -> R:
         _effect=None,
         _name=name,
         _inherited=inherited,
-        _streamed=streamed_after(result, mode, slopes[0], low, high),
+        _streamed=streamed_after(result, mode, slopes, low, high),
     )
 
 

@@ -128,6 +128,8 @@ class Questioned(Calibrated):
             raise ValueError("Groups that may share clusters have no permutation test.")
         if self._arms is None:
             raise ValueError("Columns are paired, so they have no permutation test.")
+        if not self._samples:
+            raise ValueError("A permutation test needs the rows, and these were streamed.")
         if self._samples[0].statistic._switches.on_host or self._samples[0].derived is not None:
             raise ValueError("A function on the host, or from map, has no permutation test.")
         none = effects.no_effect(self._effect)
@@ -181,6 +183,8 @@ class Questioned(Calibrated):
     def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
         if self._groups is not None and self._groups.are_linked:
             raise ValueError("Groups that may share clusters have no studentized comparison.")
+        if self._samples[0].num_covariates:
+            raise ValueError("A result with covariates has no studentized interval.")
 
         def of_group(samples: Sequence[Sample], _: slice) -> tuple[AnyArray, AnyArray]:
             parts = [with_errors(sample, self._replicates.shape[-2]) for sample in samples]

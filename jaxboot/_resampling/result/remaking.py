@@ -1,5 +1,6 @@
 """What contrasts and ``map`` share: a result's arrays by group, and a result with new values."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxboot._resampling.infer.intervals import Table, Tails
 from jaxboot._resampling.infer.slopes import Slopes
 from jaxboot._resampling.infer.traits import Traits
 from jaxboot._resampling.result.arrays import restored
+from jaxboot._resampling.result.contents import Streamed
 from jaxboot._resampling.result.questions import DEFAULT, Questioned
 
 R = TypeVar("R", bound=Questioned)
@@ -38,18 +40,25 @@ def with_values(result: R, mode: Mode, estimate: AnyArray, replicates: AnyArray)
     rows = np.subtract(rows, origin, order="F") if mode.eager else rows - origin
     arrays = restored(mode, result._estimate.dtype, origin, estimate - origin, rows)
     names = "_estimate", "_replicates", "_standard_error", "_num_undefined"
-    return result._replace(**dict(zip(names, arrays, strict=True)), _arms=None, _inherited=None)
+    fields = dict(zip(names, arrays, strict=True))
+    return result._replace(**fields, _arms=None, _sides=None, _inherited=None)
 
 
 def streamed_after(
-    result: Questioned, mode: Mode, slopes: Slopes, low: AnyArray, high: AnyArray
-) -> Traits | None:
-    """Return what is known of a quantity with this range, if it is derived from streamed rows."""
+    result: Questioned, mode: Mode, slopes: Sequence[Slopes], low: AnyArray, high: AnyArray
+) -> Streamed | None:
+    """Return what is known of a quantity with this range, if it is derived from streamed rows.
+
+    Each of the ``slopes`` takes an equal run of the result's entries, such as one group's.
+    """
     if result._streamed is None:
         return None
-    count = mode.xp.minimum(
-        slopes.least(result._streamed.num_outcomes), result._streamed.num_outcomes.max()
-    )
-    traits = Traits(count, low.ravel(), high.ravel(), is_derived=True)
-    xp = mode.xp
-    return Traits._make(1.0 * values + xp.zeros(low.size) for values in traits)
+    xp, size = mode.xp, low.size // len(slopes)
+    runs = xp.asarray(result._streamed.traits.num_outcomes).reshape(len(slopes), -1)
+    counts = [
+        xp.minimum(step.least(run), run.max()) + xp.zeros(size)
+        for step, run in zip(slopes, runs, strict=True)
+    ]
+    traits = Traits(xp.concatenate(counts), low.ravel(), high.ravel(), is_derived=True)
+    traits = Traits._make(1.0 * values + xp.zeros(low.size) for values in traits)
+    return Streamed(traits, result._streamed.num_rows.max(1, keepdims=True))

@@ -24,6 +24,8 @@ from jaxboot.weights import Blocks
 Question = tuple[PyTree, ...]  # a function of a table, and its other arguments
 
 _ALTERNATIVES = "two-sided", "less", "greater"
+_ADJUSTMENTS = "holm", "max", "fdr"
+_INVERTIBLE = DEFAULT, "bca", "percentile"  # the intervals that give a p-value
 _CLASSICAL: dict[str, Method] = {
     DEFAULT: tails.quantiles,
     "bca": intervals.bca,
@@ -197,8 +199,8 @@ class Result(Questioned):
         if self.bayesian:
             raise TypeError("A posterior has no p-value. Use probability(above=...).")
         alternative = choice("alternative", alternative, _ALTERNATIVES)
-        method = choice("method", method or DEFAULT, (DEFAULT, "bca", "percentile", "permutation"))
-        adjust = adjust if adjust is None else choice("adjust", adjust, ("holm", "max", "fdr"))
+        method = choice("method", method or DEFAULT, (*_INVERTIBLE, "permutation"))
+        adjust = adjust if adjust is None else choice("adjust", adjust, _ADJUSTMENTS)
         null = effects.no_effect(self._effect) if null is None else null
         value = read_threshold("null", null, self)
         if method == "permutation":
@@ -304,14 +306,22 @@ class Result(Questioned):
         return result._announced(runs_now(result))
 
     def summary(
-        self, level: float = 0.95, method: str | None = None, *, simultaneous: bool = False
+        self,
+        level: float = 0.95,
+        method: str | None = None,
+        *,
+        simultaneous: bool = False,
+        adjust: str | None = None,
     ) -> Summary:
         """A row for each entry. ``mc_error`` is the larger Monte Carlo error of the two ends.
 
-        A posterior's table has its ``mean`` too.
+        A contrast's table is a report. It has each arm's count and value, and the ``p_value`` of no
+        effect. A posterior's has its ``mean``, and in place of a p-value the chance to win:
+        ``probability_higher``, that the treatment's statistic is the higher.
 
         Args:
-            simultaneous: Give the band of ``simultaneous_interval``.
+            simultaneous: Give the band of ``simultaneous_interval``, and p-values that agree.
+            adjust: Adjust a contrast's p-values, as ``p_value`` does.
         """
         require_one("summary", self._is_one)
         check_flag("simultaneous", simultaneous)
@@ -320,20 +330,56 @@ class Result(Questioned):
         else:
             method, question = self._interval_question(level, method, "two-sided")
         notes, (ask, *inputs) = self._notes(), question
-        ends = self._compute(ask, method, *inputs, report=notes.append, deliver=False)
-        error, columns = np.array(self._standard_error), {"estimate": np.array(self._estimate)}
+        ends = np.asarray(self._compute(ask, method, *inputs, report=notes.append, deliver=False))
+        error = np.array(self._standard_error)
+        columns = self._columns_of_arms() | {"estimate": np.array(self._estimate)}
         if self.bayesian:
             mean = self._compute(intervals.mean, method, report=None, deliver=False)
             columns["mean"] = np.asarray(mean)
-        columns |= {
-            "standard_error": error,
-            "low": np.asarray(ends[0]),
-            "high": np.asarray(ends[1]),
-        }
-        columns["mc_error"] = self._monte_carlo_errors(method, question).max(0)
+        columns |= {"standard_error": error, "low": ends[0], "high": ends[1]}
+        test, adjust = self._column_of_test(method, adjust, simultaneous)
+        columns |= test | {"mc_error": self._monte_carlo_errors(method, question).max(0)}
         kind = f"{'simultaneous ' * simultaneous}{method.replace('bca', 'BCa')}"
         title = f"{self._title()}; {100 * level:g}% {kind} interval"
+        title += f"; p-values adjusted by {adjust}" if adjust else ""
         return Summary(title, self._labels(), columns, notes, error.copy(), *self._index())
+
+    def _columns_of_arms(self) -> dict[str, np.ndarray]:
+        if self._sides is None:
+            return {}
+        counts, values = np.array(self._sides.counts), np.array(self._sides.values)
+        counts = counts.round().astype(np.int64)
+        names = "n_control", "control", "n_treatment", "treatment"
+        return dict(zip(names, [counts[0], values[0], counts[1], values[1]], strict=True))
+
+    def _column_of_test(
+        self, method: str, adjust: str | None, simultaneous: bool
+    ) -> tuple[dict[str, np.ndarray], str | None]:
+        """Return a contrast's p-values or chances, if ``method`` has them, and their adjustment."""
+        has_p_values = bool(self._effect) and not self.bayesian and method in _INVERTIBLE
+        if adjust is not None and not has_p_values:
+            raise ValueError(
+                "adjust= is for p-values, which only a classical contrast's summary has, and not "
+                "with every method."
+            )
+        null = read_threshold("null", effects.no_effect(self._effect), self)
+        if has_p_values:
+            adjust = adjust or ("max" if simultaneous else None)
+            adjust = adjust and choice("adjust", adjust, _ADJUSTMENTS)
+            question = method, null, "two-sided", adjust
+            p_values = self._compute(_p_values, method, *question, report=None, deliver=False)
+            return {"p_value": np.asarray(p_values)}, adjust
+        if not (self._effect and self.bayesian):
+            return {}, None
+        limits = null, null + np.inf
+        if self._effect == "ratio" and self._sides is not None:
+            # A ratio to a negative control falls as the treatment rises.
+            falls = np.asarray(self._sides.values)[0] < 0
+            limits = np.where(falls, -np.inf, null), np.where(falls, null, np.inf)
+        chances = self._compute(
+            intervals.share_between, method, *limits, report=None, deliver=False
+        )
+        return {"probability_higher": np.asarray(chances)}, None
 
     @np.errstate(all="ignore")
     def _monte_carlo_errors(self, method: str, question: Question) -> np.ndarray:
@@ -376,6 +422,8 @@ class Result(Questioned):
             s.design.scheme.length for s in self._samples if isinstance(s.design.scheme, Blocks)
         }
         details += [f"blocks of {', '.join(f'{n:g}' for n in sorted(lengths))}"] * bool(lengths)
+        if count := max((sample.num_covariates for sample in self._samples), default=0):
+            details.append(f"adjusted for {count} covariate{'s' * (count > 1)}")
         details += ["ties pooled"] * any(sample.is_pooled for sample in self._samples)
         on_host = " on the host" * any(
             sample.statistic._switches.on_host for sample in self._samples

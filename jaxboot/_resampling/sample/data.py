@@ -104,7 +104,7 @@ def read_data(
         array.size == 0 and not (allow_empty and len(array) == 0) for array in arrays
     ):
         raise ValueError(f"{name} is empty.")
-    _check_shapes(name, list(parts), arrays)
+    check_shapes(name, list(parts), arrays)
     check_column_order(parts, paired=columnwise)
     masks = []
     for label, column in {} if omits else weights.items():
@@ -182,7 +182,7 @@ def read_as_held(
     }
     # A stand-in for each, which is NaN where a row lacks a value.
     gaps = [np.where(_lacks_a_value(part), np.nan, 0) for part in parts.values()]
-    _check_shapes(name, list(parts), gaps)
+    check_shapes(name, list(parts), gaps)
     keep = _usable_rows(name, dict.fromkeys(parts), gaps, omits, False)
     return _as_arguments(data, parts.values()), len(gaps[0]), keep
 
@@ -205,7 +205,7 @@ def _metric_names(*parts: Data) -> tuple[str, ...] | None:
     return next(filter(None, map(column_names, parts)), of_series)
 
 
-def _check_shapes(name: str, names: list[str], arrays: Sequence[AnyArray]) -> None:
+def check_shapes(name: str, names: list[str], arrays: Sequence[AnyArray]) -> None:
     for part, array in zip(names, arrays, strict=True):
         if array.ndim == 0:
             raise ValueError(f"{part} is a single number, but needs a row for each observation.")

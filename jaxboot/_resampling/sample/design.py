@@ -54,7 +54,7 @@ class DesignOptions(NamedTuple):
                 check_entry_a_row(name, arrays[name], size)
         return self._replace(**arrays)
 
-    def rows(self, keep: np.ndarray) -> "DesignOptions":
+    def rows(self, keep: AnyArray) -> "DesignOptions":
         return self._replace(**{name: column[keep] for name, column in self.columns.items()})
 
 

@@ -1,23 +1,27 @@
 """Missing values: which rows go, and which entries merely weigh nothing."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.inputs.options import UnfittableError
-from jaxboot._core.types import Numbers, is_traced
+from jaxboot._core.types import AnyArray, Numbers, is_traced
 from jaxboot._resampling.sample.design import DesignOptions
 from jaxboot.stats import aligned
 
 
-def present_entries(arrays: Sequence[np.ndarray]) -> np.ndarray:
+def present_entries(arrays: Sequence[AnyArray]) -> AnyArray:
     """A metric that pairs two columns needs both."""
-    return functools.reduce(np.logical_and, (~np.isnan(array) for array in aligned(*arrays)))
+    return functools.reduce(operator.and_, (array == array for array in aligned(*arrays)))
 
 
-def filled(array: np.ndarray) -> np.ndarray:
+def filled(array: AnyArray) -> AnyArray:
     """A column's gaps repeat its own values, so that its centre and scale stay what they were."""
+    if is_traced(array):
+        return jnp.where(array == array, array, jnp.nan_to_num(jnp.nanmin(array, 0, keepdims=True)))
     if array.dtype.kind != "f" or not (gaps := np.isnan(array)).any():
         return array
     columns, gaps = array.reshape(len(array), -1).T.copy(), gaps.reshape(len(array), -1).T
@@ -26,7 +30,7 @@ def filled(array: np.ndarray) -> np.ndarray:
     return columns.T.reshape(array.shape)
 
 
-def entry_weights(present: np.ndarray, options: DesignOptions) -> np.ndarray:
+def entry_weights(present: AnyArray, options: DesignOptions) -> AnyArray:
     """Return 0 for a gap, and for every entry of a metric that has too few rows to resample.
 
     The other entries make a metric's sample weights average 1 over its own rows.
@@ -53,6 +57,6 @@ def too_few_rows(name: str, lacking: Numbers, names: Sequence[str] | None) -> Un
     )
 
 
-def count_gaps(arrays: Sequence[np.ndarray]) -> np.ndarray:
+def count_gaps(arrays: Sequence[np.ndarray]) -> AnyArray:
     """Count each metric's gaps. With one metric there are none, as their rows have been omitted."""
     return len(arrays[0]) - present_entries(arrays).sum(0)

@@ -17,7 +17,7 @@ from jaxboot._core.functions.adapter import is_traceable
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.alignment import check_row_order
 from jaxboot._core.inputs.columns import take_rows
-from jaxboot._core.inputs.options import UnfittableError, check_flag, choice
+from jaxboot._core.inputs.options import UnfittableError, check_flag, check_positive, choice
 from jaxboot._core.tree import Tree, static, table_of
 from jaxboot._core.types import (
     FLOAT32,
@@ -55,10 +55,12 @@ from jaxboot.stats import (
     Originals,
     Statistic,
     UserStatistic,
+    aligned,
     as_statistic,
     by_metric,
     check_weighted,
     metric_shape,
+    with_classes_coded,
 )
 from jaxboot.weights import Design, Scheme
 
@@ -94,6 +96,8 @@ class Sample(Tree):
     id_columns: Columns = static(default=())  # in which each copy of a cluster gets its own id
     rowwise: bool = True  # whether its weights must be those of ``jb.weights``
     link: int | None = static(default=None)  # groups with the same one share their clusters' draws
+    num_covariates: int = 0  # if its data is what a regression on so many leaves
+    limits: tuple[AnyArray, AnyArray] | None = None  # then the range of the data before it
     # Filled in once it has been drawn from.
     is_pooled: bool = False  # whether units that tie were drawn together
     ties: Ties | None = None  # if those are clusters, whose rows all stay in the data
@@ -226,6 +230,9 @@ def read_rows(
 ) -> Rows:
     chosen = as_statistic(statistic)
     omits = choice("nan_policy", nan_policy, ("raise", "omit")) == "omit"
+    check_row_order(named_parts(data, name) | options.columns)
+    chosen, data, entry_names = with_classes_coded(chosen, data)
+    arguments: tuple[PyTree, ...]
     if chosen._switches.on_host and holds_tables(data):
         held, size, keep = read_as_held(name, data, omits)
         # A result may go back to them, by when the user may have changed their own.
@@ -241,14 +248,24 @@ def read_rows(
             if isinstance(chosen, UserStatistic):
                 error.add_note("For your function to get the data as it is, pass jb.on_host(it).")
             raise
-    check_row_order(named_parts(data, name) | options.columns)
+    source = source._replace(column_names=entry_names or source.column_names)
     options, has_gaps = options.read(len(jax.tree.leaves(arguments)[0])), keep is not None
+    if chosen._switches.is_total and options.sample_weights is not None:
+        arguments = run_where_it_lies(_weighted, arguments, options.sample_weights)
+        check_positive("sample_weights", options.sample_weights, or_zero=True)
+        options = options._replace(sample_weights=None)
     counts = options.frequencies
     if options.clusters is not None and counts is not None and not is_traced(counts):
         # A cluster with no observations is no cluster.
         keep = (counts != 0) & (keep if has_gaps else True)
     rows = Rows(name, chosen, arguments, options, source, keep, omits, has_gaps)
     return rows if keep is None else rows.some(keep)._replace(source=source)
+
+
+def _weighted(arguments: tuple[AnyArray, ...], weights: AnyArray) -> tuple[AnyArray, ...]:
+    """Multiply the rows by their sample weights, whose scale a design would take away."""
+    weights = namespace(weights).where(weights >= 0, as_float(weights), np.nan)
+    return jax.tree.map(lambda x: x * aligned(weights, x)[0], arguments)
 
 
 def sample_of(

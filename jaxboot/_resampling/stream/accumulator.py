@@ -1,101 +1,62 @@
-"""The bootstrap of rows that arrive in chunks, or on several machines."""
+"""The bootstrap of rows that arrive in batches, in a JAX loop or on several machines."""
 
-import dataclasses
-import hashlib
-import json
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from jaxboot import stats
 from jaxboot._core import archive
-from jaxboot._core.execution.capacity import padded, room_for, tight_capacity
 from jaxboot._core.execution.hardware import runs_now
+from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.placement import (
-    for_pickle,
-    run_on_device,
-    run_where_it_lies,
-    stays_on_device,
-)
 from jaxboot._core.execution.settings import entry_points
-from jaxboot._core.inputs.alignment import check_row_order
-from jaxboot._core.inputs.labels import check_one_spelling, id_codes, read_labels
+from jaxboot._core.execution.wide import as_words
+from jaxboot._core.inputs.classes import listed_classes
 from jaxboot._core.inputs.options import check_flag, check_size, choice, whole_number
-from jaxboot._core.tree import table_of
-from jaxboot._core.types import (
-    FLOAT64,
-    AnyArray,
-    Data,
-    PyTree,
-    Shape,
-    UserFunction,
-    namespace,
-)
-from jaxboot._resampling.draw.batches import replicate
-from jaxboot._resampling.result.building import make_result
+from jaxboot._core.printing import require_one
+from jaxboot._core.types import AnyArray, Count, Data, UserFunction, is_traced
 from jaxboot._resampling.result.result import Result
-from jaxboot._resampling.sample.data import Source, check_columns_agree, named_parts, read_data
-from jaxboot._resampling.sample.missing import filled, present_entries
-from jaxboot._resampling.sample.sample import is_prepared_on_device
-from jaxboot._resampling.stream import partial_sums
+from jaxboot._resampling.sample.groups import Groups
+from jaxboot._resampling.stream import saving
+from jaxboot._resampling.stream.finishing import result_of
+from jaxboot._resampling.stream.ledger import Ledger
+from jaxboot._resampling.stream.partial_sums import Part, kernel_dtype
+from jaxboot._resampling.stream.reading import read_batch, schema_like
+from jaxboot._resampling.stream.state import Accumulated, Schema, merged
+from jaxboot._resampling.stream.updating import MIN_ROWS_A_CALL, updated, varying_like
+from jaxboot._resampling.stream.weighing import Resamples
 from jaxboot.random import Key, stream_of
-from jaxboot.stats import Moment, as_built_in, by_metric, metric_shape
-from jaxboot.weights import Dirichlet
+from jaxboot.stats import Moment, as_built_in, has_classes, metric_shape, of_coded_classes
+from jaxboot.weights import words_of_ids
 
-_TERMS_A_CALL, _TERMS_A_CALL_ON_A_DEVICE = 2**18, 2**24
-_MIN_ROWS_A_CALL = 1024
-_FORMAT = 3
-# What a file of an earlier format stands for, in the fields that it lacks.
-_FIELDS_SINCE = {2: {"by_metric": False}, 3: {"all_columns": [], "id_spellings": []}}
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Accumulated:
-    """What an ``Accumulator`` has seen. Its size does not grow with the rows."""
-
-    owner: dict[str, Any]
-    stream: np.ndarray
-    next_row: int
-    spans: tuple[tuple[int, int], ...] = ()  # the row numbers seen, when those key the weights
-    origins: tuple[str, ...] = ()  # a digest of each shard's first chunk, when ids do
-    column_shapes: tuple[Shape, ...] | None = None
-    column_names: tuple[str, ...] | None = None
-    num_omitted: PyTree = 0  # rows, or those of each metric as nested tuples
-    by_metric: bool = False  # whether gaps have given each metric a total weight of its own
-    all_columns: tuple[str, ...] = ()  # as in a ``Source``
-    id_spellings: tuple[str, ...] = ()  # whether ids have come as numbers, or as numerals
-    part: partial_sums.Part | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"part": for_pickle(self.part)}
-
-    @property
-    def num_rows(self) -> int:
-        return 0 if self.part is None else int(run_where_it_lies(_total, self.part.sums))
+_MOST_SUMS = 2**28
 
 
 @entry_points
 class Accumulator:
-    """Bootstraps a moment statistic of data that does not fit in memory. It runs outside ``jit``.
+    """Bootstraps a moment statistic a batch at a time, eagerly or in your own ``scan``.
 
     The Bayesian form gives the replicates of ``bayesian_bootstrap``, however the rows were cut.
     The classical form uses independent Poisson(1) counts in place of multinomial ones.
 
     Args:
-        statistic: One of mean, var, std, covariance, correlation, ratio and ols, or any other
-            ``jb.stats.Moment``.
+        statistic: One of mean, total, var, std, covariance, correlation, ratio, ols, precision,
+            recall and f1, or any other ``jb.stats.Moment``.
+        num_groups: With it, ``by`` holds whole numbers from 0 to ``num_groups - 1``, and may be
+            traced.
         nan_policy: ``"raise"``, or ``"omit"`` as in ``bootstrap``. An omitted row keeps its
             row number.
 
-    >>> accumulator = jb.Accumulator(jb.stats.mean, num_resamples=200)
-    >>> state = accumulator.init(0)
-    >>> for chunk in np.split(np.arange(1000), 10):
-    ...     state = accumulator.update(state, chunk)
+    >>> accumulator, batches = jb.Accumulator(num_resamples=200), np.arange(1000).reshape(10, 100)
+    >>> state = accumulator.init(0, like=batches[0])
+    >>> state, _ = jax.lax.scan(lambda s, x: (accumulator.update(s, x), None), state, batches)
     >>> float(accumulator.result(state).estimate)
     499.5
     """
@@ -106,372 +67,193 @@ class Accumulator:
         num_resamples: int = 1000,
         bayesian: bool = True,
         *,
+        num_groups: int | None = None,
         nan_policy: str = "raise",
     ) -> None:
-        moment = as_built_in(statistic)
+        moment: Any = as_built_in(statistic)
         if not isinstance(moment, Moment):
             raise TypeError(
-                "Only a function of weighted sums can be streamed: mean, var, std, covariance, "
-                "correlation, ratio, ols or a jb.stats.Moment."
+                "Only a function of weighted sums can be streamed: mean, total, var, std, "
+                "covariance, correlation, ratio, ols, precision, recall, f1 or a jb.stats.Moment."
             )
         check_flag("bayesian", bayesian)
-        nan_policy = choice("nan_policy", nan_policy, ("raise", "omit"))
-        self.statistic, self.bayesian, self.nan_policy = moment, bool(bayesian), nan_policy
-        self.num_resamples = whole_number("num_resamples", num_resamples, most=2**28)
-        self._owner = {
+        self.statistic, self.bayesian = moment, bool(bayesian)
+        self.nan_policy = choice("nan_policy", nan_policy, ("raise", "omit"))
+        self.num_resamples = whole_number("num_resamples", num_resamples, most=_MOST_SUMS)
+        if num_groups is not None:
+            num_groups = whole_number(
+                "num_groups", num_groups, most=_MOST_SUMS // self.num_resamples
+            )
+        self.num_groups = num_groups
+
+        self._moment: Any = moment
+        classes = None
+        if has_classes(moment):
+            if (given := moment.classes) is None:  # type: ignore[attr-defined]
+                raise TypeError(
+                    "A batch may lack some classes, so an Accumulator must be told them, as in "
+                    f"functools.partial(jb.stats.{moment.name}, average='macro', classes=10)."
+                )
+            self._moment = of_coded_classes(moment, listed_classes(given))
+            classes = repr(listed_classes(given))
+        self._owner: dict[str, Hashable] = {
             "kind": "Accumulator",
-            "statistic": moment.name,
+            "statistic": self._moment.name,
             "num_resamples": self.num_resamples,
             "bayesian": self.bayesian,
+            "num_groups": self.num_groups,
+            "classes": classes,
         }
 
-    def init(self, key: Key, first_row: int = 0) -> Accumulated:
-        """An empty state. Shards share a key, and each starts at its own ``first_row``."""
-        _require_eager(key)
-        return Accumulated(self._owner, np.asarray(stream_of(key)), _row_number(first_row))
-
-    def update(
-        self, state: Accumulated, chunk: Data, *, ids: Data = None, first_row: int | None = None
-    ) -> Accumulated:
-        """Add a chunk of rows, given as ``bootstrap`` takes its data.
+    def init(self, key: Key, first_row: Count = 0, *, like: Data = None) -> Accumulated:
+        """Return a state that has seen no rows.
 
         Args:
+            first_row: Shards share a key, and each starts at a row number of its own. Inside
+                ``shard_map`` they need none.
+            like: A batch, or its shapes. It fixes the state's, as the carry of a ``scan`` needs.
+        """
+        state = self._blank(key, first_row)
+        if like is None:
+            return state
+        omits = self.nan_policy == "omit"
+        schema = schema_like(self.statistic, like, omits)._replace(groups=state.schema.groups)
+        self._check_size(schema, 0)
+        frame = schema.moment(self._moment)._frame_of_part(*schema.arguments())
+        sums = np.zeros(schema.shape_of_sums(self._moment, self.num_resamples))
+        num_omitted = np.zeros(metric_shape(schema.example) if schema.by_metric else ())
+        seen = Ledger.blank()._replace(num_omitted=num_omitted)
+        shaped = state._replace(schema=schema).holding(seen, Part(frame, sums))
+        shaped = shaped.going_on_from(state._ledger.next_row)
+        return varying_like(shaped, [x for x in jax.tree.leaves(like) if is_traced(x)])
+
+    def update(
+        self,
+        state: Accumulated,
+        chunk: Data,
+        *,
+        where: Data = None,
+        ids: Data = None,
+        by: Data = None,
+        first_row: Count = None,
+    ) -> Accumulated:
+        """Add a batch of rows, given as ``bootstrap`` takes its data.
+
+        Args:
+            where: Which rows are real. The others are padding, and may hold anything.
             ids: A unit for each row, as integers of up to 64 bits or strings. All rows of a unit
                 share a weight, in any order and on any shard. Give them always or never.
+            by: A group for each row, as in ``bootstrap``. Give it always or never.
             first_row: Without ids, this chunk's place among all rows; by default after the last.
         """
-        _require_eager(chunk, ids)
         self._check(state)
-        arrays, keep, source = read_data(
-            "chunk",
-            chunk,
-            self.nan_policy == "omit",
-            self.statistic.columnwise,
-            {},
-            allow_empty=True,
-        )
-        check_row_order(named_parts(chunk, "chunk") | {"ids": ids})
-        if not is_prepared_on_device(self.statistic, arrays):
-            arrays = jax.device_get(arrays)
-            self.statistic.check(*arrays)
-        size, shapes = len(arrays[0]), tuple(array.shape[1:] for array in arrays)
-        if size == 0:
+        require_one("update", state.stream.ndim == 1)
+        if by is None and self.num_groups is not None:
+            raise TypeError("This Accumulator has num_groups, so each batch needs by=.")
+        if ids is not None and self._moment._switches.is_total:
+            raise TypeError(
+                "A total needs the number of units, and a stream of ids cannot count them."
+            )
+        omits, options = self.nan_policy == "omit", (where, ids, by)
+        batch = read_batch(self.statistic, chunk, options, self.num_groups, omits, state.schema)
+        if batch is None:
             return state
-        longest = max(self.num_resamples, min(size, _MIN_ROWS_A_CALL))
-        advice = "Lower num_resamples, or take fewer columns."
-        check_size("The sums", longest * self.statistic._num_terms(*arrays), 2**28, advice)
-        seen = Accumulated(
-            self._owner,
-            state.stream,
-            state.next_row,
-            column_shapes=shapes,
-            column_names=source.column_names,
-            all_columns=source.all_columns,
-        )
-        if ids is None:
-            first = state.next_row if first_row is None else _row_number(first_row)
-            seen = dataclasses.replace(seen, spans=((first, first + size),), next_row=first + size)
-            places: Any = first
-        else:
-            places, kept = np.zeros(size, np.uint64), slice(None) if keep is None else keep
-            places[kept], spellings = id_codes(np.asarray(read_labels("ids", ids, size))[kept])
-            seen = dataclasses.replace(seen, id_spellings=tuple(spellings))
-            if not state.origins:
-                seen = dataclasses.replace(seen, origins=(_digest(places, *arrays),))
-        present, num_omitted = None, source.num_omitted
-        if keep is not None and self.statistic.columnwise:
-            present = present_entries(arrays)
-            num_omitted = size - present.sum(0)
-        ragged = present is not None and not present[keep].all()
-        seen = dataclasses.replace(seen, num_omitted=num_omitted, by_metric=ragged)
-        merged = self._joined(state, seen)
-        if merged.by_metric:
-            arrays = jax.device_get(arrays)
-            present = present_entries(arrays) if present is None else present
-            arrays = *map(filled, arrays), present
-        part = merged.part
-        with Mode(True, home=source.home).on_its_device():
-            for more in self._parts(merged, arrays, places, keep):
-                part = self._sum(merged, part, more)
-        return dataclasses.replace(merged, next_row=seen.next_row, part=part)
+        self._check_size(state.schema.joined(batch.schema), len(batch.rows.arrays[0]))
+        dtype = kernel_dtype(batch.schema.moment(self._moment), has_groups=by is not None)
+        about = self.num_resamples, self.bayesian, dtype, batch.schema.num_groups
+        first = None if first_row is None else _row_number(first_row)
+        return updated(self._moment, state, batch, Resamples(state.stream, *about), first)
 
-    def merge(self, *states: Accumulated) -> Accumulated:
-        """Pool shards. Other keys, other columns and rows seen twice are refused."""
+    def merge(self, *states: Accumulated, axis_name: Hashable = None) -> Accumulated:
+        """Pool shards. Other keys, other columns and rows seen twice are refused.
+
+        Args:
+            axis_name: Inside ``shard_map`` or ``vmap``, also pool along that axis, or tuple of
+                axes. It takes one collective, and leaves the whole state on every device.
+        """
         if not states:
             raise TypeError("merge needs at least one state.")
-        self._check(merged := states[0])
-        for state in states[1:]:
+        for state in states:
             self._check(state)
-            merged = self._joined(merged, state)
-        return merged
+            require_one("merge", state.stream.ndim == 1)
+        add = functools.partial(merged, self._moment)
+        whole = functools.reduce(add, states)
+        if axis_name is None:
+            return whole
+        shards = _gathered(whole, axis_name)
+        first = jax.tree.map(lambda leaf: leaf[0], shards)
+        others = jax.tree.map(lambda leaf: leaf[1:], shards)
+        if len(shards.stream) == 1:
+            return first
+        return scan(lambda both, shard: (add(both, shard), None), first, others)[0]
 
     def result(self, state: Accumulated) -> Result:
-        """The bootstrap of all rows so far."""
+        """Return the bootstrap of all the rows so far."""
         self._check(state)
-        if state.part is None or state.num_rows < 2:
-            raise ValueError(f"Resampling needs at least 2 rows, but there are {state.num_rows}.")
-        shapes = self._term_shapes(state)
-        draws = partial_sums.finish(
-            self._moment(state), shapes, state.part, self.bayesian, Mode(True)
-        )
-        omitted = np.array(state.num_omitted)
-        if self.nan_policy == "omit" and self.statistic.columnwise:
-            omitted = omitted + np.zeros(metric_shape(_example(state)), int)
-        source = Source(
-            state.column_names, None, FLOAT64, omitted if omitted.ndim else int(omitted)
-        )
-        counts = partial_sums.num_units(state.part, shapes, state.by_metric, bool(state.origins))
-        traits = partial_sums.traits_of(self.statistic, _example(state), draws, counts)
-        return make_result(draws, source, self.bayesian, state.stream, streamed=traits)
+        if state.stream.ndim > 1:
+            return jax.vmap(self.result)(state)
+        omits = self.nan_policy == "omit"
+        return result_of(self._moment, state, self.bayesian, omits, Mode.of(state))
 
     def save(self, path: archive.PathLike, state: Accumulated) -> None:
         """Write the state to ``path``. If that fails, any file already there is left whole."""
         self._check(state)
-        fields = {name: getattr(state, name) for name in _PLAIN_FIELDS}
-        arrays = {
-            f"part_{i}": array
-            for i, array in enumerate(jax.tree.leaves(jax.device_get(state.part)))
-        }
-        arrays |= {"stream": state.stream, "fields": json.dumps(fields)}
-        self._restore(arrays, _FORMAT)  # a state that could not be loaded must not replace one
-        archive.save(path, _FORMAT, self._owner, arrays)
+        require_one("save", runs_now(state) and state.stream.ndim == 1)
+        members = saving.members_of(state)
+        self._restored(members, saving.FORMAT)  # what could not be loaded must not replace a file
+        archive.save(path, saving.FORMAT, self._owner, members)
 
     def load(self, path: archive.PathLike) -> Accumulated:
         """Read a state that an accumulator with the same settings saved."""
-        arrays = archive.load(path, _FORMAT, self._owner)
+        members = archive.load(path, saving.FORMAT, self._owner)
         with archive.refusing_damage(path):
-            return self._restore(arrays, int(arrays["format"]))
+            return self._restored(members, int(members["format"]))
 
-    def _restore(self, arrays: dict[str, Any], version: int) -> Accumulated:
-        fields = json.loads(str(arrays["fields"]))
-        for later in range(version + 1, _FORMAT + 1):
-            fields |= _FIELDS_SINCE[later]
-        state = Accumulated(
-            self._owner, arrays["stream"], **{n: _as_tuples(fields[n]) for n in _PLAIN_FIELDS}
+    def _restored(self, members: dict[str, Any], version: int) -> Accumulated:
+        return saving.restored(
+            self._blank(0, 0), self._moment, self.num_resamples, members, version
         )
-        archive.check_array("stream", state.stream, "u", (4,))
-        _row_number(state.next_row)
-        _join_spans(state.spans)
-        if not any(name.startswith("part_") for name in arrays):
-            if state.column_shapes and not np.any(state.num_omitted):
-                raise KeyError("part_0")
-            return state
-        example = _example(state)
-        leaves, structure = jax.tree.flatten(
-            partial_sums.Part(self.statistic._frame_of_part(*example), 0)
+
+    def _blank(self, key: Key, first_row: Count) -> Accumulated:
+        groups = None
+        if self.num_groups is not None:
+            groups = Groups(tuple((number,) for number in range(self.num_groups)), (None,), True)
+        stream = stream_of(key)
+        seen = jax.tree.map(lambda values: as_words(values, np.int64), Ledger.blank())
+        return Accumulated(
+            stream if is_traced(stream) else np.asarray(stream),
+            seen._replace(next_row=_row_number(first_row)),
+            None,
+            tuple(self._owner.items()),
+            Schema(groups=groups),
+            is_traced(first_row),
         )
-        saved = [arrays[f"part_{i}"] for i in range(len(leaves))]
-        metrics = metric_shape(example) if self.statistic.columnwise else ()
-        archive.check_array("num_omitted", state.num_omitted, "i", (), metrics)
-        for i, leaf in enumerate(leaves[:-1]):
-            shapes = [np.shape(leaf), metrics][: 1 + state.by_metric]
-            archive.check_array(f"part_{i}", saved[i], "f", *shapes)
-        state = dataclasses.replace(state, part=jax.tree.unflatten(structure, saved))
-        width = 1 + sum(map(math.prod, self._term_shapes(state)))
-        archive.check_array("The sums", saved[-1], "f", (1 + self.num_resamples, width))
-        return state
 
     def _check(self, state: Accumulated) -> None:
         if not isinstance(state, Accumulated):
             raise TypeError(f"state must come from init(), not be {type(state).__name__}.")
-        archive.check_owner("The state", state.owner, self._owner)
+        archive.check_owner("The state", dict(state.owner), self._owner)
 
-    def _moment(self, state: Accumulated) -> Moment:
-        return by_metric(self.statistic) if state.by_metric else self.statistic
-
-    def _term_shapes(self, state: Accumulated) -> tuple[Shape, ...]:
-        example = _example(state)
-        if state.by_metric:
-            example.append(present_entries(example))
-        return self._moment(state)._term_shapes(*example)
-
-    def _joined(self, a: Accumulated, b: Accumulated) -> Accumulated:
-        if not np.array_equal(a.stream, b.stream):
-            raise ValueError("These shards were made with different keys. Give them all one key.")
-        for name in "column_shapes", "column_names":
-            ours, theirs = getattr(a, name), getattr(b, name)
-            if ours and theirs and ours != theirs:
-                raise ValueError(f"The columns differ from the earlier ones: {theirs}, not {ours}.")
-        check_columns_agree("These rows and the earlier ones", b.all_columns, a.all_columns)
-        spellings = tuple(sorted({*a.id_spellings, *b.id_spellings}))
-        check_one_spelling("ids", spellings)
-        if (a.spans or b.spans) and (a.origins or b.origins):
-            raise ValueError("Give ids with every chunk of every shard, or with none.")
-        if set(a.origins) & set(b.origins):
-            raise ValueError("Two of these shards began with the same chunk, so they overlap.")
-        joined = dataclasses.replace(
-            a,
-            next_row=max(a.next_row, b.next_row),
-            spans=_join_spans(a.spans + b.spans),
-            origins=a.origins + b.origins,
-            column_shapes=a.column_shapes or b.column_shapes,
-            column_names=a.column_names or b.column_names,
-            num_omitted=_as_tuples(np.add(a.num_omitted, b.num_omitted).tolist()),
-            by_metric=a.by_metric or b.by_metric,
-            all_columns=a.all_columns or b.all_columns,
-            id_spellings=spellings,
-        )
-        both = (
-            partial_sums.with_metric_totals(self._term_shapes(side), jax.device_get(side.part))
-            if side.part is not None and side.by_metric != joined.by_metric
-            else side.part
-            for side in (a, b)
-        )
-        return dataclasses.replace(joined, part=self._sum(joined, *both))
-
-    def _sum(self, state: Accumulated, a: PyTree, b: PyTree) -> partial_sums.Part | None:
-        if a is None or b is None:
-            return b if a is None else a
-        moment, shapes = self._moment(state), self._term_shapes(state)
-        return run_where_it_lies(partial_sums.add, moment, shapes, a, b, state.by_metric)
-
-    def _parts(
-        self,
-        state: Accumulated,
-        arrays: tuple[AnyArray, ...],
-        places: int | np.ndarray,
-        keep: np.ndarray | None,
-    ) -> Iterable[partial_sums.Part]:
-        """``places`` is the number of the first row, or each row's id."""
-        moment = self._moment(state)
-        resident = stays_on_device(arrays)
-        most = _TERMS_A_CALL_ON_A_DEVICE if resident else _TERMS_A_CALL
-        step = max(most // sum(array[0].size for array in arrays), _MIN_ROWS_A_CALL)
-        # A regression has far more terms than columns.
-        step = min(step, max(2**24 // moment._num_terms(*arrays), _MIN_ROWS_A_CALL)) - 4
-        for start in range(0, len(arrays[0]), step):
-            rows = slice(start, start + step)
-            where = places + start if isinstance(places, int) else places[rows]
-            if resident:
-                yield self._part_on_device(
-                    state, arrays, start, min(step, len(arrays[0]) - start), where
-                )
-                continue
-            piece = [array[rows].astype(FLOAT64, copy=False) for array in arrays]
-            present = np.ones(len(piece[0]), bool) if keep is None else keep[rows]
-            if not present.any():
-                continue
-            piece = piece if keep is None else [array[present] for array in piece]
-            frame = moment._frame_of_part(*piece)
-            table = table_of(moment._terms_of(frame, *piece))
-            own = np.append(table.sum(0), len(table))
-            sums = self._sums(state, table, where, present, step)
-            yield partial_sums.Part(frame, run_where_it_lies(_under, own, sums))
-
-    def _part_on_device(
-        self,
-        state: Accumulated,
-        arrays: tuple[AnyArray, ...],
-        start: int,
-        length: int,
-        where: int | np.ndarray,
-    ) -> partial_sums.Part:
-        moment = self.statistic._in_kernel()
-        keys, skip = _keys_of(where)
-        options = state.stream, self.num_resamples, self.bayesian, partial_sums.kernel_dtype(moment)
-        part, is_finite = run_on_device(
-            _part_of_rows, moment, arrays, np.int32(start), length, (*options, keys, skip)
-        )
-        if not is_finite:
-            moment.check(*jax.device_get(arrays))
-        return part
-
-    def _sums(
-        self,
-        state: Accumulated,
-        table: AnyArray,
-        where: int | np.ndarray,
-        present: np.ndarray,
-        longest: int,
-    ) -> AnyArray:
-        gaps = not present.all()
-        if gaps:  # the kernel's own total would count the omitted rows
-            table = np.column_stack([table, np.ones(len(table))])
-        keys, skip = _keys_of(where)
-        mode = Mode(True, partial_sums.kernel_dtype(self._moment(state)))
-        stop, width, hardware = int(skip) + len(present), table.shape[1], mode.hardware
-        # A piece is never longer than this, so one capacity serves all chunks.
-        capacity = longest + 4 if hardware.stops_early else tight_capacity(stop, 2**26)
-        terms = room_for((capacity, width), mode.dtype, stop)
-        terms[skip:stop][present if gaps else slice(None)] = table
-        rows, replicator = Dirichlet(size=stop)._padded(capacity, hardware), partial_sums.ByPosition
-        if not isinstance(where, int):
-            replicator, keys = partial_sums.ById, padded(keys, capacity)
-        weighing = replicator(rows, terms, self.bayesian, keys, skip)
-        return replicate(weighing, state.stream, self.num_resamples, mode, np.ones(width + 1))
+    def _check_size(self, schema: Schema, num_rows: int) -> None:
+        """Refuse sums, or the terms of the shortest piece of a batch, that would be too large."""
+        longest = max(self.num_resamples * schema.num_groups, min(num_rows, MIN_ROWS_A_CALL))
+        size = longest * sum(map(math.prod, schema.term_shapes(self._moment)))
+        check_size("The sums", size, _MOST_SUMS, "Lower num_resamples, or take fewer columns.")
 
 
-def _keys_of(where: int | np.ndarray) -> tuple[AnyArray, np.int32]:
-    """Return the ``keys`` and ``skip`` of rows with these ids, or that start at this number."""
-    if isinstance(where, int):
-        return _words([where // 4])[0], np.int32(where % 4)
-    return _words(where), np.int32(0)
+def _row_number(value: Count) -> AnyArray:
+    """Return a row's number as a pair of words."""
+    if is_traced(value):
+        return words_of_ids(value)[0]
+    return as_words(whole_number("first_row", value, least=0, most=saving.LAST_ROW), np.int64)
 
 
-def _part_of_rows(
-    moment: Moment, arrays: tuple[AnyArray, ...], start: AnyArray, length: int, options: PyTree
-) -> tuple[partial_sums.Part, AnyArray]:
-    rows = [jax.lax.dynamic_slice_in_dim(array, start, length) for array in arrays]
-    part = partial_sums.part_in_a_trace(moment, rows, *options)
-    return part, jnp.isfinite(part.sums[0]).all()
+def _gathered(state: Accumulated, axis_name: Hashable) -> Accumulated:
+    """Stack the states of all shards, in one collective.
 
-
-def _under(own: AnyArray, sums: AnyArray) -> AnyArray:
-    """Put the resamples' sums under the data's own, less any total that counts omitted rows."""
-    return namespace(sums).vstack([own, sums[:, : len(own)]])
-
-
-def _total(sums: AnyArray) -> AnyArray:
-    return sums[0, -1]
-
-
-_PLAIN_FIELDS = (
-    "next_row",
-    "spans",
-    "origins",
-    "column_shapes",
-    "column_names",
-    "num_omitted",
-    "by_metric",
-    "all_columns",
-    "id_spellings",
-)
-
-
-def _require_eager(*values: Data) -> None:
-    if not runs_now(values):
-        raise TypeError("An Accumulator keeps float64 sums between calls, so call it outside jit.")
-
-
-def _row_number(value: PyTree) -> int:
-    return whole_number("first_row", value, least=0, most=2**62)
-
-
-def _words(values: Data) -> np.ndarray:
-    return np.asarray(values, "<u8").view("<u4").reshape(-1, 2)
-
-
-def _digest(*arrays: AnyArray) -> str:
-    return hashlib.blake2b(
-        b"".join(array.tobytes() for array in arrays), digest_size=16
-    ).hexdigest()
-
-
-def _example(state: Accumulated) -> list[np.ndarray]:
-    return [np.ones((1, *shape)) for shape in state.column_shapes or ()]
-
-
-def _as_tuples(value: PyTree) -> PyTree:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
-
-
-def _join_spans(spans: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    joined: list[tuple[int, int]] = []
-    for start, stop in sorted(spans):
-        if joined and start < joined[-1][1]:
-            raise ValueError(
-                f"Row {start:,} was seen twice, so the rows overlap. Give each shard its own "
-                "first_row, or key the weights by ids."
-            )
-        joined.append((joined.pop()[0] if joined and start == joined[-1][1] else start, stop))
-    return tuple(joined)
+    Each puts its words in a row of its own and the rows are summed, which unlike a gather is known
+    to give every device the same.
+    """
+    words, unflatten = ravel_pytree(state)
+    is_own = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
+    return jax.vmap(unflatten)(lax.psum(is_own[:, None] * words[None], axis_name))

@@ -1,196 +1,125 @@
-"""Weighted sums of a part of the rows, which add up across parts.
+"""Weighted sums of a part of the rows, which add up across parts, and the draws that they give.
 
-An exact count depends on all the draws of a resample, so classical weights are Poisson here.
+Each part centres and scales its rows in a frame of its own, so that float32 serves its kernel.
+Two parts are added in float64, once the smaller has been moved into the frame of the larger.
 """
 
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxboot._core.execution.hardware import Hardware, matmul, stored
-from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.tiles import ceil_div, sum_blocks
 from jaxboot._core.tree import Layout, table_of
-from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Count, Numbers, Shape, namespace
-from jaxboot._resampling.draw.batches import replicate_traced
-from jaxboot._resampling.draw.engine import Draws
-from jaxboot._resampling.draw.replicators import Replicator
+from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Numbers, Shape, namespace
 from jaxboot._resampling.draw.sums import Finisher
 from jaxboot._resampling.infer.traits import Traits
-from jaxboot.random import Address, Noise, Purpose, to_exponential, to_poisson
-from jaxboot.stats import Frame, Moment, aligned
-from jaxboot.weights import Dirichlet, sums_over_lanes
+from jaxboot.stats import ByMetric, Frame, Moment, aligned
 
 
 class Part(NamedTuple):
     frame: Frame
-    # Row 0 is the data's and the others the resamples'. The last column is the total weight.
+    # The axes are (resample, group, term). The data's own sums come before the resamples', and
+    # the total weight after the terms.
     sums: Numbers
 
 
-def kernel_dtype(statistic: Moment) -> np.dtype:
-    """A part cannot be redrawn, so float32 is only for what its own frame always resolves."""
-    return FLOAT32 if statistic._switches.resolves_any_part else FLOAT64
+class Values(NamedTuple):
+    """A statistic, less an origin that would cost it digits. Each has an axis of groups."""
+
+    origin: AnyArray
+    estimate: AnyArray
+    replicates: AnyArray
 
 
-class ByPosition(Replicator):
-    """Each resample's sums of ``table`` and its total weight. A row's number keys its weight."""
+def kernel_dtype(statistic: Moment, has_groups: bool = False) -> np.dtype:
+    """A part cannot be redrawn, so float32 is only for what its own frame always resolves.
 
-    rows: Dirichlet  # how many there are, beside the padding
-    table: AnyArray
-    bayesian: bool
-    # The table starts at row 4 * keys, a 64-bit number as (low, high) words, and counts from start.
-    keys: AnyArray
-    start: Count = 0
-    one_core = True
-
-    @property
-    def cost(self) -> int:
-        return int(self.rows._num_units) * min(self.table.shape[1], 4 + self.table.shape[1] // 16)
-
-    def tile_size(self, hardware: Hardware) -> int:
-        return self.rows._resamples_a_tile(self.table.shape[1], hardware)
-
-    def tile_for(self, count: int, hardware: Hardware) -> int:
-        # A stream has one count, and is long.
-        return min(super().tile_for(count, hardware), 16 * ceil_div(count, 32))
-
-    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        law, purpose = (
-            (to_exponential, Purpose.WEIGHT) if self.bayesian else (to_poisson, Purpose.INDEX)
-        )
-
-        def weights_of(groups: Array) -> list[Array]:
-            low = self.keys[0] + groups[:, None]
-            high = self.keys[1] + (low < self.keys[0])
-            return list(map(law, Address(noise.stream, noise.lanes, low).words(purpose, high)))
-
-        return sums_over_lanes(
-            weights_of, len(noise), jnp.asarray(self.table), hardware, self.rows, self.start
-        )
-
-
-class ById(ByPosition):
-    """Here ``keys`` holds each row's 64-bit id as (low, high) words."""
-
-    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        law, table = to_exponential if self.bayesian else to_poisson, jnp.asarray(self.table)
-        blocks, length = self.rows._blocks(
-            min(hardware.stored_tile // len(noise), hardware.longest_sum), unit=1
-        )
-
-        def block(number: Array) -> Array:
-            rows = number * length + lax.iota(jnp.int32, length)
-            present = (rows < self.rows._num_units)[:, None]
-            own = jnp.where(present, table.at[rows].get(mode="clip"), 0)
-            low, high = jnp.asarray(self.keys).at[rows].get(mode="clip").T
-            address = Address(noise.stream, noise.lanes[:, None], low)
-            weights = stored(lambda: law(address.words(Purpose.IDENTITY, high)[0]))
-            return matmul(
-                weights.astype(table.dtype), jnp.concatenate([own, present], 1, table.dtype)
-            )
-
-        return sum_blocks(block, blocks, jnp.zeros((len(noise), table.shape[1] + 1), table.dtype))
-
-
-def part_in_a_trace(
-    statistic: Moment,
-    arrays: Sequence[Array],
-    stream: AnyArray,
-    count: int,
-    bayesian: bool,
-    dtype: np.dtype,
-    keys: Array,
-    skip: Count,
-) -> Part:
-    """Return the frame and the sums of these rows, whose ``keys`` are as in the replicators.
-
-    Rows share a hash in fours, and the first comes ``skip`` places after the start of its four.
-    This needs x64 mode to be on.
+    Groups share one frame, which may suit none of them.
     """
-    rows, size = [array.astype(FLOAT64) for array in arrays], len(arrays[0])
-    frame = statistic._frame_of_part(*rows)
-    table = table_of(statistic._terms_of(frame, *rows))
-    room = jnp.zeros((size + 3, table.shape[1]), dtype)
-    terms = lax.dynamic_update_slice_in_dim(room, table.astype(dtype), skip, axis=0)
-    kind = ByPosition if keys.ndim == 1 else ById
-    replicator = kind(Dirichlet(size=size + 3, _used=skip + size), terms, bayesian, keys, skip)
-    sums = replicate_traced(replicator, stream, count, None).T
-    return Part(frame, jnp.vstack([jnp.append(table.sum(0), size), sums]))
+    return FLOAT32 if statistic._switches.resolves_any_part and not has_groups else FLOAT64
 
 
 def rebased(statistic: Moment, shapes: tuple[Shape, ...], part: Part, frame: Frame) -> AnyArray:
-    """The part's sums as they would be in ``frame``."""
-    layout = Layout.of_list(shapes)
-    total = part.sums[:, -1]
-    return table_of(
-        [*statistic.rebase(layout.unflatten(part.sums), total, part.frame, frame), total]
-    )
+    """Return the part's sums as they would be in ``frame``."""
+    rows = part.sums.reshape(-1, part.sums.shape[-1])
+    terms, total = Layout.of_list(shapes).unflatten(rows), rows[:, -1]
+    moved = table_of([*statistic.rebase(terms, total, part.frame, frame), total])
+    return moved.reshape(part.sums.shape)
 
 
-def add(statistic: Moment, shapes: tuple[Shape, ...], a: Part, b: Part, by_metric: bool) -> Part:
-    """In the frame of the larger side, which suits most rows."""
-    if by_metric:
-        sizes = (side.sums[0, -1 - math.prod(shapes[-1]) : -1] for side in (a, b))
-        larger = operator.gt(*sizes).reshape(shapes[-1])
-        frame = jax.tree.map(partial(namespace(a, b).where, larger), a.frame, b.frame)
+def totals_of(statistic: Moment, shapes: tuple[Shape, ...], sums: AnyArray) -> AnyArray:
+    """Pick out the total weight: of each metric if they have gaps, and otherwise the only one."""
+    if isinstance(statistic, ByMetric):
+        return sums[..., -1 - math.prod(shapes[-1]) : -1]
+    return sums[..., -1:]
+
+
+def add(statistic: Moment, shapes: tuple[Shape, ...], a: Part, b: Part) -> Part:
+    """Add two parts in the frame of the larger, which suits most rows."""
+    where = namespace(a, b).where
+    sizes = [totals_of(statistic, shapes, side.sums[0]).sum(0) for side in (a, b)]
+    is_larger = sizes[0] > sizes[1]
+    if isinstance(statistic, ByMetric):
+        frame = jax.tree.map(partial(where, is_larger.reshape(shapes[-1])), a.frame, b.frame)
         return Part(frame, sum(rebased(statistic, shapes, side, frame) for side in (a, b)))
-    where = partial(namespace(a, b).where, a.sums[0, -1] > b.sums[0, -1])
-    small, large = jax.tree.map(where, b, a), jax.tree.map(where, a, b)
+    small = jax.tree.map(partial(where, is_larger[0]), b, a)
+    large = jax.tree.map(partial(where, is_larger[0]), a, b)
     return Part(large.frame, large.sums + rebased(statistic, shapes, small, large.frame))
 
 
 def with_metric_totals(shapes: tuple[Shape, ...], part: Part) -> Part:
-    """The sums of rows with no gaps, laid out as those of rows with some."""
-    total, terms = part.sums[:, -1], Layout.of_list(shapes)
-    widened = np.broadcast_arrays(*aligned(*terms.unflatten(part.sums), total))
-    return Part(part.frame, table_of([*widened, total]))
+    """Lay the sums of rows with no gaps out as those of rows with some."""
+    rows = part.sums.reshape(-1, part.sums.shape[-1])
+    terms, total = Layout.of_list(shapes).unflatten(rows), rows[:, -1]
+    widened = namespace(rows).broadcast_arrays(*aligned(*terms, total))
+    return Part(part.frame, table_of([*widened, total]).reshape(*part.sums.shape[:2], -1))
 
 
-def finish(
-    statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: bool, mode: Mode
-) -> Draws:
-    sums = np.asarray(part.sums)
-    if bayesian:  # weights average 1, as ddof expects
-        with np.errstate(invalid="ignore", divide="ignore"):
-            sums = sums * (sums[:1, -1:] / sums[:, -1:])
-    values = Finisher.of(statistic, shapes, True, part.frame).of_rows(sums, sums[:, -1])
-    origin, scale = (np.broadcast_to(side, values.shape[1:]).ravel() for side in part.frame[:2])
-    rows = values.reshape(len(values), -1) * scale[None]
-    return Draws(mode, (), statistic.name, Layout.of(values, 1), origin, rows[0], rows[1:])
+@np.errstate(invalid="ignore", divide="ignore")
+def finish(statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: bool) -> Values:
+    """Compute the statistic from each row of sums. Its own shape stays on the last axes."""
+    sums, xp = part.sums, namespace(part)
+    if bayesian or statistic._switches.is_total:  # weights then average 1, as ddof expects too
+        sums = sums * (sums[:1, :, -1:] / sums[:, :, -1:])
+    rows = sums.reshape(-1, sums.shape[-1])
+    finisher = Finisher.of(statistic, shapes, True, part.frame)
+    of_rows: Callable[..., AnyArray] = finisher.of_rows if xp is np else jax.vmap(finisher)
+    values = of_rows(rows, rows[:, -1])
+    values = values.reshape(*sums.shape[:2], *values.shape[1:]) * part.frame.scale
+    return Values(xp.broadcast_to(part.frame.origin, values.shape[1:]), values[0], values[1:])
 
 
-def num_units(part: Part, shapes: tuple[Shape, ...], by_metric: bool, has_ids: bool) -> AnyArray:
-    """Count the independent units behind each metric.
+def num_units(totals: AnyArray, has_ids: Numbers) -> AnyArray:
+    """Count the independent units, from the total weights of the data and of its resamples.
 
     A unit's weight has a variance of 1, so with ids the resamples' total weights show Kish's
     effective number of units, though nobody has counted them.
     """
-    sums = np.asarray(part.sums)
-    totals = sums[:, -1 - math.prod(shapes[-1]) : -1] if by_metric else sums[:, -1:]
-    if not has_ids:
-        return totals[0]
-    variances = ((totals[1:] - totals[:1]) ** 2).mean(0)
-    return np.minimum(totals[0], totals[0] ** 2 / np.maximum(variances, 1))
+    xp, num_rows = namespace(totals, has_ids), totals[0]
+    variances = ((totals[1:] - num_rows) ** 2).mean(0)
+    effective = xp.minimum(num_rows, num_rows**2 / xp.maximum(variances, 1))
+    return xp.where(has_ids, effective, num_rows)
 
 
 def traits_of(
-    statistic: Moment, example: Sequence[np.ndarray], draws: Draws, counts: Numbers
+    statistic: Moment, example: Sequence[np.ndarray], values: Values, counts: Numbers
 ) -> Traits:
-    """Return what calibration can know of rows that are gone. ``example`` holds one like them."""
+    """Return what calibration can know of rows that are gone. ``example`` holds one like them.
+
+    ``counts`` has a row for each group, with the units of each metric or of all.
+    """
+    xp, (origin, estimate, replicates) = namespace(values), values
     unbounded = [np.concatenate([-2 * row, 3 * row]) for row in example]
-    low, high = (draws.layout.broadcast(limit) for limit in statistic.range_of(*unbounded))
+    low, high = statistic.range_of(*unbounded)
     # A mean of 0 or 1 that no resample moves is one of outcomes that were all the same.
-    is_flat = ((draws.replicates == draws.estimate) | np.isnan(draws.replicates)).all(0)
-    is_outcome = np.isin(draws.origin + draws.estimate, (0, 1))
-    is_proportion = is_flat & is_outcome & statistic._switches.linear
-    limits = np.where(is_proportion, 0, low), np.where(is_proportion, 1, high)
-    traits = Traits(np.maximum(counts, 1), *limits, is_proportion)
-    return Traits._make(np.resize(1.0 * values, draws.layout.size) for values in traits)
+    is_flat = ((replicates == estimate) | xp.isnan(replicates)).all(0)
+    is_outcome = (origin + estimate == 0) | (origin + estimate == 1)
+    is_bounded = statistic._switches.linear or (np.all(low == 0) and np.all(high == 1))
+    is_proportion = is_flat & is_outcome & is_bounded
+    counts = xp.tile(counts, estimate.size // counts.size).reshape(estimate.shape)
+    limits = xp.where(is_proportion, 0, low), xp.where(is_proportion, 1, high)
+    traits = Traits(xp.maximum(counts, 1), *limits, is_proportion)
+    return Traits._make((xp.zeros(estimate.shape) + each).ravel() for each in traits)

@@ -13,13 +13,15 @@ from jaxboot._core.execution.mode import Mode, automatic, home_of
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.inputs.options import check_size, whole_number
 from jaxboot._core.types import AnyArray, Data, UserFunction, float_type
-from jaxboot._resampling.result.building import make_result
 from jaxboot._resampling.result.result import Result
-from jaxboot._resampling.sample.data import Source
 from jaxboot._resampling.sample.design import DesignOptions
 from jaxboot._resampling.stream import partial_sums
+from jaxboot._resampling.stream.finishing import result_of
+from jaxboot._resampling.stream.ledger import Ledger
+from jaxboot._resampling.stream.state import Accumulated, Schema
+from jaxboot._resampling.stream.weighing import Resamples, Rows, part_of
 from jaxboot.random import Key, stream_of
-from jaxboot.stats import Moment, as_built_in
+from jaxboot.stats import Moment, as_built_in, has_classes
 
 Axes = str | tuple[str, ...] | None
 
@@ -48,7 +50,8 @@ def is_reduced_in_place(
     if not arrays or _row_axes(arrays[0]) is None:
         return False
     simple = all(option is None for option in design) and nan_policy == "raise"
-    possible = simple and isinstance(as_built_in(statistic), Moment) and runs_now()
+    moment = as_built_in(statistic)
+    possible = simple and isinstance(moment, Moment) and not has_classes(moment) and runs_now()
     possible = possible and all(_row_axes(array) == _row_axes(arrays[0]) for array in arrays)
     if not arrays[0].is_fully_addressable and not possible:
         raise ValueError(
@@ -93,12 +96,10 @@ def reduce_in_place(
         each = [jax.tree.map(lambda array, i=i: array[i], shards) for i in range(len(shards.sums))]
         shapes = moment._term_shapes(*arrays)
         sums = sum(partial_sums.rebased(moment, shapes, part, each[0].frame) for part in each)
-    draws = partial_sums.finish(
-        moment, shapes, partial_sums.Part(each[0].frame, sums), bayesian, mode
-    )
-    example = [np.ones((1, *array.shape[1:])) for array in arrays]
-    traits = partial_sums.traits_of(moment, example, draws, len(arrays[0]))
-    return make_result(draws, Source(None, mode.home, given), bayesian, stream, streamed=traits)
+    schema = Schema(tuple(array.shape[1:] for array in arrays))
+    state = Accumulated(stream, Ledger.blank(), None, (), schema)
+    state = state.holding(Ledger.blank(), partial_sums.Part(each[0].frame, sums))
+    return result_of(moment, state, bayesian, False, mode.in_type(given))
 
 
 @kernel("statistic", "count", "bayesian", "dtype", "mesh", "axes")
@@ -115,12 +116,9 @@ def gather_parts(
     """Each shard's frame and sums, along a first axis. This needs x64 to be on."""
 
     def on_one_shard(stream: AnyArray, arrays: tuple[Array, ...]) -> partial_sums.Part:
-        first = lax.axis_index(axes).astype(jnp.uint64) * len(arrays[0])
-        skip, group = (first % 4).astype(jnp.int32), first // 4
-        keys = jnp.stack([group, group >> 32]).astype(jnp.uint32)
-        part = partial_sums.part_in_a_trace(
-            statistic, arrays, stream, count, bayesian, dtype, keys, skip
-        )
+        size, resamples = len(arrays[0]), Resamples(stream, count, bayesian, dtype)
+        first = lax.axis_index(axes).astype(jnp.int64) * size
+        part = part_of(statistic, Rows(arrays), resamples, first, size, 0)
         # One flat vector makes one collective.
         flat, unflatten = ravel_pytree(part)
         return jax.vmap(unflatten)(lax.all_gather(flat, axes))

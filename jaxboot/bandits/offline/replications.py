@@ -13,6 +13,7 @@ from jaxboot._core.execution.hardware import Hardware, by_platform, stored
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.programs import OWN_SUMS, Kernel, kernel
 from jaxboot._core.execution.tiles import add_compensated, map_tiles, spread
+from jaxboot._core.execution.wide import in_float64
 from jaxboot._core.tree import Tree, static
 from jaxboot._core.types import AnyArray, Count, Numbers, OptionalArray, PyTree
 from jaxboot.bandits.offline.environments import Custom, Environment
@@ -22,7 +23,6 @@ from jaxboot.bandits.policies.hybrid import Hybrid
 from jaxboot.bandits.policies.learning import add_feedback
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.bandits.policies.state import State
-from jaxboot.bandits.policies.totals import in_float64
 from jaxboot.bandits.serving import featured
 from jaxboot.bandits.serving.posterior import Fit, Server, traced_fit
 from jaxboot.bandits.serving.requests import Request, read_contexts

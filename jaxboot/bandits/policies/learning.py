@@ -13,6 +13,7 @@ from jaxboot._core.execution.capacity import padded
 from jaxboot._core.execution.placement import run_on_device, stays_on_device, together
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import add_up
+from jaxboot._core.execution.wide import in_float64
 from jaxboot._core.types import (
     AnyArray,
     Numbers,
@@ -204,7 +205,7 @@ def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
     )
 
 
-@_totals.in_float64
+@in_float64
 def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
     low, high = argument.in_float64().reward_bounds()
     # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
@@ -246,7 +247,7 @@ def _added(
         contexts=None if contexts is None else jnp.where(used[:, None], contexts, 0)
     )
 
-    @_totals.in_float64
+    @in_float64
     def add(argument: Argument, old: PyTree, cells: Array, rows: Feedback) -> PyTree:
         rows = jax.tree.map(lambda array: array.astype(jnp.float64), rows)
         policy, (parts, shared), rows = argument.in_float64(), old, rows._replace(arms=cells)

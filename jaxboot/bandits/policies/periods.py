@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from jaxboot._core.execution.programs import kernel
+from jaxboot._core.execution.wide import in_float64
 from jaxboot._core.inputs.labels import numbered, read_labels
 from jaxboot._core.types import AnyArray, Data, Numbers, PyTree, Shape, is_traced, namespace
 from jaxboot.bandits.policies import learning, levels
@@ -25,7 +26,7 @@ from jaxboot.bandits.policies.feedback import Feedback
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.prior import Sums
 from jaxboot.bandits.policies.state import Periods, State, is_on_host
-from jaxboot.bandits.policies.totals import in_float64, join, split
+from jaxboot.bandits.policies.totals import join, split
 
 REMEMBERED = 4096  # periods, so that rows of a closed one are not taken for a new one
 _NO_PERIOD = 2**31  # as both words of a code

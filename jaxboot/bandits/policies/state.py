@@ -13,6 +13,7 @@ from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.placement import brought_back, stays_on_device
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_points
+from jaxboot._core.execution.wide import in_float64
 from jaxboot._core.tree import Tree, static
 from jaxboot._core.types import (
     AnyArray,
@@ -178,7 +179,7 @@ def _in_two_parts(factors: AnyArray) -> tuple[AnyArray, AnyArray]:
 def _scaled_in_jax(parts: AnyArray, high: AnyArray, low: AnyArray) -> tuple[Array, Flag]:
     valid = ((high >= 0) & (high <= 1)).all()
 
-    @_totals.in_float64
+    @in_float64
     def scale(parts: Array, factors: Array) -> Array:
         return _totals.split(_totals.join(parts) * _totals.join(factors).reshape(-1, 1))
 
@@ -221,7 +222,7 @@ def pooled(states: tuple[State, ...], base: State | None) -> State:
         first = first._replace(num_rejected=combine(np.asarray(x.num_rejected) for x in parts))
         totals, shared = jax.device_get((totals, shared))
         return with_parts(first, add(totals), add(shared) if shared else None)
-    add_in_jax = _totals.in_float64(add)
+    add_in_jax = in_float64(add)
     return first._replace(
         _totals=add_in_jax(totals),
         _shared=add_in_jax(shared) if shared else None,

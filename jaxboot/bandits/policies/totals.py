@@ -6,39 +6,17 @@ inside a scope. Float32 alone stops counting at 2**24.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.types import AnyArray, SameArray
 
-T = TypeVar("T")
 Increments = list[tuple[AnyArray, AnyArray]]  # which of its arm's sums a row adds to, and how much
 
 _ROWS_IN_CACHE = 2**13
-
-
-def in_float64(function: Callable[..., T]) -> Callable[..., T]:
-    """Trace ``function`` with x64 on. It should return only 32-bit arrays, and has no derivative.
-
-    A plain scope would end before an outer ``vmap`` reached it, which rounds matrix products.
-    """
-
-    @jax.custom_batching.custom_vmap
-    def scoped(*args: Any) -> T:
-        with jax.enable_x64(True):
-            return function(*args)
-
-    @scoped.def_vmap
-    def batched(size: int, is_batched: Any, *args: Any) -> tuple[T, Any]:
-        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_batched))
-        outputs = in_float64(jax.vmap(function, axes))(*args)
-        return outputs, jax.tree.map(lambda _: True, outputs)
-
-    return lambda *args: scoped(*lax.stop_gradient(args))
 
 
 def join(parts: SameArray) -> SameArray:

@@ -6,6 +6,7 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import Hardware, by_platform, stored
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import map_tiles
+from jaxboot._core.execution.wide import in_float64
 from jaxboot._core.types import AnyArray, Count, PyTree
 from jaxboot.bandits.policies import hybrid_model
 from jaxboot.bandits.policies import totals as _totals
@@ -20,7 +21,7 @@ Sums = tuple[AnyArray, AnyArray]  # the arms' own, and the shared ones
 
 
 def traced_fit(argument: Argument, sums: Sums) -> Fit:
-    @_totals.in_float64
+    @in_float64
     def fit(sums: tuple[Array, Array], argument: Argument) -> Fit:
         totals, shared = map(_totals.join, sums)
         threshold = exploration_threshold(argument.in_float64(), totals)

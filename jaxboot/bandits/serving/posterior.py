@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import NUMPY, Hardware, by_platform, current_hardware, stored
 from jaxboot._core.execution.loops import scan, varying_as
 from jaxboot._core.execution.tiles import map_tiles
+from jaxboot._core.execution.wide import in_float64
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.bandits.policies import totals as _totals
 from jaxboot.bandits.policies.argument import Argument
@@ -54,7 +55,7 @@ def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
 
 
 def traced_fit(argument: Argument, parts: Array, with_hopes: bool = False) -> Fit:
-    @_totals.in_float64
+    @in_float64
     def fit(parts: Array, argument: Argument) -> Fit:
         return fit_of(argument.in_float64(), parts, with_hopes)
 

@@ -1,0 +1,74 @@
+"""Work in 64 bits inside a trace, whether or not JAX's x64 mode is on.
+
+With that mode off, ``jit`` and ``scan`` would cut a 64-bit array to 32 bits. So such an array
+travels as pairs of 32-bit words, and is read only on the host or inside a scope that has x64 on.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxboot._core.execution.hardware import runs_now
+from jaxboot._core.execution.placement import brought_back, run_where_it_lies
+from jaxboot._core.execution.programs import kernel
+from jaxboot._core.functions.bound import Function
+from jaxboot._core.types import AnyArray, Numbers, PyTree
+
+T = TypeVar("T")
+
+
+def as_words(values: Numbers, dtype: DTypeLike) -> AnyArray:
+    """Return the bits of values of a 64-bit type, as a last axis of low and high words."""
+    if isinstance(values, jax.Array):
+        return lax.bitcast_convert_type(values.astype(dtype), np.uint32)
+    return np.array(values, dtype, order="C")[..., None].view(np.uint32)
+
+
+def from_words(words: AnyArray, dtype: DTypeLike) -> AnyArray:
+    """Undo ``as_words``."""
+    if isinstance(words, jax.Array):
+        return lax.bitcast_convert_type(words, dtype)
+    return np.ascontiguousarray(words).view(dtype)[..., 0]
+
+
+def in_float64(function: Callable[..., T]) -> Callable[..., T]:
+    """Trace ``function`` with x64 on. It should return only 32-bit arrays, and has no derivative.
+
+    A plain scope would end before an outer ``vmap`` reached it, which rounds matrix products.
+    """
+
+    @jax.custom_batching.custom_vmap
+    def scoped(*args: Any) -> T:
+        with jax.enable_x64(True):
+            return function(*args)
+
+    @scoped.def_vmap
+    def batched(size: int, is_batched: Any, *args: Any) -> tuple[T, Any]:
+        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_batched))
+        outputs = in_float64(jax.vmap(function, axes))(*args)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    return lambda *args: scoped(*lax.stop_gradient(args))
+
+
+def run_wide(function: Callable[..., T], *args: PyTree) -> T:
+    """Return ``function(*args)`` in 64 bits: in NumPy, on a device, or in the caller's trace.
+
+    Arguments that are not arrays are static, as for ``run_on_device``.
+    """
+    if runs_now(args):
+        return run_where_it_lies(function, *brought_back(args))
+    return _traced_wide(Function.of(function, *args))
+
+
+@kernel()
+def _traced_wide(bound: Function) -> PyTree:
+    def call(bound: Function) -> PyTree:
+        function, args = bound.unpack()
+        return function(*args)
+
+    return in_float64(call)(bound)

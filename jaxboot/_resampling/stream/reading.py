@@ -1,0 +1,181 @@
+"""A batch for an accumulator, with its mask, ids and groups, checked and brought to one form."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxboot._core.execution.placement import brought_back
+from jaxboot._core.inputs.alignment import check_row_order
+from jaxboot._core.inputs.arrays import as_numbers
+from jaxboot._core.inputs.columns import is_table, take_rows
+from jaxboot._core.inputs.labels import check_entry_a_row, read_labels
+from jaxboot._core.inputs.options import check_each
+from jaxboot._core.types import (
+    AnyArray,
+    Count,
+    Data,
+    Flag,
+    Numbers,
+    OptionalArray,
+    is_traced,
+    namespace,
+)
+from jaxboot._resampling.sample.data import check_shapes, named_parts, read_data
+from jaxboot._resampling.sample.groups import by_columns, read_groups
+from jaxboot._resampling.sample.missing import filled, present_entries
+from jaxboot._resampling.sample.sample import is_prepared_on_device
+from jaxboot._resampling.stream.ledger import SPELLINGS
+from jaxboot._resampling.stream.state import Schema
+from jaxboot._resampling.stream.weighing import Rows, repeating
+from jaxboot.stats import with_classes_coded
+from jaxboot.weights import words_of_ids
+
+
+class Facts(NamedTuple):
+    """What reading a batch has found, for the ledger."""
+
+    length: Count  # how many of the rows are real; a trace has its padding after them
+    num_omitted: Numbers
+    spellings: np.ndarray  # whether its ids came in each of the ``SPELLINGS``
+    is_valid: Flag  # whether a trace's mask held only 0 and 1
+
+
+class Batch(NamedTuple):
+    rows: Rows
+    schema: Schema
+    facts: Facts
+    home: Sharding | None  # where the user's JAX arrays lie
+
+
+def read_batch(
+    statistic: Any,
+    data: Data,
+    options: tuple[Data, Data, Data],
+    num_groups: int | None,
+    omits: bool,
+    earlier: Schema,
+) -> Batch | None:
+    """Return None if there are no rows. ``options`` are ``where``, ``ids`` and ``by``."""
+    (where, ids, by), by_metric = options, earlier.by_metric
+    groupings = {} if by is None else by_columns(by)
+    check_row_order(named_parts(data, "chunk") | {"where": where, "ids": ids} | groupings)
+    traced = is_traced(data, options)
+    is_real, is_valid = _read_mask(where)
+    if is_real is not None and not traced:
+        by = tuple(groupings.values()) if isinstance(by, list) and "by" not in groupings else by
+        data, ids, by = (_real_rows(each, is_real) for each in (data, ids, by))
+        is_real = None
+
+    statistic, data, names = with_classes_coded(statistic, data)
+    if traced:
+        parts = named_parts(data, "chunk")
+        arrays = tuple(jnp.asarray(as_numbers(*named)) for named in parts.items())
+        check_shapes("chunk", list(parts), arrays)
+        schema, home = Schema(), None
+        has_gaps = omits
+    else:
+        arrays, keep, source = read_data("chunk", data, omits, statistic.columnwise, {}, True)
+        schema, home = Schema(None, source.column_names, source.all_columns), source.home
+        has_gaps = keep is not None
+    if (size := len(jax.tree.leaves(arrays)[0])) == 0:
+        return None
+    if traced or by_metric or has_gaps or not is_prepared_on_device(statistic, arrays):
+        arrays = arrays if traced else jax.device_get(arrays)
+        complete = not has_gaps or statistic.columnwise
+        statistic.check(*(arrays if complete else map(filled, arrays)))
+    shapes = tuple(array.shape[1:] for array in arrays)
+    schema = schema._replace(column_shapes=shapes, column_names=names or schema.column_names)
+
+    groups: OptionalArray = None
+    words: OptionalArray = None
+    spellings = frozenset[str]()
+    if by is not None:
+        labels, groups = read_groups(by, num_groups, size, {})
+        schema = schema._replace(groups=labels)
+    if ids is not None:
+        ids = read_labels("ids", ids, size)
+        if has_gaps and not traced:  # an omitted row need not have an id
+            words = np.zeros((size, 2), np.uint32)
+            words[keep], spellings = words_of_ids(ids[keep])
+        else:
+            words, spellings = words_of_ids(ids)
+
+    rows, length = Rows(arrays, None, words, groups), size
+    if is_real is not None:
+        check_entry_a_row("where", is_real, size)
+        rows = jax.tree.map(lambda array: repeating(array, is_real), rows)
+        length = is_real.sum()  # type: ignore[assignment]
+    facts = Facts(length, np.int32(0), np.isin(SPELLINGS, [*spellings]), is_valid)
+    batch = Batch(rows, schema, facts, home)
+    return _with_gaps(batch, statistic.columnwise, by_metric) if has_gaps or by_metric else batch
+
+
+def schema_like(statistic: Any, batch: Data, omits: bool) -> Schema:
+    """Return the schema of batches like this one, of whose arrays only the shapes matter."""
+
+    def stand_in(part: Data) -> Data:
+        is_abstract = isinstance(part, jax.Array | jax.ShapeDtypeStruct) or (
+            isinstance(part, np.ndarray) and part.dtype.kind in "biuf"
+        )
+        return np.zeros(part.shape, np.int8) if is_abstract else part
+
+    stand_ins = tuple(map(stand_in, named_parts(batch, "like").values()))
+    statistic, data, names = with_classes_coded(statistic, stand_ins)
+    arrays, _, source = read_data("like", data, True, statistic.columnwise, {}, allow_empty=True)
+    statistic.check(*map(np.zeros_like, arrays))
+    shapes = tuple(array.shape[1:] for array in arrays)
+    by_metric = omits and statistic.columnwise and any(shapes)
+    return Schema(shapes, names or source.column_names, source.all_columns, by_metric)
+
+
+def _read_mask(where: Data) -> tuple[OptionalArray, Flag]:
+    if where is None:
+        return None, True
+    mask = as_numbers("where", where)
+    if mask.ndim != 1:
+        raise ValueError(f"where needs one entry for each row, not shape {mask.shape}.")
+    return mask != 0, check_each("where", mask, (mask == 0) | (mask == 1), "be True or False")
+
+
+def _real_rows(data: Data, is_real: AnyArray) -> Data:
+    """Drop the padding before anything is read, since it may hold anything."""
+    if data is None or isinstance(data, dict):
+        return data
+    if isinstance(data, tuple) and not all(map(np.isscalar, data)):
+        return tuple(_real_rows(part, is_real) for part in data)
+    check_entry_a_row("where", is_real, len(data))
+    is_array = is_table(data) or hasattr(data, "shape")
+    return take_rows(
+        brought_back(data) if is_array else np.array(data, object), np.flatnonzero(is_real)
+    )
+
+
+def _with_gaps(batch: Batch, columnwise: bool, by_metric: bool) -> Batch:
+    """Mark the rows that are omitted, and the entries that are, if the metrics are apart."""
+    arrays = batch.rows.arrays
+    xp, size = namespace(arrays), len(arrays[0])
+    if columnwise:
+        present = present_entries(arrays)
+    else:
+        present = xp.stack([(x == x).reshape(size, -1).all(1) for x in arrays]).all(0)
+    is_kept = present.reshape(size, -1).any(1)
+    num_omitted = (~present.T & (xp.arange(size) < batch.facts.length)).T.sum(0, dtype=np.int32)
+    # A trace cannot see whether the gaps differ, and so allows for it.
+    by_metric |= present.ndim > 1 and (xp is jnp or not present[is_kept].all())
+    if by_metric:
+        arrays = *map(filled, arrays), present
+    rows = batch.rows._replace(arrays=arrays, is_kept=is_kept)
+    schema = batch.schema._replace(by_metric=by_metric)
+    return batch._replace(
+        rows=rows, schema=schema, facts=batch.facts._replace(num_omitted=num_omitted)
+    )
+
+
+def digest_of(rows: Rows, num_arrays: int) -> AnyArray:
+    """Return two 64-bit words that tell one concrete chunk with ids from another."""
+    contents = b"".join(array.tobytes() for array in (rows.ids, *rows.arrays[:num_arrays]))
+    return np.frombuffer(hashlib.blake2b(contents, digest_size=16).digest(), "<i8")

@@ -1,0 +1,94 @@
+"""An accumulator's state as the named arrays of a file. docs/scaling.md gives the format."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxboot._core import archive
+from jaxboot._core.inputs.options import whole_number
+from jaxboot._core.types import PyTree
+from jaxboot._resampling.sample.groups import Groups
+from jaxboot._resampling.stream.ledger import SPELLINGS, Ledger, disjoint_spans
+from jaxboot._resampling.stream.partial_sums import Part
+from jaxboot._resampling.stream.state import Accumulated, Schema
+from jaxboot.stats import Moment, metric_shape
+
+FORMAT = 4
+LAST_ROW = 2**62
+# What a file of an earlier format stands for, in the fields that it lacks.
+_FIELDS_SINCE: dict[int, dict[str, Any]] = {
+    2: {"by_metric": False},
+    3: {"all_columns": [], "id_spellings": []},
+    4: {"groups": None},
+}
+
+
+def members_of(state: Accumulated) -> dict[str, Any]:
+    """Return what a file holds of a concrete state."""
+    seen, part = jax.device_get(state).opened()
+    seen.check()
+    groups = state.schema.groups
+    fields = state.schema._asdict() | {
+        "groups": groups and groups[:3],
+        "next_row": int(seen.next_row),
+        "spans": seen.spans[seen.spans[:, 2] > 0].tolist(),
+        "origins": [words.astype("<i8").tobytes().hex() for words in seen.origins if words.any()],
+        "id_spellings": np.compress(seen.spellings, SPELLINGS).tolist(),
+        "num_omitted": seen.num_omitted.tolist(),
+    }
+    members = {f"part_{i}": array for i, array in enumerate(jax.tree.leaves(part))}
+    return members | {
+        "stream": np.asarray(state.stream),
+        "fields": json.dumps(fields, default=_refuse),
+    }
+
+
+def _refuse(label: object) -> None:
+    raise TypeError(f"A file holds labels of by= that are text or numbers, and not {label!r}.")
+
+
+def restored(
+    blank: Accumulated, statistic: Moment, count: int, members: Mapping[str, Any], version: int
+) -> Accumulated:
+    """Fill in a state of ``count`` resamples from a file's members, and check each of them."""
+    fields = json.loads(str(members["fields"]))
+    for later in range(version + 1, FORMAT + 1):
+        fields |= _FIELDS_SINCE[later]
+    schema = Schema._make(_as_tuples(fields[name]) for name in Schema._fields)
+    schema = schema._replace(groups=schema.groups and Groups(*schema.groups))
+    archive.check_array("stream", members["stream"], "u", (4,))
+    state, seen = blank._replace(stream=members["stream"], schema=schema), _ledger_of(fields)
+    if not any(name.startswith("part_") for name in members):
+        if schema.column_shapes and not np.any(seen.num_omitted):
+            raise KeyError("part_0")
+        return state.holding(seen, None)
+
+    frame, structure = jax.tree.flatten(statistic._frame_of_part(*schema.example))
+    *saved, sums = (members[f"part_{i}"] for i in range(len(frame) + 1))
+    metrics = metric_shape(schema.example) if statistic.columnwise else ()
+    archive.check_array("num_omitted", seen.num_omitted, "i", (), metrics)
+    for i, leaf in enumerate(frame):
+        shapes = [np.shape(leaf), metrics] if schema.by_metric else [np.shape(leaf)]
+        archive.check_array(f"part_{i}", saved[i], "f", *shapes)
+    sums = sums if version >= 4 else sums[:, None]
+    archive.check_array("The sums", sums, "f", schema.shape_of_sums(statistic, count))
+    return state.holding(seen, Part(jax.tree.unflatten(structure, saved), sums))
+
+
+def _ledger_of(fields: Mapping[str, Any]) -> Ledger:
+    # Before format 4 a span had no count, as all its numbers were taken.
+    spans = [[*span, span[1] - span[0]][:3] for span in fields["spans"]]
+    origins = [np.frombuffer(bytes.fromhex(digest), "<i8") for digest in fields["origins"]]
+    return Ledger.blank(whole_number("next_row", fields["next_row"], 0, 2 * LAST_ROW - 1))._replace(
+        spans=disjoint_spans(np.array(spans, np.int64).reshape(-1, 3)),
+        origins=np.stack(origins or [np.zeros(2, np.int64)]),
+        spellings=np.isin(SPELLINGS, fields["id_spellings"]),
+        num_omitted=np.array(fields["num_omitted"]),
+    )
+
+
+def _as_tuples(value: PyTree) -> PyTree:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

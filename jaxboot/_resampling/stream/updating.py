@@ -1,0 +1,189 @@
+"""How a batch joins a state: its rows get their numbers, and their sums are added.
+
+Inside ``shard_map`` the shards take turns at the row numbers, so that their weights are those of
+the whole batch, and no two rows share one.
+"""
+
+import math
+from operator import itemgetter
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxboot._core.execution.hardware import runs_now
+from jaxboot._core.execution.loops import varying_as
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.placement import (
+    brought_back,
+    run_on_device,
+    run_where_it_lies,
+    stays_on_device,
+)
+from jaxboot._core.execution.wide import as_words, from_words, run_wide
+from jaxboot._core.types import AnyArray, Count, Flag, OptionalArray, PyTree, namespace
+from jaxboot._resampling.stream import partial_sums
+from jaxboot._resampling.stream.ledger import Ledger
+from jaxboot._resampling.stream.partial_sums import Part
+from jaxboot._resampling.stream.reading import Batch, Facts, digest_of
+from jaxboot._resampling.stream.state import Accumulated, merged
+from jaxboot._resampling.stream.weighing import Resamples, Rows, part_of
+from jaxboot.stats import Moment
+
+_VALUES_A_CALL, _VALUES_A_CALL_ON_A_DEVICE = 2**18, 2**24
+_TERMS_A_CALL = 2**24
+MIN_ROWS_A_CALL = 1024
+
+
+class _Turn(NamedTuple):
+    """Where a batch comes in its stream, and which shard of how many it is."""
+
+    first_row: AnyArray  # as a pair of words
+    follows_ids: Flag  # whether the stream has had a batch with ids, and so has its digest
+    shard: Count = 0
+    num_shards: int = 1
+
+
+def updated(
+    statistic: Moment, state: Accumulated, batch: Batch, resamples: Resamples, first: OptionalArray
+) -> Accumulated:
+    """``first`` is the number of the batch's first row, if the user gave one."""
+    blank = state._replace(schema=batch.schema, _part=None)
+    if axes := _sharded_axes(batch.rows):
+        state = _once_only(state, axes)
+    earlier = brought_back(state._ledger)
+    turn = _Turn(earlier.next_row if first is None else first, earlier.origins.any())
+    if axes and first is None and not state.has_own_numbers:
+        turn = turn._replace(shard=lax.axis_index(axes), num_shards=lax.axis_size(axes))
+    if runs_now(state, batch.rows, turn):
+        with Mode(True, home=batch.home).on_its_device():
+            new = _on_the_host(statistic, blank, batch.rows, batch.facts, resamples, turn)
+    else:
+        new = run_wide(_in_a_trace, statistic, blank, batch.rows, batch.facts, resamples, turn)
+    both = merged(statistic, state, new)
+    return varying_like(both.going_on_from(new._ledger.next_row), batch.rows)
+
+
+def varying_like(state: Accumulated, batch: PyTree) -> Accumulated:
+    """Declare all of a state to differ between shards as the batch does, as a carry must."""
+    for array in jax.tree.leaves(batch):
+        state = varying_as(state, jax.tree.map(lambda _, array=array: array, state))
+    return state
+
+
+def _varying_axes(tree: PyTree) -> set[str]:
+    return {a for x in jax.tree.leaves(tree) for a in jax.typeof(x).manual_axis_type.varying}
+
+
+def _sharded_axes(rows: Rows) -> tuple[str, ...]:
+    """Return the axes of a ``shard_map`` on which the rows differ: all, if it keeps no track."""
+    manual = tuple(jax.sharding.get_abstract_mesh().manual_axes)
+    if not manual or not _varying_axes(lax.axis_index(manual)):
+        return manual
+    return tuple(axis for axis in manual if axis in _varying_axes(rows))
+
+
+def _once_only(state: Accumulated, axes: tuple[str, ...]) -> Accumulated:
+    """Leave the earlier rows of a replicated state to the first shard, so that they count once."""
+    copied = _varying_axes(lax.axis_index(axes)) - _varying_axes(state)
+    if not copied or state._part is None:
+        return state
+    is_first = lax.axis_index(tuple(sorted(copied))) == 0
+    seen, sums = jax.tree.map(lambda words: words * is_first, (state._ledger, state._part.sums))
+    seen = seen._replace(next_row=state._ledger.next_row)
+    return state._replace(_ledger=seen, _part=state._part._replace(sums=sums))
+
+
+def _ledger_of(rows: Rows, facts: Facts, turn: _Turn) -> tuple[Ledger, Count]:
+    """Return the ledger of a batch alone, but for any digest, and the number of its first row."""
+    start = from_words(turn.first_row, np.int64)
+    seen = Ledger.blank(start)._replace(num_omitted=facts.num_omitted, spellings=facts.spellings)
+    seen = seen.requiring(values=facts.is_valid)
+    if rows.ids is not None:
+        return seen, start
+    # Shards cannot know how many real rows the others have, so each keeps numbers for its padding.
+    count = facts.length if turn.num_shards == 1 else len(rows.arrays[0])
+    first = start + turn.shard * count
+    span = namespace(first, count).stack([first, first + count, 0 * first + count])
+    return seen._replace(next_row=start + turn.num_shards * count, spans=span[None]), first
+
+
+def _in_a_trace(
+    statistic: Moment,
+    blank: Accumulated,
+    rows: Rows,
+    facts: Facts,
+    resamples: Resamples,
+    turn: _Turn,
+) -> Accumulated:
+    """Return the state of the batch alone."""
+    length = facts.length
+    seen, first = _ledger_of(rows, facts, turn)
+    part = part_of(blank.schema.moment(statistic), rows, resamples, first, length, 0)
+    is_real = jnp.arange(len(rows.arrays[0])) < length
+    is_kept = is_real if rows.is_kept is None else is_real & rows.is_kept
+    seen = seen.requiring(values=_are_finite(rows, is_kept) & jnp.isfinite(part.sums[0]).all())
+    if rows.groups is not None:
+        seen = seen.requiring(groups=((rows.groups >= 0) | ~is_real).all())
+    if rows.ids is not None:
+        # The weighted sums depend on every id and value, and so serve as a digest.
+        checksum = sum(jnp.sum(leaf) for leaf in jax.tree.leaves(part))
+        digest = jnp.append(as_words(checksum, np.float64)[0], 1 + rows.ids.sum(dtype=np.uint32))
+        seen = seen._replace(
+            origins=digest[None].astype(np.int64) * (length > 0) * ~turn.follows_ids
+        )
+    return blank.holding(seen, part)
+
+
+def _are_finite(rows: Rows, is_kept: AnyArray) -> Flag:
+    by_row = [jnp.isfinite(x).reshape(len(x), -1).all(1) for x in rows.arrays]
+    return (jnp.stack(by_row) | ~is_kept).all()
+
+
+def _on_the_host(
+    statistic: Moment,
+    blank: Accumulated,
+    rows: Rows,
+    facts: Facts,
+    resamples: Resamples,
+    turn: _Turn,
+) -> Accumulated:
+    """Return the state of a concrete batch alone, which is summed a piece at a time."""
+    schema = blank.schema
+    seen, first = _ledger_of(rows, facts, turn)
+    if rows.ids is not None and not turn.follows_ids:
+        seen = seen._replace(origins=digest_of(rows, len(schema.example))[None])
+
+    moment, resident = schema.moment(statistic), stays_on_device(rows.arrays)
+    most = _VALUES_A_CALL_ON_A_DEVICE if resident else _VALUES_A_CALL
+    step = most // sum(math.prod(array.shape[1:]) for array in rows.arrays)
+    step = min(step, _TERMS_A_CALL // moment._num_terms(*rows.arrays))  # as a regression has many
+    step = max(step, MIN_ROWS_A_CALL) - 4
+    whole = None
+    for start in range(0, facts.length, step):
+        length = min(step, facts.length - start)
+        if resident:
+            arguments = moment._in_kernel(), rows, resamples, first, np.int64(start), length
+            part, is_finite = run_on_device(_part_on_a_device, *arguments)
+            if not is_finite:
+                moment.check(*jax.device_get(rows.arrays))
+        else:
+            piece = jax.tree.map(itemgetter(slice(start, start + step)), rows)
+            if piece.is_kept is not None and not piece.is_kept.any():
+                continue
+            part = part_of(moment, piece, resamples, first + start, length, step)
+        if whole is not None:
+            shapes = schema.term_shapes(statistic)
+            part = run_where_it_lies(partial_sums.add, moment, shapes, whole, part)
+        whole = part
+    return run_where_it_lies(Accumulated.holding, blank, seen, whole)
+
+
+def _part_on_a_device(
+    moment: Moment, rows: Rows, resamples: Resamples, first: AnyArray, start: AnyArray, length: int
+) -> tuple[Part, Flag]:
+    piece = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, length), rows)
+    part = part_of(moment, piece, resamples, first + start, length, 0)
+    return part, jnp.isfinite(part.sums[0]).all()

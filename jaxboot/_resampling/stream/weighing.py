@@ -1,0 +1,222 @@
+"""The weighted sums of a batch of rows, whose weights are keyed by their numbers or their ids.
+
+An exact count depends on all the draws of a resample, so classical weights are Poisson here.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxboot._core.execution.capacity import padded, room_for, tight_capacity
+from jaxboot._core.execution.hardware import Hardware, matmul, stored
+from jaxboot._core.execution.mode import Mode
+from jaxboot._core.execution.placement import run_where_it_lies
+from jaxboot._core.execution.tiles import ceil_div, sum_blocks
+from jaxboot._core.execution.wide import as_words
+from jaxboot._core.grouping import group_sums
+from jaxboot._core.tree import Tree, static, table_of
+from jaxboot._core.types import FLOAT64, AnyArray, Count, OptionalArray, namespace
+from jaxboot._resampling.draw.batches import replicate, replicate_traced
+from jaxboot._resampling.draw.replicators import Replicator
+from jaxboot._resampling.stream.partial_sums import Part
+from jaxboot.random import Address, Noise, Purpose
+from jaxboot.stats import Moment
+from jaxboot.weights import Dirichlet, law_of_a_weight, sums_over_lanes, weights_of_ids
+
+_ROWS_A_HASH = 4
+# Up to this width each group has columns of its own in one table. Past it, a scatter is faster.
+_MOST_COLUMNS_FOR_GROUPS = 256
+
+
+class Rows(NamedTuple):
+    """A batch that has been read. Each array has an entry for each row."""
+
+    arrays: tuple[AnyArray, ...]
+    is_kept: OptionalArray = None  # unless all are; a row that is omitted keeps its number
+    ids: OptionalArray = None  # as pairs of words
+    groups: OptionalArray = None
+
+
+class Resamples(Tree):
+    """All that the weights of a batch depend on, but for its rows."""
+
+    stream: AnyArray
+    count: int
+    bayesian: bool
+    dtype: np.dtype = static()  # of the kernel
+    num_groups: int = 1
+
+
+def part_of(
+    statistic: Moment, rows: Rows, resamples: Resamples, first_row: Count, length: Count, room: int
+) -> Part:
+    """Return the frame and the sums of the first ``length`` rows. A trace needs x64 to be on.
+
+    An eager call has at most ``room`` rows, and compiles one kernel for them all.
+    """
+    xp = namespace(rows, resamples, first_row)
+    arrays = [array.astype(FLOAT64, copy=False) for array in rows.arrays]
+    is_kept = rows.is_kept
+    if is_kept is None:
+        frame = statistic._frame_of_part(*arrays)
+    else:
+        frame = statistic._frame_of_part(*(repeating(array, is_kept) for array in arrays))
+    table = table_of(statistic._terms_of(frame, *arrays))
+
+    # The kernel's own total weight is of all the rows, and so serves neither gaps nor groups.
+    has_own_total = is_kept is not None or rows.groups is not None
+    if has_own_total:
+        table = xp.column_stack([table, xp.ones(len(table))])
+    if xp is jnp:
+        table = jnp.where((jnp.arange(len(table)) < length)[:, None], table, 0)
+    if is_kept is not None:
+        table = xp.where(is_kept[:, None], table, 0)
+    observed = group_sums(table, rows.groups, resamples.num_groups)
+    if not has_own_total:
+        observed = xp.append(observed, length)[None]
+
+    groups = rows.groups
+    if groups is not None and observed.size <= _MOST_COLUMNS_FOR_GROUPS:
+        is_member = groups[:, None] == np.arange(resamples.num_groups)
+        table, groups = (is_member[:, :, None] * table[:, None]).reshape(len(table), -1), None
+    sums = _resampled(table, rows.ids, groups, resamples, first_row, length, room)
+    return Part(frame, run_where_it_lies(_stacked, observed, sums))
+
+
+def repeating(array: AnyArray, is_chosen: AnyArray) -> AnyArray:
+    """Return the chosen rows. A trace repeats them to the full length, or gives 1 if none is."""
+    if namespace(array, is_chosen) is np:
+        return array[is_chosen]
+    count = is_chosen.sum()
+    (chosen,) = jnp.nonzero(is_chosen, size=len(array))
+    rows = jnp.asarray(array)[chosen[jnp.arange(len(array)) % jnp.maximum(count, 1)]]
+    return jnp.where(count > 0, rows, jnp.ones((), rows.dtype))
+
+
+def _stacked(observed: AnyArray, sums: AnyArray) -> AnyArray:
+    """Put the resamples' sums after the data's own, less any total that is of no use."""
+    wanted = sums[:, : observed.size].reshape(-1, *observed.shape)
+    return namespace(observed, sums).concatenate([observed[None], wanted])
+
+
+def _resampled(
+    table: AnyArray,
+    ids: OptionalArray,
+    groups: OptionalArray,
+    resamples: Resamples,
+    first_row: Count,
+    length: Count,
+    room: int,
+) -> AnyArray:
+    """Return each resample's sums of the table, in a row."""
+    stream, dtype, is_eager = resamples.stream, resamples.dtype, namespace(table) is np
+    # Rows share a hash in fours, so the table starts where the first row's four does.
+    first_four = as_words(first_row // _ROWS_A_HASH, np.int64)
+    skip = np.int32(0) if ids is not None else (first_row % _ROWS_A_HASH).astype(np.int32)
+    stop = skip + length
+    if is_eager:
+        mode = Mode(True, dtype)
+        stops_early = mode.hardware.stops_early
+        capacity = room + _ROWS_A_HASH if stops_early else tight_capacity(int(stop), 2**26)
+        scheme = Dirichlet(size=int(stop))._padded(capacity, mode.hardware)
+    else:
+        capacity = len(table) + _ROWS_A_HASH - 1
+        scheme = Dirichlet(size=capacity, _used=stop.astype(np.int32))
+
+    def laid_out(values: AnyArray, dtype: np.dtype) -> AnyArray:
+        shape = capacity, *values.shape[1:]
+        if not is_eager:
+            return lax.dynamic_update_slice_in_dim(
+                jnp.zeros(shape, dtype), values.astype(dtype), skip, axis=0
+            )
+        whole = room_for(shape, dtype, stop)
+        whole[skip:stop] = values  # type: ignore[index]
+        return whole
+
+    shared = scheme, laid_out(table, dtype), resamples.bayesian, first_four, skip
+    if ids is None and groups is None:
+        replicator, width = _ByNumber(*shared), table.shape[1] + 1
+    else:
+        groups = None if groups is None else laid_out(groups, np.dtype(np.int32))
+        num_groups = 1 if groups is None else resamples.num_groups
+        replicator = _RowByRow(*shared, padded(ids, capacity), groups, num_groups)
+        width = num_groups * table.shape[1] + (groups is None)
+    if is_eager:
+        return replicate(replicator, stream, resamples.count, mode, np.ones(width))
+    return replicate_traced(replicator, stream, resamples.count, None).T
+
+
+class _ByNumber(Replicator):
+    """Each resample's sums of ``table``, and its total weight. A row's number keys its weight."""
+
+    rows: Dirichlet  # how many there are, beside the padding
+    table: AnyArray
+    bayesian: bool
+    first_four: AnyArray  # a quarter of the number of the table's first row, as a pair of words
+    skip: Count  # the rows before the first that counts
+    one_core = True
+
+    @property
+    def cost(self) -> int:
+        return int(self.rows._num_units) * min(self.table.shape[1], 4 + self.table.shape[1] // 16)
+
+    def tile_size(self, hardware: Hardware) -> int:
+        return self.rows._resamples_a_tile(self.table.shape[1], hardware)
+
+    def tile_for(self, count: int, hardware: Hardware) -> int:
+        # A stream has one count, and is long.
+        return min(super().tile_for(count, hardware), 16 * ceil_div(count, 32))
+
+    def weights_of(self, noise: Noise, fours: Array) -> list[Array]:
+        """Draw the weights of each row of these fours, with a column for each resample."""
+        low = self.first_four[0] + fours[:, None]
+        high = self.first_four[1] + (low < self.first_four[0])
+        purpose = Purpose.WEIGHT if self.bayesian else Purpose.INDEX
+        words = Address(noise.stream, noise.lanes, low).words(purpose, high)
+        return list(map(law_of_a_weight(self.bayesian), words))
+
+    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        def weights_of(fours: Array) -> list[Array]:
+            return self.weights_of(noise, fours)
+
+        table = jnp.asarray(self.table)
+        return sums_over_lanes(weights_of, len(noise), table, hardware, self.rows, self.skip)
+
+
+class _RowByRow(_ByNumber):
+    """Forms the weights of a block of rows, as ids need, and sums for each of many groups."""
+
+    ids: OptionalArray
+    groups: OptionalArray
+    num_groups: int
+
+    def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        table = jnp.asarray(self.table)
+        values_a_row = len(noise) * (1 if self.groups is None else table.shape[1])
+        most = min(max(hardware.stored_tile // values_a_row, self.num_groups), hardware.longest_sum)
+        blocks, length = self.rows._blocks(most, unit=1)
+
+        def block(number: Array) -> Array:
+            rows = (number * length).astype(jnp.int32) + lax.iota(jnp.int32, length)
+            present = (rows < self.rows._num_units)[:, None]
+            own = jnp.where(present, table.at[rows].get(mode="clip"), 0)
+            weights = stored(lambda: self._weights(noise, rows)).astype(table.dtype)
+            if self.groups is None:
+                return matmul(weights, jnp.concatenate([own, present], 1, table.dtype)).T
+            groups = jnp.asarray(self.groups).at[rows].get(mode="clip")
+            products = own[:, :, None] * weights.T[:, None]
+            return jax.ops.segment_sum(products, groups, self.num_groups).reshape(-1, len(noise))
+
+        width = self.num_groups * table.shape[1] + (self.groups is None)
+        return sum_blocks(block, blocks, jnp.zeros((width, len(noise)), table.dtype)).T
+
+    def _weights(self, noise: Noise, rows: Array) -> Array:
+        if self.ids is not None:
+            ids = jnp.asarray(self.ids).at[rows].get(mode="clip")
+            return weights_of_ids(noise.stream, noise.lanes, ids, self.bayesian)
+        fours, places = jnp.divmod(rows, _ROWS_A_HASH)
+        lanes = self.weights_of(noise, fours.astype(jnp.uint32))
+        return lax.select_n(jnp.broadcast_to(places[:, None], lanes[0].shape), *lanes).T
