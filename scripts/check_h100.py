@@ -23,7 +23,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxboot as jb
+from jaxboot._resampling.draw.batches import replicate_traced
 from jaxboot._resampling.sample import ties
+from jaxboot._resampling.stream import weighing
+from jaxboot.weights import Dirichlet
 
 MILLION = 2**20
 ROWS = np.arange(10_000)
@@ -78,23 +81,23 @@ LIMITS = {
     "compare": (430, 26, 0, 0.47),
     "permutation": (81, 14_000, 0, 41),
     "streamed chunk": (120, 40, 0, 0.46),
-    "scanned mean": (9999, 99999, 999, 999),
-    "scanned groups": (9999, 99999, 999, 999),
-    "scanned macro F1": (9999, 99999, 999, 999),
-    "macro F1": (9999, 99999, 999, 999),
-    "total": (9999, 99999, 999, 999),
-    "covariates": (9999, 99999, 999, 999),
-    "for_ids": (9999, 99999, 999, 999),
+    "scanned mean": (10, 4100, 0, 13),
+    "scanned groups": (35, 4600, 0, 15),
+    "scanned macro F1": (27, 4400, 0, 14),
+    "macro F1": (260, 72, 0, 1.1),
+    "total": (210, 16, 0, 0.21),
+    "covariates": (420, 380, 0, 2),
+    "for_ids": (15, 6, 0, 3.7),
     "dirichlet": (22, 68, 0, 6.3),
     "multinomial": (1, 8, 0, 4.9),
     "normal": (1, 4, 0, 0.46),
     "gamma": (72, 140, 0, 5.1),
     "beta": (150, 170, 0, 10),
     "binomial": (220, 910, 120, 14),
-    "metropolis": (480, 59_000, 2_300, 840),
-    "default metropolis": (26, 46_000, 2_300, 160),
-    "metropolis, warm-up": (26, 46_000, 50, 160),
-    "metropolis, sampling": (26, 46_000, 0, 160),
+    "metropolis": (480, 25_000, 50, 330),
+    "default metropolis": (26, 30_000, 50, 92),
+    "metropolis, warm-up": (3, 15_000, 50, 45),
+    "metropolis, sampling": (26, 16_000, 0, 47),
     "Thompson": (1, 36, 0, 0.11),
     "Thompson, row masks": (380, 97, 0, 1.8),
     "Thompson, slates of a million arms": (420, 430, 0, 9.1),
@@ -162,11 +165,11 @@ def simulation(key, means):
 
 
 def chunk(key, table):
-    ids, states = jnp.arange(len(table)), []
-    for bayesian, options in (True, {}), (False, {"ids": ids}):
-        accumulator = jb.Accumulator(num_resamples=200, bayesian=bayesian)
-        states.append(accumulator.update(accumulator.init(key), table, **options))
-    return states
+    stream, ids = jax.random.bits(key, (4,)), jnp.zeros((len(table), 2), jnp.uint32)
+    rows = Dirichlet(size=len(table), _used=jnp.int32(len(table) - 1))
+    by_number = weighing._ByNumber(rows, table, True, stream[:2], 1)
+    by_id = weighing._RowByRow(rows, table, False, stream[:2], 0, ids, None, 1)
+    return [replicate_traced(each, stream, 200, None) for each in (by_number, by_id)]
 
 
 def evaluation(statistic, key, batches, **options):

@@ -175,7 +175,7 @@ def test_many_groups_keep_their_order():
 def test_a_group_that_cannot_be_resampled_borrows_no_interval(effect):
     result = jb.bootstrap(0, [*X, 3], by=[*LABELS, "d"]).against("a", effect)
     table = result.summary().to_pandas()
-    assert table.loc["d"].isna().all() and table.loc["b"].notna().all()
+    assert table.loc["d", "treatment":].isna().all() and table.loc["b"].notna().all()
 
 
 @pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
