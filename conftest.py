@@ -34,7 +34,7 @@ def _room_for_more_programs():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A doctest cannot carry a mark, and these compile many samplers or simulations."""
-    pages = "metropolis.md", "bandits.md", "resampling.md", "scaling.md", "extending.md"
     for item in items:
-        if item.path.name in (*pages, "chains.py", "nuts.py", "environments.py"):
+        is_a_long_page = item.path.parent.name == "docs" and item.path.name != "coming-from.md"
+        if is_a_long_page or item.path.name in ("chains.py", "nuts.py", "environments.py"):
             item.add_marker(pytest.mark.slow)

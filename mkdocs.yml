@@ -1,5 +1,18 @@
 site_name: jaxboot
-nav: [index.md, resampling.md, metropolis.md, bandits.md, coming-from.md, scaling.md, extending.md, performance.md, api.md, architecture.md]
+nav:
+  - index.md
+  - resampling.md
+  - experiments.md
+  - intervals.md
+  - metropolis.md
+  - bandits.md
+  - coming-from.md
+  - scaling.md
+  - devices.md
+  - extending.md
+  - performance.md
+  - api.md
+  - architecture.md
 validation:
   anchors: warn
 plugins:

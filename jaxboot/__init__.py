@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxboot import bandits, mcmc, plot, scipy
     from jaxboot.mcmc import metropolis
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "Accumulator",
     "ReliabilityWarning",
