@@ -1,4 +1,8 @@
-"""Ways to draw a resample, as a row of weights."""
+"""Ways to draw a resample, as a row of weights.
+
+A ``Scheme`` draws a weight for each unit, which is a row of the data or a cluster of rows. A
+``Design`` turns those into the weights of the rows. Start at ``_scheme.py``.
+"""
 
 from jaxboot.weights._blocks import Blocks, block_length
 from jaxboot.weights._counts import Counts

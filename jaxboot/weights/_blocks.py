@@ -1,4 +1,8 @@
-"""Block bootstraps, for series whose neighbouring rows are dependent."""
+"""Block bootstraps, for series whose neighbouring rows are dependent.
+
+A resample is a chain of runs of consecutive rows, each from a random start, cut to the length of
+the series. ``block_length`` estimates how long the runs should be.
+"""
 
 import math
 from dataclasses import field
@@ -55,6 +59,7 @@ class Blocks(Scheme):
             raise ValueError(f"The mean block length must be at least 1, not {self.length}.")
 
     def _suited_to(self, data: PyTree) -> "Blocks":
+        """Return the scheme with a length of ``"auto"`` replaced by one that the data suggests."""
         if self.length != "auto":
             return self
         if is_traced(data):
@@ -62,19 +67,28 @@ class Blocks(Scheme):
                 'blocks="auto" reads the data, so it cannot be traced. Pass a length, such as '
                 "jb.weights.block_length gives outside jit."
             )
-        longest = max(np.max(block_length(x, self.kind)) for x in jax.tree.leaves(data))
-        return self._replace(
-            length=max(min(math.ceil(longest), len(jax.tree.leaves(data)[0]) // 2), 1)
-        )
+        arrays = jax.tree.leaves(data)
+        longest = max(np.max(block_length(array, self.kind)) for array in arrays)
+        half_the_rows = len(arrays[0]) // 2
+        return self._replace(length=max(min(math.ceil(longest), half_the_rows), 1))
 
     def _padded(self, capacity: int, hardware: Hardware) -> Self:
-        exact: Numbers = np.int32(self.length)
-        least = 1 << int(self.length).bit_length() - 1
+        """Pad the rows, and make the block length an array, so that lengths too share a kernel.
+
+        The static ``length`` then only bounds the number of blocks. It is rounded down to a power
+        of two, or to 1 for stationary blocks, which do not use it.
+        """
+        exact: Numbers
         if self.kind == "stationary":
-            exact, least = np.float32(self.length), 1
-        return super()._padded(capacity, hardware)._replace(length=least, _exact_length=exact)
+            exact = np.float32(self.length)
+            lower_bound = 1
+        else:
+            exact = np.int32(self.length)
+            lower_bound = 1 << (int(self.length).bit_length() - 1)
+        return super()._padded(capacity, hardware)._replace(length=lower_bound, _exact_length=exact)
 
     def _jackknife_order(self, length: int) -> tuple[AnyArray, int]:
+        """Keep the rows in order, so that the jackknife leaves out at least a block at a time."""
         return np.arange(self.size, dtype=np.int32), max(length, round(self.length))
 
     def _check_studentizable(self, weighted: bool) -> None:
@@ -83,23 +97,43 @@ class Blocks(Scheme):
         )
 
     def indices(self, noise: Noise) -> Array:
-        stream, resamples = noise.stream, noise.lanes
-        size, rows = self._num_units, lax.iota(jnp.int32, self.size)
+        """Return the rows that each resample picks, with shape (resamples, rows)."""
         length = self.length if self._exact_length is None else self._exact_length
         if self.kind == "stationary":
-            chance = 1 / jnp.float32(length)
-            word = Address(stream, resamples[:, None], rows).word(Purpose.CHOICE)
-            begins = stored(lambda: jnp.where(to_uniform(word) < chance, rows[None], 0))
-            begun = lax.cummax(begins, axis=1)
-            starts = index_below(size, self.size, stream, resamples[:, None], begun)
-            return stored(lambda: (starts + rows[None] - begun) % size)
+            return self._stationary_indices(noise, length)
+        return self._fixed_length_indices(noise, length)
+
+    def _stationary_indices(self, noise: Noise, mean_length: Numbers) -> Array:
+        """Draw the stationary bootstrap's rows, with shape (resamples, rows).
+
+        Each position begins a new block with chance ``1 / mean_length``, so that lengths are
+        geometric. A block starts at a uniform row, and wraps round the end of the series.
+        """
+        num_rows = self._num_units
+        resamples = noise.lanes[:, None]
+        positions = lax.iota(jnp.int32, self.size)
+        chance = 1 / jnp.float32(mean_length)
+        word = Address(noise.stream, resamples, positions).word(Purpose.CHOICE)
+        beginnings = stored(lambda: jnp.where(to_uniform(word) < chance, positions[None], 0))
+        # The position at which a block began addresses its first row, so the whole block agrees.
+        began_at = lax.cummax(beginnings, axis=1)
+        first_rows = index_below(num_rows, self.size, noise.stream, resamples, began_at)
+        return stored(lambda: (first_rows + positions[None] - began_at) % num_rows)
+
+    def _fixed_length_indices(self, noise: Noise, length: Numbers) -> Array:
+        """Draw the rows of moving or circular blocks, with shape (resamples, rows)."""
+        num_rows = self._num_units
+        positions = lax.iota(jnp.int32, self.size)
         length = jnp.int32(length)
-        bound = size - length + 1 if self.kind == "moving" else size
-        numbers = lax.iota(jnp.int32, ceil_div(self.size, int(self.length)))
-        starts = stored(lambda: index_below(bound, self.size, stream, resamples[:, None], numbers))
-        blocks, offsets = stored(lambda: (lax.div(rows, length), lax.rem(rows, length)))
-        runs = jnp.take(starts, blocks, 1, mode="clip") + offsets[None]
-        return jnp.where(runs < size, runs, runs - size)
+        # A moving block must end within the series, whereas a circular one may start anywhere.
+        num_starts = num_rows - length + 1 if self.kind == "moving" else num_rows
+        blocks = lax.iota(jnp.int32, ceil_div(self.size, int(self.length)))
+        first_rows = stored(
+            lambda: index_below(num_starts, self.size, noise.stream, noise.lanes[:, None], blocks)
+        )
+        block_of, offsets = stored(lambda: (lax.div(positions, length), lax.rem(positions, length)))
+        rows = jnp.take(first_rows, block_of, 1, mode="clip") + offsets[None]
+        return jnp.where(rows < num_rows, rows, rows - num_rows)
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -112,24 +146,57 @@ def block_length(series: Data, kind: str = "circular") -> AnyArray:
     >>> round(float(jb.weights.block_length(series)))
     15
     """
-    kind, x = choice("kind", kind, _KINDS), np.asarray(as_numbers("series", series), float)
+    kind = choice("kind", kind, _KINDS)
+    x = np.asarray(as_numbers("series", series), float)
     if x.ndim == 0 or len(x) < 2 or not np.isfinite(x).all():
         raise ValueError("series needs at least 2 rows, and no missing or infinite values.")
-    size, run = len(x), max(5, int(math.log10(len(x))))
-    most, columns = math.ceil(size**0.5) + run, (x - x.mean(0)).reshape(size, -1)
-    length, lags = 1 << (2 * size + most).bit_length(), np.arange(most + 1)[:, None]
-    products = np.fft.irfft(abs(np.fft.rfft(columns, length, axis=0)) ** 2, axis=0)[: most + 1]
+    size = len(x)
+    run_length = max(5, int(math.log10(size)))  # the paper's K_N
+    max_lag = math.ceil(size**0.5) + run_length
+    centred = (x - x.mean(0)).reshape(size, -1)
+    products = _lagged_products(centred, max_lag)
+    bandwidth = _bandwidth(centred, products, run_length)
 
-    # The window reaches twice as far as the first of a run of negligible autocorrelations.
-    ends = (
-        np.cumsum(side**2, 0)[(size - 2 - lags[:, 0]).clip(0)] for side in (columns, columns[::-1])
-    )
-    small = abs(products) / np.sqrt(math.prod(ends)) < 2 * (math.log10(size) / size) ** 0.5
-    runs = np.lib.stride_tricks.sliding_window_view(small[:-1], run, axis=0).all(-1)
-    reach = np.where(runs.any(0), np.minimum(2 * runs.argmax(0).clip(1), most), most)
-    weighted = 2 * (2 - 2 * lags / reach).clip(0, 1) * products
-    bias, variance = (lags * weighted).sum(0), weighted.sum(0) - products[0]
-    best = (size * (1 if kind == "stationary" else 1.5) * (bias / variance) ** 2) ** (1 / 3)
-    return np.minimum(np.nan_to_num(best), math.ceil(min(3 * size**0.5, size / 3))).reshape(
-        x.shape[1:]
-    )[()]
+    # The flat-top window is 1 up to half the bandwidth, and then falls in a line to 0. The factor
+    # of 2 counts the negative lags. These sums are the paper's G and g(0), both times the size.
+    lags = np.arange(max_lag + 1)[:, None]
+    windowed = 2 * (2 - 2 * lags / bandwidth).clip(0, 1) * products
+    bias = (lags * windowed).sum(0)
+    long_run_variance = windowed.sum(0) - products[0]
+
+    factor = 1 if kind == "stationary" else 1.5
+    best = (size * factor * (bias / long_run_variance) ** 2) ** (1 / 3)
+    longest = math.ceil(min(3 * size**0.5, size / 3))
+    lengths = np.minimum(np.nan_to_num(best), longest)
+    return lengths.reshape(x.shape[1:])[()]
+
+
+def _lagged_products(centred: np.ndarray, max_lag: int) -> np.ndarray:
+    """Return the sums of ``x[t] * x[t + lag]`` for each column, in a row for each lag from 0.
+
+    They are the inverse Fourier transform of the power spectrum. The series is first padded with
+    zeros, so that no product wraps round its end.
+    """
+    padded_length = 1 << (2 * len(centred) + max_lag).bit_length()
+    power = abs(np.fft.rfft(centred, padded_length, axis=0)) ** 2
+    return np.fft.irfft(power, axis=0)[: max_lag + 1]
+
+
+def _bandwidth(centred: np.ndarray, products: np.ndarray, run_length: int) -> np.ndarray:
+    """Return how far each column's lag window reaches, by Politis and White's (2004) rule.
+
+    That is twice the first lag that begins ``run_length`` negligible autocorrelations in a row,
+    and at most the largest lag of ``products``, which has shape (lags, columns).
+    """
+    size = len(centred)
+    max_lag = len(products) - 1
+    # A lag's product is normalised by the squares of the series less its end, and less its start.
+    last_rows = (size - 2 - np.arange(max_lag + 1)).clip(0)
+    head_squares = np.cumsum(centred**2, 0)[last_rows]
+    tail_squares = np.cumsum(centred[::-1] ** 2, 0)[last_rows]
+    correlations = abs(products) / np.sqrt(head_squares * tail_squares)
+    is_negligible = correlations < 2 * (math.log10(size) / size) ** 0.5
+    windows = np.lib.stride_tricks.sliding_window_view(is_negligible[:-1], run_length, axis=0)
+    begins_run = windows.all(-1)
+    first_lag = begins_run.argmax(0).clip(1)
+    return np.where(begins_run.any(0), np.minimum(2 * first_lag, max_lag), max_lag)

@@ -1,8 +1,13 @@
 """Multinomial counts with no scatter for each draw.
 
 Given their total, independent Poisson counts are multinomial. So each unit gets a Poisson count
-with a mean just under 1, which takes only comparisons. The few draws that a segment then lacks are
-made by index, and the whole is exactly multinomial.
+with a mean just under 1, which takes only comparisons. The few draws that are then lacking, the
+*top-ups*, are made by index, and the whole is exactly multinomial.
+
+A *unit* is a row or a cluster, and a *segment* is a set of units that is resampled apart, such as a
+stratum. A *quad* is four consecutive units of a segment, or four consecutive draws, whose random
+words come from one hash. A quad's four counts are packed as the bytes of one 32-bit word, and a
+unit's *slot* is the number of its byte among all those words.
 """
 
 from collections.abc import Callable
@@ -21,78 +26,113 @@ from jaxboot.weights._layout import segments_for, slabs_for
 from jaxboot.weights._multinomial import Multinomial
 from jaxboot.weights._scheme import Scheme
 from jaxboot.weights._segment_multinomial import SegmentMultinomial
-from jaxboot.weights._segments import Slabs
+from jaxboot.weights._segments import Segment, Slabs
 
 # A segment's Poisson counts pass its size, or fall twice this many standard deviations short of it,
 # with a chance of 2**-32, which is finer than a random word resolves.
 _MARGIN = 6.25
 _LARGEST_COUNT = 11  # which is passed with a chance under 2**-30
+# The Poisson mean is rounded down to a multiple of one over this, so that all devices agree on it.
+_MEAN_GRID = 2**12
 
 
 def poisson_tails(size: Count) -> list[Array]:
-    """For a segment of this size, give the signed words under which a count passes 0, 1, ..."""
+    """Return the thresholds that turn a random word into a Poisson count, by inversion.
+
+    The mean is ``1 - _MARGIN / sqrt(size)``, so that the counts of ``size`` units almost surely add
+    up to less than ``size``. Entry ``k`` of the list, shaped as ``size``, is P(count > k) on the
+    scale of int32: a uniform signed word lies below it with that chance.
+    """
     mean = jnp.maximum(1 - _MARGIN * lax.rsqrt(jnp.maximum(size, 1).astype(jnp.float32)), 0)
-    mean = jnp.floor(mean * 2**12) / 2**12  # so that no device rounds it otherwise
-    steps = np.arange(1, _LARGEST_COUNT + 2, dtype=np.float32).reshape(-1, *[1] * mean.ndim)
-    tails = lax.cumsum(lax.cumprod(mean / steps), reverse=True)  # over the chance of 0
-    halves = jnp.round(2.0**31 * tails[:-1] / (1 + tails[:1])).astype(jnp.int32)
+    mean = jnp.floor(mean * _MEAN_GRID) / _MEAN_GRID
+    counts = np.arange(1, _LARGEST_COUNT + 2, dtype=np.float32)
+    counts = np.expand_dims(counts, tuple(range(1, mean.ndim + 1)))
+    # P(count = k) / P(count = 0) is mean**k / k!, so 1 plus their sum is the normalising constant.
+    odds = lax.cumprod(mean / counts)
+    tail_odds = lax.cumsum(odds, reverse=True)
+    # Chances are scaled to half the range at first, since the whole would overflow int32.
+    halves = jnp.round(2.0**31 * tail_odds[:-1] / (1 + tail_odds[:1])).astype(jnp.int32)
     return list(stored(lambda: 2 * (halves - 2**30)))
 
 
 def most_lacking(size: Count) -> Count:
-    """Bound the draws that a segment lacks after its Poisson counts."""
+    """Bound the draws that a segment of ``size`` units lacks after its Poisson counts.
+
+    The mean of their total lies ``_MARGIN`` standard deviations short, chance may add as many
+    again, and the rounding of the Poisson mean adds a little more.
+    """
     xp = namespace(size)
-    return xp.minimum(size, 2 * _MARGIN * xp.sqrt(size) + size / 2**12 + 1).astype(np.int32)
+    bound = 2 * _MARGIN * xp.sqrt(size) + size / _MEAN_GRID + 1
+    return xp.minimum(size, bound).astype(np.int32)
 
 
 def _num_above(tails: list[Array], word: Array) -> Array:
-    """Count the falling tails that lie above a word, by a search that halves them."""
+    """Count the thresholds in the falling list ``tails`` that lie above each word.
+
+    This is a binary search, written with selections so that it needs no branch or gather.
+    """
     if len(tails) < 3:
         count = jnp.int32(0)
         for number, tail in enumerate(tails, 1):
             count = jnp.where(word < tail, number, count)
         return count
     half = len(tails) // 2
-    is_far = word < tails[half]
-    rest = zip(tails[half + 1 :], tails[:half], strict=True)
-    count = _num_above([jnp.where(is_far, far, near) for far, near in rest], word)
-    return jnp.where(is_far, count + half + 1, count)
+    is_past_half = word < tails[half]
+    pairs = zip(tails[half + 1 :], tails[:half], strict=True)
+    remaining = [jnp.where(is_past_half, later, earlier) for later, earlier in pairs]
+    count = _num_above(remaining, word)
+    return jnp.where(is_past_half, count + half + 1, count)
 
 
 def poisson_counts(address: Address, number: Count, tails: list[Array]) -> list[Array]:
-    """Draw the counts of four units for each quad that the address's columns number."""
+    """Draw four arrays of Poisson counts, one for each unit of a quad.
+
+    The address's rows are resamples and its columns are quads. ``number`` is the segment's, which
+    keeps the draws of segments apart, and ``tails`` comes from ``poisson_tails``.
+    """
     words = address.words(Purpose.COUNT, number)
     return [_num_above(tails, lax.bitcast_convert_type(word, jnp.int32)) for word in words]
 
 
 def packed_counts(counts: list[Array], quads: Array, keeps: Callable[[Array], Array]) -> Array:
-    """Put the counts of each quad's units, or 0 for a place that is not kept, in one word."""
-    return add_up(jnp.where(keeps(4 * quads + j), x, 0) << 8 * j for j, x in enumerate(counts))
+    """Pack the four counts of each quad into the bytes of one word, the first one lowest.
+
+    A unit gets 0 unless ``keeps`` is true of its place in its segment.
+    """
+    return add_up(
+        jnp.where(keeps(4 * quads + j), count, 0) << (8 * j) for j, count in enumerate(counts)
+    )
 
 
 class Counts(Tree):
-    """Draws a classical resample of single units as bytes, four to a word."""
+    """Draws classical resamples of units that are single observations, as packed counts."""
 
     scheme: SegmentMultinomial
-    quads: Slabs  # each of which has a word
-    top_ups: Slabs
+    quads: Slabs  # the segment of each word, and the number of its quad within that segment
+    top_ups: Slabs  # the same, for each quad of draws that may be needed as top-ups
     first_slots: AnyArray  # the byte of each segment's first unit
 
     @classmethod
     def of(cls, scheme: Scheme) -> "Counts | None":
-        """Lay out a scheme, which may be padded, unless it draws by another law."""
+        """Lay out the words for a scheme, which may be padded.
+
+        Return None unless the scheme is the classical bootstrap, with no frequencies.
+        """
         if isinstance(scheme, Multinomial):
-            lengths: AnyArray = np.array([scheme._num_units], np.int32)
-            scheme = segments_for(scheme.size, False, None, None)
-            scheme = scheme._replace(totals=lengths, light=scheme.light._replace(lengths=lengths))
+            # A plain sample is one segment, which ends where the padding begins.
+            num_units: AnyArray = np.array([scheme._num_units], np.int32)
+            scheme = segments_for(scheme.size, bayesian=False, strata=None, frequencies=None)
+            light = scheme.light._replace(lengths=num_units)
+            scheme = scheme._replace(totals=num_units, light=light)
         if not isinstance(scheme, SegmentMultinomial) or scheme._table is not None:
             return None
-        lengths, size, num_strata = scheme.light.lengths, scheme.size, scheme.num_strata
+        lengths = scheme.light.lengths
         # The bounds follow from the shapes alone, so that all data of these shapes shares a kernel.
         # Equal strata lack the most draws.
-        lacking = min(size, num_strata * (int(most_lacking(np.float64(size / num_strata))) + 1))
-        quads = slabs_for(lengths, 1, size + 4, is_static=True)  # so the last word is spare
-        top_ups = slabs_for(most_lacking(lengths), 1, lacking, is_static=True)
+        top_ups_a_stratum = int(most_lacking(np.float64(scheme.size / scheme.num_strata))) + 1
+        most_top_ups = min(scheme.size, scheme.num_strata * top_ups_a_stratum)
+        quads = slabs_for(lengths, 1, scheme.size + 4, is_static=True)  # so the last word is spare
+        top_ups = slabs_for(most_lacking(lengths), 1, most_top_ups, is_static=True)
         first_slots = 4 * run_starts(ceil_div(lengths, 4)).astype(np.int32)
         return cls(scheme, quads, top_ups, first_slots)
 
@@ -103,35 +143,48 @@ class Counts(Tree):
         return jnp.where(self.scheme._present, slots, 4 * len(self.quads.segments) - 1)
 
     def words(self, noise: Noise) -> Array:
-        """Draw them, with a row for each word and a column for each resample."""
-        scheme = self.scheme
-        segments = scheme._every_segment(noise)
+        """Draw the packed multinomial counts, with shape (words, resamples)."""
+        segments = self.scheme._every_segment(noise)
+        words = self._poisson_words(noise, segments)
+        return self._topped_up(noise, segments, words)
+
+    def _owners(self, slabs: Slabs) -> Array:
+        """Return the segment of each quad, or a single 0 to broadcast if there is one segment."""
+        if self.scheme.num_strata == 1:
+            return jnp.zeros(1, jnp.int32)
+        return jnp.asarray(slabs.segments)
+
+    def _poisson_words(self, noise: Noise, segments: Segment) -> Array:
+        """Draw each unit's Poisson count, packed in an array of shape (words, resamples)."""
         tails = poisson_tails(segments.length)
 
-        def owners_of(slabs: Slabs) -> Array:
-            return (
-                jnp.zeros(1, jnp.int32) if scheme.num_strata == 1 else jnp.asarray(slabs.segments)
-            )
-
         def packed() -> Array:
-            owners = owners_of(self.quads)
-            own, quads = segments.each(owners), jnp.asarray(self.quads.first_quads)[:, None]
+            owners = self._owners(self.quads)
+            own = segments.each(owners)
+            quads = jnp.asarray(self.quads.first_quads)[:, None]
             address = Address(own.stream, noise.lanes, quads)
             counts = poisson_counts(address, own.number, [take(tail, owners) for tail in tails])
             return packed_counts(counts, quads, own.keeps)
 
-        words = stored(packed)
+        return stored(packed)
+
+    def _topped_up(self, noise: Noise, segments: Segment, words: Array) -> Array:
+        """Add uniform draws to the packed counts, until each segment's add up to its size."""
+        scheme = self.scheme
         # The product adds a word's four bytes up in its highest.
-        drawn = group_sums(words * 0x01010101 >> 24, self.quads.segments, scheme.num_strata)
+        word_totals = (words * 0x01010101) >> 24
+        drawn = group_sums(word_totals, self.quads.segments, scheme.num_strata)
+        # With each segment starting at its first slot, the scheme's picks are slots.
         lacking = segments._replace(
             start=jnp.asarray(self.first_slots)[:, None], num_draws=segments.length - drawn
         )
-        own = lacking.each(owners_of(self.top_ups))
-        quads, flat = jnp.asarray(self.top_ups.first_quads)[:, None], words.ravel()
+        own = lacking.each(self._owners(self.top_ups))
+        quads = jnp.asarray(self.top_ups.first_quads)[:, None]
+        flat = words.ravel()
         for slots, is_drawn in scheme.picks(noise, own, quads, Purpose.TOP_UP):
             cells = (slots >> 2) * len(noise) + lax.iota(jnp.int32, len(noise))
-            ones = is_drawn.astype(jnp.int32) << 8 * (slots & 3)
+            one_in_its_byte = is_drawn.astype(jnp.int32) << (8 * (slots & 3))
             flat = flat.at[cells.ravel()].add(
-                ones.ravel(), mode="promise_in_bounds", wrap_negative_indices=False
+                one_in_its_byte.ravel(), mode="promise_in_bounds", wrap_negative_indices=False
             )
         return flat.reshape(words.shape)

@@ -1,4 +1,9 @@
-"""How the units that a scheme draws relate to the rows of the data."""
+"""How the units that a scheme draws relate to the rows of the data.
+
+A *unit* is what gets a random weight: a row, or a cluster of rows. A row's *multiplier* is a fixed
+factor on that weight, such as a sampling weight. A *stack* is a design that resamples all the
+groups of ``by=`` at once, each apart from the others.
+"""
 
 from typing import Any
 
@@ -16,7 +21,7 @@ from jaxboot.weights._scheme import Scheme
 
 
 class Design(Tree):
-    """A row's weight is its unit's weight times its multiplier."""
+    """A scheme with its map to the rows: a row's weight is its unit's times its multiplier."""
 
     scheme: Scheme
     unit_of_row: OptionalArray = None  # None when each row is a unit
@@ -26,6 +31,7 @@ class Design(Tree):
 
     @property
     def rows_are_units(self) -> bool:
+        """Whether the scheme's weights are those of the rows, with no clusters or multipliers."""
         return self.unit_of_row is None and self.multipliers is None
 
     @property
@@ -52,41 +58,50 @@ class Design(Tree):
 
     @property
     def group_of_unit(self) -> OptionalArray:
-        """None, unless it is a stack."""
+        """The group of ``by=`` in which each unit lies, or None if the design is no stack."""
         if not self.is_stack:
             return None
-        groups, strata = self.scheme._nesting.groups, self.scheme._stratification()[0]
-        return namespace(groups, strata).asarray(groups)[strata]
+        group_of_stratum = self.scheme._nesting.groups
+        strata, _ = self.scheme._stratification()
+        return namespace(group_of_stratum, strata).asarray(group_of_stratum)[strata]
 
     @property
     def group_of_row(self) -> OptionalArray:
+        """The group of ``by=`` in which each row lies, or None if the design is no stack."""
         groups = self.group_of_unit
         return groups if groups is None or self.unit_of_row is None else groups[self.unit_of_row]
 
     def padded(self, num_rows: int, num_resamples: int, hardware: Hardware) -> "Design":
-        """With more rows, all of weight 0, so that other sizes share its kernel."""
-        rows = tight_capacity(num_rows, num_resamples)
+        """Return the design with further rows of weight 0, so that other sizes share its kernel."""
+        capacity = tight_capacity(num_rows, num_resamples)
         if self.unit_of_row is None:
-            return Design(
-                self.scheme._padded(rows, hardware), None, None, padded(self.multipliers, rows, 0)
-            )
+            scheme = self.scheme._padded(capacity, hardware)
+            return Design(scheme, multipliers=padded(self.multipliers, capacity, 0))
+        # The further rows join cluster 0, so it takes a multiplier of 0 to leave them weightless.
         multipliers = np.ones(num_rows, np.int32) if self.multipliers is None else self.multipliers
         scheme = self.scheme._padded(tight_capacity(self.scheme.size, num_resamples), hardware)
-        return Design(scheme, padded(self.unit_of_row, rows), None, padded(multipliers, rows, 0))
+        unit_of_row = padded(self.unit_of_row, capacity)
+        return Design(scheme, unit_of_row, multipliers=padded(multipliers, capacity, 0))
 
     def row_weights(self, unit_weights: AnyArray) -> AnyArray:
+        """Turn weights of shape (..., units) into weights of shape (..., rows)."""
         weights = unit_weights
         if self.unit_of_row is not None:
             weights = namespace(self, weights).asarray(weights)[..., self.unit_of_row]
         return weights if self.multipliers is None else weights * self.multipliers
 
     def row_indices(self, units: AnyArray) -> AnyArray:
+        """Replace each unit along the last axis by its rows. Clusters must all have one size."""
         if self.rows_of_unit is None:
             return units
         return take(self.rows_of_unit, units).reshape(*units.shape[:-1], -1)
 
     def add_to_units(self, totals: AnyArray, values: AnyArray, rows: slice | Array) -> AnyArray:
-        """Add ``values``, a table over ``rows``, to ``totals``, a table over all units."""
+        """Add the ``values`` of some ``rows``, times their multipliers, to their units' totals.
+
+        ``values`` has shape (rows, columns), and ``totals`` has shape (units, columns). The new
+        totals are returned, and NumPy's are changed in place.
+        """
         if self.multipliers is not None:
             values = values * self.multipliers[rows, None]
         units: Any = rows if self.unit_of_row is None else self.unit_of_row[rows]

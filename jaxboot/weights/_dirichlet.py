@@ -1,4 +1,14 @@
-"""The Bayesian bootstrap: independent Exp(1) weights, normalised."""
+"""The Bayesian bootstrap (Rubin, 1981): independent Exp(1) weights, normalised.
+
+Each *unit*, a row or a cluster, gets a weight. Most statistics need only weighted sums of a table
+of *terms*, of shape (units, terms), and ``sums_over_lanes`` makes those a block of units at a time,
+without ever holding all the weights.
+
+One hash gives four random words, so units come in *quads*: quad ``q`` holds units ``4 * q`` to ``4
+* q + 3``. *Lane* ``j`` is the array of weights of the ``j``-th unit of many quads. (In
+``noise.lanes`` the word means the numbers of the resamples.) A scheme may be padded past its real
+units. ``stored`` writes a value to memory, which stops XLA from fusing it into its consumers.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,47 +26,74 @@ from jaxboot._core.types import Count, PyTree
 from jaxboot.random import Address, Noise, Purpose, binomial_at, to_exponential
 from jaxboot.weights._scheme import Scheme, Switches, stored_lanes
 
+# On a GPU, a thread adds up the products of this many quads before the reduction.
 _FOLD = 4
+# On a CPU, the rows of a complex array are first added up as this many slices.
+_SLICES = 16
+# A tile of resamples is sized for this many values of each, since longer data is summed in blocks.
+_VALUES_A_RESAMPLE = 512
+# The capacities to which the units are padded, where loops stop early.
+_CAPACITIES_FOR_ONE_TERM = 8, 2**16, 2**20
+_CAPACITIES_FOR_SEVERAL_TERMS = 8, 64, 2**8, 2**10, 2**16, 2**20
+# Where loops stop early, a block has at least a quarter of the capacity, up to the second of these
+# numbers of units. A capacity within the first is one block.
+_TINY_BLOCK = 64
+_SHORT_BLOCK = 512
+# The sums of up to this many blocks may be added with no compensation for rounding.
+_FEW_BLOCKS = 2**8
+
+# Draws the four lanes of a block, each of shape (quads, resamples). It is a function, so that the
+# hash is traced inside whichever fusion is to consume it.
+_DrawLanes = Callable[[], list[Array]]
 
 
-def exponential_lanes(noise: Noise, groups: Array) -> list[Array]:
-    """Draw the weights of units ``4 * group`` to ``4 * group + 3``, a column a resample."""
-    words = Address(noise.stream, noise.lanes, groups[:, None]).words(Purpose.WEIGHT)
-    return list(map(to_exponential, words))
+def exponential_lanes(noise: Noise, quads: Array) -> list[Array]:
+    """Draw the Exp(1) weights of these quads' units, as four arrays of shape (quads, resamples)."""
+    words = Address(noise.stream, noise.lanes, quads[:, None]).words(Purpose.WEIGHT)
+    return [to_exponential(word) for word in words]
 
 
 class Dirichlet(Scheme):
+    """Flat Dirichlet weights on independent units, scaled to add up to the number of units."""
+
     _switches = Switches(plain=True, smooth=True, draws_ranks=True, pads=True)
 
     def unnormalised(self, noise: Noise) -> Array:
+        """Draw Exp(1) weights of shape (resamples, units), which are 0 for padding."""
         address = noise.address((len(noise), self.size))
 
         def masked(values: Array) -> Array:
-            return (
-                values if self._used is None else jnp.where(address.column < self._used, values, 0)
-            )
+            if self._used is None:
+                return values
+            return jnp.where(address.column < self._used, values, 0)
 
         if not current_hardware().fuses_reductions:
             return stored(lambda: masked(to_exponential(address.word(Purpose.WEIGHT))))
         # A GPU interleaves four arrays for less than it repeats their hash.
-        groups = lax.iota(jnp.uint32, ceil_div(self.size, 4))
-        words = address._replace(column=groups).words(Purpose.WEIGHT)
-        values = stored(
-            lambda: jnp.stack([*map(to_exponential, words)], -1).reshape(len(noise), -1)
-        )
-        return masked(values[:, : self.size])
+        quads = lax.iota(jnp.uint32, ceil_div(self.size, 4))
+        words = address._replace(column=quads).words(Purpose.WEIGHT)
+
+        def interleaved() -> Array:
+            lanes = [to_exponential(word) for word in words]
+            return jnp.stack(lanes, -1).reshape(len(noise), -1)
+
+        return masked(stored(interleaved)[:, : self.size])
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         draws = self.unnormalised(noise).astype(dtype)
         return draws * (self._num_units / draws.sum(1, keepdims=True))
 
     def _by_unit(self, noise: Noise, dtype: DTypeLike) -> Array:
-        groups = lax.iota(jnp.int32, ceil_div(self.size, 4))[:, None]
+        """Draw unnormalised weights, with a column for each resample and a row for each unit.
+
+        The rows fill whole quads, and those past the last real unit are 0.
+        """
+        quads = lax.iota(jnp.int32, ceil_div(self.size, 4))
 
         def draw() -> list[Array]:
-            words = enumerate(Address(noise.stream, noise.lanes, groups).words(Purpose.WEIGHT))
             return [
-                jnp.where(4 * groups + j < self._num_units, to_exponential(w), 0) for j, w in words
+                jnp.where(4 * quads[:, None] + j < self._num_units, lane, 0)
+                for j, lane in enumerate(exponential_lanes(noise, quads))
             ]
 
         return jnp.stack(stored_lanes(draw), 1).reshape(-1, len(noise))
@@ -64,41 +101,57 @@ class Dirichlet(Scheme):
     def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
         if not hardware.stops_early:
             return tight_capacity(self.size, num_resamples)
-        steps = (8, 2**16, 2**20) if num_terms == 1 else (8, 64, 2**8, 2**10, 2**16, 2**20)
+        steps = _CAPACITIES_FOR_ONE_TERM if num_terms == 1 else _CAPACITIES_FOR_SEVERAL_TERMS
         return roomy_capacity(self.size, steps)
 
     def _takes_small_steps(self, num_terms: int) -> bool:
         return self._stops_early and num_terms == 1
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
-        return hardware.tile_for(num_terms) // min(self.size + num_terms, 512)
+        return hardware.tile_for(num_terms) // min(self.size + num_terms, _VALUES_A_RESAMPLE)
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
+        """Return the weighted sums, of shape (resamples, terms), and each resample's total weight.
+
+        The terms are summed under Exp(1) weights, and only the sums are normalised.
+        """
         sums = sums_over_lanes(partial(exponential_lanes, noise), len(noise), terms, hardware, self)
         total = jnp.full_like(sums[:, -1], self._num_units)
         return sums[:, :-1] * (total[:, None] / sums[:, -1:]), total
 
     def _rank_law(self, levels: np.ndarray) -> PyTree:
-        passed = np.append(0, levels[:-1])
-        chances = (levels - passed) / np.where(passed < 1, 1 - passed, 1)
+        """Return the binomial chances with which ``_quantile_ranks`` steps from level to level.
+
+        A uniform draw that lies above the previous level falls below this one with some chance p.
+        The first array holds the smaller of p and 1 - p, and the second is true where that is p.
+        """
+        previous = np.append(0, levels[:-1])
+        chances = (levels - previous) / np.where(previous < 1, 1 - previous, 1)
         # Counting the rarer side keeps a level such as 0.999999 exact in float32.
         return np.minimum(chances, 1 - chances).astype(np.float32), chances <= 0.5
 
     def _quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
-        """The two ranks are the same here.
+        """Draw the rank in the sorted data of each weighted quantile, without forming weights.
 
         The running sums of the weights are sorted uniform draws, one fewer than the units, and a
-        quantile's rank is how many of them lie below its level.
+        quantile's rank is how many of them lie below its level. So each level adds a binomial share
+        of those that remain. Nothing is interpolated, so the lower and the upper ranks that are
+        returned are one array, of shape (resamples, levels).
         """
 
         def advance(rank: Array, level: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            column, chance, is_rarer = level
-            rest = (self._num_units - 1 - rank).astype(jnp.int32)
-            rarer = binomial_at(Address(noise.stream, noise.lanes, column), rest, chance)
-            return (rank + jnp.where(is_rarer, rarer, rest - rarer),) * 2
+            column, chance, below_is_rarer = level
+            remaining = (self._num_units - 1 - rank).astype(jnp.int32)
+            rarer = binomial_at(Address(noise.stream, noise.lanes, column), remaining, chance)
+            next_rank = rank + jnp.where(below_is_rarer, rarer, remaining - rarer)
+            return next_rank, next_rank
 
-        columns = lax.iota(jnp.uint32, len(law[0]))
-        return (scan(advance, jnp.zeros(len(noise), jnp.int32), (columns, *law))[1].T,) * 2
+        chances, below_is_rarer = law
+        columns = lax.iota(jnp.uint32, len(chances))
+        start = jnp.zeros(len(noise), jnp.int32)
+        _, by_level = scan(advance, start, (columns, chances, below_is_rarer))
+        ranks = by_level.T
+        return ranks, ranks
 
 
 def sums_over_lanes(
@@ -109,78 +162,119 @@ def sums_over_lanes(
     scheme: Scheme,
     start: Count = 0,
 ) -> Array:
-    """Weighted sums of the columns of ``terms``, and last the sums of the weights.
+    """Return weighted sums of the columns of ``terms``, drawing the weights a block at a time.
 
-    ``weights_of(groups)`` gives four lanes of shape (groups, resamples). Lane ``j`` of group
-    ``g`` weighs row ``4 * g + j``. Only the scheme's units from ``start`` on count.
+    The result has shape (resamples, terms + 1), and its last column is the sum of the weights.
+    ``weights_of(quads)`` gives four lanes of shape (quads, resamples), and lane ``j`` of quad ``q``
+    weighs row ``4 * q + j``. Only the scheme's real units from ``start`` on count.
+
+    The sums are the same on any hardware, but a block takes whichever form XLA runs fastest there.
     """
-    num_terms, small_steps = terms.shape[1], scheme._takes_small_steps(terms.shape[1])
-    most = (
-        SLAB // num_resamples
-        if small_steps
-        else hardware.tile_for(num_terms) // (4 * num_resamples)
+    num_terms = terms.shape[1]
+    small_steps = scheme._takes_small_steps(num_terms)
+    if small_steps:
+        most_quads = SLAB // num_resamples
+    else:
+        most_quads = hardware.tile_for(num_terms) // (4 * num_resamples)
+    least_units = min(scheme.size // 4, _SHORT_BLOCK) if scheme.size > _TINY_BLOCK else _TINY_BLOCK
+    num_blocks, quads_a_block = scheme._blocks(
+        min(most_quads, hardware.longest_sum // 4), least=least_units
     )
-    blocks, length = scheme._blocks(
-        min(most, hardware.longest_sum // 4),
-        least=min(scheme.size // 4, 512) if scheme.size > 64 else 64,
-    )
-
     folds = 1 < num_terms <= hardware.fused_terms
-    length = _FOLD * ceil_div(length, _FOLD) if folds else length
+    if folds:
+        quads_a_block = _FOLD * ceil_div(quads_a_block, _FOLD)
 
-    def draw_and_table(groups: Array) -> tuple[Callable[[], list[Array]], Array]:
-        rows = 4 * groups[None] + lax.iota(jnp.int32, 4)[:, None]
+    def draw_and_table(quads: Array) -> tuple[_DrawLanes, Array]:
+        """Return what draws these quads' weights, and their terms as (4, quads, terms + 1).
+
+        The last term is 1, and so sums the weights. A row that does not count is 0 throughout.
+        """
+        rows = 4 * quads[None] + lax.iota(jnp.int32, 4)[:, None]
         present = ((rows >= start) & (rows < scheme._num_units))[..., None]
         own = jnp.where(present, terms.at[rows].get(mode="clip"), 0)
         table = jnp.concatenate([own, present.astype(terms.dtype)], axis=-1)
-        return partial(weights_of, groups.astype(jnp.uint32)), table
+        return partial(weights_of, quads.astype(jnp.uint32)), table
 
     def block(number: Array) -> Array:
-        first = (number * length).astype(jnp.int32)
+        """Return one block's sums, or in small steps its products, which are summed later."""
+        first = (number * quads_a_block).astype(jnp.int32)
         if folds:
-            run = lax.iota(jnp.int32, length // _FOLD)
+            run = lax.iota(jnp.int32, quads_a_block // _FOLD)
             return _folded_sums([draw_and_table(first + i * len(run) + run) for i in range(_FOLD)])
-        draw, table = draw_and_table(first + lax.iota(jnp.int32, length))
+        draw, table = draw_and_table(first + lax.iota(jnp.int32, quads_a_block))
         if small_steps:
             return _products(draw, table)
-        return _fused_sums(draw, table, hardware) if num_terms == 1 else _stored_sums(draw, table)
+        if num_terms == 1:
+            return _fused_sums(draw, table, hardware)
+        return _stored_sums(draw, table)
 
+    units_a_block = 4 * quads_a_block
     if small_steps:
-        like = jnp.zeros((length, num_resamples), jnp.result_type(terms.dtype, 1j))
-        sums = sum_slabs(block, blocks, scheme.size // (4 * length), like)
+        like = jnp.zeros((quads_a_block, num_resamples), jnp.result_type(terms.dtype, 1j))
+        sums = sum_slabs(block, num_blocks, scheme.size // units_a_block, like)
         return jnp.stack([sums.real, sums.imag], axis=1)
     like = jnp.zeros((num_terms + 1, num_resamples), terms.dtype)
-    return sum_blocks(block, blocks, like, few=scheme.size <= 2**10 * length).T
+    return sum_blocks(block, num_blocks, like, few=scheme.size <= _FEW_BLOCKS * units_a_block).T
 
 
-def _products(draw: Callable[[], list[Array]], table: Array) -> Array:
+def _products(draw: _DrawLanes, table: Array) -> Array:
+    """Weigh a table of shape (4, quads, 2), and add up within each quad.
+
+    The result has shape (quads, resamples), with the two columns as its real and imaginary parts.
+    One complex output keeps both in one fusion, so that each quad is hashed once.
+    """
     lanes = [lane.astype(table.dtype) for lane in draw()]
-    # One complex output keeps both sums in one fusion, so each counter is hashed once.
-    return lax.complex(*(add_up(lanes[j] * table[j, :, k, None] for j in range(4)) for k in (0, 1)))
+
+    def weighted(column: int) -> Array:
+        return add_up(lanes[j] * table[j, :, column, None] for j in range(4))
+
+    return lax.complex(weighted(0), weighted(1))
 
 
-def _fused_sums(draw: Callable[[], list[Array]], table: Array, hardware: Hardware) -> Array:
+def _fused_sums(draw: _DrawLanes, table: Array, hardware: Hardware) -> Array:
+    """Return the weighted sums of a table of shape (4, quads, 2), with shape (2, resamples).
+
+    The weights are multiplied as they are drawn, and never written to memory.
+    """
     products = partial(_products, draw, table)
     sums = products().sum(0) if hardware.fuses_reductions else _add_rows(stored(products))
     return jnp.stack([sums.real, sums.imag])
 
 
-def _folded_sums(parts: list[tuple[Callable[[], list[Array]], Array]]) -> Array:
-    """A GPU fuses only one reduction with a hash. So each thread first adds up several hashes."""
-    terms = [(lane, table[j]) for draw, table in parts for j, lane in enumerate(draw())]
-    columns = range(parts[0][1].shape[-1])
-    folded = stored(lambda: [add_up(w * rows[:, k, None] for w, rows in terms) for k in columns])
-    return jnp.stack([column.sum(0) for column in folded])
+def _folded_sums(parts: list[tuple[_DrawLanes, Array]]) -> Array:
+    """Return the weighted sums of a few columns on a GPU, with shape (columns, resamples).
+
+    Each part has its weights and a table of shape (4, quads, columns). A GPU fuses only one
+    reduction with a hash, so the products must be stored. The parts are first added elementwise,
+    which leaves less to store.
+    """
+    lanes_and_rows: list[tuple[Array, Array]] = []
+    for draw, table in parts:
+        lanes_and_rows.extend((lane, table[j]) for j, lane in enumerate(draw()))
+    num_columns = parts[0][1].shape[-1]
+
+    def weighted(column: int) -> Array:
+        return add_up(lane * rows[:, column, None] for lane, rows in lanes_and_rows)
+
+    folded = stored(lambda: [weighted(column) for column in range(num_columns)])
+    return jnp.stack([products.sum(0) for products in folded])
 
 
 def _add_rows(rows: Array) -> Array:
-    """A CPU adds complex slices several times faster than it reduces a complex array."""
-    slices = min(len(rows), 16)
+    """Return ``rows.sum(0)`` for a complex array, by first adding equal slices of it.
+
+    A CPU adds complex slices several times faster than it reduces a complex array.
+    """
+    slices = min(len(rows), _SLICES)
     step = len(rows) // slices
     folded = stored(lambda: add_up(rows[i * step : (i + 1) * step] for i in range(slices)))
     return folded.sum(0) + rows[slices * step :].sum(0)
 
 
-def _stored_sums(draw: Callable[[], list[Array]], table: Array) -> Array:
+def _stored_sums(draw: _DrawLanes, table: Array) -> Array:
+    """Return the weighted sums of a table of shape (4, quads, columns), as (columns, resamples).
+
+    The weights are written to memory, and each lane then takes one matrix product.
+    """
     lanes = stored_lanes(draw)
     return add_up(matmul(table[j].T, lanes[j].astype(table.dtype)) for j in range(4))

@@ -1,4 +1,8 @@
-"""Weights that depend on a unit's id alone, so that no table of them need be kept."""
+"""Weights that depend on a unit's id alone, so that no table of them need be kept.
+
+A weight is a hash of the key, the number of the resample and the 64-bit id, turned into an Exp(1)
+or a Poisson(1) draw. The weights are independent, and are not normalised.
+"""
 
 from collections.abc import Callable
 
@@ -51,7 +55,11 @@ def _for_ids(
 
 
 def words_of_ids(ids: AnyArray) -> tuple[AnyArray, frozenset[str]]:
-    """Return each id's low and high 32-bit words, and whether ids came as numbers or numerals."""
+    """Return the ids as low and high 32-bit words, of shape (ids, 2), and their spellings.
+
+    The spellings tell whether ids came as numbers or as numerals in strings, so that a caller can
+    refuse a mixture of the two.
+    """
     if not is_traced(ids):
         codes, spellings = id_codes(np.asanyarray(ids))
         return as_words(codes, np.uint64), spellings
@@ -71,7 +79,8 @@ def law_of_a_weight(bayesian: bool) -> Callable[[Array], Array]:
 
 
 def weights_of_ids(stream: AnyArray, resamples: Array, words: AnyArray, bayesian: bool) -> Array:
-    """Draw a row of weights for each of these resamples, with a column for each id."""
+    """Draw weights of shape (resamples, ids), for ids in the form that ``words_of_ids`` gives."""
     low, high = jnp.asarray(words).T
     address = Address(stream, resamples[:, None], low)
-    return law_of_a_weight(bayesian)(address.words(Purpose.IDENTITY, high)[0])
+    random_word = address.words(Purpose.IDENTITY, high)[0]
+    return law_of_a_weight(bayesian)(random_word)

@@ -1,4 +1,10 @@
-"""The classical bootstrap of so many units that looking rows up would miss the cache."""
+"""The classical bootstrap of so many units that looking rows up would miss the cache.
+
+Given their total, independent Poisson counts are multinomial. So each unit (a row or a cluster)
+gets a Poisson count with a mean just under 1, and the rows can be summed in their order. The few
+draws that are then lacking, the *top-ups*, pick units by index. A *quad* is four consecutive units,
+or four consecutive draws, whose random words come from one hash.
+"""
 
 from functools import partial
 
@@ -15,27 +21,36 @@ from jaxboot.weights._dirichlet import Dirichlet, sums_over_lanes
 from jaxboot.weights._multinomial import Multinomial
 from jaxboot.weights._scheme import stored_lanes
 
-LONG = 2**16
+LONG = 2**16  # units, from which on this scheme takes the place of ``Multinomial``
 
 
 class LongMultinomial(Multinomial):
-    """It draws what ``Counts`` does, and sums the rows in their order as the Bayesian one does."""
+    """Multinomial counts, as Poisson counts and top-ups. They are those that ``Counts`` draws.
+
+    Its sums run through the rows as the Bayesian bootstrap's do, so it is padded and tiled alike.
+    """
 
     _capacity_for_sums = Dirichlet._capacity_for_sums  # type: ignore[assignment]
     _takes_small_steps = Dirichlet._takes_small_steps  # type: ignore[assignment]
     _resamples_a_tile = Dirichlet._resamples_a_tile  # type: ignore[assignment]
 
     def _top_ups(self, noise: Noise, lacking: Array, quads: Array) -> list[tuple[Array, Array]]:
-        """For each draw of a quad: the unit that it picks, and whether it is still needed."""
+        """Draw these quads of top-ups, for resamples that are ``lacking`` so many draws each.
+
+        Return four pairs, one for each draw of a quad: the unit that it picks, and whether it is
+        still needed. Each array has shape (quads, resamples).
+        """
         picks = partial(self._lanes, noise.stream, noise.lanes, quads[:, None], Purpose.TOP_UP)
         lanes = enumerate(stored_lanes(picks))
         return [(units, 4 * quads[:, None] + j < lacking) for j, units in lanes]
 
     @property
     def _num_top_up_quads(self) -> int:
+        """The most quads of top-ups that a resample may need."""
         return ceil_div(int(most_lacking(np.float64(self.size))), 4)
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
+        """Draw integer counts of shape (resamples, units)."""
         tails = poisson_tails(self._num_units)
         quads = lax.iota(jnp.int32, ceil_div(self.size, 4))[:, None]
 
@@ -43,9 +58,12 @@ class LongMultinomial(Multinomial):
             counts = poisson_counts(Address(noise.stream, noise.lanes, quads), 0, tails)
             return packed_counts(counts, quads, lambda places: places < self._num_units)
 
-        counts = stored(packed).T[..., None] >> 8 * lax.iota(jnp.int32, 4) & 255
-        counts = counts.reshape(len(noise), -1)[:, : self.size]
-        lacking, flat = self._num_units - counts.sum(1, dtype=jnp.int32), counts.ravel()
+        # Each word holds the counts of a quad in its four bytes.
+        words = stored(packed).T[..., None]
+        by_quad = (words >> (8 * lax.iota(jnp.int32, 4))) & 255
+        counts = by_quad.reshape(len(noise), -1)[:, : self.size]
+        lacking = self._num_units - counts.sum(1, dtype=jnp.int32)
+        flat = counts.ravel()
         row_starts = self.size * lax.iota(jnp.int32, len(noise))
         top_ups = self._top_ups(noise, lacking, lax.iota(jnp.int32, self._num_top_up_quads))
         for units, is_needed in top_ups:
@@ -53,18 +71,24 @@ class LongMultinomial(Multinomial):
         return flat.reshape(counts.shape)
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
+        """Return the weighted sums of ``terms``, and each resample's total weight.
+
+        ``terms`` has shape (units, terms), and the sums (resamples, terms). They are the sums under
+        the Poisson counts, plus the rows that the top-ups pick.
+        """
         tails = poisson_tails(self._num_units)
 
         def weights_of(quads: Array) -> list[Array]:
             counts = poisson_counts(Address(noise.stream, noise.lanes, quads[:, None]), 0, tails)
             return [count.astype(jnp.float32) for count in counts]
 
+        # The last column is the total of the Poisson counts.
         sums = sums_over_lanes(weights_of, len(noise), terms, hardware, self)
         lacking = self._num_units - sums[:, -1].round().astype(jnp.int32)
-        most = max(hardware.stored_tile // (4 * len(noise) * terms.shape[1]), 1)
-        blocks, length = even_split(self._num_top_up_quads, most)
+        most_quads = max(hardware.stored_tile // (4 * len(noise) * terms.shape[1]), 1)
+        num_blocks, length = even_split(self._num_top_up_quads, most_quads)
 
-        def block(number: Array) -> Array:
+        def sum_top_ups(number: Array) -> Array:
             quads = (number * length).astype(jnp.int32) + lax.iota(jnp.int32, length)
             rows = (
                 jnp.where(is_needed[..., None], take(terms, units), 0)
@@ -72,6 +96,6 @@ class LongMultinomial(Multinomial):
             )
             return add_up(rows).sum(0)
 
-        count = ceil_div(lacking.max(), 4 * length) if self._stops_early else blocks
-        whole = sums[:, :-1] + sum_blocks(block, count, sums[:, :-1], few=True)
+        num_needed = ceil_div(lacking.max(), 4 * length) if self._stops_early else num_blocks
+        whole = sums[:, :-1] + sum_blocks(sum_top_ups, num_needed, sums[:, :-1], few=True)
         return whole, jnp.full(len(noise), self._num_units, terms.dtype)

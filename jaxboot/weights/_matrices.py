@@ -1,4 +1,9 @@
-"""Whole matrices of weights, for code that wants them."""
+"""Whole matrices of Dirichlet or multinomial weights, for code that wants them.
+
+The bootstrap itself never holds such a matrix. Here it is filled a *tile*, or batch of resamples,
+at a time, so that the temporaries stay small. Each weight is a hash of the key's ``stream``, its
+resample and its column, so it does not depend on the tiling.
+"""
 
 from functools import partial
 
@@ -16,6 +21,11 @@ from jaxboot._core.types import AnyArray, default_float
 from jaxboot.random import Address, Key, Noise, Purpose, dirichlet_at, stream_of, to_exponential
 from jaxboot.weights._dirichlet import Dirichlet, exponential_lanes, sums_over_lanes
 from jaxboot.weights._multinomial import Multinomial
+
+# A tile of resamples whose totals alone are wanted is sized for this many weights of each.
+_WEIGHTS_A_RESAMPLE = 512
+# A GPU counts straight into the matrix, as far as 32 bits can number its cells.
+_MOST_CELLS_AT_ONCE = 2**30
 
 
 @entry_point
@@ -57,7 +67,9 @@ def multinomial(key: Key, n: int, num_resamples: int) -> Array:
 
 
 def _shape(n: int, num_resamples: int) -> tuple[int, int]:
-    n, num_resamples = whole_number("n", n), whole_number("num_resamples", num_resamples)
+    """Return both sizes as integers, or raise an error if one is invalid or the matrix too big."""
+    n = whole_number("n", n)
+    num_resamples = whole_number("num_resamples", num_resamples)
     advice = "jb.bootstrap and jb.bayesian_bootstrap never hold the matrix."
     check_size("The matrix of weights", n * num_resamples, 2**32, advice)
     return n, num_resamples
@@ -67,29 +79,36 @@ def _shape(n: int, num_resamples: int) -> tuple[int, int]:
 def _dirichlet(
     stream: AnyArray, alpha: AnyArray | None, n: int, num_resamples: int, dtype: DTypeLike
 ) -> Array:
+    """Draw Dirichlet(``alpha``) rows, in a matrix of shape (num_resamples, n).
+
+    With no ``alpha`` they are flat: Exp(1) draws divided by their row's total. A traced ``alpha``
+    that is not positive gives NaN.
+    """
+
     def tile(resamples: Array) -> Array:
         if alpha is None:
-            draws = (
-                Dirichlet(size=n).unnormalised(Noise(stream, resamples, first=True)).astype(dtype)
-            )
+            noise = Noise(stream, resamples, first=True)
+            draws = Dirichlet(size=n).unnormalised(noise).astype(dtype)
             # Stored, the totals let the product go straight into the whole matrix.
             return draws * stored(lambda: 1 / draws.sum(1, keepdims=True))
         address = Address(stream, resamples[:, None], lax.iota(jnp.uint32, n))
         return dirichlet_at(address, jnp.where(alpha > 0, alpha, jnp.nan).astype(dtype))
 
     def totals_of(hardware: Hardware, resamples: Array) -> Array:
-        noise, none = Noise(stream, resamples, first=True), jnp.zeros((n, 1), dtype)
+        """Add up the Exp(1) draws of each of these resamples, without storing them."""
+        noise = Noise(stream, resamples, first=True)
+        no_terms = jnp.zeros((n, 1), dtype)
         weights_of = partial(exponential_lanes, noise)
-        return sums_over_lanes(weights_of, len(noise), none, hardware, Dirichlet(size=n))[:, -1]
+        return sums_over_lanes(weights_of, len(noise), no_terms, hardware, Dirichlet(size=n))[:, -1]
 
     def whole(hardware: Hardware) -> Array:
         if alpha is not None or not hardware.fuses_reductions:
             return map_tiles(tile, num_resamples, hardware.stored_tile // n)
         # A GPU hashes twice for less than it takes to store the draws between the two passes.
-        totals = map_tiles(partial(totals_of, hardware), num_resamples, hardware.fused_tile // 512)
-        address = Address(
-            stream, lax.iota(jnp.uint32, num_resamples)[:, None], lax.iota(jnp.uint32, n)
-        )
+        resamples_a_tile = hardware.fused_tile // _WEIGHTS_A_RESAMPLE
+        totals = map_tiles(partial(totals_of, hardware), num_resamples, resamples_a_tile)
+        resamples = lax.iota(jnp.uint32, num_resamples)[:, None]
+        address = Address(stream, resamples, lax.iota(jnp.uint32, n))
         return to_exponential(address.word(Purpose.WEIGHT)) * stored(lambda: 1 / totals[:, None])
 
     return by_platform(whole)
@@ -97,12 +116,13 @@ def _dirichlet(
 
 @kernel("n", "num_resamples")
 def _multinomial(stream: AnyArray, n: int, num_resamples: int) -> Array:
+    """Count ``n`` uniform draws from ``n`` columns, in each of ``num_resamples`` rows."""
+
     def tile(resamples: Array) -> Array:
         return Multinomial(size=n).weights(Noise(stream, resamples, first=True), jnp.int32)
 
     def whole(hardware: Hardware) -> Array:
-        # A GPU counts straight into the matrix, as far as 32 bits can number its cells.
-        cells = 2**30 if hardware.fuses_reductions else hardware.stored_tile
+        cells = _MOST_CELLS_AT_ONCE if hardware.fuses_reductions else hardware.stored_tile
         return map_tiles(tile, num_resamples, cells // n)
 
     return by_platform(whole)

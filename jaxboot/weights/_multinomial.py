@@ -1,4 +1,17 @@
-"""The classical bootstrap: as many draws with replacement as there are units."""
+"""The classical bootstrap (Efron, 1979): as many draws with replacement as there are units.
+
+A *unit* is a row or a cluster. Most statistics need only a resample's sums of a table of *terms*,
+of shape (units, terms). For a narrow table the drawn rows are gathered and added up. For a wide one
+the draws are counted, and the counts multiply the table. All ways make the same draws.
+
+One hash gives four random words, so draws come in *quads*: quad ``q`` holds draws ``4 * q`` to ``4
+* q + 3``. *Lane* ``j`` is the array of the ``j``-th draws of many quads. (In ``noise.lanes`` the
+word means the numbers of the resamples in the current batch, or *tile*.)
+
+A scheme may be padded: ``size`` is then a capacity, and ``_num_units`` counts the real units. On a
+CPU its loops then *stop early*, at the last real draw. ``stored`` writes a value to memory, which
+stops XLA from fusing it into its consumers.
+"""
 
 from functools import partial
 
@@ -24,25 +37,44 @@ from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.random import Address, Noise, Purpose, index_below, to_index, unboosted_gamma
 from jaxboot.weights._scheme import Scheme, Switches, count, stored_indices, stored_lanes
 
+# A CPU counts up to this many of a resample's draws in one turn of its loop.
 _DRAWS_A_SCATTER = 2**18
+# Up to this many units, draws are counted by comparisons.
 _TINY = 12
+# A tile of resamples is sized for this many draws of each, since longer data is summed in blocks.
+_DRAWS_A_RESAMPLE = 512
+# An index takes more bits past the first of these capacities, and a longer product past the second.
+_GATHER_CAPACITIES = 2**12, 2**16 - 1, 2**20
+# Counts multiply a padded table in blocks, whose lengths these two bound.
+_LONGEST_PRODUCT = 2**13
+_SHORT_PRODUCT = 1024
+# Up to this many units, those blocks are few enough to add with no compensation for rounding.
+_MOST_UNCOMPENSATED = 2**18
 
 
 def _draws_a_block(num_terms: int, hardware: Hardware) -> int:
-    """A GPU holds their indices, so its tile is halved."""
-    return hardware.tile_for(num_terms) // (1 + hardware.fuses_reductions)
+    """Return how many draws to gather at once, over all the resamples of a tile."""
+    draws = hardware.tile_for(num_terms)
+    # A GPU holds their indices too, so its tile is halved.
+    return draws // 2 if hardware.fuses_reductions else draws
 
 
 class Multinomial(Scheme):
+    """Each resample picks as many units as there are, uniformly and with replacement."""
+
     _switches = Switches(plain=True, draws_ranks=True, pads=True)
 
     def _lanes(
-        self, stream: AnyArray, resamples: Array, groups: Array, purpose: Purpose = Purpose.INDEX
+        self, stream: AnyArray, resamples: Array, quads: Array, purpose: Purpose = Purpose.INDEX
     ) -> list[Array]:
-        """Draws ``4 * group`` to ``4 * group + 3``."""
-        words = Address(stream, resamples, groups).words(purpose)
-        size = self._num_units
-        return [to_index(words[j], words[(j + 1) % 4], size, self.size) for j in range(4)]
+        """Return four arrays of units, picked by draws ``4 * quads`` to ``4 * quads + 3``.
+
+        ``resamples`` and ``quads`` broadcast to the shape of each. An index that needs more than
+        32 random bits borrows them from the next word of its quad.
+        """
+        words = Address(stream, resamples, quads).words(purpose)
+        num_units = self._num_units
+        return [to_index(words[j], words[(j + 1) % 4], num_units, self.size) for j in range(4)]
 
     def indices(self, noise: Noise) -> Array:
         address = noise.address((len(noise), self.size))
@@ -52,34 +84,40 @@ class Multinomial(Scheme):
         return self._counts(noise.stream, noise.lanes, jnp.int32)
 
     def _counts(self, stream: AnyArray, resamples: Array, dtype: DTypeLike) -> Array:
+        """Count how often each resample draws each unit, with shape (resamples, units)."""
         if current_hardware().fuses_reductions:
             # One scatter with the hash fused into it makes one pass over the counts, not four.
             draws = lax.iota(jnp.int32, self.size)
             indices = index_below(self._num_units, self.size, stream, resamples[:, None], draws)
             return count(indices, self.size, self._used).astype(dtype)
-        blocks, length = self._blocks(_DRAWS_A_SCATTER // 4, least=128)
-        cells = len(resamples) * self.size
+        num_blocks, length = self._blocks(_DRAWS_A_SCATTER // 4, least=128)
+        num_cells = len(resamples) * self.size
         row_starts = self.size * lax.iota(jnp.int32, len(resamples))[:, None]
 
         def add_block(number: Array, counts: Array) -> Array:
-            groups = (jnp.int32(number) * length + lax.iota(jnp.int32, length))[None]
+            quads = (jnp.int32(number) * length + lax.iota(jnp.int32, length))[None]
 
-            def places() -> list[Array]:
-                lanes = enumerate(self._lanes(stream, resamples[:, None], groups))
+            def cells() -> list[Array]:
+                """Find each draw's cell in the flat counts. Surplus draws fall off the end."""
+                lanes = self._lanes(stream, resamples[:, None], quads)
                 return [
-                    jnp.where(4 * groups + j < self._num_units, row_starts + lane, cells)
-                    for j, lane in lanes
+                    jnp.where(4 * quads + j < self._num_units, row_starts + lane, num_cells)
+                    for j, lane in enumerate(lanes)
                 ]
 
             # One flat scatter is faster than a batch of them.
-            for lane in stored_lanes(places):
+            for lane in stored_lanes(cells):
                 counts = counts.at[lane.ravel()].add(1, mode="drop", wrap_negative_indices=False)
             return counts
 
-        return fori_loop(0, blocks, add_block, jnp.zeros(cells, dtype)).reshape(-1, self.size)
+        flat_counts = fori_loop(0, num_blocks, add_block, jnp.zeros(num_cells, dtype))
+        return flat_counts.reshape(-1, self.size)
 
     def _gathers(self, num_terms: int, hardware: Hardware) -> bool:
-        """On a CPU, counting costs as much as three gathers."""
+        """Tell whether gathering the drawn rows is faster than multiplying the table by counts.
+
+        On a CPU, counting costs as much as three gathers.
+        """
         return num_terms <= max(hardware.fused_terms, 2)
 
     def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
@@ -87,78 +125,93 @@ class Multinomial(Scheme):
             return roomy_capacity(self.size, (_TINY // 2, _TINY))
         if not hardware.stops_early:
             return tight_capacity(self.size, num_resamples)
-        # An index takes more bits past the first of these, and a longer product past the second.
-        steps = 2**12, 2**16 - 1, 2**20
-        return (
-            roomy_capacity(self.size, steps)
-            if self._gathers(num_terms, hardware)
-            else roomy_capacity(self.size)
-        )
+        if self._gathers(num_terms, hardware):
+            return roomy_capacity(self.size, _GATHER_CAPACITIES)
+        return roomy_capacity(self.size)
 
     def _takes_small_steps(self, num_terms: int) -> bool:
         return self._stops_early and self._gathers(num_terms, CPU)
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         if self._gathers(num_terms, hardware):
-            return _draws_a_block(num_terms, hardware) // min(self.size, 512)
+            return _draws_a_block(num_terms, hardware) // min(self.size, _DRAWS_A_RESAMPLE)
         return super()._resamples_a_tile(num_terms, hardware)
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
-        stream, resamples, size = noise.stream, noise.lanes, self._num_units
-        num_terms, totals = terms.shape[1], jnp.full(len(resamples), self._num_units, terms.dtype)
+        """Return each resample's sums, of shape (resamples, terms), and its number of draws."""
+        totals = jnp.full(len(noise.lanes), self._num_units, terms.dtype)
         if self.size <= _TINY:
-            # Counting gives a tiny sample's many equal resamples equal sums, in whatever order
-            # their rows were drawn. Comparisons count faster here than a scatter does.
-            units = lax.iota(jnp.int32, self.size)[:, None]
-            drawn = stored(
-                lambda: jnp.where(
-                    units < size, index_below(size, self.size, stream, resamples, units), -1
-                )
-            )
-            counts = add_up((row[None] == units).astype(terms.dtype) for row in drawn)
-            return matmul(jnp.where(units < size, terms, 0).T, counts).T, totals
-        if not self._gathers(num_terms, hardware):
-            return self._product(self._counts(stream, resamples, terms.dtype), terms), totals
-        if self._stops_early:
-            return self._gather_slabs(noise, terms), totals
-        most_groups = min(
-            _draws_a_block(num_terms, hardware) // (4 * len(resamples)), hardware.longest_sum // 4
-        )
-        blocks, length = even_split(ceil_div(self.size, 4), most_groups)
+            sums = self._tiny_sums(noise, terms)
+        elif not self._gathers(terms.shape[1], hardware):
+            sums = self._product(self._counts(noise.stream, noise.lanes, terms.dtype), terms)
+        elif self._stops_early:
+            sums = self._gather_slabs(noise, terms)
+        else:
+            sums = self._gather_blocks(noise, terms, hardware)
+        return sums, totals
+
+    def _tiny_sums(self, noise: Noise, terms: Array) -> Array:
+        """Return the sums of a tiny sample, of shape (resamples, terms), by way of counts.
+
+        Counting gives its many equal resamples equal sums, in whatever order their rows were
+        drawn. Comparisons count faster here than a scatter does.
+        """
+        num_units = self._num_units
+        units = lax.iota(jnp.int32, self.size)[:, None]
+
+        def draw() -> Array:
+            """Pick a unit for each draw and resample. Draws of padding are -1, and match none."""
+            picks = index_below(num_units, self.size, noise.stream, noise.lanes, units)
+            return jnp.where(units < num_units, picks, -1)
+
+        counts = add_up((picks[None] == units).astype(terms.dtype) for picks in stored(draw))
+        return matmul(jnp.where(units < num_units, terms, 0).T, counts).T
+
+    def _gather_blocks(self, noise: Noise, terms: Array, hardware: Hardware) -> Array:
+        """Add up the drawn rows in a loop of fixed length, giving shape (resamples, terms)."""
+        resamples = noise.lanes
+        num_terms = terms.shape[1]
+        quads_in_tile = _draws_a_block(num_terms, hardware) // (4 * len(resamples))
+        most_quads = min(quads_in_tile, hardware.longest_sum // 4)
+        num_blocks, length = even_split(ceil_div(self.size, 4), most_quads)
 
         def fused_block(number: Array) -> Array:
-            groups = (number * length + lax.iota(jnp.int32, length))[None]
-            lanes = self._lanes(stream, resamples[:, None], groups)
+            """Sum a block on a GPU, which gathers whole rows inside the reduction."""
+            quads = (number * length + lax.iota(jnp.int32, length))[None]
+            lanes = self._lanes(noise.stream, resamples[:, None], quads)
             if self.size <= 2**16:
                 # A GPU stores a hash that four gathers share, and these are half its size.
                 lanes = stored(lambda: [lane.astype(jnp.uint16) for lane in lanes])
             drawn = (
-                jnp.where((4 * groups + j < size)[..., None], take(terms, lanes[j]), 0)
-                for j in range(4)
+                jnp.where((4 * quads + j < self._num_units)[..., None], take(terms, lane), 0)
+                for j, lane in enumerate(lanes)
             )
             return add_up(drawn).sum(1)
 
         def stored_block(number: Array) -> Array:
-            groups = (number * length + lax.iota(jnp.int32, length))[:, None]
+            """Sum a block on a CPU, which stores each column's gathered values to reduce them."""
+            quads = (number * length + lax.iota(jnp.int32, length))[:, None]
 
             def gathered(column: int) -> Array:
                 # Sliced in here, the column fuses with the gather and is never copied.
-                lanes = self._lanes(stream, resamples, groups)
+                lanes = self._lanes(noise.stream, resamples, quads)
                 drawn = [take(terms[:, column], lane) for lane in lanes]
-                if 4 * blocks * length > self.size:
-                    drawn = [jnp.where(4 * groups + j < self.size, drawn[j], 0) for j in range(4)]
+                if 4 * num_blocks * length > self.size:
+                    drawn = [jnp.where(4 * quads + j < self.size, drawn[j], 0) for j in range(4)]
                 return add_up(drawn)
 
-            return jnp.stack([stored(partial(gathered, k)).sum(0) for k in range(num_terms)], 1)
+            sums = [stored(partial(gathered, column)).sum(0) for column in range(num_terms)]
+            return jnp.stack(sums, 1)
 
         block = fused_block if hardware.fuses_reductions else stored_block
-        sums = sum_blocks(block, blocks, jnp.zeros((len(resamples), num_terms), terms.dtype))
-        return sums, totals
+        return sum_blocks(block, num_blocks, jnp.zeros((len(resamples), num_terms), terms.dtype))
 
     def _product(self, counts: Array, terms: Array) -> Array:
+        """Return ``counts @ terms``, over the real units alone if the scheme is padded."""
         if self._used is None:
             return long_product(counts, terms)
-        blocks, length = self._blocks(2**13, 1, least=min(self.size // 2, 1024))
+        least = min(self.size // 2, _SHORT_PRODUCT)
+        num_blocks, length = self._blocks(_LONGEST_PRODUCT, unit=1, least=least)
 
         def block(number: Array) -> Array:
             # The last block may step back to fit, so its rows are told by their numbers.
@@ -169,44 +222,65 @@ class Multinomial(Scheme):
             return matmul(lax.dynamic_slice_in_dim(counts, start, length, axis=1), own)
 
         like = jnp.zeros((len(counts), terms.shape[1]), terms.dtype)
-        return sum_blocks(block, blocks, like, few=self.size <= 2**18)
+        return sum_blocks(block, num_blocks, like, few=self.size <= _MOST_UNCOMPENSATED)
 
     def _gather_slabs(self, noise: Noise, terms: Array) -> Array:
-        blocks, length = self._blocks(2 * SLAB // len(noise))
-        dtype = jnp.result_type(terms.dtype, 1j) if terms.shape[1] == 2 else terms.dtype
+        """Add up the drawn rows of one or two columns on a CPU, giving shape (resamples, terms).
+
+        The loop stops at the last real draw. Each turn takes a slab: a run of quads that is short
+        enough for its values to stay in the first-level cache.
+        """
+        num_slabs, length = self._blocks(2 * SLAB // len(noise))
+        # Two sums travel as one complex number, since one output keeps both in one fusion.
+        is_pair = terms.shape[1] == 2
+        dtype = jnp.result_type(terms.dtype, 1j) if is_pair else terms.dtype
 
         def slab(number: Array) -> Array:
-            groups = ((number * length).astype(jnp.int32) + lax.iota(jnp.int32, length))[:, None]
-            lanes = stored_indices(
-                partial(self._lanes, noise.stream, noise.lanes, groups), self.size
-            )
-            sums = [
-                add_up(
-                    jnp.where(4 * groups + j < self._used, take(column, lanes[j]), 0)
-                    for j in range(4)
-                )
-                for column in terms.T
-            ]
-            # One complex output keeps both sums in one fusion.
-            return lax.complex(*sums) if len(sums) == 2 else sums[0]
+            quads = ((number * length).astype(jnp.int32) + lax.iota(jnp.int32, length))[:, None]
+            draw = partial(self._lanes, noise.stream, noise.lanes, quads)
+            lanes = stored_indices(draw, self.size)
 
-        sums = sum_slabs(
-            slab, blocks, self.size // (4 * length), jnp.zeros((length, len(noise)), dtype)
-        )
-        return jnp.stack([sums.real, sums.imag], 1) if terms.shape[1] == 2 else sums[:, None]
+            def gathered(column: Array) -> Array:
+                return add_up(
+                    jnp.where(4 * quads + j < self._used, take(column, lane), 0)
+                    for j, lane in enumerate(lanes)
+                )
+
+            sums = [gathered(column) for column in terms.T]
+            return lax.complex(*sums) if is_pair else sums[0]
+
+        like = jnp.zeros((length, len(noise)), dtype)
+        sums = sum_slabs(slab, num_slabs, self.size // (4 * length), like)
+        return jnp.stack([sums.real, sums.imag], 1) if is_pair else sums[:, None]
 
     def _rank_law(self, levels: np.ndarray) -> PyTree:
-        """The gaps between the wanted order statistics, padded with zeros, and where each lies."""
-        below, above = (side(levels * (self.size - 1)).astype(int) for side in (np.floor, np.ceil))
-        wanted, room = np.union1d(below, above), 2 * len(levels)
+        """Describe the order statistics of a resample between which these quantiles lie.
+
+        Returns:
+            The gaps between the ranks of those order statistics, from before the first draw to
+            past the last; whether each lies in the lower half; and, with shape (2, levels), which
+            of them lie below and above each level. The first two are padded as if each level
+            needed two of its own, so that their shapes depend only on the number of levels.
+        """
+        positions = levels * (self.size - 1)
+        below = np.floor(positions).astype(int)
+        above = np.ceil(positions).astype(int)
+        wanted = np.union1d(below, above)
+        most_wanted = 2 * len(levels)
         gaps = np.diff(wanted, prepend=-1, append=self.size)
-        gaps = np.pad(gaps, (0, room + 1 - len(gaps))).astype(np.float32)
-        in_lower_half = np.resize(2 * wanted < self.size, room)
-        return gaps, in_lower_half, np.searchsorted(wanted, [below, above]).astype(np.int32)
+        padded_gaps = np.pad(gaps, (0, most_wanted + 1 - len(gaps))).astype(np.float32)
+        in_lower_half = np.resize(2 * wanted < self.size, most_wanted)
+        return padded_gaps, in_lower_half, np.searchsorted(wanted, [below, above]).astype(np.int32)
 
     def _quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
-        """A resample's sorted indices are sorted uniform draws, scaled, with gamma gaps."""
-        (shapes, in_lower_half, places), size = law, self._num_units
+        """Draw the ranks in the sorted data of the values below and above each quantile.
+
+        A resample's sorted indices are sorted uniform draws, times the size and rounded down. The
+        spacings of uniform order statistics are normalised gamma draws, whose shapes are the gaps
+        in rank, so a few of those replace the whole resample. Both results are (resamples, levels).
+        """
+        shapes, in_lower_half, places = law
+        size = self._num_units
         address = Address(noise.stream, noise.lanes, lax.iota(jnp.uint32, len(shapes))[:, None])
         gaps = jnp.where(shapes[:, None] > 0, unboosted_gamma(address, shapes[:, None]), 0)
         gaps *= jnp.float32(size) / gaps.sum(0, keepdims=True)

@@ -1,4 +1,17 @@
-"""What the engine asks of a way to draw weights."""
+"""The base class of all ways to draw a resample, and what the bootstrap may ask of one.
+
+A resample is a row of weights, one for each *unit*: a row of the data, or a cluster of rows. Most
+statistics need only weighted sums of a table of *terms*, which has a row for each unit and a column
+for each quantity to be summed. Resamples are drawn a *tile*, or batch, at a time, and a ``Noise``
+holds the random stream and the numbers of the tile's resamples.
+
+Outside ``jit``, a built-in scheme is *padded* with units of weight 0 to one of a few capacities, so
+that data of many sizes shares one compiled kernel. On a CPU its loops then *stop early*, at the
+last real unit.
+
+One hash gives four random words, so draws come in *quads*: quad ``q`` holds draws ``4 * q`` to ``4
+* q + 3``. The four arrays that hold the first to the fourth draw of many quads are *lanes*.
+"""
 
 from collections.abc import Callable
 from dataclasses import field
@@ -18,15 +31,21 @@ from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, Count, OptionalArray, PyTree
 from jaxboot.random import Noise
 
+# Where loops stop early, a large capacity is cut into this many blocks or more.
+_BLOCKS_A_CAPACITY = 32
+# A tile that outgrows the cache for the sake of a wide table stays within both of these.
+_WIDE_TILE_RESAMPLES = 32
+_WIDE_TILE_WEIGHTS = 2**24
+
 
 class Switches(NamedTuple):
-    """What lets the engine take shortcuts with a built-in scheme."""
+    """Facts about a built-in scheme that let the bootstrap take shortcuts with it."""
 
     plain: bool = False  # whether replicates vary as the rows do, so that float32 resolves them
     smooth: bool = False  # whether every unit always has some weight
     draws_ranks: bool = False  # whether it can draw a quantile's ranks with no weights
     pads: bool = False  # whether it gives padded units no weight
-    extra_cost: int = 0  # of drawing a unit's weight, in weights of a fused mean
+    extra_cost: int = 0  # of drawing a unit's weight, on the scale of ``_cost_of_sums``
 
 
 class Scheme(Tree):
@@ -50,21 +69,26 @@ class Scheme(Tree):
     _stops_early: bool = field(default=False, kw_only=True, repr=False)
 
     def indices(self, noise: Noise) -> Array:
-        """The units that each resample picks, from 0 up to ``size``, one resample a row."""
+        """Return the units that each resample picks, from 0 up to ``size``, one resample a row."""
         raise NotImplementedError(f"{type(self).__name__} must define indices or weights.")
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
-        """One resample a row: integer counts, or floats of type ``dtype`` that average 1."""
+        """Return a row for each resample: integer counts, or ``dtype`` floats that average 1."""
         return count(self.indices(noise), self.size, self._used)
 
     def rescaling(self) -> float | None:
-        """What multiplies each replicate's distance from the estimate, if anything."""
+        """Return what multiplies each replicate's distance from the estimate, if anything."""
         return None
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
-        """``weights @ terms``, and each row's total weight. Replace it if there is a faster way."""
+        """Return ``weights @ terms``, and each resample's total weight.
+
+        ``terms`` has shape (units, terms), and the results (resamples, terms) and (resamples,).
+        Replace this method if there is a faster way than to form the weights.
+        """
         weights = self.weights(noise, terms.dtype)
-        terms = terms if self._used is None else jnp.where(self._present[:, None], terms, 0)
+        if self._used is not None:
+            terms = jnp.where(self._present[:, None], terms, 0)
         return long_product(weights, terms), weights.sum(1).astype(terms.dtype)
 
     # What the rest of the bootstrap may ask. These defaults suit independent, equal units.
@@ -78,52 +102,62 @@ class Scheme(Tree):
 
     @property
     def _num_units(self) -> Count:
+        """The number of real units, which leaves out any padding."""
         return self.size if self._used is None else self._used
 
     @property
     def _present(self) -> AnyArray:
+        """A mask of length ``size`` that is true for real units, and false for padding."""
         return np.arange(self.size, dtype=np.int32) < self._num_units
 
     def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
+        """Return the number of units to which an eager call pads the scheme for ``sums``."""
         return tight_capacity(self.size, num_resamples)
 
     def _by_unit(self, noise: Noise, dtype: DTypeLike) -> Array:
-        """Give its weights with a row for each unit, on any scale if they are floats."""
+        """Draw weights of shape (units, resamples). If they are floats, any scale will do."""
         return self.weights(noise, dtype).T
 
     def _for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> Self:
-        """Return it padded for ``sums`` in an eager call."""
+        """Return the scheme padded as suits ``sums`` in an eager call."""
         return self._padded(self._capacity_for_sums(num_terms, num_resamples, hardware), hardware)
 
     def _cost_of_sums(self, num_terms: int) -> int:
-        """Estimate the work of one resample's ``sums``, in weights of a fused mean."""
-        a_unit = min(num_terms, 4 + num_terms // 16) + self._switches.extra_cost
-        return int(self._num_units) * a_unit
+        """Estimate the work of one resample's ``sums``, where drawing and adding a weight is 1."""
+        # Past a few terms the sums are a matrix product, in which a further term costs little.
+        cost_of_terms = min(num_terms, 4 + num_terms // 16)
+        return int(self._num_units) * (cost_of_terms + self._switches.extra_cost)
 
     def _padded(self, capacity: int, hardware: Hardware) -> Self:
-        """The same draws, from a kernel that serves any number of units up to ``capacity``."""
+        """Return a scheme with the same draws, whose kernel serves up to ``capacity`` units."""
         return self._replace(
             size=capacity, _used=np.int32(self.size), _stops_early=hardware.stops_early
         )
 
     def _blocks(self, most: int, unit: int = 4, least: int = 64) -> tuple[Count, int]:
-        """How many blocks cover the units, and their length, in groups of ``unit``.
+        """Divide the units into equal blocks for a loop, and return their number and length.
 
-        Where loops stop early, a block has ``least`` units or a small share of the capacity, so
-        that the last holds little padding.
+        The length counts groups of ``unit`` consecutive units, by default quads, and is about
+        ``most`` at most. Where loops stop early, the number of blocks may be traced and covers only
+        the real units. A block then has ``least`` units or a small share of the capacity, so that
+        the last one holds little padding.
         """
-        groups = ceil_div(self.size, unit)
+        num_groups = ceil_div(self.size, unit)
         if not self._stops_early:
-            return even_split(groups, most)
-        length = max(min(most, max(groups // 32, least // unit), groups), 1)
-        return (1 if length == groups else ceil_div(self._used, unit * length)), length
+            return even_split(num_groups, most)
+        preferred = max(num_groups // _BLOCKS_A_CAPACITY, least // unit)
+        length = max(min(most, preferred, num_groups), 1)
+        if length == num_groups:
+            return 1, length
+        return ceil_div(self._used, unit * length), length
 
     def _takes_small_steps(self, num_terms: int) -> bool:
-        """Whether its sums come in steps too short to share among cores."""
+        """Tell whether ``sums`` loops over steps that are too short to share among cores."""
         return False
 
     @property
     def _picks_units(self) -> bool:
+        """Whether the scheme defines ``indices``, so that a resample can be a list of units."""
         return type(self).indices is not Scheme.indices
 
     @property
@@ -133,73 +167,104 @@ class Scheme(Tree):
 
     @property
     def _table(self) -> OptionalArray:
-        """How many observations each unit stands for, unless all stand for one."""
+        """The frequencies: how many observations each unit stands for. None means one each."""
         return None
 
     @property
     def _observed(self) -> AnyArray:
-        """The integer weights that give the data itself."""
+        """The integer weight of each unit in the data itself, which is 0 for padding."""
         if self._table is not None:
             return self._table
-        return (
-            np.ones(self.size, np.int32) if self._used is None else self._present.astype(np.int32)
-        )
+        if self._used is None:
+            return np.ones(self.size, np.int32)
+        return self._present.astype(np.int32)
 
     def _stratification(self) -> tuple[AnyArray, int]:
-        """Each unit's stratum, and the number of strata."""
+        """Return each unit's stratum, and the number of strata."""
         return np.zeros(self.size, np.int32), 1
 
     def _rank_law(self, levels: np.ndarray) -> PyTree:
-        """Arrays for ``quantile_ranks``. Their shapes depend only on the number of levels."""
+        """Return the parameters from which ``_quantile_ranks`` draws, for these rising levels.
+
+        Their shapes depend only on the number of levels, so that all sizes share a kernel.
+        """
         raise NotImplementedError
 
     def _quantile_ranks(self, noise: Noise, law: PyTree) -> tuple[Array, Array]:
-        """The ranks in the data of each resample's values on either side of each level."""
+        """Draw where each resample's quantiles lie in the sorted data, without forming weights.
+
+        The two arrays, of shape (resamples, levels), hold the ranks of the values just below and
+        just above each quantile.
+        """
         raise NotImplementedError
 
     def _jackknife_order(self, length: int) -> tuple[AnyArray, int]:
-        """The units in an order whose runs may be left out together, and the length of a run."""
+        """Order the units so that a grouped jackknife may leave out runs of them together.
+
+        Return that order and the length of a run, which a scheme may change from the ``length``
+        asked for. Runs of independent units are random, since the data may be sorted.
+        """
         units = np.arange(self.size, dtype=np.int32)
-        return (np.random.default_rng(0).permutation(units) if length > 1 else units), length
+        if length > 1:
+            return np.random.default_rng(0).permutation(units), length
+        return units, length
 
     def _jackknife_groups(self, most: int, xp: ModuleType = np) -> AnyArray:
-        """Give the units to leave out together: one each, unless that takes over ``most`` turns."""
+        """Return the units that each turn of the jackknife leaves out, in a row for each turn.
+
+        A turn leaves out one unit, unless that would take over ``most`` turns. Units that do not
+        fill a last row are never left out.
+        """
         units, length = self._jackknife_order(ceil_div(self.size, most))
         if length == 1:  # in a trace, NumPy's numbers would be a constant as long as the data
             return xp.arange(self.size, dtype=np.int32)[:, None]
         return units[: self.size - self.size % length].reshape(-1, length)
 
     def _plug_in(self) -> Self:
-        """The textbook's form of an unbiased scheme."""
+        """Return the textbook's form of the scheme, which has no correction of the variance."""
         return self
 
     def _check_studentizable(self, weighted: bool) -> None:
+        """Raise an error if the scheme allows no studentized interval.
+
+        ``weighted`` says whether the statistic takes weights, and not resampled rows.
+        """
         if self.rescaling() is not None:
             raise ValueError(f"{type(self).__name__} rescales, so it has no studentized interval.")
 
     def _warnings(self, unit: str) -> tuple[str, ...]:
+        """Return any warnings about the design, in which a unit is called by the word ``unit``."""
         return ()
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
-        """How many resamples to hand to ``sums`` at once."""
+        """Return how many resamples to hand to ``sums`` at once."""
+        by_cache = hardware.stored_tile // (self.size + num_terms)
         # A wide table is read once a tile, so that read is worth a tile past the cache.
-        wide = min(num_terms, 32, 2**24 // self.size)
-        return max(hardware.stored_tile // (self.size + num_terms), wide, 1)
+        by_width = min(num_terms, _WIDE_TILE_RESAMPLES, _WIDE_TILE_WEIGHTS // self.size)
+        return max(by_cache, by_width, 1)
 
 
 def count(indices: Array, size: int, used: Count = None) -> Array:
-    """How often each row of ``indices`` holds each unit, among its first ``used`` entries."""
-    flat = indices + size * lax.iota(jnp.int32, len(indices))[:, None]
+    """Count how often each row of ``indices`` holds each of ``size`` units.
+
+    The result has shape (rows, size). With ``used``, only that many entries of a row are counted.
+    """
+    num_rows = len(indices)
+    num_cells = num_rows * size
+    cells = indices + size * lax.iota(jnp.int32, num_rows)[:, None]
     if used is not None:
-        flat = jnp.where(lax.iota(jnp.int32, flat.shape[1]) < used, flat, len(indices) * size)
-    counts = jnp.zeros(len(indices) * size, jnp.int32).at[flat.ravel()]
-    return counts.add(1, mode="drop", wrap_negative_indices=False).reshape(-1, size)
+        # The other entries are sent past the end, where the scatter drops them.
+        cells = jnp.where(lax.iota(jnp.int32, cells.shape[1]) < used, cells, num_cells)
+    counts = jnp.zeros(num_cells, jnp.int32)
+    counts = counts.at[cells.ravel()].add(1, mode="drop", wrap_negative_indices=False)
+    return counts.reshape(-1, size)
 
 
 def stored_lanes(draw: Callable[[], list[Array]]) -> list[Array]:
-    """Write to memory four 32-bit arrays that share a hash.
+    """Return ``draw()``, four 32-bit arrays that share a hash, written to memory.
 
-    A CPU fusion has one output, so as two complex arrays they repeat the hash only twice.
+    That keeps XLA from fusing the hash into each of its consumers. A CPU fusion has one output, so
+    four arrays would repeat the hash four times. As two complex arrays they repeat it only twice.
     """
     dtype = jax.eval_shape(draw)[0].dtype
 
@@ -213,19 +278,23 @@ def stored_lanes(draw: Callable[[], list[Array]]) -> list[Array]:
 
 
 def stored_indices(draw: Callable[[], list[Array]], bound: int) -> list[Array]:
-    """Write to memory four arrays of indices under ``bound``, which share a hash.
+    """Return ``draw()``, four arrays of indices under ``bound``, written to memory.
 
-    A CPU with no fast gather would not vectorise a hash that is fused with one.
+    The four share a hash, and a CPU with no fast gather would not vectorise a hash that is fused
+    with one. Four 16-bit indices fit one complex number, so that one fusion hashes them once.
     """
     if bound > 2**16:
         return stored_lanes(draw)
 
     def packed() -> Array:
-        """Four short indices fit one complex number, so that one fusion hashes them once."""
         a, b, c, d = draw()
-        pairs = (lax.bitcast_convert_type(x | y << 16, jnp.float32) for x, y in ((a, b), (c, d)))
-        return lax.complex(*pairs)
+        real = lax.bitcast_convert_type(a | (b << 16), jnp.float32)
+        imaginary = lax.bitcast_convert_type(c | (d << 16), jnp.float32)
+        return lax.complex(real, imaginary)
 
-    both = stored(packed)
-    pairs = (lax.bitcast_convert_type(half, jnp.int32) for half in (both.real, both.imag))
-    return [pair >> shift & 0xFFFF for pair in pairs for shift in (0, 16)]
+    all_four = stored(packed)
+    lanes = []
+    for part in (all_four.real, all_four.imag):
+        pair = lax.bitcast_convert_type(part, jnp.int32)
+        lanes.extend((pair >> shift) & 0xFFFF for shift in (0, 16))
+    return lanes

@@ -1,4 +1,15 @@
-"""The Bayesian bootstrap within segments."""
+"""The Bayesian bootstrap within segments.
+
+A *segment* is a set of units (rows or clusters) that is resampled apart, such as a stratum. A unit
+may stand for several observations. A *heavy* unit stands for many, and gets one gamma draw. The
+observations of the other units are *light*, and get an exponential draw each. A resample may leave
+one observation of each segment out, which then has no weight. An observation's *place* is its
+number within its segment.
+
+Statistics need weighted sums of a table of *terms*, of shape (units, terms). A *quad* is four
+consecutive light observations that share a hash, a *lane* holds one of the four for many quads, and
+a *slab* is a run of quads. ``_segments.py`` has the layout, and the loops over slabs.
+"""
 
 from functools import partial
 
@@ -25,7 +36,9 @@ class SegmentDirichlet(Segments):
     _switches = Switches(smooth=True, pads=True, extra_cost=8)
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
-        segments, parts = self._every_segment(noise), []
+        """Draw weights of shape (resamples, units), which add up to each segment's total."""
+        segments = self._every_segment(noise)
+        parts = []
         if self.heavy is not None:
             gammas = self._all_heavy(noise, segments, dtype)
             parts.append(group_sums(gammas, self.heavy.units, self.size))
@@ -34,17 +47,23 @@ class SegmentDirichlet(Segments):
         draws = add_up(parts)
         sums = group_sums(draws, self.strata, self.num_strata)
         factors = segments.total.astype(dtype) / jnp.where(sums > 0, sums, 1)
-        return (draws * (factors if self.num_strata == 1 else take(factors, self.strata))).T
+        unit_factors = factors if self.num_strata == 1 else take(factors, self.strata)
+        return (draws * unit_factors).T
 
     def _light_weights(self, noise: Noise, segments: Segment) -> Array:
-        """Give each unit the sum of its light observations' weights, a column a resample."""
-        owners, places, exists = jnp.asarray(self.strata), self.places, self._present
-        if self.frequencies is not None:
-            owners = take(owners, self.light.units)
+        """Draw the sum of each unit's light Exp(1) weights, with shape (units, resamples)."""
+        # Each observation has a segment that owns it, and a place there, unless it is padding.
+        if self.frequencies is None:
+            owners = jnp.asarray(self.strata)
+            places = self.places
+            exists = self._present
+        else:
+            owners = take(self.strata, self.light.units)
             numbers = lax.iota(jnp.int32, len(owners))
             places = numbers - take(self.light.starts, owners)
             exists = numbers < self.light.lengths.sum()
-        own, places = segments.each(owners), jnp.asarray(places)[:, None]
+        own = segments.each(owners)
+        places = jnp.asarray(places)[:, None]
 
         def draw() -> Array:
             word = Address(own.stream, noise.lanes, places).word(Purpose.WEIGHT, 0, own.number)
@@ -55,27 +74,38 @@ class SegmentDirichlet(Segments):
         return group_sums(stored(draw), self.light.units, self.size)
 
     def _heavy_weight(
-        self, noise: Noise, segment: Segment, cells: Array, dtype: DTypeLike
+        self, noise: Noise, segment: Segment, numbers: Array, dtype: DTypeLike
     ) -> Array:
-        mass = self._remaining(segment, take(self.heavy.units, cells)).astype(dtype)
-        address = Address(segment.stream, noise.lanes, take(self.heavy.columns, cells)[..., None])
-        return jnp.where(mass > 0, unboosted_gamma(address, mass), 0)
+        """Draw Gamma(frequency) for the heavy units with these numbers, with resamples last.
+
+        An observation that is left out does not count in its unit's frequency.
+        """
+        frequency = self._remaining(segment, take(self.heavy.units, numbers)).astype(dtype)
+        address = Address(segment.stream, noise.lanes, take(self.heavy.columns, numbers)[..., None])
+        return jnp.where(frequency > 0, unboosted_gamma(address, frequency), 0)
 
     def _all_heavy(self, noise: Noise, segments: Segment, dtype: DTypeLike) -> Array:
-        cells = lax.iota(jnp.int32, len(self.heavy.units))
+        """Draw gamma weights of shape (heavy units, resamples), which are 0 for padding."""
+        numbers = lax.iota(jnp.int32, len(self.heavy.units))
         own = segments.each(take(self.strata, self.heavy.units))
-        weights = self._heavy_weight(noise, own, cells, dtype)
-        return jnp.where(cells[:, None] < self.heavy.bounds[-1], weights, 0)
+        weights = self._heavy_weight(noise, own, numbers, dtype)
+        return jnp.where(numbers[:, None] < self.heavy.bounds[-1], weights, 0)
 
     def _light_sums(self, noise: Noise, terms: Array, segment: Segment, quads: Array) -> Array:
-        """Weigh a table whose last column is of ones. Two sums come as one complex number."""
+        """Return each quad's sums under Exp(1) weights, with shape (..., resamples, columns).
+
+        ``terms`` has a row for each light observation, and a last column of ones. If it has just
+        two columns, their sums come as one complex column.
+        """
         words = Address(segment.stream, noise.lanes, quads).words(Purpose.WEIGHT, segment.number)
         places = [4 * quads + j for j in range(4)]
         rows = [terms.at[segment.start + place].get(mode="clip") for place in places]
 
         def weights() -> list[Array]:
             pairs = zip(words, places, strict=True)
-            return [jnp.where(segment.keeps(i), to_exponential(word), 0) for word, i in pairs]
+            return [
+                jnp.where(segment.keeps(place), to_exponential(word), 0) for word, place in pairs
+            ]
 
         def sums(lanes: list[Array], column: int) -> Array:
             pairs = zip(lanes, rows, strict=True)
@@ -87,46 +117,61 @@ class SegmentDirichlet(Segments):
         return add_up(lane.astype(terms.dtype)[..., None] * row for lane, row in pairs)
 
     def _sums_of_segment(self, noise: Noise, terms: Array, light: Array, number: Array) -> Array:
+        """Return the weighted sums of segment ``number``, with shape (resamples, terms).
+
+        ``light`` is the ``_light_table`` of the terms. A further column sums the raw weights, by
+        which the other sums are normalised at the end.
+        """
         segment = self._segment(noise, number)
         sums = jnp.zeros((len(noise), terms.shape[1] + 1), terms.dtype)
 
-        def add_heavy(cell: Array, sums: Array) -> Array:
-            row = _with_ones(take(terms, take(self.heavy.units, cell)))
-            return sums + self._heavy_weight(noise, segment, cell, terms.dtype)[:, None] * row
+        def add_heavy(heavy_number: Array, sums: Array) -> Array:
+            row = _with_ones(take(terms, take(self.heavy.units, heavy_number)))
+            weight = self._heavy_weight(noise, segment, heavy_number, terms.dtype)
+            return sums + weight[:, None] * row
 
         if self.light is not None:
             sums_of = partial(self._light_sums, noise, light)
             like = lax.complex(sums[:, :1], sums[:, 1:]) if terms.shape[1] == 1 else sums
             sums = _as_real(self._slabs_in_turn(sums_of, segment, segment.length.max(), like))
         if self.heavy is not None:
-            first, last = take(self.heavy.bounds, number), take(self.heavy.bounds, number + 1)
+            first = take(self.heavy.bounds, number)
+            last = take(self.heavy.bounds, number + 1)
             sums = fori_loop(first, last, add_heavy, sums)
         return _scaled(sums, segment.total)
 
     def _light_table(self, terms: Array) -> Array:
+        """Return a row of terms for each light observation, and a 1 that sums its weight."""
         return _with_ones(super()._light_table(terms))
 
     def _sums_at_once(self, noise: Noise, terms: Array, light: Array, hardware: Hardware) -> Array:
-        segments, parts = self._every_segment(noise), []
+        """Return every segment's weighted sums, with shape (segments, resamples, terms)."""
+        segments = self._every_segment(noise)
+        parts = []
         if self.heavy is not None:
             gammas = self._all_heavy(noise, segments, terms.dtype)
             parts.append(self._heavy_sums(gammas, _with_ones(terms)))
         if self.light is not None:
             sums_of = partial(self._light_sums, noise, light)
-            values = 2 * len(noise) * light.shape[1]
-            parts.append(_as_real(self._slabs_at_once(sums_of, segments, values, hardware)))
+            values_a_quad = 2 * len(noise) * light.shape[1]
+            parts.append(_as_real(self._slabs_at_once(sums_of, segments, values_a_quad, hardware)))
         return _scaled(add_up(parts), segments.total)
 
 
 def _with_ones(terms: Array) -> Array:
+    """Append a column of ones, whose weighted sum is the sum of the weights."""
     return jnp.concatenate([terms, jnp.ones_like(terms[..., :1])], -1)
 
 
 def _as_real(sums: Array) -> Array:
+    """Unpack a complex column of sums into two real columns. Real sums stay as they are."""
     return jnp.concatenate([sums.real, sums.imag], -1) if jnp.iscomplexobj(sums) else sums
 
 
 def _scaled(sums: Array, total: Array) -> Array:
-    """Scale sums, the last of which is of the weights, so that the weights add up to ``total``."""
+    """Normalise weighted sums, as if their weights had added up to ``total``.
+
+    The last column of ``sums`` is the sum of the raw weights, and is dropped.
+    """
     weight = sums[..., -1:]
     return sums[..., :-1] * (total.astype(sums.dtype)[..., None] / jnp.where(weight > 0, weight, 1))

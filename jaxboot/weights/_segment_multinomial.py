@@ -1,4 +1,15 @@
-"""The classical bootstrap within segments."""
+"""The classical bootstrap within segments.
+
+A *segment* is a set of units (rows or clusters) that is resampled apart, such as a stratum. A unit
+may stand for several observations. A *heavy* unit stands for many, and gets one binomial draw. The
+observations of the other units are *light*, and are picked one by one. An observation's *place* is
+its number within its segment, where the light ones come first. A resample may leave one observation
+of each segment out, and then makes all the segment's draws from the rest.
+
+Statistics need weighted sums of a table of *terms*, of shape (units, terms). A *quad* is four draws
+that share a hash, and a *slab* is a run of quads within one segment. ``_segments.py`` has the
+layout, and the loops over slabs.
+"""
 
 from functools import partial
 
@@ -24,17 +35,23 @@ class SegmentMultinomial(Segments):
     """
 
     def indices(self, noise: Noise) -> Array:
-        """Only units that are single observations have them. Each one's place is its draw."""
+        """Replace each unit by a draw from its segment, giving shape (resamples, units).
+
+        This serves only units that are single observations. The draw that replaces a unit is the
+        one whose number is that unit's place.
+        """
         segments = self._every_segment(noise).each(jnp.asarray(self.strata))
         address = Address(segments.stream, noise.lanes, jnp.asarray(self.places)[:, None])
 
         def picks() -> Array:
-            word, spare = (address.word(Purpose.INDEX, i, segments.number) for i in range(2))
+            word = address.word(Purpose.INDEX, 0, segments.number)
+            spare = address.word(Purpose.INDEX, 1, segments.number)
             return segments.start + self._offset(segments, word, spare)
 
         return take(self.light.units, stored(picks)).T
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
+        """Count how often each resample draws each unit, with shape (resamples, units)."""
         segments = self._every_segment(noise)
         counts = jnp.zeros((len(noise), self.size), self.totals.dtype)
         if self.heavy is not None:
@@ -42,11 +59,14 @@ class SegmentMultinomial(Segments):
             counts = counts.at[:, self.heavy.units].add(drawn.T)
         if self.light is None:
             return counts
-        slabs, step = self.light.slabs, self.light.quads_a_slab
+        slabs = self.light.slabs
+        step = self.light.quads_a_slab
         own = segments.each(jnp.asarray(slabs.segments)[:, None])
         quads = (jnp.asarray(slabs.first_quads)[:, None] + lax.iota(jnp.int32, step))[..., None]
-        row_starts, flat = self.size * lax.iota(jnp.int32, len(noise)), counts.ravel()
+        row_starts = self.size * lax.iota(jnp.int32, len(noise))
+        flat = counts.ravel()
         for picks, is_drawn in self.picks(noise, own, quads):
+            # A surplus draw is sent past the end, where the scatter drops it.
             cells = jnp.where(is_drawn, row_starts + take(self.light.units, picks), len(flat))
             flat = flat.at[cells.ravel()].add(1, mode="drop", wrap_negative_indices=False)
         return flat.reshape(counts.shape)
@@ -54,7 +74,11 @@ class SegmentMultinomial(Segments):
     def picks(
         self, noise: Noise, segment: Segment, quads: Array, purpose: Purpose = Purpose.INDEX
     ) -> list[tuple[Array, Array]]:
-        """For each draw of a quad: the light observation that it picks, and whether it counts."""
+        """Pick light observations of the segment, with the draws of these ``quads``.
+
+        Return four pairs, one for each draw of a quad: the position of its pick among all light
+        observations, and whether the segment needs that draw. Resamples lie along the last axis.
+        """
 
         def offsets() -> list[Array]:
             words = Address(segment.stream, noise.lanes, quads).words(purpose, segment.number)
@@ -65,84 +89,114 @@ class SegmentMultinomial(Segments):
         return [(segment.start + offset, 4 * quads + j < num_draws) for j, offset in lanes]
 
     def _offset(self, segment: Segment, word: Array, spare: Array) -> Array:
-        """A short segment needs no spare word, and so draws as a sample of its own does."""
-        length, left_out = segment.length, segment.left_out
+        """Turn random words into the place of a uniform light observation that is not left out.
+
+        ``spare`` gives a long segment further bits. A short one does not use them, and so draws as
+        a sample of its own does.
+        """
+        length = segment.length
+        left_out = segment.left_out
         if left_out is None:
             return to_index(word, spare, length, self.light.longest, length)
-        choices = length - ((left_out >= 0) & (left_out < length)).astype(length.dtype)
-        offset = to_index(word, spare, choices, self.light.longest, length)
+        omits_a_light_one = (left_out >= 0) & (left_out < length)
+        num_choices = length - omits_a_light_one.astype(length.dtype)
+        offset = to_index(word, spare, num_choices, self.light.longest, length)
         # The last observation stands in for the one that is left out.
-        return jnp.where(offset == left_out, choices, offset)
+        return jnp.where(offset == left_out, num_choices, offset)
 
     def _heavy_count(
         self, noise: Noise, segment: Segment, number: Array, trials: Array, dtype: DTypeLike
     ) -> Array:
-        """Draw one heavy unit's share of the ``trials`` that those before it have left."""
+        """Draw heavy unit ``number``'s share of the ``trials`` that those before it have left.
+
+        The count, one for each resample, is binomial. Its odds are the unit's observations against
+        the rest that can still be drawn: those of the later heavy units, and all the light ones.
+        """
         unit = take(self.heavy.units, number)
         end = (take(self.places, unit) + take(self.frequencies, unit)).astype(trials.dtype)
         rest = segment.total - end + segment.length
-        if (place := segment.left_out) is not None:
-            rest -= ((place >= end) | ((place >= 0) & (place < segment.length))).astype(rest.dtype)
+        left_out = segment.left_out
+        if left_out is not None:
+            omits_a_later_one = left_out >= end
+            omits_a_light_one = (left_out >= 0) & (left_out < segment.length)
+            rest -= (omits_a_later_one | omits_a_light_one).astype(rest.dtype)
         address = Address(segment.stream, noise.lanes, take(self.heavy.columns, number))
         dtype = FLOAT32 if self.fits_float32 else dtype
-        mass = self._remaining(segment, unit)
-        return share_of_trials(address, trials, mass.astype(dtype), rest.astype(dtype))
+        frequency = self._remaining(segment, unit)
+        return share_of_trials(address, trials, frequency.astype(dtype), rest.astype(dtype))
 
     def _all_heavy(
         self, noise: Noise, segments: Segment, dtype: DTypeLike
     ) -> tuple[Segment, Array]:
-        """Return the segments with the draws that remain, and a row of counts for each unit."""
+        """Draw the counts of all heavy units, in one scan through every segment.
+
+        Return the segments, with ``num_draws`` set to the draws that remain for their light
+        observations, and the counts, of shape (heavy units, resamples).
+        """
         owners = take(self.strata, self.heavy.units)
 
         def draw_one(trials: Array, number: Array) -> tuple[Array, Array]:
             owner = take(owners, number)
             segment = segments.each(owner)
             segment = segment._replace(stream=segment.stream.reshape(4))
+            # A segment's first heavy unit starts again from all its draws, and padding gets none.
             trials = jnp.where(number == take(self.heavy.bounds, owner), segment.total, trials)
             trials = jnp.where(number < self.heavy.bounds[-1], trials, 0)
             count = self._heavy_count(noise, segment, number, trials, dtype)
             return trials - count, count
 
         zeros = jnp.zeros(len(noise), segments.total.dtype)
-        counts = scan(draw_one, zeros, lax.iota(jnp.int32, len(owners)))[1]
+        _, counts = scan(draw_one, zeros, lax.iota(jnp.int32, len(owners)))
         remaining = segments.total - group_sums(counts, owners, self.num_strata)
         return segments._replace(num_draws=remaining.astype(jnp.int32)), counts
 
     def _light_sums(self, noise: Noise, terms: AnyArray, segment: Segment, quads: Array) -> Array:
+        """Add up the rows that each quad picks, giving shape (..., resamples, terms).
+
+        ``terms`` has a row for each light observation.
+        """
         return add_up(
             jnp.where(is_drawn[..., None], take(terms, picks), 0)
             for picks, is_drawn in self.picks(noise, segment, quads)
         )
 
     def _sums_of_segment(self, noise: Noise, terms: Array, light: Array, number: Array) -> Array:
+        """Return the resampled sums of segment ``number``, with shape (resamples, terms).
+
+        ``light`` has the terms of each light observation. The heavy units draw first, and the loop
+        over slabs then runs as far as the resample with the most draws left needs.
+        """
         segment = self._segment(noise, number)
         sums = jnp.zeros((len(noise), terms.shape[1]), terms.dtype)
 
-        def add_heavy(cell: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def add_heavy(heavy_number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             trials, sums = state
-            count = self._heavy_count(noise, segment, cell, trials, terms.dtype)
-            row = take(terms, take(self.heavy.units, cell))
+            count = self._heavy_count(noise, segment, heavy_number, trials, terms.dtype)
+            row = take(terms, take(self.heavy.units, heavy_number))
             return trials - count, sums + count.astype(terms.dtype)[:, None] * row
 
-        most = segment.length.max()
+        most_draws = segment.length.max()
         if self.heavy is not None:
-            first, last = take(self.heavy.bounds, number), take(self.heavy.bounds, number + 1)
+            first = take(self.heavy.bounds, number)
+            last = take(self.heavy.bounds, number + 1)
             trials = jnp.broadcast_to(segment.total, len(noise))
             trials, sums = fori_loop(first, last, add_heavy, (trials, sums))
             segment = segment._replace(num_draws=trials.astype(jnp.int32))
-            most = segment.num_draws.max()
+            most_draws = segment.num_draws.max()
         if self.light is None:
             return sums
         sums_of = partial(self._light_sums, noise, light)
-        return sums + self._slabs_in_turn(sums_of, segment, most, sums)
+        return sums + self._slabs_in_turn(sums_of, segment, most_draws, sums)
 
     def _sums_at_once(self, noise: Noise, terms: Array, light: Array, hardware: Hardware) -> Array:
-        segments, parts = self._every_segment(noise), []
+        """Return every segment's resampled sums, with shape (segments, resamples, terms)."""
+        segments = self._every_segment(noise)
+        parts = []
         if self.heavy is not None:
             segments, counts = self._all_heavy(noise, segments, terms.dtype)
             parts.append(self._heavy_sums(counts, terms))
         if self.light is not None:
             sums_of = partial(self._light_sums, noise, light)
-            values = 4 * len(noise) * terms.shape[1]
-            parts.append(self._slabs_at_once(sums_of, segments, values, hardware))
+            values_a_quad = 4 * len(noise) * terms.shape[1]
+            parts.append(self._slabs_at_once(sums_of, segments, values_a_quad, hardware))
         return add_up(parts)

@@ -1,8 +1,17 @@
-"""Units in segments that are resampled apart: the strata, within any groups of ``by=``.
+"""What the classical and the Bayesian bootstrap share when they resample within segments.
 
-A unit may stand for several observations. A heavy unit, which stands for many, gets one binomial or
-gamma draw. The observations of all other units are light, and are drawn one by one. So the work
-goes by the number of distinct units, and the law is that of the observations.
+A *unit* is a row or a cluster, and a *segment* is a set of units that is resampled apart: a
+stratum, within any group of ``by=``. A unit may stand for several *observations*. A *heavy* unit,
+which stands for many, gets one binomial or gamma draw. The observations of all other units are
+*light*, and are drawn one by one. So the work goes by the number of distinct units, and the law is
+that of the observations. An observation's *place* is its number within its segment.
+
+Most statistics need only weighted sums of a table of *terms*, of shape (units, terms). A *quad* is
+four draws that share a hash, and a *slab* is a run of quads within one segment. The sums are made
+in one of two ways. In an eager call on a CPU loops *stop early*, at bounds that are read from
+arrays, and the segments are summed in turn. Elsewhere loops must have known lengths, and all the
+segments' slabs are summed at once. An eager call pads every array to a *capacity*, so that data of
+many sizes shares one compiled kernel. ``_layout.py`` builds these schemes.
 """
 
 from collections.abc import Callable
@@ -35,8 +44,18 @@ from jaxboot.weights._scheme import Scheme, Switches
 _LARGE_STRATUM = 2**24
 # A wider table is summed faster as a product with the weights, than by looking up its rows.
 MOST_TERMS_LOOKED_UP = 8
-_CAPACITIES = 2**6, 2**12, 2**16, 2**20
-_GROUPS = 4, 16
+# Where loops stop early, arrays are padded to one of these capacities, or past them to a power of
+# two. Light observations take only the larger ones.
+_LIGHT_CAPACITIES = 2**16, 2**20
+_CAPACITIES = 2**6, 2**12, *_LIGHT_CAPACITIES
+_GROUP_CAPACITIES = 4, 16
+# On a CPU, light observations are drawn for at most this many resamples at once.
+_LIGHT_TILE = 2**9
+# What a heavy unit and a group cost in each resample, where a light observation costs 1.
+_COST_OF_A_HEAVY_UNIT = 32
+_COST_OF_A_GROUP = 16
+# The jackknife leaves out at once no more than one part in this many of the smallest stratum.
+_RUNS_A_STRATUM = 16
 PAST_ALL_QUADS = 2**29 - 2**8  # where a slab of padding begins
 GROUP_BRANCH = 2  # of the key's substreams, in which each group has its number
 
@@ -44,16 +63,16 @@ GROUP_BRANCH = 2  # of the key's substreams, in which each group has its number
 class Slabs(NamedTuple):
     """Runs of draws of one length, none of which straddles two segments."""
 
-    segments: AnyArray
-    first_quads: AnyArray  # a quad is the four draws that share a hash, numbered within a segment
+    segments: AnyArray  # in which each slab lies
+    first_quads: AnyArray  # of each slab, numbered within its segment
 
 
 class Light(Tree):
     """The observations that are drawn one by one, sorted by segment."""
 
-    units: AnyArray
+    units: AnyArray  # to which each of them belongs
     starts: AnyArray  # of each segment among them
-    lengths: AnyArray
+    lengths: AnyArray  # how many of them each segment has
     slabs: Slabs  # None where loops stop early, which need no table
     quads_a_slab: int
     longest: int  # no segment has more of them
@@ -72,19 +91,20 @@ class Nesting(Tree):
 
     groups: AnyArray  # of each segment
     numbers: AnyArray  # of each segment within its group
-    count: int
+    count: int  # of groups
 
 
 class Segment(NamedTuple):
     """All that the draws of one segment need, or those of several along first axes."""
 
-    stream: AnyArray
+    stream: AnyArray  # the four words of its group's random stream, along the first axis
+    # These have a last axis of length 1, which broadcasts against the resamples.
     number: Array  # within its group
     total: Array  # of its observations
-    start: Array  # of its light ones
-    length: Array
+    start: Array  # where its light observations begin, among those of all segments
+    length: Array  # how many light observations it has
     # The rest have a last axis of resamples.
-    left_out: OptionalArray  # the place of that observation, or -1; None if none ever is
+    left_out: OptionalArray  # the place of the omitted observation, or -1; None if none ever is
     num_draws: OptionalArray = None  # that the heavy units have left to the light ones
 
     def keeps(self, places: Array) -> Array:
@@ -93,16 +113,17 @@ class Segment(NamedTuple):
         return exists if self.left_out is None else exists & (places != self.left_out)
 
     def each(self, numbers: Array) -> "Segment":
-        """Pick some of several."""
+        """Return the segments with these ``numbers``, from a record that holds all of them."""
         stream = self.stream if self.stream.ndim == 1 else self.stream[:, numbers]
-        return Segment(stream, *jax.tree.map(lambda x: take(x, numbers), self[1:]))
+        other_fields = jax.tree.map(lambda array: take(array, numbers), self[1:])
+        return Segment(stream, *other_fields)
 
 
 SlabSums = Callable[[Segment, Array], Array]  # from quads to their sums, with the terms last
 
 
 class Segments(Scheme):
-    """Each segment keeps its total weight in every resample.
+    """A scheme in which each segment keeps its total weight in every resample.
 
     Drawing from all n observations of a stratum gives (n - 1) / n of its variance. So under strata
     each resample first leaves one out at random, as in Hesterberg's bootknife (2004). That is
@@ -119,24 +140,30 @@ class Segments(Scheme):
     light: Light | Any  # or None, as for an ``OptionalArray``
     heavy: Heavy | Any
     nesting: Nesting | None
-    fits_float32: bool  # whose shares are then exact enough, and several times as fast
+    fits_float32: bool  # whether binomial chances are exact enough in float32, which is faster
     _strata_used: Count = field(default=None, repr=False)  # if they are padded
     _switches = Switches(pads=True, extra_cost=8)
 
     def _sums_of_segment(self, noise: Noise, terms: Array, light: Array, number: Array) -> Array:
-        """Give one segment's sums, a row a resample. ``light`` has the terms in their order."""
+        """Return the weighted sums of segment ``number``, with shape (resamples, terms).
+
+        ``light`` is the ``_light_table`` of the terms, or None if no observation is light.
+        """
         raise NotImplementedError
 
     def _sums_at_once(self, noise: Noise, terms: Array, light: Array, hardware: Hardware) -> Array:
-        """Give every segment's sums along a first axis, by loops of known lengths."""
+        """Return sums of shape (segments, resamples, terms), by loops of known lengths."""
         raise NotImplementedError
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
-        """With a nesting, both have an axis of groups after that of the resamples."""
+        """Return the weighted sums, of shape (resamples, terms), and each resample's total weight.
+
+        With a nesting, both have an axis of groups after that of the resamples.
+        """
         if not self._looks_up(terms.shape[1]):
             return super().sums(noise, terms, hardware)
         light: Any = None if self.light is None else self._light_table(terms)
-        count = self._num_groups
+        num_groups = self._num_groups
         groups = jnp.zeros_like(self.totals) if self.nesting is None else self.nesting.groups
 
         def add_segment(number: Array, sums: Array) -> Array:
@@ -145,54 +172,75 @@ class Segments(Scheme):
             return write_slice(sums, (take(sums, group) + own)[None], group, 0)
 
         if self._stops_early:
-            zeros = jnp.zeros((count, len(noise), terms.shape[1]), terms.dtype)
+            zeros = jnp.zeros((num_groups, len(noise), terms.shape[1]), terms.dtype)
             sums = fori_loop(0, self._strata_used, add_segment, zeros)
         else:
-            sums = group_sums(self._sums_at_once(noise, terms, light, hardware), groups, count)
-        totals = group_sums(self.totals, groups, count).astype(terms.dtype)
-        totals = jnp.broadcast_to(totals, (len(noise), count))
-        return (sums[0], totals[:, 0]) if self.nesting is None else (sums.swapaxes(0, 1), totals)
+            sums = group_sums(self._sums_at_once(noise, terms, light, hardware), groups, num_groups)
+        group_totals = group_sums(self.totals, groups, num_groups).astype(terms.dtype)
+        totals = jnp.broadcast_to(group_totals, (len(noise), num_groups))
+        if self.nesting is None:
+            return sums[0], totals[:, 0]
+        return sums.swapaxes(0, 1), totals
 
     def _light_table(self, terms: Array) -> Array:
+        """Return a row of terms for each light observation, sorted by segment."""
         return take(terms, self.light.units)
 
     def _looks_up(self, num_terms: int) -> bool:
+        """Tell whether ``sums`` looks up the rows of its draws, in place of forming weights."""
         return num_terms <= MOST_TERMS_LOOKED_UP or self.light is None or self.nesting is not None
 
     def _segment(self, noise: Noise, numbers: Array) -> Segment:
+        """Gather what the segments with these ``numbers`` need for their draws.
+
+        If the scheme leaves one out, this also draws which observation each resample omits.
+        """
+
         def of_each(table: AnyArray) -> Array:
             return take(table, numbers)[..., None]
 
-        stream, number, total = noise.stream, numbers[..., None], of_each(self.totals)
+        stream = noise.stream
+        number = numbers[..., None]
+        total = of_each(self.totals)
         if self.nesting is not None:
             stream = substream(stream, of_each(self.nesting.groups), GROUP_BRANCH)
-            stream = stream if numbers.ndim else stream[:, 0]
+            if numbers.ndim == 0:
+                stream = stream[:, 0]
             number = of_each(self.nesting.numbers)
         start = length = jnp.zeros_like(number)
         if self.light is not None:
-            start, length = of_each(self.light.starts), of_each(self.light.lengths)
+            start = of_each(self.light.starts)
+            length = of_each(self.light.lengths)
 
-        def left_out() -> Array:
+        def draw_left_out() -> Array:
+            """Draw a uniform place, or give -1 for a segment too small or too large to omit one."""
             size = jnp.where((total > 1) & (total < _LARGE_STRATUM), total, 0).astype(jnp.int32)
             word, spare, *_ = Address(stream, noise.lanes, number).words(Purpose.CHOICE)
             return jnp.where(size > 0, to_index(word, spare, size, _LARGE_STRATUM), -1)
 
-        place = stored(left_out) if self.leaves_one_out else None
-        return Segment(stream, number, total, start, length, place)
+        left_out = stored(draw_left_out) if self.leaves_one_out else None
+        return Segment(stream, number, total, start, length, left_out)
 
     def _every_segment(self, noise: Noise) -> Segment:
         return self._segment(noise, lax.iota(jnp.int32, self.num_strata))
 
     def _remaining(self, segment: Segment, units: Array) -> Array:
-        """Count the observations of these units that are left to draw from."""
+        """Count each of these units' observations, less the left-out one if it is theirs.
+
+        The result has a further last axis, which broadcasts against the resamples.
+        """
         counts = take(self._observed, units)[..., None].astype(segment.total.dtype)
         if segment.left_out is None:
             return counts
-        place = segment.left_out - take(self.places, units)[..., None]
-        return counts - ((place >= 0) & (place < counts)).astype(counts.dtype)
+        place_in_unit = segment.left_out - take(self.places, units)[..., None]
+        loses_one = (place_in_unit >= 0) & (place_in_unit < counts)
+        return counts - loses_one.astype(counts.dtype)
 
     def _heavy_sums(self, weights: Array, terms: Array) -> Array:
-        """Add up each segment's heavy units, from a row of weights for each unit."""
+        """Return the weighted sums over heavy units, with shape (segments, resamples, terms).
+
+        ``weights`` has shape (heavy units, resamples).
+        """
         rows = take(terms, self.heavy.units)
         if self.num_strata == 1:
             return long_product(weights.T, rows)[None]
@@ -202,21 +250,30 @@ class Segments(Scheme):
     def _slabs_in_turn(
         self, sums_of: SlabSums, segment: Segment, size: Count, like: Array
     ) -> Array:
-        """Add up the slabs that cover the first ``size`` draws of one segment."""
+        """Add up ``sums_of`` over the slabs that cover the first ``size`` draws of one segment.
+
+        ``size`` may be traced. The result has the shape and type of ``like``.
+        """
         step = self.light.quads_a_slab
 
         def slab(number: Array) -> Array:
             first = (number * step).astype(jnp.int32)
             return sums_of(segment, (first + lax.iota(jnp.int32, step))[:, None])
 
-        count, most = ceil_div(size, 4 * step), self.light.longest // (2 * step)
-        return sum_slabs(slab, count, most, jnp.zeros((step, *like.shape), like.dtype))
+        num_slabs = ceil_div(size, 4 * step)
+        # This allows for twice as many draws as the longest segment has light observations.
+        most_slabs = self.light.longest // (2 * step)
+        return sum_slabs(slab, num_slabs, most_slabs, jnp.zeros((step, *like.shape), like.dtype))
 
     def _slabs_at_once(
         self, sums_of: SlabSums, segments: Segment, values_a_quad: int, hardware: Hardware
     ) -> Array:
-        """Add up all the slabs of each segment."""
-        slabs, step = self.light.slabs, self.light.quads_a_slab
+        """Add up ``sums_of`` over each segment's slabs, giving shape (segments, resamples, terms).
+
+        ``values_a_quad`` is the memory that a quad takes, and decides how many slabs go at a time.
+        """
+        slabs = self.light.slabs
+        step = self.light.quads_a_slab
 
         def some_slabs(numbers: Array) -> Array:
             own = segments.each(take(slabs.segments, numbers)[:, None])
@@ -232,52 +289,74 @@ class Segments(Scheme):
         return 1 if self.nesting is None else self.nesting.count
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
+        """Return how many resamples ``sums`` should take at once, for its temporaries to fit."""
         if not self._looks_up(num_terms):
             return super()._resamples_a_tile(num_terms, hardware)
-        held = self._num_groups
-        if not self._stops_early:
-            held = self.num_strata + (0 if self.heavy is None else len(self.heavy.units))
-            held += 0 if self.light is None else len(self.light.slabs.segments)
-        most = 2**9 if hardware.stops_early and self.light is not None else hardware.rejection_tile
+        # These are the rows of partial sums that one resample holds at a time.
+        if self._stops_early:
+            rows_held = self._num_groups
+        else:
+            rows_held = self.num_strata
+            if self.heavy is not None:
+                rows_held += len(self.heavy.units)
+            if self.light is not None:
+                rows_held += len(self.light.slabs.segments)
+        draws_light_on_a_cpu = hardware.stops_early and self.light is not None
+        most = _LIGHT_TILE if draws_light_on_a_cpu else hardware.rejection_tile
         # Gamma draws are made side by side, and so hold more than a chain of binomials does.
         copies = 8 if self._switches.smooth else 4
-        return max(min(most, hardware.temporaries // (copies * held * num_terms)), 1)
+        by_memory = hardware.temporaries // (copies * rows_held * num_terms)
+        return max(min(most, by_memory), 1)
 
     def _cost_of_sums(self, num_terms: int) -> int:
         if not self._looks_up(num_terms):
             return super()._cost_of_sums(num_terms)
         num_light, num_heavy = self._amounts
-        return (num_light + 32 * num_heavy + 16 * self._num_groups) * min(num_terms, 4)
+        cost = num_light + _COST_OF_A_HEAVY_UNIT * num_heavy + _COST_OF_A_GROUP * self._num_groups
+        return cost * min(num_terms, 4)
 
     @property
     def _amounts(self) -> tuple[int, int]:
-        """The light observations and the heavy units, with their padding if it costs time."""
-        light, heavy = self.light, self.heavy
-        if self._stops_early and not is_traced(self):
-            return int(light.lengths.sum()) if light else 0, int(heavy.bounds[-1]) if heavy else 0
-        return len(light.units) if light else 0, len(heavy.units) if heavy else 0
+        """The numbers of light observations and heavy units, with any padding that takes time."""
+        skips_padding = self._stops_early and not is_traced(self)
+        num_light = num_heavy = 0
+        if self.light is not None:
+            num_light = int(self.light.lengths.sum()) if skips_padding else len(self.light.units)
+        if self.heavy is not None:
+            num_heavy = int(self.heavy.bounds[-1]) if skips_padding else len(self.heavy.units)
+        return num_light, num_heavy
 
     def _for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> Self:
-        """Loops that stop early need no slabs, and a few capacities then serve all sizes."""
+        """Return the scheme padded as suits ``sums`` in an eager call.
+
+        Where loops stop early, padding costs no time and no table of slabs is needed. So every
+        array gets one roomy capacity, and a few kernels serve all sizes.
+        """
         if not (hardware.stops_early and self._looks_up(num_terms)):
             return self._padded(tight_capacity(self.size, num_resamples), hardware)
-        steps = _CAPACITIES if self.light is None else _CAPACITIES[2:]
+        steps = _CAPACITIES if self.light is None else _LIGHT_CAPACITIES
         capacity = roomy_capacity(max(self.size, self.num_strata, *self._amounts), steps)
         scheme = self._with_room(capacity, capacity, lambda _: capacity)
-        light, nesting = scheme.light, scheme.nesting
-        return scheme._replace(
-            _stops_early=True,
-            light=light and light._replace(slabs=None, longest=max(light.longest, 2**16 - 1)),
-            nesting=nesting and nesting._replace(count=roomy_capacity(nesting.count, _GROUPS)),
-        )
+        light = scheme.light
+        if light is not None:
+            # All segments whose indices fit 16 bits then share a kernel.
+            light = light._replace(slabs=None, longest=max(light.longest, 2**16 - 1))
+        nesting = scheme.nesting
+        if nesting is not None:
+            nesting = nesting._replace(count=roomy_capacity(nesting.count, _GROUP_CAPACITIES))
+        return scheme._replace(_stops_early=True, light=light, nesting=nesting)
 
     def _padded(self, capacity: int, hardware: Hardware) -> Self:
         num_strata = 1 if self.num_strata == 1 else roomy_capacity(self.num_strata)
         return self._with_room(capacity, num_strata, tight_capacity)
 
     def _with_room(self, capacity: int, num_strata: int, room: Callable[[int], int]) -> Self:
-        """Further units join the last segment with no weight, and further segments are empty."""
-        light, heavy, nesting = self.light, self.heavy, self.nesting
+        """Return the scheme padded to ``capacity`` units and ``num_strata`` segments.
+
+        Further units join the last segment with no weight, and further segments are empty. ``room``
+        gives the padded length of a list of light observations or heavy units, from its length.
+        """
+        light = self.light
         if light is not None:
             num_slabs = tight_capacity(len(light.slabs.segments))
             light = light._replace(
@@ -289,12 +368,19 @@ class Segments(Scheme):
                     padded(light.slabs.first_quads, num_slabs, PAST_ALL_QUADS),
                 ),
             )
+        heavy = self.heavy
         if heavy is not None:
-            units, columns = (padded(x, room(len(x))) for x in heavy[:2])
-            heavy = Heavy(units, columns, padded(heavy.bounds, num_strata + 1, heavy.bounds[-1]))
+            heavy = Heavy(
+                units=padded(heavy.units, room(len(heavy.units))),
+                columns=padded(heavy.columns, room(len(heavy.columns))),
+                bounds=padded(heavy.bounds, num_strata + 1, heavy.bounds[-1]),
+            )
+        nesting = self.nesting
         if nesting is not None:
-            groups, numbers = (padded(x, num_strata) for x in (nesting.groups, nesting.numbers))
-            nesting = nesting._replace(groups=groups, numbers=numbers)
+            nesting = nesting._replace(
+                groups=padded(nesting.groups, num_strata),
+                numbers=padded(nesting.numbers, num_strata),
+            )
         return self._replace(
             size=capacity,
             _used=np.int32(self.size),
@@ -322,11 +408,17 @@ class Segments(Scheme):
         return self.strata, self.num_strata
 
     def _jackknife_order(self, length: int) -> tuple[AnyArray, int]:
+        """Return an order of the units, and the length of the runs that a jackknife leaves out.
+
+        The units are shuffled within their strata, and a run is short beside the smallest stratum.
+        With frequencies, units are left out one at a time.
+        """
         if self.frequencies is not None or length == 1:
             return super()._jackknife_order(1)
-        units = namespace(self).asarray(super()._jackknife_order(length)[0])
-        run = max(min(length, self.smallest_stratum // 16), 1)
-        return units[self.strata[units].argsort(stable=True)], run
+        shuffled, _ = super()._jackknife_order(length)
+        units = namespace(self).asarray(shuffled)
+        run_length = max(min(length, self.smallest_stratum // _RUNS_A_STRATUM), 1)
+        return units[self.strata[units].argsort(stable=True)], run_length
 
     @property
     def _unbiased(self) -> bool:

@@ -1,4 +1,9 @@
-"""Random splits of pooled units into two groups of fixed sizes, for a permutation test."""
+"""Random splits of pooled units into two groups of fixed sizes, for a permutation test.
+
+A *unit* is a row or a cluster, and in a table of frequencies it stands for several observations.
+Each stratum has a *quota*: the number of its observations that were treated in the data. A split
+chooses that many again, without replacement. ``noise.lanes`` numbers the splits of a batch.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,92 +19,117 @@ from jaxboot.random import Address, Noise, Purpose, binomial_at, substream, to_u
 from jaxboot.weights._layout import places_in_strata
 from jaxboot.weights._scheme import Scheme
 
-_UNITS_A_STEP = 16
+_UNITS_A_STEP = 16  # that one turn of the scan decides, from four hashes of four words each
 
 
 class Splits(Tree):
     """Within each stratum, every way to choose the treated observations is equally likely."""
 
     def treated(self, noise: Noise) -> Array:
-        """How many of each unit's observations are treated, one split a column."""
+        """Draw how many of each unit's observations are treated, with shape (units, splits)."""
         raise NotImplementedError
 
 
 class _UnitSplits(Splits):
-    """Selection sampling: a unit is taken with chance (still wanted) / (still to be seen)."""
+    """Splits of units that are single observations, by selection sampling (Knuth's Algorithm S).
 
-    quotas: AnyArray  # a stratum's, at its first unit, with the units sorted by stratum
+    The units are visited in turn, and each is taken with chance (still wanted) / (still unseen).
+    """
+
+    # The first two have an entry for each unit, with the units sorted by stratum.
+    quotas: AnyArray  # a stratum's quota at its first unit, and 0 at the others
     unseen: AnyArray  # the units of the stratum from this one on
     positions: OptionalArray  # of each unit in that order, unless there is one stratum
     size: int
 
     def treated(self, noise: Noise) -> Array:
+        """Draw 1 for each treated unit and 0 for the others, with shape (units, splits)."""
+
         def step(wanted: Array, units: tuple[Array, Array, Array]) -> tuple[Array, Array]:
             number, quotas, unseen = units
-
             # A CPU fusion has one output, so a step's choices travel as the bits of one word.
-            def choices() -> Array:
-                left, bits = wanted, jnp.zeros_like(wanted)
-                for group in range(_UNITS_A_STEP // 4):
-                    address = Address(
-                        noise.stream, noise.lanes, _UNITS_A_STEP // 4 * number + group
-                    )
-                    for i, word in enumerate(address.words(Purpose.CHOICE), 4 * group):
-                        left += quotas[i]
-                        draw = to_uniform(word) * unseen[i].astype(jnp.float32)
-                        taken = (draw < left.astype(jnp.float32)).astype(jnp.int32)
-                        left, bits = left - taken, bits | taken << i
-                return bits
-
-            bits = stored(choices)
+            bits = stored(lambda: _select(noise, number, wanted, quotas, unseen))
             return wanted + quotas.sum(dtype=jnp.int32) - lax.population_count(bits), bits
 
-        rows = [
-            jnp.pad(array, (0, -self.size % _UNITS_A_STEP)).reshape(-1, _UNITS_A_STEP)
-            for array in (self.quotas, self.unseen)
-        ]
-        numbers = lax.iota(jnp.uint32, len(rows[0]))
-        bits = scan(step, jnp.zeros(len(noise), jnp.int32), (numbers, *rows))[1]
-        flags = bits[:, None] >> lax.iota(jnp.int32, _UNITS_A_STEP)[:, None] & 1
+        def by_step(array: AnyArray) -> Array:
+            return jnp.pad(array, (0, -self.size % _UNITS_A_STEP)).reshape(-1, _UNITS_A_STEP)
+
+        quotas = by_step(self.quotas)
+        unseen = by_step(self.unseen)
+        numbers = lax.iota(jnp.uint32, len(quotas))
+        _, bits = scan(step, jnp.zeros(len(noise), jnp.int32), (numbers, quotas, unseen))
+        flags = (bits[:, None] >> lax.iota(jnp.int32, _UNITS_A_STEP)[:, None]) & 1
         flags = flags.reshape(-1, len(noise))[: self.size]
         return flags if self.positions is None else take(flags, self.positions)
 
 
+def _select(noise: Noise, step: Array, wanted: Array, quotas: Array, unseen: Array) -> Array:
+    """Run selection sampling over the units of one step, and set bit ``i`` if unit ``i`` is taken.
+
+    ``wanted`` is how many units each split still lacks as the step begins. ``quotas`` and
+    ``unseen`` are the step's share of those fields of ``_UnitSplits``.
+    """
+    hashes_a_step = _UNITS_A_STEP // 4
+    bits = jnp.zeros_like(wanted)
+    for hash_number in range(hashes_a_step):
+        address = Address(noise.stream, noise.lanes, hashes_a_step * step + hash_number)
+        for i, word in enumerate(address.words(Purpose.CHOICE), 4 * hash_number):
+            wanted = wanted + quotas[i]
+            draw = to_uniform(word) * unseen[i].astype(jnp.float32)
+            taken = (draw < wanted.astype(jnp.float32)).astype(jnp.int32)
+            wanted = wanted - taken
+            bits = bits | (taken << i)
+    return bits
+
+
 class _TableSplits(Splits):
-    """A hypergeometric draw, in a time that does not grow with the frequencies.
+    """Splits of a table: a hypergeometric draw, in a time that does not grow with its frequencies.
 
     Each round takes every candidate with the chance that would meet the quota on average, and the
     next one mends the surplus or the shortfall likewise. No observation is ever favoured, so the
     split that first meets the quota is uniform.
     """
 
-    frequencies: AnyArray
-    strata: AnyArray
-    quotas: AnyArray
+    frequencies: AnyArray  # of each unit
+    strata: AnyArray  # of each unit
+    quotas: AnyArray  # of each stratum
 
     def treated(self, noise: Noise) -> Array:
-        columns, count = lax.iota(jnp.uint32, len(self.strata))[:, None], len(self.quotas)
+        """Draw how many of each unit's observations are treated, with shape (units, splits)."""
+        units = lax.iota(jnp.uint32, len(self.strata))[:, None]
+        num_strata = len(self.quotas)
 
         def shortfalls(treated: Array) -> AnyArray:
-            return self.quotas[:, None] - group_sums(treated, self.strata, count)
+            """Count what each stratum lacks of its quota in each split. A surplus is negative."""
+            return self.quotas[:, None] - group_sums(treated, self.strata, num_strata)
+
+        def is_unmet(state: tuple[Array, Array]) -> AnyArray:
+            _, treated = state
+            return shortfalls(treated).any()
 
         def mend(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            number, treated = state
+            """Treat some untreated observations if a stratum is short, or else release some."""
+            round_number, treated = state
             short = take(shortfalls(treated), self.strata)
             candidates = jnp.where(short > 0, self.frequencies[:, None] - treated, treated)
-            pool = take(group_sums(candidates, self.strata, count), self.strata)
+            pool = take(group_sums(candidates, self.strata, num_strata), self.strata)
             chances = abs(short).astype(default_float()) / jnp.maximum(pool, 1)
-            address = Address(substream(noise.stream, number), noise.lanes, columns)
+            address = Address(substream(noise.stream, round_number), noise.lanes, units)
             moved = binomial_at(address, candidates, jnp.minimum(chances, 1))
-            return number + 1, treated + jnp.sign(short) * moved
+            return round_number + 1, treated + jnp.sign(short) * moved
 
-        start = jnp.uint32(0), jnp.zeros((len(columns), len(noise)), self.frequencies.dtype)
-        return while_loop(lambda state: shortfalls(state[1]).any(), mend, start)[1]
+        none_treated = jnp.zeros((len(units), len(noise)), self.frequencies.dtype)
+        _, treated = while_loop(is_unmet, mend, (jnp.uint32(0), none_treated))
+        return treated
 
 
 def splits_for(pooled: Scheme, treated: AnyArray) -> Splits:
-    """Of the scheme's units, with as many treated in each stratum as ``treated`` counts there."""
-    (strata, num_strata), counts = pooled._stratification(), pooled._observed
+    """Return the splits of the pooled units that keep each stratum's number of treated.
+
+    ``treated`` counts each unit's treated observations in the data itself.
+    """
+    strata, num_strata = pooled._stratification()
+    counts = pooled._observed
     xp = namespace(pooled, treated)
     quotas = group_sums(treated, strata, num_strata)
     if pooled._table is not None:
@@ -108,6 +138,7 @@ def splits_for(pooled: Scheme, treated: AnyArray) -> Splits:
     first_quotas = xp.where((places == 0) & (counts > 0), xp.asarray(quotas)[strata], 0)
     unseen = xp.asarray(group_sums(counts, strata, num_strata))[strata] - places
     order = xp.argsort(strata, stable=True)
-    first_quotas, unseen = (array[order].astype(np.int32) for array in (first_quotas, unseen))
+    sorted_quotas = first_quotas[order].astype(np.int32)
+    sorted_unseen = unseen[order].astype(np.int32)
     positions = None if num_strata == 1 else order.argsort().astype(np.int32)
-    return _UnitSplits(first_quotas, unseen, positions, pooled.size)
+    return _UnitSplits(sorted_quotas, sorted_unseen, positions, pooled.size)
