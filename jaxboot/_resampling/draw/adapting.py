@@ -1,4 +1,9 @@
-"""A user's function meets the sample here, before any plan is made."""
+"""Fits a user's function to the sample, before any plan for the replicates is made.
+
+The function is traced on the data if JAX can do that, and is otherwise sent to the *host*, to be
+called from Python on each resample. A ``Mode`` says whether the call is eager or inside a trace,
+and in which float type it computes. A *unit* is what is resampled: a row, or a cluster of rows.
+"""
 
 import jax
 import numpy as np
@@ -17,17 +22,19 @@ def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tu
     """
     if not sample.statistic._switches.sees_raw_data:
         return sample, mode
-    design, typed = sample.design, mode.in_type(mode.dtype or _own_type(sample, mode))
-    with typed.scope():
-        table = design.scheme._table
-        if table is None or is_traced(table):
-            data = in_type(sample.data, typed.dtype)
-        else:  # the sample keeps these types, since later steps do not see the table's total
-            data = in_type(sample.data, typed.dtype, int(table.sum()))
+    design = sample.design
+    typed_mode = mode.in_type(mode.dtype or _own_type(sample, mode))
+    with typed_mode.scope():
+        frequencies = design.scheme._table
+        if frequencies is None or is_traced(frequencies):
+            data = in_type(sample.data, typed_mode.dtype)
+        else:
+            # The sample keeps these types, since later steps do not see the frequencies' total.
+            data = in_type(sample.data, typed_mode.dtype, int(frequencies.sum()))
             sample = sample._replace(data=data)
         weights = design.observed if sample.statistic._switches.weighted else None
         if weights is not None and weights.dtype.kind == "f":
-            weights = weights.astype(typed.dtype)
+            weights = weights.astype(typed_mode.dtype)
         statistic = sample.statistic._adapted(
             data, weights, mode.eager, may_use_host and mode.eager
         )
@@ -35,12 +42,16 @@ def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tu
         if isinstance(statistic, UserStatistic) and weights is None and is_compiled:
             statistic = _ready_for_rows(statistic, sample, data)
     if mode.eager and statistic._closes_over_tracers:
+        # The data is concrete, but the function's results are traced, so the call must be too.
         return adapt_statistic(sample, mode.traced())
-    return sample._replace(statistic=statistic), typed
+    return sample._replace(statistic=statistic), typed_mode
 
 
 def _own_type(sample: Sample, mode: Mode) -> np.dtype:
-    """Host data is float64, and JAX's arrays keep their type."""
+    """Return the float type in which a user's function runs, if the caller has named none.
+
+    Data on the host gets float64, and JAX's arrays keep their type.
+    """
     arrays = jax.tree.leaves(sample.data)
     if not mode.eager:
         return traced_float(arrays)
@@ -49,16 +60,21 @@ def _own_type(sample: Sample, mode: Mode) -> np.dtype:
 
 
 def _ready_for_rows(statistic: UserStatistic, sample: Sample, data: tuple) -> UserStatistic:
-    """A compiled function of rows needs resamples of one length, and a trace for its jackknife."""
-    design, rows_a_unit = sample.design, 1
+    """Prepare a compiled function that takes resampled rows, and not weights.
+
+    Compiled code has fixed shapes. So clusters of unequal sizes are refused, and the function is
+    traced once more on the smaller number of rows that its jackknife will pass.
+    """
+    design = sample.design
+    rows_a_unit = 1
     if design.unit_of_row is not None:
         if design.rows_of_unit is None:
             advice = "\nOr pass jb.on_host(function), outside jit."
             check_weighted(statistic, "a compiled resample of unequal clusters", advice)
         rows_a_unit = design.rows_of_unit.shape[1]
-    left_out = design.scheme._jackknife_groups(MAX_EXACT_EVALUATIONS).shape[1]
-    size = (design.scheme.size - left_out) * rows_a_unit
-    fewer = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), jax.typeof(x).dtype), data
+    units_left_out = design.scheme._jackknife_groups(MAX_EXACT_EVALUATIONS).shape[1]
+    rows_kept = (design.scheme.size - units_left_out) * rows_a_unit
+    shorter_data = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((rows_kept, *x.shape[1:]), jax.typeof(x).dtype), data
     )
-    return statistic.ready_to_jackknife(fewer)
+    return statistic.ready_to_jackknife(shorter_data)

@@ -1,8 +1,17 @@
-"""Runs a replicator: under a trace in one piece, and eagerly in calls that share a compilation."""
+"""Runs a replicator over all the resamples.
+
+A ``Replicator`` computes the statistic for one *tile*: a batch of resamples that is small enough
+for the cache. A resample depends only on the key's ``stream`` and on its own number, so the work
+may be cut up in any way. Under a trace all the tiles are one loop. An eager run is cut into *calls*
+of one compiled program, each of many tiles, so that Ctrl-C and progress reports get through. On a
+CPU several threads, the *lanes*, make those calls side by side. A call's *span* is the number of
+its first resample, and how many it is to make.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +31,13 @@ from jaxboot._core.types import FLOAT64, AnyArray, Count, Flag, OptionalArray
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot.random import Noise
 
-ROWS_INSPECTED = 256  # for signs that float32 is too coarse
+ROWS_INSPECTED = 256  # the first replicates, in which to look for signs that float32 is too coarse
+# A thread is started only for this much work, in the units of ``Replicator.cost``.
 _MIN_WORK_FOR_A_THREAD = 2**21
-_VALUES_A_CALL = 2**16
+# On a CPU a call has room for this many replicates, or for fewer if each has over this many values.
+_REPLICATES_A_CALL = 2**16
+_WIDE_REPLICATE = 16
+# Threads are limited so that the statistic's temporaries in all of them stay within this.
 _VALUES_IN_ALL_THREADS = 2**28
 
 
@@ -36,49 +49,124 @@ def replicate(
     scale: AnyArray,
     gives_up: Callable[[np.ndarray], Flag] | None = None,
 ) -> OptionalArray:
-    """A row for each resample, times ``scale``, and in an eager call in float64.
+    """Return ``count`` replicates, one a row, with their entries multiplied by ``scale``.
 
-    None if ``gives_up`` holds of the first few.
+    An eager call gives float64. It also shows the first few replicates to ``gives_up``, with the
+    resamples along the last axis, and returns None at once if that is true.
     """
     if not mode.eager:
         rows = jnp.moveaxis(replicate_traced(replicator, stream, count, mode.mesh), -1, 0)
         return rows * (scale if isinstance(scale, Array) else jnp.asarray(scale, rows.dtype))
     if replicator.on_host:
         return replicator.run_on_host(stream, count, mode)
-    # Every later pass runs down one metric at a time, so the resamples stay last in memory.
+    return _replicate_eagerly(replicator, stream, count, mode, scale, gives_up)
+
+
+def _replicate_eagerly(
+    replicator: Replicator,
+    stream: AnyArray,
+    count: int,
+    mode: Mode,
+    scale: AnyArray,
+    gives_up: Callable[[np.ndarray], Flag] | None,
+) -> OptionalArray:
+    """Do as ``replicate`` does, by collecting the outputs of many compiled calls.
+
+    They are copied into one NumPy array, unless they are so large that they stay on the device.
+    """
     shape = replicator.row_shape(len(scale))
-    on_host = count * math.prod(shape) <= mode.hardware.largest_copy
-    whole, parts, failed = np.empty((*shape, count * on_host)), {}, []
+    width = math.prod(shape)
+    copies_to_host = count * width <= mode.hardware.largest_copy
+    # Every later pass runs down one metric at a time, so the resamples stay last in memory.
+    on_host = np.empty((*shape, count if copies_to_host else 0))
+    on_device: dict[int, Array] = {}
+    has_given_up = False
 
     def keep(first: int, length: int, part: Array) -> None:
-        if on_host:
+        """Store a call's output, whose first ``length`` columns are resamples from ``first`` on."""
+        nonlocal has_given_up
+        if copies_to_host:
             columns: AnyArray = replicator.finished(np.asarray(part)[..., :length])
-            columns = columns[..., : len(scale), :]  # a stack's padding groups come last
-            np.multiply(columns, scale[:, None], out=whole[..., first : first + length])
+            columns = columns[..., : len(scale), :]  # groups of by= that are padding come last
+            np.multiply(columns, scale[:, None], out=on_host[..., first : first + length])
         else:
             with jax.enable_x64(True):
                 part = on_one_device(part)
-                columns = parts[first] = (
-                    part if mode.mesh is None else jax.device_put(part, mode.device)
-                )
-        if (
-            first == 0
-            and gives_up
-            and gives_up(np.asarray(columns[..., : min(length, ROWS_INSPECTED)]))
-        ):
-            failed.append(True)
+                if mode.mesh is not None:
+                    part = jax.device_put(part, mode.device)
+            columns = on_device[first] = part
+        if first == 0 and gives_up is not None:
+            inspected = np.asarray(columns[..., : min(length, ROWS_INSPECTED)])
+            has_given_up = bool(gives_up(inspected))
 
     with mode.scope():
-        if any(failed for _ in _calls(replicator, stream, count, mode, math.prod(shape), keep)):
-            return None
-    if on_host:
-        return whole.transpose(-1, *range(len(shape)))
+        for _ in _calls(replicator, stream, count, mode, width, keep):
+            if has_given_up:
+                return None
+    if copies_to_host:
+        return on_host.transpose(-1, *range(len(shape)))
+    parts = [on_device[first] for first in sorted(on_device)]
     with mode.scope():
-        return run_on_device(_joined, [parts[first] for first in sorted(parts)], count, scale)
+        return run_on_device(_joined, parts, count, scale)
 
 
 def _joined(parts: list[Array], count: int, scale: AnyArray) -> Array:
-    return jnp.moveaxis(jnp.concatenate(parts, -1)[..., :count], -1, 0).astype(FLOAT64) * scale
+    """Join the calls' outputs, whose resamples are last, into ``count`` scaled float64 rows."""
+    columns = jnp.concatenate(parts, -1)[..., :count]
+    return jnp.moveaxis(columns, -1, 0).astype(FLOAT64) * scale
+
+
+class _Schedule(NamedTuple):
+    """How an eager run is cut into calls of ``program(replicator, stream, span, *static)``."""
+
+    program: Kernel
+    static: tuple[Hashable, ...]
+    resamples_a_call: int
+    num_lanes: int
+
+
+def _longest_call(cost: int, tile: int, hardware: Hardware) -> int:
+    """Return the most resamples, in whole tiles, to make between two returns to Python."""
+    return max(hardware.call // (cost * tile), 1) * tile
+
+
+def _schedule_for_threads(
+    replicator: Replicator, count: int, width: int, most_lanes: int, hardware: Hardware
+) -> _Schedule:
+    """Share ``count`` resamples, of ``width`` values each, among the threads of a CPU.
+
+    The program loops over as many tiles as its span asks for, so that all counts share it.
+    """
+    cost = replicator.cost
+    tile = replicator.tile_for(count, hardware)
+    width = max(width, replicator.width)
+    values_a_call = _REPLICATES_A_CALL * min(width, _WIDE_REPLICATE)
+    room = max(values_a_call // (width * tile), 1) * tile
+    lanes_by_work = count * cost // _MIN_WORK_FOR_A_THREAD
+    lanes_by_memory = _VALUES_IN_ALL_THREADS // (tile * replicator.memory)
+    num_lanes = max(min(most_lanes, lanes_by_work, lanes_by_memory), 1)
+    # Each lane gets as many calls.
+    longest = min(_longest_call(cost, tile, hardware), room)
+    num_calls = num_lanes * ceil_div(count, num_lanes * longest)
+    resamples_a_call = tile * ceil_div(count, num_calls * tile)
+    program = _SOME_TILES[replicator.one_core]
+    return _Schedule(program, (tile, room, hardware), resamples_a_call, num_lanes)
+
+
+def _schedule_of_fixed_calls(replicator: Replicator, count: int, mode: Mode) -> _Schedule:
+    """Cut ``count`` resamples into calls of one fixed length, for a GPU or a mesh of devices.
+
+    A loop of unknown length would wait for the host. So the length is compiled in, and is rounded
+    up to one of a few.
+    """
+    hardware = mode.hardware
+    cost = replicator.cost
+    longest = _longest_call(cost, replicator.tile_size(hardware), hardware)
+    if mode.mesh is not None:
+        longest *= mode.mesh.size
+    resamples_a_call = min(longest, tight_capacity(count, cost))
+    static = (resamples_a_call, mode.mesh, hardware)
+    return _Schedule(_all_tiles, static, resamples_a_call, num_lanes=1)
 
 
 def _calls(
@@ -89,50 +177,49 @@ def _calls(
     width: int,
     keep: Callable[[int, int, Array], None],
 ) -> Iterator[object]:
-    """Each is short enough for Ctrl-C to get through. This pauses after the first, and the last."""
-    runner, hardware, cost = Runner(mode, "resampling"), mode.hardware, replicator.cost
-    stops_early = hardware.stops_early and mode.mesh is None
-    tile = replicator.tile_for(count, hardware) if stops_early else replicator.tile_size(hardware)
-    longest = max(hardware.call // (cost * tile), 1) * tile
-    if stops_early:
-        width = max(width, replicator.width)
-        room = max(_VALUES_A_CALL * min(width, 16) // (width * tile), 1) * tile
-        by_memory = _VALUES_IN_ALL_THREADS // (tile * replicator.memory)
-        lanes = max(min(runner.num_lanes, count * cost // _MIN_WORK_FOR_A_THREAD, by_memory), 1)
-        # Each lane gets as many calls.
-        calls = lanes * ceil_div(count, lanes * min(longest, room))
-        size = tile * ceil_div(count, calls * tile)
-        program: Kernel = _SOME_TILES[replicator.one_core]
-        static: tuple[Hashable, ...] = tile, room, hardware
+    """Make the compiled calls of an eager run, and hand each output to ``keep``.
+
+    ``keep`` gets the call's first resample, its number of resamples, and its output. ``width`` is
+    the number of values in a replicate. This generator yields after each lane's first call, so that
+    the caller can give up early, and again after the last.
+    """
+    runner = Runner(mode, "resampling")
+    hardware = mode.hardware
+    if hardware.stops_early and mode.mesh is None:
+        schedule = _schedule_for_threads(replicator, count, width, runner.num_lanes, hardware)
     else:
-        # A loop of unknown length would wait for the host, so the count is one of a few.
-        longest *= 1 if mode.mesh is None else mode.mesh.size
-        lanes, size = 1, min(longest, tight_capacity(count, cost))
-        program, static = _all_tiles, (size, mode.mesh, hardware)
+        schedule = _schedule_of_fixed_calls(replicator, count, mode)
+    program, static, resamples_a_call, num_lanes = schedule
 
     def span(first: int) -> np.ndarray:
-        return np.array([first, min(size, count - first)], np.int32)
+        return np.array([first, min(resamples_a_call, count - first)], np.int32)
 
-    if count <= size and mode.mesh is None:  # a small job is spared a transfer and threads
-        poll_briefly(part := program(replicator, stream, span(0), *static))
+    if count <= resamples_a_call and mode.mesh is None:
+        # A small job is spared a transfer and threads.
+        part = program(replicator, stream, span(0), *static)
+        poll_briefly(part)
         keep(0, count, part)
         yield part
         return
     inputs = runner.place((replicator, stream))
     call = runner.share(program.lower(*inputs, span(0), *static))
+    resamples_a_round = num_lanes * resamples_a_call
 
-    def advance(lane: int, first: int, last: int) -> int:
-        stride = lanes * size
-        for start in range(first * stride + lane * size, min(last * stride, count), stride):
-            part = jax.block_until_ready(call(*inputs, span(start)))
-            keep(start, min(size, count - start), part)
+    def advance(lane: int, first_round: int, last_round: int) -> int:
+        """Make one lane's calls in these rounds. In a round, each lane makes one call."""
+        begin = first_round * resamples_a_round + lane * resamples_a_call
+        end = min(last_round * resamples_a_round, count)
+        for first in range(begin, end, resamples_a_round):
+            part = jax.block_until_ready(call(*inputs, span(first)))
+            keep(first, min(resamples_a_call, count - first), part)
         return lane
 
-    yield from runner.run(advance, [*range(lanes)], (1, ceil_div(count, lanes * size)))
+    num_rounds = ceil_div(count, resamples_a_round)
+    yield from runner.run(advance, list(range(num_lanes)), (1, num_rounds))
 
 
 def _tile(replicator: Replicator, stream: AnyArray, hardware: Hardware, resamples: Array) -> Array:
-    """With the resamples along the last axis, where a CPU wants them."""
+    """Return the replicates of these numbered resamples, along the last axis as suits a CPU."""
     with formulated_for(hardware):
         rows = replicator.replicates(Noise(stream, resamples, first=True), hardware)
     return jnp.moveaxis(rows, 0, -1)
@@ -146,18 +233,22 @@ def _some_tiles(
     room: int,
     hardware: Hardware,
 ) -> Array:
-    """``span[1]`` replicates from ``span[0]`` on, at the start of an array of length ``room``."""
+    """Make the ``span[1]`` replicates from number ``span[0]`` on, in tiles of ``size``.
+
+    The span is traced, so the output has a fixed last axis of length ``room``, and the replicates
+    lie at its start.
+    """
     tile = jax.jit(partial(_tile, replicator, stream, hardware), inline=True)
-    numbers, count = span[0].astype(jnp.uint32) + lax.iota(jnp.uint32, size), span[1]
+    numbers = span[0].astype(jnp.uint32) + lax.iota(jnp.uint32, size)
+    count = span[1]
     like = jax.eval_shape(tile, numbers)
 
     def write(number: Array, whole: Array) -> Array:
         start = (number * size).astype(jnp.uint32)
         return write_slice(whole, tile(numbers + start), start, -1)
 
-    return fori_loop(
-        0, ceil_div(count, size), write, jnp.zeros((*like.shape[:-1], room), like.dtype)
-    )
+    num_tiles = ceil_div(count, size)
+    return fori_loop(0, num_tiles, write, jnp.zeros((*like.shape[:-1], room), like.dtype))
 
 
 def _tiles(
@@ -168,14 +259,21 @@ def _tiles(
     mesh: Mesh | None,
     hardware: Hardware,
 ) -> Array:
-    def some(inputs: tuple[Replicator, Array, Array], start: Count, length: int) -> Array:
+    """Make ``count`` replicates from number ``span[0]`` on, with the resamples along the last axis.
+
+    The loop has a fixed length, so ``span[1]`` goes unused. With a mesh, each device makes an equal
+    share.
+    """
+
+    def share(inputs: tuple[Replicator, Array, Array], start: Count, length: int) -> Array:
         replicator, stream, first = inputs
         tile = partial(_tile, replicator, stream, hardware)
         return map_tiles(tile, length, replicator.tile_size(hardware), first + start, axis=-1)
 
-    return spread(some, (replicator, stream, jnp.uint32(span[0])), count, mesh, axis=-1)
+    return spread(share, (replicator, stream, jnp.uint32(span[0])), count, mesh, axis=-1)
 
 
+# The program of a CPU's calls, by whether XLA must keep each call to one core.
 _SOME_TILES = {
     one_core: Kernel(_some_tiles, ("size", "room", "hardware"), ONE_CORE if one_core else None)
     for one_core in (False, True)
@@ -187,5 +285,5 @@ _all_tiles = Kernel(_tiles, ("count", "mesh", "hardware"))
 def replicate_traced(
     replicator: Replicator, stream: AnyArray, count: int, mesh: Mesh | None
 ) -> Array:
-    """With the resamples along the last axis."""
+    """Make all ``count`` replicates in one program, with the resamples along the last axis."""
     return by_platform(partial(_tiles, replicator, stream, (0, count), count, mesh))

@@ -1,4 +1,12 @@
-"""The draws of the groups of ``by=``: all at once as a stack, or else one group after another."""
+"""The draws of the groups of ``by=``, each of which is resampled apart.
+
+If the statistic allows it and no cluster spans two groups, all groups are drawn at once as a
+*stack*: one sample, whose scheme keeps them apart. Otherwise they are drawn one after another.
+Either way the result is flat, with the entries of one group after those of another.
+
+A *metric* is a column of the data that the statistic treats on its own, and a *gap* is a missing
+value. A ``Source`` records what was learned in reading the data, such as its names and warnings.
+"""
 
 from typing import cast
 
@@ -31,53 +39,106 @@ def draw_groups(
     count: int,
     mode: Mode,
 ) -> tuple[Draws, Source, Groups]:
-    """A group that is too small to resample is NaN throughout."""
-    labels, num_groups = labels if rows.kept is None else labels[rows.kept], len(groups.keys)
+    """Draw ``count`` replicates for every group, where ``labels`` numbers each row's group.
+
+    Return the draws, the data's ``Source`` with any new warnings, and the groups with a record of
+    which were drawn. A group that is too small to resample is NaN throughout.
+    """
+    if rows.kept is not None:
+        labels = labels[rows.kept]
+    num_groups = len(groups.keys)
     check_replicates(count, num_groups)
-    if (strata := rows.options.strata) is not None and not is_traced(strata):
+    strata = rows.options.strata
+    if strata is not None and not is_traced(strata):
         # As numbers, by which a permutation test can match one group's strata with another's.
         numbers = numbered("strata", strata).of_row
         rows = rows._replace(options=rows.options._replace(strata=numbers))
     links = linked_groups(labels, num_groups, rows.options.clusters)
     members = GroupSamples(stream, rows, labels, links, bayesian)
-    is_stack = (links < 0).all() and can_stack(rows, labels, num_groups)
-    draws, source, groups = (_all_at_once if is_stack else _in_turn)(members, groups, count, mode)
+    share_no_cluster = (links < 0).all()
+    if share_no_cluster and can_stack(rows, labels, num_groups):
+        draws, source, groups = _all_at_once(members, groups, count, mode)
+    else:
+        draws, source, groups = _in_turn(members, groups, count, mode)
     return draws, source._replace(num_omitted=_num_omitted(rows)), groups
 
 
 def _all_at_once(
     members: GroupSamples, groups: Groups, count: int, mode: Mode
 ) -> tuple[Draws, Source, Groups]:
-    rows, labels, num_groups = members.rows, members.labels, len(groups.keys)
-    is_whole = np.ones(num_groups, bool)
+    """Draw the groups as one stack, less any that are too small. Return as ``draw_groups`` does."""
+    rows = members.rows
+    labels = members.labels
+    num_groups = len(groups.keys)
+    if is_traced(labels):
+        is_usable = np.ones(num_groups, bool)
+    else:
+        is_usable = can_be_resampled(rows, labels, num_groups)
     warnings: tuple[str, ...] = ()
-    if not is_traced(labels) and not (is_whole := can_be_resampled(rows, labels, num_groups)).all():
+    if not is_usable.all():
         try:
-            members.sample(int(is_whole.argmin()))
+            # Reading the first such group alone raises an error that says what is wrong with it.
+            members.sample(int(is_usable.argmin()))
         except UnfittableError as reason:
-            warnings = (_about_failures(groups, ~is_whole, reason),)
-        rows, labels = rows.some(is_whole[labels]), labels[is_whole[labels]]
-    stack, source = stack_of(members.stream, rows, labels, num_groups, members.bayesian)
+            warnings = (_about_failures(groups, ~is_usable, reason),)
+        is_kept = is_usable[labels]
+        rows = rows.some(is_kept)
+        labels = labels[is_kept]
+    stack, stack_source = stack_of(members.stream, rows, labels, num_groups, members.bayesian)
     draws = draw_replicates(stack, count, mode)
-    layout = Stacked(draws.layout.structure, (draws.layout.shapes[0][1:],), num_groups)
-    source = members.rows.source._replace(warnings=source.warnings + warnings)
-    groups = groups._replace(num_samples=tuple(is_whole.astype(int).tolist()))
+    shape_in_a_group = draws.layout.shapes[0][1:]
+    layout = Stacked(draws.layout.structure, (shape_in_a_group,), num_groups)
+    source = members.rows.source._replace(warnings=stack_source.warnings + warnings)
+    groups = groups._replace(num_samples=tuple(is_usable.astype(int).tolist()))
     return draws._replace(layout=layout), source, groups
 
 
 def _in_turn(
     members: GroupSamples, groups: Groups, count: int, mode: Mode
 ) -> tuple[Draws, Source, Groups]:
-    rows, statistic, num_groups = members.rows, members.rows.statistic, len(groups.keys)
-    drawn, sources, failures = {}, {}, {}
+    """Draw each group as a sample of its own, and join them. Return as ``draw_groups`` does."""
+    rows = members.rows
+    num_groups = len(groups.keys)
+    drawn, sources, failures = _draw_each(members, groups, count, mode)
+    all_warnings = (warning for source in sources.values() for warning in source.warnings)
+    warnings = list(dict.fromkeys(all_warnings))  # each once, in their order
+    failed = np.array([number in failures for number in range(num_groups)])
+    if failures:
+        warnings.append(_about_failures(groups, failed, failures[min(failures)]))
+    joined = _joined(drawn, groups)
+    lacking = _lacking_entries(sources, num_groups, joined.layout.size // num_groups)
+    if lacking.any():
+        warnings.append(_about_lacking(rows, groups, sources))
+    groups = groups._replace(
+        num_samples=tuple((~failed).astype(int).tolist()),
+        lacking=tuple(np.flatnonzero(lacking).tolist()),
+    )
+    return joined, rows.source._replace(warnings=tuple(warnings)), groups
+
+
+def _draw_each(
+    members: GroupSamples, groups: Groups, count: int, mode: Mode
+) -> tuple[dict[int, Draws], dict[int, Source], dict[int, UnfittableError]]:
+    """Draw the groups one after another.
+
+    Return, by the number of the group, the draws and the sources of those that could be resampled,
+    and the errors of those that could not.
+    """
+    statistic = members.rows.statistic
+    num_groups = len(groups.keys)
+    drawn: dict[int, Draws] = {}
+    sources: dict[int, Source] = {}
+    failures: dict[int, UnfittableError] = {}
 
     def draw_one(number: int) -> None:
         nonlocal statistic
         sample, source = members.sample(number, statistic)
-        drawn[number], sources[number] = draw_replicates(sample, count, mode), source
+        drawn[number] = draw_replicates(sample, count, mode)
+        sources[number] = source
         check_replicates(count, num_groups * drawn[number].layout.size)
-        if (used := drawn[number].samples[0].statistic)._switches.on_host:
-            # So it is not traced again.
+        used = drawn[number].samples[0].statistic
+        if used._switches.on_host:
+            # The later groups go straight to the host too, with no new attempt at a trace.
             statistic = statistic._replace(adapted=cast(UserStatistic, used).adapted)
 
     def advance(_: None, first: int, last: int) -> None:
@@ -90,22 +151,13 @@ def _in_turn(
                 error.add_note(f"This arose in the group {groups.labels[number]!r} of by=.")
                 raise
 
+    # The runner reports progress. It is a generator, which the unpacking runs to its end.
     [_] = Runner(mode, "groups").run(advance, [None], [num_groups])
-    warnings = [*dict.fromkeys(note for source in sources.values() for note in source.warnings)]
-    failed = np.array([number in failures for number in range(num_groups)])
-    if failures:
-        warnings.append(_about_failures(groups, failed, failures[min(failures)]))
-    joined = _joined(drawn, groups)
-    lacking = _lacking_entries(sources, num_groups, joined.layout.size // num_groups)
-    if lacking.any():
-        warnings.append(_about_lacking(rows, groups, sources))
-    sizes, places = (~failed).astype(int).tolist(), np.flatnonzero(lacking).tolist()
-    groups = groups._replace(num_samples=tuple(sizes), lacking=tuple(places))
-    return joined, rows.source._replace(warnings=tuple(warnings)), groups
+    return drawn, sources, failures
 
 
 def _about_failures(groups: Groups, failed: np.ndarray, reason: Exception) -> str:
-    """Word the warning, or raise an error if all groups have failed."""
+    """Return a warning that names the ``failed`` groups, or raise an error if all have failed."""
     if failed.all():
         raise ValueError(f"No group of by= can be resampled. {reason}")
     return (
@@ -114,7 +166,10 @@ def _about_failures(groups: Groups, failed: np.ndarray, reason: Exception) -> st
 
 
 def _num_omitted(rows: Rows) -> AnyArray:
-    """Count the gaps in all groups, among them those that cannot be resampled."""
+    """Count the rows that were omitted for missing values, even in groups that were not drawn.
+
+    If each metric omits only its own gaps, there is a count for each metric.
+    """
     if not (rows.omits and rows.statistic.columnwise and metric_shape(rows.arguments)):
         return rows.source.num_omitted
     gaps = count_gaps(rows.arguments) if rows.has_gaps else 0
@@ -122,7 +177,10 @@ def _num_omitted(rows: Rows) -> AnyArray:
 
 
 def _lacking_entries(sources: dict[int, Source], num_groups: int, size: int) -> np.ndarray:
-    """Metrics lie along the last axes of a statistic, so their flags repeat along the others."""
+    """Flag the entries whose metric has too few rows in their group, with shape (groups, size).
+
+    Metrics lie along the last axes of a statistic, so their flags repeat along the others.
+    """
     lacking = np.zeros((num_groups, size), bool)
     for number, source in sources.items():
         lacking[number] = np.resize(source.lacking, size)
@@ -130,41 +188,46 @@ def _lacking_entries(sources: dict[int, Source], num_groups: int, size: int) -> 
 
 
 def _about_lacking(rows: Rows, groups: Groups, sources: dict[int, Source]) -> str:
+    """Return a warning that names each column that has too few rows in some group."""
     names = rows.source.column_names
-    labels, pairs = groups.labels, []
+    labels = groups.labels
+    pairs = []
     for number, source in sources.items():
         for metric in np.flatnonzero(source.lacking).tolist():
-            is_named = names is not None and len(names) == np.size(source.lacking)
-            pairs.append(
-                f"column {names[metric] if names and is_named else metric!r} in {labels[number]!r}"
-            )
+            column = metric
+            if names is not None and len(names) == np.size(source.lacking):
+                column = names[metric]
+            pairs.append(f"column {column!r} in {labels[number]!r}")
     which = some_of(pairs, np.ones(len(pairs)))
     return f"These have under 2 rows once missing values are omitted, and are NaN: {which}."
 
 
 def _side_by_side(arrays: list[AnyArray]) -> AnyArray:
-    """Every later pass runs down one entry at a time, so the resamples stay last in memory."""
+    """Concatenate vectors, or tables of shape (resamples, entries), along their entries.
+
+    Every later pass runs down one entry at a time, so the resamples stay last in memory.
+    """
     return namespace(arrays).concatenate([array.T for array in arrays]).T
 
 
 def _joined(drawn: dict[int, Draws], groups: Groups) -> Draws:
-    first, samples = next(iter(drawn.values())), tuple(d.samples[0] for d in drawn.values())
+    """Join the groups' draws into one, with NaN for a group that is not in ``drawn``."""
+    first = next(iter(drawn.values()))
     for number, own in drawn.items():
         if (own.layout, own.labels) != (first.layout, first.labels):
             raise ValueError(
                 f"The statistic has the entries {first.labels or first.layout.shapes} in one "
                 f"group, but {own.labels or own.layout.shapes} in {groups.labels[number]!r}."
             )
-    nothing = np.broadcast_to(np.nan, first.replicates.shape)
+    nans = np.broadcast_to(np.nan, first.replicates.shape)
     absent = first._replace(
-        estimate=first.estimate * np.nan, replicates=nothing.astype(first.replicates.dtype)
+        estimate=first.estimate * np.nan, replicates=nans.astype(first.replicates.dtype)
     )
     each = [drawn.get(number, absent) for number in range(len(groups.keys))]
-    origin, estimate, replicates = (
-        run_where_it_lies(_side_by_side, [getattr(own, name) for own in each])
-        for name in ("origin", "estimate", "replicates")
-    )
-    layout = Stacked(first.layout.structure, first.layout.shapes, len(each))
     return first._replace(
-        samples=samples, layout=layout, origin=origin, estimate=estimate, replicates=replicates
+        samples=tuple(own.samples[0] for own in drawn.values()),
+        layout=Stacked(first.layout.structure, first.layout.shapes, len(each)),
+        origin=run_where_it_lies(_side_by_side, [own.origin for own in each]),
+        estimate=run_where_it_lies(_side_by_side, [own.estimate for own in each]),
+        replicates=run_where_it_lies(_side_by_side, [own.replicates for own in each]),
     )

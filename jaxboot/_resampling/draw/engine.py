@@ -1,4 +1,15 @@
-"""The draws: a sample's plan, run a tile of resamples at a time."""
+"""Draws the estimate and the bootstrap replicates of one sample.
+
+A ``Sample`` holds all that fixes the replicates: the data, the statistic, the design and the random
+stream. A ``Plan`` says how to compute them, and a ``Mode`` where and in which float type.
+
+An eager call prepares in NumPy, around a compiled kernel. A traced call does all its work in JAX.
+An eager call on a large device array runs the traced path under one ``jit``. Eager calls compute in
+float32 where that looks safe, and start again in float64 if the replicates show that it was not.
+
+A *stack* is a sample that holds all the groups of ``by=``. A *frame* is the centre and scale that a
+statistic takes out of its data, so that the kernel works on numbers near 1.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -34,17 +45,23 @@ from jaxboot.weights import LONG, LongMultinomial, Multinomial
 
 T = TypeVar("T")
 
+# Float32 is too coarse for replicates whose range is under this share of their size.
+_LEAST_RELATIVE_RANGE = 2**-11
+
 
 class Draws(NamedTuple):
-    """A flat estimate and replicates, less an ``origin`` that would cost them digits."""
+    """A statistic's estimate and replicates, with its entries flattened.
+
+    Both are kept as distances from ``origin``, since adding that would cost them digits.
+    """
 
     mode: Mode
-    samples: tuple[Sample, ...]
-    name: str
-    layout: Layout
-    origin: AnyArray
-    estimate: AnyArray
-    replicates: AnyArray
+    samples: tuple[Sample, ...]  # from which they were drawn
+    name: str  # of the statistic
+    layout: Layout  # which gives a flat row the statistic's own structure again
+    origin: AnyArray  # (entries,)
+    estimate: AnyArray  # (entries,)
+    replicates: AnyArray  # (resamples, entries)
     labels: tuple[str, ...] | None = None  # that the statistic gave its entries
 
 
@@ -62,6 +79,11 @@ class _Drawn(Tree):
 
 
 def draw_replicates(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
+    """Compute the sample's estimate and ``num_resamples`` bootstrap replicates of it.
+
+    The sample inside the result is the one that was in fact drawn from, so that a later step, such
+    as the jackknife, can run the same statistic in the same precision.
+    """
     count = whole_number("num_resamples", num_resamples)
     sample, mode = adapt_statistic(_cheapest(sample, mode), mode)
     statistic = sample.statistic
@@ -77,24 +99,39 @@ def draw_replicates(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
             drawn = _draw_eagerly(sample, count, mode)
 
     rows = drawn.replicates
-    if (factor := sample.design.scheme.rescaling()) is not None:
+    factor = sample.design.scheme.rescaling()
+    if factor is not None:
         rows = run_where_it_lies(_rescaled, rows, drawn.estimate, factor)
     if isinstance(statistic, UserStatistic) and statistic._switches.on_host and mode.eager:
         statistic = statistic.as_it_is_now()
-    whole = (drawn.origin + drawn.estimate).astype(drawn.precision)
+    estimate = (drawn.origin + drawn.estimate).astype(drawn.precision)
     sample = sample._replace(
-        statistic=statistic, estimate=whole, has_outlier=drawn.has_outlier, dtype=drawn.dtype
+        statistic=statistic, estimate=estimate, has_outlier=drawn.has_outlier, dtype=drawn.dtype
     )
-    about = mode.in_type(drawn.dtype), (sample,), statistic.name, drawn.layout
-    return Draws(*about, drawn.origin, drawn.estimate, rows, drawn.labels)
+    return Draws(
+        mode=mode.in_type(drawn.dtype),
+        samples=(sample,),
+        name=statistic.name,
+        layout=drawn.layout,
+        origin=drawn.origin,
+        estimate=drawn.estimate,
+        replicates=rows,
+        labels=drawn.labels,
+    )
 
 
 def _cheapest(sample: Sample, mode: Mode) -> Sample:
-    """Return the sample in the form that draws its law fastest, unless it must stay rowwise."""
+    """Return an equivalent sample whose replicates have the same law, and are faster to draw.
+
+    Equal rows may be pooled into frequencies, sparse frequencies may be spelled out as rows, and
+    long data gets a scheme that reads its rows in order. ``rowwise=True`` forbids all that.
+    """
     if sample.rowwise:
         return sample
-    sample = pool_ties(sample) if mode.eager else sample
-    sample = sample if sample.is_pooled else sweepable(sample)
+    if mode.eager:
+        sample = pool_ties(sample)
+    if not sample.is_pooled:
+        sample = sweepable(sample)
     scheme = sample.design.scheme
     if type(scheme) is Multinomial and scheme.size >= LONG:
         design = sample.design._replace(scheme=LongMultinomial(size=scheme.size))
@@ -103,60 +140,85 @@ def _cheapest(sample: Sample, mode: Mode) -> Sample:
 
 
 def _rescaled(rows: AnyArray, estimate: AnyArray, factor: float) -> AnyArray:
+    """Multiply each replicate's distance from the estimate by ``factor``."""
     return estimate[None] + factor * (rows - estimate[None])
 
 
 def _of_plan(plan: Plan, rows: AnyArray) -> _Drawn:
+    """Put a plan's estimate beside its replicates, ``rows``, which are already scaled."""
     labels = plan.replicator.caller.labels if isinstance(plan.replicator, FromHost) else None
     names = None if labels is None else tuple(map(str, labels))
-    arrays = plan.origin, plan.estimate * plan.scale, rows, plan.has_outlier
-    return _Drawn(*arrays, plan.layout, plan.mode.dtype, plan.estimate.dtype, names)
+    return _Drawn(
+        origin=plan.origin,
+        estimate=plan.estimate * plan.scale,
+        replicates=rows,
+        has_outlier=plan.has_outlier,
+        layout=plan.layout,
+        dtype=plan.mode.dtype,
+        precision=plan.estimate.dtype,
+        labels=names,
+    )
 
 
 def _draw_eagerly(sample: Sample, count: int, mode: Mode) -> _Drawn:
+    """Draw from concrete data, and start again in float64 if float32 proves too coarse.
+
+    A type that the caller has asked for is never changed.
+    """
     plan = make_plan(sample, mode, count)
     sample.statistic._check_estimate(plan.estimate)
     may_widen = mode.dtype is None and plan.mode.dtype == FLOAT32
     gives_up = _is_blurred if may_widen else None
     rows = replicate(plan.replicator, sample.stream, count, plan.mode, plan.scale, gives_up)
-    return (
-        _draw_eagerly(sample, count, mode.in_type(FLOAT64))
-        if rows is None
-        else _of_plan(plan, rows)
-    )
+    if rows is None:
+        return _draw_eagerly(sample, count, mode.in_type(FLOAT64))
+    return _of_plan(plan, rows)
 
 
 def _draw_in_a_trace(sample: Sample, count: int, mode: Mode) -> _Drawn:
-    """Bad data makes all NaN, since a resample that missed a bad row would look plausible."""
+    """Draw inside a JAX trace, where bad data can raise no error.
+
+    It makes the estimate and all the replicates NaN instead, since a resample that missed a bad row
+    would look plausible.
+    """
     plan = make_plan(sample, mode, count)
     dtype = np.result_type(plan.mode.dtype, traced_float(sample.data))
-    rows = replicate(
-        plan.replicator, sample.stream, count, plan.mode, jnp.asarray(plan.scale, dtype)
-    )
-    drawn = _of_plan(plan, rows)
+    scale = jnp.asarray(plan.scale, dtype)
+    drawn = _of_plan(plan, replicate(plan.replicator, sample.stream, count, plan.mode, scale))
     valid = _are_valid(sample, plan.layout.size)
-    estimate, rows = (jnp.where(valid, x, jnp.nan).astype(dtype) for x in (drawn.estimate, rows))
     return drawn._replace(
-        origin=jnp.asarray(plan.origin, dtype), estimate=estimate, replicates=rows
+        estimate=jnp.where(valid, drawn.estimate, jnp.nan).astype(dtype),
+        replicates=jnp.where(valid, drawn.replicates, jnp.nan).astype(dtype),
+        origin=jnp.asarray(plan.origin, dtype),
     )
 
 
 def _are_valid(sample: Sample, num_entries: int) -> Flag:
-    """Tell whether a trace's options and data are sound: for a stack, in each entry's group."""
+    """Tell whether a traced call's options are sound, and its data finite.
+
+    A stack gets a flag for each of its ``num_entries`` entries, which goes by that entry's group
+    alone. A group also needs at least two rows.
+    """
     design = sample.design
     arrays = [x for x in jax.tree.leaves(sample.data) if isinstance(x, jax.Array)]
     if not design.is_stack:
-        return jnp.array([*(jnp.isfinite(x).all() for x in arrays), design.valid]).all()
-    groups, count = design.group_of_row, design.num_groups
-    valid = group_sums(np.ones(len(groups), np.int32), groups, count) > 1
+        are_finite = [jnp.isfinite(x).all() for x in arrays]
+        return jnp.array([*are_finite, design.valid]).all()
+    groups = design.group_of_row
+    num_groups = design.num_groups
+    valid = group_sums(np.ones(len(groups), np.int32), groups, num_groups) > 1
     for x in arrays:
-        faults = (~jnp.isfinite(x)).reshape(len(x), -1).any(1).astype(np.int32)
-        valid = valid & (group_sums(faults, groups, count) == 0)
-    return jnp.repeat(valid & design.valid, num_entries // count)
+        is_bad_row = (~jnp.isfinite(x)).reshape(len(x), -1).any(1)
+        valid = valid & (group_sums(is_bad_row.astype(np.int32), groups, num_groups) == 0)
+    return jnp.repeat(valid & design.valid, num_entries // num_groups)
 
 
 def _draw_on_device(sample: Sample, count: int, mode: Mode) -> _Drawn:
-    """Run the traced path in the precision that an eager call would choose."""
+    """Draw eagerly from a large device array, by the traced path under one ``jit``.
+
+    The precision is chosen as in any eager call: if the caller has named none, a run in float32 is
+    repeated in float64 when it meets an outlier or proves too coarse.
+    """
     dtype = FLOAT64 if mode.dtype is None and default_float() == FLOAT64 else mode.dtype
     if dtype is not None:
         with mode.in_type(dtype).scope():
@@ -171,6 +233,10 @@ def _draw_on_device(sample: Sample, count: int, mode: Mode) -> _Drawn:
 def _draw_and_judge(
     sample: Sample, count: int, dtype: np.dtype | None, mesh: Mesh | None
 ) -> tuple[_Drawn, AnyArray]:
+    """Draw in a trace, and also return whether float32 would blur these replicates.
+
+    With no ``dtype``, the kernel uses float32 if that suits the statistic and the design.
+    """
     if dtype is None:
         frame = sample.statistic._frame_for(sample.data)
         dtype = FLOAT32 if suits_float32(sample, frame) else FLOAT64
@@ -179,26 +245,41 @@ def _draw_and_judge(
 
 
 def with_its_data(function: Callable[..., T], samples: PyTree, *args: PyTree) -> T:
-    """Return ``function(samples, *args)``, for a sample or a tuple of them, where the data lies."""
-    group = samples if isinstance(samples, tuple) else (samples,)
-    if not stays_on_device([sample.data for sample in group]):
+    """Return ``function(samples, *args)``, for a sample or a tuple of them, where the data lies.
+
+    For data on the host, or in a trace, that is a plain call. For large device arrays the function
+    runs as one compiled program. A built-in statistic then prepares in float64, as it would in
+    NumPy, and a user's function keeps the type in which it was drawn.
+    """
+    each = samples if isinstance(samples, tuple) else (samples,)
+    if not stays_on_device([sample.data for sample in each]):
         return function(samples, *args)
-    is_raw, dtype = group[0].statistic._switches.sees_raw_data, group[0].dtype
-    if is_raw:  # only concrete integers show whether their sums would overflow
+    sees_raw_data = each[0].statistic._switches.sees_raw_data
+    dtype = each[0].dtype
+    if sees_raw_data:
+        # This comes before the trace, as only concrete integers show whether sums would overflow.
         with jax.enable_x64(dtype == FLOAT64):
-            group = tuple(sample._replace(data=in_type(sample.data, dtype)) for sample in group)
-    samples = group if isinstance(samples, tuple) else group[0]
-    return run_on_device(_on_wide_data, function, samples, args, x64=not is_raw or dtype == FLOAT64)
+            each = tuple(sample._replace(data=in_type(sample.data, dtype)) for sample in each)
+    samples = each if isinstance(samples, tuple) else each[0]
+    needs_x64 = not sees_raw_data or dtype == FLOAT64
+    return run_on_device(_on_wide_data, function, samples, args, x64=needs_x64)
 
 
 def _on_wide_data(function: Callable[..., T], samples: PyTree, args: tuple[PyTree, ...]) -> T:
+    """Call the function with each sample widened by ``Sample.in_float64``."""
     wide = jax.tree.map(Sample.in_float64, samples, is_leaf=lambda node: isinstance(node, Sample))
     return function(wide, *args)
 
 
 @np.errstate(invalid="ignore")
 def _is_blurred(columns: AnyArray) -> AnyArray:
-    """Whether float32 rounding would exceed the Monte Carlo error, or may have lost replicates."""
-    spread = columns.max(1) - columns.min(1)
-    resolved = spread >= 2**-11 * namespace(columns).abs(columns[:, 0]) * (columns.shape[1] > 1)
-    return ~(resolved & (spread < np.inf)).all()
+    """Tell whether float32 is too coarse for these replicates, of shape (entries, resamples).
+
+    It is if some entry varies so little beside its size that rounding would exceed the Monte Carlo
+    error, or has a replicate that is not finite, which float32 may have lost.
+    """
+    ranges = columns.max(1) - columns.min(1)
+    least_ranges = _LEAST_RELATIVE_RANGE * namespace(columns).abs(columns[:, 0])
+    # A single replicate has no range to judge, and need only be finite.
+    is_resolved = ranges >= (least_ranges if columns.shape[1] > 1 else 0)
+    return ~(is_resolved & (ranges < np.inf)).all()

@@ -1,4 +1,10 @@
-"""Replicates of a function that runs in Python, on the resamples that any other would get."""
+"""Replicates of a function that JAX cannot trace, and that so runs on the host, in Python.
+
+The resamples are still drawn by a compiled kernel, a *tile* or batch at a time, so they are those
+that any other statistic would get. The function is then called once for each. A *unit* is what is
+resampled: a row, or a cluster of rows. A resample is a weight for each unit if the function takes
+weights, and otherwise a list of the units that it picks.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -22,12 +28,17 @@ from jaxboot.random import Noise
 from jaxboot.stats import Caller
 from jaxboot.weights import Design, Scheme
 
+_LARGEST_TILE = 256  # resamples that are drawn ahead of the calls that use them
+
 
 @kernel("size", "dtype")
 def _units(
     scheme: Scheme, stream: AnyArray, first: Count, size: int, dtype: np.dtype | None
 ) -> Array:
-    """The weights of some resamples, or with no ``dtype`` their indices."""
+    """Draw ``size`` resamples from number ``first`` on, one a row.
+
+    A row holds the units' weights, or with no ``dtype`` the units that are picked.
+    """
     noise = Noise(stream, first + lax.iota(jnp.uint32, size), first=True)
     return by_platform(
         lambda _: scheme.indices(noise) if dtype is None else scheme.weights(noise, dtype)
@@ -35,18 +46,20 @@ def _units(
 
 
 class FromHost(Replicator):
-    caller: Caller = static()
+    """Calls a Python function on each resample, or on each subsample of a jackknife."""
+
+    caller: Caller = static()  # which holds the function and its data
     design: Design
-    weighted: bool
+    weighted: bool  # whether the function takes weights, and not resampled rows
     dtype: np.dtype = static()
-    id_columns: Columns = static(default=())
+    id_columns: Columns = static(default=())  # of the data, which hold the clusters' ids
     groups: OptionalArray = None  # of units to leave out in turn, in place of resampling
     on_host = True
 
     def estimate(self) -> PyTree:
-        value = self.caller(
-            None, self._row_weights(self.design.scheme._observed) if self.weighted else None
-        )
+        """Call the function on the data itself, and note the layout that replicates must have."""
+        weights = self._row_weights(self.design.scheme._observed) if self.weighted else None
+        value = self.caller(None, weights)
         self.caller.layout = Layout.of(value)
         return value
 
@@ -54,17 +67,24 @@ class FromHost(Replicator):
         return self._replace(groups=groups)
 
     def run_on_host(self, stream: AnyArray, count: int, mode: Mode) -> np.ndarray:
-        units = self._resamples(stream, mode) if self.groups is None else self._remainders()
+        """Return a flat row for each of ``count`` resamples, or for each turn of the jackknife."""
+        resamples = self._resamples(stream, mode) if self.groups is None else self._remainders()
         rows: list[np.ndarray] = []
 
         def advance(_: None, first: int, last: int) -> None:
-            rows.extend(map(self._row, islice(units, last - first)))
+            rows.extend(map(self._row, islice(resamples, last - first)))
 
         with mode.scope():
+            # The runner reports progress. It is a generator, which the unpacking runs to its end.
             [_] = Runner(mode, "resampling").run(advance, [None], [count])
         return np.array(rows)
 
     def _row(self, units: np.ndarray) -> np.ndarray:
+        """Return the flat statistic of one resample, given as unit weights or as picked units.
+
+        If the data holds cluster ids, each picked cluster gets a different one, so that a function
+        which groups by id does not merge two copies of a cluster.
+        """
         if self.weighted:
             return self.caller.row(None, self._row_weights(units))
         if self.design.unit_of_row is None:
@@ -77,25 +97,32 @@ class FromHost(Replicator):
 
     @cached_property
     def _members(self) -> Members:
+        """The rows of each cluster."""
         return Members(np.asarray(self.design.unit_of_row))
 
     def _row_weights(self, units: AnyArray) -> np.ndarray:
+        """Turn the units' weights into a new NumPy array of the rows' weights.
+
+        Floats take the replicator's type, and counts stay integers.
+        """
         weights = self.design.row_weights(units)
         return np.array(weights, self.dtype if weights.dtype.kind == "f" else None)
 
     def _resamples(self, stream: AnyArray, mode: Mode) -> Iterator[np.ndarray]:
-        scheme, size = self.design.scheme, self.design.scheme.size
-        length = size if self.weighted or scheme._switches.pads else None
+        """Yield the resamples in order, for as long as they are wanted, as ``_row`` takes them."""
+        scheme = self.design.scheme
+        # Padding is cut off again. A user's own scheme is not padded, and may pick any number.
+        length = scheme.size if self.weighted or scheme._switches.pads else None
         if scheme._switches.pads:  # so that other sizes share the kernel
-            scheme = scheme._padded(tight_capacity(size), mode.hardware)
-        tile = min(max(mode.hardware.stored_tile // scheme.size, 1), 256)
+            scheme = scheme._padded(tight_capacity(scheme.size), mode.hardware)
+        tile = min(max(mode.hardware.stored_tile // scheme.size, 1), _LARGEST_TILE)
+        dtype = self.dtype if self.weighted else None
         for first in range(0, 2**31, tile):
-            drawn = _units(
-                scheme, stream, np.uint32(first), tile, self.dtype if self.weighted else None
-            )
+            drawn = _units(scheme, stream, np.uint32(first), tile, dtype)
             yield from np.asarray(drawn)[:, :length]
 
     def _remainders(self) -> Iterator[Any]:
+        """Yield the data less each of the jackknife's groups in turn, as ``_row`` takes it."""
         scheme = self.design.scheme
         for group in np.asarray(self.groups):
             left = scheme._observed - np.bincount(group, minlength=scheme.size)

@@ -1,4 +1,10 @@
-"""Step 2, the plan: a precision, a scale, and the fastest way to make this sample's replicates."""
+"""Chooses a precision, and the fastest way to make a sample's replicates.
+
+A ``Replicator`` computes the statistic for a batch of resamples. It works within the statistic's
+*frame*: an origin and a scale that are taken out first, so that the kernel sees numbers near 1 and
+float32 is often enough. A ``Mode`` says whether the call is eager or traced, and in which float
+type the kernel computes. A *stack* is a sample that holds all the groups of ``by=``.
+"""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +35,11 @@ from jaxboot.weights import Design
 
 @dataclass(frozen=True)
 class Plan:
-    """The statistic is ``origin + scale * row``, for ``estimate`` and for the replicator's rows."""
+    """How to make one sample's replicates, and the estimate that goes with them.
+
+    ``estimate`` and the replicator's rows are flat, and lie within the frame: the statistic is
+    ``origin + scale * row``. ``layout`` gives a flat row the statistic's own structure again.
+    """
 
     mode: Mode
     replicator: Replicator
@@ -43,25 +53,40 @@ class Plan:
 def make_plan(
     sample: Sample, mode: Mode, count: int = 0, shortcuts: tuple[str, ...] = ("sums", "ranks")
 ) -> Plan:
-    """For ``count`` resamples; 0 if only influence is wanted. The shortcuts form no weights."""
-    statistic, data, design = sample.statistic, sample.data, sample.design
+    """Choose the replicator for ``count`` resamples of the sample, and compute the estimate.
+
+    Args:
+        count: It is 0 if only the estimate or the jackknife is wanted.
+        shortcuts: The ways that may be used in place of passing each resample's weights to the
+            statistic. ``"sums"`` serves a function of weighted sums, and ``"ranks"`` a quantile or
+            another statistic of sorted rows.
+    """
+    statistic = sample.statistic
     if statistic.columnwise:
-        check_replicates(count, math.prod(metric_shape(data)))
+        check_replicates(count, math.prod(metric_shape(sample.data)))
     frame = sample.frame()
     dtype, has_outlier = _precision(sample, frame, mode)
-    typed = mode.in_type(dtype)
-    with typed.scope():
-        check_total(design)
-        if "sums" in shortcuts and statistic._fuses(*data):
-            replicator, estimate = plan_sums(sample, frame, typed, count)
+    typed_mode = mode.in_type(dtype)
+    with typed_mode.scope():
+        check_total(sample.design)
+        if "sums" in shortcuts and statistic._fuses(*sample.data):
+            replicator, estimate = plan_sums(sample, frame, typed_mode, count)
         else:
-            replicator, estimate = plan_weights(sample, frame, typed, count, "ranks" in shortcuts)
-    layout, estimate = Layout.of(estimate), typed.fetch(estimate)
+            may_use_ranks = "ranks" in shortcuts
+            replicator, estimate = plan_weights(sample, frame, typed_mode, count, may_use_ranks)
+    layout = Layout.of(estimate)
+    estimate = typed_mode.fetch(estimate)
     check_replicates(count, layout.size)
-    origin, scale = map(layout.broadcast, frame[:2])
-    kept = FLOAT64 if any(x.dtype == FLOAT64 for x in jax.tree.leaves(estimate)) else dtype
+    # An estimate that was computed in float64 keeps its digits, whatever the kernel's type.
+    is_wide = any(x.dtype == FLOAT64 for x in jax.tree.leaves(estimate))
     return Plan(
-        typed, replicator, layout, flatten(estimate, kept), origin, scale, typed.fetch(has_outlier)
+        mode=typed_mode,
+        replicator=replicator,
+        layout=layout,
+        origin=layout.broadcast(frame.origin),
+        scale=layout.broadcast(frame.scale),
+        estimate=flatten(estimate, FLOAT64 if is_wide else dtype),
+        has_outlier=typed_mode.fetch(has_outlier),
     )
 
 
@@ -74,7 +99,12 @@ def suits_float32(sample: Sample, frame: Frame) -> bool:
 
 
 def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, Flag]:
-    """Return the kernel's type, and whether the data has an outlier that may matter."""
+    """Return the kernel's float type, and whether the data has an outlier that may matter.
+
+    A type that the caller has named comes first, and a trace keeps its data's. Otherwise the kernel
+    gets float32 only if that suits the sample and the data has no outlier. Outliers are sought only
+    where they could cost digits: in float32, or in a statistic of weighted sums.
+    """
     statistic = sample.statistic
     if mode.dtype is not None:
         dtype = mode.dtype
@@ -87,12 +117,18 @@ def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, Flag
         dtype = FLOAT64
     if sample.design.is_stack:
         sketched = sketch(sample.data, sample.design) if dtype == FLOAT32 else None
-        return dtype, sketched is not None and statistic._has_outlier(frame, *sketched)
+        if sketched is None:
+            return dtype, False
+        return dtype, statistic._has_outlier(frame, *sketched)
     matters = dtype == FLOAT32 or statistic._fuses(*sample.data)
     return dtype, statistic._has_outlier(frame, *sample.data) if matters else False
 
 
 def check_total(design: Design) -> None:
+    """Raise an error if the data's weights add up to more than 32-bit integers can count.
+
+    There is no such limit in JAX's x64 mode.
+    """
     counted = design.scheme._table is not None or design.multipliers is not None
     if counted and not jax.enable_x64.value:
         require(

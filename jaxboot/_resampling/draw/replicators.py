@@ -1,4 +1,12 @@
-"""What turns a tile of resamples into replicates, one flat row a resample."""
+"""The interface of whatever turns resamples into replicates, and the jackknife that is built on it.
+
+A *tile* is a batch of resamples that are computed together. A ``Noise`` holds the key's random
+stream, and in ``noise.lanes`` the numbers of the tile's resamples. A replicate is the statistic of
+one resample, flattened to a row. A *unit* is what is resampled: a row, or a cluster of rows.
+
+Costs decide the size of a tile and of a compiled call. They are rough, and 1 is the work of drawing
+one weight and adding it into a mean.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,62 +19,77 @@ from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, Shape
 from jaxboot.random import Noise
 
-# What one weight costs an arbitrary function, roughly, in weights of a fused mean.
+# The cost of an arbitrary function, for each value of its data.
 COST_OF_A_FUNCTION = 16
+# A jackknife that must evaluate the statistic anew does so about this often at most. With more
+# units than this, it leaves out groups of them.
 MAX_EXACT_EVALUATIONS = 2048
-TILE = 256
-MAX_VALUES = 2**30
+TILE = 256  # the usual number of resamples in a tile on a CPU
+MAX_VALUES = 2**30  # in all the replicates together, past which a call is refused
 
 
 class Replicator(Tree):
+    """Computes a statistic's replicates, a tile at a time. Each subclass is one way to do so.
+
+    It is a pytree that holds the data, so it can be the argument of a compiled kernel.
+    """
+
     one_core = False  # whether a call keeps to one core, and leaves the rest to other calls
-    on_host = False
+    on_host = False  # whether it runs in Python, by ``run_on_host``
     width = 1  # of its output, if that is wider than the statistic
     memory = 1  # values that the statistic itself holds, for one resample
 
     @property
     def cost(self) -> int:
-        """The work of one resample, in weights of a fused mean."""
+        """The work of one resample, where drawing a weight and adding it into a mean is 1."""
         raise NotImplementedError
 
     def tile_size(self, hardware: Hardware) -> int:
+        """Return how many resamples to compute at once, for their arrays to fit the cache."""
         return max(hardware.stored_tile * COST_OF_A_FUNCTION // self.cost, 1)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
-        """For a kernel that takes ``count`` as an argument, and so should seldom depend on it."""
+        """Return the size of a tile for an eager run of ``count`` resamples on a CPU.
+
+        Each size compiles its own kernel, so it should seldom depend on ``count``.
+        """
         return min(self.tile_size(hardware), TILE)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        """Return the statistic of each of the tile's resamples, with shape (resamples, entries)."""
         raise NotImplementedError
 
     def run_on_host(self, stream: AnyArray, count: int, mode: Mode) -> np.ndarray:
-        """In place of ``replicates``, if it is ``on_host``: all of them."""
+        """Return all ``count`` replicates. If it is ``on_host``, this replaces ``replicates``."""
         raise NotImplementedError
 
     @property
     def alone(self) -> "Replicator":
-        """The one that makes the replicates, if this does more."""
+        """The replicator that makes only the replicates, if this one wraps it to do more."""
         return self
 
     def finished(self, part: np.ndarray) -> np.ndarray:
-        """What is left for the host to do with some of its output, resamples last."""
+        """Do any last step that the kernel leaves to the host, on an output with resamples last."""
         return part
 
     def row_shape(self, num_outputs: int) -> Shape:
+        """Return the shape of one resample's output, for a statistic of so many entries."""
         return (num_outputs,)
 
     def without(self, groups: Array) -> Array:
-        """The statistic of the data less the units in each row of ``groups``."""
+        """Return the statistic of the data less the units in each row of ``groups``, one a row."""
         raise NotImplementedError
 
     def cost_without(self, group_size: int) -> int:
+        """Return the work of ``without``, for one group of ``group_size`` units."""
         return self.cost
 
     def jackknife(self, groups: AnyArray) -> "Replicator":
+        """Return a replicator whose replicate ``r`` leaves out the units in ``groups[r]``."""
         return Jackknife(self, groups)
 
     def calls_at_once(self, hardware: Hardware) -> int:
-        """As far as the statistic's own temporaries allow."""
+        """Return how many evaluations of the statistic can hold their temporaries at once."""
         return hardware.temporaries
 
 
@@ -84,9 +107,11 @@ class Jackknife(Replicator):
         return min(super().tile_size(hardware), self.inner.calls_at_once(hardware))
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        """Leave out the groups that the tile numbers. Past the last group, that one is repeated."""
         return self.inner.without(jnp.asarray(self.groups).at[noise.lanes].get(mode="clip"))
 
 
 def check_replicates(count: int, size: int) -> None:
+    """Raise an error if ``count`` replicates of ``size`` entries each are too many to hold."""
     advice = "Lower num_resamples, or take fewer metrics at a time."
     check_size("The replicates", count * size, MAX_VALUES, advice)

@@ -1,7 +1,15 @@
-"""Replicates of a moment statistic, from weighted sums of a table of terms."""
+"""Replicates of a moment statistic, which is a function of a few weighted sums.
+
+The quantities to be summed are the *terms*, such as x and x**2 for a variance. They are tabulated
+once, with a row for each *unit* (a row of the data, or a cluster). The scheme gives each resample's
+weighted sums of that table, and a ``Finisher`` turns sums into the statistic. The jackknife only
+subtracts a unit's terms from the sums of the whole data.
+
+A *frame* is the centre and scale that the statistic takes out of its data. A *tile* is a batch of
+resamples. A *stack* holds all the groups of ``by=``, and has a row of sums for each group.
+"""
 
 import threading
-from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -20,6 +28,7 @@ from jaxboot._core.tree import Layout, Tree, static
 from jaxboot._core.types import (
     FLOAT32,
     AnyArray,
+    Numbers,
     OptionalArray,
     PyTree,
     Shape,
@@ -34,45 +43,74 @@ from jaxboot.weights import Scheme
 
 # Two batched LAPACK calls side by side can deadlock in jaxlib 0.10.
 _ONE_AT_A_TIME = threading.Lock()
+# The host has rows of sums finished in blocks of one size, so that they share a kernel. A block
+# stays within both of these.
+_SUMS_A_BLOCK = 2**15
+_ROWS_A_BLOCK = 4 * TILE
+# The host's jackknife takes about this many sums at a time, which bounds its temporaries.
+_JACKKNIFE_SUMS_A_BLOCK = 2**18
+# The work of finishing the statistic, for each term, in the units of ``Replicator.cost``.
+_COST_OF_FINISHING = 64
+# A tile of short data grows until it holds this many weights.
+_LEAST_WEIGHTS_A_TILE = 2**14
+# Past this much work, a tile is too costly to fill with resamples that nobody asked for.
+_COSTLY_TILE = 2**23
 
 
 def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Replicator, PyTree]:
-    """Return the replicator and the estimate."""
-    statistic, data, design = cast(Moment, sample.statistic), sample.data, sample.design
-    shapes = statistic._term_shapes(*data)
+    """Tabulate a moment statistic's terms, and return its replicator and its estimate.
+
+    ``count`` is the number of resamples to come. If it is 0, the replicator serves the jackknife.
+    """
+    statistic = cast(Moment, sample.statistic)
+    design = sample.design
+    shapes = statistic._term_shapes(*sample.data)
     finish = Finisher.of(statistic, shapes, not design.rows_are_units, frame)
-    scheme = design.scheme if sample.ties is None or not count else sample.ties.scheme
-    if mode.eager and count and scheme._switches.pads:
-        scheme = scheme._for_sums(num_columns(sample), count, mode.hardware)
-    if sample.ties is None or not count:
-        table, sums = tabulate(sample, frame, scheme.size, mode.dtype)
-    else:
-        table, sums = tabulate(sample, frame, design.scheme.size, mode.dtype)
-        table = padded(table[sample.ties.units], scheme.size)
+    scheme, table, sums = _scheme_and_table(sample, frame, mode, count)
     totals = group_sums(as_float(design.scheme._observed), design.group_of_unit, design.num_groups)
-    rows = sums.reshape(len(totals), -1)
+    sums_by_group = sums.reshape(len(totals), -1)
     if mode.eager:
-        estimates = finish.of_rows(rows, totals)
+        estimates = finish.of_rows(sums_by_group, totals)
     elif design.is_stack:
-        estimates = jax.vmap(finish)(jnp.asarray(rows), totals.astype(rows.dtype))
+        estimates = jax.vmap(finish)(jnp.asarray(sums_by_group), totals.astype(sums_by_group.dtype))
     else:
         estimates = finish(jnp.asarray(sums), totals[0])[None]
-    on_a_cpu = mode.eager and mode.hardware.stops_early and mode.mesh is None
-    apart = statistic._switches.solves and on_a_cpu
-    whole = None if count else Whole(rows, totals, design.group_of_unit)
+    uses_threads = mode.eager and mode.hardware.stops_early and mode.mesh is None
+    finishes_on_host = statistic._switches.solves and uses_threads
+    whole = None if count else Whole(sums_by_group, totals, design.group_of_unit)
     estimate = estimates if design.is_stack else estimates[0]
-    return FromSums(scheme, table, finish, whole, apart), estimate
+    return FromSums(scheme, table, finish, whole, finishes_on_host), estimate
+
+
+def _scheme_and_table(
+    sample: Sample, frame: Frame, mode: Mode, count: int
+) -> tuple[Scheme, AnyArray, Numbers]:
+    """Return the scheme to draw from, a row of terms for each of its units, and the data's sums.
+
+    If units with equal terms have been pooled as ties, resamples draw from the distinct ones. The
+    jackknife, for which ``count`` is 0, keeps them all. An eager call pads the scheme and the
+    table, so that other sizes share its kernel.
+    """
+    ties = sample.ties if count else None
+    scheme = sample.design.scheme if ties is None else ties.scheme
+    if mode.eager and count and scheme._switches.pads:
+        scheme = scheme._for_sums(num_columns(sample), count, mode.hardware)
+    if ties is None:
+        table, sums = tabulate(sample, frame, scheme.size, mode.dtype)
+        return scheme, table, sums
+    table, sums = tabulate(sample, frame, sample.design.scheme.size, mode.dtype)
+    return scheme, padded(table[ties.units], scheme.size), sums
 
 
 class Whole(NamedTuple):
-    """The data's own sums and total, in a row for each group, for the jackknife to take from."""
+    """The sums and the total weight of the whole data, from which the jackknife subtracts."""
 
-    sums: AnyArray
-    totals: AnyArray
-    group_of_unit: OptionalArray
+    sums: AnyArray  # (groups of by=, terms)
+    totals: AnyArray  # (groups of by=,)
+    group_of_unit: OptionalArray  # None if the sample is no stack, and so has one group
 
     def around(self, units: AnyArray) -> tuple[AnyArray, AnyArray]:
-        """Give the rows of the groups in which these units lie, or else the only row."""
+        """Return the sums and totals of these units' groups, or the one row of a plain sample."""
         if self.group_of_unit is None:
             return self.sums, self.totals
         groups = self.group_of_unit[units]
@@ -83,8 +121,10 @@ class Finisher(Tree):
     """Finishes a moment statistic from one flat row of sums."""
 
     statistic: Moment
-    shapes: tuple[Shape, ...] = static()
-    last_is_total: bool  # a unit that is not one row carries its own size
+    shapes: tuple[Shape, ...] = static()  # of the statistic's terms, which the row holds in turn
+    # With clusters or multipliers, a last term holds each unit's own weight. Its sum is then the
+    # total weight of the rows, which the scheme does not know.
+    last_is_total: bool
     constants: PyTree
 
     @classmethod
@@ -94,31 +134,41 @@ class Finisher(Tree):
         return cls(statistic._in_kernel(), shapes, last_is_total, statistic._constants_for(frame))
 
     def __call__(self, sums: Array, total: Array) -> Array:
+        """Return the statistic of one row of weighted sums, whose weights add up to ``total``."""
         if self.last_is_total:
-            sums, total = sums[:-1], sums[-1]
+            total = sums[-1]
+            sums = sums[:-1]
         constants = jax.tree.map(lambda array: array.astype(sums.dtype), self.constants)
-        return self.statistic._from_sums(
-            constants, Layout.of_list(self.shapes).unflatten(sums), total
-        )
+        parts = Layout.of_list(self.shapes).unflatten(sums)
+        return self.statistic._from_sums(constants, parts, total)
 
     @entry_point
     def of_rows(self, sums: AnyArray, totals: Any) -> Any:
-        """On the host, for any number of rows of sums."""
+        """Finish concrete sums of shape (rows, terms), giving a NumPy array with an axis of rows.
+
+        ``totals`` is one total weight, or one for each row.
+        """
         totals = np.broadcast_to(totals, len(sums))
         if self.statistic._switches.in_numpy:
-            sums, totals = (sums[:, :-1], sums[:, -1]) if self.last_is_total else (sums, totals)
-            parts = Layout.of_list(self.shapes).unflatten(sums)
-            with np.errstate(all="ignore"):
-                return self.statistic._from_sums(
-                    self.constants, parts, aligned(totals, parts[0])[0]
-                )
-        step = max(min(2**15 // sums.shape[1], 4 * TILE), 1)
+            return self._of_rows_in_numpy(sums, totals)
+        step = max(min(_SUMS_A_BLOCK // sums.shape[1], _ROWS_A_BLOCK), 1)
         blocks = []
         with _ONE_AT_A_TIME, jax.enable_x64(True):
-            for i in range(0, len(sums), step):
-                block: Iterable[Any] = (padded(x[i : i + step], step, x[i]) for x in (sums, totals))
-                blocks.append(np.asarray(_finish_rows(self, *block)))
+            for first in range(0, len(sums), step):
+                # A short last block is filled with copies of a real row.
+                own_sums = padded(sums[first : first + step], step, sums[first])
+                own_totals = padded(totals[first : first + step], step, totals[first])
+                blocks.append(np.asarray(_finish_rows(self, own_sums, own_totals)))
         return np.concatenate(blocks)[: len(sums)]
+
+    def _of_rows_in_numpy(self, sums: AnyArray, totals: AnyArray) -> Any:
+        """Finish all the rows at once, for a statistic whose formula NumPy can broadcast."""
+        if self.last_is_total:
+            totals = sums[:, -1]
+            sums = sums[:, :-1]
+        parts = Layout.of_list(self.shapes).unflatten(sums)
+        with np.errstate(all="ignore"):
+            return self.statistic._from_sums(self.constants, parts, aligned(totals, parts[0])[0])
 
 
 @kernel()
@@ -127,35 +177,43 @@ def _finish_rows(finish: Finisher, sums: Array, totals: Array) -> Array:
 
 
 class FromSums(Replicator):
-    """A moment statistic: the scheme supplies weighted sums, by whatever way is fastest."""
+    """Replicates a moment statistic from the weighted sums that the scheme supplies."""
 
     scheme: Scheme
-    terms: Any
+    terms: Any  # (units, terms)
     finish: Finisher
     whole: Whole | None  # if there is to be a jackknife
-    finishes_on_host: bool = False  # so that a solver does not keep the sums to one thread
+    # A kernel that calls a linear solver is kept to one thread. So such a statistic's kernel may
+    # return only the sums, which are finished apart.
+    finishes_on_host: bool = False
     one_core = True
 
     @property
     def cost(self) -> int:
         width = self.terms.shape[1]
-        return self.scheme._cost_of_sums(width) + 64 * width
+        return self.scheme._cost_of_sums(width) + _COST_OF_FINISHING * width
 
     def tile_size(self, hardware: Hardware) -> int:
         return self.scheme._resamples_a_tile(self.terms.shape[1], hardware)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
-        least = TILE if self.scheme._takes_small_steps(self.terms.shape[1]) else 2 * TILE
-        tile = min(self.tile_size(hardware), max(least, 2**14 // self.scheme.size))
-        # A few resamples of long data get a smaller tile, as the rest of a whole one is costly.
-        few = count < 2 * tile and tile * self.cost > 2**23
-        return min(tile, 16 * ceil_div(count, 32)) if few else tile
+        """Return the size of a tile for an eager run of ``count`` resamples on a CPU.
+
+        A few resamples of long data get a smaller tile, as the rest of a whole one would be costly.
+        """
+        usual = TILE if self.scheme._takes_small_steps(self.terms.shape[1]) else 2 * TILE
+        tile = min(self.tile_size(hardware), max(usual, _LEAST_WEIGHTS_A_TILE // self.scheme.size))
+        if count < 2 * tile and tile * self.cost > _COSTLY_TILE:
+            half_in_whole_vectors = 16 * ceil_div(count, 32)
+            return min(tile, half_in_whole_vectors)
+        return tile
 
     @property
     def width(self) -> int:  # type: ignore[override]
         return self.terms.shape[1] if self.finishes_on_host else 1
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        """Return a row for each resample: its statistic, or its sums and total for the host."""
         sums, totals = self.scheme.sums(noise, self.terms, hardware)
         if self.finishes_on_host:
             return jnp.column_stack([sums, totals])
@@ -163,15 +221,27 @@ class FromSums(Replicator):
         return jax.vmap(self.finish)(rows, totals.ravel()).reshape(len(noise), -1)
 
     def finished(self, part: np.ndarray) -> np.ndarray:
+        """Turn the kernel's output into the statistic, if it ``finishes_on_host``.
+
+        ``part`` then has shape (terms + 1, resamples), with the total weights last. The result has
+        shape (entries, resamples).
+        """
         if not self.finishes_on_host:
             return part
-        return self.finish.of_rows(part[:-1].T, part[-1]).reshape(part.shape[1], -1).T
+        num_resamples = part.shape[1]
+        return self.finish.of_rows(part[:-1].T, part[-1]).reshape(num_resamples, -1).T
 
     def cost_without(self, group_size: int) -> int:
-        return 64 * group_size * self.terms.shape[1]
+        return _COST_OF_FINISHING * group_size * self.terms.shape[1]
 
     def without_on_host(self, groups: AnyArray) -> np.ndarray:
-        whole, step = cast(Whole, self.whole), ceil_div(2**18, self.terms.shape[1])
+        """Return the statistic less the units in each row of ``groups``, for an eager jackknife.
+
+        The units' terms are subtracted from the whole data's sums, in NumPy. The result has a flat
+        row for each row of ``groups``.
+        """
+        whole = cast(Whole, self.whole)
+        step = ceil_div(_JACKKNIFE_SUMS_A_BLOCK, self.terms.shape[1])
 
         def of_block(block: AnyArray) -> np.ndarray:
             sums, totals = whole.around(block[:, 0])
@@ -181,18 +251,26 @@ class FromSums(Replicator):
         return np.concatenate(rows).reshape(len(groups), -1)
 
     def without(self, groups: Array) -> Array:
-        dtype, size = self.terms.dtype, groups.shape[1]
-        whole = jax.tree.map(jnp.asarray, self.whole)
-        many = self.scheme._table is not None or self.scheme.size > MAX_EXACT_EVALUATIONS
+        """Return the statistic less the units in each row of ``groups``, as a flat row for each.
 
-        def less(unit: Array, removed: Array) -> Array:
-            sums, total = (x[0].astype(dtype) for x in whole.around(unit[None]))
-            exact = self.finish(sums - removed, total - size)
-            if dtype != FLOAT32 or not many:
+        Float32 cannot resolve the difference that one unit in very many makes. There the row is the
+        first-order change in the statistic, from its derivative, and not its new value. The
+        jackknife centres these rows, so the missing constant does not matter.
+        """
+        dtype = self.terms.dtype
+        group_size = groups.shape[1]
+        whole = jax.tree.map(jnp.asarray, self.whole)
+        may_be_many = self.scheme._table is not None or self.scheme.size > MAX_EXACT_EVALUATIONS
+
+        def without_one_group(first_unit: Array, removed: Array) -> Array:
+            own_sums, own_totals = whole.around(first_unit[None])
+            sums = own_sums[0].astype(dtype)
+            total = own_totals[0].astype(dtype)
+            exact = self.finish(sums - removed, total - group_size)
+            if dtype != FLOAT32 or not may_be_many:
                 return exact
-            # Float32 cannot resolve the difference that one row in so many makes.
-            slope = jax.jvp(self.finish, (sums, total), (-removed, jnp.float32(-size)))[1]
-            return jnp.where(total <= MAX_EXACT_EVALUATIONS, exact, slope)
+            _, change = jax.jvp(self.finish, (sums, total), (-removed, jnp.float32(-group_size)))
+            return jnp.where(total <= MAX_EXACT_EVALUATIONS, exact, change)
 
         removed = take(self.terms, groups).sum(1)
-        return jax.vmap(less)(groups[:, 0], removed).reshape(len(groups), -1)
+        return jax.vmap(without_one_group)(groups[:, 0], removed).reshape(len(groups), -1)

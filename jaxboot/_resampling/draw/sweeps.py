@@ -1,4 +1,12 @@
-"""Replicates of a statistic of ranks, from one pass over its sorted rows for each tile."""
+"""Replicates of a statistic of ranks, such as an AUC, by sweeps over its sorted rows.
+
+The rows are sorted once. A *sweep* is one pass over them in that order, which keeps running sums of
+the weights for a whole *tile*, or batch, of resamples. The resamples lie along the last axis, so
+each step is a vector addition. The statistic does the sweep, and this module draws its weights.
+
+A *unit* is what is resampled: a row, or a cluster of rows. A row's *slot* is where its unit's
+weight lies in the tile's table, and its *multiplier* is a fixed factor on that weight.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,11 +25,13 @@ _VECTOR = 16  # resamples, short of which a CPU would leave part of each instruc
 
 
 class FromSweeps(Replicator):
+    """Draws a table of weights for each tile, and has the statistic sweep its sorted rows."""
+
     design: Design
     statistic: Statistic
     constants: PyTree
-    prepared: PyTree
-    counts: Counts | None  # for a classical resample
+    prepared: PyTree  # what the statistic made of the data, with the ``order`` that sorts its rows
+    counts: Counts | None  # which draws a classical resample as bytes, four to a 32-bit word
     dtype: np.dtype = static()
     one_core = True
 
@@ -34,7 +44,9 @@ class FromSweeps(Replicator):
         return self.design.scheme.size
 
     def tile_size(self, hardware: Hardware) -> int:
-        words = self.design.scheme.size // (1 if self.counts is None else 4)
+        """Return whole vectors of resamples that fit the cache, or fewer if memory is short."""
+        units_a_word = 1 if self.counts is None else 4
+        words = self.design.scheme.size // units_a_word
         by_cache = max(hardware.stored_tile // words // _VECTOR * _VECTOR, _VECTOR)
         by_memory = 4 * hardware.temporaries // max(words, len(self.prepared.order) // 4)
         return max(min(by_cache, by_memory), 1)
@@ -44,12 +56,15 @@ class FromSweeps(Replicator):
         return rows.reshape(len(noise), -1).astype(self.dtype)
 
     def _tile(self, noise: Noise) -> Tile:
-        design, scheme = self.design, self.design.scheme
+        """Draw the tile's table of weights, a column a resample, and find each row's slot in it."""
+        design = self.design
+        scheme = design.scheme
         if self.counts is None:
             table = stored(lambda: scheme._by_unit(noise, self.dtype))
             slots = lax.iota(jnp.int32, scheme.size)
         else:
-            table, slots = self.counts.words(noise), self.counts.slots
+            table = self.counts.words(noise)
+            slots = self.counts.slots
         multipliers = design.multipliers
         if design.unit_of_row is not None:
             slots = take(slots, design.unit_of_row)

@@ -1,4 +1,15 @@
-"""Replicates of any statistic: from rows of weights, from resampled rows, or from ranks."""
+"""Replicates of any statistic that is not a function of a few weighted sums.
+
+``FromWeights`` maps a weighted statistic over the resamples' weights, and ``FromRows`` maps a plain
+function over resampled rows. ``FromRanks`` draws a quantile's order statistics directly.
+``plan_weights`` picks one of these, or a *sweep* (one pass over sorted rows that serves many
+resamples, in ``sweeps.py``), or calls from Python on the *host* (``host.py``).
+
+A *unit* is what is resampled: a row, or a cluster of rows. A *tile* is a batch of resamples. A
+*frame* is the centre and scale that a statistic takes out of its data. The statistic *prepares* the
+data once, for instance by sorting it, and its *constants* are whatever else it needs. A *footprint*
+is the work and the memory of one evaluation, estimated from its trace.
+"""
 
 import math
 from dataclasses import field
@@ -37,33 +48,54 @@ from jaxboot.weights import Counts, Design, Scheme, count
 
 # A smaller group of a long call gains less from a sweep than the sweep takes to compile.
 _LEAST_SWEPT = 2000
+# One evaluation may always hold temporaries of this many times its longest array.
+_COPIES_ALLOWED = 8
+# An eager call pads a quantile's sorted values to one of these lengths, or to a power of two.
+_RANK_CAPACITIES = 2**16, 2**20
+# The work of drawing the ranks of one quantile, in the units of ``Replicator.cost``.
+_COST_OF_A_LEVEL = 128
+# Up to this many left-out units, a search compares with them all, and does not bisect.
+_MOST_COMPARED = 16
+# The tasks of ``AllInOne``, as the numbers of the branches of its switch.
+_REPLICATES = np.int32(0)
+_ESTIMATE = np.int32(1)
+_JACKKNIFE = np.int32(2)
 
 
 def plan_weights(
-    sample: Sample, frame: Frame, mode: Mode, count: int, ranks: bool
+    sample: Sample, frame: Frame, mode: Mode, count: int, may_use_ranks: bool
 ) -> tuple[Replicator, PyTree]:
-    """Return the replicator and the estimate."""
-    statistic, data, design = sample.statistic._in_kernel(), sample.data, sample.design
-    may_sweep = ranks and _sweeps(sample)
-    ranks = ranks and sample.draws_ranks
-    on_host = mode.eager and statistic._switches.in_numpy and (ranks or not count)
-    if mode.eager and statistic._switches.pads and design.scheme._switches.pads and not on_host:
+    """Prepare the data, and return the fastest replicator for the statistic, and its estimate.
+
+    ``count`` is the number of resamples to come, or 0 if only the estimate or the jackknife is
+    wanted. ``may_use_ranks`` allows drawn ranks and sweeps, which serve no jackknife.
+    """
+    statistic = sample.statistic._in_kernel()
+    switches = statistic._switches
+    data = sample.data
+    design = sample.design
+    may_sweep = may_use_ranks and _sweeps(sample)
+    draws_ranks = may_use_ranks and sample.draws_ranks
+    # If no kernel is to evaluate the statistic, NumPy can, and the data then needs no padding.
+    in_numpy = mode.eager and switches.in_numpy and (draws_ranks or not count)
+    if mode.eager and switches.pads and design.scheme._switches.pads and not in_numpy:
         design = design.padded(len(data[0]), count, mode.hardware)
         data = tuple(padded(x, len(design.observed), x[0]) for x in data)
     constants, prepared = sample.statistic._prepare_in(mode.dtype, frame, *data)
-    if mode.eager and statistic._switches.on_host:
+    if mode.eager and switches.on_host:
         return _plan_host(sample, statistic, prepared, mode)
-    kind = FromWeights if statistic._switches.weighted else FromRows
+
+    kind = FromWeights if switches.weighted else FromRows
     general = kind(design, statistic, constants, prepared, mode.dtype, sample.id_columns)
-    weights = general.row_weights(design.scheme._observed)
-    if not (ranks or on_host):
-        general, layout = _measured(general, weights, mode, count)
+    observed_weights = general.row_weights(design.scheme._observed)
+    if not (draws_ranks or in_numpy):
+        general, layout = _measured(general, observed_weights, mode, count)
         if isinstance(statistic, UserStatistic) and mode.eager and mode.hardware.stops_early:
             return _all_in_one(general, statistic.jackknifes, layout, sample.stream, mode)
-    estimate = statistic._value_of(constants, prepared, weights, mode)
-    if ranks:
-        values, levels = prepared.values.ravel(), sample.statistic._switches.quantile_levels
-        return FromRanks.of(design.scheme, values, levels, mode), estimate
+    estimate = statistic._value_of(constants, prepared, observed_weights, mode)
+    if draws_ranks:
+        levels = sample.statistic._switches.quantile_levels
+        return FromRanks.of(design.scheme, prepared.values.ravel(), levels, mode), estimate
     if may_sweep and count:
         counts = Counts.of(design.scheme)
         return FromSweeps(design, statistic, constants, prepared, counts, mode.dtype), estimate
@@ -71,16 +103,21 @@ def plan_weights(
 
 
 def _sweeps(sample: Sample) -> bool:
-    """Groups that share clusters must all draw alike, so they go by their clusters alone."""
+    """Tell whether the statistic can be computed by sweeps, and the sample is long enough to gain.
+
+    A sweep draws its counts in a way of its own. Groups of ``by=`` that share clusters must all
+    draw alike, so their length is the number of those clusters, and not of their own rows.
+    """
     scheme = sample.design.scheme
     size = sample.num_rows if sample.link is None else scheme.size
-    is_open = sample.statistic._switches.sweeps and not sample.rowwise and scheme._table is None
-    return is_open and size >= _LEAST_SWEPT
+    can_sweep = sample.statistic._switches.sweeps and not sample.rowwise and scheme._table is None
+    return can_sweep and size >= _LEAST_SWEPT
 
 
 def _plan_host(
     sample: Sample, statistic: Any, prepared: PyTree, mode: Mode
 ) -> tuple[Replicator, PyTree]:
+    """Return the replicator and the estimate of a user's function that is called from Python."""
     if mode.mesh is not None:
         raise ValueError(f"{statistic.name} runs on the host, so it cannot use a mesh.")
     design = jax.tree.map(np.asarray, sample.design)
@@ -102,39 +139,54 @@ def _plan_host(
 def _measured(
     general: "FromWeights", weights: AnyArray, mode: Mode, count: int
 ) -> tuple["FromWeights", Layout]:
-    """Return it with its footprint, and its output's layout. What is too large is refused unrun."""
-    statistic, prepared = general.statistic, general.prepared
-    trace = evaluate.trace(statistic, general.constants, prepared, weights)
+    """Trace one evaluation, and return the replicator with its footprint, and the output's layout.
+
+    A statistic whose replicates or temporaries would be too large is refused before it has run.
+    """
+    arguments = general.statistic, general.constants, general.prepared, weights
+    trace = evaluate.trace(*arguments)
     layout = Layout.of(trace.out_info)
     check_replicates(count or 1, layout.size)
-    size = footprint(trace.jaxpr.jaxpr, prepared if weights is None else weights)
-    if mode.eager and size.memory > (limit := max(MAX_VALUES, 8 * general.longest_array)):
-        # Fusion may spare most of the temporaries, and only XLA knows.
-        compiled: Any = evaluate.lower(statistic, general.constants, prepared, weights).compile()[0]
-        needed = compiled.memory_analysis().temp_size_in_bytes // mode.dtype.itemsize
-        advice = "Rewrite the statistic to work on a block of rows at a time."
-        check_size("One call's temporaries", needed, limit, advice)
+    size = footprint(trace.jaxpr.jaxpr, general.prepared if weights is None else weights)
+    if mode.eager:
+        limit = max(MAX_VALUES, _COPIES_ALLOWED * general.longest_array)
+        if size.memory > limit:
+            # Fusion may spare most of the temporaries, and only XLA knows.
+            compiled: Any = evaluate.lower(*arguments).compile()[0]
+            needed = compiled.memory_analysis().temp_size_in_bytes // mode.dtype.itemsize
+            advice = "Rewrite the statistic to work on a block of rows at a time."
+            check_size("One call's temporaries", needed, limit, advice)
     return general._replace(footprint=size), layout
 
 
 def _all_in_one(
     general: "FromWeights", jackknifes: bool, layout: Layout, stream: AnyArray, mode: Mode
 ) -> tuple[Replicator, PyTree]:
-    scheme, alone = general.design.scheme, Mode(True, mode.dtype, mode.home)
+    """Wrap a user's function in ``AllInOne``, and return that with the estimate that it computes.
+
+    ``jackknifes`` says whether the function can take the shorter data of a jackknife.
+    """
+    scheme = general.design.scheme
     # Only a posterior, whose weights are smooth, has no use for BCa.
-    jackknifes = jackknifes and not scheme._switches.smooth
-    groups = scheme._jackknife_groups(MAX_EXACT_EVALUATIONS) if jackknifes else None
+    needs_jackknife = jackknifes and not scheme._switches.smooth
+    groups = scheme._jackknife_groups(MAX_EXACT_EVALUATIONS) if needs_jackknife else None
     replicator = AllInOne(general, groups)
-    row = replicate(replicator.estimate(), stream, 1, alone, np.ones(layout.size))[0]
+    # The estimate is a single row, which needs no mesh and no report of progress.
+    plain_mode = Mode(True, mode.dtype, mode.home)
+    row = replicate(replicator.estimate(), stream, 1, plain_mode, np.ones(layout.size))[0]
     return replicator, layout.unflatten(row.astype(mode.dtype))
 
 
 class FromRanks(Replicator):
-    """Quantiles of one sorted column, from ranks that are drawn with no weights."""
+    """Replicates quantiles of one sorted column, without forming any weights.
+
+    The scheme draws the ranks of the two values between which each resample's quantile lies, so a
+    resample's cost does not grow with the data.
+    """
 
     scheme: Scheme
-    values: AnyArray
-    law: PyTree
+    values: AnyArray  # the sorted data
+    law: PyTree  # the parameters from which the scheme draws ranks, for the levels in rising order
     fractions: AnyArray  # of the way from the lower value to the higher
     places: AnyArray  # of the statistic's levels among the rising ones
     one_core = True
@@ -143,17 +195,22 @@ class FromRanks(Replicator):
     def of(
         cls, scheme: Scheme, values: AnyArray, levels: tuple[float, ...], mode: Mode
     ) -> "FromRanks":
+        """Set up the quantiles at ``levels``, which may repeat or be in any order.
+
+        The quantile at level q lies at position ``q * (n - 1)`` of the sorted ``values``.
+        """
         rising, places = np.unique(levels, return_inverse=True)
         law = scheme._rank_law(rising)
         fractions = (rising * (scheme.size - 1) % 1).astype(values.dtype)
         if mode.eager:
-            capacity = roomy_capacity(scheme.size, (2**16, 2**20))
-            scheme, values = scheme._padded(capacity, mode.hardware), padded(values, capacity)
+            capacity = roomy_capacity(scheme.size, _RANK_CAPACITIES)
+            scheme = scheme._padded(capacity, mode.hardware)
+            values = padded(values, capacity)
         return cls(scheme, values, law, fractions, places.astype(np.int32))
 
     @property
     def cost(self) -> int:
-        return 128 * len(self.places)
+        return _COST_OF_A_LEVEL * len(self.places)
 
     def tile_size(self, hardware: Hardware) -> int:
         return hardware.rejection_tile
@@ -162,21 +219,23 @@ class FromRanks(Replicator):
         return 4 * TILE
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        low, high = (
-            take(self.values, rank) for rank in self.scheme._quantile_ranks(noise, self.law)
-        )
-        return take((low + self.fractions[None] * (high - low)).T, self.places).T
+        """Interpolate between the values at the drawn ranks, giving shape (resamples, levels)."""
+        low_ranks, high_ranks = self.scheme._quantile_ranks(noise, self.law)
+        low = take(self.values, low_ranks)
+        high = take(self.values, high_ranks)
+        rising_quantiles = low + self.fractions[None] * (high - low)
+        return take(rising_quantiles.T, self.places).T
 
 
 class FromWeights(Replicator):
-    """Any weighted statistic, mapped over a tile of weights."""
+    """Replicates any weighted statistic, by mapping it over a tile's rows of weights."""
 
     design: Design
     statistic: Statistic
     constants: PyTree
     prepared: PyTree
     dtype: np.dtype = static()
-    id_columns: Columns = static(default=())
+    id_columns: Columns = static(default=())  # each (array, column) that holds the clusters' ids
     footprint: Footprint = static(default=Footprint(0, 0))
 
     @property
@@ -190,6 +249,7 @@ class FromWeights(Replicator):
 
     @property
     def longest_array(self) -> int:
+        """The number of values in the largest array of the prepared data or of the design."""
         return max(math.prod(np.shape(x)) for x in jax.tree.leaves((self.prepared, self.design)))
 
     @property
@@ -197,20 +257,25 @@ class FromWeights(Replicator):
         return max(COST_OF_A_FUNCTION * self.longest_array, self.footprint.work)
 
     def tile_size(self, hardware: Hardware) -> int:
-        by_data, by_time = hardware.stored_tile // self.longest_array, hardware.call // self.cost
+        """Return as many resamples as the cache, the time of a call and the memory all allow."""
+        by_data = hardware.stored_tile // self.longest_array
+        by_time = hardware.call // self.cost
         return max(min(by_data, by_time, self.calls_at_once(hardware)), 1)
 
     def calls_at_once(self, hardware: Hardware) -> int:
         return self.footprint.calls_at_once(hardware)
 
     def draw(self, noise: Noise) -> Array:
+        """Draw the tile's resamples, as weights of shape (resamples, units)."""
         return self.design.scheme.weights(noise, self.dtype)
 
     def row_weights(self, unit_weights: AnyArray) -> Any:
+        """Turn the units' weights into the rows', casting any floats to the kernel's type."""
         weights = self.design.row_weights(unit_weights)
         return weights.astype(self.dtype) if weights.dtype.kind == "f" else weights
 
     def of(self, resample: Array) -> Array:
+        """Return the flat statistic of one resample, which is a row of what ``draw`` gives."""
         weights = self.row_weights(resample)
         return flatten(self.statistic.evaluate(self.constants, self.prepared, weights), self.dtype)
 
@@ -218,14 +283,17 @@ class FromWeights(Replicator):
         return jax.vmap(self.of)(self.draw(noise))
 
     def without(self, groups: Array) -> Array:
+        """Return the flat statistic with one count taken from each unit in a row of ``groups``."""
         scheme = self.design.scheme
-        return jax.vmap(self.of)(jnp.asarray(scheme._observed)[None] - count(groups, scheme.size))
+        remaining = jnp.asarray(scheme._observed)[None] - count(groups, scheme.size)
+        return jax.vmap(self.of)(remaining)
 
 
 class FromRows(FromWeights):
-    """A plain function, mapped over a tile of resampled rows."""
+    """Replicates a function that takes no weights, by mapping it over resampled rows."""
 
     def draw(self, noise: Noise) -> Array:
+        """Draw the units that each of the tile's resamples picks, one resample a row."""
         return self.design.scheme.indices(noise)
 
     @property
@@ -233,39 +301,51 @@ class FromRows(FromWeights):
         return np.arange(self.design.scheme.size, dtype=np.int32)
 
     def row_weights(self, unit_weights: AnyArray) -> Any:
+        """Return None, since the function takes no weights."""
         return None
 
     def of(self, resample: Array) -> Array:
+        """Return the flat statistic of the rows of the units that ``resample`` lists.
+
+        If the data holds cluster ids, each picked cluster takes the id of a different one, its
+        donor, so that a function which groups by id does not merge two copies of a cluster.
+        """
         rows = self.design.row_indices(resample)
         originals, structure = jax.tree.flatten(self.prepared)
         arrays = [take(array, rows) for array in originals]
         for part, column in self.id_columns:
-            donors = self.design.row_indices(
-                distinct_donors(len(resample), self.design.scheme.size)
-            )
-            place = (slice(None), column)[: arrays[part].ndim]
-            arrays[part] = arrays[part].at[place].set(take(originals[part][place], donors))
+            donors = distinct_donors(len(resample), self.design.scheme.size)
+            donor_rows = self.design.row_indices(donors)
+            # The ids are a whole vector, or one column of a table.
+            ids = (slice(None),) if arrays[part].ndim == 1 else (slice(None), column)
+            arrays[part] = arrays[part].at[ids].set(take(originals[part][ids], donor_rows))
         data = jax.tree.unflatten(structure, arrays)
         return flatten(self.statistic.evaluate((), data, cast(Array, None)), self.dtype)
 
     def without(self, groups: Array) -> Array:
+        """Return the flat statistic of all units but those in each row of ``groups``."""
+
         def all_but(group: Array) -> Array:
-            kept = lax.iota(jnp.int32, self.design.scheme.size - len(group))
-            passed = jnp.sort(group) - lax.iota(jnp.int32, len(group))
-            method = "compare_all" if len(group) <= 16 else "scan"
-            return self.of(
-                kept + jnp.searchsorted(passed, kept, "right", method=method).astype(jnp.int32)
-            )
+            # The i-th kept unit is i plus the number of left-out units that come before it. Those
+            # are the ones that have at most i kept units before them.
+            numbers = lax.iota(jnp.int32, self.design.scheme.size - len(group))
+            kept_before = jnp.sort(group) - lax.iota(jnp.int32, len(group))
+            method = "compare_all" if len(group) <= _MOST_COMPARED else "scan"
+            num_skipped = jnp.searchsorted(kept_before, numbers, "right", method=method)
+            return self.of(numbers + num_skipped.astype(jnp.int32))
 
         return jax.vmap(all_but)(groups)
 
 
 class AllInOne(Replicator):
-    """The replicates, the estimate or the jackknife, so that a user's function compiles once."""
+    """Makes the replicates, the estimate or the jackknife of a user's function, in one program.
+
+    ``task`` is traced and picks the branch at run time, so that the function is compiled only once.
+    """
 
     inner: FromWeights
-    groups: OptionalArray  # None if there is to be no jackknife
-    task: Numbers = field(default=np.int32(0))
+    groups: OptionalArray  # of units that the jackknife leaves out, or None if there is to be none
+    task: Numbers = field(default=_REPLICATES)
 
     @property
     def cost(self) -> int:
@@ -283,17 +363,28 @@ class AllInOne(Replicator):
         return self.inner
 
     def estimate(self) -> Replicator:
-        return self._replace(task=np.int32(1))
+        """Return a replicator whose every row is the statistic of the data itself."""
+        return self._replace(task=_ESTIMATE)
 
     def jackknife(self, groups: AnyArray) -> Replicator:
-        return (
-            self.inner.jackknife(groups) if self.groups is None else self._replace(task=np.int32(2))
-        )
+        """Return the jackknife: the one compiled in, with its own groups, or else one of these."""
+        if self.groups is None:
+            return self.inner.jackknife(groups)
+        return self._replace(task=_JACKKNIFE)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        tasks = [
-            lambda: self.inner.replicates(noise, hardware),
-            lambda: jnp.tile(self.inner.of(jnp.asarray(self.inner.observed)), (len(noise), 1)),
-            lambda: Jackknife(self.inner, self.groups).replicates(noise, hardware),
-        ]
-        return lax.switch(self.task, tasks[: 2 if self.groups is None else 3])
+        """Return a tile of rows for whichever task is set, with shape (resamples, entries)."""
+
+        def replicates() -> Array:
+            return self.inner.replicates(noise, hardware)
+
+        def estimate() -> Array:
+            return jnp.tile(self.inner.of(jnp.asarray(self.inner.observed)), (len(noise), 1))
+
+        def jackknife() -> Array:
+            return Jackknife(self.inner, self.groups).replicates(noise, hardware)
+
+        tasks = [replicates, estimate]
+        if self.groups is not None:
+            tasks.append(jackknife)
+        return lax.switch(self.task, tasks)
