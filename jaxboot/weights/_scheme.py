@@ -293,7 +293,7 @@ def stored_indices(draw: Callable[[], list[Array]], bound: int) -> list[Array]:
         return lax.complex(real, imaginary)
 
     all_four = stored(packed)
-    lanes = []
+    lanes: list[Array] = []
     for part in (all_four.real, all_four.imag):
         pair = lax.bitcast_convert_type(part, jnp.int32)
         lanes.extend((pair >> shift) & 0xFFFF for shift in (0, 16))

@@ -14,7 +14,7 @@ from jaxboot._core.execution.loops import scan, while_loop
 from jaxboot._core.execution.tiles import take
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.tree import Tree
-from jaxboot._core.types import AnyArray, OptionalArray, default_float, namespace
+from jaxboot._core.types import AnyArray, Flag, OptionalArray, default_float, namespace
 from jaxboot.random import Address, Noise, Purpose, binomial_at, substream, to_uniform
 from jaxboot.weights._layout import places_in_strata
 from jaxboot.weights._scheme import Scheme
@@ -103,7 +103,7 @@ class _TableSplits(Splits):
             """Count what each stratum lacks of its quota in each split. A surplus is negative."""
             return self.quotas[:, None] - group_sums(treated, self.strata, num_strata)
 
-        def is_unmet(state: tuple[Array, Array]) -> AnyArray:
+        def is_unmet(state: tuple[Array, Array]) -> Flag:
             _, treated = state
             return shortfalls(treated).any()
 

@@ -194,7 +194,7 @@ def _about_lacking(rows: Rows, groups: Groups, sources: dict[int, Source]) -> st
     pairs = []
     for number, source in sources.items():
         for metric in np.flatnonzero(source.lacking).tolist():
-            column = metric
+            column: int | str = metric
             if names is not None and len(names) == np.size(source.lacking):
                 column = names[metric]
             pairs.append(f"column {column!r} in {labels[number]!r}")

@@ -156,8 +156,8 @@ class Finisher(Tree):
         with _ONE_AT_A_TIME, jax.enable_x64(True):
             for first in range(0, len(sums), step):
                 # A short last block is filled with copies of a real row.
-                own_sums = padded(sums[first : first + step], step, sums[first])
-                own_totals = padded(totals[first : first + step], step, totals[first])
+                own_sums: Any = padded(sums[first : first + step], step, sums[first])
+                own_totals: Any = padded(totals[first : first + step], step, totals[first])
                 blocks.append(np.asarray(_finish_rows(self, own_sums, own_totals)))
         return np.concatenate(blocks)[: len(sums)]
 
