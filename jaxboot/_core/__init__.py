@@ -1,1 +1,1 @@
-"""What all parts share: arrays, options, compiling, long runs, reports. No statistics."""
+"""What all packages share: inputs, users' functions, execution, pytrees, files and reports."""

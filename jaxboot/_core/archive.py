@@ -1,7 +1,9 @@
 """Saved state: a versioned ``.npz`` with no pickle, written atomically.
 
-A zip file checks the bytes of each member, but not its own list of them. So a state lists its
-members, and one that damage has hidden is missed.
+Beside its arrays, a file holds three members. ``format`` is its version. ``owner`` is the JSON of
+the settings under which the arrays have their meaning, among them the ``kind`` of object that saved
+it. ``members`` lists the other members: a zip file checks the bytes of each, but not its own list
+of them, so without this one that damage has hidden would not be missed.
 """
 
 import errno
@@ -20,10 +22,17 @@ import numpy as np
 PathLike = str | os.PathLike[str]
 
 _FAILURES_OF_THE_DISK = errno.EIO, errno.ENOSPC, errno.EDQUOT
+# A zip file ends with a record that starts with this signature, and lies within this many bytes.
+_END_SIGNATURE = b"PK\x05\x06"
+_END_RECORD_REACH = 2**17
 
 
 def save(path: PathLike, version: int, owner: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
-    """``owner`` holds the settings under which the arrays have their meaning."""
+    """Write ``arrays`` to ``path``, so that a crash leaves either the old file or the new one.
+
+    The contents go to a hidden partial file, which is synced and then renamed. Partial files that
+    earlier saves left for this path are removed first.
+    """
     target = Path(path).resolve()
     contents: dict[str, Any] = {"format": version, "owner": json.dumps(owner), **arrays}
     contents["members"] = json.dumps(list(contents))
@@ -34,19 +43,29 @@ def save(path: PathLike, version: int, owner: Mapping[str, Any], arrays: Mapping
     for left_by_a_killed_save in target.parent.glob(f"{prefix}-*.partial"):
         with suppress(OSError):
             left_by_a_killed_save.unlink()
-    while not _write(target.with_name(f"{prefix}-{uuid.uuid4().hex}.partial"), target, contents):
-        pass
-    with _where_supported():  # the rename lasts through a power cut only once the folder is synced
-        folder = os.open(target.parent, os.O_RDONLY)
+    is_written = False
+    while not is_written:
+        partial = target.with_name(f"{prefix}-{uuid.uuid4().hex}.partial")
+        is_written = _write(partial, target, contents)
+    _sync_folder(target.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Flush a folder's entries to disk. Only then does a rename last through a power cut."""
+    with _where_supported():
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
 
 
 @contextmanager
 def _where_supported() -> Iterator[None]:
-    """Windows and some network drives refuse to sync a folder or to set a mode, at no loss."""
+    """Ignore an ``OSError`` in this scope, unless it shows that the disk is full or failing.
+
+    Windows and some network drives refuse to sync a folder or to set a mode, at no loss.
+    """
     try:
         yield
     except OSError as error:
@@ -55,7 +74,10 @@ def _where_supported() -> Iterator[None]:
 
 
 def _write(partial: Path, target: Path, contents: Mapping[str, Any]) -> bool:
-    """False if a save that began meanwhile took ``partial`` for a leftover."""
+    """Write ``partial`` and rename it to ``target``, keeping the permissions of any old file.
+
+    Return False if a save that began meanwhile took ``partial`` for a leftover and removed it.
+    """
     file = partial.open("xb")
     try:
         with file:
@@ -74,7 +96,10 @@ def _write(partial: Path, target: Path, contents: Mapping[str, Any]) -> bool:
 
 @contextmanager
 def refusing_damage(path: PathLike) -> Iterator[None]:
-    """Damaged bytes can make a reader raise nearly anything."""
+    """Turn any error in this scope into a ``ValueError`` that calls the file damaged.
+
+    Damaged bytes can make a reader raise nearly anything. Only a ``MemoryError`` is let through.
+    """
     try:
         yield
     except MemoryError:
@@ -87,43 +112,51 @@ def refusing_damage(path: PathLike) -> Iterator[None]:
 
 
 def read(path: PathLike) -> dict[str, np.ndarray]:
-    """Return all the members of a state, unless some are missing."""
+    """Return all the members of a saved file by name, or refuse it if any is damaged or missing."""
     with open(path, "rb") as file, refusing_damage(path):
         contents = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
         if len(contents) != _num_members(file):
             raise ValueError("its zip directory hides a member")
         if "members" in contents:
-            for name in set(json.loads(str(contents["members"]))) - contents.keys():
-                raise KeyError(name)
+            missing = set(json.loads(str(contents["members"]))) - contents.keys()
+            if missing:
+                raise KeyError(missing.pop())
     return contents
 
 
 def _num_members(file: BinaryIO) -> int:
-    """Read the count that ends a zip file. It guards formats 1 and 2, which list no members."""
-    file.seek(max(file.seek(0, os.SEEK_END) - 2**17, 0))
-    end_record = file.read().rpartition(b"PK\x05\x06")[2]
-    return int.from_bytes(end_record[6:8], "little")
+    """Return the count of members that the end record of a zip file gives.
+
+    It guards formats 1 and 2, which do not list their members.
+    """
+    file_size = file.seek(0, os.SEEK_END)
+    file.seek(max(file_size - _END_RECORD_REACH, 0))
+    _, _, end_record = file.read().rpartition(_END_SIGNATURE)
+    return int.from_bytes(end_record[6:8], "little")  # the field for the total of entries
 
 
 def load(path: PathLike, newest: int, owner: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Return the arrays that the same ``owner`` saved, in a format up to ``newest``."""
+    """Return a file's members, if ``owner`` saved it and its format is at most ``newest``."""
     contents = read(path)
     with refusing_damage(path):
         version = int(contents["format"])
-        known = version <= newest or "owner" in contents
-        saved_by = dict(json.loads(str(contents["owner"]))) if known else owner
-    # Each kind of state numbers its own formats.
+        if version > newest and "owner" not in contents:
+            saved_by = owner  # a later format need not have one, and is refused below
+        else:
+            saved_by = dict(json.loads(str(contents["owner"])))
+    # Each kind of state numbers its own formats, so the kind is checked before the version.
     check_owner(str(path), saved_by, {"kind": owner["kind"]})
     if version > newest:
         raise ValueError(
             f"{path} has format {version}, and this jaxboot reads up to {newest}. Upgrade jaxboot."
         )
-    check_owner(str(path), saved_by, json.loads(json.dumps(owner)))
+    as_saved = json.loads(json.dumps(owner))  # in which tuples have become lists
+    check_owner(str(path), saved_by, as_saved)
     return contents
 
 
 def packed(names: Iterable[str | int]) -> np.ndarray:
-    """Return the bytes of a JSON list.
+    """Return names as an array that can be saved: the UTF-8 bytes of a JSON list.
 
     An array of strings would pad each to the longest, and would drop a NUL at the end of one.
     """
@@ -132,11 +165,15 @@ def packed(names: Iterable[str | int]) -> np.ndarray:
 
 
 def unpacked(array: np.ndarray) -> list[Any]:
+    """Return the list of names that ``packed`` encoded."""
     return list(json.loads(array.tobytes().decode(errors="surrogatepass")))
 
 
 def check_array(name: str, array: Any, kinds: str, *shapes: tuple[int, ...]) -> None:
-    """``kinds`` are NumPy's letters for the types that it may have."""
+    """Refuse a loaded array unless it is finite and has one of these ``kinds`` and ``shapes``.
+
+    ``kinds`` are NumPy's letters for types, such as "iu" for integers.
+    """
     array = np.asarray(array)
     if array.dtype.kind not in kinds or array.shape not in shapes:
         raise ValueError(f"{name} is {array.dtype} of shape {array.shape}, not shape {shapes[0]}.")
@@ -145,6 +182,7 @@ def check_array(name: str, array: Any, kinds: str, *shapes: tuple[int, ...]) -> 
 
 
 def check_owner(what: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Refuse ``what`` if any of the ``wanted`` settings has another value in ``found``."""
     for setting, value in wanted.items():
         if found.get(setting) != value:
             raise ValueError(f"{what} was made with {setting} {found.get(setting)}, not {value}.")

@@ -1,4 +1,8 @@
-"""Rows in numbered groups: their sums, extremes and order, on the host or inside a trace."""
+"""Rows in numbered groups: their sums, extremes and order, in NumPy or inside a trace.
+
+Throughout, ``values`` has its rows along axis 0, ``groups`` gives each row's group as a number from
+0 to ``count - 1``, and a result for each group has the groups along axis 0.
+"""
 
 from typing import Any, cast
 
@@ -9,11 +13,12 @@ import numpy as np
 from jaxboot._core.types import AnyArray, OptionalArray, SameArray, namespace
 
 # NumPy scatters one column at full speed, and whole rows at a tenth of it.
-_NARROW = 16
+_NARROW = 16  # the most columns that are scattered one at a time
+_FEWEST_ROWS_BY_COLUMN = 256  # fewer do not repay a Python loop over the columns
 
 
 def group_sums(values: AnyArray, groups: OptionalArray, count: int) -> Any:
-    """Add up the rows of ``values`` in each group. If there is one, ``groups`` may be None."""
+    """Add up the rows of ``values`` in each group. With one group, ``groups`` may be None."""
     if count == 1:
         return values.sum(0, keepdims=True, dtype=values.dtype)
     if namespace(values, groups) is jnp:
@@ -32,9 +37,13 @@ def group_maxima(values: AnyArray, groups: OptionalArray, count: int) -> AnyArra
 
 
 def scatter(combine: np.ufunc, totals: AnyArray, groups: AnyArray, values: AnyArray) -> AnyArray:
-    """Combine each of NumPy's rows with its group's row of ``totals``, in place."""
-    totals, values = np.asarray(totals), np.asarray(values, totals.dtype)
-    if totals[0].size > _NARROW or len(values) < 256:
+    """Combine each row of ``values`` with its group's row of ``totals``, in place and in NumPy.
+
+    ``combine`` is a ufunc such as ``np.add``. The updated ``totals`` are also returned.
+    """
+    totals = np.asarray(totals)
+    values = np.asarray(values, totals.dtype)
+    if totals[0].size > _NARROW or len(values) < _FEWEST_ROWS_BY_COLUMN:
         combine.at(totals, groups, values)
         return totals
     groups = groups.astype(np.intp, copy=False)
@@ -44,12 +53,13 @@ def scatter(combine: np.ufunc, totals: AnyArray, groups: AnyArray, values: AnyAr
 
 
 def group_order(groups: AnyArray, count: int) -> AnyArray:
-    """List the rows group by group, each group's in their own order."""
+    """Return the numbers of the rows, group by group, with each group's in their own order."""
     if count == 1:
         return np.arange(len(groups), dtype=np.int32)
     # NumPy sorts short integers by their digits, in a time that grows as the rows do.
-    is_short = count <= 2**16 and namespace(groups) is np
-    return (groups.astype(np.uint16) if is_short else groups).argsort(stable=True)
+    if count <= 2**16 and namespace(groups) is np:
+        return groups.astype(np.uint16).argsort(stable=True)
+    return groups.argsort(stable=True)
 
 
 def run_starts(lengths: SameArray) -> SameArray:
@@ -58,7 +68,7 @@ def run_starts(lengths: SameArray) -> SameArray:
 
 
 def by_row(order: AnyArray, values: SameArray) -> SameArray:
-    """Put sorted values back in the order of their rows."""
+    """Undo a sort: given ``values = original[order]``, return ``original``."""
     if namespace(order, values) is jnp:
         return cast(SameArray, jnp.zeros_like(values).at[order].set(values))
     restored = np.empty_like(values)

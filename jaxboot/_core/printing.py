@@ -1,4 +1,8 @@
-"""How results are reported: intervals, tables and warnings."""
+"""How results are reported: intervals, tables and warnings.
+
+Users' labels may hold any text. So each is passed through ``printable`` before it is shown, and is
+escaped again in HTML.
+"""
 
 import html
 import importlib
@@ -19,6 +23,9 @@ import numpy as np
 from jaxboot._core.types import AnyArray, Flag, PyTree, is_traced
 
 _MAX_ROWS_SHOWN = 60
+_MAX_LABELS_NAMED = 4  # in a message
+_LEAST_DIGITS = 4
+_MOST_DIGITS = 17  # which tell any two float64 values apart
 # A row's standard error says nothing of how many digits these columns need.
 _IN_OTHER_UNITS = "control", "treatment", "p_value", "probability_higher"
 # What breaks a line, moves the cursor, turns the direction of what follows, or cannot be encoded.
@@ -43,21 +50,31 @@ def printable(value: object) -> str:
 
 def _width(text: str) -> int:
     """Count the cells that a terminal gives the text: two for an ideograph, none for an accent."""
-    letters = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in letters)
+    width = 0
+    for character in text:
+        if unicodedata.category(character) in ("Mn", "Me", "Cf"):  # combining marks and formats
+            continue
+        is_wide = unicodedata.east_asian_width(character) in ("W", "F")
+        width += 2 if is_wide else 1
+    return width
 
 
 def warn(message: str, category: type[Warning] = ReliabilityWarning) -> None:
     """Warn at the line of the user's code that led here."""
-    package, level = str(Path(__file__).parents[1]), 1
+    package = str(Path(__file__).parents[1])
     frame: Any = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(printable(message), category, stacklevel=level)
 
 
 def read_only(array: AnyArray) -> AnyArray:
-    """A result's own arrays are shown through this, since later intervals are made from them."""
+    """Return a view of a NumPy array that cannot be written to, or a JAX array as it is.
+
+    A result's own arrays are shown through this, since later intervals are made from them.
+    """
     if isinstance(array, np.ndarray):
         array = array.view()
         array.flags.writeable = False
@@ -65,6 +82,7 @@ def read_only(array: AnyArray) -> AnyArray:
 
 
 def require_one(method: str, is_one: bool) -> None:
+    """Refuse ``method`` unless its result ``is_one``: neither traced nor a batch from ``vmap``."""
     if not is_one:
         raise TypeError(
             f"{method} needs one concrete result. Call it outside jit, and take one of a batch "
@@ -73,12 +91,15 @@ def require_one(method: str, is_one: bool) -> None:
 
 
 def some_of(labels: Sequence[str], chosen: Flag | Sequence[bool]) -> str:
-    """The first few of the chosen labels, for a message."""
+    """List the first few labels for which ``chosen`` is true, and count the rest, for a message."""
     hits = [label for label, hit in zip(labels, np.asarray(chosen), strict=True) if hit]
-    return printable(", ".join(hits[:4])) + (f" and {len(hits) - 4} more" if len(hits) > 4 else "")
+    named = printable(", ".join(hits[:_MAX_LABELS_NAMED]))
+    num_others = len(hits) - _MAX_LABELS_NAMED
+    return f"{named} and {num_others} more" if num_others > 0 else named
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which of jaxboot's extras installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -111,7 +132,8 @@ class Summary:
 
     def to_pandas(self) -> Any:
         """The table as a DataFrame. Groups are levels of its index."""
-        pandas, index = import_extra("pandas", "pandas"), list(self.labels)
+        pandas = import_extra("pandas", "pandas")
+        index = list(self.labels)
         if self.index:
             levels = pandas.MultiIndex.from_tuples(self.index, names=self.index_names)
             index = levels if levels.nlevels > 1 else levels.get_level_values(0)
@@ -119,30 +141,32 @@ class Summary:
 
     @property
     def _is_one(self) -> bool:
+        """Whether it can be printed: it is neither traced nor a batch of tables from ``vmap``."""
         return not is_traced(self) and all(np.ndim(x) == 1 for x in self.columns.values())
 
     def __repr__(self) -> str:
         return self._as_text() if self._is_one else f"<{printable(self.title)}; traced or batched>"
 
     def _repr_html_(self) -> str | None:
-        """A notebook shows this table, in which users' labels are neither markup nor formulas."""
+        """Return the table as HTML for a notebook, with no label taken for markup or a formula."""
         if not self._is_one:
             return None
 
         def tagged(tag: str, text: str) -> str:
-            return f"<{tag}>{html.escape(text).replace('$', '<span>$</span>')}</{tag}>"
+            # MathJax looks for a pair of dollar signs within one element.
+            escaped = html.escape(text).replace("$", "<span>$</span>")
+            return f"<{tag}>{escaped}</{tag}>"
 
         header, *rows = self._cells()
         head = "".join(tagged("th", name) for name in header)
-        body = "".join(
-            f"<tr>{tagged('th', label)}{''.join(tagged('td', cell) for cell in cells)}</tr>"
-            for label, *cells in rows
-        )
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore">{tagged("p", printable(self.title))}'
-            f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-            f"{''.join(tagged('p', line) for line in self._footer())}</div>"
-        )
+        body = ""
+        for label, *cells in rows:
+            numbers = "".join(tagged("td", cell) for cell in cells)
+            body += f"<tr>{tagged('th', label)}{numbers}</tr>"
+        title = tagged("p", printable(self.title))
+        table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        footer = "".join(tagged("p", line) for line in self._footer())
+        return f'<div class="tex2jax_ignore mathjax_ignore">{title}{table}{footer}</div>'
 
     def _cells(self) -> list[list[str]]:
         """Return the header and the rows that are shown, each of which starts with its label."""
@@ -158,38 +182,58 @@ class Summary:
         return rows
 
     def _footer(self) -> list[str]:
+        """Return the lines under the table: a count of any rows not shown, and the notes."""
         num_hidden = len(self.labels) - _MAX_ROWS_SHOWN
         hidden = [f"... and {num_hidden:,} more rows"] if num_hidden > 0 else []
         return [*hidden, *map(printable, self.notes)]
 
     def _as_text(self) -> str:
+        """Return the table as plain text, with labels aligned left and numbers right."""
         rows = self._cells()
-        first, *widths = (max(map(_width, column)) for column in zip(*rows, strict=True))
-        lines = [
-            "  ".join([label + " " * (first - _width(label)), *map(str.rjust, cells, widths)])
-            for label, *cells in rows
-        ]
-        return "\n".join([printable(self.title), *lines, *self._footer()])
+        label_width, *widths = (max(map(_width, column)) for column in zip(*rows, strict=True))
+        lines = [printable(self.title)]
+        for label, *cells in rows:
+            padded_label = label + " " * (label_width - _width(label))
+            padded_cells = [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
+            lines.append("  ".join([padded_label, *padded_cells]))
+        return "\n".join(lines + self._footer())
 
 
 def _flatten_summary(table: Summary) -> tuple[PyTree, PyTree]:
-    texts = table.labels, table.columns, table.notes, table.index, table.index_names
-    return (tuple(table.columns.values()), table.resolution), (table.title, *map(tuple, texts))
+    """Split a table into its arrays, which are the pytree's children, and its static text."""
+    arrays = tuple(table.columns.values()), table.resolution
+    texts = (
+        table.title,
+        tuple(table.labels),
+        tuple(table.columns),
+        tuple(table.notes),
+        tuple(table.index),
+        tuple(table.index_names),
+    )
+    return arrays, texts
 
 
 def _unflatten_summary(texts: PyTree, arrays: PyTree) -> Summary:
-    (title, labels, names, notes, *index), (columns, resolution) = texts, arrays
-    table = dict(zip(names, columns, strict=True))
-    return Summary(title, list(labels), table, list(notes), resolution, *index)
+    title, labels, column_names, notes, index, index_names = texts
+    values, resolution = arrays
+    columns = dict(zip(column_names, values, strict=True))
+    return Summary(title, list(labels), columns, list(notes), resolution, index, index_names)
 
 
 jax.tree_util.register_pytree_node(Summary, _flatten_summary, _unflatten_summary)
 
 
 def _format(value: Any, resolution: float) -> str:
+    """Write a number with enough significant digits to show a difference of ``resolution``.
+
+    It gets at least four, and two digits of the resolution itself, which is NaN if unknown. A
+    number below a billion keeps all its whole digits, so that it needs no exponent.
+    """
     if isinstance(value, np.integer):
         return f"{value:,}"
-    digits = 4 if not 1e4 <= abs(value) < 1e9 else len(f"{abs(value):.0f}")
-    if 0 < resolution < abs(value) < math.inf:
-        digits = min(max(digits, 2 + math.ceil(math.log10(abs(value) / resolution))), 17)
+    size = abs(value)
+    digits = len(f"{size:.0f}") if 1e4 <= size < 1e9 else _LEAST_DIGITS
+    if 0 < resolution < size < math.inf:
+        digits_to_resolve = 2 + math.ceil(math.log10(size / resolution))
+        digits = min(max(digits, digits_to_resolve), _MOST_DIGITS)
     return f"{value:.{digits}g}"

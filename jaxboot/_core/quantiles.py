@@ -1,4 +1,10 @@
-"""Quantiles of the columns of a table, without JAX's slow sort on a CPU."""
+"""Quantiles of the columns of a table, without JAX's slow sort on a CPU.
+
+A table is an array of shape (rows, columns). A quantile interpolates linearly between two
+neighbouring order statistics, as NumPy's default does. A rank is a place in a sorted column,
+counted from 0, with NaN last. Only the few ranks that are needed are selected: in NumPy by sorting,
+partitioning or bracketing, as suits the size, and in JAX by bisection on the bits.
+"""
 
 from typing import Any
 
@@ -10,7 +16,13 @@ from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.types import AnyArray, namespace
 
-_LONG = 2**13
+_LONG = 2**13  # values from which selecting a few ranks beats sorting them all
+_MOST_RANKS_SELECTED = 8  # each takes a pass of its own, so more are found by one sort
+_SAMPLE_SIZE = 2**13  # about as many entries of a column are sorted to bracket a rank
+_FEWEST_TO_BRACKET = 8 * _SAMPLE_SIZE
+# A bracket reaches this many standard deviations of the sample's rank to each side, and as many
+# places further for ranks near the ends, so that it seldom misses.
+_BRACKET_REACH = 5
 
 
 def defined_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
@@ -24,28 +36,50 @@ def defined_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
 
 @np.errstate(invalid="ignore", over="ignore")
 def _quantiles(table: Any, levels: AnyArray) -> AnyArray:
+    """Compute ``defined_quantiles`` in whichever of NumPy and JAX the arrays belong to.
+
+    With n entries that are not NaN, level q lies at the fractional rank q * (n - 1).
+    """
     xp = namespace(table, levels)
     if xp is np and table.size < _LONG and levels.shape[1] == 1:
         # The bookkeeping below would take several times as long as a small table's sort.
-        ordered, position = np.sort(table, axis=0), levels * (len(table) - 1)
-        if np.isfinite(ordered).all() and np.isfinite(position).all():
-            low, high = (ordered[side(position[:, 0]).astype(int)] for side in (np.floor, np.ceil))
-            return low + position % 1 * (high - low)
-    whole = xp is np and np.isfinite(table.sum())  # one pass, and no temporary array
-    counts = np.full((1, table.shape[1]), len(table)) if whole else num_defined(table)[None]
-    last = xp.maximum(counts - 1, 0)
-    position = levels * last.astype(table.dtype)
-    below = xp.minimum(xp.nan_to_num(position).astype(last.dtype), last)
-    ranks = xp.concatenate([below, xp.minimum(below + 1, last)])
-    values = (_select_on_host if xp is np else _select)(table, ranks)
-    return between(values[: len(below)], values[len(below) :], position - below.astype(table.dtype))
+        quantiles = _quantiles_by_sorting(table, levels)
+        if quantiles is not None:
+            return quantiles
+
+    is_all_finite = xp is np and np.isfinite(table.sum())  # one pass, and no temporary array
+    counts = np.full((1, table.shape[1]), len(table)) if is_all_finite else num_defined(table)[None]
+    last_rank = xp.maximum(counts - 1, 0)
+    position = levels * last_rank.astype(table.dtype)
+    rank_below = xp.minimum(xp.nan_to_num(position).astype(last_rank.dtype), last_rank)
+    rank_above = xp.minimum(rank_below + 1, last_rank)
+
+    select = _select_on_host if xp is np else _select_by_bits
+    values = select(table, xp.concatenate([rank_below, rank_above]))
+    low = values[: len(rank_below)]
+    high = values[len(rank_below) :]
+    return between(low, high, position - rank_below.astype(table.dtype))
+
+
+def _quantiles_by_sorting(table: np.ndarray, levels: AnyArray) -> AnyArray | None:
+    """Return the quantiles at ``levels`` of shape (levels, 1), or None unless all is finite."""
+    ordered = np.sort(table, axis=0)
+    position = levels * (len(table) - 1)
+    if not (np.isfinite(ordered).all() and np.isfinite(position).all()):
+        return None
+    low = ordered[np.floor(position[:, 0]).astype(int)]
+    high = ordered[np.ceil(position[:, 0]).astype(int)]
+    return low + position % 1 * (high - low)
 
 
 _quantiles_in_jax = Kernel(_quantiles)
 
 
 def between(low: AnyArray, high: AnyArray, share: AnyArray) -> AnyArray:
-    """Interpolate from ``low`` to ``high``. Any step towards an infinite one is infinite."""
+    """Return ``low + share * (high - low)``, but with no NaN from an infinite end.
+
+    Any step towards an infinite ``high`` is infinite, and an infinite ``low`` stays so.
+    """
     xp = namespace(low, high, share)
     is_unbounded = xp.isinf(low) | xp.isinf(high)
     gap = xp.where(is_unbounded, 0, high) - xp.where(is_unbounded, 0, low)
@@ -58,69 +92,107 @@ def num_defined(table: AnyArray) -> AnyArray:
 
 
 def _select_by_brackets(entries: np.ndarray, ranks: np.ndarray, found: np.ndarray) -> bool:
-    """Floyd and Rivest's way: a sample brackets each rank, so that few entries need sorting.
+    """Write the order statistics of one column at ``ranks`` into ``found``, and tell if it worked.
 
-    False if a bracket missed, or there are too few entries or some are not finite.
+    This is the idea of Floyd and Rivest (1975): a sample brackets each rank, so that only the
+    entries inside the bracket need sorting. It fails if a bracket misses, or if there are too few
+    entries or some are not finite.
     """
-    if len(entries) < 8 * _LONG or not np.isfinite(entries.sum()):
+    if len(entries) < _FEWEST_TO_BRACKET or not np.isfinite(entries.sum()):
         return False
-    sample, inside, below = np.sort(entries[:: len(entries) // _LONG | 1]), entries[:0], 0
+    odd_stride = (len(entries) // _SAMPLE_SIZE) | 1
+    sample = np.sort(entries[::odd_stride])
+    inside = entries[:0]
+    num_below = 0
+    # In rising order, so that neighbouring ranks can share a bracket.
     for i in ranks.argsort():
-        if not 0 <= ranks[i] - below < len(inside):
-            share = ranks[i] / len(entries)
-            reach = 5 * (len(sample) * share * (1 - share)) ** 0.5 + 5
-            low, high = (int(share * len(sample) + side * reach) for side in (-1, 1))
-            under = entries < (sample[low] if low > 0 else -np.inf)
-            up_to = entries <= (sample[high] if high < len(sample) else np.inf)
-            inside, below = np.sort(entries[up_to ^ under]), int(np.count_nonzero(under))
-        if not 0 <= ranks[i] - below < len(inside):
+        if not 0 <= ranks[i] - num_below < len(inside):
+            inside, num_below = _bracket(entries, sample, ranks[i])
+        if not 0 <= ranks[i] - num_below < len(inside):
             return False
-        found[i] = inside[ranks[i] - below]
+        found[i] = inside[ranks[i] - num_below]
     return True
+
+
+def _bracket(entries: np.ndarray, sample: np.ndarray, rank: int) -> tuple[np.ndarray, int]:
+    """Return the sorted entries that lie near ``rank``, and the number that lie below them.
+
+    How many of the sorted ``sample`` lie below the entry of that rank is about binomial. So the
+    bracket's ends are the sample's values some binomial standard deviations to each side.
+    """
+    share = rank / len(entries)
+    binomial_sd = (len(sample) * share * (1 - share)) ** 0.5
+    reach = _BRACKET_REACH * binomial_sd + _BRACKET_REACH
+    low = int(share * len(sample) - reach)
+    high = int(share * len(sample) + reach)
+    is_below = entries < (sample[low] if low > 0 else -np.inf)
+    is_not_above = entries <= (sample[high] if high < len(sample) else np.inf)
+    inside = np.sort(entries[is_not_above ^ is_below])
+    return inside, int(np.count_nonzero(is_below))
+
+
+def _select_by_partitions(column: np.ndarray, ranks: np.ndarray, found: np.ndarray) -> None:
+    """Write the order statistics of one column at ``ranks`` into ``found``.
+
+    NumPy vectorises a partition only at a single rank. So the ranks are taken in rising order,
+    and each partitions only the entries above the last.
+    """
+    entries = column.copy()
+    num_settled = 0  # the entries before this place are the smallest
+    for rank in np.unique(ranks):
+        if rank == num_settled:
+            value = np.fmin.reduce(entries[num_settled:])  # the next rank is just a minimum
+        else:
+            entries[num_settled:].partition(rank - num_settled)
+            value = entries[rank]
+            num_settled = rank + 1
+        found[ranks == rank] = value
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def _select_on_host(table: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    if len(table) < _LONG or len(ranks) > 8:
-        return np.take_along_axis(np.sort(np.ascontiguousarray(table.T)).T, ranks, axis=0)
+    """Return each column's order statistics at ``ranks``, of shape (ranks, columns), in NumPy."""
+    if len(table) < _LONG or len(ranks) > _MOST_RANKS_SELECTED:
+        ordered = np.sort(np.ascontiguousarray(table.T)).T
+        return np.take_along_axis(ordered, ranks, axis=0)
     values = np.empty(ranks.shape, table.dtype)
     for column, wanted in enumerate(ranks.T):
-        if _select_by_brackets(table[:, column], wanted, values[:, column]):
-            continue
-        entries, settled = table[:, column].copy(), 0
-        # NumPy vectorises a partition only at a single rank. The rank after it is a minimum.
-        for rank in np.unique(wanted):
-            if rank == settled:
-                value = np.fmin.reduce(entries[settled:])
-            else:
-                entries[settled:].partition(rank - settled)
-                value, settled = entries[rank], rank + 1
-            values[wanted == rank, column] = value
+        if not _select_by_brackets(table[:, column], wanted, values[:, column]):
+            _select_by_partitions(table[:, column], wanted, values[:, column])
     return values
 
 
-def _select(table: Array, ranks: Array) -> Array:
-    """Order statistics, found a bit at a time by counting: a tenth of the cost of sorting."""
-    width = 8 * table.dtype.itemsize
-    unsigned = np.dtype(f"uint{width}").type
-    sign = unsigned(1 << (width - 1))
+def _select_by_bits(table: Array, ranks: Array) -> Array:
+    """Return each column's order statistics at ``ranks``, of shape (ranks, columns), in JAX.
+
+    This is a radix selection, at a tenth of the cost of sorting. Each float becomes an unsigned
+    key in the same order. The key of rank r is the largest number with at most r keys below it,
+    and is built from its highest bit down by counting.
+    """
+    num_bits = 8 * table.dtype.itemsize
+    unsigned = np.dtype(f"uint{num_bits}").type
+    sign_bit = unsigned(1 << (num_bits - 1))
     bits = lax.bitcast_convert_type(lax.stop_gradient(table).T, unsigned)
-    keys = jnp.where(bits >= sign, ~bits, bits | sign)
-    keys = jnp.where(jnp.isnan(table).T, ~unsigned(0), keys)[None]
+    # Flipping a negative float's bits reverses their order. The sign bit lifts the others above.
+    ordered_bits = jnp.where(bits >= sign_bit, ~bits, bits | sign_bit)
+    # NaN takes the largest key. The axes are (1, columns, rows).
+    keys = jnp.where(jnp.isnan(table).T, ~unsigned(0), ordered_bits)[None]
 
     def settle_bit(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         found, bit = state
-        below = (keys < (found | bit)[..., None]).sum(-1, dtype=jnp.int32)
-        return (jnp.where(below <= ranks, found | bit, found), bit >> 1), None
+        num_below = (keys < (found | bit)[..., None]).sum(-1, dtype=jnp.int32)
+        found = jnp.where(num_below <= ranks, found | bit, found)
+        return (found, bit >> 1), None
 
-    start = jnp.zeros(ranks.shape, unsigned), jnp.asarray(sign)
-    (found, _), _ = scan(settle_bit, start, length=width)
+    start = jnp.zeros(ranks.shape, unsigned), jnp.asarray(sign_bit)
+    (found, _), _ = scan(settle_bit, start, length=num_bits)
     # Looking the values up by row lets derivatives through.
-    return jnp.take_along_axis(table, jnp.argmax(keys == found[..., None], axis=-1), axis=0)
+    rows = jnp.argmax(keys == found[..., None], axis=-1)
+    return jnp.take_along_axis(table, rows, axis=0)
 
 
 def running_max(table: AnyArray) -> AnyArray:
-    """Down the first axis."""
-    return (
-        np.maximum.accumulate(table) if namespace(table) is np else lax.cummax(jnp.asarray(table))
-    )
+    """Return the cumulative maximum down the first axis, in NumPy or JAX."""
+    if namespace(table) is np:
+        return np.maximum.accumulate(table)
+    return lax.cummax(jnp.asarray(table))

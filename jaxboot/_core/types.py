@@ -29,22 +29,27 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 def is_traced(*trees: PyTree) -> bool:
+    """Tell whether any leaf of these pytrees is a tracer of ``jit``, ``vmap`` or ``grad``."""
     return any(isinstance(leaf, Tracer) for leaf in jax.tree_util.tree_leaves(trees))
 
 
 def namespace(*arrays: PyTree) -> ModuleType:
-    """``jax.numpy`` if any of the arrays is JAX's, and otherwise NumPy."""
+    """Return ``jax.numpy`` if any leaf of the arguments is a JAX array, and otherwise NumPy."""
     if {np.ndarray}.issuperset(map(type, arrays)):  # a small job asks this dozens of times
         return np
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)) else np
 
 
 def default_float() -> np.dtype:
+    """Return float64 if JAX's x64 mode is on, and otherwise float32."""
     return jax.dtypes.canonicalize_dtype(float)
 
 
 def float_type(array: AnyArray) -> np.dtype:
-    """The type to compute in: float64 on the host, and at least float32 in JAX."""
+    """Return the type to compute in: float64 for NumPy's arrays, and at least float32 for JAX's.
+
+    A JAX array of integers or booleans gets JAX's default float.
+    """
     if not isinstance(array, jax.Array) or array.dtype == np.float64:
         return np.dtype(np.float64)
     return np.dtype(np.float32) if jnp.issubdtype(array.dtype, jnp.floating) else default_float()
@@ -57,4 +62,5 @@ def traced_float(tree: PyTree) -> np.dtype:
 
 
 def as_float(array: SameArray) -> SameArray:
+    """Convert an array to its ``float_type``, with no copy if it already has that."""
     return cast(SameArray, array.astype(float_type(array), copy=False))

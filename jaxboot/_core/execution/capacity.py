@@ -1,4 +1,8 @@
-"""An eager call pads its arrays to one of a few capacities, so that sizes share kernels."""
+"""Padding of arrays to a few fixed lengths, so that data of many sizes share compiled programs.
+
+JAX compiles a kernel, which is a function under ``jit``, again for each new shape. So an eager
+call, one outside any trace, rounds the length of its arrays up to a capacity and pads them to it.
+"""
 
 import math
 
@@ -11,29 +15,53 @@ from jaxboot._core.types import AnyArray, Numbers, Shape, namespace
 # What numeric padding holds. No result depends on it, and a test makes it NaN to show that.
 PADDING = 0.0
 
+_LEAST_CAPACITY = 16
+# Up to this size and this work, which is the size times the passes, a job may double its size.
+_SHORT_SIZE = 2**12
+_SHORT_WORK = 2**26
+_CACHE_LINE = 64  # bytes
+
 
 def roomy_capacity(size: int, steps: tuple[int, ...] = (16, 64, 2**8, 2**10, 2**12, 2**14)) -> int:
-    """For a kernel whose loops stop at the real size, so that padding costs only memory."""
-    return next((step for step in steps if size <= step), 1 << (size - 1).bit_length())
+    """Return the first of ``steps`` that holds ``size``, or past them the next power of two.
+
+    This suits a kernel whose loops stop at the real size, so that padding costs only memory.
+    """
+    for step in steps:
+        if size <= step:
+            return step
+    return _next_power_of_two(size)
 
 
 def tight_capacity(size: int, passes: int = 1) -> int:
-    """For a kernel that works on its padding too: a power of two, or for a long job within 25%."""
-    doubling = max(1 << (size - 1).bit_length(), 16)
-    if size <= 2**12 and size * passes <= 2**26:
-        return doubling
-    return doubling // 8 * ceil_div(size, doubling // 8)
+    """Return a capacity for a kernel that works on its padding too, ``passes`` times over.
+
+    A short job gets the next power of two. A long one gets the next multiple of an eighth of that,
+    which wastes at most 25%.
+    """
+    power_of_two = max(_next_power_of_two(size), _LEAST_CAPACITY)
+    if size <= _SHORT_SIZE and size * passes <= _SHORT_WORK:
+        return power_of_two
+    eighth = power_of_two // 8
+    return eighth * ceil_div(size, eighth)
+
+
+def _next_power_of_two(size: int) -> int:
+    """Return the least power of two that is at least ``size``, which is positive."""
+    return 1 << (size - 1).bit_length()
 
 
 def padded(array: AnyArray, length: int, filler: Numbers | None = None) -> AnyArray:
-    """Where it lies. None stays None."""
+    """Extend ``array`` along axis 0 to ``length`` rows of which the new ones hold ``filler``.
+
+    The default filler is zero. A JAX array stays JAX's, a NumPy array NumPy's, and None stays None.
+    """
     if array is None or len(array) == length:
         return array
     if namespace(array) is jnp:
         filler = jnp.asarray(0 if filler is None else filler, array.dtype)
-        return jnp.concatenate(
-            [array, jnp.broadcast_to(filler, (length - len(array), *array.shape[1:]))]
-        )
+        padding = jnp.broadcast_to(filler, (length - len(array), *array.shape[1:]))
+        return jnp.concatenate([array, padding])
     whole = room_for((length, *array.shape[1:]), array.dtype, len(array))
     whole[: len(array)] = array
     if filler is not None:
@@ -42,14 +70,15 @@ def padded(array: AnyArray, length: int, filler: Numbers | None = None) -> AnyAr
 
 
 def room_for(shape: Shape, dtype: np.dtype, used: int) -> AnyArray:
-    """Zeros for ``used`` rows, and padding after them, whose pages stay untouched.
+    """Allocate NumPy zeros, of which the caller will fill the first ``used`` rows.
 
-    JAX's CPU back end uses an array in place, with no copy, if it starts on a cache line.
+    The rest is padding, whose pages of memory stay untouched. The array starts on a cache line,
+    since JAX's CPU back end then uses it in place, with no copy.
     """
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    array = memory[start : start + size].view(dtype).reshape(shape)
+    num_bytes = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(num_bytes + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    array = memory[start : start + num_bytes].view(dtype).reshape(shape)
     if PADDING and dtype.kind == "f":
         array[used:] = PADDING
     return array

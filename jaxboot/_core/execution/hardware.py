@@ -1,4 +1,11 @@
-"""What differs between a CPU and an accelerator, and the form that a kernel takes on each."""
+"""What differs between a CPU and an accelerator, and the form that a kernel takes on each.
+
+A kernel is a function that the library compiles. Its form is the way in which it is written for one
+``Hardware``: the size of its tiles, which are the pieces of work that it does at once, and whether
+it branches. Every form computes the same thing. A kernel asks ``current_hardware()`` for its form,
+or uses the helpers here, which ask for it. The hash is the function that makes the library's random
+numbers, and so a resample's weights.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,12 +27,12 @@ from jaxboot._core.types import AnyArray, Device, Flag, PyTree, is_traced
 
 T = TypeVar("T")
 
-_POLLS = 1000  # a few tenths of a millisecond at most
+_POLLS = 1000  # checks for a result before blocking: a few tenths of a millisecond at most
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """Sizes, in random weights, that suit one kind of device."""
+    """The tuning that suits one kind of device. Sizes count random weights or other values."""
 
     stored_tile: int  # weights that are written to memory at once
     fused_tile: int  # weights that are drawn and summed at once
@@ -39,7 +46,7 @@ class Hardware:
     stops_early: bool  # whether a loop of unknown length is free, and not a wait for the host
     takes_threads: bool  # whether calls side by side fill it better than one
     fuses_reductions: bool  # whether a hash inside a reduction runs at full speed
-    xp: ModuleType = jnp
+    xp: ModuleType = jnp  # the array library that kernels' code calls
 
     @property
     def waits_at_branches(self) -> bool:
@@ -47,6 +54,10 @@ class Hardware:
         return not self.stops_early
 
     def tile_for(self, num_terms: int) -> int:
+        """Return how many weights to draw at once when they feed ``num_terms`` weighted sums.
+
+        A few sums are fused with the hash. For more, the weights are written to memory first.
+        """
         return self.fused_tile if num_terms <= self.fused_terms else self.stored_tile
 
 
@@ -91,22 +102,29 @@ formulated_for = jax.make_user_context(None)
 
 @contextmanager
 def in_numpy() -> Iterator[None]:
-    """Let kernels' code take NumPy's arrays. Like JAX, it then passes over a NaN in silence."""
+    """Run kernels' code on NumPy's arrays in this scope. Like JAX, it is silent about a NaN."""
     with formulated_for(NUMPY), np.errstate(all="ignore"):
         yield
 
 
 def hardware_of(device: Device) -> Hardware:
+    """Return the hardware that suits ``device``, unless ``formulated_for`` has chosen another."""
     return formulated_for.value or (CPU if device.platform == "cpu" else GPU)
 
 
 def current_hardware() -> Hardware:
-    """For code inside a kernel. Either form runs anywhere, so by default it is the CPU's."""
+    """Return the hardware for which the code inside a kernel should be written.
+
+    Either form runs anywhere, so by default it is the CPU's.
+    """
     return formulated_for.value or CPU
 
 
 def only_hardware() -> Hardware | None:
-    """With no accelerator to run on, tracing its form too would only double the wait."""
+    """Return ``CPU`` if JAX has no accelerator, and otherwise None.
+
+    With no accelerator to run on, tracing its form too would only double the wait.
+    """
     return CPU if jax.default_backend() == "cpu" else None
 
 
@@ -123,28 +141,41 @@ def by_platform(kernel: Callable[[Hardware], T]) -> T:
 
 
 _OUTSIDE_TRANSFORMATIONS = get_opaque_trace_state()
+# Its output is a tracer only where operations are being staged for compilation, as inside jit.
 _constant = jax.jit(lambda: jnp.int32(0))
 
 
 def is_transformed() -> bool:
+    """Tell whether the caller is inside a JAX transformation, such as ``jit`` or ``vmap``."""
     return get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS
 
 
 def runs_now(*trees: PyTree) -> bool:
-    """Inside ``jit`` not even constants do, but inside ``vmap`` or ``grad`` alone they may."""
+    """Tell whether work on ``trees`` gives concrete values here, and not tracers.
+
+    Inside ``jit`` not even work on constants does, but inside ``vmap`` or ``grad`` alone it may.
+    """
     return not is_transformed() or not is_traced(trees, _constant())
 
 
 def poll_briefly(array: Any) -> None:
-    """Before reading a small result: waking from a blocked read takes longer than computing it."""
-    if not isinstance(array, Tracer):
-        any(array.is_ready() for _ in range(_POLLS))
+    """Spin for a moment until a small result is ready, before the caller reads it.
+
+    Waking from a blocked read takes longer than computing such a result.
+    """
+    if isinstance(array, Tracer):
+        return
+    for _ in range(_POLLS):
+        if array.is_ready():
+            return
 
 
 def with_shortcut(is_needed: Flag, general: Callable[[], T], shortcut: Callable[[], T]) -> T:
-    """Return ``general()``, or on a CPU, unless that is needed, the cheaper ``shortcut()``.
+    """Return ``general()``, or the cheaper ``shortcut()`` where that is safe and pays.
 
-    A GPU would wait for the host at the branch. Inside ``shard_map`` the two may differ in type.
+    ``is_needed`` is false when the shortcut would give the same answer. Only a CPU branches on it:
+    a GPU would wait for the host at the branch, and inside ``shard_map`` the two may differ in
+    type.
     """
     if current_hardware() is NUMPY:
         return general() if is_needed else shortcut()
@@ -154,11 +185,12 @@ def with_shortcut(is_needed: Flag, general: Callable[[], T], shortcut: Callable[
 
 
 def stored(compute: Callable[[], T]) -> T:
-    """``compute()``, written to memory.
+    """Return ``compute()``, and make XLA write it to memory and not fuse it into its consumers.
 
     Left alone, XLA repeats a hash in each of its consumers, among them reductions and
-    concatenations that a CPU does not vectorise. There it drops an optimization barrier before
-    it fuses, but does not fuse across a conditional. On a GPU that would wait for the host.
+    concatenations that a CPU does not vectorise. On a GPU an optimization barrier stops that. On a
+    CPU, XLA drops the barrier before it fuses, but does not fuse across a conditional. So there the
+    work is put in a branch that is always taken, which on a GPU would wait for the host.
     """
     if current_hardware() is NUMPY:
         return compute()
@@ -175,7 +207,7 @@ def stored(compute: Callable[[], T]) -> T:
 
 
 def matmul(a: AnyArray, b: AnyArray) -> Array:
-    """A GPU rounds the factors of any other float32 product to ten bits."""
+    """Return ``a @ b`` in full precision. By default a GPU rounds float32 factors to ten bits."""
     if current_hardware() is NUMPY:
         return cast(Array, a @ b)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
@@ -184,9 +216,10 @@ def matmul(a: AnyArray, b: AnyArray) -> Array:
 def repeat_at_most(
     most: int, goes_on: Callable[[T], Flag], step: Callable[[T], T], carry: T, traced: bool
 ) -> T:
-    """Repeat a step that is known to end within ``most`` turns.
+    """Apply ``step`` to ``carry`` while ``goes_on(carry)``, which ends within ``most`` turns.
 
-    A GPU takes them all and drops what it did not need, which spares it a wait after each.
+    Unless it is ``traced``, this is a Python loop. A GPU takes all the turns and drops those that
+    it did not need, which spares it a wait for the host after each.
     """
     if not (traced and current_hardware().waits_at_branches):
         return repeat(goes_on, step, carry, traced)

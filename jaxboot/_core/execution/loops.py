@@ -16,28 +16,35 @@ T = TypeVar("T")
 
 
 def in_shard_map() -> bool:
+    """Tell whether the caller is being traced inside a ``shard_map``."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def varying_as(tree: T, like: PyTree) -> T:
-    """``tree``, with each array declared to vary over the axes that its match in ``like`` does."""
+    """Declare each array of ``tree`` to vary over the mesh axes that its match in ``like`` does."""
     if not in_shard_map():
         return tree
 
     def cast(array: Array, model: Any) -> Array:
-        wanted, held = (jax.typeof(x).manual_axis_type.varying for x in (model, array))
+        wanted = jax.typeof(model).manual_axis_type.varying
+        held = jax.typeof(array).manual_axis_type.varying
         return lax.pcast(array, tuple(sorted(wanted - held)), to="varying")
 
     return jax.tree.map(cast, tree, like)
 
 
 def _settled(carry: T, step: Callable[[T], T]) -> T:
-    """One part of a carry may pass its variation on to another, so this goes on until none does."""
-    while in_shard_map():
-        before, carry = carry, varying_as(carry, jax.eval_shape(step, carry))
-        if jax.tree.all(jax.tree.map(lambda old, new: old is new, before, carry)):
-            break
-    return carry
+    """Return ``carry``, declared to vary over every mesh axis that ``step`` will make it vary over.
+
+    One part of a carry may pass its variation on to another, so this goes on until none changes.
+    """
+    if not in_shard_map():
+        return carry
+    while True:
+        widened = varying_as(carry, jax.eval_shape(step, carry))
+        if jax.tree.all(jax.tree.map(lambda old, new: old is new, carry, widened)):
+            return widened
+        carry = widened
 
 
 def scan(
@@ -46,21 +53,28 @@ def scan(
     xs: Any = None,
     length: int | None = None,
 ) -> tuple[T, Any]:
-    carry = _settled(carry, lambda carry: step(carry, jax.tree.map(lambda x: x[0], xs))[0])
-    return lax.scan(step, carry, xs, length)
+    """Run ``lax.scan``, with a carry that keeps its type inside ``shard_map``."""
+
+    def first_step(carry: T) -> T:
+        new_carry, _ = step(carry, jax.tree.map(lambda x: x[0], xs))
+        return new_carry
+
+    return lax.scan(step, _settled(carry, first_step), xs, length)
 
 
 def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T) -> T:
+    """Run ``lax.while_loop``, with a carry that keeps its type inside ``shard_map``."""
     return lax.while_loop(goes_on, step, _settled(carry, step))
 
 
 def fori_loop(first: Any, last: Any, step: Callable[[Array, T], T], carry: T) -> T:
+    """Run ``lax.fori_loop``, with a carry that keeps its type inside ``shard_map``."""
     carry = _settled(carry, lambda carry: step(jax.numpy.asarray(first), carry))
     return lax.fori_loop(first, last, step, carry)
 
 
 def repeat(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T, traced: bool) -> T:
-    """``while_loop`` for code that also runs in NumPy."""
+    """Apply ``step`` while ``goes_on(carry)``: by ``while_loop`` if ``traced``, else in Python."""
     if traced:
         return while_loop(goes_on, step, carry)
     while goes_on(carry):

@@ -1,4 +1,10 @@
-"""Eager or traced, in what precision, and on which device: decided once a call."""
+"""How a call runs: eagerly or traced, in what precision, and on which device.
+
+A call is eager if its values are concrete, and traced if it is inside the user's ``jit`` or depends
+on a tracer. An eager call prepares in NumPy around a kernel, which is a compiled function. A traced
+call does the same work in ``jax.numpy``. The home of a call is where the user's JAX arrays lie, and
+its results are sent back there.
+"""
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
@@ -19,12 +25,12 @@ from jaxboot._core.types import FLOAT32, FLOAT64, Device, PyTree, is_traced
 
 @dataclass(frozen=True)
 class Mode:
-    """How a call runs. An entry point makes one and hands it down."""
+    """How a call runs. Each public call makes one and hands it down."""
 
     eager: bool
     dtype: Any = None  # None until the user or the work has chosen one
     home: Sharding | None = None  # where the user's JAX arrays lie; None for host arrays
-    mesh: Mesh | None = None
+    mesh: Mesh | None = None  # the devices over which the user asked to spread the work
 
     @classmethod
     def of(
@@ -34,60 +40,82 @@ class Mode:
         dtype: DTypeLike | None = None,
         mesh: Mesh | None = None,
     ) -> "Mode":
-        if dtype is not None and (dtype := np.dtype(dtype)) not in (FLOAT32, FLOAT64):
-            raise TypeError(f"dtype must be float32 or float64, not {dtype}.")
-        mode = cls(True, dtype, home, None if mesh is None else automatic(mesh))
+        """Check the user's options, and return the mode of a call on ``inputs``."""
+        if dtype is not None:
+            dtype = np.dtype(dtype)
+            if dtype not in (FLOAT32, FLOAT64):
+                raise TypeError(f"dtype must be float32 or float64, not {dtype}.")
+        if mesh is not None:
+            mesh = automatic(mesh)
+        mode = cls(eager=True, dtype=dtype, home=home, mesh=mesh)
         return mode if runs_now(inputs) else mode.traced()
 
     def traced(self) -> "Mode":
-        """Also for a call whose function turns out to close over traced values."""
+        """Return this mode as a traced one, if the caller's trace can hold its precision.
+
+        An eager call also turns to this if its function proves to close over traced values.
+        """
         if self.dtype is not None and jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             raise TypeError("dtype=float64 inside jit, vmap or grad needs JAX's x64 mode to be on.")
         return replace(self, eager=False)
 
     def in_type(self, dtype: DTypeLike) -> "Mode":
+        """Return this mode with ``dtype`` as its precision."""
         return Mode(self.eager, np.dtype(dtype), self.home, self.mesh)
 
     @property
     def xp(self) -> ModuleType:
-        """For the work around a kernel: an eager call does it in NumPy, which compiles nothing."""
+        """The library for the work around a kernel: NumPy if eager, as it compiles nothing."""
         return np if self.eager else jnp
 
     @cached_property
     def device(self) -> Device:
+        """The device that does the work: the first of the home's, or else JAX's default."""
         if self.home is not None:
             return min(self.home.addressable_devices, key=attrgetter("id"))
         default = jax.default_device.value
-        return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+        if isinstance(default, jax.Device):
+            return default
+        return jax.local_devices(backend=default)[0]  # the default is a platform's name, or None
 
     @property
     def hardware(self) -> Hardware:
+        """The tuning that suits the devices on which the call runs."""
         return hardware_of(self.device if self.mesh is None else self.mesh.devices.flat[0])
 
     def scope(self) -> AbstractContextManager[object]:
-        """In it, JAX keeps this precision and makes new arrays on this device."""
-        wide, scopes = self.dtype == FLOAT64, ExitStack()
-        if wide != jax.enable_x64.value and (wide or self.eager):
-            scopes.enter_context(jax.enable_x64(wide))
+        """Enter a scope in which JAX keeps this precision and makes new arrays on this device.
+
+        The scope begins at once, so use it only in a ``with`` statement. A traced call never turns
+        the caller's x64 mode off.
+        """
+        needs_x64 = self.dtype == FLOAT64
+        scopes = ExitStack()
+        if needs_x64 != jax.enable_x64.value and (needs_x64 or self.eager):
+            scopes.enter_context(jax.enable_x64(needs_x64))
         scopes.enter_context(self.on_its_device())
         return scopes
 
     def on_its_device(self) -> AbstractContextManager[object]:
-        """In it, work on host arrays goes to the device that the user's JAX arrays came from."""
+        """Return a scope in which work on host arrays goes to the device of the user's arrays."""
         is_placed = self.eager and self.home is not None
         return jax.default_device(self.device) if is_placed else nullcontext()
 
     def fetch(self, tree: PyTree) -> PyTree:
-        """As arrays for ``xp``."""
+        """Return a kernel's outputs as arrays of ``xp``: NumPy's if eager, and else unchanged."""
         return jax.tree.map(np.asarray, tree) if self.eager else tree
 
     def deliver(self, tree: PyTree) -> PyTree:
-        """As the kind of array that came in."""
+        """Put an eager call's results where the user's JAX arrays lie, if there were any."""
         return jax.device_put(tree, self.home) if self.eager and self.home is not None else tree
 
 
 def home_of(*trees: PyTree) -> Sharding | None:
-    """Where results go so that they combine with the user's concrete JAX arrays, if any."""
+    """Return where results must lie to combine with the user's concrete JAX arrays, or None.
+
+    The first such array decides. If it lies on a mesh that this process holds whole, results are
+    replicated over that mesh. Otherwise they go to its first local device.
+    """
     arrays = [x for x in jax.tree.leaves(trees) if isinstance(x, jax.Array) and not is_traced(x)]
     if not arrays:
         return None
@@ -98,7 +126,7 @@ def home_of(*trees: PyTree) -> Sharding | None:
 
 
 def automatic(mesh: Mesh) -> Mesh:
-    """The same devices, with the compiler left to place arrays as it sees fit."""
+    """Return a mesh of the same devices, on which the compiler places arrays as it sees fit."""
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))

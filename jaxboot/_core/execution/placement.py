@@ -1,9 +1,12 @@
 """Where an eager call's arrays lie: large ones stay on an accelerator, and the rest are NumPy's.
 
-The work around a kernel is written once, for NumPy and ``jax.numpy``. On small arrays it runs in
-NumPy, which compiles nothing. If any array is large and on an accelerator, the same function is
-traced into one program that runs there, and only its small outputs come back. Nothing can be raised
-inside that program, so its caller reads a flag, and lets the NumPy path word the error.
+An eager call is one on concrete values, outside a trace. An array "stays" if it lies on an
+accelerator and is too large to be worth copying to the host.
+
+The work around a compiled kernel is written once, for NumPy and ``jax.numpy``. On small arrays it
+runs in NumPy, which compiles nothing. If any array stays, the same function is traced into one
+program that runs there, and only its small outputs come back. Nothing can be raised inside that
+program, so its caller reads a flag, and lets the NumPy path word the error.
 """
 
 from collections.abc import Callable
@@ -22,14 +25,19 @@ T = TypeVar("T")
 
 
 def _has_accelerator() -> bool:
-    """Callers ask this first, so that a call on a CPU walks no trees."""
+    """Tell whether there may be an accelerator, real or imitated by ``formulated_for``.
+
+    Callers ask this first, so that a call on a CPU walks no trees.
+    """
     return formulated_for.value is not None or jax.default_backend() != "cpu"
 
 
 def _stays(leaf: object) -> bool:
+    """Tell whether ``leaf`` is a concrete JAX array too large to copy from its device."""
     if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
         return False
-    return leaf.size > hardware_of(next(iter(leaf.devices()))).largest_copy
+    device = next(iter(leaf.devices()))
+    return leaf.size > hardware_of(device).largest_copy
 
 
 def stays_on_device(*trees: PyTree) -> bool:
@@ -49,19 +57,24 @@ def run_on_device(function: Callable[..., T], *args: PyTree, x64: bool = True) -
     is no array or float is static.
     """
     with jax.enable_x64(x64):
-        outputs = brought_back(_call(Function.of(function, *together(args))))
+        bound = Function.of(function, *together(args))
+        outputs = brought_back(_call(bound))
     # NumPy's view of a JAX array is read-only, and what NumPy itself returns is not.
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, outputs)
 
 
 @kernel()
 def _call(bound: Function) -> PyTree:
+    """Run a function on the arguments that are bound to it, as one compiled program."""
     function, args = bound.unpack()
     return function(*args)
 
 
 def on_one_device(array: jax.Array) -> jax.Array:
-    """Shards are gathered among their devices, since a move to one would pass through the host."""
+    """Return the whole of ``array`` on a single one of its devices.
+
+    Shards are gathered among their devices, since a move to one would pass through the host.
+    """
     if len(array.devices()) == 1:
         return array
     whole = array if array.is_fully_replicated else jax.device_put(array, home_of(array))
@@ -69,7 +82,11 @@ def on_one_device(array: jax.Array) -> jax.Array:
 
 
 def together(tree: T) -> T:
-    """Move all JAX arrays to the device of the first that stays, or else of the first committed."""
+    """Move the JAX arrays of ``tree`` to one place, since ``jit`` refuses a mix of devices.
+
+    Only arrays that are committed to a device can clash. The place is that of the first of them
+    that stays, or else of the first of them.
+    """
     arrays = [x for x in jax.tree_util.tree_leaves(tree) if isinstance(x, jax.Array)]
     if len(arrays) < 2 or not runs_now(arrays):
         return tree
@@ -83,12 +100,12 @@ def together(tree: T) -> T:
         elsewhere = isinstance(leaf, jax.Array) and leaf.devices() != first.devices()
         return jax.device_put(leaf, place) if elsewhere else leaf
 
-    with jax.enable_x64(True):
+    with jax.enable_x64(True):  # so that the move narrows nothing
         return jax.tree.map(moved, tree)
 
 
 def brought_back(tree: T) -> T:
-    """Make NumPy arrays of the concrete JAX arrays, but for those that stay."""
+    """Make NumPy arrays of the concrete JAX arrays. Those that stay are put on one device."""
 
     def one(leaf: PyTree) -> PyTree:
         if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
@@ -102,37 +119,43 @@ def brought_back(tree: T) -> T:
 
 
 def sent_over(arrays: list[AnyArray], home: jax.sharding.Sharding | None) -> list[AnyArray]:
-    """Put host arrays on the call's device with every digit, if they are too large for NumPy."""
+    """Put arrays on the call's accelerator with every digit, if any is too large for NumPy.
+
+    ``home`` is where the user's JAX arrays lie, or None for JAX's default device.
+    """
     if not _has_accelerator() or not runs_now(arrays):
         return arrays
-    mode = Mode(True, home=home)
+    mode = Mode(eager=True, home=home)
     if max(array.size for array in arrays) <= mode.hardware.largest_on_host:
         return arrays
 
     def sent(array: AnyArray) -> AnyArray:
-        array = array if array.dtype.isnative and array.itemsize <= 8 else array.astype(float)
-        # JAX would otherwise read it after the call, when the caller may have reused it.
-        return jax.device_put(array, home and mode.device, may_alias=False)
+        if not array.dtype.isnative or array.itemsize > 8:  # JAX has no such types
+            array = array.astype(float)
+        device = None if home is None else mode.device
+        # With an alias, JAX would read it after the call, when the caller may have reused it.
+        return jax.device_put(array, device, may_alias=False)
 
     with jax.enable_x64(True):
         return jax.block_until_ready([x if _stays(x) else sent(x) for x in arrays])
 
 
 def _is_too_wide(leaf: object) -> bool:
+    """Tell whether ``leaf`` is a 64-bit JAX array while JAX's x64 mode is off."""
     return isinstance(leaf, jax.Array) and leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype)
 
 
 def for_pickle(tree: T) -> T:
-    """Outside x64 mode, a 64-bit JAX array would be loaded as a 32-bit one."""
+    """Make NumPy arrays of 64-bit JAX arrays, which outside x64 mode would be loaded as 32-bit."""
     return jax.tree.map(lambda leaf: np.asarray(leaf) if _is_too_wide(leaf) else leaf, tree)
 
 
 def for_a_trace(tree: T) -> T:
-    """Narrow 64-bit JAX arrays, as a trace narrows NumPy's."""
+    """Outside x64 mode, narrow 64-bit JAX arrays to 32 bits, as a trace narrows NumPy's."""
 
-    def one(leaf: PyTree) -> PyTree:
-        return (
-            leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) if _is_too_wide(leaf) else leaf
-        )
+    def narrowed(leaf: PyTree) -> PyTree:
+        if not _is_too_wide(leaf):
+            return leaf
+        return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(narrowed, tree)

@@ -1,9 +1,11 @@
 """Kernels, and the one cache that holds all their compiled programs.
 
-``jax.jit`` keeps a program for every shape and static argument that it has seen. Each holds
-megabytes and up to some hundreds of memory maps, and Linux ends a process at 65,530 maps. JAX lets
-go of a program once its function is gone. So each program here has a function of its own, and only
-the latest are kept.
+A kernel is a function that the library compiles. A program is that function compiled for one set of
+shapes and static arguments.
+
+``jax.jit`` keeps every program that it has made. Each holds megabytes and up to some hundreds of
+memory maps, and Linux ends a process at 65,530 maps. JAX lets go of a program once its function is
+gone. So each program here has a function of its own, and only the latest are kept.
 """
 
 import functools
@@ -35,8 +37,11 @@ OWN_SUMS: dict[str, int | str] = (
 
 
 class _Program(NamedTuple):
-    jitted: Any  # of the flat arrays
-    compiled: dict[Hashable, tuple[Compiled, bool]]  # for threads to share, by where it runs
+    """An entry of the cache: a kernel for one set of shapes and static arguments."""
+
+    jitted: Any  # it takes the leaves of the arguments that are not static
+    # What ``Lowering.compile`` has returned, under the lowered module and the place where it runs.
+    compiled: dict[Hashable, tuple[Compiled, bool]]
 
 
 class Lowering(NamedTuple):
@@ -46,21 +51,27 @@ class Lowering(NamedTuple):
     lowered: Lowered
 
     def compile(self, place: Hashable = None) -> tuple[Compiled, bool]:
-        """Return it compiled for flat arrays, and whether it may run beside itself.
+        """Return the executable, which takes flat arrays, and whether threads may call it at once.
 
-        In jaxlib 0.10 a batched LAPACK call holds one of XLA's threads while it waits for the
-        others, so concurrent ones deadlock. A user's callback need not be thread-safe either.
+        It is compiled once for each ``place``, a key for the devices on which it will run.
+
+        A program with a custom call must keep to one thread. In jaxlib 0.10 a batched LAPACK call
+        holds one of XLA's threads while it waits for the others, so concurrent ones deadlock. A
+        user's callback need not be thread-safe either.
         """
-        module, known = self.lowered.compiler_ir(), self.program.compiled
+        module = self.lowered.compiler_ir()
+        known = self.program.compiled
         if (module, place) not in known:
-            known[module, place] = self.lowered.compile(), "custom_call" not in str(module)
+            is_thread_safe = "custom_call" not in str(module)
+            known[module, place] = self.lowered.compile(), is_thread_safe
         return known[module, place]
 
 
 class Kernel(Generic[P, T]):
-    """A function under ``jax.jit``, whose programs lie in the cache.
+    """A function under ``jax.jit``, whose programs lie in the bounded cache.
 
-    JAX allows compiler options only in an outermost call, so inside a trace it has none.
+    ``static`` names its static parameters, and ``options`` are XLA's compiler options. JAX allows
+    those only in an outermost call, so inside a trace it has none.
     """
 
     def __init__(
@@ -70,27 +81,31 @@ class Kernel(Generic[P, T]):
         options: Mapping[str, int | str] | None = None,
     ) -> None:
         functools.update_wrapper(self, function)
-        self.function, self.options = function, FULL_WIDTH | dict(options or {})
+        self.function = function
+        self.options = FULL_WIDTH | dict(options or {})
         self._names = tuple(inspect.signature(function).parameters)
         self._static = static
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        if formulated_for.value is NUMPY:  # which lends this step to XLA, and takes back its arrays
+        if formulated_for.value is NUMPY:
+            # Code that runs in NumPy hands this one step to XLA, and gets NumPy's arrays back.
             with formulated_for(None):
                 return jax.tree.map(np.asarray, self(*args, **kwargs))
         program, arrays = self._find(args, kwargs)
         return program.jitted(*arrays)
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowering:
+        """Trace and lower the program for these arguments, without compiling or running it."""
         program, arrays = self._find(args, kwargs)
         return Lowering(program, program.jitted.lower(*arrays))
 
     def trace(self, *args: P.args, **kwargs: P.kwargs) -> Traced:
+        """Trace the program for these arguments, without lowering or running it."""
         program, arrays = self._find(args, kwargs)
         return program.jitted.trace(*arrays)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Program, list[Any]]:
-        """Return the program for these arguments, and their arrays in the order given."""
+        """Return the program for these arguments, and the leaves of those that are not static."""
         named = dict(zip(self._names, args, strict=False), **kwargs)
         static = tuple([(name, named.pop(name)) for name in self._static if name in named])
         arrays, structure = jax.tree_util.tree_flatten(list(named.values()))
@@ -108,15 +123,26 @@ def _program(
     shapes: Hashable,
     is_outermost: bool,
 ) -> _Program:
+    """Make the jitted function for one entry of the cache.
+
+    ``static`` holds the static arguments by name. The others are called ``names``, and their leaves
+    unflatten to ``structure``. ``shapes`` is only part of the cache's key: it gives each shape a
+    function of its own, which can be dropped alone.
+    """
+
     def flat(*arrays: Any) -> Any:
         named = dict(zip(names, jax.tree.unflatten(structure, arrays), strict=True))
-        with formulated_for(formulated_for.value or (only_hardware() if is_outermost else None)):
+        hardware = formulated_for.value
+        if hardware is None and is_outermost:
+            hardware = only_hardware()
+        with formulated_for(hardware):
             return kernel.function(**named, **dict(static))
 
     flat.__name__ = kernel.function.__name__
-    return _Program(jax.jit(flat, compiler_options=kernel.options if is_outermost else None), {})
+    options = kernel.options if is_outermost else None
+    return _Program(jax.jit(flat, compiler_options=options), compiled={})
 
 
 def kernel(*static: str) -> Callable[[Callable[P, T]], Kernel[P, T]]:
-    """Make a ``Kernel``, with the names of its static arguments."""
+    """Return a decorator that makes a ``Kernel`` whose ``static`` parameters have these names."""
     return lambda function: Kernel(function, static)

@@ -1,4 +1,10 @@
-"""The one runner of long eager work: threads, a mesh, a progress bar and Ctrl-C."""
+"""The one runner of long eager work: threads, a mesh, a progress bar and Ctrl-C.
+
+The work is a sequence of numbered steps. A lane is the state of one independent share of it, such
+as a group of chains, and on a CPU each lane has a thread. A compiled call cannot be interrupted, so
+the lanes are advanced by a short span of steps at a time. Between spans, Python updates the
+progress bar and notices Ctrl-C.
+"""
 
 import functools
 import os
@@ -22,27 +28,37 @@ S = TypeVar("S")
 
 SECONDS_BEFORE_SHOWING = 1.0
 _SECONDS_A_SPAN = 0.2
+_MOST_GROWTH = 8  # the factor by which a span may be longer than the one before
+_UNTIMED_SPANS = 64  # about as many equal spans make up a run that cannot go by the clock
 
 
-# New threads start on their parent's core, and would share it for the whole of a short job.
+# A pool of each size is kept for good. New threads start on their parent's core, and would share it
+# for the whole of a short job.
 _pool = functools.cache(ThreadPoolExecutor)
 
 
 def usable_cores() -> int:
+    """Return the number of cores on which this process may run."""
     # Only Linux lets a process be confined to some of them.
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 class Runner:
-    """Takes lanes of work through numbered steps, and returns to Python five times a second."""
+    """Takes lanes of work through numbered steps, and returns to Python five times a second.
+
+    ``num_lanes`` tells the caller how many lanes are worth making. They run in turn, unless
+    ``share`` has compiled a kernel that threads may call at once.
+    """
 
     def __init__(self, mode: Mode, description: str) -> None:
-        self.mode, self.description, self._threads = mode, description, 1
+        self.mode = mode
+        self.description = description
+        self._threads = 1
         # The devices of a mesh must all meet their calls in one order.
         self.num_lanes = usable_cores() if mode.hardware.takes_threads and mode.mesh is None else 1
 
     def place(self, tree: PyTree) -> PyTree:
-        """Once, so that no call pays for a transfer."""
+        """Put a kernel's inputs on the run's devices once, so that no call pays for a transfer."""
         if self.mode.mesh is not None:
             return jax.device_put(tree, NamedSharding(self.mode.mesh, jax.P()))
         if not jax.sharding.get_abstract_mesh().empty:
@@ -51,11 +67,16 @@ class Runner:
         return jax.device_put(tree, may_alias=True)
 
     def share(self, lowering: Lowering) -> Callable[..., PyTree]:
-        """Compile a kernel for lanes to call side by side, in this thread and so in its scopes."""
+        """Compile a kernel, and return a function by which the lanes may call it side by side.
+
+        JAX's scopes belong to a thread. So it is compiled in this one, and each call restores the
+        x64 mode that is in force now. The function takes the kernel's arguments that are not
+        static.
+        """
         place = self.mode.device, self.mode.mesh, jax.sharding.get_mesh()
-        compiled, shares = lowering.compile(place)
+        compiled, is_thread_safe = lowering.compile(place)
         x64 = jax.enable_x64.value
-        self._threads = self.num_lanes if shares else 1
+        self._threads = self.num_lanes if is_thread_safe else 1
 
         @entry_point
         def call(*arguments: PyTree) -> PyTree:
@@ -67,26 +88,36 @@ class Runner:
     def run(
         self, advance: Callable[[S, int, int], S], lanes: list[S], stops: Sequence[int]
     ) -> Iterator[list[S]]:
-        """The lanes at each stop. ``advance(lane, first, last)`` takes one through those steps."""
+        """Advance all the lanes from step 0, and yield them at each of the rising ``stops``.
+
+        ``advance(lane, first, last)`` returns a lane after the steps from ``first`` to ``last -
+        1``. The first span is one step, and each later one is sized by the speed of the one before.
+        """
         # Several hosts must all make the same calls, so they cannot go by their own clocks.
-        timed = jax.process_count() == 1
-        first, length = 0, 1 if timed else max(stops[-1] // 64, 1)
-        each = _pool(self._threads).map if self._threads > 1 and len(lanes) > 1 else map
-        finished = partial(_finished, jax.default_device.value, advance)
+        is_timed = jax.process_count() == 1
+        span_length = 1 if is_timed else max(stops[-1] // _UNTIMED_SPANS, 1)
+        map_lanes = _pool(self._threads).map if self._threads > 1 and len(lanes) > 1 else map
+        advance_and_wait = partial(_advance_and_wait, jax.default_device.value, advance)
+        first = 0
         with self._bar(stops[-1]) as bar:
             for stop in stops:
                 while first < stop:
-                    last, began = min(first + length, stop), time.perf_counter()
-                    lanes = list(each(partial(finished, first, last), lanes))
-                    if timed:
-                        rate = (last - first) / (time.perf_counter() - began)
-                        length = max(min(int(_SECONDS_A_SPAN * rate), 8 * length), 1)
+                    last = min(first + span_length, stop)
+                    began = time.perf_counter()
+                    lanes = list(map_lanes(partial(advance_and_wait, first, last), lanes))
+                    if is_timed:
+                        steps_a_second = (last - first) / (time.perf_counter() - began)
+                        wanted = int(_SECONDS_A_SPAN * steps_a_second)
+                        span_length = max(min(wanted, _MOST_GROWTH * span_length), 1)
                     bar.update(last - first)
                     first = last
                 yield lanes
 
     def _bar(self, count: int) -> tqdm:
-        """Logs and pipes get none, and neither does a run that ends within a second."""
+        """Return a progress bar of ``count`` steps, which shows only in a terminal or a notebook.
+
+        A run that ends within a second shows none.
+        """
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         return tqdm(
             desc=self.description,
@@ -98,8 +129,9 @@ class Runner:
         )
 
 
-def _finished(
+def _advance_and_wait(
     device: Device, advance: Callable[[S, int, int], S], first: int, last: int, lane: S
 ) -> S:
+    """Take one lane through a span of steps, and wait until the device has finished them."""
     with jax.default_device(device):  # which another thread does not inherit
         return jax.block_until_ready(advance(lane, first, last))

@@ -1,4 +1,9 @@
-"""Public calls give one answer, whatever JAX settings surround them."""
+"""Public calls give one answer, whatever JAX settings surround them.
+
+A user may have turned on strict promotion, ``debug_nans`` or a transfer guard, or set a mesh. The
+library's compiled kernels are written for JAX's defaults. So each public function is wrapped by
+``entry_point``, which restores those for the length of the call.
+"""
 
 import functools
 import inspect
@@ -17,22 +22,24 @@ T = TypeVar("T")
 
 # The kernels mix types and ranks on purpose, use NaN for "undefined" and "not drawn yet", and
 # move data to and from the host. Without jit they would take hours.
-_DEFAULTS = {
+_PLAIN_DEFAULTS = {
     "numpy_dtype_promotion": "standard",
     "numpy_rank_promotion": "allow",
     "debug_nans": False,
     "debug_infs": False,
     "disable_jit": False,
-    "transfer_guard": "allow",
 }
+_DEFAULTS = {**_PLAIN_DEFAULTS, "transfer_guard": "allow"}
+
+# The transfer guard is set by one scope, but read as three options, which are None until it is set.
 _current_values = attrgetter(
-    *(f"jax_{name}" for name in _DEFAULTS if name != "transfer_guard"),
-    *(
-        f"jax_transfer_guard_{way}"
-        for way in ("host_to_device", "device_to_device", "device_to_host")
-    ),
+    *(f"jax_{name}" for name in _PLAIN_DEFAULTS),
+    "jax_transfer_guard_host_to_device",
+    "jax_transfer_guard_device_to_device",
+    "jax_transfer_guard_device_to_host",
 )
-_ORDINARY = {(*[*_DEFAULTS.values()][:-1], guard, guard, guard) for guard in (None, "allow")}
+# What ``_current_values`` reads from ``jax.config`` when there is nothing to restore.
+_DEFAULT_VALUES = {(*_PLAIN_DEFAULTS.values(), guard, guard, guard) for guard in (None, "allow")}
 
 
 def entry_point(function: F) -> F:
@@ -50,20 +57,22 @@ def entry_point(function: F) -> F:
             return under_default_settings(args, kwargs)
 
     def under_default_settings(args: Any, kwargs: Any) -> Any:
-        ordinary = _current_values(jax.config) in _ORDINARY
+        has_defaults = _current_values(jax.config) in _DEFAULT_VALUES
         transformed = is_transformed()
         mesh = jax.sharding.get_abstract_mesh()
         # Entering the scopes would cost a single bandit decision a fifth of its time.
-        if ordinary and mesh.empty and not transformed:
+        if has_defaults and mesh.empty and not transformed:
             return function(*args, **kwargs)
         with ExitStack() as scopes:
-            for name, value in () if ordinary else _DEFAULTS.items():
-                scopes.enter_context(getattr(jax, name)(value))
+            if not has_defaults:
+                for name, value in _DEFAULTS.items():
+                    scopes.enter_context(getattr(jax, name)(value))
             if transformed:
                 return _on_automatic_axes(function, args, kwargs)
             if not mesh.empty:
                 # On the caller's mesh each device would repeat all the work. It stays in force
-                # only for a user's function that closes over arrays on it.
+                # only for a user's function that closes over arrays on it, which raises a
+                # ValueError without it and is then called again.
                 with suppress(ValueError), jax.set_mesh(None):
                     return function(*args, **kwargs)
             return function(*args, **kwargs)
@@ -72,13 +81,18 @@ def entry_point(function: F) -> F:
 
 
 def _on_automatic_axes(function: Callable[..., T], args: Any, kwargs: Any) -> T:
-    """On a mesh's explicit axes every gather and reshape must say how its output is sharded."""
+    """Call ``function`` inside a trace, with any explicit mesh axes made automatic.
+
+    On explicit axes every gather and reshape must say how its output is sharded, which the kernels
+    do not. On automatic axes the compiler decides. The outputs are replicated. ``auto_axes`` takes
+    only arrays, so the tracers are taken out of the arguments and the result, and then put back.
+    """
     tracers, with_tracers = _tracers_in((args, kwargs))
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in tracers)
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return function(*args, **kwargs)
-    rebuilders = []
+    rebuilders = []  # for each call of ``of_tracers``, what makes its result from the tracers
 
     def of_tracers(tracers: list[Any]) -> list[Any]:
         args, kwargs = with_tracers(tracers)
@@ -97,13 +111,18 @@ def _on_automatic_axes(function: Callable[..., T], args: Any, kwargs: Any) -> T:
 
 
 def _tracers_in(tree: PyTree) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """With a function that puts others in their places. What holds none is not taken apart."""
+    """Return the tracers of ``tree``, and a function that rebuilds it with others in their places.
+
+    A subtree that holds no tracer is not taken apart.
+    """
     leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: not is_traced(node))
     places = [i for i, leaf in enumerate(leaves) if is_traced(leaf)]
 
     def rebuild(others: list[Any]) -> Any:
-        new = dict(zip(places, others, strict=True))
-        return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
+        new_leaves = list(leaves)
+        for place, other in zip(places, others, strict=True):
+            new_leaves[place] = other
+        return jax.tree.unflatten(structure, new_leaves)
 
     return [leaves[i] for i in places], rebuild
 

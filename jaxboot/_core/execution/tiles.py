@@ -1,4 +1,13 @@
-"""Loops that keep a large computation in tiles of a fixed size, and spread them over a mesh."""
+"""Loops that keep a large computation in pieces of a fixed size, and spread it over a mesh.
+
+- A tile is a run of outputs, such as resamples, that are computed at once. Tiles are joined.
+- A block is a run of the terms of a long sum. Blocks' sums are added, with compensation for
+  float32's rounding.
+- A slab is a small array of terms. Slabs are added entry by entry, and their rows are summed last.
+
+The terms often come from the hash that makes the library's random numbers, so they are cheaper to
+compute again than to hold.
+"""
 
 import functools
 import operator
@@ -19,55 +28,68 @@ T = TypeVar("T")
 
 # Float32 adds this many terms with no error that matters; longer sums are compensated.
 _LONGEST_PLAIN_SUM = 2**13
-_SLABS_A_RUN = 2**9
-SLAB = 2**10  # values, which stay in the first-level cache
+_MOST_BLOCKS = 256  # a product with more rows gets longer blocks, and not more of them
+_SLABS_A_RUN = 2**9  # slabs that are added plainly, before their sum joins a compensated one
+SLAB = 2**10  # the values in a slab, few enough to stay in the first-level cache
+_VECTOR = 16  # float32 values in the widest of a CPU's vectors
 
 
 def ceil_div(a: Count, b: int) -> Count:
+    """Return ``a / b`` rounded up, for a Python or a traced integer ``a``."""
     return -(-a // b)
 
 
 def even_split(count: int, most: int) -> tuple[int, int]:
-    """The number and size of equal pieces, of about ``most`` at most, that cover ``count``."""
+    """Return the number and the size of equal pieces that cover ``count`` items.
+
+    A piece holds about ``most`` items at most, but a count up to a quarter over that is left whole.
+    """
     if count <= most + most // 4:
         return 1, count
-    size = ceil_div(count, ceil_div(count, max(most, 1)))
-    if size > 32:
-        size = 16 * ceil_div(size, 16)  # whole vectors leave no scalar loop at the end
+    fewest_pieces = ceil_div(count, max(most, 1))
+    size = ceil_div(count, fewest_pieces)
+    if size > 2 * _VECTOR:
+        size = _VECTOR * ceil_div(size, _VECTOR)  # whole vectors leave no scalar loop at the end
     return ceil_div(count, size), size
 
 
 def map_tiles(
     tile: Callable[[Array], T], count: int, most: int, first: Array | int = 0, axis: int = 0
 ) -> T:
-    """``tile`` of the numbers from ``first`` to ``first + count``, a few at a time."""
-    pieces, size = even_split(count, most)
+    """Return ``tile(first + arange(count))``, computed about ``most`` numbers at a time.
+
+    ``tile`` takes a vector of uint32 numbers, and returns arrays with an entry for each along
+    ``axis``. An entry must depend on its own number alone, since tiles may overlap.
+    """
+    num_tiles, size = even_split(count, most)
     if current_hardware() is NUMPY:
-        runs: Any = np.array_split(np.uint32(first) + np.arange(count, dtype=np.uint32), pieces)
-        tiles = [*map(tile, runs)]
+        all_numbers = np.uint32(first) + np.arange(count, dtype=np.uint32)
+        runs: Any = np.array_split(all_numbers, num_tiles)
+        tiles = [tile(run) for run in runs]
         return jax.tree.map(lambda *parts: np.concatenate(parts, axis), *tiles)
+
     numbers = jnp.asarray(first, jnp.uint32) + lax.iota(jnp.uint32, size)
-    if pieces == 1:
+    if num_tiles == 1:
         return tile(numbers)
-    # A gradient draws each tile again, so that it too never holds them all.
-    piece = jax.jit(
-        jax.checkpoint(lambda start: tile(start + numbers), prevent_cse=False), inline=True
-    )
+    # A gradient computes each tile again, so that it too never holds them all.
+    recomputed = jax.checkpoint(lambda start: tile(start + numbers), prevent_cse=False)
+    tile_at = jax.jit(recomputed, inline=True)
 
     def write(whole: T, start: Array) -> tuple[T, None]:
         place = functools.partial(write_slice, start=start, axis=axis)
-        return jax.tree.map(place, whole, piece(start)), None
+        return jax.tree.map(place, whole, tile_at(start)), None
 
     # The last tile steps back to end at count, so the output is never cut and copied.
-    starts = jnp.minimum(size * lax.iota(jnp.uint32, pieces), count - size)
-    shapes = jax.eval_shape(piece, starts[0])
+    starts = jnp.minimum(size * lax.iota(jnp.uint32, num_tiles), count - size)
+    tile_shapes = jax.eval_shape(tile_at, starts[0])
 
-    def zeros(part: Array) -> Array:
+    def whole_zeros(part: Array) -> Array:
         shape = list(part.shape)
         shape[axis] = count
         return jnp.zeros(shape, part.dtype)
 
-    return scan(write, jax.tree.map(zeros, shapes), starts)[0]
+    whole, _ = scan(write, jax.tree.map(whole_zeros, tile_shapes), starts)
+    return whole
 
 
 def spread(
@@ -77,110 +99,143 @@ def spread(
     mesh: Mesh | None,
     axis: int = 0,
 ) -> T:
-    """``span(inputs, start, length)`` gives rows from ``start`` on; this gives ``count`` of them.
+    """Compute ``count`` rows of output, shared among the devices of ``mesh`` if there is one.
 
-    Each device computes an equal run, and all end with the whole. Rows past ``count`` are dropped.
+    ``span(inputs, start, length)`` returns ``length`` rows from ``start`` on, along ``axis``. Each
+    device computes an equal run, and all end with the whole. Rows past ``count`` are dropped.
     """
     if mesh is None:
         return span(inputs, 0, count)
-    length, axes = ceil_div(count, mesh.size), mesh.axis_names
+    length = ceil_div(count, mesh.size)
+    mesh_axes = mesh.axis_names
 
     def on_one_device(inputs: PyTree) -> T:
-        rows = span(inputs, lax.axis_index(axes).astype(jnp.uint32) * length, length)
-        return jax.tree.map(gathered, rows)
+        start = lax.axis_index(mesh_axes).astype(jnp.uint32) * length
+        return jax.tree.map(gathered, span(inputs, start, length))
 
     def gathered(array: Array) -> Array:
         along = axis % array.ndim
-        return lax.slice_in_dim(
-            lax.all_gather(array, axes, axis=along, tiled=True), 0, count, axis=along
-        )
+        all_rows = lax.all_gather(array, mesh_axes, axis=along, tiled=True)
+        return lax.slice_in_dim(all_rows, 0, count, axis=along)
 
-    whole = jax.P()
-    return jax.shard_map(
-        on_one_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
-    )(inputs)
+    replicated = jax.P()
+    on_all_devices = jax.shard_map(
+        on_one_device, mesh=mesh, in_specs=replicated, out_specs=replicated, check_vma=False
+    )
+    return on_all_devices(inputs)
 
 
 def write_slice(whole: Array, part: Array, start: Array, axis: int) -> Array:
-    """A part that came from arrays on an explicit mesh can be written only to an array on it."""
-    if (mesh := jax.typeof(part).sharding.mesh).explicit_axes:
+    """Return ``whole`` with ``part`` written into it from ``start`` on, along ``axis``."""
+    mesh = jax.typeof(part).sharding.mesh
+    if mesh.explicit_axes:
+        # A part that came from arrays on an explicit mesh can be written only to an array on it.
         whole, part = jax.reshard((whole, part), jax.NamedSharding(mesh, jax.P()))
     return lax.dynamic_update_slice_in_dim(whole, part, start, axis)
 
 
 def add_up(arrays: Iterable[Array]) -> Array:
+    """Add arrays from left to right, without the leading zero of Python's ``sum``."""
     return functools.reduce(operator.add, arrays)
 
 
 def add_compensated(total: Array, error: Array, term: Array) -> tuple[Array, Array]:
-    """Knuth's two-sum: ``total + error`` keeps what ``total`` alone would round away."""
-    term = term + error
-    new_total = total + term
+    """Add ``term`` to a running sum, and return the new ``(total, error)``.
+
+    ``error`` is what rounding has so far left out of ``total``, and is fed back with the next term.
+    Knuth's two-sum finds the new error exactly.
+    """
+    corrected = term + error
+    new_total = total + corrected
     added = new_total - total
-    return new_total, (total - (new_total - added)) + (term - added)
+    lost_from_total = total - (new_total - added)
+    lost_from_term = corrected - added
+    return new_total, lost_from_total + lost_from_term
 
 
 def sum_blocks(
     block: Callable[[Array], Array], count: Count, like: Array, few: bool = False
 ) -> Array:
-    """The sum of ``block(0)`` to ``block(count - 1)``, each shaped as ``like``.
+    """Return the compensated sum of ``block(0)`` to ``block(count - 1)``, each shaped as ``like``.
 
-    A traced ``count`` allows no derivative, and spares the compensation if the blocks are ``few``.
+    A traced ``count`` allows no derivative. With one, the caller may say that the blocks are
+    ``few``, and they are then added plainly.
     """
     if not isinstance(count, int):
         zeros = jnp.zeros_like(like)
         if few:
             return fori_loop(0, count, lambda number, total: total + block(number), zeros)
-        return fori_loop(
-            0, count, lambda n, sums: add_compensated(*sums, block(n)), (zeros, zeros)
-        )[0]
+
+        def add_block(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            return add_compensated(*state, block(number))
+
+        total, _ = fori_loop(0, count, add_block, (zeros, zeros))
+        return total
+
     if count == 1:
         return block(jnp.int32(0))
-    block = jax.checkpoint(block, prevent_cse=False)
+    # A gradient computes each block again, so that it never holds them all.
+    recomputed = jax.checkpoint(block, prevent_cse=False)
 
     def add(state: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:
-        return add_compensated(*state, block(number)), None
+        return add_compensated(*state, recomputed(number)), None
 
     zeros = jnp.zeros_like(like)
-    return scan(add, (zeros, zeros), lax.iota(jnp.int32, count))[0][0]
+    (total, _), _ = scan(add, (zeros, zeros), lax.iota(jnp.int32, count))
+    return total
 
 
 def sum_slabs(slab: Callable[[Array], Array], count: Array, most: int, like: Array) -> Array:
-    """The sum of the rows of ``slab(0)`` to ``slab(count - 1)``, where ``count <= most``.
+    """Return the sum of all the rows of ``slab(0)`` to ``slab(count - 1)``.
 
-    Adding whole slabs first keeps a hash out of a reduction, which a CPU would not vectorise.
+    Each slab is shaped as ``like``, and the result as ``like[0]``. ``most`` is a static bound on
+    ``count``, which may be traced. Adding whole slabs before summing their rows keeps the hash out
+    of a reduction, which a CPU would not vectorise.
     """
 
-    def run(number: Array) -> Array:
-        first, last = number * _SLABS_A_RUN, jnp.minimum((number + 1) * _SLABS_A_RUN, count)
-        return fori_loop(first, last, lambda n, total: total + slab(n), jnp.zeros_like(like)).sum(0)
+    def sum_of_run(run: Array) -> Array:
+        first = run * _SLABS_A_RUN
+        last = jnp.minimum((run + 1) * _SLABS_A_RUN, count)
+        zeros = jnp.zeros_like(like)
+        return fori_loop(first, last, lambda number, total: total + slab(number), zeros).sum(0)
 
-    return sum_blocks(run, 1 if most <= _SLABS_A_RUN else ceil_div(count, _SLABS_A_RUN), like[0])
+    num_runs = 1 if most <= _SLABS_A_RUN else ceil_div(count, _SLABS_A_RUN)
+    return sum_blocks(sum_of_run, num_runs, like[0])
 
 
 def long_product(weights: AnyArray, terms: AnyArray) -> Array:
-    """``weights @ terms``, accurate for any number of rows."""
-    size = max(_LONGEST_PLAIN_SUM, len(terms) // 256)
-    blocks = (len(terms) - 1) // size
-    rest = matmul(weights[..., blocks * size :].astype(terms.dtype), terms[blocks * size :])
+    """Return ``weights @ terms``, accurate in float32 for any number of rows.
+
+    ``weights`` has the rows along its last axis, and ``terms`` along its first. They are multiplied
+    a block of rows at a time, and the blocks are added with compensation.
+    """
+    size = max(_LONGEST_PLAIN_SUM, len(terms) // _MOST_BLOCKS)
+    num_blocks = (len(terms) - 1) // size  # all but the last, which may be short
+    last_start = num_blocks * size
+    last_block = matmul(weights[..., last_start:].astype(terms.dtype), terms[last_start:])
+    if num_blocks == 0:
+        return last_block
 
     def block(number: Array) -> Array:
-        part = lax.dynamic_slice_in_dim(weights, number * size, size, axis=-1)
-        return matmul(
-            part.astype(terms.dtype), lax.dynamic_slice_in_dim(terms, number * size, size)
-        )
+        own_weights = lax.dynamic_slice_in_dim(weights, number * size, size, axis=-1)
+        own_weights = own_weights.astype(terms.dtype)
+        own_terms = lax.dynamic_slice_in_dim(terms, number * size, size)
+        return matmul(own_weights, own_terms)
 
-    return rest + sum_blocks(block, blocks, rest) if blocks else rest
+    return last_block + sum_blocks(block, num_blocks, last_block)
 
 
 def take(table: AnyArray, indices: AnyArray) -> Array:
-    """``table[indices]`` for indices that are known to be in range."""
+    """Return ``table[indices]`` with no check of the indices, which must lie in range."""
     rows = jnp.asarray(table).at[indices]
     return rows.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def take_along(table: AnyArray, indices: AnyArray, axis: int) -> Array:
-    """Do as ``take_along_axis`` does, where the result of an index out of range goes unused."""
+    """Do as ``take_along_axis`` does, but clip an index that is out of range.
+
+    It is for callers that discard what such an index gives.
+    """
     if current_hardware() is NUMPY:
         return np.take_along_axis(table, indices.clip(0, table.shape[axis] - 1), axis)  # type: ignore[arg-type, return-value]
     return jnp.take_along_axis(table, indices, axis, mode="clip")

@@ -29,16 +29,18 @@ def as_words(values: Numbers, dtype: DTypeLike) -> AnyArray:
 
 
 def from_words(words: AnyArray, dtype: DTypeLike) -> AnyArray:
-    """Undo ``as_words``."""
+    """Undo ``as_words``: read a last axis of two 32-bit words as values of a 64-bit type."""
     if isinstance(words, jax.Array):
         return lax.bitcast_convert_type(words, dtype)
     return np.ascontiguousarray(words).view(dtype)[..., 0]
 
 
 def in_float64(function: Callable[..., T]) -> Callable[..., T]:
-    """Trace ``function`` with x64 on. It should return only 32-bit arrays, and has no derivative.
+    """Wrap ``function`` so that it is traced with x64 on, even under an outer ``vmap``.
 
-    A plain scope would end before an outer ``vmap`` reached it, which rounds matrix products.
+    It should return only 32-bit arrays, and has no derivative. A plain scope would end before an
+    outer ``vmap`` reached it, which rounds matrix products. So a custom batching rule applies the
+    ``vmap`` inside the scope.
     """
 
     @jax.custom_batching.custom_vmap
@@ -58,7 +60,8 @@ def in_float64(function: Callable[..., T]) -> Callable[..., T]:
 def run_wide(function: Callable[..., T], *args: PyTree) -> T:
     """Return ``function(*args)`` in 64 bits: in NumPy, on a device, or in the caller's trace.
 
-    Arguments that are not arrays are static, as for ``run_on_device``.
+    Concrete arguments are handled in NumPy, unless they are large and lie on an accelerator.
+    Arguments that are not arrays or floats are static, as for ``run_on_device``.
     """
     if runs_now(args):
         return run_where_it_lies(function, *brought_back(args))
@@ -67,6 +70,8 @@ def run_wide(function: Callable[..., T], *args: PyTree) -> T:
 
 @kernel()
 def _traced_wide(bound: Function) -> PyTree:
+    """Run a function on the arguments that are bound to it, with x64 on inside the trace."""
+
     def call(bound: Function) -> PyTree:
         function, args = bound.unpack()
         return function(*args)

@@ -3,6 +3,9 @@
 A function is compiled if JAX can trace it, and if its trace computes what a plain call does. Any
 other runs on the host, in Python. Where there is no host to run on, as under ``jit`` or for a loss
 that must be differentiated, it is refused with the reason.
+
+``adapt`` makes the first test, and ``Adapted.verified`` the second. Both take a ``Function``, which
+is the user's callable with its last arguments bound.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -19,6 +22,7 @@ from jaxboot._core.functions.purity import find_impurity
 from jaxboot._core.tree import Layout
 from jaxboot._core.types import PyTree, UserFunction, is_traced
 
+# A source of tuples of arguments on which to try a function. Each call starts afresh.
 Examples = Callable[[], Iterable[tuple[PyTree, ...]]]
 
 _HOW_TO_TRACE = (
@@ -38,9 +42,12 @@ class UntraceableError(TypeError):
 
 @dataclass(frozen=True)
 class Adapted:
-    """How a user's function runs, and what it computed when it was given.
+    """The decision on how a user's function runs, with the traces that were made of it.
 
-    It is a static argument of kernels, which compile again if the fingerprint differs.
+    It is a static argument of compiled kernels, and two are equal if ``on_host`` and
+    ``fingerprint`` are. The fingerprint is a digest of the first trace, so a kernel compiles again
+    if the function has come to compute something else. ``traces`` holds a trace for each signature
+    of the arguments, and ``name`` is what messages call the function.
     """
 
     name: str = field(compare=False)
@@ -68,23 +75,25 @@ class Adapted:
         return len({Layout.of(trace.outputs) for trace in self.traces.values()}) == 1
 
     def footprint(self, own: PyTree) -> Footprint:
-        """Measure one of many calls that differ only in their last arguments, ``own``."""
+        """Estimate the memory and work of one of many calls that differ only in ``own``.
+
+        ``own`` are the last arguments of the example that the function was adapted to.
+        """
         return footprint(self.trace.jaxpr, own)
 
     def call(self, function: Function, *args: PyTree) -> PyTree:
-        """Inside a trace, do what the function did for such arguments when it was adapted.
+        """Inside a trace, replay what the function did for such arguments when it was adapted.
 
         So a result stays true to its statistic, whatever becomes of the variables that it read.
+        Arguments of other shapes are traced afresh.
         """
         trace = self.traces.get(_signature(function, args))
-        return (
-            isolated(lambda: _as_arrays(function, *args))
-            if trace is None
-            else trace(function, *args)
-        )
+        if trace is None:
+            return isolated(lambda: _as_arrays(function, *args))
+        return trace(function, *args)
 
     def also_for(self, function: Function, *args: PyTree) -> "Adapted | None":
-        """Return it with a trace for other shapes too, or None if the function refuses those."""
+        """Return a copy with a trace for ``args`` too, or None if they cannot be traced."""
         trace, _ = _attempt(function, args)
         if trace is None:
             return None
@@ -98,10 +107,12 @@ class Adapted:
         traced: UserFunction | None = None,
         shapes: Hashable = None,
     ) -> "Adapted":
-        """Compare ``plain(function, *example)`` with ``traced(*example)``, and apply the rule.
+        """Check that the trace computes what a plain call does, and return the final decision.
 
-        Only an eager call has the values for that. By default the function itself is compiled, for
-        the ``shapes`` that it was adapted to.
+        It compares ``plain(function, *example)`` with ``traced(*example)``. If they differ, the
+        function goes to the host, or is refused if it may not. Only an eager call has the values
+        for that. By default ``traced`` is the function itself, compiled for the ``shapes`` that it
+        was adapted to.
         """
         if self.on_host or self.closes_over_tracers:
             return self
@@ -118,17 +129,23 @@ class Adapted:
 
 
 def adapt(name: str, function: Function, *example: PyTree, may_use_host: bool) -> Adapted:
-    """Trace ``function(*example)``, or choose the host. ``verified`` completes the rule.
+    """Trace ``function(*example)``, or else choose the host, or else raise the reason.
 
-    On the host, a fault of the function's own is raised as it is, with no trace in the way.
+    The trace is not yet checked against a plain call: ``Adapted.verified`` does that. Any error
+    sends the function to the host if it ``may_use_host``. A fault of its own is then raised there
+    as it is, with no trace in the way.
     """
     if may_use_host and isinstance(function.unpack()[0], OnHost):
         return Adapted(name, on_host=True)
     trace, error = _attempt(function, example)
     if trace is not None:
-        traces = {_signature(function, example): trace}
         return Adapted(
-            name, False, trace.fingerprint(), may_use_host, traces, is_traced(trace.constants)
+            name,
+            on_host=False,
+            fingerprint=trace.fingerprint(),
+            may_use_host=may_use_host,
+            traces={_signature(function, example): trace},
+            closes_over_tracers=is_traced(trace.constants),
         )
     if may_use_host:
         return Adapted(name, on_host=True)
@@ -146,11 +163,15 @@ def adapt(name: str, function: Function, *example: PyTree, may_use_host: bool) -
 
 def is_traceable(function: UserFunction, *args: PyTree) -> bool:
     """Tell whether JAX can trace ``function(*args)``, with the arrays among them as arguments."""
-    return _attempt(Function.of(function, *args), ())[0] is not None
+    trace, _ = _attempt(Function.of(function, *args), ())
+    return trace is not None
 
 
 def _attempt(function: Function, args: tuple[PyTree, ...]) -> tuple[Trace | None, Any]:
-    """Return the trace, or else the error. Code that needs concrete values may raise any."""
+    """Return ``(trace, None)``, or ``(None, error)`` if the function cannot be traced.
+
+    Every error is caught, since code that needs concrete values may raise any.
+    """
     try:
         return Trace.of(_as_arrays, function, *args), None
     except Exception as error:
@@ -158,11 +179,19 @@ def _attempt(function: Function, args: tuple[PyTree, ...]) -> tuple[Trace | None
 
 
 def _as_arrays(function: Function, *args: PyTree) -> PyTree:
+    """Call the function, and make a JAX array of each leaf of its output."""
     return jax.tree.map(jax.numpy.asarray, function(*args))
 
 
 def _signature(function: Function, args: tuple[PyTree, ...]) -> Hashable:
-    """Return all that a trace depends on. On a mesh, that includes how each array is laid out."""
+    """Return a key of all that a trace depends on, to look it up by.
+
+    That is the arguments' structure, shapes and types, the x64 mode and the current mesh. For an
+    array on a mesh it includes how the array is laid out.
+    """
     leaves, structure = jax.tree.flatten((function.arrays, args))
-    types = [(x.shape, x.dtype, x.sharding.mesh.empty or x) for x in map(jax.typeof, leaves)]
+    types = []
+    for abstract in map(jax.typeof, leaves):
+        layout = None if abstract.sharding.mesh.empty else abstract
+        types.append((abstract.shape, abstract.dtype, layout))
     return structure, *types, jax.enable_x64.value, jax.sharding.get_abstract_mesh()

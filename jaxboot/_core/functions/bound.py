@@ -1,4 +1,9 @@
-"""Users' functions as arguments of a jitted driver."""
+"""Users' functions as arguments of jitted code, and records of what they computed.
+
+``jit`` takes only arrays and static values. A ``Function`` splits a callable and the arguments
+bound to it into those two, so that new data of the same shape compiles nothing. A ``Trace`` keeps a
+function's jaxpr, so that it can be replayed later and told apart from an older version.
+"""
 
 import hashlib
 from collections.abc import Callable, Hashable
@@ -17,10 +22,12 @@ T = TypeVar("T")
 
 
 class Function(Tree):
-    """A callable with its last arguments.
+    """A callable with its last arguments bound, as a pytree.
 
-    Their arrays are leaves, as are those of a callable pytree such as ``jax.tree_util.Partial``.
-    Everything else is static.
+    The callable and the arguments are flattened together into ``structure``. Each leaf then has a
+    place in two lists of equal length. An array or float lies in ``arrays`` and is traced, anything
+    else lies in ``others`` and is static, and the other list holds None there. So the arrays of a
+    callable pytree such as ``jax.tree_util.Partial`` are traced too.
     """
 
     arrays: list[Numbers]
@@ -29,6 +36,7 @@ class Function(Tree):
 
     @classmethod
     def of(cls, function: UserFunction, *last: PyTree) -> "Function":
+        """Bind ``last``, so that a call with ``*first`` gives ``function(*first, *last)``."""
         leaves, structure = jax.tree.flatten((function, last))
         numeric = jax.Array | np.ndarray | np.generic | float
         arrays = [leaf if isinstance(leaf, numeric) else None for leaf in leaves]
@@ -36,25 +44,40 @@ class Function(Tree):
         return cls(arrays, structure, others)
 
     def frozen(self) -> "Function":
-        """With its concrete arrays as constants, which NumPy can read but which compile again."""
-        pairs = list(zip(self.arrays, self.others, strict=True))
-        arrays = [array if is_traced(array) else None for array, _ in pairs]
-        others = (x or (None if is_traced(array) else Setting(array)) for array, x in pairs)
+        """Return a copy in which the concrete arrays are static, and only tracers are leaves.
+
+        NumPy can then read those arrays inside a trace, but new values compile again.
+        """
+        arrays: list[Numbers] = []
+        others: list[Setting | None] = []
+        for array, other in zip(self.arrays, self.others, strict=True):
+            if is_traced(array):
+                arrays.append(array)
+                others.append(other)
+            else:
+                arrays.append(None)
+                others.append(Setting(array) if other is None else other)
         return Function(arrays, self.structure, tuple(others))
 
     @property
     def identity(self) -> Hashable:
-        """The same for every size of its arguments, of which whole numbers are usually some."""
-        return self.structure, tuple(x for x in self.others if x and type(x.value) is not int)
+        """A key for the function that is the same for every size of its arguments.
+
+        It leaves out the arrays, and also whole numbers, which are usually sizes.
+        """
+        settings = (other for other in self.others if other is not None)
+        return self.structure, tuple(x for x in settings if type(x.value) is not int)
 
     def unpack(self) -> tuple[UserFunction, tuple[PyTree, ...]]:
-        others = (x and x.value for x in self.others)
+        """Return the callable and the tuple of its bound arguments."""
         leaves = [
-            x if array is None else array for array, x in zip(self.arrays, others, strict=True)
+            other.value if array is None and other is not None else array
+            for array, other in zip(self.arrays, self.others, strict=True)
         ]
         return jax.tree.unflatten(self.structure, leaves)
 
     def __call__(self, *first: PyTree, **keywords: PyTree) -> PyTree:
+        """Call the function, and reduce any result object that it returns to its numeric fields."""
         function, last = self.unpack()
         # A user's own jit may trace this after our call, and its scope of precision, has ended.
         with jax.default_matmul_precision("highest"):
@@ -65,7 +88,7 @@ class Trace(NamedTuple):
     """What a function computed, on arguments of some shapes, at the time that it was traced."""
 
     jaxpr: Jaxpr
-    constants: list[Any]
+    constants: list[Any]  # the arrays that it closed over
     outputs: PyTree  # their shapes and types
 
     @classmethod
@@ -80,21 +103,24 @@ class Trace(NamedTuple):
         closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
         try:
             check_jaxpr(closed.jaxpr)
-            stale = False
+            is_ill_typed = False
         except (TypeError, JaxprTypeError):
-            stale = True
+            is_ill_typed = True
 
         def copy(constant: PyTree) -> PyTree:
             if isinstance(constant, jax.Array) or not hasattr(constant, "__array__"):
                 return constant
             array = np.array(constant)
-            return array.astype(default_float()) if stale and array.dtype.kind == "f" else array
+            if is_ill_typed and array.dtype.kind == "f":
+                return array.astype(default_float())
+            return array
 
         constants = list(map(copy, closed.consts))
         # From JAX 0.12 a jaxpr holds its constants itself, so it too must get the copies.
         return cls(closed.replace(consts=constants).jaxpr, constants, outputs)
 
     def __call__(self, *args: PyTree) -> PyTree:
+        """Replay the trace on arguments of the shapes for which it was made."""
         jaxpr = with_wide_callbacks(self.jaxpr) if jax.enable_x64.value else self.jaxpr
         outputs = jax.core.eval_jaxpr(jaxpr, self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), outputs)
@@ -107,11 +133,17 @@ class Trace(NamedTuple):
         """
         digest = hashlib.blake2b(f"{self.jaxpr}{jax.tree.structure(self.outputs)}".encode())
         for constant in self.constants:
-            immutable = isinstance(constant, jax.Array)
-            digest.update(b"%d" % id(constant) if immutable else np.asarray(constant).tobytes())
+            if isinstance(constant, jax.Array):
+                # It cannot change, so its identity stands for its values.
+                digest.update(b"%d" % id(constant))
+            else:
+                digest.update(np.asarray(constant).tobytes())
         return digest.hexdigest()
 
 
 def isolated(compute: Callable[[], T]) -> T:
-    """Return ``compute()`` inside a trace, with the precautions of ``Trace.of``."""
+    """Return ``compute()`` inside a trace, on copies of the NumPy arrays that it closes over.
+
+    ``Trace.of`` explains why the copies are needed.
+    """
     return Trace.of(compute)()

@@ -1,4 +1,8 @@
-"""The result objects of SciPy and other libraries, as pytrees of their numeric fields."""
+"""The result objects of SciPy and other libraries, as pytrees of their numeric fields.
+
+A user's statistic may return such an object, which JAX cannot take apart and rebuild. Its public
+numeric fields are copied into a ``Fields``, and the rest is dropped.
+"""
 
 import dataclasses
 import numbers
@@ -33,11 +37,15 @@ def with_numeric_fields(value: PyTree) -> PyTree:
 
 
 def _is_scipy_tuple(node: object) -> bool:
-    """These pass for named tuples, but have further fields and cannot be rebuilt as those are."""
+    """Tell whether ``node`` is one of SciPy's results that pass for named tuples.
+
+    They have further fields, and cannot be rebuilt as named tuples are.
+    """
     return isinstance(node, tuple) and hasattr(node, "_extra_fields")
 
 
 def _as_fields(leaf: Any) -> Any:
+    """Return the public numeric fields of a SciPy tuple, dataclass or mapping, or else ``leaf``."""
     if _is_scipy_tuple(leaf):
         entries = {name: getattr(leaf, name) for name in (*leaf._fields, *leaf._extra_fields)}
     elif dataclasses.is_dataclass(leaf):
@@ -51,5 +59,6 @@ def _as_fields(leaf: Any) -> Any:
 
 
 def _is_numeric(entry: Any) -> bool:
+    """Tell whether ``entry`` is a real number, or an array of booleans, integers or floats."""
     kind = getattr(getattr(entry, "dtype", None), "kind", "O")
     return isinstance(entry, numbers.Real) or kind in "biuf"

@@ -1,4 +1,8 @@
-"""Users' functions that run in Python, because JAX cannot trace them."""
+"""Users' functions that run on the host, in Python, because JAX cannot trace them.
+
+``on_host`` marks such a function. On concrete values it is simply called with NumPy arrays. Inside
+a trace it becomes a callback from the compiled program to Python.
+"""
 
 import functools
 from operator import itemgetter
@@ -12,49 +16,63 @@ from jaxboot._core.functions.callbacks import call_back, equations
 from jaxboot._core.functions.fields import with_numeric_fields
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, default_float, is_traced
 
+# The name of the jitted call around each callback, by which ``calls_the_host`` finds it in a trace.
 _NAME = "jaxboot_on_host"
 
 
 class OnHost:
-    """What ``on_host`` returns."""
+    """A function that always runs in Python. ``on_host`` makes one, and explains its attributes."""
 
     def __init__(
         self, function: UserFunction, like: PyTree, vectorized: bool = False, pool: Any = None
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function, self.like, self.vectorized, self.pool = function, like, vectorized, pool
+        self.function = function
+        self.like = like
+        self.vectorized = vectorized
+        self.pool = pool
 
     def __call__(self, *args: PyTree, **keywords: PyTree) -> PyTree:
-        if not is_traced(args, keywords):
-            args, keywords = jax.tree.map(_as_numpy, (args, keywords))
-            if not self.vectorized:
-                return self.function(*args, **keywords)
-            batch_of_one = jax.tree.map(lambda leaf: np.asarray(leaf)[None], args[0])
-            return jax.tree.map(itemgetter(0), self.function(batch_of_one, *args[1:], **keywords))
-        leaves, structure = jax.tree.flatten((args, keywords))
-        traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}
-        concrete = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
-        places = list(traced)
+        if is_traced(args, keywords):
+            return self._call_from_trace(args, keywords)
+        args, keywords = jax.tree.map(_as_numpy, (args, keywords))
+        if not self.vectorized:
+            return self.function(*args, **keywords)
+        batch_of_one = jax.tree.map(lambda leaf: np.asarray(leaf)[None], args[0])
+        return jax.tree.map(itemgetter(0), self.function(batch_of_one, *args[1:], **keywords))
 
-        def at(*arrays: np.ndarray) -> PyTree:
-            values = dict(zip(places, (array[()] for array in arrays), strict=True))
-            args, keywords = jax.tree.unflatten(
-                structure, map(values.get, range(len(concrete)), concrete)
-            )
+    def _call_from_trace(self, args: tuple[PyTree, ...], keywords: dict[str, PyTree]) -> PyTree:
+        """Put a callback in the trace, which runs the function once the values are known.
+
+        Only the traced leaves of the arguments pass through the callback. The others stay in
+        Python as they are. Every output is of JAX's default float type.
+        """
+        leaves, structure = jax.tree.flatten((args, keywords))
+        traced_places = [place for place, leaf in enumerate(leaves) if is_traced(leaf)]
+        tracers = [leaves[place] for place in traced_places]
+        # The callback outlives the trace, so it must hold no tracer.
+        concrete_leaves = [None if is_traced(leaf) else leaf for leaf in leaves]
+
+        def evaluate(*arrays: np.ndarray) -> PyTree:
+            """Call the function with ``arrays`` in the places of the tracers."""
+            filled = list(concrete_leaves)
+            for place, array in zip(traced_places, arrays, strict=True):
+                filled[place] = array[()]  # an array with no axes becomes a scalar
+            args, keywords = jax.tree.unflatten(structure, filled)
             return with_numeric_fields(self(*args, **keywords))
 
-        like = _probe(at, list(traced.values())) if self.like is None else self.like
-        examples, outputs = jax.tree.flatten(with_numeric_fields(like))
+        like = _probe(evaluate, tracers) if self.like is None else self.like
+        examples, output_structure = jax.tree.flatten(with_numeric_fields(like))
         results = [jax.ShapeDtypeStruct(np.shape(x), default_float()) for x in examples]
 
         def call(*arrays: AnyArray) -> list[AnyArray]:
             def flat(*arrays: np.ndarray) -> list[AnyArray]:
-                return jax.tree.leaves(at(*arrays))
+                return jax.tree.leaves(evaluate(*arrays))
 
             return call_back(flat, results, *arrays, vmap_method="sequential")
 
         call.__name__ = _NAME
-        return jax.tree.unflatten(outputs, jax.jit(call)(*traced.values()))
+        return jax.tree.unflatten(output_structure, jax.jit(call)(*tracers))
 
     def __repr__(self) -> str:
         return f"on_host({self.function!r})"
@@ -89,10 +107,9 @@ def on_host(
     if not callable(function):
         raise TypeError(f"on_host takes a function, not {type(function).__name__}.")
     if isinstance(function, OnHost):
-        like, pool = (
-            function.like if like is None else like,
-            function.pool if pool is None else pool,
-        )
+        # Wrapping it again keeps the options that are not given anew.
+        like = function.like if like is None else like
+        pool = function.pool if pool is None else pool
         vectorized = vectorized or function.vectorized
         function = function.function
     if pool is not None and not callable(getattr(pool, "map", None)):
@@ -103,19 +120,22 @@ def on_host(
 
 
 def calls_the_host(jaxpr: Jaxpr) -> bool:
-    """Whether a trace holds a function from ``on_host``."""
+    """Tell whether a trace calls a function from ``on_host``, at any depth."""
     return any(each.params.get("name") == _NAME for each in equations(jaxpr))
 
 
 def _as_numpy(leaf: PyTree) -> PyTree:
-    is_array = isinstance(leaf, jax.Array) and not jax.dtypes.issubdtype(
-        leaf.dtype, jax.dtypes.prng_key
-    )
-    return np.array(leaf)[()] if is_array else leaf
+    """Copy a JAX array to a NumPy array or scalar. Leave random keys and other leaves alone."""
+    if not isinstance(leaf, jax.Array) or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    return np.array(leaf)[()]
 
 
 def _probe(function: UserFunction, arrays: list[AnyArray]) -> PyTree:
-    """On ones and zeros, which serve as labels, weights, indices and measurements alike."""
+    """Call the function on made-up values shaped as ``arrays``, to learn what it returns.
+
+    They are ones and zeros, which serve as labels, weights, indices and measurements alike.
+    """
     try:
         with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
             return function(*(np.resize([1, 1, 0], x.shape).astype(x.dtype) for x in arrays))

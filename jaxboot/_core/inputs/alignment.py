@@ -33,7 +33,7 @@ def is_unlabelled(values: Data) -> bool:
 
 
 def places_of(labels: Sequence[Hashable], wanted: Iterable[Hashable]) -> Any:
-    """Return where each wanted label lies, or None if one is absent or some label repeats."""
+    """Return each wanted label's place in ``labels``, or None if one is absent or any repeats."""
     places = {label: place for place, label in enumerate(labels)}
     found = [places.get(label) for label in wanted]
     return None if None in found or len(places) < len(labels) else found
@@ -51,11 +51,14 @@ def select(values: Data, places: Sequence[int]) -> Data:
 
 
 def check_row_order(inputs: Mapping[str, Data]) -> None:
-    """Refuse pandas objects whose rows pair one way by position and another way by label."""
+    """Refuse pandas objects whose rows pair one way by position and another way by label.
+
+    ``inputs`` maps the name of each argument to its value.
+    """
     indexes = [(name, value.index) for name, value in inputs.items() if is_pandas(value)]
     for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
-        alike = len(index) == len(other) and index.nlevels == other.nlevels
-        if alike and not index.equals(other) and set(index) == set(other):
+        same_shape = len(index) == len(other) and index.nlevels == other.nlevels
+        if same_shape and not index.equals(other) and set(index) == set(other):
             raise ValueError(
                 f"{name} and {other_name} have the same pandas index in different orders. To pair "
                 "their rows by label, reindex one; to pair them by position, pass .to_numpy()."
@@ -82,10 +85,10 @@ def check_same_places(what: str, ours: Sequence[str], theirs: Sequence[str]) -> 
     if len(ours) != len(theirs):
         return
     shared = set(ours) & set(theirs)
-    for pair in zip(ours, theirs, strict=True):
-        if pair[0] != pair[1] and shared.intersection(pair):
+    for our_name, their_name in zip(ours, theirs, strict=True):
+        if our_name != their_name and (our_name in shared or their_name in shared):
             raise ValueError(
-                f"{what} have columns of the same names in different orders, so that {pair[0]!r} "
-                f"would meet {pair[1]!r}. To pair them by name, put them in one order; to pair "
-                "them by position, pass .to_numpy()."
+                f"{what} have columns of the same names in different orders, so that "
+                f"{our_name!r} would meet {their_name!r}. To pair them by name, put them in one "
+                "order; to pair them by position, pass .to_numpy()."
             )

@@ -1,4 +1,8 @@
-"""Users' arrays, converted without loss or refused with the reason."""
+"""Users' arrays, lists and tables as arrays of real numbers, or refused with the reason.
+
+Nothing is lost on the way: a missing entry of any library becomes NaN, and dates or text are never
+taken for numbers. Throughout, ``name`` is what an error message calls the values.
+"""
 
 import math
 import numbers
@@ -15,10 +19,10 @@ from jaxboot._core.types import AnyArray, Data, is_traced
 
 
 def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
-    """Real numbers as a NumPy array, with NaN for every kind of missing entry.
+    """Return real numbers as a NumPy array, with NaN for every kind of missing entry.
 
-    Traced values stay in JAX, and resident ones if they ``may_stay``.
-    Integers and booleans keep their type.
+    Traced values stay in JAX. So does a large array on an accelerator, if it ``may_stay``. Integers
+    and booleans keep their type, and floats narrower than float32 become float32.
     """
     if values is None:
         raise TypeError(f"{name} must hold real numbers, but is None.")
@@ -32,7 +36,7 @@ def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
         array = values
     elif columns := columns_of(values):
         labels = (f"{name}[{column!r}]" for column in column_names(values) or ())
-        array = np.column_stack([*map(_as_column, labels, columns)])
+        array = np.column_stack(list(map(_as_column, labels, columns)))
     else:
         array = _from_host(name, values)
     if array.dtype.kind in "biuf" and array.dtype != np.float16:
@@ -47,6 +51,7 @@ def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
 
 
 def is_list_of_numbers(node: Any) -> bool:
+    """Tell whether ``node`` is a list of numbers, or nested lists of them, with none empty."""
     return (
         isinstance(node, list)
         and len(node) > 0
@@ -55,6 +60,7 @@ def is_list_of_numbers(node: Any) -> bool:
 
 
 def _as_column(name: str, column: Data) -> AnyArray:
+    """Read one column of a table, which must hold a single number in each row."""
     array = as_numbers(name, column)
     if array.ndim != 1:
         raise ValueError(f"{name} holds sequences, not numbers. Give each entry a column.")
@@ -62,12 +68,14 @@ def _as_column(name: str, column: Data) -> AnyArray:
 
 
 def _from_host(name: str, values: Data) -> np.ndarray:
+    """Read a list, a column or a masked array into NumPy, with NaN for its missing entries."""
     try:
         array = read_column(values)
     except ValueError as error:
         raise ValueError(f"{name} has rows of unequal lengths.") from error
     if np.ma.is_masked(array):
-        present, filled = ~np.ma.getmaskarray(array), np.full(array.shape, np.nan)
+        present = ~np.ma.getmaskarray(array)
+        filled = np.full(array.shape, np.nan)
         filled[present] = as_numbers(name, np.asarray(array)[present])
         return filled
     array = np.asarray(array)
@@ -75,23 +83,27 @@ def _from_host(name: str, values: Data) -> np.ndarray:
 
 
 def is_missing(entry: Any) -> bool:
+    """Tell whether one entry is None, NaN, or pandas' ``NA`` or ``NaT``."""
     if entry is None or type(entry).__name__ in ("NAType", "NaTType"):
         return True
     return not isinstance(entry, np.ndarray) and bool(entry != entry)
 
 
 def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
-    if all(map(_is_real, set(map(type, array.flat)))):
+    """Convert an array of Python objects to floats: at once if all are real, else one by one."""
+    types = set(map(type, array.flat))
+    if all(map(_is_real, types)):
         return array.astype(float)
     return np.array([_as_number(name, entry) for entry in array.flat]).reshape(array.shape)
 
 
 def _is_real(kind: type) -> bool:
-    """NumPy counts a duration among its integers."""
+    """Tell whether a type is a real number's. NumPy counts a duration as one, but this does not."""
     return issubclass(kind, numbers.Real | np.bool_ | Decimal) and kind is not np.timedelta64
 
 
 def _as_number(name: str, entry: Any) -> float:
+    """Convert one object to a float, or to NaN if it is missing, or raise the reason."""
     if _is_real(type(entry)):
         return float(entry)
     if np.ndim(entry):

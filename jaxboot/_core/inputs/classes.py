@@ -1,4 +1,9 @@
-"""A classifier's true and predicted labels, of any kind, as the numbers of their classes."""
+"""A classifier's true and predicted labels, of any kind, as the numbers of their classes.
+
+A label's code is the place of its class in the list of classes. Codes are float32, so that a
+missing label can be NaN. The user's option ``classes`` is a list of labels, or a count k that
+stands for 0 to k - 1, or None for all the labels that occur, in sorted order.
+"""
 
 import numbers
 from collections.abc import Hashable
@@ -10,7 +15,7 @@ import numpy as np
 
 from jaxboot._core.inputs.arrays import as_numbers, is_missing
 from jaxboot._core.inputs.columns import column_names, split_columns
-from jaxboot._core.inputs.labels import check_exact, read_labels
+from jaxboot._core.inputs.labels import check_exact, distinct_objects, read_labels
 from jaxboot._core.inputs.options import whole_number
 from jaxboot._core.types import AnyArray, Data, is_traced
 
@@ -18,7 +23,7 @@ _MOST_CLASSES = 2**24  # so that float32 holds their numbers
 
 
 def listed_classes(classes: Any) -> list[Hashable]:
-    """Read the option ``classes``, which is a list of labels or a count of them."""
+    """Return the list of classes from the option ``classes``: a list of labels or their count."""
     if np.ndim(classes) == 0:
         return list(range(whole_number("classes", classes, most=_MOST_CLASSES)))
     listed = np.asarray(classes, object).tolist()
@@ -30,9 +35,10 @@ def listed_classes(classes: Any) -> list[Hashable]:
 def class_codes(
     labels: Data, predictions: Data, classes: Any
 ) -> tuple[list[Hashable], AnyArray, AnyArray]:
-    """Return the classes, and the number of each label and prediction among them, as floats.
+    """Return the list of classes, the codes of the true labels, and those of the predictions.
 
-    A missing entry is NaN. One that a list of classes leaves out is -1.
+    ``labels`` has shape (rows,), and ``predictions`` (rows,) or (rows, models). The codes have the
+    same shapes. A missing entry is NaN, and one that a list of classes leaves out is -1.
     """
     if np.ndim(labels) != 1 or np.ndim(predictions) not in (1, 2):
         raise ValueError(
@@ -45,8 +51,16 @@ def class_codes(
                 "A trace cannot find the classes. Give their number, as in "
                 "functools.partial(jb.stats.f1, average='macro', classes=10)."
             )
-        true, predicted = (_traced_codes(each, classes) for each in (labels, predictions))
+        true = _traced_codes(labels, classes)
+        predicted = _traced_codes(predictions, classes)
         return listed_classes(classes), true, predicted
+    return _eager_codes(labels, predictions, classes)
+
+
+def _eager_codes(
+    labels: Data, predictions: Data, classes: Any
+) -> tuple[list[Hashable], AnyArray, AnyArray]:
+    """Compute ``class_codes`` in NumPy, looking up each column's distinct labels only once."""
     is_table = np.ndim(predictions) == 2
     if is_table and column_names(predictions) is None:
         models = split_columns(np.asanyarray(predictions))
@@ -54,16 +68,24 @@ def class_codes(
         models = split_columns(predictions)
     columns = [_distinct("labels", labels, len(labels))]
     columns += [_distinct("predictions", model, len(labels)) for model in models]
-    found = {label for own, _ in columns for label in own if not is_missing(label)}
+    found = {label for distinct, _ in columns for label in distinct if not is_missing(label)}
     listed = _checked_classes(found, classes)
     places = {label: place for place, label in enumerate(listed)}
-    codes = [
-        np.array([places.get(x, -1) if x in found else np.nan for x in own], np.float32)[of_row]
-        for own, of_row in columns
-    ]
-    true, predicted = codes[0], np.column_stack(codes[1:]) if is_table else codes[1]
+
+    def code_of(label: Any) -> float:
+        if label not in found:  # it is missing
+            return np.nan
+        return places.get(label, -1)
+
+    codes = []
+    for distinct, of_row in columns:
+        distinct_codes = np.array([code_of(label) for label in distinct], np.float32)
+        codes.append(distinct_codes[of_row])
+    true = codes[0]
+    predicted = np.column_stack(codes[1:]) if is_table else codes[1]
     if isinstance(predictions, jax.Array):  # so that results go back to that device
-        true, predicted = jax.device_put((true, predicted), min(predictions.devices(), key=str))
+        device = min(predictions.devices(), key=str)
+        true, predicted = jax.device_put((true, predicted), device)
     return listed, true, predicted
 
 
@@ -77,15 +99,18 @@ def _distinct(name: str, column: Data, size: int) -> tuple[list[Any], np.ndarray
     if array.dtype != object:
         distinct, of_row = np.unique(array, return_inverse=True)
         return distinct.tolist(), of_row
-    seen: dict[Any, int] = {}
-    of_row = np.array([seen.setdefault(label, len(seen)) for label in array], int)
-    return list(seen), of_row
+    return distinct_objects(array)
 
 
 def _checked_classes(found: set[Any], classes: Any) -> list[Hashable]:
-    """Return the classes that count, unless the labels that were found show a mistake."""
+    """Return the list of classes, unless the labels that were ``found`` show a mistake.
+
+    The mistakes are scores in place of classes, a mix of numbers and text, and a label beyond the
+    count of classes.
+    """
     numeric = {label for label in found if isinstance(label, numbers.Real | np.bool_)}
-    if score := next((label for label in numeric if label % 1 != 0), None):
+    score = next((label for label in numeric if label % 1 != 0), None)
+    if score is not None:
         raise ValueError(
             f"Labels and predictions must be classes, but hold {score}. Turn scores into classes "
             "first, as in scores.argmax(1)."
@@ -106,7 +131,7 @@ def _checked_classes(found: set[Any], classes: Any) -> list[Hashable]:
 
 
 def _traced_codes(values: Data, classes: Any) -> AnyArray:
-    """Where an eager call would refuse a label, its code is NaN."""
+    """Return the codes of traced numeric labels, with NaN where an eager call would refuse one."""
     array = jnp.asarray(as_numbers("labels and predictions", values))
     is_whole = jnp.round(1.0 * array) == array
     if np.ndim(classes) == 0:

@@ -1,8 +1,11 @@
 """The columns of pandas, polars and Arrow, as NumPy arrays that have lost nothing.
 
 ``np.asarray`` alone rounds integers beside a null, fills in the nulls of a dictionary column, and
-turns a table's dates into numbers. Attributes are looked up on the class, because pandas also
-offers every column's name as one.
+turns a table's dates into numbers. So each library has a reader of its own, and nulls come out as
+the mask of a masked array.
+
+The libraries are optional, so their objects are recognised by their modules and attributes.
+Attributes are looked up on the class, because pandas also offers every column's name as one.
 """
 
 import datetime
@@ -15,16 +18,21 @@ from jaxboot._core.types import Data
 
 
 def _library_of(kind: type) -> str | None:
-    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    return next((name for name in packages if name in ("pandas", "polars", "pyarrow")), None)
+    """Return "pandas", "polars" or "pyarrow" if the class or a base comes from it, or else None."""
+    for base in kind.__mro__:
+        package = base.__module__.partition(".")[0]
+        if package in ("pandas", "polars", "pyarrow"):
+            return package
+    return None
 
 
 def is_pandas(value: Data) -> bool:
-    """Whether it is a Series or a DataFrame, and so has an index."""
+    """Tell whether ``value`` is a pandas Series or DataFrame, and so has an index."""
     return hasattr(type(value), "iloc")
 
 
 def column_names(table: Data) -> tuple[str, ...] | None:
+    """Return the names of a table's columns as strings, or None if it is no table."""
     for attribute in "column_names", "columns":  # Arrow's columns are its arrays
         if hasattr(type(table), attribute):
             return tuple(map(str, getattr(table, attribute)))
@@ -32,12 +40,16 @@ def column_names(table: Data) -> tuple[str, ...] | None:
 
 
 def series_name(column: Data) -> str | None:
+    """Return a column's name if it has one that is text and not empty, or else None."""
     name = column.name if hasattr(type(column), "name") else None
     return name if name and isinstance(name, str) else None
 
 
 def columns_of(table: Data) -> list[Data] | None:
-    """The columns of a table that must be read one at a time; otherwise None."""
+    """Return the columns of a table that must be read one at a time, or else None.
+
+    A pandas frame of plain NumPy numbers gives None, since it can be converted whole.
+    """
     kind = type(table)
     library = _library_of(kind)
     if library is None or not hasattr(kind, "columns"):
@@ -53,7 +65,7 @@ def columns_of(table: Data) -> list[Data] | None:
 
 
 def read_column(column: Data) -> np.ndarray:
-    """Any array, in its own type. If it has nulls, this is a masked array."""
+    """Return any column or array as NumPy's, in its own type. With nulls, it is a masked array."""
     library = _library_of(type(column))
     if library == "pandas" and hasattr(type(column), "dtype"):
         return _from_pandas(column)
@@ -65,7 +77,9 @@ def read_column(column: Data) -> np.ndarray:
 
 
 def _with_gaps(present: Data, missing: Data) -> np.ndarray:
-    present, missing = np.asarray(present), np.asarray(missing)
+    """Lay the ``present`` entries into the rows that are not ``missing``, and mask the others."""
+    present = np.asarray(present)
+    missing = np.asarray(missing)
     if not missing.any():
         return present
     whole = np.ma.masked_all((len(missing), *present.shape[1:]), present.dtype)
@@ -74,6 +88,7 @@ def _with_gaps(present: Data, missing: Data) -> np.ndarray:
 
 
 def _from_pandas(column: Data) -> np.ndarray:
+    """Read a pandas column, whether NumPy, Arrow or one of pandas' nullable types holds it."""
     if isinstance(column.dtype, np.dtype):
         return np.asarray(column)
     if hasattr(column.dtype, "pyarrow_dtype"):
@@ -82,7 +97,9 @@ def _from_pandas(column: Data) -> np.ndarray:
 
 
 def _from_polars(column: Data) -> np.ndarray:
-    present, kind = column.drop_nulls(), str(column.dtype)
+    """Read a polars column. Times of day become durations since midnight."""
+    present = column.drop_nulls()
+    kind = str(column.dtype)
     # NumPy has no 128-bit integers, and polars would make one number of a struct's dates.
     if kind.startswith(("Int128", "UInt128", "Struct")):
         present = np.fromiter(present.to_list(), object)
@@ -92,7 +109,9 @@ def _from_polars(column: Data) -> np.ndarray:
 
 
 def _from_arrow(column: Data) -> np.ndarray:
-    arrow, column = importlib.import_module("pyarrow"), _without_views(column)
+    """Read an Arrow column, after decoding any run-end or dictionary encoding."""
+    arrow = importlib.import_module("pyarrow")
+    column = _without_views(column)
     if arrow.types.is_run_end_encoded(column.type):
         column = importlib.import_module("pyarrow.compute").run_end_decode(column)
     if arrow.types.is_dictionary(column.type):
@@ -105,8 +124,9 @@ def _from_arrow(column: Data) -> np.ndarray:
 
 
 def _without_views(column: Data) -> Data:
-    """Arrow can neither filter nor index its view types, so this casts them to the plain ones."""
-    arrow, kind = importlib.import_module("pyarrow"), column.type
+    """Cast Arrow's view types, which it can neither filter nor index, to the plain ones."""
+    arrow = importlib.import_module("pyarrow")
+    kind = column.type
     plain = {arrow.string_view(): arrow.large_string(), arrow.binary_view(): arrow.large_binary()}
     if arrow.types.is_dictionary(kind) and kind.value_type in plain:
         return column.cast(arrow.dictionary(kind.index_type, plain[kind.value_type], kind.ordered))
@@ -136,16 +156,17 @@ def category_ranks(column: Data) -> np.ndarray | None:
 
 
 def clock_labels(column: Data, rows: np.ndarray) -> list[Any] | None:
-    """Return some entries of a column of times or zoned dates, as its own library shows them.
+    """Return some ``rows`` of a column of times or zoned dates, as its own library shows them.
 
-    NumPy holds the former as durations and the latter in UTC. Any other column gives None.
+    They serve as labels, since NumPy holds the former as durations and the latter in UTC. Any other
+    column gives None.
     """
     column = _unwrapped(column)
     library = _library_of(type(column))
-    if library == "polars" and (
-        str(column.dtype) == "Time" or getattr(column.dtype, "time_zone", None)
-    ):
-        return [*map(_unambiguous, column[rows].to_list())]
+    if library == "polars":
+        is_clock = str(column.dtype) == "Time" or getattr(column.dtype, "time_zone", None)
+        if is_clock:
+            return [_unambiguous(moment) for moment in column[rows].to_list()]
     if library == "pyarrow":
         kind = getattr(column.type, "value_type", column.type)
         if str(kind).startswith("time64") or getattr(kind, "tz", None):
@@ -154,17 +175,21 @@ def clock_labels(column: Data, rows: np.ndarray) -> list[Any] | None:
 
 
 def _unambiguous(moment: Any) -> Any:
-    """Python takes the two hours of a change from summer time as equal, but for fixed offsets."""
-    if (
-        moment.tzinfo is None
-        or moment.replace(fold=1 - moment.fold).utcoffset() == moment.utcoffset()
-    ):
+    """Give a fixed UTC offset to a moment in the hour that repeats when summer time ends.
+
+    Within one time zone Python takes the two passes through that hour as equal, which would merge
+    their labels. Any other moment is returned as it is.
+    """
+    if moment.tzinfo is None:
+        return moment
+    other_pass = moment.replace(fold=1 - moment.fold)
+    if other_pass.utcoffset() == moment.utcoffset():
         return moment
     return moment.astimezone(datetime.timezone(moment.utcoffset()))
 
 
 def is_table(value: Data) -> bool:
-    """Whether it is a data frame or a column of pandas, polars or Arrow."""
+    """Tell whether ``value`` is a data frame or a column of pandas, polars or Arrow."""
     return _library_of(type(value)) is not None
 
 
@@ -190,15 +215,18 @@ def split_columns(table: Data) -> list[Data]:
 
 
 def replace_column(table: Data, place: int, column: Data) -> Data:
-    """Return ``table``, which may be changed, with another of the columns of ``split_columns``."""
+    """Return ``table`` with ``column`` at ``place`` among the columns of ``split_columns``.
+
+    A NumPy array or a pandas frame is changed in place. A lone column is simply replaced.
+    """
     if isinstance(table, np.ndarray) and table.ndim == 2:
         table[:, place] = column
-    elif not hasattr(type(table), "columns"):
+        return table
+    if not hasattr(type(table), "columns"):
         return column
-    elif is_pandas(table):
+    if is_pandas(table):
         table.isetitem(place, column)
-    elif _library_of(type(table)) == "polars":
-        return table.with_columns(column)
-    else:
-        return table.set_column(place, table.field(place), column)
-    return table
+        return table
+    if _library_of(type(table)) == "polars":
+        return table.with_columns(column)  # which finds its place by its name
+    return table.set_column(place, table.field(place), column)

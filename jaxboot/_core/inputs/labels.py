@@ -1,4 +1,11 @@
-"""Labels of any kind, as the numbers that a scheme or a hash can use."""
+"""Labels of any kind, such as those of clusters, strata or groups, as numbers.
+
+``numbered`` numbers the labels of one data set from 0, for a resampling scheme to index by.
+``id_codes`` gives each id a 64-bit number that is the same in every chunk of a stream, to seed its
+random weights. Both refuse labels that would split or merge units by accident: missing ones, floats
+too large to be exact, and a mix of numbers and numerals, such as 7 and "7". Throughout, ``name`` is
+what an error message calls the labels.
+"""
 
 import hashlib
 import numbers
@@ -14,21 +21,27 @@ from jaxboot._core.inputs.arrays import is_missing
 from jaxboot._core.inputs.columns import read_column
 from jaxboot._core.types import AnyArray, Count, Data, Flag, is_traced, namespace
 
-_NUMERAL = re.compile(r"\s*[-+]?\d+(\.0*)?\s*")
+_NUMERAL = re.compile(r"\s*[-+]?\d+(\.0*)?\s*")  # a whole number written as text
+# Integers serve as their own codes if their range is at most this many times their count.
+_WIDEST_RANGE_A_VALUE = 4
 
 
 class Numbering(NamedTuple):
     """Labels as 0, 1, 2, ... in order of first appearance."""
 
-    of_row: AnyArray
-    # How many labels a trace holds is not known, so there this is padded to an entry a row.
+    of_row: AnyArray  # the number of each row's label
+    # The row in which each label first appears. How many labels a trace holds is not known, so
+    # there this is padded to an entry a row.
     first_rows: AnyArray
-    count: Count
+    count: Count  # of distinct labels
     valid: Flag = True  # false if a traced label is NaN, or so large that rounding merges it
 
 
 def read_labels(name: str, labels: Data, size: int) -> AnyArray:
-    """Missing ones stay, as a masked entry or NaN, since their rows may yet be omitted."""
+    """Return a column of ``size`` labels as an array, in their own type.
+
+    Missing ones stay, as a masked entry or NaN, since their rows may yet be omitted.
+    """
     if is_traced(labels):
         array: AnyArray = jnp.asarray(labels)
     elif isinstance(labels, list | tuple):
@@ -41,6 +54,7 @@ def read_labels(name: str, labels: Data, size: int) -> AnyArray:
 
 
 def _whole_labels(name: str, labels: np.ndarray) -> np.ndarray:
+    """Return the labels as a plain array, or refuse them if any is masked or may be rounded."""
     if np.ma.is_masked(labels):
         raise _missing_label(name, np.ma.getmaskarray(labels))
     labels = np.asarray(labels)
@@ -62,7 +76,10 @@ def check_exact(name: str, labels: np.ndarray) -> None:
 
 
 def spellings_of(labels: Collection[Any]) -> frozenset[str]:
-    """Tell whether any of these distinct labels is a ``"number"``, and any a ``"numeral"``."""
+    """Return the ways in which these distinct labels write numbers.
+
+    The set holds ``"number"`` if any is a number, and ``"numeral"`` if any is one written as text.
+    """
     found = set()
     if any(issubclass(kind, numbers.Number) for kind in set(map(type, labels))):
         found.add("number")
@@ -73,7 +90,10 @@ def spellings_of(labels: Collection[Any]) -> frozenset[str]:
 
 
 def check_one_spelling(name: str, spellings: Collection[str]) -> None:
-    """A reader of CSV files guesses types a chunk at a time, and so gives one id in both ways."""
+    """Refuse labels whose ``spellings_of`` include both numbers and numerals.
+
+    A reader of CSV files guesses types a chunk at a time, and so may give one id in both ways.
+    """
     if len(spellings) > 1:
         raise ValueError(
             f"{name} holds both numbers and numbers written as text, such as 7 and '7', which "
@@ -89,10 +109,13 @@ def _missing_label(name: str, missing: np.ndarray) -> ValueError:
 
 
 def _are_exact(labels: AnyArray) -> AnyArray:
-    return (namespace(labels).abs(labels) < 2.0 ** (jnp.finfo(labels.dtype).nmant + 1)).all()
+    """Tell whether all float labels lie in the range where their type holds every whole number."""
+    limit = 2.0 ** (jnp.finfo(labels.dtype).nmant + 1)
+    return (namespace(labels).abs(labels) < limit).all()
 
 
 def check_entry_a_row(name: str, column: AnyArray, size: int) -> None:
+    """Refuse a column unless its shape is ``(size,)``."""
     if column.shape != (size,):
         raise ValueError(
             f"{name} needs an entry for each of the {size:,} rows, not shape {column.shape}."
@@ -100,44 +123,69 @@ def check_entry_a_row(name: str, column: AnyArray, size: int) -> None:
 
 
 def numbered(name: str, labels: AnyArray) -> Numbering:
+    """Number the labels from 0 in order of first appearance, in NumPy or inside a trace."""
     if is_traced(labels):
-        size = len(labels)
-        _, firsts, ranks = jnp.unique(labels, return_index=True, return_inverse=True, size=size)
-        is_first = firsts[ranks] == jnp.arange(size)
-        of_row = (jnp.cumsum(is_first, dtype=jnp.int32) - 1)[firsts[ranks]]
-        first_rows = jnp.nonzero(is_first, size=size)[0]
-        valid: Flag = True
-        if jnp.issubdtype(labels.dtype, jnp.floating):
-            valid = _are_exact(labels)
-        return Numbering(of_row, first_rows, is_first.sum(), valid)
-    labels = _whole_labels(name, cast(np.ndarray, labels))
-    if labels.dtype == object:
-        seen: dict[Any, int] = {}
-        labels = np.array([seen.setdefault(label, len(seen)) for label in labels])
-        missing = np.array([*map(is_missing, seen)])[labels]
-        check_one_spelling(name, () if missing.any() else spellings_of(seen))
-    else:
+        return _numbered_in_a_trace(labels)
+    values = _sortable_labels(name, cast(np.ndarray, labels))
+    codes, num_codes = _dense_codes(values)
+    num_rows = len(codes)
+    first_row_of_code = np.full(num_codes, num_rows)  # an unused code keeps this value
+    np.minimum.at(first_row_of_code, codes, np.arange(num_rows))
+    first_rows = np.sort(first_row_of_code[first_row_of_code < num_rows])
+    number_of_code = np.empty(num_codes, np.int32)
+    number_of_code[codes[first_rows]] = np.arange(len(first_rows))
+    return Numbering(number_of_code[codes], first_rows, len(first_rows))
+
+
+def _numbered_in_a_trace(labels: AnyArray) -> Numbering:
+    """Number traced labels. A label's number is the count of first appearances before its own."""
+    size = len(labels)
+    _, first_row_of_rank, ranks = jnp.unique(
+        labels, return_index=True, return_inverse=True, size=size
+    )
+    is_first = first_row_of_rank[ranks] == jnp.arange(size)
+    latest_number = jnp.cumsum(is_first, dtype=jnp.int32) - 1
+    of_row = latest_number[first_row_of_rank[ranks]]
+    first_rows = jnp.nonzero(is_first, size=size)[0]
+    valid: Flag = True
+    if jnp.issubdtype(labels.dtype, jnp.floating):
+        valid = _are_exact(labels)
+    return Numbering(of_row, first_rows, is_first.sum(), valid)
+
+
+def _sortable_labels(name: str, labels: np.ndarray) -> np.ndarray:
+    """Refuse missing or ambiguous labels, and replace Python objects by integers that sort."""
+    labels = _whole_labels(name, labels)
+    if labels.dtype != object:
         missing = labels != labels
+        if missing.any():
+            raise _missing_label(name, missing)
+        return labels
+    distinct, places = distinct_objects(labels)
+    missing = np.array([is_missing(label) for label in distinct])[places]
     if missing.any():
         raise _missing_label(name, missing)
-    codes, num_codes = dense_codes(np.asarray(labels))
-    first_of_code = np.full(num_codes, len(codes))
-    np.minimum.at(first_of_code, codes, np.arange(len(codes)))
-    in_order = np.sort(first_of_code[first_of_code < len(codes)])
-    number_of_code = np.empty(num_codes, np.int32)
-    number_of_code[codes[in_order]] = np.arange(len(in_order))
-    return Numbering(number_of_code[codes], in_order, len(in_order))
+    check_one_spelling(name, spellings_of(distinct))
+    return places
 
 
-def dense_codes(values: np.ndarray) -> tuple[np.ndarray, int]:
-    """Give equal values one code, in their order, and a bound on the codes. Some may be unused.
+def distinct_objects(labels: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """Return the distinct objects in order of first appearance, and each row's place among them."""
+    seen: dict[Any, int] = {}
+    places = np.array([seen.setdefault(label, len(seen)) for label in labels], int)
+    return list(seen), places
 
-    Whole numbers that lie close together need no sort.
+
+def _dense_codes(values: np.ndarray) -> tuple[np.ndarray, int]:
+    """Return a small integer code for each value, in the values' order, and a bound on the codes.
+
+    Equal values get one code. Whole numbers that lie close together need no sort: their code is
+    their distance from the least, so some codes may be unused.
     """
     if values.dtype.kind in "biu" and len(values):
         least = values.min()
         span = int(values.max()) - int(least) + 1
-        if span <= 4 * len(values):
+        if span <= _WIDEST_RANGE_A_VALUE * len(values):
             return np.subtract(values, least, dtype=np.intp, casting="unsafe"), span
     distinct, codes = np.unique(values, return_inverse=True)
     return codes, len(distinct)
@@ -157,13 +205,18 @@ def id_codes(labels: np.ndarray) -> tuple[np.ndarray, frozenset[str]]:
 
 
 def _code(label: Any) -> int:
+    """Return an id's 64-bit number: a hash of text, or a whole number's own value modulo 2**64.
+
+    So 7, 7.0 and ``Decimal(7)`` are one id. Any other kind of id is refused.
+    """
     if isinstance(label, str | bytes):
         text = label.encode() if isinstance(label, str) else label
         return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
     if isinstance(label, Decimal) and label == label.to_integral_value():
         label = int(label)
-    exact = isinstance(label, numbers.Integral) and -(2**63) <= int(label) < 2**64
-    if exact or (isinstance(label, float) and label.is_integer() and abs(label) < 2**53):
+    fits_64_bits = isinstance(label, numbers.Integral) and -(2**63) <= int(label) < 2**64
+    is_exact_float = isinstance(label, float) and label.is_integer() and abs(label) < 2**53
+    if fits_64_bits or is_exact_float:
         return int(label) % 2**64
     problem = "a missing entry" if is_missing(label) else repr(label)
     raise ValueError(f"ids must hold 64-bit integers or strings, but holds {problem}.")

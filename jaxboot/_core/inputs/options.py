@@ -1,4 +1,9 @@
-"""Checks of counts, levels, choices and ranges."""
+"""Checks of users' counts, levels, choices and ranges, with messages that say what to do.
+
+Throughout, ``name`` is what a message calls the argument. A check of traced values cannot raise. It
+returns a flag instead, which is true if they are valid, and its caller makes the result NaN where
+the flag is false.
+"""
 
 import operator
 from collections.abc import Callable, Collection
@@ -10,7 +15,7 @@ from jax.core import Tracer
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.types import AnyArray, Data, Flag, is_traced, namespace
 
-_ROUNDING_OF_A_PROBABILITY = 1e-6
+_ROUNDING_OF_A_PROBABILITY = 1e-6  # how far outside [0, 1] one may lie and still be accepted
 
 
 class UnfittableError(ValueError):
@@ -20,14 +25,17 @@ class UnfittableError(ValueError):
 def require(
     holds: Flag, problem: str | Callable[[], str], kind: type[ValueError] = ValueError
 ) -> Flag:
-    """Refuse bad values. A trace cannot, so there this returns the flag for a NaN to follow."""
+    """Raise ``kind(problem)`` if ``holds`` is concrete and false, and otherwise return ``holds``.
+
+    ``problem`` may be a function that words the message, which is called only to raise it.
+    """
     if not isinstance(holds, Tracer) and not holds:
         raise kind(problem if isinstance(problem, str) else problem())
     return holds
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
-    """A count, which may be written as a float such as 1e6."""
+    """Return a count from ``least`` to ``most`` as an int. It may be a float such as 1e6."""
     if is_traced(value):
         raise TypeError(f"{name} fixes a shape, so it cannot be traced. Make it a static argument.")
     if isinstance(value, float | np.floating) and float(value).is_integer():
@@ -43,6 +51,8 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -
 
 
 def check_level(level: float) -> None:
+    """Refuse a confidence level outside (0, 1), with a hint if it looks like a percentage."""
+
     def problem() -> str:
         hint = f" For {level:g}%, write {level / 100:g}." if 1 < level < 100 else ""
         return f"level must be between 0 and 1, not {level}.{hint}"
@@ -51,24 +61,30 @@ def check_level(level: float) -> None:
 
 
 def central_levels(level: float) -> tuple[float, float]:
-    """The quantile levels of a central interval's two ends."""
+    """Return the quantile levels of a central interval's ends, such as 0.025 and 0.975."""
     check_level(level)
     return (1 - level) / 2, (1 + level) / 2
 
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
-    """The choice that ``value`` names, in upper or lower case."""
+    """Return the one of the lower-case ``choices`` that ``value`` names, in any case."""
     if not isinstance(value, str) or value.lower() not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value.lower()
 
 
 def check_flag(name: str, value: Any, advice: str = "") -> None:
+    """Refuse anything but a Python or NumPy boolean."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}. {advice}".rstrip())
 
 
 def check_each(name: str, values: AnyArray, valid: AnyArray, rule: str, advice: str = "") -> Flag:
+    """Require that all of ``valid`` is true, and quote the first of ``values`` for which it is not.
+
+    ``rule`` completes the sentence "``name`` must ...".
+    """
+
     def problem() -> str:
         return f"{name} must {rule}, but holds {values[~valid][0]}. {advice}".rstrip()
 
@@ -76,25 +92,35 @@ def check_each(name: str, values: AnyArray, valid: AnyArray, rule: str, advice: 
 
 
 def check_positive(name: str, values: AnyArray, *, or_zero: bool = False) -> Flag:
-    valid = (values < np.inf) & (values >= 0 if or_zero else values > 0)
-    return check_each(
-        name, values, valid, f"be finite and {'not negative' if or_zero else 'positive'}"
-    )
+    """Require that all values are finite and positive, or with ``or_zero`` not negative."""
+    is_finite = values < np.inf
+    if or_zero:
+        return check_each(name, values, is_finite & (values >= 0), "be finite and not negative")
+    return check_each(name, values, is_finite & (values > 0), "be finite and positive")
 
 
 def check_range(name: str, values: Data, low: float, high: float) -> None:
+    """Refuse concrete values that are NaN or lie outside [low, high]. Traced ones pass."""
     if isinstance(values, Tracer) or values.size == 0:
         return
-    least, most = (values.min(), values.max()) if values.size > 1 else (values.flat[0],) * 2
+    if values.size == 1:  # which needs no reduction
+        least = most = values.flat[0]
+    else:
+        least = values.min()
+        most = values.max()
     if not (low <= least and most <= high):
         check_each(name, values, (low <= values) & (values <= high), f"lie in [{low:g}, {high:g}]")
 
 
 def as_probabilities(name: str, values: Any) -> AnyArray:
-    """Numbers in [0, 1]. One that misses it by a rounding, as a float32 sum may, is put on it."""
+    """Return the values as an array of numbers in [0, 1], or refuse them.
+
+    One that misses the range by a rounding, as a float32 sum may, is moved onto its end.
+    """
     array = as_numbers(name, values)
     if array.dtype.kind == "f":
-        xp, slack = namespace(array), _ROUNDING_OF_A_PROBABILITY
+        xp = namespace(array)
+        slack = _ROUNDING_OF_A_PROBABILITY
         array = xp.where((array > 1) & (array <= 1 + slack), 1, array)
         array = xp.where((array < 0) & (array >= -slack), 0, array)
     check_range(name, array, 0, 1)
@@ -102,12 +128,14 @@ def as_probabilities(name: str, values: Any) -> AnyArray:
 
 
 def check_whole(name: str, values: AnyArray, advice: str = "") -> Flag:
+    """Require that all values are whole numbers, though their type may be a float."""
     if values.dtype.kind != "f":
         return True
     return check_each(name, values, values % 1 == 0, "hold whole numbers", advice)
 
 
 def check_size(what: str, count: int, limit: int, advice: str) -> None:
+    """Refuse an array of more than ``limit`` values, before it is allocated."""
     if count > limit:
         raise ValueError(
             f"{what} would be too large to hold: {count:,} values, and the limit is {limit:,}. "
