@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line: ``python -m jaxboot demo`` and ``python -m jaxboot bench``."""
 
 import argparse
 from pathlib import Path
@@ -7,6 +7,7 @@ from jaxboot._cli import bench, demo, measure
 
 
 def main() -> None:
+    """Parse the arguments, and pass them by name to the ``main`` of the chosen command."""
     parser = argparse.ArgumentParser(prog="python -m jaxboot")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("demo", help="run a short tour").set_defaults(run=demo.main)
@@ -23,7 +24,8 @@ def main() -> None:
     )
     options = vars(parser.parse_args())
     measure.keep_the_cpu()
-    options.pop("run")(**options)
+    run_command = options.pop("run")
+    run_command(**options)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,10 @@
-"""``python -m jaxboot bench``: the tables, the JSON file and the plot."""
+"""``python -m jaxboot bench``: the tables, the JSON file and the plot.
+
+A workload is a call of the library on data of one size. A report is a dict of the ``machine``, a
+list of ``rows`` with one for each workload that was measured, and a list of ``failures``. A row's
+``figures`` hold the times of each device and of each baseline: "by the book", which is the same job
+in plain ``jax.random``, and NumPy.
+"""
 
 import json
 import traceback
@@ -16,9 +22,16 @@ Report = dict[str, Any]
 
 _LAYOUT = "{:20}{:27}{:7}{:>9}{:>8}{:>9}{:>10}{:>10}{:>13}{:>9}{:>10}"
 _COLUMNS = "work,size,device,median,spread,compile,transfer,peak MiB,by the book,NumPy,speed-up"
+# What the horizontal axis of a plot counts, for the kinds of work that do not count weights.
+_UNITS_OF_WORK = {
+    "Metropolis": "chains",
+    "bandit serving": "decisions",
+    "bandit simulation": "replications",
+}
 
 
 def describe(about: Mapping[str, Any]) -> str:
+    """Return a report's ``machine`` as one line of text."""
     devices = ", ".join(f"{name} ({kind})" for name, kind in about["devices"].items())
     versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
     threads = f", {about['cpu_threads']} CPU threads used" if "cpu_threads" in about else ""
@@ -28,7 +41,10 @@ def describe(about: Mapping[str, Any]) -> str:
 def run(
     workloads: Sequence[Workload], devices: Mapping[str, Any], path: Path | None = None
 ) -> Report:
-    """It goes on past a workload that fails, and saves the report to ``path`` after each."""
+    """Measure the workloads, print a line for each on each device, and return the report.
+
+    It goes on past a workload that fails, and saves the report to ``path`` after each.
+    """
     report: Report = {"machine": machine(devices), "rows": [], "failures": []}
     print(describe(report["machine"]))
     if len(devices) == 1:
@@ -36,11 +52,12 @@ def run(
     print(_LAYOUT.format(*_COLUMNS.split(",")))
     for workload in workloads:
         try:
-            report["rows"].append(row := measure(workload, devices))
+            row = measure(workload, devices)
         except Exception:
             report["failures"].append(f"{workload.name}, {workload.size}: {traceback.format_exc()}")
             print(report["failures"][-1], flush=True)
         else:
+            report["rows"].append(row)
             for name in devices:
                 cells = _cells(row["figures"], name)
                 print(_LAYOUT.format(row["name"], row["size"], name, *cells), flush=True)
@@ -48,12 +65,13 @@ def run(
             # A kill may come at any moment, and must not leave half a file.
             path.with_suffix(".partial").write_text(json.dumps(report, indent=1))
             path.with_suffix(".partial").replace(path)
-    for name in list(devices)[1:]:
+    for name in list(devices)[1:]:  # the first is the CPU
         print(*crossovers(report["rows"], name), sep="\n")
     return report
 
 
 def _cells(figures: Mapping[str, Any], name: str) -> list[str]:
+    """Return the cells of the table from "median" to "speed-up", for the device ``name``."""
     own = figures[name]
     baselines = figures.get(f"{name} by the book"), figures.get("numpy")
     return [
@@ -68,21 +86,31 @@ def _cells(figures: Mapping[str, Any], name: str) -> list[str]:
 
 
 def crossovers(rows: Sequence[Mapping[str, Any]], device: str) -> list[str]:
-    """For each kind of work, the smallest size from which ``device`` always beat the CPU."""
-    winning: dict[str, str | None] = {}
+    """Say for each kind of work the smallest size from which ``device`` always beat the CPU.
+
+    The times include transfers, and the rows of each kind must come in order of size.
+    """
+    wins_from: dict[str, str | None] = {}
     for row in rows:
-        theirs, cpu = (row["figures"][name] for name in (device, "cpu"))
-        wins = theirs["median"] + theirs["transfer"] < cpu["median"] + cpu["transfer"]
-        winning[row["name"]] = (winning.get(row["name"]) or row["size"]) if wins else None
-    return [
-        f"{name}: with transfers, {device} "
-        + (f"wins from {size}" if size else "loses at the largest size")
-        for name, size in winning.items()
-    ]
+        own = row["figures"][device]
+        cpu = row["figures"]["cpu"]
+        wins = own["median"] + own["transfer"] < cpu["median"] + cpu["transfer"]
+        if not wins:
+            wins_from[row["name"]] = None
+        elif not wins_from.get(row["name"]):
+            wins_from[row["name"]] = row["size"]
+    lines = []
+    for name, size in wins_from.items():
+        outcome = f"wins from {size}" if size else "loses at the largest size"
+        lines.append(f"{name}: with transfers, {device} {outcome}")
+    return lines
 
 
 def compare(first: Report, second: Report) -> None:
-    """Each machine is represented by its GPU if it has one."""
+    """Print two reports' median times side by side, for the workloads that both have.
+
+    Each machine is represented by its GPU if it has one.
+    """
     medians = []
     for label, report in ("A", first), ("B", second):
         device = list(report["machine"]["devices"])[-1]
@@ -92,31 +120,28 @@ def compare(first: Report, second: Report) -> None:
         )
     layout = "{:20}{:27}{:>9}{:>9}{:>14}"
     print(layout.format("work", "size", "A", "B", "B's speed-up"))
-    for work, a in medians[0].items():
-        if b := medians[1].get(work):
-            print(layout.format(*work, duration(a), duration(b), f"{a / b:.1f}x"))
+    medians_a, medians_b = medians
+    for (name, size), time_a in medians_a.items():
+        time_b = medians_b.get((name, size))
+        if time_b:
+            speed_up = f"{time_a / time_b:.1f}x"
+            print(layout.format(name, size, duration(time_a), duration(time_b), speed_up))
 
 
 def draw(report: Report, path: Path) -> None:
+    """Save a plot of time against size: a panel a kind of work, and a line a device or baseline."""
     figure = import_extra("matplotlib.figure", "plot").Figure((13, 9), layout="constrained")
     names = list(dict.fromkeys(row["name"] for row in report["rows"]))
     lines = list(dict.fromkeys(line for row in report["rows"] for line in row["figures"]))
     for i, name in enumerate(names):
         axes = figure.add_subplot(3, 4, i + 1)
-        rows = [r for r in report["rows"] if r["name"] == name]
+        rows = [row for row in report["rows"] if row["name"] == name]
         for colour, line in enumerate(lines):
-            points = [
-                (r["work"], r["figures"][line]["median"]) for r in rows if line in r["figures"]
-            ]
-            axes.loglog(
-                [x for x, _ in points], [y for _, y in points], "o-", color=f"C{colour}", label=line
-            )
-        unit = {
-            "Metropolis": "chains",
-            "bandit serving": "decisions",
-            "bandit simulation": "replications",
-        }
-        axes.set(title=name, xlabel=unit.get(name, "weights"), ylabel="seconds")
+            measured = [row for row in rows if line in row["figures"]]
+            work = [row["work"] for row in measured]
+            times = [row["figures"][line]["median"] for row in measured]
+            axes.loglog(work, times, "o-", color=f"C{colour}", label=line)
+        axes.set(title=name, xlabel=_UNITS_OF_WORK.get(name, "weights"), ylabel="seconds")
     figure.legend(*axes.get_legend_handles_labels(), loc="lower right", bbox_to_anchor=(0.93, 0.1))
     figure.suptitle(describe(report["machine"]))
     figure.savefig(path)
@@ -129,6 +154,7 @@ def main(
     plot: Path | None,
     files: Sequence[Path] | None,
 ) -> None:
+    """Run the benchmark, or if two saved ``files`` are given, only compare those."""
     if files:
         compare(*(json.loads(path.read_text()) for path in files))
         return
@@ -140,7 +166,8 @@ def main(
             raise SystemExit(f"The folder of {path} does not exist.")
     workloads = all_workloads(quick)
     if only:
-        name = choice("--only", only, [*dict.fromkeys(each.name.lower() for each in workloads)])
+        names = list(dict.fromkeys(each.name.lower() for each in workloads))
+        name = choice("--only", only, names)
         workloads = [each for each in workloads if each.name.lower() == name]
     report = run(workloads, back_ends(), json_path)
     if plot and report["rows"]:

@@ -13,9 +13,11 @@ import jaxboot as jb
 T = TypeVar("T")
 
 SAMPLE = [1.865, 3.053, 1.401, 0.569, 4.132]
+_NOISE_VARIANCE = 0.01  # that the quadratic model assumes for each observation
 
 
 def _timed(run: Callable[[], T]) -> tuple[T, str]:
+    """Call ``run`` twice, and return its result and a phrase with the warm and the first time."""
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
@@ -25,6 +27,7 @@ def _timed(run: Callable[[], T]) -> tuple[T, str]:
 
 
 def _resampling() -> None:
+    """Print the classical and the Bayesian bootstrap of the mean of five numbers."""
     print(f"\nThe mean of {SAMPLE}, from a million resamples of each kind")
     for name, resample in ("classical", jb.bootstrap), ("Bayesian", jb.bayesian_bootstrap):
         result, took = _timed(lambda: resample(0, SAMPLE, num_resamples=1_000_000))  # noqa: B023
@@ -35,23 +38,35 @@ def _resampling() -> None:
 
 
 def _quadratic(theta: Any, x: Any, y: Any) -> Any:
-    return -0.5 * theta @ theta - 0.5 * jnp.sum((y - jnp.polyval(theta, x)) ** 2) / 0.01
+    """Return the log posterior of a polynomial's coefficients, up to a constant.
+
+    The prior is standard normal, and the noise is normal with a known variance.
+    """
+    log_prior = -0.5 * theta @ theta
+    residuals = y - jnp.polyval(theta, x)
+    return log_prior - 0.5 * jnp.sum(residuals**2) / _NOISE_VARIANCE
 
 
 def _metropolis() -> None:
+    """Fit a quadratic by Metropolis, and print its draws' moments beside the exact posterior's."""
     x = np.random.default_rng(0).uniform(0, 2, 10)
-    y, powers = 2 * x**2 - 3 * x + 1, np.vander(x, 3)
-    covariance = np.linalg.inv(np.eye(3) + powers.T @ powers / 0.01)
-    exact = zip(covariance @ powers.T @ y / 0.01, np.sqrt(np.diag(covariance)), strict=True)
+    y = 2 * x**2 - 3 * x + 1
+
+    # The model is a conjugate linear regression, so its posterior is normal.
+    powers = np.vander(x, 3)
+    covariance = np.linalg.inv(np.eye(3) + powers.T @ powers / _NOISE_VARIANCE)
+    exact_means = covariance @ powers.T @ y / _NOISE_VARIANCE
+    exact_sds = np.sqrt(np.diag(covariance))
     chains, took = _timed(lambda: jb.metropolis(0, _quadratic, np.zeros(3), args=(x, y)))
     print(f"\nMetropolis on y = ax^2 + bx + c, 256 chains: {took}. {chains.verdict()}")
-    for name, draws, (mean, sd) in zip("abc", chains.samples.T, exact, strict=True):
+    for name, draws, mean, sd in zip("abc", chains.samples.T, exact_means, exact_sds, strict=True):
         print(
             f"  {name} = {draws.mean():6.3f} +- {draws.std():.3f}   exact {mean:6.3f} +- {sd:.3f}"
         )
 
 
 def main() -> None:
+    """Name the device, and run the tour."""
     device = jax.devices()[0]
     print(f"jaxboot on JAX {jax.__version__}, device {device} ({device.device_kind})")
     _resampling()

@@ -10,7 +10,10 @@ import jax
 
 
 class Timing(NamedTuple):
-    """Seconds. ``first`` includes compilation; the others describe the later calls."""
+    """The times of one function, in seconds.
+
+    ``first`` is the first call, which includes compilation. The others describe the later calls.
+    """
 
     first: float
     median: float
@@ -19,11 +22,17 @@ class Timing(NamedTuple):
 
 
 def duration(time: float) -> str:
-    unit, name = (1, "s") if time >= 0.9995 else (1e-3, "ms") if time >= 0.9995e-3 else (1e-6, "us")
-    return f"{time / unit:.3g} {name}"
+    """Write a time in seconds to three digits, in the unit that suits it, such as "12.3 ms"."""
+    # From 0.9995 of a unit, three digits of the next smaller unit would round up to 1e+03.
+    if time >= 0.9995:
+        return f"{time:.3g} s"
+    if time >= 0.9995e-3:
+        return f"{time / 1e-3:.3g} ms"
+    return f"{time / 1e-6:.3g} us"
 
 
 def seconds(run: Callable[[], Any]) -> float:
+    """Time one call of ``run``, until the device has finished its output."""
     start = time.perf_counter()
     jax.block_until_ready(run())
     return time.perf_counter() - start
@@ -32,7 +41,11 @@ def seconds(run: Callable[[], Any]) -> float:
 def time_together(
     runs: Mapping[str, Callable[[], Any]], rounds: int = 5, warm: bool = False
 ) -> dict[str, Timing]:
-    """The runs take turns, so that a machine that slows down does so for all of them."""
+    """Time each of the named ``runs`` once for its first call, and then ``rounds`` times.
+
+    The runs take turns, so that a machine that slows down does so for all of them. If they are
+    already ``warm``, the first call is skipped and its time is NaN.
+    """
     first = {name: math.nan if warm else seconds(run) for name, run in runs.items()}
     later: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):

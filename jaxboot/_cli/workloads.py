@@ -1,4 +1,9 @@
-"""What the benchmark runs: public calls, as functions of a key and one array."""
+"""What the benchmark runs: public calls, as functions of a key and one array.
+
+Small sizes also get two baselines that do the same job. One is "by the book", which means written
+in the obvious way with ``jax.random``. The other is in NumPy. Throughout, ``n`` is the number of
+rows of data, and ``count`` the number of resamples, decisions or replications.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,9 +19,11 @@ from jaxboot._core.types import PyTree
 
 
 class Workload(NamedTuple):
-    name: str
-    size: str
-    work: float  # in the units that the name's rows are ordered by
+    """One kind of work at one size: the call ``run(key, data)``, and its baselines."""
+
+    name: str  # the kind of work
+    size: str  # as the table shows it
+    work: float  # the size as a number, by which the workloads of one name are ordered and plotted
     data: np.ndarray
     run: Callable[[Array, Array], Array]
     # Back ends agree if this digest of the output does, to within the tolerance.
@@ -24,19 +31,26 @@ class Workload(NamedTuple):
     tolerance: float
     by_the_book: Callable[[Array, Array], Array] | None = None
     numpy: Callable[[], Any] | None = None
-    eager_from: str | None = None  # where the data of an eager call lies: "host" or "device"
+    # None runs the call under jit. Otherwise it is eager, with its data on the "host" or "device".
+    eager_from: str | None = None
 
 
 # The baselines hold whole matrices, or take minutes, so larger sizes go without them.
 _MAX_BASELINE_WEIGHTS = 10**8
+_MAX_BASELINE_MATRIX = 10**6
+_MAX_BASELINE_DECISIONS = 10**5
+_MAX_BASELINE_REPLICATIONS = 10**4
+_WEIGHTS_A_CHUNK = 2**18  # that NumPy's bootstraps draw at once
 _rng = np.random.default_rng(0)
 
 
 def _ends(output: np.ndarray) -> np.ndarray:
+    """Return the first and last hundred rows, as the digest of a long output."""
     return np.concatenate([output[:100], output[-100:]])
 
 
 def numpy_bayesian_means(x: np.ndarray, count: int, chunk: int) -> np.ndarray:
+    """Return ``count`` means of ``x`` under flat Dirichlet weights, drawn ``chunk`` at a time."""
     means = []
     for start in range(0, count, chunk):
         weights = _rng.standard_exponential((min(chunk, count - start), len(x)), np.float32)
@@ -45,45 +59,64 @@ def numpy_bayesian_means(x: np.ndarray, count: int, chunk: int) -> np.ndarray:
 
 
 def _numpy_classical_means(x: np.ndarray, count: int, chunk: int) -> np.ndarray:
+    """Return the means of ``count`` resamples of ``x`` with replacement, ``chunk`` at a time."""
     shapes = ((min(chunk, count - start), len(x)) for start in range(0, count, chunk))
     return np.concatenate([x[_rng.integers(len(x), size=shape)].mean(1) for shape in shapes])
 
 
 def _book_bayesian_means(count: int, key: Array, x: Array) -> Array:
+    """Return ``count`` means of ``x`` under flat Dirichlet weights: normalised exponentials."""
     weights = jax.random.exponential(key, (count, len(x)))
     return weights @ x / weights.sum(1)
 
 
 def _book_classical_means(count: int, key: Array, x: Array) -> Array:
+    """Return the means of ``count`` resamples of ``x``, from one matrix of random indices."""
     return x[jax.random.randint(key, (count, len(x)), 0, len(x))].mean(1)
 
 
 def _book_counts(count: int, key: Array, x: Array) -> Array:
-    """``jax.random.multinomial`` is far slower than this, and in JAX 0.12 takes minutes."""
+    """Return how often each row occurs in each resample, of shape (count, rows).
+
+    ``jax.random.multinomial`` is far slower than this, and in JAX 0.12 takes minutes.
+    """
     indices = jax.random.randint(key, (count, len(x)), 0, len(x))
     return jax.vmap(partial(jnp.bincount, length=len(x)))(indices)
 
 
 def bootstraps(n: int, count: int) -> Iterator[Workload]:
+    """Yield the Bayesian and then the classical bootstrap of the mean of ``n`` normal values."""
+
     def run(resample: Any, key: Array, x: Array) -> Array:
         return resample(key, x, num_resamples=count).replicates
 
     x = np.random.default_rng(n).normal(size=n).astype(np.float32)
+    is_small = n * count <= _MAX_BASELINE_WEIGHTS
+    chunk = max(_WEIGHTS_A_CHUNK // n, 1)
     kinds: list[tuple[Any, ...]] = [
         ("Bayesian mean", jb.bayesian_bootstrap, _book_bayesian_means, numpy_bayesian_means),
         ("classical mean", jb.bootstrap, _book_classical_means, _numpy_classical_means),
     ]
     for name, resample, book, numpy in kinds:
-        baselines = partial(book, count), partial(numpy, x, count, max(2**18 // n, 1))
-        workload = Workload(
-            name, f"n={n:,} x {count:,}", n * count, x, partial(run, resample), _ends, 1e-5
+        yield Workload(
+            name=name,
+            size=f"n={n:,} x {count:,}",
+            work=n * count,
+            data=x,
+            run=partial(run, resample),
+            digest=_ends,
+            tolerance=1e-5,
+            by_the_book=partial(book, count) if is_small else None,
+            numpy=partial(numpy, x, count, chunk) if is_small else None,
         )
-        small = n * count <= _MAX_BASELINE_WEIGHTS
-        yield workload._replace(by_the_book=baselines[0], numpy=baselines[1]) if small else workload
 
 
 def whole_calls(n: int, count: int) -> Iterator[Workload]:
-    """A classical mean: eagerly with its default interval, and under ``jit`` in float64."""
+    """Yield three classical bootstraps of a mean.
+
+    Two are eager and include the default interval, with the data on the host and on the device. The
+    third runs under ``jit`` in float64.
+    """
 
     def interval(key: Array, x: Array) -> Any:
         return jb.bootstrap(key, x, num_resamples=count).interval()
@@ -91,36 +124,73 @@ def whole_calls(n: int, count: int) -> Iterator[Workload]:
     def replicates(key: Array, x: Array) -> Array:
         return jb.bootstrap(key, x, num_resamples=count).replicates
 
-    x, size = np.random.default_rng(n).normal(size=n), f"n={n:,} x {count:,}"
+    x = np.random.default_rng(n).normal(size=n)
+    size = f"n={n:,} x {count:,}"
     for place in "host", "device":
-        about = f"eager, {place} data", size, n * count, x.astype(np.float32)
-        yield Workload(*about, interval, np.asarray, 0.01 / n**0.5, eager_from=place)
-    yield Workload("float64 mean", size, n * count, x, replicates, _ends, 1e-12)
+        yield Workload(
+            name=f"eager, {place} data",
+            size=size,
+            work=n * count,
+            data=x.astype(np.float32),
+            run=interval,
+            digest=np.asarray,
+            tolerance=0.01 / n**0.5,  # a hundredth of the standard error
+            eager_from=place,
+        )
+    yield Workload(
+        name="float64 mean",
+        size=size,
+        work=n * count,
+        data=x,
+        run=replicates,
+        digest=_ends,
+        tolerance=1e-12,
+    )
 
 
 def matrices(count: int, n: int = 1000) -> Iterator[Workload]:
-    size, ones = f"n={n:,} x {count:,}", np.ones(n, np.float32)
-    small = n * count <= _MAX_BASELINE_WEIGHTS // 100
+    """Yield the drawing of whole (count, n) matrices of Dirichlet and of multinomial weights."""
+
+    def book_dirichlet(key: Array, alpha: Array) -> Array:
+        return jax.random.dirichlet(key, alpha, (count,))
+
+    size = f"n={n:,} x {count:,}"
+    ones = np.ones(n, np.float32)
+    is_small = n * count <= _MAX_BASELINE_MATRIX
     yield Workload(
-        "Dirichlet matrix", size, n * count, ones,
-        lambda key, _: jb.weights.dirichlet(key, n, count), _ends, 1e-7,
-        (lambda key, alpha: jax.random.dirichlet(key, alpha, (count,))) if small else None,
-        partial(_rng.dirichlet, ones, count) if small else None,
-    )  # fmt: skip
+        name="Dirichlet matrix",
+        size=size,
+        work=n * count,
+        data=ones,
+        run=lambda key, _: jb.weights.dirichlet(key, n, count),
+        digest=_ends,
+        tolerance=1e-7,
+        by_the_book=book_dirichlet if is_small else None,
+        numpy=partial(_rng.dirichlet, ones, count) if is_small else None,
+    )
     yield Workload(
-        "multinomial matrix", size, n * count, ones,
-        lambda key, _: jb.weights.multinomial(key, n, count), _ends, 0,
-        partial(_book_counts, count) if small else None,
-        partial(_rng.multinomial, n, np.full(n, 1 / n), count) if small else None,
-    )  # fmt: skip
+        name="multinomial matrix",
+        size=size,
+        work=n * count,
+        data=ones,
+        run=lambda key, _: jb.weights.multinomial(key, n, count),
+        digest=_ends,
+        tolerance=0,
+        by_the_book=partial(_book_counts, count) if is_small else None,
+        numpy=partial(_rng.multinomial, n, np.full(n, 1 / n), count) if is_small else None,
+    )
 
 
 def _regression(beta: Array, table: Array) -> Array:
+    """Return the log posterior of a regression of the table's first column on the others.
+
+    The noise and the prior on ``beta`` are standard normal.
+    """
     return -0.5 * jnp.sum((table[:, 0] - table[:, 1:] @ beta) ** 2) - 0.5 * beta @ beta
 
 
 def metropolis(chains: int) -> Workload:
-    """1,000 steps of warm-up and 1,000 of sampling, on a regression with 5 coefficients."""
+    """Return 1,000 steps of warm-up and 1,000 of sampling, on a regression with 5 coefficients."""
 
     def run(key: Array, table: Array) -> Array:
         return jb.metropolis(
@@ -131,17 +201,29 @@ def metropolis(chains: int) -> Workload:
     # Rounding sends chains apart, so only their means can agree. The posterior's sd is about 0.1.
     tolerance = 0.2 / np.sqrt(chains)
     return Workload(
-        "Metropolis", f"{chains:,} chains", chains, table, run, lambda s: s.mean((0, 1)), tolerance
+        name="Metropolis",
+        size=f"{chains:,} chains",
+        work=chains,
+        data=table,
+        run=run,
+        digest=lambda samples: samples.mean((0, 1)),
+        tolerance=tolerance,
     )
 
 
 def numpy_decisions(wins: np.ndarray, losses: np.ndarray, count: int) -> np.ndarray:
+    """Choose ``count`` arms by Thompson sampling from Beta posteriors with uniform priors."""
     return _rng.beta(wins + 1, losses + 1, (count, len(wins))).argmax(1)
 
 
 def numpy_simulation(means: np.ndarray, horizon: int, count: int) -> np.ndarray:
+    """Return the total regret of each of ``count`` runs of Beta-Bernoulli Thompson sampling.
+
+    Each run takes ``horizon`` steps, on arms whose true click rates are ``means``.
+    """
     alpha, beta = np.ones((2, count, len(means)))
-    rows, regret = np.arange(count), np.zeros(count)
+    rows = np.arange(count)
+    regret = np.zeros(count)
     for _ in range(horizon):
         arms = _rng.beta(alpha, beta).argmax(1)
         clicks = _rng.random(count) < means[arms]
@@ -152,8 +234,9 @@ def numpy_simulation(means: np.ndarray, horizon: int, count: int) -> np.ndarray:
 
 
 def serving(count: int) -> Workload:
-    """An update with 1,000 rewards of 10 arms, and then decisions with propensities."""
-    policy, arms = jb.bandits.Thompson(10), np.arange(1000) % 10
+    """Return an update with 100 rewards for each of 10 arms, and decisions with propensities."""
+    policy = jb.bandits.Thompson(10)
+    arms = np.arange(1000) % 10
     clicks = (np.random.default_rng(0).random(1000) < 0.1).astype(np.float32)
     wins = np.bincount(arms, clicks)
 
@@ -165,14 +248,22 @@ def serving(count: int) -> Workload:
         wins = jax.ops.segment_sum(clicks, arms, 10)
         return jax.random.beta(key, wins + 1, 101 - wins, (count, 10)).argmax(1)
 
-    baselines = (book, partial(numpy_decisions, wins, 100 - wins, count)) if count <= 10**5 else ()
-    size = f"{count:,} decisions"
+    is_small = count <= _MAX_BASELINE_DECISIONS
     return Workload(
-        "bandit serving", size, count, clicks, run, lambda d: d.mean(0), 0.03, *baselines
+        name="bandit serving",
+        size=f"{count:,} decisions",
+        work=count,
+        data=clicks,
+        run=run,
+        digest=lambda decisions: decisions.mean(0),
+        tolerance=0.03,
+        by_the_book=book if is_small else None,
+        numpy=partial(numpy_decisions, wins, 100 - wins, count) if is_small else None,
     )
 
 
 def simulation(count: int, horizon: int = 100) -> Workload:
+    """Return ``count`` simulated runs of Thompson sampling on 10 Bernoulli arms."""
     means = np.linspace(0.1, 0.5, 10, dtype=np.float32)
 
     def run(key: Array, means: Array) -> PyTree:
@@ -181,15 +272,27 @@ def simulation(count: int, horizon: int = 100) -> Workload:
             key, jb.bandits.Thompson(10), world, horizon, count, record=1
         ).regret
 
-    numpy = partial(numpy_simulation, means, horizon, count) if count <= 10**4 else None
-    size = f"{count:,} x {horizon} steps"
-    return Workload("bandit simulation", size, count, means, run, np.mean, 0.1, None, numpy)
+    is_small = count <= _MAX_BASELINE_REPLICATIONS
+    return Workload(
+        name="bandit simulation",
+        size=f"{count:,} x {horizon} steps",
+        work=count,
+        data=means,
+        run=run,
+        digest=np.mean,
+        tolerance=0.1,
+        numpy=partial(numpy_simulation, means, horizon, count) if is_small else None,
+    )
 
 
 def all_workloads(quick: bool) -> list[Workload]:
-    grid = [(100, 1000), (1000, 10**4), (1000, 10**6)]
+    """Return every workload, by kind and then by size. ``quick`` keeps a few sizes of each kind."""
+    # The sizes of bootstraps are pairs of rows and resamples.
+    bootstrap_sizes = [(100, 1000), (1000, 10**4), (1000, 10**6)]
+    whole_call_sizes = [(1000, 10**4)]
+    matrix_counts = [1000]
     if not quick:
-        grid += [
+        bootstrap_sizes += [
             (10, 10**6),
             (10, 10**7),
             (1000, 10**5),
@@ -197,12 +300,16 @@ def all_workloads(quick: bool) -> list[Workload]:
             (10**5, 10**3),
             (10**5, 10**5),
         ]
-    workloads = [workload for n, count in grid for workload in bootstraps(n, count)]
-    sizes = [(1000, 10**4)] + ([] if quick else [(1000, 10**6), (10**6, 10**4)])
-    workloads += [workload for n, count in sizes for workload in whole_calls(n, count)]
-    workloads += [
-        workload for count in ([1000] if quick else [1000, 10**5]) for workload in matrices(count)
-    ]
+        whole_call_sizes += [(1000, 10**6), (10**6, 10**4)]
+        matrix_counts += [10**5]
+
+    workloads: list[Workload] = []
+    for n, count in bootstrap_sizes:
+        workloads += bootstraps(n, count)
+    for n, count in whole_call_sizes:
+        workloads += whole_calls(n, count)
+    for count in matrix_counts:
+        workloads += matrices(count)
     workloads += map(metropolis, [1, 1024] if quick else [1, 64, 1024, 8192, 65_536])
     workloads += map(serving, [10**4] if quick else [100, 10**5, 10**7])
     workloads += map(simulation, [1000] if quick else [100, 10**4, 10**5])
