@@ -1,4 +1,13 @@
-"""The bootstrap of rows that arrive in batches, in a JAX loop or on several machines."""
+"""The bootstrap of rows that arrive in batches, in a JAX loop or on several machines.
+
+A resample gives each row a random weight, which is a hash of the key, the resample and the row's
+number or id. A moment statistic is a function of weighted sums, and sums add up across batches. So
+a state keeps only the sums of each resample, and never the rows.
+
+A state has a *schema*, which describes the columns and groups, a *ledger* of the rows that it has
+seen, and a *part*, which holds the sums and the *frame* (centre and scale) that they were taken in.
+A *shard* is a state that sees some of the rows, and is later merged with the others.
+"""
 
 import functools
 import math
@@ -36,7 +45,7 @@ from jaxboot.random import Key, stream_of
 from jaxboot.stats import Moment, as_built_in, has_classes, metric_shape, of_coded_classes
 from jaxboot.weights import words_of_ids
 
-_MOST_SUMS = 2**28
+_MOST_SUMS = 2**28  # the most numbers that a state's sums may hold: 2 GiB in float64
 
 
 @entry_points
@@ -77,7 +86,8 @@ class Accumulator:
                 "covariance, correlation, ratio, ols, precision, recall, f1 or a jb.stats.Moment."
             )
         check_flag("bayesian", bayesian)
-        self.statistic, self.bayesian = moment, bool(bayesian)
+        self.statistic = moment
+        self.bayesian = bool(bayesian)
         self.nan_policy = choice("nan_policy", nan_policy, ("raise", "omit"))
         self.num_resamples = whole_number("num_resamples", num_resamples, most=_MOST_SUMS)
         if num_groups is not None:
@@ -86,6 +96,7 @@ class Accumulator:
             )
         self.num_groups = num_groups
 
+        # This form is the one that is summed. It takes class labels that are already coded.
         self._moment: Any = moment
         classes = None
         if has_classes(moment):
@@ -96,6 +107,7 @@ class Accumulator:
                 )
             self._moment = of_coded_classes(moment, listed_classes(given))
             classes = repr(listed_classes(given))
+        # A state or a file is accepted only if it was made with these same settings.
         self._owner: dict[str, Hashable] = {
             "kind": "Accumulator",
             "statistic": self._moment.name,
@@ -154,15 +166,25 @@ class Accumulator:
             raise TypeError(
                 "A total needs the number of units, and a stream of ids cannot count them."
             )
-        omits, options = self.nan_policy == "omit", (where, ids, by)
-        batch = read_batch(self.statistic, chunk, options, self.num_groups, omits, state.schema)
+        batch = read_batch(
+            self.statistic,
+            chunk,
+            where=where,
+            ids=ids,
+            by=by,
+            num_groups=self.num_groups,
+            omits=self.nan_policy == "omit",
+            by_metric=state.schema.by_metric,
+        )
         if batch is None:
             return state
         self._check_size(state.schema.joined(batch.schema), len(batch.rows.arrays[0]))
         dtype = kernel_dtype(batch.schema.moment(self._moment), has_groups=by is not None)
-        about = self.num_resamples, self.bayesian, dtype, batch.schema.num_groups
+        resamples = Resamples(
+            state.stream, self.num_resamples, self.bayesian, dtype, batch.schema.num_groups
+        )
         first = None if first_row is None else _row_number(first_row)
-        return updated(self._moment, state, batch, Resamples(state.stream, *about), first)
+        return updated(self._moment, state, batch, resamples, first)
 
     def merge(self, *states: Accumulated, axis_name: Hashable = None) -> Accumulated:
         """Pool shards. Other keys, other columns and rows seen twice are refused.
@@ -185,7 +207,8 @@ class Accumulator:
         others = jax.tree.map(lambda leaf: leaf[1:], shards)
         if len(shards.stream) == 1:
             return first
-        return scan(lambda both, shard: (add(both, shard), None), first, others)[0]
+        pooled, _ = scan(lambda so_far, shard: (add(so_far, shard), None), first, others)
+        return pooled
 
     def result(self, state: Accumulated) -> Result:
         """Return the bootstrap of all the rows so far."""
@@ -210,14 +233,17 @@ class Accumulator:
             return self._restored(members, int(members["format"]))
 
     def _restored(self, members: dict[str, Any], version: int) -> Accumulated:
+        """Return the state that a file's arrays describe, given the version of its format."""
         return saving.restored(
             self._blank(0, 0), self._moment, self.num_resamples, members, version
         )
 
     def _blank(self, key: Key, first_row: Count) -> Accumulated:
+        """Return a state with no sums, whose schema knows only the groups of ``num_groups``."""
         groups = None
         if self.num_groups is not None:
-            groups = Groups(tuple((number,) for number in range(self.num_groups)), (None,), True)
+            keys = tuple((number,) for number in range(self.num_groups))
+            groups = Groups(keys, columns=(None,), is_single=True)
         stream = stream_of(key)
         seen = jax.tree.map(lambda values: as_words(values, np.int64), Ledger.blank())
         return Accumulated(
@@ -230,6 +256,7 @@ class Accumulator:
         )
 
     def _check(self, state: Accumulated) -> None:
+        """Refuse anything but a state that an accumulator with these settings made."""
         if not isinstance(state, Accumulated):
             raise TypeError(f"state must come from init(), not be {type(state).__name__}.")
         archive.check_owner("The state", dict(state.owner), self._owner)
@@ -242,18 +269,20 @@ class Accumulator:
 
 
 def _row_number(value: Count) -> AnyArray:
-    """Return a row's number as a pair of words."""
+    """Return a row's 64-bit number as a pair of 32-bit words, the low one first."""
     if is_traced(value):
         return words_of_ids(value)[0]
     return as_words(whole_number("first_row", value, least=0, most=saving.LAST_ROW), np.int64)
 
 
 def _gathered(state: Accumulated, axis_name: Hashable) -> Accumulated:
-    """Stack the states of all shards, in one collective.
+    """Stack the states of all shards along a new first axis, in one collective.
 
-    Each puts its words in a row of its own and the rows are summed, which unlike a gather is known
-    to give every device the same.
+    A state is all 32-bit words. Each shard puts its words in its own row of a table of zeros, and
+    the tables are summed. JAX knows that a sum is the same on every device, which it does not know
+    of a gather.
     """
     words, unflatten = ravel_pytree(state)
     is_own = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
-    return jax.vmap(unflatten)(lax.psum(is_own[:, None] * words[None], axis_name))
+    words_of_all = lax.psum(is_own[:, None] * words[None], axis_name)
+    return jax.vmap(unflatten)(words_of_all)

@@ -1,4 +1,9 @@
-"""From the state of an accumulator to a result."""
+"""From the state of an accumulator to a result.
+
+The state holds weighted sums for the data and for each resample. The statistic is computed from
+those in float64, and is then handed to the code that builds the result of any bootstrap. A *fault*
+is an invalid input that a trace could note in the state but could not refuse.
+"""
 
 import jax
 import numpy as np
@@ -22,42 +27,61 @@ from jaxboot.stats import Moment, metric_shape
 def result_of(
     statistic: Moment, state: Accumulated, bayesian: bool, omits: bool, mode: Mode
 ) -> Result:
-    """A group with under two rows is NaN. Under a trace, so is all of a state with a fault."""
+    """Return the bootstrap of all the rows that ``state`` has seen.
+
+    A group with under two rows is NaN. A state with a fault is refused or, under a trace, is all
+    NaN. ``omits`` says whether ``nan_policy`` is ``"omit"``.
+    """
     if mode.eager:
         state = jax.device_get(state)
-        state.opened()[0].check()
+        seen, _ = state.opened()
+        seen.check()
     if state._part is None or (mode.eager and state.num_rows < 2):
         raise ValueError(f"Resampling needs at least 2 rows, but there are {state.num_rows}.")
     dtype = FLOAT64 if mode.eager else default_float()
     values, streamed, num_omitted = run_wide(_finished, statistic, state, bayesian, dtype)
 
-    schema, warnings = state.schema, ()
-    groups, layout = schema.groups, Layout.of(values.estimate, 1)
+    schema = state.schema
+    groups = schema.groups
+    layout = Layout.of(values.estimate, 1)
+    warnings: tuple[str, ...] = ()
     if groups is not None:
         layout = Stacked(layout.structure, layout.shapes, schema.num_groups)
-        is_whole = streamed.num_rows.max(1) > 1 if mode.eager else np.ones(layout.count, bool)
-        groups = groups._replace(num_samples=tuple(is_whole.astype(int).tolist()))
-        if not is_whole.all():
-            which = groups.some((~is_whole).tolist())
-            warnings = (f"These groups have under 2 rows, and are NaN: {which}.",)  # type: ignore[assignment]
+        if mode.eager:
+            has_enough_rows = streamed.num_rows.max(1) > 1
+        else:  # a trace cannot see the counts
+            has_enough_rows = np.ones(layout.count, bool)
+        groups = groups._replace(num_samples=tuple(has_enough_rows.astype(int).tolist()))
+        if not has_enough_rows.all():
+            which = groups.some((~has_enough_rows).tolist())
+            warnings = (f"These groups have under 2 rows, and are NaN: {which}.",)
     if omits and statistic.columnwise:
         num_omitted = num_omitted + np.zeros(metric_shape(schema.example), np.int32)
     if mode.eager and not num_omitted.ndim:
         num_omitted = int(num_omitted)
-    flat = values.origin.ravel(), values.estimate.ravel()
+    origin = values.origin.ravel()
+    estimate = values.estimate.ravel()
     replicates = values.replicates.reshape(len(values.replicates), -1)
-    draws = Draws(mode, (), statistic.name, layout, *flat, replicates)
+    draws = Draws(mode, (), statistic.name, layout, origin, estimate, replicates)
     source = Source(schema.column_names, mode.home, mode.dtype or dtype, num_omitted, warnings)
     return make_result(draws, source, bayesian, state.stream, groups, streamed)
 
 
 def _finished(statistic: Moment, state: Accumulated, bayesian: bool, dtype: np.dtype) -> PyTree:
-    """Return the values, what is known of the rows, and the number omitted."""
-    (seen, part), schema = state.opened(), state.schema
+    """Compute the statistic from the sums. Call this inside ``run_wide``.
+
+    It returns the ``Values``, what is known of the rows (``Streamed``) and the number of rows
+    omitted. Floats come back in ``dtype``, and the count in an integer of the same width.
+    """
+    seen, part = state.opened()
     assert part is not None
-    xp, moment, shapes = namespace(part), schema.moment(statistic), schema.term_shapes(statistic)
+    xp = namespace(part)
+    schema = state.schema
+    moment = schema.moment(statistic)
+    shapes = schema.term_shapes(statistic)
     origin, estimate, replicates = partial_sums.finish(moment, shapes, part, bayesian)
-    is_sound = (part.sums[0, :, -1] > 1) & ~seen.faults.any()
+    rows_in_group = part.sums[0, :, -1]
+    is_sound = (rows_in_group > 1) & ~seen.faults.any()
     is_sound = is_sound.reshape(-1, *[1] * (estimate.ndim - 1))
     values = Values(origin, *(xp.where(is_sound, x, np.nan) for x in (estimate, replicates)))
 
@@ -67,5 +91,7 @@ def _finished(statistic: Moment, state: Accumulated, bayesian: bool, dtype: np.d
     if dtype != FLOAT64:  # measured from the estimate, the replicates keep their digits
         centre = xp.nan_to_num(estimate, posinf=0, neginf=0)
         values = Values(origin + centre, values.estimate - centre, values.replicates - centre)
-    floats = jax.tree.map(lambda x: x.astype(dtype), (values, Streamed(traits, totals[0])))
-    return *floats, seen.num_omitted.astype(np.int64 if dtype == FLOAT64 else np.int32)
+    streamed = Streamed(traits, totals[0])
+    values, streamed = jax.tree.map(lambda x: x.astype(dtype), (values, streamed))
+    num_omitted = seen.num_omitted.astype(np.int64 if dtype == FLOAT64 else np.int32)
+    return values, streamed, num_omitted

@@ -1,7 +1,11 @@
 """Which rows a stream has seen, so that none is counted twice, and what has gone wrong in a trace.
 
-An eager call refuses a fault at once. A trace cannot, so there the ledger notes it, and the result
-is NaN or is refused when it is asked for.
+A row's random weight is keyed by its number or by its id. Numbered rows are recorded as *spans* of
+numbers, which must not overlap. Ids may repeat, so there the ledger keeps only a digest of the
+first chunk of each shard, its *origin*, which catches a shard that is merged twice.
+
+An eager call refuses a *fault* at once. A trace cannot, so there the ledger notes it, and the
+result is NaN or is refused when it is asked for.
 """
 
 from typing import NamedTuple
@@ -12,6 +16,7 @@ from jaxboot._core.inputs.labels import check_one_spelling
 from jaxboot._core.inputs.options import require
 from jaxboot._core.types import AnyArray, Count, Flag, Numbers, namespace
 
+# An id may come as the number 7 or as the text "7". A stream must keep to one of the two.
 SPELLINGS = "number", "numeral"
 FAULTS = {
     "values": "A traced batch had a missing, infinite or invalid value outside its padding.",
@@ -26,11 +31,14 @@ FAULTS = {
 
 
 class Ledger(NamedTuple):
-    """Each array holds 64-bit integers. Under a trace none changes its shape."""
+    """The record of the rows that one state has seen.
+
+    Each array holds 64-bit integers. Under a trace none changes its shape.
+    """
 
     next_row: Numbers
-    # Each is a first row number, an end, and how many numbers between them are taken. That is all
-    # of them, unless shards took turns.
+    # Each row holds a first row number, an end just past the last, and how many of the numbers
+    # between them are taken. That is all of them, unless shards took turns.
     spans: Numbers
     origins: Numbers  # with ids, two words that digest each shard's first chunk; else zeros
     spellings: Numbers  # whether ids have come in each of the ``SPELLINGS``
@@ -39,8 +47,15 @@ class Ledger(NamedTuple):
 
     @classmethod
     def blank(cls, next_row: Count = 0) -> "Ledger":
-        shapes = (1, 3), (1, 2), len(SPELLINGS), (), len(FAULTS)
-        return cls(next_row, *(np.zeros(shape, np.int64) for shape in shapes))
+        """Return the ledger of no rows."""
+        return cls(
+            next_row,
+            spans=np.zeros((1, 3), np.int64),
+            origins=np.zeros((1, 2), np.int64),
+            spellings=np.zeros(len(SPELLINGS), np.int64),
+            num_omitted=np.zeros((), np.int64),
+            faults=np.zeros(len(FAULTS), np.int64),
+        )
 
     @property
     def has_ids(self) -> Flag:
@@ -51,7 +66,8 @@ class Ledger(NamedTuple):
         faults = self.faults
         for name, holds in conditions.items():
             is_named = np.array([name == fault for fault in FAULTS])
-            faults = faults | (is_named * (1 - require(holds, FAULTS[name])))
+            has_failed = 1 - require(holds, FAULTS[name])
+            faults = faults | (is_named * has_failed)
         return self._replace(faults=faults)
 
     def check(self) -> None:
@@ -60,8 +76,13 @@ class Ledger(NamedTuple):
 
 
 def joined(a: Ledger, b: Ledger) -> Ledger:
-    """Return the ledger of the rows of both."""
-    xp, spellings = namespace(a, b), a.spellings | b.spellings
+    """Return the ledger of the rows of both, and refuse or note any sign that they overlap.
+
+    Eagerly, every span and origin is kept. A trace must keep the shapes of ``a``. So it covers all
+    the spans with one, and keeps the origins of ``a`` or, if it has none, the first of ``b``.
+    """
+    xp = namespace(a, b)
+    spellings = a.spellings | b.spellings
     spans = xp.concatenate([a.spans, b.spans])
     if xp is np:
         check_one_spelling("ids", np.compress(spellings, SPELLINGS))
@@ -73,9 +94,11 @@ def joined(a: Ledger, b: Ledger) -> Ledger:
         origins = xp.where(a.has_ids, a.origins, b.origins[:1])
     is_repeated = (a.origins[:, None] == b.origins[None]).all(-1).any() & a.has_ids
     firsts, ends, counts = spans.T
-    next_row, num_omitted = xp.maximum(a.next_row, b.next_row), a.num_omitted + b.num_omitted
-    return Ledger(next_row, spans, origins, spellings, num_omitted, a.faults | b.faults).requiring(
-        ids=~(counts.any() & origins.any()),
+    next_row = xp.maximum(a.next_row, b.next_row)
+    num_omitted = a.num_omitted + b.num_omitted
+    both = Ledger(next_row, spans, origins, spellings, num_omitted, a.faults | b.faults)
+    return both.requiring(
+        ids=~(counts.any() & origins.any()),  # rows have numbers or ids, and never a mixture
         spellings=~spellings.all(),
         origins=~is_repeated,
         spans=(counts <= ends - firsts).all(),
@@ -84,9 +107,11 @@ def joined(a: Ledger, b: Ledger) -> Ledger:
 
 def _hull(spans: AnyArray) -> AnyArray:
     """Return one span for all of these. If it has more rows than numbers, some rows repeat."""
-    xp, (firsts, ends, counts) = namespace(spans), spans.T
+    xp = namespace(spans)
+    firsts, ends, counts = spans.T
     end = xp.where(counts > 0, ends, 0).max()
-    return xp.stack([xp.where(counts > 0, firsts, end).min(), end, counts.sum()])
+    first = xp.where(counts > 0, firsts, end).min()
+    return xp.stack([first, end, counts.sum()])
 
 
 def disjoint_spans(spans: AnyArray) -> np.ndarray:
@@ -96,8 +121,10 @@ def disjoint_spans(spans: AnyArray) -> np.ndarray:
         if not disjoint or first > disjoint[-1][1]:
             disjoint.append([first, end, count])
             continue
-        start, stop, earlier = disjoint.pop()
-        if earlier + count > max(stop, end) - start:
+        earlier_first, earlier_end, earlier_count = disjoint.pop()
+        joint_end = max(earlier_end, end)
+        joint_count = earlier_count + count
+        if joint_count > joint_end - earlier_first:
             raise ValueError(FAULTS["spans"].replace("Some rows were", f"Row {first:,} was"))
-        disjoint.append([start, max(stop, end), earlier + count])
+        disjoint.append([earlier_first, joint_end, joint_count])
     return np.array(disjoint or [[0, 0, 0]], np.int64)

@@ -1,13 +1,20 @@
 """Weighted sums of a part of the rows, which add up across parts, and the draws that they give.
 
-Each part centres and scales its rows in a frame of its own, so that float32 serves its kernel.
+A moment statistic is a function of the weighted sums of a few *terms* of each row, such as x and
+x². Throughout, ``shapes`` lists the shape of each term.
+
+Each part centres and scales its rows in a *frame* of its own, so that float32 serves its kernel.
 Two parts are added in float64, once the smaller has been moved into the frame of the larger.
+
+A *metric* is one column, for a statistic that treats each column apart. ``ByMetric`` wraps such a
+statistic when the columns have different missing values. Its last term counts the entries that are
+present, so each metric has a total weight of its own.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,6 +27,8 @@ from jaxboot.stats import ByMetric, Frame, Moment, aligned
 
 
 class Part(NamedTuple):
+    """The weighted sums of some rows in every resample, and the frame that they were taken in."""
+
     frame: Frame
     # The axes are (resample, group, term). The data's own sums come before the resamples', and
     # the total weight after the terms.
@@ -27,7 +36,11 @@ class Part(NamedTuple):
 
 
 class Values(NamedTuple):
-    """A statistic, less an origin that would cost it digits. Each has an axis of groups."""
+    """A statistic, less an ``origin`` that would cost it digits.
+
+    ``origin`` and ``estimate`` have an axis of groups and then the statistic's own axes.
+    ``replicates`` has an axis of resamples before those.
+    """
 
     origin: AnyArray
     estimate: AnyArray
@@ -35,19 +48,29 @@ class Values(NamedTuple):
 
 
 def kernel_dtype(statistic: Moment, has_groups: bool = False) -> np.dtype:
-    """A part cannot be redrawn, so float32 is only for what its own frame always resolves.
+    """Return the float type in which a part's weighted sums are taken.
 
-    Groups share one frame, which may suit none of them.
+    The rows are not kept, so sums that lose their digits cannot be taken again. Float32 is
+    therefore only for a statistic that is always accurate in the part's own frame. Groups share one
+    frame, which may suit none of them, and so they get float64.
     """
     return FLOAT32 if statistic._switches.resolves_any_part and not has_groups else FLOAT64
 
 
+def _terms_and_total(shapes: tuple[Shape, ...], part: Part) -> tuple[Any, AnyArray]:
+    """Split the sums into those of each term and the total weight.
+
+    The axes of resamples and groups are flattened into one first axis.
+    """
+    rows = part.sums.reshape(-1, part.sums.shape[-1])
+    return Layout.of_list(shapes).unflatten(rows), rows[:, -1]
+
+
 def rebased(statistic: Moment, shapes: tuple[Shape, ...], part: Part, frame: Frame) -> AnyArray:
     """Return the part's sums as they would be in ``frame``."""
-    rows = part.sums.reshape(-1, part.sums.shape[-1])
-    terms, total = Layout.of_list(shapes).unflatten(rows), rows[:, -1]
-    moved = table_of([*statistic.rebase(terms, total, part.frame, frame), total])
-    return moved.reshape(part.sums.shape)
+    terms, total = _terms_and_total(shapes, part)
+    moved_terms = statistic.rebase(terms, total, part.frame, frame)
+    return table_of([*moved_terms, total]).reshape(part.sums.shape)
 
 
 def totals_of(statistic: Moment, shapes: tuple[Shape, ...], sums: AnyArray) -> AnyArray:
@@ -60,45 +83,56 @@ def totals_of(statistic: Moment, shapes: tuple[Shape, ...], sums: AnyArray) -> A
 def add(statistic: Moment, shapes: tuple[Shape, ...], a: Part, b: Part) -> Part:
     """Add two parts in the frame of the larger, which suits most rows."""
     where = namespace(a, b).where
-    sizes = [totals_of(statistic, shapes, side.sums[0]).sum(0) for side in (a, b)]
-    is_larger = sizes[0] > sizes[1]
+    size_of_a = totals_of(statistic, shapes, a.sums[0]).sum(0)
+    size_of_b = totals_of(statistic, shapes, b.sums[0]).sum(0)
+    a_is_larger = size_of_a > size_of_b
     if isinstance(statistic, ByMetric):
-        frame = jax.tree.map(partial(where, is_larger.reshape(shapes[-1])), a.frame, b.frame)
+        # Each metric takes its frame from the part that has more of its entries.
+        frame = jax.tree.map(partial(where, a_is_larger.reshape(shapes[-1])), a.frame, b.frame)
         return Part(frame, sum(rebased(statistic, shapes, side, frame) for side in (a, b)))
-    small = jax.tree.map(partial(where, is_larger[0]), b, a)
-    large = jax.tree.map(partial(where, is_larger[0]), a, b)
+    small = jax.tree.map(partial(where, a_is_larger[0]), b, a)
+    large = jax.tree.map(partial(where, a_is_larger[0]), a, b)
     return Part(large.frame, large.sums + rebased(statistic, shapes, small, large.frame))
 
 
 def with_metric_totals(shapes: tuple[Shape, ...], part: Part) -> Part:
-    """Lay the sums of rows with no gaps out as those of rows with some."""
-    rows = part.sums.reshape(-1, part.sums.shape[-1])
-    terms, total = Layout.of_list(shapes).unflatten(rows), rows[:, -1]
-    widened = namespace(rows).broadcast_arrays(*aligned(*terms, total))
-    return Part(part.frame, table_of([*widened, total]).reshape(*part.sums.shape[:2], -1))
+    """Lay out the sums of rows with no missing values as ``ByMetric`` does.
+
+    Every entry was present, so each metric's total weight is a copy of the common one.
+    """
+    terms, total = _terms_and_total(shapes, part)
+    terms_by_metric = namespace(total).broadcast_arrays(*aligned(*terms, total))
+    sums = table_of([*terms_by_metric, total]).reshape(*part.sums.shape[:2], -1)
+    return Part(part.frame, sums)
 
 
 @np.errstate(invalid="ignore", divide="ignore")
 def finish(statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: bool) -> Values:
-    """Compute the statistic from each row of sums. Its own shape stays on the last axes."""
-    sums, xp = part.sums, namespace(part)
-    if bayesian or statistic._switches.is_total:  # weights then average 1, as ddof expects too
+    """Compute the statistic of each group from the sums of the data and of each resample."""
+    xp = namespace(part)
+    sums = part.sums
+    if bayesian or statistic._switches.is_total:
+        # Rescale each resample to the data's total. Its weights then average 1, as ddof expects.
         sums = sums * (sums[:1, :, -1:] / sums[:, :, -1:])
     rows = sums.reshape(-1, sums.shape[-1])
     finisher = Finisher.of(statistic, shapes, True, part.frame)
     of_rows: Callable[..., AnyArray] = finisher.of_rows if xp is np else jax.vmap(finisher)
-    values = of_rows(rows, rows[:, -1])
-    values = values.reshape(*sums.shape[:2], *values.shape[1:]) * part.frame.scale
-    return Values(xp.broadcast_to(part.frame.origin, values.shape[1:]), values[0], values[1:])
+    in_frame = of_rows(rows, rows[:, -1])
+    values = in_frame.reshape(*sums.shape[:2], *in_frame.shape[1:]) * part.frame.scale
+    origin = xp.broadcast_to(part.frame.origin, values.shape[1:])
+    return Values(origin, estimate=values[0], replicates=values[1:])
 
 
 def num_units(totals: AnyArray, has_ids: Numbers) -> AnyArray:
-    """Count the independent units, from the total weights of the data and of its resamples.
+    """Count the independent units: the rows or, with ids, the clusters of rows that share an id.
 
-    A unit's weight has a variance of 1, so with ids the resamples' total weights show Kish's
-    effective number of units, though nobody has counted them.
+    ``totals`` holds total weights, with the data's own first and then each resample's. A unit's
+    weight has a variance of 1, so the variance of the total estimates the sum of the units' squared
+    sizes. That gives Kish's effective number of units, (Σ size)² / Σ size², though nobody has
+    counted them.
     """
-    xp, num_rows = namespace(totals, has_ids), totals[0]
+    xp = namespace(totals, has_ids)
+    num_rows = totals[0]
     variances = ((totals[1:] - num_rows) ** 2).mean(0)
     effective = xp.minimum(num_rows, num_rows**2 / xp.maximum(variances, 1))
     return xp.where(has_ids, effective, num_rows)
@@ -107,11 +141,15 @@ def num_units(totals: AnyArray, has_ids: Numbers) -> AnyArray:
 def traits_of(
     statistic: Moment, example: Sequence[np.ndarray], values: Values, counts: Numbers
 ) -> Traits:
-    """Return what calibration can know of rows that are gone. ``example`` holds one like them.
+    """Return what the calibration of intervals can know of rows that are gone.
 
-    ``counts`` has a row for each group, with the units of each metric or of all.
+    For each entry of the flattened statistic, that is its number of units, the limits of its range,
+    and whether it is taken for a proportion. ``example`` holds one row like the data's. ``counts``
+    has a row for each group, with the units of each metric or of all.
     """
-    xp, (origin, estimate, replicates) = namespace(values), values
+    xp = namespace(values)
+    origin, estimate, replicates = values
+    # These rows have both signs and lie outside [0, 1], so only the statistic's own limits show.
     unbounded = [np.concatenate([-2 * row, 3 * row]) for row in example]
     low, high = statistic.range_of(*unbounded)
     # A mean of 0 or 1 that no resample moves is one of outcomes that were all the same.
@@ -119,7 +157,8 @@ def traits_of(
     is_outcome = (origin + estimate == 0) | (origin + estimate == 1)
     is_bounded = statistic._switches.linear or (np.all(low == 0) and np.all(high == 1))
     is_proportion = is_flat & is_outcome & is_bounded
-    counts = xp.tile(counts, estimate.size // counts.size).reshape(estimate.shape)
-    limits = xp.where(is_proportion, 0, low), xp.where(is_proportion, 1, high)
-    traits = Traits(xp.maximum(counts, 1), *limits, is_proportion)
+    units = xp.tile(counts, estimate.size // counts.size).reshape(estimate.shape)
+    lowest = xp.where(is_proportion, 0, low)
+    highest = xp.where(is_proportion, 1, high)
+    traits = Traits(xp.maximum(units, 1), lowest, highest, is_proportion)
     return Traits._make((xp.zeros(estimate.shape) + each).ravel() for each in traits)

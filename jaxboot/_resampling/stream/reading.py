@@ -1,4 +1,13 @@
-"""A batch for an accumulator, with its mask, ids and groups, checked and brought to one form."""
+"""A batch for an accumulator, with its mask, ids and groups, checked and brought to one form.
+
+Two kinds of row do not count. *Padding* is what ``where`` marks as not real: an eager call drops
+it, and a trace moves the real rows to the front. An *omitted* row has a missing value, or *gap*,
+under ``nan_policy="omit"``: it stays in its place and keeps its row number.
+
+A *metric* is one column, for a *columnwise* statistic, which treats each column apart. If the
+metrics have gaps in different rows, the batch is read *by metric*, and each keeps the entries that
+it has.
+"""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -45,6 +54,8 @@ class Facts(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """A batch that has been read: its rows, what they look like, and what was found in them."""
+
     rows: Rows
     schema: Schema
     facts: Facts
@@ -54,19 +65,26 @@ class Batch(NamedTuple):
 def read_batch(
     statistic: Any,
     data: Data,
-    options: tuple[Data, Data, Data],
+    *,
+    where: Data,
+    ids: Data,
+    by: Data,
     num_groups: int | None,
     omits: bool,
-    earlier: Schema,
+    by_metric: bool,
 ) -> Batch | None:
-    """Return None if there are no rows. ``options`` are ``where``, ``ids`` and ``by``."""
-    (where, ids, by), by_metric = options, earlier.by_metric
+    """Read the arguments of ``Accumulator.update``, or return None if there are no rows.
+
+    ``omits`` says whether gaps are allowed, and ``by_metric`` whether the earlier batches were read
+    by metric, as this one must then be too.
+    """
     groupings = {} if by is None else by_columns(by)
     check_row_order(named_parts(data, "chunk") | {"where": where, "ids": ids} | groupings)
-    traced = is_traced(data, options)
+    traced = is_traced(data, where, ids, by)
     is_real, is_valid = _read_mask(where)
     if is_real is not None and not traced:
-        by = tuple(groupings.values()) if isinstance(by, list) and "by" not in groupings else by
+        if isinstance(by, list) and "by" not in groupings:  # a list of columns, and not of labels
+            by = tuple(groupings.values())
         data, ids, by = (_real_rows(each, is_real) for each in (data, ids, by))
         is_real = None
 
@@ -75,18 +93,24 @@ def read_batch(
         parts = named_parts(data, "chunk")
         arrays = tuple(jnp.asarray(as_numbers(*named)) for named in parts.items())
         check_shapes("chunk", list(parts), arrays)
-        schema, home = Schema(), None
-        has_gaps = omits
+        schema = Schema()
+        home = None
+        has_gaps = omits  # a trace cannot see whether there are any
     else:
         arrays, keep, source = read_data("chunk", data, omits, statistic.columnwise, {}, True)
-        schema, home = Schema(None, source.column_names, source.all_columns), source.home
+        schema = Schema(None, source.column_names, source.all_columns)
+        home = source.home
         has_gaps = keep is not None
-    if (size := len(jax.tree.leaves(arrays)[0])) == 0:
+    size = len(jax.tree.leaves(arrays)[0])
+    if size == 0:
         return None
     if traced or by_metric or has_gaps or not is_prepared_on_device(statistic, arrays):
-        arrays = arrays if traced else jax.device_get(arrays)
-        complete = not has_gaps or statistic.columnwise
-        statistic.check(*(arrays if complete else map(filled, arrays)))
+        if not traced:
+            arrays = jax.device_get(arrays)
+        if has_gaps and not statistic.columnwise:
+            statistic.check(*map(filled, arrays))
+        else:
+            statistic.check(*arrays)
     shapes = tuple(array.shape[1:] for array in arrays)
     schema = schema._replace(column_shapes=shapes, column_names=names or schema.column_names)
 
@@ -104,20 +128,24 @@ def read_batch(
         else:
             words, spellings = words_of_ids(ids)
 
-    rows, length = Rows(arrays, None, words, groups), size
+    rows = Rows(arrays, is_kept=None, ids=words, groups=groups)
+    length = size
     if is_real is not None:
         check_entry_a_row("where", is_real, size)
         rows = jax.tree.map(lambda array: repeating(array, is_real), rows)
         length = is_real.sum()  # type: ignore[assignment]
     facts = Facts(length, np.int32(0), np.isin(SPELLINGS, [*spellings]), is_valid)
     batch = Batch(rows, schema, facts, home)
-    return _with_gaps(batch, statistic.columnwise, by_metric) if has_gaps or by_metric else batch
+    if has_gaps or by_metric:
+        return _with_gaps(batch, statistic.columnwise, by_metric)
+    return batch
 
 
 def schema_like(statistic: Any, batch: Data, omits: bool) -> Schema:
     """Return the schema of batches like this one, of whose arrays only the shapes matter."""
 
     def stand_in(part: Data) -> Data:
+        """Replace a numeric array, which may be traced or only a shape, with zeros."""
         is_abstract = isinstance(part, jax.Array | jax.ShapeDtypeStruct) or (
             isinstance(part, np.ndarray) and part.dtype.kind in "biuf"
         )
@@ -133,12 +161,15 @@ def schema_like(statistic: Any, batch: Data, omits: bool) -> Schema:
 
 
 def _read_mask(where: Data) -> tuple[OptionalArray, Flag]:
+    """Return which rows are real, and whether ``where`` held only True and False."""
     if where is None:
         return None, True
     mask = as_numbers("where", where)
     if mask.ndim != 1:
         raise ValueError(f"where needs one entry for each row, not shape {mask.shape}.")
-    return mask != 0, check_each("where", mask, (mask == 0) | (mask == 1), "be True or False")
+    is_real = mask != 0
+    is_valid = check_each("where", mask, (mask == 0) | (mask == 1), "be True or False")
+    return is_real, is_valid
 
 
 def _real_rows(data: Data, is_real: AnyArray) -> Data:
@@ -149,33 +180,42 @@ def _real_rows(data: Data, is_real: AnyArray) -> Data:
         return tuple(_real_rows(part, is_real) for part in data)
     check_entry_a_row("where", is_real, len(data))
     is_array = is_table(data) or hasattr(data, "shape")
-    return take_rows(
-        brought_back(data) if is_array else np.array(data, object), np.flatnonzero(is_real)
-    )
+    all_rows = brought_back(data) if is_array else np.array(data, object)
+    return take_rows(all_rows, np.flatnonzero(is_real))
 
 
 def _with_gaps(batch: Batch, columnwise: bool, by_metric: bool) -> Batch:
-    """Mark the rows that are omitted, and the entries that are, if the metrics are apart."""
+    """Mark the rows of a batch that are omitted, and count its gaps.
+
+    A columnwise statistic omits a row only if all its entries are missing, and any other statistic
+    if one is. By metric, the gaps are filled in, and the arrays gain a last one that says which
+    entries were present.
+    """
     arrays = batch.rows.arrays
-    xp, size = namespace(arrays), len(arrays[0])
+    xp = namespace(arrays)
+    size = len(arrays[0])
     if columnwise:
         present = present_entries(arrays)
     else:
-        present = xp.stack([(x == x).reshape(size, -1).all(1) for x in arrays]).all(0)
+        has_no_nan = [(array == array).reshape(size, -1).all(1) for array in arrays]
+        present = xp.stack(has_no_nan).all(0)
     is_kept = present.reshape(size, -1).any(1)
-    num_omitted = (~present.T & (xp.arange(size) < batch.facts.length)).T.sum(0, dtype=np.int32)
+    is_real = xp.arange(size) < batch.facts.length
+    num_omitted = (~present.T & is_real).T.sum(0, dtype=np.int32)
     # A trace cannot see whether the gaps differ, and so allows for it.
     by_metric |= present.ndim > 1 and (xp is jnp or not present[is_kept].all())
     if by_metric:
         arrays = *map(filled, arrays), present
     rows = batch.rows._replace(arrays=arrays, is_kept=is_kept)
     schema = batch.schema._replace(by_metric=by_metric)
-    return batch._replace(
-        rows=rows, schema=schema, facts=batch.facts._replace(num_omitted=num_omitted)
-    )
+    facts = batch.facts._replace(num_omitted=num_omitted)
+    return batch._replace(rows=rows, schema=schema, facts=facts)
 
 
 def digest_of(rows: Rows, num_arrays: int) -> AnyArray:
-    """Return two 64-bit words that tell one concrete chunk with ids from another."""
+    """Return two 64-bit words that tell one concrete chunk with ids from another.
+
+    They hash the ids and the first ``num_arrays`` arrays, which are the user's own data.
+    """
     contents = b"".join(array.tobytes() for array in (rows.ids, *rows.arrays[:num_arrays]))
     return np.frombuffer(hashlib.blake2b(contents, digest_size=16).digest(), "<i8")

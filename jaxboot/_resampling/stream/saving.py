@@ -1,4 +1,10 @@
-"""An accumulator's state as the named arrays of a file. docs/scaling.md gives the format."""
+"""An accumulator's state as the named arrays of a file. docs/scaling.md gives the format.
+
+A file's *members* are ``stream``, which holds the random key; ``fields``, which holds the schema
+(the columns and groups) and the ledger (the rows seen) as JSON; and ``part_0``, ``part_1`` and so
+on. Those are the leaves of the frame (the centre and scale of the data), and last the weighted
+sums.
+"""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +23,7 @@ from jaxboot._resampling.stream.state import Accumulated, Schema
 from jaxboot.stats import Moment, metric_shape
 
 FORMAT = 4
-LAST_ROW = 2**62
+LAST_ROW = 2**62  # the largest ``first_row``, which leaves an int64 room to count on from it
 # What a file of an earlier format stands for, in the fields that it lacks.
 _FIELDS_SINCE: dict[int, dict[str, Any]] = {
     2: {"by_metric": False},
@@ -27,12 +33,12 @@ _FIELDS_SINCE: dict[int, dict[str, Any]] = {
 
 
 def members_of(state: Accumulated) -> dict[str, Any]:
-    """Return what a file holds of a concrete state."""
+    """Return the members of the file of a concrete state. A state with a fault is refused."""
     seen, part = jax.device_get(state).opened()
     seen.check()
     groups = state.schema.groups
     fields = state.schema._asdict() | {
-        "groups": groups and groups[:3],
+        "groups": None if groups is None else (groups.keys, groups.columns, groups.is_single),
         "next_row": int(seen.next_row),
         "spans": seen.spans[seen.spans[:, 2] > 0].tolist(),
         "origins": [words.astype("<i8").tobytes().hex() for words in seen.origins if words.any()],
@@ -47,21 +53,28 @@ def members_of(state: Accumulated) -> dict[str, Any]:
 
 
 def _refuse(label: object) -> None:
+    """Raise the error for a group's label that JSON cannot hold."""
     raise TypeError(f"A file holds labels of by= that are text or numbers, and not {label!r}.")
 
 
 def restored(
     blank: Accumulated, statistic: Moment, count: int, members: Mapping[str, Any], version: int
 ) -> Accumulated:
-    """Fill in a state of ``count`` resamples from a file's members, and check each of them."""
+    """Fill in a ``blank`` state from a file's members, and check each of them.
+
+    ``count`` is the number of resamples, and ``version`` the format that the file was saved in.
+    """
     fields = json.loads(str(members["fields"]))
     for later in range(version + 1, FORMAT + 1):
         fields |= _FIELDS_SINCE[later]
     schema = Schema._make(_as_tuples(fields[name]) for name in Schema._fields)
-    schema = schema._replace(groups=schema.groups and Groups(*schema.groups))
+    if schema.groups:
+        schema = schema._replace(groups=Groups(*schema.groups))
     archive.check_array("stream", members["stream"], "u", (4,))
-    state, seen = blank._replace(stream=members["stream"], schema=schema), _ledger_of(fields)
+    state = blank._replace(stream=members["stream"], schema=schema)
+    seen = _ledger_of(fields)
     if not any(name.startswith("part_") for name in members):
+        # A state that has read rows lacks sums only if it omitted every one of them.
         if schema.column_shapes and not np.any(seen.num_omitted):
             raise KeyError("part_0")
         return state.holding(seen, None)
@@ -73,16 +86,19 @@ def restored(
     for i, leaf in enumerate(frame):
         shapes = [np.shape(leaf), metrics] if schema.by_metric else [np.shape(leaf)]
         archive.check_array(f"part_{i}", saved[i], "f", *shapes)
-    sums = sums if version >= 4 else sums[:, None]
+    if version < 4:  # these formats have no axis of groups
+        sums = sums[:, None]
     archive.check_array("The sums", sums, "f", schema.shape_of_sums(statistic, count))
     return state.holding(seen, Part(jax.tree.unflatten(structure, saved), sums))
 
 
 def _ledger_of(fields: Mapping[str, Any]) -> Ledger:
+    """Return the ledger that a file's JSON fields describe."""
     # Before format 4 a span had no count, as all its numbers were taken.
     spans = [[*span, span[1] - span[0]][:3] for span in fields["spans"]]
     origins = [np.frombuffer(bytes.fromhex(digest), "<i8") for digest in fields["origins"]]
-    return Ledger.blank(whole_number("next_row", fields["next_row"], 0, 2 * LAST_ROW - 1))._replace(
+    next_row = whole_number("next_row", fields["next_row"], 0, 2 * LAST_ROW - 1)
+    return Ledger.blank(next_row)._replace(
         spans=disjoint_spans(np.array(spans, np.int64).reshape(-1, 3)),
         origins=np.stack(origins or [np.zeros(2, np.int64)]),
         spellings=np.isin(SPELLINGS, fields["id_spellings"]),
@@ -91,4 +107,5 @@ def _ledger_of(fields: Mapping[str, Any]) -> Ledger:
 
 
 def _as_tuples(value: PyTree) -> PyTree:
+    """Turn JSON's nested lists back into tuples, since a schema must be hashable."""
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

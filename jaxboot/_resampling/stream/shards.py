@@ -1,4 +1,10 @@
-"""Rows that are already sharded over devices are reduced where they lie."""
+"""The bootstrap of rows that are already sharded over devices, without moving them.
+
+A moment statistic is a function of weighted sums, and a row's weight is keyed by its number. So
+each device sums its own rows for every resample, in a *frame* (centre and scale) of its own. Those
+sums and their frame are a *part*. Only the parts are gathered, and the host moves them into one
+frame and adds them.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -31,21 +37,23 @@ def _arrays(data: Data) -> tuple[Data, ...]:
 
 
 def _row_axes(array: Data) -> Axes:
-    """The mesh axes over which a concrete array's rows are split, if there are any."""
-    concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    if concrete and isinstance(array.sharding, NamedSharding) and array.ndim:
-        return (
-            array.sharding.spec[0]
-            if array.sharding.shard_shape(array.shape)[0] < len(array)
-            else None
-        )
-    return None
+    """Return the mesh axes over which a concrete array's rows are split, or else None."""
+    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    if not (is_concrete and isinstance(array.sharding, NamedSharding) and array.ndim):
+        return None
+    rows_a_shard = array.sharding.shard_shape(array.shape)[0]
+    return array.sharding.spec[0] if rows_a_shard < len(array) else None
 
 
 def is_reduced_in_place(
     data: Data, statistic: UserFunction, bayesian: bool, design: DesignOptions, nan_policy: str
 ) -> bool:
-    """The classical bootstrap gathers rows if it can, since in place its counts are Poisson."""
+    """Tell whether a bootstrap should sum its sharded rows where they lie.
+
+    That takes an eager call, a moment statistic and no sampling design. In place, classical counts
+    are Poisson and not multinomial, so the classical bootstrap gathers its rows unless they lie on
+    several hosts. Such rows are refused if they cannot be summed in place.
+    """
     arrays = _arrays(data)
     if not arrays or _row_axes(arrays[0]) is None:
         return False
@@ -69,7 +77,9 @@ def reduce_in_place(
     dtype: DTypeLike | None,
     bayesian: bool,
 ) -> Result:
-    arrays, moment = _arrays(data), as_built_in(statistic)
+    """Return the bootstrap of sharded rows that ``is_reduced_in_place`` has accepted."""
+    arrays = _arrays(data)
+    moment = as_built_in(statistic)
     assert isinstance(moment, Moment)
     moment.check(*arrays)
     if len({len(array) for array in arrays}) > 1:
@@ -79,11 +89,13 @@ def reduce_in_place(
     count = whole_number("num_resamples", num_resamples)
     check_size("The sums", count * moment._num_terms(*arrays), 2**30, "Lower num_resamples.")
     mode = Mode.of(home=home_of(arrays), dtype=dtype)
-    given = np.result_type(*map(float_type, arrays))
-    dtype = (
-        np.result_type(given, partial_sums.kernel_dtype(moment)) if dtype is None else mode.dtype
-    )
-    mesh, stream = automatic(arrays[0].sharding.mesh), np.asarray(stream_of(key))
+    data_dtype = np.result_type(*map(float_type, arrays))
+    if dtype is None:
+        dtype = np.result_type(data_dtype, partial_sums.kernel_dtype(moment))
+    else:
+        dtype = mode.dtype
+    mesh = automatic(arrays[0].sharding.mesh)
+    stream = np.asarray(stream_of(key))
     axes = _row_axes(arrays[0])
     arrays = jax.device_put(arrays, NamedSharding(mesh, PartitionSpec(axes)))
     with jax.enable_x64(True):
@@ -93,13 +105,14 @@ def reduce_in_place(
         )
         if not np.isfinite(shards.sums[:, 0]).all():
             raise ValueError("data has missing (NaN) or infinite values.")
-        each = [jax.tree.map(lambda array, i=i: array[i], shards) for i in range(len(shards.sums))]
+        parts = [jax.tree.map(lambda array, i=i: array[i], shards) for i in range(len(shards.sums))]
+        frame = parts[0].frame
         shapes = moment._term_shapes(*arrays)
-        sums = sum(partial_sums.rebased(moment, shapes, part, each[0].frame) for part in each)
+        sums = sum(partial_sums.rebased(moment, shapes, part, frame) for part in parts)
     schema = Schema(tuple(array.shape[1:] for array in arrays))
     state = Accumulated(stream, Ledger.blank(), None, (), schema)
-    state = state.holding(Ledger.blank(), partial_sums.Part(each[0].frame, sums))
-    return result_of(moment, state, bayesian, False, mode.in_type(given))
+    state = state.holding(Ledger.blank(), partial_sums.Part(frame, sums))
+    return result_of(moment, state, bayesian, omits=False, mode=mode.in_type(data_dtype))
 
 
 @kernel("statistic", "count", "bayesian", "dtype", "mesh", "axes")
@@ -113,18 +126,27 @@ def gather_parts(
     mesh: Mesh,
     axes: Axes,
 ) -> partial_sums.Part:
-    """Each shard's frame and sums, along a first axis. This needs x64 to be on."""
+    """Return each shard's frame and sums for ``count`` resamples, stacked along a first axis.
+
+    Every device gets them all. This needs x64 to be on.
+    """
 
     def on_one_shard(stream: AnyArray, arrays: tuple[Array, ...]) -> partial_sums.Part:
-        size, resamples = len(arrays[0]), Resamples(stream, count, bayesian, dtype)
+        size = len(arrays[0])
+        resamples = Resamples(stream, count, bayesian, dtype)
         first = lax.axis_index(axes).astype(jnp.int64) * size
-        part = part_of(statistic, Rows(arrays), resamples, first, size, 0)
+        part = part_of(statistic, Rows(arrays), resamples, first, size, room=0)
         # One flat vector makes one collective.
         flat, unflatten = ravel_pytree(part)
         return jax.vmap(unflatten)(lax.all_gather(flat, axes))
 
-    specs = PartitionSpec(), PartitionSpec(axes)
+    replicated = PartitionSpec()
+    by_rows = PartitionSpec(axes)
     reduce = jax.shard_map(
-        on_one_shard, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+        on_one_shard,
+        mesh=mesh,
+        in_specs=(replicated, by_rows),
+        out_specs=replicated,
+        check_vma=False,
     )
     return reduce(stream, arrays)

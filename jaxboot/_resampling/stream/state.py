@@ -1,4 +1,17 @@
-"""The state of an accumulator, and how two states become one."""
+"""The state of an accumulator, and how two states become one.
+
+A state has three pieces. Its ``Schema`` describes the columns and the groups. Its ``Ledger``
+records which rows it has seen. Its ``Part`` holds the weighted sums of the statistic's *terms*
+(such as x and x²) for each resample, with the *frame*: the centre and scale in which the terms were
+taken.
+
+A *metric* is one column, for a statistic that treats each column apart. If the metrics have missing
+values in different rows, each needs a total weight and a frame of its own. The sums are then said
+to be *by metric*.
+
+JAX narrows 64-bit arrays unless x64 mode is on. So a state stores each such number as a pair of
+32-bit *words*, and is opened only inside ``run_wide``, which computes in 64 bits.
+"""
 
 import math
 from collections.abc import Hashable
@@ -23,7 +36,7 @@ from jaxboot.stats import Moment, by_metric, metric_shape
 class Schema(NamedTuple):
     """What the rows look like, as far as is known yet."""
 
-    column_shapes: tuple[Shape, ...] | None = None
+    column_shapes: tuple[Shape, ...] | None = None  # of one row of each array of the data
     column_names: tuple[str, ...] | None = None
     all_columns: tuple[str, ...] = ()  # as in a ``Source``
     by_metric: bool = False  # whether gaps have given each metric a total weight of its own
@@ -35,7 +48,7 @@ class Schema(NamedTuple):
 
     @property
     def example(self) -> list[np.ndarray]:
-        """One row of each array."""
+        """A row of ones for each array of the data, to stand in where only shapes matter."""
         return [np.ones((1, *shape)) for shape in self.column_shapes or ()]
 
     def moment(self, statistic: Moment) -> Moment:
@@ -43,20 +56,31 @@ class Schema(NamedTuple):
         return by_metric(statistic) if self.by_metric else statistic
 
     def arguments(self) -> list[AnyArray]:
-        """Return one row of the arguments of that form."""
-        return [*self.example, present_entries(self.example)] if self.by_metric else [*self.example]
+        """Return one example row of each array that ``self.moment(statistic)`` takes.
+
+        By metric, the data is followed by flags that say which entries are present.
+        """
+        if self.by_metric:
+            return [*self.example, present_entries(self.example)]
+        return [*self.example]
 
     def term_shapes(self, statistic: Moment) -> tuple[Shape, ...]:
+        """Return the shape of each of the terms that one row adds to the sums."""
         return self.moment(statistic)._term_shapes(*self.arguments())
 
     def shape_of_sums(self, statistic: Moment, num_resamples: int) -> Shape:
+        """Return the shape of a part's sums, whose axes are (resample, group, term).
+
+        The data's own sums take one more row, and the total weight one more column.
+        """
         width = 1 + sum(map(math.prod, self.term_shapes(statistic)))
         return 1 + num_resamples, self.num_groups, width
 
     def joined(self, other: "Schema") -> "Schema":
-        """Return the schema of the rows of both, unless they do not belong together."""
+        """Return the schema of the rows of both. Columns that disagree are refused."""
         for name in "column_shapes", "column_names":
-            ours, theirs = getattr(self, name), getattr(other, name)
+            ours = getattr(self, name)
+            theirs = getattr(other, name)
             if ours and theirs and ours != theirs:
                 raise ValueError(f"The columns differ from the earlier ones: {theirs}, not {ours}.")
         check_columns_agree("These rows and the earlier ones", other.all_columns, self.all_columns)
@@ -88,10 +112,10 @@ class Accumulated(Tree):
     Its 64-bit numbers are held as pairs of words, so that no transformation can round them.
     """
 
-    stream: AnyArray
+    stream: AnyArray  # the words of the random key, from which every weight is hashed
     _ledger: Ledger
-    _part: Part | None
-    owner: tuple[tuple[str, Hashable], ...] = static()
+    _part: Part | None  # None until a batch, or ``like=``, gives the sums a shape
+    owner: tuple[tuple[str, Hashable], ...] = static()  # the settings of its ``Accumulator``
     schema: Schema = static(default=Schema())
     has_own_numbers: bool = False  # whether a trace gave each shard its first row
 
@@ -101,7 +125,9 @@ class Accumulated(Tree):
         if self._part is None:
             return 0
         pieces = run_wide(_num_rows, self._part.sums)
-        return pieces.sum(-1) if is_traced(pieces) else pieces.astype(np.int64).sum(-1).tolist()
+        if is_traced(pieces):
+            return pieces.sum(-1)
+        return pieces.astype(np.int64).sum(-1).tolist()
 
     @property
     def next_row(self) -> Count:
@@ -113,12 +139,16 @@ class Accumulated(Tree):
         return self._replace(_ledger=self._ledger._replace(next_row=next_row))
 
     def opened(self) -> tuple[Ledger, Part | None]:
-        """Return the 64-bit contents. Call this inside ``run_wide``."""
+        """Return the ledger in int64 and the part in float64. Call this inside ``run_wide``."""
         seen = jax.tree.map(lambda words: from_words(words, np.int64), self._ledger)
-        return seen, jax.tree.map(lambda words: from_words(words, FLOAT64), self._part)
+        part = jax.tree.map(lambda words: from_words(words, FLOAT64), self._part)
+        return seen, part
 
     def holding(self, seen: Ledger, part: Part | None) -> "Accumulated":
-        """Return it with other contents. Call this inside ``run_wide``."""
+        """Return the state with this 64-bit ledger and part in place of its own.
+
+        This is the inverse of ``opened``. Call it inside ``run_wide``.
+        """
         if self.schema.by_metric and part is not None:  # each metric may come to have its own frame
             zeros = np.zeros(metric_shape(self.schema.example))
             part = part._replace(frame=jax.tree.map(lambda leaf: leaf + zeros, part.frame))
@@ -129,39 +159,54 @@ class Accumulated(Tree):
 
 
 def _num_rows(sums: AnyArray) -> AnyArray:
-    """Return the count as two float32 numbers that add up to it."""
+    """Return the number of rows in a part, from its sums as pairs of words.
+
+    The count is the data's own total weight, over all groups. Float32 holds whole numbers only up
+    to 2**24, so it comes back as two that add up to it, along a last axis.
+    """
     count = from_words(sums[..., 0, :, -1, :], FLOAT64).sum(-1)
-    parts = [count - count % 2**24, count % 2**24]
-    return namespace(sums).stack(parts, -1).astype(np.float32)
+    remainder = count % 2**24
+    return namespace(sums).stack([count - remainder, remainder], -1).astype(np.float32)
 
 
 def merged(statistic: Moment, a: Accumulated, b: Accumulated) -> Accumulated:
     """Return the state of the rows of both."""
     schema = a.schema.joined(b.schema)
-    if a._part and b._part and (a.schema.groups is None) != (b.schema.groups is None):
+    only_one_has_groups = (a.schema.groups is None) != (b.schema.groups is None)
+    if a._part is not None and b._part is not None and only_one_has_groups:
         raise ValueError("Give by= with every chunk of every shard, or with none.")
     # The ledgers go apart from the sums, which may be on a device, where nothing can be refused.
     seen = run_wide(_joined_ledgers, a._ledger, b._ledger, a.stream, b.stream)
     both = a._replace(schema=schema)
-    return both._replace(_ledger=seen, _part=run_wide(_added_parts, statistic, both, a, b))
+    part = run_wide(_added_parts, statistic, both, a, b)
+    return both._replace(_ledger=seen, _part=part)
 
 
 def _joined_ledgers(a: Ledger, b: Ledger, our_stream: AnyArray, their_stream: AnyArray) -> Ledger:
-    a, b = jax.tree.map(lambda words: from_words(words, np.int64), (a, b))
-    seen = ledger.joined(a.requiring(keys=(our_stream == their_stream).all()), b)
+    """Join two ledgers that are stored as words. Their states must share a random key."""
+    ours, theirs = jax.tree.map(lambda words: from_words(words, np.int64), (a, b))
+    have_one_key = (our_stream == their_stream).all()
+    seen = ledger.joined(ours.requiring(keys=have_one_key), theirs)
     return jax.tree.map(lambda values: as_words(values, np.int64), seen)
 
 
 def _added_parts(statistic: Moment, both: Accumulated, *states: Accumulated) -> Part | None:
+    """Add the sums of two ``states``, laid out in the schema of ``both``.
+
+    The part comes back stored as words, or as None if neither state has one.
+    """
     schema = both.schema
-    parts = [
-        _in_schema(statistic, part, state.schema, schema)
-        for state in states
-        if (part := state.opened()[1]) is not None
-    ]
+    parts = []
+    for state in states:
+        _, part = state.opened()
+        if part is not None:
+            parts.append(_in_schema(statistic, part, state.schema, schema))
+    if not parts:
+        return None
+    total = parts[0]
     if len(parts) == 2:
-        parts = [partial_sums.add(schema.moment(statistic), schema.term_shapes(statistic), *parts)]
-    return both.holding(Ledger.blank(), parts[0])._part if parts else None
+        total = partial_sums.add(schema.moment(statistic), schema.term_shapes(statistic), *parts)
+    return both.holding(Ledger.blank(), total)._part
 
 
 def _in_schema(statistic: Moment, part: Part, old: Schema, new: Schema) -> Part:
@@ -171,6 +216,7 @@ def _in_schema(statistic: Moment, part: Part, old: Schema, new: Schema) -> Part:
     if old.groups is None or new.groups is None or old.groups.keys == new.groups.keys:
         return part
     places = {key: place for place, key in enumerate(old.groups.keys)}
+    # Each group that the part has not met takes its sums from a last group of zeros.
     with_an_empty_group = namespace(part).pad(part.sums, ((0, 0), (0, 1), (0, 0)))
     order = np.array([places.get(key, len(places)) for key in new.groups.keys])
     return part._replace(sums=with_an_empty_group[:, order])

@@ -1,5 +1,10 @@
 """How a batch joins a state: its rows get their numbers, and their sums are added.
 
+The batch is first made into a state of its own, which is then merged with the earlier one. A state
+holds a *ledger* of the rows that it has seen, and a *part*: the weighted sums of those rows in
+every resample. A row's number, or its id, keys its weights. With ids, the ledger keeps a *digest*
+of the first batch, so that a shard which is merged twice can be caught.
+
 Inside ``shard_map`` the shards take turns at the row numbers, so that their weights are those of
 the whole batch, and no two rows share one.
 """
@@ -29,10 +34,13 @@ from jaxboot._resampling.stream.ledger import Ledger
 from jaxboot._resampling.stream.partial_sums import Part
 from jaxboot._resampling.stream.reading import Batch, Facts, digest_of
 from jaxboot._resampling.stream.state import Accumulated, merged
-from jaxboot._resampling.stream.weighing import Resamples, Rows, part_of
+from jaxboot._resampling.stream.weighing import ROWS_A_HASH, Resamples, Rows, part_of
 from jaxboot.stats import Moment
 
-_VALUES_A_CALL, _VALUES_A_CALL_ON_A_DEVICE = 2**18, 2**24
+# An eager batch is summed in pieces, which bounds the memory that it takes. A piece holds at most
+# so many values of the data, and so many of the statistic's terms, but has a least number of rows.
+_VALUES_A_CALL = 2**18
+_VALUES_A_CALL_ON_A_DEVICE = 2**24
 _TERMS_A_CALL = 2**24
 MIN_ROWS_A_CALL = 1024
 
@@ -49,12 +57,16 @@ class _Turn(NamedTuple):
 def updated(
     statistic: Moment, state: Accumulated, batch: Batch, resamples: Resamples, first: OptionalArray
 ) -> Accumulated:
-    """``first`` is the number of the batch's first row, if the user gave one."""
+    """Return the state with the rows of ``batch`` added.
+
+    ``first`` is the number of the batch's first row as a pair of words, if the user gave one.
+    """
     blank = state._replace(schema=batch.schema, _part=None)
     if axes := _sharded_axes(batch.rows):
         state = _once_only(state, axes)
     earlier = brought_back(state._ledger)
-    turn = _Turn(earlier.next_row if first is None else first, earlier.origins.any())
+    first_row = earlier.next_row if first is None else first
+    turn = _Turn(first_row, follows_ids=earlier.has_ids)
     if axes and first is None and not state.has_own_numbers:
         turn = turn._replace(shard=lax.axis_index(axes), num_shards=lax.axis_size(axes))
     if runs_now(state, batch.rows, turn):
@@ -74,11 +86,18 @@ def varying_like(state: Accumulated, batch: PyTree) -> Accumulated:
 
 
 def _varying_axes(tree: PyTree) -> set[str]:
-    return {a for x in jax.tree.leaves(tree) for a in jax.typeof(x).manual_axis_type.varying}
+    """Return the axes of a ``shard_map`` along which JAX says that any leaf varies."""
+    axes: set[str] = set()
+    for leaf in jax.tree.leaves(tree):
+        axes.update(jax.typeof(leaf).manual_axis_type.varying)
+    return axes
 
 
 def _sharded_axes(rows: Rows) -> tuple[str, ...]:
-    """Return the axes of a ``shard_map`` on which the rows differ: all, if it keeps no track."""
+    """Return the axes of an enclosing ``shard_map`` along which the rows differ between shards.
+
+    With ``check_vma=False`` JAX does not track that, and all the axes are returned.
+    """
     manual = tuple(jax.sharding.get_abstract_mesh().manual_axes)
     if not manual or not _varying_axes(lax.axis_index(manual)):
         return manual
@@ -92,7 +111,7 @@ def _once_only(state: Accumulated, axes: tuple[str, ...]) -> Accumulated:
         return state
     is_first = lax.axis_index(tuple(sorted(copied))) == 0
     seen, sums = jax.tree.map(lambda words: words * is_first, (state._ledger, state._part.sums))
-    seen = seen._replace(next_row=state._ledger.next_row)
+    seen = seen._replace(next_row=state._ledger.next_row)  # every shard goes on from there
     return state._replace(_ledger=seen, _part=state._part._replace(sums=sums))
 
 
@@ -106,6 +125,7 @@ def _ledger_of(rows: Rows, facts: Facts, turn: _Turn) -> tuple[Ledger, Count]:
     # Shards cannot know how many real rows the others have, so each keeps numbers for its padding.
     count = facts.length if turn.num_shards == 1 else len(rows.arrays[0])
     first = start + turn.shard * count
+    # Adding 0 * first gives the count the same type as the two ends.
     span = namespace(first, count).stack([first, first + count, 0 * first + count])
     return seen._replace(next_row=start + turn.num_shards * count, spans=span[None]), first
 
@@ -118,10 +138,13 @@ def _in_a_trace(
     resamples: Resamples,
     turn: _Turn,
 ) -> Accumulated:
-    """Return the state of the batch alone."""
+    """Return the state of a traced batch alone, filled into ``blank``. This needs x64 to be on.
+
+    A trace cannot raise an error, so invalid values and groups are noted in the ledger.
+    """
     length = facts.length
     seen, first = _ledger_of(rows, facts, turn)
-    part = part_of(blank.schema.moment(statistic), rows, resamples, first, length, 0)
+    part = part_of(blank.schema.moment(statistic), rows, resamples, first, length, room=0)
     is_real = jnp.arange(len(rows.arrays[0])) < length
     is_kept = is_real if rows.is_kept is None else is_real & rows.is_kept
     seen = seen.requiring(values=_are_finite(rows, is_kept) & jnp.isfinite(part.sums[0]).all())
@@ -131,13 +154,14 @@ def _in_a_trace(
         # The weighted sums depend on every id and value, and so serve as a digest.
         checksum = sum(jnp.sum(leaf) for leaf in jax.tree.leaves(part))
         digest = jnp.append(as_words(checksum, np.float64)[0], 1 + rows.ids.sum(dtype=np.uint32))
-        seen = seen._replace(
-            origins=digest[None].astype(np.int64) * (length > 0) * ~turn.follows_ids
-        )
+        # Only the first batch that has any rows leaves its digest. Zeros stand for none.
+        origins = digest[None].astype(np.int64) * (length > 0) * ~turn.follows_ids
+        seen = seen._replace(origins=origins)
     return blank.holding(seen, part)
 
 
 def _are_finite(rows: Rows, is_kept: AnyArray) -> Flag:
+    """Tell whether every value is finite in the rows that ``is_kept`` marks."""
     by_row = [jnp.isfinite(x).reshape(len(x), -1).all(1) for x in rows.arrays]
     return (jnp.stack(by_row) | ~is_kept).all()
 
@@ -156,18 +180,16 @@ def _on_the_host(
     if rows.ids is not None and not turn.follows_ids:
         seen = seen._replace(origins=digest_of(rows, len(schema.example))[None])
 
-    moment, resident = schema.moment(statistic), stays_on_device(rows.arrays)
-    most = _VALUES_A_CALL_ON_A_DEVICE if resident else _VALUES_A_CALL
-    step = most // sum(math.prod(array.shape[1:]) for array in rows.arrays)
-    step = min(step, _TERMS_A_CALL // moment._num_terms(*rows.arrays))  # as a regression has many
-    step = max(step, MIN_ROWS_A_CALL) - 4
+    moment = schema.moment(statistic)
+    is_on_device = stays_on_device(rows.arrays)
+    step = _rows_a_piece(moment, rows, is_on_device)
     whole = None
     for start in range(0, facts.length, step):
         length = min(step, facts.length - start)
-        if resident:
+        if is_on_device:
             arguments = moment._in_kernel(), rows, resamples, first, np.int64(start), length
             part, is_finite = run_on_device(_part_on_a_device, *arguments)
-            if not is_finite:
+            if not is_finite:  # let the statistic's own check say what is wrong
                 moment.check(*jax.device_get(rows.arrays))
         else:
             piece = jax.tree.map(itemgetter(slice(start, start + step)), rows)
@@ -181,9 +203,23 @@ def _on_the_host(
     return run_where_it_lies(Accumulated.holding, blank, seen, whole)
 
 
+def _rows_a_piece(moment: Moment, rows: Rows, is_on_device: bool) -> int:
+    """Return how many rows of an eager batch are summed in one call of the kernel."""
+    most_values = _VALUES_A_CALL_ON_A_DEVICE if is_on_device else _VALUES_A_CALL
+    values_a_row = sum(math.prod(array.shape[1:]) for array in rows.arrays)
+    terms_a_row = moment._num_terms(*rows.arrays)  # a regression has far more terms than values
+    capacity = max(min(most_values // values_a_row, _TERMS_A_CALL // terms_a_row), MIN_ROWS_A_CALL)
+    # The kernel pads a piece in front, to start where a hash that several rows share does.
+    return capacity - ROWS_A_HASH
+
+
 def _part_on_a_device(
     moment: Moment, rows: Rows, resamples: Resamples, first: AnyArray, start: AnyArray, length: int
 ) -> tuple[Part, Flag]:
+    """Return the sums of ``length`` rows from ``start``, and whether the data's own are finite.
+
+    ``first`` is the number of the first row of the whole batch.
+    """
     piece = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, length), rows)
-    part = part_of(moment, piece, resamples, first + start, length, 0)
+    part = part_of(moment, piece, resamples, first + start, length, room=0)
     return part, jnp.isfinite(part.sums[0]).all()

@@ -1,6 +1,14 @@
 """The weighted sums of a batch of rows, whose weights are keyed by their numbers or their ids.
 
-An exact count depends on all the draws of a resample, so classical weights are Poisson here.
+The statistic turns each row into a few *terms*, such as x and x², which make one row of a *table*.
+The terms are taken in a *frame*: a centre and scale that are fitted to the batch. Each resample
+then sums the table with independent random weights of mean 1. Those are exponential in the Bayesian
+bootstrap. An exact multinomial count depends on all the draws of a resample, so classical weights
+are Poisson here.
+
+One hash gives four random words, so the rows numbered 4k to 4k + 3, which are called a *four*,
+share one. A *lane* of a ``Noise`` is one resample, and a *tile* is the resamples that are computed
+together.
 """
 
 from typing import NamedTuple
@@ -26,7 +34,7 @@ from jaxboot.random import Address, Noise, Purpose
 from jaxboot.stats import Moment
 from jaxboot.weights import Dirichlet, law_of_a_weight, sums_over_lanes, weights_of_ids
 
-_ROWS_A_HASH = 4
+ROWS_A_HASH = 4
 # Up to this width each group has columns of its own in one table. Past it, a scatter is faster.
 _MOST_COLUMNS_FOR_GROUPS = 256
 
@@ -37,14 +45,14 @@ class Rows(NamedTuple):
     arrays: tuple[AnyArray, ...]
     is_kept: OptionalArray = None  # unless all are; a row that is omitted keeps its number
     ids: OptionalArray = None  # as pairs of words
-    groups: OptionalArray = None
+    groups: OptionalArray = None  # numbered from 0
 
 
 class Resamples(Tree):
     """All that the weights of a batch depend on, but for its rows."""
 
-    stream: AnyArray
-    count: int
+    stream: AnyArray  # the words of the random key
+    count: int  # of resamples
     bayesian: bool
     dtype: np.dtype = static()  # of the kernel
     num_groups: int = 1
@@ -55,7 +63,8 @@ def part_of(
 ) -> Part:
     """Return the frame and the sums of the first ``length`` rows. A trace needs x64 to be on.
 
-    An eager call has at most ``room`` rows, and compiles one kernel for them all.
+    The rows are numbered from ``first_row``. An eager call has at most ``room`` rows, and compiles
+    one kernel for all lengths up to that. A trace ignores ``room``.
     """
     xp = namespace(rows, resamples, first_row)
     arrays = [array.astype(FLOAT64, copy=False) for array in rows.arrays]
@@ -70,7 +79,7 @@ def part_of(
     has_own_total = is_kept is not None or rows.groups is not None
     if has_own_total:
         table = xp.column_stack([table, xp.ones(len(table))])
-    if xp is jnp:
+    if xp is jnp:  # only a trace has padding after its rows
         table = jnp.where((jnp.arange(len(table)) < length)[:, None], table, 0)
     if is_kept is not None:
         table = xp.where(is_kept[:, None], table, 0)
@@ -81,13 +90,18 @@ def part_of(
     groups = rows.groups
     if groups is not None and observed.size <= _MOST_COLUMNS_FOR_GROUPS:
         is_member = groups[:, None] == np.arange(resamples.num_groups)
-        table, groups = (is_member[:, :, None] * table[:, None]).reshape(len(table), -1), None
+        table = (is_member[:, :, None] * table[:, None]).reshape(len(table), -1)
+        groups = None
     sums = _resampled(table, rows.ids, groups, resamples, first_row, length, room)
     return Part(frame, run_where_it_lies(_stacked, observed, sums))
 
 
 def repeating(array: AnyArray, is_chosen: AnyArray) -> AnyArray:
-    """Return the chosen rows. A trace repeats them to the full length, or gives 1 if none is."""
+    """Return the rows of ``array`` that ``is_chosen`` marks.
+
+    A trace cannot shorten an array. There the chosen rows come first and then repeat up to the full
+    length, so that nothing of the others remains. If none is chosen, every entry is 1.
+    """
     if namespace(array, is_chosen) is np:
         return array[is_chosen]
     count = is_chosen.sum()
@@ -97,7 +111,11 @@ def repeating(array: AnyArray, is_chosen: AnyArray) -> AnyArray:
 
 
 def _stacked(observed: AnyArray, sums: AnyArray) -> AnyArray:
-    """Put the resamples' sums after the data's own, less any total that is of no use."""
+    """Stack the data's own sums and the resamples' into axes (1 + resample, group, term).
+
+    ``observed`` has axes (group, term), and ``sums`` a flat row for each resample. That row may end
+    in the kernel's own total weight, which is dropped if ``observed`` has no place for it.
+    """
     wanted = sums[:, : observed.size].reshape(-1, *observed.shape)
     return namespace(observed, sums).concatenate([observed[None], wanted])
 
@@ -111,22 +129,31 @@ def _resampled(
     length: Count,
     room: int,
 ) -> AnyArray:
-    """Return each resample's sums of the table, in a row."""
-    stream, dtype, is_eager = resamples.stream, resamples.dtype, namespace(table) is np
+    """Return the weighted sums of the columns of ``table``, with a row for each resample.
+
+    With ``groups``, a row holds the sums of each group in turn. Without, it ends in the total
+    weight. The other arguments are those of ``part_of``.
+    """
+    stream = resamples.stream
+    dtype = resamples.dtype
+    is_eager = namespace(table) is np
     # Rows share a hash in fours, so the table starts where the first row's four does.
-    first_four = as_words(first_row // _ROWS_A_HASH, np.int64)
-    skip = np.int32(0) if ids is not None else (first_row % _ROWS_A_HASH).astype(np.int32)
+    first_four = as_words(first_row // ROWS_A_HASH, np.int64)
+    skip = np.int32(0) if ids is not None else (first_row % ROWS_A_HASH).astype(np.int32)
     stop = skip + length
     if is_eager:
         mode = Mode(True, dtype)
-        stops_early = mode.hardware.stops_early
-        capacity = room + _ROWS_A_HASH if stops_early else tight_capacity(int(stop), 2**26)
+        if mode.hardware.stops_early:  # its loop ends at the last row, so padding costs nothing
+            capacity = room + ROWS_A_HASH
+        else:
+            capacity = tight_capacity(int(stop), 2**26)
         scheme = Dirichlet(size=int(stop))._padded(capacity, mode.hardware)
     else:
-        capacity = len(table) + _ROWS_A_HASH - 1
+        capacity = len(table) + ROWS_A_HASH - 1
         scheme = Dirichlet(size=capacity, _used=stop.astype(np.int32))
 
     def laid_out(values: AnyArray, dtype: np.dtype) -> AnyArray:
+        """Pad ``values`` to ``capacity`` rows, with ``skip`` rows of padding in front."""
         shape = capacity, *values.shape[1:]
         if not is_eager:
             return lax.dynamic_update_slice_in_dim(
@@ -138,21 +165,26 @@ def _resampled(
 
     shared = scheme, laid_out(table, dtype), resamples.bayesian, first_four, skip
     if ids is None and groups is None:
-        replicator, width = _ByNumber(*shared), table.shape[1] + 1
+        replicator = _ByNumber(*shared)
+        width = table.shape[1] + 1
     else:
         groups = None if groups is None else laid_out(groups, np.dtype(np.int32))
         num_groups = 1 if groups is None else resamples.num_groups
         replicator = _RowByRow(*shared, padded(ids, capacity), groups, num_groups)
-        width = num_groups * table.shape[1] + (groups is None)
+        width = table.shape[1] + 1 if groups is None else num_groups * table.shape[1]
     if is_eager:
         return replicate(replicator, stream, resamples.count, mode, np.ones(width))
     return replicate_traced(replicator, stream, resamples.count, None).T
 
 
 class _ByNumber(Replicator):
-    """Each resample's sums of ``table``, and its total weight. A row's number keys its weight."""
+    """Computes each resample's sums of ``table``, and then its total weight.
 
-    rows: Dirichlet  # how many there are, beside the padding
+    A row's number keys its weight, so the sums do not depend on how the stream was cut into
+    batches.
+    """
+
+    rows: Dirichlet  # serves only to count the rows, beside the padding, and to cut them in blocks
     table: AnyArray
     bayesian: bool
     first_four: AnyArray  # a quarter of the number of the table's first row, as a pair of words
@@ -161,19 +193,24 @@ class _ByNumber(Replicator):
 
     @property
     def cost(self) -> int:
+        """The rough work of one resample, in which columns past the first few count for little."""
         return int(self.rows._num_units) * min(self.table.shape[1], 4 + self.table.shape[1] // 16)
 
     def tile_size(self, hardware: Hardware) -> int:
         return self.rows._resamples_a_tile(self.table.shape[1], hardware)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
-        # A stream has one count, and is long.
+        # A stream keeps one count for many calls, so it pays to fit the tile to it: about half of
+        # the resamples, rounded up to a multiple of 16.
         return min(super().tile_for(count, hardware), 16 * ceil_div(count, 32))
 
     def weights_of(self, noise: Noise, fours: Array) -> list[Array]:
-        """Draw the weights of each row of these fours, with a column for each resample."""
+        """Draw the weights of the rows of these fours, which are counted from the table's first.
+
+        The list has an array for each place in a four, with axes (four, resample).
+        """
         low = self.first_four[0] + fours[:, None]
-        high = self.first_four[1] + (low < self.first_four[0])
+        high = self.first_four[1] + (low < self.first_four[0])  # carry if the low word wrapped
         purpose = Purpose.WEIGHT if self.bayesian else Purpose.INDEX
         words = Address(noise.stream, noise.lanes, low).words(purpose, high)
         return list(map(law_of_a_weight(self.bayesian), words))
@@ -187,7 +224,11 @@ class _ByNumber(Replicator):
 
 
 class _RowByRow(_ByNumber):
-    """Forms the weights of a block of rows, as ids need, and sums for each of many groups."""
+    """Computes the sums for rows that have ids, or that fall in many groups.
+
+    It forms the weights of a block of rows in memory. Those multiply the table or, with ``groups``,
+    the products are scattered to each row's group, and no total weight is added.
+    """
 
     ids: OptionalArray
     groups: OptionalArray
@@ -200,6 +241,7 @@ class _RowByRow(_ByNumber):
         blocks, length = self.rows._blocks(most, unit=1)
 
         def block(number: Array) -> Array:
+            """Return the sums of one block of rows, with axes (sum, resample)."""
             rows = (number * length).astype(jnp.int32) + lax.iota(jnp.int32, length)
             present = (rows < self.rows._num_units)[:, None]
             own = jnp.where(present, table.at[rows].get(mode="clip"), 0)
@@ -210,13 +252,16 @@ class _RowByRow(_ByNumber):
             products = own[:, :, None] * weights.T[:, None]
             return jax.ops.segment_sum(products, groups, self.num_groups).reshape(-1, len(noise))
 
-        width = self.num_groups * table.shape[1] + (self.groups is None)
+        width = self.num_groups * table.shape[1]
+        if self.groups is None:
+            width += 1  # for the total weight
         return sum_blocks(block, blocks, jnp.zeros((width, len(noise)), table.dtype)).T
 
     def _weights(self, noise: Noise, rows: Array) -> Array:
+        """Draw the weights of these rows of the table, with axes (resample, row)."""
         if self.ids is not None:
             ids = jnp.asarray(self.ids).at[rows].get(mode="clip")
             return weights_of_ids(noise.stream, noise.lanes, ids, self.bayesian)
-        fours, places = jnp.divmod(rows, _ROWS_A_HASH)
-        lanes = self.weights_of(noise, fours.astype(jnp.uint32))
-        return lax.select_n(jnp.broadcast_to(places[:, None], lanes[0].shape), *lanes).T
+        fours, places = jnp.divmod(rows, ROWS_A_HASH)
+        by_place = self.weights_of(noise, fours.astype(jnp.uint32))
+        return lax.select_n(jnp.broadcast_to(places[:, None], by_place[0].shape), *by_place).T

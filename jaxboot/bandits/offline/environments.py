@@ -1,4 +1,10 @@
-"""Worlds for a simulated policy to act in."""
+"""Environments for a simulated policy to act in.
+
+An environment says what each arm pays at each *step*, or decision. Its randomness is a hash of the
+step's number and of a *stream*, the words of one replication's random key. So a batch of steps can
+be made twice, once for its contexts and once for its rewards, and be the same. Whatever changes
+over time is kept apart from the environment, in a replication's *world*.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
@@ -52,14 +58,20 @@ class Outcome(NamedTuple):
 
 
 class Round(NamedTuple):
-    """A batch of steps."""
+    """What an environment holds for one batch of steps."""
 
     means: AnyArray  # (arms,) or (steps, arms)
-    pay: Callable[[Array], Array]  # the rewards of the chosen arms
+    pay: Callable[[Array], Array]  # from the arm chosen at each step to its reward
     contexts: Array | None = None
 
 
 class Environment(Tree):
+    """The base of all environments, which holds what every replication shares.
+
+    A subclass gives ``round`` and, if it changes over time, ``start`` and ``evolve``. ``_arms``
+    holds the labels of its arms, if the user's values had any.
+    """
+
     _arms: tuple[Hashable, ...] | None = static(default=None, kw_only=True, repr=False)
 
     def for_policy(self, policy: RewardModel) -> "Environment":
@@ -67,7 +79,8 @@ class Environment(Tree):
         if self._arms is None:
             return self
         places = places_of(self._arms, policy.arms)
-        places = places or places_of([*map(str, self._arms)], map(str, policy.arms))
+        if not places:  # one side may have as text the labels that the other has as numbers
+            places = places_of([*map(str, self._arms)], map(str, policy.arms))
         bare = self._replace(_arms=None)
         if places is not None and len(places) == len(self._arms):
             return bare.reordered(np.array(places))
@@ -80,6 +93,7 @@ class Environment(Tree):
         )
 
     def reordered(self, places: np.ndarray) -> "Environment":
+        """Return the environment whose arm ``i`` is this one's arm ``places[i]``."""
         return jax.tree.map(lambda array: array[places], self)
 
     def _keep_labels(self, values: Data) -> Data:
@@ -89,22 +103,24 @@ class Environment(Tree):
         return list(values.values()) if isinstance(values, Mapping) else values
 
     def start(self, stream: AnyArray) -> PyTree:
-        """What varies between replications and over time."""
+        """Return a replication's first world, or None if the environment never changes."""
         return None
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
+        """Return the means, rewards and contexts of the steps with these numbers."""
         raise NotImplementedError
 
     def evolve(
         self, world: PyTree, stream: AnyArray, num_steps: int
     ) -> tuple[PyTree, Array | None]:
-        """The world after a batch, and which arms were replaced in it."""
+        """Return the world after a batch of steps, and which arms were replaced, or None."""
         return world, None
 
 
 def _table(
     name: str, values: Data, ndim: int, low: float = -LARGEST_VALUE, high: float = LARGEST_VALUE
 ) -> AnyArray:
+    """Return the user's values in float32, once their number of axes and range are checked."""
     array = as_numbers(name, values)
     if array.ndim != ndim or array.size == 0:
         raise ValueError(
@@ -115,10 +131,12 @@ def _table(
 
 
 def _words(stream: AnyArray, steps: Array) -> list[Array]:
+    """Return four arrays of random 32-bit words, each with an entry for every step."""
     return Address(stream, steps).words(Purpose.SIMPLE)
 
 
 def _clicks(means: AnyArray, stream: AnyArray, steps: Array) -> Round:
+    """Return a round in which each arm pays 1 with the probability in ``means``, or else 0."""
     uniform = to_uniform(_words(stream, steps)[0])
     return Round(means, lambda arms: (uniform < means[arms]).astype(jnp.float32))
 
@@ -156,12 +174,14 @@ class Gaussian(Environment):
     def __init__(self, means: Data, sd: Data = 1.0) -> None:
         self._set("means", _table("means", self._keep_labels(means), 1))
         if self._arms is not None and labels_of(sd) is not None and not is_unlabelled(sd):
-            if (places := places_of(labels_of(sd) or (), self._arms)) is None:
+            places = places_of(labels_of(sd) or (), self._arms)
+            if places is None:
                 raise ValueError("sd must be labelled by the same arms as means.")
             sd = select(sd, places)
         else:
             check_row_order({"means": means, "sd": sd})
-        self._set("sd", _table("sd", as_numbers("sd", sd) * np.ones(self.means.shape), 1, 0))
+        sd_of_each = as_numbers("sd", sd) * np.ones(self.means.shape)
+        self._set("sd", _table("sd", sd_of_each, ndim=1, low=0))
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
         noise = to_normal(*_words(stream, steps)[:2])
@@ -175,14 +195,15 @@ class Logged(Environment):
     array([ 5., 10.], dtype=float32)
     """
 
-    sizes: AnyArray
-    starts: AnyArray
-    rewards: AnyArray
+    sizes: AnyArray  # how many rewards each arm has
+    starts: AnyArray  # where each arm's begin in ``rewards``
+    rewards: AnyArray  # sorted by arm
     means: AnyArray
 
     def __init__(self, arms: Data, rewards: Data) -> None:
         check_row_order({"arms": arms, "rewards": rewards})
-        labels, values = np.asarray(as_numbers("arms", arms)), _table("rewards", rewards, 1)
+        labels = np.asarray(as_numbers("arms", arms))
+        values = _table("rewards", rewards, ndim=1)
         if labels.shape != values.shape:
             raise ValueError(f"arms has shape {labels.shape}, but rewards has {values.shape}.")
         check_numbers("arms", labels, len(labels))
@@ -198,7 +219,8 @@ class Logged(Environment):
         word, spare, _, _ = _words(stream, steps)
 
         def pay(arms: Array) -> Array:
-            return self.rewards[self.starts[arms] + to_index(word, spare, self.sizes[arms], 2**31)]
+            rows = self.starts[arms] + to_index(word, spare, self.sizes[arms], 2**31)
+            return self.rewards[rows]
 
         return Round(self.means, pay)
 
@@ -217,14 +239,14 @@ class Labelled(Environment):
     True
     """
 
-    contexts: AnyArray
-    payoffs: AnyArray
+    contexts: AnyArray  # (row, feature)
+    payoffs: AnyArray  # (class, arm, payment)
     labels: AnyArray
 
     def __init__(self, contexts: Data, labels: Data, payoffs: Data = None) -> None:
         check_row_order({"contexts": contexts, "labels": labels})
         self._set("contexts", _table("contexts", contexts, 2))
-        classes = _table("labels", labels, 1, 0)
+        classes = _table("labels", labels, ndim=1, low=0)
         check_whole("labels", classes)
         if len(classes) != len(self.contexts):
             raise ValueError("labels must hold one class number for each row of contexts.")
@@ -233,10 +255,14 @@ class Labelled(Environment):
             check_size("The payoffs", (int(classes.max()) + 1) ** 2, 2**28, advice)
         payoffs = by_row_number(payoffs)
         self._keep_labels(payoffs)
-        table = (
-            np.eye(int(classes.max()) + 1) if payoffs is None else as_numbers("payoffs", payoffs)
-        )
-        self._set("payoffs", _table("payoffs", table[..., None] if table.ndim == 2 else table, 3))
+        table: AnyArray
+        if payoffs is None:
+            table = np.eye(int(classes.max()) + 1)
+        else:
+            table = as_numbers("payoffs", payoffs)
+        if table.ndim == 2:  # each arm has one sure payment for each class
+            table = table[..., None]
+        self._set("payoffs", _table("payoffs", table, ndim=3))
         check_range("labels", classes, 0, len(self.payoffs) - 1)
         self._set("labels", classes.astype(np.int32))
 
@@ -244,11 +270,12 @@ class Labelled(Environment):
         return self._replace(payoffs=self.payoffs[:, places])
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
-        a, b, c, d = _words(stream, steps)
-        rows = to_index(a, b, len(self.labels), 2**31)
-        labels, chance = self.labels[rows], to_index(c, d, self.payoffs.shape[2], 2**31)
+        row_word, row_spare, payment_word, payment_spare = _words(stream, steps)
+        rows = to_index(row_word, row_spare, len(self.labels), 2**31)
+        labels = self.labels[rows]
+        payments = to_index(payment_word, payment_spare, self.payoffs.shape[2], 2**31)
         means = self.payoffs.mean(2)[labels]
-        return Round(means, lambda arms: self.payoffs[labels, arms, chance], self.contexts[rows])
+        return Round(means, lambda arms: self.payoffs[labels, arms, payments], self.contexts[rows])
 
 
 class Churn(Environment):
@@ -276,6 +303,7 @@ class Churn(Environment):
         self._set("b", float(self.b))
 
     def start(self, stream: AnyArray) -> Array:
+        """Draw each arm's mean. Those means are this environment's world."""
         address = Address(stream, lax.iota(jnp.uint32, self.num_arms))
         return beta_at(address, jnp.float32(self.a), jnp.float32(self.b))
 
@@ -284,25 +312,30 @@ class Churn(Environment):
 
     def evolve(self, world: Array, stream: AnyArray, num_steps: int) -> tuple[Array, Array]:
         word = Address(stream, lax.iota(jnp.uint32, self.num_arms)).words(Purpose.CHOICE)[0]
+        # An arm is replaced at least once with chance 1 - (1 - rate / num_arms) ** num_steps.
         chance = -jnp.expm1(num_steps * jnp.log1p(-jnp.float32(self.rate) / self.num_arms))
         replaced = to_uniform(word) < chance
         return jnp.where(replaced, self.start(stream), world), replaced
 
 
 class Custom(Environment):
+    """A user's ``function(key, step) -> Outcome`` as an environment.
+
+    ``fingerprint`` identifies what the function computes, so that a changed one is compiled anew.
+    """
+
     function: Function
     fingerprint: str = ""
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
-        keys = jax.random.wrap_key_data(
-            jnp.stack(_words(stream, steps)[:2], 1), impl="threefry2x32"
-        )
+        key_words = jnp.stack(_words(stream, steps)[:2], 1)
+        keys = jax.random.wrap_key_data(key_words, impl="threefry2x32")
         outcome = jax.vmap(self.function)(keys, steps.astype(jnp.int32))
-        if not isinstance(outcome, Outcome) or jnp.shape(outcome.rewards) != jnp.shape(
-            outcome.means
-        ):
+        is_outcome = isinstance(outcome, Outcome)
+        if not is_outcome or jnp.shape(outcome.rewards) != jnp.shape(outcome.means):
             raise TypeError(
                 "An environment must return an Outcome with a reward and a mean an arm."
             )
-        rewards, means = (jnp.asarray(array, jnp.float32) for array in outcome[:2])
+        rewards = jnp.asarray(outcome.rewards, jnp.float32)
+        means = jnp.asarray(outcome.means, jnp.float32)
         return Round(means, lambda arms: rewards[jnp.arange(len(arms)), arms], outcome.context)

@@ -1,4 +1,10 @@
-"""What another policy would have earned on logged decisions."""
+"""Off-policy evaluation: what another policy would have earned on logged decisions.
+
+The log holds each decision's reward, and its *propensity*: the probability with which the logging
+policy chose that arm. The *target* policy is the one being judged. Each reward gets an importance
+*weight*, the target's probability over the propensity, and the weighted estimates are bootstrapped.
+A *slate* is a decision that fills several positions, and has a column for each.
+"""
 
 from typing import NamedTuple
 
@@ -21,20 +27,29 @@ from jaxboot._core.types import AnyArray, Data, Numbers, PyTree, as_float, names
 from jaxboot._resampling import Result, bootstrap
 from jaxboot.random import Key
 
+# An evaluation is not reliable with fewer effective decisions, or fewer effective unusual rewards.
 _MIN_EFFECTIVE_SIZE = 100
 _MIN_EFFECTIVE_REWARDS = 10
+# The mean weight may miss 1 by this slack, plus so many of its standard errors.
+_MEAN_WEIGHT_SLACK = 0.02
+_MEAN_WEIGHT_ERRORS = 3
 _ESTIMATES = "ips", "self_normalised", "doubly_robust"
 # A policy that learns decides how much more data an arm gets from how well it has done, as a trial
 # does that may stop early. Pocock's (1977) bound for ten looks is so many times that for one.
 _FOR_MANY_LOOKS = 1.3
-_STRETCHES, _SURE_DRIFT = 16, 5  # by chance, the F ratio of 16 stretches passes 5 once in 10⁹ logs
-_NEAR_THE_LARGEST = 0.8
+# The log is cut into stretches, whose mean propensities are compared by an F ratio. By chance, that
+# of 16 stretches passes 5 once in 10⁹ logs.
+_STRETCHES = 16
+_SURE_DRIFT = 5
+_NEAR_THE_LARGEST = 0.8  # a weight past this share of the largest is taken to be held by a floor
 
 
 class _Checks(NamedTuple):
+    """What ``Evaluation.reliable`` looks at, beside the effective sample size."""
+
     expected_size: AnyArray  # at most the effective sample size that the propensities foretell
     rewards_seen: AnyArray  # the effective number of rewards that are not the usual one
-    weights_fit: AnyArray
+    weights_fit: AnyArray  # whether the weights average 1, up to chance
 
 
 @entry_points
@@ -55,31 +70,36 @@ class Evaluation(Tree):
     @property
     def reliable(self) -> AnyArray:
         """Whether the log holds enough of the target's choices, and of their rewards."""
-        expected, rewards, fit = self._checks
-        enough = (self.effective_sample_size >= _MIN_EFFECTIVE_SIZE) & (
-            expected >= _MIN_EFFECTIVE_SIZE
+        checks = self._checks
+        return (
+            (self.effective_sample_size >= _MIN_EFFECTIVE_SIZE)
+            & (checks.expected_size >= _MIN_EFFECTIVE_SIZE)
+            & (checks.rewards_seen >= _MIN_EFFECTIVE_REWARDS)
+            & checks.weights_fit
         )
-        return enough & (rewards >= _MIN_EFFECTIVE_REWARDS) & fit
 
     def summary(self, level: float = 0.95) -> Summary:
         """The estimates with their intervals, and any reason to doubt them."""
-        results = {name: getattr(self, name) for name in _ESTIMATES}
-        tables = {name: x.summary(level) for name, x in results.items() if x is not None}
-        columns = {
-            c: np.concatenate([t[c] for t in tables.values()]) for c in tables["ips"].columns
-        }
+        tables = {}
+        for name in _ESTIMATES:
+            result = getattr(self, name)
+            if result is not None:
+                tables[name] = result.summary(level)
+        columns = {}
+        for column in tables["ips"].columns:
+            columns[column] = np.concatenate([table[column] for table in tables.values()])
         title = f"Off-policy value; {100 * level:g}% intervals"
-        notes = [self._note(), *dict.fromkeys(note for t in tables.values() for note in t.notes)]
+        distinct_notes = dict.fromkeys(note for table in tables.values() for note in table.notes)
+        notes = [self._note(), *distinct_notes]
         return Summary(title, list(tables), columns, notes, columns["standard_error"])
 
     def __repr__(self) -> str:
-        return (
-            repr(self.summary())
-            if self.ips._is_one
-            else "<Off-policy evaluation; traced or batched>"
-        )
+        if self.ips._is_one:
+            return repr(self.summary())
+        return "<Off-policy evaluation; traced or batched>"
 
     def _note(self) -> str:
+        """Say what the effective sample size is, and give the first reason for doubt, if any."""
         note = f"The effective sample size is {self.effective_sample_size:,.1f}"
         expected, rewards, fit = self._checks
         if not self.effective_sample_size >= _MIN_EFFECTIVE_SIZE:
@@ -147,22 +167,13 @@ def evaluate(
     check_row_order(given | options)
     check_column_order(given)
     columns = {name: as_numbers(name, x, may_stay=True) for name, x in given.items()}
-    shapes = {name: x.shape for name, x in columns.items()}
-    if len(shapes["rewards"]) not in (1, 2) or not set(shapes.values()) <= {(), shapes["rewards"]}:
-        raise ValueError(
-            "rewards needs one entry a decision or a row a slate, and the others the same or one "
-            f"number, but the shapes are {shapes}."
-        )
-    if len(shapes["rewards"]) == 2 and shapes.get("predictions[1]") == ():
-        raise ValueError(
-            "One number in predictions[1] may be of a whole slate or of each position. Give one "
-            "for each position, shaped as rewards."
-        )
+    _check_shapes(columns)
     frequencies = options.get("frequencies")
     frequencies = 1.0 if frequencies is None else as_numbers("frequencies", frequencies)
     if stays_on_device(columns):
         terms, is_usable = run_on_device(_terms, columns, frequencies, x64=jax.enable_x64.value)
-        columns = columns if is_usable else jax.device_get(columns)
+        if not is_usable:  # only on the host can the checks raise their errors
+            columns = jax.device_get(columns)
     if not stays_on_device(columns):
         terms, _ = _terms(columns, frequencies)
     earned, weights, corrected, widening, *diagnosis = mode.deliver(terms)
@@ -184,29 +195,59 @@ def evaluate(
     return evaluation
 
 
+def _check_shapes(columns: dict[str, AnyArray]) -> None:
+    """Refuse a column of the log that is neither one number nor shaped as the rewards."""
+    shapes = {name: column.shape for name, column in columns.items()}
+    if len(shapes["rewards"]) not in (1, 2) or not set(shapes.values()) <= {(), shapes["rewards"]}:
+        raise ValueError(
+            "rewards needs one entry a decision or a row a slate, and the others the same or one "
+            f"number, but the shapes are {shapes}."
+        )
+    if len(shapes["rewards"]) == 2 and shapes.get("predictions[1]") == ():
+        raise ValueError(
+            "One number in predictions[1] may be of a whole slate or of each position. Give one "
+            "for each position, shaped as rewards."
+        )
+
+
 def _widening(logged: AnyArray, weights: AnyArray) -> AnyArray:
     """Return how much wider than a fixed policy's the intervals of this log must be.
 
-    A policy has learnt if its propensities drift from one stretch of the rows to the next. Weights
-    that a floor holds at their largest can no longer answer to the rewards, and need no allowance.
+    A policy has learnt if its propensities, ``logged``, drift from one stretch of the rows to the
+    next, by a one-way analysis of variance. Its log then gets an allowance for many looks. Weights
+    that a floor holds at their largest can no longer answer to the rewards, and need none. So the
+    allowance is scaled by the other weights' share of the sum of squares.
     """
-    xp, length = namespace(logged, weights), len(logged) // _STRETCHES
+    xp = namespace(logged, weights)
+    length = len(logged) // _STRETCHES
     if length < _STRETCHES:
         return xp.ones((), weights.dtype)
     stretches = logged[: length * _STRETCHES].mean(1).reshape(_STRETCHES, length)
-    between, within = length * stretches.mean(1).var(ddof=1), stretches.var(1).mean()
+    between = length * stretches.mean(1).var(ddof=1)
+    within = stretches.var(1).mean()
     is_free = weights < _NEAR_THE_LARGEST * weights.max()
     free_share = xp.where(is_free, weights**2, 0).sum() / (weights**2).sum()
     return 1 + (_FOR_MANY_LOOKS - 1) * xp.where(between > _SURE_DRIFT * within, free_share, 0)
 
 
 def _terms(columns: dict[str, AnyArray], frequencies: Numbers) -> tuple[tuple, AnyArray]:
-    """Return each decision's terms and the checks, and whether the probabilities are usable."""
+    """Return what the estimators average, and whether the probabilities are usable.
+
+    The first is a tuple. It starts with three arrays that have an entry for each decision: its
+    weighted reward, its mean weight, and its doubly robust term, or None with no predictions. Then
+    come the ``_widening`` and the three results of ``_diagnose``.
+
+    Unusable probabilities raise an error on the host. Under a trace they only clear the flag, and
+    give NaN weights if they are out of range.
+    """
     columns = columns | {
         name: as_probabilities(name, columns[name]) for name in ("propensities", "target")
     }
-    xp, shape = namespace(columns), columns["rewards"].shape
-    if len(shape) == 2:  # a place that neither policy can fill is sure to earn nothing
+    xp = namespace(columns)
+    shape = columns["rewards"].shape
+    if len(shape) == 2:
+        # A position that neither policy can fill is sure to earn nothing. It gets 1 for both
+        # probabilities, and 0 for its reward and predictions.
         is_empty = (columns["propensities"] == 0) & (columns["target"] == 0)
         columns = {
             name: xp.where(is_empty, name in ("propensities", "target"), x)
@@ -214,7 +255,8 @@ def _terms(columns: dict[str, AnyArray], frequencies: Numbers) -> tuple[tuple, A
         }
     check_positive("propensities", columns["propensities"])
     names = "rewards", "propensities", "target", "predictions[0]", "predictions[1]"
-    values, logged, wanted, *guessed = (
+    # Each gets the axes (decision, position).
+    rewards, logged, wanted, *predictions = (
         xp.broadcast_to(as_float(columns[name]), shape).reshape(shape[0], -1)
         for name in names[: len(columns)]
     )
@@ -224,33 +266,51 @@ def _terms(columns: dict[str, AnyArray], frequencies: Numbers) -> tuple[tuple, A
         weights.any(), "The target policy would have made none of the logged decisions."
     )
     # Rows whose missing rewards are omitted must not count in the checks either.
-    rows = ~xp.isnan(values).any(1) * frequencies
-    earned = (weights * values).sum(1)
-    corrected = (guessed[1] + weights * (values - guessed[0])).sum(1) if guessed else None
-    diagnosis = _diagnose(rows[:, None], values, logged, wanted, weights)
+    row_counts = ~xp.isnan(rewards).any(1) * frequencies
+    earned = (weights * rewards).sum(1)
+    corrected = None
+    if predictions:  # the doubly robust estimator (Dudík, Langford and Li, 2011)
+        of_logged_arm, of_target = predictions
+        corrected = (of_target + weights * (rewards - of_logged_arm)).sum(1)
+    diagnosis = _diagnose(row_counts[:, None], rewards, logged, wanted, weights)
     widening = _widening(logged, weights)
     return (earned, weights.mean(1), corrected, widening, *diagnosis), valid.all() & overlaps
 
 
 @np.errstate(divide="ignore", invalid="ignore")
 def _diagnose(
-    rows: AnyArray, rewards: AnyArray, logged: AnyArray, wanted: AnyArray, weights: AnyArray
+    row_counts: AnyArray, rewards: AnyArray, logged: AnyArray, wanted: AnyArray, weights: AnyArray
 ) -> tuple[AnyArray, AnyArray, _Checks]:
-    """The effective sample size, the mean weight, and the other checks."""
-    xp, count = namespace(rows, rewards, weights), rows.sum() * rewards.shape[1]
+    """Return the effective sample size, the mean weight, and the other checks of a log.
+
+    ``row_counts`` is a column that says how often each decision counts. The others have axes
+    (decision, position): ``logged`` holds the propensities, and ``wanted`` the target's
+    probabilities.
+    """
+    xp = namespace(row_counts, rewards, weights)
+    count = row_counts.sum() * rewards.shape[1]
 
     def average(terms: AnyArray) -> AnyArray:
-        return xp.where(rows > 0, rows * terms, 0).sum() / count
+        return xp.where(row_counts > 0, row_counts * terms, 0).sum() / count
 
-    def effective(terms: AnyArray) -> AnyArray:
+    def effective_size(terms: AnyArray) -> AnyArray:
+        """Return Kish's effective sample size, (Σ terms)² / Σ terms²."""
         return xp.nan_to_num(count * average(terms) ** 2 / average(terms**2))
 
-    mean = average(weights)
-    fit = abs(mean - 1) < 0.02 + 3 * xp.sqrt(abs(average(weights**2) - mean**2) / count)
+    mean_weight = average(weights)
+    standard_error = xp.sqrt(abs(average(weights**2) - mean_weight**2) / count)
+    weights_fit = abs(mean_weight - 1) < _MEAN_WEIGHT_SLACK + _MEAN_WEIGHT_ERRORS * standard_error
+
     # A log shows its rare huge weights only by luck. But whatever the target gives to the arms that
     # were not chosen had to come from what the log gave them, which bounds the mean squared weight.
-    others = xp.where(wanted < 1, (1 - wanted) ** 2 / xp.maximum(1 - logged, 1 / count), 0)
-    counts = (rows > 0) & (weights > 0)
-    least, most = xp.where(counts, rewards, np.inf).min(), xp.where(counts, rewards, -np.inf).max()
-    seen = xp.minimum(effective(weights * (rewards - least)), effective(weights * (most - rewards)))
-    return effective(weights), mean, _Checks(count / average(wanted * weights + others), seen, fit)
+    of_other_arms = xp.where(wanted < 1, (1 - wanted) ** 2 / xp.maximum(1 - logged, 1 / count), 0)
+    expected_size = count / average(wanted * weights + of_other_arms)
+
+    # The usual reward may be the least or the most, as when clicks or misses are rare.
+    is_counted = (row_counts > 0) & (weights > 0)
+    least = xp.where(is_counted, rewards, np.inf).min()
+    most = xp.where(is_counted, rewards, -np.inf).max()
+    rewards_seen = xp.minimum(
+        effective_size(weights * (rewards - least)), effective_size(weights * (most - rewards))
+    )
+    return effective_size(weights), mean_weight, _Checks(expected_size, rewards_seen, weights_fit)

@@ -1,4 +1,12 @@
-"""The simulator's kernel. Every array ends in an axis of replications, which a CPU vectorises."""
+"""The simulator's kernel, which plays batches of decisions in many replications at once.
+
+A *step* is one decision. In each *batch* of steps the policy chooses arms from its posterior, the
+environment pays, and the policy learns from the rewards that are due. Every array ends in an axis
+of replications, which a CPU vectorises.
+
+A *stream* is the words of a random key, a *world* is what changes over time in one replication's
+environment, and a *tile* is as many replications or steps as are computed together.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,12 +40,12 @@ from jaxboot.random import substream
 class Experiment(Tree):
     """What all replications share."""
 
-    argument: Argument
+    argument: Argument  # the policy, as a kernel takes it
     environment: Environment
     stream: AnyArray
     horizon: Numbers
     batch_size: int
-    lag: int  # in batches
+    lag: int  # how many batches late the rewards arrive
     mesh: Mesh | None = static()
 
     @property
@@ -47,46 +55,59 @@ class Experiment(Tree):
 
 
 class Replications(NamedTuple):
-    number: Array
+    """Where some replications stand. Each array has them along its last axis."""
+
+    number: Array  # among all the replications of the experiment
     stream: AnyArray  # the environment's
     state: State
     world: PyTree
-    pending: Feedback  # of the last batches, in a ring
-    totals: tuple[Array, Array]  # regret and reward, and their rounding errors
-    pulls: Array
-    num_clipped: AnyArray
+    pending: Feedback  # of the last ``lag`` batches, in a ring, and not yet learnt from
+    totals: tuple[Array, Array]  # the sums of regret and reward, and then their rounding errors
+    pulls: Array  # of each arm
+    num_clipped: AnyArray  # rewards that lay outside the policy's bounds
 
 
 def _for_each(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Map a function of one replication over the last axis of its arguments and results."""
     return jax.vmap(function, in_axes=-1, out_axes=-1)
 
 
 @kernel("count")
 def start(experiment: Experiment, count: int, first: Count = 0) -> Replications:
-    policy, environment = experiment.policy, experiment.environment
+    """Return ``count`` replications that have not yet played, numbered from ``first``.
+
+    An environment whose arms or contexts do not suit the policy is refused.
+    """
+    policy = experiment.policy
+    environment = experiment.environment
 
     def one(number: Array) -> Replications:
-        own, state = substream(experiment.stream, number), policy.init()
-        world = environment.start(own)
-        means, _, contexts = environment.round(
-            world, own, lax.iota(jnp.uint32, experiment.batch_size)
-        )
+        stream = substream(experiment.stream, number)
+        state = policy.init()
+        world = environment.start(stream)
+        steps = lax.iota(jnp.uint32, experiment.batch_size)
+        means, _, contexts = environment.round(world, stream, steps)
         if means.shape[-1] != policy.num_arms:
             raise ValueError(
                 f"The policy has {policy.num_arms} arms, but the environment has {means.shape[-1]}."
             )
-        ring, features = jnp.zeros((experiment.lag, experiment.batch_size), jnp.float32), None
+        ring = jnp.zeros((experiment.lag, experiment.batch_size), jnp.float32)
+        features = None
         if policy.context_size is not None:
             features = jnp.zeros((*ring.shape, policy.context_size), jnp.float32)
             _check_contexts(policy, contexts)
         pending = Feedback(ring.astype(jnp.int32), ring, features, ring.astype(bool))
-        zeros, pulls = jnp.zeros(2, jnp.float32), jnp.zeros(policy.num_arms, jnp.int32)
-        return Replications(number, own, state, world, pending, (zeros, zeros), pulls, jnp.int32(0))
+        zeros = jnp.zeros(2, jnp.float32)
+        pulls = jnp.zeros(policy.num_arms, jnp.int32)
+        return Replications(
+            number, stream, state, world, pending, (zeros, zeros), pulls, jnp.int32(0)
+        )
 
     return _for_each(one)(jnp.uint32(first) + lax.iota(jnp.uint32, count))
 
 
 def _check_contexts(policy: Policy, contexts: OptionalArray) -> None:
+    """Refuse a batch of the environment's contexts if the policy cannot take their shape."""
     shape = policy.num_arms, policy.context_size
     if not isinstance(policy, Hybrid):
         read_contexts(contexts, policy.context_size)
@@ -97,9 +118,14 @@ def _check_contexts(policy: Policy, contexts: OptionalArray) -> None:
 def _advance(
     experiment: Experiment, runs: Replications, first: Count, last: Count, stride: int | None = None
 ) -> Replications:
-    """Batches ``first`` to ``last`` of every replication. ``stride`` is their number, if known."""
+    """Play the batches from ``first`` up to ``last``, but not that one, in every replication.
+
+    With a ``stride``, that many batches are played and ``last`` is ignored, so the loop has a
+    static length.
+    """
 
     def span(inputs: tuple[PyTree, ...], offset: Count, length: int) -> Replications:
+        """Advance the ``length`` replications from ``offset``, which are one device's share."""
         experiment, runs, first, last = inputs
 
         def on(hardware: Hardware) -> Replications:
@@ -119,6 +145,7 @@ def _advance(
     return spread(span, (experiment, runs, first, last), len(runs.number), experiment.mesh, axis=-1)
 
 
+# A user's environment may hold a form of sum that XLA can miscompile, which ``OWN_SUMS`` avoids.
 _ADVANCE = {
     is_custom: Kernel(_advance, ("stride",), OWN_SUMS if is_custom else None)
     for is_custom in (False, True)
@@ -138,16 +165,23 @@ def _choose(
     size: int,
     hardware: Hardware,
 ) -> Array:
-    """A batch of arms for each replication."""
-    policy, count = argument.policy, len(runs.number)
+    """Choose ``size`` arms in each replication, with axes (step, replication).
+
+    Each comes from a posterior draw of its own. ``contexts`` has axes (step, feature, replication).
+    """
+    policy = argument.policy
+    count = len(runs.number)
 
     def arms_of(fitted: Fit, decisions: Array, contexts: Array | None) -> Array:
         return Server.of(argument, stream, fitted).fresh_places(decisions, contexts)[0]
 
     fit = partial(traced_fit, argument)
-    fitted = (fit if contexts is None else jax.vmap(fit, -1))(jnp.asarray(runs.state._totals))
+    totals = jnp.asarray(runs.state._totals)
+    # With no contexts, a fit takes a last axis of bandits as it is.
+    fitted = fit(totals) if contexts is None else jax.vmap(fit, -1)(totals)
 
     def tile(steps: Array) -> Array:
+        # The replications share a stream, so each numbers its decisions apart from the others'.
         decisions = steps[:, None] + size * runs.number[None]
         if contexts is not None:
             return jax.vmap(arms_of, (0, -1, -1), -1)(fitted, decisions, contexts[steps])
@@ -160,7 +194,11 @@ def _choose(
 def _choose_by_features(
     argument: Argument, stream: AnyArray, runs: Replications, features: Array, hardware: Hardware
 ) -> tuple[Array, Array]:
-    """Return a batch of arms for each replication, and the features of those."""
+    """Choose a batch of arms in each replication of ``Hybrid``, for which every arm has features.
+
+    ``features`` has axes (step, arm, feature, replication). It returns the arms, with axes (step,
+    replication), and the chosen arms' features, with axes (step, feature, replication).
+    """
     size, num_arms = features.shape[:2]
     request = Request(None, None, lax.iota(jnp.int32, num_arms), None)  # type: ignore[arg-type]
 
@@ -175,14 +213,18 @@ def _choose_by_features(
 
 @in_float64
 def _bounds(argument: Argument) -> list[Array]:
+    """Return the least and the most reward that the policy accepts, in float32."""
     return [jnp.asarray(end, jnp.float32) for end in argument.in_float64().reward_bounds()]
 
 
 def _play(
     experiment: Experiment, hardware: Hardware, batch: Array, runs: Replications
 ) -> Replications:
-    policy, environment = experiment.policy, experiment.environment
-    size, contextual = experiment.batch_size, policy.context_size is not None
+    """Play batch number ``batch`` in every replication: choose, be paid, learn, and keep count."""
+    policy = experiment.policy
+    environment = experiment.environment
+    size = experiment.batch_size
+    contextual = policy.context_size is not None
     steps = batch.astype(jnp.uint32) * size + lax.iota(jnp.uint32, size)
 
     @_for_each
@@ -191,6 +233,7 @@ def _play(
 
     @_for_each
     def pull(world: PyTree, own: Array, arms: Array) -> tuple[Array, Array]:
+        """Return each step's reward and its regret: the best arm's mean less the chosen arm's."""
         means, pay, _ = environment.round(world, own, steps)
         chosen = means[arms] if means.ndim == 1 else means[jnp.arange(size), arms]
         return pay(arms), means.max(-1) - chosen
@@ -200,7 +243,8 @@ def _play(
         return environment.evolve(world, substream(own, batch), size)
 
     contexts = observe(runs.world, runs.stream) if contextual else None
-    argument, stream = experiment.argument, substream(experiment.stream, batch, 1)
+    argument = experiment.argument
+    stream = substream(experiment.stream, batch, 1)  # the policy's, apart from the environment's
     if isinstance(policy, Hybrid):
         arms, contexts = _choose_by_features(
             argument, stream, runs, cast(Array, contexts), hardware
@@ -208,21 +252,19 @@ def _play(
     else:
         arms = _choose(argument, stream, runs, contexts, size, hardware)
     rewards, regrets = stored(lambda: pull(runs.world, runs.stream, arms))
+    # The last batch may run past the horizon, and those steps count for nothing.
     real = jnp.broadcast_to(steps[:, None] < experiment.horizon, arms.shape)
-    seen = jnp.where(
-        jnp.isfinite(rewards), jnp.clip(rewards, *_bounds(experiment.argument)), rewards
-    )
+    # An infinite reward is not clipped, so that the policy still rejects it.
+    seen = jnp.where(jnp.isfinite(rewards), jnp.clip(rewards, *_bounds(argument)), rewards)
 
-    feedback, pending = Feedback(arms, seen, contexts, real), runs.pending
-    if experiment.lag:
-        slot, newest = batch % experiment.lag, feedback
-        feedback = jax.tree.map(lambda ring: ring[slot], pending)
-        pending = jax.tree.map(lambda ring, new: ring.at[slot].set(new), pending, newest)
-    learn = partial(add_feedback, experiment.argument)
-    state = (_for_each(learn) if contextual else learn)(runs.state, feedback)
+    due, pending = _delayed(
+        Feedback(arms, seen, contexts, real), runs.pending, batch, experiment.lag
+    )
+    learn = partial(add_feedback, argument)
+    state = _for_each(learn)(runs.state, due) if contextual else learn(runs.state, due)
 
     world, replaced = evolve(runs.world, runs.stream)
-    if replaced is not None:
+    if replaced is not None:  # forget what a replaced arm has earned, and what it is still owed
         state = state._replace(_totals=jnp.where(replaced[None, :, None], 0, state._totals))
         outdated = _for_each(jnp.take)(replaced, pending.arms)
         pending = pending._replace(where=pending.where & ~outdated)
@@ -237,3 +279,14 @@ def _play(
         pulls=runs.pulls + pulled.sum(1, dtype=jnp.int32),
         num_clipped=runs.num_clipped + (real & (seen != rewards)).sum(0, dtype=jnp.int32),
     )
+
+
+def _delayed(
+    newest: Feedback, pending: Feedback, batch: Array, lag: int
+) -> tuple[Feedback, Feedback]:
+    """Return the feedback from ``lag`` batches ago, and the ring with ``newest`` in its slot."""
+    if not lag:
+        return newest, pending
+    slot = batch % lag
+    due = jax.tree.map(lambda ring: ring[slot], pending)
+    return due, jax.tree.map(lambda ring, new: ring.at[slot].set(new), pending, newest)

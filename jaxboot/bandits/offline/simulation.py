@@ -1,4 +1,10 @@
-"""Many replications of a policy in an environment."""
+"""Many independent replications of a policy in an environment.
+
+A *step* is one decision, and a *batch* is the steps between two updates of the policy.
+``replications.py`` has the kernel that plays batches. This module checks the options and runs that
+kernel from one *stop* to the next. A stop is a number of batches after which the running totals are
+recorded, or the simulation ends.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -28,7 +34,11 @@ from jaxboot.bandits.policies.policy import Policy
 from jaxboot.bandits.policies.state import State
 from jaxboot.random import Key, as_key, stream_of
 
-_MIN_DRAWS_PER_STEP = 2**10  # fewer cost about as much
+# Replications are not split among threads into groups that make fewer draws a batch than this,
+# since fewer cost about as much.
+_MIN_DRAWS_PER_STEP = 2**10
+_LONGEST_STRIDE = 100  # in batches
+_MOST_CLIPPED = 1e-3  # a larger share of clipped rewards gets a warning
 
 
 class Simulation(NamedTuple):
@@ -85,31 +95,14 @@ def simulate(
     horizon = whole_number("horizon", horizon)
     count = whole_number("num_replications", num_replications)
     batch_size = min(whole_number("batch_size", batch_size), horizon)
-    num_rounds = ceil_div(horizon, batch_size)
-    lag = min(ceil_div(whole_number("delay", delay, least=0), batch_size), num_rounds)
-    recorded = np.unique(-(-_read_record(record, horizon) // batch_size))
-    check_size(
-        "The records", count * len(recorded) * (policy.num_arms + 2), 2**30, "Record fewer steps."
-    )
-    whole_number("num_replications times batch_size", count * batch_size)
-    rows_held = (lag + 1) * batch_size * (3 + (policy.context_size or 0))
-    rows_held += batch_size * policy.num_arms * policy.num_sums * isinstance(policy, Hybrid)
-    size = count * (policy.num_arms * policy.num_sums + rows_held)
-    check_size("The replications", size, 2**30, "Lower num_replications, batch_size or delay.")
+    num_batches = ceil_div(horizon, batch_size)
+    lag = min(ceil_div(whole_number("delay", delay, least=0), batch_size), num_batches)
+    recorded = np.unique(-(-_read_record(record, horizon) // batch_size))  # in batches, rounded up
+    _check_memory(policy, count, len(recorded), batch_size, lag)
     stream = stream_of(key)
     mode = Mode.of(stream, environment, mesh=mesh)
     if not isinstance(environment, Environment):
-        if not callable(environment):
-            raise TypeError(
-                f"environment must be an environment or a function, not {environment!r}."
-            )
-        function = Function.of(environment)
-        # It is called twice a step, inside the kernel, so it never runs on the host.
-        adapted = adapt("the environment", function, as_key(0), np.int32(0), may_use_host=False)
-        mode = mode.traced() if adapted.closes_over_tracers else mode
-        if mode.eager:
-            adapted.verified(function, partial(_example_steps, horizon))
-        environment = Custom(function, adapted.fingerprint)
+        environment, mode = _from_function(environment, horizon, mode)
 
     experiment = Experiment(
         policy._for_learning,
@@ -120,9 +113,10 @@ def simulate(
         lag,
         mode.mesh,
     )
-    stops = np.union1d(recorded, num_rounds)
+    stops = np.union1d(recorded, num_batches)
     run = partial(_run_eagerly, mode) if mode.eager else _run_traced
     runs, totals, pulls = run(experiment, count, stops)
+    # The kernel keeps the replications along the last axis, and the user gets them first.
     totals, pulls, state = jax.tree.map(
         lambda array: namespace(array).moveaxis(array, -1, 0),
         (totals[: len(recorded)], pulls[: len(recorded)], runs.state),
@@ -132,12 +126,45 @@ def simulate(
     return Simulation(steps, totals[..., 0], totals[..., 1], pulls, runs.num_clipped, state)
 
 
+def _check_memory(policy: Policy, count: int, num_records: int, batch_size: int, lag: int) -> None:
+    """Refuse a simulation whose records, or whose ``count`` replications, would be too large."""
+    values_a_record = policy.num_arms + 2  # each arm's pulls, the regret and the reward
+    check_size("The records", count * num_records * values_a_record, 2**30, "Record fewer steps.")
+    whole_number("num_replications times batch_size", count * batch_size)
+    values_a_state = policy.num_arms * policy.num_sums
+    values_a_step = 3 + (policy.context_size or 0)  # its arm, reward and flag, and its context
+    values_held = (lag + 1) * batch_size * values_a_step
+    if isinstance(policy, Hybrid):  # each step has features for every arm
+        values_held += batch_size * values_a_state
+    size = count * (values_a_state + values_held)
+    check_size("The replications", size, 2**30, "Lower num_replications, batch_size or delay.")
+
+
+def _from_function(environment: UserFunction, horizon: int, mode: Mode) -> tuple[Environment, Mode]:
+    """Wrap a user's function as an environment, and return it with the mode in which to run.
+
+    The mode becomes a traced one if the function closes over traced values.
+    """
+    if not callable(environment):
+        raise TypeError(f"environment must be an environment or a function, not {environment!r}.")
+    function = Function.of(environment)
+    # It is called twice a step, inside the kernel, so it never runs on the host.
+    adapted = adapt("the environment", function, as_key(0), np.int32(0), may_use_host=False)
+    if adapted.closes_over_tracers:
+        mode = mode.traced()
+    if mode.eager:
+        adapted.verified(function, partial(_example_steps, horizon))
+    return Custom(function, adapted.fingerprint), mode
+
+
 def _example_steps(horizon: int) -> list[tuple[Array, Array]]:
+    """Return some keys and steps, on which a user's function is checked against its trace."""
     steps = np.random.default_rng(0).integers(horizon, size=32)
     return [(as_key(i), jnp.int32(step)) for i, step in enumerate(steps)]
 
 
 def _read_record(record: Data, horizon: int) -> np.ndarray:
+    """Return the steps to record, from a list of them or from how many to space evenly."""
     if np.ndim(record) == 0:
         count = min(whole_number("record", record), horizon)
         check_size("The steps to record", count, 2**24, "Record fewer steps.")
@@ -151,17 +178,20 @@ def _read_record(record: Data, horizon: int) -> np.ndarray:
 def _run_traced(
     experiment: Experiment, count: int, stops: np.ndarray
 ) -> tuple[Replications, AnyArray, AnyArray]:
-    """The replications at the end, and their totals and pulls at each stop."""
+    """Run ``count`` replications in one ``scan``.
+
+    It returns the replications at the end; their regret and reward, with axes (stop, 2,
+    replication); and their pulls, with axes (stop, arm, replication).
+    """
 
     def on(hardware: Hardware) -> tuple[Replications, AnyArray, AnyArray]:
         stride = _stride(stops, hardware)
         ends = stops if stride is None else np.arange(stride, stops[-1] + 1, stride)
 
         def segment(carry: tuple[Replications, PyTree], span: Array) -> tuple[PyTree, None]:
-            runs, records = (
-                advance_of(experiment)(experiment, carry[0], span[0], span[1], stride),
-                carry[1],
-            )
+            """Play from batch ``span[0]`` up to ``span[1]``, and write record ``span[2]``."""
+            runs, records = carry
+            runs = advance_of(experiment)(experiment, runs, span[0], span[1], stride)
 
             # Each segment overwrites the record of the next stop, so the last one's stays.
             def write(rows: Array, row: Array) -> Array:
@@ -174,22 +204,33 @@ def _run_traced(
             jnp.zeros((len(stops), *x.shape), x.dtype) for x in (runs.totals[0], runs.pulls)
         )
         spans = np.column_stack([np.append(0, ends[:-1]), ends, stops.searchsorted(ends)])
-        runs, records = scan(segment, (runs, records), spans.astype(np.int32))[0]
-        return runs, records[0], records[1]
+        (runs, (totals, pulls)), _ = scan(segment, (runs, records), spans.astype(np.int32))
+        return runs, totals, pulls
 
     return by_platform(on)
 
 
 def _stride(stops: np.ndarray, hardware: Hardware) -> int | None:
-    """A number of batches that divides every stop, where a loop of unknown length would wait."""
+    """Return a fixed number of batches for each call of the kernel, or None if any will do.
+
+    A GPU waits for the host at each turn of a loop of unknown length. So there the kernel plays a
+    fixed number, which divides every stop.
+    """
+    if not hardware.waits_at_branches:
+        return None
     common = np.gcd.reduce(stops)
-    return max(n for n in range(1, 101) if common % n == 0) if hardware.waits_at_branches else None
+    return max(stride for stride in range(1, _LONGEST_STRIDE + 1) if common % stride == 0)
 
 
 def _run_eagerly(
     mode: Mode, experiment: Experiment, count: int, stops: np.ndarray
 ) -> tuple[Replications, AnyArray, AnyArray]:
-    """The same in NumPy, from calls that are short enough for progress and Ctrl-C."""
+    """Return what ``_run_traced`` does, as NumPy's arrays.
+
+    The replications are split into groups that run side by side, in calls that are short enough for
+    progress and Ctrl-C. The last group may be filled out with extra replications, which are
+    dropped.
+    """
     policy = experiment.policy
     draws = count * policy.num_arms * experiment.batch_size * policy.draw_cost()
     runner = Runner(mode, "simulating")
@@ -197,14 +238,14 @@ def _run_eagerly(
     groups = [start(experiment, size, i) for i in range(0, count, size)]
     experiment, groups = runner.place((experiment, groups))
     stride = _stride(stops, mode.hardware)
-    call = partial(
-        runner.share(advance_of(experiment).lower(experiment, groups[0], 0, 0, stride)), experiment
-    )
+    lowered = advance_of(experiment).lower(experiment, groups[0], 0, 0, stride)
+    call = partial(runner.share(lowered), experiment)
 
     def joined(trees: PyTree) -> PyTree:
         return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1)[..., :count], *trees)
 
     def checked(group: Replications, first: int, last: int) -> Replications:
+        """Advance a group, and refuse invalid feedback. The ends count strides, or else batches."""
         if stride is None:
             group = call(group, first, last)
         else:
@@ -218,7 +259,8 @@ def _run_eagerly(
     for groups in runner.run(checked, groups, (stops // (stride or 1)).tolist()):  # noqa: B020
         records.append(joined((group.totals[0], group.pulls) for group in groups))
     runs = joined(groups)
-    if (share := runs.num_clipped.mean() / int(experiment.horizon)) > 1e-3:
+    share = runs.num_clipped.mean() / int(experiment.horizon)
+    if share > _MOST_CLIPPED:
         warn(
             f"{share:.1%} of the rewards lay outside the policy's bounds, and it saw them clipped."
         )

@@ -12,6 +12,8 @@ from jaxboot.bandits.policies.names import Names
 
 
 class _Pair(NamedTuple):
+    """The fields of a ``Decision``. Only a subclass of a named tuple can also carry the names."""
+
     arm: Array
     propensity: Array | None
 
@@ -27,11 +29,13 @@ class Decision(_Pair):
 
     @classmethod
     def among(cls, names: Names | None, pair: Iterable[Any]) -> "Decision":
+        """Make a decision from ``(arm, propensity)``, among arms that have these names."""
         decision = cls(*pair)
         decision._names = names
         return decision
 
     def _replace(self, **changes: Any) -> "Decision":  # type: ignore[misc]
+        """Replace fields as a named tuple does, but keep the names of the arms."""
         return self.among(self._names, super()._replace(**changes))
 
     __replace__ = _replace  # type: ignore[assignment]

@@ -1,4 +1,21 @@
-"""From posterior draws to decisions and their propensities."""
+"""From posterior draws to decisions and their propensities.
+
+Thompson sampling chooses the arms with the largest values in a posterior draw, and a small share of
+decisions explore evenly instead. A *propensity* is the probability with which an arm is chosen.
+There are three ways to decide:
+
+- From *fresh* draws, one for each decision. This serves when no propensity is wanted, or with
+  contexts, where the policy can integrate it.
+- By a *lottery*, when all decisions have the same offer. The batch shares some draws and each
+  decision takes one at random, so an arm's chance is exactly the share that it wins.
+- *Row by row*, when the offers differ. The draws are shared too, but each decision ranks them among
+  its own arms.
+
+A *place* is an index into the arms on offer. A *slate* is the ``length`` arms that a decision
+chooses, and a *position* is an index into it. A *cell* is the posterior's row for one arm of one
+group, and a *tile* is the decisions that are computed together. The code runs in JAX, or in NumPy
+when that is the ``current_hardware()``.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,39 +47,51 @@ from jaxboot.bandits.serving.requests import Request, padded_size
 from jaxboot.random import stream_of
 
 Chosen = tuple[Array, Array | None]  # arms and their propensities, as (decision, position)
+# Past this many arms times decisions, a batch shares its draws even if it needs no propensities.
 _MOST_FRESH_VALUES = 2**24
+# The most values in a table of every cell's shared draws, from which candidates look theirs up.
 _LARGEST_TABLE = 2**27
 
 
 class Offer(NamedTuple):
-    """What some decisions may choose from. Arrays have a column for each, or one for all."""
+    """What some decisions may choose from.
+
+    ``arms``, ``cells`` and ``allowed`` have a row for each place, and a column for each decision or
+    one for all.
+    """
 
     server: Server  # with the thresholds of their groups
     arms: Array | None  # None for all of them, in order
-    cells: Array | None
-    allowed: Array | None
-    contexts: Array | None  # a row for each
+    cells: Array | None  # the same as ``arms``, unless there are groups
+    allowed: Array | None  # None if every place is
+    contexts: Array | None  # a row for each decision
 
     @classmethod
     def of(cls, server: Server, request: Request, decisions: Array) -> "Offer":
+        """Gather the offer of the decisions with these row numbers in the request."""
         xp = current_hardware().xp
+        num_arms = server.policy.num_arms
 
         def columns(table: Any) -> PyTree:
+            """Turn a part of the request into a column for each decision, or one for all."""
             if table is None:
                 return None
-            return (
-                table[:, None] if table.ndim == 1 else xp.take(table, decisions, 0, mode="clip").T
-            )
+            if table.ndim == 1:
+                return table[:, None]
+            return xp.take(table, decisions, 0, mode="clip").T
 
-        policy, (contexts, allowed, arms) = server.policy, map(columns, request[:3])
-        cells, valid = arms, []
+        contexts = columns(request.contexts)
+        allowed = columns(request.mask)
+        arms = columns(request.candidates)
+        cells = arms
+        valid = []  # a candidate or a group of -1 is not
         if arms is not None:
             valid.append(arms >= 0)
             allowed = None if allowed is None else take_along(allowed, arms, 0)
         if request.groups is not None:
             groups = columns(request.groups[..., None])
-            own = xp.arange(policy.num_arms, dtype=np.int32)[:, None] if arms is None else arms
-            cells = groups * policy.num_arms + own
+            offered = xp.arange(num_arms, dtype=np.int32)[:, None] if arms is None else arms
+            cells = groups * num_arms + offered
             server = server._replace(threshold=server.threshold[groups[0]])
             valid.append(xp.broadcast_to(groups >= 0, cells.shape))
         for flags in valid:
@@ -76,10 +105,16 @@ class Offer(NamedTuple):
         return self.server.policy.num_arms if self.arms is None else len(self.arms)
 
     def allowed_in(self, count: int) -> Array:
+        """Return which places are allowed in each of ``count`` decisions, as (place, decision)."""
         xp = current_hardware().xp
         return xp.broadcast_to(True if self.allowed is None else self.allowed, (self.size, count))
 
     def chosen(self, places: Array, propensities: Array | None) -> Chosen:
+        """Turn places and their propensities, as (position, decision), into what is returned.
+
+        That has arms for places, and the axes swapped. An empty position gets arm -1 and propensity
+        0. So does a decision whose context is NaN or huge, which a trace cannot refuse.
+        """
         xp = current_hardware().xp
         arms = places if self.arms is None else take_along(self.arms, places, 0)
         real = places >= 0
@@ -89,7 +124,11 @@ class Offer(NamedTuple):
         return xp.where(real, arms, -1).T, logged
 
     def integrated(self, places: Array) -> Array:
-        """With contexts: the chance of winning of each of a column of places for each decision."""
+        """Return the chance that each of these places wins a draw, given its decision's context.
+
+        The policy integrates it from the posterior. ``places`` and the result have a column for
+        each decision.
+        """
 
         def one(context: Any, cells: Array | None, allowed: Array, places: Array) -> Array:
             own = self.server.narrowed(None if cells is None else cells[:, None])
@@ -109,52 +148,65 @@ def _from_fresh_draws(
     hardware: Hardware,
     first: Count,
 ) -> Chosen:
+    """Decide from a posterior draw for each decision. Propensities need contexts and one arm."""
+
     def tile(decisions: Array) -> Chosen:
-        own, _, cells, allowed, contexts = offer = Offer.of(server, request, decisions)
-        places = own.fresh_places(decisions + first, contexts, cells, allowed, length)
+        offer = Offer.of(server, request, decisions)
+        places = offer.server.fresh_places(
+            decisions + first, offer.contexts, offer.cells, offer.allowed, length
+        )
         if not propensities:
             return offer.chosen(places, None)
-        num_allowed = offer.allowed_in(1 if allowed is None else allowed.shape[1]).sum(0)
-        return offer.chosen(places, own.mix(offer.integrated(places), places >= 0, num_allowed))
+        num_columns = 1 if offer.allowed is None else offer.allowed.shape[1]
+        num_allowed = offer.allowed_in(num_columns).sum(0)
+        logged = offer.server.mix(offer.integrated(places), places >= 0, num_allowed)
+        return offer.chosen(places, logged)
 
-    return map_tiles(
-        tile, count, server.draws_a_tile(hardware, request.width(server.policy.num_arms))
-    )
+    width = request.width(server.policy.num_arms)
+    return map_tiles(tile, count, server.draws_a_tile(hardware, width))
 
 
 def _lottery(
     server: Server, request: Request, length: int, hardware: Hardware
 ) -> tuple[Offer, Lottery, Array]:
-    """For decisions that all have one offer, with its propensities as (position, place)."""
+    """Make the shared draws of a batch whose decisions all have the same offer.
+
+    It returns that offer, its lottery, and the propensities with axes (position, place). Among many
+    arms, the unlikely ones are not drawn one by one, but as a *crowd*.
+    """
     xp = current_hardware().xp
     offer = Offer.of(server, request, xp.zeros(1, np.uint32))
     allowed = offer.allowed_in(1)
     has_a_crowd = offer.size > (FEW_ARMS if offer.arms is None else FEW_CANDIDATES)
     lottery = hold_lottery(server, offer.cells, allowed, length, has_a_crowd, hardware)
     is_filled = xp.arange(length)[:, None] < allowed.sum()
-    return (
-        offer,
-        lottery,
-        offer.server.mix(lottery.chances(offer.size), allowed.T & is_filled, allowed.sum()),
+    propensities = offer.server.mix(
+        lottery.chances(offer.size), allowed.T & is_filled, allowed.sum()
     )
+    return offer, lottery, propensities
 
 
 def _from_a_lottery(
     server: Server, request: Request, count: int, length: int, hardware: Hardware, first: Count
 ) -> Chosen:
+    """Decide for a batch with one offer. Each decision takes a shared draw's slate, or explores."""
     xp = current_hardware().xp
     offer, lottery, propensities = _lottery(server, request, length, hardware)
     allowed = offer.allowed_in(1)[:, 0]
-    num_allowed, in_order = allowed.sum(dtype=np.int32), xp.arange(len(allowed), dtype=np.int32)
-    if offer.allowed is not None:  # XLA would take minutes to fold this for a million constants
-        in_order = (
-            np.flatnonzero(allowed) if xp is np else xp.nonzero(allowed, size=len(allowed))[0]
-        )
+    num_allowed = allowed.sum(dtype=np.int32)
+    if offer.allowed is None:  # XLA would take minutes to fold ``nonzero`` of a million constants
+        allowed_places = xp.arange(len(allowed), dtype=np.int32)
+    elif xp is np:
+        allowed_places = np.flatnonzero(allowed)
+    else:
+        allowed_places = xp.nonzero(allowed, size=len(allowed))[0]
 
     def tile(decisions: Array) -> Chosen:
         explores, pick = stored(lambda: offer.server.picks(decisions, num_allowed))
         ranks = evenly_apart(pick, num_allowed, length)
-        explored = xp.where(ranks < 0, -1, xp.take(in_order, ranks, mode="clip").astype(np.int32))
+        explored = xp.where(
+            ranks < 0, -1, xp.take(allowed_places, ranks, mode="clip").astype(np.int32)
+        )
         places = xp.where(explores[None], explored, lottery.slates(server.stream, decisions, pick))
         return offer.chosen(places, take_along(propensities, places, 1))
 
@@ -169,61 +221,72 @@ def _row_by_row(
     hardware: Hardware,
     finish: Callable[[Offer, Array, Array], PyTree],
 ) -> PyTree:
-    """``finish(offer, decisions, winners)``, with winners as (position, decision, draw)."""
+    """Rank the shared draws among each decision's own arms, and hand the winners to ``finish``.
+
+    ``finish(offer, decisions, winners)`` is ``decide`` or ``tabulate``. It is called for each tile,
+    with winning places that have axes (position, decision, draw), and its results are joined.
+    """
     xp = current_hardware().xp
-    policy, size = server.policy, request.width(server.policy.num_arms)
-    num_draws, num_cells = policy.num_draws, policy._num_cells
-    draws, table = xp.arange(num_draws, dtype=np.uint32), None
-    takes_all = request.candidates is None and request.groups is None
-    pays = num_cells <= min(count * size, _LARGEST_TABLE // num_draws)
-    if request.contexts is None and (takes_all or pays):
-        table = server.values(
-            num_draws,
-            None if takes_all else xp.arange(num_cells, dtype=np.int32)[:, None],
-            None,
-            hardware,
-        )
+    size = request.width(server.policy.num_arms)
+    num_draws = server.policy.num_draws
+    num_cells = server.policy._num_cells
+    draws = xp.arange(num_draws, dtype=np.uint32)
+
+    # With no contexts a cell has the same draws in every decision, so one table can serve them all.
+    takes_all_cells = request.candidates is None and request.groups is None
+    table_pays = num_cells <= min(count * size, _LARGEST_TABLE // num_draws)
+    table = None
+    if request.contexts is None and (takes_all_cells or table_pays):
+        all_cells = None if takes_all_cells else xp.arange(num_cells, dtype=np.int32)[:, None]
+        table = server.values(num_draws, all_cells, None, hardware)
+
+    def values_in_context(cells: Array, context: Array) -> Array:
+        shape = num_draws, len(context)
+        return server.draw(draws, cells[:, None], xp.broadcast_to(context, shape))
 
     def winners_of(decisions: Array) -> Array:
-        offer, shape = Offer.of(server, request, decisions), (size, len(decisions))
-        every = xp.arange(size, dtype=np.int32)[:, None]
-        cells = xp.broadcast_to(every if offer.cells is None else offer.cells, shape)
-
-        def of_row(cells: Array, context: Array) -> Array:
-            return server.draw(
-                draws, cells[:, None], xp.broadcast_to(context, (num_draws, len(context)))
-            )
-
+        offer = Offer.of(server, request, decisions)
+        shape = size, len(decisions)
+        every_place = xp.arange(size, dtype=np.int32)[:, None]
+        cells = xp.broadcast_to(every_place if offer.cells is None else offer.cells, shape)
         if offer.contexts is not None:
-            values = jax.vmap(of_row, (1, 0), 1)(cells, offer.contexts)
+            values = jax.vmap(values_in_context, (1, 0), 1)(cells, offer.contexts)
         elif table is None:
-            values = server.values(num_draws, cells.reshape(-1, 1), None, hardware).reshape(
-                *shape, -1
-            )
+            values = server.values(num_draws, cells.reshape(-1, 1), None, hardware)
+            values = values.reshape(*shape, -1)
+        elif takes_all_cells:
+            values = table[:, None]
         else:
-            values = table[:, None] if takes_all else xp.take(table, cells, 0, mode="clip")
-        ties = partial(
-            tie_breakers, server.stream, draws, (every if takes_all else cells)[..., None], size
-        )
+            values = xp.take(table, cells, 0, mode="clip")
+        tied_cells = every_place if takes_all_cells else cells
+        ties = partial(tie_breakers, server.stream, draws, tied_cells[..., None], size)
         values = xp.broadcast_to(values, (*shape, num_draws))
-        return ranked(values, ties, offer.allowed_in(shape[1])[..., None], length)
+        return ranked(values, ties, offer.allowed_in(len(decisions))[..., None], length)
 
-    most = (8 if takes_all else 2) * hardware.stored_tile // (size * num_draws)
+    most_ranked = (8 if takes_all_cells else 2) * hardware.stored_tile // (size * num_draws)
+    # In NumPy only the ranking must stay in the cache, and the rest is dear for each call. So there
+    # a tile is sized by its winners alone, and is ranked in smaller pieces.
+    most_finished = most_ranked
+    if xp is np:
+        most_finished = max(hardware.rejection_tile // (length * num_draws), 1)
 
     def tile(decisions: Array) -> PyTree:
-        if xp is np:  # only the ranking must stay in the cache, and the rest is dear for each call
-            winners = map_tiles(winners_of, len(decisions), most, decisions[0], axis=1)
+        if xp is np:
+            winners = map_tiles(winners_of, len(decisions), most_ranked, decisions[0], axis=1)
         else:
             winners = winners_of(decisions)
         return finish(Offer.of(server, request, decisions), decisions, winners)
 
-    return map_tiles(
-        tile, count, max(hardware.rejection_tile // (length * num_draws), 1) if xp is np else most
-    )
+    return map_tiles(tile, count, most_finished)
 
 
 def decide(offer: Offer, decisions: Array, winners: Array, first: Count = 0) -> Chosen:
-    """Take one shared draw for each decision. Their random numbers are counted from ``first``."""
+    """Give each decision the slate of one of the shared draws at random, unless it explores.
+
+    ``winners`` holds places, with axes (position, decision, draw). An arm's chance is the share of
+    the draws in which it wins that position. The decisions' random numbers are counted from
+    ``first``.
+    """
     xp = current_hardware().xp
     allowed = offer.allowed_in(len(decisions))
     num_allowed = allowed.sum(0, dtype=np.int32)
@@ -236,7 +299,10 @@ def decide(offer: Offer, decisions: Array, winners: Array, first: Count = 0) -> 
 
 
 def tabulate(offer: Offer, decisions: Array, winners: Array) -> Array:
-    """(decision, place, position)"""
+    """Return the propensity of every place, with axes (decision, place, position).
+
+    ``winners`` is as for ``decide``.
+    """
     xp = current_hardware().xp
     chances = Lottery(winners.reshape(-1, winners.shape[-1])).chances(offer.size)
     chances = chances.reshape(*winners.shape[:2], -1).swapaxes(1, 2)
@@ -256,11 +322,16 @@ def choose(
     propensities: bool,
     first: Count = 0,
 ) -> Chosen:
-    """Make ``count`` decisions, which are those from ``first`` on of a longer batch."""
+    """Make ``count`` decisions, which are those from ``first`` on of a longer batch.
+
+    ``known`` is a state's totals, or their fit. The result has no axis of decisions if ``count`` is
+    None, and none of positions if ``slate_size`` is.
+    """
     server = Server.of(argument, stream_of(key), known)
     chosen = choices(server, request, count or 1, slate_size or 1, propensities, first)
-    index = 0 if count is None else slice(None), 0 if slate_size is None else slice(None)
-    return jax.tree.map(lambda array: array[index], chosen)
+    decisions = 0 if count is None else slice(None)
+    positions = 0 if slate_size is None else slice(None)
+    return jax.tree.map(lambda array: array[decisions, positions], chosen)
 
 
 def choices(
@@ -269,13 +340,13 @@ def choices(
     """Return ``size`` slates of this ``length``, in the way that suits the request."""
     by_row = request.contexts is not None or bool(request.lengths)
     width = request.width(server.policy.num_arms)
-    is_cheap = (
+    fresh_draws_are_cheap = (
         by_row or width <= FEW_ARMS or padded_size(width) * padded_size(size) <= _MOST_FRESH_VALUES
     )
     integrates = request.contexts is not None and length == 1
 
     def on(hardware: Hardware) -> Chosen:
-        if integrates or (is_cheap and not propensities):
+        if integrates or (fresh_draws_are_cheap and not propensities):
             return _from_fresh_draws(server, request, size, length, propensities, hardware, first)
         if by_row:
             return _row_by_row(
@@ -291,13 +362,19 @@ def choices(
 def probabilities(
     argument: Argument, key: Array, known: Fit | Array, request: Request, slate_size: int | None
 ) -> Array:
+    """Run ``chances`` as one compiled program, from a key and a state's totals or their fit."""
     return chances(Server.of(argument, stream_of(key), known), request, slate_size)
 
 
 def chances(server: Server, request: Request, slate_size: int | None) -> Array:
-    """Return the propensity of everything on offer."""
+    """Return the propensity of everything on offer, with axes (decision, place, position).
+
+    There is no axis of decisions if they all ask the same, and none of positions if ``slate_size``
+    is None.
+    """
     length = slate_size or 1
-    count, size = max(request.lengths, default=1), request.width(server.policy.num_arms)
+    count = max(request.lengths, default=1)
+    size = request.width(server.policy.num_arms)
 
     def integrate(decisions: Array) -> Array:
         offer = Offer.of(server, request, decisions)
@@ -310,29 +387,30 @@ def chances(server: Server, request: Request, slate_size: int | None) -> Array:
             return map_tiles(integrate, count, hardware.stored_tile // (8 * size * size))
         if request.contexts is not None or request.lengths:
             return _row_by_row(server, request, count, length, hardware, tabulate)
-        return _lottery(server, request, length, hardware)[2].T[None]
+        _, _, propensities = _lottery(server, request, length, hardware)
+        return propensities.T[None]
 
-    index = (
-        slice(None) if request.lengths else 0,
-        slice(None),
-        0 if slate_size is None else slice(None),
-    )
-    return by_platform(on)[index]
+    rows = slice(None) if request.lengths else 0
+    positions = 0 if slate_size is None else slice(None)
+    return by_platform(on)[rows, :, positions]
 
 
 @kernel("count")
 def draw_values(
     argument: Argument, key: Array, parts: Array, request: Request, count: int
 ) -> Array:
-    """Return draws with axes (view, arm, draw). A second view, if any, is the hopeful one."""
+    """Return ``count`` posterior draws of each offered arm's value, with axes (view, arm, draw).
+
+    The first view is the policy's posterior. Some policies have a second, *hopeful* one, which
+    allows for rewards that an arm has not yet shown.
+    """
     server = Server.of(argument, stream_of(key), traced_fit(argument, parts, with_hopes=True))
-    _, _, cells, _, contexts = Offer.of(server, request, jnp.zeros(1, jnp.uint32))
+    offer = Offer.of(server, request, jnp.zeros(1, jnp.uint32))
 
     def of_view(posterior: PyTree) -> Array:
-        own, context = (
-            server._replace(posterior=posterior),
-            None if contexts is None else contexts[0],
-        )
-        return by_platform(partial(own.values, count, cells, context))
+        own = server._replace(posterior=posterior)
+        context = None if offer.contexts is None else offer.contexts[0]
+        return by_platform(partial(own.values, count, offer.cells, context))
 
-    return scan(lambda _, posterior: (None, of_view(posterior)), None, server.posterior)[1]
+    _, values = scan(lambda _, posterior: (None, of_view(posterior)), None, server.posterior)
+    return values

@@ -3,6 +3,9 @@
 A state is fitted once, however many requests it serves. With no contexts, the code of
 ``decisions`` then runs in NumPy and borrows only its draws from a kernel. Other work goes to a
 kernel in blocks of a fixed number of decisions. Either way the result is the one ``jit`` gives.
+
+An ``Argument`` is a policy as a kernel takes it, and a ``Fit`` holds its posterior. A *slate* is
+the ordered arms that one decision chooses, and a *position* is an index into it.
 """
 
 from collections.abc import Callable
@@ -24,8 +27,14 @@ from jaxboot.random import Key, as_argument, stream_of
 
 # A large batch that shares its draws is little but a hash and a search for each place, which a
 # kernel makes several times as fast. Each block draws again, so the arms must not be too many.
-_LARGE_BATCH, _LARGE_BLOCK, _SMALL_CATALOGUE = 2**15, 2**17, 2**12
-_VALUES_A_BLOCK, _LEAST_BLOCK = 2**15, 64
+_LARGE_BATCH = 2**15
+_LARGE_BLOCK = 2**17
+_SMALL_CATALOGUE = 2**12
+# With contexts, a block of the lightest decisions draws about so many values, but has a least
+# number of decisions. Decisions that do more work come in blocks of one size.
+_VALUES_A_BLOCK = 2**15
+_LEAST_BLOCK = 64
+_HEAVY_BLOCK = 256
 
 
 def applies(policy: RewardModel, *arrays: PyTree) -> bool:
@@ -36,7 +45,11 @@ def applies(policy: RewardModel, *arrays: PyTree) -> bool:
 
 
 def fit(policy: RewardModel, argument: Argument, parts: AnyArray, shared: OptionalArray) -> Fit:
-    """Fit totals that have the argument's places for arms."""
+    """Fit the posterior to a state's stored sums: in NumPy or, with contexts, in a kernel.
+
+    ``parts`` holds the sums of each arm, padded to as many arms as ``argument`` has. ``shared``
+    holds those that belong to no arm, which only ``Hybrid`` has.
+    """
     if policy.context_size is not None:
         return _fit_with_contexts(argument, parts, shared)
     with in_numpy():
@@ -59,7 +72,11 @@ def choose(
     length: int,
     propensities: bool,
 ) -> decisions.Chosen:
-    """Return NumPy's arrays, with axes (decision, position)."""
+    """Make ``count`` decisions of ``length`` arms each, in NumPy or in blocks of a kernel.
+
+    It returns the arms, and their propensities or None, as NumPy's arrays with axes (decision,
+    position).
+    """
 
     def block(rows: Request, size: int, first: AnyArray) -> decisions.Chosen:
         return decisions.choose(
@@ -69,11 +86,13 @@ def choose(
     width = request.width(argument.policy.num_arms)
     if request.contexts is not None:
         is_light = request.candidates is None and length == 1 and not propensities
-        size = max(_VALUES_A_BLOCK // width, _LEAST_BLOCK) if is_light else 4 * _LEAST_BLOCK
+        size = max(_VALUES_A_BLOCK // width, _LEAST_BLOCK) if is_light else _HEAVY_BLOCK
         return in_blocks(block, request, count, size)
-    if request.lengths and propensities and count >= _LARGE_BATCH:  # it takes longer than compiling
+    decisions_differ = bool(request.lengths)
+    if decisions_differ and propensities and count >= _LARGE_BATCH:
+        # NumPy would take longer over this than compiling does.
         return in_blocks(block, request.with_spare_candidates(), count, padded_size(count))
-    is_plain = request.candidates is None and not request.lengths
+    is_plain = request.candidates is None and not decisions_differ
     is_quick = width <= FEW_ARMS or (length > 1 and propensities and width <= _SMALL_CATALOGUE)
     if is_plain and is_quick and count >= _LARGE_BATCH:
         return in_blocks(block, request, count, _LARGE_BLOCK if propensities else _LARGE_BATCH)
@@ -85,6 +104,7 @@ def choose(
 def probabilities(
     argument: Argument, key: Key, fitted: Fit, request: Request, slate_size: int | None
 ) -> np.ndarray:
+    """Return the propensity of every arm on offer, laid out as by ``decisions.chances``."""
     if request.contexts is not None:
         table = decisions.probabilities(argument, as_argument(key), fitted, request, slate_size)
         return np.asarray(table)
@@ -100,10 +120,14 @@ def _server_in_numpy(argument: Argument, key: Key, fitted: Fit) -> Server:
 def in_blocks(
     answer: Callable[[Request, int, AnyArray], PyTree], request: Request, count: int, size: int
 ) -> PyTree:
-    """Join ``answer(rows, size, first)`` for each block. A single decision has a block of one."""
+    """Answer ``count`` decisions in blocks of ``size``, and join the answers along the first axis.
+
+    ``answer(rows, size, first)`` gets a block's rows of the request, padded to ``size``, and the
+    number of its first decision. A single decision has a block of one.
+    """
     size = 1 if count == 1 else size
-    blocks = [
-        answer(request.row(slice(first, first + size)).with_rows(size), size, np.uint32(first))  # type: ignore[arg-type]
-        for first in range(0, count, size)
-    ]
+    blocks = []
+    for first in range(0, count, size):
+        rows = request.row(slice(first, first + size)).with_rows(size)
+        blocks.append(answer(rows, size, np.uint32(first)))  # type: ignore[arg-type]
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks)

@@ -1,4 +1,13 @@
-"""The kernels of a policy whose candidates each come with features."""
+"""The kernels of ``Hybrid``, the policy whose candidates each come with features.
+
+A candidate's value is a linear function of its features, with coefficients that all arms share,
+plus an offset of its arm's own. A posterior draw therefore takes a standard normal for each
+coefficient, and one for each candidate.
+
+A *place* is an index into a decision's candidates. A *slate* is the ordered arms that it chooses,
+and a *position* is an index into that. An ``Argument`` is a policy as a kernel takes it, and a
+``Server`` is a fitted policy with the random stream of one batch.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -21,6 +30,8 @@ Sums = tuple[AnyArray, AnyArray]  # the arms' own, and the shared ones
 
 
 def traced_fit(argument: Argument, sums: Sums) -> Fit:
+    """Fit the posterior to the stored sums, in float64 inside a trace."""
+
     @in_float64
     def fit(sums: tuple[Array, Array], argument: Argument) -> Fit:
         totals, shared = map(_totals.join, sums)
@@ -31,18 +42,34 @@ def traced_fit(argument: Argument, sums: Sums) -> Fit:
 
 
 def server_of(argument: Argument, stream: AnyArray, known: Fit | Sums) -> Server:
-    return Server.of(
-        argument, stream, known if isinstance(known, Fit) else traced_fit(argument, known)
-    )
+    """Make a server from a state's sums, or from a fit that was made of them before."""
+    fitted = known if isinstance(known, Fit) else traced_fit(argument, known)
+    return Server.of(argument, stream, fitted)
 
 
 def _shared_normals(server: Server, width: int, count: int) -> tuple[Array, Array]:
-    """An offset's noise goes by its place among the candidates, so all decisions can share it."""
+    """Return the standard normals of ``count`` posterior draws that all decisions share.
+
+    The coefficients' have axes (1, coefficient, draw), and the offsets' have (place, 1, draw). An
+    offset's noise goes by its place among the ``width`` candidates, and not by its arm, so that
+    decisions with different candidates can share it.
+    """
     noise = Noise(server.stream, lax.iota(jnp.uint32, count))
     size = len(server.posterior.coefficients)
     return stored(
         lambda: (noise.normal((size, count))[None], noise.normal((width, count))[:, None])
     )
+
+
+def _fresh_normals(server: Server, width: int, lanes: Array) -> tuple[Array, Array]:
+    """Return the standard normals of one posterior draw for each decision that ``lanes`` numbers.
+
+    The coefficients' have axes (decision, coefficient, 1), and the offsets' (place, decision, 1).
+    """
+    noise = Noise(server.stream, lanes)
+    of_coefficients = noise.normal((len(server.posterior.coefficients), len(lanes))).T[..., None]
+    of_offsets = noise.normal((width, len(lanes)))[..., None]
+    return of_coefficients, of_offsets
 
 
 def answers(
@@ -55,35 +82,40 @@ def answers(
     hardware: Hardware,
     first: Count = 0,
 ) -> PyTree:
-    """Answer a ``question`` for each decision: "arms", "propensities" with them, or a "table".
+    """Answer a ``question`` for each of ``count`` decisions, whose slates have this ``length``.
 
-    Arms alone come from a draw for each decision, which is numbered from ``first``.
+    - "arms" gives the chosen arms and None, from a posterior draw for each decision.
+    - "propensities" gives the chosen arms and their propensities, from draws that all share.
+    - "table" gives every candidate's propensity, with axes (decision, place, position).
+
+    ``features`` has axes (decision, place, feature), and chosen arms have (decision, position). The
+    decisions' random numbers are counted from ``first``.
     """
-    width, is_fresh = features.shape[1], question == "arms"
+    width = features.shape[1]
+    is_fresh = question == "arms"
     num_draws = 1 if is_fresh else server.policy.num_draws
     shared = None if is_fresh else _shared_normals(server, width, num_draws)
 
     def tile(decisions: Array) -> PyTree:
-        offer, lanes = Offer.of(server, request, decisions), decisions + jnp.uint32(first)
+        offer = Offer.of(server, request, decisions)
+        lanes = decisions + jnp.uint32(first)
         arms = jnp.broadcast_to(offer.arms, (width, len(decisions)))  # type: ignore[arg-type]
         own = jnp.asarray(features).at[decisions].get(mode="clip").swapaxes(0, 1)
         allowed = offer.allowed_in(len(decisions))
+        # A trace cannot refuse a NaN or huge feature, so a decision that has one is allowed no arm.
         is_sound = ((abs(own) <= LARGEST_VALUE).all(-1) | ~allowed).all(0, keepdims=True)  # type: ignore[operator]
         offer = offer._replace(allowed=allowed & is_sound)
-        if shared is None:
-            noise, size = Noise(server.stream, lanes), len(server.posterior.coefficients)
-            normals = (
-                noise.normal((size, len(lanes))).T[..., None],
-                noise.normal(arms.shape)[..., None],
-            )
-        values = stored(lambda: server.posterior.values(arms, own, *(shared or normals)))
+        normals = _fresh_normals(server, width, lanes) if shared is None else shared
+        values = stored(lambda: server.posterior.values(arms, own, *normals))
         ties = lax.broadcasted_iota(jnp.int32, (width, 1, 1), 0)  # the offsets' noise leaves none
         winners = ranked(values, lambda: ties, offer.allowed[..., None], length)  # type: ignore[index]
-        chosen = (tabulate if question == "table" else decide)(offer, lanes, winners)
-        return (chosen[0], None) if is_fresh else chosen
+        if question == "table":
+            return tabulate(offer, lanes, winners)
+        chosen, propensities = decide(offer, lanes, winners)
+        return chosen, None if is_fresh else propensities
 
-    a_decision = width * max(num_draws, features.shape[2])
-    return map_tiles(tile, count, 2 * hardware.stored_tile // a_decision)
+    values_a_decision = width * max(num_draws, features.shape[2])
+    return map_tiles(tile, count, 2 * hardware.stored_tile // values_a_decision)
 
 
 @kernel("count", "length", "question")
@@ -98,6 +130,7 @@ def ask(
     question: str,
     first: Count = 0,
 ) -> PyTree:
+    """Run ``answers`` as one compiled program, from a key and from a state's sums or their fit."""
     server = server_of(argument, stream_of(key), known)
     return by_platform(
         lambda on: answers(server, request, features, count, length, question, on, first)
@@ -108,8 +141,12 @@ def ask(
 def draw_values(
     argument: Argument, key: Array, sums: Sums, features: AnyArray, count: int
 ) -> Array:
-    """Return draws with axes (view, arm, draw), of arms with a row of features each."""
-    server, arms = server_of(argument, stream_of(key), sums), lax.iota(jnp.int32, len(features))
+    """Return ``count`` posterior draws of the value of each arm, given a row of features for each.
+
+    The axes are (1, arm, draw). Other policies may have a second posterior along the first.
+    """
+    server = server_of(argument, stream_of(key), sums)
+    arms = lax.iota(jnp.int32, len(features))
     normals = _shared_normals(server, len(arms), count)
     values = server.posterior.values(arms[:, None], features[:, None], *normals)
     return server.posterior.level + values.swapaxes(0, 1)

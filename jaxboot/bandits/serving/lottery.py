@@ -3,7 +3,11 @@
 A batch shares some posterior draws, and each decision takes the winners of one. Among thousands of
 arms those would be too dear, and could reach only a few. So there the likeliest arms are drawn one
 by one, and all the others, the *crowd*, enter each draw as a few anonymous values. A decision fills
-a place that the crowd has won by a lottery, in which each arm holds tickets by its own chance.
+a position that the crowd has won by a lottery, in which each arm holds tickets by its own chance.
+
+A *slate* is the ordered arms that a decision chooses, and a *position* is an index into it. A
+*place* is an index into the arms on offer, and a *cell* is an arm's row in the posterior. The
+probabilities are exact because they are counted from the same draws and tickets that decide.
 """
 
 from functools import partial
@@ -23,32 +27,47 @@ from jaxboot.bandits.serving.posterior import Server, evenly_apart, ranked, tie_
 from jaxboot.bandits.serving.requests import LONGEST_SLATE
 from jaxboot.random import Address, Purpose, to_index
 
-FEW_ARMS = 64
+FEW_ARMS = 64  # the most that are drawn one by one; a larger catalogue has a crowd
 FEW_CANDIDATES = 1024  # a longer list that a whole batch shares is served as a catalogue is
-_TICKETS = 2**30
+_TICKETS = 2**30  # shared out among the crowd; with one more for each arm they still fit an int32
+# The survey of all arms makes about so many values, but no fewer draws than the least. It needs
+# far fewer values if the policy can give tail probabilities than if wins must be counted.
+_SURVEY_VALUES_WITH_TAILS = 2**18
+_SURVEY_VALUES_WITHOUT_TAILS = 2**26
+_LEAST_SURVEY_DRAWS = 32
 
 
 class Lottery(NamedTuple):
+    """The winning slate of each shared draw, and the tickets of the crowd if there is one."""
+
     winners: Array  # (position, draw): a place, or -1 for none, or -2 - j for the crowd's j-th best
     tickets: Array | None = None  # of each place
 
     def chances(self, size: int) -> Array:
-        """(position, place)"""
+        """Return the chance of each of ``size`` places, with axes (position, place).
+
+        It is the share of the draws that the place wins, plus the crowd's share times the place's
+        share of the tickets.
+        """
         xp = current_hardware().xp
-        length, draws = self.winners.shape
+        length, num_draws = self.winners.shape
+        # Each position has a bin for each place, then one for the crowd, and one for no arm.
         bins = xp.where(self.winners >= 0, self.winners, size + (self.winners == -1))
         bins += (size + 2) * xp.arange(length, dtype=np.int32)[:, None]
         ones = xp.ones(bins.size, np.float32)
         counts = group_sums(ones, bins.ravel(), length * (size + 2)).reshape(length, -1)
         if self.tickets is None:
-            return counts[:, :size] / draws
-        shares = self.tickets.astype(np.float32) / xp.maximum(
-            self.tickets.sum(dtype=np.int32), 1
-        ).astype(np.float32)
-        return (counts[:, :size] + counts[:, size, None] * shares[None]) / draws
+            return counts[:, :size] / num_draws
+        tickets = self.tickets.astype(np.float32)
+        shares = tickets / xp.maximum(self.tickets.sum(dtype=np.int32), 1).astype(np.float32)
+        return (counts[:, :size] + counts[:, size, None] * shares[None]) / num_draws
 
     def slates(self, stream: AnyArray, decisions: Array, draws: Array) -> Array:
-        """(position, decision), from the given shared draw of each."""
+        """Return the places that these decisions choose, with axes (position, decision).
+
+        ``draws`` says which shared draw each decision takes. Where the crowd has won, the decision
+        draws tickets, evenly apart, and takes the arms that hold them.
+        """
         xp = current_hardware().xp
         places = xp.take(self.winners, draws, 1, mode="clip")
         if self.tickets is None:
@@ -59,8 +78,10 @@ class Lottery(NamedTuple):
         drawn = stored(
             lambda: evenly_apart(to_index(word, spare, ends[-1], 2**31), ends[-1], len(places))
         )
-        own = take_along(drawn, -2 - places, 0)
-        return xp.where(places < -1, xp.searchsorted(ends, own, "right").astype(np.int32), places)
+        ticket = take_along(drawn, -2 - places, 0)  # the crowd's j-th best takes the j-th ticket
+        crowd_has_won = places < -1
+        holders = xp.searchsorted(ends, ticket, "right").astype(np.int32)
+        return xp.where(crowd_has_won, holders, places)
 
 
 def hold_lottery(
@@ -71,10 +92,18 @@ def hold_lottery(
     has_a_crowd: bool,
     hardware: Hardware,
 ) -> Lottery:
-    """Draw the slates of one offer, whose ``cells`` and ``allowed`` are columns."""
-    xp, size, num_draws = hardware.xp, len(allowed), server.policy.num_draws
+    """Draw the slates of ``length`` arms that all the decisions of a batch choose among.
+
+    ``cells`` and ``allowed`` are columns, with an entry for each place. None for ``cells`` stands
+    for all the arms. Unless ``has_a_crowd`` and the slate is short, every arm is drawn in every
+    draw.
+    """
+    xp = hardware.xp
+    size = len(allowed)
+    num_draws = server.policy.num_draws
     if has_a_crowd and length <= LONGEST_SLATE:
         cells = xp.arange(size, dtype=np.int32)[:, None] if cells is None else cells
+        # NumPy calls the compiled kernel, and a trace takes in its plain function.
         among_a_crowd = _among_a_crowd if xp is np else _among_a_crowd.function
         return among_a_crowd(server, cells, allowed, length)
     values = server.values(num_draws, cells, None, hardware)
@@ -84,45 +113,64 @@ def hold_lottery(
 
 @kernel("length")
 def _among_a_crowd(server: Server, cells: Array, allowed: Array, length: int) -> Lottery:
-    size, num_draws, hardware = len(allowed), server.policy.num_draws, current_hardware()
+    """Draw the likeliest arms, the *leaders*, one by one, and rank them against the crowd.
+
+    A survey of all the arms says which lead. It also gives the crowd's best values, which are used
+    over again in the shared draws, and the chances by which the crowd holds tickets.
+    """
+    size = len(allowed)
+    num_draws = server.policy.num_draws
+    hardware = current_hardware()
     draws = lax.iota(jnp.uint32, num_draws)
-    weights, best, places = _survey(server, cells, allowed[:, 0], length, hardware)
-    likeliest, head = lax.top_k(jnp.where(allowed[:, 0], weights, -1), FEW_ARMS)
+    chances, best_values, best_places = _survey(server, cells, allowed[:, 0], length, hardware)
+
+    top_chances, top_places = lax.top_k(jnp.where(allowed[:, 0], chances, -1), FEW_ARMS)
     num_allowed = allowed.sum(dtype=jnp.int32)
     # A rarer winner might win none of the shared draws, and a crowd must be able to fill a slate.
-    leads = (likeliest >= length / FEW_ARMS) & (jnp.arange(FEW_ARMS) < num_allowed - length)
-    leads = jnp.where(num_allowed <= FEW_ARMS, likeliest >= 0, leads)
-    crowd = allowed[:, 0] & ~jnp.zeros(size, bool).at[head].set(leads)
+    leads = (top_chances >= length / FEW_ARMS) & (jnp.arange(FEW_ARMS) < num_allowed - length)
+    leads = jnp.where(num_allowed <= FEW_ARMS, top_chances >= 0, leads)
+    crowd = allowed[:, 0] & ~jnp.zeros(size, bool).at[top_places].set(leads)
 
-    anonymous = lax.top_k(jnp.where(take(crowd, places), best, -jnp.inf), length)[0]
-    values = server.values(num_draws, cells[head], None, hardware, first=num_draws)
-    values = jnp.concatenate([values, anonymous[draws % len(anonymous)].T])
+    anonymous = lax.top_k(jnp.where(take(crowd, best_places), best_values, -jnp.inf), length)[0]
+    # These lanes come after the survey's, so the leaders' values are independent of it.
+    top_values = server.values(num_draws, cells[top_places], None, hardware, first=num_draws)
+    values = jnp.concatenate([top_values, anonymous[draws % len(anonymous)].T])
     enters = jnp.concatenate([leads, jnp.broadcast_to(crowd.any(), length)])[:, None]
-    winners = ranked(
-        values, partial(tie_breakers, server.stream, draws, None, len(values)), enters, length
-    )
-    names = jnp.concatenate([head, -2 - lax.iota(jnp.int32, length), jnp.full(1, -1, jnp.int32)])
-    return Lottery(names[winners], _tickets(jnp.where(crowd, weights, 0), crowd, length))
+    ties = partial(tie_breakers, server.stream, draws, None, len(values))
+    winners = ranked(values, ties, enters, length)
+
+    # Recode the rows of ``values`` as a ``Lottery`` holds them. A winner of -1 reads the last code.
+    crowd_codes = -2 - lax.iota(jnp.int32, length)
+    codes = jnp.concatenate([top_places, crowd_codes, jnp.full(1, -1, jnp.int32)])
+    return Lottery(codes[winners], _tickets(jnp.where(crowd, chances, 0), crowd, length))
 
 
 def _survey(
     server: Server, cells: Array, allowed: Array, length: int, hardware: Hardware
 ) -> tuple[Array, Array, Array]:
-    """Each arm's rough chance of making the slate, and each draw's best values and places."""
-    size, policy = len(cells), server.policy
+    """Estimate each arm's chance of making the slate, from as many draws of all as are affordable.
+
+    It returns those chances, and then the best values of each draw and their places, both with axes
+    (draw, rank). The chances come from tail probabilities if the policy can give them, and
+    otherwise from counting wins.
+    """
+    size = len(cells)
+    policy = server.policy
     one = server.narrowed(cells[:1])
     knows_tails = policy.chance_above(one.posterior, jnp.zeros((1, 1), jnp.float32)) is not None
-    affordable = (2**18 if knows_tails else 2**26) >> (size - 1).bit_length()
-    count = min(max(affordable, 32), policy.num_draws)
+    budget = _SURVEY_VALUES_WITH_TAILS if knows_tails else _SURVEY_VALUES_WITHOUT_TAILS
+    affordable = budget >> (size - 1).bit_length()
+    count = min(max(affordable, _LEAST_SURVEY_DRAWS), policy.num_draws)
     values = server.values(count, cells, None, hardware)
     values = jnp.where(allowed[:, None] & ~jnp.isnan(values), values, -jnp.inf)
-    kept = min(FEW_ARMS + length, size)
+    kept = min(FEW_ARMS + length, size)  # enough to fill a slate when the leaders are taken out
     if knows_tails:
         best, places = lax.top_k(values.T, kept)
 
         def chance(rows: Array) -> Array:
-            """Of beating the last of the other arms that would make the slate."""
-            last, runner_up = best[None, :, length - 1], best[None, :, length]
+            """Return each arm's chance of beating the last other arm to make the slate."""
+            last = best[None, :, length - 1]
+            runner_up = best[None, :, length]
             bars = jnp.where(values[rows] >= last, runner_up, last)
             own = server.narrowed(cells[rows]).posterior
             return stored(lambda: jnp.asarray(policy.chance_above(own, bars))).mean(1)
@@ -132,20 +180,19 @@ def _survey(
     # top_k gives a tie to the first arm, so each draw begins at a random one.
     word, spare, *_ = Address(server.stream, lax.iota(jnp.uint32, count)).words(Purpose.INDEX)
     starts = to_index(word, spare, size, size)[:, None]
-    best, places = lax.top_k(jax.vmap(jnp.roll)(values.T, -starts[:, 0]), kept)
-    places = (places + starts) % size
+    best, rolled_places = lax.top_k(jax.vmap(jnp.roll)(values.T, -starts[:, 0]), kept)
+    places = (rolled_places + starts) % size
     wins = jnp.zeros(size, jnp.float32).at[places[:, :length]].add(1 / count)
+    # Arms with one posterior have one chance, which their wins together estimate.
     alike = allowed & _is_like_a_new_arm(server, cells, allowed & server.is_new[cells[:, 0]])
-    return (
-        jnp.where(alike, jnp.where(alike, wins, 0).sum() / alike.sum(), wins).astype(jnp.float32),
-        best,
-        places,
-    )
+    pooled_wins = jnp.where(alike, wins, 0).sum() / alike.sum()
+    return jnp.where(alike, pooled_wins, wins).astype(jnp.float32), best, places
 
 
 def _is_like_a_new_arm(server: Server, cells: Array, is_new: Array) -> Array:
-    """Arms with one posterior have one chance, which their wins together estimate."""
-    arrays, axes = map(jax.tree.leaves, (server.narrowed(cells).posterior, server.arm_axes()))
+    """Mark the arms with no data, of ``is_new``, that have the same posterior as the first such."""
+    arrays = jax.tree.leaves(server.narrowed(cells).posterior)
+    axes = jax.tree.leaves(server.arm_axes())
     for array, axis in zip(arrays, axes, strict=True):
         if axis >= 0:
             rows = jnp.moveaxis(array, axis, 0).reshape(len(cells), -1)
@@ -154,10 +201,16 @@ def _is_like_a_new_arm(server: Server, cells: Array, is_new: Array) -> Array:
 
 
 def _tickets(weights: Array, crowd: Array, length: int) -> Array:
-    """At least one for each, and at most one in ``length`` of them all."""
+    """Share out tickets among the crowd in proportion to ``weights``, with at least one for each.
+
+    No arm may hold more than one in ``length`` of them all, or it could be drawn twice for a slate.
+    So the largest holdings are capped.
+    """
     tickets = (weights / jnp.maximum(weights.sum(), 1e-30) * _TICKETS).astype(jnp.int32) + crowd
     if length == 1:
         return tickets
     largest = tickets[lax.top_k(jnp.where(crowd, weights, -1), length)[1]]
+    # If the j largest are capped, the others' tickets must span the other length - j positions.
     others = tickets.sum(dtype=jnp.int32) - (largest.cumsum() - largest)
-    return jnp.minimum(tickets, (others // (length - jnp.arange(length, dtype=jnp.int32))).min())
+    caps = others // (length - jnp.arange(length, dtype=jnp.int32))
+    return jnp.minimum(tickets, caps.min())

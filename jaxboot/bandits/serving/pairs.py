@@ -1,7 +1,11 @@
 """The one program that an eager request among candidates needs: posterior draws, in a flat list.
 
-Each entry is a pair of a cell and a lane, and comes with that cell's own posterior. So the program
-depends on neither the catalogue nor the shape of the request, and its loop ends at the last pair.
+A *cell* is one arm of one group, and a *lane* is the number of a draw. Together they fix a value's
+random numbers. Each entry of the list is a pair of a cell and a lane, and comes with that cell's
+own posterior. So the program depends on neither the number of arms nor the shape of the request.
+
+One call takes a *block* of pairs of a fixed size. It loops over smaller *tiles*, and stops at the
+last tile that holds a real pair.
 """
 
 import jax
@@ -16,7 +20,7 @@ from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.random import Noise
 
 LOWEST = np.finfo(np.float32).min  # of a draw, so that minus infinity can mark an arm that is out
-_NUMBERS_A_TILE = 2**12
+_NUMBERS_A_TILE = 2**12  # about so many random numbers, so a dearer draw has fewer pairs a tile
 _TILES_A_CALL = 32
 
 
@@ -33,12 +37,16 @@ def draw_pairs(
     Every array of the posterior has the cells, or one for all, along its last axis but one.
     """
     tile = max(_NUMBERS_A_TILE >> policy.draw_cost().bit_length(), 1)
-    capacity, shape = tile * _TILES_A_CALL, np.broadcast_shapes(cells.shape, lanes.shape)
+    capacity = tile * _TILES_A_CALL
+    shape = np.broadcast_shapes(cells.shape, lanes.shape)
     count = int(np.prod(shape))
     blocks = ceil_div(count, capacity)
 
     def in_blocks(array: AnyArray) -> AnyArray:
-        """Lay out the pairs along a last axis. The last tile is filled with copies of the first."""
+        """Flatten the pairs into the last axes (1, block, pair), of which the first is one arm.
+
+        The last tile is filled out with copies of the first pair, so that its inputs are valid.
+        """
         leading = array.shape[: -len(shape)]
         flat = np.empty((*leading, blocks * capacity), array.dtype)
         flat[..., :count].reshape(*leading, *shape)[...] = array
@@ -64,7 +72,13 @@ def _draw(
     pairs: tuple[PyTree, Array, Array],
     num_tiles: Count,
 ) -> Array:
-    policy, capacity = policy._replace(**draw_inputs), pairs[1].shape[-1]
+    """Return a value for each pair in the first ``num_tiles`` tiles of a block, and then zeros.
+
+    ``pairs`` holds the posterior, the cells and the lanes, each with the pairs along its last axis.
+    The ``policy`` has one arm, and takes each pair for a bandit of its own.
+    """
+    policy = policy._replace(**draw_inputs)
+    capacity = pairs[1].shape[-1]
     size = capacity // _TILES_A_CALL
 
     def tile(number: Array, values: Array) -> Array:

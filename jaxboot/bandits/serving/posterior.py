@@ -1,7 +1,19 @@
 """A policy's posterior for one batch: its draws, their winners, and its exploration.
 
-Arms run along the first axis, and decisions or draws along the last. The totals have a row, or
-*cell*, for each arm of each group.
+Thompson sampling draws a value for each arm from the posterior, and chooses the largest. A small
+share of the decisions *explore* instead, and choose evenly among the allowed arms, which keeps
+every propensity positive.
+
+- The *totals* are the sums that a policy has learnt. They have a row, or *cell*, for each arm of
+  each group, and are stored as pairs of float32, their ``parts``.
+- A *place* is an index into the arms that a decision is offered. A *slate* is the ordered arms that
+  it chooses, and a *position* is an index into that.
+- A *stream* is the words of a random key. A *lane* is the number of one draw, and a random value is
+  a hash of the stream, the lane and the cell.
+- A *tile* is as many lanes or arms as are computed at once.
+
+Arms run along the first axis, and decisions or draws along the last. The code runs in JAX, or in
+NumPy when that is the ``current_hardware()``.
 """
 
 from collections.abc import Callable
@@ -24,6 +36,12 @@ from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.serving.pairs import draw_pairs
 from jaxboot.random import Address, Noise, Purpose, to_index
 
+# A tile has at least so many lanes for a CPU to vectorise, unless its arms are very many.
+_LEAST_DRAWS_A_TILE = 16
+_VERY_MANY_ARMS = 2**14
+# Past this many arms, a mask that all decisions share is searched by bisection, not by counting.
+_MOST_ARMS_TO_COUNT = 64
+
 
 class Fit(NamedTuple):
     """All that decisions need to know of a state."""
@@ -34,15 +52,19 @@ class Fit(NamedTuple):
 
 
 def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
-    """Fit the posterior, in NumPy or with x64 mode on.
+    """Fit the posterior to the totals that ``parts`` stores, in NumPy or with x64 mode on.
 
-    With no contexts, the totals may end in an axis of bandits, one for each decision.
-    ``with_hopes`` gives the posterior a first axis, which holds any hopeful one too.
+    With no contexts, the totals may end in an axis of independent bandits, one for each decision.
+
+    Some policies also have a *hopeful* posterior, which allows for rewards that an arm has not yet
+    shown. ``with_hopes`` gives the posterior a first axis of *views*: the usual one, and then any
+    hopeful one.
     """
-    xp, totals = current_hardware().xp, _totals.join(parts)
+    xp = current_hardware().xp
+    totals = _totals.join(parts)
     is_new = totals[:, 0] == 0
     if totals.ndim == 2 and policy.context_size is None:
-        totals = totals[..., None]
+        totals = totals[..., None]  # one bandit, which serves every decision
     by_group = totals
     if policy.num_groups:
         by_group = xp.moveaxis(totals.reshape(policy.num_groups, policy.num_arms, -1), 0, -1)
@@ -55,6 +77,8 @@ def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
 
 
 def traced_fit(argument: Argument, parts: Array, with_hopes: bool = False) -> Fit:
+    """Do ``fit_of`` in float64 inside a trace. ``argument`` is the policy as a kernel takes it."""
+
     @in_float64
     def fit(parts: Array, argument: Argument) -> Fit:
         return fit_of(argument.in_float64(), parts, with_hopes)
@@ -68,9 +92,9 @@ class Server(NamedTuple):
     policy: RewardModel
     stream: AnyArray
     posterior: PyTree
-    threshold: Array
+    threshold: Array  # as in a ``Fit``
     is_new: Array
-    draw_inputs: dict[str, PyTree]
+    draw_inputs: dict[str, PyTree]  # the policy's options that its draws read, as arrays
 
     @classmethod
     def of(cls, argument: Argument, stream: AnyArray, known: Fit | Array) -> "Server":
@@ -79,26 +103,38 @@ class Server(NamedTuple):
         return cls(argument.policy, stream, *fit, argument.draw_inputs)
 
     def draws_a_tile(self, hardware: Hardware, num_arms: int) -> int:
-        return max(
-            hardware.rejection_tile // (num_arms * self.policy.draw_cost()),
-            1 + 15 * (num_arms < 2**14),
-        )
+        """Return how many draws of ``num_arms`` arms to make at once."""
+        affordable = hardware.rejection_tile // (num_arms * self.policy.draw_cost())
+        least = _LEAST_DRAWS_A_TILE if num_arms < _VERY_MANY_ARMS else 1
+        return max(affordable, least)
 
     def arm_axes(self) -> PyTree:
-        """In each array of the posterior, the axis that grows with the arms, or else -1."""
+        """Return, for each array of the posterior, the axis that grows with the arms, or else -1.
+
+        A policy lays out its posterior as it likes. So the axis is found by comparing the shapes
+        that it gives for its own number of cells and for twice as many.
+        """
         policy = self.policy
         tail = (policy.num_sums,) if policy.context_size else (policy.num_sums, 1)
+
+        def shapes_for(num_cells: int) -> PyTree:
+            totals = jax.ShapeDtypeStruct((num_cells, *tail), np.float64)
+            return jax.eval_shape(policy.posterior, totals)
+
+        def growing_axis(before: jax.ShapeDtypeStruct, after: jax.ShapeDtypeStruct) -> int:
+            axes = np.flatnonzero(np.not_equal(before.shape, after.shape))
+            return axes[0] if len(axes) else -1
+
         with jax.enable_x64(True):
-            shapes = [
-                jax.eval_shape(policy.posterior, jax.ShapeDtypeStruct((rows, *tail), np.float64))
-                for rows in (policy._num_cells, 2 * policy._num_cells)
-            ]
-        return jax.tree.map(
-            lambda a, b: next(iter(np.flatnonzero(np.not_equal(a.shape, b.shape))), -1), *shapes
-        )
+            own = shapes_for(policy._num_cells)
+            doubled = shapes_for(2 * policy._num_cells)
+        return jax.tree.map(growing_axis, own, doubled)
 
     def narrowed(self, cells: Array | None) -> "Server":
-        """To ``cells``, which has a column for each decision or one for all."""
+        """Return a server whose arms are only these cells, or this one if ``cells`` is None.
+
+        ``cells`` has one column for all decisions or, with no contexts, may have one for each.
+        """
         if cells is None:
             return self
 
@@ -107,13 +143,19 @@ class Server(NamedTuple):
                 return array
             if self.policy.context_size:
                 return jnp.take(array, cells[:, 0], axis, mode="clip")
-            return jnp.moveaxis(jnp.take(array[..., 0], cells, axis, mode="clip"), axis + 1, -1)
+            # The columns of ``cells`` take the place of the last axis, which was of one bandit.
+            gathered = jnp.take(array[..., 0], cells, axis, mode="clip")
+            return jnp.moveaxis(gathered, axis + 1, -1)
 
         posterior = jax.tree.map(gather, self.posterior, self.arm_axes())
         return self._replace(policy=self.policy._replace(num_arms=len(cells)), posterior=posterior)
 
     def draw(self, lanes: Array, cells: Array | None, contexts: Array | None) -> Array:
-        """A cell's values do not depend on which other cells are drawn."""
+        """Draw each cell's value from the posterior, with axes (cell, lane).
+
+        ``cells`` is as for ``narrowed``, and ``contexts`` has a row for each lane. A cell's values
+        do not depend on which other cells are drawn.
+        """
         if current_hardware() is NUMPY:
             cells = np.arange(self.policy.num_arms)[:, None] if cells is None else cells  # type: ignore[assignment]
             return draw_pairs(
@@ -132,7 +174,11 @@ class Server(NamedTuple):
         hardware: Hardware,
         first: int = 0,
     ) -> Array:
-        """``count`` draws of the value of each of a column of cells."""
+        """Return ``count`` draws for each of a column of cells, with axes (cell, draw).
+
+        The draws are numbered from ``first``, and all have the one ``context``. The work is cut
+        into tiles along the longer of the two axes.
+        """
         xp = current_hardware().xp
         size = self.policy.num_arms if cells is None else len(cells)
 
@@ -152,7 +198,11 @@ class Server(NamedTuple):
         return map_tiles(lambda draws: of_draws(cells, draws), count, most, first, axis=-1)
 
     def picks(self, decisions: Array, num_allowed: Array) -> tuple[Array, Array]:
-        """Whether each decision explores, and so which allowed arm or shared draw it takes."""
+        """Return whether each of these decisions explores, and a uniform random index for it.
+
+        If it explores, the index is below ``num_allowed``, and picks an allowed arm. If not, it
+        picks one of the ``num_draws`` posterior draws that the batch shares.
+        """
         xp = current_hardware().xp
         coin, pick, spare, _ = Address(self.stream, decisions).words(Purpose.CHOICE)
         explores = coin <= self.threshold
@@ -167,12 +217,18 @@ class Server(NamedTuple):
         allowed: Array | None = None,
         length: int = 1,
     ) -> Array:
-        """A slate for each decision, from a draw of its own."""
+        """Choose a slate for each decision from a posterior draw of its own, or by exploring.
+
+        ``decisions`` holds their numbers, and ``contexts`` has a row for each. ``cells`` and
+        ``allowed`` have a column for each, or one for all. The result holds places, with axes
+        (position, decision), and -1 where too few arms are allowed.
+        """
         xp = current_hardware().xp
 
         def greedy(
             inputs: PyTree, posterior: PyTree, stream: AnyArray, allowed: Array | None, draws: Array
         ) -> Array:
+            """Rank one draw for each decision. What ``vmap`` may batch comes as an argument."""
             server = self._replace(posterior=posterior, stream=stream, draw_inputs=inputs)
 
             def of_row(draw: Array, cells: Array, context: Array) -> Array:
@@ -197,30 +253,38 @@ class Server(NamedTuple):
             size = self.policy.num_arms if cells is None else len(cells)
             count = xp.int32(size) if allowed is None else allowed.sum(0, dtype=np.int32)
             explores, pick = self.picks(decisions, count)
-            return xp.where(
-                explores, nth_allowed(allowed, evenly_apart(pick, count, length)), places
-            )
+            explored = nth_allowed(allowed, evenly_apart(pick, count, length))
+            return xp.where(explores, explored, places)
 
         return stored(or_explored)
 
     def mix(self, chance: Array, allowed: Array, num_allowed: Array) -> Array:
-        """The propensity of an arm that Thompson sampling alone chooses with this chance."""
+        """Return the propensity of an arm that Thompson sampling alone chooses with this chance.
+
+        It mixes in the share of the decisions that explore, and is 0 if the arm is not allowed.
+        """
         xp = current_hardware().xp
         share = (self.threshold.astype(np.float32) + 1) * 2.0**-32
         return xp.where(allowed, (1 - share) * chance + share / num_allowed.astype(np.float32), 0)
 
 
 def exploration_threshold(policy: RewardModel, totals: Array) -> Array:
-    """Return the largest random word on which a decision explores. This needs x64 mode to be on."""
+    """Return the largest random 32-bit word on which a decision explores.
+
+    The share of decisions that explore is the larger of the user's floor and the least that the
+    policy asks for. In JAX this needs x64 mode to be on.
+    """
     xp = current_hardware().xp
     share = xp.maximum(policy.least_exploration(totals), policy.floor).clip(max=1)
     return (xp.ceil(share * 2.0**32) - 1).astype(np.uint32)
 
 
 def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Under ``vmap``, fold the bandits into the last axis, which all but the first argument have.
+    """Wrap ``function`` so that ``vmap`` folds its batch of bandits into the axis of draws.
 
-    ``vmap`` would put them first and leave a few arms last, which a CPU does not vectorise.
+    ``vmap`` would put the bandits first and leave a few arms last, which a CPU does not vectorise.
+    The first argument is shared by all bandits. The arrays of the others end in an axis of draws or
+    of length 1, and the last argument has an entry for each draw.
     """
     wrapped = jax.custom_batching.custom_vmap(function)
 
@@ -230,34 +294,40 @@ def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]
         count = arguments[-1].shape[-1]
 
         def folded(array: Array, mapped: bool) -> Array:
+            """Merge the axes of draws and of bandits into a last one, bandits innermost."""
             array = jnp.moveaxis(array, 0, -1) if mapped else array[..., None]
             rest = array.shape[:-2]
             return jnp.broadcast_to(array, (*rest, count, size)).reshape(*rest, -1)
 
         inputs = stored(lambda: jax.tree.map(folded, arguments, tuple(batched[1:])))
-        return jnp.moveaxis(
-            stored(lambda: wrapped(shared, *inputs)).reshape(-1, count, size), -1, 0
-        ), True
+        places = stored(lambda: wrapped(shared, *inputs)).reshape(-1, count, size)
+        return jnp.moveaxis(places, -1, 0), True
 
     return wrapped
 
 
 def tie_breakers(stream: AnyArray, draws: Array, cells: Array | None, size: int) -> Array:
-    """A random order of the cells in each draw. MurmurHash3's finaliser spares a hash for each."""
+    """Return a random non-negative priority for each cell in each draw, to settle equal values.
+
+    None for ``cells`` stands for a column of the first ``size``. Each draw takes one full hash.
+    Each cell adds its own multiple of the golden ratio to that, and MurmurHash3's finaliser mixes
+    the sum, which is much cheaper than a full hash for each cell.
+    """
     xp = current_hardware().xp
     cells = xp.arange(size, dtype=np.int32)[:, None] if cells is None else cells
     word = stored(lambda: Address(stream, draws).words(Purpose.SIMPLE)[0])
-    x = word.reshape(*[1] * (cells.ndim - word.ndim), *word.shape) + cells.astype(
-        np.uint32
-    ) * np.uint32(0x9E3779B9)
-    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
-        x = (x ^ x >> shift) * np.uint32(factor)
-    return ((x ^ x >> 16) >> 1).astype(np.int32)
+    new_axes = (1,) * (cells.ndim - word.ndim)
+    bits = word.reshape(new_axes + word.shape) + cells.astype(np.uint32) * np.uint32(0x9E3779B9)
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    bits = bits ^ (bits >> 16)
+    return (bits >> 1).astype(np.int32)
 
 
 def ranked(values: Array, ties: Callable[[], Array], allowed: Array | None, length: int) -> Array:
-    """Return the places of the ``length`` best allowed values down the first axis, or else -1.
+    """Return the places of the ``length`` best allowed values down the first axis.
 
+    In the result that axis is of positions, best first, and holds -1 once no allowed value is left.
     Of equal values, the one with the larger of ``ties()`` comes first.
     """
     if current_hardware() is NUMPY:
@@ -267,6 +337,7 @@ def ranked(values: Array, ties: Callable[[], Array], allowed: Array | None, leng
     values = jnp.where(jnp.isnan(values), -jnp.inf, values)
 
     def best(left: Array) -> Array:
+        """Return the place of the largest of the values that are ``left``, or else -1."""
         own = jnp.where(left, values, -jnp.inf)
         tied = jnp.where(left & (own == own.max(0, keepdims=True)), order, -1)
         return jnp.where(left & (tied == tied.max(0, keepdims=True)), places, -1).max(0)
@@ -292,21 +363,25 @@ def ranked_in_numpy(
         values[is_out[..., 0] if allowed.shape[-1] == 1 else is_out] = -np.inf
     elif length > 1:
         values = np.array(values)
+    # Winners are struck out of the table in place, which is why a slate's values were copied.
     table = np.asarray(values).reshape(size, -1)
     width = table.shape[1]
     winners = np.full((length, width), -1, np.int32)
     for position, places in enumerate(winners):
         best = np.maximum.reduce(table)
-        best[best == -np.inf] = np.nan
+        best[best == -np.inf] = np.nan  # which equals nothing, so the column keeps its -1
         is_best = table == best
         has_ties = np.count_nonzero(is_best) > np.count_nonzero(best == best)
         if size < 256 and not has_ties:  # in bytes, this is several times as fast as a search
+            # Negated, a true byte has all its bits set, and so lets only the winner's number
+            # through. The numbers count from 1, since they are added to -1.
             numbers = np.arange(1, size + 1, dtype=np.uint8)[:, None]
             places += np.maximum.reduce(-is_best.view(np.uint8) & numbers)
         else:
             (hits,) = is_best.ravel().nonzero()
-            if has_ties:  # the largest of the order is then written last
-                hits = hits[np.broadcast_to(ties(), values.shape).flat[hits].argsort(stable=True)]
+            if has_ties:  # the hit with the highest priority is written last, and so stays
+                priorities = np.broadcast_to(ties(), values.shape).flat[hits]
+                hits = hits[priorities.argsort(stable=True)]
             places[hits % width] = hits // width
         if position + 1 < length:
             table[places, np.arange(width)] = -np.inf
@@ -314,21 +389,33 @@ def ranked_in_numpy(
 
 
 def evenly_apart(start: Array, count: Array, length: int) -> Array:
-    """Distinct numbers below ``count``, each of which is uniform if ``start`` is; or else -1."""
+    """Return ``length`` distinct numbers below ``count``, with axes (position, decision).
+
+    This is a circular systematic sample: from ``start`` it takes equal steps, and wraps round. So
+    each number is uniform if ``start`` is. Positions from ``count`` on hold -1.
+    """
     xp = current_hardware().xp
     if length == 1:
         return xp.where(count > 0, start, -1)[None]
-    position, count = xp.arange(length, dtype=np.int32)[:, None], xp.ravel(count)[None]
+    position = xp.arange(length, dtype=np.int32)[:, None]
+    count = xp.ravel(count)[None]
+    # Taking off the count first, and adding it back where needed, wraps round with no overflow.
     numbers = start[None] - count + position * xp.maximum(count // length, 1)
     return xp.where(position < count, xp.where(numbers < 0, numbers + count, numbers), -1)
 
 
 def nth_allowed(allowed: Array | None, ranks: Array) -> Array:
+    """Turn ranks among the allowed arms, counted from 0, into places among all that are offered.
+
+    ``allowed`` has axes (place, decision or 1), and ``ranks`` and the result have (position,
+    decision). A rank of -1 stays -1.
+    """
     xp = current_hardware().xp
     if allowed is None:
         return ranks
     counts = allowed.cumsum(0, np.int32)
-    if allowed.shape[1] == 1 < ranks.shape[1] and len(allowed) > 64:
+    is_shared = allowed.shape[1] == 1 and ranks.shape[1] > 1
+    if is_shared and len(allowed) > _MOST_ARMS_TO_COUNT:
         places = xp.searchsorted(counts[:, 0], ranks, "right").astype(np.int32)
     else:
         places = (counts[None] <= ranks[:, None]).sum(1, dtype=np.int32)

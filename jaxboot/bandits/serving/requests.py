@@ -1,4 +1,13 @@
-"""What a batch of decisions asks for, checked where they lie."""
+"""Reading and checking what a batch of decisions asks for.
+
+A *request* has up to four parts: contexts, a mask of the arms that are allowed, lists of candidate
+arms, and groups. Each part has a row for each decision, or is one for them all. A decision chooses
+a *slate* of one or more arms.
+
+An eager call refuses an invalid value. A trace cannot, so there an invalid candidate or group
+becomes -1, which offers no arm. An eager call also pads a request with *spare* rows, candidates or
+arms, so that requests of many sizes share a few compiled kernels.
+"""
 
 from typing import NamedTuple
 
@@ -17,39 +26,55 @@ from jaxboot._core.types import AnyArray, Data, OptionalArray, PyTree, is_traced
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.names import by_arm, entries_of
 
-LONGEST_SLATE = 32  # that a lottery fills from a crowd of arms
-_RANKS = 2, 2, 2, 1  # of the parts of a request, when they have a row for each decision
+# Up to this length, slates among very many arms can be drawn by lottery (see ``lottery.py``).
+LONGEST_SLATE = 32
+# How many axes each part of a request has, when it has a row for each decision.
+_NDIM_BY_ROW = 2, 2, 2, 1
+# Under a trace, repeats in a list of up to this many candidates are found by comparing all pairs,
+# which a CPU does faster than a sort.
+_MOST_TO_COMPARE_IN_PAIRS = 64
 
 
 class Request(NamedTuple):
-    """Each may be None, and otherwise has a row for each decision or is one for them all."""
+    """The checked arguments of a batch of decisions.
+
+    Each may be None, and otherwise has a row for each decision or is one for them all.
+    """
 
     contexts: AnyArray
-    mask: AnyArray
+    mask: AnyArray  # True for each arm that may be chosen
     candidates: AnyArray  # -1 where there is none
     groups: AnyArray  # -1 for one that a trace found invalid
 
     @property
     def lengths(self) -> set[int]:
-        return {
-            len(x) for x, ndim in zip(self, _RANKS, strict=True) if x is not None and x.ndim == ndim
-        }
+        """The numbers of rows of the parts that have a row for each decision.
+
+        The set is empty if all decisions ask the same.
+        """
+        parts = zip(self, _NDIM_BY_ROW, strict=True)
+        return {len(part) for part, ndim in parts if part is not None and part.ndim == ndim}
 
     def row(self, number: int | slice) -> "Request":
         """Return the parts of one decision, or of a slice of them."""
         return Request._make(
             x[number] if x is not None and x.ndim == ndim else x
-            for x, ndim in zip(self, _RANKS, strict=True)
+            for x, ndim in zip(self, _NDIM_BY_ROW, strict=True)
         )
 
     def width(self, num_arms: int) -> int:
-        """The arms that one decision looks at."""
+        """Return the number of arms that one decision looks at."""
         return num_arms if self.candidates is None else self.candidates.shape[-1]
 
     def num_decisions(self, num_decisions: int | None, slate_size: int | None) -> int | None:
+        """Return the size of the batch, on which the user's count and the parts must agree.
+
+        None stands for a single decision, whose result has no axis of decisions.
+        """
         counts = self.lengths
         if num_decisions is not None:
-            counts.add(whole_number("num_decisions", num_decisions, 0, 2**30 // (slate_size or 1)))
+            most = 2**30 // (slate_size or 1)
+            counts.add(whole_number("num_decisions", num_decisions, 0, most))
         if len(counts) > 1:
             raise ValueError(
                 f"num_decisions and the numbers of rows in the other arguments differ: {counts}."
@@ -57,36 +82,46 @@ class Request(NamedTuple):
         return counts.pop() if counts else None
 
     def check_draws(self, policy: RewardModel, slate_size: int | None) -> None:
-        """Decisions that differ, and long slates, need every shared draw of every arm."""
-        is_slate = (slate_size or 1) > 1
-        if (
-            is_slate
-            if self.contexts is not None
-            else self.lengths or (slate_size or 1) > LONGEST_SLATE
-        ):
+        """Refuse a request whose propensities would take too large a table of posterior draws.
+
+        Slates with contexts need every draw of every arm on offer. So, with no contexts, do long
+        slates, and decisions that differ from one another.
+        """
+        length = slate_size or 1
+        if self.contexts is not None:
+            needs_every_draw = length > 1
+        else:
+            needs_every_draw = bool(self.lengths) or length > LONGEST_SLATE
+        if needs_every_draw:
             size = self.width(policy.num_arms) * policy.num_draws
             advice = "Give each decision candidates, lower num_draws, or pass propensities=False."
             check_size("The draws behind propensities", size, 2**29, advice)
 
     def with_rows(self, size: int) -> "Request":
-        """Zeros are valid in each, since the extra decisions are dropped."""
+        """Pad the request to ``size`` decisions, with zeros. The caller drops the extra ones."""
         return Request._make(
             x if x is None or x.ndim < ndim else padded(x, size, 0)
-            for x, ndim in zip(self, _RANKS, strict=True)
+            for x, ndim in zip(self, _NDIM_BY_ROW, strict=True)
         )
 
     def with_spare_candidates(self) -> "Request":
-        """So that lists of many lengths share a kernel."""
+        """Pad the lists of candidates with -1, so that lists of many lengths share a kernel.
+
+        The width is rounded up to a multiple of a quarter of the next power of two, or of 8 if that
+        is more.
+        """
         if self.candidates is None:
             return self
         width = self.candidates.shape[-1]
-        return self._replace(
-            candidates=widened(
-                self.candidates, -width % max(1 << (width - 1).bit_length() >> 2, 8), -1
-            )
-        )
+        next_power_of_two = 1 << (width - 1).bit_length()
+        multiple = max(next_power_of_two // 4, 8)
+        return self._replace(candidates=widened(self.candidates, -width % multiple, -1))
 
     def with_spare_arms(self, num_arms: int, spare: int) -> "Request":
+        """Mask out the ``spare`` arms with which a policy of ``num_arms`` has been padded.
+
+        Candidates never name those, so a request with candidates and no mask stays as it is.
+        """
         if self.mask is None and self.candidates is not None:
             return self
         mask = np.ones(num_arms, bool) if self.mask is None else self.mask
@@ -94,6 +129,7 @@ class Request(NamedTuple):
 
 
 def widened(table: AnyArray, spare: int, filler: int, axis: int = -1) -> AnyArray:
+    """Append ``spare`` entries of ``filler`` along one axis of ``table``."""
     if not spare:
         return table
     widths = [(0, 0)] * table.ndim
@@ -110,21 +146,25 @@ def read(
     groups: Data,
     takes_contexts: bool = True,
 ) -> Request:
+    """Check the user's arguments against the policy, and return them as a ``Request``.
+
+    ``state`` gives the names of the features and the arms that are retired. A caller that reads its
+    features itself passes ``takes_contexts=False``.
+    """
     given = {"contexts": contexts, "mask": mask, "candidates": candidates, "groups": groups}
-    check_row_order(
-        {
-            name: x
-            for (name, x), ndim in zip(given.items(), _RANKS, strict=True)
-            if getattr(x, "ndim", 0) == ndim
-        }
-    )
+    by_row = {}
+    for (name, part), ndim in zip(given.items(), _NDIM_BY_ROW, strict=True):
+        if getattr(part, "ndim", 0) == ndim:
+            by_row[name] = part
+    check_row_order(by_row)
     if takes_contexts:
         contexts = read_contexts(contexts, policy.context_size, state.feature_names)
     if contexts is not None:
         check_range("contexts", contexts, -LARGEST_VALUE, LARGEST_VALUE)
         # A copy, as JAX may read it after this call returns and the caller reuses the array.
         contexts = contexts.astype(np.float32)
-    if (groups := read_groups(policy, groups)) is not None:
+    groups = read_groups(policy, groups)
+    if groups is not None:
         if groups.ndim > 1:
             raise ValueError(f"groups needs one number a decision, not shape {groups.shape}.")
         check_numbers("groups", groups, policy.num_groups or 1)
@@ -133,17 +173,21 @@ def read(
     candidates = None if candidates is None else _read_candidates(policy, state, candidates)
     request = Request(contexts, mask, candidates, groups)
     if (mask is not None or candidates is not None) and not is_traced(mask, candidates):
-        request.num_decisions(None, None)
+        request.num_decisions(None, None)  # refuses parts of unequal lengths
         _check_some_allowed(mask, candidates)
     return request
 
 
 def padded_size(count: int) -> int:
-    """Batches of many sizes then share a few compiled shapes."""
+    """Round a count up to a power of two of at least 64, but leave 1 as it is.
+
+    Batches of many sizes then share a few compiled shapes.
+    """
     return 1 if count == 1 else max(1 << (count - 1).bit_length(), 64)
 
 
 def read_bounds(bounds: Data, may_be_open: bool = False) -> tuple[float, float]:
+    """Return the low and high ends of the rewards, which may be infinite if ``may_be_open``."""
     ends = np.asarray(as_numbers("bounds", bounds), float)
     if ends.shape != (2,) or not ((may_be_open or np.isfinite(ends).all()) and ends[0] < ends[1]):
         finite = "" if may_be_open else " and a finite low and high"
@@ -152,6 +196,7 @@ def read_bounds(bounds: Data, may_be_open: bool = False) -> tuple[float, float]:
 
 
 def read_flags(name: str, flags: Data) -> AnyArray:
+    """Return an array of booleans, from one of booleans or of zeros and ones."""
     array = as_numbers(name, flags, may_stay=True)
     require(
         array.dtype == bool or ((array == 0) | (array == 1)).all(), f"{name} must hold booleans."
@@ -166,13 +211,18 @@ def read_contexts(
     name: str = "contexts",
     most_axes: int = 2,
 ) -> OptionalArray:
-    """Named columns are put in the order in which the state learnt them."""
+    """Return the contexts as an array with ``num_features`` along its last axis.
+
+    Named columns are put in the order of ``learnt_names``, in which the state learnt them. A policy
+    that takes no contexts has None for ``num_features``, and gets None back.
+    """
     if (contexts is None) != (num_features is None):
         need = "needs contexts=" if contexts is None else "takes no contexts; use jb.bandits.Linear"
         raise TypeError(f"This policy {need}.")
     if contexts is None:
         return None
-    array, names = as_numbers(name, contexts, may_stay=True), feature_names(contexts)
+    array = as_numbers(name, contexts, may_stay=True)
+    names = feature_names(contexts)
     if names and learnt_names and names != learnt_names:
         if sorted(names) != sorted(set(learnt_names)):
             raise ValueError(f"{name} has the columns {names}, not the learnt {learnt_names}.")
@@ -183,13 +233,17 @@ def read_contexts(
 
 
 def feature_names(contexts: Data) -> tuple[str, ...] | None:
-    """Of a data frame, or of one row of a pandas one. Mere column numbers name nothing."""
+    """Return the column names of a data frame, or of one row of a pandas one.
+
+    Mere column numbers name nothing, and give None as an array does.
+    """
     is_row = is_pandas(contexts) and contexts.ndim == 1
     names = tuple(map(str, contexts.index)) if is_row else column_names(contexts)
     return None if names is None or all(name.isdigit() for name in names) else names
 
 
 def check_numbers(name: str, numbers: AnyArray, count: int) -> None:
+    """Refuse concrete values that are not whole numbers from 0 to ``count - 1``."""
     check_range(name, numbers, 0, count - 1)
     check_whole(name, numbers)
     if count > 2**24 and isinstance(numbers, np.ndarray):  # where float32 begins to round them
@@ -197,21 +251,29 @@ def check_numbers(name: str, numbers: AnyArray, count: int) -> None:
 
 
 def numbers_or_gaps(numbers: AnyArray, count: int) -> AnyArray:
+    """Return the numbers as int32, with -1 for any but a whole number from 0 to ``count - 1``."""
     valid = (numbers >= 0) & (numbers < np.int32(count)) & (numbers % 1 == 0)
     xp = namespace(numbers)
-    return xp.where(valid, xp.where(valid, numbers, 0).astype(np.int32), -1)
+    castable = xp.where(valid, numbers, 0)  # a NaN or a huge value has no int32
+    return xp.where(valid, castable.astype(np.int32), -1)
 
 
 def takes_names(policy: RewardModel, arms: Data, *others: PyTree) -> bool:
-    """Inside a trace, arms are numbers unless they are strings."""
+    """Tell whether ``arms`` holds the names of arms, and not their numbers.
+
+    A policy with names takes names in an eager call. Inside a trace, which ``others`` may show,
+    arms are numbers unless they are strings.
+    """
     if policy._names is None or is_traced(arms):
         return False
-    return runs_now(others) or any(
-        isinstance(x, str) for x in jax.tree.leaves(entries_of(arms).tolist())
-    )
+    if runs_now(others):
+        return True
+    entries = jax.tree.leaves(entries_of(arms).tolist())
+    return any(isinstance(entry, str) for entry in entries)
 
 
 def read_groups(policy: RewardModel, groups: Data) -> OptionalArray:
+    """Return the groups as numbers. They must be given if and only if the policy has groups."""
     if (groups is None) != (policy.num_groups is None):
         need = "has groups, so say which" if groups is None else "has no groups; see num_groups"
         raise TypeError(f"This policy {need}.")
@@ -219,6 +281,7 @@ def read_groups(policy: RewardModel, groups: Data) -> OptionalArray:
 
 
 def _read_mask(policy: RewardModel, mask: Data) -> AnyArray:
+    """Return which arms are allowed, with axes (arm,) or (decision, arm)."""
     size = policy.num_arms
     allowed = read_flags("mask", by_arm("mask", mask, size, policy._names))
     if allowed.ndim not in (1, 2) or allowed.shape[-1] != size:
@@ -227,7 +290,11 @@ def _read_mask(policy: RewardModel, mask: Data) -> AnyArray:
 
 
 def _read_candidates(policy: RewardModel, state: PyTree, candidates: Data) -> AnyArray:
-    """A retired arm, or one that a row has listed already, is no candidate."""
+    """Return the candidates' arm numbers, with axes (place,) or (decision, place).
+
+    A place holds -1 if it is empty, if its arm is retired, or if its list has named that arm
+    already.
+    """
     named = takes_names(policy, candidates, state)
     if not is_traced(candidates) and getattr(candidates, "ndim", 1) == 1:
         candidates = _filled_out(candidates, None if named else -1)
@@ -239,20 +306,30 @@ def _read_candidates(policy: RewardModel, state: PyTree, candidates: Data) -> An
             check_numbers("candidates", arms[arms.astype(float) != -1], policy.num_arms)
     if arms.ndim not in (1, 2) or not arms.shape[-1]:
         raise ValueError(f"candidates must list some arms, or some a row, not shape {arms.shape}.")
-    arms, xp = numbers_or_gaps(arms, policy.num_arms), namespace(arms)
-    if xp is jnp and arms.shape[-1] <= 64:  # a CPU's sort would be slower
-        return jnp.where(jnp.tril(arms[..., None] == arms[..., None, :], -1).any(-1), -1, arms)
-    if xp is np:
+    return _without_repeats(numbers_or_gaps(arms, policy.num_arms))
+
+
+def _without_repeats(arms: AnyArray) -> AnyArray:
+    """Replace with -1 each arm that has come earlier along the last axis."""
+    xp = namespace(arms)
+    if xp is jnp and arms.shape[-1] <= _MOST_TO_COMPARE_IN_PAIRS:
+        equals_earlier = jnp.tril(arms[..., None] == arms[..., None, :], -1)
+        return jnp.where(equals_earlier.any(-1), -1, arms)
+    if xp is np:  # a plain sort shows cheaply whether there is anything to replace
         in_order = np.sort(arms)
         if not ((in_order[..., 1:] == in_order[..., :-1]) & (in_order[..., 1:] >= 0)).any():
             return arms
     order = xp.argsort(arms, axis=-1, stable=True)
-    repeats = xp.diff(xp.take_along_axis(arms, order, -1), prepend=-1) == 0
-    return xp.where(xp.take_along_axis(repeats, xp.argsort(order, axis=-1), -1), -1, arms)
+    repeats_in_order = xp.diff(xp.take_along_axis(arms, order, -1), prepend=-1) == 0
+    is_repeat = xp.take_along_axis(repeats_in_order, xp.argsort(order, axis=-1), -1)
+    return xp.where(is_repeat, -1, arms)
 
 
 def _filled_out(rows: Data, filler: int | None) -> Data:
-    """Lists of unequal lengths, as a table."""
+    """Pad lists of unequal lengths with ``filler``, to make a table.
+
+    Anything that is not a sequence of lists comes back as it is.
+    """
     if isinstance(rows, str) or not hasattr(rows, "__len__"):
         return rows
     listed = rows.to_pylist() if hasattr(type(rows), "to_pylist") else rows
@@ -262,16 +339,18 @@ def _filled_out(rows: Data, filler: int | None) -> Data:
     if "float" in str(getattr(rows, "type", getattr(rows, "dtype", ""))).lower():
         listed = read_column(rows)  # Python's floats would hide that these were float32
     width = max(map(len, listed))
-    return [[*row, *[filler] * (width - len(row))] for row in listed]
+    return [list(row) + [filler] * (width - len(row)) for row in listed]
 
 
 def _check_some_allowed(mask: AnyArray, candidates: AnyArray) -> None:
+    """Refuse a request that leaves some decision with no arm. Either argument may be None."""
     allowed = mask
     if candidates is not None:
         allowed = candidates >= 0
         if mask is not None:
-            own = np.take_along_axis(np.atleast_2d(mask), np.atleast_2d(candidates), 1)
-            allowed = allowed & (own if mask.ndim + candidates.ndim > 2 else own[0])
+            unmasked = np.take_along_axis(np.atleast_2d(mask), np.atleast_2d(candidates), 1)
+            has_rows = mask.ndim == 2 or candidates.ndim == 2
+            allowed = allowed & (unmasked if has_rows else unmasked[0])
     enough = allowed.any(-1)
 
     def problem() -> str:

@@ -1,7 +1,13 @@
 """Requests answered in NumPy, from posterior draws that the policy's kernel has made once.
 
 A snapshot holds a table with a row of draws for each arm. A decision takes the winner of one
-column, so the share of the columns that an arm wins is exactly its chance of being chosen.
+column, so the share of the columns that an arm wins is exactly its chance of being chosen. A small
+share of the decisions *explore* instead, and choose evenly among the arms on offer.
+
+An *offer* is the arms that a decision may choose, as an array or as a ``range`` of them all, and a
+*place* is an index into it. A *slate* is the ordered arms that it chooses, and a *position* is an
+index into that. A decision's randomness is one 64-bit *seed*, whose low half says whether it
+explores, and whose hash picks the column or the arm.
 """
 
 import functools
@@ -27,10 +33,13 @@ from jaxboot.bandits.serving.pairs import LOWEST
 from jaxboot.bandits.serving.posterior import Fit, Server, ranked_in_numpy, traced_fit
 from jaxboot.random import Key, stream_of
 
-_LARGEST_TABLE, _FEWEST_DRAWS = 2**26, 32  # a larger catalogue gets fewer draws for each arm
-_VALUES_A_CALL = 2**22
-_WORD = 2**64 - 1
-_GOLDEN = 0x9E3779B97F4A7C15
+# A large catalogue gets fewer draws for each arm, to keep the table within so many values, but
+# not fewer than the fewest.
+_LARGEST_TABLE = 2**26
+_FEWEST_DRAWS = 32
+_VALUES_A_CALL = 2**22  # of the kernel that fills the table
+_WORD = 2**64 - 1  # cuts one of Python's integers to 64 bits
+_GOLDEN = 0x9E3779B97F4A7C15  # SplitMix64's increment, 2**64 over the golden ratio
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +57,9 @@ class Snapshot:
     _policy: RewardModel
     _state: State = field(repr=False)  # less its sums
     _table: np.ndarray = field(repr=False)  # (group, arm, draw)
-    _thresholds: list[int] = field(repr=False)  # as in a ``Server``
-    _salt: int = field(repr=False)
+    _thresholds: list[int] = field(repr=False)  # for each group, the largest word that explores
+    _salt: int = field(repr=False)  # from the snapshot's own key, and mixed into every seed
+    # A cache of the winners when every arm is on offer, by group and length of slate.
     _winners_of_all: dict[tuple[int, int], np.ndarray] = field(default_factory=dict, repr=False)
 
     def choose(
@@ -67,10 +77,12 @@ class Snapshot:
 
         An integer is the fastest key, such as a count of the requests.
         """
-        policy, seed = self._policy, self._seed(key)
+        policy = self._policy
+        seed = self._seed(key)
         length = 1
         if slate_size is not None:
             length = whole_number("slate_size", slate_size, most=policy.num_arms)
+        # One plain decision skips the general reader of requests, which is far slower.
         is_one = num_decisions is None and mask is None and self._is_one_group(groups)
         offer = self._plain_offer(candidates) if is_one else None
         if offer is not None and slate_size is None:
@@ -82,11 +94,12 @@ class Snapshot:
             request = requests.read(policy, self._state, None, mask, candidates, groups)
             count = request.num_decisions(num_decisions, slate_size)
             arms, chances = self._decide_each(seed, request, count, length)
-        if slate_size is None:
+        if slate_size is None:  # indexing by () makes a scalar of an array with no axes
             arms, chances = arms[..., 0][()], chances[..., 0][()]
         return Decision.among(policy._names, (arms, chances if propensities else None))
 
     def _seed(self, key: Key) -> int:
+        """Return a request's 64-bit seed, from its key and the snapshot's salt."""
         if type(key) is not int or not 0 <= key <= _WORD:
             if is_traced(key):
                 raise TypeError("A snapshot serves outside jit. Under jit, use policy.choose.")
@@ -94,11 +107,17 @@ class Snapshot:
         return _mixed(key ^ self._salt)
 
     def _is_one_group(self, groups: Data) -> bool:
-        count = self._policy.num_groups
-        return groups is None if count is None else type(groups) is int and 0 <= groups < count
+        """Tell whether ``groups`` is one valid plain integer, or None for a policy with none."""
+        num_groups = self._policy.num_groups
+        if num_groups is None:
+            return groups is None
+        return type(groups) is int and 0 <= groups < num_groups
 
     def _plain_offer(self, candidates: Data) -> np.ndarray | range | None:
-        """Read a flat list of valid arms quickly. Anything else is left to the general reader."""
+        """Read a flat list of valid arms quickly, and return their numbers with no repeats.
+
+        Anything else gives None, and is left to the general reader.
+        """
         policy = self._policy
         if candidates is None:
             return range(policy.num_arms)
@@ -106,23 +125,32 @@ class Snapshot:
             candidates = candidates.tolist()
         if type(candidates) is not list or not {str, int}.issuperset(map(type, candidates)):
             return None
-        arms: Any = dict.fromkeys(candidates)
+        distinct = dict.fromkeys(candidates)
         if policy._names is not None:
-            arms = [*map(policy._names.places.get, arms)]
-            return np.array(arms) if arms and None not in arms else None
-        arms = np.array([*arms])
+            numbers = [*map(policy._names.places.get, distinct)]
+            return np.array(numbers) if numbers and None not in numbers else None
+        arms = np.array([*distinct])
+        # Read as unsigned, a negative number is huge, so one comparison checks both ends.
         is_valid = arms.dtype.kind == "i" and arms.view(np.uint64).max() < policy.num_arms
         return arms if is_valid else None
 
     def _decide_one(self, seed: int, offer: np.ndarray | range, group: int) -> tuple[Any, Any]:
-        """Choose one arm as ``_decide`` does, but without naming the winner of every draw."""
-        size, threshold, pick = len(offer), self._thresholds[group], _mixed(seed)
-        explores, num_draws = seed & 0xFFFFFFFF <= threshold, self._table.shape[-1]
+        """Return one arm and its propensity as ``_decide`` does, but faster.
+
+        It counts the draws in which the chosen arm beats the best of the others, which spares it
+        naming the winner of every draw.
+        """
+        size = len(offer)
+        num_draws = self._table.shape[-1]
+        threshold = self._thresholds[group]
+        explores = (seed & 0xFFFFFFFF) <= threshold
+        pick = _mixed(seed)
         wins = None
         if isinstance(offer, np.ndarray):
             values = self._table[group].take(offer, 0)
             place = pick % size if explores else int(values[:, pick % num_draws].argmax())
-            own, values[place] = values[place].copy(), -np.inf
+            own = values[place].copy()
+            values[place] = -np.inf  # ``take`` has made a copy, so the table is untouched
             best_of_others = np.maximum.reduce(values)
             if not np.count_nonzero(own == best_of_others):
                 wins = np.count_nonzero(own > best_of_others)
@@ -135,6 +163,11 @@ class Snapshot:
     def _decide_each(
         self, seed: int, request: requests.Request, count: int | None, length: int
     ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the arms and propensities of a checked request, with axes (decision, position).
+
+        A ``count`` of None asks for one decision, with no axis of decisions.
+        """
+
         def decide(row: int, seeds: Numbers) -> tuple[np.ndarray, np.ndarray]:
             _, mask, arms, group = request.row(row)
             offer: np.ndarray | range = range(self._policy.num_arms)
@@ -146,10 +179,12 @@ class Snapshot:
 
         if count is None:
             return decide(0, seed)
+        # The decisions' seeds are SplitMix64's sequence from the request's seed.
         seeds = _mixed(np.arange(count, dtype=np.uint64) * np.uint64(_GOLDEN) + np.uint64(seed))
-        if not request.lengths:
+        if not request.lengths:  # all decisions have the same offer
             return decide(0, seeds)
-        arms, chances = np.empty((count, length), np.int32), np.empty((count, length), np.float32)
+        arms = np.empty((count, length), np.int32)
+        chances = np.empty((count, length), np.float32)
         for row, own in enumerate(seeds.tolist()):
             arms[row], chances[row] = decide(row, own)
         return arms, chances
@@ -157,14 +192,23 @@ class Snapshot:
     def _decide(
         self, seeds: Numbers, offer: np.ndarray | range, group: int, length: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the slate of one seed, or one for each of an array of them, from one offer."""
-        size, winners = len(offer), self._winners(offer, group, min(length, len(offer)))
-        threshold, (filled, num_draws) = self._thresholds[group], winners.shape
-        explores, pick = seeds & 0xFFFFFFFF <= threshold, _mixed(seeds)
-        arms = np.empty((*np.shape(seeds), length) if type(seeds) is not int else length, np.int32)
-        chances = np.empty(arms.shape, np.float32)
+        """Return the arms and propensities of a slate for one seed, or for each of an array.
+
+        Positions run along the last axis. Any that the offer cannot fill has arm -1 and propensity
+        0.
+        """
+        size = len(offer)
+        winners = self._winners(offer, group, min(length, size))
+        filled, num_draws = winners.shape
+        threshold = self._thresholds[group]
+        explores = (seeds & 0xFFFFFFFF) <= threshold
+        pick = _mixed(seeds)
+        shape = (length,) if type(seeds) is int else (*np.shape(seeds), length)
+        arms = np.empty(shape, np.int32)
+        chances = np.empty(shape, np.float32)
         if filled < length:
-            arms[..., filled:], chances[..., filled:] = -1, 0
+            arms[..., filled:] = -1
+            chances[..., filled:] = 0
         for position, column in enumerate(winners):
             # Explored places lie evenly apart, so that they are distinct and each is uniform.
             explored = (pick % size + position * (size // filled)) % size
@@ -196,7 +240,10 @@ def _propensity(chance: Numbers, threshold: int, num_offered: int) -> Numbers:
 
 
 def _best_places(values: np.ndarray, arms: np.ndarray, length: int, salt: int) -> np.ndarray:
-    """Rank each column. Arms that tie take turns, in an order of each draw's own."""
+    """Return the ``length`` best rows of each column of ``values``, with axes (position, draw).
+
+    Ties go by a hash of the arm and the draw, so arms that often tie share the wins evenly.
+    """
     num_draws = values.shape[1]
 
     def ties() -> np.ndarray:
@@ -208,22 +255,29 @@ def _best_places(values: np.ndarray, arms: np.ndarray, length: int, salt: int) -
 
 def _mixed(word: Any) -> Any:
     """Return SplitMix64's output (Steele, Lea and Flood, 2014) for an integer or an array."""
-    word = word + _GOLDEN & _WORD
-    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _WORD
-    word = (word ^ word >> 27) * 0x94D049BB133111EB & _WORD
-    return word ^ word >> 31
+    word = (word + _GOLDEN) & _WORD
+    word = ((word ^ (word >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
+    word = ((word ^ (word >> 27)) * 0x94D049BB133111EB) & _WORD
+    return word ^ (word >> 31)
 
 
 def _as_word(stream: AnyArray) -> int:
+    """Return the first 64 bits of a random key's words as one integer."""
     return int.from_bytes(np.asarray(stream).tobytes()[:8], "little")
 
 
 def take(
     policy: RewardModel, state: State, argument: Argument, key: Key, known: Fit | AnyArray
 ) -> Snapshot:
-    """Draw the table from a fit or from totals, which may have spare places for arms."""
-    num_cells, stream = argument.policy._num_cells, stream_of(key)
-    affordable = 1 << max(_LARGEST_TABLE // policy._num_cells, 1).bit_length() - 1
+    """Make a snapshot, by drawing its table from a state's totals or from their fit, ``known``.
+
+    ``argument`` is the policy as a kernel takes it. It and ``known`` may be padded with spare arms,
+    which get rows in the table but are never offered. A *cell* is one arm of one group.
+    """
+    num_cells = argument.policy._num_cells
+    stream = stream_of(key)
+    draws_that_fit = max(_LARGEST_TABLE // policy._num_cells, 1)
+    affordable = 1 << (draws_that_fit.bit_length() - 1)  # rounded down to a power of two
     num_draws = min(policy.num_draws, max(affordable, _FEWEST_DRAWS))
     check_size("The snapshot", num_cells * num_draws, 2**29, "Use fewer arms or groups.")
     fitted = known if isinstance(known, Fit) else _fit(argument, known)
@@ -255,6 +309,11 @@ def _draw(
     size: int,
     num_draws: int,
 ) -> Array:
+    """Return the table's ``size`` rows from row ``first``, with axes (cell, draw).
+
+    Every value is raised to at least ``LOWEST``, so that minus infinity can mark an arm that is
+    out.
+    """
     server = Server.of(argument, stream, fitted)
     is_whole = size == argument.policy._num_cells and argument.policy.num_groups is None
     cells = None if is_whole else lax.iota(jnp.int32, size)[:, None] + first
