@@ -1,9 +1,15 @@
-"""The bootstrap with ``covariates=``: read the units, fit, draw the table's means, and adjust."""
+"""The bootstrap with ``covariates=``: read the units, fit, draw the table's means, and adjust.
+
+``infer/adjustment.py`` regresses the metrics on the covariates, and gives a table with a row for
+each unit, which is a row of the data or a whole cluster. The adjusted metrics are a function of
+that table's column means. The functions here come before and after an ordinary bootstrap of those
+means, both for the groups of ``by=`` and for the pair of samples of ``compare``.
+"""
 
 import numpy as np
 
 from jaxboot._core.tree import Layout
-from jaxboot._core.types import AnyArray, namespace
+from jaxboot._core.types import AnyArray, Shape, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.infer import adjustment
 from jaxboot._resampling.infer.adjustment import Adjustment
@@ -15,50 +21,70 @@ from jaxboot._resampling.sample.groups import Groups, Stacked
 def table_of_groups(
     units: Units, groups: Groups, labels: AnyArray
 ) -> tuple[Adjustment, AnyArray, Units, AnyArray]:
-    """Return the fit, the table to resample, and the units that are its rows, with their groups."""
-    contests = adjustment.contests_of(groups.keys)
+    """Fit the regression to the groups of ``by=``, where ``labels`` numbers each row's group.
+
+    Return the fit, the table to resample, the units that are its rows, and the group of each.
+    """
+    contests = adjustment.contests_of(groups.keys)  # the sets of groups that share a slope
     if np.bincount(contests).max() < 2:
         raise ValueError("covariates= adjusts groups against each other, but by= has only one.")
     units, labels = by_cluster(units, labels)
-    return *adjustment.fit(units, labels, contests), units, labels
+    fit, table = adjustment.fit(units, labels, contests)
+    return fit, table, units, labels
 
 
 def tables_of_pair(
     control: Units, treatment: Units
 ) -> tuple[Adjustment, list[AnyArray], list[Units]]:
-    """Return the fit to two samples, and the table and the units of each."""
-    both = [
-        by_cluster(own, np.zeros(len(own.numerators), np.int32))[0] for own in (control, treatment)
-    ]
-    for what, shapes in {
-        "metrics": [own.shape for own in both],
-        "covariates": [own.covariates.shape[1:] for own in both],
-    }.items():
-        if shapes[0] != shapes[1]:
-            raise ValueError(f"The {what} of control and of treatment differ in shape: {shapes}.")
-    xp = namespace([own[:3] for own in both], [own.weights for own in both])
+    """Fit one regression to two samples, and return it with the table and the units of each."""
+    control = _clusters_as_units(control)
+    treatment = _clusters_as_units(treatment)
+    _check_same_shape("metrics", control.shape, treatment.shape)
+    _check_same_shape("covariates", control.covariates.shape[1:], treatment.covariates.shape[1:])
+    num_control = len(control.numerators)
+    group_of_unit = np.repeat([0, 1], [num_control, len(treatment.numerators)])
+    one_contest = np.zeros(2, np.int32)
+    fit, table = adjustment.fit(_joined(control, treatment), group_of_unit, one_contest)
+    return fit, [table[:num_control], table[num_control:]], [control, treatment]
+
+
+def _clusters_as_units(units: Units) -> Units:
+    """Add up the rows of each cluster, if there are clusters, in a sample that is one group."""
+    all_in_one_group = np.zeros(len(units.numerators), np.int32)
+    return by_cluster(units, all_in_one_group)[0]
+
+
+def _check_same_shape(what: str, control: Shape, treatment: Shape) -> None:
+    if control != treatment:
+        shapes = [control, treatment]
+        raise ValueError(f"The {what} of control and of treatment differ in shape: {shapes}.")
+
+
+def _joined(control: Units, treatment: Units) -> Units:
+    """Return the control's units and then the treatment's, as one sample for the fit."""
+    both = control, treatment
+    xp = namespace(
+        [(own.numerators, own.denominators, own.covariates, own.weights) for own in both]
+    )
+    widths = [own.denominators.shape[1] for own in both if own.denominators is not None]
     denominators = None
-    if given := [own.denominators.shape[1] for own in both if own.denominators is not None]:
-        ones = [np.ones((len(own.numerators), max(given)), np.float32) for own in both]
-        denominators = xp.concatenate(
-            [
-                x if own.denominators is None else x * own.denominators
-                for x, own in zip(ones, both, strict=True)
-            ]
-        )
-    joined = both[0]._replace(
+    if widths:
+        # A sample with no denominators has ones, and a single column serves all the metrics.
+        parts = []
+        for own in both:
+            ones = np.ones((len(own.numerators), max(widths)), np.float32)
+            parts.append(ones if own.denominators is None else ones * own.denominators)
+        denominators = xp.concatenate(parts)
+    return control._replace(
         numerators=xp.concatenate([own.numerators for own in both]),
         denominators=denominators,
         covariates=xp.concatenate([own.covariates for own in both]),
         options=DesignOptions(sample_weights=xp.concatenate([own.weights for own in both])),
     )
-    sizes = [len(own.numerators) for own in both]
-    fit, table = adjustment.fit(joined, np.repeat([0, 1], sizes), np.zeros(2, np.int32))
-    return fit, [table[: sizes[0]], table[sizes[0] :]], both
 
 
 def _means(draws: Draws, num_groups: int) -> AnyArray:
-    """Return the table's means, in the data and then in each resample."""
+    """Return the table's means, with axes (resample, group, column). Resample 0 is the data."""
     origin, estimate, replicates = draws.mode.fetch(
         (draws.origin, draws.estimate, draws.replicates)
     )
@@ -67,6 +93,10 @@ def _means(draws: Draws, num_groups: int) -> AnyArray:
 
 
 def _with_values(draws: Draws, values: AnyArray, name: str, layout: Layout) -> Draws:
+    """Return ``draws`` with ``values`` as its estimate, in row 0, and as its replicates after that.
+
+    ``Draws`` measures both from an origin, which here is the estimate wherever that is finite.
+    """
     rows = values.reshape(len(values), -1)
     origin = draws.mode.xp.nan_to_num(rows[0], posinf=0, neginf=0)
     rows = rows - origin
@@ -79,22 +109,22 @@ def _with_values(draws: Draws, values: AnyArray, name: str, layout: Layout) -> D
 def draws_of_groups(fit: Adjustment, draws: Draws, groups: Groups, name: str) -> Draws:
     """Turn the draws of the table's means in each group into those of the adjusted metrics."""
     values = adjustment.adjusted(fit, _means(draws, len(groups.keys)))
-    if draws.samples[0].design.is_stack:
+    if draws.samples[0].design.is_stack:  # one sample holds all the groups
         estimates = [values[0]]
-    else:
+    else:  # each group that is present has a sample of its own
         estimates = [values[0, number] for number in np.flatnonzero(groups.num_samples)]
     samples = (
-        adjustment.of_metrics(fit, *each) for each in zip(draws.samples, estimates, strict=True)
+        adjustment.of_metrics(fit, sample, estimate)
+        for sample, estimate in zip(draws.samples, estimates, strict=True)
     )
     layout = Stacked(draws.layout.structure, (fit.shape,), len(groups.keys))
     return _with_values(draws._replace(samples=tuple(samples)), values, name, layout)
 
 
 def draws_of_pair(fit: Adjustment, both: list[Draws], name: str) -> list[Draws]:
-    """Do the same for the control and the treatment of a comparison."""
-    values = adjustment.adjusted(
-        fit, both[0].mode.xp.concatenate([_means(own, 1) for own in both], 1)
-    )
+    """Turn the control's and the treatment's draws of their tables' means into adjusted metrics."""
+    means = both[0].mode.xp.concatenate([_means(own, num_groups=1) for own in both], axis=1)
+    values = adjustment.adjusted(fit, means)
     layout = Layout(both[0].layout.structure, (fit.shape,))
     adjusted = []
     for i, own in enumerate(both):

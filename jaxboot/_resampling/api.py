@@ -1,4 +1,11 @@
-"""The public bootstrap calls."""
+"""The public bootstrap calls: ``bootstrap``, ``bayesian_bootstrap`` and ``compare``.
+
+Each reads its arguments into ``Rows``, makes of those a ``Sample``, which is all that fixes the
+replicates, draws the replicates, and wraps them in a ``Result``. On the way, a stream is the key in
+the form that the random hash takes, a ``Mode`` says where and in what precision the call runs, and
+a ``Source`` keeps the names and warnings that came with the data. With ``covariates=``, what is
+resampled is the table of a regression adjustment, which ``adjusted.py`` makes.
+"""
 
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -17,10 +24,10 @@ from jaxboot._resampling.infer.pooling import shared_strata
 from jaxboot._resampling.result.building import make_comparison, make_result
 from jaxboot._resampling.result.result import Result
 from jaxboot._resampling.sample.covariates import Units, read_units
-from jaxboot._resampling.sample.data import check_columns_agree, merge_sources, named_parts
+from jaxboot._resampling.sample.data import Source, check_columns_agree, merge_sources, named_parts
 from jaxboot._resampling.sample.design import DesignOptions, warnings_about_pair
 from jaxboot._resampling.sample.groups import read_groups
-from jaxboot._resampling.sample.sample import Rows, is_rowwise, read_rows, sample_of
+from jaxboot._resampling.sample.sample import Rows, Sample, is_rowwise, read_rows, sample_of
 from jaxboot._resampling.stream.shards import is_reduced_in_place, reduce_in_place
 from jaxboot.random import Key, stream_of
 from jaxboot.weights import Blocks, Scheme
@@ -91,15 +98,15 @@ def bootstrap(
         data,
         statistic,
         num_resamples,
-        False,
-        by,
-        num_groups,
-        covariates,
-        options,
-        nan_policy,
-        rowwise,
-        dtype,
-        mesh,
+        bayesian=False,
+        by=by,
+        num_groups=num_groups,
+        covariates=covariates,
+        options=options,
+        nan_policy=nan_policy,
+        rowwise=rowwise,
+        dtype=dtype,
+        mesh=mesh,
     )
 
 
@@ -139,15 +146,15 @@ def bayesian_bootstrap(
         data,
         statistic,
         num_resamples,
-        True,
-        by,
-        num_groups,
-        covariates,
-        options,
-        nan_policy,
-        rowwise,
-        dtype,
-        mesh,
+        bayesian=True,
+        by=by,
+        num_groups=num_groups,
+        covariates=covariates,
+        options=options,
+        nan_policy=nan_policy,
+        rowwise=rowwise,
+        dtype=dtype,
+        mesh=mesh,
     )
 
 
@@ -166,6 +173,7 @@ def _bootstrap(
     dtype: DTypeLike | None,
     mesh: Mesh | None,
 ) -> Result:
+    """Run either bootstrap with ``count`` resamples, of one sample or of each group of ``by``."""
     if by is None and num_groups is not None:
         raise TypeError("num_groups counts the groups of by=, which is not given.")
     if by is None and covariates is not None:
@@ -174,23 +182,28 @@ def _bootstrap(
             "jb.compare."
         )
     if by is None and is_reduced_in_place(data, statistic, bayesian, options, nan_policy):
+        # Rows that are sharded over devices are summed where they lie.
         return reduce_in_place(key, data, statistic, count, dtype, bayesian)
-    stream, others = stream_of(key), named_parts(data, "data") | options.columns
+
+    stream = stream_of(key)
+    other_columns = named_parts(data, "data") | options.columns  # which ``by`` must line up with
     if covariates is None:
         rows = read_rows(data, statistic, options, nan_policy)
         if by is not None:
-            groups, labels = read_groups(by, num_groups, rows.num_given, others)
+            groups, labels = read_groups(by, num_groups, rows.num_given, other_columns)
     else:
         units = read_units("data", data, statistic, covariates, options, nan_policy)
-        others |= named_parts(covariates, "covariates")
-        groups, labels = read_groups(by, num_groups, len(units.numerators), others)
+        other_columns |= named_parts(covariates, "covariates")
+        groups, labels = read_groups(by, num_groups, len(units.numerators), other_columns)
         fit, table, units, labels = adjusted.table_of_groups(units, groups, labels)
         rows = _rows_of_table(table, units)
     rows = rows._replace(rowwise=is_rowwise(rowwise, rows.num_kept))
+
     if by is None:
         sample, source = sample_of(stream, rows, bayesian)
         mode = Mode.of(sample, home=source.home, dtype=dtype, mesh=mesh)
         return make_result(draw_replicates(sample, count, mode), source, bayesian, stream)
+
     inputs = stream, rows.arguments, rows.options.columns, labels
     mode = Mode.of(inputs, home=rows.source.home, dtype=dtype, mesh=mesh)
     count = whole_number("num_resamples", count)
@@ -249,8 +262,15 @@ def compare(
     for name, pair in (pairs | {"covariates": covariates}).items():
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(f"{name} must be a pair: (the control's, the treatment's).")
-    names, data, stream = ("control", "treatment"), (control, treatment), stream_of(key)
-    options = [DesignOptions(**{n: x[i] for n, x in pairs.items()}, scheme=scheme) for i in (0, 1)]
+    stream = stream_of(key)
+
+    # Each of these holds the control's at index 0, and the treatment's at index 1.
+    names = "control", "treatment"
+    data = control, treatment
+    options = []
+    for i in (0, 1):
+        own_columns = {name: pair[i] for name, pair in pairs.items()}
+        options.append(DesignOptions(**own_columns, scheme=scheme))
     if covariates is None:
         rows = [read_rows(data[i], statistic, options[i], nan_policy, names[i]) for i in (0, 1)]
     else:
@@ -260,22 +280,35 @@ def compare(
             for i in (0, 1)
         ]
         fit, tables, units = adjusted.tables_of_pair(*units)
-        rows = list(map(_rows_of_table, tables, units, names))
-    samples, sources = [], []
-    for i, own_rows in enumerate(rows):
-        sample, source = sample_of(stream, own_rows, bayesian)
-        samples.append(sample.with_substream(i))
-        sources.append(source)
-    numbers = shared_strata(*(source.strata for source in sources))
-    rowwise = is_rowwise(rowwise, sum(sample.num_rows for sample in samples))
-    samples = [
-        sample._replace(shared_strata=own, rowwise=rowwise)
-        for sample, own in zip(samples, numbers, strict=True)
-    ]
-    source = merge_sources(*sources)
+        rows = [_rows_of_table(tables[i], units[i], names[i]) for i in (0, 1)]
+
+    samples, source = _independent_samples(stream, rows, bayesian, rowwise)
     source = source._replace(warnings=source.warnings + warnings_about_pair(clusters))
     mode = Mode.of(samples, home=source.home, dtype=dtype, mesh=mesh)
     first, second = (draw_replicates(sample, num_resamples, mode) for sample in samples)
     if covariates is not None:
         first, second = adjusted.draws_of_pair(fit, [first, second], units[0].name)
     return make_comparison(effect, first, second, source, bayesian, samples[0].stream)
+
+
+def _independent_samples(
+    stream: AnyArray, rows: list[Rows], bayesian: bool, rowwise: bool
+) -> tuple[list[Sample], Source]:
+    """Return the control's and the treatment's samples, and one source that describes both.
+
+    Each sample has random numbers of its own. Their strata are numbered together, since a
+    permutation test exchanges units within the strata that they share.
+    """
+    samples = []
+    sources = []
+    for i, own_rows in enumerate(rows):
+        sample, source = sample_of(stream, own_rows, bayesian)
+        samples.append(sample.with_substream(i))
+        sources.append(source)
+    strata_numbers = shared_strata(sources[0].strata, sources[1].strata)
+    rowwise = is_rowwise(rowwise, sum(sample.num_rows for sample in samples))
+    samples = [
+        sample._replace(shared_strata=numbers, rowwise=rowwise)
+        for sample, numbers in zip(samples, strata_numbers, strict=True)
+    ]
+    return samples, merge_sources(*sources)

@@ -7,10 +7,15 @@ covariance. A ratio is first made linear by the delta method.
 The slope is fitted once to the data and taken out of the numerators. Each resample then needs only
 the means of a few more columns to fit what is left: the covariates, and their products with each
 other and with the residuals. So it is a bootstrap of one table's means, under any design.
+
+A unit is a row or a cluster, and a metric is the mean of a column of numerators, or its ratio to
+the mean of a column of denominators. A contest is a set of groups that are rivals, such as the arms
+of one experiment. The table has a row for each unit, and holds all the columns to be resampled.
 """
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -26,149 +31,230 @@ from jaxboot.stats import mean, ratio
 
 # The covariates have unit variance, so this moves no slope, but one that repeats another gets none.
 _RIDGE = 1e-6
+_MAX_VALUES = 2**30  # in the table and its temporary arrays, which grow as the covariates squared
+_ROUNDING_IN_EPSILONS = 64  # a covariate that varies by less, for its size, is taken to be constant
 
 
 class Adjustment(NamedTuple):
-    """The fit to the data. A contest is a set of groups that are rivals."""
+    """The regression that was fitted to the data, and the layout of the table to resample."""
 
-    contests: np.ndarray  # that of each group
-    sizes: AnyArray  # of each group
+    contests: np.ndarray  # the number of each group's contest
+    sizes: AnyArray  # the total weight of each group
     slopes: AnyArray  # (contest, covariate, metric)
-    varies: AnyArray  # (group, metric)
+    varies: AnyArray  # (group, metric): whether any residual differs from 0
     limits: tuple[AnyArray, AnyArray]  # the range of each metric, which its residuals do not show
-    widths: tuple[int, ...]  # of the parts of the table
+    widths: tuple[int, ...]  # the number of columns in each of the table's parts
     shape: Shape  # of the metrics
 
     def parts(self, table: AnyArray) -> list[AnyArray]:
-        """Split off the numerators, denominators, covariates, their squares and their products."""
+        """Split the last axis of the table, or of its means, into five parts.
+
+        They are the numerators, the denominators (which may have no columns), the covariates, the
+        upper triangle of their products with each other, and their products with the residuals.
+        """
         return namespace(table).split(table, np.cumsum(self.widths)[:-1].tolist(), axis=-1)
 
 
+class _Partition(NamedTuple):
+    """A division of the weighted units into sets: the groups, or the contests."""
+
+    of_unit: AnyArray  # the number of each unit's set
+    num_sets: int
+    weights: AnyArray  # of the units
+
+    def sizes(self) -> AnyArray:
+        """Return the total weight of each set."""
+        return group_sums(self.weights, self.of_unit, self.num_sets)
+
+    def means(self, values: AnyArray) -> AnyArray:
+        """Return weighted means, with axes (set, ...) for (unit, ...). An empty set's are 0."""
+        weighted = (values.T * self.weights).T
+        return quotient(group_sums(weighted, self.of_unit, self.num_sets).T, self.sizes()).T
+
+    def own_means(self, values: AnyArray) -> AnyArray:
+        """Return, for each unit, the means of the set that it belongs to."""
+        return self.means(values)[self.of_unit]
+
+
 def _slopes(squares: AnyArray, products: AnyArray) -> AnyArray:
-    """Solve the normal equations, which have any leading axes."""
-    xp, size = namespace(squares, products), squares.shape[-1]
-    squares = squares + _RIDGE * np.eye(size, dtype=squares.dtype)
-    return products / squares if size == 1 else xp.linalg.solve(squares, products)
+    """Solve the normal equations, for slopes with axes (..., covariate, metric).
+
+    ``squares`` is the covariates' covariance matrix, and ``products`` holds their covariances with
+    the metrics.
+    """
+    xp = namespace(squares, products)
+    num_covariates = squares.shape[-1]
+    ridged = squares + _RIDGE * np.eye(num_covariates, dtype=squares.dtype)
+    return products / ridged if num_covariates == 1 else xp.linalg.solve(ridged, products)
 
 
 def _outer(a: AnyArray, b: AnyArray) -> AnyArray:
+    """Return the outer product of the last axes, for each index of the leading ones."""
     return a[..., :, None] * b[..., None, :]
 
 
 @np.errstate(all="ignore")
 def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustment, AnyArray]:
-    """Return the fit, and the table to resample."""
-    numerators, denominators, covariates = units[:3]
-    xp = namespace(units[:3], groups, units.weights)
-    (size, num_covariates), num_metrics = covariates.shape, numerators.shape[1]
-    width = (num_covariates + 2) * (num_covariates + num_metrics)
-    check_size("The products of the covariates", size * width, 2**30, "Take fewer of them.")
-    weights = xp.asarray(units.weights, FLOAT64 if xp is np else traced_float(units[:3]))
-    contest_of_unit, num_contests = xp.asarray(contests)[groups], int(contests.max()) + 1
+    """Regress the metrics on the covariates, and return the fit and the table to resample.
 
-    def means(values: AnyArray, sets: AnyArray, count: int) -> AnyArray:
-        weighted = (values.T * weights).T
-        return quotient(group_sums(weighted, sets, count).T, group_sums(weights, sets, count)).T
+    ``groups`` numbers each unit's group, and ``contests`` each group's contest.
+    """
+    arrays = units.numerators, units.denominators, units.covariates
+    xp = namespace(arrays, groups, units.weights)
+    num_units, num_covariates = units.covariates.shape
+    num_metrics = units.numerators.shape[1]
+    num_values = num_units * (num_covariates + 2) * (num_covariates + num_metrics)
+    check_size("The products of the covariates", num_values, _MAX_VALUES, "Take fewer of them.")
+    weights = xp.asarray(units.weights, FLOAT64 if xp is np else traced_float(arrays))
+    by_group = _Partition(groups, len(contests), weights)
+    by_contest = _Partition(xp.asarray(contests)[groups], int(contests.max()) + 1, weights)
 
-    def in_groups(values: AnyArray) -> AnyArray:
-        return means(values, groups, len(contests))[groups]
-
-    def in_contests(values: AnyArray) -> AnyArray:
-        return means(values, contest_of_unit, num_contests)
-
-    # A missing covariate is put at its contest's mean, where it adjusts nothing.
-    is_known = ~xp.isnan(covariates)
-    known = xp.where(is_known, covariates, 0)
-    centres = quotient(in_contests(known), in_contests(is_known))
-    covariates = xp.where(is_known, covariates - centres[contest_of_unit], 0)
-    within = covariates - in_groups(covariates)
-    variances = in_contests(within**2)
-    # What varies only by rounding, or only between the groups, cannot be adjusted for.
-    rounding = (64 * xp.finfo(covariates.dtype).eps) ** 2 * (
-        centres**2 + in_contests(covariates**2)
-    )
-    scales = quotient(variances > rounding, xp.sqrt(xp.where(variances > 0, variances, 1)))
-    covariates, within = (values * scales[contest_of_unit] for values in (covariates, within))
-
-    exposure = 1.0 if denominators is None else in_groups(denominators)
+    covariates, within = _standardized(units.covariates, by_group, by_contest, xp)
+    denominators = units.denominators
+    mean_denominators = 1.0 if denominators is None else by_group.own_means(denominators)
 
     def residuals(numerators: AnyArray) -> AnyArray:
         """Return each unit's influence on its group's metrics, times the size of the group."""
         if denominators is None:
-            return numerators - in_groups(numerators)
-        per_exposure = xp.sign(exposure) * quotient(1, xp.abs(exposure))
-        return (numerators - in_groups(numerators) * per_exposure * denominators) * per_exposure
+            return numerators - by_group.own_means(numerators)
+        # By the delta method, a ratio's is (numerator - ratio * denominator) / mean denominator.
+        reciprocal = xp.sign(mean_denominators) * quotient(1, xp.abs(mean_denominators))
+        ratios = by_group.own_means(numerators) * reciprocal
+        return (numerators - ratios * denominators) * reciprocal
 
     squares = _outer(within, within)
-    unadjusted = residuals(numerators)
-    slopes = _slopes(in_contests(squares), in_contests(_outer(within, unadjusted)))
+    unadjusted = residuals(units.numerators)
+    slopes = _slopes(by_contest.means(squares), by_contest.means(_outer(within, unadjusted)))
     # A group that has seen no event stays as it is, so that its interval allows for that.
-    varies = means(xp.abs(unadjusted), groups, len(contests)) > 0
-    if denominators is None:
-        limits = mean.range_of(numerators)
-    else:
-        limits = ratio.range_of(numerators, denominators)
-    limits = tuple(xp.broadcast_to(end, num_metrics).reshape(units.shape) for end in limits)
-    predicted = sum(x[:, None] * slopes[contest_of_unit, i] for i, x in enumerate(covariates.T))
-    numerators = numerators - exposure * predicted * varies[groups]
+    varies = by_group.means(xp.abs(unadjusted)) > 0
+    predicted = sum(
+        covariate[:, None] * slopes[by_contest.of_unit, i]
+        for i, covariate in enumerate(covariates.T)
+    )
+    numerators = units.numerators - mean_denominators * predicted * varies[groups]
 
     rows, columns = np.triu_indices(num_covariates)
-    products = _outer(within, residuals(numerators))
-    divisors = numerators[:, :0] if denominators is None else denominators
-    parts = [numerators, divisors, covariates, squares[:, rows, columns], products]
-    sizes = group_sums(weights, groups, len(contests))
-    widths = tuple(math.prod(part.shape[1:]) for part in parts)
-    table = table_of([part for part in parts if part.size])
-    return Adjustment(contests, sizes, slopes, varies, limits, widths, units.shape), table
+    parts = [
+        numerators,
+        numerators[:, :0] if denominators is None else denominators,
+        covariates,
+        squares[:, rows, columns],
+        _outer(within, residuals(numerators)),
+    ]
+    adjustment = Adjustment(
+        contests=contests,
+        sizes=by_group.sizes(),
+        slopes=slopes,
+        varies=varies,
+        limits=_range_of_metrics(units, xp),
+        widths=tuple(math.prod(part.shape[1:]) for part in parts),
+        shape=units.shape,
+    )
+    return adjustment, table_of([part for part in parts if part.size])
+
+
+def _standardized(
+    covariates: AnyArray, by_group: _Partition, by_contest: _Partition, xp: ModuleType
+) -> tuple[AnyArray, AnyArray]:
+    """Return the covariates less their contest's means, and less their group's means.
+
+    Both have axes (unit, covariate), and are scaled to a variance of 1 within the groups.
+    """
+    # A missing covariate is put at its contest's mean, where it adjusts nothing.
+    is_known = ~xp.isnan(covariates)
+    known = xp.where(is_known, covariates, 0)
+    centres = quotient(by_contest.means(known), by_contest.means(is_known))
+    centred = xp.where(is_known, covariates - centres[by_contest.of_unit], 0)
+    within = centred - by_group.own_means(centred)
+    variances = by_contest.means(within**2)
+    # What varies only by rounding, or only between the groups, cannot be adjusted for, and gets a
+    # scale of 0.
+    mean_squares = centres**2 + by_contest.means(centred**2)
+    rounding = (_ROUNDING_IN_EPSILONS * xp.finfo(centred.dtype).eps) ** 2 * mean_squares
+    scales = quotient(variances > rounding, xp.sqrt(xp.where(variances > 0, variances, 1)))
+    return centred * scales[by_contest.of_unit], within * scales[by_contest.of_unit]
+
+
+def _range_of_metrics(units: Units, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
+    """Return the least and the greatest value that each metric can have before adjustment."""
+    if units.denominators is None:
+        ends = mean.range_of(units.numerators)
+    else:
+        ends = ratio.range_of(units.numerators, units.denominators)
+    num_metrics = units.numerators.shape[1]
+    low, high = (xp.broadcast_to(end, num_metrics).reshape(units.shape) for end in ends)
+    return low, high
 
 
 @np.errstate(all="ignore")
 def adjusted(adjustment: Adjustment, means: AnyArray) -> AnyArray:
-    """Return the metrics from the table's means. Both have axes (resample, group, column).
+    """Return the adjusted metrics, with the slopes fitted again in each resample.
 
-    The first resample is the data itself.
+    ``means`` holds the table's means, with axes (resample, group, column), and the result has axes
+    (resample, group, metric). The first resample is the data itself.
     """
-    xp, contests = namespace(means, adjustment.slopes), adjustment.contests
+    xp = namespace(means, adjustment.slopes)
     numerators, denominators, covariates, triangles, products = adjustment.parts(means)
-    values, residuals = numerators, numerators - numerators[0]
     if denominators.size:
-        values = numerators / denominators
-        residuals = (numerators - values[0] * denominators) / denominators[0]
-    shifts, size = covariates - covariates[0], covariates.shape[-1]
+        metrics = numerators / denominators
+        mean_residuals = (numerators - metrics[0] * denominators) / denominators[0]
+    else:
+        metrics = numerators
+        mean_residuals = numerators - numerators[0]
+
+    # The table's products are about the data's means. These are about each resample's own.
+    shifts = covariates - covariates[0]
+    covariances = _symmetric(triangles, covariates.shape[-1]) - _outer(shifts, shifts)
+    cross_covariances = products.reshape(*shifts.shape, -1) - _outer(shifts, mean_residuals)
+    slopes_of_residuals = _slopes(
+        _contest_means(adjustment, covariances, xp),
+        _contest_means(adjustment, cross_covariances, xp),
+    )
+    slope_changes = slopes_of_residuals - slopes_of_residuals[0]
+
+    # The rivals' mean covariate is uncertain too. That cancels in a difference, but not in a lift.
+    common_shift = _contest_means(adjustment, shifts, xp)
+    by_common_shift = common_shift[..., None] * adjustment.slopes[adjustment.contests]
+    by_slope_changes = (covariates - common_shift)[..., None] * slope_changes
+    change = (by_common_shift - by_slope_changes).sum(-2)  # over the covariates
+    return metrics + change * adjustment.varies
+
+
+def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
+    """Unpack the upper triangles along the last axis into symmetric matrices of this size."""
     places = np.zeros((size, size), np.int32)
     places[np.triu_indices(size)] = np.arange(triangles.shape[-1])
-    squares = triangles[..., np.maximum(places, places.T)] - _outer(shifts, shifts)
-    products = products.reshape(*shifts.shape, -1) - _outer(shifts, residuals)
+    return triangles[..., np.maximum(places, places.T)]
 
-    def pooled(values: AnyArray) -> AnyArray:
-        """Average over each group's contest. A group that is absent counts for nothing."""
-        count = int(contests.max()) + 1
-        shares = quotient(adjustment.sizes, group_sums(adjustment.sizes, contests, count)[contests])
-        weighted = xp.moveaxis(xp.nan_to_num(values, posinf=0, neginf=0), 1, -1) * shares
-        return xp.moveaxis(
-            group_sums(xp.moveaxis(weighted, -1, 0), contests, count)[contests], 0, 1
-        )
 
-    refit = _slopes(pooled(squares), pooled(products))
-    refit = refit - refit[0]
-    # The rivals' mean covariate is uncertain too. That cancels in a difference, but not in a lift.
-    common = pooled(shifts)
-    change = (
-        common[..., None] * adjustment.slopes[contests] - (covariates - common)[..., None] * refit
-    )
-    return values + change.sum(-2) * adjustment.varies
+def _contest_means(adjustment: Adjustment, values: AnyArray, xp: ModuleType) -> AnyArray:
+    """Replace each group's values by their mean over its contest, weighted by the groups' sizes.
+
+    The axes are (resample, group, ...). A group that is absent counts for nothing.
+    """
+    contests = adjustment.contests
+    num_contests = int(contests.max()) + 1
+    contest_sizes = group_sums(adjustment.sizes, contests, num_contests)
+    shares = quotient(adjustment.sizes, contest_sizes[contests])
+    finite = xp.nan_to_num(values, posinf=0, neginf=0)
+    weighted = xp.moveaxis(finite, 1, -1) * shares
+    contest_means = group_sums(xp.moveaxis(weighted, -1, 0), contests, num_contests)
+    return xp.moveaxis(contest_means[contests], 0, 1)
 
 
 def of_metrics(adjustment: Adjustment, sample: Sample, estimate: AnyArray) -> Sample:
-    """Return a sample of the table as one of the adjusted metrics, for their influence."""
+    """Turn a sample of the whole table into one of just the adjusted metrics, with this
+    ``estimate``.
+
+    Intervals go back to the sample for influence values, which must be those of the metrics.
+    """
     numerators, denominators, covariates, *_ = adjustment.parts(sample.data[0])
     data = [numerators.reshape(-1, *adjustment.shape)]
     if denominators.size:
-        data.append(
-            denominators.reshape(-1, *adjustment.shape)
-            if denominators.shape[1] > 1
-            else denominators[:, 0]
-        )
+        if denominators.shape[1] > 1:
+            data.append(denominators.reshape(-1, *adjustment.shape))
+        else:  # all the metrics share one denominator
+            data.append(denominators[:, 0])
     return sample._replace(
         data=tuple(data),
         statistic=ratio if denominators.size else mean,
@@ -180,6 +266,9 @@ def of_metrics(adjustment: Adjustment, sample: Sample, estimate: AnyArray) -> Sa
 
 
 def contests_of(keys: Sequence[tuple[object, ...]]) -> np.ndarray:
-    """Number the sets of groups that differ in the first column of by= alone."""
+    """Return the number of each group's contest, from the groups' labels in the columns of ``by=``.
+
+    Groups are rivals if they differ in the first column alone.
+    """
     numbers: dict[object, int] = {}
     return np.array([numbers.setdefault(key[1:], len(numbers)) for key in keys], np.int32)

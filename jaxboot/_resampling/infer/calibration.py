@@ -1,23 +1,32 @@
 """Calibrated draws: replicates, corrected for what a small, sparse or skewed sample cannot show.
 
+The default interval is a pair of quantiles of these draws. An entry is one number of the flattened
+statistic, and a unit is what is resampled: a row or a cluster. An entry's ``Profile`` describes its
+units' influence values. Its long side is the side of the estimate on which the larger of those lie,
+and the other is its short side. An unseen unit is one that the sample might have held, but does
+not.
+
 A replicate's deviation from the estimate takes these steps, for both bootstraps.
 
-1. The bias that the replicates show is turned round, as in BCa, and counts get the skew of
-   Dirichlet weights, which is twice their own.
+1. The bias that the replicates show is turned round, as in BCa, and the classical bootstrap's
+   counts get the skew of Dirichlet weights, which is twice their own.
 2. Half an unseen unit joins on either side, with a Gamma(1/2) weight. On 0/1 data that is
    Jeffreys's prior.
-3. The sum is scaled as Student's t is, and the longer side of a skewed sample is stretched, since a
+3. The sum is scaled as Student's t is, and the long side of a skewed sample is stretched, since a
    sample understates the tail that it has begun to show.
 4. The draw keeps to the statistic's range. It reaches 0, or an end of the range, if a typical unit
    of the long side would take it there from the short side. So three differences of 1, among many
    of 0, do not rule out a mean of 0. A contrast has such a unit on its short side anyway.
 
-``profile.py`` says what a sample knows of each of these.
+``_recipe`` works out the coefficients of those steps, and ``_draws`` takes them. Arrays are updated
+in place to spare NumPy copies. The same code is traced when the arrays are JAX's.
 """
 
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxboot._core.quantiles import num_defined
 from jaxboot._core.types import AnyArray, Numbers, OptionalArray, is_traced, namespace
@@ -33,39 +42,48 @@ _TRUSTED_BIAS = 0.25
 # The correction of skew is a series, which would throw out replicates wilder than this many errors.
 _WILD = 4
 _VALUES_A_BLOCK = 8 * LAP  # so that NumPy's temporary arrays stay in the cache
+# The upper side is the long one unless its unit is under this share of the lower side's, so that
+# rounding does not choose the side of symmetric data.
+_NEARLY_EQUAL = 0.999
+# Wilson and Hilferty's normal variate can be negative, so it is held above this before it is cubed.
+_LEAST_CUBE_ROOT = 0.02
+_ROUNDING_IN_EPSILONS = 64  # how far rounding alone may displace replicates that hardly vary
+_TIE_IN_ERRORS = 1e-4  # a replicate within this many standard errors of the estimate ties with it
 
 
 class _Recipe(NamedTuple):
-    """The coefficients of each entry's draws.
+    """The coefficients that turn replicates into draws, each with axes (entry, 1).
 
-    Deviations are measured in ``scale``, which has the sign that puts the longer side above 0.
+    Deviations are measured in ``scale``, which has the sign that puts the long side above 0. The
+    seeds, ``unit_share``, ``df`` and ``clearance`` are those of the ``Profile``.
     """
 
     seeds: AnyArray
     student_seeds: AnyArray
     centre: AnyArray  # of the replicates
-    estimate: AnyArray  # less the bias
+    estimate: AnyArray  # less the trusted part of its bias
     scale: AnyArray
-    gain: AnyArray  # from a replicate's deviation to that scale
-    low: AnyArray
+    gain: AnyArray  # multiplies a replicate's deviation, to bring it to that scale
+    low: AnyArray  # the range of the statistic
     high: AnyArray
     floor: AnyArray  # the value that a draw may reach on the short side
     # The rest are of the order of 1, so that float32 serves.
-    spread: AnyArray
-    skew: AnyArray
-    long_unit: AnyArray
+    spread: AnyArray  # the plug-in standard error
+    skew: AnyArray  # the coefficient of the squared deviation, which adds skew
+    long_unit: AnyArray  # how far an unseen unit on the long side moves the estimate
     short_unit: AnyArray
     mirrored: AnyArray  # how much further than ``short_unit`` a unit of the long side would reach
-    to_floor: AnyArray
+    to_floor: AnyArray  # the deviation at which a draw equals ``floor``
     unit_share: AnyArray
-    inflation: AnyArray
+    inflation: AnyArray  # takes the plug-in standard error to the unbiased one
     df: AnyArray
-    stretch: AnyArray
-    doubtful_bias: OptionalArray
+    stretch: AnyArray  # the share by which deviations on the long side are lengthened
+    doubtful_bias: OptionalArray  # twice the rest of the bias; a draw loses a uniform share of it
     clearance: OptionalArray
 
 
-_FIRST_NARROW = _Recipe._fields.index("spread")
+# The fields that are of the order of 1, and may be held in float32.
+_NARROW_FIELDS = _Recipe._fields[_Recipe._fields.index("spread") :]
 
 
 @np.errstate(all="ignore")
@@ -77,59 +95,67 @@ def calibrate(
     estimate: AnyArray,
     origin: Numbers = 0.0,
 ) -> AnyArray:
-    """Return the draws, with a row for each replicate. One that is not finite stays as it is.
+    """Return a calibrated draw for each replicate. Both have axes (resample, entry).
 
-    ``baseline`` is the statistic of the data as the replicates measure it. The draws are measured
-    from ``origin``, as ``estimate`` is, which spares the digits of a small difference.
+    A replicate that is not finite stays as it is. ``baseline`` is the statistic of the data as the
+    replicates measure it. The draws are measured from ``origin``, as ``estimate`` is, which spares
+    the digits of a small difference.
     """
     recipe = _recipe(replicates, baseline, profile, bayesian, estimate, origin)
-    count, size = replicates.shape
+    num_resamples, num_entries = replicates.shape
+    resamples = range(num_resamples)
     if namespace(replicates, recipe.spread) is not np:
-        return _draws(replicates.T, recipe, range(count)).T.astype(replicates.dtype)
-    draws, step = np.empty((size, count), replicates.dtype), max(_VALUES_A_BLOCK // count, 1)
-    for first in range(0, size, step):
-        entries = slice(first, first + step)
-        some = _Recipe._make(None if x is None else x[entries] for x in recipe)
-        for start in range(0, count, _VALUES_A_BLOCK):
+        return _draws(replicates.T, recipe, resamples).T.astype(replicates.dtype)
+    draws = np.empty((num_entries, num_resamples), replicates.dtype)
+    entries_a_block = max(_VALUES_A_BLOCK // num_resamples, 1)
+    for first in range(0, num_entries, entries_a_block):
+        entries = slice(first, first + entries_a_block)
+        block_recipe = _Recipe._make(None if field is None else field[entries] for field in recipe)
+        for start in range(0, num_resamples, _VALUES_A_BLOCK):
             run = slice(start, start + _VALUES_A_BLOCK)
-            draws[entries, run] = _draws(replicates.T[entries, run], some, range(count)[run])
+            draws[entries, run] = _draws(replicates.T[entries, run], block_recipe, resamples[run])
     return draws.T
 
 
 def _draws(replicates: AnyArray, recipe: _Recipe, resamples: range) -> AnyArray:
-    """Take the module's steps. Here each entry is a row, and each resample a column."""
+    """Take the module's four steps, on replicates with axes (entry, resample).
+
+    ``resamples`` holds the numbers of the columns, which choose their random variates.
+    """
     xp = namespace(replicates, recipe.seeds, recipe.spread)
 
     def matters(coefficients: AnyArray) -> bool:
-        """NumPy is spared a pass that would change nothing."""
+        """Tell whether a step must be taken. NumPy skips one whose coefficients are all 0."""
         return xp is not np or bool(coefficients.any())
 
     deviations = replicates - recipe.centre
-    are_finite = xp is np and np.isfinite(deviations.sum())
-    if not are_finite:
+    all_are_finite = xp is np and np.isfinite(deviations.sum())
+    if not all_are_finite:
         is_finite = xp.isfinite(deviations)
         deviations = xp.where(is_finite, deviations, 0)
     deviations *= recipe.gain
     deviations = deviations.astype(recipe.spread.dtype)
     if matters(recipe.skew):
+        # Cornish and Fisher's term adds skew, and has a mean of about 0.
         variance = recipe.spread * recipe.spread
-        tame = xp.minimum(deviations * deviations, _WILD**2 * variance)
-        tame -= variance
-        tame *= recipe.skew
-        deviations += tame
+        skew_term = xp.minimum(deviations * deviations, _WILD**2 * variance)
+        skew_term -= variance
+        skew_term *= recipe.skew
+        deviations += skew_term
 
+    # Steps 2 and 3: the unseen units, Student's scale, and the stretch.
     noise = _Noise.of(recipe, resamples)
     deviations += noise.long_weight * recipe.long_unit
     deviations -= noise.short_weight * recipe.short_unit
     deviations *= noise.factor
     deviations += recipe.stretch * xp.maximum(deviations, 0)
     if recipe.doubtful_bias is not None:
-        deviations -= recipe.doubtful_bias * variates(
-            Variable.UNIFORM, recipe.seeds[:, 0], resamples
-        )
+        uniform = variates(Variable.UNIFORM, recipe.seeds[:, 0], resamples)
+        deviations -= recipe.doubtful_bias * uniform
     draws = recipe.scale * deviations
     draws += recipe.estimate
 
+    # Step 4: the floor, and the range.
     if matters((recipe.mirrored > 0) & (recipe.to_floor > -np.inf)):
         mirrored = deviations - noise.short_weight * noise.factor * recipe.mirrored
         reaches_floor = (mirrored < recipe.to_floor) & (deviations >= recipe.to_floor)
@@ -141,11 +167,15 @@ def _draws(replicates: AnyArray, recipe: _Recipe, resamples: range) -> AnyArray:
         draws = xp.where(xp.abs(t) > recipe.clearance, xp.copysign(np.inf, t), draws)
     if matters((recipe.low > -np.inf) | (recipe.high < np.inf)):
         draws = xp.minimum(xp.maximum(draws, recipe.low), recipe.high)
-    return draws if are_finite else xp.where(is_finite, draws, replicates)
+    return draws if all_are_finite else xp.where(is_finite, draws, replicates)
 
 
 class _Noise(NamedTuple):
-    """The weights of the two unseen units, and the factor that gives Student's law."""
+    """The random numbers that calibration adds, with axes (entry, resample).
+
+    They are the Gamma(1/2) weights of the two unseen units, and a factor that gives Student's law
+    and renormalises the weights. The first axis has length 1 if all entries share their numbers.
+    """
 
     long_weight: AnyArray
     short_weight: AnyArray
@@ -165,7 +195,8 @@ class _Noise(NamedTuple):
         seeds, student_seeds, df, unit_share, inflation = inputs
         long_weight = variates(Variable.LONG_WEIGHT, seeds[:, 0], resamples)
         short_weight = variates(Variable.SHORT_WEIGHT, seeds[:, 0], resamples)
-        # The unseen units take their share of the whole weight.
+        # The whole weight is now 1 + unit_share * (the two weights). The factor is divided by
+        # that, and multiplied by the inflation.
         total = long_weight + short_weight
         total *= unit_share / inflation
         total += 1 / inflation
@@ -178,13 +209,16 @@ def _student_scales(df: AnyArray, seeds: AnyArray, resamples: range) -> AnyArray
     """Draw sqrt(df / chi-squared), by which a normal variate becomes Student's.
 
     Wilson and Hilferty's cube of a normal gives a chi-squared variate with 2 more degrees of
-    freedom, where it is accurate. A power of a uniform one then takes those 2 away exactly.
+    freedom, where it is accurate. Multiplying by uniform ** (2 / df) takes those 2 away exactly.
+    The result has axes (entry, resample).
     """
-    xp, variance = namespace(df, seeds), 2 / (9 * (df + 2))
+    xp = namespace(df, seeds)
+    variance = 2 / (9 * (df + 2))
     root = variates(Variable.NORMAL, seeds, resamples) * xp.sqrt(variance)
     root += 1 - variance
-    root = xp.maximum(root, 0.02)
-    root *= xp.sqrt(root)
+    root = xp.maximum(root, _LEAST_CUBE_ROOT)
+    root *= xp.sqrt(root)  # from the cube root of chi-squared / (df + 2) to its square root
+    # An exponential variate is minus the logarithm of a uniform one.
     exponent = variates(Variable.EXPONENTIAL, seeds, resamples) * (1 / df)
     exponent += xp.log(df / (df + 2)) / 2
     return xp.exp(exponent) / root
@@ -198,44 +232,42 @@ def _recipe(
     estimate: AnyArray,
     origin: Numbers,
 ) -> _Recipe:
-    xp, count = namespace(replicates, profile.spread), profile.count
-    # Rounding must not choose the side of symmetric data.
-    is_rising = profile.above >= 0.999 * profile.below
-    sign = xp.where(is_rising, 1, -1)
-    long_unit = xp.maximum(profile.above, profile.below)
-    short_unit = xp.minimum(profile.above, profile.below)
-    # This tells only where the short side has shown next to nothing.
-    opposite = xp.maximum(short_unit, profile.event - 2 * short_unit)
-    short_unit = xp.where(profile.is_contrast, opposite, short_unit)
+    """Work out the coefficients of each entry's draws, from the arguments of ``calibrate``."""
+    xp = namespace(replicates, profile.spread)
+    is_long_above = profile.above >= _NEARLY_EQUAL * profile.below
+    sign = xp.where(is_long_above, 1, -1)
+    long_unit, short_unit = _unseen_units(profile, xp)
+    # Any positive size would do. This one brings both the spread and the units to at most 1.
     size = constant(xp.hypot(profile.spread, long_unit))
     size = xp.where(size > 0, size, 1)
+    scale = sign * size
 
-    # These bring the replicates' variance to the plug-in one, and then all to the unbiased one.
-    to_plug_in = xp.where(profile.is_unbiased, profile.own_df / count, 1 + bayesian / count) ** 0.5
-    noise = _SIGNIFICANT / (4 * len(replicates)) ** 0.5
-    is_corrected = profile.correction > xp.maximum(to_plug_in, 1) + noise
-    is_corrected |= profile.is_binomial & (profile.correction < xp.minimum(to_plug_in, 1) - noise)
-    to_plug_in = xp.where(is_corrected, profile.correction, to_plug_in)
-    inflation = count / xp.sqrt(profile.own_df * (count - 0.5))
+    to_plug_in = _to_plug_in_error(profile, bayesian, len(replicates), xp)
+    inflation = profile.count / xp.sqrt(profile.own_df * (profile.count - 0.5))
     spread = profile.spread / size
+    # Dirichlet weights have the full skew already.
     skew = 0 * spread if bayesian else sign * quotient(profile.skew / 6, spread)
 
     excess = long_unit - short_unit
     # The asymmetry keeps the chance skew of symmetric data from widening its interval.
     asymmetry = constant(quotient(excess, long_unit + short_unit))
-    share = constant(excess) / size
-    stretch = share * xp.sqrt(asymmetry) * profile.stretch
+    stretch = constant(excess) / size * xp.sqrt(asymmetry) * profile.stretch
 
     displacement, bias, doubtful_bias = _bias(replicates, baseline, profile, bayesian)
-    edge = xp.where(is_rising, profile.least, profile.most)
-    floor = xp.where(sign * profile.estimate > 0, sign * xp.maximum(sign * edge, 0), edge) - origin
-    has_doubts = is_traced(doubtful_bias) or doubtful_bias.any()
+    has_doubtful_bias = is_traced(doubtful_bias) or doubtful_bias.any()
+
+    # The floor is the short side's extreme value, or 0 if a draw would come to that first.
+    extreme = xp.where(is_long_above, profile.least, profile.most)
+    is_zero_on_short_side = sign * profile.estimate > 0
+    zero_or_extreme = sign * xp.maximum(sign * extreme, 0)
+    floor = xp.where(is_zero_on_short_side, zero_or_extreme, extreme) - origin
+
     recipe = _Recipe(
         seeds=profile.seeds,
         student_seeds=profile.student_seeds,
         centre=baseline + displacement,
         estimate=estimate - bias,
-        scale=sign * size,
+        scale=scale,
         gain=sign * to_plug_in / size,
         low=profile.low - origin,
         high=profile.high - origin,
@@ -245,53 +277,101 @@ def _recipe(
         long_unit=long_unit / size,
         short_unit=short_unit / size,
         mirrored=xp.maximum(profile.event - short_unit, 0) / size,
-        to_floor=constant((floor - estimate + bias) / (sign * size)),
+        to_floor=constant((floor - estimate + bias) / scale),
         unit_share=profile.unit_share,
         inflation=inflation,
         df=profile.df,
         stretch=stretch,
-        doubtful_bias=2 * doubtful_bias / (sign * size) if has_doubts else None,
+        doubtful_bias=2 * doubtful_bias / scale if has_doubtful_bias else None,
         clearance=profile.clearance,
     )
-    narrow = np.float32 if xp is np else replicates.dtype
+    return _as_columns(recipe, np.float32 if xp is np else replicates.dtype)
 
-    def as_column(place: int, values: OptionalArray) -> OptionalArray:
-        is_narrow = values is not None and place >= _FIRST_NARROW and values.dtype.kind == "f"
-        return None if values is None else (values.astype(narrow) if is_narrow else values)[:, None]
 
-    return _Recipe._make(as_column(*each) for each in enumerate(recipe))
+def _unseen_units(profile: Profile, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
+    """Return how far an unseen unit moves the estimate on the long side, and on the short one."""
+    long_unit = xp.maximum(profile.above, profile.below)
+    short_unit = xp.minimum(profile.above, profile.below)
+    # In a contrast, an event may go either way. So its short side takes a typical unit of the long
+    # side, but only where it has shown next to nothing of its own.
+    short_unit_of_contrast = xp.maximum(short_unit, profile.event - 2 * short_unit)
+    return long_unit, xp.where(profile.is_contrast, short_unit_of_contrast, short_unit)
+
+
+def _to_plug_in_error(
+    profile: Profile, bayesian: bool, num_resamples: int, xp: ModuleType
+) -> AnyArray:
+    """Return the factor that takes the replicates' standard deviation to the plug-in error.
+
+    The scheme gives it: unbiased replicates have count / df times the plug-in variance, and
+    Bayesian ones count / (count + 1) times. The profile's measured correction takes its place if
+    that is significantly larger, or for a binomial proportion significantly smaller.
+    """
+    count = profile.count
+    variance_ratio = xp.where(profile.is_unbiased, profile.own_df / count, 1 + bayesian / count)
+    expected = variance_ratio**0.5
+    noise = _SIGNIFICANT / (4 * num_resamples) ** 0.5
+    is_larger = profile.correction > xp.maximum(expected, 1) + noise
+    is_smaller = profile.correction < xp.minimum(expected, 1) - noise
+    return xp.where(is_larger | (profile.is_binomial & is_smaller), profile.correction, expected)
+
+
+def _as_columns(recipe: _Recipe, narrow_dtype: DTypeLike) -> _Recipe:
+    """Give each field a last axis for the resamples, and cast those that need few digits."""
+    columns = {}
+    for name, values in recipe._asdict().items():
+        if values is None:
+            continue
+        if name in _NARROW_FIELDS and values.dtype.kind == "f":
+            values = values.astype(narrow_dtype)
+        columns[name] = values[:, None]
+    return recipe._replace(**columns)
 
 
 def _bias(
     replicates: AnyArray, baseline: AnyArray, profile: Profile, bayesian: bool
 ) -> tuple[Numbers, Numbers, AnyArray]:
-    """Return how far the replicates are displaced, and that as the estimate's bias, in two parts.
+    """Return the replicates' displacement, and the trusted and the doubtful part of the bias.
 
-    The first part is trusted, and the second is not. Under blocks the displacement comes from their
-    joins, and says nothing of the estimate.
+    The displacement is how far the replicates' centre lies from ``baseline``, or 0 where Monte
+    Carlo error explains that. It is also the estimate's bias, which is trusted up to
+    ``_TRUSTED_BIAS`` standard errors. Under a block bootstrap, though, it comes from the joins of
+    the blocks, and says nothing of the estimate.
     """
-    xp, spread = namespace(replicates, profile.spread), profile.spread
-    replicates, baseline = constant(replicates), constant(baseline)
-    mean = replicates.mean(0) - baseline if xp is np else np.nan
-    if xp is not np or not np.isfinite(mean).all():
-        shifts = replicates - baseline[None]
-        mean = xp.where(xp.isfinite(shifts), shifts, 0).sum(0) / xp.isfinite(shifts).sum(0)
-    # Rounding alone can displace replicates that hardly vary.
-    rounding = 64 * xp.finfo(replicates.dtype).eps * abs(baseline)
-    is_displaced = (abs(mean) > _SIGNIFICANT * spread / len(replicates) ** 0.5 + rounding) & (
-        spread > 0
-    )
+    xp = namespace(replicates, profile.spread)
+    spread = profile.spread
+    replicates = constant(replicates)
+    baseline = constant(baseline)
+    mean_shift = _mean_shift(replicates, baseline, xp)
+    rounding = _ROUNDING_IN_EPSILONS * xp.finfo(replicates.dtype).eps * abs(baseline)
+    threshold = _SIGNIFICANT * spread / len(replicates) ** 0.5 + rounding
+    is_displaced = (abs(mean_shift) > threshold) & (spread > 0)
     if xp is np and not is_displaced.any():
         return 0, 0, np.zeros(1)
-    # BCa's measure, which no change of scale alters, less what skew explains.
-    margin = 1e-4 * constant(spread) + rounding
-    below = sum((replicates < (baseline + side * margin)[None]).sum(0) for side in (-1, 1))
-    score = normal_quantile(
-        xp.clip(below / (2 * xp.maximum(num_defined(replicates), 1)), 0.01, 0.99)
-    )
+
+    # BCa's measure is the normal score of the share of replicates below the estimate, in which a
+    # tie counts half. No change of scale alters it. What skew explains of it is not bias.
+    margin = _TIE_IN_ERRORS * constant(spread) + rounding
+    twice_below = sum((replicates < (baseline + side * margin)[None]).sum(0) for side in (-1, 1))
+    share_below = twice_below / (2 * xp.maximum(num_defined(replicates), 1))
+    score = normal_quantile(xp.clip(share_below, 0.01, 0.99))
     by_rank = profile.skew * (1 + bayesian) / 6 - score
-    errors = xp.where((xp.abs(score) > 1) | profile.has_blocks, quotient(mean, spread), by_rank)
-    errors = constant(xp.where(is_displaced, errors, 0)).astype(spread.dtype)
-    bias = xp.where(profile.has_blocks, 0, errors)
+
+    # From here on, all is in standard errors.
+    goes_by_mean = (xp.abs(score) > 1) | profile.has_blocks
+    displacement = xp.where(goes_by_mean, quotient(mean_shift, spread), by_rank)
+    displacement = constant(xp.where(is_displaced, displacement, 0)).astype(spread.dtype)
+    bias = xp.where(profile.has_blocks, 0, displacement)
     trusted = xp.clip(bias, -_TRUSTED_BIAS, _TRUSTED_BIAS)
-    return errors * spread, trusted * spread, (bias - trusted) * spread
+    return displacement * spread, trusted * spread, (bias - trusted) * spread
+
+
+def _mean_shift(replicates: AnyArray, baseline: AnyArray, xp: ModuleType) -> AnyArray:
+    """Return the mean of each entry's finite replicates, less ``baseline``."""
+    if xp is np:
+        # If all are finite, one pass with no temporary array will do.
+        mean_shift = replicates.mean(0) - baseline
+        if np.isfinite(mean_shift).all():
+            return mean_shift
+    shifts = replicates - baseline[None]
+    return xp.where(xp.isfinite(shifts), shifts, 0).sum(0) / xp.isfinite(shifts).sum(0)

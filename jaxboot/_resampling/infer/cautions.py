@@ -1,4 +1,9 @@
-"""The reasons to doubt a result, in words."""
+"""The reasons to doubt a result, in words.
+
+Each ``about_`` function yields the warnings of one kind that apply, and most often none. Arrays
+have a number for each entry of the flattened statistic. ``which`` turns a mask of those into a
+phrase that names them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,12 +16,17 @@ from jaxboot._resampling.sample.sample import Sample
 
 # With fewer, a textbook 95% interval of a mean covers under 90% even on normal data.
 _ENOUGH_CLUSTERS = 10
-REPLICATES_INSPECTED = 2000
+REPLICATES_INSPECTED = 2000  # by ``about_position``, which need not read them all
+# An estimate is at the edge of its replicates if one side has under this share of the other's, and
+# the other has enough to tell by.
+_LOPSIDED = 0.025
+_ENOUGH_ON_ONE_SIDE = 20
 
 Which = Callable[[np.ndarray], str]  # names the entries that a mask picks
 
 
 def about_replicates(undefined: np.ndarray, count: int, which: Which) -> Iterator[str]:
+    """Warn of replicates that are not finite: ``undefined`` of each entry's ``count``."""
     if undefined.any():
         yield (
             f"The statistic is undefined (NaN or infinite) on {undefined.max():,} of {count:,} "
@@ -26,6 +36,7 @@ def about_replicates(undefined: np.ndarray, count: int, which: Which) -> Iterato
 
 
 def about_spread(standard_error: np.ndarray, which: Which) -> Iterator[str]:
+    """Warn of entries whose replicates are all equal."""
     if (standard_error == 0).any():
         yield (
             f"The distribution is degenerate{which(standard_error == 0)}: every resample gives the "
@@ -34,6 +45,7 @@ def about_spread(standard_error: np.ndarray, which: Which) -> Iterator[str]:
 
 
 def about_clusters(samples: Sequence[Sample]) -> Iterator[str]:
+    """Warn if a clustered sample has too few clusters for a textbook interval."""
     counts = [_fewest_clusters(s) for s in samples if s.design.unit_of_row is not None]
     if counts and min(counts) < _ENOUGH_CLUSTERS:
         yield (
@@ -43,18 +55,27 @@ def about_clusters(samples: Sequence[Sample]) -> Iterator[str]:
 
 
 def _fewest_clusters(sample: Sample) -> int:
-    """Count those of the smallest group, as far as a trace shows them."""
+    """Count the clusters of the sample's smallest group, or all of them if a trace hides the
+    groups.
+    """
     design = sample.design
     if is_traced(design.unit_of_row, design.group_of_unit):
         return design.scheme.size
-    if design.is_stack:
+    if design.is_stack:  # one sample holds all the groups of by=
         counts = np.bincount(design.group_of_unit)
         return int(counts[counts > 0].min())
-    return design.scheme.size if sample.link is None else len(np.unique(design.unit_of_row))
+    if sample.link is None:
+        return design.scheme.size
+    # Linked groups share one scheme, which draws the clusters of them all.
+    return len(np.unique(design.unit_of_row))
 
 
 def about_arms(error: AnyArray, are_flat: np.ndarray, which: Which) -> Iterator[str]:
-    """``are_flat`` has a row for the control and one for the treatment."""
+    """Warn where one side of a comparison does not vary, though the effect has a standard
+    ``error``.
+
+    ``are_flat`` has a row for the control and one for the treatment.
+    """
     for name, is_flat in zip(("control", "treatment"), are_flat, strict=True):
         flat = is_flat & (error > 0)
         if flat.any():
@@ -66,11 +87,17 @@ def about_arms(error: AnyArray, are_flat: np.ndarray, which: Which) -> Iterator[
 
 @np.errstate(invalid="ignore")
 def about_position(table: Table, which: Which) -> Iterator[str]:
+    """Warn of estimates that have nearly all of their replicates on one side, ties apart."""
     some = np.asarray(table.replicates[:REPLICATES_INSPECTED])
     margin = 1e-4 * table.standard_error + np.finfo(some.dtype).eps * abs(table.estimate)
-    below, above = (some < table.estimate - margin).sum(0), (some > table.estimate + margin).sum(0)
-    fewer, more = np.minimum(below, above), np.maximum(below, above)
-    if (outside := (fewer < 0.025 * more) & (more >= 20) & (table.standard_error > 0)).any():
+    below = (some < table.estimate - margin).sum(0)
+    above = (some > table.estimate + margin).sum(0)
+    fewer = np.minimum(below, above)
+    more = np.maximum(below, above)
+    outside = (
+        (fewer < _LOPSIDED * more) & (more >= _ENOUGH_ON_ONE_SIDE) & (table.standard_error > 0)
+    )
+    if outside.any():
         yield (
             f"The estimate lies at the edge of its own replicates or outside them{which(outside)}, "
             "as for a maximum, a count of distinct values or a quantile of tied data. The "
@@ -79,9 +106,12 @@ def about_position(table: Table, which: Which) -> Iterator[str]:
 
 
 def about_omissions(counts: AnyArray, column_names: Sequence[str] | None) -> Iterator[str]:
-    counts, names = np.ravel(counts), list(column_names or ())
+    """Tell how many rows were left out for missing values, by column if the columns differ."""
+    counts = np.ravel(counts)
+    names = list(column_names or ())
     if np.ptp(counts):
-        names = names if len(names) == len(counts) else [f"column {i}" for i in range(len(counts))]
+        if len(names) != len(counts):
+            names = [f"column {i}" for i in range(len(counts))]
         each = [f"{n:,} for {name}" for n, name in zip(counts, names, strict=True)]
         yield f"Rows with missing values omitted: {some_of(each, counts)}."
     elif counts.any():

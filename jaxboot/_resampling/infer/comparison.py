@@ -1,4 +1,14 @@
-"""The calibrated draws of an effect, from those of two independent samples."""
+"""The calibrated draws of an effect, from those of the control and the treatment.
+
+An effect is a difference, a ratio or a lift. Calibrated draws are replicates that were corrected
+for a small or skewed sample (``calibration.py``), with axes (resample, entry), where an entry is
+one number of a flattened statistic. A ``Profile`` describes each entry's uncertainty, and ``Tails``
+says how its law goes on beyond the last draws.
+
+The arms of all comparisons lie side by side, as the entries of ``both``. ``pairs`` has two rows of
+indices into those: the effect's entry ``i`` sets the treatment ``pairs[1, i]`` against the control
+``pairs[0, i]``.
+"""
 
 from typing import NamedTuple
 
@@ -13,13 +23,14 @@ from jaxboot._resampling.infer.profile import Profile, compared, constant, satte
 
 
 class Arm(NamedTuple):
-    """One side of a comparison, with a column for each of the effect's entries."""
+    """The estimates and the replicates of the samples that are compared, with entries last."""
 
     estimate: AnyArray
     baseline: AnyArray  # the estimate, as the replicates measure it
     replicates: AnyArray
 
     def at(self, entries: AnyArray) -> "Arm":
+        """Return the entries that have these indices."""
         return Arm(self.estimate[entries], self.baseline[entries], self.replicates.T[entries].T)
 
 
@@ -27,33 +38,42 @@ class Arm(NamedTuple):
 def effect_draws(
     effect: str, estimate: AnyArray, both: Arm, profile: Profile, pairs: AnyArray, bayesian: bool
 ) -> tuple[AnyArray, Tails]:
-    """Return the draws of ``estimate``, which sets entries ``pairs[1]`` against ``pairs[0]``."""
-    xp, arms = namespace(both, profile), both.at(pairs.ravel())
-    values = arms.estimate.reshape(2, -1)
-    slopes = effects.slopes(effect, constant(values))
-    profiles = control, treatment = compared(profile.at(pairs[0]), profile.at(pairs[1]), slopes)
-    errors = xp.stack([xp.abs(slopes[0]) * control.spread, xp.abs(slopes[1]) * treatment.spread])
-    df = satterthwaite_df(errors, xp.stack([own.own_df for own in profiles]))
-    tail_df = satterthwaite_df(errors, xp.stack([own.tails.tail_df for own in profiles]))
+    """Return the draws and the tails of an effect of independent samples, with this ``estimate``.
+
+    Each arm is calibrated in the light of the other, and their draws are then combined.
+    """
+    xp = namespace(both, profile)
+    # One call calibrates all: the controls' entries come first, and then the treatments'.
+    arms = both.at(pairs.ravel())
+    estimates = arms.estimate.reshape(2, -1)
+    slopes = effects.slopes(effect, constant(estimates))
+    control, treatment = compared(profile.at(pairs[0]), profile.at(pairs[1]), slopes)
     joined = Profile._make(
-        a if a is None else xp.append(a, b) for a, b in zip(*profiles, strict=True)
+        None if a is None else xp.append(a, b) for a, b in zip(control, treatment, strict=True)
     )
+
+    errors = xp.stack([xp.abs(slopes[0]) * control.spread, xp.abs(slopes[1]) * treatment.spread])
+    df = satterthwaite_df(errors, xp.stack([control.own_df, treatment.own_df]))
+    tail_df = satterthwaite_df(errors, xp.stack([control.tails.tail_df, treatment.tails.tail_df]))
 
     if not effects.divides(effect):
         # Both arms are measured from the control's estimate, so the treatment's is the effect.
-        origin = xp.nan_to_num(values[0], posinf=0, neginf=0)
-        starts = xp.append(values[0] - origin, xp.where(origin == 0, values[1], estimate))
+        origin = xp.nan_to_num(estimates[0], posinf=0, neginf=0)
+        shifted = xp.append(estimates[0] - origin, xp.where(origin == 0, estimates[1], estimate))
         draws = calibrate(
-            arms.replicates, arms.baseline, joined, bayesian, starts, xp.tile(origin, 2)
+            arms.replicates, arms.baseline, joined, bayesian, shifted, xp.tile(origin, 2)
         )
+        differences = draws[:, len(origin) :] - draws[:, : len(origin)]
         limits = treatment.low - control.high, treatment.high - control.low
-        return draws[:, len(origin) :] - draws[:, : len(origin)], Tails(df, tail_df, *limits)
+        return differences, Tails(df, tail_df, *limits)
 
+    # An arm that is always 0 would pass for positive, though its range may say otherwise.
+    is_zero_at_most = (arms.estimate == 0) & (joined.spread == 0) & (joined.high <= 0)
     signs = effects.sign_kept(arms.replicates, arms.baseline, arms.estimate)
-    signs = xp.where((arms.estimate == 0) & (joined.spread == 0) & (joined.high <= 0), -1, signs)
+    signs = xp.where(is_zero_at_most, -1, signs)
     draws = calibrate(arms.replicates, arms.baseline, joined, bayesian, arms.estimate)
     quotients, limits = quotient_draws(
-        effect, values[0], xp.split(draws, 2, 1), signs.reshape(2, -1)
+        effect, estimates[0], xp.split(draws, 2, axis=1), signs.reshape(2, -1)
     )
     return quotients, Tails(df, tail_df, *limits)
 
@@ -62,31 +82,46 @@ def effect_draws(
 def combined_draws(
     effect: str, both: Arm, draws: AnyArray, tails: Tails, pairs: AnyArray
 ) -> tuple[AnyArray, Tails]:
-    """Do the same from draws that need no more calibration, as those of quantiles."""
-    xp, sides = namespace(both, draws), [draws.T[side].T for side in pairs]
+    """Return an effect's draws and tails, from arms' draws that need no more calibration.
+
+    Those of quantiles are such. The effect has the lesser of its two arms' degrees of freedom.
+    Where both arms' draws are infinite, it may be anything in its range.
+    """
+    xp = namespace(both, draws)
+    sides = [draws.T[entries].T for entries in pairs]  # the control's draws, and the treatment's
     df = xp.asarray(tails.df)[pairs].min(0)
     if effects.divides(effect):
         signs = effects.sign_kept(both.replicates, both.baseline, both.estimate)[pairs]
         values, limits = quotient_draws(effect, both.estimate[pairs[0]], sides, signs)
     else:
-        low, high = xp.asarray(tails.low)[pairs], xp.asarray(tails.high)[pairs]
-        values, limits = sides[1] - sides[0], (low[1] - high[0], high[1] - low[0])
+        low = xp.asarray(tails.low)[pairs]
+        high = xp.asarray(tails.high)[pairs]
+        values = sides[1] - sides[0]
+        limits = (low[1] - high[0], high[1] - low[0])
     is_unknown = xp.isnan(values) & xp.isinf(sides[0]) & xp.isinf(sides[1])
-    return xp.where(is_unknown, at_either_end(len(values), *limits), values), Tails(df, df, *limits)
+    values = xp.where(is_unknown, at_either_end(len(values), *limits), values)
+    return values, Tails(df, df, *limits)
 
 
 def at_either_end(count: int, low: AnyArray, high: AnyArray) -> AnyArray:
-    """Return draws that lie at the two ends in turn, for those of which nothing is known."""
+    """Return ``count`` draws that are ``low`` and ``high`` in turn, for where nothing is known."""
     xp = namespace(low, high)
-    return xp.where((xp.arange(count) % 2 == 0).reshape(-1, *[1] * low.ndim), low, high)
+    is_even = xp.arange(count) % 2 == 0
+    return xp.where(is_even.reshape((-1,) + (1,) * low.ndim), low, high)
 
 
 @np.errstate(all="ignore")
 def paired_quotients(
     effect: str, both: Arm, draws: AnyArray, difference: tuple[AnyArray, Tails], pairs: AnyArray
 ) -> tuple[AnyArray, Tails]:
-    """Do the same for a ratio or a lift of paired entries, given the draws of their difference."""
-    (gaps, tails), control = difference, draws.T[pairs[0]].T
+    """Return the draws and the tails of a ratio or a lift of two entries of the same sample.
+
+    ``draws`` are those of ``both``, and ``difference`` holds the draws and the tails of the
+    treatment less the control. The treatment's draws are rebuilt as the control's plus that
+    difference, which was calibrated with the pairing in view.
+    """
+    gaps, tails = difference
+    control = draws.T[pairs[0]].T
     signs = effects.sign_kept(both.replicates, both.baseline, both.estimate)[pairs]
     # A treatment that keeps its sign cannot fall by more than the control is.
     control = namespace(gaps).where((control + gaps) * signs[1:] < 0, -gaps, control)
@@ -98,30 +133,35 @@ def paired_quotients(
 def quotient_draws(
     effect: str, control_estimate: AnyArray, draws: list[AnyArray], signs: AnyArray
 ) -> tuple[AnyArray, tuple[AnyArray, AnyArray]]:
-    """Return the draws of a ratio or a lift, and its range.
+    """Return the draws of a ratio or a lift, and the two ends of its range.
 
-    A sample whose replicates keep a sign keeps it in its draws. Where the control's draw reaches 0,
-    the effect is infinite, so an interval is unbounded when Fieller's is.
+    ``draws`` holds the control's and the treatment's. ``signs`` has a row for each, with the sign
+    that all of its replicates keep, or 0. Such a sample keeps that sign in its draws. Where the
+    control's draw reaches 0, the effect is infinite, so an interval is unbounded when Fieller's is.
     """
     xp = namespace(draws, signs)
     control, treatment = (
         xp.where(side * sign[None] < 0, 0, side) for side, sign in zip(draws, signs, strict=True)
     )
-    facing = xp.where(signs[0] == 0, xp.where(control_estimate < 0, -1, 1), signs[0])[None]
-    size = facing * control
-    top = facing * treatment if effect == "ratio" else treatment - control
-    is_finite = (size > 0) & xp.isfinite(top) & xp.isfinite(size)
-    quotients = xp.where(is_finite, top, 0) / xp.where(is_finite, size, 1)
-    limit = constant(top) / xp.where(size <= 0, 0.0, constant(size))
+    # The denominator is made positive, but for draws of the control that have crossed 0.
+    sign_of_estimate = xp.where(control_estimate < 0, -1, 1)
+    control_sign = xp.where(signs[0] == 0, sign_of_estimate, signs[0])[None]
+    denominator = control_sign * control
+    numerator = control_sign * treatment if effect == "ratio" else treatment - control
+
+    # The other draws take a limiting value, and are kept out of the division and its derivative.
+    is_regular = (denominator > 0) & xp.isfinite(numerator) & xp.isfinite(denominator)
+    quotients = xp.where(is_regular, numerator, 0) / xp.where(is_regular, denominator, 1)
+    limiting = constant(numerator) / xp.where(denominator <= 0, 0.0, constant(denominator))
     if effect == "lift":  # against an infinite control, any finite treatment has lost all
-        limit = xp.where(xp.isinf(size) & xp.isfinite(treatment), -facing, limit)
-    elif is_traced(size) or (size < 0).any():
+        limiting = xp.where(xp.isinf(denominator) & xp.isfinite(treatment), -control_sign, limiting)
+    elif is_traced(denominator) or (denominator < 0).any():
         # A control that passes 0 turns the ratio round, to the other infinity. As many of the
         # draws that lie furthest from 0 stand for that.
-        share = (size < 0).sum(0, keepdims=True) / num_defined(size)[None]
-        is_far = size > defined_quantiles(constant(size), 1 - share)
-        is_far &= share > 0
-        limit = xp.where(is_far, -xp.copysign(np.inf, constant(top)), limit)
-        is_finite &= ~is_far
-    limits = effects.range_of(effect, signs)
-    return xp.where(is_finite, quotients, limit).astype(control.dtype), limits
+        share_crossed = (denominator < 0).sum(0, keepdims=True) / num_defined(denominator)[None]
+        is_far = denominator > defined_quantiles(constant(denominator), 1 - share_crossed)
+        is_far &= share_crossed > 0
+        limiting = xp.where(is_far, -xp.copysign(np.inf, constant(numerator)), limiting)
+        is_regular &= ~is_far
+    values = xp.where(is_regular, quotients, limiting).astype(control.dtype)
+    return values, effects.range_of(effect, signs)

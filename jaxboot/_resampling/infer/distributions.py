@@ -1,4 +1,8 @@
-"""The normal law and Student's, on the host or inside a trace."""
+"""The normal law and Student's, on the host or inside a trace.
+
+Student's law is turned into the normal one by Hill's (1970) transformation, which holds for
+fractional degrees of freedom (df) too. Where the df are few, its tail is integrated numerically.
+"""
 
 import math
 from statistics import NormalDist
@@ -11,7 +15,20 @@ from jaxboot._core.types import AnyArray, Numbers, namespace
 
 # Hill's formula is within 0.2% from these degrees of freedom on. Under them the tail is integrated.
 _FEW_DF = 3
-_NODES = (np.arange(32) + 0.5) / 32
+_NODES = (np.arange(32) + 0.5) / 32  # of the midpoint rule, from 0 to 1
+_LARGEST_T = 1e9  # so that the square of t stays finite
+_LEAST_SCORE = 1e-3  # since both quantiles are 0 at the median, where their ratio is 0 / 0
+_FIXED_POINT_STEPS = 3
+_NEWTON_STEPS = 4
+
+
+def matched_df(variances: AnyArray, uncertainties: AnyArray) -> AnyArray:
+    """Return the df of the chi-squared law that matches a sum of variances (Satterthwaite, 1946).
+
+    The independent estimates lie along the first axis. The uncertainty of each is its square over
+    its own df, which is half of its sampling variance.
+    """
+    return variances.sum(0) ** 2 / uncertainties.sum(0)
 
 
 def normal_cdf(z: AnyArray) -> AnyArray:
@@ -26,8 +43,12 @@ def normal_quantile(p: AnyArray) -> AnyArray:
     return np.vectorize(NormalDist().inv_cdf, otypes=[float])(p)
 
 
-def _bend(y: AnyArray, df: AnyArray) -> AnyArray:
-    """Hill (1970): with y = (df - 1/2) log(1 + t**2 / df), sqrt(y) times this is normal."""
+def _hill_factor(y: AnyArray, df: AnyArray) -> AnyArray:
+    """Return the factor by which sqrt(y) becomes a normal score, in Hill's (1970) series.
+
+    Here y = (df - 1/2) log(1 + t**2 / df), for Student's t. The series is short, and would turn
+    back far beyond the range of a float's tail, so callers cap y at 4 df.
+    """
     b = 48 * (df - 0.5) ** 2
     return 1 + (y + 3 - (((0.4 * y + 3.3) * y + 24) * y + 85.5) / (0.8 * y * y + 100 + b)) / b
 
@@ -43,32 +64,36 @@ def _sine_integral(angle: Numbers, df: AnyArray) -> AnyArray:
 
 
 def student_tail(t: AnyArray, df: Numbers) -> AnyArray:
-    """Return the chance of a value beyond ``abs(t)``, on one side."""
+    """Return the chance that Student's t with these degrees of freedom exceeds ``abs(t)``."""
     xp = namespace(t, df)
-    df, t = xp.asarray(df), xp.minimum(abs(t), 1e9)
+    df = xp.asarray(df)
+    t = xp.minimum(abs(t), _LARGEST_T)
     y = (df - 0.5) * xp.log1p(t * t / df)
-    # The bend is a short series, which would turn back far beyond the range of a float's tail.
-    tail = normal_cdf(-xp.sqrt(y) * _bend(xp.minimum(y, 4 * df), df))
+    tail = normal_cdf(-xp.sqrt(y) * _hill_factor(xp.minimum(y, 4 * df), df))
     if xp is np and not (df < _FEW_DF).any():
         return tail
     few = xp.minimum(df, _FEW_DF)
-    exact = _sine_integral(xp.arctan2(xp.sqrt(few), t), few) / (2 * _sine_integral(np.pi / 2, few))
-    return xp.where(df < _FEW_DF, exact, tail)
+    angle = xp.arctan2(xp.sqrt(few), t)
+    integrated = _sine_integral(angle, few) / (2 * _sine_integral(np.pi / 2, few))
+    return xp.where(df < _FEW_DF, integrated, tail)
 
 
 def t_over_z(z: Numbers, df: AnyArray) -> AnyArray:
     """Return Student's quantile over the normal one, at the level whose normal score is ``z``."""
     xp = namespace(z, df)
-    depth = xp.maximum(abs(z), 1e-3)
-    y = depth * depth
-    for _ in range(3):
-        y = (depth / _bend(xp.minimum(y, 4 * df), df)) ** 2
+    score = xp.maximum(abs(z), _LEAST_SCORE)
+    # Invert Hill's transformation.
+    y = score * score
+    for _ in range(_FIXED_POINT_STEPS):
+        y = (score / _hill_factor(xp.minimum(y, 4 * df), df)) ** 2
     t = xp.sqrt(df * xp.expm1(y / (df - 0.5)))
     if xp is np and not (df < _FEW_DF).any():
-        return t / depth
+        return t / score
     few = xp.minimum(df, _FEW_DF)
-    wanted = 2 * normal_cdf(-depth) * _sine_integral(np.pi / 2, few)
+    # With few df, find the angle at which the integral gives the wanted tail. The first guess takes
+    # sin(x) for x.
+    wanted = 2 * normal_cdf(-score) * _sine_integral(np.pi / 2, few)
     angle = (few * wanted) ** (1 / few)
-    for _ in range(4):  # Newton's steps
+    for _ in range(_NEWTON_STEPS):
         angle = angle - (_sine_integral(angle, few) - wanted) / xp.sin(angle) ** (few - 1)
-    return xp.where(df < _FEW_DF, xp.sqrt(few) / xp.tan(angle), t) / depth
+    return xp.where(df < _FEW_DF, xp.sqrt(few) / xp.tan(angle), t) / score

@@ -1,13 +1,15 @@
-"""How the statistics of independent samples make one result."""
+"""How the statistics of independent samples make one result.
 
-import operator
+An effect sets a treatment against a control, as one of ``DESCRIPTIONS``. Its standard error and its
+skewness follow from the samples' by the delta method. An effect of None means that the result is a
+single statistic of one or more samples, and that each sample's values are already of that result.
+"""
+
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxboot._core.execution.placement import (
-    run_where_it_lies,
-)
+from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.types import AnyArray, Numbers, PyTree, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.infer.influence import Influence
@@ -21,29 +23,33 @@ _OPERATORS = {"difference": "-", "ratio": "/", "lift": "vs"}
 
 
 def divides(effect: str | None) -> bool:
+    """Tell whether the effect has the control in its denominator."""
     return effect in ("ratio", "lift")
 
 
 def no_effect(effect: str | None) -> float:
+    """Return the value that the effect has if the samples agree: 1 for a ratio, and otherwise 0."""
     return float(effect == "ratio")
 
 
 def combine(effect: str | None, values: Sequence[AnyArray]) -> AnyArray:
-    """With no effect, each sample's statistic is the result itself, the others held fixed."""
+    """Return the effect of the samples' ``values``, of which the control's come first.
+
+    With no effect, each array is the result itself as one sample varies and the others are held
+    fixed. Row 0 is then of the data, and each sample adds its own departures from that.
+    """
     if effect is None:
-        # Row 0 is of the data, and each sample adds its own departures from that.
         return sum((other - other[:1] for other in values[1:]), values[0])
     control, treatment = values
     if effect == "ratio":
         return treatment / control
-    return (
-        (treatment - control) / namespace(control).abs(control)
-        if effect == "lift"
-        else treatment - control
-    )
+    if effect == "lift":
+        return (treatment - control) / namespace(control).abs(control)
+    return treatment - control
 
 
 def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
+    """Return the estimate and the replicates of the effect, from the two samples', row by row."""
     if (control.layout, control.labels) != (treatment.layout, treatment.labels):
         shapes = [draws.labels or draws.layout.shapes for draws in (control, treatment)]
         raise ValueError(f"The statistic of control and of treatment differ in shape: {shapes}.")
@@ -57,12 +63,17 @@ def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
 
 @np.errstate(divide="ignore", invalid="ignore", over="ignore")
 def _combined(effect: str, parts: list[tuple[AnyArray, ...]]) -> PyTree:
-    """Return the effect's origin, estimate and replicates from both samples'."""
+    """Return the effect's origin, estimate and replicates, from the same three of each sample.
+
+    An estimate and its replicates are measured from their origin, to spare their digits. A
+    difference keeps that form, but a quotient needs the whole values.
+    """
     origins, estimates, rows = zip(*parts, strict=True)
     if effect == "difference":
         return combine(effect, origins), combine(effect, estimates), combine(effect, rows)
-    estimates, rows = (tuple(map(operator.add, origins, side)) for side in (estimates, rows))
-    return 0.0, combine(effect, estimates), combine(effect, rows)
+    whole_estimates = [origin + estimate for origin, estimate, _ in parts]
+    whole_rows = [origin + replicates for origin, _, replicates in parts]
+    return 0.0, combine(effect, whole_estimates), combine(effect, whole_rows)
 
 
 def sign_kept(replicates: AnyArray, baseline: AnyArray, estimate: AnyArray) -> AnyArray:
@@ -70,7 +81,8 @@ def sign_kept(replicates: AnyArray, baseline: AnyArray, estimate: AnyArray) -> A
 
     The replicates are measured so that ``baseline`` stands for ``estimate``.
     """
-    xp, zero = namespace(replicates, estimate), baseline - estimate
+    xp = namespace(replicates, estimate)
+    zero = baseline - estimate
     # A replicate of 0 may have been rounded to either side of it.
     margin = 1e-6 * xp.abs(estimate)
     negative = (replicates < (zero - margin)[None]).any(0)
@@ -79,13 +91,16 @@ def sign_kept(replicates: AnyArray, baseline: AnyArray, estimate: AnyArray) -> A
 
 
 def name_of_pair(effect: str, control: object, treatment: object) -> str:
+    """Return the label of a comparison of two named groups, such as "B - A"."""
     return f"{treatment} {_OPERATORS[effect]} {control}"
 
 
 def slopes(effect: str | None, values: Sequence[AnyArray] | AnyArray) -> list[Numbers]:
-    """The result's derivative in each sample's statistic."""
+    """Return the result's derivative in each sample's statistic, at these ``values``."""
+    if effect is None:
+        return [1] * len(values)
     if not divides(effect):
-        return [-1, 1] if effect else [1] * len(values)
+        return [-1, 1]
     control, treatment = values
     slope = 1 / (control if effect == "ratio" else namespace(control).abs(control))
     return [-treatment / control * slope, slope]
@@ -94,7 +109,9 @@ def slopes(effect: str | None, values: Sequence[AnyArray] | AnyArray) -> list[Nu
 def pooled_error(
     effect: str | None, values: Sequence[AnyArray], errors: Sequence[AnyArray]
 ) -> Numbers:
-    xp, total = namespace(values, errors), 0.0
+    """Return the result's standard error from independent samples', by the delta method."""
+    xp = namespace(values, errors)
+    total = 0.0
     for slope, error in zip(slopes(effect, values), errors, strict=True):
         total = xp.hypot(total, slope * error)
     return total
@@ -103,7 +120,7 @@ def pooled_error(
 def acceleration(
     effect: str | None, values: Sequence[AnyArray], parts: Sequence[Influence]
 ) -> Numbers:
-    """A sixth of the skewness of all the samples' influence values, pooled."""
+    """Return BCa's acceleration: a sixth of the skewness of all samples' pooled influence."""
     total = pooled_error(effect, values, [part.size for part in parts])
     total = namespace(total).where(total > 0, total, 1)
     pairs = zip(slopes(effect, values), parts, strict=True)
@@ -111,8 +128,12 @@ def acceleration(
 
 
 def range_of(effect: str, signs: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Return that of a ratio or a lift, from the sign that each sample's statistic keeps."""
-    xp, (control, treatment) = namespace(signs), signs
+    """Return the least and the greatest value that a ratio or a lift can have.
+
+    ``signs`` has a row for the control and one for the treatment, as ``sign_kept`` gives them.
+    """
+    xp = namespace(signs)
+    control, treatment = signs
     sign = control * treatment if effect == "ratio" else namespace(control).abs(control) * treatment
     # Where the treatment's statistic is 0, the effect has this value.
     edge = 0 if effect == "ratio" else -control

@@ -1,5 +1,21 @@
-"""How much each unit moves the statistic: what BCa and calibration rest on."""
+"""How much each unit moves the statistic: what BCa and calibration rest on.
 
+A unit is what is resampled: a row, a cluster, or a set of tied rows. Its influence value is the
+statistic's derivative in its weight, if the statistic has one, and otherwise comes from the
+jackknife. Where that is costly, it leaves out several units at a time. The values are centred
+within strata, and then reduced to a few power sums, which make an ``Influence``.
+
+An entry is one number of the flattened statistic. A stack is one sample that holds all the groups
+of ``by=``, and its scheme's nesting says which group each stratum lies in. A statistic fuses if it
+is a function of weighted sums. A ``Plan`` is a statistic made ready to run: its replicator
+evaluates it on resamples, measured from the plan's origin and in the plan's scale. An eager call
+works in NumPy, and any other is traced.
+
+A result finds its influence values only when an interval needs them. So this module also plans a
+finished sample again, and checks that its data has not changed in the meantime.
+"""
+
+from types import ModuleType
 from typing import NamedTuple, cast
 
 import jax
@@ -29,7 +45,7 @@ from jaxboot._resampling.draw.weights import FromWeights
 from jaxboot._resampling.sample.sample import Derived, Sample
 from jaxboot.weights import Nesting, Scheme
 
-_MAX_VALUES_AT_ONCE = 2**22
+_MAX_VALUES_AT_ONCE = 2**22  # of the data in one jackknife, which bounds its memory
 # A random function with few values, such as an accuracy, may give the same one many times running.
 _CALLS_TO_SHOW_RANDOMNESS = 200
 _CHANGED = (
@@ -39,19 +55,20 @@ _CHANGED = (
 
 
 class Influence(NamedTuple):
-    """A summary of the units' influence values, for each entry of the statistic.
+    """Power sums of the units' influence values, with a number for each entry of the statistic.
 
-    The sums are of the values over ``size``. Those above are of the positive values, and those
-    below of the sizes of the negative ones.
+    The values are divided by ``size`` first, so their squares add up to 1. The sums "above" are of
+    the positive values, and those "below" of the absolute values of the negative ones.
     """
 
     size: AnyArray  # the root of the sum of their squares, which estimates the standard error
-    total: AnyArray  # the sum of their sizes, of which each side has half
+    total: AnyArray  # the sum of their absolute values, of which each side has half
     squares_above: AnyArray
     squares_below: AnyArray
     cubes_above: AnyArray
     cubes_below: AnyArray
     fourth_powers: AnyArray
+    # The number of observations or clusters.
     count: AnyArray  # type: ignore[assignment]
     df: AnyArray  # the count less the number of strata
 
@@ -72,7 +89,10 @@ def among_informative(influence: Influence, num_informative: Numbers) -> Influen
 
 
 def influence_of(sample: Sample) -> Influence:
-    """Take it from the statistic's own influence function, or failing that from the jackknife."""
+    """Summarise the influence values of a sample's units, a few columns at a time if it is large.
+
+    They come from the statistic's own influence function, or failing that from the jackknife.
+    """
     step = columns_at_once(sample)
     if step is None:
         return with_its_data(_influence, sample)
@@ -84,14 +104,16 @@ def influence_of(sample: Sample) -> Influence:
         part = with_its_data(_influence, sample._replace(data=data, estimate=estimate.ravel()))
         return [array.reshape(estimate.shape) for array in part]
 
-    parts = map(of_columns, np.split(np.arange(width), range(step, width, step)))
+    batches_of_columns = np.split(np.arange(width), range(step, width, step))
+    parts = [of_columns(columns) for columns in batches_of_columns]
     return Influence(*(table_of(arrays).ravel() for arrays in zip(*parts, strict=True)))
 
 
 def columns_at_once(sample: Sample) -> int | None:
-    """The jackknife of a long, wide table would be as large as the table, in several copies.
+    """Return how many columns to jackknife at a time, or None to take them all together.
 
-    So this says how many columns to take at a time, unless all fit or they cannot be taken apart.
+    The jackknife of a long, wide table would be as large as the table, in several copies. Columns
+    can be taken apart only if the statistic treats each on its own.
     """
     arrays = jax.tree.leaves(sample.data)
     if sample.derived or sample.design.is_stack or not sample.statistic.columnwise:
@@ -105,38 +127,49 @@ def columns_at_once(sample: Sample) -> int | None:
 def _some_columns(
     data: tuple[AnyArray, ...], columns: AnyArray, width: int
 ) -> tuple[AnyArray, ...]:
+    """Take these columns of each array that has ``width`` of them, and keep the rest whole."""
     return tuple(x.take(columns, 1) if x.shape[1:] == (width,) else x for x in data)
 
 
 def traced_again(sample: Sample) -> Sample:
-    """Adapt a user's function afresh, for a question that calls it on arguments of new shapes."""
+    """Return the sample with a user's function adapted afresh, to be called on new shapes."""
     sample = brought_back(sample)
     mode = Mode.of(sample)
     dtype = sample.dtype if mode.eager else jax.dtypes.canonicalize_dtype(sample.dtype)
     sample, mode = adapt_statistic(sample, mode.in_type(dtype), may_use_host=False)
     if sample.statistic._switches.sees_raw_data and mode.eager and stays_on_device(sample.data):
         # ``plan_again`` will run inside a program, where it can raise nothing.
-        require(not _differ(*with_its_data(_present_estimate, sample), sample.estimate), _CHANGED)
+        present, scale = with_its_data(_present_estimate, sample)
+        require(not _differ(present, scale, sample.estimate), _CHANGED)
     return sample
 
 
 def _present_estimate(sample: Sample) -> tuple[AnyArray, AnyArray]:
+    """Return the statistic of the data as it now stands, and a scale to judge a change by."""
     return _estimate_and_scale(plan_again(sample, ())[1])
 
 
 def _estimate_and_scale(plan: Plan) -> tuple[AnyArray, AnyArray]:
+    """Return the plan's estimate in the statistic's own units, and the plan's scale."""
     return plan.origin + plan.scale * plan.estimate, plan.scale
 
 
 def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tuple[Sample, Plan]:
-    """Plan at full precision, and with no derivative."""
+    """Plan a sample that was drawn from already, at full precision and with no derivative.
+
+    ``shortcuts`` names the fast paths that the plan may take, and ``count`` is the number of
+    resamples to come. Return the sample as the plan sees it, and the plan. An eager call raises if
+    the estimate is no longer what it was, unless the statistic is itself random.
+    """
     mode = Mode.of(sample)
-    mode = mode.traced() if sample.statistic._closes_over_tracers else mode
+    if sample.statistic._closes_over_tracers:
+        mode = mode.traced()
     if mode.eager:
         sample = brought_back(sample)
         dtype = sample.dtype if sample.statistic._switches.sees_raw_data else FLOAT64
     else:
-        sample, dtype = lax.stop_gradient(sample), jax.dtypes.canonicalize_dtype(sample.dtype)
+        sample = lax.stop_gradient(sample)
+        dtype = jax.dtypes.canonicalize_dtype(sample.dtype)
     plan = make_plan(sample, mode.in_type(dtype), count, shortcuts)
     if mode.eager and _differ(*_estimate_and_scale(plan), sample.estimate):
         require(_draws_random_numbers(plan), _CHANGED)
@@ -153,6 +186,9 @@ def _draws_random_numbers(plan: Plan) -> bool:
 
 
 def _differ(now: AnyArray, scale: AnyArray, estimate: AnyArray) -> bool:
+    """Tell whether any entry of the statistic is ``now`` further from ``estimate`` than rounding
+    explains.
+    """
     # An ill-posed statistic magnifies the errors of an estimate that was made in float32.
     tolerance = 1e-9 if estimate.dtype == FLOAT64 else 1e-2
     return bool((np.abs(now - estimate) > tolerance * (np.abs(now) + scale)).any())
@@ -161,60 +197,89 @@ def _differ(now: AnyArray, scale: AnyArray, estimate: AnyArray) -> bool:
 def rerun(
     mode: Mode, replicator: Replicator, stream: AnyArray, count: int, scale: AnyArray
 ) -> AnyArray:
+    """Return ``count`` rows of a replicator's values, times ``scale``, with no derivative."""
     rows = replicate(replicator, stream, count, mode, scale)
     return rows if mode.eager else lax.stop_gradient(rows)
 
 
 class _Values(NamedTuple):
-    """``values`` times ``factor`` is the influence of each group of units on the statistic."""
+    """Influence values that are not yet centred, for sets of units that were left out together."""
 
-    values: AnyArray
+    values: AnyArray  # (set, entry), which ``factor`` multiplies to give the influence
     factor: Numbers
-    groups: AnyArray
+    groups: AnyArray  # (set, member): the units of each set, which is most often just one
 
 
 @np.errstate(invalid="ignore", over="ignore", divide="ignore")
 def _influence(sample: Sample) -> Influence:
+    """Find and summarise the influence values of all of a sample's columns at once."""
     sample, values = _values_of(sample)
     return run_where_it_lies(_summary_of, values, sample.derived, sample.design.scheme)
 
 
 def _values_of(sample: Sample) -> tuple[Sample, _Values]:
+    """Return the sample as it was planned again, and its units' influence values.
+
+    A function of sums has a cheap jackknife, and an influence function needs none. Any other
+    statistic is evaluated afresh for each set that is left out, so the number of sets is capped.
+    """
     sample, plan = plan_again(sample, ("sums",))
-    design, statistic = sample.design, sample.statistic
-    scheme, fused = design.scheme, statistic._fuses(*sample.data)
-    cheap = fused or statistic._has_influence
-    mode, replicator = plan.mode, plan.replicator
-    groups = scheme._jackknife_groups(scheme.size if cheap else MAX_EXACT_EVALUATIONS, mode.xp)
-    if cheap and not fused:
-        inner = cast(FromWeights, replicator)
-        in_numpy = mode.eager and statistic._switches.in_numpy
-        with mode.scope():
-            slopes = (derivatives if in_numpy else _derivatives_in_jax)(inner, inner.observed)
-        values = run_where_it_lies(_of_groups, brought_back(slopes), groups, plan.scale)
-        return sample, _Values(values, 1.0, groups)
-    scales = plan.scale.reshape(design.num_groups, -1)
-    scale = np.ones(scales.shape[1]) if design.is_stack else plan.scale
-    if fused and mode.eager:
-        values = cast(FromSums, replicator).without_on_host(groups) * scale
+    statistic = sample.statistic
+    scheme = sample.design.scheme
+    fuses = statistic._fuses(*sample.data)
+    most_sets = scheme.size if fuses or statistic._has_influence else MAX_EXACT_EVALUATIONS
+    left_out = scheme._jackknife_groups(most_sets, plan.mode.xp)
+    if not fuses and statistic._has_influence:
+        return sample, _by_influence_function(sample, plan, left_out)
+    return sample, _by_jackknife(sample, plan, left_out, fuses)
+
+
+def _by_influence_function(sample: Sample, plan: Plan, sets: AnyArray) -> _Values:
+    """Return the statistic's derivatives in the units' weights, added up within each set."""
+    replicator = cast(FromWeights, plan.replicator)
+    in_numpy = plan.mode.eager and sample.statistic._switches.in_numpy
+    differentiate = derivatives if in_numpy else _derivatives_in_jax
+    with plan.mode.scope():
+        slopes = differentiate(replicator, replicator.observed)
+    values = run_where_it_lies(_sums_of_sets, brought_back(slopes), sets, plan.scale)
+    return _Values(values, 1.0, sets)
+
+
+def _by_jackknife(sample: Sample, plan: Plan, left_out: AnyArray, fuses: bool) -> _Values:
+    """Return the statistic without each row of units in ``left_out``, and the jackknife's factor.
+
+    For d of n observations left out, that factor is -(n - d) / n.
+    """
+    design = sample.design
+    scheme = design.scheme
+    mode = plan.mode
+    # Each group of a stack has a scale of its own, which goes into its units' factor.
+    group_scales = plan.scale.reshape(design.num_groups, -1)
+    scale = np.ones(group_scales.shape[1]) if design.is_stack else plan.scale
+    if fuses and mode.eager:
+        values = cast(FromSums, plan.replicator).without_on_host(left_out) * scale
     else:
-        values = rerun(mode, replicator.jackknife(groups), sample.stream, len(groups), scale)
-    owners = design.group_of_unit
+        jackknife = plan.replicator.jackknife(left_out)
+        values = rerun(mode, jackknife, sample.stream, len(left_out), scale)
+    group_of_unit = design.group_of_unit
     observed = scheme._observed * is_real_unit(scheme, scheme._stratification()[0])
-    totals = group_sums(observed.astype(values.dtype), owners, design.num_groups)
-    factor = groups.shape[1] / totals - 1
+    group_sizes = group_sums(observed.astype(values.dtype), group_of_unit, design.num_groups)
+    factor = left_out.shape[1] / group_sizes - 1
     if design.is_stack:
-        factor = mode.xp.asarray(factor[:, None] * scales)[owners]
-    return sample, _Values(values, factor, groups)
+        factor = mode.xp.asarray(factor[:, None] * group_scales)[group_of_unit]
+    return _Values(values, factor, left_out)
 
 
 def is_real_unit(scheme: Scheme, strata: AnyArray) -> Numbers:
-    """A trace keeps its empty clusters, in a stratum past all others."""
+    """Tell which of the units with these ``strata`` are more than padding.
+
+    A trace cannot drop its empty clusters, so it keeps them in a stratum past all others.
+    """
     return scheme._nesting is not None or strata < scheme.size
 
 
-def _of_groups(slopes: AnyArray, groups: AnyArray, scale: AnyArray) -> AnyArray:
-    return slopes[groups].sum(1) * scale
+def _sums_of_sets(slopes: AnyArray, sets: AnyArray, scale: AnyArray) -> AnyArray:
+    return slopes[sets].sum(1) * scale
 
 
 class _Units(NamedTuple):
@@ -231,20 +296,27 @@ def _summary_of(values: _Values, derived: Derived | None, scheme: Scheme) -> Inf
 
 
 def _summarised(units: _Units, nesting: Nesting | None = None) -> Influence:
+    """Run ``summarise`` in NumPy, or as a compiled kernel if the arrays are JAX's."""
     run = summarise if namespace(units.values, units.mass) is np else _summarise_in_jax
     return run(*units, nesting)
 
 
 def _by_unit(found: _Values, derived: Derived | None, scheme: Scheme) -> _Units:
-    values, groups = found.values * found.factor, found.groups
-    for step in derived.slopes if derived else ():
-        values = step(values)
-    strata, num_strata = scheme._stratification()
-    xp = namespace(scheme, groups)
-    strata = xp.asarray(strata)[groups]
-    # A group that straddles two strata belongs to neither.
-    counted = (strata[:, 0] == strata[:, -1]) & is_real_unit(scheme, strata[:, 0])
-    mass = xp.asarray(scheme._observed)[groups[:, 0]] * counted
+    """Finish the influence values, and give each set of units its mass and its stratum.
+
+    If a function was ``derived`` from the statistic, the chain rule carries the values over to it.
+    """
+    values = found.values * found.factor
+    if derived is not None:
+        for jacobian in derived.slopes:
+            values = jacobian(values)
+    sets = found.groups
+    stratum_of_unit, num_strata = scheme._stratification()
+    xp = namespace(scheme, sets)
+    strata = xp.asarray(stratum_of_unit)[sets]
+    # A set that straddles two strata belongs to neither.
+    is_counted = (strata[:, 0] == strata[:, -1]) & is_real_unit(scheme, strata[:, 0])
+    mass = xp.asarray(scheme._observed)[sets[:, 0]] * is_counted
     return _Units(values, mass, strata[:, 0], num_strata)
 
 
@@ -262,7 +334,10 @@ def joint_influence(samples: tuple[Sample, ...]) -> Influence:
 
 
 def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
-    """Of the statistic in each unit's weight."""
+    """Return the statistic's derivative in each unit's weight, with axes (unit, entry).
+
+    It is taken at ``unit_weights``, and a cluster's is the sum over its rows.
+    """
     rows = inner.statistic.influence(
         inner.constants, inner.prepared, inner.row_weights(unit_weights)
     )
@@ -281,59 +356,86 @@ def summarise(
     num_strata: int,
     nesting: Nesting | None = None,
 ) -> Influence:
-    """``values`` are centred within strata. Row ``i`` stands for ``mass[i]`` observations.
+    """Centre influence values within their strata, and return their power sums.
 
-    With a nesting, each group is summarised apart, and its entries follow the last one's.
+    ``values`` has axes (unit, entry). Unit ``i`` stands for ``mass[i]`` observations, and lies in
+    stratum ``strata[i]``. With a nesting, each group is summarised apart, and the result holds one
+    group's entries after another's.
     """
     xp = namespace(values, mass, strata)
-    # NumPy reduces a narrow table a row at a time, unless each column is one run of memory.
-    values = values if xp is jnp else np.asfortranarray(values)
-    mass, finite = xp.asarray(mass).astype(values.dtype)[:, None], xp.isfinite(values)
-    if xp is jnp or not (finite.all() and mass.all()):
-        mass = xp.where(finite, mass, 0)
-        values = xp.where(mass > 0, values, 0)
-    totals = group_sums(mass, strata, num_strata)
-    means = group_sums(mass * values, strata, num_strata) / xp.where(totals > 0, totals, 1)
-    values = values - (means if num_strata == 1 else means[strata])
-    values *= mass > 0
+    values, mass, stratum_masses = _centred(values, mass, strata, num_strata, xp)
+    if nesting is None:
+        group_of_stratum = group_of_unit = None
+        num_groups = 1
+    else:
+        group_of_stratum = nesting.groups
+        group_of_unit = xp.asarray(group_of_stratum)[strata]
+        num_groups = nesting.count
 
-    owners, num_groups = (None, 1) if nesting is None else (nesting.groups, nesting.count)
-    groups = None if nesting is None else xp.asarray(owners)[strata]
-
-    def inner(a: AnyArray, b: AnyArray) -> AnyArray:
+    def sum_of_products(a: AnyArray, b: AnyArray) -> AnyArray:
         if xp is np and nesting is None:
             return np.einsum("ij,ij->j", a, b)[None]
-        return group_sums(a * b, groups, num_groups)
+        return group_sums(a * b, group_of_unit, num_groups)
 
-    unit = xp.maximum(group_maxima(xp.abs(values), groups, num_groups), 0)
-    divisor = xp.where(unit > 0, unit, 1)
-    values /= divisor if nesting is None else divisor[groups]
+    # Dividing by the largest value keeps the fourth powers within a float's range.
+    largest = xp.maximum(group_maxima(xp.abs(values), group_of_unit, num_groups), 0)
+    divisor = xp.where(largest > 0, largest, 1)
+    values /= divisor if nesting is None else divisor[group_of_unit]
     above = xp.maximum(values, 0)
     below = above - values
-    sums = []
+    power_sums = []
     for side in above, below:
-        weighted = mass * side
-        squares = inner(weighted, side)
+        weighted = mass * side  # raised in place, a power at a time
+        second = sum_of_products(weighted, side)
         weighted *= side
-        cubes = inner(weighted, side)
+        third = sum_of_products(weighted, side)
         weighted *= side
-        sums.append((inner(mass, side), squares, cubes, inner(weighted, side)))
-    firsts, seconds, thirds, fourths = zip(*sums, strict=True)
-    square = xp.where(unit > 0, sum(seconds), 1)
-    count = group_sums(totals, owners, num_groups) + xp.zeros_like(unit)
-    num_occupied = group_sums((totals > 0).astype(count.dtype), owners, num_groups)
+        power_sums.append(
+            (sum_of_products(mass, side), second, third, sum_of_products(weighted, side))
+        )
+    # Each of these is a pair: the sum above, and the sum below.
+    firsts, seconds, thirds, fourths = zip(*power_sums, strict=True)
+
+    sum_of_squares = xp.where(largest > 0, sum(seconds), 1)
+    count = group_sums(stratum_masses, group_of_stratum, num_groups) + xp.zeros_like(largest)
+    is_occupied = (stratum_masses > 0).astype(count.dtype)
+    num_occupied_strata = group_sums(is_occupied, group_of_stratum, num_groups)
     summary = Influence(
-        size=unit * xp.sqrt(square),
-        total=sum(firsts) / xp.sqrt(square),
-        squares_above=seconds[0] / square,
-        squares_below=seconds[1] / square,
-        cubes_above=thirds[0] / square**1.5,
-        cubes_below=thirds[1] / square**1.5,
-        fourth_powers=sum(fourths) / square**2,
+        size=largest * xp.sqrt(sum_of_squares),
+        total=sum(firsts) / xp.sqrt(sum_of_squares),
+        squares_above=seconds[0] / sum_of_squares,
+        squares_below=seconds[1] / sum_of_squares,
+        cubes_above=thirds[0] / sum_of_squares**1.5,
+        cubes_below=thirds[1] / sum_of_squares**1.5,
+        fourth_powers=sum(fourths) / sum_of_squares**2,
         count=count,
-        df=xp.maximum(count - num_occupied, 1),
+        df=xp.maximum(count - num_occupied_strata, 1),
     )
     return Influence(*(array.ravel() for array in summary))
+
+
+def _centred(
+    values: AnyArray, mass: AnyArray, strata: AnyArray, num_strata: int, xp: ModuleType
+) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """Return a copy of the values less their strata's means, the units' masses, and the strata's.
+
+    A value that is not finite loses its mass, and one with no mass becomes 0. So the masses have a
+    column for each entry, or one for all.
+    """
+    if xp is np:
+        # NumPy reduces a narrow table a row at a time, unless each column is one run of memory.
+        values = np.asfortranarray(values)
+    mass = xp.asarray(mass).astype(values.dtype)[:, None]
+    is_finite = xp.isfinite(values)
+    if xp is jnp or not (is_finite.all() and mass.all()):
+        mass = xp.where(is_finite, mass, 0)
+        values = xp.where(mass > 0, values, 0)
+    stratum_masses = group_sums(mass, strata, num_strata)
+    sums = group_sums(mass * values, strata, num_strata)
+    means = sums / xp.where(stratum_masses > 0, stratum_masses, 1)
+    centred = values - (means if num_strata == 1 else means[strata])
+    centred *= mass > 0
+    return centred, mass, stratum_masses
 
 
 _summarise_in_jax = Kernel(summarise, ("num_strata",))

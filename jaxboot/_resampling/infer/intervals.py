@@ -1,4 +1,13 @@
-"""Intervals and tail shares from a table of replicates, on the host or inside a trace."""
+"""Intervals and tail shares from a table of replicates, on the host or inside a trace.
+
+These are the textbook's methods: percentile, basic, normal, BCa and studentized (Efron and
+Tibshirani, 1993). Each is a ``Method``: it takes a ``Table`` and a column of levels between 0 and
+1, and returns the confidence bound at each, with axes (level, entry). An entry is one number of the
+flattened statistic. A replicate is defined unless it is NaN.
+
+The default method reads calibrated draws instead, which are replicates corrected for a small or
+skewed sample. It lies in ``tails.py``, and builds on the quantiles and the counts here.
+"""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -12,7 +21,13 @@ from jaxboot._core.quantiles import defined_quantiles, num_defined
 from jaxboot._core.types import AnyArray, OptionalArray, PyTree, namespace
 from jaxboot._resampling.infer.distributions import normal_cdf, normal_quantile
 
+# An infinite t is held as this, so that its quantiles can be interpolated.
 _STANDS_FOR_INFINITY = 1e30
+# A variance from two sums is trusted while it is this share of the sum of squares, or more.
+_LEAST_UNCANCELLED = 1e-5
+_REPLICATES_FOR_TIES = 512  # how many are read to tell their typical distance from the estimate
+_NUM_HALVES = 32  # the random halves of the replicates from which a Monte Carlo error is measured
+_SHUFFLE_LENGTH = 4096  # the pattern that picks a half repeats after so many replicates
 _PAST_THE_POLE = (
     "This level lies past BCa's pole, so an end is clamped to the most extreme replicate."
 )
@@ -23,24 +38,25 @@ class Tails(NamedTuple):
 
     df: AnyArray  # of the estimate's variance, on normal data
     tail_df: AnyArray  # of the Student's law that carries the draws on, which kurtosis lowers
-    low: AnyArray
+    low: AnyArray  # the range of the statistic
     high: AnyArray
 
 
 class Table(NamedTuple):
-    """A column for each entry. The optional fields are there for the methods that need them.
+    """All that an interval method reads. The optional fields are there for those that need them.
 
-    For the default method, ``replicates`` holds the calibrated draws.
+    ``replicates`` and ``pivots`` have axes (resample, entry), and the other arrays a number for
+    each entry. For the default method, ``replicates`` holds the calibrated draws.
     """
 
     estimate: AnyArray
     replicates: AnyArray
     standard_error: AnyArray
     rounding: OptionalArray = None  # how far equal resamples may differ, as a share of the spread
-    acceleration: OptionalArray = None
+    acceleration: OptionalArray = None  # BCa's
     tails: Tails | Any = None
-    pivots: OptionalArray = None
-    pivot_error: OptionalArray = None
+    pivots: OptionalArray = None  # the bootstrap t statistics
+    pivot_error: OptionalArray = None  # the data's own standard error, of the kind in the pivots
     # If it is there, a method notes each reason to doubt an interval, with whether that applies.
     doubts: dict[str, AnyArray] | None = None
 
@@ -51,42 +67,53 @@ class Table(NamedTuple):
 
 @np.errstate(invalid="ignore")
 def spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """The standard deviation of each column's finite entries, and the number of the others."""
-    xp, size = namespace(replicates), len(replicates)
+    """Return the standard deviation of each column's finite values, and the number of the others.
+
+    It is 0 where only rounding makes them differ, and NaN where fewer than two are finite.
+    """
+    xp = namespace(replicates)
+    size = len(replicates)
     if xp is np:
         # Two sums with no temporary array will do, unless they cancel or a replicate is NaN.
         squares = np.einsum("ij,ij->j", replicates, replicates)
         variation = squares - replicates.sum(0) ** 2 / size
-        if (variation > 1e-5 * squares).all():
+        if (variation > _LEAST_UNCANCELLED * squares).all():
             return np.sqrt(variation / (size - 1)), np.zeros(len(squares), int)
     finite = xp.isfinite(replicates)
     count = finite.sum(0)
     mean = xp.where(finite, replicates, 0).sum(0) / count.astype(replicates.dtype)
     deviations = xp.where(finite, replicates - mean[None], 0)
     # Squares of float32 deviations of 1e-25 or 1e25 would leave its range.
-    unit = xp.abs(deviations).max(0)
-    squares = ((deviations / xp.where(unit > 0, unit, 1)[None]) ** 2).sum(0)
-    deviation = unit * xp.sqrt(xp.where(unit > 0, squares, 1) / (count - 1).astype(unit.dtype))
+    largest = xp.abs(deviations).max(0)
+    scaled_squares = ((deviations / xp.where(largest > 0, largest, 1)[None]) ** 2).sum(0)
+    scaled_variance = xp.where(largest > 0, scaled_squares, 1) / (count - 1).astype(largest.dtype)
+    deviation = largest * xp.sqrt(scaled_variance)
     rounding = 8 * xp.finfo(replicates.dtype).eps * xp.abs(mean)
     deviation = xp.where(deviation <= rounding, 0, deviation)
     return xp.where(count > 1, deviation, np.nan), len(replicates) - count
 
 
 def tie_margin(table: Table, value: AnyArray) -> AnyArray:
-    """Equal resamples may differ by a rounding. This is too narrow to matter otherwise."""
-    xp, replicates = table.xp, table.replicates
+    """Return the distance from ``value`` within which a replicate ties with it, for each entry.
+
+    Equal resamples may differ by a rounding. The margin covers that, and is too narrow to matter
+    otherwise.
+    """
+    xp = table.xp
+    replicates = table.replicates
     # Unlike the standard error, a quantile of the distances is not led by wild replicates.
-    distances = xp.abs(xp.asarray(replicates[:512]) - table.estimate[None])
+    distances = xp.abs(xp.asarray(replicates[:_REPLICATES_FOR_TIES]) - table.estimate[None])
     distances = xp.where((distances > 0) & (distances < np.inf), distances, np.nan)
     typical = defined_quantiles(distances, xp.full((1, 1), 0.9))[0]
-    epsilon = xp.finfo(replicates.dtype).eps
-    return table.rounding * xp.nan_to_num(typical, posinf=0) + epsilon * xp.nan_to_num(
-        abs(value), posinf=0
-    )
+    rounding_of_replicates = table.rounding * xp.nan_to_num(typical, posinf=0)
+    rounding_of_value = xp.finfo(replicates.dtype).eps * xp.nan_to_num(abs(value), posinf=0)
+    return rounding_of_replicates + rounding_of_value
 
 
 def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """How many defined replicates lie below ``value``, tie with it, and there are in all."""
+    """Count each entry's defined replicates: those below ``value``, those that tie with it, and
+    all.
+    """
     replicates = table.replicates
     margin = tie_margin(table, value)
     below = (replicates < (value - margin)[None]).sum(0)
@@ -96,60 +123,87 @@ def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyA
 
 
 def _probit(count: AnyArray, total: AnyArray) -> AnyArray:
+    """Return the normal score of count / total, kept finite by half a count at either end."""
     xp = namespace(count)
     total = xp.maximum(total, 1)
     return normal_quantile(xp.clip(count, 0.5, total - 0.5) / total)
 
 
 def bias_correction(table: Table) -> AnyArray:
+    """Return BCa's z0: the normal score of the share of replicates below the estimate.
+
+    A tie counts half.
+    """
     below, ties, total = tail_counts(table, table.estimate)
     return _probit(below + ties / 2, total)
 
 
 def percentile(table: Table, levels: AnyArray) -> AnyArray:
+    """Return the replicates' own quantiles at these levels."""
     return table.xp.asarray(defined_quantiles(table.replicates, levels))
 
 
 def basic(table: Table, levels: AnyArray) -> AnyArray:
+    """Return the replicates' quantiles, reflected about the estimate."""
     return 2 * table.estimate[None] - percentile(table, 1 - levels)
 
 
 def normal(table: Table, levels: AnyArray) -> AnyArray:
+    """Return the quantiles of a normal law with the estimate's mean and standard error."""
     return table.estimate[None] + normal_quantile(levels) * table.standard_error[None]
 
 
 def bca(table: Table, levels: AnyArray) -> AnyArray:
-    xp, bias = table.xp, bias_correction(table)
+    """Return Efron's (1987) bias-corrected and accelerated bounds.
+
+    Each is the replicates' quantile at the level Phi(z0 + z / (1 - a z)), where z0 is the bias
+    correction, a is the acceleration, and z is z0 plus the level's normal score. Past the pole at a
+    z = 1 that formula turns back, so the bound is then the most extreme replicate.
+    """
+    xp = table.xp
+    bias = bias_correction(table)
     z = bias + normal_quantile(levels)
     denominator = 1 - table.acceleration[None] * z
     past_pole = denominator <= 0
     if table.doubts is not None:
         table.doubts[_PAST_THE_POLE] = past_pole.any()
     adjusted = normal_cdf(bias + z / xp.where(past_pole, 1, denominator))
-    return percentile(table, xp.where(past_pole, z > 0, adjusted))
+    extreme_level = z > 0  # which counts as 1 for an upper bound, and as 0 for a lower one
+    return percentile(table, xp.where(past_pole, extreme_level, adjusted))
 
 
 def studentized(table: Table, levels: AnyArray) -> AnyArray:
-    xp, t = table.xp, table.xp.asarray(defined_quantiles(table.pivots, 1 - levels))
+    """Return the bootstrap-t bounds: the estimate, less the pivots' opposite quantile in errors."""
+    xp = table.xp
+    t = table.xp.asarray(defined_quantiles(table.pivots, 1 - levels))
+    # A quantile that was interpolated towards an infinite t is infinite too.
     t = xp.where(xp.abs(t) > _STANDS_FOR_INFINITY**0.5, xp.copysign(np.inf, t), t)
     return table.estimate[None] - t * table.pivot_error[None]
 
 
 def pivots(values: AnyArray, errors: AnyArray) -> AnyArray:
-    """Bootstrap t statistics, from the data's row and then the resamples'.
+    """Return each resample's t: its departure from the estimate, over its own standard error.
 
-    A resample with no spread has an infinite t. Dropping it would narrow the interval.
+    Row 0 of both arrays is of the data, and the rest are of the resamples. A resample with no
+    spread has an infinite t, or 0 if it has not moved. Dropping it would narrow the interval.
     """
-    xp, shifts = namespace(values), values[1:] - values[:1]
-    spreadless = errors[1:] <= xp.finfo(errors.dtype).eps ** 0.5 * errors[:1]
-    unbounded = xp.where(xp.abs(shifts) > 1e-4 * errors[:1], xp.sign(shifts), 0 * shifts)
-    unbounded = xp.where(errors[:1] > 0, unbounded * _STANDS_FOR_INFINITY, 0)
-    return xp.where(spreadless, unbounded, shifts / xp.where(spreadless, 1, errors[1:]))
+    xp = namespace(values)
+    shifts = values[1:] - values[:1]
+    data_error = errors[:1]
+    has_no_spread = errors[1:] <= xp.finfo(errors.dtype).eps ** 0.5 * data_error
+    has_moved = xp.abs(shifts) > 1e-4 * data_error
+    direction = xp.where(has_moved, xp.sign(shifts), 0 * shifts)  # NaN stays NaN
+    unbounded = xp.where(data_error > 0, direction * _STANDS_FOR_INFINITY, 0)
+    return xp.where(has_no_spread, unbounded, shifts / xp.where(has_no_spread, 1, errors[1:]))
 
 
 def hdi(table: Table, levels: AnyArray) -> AnyArray:
-    """The shortest interval that holds as much as lies between the two levels."""
-    xp, count = namespace(table), num_defined(table.replicates)[None]
+    """Return the highest-density interval: the shortest that holds the share between two levels.
+
+    Each sorted replicate is tried as its low end. NaN sorts last, and is never reached.
+    """
+    xp = namespace(table)
+    count = num_defined(table.replicates)[None]
     ordered = xp.sort(table.replicates.T).T
     span = xp.round((levels[1:] - levels[:1]) * (count - 1)).astype(np.int32)
     ends = xp.arange(len(ordered))[:, None] + span
@@ -164,8 +218,13 @@ Method = Callable[[Table, AnyArray], AnyArray]
 
 
 def ends(table: Table, method: Method, level: float, alternative: str) -> AnyArray:
-    """The low end in row 0 and the high end in row 1."""
-    xp, as_levels = table.xp, namespace(level).asarray
+    """Return a method's interval at this confidence level, with the low end in row 0.
+
+    The open end of a one-sided interval is infinite, or the end of the statistic's range if the
+    table knows it.
+    """
+    xp = table.xp
+    as_levels = namespace(level).asarray  # a concrete level stays concrete under a trace
     if alternative == "two-sided":
         return method(table, as_levels(central_levels(level))[:, None])
     bound = method(table, as_levels([[level if alternative == "less" else 1 - level]]))
@@ -175,43 +234,60 @@ def ends(table: Table, method: Method, level: float, alternative: str) -> AnyArr
 
 
 def _defined_std(replicates: AnyArray) -> AnyArray:
+    """Return the standard deviation of each column's finite values, or NaN if it has none."""
     finite = namespace(replicates).isfinite(replicates)
     return replicates.std(0, where=finite | ~finite.any(0))
 
 
 def monte_carlo_errors(table: Table, ask: Callable[..., AnyArray], *question: PyTree) -> np.ndarray:
-    """Return those of ``ask(table, *question)``.
+    """Return the Monte Carlo standard error of each number in ``ask(table, *question)``.
 
-    A random half strays from all the replicates as far as they do from infinitely many.
+    A random half strays from all the replicates as far as they do from infinitely many. So this is
+    the root mean square of how far the answers of such halves lie from the whole table's.
     """
-    rng, size, squares = np.random.default_rng(0), len(table.replicates), []
+    rng = np.random.default_rng(0)
+    num_repeats, remainder = divmod(len(table.replicates), _SHUFFLE_LENGTH)
     whole = run_where_it_lies(ask, table, *question)
-    error = run_where_it_lies(_defined_std, table.replicates)
-    for _ in range(32):
-        # All halves have one length, so that a device compiles for it once.
-        marks = np.tile(rng.permutation(4096), size // 4096), rng.permutation(size % 4096)
-        half = np.flatnonzero(np.concatenate(marks) % 2 == 0)
-        found = run_where_it_lies(_ends_of_half, table, half, error, ask, question)
+    std = run_where_it_lies(_defined_std, table.replicates)
+    squares = []
+    for _ in range(_NUM_HALVES):
+        # A half is where a shuffle has its even numbers. So all halves have one length, and a
+        # device compiles for it once.
+        repeated = np.tile(rng.permutation(_SHUFFLE_LENGTH), num_repeats)
+        shuffle = np.concatenate([repeated, rng.permutation(remainder)])
+        half = np.flatnonzero(shuffle % 2 == 0)
+        found = run_where_it_lies(_answer_of_half, table, half, std, ask, question)
+        # Equal answers differ by 0, even if they are infinite.
         squares.append(np.where(found == whole, 0, found - whole) ** 2)
     return np.sqrt(np.mean(squares, axis=0))
 
 
-def _ends_of_half(
-    table: Table, half: AnyArray, error: AnyArray, ask: Callable[..., AnyArray], question: PyTree
+def _answer_of_half(
+    table: Table, half: AnyArray, std: AnyArray, ask: Callable[..., AnyArray], question: PyTree
 ) -> AnyArray:
+    """Put the question to the resamples numbered in ``half``.
+
+    The standard error changes in the ratio of their standard deviation to ``std``, that of all.
+    """
     replicates = table.replicates.T[:, half].T
-    own = table.standard_error * table.xp.nan_to_num(_defined_std(replicates) / error)
+    error = table.standard_error * table.xp.nan_to_num(_defined_std(replicates) / std)
     pivots = None if table.pivots is None else table.pivots[half]
-    return ask(table._replace(replicates=replicates, standard_error=own, pivots=pivots), *question)
+    halved = table._replace(replicates=replicates, standard_error=error, pivots=pivots)
+    return ask(halved, *question)
 
 
 def bias(table: Table) -> AnyArray:
-    xp, shifts = table.xp, table.replicates - table.estimate[None]
+    """Return the mean of each entry's finite replicates, less its estimate."""
+    xp = table.xp
+    shifts = table.replicates - table.estimate[None]
     return xp.where(xp.isfinite(shifts), shifts, 0).sum(0) / xp.isfinite(shifts).sum(0)
 
 
 def covariance(table: Table, is_absent: AnyArray) -> AnyArray:
-    """Take it over the resamples that define every entry, but for the absent ones."""
+    """Return the entries' covariance matrix, over the resamples in which all of them are finite.
+
+    The entries that ``is_absent`` marks, those of empty groups, rule out no resample.
+    """
     xp = table.xp
     whole = (xp.isfinite(table.replicates) | is_absent[None]).all(1, keepdims=True)
     shifts = xp.where(whole, table.replicates - table.estimate[None], 0)
@@ -220,7 +296,10 @@ def covariance(table: Table, is_absent: AnyArray) -> AnyArray:
 
 
 def share_between(table: Table, low: AnyArray, high: AnyArray) -> AnyArray:
-    """Return the share strictly between the two, of which an infinite one leaves out nothing."""
+    """Return the share of each entry's defined replicates that lie strictly between two bounds.
+
+    An infinite bound leaves out nothing, not even an infinite replicate.
+    """
     values = table.replicates
     is_above = (values > low[None]) | (low == -np.inf)[None]
     is_below = (values < high[None]) | (high == np.inf)[None]
@@ -228,23 +307,32 @@ def share_between(table: Table, low: AnyArray, high: AnyArray) -> AnyArray:
 
 
 def mean(table: Table) -> AnyArray:
-    xp, values = namespace(table.replicates), table.replicates
+    """Return the mean of each entry's defined replicates. Only NaN differs from itself."""
+    xp = namespace(table.replicates)
+    values = table.replicates
     return xp.where(values == values, values, 0).sum(0) / num_defined(values)
 
 
 def joint_multiple(table: Table, level: float) -> AnyArray:
-    """The multiple of every standard error at which a band holds that share of whole replicates."""
-    xp, error = namespace(table.replicates), table.standard_error
-    distances = (
-        xp.abs(table.replicates - table.estimate[None]) / xp.where(error > 0, error, np.inf)[None]
-    )
+    """Return the multiple of the standard errors within which ``level`` of whole resamples lie.
+
+    It is that quantile of each resample's largest standardized distance from the estimate, and has
+    shape (1, 1). A resample with no finite entry is left out.
+    """
+    xp = namespace(table.replicates)
+    error = table.standard_error
+    divisor = xp.where(error > 0, error, np.inf)  # so a constant entry is never the worst
+    distances = xp.abs(table.replicates - table.estimate[None]) / divisor[None]
     worst = xp.where(xp.isfinite(distances), distances, -np.inf).max(1, keepdims=True)
     worst = xp.where(worst < 0, np.nan, worst)
     return table.xp.asarray(defined_quantiles(worst, table.xp.asarray([[level]])))
 
 
 def band(table: Table, method: Method, level: float) -> AnyArray:
-    """Each entry's interval, at the level that the joint multiple stands for."""
+    """Return the low and the high ends of a simultaneous band, with axes (2, entry).
+
+    Each entry has the method's own interval, at the level whose normal score is the joint multiple.
+    """
     multiple = joint_multiple(table, level)
     scores = namespace(multiple).concatenate([-multiple, multiple])
     if method is normal:  # float32 would blur a score on its way through a level
@@ -253,13 +341,16 @@ def band(table: Table, method: Method, level: float) -> AnyArray:
 
 
 def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
-    """The level at which a percentile interval, or with an acceleration BCa, reaches ``null``."""
+    """Return the level at which a percentile interval, or with an acceleration BCa, reaches
+    ``null``.
+    """
     xp = table.xp
     below, ties, total = tail_counts(table, null)
     # Ties count in both tails, and the data counts as a resample, so that it is never 0.
     counts = xp.stack([below + ties, total - below]) + 1
     tails = counts / (total + 1)[None]
     if table.acceleration is not None:
+        # Solve BCa's formula for the nominal level. The upper tail is the lower one, mirrored.
         sides = xp.asarray([[1], [-1]])
         bias = sides * bias_correction(table)[None]
         w = _probit(counts, (total + 1)[None]) - bias
@@ -269,7 +360,10 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
 
 
 def from_tails(tails: AnyArray, defined: AnyArray, alternative: str) -> AnyArray:
-    """A p-value, from those against a greater and against a lesser value."""
+    """Return the p-value for an alternative, or NaN for the entries that are not ``defined``.
+
+    Row 0 of ``tails`` holds the one-sided p-values for "greater", and row 1 those for "less".
+    """
     xp = namespace(tails)
     chosen = {"greater": tails[0], "less": tails[1], "two-sided": xp.minimum(2 * tails.min(0), 1)}
     return xp.where(defined, chosen[alternative], np.nan)

@@ -4,6 +4,10 @@ Of n values, a Binomial(n, q) number lie below the q-quantile, whatever their la
 lies in each gap between them with a known chance, and the gaps beyond the least and the greatest
 value have no end. Within a gap the draws are spread evenly (Hettmansperger and Sheather, 1986).
 Under a design, n is the effective number of Korn and Graubard (1998).
+
+An entry is one quantile of one column. Entries run through all the columns for the first level, and
+then for the next. A ``ByMetric`` statistic is one whose columns have missing values, and the last
+array of its data marks the values that are present.
 """
 
 import functools
@@ -24,51 +28,78 @@ from jaxboot._resampling.sample.sample import Sample
 from jaxboot.stats import ByMetric, by_metric, mean
 from jaxboot.weights import Blocks
 
+# Under a design the law is widened by Student's quantile over the normal one, for a 95% interval.
 _USUAL_SCORE = 1.96
-_SCORES = np.linspace(-8, 8, 1025)
+_SCORES = np.linspace(-8, 8, 1025)  # the grid on which NumPy inverts the normal law
 
 
 @np.errstate(all="ignore")
 def quantile_draws(sample: Sample, replicates: AnyArray, seeds: AnyArray) -> tuple[AnyArray, Tails]:
-    """Return draws that rise and fall with the replicates, and so keep their correlations."""
-    xp, design = namespace(sample, replicates), sample.design
+    """Return the draws of a sample's quantiles, and their degrees of freedom and range.
+
+    The draws have the axes of ``replicates``, (resample, entry). They are evenly spaced quantiles
+    of the module's law, put in the order of the replicates so that they keep those correlations.
+    ``seeds`` has a number for each entry, to break ties.
+    """
+    xp = namespace(sample, replicates)
+    design = sample.design
+    has_gaps = isinstance(sample.statistic, ByMetric)
     values = as_float(xp.asarray(sample.data[0])).reshape(sample.num_rows, -1)
     weights = as_float(xp.asarray(design.observed))[:, None]
-    if isinstance(sample.statistic, ByMetric):
+    if has_gaps:
         weights = weights * (sample.data[-1] > 0).reshape(values.shape)
+
+    # Each of these has a number for each entry.
     levels = np.repeat(sample.statistic._quantile_levels, values.shape[1])
     columns = np.arange(len(levels)) % values.shape[1]
-    total = xp.broadcast_to(weights.sum(0), values.shape[1:])[columns]
-    count, df = _effective_count(sample, values, weights, total)
+    total_weight = xp.broadcast_to(weights.sum(0), values.shape[1:])[columns]
+    count, df = _effective_count(sample, values, weights, total_weight)
 
-    # The binomial's quantiles, by Cornish and Fisher's series, as places among the sorted values.
+    # How many values lie below the quantile gives its place among the sorted ones.
     shares, scores = _even_scores(len(replicates), xp)
     deviation = xp.sqrt(count * levels * (1 - levels))
     if _has_design(sample):
         deviation = deviation * t_over_z(_USUAL_SCORE, df)
-    bend = (1 - 2 * levels) / 6
-    # The series turns back where the law has ended.
-    z = xp.where(bend * scores < -deviation / 2, quotient(deviation, 2 * abs(bend)), abs(scores))
-    z = xp.sign(scores) * z
-    below = count * levels + z * deviation + bend * (z * z - 1)
-    places = xp.clip(below * total / count - 0.5, 0, total - 1)
+    num_below = _binomial_quantiles(scores, count, levels, deviation, xp)
+    places = xp.clip(num_below * total_weight / count - 0.5, 0, total_weight - 1)
+    is_unweighted = design.rows_are_units and design.scheme._table is None and not has_gaps
+    ordered = _at_places(values, None if is_unweighted else weights, columns, places)
 
-    is_plain = sample.design.rows_are_units and design.scheme._table is None
-    is_plain = is_plain and not isinstance(sample.statistic, ByMetric)
-    ordered = _at_places(values, None if is_plain else weights, columns, places)
+    # If all the values lie to one side of the quantile, the draw is the end of the range. At most
+    # half lie beyond the data, so that the near end of an interval is the extreme value.
     low, high = (
         xp.broadcast_to(limit, sample.data[0].shape[1:]).ravel()[columns]
         for limit in sample.statistic.range_of(*sample.weighted_data())
     )
-    # At most half lie beyond the data, so that the near end of an interval is the extreme value.
-    ordered = xp.where(shares < xp.minimum((1 - levels) ** count, 0.5), low, ordered)
-    ordered = xp.where(1 - shares < xp.minimum(levels**count, 0.5), high, ordered)
-    draws = _in_the_order_of(replicates, ordered, seeds, sample.link is None and len(levels) == 1)
+    chance_of_none_below = xp.minimum((1 - levels) ** count, 0.5)
+    chance_of_all_below = xp.minimum(levels**count, 0.5)
+    ordered = xp.where(shares < chance_of_none_below, low, ordered)
+    ordered = xp.where(1 - shares < chance_of_all_below, high, ordered)
+
+    is_alone = sample.link is None and len(levels) == 1  # a link joins groups that share clusters
+    draws = _in_the_order_of(replicates, ordered, seeds, is_alone)
     is_defined = ~xp.isnan(replicates).all(0, keepdims=True)
     return xp.where(is_defined, draws, np.nan).astype(replicates.dtype), Tails(df, df, low, high)
 
 
+def _binomial_quantiles(
+    scores: AnyArray, count: AnyArray, levels: np.ndarray, deviation: AnyArray, xp: ModuleType
+) -> AnyArray:
+    """Return the quantiles of Binomial(count, level) at a column of normal scores.
+
+    This is Cornish and Fisher's series, to the term for skew, with ``deviation`` as the standard
+    deviation. It is a parabola in the score, which turns back where the law has ended, so scores
+    are held at its vertex.
+    """
+    curvature = (1 - 2 * levels) / 6
+    is_past_vertex = curvature * scores < -deviation / 2
+    vertex = quotient(deviation, 2 * abs(curvature))
+    z = xp.sign(scores) * xp.where(is_past_vertex, vertex, abs(scores))
+    return count * levels + z * deviation + curvature * (z * z - 1)
+
+
 def _has_design(sample: Sample) -> bool:
+    """Tell whether the sample has clusters, sample weights, strata or blocks."""
     scheme = sample.design.scheme
     return not sample.design.rows_are_units or scheme._unbiased or isinstance(scheme, Blocks)
 
@@ -76,65 +107,85 @@ def _has_design(sample: Sample) -> bool:
 def _effective_count(
     sample: Sample, values: AnyArray, weights: AnyArray, total: AnyArray
 ) -> tuple[AnyArray, AnyArray]:
-    """Count the independent rows that would place the quantile as well, and give its df."""
+    """Return how many independent rows would place each quantile as well, and the df.
+
+    Each row is marked -1, 0 or 1 for its side of the quantile. The effective count is the variance
+    of one mark, over the variance of their mean under the design (Korn and Graubard, 1998).
+    ``values`` has axes (row, column), and ``total`` is each entry's sum of ``weights``.
+    """
     xp = namespace(sample, values)
     if not _has_design(sample):
         return total, xp.maximum(total - 1, 1)
     estimates = xp.asarray(sample.estimate).reshape(-1, 1, values.shape[1])
+    distances = constant(values[None] - estimates)  # (level, row, column)
     # The estimate may have been rounded, and must still tie with the value that it is.
-    gaps = constant(values[None] - estimates)
-    sides = xp.where(
-        abs(gaps) > 4 * xp.finfo(estimates.dtype).eps * abs(estimates), xp.sign(gaps), 0
-    )
-    sides = xp.concatenate([*sides], axis=1)
+    rounding = 4 * xp.finfo(estimates.dtype).eps * abs(estimates)
+    marks_by_level = xp.where(abs(distances) > rounding, xp.sign(distances), 0)
+    marks = xp.concatenate(list(marks_by_level), axis=1)  # (row, entry)
     weights = xp.tile(xp.broadcast_to(weights, values.shape), (1, len(estimates)))
-    centre = (weights * sides).sum(0) / total
-    variance = (weights * sides * sides).sum(0) / total - centre * centre
-    has_gaps = isinstance(sample.statistic, ByMetric)
-    data, statistic = (
-        ((sides, 1.0 * (weights > 0)), by_metric(mean)) if has_gaps else ((sides,), mean)
-    )
-    influence = influence_of(sample._replace(data=data, statistic=statistic, estimate=centre))
+    mean_mark = (weights * marks).sum(0) / total
+    variance = (weights * marks * marks).sum(0) / total - mean_mark * mean_mark
+
+    if isinstance(sample.statistic, ByMetric):
+        is_present = 1.0 * (weights > 0)
+        of_marks = sample._replace(data=(marks, is_present), statistic=by_metric(mean))
+    else:
+        of_marks = sample._replace(data=(marks,), statistic=mean)
+    influence = influence_of(of_marks._replace(estimate=mean_mark))
     influence = among_informative(influence, xp.resize(num_informative(sample), total.shape))
     count = xp.where(influence.size > 0, quotient(variance, influence.size**2), influence.count)
     return constant(xp.clip(count, 1, total)), influence.df
 
 
 @functools.cache
-def _levels() -> np.ndarray:
+def _levels_of_scores() -> np.ndarray:
     return np.asarray(normal_cdf(_SCORES))
 
 
 def _even_scores(count: int, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
     """Return evenly spaced levels and their normal scores, as columns."""
     shares = (xp.arange(count)[:, None] + 0.5) / count
-    # NumPy has no fast inverse of the normal law.
-    return shares, np.interp(shares, _levels(), _SCORES) if xp is np else normal_quantile(shares)
+    if xp is np:  # which has no fast inverse of the normal law
+        return shares, np.interp(shares, _levels_of_scores(), _SCORES)
+    return shares, normal_quantile(shares)
 
 
 def _at_places(
     values: AnyArray, weights: AnyArray | None, columns: np.ndarray, places: AnyArray
 ) -> AnyArray:
-    """Interpolate each column's sorted values, of which each is repeated as its weight says."""
+    """Interpolate each column's sorted values, of which each is repeated as its weight says.
+
+    ``values`` has axes (row, column), and ``columns`` gives each entry's column. ``places`` are
+    fractional ranks from 0, with the result's axes, (resample, entry).
+    """
     xp = namespace(values, places)
-    first = xp.floor(places)
+    floors = xp.floor(places)
+    ceilings = xp.ceil(places)
     if weights is None:
         ordered = xp.sort(values.T)
-        rows = [first.astype(np.int32), xp.ceil(places).astype(np.int32)]
+        rows = [floors.astype(np.int32), ceilings.astype(np.int32)]
     else:
         order = xp.argsort(values.T)
         ordered = xp.take_along_axis(values.T, order, 1)
-        running = xp.take_along_axis(xp.broadcast_to(weights, values.shape).T, order, 1).cumsum(1)
-        last = running[columns, -1] * (1 - 1e-6)
-        targets = [xp.minimum(side + 0.5, last).T for side in (first, xp.ceil(places))]
-        rows = [xp.minimum(_search_rows(running[columns], x).T, len(values) - 1) for x in targets]
+        ordered_weights = xp.take_along_axis(xp.broadcast_to(weights, values.shape).T, order, 1)
+        running = ordered_weights.cumsum(1)[columns]
+        # A rank belongs to the row whose running weight first passes its middle. Stopping short of
+        # the total keeps it from the rows of no weight at the end.
+        last = running[:, -1] * (1 - 1e-6)
+        rows = []
+        for ranks in floors, ceilings:
+            targets = xp.minimum(ranks + 0.5, last).T
+            rows.append(xp.minimum(_search_rows(running, targets).T, len(values) - 1))
     lower, upper = (ordered[columns[None], side] for side in rows)
-    return between(lower, upper, places - first)
+    return between(lower, upper, places - floors)
 
 
 def _search_rows(running: AnyArray, targets: AnyArray) -> AnyArray:
+    """Apply ``searchsorted`` to each row of ``running``, with the same row of ``targets``."""
     if namespace(running, targets) is np:
-        return np.stack([*map(np.searchsorted, running, targets)])
+        return np.stack(
+            [np.searchsorted(row, own) for row, own in zip(running, targets, strict=True)]
+        )
     return jax.vmap(jax.numpy.searchsorted)(running, targets)
 
 
@@ -145,17 +196,21 @@ def _in_the_order_of(
 
     An entry that is alone has no correlation to keep, so any shuffle will do, and spares the sort.
     """
-    xp, count = namespace(replicates, ordered, seeds), len(replicates)
-    shuffles = _shuffle(count)[None] + seeds[:, None]
-    shuffles = xp.asarray(_shuffle(count))[shuffles % count]
+    xp = namespace(replicates, ordered, seeds)
+    count = len(replicates)
+    # Shifting a fixed permutation by the seed, and permuting again, gives one for each entry.
+    shifted = _shuffle(count)[None] + seeds[:, None]
+    shuffles = xp.asarray(_shuffle(count))[shifted % count]  # (entry, resample)
     if is_alone:
         return xp.take_along_axis(ordered, shuffles.T, 0)
     by_replicate = xp.take_along_axis(constant(replicates).T, shuffles, 1).argsort(stable=True)
     order = xp.take_along_axis(shuffles, by_replicate, 1)
+    # The draw of rank k goes to resample order[entry, k], in one scatter for all the entries.
     flat = (order + count * np.arange(len(order), dtype=np.int32)[:, None]).ravel()
     return by_row(flat, ordered.T.ravel()).reshape(order.shape).T
 
 
 @functools.lru_cache(4)
 def _shuffle(count: int) -> np.ndarray:
+    """Return a fixed random permutation of ``range(count)``."""
     return np.random.default_rng(0).permutation(count).astype(np.int32)

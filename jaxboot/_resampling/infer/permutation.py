@@ -1,4 +1,17 @@
-"""The permutation test of a studentized effect, on the bootstrap's engine."""
+"""The permutation test of a studentized effect, on the bootstrap's engine.
+
+The two samples are pooled (``pooling.py``), and split at random into groups of the original sizes.
+Each split gives the difference of the two statistics over its standard error. Studentizing keeps
+the test valid in large samples when the groups differ in spread.
+
+A unit is what changes sides: a row, a cluster, or a row with a frequency, whose observations may be
+divided. A split says how many of each unit's observations are treated. An entry is one number of
+the flattened statistic. A ``Replicator`` computes a row for each split, a tile of them at a time,
+and its ``cost`` and ``memory`` for one decide how the work is shared out. ``noise.lanes`` holds the
+numbers of a tile's splits.
+"""
+
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +21,7 @@ from jax import Array
 from jaxboot._core.execution.capacity import padded, tight_capacity
 from jaxboot._core.execution.hardware import Hardware, stored
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.placement import (
-    run_where_it_lies,
-)
+from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.execution.tiles import add_up, long_product
 from jaxboot._core.tree import table_of
 from jaxboot._core.types import FLOAT64, AnyArray, Numbers, OptionalArray, is_traced, namespace
@@ -30,7 +41,7 @@ from jaxboot.weights import Splits, splits_for
 
 # With no standard error at all, as for a median of ties, splits are ranked by the raw difference.
 _LEAST_ERROR = 1e-10
-_RUN = 16
+_RUN = 16  # the units whose terms are added in one unrolled step
 _COST_OF_A_TABLES_UNIT = 128  # in rows, since a split takes several binomial draws of each
 
 
@@ -45,18 +56,22 @@ class _Permuted(Replicator):
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         # The same arithmetic then gives the observed split and those that tie with it.
         treated = jnp.where(noise.lanes == 0, self.observed[:, None], self.splits.treated(noise))
-        (a, a_error), (b, b_error) = self.arms(treated)
-        return (b - a) / (jnp.hypot(a_error, b_error) + self.least_error)
+        (control, control_error), (treatment, treatment_error) = self.arms(treated)
+        error = jnp.hypot(control_error, treatment_error)
+        return (treatment - control) / (error + self.least_error)
 
     def arms(self, treated: Array) -> list[tuple[Array, Array]]:
-        """The statistic and its standard error, of the control and of the treatment."""
+        """Return the control's statistic and its standard error, and then the treatment's.
+
+        ``treated`` has axes (unit, split), and each result has axes (split, entry).
+        """
         raise NotImplementedError
 
 
 class _PermutedMeans(_Permuted):
-    """Welch's t, from the treated group's sums."""
+    """Welch's t of means. Only the treated group is summed, and the control has the rest."""
 
-    terms: AnyArray  # the values, and then their squares
+    terms: AnyArray  # a row for each unit: its value of each metric, and then their squares
     one_core = True
 
     @property
@@ -72,25 +87,35 @@ class _PermutedMeans(_Permuted):
         return min(self.tile_size(hardware), 2 * TILE)
 
     def arms(self, treated: Array) -> list[tuple[Array, Array]]:
-        def arm(sums: Array, counts: AnyArray) -> tuple[Array, Array]:
+        pool_sums = long_product(self.counts[None], self.terms)
+        treated_sums = self._sums(treated)
+
+        def mean_and_error(sums: Array, counts: AnyArray) -> tuple[Array, Array]:
             size = counts.sum().astype(sums.dtype)
             mean, mean_square = jnp.split(sums / size, 2, axis=1)
             variance = mean_square - mean * mean
-            rounding = 64 * jnp.finfo(sums.dtype).eps * whole[:, mean.shape[1] :] / size
+            # A variance within the rounding of the pool's sum of squares counts as 0.
+            pool_squares = pool_sums[:, mean.shape[1] :]
+            rounding = 64 * jnp.finfo(sums.dtype).eps * pool_squares / size
             return mean, jnp.sqrt(jnp.where(variance > rounding, variance, 0) / (size - 1))
 
-        whole, part = long_product(self.counts[None], self.terms), self._sums(treated)
-        return [arm(whole - part, self.counts - self.observed), arm(part, self.observed)]
+        return [
+            mean_and_error(pool_sums - treated_sums, self.counts - self.observed),
+            mean_and_error(treated_sums, self.observed),
+        ]
 
     def _sums(self, treated: Array) -> Array:
+        """Add up the terms of the treated observations, giving axes (split, term)."""
         if self.terms.shape[1] > 2 or len(self.terms) % _RUN:
             return long_product(treated.T, self.terms)
         # For one metric, adding runs of rows as they are unpacked spares storing their weights.
         weights = treated.reshape(-1, _RUN, treated.shape[1]).astype(self.terms.dtype)
         columns = self.terms.T.reshape(2, -1, _RUN, 1)
-        runs = stored(
-            lambda: [add_up(weights[:, i] * x[:, i] for i in range(_RUN)) for x in columns]
-        )
+
+        def sums_of_runs(column: AnyArray) -> Array:
+            return add_up(weights[:, i] * column[:, i] for i in range(_RUN))
+
+        runs = stored(lambda: [sums_of_runs(column) for column in columns])
         return jnp.stack([run.sum(0) for run in runs], 1)
 
 
@@ -99,7 +124,7 @@ class _PermutedStatistic(_Permuted):
 
     inner: WithErrors
     shuffle: OptionalArray  # an order of the units, for a function that takes rows
-    num_treated: int
+    num_treated: int  # units, for such a function
 
     @property
     def cost(self) -> int:
@@ -110,14 +135,15 @@ class _PermutedStatistic(_Permuted):
         return 2 * self.inner.memory
 
     def tile_size(self, hardware: Hardware) -> int:
-        return max(
-            min(4 * self.inner.tile_size(hardware), self.inner.most_at_once(hardware) // 2), 1
-        )
+        most_in_memory = self.inner.most_at_once(hardware) // 2  # a split has two groups
+        return max(min(4 * self.inner.tile_size(hardware), most_in_memory), 1)
 
     def arms(self, treated: Array) -> list[tuple[Array, Array]]:
         def of_split(treated: Array) -> list[tuple[Array, Array]]:
             groups: tuple[Array, ...] = jnp.asarray(self.counts) - treated, treated
             if self.shuffle is not None:
+                # Such a function takes lists of units for weights. They are shuffled, since its
+                # jackknife leaves out runs of them.
                 sizes = len(treated) - self.num_treated, self.num_treated
                 groups = tuple(
                     self.shuffle[jnp.flatnonzero(group[self.shuffle], size=size)]
@@ -131,45 +157,61 @@ class _PermutedStatistic(_Permuted):
 
 
 def _replicator(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> Replicator:
-    """``spread`` is about the effect's standard error, for each entry."""
-    sample, treated = pooled.sample, pooled.treated
-    scheme, statistic = sample.design.scheme, sample.statistic
-    if (
-        type(statistic) is Mean
-        and sample.design.rows_are_units
-        and scheme._stratification()[1] == 1
-    ):
-        values = sample.data[0].astype(mode.dtype) if mode.eager else sample.data[0]
-        (x,) = statistic._terms_of(statistic._frame_for([values], scheme._table), values)
-        terms = table_of([x, x * x]).astype(mode.dtype)
-        if mode.eager:
-            scheme = scheme._padded(tight_capacity(scheme.size, count), mode.hardware)
-        treated, terms = padded(treated, scheme.size), padded(terms, scheme.size, 0)
-        return _PermutedMeans(
-            splits_for(scheme, treated), treated, scheme._observed, _LEAST_ERROR, terms
-        )
-    sample, _ = adapt_statistic(sample, mode, may_use_host=False)
-    inner = studentizer(plan := make_plan(sample, mode, count, shortcuts=()))
-    scheme, weighted = inner.inner.design.scheme, statistic._switches.weighted
-    treated = padded(treated, scheme.size)
+    """Return what computes the t of ``count`` splits, from sums alone if it is of plain means.
+
+    ``spread`` is about the effect's standard error, for each entry.
+    """
+    design = pooled.sample.design
+    is_mean = type(pooled.sample.statistic) is Mean
+    if is_mean and design.rows_are_units and design.scheme._stratification()[1] == 1:
+        return _replicator_of_means(pooled, mode, count)
+    return _replicator_of_statistic(pooled, mode, count, spread)
+
+
+def _replicator_of_means(pooled: Pooled, mode: Mode, count: int) -> _PermutedMeans:
+    """Prepare Welch's t, for unweighted rows in a single stratum."""
+    sample = pooled.sample
+    scheme = sample.design.scheme
+    statistic = cast(Mean, sample.statistic)
+    values = sample.data[0].astype(mode.dtype) if mode.eager else sample.data[0]
+    frame = statistic._frame_for([values], scheme._table)  # a centre and a scale, which t ignores
+    (standardized,) = statistic._terms_of(frame, values)
+    terms = table_of([standardized, standardized * standardized]).astype(mode.dtype)
+    if mode.eager:  # padding lets samples of similar sizes share one compiled program
+        scheme = scheme._padded(tight_capacity(scheme.size, count), mode.hardware)
+    treated = padded(pooled.treated, scheme.size)
+    terms = padded(terms, scheme.size, 0)
+    return _PermutedMeans(
+        splits_for(scheme, treated), treated, scheme._observed, _LEAST_ERROR, terms
+    )
+
+
+def _replicator_of_statistic(
+    pooled: Pooled, mode: Mode, count: int, spread: AnyArray
+) -> _PermutedStatistic:
+    """Prepare the t of any statistic, which is evaluated on both groups of each split."""
+    takes_weights = pooled.sample.statistic._switches.weighted
+    sample, _ = adapt_statistic(pooled.sample, mode, may_use_host=False)
+    plan = make_plan(sample, mode, count, shortcuts=())
+    with_errors = studentizer(plan)
+    scheme = with_errors.inner.design.scheme  # which the plan may have padded
+    treated = padded(pooled.treated, scheme.size)
+    typical_error = namespace(spread).where(spread > 0, spread / plan.scale, 1)
+    least_error = (_LEAST_ERROR * typical_error).astype(mode.dtype)
+    shuffle = None if takes_weights else np.random.default_rng(0).permutation(scheme.size)
+    num_treated = 0 if takes_weights else pooled.num_treated
+    splits = splits_for(scheme, treated)
     return _PermutedStatistic(
-        splits_for(scheme, treated),
-        treated,
-        scheme._observed,
-        (_LEAST_ERROR * namespace(spread).where(spread > 0, spread / plan.scale, 1)).astype(
-            mode.dtype
-        ),
-        inner,
-        None if weighted else np.random.default_rng(0).permutation(scheme.size),
-        0 if weighted else pooled.num_treated,
+        splits, treated, scheme._observed, least_error, with_errors, shuffle, num_treated
     )
 
 
 def p_values(control: Sample, treatment: Sample, count: int, spread: AnyArray) -> AnyArray:
-    """Return those against a greater treatment, a lesser one, and either.
+    """Return the permutation p-values, with axes (alternative, entry).
 
-    The observed split counts, beside ``count`` random ones. ``spread`` is about the standard
-    error of each difference.
+    The alternatives are that the treatment is greater, that it is less, and either. The observed
+    split counts, beside ``count`` random ones. ``spread`` is about the standard error of each
+    difference.
     """
     control, treatment = _cheapest_to_split(control, treatment)
     samples = traced_again(control), traced_again(treatment)
@@ -179,7 +221,12 @@ def p_values(control: Sample, treatment: Sample, count: int, spread: AnyArray) -
 
 
 def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Sample]:
-    """Undo the pooling of ties, unless it has left few enough units to split as a table."""
+    """Return the two samples in the form in which splitting them costs least.
+
+    The bootstrap may have merged a sample's tied rows into a table of frequencies, which
+    ``is_pooled`` tells. That is undone, unless it has left few enough units to be worth their
+    higher cost.
+    """
     schemes = [sample.design.scheme for sample in (control, treatment)]
     if is_traced(schemes) or not (control.is_pooled or treatment.is_pooled):
         return control, treatment
@@ -192,27 +239,37 @@ def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Samp
 
 @np.errstate(invalid="ignore")
 def _p_values(samples: tuple[Sample, Sample], count: int, spread: AnyArray) -> AnyArray:
-    (control, plan), (treatment, other) = (plan_again(s, ("sums",)) for s in samples)
-    mode = plan.mode if plan.mode.eager == other.mode.eager else plan.mode.traced()
+    """Do the work of ``p_values``, which is one program if the data lies on a device."""
+    control, control_plan = plan_again(samples[0], ("sums",))
+    treatment, treatment_plan = plan_again(samples[1], ("sums",))
+    mode = control_plan.mode
+    if mode.eager != treatment_plan.mode.eager:
+        mode = mode.traced()
+    xp = mode.xp
     pooled = pool(control, treatment, wide=mode.dtype == FLOAT64 or jax.enable_x64.value)
+
+    # There is one part, or one for each metric if they rest on different units.
     parts = list(pooled.informative_parts())
     spreads = spread.reshape(-1, len(parts))
     columns = [_test(part, mode, count, spreads[:, i]) for i, part in enumerate(parts)]
-    greater, less, symmetric = mode.xp.stack(columns, -1).reshape(3, -1)
+    greater, less, symmetric = xp.stack(columns, -1).reshape(3, -1)
 
     # A small, noisy group skews the pool by chance, and thins the very tail that it lies in. So a
     # symmetric reference must agree, unless a bound such as 0, or strata, account for the skew.
-    xp, (low, high) = mode.xp, pooled.sample.statistic.range_of(*pooled.sample.weighted_data())
-    skewed = plan.layout.broadcast(xp.isfinite(low) | xp.isfinite(high) | pooled.stratified)
-    least = xp.where(skewed, 0, symmetric) / 2
-    greater, less = xp.maximum(greater, least), xp.maximum(less, least)
-    either = 2 * xp.minimum(greater, less)
-    defined = xp.isfinite(control.estimate + treatment.estimate) & pooled.valid
-    return xp.where(defined, xp.stack([greater, less, xp.minimum(either, 1)]), np.nan)
+    low, high = pooled.sample.statistic.range_of(*pooled.sample.weighted_data())
+    may_be_skewed = xp.isfinite(low) | xp.isfinite(high) | pooled.stratified
+    least_p_value = xp.where(control_plan.layout.broadcast(may_be_skewed), 0, symmetric) / 2
+    greater = xp.maximum(greater, least_p_value)
+    less = xp.maximum(less, least_p_value)
+    either = xp.minimum(2 * xp.minimum(greater, less), 1)
+    is_defined = xp.isfinite(control.estimate + treatment.estimate) & pooled.valid
+    return xp.where(is_defined, xp.stack([greater, less, either]), np.nan)
 
 
 def _test(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> AnyArray:
-    """The two tails, and the lesser of two symmetric p-values: by the splits' |t| and Student's."""
+    """Compute the t of the observed split and of ``count`` random ones, and return their
+    ``_tails``.
+    """
     replicator = _replicator(pooled, mode, count + 1, spread)
     rows = rerun(mode, replicator, pooled.sample.stream, count + 1, np.ones(len(spread)))
     rounding = 1e-9 if mode.dtype == FLOAT64 else 1e-4
@@ -220,15 +277,21 @@ def _test(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> AnyArray:
 
 
 def _tails(rows: AnyArray, rounding: float, smaller_size: AnyArray) -> AnyArray:
-    xp, observed = namespace(rows), rows[0]
+    """Return three rows of p-values, from each split's t, of which row 0 is the observed one.
+
+    The first two are the shares of splits with as great a t and with as small a one, where a
+    relative difference within ``rounding`` is a tie. The third is two-sided and symmetric. It is
+    the share with as large a |t|, or Student's p-value on the smaller group's df if that is less.
+    """
+    xp = namespace(rows)
+    observed = rows[0]
     margin = rounding * xp.maximum(abs(observed), 1)
-    extreme = (
-        rows >= observed - margin,
-        rows <= observed + margin,
-        abs(rows) >= abs(observed) - margin,
-    )
-    greater, less, as_large = (
-        xp.asarray(hits.sum(0) / xp.isfinite(rows).sum(0)) for hits in extreme
-    )
+
+    def share(is_as_extreme: AnyArray) -> AnyArray:
+        return xp.asarray(is_as_extreme.sum(0) / xp.isfinite(rows).sum(0))
+
+    greater = share(rows >= observed - margin)
+    less = share(rows <= observed + margin)
+    as_large = share(abs(rows) >= abs(observed) - margin)
     symmetric = xp.minimum(as_large, 2 * student_tail(observed, smaller_size - 1.0))
     return xp.where(xp.isfinite(observed), xp.stack([greater, less, symmetric]), np.nan)

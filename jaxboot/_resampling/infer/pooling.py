@@ -1,4 +1,14 @@
-"""Two samples as one, as they would be if the treatment had no effect."""
+"""Two samples as one, as they would be if the treatment had no effect.
+
+A permutation test splits this pool at random, within strata, into groups of the original sizes. A
+unit is what changes sides: a row, a cluster, or with frequencies a row that stands for several
+observations, which may be divided. A sample's scheme holds its units' counts and strata, and its
+design maps the units to rows. The control's units come first in the pool.
+
+Shapes are fixed under a trace, so a unit that is to take no part is not removed. It goes to a
+stratum past all others, whose number is the number of units. A metric is a column of the data, and
+a ``ByMetric`` statistic is one whose metrics have gaps, that is missing values.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,31 +20,46 @@ from jaxboot._core.inputs.labels import numbered
 from jaxboot._core.inputs.options import require
 from jaxboot._core.printing import warn
 from jaxboot._core.tree import table_of
-from jaxboot._core.types import AnyArray, Flag, OptionalArray, as_float, is_traced, namespace
+from jaxboot._core.types import (
+    AnyArray,
+    Flag,
+    Numbers,
+    OptionalArray,
+    as_float,
+    is_traced,
+    namespace,
+)
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import substream
 from jaxboot.stats import ByMetric, aligned, metric_shape
 from jaxboot.weights import Design, Multinomial, Segments, scheme_for
 
+# The largest total that int32 can count, less a margin for the rounding of a sum in float32.
+_MOST_IN_32_BITS = 2.0**31 - 256
+
 
 class Pooled(NamedTuple):
+    """The pool of two samples, and the split of it that was observed."""
+
     sample: Sample
-    treated: OptionalArray  # how many of each unit's observations were
-    num_treated: int  # units
+    treated: OptionalArray  # how many of each unit's observations were treated
+    num_treated: int  # the number of the treatment's units
     smaller_size: OptionalArray  # the observations or clusters of the smaller group
-    stratified: bool  # by the user
+    stratified: bool  # whether the user gave strata
     valid: Flag  # false if a trace cannot permute it
 
     def informative_parts(self) -> Iterator["Pooled"]:
-        """With the units that bear on no metric kept out of the splits.
+        """Yield the pool, with the units that bear on no metric kept out of the splits.
 
-        If the metrics differ in which those are, each is a part of its own.
+        A unit with a missing value or no weight is such. If the metrics differ in which those are,
+        this yields a pool for each metric.
         """
-        informative = self.sample.informative_units()
-        if informative is None or (not is_traced(informative) and informative.all()):
+        informative = self.sample.informative_units()  # (unit, metric)
+        is_concrete = not is_traced(informative)
+        if informative is None or (is_concrete and informative.all()):
             yield self
         elif informative.shape[1] == 1 or (
-            not is_traced(informative) and (informative == informative[:, :1]).all()
+            is_concrete and (informative == informative[:, :1]).all()
         ):
             yield self._among(informative[:, 0])
         else:
@@ -42,78 +67,107 @@ class Pooled(NamedTuple):
             tables = [
                 table_of([namespace(x).broadcast_to(x, shape)]) for x in aligned(*self.sample.data)
             ]
-            for i, column in enumerate(informative.T):
-                data = tuple(table[:, i] for table in tables)
-                yield self._replace(sample=self.sample._replace(data=data))._among(column)
+            for metric, takes_part in enumerate(informative.T):
+                data = tuple(table[:, metric] for table in tables)
+                of_metric = self._replace(sample=self.sample._replace(data=data))
+                yield of_metric._among(takes_part)
 
-    def _among(self, units: AnyArray) -> "Pooled":
-        design, scheme = self.sample.design, self.sample.design.scheme
-        units = units if is_traced(units) else np.asarray(units)
-        strata = namespace(units, scheme).where(units, scheme._stratification()[0], scheme.size)
+    def _among(self, takes_part: AnyArray) -> "Pooled":
+        """Return the pool in which only the units that this mask marks are split."""
+        design = self.sample.design
+        scheme = design.scheme
+        if not is_traced(takes_part):
+            takes_part = np.asarray(takes_part)
+        xp = namespace(takes_part, scheme)
+        strata = xp.where(takes_part, scheme._stratification()[0], scheme.size)
         design = design._replace(scheme=scheme_for(scheme.size, False, strata, scheme._table))
-        return _with_treated(
-            self._replace(sample=self.sample._replace(design=design)), self.treated
-        )
+        sample = self.sample._replace(design=design)
+        return _with_treated(self._replace(sample=sample), self.treated)
 
 
 def _with_treated(pooled: Pooled, treated: AnyArray) -> Pooled:
-    """Units in the stratum past all others take no part."""
+    """Record the observed split and its smaller group's size, among the units that take part."""
     scheme = pooled.sample.design.scheme
     takes_part = scheme._stratification()[0] < scheme.size
-    treated, total = treated * takes_part, (scheme._observed * takes_part).sum()
+    treated = treated * takes_part
+    total = (scheme._observed * takes_part).sum()
     smaller = namespace(treated, total).minimum(treated.sum(), total - treated.sum())
     return pooled._replace(treated=treated, smaller_size=smaller)
 
 
 def shared_strata(control: AnyArray, treatment: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """From two groups' labels: the number among both groups' strata of each of a group's own."""
+    """Number the strata of two groups together, from each group's label for each row.
+
+    Return an array for each group, which gives the joint number of each of its own strata. Both are
+    None unless both groups have labels.
+    """
     if control is None or treatment is None:
         return None, None
     labels = [x[numbered("strata", x).first_rows] for x in (control, treatment)]
     if not is_traced(labels) and control.dtype.kind != treatment.dtype.kind:
         # NumPy would join 1 and "a" as strings.
         seen: dict[object, int] = {}
-        labels = [np.array([seen.setdefault(x, len(seen)) for x in own.tolist()]) for own in labels]
+        for i, own in enumerate(labels):
+            labels[i] = np.array([seen.setdefault(label, len(seen)) for label in own.tolist()])
     numbers = numbered("strata", _joined(*labels)).of_row
     return numbers[: len(labels[0])], numbers[len(labels[0]) :]
 
 
 def pool(control: Sample, treatment: Sample, wide: bool) -> Pooled:
-    """``wide`` is whether the kernel will count in 64 bits."""
-    samples, schemes = (control, treatment), (control.design.scheme, treatment.design.scheme)
+    """Join two samples into one. ``wide`` is whether the kernel will count in 64 bits."""
     _check_alike(control.design, treatment.design)
-    size, strata = sum(scheme.size for scheme in schemes), _strata(control, treatment)
-    counts = _joined(*(scheme._observed for scheme in schemes))
-    valid = _overlap(control, treatment) & require(
-        wide | (as_float(counts).sum() < 2.0**31 - 256),
+    samples = control, treatment
+    control_scheme = control.design.scheme
+    treatment_scheme = treatment.design.scheme
+    num_units = control_scheme.size + treatment_scheme.size
+    strata = _strata(control, treatment)
+    counts = _joined(control_scheme._observed, treatment_scheme._observed)
+    valid = _require_overlap(control, treatment) & require(
+        wide | (as_float(counts).sum() < _MOST_IN_32_BITS),
         "Frequencies that add up to 2**31 or more in both groups need JAX's x64 mode here.",
     )
+    # A trace cannot raise, so it goes on with harmless counts, and its p-values are NaN.
     counts = namespace(counts, valid).where(valid, counts, 1)
-    frequencies = None if all(scheme._table is None for scheme in schemes) else counts
-    design = _with_rows(Design(scheme_for(size, False, strata, frequencies)), control, treatment)
+    has_frequencies = control_scheme._table is not None or treatment_scheme._table is not None
+    scheme = scheme_for(num_units, False, strata, counts if has_frequencies else None)
+    design = _with_rows(Design(scheme), control, treatment)
 
-    # One group may have gaps where the other has none.
+    # One group may have gaps where the other has none. Then both take the form that allows them.
     statistic = next((s.statistic for s in samples if _has_gaps(s)), control.statistic)
     parts = [s.data if type(s.statistic) is type(statistic) else _gapless(s.data) for s in samples]
-    sample = Sample(substream(control.stream, 0), jax.tree.map(_joined, *parts), statistic, design)
-    pooled = Pooled(sample, None, schemes[1].size, None, schemes[0]._unbiased, valid)
-    return _with_treated(pooled, counts * (np.arange(size) >= schemes[0].size))
+    data = jax.tree.map(_joined, *parts)
+    pooled = Pooled(
+        sample=Sample(substream(control.stream, 0), data, statistic, design),
+        treated=None,
+        num_treated=treatment_scheme.size,
+        smaller_size=None,
+        stratified=control_scheme._unbiased,  # as a scheme is when it has the user's strata
+        valid=valid,
+    )
+    is_treated = np.arange(num_units) >= control_scheme.size
+    return _with_treated(pooled, counts * is_treated)
 
 
 def check_poolable(control: Sample, treatment: Sample) -> None:
     """Refuse concrete samples that share no stratum, and warn of strata that only one has."""
     _check_alike(control.design, treatment.design)
-    a, b = control.shared_strata, treatment.shared_strata
+    a = control.shared_strata
+    b = treatment.shared_strata
     if a is None:
         return
-    _overlap(control, treatment)
-    if alone := len(a) + len(b) - 2 * np.isin(a, b).sum():
+    _require_overlap(control, treatment)
+    alone = len(a) + len(b) - 2 * np.isin(a, b).sum()
+    if alone:
         warn(f"Strata that lie in one group only add nothing to the test, and there are {alone:,}.")
 
 
-def _overlap(control: Sample, treatment: Sample) -> Flag:
-    a, b = control.shared_strata, treatment.shared_strata
-    return a is None or require(
+def _require_overlap(control: Sample, treatment: Sample) -> Flag:
+    """Raise if stratified samples share no stratum. A trace gets a false flag instead."""
+    a = control.shared_strata
+    b = treatment.shared_strata
+    if a is None:
+        return True
+    return require(
         namespace(a, b).isin(a, b).any(),
         "The two groups share no stratum, so there is nothing to permute. Give them labels of one "
         "type.",
@@ -125,8 +179,9 @@ def _joined(*arrays: AnyArray) -> AnyArray:
 
 
 def _with_rows(design: Design, control: Sample, treatment: Sample) -> Design:
-    """Each row keeps its cluster and its sample weight."""
-    a, b = control.design, treatment.design
+    """Return the pool's design with both samples' rows, each in its cluster and with its weight."""
+    a = control.design
+    b = treatment.design
     if a.multipliers is not None or b.multipliers is not None:
         design = design._replace(multipliers=_joined(_multipliers(a), _multipliers(b)))
     if a.unit_of_row is None:
@@ -134,6 +189,7 @@ def _with_rows(design: Design, control: Sample, treatment: Sample) -> Design:
     design = design._replace(unit_of_row=_joined(a.unit_of_row, b.unit_of_row + a.scheme.size))
     if control.statistic._switches.weighted:
         return design
+    # A function that takes no weights is handed each cluster's rows, which must fill one table.
     if a.rows_of_unit.shape[1] != b.rows_of_unit.shape[1]:
         raise TypeError("Permuting clusters of two sizes needs a statistic that takes weights.")
     return design._replace(
@@ -142,17 +198,22 @@ def _with_rows(design: Design, control: Sample, treatment: Sample) -> Design:
 
 
 def _multipliers(design: Design) -> AnyArray:
-    """Sample weights average 1 in each group, over the rows that take part."""
+    """Return the factors by which one group's rows are weighted in the pool.
+
+    Sample weights, which are floats, are rescaled to average 1 over the rows that take part.
+    """
     weights = design.multipliers
     if weights is None:
         return np.ones(len(design.observed), np.int32)
     counts = design._replace(multipliers=None).observed
-    return weights * (
-        (counts * (weights > 0)).sum() / counts.sum() if weights.dtype.kind == "f" else 1
-    )
+    share_taking_part: Numbers = 1
+    if weights.dtype.kind == "f":
+        share_taking_part = (counts * (weights > 0)).sum() / counts.sum()
+    return weights * share_taking_part
 
 
 def _check_alike(a: Design, b: Design) -> None:
+    """Refuse a scheme that cannot be permuted, and clusters or strata that only one group has."""
     if not all(isinstance(d.scheme, Segments | Multinomial) for d in (a, b)):
         raise ValueError("A permutation test cannot be combined with scheme.")
     given = {
@@ -165,14 +226,19 @@ def _check_alike(a: Design, b: Design) -> None:
 
 
 def _strata(control: Sample, treatment: Sample) -> OptionalArray:
-    """Of the pooled units. A trace's empty clusters lie in a stratum past all others."""
+    """Return the stratum of each pooled unit, or None if there are no strata.
+
+    A trace's empty clusters lie in their own sample's stratum past all others, and go to the
+    pool's.
+    """
     schemes = [sample.design.scheme for sample in (control, treatment)]
     if all(scheme._stratification()[1] == 1 and not scheme._unbiased for scheme in schemes):
         return None
-    xp, parts = namespace(schemes, control.shared_strata), []
-    for scheme, shared in zip(
-        schemes, (control.shared_strata, treatment.shared_strata), strict=True
-    ):
+    xp = namespace(schemes, control.shared_strata)
+    parts = []
+    for sample in control, treatment:
+        scheme = sample.design.scheme
+        shared = sample.shared_strata
         own = scheme._stratification()[0]
         strata = 0 if shared is None else xp.take(shared, own, mode="clip")
         parts.append(xp.where(own < scheme.size, strata, schemes[0].size + schemes[1].size))
@@ -184,4 +250,5 @@ def _has_gaps(sample: Sample) -> bool:
 
 
 def _gapless(data: tuple[AnyArray, ...]) -> tuple[AnyArray, ...]:
+    """Append the mask that a ``ByMetric`` statistic reads, with every value marked as present."""
     return *data, np.ones((len(data[0]), *metric_shape(data)), bool)

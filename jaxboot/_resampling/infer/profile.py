@@ -1,7 +1,12 @@
 """What a sample knows of its own uncertainty, from which ``calibration.py`` makes its draws.
 
-The units' influence values give the shape: how many units there are, how skewed they lie, and how
-large those are that carry the variance on either side. An unseen unit is taken to be like those.
+An entry is one number of the flattened statistic, and a unit is what is resampled: a row or a
+cluster. The units' influence values give an entry's shape: how many units there are, how skewed
+they lie, and how large those are that carry the variance on either side of the estimate. That is
+its profile. Calibration adds an unseen unit on each side, which is taken to be like those.
+
+The long side is the one with the larger unseen unit, and calibration stretches the draws on it. An
+event is a typical unit of that side, such as a purchase among many zeros.
 """
 
 from typing import NamedTuple
@@ -10,35 +15,42 @@ import numpy as np
 from jax import lax
 
 from jaxboot._core.types import AnyArray, Numbers, OptionalArray, SameArray, is_traced, namespace
+from jaxboot._resampling.infer.distributions import matched_df
 from jaxboot._resampling.infer.influence import Influence
 from jaxboot._resampling.infer.intervals import Tails
 from jaxboot._resampling.infer.traits import Traits
 
 # The jackknife of a statistic that moves in steps can be many times its standard error.
 _MOST_OVER_ERROR = 2
-# The longer side is stretched while few units show it. The first takes Jeffreys's bound for no
-# events, 2.5 / n, to the rule of three. The second is for units that differ in size: without it the
-# mean of 20 lognormal values covers under 91%. Both have halved once that side has so many units.
-_STRETCH, _STRETCH_OF_DISPERSION, _FEW_UNITS = 0.25, 4, 12
+# The long side is stretched while few units show it. This much takes Jeffreys's bound for no
+# events, 2.5 / n, to the rule of three.
+_STRETCH = 0.25
+# Units that differ in size need more. Without it the mean of 20 lognormal values covers under 91%.
+_STRETCH_OF_DISPERSION = 4
+_FEW_UNITS = 12  # both stretches have halved once the long side has so many units
 # A tail heavier than the exponential, whose dispersion is a third, is stretched at any size.
 # Without this the mean of 2,000 sparse revenues covers under 90%.
-_STRETCH_OF_A_HEAVY_TAIL, _EXPONENTIAL_DISPERSION = 8, 1 / 3
+_STRETCH_OF_A_HEAVY_TAIL = 8
+_EXPONENTIAL_DISPERSION = 1 / 3
 # A smaller sample has missed less of a heavy tail than a larger one has seen. With no allowance for
 # that, an A/A test of revenue with ten times the users on one side covers over 99%.
 _TAIL_SHRINKAGE = 0.7
 # The square of the unseen unit of normal data, in variances: 8 / pi.
 _NORMAL_UNIT = 8 / np.pi
-_SIGNIFICANT_SKEW = 3  # in Monte Carlo errors
+_SIGNIFICANT_SKEW = 3  # the replicates' skew counts from this many Monte Carlo errors on
 _KNOWN_VARIANCE = 1e6  # the degrees of freedom at which Student's scale is 1
 
 
 class Profile(NamedTuple):
-    """Each array has a number for each entry of the statistic. Sizes are in its own units."""
+    """The shape of an estimate's uncertainty, with a number for each entry in each array.
+
+    Distances, such as ``spread`` and ``above``, are on the statistic's own scale.
+    """
 
     estimate: AnyArray
     seeds: AnyArray  # of the unseen units' weights
     student_seeds: AnyArray  # of Student's scale, which two compared samples share
-    # Of the units that bear on the entry.
+    # The number of units that bear on the entry.
     count: AnyArray  # type: ignore[assignment]
     own_df: AnyArray  # that count, less the number of strata
     df: AnyArray  # of Student's scale, which a comparison takes from both samples
@@ -50,9 +62,9 @@ class Profile(NamedTuple):
     dispersion: AnyArray  # of the units on the longer side: 0 if all are of one size, and under 1
     event: AnyArray  # the mean size of those units
     stretch: AnyArray  # of that side of the draws, if one unit were all of the spread
-    correction: AnyArray  # of the replicates' error, by the influence values'
+    correction: AnyArray  # the influence values' standard error, over the replicates'
     is_binomial: AnyArray  # whether it is a proportion, each of whose units is one outcome
-    unit_share: AnyArray  # of the whole weight
+    unit_share: AnyArray  # one unit's share of the whole weight
     least: AnyArray  # the values that it would have if all units were the lowest, or the highest
     most: AnyArray
     low: AnyArray  # the range of the statistic
@@ -60,21 +72,27 @@ class Profile(NamedTuple):
     is_unbiased: AnyArray  # whether the replicates have the unbiased variance already
     has_blocks: AnyArray
     is_contrast: AnyArray  # whether it rests on several entries, so that an event may go either way
-    clearance: OptionalArray  # as in ``Traits``, if the statistic divides
+    clearance: OptionalArray  # how many standard errors its denominator lies from 0, if it has one
 
     def at(self, entries: AnyArray) -> "Profile":
+        """Return the profile of the entries that have these indices."""
         return Profile._make(None if x is None else x[entries] for x in self)
 
     @property
     def tails(self) -> Tails:
-        """The variance of a variance grows with the kurtosis, and the tails grow with it."""
+        """The degrees of freedom and the range with which the law goes on beyond the last draws.
+
+        An estimated variance has a relative variance of 2 / df on normal data, and of (kurtosis -
+        1) / count in general. The larger of the two gives the tails' df, so kurtosis makes them
+        heavier.
+        """
         xp = namespace(self.concentration, self.count)
         variance_of_variance = xp.maximum(self.concentration - 1 / self.count, 2 / self.own_df)
         return Tails(self.own_df, 2 / variance_of_variance, self.low, self.high)
 
 
 def constant(values: SameArray) -> SameArray:
-    """Keep derivatives out of what only describes a sample's shape."""
+    """Stop the gradient, to keep derivatives out of what only describes a sample's shape."""
     return values if isinstance(values, np.ndarray) else lax.stop_gradient(values)
 
 
@@ -87,51 +105,62 @@ def quotient(top: Numbers, bottom: AnyArray) -> AnyArray:
 def profile_of(
     estimate: AnyArray, error: AnyArray, seeds: AnyArray, influence: Influence, traits: Traits
 ) -> Profile:
-    """Return that of a sample whose replicates have the standard deviation ``error``."""
-    xp = namespace(estimate, error, influence)
-    error, value = xp.nan_to_num(error, posinf=0), constant(estimate)
-    count, df = influence.count, influence.df
-    # As a multiple of the error, so that it has the error's derivative.
-    spread = error * constant(xp.minimum(quotient(influence.size, error), _MOST_OVER_ERROR))
-    above = spread * quotient(influence.cubes_above, influence.squares_above)
-    below = spread * quotient(influence.cubes_below, influence.squares_below)
-    dispersion, stretch = _longer_side(influence)
+    """Return the profile of a sample whose replicates have the standard deviation ``error``.
 
+    ``influence`` holds the power sums of its units' influence values, and ``traits`` what the
+    statistic declares of itself. Each array has a number for each entry.
+    """
+    xp = namespace(estimate, error, influence)
+    error = xp.nan_to_num(error, posinf=0)
+    estimate = constant(estimate)
+    count = influence.count
+    varies = error > 0
+    # This is the influence values' standard error. It is written as a multiple of the replicates',
+    # so that it has their derivative.
+    spread = error * constant(xp.minimum(quotient(influence.size, error), _MOST_OVER_ERROR))
+    dispersion, stretch = _dispersion_and_stretch(influence)
+
+    # A proportion that declares no range lies between 0 and 1.
     is_proportion = traits.is_proportion != 0
     most = xp.where(is_proportion & (traits.high == np.inf), 1, traits.high)
     least = xp.where(is_proportion & (traits.low == -np.inf), 0, traits.low)
+
+    # An unseen unit has the mean size of its side's units, weighted by their shares of variance.
+    above = spread * quotient(influence.cubes_above, influence.squares_above)
+    below = spread * quotient(influence.cubes_below, influence.squares_below)
     if xp is not np or is_proportion.any():
-        room_above = xp.where(is_proportion, most - value, 0)
-        room_below = xp.where(is_proportion, value - least, 0)
-        counts = count, traits.num_outcomes
-        above, below = _with_whole_units(above, below, room_above, room_below, *counts)
-    above, below = (xp.where(error > 0, x, xp.maximum(x, traits.unit)) for x in (above, below))
-    may_divide_by_zero = is_traced(traits.clearance) or np.isfinite(traits.clearance).any()
+        room_above = xp.where(is_proportion, most - estimate, 0)
+        room_below = xp.where(is_proportion, estimate - least, 0)
+        above, below = _with_whole_units(
+            above, below, room_above, room_below, count, traits.num_outcomes
+        )
+    # Replicates that do not vary show no unit, so the one that the traits declare is taken.
+    above = xp.where(varies, above, xp.maximum(above, traits.unit))
+    below = xp.where(varies, below, xp.maximum(below, traits.unit))
+
     # The variance of single outcomes follows from their mean, so it adds no doubt of its own.
     # That of two classes' ranks does not, unless the classes lie wholly apart and show none.
-    has_own_variance = (traits.most_df < np.inf) & (error > 0)
+    has_own_variance = (traits.most_df < np.inf) & varies
     is_binomial = is_proportion & (traits.num_outcomes <= count) & ~has_own_variance
-    # Resamples understate the error of a fit that a few units pull towards themselves, and
-    # overstate that of a proportion whose denominator varies. The influence values do neither. But
-    # only a few large units can excuse so large a gap, and not a jackknife that is itself erratic.
-    reach = influence.fourth_powers
-    correction = xp.clip(constant(quotient(spread, error)), 1 / (1 + reach), 1 + reach)
+    df_of_variance = xp.minimum(influence.df, traits.most_df).astype(influence.df.dtype)
+
+    may_divide_by_zero = is_traced(traits.clearance) or np.isfinite(traits.clearance).any()
     return Profile(
-        estimate=value,
+        estimate=estimate,
         seeds=seeds,
         student_seeds=seeds,
         count=count,
-        own_df=df,
-        df=xp.where(is_binomial, _KNOWN_VARIANCE, xp.minimum(df, traits.most_df).astype(df.dtype)),
+        own_df=influence.df,
+        df=xp.where(is_binomial, _KNOWN_VARIANCE, df_of_variance),
         spread=spread,
-        skew=influence.skew * (error > 0),
+        skew=influence.skew * varies,
         concentration=xp.where(spread > 0, influence.fourth_powers, 1),
         above=above,
         below=below,
         dispersion=dispersion,
         event=xp.maximum(above, below) * (1 - dispersion) ** 2,
-        stretch=xp.where(error > 0, stretch, _STRETCH),
-        correction=correction,
+        stretch=xp.where(varies, stretch, _STRETCH),
+        correction=_correction_of_error(spread, error, influence.fourth_powers),
         is_binomial=is_binomial,
         unit_share=1 / xp.where(is_binomial, xp.maximum(traits.num_outcomes, 1), count),
         least=least,
@@ -145,18 +174,38 @@ def profile_of(
     )
 
 
-def _longer_side(influence: Influence) -> tuple[AnyArray, AnyArray]:
-    """Return the dispersion of its units, and its stretch."""
-    xp, own = namespace(influence), influence
-    is_above = own.cubes_above * own.squares_below >= own.cubes_below * own.squares_above
-    total = own.total / 2
-    squares = xp.where(is_above, own.squares_above, own.squares_below)
-    cubes = xp.where(is_above, own.cubes_above, own.cubes_below)
+def _correction_of_error(spread: AnyArray, error: AnyArray, concentration: AnyArray) -> AnyArray:
+    """Return the factor from the replicates' ``error`` to the influence values' ``spread``.
+
+    Resamples understate the error of a fit that a few units pull towards themselves, and overstate
+    that of a proportion whose denominator varies. The influence values do neither. But only a few
+    large units can excuse a large gap, and not a jackknife that is itself erratic. So the factor is
+    bounded by how concentrated the variance is.
+    """
+    xp = namespace(spread, error, concentration)
+    ratio = constant(quotient(spread, error))
+    return xp.clip(ratio, 1 / (1 + concentration), 1 + concentration)
+
+
+def _dispersion_and_stretch(influence: Influence) -> tuple[AnyArray, AnyArray]:
+    """Return how much the long side's units differ in size, and how much to stretch that side.
+
+    With Sk for the sum of the k-th powers of their sizes, the dispersion is 1 - S2**2 / (S1 S3),
+    and their effective number is S1**2 / S2.
+    """
+    xp = namespace(influence)
+    # This compares S3 / S2 of the two sides, without dividing.
+    is_long_above = (
+        influence.cubes_above * influence.squares_below
+        >= influence.cubes_below * influence.squares_above
+    )
+    total = influence.total / 2  # the values are centred, so each side has half
+    squares = xp.where(is_long_above, influence.squares_above, influence.squares_below)
+    cubes = xp.where(is_long_above, influence.cubes_above, influence.cubes_below)
     dispersion = xp.clip(quotient(cubes * total - squares * squares, cubes * total), 0, 1)
     num_units = quotient(total * total, squares)
-    while_few = (_STRETCH + _STRETCH_OF_DISPERSION * dispersion) / (
-        1 + (num_units / _FEW_UNITS) ** 2
-    )
+    fading = 1 + (num_units / _FEW_UNITS) ** 2
+    while_few = (_STRETCH + _STRETCH_OF_DISPERSION * dispersion) / fading
     if_heavy = _STRETCH_OF_A_HEAVY_TAIL * xp.maximum(dispersion - _EXPONENTIAL_DISPERSION, 0)
     return dispersion, while_few + if_heavy
 
@@ -169,14 +218,16 @@ def _with_whole_units(
     count: AnyArray,
     num_outcomes: AnyArray,
 ) -> list[AnyArray]:
-    """Move a proportion's unseen units towards those whose outcomes all pass, or all fail.
+    """Return a proportion's unseen units, moved towards those whose outcomes all pass or all fail.
 
-    They go all the way if only one outcome was seen, half of it after one exception, and so on, on
-    a log scale. Where each unit is one outcome, they only go no further.
+    Such a whole unit moves the estimate by the room to that end of the range, over the number of
+    units. The unseen units grow all the way to it if only one kind of outcome was seen, half of the
+    way after one exception, and so on, on a log scale. Where each unit is one outcome, they are
+    only kept from passing it. An entry that is no proportion has no room, and keeps its units.
     """
     xp = namespace(above, room_above)
-    rarer = quotient(xp.minimum(room_above, room_below), room_above + room_below)
-    doubt = 1 / (1 + rarer * num_outcomes)
+    rarer_share = quotient(xp.minimum(room_above, room_below), room_above + room_below)
+    doubt = 1 / (1 + rarer_share * num_outcomes)
     is_single = (num_outcomes <= count) & (room_above + room_below > 0)
 
     def moved(unit: AnyArray, room: AnyArray) -> AnyArray:
@@ -191,21 +242,25 @@ def _with_whole_units(
 def influence_shown_by(
     replicates: AnyArray, error: AnyArray, count: AnyArray, bayesian: bool
 ) -> Influence:
-    """Infer it from the replicates' skew, for rows that were streamed and are gone.
+    """Infer the influence summary from the replicates' skew, for streamed rows that are gone.
 
-    The units are taken to be of two sizes, one on either side, which are those of normal data if
-    there is no skew.
+    ``replicates`` has axes (resample, entry), and the standard deviation ``error``. The ``count``
+    units are taken to be of two sizes, one on either side, which are those of normal data if there
+    is no skew.
     """
     xp = namespace(replicates, error)
     is_finite = xp.isfinite(replicates)
     scores = quotient(xp.where(is_finite, replicates, 0), error[None] + 0 * is_finite)
     scores = xp.where(is_finite, scores - scores.sum(0, keepdims=True) / is_finite.sum(0)[None], 0)
     skew = (scores * scores * scores).mean(0)
-    is_real = abs(skew) > _SIGNIFICANT_SKEW * (6 / len(replicates)) ** 0.5
-    skew = xp.clip(xp.where(is_real, skew / (1 + bayesian), 0), -1, 1)
+    is_significant = abs(skew) > _SIGNIFICANT_SKEW * (6 / len(replicates)) ** 0.5
+    # Bayesian replicates have twice the estimate's skew.
+    skew = xp.clip(xp.where(is_significant, skew / (1 + bayesian), 0), -1, 1)
+    # The two sizes differ by the skew, and their product is the square of the normal unit.
     middle = xp.sqrt(skew * skew / 4 + xp.minimum(_NORMAL_UNIT / count, 0.5))
-    above, below = middle + skew / 2, middle - skew / 2
-    share = above / (above + below)
+    above = middle + skew / 2
+    below = middle - skew / 2
+    share = above / (above + below)  # the upper side's, of the variance
     return Influence(
         size=error * (1 + bayesian / count) ** 0.5,
         total=2 / (above + below),
@@ -220,9 +275,14 @@ def influence_shown_by(
 
 
 def pooled_influence(a: Influence, b: Influence) -> Influence:
-    """Return that of two independent samples' units, on one quantity that is derived from both."""
+    """Summarise the units of two independent samples, for a quantity that is derived from both.
+
+    Each sample's power sums are relative to its own standard error, so they are rescaled to the
+    joint one before they are added. The degrees of freedom are Satterthwaite's, and the count is
+    such that count / df still takes the plug-in variance to the unbiased one.
+    """
     xp = namespace(a, b)
-    both = Influence._make(map(xp.stack, zip(a, b, strict=True)))
+    both = Influence._make(xp.stack(pair) for pair in zip(a, b, strict=True))  # (sample, entry)
     size = xp.hypot(a.size, b.size)
     shares = xp.where(size > 0, quotient(both.size, size[None]), 0.5**0.5)
     df = satterthwaite_df(shares * xp.sqrt(both.count / both.df), both.df)
@@ -242,65 +302,85 @@ def pooled_influence(a: Influence, b: Influence) -> Influence:
 def compared(control: Profile, treatment: Profile, slopes: list[Numbers]) -> list[Profile]:
     """Return the profiles of two independent samples, once each has learnt from the other.
 
-    They share Student's scale, with Satterthwaite's (1946) degrees of freedom for the effect,
-    which has these ``slopes`` in the two.
+    They share Student's scale, with Satterthwaite's (1946) degrees of freedom for the effect.
+    ``slopes`` are the effect's derivatives in the control's statistic and in the treatment's.
     """
-    both, xp = (control, treatment), namespace(control, treatment)
-    errors = [
+    xp = namespace(control, treatment)
+    unbiased_errors = [
         xp.abs(slope) * own.spread * (own.count / own.own_df) ** 0.5
-        for slope, own in zip(slopes, both, strict=True)
+        for slope, own in zip(slopes, (control, treatment), strict=True)
     ]
-    df = satterthwaite_df(xp.stack(errors), xp.stack([own.df for own in both]))
-    shared = {"df": df, "student_seeds": control.seeds + treatment.seeds}
-    return [_borrowing(own, other)._replace(**shared) for own, other in (both, both[::-1])]
+    df = satterthwaite_df(xp.stack(unbiased_errors), xp.stack([control.df, treatment.df]))
+    seeds = control.seeds + treatment.seeds
+    return [
+        _borrowing(control, treatment)._replace(df=df, student_seeds=seeds),
+        _borrowing(treatment, control)._replace(df=df, student_seeds=seeds),
+    ]
 
 
 def satterthwaite_df(errors: AnyArray, df: AnyArray) -> AnyArray:
-    """Return the degrees of freedom of the sum of the squared errors, down the first axis."""
+    """Return Satterthwaite's (1946) degrees of freedom for a sum of squared standard errors.
+
+    Both arrays have axes (sample, entry). The errors are divided by the largest, to keep their
+    fourth powers in range, and are taken to be equal if all are 0.
+    """
     xp = namespace(errors, df)
     errors = xp.nan_to_num(constant(errors), posinf=0)
     largest = errors.max(0, keepdims=True)
     variances = xp.where(largest > 0, quotient(errors, largest), 1) ** 2
-    return variances.sum(0) ** 2 / (variances**2 / df).sum(0)
+    return matched_df(variances, variances**2 / df)
 
 
 def _borrowing(own: Profile, other: Profile) -> Profile:
-    """Let a sample's unseen unit be as far out as the other's long side, if it could be like it.
+    """Return ``own`` with an unseen unit as far out as the other sample's long side, if plausible.
 
     A sample with light tails is unlike one whose units lie far beyond its own, so its unit grows by
     at most its kurtosis. One that has seen no event knows nothing, and takes all from the other.
     """
     xp = namespace(own, other)
-    is_flat, other_varies = own.spread == 0, other.spread > 0
-    at_bottom, at_top = own.estimate == other.least, own.estimate == other.most
+    is_flat = own.spread == 0
+    other_varies = other.spread > 0
+    at_bottom = own.estimate == other.least
+    at_top = own.estimate == other.most
     is_eventless = is_flat & other_varies & (at_bottom | at_top)
 
-    def limit(name: str, widest: np.ufunc) -> AnyArray:
-        ours, theirs = getattr(own, name), getattr(other, name)
-        return xp.where(is_eventless, theirs, xp.where(other_varies, widest(ours, theirs), ours))
+    def shared_limit(ours: AnyArray, theirs: AnyArray, wider: np.ufunc) -> AnyArray:
+        return xp.where(is_eventless, theirs, xp.where(other_varies, wider(ours, theirs), ours))
 
-    limits = {name: limit(name, xp.minimum) for name in ("least", "low")}
-    limits |= {name: limit(name, xp.maximum) for name in ("most", "high")}
+    least = shared_limit(own.least, other.least, xp.minimum)
+    low = shared_limit(own.low, other.low, xp.minimum)
+    most = shared_limit(own.most, other.most, xp.maximum)
+    high = shared_limit(own.high, other.high, xp.maximum)
 
-    # A tail whose units differ in size is taken for a power law, to tell what fewer would show.
-    steps = xp.minimum(_TAIL_SHRINKAGE * xp.log(xp.maximum(other.count / own.count, 1)), 2)
-    to_own_units = other_varies * (1 - other.dispersion) ** steps * other.count / own.count
-    excess = (other.above - other.below) * to_own_units
+    # A unit moves an estimate in inverse proportion to the size of the sample. And a tail whose
+    # units differ in size is taken for a power law, to tell what fewer units would show of it.
+    exponent = xp.minimum(_TAIL_SHRINKAGE * xp.log(xp.maximum(other.count / own.count, 1)), 2)
+    to_own_units = other_varies * (1 - other.dispersion) ** exponent * other.count / own.count
+    excess_above = (other.above - other.below) * to_own_units
     event = (other.above + other.below) * to_own_units
-    most_lent = xp.maximum(own.above, own.below) * own.concentration * own.count * ~is_flat
+    own_long_unit = xp.maximum(own.above, own.below)
+    # The concentration times the count is the kurtosis.
+    most_lent = own_long_unit * own.concentration * own.count * ~is_flat
 
-    def unit(own_unit: AnyArray, lent: AnyArray, is_away: AnyArray, room: AnyArray) -> AnyArray:
-        lent = xp.minimum(xp.minimum(lent, most_lent), xp.nan_to_num(room / own.count))
-        return xp.where(is_eventless, event * is_away, xp.where(lent > own_unit, lent, own_unit))
+    def unseen_unit(
+        own_unit: AnyArray, offered: AnyArray, is_at_other_end: AnyArray, room: AnyArray
+    ) -> AnyArray:
+        """Return the unit of one side, on which the estimate has so much ``room`` to move."""
+        lent = xp.minimum(xp.minimum(offered, most_lent), xp.nan_to_num(room / own.count))
+        larger = xp.where(lent > own_unit, lent, own_unit)
+        return xp.where(is_eventless, event * is_at_other_end, larger)
 
-    above = unit(own.above, excess, at_bottom, limits["most"] - own.estimate)
-    below = unit(own.below, -excess, at_top, own.estimate - limits["least"])
-    has_borrowed = (xp.maximum(above, below) > xp.maximum(own.above, own.below)) & ~is_eventless
+    above = unseen_unit(own.above, excess_above, at_bottom, most - own.estimate)
+    below = unseen_unit(own.below, -excess_above, at_top, own.estimate - least)
+    has_borrowed = (xp.maximum(above, below) > own_long_unit) & ~is_eventless
     return own._replace(
         above=above,
         below=below,
         event=xp.where(is_eventless, event, own.event),
         # Two samples show more of a tail than one, and one that borrows has it from the other.
         stretch=xp.where(has_borrowed, 0, xp.minimum(own.stretch, _STRETCH)),
-        **limits,
+        least=least,
+        most=most,
+        low=low,
+        high=high,
     )

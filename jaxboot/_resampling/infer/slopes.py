@@ -1,10 +1,10 @@
 """The chain rule: how influence on a statistic becomes influence on a function of it.
 
-Each kind of slopes maps a table, with a row for each unit and a column for each input, to one with
-a column for each output. An undefined input spoils only the outputs that use it.
+``Slopes`` stand for the function's Jacobian, whose inputs are the numbers of the flattened
+statistic. Each kind maps a table of influence values, with a row for each resampled unit and a
+column for each input, to one with a column for each output. An undefined input spoils only the
+outputs that use it.
 """
-
-from functools import partial
 
 import jax
 import numpy as np
@@ -16,15 +16,21 @@ from jaxboot._core.types import AnyArray, Numbers, is_traced, namespace
 
 
 class Slopes(Tree):
+    """A Jacobian, in whichever form is cheapest to apply."""
+
     def __call__(self, values: AnyArray) -> AnyArray:
+        """Multiply each row of ``values`` by the Jacobian, from (unit, input) to (unit, output)."""
         raise NotImplementedError
 
     def largest_move(self, moves: AnyArray) -> Numbers:
-        """Tell how far each output can go if one input makes its move, or 0 if that is unknown."""
+        """Tell how far each output can go if any one input changes by its entry of ``moves``.
+
+        The answer is 0 where that is unknown.
+        """
         return 0.0
 
     def least(self, counts: AnyArray) -> Numbers:
-        """Give each output the least count of the inputs that it may rest on."""
+        """Give each output the least of the ``counts`` of the inputs that it may rest on."""
         return counts.min()
 
 
@@ -35,7 +41,9 @@ class Matrix(Slopes):
 
     def __call__(self, values: AnyArray) -> AnyArray:
         xp = namespace(values, self)
-        finite, slopes = xp.isfinite(values), xp.asarray(self.matrix, values.dtype)
+        finite = xp.isfinite(values)
+        slopes = xp.asarray(self.matrix, values.dtype)
+        # In a plain product, NaN times a slope of 0 would spoil every output.
         spoilt = (~finite).astype(values.dtype) @ abs(slopes).T > 0
         return xp.where(spoilt, np.nan, xp.where(finite, values, 0) @ slopes.T)
 
@@ -47,13 +55,18 @@ class Matrix(Slopes):
 
 
 class Picks(Slopes):
-    """Each output rests on a few inputs. Both arrays have a row for each of those few."""
+    """A sparse Jacobian, in which each output is a weighted sum of a few inputs.
+
+    Both arrays have axes (term, output). Output ``j`` is the sum over ``k`` of ``weights[k, j]``
+    times the input numbered ``sources[k, j]``.
+    """
 
     sources: AnyArray
     weights: AnyArray
 
     @classmethod
     def scaling(cls, factors: AnyArray) -> "Picks":
+        """Return the diagonal Jacobian that multiplies each input by its own factor."""
         return cls(np.arange(len(factors), dtype=np.int32)[None], factors[None])
 
     def __call__(self, values: AnyArray) -> AnyArray:
@@ -85,12 +98,13 @@ class Tangents(Slopes):
 
 
 def _pushed_forward(function: Function, point: AnyArray, values: AnyArray) -> AnyArray:
+    """Return the function's derivative at ``point`` in the direction of each row of ``values``."""
     point = jax.numpy.asarray(point, values.dtype)
-    return jax.vmap(partial(_tangent, function, point))(values)
 
+    def tangent(row: AnyArray) -> AnyArray:
+        return jax.jvp(function, (point,), (row,))[1]
 
-def _tangent(function: Function, point: AnyArray, row: AnyArray) -> AnyArray:
-    return jax.jvp(function, (point,), (row,))[1]
+    return jax.vmap(tangent)(values)
 
 
 _push_forward = Kernel(_pushed_forward)

@@ -1,4 +1,14 @@
-"""Each resample's statistic with a standard error of its own, to studentize by."""
+"""Each resample's statistic with a standard error of its own, to studentize by.
+
+A unit is what is resampled: a row or a cluster. For a statistic that takes weights, a resample is a
+weight for each unit, and its error comes from the derivatives in those weights, which is the
+infinitesimal jackknife. For a plain function of rows, a resample is a list of the units drawn, and
+its error comes from a grouped jackknife.
+
+A ``Replicator`` computes its rows for a tile of resamples at a time, and its ``cost`` and
+``memory`` for one resample decide how large a tile is. It works in the units of a ``Plan``: a value
+v stands for origin + scale * v.
+"""
 
 from dataclasses import replace
 from typing import Any, cast
@@ -9,9 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.execution.hardware import CPU, Hardware
-from jaxboot._core.execution.placement import (
-    run_where_it_lies,
-)
+from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.functions.bound import Function
@@ -32,17 +40,18 @@ from jaxboot._resampling.infer.slopes import Matrix
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import Noise
 
-_GROUPS_IN_A_RESAMPLE = 100
+_GROUPS_IN_A_RESAMPLE = 100  # the jackknife of a resample calls the function at most so many times
 
 
 class WithErrors(Replicator):
     """Each resample's statistic, and beside it the standard error from its influence values."""
 
-    inner: FromWeights
+    inner: FromWeights  # draws the resamples, and evaluates the statistic
     num_outputs: int
     function: Function | None = None  # of the statistic in the plan's own units, to study instead
 
     def of(self, resample: Array) -> Array:
+        """Return the flat statistic of one resample, or ``function`` of it if there is one."""
         row = self.inner.of(resample)
         return row if self.function is None else self.function(row)
 
@@ -56,10 +65,11 @@ class WithErrors(Replicator):
 
     @property
     def copies(self) -> int:
-        """Of the statistic's temporaries, for one resample."""
+        """How many copies of the statistic's temporary arrays one resample needs."""
         return 2 * self.num_outputs
 
     def most_at_once(self, hardware: Hardware) -> int:
+        """Return how many resamples fit in memory together, which may be 0."""
         return self.inner.calls_at_once(hardware) // self.copies
 
     def tile_size(self, hardware: Hardware) -> int:
@@ -72,29 +82,34 @@ class WithErrors(Replicator):
         return jax.vmap(self.both)(self.inner.draw(noise))
 
     def observed(self) -> Any:
+        """Return the resample that is the data itself."""
         return self.inner.observed
 
     def both(self, resample: Array) -> Array:
+        """Return one resample's statistic in row 0, and its standard error in row 1."""
         return jnp.stack([self.of(resample), self.error(resample)])
 
     def error(self, resample: Array) -> AnyArray:
+        """Return the plug-in standard error: the root sum of the squared influence values."""
         return self._influence(resample).size
 
     def unbiased_error(self, resample: Array) -> Array:
-        """For a part of the units, whose number is small or varies."""
+        """Return the error with Bessel's correction, for a resample of small or varying size."""
         influence = self._influence(resample)
         return jnp.sqrt(influence.count / influence.df) * influence.size
 
     def _influence(self, resample: Array) -> Influence:
+        """Summarise the derivatives in the units' weights, taken at this resample's weights."""
         strata = self.inner.design.scheme._stratification()
         values = derivatives(self.inner, resample)
         if self.function is not None:
-            values = Matrix(jax.jacfwd(self.function)(self.inner.of(resample)))(values)
+            jacobian = Matrix(jax.jacfwd(self.function)(self.inner.of(resample)))
+            values = jacobian(values)
         return summarise(values, resample, *strata)
 
 
 class _WithJackknifeErrors(WithErrors):
-    """A plain function has no weights to differentiate in."""
+    """Errors by a grouped jackknife, for a function with no weights to differentiate in."""
 
     @property
     def cost(self) -> int:
@@ -105,40 +120,51 @@ class _WithJackknifeErrors(WithErrors):
         return min(self.inner.calls_at_once(CPU), 10)
 
     def observed(self) -> Any:
+        """Return each unit once, shuffled, so that the runs that are left out are random groups."""
         return np.random.default_rng(0).permutation(self.inner.design.scheme.size)
 
     def unbiased_error(self, resample: Array) -> Array:
+        """Return the jackknife's error, which needs no correction."""
         return self.error(resample)
 
     def error(self, resample: Array) -> Array:
-        units, length = resample, ceil_div(len(resample), _GROUPS_IN_A_RESAMPLE)
-        kept = lax.iota(jnp.int32, len(units) - length)
+        """Return the jackknife's standard error, from leaving out each run of units in turn.
 
-        def without(start: Array) -> Array:
-            return self.of(units[jnp.where(kept < start, kept, kept + length)])
+        With n units in runs of d, it is the values' standard deviation times sqrt((n - d) / d).
+        """
+        num_units = len(resample)
+        run_length = ceil_div(num_units, _GROUPS_IN_A_RESAMPLE)
+        places = lax.iota(jnp.int32, num_units - run_length)
 
-        starts = length * lax.iota(jnp.int32, len(units) // length)
-        return (
-            lax.map(without, starts, batch_size=self.copies).std(0)
-            * (len(units) / length - 1) ** 0.5
-        )
+        def without_run(start: Array) -> Array:
+            return self.of(resample[jnp.where(places < start, places, places + run_length)])
+
+        starts = run_length * lax.iota(jnp.int32, num_units // run_length)
+        values = lax.map(without_run, starts, batch_size=self.copies)
+        return values.std(0) * (num_units / run_length - 1) ** 0.5
 
 
 _of_one_resample = Kernel(WithErrors.both)
 
 
 def studentizer(plan: Plan) -> WithErrors:
+    """Return a replicator that gives the planned statistic together with its standard error."""
     inner = cast(FromWeights, plan.replicator.alone)
     kind = WithErrors if inner.statistic._switches.weighted else _WithJackknifeErrors
     return kind(inner, plan.layout.size)
 
 
 def _in_own_units(row: Array, function: Function, origin: Array, scale: Array) -> Array:
+    """Apply ``function`` to a row of the statistic, once that is taken out of the plan's units."""
     return function((origin + scale * row).astype(row.dtype))
 
 
 def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
-    """The statistic and its standard error: of the data in row 0, then of each resample."""
+    """Return the statistic and its standard error, of the data and of ``count`` resamples.
+
+    Both have axes (resample, entry), with the data in row 0. If a function was derived from the
+    statistic, they are of that function.
+    """
     sample.design.scheme._check_studentizable(sample.statistic._switches.weighted)
     if sample.statistic._switches.on_host or (sample.derived and sample.derived.function is None):
         raise ValueError("A function that runs on the host has no studentized interval.")
@@ -147,12 +173,14 @@ def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
 
 @np.errstate(invalid="ignore", over="ignore")
 def _with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
+    """Do the work of ``with_errors``, which is one program if the data lies on a device."""
     sample, plan = plan_again(sample, (), count)
     replicator = studentizer(plan)
     if sample.derived is not None:
-        size, frame = len(sample.derived.estimate), (plan.origin, plan.scale)
-        function = Function.of(_in_own_units, sample.derived.function, *frame)
+        size = len(sample.derived.estimate)
+        function = Function.of(_in_own_units, sample.derived.function, plan.origin, plan.scale)
         replicator = replicator._replace(num_outputs=size, function=function)
+        # The function's values are in their own units already.
         plan = replace(plan, origin=np.zeros(size), scale=np.ones(size))
     with plan.mode.scope():
         of_data = plan.mode.fetch(_of_one_resample(replicator, replicator.observed())) * plan.scale
@@ -161,5 +189,6 @@ def _with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
 
 
 def _stacked(of_data: AnyArray, rows: AnyArray, origin: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Put the data's values before the resamples', and return the statistics and the errors."""
     both = namespace(of_data, rows).concatenate([of_data[None], rows])
     return origin + both[:, 0], both[:, 1]

@@ -1,4 +1,11 @@
-"""All that calibration reads from the rows behind one group of a result."""
+"""All that calibration reads from the rows behind one group of a result.
+
+That is the ``Influence``, which summarises how the resampled units move the statistic, and the
+``Traits``, which the statistic declares of itself. A group rests on one sample, or on two if it is
+a function of a comparison. Two samples are linked if they share clusters, and are otherwise
+independent. ``with_its_data`` runs a function where the samples' data lies, as one program if that
+is on a device.
+"""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -23,26 +30,36 @@ from jaxboot._resampling.sample.sample import Sample
 
 
 def survey(samples: Sequence[Sample], layout: Layout, xp: ModuleType) -> tuple[Influence, Traits]:
-    """Return flat arrays for one sample, or for what is derived from two."""
+    """Return the influence and the traits of one sample, or of what is derived from two.
+
+    Each array is flat, with a number for each entry of ``layout``.
+    """
     samples = tuple(brought_back(samples) if xp is np else samples)
 
     def flat(values: Numbers) -> AnyArray:
-        return values if np.shape(values) == (layout.size,) else layout.broadcast(1.0 * values)
+        if np.shape(values) == (layout.size,):
+            return values
+        return layout.broadcast(1.0 * values)  # as floats, since some traits are flags
 
     if are_linked(samples):
-        influences = [with_its_data(joint_influence, samples)] * 2
-        declared = [with_its_data(traits_of, sample) for sample in samples]
+        joint = with_its_data(joint_influence, samples)
+        found = [(joint, with_its_data(traits_of, sample)) for sample in samples]
     else:
-        influences, declared = map(list, zip(*map(_of_sample, samples), strict=True))
-    traits = [Traits._make(map(flat, own)) for own in declared]
-    influences = [
-        among_informative(influence, own.num_informative)
-        for influence, own in zip(influences, traits, strict=True)
-    ]
+        found = [_of_sample(sample) for sample in samples]
+    influences = []
+    traits = []
+    for influence, declared in found:
+        own = Traits._make(flat(field) for field in declared)
+        influences.append(among_informative(influence, own.num_informative))
+        traits.append(own)
     if len(samples) == 1:
         return influences[0], traits[0]
-    joined = traits[0]._replace(unit=namespace(traits).maximum(traits[0].unit, traits[1].unit))
+
+    # Both samples describe the same derived quantity, which a unit of either may move.
+    larger_unit = namespace(traits).maximum(traits[0].unit, traits[1].unit)
+    joined = traits[0]._replace(unit=larger_unit)
     if are_linked(samples):
+        # The joint influence counts the fewer of the two samples' informative units.
         return among_informative(influences[0], traits[1].num_informative), joined
     return pooled_influence(*influences), joined
 
@@ -53,7 +70,10 @@ def are_linked(samples: Sequence[Sample]) -> bool:
 
 
 def influences_of(samples: Sequence[Sample], xp: ModuleType) -> list[Influence]:
-    """Return that of each sample, or the joint one of two that are linked."""
+    """Return the influence of each sample, or just the joint one of two that are linked.
+
+    Where a sample holds many groups, only the entries of those that are compared are kept.
+    """
     samples = tuple(brought_back(samples) if xp is np else samples)
     if are_linked(samples):
         return [with_its_data(joint_influence, samples)]
@@ -61,6 +81,9 @@ def influences_of(samples: Sequence[Sample], xp: ModuleType) -> list[Influence]:
 
 
 def _of_sample(sample: Sample) -> tuple[Influence, Traits]:
+    """Return a sample's influence and traits, in one program unless its columns must be taken
+    apart.
+    """
     if columns_at_once(sample):
         return influence_of(sample), with_its_data(traits_of, sample)
     return with_its_data(_in_one_program, sample)

@@ -1,4 +1,11 @@
-"""What a statistic declares of its entries, and how many outcomes lie behind each."""
+"""What a statistic declares of its entries, and how many outcomes lie behind each.
+
+Calibration needs these facts beside the influence values, which cannot show a range or an event
+that never happened. An entry is one number of the statistic, and a metric is one column of the
+data. A unit is what is resampled: a row or a cluster. An outcome is one trial of a proportion, and
+a row may hold many, which is its exposure. A stack is one sample that holds all the groups of
+``by=``. A sample is derived if ``map`` or a paired contrast has made a function of its statistic.
+"""
 
 from typing import NamedTuple
 
@@ -7,78 +14,110 @@ import numpy as np
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.types import AnyArray, Flag, Numbers, as_float, is_traced, namespace
+from jaxboot._resampling.infer.distributions import matched_df
 from jaxboot._resampling.infer.influence import influence_of
-from jaxboot._resampling.sample.sample import Sample
+from jaxboot._resampling.sample.sample import Derived, Sample
 from jaxboot._resampling.sample.sketch import sketch
 from jaxboot.stats import aligned, mean, metric_shape
 from jaxboot.weights import Blocks, Design
 
 
 class Traits(NamedTuple):
-    """Each broadcasts to the statistic. A stack's are flat, with one group after another."""
+    """Facts about each entry of a statistic that do not come from resampling.
+
+    Each field broadcasts to the statistic. A stack's are flat, with one group after another.
+    """
 
     num_outcomes: Numbers
     low: Numbers  # the range of the statistic
     high: Numbers
     is_proportion: Numbers = False
-    num_informative: Numbers = np.inf  # of the units
+    num_informative: Numbers = np.inf  # how many units bear on it, or infinity if all do
     clearance: Numbers = np.inf  # how many standard errors its own denominator lies from 0
     unit: Numbers = 0.0  # how far one unit would move a function of proportions
     is_unbiased: Numbers = False  # whether the replicates have the unbiased variance already
-    has_blocks: Numbers = False
+    has_blocks: Numbers = False  # whether a time series was resampled in blocks
     is_derived: Numbers = False
-    most_df: Numbers = np.inf  # that a statistic which compares two classes can have
+    most_df: Numbers = np.inf  # a cap on the degrees of freedom, if it compares two classes
 
 
 def traits_of(sample: Sample) -> Traits:
+    """Return the traits of a sample's statistic, or of the function that was derived from it."""
     scheme = sample.design.scheme
-    own = _traits_of_statistic(sample)
-    own = own._replace(is_unbiased=scheme._unbiased, has_blocks=isinstance(scheme, Blocks))
-    if (derived := sample.derived) is None:
-        return own
-    xp = namespace(own, derived)
-    num_units = xp.minimum(own.num_informative, as_float(scheme._observed).sum())
-    width = xp.nan_to_num(xp.asarray(own.high - own.low), posinf=1)
-    unit = own.is_proportion * width / xp.minimum(own.num_outcomes, num_units)
-    unit = xp.resize(unit, sample.estimate.shape)  # metrics lie along a statistic's last axes
-    informative = xp.resize(xp.asarray(own.num_informative), sample.estimate.shape)
-    most_df = xp.resize(xp.asarray(own.most_df), sample.estimate.shape)
-    for step in derived.slopes:
-        unit = step.largest_move(unit)
-        informative, most_df = step.least(informative), step.least(most_df)
-    return own._replace(
+    traits = _traits_of_statistic(sample)
+    traits = traits._replace(is_unbiased=scheme._unbiased, has_blocks=isinstance(scheme, Blocks))
+    if sample.derived is None:
+        return traits
+    return _traits_of_function(traits, sample, sample.derived)
+
+
+def _traits_of_function(traits: Traits, sample: Sample, derived: Derived) -> Traits:
+    """Carry the ``traits`` of a sample's statistic over to a function of it, by the chain rule.
+
+    The function is no longer a proportion, but keeps how far one unit of a proportion could move
+    it. Each output has the fewest units, and degrees of freedom, of the inputs that it rests on.
+    """
+    xp = namespace(traits, derived)
+    num_observed = as_float(sample.design.scheme._observed).sum()
+    num_units = xp.minimum(traits.num_informative, num_observed)
+    width_of_range = xp.nan_to_num(xp.asarray(traits.high - traits.low), posinf=1)
+    move_of_unit = (
+        traits.is_proportion * width_of_range / xp.minimum(traits.num_outcomes, num_units)
+    )
+
+    # Metrics lie along a statistic's last axes, so repeating them gives a number for each entry.
+    shape = sample.estimate.shape
+    move_of_unit = xp.resize(move_of_unit, shape)
+    informative = xp.resize(xp.asarray(traits.num_informative), shape)
+    most_df = xp.resize(xp.asarray(traits.most_df), shape)
+    for jacobian in derived.slopes:
+        move_of_unit = jacobian.largest_move(move_of_unit)
+        informative = jacobian.least(informative)
+        most_df = jacobian.least(most_df)
+    return traits._replace(
         num_outcomes=np.inf,
         num_informative=informative,
         low=derived.range[0],
         high=derived.range[1],
         is_proportion=False,
         clearance=np.inf,
-        unit=xp.nan_to_num(unit, posinf=0),
+        unit=xp.nan_to_num(move_of_unit, posinf=0),
         is_derived=True,
         most_df=most_df,
     )
 
 
 def _traits_of_statistic(sample: Sample) -> Traits:
-    statistic, design = sample.statistic, sample.design
+    """Return the traits that follow from the statistic and the data, before any function of it."""
+    statistic = sample.statistic
+    design = sample.design
     if design.is_stack:
+        # The sketch is a few rows that stand for each group's data.
         low, high = statistic.range_of(*sketch(sample.data, design))
         is_proportion = _are_proportions(sample)
     else:
         data = sample.weighted_data()
-        (low, high), is_proportion = statistic.range_of(*data), statistic._is_proportion(*data)
-    if statistic._switches.linear:  # a mean of two outcomes, in any units
+        low, high = statistic.range_of(*data)
+        is_proportion = statistic._is_proportion(*data)
+    if statistic._switches.linear:
+        # A mean with a finite range is of two outcomes, in any units, and so a proportion too.
         is_proportion = is_proportion | (high - low < np.inf)
     if sample.limits is not None:
+        # Data that was adjusted for covariates no longer shows its range.
         low, high = sample.limits
-    counts = {"num_informative": num_informative(sample), "clearance": _clearance(sample)}
     traits = Traits(
-        _num_outcomes(sample), low, high, is_proportion, most_df=_df_of_classes(sample), **counts
+        num_informative=num_informative(sample),
+        clearance=_clearance(sample),
+        num_outcomes=_num_outcomes(sample),
+        low=low,
+        high=high,
+        is_proportion=is_proportion,
+        most_df=_df_of_classes(sample),
     )
     if not design.is_stack:
         return traits
     shape = design.num_groups, *metric_shape(sample.data)
-    return Traits(*(namespace(x).broadcast_to(x, shape).ravel() for x in traits))
+    return Traits._make(namespace(field).broadcast_to(field, shape).ravel() for field in traits)
 
 
 def _sum_of_rows(values: AnyArray, design: Design) -> AnyArray:
@@ -89,13 +128,17 @@ def _sum_of_rows(values: AnyArray, design: Design) -> AnyArray:
 
 
 def _row_weights(sample: Sample) -> AnyArray:
-    """Shape them so that a stack's sums of them broadcast to its entries."""
+    """Return the rows' weights, shaped so that a stack's sums broadcast to its entries."""
     weights = as_float(sample.design.observed)
     return aligned(weights, *sample.data)[0] if sample.design.is_stack else weights
 
 
 def _are_proportions(stack: Sample) -> Flag:
-    """Ask it of each row, which passes for a column, and then of each group's rows that weigh."""
+    """Tell, for each group and metric of a stack, whether the statistic is a proportion.
+
+    The statistic answers for each column. A new first axis makes each row pass for a column, and a
+    group has a proportion if all of its rows with any weight do.
+    """
     holds = stack.statistic._is_proportion(*(x[None] for x in aligned(*stack.data)))
     if not np.ndim(holds):
         return holds
@@ -103,9 +146,15 @@ def _are_proportions(stack: Sample) -> Flag:
 
 
 def _num_outcomes(sample: Sample) -> AnyArray:
-    """Count those behind each metric. Under sample weights this is Kish's effective number."""
-    design, exposure = sample.design, sample.statistic._exposure(*sample.data)
-    weights, multipliers = _row_weights(sample), design.multipliers
+    """Count the outcomes behind each metric, or those of the rarer class if there are two classes.
+
+    Under sample weights this is Kish's effective number: the squared sum of the weights, over the
+    sum of their squares.
+    """
+    design = sample.design
+    exposure = sample.statistic._exposure(*sample.data)
+    weights = _row_weights(sample)
+    multipliers = design.multipliers  # sample weights if they are floats, and else counts
     outcomes = weights if exposure is None else exposure * aligned(weights, exposure)[0]
     count = _sum_of_rows(outcomes, design)
     if (classes := sample.statistic._classes(*sample.data)) is not None:
@@ -118,7 +167,11 @@ def _num_outcomes(sample: Sample) -> AnyArray:
 
 
 def _df_of_classes(sample: Sample) -> Numbers:
-    """Return Welch's degrees of freedom for two classes of equal spread, if it compares two."""
+    """Return the degrees of freedom of a statistic that compares two classes, or else infinity.
+
+    They are Welch's for classes of equal spread: a class of n rows has a variance in proportion to
+    1 / n, with n - 1 degrees of freedom.
+    """
     if (classes := sample.statistic._classes(*sample.data)) is None:
         return np.inf
     weights = _row_weights(sample)
@@ -126,7 +179,7 @@ def _df_of_classes(sample: Sample) -> Numbers:
     negatives = _sum_of_rows(weights, sample.design) - positives
     xp = namespace(positives)
     counts = xp.maximum(xp.stack([positives, negatives]), 2)
-    return (1 / counts).sum(0) ** 2 / (1 / (counts**2 * (counts - 1))).sum(0)
+    return matched_df(1 / counts, 1 / (counts**2 * (counts - 1)))
 
 
 def num_informative(sample: Sample) -> Numbers:
@@ -143,17 +196,25 @@ def num_informative(sample: Sample) -> Numbers:
 
 
 def _clearance(sample: Sample) -> Numbers:
-    """A denominator whose values share a sign keeps that sign, however much its mean varies."""
-    column, design = sample.statistic._denominator(*sample.data), sample.design
-    if column is None:
+    """Return how many standard errors the mean that the statistic divides by lies from 0.
+
+    It is infinite if there is no denominator, or if all of its values share a sign, since their
+    mean then keeps that sign however much it varies.
+    """
+    denominator = sample.statistic._denominator(*sample.data)
+    if denominator is None:
         return np.inf
-    mixed = (_sum_of_rows(column < 0, design) > 0) & (_sum_of_rows(column > 0, design) > 0)
-    if not (is_traced(mixed) or mixed.any()):
+    design = sample.design
+    has_negatives = _sum_of_rows(denominator < 0, design) > 0
+    has_positives = _sum_of_rows(denominator > 0, design) > 0
+    has_both_signs = has_negatives & has_positives
+    if not (is_traced(has_both_signs) or has_both_signs.any()):
         return np.inf
-    xp, weights = Mode.of(sample).xp, aligned(as_float(design.observed), column)[0]
-    centre = xp.asarray(_sum_of_rows(column * weights, design) / _sum_of_rows(weights, design))
+    xp = Mode.of(sample).xp
+    weights = aligned(as_float(design.observed), denominator)[0]
+    centre = xp.asarray(_sum_of_rows(denominator * weights, design) / _sum_of_rows(weights, design))
     influence = influence_of(
-        sample._replace(data=(column,), statistic=mean, estimate=centre.ravel(), derived=None)
+        sample._replace(data=(denominator,), statistic=mean, estimate=centre.ravel(), derived=None)
     )
     error = influence.size * xp.sqrt(influence.count / influence.df)
-    return xp.where(mixed, abs(centre) / error.reshape(centre.shape), np.inf)
+    return xp.where(has_both_signs, abs(centre) / error.reshape(centre.shape), np.inf)
