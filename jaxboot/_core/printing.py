@@ -7,6 +7,7 @@ escaped again in HTML.
 import html
 import importlib
 import math
+import os
 import re
 import sys
 import unicodedata
@@ -61,7 +62,7 @@ def _width(text: str) -> int:
 
 def warn(message: str, category: type[Warning] = ReliabilityWarning) -> None:
     """Warn at the line of the user's code that led here."""
-    package = str(Path(__file__).parents[1])
+    package = str(Path(__file__).parents[1]) + os.sep
     frame: Any = sys._getframe()
     level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):

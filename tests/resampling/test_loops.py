@@ -304,3 +304,29 @@ def test_shards_under_vmap_need_row_numbers_of_their_own():
     assert_standard_error(result, Y.std() / 301**0.5)
     with pytest.raises(ValueError, match="overlap"):
         accumulator.result(merged(Y.reshape(3, 100), np.zeros(3, int)))
+
+
+def test_a_gap_in_the_row_numbers_hides_no_overlap_from_a_trace():
+    accumulator = jb.Accumulator(num_resamples=50)
+    first = accumulator.update(accumulator.init(0), Y)
+    both = accumulator.update(first, Y, first_row=5000)
+    with pytest.raises(ValueError, match="overlap"):
+        accumulator.result(jax.jit(accumulator.merge)(both, first))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(jax.jit, marks=pytest.mark.slow)])
+def test_shards_that_differ_only_in_their_groups_do_not_overlap(wrap):
+    accumulator = jb.Accumulator(num_resamples=50, num_groups=2)
+    update = partial(wrap(accumulator.update), accumulator.init(0), np.zeros(300), ids=USERS)
+    shards = [update(by=np.full(300, group)) for group in range(2)]
+    assert accumulator.merge(*shards).num_rows == 600
+
+
+def test_groups_cannot_begin_late_or_change_their_kind():
+    accumulator = jb.Accumulator(num_resamples=50, nan_policy="omit")
+    with pytest.raises(ValueError, match="by= with every chunk"):
+        accumulator.update(accumulator.update(accumulator.init(0), Y), Y * np.nan, by=ARMS)
+    with pytest.raises(ValueError, match="needs num_groups"):
+        accumulator.update(accumulator.init(0, like=Y), Y, by=ARMS)
+    with pytest.raises(TypeError, match="text in some chunks"):
+        accumulator.update(accumulator.update(accumulator.init(0), Y, by=ARMS), Y, by=["a"] * 300)

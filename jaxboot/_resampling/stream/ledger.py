@@ -101,8 +101,17 @@ def joined(a: Ledger, b: Ledger) -> Ledger:
         ids=~(counts.any() & origins.any()),  # rows have numbers or ids, and never a mixture
         spellings=~spellings.all(),
         origins=~is_repeated,
-        spans=(counts <= ends - firsts).all(),
+        spans=(counts <= ends - firsts).all() & _have_room(a.spans, b.spans),
     )
+
+
+def _have_room(ours: AnyArray, theirs: AnyArray) -> Flag:
+    """Tell whether each pair of a span of ours and one of theirs has numbers for all its rows."""
+    xp = namespace(ours, theirs)
+    first, end, count = ours.T[..., None]
+    other_first, other_end, other_count = theirs.T
+    room = xp.maximum(end, other_end) - xp.minimum(first, other_first)
+    return (count + other_count <= room).all()
 
 
 def _hull(spans: AnyArray) -> AnyArray:

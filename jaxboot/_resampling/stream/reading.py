@@ -212,10 +212,13 @@ def _with_gaps(batch: Batch, columnwise: bool, by_metric: bool) -> Batch:
     return batch._replace(rows=rows, schema=schema, facts=facts)
 
 
-def digest_of(rows: Rows, num_arrays: int) -> AnyArray:
+def digest_of(rows: Rows, schema: Schema) -> AnyArray:
     """Return two 64-bit words that tell one concrete chunk with ids from another.
 
-    They hash the ids and the first ``num_arrays`` arrays, which are the user's own data.
+    They hash the ids, the user's own data, and any groups.
     """
-    contents = b"".join(array.tobytes() for array in (rows.ids, *rows.arrays[:num_arrays]))
+    arrays = rows.ids, *rows.arrays[: len(schema.example)]
+    contents = b"".join(array.tobytes() for array in arrays)
+    if schema.groups is not None:
+        contents += rows.groups.tobytes() + repr(schema.groups.keys).encode()
     return np.frombuffer(hashlib.blake2b(contents, digest_size=16).digest(), "<i8")

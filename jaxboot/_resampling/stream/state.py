@@ -102,6 +102,8 @@ def _all_groups(a: Groups | None, b: Groups | None) -> Groups | None:
     keys = list(dict.fromkeys(a.keys + b.keys))
     for labels in zip(*keys, strict=True):
         check_one_spelling("by", spellings_of(labels))
+        if len({isinstance(label, str) for label in labels}) > 1:
+            raise TypeError("by= holds text in some chunks, and other labels in others.")
     are_sorted = all(list(side.keys) == sorted(side.keys) for side in (a, b))
     return a._replace(keys=tuple(sorted(keys) if are_sorted else keys))
 
@@ -173,8 +175,11 @@ def merged(statistic: Moment, a: Accumulated, b: Accumulated) -> Accumulated:
     """Return the state of the rows of both."""
     schema = a.schema.joined(b.schema)
     only_one_has_groups = (a.schema.groups is None) != (b.schema.groups is None)
-    if a._part is not None and b._part is not None and only_one_has_groups:
-        raise ValueError("Give by= with every chunk of every shard, or with none.")
+    if a.schema.column_shapes and b.schema.column_shapes and only_one_has_groups:
+        raise ValueError(
+            "Give by= with every chunk of every shard, or with none. If init(like=) has fixed the "
+            "state's shapes, the Accumulator needs num_groups too."
+        )
     # The ledgers go apart from the sums, which may be on a device, where nothing can be refused.
     seen = run_wide(_joined_ledgers, a._ledger, b._ledger, a.stream, b.stream)
     both = a._replace(schema=schema)

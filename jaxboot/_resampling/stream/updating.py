@@ -152,7 +152,9 @@ def _in_a_trace(
         seen = seen.requiring(groups=((rows.groups >= 0) | ~is_real).all())
     if rows.ids is not None:
         # The weighted sums depend on every id and value, and so serve as a digest.
-        checksum = sum(jnp.sum(leaf) for leaf in jax.tree.leaves(part))
+        by_group = part.sums.sum((0, 2))
+        checksum = by_group @ (1.0 + jnp.arange(len(by_group)))
+        checksum += sum(jnp.sum(leaf) for leaf in jax.tree.leaves(part.frame))
         digest = jnp.append(as_words(checksum, np.float64)[0], 1 + rows.ids.sum(dtype=np.uint32))
         # Only the first batch that has any rows leaves its digest. Zeros stand for none.
         origins = digest[None].astype(np.int64) * (length > 0) * ~turn.follows_ids
@@ -178,7 +180,7 @@ def _on_the_host(
     schema = blank.schema
     seen, first = _ledger_of(rows, facts, turn)
     if rows.ids is not None and not turn.follows_ids:
-        seen = seen._replace(origins=digest_of(rows, len(schema.example))[None])
+        seen = seen._replace(origins=digest_of(rows, schema)[None])
 
     moment = schema.moment(statistic)
     is_on_device = stays_on_device(rows.arrays)
