@@ -1,4 +1,12 @@
-"""A drop-in for ``scipy.stats.bootstrap``."""
+"""A drop-in for ``scipy.stats.bootstrap``.
+
+SciPy's arguments are translated into a ``Sample``, which is the data, the statistic and the design
+that jaxboot's engine resamples. The engine gives ``Draws``, which hold the replicates, and the
+result is put in SciPy's form. Independent samples are joined end to end and resampled as strata. A
+call that cannot be run faithfully in this way is handed to SciPy itself.
+
+SciPy's statistics reduce the last axis of their samples, where the engine keeps observations first.
+"""
 
 import dataclasses
 import functools
@@ -44,6 +52,11 @@ from jaxboot.stats import UserStatistic, as_built_in, in_type, name_of
 
 __all__ = ["BootstrapResult", "FallbackWarning", "bootstrap"]
 
+# A statistic of float32 data must give the same value in float64, to within these tolerances. The
+# second is a share of its largest entry.
+_RELATIVE_TOLERANCE = 1e-4
+_ABSOLUTE_TOLERANCE = 1e-6
+
 
 class FallbackWarning(UserWarning):
     """The call was handed to SciPy, and ran at SciPy's speed."""
@@ -59,10 +72,10 @@ class BootstrapResult:
 
 
 class _Adapter(UserStatistic):
-    """A SciPy statistic as a plain function of rows.
+    """A SciPy statistic as a function of resampled rows, which lie along the first axis.
 
-    Independent samples arrive joined end to end, and are cut at ``cuts``. To jackknife one of
-    them, the others are ``fixed``, with None in its place.
+    Independent samples arrive joined end to end, and are split at the rows ``cuts``. To jackknife
+    one of them, it alone is the data, and ``fixed`` lists all the samples with None in its place.
     """
 
     cuts: tuple[int, ...] = static(default=())
@@ -71,17 +84,25 @@ class _Adapter(UserStatistic):
     def apply(
         self, function: Function, data: tuple[AnyArray, ...], weights: OptionalArray
     ) -> AnyArray:
+        """Call the statistic as SciPy would, with the observations along the last axis.
+
+        One that takes no ``axis`` is called on each 1-D slice, and the slices' axes come last.
+        """
         xp = namespace(data)
-        samples = xp.split(data[0], self.cuts) if self.cuts else data
-        samples = [data[0] if s is None else xp.array(s) for s in self.fixed] or samples
+        if self.fixed:
+            samples = [data[0] if other is None else xp.array(other) for other in self.fixed]
+        elif self.cuts:
+            samples = xp.split(data[0], self.cuts)
+        else:
+            samples = list(data)
         samples = [xp.moveaxis(sample, 0, -1) for sample in samples]
         if self.takes_axis:
             return xp.asarray(function(*samples, axis=-1))
-        flat = [sample.reshape(-1, sample.shape[-1]) for sample in samples]
+        tables = [sample.reshape(-1, sample.shape[-1]) for sample in samples]
         if xp is np:
-            values: Any = np.stack([function(*one) for one in zip(*flat, strict=True)], -1)
+            values: Any = np.stack([function(*slices) for slices in zip(*tables, strict=True)], -1)
         else:
-            values = jax.vmap(lambda *one: jnp.asarray(function(*one)), out_axes=-1)(*flat)
+            values = jax.vmap(lambda *slices: jnp.asarray(function(*slices)), out_axes=-1)(*tables)
         return values.reshape(values.shape[:-1] + samples[0].shape[:-1])
 
 
@@ -112,6 +133,7 @@ def bootstrap(
     >>> result.bootstrap_distribution.shape
     (9999,)
     """
+    # This must come first, while the only local names are the arguments to pass on to SciPy.
     options = {name: value for name, value in locals().items() if value is not None}
     if rng is not None and random_state is not None:
         raise TypeError("Pass only one of rng and random_state.")
@@ -120,14 +142,14 @@ def bootstrap(
         check_level(confidence_level)
     method = choice("method", method, ("percentile", "basic", "bca"))
     alternative = choice("alternative", alternative, ("two-sided", "less", "greater"))
-    count = whole_number("n_resamples", n_resamples, least=int(bootstrap_result is None))
+    count = whole_number("n_resamples", n_resamples, least=1 if bootstrap_result is None else 0)
     if batch is not None:
         whole_number("batch", batch)
-    earlier = (
-        None if bootstrap_result is None else np.asarray(bootstrap_result.bootstrap_distribution)
-    )
+    earlier = None
+    if bootstrap_result is not None:
+        earlier = np.asarray(bootstrap_result.bootstrap_distribution)
 
-    global_draws = np.random.get_state()  # noqa: NPY002
+    global_state = np.random.get_state()  # noqa: NPY002
     try:
         samples = _read_samples(data, axis)
         adapter = _adapter(statistic, vectorized)
@@ -140,7 +162,7 @@ def bootstrap(
 
         if isinstance(error, UntraceableError):
             # The trial calls must not use up numbers that np.random.seed had fixed for SciPy's.
-            np.random.set_state(global_draws)  # noqa: NPY002
+            np.random.set_state(global_state)  # noqa: NPY002
         result = scipy.stats.bootstrap(**options)
         reason = str(error).partition("\n")[0]
         warn(f"This call was run by SciPy. {reason}", FallbackWarning)
@@ -148,30 +170,37 @@ def bootstrap(
 
     sample = sample._replace(stream=np.asarray(stream_of(_seed(rng, random_state))))
     # Going on from an earlier result with its seed must not repeat its resamples.
-    sample = sample if earlier is None else sample.with_substream(earlier.shape[-1])
+    if earlier is not None:
+        sample = sample.with_substream(earlier.shape[-1])
     draws = draw_replicates(sample, max(count, 1), Mode.of(sample))
     if len(samples) > 1 and not paired:
-        draws = draws._replace(samples=_one_at_a_time(draws.samples[0], samples, adapter))
+        draws = draws._replace(samples=_samples_to_jackknife(draws.samples[0], samples, adapter))
     if earlier is not None:
-        draws = _after(earlier, draws, count)
+        draws = _after_earlier(earlier, draws, count)
     result = make_result(draws, source, False, sample.stream, announce=False)
     distribution = np.array(np.moveaxis(result.replicates, 0, -1), dtype)
-    standard_error = np.array(result.standard_error, dtype)[()]
+    standard_error = _array_or_scalar(result.standard_error, dtype)
     ours = BootstrapResult(Interval(None, None), distribution, standard_error)
     if is_extreme:  # each method has its own answer at the very ends, which SciPy is left to give
         import scipy.stats
 
-        return scipy.stats.bootstrap(**options | {"n_resamples": 0, "bootstrap_result": ours})
+        options.update(n_resamples=0, bootstrap_result=ours)
+        return scipy.stats.bootstrap(**options)
     for message in result._warnings():
         warn(message, _degenerate_data_warning())
-    ends = result.interval(confidence_level, method, alternative)
-    ours.confidence_interval = Interval(*(np.array(end, dtype)[()] for end in ends))
+    low, high = result.interval(confidence_level, method, alternative)
+    ours.confidence_interval = Interval(_array_or_scalar(low, dtype), _array_or_scalar(high, dtype))
     return ours
+
+
+def _array_or_scalar(values: AnyArray, dtype: np.dtype) -> Any:
+    """Return a NumPy array of this type or, as SciPy does, a scalar if it has no axes."""
+    return np.array(values, dtype)[()]
 
 
 @functools.cache
 def _degenerate_data_warning() -> type[Warning]:
-    """Return a class that filters for SciPy's warning catch, and filters for ours too.
+    """Return a warning class that is both SciPy's and ours, so that a filter for either catches it.
 
     Importing ``scipy.stats`` takes as long as a first bootstrap, so it waits until it is needed.
     """
@@ -182,12 +211,18 @@ def _degenerate_data_warning() -> type[Warning]:
 
 
 def _seed(rng: Any, random_state: Any) -> int:
-    """As in SciPy: ``random_state`` seeds a legacy generator, and neither means the global one."""
+    """Draw an integer seed from the source of randomness that SciPy would use.
+
+    An integer ``random_state`` seeds a legacy generator, and an integer ``rng`` a modern one. With
+    neither, the source is NumPy's global generator.
+    """
     if isinstance(random_state, numbers.Integral):
         random_state = np.random.RandomState(int(random_state))
     source = random_state if rng is None else rng
-    if source is None or source is np.random or isinstance(source, np.random.RandomState):
-        return int((source or np.random).randint(2**63, dtype=np.int64))
+    if source is None:
+        source = np.random
+    if source is np.random or isinstance(source, np.random.RandomState):
+        return int(source.randint(2**63, dtype=np.int64))
     return int(np.random.default_rng(source).integers(2**63))
 
 
@@ -195,27 +230,31 @@ def _seed(rng: Any, random_state: Any) -> int:
 def _result_type(
     samples: list[np.ndarray], adapter: _Adapter, sample: Sample, mode: Mode
 ) -> np.dtype:
-    """SciPy returns what the statistic does. This raises if the statistic cannot be run here."""
-    is_narrow = np.result_type(*samples) == FLOAT32
-    if not sample.statistic._switches.sees_raw_data:
-        return FLOAT32 if is_narrow else FLOAT64
-    if not is_narrow:
+    """Return the float type of SciPy's result, which is that of the statistic's value.
+
+    That is float64 unless the data is float32. A user's function of float32 data is called once to
+    see what it returns. If its value differs from the engine's, this raises, which hands the call
+    to SciPy.
+    """
+    if np.result_type(*samples) != FLOAT32:
         return FLOAT64
+    is_built_in = not sample.statistic._switches.sees_raw_data
+    if is_built_in:
+        return FLOAT32
     estimate = make_plan(sample, mode).estimate
     try:
         value = adapter.apply(adapter.function, tuple(map(np.array, samples)), None)
     except (AttributeError, TypeError):  # written for JAX's arrays alone
         return FLOAT32
     # A float32 0.1 is not above 0.1, but the same number in float64 is.
-    if not np.allclose(
-        value.ravel(), estimate, 1e-4, 1e-6 * np.abs(estimate).max(), equal_nan=True
-    ):
+    atol = _ABSOLUTE_TOLERANCE * np.abs(estimate).max()
+    if not np.allclose(value.ravel(), estimate, _RELATIVE_TOLERANCE, atol, equal_nan=True):
         raise ValueError("The statistic gives another value once its data is in float64.")
     return FLOAT32 if value.dtype == FLOAT32 else FLOAT64
 
 
 def _read_samples(data: Sequence[Data], axis: int) -> list[np.ndarray]:
-    """Each with the resampled axis first, and the other axes broadcast together."""
+    """Return the samples with the resampled axis first, and the other axes broadcast together."""
     arrays = [as_numbers("data", sample) for sample in data]
     rank = max(array.ndim for array in arrays)
     arrays = [np.moveaxis(np.array(array, ndmin=rank, copy=None), axis, 0) for array in arrays]
@@ -226,46 +265,65 @@ def _read_samples(data: Sequence[Data], axis: int) -> list[np.ndarray]:
 
 
 def _adapter(statistic: UserFunction, vectorized: bool | None) -> _Adapter:
+    """Wrap the statistic. As in SciPy, by default it is vectorized if it has an ``axis``."""
     if vectorized is None:
         vectorized = (
             as_built_in(statistic) is None and "axis" in inspect.signature(statistic).parameters
         )
-    return _Adapter(Function.of(statistic), name_of(statistic), "", bool(vectorized))
+    return _Adapter(Function.of(statistic), name_of(statistic), takes_axis=bool(vectorized))
 
 
 def _read_call(
     samples: list[np.ndarray], statistic: UserFunction, adapter: _Adapter, paired: bool
 ) -> tuple[Sample, Source]:
+    """Return what the engine resamples, and the description of the data that its result shows.
+
+    Paired samples share their rows. Independent ones are joined end to end, and each is a stratum.
+    Those are resampled by the plain (plug-in) bootstrap, as in SciPy. The seed is 0 until the
+    caller sets the real one.
+    """
     if paired or len(samples) == 1:
-        return read_sample(
-            0, tuple(samples), as_built_in(statistic) or adapter, False, DesignOptions()
-        )
+        statistic = as_built_in(statistic) or adapter
+        return read_sample(0, tuple(samples), statistic, False, DesignOptions())
     sizes = [len(sample) for sample in samples]
-    joined = adapter._replace(cuts=tuple(np.cumsum(sizes[:-1]).tolist()))
+    joined = adapter._replace(cuts=_cuts(samples))
     strata = np.repeat(np.arange(len(sizes)), sizes)
     sample, source = read_sample(0, np.concatenate(samples), joined, False, DesignOptions(strata))
     return sample.plug_in(), source
 
 
-def _one_at_a_time(
-    drawn: Sample, samples: list[np.ndarray], adapter: _Adapter
+def _cuts(samples: list[np.ndarray]) -> tuple[int, ...]:
+    """Return the row at which each sample but the first begins, once they are joined end to end."""
+    sizes = [len(sample) for sample in samples]
+    return tuple(np.cumsum(sizes[:-1]).tolist())
+
+
+def _samples_to_jackknife(
+    joined: Sample, samples: list[np.ndarray], adapter: _Adapter
 ) -> tuple[Sample, ...]:
-    # In the one type that they had when joined.
-    samples = np.split(in_type(drawn.data[0], FLOAT64), np.cumsum([*map(len, samples[:-1])]))
+    """Return a ``Sample`` for each independent sample, whose statistic holds the others fixed.
+
+    BCa's acceleration comes from jackknifing each sample in turn, as it does in SciPy.
+    """
+    # They are cut from the joined data, so that they have the one type in which they were drawn.
+    parts = np.split(in_type(joined.data[0], FLOAT64), _cuts(samples))
 
     def alone(i: int) -> Sample:
-        fixed = tuple(None if j == i else other for j, other in enumerate(samples))
-        sample, _ = read_sample(
-            0, samples[i], adapter._replace(fixed=fixed), False, DesignOptions()
-        )
-        sample, _ = adapt_statistic(sample, Mode(True, drawn.dtype), may_use_host=False)
-        return sample._replace(estimate=drawn.estimate, dtype=drawn.dtype)
+        fixed = tuple(None if j == i else other for j, other in enumerate(parts))
+        sample, _ = read_sample(0, parts[i], adapter._replace(fixed=fixed), False, DesignOptions())
+        sample, _ = adapt_statistic(sample, Mode(True, joined.dtype), may_use_host=False)
+        return sample._replace(estimate=joined.estimate, dtype=joined.dtype)
 
-    return tuple(map(alone, range(len(samples))))
+    return tuple(alone(i) for i in range(len(parts)))
 
 
-def _after(earlier: np.ndarray, draws: Draws, count: int) -> Draws:
+def _after_earlier(earlier: np.ndarray, draws: Draws, count: int) -> Draws:
+    """Return the draws with an earlier bootstrap distribution before the first ``count`` of them.
+
+    ``earlier`` has its resamples last. The engine holds a flat row for each, less ``draws.origin``.
+    """
     if earlier.shape[:-1] != draws.layout.shapes[0]:
         raise ValueError("bootstrap_result comes from a statistic of another shape.")
-    rows = earlier.reshape(-1, earlier.shape[-1]).T - draws.origin
-    return draws._replace(replicates=np.concatenate([rows, np.asarray(draws.replicates)[:count]]))
+    old_rows = earlier.reshape(-1, earlier.shape[-1]).T - draws.origin
+    new_rows = np.asarray(draws.replicates)[:count]
+    return draws._replace(replicates=np.concatenate([old_rows, new_rows]))

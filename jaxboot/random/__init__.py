@@ -1,4 +1,10 @@
-"""Fast samplers on a counter-based generator that XLA fuses."""
+"""Fast samplers on a counter-based generator that XLA fuses.
+
+Every draw is a hash of a key and of the draw's *address*, so there is no state, and any draw can be
+made again on its own. ``_threefry`` holds the hash, ``_words`` turns its 32-bit words into simple
+laws, and ``_gamma`` and ``_binomial`` sample by rejection. ``_samplers`` and ``Noise`` are the
+public faces.
+"""
 
 from jaxboot.random._binomial import binomial_at, multinomial_at, share_of_trials
 from jaxboot.random._gamma import (

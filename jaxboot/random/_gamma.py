@@ -1,4 +1,14 @@
-"""Gamma and beta draws by rejection over a whole array at once."""
+"""Gamma, beta and Dirichlet draws, by rejection over a whole array at once.
+
+The method is Marsaglia and Tsang's (2000), which needs a shape of at least 1. For a smaller shape
+``a``, Gamma(a) is Gamma(a + 1) times ``U**(1 / a)`` for a uniform U. The first factor is here
+called the *unboosted* draw, and the second the *boost*. The boost can underflow, so it is kept as a
+logarithm.
+
+An ``Address`` says where in a counter-based generator an array of draws lies: its ``row`` and
+``column`` broadcast to their shape. It gives four random 32-bit *words* for each purpose and
+attempt.
+"""
 
 from collections.abc import Callable
 
@@ -11,49 +21,68 @@ from jaxboot._core.execution.loops import while_loop
 from jaxboot.random._threefry import Address, Purpose
 from jaxboot.random._words import log1p_remainder, to_exponential, to_normals
 
-# Their eight tries all fail with a chance under 2**-34, which is finer than a random word resolves.
+# A GPU makes this many attempts, of two tries each, in place of a loop. All eight tries fail with a
+# chance under 2**-34, which is finer than a random word resolves.
 _ENOUGH_ATTEMPTS = 4
+_LARGEST_FUSED = 2**20  # draws, past which those attempts are kept apart
 
 
 def first_accepted(attempt: Callable[[Array], Array], start: Array) -> Array:
-    """Replace each NaN in ``start`` by the first attempt that is not NaN there."""
+    """Run a rejection sampler until every entry has been accepted.
+
+    ``attempt(number)`` gives a whole array of draws, with NaN for those it rejects. Each NaN in
+    ``start`` is replaced by the first draw that is accepted there, and the other entries are kept.
+    """
+
+    def any_rejected(state: tuple[Array, Array]) -> Array:
+        _, values = state
+        return jnp.isnan(values).any()
 
     def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
         number, values = state
         return number + 1, jnp.where(jnp.isnan(values), attempt(number), values)
 
-    return while_loop(lambda state: jnp.isnan(state[1]).any(), retry, (jnp.uint32(0), start))[1]
+    _, accepted = while_loop(any_rejected, retry, (jnp.uint32(0), start))
+    return accepted
 
 
 @jax.custom_jvp
 def _marsaglia_tsang(address: Address, a: Array) -> Array:
-    """Gamma(a) for finite ``a >= 1``. Entries of 0 cost no attempt, and give a placeholder."""
+    """Draw Gamma(a) for finite ``a >= 1``. Entries of 0 cost no attempt, and give a placeholder.
+
+    With the paper's d and c, a normal x proposes ``d * (1 + y)**3``, where ``y = c * x``. It is
+    accepted if the logarithm of a uniform is under ``x**2 / 2 + d - d * (1 + y)**3 + 3 * d * log(1
+    + y)``.
+    """
     d = a - 1 / 3
     c = lax.rsqrt(9 * d)
 
-    def tested(normal: Array, threshold: Array, otherwise: Array | float) -> Array:
+    def proposal_or(normal: Array, uniform_word: Array, otherwise: Array | float) -> Array:
+        """Return the normal's proposal where it is accepted, and ``otherwise`` elsewhere."""
         y = c * normal.astype(a.dtype)
-        # The textbook test subtracts terms of size a, which float32 cannot do for large a.
+        # This equals the paper's bound, whose terms of size a would cancel badly in float32.
         log_ratio = 3 * d * log1p_remainder(y)
-        accepted = (y > -1) & (-to_exponential(threshold).astype(a.dtype) < log_ratio)
+        accepted = (y > -1) & (-to_exponential(uniform_word).astype(a.dtype) < log_ratio)
         return jnp.where(accepted, d + d * y * (3 + y * (3 + y)), otherwise)
 
     def attempt(number: Array) -> Array:
-        """One hash makes two tries, so that most arrays are done in one pass."""
-        radius, angle, *thresholds = address.words(Purpose.GAMMA, number)
-        first, second = to_normals(radius, angle)
-        return tested(first, thresholds[0], tested(second, thresholds[1], jnp.nan))
+        """Make two tries from one hash, so that most arrays are done in one pass."""
+        radius, angle, first_word, second_word = address.words(Purpose.GAMMA, number)
+        first_normal, second_normal = to_normals(radius, angle)
+        second_try = proposal_or(second_normal, second_word, jnp.nan)
+        return proposal_or(first_normal, first_word, second_try)
 
-    # An accepted draw is positive; the sum above may round to 0 or below when y is near -1.
-    draws = jnp.where(a > 0, jnp.nan, jnp.ones_like(a))
+    draws = jnp.where(a > 0, jnp.nan, jnp.ones_like(a))  # NaN marks what is still to be drawn
     if current_hardware().waits_at_branches:
         for number in range(_ENOUGH_ATTEMPTS):
             draws = jnp.where(jnp.isnan(draws), attempt(jnp.uint32(number)), draws)
             # XLA would store the hashes of several attempts, unless all are small enough to fuse.
-            draws = lax.optimization_barrier(draws) if draws.size > 2**20 else draws
+            if draws.size > _LARGEST_FUSED:
+                draws = lax.optimization_barrier(draws)
         draws = jnp.where(jnp.isnan(draws), d, draws)
     else:
         draws = first_accepted(attempt, draws)
+    # A draw must be positive, but the expanded cube may round to 0 or below when y is near -1.
     return jnp.maximum(draws, jnp.finfo(a.dtype).eps / 2)
 
 
@@ -61,52 +90,78 @@ def _marsaglia_tsang(address: Address, a: Array) -> Array:
 def _implicit_derivative(
     primals: tuple[Address, Array], tangents: tuple[Address, Array]
 ) -> tuple[Array, Array]:
-    draws = _marsaglia_tsang(*primals)
-    return draws, tangents[1] * lax.random_gamma_grad(jnp.maximum(primals[1], 1), draws)
+    """Differentiate a draw with respect to its shape, with its quantile level held fixed.
+
+    This is implicit reparameterisation (Figurnov, Mohamed and Mnih, 2018).
+    """
+    address, a = primals
+    _, a_tangent = tangents
+    draws = _marsaglia_tsang(address, a)
+    return draws, a_tangent * lax.random_gamma_grad(jnp.maximum(a, 1), draws)
 
 
 def unboosted_gamma(address: Address, a: Array) -> Array:
-    """Gamma(a), or below 1 Gamma(a + 1). A negative or infinite shape gives NaN."""
+    """Draw Gamma(a) where ``a >= 1``, and Gamma(a + 1) where it is less.
+
+    A shape of 0 gives a positive placeholder, and a negative or infinite one gives NaN.
+    """
     shape = jnp.broadcast_shapes(jnp.shape(address.row), jnp.shape(address.column), a.shape)
     a = jnp.broadcast_to(a, shape)
-    valid = jnp.isfinite(a) & (a >= 0)
-    draws = _marsaglia_tsang(address, jnp.where(valid & (a > 0), jnp.where(a < 1, a + 1, a), 0))
-    return jnp.where(valid, draws, jnp.nan)
+    is_valid = jnp.isfinite(a) & (a >= 0)
+    needs_draw = is_valid & (a > 0)
+    at_least_one = jnp.where(a < 1, a + 1, a)
+    draws = _marsaglia_tsang(address, jnp.where(needs_draw, at_least_one, 0))
+    return jnp.where(is_valid, draws, jnp.nan)
 
 
 def log_boost(address: Address, a: Array) -> Array:
-    """The logarithm of what turns an unboosted draw into Gamma(a). Shape 0 gives -inf."""
-    boost = to_exponential(address.words(Purpose.BOOST)[0]).astype(a.dtype)
-    boost, a = (lax.broadcast_to_rank(x, max(a.ndim, boost.ndim)) for x in (boost, a))
-    return jnp.where(a < 1, -boost / a, 0)
+    """Return the logarithm of the factor that turns an unboosted draw into Gamma(a).
+
+    That is log(U) / a where ``a < 1``, and 0 elsewhere. A shape of 0 gives -inf.
+    """
+    exponential = to_exponential(address.words(Purpose.BOOST)[0]).astype(a.dtype)
+    rank = max(a.ndim, exponential.ndim)
+    exponential = lax.broadcast_to_rank(exponential, rank)
+    a = lax.broadcast_to_rank(a, rank)
+    return jnp.where(a < 1, -exponential / a, 0)
 
 
 def gamma_factors(address: Address, a: Array) -> tuple[Array, Array]:
-    """For small ``a`` their product underflows, but ratios of such draws are still well defined."""
+    """Draw Gamma(a) in two parts: the unboosted draw, and the logarithm of its boost.
+
+    For small ``a`` the draw itself underflows, but ratios of such draws can still be found from the
+    parts.
+    """
     return unboosted_gamma(address, a), log_boost(address, a)
 
 
 def gamma_at(address: Address, a: Array) -> Array:
+    """Draw Gamma(a), with scale 1, at each entry of the address."""
     return unboosted_gamma(address, a) * jnp.exp(log_boost(address, a))
 
 
 def beta_at(address: Address, a: Array, b: Array) -> Array:
-    """Uses columns ``2 * column`` and ``2 * column + 1``."""
+    """Draw Beta(a, b) from two gammas, at the columns ``2 * column`` and ``2 * column + 1``."""
     g, g_boost = gamma_factors(address._replace(column=2 * address.column), a)
     h, h_boost = gamma_factors(address._replace(column=2 * address.column + 1), b)
     return first_share(g, g_boost, h, h_boost)
 
 
 def first_share(g: Array, g_boost: Array, h: Array, h_boost: Array) -> Array:
-    """The first of two gamma draws over their sum."""
+    """Return G / (G + H) for two gamma draws, each given as an unboosted draw and its log boost."""
+    # The ratio is unchanged if both are divided by the larger boost, and then one cannot underflow.
     largest = jnp.maximum(g_boost, h_boost)
-    g, h = g * jnp.exp(g_boost - largest), h * jnp.exp(h_boost - largest)
+    first = g * jnp.exp(g_boost - largest)
+    second = h * jnp.exp(h_boost - largest)
     # Dividing the smaller part keeps the resolution near 1 as well as near 0.
-    return jnp.where(g < h, g / (g + h), 1 - h / (g + h))
+    return jnp.where(first < second, first / (first + second), 1 - second / (first + second))
 
 
 def dirichlet_at(address: Address, concentration: Array) -> Array:
-    """Rows, along the last axis, that sum to 1."""
+    """Draw Dirichlet vectors along the last axis, as gamma draws over their sum.
+
+    Each vector is first divided by its largest boost, so that it cannot all underflow.
+    """
     draws, boost = gamma_factors(address, concentration)
     draws *= jnp.exp(boost - boost.max(-1, keepdims=True))
     return draws / draws.sum(-1, keepdims=True)

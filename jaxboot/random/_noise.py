@@ -1,4 +1,10 @@
-"""The random numbers that a scheme, a move or a policy draws from."""
+"""The random numbers that a resampling scheme, a Metropolis move or a bandit policy draws from.
+
+Each number is a hash of a *stream*, which is the four words of a key, and of an ``Address``, which
+is a row and a column. Here the row is a *lane*: the number of one resample, chain or decision. The
+column counts the numbers that each lane has drawn so far. So a lane draws the same numbers in any
+batch.
+"""
 
 import math
 
@@ -11,13 +17,24 @@ from jaxboot.random._gamma import gamma_at
 from jaxboot.random._threefry import Address, Purpose, substream
 from jaxboot.random._words import to_exponential, to_index, to_normal, to_uniform
 
-Request = tuple[str, int, Shape]  # a law, how many numbers were drawn before, and a shape
+# A call for draws: the name of their law, how many columns were used before it, and their shape.
+Request = tuple[str, int, Shape]
 
 
 def index_below(bound: Count, largest: int, stream: AnyArray, rows: Array, columns: Array) -> Array:
-    """A uniform index for each row and column, which broadcast together."""
+    """Draw a uniform integer below ``bound`` for each row and column, which broadcast together.
+
+    ``bound`` may be traced, and ``largest`` is a Python integer that it does not exceed.
+    """
     address = Address(stream, rows, columns)
-    return to_index(address.word(Purpose.INDEX), address.word(Purpose.INDEX, 1), bound, largest)
+    word = address.word(Purpose.INDEX)
+    spare = address.word(Purpose.INDEX, shift=1)
+    return to_index(word, spare, bound, largest)
+
+
+def _numbered_from(start: int, shape: Shape) -> Array:
+    """Number the entries of an array of this shape from ``start``, along the first axis fastest."""
+    return (start + lax.iota(jnp.uint32, math.prod(shape))).reshape(shape[::-1]).T
 
 
 class Noise:
@@ -26,6 +43,18 @@ class Noise:
     Every shape includes the axis of lanes. That is the first axis for a ``Scheme``, and the last
     for a ``Move`` or a ``Policy``. Each call gives new numbers, and a lane's numbers do not
     depend on the rest of its batch.
+
+    Args:
+        stream: The four uint32 words that key the hash.
+        lanes: The number of each resample, chain or decision in the batch.
+        first: Whether the axis of lanes is the first, and not the last.
+        step: The number of a Metropolis step. Each step has its own random numbers.
+        spared: A column to pass over, because the caller draws from it directly.
+        ahead: Draws that were made beforehand, by request. Any other request for uniform, normal
+            or exponential draws is entered with None, so that the caller can learn what to make.
+        rows: For draws of only some rows of a table, such as the candidates among all arms: their
+            numbers, and how many rows there are in all. They lie on the axis before the lanes,
+            and each gets the numbers that it would get in the whole table.
 
     >>> noise = jb.random.Noise(np.zeros(4, np.uint32), lanes=np.arange(50_000))
     >>> noise.gamma(np.array([[2.0], [5.0]])).mean(1).round(1)
@@ -43,77 +72,104 @@ class Noise:
         ahead: dict[Request, Array | None] | None = None,
         rows: tuple[Array, int] | None = None,
     ) -> None:
-        # It holds draws that were made beforehand, and notes any other request.
+        self.stream = stream
+        self.lanes = lanes
+        self._first = first
+        self._step = step
+        self._spared = spared
         self._ahead = {} if ahead is None else ahead
-        # Which rows the axis before the lanes stands for, and of how many in all.
-        self.stream, self.lanes, self._rows = stream, lanes, rows
-        self._first, self._step, self._spared, self._used = first, step, spared, 0
+        self._rows = rows
+        self._used = 0  # how many columns have been handed out
 
     def __len__(self) -> int:
         return len(self.lanes)
 
     def address(self, shape: Shape) -> Address:
-        """Where the next draws lie in the hash. Its columns count along the first axis fastest."""
-        sides = shape[1:] if self._first else shape[:-1]
-        if not shape or shape[0 if self._first else -1] not in (1, len(self)):
+        """Reserve the next columns for draws of this shape, and return where they lie in the hash.
+
+        The address's row and column broadcast to the shape. Columns count along the first axis
+        fastest.
+        """
+        lane_axis = 0 if self._first else -1
+        if not shape or shape[lane_axis] not in (1, len(self)):
             axis = "first" if self._first else "last"
             raise ValueError(
                 f"The {axis} axis of {shape} must have len(noise) = {len(self)} lanes."
             )
-        if self._rows is not None and sides[-1:] == self._rows[0].shape[:1]:
-            return self._of_rows(sides[:-1], *self._rows)
-        start, size = self._used, math.prod(sides)
-        self._used += size
-        columns = (start + lax.iota(jnp.uint32, size)).reshape(sides[::-1]).T
+        per_lane = shape[1:] if self._first else shape[:-1]
+        if self._rows is not None:
+            rows, total = self._rows
+            if per_lane[-1:] == rows.shape[:1]:
+                return self._address_of_rows(per_lane[:-1], rows, total)
+        columns = _numbered_from(self._used, per_lane)
+        self._used += math.prod(per_lane)
         if self._spared is not None and self._used > self._spared:
-            columns += columns >= self._spared
+            columns += columns >= self._spared  # those from the spared column on move up by one
         if self._first:
-            return Address(self.stream, self.lanes.reshape(-1, *[1] * len(sides)), columns[None])
+            lanes = self.lanes.reshape((-1,) + (1,) * len(per_lane))
+            return Address(self.stream, lanes, columns[None])
         return Address(self.stream, self.lanes, columns[..., None])
 
-    def _of_rows(self, leading: Shape, rows: Array, total: int) -> Address:
-        start, size = self._used, math.prod(leading)
+    def _address_of_rows(self, per_row: Shape, rows: Array, total: int) -> Address:
+        """Reserve columns for all ``total`` rows of a table, and address just the given ones.
+
+        Each row draws an array of the shape ``per_row``, and the draws are (*per_row, rows, lanes).
+        """
+        size = math.prod(per_row)
+        of_first_row = _numbered_from(self._used, per_row)[..., None, None]
         self._used += size * total
-        within = (start + lax.iota(jnp.uint32, size)).reshape(leading[::-1]).T[..., None, None]
-        return Address(self.stream, self.lanes, within + size * rows.astype(jnp.uint32))
+        return Address(self.stream, self.lanes, of_first_row + size * rows.astype(jnp.uint32))
 
     def uniform(self, shape: Shape) -> Array:
-        """On (0, 1)."""
+        """Draw uniform numbers on (0, 1), which are never either end."""
         return self._simple("uniform", shape)
 
     def normal(self, shape: Shape) -> Array:
-        """With mean 0 and standard deviation 1."""
+        """Draw normal numbers with mean 0 and standard deviation 1."""
         return self._simple("normal", shape)
 
     def exponential(self, shape: Shape) -> Array:
-        """With mean 1."""
+        """Draw exponential numbers with mean 1."""
         return self._simple("exponential", shape)
 
     def gamma(self, a: Array) -> Array:
-        """With scale 1, and the shape parameters ``a``, whose axis of lanes may have length 1."""
+        """Draw Gamma(``a``) with scale 1. The axis of lanes of ``a`` may have length 1."""
         a = as_float(jnp.asarray(a))
-        return gamma_at(self._whole_address(a.shape), a)
+        return gamma_at(self._address_in_own_stream(a.shape), a)
 
     def integers(self, bound: Count, shape: Shape) -> Array:
-        """Uniform from 0 up to but not including ``bound``."""
-        address, largest = self._whole_address(shape), bound if isinstance(bound, int) else 2**31
+        """Draw uniform integers from 0 up to but not including ``bound``."""
+        address = self._address_in_own_stream(shape)
+        largest = bound if isinstance(bound, int) else 2**31
         return stored(lambda: index_below(bound, largest, *address))
 
     def answer(self, request: Request) -> Array:
-        """What an earlier noise of this batch would have drawn at that point."""
+        """Make the draws for a request that another ``Noise`` entered in its ``ahead``.
+
+        This goes back or forward to the column at which the request was made.
+        """
         law, self._used, shape = request
         return self._simple(law, shape)
 
     def _simple(self, law: str, shape: Shape) -> Array:
-        request, address = (law, self._used, tuple(shape)), self.address(shape)
-        if (drawn := self._ahead.setdefault(request, None)) is not None:
+        """Draw from a law that needs one hash, unless those draws were made beforehand."""
+        request = law, self._used, tuple(shape)
+        address = self.address(shape)  # the columns are used up in either case
+        drawn = self._ahead.setdefault(request, None)
+        if drawn is not None:
             return drawn
-        word, other, *_ = address.words(Purpose.NORMAL, 0 if self._step is None else self._step)
+        # These laws reject nothing, so the word of the counter for the attempt can hold the step.
+        words = address.words(Purpose.NORMAL, 0 if self._step is None else self._step)
         if law == "normal":
-            return to_normal(word, other)
-        return to_uniform(word) if law == "uniform" else to_exponential(word)
+            return to_normal(words[0], words[1])
+        if law == "uniform":
+            return to_uniform(words[0])
+        return to_exponential(words[0])
 
-    def _whole_address(self, shape: Shape) -> Address:
-        """For laws that leave no word of the counter free to hold the step."""
+    def _address_in_own_stream(self, shape: Shape) -> Address:
+        """Return the next address, in a separate stream for this step if there is a step.
+
+        This serves laws that leave no word of the hash's counter free to hold the step.
+        """
         stream = self.stream if self._step is None else substream(self.stream, self._step)
         return self.address(shape)._replace(stream=stream)

@@ -1,4 +1,10 @@
-"""The public samplers, with the signatures of ``jax.random``."""
+"""The public samplers, with the signatures of ``jax.random``.
+
+Each checks its arguments and runs one compiled program (a ``kernel``). The key becomes a *stream*,
+which keys a hash, and a draw's place in the flattened output becomes its ``Address`` in that
+stream. The hash gives four random 32-bit *words* for an address, and a *law* is a function that
+turns those into a draw.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,7 +33,9 @@ from jaxboot.random._gamma import beta_at, gamma_at
 from jaxboot.random._threefry import Address, Key, Purpose, stream_of
 from jaxboot.random._words import to_exponential, to_normal, to_uniform
 
-Sides = int | Sequence[int]
+Sides = int | Sequence[int]  # a shape, or the length of a vector
+
+_MAX_DRAWS = 2**31  # in one call, which numbers them with 32-bit integers
 
 
 @entry_point
@@ -43,8 +51,10 @@ def uniform(
     >>> round(float(jb.random.uniform(0, 100_000).mean()), 2)
     0.5
     """
-    shape, dtype = _shape(shape, minval, maxval), _float(dtype)
-    low, high = (jnp.broadcast_to(jnp.asarray(end, dtype), shape) for end in (minval, maxval))
+    shape = _shape(shape, minval, maxval)
+    dtype = _float(dtype)
+    low = jnp.broadcast_to(jnp.asarray(minval, dtype), shape)
+    high = jnp.broadcast_to(jnp.asarray(maxval, dtype), shape)
     return low + (high - low) * _draw_from_one_word(stream_of(key), to_uniform, shape, dtype)
 
 
@@ -100,7 +110,8 @@ def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: Sides | None = None) -
     0.25
     """
     integer = jax.dtypes.canonicalize_dtype(int)
-    trials, chance = as_numbers("n", n), as_probabilities("p", p)
+    trials = as_numbers("n", n)
+    chance = as_probabilities("p", p)
     check_positive("n", trials, or_zero=True)
     check_whole("n", trials)
     if not is_traced(trials) and int(trials.max(initial=0)) > np.iinfo(integer).max:
@@ -110,6 +121,7 @@ def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: Sides | None = None) -
 
 
 def _checked_binomial_at(address: Address, n: Array, p: Array) -> Array:
+    """Draw binomials, with -1 for invalid parameters, which a trace could not refuse."""
     valid = (n >= 0) & (p >= 0) & (p <= 1)
     return jnp.where(valid, binomial_at(address, n, jnp.where(valid, p, 0)), -1)
 
@@ -119,6 +131,7 @@ def _normal_at(address: Address) -> Array:
 
 
 def _float(dtype: DTypeLike) -> np.dtype:
+    """Return the float type that JAX would use for ``dtype``, which must have 32 or 64 bits."""
     dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
     if dtype not in (np.float32, np.float64):
         raise TypeError(f"dtype must be float32 or float64, not {dtype}.")
@@ -126,16 +139,18 @@ def _float(dtype: DTypeLike) -> np.dtype:
 
 
 def _positive(name: str, value: ArrayLike, dtype: DTypeLike) -> Array:
+    """Return a parameter as a float array, after checking that it is positive."""
     values = as_numbers(name, value)
     check_positive(name, values)
     return jnp.asarray(values, _float(dtype))
 
 
 def _shape(shape: Sides | None, *parameters: ArrayLike) -> tuple[int, ...]:
+    """Check the shape of the draws and return it as a tuple. None means that of the parameters."""
     if shape is None:
         shape = jnp.broadcast_shapes(*map(np.shape, parameters))
     sides = tuple(whole_number("shape", side, least=0) for side in np.atleast_1d(shape).tolist())
-    check_size("The draws", math.prod(sides), 2**31, "Split the key and draw in parts.")
+    check_size("The draws", math.prod(sides), _MAX_DRAWS, "Split the key and draw in parts.")
     return sides
 
 
@@ -143,6 +158,7 @@ def _shape(shape: Sides | None, *parameters: ArrayLike) -> tuple[int, ...]:
 def _draw_from_one_word(
     stream: AnyArray, law: Callable[[Array], Array], shape: tuple[int, ...], dtype: np.dtype
 ) -> Array:
+    """Draw from a law that takes one word a draw, so that four draws share each hash."""
     word = Address(stream, 0, lax.iota(jnp.uint32, math.prod(shape))).word(Purpose.SIMPLE)
     return law(word).astype(dtype).reshape(shape)
 
@@ -154,15 +170,27 @@ def _draw(
     law: Callable[..., Array],
     shape: tuple[int, ...],
 ) -> Array:
-    flat = [p if p.ndim == 0 else jnp.broadcast_to(p, shape).ravel() for p in parameters]
+    """Return ``law(address, *parameters)`` for each entry of an array of this shape.
 
-    def tile(numbers: Array) -> Array:
-        own = [p if p.ndim == 0 else p.at[numbers].get(mode="clip") for p in flat]
-        return law(Address(stream, numbers), *own)
+    The flattened array is drawn a *tile*, or run of entries, at a time. A rejection sampler redraws
+    a whole tile until its last entry is accepted, so the tile's size bounds both the waste and the
+    memory.
+    """
+    flat_parameters = [
+        values if values.ndim == 0 else jnp.broadcast_to(values, shape).ravel()
+        for values in parameters
+    ]
 
-    def whole(hardware: Hardware) -> Array:
+    def draw_tile(numbers: Array) -> Array:
+        tile_parameters = [
+            values if values.ndim == 0 else values.at[numbers].get(mode="clip")
+            for values in flat_parameters
+        ]
+        return law(Address(stream, numbers), *tile_parameters)
+
+    def draw_all(hardware: Hardware) -> Array:
         # A law with no parameters rejects nothing, so it is one fusion and holds nothing.
-        most = hardware.rejection_tile if parameters else hardware.fused_tile
-        return map_tiles(tile, math.prod(shape), most)
+        tile_size = hardware.rejection_tile if parameters else hardware.fused_tile
+        return map_tiles(draw_tile, math.prod(shape), tile_size)
 
-    return by_platform(whole).reshape(shape)
+    return by_platform(draw_all).reshape(shape)

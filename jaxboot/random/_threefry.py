@@ -1,4 +1,13 @@
-"""The counter-based generator: four random words for any address, with no state."""
+"""The counter-based generator: four random words for any address, with no state.
+
+The generator is the Threefry-4x32 hash (Salmon et al., 2011), and a *word* is a uint32. The hash's
+key is a *stream*: four words that are made from the user's key. Its counter is (row, column,
+attempt, purpose). An ``Address`` holds the stream, the row and the column. So any draw can be made
+on its own, in any order and on any device, and comes out the same.
+
+The hash is also written for the *host*, in Python and NumPy, where it needs no compilation. Both
+forms give the same words. Saved files depend on those words, so they must never change.
+"""
 
 import functools
 import operator
@@ -18,10 +27,14 @@ from jaxboot._core.types import AnyArray, Count, is_traced
 
 Key = Any  # a typed key of any implementation, a raw uint32 key, or an integer seed
 
+# The paper's rotations, in bits, for each of eight rounds and each pair of words.
 _ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
-_JAXS_ROTATIONS = [(bits,) for bits in (13, 15, 26, 6, 17, 29, 16, 24)]
-_WORD = 2**32 - 1
-_PARITY = np.uint32(0x1BD11BDA)
+_ROUNDS = 12  # as in ``threefry4x32``
+# JAX's own generator is Threefry-2x32, which has one pair of words.
+_JAX_ROTATIONS = ((13,), (15,), (26,), (6,), (17,), (29,), (16,), (24,))
+_JAX_ROUNDS = 20
+_WORD_MASK = 2**32 - 1
+_PARITY = np.uint32(0x1BD11BDA)  # the paper's constant for the last word of the key schedule
 
 
 @partial(jax.jit, static_argnames="rounds", inline=True)
@@ -43,6 +56,7 @@ def threefry4x32(key: Any, counter: Sequence[Any], rounds: int = 12) -> list[Arr
     schedule = [lax.broadcast_to_rank(word, rank) if jnp.ndim(word) else word for word in schedule]
     x = list(jnp.broadcast_arrays(*(counter[i] + schedule[i] for i in range(4))))
     for r in range(rounds):
+        # A round mixes two pairs of words: add, rotate left, and exclusive-or.
         pairs = ((0, 1), (2, 3)) if r % 2 == 0 else ((0, 3), (2, 1))
         for (a, b), bits in zip(pairs, _ROTATIONS[r % 8], strict=True):
             x[a] = lax.add(x[a], x[b])
@@ -50,14 +64,15 @@ def threefry4x32(key: Any, counter: Sequence[Any], rounds: int = 12) -> list[Arr
             low = lax.shift_right_logical(x[b], np.uint32(32 - bits))
             x[b] = lax.bitwise_xor(lax.bitwise_or(high, low), x[a])
         if r % 4 == 3:
-            step = r // 4 + 1
-            x = [lax.add(x[i], schedule[(step + i) % 5]) for i in range(4)]
-            x[3] = lax.add(x[3], np.uint32(step))
+            # After every fourth round the key is added in again, one word further on.
+            injection = r // 4 + 1
+            x = [lax.add(x[i], schedule[(injection + i) % 5]) for i in range(4)]
+            x[3] = lax.add(x[3], np.uint32(injection))
     return x
 
 
 class Purpose(IntEnum):
-    """Part of every address, so that two kinds of draw from one key share no words."""
+    """The last word of the hash's counter, which keeps different kinds of draw independent."""
 
     WEIGHT = 0
     INDEX = 1
@@ -81,46 +96,54 @@ class Address(NamedTuple):
     column: Count = 0
 
     def words(self, purpose: Purpose, attempt: Count = 0) -> list[Array]:
+        """Return the hash's four words, each in the shape that the row and column broadcast to.
+
+        Each ``attempt`` gives new words, as a rejection sampler needs.
+        """
         if current_hardware() is NUMPY:
             return self.words_on_host(purpose, attempt)
-        counter = [
-            jnp.asarray(w, jnp.uint32) for w in (self.row, self.column, attempt, int(purpose))
-        ]
+        parts = self.row, self.column, attempt, int(purpose)
+        counter = [jnp.asarray(part, jnp.uint32) for part in parts]
         rank = max(word.ndim for word in counter)
         return threefry4x32(self.stream, [lax.broadcast_to_rank(word, rank) for word in counter])
 
     def words_on_host(self, purpose: Purpose, attempt: int = 0) -> list[Any]:
-        """The same words from NumPy, for an array too small to be worth a compilation."""
+        """Compute ``words`` in NumPy, for an array too small to be worth a compilation."""
         counter = np.broadcast_arrays(self.row, self.column, attempt, int(purpose))
-        shape, key = counter[0].shape, self.stream.tolist()
+        key = self.stream.tolist()
         if counter[0].size == 1:  # Python's integers are quicker than arrays of one
-            words = _threefry_on_host(key, [int(x.item()) for x in counter], _ROTATIONS, 12)
-            return [np.full(shape, word, np.uint32) for word in words]
+            words = _threefry_on_host(key, [int(x.item()) for x in counter], _ROTATIONS, _ROUNDS)
+            return [np.full(counter[0].shape, word, np.uint32) for word in words]
         arrays: list[Any] = [word.astype(np.uint32) for word in counter]
-        return _threefry_on_host(key, arrays, _ROTATIONS, 12)
+        return _threefry_on_host(key, arrays, _ROTATIONS, _ROUNDS)
 
     def word(self, purpose: Purpose, shift: int = 0, attempt: Count = 0) -> Array:
-        """One word a column, where columns ``4 * g`` to ``4 * g + 3`` share the hash of ``g``.
+        """Return one word an entry: column ``4 * g + i`` takes word ``i`` of the hash of ``g``.
 
         This repeats each hash four times, yet is several times faster on a CPU than interleaving
-        four arrays. ``shift`` moves on to a later word of the same hash.
+        four arrays. With a ``shift``, a column takes word ``(i + shift) % 4`` of the same hash.
         """
         a, b, c, d = self._replace(column=self.column >> 2).words(purpose, attempt)
-        lane = jnp.broadcast_to(self.column + shift, a.shape)
-        odd, upper = lane & 1 == 1, lane & 2 == 2
-        return jnp.where(upper, jnp.where(odd, d, c), jnp.where(odd, b, a))
+        place = jnp.broadcast_to(self.column + shift, a.shape)
+        is_odd = (place & 1) == 1
+        is_upper = (place & 2) == 2
+        return jnp.where(is_upper, jnp.where(is_odd, d, c), jnp.where(is_odd, b, a))
 
 
 def substream(stream: AnyArray, number: Count, branch: int = 0) -> AnyArray:
-    """A stream that is independent of ``stream``, and of those with other numbers or branches."""
+    """Derive a stream that is independent of ``stream``, and of other numbers and branches."""
     if isinstance(stream, np.ndarray) and isinstance(number, int):
         counter = number, branch, 0, Purpose.SUBSTREAM.value
-        return np.array(_threefry_on_host(stream.tolist(), counter, _ROTATIONS, 12), np.uint32)
+        return np.array(_threefry_on_host(stream.tolist(), counter, _ROTATIONS, _ROUNDS), np.uint32)
     return jnp.stack(Address(stream, number, branch).words(Purpose.SUBSTREAM))
 
 
 def as_argument(key: Key) -> Any:
-    """A key as a jitted function can take it, to call ``as_key`` on. That is faster there."""
+    """Return a key in a form that can be passed to a jitted function, which then calls ``as_key``.
+
+    An integer seed becomes its two words in NumPy, high then low, since making a typed key of them
+    is faster inside the function. Anything else becomes a typed key at once.
+    """
     if not isinstance(key, int | np.integer) or isinstance(key, bool):
         return as_key(key)
     if not -(2**63) <= int(key) < 2**64:
@@ -130,7 +153,7 @@ def as_argument(key: Key) -> Any:
 
 
 def as_key(key: Key) -> Array:
-    """A single typed JAX key."""
+    """Return one typed JAX key, from a typed key, a raw key of two or four words, or a seed."""
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         key = as_argument(key)
     if isinstance(key, jax.Array | np.ndarray):
@@ -142,8 +165,9 @@ def as_key(key: Key) -> Array:
             impl = "threefry2x32" if key.shape == (2,) else "rbg"
             return jax.random.wrap_key_data(jnp.asarray(key), impl=impl)
         if key.shape == () and jnp.issubdtype(key.dtype, jnp.integer):
-            in_jax = isinstance(key, jax.Array)
-            return jax.random.key(key, impl="threefry2x32") if in_jax else as_key(int(key))
+            if isinstance(key, jax.Array):
+                return jax.random.key(key, impl="threefry2x32")
+            return as_key(int(key))
     raise TypeError(
         "key, the first argument, must be a JAX key such as jax.random.key(0) or an integer seed, "
         f"not {type(key).__name__}."
@@ -151,48 +175,68 @@ def as_key(key: Key) -> Array:
 
 
 def stream_of(key: Key) -> AnyArray:
-    """The four words that key the hash. A concrete key gives them with nothing to compile."""
+    """Turn a user's key into a stream: the four words that key the hash.
+
+    A concrete key is scrambled on the host, with nothing to compile. JAX does it if the key is
+    traced or committed to a device, or if JAX is set to make its random bits in another way than
+    the host's copy.
+    """
     key = as_argument(key)
     if is_traced(key) or getattr(key, "committed", False) or not jax.threefry_partitionable.value:
         return _scramble(key)
     words = key if isinstance(key, np.ndarray) else jax.random.key_data(key)
-    if is_traced(words):  # inside jit, even a concrete key's are
+    if is_traced(words):  # inside jit, even a concrete key's words are traced
         return _scramble(key)
-    return np.array(_scramble_on_host(*np.ravel(np.asarray(words)).tolist()), np.uint32)
+    integers = np.ravel(np.asarray(words)).tolist()
+    return np.array(_scramble_on_host(*integers), np.uint32)
 
 
 def _threefry_on_host(
     key: Sequence[int], counter: Sequence[int], rotations: Sequence[Sequence[int]], rounds: int
 ) -> list[int]:
-    """One block of two or four words, in Python's integers."""
-    size, schedule = len(key), [*key, functools.reduce(operator.xor, key, int(_PARITY))]
-    x = [word + key[i] & _WORD for i, word in enumerate(counter)]
+    """Hash a counter of two or four words with Threefry, under a key of as many.
+
+    The counter's words are Python integers or NumPy arrays of uint32. Masks keep them to 32 bits.
+    """
+    size = len(key)
+    schedule = [*key, functools.reduce(operator.xor, key, int(_PARITY))]
+    x = [(word + key[i]) & _WORD_MASK for i, word in enumerate(counter)]
     for r in range(rounds):
         pairs = ((0, 1), (2, 3)) if r % 2 == 0 or size == 2 else ((0, 3), (2, 1))
+        # With two words a round has one rotation, so only the first pair is mixed.
         for (a, b), bits in zip(pairs, rotations[r % 8], strict=False):
-            x[a] = x[a] + x[b] & _WORD
-            x[b] = (x[b] << bits & _WORD | x[b] >> 32 - bits) ^ x[a]
+            x[a] = (x[a] + x[b]) & _WORD_MASK
+            x[b] = ((x[b] << bits) & _WORD_MASK) | (x[b] >> (32 - bits))  # rotate left
+            x[b] ^= x[a]
         if r % 4 == 3:
-            step = r // 4 + 1
-            x[-1] += step
-            x = [word + schedule[(step + i) % (size + 1)] & _WORD for i, word in enumerate(x)]
+            injection = r // 4 + 1
+            x[-1] += injection
+            x = [
+                (word + schedule[(injection + i) % (size + 1)]) & _WORD_MASK
+                for i, word in enumerate(x)
+            ]
     return x
 
 
 @functools.lru_cache(256)
 def _scramble_on_host(*words: int) -> tuple[int, ...]:
-    """What ``_scramble`` gives."""
-    mixed = [*words, *words][:2]
+    """Compute ``_scramble`` in Python, by the steps of JAX's ``fold_in`` and ``bits``."""
+    key = [*words, *words][:2]  # a key of one word is repeated
     for word in words[2:]:
-        mixed = _threefry_on_host(mixed, (0, word), _JAXS_ROTATIONS, 20)
-    return tuple(
-        operator.xor(*_threefry_on_host(mixed, (0, i), _JAXS_ROTATIONS, 20)) for i in range(4)
-    )
+        key = _threefry_on_host(key, (0, word), _JAX_ROTATIONS, _JAX_ROUNDS)
+    stream = []
+    for i in range(4):
+        first, second = _threefry_on_host(key, (0, i), _JAX_ROTATIONS, _JAX_ROUNDS)
+        stream.append(first ^ second)
+    return tuple(stream)
 
 
 @kernel()
 def _scramble(key: Array) -> Array:
-    # Seeds 0 and 1 differ in one bit; twelve rounds are vouched for only with unrelated keys.
+    """Turn a key of any length into four well-mixed words, with JAX's own generator.
+
+    Seeds 0 and 1 differ in one bit, and twelve rounds are vouched for only with unrelated keys.
+    """
     words = jax.random.key_data(as_key(key)).astype(jnp.uint32).ravel()
     mixed = jax.random.wrap_key_data(jnp.resize(words, (2,)), impl="threefry2x32")
     for word in words[2:]:

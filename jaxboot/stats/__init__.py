@@ -1,4 +1,9 @@
-"""Weighted statistics, each callable as ``statistic(*data, weights=w)``."""
+"""Weighted statistics, each callable as ``statistic(*data, weights=w)``.
+
+A bootstrap resample is a weight for each row, so every statistic here is a function of the data and
+such weights. Subclass ``Statistic`` to add one, or ``Moment`` if it is a function of weighted
+means.
+"""
 
 from jaxboot.stats._auc import Auc, AveragePrecision
 from jaxboot.stats._base import Statistic, evaluate

@@ -1,6 +1,14 @@
-"""The areas under the ROC curve and the precision-recall curve."""
+"""The areas under the ROC curve and the precision-recall curve.
+
+The scores are sorted once, into a ``Ranking``: the labels in sorted order, the row at each place,
+and the span ``num_below:num_up_to`` of the places that tie with each. Under any weights, both areas
+are then running sums over that order. ``evaluate`` takes one weight a row, and ``_of_tile`` the
+weights of a whole batch of resamples (a *tile*). ``influence`` gives the derivative of the area
+with respect to each row's weight. Each column of scores is a model, which is scored on its own.
+"""
 
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,15 +26,20 @@ from jaxboot.stats._frame import Frame
 from jaxboot.stats._quantiles import each_column, sort_columns
 from jaxboot.stats._tile import Tile, column_by_column
 
-_BLOCK = 32
+_BLOCK = 32  # the side of the triangle of ones that a running sum is multiplied by
 
 
 def _at(values: AnyArray, places: AnyArray) -> AnyArray:
+    """Return ``values[places]`` in NumPy or in JAX."""
     return values[places] if namespace(values, places) is np else take(values, places)
 
 
 def _running_sum(values: AnyArray) -> AnyArray:
-    """A CPU does most of it faster as a product with a triangle of ones."""
+    """Return the cumulative sum of a vector.
+
+    In a CPU's kernel it is faster to sum within blocks by a product with a triangle of ones, and
+    then to add the total of the earlier blocks.
+    """
     if namespace(values) is np or current_hardware().fuses_reductions:
         return values.cumsum()
     blocks = jnp.pad(values, (0, -len(values) % _BLOCK)).reshape(-1, _BLOCK)
@@ -36,23 +49,51 @@ def _running_sum(values: AnyArray) -> AnyArray:
 
 
 def _dot(a: AnyArray, b: AnyArray) -> Any:
-    """As a product, since a CPU would not vectorise the terms inside a sum."""
+    """Return the dot product. JAX uses ``matmul``, as a CPU would not vectorise inside a sum."""
     return (a * b).sum() if namespace(a, b) is np else matmul(a, b)
 
 
-def _beaten(ranking: Ranking, weights: Array) -> Array:
-    """The weight of the scores below each, with half of those that tie."""
+def _weight_below(ranking: Ranking, weights: Array) -> Array:
+    """Return the weight of the scores below each, plus half of those that tie with it.
+
+    The weights and the result are both in sorted order.
+    """
     running = namespace(weights).pad(_running_sum(weights), (1, 0))
     return (_at(running, ranking.num_below) + _at(running, ranking.num_up_to)) / 2
 
 
+def _sorted_weights(ranking: Ranking, weights: Array) -> Any:
+    """Put the rows' weights in the order of their scores, as floats."""
+    return _at(weights, ranking.order).astype(ranking.labels.dtype)
+
+
 def _class_weights(ranking: Ranking, weights: Array) -> tuple[Array, Array]:
-    in_order = _at(weights, ranking.order).astype(ranking.labels.dtype)
+    """Return the weights of the positives and of the negatives, sorted, with 0 for other rows."""
+    in_order = _sorted_weights(ranking, weights)
     return in_order * ranking.labels, in_order * (1 - ranking.labels)
+
+
+def _tie_spans(xp: ModuleType, scores: AnyArray, order: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Count the scores below each sorted score, and those at or below it, column by column.
+
+    ``order`` is the integer array that sorted them. Where the score rises, the count on either side
+    is known from the place alone. A running maximum carries that count across each tie.
+    """
+    size = len(order)
+    places = np.arange(1, size, dtype=np.int32).reshape((-1,) + (1,) * (order.ndim - 1))
+    rises = scores[1:] > scores[:-1]
+    zero = xp.zeros_like(order[:1])
+    below_at_starts = xp.concatenate([zero, xp.where(rises, places, 0)])
+    above_at_ends = xp.concatenate([xp.where(rises, size - places, 0), zero])
+    num_below = running_max(below_at_starts)
+    num_above = running_max(above_at_ends[::-1])[::-1]
+    return num_below, size - num_above
 
 
 class Auc(Statistic):
     """The chance that a positive outscores a negative, with ties as half; NaN for one class.
+
+    This is the area under the ROC curve, computed as the weighted Mann-Whitney statistic.
 
     ``scores`` may have a column for each of several models.
 
@@ -74,29 +115,32 @@ class Auc(Statistic):
         return 0, 1
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
+        """Say yes: the area is a share, so the default interval may treat it as a proportion."""
         return True
 
     def _classes(self, *data: AnyArray) -> AnyArray:
+        """Return the labels, since the rarer class limits how well the area is known."""
         return data[0]
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Ranking:
-        labels, (scores, order), xp = data[0], sort_columns(data[1]), namespace(data)
-        places = np.arange(1, len(order), dtype=np.int32).reshape(-1, *[1] * (order.ndim - 1))
-        rises, edge = scores[1:] > scores[:-1], xp.zeros_like(order[:1])
-        below = xp.concatenate([edge, xp.where(rises, places, 0)])
-        above = xp.concatenate([xp.where(rises, len(order) - places, 0), edge])[::-1]
-        below, above = running_max(below), running_max(above)
+        """Sort each column of scores, and find its ties.
+
+        A label that is not 0 or 1, or a score that is NaN, becomes a NaN label and so a NaN area.
+        """
+        xp = namespace(data)
+        labels = data[0]
+        scores, order = sort_columns(data[1])
+        num_below, num_up_to = _tie_spans(xp, scores, order)
         valid = ((labels == 0) | (labels == 1))[order] & ~xp.isnan(scores)
-        return Ranking(
-            xp.where(valid, labels[order], np.nan), order, below, len(order) - above[::-1]
-        )
+        return Ranking(xp.where(valid, labels[order], np.nan), order, num_below, num_up_to)
 
     def evaluate(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
+        """Divide the weight of the pairs that the positive wins by that of all mixed pairs."""
+
         def area(ranking: Ranking) -> Array:
             positives, negatives = _class_weights(ranking, weights)
-            return (positives * _beaten(ranking, negatives)).sum() / (
-                positives.sum() * negatives.sum()
-            )
+            wins = (positives * _weight_below(ranking, negatives)).sum()
+            return wins / (positives.sum() * negatives.sum())
 
         return each_column(area, prepared, weights)
 
@@ -104,19 +148,25 @@ class Auc(Statistic):
         return column_by_column(partial(areas, tile), prepared)
 
     def influence(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
-        def placements(ranking: Ranking) -> Array:
+        """Return each row's placement less the area, over the total weight of its class.
+
+        A positive's placement is the share of the negatives that it outscores, and a negative's is
+        the share of the positives that outscore it (DeLong, DeLong and Clarke-Pearson, 1988).
+        """
+
+        def of_column(ranking: Ranking) -> Array:
             positives, negatives = _class_weights(ranking, weights)
-            wins = _beaten(ranking, negatives) / negatives.sum()
-            losses = 1 - _beaten(ranking, positives) / positives.sum()
-            area = (positives * wins).sum() / positives.sum()
+            negatives_below = _weight_below(ranking, negatives) / negatives.sum()
+            positives_above = 1 - _weight_below(ranking, positives) / positives.sum()
+            area = (positives * negatives_below).sum() / positives.sum()
             values = namespace(ranking).where(
                 ranking.labels == 1,
-                (wins - area) / positives.sum(),
-                (losses - area) / negatives.sum(),
+                (negatives_below - area) / positives.sum(),
+                (positives_above - area) / negatives.sum(),
             )
             return by_row(ranking.order, values)
 
-        return each_column(placements, prepared, weights)
+        return each_column(of_column, prepared, weights)
 
 
 class AveragePrecision(Auc):
@@ -133,19 +183,22 @@ class AveragePrecision(Auc):
         return "average_precision"
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Ranking:
-        """From the highest score down, so that running sums count the rows at or above each."""
+        """Sort from the highest score down, so that running sums cover the higher scores."""
         return super().prepare(frame, data[0], -data[1])
 
     def evaluate(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
+        """Sum, over the distinct scores, the gain in recall times the precision at that score."""
+
         def average(ranking: Ranking) -> Array:
-            in_order = _at(weights, ranking.order).astype(ranking.labels.dtype)
-            hits, called = _running_sum(in_order * ranking.labels), _running_sum(in_order)
-            # The last row of each tie stands for all of it, which spares a gather.
+            in_order = _sorted_weights(ranking, weights)
+            hits = _running_sum(in_order * ranking.labels)
+            predicted = _running_sum(in_order)
             xp = namespace(hits)
-            is_last = ranking.num_up_to == np.arange(1, len(hits) + 1, dtype=np.int32)
-            gained = hits - _at(xp.pad(hits, (1, 0)), ranking.num_below)
-            terms = gained * hits / xp.where(called > 0, called, 1)
-            return _dot(terms, is_last.astype(terms.dtype)) / hits[-1]
+            # The last row of each tie stands for all of it, which spares a gather.
+            ends_tie = ranking.num_up_to == np.arange(1, len(hits) + 1, dtype=np.int32)
+            hits_in_tie = hits - _at(xp.pad(hits, (1, 0)), ranking.num_below)
+            terms = hits_in_tie * hits / xp.where(predicted > 0, predicted, 1)
+            return _dot(terms, ends_tie.astype(terms.dtype)) / hits[-1]
 
         return each_column(average, prepared, weights)
 
@@ -153,27 +206,40 @@ class AveragePrecision(Auc):
         return column_by_column(partial(average_precisions, tile), prepared)
 
     def influence(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
-        def slopes(ranking: Ranking) -> Array:
-            positives, precisions, called = _precisions(ranking, weights)
-            average, labels = (positives * precisions).sum() / positives.sum(), ranking.labels
+        """Return the derivative of the average precision with respect to each row's weight.
 
-            def from_each_down(terms: Array) -> Array:
+        A positive adds its own precision to the average. Every row also enters the precision of
+        each positive whose score is at or below its own, which it moves by (label - precision) /
+        predicted weight.
+        """
+
+        def of_column(ranking: Ranking) -> Array:
+            labels = ranking.labels
+            positives, precisions, predicted = _precisions(ranking, weights)
+            average = (positives * precisions).sum() / positives.sum()
+
+            def sum_at_or_below(terms: Array) -> Array:
                 return terms[::-1].cumsum()[::-1][ranking.num_below]
 
-            # A row has its own term, and enters the precision of each positive at or below it.
-            shares = positives / called
-            others = labels * from_each_down(shares) - from_each_down(shares * precisions)
-            return by_row(
-                ranking.order, (labels * (precisions - average) + others) / positives.sum()
-            )
+            shares = positives / predicted
+            on_others = labels * sum_at_or_below(shares) - sum_at_or_below(shares * precisions)
+            values = (labels * (precisions - average) + on_others) / positives.sum()
+            return by_row(ranking.order, values)
 
-        return each_column(slopes, prepared, weights)
+        return each_column(of_column, prepared, weights)
 
 
 def _precisions(ranking: Ranking, weights: Array) -> tuple[Array, Array, Array]:
-    """In order: each row's positive weight, the precision at its score, and the weight called."""
-    in_order = _at(weights, ranking.order).astype(ranking.labels.dtype)
-    positives, last = in_order * ranking.labels, ranking.num_up_to - 1
-    hits, called = (_at(_running_sum(x), last) for x in (positives, in_order))
-    called = namespace(called).where(called > 0, called, 1)
-    return positives, hits / called, called
+    """Return three vectors over the rows, from the highest score down.
+
+    They are the row's weight if it is a positive, the precision with its score as the threshold,
+    and the weight that is predicted positive at that threshold. Where the last is 0 it is given as
+    1.
+    """
+    in_order = _sorted_weights(ranking, weights)
+    positives = in_order * ranking.labels
+    end_of_tie = ranking.num_up_to - 1
+    hits = _at(_running_sum(positives), end_of_tie)
+    predicted = _at(_running_sum(in_order), end_of_tie)
+    predicted = namespace(predicted).where(predicted > 0, predicted, 1)
+    return positives, hits / predicted, predicted

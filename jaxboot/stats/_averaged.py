@@ -3,6 +3,9 @@
 Each is a function of three weighted counts for each class: its hits, its true rows and its
 predicted rows. With few classes those are columns of a table of terms. With many, that table would
 be nearly all zeros, and each resample adds up its weights by class instead.
+
+A resample is one weight a row. *Terms* are values of each row whose weighted means ``finish`` turns
+into the statistic. The first way goes through ``terms``, and the second through ``evaluate``.
 """
 
 from typing import Any
@@ -18,14 +21,18 @@ from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._frame import Frame, aligned
 from jaxboot.stats._moment import Moment
 
-_MOST_CLASSES_IN_A_TABLE = 48
+_MOST_CLASSES_IN_A_TABLE = 48  # with more, the weights are added up by class
 _LEAST_SHARE = 1e-13  # less is the rounding that is left when a class's only row is taken out
 
 
 class Averaged(Moment):
-    """It takes classes as numbers from 0, with -1 for any that does not count."""
+    """The ``"macro"``, ``"weighted"`` or ``"micro"`` average of a score over the classes.
 
-    score: Any  # of two classes
+    Labels and predictions are class numbers from 0, with -1 for a class that does not count. The
+    predictions may have a column for each of several models.
+    """
+
+    score: Any  # the binary precision, recall or F1, whose ``positives`` is the denominator
     average: str
     num_classes: int
     arguments = ("labels", "predictions")
@@ -40,48 +47,67 @@ class Averaged(Moment):
             check_each(name, codes, codes == codes, "have no missing values")
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        both = namespace(data).broadcast_arrays(*aligned(*data))
+        """Return indicators of a hit, the true class and the predicted class, with classes last."""
+        labels, predictions = namespace(data).broadcast_arrays(*aligned(*data))
         numbers = np.arange(self.num_classes, dtype=np.float32)
-        is_true, is_predicted = (codes[..., None] == numbers for codes in both)
+        is_true = labels[..., None] == numbers
+        is_predicted = predictions[..., None] == numbers
         return is_true & is_predicted, is_true, is_predicted
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
+        """Average the classes' scores, from their weighted shares of hits, truths and predictions.
+
+        The micro average pools the classes before dividing. In the others an undefined score counts
+        as 0.
+        """
         hits, true, predicted = means
         positives = self.score.positives(true, predicted)
         if self.average == "micro":
             return hits.sum(-1) / positives.sum(-1)
         is_defined = positives > _LEAST_SHARE
         scores = jnp.where(is_defined, hits, 0) / jnp.where(is_defined, positives, 1)
-        weights = true if self.average == "weighted" else true + predicted > _LEAST_SHARE
-        return (scores * weights).sum(-1) / weights.sum(-1)
+        # The macro average counts once each class that occurs, as a label or as a prediction.
+        class_weights = true if self.average == "weighted" else (true + predicted > _LEAST_SHARE)
+        return (scores * class_weights).sum(-1) / class_weights.sum(-1)
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return 0, 1
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
-        """A model that is never wrong shows no spread, and is read as so many successes."""
+        """Tell for each model whether its score may be read as a share of successes.
+
+        A micro average may. So may any score of a model that is never wrong, whose resamples show
+        no spread.
+        """
         labels, predictions = aligned(*data)
         return (labels == predictions).all(0) | (self.average == "micro")
 
     def _fuses(self, *data: AnyArray) -> bool:
+        """Tell whether there are few enough classes to hold the table of ``terms``."""
         return self.num_classes <= _MOST_CLASSES_IN_A_TABLE
 
     def prepare(self, frame: Frame, *data: AnyArray) -> PyTree:
         return tuple(codes.astype(np.int32) for codes in data)
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
+        """Add up the weights by class, with no table of terms, and ``finish`` for each model."""
         labels, predictions = prepared
         weights = weights.astype(jnp.result_type(float, weights))
         shares = weights / weights.sum()
 
         def of_model(predicted: Array) -> Array:
-            # A class has one bin for its misses and one for its hits.
+            # A class has one bin for its misses and one for its hits. Negative bins are dropped.
             bins = 2 * labels + (predicted == labels)
             outcomes = jax.ops.segment_sum(shares, bins, 2 * self.num_classes).reshape(-1, 2)
-            calls = jax.ops.segment_sum(shares, predicted, self.num_classes)
-            return self.finish(constants, (outcomes[:, 1], outcomes.sum(1), calls), shares.sum())
+            predicted_shares = jax.ops.segment_sum(shares, predicted, self.num_classes)
+            hit_shares = outcomes[:, 1]
+            true_shares = outcomes.sum(1)
+            return self.finish(constants, (hit_shares, true_shares, predicted_shares), shares.sum())
 
-        return (of_model if predictions.ndim == 1 else jax.vmap(of_model, 1))(predictions)
+        if predictions.ndim == 1:
+            return of_model(predictions)
+        return jax.vmap(of_model, in_axes=1)(predictions)
 
     def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
+        """Differentiate ``evaluate``. ``Moment``'s own way needs ``prepared`` to be the terms."""
         return Statistic.influence(self, constants, prepared, weights)

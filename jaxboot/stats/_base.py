@@ -1,4 +1,18 @@
-"""What the bootstrap asks of a statistic."""
+"""``Statistic``, the base class that says what the bootstrap may ask of a statistic.
+
+A resample is one weight for each row of the data. A statistic is computed in three steps: ``frame``
+picks an origin and a scale, ``prepare`` does the work that resamples share, and ``evaluate`` gives
+the value under one set of weights.
+
+- A *frame* is that origin and scale, which let float32 keep its digits. The statistic is
+  ``frame.origin + frame.scale * value``.
+- A *kernel* is a compiled function, and the *engine* is the code that draws the resamples.
+- An *eager* call has concrete data, and a *traced* one runs under ``jit`` or the like. The *host*
+  is plain Python and NumPy.
+- A *metric* is a column of the data that is summarised on its own.
+- A *tile* is the weights of a batch of resamples.
+- *Terms* are values of each row whose weighted sums determine the statistic.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,18 +47,20 @@ from jaxboot.stats._frame import Frame, extremes, fences
 from jaxboot.stats._raw import in_type
 from jaxboot.stats._tile import Tile
 
+_NUM_TYPICAL_ROWS = 29  # these stand for a table with frequencies when its frame is chosen
+
 
 class Switches(NamedTuple):
-    """What tells the engine which ways of running a statistic are open."""
+    """Facts about a statistic, which tell the engine in which ways it may be run."""
 
-    weighted: bool = True  # otherwise it takes the resampled rows
+    weighted: bool = True  # whether it takes weights, and not the resampled rows
     in_numpy: bool = False  # whether it takes NumPy arrays too, and so compiles nothing
     pads: bool = False  # whether further rows of weight 0 change nothing
     pools: bool = False  # whether equal rows are known to act as one row with all their weight
     sweeps: bool = False  # whether it takes a whole tile of weights in one pass over sorted rows
     sees_raw_data: bool = False  # whether it is computed on the data as it came, in its own type
     on_host: bool = False  # whether an eager call runs it in Python
-    quantile_levels: tuple[float, ...] = ()  # if it is quantiles
+    quantile_levels: tuple[float, ...] = ()  # its levels, if it is a set of quantiles
     solves: bool = False  # whether finish calls LAPACK, which would keep its kernel on one thread
     linear: bool = False  # whether it is a mean, in which nothing cancels
     is_total: bool = False  # whether it grows with the weights, whose scale then matters
@@ -75,7 +91,7 @@ class Statistic(Tree):
 
     @property
     def name(self) -> str:
-        """As summaries show it."""
+        """The name that summaries and messages show."""
         return type(self).__name__.lower()
 
     def check(self, *data: AnyArray) -> None:
@@ -86,27 +102,36 @@ class Statistic(Tree):
                 "DataFrame or 2-D array for several metrics."
             )
         if len(data) != len(self.arguments):
-            several = "For several metrics, stack them as columns of one array."
-            advice = several if len(self.arguments) == 1 else "Pass them as a tuple."
+            if len(self.arguments) == 1:
+                advice = "For several metrics, stack them as columns of one array."
+            else:
+                advice = "Pass them as a tuple."
+            noun = "array" if len(data) == 1 else "arrays"
             raise TypeError(
                 f"{self.name} takes the data ({', '.join(self.arguments)}), but got {len(data)} "
-                f"array{'s' * (len(data) != 1)}. {advice}"
+                f"{noun}. {advice}"
             )
 
     def frame(self, *data: AnyArray) -> Frame:
-        """An origin and a scale to compute on. By default the data's own."""
+        """Choose an origin and a scale to compute on. By default the data is left as it is."""
         return Frame()
 
     def prepare(self, frame: Frame, *data: AnyArray) -> PyTree:
-        """Arrays for ``evaluate``, from the data as floats. By default the tuple of them."""
+        """Turn the tuple of float data into what ``evaluate`` needs. By default it is unchanged."""
         return data
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
-        """The statistic under one weight a row: integer counts, or floats that average 1."""
+        """Return the statistic under one weight a row: integer counts, or floats that average 1.
+
+        ``constants`` are the frame's, and ``prepared`` is what ``prepare`` returned.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define evaluate.")
 
     def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
-        """How much one more unit of weight on each row (first axis) would move the statistic."""
+        """Return how much one more unit of weight on each row would move the statistic.
+
+        The rows lie along the first axis. By default this differentiates ``evaluate``.
+        """
         weights = as_float(weights).astype(jnp.result_type(float, *jax.tree.leaves(prepared)))
 
         def flat(weights: Array) -> Array:
@@ -115,11 +140,16 @@ class Statistic(Tree):
         return jax.jacrev(flat)(weights).T
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
-        """The least and the greatest value it can have. The default interval keeps to them."""
+        """Return the least and the greatest possible value. The default interval keeps to them."""
         return -np.inf, np.inf
 
     @entry_point
     def __call__(self, *data: Data, weights: Data = None, **options: object) -> AnyArray:
+        """Compute the statistic once, under ``weights`` or with every row counted once.
+
+        ``options`` replace the statistic's own, such as ``ddof``. The result is a JAX array if an
+        input is.
+        """
         statistic = replace(self, **options) if options else self  # type: ignore[arg-type]
         named = dict(zip(self.arguments, data, strict=False))
         check_row_order(named | {"weights": weights})
@@ -128,15 +158,15 @@ class Statistic(Tree):
         arrays = [namespace(arrays).asarray(array) for array in arrays]
         statistic.check(*arrays)
         row_weights = _checked_weights(weights, arrays)
-        frame, mode = statistic._frame_for(arrays), Mode.of(arrays, row_weights)
+        frame = statistic._frame_for(arrays)
+        mode = Mode.of(arrays, row_weights)
         mode = mode.in_type(FLOAT64 if mode.eager else default_float())
         with mode.scope():
             if statistic._switches.sees_raw_data:
                 typed = in_type(arrays, mode.dtype)
                 statistic = statistic._adapted(typed, row_weights, eager=False, may_use_host=False)
-            value = statistic._in_kernel()._value_of(
-                *statistic._prepare_in(mode.dtype, frame, *arrays), row_weights, mode
-            )
+            constants, prepared = statistic._prepare_in(mode.dtype, frame, *arrays)
+            value = statistic._in_kernel()._value_of(constants, prepared, row_weights, mode)
         result = jax.tree.map(lambda leaf: frame.origin + frame.scale * leaf, value)
         return jax.tree.map(jnp.asarray, result) if namespace(data, weights) is jnp else result
 
@@ -146,52 +176,72 @@ class Statistic(Tree):
 
     @property
     def _closes_over_tracers(self) -> bool:
+        """Whether it holds a user's function that refers to values of an enclosing trace."""
         return False
 
     @property
     def _has_influence(self) -> bool:
-        """Otherwise it is jackknifed, since a derivative misses what a statistic does in steps."""
+        """Whether the subclass defines its own ``influence``.
+
+        If not it is jackknifed, since a derivative misses what a statistic does in steps.
+        """
         return type(self).influence is not Statistic.influence
 
     @property
     def _quantile_levels(self) -> tuple[float, ...]:
-        """Give its levels if it is quantiles, also of metrics with gaps."""
+        """The levels of the quantiles that it computes, or () if it is another statistic."""
         return self._switches.quantile_levels
 
     def _classes(self, *data: AnyArray) -> OptionalArray:
-        """Give each row's class, 0 or 1, if the rarer class is all that it can rest on."""
+        """Return each row's class, 0 or 1, if the statistic compares two classes as the AUC does.
+
+        Its effective sample size is then that of the rarer class.
+        """
         return None
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
-        """Whether each entry is a mean of 0/1 outcomes, so that an event's size is known."""
+        """Tell whether each entry is a mean of 0/1 outcomes, so that an event's size is known."""
         return False
 
     def _exposure(self, *data: AnyArray) -> OptionalArray:
-        """How many outcomes each row holds for each metric, unless all hold one."""
+        """Return how many outcomes each row holds for each metric, or None if all hold one.
+
+        For a ratio of clicks to views, that is the row's views.
+        """
         return None
 
     def _denominator(self, *data: AnyArray) -> OptionalArray:
-        """The column whose mean it divides by, if there is one."""
+        """Return the column whose mean the statistic divides by, or None if there is none."""
         return None
 
     def _value_of(
         self, constants: PyTree, prepared: PyTree, weights: AnyArray, mode: Mode
     ) -> PyTree:
-        if not (mode.eager and self._switches.in_numpy and namespace(prepared) is np):
+        """Run ``evaluate`` once: in NumPy if it can, to compile nothing, or else as a kernel."""
+        runs_in_numpy = mode.eager and self._switches.in_numpy and namespace(prepared) is np
+        if not runs_in_numpy:
             return mode.fetch(evaluate(self, constants, prepared, weights))
         with np.errstate(all="ignore"):
             return np.asarray(self.evaluate(constants, prepared, cast(Array, weights)))
 
     def _called_plainly(self, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
-        """Give its value outside any bootstrap."""
+        """Return the statistic of this data and these weights, outside any bootstrap."""
         return self(*data, weights=weights)
 
     def _of_tile(self, constants: PyTree, prepared: PyTree, tile: Tile) -> Array:
-        """If it ``sweeps``, do what ``evaluate`` does for many resamples, along a first axis."""
+        """Do what ``evaluate`` does for a batch of resamples, which lie on the result's first axis.
+
+        Only a statistic with the switch ``sweeps`` defines this.
+        """
         raise NotImplementedError
 
     def _in_kernel(self) -> Self:
-        """Blank the options that are among its constants, so that new values compile nothing."""
+        """Return the copy of the statistic that is passed to kernels.
+
+        A kernel is compiled anew for each value of a statistic's options. Those that
+        ``_constants_for`` passes as arrays are blanked in this copy, so that new values compile
+        nothing.
+        """
         return self
 
     def _constants_for(self, frame: Frame) -> PyTree:
@@ -199,56 +249,84 @@ class Statistic(Tree):
         return frame.constants
 
     def _fuses(self, *data: AnyArray) -> bool:
-        """Whether it is a function of a table of terms that is small enough to hold."""
+        """Tell whether it is a function of sums of terms, whose table is small enough to hold.
+
+        The engine can then add up the terms as it draws the weights.
+        """
         return False
 
     def _frame_for(self, data: Sequence[AnyArray], frequencies: OptionalArray = None) -> Frame:
-        """Any frame gives the same statistic, so derivatives need not pass through it."""
+        """Return the frame for this data, whose rows may occur with the given frequencies.
+
+        Any frame gives the same statistic, so derivatives need not pass through it.
+        """
         data = lax.stop_gradient(data) if is_traced(data) else data
         if frequencies is not None and self.columnwise:
-            # The table's rows in proportion, with its extremes: no rare row is the centre.
-            xp, running = namespace(data, frequencies), as_float(frequencies).cumsum()
-            rows = xp.searchsorted(running, (np.arange(29) + 0.5) / 29 * running[-1])
-            data = [
-                xp.concatenate([xp.asarray(x)[rows], x.min(0)[None], x.max(0)[None]]) for x in data
-            ]
+            data = _typical_rows(data, frequencies)
         return self.frame(*data)
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
-        """The first two arguments of ``evaluate``."""
-        both = self._constants_for(frame), self.prepare(frame, *map(as_float, data))
-        return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, both)
+        """Return the ``constants`` and ``prepared`` of ``evaluate``, with floats in ``dtype``."""
+
+        def cast_floats(array: AnyArray) -> AnyArray:
+            return array.astype(dtype) if array.dtype.kind == "f" else array
+
+        constants = self._constants_for(frame)
+        prepared = self.prepare(frame, *map(as_float, data))
+        return jax.tree.map(cast_floats, (constants, prepared))
 
     def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
-        """For a plain bootstrap of ``size`` rows with no extreme outlier."""
+        """Tell whether float32 will do for a plain bootstrap of ``size`` rows with no outlier.
+
+        ``smooth`` says that the weights are continuous, as the Bayesian bootstrap's are.
+        """
         return False
 
     def _has_outlier(self, frame: Frame, *data: AnyArray) -> Flag:
-        """Whether one value is thousands of times the rest."""
+        """Tell whether any value is thousands of times the rest, which float32 cannot resolve."""
         found: Flag = np.False_
         for x in jax.tree.leaves(data):
-            (least, most), (low, high) = extremes(x), fences(x)
+            least, most = extremes(x)
+            low, high = fences(x)
             found |= ((least < low) | (most > high)).any()
         return found
 
     def _adapted(
         self, data: PyTree, weights: OptionalArray, eager: bool, may_use_host: bool
     ) -> Self:
-        """Return it with the user's function that it holds, if any, adapted to this data."""
+        """Return the statistic ready to run on this data, if it holds a function of the user's.
+
+        That function is traced, or marked to run on the host if it cannot be and ``may_use_host``
+        allows.
+        """
         return self
 
     def _check_estimate(self, estimate: AnyArray) -> None:
-        """Refuse an eager call's data, if the statistic of it shows a fault."""
+        """Raise if the estimate of an eager call shows that the data cannot be fitted."""
 
 
 @kernel()
 def evaluate(
     statistic: Statistic, constants: PyTree, prepared: PyTree, weights: AnyArray
 ) -> PyTree:
+    """Run ``statistic.evaluate`` as a compiled program."""
     return statistic.evaluate(constants, prepared, cast(Array, weights))
 
 
+def _typical_rows(data: Sequence[AnyArray], frequencies: AnyArray) -> list[AnyArray]:
+    """Take a few rows of each array in proportion to their frequencies, and add its extremes.
+
+    A frame that is made from these spans all the data, and is not centred on a rare row.
+    """
+    xp = namespace(data, frequencies)
+    running = as_float(frequencies).cumsum()
+    levels = (np.arange(_NUM_TYPICAL_ROWS) + 0.5) / _NUM_TYPICAL_ROWS
+    rows = xp.searchsorted(running, levels * running[-1])
+    return [xp.concatenate([xp.asarray(x)[rows], x.min(0)[None], x.max(0)[None]]) for x in data]
+
+
 def _checked_weights(weights: Data, arrays: list[AnyArray]) -> AnyArray:
+    """Return one weight a row, which is 1 by default, and refuse bad shapes or negative weights."""
     if any(array.ndim == 0 or len(array) == 0 for array in arrays):
         raise ValueError("data is empty or a single number; it needs rows.")
     size = len(arrays[0])
@@ -265,10 +343,17 @@ def check_binary(name: str, labels: AnyArray) -> None:
 
 
 def are_binary(x: AnyArray) -> AnyArray:
+    """Tell whether each column holds only 0 and 1."""
     return (x == (x != 0)).all(0)
 
 
 def range_of_values(x: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Data whose least value is exactly 0 cannot be negative, and 0/1 data cannot exceed 1."""
-    xp, binary = namespace(x), are_binary(x)
-    return xp.where(binary | (extremes(x)[0] == 0), 0, -np.inf), xp.where(binary, 1, np.inf)
+    """Infer the least and the greatest value that each column could hold, from those it does.
+
+    A column whose minimum is exactly 0 is taken to be never negative, and one of zeros and ones to
+    lie in [0, 1]. Other limits are infinite.
+    """
+    xp = namespace(x)
+    is_binary = are_binary(x)
+    least, _ = extremes(x)
+    return xp.where(is_binary | (least == 0), 0, -np.inf), xp.where(is_binary, 1, np.inf)

@@ -1,4 +1,12 @@
-"""A classifier's precision, recall and F1, from the means of its hits, its calls and the truth."""
+"""A classifier's precision, recall and F1.
+
+For classes 0 and 1, each is a ratio of two weighted means: of the *hits* (true positives), over the
+predicted positives, the actual positives, or the average of the two. ``terms`` gives the two values
+for each row, and ``finish`` divides their means.
+
+Labels of any other kind are first *coded* as numbers from 0. A score for each class is then the
+binary score of that class's indicators, and an average over the classes is an ``Averaged``.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -17,7 +25,8 @@ from jaxboot.stats._base import Statistic
 from jaxboot.stats._descriptive import Paired
 from jaxboot.stats._frame import Frame, aligned
 
-_AVERAGES = "binary", "macro", "weighted", "micro"
+_AVERAGES = "macro", "weighted", "micro"
+_MAX_INDICATORS = 2**29  # entries in the table of indicators that a score for each class needs
 
 
 class Coded(NamedTuple):
@@ -29,7 +38,7 @@ class Coded(NamedTuple):
 
 
 class _ShareOfHits(Paired):
-    """True positives, over the positives that ``positives`` counts."""
+    """The weight of the true positives, divided by that of the rows that ``positives`` counts."""
 
     average: str | None = "binary"
     classes: int | Sequence[Hashable] | None = None
@@ -37,9 +46,11 @@ class _ShareOfHits(Paired):
     columnwise = True
 
     def __call__(self, *data: Data, weights: Data = None, **options: object) -> AnyArray:
-        check_row_order(dict(zip(self.arguments, data, strict=False)) | {"weights": weights})
-        statistic, coded, _ = with_classes_coded(replace(self, **options), data)  # type: ignore[arg-type]
-        return Statistic.__call__(statistic, *coded, weights=weights)
+        """Code the classes as numbers, if they need it, and compute the score once."""
+        named = dict(zip(self.arguments, data, strict=False))
+        check_row_order(named | {"weights": weights})
+        coded = with_classes_coded(replace(self, **options), data)  # type: ignore[arg-type]
+        return Statistic.__call__(coded.statistic, *coded.data, weights=weights)
 
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
@@ -48,10 +59,11 @@ class _ShareOfHits(Paired):
         )
         for_scores = f"Turn scores into classes first, as in scores > 0.5. {for_many}"
         for name, values, advice in zip(self.arguments, data, (for_many, for_scores), strict=True):
-            valid = (values == 0) | (values == 1) | (values != values)
+            valid = (values == 0) | (values == 1) | (values != values)  # NaN is a missing value
             check_each(name, values, valid, "hold only 0 and 1", advice)
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
+        """Return each row's numerator and denominator. A value other than 0 or 1 gives NaN."""
         labels, predictions = aligned(*data)
         valid = (labels * (1 - labels) == 0) & (predictions * (1 - predictions) == 0)
         hits = namespace(data).where(valid, labels * predictions, np.nan)
@@ -61,9 +73,13 @@ class _ShareOfHits(Paired):
         return means[0] / means[1]
 
     def _exposure(self, *data: AnyArray) -> AnyArray:
-        return self.positives(*namespace(data).broadcast_arrays(*map(as_float, aligned(*data))))
+        """Return each row's part of the denominator, for each model."""
+        labels, predictions = map(as_float, aligned(*data))
+        labels, predictions = namespace(data).broadcast_arrays(labels, predictions)
+        return self.positives(labels, predictions)
 
     def positives(self, labels: AnyArray, predictions: AnyArray) -> AnyArray:
+        """Return the score's denominator, from the actual and the predicted positives."""
         raise NotImplementedError
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
@@ -129,14 +145,16 @@ def of_coded_classes(statistic: Any, classes: Sequence[Hashable]) -> Statistic:
     binary = type(statistic)()
     if statistic.average is None:
         return binary
-    average = choice("average", statistic.average, _AVERAGES[1:])
-    return Averaged(binary, average, len(classes))
+    average = choice("average", statistic.average, _AVERAGES)
+    return Averaged(binary, average, num_classes=len(classes))
 
 
 def with_classes_coded(statistic: Any, data: Data) -> Coded:
-    """Number the classes of a statistic that has them. Any other is returned as it is.
+    """Turn a classifier's labels into numbers, and return them with the statistic that takes them.
 
-    A score for each class is the binary score of a column of indicators for each.
+    Any other statistic is returned as it is, with its data. For an average, the data becomes class
+    numbers. With ``average=None`` it becomes a column of indicators for each class, for the binary
+    score.
     """
     if not has_classes(statistic):
         return Coded(statistic, data)
@@ -146,7 +164,9 @@ def with_classes_coded(statistic: Any, data: Data) -> Coded:
     models = column_names(data[1])
     if statistic.average is not None:
         return Coded(of_coded_classes(statistic, classes), (labels, predictions), models)
-    check_size("The indicators", predictions.size * len(classes), 2**29, "Pass fewer classes=.")
+
+    num_indicators = predictions.size * len(classes)
+    check_size("The indicators", num_indicators, _MAX_INDICATORS, "Pass fewer classes=.")
     names = tuple(map(str, classes))
     if predictions.ndim == 2:
         models = models or tuple(map(str, range(predictions.shape[1])))
@@ -156,6 +176,7 @@ def with_classes_coded(statistic: Any, data: Data) -> Coded:
 
 
 def _indicators(codes: AnyArray, count: int) -> AnyArray:
-    """Add a second axis, of classes, with a 1 at each row's own. A missing label stays NaN."""
-    numbers = np.arange(count, dtype=np.float32).reshape(-1, *[1] * (codes.ndim - 1))
+    """Insert a second axis, of ``count`` classes, with a 1 at each row's own class."""
+    numbers = np.arange(count, dtype=np.float32).reshape((-1,) + (1,) * (codes.ndim - 1))
+    # Adding 0 times the code keeps a missing label NaN.
     return (codes[:, None] == numbers[None]) + 0 * codes[:, None]

@@ -1,7 +1,11 @@
-"""The areas under both curves for a whole tile of resamples.
+"""The ROC AUC and the average precision of many resamples at once.
 
-Each block of sorted rows is summed up on its own, in float32, which holds a block's counts exactly.
-The blocks are then joined in the type of the data.
+A ``Tile`` holds the weight of every row in each of a batch of resamples. Both statistics are
+running sums over the rows in the order of their scores. The sorted rows are cut into *blocks* of
+``BLOCK``. Each block is summed on its own, in float32, which holds a block's counts exactly. The
+blocks are then joined in the type of the data. Sums by block have the shape (blocks, resamples).
+
+``stored(f)`` is ``f()`` written to memory, and ``run_starts`` is the sum over all earlier blocks.
 """
 
 from typing import NamedTuple
@@ -19,81 +23,107 @@ from jaxboot.stats._tile import BLOCK, Tile, in_blocks
 
 
 class Ranking(NamedTuple):
-    """Rows in the order of their scores, with the span of the scores that tie with each."""
+    """Rows sorted by score. Those that tie with a row fill places ``num_below:num_up_to``."""
 
-    labels: AnyArray
-    order: AnyArray
-    num_below: AnyArray
-    num_up_to: AnyArray
+    labels: AnyArray  # 1 for a positive and 0 for a negative, in sorted order
+    order: AnyArray  # the row of the data at each place
+    num_below: AnyArray  # how many rows sort strictly before this one
+    num_up_to: AnyArray  # how many sort before it or tie with it, itself included
 
 
 def areas(tile: Tile, ranking: Ranking) -> Array:
-    """Average the order as it is and with each tie reversed, so that a tied pair counts as half."""
+    """Return each resample's area under the ROC curve, for scores in rising order.
+
+    The area is the weighted share of (negative, positive) pairs in which the positive sorts later.
+    It is averaged over the order as it is and with each tie reversed, so that a tied pair counts as
+    half.
+    """
     places = lax.iota(jnp.int32, len(ranking.order))
-    mirrored = ranking.num_below + ranking.num_up_to - 1 - places
+    ties_reversed = ranking.num_below + ranking.num_up_to - 1 - places
 
-    def wins_in(rows: Array) -> Array:
-        return _wins(tile, take(ranking.order, rows), take(ranking.labels, rows))
+    def area_in(rows: Array) -> Array:
+        return _concordant_share(tile, take(ranking.order, rows), take(ranking.labels, rows))
 
-    orders = jnp.stack([places, mirrored])
+    orders = jnp.stack([places, ties_reversed])
     if current_hardware().waits_at_branches:
-        return jax.vmap(wins_in)(orders).mean(0)
+        return jax.vmap(area_in)(orders).mean(0)
+
+    # A CPU branches cheaply, so it skips the second order unless a positive ties with a negative.
     classes_tie = (ranking.labels != take(ranking.labels, ranking.num_below)).any()
 
-    def turn(earlier: Array, order: tuple[Array, Array]) -> tuple[Array, Array]:
+    def next_area(previous: Array, order: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, is_needed = order
-        return (with_shortcut(is_needed, lambda: wins_in(rows), lambda: earlier),) * 2
+        area = with_shortcut(is_needed, lambda: area_in(rows), lambda: previous)
+        return area, area
 
     zeros = jnp.zeros(tile.num_resamples, ranking.labels.dtype)
-    return scan(turn, zeros, (orders, jnp.array([True, classes_tie])))[1].mean(0)
+    _, both_areas = scan(next_area, zeros, (orders, jnp.array([True, classes_tie])))
+    return both_areas.mean(0)
 
 
-def _wins(tile: Tile, order: Array, labels: Array) -> Array:
-    """Give the share of the pairs of a negative and a positive in which the positive is later."""
-    own, classes = tile.in_order(order), in_blocks(labels).astype(jnp.float32)
+def _concordant_share(tile: Tile, order: Array, labels: Array) -> Array:
+    """Return the weighted share of (negative, positive) pairs in which the positive is later.
+
+    ``order`` lists the rows, and ``labels`` are theirs in that order. Each resample has a share.
+    """
+    sorted_tile = tile.in_order(order)
+    block_labels = in_blocks(labels).astype(jnp.float32)
 
     def within_blocks() -> Array:
-        negatives = wins = jnp.float32(0)
-        for weights, label in own.rows_of_blocks(classes):
+        negatives = pairs = jnp.float32(0)
+        for weights, label in sorted_tile.rows_of_blocks(block_labels):
             positives = weights.astype(jnp.float32) * label
-            wins += positives * negatives
+            pairs += positives * negatives
             negatives += weights.astype(jnp.float32) - positives
-        return lax.complex(wins, negatives)  # as one output, so that one fusion makes both
+        # A CPU fusion has one output, so the two sums travel as one complex number.
+        return lax.complex(pairs, negatives)
 
-    both = stored(within_blocks)
-    negatives = both.imag.astype(labels.dtype)
-    positives = own.block_sums(classes).astype(labels.dtype)
-    wins = both.real.astype(labels.dtype) + positives * run_starts(negatives)
-    return wins.sum(0) / (positives.sum(0) * negatives.sum(0))
+    pairs_and_negatives = stored(within_blocks)
+    negatives = pairs_and_negatives.imag.astype(labels.dtype)
+    positives = sorted_tile.block_sums(block_labels).astype(labels.dtype)
+    pairs_within = pairs_and_negatives.real.astype(labels.dtype)
+    # A block's positives also come after the negatives of all earlier blocks.
+    pairs = pairs_within + positives * run_starts(negatives)
+    return pairs.sum(0) / (positives.sum(0) * negatives.sum(0))
 
 
 def average_precisions(tile: Tile, ranking: Ranking) -> Array:
-    """Credit the positives of each tie, which wait for its end, with the precision there."""
-    own, dtype = tile.in_order(ranking.order), ranking.labels.dtype
-    rows = lax.iota(jnp.int32, len(ranking.order))
-    labels = in_blocks(ranking.labels).astype(jnp.float32)
-    ends_tie = in_blocks(ranking.num_up_to == rows + 1)
-    ends_in_its_block = in_blocks((ranking.num_up_to - 1) // BLOCK == rows // BLOCK)
+    """Return each resample's average precision, for scores in falling order.
 
-    hits = own.block_sums(labels).astype(dtype)
+    It is the weighted mean, over the positives, of the precision when all rows with at least that
+    score are predicted positive. *Hits* is the weight of the positives so far, and *predicted* that
+    of all rows so far. Tied rows share one precision, so a positive is *pending* until the last row
+    of its tie, where it is credited with hits / predicted.
+    """
+    sorted_tile = tile.in_order(ranking.order)
+    dtype = ranking.labels.dtype
+    places = lax.iota(jnp.int32, len(ranking.order))
+    labels = in_blocks(ranking.labels).astype(jnp.float32)
+    ends_tie = in_blocks(ranking.num_up_to == places + 1)
+    tie_ends_in_block = in_blocks((ranking.num_up_to - 1) // BLOCK == places // BLOCK)
+
+    # Find the three running sums at the start of each block.
+    hits = sorted_tile.block_sums(labels).astype(dtype)
     hits_before = run_starts(hits)
-    credited = hits_before + own.block_sums(labels * ends_in_its_block).astype(dtype)
-    credited = lax.cummax(jnp.where(ends_tie.any(1, keepdims=True), credited, 0))
-    waiting_before = hits_before - jnp.pad(credited[:-1], ((1, 0), (0, 0)))
-    called_before = run_starts(own.block_totals(dtype))
+    up_to_last_end = hits_before + sorted_tile.block_sums(labels * tie_ends_in_block).astype(dtype)
+    # A block in which no tie ends credits nothing, and keeps the figure of the block before it.
+    credited = lax.cummax(jnp.where(ends_tie.any(1, keepdims=True), up_to_last_end, 0))
+    pending_before = hits_before - jnp.pad(credited[:-1], ((1, 0), (0, 0)))
+    predicted_before = run_starts(sorted_tile.block_totals(dtype))
     starts = stored(
-        lambda: [x.astype(jnp.float32) for x in (hits_before, called_before, waiting_before)]
+        lambda: [x.astype(jnp.float32) for x in (hits_before, predicted_before, pending_before)]
     )
 
     def within_blocks() -> Array:
-        found, called, waiting = starts
+        hits_so_far, predicted, pending = starts
         credits = []
-        for weights, label, is_end in own.rows_of_blocks(labels, ends_tie):
-            called += weights.astype(jnp.float32)
-            found += weights.astype(jnp.float32) * label
-            waiting += weights.astype(jnp.float32) * label
-            credits.append(jnp.where(is_end, waiting, 0) * found / jnp.where(called > 0, called, 1))
-            waiting = jnp.where(is_end, 0, waiting)
+        for weights, label, is_end in sorted_tile.rows_of_blocks(labels, ends_tie):
+            predicted += weights.astype(jnp.float32)
+            hits_so_far += weights.astype(jnp.float32) * label
+            pending += weights.astype(jnp.float32) * label
+            due = jnp.where(is_end, pending, 0)
+            credits.append(due * hits_so_far / jnp.where(predicted > 0, predicted, 1))
+            pending = jnp.where(is_end, 0, pending)
         return add_up(credits)
 
     return stored(within_blocks).astype(dtype).sum(0) / hits.sum(0)

@@ -1,5 +1,15 @@
-"""Means, spreads, associations and ratios."""
+"""Means, totals, variances, covariances, correlations and ratios of each column.
 
+Each is a ``Moment``: a function of a few weighted means. ``powers`` lists what is averaged, as the
+power of each argument, so ``(1, 1)`` is the mean of ``x * y``. ``finish`` gets those means and the
+total weight, and gives the statistic's value.
+
+``frame`` keeps float32 accurate. Its ``inputs`` are a (centre, scale) for each argument, which are
+taken out before the powers are formed. The statistic is then ``frame.origin + frame.scale *
+value``. ``range_of`` gives the limits that a confidence interval keeps to.
+"""
+
+from types import ModuleType
 from typing import Self
 
 import numpy as np
@@ -10,31 +20,50 @@ from jaxboot.stats._base import Switches, are_binary, range_of_values
 from jaxboot.stats._frame import Frame, aligned, centre_and_scale, extremes, power_of_two
 from jaxboot.stats._moment import Moment
 
+# A variance within this many roundings of the mean square is taken to be 0.
+_ROUNDINGS = 8
+# The exposure of a ratio's row that has only a numerator: it counts, but adds no trials.
+_TRACE_OF_EXPOSURE = 1e-30
+
 
 def _variance(mean: Array, mean_square: Array) -> Array:
-    """Exactly 0 where all that is left is rounding, as when a resample repeats one row."""
-    xp, variance = namespace(mean), mean_square - mean * mean
-    return xp.where(variance <= 8 * np.finfo(mean.dtype).eps * mean_square, 0, variance)
+    """Return E[x**2] - E[x]**2, or exactly 0 if that is only rounding, as when one row repeats."""
+    xp = namespace(mean)
+    variance = mean_square - mean * mean
+    return xp.where(variance <= _ROUNDINGS * np.finfo(mean.dtype).eps * mean_square, 0, variance)
 
 
 def _root(variance: Array) -> Array:
-    """A square root whose derivative at 0 is not NaN."""
+    """Return the square root, in a form whose derivative at 0 is not NaN."""
     xp = namespace(variance)
     return xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))
 
 
-def _correction(total: Array, ddof: AnyArray) -> Array:
+def _bessel_correction(total: Array, ddof: AnyArray) -> Array:
+    """Return n / (n - ddof) for the total weight n, or NaN if no degree of freedom is left."""
     return namespace(total).where(total > ddof, total / (total - ddof), np.nan)
 
 
+def _scale_about_zero(xp: ModuleType, x: AnyArray) -> AnyArray:
+    """Return a power of two near each column's largest magnitude, to scale it without centring."""
+    low, high = extremes(x)
+    return power_of_two(xp.maximum(-low, high))
+
+
 class _Elementwise(Moment):
-    """Its ``finish`` takes NumPy arrays too, with a first axis of resamples if they have one."""
+    """A moment whose ``finish`` works entry by entry, in NumPy or JAX.
+
+    So its means may have a first axis of resamples.
+    """
 
     _switches = Switches(in_numpy=True, pads=True, pools=True)
 
 
 class _Corrected(_Elementwise):
-    """It divides by the total weight less ``ddof``."""
+    """A moment that divides by the total weight less ``ddof``.
+
+    ``ddof`` reaches ``finish`` as its ``constants``, so that a new value compiles nothing.
+    """
 
     ddof: float = 0
 
@@ -63,12 +92,19 @@ class Mean(_Elementwise):
         return means[0]
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
-        """Data that ends at exactly 0 does not pass it, and two outcomes bound their mean."""
-        x, xp = data[0], namespace(data)
+        """Infer limits for each mean from the data.
+
+        Data that ends at exactly 0, on either side, is taken never to pass it. A column that holds
+        only 0 and one other value has a mean between the two.
+        """
+        x = data[0]
+        xp = namespace(data)
         least, most = (as_float(xp.asarray(end)) for end in extremes(x))
         low, high = range_of_values(x)
-        is_two_valued = (least * most == 0) & (least != most) & ((x == least) | (x == most)).all(0)
-        high = xp.where(is_two_valued | ((most == 0) & (least < 0)), most, high)
+        has_one_end_at_zero = (least * most == 0) & (least != most)
+        is_two_valued = has_one_end_at_zero & ((x == least) | (x == most)).all(0)
+        is_never_positive = (most == 0) & (least < 0)
+        high = xp.where(is_two_valued | is_never_positive, most, high)
         return xp.where(is_two_valued, least, low), high
 
     def _is_proportion(self, *data: AnyArray) -> AnyArray:
@@ -87,8 +123,7 @@ class Total(_Elementwise):
 
     def frame(self, *data: AnyArray) -> Frame:
         # A centre would come back times the total weight, which differs between resamples.
-        low, high = extremes(data[0])
-        scale = power_of_two(namespace(data).maximum(-low, high))
+        scale = _scale_about_zero(namespace(data), data[0])
         return Frame(scale=scale, inputs=((0 * scale, scale),))
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
@@ -116,7 +151,7 @@ class Var(_Corrected):
         return Frame(scale=scale * scale, inputs=((centre, scale),))
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
-        return _variance(*means) * _correction(total, constants)
+        return _variance(*means) * _bessel_correction(total, constants)
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return 0, np.inf
@@ -145,7 +180,8 @@ class Paired(_Elementwise):
     def check(self, *data: AnyArray) -> None:
         super().check(*data)
         x, y = aligned(*data)
-        if any(a != b and 1 not in (a, b) for a, b in zip(x.shape[1:], y.shape[1:], strict=True)):
+        lengths = zip(x.shape[1:], y.shape[1:], strict=True)
+        if not all(a == b or a == 1 or b == 1 for a, b in lengths):
             raise ValueError(
                 f"{self.name} pairs the columns of x and y, but their shapes are "
                 f"{data[0].shape} and {data[1].shape}."
@@ -163,12 +199,14 @@ class Covariance(Paired, _Corrected):
     _switches = _Elementwise._switches._replace(resolves_any_part=True)
 
     def frame(self, *data: AnyArray) -> Frame:
-        x, y = map(centre_and_scale, aligned(*data))
-        return Frame(scale=x[1] * y[1], inputs=(x, y))
+        x, y = aligned(*data)
+        x_centre, x_scale = centre_and_scale(x)
+        y_centre, y_scale = centre_and_scale(y)
+        return Frame(scale=x_scale * y_scale, inputs=((x_centre, x_scale), (y_centre, y_scale)))
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         x, y, xy = means
-        return (xy - x * y) * _correction(total, constants)
+        return (xy - x * y) * _bessel_correction(total, constants)
 
 
 class Correlation(Paired):
@@ -184,17 +222,18 @@ class Correlation(Paired):
         return Frame.standardising(*data)
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
-        (x, y, xx, yy, xy), xp = means, namespace(means)
-        spread = _root(_variance(x, xx)) * _root(_variance(y, yy))
-        correlation = (xy - x * y) / xp.where(spread > 0, spread, 1)
-        return xp.where(spread > 0, xp.clip(correlation, -1, 1), np.nan)
+        xp = namespace(means)
+        x, y, xx, yy, xy = means
+        sd_product = _root(_variance(x, xx)) * _root(_variance(y, yy))
+        correlation = (xy - x * y) / xp.where(sd_product > 0, sd_product, 1)
+        return xp.where(sd_product > 0, xp.clip(correlation, -1, 1), np.nan)
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return -1, 1
 
 
 class Ratio(Paired):
-    """``sum(x) / sum(y)``.
+    """The ratio of weighted sums, ``sum(x) / sum(y)``.
 
     >>> float(jb.stats.ratio([1, 2], [4, 8]))
     0.25
@@ -203,30 +242,38 @@ class Ratio(Paired):
     powers = (1, 0), (0, 1)
 
     def frame(self, *data: AnyArray) -> Frame:
-        # With no centring, a denominator that is all zeros sums to exactly 0.
+        """Scale without centring, so that a denominator of zeros sums to exactly 0."""
         xp = namespace(data)
-        ranges = map(extremes, aligned(*data))
-        x, y = (power_of_two(xp.maximum(-low, high)) for low, high in ranges)
-        return Frame(scale=x / y, inputs=((0 * x, x), (0 * y, y)))
+        x, y = aligned(*data)
+        x_scale = _scale_about_zero(xp, x)
+        y_scale = _scale_about_zero(xp, y)
+        inputs = (0 * x_scale, x_scale), (0 * y_scale, y_scale)
+        return Frame(scale=x_scale / y_scale, inputs=inputs)
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         return means[0] / means[1]
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
+        """Bound the ratio below by 0 if ``x`` is bounded so and no ``y`` is negative."""
         x, y = aligned(*data)
-        return namespace(data).where(extremes(y)[0] >= 0, range_of_values(x)[0], -np.inf), np.inf
+        least_y, _ = extremes(y)
+        floor_of_x, _ = range_of_values(x)
+        return namespace(data).where(least_y >= 0, floor_of_x, -np.inf), np.inf
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
+        """Tell for each column whether every row could be ``x`` successes in ``y`` trials."""
         x, y = aligned(*data)
         holds = (x >= 0) & (x <= y)
         for column in x, y:
-            holds = holds & (column == column.round()) if column.dtype.kind == "f" else holds
+            if column.dtype.kind == "f":
+                holds = holds & (column == column.round())
         return holds.all(0)
 
     def _exposure(self, *data: AnyArray) -> AnyArray:
+        """Return how many outcomes each row holds, which is the size of its denominator."""
         x, y = aligned(*data)
-        xp, sizes = namespace(x, y), abs(as_float(y))
-        return xp.where((y == 0) & (x != 0), 1e-30, sizes)  # a row with only a numerator counts
+        sizes = abs(as_float(y))
+        return namespace(x, y).where((y == 0) & (x != 0), _TRACE_OF_EXPOSURE, sizes)
 
     def _denominator(self, *data: AnyArray) -> AnyArray:
         return aligned(*data)[1]

@@ -1,4 +1,11 @@
-"""The scale on which a statistic is computed, so that float32 has only variation to resolve."""
+"""The origin and scale on which a statistic is computed, so that float32 keeps its digits.
+
+Resamples are computed in float32 where possible. Data such as 1e9 + noise would lose its variation
+there, so it is first centred and scaled in float64, and the result is mapped back. A *frame*
+records that change of coordinates, and has nothing to do with a data frame.
+
+Arrays have their rows on the first axis. The other axes are columns, each of which is a *metric*.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,6 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxboot._core.types import AnyArray, Numbers, PyTree, Shape, as_float, float_type, namespace
+
+_SAMPLED_ROWS = 32  # about how many rows are sorted to find typical values
+# NumPy reduces a narrow table a row at a time, so a long one has this many rows laid side by side.
+_ROWS_SIDE_BY_SIDE = 64
+_LONG_TABLE = 2**12
+# An outlier lies beyond the bulk of the data by this many times its width, times sqrt(rows).
+_FENCE_WIDTHS = 300
 
 
 class Frame(NamedTuple):
@@ -21,56 +35,73 @@ class Frame(NamedTuple):
 
     @classmethod
     def standardising(cls, *data: AnyArray) -> "Frame":
-        """Its ``inputs`` are a centre and a scale for each array, which a ``Moment`` takes out."""
+        """Return a frame whose ``inputs`` are a (centre, scale) pair for each array.
+
+        A ``Moment`` takes those out of the data. The result is not mapped back, so this suits a
+        statistic such as a correlation, which they do not change.
+        """
         return cls(inputs=tuple(map(centre_and_scale, aligned(*data))))
 
 
 def power_of_two(size: AnyArray) -> AnyArray:
-    """Dividing by a power of two rounds nothing, so sums of small integers stay exact."""
+    """Return the greatest power of two that is at most ``size``, or 1/2 for a size of 0.
+
+    Dividing by a power of two rounds nothing, so sums of small integers stay exact.
+    """
     xp = namespace(size)
     return xp.ldexp(xp.full_like(size, 0.5), xp.frexp(size)[1])
 
 
 def extremes(x: AnyArray) -> tuple[AnyArray, AnyArray]:
-    lows, highs = x, x
-    if isinstance(x, np.ndarray) and x.ndim == 2 and len(x) > 2**12 and x.flags.c_contiguous:
-        # NumPy reduces a narrow table a row at a time, so 64 rows are first laid side by side.
-        whole = len(x) - len(x) % 64
-        wide = x[:whole].reshape(-1, 64, x.shape[1])
-        lows, highs = (np.vstack([ends, x[whole:]]) for ends in (wide.min(0), wide.max(0)))
+    """Return the minimum and the maximum of each column, as floats."""
+    lows = highs = x
+    if isinstance(x, np.ndarray) and x.ndim == 2 and len(x) > _LONG_TABLE and x.flags.c_contiguous:
+        num_folded = len(x) - len(x) % _ROWS_SIDE_BY_SIDE
+        wide = x[:num_folded].reshape(-1, _ROWS_SIDE_BY_SIDE, x.shape[1])
+        lows = np.vstack([wide.min(0), x[num_folded:]])
+        highs = np.vstack([wide.max(0), x[num_folded:]])
     return lows.min(0).astype(float_type(x)), highs.max(0).astype(float_type(x))
 
 
 def _some_sorted_rows(x: AnyArray) -> AnyArray:
-    return namespace(x).sort(as_float(x[:: len(x) // 32 | 1]), axis=0)
+    """Take a few evenly spaced rows, as floats, and sort each column of them."""
+    odd_stride = (len(x) // _SAMPLED_ROWS) | 1
+    return namespace(x).sort(as_float(x[::odd_stride]), axis=0)
 
 
 def centre_and_scale(x: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """A typical value of each column, and the size of the largest departure from it.
+    """Return a typical value of each column, and a power of two near the largest departure from it.
 
     The centre is the median of a few rows. A mean would follow an outlier, and cost the other
     values their digits.
     """
-    rows, (low, high) = _some_sorted_rows(x), extremes(x)
+    rows = _some_sorted_rows(x)
+    low, high = extremes(x)
     centre = rows[len(rows) // 2]
     return centre, power_of_two(namespace(x).maximum(high - centre, centre - low))
 
 
 def fences(x: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Past these a value is thousands of times the rest, and needs a scale of its own."""
+    """Return a lower and an upper limit for each column, past which a value is an extreme outlier.
+
+    Such a value is thousands of times the rest, so that no one scale serves both in float32. The
+    *bulk* is the range of a few rows, less about an eighth at either end. If it has no width, there
+    are no limits.
+    """
     rows = _some_sorted_rows(x)
-    outer = min(1 + len(rows) // 8, len(rows) - 1)
-    low, high = rows[outer], rows[-1 - outer]
-    reach = namespace(x).where(high > low, 300 * len(x) ** 0.5 * (high - low), np.inf)
+    num_trimmed = min(1 + len(rows) // 8, len(rows) - 1)
+    low, high = rows[num_trimmed], rows[-1 - num_trimmed]
+    reach = namespace(x).where(high > low, _FENCE_WIDTHS * len(x) ** 0.5 * (high - low), np.inf)
     return low - reach, high + reach
 
 
 def aligned(*arrays: AnyArray) -> list[AnyArray]:
-    """Let one column pair with each of many."""
+    """Append axes of length 1 until all have one rank, so that one column broadcasts with many."""
     rank = max(array.ndim for array in arrays)
     return [array.reshape(array.shape + (1,) * (rank - array.ndim)) for array in arrays]
 
 
 def metric_shape(arrays: Sequence[AnyArray]) -> Shape:
+    """Return the shape of one row of the arrays, once they are ``aligned`` and broadcast."""
     rank = max(array.ndim for array in arrays)
     return np.broadcast_shapes(*(x.shape[1:] + (1,) * (rank - x.ndim) for x in arrays))

@@ -1,7 +1,17 @@
-"""Users' functions as statistics, and the NumPy functions that have a built-in form."""
+"""Users' functions as statistics, and the NumPy functions that have a built-in form.
+
+A *weighted* function takes the data and one weight a row. A *plain* one takes the resampled rows.
+Either gets the data as it came, with no change of origin or scale, so its ``Frame`` is the
+identity.
+
+Before it is used, a function is *adapted*: JAX traces it if it can, and otherwise it runs on the
+*host*, which is to say in Python, a resample at a time. A trace can silently differ from a Python
+call, as when the function draws its own random numbers. So in an *eager* call, whose data is
+concrete, the two are compared on some examples.
+"""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
@@ -26,12 +36,22 @@ from jaxboot.stats._quantiles import quantile, trimmed_mean
 from jaxboot.stats._raw import in_type
 
 _BUILT_IN_FORMS = [
-    (getattr(module, name), form)
-    for module in (np, jnp)
-    for name, form in {"mean": Mean(), "median": quantile(0.5), "var": Var(), "std": Std()}.items()
+    (np.mean, Mean()),
+    (np.median, quantile(0.5)),
+    (np.var, Var()),
+    (np.std, Std()),
+    (jnp.mean, Mean()),
+    (jnp.median, quantile(0.5)),
+    (jnp.var, Var()),
+    (jnp.std, Std()),
 ]
-_MAX_EXAMPLES = 64
-_LARGE_PLAIN_CALL, _LARGEST_PLAIN_CALL = 2**24, 2**30  # values that it holds at once
+_BINDABLE_OPTIONS = {"ddof", "average", "classes"}  # what a partial may set on a built-in
+_MAX_EXAMPLES = 64  # resamples on which a trace may be compared with a Python call
+# A Python call that would hold more values than this at once is checked on the first rows alone.
+_LARGE_CALL = 2**24
+_NUM_FIRST_ROWS = 1024
+# One that needs all its rows, and would hold more than this, is not checked.
+_LARGEST_CALL = 2**30
 
 
 class UserStatistic(Statistic):
@@ -40,12 +60,13 @@ class UserStatistic(Statistic):
     _all_static = False
     function: Function
     label: str
-    weights_parameter: str = ""
-    takes_axis: bool = False
-    asks_for_host: bool = False
-    adapted: Adapted | None = static(default=None)
-    jackknifes: bool = True  # false if it insists on all its rows
-    originals: Originals | None = static(default=None)  # if the data is their rows' numbers
+    weights_parameter: str = ""  # the keyword that takes the weights, or "" for a plain function
+    takes_axis: bool = False  # whether it is passed axis=0
+    asks_for_host: bool = False  # whether the user wrapped it in on_host
+    adapted: Adapted | None = static(default=None)  # None until it has been adapted
+    jackknifes: bool = True  # whether it still works when rows are left out
+    # The user's own arguments, if they are not arrays. The data is then the numbers of their rows.
+    originals: Originals | None = static(default=None)
 
     @property
     def name(self) -> str:
@@ -54,19 +75,20 @@ class UserStatistic(Statistic):
     @property
     def _switches(self) -> Switches:  # type: ignore[override]
         on_host = self.asks_for_host or (self.adapted is not None and self.adapted.on_host)
-        return Switches(bool(self.weights_parameter), sees_raw_data=True, on_host=on_host)
+        return Switches(weighted=bool(self.weights_parameter), sees_raw_data=True, on_host=on_host)
 
     @property
     def _closes_over_tracers(self) -> bool:
         return self.adapted is not None and self.adapted.closes_over_tracers
 
     def caller(self, prepared: PyTree) -> Caller:
+        """Return what calls the function on the host, on resamples of the data ``prepared``."""
         originals = None if self.originals is None else self.originals.arguments
         apply = partial(self.apply, self.function)
         return Caller(self.name, apply, prepared, originals, self._drops_weightless)
 
     def check(self, *data: AnyArray) -> None:
-        """Only its own call can tell."""
+        """Accept any data, since only a call of the function can tell whether it fits."""
 
     def _frame_for(self, data: Sequence[AnyArray], frequencies: OptionalArray = None) -> Frame:
         return Frame()
@@ -75,15 +97,21 @@ class UserStatistic(Statistic):
         return (), in_type(data, dtype)
 
     def apply(self, function: Function, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
-        """Make the call itself, on arrays of any kind."""
-        keywords = {self.weights_parameter: weights} if self.weights_parameter else {}
-        return function(*data, **keywords, **({"axis": 0} if self.takes_axis else {}))
+        """Call the function on NumPy or JAX arrays, with the weights and axis if it takes them."""
+        keywords: dict[str, AnyArray | int] = {}
+        if self.weights_parameter:
+            keywords[self.weights_parameter] = weights
+        if self.takes_axis:
+            keywords["axis"] = 0
+        return function(*data, **keywords)
 
     def _called_plainly(self, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
+        """Call the function once in float64, outside any bootstrap and without tracing it."""
         data = in_type(data, FLOAT64)
         if self._switches.on_host:
             return self.caller(data)(None, np.array(weights))
-        # A function may write into NumPy's arrays, or need the methods of JAX's.
+        # It gets copies, since it may write into them. If it needs a method that only JAX's arrays
+        # have, such as ``.at``, it is called again with those.
         copies = jax.tree.map(lambda x: x.copy(), (data, weights))
         with suppress(AttributeError):
             return self.apply(self.function, *copies)
@@ -94,6 +122,10 @@ class UserStatistic(Statistic):
         return adapted.call(self._of_data_and_weights, prepared, weights)
 
     def _adapted(self, data: PyTree, weights: AnyArray, eager: bool, may_use_host: bool) -> Self:
+        """Return the statistic with its function traced for this data, or marked for the host.
+
+        A trace must give real numbers, and in an eager call it is checked against Python calls.
+        """
         if self._switches.on_host and may_use_host:
             return self
         function = self._of_data_and_weights
@@ -101,7 +133,7 @@ class UserStatistic(Statistic):
         adapted = adapt(name, function, data, weights, may_use_host=may_use_host)
         if not adapted.on_host:
             outputs = jax.tree.leaves(adapted.trace.outputs)
-            if not outputs or any(x.dtype.kind == "c" for x in outputs):
+            if not outputs or any(output.dtype.kind == "c" for output in outputs):
                 raise TypeError(f"The statistic {self.name} must return real numbers.")
             if eager and not self.asks_for_host:
                 examples = partial(self._examples, adapted, data, weights)
@@ -109,9 +141,10 @@ class UserStatistic(Statistic):
         return self._replace(adapted=adapted)
 
     def ready_to_jackknife(self, data: PyTree) -> Self:
-        """Return it with a trace on fewer rows, which ``data`` has, if it takes them.
+        """Return the statistic with a further trace for ``data``, which has rows left out.
 
-        It does not if it fails on them, or returns another shape, as one with a value a row does.
+        ``jackknifes`` is set to false if the function fails on fewer rows, or returns another
+        shape, as one with a value for each row does.
         """
         adapted = cast(Adapted, self.adapted).also_for(self._of_data_and_weights, data, None)
         if adapted is None or not adapted.returns_one_layout:
@@ -119,28 +152,41 @@ class UserStatistic(Statistic):
         return self._replace(adapted=adapted, jackknifes=True)
 
     def as_it_is_now(self) -> Self:
-        """Return it for a result to keep, and to call on the host when its variables differ."""
-        function, last = self.function.unpack()
-        return self._replace(function=Function.of(Snapshot(function), *last))
+        """Return the statistic with a snapshot of the variables that its function refers to.
+
+        A result keeps this, and may call it on the host later, when the user has changed those
+        variables.
+        """
+        function, bound_arguments = self.function.unpack()
+        return self._replace(function=Function.of(Snapshot(function), *bound_arguments))
 
     @property
     def _of_data_and_weights(self) -> Function:
+        """The user's function in the one form that is traced: ``function(data, weights)``.
+
+        The fields that adapting sets are reset, so that it is the same function before and after.
+        """
         return Function.of(_evaluated, self._replace(adapted=None, jackknifes=True))
 
     def _examples(
         self, adapted: Adapted, data: PyTree, weights: AnyArray
     ) -> Iterator[tuple[PyTree, AnyArray]]:
-        """Yield the data, and then resamples of it."""
+        """Yield (data, weights) on which to compare the trace with a Python call.
+
+        The data comes first, and then resamples of it: as rows if ``weights`` is None, and
+        otherwise as weights.
+        """
         memory = adapted.footprint(data if weights is None else weights).memory
-        # A plain call fuses nothing, so a large one gets all the rows only if it insists.
-        if memory > _LARGE_PLAIN_CALL or stays_on_device(data):
-            some = brought_back(run_where_it_lies(_first_rows, (data, weights)))
-            if adapted.also_for(self._of_data_and_weights, *some):
-                data, weights = some
-            elif memory > _LARGEST_PLAIN_CALL:
+        # A Python call stores every intermediate, so a large one gets all rows only if it must.
+        if memory > _LARGE_CALL or stays_on_device(data):
+            first_rows = brought_back(run_where_it_lies(_first_rows, (data, weights)))
+            if adapted.also_for(self._of_data_and_weights, *first_rows):
+                data, weights = first_rows
+            elif memory > _LARGEST_CALL:
                 return
         yield data, weights
-        size, rng = len(jax.tree.leaves(data)[0]), np.random.default_rng(0)
+        size = len(jax.tree.leaves(data)[0])
+        rng = np.random.default_rng(0)
         for _ in range(_MAX_EXAMPLES):
             rows = rng.integers(size, size=size)
             if weights is None:
@@ -150,10 +196,20 @@ class UserStatistic(Statistic):
 
     @property
     def _drops_weightless(self) -> bool:
+        """Whether rows of weight 0 are left out on the host, as scikit-learn's metrics need.
+
+        Those are known by their keyword, ``sample_weight``. They count a class even if it has no
+        weight.
+        """
         return self.weights_parameter == "sample_weight"
 
 
 def _evaluated(data: PyTree, weights: AnyArray, statistic: UserStatistic) -> PyTree:
+    """Call a user's statistic on one resample, in a way that JAX can trace.
+
+    Rows of weight 0 cannot be dropped inside a trace, whose shapes are fixed. So if the function
+    runs on the host anyway, they are dropped there, inside the callback.
+    """
     apply: UserFunction = partial(statistic.apply, statistic.function)
     if statistic._drops_weightless and statistic.asks_for_host:
         like = jax.eval_shape(apply, data, weights)
@@ -162,22 +218,55 @@ def _evaluated(data: PyTree, weights: AnyArray, statistic: UserStatistic) -> PyT
 
 
 def _first_rows(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda array: array[:1024], tree)
+    return jax.tree.map(lambda array: array[:_NUM_FIRST_ROWS], tree)
+
+
+def _built_in_with_options(statistic: partial) -> Statistic | None:
+    """Return the built-in for a ``partial``, if its keywords are all options of that built-in."""
+    built_in = as_built_in(statistic.func)
+    options = dict(statistic.keywords)
+    # Every built-in works along axis 0. The text is compared, since the value may be an array.
+    if str(options.get("axis")) == "0":
+        del options["axis"]
+    if built_in is None:
+        return None
+    allowed = _BINDABLE_OPTIONS & set(vars(built_in))
+    return built_in._replace(**options) if set(options) <= allowed else None
 
 
 def as_built_in(statistic: object) -> Statistic | None:
-    """The ``Statistic`` that computes it, as ``partial(np.std, ddof=1)`` has one."""
+    """Return the ``Statistic`` that computes the same thing, or None if none is known.
+
+    A ``Statistic`` is its own. ``np.std`` has one, and so has ``partial(np.std, ddof=1)``.
+    """
     if isinstance(statistic, Statistic):
         return statistic
     if isinstance(statistic, partial) and not statistic.args:
-        inner = as_built_in(statistic.func)
-        options = {k: v for k, v in statistic.keywords.items() if (k, str(v)) != ("axis", "0")}
-        if inner is not None and set(options) <= {"ddof", "average", "classes"} & set(vars(inner)):
-            return inner._replace(**options)
-    return next((form for known, form in _BUILT_IN_FORMS if statistic is known), None)
+        return _built_in_with_options(statistic)
+    for function, built_in in _BUILT_IN_FORMS:
+        if statistic is function:
+            return built_in
+    return None
+
+
+def _weights_parameter(parameters: Mapping[str, inspect.Parameter], bound: Container[str]) -> str:
+    """Return the keyword by which a function takes weights, or "" if it is a plain function.
+
+    That is ``weights`` if it has no default, or else ``sample_weight`` unless that is bound.
+    """
+    if "weights" in parameters and parameters["weights"].default is inspect.Parameter.empty:
+        return "weights"
+    if "sample_weight" in parameters and "sample_weight" not in bound:
+        return "sample_weight"
+    return ""
 
 
 def as_statistic(statistic: UserFunction) -> Statistic:
+    """Turn whatever the user passed as a statistic into a ``Statistic``, or say what is wrong.
+
+    A built-in form is used if there is one. Otherwise the function's signature tells how to call
+    it.
+    """
     if not callable(statistic):
         raise TypeError(f"statistic must be a function such as jb.stats.mean, not {statistic!r}.")
     if statistic is quantile or statistic is trimmed_mean:
@@ -191,21 +280,25 @@ def as_statistic(statistic: UserFunction) -> Statistic:
     except ValueError:  # functions written in C may have no signature
         parameters = {}
     bound = getattr(inspect.unwrap(statistic), "keywords", {})
-    weights = "sample_weight" if "sample_weight" in parameters.keys() - bound.keys() else ""
-    if "weights" in parameters and parameters["weights"].default is inspect.Parameter.empty:
-        weights = "weights"
-    takes_axis = "axis" in parameters and "axis" not in bound
-    asked = isinstance(statistic, OnHost)
-    return UserStatistic(Function.of(statistic), name_of(statistic), weights, takes_axis, asked)
+    return UserStatistic(
+        Function.of(statistic),
+        label=name_of(statistic),
+        weights_parameter=_weights_parameter(parameters, bound),
+        takes_axis="axis" in parameters and "axis" not in bound,
+        asks_for_host=isinstance(statistic, OnHost),
+    )
 
 
 def name_of(statistic: UserFunction) -> str:
-    statistic = inspect.unwrap(statistic)
-    name = getattr(getattr(statistic, "func", statistic), "__name__", "statistic")
+    """Return the name behind any decorators and ``partial``, or "statistic" if there is none."""
+    unwrapped = inspect.unwrap(statistic)
+    function = getattr(unwrapped, "func", unwrapped)
+    name = getattr(function, "__name__", "statistic")
     return "statistic" if name == "<lambda>" else name
 
 
 def check_weighted(statistic: Statistic, reason: str | None, advice: str = "") -> None:
+    """Refuse a plain function if ``reason`` names something in the call that needs weights."""
     if reason and not statistic._switches.weighted:
         raise TypeError(
             f"{statistic.name} is a plain function of resampled rows, but {reason} needs a "

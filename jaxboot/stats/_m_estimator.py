@@ -1,4 +1,11 @@
-"""The minimiser of a loss that is summed over the rows."""
+"""M-estimators: the parameters that minimise a user's loss, summed over the rows (Huber, 1964).
+
+A resample is one weight a row. All the rows are fitted once, and each resample is then fitted by
+Newton's method from there. The solver sees the parameters as one flat vector, and a ``Layout``
+turns that back into the user's pytree. The loss is *adapted* before it is used, which means that it
+is traced by JAX and, where the data is concrete, checked against plain calls. It gets the data as
+it came, with no change of origin or scale, so its ``Frame`` is the identity.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self, cast
@@ -32,9 +39,13 @@ from jaxboot.stats._frame import Frame
 from jaxboot.stats._functions import name_of
 from jaxboot.stats._raw import in_type
 
+# A loss's trace is checked at this many points, at about this relative distance from the start.
+_NUM_TRIAL_POINTS = 8
+_TRIAL_DISTANCE = 0.01
+
 
 class _Loss(Tree):
-    """Of flat parameters."""
+    """The user's loss as a function of a flat vector of parameters, giving one number a row."""
 
     function: Function
     layout: Layout = static()
@@ -55,6 +66,8 @@ class _Loss(Tree):
 
 
 class _Prepared(NamedTuple):
+    """What all resamples share: the data, and the fit to all of its rows."""
+
     data: tuple[PyTree, ...]
     start: _newton.Start
 
@@ -65,7 +78,7 @@ def _fit_all_rows(loss: _Loss, initial: AnyArray, data: tuple[PyTree, ...]) -> _
 
 
 class MEstimator(Statistic):
-    """What ``m_estimator`` returns."""
+    """The statistic that ``m_estimator`` returns. ``initial`` is the user's guess, flattened."""
 
     _all_static = False
     _switches = Switches(sees_raw_data=True)
@@ -78,13 +91,16 @@ class MEstimator(Statistic):
         return self.label
 
     def check(self, *data: AnyArray) -> None:
-        """Only its own call can tell."""
+        """Accept any data, since only a call of the loss can tell whether it fits."""
 
     def _frame_for(self, data: Sequence[AnyArray], frequencies: OptionalArray = None) -> Frame:
         return Frame()
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
-        data, initial = in_type(data, dtype), self.initial.astype(dtype)
+        """Return no constants, and the data in ``dtype`` with the fit that resamples start from."""
+        data = in_type(data, dtype)
+        initial = self.initial.astype(dtype)
+        # The start does not change the minimum, so derivatives need not pass through it.
         fixed = jax.lax.stop_gradient(data) if is_traced(data) else data
         return (), _Prepared(data, _fit_all_rows(self.loss, initial, fixed))
 
@@ -92,7 +108,10 @@ class MEstimator(Statistic):
         return self.loss.layout.unflatten(self._fit(prepared, weights))
 
     def influence(self, constants: PyTree, prepared: _Prepared, weights: Array) -> Array:
-        """The sandwich's: each row's gradient, through the inverse Hessian."""
+        """Return minus the inverse Hessian times each row's gradient, as (rows, parameters).
+
+        The weighted sum of their outer products is the sandwich estimate of the covariance.
+        """
         fit = self._fit(prepared, weights)
         objective = _newton.Objective(
             lambda x: self.loss(x, prepared.data), as_float(weights).astype(fit.dtype)
@@ -104,12 +123,18 @@ class MEstimator(Statistic):
         return self.loss.adapted is not None and self.loss.adapted.closes_over_tracers
 
     def _adapted(self, data: PyTree, weights: AnyArray, eager: bool, may_use_host: bool) -> Self:
-        """Newton's method needs derivatives, so a loss never runs on the host."""
-        function, layout = self.loss.function, self.loss.layout
+        """Return the statistic with its loss traced for this data.
+
+        Newton's method needs derivatives, so a loss that cannot be traced is an error.
+        """
+        function = self.loss.function
+        layout = self.loss.layout
         initial = self.initial.astype(default_float())
 
         def examples() -> Iterator[tuple[PyTree, ...]]:
-            for noise in np.random.default_rng(0).normal(0, 0.01, (8, layout.size)):
+            """Yield arguments near the start, on which the trace must agree with a plain call."""
+            rng = np.random.default_rng(0)
+            for noise in rng.normal(0, _TRIAL_DISTANCE, (_NUM_TRIAL_POINTS, layout.size)):
                 nearby = initial + (1 + np.abs(initial)) * noise.astype(initial.dtype)
                 yield layout.unflatten(nearby), *data
 
@@ -130,6 +155,7 @@ class MEstimator(Statistic):
         )
 
     def _fit(self, prepared: _Prepared, weights: Array) -> Array:
+        """Return the flat parameters that minimise the weighted loss, or NaN if none are found."""
         weights = weights.astype(prepared.start.parameters.dtype)
         objective = _newton.Objective(lambda x: self.loss(x, prepared.data), weights)
         return _newton.minimiser(objective, prepared.start)
@@ -158,7 +184,8 @@ def m_estimator(loss: UserFunction, initial: PyTree) -> MEstimator:
     start = jax.tree.map(
         lambda leaf: as_numbers("initial", leaf), initial, is_leaf=is_list_of_numbers
     )
-    if not Layout.of(start).size:
+    layout = Layout.of(start)
+    if not layout.size:
         raise ValueError("initial holds no parameters.")
-    row = flatten(start, default_float() if is_traced(start) else FLOAT64)
-    return MEstimator(_Loss(Function.of(loss), Layout.of(start)), row, name_of(loss))
+    flat_start = flatten(start, default_float() if is_traced(start) else FLOAT64)
+    return MEstimator(_Loss(Function.of(loss), layout), flat_start, name_of(loss))

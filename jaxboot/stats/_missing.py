@@ -1,4 +1,11 @@
-"""A statistic of several metrics that are each missing from different rows."""
+"""A statistic of several metrics that are each missing from different rows.
+
+A *metric* is a column that is summarised on its own. Dropping every row with a gap would waste the
+other metrics' values. Instead the gaps are filled with placeholders, and the data gains a last
+argument with a weight for each entry, which is 0 at a gap. The classes here wrap a statistic so
+that each metric sees only its own rows. Most methods just pass on the data without that last
+argument.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -13,7 +20,10 @@ from jaxboot.stats._quantiles import each_column
 
 
 class ByMetric(Statistic):
-    """Its last argument has a weight for each entry: 0 where the entry only fills a gap."""
+    """A statistic that is computed for each column from the rows where that column is present.
+
+    Its last argument has a weight for each entry, which is 0 where the entry only fills a gap.
+    """
 
     statistic: Any
     columnwise = True
@@ -54,33 +64,46 @@ class ByMetric(Statistic):
         return self.statistic._classes(*data[:-1])
 
     def _exposure(self, *data: AnyArray) -> AnyArray:
-        own = self.statistic._exposure(*data[:-1])
-        return (data[-1] > 0) * (1 if own is None else own)
+        """Return how many outcomes each row holds for each metric, which is 0 at a gap."""
+        exposure = self.statistic._exposure(*data[:-1])
+        is_present = data[-1] > 0
+        return is_present * (1 if exposure is None else exposure)
 
     def _denominator(self, *data: AnyArray) -> OptionalArray:
         column = self.statistic._denominator(*data[:-1])
         return None if column is None else column * data[-1]
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Any:
+        """Return whether each entry is present, and what the wrapped statistic prepares."""
         return data[-1] > 0, self.statistic.prepare(frame, *data[:-1])
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
-        return each_column(
-            lambda column: self.statistic.evaluate(constants, column[1], weights * column[0]),
-            prepared,
-            weights,
-        )
+        """Evaluate each column under the rows' weights, with 0 in place of those at its gaps."""
+
+        def of_column(column: tuple[Array, Any]) -> Array:
+            is_present, inner = column
+            return self.statistic.evaluate(constants, inner, weights * is_present)
+
+        return each_column(of_column, prepared, weights)
 
     def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
+        """Return each column's influence values, which are 0 at its gaps."""
+
         def of_column(column: tuple[Array, Any]) -> Array:
-            present, own = column
-            return (self.statistic.influence(constants, own, weights * present).T * present).T
+            is_present, inner = column
+            values = self.statistic.influence(constants, inner, weights * is_present)
+            return (values.T * is_present).T  # transposed, so that the rows broadcast
 
         return each_column(of_column, prepared, weights)
 
 
 class MomentByMetric(Moment, ByMetric):
-    """Each metric's total weight is one more term."""
+    """``ByMetric`` for a function of weighted means, which stays a function of weighted means.
+
+    The values that are averaged (the *terms*) are multiplied by the entries' weights, and those
+    weights are one more term. The ratio of the two means is then the mean over the metric's own
+    rows.
+    """
 
     columnwise = True
     _switches = ByMetric._switches  # type: ignore[assignment]
@@ -92,19 +115,31 @@ class MomentByMetric(Moment, ByMetric):
         return False  # a metric with gaps may be a tiny sample inside a large one
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        *data_alone, weights = data
-        where, terms = namespace(data).where, self.statistic._terms_of(frame, *data_alone)
-        return *(where(weights > 0, term, 0) * weights for term in terms), weights
+        """Return the wrapped terms times the entries' weights, and then those weights."""
+        *arguments, entry_weights = data
+        xp = namespace(data)
+        weighted_terms = [
+            xp.where(entry_weights > 0, term, 0) * entry_weights
+            for term in self.statistic._terms_of(frame, *arguments)
+        ]
+        return *weighted_terms, entry_weights
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
-        *own, share = means
-        return self.statistic.finish(constants, tuple(mean / share for mean in own), total * share)
+        """Finish each metric from the means and the total weight of its own rows."""
+        *means_of_all_rows, share_present = means
+        own_means = tuple(mean / share_present for mean in means_of_all_rows)
+        return self.statistic.finish(constants, own_means, total * share_present)
 
     def rebase(
         self, sums: Sequence[AnyArray], total: AnyArray, old: Frame, new: Frame
     ) -> tuple[AnyArray, ...]:
-        return *self.statistic.rebase(sums[:-1], sums[-1], old, new), sums[-1]
+        """Convert the sums to another centre and scale, with each metric's own total weight."""
+        own_total = sums[-1]
+        return *self.statistic.rebase(sums[:-1], own_total, old, new), own_total
 
 
 def by_metric(statistic: Statistic) -> Any:
-    return (MomentByMetric if isinstance(statistic, Moment) else ByMetric)(statistic)
+    """Wrap a statistic so that it takes a last argument that marks each metric's gaps."""
+    if isinstance(statistic, Moment):
+        return MomentByMetric(statistic)
+    return ByMetric(statistic)

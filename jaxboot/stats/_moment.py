@@ -1,4 +1,12 @@
-"""Statistics that are functions of a few weighted means."""
+"""Statistics that are functions of a few weighted means, such as a variance or a correlation.
+
+The *terms* are what is averaged: x and x**2 for a variance. A resample is one weight a row, so it
+only needs the weighted sums of the terms, which ``finish`` turns into the statistic. Sums can be
+made as the weights are drawn (the *fused* kernel), and added up across batches and machines.
+
+A ``Frame`` holds the centre and scale of each argument as its ``inputs``. They are taken out before
+the terms are formed, so that float32 keeps its digits. *Standardised* data is in that form.
+"""
 
 import functools
 import itertools
@@ -21,6 +29,8 @@ from jaxboot.stats._frame import Frame, aligned, fences
 
 # A sample this small often resamples to a few rows, whose moments cancel almost wholly.
 _TINY_SAMPLE = 24
+# So few rows cannot tell an outlier from the rest.
+_TOO_FEW_FOR_FENCES = 3
 
 
 class Moment(Statistic):
@@ -47,82 +57,99 @@ class Moment(Statistic):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "terms" in vars(cls) and "columnwise" not in vars(cls):
-            cls.columnwise = False  # they may join columns, for all that is known
+            cls.columnwise = False  # a subclass's own terms may mix the columns
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        """Arrays with a row for each row of the data, which may be any part of the whole."""
-        z = aligned(*data)
+        """Return the arrays to average, each with a row for each row of the data.
+
+        The data may be any part of the whole. By default there is one term for each entry of
+        ``powers``: the product of the standardised arguments, each raised to its power.
+        """
+        arguments = aligned(*data)
         if frame.inputs:
-            z = [(x - c[None]) / s[None] for x, (c, s) in zip(z, frame.inputs, strict=True)]
-        factors = ([x for x, n in zip(z, ns, strict=True) for _ in range(n)] for ns in self.powers)
-        return tuple(functools.reduce(operator.mul, each) for each in factors)
+            arguments = [
+                (x - centre[None]) / scale[None]
+                for x, (centre, scale) in zip(arguments, frame.inputs, strict=True)
+            ]
+        return tuple(_monomial(arguments, powers) for powers in self.powers)
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
-        """The statistic, from the weighted means of the terms and the total weight."""
+        """Return the statistic, from the weighted means of the terms and the total weight."""
         raise NotImplementedError(f"{type(self).__name__} must define finish.")
 
     def rebase(
         self, sums: Sequence[AnyArray], total: AnyArray, old: Frame, new: Frame
     ) -> tuple[Numbers, ...]:
-        """Weighted sums of terms, one resample a row, as they would be in another frame.
+        """Convert weighted sums of the terms, one resample a row, from one frame to another.
 
-        Streaming needs this of a subclass that has both a ``frame`` and its own ``terms``.
+        Streaming needs this of a subclass that has both a ``frame`` and its own ``terms``. By
+        default each newly standardised argument is ``slope * z + intercept`` in the old one, so the
+        binomial theorem gives the sums of its powers from the sums of all lower powers. ``total``
+        is the sum of power 0.
         """
         if not old.inputs:
             return tuple(sums)
-        known = dict(zip(self.powers, sums, strict=False))
-        known[(0,) * len(old.inputs)] = aligned(total, sums[0])[0]
-        # Each new z is a * z + b, whose powers follow from the binomial theorem.
-        lines = [
-            (s / t, (c - d) / t) for (c, s), (d, t) in zip(old.inputs, new.inputs, strict=True)
-        ]
+        old_sums = dict(zip(self.powers, sums, strict=False))
+        old_sums[(0,) * len(old.inputs)] = aligned(total, sums[0])[0]
+        lines = []
+        for (centre, scale), (new_centre, new_scale) in zip(old.inputs, new.inputs, strict=True):
+            lines.append((scale / new_scale, (centre - new_centre) / new_scale))
 
-        def share(high: Shape, low: Shape) -> Any:
-            triples = zip(high, low, lines, strict=True)
-            return known[low] * math.prod(
-                math.comb(n, k) * a**k * b ** (n - k) for n, k, (a, b) in triples if n
-            )
-
-        lower = {ns: list(itertools.product(*(range(n + 1) for n in ns))) for ns in self.powers}
-        if not lower or any(low not in known for lows in lower.values() for low in lows):
+        expansions = {powers: _powers_up_to(powers) for powers in self.powers}
+        needed = set(itertools.chain.from_iterable(expansions.values()))
+        if not expansions or not needed <= old_sums.keys():
             raise TypeError(
                 f"To be streamed, {self.name} needs all lower powers or its own rebase."
             )
-        return tuple(sum(share(high, low) for low in lows) for high, lows in lower.items())
+        new_sums = []
+        for powers, all_lower in expansions.items():
+            parts = (old_sums[low] * _expansion_factor(powers, low, lines) for low in all_lower)
+            new_sums.append(sum(parts))
+        return tuple(new_sums)
 
     _switches = Switches(pads=True)
 
     def _frame_of_part(self, *data: AnyArray) -> Frame:
-        """For some of the rows, on which alone the statistic need not be defined."""
+        """Return a frame from some of the rows, on which alone the statistic may be undefined."""
         return self.frame(*data)
 
     def _terms_of(self, frame: Frame, *data: AnyArray) -> list[AnyArray]:
-        """Of concrete data in NumPy's float64, even if a user's ``terms`` calls ``jax.numpy``."""
+        """Return ``terms`` as floats of the data's type.
+
+        Concrete data gives NumPy's float64, even if a user's ``terms`` calls ``jax.numpy``.
+        """
         xp = namespace(data, frame)
-        with nullcontext() if self._switches.in_numpy or xp is jnp else jax.enable_x64(True):
+        needs_x64 = xp is not jnp and not self._switches.in_numpy
+        with jax.enable_x64(True) if needs_x64 else nullcontext():
             data = tuple(map(as_float, data))
             dtype = xp.asarray(data[0]).dtype  # terms such as x > 0 must add up as numbers
             return [xp.asarray(term).astype(dtype, copy=False) for term in self.terms(frame, *data)]
 
     def _term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
+        """Return the shape of one row of each term."""
         return _term_shapes(self, *(array.shape[1:] for array in data))
 
     def _num_terms(self, *data: AnyArray) -> int:
+        """Count the numbers that are summed for each resample."""
         return sum(map(math.prod, self._term_shapes(*data)))
 
     def _fuses(self, *data: AnyArray) -> bool:
         return True
 
     def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
-        # Under four rows are too few to tell an outlier from the rest.
-        return bool(frame.inputs) and size > (
-            3 if smooth and self._switches.linear else _TINY_SAMPLE
-        )
+        """Allow float32 for standardised data, unless there are so few rows that moments cancel.
+
+        Nothing cancels in a mean under ``smooth`` (continuous) weights, so that needs fewer rows.
+        """
+        too_few = _TOO_FEW_FOR_FENCES if smooth and self._switches.linear else _TINY_SAMPLE
+        return bool(frame.inputs) and size > too_few
 
     def _has_outlier(self, frame: Frame, *data: AnyArray) -> Flag:
+        """Tell whether any value is about as far out as the ``fences`` for extreme outliers."""
         if not (self.powers and frame.inputs):
             return super()._has_outlier(frame, *data)
-        # The frame's scales already tell how far the furthest value lies.
+        # A scale is at least half the largest departure from the centre, so four of them span the
+        # data. That spares a pass over it.
         found = np.False_
         for x, (_, scale) in zip(aligned(*data), frame.inputs, strict=True):
             low, high = fences(x)
@@ -136,26 +163,67 @@ class Moment(Statistic):
         return self._from_sums(constants, *_sums(prepared, weights))
 
     def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
+        """Return the derivative of the statistic with respect to each row's weight.
+
+        A unit of weight adds the row's terms to the sums and 1 to the total, so this is the
+        derivative of ``finish`` in that direction (the delta method).
+        """
         sums, total = _sums(prepared, weights)
-        _, slope = jax.linearize(partial(self._from_sums, constants), sums, total)
-        return jax.vmap(slope, (0, None))(tuple(prepared), jnp.ones_like(total))
+        _, derivative = jax.linearize(partial(self._from_sums, constants), sums, total)
+        return jax.vmap(derivative, (0, None))(tuple(prepared), jnp.ones_like(total))
 
     def _from_sums(self, constants: PyTree, sums: Sequence[Array], total: Any) -> Array:
+        """Return the statistic, from the weighted sums of the terms and the total weight."""
         value = self.finish(constants, tuple(part / total for part in sums), total)
         if not hasattr(value, "shape"):
             raise TypeError(f"The finish of {self.name} must return one array. Stack its parts.")
         return value
 
 
+def _monomial(arguments: Sequence[AnyArray], powers: Shape) -> AnyArray:
+    """Multiply the arguments together, each as many times as its power."""
+    factors: list[AnyArray] = []
+    for argument, power in zip(arguments, powers, strict=True):
+        factors.extend(itertools.repeat(argument, power))
+    return functools.reduce(operator.mul, factors)
+
+
+def _powers_up_to(powers: Shape) -> list[Shape]:
+    """List every tuple of powers that nowhere exceeds ``powers``, itself and all zeros included."""
+    ranges = [range(power + 1) for power in powers]
+    return list(itertools.product(*ranges))
+
+
+def _expansion_factor(powers: Shape, lower: Shape, lines: Sequence[tuple[Any, Any]]) -> Any:
+    """Return the coefficient of ``prod(z**lower)`` in ``prod((slope * z + intercept)**powers)``.
+
+    The products run over the arguments, and ``lines`` holds the (slope, intercept) of each.
+    """
+    return math.prod(
+        math.comb(n, k) * slope**k * intercept ** (n - k)
+        for n, k, (slope, intercept) in zip(powers, lower, lines, strict=True)
+        if n
+    )
+
+
 @functools.lru_cache(256)
 def _term_shapes(moment: Moment, *columns: Shape) -> tuple[Shape, ...]:
+    """Find the shape of one row of each term, by computing the terms of a single row of ones.
+
+    ``columns`` holds the shape of one row of each argument.
+    """
     row = [np.ones((1, *shape)) for shape in columns]
     with np.errstate(all="ignore"):
-        return tuple(term.shape[1:] for term in moment.terms(moment._frame_of_part(*row), *row))
+        terms = moment.terms(moment._frame_of_part(*row), *row)
+        return tuple(term.shape[1:] for term in terms)
 
 
 def _sums(terms: tuple[Array, ...], weights: Array) -> tuple[tuple[Array, ...], Array]:
+    """Return the weighted sum of each term over its rows, and the total weight."""
     weights = weights.astype(terms[0].dtype)
     product = long_product if namespace(terms, weights) is jnp else np.matmul
-    sums = (product(weights, t.reshape(len(t), -1)).reshape(t.shape[1:]) for t in terms)
+    sums = []
+    for term in terms:
+        table = term.reshape(len(term), -1)
+        sums.append(product(weights, table).reshape(term.shape[1:]))
     return tuple(sums), weights.sum()

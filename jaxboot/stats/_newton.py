@@ -1,4 +1,12 @@
-"""Newton's method on a weighted sum of losses, for one resample after another."""
+"""Newton's method on a weighted sum of losses, which fits an M-estimator to each resample.
+
+``start_from`` fits all the rows once. ``minimiser`` goes on from there under a resample's weights:
+first by cheap chord steps, which reuse the Hessian of all the rows, and then by damped Newton
+steps.
+
+A row's *score* is the gradient of its loss. Convergence is judged by the score statistic, which is
+the squared distance to the minimum in standard errors, and so does not depend on the loss's scale.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,15 +18,27 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import matmul
 from jaxboot._core.execution.loops import fori_loop, while_loop
 
-_MAX_CHORD_STEPS = 12
-_MAX_NEWTON_STEPS = 80
+_MAX_CHORD_STEPS = 12  # after these, Newton steps take over
+_MAX_NEWTON_STEPS = 80  # after these, the fit has failed
+# A fit has converged when its score statistic is under the machine epsilon to this power.
+_TOLERANCE_POWER = 0.4
+# It has also converged when the step is within this many roundings of the largest parameter.
+_NEGLIGIBLE_STEP = 100
+# A step is accepted if it raises the objective by no more than this many roundings of the sum.
+_ROUNDING_ALLOWANCE = 8
+# The damping shrinks by this factor after an accepted step, and grows by it after a refused one.
+_DAMPING_FACTOR = 10
+_LEAST_DAMPING = 1e-3  # after a refused step, since the damping starts at 0
 
 
 class Objective(NamedTuple):
+    """A weighted sum of losses. ``losses`` maps a vector of parameters to one loss a row."""
+
     losses: Callable[[Array], Array]
     weights: Array
 
     def value(self, parameters: Array) -> Array:
+        """Return the sum, leaving out rows of weight 0 even if their loss is not finite."""
         return jnp.where(self.weights > 0, self.weights * self.losses(parameters), 0).sum()
 
     def gradient(self, parameters: Array) -> Array:
@@ -28,16 +48,24 @@ class Objective(NamedTuple):
         return jax.jacfwd(self.gradient)(parameters)
 
     def scores(self, parameters: Array) -> Array:
-        """Each row's gradient."""
+        """Return the gradient of each row's unweighted loss, as (rows, parameters)."""
         return jax.jacfwd(self.losses)(parameters)
 
+    def absolute_value(self, parameters: Array) -> Array:
+        """Return the weighted sum of the absolute losses, which is the scale of the objective."""
+        return self._replace(losses=lambda x: abs(self.losses(x))).value(parameters)
+
     def score_covariance(self, parameters: Array) -> Array:
+        """Return the weighted sum of the scores' outer products: the gradient's covariance."""
         scores = jnp.where(self.weights[:, None] > 0, self.scores(parameters), 0)
         return matmul(scores.T * self.weights[None], scores)
 
 
 class Start(NamedTuple):
-    """The fit to all rows, and the inverses of two matrices there; or the user's guess, and NaN."""
+    """The fit to all rows, with the inverse Hessian and the inverse score covariance there.
+
+    If that fit failed, the parameters are the user's guess and the matrices are NaN.
+    """
 
     parameters: Array
     of_hessian: Array
@@ -45,28 +73,36 @@ class Start(NamedTuple):
 
 
 def inverse(matrix: Array) -> Array:
-    """NaN unless the matrix is positive definite, by more than rounding.
+    """Invert a symmetric matrix, or give NaN unless it is positive definite by more than rounding.
 
-    This is Gauss-Jordan elimination, since a call to LAPACK would keep the kernel on one core.
+    The matrix is scaled to a unit diagonal and swept on each pivot in turn, which leaves minus its
+    inverse (Goodnight, 1979). This is written out because a call to LAPACK would keep the kernel on
+    one core.
     """
-    scale, index = lax.rsqrt(jnp.diag(matrix)), jnp.arange(len(matrix))
-    least = 1000 * jnp.finfo(matrix.dtype).eps ** 1.2
+    scale = lax.rsqrt(jnp.diag(matrix))
+    index = jnp.arange(len(matrix))
+    least_pivot = 1000 * jnp.finfo(matrix.dtype).eps ** 1.2  # any less is taken for rounding
 
     def sweep(k: Array, a: Array) -> Array:
-        pivot, own = jnp.where(a[k, k] > least, a[k, k], jnp.nan), index == k
-        row = jnp.where(own, -1, a[k])
-        return jnp.where(own[:, None] | own[None], 0, a) - row[:, None] * row[None] / pivot
+        pivot = jnp.where(a[k, k] > least_pivot, a[k, k], jnp.nan)
+        is_pivot = index == k
+        # With -1 at the pivot, one outer product also fills in the pivot's row and column.
+        row = jnp.where(is_pivot, -1, a[k])
+        others = jnp.where(is_pivot[:, None] | is_pivot[None], 0, a)
+        return others - row[:, None] * row[None] / pivot
 
     scales = scale[:, None] * scale[None]
     return -fori_loop(0, len(matrix), sweep, matrix * scales) * scales
 
 
-def _squared_errors(gradient: Array, of_scores: Array) -> Array:
-    """How far the minimum is, in standard errors and squared, whatever the scale of the loss."""
-    return matmul(gradient, matmul(of_scores, gradient))
+def _score_statistic(gradient: Array, inverse_covariance: Array) -> Array:
+    """Return Rao's score statistic: the squared distance to the minimum, in standard errors."""
+    return matmul(gradient, matmul(inverse_covariance, gradient))
 
 
 class _Search(NamedTuple):
+    """The state of the damped Newton iteration, after ``steps`` steps."""
+
     steps: Array
     parameters: Array
     damping: Array
@@ -74,64 +110,101 @@ class _Search(NamedTuple):
 
 
 def _newton(objective: Objective, start: Array) -> Array:
-    """Levenberg and Marquardt's damping makes a step safe where the loss is flat or not convex."""
+    """Minimise the objective from ``start`` by Newton's method, or give NaN if that fails.
+
+    Levenberg and Marquardt's damping makes a step safe where the loss is flat or not convex: a
+    diagonal is added to the Hessian, and grows until the step lowers the objective. The last step
+    is undamped.
+    """
     epsilon = float(jnp.finfo(start.dtype).eps)
 
+    def goes_on(search: _Search) -> Array:
+        return ~search.converged & (search.steps < _MAX_NEWTON_STEPS)
+
     def improve(search: _Search) -> _Search:
-        x, damping = search.parameters, search.damping
+        x = search.parameters
         value, gradient = jax.value_and_grad(objective.value)(x)
-        hessian, covariance = objective.hessian(x), objective.score_covariance(x)
-        # In the units of the Hessian, however the loss is scaled.
-        metric = jnp.diag(covariance) * objective.weights.sum() / (_total_size(objective, x))
-        matrices = jnp.stack([hessian, hessian + jnp.diag(damping * metric), covariance])
-        of_hessian, of_damped, of_scores = jax.vmap(inverse)(matrices)
-        step, damped = matmul(of_hessian, gradient), matmul(of_damped, gradient)
+        hessian = objective.hessian(x)
+        covariance = objective.score_covariance(x)
+        # Squared scores over the mean loss have the units of the Hessian, however that is scaled.
+        diagonal = jnp.diag(covariance) * objective.weights.sum() / objective.absolute_value(x)
+        damped_hessian = hessian + jnp.diag(search.damping * diagonal)
+        matrices = jnp.stack([hessian, damped_hessian, covariance])
+        inverse_hessian, inverse_damped, inverse_covariance = jax.vmap(inverse)(matrices)
+        step = matmul(inverse_hessian, gradient)
+        damped_step = matmul(inverse_damped, gradient)
+
+        is_near = _score_statistic(gradient, inverse_covariance) < epsilon**_TOLERANCE_POWER
         # The second test serves a perfect fit, whose scores are only rounding.
-        near = _squared_errors(gradient, of_scores) < epsilon**0.4
-        near |= abs(step).max() <= 100 * epsilon * abs(x).max()
-        converged = near & jnp.isfinite(step).all()
-        better = objective.value(x - damped) <= value + 8 * epsilon * _total_size(objective, x)
-        x = jnp.where(converged, x - step, jnp.where(better, x - damped, x))
-        damping = jnp.where(better, damping / 10, jnp.maximum(10 * damping, 1e-3))
-        return _Search(search.steps + 1, x, damping, converged)
+        is_near |= abs(step).max() <= _NEGLIGIBLE_STEP * epsilon * abs(x).max()
+        converged = is_near & jnp.isfinite(step).all()
+
+        new_value = objective.value(x - damped_step)
+        accepted = new_value <= value + _ROUNDING_ALLOWANCE * epsilon * objective.absolute_value(x)
+        new_x = jnp.where(converged, x - step, jnp.where(accepted, x - damped_step, x))
+        damping = jnp.where(
+            accepted,
+            search.damping / _DAMPING_FACTOR,
+            jnp.maximum(_DAMPING_FACTOR * search.damping, _LEAST_DAMPING),
+        )
+        return _Search(search.steps + 1, new_x, damping, converged)
 
     first = _Search(jnp.int32(0), start, jnp.zeros((), start.dtype), jnp.bool_(False))
-    last = while_loop(lambda s: ~s.converged & (s.steps < _MAX_NEWTON_STEPS), improve, first)
+    last = while_loop(goes_on, improve, first)
     return jnp.where(last.converged, last.parameters, jnp.nan)
 
 
-def _total_size(objective: Objective, parameters: Array) -> Array:
-    return objective._replace(losses=lambda x: abs(objective.losses(x))).value(parameters)
-
-
 def start_from(losses: Callable[[Array], Array], initial: Array) -> Start:
-    objective = Objective(losses, jnp.ones(jax.eval_shape(losses, initial).shape, initial.dtype))
+    """Fit all the rows with weight 1, from the guess ``initial``, for resamples to start from."""
+    weights = jnp.ones(jax.eval_shape(losses, initial).shape, initial.dtype)
+    objective = Objective(losses, weights)
     fit = _newton(objective, initial)
-    matrices = objective.hessian(fit), objective.score_covariance(fit)
-    return lax.stop_gradient(
-        Start(jnp.where(jnp.isnan(fit), initial, fit), *map(inverse, matrices))
-    )
+    hessian = objective.hessian(fit)
+    covariance = objective.score_covariance(fit)
+    parameters = jnp.where(jnp.isnan(fit), initial, fit)
+    return lax.stop_gradient(Start(parameters, inverse(hessian), inverse(covariance)))
+
+
+class _ChordSearch(NamedTuple):
+    """The state of the chord iteration."""
+
+    steps: Array  # set to the limit to stop early
+    best: Array  # the last point that was a gain
+    distance: Array  # the score statistic of the last point that was tried
+    candidate: Array  # the point to try next
 
 
 def _chord(objective: Objective, start: Start) -> Array:
-    """Steps with the Hessian of all rows, which cost only a gradient, for as long as they gain."""
+    """Approach the minimum by the chord method, and return the best point that it reaches.
+
+    Its steps use the Hessian of the fit to all rows, so each costs only a gradient. They stop once
+    they have converged, or fail to halve the score statistic.
+    """
     epsilon = float(jnp.finfo(start.parameters.dtype).eps)
 
-    def step(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        count, best, least, x = carry
-        gradient = objective.gradient(x)
-        distance = _squared_errors(gradient, start.of_scores)
-        gains = distance < least / 2
-        count = jnp.where(gains & (distance > epsilon**0.4), count + 1, _MAX_CHORD_STEPS)
-        return count, jnp.where(gains, x, best), distance, x - matmul(start.of_hessian, gradient)
+    def step(search: _ChordSearch) -> _ChordSearch:
+        gradient = objective.gradient(search.candidate)
+        distance = _score_statistic(gradient, start.of_scores)
+        is_gain = distance < search.distance / 2
+        goes_on = is_gain & (distance > epsilon**_TOLERANCE_POWER)
+        return _ChordSearch(
+            steps=jnp.where(goes_on, search.steps + 1, _MAX_CHORD_STEPS),
+            best=jnp.where(is_gain, search.candidate, search.best),
+            distance=distance,
+            candidate=search.candidate - matmul(start.of_hessian, gradient),
+        )
 
     x = start.parameters
-    first = jnp.int32(0), x, jnp.array(jnp.inf, x.dtype), x
-    return while_loop(lambda carry: carry[0] < _MAX_CHORD_STEPS, step, first)[1]
+    first = _ChordSearch(jnp.int32(0), x, jnp.array(jnp.inf, x.dtype), x)
+    return while_loop(lambda search: search.steps < _MAX_CHORD_STEPS, step, first).best
 
 
 def minimiser(objective: Objective, start: Start) -> Array:
-    """NaN if there is none, or it is not found. Its derivative is the implicit function's."""
+    """Return the parameters that minimise the objective, or NaN if none are found.
+
+    Derivatives do not pass through the iterations. They come from the implicit function theorem,
+    applied to the equation that the gradient is 0.
+    """
 
     def solve(_: Callable[[Array], Array], __: Array) -> Array:
         return _newton(objective, _chord(objective, start))

@@ -1,4 +1,10 @@
-"""Users' statistics that run in Python."""
+"""Calling a user's statistic on the *host*, which is to say in plain Python, a resample at a time.
+
+This serves functions that JAX cannot trace, such as those of pandas and scikit-learn. A resample
+comes as the numbers of its rows, or as one weight a row. A ``Layout`` is the structure and the
+shapes of an answer, and every resample's answer must have the shapes of the answer on the whole
+data.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,26 +28,47 @@ class Originals:
 
 
 class Ids(NamedTuple):
-    """Columns that a resample takes from other rows than the rest, to rename its clusters."""
+    """The columns that hold cluster ids, and the rows from which a resample takes them.
+
+    A cluster that is drawn twice must look like two clusters to a function that groups by its id.
+    So those columns are taken from other rows than the rest, which gives each copy its own id.
+    """
 
     columns: tuple[tuple[int, int], ...]  # which array of the data, and which of its columns
     rows: np.ndarray
 
 
 def _reindexed(answer: PyTree, axes: PyTree) -> PyTree:
-    """A resample may list its categories in another order, or lack one, which is then undefined."""
-    for axis, labels in enumerate(axes if axes is not None and is_pandas(answer) else ()):
+    """Give a pandas answer the labels ``axes``, which are those of the answer on the whole data.
+
+    A resample may list its categories in another order, or lack one, which then becomes NaN.
+    """
+    if axes is None or not is_pandas(answer):
+        return answer
+    for axis, labels in enumerate(axes):
         if not answer.axes[axis].equals(labels):
             answer = answer.reindex(labels, axis=axis)
     return answer
 
 
+def _with_ids_from(donors: PyTree, data: PyTree, ids: Ids) -> PyTree:
+    """Return the data with its columns of cluster ids replaced by those of ``donors``."""
+    arrays, structure = jax.tree.flatten(data)
+    donor_arrays = jax.tree.leaves(donors)
+    for array, column in ids.columns:
+        new_ids = split_columns(donor_arrays[array])[column]
+        arrays[array] = replace_column(arrays[array], column, new_ids)
+    return jax.tree.unflatten(structure, arrays)
+
+
 def on_rows_that_weigh(
     apply: UserFunction, layout: Layout | None, data: PyTree, weights: AnyArray
 ) -> PyTree:
-    """scikit-learn counts a class whose rows all weigh 0, which ruins a macro average.
+    """Return ``apply(data, weights)``, with the rows of weight 0 left out if that works.
 
-    A function that needs every class, to run at all or to keep its shape, gets every row.
+    scikit-learn counts a class whose rows all weigh 0, which ruins a macro average. But a function
+    may need every class, to run at all or to keep the shapes of ``layout``. It is then called again
+    with every row.
     """
     if not weights.all():
         rows = np.flatnonzero(weights)
@@ -53,7 +80,15 @@ def on_rows_that_weigh(
 
 
 class Caller:
-    """Calls a function on one resample after another, and holds its answers to one form."""
+    """Calls a function on one resample after another, and holds its answers to one form.
+
+    ``apply(data, weights)`` makes the call. If there are ``originals``, they are what it gets, and
+    ``data`` holds only the numbers of their rows. ``drops_weightless`` leaves out the rows of
+    weight 0.
+
+    Its owner sets ``layout`` from the answer on the whole data. Until then each call records the
+    labels of any pandas objects that it returns, and later answers are put in that order.
+    """
 
     def __init__(
         self,
@@ -63,12 +98,13 @@ class Caller:
         originals: PyTree = None,
         drops_weightless: bool = False,
     ) -> None:
-        """With ``originals``, the data is the numbers of their rows."""
-        self.name, self.apply = name, apply
+        self.name = name
+        self.apply = apply
         self.data = jax.tree.map(np.asarray, data)
-        self.originals, self.drops_weightless = originals, drops_weightless
+        self.originals = originals
+        self.drops_weightless = drops_weightless
         self.layout: Layout | None = None
-        self.axes: list[PyTree] = []  # of each pandas object in the first answer
+        self.axes: list[PyTree] = []  # for each leaf of the first answer: its pandas axes, or None
 
     @property
     def labels(self) -> PyTree:
@@ -77,22 +113,20 @@ class Caller:
         return self.axes[0][0] if is_series else None
 
     def arguments(self, rows: OptionalArray) -> PyTree:
-        """Return copies of these rows, or of all, which the function may write into."""
+        """Return copies of these rows, or of all if None, which the function may write into."""
         if self.originals is None:
             return jax.tree.map(np.array if rows is None else itemgetter(rows), self.data)
-        chosen = (self.data[0] if rows is None else self.data[0][rows]).astype(np.intp)
+        row_numbers = self.data[0] if rows is None else self.data[0][rows]
+        chosen = row_numbers.astype(np.intp)
         return jax.tree.map(lambda part: take_rows(part, chosen), self.originals)
 
     def __call__(
         self, rows: OptionalArray, weights: OptionalArray, ids: Ids | None = None
     ) -> PyTree:
+        """Return the function's answer on one resample, as a pytree of float64 arrays."""
         data = self.arguments(rows)
         if ids is not None:
-            parts, structure = jax.tree.flatten(data)
-            donors = jax.tree.leaves(self.arguments(ids.rows))
-            for part, place in ids.columns:
-                parts[part] = replace_column(parts[part], place, split_columns(donors[part])[place])
-            data = jax.tree.unflatten(structure, parts)
+            data = _with_ids_from(self.arguments(ids.rows), data, ids)
         with np.errstate(all="ignore"):
             if self.drops_weightless:
                 value = on_rows_that_weigh(self.apply, self.layout, data, weights)
@@ -104,7 +138,7 @@ class Caller:
         if self.layout is None:
             self.axes = [leaf.axes if is_pandas(leaf) else None for leaf in leaves]
         if len(leaves) == len(self.axes):
-            leaves = [*map(_reindexed, leaves, self.axes)]
+            leaves = list(map(_reindexed, leaves, self.axes))
         return jax.tree.unflatten(structure, map(self._as_floats, leaves))
 
     def row(

@@ -1,4 +1,17 @@
-"""Statistics of sorted data."""
+"""Weighted quantiles and trimmed means, which are statistics of sorted data.
+
+``prepare`` sorts each column once, after taking out the origin and scale of the ``Frame``, which
+the caller puts back. A resample is one weight a row, so it only needs the running sum of its
+weights in that order. Integer weights are *counts*, and act as repeated rows.
+
+``evaluate`` takes one resample. ``_of_tile`` takes a *tile*, which is a batch of resamples along
+the last axis, with the sorted rows cut into *blocks* of equal length. It searches the blocks'
+totals, and then the rows of just one block. ``influence`` gives the effect of a unit of weight on
+each row.
+
+The levels and the trimmed proportion reach these methods as their ``constants``. ``_in_kernel``
+blanks them in the statistic itself, so that new values compile nothing.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -19,6 +32,11 @@ from jaxboot.stats._base import Statistic, Switches, range_of_values
 from jaxboot.stats._frame import Frame, centre_and_scale, extremes
 from jaxboot.stats._tile import Tile, column_by_column, in_blocks
 
+# Two floats subtract exactly if they are this many times further from 0 than from each other.
+_EXACT_OFFSET = 4
+# The density at a quantile is estimated over this many standard errors of its level on either side.
+_DENSITY_BANDWIDTH = 2
+
 
 class Sorted(NamedTuple):
     """Each column in rising order, and the row that each entry came from."""
@@ -28,6 +46,7 @@ class Sorted(NamedTuple):
 
 
 def sort_columns(x: AnyArray) -> Sorted:
+    """Sort each column along the first axis. A column that holds any NaN becomes all NaN."""
     xp = namespace(x)
     order = xp.argsort(x, axis=0).astype(np.int32)
     values = xp.take_along_axis(x, order, axis=0)
@@ -36,13 +55,19 @@ def sort_columns(x: AnyArray) -> Sorted:
 
 
 def each_column(function: Callable[[PyTree], Array], prepared: PyTree, weights: AnyArray) -> Any:
-    """Map ``function`` over the columns of a tuple of arrays. Their axes come last."""
+    """Apply ``function`` to each column of ``prepared``, a tuple of arrays of shape (rows, ...).
+
+    ``function`` gets the same tuple with a vector in place of each array. The columns' axes come
+    last in the result. ``weights`` only helps to choose between a loop in NumPy and ``vmap``.
+    """
     columns = jax.tree.map(lambda array: array.reshape(len(array), -1), prepared)
     if namespace(prepared, weights) is np:
-        count = jax.tree.leaves(columns)[0].shape[1]
-        results: AnyArray = np.stack(
-            [function(jax.tree.map(itemgetter((..., i)), columns)) for i in range(count)], -1
-        )
+        num_columns = jax.tree.leaves(columns)[0].shape[1]
+        of_each = []
+        for i in range(num_columns):
+            column = jax.tree.map(itemgetter((..., i)), columns)
+            of_each.append(function(column))
+        results: AnyArray = np.stack(of_each, -1)
     else:
         results = jax.vmap(function, in_axes=1, out_axes=-1)(columns)
     return results.reshape(results.shape[:-1] + prepared[0].shape[1:])
@@ -52,21 +77,40 @@ def are_counts(weights: Array) -> bool:
     return jnp.issubdtype(weights.dtype, jnp.integer)
 
 
+def _interpolation_rank(levels: Array, total: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """Return where NumPy's default quantiles lie among ``total`` sorted values, counting from 0.
+
+    The first result is that position as a float, and the second is the whole rank at or below it.
+    """
+    xp = namespace(levels, total)
+    position = levels * (total - 1).astype(dtype)
+    return position, xp.minimum(xp.floor(position).astype(total.dtype), total - 1)
+
+
 def weighted_quantiles(values: AnyArray, weights: Array, levels: Array) -> Array:
-    """Of sorted values: NumPy's default under counts, and the inverted CDF under floats."""
+    """Return a quantile of the sorted ``values`` for each level, or NaN if nothing has weight.
+
+    Under counts it interpolates between order statistics of the repeated rows, as NumPy does by
+    default. Under float weights it inverts the weighted distribution function. These are types 7
+    and 1 of Hyndman and Fan (1996).
+    """
     xp = namespace(values, weights, levels)
     running = xp.cumsum(weights)
     total = running[-1]
+
+    def order_statistics(ranks: Array) -> Array:
+        num_rows_before = (running[None] <= ranks[:, None]).sum(1)
+        return values[xp.minimum(num_rows_before, len(values) - 1)]
+
     if are_counts(weights):
-        position = levels * (total - 1).astype(values.dtype)
-        below = xp.minimum(xp.floor(position).astype(total.dtype), total - 1)
-        low, high = (
-            values[xp.minimum((running[None] <= rank[:, None]).sum(1), len(values) - 1)]
-            for rank in (below, xp.minimum(below + 1, total - 1))
-        )
-        quantiles = low + (position - below.astype(values.dtype)) * (high - low)
+        position, rank = _interpolation_rank(levels, total, values.dtype)
+        next_rank = xp.minimum(rank + 1, total - 1)
+        low = order_statistics(rank)
+        high = order_statistics(next_rank)
+        quantiles = low + (position - rank.astype(values.dtype)) * (high - low)
     else:
-        # A parallel running sum may wobble by a rounding, even across rows of weight 0.
+        # A parallel running sum may wobble by a rounding, even across rows of weight 0, so only
+        # rows that have weight may be chosen.
         present = weights > 0
         last = len(values) - 1 - xp.argmax(present[::-1])
         reached = present[None] & (running[None] >= (levels * total)[:, None])
@@ -76,28 +120,49 @@ def weighted_quantiles(values: AnyArray, weights: Array, levels: Array) -> Array
 
 
 class _Found(NamedTuple):
-    """Where each resample's running weight reaches a target."""
+    """The row at which each resample's running weight reaches a target."""
 
-    block: Array
-    weights: Array  # in that block, a column a resample
-    running: Array  # up to and with each of them
-    place: Array  # within the block
+    block: Array  # (resamples,): the block that holds the row
+    weights: Array  # (rows of a block, resamples): the weights in that block
+    running: Array  # the weight up to and including each of those rows, earlier blocks too
+    place: Array  # (resamples,): the row's place within the block
 
 
 def _first_to_reach(weights: Array, running: Array, target: Array) -> Array:
-    """Find it among the rows that have weight, or else take their last: a sum may be rounded."""
-    rows, present = lax.iota(jnp.int32, len(weights))[:, None], weights > 0
+    """Return, for each resample, the first row with weight whose running sum reaches the target.
+
+    ``weights`` and ``running`` are (rows, resamples). If no row reaches it, as may happen by
+    rounding, the answer is the last row with weight.
+    """
+    rows = lax.iota(jnp.int32, len(weights))[:, None]
+    present = weights > 0
     last = jnp.where(present, rows, 0).max(0)
     return jnp.where(present & (running >= target), rows, last).min(0)
 
 
 def _find(tile: Tile, totals: Array, running: Array, target: Array) -> _Found:
-    """Search the blocks' totals first, and then the rows of one block."""
+    """Find where each resample's running weight reaches its target: first the block, then the row.
+
+    ``tile`` is in sorted order. ``totals`` holds each block's weight and ``running`` their
+    cumulative sum, both as (blocks, resamples).
+    """
     block = _first_to_reach(totals, running, target)
     before = jnp.take_along_axis(running - totals, block[None], 0)
     weights = stored(lambda: tile.of_blocks(block).astype(totals.dtype))
     within = before + weights.cumsum(0, dtype=weights.dtype)
     return _Found(block, weights, within, _first_to_reach(weights, within, target))
+
+
+def _sorted_blocks(tile: Tile, column: Sorted) -> tuple[Tile, Array, Array, Array]:
+    """Lay out a column and a tile's weights in sorted blocks.
+
+    Returns the sorted tile, the values as (blocks, rows of a block), and the blocks' total weights
+    and the cumulative sum of those, both as (blocks, resamples).
+    """
+    sorted_tile = tile.in_order(column.order)
+    values = in_blocks(column.values)
+    totals = sorted_tile.block_totals(values.dtype)
+    return sorted_tile, values, totals, totals.cumsum(0, dtype=totals.dtype)
 
 
 class Quantile(Statistic):
@@ -116,10 +181,13 @@ class Quantile(Statistic):
         return "median" if self.q == 0.5 else f"quantile {self.q}"
 
     def frame(self, *data: AnyArray) -> Frame:
-        """Only an offset well beyond the range is removed, since that rounds nothing."""
+        """Take a column's minimum as its origin if that is far from 0 compared with its range.
+
+        Only then is the subtraction sure to round nothing. Other columns are left as they are.
+        """
         low, high = extremes(data[0])
         xp = namespace(low)
-        return Frame(xp.where(xp.abs(low) > 4 * (high - low), low, 0))
+        return Frame(xp.where(xp.abs(low) > _EXACT_OFFSET * (high - low), low, 0))
 
     def _constants_for(self, frame: Frame) -> PyTree:
         return np.array(self._switches.quantile_levels)
@@ -135,56 +203,69 @@ class Quantile(Statistic):
 
     def evaluate(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
         levels = constants.astype(prepared.values.dtype)
-        quantiles = each_column(
-            lambda c: weighted_quantiles(c.values, weights[c.order], levels), prepared, weights
-        )
+
+        def of_column(column: Sorted) -> Array:
+            return weighted_quantiles(column.values, weights[column.order], levels)
+
+        quantiles = each_column(of_column, prepared, weights)
         return quantiles.reshape(np.shape(self.q) + quantiles.shape[1:])
 
     def _of_tile(self, constants: PyTree, prepared: Sorted, tile: Tile) -> Array:
+        """Return ``weighted_quantiles`` for a whole tile, as (resamples, levels, columns)."""
         levels = constants.astype(prepared.values.dtype)[:, None]
 
         def of_column(column: Sorted) -> Array:
-            own, values = tile.in_order(column.order), in_blocks(column.values)
-            totals = own.block_totals(values.dtype)
-            running = totals.cumsum(0, dtype=totals.dtype)
+            sorted_tile, values, totals, running = _sorted_blocks(tile, column)
             total = running[-1]
 
             def values_at(targets: Array) -> Array:
-                def one(_: None, target: Array) -> tuple[None, Array]:
-                    found = _find(own, totals, running, target)
+                """Find the values where the running weight reaches (targets, resamples)."""
+
+                def value_at(_: None, target: Array) -> tuple[None, Array]:
+                    found = _find(sorted_tile, totals, running, target)
                     return None, values[found.block, found.place]
 
-                return scan(one, None, targets)[1]
+                return scan(value_at, None, targets)[1]
 
             if are_counts(totals):
-                position = levels * (total - 1).astype(levels.dtype)
-                below = jnp.minimum(jnp.floor(position).astype(total.dtype), total - 1)
-                low, high = jnp.split(values_at(jnp.concatenate([below + 1, below + 2])), 2)
-                quantiles = low + (position - below.astype(levels.dtype)) * (high - low)
+                position, rank = _interpolation_rank(levels, total, levels.dtype)
+                # The value of rank r, from 0, is where the running count reaches r + 1.
+                low, high = jnp.split(values_at(jnp.concatenate([rank + 1, rank + 2])), 2)
+                quantiles = low + (position - rank.astype(levels.dtype)) * (high - low)
             else:
+                # An infinite target is never reached, and so gives the last row with weight.
                 quantiles = values_at(jnp.where(levels < 1, levels * total, np.inf))
             return jnp.where(total > 0, quantiles, np.nan).T
 
         return column_by_column(of_column, prepared)
 
     def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
-        """The derivative is 0, so this is the influence function with an estimated density."""
-        xp, levels = namespace(prepared), constants.astype(prepared.values.dtype)
+        """Return the influence function over the total weight, as (rows, levels, columns...).
+
+        A sample quantile moves in steps, so its derivative is 0 and of no use. The influence
+        function is ``(q - [x < quantile]) / density``, in which a tie counts as half. One over the
+        density is estimated by the slope of the quantile function between two nearby levels
+        (Siddiqui, 1960).
+        """
+        xp = namespace(prepared)
+        levels = constants.astype(prepared.values.dtype)
         total = weights.sum().astype(levels.dtype)
-        reach = 2 * xp.sqrt(levels * (1 - levels) / total) + 1 / total
-        around = xp.stack([xp.maximum(levels - reach, 0), levels, xp.minimum(levels + reach, 1)])
+        bandwidth = _DENSITY_BANDWIDTH * xp.sqrt(levels * (1 - levels) / total) + 1 / total
+        lower_levels = xp.maximum(levels - bandwidth, 0)
+        upper_levels = xp.minimum(levels + bandwidth, 1)
+        around = xp.stack([lower_levels, levels, upper_levels])
 
         def of_column(column: Sorted) -> Array:
             found = weighted_quantiles(column.values, weights[column.order], around.ravel())
             low, middle, high = found.reshape(3, 1, -1)
-            above = xp.sign(column.values[:, None] - middle) / 2 + levels[None] - 0.5
-            return by_row(column.order, above * (high - low) / (around[2:] - around[:1]) / total)
+            score = xp.sign(column.values[:, None] - middle) / 2 + levels[None] - 0.5
+            return by_row(column.order, score * (high - low) / (around[2:] - around[:1]) / total)
 
         return each_column(of_column, prepared, weights)
 
 
 class TrimmedMean(Statistic):
-    """See ``trimmed_mean``."""
+    """The mean of each column less a share of its weight at either end. See ``trimmed_mean``."""
 
     proportion: float
     columnwise = True
@@ -217,40 +298,56 @@ class TrimmedMean(Statistic):
         return each_column(of_column, prepared, weights)
 
     def _of_tile(self, constants: PyTree, prepared: Sorted, tile: Tile) -> Array:
+        """Return the trimmed means of a whole tile, as (resamples, columns).
+
+        Only the two blocks in which the cuts fall are trimmed row by row. Those between them are
+        kept whole.
+        """
+
         def of_column(column: Sorted) -> Array:
-            own, values = tile.in_order(column.order), in_blocks(column.values)
-            totals = own.block_totals(values.dtype)
-            running = totals.cumsum(0, dtype=totals.dtype)
+            sorted_tile, values, totals, running = _sorted_blocks(tile, column)
             low, high = _cuts(constants, running[-1], values.dtype)
 
             def cut_block(_: None, cut: Array) -> tuple[None, tuple[Array, Array]]:
-                found = _find(own, totals, running, cut)
+                """Give the block in which a cut falls, and the weighted sum that it keeps."""
+                found = _find(sorted_tile, totals, running, cut)
                 kept = _between(low, high, found.weights, found.running).astype(values.dtype)
                 return None, (found.block, (kept * values[found.block].T).sum(0))
 
-            (first, last), (head, tail) = scan(cut_block, None, jnp.stack([low, high]))[1]
+            _, (cut_blocks, cut_sums) = scan(cut_block, None, jnp.stack([low, high]))
+            first, last = cut_blocks
+            first_sum, last_sum = cut_sums
             blocks = lax.iota(jnp.int32, len(totals))[:, None]
-            middle = jnp.where((blocks > first) & (blocks < last), own.block_sums(values), 0).sum(0)
-            whole = head + middle + jnp.where(last > first, tail, 0)
-            return whole / (high - low).astype(values.dtype)
+            is_inner = (blocks > first) & (blocks < last)
+            inner_sum = jnp.where(is_inner, sorted_tile.block_sums(values), 0).sum(0)
+            # A block that holds both cuts must count only once.
+            kept_sum = first_sum + inner_sum + jnp.where(last > first, last_sum, 0)
+            return kept_sum / (high - low).astype(values.dtype)
 
         return column_by_column(of_column, prepared)
 
     def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
+        """Return each row's winsorised value less the winsorised mean, over the kept weight."""
+
         def of_column(column: Sorted) -> Array:
-            kept, x, xp = self._kept(constants, column, weights), column.values, namespace(column)
-            ends = xp.where(kept > 0, x, np.inf).min(), xp.where(kept > 0, x, -np.inf).max()
-            winsorised = xp.clip(x, *ends)
+            xp = namespace(column)
+            x = column.values
+            kept = self._kept(constants, column, weights)
+            least_kept = xp.where(kept > 0, x, np.inf).min()
+            greatest_kept = xp.where(kept > 0, x, -np.inf).max()
+            winsorised = xp.clip(x, least_kept, greatest_kept)
             centre = xp.average(winsorised, weights=weights[column.order].astype(x.dtype))
             return by_row(column.order, (winsorised - centre) / kept.sum())
 
         return each_column(of_column, prepared, weights)
 
     def _kept(self, proportion: AnyArray, column: Sorted, weights: Array) -> Array:
-        """The part of each row's weight that is not trimmed."""
-        weights, dtype = weights[column.order], column.values.dtype
-        running = namespace(weights).cumsum(weights)
-        return _between(*_cuts(proportion, running[-1], dtype), weights, running).astype(dtype)
+        """Return the part of each row's weight that is not trimmed, in sorted order."""
+        dtype = column.values.dtype
+        in_order = weights[column.order]
+        running = namespace(in_order).cumsum(in_order)
+        low, high = _cuts(proportion, running[-1], dtype)
+        return _between(low, high, in_order, running).astype(dtype)
 
 
 def _cuts(proportion: Any, total: Array, dtype: np.dtype) -> tuple[Array, Array]:
@@ -260,6 +357,10 @@ def _cuts(proportion: Any, total: Array, dtype: np.dtype) -> tuple[Array, Array]
 
 
 def _between(low: Array, high: Array, weights: Array, running: Array) -> Array:
+    """Return how much of each row's weight lies between the running weights ``low`` and ``high``.
+
+    A row spans the interval from ``running - weights`` to ``running``.
+    """
     xp = namespace(weights)
     return xp.maximum(xp.minimum(running, high) - xp.maximum(running - weights, low), 0)
 

@@ -1,7 +1,8 @@
-"""The data as a user's own function gets it."""
+"""The types in which a user's own function gets the data, which is neither centred nor scaled."""
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.types import AnyArray, PyTree, is_traced
@@ -11,20 +12,30 @@ def _extremes(array: AnyArray) -> tuple[AnyArray, AnyArray]:
     return array.min(), array.max()
 
 
-def in_type(tree: PyTree, dtype: np.dtype, num_observations: int = 0) -> PyTree:
-    """Floats in ``dtype``. Integers stay, as they may be labels, unless sums could overflow.
+def _integer_type_for(array: AnyArray, dtype: np.dtype, num_observations: int) -> DTypeLike:
+    """Return the integer type as wide as the float ``dtype``, or ``dtype`` if that may overflow.
 
-    A table with frequencies is summed over its ``num_observations``, and not over its rows.
+    int64 must hold the sum of the squares. int32 must hold the sum, and any one square.
+    """
+    least, most = run_where_it_lies(_extremes, array)
+    largest = max(int(most), -int(least))
+    size = max(len(array), num_observations)
+    if dtype == np.float64:
+        return np.int64 if size * largest**2 < np.iinfo(np.int64).max else dtype
+    return np.int32 if max(size * largest, largest**2) < np.iinfo(np.int32).max else dtype
+
+
+def in_type(tree: PyTree, dtype: np.dtype, num_observations: int = 0) -> PyTree:
+    """Cast the float arrays of a pytree to ``dtype``.
+
+    Integers may be labels, so they stay integers unless sums of them could overflow. Traced ones
+    cannot be checked, and are left alone. If the rows have frequencies, ``num_observations`` is
+    their total, since a sum then runs over that many values.
     """
 
     def convert(array: AnyArray) -> AnyArray:
         if array.dtype.kind in "iu" and not is_traced(array):
-            least, most = run_where_it_lies(_extremes, array)
-            largest = max(int(most), -int(least))
-            integer: type[np.integer] = np.int64 if dtype == np.float64 else np.int32
-            size = max(len(array), num_observations)
-            bound = largest * (size * largest if integer == np.int64 else max(size, largest))
-            return array.astype(integer if bound < np.iinfo(integer).max else dtype, copy=False)
+            return array.astype(_integer_type_for(array, dtype, num_observations), copy=False)
         return array.astype(dtype, copy=False) if array.dtype.kind == "f" else array
 
     return jax.tree.map(convert, tree)

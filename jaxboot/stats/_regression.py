@@ -1,4 +1,15 @@
-"""Regression coefficients, computed in a basis where the columns of X are orthonormal."""
+"""Least-squares and logistic coefficients, computed where the columns of X are orthonormal.
+
+A resample is one weight a row. So that float32 can fit it, the data is first put on a good scale,
+which a ``Frame`` records. A *basis*, from the QR decomposition of X, gives ``z = X @ basis``, whose
+columns are orthogonal with mean square 1. Each resample is solved for the coefficients of ``z``.
+
+The statistic is ``frame.origin + frame.scale * value``, where ``evaluate`` or ``finish`` gives
+``value``. Their ``constants`` are the basis with each row divided by its largest entry, which maps
+a solution for ``z`` to that value. ``influence`` gives the value's derivative with respect to each
+row's weight, as (rows, coefficients). A resample may leave some coefficients undetermined, which
+are NaN.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,62 +27,86 @@ from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._frame import Frame, fences, power_of_two
 from jaxboot.stats._moment import Moment
 
-_MAX_TERMS = 2**26
-_MAX_NEWTON_STEPS = 60
+_MAX_TERMS = 2**26  # entries in the largest table of cross products that is held in memory
+_MAX_NEWTON_STEPS = 60  # after these, a logistic fit has failed
+_NUM_PROBES = 2  # one alone might by chance be orthogonal to the null space
+_NUM_REFINEMENTS = 2  # further solves, which take away the bias of the ridge
+_FAINT_ROW = (
+    1e-3  # the size of a made-up row, relative to the largest that its column's norm can be
+)
 
 
 def _product(a: AnyArray, b: AnyArray) -> AnyArray:
     return a @ b if namespace(a, b) is np else matmul(a, b)
 
 
-def _triangle(x: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """The R of a QR decomposition, and which columns depend on those before them."""
+def _qr_triangle(x: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Return the R of a QR decomposition, and whether each column depends on those before it."""
     xp = namespace(x)
     upper = xp.linalg.qr(x, mode="r")
+    # This is the sine of the angle between a column and the span of the earlier ones.
     independence = xp.abs(xp.diag(upper)) / xp.maximum(xp.linalg.norm(upper, axis=0), 1e-30)
     return upper, independence < 100 * xp.finfo(x.dtype).eps
 
 
 def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
+    """Unpack upper triangles, flat on the last axis, into symmetric (..., size, size) matrices."""
     place = np.zeros((size, size), np.int32)
     place[np.triu_indices(size)] = np.arange(triangles.shape[-1])
     return triangles[..., np.maximum(place, place.T)]
 
 
-def _factor(gram: Array) -> tuple[tuple[Array, bool], Array]:
-    """With a faint ridge, which makes any Gram matrix definite; and that ridge, as a column."""
-    sizes, epsilon = jnp.diag(gram), float(jnp.finfo(gram.dtype).eps)
-    ridge = lax.stop_gradient(epsilon**0.7 * (sizes + epsilon**0.8 * sizes.max()))[:, None]
-    return (jnp.linalg.cholesky(gram + ridge * np.eye(len(gram), dtype=gram.dtype)), True), ridge
+def _ridge_cholesky(gram: Array) -> tuple[tuple[Array, bool], Array]:
+    """Factor a Gram matrix plus a faint ridge, which makes even a singular one definite.
+
+    Returns the Cholesky factor as ``cho_solve`` takes it, and the ridge's diagonal as a column.
+    """
+    diagonal = jnp.diag(gram)
+    epsilon = float(jnp.finfo(gram.dtype).eps)
+    # The second term gives a ridge to a column that is all zeros.
+    ridge = lax.stop_gradient(epsilon**0.7 * (diagonal + epsilon**0.8 * diagonal.max()))[:, None]
+    lower = jnp.linalg.cholesky(gram + ridge * np.eye(len(gram), dtype=gram.dtype))
+    return (lower, True), ridge
 
 
 def _solve(gram: Array, vectors: AnyArray, basis: Array) -> tuple[Array, Array]:
-    """A solution, and which coefficients ``basis @ solution`` the matrix leaves undetermined.
+    """Solve ``gram @ solution = vectors``, where the Gram matrix may be singular.
 
-    Two refinements take the ridge's bias away. They cannot do so along the null space, so what is
-    left of a probe vector lies in it.
+    Returns the solution, in the shape of ``vectors``, and whether each coefficient of ``basis @
+    solution`` is left undetermined.
+
+    The method is iterated Tikhonov regularisation: ``x <- (gram + ridge)^-1 (vectors + ridge x)``.
+    That forgets its start except along the null space. So random *probes* are iterated too, with a
+    right side of 0, and a coefficient is undetermined if what is left of them moves it.
     """
-    (factor, ridge), epsilon = _factor(gram), float(jnp.finfo(gram.dtype).eps)
-    # Two probes, since one might by chance be square to the null space.
-    probes = np.random.default_rng(0).normal(size=(len(gram), 2)).astype(gram.dtype)
-    targets = jnp.pad(vectors if vectors.ndim == 2 else vectors[:, None], ((0, 0), (2, 0)))
-    solved = jnp.pad(probes, ((0, 0), (0, targets.shape[1] - 2)))
-    for _ in range(3):
-        solved = jax.scipy.linalg.cho_solve(factor, targets + ridge * solved)
-    undetermined = ~(jnp.abs(matmul(basis, solved[:, :2])).max(1) < epsilon**0.45)
-    return solved[:, 2:].reshape(vectors.shape), undetermined
+    factor, ridge = _ridge_cholesky(gram)
+    epsilon = float(jnp.finfo(gram.dtype).eps)
+    probes = np.random.default_rng(0).normal(size=(len(gram), _NUM_PROBES)).astype(gram.dtype)
+    columns = vectors if vectors.ndim == 2 else vectors[:, None]
+    # The probes take the first columns, and the solutions, which start at 0, take the rest.
+    right_sides = jnp.pad(columns, ((0, 0), (_NUM_PROBES, 0)))
+    iterates = jnp.pad(probes, ((0, 0), (0, columns.shape[1])))
+    for _ in range(1 + _NUM_REFINEMENTS):
+        iterates = jax.scipy.linalg.cho_solve(factor, right_sides + ridge * iterates)
+    left_of_probes = jnp.abs(matmul(basis, iterates[:, :_NUM_PROBES])).max(1)
+    undetermined = ~(left_of_probes < epsilon**0.45)  # which NaN is too
+    return iterates[:, _NUM_PROBES:].reshape(vectors.shape), undetermined
 
 
 def _coefficients(gram: Any, vectors: Array, basis: Array) -> Array:
+    """Solve the normal equations and return ``basis @ solution``, with NaN where undetermined."""
     solution, undetermined = _solve(gram, vectors, basis)
     return jnp.where(undetermined, jnp.nan, matmul(basis, solution).T)
 
 
 def _gram(z: AnyArray, weights: Array) -> Array:
+    """Return the weighted Gram matrix ``z.T @ diag(weights) @ z``."""
     return matmul(z.T * weights[None], z)
 
 
 class Regression(Statistic):
+    """A statistic of a design matrix ``X`` and outcomes ``y``, with one coefficient a column."""
+
     arguments = ("X", "y")
     columnwise = False
     _switches = Switches(pads=True, pools=True)
@@ -86,16 +121,20 @@ class Regression(Statistic):
             )
 
     def _basis(self, x: AnyArray) -> AnyArray:
-        """The matrix that makes the columns of ``x`` uncorrelated, each with mean square 1."""
+        """Return the matrix that makes the columns of ``x @ basis`` orthogonal, with mean square 1.
+
+        Collinear columns raise an error, or under a trace give NaN.
+        """
         if len(x) < x.shape[1]:
             raise UnfittableError(f"X has more columns than rows: its shape is {x.shape}.")
-        xp, (upper, dependent) = namespace(x), _triangle(as_float(x))
-        regular = require(
+        xp = namespace(x)
+        upper, dependent = _qr_triangle(as_float(x))
+        has_full_rank = require(
             ~dependent.any(),
             lambda: f"Column {dependent.argmax()} of X is a combination of those before it.",
             UnfittableError,
         )
-        return xp.linalg.inv(xp.where(regular, upper, np.nan)) * len(x) ** 0.5
+        return xp.linalg.inv(xp.where(has_full_rank, upper, np.nan)) * len(x) ** 0.5
 
 
 class Ols(Regression, Moment):
@@ -110,6 +149,7 @@ class Ols(Regression, Moment):
     _switches = Switches(pads=True, pools=True, solves=True)
 
     def _fuses(self, *data: AnyArray) -> bool:
+        """Tell whether all rows' ``terms`` fit in memory. If not, resamples use ``evaluate``."""
         return len(data[0]) * self._num_terms(*data) <= _MAX_TERMS
 
     def _term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
@@ -117,63 +157,173 @@ class Ols(Regression, Moment):
         return (size * (size + 1) // 2,), (size,)
 
     def frame(self, *data: AnyArray) -> Frame:
-        (x, y), xp = map(as_float, data), namespace(data)
+        """Make a pilot fit, so that a resample need only find its small departure from that.
+
+        The frame's ``inputs`` are the basis, the pilot's coefficients and the scale of its
+        residuals.
+        """
+        x, y = map(as_float, data)
+        xp = namespace(data)
         basis = self._basis(x)
-        # A fit that followed an outlier would cost the other residuals their digits.
-        fit = _product(basis, _product(xp.clip(y, *fences(y)), _product(x, basis)) / len(x))
-        noise = power_of_two(xp.abs(y - _product(x, fit)).max())
-        reach = xp.abs(basis).max(1)
-        return Frame(fit, noise * reach, (basis, fit, noise), basis / reach[:, None])
+        # A pilot that followed an outlier would cost the other residuals their digits, so y is
+        # clipped. The columns of z are orthonormal, so least squares is only a projection.
+        pilot_of_z = _product(xp.clip(y, *fences(y)), _product(x, basis)) / len(x)
+        pilot = _product(basis, pilot_of_z)
+        residual_scale = power_of_two(xp.abs(y - _product(x, pilot)).max())
+        row_sizes = xp.abs(basis).max(1)
+        return Frame(
+            origin=pilot,
+            scale=residual_scale * row_sizes,
+            inputs=(basis, pilot, residual_scale),
+            constants=basis / row_sizes[:, None],
+        )
 
     def prepare(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
-        (x, y), (basis, fit, noise) = data, frame.inputs
-        return _product(x, basis), (y - _product(x, fit)) / noise
+        """Return the orthonormal columns ``z``, and the scaled residuals of the pilot fit."""
+        x, y = data
+        basis, pilot, residual_scale = frame.inputs
+        return _product(x, basis), (y - _product(x, pilot)) / residual_scale
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
+        """Return each row's part of the normal equations: the upper triangle of z z', and z r."""
         z, residuals = self.prepare(frame, *data)
         rows, columns = np.triu_indices(z.shape[1])
         return z[:, rows] * z[:, columns], z * residuals[:, None]
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
-        return _coefficients(_symmetric(means[0], len(constants)), means[1], constants)
+        """Solve the normal equations, given the weighted means of the two ``terms``."""
+        triangle, cross_products = means
+        return _coefficients(_symmetric(triangle, len(constants)), cross_products, constants)
 
     def _frame_of_part(self, *data: AnyArray) -> Frame:
-        """Where these rows leave a coefficient open, a faint row for each column fixes a basis."""
-        (x, y), xp = map(as_float, data), namespace(data)
-        size = x.shape[1]
-        singular = _triangle(xp.pad(x, ((0, size), (0, 0))))[1].any()
-        reach = xp.abs(x).max(0)
-        faint = xp.diag(xp.where(reach > 0, reach, 1) * singular * 1e-3 * len(x) ** 0.5)
-        return self.frame(xp.concatenate([x, faint]), xp.pad(y, (0, size)))
+        """Return a frame from some of the rows, such as a stream's first batch.
+
+        Their columns may be collinear though the whole data's are not. Then a faint made-up row for
+        each column gives them full rank, so that there is a basis. Otherwise those rows are zeros.
+        """
+        x, y = map(as_float, data)
+        xp = namespace(data)
+        num_columns = x.shape[1]
+        # Rows of zeros keep the triangle square when there are fewer rows than columns.
+        _, dependent = _qr_triangle(xp.pad(x, ((0, num_columns), (0, 0))))
+        is_singular = dependent.any()
+        largest = xp.abs(x).max(0)
+        column_sizes = xp.where(largest > 0, largest, 1)
+        faint_rows = xp.diag(column_sizes * is_singular * _FAINT_ROW * len(x) ** 0.5)
+        return self.frame(xp.concatenate([x, faint_rows]), xp.pad(y, (0, num_columns)))
 
     def rebase(
         self, sums: Sequence[AnyArray], total: AnyArray, old: Frame, new: Frame
     ) -> tuple[AnyArray, ...]:
-        (basis, fit, noise), (new_basis, new_fit, new_noise) = old.inputs, new.inputs
-        xp, size = namespace(sums, basis), len(basis)
-        change, shift = (xp.linalg.solve(basis, part) for part in (new_basis, fit - new_fit))
-        gram = _symmetric(sums[0], size)
-        cross = _product(noise * sums[1] + _product(gram, shift), change) / new_noise
-        rows, columns = np.triu_indices(size)
-        return _product(change.T[None], _product(gram, change))[:, rows, columns], cross
+        """Convert sums of the ``terms``, one resample a row, from the frame ``old`` to ``new``.
+
+        The new columns are ``z @ change``, and before scaling the new residuals are the old plus
+        ``z @ shift``. Both sums are bilinear in those, so no row is needed again.
+        """
+        basis, pilot, residual_scale = old.inputs
+        new_basis, new_pilot, new_residual_scale = new.inputs
+        xp = namespace(sums, basis)
+        change = xp.linalg.solve(basis, new_basis)
+        shift = xp.linalg.solve(basis, pilot - new_pilot)
+        gram = _symmetric(sums[0], len(basis))
+        shifted_cross = residual_scale * sums[1] + _product(gram, shift)
+        new_cross = _product(shifted_cross, change) / new_residual_scale
+        new_gram = _product(change.T[None], _product(gram, change))
+        rows, columns = np.triu_indices(len(basis))
+        return new_gram[:, rows, columns], new_cross
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
+        """Form and solve the weighted normal equations, with no table of terms."""
         z, residuals = prepared
         weights = weights.astype(z.dtype)
         return _coefficients(_gram(z, weights), matmul(weights * residuals, z), constants)
 
     def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
+        """Return ``(Z'WZ)^-1 z`` times the residual for each row, mapped to the coefficients."""
         z, residuals = prepared
-        leverage, undetermined = _solve(_gram(z, weights.astype(z.dtype)), z.T, constants)
-        residuals -= matmul(z, matmul(leverage, weights.astype(z.dtype) * residuals))
-        return jnp.where(undetermined, jnp.nan, matmul(constants, leverage).T * residuals[:, None])
+        # Column i is how far the solution moves for a unit of weighted outcome in row i.
+        sensitivity, undetermined = _solve(_gram(z, weights.astype(z.dtype)), z.T, constants)
+        solution = matmul(sensitivity, weights.astype(z.dtype) * residuals)
+        residuals -= matmul(z, solution)  # from the pilot's residuals to those of the weighted fit
+        slopes = matmul(constants, sensitivity).T
+        return jnp.where(undetermined, jnp.nan, slopes * residuals[:, None])
 
 
 class _Signed(NamedTuple):
-    """Rows signed by their nearer class, so that a positive margin is a right prediction."""
+    """Logistic data, with each row of ``z`` negated if its outcome is nearer to 0 than to 1.
+
+    A row's *margin*, ``rows @ fit``, is then the log odds of its nearer class, so a positive margin
+    is a right prediction.
+    """
 
     rows: AnyArray
-    slack: AnyArray  # how far each outcome lies from that class
+    slack: AnyArray  # how far each outcome lies from that class: 0 unless it is a share
+
+
+class _Search(NamedTuple):
+    """The state of Newton's method for a logistic fit."""
+
+    steps: Any
+    fit: Array  # the coefficients of z
+    margins: Array
+    is_moving: Any  # whether the last step changed a margin that matters
+
+
+def _residuals_and_information(
+    signed: _Signed, weights: Array, margins: Array
+) -> tuple[Array, Array]:
+    """Return each signed row's outcome less its fitted probability, and the Fisher information."""
+    chance_of_other = jax.nn.sigmoid(-margins)
+    residuals = chance_of_other - signed.slack
+    return residuals, _gram(signed.rows, weights * chance_of_other * jax.nn.sigmoid(margins))
+
+
+def _newton_step(signed: _Signed, weights: Array, margins: Array) -> Array:
+    """Return the step up the weighted log likelihood, from the fit that has these margins."""
+    residuals, information = _residuals_and_information(signed, weights, margins)
+    gradient = matmul(weights * residuals, signed.rows)
+    # The ridge shortens a step a little, and does not move the point where steps end.
+    factor, _ = _ridge_cholesky(information)
+    return jax.scipy.linalg.cho_solve(factor, gradient)
+
+
+def _fit_logistic(signed: _Signed, weights: Array, basis: Array) -> tuple[Array, Array]:
+    """Maximise the weighted likelihood by Newton's method, allowing for separation.
+
+    The margins of separated rows grow without end. So a row whose margin is large enough counts as
+    predicted with certainty, and the steps stop when the margins of all other rows have settled.
+
+    Returns the coefficients of ``z``, and whether each coefficient of ``basis @ fit`` is left
+    undetermined by the uncertain rows. All are undetermined if the steps did not settle.
+    """
+    z = signed.rows
+    epsilon = float(jnp.finfo(z.dtype).eps)
+    # The loop cannot be differentiated in reverse, so it works on fixed copies.
+    fixed, fixed_weights, basis = lax.stop_gradient((signed, weights, basis))
+    tolerance = epsilon**0.4
+    # A row is certain once its other class has a chance under epsilon**0.6. An outcome between the
+    # classes is never predicted with certainty.
+    certain_margin = jnp.where(fixed.slack > 0, jnp.inf, -0.6 * np.log(epsilon).item())
+
+    def goes_on(search: _Search) -> Array:
+        return search.is_moving & (search.steps < _MAX_NEWTON_STEPS)
+
+    def improve(search: _Search) -> _Search:
+        fit = search.fit + _newton_step(fixed, fixed_weights, search.margins)
+        margins = matmul(fixed.rows, fit)
+        moved = jnp.abs(margins - search.margins) > tolerance * (1 + jnp.abs(margins))
+        steps = search.steps + 1
+        is_moving = (moved & (margins < certain_margin) & (weights > 0)).any()
+        return _Search(steps, fit, margins, is_moving)
+
+    first = _Search(0, jnp.zeros(z.shape[1], z.dtype), jnp.zeros(len(z), z.dtype), True)
+    last = while_loop(goes_on, improve, first)
+    # One more step, outside the loop, carries the derivative.
+    fit = last.fit + _newton_step(signed, weights, matmul(z, last.fit))
+    is_uncertain = matmul(fixed.rows, lax.stop_gradient(fit)) < certain_margin
+    gram = _gram(fixed.rows, fixed_weights * is_uncertain)
+    _, undetermined = _solve(gram, gram[:, :0], basis)  # there is no right side to solve for
+    return fit, last.is_moving | undetermined
 
 
 class Logistic(Regression):
@@ -191,60 +341,29 @@ class Logistic(Regression):
         check_range("y", data[1], 0, 1)
 
     def frame(self, *data: AnyArray) -> Frame:
+        """Find the orthonormal basis, which is the frame's ``inputs``. There is no pilot fit."""
         basis = self._basis(data[0])
-        reach = namespace(basis).abs(basis).max(1)
-        return Frame(scale=reach, inputs=basis, constants=basis / reach[:, None])
+        row_sizes = namespace(basis).abs(basis).max(1)
+        return Frame(scale=row_sizes, inputs=basis, constants=basis / row_sizes[:, None])
 
     def prepare(self, frame: Frame, *data: AnyArray) -> _Signed:
-        (x, y), xp = data, namespace(data)
+        """Sign each orthonormal row by its nearer class. An outcome outside [0, 1] gives NaN."""
+        x, y = data
+        xp = namespace(data)
         sign = xp.where((y >= 0) & (y <= 1), xp.where(y < 0.5, -1, 1), np.nan).astype(x.dtype)
-        return _Signed(_product(x, frame.inputs) * sign[:, None], xp.where(y < 0.5, y, 1 - y))
+        rows = _product(x, frame.inputs) * sign[:, None]
+        return _Signed(rows, slack=xp.where(y < 0.5, y, 1 - y))
 
     def evaluate(self, constants: PyTree, prepared: _Signed, weights: Array) -> Array:
-        fit, undetermined = self._fit(prepared, weights.astype(prepared.rows.dtype), constants)
+        fit, undetermined = _fit_logistic(prepared, weights.astype(prepared.rows.dtype), constants)
         return jnp.where(undetermined, jnp.nan, matmul(constants, fit))
 
     def influence(self, constants: PyTree, prepared: _Signed, weights: Array) -> Array:
+        """Return each row's score times the inverse information, mapped to the coefficients."""
         weights = weights.astype(prepared.rows.dtype)
-        fit, undetermined = self._fit(prepared, weights, constants)
-        residuals, curvature = self._local(prepared, weights, matmul(prepared.rows, fit))
-        slopes = matmul(constants, _solve(curvature, prepared.rows.T, constants)[0]).T
+        fit, undetermined = _fit_logistic(prepared, weights, constants)
+        margins = matmul(prepared.rows, fit)
+        residuals, information = _residuals_and_information(prepared, weights, margins)
+        sensitivity, _ = _solve(information, prepared.rows.T, constants)
+        slopes = matmul(constants, sensitivity).T
         return jnp.where(undetermined, jnp.nan, slopes * residuals[:, None])
-
-    def _local(self, signed: _Signed, weights: Array, margins: Array) -> tuple[Array, Array]:
-        """Return each row's residual, and the curvature of the log likelihood."""
-        misses = jax.nn.sigmoid(-margins)
-        return misses - signed.slack, _gram(signed.rows, weights * misses * jax.nn.sigmoid(margins))
-
-    def _fit(self, signed: _Signed, weights: Array, basis: Array) -> tuple[Array, Array]:
-        """Newton's method, until each row's margin is settled or its prediction is certain.
-
-        Also returns which coefficients the uncertain rows leave undetermined.
-        """
-        z = signed.rows
-        epsilon = float(jnp.finfo(z.dtype).eps)
-        fixed, fixed_weights, basis = lax.stop_gradient((signed, weights, basis))
-        tolerance = epsilon**0.4
-        # An outcome between the classes is never predicted with certainty.
-        certain = jnp.where(fixed.slack > 0, jnp.inf, -0.6 * np.log(epsilon).item())
-
-        def newton(signed: _Signed, weights: Array, margins: Array) -> Array:
-            residuals, curvature = self._local(signed, weights, margins)
-            gradient = matmul(weights * residuals, signed.rows)
-            # The ridge shortens a step a little, and does not move the point where steps end.
-            return jax.scipy.linalg.cho_solve(_factor(curvature)[0], gradient)
-
-        def improve(state: tuple[Any, Array, Array, Any]) -> tuple[Any, Array, Array, Any]:
-            count, fit, before, _ = state
-            fit += newton(fixed, fixed_weights, before)
-            margins = matmul(fixed.rows, fit)
-            moved = jnp.abs(margins - before) > tolerance * (1 + jnp.abs(margins))
-            return count + 1, fit, margins, (moved & (margins < certain) & (weights > 0)).any()
-
-        start = 0, jnp.zeros(z.shape[1], z.dtype), jnp.zeros(len(z), z.dtype), True
-        _, fit, _, moving = while_loop(lambda s: s[3] & (s[0] < _MAX_NEWTON_STEPS), improve, start)
-        # One more step, outside the loop, carries the derivative.
-        fit += newton(signed, weights, matmul(z, fit))
-        uncertain = matmul(fixed.rows, lax.stop_gradient(fit)) < certain
-        gram = _gram(fixed.rows, fixed_weights * uncertain)
-        return fit, moving | _solve(gram, gram[:, :0], basis)[1]

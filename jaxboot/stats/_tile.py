@@ -1,7 +1,11 @@
 """The weights of many resamples, laid out for one pass over sorted rows.
 
-With the resamples along the last axis, a running sum is an addition of vectors, and another
-column's order is a lookup of whole rows.
+Statistics of ranks, such as quantiles and the AUC, need running sums of the weights in the order of
+the data. A *tile* is a batch of resamples that are computed together. With the resamples along the
+last axis, a running sum is an addition of vectors, and another column's order is a lookup of whole
+rows. The sorted rows are cut into *blocks* of ``BLOCK``, which are all summed at once.
+
+``stored(f)`` is ``f()`` written to memory, so that XLA does not repeat it in each of its consumers.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,74 +25,98 @@ BLOCK = 32  # rows whose running sums one fusion makes
 
 
 class Tile(NamedTuple):
-    """A row's weights are those at its slot of the table, times its multiplier."""
+    """The weight of each row of the data in each resample of a batch.
 
-    table: Array  # a column for each resample; if it is packed, each word holds four counts
+    A row's weights are those at its *slot* of the table, times its multiplier. Rows that are
+    resampled together, as those of a cluster are, share a slot. The table has the shape (slots,
+    resamples). If it is packed, each word holds four counts of one byte: slot ``s`` is byte ``s %
+    4`` of row ``s // 4``.
+
+    ``slots`` and ``multipliers`` have the shape (rows,) at first, and (blocks, BLOCK) after
+    ``in_order``. The methods that speak of blocks need the second form.
+    """
+
+    table: Array
     is_packed: bool
     slots: Array
-    multipliers: OptionalArray
+    multipliers: OptionalArray  # None if all are 1
 
     @property
     def num_resamples(self) -> int:
         return self.table.shape[1]
 
     def in_order(self, order: AnyArray) -> "Tile":
-        """Return it with its rows in this order, and in blocks. Rows of weight 0 fill the last."""
+        """Return the tile with its rows in this order, in blocks that are padded with weight 0."""
 
         def arranged() -> tuple[Array, Array]:
-            own = (
-                jnp.ones_like(order) if self.multipliers is None else take(self.multipliers, order)
-            )
-            return in_blocks(take(self.slots, order)), in_blocks(own)
+            if self.multipliers is None:
+                multipliers = jnp.ones_like(order)
+            else:
+                multipliers = take(self.multipliers, order)
+            return in_blocks(take(self.slots, order)), in_blocks(multipliers)
 
         slots, multipliers = stored(arranged)
-        is_whole = self.multipliers is None and len(order) % BLOCK == 0
-        return self._replace(slots=slots, multipliers=None if is_whole else multipliers)
+        all_are_one = self.multipliers is None and len(order) % BLOCK == 0
+        return self._replace(slots=slots, multipliers=None if all_are_one else multipliers)
 
     def at(self, place: PyTree) -> Array:
-        """Give the weights of the rows at this index of the slots, along a new last axis."""
+        """Return the weights of the rows at ``slots[place]``, with a new last axis of resamples."""
         slots = self.slots[place][..., None]
         values = take(self.table, slots[..., 0] >> 2 if self.is_packed else slots[..., 0])
         multipliers = None if self.multipliers is None else self.multipliers[place][..., None]
         return self._weights(values, slots, multipliers)
 
     def of_blocks(self, blocks: Array) -> Array:
-        """Give each resample's weights in one block of its own, a column a resample."""
-        slots, columns = take(self.slots, blocks).T, lax.iota(jnp.int32, self.num_resamples)
-        rows = slots >> 2 if self.is_packed else slots
-        values = take(self.table.ravel(), rows * self.num_resamples + columns)
+        """Return resample ``i``'s weights in block ``blocks[i]``, as (BLOCK, resamples)."""
+        slots = take(self.slots, blocks).T
+        resamples = lax.iota(jnp.int32, self.num_resamples)
+        table_rows = slots >> 2 if self.is_packed else slots
+        values = take(self.table.ravel(), table_rows * self.num_resamples + resamples)
         multipliers = None if self.multipliers is None else take(self.multipliers, blocks).T
         return self._weights(values, slots, multipliers)
 
     def _weights(self, values: Array, slots: Array, multipliers: OptionalArray) -> Array:
-        weights = values >> 8 * (slots & 3) & 255 if self.is_packed else values
+        """Turn entries of the table into weights: unpack each slot's byte, and multiply."""
+        weights = (values >> (8 * (slots & 3))) & 0xFF if self.is_packed else values
         return weights if multipliers is None else weights * multipliers
 
     def rows_of_blocks(self, *columns: Array) -> Iterator[tuple[Array, ...]]:
         """Yield the first row of every block, then the second, and so on.
 
-        Each comes as its weights and its entries in the columns, with a row for each block.
+        Each item holds those rows' weights, of shape (blocks, resamples), and then their entries in
+        each of ``columns``, of shape (blocks, 1). The columns must already be in blocks.
         """
         for row in range(BLOCK):
-            yield self.at((slice(None), row)), *(column[:, row, None] for column in columns)
+            weights = self.at((slice(None), row))
+            entries = [column[:, row, None] for column in columns]
+            yield weights, *entries
 
     def block_totals(self, dtype: np.dtype) -> Array:
-        """Add up each block's weights. Counts stay integers, and floats take this type."""
+        """Sum each block's weights, as (blocks, resamples). Only float weights take ``dtype``."""
         totals = stored(lambda: add_up(weights for (weights,) in self.rows_of_blocks()))
         return totals.astype(dtype) if totals.dtype.kind == "f" else totals
 
     def block_sums(self, values: Array) -> Array:
-        """Add up each block's weights times values that are in blocks too."""
-        pairs = self.rows_of_blocks
-        return stored(lambda: add_up(w.astype(x.dtype) * x for w, x in pairs(values)))
+        """Sum weight times value in each block, as (blocks, resamples). ``values`` is in blocks."""
+
+        def sums() -> Array:
+            rows = self.rows_of_blocks(values)
+            return add_up(weights.astype(value.dtype) * value for weights, value in rows)
+
+        return stored(sums)
 
 
 def in_blocks(rows: AnyArray) -> Array:
+    """Reshape a vector to (blocks, BLOCK), with zeros to fill the last block."""
     return jnp.pad(rows, (0, -len(rows) % BLOCK)).reshape(-1, BLOCK)
 
 
 def column_by_column(function: Callable[[PyTree], Array], prepared: PyTree) -> Array:
-    """Apply a function of a tile to each column in turn. Their axes come last."""
+    """Apply ``function`` to each column of ``prepared`` in turn, and stack on a last axis.
+
+    ``prepared`` is a tuple of arrays of shape (rows, ...), whose later axes are flattened into
+    columns. ``function`` gets the same tuple with one vector in place of each array.
+    """
     columns = jax.tree.map(lambda array: array.reshape(len(array), -1).T, prepared)
     if len(columns[0]) == 1:
         results = function(jax.tree.map(lambda array: array[0], columns))[None]
