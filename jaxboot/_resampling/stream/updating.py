@@ -27,7 +27,7 @@ from jaxboot._core.execution.placement import (
     run_where_it_lies,
     stays_on_device,
 )
-from jaxboot._core.execution.wide import as_words, from_words, run_wide
+from jaxboot._core.execution.wide import from_words, run_wide
 from jaxboot._core.types import AnyArray, Count, Flag, OptionalArray, PyTree, namespace
 from jaxboot._resampling.stream import partial_sums
 from jaxboot._resampling.stream.ledger import Ledger
@@ -155,9 +155,9 @@ def _in_a_trace(
         by_group = part.sums.sum((0, 2))
         checksum = by_group @ (1.0 + jnp.arange(len(by_group)))
         checksum += sum(jnp.sum(leaf) for leaf in jax.tree.leaves(part.frame))
-        digest = jnp.append(as_words(checksum, np.float64)[0], 1 + rows.ids.sum(dtype=np.uint32))
+        digest = jnp.append(checksum.view(np.int64), 1 + rows.ids.sum(dtype=np.int64))
         # Only the first batch that has any rows leaves its digest. Zeros stand for none.
-        origins = digest[None].astype(np.int64) * (length > 0) * ~turn.follows_ids
+        origins = digest[None] * (length > 0) * ~turn.follows_ids
         seen = seen._replace(origins=origins)
     return blank.holding(seen, part)
 
