@@ -186,3 +186,17 @@ def test_an_expected_loss_raises_no_warning_and_stands_in_the_table():
         table = effect.map(lambda d: jnp.maximum(-d, 0)).summary()
         assert not table.notes
         assert table["mean"][0] == pytest.approx(np.maximum(-effect.draws, 0).mean())
+
+
+@pytest.mark.slow
+def test_a_mapped_comparison_of_aucs_does_not_depend_on_which_arm_is_first():
+    rng = np.random.default_rng(0)
+    arms = []
+    for size, num_positive in (40, 4), (400, 200):
+        labels = np.arange(size) < num_positive
+        arms.append((labels, 0.5 * labels[:, None] + rng.normal(size=(size, 2))))
+    widths = [
+        np.ptp(jb.compare(0, *pair, jb.stats.auc, num_resamples=50_000).map(np.diff).interval())
+        for pair in (arms, arms[::-1])
+    ]
+    assert widths[0] == pytest.approx(widths[1], rel=0.04)

@@ -57,7 +57,8 @@ def survey(samples: Sequence[Sample], layout: Layout, xp: ModuleType) -> tuple[I
 
     # Both samples describe the same derived quantity, which a unit of either may move.
     larger_unit = namespace(traits).maximum(traits[0].unit, traits[1].unit)
-    joined = traits[0]._replace(unit=larger_unit)
+    fewer_df = namespace(traits).minimum(traits[0].most_df, traits[1].most_df)
+    joined = traits[0]._replace(unit=larger_unit, most_df=fewer_df)
     if are_linked(samples):
         # The joint influence counts the fewer of the two samples' informative units.
         return among_informative(influences[0], traits[1].num_informative), joined
