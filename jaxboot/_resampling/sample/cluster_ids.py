@@ -21,15 +21,23 @@ from jaxboot._core.tree import Layout
 from jaxboot._core.types import Data, PyTree
 from jaxboot.stats import Caller, Ids
 
-Columns = tuple[tuple[int, int], ...]  # as in ``Ids``
+Place = tuple[int, int]  # of a column: which array of the data, and which of its columns
+Columns = tuple[Place, ...]
 
+# The function is tried on the data itself, and on this many resamples.
 _TRIAL_RESAMPLES = 4
+# A change below this share of the value itself is rounding.
+_RELATIVE_TOLERANCE = 1e-6
 # A change below this share of the trials' own range is rounding, or an optimiser's tolerance.
 _NEGLIGIBLE = 1e-3
 
 
 class Members:
-    """The rows of each cluster, for clusters of any sizes."""
+    """The rows of each cluster, for clusters of any sizes.
+
+    ``unit_of_row`` holds the number of each row's cluster. The rows of cluster ``c`` are the
+    ``sizes[c]`` entries of ``order`` from ``starts[c]`` on.
+    """
 
     def __init__(self, unit_of_row: np.ndarray) -> None:
         self.order = unit_of_row.argsort(kind="stable")
@@ -39,11 +47,16 @@ class Members:
     def rows(self, units: np.ndarray) -> np.ndarray:
         """Return the rows of these clusters, one cluster after another."""
         sizes = self.sizes[units]
-        shifts = self.starts[units] - (sizes.cumsum() - sizes)
+        starts_in_output = sizes.cumsum() - sizes
+        shifts = self.starts[units] - starts_in_output
         return self.order[np.arange(sizes.sum()) + shifts.repeat(sizes)]
 
     def ids(self, columns: Columns, units: np.ndarray, donors: np.ndarray) -> Ids | None:
-        """Give each of the ``units`` the ids of its match among the ``donors``."""
+        """Say from which rows a resample of the clusters ``units`` takes its ``columns`` of ids.
+
+        All rows of ``units[k]`` take the ids in the first row of the cluster ``donors[k]``. With no
+        such columns the answer is None.
+        """
         rows = self.order[self.starts[donors]].repeat(self.sizes[units])
         return Ids(columns, rows) if columns else None
 
@@ -61,7 +74,11 @@ def distinct_donors(num_drawn: int, num_clusters: int) -> np.ndarray:
 def find_id_columns(
     statistic: Any, data: tuple[PyTree, ...], unit_of_row: np.ndarray, labels: np.ndarray
 ) -> tuple[Columns, tuple[str, ...]]:
-    """Return the columns to rename, and a warning if the clusters' own column cannot be."""
+    """Find the columns of ids, in which each copy of a cluster should get an id of its own.
+
+    ``labels`` is the user's ``clusters=``. Return the places of the columns, and warnings. There is
+    a warning if no column can be renamed although one holds those very labels.
+    """
     caller = statistic.caller(data)
     candidates = dict(_one_value_a_cluster(caller, unit_of_row))
     if not candidates:
@@ -72,41 +89,53 @@ def find_id_columns(
     trials = [np.arange(count), *resamples]
 
     def answers(columns: Columns) -> list[np.ndarray | None]:
-        """In these columns each cluster takes the next one's value, and its copies keep one id."""
-        renamings = (members.ids(columns, units, (units + 1) % count) for units in trials)
-        return [
-            _answer(caller, members.rows(units), ids)
-            for units, ids in zip(trials, renamings, strict=True)
-        ]
+        """Call the function on each trial, with each cluster given the next one's id in columns.
+
+        The copies of a cluster still share an id, so a function that only groups by these columns
+        gives the same answers as before.
+        """
+        found = []
+        for units in trials:
+            ids = members.ids(columns, units, donors=(units + 1) % count)
+            found.append(_answer(caller, members.rows(units), ids))
+        return found
 
     usual = answers(())
-    if usual[0] is None:  # its own error will show
+    if usual[0] is None:  # it fails on the data itself, so its own error will show later
         return (), ()
-    ids = tuple(place for place in candidates if _agree(usual, answers((place,))))
+    id_columns = tuple(place for place in candidates if _agree(usual, answers((place,))))
+    if id_columns:
+        return id_columns, ()
     warnings = tuple(
         f"The statistic depends on the values of {name}, so the copies of a cluster keep one id "
         "there. If it also groups by that column they merge, and the standard error is too small. "
         "Give it a second column of the ids to group by."
-        for place, (name, values) in candidates.items()
-        if not ids and values.tolist() == np.asarray(labels).tolist()
+        for name, values in candidates.values()
+        if values.tolist() == np.asarray(labels).tolist()
     )
-    return ids, warnings
+    return (), warnings
 
 
 def _one_value_a_cluster(
     caller: Caller, unit_of_row: np.ndarray
-) -> Iterator[tuple[tuple[int, int], tuple[str, np.ndarray]]]:
+) -> Iterator[tuple[Place, tuple[str, np.ndarray]]]:
     """Yield the place, the name and the values of each column that tells the clusters apart."""
     parts = caller.data if caller.originals is None else caller.arguments(None)
     first_rows = np.unique(unit_of_row, return_index=True)[1]
     for i, part in enumerate(jax.tree.leaves(parts)):
         names = column_names(part) or [series_name(part)] * np.shape(part)[-1]
         for j, column in enumerate(split_columns(part)):
-            if _names_the_clusters(values := read_column(column), unit_of_row, first_rows):
-                yield (i, j), (repr(names[j]) if names[j] else "the clusters' column", values)
+            values = read_column(column)
+            if _names_the_clusters(values, unit_of_row, first_rows):
+                name = repr(names[j]) if names[j] else "the clusters' column"
+                yield (i, j), (name, values)
 
 
 def _names_the_clusters(values: Data, unit_of_row: np.ndarray, first_rows: np.ndarray) -> bool:
+    """Tell whether a column is constant within each cluster, and differs between any two.
+
+    Numbers with fractions are never taken for ids. ``first_rows`` holds a row of each cluster.
+    """
     if values.ndim != 1 or (values.dtype.kind == "f" and (values[first_rows] % 1).any()):
         return False
     with suppress(TypeError, ValueError):  # gaps, or entries such as lists, make no ids
@@ -124,8 +153,13 @@ def _answer(caller: Caller, rows: np.ndarray, ids: Ids | None) -> np.ndarray | N
 
 
 def _agree(usual: list[np.ndarray | None], renamed: list[np.ndarray | None]) -> bool:
-    if [x is None for x in usual] != [x is None for x in renamed]:
+    """Tell whether renaming left each trial's answer as it was. None is a trial that failed."""
+    if [answer is None for answer in usual] != [answer is None for answer in renamed]:
         return False
-    before, after = (np.array([x for x in side if x is not None]) for side in (usual, renamed))
-    spread = np.ma.masked_invalid(before).ptp(0).filled(0)
-    return bool(np.isclose(after, before, 1e-6, _NEGLIGIBLE * spread, equal_nan=True).all())
+    before = np.array([answer for answer in usual if answer is not None])
+    after = np.array([answer for answer in renamed if answer is not None])
+    range_of_trials = np.ma.masked_invalid(before).ptp(0).filled(0)
+    is_close = np.isclose(
+        after, before, rtol=_RELATIVE_TOLERANCE, atol=_NEGLIGIBLE * range_of_trials, equal_nan=True
+    )
+    return bool(is_close.all())

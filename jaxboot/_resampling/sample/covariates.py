@@ -1,7 +1,11 @@
-"""The units of an experiment with their covariates, which were measured before it began.
+"""Read the units of an experiment with their covariates, which were measured before it began.
 
-Each metric becomes a ratio of two totals for each unit. A cluster's covariates are their means over
-its rows, and count once however many rows it has, since the treatment may change that number.
+A unit is what is resampled: a row, or with ``clusters=`` a cluster. A metric is one column of
+outcomes, of which the mean or a ratio is wanted. Both become a ratio of two totals over the units,
+which ``infer/adjustment.py`` then regresses on the covariates.
+
+A cluster's covariates are their means over its rows, and count once however many rows it has, since
+the treatment may change that number.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +15,7 @@ import numpy as np
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.alignment import check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
-from jaxboot._core.inputs.labels import numbered
+from jaxboot._core.inputs.labels import Numbering, numbered
 from jaxboot._core.inputs.options import check_positive, check_whole, choice, require
 from jaxboot._core.tree import table_of
 from jaxboot._core.types import (
@@ -31,7 +35,10 @@ from jaxboot.stats import aligned, as_statistic, mean, metric_shape, ratio
 
 
 class Units(NamedTuple):
-    """Each array has a row for each unit. A metric is the ratio of its two columns' means."""
+    """An experiment's data, in tables with a row for each unit.
+
+    A metric is the mean of its column of ``numerators`` over that of its ``denominators``.
+    """
 
     numerators: AnyArray
     denominators: OptionalArray  # one column or one for each metric, unless all are 1
@@ -43,7 +50,7 @@ class Units(NamedTuple):
 
     @property
     def weights(self) -> AnyArray:
-        """How much each unit counts in the data itself."""
+        """How much each unit counts in the data itself: its frequency times its sample weight."""
         weights: AnyArray = np.ones(len(self.numerators), np.float32)
         for column in self.options.weights.values():
             weights = weights * as_float(column)
@@ -58,35 +65,42 @@ def read_units(
     options: DesignOptions,
     nan_policy: str,
 ) -> Units:
-    """Return a unit for each row. One that lacks a metric stays, with nothing to add to it."""
+    """Check the arguments of a call with ``covariates=``, and return a unit for each row.
+
+    Under ``nan_policy="omit"`` a row that lacks a metric stays, with 0 for both the numerator and
+    the denominator of that metric. ``name`` is what messages call the data.
+    """
     chosen = as_statistic(statistic)
     if chosen not in (mean, ratio):
         raise TypeError(f"covariates= adjusts a mean or a ratio, and not {chosen.name}.")
     omits = choice("nan_policy", nan_policy, ("raise", "omit")) == "omit"
     parts = named_parts(covariates, "covariates")
     check_row_order(named_parts(data, name) | parts | options.columns)
-    arrays, keep, source = read_data(name, data, omits, True, options.weights)
+    arrays, keep, source = read_data(name, data, omits, columnwise=True, weights=options.weights)
     chosen.check(*arrays)
     if not is_traced(arrays):
         arrays = tuple(map(np.asarray, arrays))
-    size, shape = len(arrays[0]), metric_shape(arrays)
+    size = len(arrays[0])
+    shape = metric_shape(arrays)
     options = options.read(size)
     for label, column in options.weights.items():
         check_positive(label, column, or_zero=True)
 
-    xp, columns = namespace(arrays), [as_float(array) for array in aligned(*arrays)]
+    xp = namespace(arrays)
+    columns = [as_float(array) for array in aligned(*arrays)]
     num_omitted: Any = np.zeros(shape, int) if omits and shape else 0
     if keep is not None:
         present = present_entries(columns)
-        columns = [xp.where(present, column, 0) for column in [*columns, 1.0][:2]]
+        if len(columns) == 1:  # a mean is a ratio whose denominators are 1
+            columns.append(1.0)
+        columns = [xp.where(present, column, 0) for column in columns]
         num_omitted = size - present.sum(0)
     numerators = table_of([xp.broadcast_to(columns[0], (size, *shape))])
     denominators = None
     if len(columns) == 2:
-        is_shared = columns[1].size == size
-        denominators = table_of(
-            [columns[1] if is_shared else xp.broadcast_to(columns[1], (size, *shape))]
-        )
+        is_shared = columns[1].size == size  # one denominator serves all metrics
+        divisors = columns[1] if is_shared else xp.broadcast_to(columns[1], (size, *shape))
+        denominators = table_of([divisors])
     table = _read_covariates(parts, size, omits, options)
     source = source._replace(num_omitted=num_omitted)
     return Units(numerators, denominators, table, options, shape, chosen.name, source)
@@ -95,6 +109,11 @@ def read_units(
 def _read_covariates(
     parts: dict[str, Data], size: int, omits: bool, options: DesignOptions
 ) -> AnyArray:
+    """Check the covariates, and join them into one table with the axes (row, covariate).
+
+    A missing value is NaN, and so is all of a row of weight 0, which is padding and may hold
+    anything. A trace cannot raise for bad values, so there they make the whole table infinite.
+    """
     columns = []
     for label, part in parts.items():
         if isinstance(part, str):
@@ -106,7 +125,8 @@ def _read_covariates(
             )
         columns.append(values)
     table = table_of(columns)
-    xp, is_padding = namespace(table, options.weights), np.zeros((size, 1), bool)
+    xp = namespace(table, options.weights)
+    is_padding = np.zeros((size, 1), bool)
     for column in options.weights.values():
         is_padding = is_padding | (column == 0)[:, None]
     is_missing = xp.isnan(table) & ~is_padding
@@ -122,7 +142,12 @@ def _read_covariates(
 
 
 def by_cluster(units: Units, groups: AnyArray) -> tuple[Units, AnyArray]:
-    """Add up the rows of each cluster within each group. Return those units and their groups."""
+    """Turn units that are rows into units that are clusters. Return those, and the group of each.
+
+    ``groups`` holds the number of each row's group. The rows of one cluster within one group and
+    one stratum are a cell, and each cell with any weight becomes a unit. It has the weighted totals
+    of its numerators and denominators, and the weighted means of its known covariates.
+    """
     options = units.options
     if options.clusters is None:
         return units, groups
@@ -131,25 +156,40 @@ def by_cluster(units: Units, groups: AnyArray) -> tuple[Units, AnyArray]:
     weights = np.asarray(units.weights, float)[:, None]
     if options.frequencies is not None:
         check_whole("frequencies", options.frequencies, "For others, use sample_weights.")
-    cells = clusters = numbered("clusters", options.clusters)
+    clusters = numbered("clusters", options.clusters)
     strata = None if options.strata is None else numbered("strata", options.strata).of_row
-    for labels in groups, strata:
-        if labels is not None and (labels != labels[cells.first_rows][cells.of_row]).any():
-            cells = numbered("clusters", cells.of_row * (1 + np.int64(labels.max())) + labels)
+    cells = _split_by(clusters, groups)
+    cells = _split_by(cells, strata)
 
     def totals(values: AnyArray) -> AnyArray:
         return group_sums(values * weights, cells.of_row, cells.count)
 
     xp = namespace(units.covariates)
-    is_known, sizes = ~xp.isnan(units.covariates), totals(np.ones_like(weights))
+    is_known = ~xp.isnan(units.covariates)
+    sizes = totals(np.ones_like(weights))
     with np.errstate(invalid="ignore"):
         covariates = totals(xp.where(is_known, units.covariates, 0)) / totals(is_known)
     denominators = sizes if units.denominators is None else totals(units.denominators)
-    real = np.flatnonzero(sizes[:, 0])
-    firsts = cells.first_rows[real]
+    occupied = np.flatnonzero(sizes[:, 0])
+    first_rows = cells.first_rows[occupied]
     # A cluster that spans groups is still drawn whole, and one that spans strata is still refused.
-    options = options._replace(frequencies=None, sample_weights=None).rows(firsts)
+    options = options._replace(frequencies=None, sample_weights=None).rows(first_rows)
     if cells.count == clusters.count:
         options = options._replace(clusters=None)
-    arrays = (array[real] for array in (totals(units.numerators), denominators, covariates))
-    return Units(*arrays, options, *units[4:]), groups[firsts]  # type: ignore[call-arg, arg-type]
+    of_cells = units._replace(
+        numerators=totals(units.numerators)[occupied],
+        denominators=denominators[occupied],
+        covariates=covariates[occupied],
+        options=options,
+    )
+    return of_cells, groups[first_rows]
+
+
+def _split_by(cells: Numbering, labels: OptionalArray) -> Numbering:
+    """Split the sets of rows in ``cells`` further, so that the rows of each share one label."""
+    if labels is None:
+        return cells
+    label_of_first_row = labels[cells.first_rows][cells.of_row]
+    if not (labels != label_of_first_row).any():
+        return cells
+    return numbered("clusters", cells.of_row * (1 + np.int64(labels.max())) + labels)

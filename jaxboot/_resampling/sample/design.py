@@ -1,4 +1,12 @@
-"""From ``strata=``, ``clusters=`` and the like to a way of drawing weights."""
+"""Turn ``strata=``, ``clusters=`` and the like into a ``Design``, which says how to draw weights.
+
+A unit is what is resampled: a row, or a cluster of rows. A scheme draws a weight for each unit. A
+design holds the scheme, the unit of each row, and any multipliers: fixed factors, such as sample
+weights, by which a row's weight is multiplied.
+
+Bad values raise in an eager call. A trace cannot raise, so each check also gives a flag, ``valid``,
+which turns the result to NaN where it is false.
+"""
 
 from typing import Any, NamedTuple
 
@@ -25,9 +33,17 @@ from jaxboot._core.types import (
 from jaxboot.random import Noise
 from jaxboot.weights import Blocks, Design, Scheme, scheme_for
 
+_MOST_EXACT_COUNT = 2.0**53  # float64 holds each whole number up to this
+# The step between float32 numbers just under 2**31. A total is checked in floating point, so it
+# must stay this far short of the largest integer.
+_ROUNDING_MARGIN = 128.0
+
 
 class DesignOptions(NamedTuple):
-    """The first four have an entry for each row of the data, or are None."""
+    """The arguments of a call that say how its rows are resampled.
+
+    The first four have an entry for each row of the data, or are None.
+    """
 
     strata: Data = None
     clusters: Data = None
@@ -38,13 +54,19 @@ class DesignOptions(NamedTuple):
 
     @property
     def columns(self) -> dict[str, Data]:
-        return {n: x for n, x in zip(self._fields, self[:4], strict=False) if x is not None}
+        """The options that were given and have an entry for each row, by name."""
+        return self._given("strata", "clusters", "frequencies", "sample_weights")
 
     @property
     def weights(self) -> dict[str, Data]:
-        return {n: x for n, x in self.columns.items() if n in ("frequencies", "sample_weights")}
+        """The frequencies and the sample weights by name, as far as they were given."""
+        return self._given("frequencies", "sample_weights")
+
+    def _given(self, *names: str) -> dict[str, Data]:
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def read(self, size: int) -> "DesignOptions":
+        """Return the options with each column as an array, checked to have ``size`` entries."""
         arrays: dict[str, Data] = {}
         for name, column in self.columns.items():
             if name in ("strata", "clusters"):
@@ -55,25 +77,32 @@ class DesignOptions(NamedTuple):
         return self._replace(**arrays)
 
     def rows(self, keep: AnyArray) -> "DesignOptions":
+        """Return the options for the rows that ``keep``, a mask or their numbers, selects."""
         return self._replace(**{name: column[keep] for name, column in self.columns.items()})
 
 
 def read_design(data: PyTree, bayesian: bool, options: DesignOptions) -> Design:
+    """Check the options, whose columns are arrays already, and return the design they ask for."""
     size = len(jax.tree.leaves(data)[0])
     if options.blocks is not None or isinstance(options.scheme, Blocks):
         return Design(_read_blocks(data, size, bayesian, options))
-    frequencies, valid = _read_frequencies(options.frequencies)
-    multipliers, usable = _read_sample_weights(options.sample_weights, frequencies)
-    strata, valid = None, valid & usable
+
+    frequencies, frequencies_valid = _read_frequencies(options.frequencies)
+    multipliers, weights_valid = _read_sample_weights(options.sample_weights, frequencies)
+    valid = frequencies_valid & weights_valid
+    strata = None
     if options.strata is not None:
-        strata, _, _, exact = numbered("strata", options.strata)
-        valid &= exact
+        numbering = numbered("strata", options.strata)
+        strata = numbering.of_row
+        valid &= numbering.valid
+
     if options.clusters is None:
         design = Design(
             scheme_for(size, bayesian, strata, frequencies, unbiased=strata is not None)
         )
     else:
         design = _cluster_design(bayesian, options.clusters, strata, frequencies)
+        # A cluster is drawn whole, so the frequencies of its rows only multiply their weights.
         if frequencies is not None:
             multipliers = frequencies if multipliers is None else frequencies * multipliers
     scheme = design.scheme if options.scheme is None else _read_scheme(design.scheme.size, options)
@@ -83,15 +112,20 @@ def read_design(data: PyTree, bayesian: bool, options: DesignOptions) -> Design:
 def _cluster_design(
     bayesian: bool, labels: AnyArray, strata: OptionalArray, frequencies: AnyArray
 ) -> Design:
+    """Return the design that resamples whole clusters, within their strata if there are any.
+
+    ``labels``, ``strata`` and ``frequencies`` have an entry for each row.
+    """
     unit_of_row, first_rows, count, valid = numbered("clusters", labels)
     require(
         count >= 2,
         "All rows are in one cluster, and resampling needs at least 2 clusters.",
         UnfittableError,
     )
+    stratum_of_unit: OptionalArray = None
     if strata is not None:
-        of_units = namespace(strata, first_rows).asarray(strata)[first_rows]
-        crossing, strata = strata != of_units[unit_of_row], of_units
+        stratum_of_unit = namespace(strata, first_rows).asarray(strata)[first_rows]
+        crossing = strata != stratum_of_unit[unit_of_row]
         valid &= require(
             ~crossing.any(),
             lambda: (
@@ -99,24 +133,32 @@ def _cluster_design(
                 "Clusters must be nested in strata, each with a label of its own."
             ),
         )
-    size, rows_of_unit, padded = len(first_rows), None, is_traced(count, frequencies)
-    unbiased = strata is not None
+    size = len(first_rows)
+    rows_of_unit = None
+    padded = is_traced(count, frequencies)
     if padded:
         # A trace cannot drop its empty units, so they resample in a stratum of their own.
         observations = np.ones(len(labels), np.int32) if frequencies is None else frequencies
         occupied = group_sums(observations, unit_of_row, size) > 0
-        strata = jnp.where(occupied, 0 if strata is None else strata, size)
+        stratum_of_unit = jnp.where(occupied, 0 if strata is None else stratum_of_unit, size)
         valid &= occupied.sum() >= 2
-    elif np.ptp(np.bincount(unit_of_row)) == 0:
+    elif np.ptp(np.bincount(unit_of_row)) == 0:  # all clusters have one size
         rows_of_unit = unit_of_row.argsort(stable=True).astype(np.int32).reshape(size, -1)
-    scheme = scheme_for(size, bayesian, strata, None, unbiased, padded)
+    scheme = scheme_for(
+        size, bayesian, stratum_of_unit, None, unbiased=strata is not None, padded=padded
+    )
     return Design(scheme, unit_of_row, rows_of_unit, valid=valid)
 
 
 def _read_blocks(data: PyTree, size: int, bayesian: bool, options: DesignOptions) -> Scheme:
-    both = options.blocks is not None and options.scheme is not None
-    if given := [*options.columns, *["scheme"] * both, *["the Bayesian bootstrap"] * bayesian]:
-        raise ValueError(f"blocks cannot be combined with {given[0]}.")
+    """Return the block bootstrap that ``blocks=`` or ``scheme=`` asks for, on ``size`` rows."""
+    conflicts = list(options.columns)
+    if options.blocks is not None and options.scheme is not None:
+        conflicts.append("scheme")
+    if bayesian:
+        conflicts.append("the Bayesian bootstrap")
+    if conflicts:
+        raise ValueError(f"blocks cannot be combined with {conflicts[0]}.")
     blocks: Any = options.scheme or options.blocks
     blocks = blocks if isinstance(blocks, Blocks) else Blocks(blocks)
     blocks = blocks._suited_to(data)
@@ -128,6 +170,7 @@ def _read_blocks(data: PyTree, size: int, bayesian: bool, options: DesignOptions
 
 
 def _read_scheme(size: int, options: DesignOptions) -> Scheme:
+    """Return the user's scheme for ``size`` units, after checking the shape of its weights."""
     if not isinstance(options.scheme, Scheme):
         raise TypeError(f"scheme must be a jb.weights.Scheme instance, not {options.scheme!r}.")
     if given := sorted({"strata", "frequencies"} & set(options.columns)):
@@ -136,31 +179,41 @@ def _read_scheme(size: int, options: DesignOptions) -> Scheme:
         raise ValueError("scheme cannot be combined with traced clusters, whose number it needs.")
     scheme = options.scheme._replace(size=size)
     noise = Noise(jnp.zeros(4, jnp.uint32), jnp.zeros(3, jnp.uint32), first=True)
-    if (shape := jax.eval_shape(lambda: scheme.weights(noise, FLOAT32)).shape) != (3, size):
+    shape = jax.eval_shape(lambda: scheme.weights(noise, FLOAT32)).shape
+    if shape != (3, size):
         raise ValueError(f"For 3 resamples of {size:,} units, the scheme gave weights of {shape}.")
     return scheme
 
 
 def _read_frequencies(frequencies: AnyArray) -> tuple[OptionalArray, Flag]:
-    """Whole numbers, and whether traced ones are valid."""
+    """Return the frequencies as integers or booleans, and whether they are valid.
+
+    Invalid ones get here only in a trace, and are replaced by 1.
+    """
     if frequencies is None:
         return None, True
-    xp, total = namespace(frequencies), as_float(frequencies).sum()
+    xp = namespace(frequencies)
+    total = as_float(frequencies).sum()
     valid = check_positive("frequencies", frequencies, or_zero=True)
     valid &= check_whole("frequencies", frequencies, "For others, use sample_weights.")
     counts = frequencies.astype(int)
+    largest_total = min(_MOST_EXACT_COUNT, np.iinfo(counts.dtype).max - _ROUNDING_MARGIN)
     valid &= require(
-        (total >= 2) & (total <= min(2.0**53, np.iinfo(counts.dtype).max - 128.0)),
+        (total >= 2) & (total <= largest_total),
         lambda: f"frequencies must add up to between 2 and 2**53, not {total:g}.",
         UnfittableError,
     )
-    if frequencies.dtype == bool:  # which even a trace knows to be light
+    # A mask keeps its type, from which even a trace knows that no unit has many observations.
+    if frequencies.dtype == bool:
         return xp.where(valid, frequencies, True), valid
     return xp.where(valid, counts, 1), valid
 
 
 def _read_sample_weights(weights: AnyArray, frequencies: AnyArray) -> tuple[OptionalArray, Flag]:
-    """Scaled to average 1 over the observations, and whether traced ones are valid."""
+    """Return the weights scaled to average 1 over the observations, and whether they are valid.
+
+    Weights that are known to be all equal are the same as none, and give None.
+    """
     if weights is None:
         return None, True
     weights = as_float(weights)
@@ -174,7 +227,10 @@ def _read_sample_weights(weights: AnyArray, frequencies: AnyArray) -> tuple[Opti
 
 
 def reason_for_weights(bayesian: bool, options: DesignOptions, design: Design) -> str | None:
-    """What, if anything, rules out handing resampled rows to a plain function."""
+    """Name what rules out handing resampled rows to a plain function, or return None.
+
+    In each of these cases the statistic must take weights. The name goes into an error message.
+    """
     reasons = {
         "the Bayesian bootstrap": bayesian,
         "frequencies=": options.frequencies is not None,
@@ -186,12 +242,16 @@ def reason_for_weights(bayesian: bool, options: DesignOptions, design: Design) -
 
 
 def warnings_about_pair(clusters: Data) -> tuple[str, ...]:
-    """Labels that both groups share, unless each group has simply numbered its own."""
+    """Warn if the control and the treatment, whose labels ``clusters`` holds, share clusters.
+
+    Shared labels that count up from 0 or 1 are taken to mean that each has numbered its own.
+    """
     if clusters is None or is_traced(clusters) or any(labels is None for labels in clusters):
         return ()
     control, treatment = (set(read_labels("clusters", x, len(x)).tolist()) for x in clusters)
-    shared = control & treatment - {None}
-    if not shared or shared in (set(range(len(shared))), set(range(1, len(shared) + 1))):
+    shared = (control & treatment) - {None}
+    counts_up = shared in (set(range(len(shared))), set(range(1, len(shared) + 1)))
+    if not shared or counts_up:
         return ()
     return (
         f"{len(shared):,} clusters are in both groups, which are resampled as if independent. If "

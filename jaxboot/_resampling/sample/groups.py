@@ -1,4 +1,9 @@
-"""``by=``: the rows of each group, and the result's entries with a leading axis of groups."""
+"""Read ``by=``, which splits the rows into groups that each get a statistic of their own.
+
+``by`` is one column of labels or several. A group's key is its label in each of them, and groups
+are numbered in the order of their keys. A result keeps the numbers that the statistic returns, its
+entries, in one flat row, with one group's after another's.
+"""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,8 +31,10 @@ Key = tuple[Hashable, ...]  # a group's label in each column of by=
 
 
 class Groups(NamedTuple):
+    """The groups of a result: what they are called, and which of them could be resampled."""
+
     keys: tuple[Key, ...]
-    columns: tuple[str | None, ...]
+    columns: tuple[str | None, ...]  # the names of the columns of by=
     is_single: bool  # whether by= was one column, and not a tuple of them
     num_samples: tuple[int, ...] = ()  # behind each; none if it could not be resampled
     reference: Key = ()  # the group that they are set against, if any
@@ -36,19 +43,25 @@ class Groups(NamedTuple):
 
     @property
     def labels(self) -> list[Any]:
+        """Each group as the user names it: by one label, or by a tuple if ``by`` was several."""
         return [key[0] if self.is_single else key for key in self.keys]
 
     @property
     def titles(self) -> list[str]:
+        """Each group's name as text, for the rows of a table."""
         return [", ".join(map(str, key)) for key in self.keys]
 
     def some(self, chosen: Sequence[bool]) -> str:
+        """List for a message the first few of the groups that the mask ``chosen`` marks."""
         return some_of([*map(repr, self.labels)], chosen)
 
 
 @dataclass(frozen=True)
 class Stacked(Layout):
-    """A row holds one group's entries after another's."""
+    """The layout of a flat row that holds the entries of ``count`` groups, one after another.
+
+    Each array of the unflattened statistic gains an axis of groups, before its own axes.
+    """
 
     count: int
 
@@ -58,6 +71,7 @@ class Stacked(Layout):
 
     @property
     def each(self) -> Layout:
+        """The layout of one group's entries."""
         return Layout(self.structure, self.shapes)
 
     def unflatten(self, rows: AnyArray) -> Any:
@@ -65,7 +79,11 @@ class Stacked(Layout):
 
 
 def by_columns(by: Data) -> dict[str, Data]:
-    """Each under the name that a message gives it."""
+    """Return the columns of ``by``, each under the name that a message gives it.
+
+    A table, or a tuple or list of vectors, is several columns. A list of tuples is one column,
+    whose labels are tuples.
+    """
     if isinstance(by, str):
         raise TypeError(f"by takes a label for each row, such as frame[{by!r}], and not a name.")
     if column_names(by) is not None:
@@ -82,7 +100,11 @@ def by_columns(by: Data) -> dict[str, Data]:
 def read_groups(
     by: Data, num_groups: int | None, size: int, others: dict[str, Data]
 ) -> tuple[Groups, AnyArray]:
-    """Return the groups, sorted or in the order of their categories, and each row's group."""
+    """Return the groups, sorted or in the order of their categories, and each row's group number.
+
+    ``size`` is the number of rows. ``others`` holds the call's other columns by name, whose rows
+    must be in the same order. With ``num_groups``, the labels are the group numbers themselves.
+    """
     if is_traced(by) and num_groups is None:
         raise TypeError(
             "by decides the shape of the result, so it can be traced only with num_groups=."
@@ -93,21 +115,26 @@ def read_groups(
     if num_groups is not None:
         count = whole_number("num_groups", num_groups)
         keys = tuple((number,) for number in range(count))
-        return Groups(keys, names, True), _group_numbers(columns, count, size)
-    ranks, values = zip(*(_ranked(*named, size) for named in columns.items()), strict=True)
-    code = ranks[0]
-    for rank, own in zip(ranks[1:], values[1:], strict=True):
-        code = np.unique(code * len(own) + rank, return_inverse=True)[1]
-    a_row_of_each = np.empty(code.max() + 1, np.intp)
-    a_row_of_each[code] = np.arange(size)
-    labels = (
-        [own[i] for i in rank[a_row_of_each]] for rank, own in zip(ranks, values, strict=True)
-    )
-    return Groups(tuple(zip(*labels, strict=True)), names, "by" in columns), code
+        return Groups(keys, names, is_single=True), _group_numbers(columns, count, size)
+    ranked = [_ranked(name, column, size) for name, column in columns.items()]
+    # Each further column splits the groups so far, which are then numbered from 0 again.
+    group_of_row = ranked[0][0]
+    for ranks, distinct in ranked[1:]:
+        group_of_row = np.unique(group_of_row * len(distinct) + ranks, return_inverse=True)[1]
+    a_row_of_each = np.empty(group_of_row.max() + 1, np.intp)
+    a_row_of_each[group_of_row] = np.arange(size)
+    labels_by_column = []
+    for ranks, distinct in ranked:
+        labels_by_column.append([distinct[rank] for rank in ranks[a_row_of_each]])
+    group_keys = tuple(zip(*labels_by_column, strict=True))
+    return Groups(group_keys, names, is_single="by" in columns), group_of_row
 
 
 def _group_numbers(columns: dict[str, Data], count: int, size: int) -> AnyArray:
-    """Check labels that ``num_groups`` counts. A trace marks those that are none with -1."""
+    """Check that the labels are whole numbers from 0 to ``count - 1``, and return them as int32.
+
+    A trace cannot raise, so there each bad label becomes -1.
+    """
     if "by" not in columns:
         raise TypeError("With num_groups, by must be one column of whole numbers.")
     labels = as_numbers("by", columns["by"])
@@ -120,6 +147,7 @@ def _group_numbers(columns: dict[str, Data], count: int, size: int) -> AnyArray:
 
 
 def _largest(labels: AnyArray) -> float:
+    """Return the most that the labels' type holds, so that a bound on them does not overflow it."""
     return np.iinfo(labels.dtype).max if labels.dtype.kind in "iu" else np.inf
 
 
@@ -142,34 +170,52 @@ def _ranked(name: str, column: Data, size: int) -> tuple[np.ndarray, list[Any]]:
 
 
 def rows_of_each(group_of_row: AnyArray, count: int) -> list[np.ndarray]:
+    """List the numbers of the rows in each of ``count`` groups."""
     order = group_order(group_of_row, count)
     return np.split(order, np.bincount(group_of_row, minlength=count).cumsum()[:-1])
 
 
 def linked_groups(group_of_row: AnyArray, count: int, clusters: OptionalArray) -> np.ndarray:
-    """Give each group the first of all that clusters link it with, or -1 if it shares none.
+    """Find which of ``count`` groups are linked, by sharing clusters directly or through others.
 
-    A trace cannot tell which groups share clusters, so there all may.
+    Return for each group the lowest number in its linked set, or -1 if it shares no cluster. A
+    trace cannot tell which groups share clusters, so there all are taken to be linked.
     """
     if clusters is None:
         return np.full(count, -1)
     if is_traced(clusters, group_of_row):
         return np.zeros(count, int)
-    of_row, first_rows, *_ = numbered("clusters", clusters)
-    first = group_of_row[first_rows][of_row]
-    crossing = first != group_of_row
-    a, b = np.unique([first[crossing], group_of_row[crossing]], axis=1)
-    links = np.arange(count)
-    while (links[a] != links[b]).any():
-        least = np.minimum(links[a], links[b])
-        np.minimum.at(links, np.append(links[a], links[b]), np.tile(least, 2))
-        while (links != links[links]).any():
-            links = links[links]
-    return np.where(np.bincount(links)[links] > 1, links, -1)
+    cluster_of_row, first_rows, *_ = numbered("clusters", clusters)
+    # A row links its own group with that in which its cluster first appears.
+    first_group = group_of_row[first_rows][cluster_of_row]
+    crossing = first_group != group_of_row
+    left, right = np.unique([first_group[crossing], group_of_row[crossing]], axis=1)
+    components = _connected_components(left, right, count)
+    return np.where(np.bincount(components)[components] > 1, components, -1)
+
+
+def _connected_components(left: np.ndarray, right: np.ndarray, count: int) -> np.ndarray:
+    """Give each of ``count`` nodes the lowest node that the edges ``left[i], right[i]`` join it to.
+
+    This is union-find, on all edges at once.
+    """
+    roots = np.arange(count)
+    while (roots[left] != roots[right]).any():
+        # Hang the roots at both ends of each edge from the lower of the two.
+        lower = np.minimum(roots[left], roots[right])
+        np.minimum.at(roots, np.append(roots[left], roots[right]), np.tile(lower, 2))
+        # Shorten the paths, until each node points straight at a root.
+        while (roots != roots[roots]).any():
+            roots = roots[roots]
+    return roots
 
 
 def pairs_against(groups: Groups, reference: Hashable) -> Iterator[tuple[int, int | None]]:
-    """Each other group's number, and that of its reference group if the data has one."""
+    """Yield the number of each group that is no reference, with that of its reference group.
+
+    ``reference`` is a label in the first column of ``by``. A group's reference has that label, and
+    the group's own labels in all further columns. It is None if the data has no such group.
+    """
     firsts = list(dict.fromkeys(key[0] for key in groups.keys))
     if not any(first == reference for first in firsts):
         known = some_of([*map(repr, firsts)], np.ones(len(firsts)))

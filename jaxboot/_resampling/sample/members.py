@@ -1,4 +1,9 @@
-"""The groups of ``by=``, each as a sample of its own."""
+"""Make each group of ``by=`` a sample of its own, for when the groups are drawn one at a time.
+
+A stream is the random state from which a sample's weights are hashed. Each group has its own
+substream of the call's. But groups that share clusters are linked: they take one stream and one
+scheme over all their clusters, so that a cluster has the same weight in each of them.
+"""
 
 from functools import cached_property
 from typing import Any
@@ -18,21 +23,29 @@ from jaxboot.weights import GROUP_BRANCH, Design
 
 
 class GroupSamples:
-    """Groups that share clusters are linked. They take one stream and one scheme over all their
-    clusters, so a cluster has the same weight in each of them."""
+    """Makes the sample of any one group from the rows of the whole call.
+
+    ``labels`` holds each row's group number. ``links`` holds for each group the lowest number among
+    those that it is linked with, which is called its link, or -1 if it shares no cluster.
+    """
 
     def __init__(
         self, stream: AnyArray, rows: Rows, labels: AnyArray, links: np.ndarray, bayesian: bool
     ) -> None:
-        self.stream, self.rows, self.labels = stream, rows, labels
-        self.links, self.bayesian = links, bayesian
+        self.stream = stream
+        self.rows = rows
+        self.labels = labels
+        self.links = links
+        self.bayesian = bayesian
+        # For each link, the rows of all its groups and the design over those rows.
         self._shared: dict[int, tuple[np.ndarray, Design]] = {}
 
     def sample(self, number: int, statistic: Any = None) -> tuple[Sample, Source]:
         """Return one group, with the call's statistic or with one that is already adapted."""
         rows = self.rows._replace(statistic=statistic or self.rows.statistic)
         link = None if self.links[number] < 0 else int(self.links[number])
-        if link is not None and rows.has_gaps:  # a group with gaps draws no counts, so none may
+        # A group with gaps must draw its weights row by row, so all that are linked do the same.
+        if link is not None and rows.has_gaps:
             rows = rows._replace(rowwise=True)
         stream = substream(self.stream, number if link is None else link, GROUP_BRANCH)
         if is_traced(self.labels):
@@ -53,12 +66,11 @@ class GroupSamples:
         return rows_of_each(self.labels, len(self.links))
 
     def _linked(self, sample: Sample, own: np.ndarray, link: int) -> Sample:
+        """Give the sample of a group, whose rows are ``own``, the scheme of its linked set."""
         if link not in self._shared:
             rows = np.flatnonzero(self.links[self.labels] == link)
-            self._shared[link] = (
-                rows,
-                read_design(rows, self.bayesian, self.rows.options.rows(rows)),
-            )
+            options = self.rows.options.rows(rows)
+            self._shared[link] = rows, read_design(rows, self.bayesian, options)
         rows, shared = self._shared[link]
         # Multipliers tell the intervals which clusters have rows in this group.
         multipliers = sample.design.multipliers
@@ -73,8 +85,13 @@ class GroupSamples:
     def _masked(
         self, stream: AnyArray, rows: Rows, number: int, link: int | None
     ) -> tuple[Sample, Source]:
-        """A trace cannot cut a group out, so it gives the other groups' rows no weight."""
-        options, is_own = rows.options, self.labels == number
+        """Return a group under traced labels, as all the rows with no weight on the other groups'.
+
+        A trace cannot cut a group out. An unlinked group gives the other rows a frequency of 0, so
+        that they are never drawn. A linked one draws all clusters, and multiplies those rows by 0.
+        """
+        options = rows.options
+        is_own = self.labels == number
         check_weighted(rows.statistic, "a traced by=")
         if options.blocks is not None or options.scheme is not None:
             raise ValueError("A traced by= cannot be combined with blocks or a scheme.")

@@ -1,4 +1,9 @@
-"""Missing values: which rows go, and which entries merely weigh nothing."""
+"""Handle the gaps that stay in the data when each metric omits its own missing values.
+
+A metric is one column, for a statistic that treats its columns apart, and a gap is a missing value
+(NaN). A row that some metric can use is kept. Its gaps are filled with harmless values, and get a
+weight of 0 for their metric alone. Arrays have the axes (row, metrics...).
+"""
 
 import functools
 import operator
@@ -14,37 +19,50 @@ from jaxboot.stats import aligned
 
 
 def present_entries(arrays: Sequence[AnyArray]) -> AnyArray:
-    """A metric that pairs two columns needs both."""
+    """Tell for each row and metric whether no array has a gap there, as a ratio needs both."""
     return functools.reduce(operator.and_, (array == array for array in aligned(*arrays)))
 
 
 def filled(array: AnyArray) -> AnyArray:
-    """A column's gaps repeat its own values, so that its centre and scale stay what they were."""
+    """Fill each column's gaps with its own values, so that its centre and scale stay much the same.
+
+    NumPy repeats the column's values in turn. A trace uses its least value.
+    """
     if is_traced(array):
         return jnp.where(array == array, array, jnp.nan_to_num(jnp.nanmin(array, 0, keepdims=True)))
-    if array.dtype.kind != "f" or not (gaps := np.isnan(array)).any():
+    if array.dtype.kind != "f":
         return array
-    columns, gaps = array.reshape(len(array), -1).T.copy(), gaps.reshape(len(array), -1).T
-    for column, own in zip(columns, gaps, strict=True):
-        column[own] = np.resize(column[~own], own.sum())
+    gaps = np.isnan(array)
+    if not gaps.any():
+        return array
+    columns = array.reshape(len(array), -1).T.copy()
+    gaps_by_column = gaps.reshape(len(array), -1).T
+    for column, is_gap in zip(columns, gaps_by_column, strict=True):
+        column[is_gap] = np.resize(column[~is_gap], is_gap.sum())
     return columns.T.reshape(array.shape)
 
 
 def entry_weights(present: AnyArray, options: DesignOptions) -> AnyArray:
-    """Return 0 for a gap, and for every entry of a metric that has too few rows to resample.
+    """Return the factor by which each metric multiplies each row's weight, shaped as ``present``.
 
-    The other entries make a metric's sample weights average 1 over its own rows.
+    It is 0 for a gap, and throughout a metric that has too few rows to resample. Elsewhere it is 1,
+    or with sample weights what makes those average 1 over the metric's own rows. If the weights are
+    traced, only the gaps are marked.
     """
     frequencies, sample_weights = options.frequencies, options.sample_weights
     if is_traced(frequencies, sample_weights):
         return present
     counts = np.ones(len(present)) if frequencies is None else frequencies
     weights = counts if sample_weights is None else counts * sample_weights
-    sizes, totals = (np.einsum("i,i...->...", w, present, dtype=float) for w in (counts, weights))
-    present = present & (sizes >= 2) & (totals > 0)
+    # Each metric's number of observations, and their total weight.
+    sizes = np.einsum("i,i...->...", counts, present, dtype=float)
+    totals = np.einsum("i,i...->...", weights, present, dtype=float)
+    is_usable = present & (sizes >= 2) & (totals > 0)
     if sample_weights is None:
-        return present
-    return present * (sizes / np.where(totals > 0, totals, 1) * weights.sum() / counts.sum())
+        return is_usable
+    # The design divides by the mean weight of all rows. Trade that for the metric's own mean.
+    rescaling = sizes / np.where(totals > 0, totals, 1) * weights.sum() / counts.sum()
+    return is_usable * rescaling
 
 
 def too_few_rows(name: str, lacking: Numbers, names: Sequence[str] | None) -> UnfittableError:

@@ -1,4 +1,12 @@
-"""A sample whose ties are pooled: the same law from a short table with frequencies."""
+"""Replace a sample's tied units by a short table with frequencies, which is faster to resample.
+
+A unit is what is resampled: a row, or a cluster. Rows tie if they are equal, and clusters if their
+sums are. Resampling the table by its frequencies has the same law as resampling the units. A scheme
+is what draws the units' weights, and its ``_table`` holds their frequencies, if it has any.
+
+Some statistics of ranks have a faster kernel, the sweep, which runs through the rows in order and
+takes no frequencies. For those, a table must be much shorter to pay.
+"""
 
 from contextlib import suppress
 
@@ -18,7 +26,9 @@ from jaxboot.weights import Dirichlet, Multinomial, Scheme, Segments, scheme_for
 _TIES_BRANCH = 3  # of the key's substreams
 # With fewer units, finding the ties takes longer than drawing them all.
 _LEAST_UNITS = 1000
-_TRIALS = 3
+_TRIALS = 3  # how many random weightings test that a user's statistic ignores pooling
+_TRIAL_TOLERANCE = 1e-9  # the relative difference that such a test puts down to rounding
+_LEAST_GAIN = 2  # pooling must divide the work by this much
 _SWEEP_GAIN = 8  # how many swept rows cost as much as one row of a table in the general kernel
 
 
@@ -35,13 +45,16 @@ def pool_ties(sample: Sample) -> Sample:
     return _pool_rows(sample)
 
 
-def _find(tables: list[AnyArray], scheme: Scheme, gain: int = 2) -> Pooling | None:
+def _find(tables: list[AnyArray], scheme: Scheme, gain: int = _LEAST_GAIN) -> Pooling | None:
+    """Find the units that agree in ``tables`` and in their stratum, if pooling them pays."""
     strata, num_strata = scheme._stratification()
-    return find_ties([strata] * (num_strata > 1) + tables, scheme._table, gain)
+    if num_strata > 1:
+        tables = [strata, *tables]
+    return find_ties(tables, scheme._table, gain)
 
 
 def _scheme_of(scheme: Scheme, units: np.ndarray, frequencies: np.ndarray | None) -> Scheme:
-    """Return the scheme for some of its units, which now stand for these frequencies."""
+    """Return a scheme like this one for only these ``units``, which have these frequencies."""
     strata, num_strata = scheme._stratification()
     if frequencies is None and num_strata == 1 and not scheme._unbiased:
         return scheme_for(len(units), scheme._switches.smooth, None, None)
@@ -67,9 +80,11 @@ def _with_own_stream(sample: Sample, pooling: Pooling) -> Sample:
 
 
 def _pool_rows(sample: Sample) -> Sample:
+    """Return the sample with one row for each set of equal rows, or as it is if that won't do."""
     statistic, design = sample.statistic, sample.design
     tables = jax.tree.leaves((sample.data, design.multipliers))
-    pooling = _find(tables, design.scheme, _SWEEP_GAIN if statistic._switches.sweeps else 2)
+    gain = _SWEEP_GAIN if statistic._switches.sweeps else _LEAST_GAIN
+    pooling = _find(tables, design.scheme, gain)
     if pooling is None:
         return sample
     # A table is jackknifed once for each of its rows, and not in a bounded number of groups.
@@ -85,6 +100,7 @@ def _pool_rows(sample: Sample) -> Sample:
 
 
 def _with_rows(sample: Sample, rows: np.ndarray, frequencies: np.ndarray | None) -> Sample:
+    """Return the sample made of these rows, each with its frequency or else counted once."""
     design = sample.design
     data, multipliers = run_where_it_lies(some_rows, (sample.data, design.multipliers), rows)
     scheme = _scheme_of(design.scheme, rows, frequencies)
@@ -94,6 +110,7 @@ def _with_rows(sample: Sample, rows: np.ndarray, frequencies: np.ndarray | None)
 
 
 def _pool_clusters(sample: Sample) -> Sample:
+    """Note in the sample's ``ties`` which clusters have equal sums. All its rows stay in place."""
     scheme = sample.design.scheme
     pooling = _find([run_where_it_lies(_sums_of_units, sample)], scheme)
     if pooling is None:
@@ -103,18 +120,22 @@ def _pool_clusters(sample: Sample) -> Sample:
 
 
 def _sums_of_units(sample: Sample) -> AnyArray:
+    """Return each cluster's sums of what the statistic adds up, as (cluster, term) in float64."""
     sample = sample.in_float64() if is_traced(sample.data) else sample
     return tabulate(sample, sample.frame(), sample.design.scheme.size, FLOAT64)[0]
 
 
 def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
-    """Try whether a user's statistic is the same of a short table as of the rows it stands for.
+    """Test whether a user's statistic is the same on the pooled table as on the rows behind it.
 
     It is not if it uses the number or the order of the rows, an array beside them, or a power of
-    the weights. Each trial spreads the table's weights over its repeated rows at random.
+    the weights. The first trial compares the data with the table. Each further one gives random
+    weights to two copies of each row of the table, and compares that with their sum on one copy.
     """
-    rng, design = np.random.default_rng(0), pooled.design
+    rng = np.random.default_rng(0)
+    design = pooled.design
     is_smooth = design.scheme._switches.smooth
+    # Each trial holds unpooled rows, their weights, and the matching weights of the table's rows.
     trials = [(sample.data, sample.design.observed, design.observed)]
     # Repeating the table's rows shows what the statistic makes of uneven weights in a tie.
     rows = np.arange(design.scheme.size).repeat(2)
@@ -134,12 +155,13 @@ def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
         of_table = np.array([value(pooled.data, sums) for _, _, sums in trials])
         # An entry that never moved may yet differ under weights that would move it.
         has_moved = (of_rows != of_rows[0]).any(0).all()
-        return bool(has_moved and np.allclose(of_rows, of_table, 1e-9, 0, equal_nan=True))
+        agree = np.allclose(of_rows, of_table, rtol=_TRIAL_TOLERANCE, atol=0, equal_nan=True)
+        return bool(has_moved and agree)
     return False
 
 
 def row_by_row(sample: Sample) -> Sample:
-    """Return it with a row for each observation in place of its frequencies, if it has any."""
+    """Return the sample with each row repeated as often as its frequency says, if it has any."""
     scheme = sample.design.scheme
     if scheme._table is None:
         return sample
@@ -147,7 +169,7 @@ def row_by_row(sample: Sample) -> Sample:
 
 
 def sweepable(sample: Sample) -> Sample:
-    """Repeat the rows of a sparse table, if sweeping them beats weighing the table."""
+    """Expand a long table of small frequencies into repeated rows, if the sweep is then faster."""
     scheme = sample.design.scheme
     if not sample.statistic._switches.sweeps or scheme._table is None or is_traced(scheme):
         return sample

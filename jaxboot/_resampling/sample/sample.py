@@ -1,4 +1,15 @@
-"""Step 1, the sample: from a call's arguments to all that fixes its replicates."""
+"""Step 1 of a bootstrap: turn a call's arguments into a ``Sample``, which fixes its replicates.
+
+``read_rows`` checks the data and drops the rows that are omitted. ``sample_of`` then adds the
+design, for all those rows or for one group of them. These words are used throughout:
+
+- A unit is what is resampled: a row, or a cluster of rows.
+- A design holds a scheme, which draws a weight for each unit, and maps those weights to the rows.
+- A stream is the random state from which the weights are hashed.
+- A metric is one column, for a statistic that treats its columns apart. A gap is a missing value.
+- An entry is one number of the statistic, once that is flattened into a row.
+- A stack is one sample that holds all the groups of ``by=``.
+"""
 
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -88,6 +99,11 @@ class Ties(NamedTuple):
 
 
 class Sample(Tree):
+    """One sample with its statistic, its design and its stream: all that fixes its replicates.
+
+    A result keeps its samples, since some intervals must go back to the data.
+    """
+
     stream: AnyArray
     data: tuple[PyTree, ...]
     statistic: Statistic
@@ -123,6 +139,10 @@ class Sample(Tree):
         return is_plain and is_quantile and self.data[0].size == scheme.size
 
     def frame(self) -> Frame:
+        """Return the centre and scale that the statistic takes out of the data, to keep digits.
+
+        A stack has them for each group.
+        """
         if self.design.is_stack:
             return self.statistic.frame(*sketch(self.data, self.design))
         # A linked group's data may hold the other groups' rows, which have no weight.
@@ -131,7 +151,7 @@ class Sample(Tree):
 
     @property
     def value(self) -> AnyArray:
-        """Its part in the result."""
+        """The flat estimate that this sample adds to its result, after any ``map`` or contrast."""
         return self.of_chosen(self.estimate) if self.derived is None else self.derived.estimate
 
     def of_chosen(self, entries: AnyArray) -> AnyArray:
@@ -141,22 +161,31 @@ class Sample(Tree):
         return entries.reshape(self.design.num_groups, -1)[np.array(self.chosen)].ravel()
 
     def plug_in(self) -> "Sample":
-        """With its strata drawn as the textbook has it."""
+        """Return the sample with strata drawn as in the textbook, with no correction for bias."""
         return self._replace(design=self.design._replace(scheme=self.design.scheme._plug_in()))
 
     def weighted_data(self) -> tuple[PyTree, ...]:
-        """With each row of weight 0 replaced by another, so that it shows nothing of the range."""
-        if self.statistic._switches.sees_raw_data or (
-            self.design.rows_are_units and self.design.scheme._table is None
-        ):
+        """Return the data with each row of weight 0 replaced by the first row that has weight.
+
+        Rows that do not count then show nothing of the data's range. A user's function, which sees
+        the raw data, gets it unchanged.
+        """
+        all_have_weight = self.design.rows_are_units and self.design.scheme._table is None
+        if self.statistic._switches.sees_raw_data or all_have_weight:
             return self.data
-        weighs = self.design.observed > 0
-        rows = namespace(weighs).where(weighs, np.arange(len(weighs)), weighs.argmax())
+        has_weight = self.design.observed > 0
+        xp = namespace(has_weight)
+        rows = xp.where(has_weight, np.arange(len(has_weight)), has_weight.argmax())
         return tuple(namespace(x, rows).asarray(x)[rows] for x in self.data)
 
     def informative_units(self) -> OptionalArray:
-        """Which units bear on the statistic, in a column for each metric, unless all do."""
-        design, exposure = self.design, self.statistic._exposure(*self.data)
+        """Tell which units bear on the statistic, as (unit, metric), or return None if all do.
+
+        A unit does if one of its rows has both weight and exposure, such as a ratio's denominator.
+        One column may stand for all metrics.
+        """
+        design = self.design
+        exposure = self.statistic._exposure(*self.data)
         if exposure is None and design.multipliers is None:
             return None
         rows = np.ones((len(design.multipliers), 1)) if exposure is None else table_of([exposure])
@@ -170,20 +199,21 @@ class Sample(Tree):
         return self._replace(data=tuple(x.astype(FLOAT64) for x in self.data), dtype=FLOAT64)
 
     def with_substream(self, number: int) -> "Sample":
+        """Return the sample with an independent stream, which ``number`` selects."""
         return self._replace(stream=substream(self.stream, number))
 
 
 class Rows(NamedTuple):
     """A call's data and options, less the rows that are omitted."""
 
-    name: str
+    name: str  # what messages call the data
     statistic: Any
-    arguments: tuple[PyTree, ...]
+    arguments: tuple[PyTree, ...]  # of the statistic
     options: DesignOptions
     source: Source
     kept: np.ndarray | None  # which of the given rows these are, unless they are all
-    omits: bool
-    has_gaps: bool
+    omits: bool  # whether nan_policy is "omit"
+    has_gaps: bool  # whether the given rows had any missing value
     rowwise: bool = True
 
     @property
@@ -195,6 +225,7 @@ class Rows(NamedTuple):
         return self.num_kept if self.kept is None else len(self.kept)
 
     def some(self, rows: np.ndarray) -> "Rows":
+        """Keep the rows that a mask or their numbers select, and count none as omitted."""
         numbers = np.flatnonzero(rows) if rows.dtype == bool else rows
         arguments = run_where_it_lies(some_rows, self.arguments, numbers)
         source = self.source._replace(num_omitted=0)
@@ -202,11 +233,15 @@ class Rows(NamedTuple):
 
 
 def some_rows(arguments: PyTree, numbers: AnyArray) -> PyTree:
+    """Take the rows with these numbers from each array of a pytree."""
     return jax.tree.map(itemgetter(numbers), arguments)
 
 
 def is_rowwise(asked: bool, num_rows: int) -> bool:
-    """Tell whether a call of this many rows in all draws a weight for each of them."""
+    """Tell whether a call draws a weight for each row, with no shortcut such as pooling ties.
+
+    It does if the user ``asked`` for that, or if it is too short for a shortcut to pay.
+    """
     check_flag("rowwise", asked, "Pass True or False.")
     return bool(asked) or num_rows < _LONG_CALL
 
@@ -220,14 +255,16 @@ def read_sample(
     nan_policy: str = "raise",
     name: str = "data",
 ) -> tuple[Sample, Source]:
-    return sample_of(
-        stream_of(key), read_rows(data, statistic, options, nan_policy, name), bayesian
-    )
+    """Read a call's data as one sample. Return it, and what its result must know of the data."""
+    stream = stream_of(key)
+    rows = read_rows(data, statistic, options, nan_policy, name)
+    return sample_of(stream, rows, bayesian)
 
 
 def read_rows(
     data: Data, statistic: UserFunction, options: DesignOptions, nan_policy: str, name: str = "data"
 ) -> Rows:
+    """Check a call's data, statistic and options, and drop the rows that are to be omitted."""
     chosen = as_statistic(statistic)
     omits = choice("nan_policy", nan_policy, ("raise", "omit")) == "omit"
     check_row_order(named_parts(data, name) | options.columns)
@@ -237,8 +274,11 @@ def read_rows(
         held, size, keep = read_as_held(name, data, omits)
         # A result may go back to them, by when the user may have changed their own.
         held = jax.tree.map(lambda part: take_rows(part, np.arange(size)), held)
-        chosen, arguments = chosen._replace(originals=Originals(held)), (np.arange(size),)
-        source = Source(None, None, FLOAT32, 0 if keep is None else size - int(keep.sum()))
+        # The statistic holds the tables, and what is resampled is the numbers of their rows.
+        chosen = chosen._replace(originals=Originals(held))
+        arguments = (np.arange(size),)
+        num_omitted = 0 if keep is None else size - int(keep.sum())
+        source = Source(column_names=None, home=None, dtype=FLOAT32, num_omitted=num_omitted)
     else:
         try:
             arguments, keep, source = read_data(
@@ -249,7 +289,8 @@ def read_rows(
                 error.add_note("For your function to get the data as it is, pass jb.on_host(it).")
             raise
     source = source._replace(column_names=entry_names or source.column_names)
-    options, has_gaps = options.read(len(jax.tree.leaves(arguments)[0])), keep is not None
+    options = options.read(len(jax.tree.leaves(arguments)[0]))
+    has_gaps = keep is not None
     if chosen._switches.is_total and options.sample_weights is not None:
         arguments = run_where_it_lies(_weighted, arguments, options.sample_weights)
         check_positive("sample_weights", options.sample_weights, or_zero=True)
@@ -263,7 +304,10 @@ def read_rows(
 
 
 def _weighted(arguments: tuple[AnyArray, ...], weights: AnyArray) -> tuple[AnyArray, ...]:
-    """Multiply the rows by their sample weights, whose scale a design would take away."""
+    """Multiply the rows of a total by their sample weights. A negative weight gives NaN.
+
+    A design would scale the weights to average 1, and a total needs them on their own scale.
+    """
     weights = namespace(weights).where(weights >= 0, as_float(weights), np.nan)
     return jax.tree.map(lambda x: x * aligned(weights, x)[0], arguments)
 
@@ -271,45 +315,74 @@ def _weighted(arguments: tuple[AnyArray, ...], weights: AnyArray) -> tuple[AnyAr
 def sample_of(
     stream: AnyArray, rows: Rows, bayesian: bool, is_one_group: bool = False
 ) -> tuple[Sample, Source]:
-    """One group of several may lack a metric altogether, which is then NaN in it."""
-    name, chosen, arguments, options, source, _, omits, has_gaps, rowwise = rows
-    if (size := len(jax.tree.leaves(arguments)[0])) < 2:
-        left = " left once those with missing values are omitted" if has_gaps else ""
-        raise UnfittableError(f"Resampling needs at least 2 rows, but {name} has {size}{left}.")
+    """Give the rows their design. Return the sample, and what its result must know of the data.
 
-    design = read_design(arguments, bayesian, options)
-    check_weighted(chosen, reason_for_weights(bayesian, options, design))
-    id_columns: Columns = ()
-    cautions: tuple[str, ...] = ()
-    if (
-        design.unit_of_row is not None
-        and not chosen._switches.weighted
-        and runs_now(arguments, chosen)
-    ):
-        with jax.enable_x64(True):
-            id_columns, cautions = find_id_columns(
-                chosen, arguments, np.asarray(design.unit_of_row), options.clusters
-            )
-    if not is_prepared_on_device(chosen, arguments):
-        arguments = jax.device_get(arguments) if stays_on_device(arguments) else arguments
-        chosen.check(*arguments)
-    if omits and chosen.columnwise:
-        gaps = count_gaps(arguments) if has_gaps else np.zeros(metric_shape(arguments), int)
-        if gaps.any():
-            weights = entry_weights(present_entries(arguments), options)
-            lacking = ~weights.any(0)
-            if lacking.all() or (lacking.any() and not is_one_group):
-                raise too_few_rows(name, lacking, source.column_names)
-            arguments, chosen = (*map(filled, arguments), weights), by_metric(chosen)
-            source = source._replace(lacking=lacking)
-        source = source._replace(num_omitted=source.num_omitted + (gaps if gaps.ndim else 0))
+    If ``is_one_group`` of several, the rows may lack a metric altogether, which is then NaN.
+    """
+    if rows.num_kept < 2:
+        left = " left once those with missing values are omitted" if rows.has_gaps else ""
+        raise UnfittableError(
+            f"Resampling needs at least 2 rows, but {rows.name} has {rows.num_kept}{left}."
+        )
+
+    design = read_design(rows.arguments, bayesian, rows.options)
+    check_weighted(rows.statistic, reason_for_weights(bayesian, rows.options, design))
+    id_columns, id_warnings = _id_columns_of(rows, design)
+    if not is_prepared_on_device(rows.statistic, rows.arguments):
+        if stays_on_device(rows.arguments):
+            rows = rows._replace(arguments=jax.device_get(rows.arguments))
+        rows.statistic.check(*rows.arguments)
+    if rows.omits and rows.statistic.columnwise:
+        rows = _with_gaps_weighed_out(rows, is_one_group)
     warnings = design.scheme._warnings("row" if design.unit_of_row is None else "cluster")
-    if omits:
+
+    arguments = rows.arguments
+    if rows.omits:  # the data has waited on the host until its gaps were dealt with
         leaves, structure = jax.tree.flatten(arguments)
-        arguments = jax.tree.unflatten(structure, sent_over(leaves, source.home))
-    stream, arguments = brought_back(stream), jax.tree.map(_private, arguments)
-    source = source._replace(warnings=warnings + cautions, strata=options.strata)
-    return Sample(stream, arguments, chosen, design, id_columns=id_columns, rowwise=rowwise), source
+        arguments = jax.tree.unflatten(structure, sent_over(leaves, rows.source.home))
+    sample = Sample(
+        brought_back(stream),
+        jax.tree.map(_private, arguments),
+        rows.statistic,
+        design,
+        id_columns=id_columns,
+        rowwise=rows.rowwise,
+    )
+    source = rows.source._replace(warnings=warnings + id_warnings, strata=rows.options.strata)
+    return sample, source
+
+
+def _id_columns_of(rows: Rows, design: Design) -> tuple[Columns, tuple[str, ...]]:
+    """Return the columns in which each copy of a cluster needs its own id, and any warnings.
+
+    Only a function that is handed resampled rows, and no weights, ever sees such copies.
+    """
+    sees_copies = design.unit_of_row is not None and not rows.statistic._switches.weighted
+    if not (sees_copies and runs_now(rows.arguments, rows.statistic)):
+        return (), ()
+    with jax.enable_x64(True):
+        return find_id_columns(
+            rows.statistic, rows.arguments, np.asarray(design.unit_of_row), rows.options.clusters
+        )
+
+
+def _with_gaps_weighed_out(rows: Rows, is_one_group: bool) -> Rows:
+    """Let each metric omit its own gaps from the rows that were kept, and count those gaps.
+
+    The gaps are filled, and the statistic takes one more argument, which gives them no weight.
+    """
+    statistic, arguments, source = rows.statistic, rows.arguments, rows.source
+    num_gaps = count_gaps(arguments) if rows.has_gaps else np.zeros(metric_shape(arguments), int)
+    if num_gaps.any():
+        weights = entry_weights(present_entries(arguments), rows.options)
+        lacking = ~weights.any(0)
+        if lacking.all() or (lacking.any() and not is_one_group):
+            raise too_few_rows(rows.name, lacking, source.column_names)
+        arguments = (*map(filled, arguments), weights)
+        statistic = by_metric(statistic)
+        source = source._replace(lacking=lacking)
+    source = source._replace(num_omitted=source.num_omitted + (num_gaps if num_gaps.ndim else 0))
+    return rows._replace(statistic=statistic, arguments=arguments, source=source)
 
 
 def is_prepared_on_device(statistic: Statistic, data: tuple[PyTree, ...]) -> bool:
@@ -329,5 +402,6 @@ def is_prepared_on_device(statistic: Statistic, data: tuple[PyTree, ...]) -> boo
 
 
 def _private(array: AnyArray) -> AnyArray:
+    """Copy a NumPy array, unless it is large, so that the user is free to change their own."""
     is_shared = isinstance(array, np.ndarray) and array.nbytes <= _MAX_BYTES_COPIED
     return np.array(array) if is_shared else array

@@ -1,4 +1,9 @@
-"""A few rows of each group of a stack, from which its frame and its range follow."""
+"""Summarise each group of a stack by a few rows, which show its centre, scale and range.
+
+A stack is one sample that holds all the groups of ``by=``. A statistic finds its frame (the centre
+and scale that it takes out of the data) and its range from a table's columns. Given the sketch, it
+finds those of all groups at once, though the groups differ in length.
+"""
 
 import numpy as np
 from jax import lax
@@ -8,41 +13,52 @@ from jaxboot._core.types import AnyArray, as_float, is_traced, namespace
 from jaxboot.stats import aligned
 from jaxboot.weights import Design
 
-_ROWS_SPACED = 29
+_ROWS_SPACED = 29  # with the three values that follow them, a sketch has 32 rows
 
 
 def sketch(data: tuple[AnyArray, ...], design: Design) -> list[AnyArray]:
-    """Return short arrays with an axis of groups after that of the rows.
+    """Return a short array for each in ``data``, with the axes (row, group, columns...).
 
-    A statistic that keeps its columns apart thus treats each group as further columns. The rows are
-    spaced evenly by weight. After them come the extremes, and a value that is neither 0 nor the
-    greatest if there is one. Rows of weight 0 show in none of these.
+    A statistic that keeps its columns apart thus treats each group as further columns. The first
+    rows are spaced evenly by weight. After them come the least value, the greatest, and one that is
+    neither 0 nor the greatest if there is one, which shows that the data is not just 0 and one
+    other value. Rows of weight 0 show in none of these.
     """
-    groups, count = design.group_of_row, design.num_groups
-    weights, xp = design.observed, namespace(data, design)
+    groups = design.group_of_row
+    num_groups = design.num_groups
+    weights = design.observed
+    xp = namespace(data, design)
     data = lax.stop_gradient(data) if is_traced(data) else data
-    rows = _spaced_rows(as_float(weights), groups, count)
+    rows = _spaced_rows(as_float(weights), groups, num_groups)
 
-    def of_array(x: AnyArray) -> AnyArray:
-        x = as_float(xp.asarray(x))
-        weighs = aligned(weights > 0, x)[0]
+    def greatest(values: AnyArray, where: AnyArray) -> AnyArray:
+        return group_maxima(xp.where(where, values, -np.inf), groups, num_groups)
 
-        def greatest(values: AnyArray, counts: AnyArray) -> AnyArray:
-            return group_maxima(xp.where(counts, values, -np.inf), groups, count)
-
-        high, low = greatest(x, weighs), -greatest(-x, weighs)
-        other = xp.maximum(greatest(x, weighs & (x != 0) & (x != high[groups])), low)
+    def of_array(array: AnyArray) -> AnyArray:
+        x = as_float(xp.asarray(array))
+        has_weight = aligned(weights > 0, x)[0]
+        high = greatest(x, has_weight)
+        low = -greatest(-x, has_weight)
+        other = xp.maximum(greatest(x, has_weight & (x != 0) & (x != high[groups])), low)
         whole = xp.concatenate([xp.clip(x[rows], low, high), xp.stack([low, high, other])])
-        return xp.where(xp.isfinite(whole), whole, 0)  # as for an empty group
+        return xp.where(xp.isfinite(whole), whole, 0)  # an empty group has infinite extremes
 
-    return [*map(of_array, aligned(*data))]
+    return [of_array(array) for array in aligned(*data)]
 
 
 def _spaced_rows(weights: AnyArray, groups: AnyArray, count: int) -> AnyArray:
-    xp, order = namespace(weights, groups), group_order(groups, count)
+    """Take a systematic sample of each group's rows, in proportion to their weights.
+
+    Return row numbers with the axes (``_ROWS_SPACED``, ``count`` groups).
+    """
+    xp = namespace(weights, groups)
+    order = group_order(groups, count)
     totals = group_sums(weights, groups, count)
     # As shares, so that a light group keeps its digits beside a heavy one.
     shares = (weights / xp.where(totals > 0, totals, 1)[groups])[order]
-    steps = (np.arange(_ROWS_SPACED)[:, None] + 0.5) / _ROWS_SPACED
-    places = xp.searchsorted(shares.cumsum(), run_starts(1.0 * (totals > 0)) + steps)
+    # The running sum of the shares rises by 1 over each group that has any weight.
+    running = shares.cumsum()
+    group_starts = run_starts(1.0 * (totals > 0))
+    midpoints = (np.arange(_ROWS_SPACED)[:, None] + 0.5) / _ROWS_SPACED
+    places = xp.searchsorted(running, group_starts + midpoints)
     return xp.asarray(order)[xp.minimum(places, len(order) - 1)]

@@ -1,6 +1,14 @@
-"""A stack: all the groups of ``by=`` as one sample, so that no step is taken group by group."""
+"""Treat all the groups of ``by=`` as one sample, a stack, so that no step is taken group by group.
 
-from typing import Any, cast
+A unit is what is resampled: a row, or a cluster. A segment is a set of units that is resampled
+apart from the rest: a group, or with ``strata=`` one stratum of one group. A ``Nesting`` says which
+group each segment lies in. Only a moment statistic is stacked: a function of weighted sums of some
+terms, which can be finished for all groups at once.
+
+Throughout, ``labels`` holds each row's group number, and ``count`` is the number of groups.
+"""
+
+from typing import cast
 
 import numpy as np
 
@@ -28,10 +36,16 @@ from jaxboot.weights import (
 
 # A wide table is summed faster a group at a time, once a group has this many terms in all.
 _TERMS_A_GROUP = 2**9
+# A stack counts the observations of all groups together in 32 bits.
+_MOST_OBSERVATIONS = 2**31 - 128
 
 
 def can_stack(rows: Rows, labels: AnyArray, count: int) -> bool:
-    """Tell whether the statistic is elementwise in its sums, and the design one of segments."""
+    """Tell whether the groups can be drawn as a stack, and whether that is the faster way.
+
+    The statistic must be elementwise in its sums, the design one of segments, and the data have no
+    gaps that only some of its columns omit.
+    """
     statistic, options = rows.statistic, rows.options
     if not (isinstance(statistic, Moment) and statistic._switches.in_numpy):
         return False
@@ -39,8 +53,9 @@ def can_stack(rows: Rows, labels: AnyArray, count: int) -> bool:
         return False
     if is_traced(options.columns) or (is_traced(labels) and options.columns):
         return False
-    if options.frequencies is not None and as_float(options.frequencies).sum() >= 2**31 - 128:
-        return False  # 32 bits may still count each group
+    frequencies = options.frequencies
+    if frequencies is not None and as_float(frequencies).sum() >= _MOST_OBSERVATIONS:
+        return False  # 32 bits may still be enough for each group alone
     statistic.check(*rows.arguments)
     if rows.omits and rows.has_gaps and count_gaps(rows.arguments).any():
         return False
@@ -51,14 +66,14 @@ def can_stack(rows: Rows, labels: AnyArray, count: int) -> bool:
 
 def can_be_resampled(rows: Rows, labels: AnyArray, count: int) -> np.ndarray:
     """Tell which groups have two rows, two observations, two clusters and some weight."""
-    options, observations = rows.options, np.ones(len(labels))
+    options = rows.options
+    observations = np.ones(len(labels))
     for name, column in options.weights.items():
         check_positive(name, column, or_zero=True)
     if options.frequencies is not None:
         observations = as_float(options.frequencies)
-    enough = (np.bincount(labels, minlength=count) > 1) & (
-        group_sums(observations, labels, count) > 1
-    )
+    enough = np.bincount(labels, minlength=count) > 1
+    enough &= group_sums(observations, labels, count) > 1
     if options.sample_weights is not None:
         enough &= group_sums(observations * options.sample_weights, labels, count) > 0
     if options.clusters is not None:
@@ -70,59 +85,98 @@ def can_be_resampled(rows: Rows, labels: AnyArray, count: int) -> np.ndarray:
 def stack_of(
     stream: AnyArray, rows: Rows, labels: AnyArray, count: int, bayesian: bool
 ) -> tuple[Sample, Source]:
-    """Each group draws from the stream, and by the numbers, that it would have on its own."""
-    if (weights := rows.options.sample_weights) is not None:
-        frequencies = rows.options.frequencies
-        counts = np.ones(len(labels)) if frequencies is None else as_float(frequencies)
-        totals, sizes = (group_sums(x, labels, count)[labels] for x in (weights * counts, counts))
-        rows = rows._replace(options=rows.options._replace(sample_weights=weights * sizes / totals))
-    sample, source = sample_of(stream, rows, bayesian)
-    design, plain = sample.design, sample.design.scheme
-    groups = namespace(labels).maximum(labels, 0)
+    """Return the stack of all groups, and what its result must know of the user's data.
+
+    The rows are first read as one plain sample, whose scheme is then replaced by one of segments.
+    Each group draws the same random numbers as it would as a sample of its own.
+    """
+    sample, source = sample_of(stream, _with_weights_scaled_by_group(rows, labels, count), bayesian)
+    design = sample.design
+    plain = design.scheme
+    has_strata = plain._unbiased  # only strata make a scheme unbiased here
+
+    # A trace marks a bad label with -1, which makes the design invalid below.
+    group_of_unit = namespace(labels).maximum(labels, 0)
     if design.unit_of_row is not None:
-        groups = np.empty(plain.size, labels.dtype)
-        groups[design.unit_of_row] = labels
-    segments, shared = groups, None
-    nesting = Nesting(np.arange(count, dtype=np.int32), np.zeros(count, np.int32), count)
-    if plain._unbiased:
-        segments, nesting, shared = _strata_in_groups(groups, count, *plain._stratification())
-    splits = plain._table is None or np.bincount(groups)[groups] > SHORT_TABLE
-    layout = segments, plain._table, plain._unbiased, nesting, splits, len(nesting.groups)
-    scheme = segments_for(plain.size, bayesian, *layout)
+        group_of_unit = np.empty(plain.size, labels.dtype)
+        group_of_unit[design.unit_of_row] = labels
+    if has_strata:
+        strata, num_strata = plain._stratification()
+        segments, nesting, shared = _strata_in_groups(group_of_unit, count, strata, num_strata)
+    else:
+        segments = group_of_unit
+        nesting = Nesting(np.arange(count, dtype=np.int32), np.zeros(count, np.int32), count)
+        shared = None
+
+    # As on its own, only a group with a long table draws its rare units apart from its common ones.
+    splits = plain._table is None or np.bincount(group_of_unit)[group_of_unit] > SHORT_TABLE
+    scheme = segments_for(
+        plain.size,
+        bayesian,
+        strata=segments,
+        frequencies=plain._table,
+        unbiased=has_strata,
+        nesting=nesting,
+        splits=splits,
+        num_strata=len(nesting.groups),
+    )
     unit = "row" if design.unit_of_row is None else "cluster"
-    warnings = scheme._warnings(unit) if plain._unbiased else ()
+    warnings = scheme._warnings(unit) if has_strata else ()
     design = design._replace(scheme=scheme, valid=design.valid & (labels >= 0).all())
     return sample._replace(design=design, shared_strata=shared), source._replace(warnings=warnings)
+
+
+def _with_weights_scaled_by_group(rows: Rows, labels: AnyArray, count: int) -> Rows:
+    """Scale any sample weights to average 1 over the observations of each group."""
+    weights, frequencies = rows.options.sample_weights, rows.options.frequencies
+    if weights is None:
+        return rows
+    counts = np.ones(len(labels)) if frequencies is None else as_float(frequencies)
+    totals = group_sums(weights * counts, labels, count)[labels]
+    sizes = group_sums(counts, labels, count)[labels]
+    return rows._replace(options=rows.options._replace(sample_weights=weights * sizes / totals))
 
 
 def _strata_in_groups(
     groups: AnyArray, count: int, strata: AnyArray, num_strata: int
 ) -> tuple[AnyArray, Nesting, AnyArray]:
-    """Return each unit's segment, how those lie in the groups, and the stratum of each."""
-    of_unit, first_units, *_ = numbered("strata", groups.astype(np.int64) * num_strata + strata)
-    order = group_order(groups[first_units], count)
-    owners, numbers = groups[first_units[order]], np.arange(len(order), dtype=np.int32)
-    within = numbers - run_starts(np.bincount(owners))[owners]
-    nesting = Nesting(owners.astype(np.int32), within.astype(np.int32), count)
-    return by_row(order, numbers)[of_unit], nesting, strata[first_units[order]]
+    """Make a segment of each stratum of each group, given each unit's group and stratum.
+
+    Return each unit's segment, how the segments lie in the groups, and each segment's stratum.
+    Segments are numbered group by group.
+    """
+    cells = numbered("strata", groups.astype(np.int64) * num_strata + strata)
+    order = group_order(groups[cells.first_rows], count)
+    first_units = cells.first_rows[order]  # of each segment
+    group_of_segment = groups[first_units]
+    segments = np.arange(len(order), dtype=np.int32)
+    within_group = segments - run_starts(np.bincount(group_of_segment))[group_of_segment]
+    nesting = Nesting(group_of_segment.astype(np.int32), within_group.astype(np.int32), count)
+    segment_of_cell = by_row(order, segments)
+    return segment_of_cell[cells.of_row], nesting, strata[first_units]
 
 
 def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
-    """Return a sample of its own for each wanted group of the stack, or of those it has chosen."""
+    """Split a stack into a sample for each group, with None for those that are not wanted.
+
+    The groups are all of the stack's, or those in ``stack.chosen`` if it is one side of a contrast.
+    ``is_wanted`` has an entry for each of them.
+    """
     design, count = stack.design, stack.design.num_groups
     numbers = range(count) if stack.chosen is None else stack.chosen
     estimates = stack.value.reshape(len(numbers), -1)
-    members: Any = None
-    if not is_traced(design):
-        owners = design.group_of_row, design.group_of_unit, design.scheme._nesting.groups
-        members = [rows_of_each(np.asarray(groups), count) for groups in owners]
+    can_cut = not is_traced(design)
+    if can_cut:
+        rows = rows_of_each(np.asarray(design.group_of_row), count)
+        units = rows_of_each(np.asarray(design.group_of_unit), count)
+        segments = rows_of_each(np.asarray(design.scheme._nesting.groups), count)
 
     def member(place: int) -> Sample:
         number = numbers[place]
-        if members is None or len(members[1][number]) < 2:
-            own = _masked(stack, number)
+        if can_cut and len(units[number]) >= 2:
+            own = _cut(stack, rows[number], units[number], segments[number])
         else:
-            own = _cut(stack, *(each[number] for each in members))
+            own = _masked(stack, number)
         return own._replace(
             stream=substream(stack.stream, number, GROUP_BRANCH),
             estimate=estimates[place],
@@ -134,7 +188,9 @@ def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
 
 
 def _cut(stack: Sample, rows: np.ndarray, units: np.ndarray, segments: np.ndarray) -> Sample:
-    design, whole = stack.design, cast(Segments, stack.design.scheme)
+    """Cut one group out of a stack, given the sorted numbers of its rows, units and segments."""
+    design = stack.design
+    whole = cast(Segments, design.scheme)
     strata = np.asarray(whole.strata[units] - segments[0]) if whole._unbiased else None
     frequencies = None if whole._table is None else np.asarray(whole._table[units])
     scheme = scheme_for(len(units), whole._switches.smooth, strata, frequencies, whole._unbiased)
@@ -143,20 +199,24 @@ def _cut(stack: Sample, rows: np.ndarray, units: np.ndarray, segments: np.ndarra
     if design.unit_of_row is not None:
         unit_of_row = np.searchsorted(units, design.unit_of_row[rows]).astype(np.int32)
     shared = None if stack.shared_strata is None else stack.shared_strata[segments]
-    own = Design(scheme, unit_of_row, None, multipliers)
+    own = Design(scheme, unit_of_row, multipliers=multipliers)
     return stack._replace(data=data, design=own, shared_strata=shared)
 
 
 def _masked(stack: Sample, number: int) -> Sample:
-    """Give the other groups' units no observations, where a group cannot be cut out."""
-    design, whole = stack.design, cast(Segments, stack.design.scheme)
+    """Return one group that cannot be cut out, as all the units with frequency 0 for the others."""
+    design = stack.design
+    whole = cast(Segments, design.scheme)
     is_own = design.group_of_unit == number
     frequencies = is_own if whole._table is None else is_own * whole._table
     strata = shared = None
-    if whole._unbiased:
-        strata, shared = stack.shared_strata[whole.strata], np.arange(whole.num_strata)
-    options = whole._switches.smooth, strata, frequencies, whole._unbiased
+    num_strata = 1
+    if whole._unbiased:  # it has strata
+        num_strata = whole.num_strata
+        strata = stack.shared_strata[whole.strata]
+        shared = np.arange(num_strata)
+    bayesian = whole._switches.smooth
     scheme = segments_for(
-        whole.size, *options, num_strata=whole.num_strata if whole._unbiased else 1
+        whole.size, bayesian, strata, frequencies, whole._unbiased, num_strata=num_strata
     )
     return stack._replace(design=design._replace(scheme=scheme), shared_strata=shared)

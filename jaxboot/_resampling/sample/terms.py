@@ -1,4 +1,12 @@
-"""A moment statistic's terms, added up into a table with a row for each unit."""
+"""Tabulate a moment statistic's terms, with a row for each unit.
+
+A moment statistic is a function of a few weighted sums, and its terms are what it sums, such as x
+and x squared. They are taken in its frame: the centre and scale that it takes out of the data. A
+unit is what is resampled, a row or a cluster, and a cluster's terms are the sums of its rows'. So
+the sums of a resample are the product of its weights with this table.
+
+A stack is a sample that holds all the groups of ``by=``, each with a frame of its own.
+"""
 
 from functools import partial
 from typing import cast
@@ -18,24 +26,33 @@ from jaxboot._resampling.sample.sample import Sample
 from jaxboot.stats import Frame, Moment, aligned
 from jaxboot.weights import Design
 
-_TERMS_A_BLOCK, _TERMS_A_TRACED_BLOCK = 2**18, 2**24
+# To bound memory, no more than this many terms are computed at a time: in NumPy, and in a trace.
+_TERMS_A_BLOCK = 2**18
+_TERMS_A_TRACED_BLOCK = 2**24
 
 
 def num_columns(sample: Sample) -> int:
     """Count the table's columns. A unit that is not one row carries its size in the last."""
     num_terms = cast(Moment, sample.statistic)._num_terms(*sample.data)
-    return num_terms + (not sample.design.rows_are_units)
+    return num_terms if sample.design.rows_are_units else num_terms + 1
 
 
 def tabulate(
     sample: Sample, frame: Frame, num_rows: int, dtype: np.dtype
 ) -> tuple[AnyArray, Numbers]:
-    """Return the table, with room for ``num_rows``, and the sums of the data or its groups."""
-    statistic, data, design = cast(Moment, sample.statistic), sample.data, sample.design
+    """Return the table of terms, and its weighted sums for the data itself.
+
+    The table has the axes (unit, column), and is padded to ``num_rows`` rows. The sums have an
+    entry for each column, or for a stack the axes (group, column).
+    """
+    statistic = cast(Moment, sample.statistic)
+    data, design = sample.data, sample.design
 
     def terms_of(*rows: AnyArray) -> AnyArray:
+        """Return the terms of a block of rows, with the axes (row, column)."""
         if design.is_stack:
-            terms = _terms_in_groups(statistic, frame, rows[:-2], *rows[-2:])
+            groups, has_weight = rows[-2:]
+            terms = _terms_in_groups(statistic, frame, rows[:-2], groups, has_weight)
         else:
             terms = statistic._terms_of(frame, *rows)
         if not design.rows_are_units:
@@ -49,22 +66,29 @@ def tabulate(
     shape = num_rows, num_columns(sample)
     if not design.is_stack:
         return fill(terms_of, data, design, shape, dtype)
-    table, _ = fill(
-        terms_of, (*data, design.group_of_row, design.observed > 0), design, shape, dtype
-    )
+    with_groups = (*data, design.group_of_row, design.observed > 0)
+    table, _ = fill(terms_of, with_groups, design, shape, dtype)
     counted = table[: design.scheme.size] * design.scheme._observed[:, None]
     return table, group_sums(counted, design.group_of_unit, design.num_groups)
 
 
 def _terms_in_groups(
-    statistic: Moment, frame: Frame, rows: tuple[AnyArray, ...], groups: AnyArray, weighs: AnyArray
+    statistic: Moment,
+    frame: Frame,
+    rows: tuple[AnyArray, ...],
+    groups: AnyArray,
+    has_weight: AnyArray,
 ) -> list[AnyArray]:
-    """Each row passes for a column, and so takes a centre and a scale of its own: its group's."""
+    """Return the terms of a stack's rows, each in the frame of its group. Weightless rows give 0.
+
+    A frame has a centre and a scale for each column. So the rows are passed as the columns of one
+    long row, with a frame that repeats each group's values for each of its rows.
+    """
     inputs = jax.tree.map(lambda x: namespace(x, groups).asarray(x)[groups], frame.inputs)
-    *columns, weighs = aligned(*rows, weighs)
+    *columns, has_weight = aligned(*rows, has_weight)
     with np.errstate(over="ignore"):  # a row of weight 0 may lie far outside its group's frame
         terms = statistic._terms_of(frame._replace(inputs=inputs), *(x[None] for x in columns))
-    return [namespace(term, weighs).where(weighs, term[0], 0) for term in terms]
+    return [namespace(term, has_weight).where(has_weight, term[0], 0) for term in terms]
 
 
 def _table_on_host(
@@ -78,8 +102,10 @@ def _table_on_host(
 
     The float64 terms exist only a block of rows at a time.
     """
-    table, weights = room_for(shape, dtype, design.scheme.size), design.observed
-    step, sums = max(_TERMS_A_BLOCK // shape[1], 1), 0.0
+    table = room_for(shape, dtype, design.scheme.size)
+    weights = design.observed
+    step = max(_TERMS_A_BLOCK // shape[1], 1)
+    sums = 0.0
     for start in range(0, len(weights), step):
         rows = slice(start, min(start + step, len(weights)))
         block = terms_of(*(x[rows] for x in data))
@@ -97,11 +123,13 @@ def _table_in_a_trace(
     dtype: np.dtype,
 ) -> tuple[Array, Array]:
     """Do what ``_table_on_host`` does, with the data's own sums in the type of the data."""
-    data, size = tuple(map(jnp.asarray, data)), len(data[0])
+    size = len(data[0])
+    data = tuple(map(jnp.asarray, data))
     design = jax.tree.map(jnp.asarray, design)
     num_blocks, length = even_split(size, max(_TERMS_A_TRACED_BLOCK // shape[1], 1))
 
     def add_block(table: Array, number: Array) -> tuple[Array, Array]:
+        """Add one block of rows to the table. Return that, and the block's weighted sums."""
         # The last block steps back to fit, and the rows that it repeats add nothing.
         start = jnp.minimum(number * length, size - length)
         cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length)

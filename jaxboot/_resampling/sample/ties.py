@@ -1,4 +1,11 @@
-"""Which units are shared by so many that they are worth drawing together."""
+"""Find the units that tie, in sets large enough to be worth drawing together.
+
+A unit is what the bootstrap resamples: a row, or a cluster of rows. Units tie if they agree in
+every column. A set of at least ``HEAVY`` tied units is called a class. One binomial or gamma draw
+gives the total weight of a class, at about the cost of drawing ``HEAVY`` units one by one.
+
+Throughout, ``tables`` is a list of arrays that each have a row for each unit.
+"""
 
 import math
 from typing import NamedTuple
@@ -12,14 +19,23 @@ from jaxboot._core.grouping import by_row, group_sums
 from jaxboot._core.types import AnyArray, Count, Numbers, OptionalArray, namespace
 from jaxboot.weights import HEAVY
 
+# A quick probe of some units looks at no more than this many columns of each table.
 _COLUMNS_PROBED = 8
+# The probe takes this multiple of the square root of the number of units. If half the units lie in
+# classes, it then holds 128 tied pairs or more on average.
+_PROBE_FACTOR = 4
+# With fewer repeats than this in the probe, the full search is not made.
+_LEAST_REPEATS = 32
+# Whole numbers are counted without a sort if their range is under this multiple of their number.
+_MOST_BINS_A_UNIT = 4
 
-
-_Classes = tuple[AnyArray, Count, Count]  # each unit's, how many there are, and the units in none
+# Each unit's class, numbered from 1, or 0 if it is in none; the number of classes; and the number
+# of units that are in none.
+_Classes = tuple[AnyArray, Count, Count]
 
 
 class Pooling(NamedTuple):
-    """One unit for each set of ties, in the order of their values, and then all the others."""
+    """The units left after pooling: one for each class, ordered by value, and then all others."""
 
     units: np.ndarray
     counts: np.ndarray  # of the observations that each stands for
@@ -27,31 +43,42 @@ class Pooling(NamedTuple):
 
 
 def find_ties(tables: list[AnyArray], frequencies: OptionalArray, gain: int) -> Pooling | None:
-    """Pool the units that agree in all columns, if that divides the work by at least ``gain``."""
+    """Pool the units that tie, or return None unless that divides the work by at least ``gain``.
+
+    ``frequencies`` says how many observations each unit stands for already, unless it is one.
+    """
     size = len(tables[0])
-    # If half the units lie in ties, this many hold 128 tied pairs or more on average.
-    probed = np.random.default_rng(0).choice(size, min(4 * math.isqrt(size), size), replace=False)
-    if run_where_it_lies(_count_repeats, tables, probed) < 32:
+    num_probed = min(_PROBE_FACTOR * math.isqrt(size), size)
+    probed = np.random.default_rng(0).choice(size, num_probed, replace=False)
+    if run_where_it_lies(_count_repeats, tables, probed) < _LEAST_REPEATS:
         return None
+
+    most_work = size // gain
     if stays_on_device(tables):
         classes, num_classes, num_others = run_on_device(_classes_by_sorting, tables)
     else:
-        classes, num_classes, num_others = _classes_in_turn(tables, size // gain)
-    if HEAVY * int(num_classes) + int(num_others) > size // gain:
+        classes, num_classes, num_others = _classes_in_turn(tables, most_work)
+    if HEAVY * int(num_classes) + int(num_others) > most_work:
         return None
+
     count = int(num_classes + num_others)
-    found = run_where_it_lies(_pooled, classes, frequencies, num_classes, tight_capacity(count))
-    units, counts, fingerprint = map(np.asarray, found)
+    padded = run_where_it_lies(_pooled, classes, frequencies, num_classes, tight_capacity(count))
+    units, counts, fingerprint = map(np.asarray, padded)
     return Pooling(units[:count], counts[:count], int(fingerprint))
 
 
 def _columns(tables: list[AnyArray]) -> list[AnyArray]:
+    """List the columns of all the tables, each as a vector."""
     flat = [table.reshape(len(table), -1) for table in tables]
     return [table[:, j] for table in flat for j in range(table.shape[1])]
 
 
 def _in_order(columns: list[AnyArray]) -> tuple[AnyArray, AnyArray]:
-    """Sort the rows, and tell which of them, after the first, equal the one before."""
+    """Sort the rows of these columns lexicographically.
+
+    Return the order that sorts them, and for each sorted row after the first, whether it equals the
+    one before.
+    """
     xp = namespace(columns)
     order = xp.lexsort(columns[::-1])
     repeats = [column[order[1:]] == column[order[:-1]] for column in columns]
@@ -59,73 +86,92 @@ def _in_order(columns: list[AnyArray]) -> tuple[AnyArray, AnyArray]:
 
 
 def _count_repeats(tables: list[AnyArray], rows: AnyArray) -> AnyArray:
+    """Count how many of these ``rows`` repeat another of them, in the tables' first few columns."""
     some = [table.reshape(len(table), -1)[rows, :_COLUMNS_PROBED] for table in tables]
     return _in_order(_columns(some))[1].sum()
 
 
 def _classes_by_sorting(tables: list[AnyArray]) -> _Classes:
-    """Do on an accelerator, which sorts fast, what ``_classes_in_turn`` does."""
-    order, repeats = _in_order([*map(jnp.asarray, _columns(tables))])
-    runs = jnp.pad((~repeats).cumsum(dtype=jnp.int32), (1, 0))
-    is_heavy = group_sums(jnp.ones_like(runs), runs, len(runs)) >= HEAVY
-    classes = (is_heavy * is_heavy.cumsum(dtype=jnp.int32))[runs]
-    return by_row(order, classes), is_heavy.sum(), (classes == 0).sum()
+    """Find the classes with one sort of all columns, which is fast on an accelerator."""
+    order, repeats = _in_order([jnp.asarray(column) for column in _columns(tables)])
+    # Equal units now lie in runs, and a long run is a class.
+    run_of_unit = jnp.pad((~repeats).cumsum(dtype=jnp.int32), (1, 0))
+    run_lengths = group_sums(jnp.ones_like(run_of_unit), run_of_unit, len(run_of_unit))
+    is_class = run_lengths >= HEAVY
+    class_of_run = is_class * is_class.cumsum(dtype=jnp.int32)
+    classes = class_of_run[run_of_unit]
+    return by_row(order, classes), is_class.sum(), (classes == 0).sum()
 
 
 def _classes_in_turn(tables: list[AnyArray], most_others: int) -> _Classes:
-    """Number the sets of ties from 1, give all other units 0, and count both kinds.
+    """Find the classes in NumPy, one column after another.
 
-    Each column splits the sets further, so a table with too few ties is seldom read to its end.
+    Each column can only split the classes further. So the search gives up, and returns what it has
+    so far, once more than ``most_others`` units are in no class.
     """
     columns = iter(_columns(tables))
     classes, count, num_others = _common_values(next(columns))
     for column in columns:
         if num_others > most_others:
             break
-        own, own_count, _ = _common_values(column)
-        pairs = classes.astype(np.intp) * (own_count + 1) + own
-        classes, count, num_others = _common_values(pairs, (classes > 0) & (own > 0))
+        values, num_values, _ = _common_values(column)
+        # One code for each combination of a class so far with a value in this column.
+        pairs = classes.astype(np.intp) * (num_values + 1) + values
+        classes, count, num_others = _common_values(pairs, (classes > 0) & (values > 0))
     return classes, count, num_others
 
 
 def _common_values(column: AnyArray, is_eligible: OptionalArray = None) -> _Classes:
-    """Number from 1 the values that many rows hold, and count them and the rows of the rest."""
+    """Find the classes of one column: the values that at least ``HEAVY`` eligible units hold."""
     eligible = column if is_eligible is None else column[is_eligible]
     least, most = column.min().item(), column.max().item()
-    if -(2**31) < least <= most < min(least + 4 * len(column), 2**31):
+    is_narrow = -(2**31) < least <= most < min(least + _MOST_BINS_A_UNIT * len(column), 2**31)
+    if is_narrow:
         codes = column.astype(np.intp)
         if column.dtype.kind != "f" or (codes == column).all():  # whole numbers need no sort
             codes -= int(least)
-            counted = codes if is_eligible is None else codes[is_eligible]
-            counts = np.bincount(counted, minlength=int(most) - int(least) + 1)
-            is_common = counts >= HEAVY
-            numbers = (is_common * is_common.cumsum()).astype(np.int32)
-            return (
-                numbers.take(codes),
-                int(is_common.sum()),
-                int(len(codes) - counts[is_common].sum()),
-            )
+            return _common_codes(codes, int(most) - int(least) + 1, is_eligible)
+
+    # In sorted order, a value is common if it is still the same HEAVY - 1 places further on.
     ordered = np.sort(eligible)
-    held = ordered[HEAVY - 1 :][ordered[HEAVY - 1 :] == ordered[: 1 - HEAVY]]
-    if not len(held):
+    later, earlier = ordered[HEAVY - 1 :], ordered[: 1 - HEAVY]
+    with_repeats = later[later == earlier]
+    if not len(with_repeats):
         return np.zeros(len(column), np.int32), 0, len(column)
-    common = held[np.append(True, held[1:] != held[:-1])]
+    common = with_repeats[np.append(True, with_repeats[1:] != with_repeats[:-1])]
     places = np.searchsorted(common[:-1], column).astype(np.int32)
-    numbers = (places + 1) * (common.take(places) == column)
-    return numbers, len(common), len(column) - np.count_nonzero(numbers)
+    classes = (places + 1) * (common.take(places) == column)
+    return classes, len(common), len(column) - np.count_nonzero(classes)
+
+
+def _common_codes(codes: np.ndarray, num_codes: int, is_eligible: OptionalArray) -> _Classes:
+    """Do as ``_common_values`` does, by a histogram, for whole numbers below ``num_codes``."""
+    eligible = codes if is_eligible is None else codes[is_eligible]
+    counts = np.bincount(eligible, minlength=num_codes)
+    is_common = counts >= HEAVY
+    class_of_code = (is_common * is_common.cumsum()).astype(np.int32)
+    num_others = int(len(codes) - counts[is_common].sum())
+    return class_of_code.take(codes), int(is_common.sum()), num_others
 
 
 def _pooled(
     classes: AnyArray, frequencies: OptionalArray, num_classes: AnyArray, capacity: int
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """Return the fields of a ``Pooling``, with padding up to ``capacity``."""
+    """Return the fields of a ``Pooling``, with its arrays padded to the length ``capacity``.
+
+    Each unit gets a place in the pooled table: that of its class, or else one of its own after all
+    the classes. The last unit to get a place stands for all that share it.
+    """
     rows = namespace(classes).arange(len(classes), dtype=np.int32)
-    is_other, fingerprint = classes == 0, _fingerprint(classes, rows)
+    is_other = classes == 0
+    fingerprint = _fingerprint(classes, rows)
     if namespace(classes) is jnp:
         ranks = jnp.where(is_other, num_classes + is_other.cumsum(), classes) - 1
         last_rows = jnp.zeros(capacity, np.int32).at[ranks].max(rows)
         return last_rows, jnp.bincount(ranks, frequencies, length=capacity), fingerprint
-    places, others = np.subtract(classes, 1, dtype=np.intp), np.flatnonzero(is_other)
+
+    places = np.subtract(classes, 1, dtype=np.intp)
+    others = np.flatnonzero(is_other)
     places[others] = num_classes + np.arange(len(others))
     units = np.zeros(capacity, np.int32)
     units[places] = rows
@@ -133,7 +179,11 @@ def _pooled(
 
 
 def _fingerprint(classes: AnyArray, rows: AnyArray) -> AnyArray:
-    """Hash each row's class with its place. Two columns with the same counts then still differ."""
+    """Return a 32-bit hash of which rows lie in which class.
+
+    Each row's number is scrambled by multiplications and shifts, and multiplied by its class. So
+    two columns whose classes have the same sizes, but not the same rows, still differ.
+    """
     mixed: Numbers = rows.view(np.uint32) * np.uint32(0x9E3779B1)
     mixed ^= mixed >> 15
     mixed *= np.uint32(0x85EBCA6B)
