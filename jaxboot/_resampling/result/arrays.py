@@ -1,4 +1,9 @@
-"""From draws to the arrays of a result, in the kind of array that came in."""
+"""Finish the four arrays of a result, in the kind of array that came in.
+
+The estimate and the replicates are computed less an origin, a value near the estimate, so that
+their differences keep their digits. Here the origin is added back. An entry is one number of the
+statistic. Replicates have the axes (resample, entry), and the other arrays have (entry,).
+"""
 
 from typing import Any
 
@@ -11,14 +16,17 @@ from jaxboot._core.types import AnyArray
 from jaxboot._resampling.infer.intervals import spread
 
 
-def restored(mode: Mode, dtype: np.dtype, *parts: AnyArray) -> Any:
-    """From an origin, an estimate and replicates: those two, the error, and the undefined.
+def restored(
+    mode: Mode, dtype: np.dtype, origin: AnyArray, estimate: AnyArray, replicates: AnyArray
+) -> Any:
+    """Return the estimate, the replicates, the standard error and the count of undefined ones.
 
-    The spread is measured before the origin is added, which may round it away. NumPy's replicates
-    are changed in place.
+    ``estimate`` and ``replicates`` come less the ``origin``, and NumPy's replicates are changed in
+    place. ``dtype`` is the type of an eager result that goes back to the user's device.
     """
+    parts = origin, estimate, replicates
     if not mode.eager:
-        return _restore_in_jax(parts, mode.dtype or parts[-1].dtype)
+        return _restore_in_jax(parts, mode.dtype or replicates.dtype)
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         arrays = run_where_it_lies(_restore, parts, None if mode.home is None else dtype)
     # For host data, replicates that lie on a device wait there until they are asked for.
@@ -26,7 +34,9 @@ def restored(mode: Mode, dtype: np.dtype, *parts: AnyArray) -> Any:
 
 
 def _restore(parts: tuple[AnyArray, ...], dtype: np.dtype | None) -> tuple[AnyArray, ...]:
+    """Do the arithmetic of ``restored``, and convert to ``dtype`` unless that is None."""
     origin, estimate, replicates = parts
+    # The standard error comes first, since adding the origin may round the spread away.
     error, num_undefined = spread(replicates)
     replicates += origin
     floats = origin + estimate, replicates, error

@@ -1,4 +1,10 @@
-"""Step 4, the report: from the replicates to a result, with its warnings."""
+"""The last step of a bootstrap: make a ``Result`` from the replicates, and raise its warnings.
+
+``Draws`` holds the flat estimate and replicates, less an origin that would cost them digits. A
+``Source`` describes the user's data. The stream is the call's random state, from which come the
+seeds of the random numbers that the default interval uses later. The arms of a comparison are its
+two samples, control and treatment.
+"""
 
 import numpy as np
 
@@ -14,7 +20,9 @@ from jaxboot._resampling.result.sides import sides_of
 from jaxboot._resampling.sample.data import Source
 from jaxboot._resampling.sample.groups import Groups, Stacked
 
-_ARMS = Groups((("control",), ("treatment",)), (None,), True, (1, 1))
+_ARMS = Groups(
+    keys=(("control",), ("treatment",)), columns=(None,), is_single=True, num_samples=(1, 1)
+)
 
 
 def make_result(
@@ -26,9 +34,19 @@ def make_result(
     streamed: Streamed | None = None,
     announce: bool = True,
 ) -> Result:
-    arrays = restored(draws.mode, source.dtype, draws.origin, draws.estimate, draws.replicates)
-    result = Result(  # type: ignore[call-arg, misc]
-        *arrays,
+    """Return the result of these draws.
+
+    ``groups`` describes those of ``by=``, and ``streamed`` any rows that were not kept. A result
+    that is not yet the user's is made without ``announce``, and so raises no warnings.
+    """
+    estimate, replicates, standard_error, num_undefined = restored(
+        draws.mode, source.dtype, draws.origin, draws.estimate, draws.replicates
+    )
+    result = Result(
+        _estimate=estimate,
+        _replicates=replicates,
+        _standard_error=standard_error,
+        _num_undefined=num_undefined,
         _samples=draws.samples,
         _group_seeds=seeds_of(brought_back(stream), _seed_numbers(draws, groups)),
         _layout=draws.layout,
@@ -49,7 +67,11 @@ def make_result(
 
 
 def _seed_numbers(draws: Draws, groups: Groups | None) -> np.ndarray:
-    """Groups that share their clusters share a seed, as columns do."""
+    """Return for each group the number from which its seed is made, which is as a rule its own.
+
+    Groups that share clusters are linked, and all take the number of their link. They then share a
+    seed, as the columns of one sample do.
+    """
     numbers = np.arange(1 if groups is None else len(groups.keys))
     if groups is not None and draws.samples and not draws.samples[0].design.is_stack:
         for number, sample in zip(np.flatnonzero(groups.num_samples), draws.samples, strict=True):
@@ -60,24 +82,36 @@ def _seed_numbers(draws: Draws, groups: Groups | None) -> np.ndarray:
 def make_comparison(
     effect: str, control: Draws, treatment: Draws, source: Source, bayesian: bool, stream: AnyArray
 ) -> Result:
-    """Return the effect, which keeps both samples as the two groups of a result of their own."""
+    """Return the result for an effect, such as the difference, between two independent samples.
+
+    It keeps both samples as the two groups of an inner result, from which its default interval and
+    its report are made.
+    """
     draws = combine_draws(effect, control, treatment)
-    parts = [(own.origin, own.estimate, own.replicates) for own in (control, treatment)]
-    estimate, deviations = run_where_it_lies(_side_by_side, parts)
+    parts = [(arm.origin, arm.estimate, arm.replicates) for arm in (control, treatment)]
+    estimates, deviations = run_where_it_lies(_side_by_side, parts)
     layout = Stacked(draws.layout.structure, draws.layout.shapes, 2)
     zeros = np.zeros(layout.size)
     both = draws._replace(layout=layout, origin=zeros, estimate=zeros, replicates=deviations)
-    groups = make_result(both, source, bayesian, stream, _ARMS, announce=False)
-    groups = groups._replace(_estimate=estimate, _baseline=groups._estimate)
+    centred = make_result(both, source, bayesian, stream, _ARMS, announce=False)
+    # The inner result's replicates stay deviations, so they measure each estimate as 0.
+    groups = centred._replace(_estimate=estimates, _baseline=centred._estimate)
+
     result = make_result(draws, source, bayesian, stream, announce=False)
-    arms = Arms(groups, (0,), (1,))
+    arms = Arms(groups, controls=(0,), treatments=(1,))
     result = result._replace(_effect=effect, _arms=arms, _sides=sides_of(groups, arms.entries))
     return result._announced(draws.mode.eager)
 
 
 def _side_by_side(parts: list[tuple[AnyArray, ...]]) -> tuple[AnyArray, AnyArray]:
-    """Return the estimates, and the replicates' deviations from them, which keep their digits."""
+    """Join the arms, each an origin, an estimate and replicates, along the axis of entries.
+
+    Return the estimates, and the replicates' deviations from them, which keep their digits.
+    """
     xp = namespace(parts)
     estimates = [origin + estimate for origin, estimate, _ in parts]
-    deviations = [(rows - xp.nan_to_num(own, posinf=0, neginf=0)).T for _, own, rows in parts]
+    deviations = [
+        (replicates - xp.nan_to_num(estimate, posinf=0, neginf=0)).T
+        for _, estimate, replicates in parts
+    ]
     return xp.concatenate(estimates), xp.concatenate(deviations).T

@@ -1,7 +1,17 @@
-"""Where a result's calibrated draws come from.
+"""Make a result's calibrated draws, which the default interval and p-value read.
 
-A sample's own are its replicates, calibrated by its profile, or for a quantile follow the law of
-the order statistics. An effect's are made from those of its two arms. ``map`` hands draws on.
+Draws are the replicates, corrected for what a small, sparse or skewed sample cannot show. They have
+the axes (resample, entry), where an entry is one number of the flattened statistic. Their ``Tails``
+say what lies beyond the last of them: degrees of freedom, and the statistic's range. This module
+only chooses where they come from, and ``infer/`` holds the formulas:
+
+- A plain sample calibrates its replicates by its profile, a summary of how its units (rows or
+  clusters) influence each entry.
+- A quantile's draws follow the law of the order statistics.
+- An effect's draws are made from its two independent arms, the control and the treatment.
+- A result of ``map`` or of a paired contrast may inherit draws that were made from another's.
+
+Throughout, ``xp`` is NumPy for an eager question, and ``jax.numpy`` in a trace.
 """
 
 from collections.abc import Sequence
@@ -27,79 +37,120 @@ Calibration = tuple[AnyArray, Tails]
 
 
 class Calibrated(Replicated):
+    """The layer of ``Result`` that makes its draws, when they are first needed."""
+
     def _calibration(self, xp: ModuleType) -> Calibration:
         """Return the draws, with a row for each resample, and what is known beyond them."""
         return self._remembered(self._calibrate, xp)
 
     def _widened(self, factor: AnyArray, xp: ModuleType) -> Self:
-        """Return a result whose draws lie ``factor`` times as far from the estimate."""
-        (draws, tails), estimate = self._calibration(xp), xp.asarray(self._estimate)
-        wide = xp.clip(estimate + factor * (draws - estimate), tails.low, tails.high).astype(
-            draws.dtype
-        )
+        """Return a result whose draws lie ``factor`` times as far out, where that is over 1."""
+        draws, tails = self._calibration(xp)
+        estimate = xp.asarray(self._estimate)
+        stretched = estimate + factor * (draws - estimate)
+        wide = xp.clip(stretched, tails.low, tails.high).astype(draws.dtype)
         applies = xp.full(estimate.shape, factor > 1)
-        return self._replace(_inherited=Inherited(wide, tails, applies, applies))
+        return self._replace(_inherited=Inherited(wide, tails, applies, is_curved=applies))
 
     def _calibrate(self, xp: ModuleType) -> Calibration:
+        """Make the draws and their tails. Entries that inherit theirs keep those."""
         inherited = _usable(self._inherited, xp)
-        if inherited is not None and inherited.applies is None:
+        if inherited is not None and inherited.applies is None:  # all entries inherit
             return inherited.draws, inherited.tails
         if self._arms is not None:
             draws, tails = self._of_arms(self._arms, xp)
         elif self._is_of_quantiles:
             draws, tails = self._of_order_statistics(xp)
         else:
-            profile, own = self._remembered(self._profile, xp), self._as_arm(xp)
-            arguments = own.replicates, own.baseline, profile, self.bayesian, own.estimate
-            draws, tails = run_where_it_lies(calibrate, *arguments), profile.tails
+            draws, tails = self._of_profile(xp)
         if inherited is not None:
             draws, tails = run_where_it_lies(
-                _chosen, inherited.applies, inherited[:2], (draws, tails)
+                _chosen, inherited.applies, (inherited.draws, inherited.tails), (draws, tails)
             )
         return self._blanked(draws), tails
 
+    def _of_profile(self, xp: ModuleType) -> Calibration:
+        """Calibrate the result's own replicates by its profile."""
+        profile = self._remembered(self._profile, xp)
+        own = self._as_arm(xp)
+        draws = run_where_it_lies(
+            calibrate, own.replicates, own.baseline, profile, self.bayesian, own.estimate
+        )
+        return draws, profile.tails
+
     def _as_arm(self, xp: ModuleType) -> comparison.Arm:
+        """Return the estimate, the baseline about which the replicates vary, and the replicates."""
         baseline = self._estimate if self._baseline is None else self._baseline
-        estimate, baseline = (_wide(values, xp) for values in (self._estimate, baseline))
-        return comparison.Arm(estimate, baseline, _usable(self._replicates, xp))
+        return comparison.Arm(
+            _wide(self._estimate, xp), _wide(baseline, xp), _usable(self._replicates, xp)
+        )
 
     def _seeds(self, xp: ModuleType) -> AnyArray:
+        """Give each entry the seed of its group, for the random numbers that calibration adds."""
         return xp.repeat(xp.asarray(self._group_seeds), self._each.size)
 
     @np.errstate(all="ignore")
     def _profile(self, xp: ModuleType) -> Profile:
-        estimate, error = _wide(self._estimate, xp), _wide(self._standard_error, xp)
+        """Summarise what calibration must know of each entry, from influence values and traits.
+
+        Traits are facts about the statistic, such as its range. Streamed rows are gone, so their
+        influence is inferred from the replicates. No derivative passes through either.
+        """
+        estimate = _wide(self._estimate, xp)
+        error = _wide(self._standard_error, xp)
         if self._streamed is None:
             layout = self._layout if self._is_stack else self._each
             influence, traits = self._of_all(lambda samples, _: survey(samples, layout, xp))
         else:
             traits = _usable(self._streamed.traits, xp)
-            shown = _usable(self._replicates, xp), error, traits.num_outcomes, self.bayesian
-            influence = run_where_it_lies(influence_shown_by, *shown)
+            replicates = _usable(self._replicates, xp)
+            influence = run_where_it_lies(
+                influence_shown_by, replicates, error, traits.num_outcomes, self.bayesian
+            )
         traits = traits._replace(is_derived=traits.is_derived * ~self._is_inherited)
         influence, traits = jax.tree.map(constant, (influence, traits))
         influence = jax.tree.map(lambda values: _wide(values, xp), influence)
         return profile_of(estimate, error, self._seeds(xp), influence, traits)
 
     def _of_arms(self, arms: Arms, xp: ModuleType) -> Calibration:
-        arguments: PyTree
-        groups, both = arms.groups, arms.groups._as_arm(xp)
+        """Make the draws of an effect between independent groups.
+
+        As a rule each arm is calibrated in the light of the other, from both profiles. Where a
+        profile does not describe an arm, the arms' own draws are combined instead.
+        """
+        groups = arms.groups
+        both = groups._as_arm(xp)
+
+        def from_draws_of_arms() -> Calibration:
+            draws, tails = groups._calibration(xp)
+            return run_where_it_lies(
+                comparison.combined_draws, self._effect, both, draws, tails, arms.entries
+            )
+
         if self._is_of_quantiles:
-            arguments = self._effect, both, *groups._calibration(xp), arms.entries
-            return run_where_it_lies(comparison.combined_draws, *arguments)
-        estimate, profile = _wide(self._estimate, xp), groups._remembered(groups._profile, xp)
-        arguments = self._effect, estimate, both, profile, arms.entries, self.bayesian
-        calibration = run_where_it_lies(comparison.effect_draws, *arguments)
+            return from_draws_of_arms()
+        estimate = _wide(self._estimate, xp)
+        profile = groups._remembered(groups._profile, xp)
+        from_profiles = run_where_it_lies(
+            comparison.effect_draws,
+            self._effect,
+            estimate,
+            both,
+            profile,
+            arms.entries,
+            self.bayesian,
+        )
         if groups._inherited is None:
-            return calibration
+            return from_profiles
         # Influence values say nothing of a curve, such as the logarithm of a rare event's rate.
-        arguments = self._effect, both, *groups._calibration(xp), arms.entries
-        combined = run_where_it_lies(comparison.combined_draws, *arguments)
+        combined = from_draws_of_arms()
         is_curved = (groups._is_inherited & xp.asarray(groups._inherited.is_curved))[arms.entries]
-        return run_where_it_lies(_chosen, is_curved.any(0), combined, calibration)
+        return run_where_it_lies(_chosen, is_curved.any(0), combined, from_profiles)
 
     def _of_order_statistics(self, xp: ModuleType) -> Calibration:
-        replicates, seeds = _usable(self._replicates, xp), self._seeds(xp)
+        """Make the draws of quantiles, group by group, from the law of the order statistics."""
+        replicates = _usable(self._replicates, xp)
+        seeds = self._seeds(xp)
 
         def of_group(samples: Sequence[Sample], entries: slice) -> Calibration:
             own = run_where_it_lies(_columns, replicates, np.arange(len(seeds))[entries])
@@ -115,6 +166,7 @@ def _usable(arrays: PyTree, xp: ModuleType) -> PyTree:
 
 
 def _wide(values: AnyArray, xp: ModuleType) -> AnyArray:
+    """Convert to float64 for NumPy. A trace keeps the type that it has."""
     return xp.asarray(values, float if xp is np else None)
 
 
@@ -123,5 +175,6 @@ def _columns(table: AnyArray, numbers: AnyArray) -> AnyArray:
 
 
 def _chosen(applies: AnyArray, ours: PyTree, others: PyTree) -> PyTree:
+    """Take each entry from ``ours`` where ``applies`` is true, and else from ``others``."""
     xp = namespace(applies, ours, others)
     return jax.tree.map(lambda a, b: xp.where(applies, a, b), tuple(ours), others)

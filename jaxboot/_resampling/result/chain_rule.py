@@ -1,7 +1,16 @@
-"""A function of a statistic: its values, and its slopes for the chain rule."""
+"""Evaluate and differentiate the function that a user gives to ``Result.map``.
+
+Intervals need each unit's influence on the function's value. By the chain rule, that is its
+influence on the statistic times the function's derivative at the estimate, here called its slopes.
+A function that JAX can trace is differentiated by JAX. Any other runs on the host, in Python, and
+is differentiated numerically.
+
+An entry is one number of the statistic, and a row is all the entries of one group, flattened. A
+``Layout`` turns a row back into the pytree that the function takes.
+"""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import cast
 
 import jax
@@ -22,8 +31,12 @@ from jaxboot._resampling.sample.sample import Derived, Sample
 from jaxboot.stats import Caller
 
 _NAME = "the function given to map"
+# At most this many replicates are used to check that the traced function agrees with the original.
 _EXAMPLES = 64
+# A Jacobian with more numbers than this is never formed, and is applied as products with vectors.
 _LARGEST_JACOBIAN = 2**20
+# The step of a central difference, as a share of the input's standard error.
+_STEP = 1e-3
 
 
 class Mapping:
@@ -33,18 +46,21 @@ class Mapping:
     flat: Function | None = None  # from row to row, if JAX can trace it
 
     def values(self, rows: AnyArray, num_required: int) -> AnyArray:
-        """Apply it to each row, of which the first is the estimate.
+        """Apply the function to ``rows``, (point, group, entry), giving (point, group, output).
 
-        It need not be defined after the first ``num_required``.
+        The function may fail at points after the first ``num_required``, which then give NaN.
         """
         raise NotImplementedError
 
     def total_slopes(self) -> AnyArray:
-        """Return its derivative as all inputs rise together, once ``values`` has been called."""
+        """Return the sum of each output's partial derivatives at the estimate, as (group, output).
+
+        For an output that rests on one input, that is its slope. Call ``values`` first.
+        """
         raise NotImplementedError
 
     def slopes(self) -> list[Slopes]:
-        """Return its whole derivative in each group, once ``values`` has been called."""
+        """Return the Jacobian at each group's estimate, as a linear map. Call ``values`` first."""
         raise NotImplementedError
 
 
@@ -56,8 +72,14 @@ def mapping_of(
     error: AnyArray,
     mode: Mode,
 ) -> Mapping:
-    xp, (count, num_groups, size) = mode.xp, replicates.shape
-    example = layout.unflatten(estimate[xp.isfinite(estimate).all(1).argmax()])
+    """Return the function as a ``Mapping``: compiled if JAX can trace it, and else on the host.
+
+    ``replicates`` has the axes (resample, group, entry). The estimate and its standard ``error``
+    have (group, entry), and ``layout`` is that of one group's statistic.
+    """
+    num_resamples, num_groups, size = replicates.shape
+    first_finite_group = mode.xp.isfinite(estimate).all(1).argmax()
+    example = layout.unflatten(estimate[first_finite_group])
     adapted = adapt(_NAME, function, example, may_use_host=mode.eager)
     if mode.eager:
         some = replicates[:_EXAMPLES].reshape(-1, size)[:_EXAMPLES]
@@ -67,11 +89,13 @@ def mapping_of(
         mapping = _OnHost(function, layout, example, estimate, error, mode)
     else:
         mapping = _Compiled(function, adapted, layout, estimate, mode)
-    check_replicates(count, num_groups * mapping.layout.size)
+    check_replicates(num_resamples, num_groups * mapping.layout.size)
     return mapping
 
 
 class _Compiled(Mapping):
+    """A function that JAX can trace. One program gives its values and its derivatives."""
+
     flat: Function
 
     def __init__(
@@ -81,16 +105,17 @@ class _Compiled(Mapping):
         if not self.layout.size:
             raise TypeError(f"{_NAME.capitalize()} must return real numbers.")
         self.flat = Function.of(_of_row, function, adapted, layout)
-        self._estimate, self._mode = estimate, mode
+        self._estimate = estimate
+        self._mode = mode
         self._closes_over_tracers = adapted.closes_over_tracers
 
     def values(self, rows: AnyArray, num_required: int) -> AnyArray:
         is_small = rows.shape[-1] * self.layout.size <= _LARGEST_JACOBIAN
         arguments = self.flat, rows.reshape(-1, rows.shape[-1]), self._estimate, is_small
-        # A kernel's cache must not hold on to a function that closes over tracers.
-        found = _in_jax(*arguments) if self._closes_over_tracers else _in_a_kernel(*arguments)
-        if not self._closes_over_tracers:
-            found = self._mode.fetch(found)
+        if self._closes_over_tracers:  # which a kernel's cache must not hold on to
+            found = _in_jax(*arguments)
+        else:
+            found = self._mode.fetch(_in_a_kernel(*arguments))
         values, self._total_slopes, self._jacobians = found
         return values.reshape(*rows.shape[:-1], -1)
 
@@ -104,22 +129,30 @@ class _Compiled(Mapping):
 
 
 def _of_row(row: AnyArray, function: Function, adapted: Adapted, layout: Layout) -> AnyArray:
+    """Call the user's function on a flat row, and flatten what it returns."""
     return flatten(adapted.call(function, layout.unflatten(row)), row.dtype)
 
 
 def _in_jax(
     flat: Function, rows: AnyArray, estimate: AnyArray, with_jacobians: bool
 ) -> tuple[AnyArray, AnyArray, OptionalArray]:
-    values, points = bounded_vmap(flat, rows), jax.lax.stop_gradient(estimate)
-    total_slopes = jax.jvp(jax.vmap(flat), (points,), (jax.numpy.ones_like(points),))[1]
-    return values, total_slopes, jax.vmap(jax.jacfwd(flat))(points) if with_jacobians else None
+    """Return the values of ``flat`` on the rows, and its derivatives at each group's estimate.
+
+    Those are the sums of each output's partial derivatives, (group, output), and the Jacobians,
+    (group, output, entry), or None in their place.
+    """
+    values = bounded_vmap(flat, rows)
+    points = jax.lax.stop_gradient(estimate)
+    _, total_slopes = jax.jvp(jax.vmap(flat), (points,), (jax.numpy.ones_like(points),))
+    jacobians = jax.vmap(jax.jacfwd(flat))(points) if with_jacobians else None
+    return values, total_slopes, jacobians
 
 
 _in_a_kernel = Kernel(_in_jax, ("with_jacobians",))
 
 
 class _OnHost(Mapping):
-    """Its slopes are central differences, over a thousandth of a standard error."""
+    """A function that is called in Python for each row. Its slopes are central differences."""
 
     def __init__(
         self,
@@ -133,28 +166,33 @@ class _OnHost(Mapping):
         self._caller = Caller(_NAME, lambda _, row: function(layout.unflatten(row.copy())), ())
         self.layout = Layout.of(self._caller(None, flatten(example, estimate.dtype)))
         self._caller.layout = self.layout
-        self._estimate, self._mode = estimate, mode
-        self._steps = 1e-3 * np.where(error > 0, error, 1)
+        self._estimate = estimate
+        self._mode = mode
+        self._steps = _STEP * np.where(error > 0, error, 1)
 
     def values(self, rows: AnyArray, num_required: int) -> AnyArray:
         values: list[list[AnyArray]] = []
 
         def at(row: AnyArray, is_required: bool) -> AnyArray:
-            # Nor need it be defined for a group that has no resamples.
-            with nullcontext() if is_required and np.isfinite(row).all() else suppress(Exception):
+            # The function may also fail on a group that has no resamples, whose rows are NaN.
+            if is_required and np.isfinite(row).all():
+                return self._caller.row(None, row)
+            with suppress(Exception):
                 return self._caller.row(None, row)
             return np.full(self.layout.size, np.nan)
 
         def advance(_: None, first: int, last: int) -> None:
-            values.extend(
-                [at(row, i < num_required) for row in rows[i]] for i in range(first, last)
-            )
+            for point in range(first, last):
+                values.append([at(row, point < num_required) for row in rows[point]])
 
+        # The runner calls ``advance`` on a run of points at a time, and shows the progress.
         [_] = Runner(self._mode, "mapping").run(advance, [None], [len(rows)])
         return np.array(values)
 
     def _differences(self, shifts: AnyArray) -> AnyArray:
-        above, below = (self.values(self._estimate + side * shifts, 0) for side in (1, -1))
+        """Return ``(f(estimate + shift) - f(estimate - shift)) / 2`` for each of the shifts."""
+        above = self.values(self._estimate + shifts, num_required=0)
+        below = self.values(self._estimate - shifts, num_required=0)
         return (above - below) / 2
 
     def total_slopes(self) -> AnyArray:
@@ -162,24 +200,31 @@ class _OnHost(Mapping):
         return self._differences(step[None])[0] / step
 
     def slopes(self) -> list[Slopes]:
+        # Each shift moves one entry, in all groups at once.
         shifts = self._steps * np.eye(self._steps.shape[1])[:, None]
         jacobians = self._differences(shifts).transpose(1, 2, 0) / self._steps[:, None]
         return [Matrix(np.nan_to_num(each)) for each in jacobians]
 
 
 def derived(samples: Sequence[Sample], effect: str | None, made: Derived) -> list[Sample]:
-    """Return the samples behind one group, once ``made`` has been derived from their effect."""
-    values, changed = [sample.value for sample in samples], []
-    for i, (sample, slope) in enumerate(zip(samples, effects.slopes(effect, values), strict=True)):
+    """Record in the samples behind one group that a new quantity is ``made`` from their result.
+
+    That result is one sample's value, or the ``effect`` between two. Each sample gets the whole
+    chain from its own statistic to the new quantity: what was derived before, then the effect, and
+    then ``made``. It gets that as steps of the chain rule, and as a function if JAX can trace all.
+    """
+    values = [sample.value for sample in samples]
+    slopes_of_effect = effects.slopes(effect, values)
+    changed = []
+    for i, (sample, slope) in enumerate(zip(samples, slopes_of_effect, strict=True)):
         before = sample.derived
-        function = made.function and Function.of(
-            _of_sample, made.function, before, effect, i, values
-        )
-        if before is not None and before.function is None:
-            function = None
+        function = None
+        if made.function is not None and (before is None or before.function is not None):
+            function = Function.of(_of_sample, made.function, before, effect, i, values)
         steps = () if before is None else before.slopes
         if effect is not None:
-            steps += (Picks.scaling(slope + namespace(values).zeros(len(values[i]))),)
+            slope_of_each_entry = slope + namespace(values).zeros(len(values[i]))
+            steps += (Picks.scaling(slope_of_each_entry),)
         own = made._replace(slopes=steps + made.slopes, function=function)
         changed.append(sample._replace(derived=own))
     return changed
@@ -193,7 +238,11 @@ def _of_sample(
     index: int,
     values: list[AnyArray],
 ) -> AnyArray:
-    """Give the result as a function of one sample's statistic, with any other's held fixed."""
+    """Return the derived quantity if sample ``index`` had the statistic ``row``.
+
+    Any other sample keeps its value in ``values``. The row goes through what was derived
+    ``before``, then through the effect, and then through ``flat``.
+    """
     own = row if before is None else cast(Function, before.function)(row)
     both = [own if i == index else value for i, value in enumerate(values)]
     return flat(effects.combine(effect, both) if effect else own)

@@ -1,4 +1,12 @@
-"""What a result holds, and how its entries are grouped and named."""
+"""What a result holds, and how its entries are grouped and named.
+
+An entry is one number of the statistic. A result keeps its entries in flat rows, with one group of
+``by=`` after another, and a ``Layout`` turns such a row back into the statistic's own pytree.
+
+A contrast is a result that holds an effect, such as a difference, of a treatment against a control.
+Draws are the replicates once they are calibrated, as the default interval reads them. A stack is
+one sample that holds all the groups.
+"""
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
@@ -22,7 +30,7 @@ from jaxboot._resampling.sample.stack import unstack
 
 
 class Arms(Tree):
-    """The independent groups that a result compares."""
+    """The independent groups that a contrast compares, each as a control or as a treatment."""
 
     groups: Any  # the result that holds them all
     controls: tuple[int, ...] = static()  # for each comparison, the numbers of its two groups
@@ -30,7 +38,10 @@ class Arms(Tree):
 
     @property
     def entries(self) -> np.ndarray:
-        """Those of the controls in row 0, and those of the treatments in row 1."""
+        """For each entry of the contrast, the two entries of ``groups`` that it compares.
+
+        Row 0 holds those of the controls, and row 1 those of the treatments.
+        """
         size = self.groups._each.size
         firsts = size * np.array([self.controls, self.treatments], np.int32)
         return (firsts[..., None] + np.arange(size, dtype=np.int32)).reshape(2, -1)
@@ -42,47 +53,56 @@ class Inherited(NamedTuple):
     draws: AnyArray
     tails: Tails
     applies: OptionalArray = None  # to which entries, unless to all
-    is_curved: OptionalArray = (
-        None  # of those of ``map``, which are no straight line of their source
-    )
+    # For each entry from ``map``, whether it is other than a straight line of its source.
+    is_curved: OptionalArray = None
 
 
 class Streamed(NamedTuple):
-    """All that is known of rows that were not kept."""
+    """All that is known of rows that an accumulator or a shard summed, and did not keep."""
 
     traits: Traits
     num_rows: AnyArray  # a row for each group, with those of each metric or of all
 
 
 class Sides(NamedTuple):
-    """What a contrast sets against each other. Each array has rows for control and treatment."""
+    """Each side's number of units and its estimate, for the report of a contrast.
+
+    Both arrays have a row for the control and one for the treatment, and a column for each entry.
+    """
 
     counts: AnyArray
     values: AnyArray
 
 
 class Replicated(Tree):
-    """Flat arrays, with a last axis for the statistic's entries."""
+    """The first layer of ``Result``: its fields, and the bookkeeping of its groups and entries.
+
+    Its arrays have a last axis of entries, and ``_replicates`` has an axis of resamples before
+    that. A batch of results from ``vmap`` has further axes in front.
+    """
 
     _estimate: AnyArray
     _replicates: AnyArray
     _standard_error: AnyArray
     _num_undefined: AnyArray
-    _samples: tuple[Sample, ...]
+    _samples: tuple[Sample, ...]  # group after group, or stacks; none if the rows were streamed
     _group_seeds: AnyArray  # of the calibration's random numbers
     _layout: Layout = static()
     _column_names: tuple[str, ...] | None = static()
-    _effect: str | None = static()
-    _name: str
+    _effect: str | None = static()  # of a contrast
+    _name: str  # of the statistic
     bayesian: bool
     _groups: Groups | None = static()
     _streamed: Streamed | None
-    _sides: Sides | None
-    _arms: Arms | None
+    _sides: Sides | None  # of any contrast
+    _arms: Arms | None  # of a contrast between independent groups
     _inherited: Inherited | None
-    _baseline: OptionalArray  # the estimate as the replicates measure it, unless from 0
+    # The value about which the replicates vary, if that is not the estimate. The arms of a
+    # comparison keep their replicates as deviations, and so have 0 here.
+    _baseline: OptionalArray
 
     def __getstate__(self) -> dict[str, PyTree]:
+        # The copy has only the fields, and nothing that was cached.
         return for_pickle(vars(self._replace()))
 
     @property
@@ -101,7 +121,10 @@ class Replicated(Tree):
 
     @property
     def _effect_of_samples(self) -> str | None:
-        """How its samples' values combine. Those of a paired contrast hold the effect already."""
+        """The effect that combines a group's two samples, or None if there is none to apply.
+
+        The samples of a paired contrast hold the effect already, as a quantity derived from them.
+        """
         return None if self._arms is None else self._effect
 
     @property
@@ -122,33 +145,35 @@ class Replicated(Tree):
         if self._groups is None:
             return [self._samples]
         if self._is_stack:
-            each = zip(*(unstack(stack, self._has_samples) for stack in self._samples), strict=True)
-            return [tuple(filter(None, part)) for part in each]
+            members = [unstack(stack, self._has_samples) for stack in self._samples]
+            return [
+                tuple(sample for sample in of_group if sample is not None)
+                for of_group in zip(*members, strict=True)
+            ]
         samples = iter(self._samples)
         return [tuple(islice(samples, count)) for count in self._groups.num_samples]
 
     def _by_group(self, compute: Callable[[tuple[Sample, ...], slice], PyTree]) -> PyTree:
-        """``compute(samples, entries)`` of each group, side by side along the last axis.
+        """Call ``compute(samples, entries)`` for each group, and join the answers' last axes.
 
-        A group with no samples is NaN in every replicate, so any other's answer will do for it,
-        until ``_blanked``.
+        ``entries`` is the group's slice of the flat row. A group with no samples borrows the answer
+        of another, to keep the shapes. Its replicates are NaN, and ``_blanked`` later hides that
+        answer.
         """
         size = self._each.size
-        answers = {
-            i: compute(part, slice(i * size, (i + 1) * size))
-            for i, part in enumerate(self._parts)
-            if part
-        }
+        answers = {}
+        for number, samples in enumerate(self._parts):
+            if samples:
+                answers[number] = compute(samples, slice(number * size, (number + 1) * size))
         if self._groups is None:
             return answers[0]
         any_other = next(iter(answers.values()))
+        in_order = [answers.get(number, any_other) for number in range(self._num_groups)]
 
         def joined(*leaves: PyTree) -> PyTree:
             return run_where_it_lies(_side_by_side, *leaves)
 
-        return jax.tree.map(
-            joined, *(answers.get(i, any_other) for i in range(len(self._groups.keys)))
-        )
+        return jax.tree.map(joined, *in_order)
 
     def _of_all(self, compute: Callable[[tuple[Sample, ...], slice], PyTree]) -> PyTree:
         """Do as ``_by_group`` does, for a ``compute`` that also takes stacks whole."""
@@ -169,6 +194,7 @@ class Replicated(Tree):
         return absent
 
     def _entry_labels(self) -> list[str]:
+        """Label one group's entries: by the data's columns, or else after the statistic."""
         return list(self._entry_names or self._each.names(self._name))
 
     @property
@@ -180,6 +206,7 @@ class Replicated(Tree):
         return names if is_flat and len(names) == self._each.size else None
 
     def _labels(self) -> list[str]:
+        """Label each entry of each group, as the rows of a summary do."""
         entries = self._entry_labels()
         if self._groups is None:
             return entries
@@ -188,24 +215,34 @@ class Replicated(Tree):
         return [f"{group}: {entry}" for group in self._groups.titles for entry in entries]
 
     def _index(self) -> tuple[list[tuple[Hashable, ...]], list[str | None]]:
-        """For pandas: the parts of each row's label, and their names."""
+        """Return a pandas index for a summary's rows, as tuples, and the names of its levels.
+
+        There is a level for each column of ``by=``, and one for the entries if there are several.
+        Without groups both lists are empty.
+        """
         if self._groups is None:
             return [], []
-        entries = [(entry,) for entry in self._entry_labels()] if self._each.size > 1 else [()]
-        index = [(*key, *entry) for key in self._groups.keys for entry in entries]
-        return index, [*self._groups.columns, *[None] * len(entries[0])]
+        keys, names = self._groups.keys, self._groups.columns
+        if self._each.size <= 1:
+            return list(keys), list(names)
+        entries = self._entry_labels()
+        return [(*key, entry) for key in keys for entry in entries], [*names, None]
 
     def _which(self, affected: np.ndarray) -> str:
+        """Name the ``affected`` entries for a message, as " for a, b", unless there is only one."""
         return "" if affected.size == 1 else f" for {some_of(self._labels(), affected)}"
 
     def _blanked(self, value: AnyArray) -> AnyArray:
-        """Put NaN in each entry that is absent."""
+        """Put NaN in each entry whose group could not be resampled, or lacks that metric."""
         if self._groups is None or (all(self._groups.num_samples) and not self._groups.lacking):
             return value
         return run_where_it_lies(_with_nan, value, self._is_absent)
 
     def _remembered(self, compute: Callable[[ModuleType], PyTree], xp: ModuleType) -> PyTree:
-        """Costly and fixed, so it is kept, unless it belongs to a trace."""
+        """Return ``compute(xp)``, which is cached under the name of that method.
+
+        Nothing is cached for ``jax.numpy``, whose values belong to one trace.
+        """
         if xp is jnp:
             return compute(xp)
         if compute.__name__ not in self._memory:

@@ -1,4 +1,14 @@
-"""A result's groups, or else its columns, set against one another."""
+"""Set a result's groups, or else its columns, against one another.
+
+A contrast is a new result, which holds an effect (a difference, a ratio or a lift) of a treatment
+against a control, replicate by replicate. Rivals are what may be compared: the groups that differ
+only in the first column of ``by=``, or with no groups the statistic's columns. An entry is one
+number of the flattened statistic, and draws are the replicates once they are calibrated.
+
+Independent groups become the contrast's ``Arms``, and each is calibrated in the light of the other.
+Columns, and groups that share clusters, are paired. Their effect is treated as a quantity derived
+from the same units, whose influence values follow by the chain rule.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -41,7 +51,10 @@ class Pair(NamedTuple):
 
 
 def rivals(result: Replicated, question: str) -> list[list[int]]:
-    """Return the sets of groups that differ in the first column of by= alone, or all columns."""
+    """List the sets of rivals by their numbers, or raise if no set has two.
+
+    ``question`` is the name of the user's call, for messages.
+    """
     groups = result._groups
     if groups is None:
         if any(len(shape) > 1 for shape in result._layout.shapes):
@@ -49,10 +62,10 @@ def rivals(result: Replicated, question: str) -> list[list[int]]:
         sets = [list(range(result._layout.size))]
     else:
         _check_not_compared(groups, question)
-        segments: dict[Key, list[int]] = {}
+        by_further_labels: dict[Key, list[int]] = {}
         for number, key in enumerate(groups.keys):
-            segments.setdefault(key[1:], []).append(number)
-        sets = list(segments.values())
+            by_further_labels.setdefault(key[1:], []).append(number)
+        sets = list(by_further_labels.values())
     if max(map(len, sets)) < 2:
         raise ValueError(
             f"{question} needs a result from by= with several groups, or several columns."
@@ -66,16 +79,25 @@ def _check_not_compared(groups: Groups, question: str) -> None:
 
 
 def all_pairs(result: Replicated, question: str) -> list[Pair]:
-    """Set each rival against each earlier one."""
+    """Pair each rival with each earlier one, or raise if their replicates would be too many."""
     sets = rivals(result, question)
-    size = sum(len(own) * (len(own) - 1) // 2 for own in sets) * len(result._replicates)
-    size *= 1 if result._groups is None else result._each.size
+    num_pairs = sum(len(own) * (len(own) - 1) // 2 for own in sets)
+    size = num_pairs * len(result._replicates) * entries_a_rival(result)
     advice = "Lower num_resamples, or use against."
     check_size(f"The pairs that {question} needs", size, MAX_VALUES // 4, advice)
     return [Pair(*pair) for own in sets for pair in combinations(own, 2)]
 
 
+def entries_a_rival(result: Replicated) -> int:
+    """Count the entries of one rival: all those of a group, or the single one of a column."""
+    return 1 if result._groups is None else result._each.size
+
+
 def against(result: R, reference: Hashable, effect: str) -> R:
+    """Return the effect of each other rival against the ``reference``.
+
+    A group whose further labels the reference lacks is NaN, with a warning.
+    """
     groups = result._groups
     if groups is None:
         (columns,) = rivals(result, "against")
@@ -85,7 +107,8 @@ def against(result: R, reference: Hashable, effect: str) -> R:
     pairs = [Pair(partner, other) for other, partner in pairs_against(groups, reference)]
     keys = [groups.keys[pair.treatment] for pair in pairs]
     contrast = _of_groups(result, pairs, effect, keys, reference)
-    if any(is_alone := [pair.control is None for pair in pairs]):
+    is_alone = [pair.control is None for pair in pairs]
+    if any(is_alone):
         alone = groups._replace(keys=tuple(keys)).some(is_alone)
         note = f"These groups have no {reference!r} to be set against, and are NaN: {alone}."
         notes = *result._design_warnings, note  # type: ignore[attr-defined]
@@ -94,6 +117,7 @@ def against(result: R, reference: Hashable, effect: str) -> R:
 
 
 def _column_called(reference: Hashable, labels: list[str]) -> int:
+    """Return the number of the column that ``reference`` names, by label or else by position."""
     if labels.count(str(reference)) == 1:
         return labels.index(str(reference))
     if isinstance(reference, int | np.integer) and -len(labels) <= reference < len(labels):
@@ -110,13 +134,12 @@ def of_pairs(result: R, pairs: Sequence[Pair], effect: str) -> R:
     groups = result._groups
     if groups is None:
         return _of_columns(result, np.array(pairs, np.int32).T, effect)
-    keys = [
-        (
-            effects.name_of_pair(effect, groups.keys[a or 0][0], groups.keys[b][0]),
-            *groups.keys[b][1:],
-        )
-        for a, b in pairs
-    ]
+    keys: list[Key] = []
+    for pair in pairs:
+        control = groups.keys[pair.control or 0]
+        treatment = groups.keys[pair.treatment]
+        name = effects.name_of_pair(effect, control[0], treatment[0])
+        keys.append((name, *treatment[1:]))
     return _of_groups(result, pairs, effect, keys, "each other")
 
 
@@ -124,14 +147,21 @@ def of_pairs(result: R, pairs: Sequence[Pair], effect: str) -> R:
 def _of_groups(
     result: R, pairs: Sequence[Pair], effect: str, keys: list[Key], reference: Hashable
 ) -> R:
+    """Return a contrast with a group for each pair of the result's groups, labelled by ``keys``.
+
+    A pair is NaN unless it is whole: it has a control, and both its groups could be resampled.
+    ``reference`` is what titles and messages say that the groups are set against.
+    """
     mode = Mode.of(result._replicates, home=home_of(result._estimate))
     groups = result._groups
     assert groups is not None
+    # Group 0 stands in for a control that is missing.
     controls = tuple(pair.control or 0 for pair in pairs)
     treatments = tuple(pair.treatment for pair in pairs)
-    arms, sides = Arms(result, controls, treatments), np.array([controls, treatments])
-    is_whole = result._has_samples[sides].all(0)
-    is_whole &= [pair.control is not None for pair in pairs]
+    arms = Arms(result, controls, treatments)
+    sides = np.array([controls, treatments])
+    has_control = np.array([pair.control is not None for pair in pairs])
+    is_whole = result._has_samples[sides].all(0) & has_control
     if not is_whole.any():
         raise ValueError(f"No two groups that could be resampled are set against {reference!r}.")
 
@@ -139,28 +169,21 @@ def _of_groups(
         both = [values[..., side, :] for side in sides]
         return mode.xp.where(is_whole[:, None], effects.combine(effect, both), np.nan)
 
-    values = by_group(result, mode, result._estimate, result._replicates)
-    contrast = with_values(result, mode, *map(compared, values))
-    if result._is_stack:
-        couples = [[result._samples[0]._replace(chosen=side) for side in (controls, treatments)]]
-    else:
-        parts = result._parts
-        couples = [[*parts[a], *parts[b]] for a, b in sides.T[is_whole]]
+    estimate, replicates = by_group(result, mode, result._estimate, result._replicates)
+    contrast = with_values(result, mode, compared(estimate), compared(replicates))
+    couples = _couples(arms, is_whole)
     if result._streamed is not None:
         contrast = contrast._replace(_streamed=_streamed_effect(result, mode, arms))
-    if is_paired := any(map(are_linked, couples)):
+    is_paired = any(are_linked(couple) for couple in couples)
+    if is_paired:
         couples = [_with_slopes(couple, effect) for couple in couples]
         difference = partial(_of_groups, result, pairs, "difference", keys, reference)
         contrast = contrast._replace(
             _inherited=_inherited(result, effect, arms.entries, difference)
         )
     lacking = np.flatnonzero(result._is_absent[arms.entries].any(0))
-    counts, levels = sides_of(result, arms.entries)
-    has_side = np.ones(sides.shape, bool)
-    has_side[0] = [pair.control is not None for pair in pairs]
-    has_side = has_side.repeat(result._each.size, 1)
     return contrast._replace(
-        _sides=Sides(counts * has_side, namespace(levels).where(has_side, levels, np.nan)),
+        _sides=_sides_of_arms(arms, has_control),
         _samples=tuple(sample for couple in couples for sample in couple),
         _layout=Stacked(result._layout.structure, result._layout.shapes, len(pairs)),
         _group_seeds=mode.xp.asarray(result._group_seeds)[np.array(controls)],
@@ -168,12 +191,37 @@ def _of_groups(
         _arms=None if is_paired else arms,
         _groups=groups._replace(
             keys=tuple(keys),
-            num_samples=tuple(map(int, 2 * is_whole)),
+            num_samples=tuple(2 if whole else 0 for whole in is_whole),
             reference=(reference,),
             lacking=tuple(lacking.tolist()),
             are_linked=is_paired,
         ),
     )
+
+
+def _couples(arms: Arms, is_whole: np.ndarray) -> list[list[Sample]]:
+    """List the control's sample and the treatment's, for each pair that is whole.
+
+    A stack, which is one sample of all groups, gives a single couple for all pairs: itself with the
+    controls chosen, and itself with the treatments chosen.
+    """
+    result = arms.groups
+    if result._is_stack:
+        stack = result._samples[0]
+        return [[stack._replace(chosen=arms.controls), stack._replace(chosen=arms.treatments)]]
+    samples_of_group = result._parts
+    couples = []
+    for control, treatment, whole in zip(arms.controls, arms.treatments, is_whole, strict=True):
+        if whole:
+            couples.append([*samples_of_group[control], *samples_of_group[treatment]])
+    return couples
+
+
+def _sides_of_arms(arms: Arms, has_control: np.ndarray) -> Sides:
+    """Return each side's count and value for the report. A missing control has 0 and NaN."""
+    counts, values = sides_of(arms.groups, arms.entries)
+    exists = np.stack([has_control, np.ones_like(has_control)]).repeat(arms.groups._each.size, 1)
+    return Sides(counts * exists, namespace(values).where(exists, values, np.nan))
 
 
 def _streamed_effect(result: R, mode: Mode, arms: Arms) -> Streamed:
@@ -195,48 +243,59 @@ def _with_slopes(couple: list[Sample], effect: str) -> list[Sample]:
 
 @np.errstate(all="ignore")
 def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
-    """Columns share their rows, so their contrast is calibrated from its own influence values."""
+    """Return the contrast of the columns ``pairs[1]`` against the columns ``pairs[0]``.
+
+    Columns share their rows, so the contrast is a quantity derived from the same sample, and is
+    calibrated from influence values of its own.
+    """
     mode = Mode.of(result._replicates, home=home_of(result._estimate))
-    xp, arrays = mode.xp, by_group(result, mode, result._estimate, result._replicates)
-    estimate, replicates = (values[..., 0, :] for values in arrays)
+    xp = mode.xp
+    with_one_group = by_group(result, mode, result._estimate, result._replicates)
+    estimate, replicates = (values[..., 0, :] for values in with_one_group)
     value = _contrast_of(estimate, effect, pairs)
-    slopes = effects.slopes(effect, [*constant(estimate)[pairs]])
+
+    # The effect's partial derivatives in its control and its treatment, as (2, pair).
+    slopes = effects.slopes(effect, list(constant(estimate)[pairs]))
     weights = xp.stack([slope + xp.zeros(len(value)) for slope in slopes])
     unbounded = np.full(len(value), np.inf)
     made = Derived(
-        value,
-        (Picks(pairs, xp.nan_to_num(weights, posinf=0, neginf=0)),),
-        (-unbounded, unbounded),
-        Function.of(_contrast_of, effect, pairs),
+        estimate=value,
+        slopes=(Picks(pairs, xp.nan_to_num(weights, posinf=0, neginf=0)),),
+        range=(-unbounded, unbounded),
+        function=Function.of(_contrast_of, effect, pairs),
     )
     samples = brought_back(result._samples) if mode.eager else for_a_trace(result._samples)
+
+    contrast = with_values(result, mode, value, _contrast_of(replicates, effect, pairs))
+    if samples:
+        samples = tuple(chain_rule.derived(samples, result._effect_of_samples, made))
     labels = result._entry_labels()
-    return with_values(result, mode, value, _contrast_of(replicates, effect, pairs))._replace(
-        _samples=tuple(
-            chain_rule.derived(samples, result._effect_of_samples, made) if samples else ()
-        ),
+    difference = partial(_of_columns, result, pairs, "difference")
+    return contrast._replace(
+        _samples=samples,
         _layout=Layout.of(value),
         _column_names=tuple(effects.name_of_pair(effect, labels[a], labels[b]) for a, b in pairs.T),
         _effect=effect,
-        _inherited=_inherited(
-            result, effect, pairs, partial(_of_columns, result, pairs, "difference")
-        ),
+        _inherited=_inherited(result, effect, pairs, difference),
         _streamed=streamed_after(result, mode, made.slopes, -unbounded, unbounded),
         _sides=sides_of(result, pairs),
     )
 
 
 def _contrast_of(rows: AnyArray, effect: str, pairs: AnyArray) -> AnyArray:
+    """Return the effect within each of the ``pairs`` of columns, for one row or for many."""
     return effects.combine(effect, [rows.T[side].T for side in pairs])
 
 
 def _inherited(
     result: R, effect: str, pairs: np.ndarray, difference: Callable[[], R]
 ) -> Inherited | None:
-    """Return the draws of a paired contrast, unless it is calibrated as a sample is.
+    """Return the draws of a paired contrast, or None if it is to be calibrated as a sample is.
 
     The draws of quantiles keep their correlation, and so serve as they are. A ratio or a lift is
     made from the draws of the difference and of the control, so all three agree on no effect.
+    ``pairs`` holds the controls' entries over the treatments', and ``difference()`` makes the
+    contrast of their differences.
     """
     if not (result._is_of_quantiles or effects.divides(effect)):
         return None

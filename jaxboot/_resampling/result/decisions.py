@@ -1,6 +1,16 @@
-"""Which group or column is best, and how they rank. Both are read from their contrasts' draws."""
+"""Say which group or column of a result is best, and how they rank.
+
+Rivals are the groups that differ only in the first column of ``by=``, or with no groups the
+columns. An entry is one number of the flattened statistic, and a contest is the set of entries that
+compete: the same entry in each of a set of rivals. ``contests`` lists their entries, with the axes
+(contest, rival). A gap is the difference of two such entries, treatment less control.
+
+Both answers are read from the gaps' draws, which are their replicates once calibrated. So they
+agree with the intervals of ``against`` and ``pairwise``.
+"""
 
 from collections.abc import Hashable, Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import jax
@@ -35,7 +45,11 @@ class _Rows(NamedTuple):
     def of(cls, result: Questioned) -> "_Rows":
         index, names = result._index()
         return cls(
-            result._name, result._layout, tuple(result._labels()), tuple(index), tuple(names)
+            subject=result._name,
+            layout=result._layout,
+            labels=tuple(result._labels()),
+            keys=tuple(index),
+            index_names=tuple(names),
         )
 
     def summary(self, title: str, columns: dict[str, AnyArray]) -> Summary:
@@ -75,65 +89,83 @@ class Best(Tree):
 
 
 def _is_printable(values: object) -> bool:
+    """Tell whether these are the concrete values of one result, and not a trace or a batch."""
     return isinstance(values, np.ndarray | jax.Array) and not is_traced(values) and values.ndim == 1
 
 
 def _contests(result: Questioned, question: str) -> np.ndarray:
-    """Return the entries that compete, a row a contest, padded with the number of entries."""
-    sets, size = contrasts.rivals(result, question), _entries_a_rival(result)
-    members = np.full((len(sets), size, max(map(len, sets))), result._layout.size, np.int32)
-    for own, rows in zip(sets, members, strict=True):
-        rows[:, : len(own)] = size * np.array(own) + np.arange(size)[:, None]
-    return members.reshape(-1, members.shape[-1])
+    """Return the entries that compete, as (contest, rival).
 
-
-def _entries_a_rival(result: Questioned) -> int:
-    return 1 if result._groups is None else result._each.size
+    A contest with fewer rivals is padded with the number of entries, which is one past the last.
+    """
+    sets = contrasts.rivals(result, question)
+    size = contrasts.entries_a_rival(result)
+    most_rivals = max(len(rivals) for rivals in sets)
+    members = np.full((len(sets), size, most_rivals), result._layout.size, np.int32)
+    for i, rivals in enumerate(sets):
+        members[i, :, : len(rivals)] = size * np.array(rivals) + np.arange(size)[:, None]
+    return members.reshape(-1, most_rivals)
 
 
 def _entries_of(result: Questioned, pairs: Sequence[Pair]) -> np.ndarray:
-    """Return the control's entry behind each entry of the pairs' contrast, and the treatment's."""
-    size = _entries_a_rival(result)
-    return (size * np.array(pairs).T[..., None] + np.arange(size)).reshape(2, -1).astype(np.int32)
+    """Return the two entries behind each gap: the controls' in row 0, the treatments' in row 1."""
+    size = contrasts.entries_a_rival(result)
+    first_entries = size * np.array(pairs).T
+    return (first_entries[..., None] + np.arange(size)).reshape(2, -1).astype(np.int32)
 
 
 def _in_contests(values: AnyArray, contests: AnyArray) -> AnyArray:
-    """Lay the entries out by contest, with NaN for the padding."""
+    """Lay out a value for each entry as (contest, rival), with NaN for the padding."""
     xp = namespace(values, contests)
-    return xp.concatenate([values, xp.full((1, *values.shape[1:]), np.nan, values.dtype)])[contests]
+    padding = xp.full((1, *values.shape[1:]), np.nan, values.dtype)
+    return xp.concatenate([values, padding])[contests]
 
 
 def _by_entry(values: AnyArray, contests: AnyArray, size: int) -> AnyArray:
+    """Undo ``_in_contests``: put values back in the order of the ``size`` entries."""
     return group_sums(values.ravel(), contests.ravel(), size + 1)[:size]
 
 
 def best(result: Questioned, lower_is_better: bool) -> Best:
-    """Set each rival against the one that leads, so that two of them agree with ``against``."""
-    mode, sign = Mode.of(result, home=home_of(result._estimate)), -1 if lower_is_better else 1
-    xp, contests = mode.xp, _contests(result, "best")
+    """Find each rival's chance of being the best, and its expected loss.
+
+    Each is set against the leader of its contest, which has the best estimate. So with two rivals
+    the chance agrees with ``against``.
+    """
+    mode = Mode.of(result, home=home_of(result._estimate))
+    xp = mode.xp
+    sign = -1 if lower_is_better else 1
+    contests = _contests(result, "best")
     scores = _in_contests(sign * constant(xp.asarray(result._estimate)), contests)
     places = xp.nan_to_num(scores, nan=-np.inf).argmax(1)
     leaders = xp.take_along_axis(xp.asarray(contests), places[:, None], 1)
     if mode.eager:
-        leading, others = np.broadcast_arrays(leaders, contests)
-        is_pair = (others != leading) & (others < result._layout.size)
-        ends = np.sort([leading[is_pair], others[is_pair]], 0) // _entries_a_rival(result)
-        pairs = [Pair(*pair) for pair in np.unique(ends, axis=1).T.tolist()]
+        pairs = _pairs_with_leaders(result, contests, leaders)
     else:  # a trace cannot know which lead
         pairs = contrasts.all_pairs(result, "best")
+
     gaps = contrasts.of_pairs(result, pairs, "difference")
-    inputs = (
-        _entries_of(result, pairs),
-        contests,
-        leaders,
-        ~xp.isnan(scores),
-        sign,
-        gaps._arms is None,
+    competes = ~xp.isnan(scores)
+    are_paired = gaps._arms is None
+    inputs = _entries_of(result, pairs), contests, leaders, competes, sign, are_paired
+    (chances, losses), _ = gaps._evaluate(_chances_and_losses, DEFAULT, inputs)
+    size = result._layout.size
+    return Best(
+        _estimate=result._estimate,
+        _probability=result._delivered(_by_entry(chances, contests, size), mode),
+        _expected_loss=result._delivered(_by_entry(losses, contests, size), mode),
+        _rows=_Rows.of(result),
+        _lower_is_better=lower_is_better,
     )
-    found, _ = gaps._evaluate(_chances_and_losses, DEFAULT, inputs)
-    columns = (_by_entry(values, contests, result._layout.size) for values in found)
-    delivered = (result._delivered(values, mode) for values in columns)
-    return Best(result._estimate, *delivered, _Rows.of(result), lower_is_better)  # type: ignore[call-arg, arg-type]
+
+
+def _pairs_with_leaders(result: Questioned, contests: AnyArray, leaders: AnyArray) -> list[Pair]:
+    """List once each pair of rivals of which one leads some contest, the earlier as control."""
+    leading, others = np.broadcast_arrays(leaders, contests)
+    is_pair = (others != leading) & (others < result._layout.size)
+    entries = np.sort([leading[is_pair], others[is_pair]], 0)
+    rivals = entries // contrasts.entries_a_rival(result)
+    return [Pair(*pair) for pair in np.unique(rivals, axis=1).T.tolist()]
 
 
 def _chances_and_losses(
@@ -145,28 +177,58 @@ def _chances_and_losses(
     sign: int,
     are_paired: bool,
 ) -> tuple[AnyArray, AnyArray]:
-    xp, (controls, treatments), size = namespace(table, leaders), pairs, contests.size
-    is_leader = group_sums(xp.ones(len(leaders)), leaders[:, 0], size + 1) > 0
-    # Find for each entry the contrast that sets it against its leader, and which way round.
-    follower = xp.where(
-        is_leader[controls], treatments, xp.where(is_leader[treatments], controls, size)
-    )
-    numbers = group_maxima(xp.arange(len(follower), dtype=float), follower, size + 1)
-    chosen = xp.maximum(numbers, 0).astype(np.int32)[contests]
-    signs = sign * xp.where(xp.asarray(treatments)[chosen] == contests, 1, -1)
-    scores = signs[..., None] * table.replicates.T[chosen]
+    """Return each rival's share of the draws that it wins, and its mean shortfall from the winner.
+
+    Both are (contest, rival). Rivals that tie share a draw, and a draw with a NaN is left out.
+
+    Args:
+        table: Holds the draws of the gaps.
+        pairs: The control's entry and the treatment's for each gap, as (2, gap).
+        leaders: The entry that leads each contest, as (contest, 1).
+        competes: False for padding, and for a rival whose estimate is NaN.
+        sign: -1 if lower is better, and else 1.
+        are_paired: Whether the rivals were resampled together, as columns are.
+    """
+    xp = namespace(table, leaders)
+    _, treatments = pairs
+    gap_to_leader = _gaps_to_leaders(pairs, contests, leaders, xp)
+    # How far each rival is ahead of its leader, with the axes (contest, rival, draw).
+    signs = sign * xp.where(xp.asarray(treatments)[gap_to_leader] == contests, 1, -1)
+    scores = signs[..., None] * table.replicates.T[gap_to_leader]
     # The leader's copies tie with it. Set against it alone, each would beat it half the time.
-    is_copy = xp.asarray((table.standard_error == 0) & (table.estimate == 0) & are_paired)[chosen]
+    is_no_gap = (table.standard_error == 0) & (table.estimate == 0) & are_paired
+    is_copy = xp.asarray(is_no_gap)[gap_to_leader]
     scores = xp.where(((contests == leaders) | is_copy)[..., None], 0, scores)
     scores = xp.where(competes[..., None], scores, -np.inf)
 
     top = scores.max(1, keepdims=True)
-    is_top, is_defined = scores == top, ~xp.isnan(top)
+    is_top = scores == top
+    is_defined = ~xp.isnan(top)
     shares = is_top / xp.maximum(is_top.sum(1, keepdims=True), 1)
-    losses = xp.where(is_top | ~is_defined, 0, top - scores)
-    count = is_defined.sum(-1)
-    chances, losses = (xp.where(competes, x.sum(-1) / count, np.nan) for x in (shares, losses))
+    shortfalls = xp.where(is_top | ~is_defined, 0, top - scores)
+    num_draws = is_defined.sum(-1)
+    chances = xp.where(competes, shares.sum(-1) / num_draws, np.nan)
+    losses = xp.where(competes, shortfalls.sum(-1) / num_draws, np.nan)
     return chances, losses
+
+
+def _gaps_to_leaders(
+    pairs: AnyArray, contests: AnyArray, leaders: AnyArray, xp: ModuleType
+) -> AnyArray:
+    """Return the number of the gap between each rival and its leader, as (contest, rival).
+
+    What it gives for a leader itself, or for padding, means nothing.
+    """
+    controls, treatments = pairs
+    nobody = contests.size  # a number that no entry has
+    is_leader = group_sums(xp.ones(len(leaders)), leaders[:, 0], nobody + 1) > 0
+    # For each gap, the entry that it sets against a leader.
+    follower = xp.where(
+        is_leader[controls], treatments, xp.where(is_leader[treatments], controls, nobody)
+    )
+    # An entry follows in at most one gap, so the maximum simply looks that gap up.
+    gap_of_entry = group_maxima(xp.arange(len(follower), dtype=float), follower, nobody + 1)
+    return xp.maximum(gap_of_entry, 0).astype(np.int32)[contests]
 
 
 @entry_points
@@ -175,7 +237,7 @@ class Ranks(Tree):
 
     _value: AnyArray  # of the statistic
     _gaps: Questioned  # between all pairs of rivals
-    _pairs: AnyArray
+    _pairs: AnyArray  # the control's entry and the treatment's for each gap, as (2, gap)
     _contests: AnyArray
     _families: Sequence[AnyArray]  # the gaps of each contest
     _rows: _Rows = static()
@@ -208,41 +270,60 @@ class Ranks(Tree):
         return repr(self.summary()) if _is_printable(self._value) else object.__repr__(self)
 
     def _ends(self, level: float | None) -> AnyArray:
-        """Return the best and the worst ranks. With no level, those that the estimates allow."""
+        """Return each entry's best rank in row 0, and its worst in row 1.
+
+        The best is 1 more than the number of rivals that are surely above it. The worst is the size
+        of its contest, less those surely below it. A gap is sure if its band at this ``level``
+        excludes 0, or with no level if its estimate is not 0.
+        """
         if self._value.ndim > 1:
             return jax.vmap(lambda ranks: ranks._ends(level))(self)
         mode = Mode.of(self, level, home=home_of(self._value))
-        xp, size = mode.xp, len(self._value)
+        xp = mode.xp
+        size = len(self._value)
         value, pairs, contests = map(xp.asarray, (self._value, self._pairs, self._contests))
         if level is None:
             low = high = value[pairs[1]] - value[pairs[0]]
         else:
-            low, high = self._gaps._evaluate(_bands, DEFAULT, (self._families, level))[0]
+            (low, high), _ = self._gaps._evaluate(_bands, DEFAULT, (self._families, level))
+
+        # Each gap is listed twice: as a win for its control, and then as one for its treatment.
         wins = xp.concatenate([high < 0, low > 0]).astype(value.dtype)
-        num_above = group_sums(wins, pairs[::-1].ravel(), size)
-        num_below = group_sums(wins, pairs.ravel(), size)
+        losers, winners = pairs[::-1].ravel(), pairs.ravel()
+        num_above = group_sums(wins, losers, size)
+        num_below = group_sums(wins, winners, size)
         competes = ~xp.isnan(_in_contests(value, contests))
-        num_rivals = _by_entry(competes.sum(1, keepdims=True) + 0 * contests, contests, size)
+        contest_sizes = xp.broadcast_to(competes.sum(1, keepdims=True), contests.shape)
+        num_rivals = _by_entry(contest_sizes, contests, size)
         ends = xp.where(xp.isnan(value), np.nan, xp.stack([1 + num_above, num_rivals - num_below]))
         return self._gaps._delivered(ends, mode)
 
 
 def ranks(result: Questioned) -> Ranks:
-    pairs, contests = contrasts.all_pairs(result, "ranks"), _contests(result, "ranks")
-    entries, numbers = _entries_of(result, pairs), np.indices(contests.shape)[0]
-    contest_of_gap = _by_entry(numbers, contests, result._layout.size)[entries[0]]
+    """Take the gaps between all pairs of rivals, and sort them into a family for each contest."""
+    pairs = contrasts.all_pairs(result, "ranks")
+    contests = _contests(result, "ranks")
+    entries = _entries_of(result, pairs)
+    contest_numbers = np.indices(contests.shape)[0]
+    contest_of_entry = _by_entry(contest_numbers, contests, result._layout.size)
+    contest_of_gap = contest_of_entry[entries[0]]
     families = [np.flatnonzero(contest_of_gap == i) for i in np.unique(contest_of_gap)]
     gaps = contrasts.of_pairs(result, pairs, "difference")
     return Ranks(result._estimate, gaps, entries, contests, families, _Rows.of(result))
 
 
 def _bands(table: Table, families: list[AnyArray], level: float) -> AnyArray:
-    """Return a band for each contest apart, so that none is widened by the others."""
+    """Return the low and the high end of a simultaneous band on the gaps, as (2, gap).
+
+    Each family of gaps, which is those of one contest, gets a band of its own, so that none is
+    widened by the others.
+    """
     xp = namespace(table, families)
 
     def band(entries: AnyArray) -> AnyArray:
-        own = jax.tree.map(lambda x: xp.asarray(x).T[entries].T, table._replace(rounding=None))
+        by_entry = table._replace(rounding=None)  # the only field with no axis of entries
+        own = jax.tree.map(lambda x: xp.asarray(x).T[entries].T, by_entry)
         return tails.band(own, level)
 
     order = xp.concatenate(families).argsort()
-    return xp.concatenate([*map(band, families)], axis=1)[:, order]
+    return xp.concatenate([band(family) for family in families], axis=1)[:, order]

@@ -1,7 +1,11 @@
-"""Which outputs of a function rest on one input alone, found from a few of its values.
+"""Find which outputs of a function rest on one input alone, from a few of its values.
 
-Each input takes a low or a high value, by one bit of its number. An output that rests on one input
-then takes one of two values, and the pattern of those spells that input's number.
+This is binary group testing. For each bit of the inputs' numbers, one probe sets the inputs that
+have that bit to a high value and the rest to a low one, and another probe does the reverse. An
+output that rests on one input then takes one of only two values, and their pattern spells that
+input's number. So n inputs need about 2 log2(n) probes.
+
+The function is applied to each group of a result apart, so arrays have an axis of groups.
 """
 
 from typing import NamedTuple
@@ -10,33 +14,45 @@ import numpy as np
 
 from jaxboot._core.types import AnyArray, namespace
 
+# Two values count as equal within this many machine epsilons of the output's largest value.
+_EPSILONS_OF_ROUNDING = 8
+
 
 class Dependence(NamedTuple):
-    """Each array has an entry for each output."""
+    """What each output rests on. Each array has the axes (group, output)."""
 
     is_single: AnyArray  # whether it rests on at most one input
     is_constant: AnyArray
-    source: AnyArray  # which, if it is one
+    source: AnyArray  # the number of that input, or 0 if it is not a single one
 
 
 def probes(low: AnyArray, high: AnyArray) -> AnyArray:
-    """Return the points to try, along a new first axis: all low, all high, and mixtures."""
+    """Return the points to try, as (probe, group, input), from two values for each input.
+
+    They are: all low; all high; for each bit, high where an input's number has that bit; and for
+    each bit, high where it has not.
+    """
     size = low.shape[-1]
-    bits = np.arange(size) >> np.arange((size - 1).bit_length())[:, None] & 1
+    num_bits = (size - 1).bit_length()
+    bits = (np.arange(size) >> np.arange(num_bits)[:, None]) & 1
     is_high = np.vstack([np.zeros(size), np.ones(size), bits, 1 - bits]).astype(bool)
     return namespace(low, high).where(is_high[:, None], high[None], low[None])
 
 
 def dependence(values: AnyArray, num_inputs: int) -> Dependence:
-    """Read it from the function's values at the ``probes``."""
+    """Decode the function's ``values`` at the ``probes``, which are (probe, group, output)."""
     xp = namespace(values)
-    at_low, at_high, (with_bit, without_bit) = values[:1], values[1:2], xp.split(values[2:], 2)
+    at_low, at_high = values[:1], values[1:2]
+    with_bit, without_bit = xp.split(values[2:], 2)
     finite = xp.where(xp.isfinite(values), values, 0)
-    rounding = 8 * xp.finfo(values.dtype).eps * abs(finite).max(0, keepdims=True)
+    largest = abs(finite).max(0, keepdims=True)
+    rounding = _EPSILONS_OF_ROUNDING * xp.finfo(values.dtype).eps * largest
 
     def same(a: AnyArray, b: AnyArray) -> AnyArray:
         return (a == b) | (abs(a - b) <= rounding) | (xp.isnan(a) & xp.isnan(b))
 
+    # For each bit, whether the output acts as if it followed one input with that bit set, or clear.
+    # A constant output does both, and one that rests on several inputs does neither for some bit.
     is_set = same(with_bit, at_high) & same(without_bit, at_low)
     is_clear = same(with_bit, at_low) & same(without_bit, at_high)
     powers = 2 ** np.arange(len(with_bit), dtype=np.int32)[:, None, None]

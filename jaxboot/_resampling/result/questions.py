@@ -1,4 +1,13 @@
-"""How a question is put to a result: the table that its method needs, and its cautions."""
+"""Put a question, such as an interval or a p-value, to a result, and warn of reasons to doubt it.
+
+A question is a pure function of a ``Table``, which holds the estimate and the replicates with a
+column for each entry (each number of the flattened statistic). The method decides what else the
+table needs: BCa its acceleration, the studentized interval its pivots, and the default the draws,
+which are the replicates once they are calibrated for a small sample.
+
+A contrast is a result that holds an effect between two groups, and its arms are those groups if
+they are independent. ``xp`` is NumPy for an eager question, and ``jax.numpy`` in a trace.
+"""
 
 import functools
 import operator
@@ -24,11 +33,17 @@ from jaxboot._resampling.result.calibrated import Calibrated
 from jaxboot._resampling.result.contents import Arms
 from jaxboot._resampling.sample.sample import Sample
 
-Report = Callable[[str], None] | None
+Report = Callable[[str], None] | None  # what receives each caution, if anything does
 DEFAULT = "expanded"  # the name of the method that reads the calibrated draws
+
+# How far the replicates of two equal resamples may differ by rounding, as a share of their spread.
+_ROUNDING_IN_FLOAT64 = 1e-11
+_ROUNDING_IN_FLOAT32 = 3e-5
 
 
 class Questioned(Calibrated):
+    """The layer of ``Result`` that gathers what a question needs, and evaluates it."""
+
     def _compute(
         self,
         function: Callable[..., AnyArray],
@@ -37,7 +52,11 @@ class Questioned(Calibrated):
         report: Report = warn,
         deliver: bool = True,
     ) -> AnyArray:
-        """Return ``function(table, *inputs)`` for each result of a batch, and report any doubts."""
+        """Return ``function(table, *inputs)`` for each result of a batch, and report any doubts.
+
+        The answer has a last axis of entries, and is NaN for those that could not be resampled.
+        With ``deliver``, it comes as the kind of array that the user gave.
+        """
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result._compute(function, method, *inputs))(self)
         value, mode = self._evaluate(function, method, inputs, report)
@@ -51,6 +70,7 @@ class Questioned(Calibrated):
         inputs: tuple[PyTree, ...],
         report: Report = None,
     ) -> tuple[PyTree, Mode]:
+        """Return ``function(table, *inputs)`` for a single result, and the mode that it ran in."""
         mode = Mode.of(self, inputs, home=home_of(self._estimate))
         result = self if mode.eager else for_a_trace(self)
         with np.errstate(all="ignore"), mode.on_its_device():
@@ -62,6 +82,7 @@ class Questioned(Calibrated):
         return mode.fetch(value), mode
 
     def _delivered(self, value: AnyArray, mode: Mode) -> AnyArray:
+        """Send an answer to the user's device in the result's type, if the data came from one."""
         return value if mode.home is None else mode.deliver(value.astype(self._estimate.dtype))
 
     def _table(self, method: str | None, xp: ModuleType) -> Table:
@@ -78,16 +99,21 @@ class Questioned(Calibrated):
         if method == "bca":
             table = table._replace(acceleration=self._remembered(self._acceleration, xp))
         if method == "studentized":
-            pivots, error = self._remembered(self._studentize, xp)
-            if xp is np and ((error == 0) & (table.standard_error > 0)).any():
+            pivots, pivot_error = self._remembered(self._studentize, xp)
+            if xp is np and ((pivot_error == 0) & (table.standard_error > 0)).any():
                 raise ValueError(
                     "The statistic's influence values are all 0, as for a quantile of tied data or "
                     "one inside your own function, so it cannot be studentized. Use the default."
                 )
-            table = table._replace(pivots=pivots, pivot_error=error)
+            table = table._replace(pivots=pivots, pivot_error=pivot_error)
         return table
 
     def _cautions(self, table: Table, method: str, doubts: dict[str, AnyArray]) -> Iterator[str]:
+        """Yield the warnings that go with an answer by this method.
+
+        ``doubts`` holds the messages that the method itself noted, each with whether it applies. A
+        trace gets only the warnings that need no values.
+        """
         if method not in (DEFAULT, "studentized"):
             yield from cautions.about_clusters(self._samples)
         if table.xp is not np:
@@ -95,18 +121,21 @@ class Questioned(Calibrated):
         if self._arms is not None:
             are_flat = self._flat_arms(self._arms, method)
             yield from cautions.about_arms(table.standard_error, are_flat, self._which)
-        some = run_where_it_lies(_first_rows, brought_back(self._replicates))
-        # The law of a quantile's draws holds at any position, and other draws were judged already.
-        is_judged = ~np.asarray(self._is_inherited) & (
-            method != DEFAULT or not self._is_of_quantiles
-        )
+        first_rows = run_where_it_lies(_first_rows, brought_back(self._replicates))
+        # Check where the estimate lies among its replicates. The law of a quantile's draws holds at
+        # any position, and inherited draws were judged already. An error of 0 skips an entry.
+        is_judged = ~np.asarray(self._is_inherited) & (not self._is_of_quantiles)
         error = table.standard_error * (is_judged | (method != DEFAULT))
-        own = table._replace(replicates=some, standard_error=error)
-        yield from cautions.about_position(own, self._which)
+        inspected = table._replace(replicates=first_rows, standard_error=error)
+        yield from cautions.about_position(inspected, self._which)
         yield from (doubt for doubt, applies in doubts.items() if applies)
 
     def _flat_arms(self, arms: Arms, method: str) -> np.ndarray:
-        """Tell which arms do not vary. By default, one that has merely seen no event does."""
+        """Tell which arms add no uncertainty to the effect, as (control or treatment, entry).
+
+        Those are the arms whose replicates are all equal. But the default method gives an arm that
+        has merely seen no event some spread, from a unit that it might have seen.
+        """
         groups, entries = arms.groups, arms.entries
         are_flat = np.asarray(groups._standard_error)[entries] == 0
         if method != DEFAULT or not are_flat.any():
@@ -114,10 +143,51 @@ class Questioned(Calibrated):
         if self._is_of_quantiles:
             return np.zeros_like(are_flat)
         profile = groups._remembered(groups._profile, np)
-        both = compared(profile.at(entries[0]), profile.at(entries[1]), [-1, 1])
-        return are_flat & np.array([own.above + own.below == 0 for own in both])
+        slopes_of_difference: list[Numbers] = [-1, 1]
+        both = compared(profile.at(entries[0]), profile.at(entries[1]), slopes_of_difference)
+        has_no_unseen_unit = np.array([arm.above + arm.below == 0 for arm in both])
+        return are_flat & has_no_unseen_unit
 
     def _permutation_test(self, null: AnyArray, alternative: str, adjust: str | None) -> AnyArray:
+        """Return each entry's p-value of no effect, from reshuffling the units of its two arms.
+
+        Any other ``null`` raises, or in a trace gives NaN.
+        """
+        arms = self._arms_to_permute(adjust)
+        none = effects.no_effect(self._effect)
+        valid = require(
+            (null == none).all(), f"A permutation test has one null: no effect, which is {none:g}."
+        )
+        if self._estimate.ndim > 1:
+            test_each = jax.vmap(lambda result: result._permutation_test(null, alternative, adjust))
+            return test_each(self)
+        mode = Mode.of(self, null, home=home_of(self._estimate))
+        # The sum of the arms' standard errors is a rough scale for their difference.
+        scales = mode.xp.asarray(arms.groups._standard_error)[arms.entries].sum(0)
+        num_splits = self._replicates.shape[-2]
+
+        def test(samples: Sequence[Sample], entries: slice) -> AnyArray:
+            # A ratio to a negative control falls as the difference rises.
+            falls = mode.fetch(samples[0].estimate) < 0 if self._effect == "ratio" else False
+            # Number the strata of both samples alike, so that units move only within their own.
+            strata = shared_strata(*(sample.shared_strata for sample in samples))
+            couple = [
+                sample._replace(shared_strata=own)
+                for sample, own in zip(samples, strata, strict=True)
+            ]
+            control, treatment = couple if mode.eager else for_a_trace(couple)
+            with mode.on_its_device():
+                greater, less, two_sided = permutation.p_values(
+                    control, treatment, num_splits, scales[entries]
+                )
+            one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
+            return two_sided if alternative == "two-sided" else one_sided
+
+        p_values = multiplicity.adjusted(self._blanked(self._by_group(test)), adjust)
+        return self._delivered(mode.xp.where(valid, p_values, np.nan), mode)
+
+    def _arms_to_permute(self, adjust: str | None) -> Arms:
+        """Return the arms of the contrast, or raise if it can have no permutation test."""
         if adjust == "max":
             raise ValueError("A permutation test takes adjust='holm' or 'fdr', and not 'max'.")
         if self._effect is None:
@@ -132,45 +202,24 @@ class Questioned(Calibrated):
             raise ValueError("A permutation test needs the rows, and these were streamed.")
         if self._samples[0].statistic._switches.on_host or self._samples[0].derived is not None:
             raise ValueError("A function on the host, or from map, has no permutation test.")
-        none = effects.no_effect(self._effect)
-        valid = require(
-            (null == none).all(), f"A permutation test has one null: no effect, which is {none:g}."
-        )
-        if self._estimate.ndim > 1:
-            return jax.vmap(lambda result: result._permutation_test(null, alternative, adjust))(
-                self
-            )
-        mode = Mode.of(self, null, home=home_of(self._estimate))
-        errors = mode.xp.asarray(self._arms.groups._standard_error)[self._arms.entries].sum(0)
-
-        def test(samples: Sequence[Sample], entries: slice) -> AnyArray:
-            # A ratio to a negative control falls as the difference rises.
-            falls = mode.fetch(samples[0].estimate) < 0 if self._effect == "ratio" else False
-            numbers = shared_strata(*(sample.shared_strata for sample in samples))
-            samples = [
-                s._replace(shared_strata=own) for s, own in zip(samples, numbers, strict=True)
-            ]
-            control, treatment = samples if mode.eager else for_a_trace(samples)
-            with mode.on_its_device():
-                count = self._replicates.shape[-2]
-                greater, less, both = permutation.p_values(
-                    control, treatment, count, errors[entries]
-                )
-            one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
-            return both if alternative == "two-sided" else one_sided
-
-        chosen = multiplicity.adjusted(self._blanked(self._by_group(test)), adjust)
-        return self._delivered(mode.xp.where(valid, chosen, np.nan), mode)
+        return self._arms
 
     def _rounding(self) -> Numbers:
-        """Beside an outlier, float32's share of the spread would span resamples without it."""
+        """Return the share of the replicates' spread within which two of them count as equal.
+
+        An outlier inflates the spread, so that float32's share of it would span all the resamples
+        that lack the outlier. Such data gets the share of float64.
+        """
         if {sample.dtype for sample in self._samples} == {FLOAT64}:
-            return 1e-11
+            return _ROUNDING_IN_FLOAT64
         flags = brought_back([sample.has_outlier for sample in self._samples])
-        outlier = functools.reduce(operator.or_, flags, False)
-        return namespace(outlier).where(outlier, np.float32(1e-11), np.float32(3e-5))
+        has_outlier = functools.reduce(operator.or_, flags, False)
+        return namespace(has_outlier).where(
+            has_outlier, np.float32(_ROUNDING_IN_FLOAT64), np.float32(_ROUNDING_IN_FLOAT32)
+        )
 
     def _acceleration(self, xp: ModuleType) -> AnyArray:
+        """Return BCa's acceleration for each entry, from influence values (Efron, 1987)."""
         effect = self._effect_of_samples
 
         def of_group(samples: Sequence[Sample], _: slice) -> AnyArray:
@@ -181,6 +230,10 @@ class Questioned(Calibrated):
         return self._of_all(of_group)
 
     def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
+        """Return the bootstrap t statistics, (resample, entry), and the data's standard errors.
+
+        The resamples are drawn again, this time each with a standard error of its own.
+        """
         if self._groups is not None and self._groups.are_linked:
             raise ValueError("Groups that may share clusters have no studentized comparison.")
         if self._samples[0].num_covariates:
@@ -207,7 +260,11 @@ def _first_rows(replicates: AnyArray) -> AnyArray:
 def _pivots(
     effect: str | None, parts: list[tuple[AnyArray, AnyArray]]
 ) -> tuple[AnyArray, AnyArray]:
-    """Return the bootstrap t statistics of an effect, and the data's own standard error."""
+    """Return the bootstrap t statistics of an effect, and the data's own standard error.
+
+    ``parts`` holds each sample's values and their standard errors. Row 0 of those is for the data,
+    and the further rows are for the resamples. With one sample there is no effect.
+    """
     values, errors = zip(*parts, strict=True)
     error = effects.pooled_error(effect, values, errors)
     return intervals.pivots(effects.combine(effect, values), error), error[0]

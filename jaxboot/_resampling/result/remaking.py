@@ -1,4 +1,9 @@
-"""What contrasts and ``map`` share: a result's arrays by group, and a result with new values."""
+"""The steps that contrasts and ``map`` share, when they make one result from another.
+
+A result keeps the numbers of its statistic, its entries, in flat rows, one group after another. Its
+draws are its replicates once calibrated, as the default interval reads them. A streamed result was
+made from sums alone, and has only its ``Traits`` to say what the rows were like.
+"""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -19,12 +24,13 @@ R = TypeVar("R", bound=Questioned)
 
 
 def by_group(result: Questioned, mode: Mode, *arrays: AnyArray) -> list[AnyArray]:
-    """Give the arrays the axes (group, entry) last, in float64 if the call is eager."""
+    """Split each array's last axis into (group, entry), in float64 if the call is eager."""
     usable = [np.asarray(x, FLOAT64) for x in arrays] if mode.eager else for_a_trace(arrays)
     return [mode.xp.asarray(x).reshape(*x.shape[:-1], -1, result._each.size) for x in usable]
 
 
 def calibration_of(result: Questioned) -> tuple[AnyArray, Tails]:
+    """Return a result's draws, (resample, entry), and what is known of the tails beyond them."""
     return result._evaluate(_calibration, DEFAULT, ())[0]
 
 
@@ -33,32 +39,48 @@ def _calibration(table: Table) -> PyTree:
 
 
 def with_values(result: R, mode: Mode, estimate: AnyArray, replicates: AnyArray) -> R:
-    """Return the result with these values, and with nothing yet said of their draws."""
-    estimate, rows = estimate.ravel(), replicates.reshape(len(replicates), -1)
-    # From the estimate, the spread keeps its digits.
+    """Return the result with a new estimate and replicates, and with their standard error.
+
+    The fields that told where its old draws came from are cleared. The caller sets the rest.
+    """
+    estimate = estimate.ravel()
+    rows = replicates.reshape(len(replicates), -1)
+    # Measured from the estimate, the spread keeps its digits.
     origin = mode.xp.nan_to_num(estimate, posinf=0, neginf=0)
-    rows = np.subtract(rows, origin, order="F") if mode.eager else rows - origin
-    arrays = restored(mode, result._estimate.dtype, origin, estimate - origin, rows)
-    names = "_estimate", "_replicates", "_standard_error", "_num_undefined"
-    fields = dict(zip(names, arrays, strict=True))
-    return result._replace(**fields, _arms=None, _sides=None, _inherited=None)
+    deviations = np.subtract(rows, origin, order="F") if mode.eager else rows - origin
+    new_estimate, new_replicates, standard_error, num_undefined = restored(
+        mode, result._estimate.dtype, origin, estimate - origin, deviations
+    )
+    return result._replace(
+        _estimate=new_estimate,
+        _replicates=new_replicates,
+        _standard_error=standard_error,
+        _num_undefined=num_undefined,
+        _arms=None,
+        _sides=None,
+        _inherited=None,
+    )
 
 
 def streamed_after(
     result: Questioned, mode: Mode, slopes: Sequence[Slopes], low: AnyArray, high: AnyArray
 ) -> Streamed | None:
-    """Return what is known of a quantity with this range, if it is derived from streamed rows.
+    """Describe the rows behind a quantity derived from a streamed result. Any other gives None.
 
-    Each of the ``slopes`` takes an equal run of the result's entries, such as one group's.
+    The quantity ranges from ``low`` to ``high``. Each of the ``slopes`` is its derivative in an
+    equal run of the result's entries, such as one group's. A new entry is credited with the least
+    number of outcomes among the entries that it rests on.
     """
     if result._streamed is None:
         return None
-    xp, size = mode.xp, low.size // len(slopes)
+    xp = mode.xp
+    outputs_a_run = low.size // len(slopes)
     runs = xp.asarray(result._streamed.traits.num_outcomes).reshape(len(slopes), -1)
-    counts = [
-        xp.minimum(step.least(run), run.max()) + xp.zeros(size)
-        for step, run in zip(slopes, runs, strict=True)
+    num_outcomes = [
+        xp.minimum(derivative.least(run), run.max()) + xp.zeros(outputs_a_run)
+        for derivative, run in zip(slopes, runs, strict=True)
     ]
-    traits = Traits(xp.concatenate(counts), low.ravel(), high.ravel(), is_derived=True)
+    traits = Traits(xp.concatenate(num_outcomes), low.ravel(), high.ravel(), is_derived=True)
+    # Every trait becomes an array of floats, with a number for each new entry.
     traits = Traits._make(1.0 * values + xp.zeros(low.size) for values in traits)
     return Streamed(traits, result._streamed.num_rows.max(1, keepdims=True))

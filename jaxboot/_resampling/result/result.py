@@ -1,6 +1,16 @@
-"""What a bootstrap returns."""
+"""``Result``: what a bootstrap returns, with the questions that a user can ask of it.
 
-from typing import Any, Self
+This module checks the arguments of each question, and gives the answer the statistic's own shape.
+The base classes hold the flat arrays (``contents.py``), calibrate the replicates into draws
+(``calibrated.py``), and evaluate a question on a ``Table`` of either (``questions.py``).
+
+An entry is one number of the flattened statistic. A contrast is a result that holds an effect, such
+as a difference, of a treatment against a control, which are its arms. Under ``vmap`` a result is a
+batch, whose ``_estimate`` has more than one axis.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -21,8 +31,7 @@ from jaxboot._resampling.result.questions import DEFAULT, Questioned
 from jaxboot._resampling.result.thresholds import read_threshold
 from jaxboot.weights import Blocks
 
-Question = tuple[PyTree, ...]  # a function of a table, and its other arguments
-
+_MOST_COVARIANCES = 2**30  # a larger matrix is refused, for the memory that it would take
 _ALTERNATIVES = "two-sided", "less", "greater"
 _ADJUSTMENTS = "holm", "max", "fdr"
 _INVERTIBLE = DEFAULT, "bca", "percentile"  # the intervals that give a p-value
@@ -41,6 +50,14 @@ _BAYESIAN: dict[str, Method] = {
 }
 
 
+class _Question(NamedTuple):
+    """A request for intervals: ``function(table, *inputs)``, on the table that ``method`` needs."""
+
+    method: str
+    function: Callable[..., AnyArray]
+    inputs: tuple[PyTree, ...]
+
+
 def _acceleration(table: Table) -> AnyArray:
     return table.acceleration.copy()
 
@@ -48,6 +65,7 @@ def _acceleration(table: Table) -> AnyArray:
 def _p_values(
     table: Table, method: str, null: AnyArray, alternative: str, adjust: str | None
 ) -> AnyArray:
+    """Return each entry's p-value, by inverting the interval of ``method``, and adjust them."""
     invert = tails.p_value if method == DEFAULT else intervals.p_value
     p_values = invert(table, null, alternative)
     if adjust == "max":
@@ -92,6 +110,7 @@ class Result(Questioned):
 
     @property
     def _draws(self) -> AnyArray:
+        """The calibrated draws as a flat array, with the axes (resample, entry)."""
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result._draws)(self)
         mode = Mode.of(self, home=home_of(self._estimate))
@@ -130,9 +149,9 @@ class Result(Questioned):
 
     @property
     def covariance(self) -> AnyArray:
-        """Of the statistic's entries, in the order of the summary's rows."""
+        """The covariance matrix of the replicates, with entries in the order of the summary."""
         advice = "Take it of the metrics that matter, from result.replicates."
-        check_size("The covariance", self._layout.size**2, 2**30, advice)
+        check_size("The covariance", self._layout.size**2, _MOST_COVARIANCES, advice)
         return self._compute(intervals.covariance, None, self._is_absent)
 
     @property
@@ -152,8 +171,9 @@ class Result(Questioned):
                 for a posterior ``"percentile"`` and ``"hdi"``.
             alternative: ``"less"`` gives only an upper bound, and ``"greater"`` only a lower one.
         """
-        method, (ask, *question) = self._interval_question(level, method, alternative)
-        return self._as_interval(self._compute(ask, method, *question))
+        question = self._interval_question(level, method, alternative)
+        ends = self._compute(question.function, question.method, *question.inputs)
+        return self._as_interval(ends)
 
     def interval_error(
         self, level: float = 0.95, method: str | None = None, alternative: str = "two-sided"
@@ -163,9 +183,9 @@ class Result(Questioned):
         Four times the resamples would halve it.
         """
         require_one("interval_error", self._is_one)
-        method, question = self._interval_question(level, method, alternative)
+        question = self._interval_question(level, method, alternative)
         mode = Mode.of(home=home_of(self._estimate))
-        return self._as_interval(self._delivered(self._monte_carlo_errors(method, question), mode))
+        return self._as_interval(self._delivered(self._monte_carlo_errors(question), mode))
 
     def simultaneous_interval(self, level: float = 0.95, method: str | None = None) -> Interval:
         """A band that covers all entries of the statistic at once.
@@ -173,8 +193,9 @@ class Result(Questioned):
         Args:
             method: As for ``interval``. ``"normal"`` is one multiple of every standard error.
         """
-        method, (ask, *question) = self._band_question(level, method)
-        return self._as_interval(self._compute(ask, method, *question))
+        question = self._band_question(level, method)
+        ends = self._compute(question.function, question.method, *question.inputs)
+        return self._as_interval(ends)
 
     def p_value(
         self,
@@ -184,7 +205,9 @@ class Result(Questioned):
         *,
         adjust: str | None = None,
     ) -> PyTree:
-        """For the hypothesis that the statistic equals ``null``: where the interval reaches it.
+        """The p-value for the hypothesis that the statistic equals ``null``.
+
+        It is 1 less the level at which the interval just reaches ``null``.
 
         Args:
             null: 0 by default, or 1 for ``effect="ratio"``. It is one number or is shaped as the
@@ -205,8 +228,8 @@ class Result(Questioned):
         value = read_threshold("null", null, self)
         if method == "permutation":
             return self._layout.unflatten(self._permutation_test(value, alternative, adjust))
-        question = method, value, alternative, adjust
-        return self._layout.unflatten(self._compute(_p_values, method, *question))
+        inputs = method, value, alternative, adjust
+        return self._layout.unflatten(self._compute(_p_values, method, *inputs))
 
     def probability(
         self, *, above: PyTree = -np.inf, below: PyTree = np.inf, method: str | None = None
@@ -223,12 +246,20 @@ class Result(Questioned):
             raise TypeError("Only the Bayesian bootstrap gives probabilities. Use p_value().")
         method = choice("method", method or DEFAULT, (DEFAULT, "percentile"))
         low, high = read_threshold("above", above, self), read_threshold("below", below, self)
-        if self._is_one and not (error := np.asarray(self._standard_error)).all():
-            if method == DEFAULT:
-                error = np.ptp(np.asarray(self._draws), axis=0) + self._is_inherited
-            for caution in cautions.about_spread(error, self._which):
-                warn(caution)
+        if self._is_one:
+            self._warn_of_no_spread(method)
         return self._layout.unflatten(self._compute(intervals.share_between, method, low, high))
+
+    def _warn_of_no_spread(self, method: str) -> None:
+        """Warn of entries whose posterior is a single point, so that a probability is 0 or 1."""
+        spread = np.asarray(self._standard_error)
+        if spread.all():
+            return
+        if method == DEFAULT:
+            # Draws may vary where the replicates do not. Adding 1 exempts those that are inherited.
+            spread = np.ptp(np.asarray(self._draws), axis=0) + self._is_inherited
+        for caution in cautions.about_spread(spread, self._which):
+            warn(caution)
 
     def against(self, reference: Any, effect: str = "difference") -> "Result":
         """Each other group's effect against the ``reference``, a label in the first column of by=.
@@ -326,36 +357,61 @@ class Result(Questioned):
         require_one("summary", self._is_one)
         check_flag("simultaneous", simultaneous)
         if simultaneous:
-            method, question = self._band_question(level, method)
+            question = self._band_question(level, method)
         else:
-            method, question = self._interval_question(level, method, "two-sided")
-        notes, (ask, *inputs) = self._notes(), question
-        ends = np.asarray(self._compute(ask, method, *inputs, report=notes.append, deliver=False))
+            question = self._interval_question(level, method, "two-sided")
+        method = question.method
+        notes = self._notes()
+        ends = self._compute(
+            question.function, method, *question.inputs, report=notes.append, deliver=False
+        )
+        low, high = np.asarray(ends)
         error = np.array(self._standard_error)
+
         columns = self._columns_of_arms() | {"estimate": np.array(self._estimate)}
         if self.bayesian:
-            mean = self._compute(intervals.mean, method, report=None, deliver=False)
-            columns["mean"] = np.asarray(mean)
-        columns |= {"standard_error": error, "low": ends[0], "high": ends[1]}
+            columns["mean"] = self._column(intervals.mean, method)
+        columns |= {"standard_error": error, "low": low, "high": high}
         test, adjust = self._column_of_test(method, adjust, simultaneous)
-        columns |= test | {"mc_error": self._monte_carlo_errors(method, question).max(0)}
-        kind = f"{'simultaneous ' * simultaneous}{method.replace('bca', 'BCa')}"
+        columns |= test
+        columns["mc_error"] = self._monte_carlo_errors(question).max(0)
+
+        kind = method.replace("bca", "BCa")
+        if simultaneous:
+            kind = f"simultaneous {kind}"
         title = f"{self._title()}; {100 * level:g}% {kind} interval"
-        title += f"; p-values adjusted by {adjust}" if adjust else ""
-        return Summary(title, self._labels(), columns, notes, error.copy(), *self._index())
+        if adjust:
+            title += f"; p-values adjusted by {adjust}"
+        index, index_names = self._index()
+        return Summary(title, self._labels(), columns, notes, error.copy(), index, index_names)
+
+    def _column(
+        self, function: Callable[..., AnyArray], method: str, *inputs: PyTree
+    ) -> np.ndarray:
+        """Compute a further column of the summary, in NumPy, without repeating its cautions."""
+        return np.asarray(self._compute(function, method, *inputs, report=None, deliver=False))
 
     def _columns_of_arms(self) -> dict[str, np.ndarray]:
+        """Return the summary's columns for each arm's count and value, if this is a contrast."""
         if self._sides is None:
             return {}
-        counts, values = np.array(self._sides.counts), np.array(self._sides.values)
-        counts = counts.round().astype(np.int64)
-        names = "n_control", "control", "n_treatment", "treatment"
-        return dict(zip(names, [counts[0], values[0], counts[1], values[1]], strict=True))
+        counts = np.array(self._sides.counts).round().astype(np.int64)
+        values = np.array(self._sides.values)
+        return {
+            "n_control": counts[0],
+            "control": values[0],
+            "n_treatment": counts[1],
+            "treatment": values[1],
+        }
 
     def _column_of_test(
         self, method: str, adjust: str | None, simultaneous: bool
     ) -> tuple[dict[str, np.ndarray], str | None]:
-        """Return a contrast's p-values or chances, if ``method`` has them, and their adjustment."""
+        """Return the summary's column that tests for an effect, and the adjustment that it used.
+
+        A classical contrast has p-values, if ``method`` gives them. A Bayesian one has the chance
+        that the treatment is higher. Any other result has no such column.
+        """
         has_p_values = bool(self._effect) and not self.bayesian and method in _INVERTIBLE
         if adjust is not None and not has_p_values:
             raise ValueError(
@@ -364,27 +420,28 @@ class Result(Questioned):
             )
         null = read_threshold("null", effects.no_effect(self._effect), self)
         if has_p_values:
-            adjust = adjust or ("max" if simultaneous else None)
-            adjust = adjust and choice("adjust", adjust, _ADJUSTMENTS)
-            question = method, null, "two-sided", adjust
-            p_values = self._compute(_p_values, method, *question, report=None, deliver=False)
-            return {"p_value": np.asarray(p_values)}, adjust
+            if not adjust:
+                adjust = "max" if simultaneous else None
+            if adjust is not None:
+                adjust = choice("adjust", adjust, _ADJUSTMENTS)
+            inputs = method, null, "two-sided", adjust
+            return {"p_value": self._column(_p_values, method, *inputs)}, adjust
         if not (self._effect and self.bayesian):
             return {}, None
-        limits = null, null + np.inf
+        low, high = null, null + np.inf
         if self._effect == "ratio" and self._sides is not None:
             # A ratio to a negative control falls as the treatment rises.
             falls = np.asarray(self._sides.values)[0] < 0
-            limits = np.where(falls, -np.inf, null), np.where(falls, null, np.inf)
-        chances = self._compute(
-            intervals.share_between, method, *limits, report=None, deliver=False
-        )
-        return {"probability_higher": np.asarray(chances)}, None
+            low, high = np.where(falls, -np.inf, null), np.where(falls, null, np.inf)
+        chances = self._column(intervals.share_between, method, low, high)
+        return {"probability_higher": chances}, None
 
     @np.errstate(all="ignore")
-    def _monte_carlo_errors(self, method: str, question: Question) -> np.ndarray:
+    def _monte_carlo_errors(self, question: _Question) -> np.ndarray:
+        """Return the Monte Carlo standard errors of the intervals' ends, as (end, entry)."""
         with Mode.of(home=home_of(self._estimate)).on_its_device():
-            errors = intervals.monte_carlo_errors(self._table(method, np), *question)
+            table = self._table(question.method, np)
+            errors = intervals.monte_carlo_errors(table, question.function, *question.inputs)
         return np.asarray(self._blanked(errors))
 
     def __repr__(self) -> str:
@@ -397,12 +454,17 @@ class Result(Questioned):
         return repr(Summary(self._title(), self._labels(), columns, self._notes(), error))
 
     def _announced(self, eager: bool) -> Self:
-        for warning in self._warnings() if eager else self._design_warnings:
+        """Raise a new result's warnings, and return it. A trace has only those of its design."""
+        warnings = self._warnings() if eager else self._design_warnings
+        for warning in warnings:
             warn(warning)
         return self
 
     def _shaped(self, rows: AnyArray) -> PyTree:
-        """As the statistic is. NumPy does it where it can, since JAX would compile."""
+        """Give flat rows the statistic's own shape, as the kind of array that the user gave.
+
+        NumPy does the reshaping where it can, since JAX would compile for it.
+        """
         if isinstance(self._estimate, np.ndarray) and not is_traced(rows):
             return self._layout.unflatten(read_only(np.asarray(rows)))
         mode = Mode.of(rows, home=home_of(rows))
@@ -411,52 +473,68 @@ class Result(Questioned):
         return mode.deliver(self._layout.unflatten(np.asarray(rows)))
 
     def _title(self) -> str:
-        classical = "Bootstrap" if self._samples else "Poisson bootstrap"
-        kind = "Bayesian bootstrap" if self.bayesian else classical
-        details = [effects.DESCRIPTIONS[self._effect]] if self._effect else []
-        if self._effect and self._arms is None:
-            details = [f"paired {self._effect}"]
+        """Describe the result in one line, such as "Bootstrap of mean, 10,000 resamples"."""
+        if self.bayesian:
+            kind = "Bayesian bootstrap"
+        elif self._samples:
+            kind = "Bootstrap"
+        else:  # the rows were streamed or sharded
+            kind = "Poisson bootstrap"
+        subject = f"{kind} of {self._name}"
+        if any(sample.statistic._switches.on_host for sample in self._samples):
+            subject += " on the host"
+        return ", ".join([subject, *self._details(), f"{self.num_resamples:,} resamples"])
+
+    def _details(self) -> list[str]:
+        """List what the title says of any contrast, blocks, covariates and pooled ties."""
+        details = []
         if self._groups is not None and self._groups.reference:
-            details = [f"{self._effect or 'each group'} against {self._groups.reference[0]}"]
-        lengths = {
-            s.design.scheme.length for s in self._samples if isinstance(s.design.scheme, Blocks)
-        }
-        details += [f"blocks of {', '.join(f'{n:g}' for n in sorted(lengths))}"] * bool(lengths)
-        if count := max((sample.num_covariates for sample in self._samples), default=0):
-            details.append(f"adjusted for {count} covariate{'s' * (count > 1)}")
-        details += ["ties pooled"] * any(sample.is_pooled for sample in self._samples)
-        on_host = " on the host" * any(
-            sample.statistic._switches.on_host for sample in self._samples
-        )
-        return ", ".join(
-            [f"{kind} of {self._name}{on_host}", *details, f"{self.num_resamples:,} resamples"]
-        )
+            details.append(f"{self._effect or 'each group'} against {self._groups.reference[0]}")
+        elif self._effect and self._arms is None:
+            details.append(f"paired {self._effect}")
+        elif self._effect:
+            details.append(effects.DESCRIPTIONS[self._effect])
+
+        schemes = [sample.design.scheme for sample in self._samples]
+        lengths = sorted({scheme.length for scheme in schemes if isinstance(scheme, Blocks)})
+        if lengths:
+            details.append("blocks of " + ", ".join(f"{length:g}" for length in lengths))
+        num_covariates = max((sample.num_covariates for sample in self._samples), default=0)
+        if num_covariates:
+            noun = "covariates" if num_covariates > 1 else "covariate"
+            details.append(f"adjusted for {num_covariates} {noun}")
+        if any(sample.is_pooled for sample in self._samples):
+            details.append("ties pooled")
+        return details
 
     def _warnings(self) -> list[str]:
+        """List the warnings about the design, undefined replicates, and entries with no spread."""
         undefined, error = np.asarray(self._num_undefined), np.asarray(self._standard_error)
         return [
             *self._design_warnings,
             *cautions.about_replicates(
                 undefined * ~self._is_absent, self.num_resamples, self._which
             ),
-            # A function may well be constant on the replicates of a statistic that is not.
+            # A function may well be constant on the replicates of a statistic that is not. So the
+            # entries that inherit their draws get 1 added, which exempts them.
             *cautions.about_spread(error + self._is_inherited, self._which),
         ]
 
     def _notes(self) -> list[str]:
+        """List what is printed under a table: the warnings, and how many rows were omitted."""
         return [*self._warnings(), *cautions.about_omissions(self.num_omitted, self._column_names)]
 
     @property
     def _is_one(self) -> bool:
+        """Whether this is one result with concrete values, and neither traced nor a batch."""
         return runs_now(self) and self._estimate.ndim == 1
 
     def _as_interval(self, both: AnyArray) -> Interval:
+        """Make an ``Interval`` from flat ends, whose last axes are (low or high, entry)."""
         return Interval(*(self._layout.unflatten(both[..., i, :]) for i in range(2)))
 
-    def _interval_question(
-        self, level: float, method: str | None, alternative: str
-    ) -> tuple[str, Question]:
-        """Return the method's name, and what to ask of its table."""
+    def _interval_question(self, level: float, method: str | None, alternative: str) -> _Question:
+        """Check the arguments of ``interval``, and return the question that they ask."""
         check_level(level)
         alternative = choice("alternative", alternative, _ALTERNATIVES)
         methods = _BAYESIAN if self.bayesian else _CLASSICAL
@@ -468,14 +546,13 @@ class Result(Questioned):
         choice("method", name, methods)
         if name == "hdi" and alternative != "two-sided":
             raise ValueError("A highest-density interval is two-sided. Use method='percentile'.")
-        return name, (intervals.ends, methods[name], level, alternative)
+        return _Question(name, intervals.ends, (methods[name], level, alternative))
 
-    def _band_question(self, level: float, method: str | None) -> tuple[str, Question]:
+    def _band_question(self, level: float, method: str | None) -> _Question:
+        """Check the arguments of a simultaneous interval, and return the question that they ask."""
         check_level(level)
         methods = {**_BAYESIAN, "normal": intervals.normal} if self.bayesian else _CLASSICAL
         name = choice("method", method or DEFAULT, methods)
-        return name, (tails.band, level) if name == DEFAULT else (
-            intervals.band,
-            methods[name],
-            level,
-        )
+        if name == DEFAULT:
+            return _Question(name, tails.band, (level,))
+        return _Question(name, intervals.band, (methods[name], level))

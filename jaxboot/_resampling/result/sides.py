@@ -1,4 +1,9 @@
-"""Each arm's count and value, which the report of a contrast shows beside the effect."""
+"""Find the count and the value of each side of a contrast, which its report shows by the effect.
+
+The sides are the control and the treatment. A count is of units: observations, or clusters if those
+were resampled. An entry is one number of the flattened statistic, and a metric is one column of the
+data. Metrics differ in their counts when each omits its own missing values.
+"""
 
 import numpy as np
 
@@ -12,11 +17,15 @@ from jaxboot.stats import ByMetric, by_metric, mean
 
 
 def sides_of(result: Replicated, pairs: np.ndarray) -> Sides:
-    """``pairs`` holds the result's entries that are controls, over those that are treatments."""
+    """Return the counts and the estimates of the entries of ``result`` that a contrast compares.
+
+    ``pairs`` holds the controls' entries in row 0, and the treatments' in row 1.
+    """
     values = brought_back(result._estimate)
-    return Sides(
-        _counts(result)[pairs], (for_a_trace(values) if is_traced(result) else values)[pairs]
-    )
+    counts = _counts(result)[pairs]
+    if is_traced(result):
+        values = for_a_trace(values)
+    return Sides(counts, values[pairs])
 
 
 def _counts(result: Replicated) -> AnyArray:
@@ -24,13 +33,17 @@ def _counts(result: Replicated) -> AnyArray:
     size = result._each.size
 
     def by_entry(counts: AnyArray, is_derived: bool) -> AnyArray:
-        """Metrics lie along a statistic's last axes. What is made of several gets the largest."""
+        """Spread counts with the axes (group, metric) over the flat entries.
+
+        Metrics lie along a statistic's last axes, so their counts repeat. Entries that may each be
+        made of several metrics get the largest count.
+        """
         if is_derived or size % counts.shape[1]:
             counts = counts.max(1, keepdims=True)
         return namespace(counts).tile(counts, size // counts.shape[1]).ravel()
 
     if result._streamed is not None:
-        return by_entry(brought_back(result._streamed.num_rows), False)
+        return by_entry(brought_back(result._streamed.num_rows), is_derived=False)
 
     def of_group(samples: tuple[Sample, ...], _: slice) -> AnyArray:
         return sum(by_entry(_num_units(s), s.derived is not None) for s in samples)  # type: ignore[return-value]
@@ -39,12 +52,12 @@ def _counts(result: Replicated) -> AnyArray:
 
 
 def _num_units(sample: Sample) -> AnyArray:
-    """Return a row for each group, with the units that have each metric or that have all."""
-    design, scheme = sample.design, sample.design.scheme
-    units = (as_float(scheme._observed) * is_real_unit(scheme, scheme._stratification()[0]))[
-        :, None
-    ]
-    # As a mean's, so that a unit counts even if it adds nothing to a ratio's denominator.
+    """Count a sample's units, as (group, metric), with one column if all metrics share theirs."""
+    design = sample.design
+    scheme = design.scheme
+    strata, _ = scheme._stratification()
+    units = (as_float(scheme._observed) * is_real_unit(scheme, strata))[:, None]
+    # Ask as for a mean, so that a unit counts even if it adds nothing to a ratio's denominator.
     has_gaps = isinstance(sample.statistic, ByMetric)
     present = sample._replace(statistic=by_metric(mean) if has_gaps else mean).informative_units()
     if present is not None:

@@ -1,4 +1,13 @@
-"""A value for each entry of a result, such as a null, matched by name wherever both have names."""
+"""Read a value for each entry of a result, such as the null of a test.
+
+An entry is one number of the flattened statistic, and each group of ``by=`` has its own. The user
+may give one number, an array, a pytree shaped as the statistic, a dict, a Series or a data frame.
+It is matched to the groups and the entries by name wherever both have names, and else by position.
+
+Throughout, ``name`` is the argument's name for messages. ``entries`` holds the labels of one
+group's entries, and ``are_named`` says whether those are real names that a label may match. A table
+is an array that broadcasts to (group, entry).
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -26,9 +35,11 @@ def read_threshold(name: str, value: PyTree, result: Replicated) -> AnyArray:
     if np.isscalar(value):
         return as_numbers(name, value).ravel()
     if is_pandas(value) and value.ndim == 1 and result._groups is not None:
-        # Such a Series is a column of the summary's own table.
-        for rows in result._index()[0], result._labels():
-            if (places := places_of(list(value.index), rows)) is not None:
+        # A Series may be labelled as the rows of the result's own summary are.
+        index, _ = result._index()
+        for rows in index, result._labels():
+            places = places_of(list(value.index), rows)
+            if places is not None:
                 return as_numbers(name, select(value, places))
     structure = result._layout.structure
     is_tree = structure.num_nodes > 1 and not hasattr(value, "shape")
@@ -41,39 +52,51 @@ def read_threshold(name: str, value: PyTree, result: Replicated) -> AnyArray:
 
 
 def _has_entry_names(result: Replicated) -> bool:
+    """Tell whether the entries are named, by the statistic's pytree or by the data's columns."""
     is_one_array = result._layout.structure.num_nodes == 1
     return not is_one_array or result._entry_labels() == list(result._column_names or ())
 
 
 def _parts_of(value: PyTree, result: Replicated) -> list[Data] | None:
-    """Return a part for each array of the statistic, if the value is a pytree of its shape."""
-    structure = result._layout.structure
+    """Split a value into a part for each array of the statistic, as far as it can be.
+
+    A value with the statistic's own structure is split by that. Any other dict is matched by the
+    arrays' names, and gives None if those do not fit. Anything else gives its leaves.
+    """
     with suppress(ValueError):
-        return structure.flatten_up_to(value)
+        return result._layout.structure.flatten_up_to(value)
     if isinstance(value, Mapping):
         places = places_of(list(value), result._each.leaf_names(result._name))
-        return places and select(value, places)
+        return select(value, places) if places else None
     return jax.tree.leaves(value)
 
 
 def _from_parts(name: str, parts: list[Data], result: Replicated) -> AnyArray:
+    """Return the table from a part for each array of the statistic, or else by position."""
     sizes = [int(np.prod(shape)) for shape in result._layout.shapes]
     if len(parts) != len(sizes):
         return _by_position(name, parts, result, result._each.size)
     tables = [
-        _table(name, part, result, [""] * size, False)
+        _table(name, part, result, entries=[""] * size, are_named=False)
         for part, size in zip(parts, sizes, strict=True)
     ]
-    xp, num_groups = namespace(tables), result._num_groups
-    whole = [xp.broadcast_to(x, (num_groups, n)) for x, n in zip(tables, sizes, strict=True)]
+    xp = namespace(tables)
+    whole = [
+        xp.broadcast_to(table, (result._num_groups, size))
+        for table, size in zip(tables, sizes, strict=True)
+    ]
     return xp.concatenate(whole, axis=1)
 
 
 def _table(
     name: str, value: Data, result: Replicated, entries: Sequence[str], are_named: bool
 ) -> AnyArray:
-    """Return an array that broadcasts to (groups, entries)."""
-    labels, groups = labels_of(value), result._groups
+    """Return the table for one value, whose labels may name either the groups or the entries.
+
+    Labels that name neither raise, if the result has names that they could have matched.
+    """
+    labels = labels_of(value)
+    groups = result._groups
     if labels is None:
         return _by_position(name, value, result, len(entries))
     of_entries = places_of([*map(str, labels)], entries) if are_named else None
@@ -91,7 +114,9 @@ def _table(
         return as_numbers(name, select(value, of_entries)).reshape(1, -1)
     has_names = groups is not None or (are_named and max(len(entries), len(labels)) > 1)
     if isinstance(value, Mapping) or (has_names and not is_unlabelled(value)):
-        wanted = [*(entries if are_named else ()), *(groups.labels if groups else ())]
+        wanted: list[Hashable] = list(entries) if are_named else []
+        if groups is not None:
+            wanted += groups.labels
         raise _mismatch(name, labels, wanted)
     return _by_position(name, value, result, len(entries))
 
@@ -99,18 +124,25 @@ def _table(
 def _from_frame(
     name: str, frame: Data, result: Replicated, entries: Sequence[str], are_named: bool
 ) -> AnyArray:
-    """Its rows are named by a pandas index, or by columns that are called as those of ``by=``."""
-    names, columns, groups = list(column_names(frame) or ()), split_columns(frame), result._groups
-    of_keys = None if groups is None else places_of(names, groups.columns)
-    others = [place for place in range(len(names)) if place not in (of_keys or ())]
-    places = places_of(names, entries) if are_named else None
-    if places is None and are_named and len(others) > 1 and not is_unlabelled(frame):
+    """Return the table from a data frame, with a column for each entry and a row for each group.
+
+    Its rows are named by columns that are called as those of ``by=``, or else by a pandas index. A
+    frame with neither, or with a default index that does not fit, is matched by position.
+    """
+    names = list(column_names(frame) or ())
+    columns = split_columns(frame)
+    groups = result._groups
+    key_columns = None if groups is None else places_of(names, groups.columns)
+    other_columns = [place for place in range(len(names)) if place not in (key_columns or ())]
+    entry_columns = places_of(names, entries) if are_named else None
+    if entry_columns is None and are_named and len(other_columns) > 1 and not is_unlabelled(frame):
         raise _mismatch(name, names, entries)
-    table = as_numbers(name, select(frame, places or others))
+    table = as_numbers(name, select(frame, entry_columns or other_columns))
     if groups is None:
         return _by_position(name, table, result, len(entries))
-    if of_keys:
-        keys = [_as_labels(columns[place]) for place in of_keys]
+
+    if key_columns:
+        keys = [_as_labels(columns[place]) for place in key_columns]
         labels = keys[0] if groups.is_single else list(zip(*keys, strict=True))
     elif is_pandas(frame):
         labels = list(frame.index)
@@ -118,17 +150,19 @@ def _from_frame(
         return _by_position(name, table, result, len(entries))
     if rows := places_of(labels, groups.labels):
         return table[rows]
-    if of_keys or type(frame.index).__name__ != "RangeIndex":
+    if key_columns or type(frame.index).__name__ != "RangeIndex":
         raise _mismatch(name, labels, groups.labels)
     return _by_position(name, table, result, len(entries))
 
 
 def _as_labels(column: Data) -> list[Any]:
+    """List a column's values as the groups' labels have them, with times as time objects."""
     array = np.asarray(read_column(column))
     return clock_labels(column, np.arange(len(array))) or list(array)
 
 
 def _by_position(name: str, value: Data, result: Replicated, num_entries: int) -> AnyArray:
+    """Return the table from one number, one for each entry, or one for each of every group's."""
     array = as_numbers(name, value)
     if array.size not in (1, num_entries, result._num_groups * num_entries):
         raise ValueError(f"{name} must be one number, or be shaped as the statistic.")
@@ -136,6 +170,7 @@ def _by_position(name: str, value: Data, result: Replicated, num_entries: int) -
 
 
 def _mismatch(name: str, found: Sequence[Hashable], wanted: Sequence[Hashable]) -> ValueError:
+    """Make the error for a value whose labels are not those that the result needs."""
     ours, theirs = (some_of([*map(repr, x)], np.ones(len(x))) or "none" for x in (found, wanted))
     return ValueError(
         f"{name} is labelled {ours}, but needs each of the result's labels once: {theirs}. "
