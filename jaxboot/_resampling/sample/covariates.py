@@ -87,7 +87,7 @@ def read_units(
         check_positive(label, column, or_zero=True)
 
     xp = namespace(arrays)
-    columns = [as_float(array) for array in aligned(*arrays)]
+    columns: list[Any] = [as_float(array) for array in aligned(*arrays)]
     num_omitted: Any = np.zeros(shape, int) if omits and shape else 0
     if keep is not None:
         present = present_entries(columns)

@@ -144,7 +144,7 @@ def _common_values(column: AnyArray, is_eligible: OptionalArray = None) -> _Clas
     return classes, len(common), len(column) - np.count_nonzero(classes)
 
 
-def _common_codes(codes: np.ndarray, num_codes: int, is_eligible: OptionalArray) -> _Classes:
+def _common_codes(codes: AnyArray, num_codes: int, is_eligible: OptionalArray) -> _Classes:
     """Do as ``_common_values`` does, by a histogram, for whole numbers below ``num_codes``."""
     eligible = codes if is_eligible is None else codes[is_eligible]
     counts = np.bincount(eligible, minlength=num_codes)
