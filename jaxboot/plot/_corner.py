@@ -1,4 +1,8 @@
-"""The corner plot: each parameter's posterior, and each pair's."""
+"""The corner plot, which shows each parameter's posterior and each pair's.
+
+The diagonal holds histograms. Below it, each pair's two-dimensional histogram is smoothed, and its
+highest-density regions are filled. A *truth* is a known value of a parameter, marked by a line.
+"""
 
 import math
 import re
@@ -14,19 +18,24 @@ from jaxboot._core.printing import import_extra, printable
 from jaxboot._core.tree import Layout, flatten
 from jaxboot._core.types import Data
 from jaxboot.mcmc import Chains
-from jaxboot.plot._figures import LITERAL, Axes, check_kind, parameters_of
+from jaxboot.plot._figures import LITERAL, Axes, check_kind, histogram_range, parameters_of
 
-_SHARES = 0.95, 0.68  # of the draws, within each contour
-_BINS, _SMOOTHING = 48, 0.9  # the second is in bins
+_SHARES = 0.95, 0.68  # of the draws, within the outer and the inner contour
+_BINS = 48
+_SMOOTHING = 0.9  # the sd, in bins, of the Gaussian that smooths a pair's histogram
 _INCHES_A_PANEL = 1.7
-_INK, _FILLS, _TRUTH = "#1f4e79", ("#cfe0f0", "#7fa8d1"), "#d95f02"
+_LINE_COLOUR = "#1f4e79"
+_FILL_COLOURS = "#cfe0f0", "#7fa8d1"  # of the outer and the inner region
+_TRUTH_COLOUR = "#d95f02"
 # Pandoc's rule, by which "$P$ (days)" holds a formula and "$0-$10" does not.
 _FORMULA = re.compile(r"\$(?!\s)[^$]+(?<!\s)\$(?!\d)")
 
 
 class _Label(NamedTuple):
+    """A parameter's label, and the text options that say whether it may hold a formula."""
+
     text: str
-    options: dict[str, Any]  # under which Matplotlib sets it
+    options: dict[str, Any]
 
 
 @entry_point
@@ -56,9 +65,12 @@ def corner(
     """
     check_kind("corner", chains, Chains)
     parameters = {name: draws.ravel() for name, draws in parameters_of(chains, names).items()}
-    texts, marks = _labels(labels, [*parameters]), _truths(truths, chains, [*parameters])
-    columns, size = [*parameters.values()], len(parameters)
-    edges = [*map(_edges, columns)]
+    shown = list(parameters)
+    texts = _labels(labels, shown)
+    marks = _truths(truths, chains, shown)
+    draws = list(parameters.values())
+    edges = [_edges(values) for values in draws]
+    size = len(shown)
     grid = _grid(size, axes)
     for row, column in np.ndindex(size, size):
         ax = grid[row, column]
@@ -66,133 +78,175 @@ def corner(
             ax.set_visible(False)
             continue
         if row == column:
-            _draw_one(ax, columns[row], edges[row], texts[row])
+            _draw_one(ax, draws[row], edges[row], texts[row])
         else:
-            _draw_pair(ax, (columns[column], columns[row]), (edges[column], edges[row]))
+            _draw_pair(ax, (draws[column], draws[row]), (edges[column], edges[row]))
             ax.set_ylim(_limits(edges[row], marks[row]))
-            ax.axhline(marks[row], color=_TRUTH, linewidth=0.9, visible=np.isfinite(marks[row]))
+            ax.axhline(
+                marks[row], color=_TRUTH_COLOUR, linewidth=0.9, visible=np.isfinite(marks[row])
+            )
         ax.set_xlim(_limits(edges[column], marks[column]))
-        ax.axvline(marks[column], color=_TRUTH, linewidth=0.9, visible=np.isfinite(marks[column]))
-        _label_edges(
-            ax,
-            texts[column] if row == size - 1 else None,
-            texts[row] if column == 0 < row else None,
+        ax.axvline(
+            marks[column], color=_TRUTH_COLOUR, linewidth=0.9, visible=np.isfinite(marks[column])
         )
+        below = texts[column] if row == size - 1 else None
+        left = texts[row] if column == 0 and row > 0 else None
+        _label_edges(ax, below, left)
     grid[0, 0].figure.align_labels()
     return grid
 
 
 def _grid(size: int, axes: Axes) -> Axes:
+    """Return a square array of axes: the user's, or those of a new figure."""
     if axes is not None:
         if np.size(axes) != size**2:
             raise ValueError(f"This plot needs {size} by {size} axes, but got {np.size(axes)}.")
         return np.reshape(axes, (size, size))
     inches = _INCHES_A_PANEL * size + 1
     figure = import_extra("matplotlib.pyplot", "plot").figure(figsize=(inches, inches))
-    margins = {"left": 0.85, "bottom": 0.85, "right": inches - 0.15, "top": inches - 0.5}
-    places = {side: at / inches for side, at in margins.items()} | {"wspace": 0.06, "hspace": 0.06}
-    return figure.subplots(size, size, squeeze=False, gridspec_kw=places)
+    sides = {"left": 0.85, "bottom": 0.85, "right": inches - 0.15, "top": inches - 0.5}
+    layout = {side: place / inches for side, place in sides.items()}  # as shares of the figure
+    layout |= {"wspace": 0.06, "hspace": 0.06}
+    return figure.subplots(size, size, squeeze=False, gridspec_kw=layout)
 
 
 def _labels(labels: Sequence[str] | Mapping[str, str] | None, names: list[str]) -> list[_Label]:
+    """Return a label for each parameter in ``names``: the user's, or else the name itself.
+
+    Only a user's label may hold formulas, and only if every dollar sign in it belongs to one.
+    """
     if labels is not None and not isinstance(labels, Mapping):
         if len(labels) != len(names):
             raise ValueError(f"labels needs one for each of {printable(', '.join(names))}.")
         labels = dict(zip(names, labels, strict=True))
-    if unknown := set(labels or ()) - set(names):
+    given = labels or {}
+    if unknown := set(given) - set(names):
         raise ValueError(f"labels names {unknown.pop()!r}, which is not in the plot.")
     texts = []
     for name in names:
-        text = printable(str((labels or {}).get(name, name)))
-        is_formula = name in (labels or ()) and "$" not in _FORMULA.sub("", text)
-        texts.append(_Label(text, {} if is_formula else LITERAL))
+        text = printable(str(given.get(name, name)))
+        may_hold_formulas = name in given and "$" not in _FORMULA.sub("", text)
+        texts.append(_Label(text, {} if may_hold_formulas else LITERAL))
     return texts
 
 
 def _truths(truths: Data, chains: Chains, names: list[str]) -> np.ndarray:
-    """Return a value for each parameter that is shown, or NaN. An angle's lies near its draws."""
+    """Return the value to mark for each parameter in ``names``, or NaN where there is none.
+
+    A periodic parameter's value is moved by whole periods, so that it lies near its draws.
+    """
     if truths is None:
         return np.full(len(names), np.nan)
     layout = Layout.of(chains.samples, 2)
-    everything = layout.names("x")
-    if (keys := labels_of(truths)) is not None and (
-        isinstance(truths, Mapping) or set(keys) <= set(everything)
-    ):
-        given = {
-            key: np.asarray(truths[key], float)
-            for key in keys
-            if not isinstance(truths[key], Mapping)
-        }
-        given |= {key: truths[key] for key in keys if key not in given}
-        by_name = dict(zip(Layout.of(given).names("x"), flatten(given, float), strict=True))
-        if unknown := by_name.keys() - set(everything):
-            raise ValueError(f"truths names {unknown.pop()!r}, which is no parameter.")
+    all_names = layout.names("x")
+    keys = labels_of(truths)
+    if keys is not None and (isinstance(truths, Mapping) or set(keys) <= set(all_names)):
+        by_name = _labelled_truths(truths, keys, all_names)
     else:
-        is_flat = isinstance(truths, list | tuple) and all(np.ndim(x) == 0 for x in truths)
-        values = np.array(truths, float) if is_flat else flatten(truths, float)
-        if len(values) not in (len(names), len(everything)):
-            raise ValueError(f"truths needs one for each of {printable(', '.join(names))}.")
-        by_name = dict(zip(names if len(values) == len(names) else everything, values, strict=True))
-    point = layout.unflatten(np.array([by_name.get(name, np.nan) for name in everything]))
-    near = flatten(chains._circles.near_the_means(chains.samples, point), float)
-    return np.asarray(near)[[everything.index(name) for name in names]]
+        by_name = _ordered_truths(truths, names, all_names)
+    position = layout.unflatten(np.array([by_name.get(name, np.nan) for name in all_names]))
+    near = flatten(chains._circles.near_the_means(chains.samples, position), float)
+    return np.asarray(near)[[all_names.index(name) for name in names]]
+
+
+def _labelled_truths(truths: Data, keys: Sequence[Any], all_names: list[str]) -> dict[str, float]:
+    """Read a dict or a Series into a value for each scalar that it holds, such as "beta[2]"."""
+    given = {}
+    for key in keys:
+        if not isinstance(truths[key], Mapping):
+            given[key] = np.asarray(truths[key], float)
+    for key in keys:  # what is left is nested dicts
+        given.setdefault(key, truths[key])
+    by_name = dict(zip(Layout.of(given).names("x"), flatten(given, float), strict=True))
+    if unknown := by_name.keys() - set(all_names):
+        raise ValueError(f"truths names {unknown.pop()!r}, which is no parameter.")
+    return by_name
+
+
+def _ordered_truths(truths: Data, shown: list[str], all_names: list[str]) -> dict[str, float]:
+    """Name unlabelled values, of which there is one for each parameter shown or for each of all."""
+    is_flat = isinstance(truths, list | tuple) and all(np.ndim(x) == 0 for x in truths)
+    values = np.array(truths, float) if is_flat else flatten(truths, float)
+    if len(values) not in (len(shown), len(all_names)):
+        raise ValueError(f"truths needs one for each of {printable(', '.join(shown))}.")
+    names = shown if len(values) == len(shown) else all_names
+    return dict(zip(names, values, strict=True))
 
 
 def _edges(draws: np.ndarray) -> np.ndarray:
     """Return bins that hold nearly all the draws. Whole numbers get whole bins."""
-    low, high = np.quantile(draws, [0.0005, 0.9995])
+    """Return the edges of bins that hold nearly all the draws. Whole numbers get whole bins."""
+    low, high = histogram_range(draws)
     if (draws % 1 == 0).all():
         width = math.ceil((high - low + 1) / _BINS)
-        return np.arange(np.floor(low) - 0.5, high + 0.5 + width * (high == low) + width / 2, width)
+        extra_bin = width if high == low else 0  # so that a constant has two bins
+        return np.arange(np.floor(low) - 0.5, high + 0.5 + extra_bin + width / 2, width)
     return np.histogram_bin_edges(draws, _BINS, (low, high))
 
 
 def _limits(edges: np.ndarray, truth: float) -> tuple[float, float]:
+    """Return the range of an axis: that of the bins, widened to show ``truth`` unless it is NaN."""
     margin = 0.03 * (edges[-1] - edges[0])
     return np.fmin(edges[0], truth - margin), np.fmax(edges[-1], truth + margin)
 
 
 def _draw_one(ax: Axes, draws: np.ndarray, edges: np.ndarray, label: _Label) -> None:
+    """Draw a parameter's histogram, titled with its median and central 68% interval."""
     heights = np.histogram(draws, edges)[0]
-    ax.stairs(heights, edges, fill=True, facecolor=_FILLS[0], edgecolor=_INK, linewidth=1)
+    ax.stairs(
+        heights, edges, fill=True, facecolor=_FILL_COLOURS[0], edgecolor=_LINE_COLOUR, linewidth=1
+    )
     low, median, high = np.quantile(draws, [0.16, 0.5, 0.84])
     for end in low, high:
-        ax.axvline(end, color=_INK, linewidth=0.6, linestyle="--")
+        ax.axvline(end, color=_LINE_COLOUR, linewidth=0.6, linestyle="--")
     ax.set(ylim=(0, 1.08 * heights.max()), yticks=[])
-    ax.set_title(_estimate(low, median, high), fontsize=10)
+    ax.set_title(_title(low, median, high), fontsize=10)
     ax.text(0.5, 1.2, label.text, transform=ax.transAxes, ha="center", fontsize=10, **label.options)
 
 
-def _estimate(low: float, median: float, high: float) -> str:
-    """Write a median and its interval, to two digits of the interval's half."""
-    half = (high - low) / 2 or abs(median) or 1
-    power = math.floor(math.log10(max(abs(median), half)))
-    power *= not -3 <= power <= 4
-    digits = max(1 - math.floor(math.log10(half)) + power, 0)
-    centre, up, down = (
-        f"{x / 10.0**power:.{digits}f}" for x in (median, high - median, median - low)
-    )
+def _title(low: float, median: float, high: float) -> str:
+    """Write a median as a formula, with the distances to the interval's ends above and below it.
+
+    The numbers are rounded to two digits of half the interval. Very large or very small ones
+    share a power of ten.
+    """
+    # An interval with no width takes its precision from the median.
+    half_width = (high - low) / 2 or abs(median) or 1
+    power = math.floor(math.log10(max(abs(median), half_width)))
+    if -3 <= power <= 4:
+        power = 0
+    decimals = max(1 - math.floor(math.log10(half_width)) + power, 0)
+
+    def number(value: float) -> str:
+        return f"{value / 10.0**power:.{decimals}f}"
+
     scale = rf" \times 10^{{{power}}}" if power else ""
-    return f"${centre}^{{+{up}}}_{{-{down}}}{scale}$"
+    return f"${number(median)}^{{+{number(high - median)}}}_{{-{number(median - low)}}}{scale}$"
 
 
 def _draw_pair(ax: Axes, pair: tuple[np.ndarray, ...], edges: tuple[np.ndarray, ...]) -> None:
-    """Fill the smallest regions that hold each of the shares."""
-    widths = [_SMOOTHING * (len(own) > _BINS / 2) for own in edges]
-    heights = gaussian_filter(
-        np.histogram2d(pair[0], pair[1], list(edges))[0], widths, mode="reflect"
-    )
-    ranked = np.sort(heights, None)[::-1]
-    levels = np.unique(ranked[ranked.cumsum().searchsorted(np.multiply(_SHARES, ranked.sum()))])
+    """Fill the smallest regions that hold 95% and 68% of the (x, y) draws in ``pair``."""
+    # Only whole numbers with a short range have few bins, and those are not smoothed.
+    smoothing = [_SMOOTHING if len(own) > _BINS / 2 else 0.0 for own in edges]
+    counts, _, _ = np.histogram2d(pair[0], pair[1], list(edges))
+    heights = gaussian_filter(counts, smoothing, mode="reflect")
+
+    # A region takes the highest bins until it holds its share. Its contour lies just under them.
+    descending = np.sort(heights, None)[::-1]
+    last_bins = descending.cumsum().searchsorted(np.multiply(_SHARES, descending.sum()))
+    levels = np.unique(descending[last_bins]) * (1 - 1e-9)
+
     # The outermost bins are repeated at the edges, so that a region reaches a bound.
-    places = [np.concatenate([own[:1], (own[1:] + own[:-1]) / 2, own[-1:]]) for own in edges]
-    table, levels = np.pad(heights, 1, "edge").T, levels * (1 - 1e-9)
-    ax.contourf(*places, table, [*levels, 2 * ranked[0]], colors=_FILLS[-len(levels) :])
-    if table.min() < levels[-1]:
-        ax.contour(*places, table, levels, colors=_INK, linewidths=0.7)
+    x, y = (np.concatenate([own[:1], (own[1:] + own[:-1]) / 2, own[-1:]]) for own in edges)
+    surface = np.pad(heights, 1, "edge").T
+    above_all = 2 * descending[0]
+    ax.contourf(x, y, surface, [*levels, above_all], colors=_FILL_COLOURS[-len(levels) :])
+    if surface.min() < levels[-1]:
+        ax.contour(x, y, surface, levels, colors=_LINE_COLOUR, linewidths=0.7)
 
 
 def _label_edges(ax: Axes, below: _Label | None, left: _Label | None) -> None:
+    """Set a panel's ticks. Only a side that is given a label shows the ticks' numbers."""
     for axis, label in (ax.xaxis, below), (ax.yaxis, left):
         if len(axis.get_ticklocs()):
             ticker = import_extra("matplotlib.ticker", "plot")

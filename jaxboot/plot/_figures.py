@@ -15,8 +15,8 @@ from jaxboot.mcmc import Chains, Prediction
 
 T = TypeVar("T")
 Axes: TypeAlias = Any  # matplotlib's, which is imported only when it is used
-_MAX_PANELS = 12
-# Otherwise Matplotlib reads whatever lies between two dollar signs as a formula.
+_MAX_PANELS = 12  # unless the user names the parameters to show
+# Text options, without which Matplotlib reads what lies between two dollar signs as a formula.
 LITERAL = {"parse_math": False, "usetex": False}
 _DESCRIPTIONS: dict[type, str] = {
     Result: "a bootstrap's Result",
@@ -27,6 +27,10 @@ _DESCRIPTIONS: dict[type, str] = {
 
 
 def panels_for(count: int, axes: Axes, size: tuple[float, float], columns: int = 1) -> list[Axes]:
+    """Return ``count`` axes: the first of the user's, or a new figure's in so many ``columns``.
+
+    ``size`` is the width and the height of one new panel, in inches.
+    """
     if axes is not None:
         given = list(np.ravel(axes))
         if len(given) < count:
@@ -40,6 +44,7 @@ def panels_for(count: int, axes: Axes, size: tuple[float, float], columns: int =
 
 
 def check_kind(plot: str, value: object, *kinds: type) -> None:
+    """Raise unless ``value`` is of a kind that the plot takes, and is not a batch of them."""
     if not isinstance(value, kinds):
         taken = " or ".join(_DESCRIPTIONS[kind] for kind in kinds)
         raise TypeError(f"jb.plot.{plot} takes {taken}, not {type(value).__name__}.")
@@ -48,7 +53,7 @@ def check_kind(plot: str, value: object, *kinds: type) -> None:
 
 
 def by_name(plot: str, given: T | Mapping[str, T], *kinds: type) -> list[tuple[str, T]]:
-    """Return each thing to draw with its name in the legend, which one alone does not have."""
+    """Return (legend name, value) pairs from a dict, or from a lone value, whose name is empty."""
     named = list(given.items()) if isinstance(given, Mapping) else [("", given)]
     if not named:
         raise ValueError(f"jb.plot.{plot} got an empty dict, so there is nothing to draw.")
@@ -58,7 +63,7 @@ def by_name(plot: str, given: T | Mapping[str, T], *kinds: type) -> list[tuple[s
 
 
 def add_legend(ax: Axes, entries: list[tuple[Any, str]], **options: Any) -> None:
-    """List what the axes held already, and then each artist of ``entries`` under its name."""
+    """Add a legend of what the axes held already, and then of the (artist, name) ``entries``."""
     handles, labels = ax.get_legend_handles_labels()
     for artist, name in entries:  # for a legend that the user makes later
         artist.set_label(printable(name).replace("$", r"\$"))
@@ -69,8 +74,17 @@ def add_legend(ax: Axes, entries: list[tuple[Any, str]], **options: Any) -> None
         text.set(text=printable(name), **LITERAL)
 
 
+def histogram_range(values: np.ndarray) -> tuple[float, float]:
+    """Return the range of all but the outermost 0.1% of values, which would stretch an axis."""
+    low, high = np.quantile(values, [0.0005, 0.9995])
+    return low, high
+
+
 def draws_of(posterior: Chains | Prediction) -> tuple[list[str], np.ndarray]:
-    """Return each quantity's name, and the draws with axes (chain, draw, quantity)."""
+    """Return each scalar quantity's name, and the draws with axes (chain, draw, quantity).
+
+    A periodic parameter's draws are gathered round their circular mean. A prediction is one chain.
+    """
     if isinstance(posterior, Chains):
         return posterior._replace(samples=posterior._unrolled).table()
     draws = jax.device_get(posterior.draws)
@@ -80,14 +94,20 @@ def draws_of(posterior: Chains | Prediction) -> tuple[list[str], np.ndarray]:
 def parameters_of(
     posterior: Chains | Prediction, names: Sequence[str] | None
 ) -> dict[str, np.ndarray]:
+    """Return the (chain, draw) array of each chosen scalar parameter, by its label.
+
+    A name such as "beta" chooses all of "beta[0]", "beta[1]" and so on. None chooses the first few.
+    """
     labels, draws = draws_of(posterior)
     wanted = [names] if isinstance(names, str) else names
-    chosen = {
-        label: draws[..., i]
-        for i, label in enumerate(labels)
-        if wanted is None or label in wanted or label.partition("[")[0] in wanted
-    }
+    chosen = {}
+    for i, label in enumerate(labels):
+        array_name = label.partition("[")[0]
+        if wanted is None or label in wanted or array_name in wanted:
+            chosen[label] = draws[..., i]
     if not chosen:
         known = printable(", ".join(labels))
         raise ValueError(f"No parameter is named {names!r}. There are: {known}.")
-    return dict(list(chosen.items())[: _MAX_PANELS if names is None else None])
+    if names is None:
+        return dict(list(chosen.items())[:_MAX_PANELS])
+    return chosen

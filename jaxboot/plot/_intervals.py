@@ -1,4 +1,8 @@
-"""How intervals are drawn and worded: an axis that names the effect, and arrows at its edges."""
+"""How intervals are drawn and worded: an axis that names what it shows, and arrows at its edges.
+
+An *effect* is how a result compares two samples: as a "difference", a "ratio", or a "lift", which
+is the ratio less 1 and is shown as a percentage. A plain estimate has the effect None.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +19,7 @@ _MARGIN = 0.06  # of the axis, on either side
 
 
 class Scale(NamedTuple):
-    """What an axis shows."""
+    """What an axis of estimates shows: their effect, if any, and the words of its label."""
 
     effect: str | None = None
     words: str = "estimate"
@@ -23,66 +27,101 @@ class Scale(NamedTuple):
     @classmethod
     def of(cls, results: Sequence[object], metric: str | None = None) -> "Scale":
         """Name what all the results have in common. ``metric`` stands in for the statistic."""
+        """Describe what all the results have in common, such as "lift in mean, against control".
+
+        ``metric`` takes the place of the statistic's name. Results that differ in their effect, or
+        that are not all bootstraps, are only called "estimate".
+        """
         bootstraps = [result for result in results if isinstance(result, Result)]
         effects = {result._effect for result in bootstraps}
         if len(bootstraps) < len(results) or len(effects) > 1:
             return cls()
         names = {metric or _subject(result) for result in bootstraps}
-        name, effect = names.pop() if len(names) == 1 else None, effects.pop()
+        name = names.pop() if len(names) == 1 else None
+        effect = effects.pop()
         if effect is None:
             return cls(None, name or "estimate")
-        words = f"{effect} {'of' if effect == 'ratio' else 'in'} {name}" if name else effect
-        references = {result._groups and result._groups.reference for result in bootstraps}
+        preposition = "of" if effect == "ratio" else "in"
+        words = f"{effect} {preposition} {name}" if name else effect
+        references = {result._groups.reference if result._groups else None for result in bootstraps}
         if len(references) == 1 and (reference := references.pop()):
             words += f", against {reference[0]}"
         return cls(effect, words)
 
     def label(self, ax: Axes, suffix: str = "") -> None:
+        """Label the x axis, and set its ticks."""
         ax.set_xlabel(printable(self.words) + suffix, **LITERAL)
         ax.locator_params(axis="x", nbins=6, steps=[1, 2, 5, 10])
         if self.effect == "lift":
-            ax.xaxis.set_major_formatter(
-                lambda lift, _: _with_minus(f"{round(100 * lift, 9) + 0:g}%")
-            )
+            ax.xaxis.set_major_formatter(lambda lift, _: _as_percentage(lift))
 
     def mark_no_effect(self, ax: Axes) -> None:
+        """Draw and label a vertical line at the value that means no effect, if there is one."""
         if self.effect is None:
             return
-        place = no_effect(self.effect), 1
-        mark(ax, place[0])
-        style = {"ha": "center", "va": "bottom", "color": "0.4", "fontsize": "small"}
-        ax.annotate("no effect", place, (0, 1), ax.get_xaxis_transform(), "offset points", **style)
+        value = no_effect(self.effect)
+        mark(ax, value)
+        ax.annotate(
+            "no effect",
+            xy=(value, 1),
+            xytext=(0, 1),
+            xycoords=ax.get_xaxis_transform(),
+            textcoords="offset points",
+            ha="center",
+            va="bottom",
+            color="0.4",
+            fontsize="small",
+        )
 
     def worded(self, estimate: float, low: float, high: float) -> str:
         """Give an estimate and its interval, to the second digit of the interval's width."""
-        factor, unit = (100, "%") if self.effect == "lift" else (1, "")
-        sign = "+" if self.effect in ("lift", "difference") else ""
+        """Write an estimate and its interval, to the second digit of the interval's width."""
         if math.isnan(estimate):
             return "undefined"
-        size = next((x for x in (high - low, abs(estimate)) if 0 < x < math.inf), 1 / factor)
+        factor, unit = (100, "%") if self.effect == "lift" else (1, "")
+        sign = "+" if self.effect in ("lift", "difference") else ""
+        if 0 < high - low < math.inf:
+            size = high - low
+        elif 0 < abs(estimate) < math.inf:
+            size = abs(estimate)
+        else:
+            size = 1 / factor
         decimals = max(1 - math.floor(math.log10(factor * size)), 0)
 
         def number(value: float) -> str:
             if math.isinf(value):
                 return "∞" if value > 0 else "-∞"
             is_long = decimals > 6 or abs(factor * value) >= 1e10
-            return f"{factor * value:{sign}{'.3g' if is_long else f',.{decimals}f'}}{unit}"
+            style = ".3g" if is_long else f",.{decimals}f"
+            return f"{factor * value:{sign}{style}}{unit}"
 
         return _with_minus(f"{number(estimate)}  ({number(low)} to {number(high)})")
 
 
+def _as_percentage(fraction: float) -> str:
+    """Write a tick's value as a percentage, without rounding noise."""
+    percent = round(100 * fraction, 9) + 0  # adding 0 turns -0.0 into 0.0
+    return _with_minus(f"{percent:g}%")
+
+
 def _with_minus(text: str) -> str:
+    """Replace hyphens with true minus signs, as Matplotlib's own tick labels have."""
     return text.replace("-", "\N{MINUS SIGN}")
 
 
 def _subject(result: Result) -> str:
     """Return the statistic's name, or that of its column if it has only one."""
+    """Return the statistic's name, followed by that of its column if it has only one."""
     names = result._entry_names or ()
-    is_a_column = len(names) == 1 and not (result._effect and result._arms is None)
-    return f"{result._name} {names[0]}" if is_a_column else result._name
+    # The entries of a paired contrast, such as one column against another, are not columns.
+    is_paired_contrast = result._effect and result._arms is None
+    if len(names) == 1 and not is_paired_contrast:
+        return f"{result._name} {names[0]}"
+    return result._name
 
 
 def mark(ax: Axes, value: float) -> None:
+    """Draw a dashed vertical line at ``value``, behind everything else."""
     ax.axvline(value, color="0.4", linewidth=0.9, linestyle="--", zorder=0)
 
 
@@ -91,30 +130,44 @@ def limits_for(ends: np.ndarray, estimates: np.ndarray, marks: list[float]) -> t
 
     It leaves out the ends of one that is far wider than most, and reaches across them.
     """
+    """Return the range of an axis that shows the intervals, their estimates and the ``marks``.
+
+    ``ends`` is a row of low ends over a row of high ones. An interval that is far wider than most,
+    and overlaps the range of the others, is left to run off the axis: of its ends and estimate,
+    only those near that range count.
+    """
     low, high = ends
     widths = np.where(np.isfinite(ends).all(0), high - np.nan_to_num(low), np.inf)
-    ordinary = widths[(widths > 0) & (widths < np.inf)]
+    finite_widths = widths[(widths > 0) & (widths < np.inf)]
     values = np.vstack([ends, estimates])
-    if len(ordinary):
-        is_wide = widths > _TOO_WIDE * np.quantile(ordinary, 0.5, method="lower")
-        least, most = low[~is_wide].min(), high[~is_wide].max()
-        is_near = (least - (most - least) / 2 < values) & (values < most + (most - least) / 2)
-        values = values[is_near | ~(is_wide & (low < most) & (high > least))]
+    if len(finite_widths):
+        is_wide = widths > _TOO_WIDE * np.quantile(finite_widths, 0.5, method="lower")
+        usual_low = low[~is_wide].min()
+        usual_high = high[~is_wide].max()
+        reach = (usual_high - usual_low) / 2
+        is_near = (usual_low - reach < values) & (values < usual_high + reach)
+        may_run_off = is_wide & (low < usual_high) & (high > usual_low)
+        values = values[is_near | ~may_run_off]
     shown = np.append(values[np.isfinite(values)], marks)
     least, most = (shown.min(), shown.max()) if len(shown) else (0, 0)
-    margin = _MARGIN * (most - least or abs(most) or 1)
+    span = most - least or abs(most) or 1  # a lone value still needs some room
+    margin = _MARGIN * span
     return least - margin, most + margin
 
 
 def draw_arrows(ax: Axes, intervals: list[tuple[np.ndarray, float, dict[str, Any]]]) -> None:
     """Each is two ends, a height and a style. An end past the axes' edge is an arrow there."""
-    edges = ax.get_xlim()
+    """Put an arrowhead at the edge of the axes for each end of an interval that lies beyond it.
+
+    An interval is (ends, height, style). One with an infinite end also gets its line, which
+    Matplotlib would not draw.
+    """
+    left, right = ax.get_xlim()
     for ends, height, style in intervals:
         if np.isinf(ends).any():
-            ax.plot(ends.clip(*edges), [height] * 2, **style)
-        for edge, is_past, arrow in zip(
-            edges, (ends[0] < edges[0], ends[1] > edges[1]), "<>", strict=True
-        ):
-            if is_past:
-                ax.plot(edge, height, arrow, clip_on=False, **style)
-    ax.set_xlim(edges)
+            ax.plot(ends.clip(left, right), [height, height], **style)
+        if ends[0] < left:
+            ax.plot(left, height, "<", clip_on=False, **style)
+        if ends[1] > right:
+            ax.plot(right, height, ">", clip_on=False, **style)
+    ax.set_xlim((left, right))

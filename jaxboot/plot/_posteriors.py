@@ -16,6 +16,7 @@ from jaxboot.plot._figures import (
     add_legend,
     by_name,
     check_kind,
+    histogram_range,
     panels_for,
     parameters_of,
 )
@@ -37,10 +38,10 @@ def trace(
     parameters = parameters_of(chains, names)
     panels = panels_for(len(parameters), axes, (8, 1.5))
     for ax, (name, draws) in zip(panels, parameters.items(), strict=True):
-        ax.fill_between(
-            range(draws.shape[1]), *np.quantile(draws, [0.05, 0.95], axis=0), color="0.85"
-        )
-        ax.plot(draws[:: max(len(draws) // num_chains, 1)][:num_chains].T, linewidth=0.5)
+        low, high = np.quantile(draws, [0.05, 0.95], axis=0)
+        ax.fill_between(range(draws.shape[1]), low, high, color="0.85")
+        stride = max(len(draws) // num_chains, 1)  # the chains shown are evenly spaced among all
+        ax.plot(draws[::stride][:num_chains].T, linewidth=0.5)
         ax.set_ylabel(printable(name), **LITERAL)
     panels[-1].set_xlabel("draw")
     return panels
@@ -61,7 +62,7 @@ def density(
     parameters = parameters_of(chains, names)
     panels = panels_for(len(parameters), axes, (3, 2.2), columns=3)
     for ax, (name, draws) in zip(panels, parameters.items(), strict=True):
-        edges = np.histogram_bin_edges(draws, 60, tuple(np.quantile(draws, [0.0005, 0.9995])))
+        edges = np.histogram_bin_edges(draws, 60, histogram_range(draws))
         ax.hist(draws.ravel(), edges, density=True, color="0.85")
         for half in np.array_split(draws, min(len(draws), 2)):
             ax.hist(half.ravel(), edges, density=True, histtype="step")
@@ -90,42 +91,48 @@ def band(
     >>> len(jb.plot.band(chains.predict(jnp.multiply, x), x).collections)
     2
     """
-    named, levels = by_name("band", predictions, Prediction), sorted(np.ravel(level), reverse=True)
+    named = by_name("band", predictions, Prediction)
+    levels = sorted(np.ravel(level), reverse=True)  # the widest band is drawn first
     curves = [_curve(prediction, name) for _, prediction in named]
-    places = np.arange(curves[0][1].shape[1]) if x is None else np.asarray(x)
+    curve_name, first_draws = curves[0]
+    places = np.arange(first_draws.shape[1]) if x is None else np.asarray(x)
     if any(places.shape != draws.shape[1:] for _, draws in curves):
         sizes = ", ".join(str(draws.shape[1]) for _, draws in curves)
         raise ValueError(f"x needs one entry for each of {sizes} values, not shape {places.shape}.")
     (ax,) = panels_for(1, axes, (6, 3.2))
-    order = np.arange(len(places)) if places.dtype.kind in "US" else places.argsort(stable=True)
+    are_categories = places.dtype.kind in "US"
+    order = np.arange(len(places)) if are_categories else places.argsort(stable=True)
     legend = []
     for (label, _), (_, draws) in zip(named, curves, strict=True):
         (line,) = ax.plot(places[order], np.median(draws, 0)[order], linewidth=1.5)
         legend.append((line, label or "median"))
-        for depth, each in enumerate(levels):
-            ends = np.quantile(draws, central_levels(each), axis=0)[:, order]
-            style = {
-                "color": line.get_color(),
-                "alpha": min(0.15 * (depth + 1), 0.5),
-                "linewidth": 0,
-            }
-            area = ax.fill_between(places[order], *ends, **style)
+        for depth, coverage in enumerate(levels):
+            low, high = np.quantile(draws, central_levels(coverage), axis=0)[:, order]
+            opacity = min(0.15 * (depth + 1), 0.5)
+            area = ax.fill_between(
+                places[order], low, high, color=line.get_color(), alpha=opacity, linewidth=0
+            )
             if not isinstance(predictions, Mapping):
-                legend.insert(1, (area, f"{100 * each:g}% interval"))
-    ax.set_xlabel(printable(str(getattr(x, "name", None) or "")), **LITERAL)
-    ax.set_ylabel(printable(curves[0][0]), **LITERAL)
+                legend.insert(1, (area, f"{100 * coverage:g}% interval"))
+    x_name = getattr(x, "name", None) or ""  # a pandas or polars Series has one
+    ax.set_xlabel(printable(str(x_name)), **LITERAL)
+    ax.set_ylabel(printable(curve_name), **LITERAL)
     ax.margins(x=0)
     add_legend(ax, legend, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     return ax
 
 
 def _curve(prediction: Prediction, name: str | None) -> tuple[str, np.ndarray]:
-    """Return the name of one curve, and its draws with axes (draw, point)."""
+    """Return the name of a prediction's one curve, and its draws with axes (draw, point).
+
+    A curve is an output that is a vector for each draw. If there are several, ``name`` must choose.
+    """
     draws = prediction.draws
-    curves = dict(draws) if isinstance(draws, Mapping) else {"prediction": draws}
-    curves = {
-        key: x for key, x in curves.items() if getattr(x, "ndim", 0) == 2 and name in (None, key)
-    }
+    outputs = draws if isinstance(draws, Mapping) else {"prediction": draws}
+    curves = {}
+    for key, output in outputs.items():
+        if getattr(output, "ndim", 0) == 2 and name in (None, key):
+            curves[key] = output
     if len(curves) != 1:
         held = printable(", ".join(Layout.of(draws, 1).leaf_names("prediction")))
         raise ValueError(

@@ -1,10 +1,14 @@
-"""Plots of estimates with their intervals, and of regret."""
+"""Plots of estimates with their intervals, and of a bandit's regret.
 
-import itertools
+A result has an *entry* for each number that it estimates, which is a row of its summary. A
+bootstrap's *replicates* are the statistic on each resample. Its *draws* are those replicates after
+calibration, and give its default interval.
+"""
+
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,37 +26,54 @@ from jaxboot.plot._figures import (
     add_legend,
     by_name,
     draws_of,
+    histogram_range,
     panels_for,
 )
 from jaxboot.plot._intervals import Scale, draw_arrows, limits_for, mark
+
+_BINS = 60
+
+
+class _ForestRows(NamedTuple):
+    """The entries of one result, as a forest plot shows them."""
+
+    # Each entry's label, and how many earlier ones have the same. Results share a row by this key.
+    keys: list[tuple[str, int]]
+    estimates: np.ndarray
+    ends: np.ndarray  # a row of the intervals' low ends, over a row of their high ones
 
 
 def _ends(
     result: Result, level: float, method: str | None, simultaneous: bool = False
 ) -> np.ndarray:
     """Return the low and the high ends, in the order of the summary's rows."""
-    ends = (result.simultaneous_interval if simultaneous else result.interval)(level, method)
-    leading = int(result.groups is not None)
-    return np.array([flatten(end, np.float64, leading).ravel() for end in jax.device_get(ends)])
+    """Return the ends of every entry's interval, with axes (low or high, entry)."""
+    interval = result.simultaneous_interval if simultaneous else result.interval
+    ends = jax.device_get(interval(level, method))
+    num_group_axes = 0 if result.groups is None else 1
+    return np.array([flatten(end, np.float64, num_group_axes).ravel() for end in ends])
 
 
 def _forest_rows(
     result: Result | Chains | Prediction, level: float, method: str | None, simultaneous: bool
-) -> tuple[list[tuple[str, int]], np.ndarray, np.ndarray]:
-    """Return each entry's label, its estimate and its interval.
-
-    A label comes with the number of entries before it that read the same.
-    """
+) -> _ForestRows:
+    """Return a bootstrap's estimates and intervals, or a posterior's means and central ones."""
     if isinstance(result, Result):
-        labels, estimates = result._labels(), np.asarray(result._estimate)
+        labels = result._labels()
+        estimates = np.asarray(result._estimate)
         ends = _ends(result, level, method, simultaneous)
     elif method is not None or simultaneous:
         raise ValueError("Draws have a central interval only, and no method= or simultaneous=.")
     else:
         labels, draws = draws_of(result)
-        estimates, ends = draws.mean((0, 1)), np.quantile(draws, central_levels(level), axis=(0, 1))
-    counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
-    return [(label, next(counters[label])) for label in labels], estimates, ends
+        estimates = draws.mean((0, 1))
+        ends = np.quantile(draws, central_levels(level), axis=(0, 1))
+    keys = []
+    seen: Counter[str] = Counter()
+    for label in labels:
+        keys.append((label, seen[label]))
+        seen[label] += 1
+    return _ForestRows(keys, estimates, ends)
 
 
 @entry_point
@@ -76,57 +97,80 @@ def distribution(
     """
     named = by_name("distribution", results, Result)
     (ax,) = panels_for(1, axes, (6, 3))
-    drawn, legend = [], []
+    intervals = []
+    legend = []
     for row, (name, result) in enumerate(named):
-        labels = result._labels()
-        if isinstance(entry, str) and entry not in labels:
-            raise ValueError(f"entry must be one of {', '.join(map(repr, labels))}, not {entry!r}.")
-        column = labels.index(entry) if isinstance(entry, str) else entry
+        column = _column_of(result, entry)
+        colour = f"C{row}"
         is_default = method is None or method.lower() == DEFAULT
-        values = np.asarray(result._draws if is_default else result._replicates)[:, column].astype(
-            float
-        )
-        values, colour = values[np.isfinite(values)], f"C{row}"
-        *_, (area,) = ax.hist(
-            values,
-            _bin_edges(values) if len(values) else 1,
-            density=len(values) > 0,
-            histtype="stepfilled",
-            alpha=0.4,
-            color=colour,
-        )
-        legend.append((area, name))
-        # The intervals sit in a strip at the top, in the axes' own height.
+        values = np.asarray(result._draws if is_default else result._replicates)[:, column]
+        legend.append((_draw_histogram(ax, values.astype(float), colour), name))
+        # The intervals sit in a strip at the top, at heights that are shares of the axes' own.
         style = {"color": colour, "transform": ax.get_xaxis_transform()}
         height = 0.96 - 0.045 * row
-        drawn.append((_ends(result, level, method)[:, column], height, style))
-        ax.plot(drawn[-1][0], [height] * 2, marker="|", **style)
+        ends = _ends(result, level, method)[:, column]
+        intervals.append((ends, height, style))
+        ax.plot(ends, [height, height], marker="|", **style)
         ax.plot(float(result._estimate[column]), height, "o", markersize=5, **style)
-    is_named = len(labels) > 1 or result._entry_names
-    scale = Scale.of([result for _, result in named], labels[column] if is_named else None)
-    if scale.effect and result._groups is not None and result._each.size == 1:
-        scale = Scale.of([result for _, result in named])
-        scale = scale._replace(words=f"{labels[column]}: {scale.words}")
+    scale = _scale_of_entry([result for _, result in named], column)
     scale.label(ax)
     scale.mark_no_effect(ax)
     ax.set(ylabel="density", yticks=[])
     ax.spines[["top", "right"]].set_visible(False)
-    draw_arrows(ax, drawn)
+    draw_arrows(ax, intervals)
+    # The tallest bar ends just under the lowest interval.
     ax.set_ylim(0, (ax.dataLim.y1 or 1) / max(height - 0.06, 0.5))
     if isinstance(results, Mapping):
         add_legend(ax, legend, loc="center right")
     return ax
 
 
+def _column_of(result: Result, entry: int | str) -> int:
+    """Return the place of an entry, which is given by its place or by its label."""
+    if not isinstance(entry, str):
+        return entry
+    labels = result._labels()
+    if entry not in labels:
+        raise ValueError(f"entry must be one of {', '.join(map(repr, labels))}, not {entry!r}.")
+    return labels.index(entry)
+
+
+def _scale_of_entry(results: list[Result], column: int) -> Scale:
+    """Describe an axis that shows one entry of each result. The last result gives its label."""
+    last = results[-1]
+    labels = last._labels()
+    is_named = len(labels) > 1 or last._entry_names
+    scale = Scale.of(results, labels[column] if is_named else None)
+    if scale.effect and last._groups is not None and last._each.size == 1:
+        # With one entry a group, the label names a group and not a metric, so it goes in front.
+        scale = Scale.of(results)
+        return scale._replace(words=f"{labels[column]}: {scale.words}")
+    return scale
+
+
+def _draw_histogram(ax: Axes, values: np.ndarray, colour: str) -> Any:
+    """Draw the density of those values that are finite, and return its patch for a legend."""
+    finite = values[np.isfinite(values)]
+    bins = _bin_edges(finite) if len(finite) else 1
+    _, _, (area,) = ax.hist(
+        finite, bins, density=len(finite) > 0, histtype="stepfilled", alpha=0.4, color=colour
+    )
+    return area
+
+
 def _bin_edges(values: np.ndarray) -> np.ndarray:
-    """Replicates of counts lie on a lattice, which bins of another width would turn into a comb."""
-    low, high = np.quantile(values, [0.0005, 0.9995])
+    """Return the edges of a histogram's bins, which fit a lattice if the values lie on one.
+
+    Replicates of counts do, and bins of any other width would turn them into a comb.
+    """
+    low, high = histogram_range(values)
     gaps = np.diff(np.unique(values[(values >= low) & (values <= high)]))
-    gaps = gaps[gaps > 1e-4 * (high - low)]
+    gaps = gaps[gaps > 1e-4 * (high - low)]  # smaller ones may be rounding within a lattice point
     if not len(gaps) or gaps.min() < 1e-3 * (high - low):
-        return np.histogram_bin_edges(values, 60, (low, high))
-    width = gaps.min() * math.ceil((high - low) / gaps.min() / 60)
-    return np.arange(low - gaps.min() / 2, high + width, width)
+        return np.histogram_bin_edges(values, _BINS, (low, high))
+    spacing = gaps.min()
+    width = spacing * math.ceil((high - low) / spacing / _BINS)
+    return np.arange(low - spacing / 2, high + width, width)
 
 
 @entry_point
@@ -154,22 +198,25 @@ def forest(
     """
     named: list[tuple[str, Any]] = by_name("forest", results, Result, Chains, Prediction)
     tables = [_forest_rows(result, level, method, simultaneous) for _, result in named]
-    labels = dict.fromkeys(label for own, _, _ in tables for label in own)
-    places = {label: place for place, label in enumerate(labels)}
-    (ax,) = panels_for(1, axes, (8, 0.7 + len(labels) * (0.1 + 0.22 * len(named))))
+    keys = dict.fromkeys(key for table in tables for key in table.keys)
+    row_of = {key: row for row, key in enumerate(keys)}
+    (ax,) = panels_for(1, axes, (8, 0.7 + len(keys) * (0.1 + 0.22 * len(named))))
     scale = Scale.of([result for _, result in named])
-    drawn, legend = [], []
-    for i, ((name, _), (own, estimates, ends)) in enumerate(zip(named, tables, strict=True)):
-        rows = np.array([places[label] for label in own]) + 0.8 * ((i + 0.5) / len(named) - 0.5)
+    intervals = []
+    legend = []
+    for i, ((name, _), table) in enumerate(zip(named, tables, strict=True)):
+        offset = 0.8 * ((i + 0.5) / len(named) - 0.5)  # the results share 80% of a row's height
+        heights = np.array([row_of[key] for key in table.keys]) + offset
         style = {"color": f"C{i}", "linewidth": 2}
-        ax.hlines(rows, *ends, **style)
-        drawn += [(pair, row, style) for pair, row in zip(ends.T, rows, strict=True)]
-        (dots,) = ax.plot(estimates, rows, "o", **style)
+        lows, highs = table.ends
+        ax.hlines(heights, lows, highs, **style)
+        for ends, height in zip(table.ends.T, heights, strict=True):
+            intervals.append((ends, height, style))
+        (dots,) = ax.plot(table.estimates, heights, "o", **style)
         legend.append((dots, name))
-        for row, *numbers in zip(rows, estimates, *ends, strict=True):
-            place = (1, row), (10, 0), ax.get_yaxis_transform(), "offset points"
-            colour = f"C{i}" if len(named) > 1 else "0.15"
-            ax.annotate(scale.worded(*numbers), *place, va="center", color=colour)
+        text_colour = f"C{i}" if len(named) > 1 else "0.15"
+        for height, estimate, low, high in zip(heights, table.estimates, lows, highs, strict=True):
+            _write_beside(ax, height, scale.worded(estimate, low, high), text_colour)
 
     if reference is None:
         scale.mark_no_effect(ax)
@@ -177,20 +224,40 @@ def forest(
     else:
         mark(ax, reference)
         marks = [reference]
-    _, all_estimates, all_ends = zip(*tables, strict=True)
-    ax.set_xlim(limits_for(np.hstack(all_ends), np.hstack(all_estimates), marks))
-    draw_arrows(ax, drawn)
-    ax.set_yticks(range(len(labels)), [printable(label) for label, _ in labels], **LITERAL)
+    all_ends = np.hstack([table.ends for table in tables])
+    all_estimates = np.hstack([table.estimates for table in tables])
+    ax.set_xlim(limits_for(all_ends, all_estimates, marks))
+    draw_arrows(ax, intervals)
+    _label_rows(ax, [label for label, _ in keys])
+    kind = "simultaneous intervals" if simultaneous else "intervals"
+    scale.label(ax, f" ({100 * level:g}% {kind})")
+    if isinstance(results, Mapping):
+        above = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 1}
+        add_legend(ax, legend, **above, ncols=3, frameon=False)
+    return ax
+
+
+def _write_beside(ax: Axes, height: float, text: str, colour: str) -> None:
+    """Write ``text`` just outside the right edge of the axes, at a row's height."""
+    ax.annotate(
+        text,
+        xy=(1, height),
+        xytext=(10, 0),
+        xycoords=ax.get_yaxis_transform(),
+        textcoords="offset points",
+        va="center",
+        color=colour,
+    )
+
+
+def _label_rows(ax: Axes, labels: list[str]) -> None:
+    """Turn the y axis into a list of rows that reads from the top, each on a faint line."""
+    ax.set_yticks(range(len(labels)), [printable(label) for label in labels], **LITERAL)
     ax.set_ylim(len(labels) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0, pad=8)
     ax.spines[["top", "right", "left"]].set_visible(False)
     ax.grid(axis="y", color="0.92")
     ax.set_axisbelow(True)
-    scale.label(ax, f" ({100 * level:g}% {'simultaneous ' * simultaneous}intervals)")
-    if isinstance(results, Mapping):
-        above = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 1}
-        add_legend(ax, legend, **above, ncols=3, frameon=False)
-    return ax
 
 
 @entry_point

@@ -1,4 +1,7 @@
-"""A policy as a kernel takes it: with its numeric options as arrays, so new ones compile nothing.
+"""A policy in the form that a compiled function takes, so that new options compile nothing.
+
+A policy is static under ``jit``, so each new bound or prior would be a new program. Here its
+numeric options are replaced by fixed *stand-ins*, and their true values go beside it as an array.
 
 JAX narrows a float64 argument unless x64 mode is on. So the options travel as 32-bit words, and
 become float64 again inside the scopes that work on the totals.
@@ -15,28 +18,34 @@ from jaxboot.bandits.policies.model import RewardModel
 
 
 class Argument(Tree):
+    """A policy, split into its static form and the arrays of its numeric options."""
+
     policy: RewardModel  # with stand-ins for those options
-    layout: Layout = static()  # of a dict of them
-    words: AnyArray
+    layout: Layout = static()  # turns the flat numbers back into a dict of options
+    words: AnyArray  # (numbers, 2): the bits of each float64
     draw_inputs: dict[str, PyTree]  # the fields that draws read, in 32 bits
 
     @classmethod
     def of(cls, policy: RewardModel) -> "Argument":
-        """A user's subclass may branch on its options, so only a built-in's become arrays."""
+        """Split a policy, and drop its arms' names.
+
+        A user's subclass may branch on its options, so of those only an array prior is taken out.
+        """
         policy = policy._replace(_names=None)
-        is_built_in = policy._is_built_in
-        stand_ins = policy._stand_ins() if is_built_in else {}
+        stand_ins = policy._stand_ins() if policy._is_built_in else {}
         numeric = [name for name, value in stand_ins.items() if not callable(value)]
         options = {name: np.asarray(getattr(policy, name), FLOAT64) for name in numeric}
-        draw_inputs = policy._draw_inputs() if is_built_in else {}
-        if isinstance(prior := getattr(policy, "prior", None), np.ndarray):
-            if prior.ndim == 2:  # spare places take the last arm's
-                prior = np.pad(prior, ((0, 0), (0, policy.num_arms - prior.shape[1])), "edge")
-            stand_ins["prior"], options["prior"] = (0.5, 1.0), prior
+        draw_inputs = policy._draw_inputs() if policy._is_built_in else {}
+        prior = getattr(policy, "prior", None)
+        if isinstance(prior, np.ndarray):
+            if prior.ndim == 2:  # arms that are only padding take the last real arm's prior
+                num_spare = policy.num_arms - prior.shape[1]
+                prior = np.pad(prior, ((0, 0), (0, num_spare)), "edge")
+            stand_ins["prior"] = (0.5, 1.0)
+            options["prior"] = prior
         numbers = flatten(options, FLOAT64) if options else np.empty(0)
         words = numbers.view(np.uint32).reshape(-1, 2)
-        blank = policy._replace(**stand_ins)
-        return cls(blank, Layout.of(options), words, draw_inputs)
+        return cls(policy._replace(**stand_ins), Layout.of(options), words, draw_inputs)
 
     def in_float64(self) -> RewardModel:
         """Return the policy with its own options. In JAX, this needs x64 mode to be on."""

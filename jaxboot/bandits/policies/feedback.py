@@ -1,4 +1,9 @@
-"""The rows of an update, read and checked."""
+"""Reading and checking the arguments of ``Policy.update``, which become flat rows of feedback.
+
+A *view* is one showing of an arm, and each row of feedback tells of one. A *slate* is a decision
+that shows several arms, each in its own *place*. Values that are traced, or that stay on an
+accelerator, cannot be checked here, and are checked by the compiled update in ``learning.py``.
+"""
 
 from typing import NamedTuple
 
@@ -8,41 +13,52 @@ from jax.core import Tracer
 from jaxboot._core.execution.placement import stays_on_device
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import as_probabilities, check_positive, check_range
-from jaxboot._core.types import AnyArray, Count, Data, OptionalArray, PyTree, is_traced, namespace
+from jaxboot._core.types import (
+    AnyArray,
+    Count,
+    Data,
+    OptionalArray,
+    PyTree,
+    Shape,
+    is_traced,
+    namespace,
+)
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.names import RETIRED
 from jaxboot.bandits.serving.requests import check_numbers, read_flags, read_groups, takes_names
 
+# The types of a lone arm and reward that `read_one` can take with no conversion.
 _PLAIN_ARMS = {str, int, np.int32, np.int64}
 _PLAIN_REWARDS = {bool, int, float, np.bool_, np.int64, np.float64}
 
 
 class Feedback(NamedTuple):
-    """All but the first two may be None."""
+    """An update's arrays, with a row a view. All but ``arms`` and ``rewards`` may be None."""
 
     arms: AnyArray
     rewards: AnyArray
     contexts: OptionalArray
-    where: AnyArray
+    where: AnyArray  # false for rows to ignore
     frequencies: OptionalArray = None
     groups: OptionalArray = None
     replaces: OptionalArray = None  # the reward that was logged for this view before
     exposure: OptionalArray = None  # how many ordinary views this one was worth
 
-    def parts(self) -> list[tuple[AnyArray, OptionalArray, int]]:
-        """Return the rewards and the frequencies of each thing to add, or with -1 to take away.
+    def signed_terms(self) -> list[tuple[AnyArray, OptionalArray, int]]:
+        """Express the update as (rewards, frequencies, sign) terms, to add or to take away.
 
-        A view of less exposure gives back a part of a view that earned nothing. One that is being
-        replaced has been counted already.
+        A reward that replaces another takes the old one away, so its view is counted once. A view
+        with an exposure swaps a whole view that earned 0 for that fraction of one, which changes
+        its count and nothing else. A view that is being replaced has had that done already.
         """
-        xp, parts = namespace(self.rewards), [(self.rewards, self.frequencies, 1)]
+        terms = [(self.rewards, self.frequencies, 1)]
         if self.replaces is not None:
-            parts.append((self.replaces, self.frequencies, -1))
+            terms.append((self.replaces, self.frequencies, -1))
         elif self.exposure is not None:
-            zeros = xp.zeros_like(self.rewards)
+            zeros = namespace(self.rewards).zeros_like(self.rewards)
             views = self.exposure if self.frequencies is None else self.exposure * self.frequencies
-            parts += [(zeros, self.frequencies, -1), (zeros, views, 1)]
-        return parts
+            terms += [(zeros, self.frequencies, -1), (zeros, views, 1)]
+        return terms
 
 
 def read(
@@ -58,29 +74,38 @@ def read(
     position_weights: Data,
 ) -> tuple[Feedback, int]:
     """With the number of rows of retired arms. Rows that ``where`` leaves out go unchecked."""
-    rewards, named = as_numbers("rewards", rewards, True), takes_names(policy, arms, state, rewards)
-    where = None if where is None else read_flags("where", where)
-    if named:
+    """Return an update's arguments as rows, and how many of the rows were of retired arms.
+
+    Names become arms' numbers. A retired arm is one that ``with_arms`` has removed, and its rows
+    are switched off in ``where``. Rows that ``where`` leaves out go unchecked.
+    """
+    rewards = as_numbers("rewards", rewards, True)
+    is_named = takes_names(policy, arms, state, rewards)
+    if where is not None:
+        where = read_flags("where", where)
+    if is_named:
         arms = policy._names.numbers("arms", arms, state._retired, gaps=where is not None)  # type: ignore[union-attr]
     arms = as_numbers("arms", arms, True)
-    frequencies = None if frequencies is None else as_numbers("frequencies", frequencies, True)
+    if frequencies is not None:
+        frequencies = as_numbers("frequencies", frequencies, True)
     feedback = Feedback(arms, rewards, contexts, where, frequencies, read_groups(policy, groups))
     if replaces is not None:
         feedback = feedback._replace(replaces=as_numbers("replaces", replaces, True))
     if position_weights is not None:
         feedback = feedback._replace(exposure=_read_positions(policy, position_weights, arms))
     feedback = _as_rows(feedback)
-    retired: Count = 0
-    if named and (gone := feedback.arms == RETIRED).any():
+    num_retired: Count = 0
+    if is_named and (is_retired := feedback.arms == RETIRED).any():
         counted = True if feedback.where is None else feedback.where
-        feedback, retired = feedback._replace(where=counted & ~gone), (counted & gone).sum()
+        num_retired = (counted & is_retired).sum()
+        feedback = feedback._replace(where=counted & ~is_retired)
     if not (isinstance(feedback.where, Tracer) or stays_on_device(feedback)):
         check(policy, feedback)
-    return feedback, retired
+    return feedback, num_retired
 
 
 def read_one(policy: RewardModel, arm: Data, reward: Data) -> Feedback | None:
-    """Read a single valid reward quickly. Anything else is left to ``read``."""
+    """Read a single valid reward quickly. Anything else gives None, and is left to ``read``."""
     if type(arm) not in _PLAIN_ARMS or type(reward) not in _PLAIN_REWARDS:
         return None
     number = arm if policy._names is None else policy._names.places.get(arm)
@@ -106,44 +131,53 @@ def _read_positions(policy: RewardModel, position_weights: Data, arms: AnyArray)
     return namespace(chances).broadcast_to(chances, arms.shape)
 
 
-def _as_rows(feedback: Feedback) -> Feedback:
-    """Give every part an entry for each arm that was shown.
+def _check_shapes(shapes: dict[str, Shape]) -> None:
+    """Refuse fields that cannot be broadcast to the arms. A context's shape omits its features.
 
-    One number serves all. A slate's context, group and place in ``where`` serve each of its
-    positions, and a position's frequency serves each slate.
+    One number serves all entries. For slates, a context, a group or a ``where`` may be given for
+    each slate, and a frequency for each place.
     """
-    arms, contexts = feedback.arms, feedback.contexts
-    shapes = {name: x.shape for name, x in feedback._asdict().items() if x is not None}
-    if contexts is not None:
-        shapes["contexts"] = contexts.shape[:-1]
-    per_slate, per_place = (
-        ({arms.shape[:1]}, {arms.shape[1:]}) if arms.ndim == 2 else (set(), set())
-    )
-    fitting = dict.fromkeys(("contexts", "groups", "where"), per_slate) | {"frequencies": per_place}
-    if arms.ndim > 2 or any(
-        x not in (arms.shape, (), *fitting.get(name, ())) for name, x in shapes.items()
-    ):
+    entries = shapes["arms"]
+    allowed = {name: [entries, ()] for name in Feedback._fields}
+    has_slates = len(entries) == 2
+    if has_slates:
+        for name in "contexts", "groups", "where":
+            allowed[name].append(entries[:1])
+        allowed["frequencies"].append(entries[1:])
+    if len(entries) > 2 or any(shape not in allowed[name] for name, shape in shapes.items()):
         raise ValueError(f"An update needs one entry a decision in each, but has shapes {shapes}.")
-    if shapes.get("frequencies") in per_place & per_slate and len(arms) > 1:
+    is_square = has_slates and entries[0] == entries[1] and entries[0] > 1
+    if is_square and shapes.get("frequencies") == entries[1:]:
         raise ValueError(
             "There are as many slates as places, so a row of frequencies may be of either. Give "
             "one for each entry."
         )
 
+
+def _as_rows(feedback: Feedback) -> Feedback:
+    """Broadcast every field to the arms' shape, and flatten it to a row for each view."""
+    arms = feedback.arms
+    shapes = {name: x.shape for name, x in feedback._asdict().items() if x is not None}
+    if feedback.contexts is not None:
+        shapes["contexts"] = feedback.contexts.shape[:-1]
+    _check_shapes(shapes)
+
     def rows(name: str, array: OptionalArray) -> OptionalArray:
         if array is None:
             return None
-        row = array.shape[-1:] if name == "contexts" else ()
+        row_shape = array.shape[-1:] if name == "contexts" else ()
         if shapes[name] != arms.shape:
-            array = array[:, None] if shapes[name] and name != "frequencies" else array
-            array = namespace(array).broadcast_to(array, (*arms.shape, *row))
-        return array.reshape(-1, *row)
+            is_per_slate = shapes[name] != () and name != "frequencies"
+            if is_per_slate:
+                array = array[:, None]
+            array = namespace(array).broadcast_to(array, (*arms.shape, *row_shape))
+        return array.reshape(-1, *row_shape)
 
     return Feedback._make(map(rows, Feedback._fields, feedback))
 
 
 def check(policy: RewardModel, feedback: Feedback) -> None:
-    """Refuse bad values in the concrete arrays."""
+    """Raise if a row that counts holds a value out of range. Traced arrays are passed over."""
 
     def counted(values: AnyArray) -> AnyArray:
         return values if feedback.where is None or is_traced(values) else values[feedback.where]

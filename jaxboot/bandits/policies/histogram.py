@@ -1,4 +1,12 @@
-"""The exact bootstrap of binned rewards, for ranking arms by any weighted statistic."""
+"""The exact bootstrap of binned rewards, for ranking arms by any weighted statistic.
+
+An arm's sums are its count and then its *mass* at each point of a grid, which is a histogram of its
+rewards. The prior adds pseudo-observations to the masses. A draw resamples the masses, and takes
+the statistic of the grid under those weights.
+
+``totals`` has axes (arm, sum, lane), where *lanes* are independent bandits run side by side. The
+methods are the hooks that ``RewardModel`` describes.
+"""
 
 from dataclasses import field
 from functools import partial
@@ -21,7 +29,18 @@ from jaxboot.bandits.serving.requests import read_bounds
 from jaxboot.random import Noise, multinomial_at
 from jaxboot.stats import as_statistic, check_weighted, in_type
 
-_REWARDS_TO_JUDGE_A_GRID = 100
+_REWARDS_TO_JUDGE_A_GRID = 100  # fewer may all fall between two grid points by chance
+
+
+def _read_grid(grid: Data, bounds: tuple[float, float]) -> np.ndarray:
+    """Return the grid's points, given either those or their number."""
+    if np.ndim(grid) == 0:
+        points = np.linspace(*bounds, whole_number("grid", grid, least=2, most=2**20))
+    else:
+        points = np.array(as_numbers("grid", grid), float).ravel()
+    if not (np.diff(points) > 0).all() or tuple(points[[0, -1]]) != bounds:
+        raise ValueError(f"grid must rise from one bound to the other, {bounds}.")
+    return points
 
 
 class Histogram(Policy):
@@ -48,9 +67,11 @@ class Histogram(Policy):
     grid: Data = 33
     bayesian: bool = True
     prior: Data = field(default="learnt", kw_only=True)
-    # As a kernel takes it. In a list, it is compared by its structure and the values of its arrays.
+    # The statistic as compiled code takes it. It lies in a list, so that policies compare it by its
+    # structure and the values of its arrays.
     _statistic: Any = field(default=None, init=False, repr=False)
-    _prepared: PyTree = field(default=None, init=False, repr=False)  # inside a kernel
+    # Compiled code has only a placeholder for the grid, and finds `_prepared_grid()` here.
+    _prepared: PyTree = field(default=None, init=False, repr=False)
 
     @entry_point
     def __post_init__(self) -> None:
@@ -58,13 +79,12 @@ class Histogram(Policy):
         self._set("bounds", read_bounds(self.bounds))
         self._set("prior", _prior.read_prior(self.prior, self.bounds, self.num_arms, self._names))
         check_flag("bayesian", self.bayesian)
-        if np.ndim(self.grid) == 0:
-            points = np.linspace(*self.bounds, whole_number("grid", self.grid, least=2, most=2**20))
-        else:
-            points = np.array(as_numbers("grid", self.grid), float).ravel()
-        if not (np.diff(points) > 0).all() or tuple(points[[0, -1]]) != self.bounds:
-            raise ValueError(f"grid must rise from one bound to the other, {self.bounds}.")
+        points = _read_grid(self.grid, self.bounds)
         self._set("grid", tuple(points.tolist()))
+        self._adapt_statistic(points)
+
+    def _adapt_statistic(self, points: np.ndarray) -> None:
+        """Trace the statistic on the grid now, so that one that cannot serve fails at once."""
         statistic = as_statistic(self.statistic)
         check_weighted(statistic, "a bandit")
         statistic.check(points)
@@ -95,10 +115,15 @@ class Histogram(Policy):
         return self.bounds
 
     def origin_and_scale(self) -> tuple[float, float]:
+        """Return the origin and the scale on which the statistic works, which suit the grid."""
         frame = as_statistic(self.statistic)._frame_for([np.array(self.grid)])
         return float(frame.origin), float(frame.scale)
 
     def increments(self, rewards: AnyArray) -> list[tuple[Numbers, Numbers]]:
+        """Count each reward, and share it between the grid points on either side of it.
+
+        The count is sum 0, so grid point ``i`` is sum ``i + 1``.
+        """
         xp = namespace(rewards)
         grid = xp.array(self.grid, np.float64)
         above = xp.clip(xp.searchsorted(grid, rewards), 1, len(grid) - 1)
@@ -106,12 +131,18 @@ class Histogram(Policy):
         return [(0, 1.0), (above, 1 - share), (above + 1, share)]
 
     def _check_learnt(self, state: PyTree, rewards: AnyArray) -> None:
+        """Refuse a grid so coarse that all rewards fall between two neighbouring points.
+
+        Binning keeps the mean exactly, so that statistic is content with any grid.
+        """
         if self.statistic is stats.mean or self.num_arms == 1:
             return
         masses = np.asarray(state._totals[0, :, 1:].sum(0))
         used = np.flatnonzero(masses)
-        if masses.sum() >= _REWARDS_TO_JUDGE_A_GRID and len(used) == 2 == used[1] - used[0] + 1:
-            low, high = self.grid[used[0]], self.grid[used[1]]
+        fills_one_bin = len(used) == 2 and used[1] == used[0] + 1
+        if masses.sum() >= _REWARDS_TO_JUDGE_A_GRID and fills_one_bin:
+            low = self.grid[used[0]]
+            high = self.grid[used[1]]
             if ((low < rewards) & (rewards < high)).any():
                 raise ValueError(
                     f"Every reward lies between the grid points {low:g} and {high:g}, where the "
@@ -119,19 +150,25 @@ class Histogram(Policy):
                     "points there."
                 )
 
+    @property
+    def _learns_prior(self) -> bool:
+        return isinstance(self.prior, str) and self.prior == "learnt"
+
     def least_exploration(self, totals: Array) -> Array:
+        """Return the share of decisions to spread evenly, allowing for an unseen large reward."""
         xp = current_hardware().xp
         least = super().least_exploration(totals)
-        if isinstance(self.prior, str) and self.prior == "learnt":
+        if self._learns_prior:
             return xp.maximum(least, _prior.safeguard(self._sums(totals), 1))
         return least
 
     def posterior(self, totals: Array) -> Array:
-        """The weight of each grid point (first axis) for each arm."""
+        """Return the masses of the rewards and the prior together, with axes (point, arm, lane)."""
         xp = current_hardware().xp
         masses = xp.maximum(totals[:, 1:], 0).swapaxes(0, 1)
         places = np.arange(len(self.grid))[:, None, None]
-        at_low, at_high = (1.0 * (places == end) for end in (0, len(self.grid) - 1))
+        at_low = 1.0 * (places == 0)
+        at_high = 1.0 * (places == len(self.grid) - 1)
         if not isinstance(self.prior, str):
             low, high = self.bounds
             mean, strength = _prior.given(self.prior, low, high - low, len(totals))
@@ -139,48 +176,60 @@ class Histogram(Policy):
         if self.prior == "flat":
             return masses + at_low + at_high
         sums = self._sums(totals)
-        strength, varied = _prior.learnt(sums, 1).strength, _prior.has_varied(sums)
-        # An arm counts by how well it is known, so that the best does not stand for all.
+        strength = _prior.learnt(sums, 1).strength
+        varied = _prior.has_varied(sums)
+        # The prior is shaped like all arms' histograms together. Each arm counts at most once, so
+        # that the most pulled does not stand for all. Until rewards differ, the bounds are added.
         pooled = (masses * xp.where(varied, 1 / (sums.pulls + strength), 1)).sum(1, keepdims=True)
         pooled += xp.where(varied, 0, at_low + at_high)
         return masses + strength * pooled / pooled.sum(0, keepdims=True)
 
     def _hopeful_posterior(self, totals: Array) -> Array | None:
-        """Under the flat prior, each arm has a reward at either bound."""
-        is_learnt = isinstance(self.prior, str) and self.prior == "learnt"
-        return self._replace(prior="flat").posterior(totals) if is_learnt else None
+        """Swap a learnt prior for the flat one, which gives each arm a reward at either bound."""
+        return self._replace(prior="flat").posterior(totals) if self._learns_prior else None
 
     def _sums(self, totals: Array) -> _prior.Sums:
+        """Return each arm's count, total and squares of its binned rewards, rescaled to [0, 1]."""
         xp = current_hardware().xp
         low, high = self.bounds
-        x = (xp.asarray(self.grid)[None, :, None] - low) / (high - low)
-        return _prior.Sums(
-            *((xp.maximum(totals[:, 1:], 0) * x**power).sum(1) for power in range(3))
-        )
+        points = (xp.asarray(self.grid)[None, :, None] - low) / (high - low)
+
+        def sum_of_powers(power: int) -> Array:
+            return (xp.maximum(totals[:, 1:], 0) * points**power).sum(1)
+
+        return _prior.Sums(sum_of_powers(0), sum_of_powers(1), sum_of_powers(2))
 
     def draw(self, noise: Noise, posterior: Array, contexts: AnyArray) -> Array:
-        masses, size = posterior, posterior.sum(0)
-        if self.bayesian:
+        """Resample each arm's masses, and return the statistic of each resample."""
+        masses = posterior
+        size = masses.sum(0)
+        if self.bayesian:  # Dirichlet weights, scaled to add up to the sample's size
             weights = noise.gamma(masses)
             weights *= size[None] / weights.sum(0, keepdims=True)
         else:
-            trials = (
-                jnp.zeros_like(masses, jnp.int32)
-                .at[0]
-                .set(jnp.round(size).clip(1).astype(jnp.int32))
-            )
-            later = jnp.roll(lax.cumsum(masses, reverse=True), -1, axis=0).at[-1].set(0)
-            weights = multinomial_at(noise.address(size.shape), trials, masses, later)
+            # A multinomial is a chain of binomials. All trials enter at the first point, and each
+            # point takes its share of what is left, against the mass of the points after it.
+            trials = jnp.zeros_like(masses, jnp.int32)
+            trials = trials.at[0].set(jnp.round(size).clip(1).astype(jnp.int32))
+            mass_after = jnp.roll(lax.cumsum(masses, reverse=True), -1, axis=0).at[-1].set(0)
+            weights = multinomial_at(noise.address(size.shape), trials, masses, mass_after)
         statistic = partial(self._value, self._prepared or self._prepared_grid())
         return jax.vmap(jax.vmap(statistic, 1), 1)(weights)
 
     def _prepared_grid(self) -> tuple[PyTree, PyTree]:
-        """On the statistic's own scale, where float32 resolves it whatever the rewards' offset."""
-        statistic, grid = as_statistic(self.statistic), np.array(self.grid)
-        statistic = self._statistic[0] if statistic._switches.sees_raw_data else statistic
+        """Return the statistic's constants, and the grid as the statistic prepares its data.
+
+        The grid is moved to the statistic's own origin and scale, where float32 resolves it
+        whatever the rewards' offset.
+        """
+        grid = np.array(self.grid)
+        statistic = as_statistic(self.statistic)
+        if statistic._switches.sees_raw_data:
+            statistic = self._statistic[0]
         return statistic._prepare_in(FLOAT32, statistic._frame_for([grid]), grid)
 
     def _value(self, inputs: tuple[PyTree, PyTree], weights: Array) -> Array:
+        """Return the statistic of ``inputs``, from ``_prepared_grid``, under a weight a point."""
         constants, prepared = jax.tree.map(jnp.asarray, inputs)
         value = self._statistic[0].evaluate(constants, prepared, weights)
         if jnp.shape(value) != ():

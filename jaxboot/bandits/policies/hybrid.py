@@ -1,13 +1,21 @@
-"""One model of the features of a user and an item, for all arms, with an offset for each."""
+"""Thompson sampling with one linear model of the features for all arms, and an offset for each.
+
+This is the hybrid model of Li, Chu, Langford and Schapire (2010). ``hybrid_model.py`` fits it, and
+``serving/featured.py`` decides from the fit. Here the features are read, and feedback is summed: a
+*row* is (1, features, reward), each arm keeps the sum of its rows, and the *shared* sums hold the
+outer products of all rows.
+
+An *offer* is the candidates of a batch of decisions, with their features and any mask. Offers are
+padded with *spare* candidates and decisions to a few standard sizes, so that few programs compile.
+"""
 
 from dataclasses import field
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxboot._core.execution.capacity import padded
 from jaxboot._core.execution.hardware import matmul
@@ -27,7 +35,7 @@ from jaxboot._core.types import (
     is_traced,
     namespace,
 )
-from jaxboot.bandits.policies.model import LARGEST_VALUE
+from jaxboot.bandits.policies.model import LARGEST_VALUE, exploration_for_learnt_noise
 from jaxboot.bandits.policies.policy import Policy, cut, delivered
 from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.serving import eager, featured, requests
@@ -35,7 +43,7 @@ from jaxboot.bandits.serving.chosen import Decision
 from jaxboot.bandits.serving.requests import Request
 from jaxboot.random import Key, as_argument
 
-_DECISIONS_A_BLOCK = 128
+_DECISIONS_A_BLOCK = 128  # an eager call answers at most so many decisions with one compiled call
 
 
 class Hybrid(Policy):
@@ -86,8 +94,8 @@ class Hybrid(Policy):
         question = "propensities" if propensities else "arms"
         offer = features, candidates, mask
         chosen, rows, _ = self._ask(key, state, offer, num_decisions, slate_size, question)
-        index = rows, 0 if slate_size is None else slice(None)
-        return Decision.among(self._names, jax.tree.map(partial(cut, index), chosen))
+        places = 0 if slate_size is None else slice(None)
+        return Decision.among(self._names, jax.tree.map(partial(cut, (rows, places)), chosen))
 
     @entry_point
     def probabilities(  # type: ignore[override]
@@ -103,7 +111,8 @@ class Hybrid(Policy):
         """Each candidate's propensity, as ``choose`` would log it with the same key."""
         offer = features, candidates, mask
         table, rows, width = self._ask(key, state, offer, None, slate_size, "table")
-        return cut((rows, slice(width), 0 if slate_size is None else slice(None)), table)
+        places = 0 if slate_size is None else slice(None)
+        return cut((rows, slice(width), places), table)
 
     def update(  # type: ignore[override]
         self, state: State, arms: Data, rewards: Data, *, features: Data, **options: Data
@@ -125,44 +134,73 @@ class Hybrid(Policy):
         question: str,
     ) -> tuple[PyTree, int | slice, int]:
         """Return the kernel's answer, the rows that were asked for and the number of candidates."""
+        """Answer a question about an offer, which is the user's (features, candidates, mask).
+
+        ``question`` is "arms", "propensities" for the arms along with those, or "table" for every
+        candidate's propensity.
+
+        Returns:
+            The answer, which is still padded; the index on its first axis of the decisions that
+            were asked for; and the number of real candidates.
+        """
         self._check(state)
-        length = (
-            1 if slate_size is None else whole_number("slate_size", slate_size, most=self.num_arms)
-        )
+        num_places = 1
+        if slate_size is not None:
+            num_places = whole_number("slate_size", slate_size, most=self.num_arms)
         request, features = self._read_offer(state, *offer)
-        rows = features[..., 0]  # which has a row for each decision just when the features have
-        count = request._replace(contexts=rows).num_decisions(num_decisions, slate_size)
-        width, size = rows.shape[-1], count or 1
+        # A request counts its decisions from its contexts, for which one feature can stand in.
+        first_feature = features[..., 0]
+        count = request._replace(contexts=first_feature).num_decisions(num_decisions, slate_size)
+        width = first_feature.shape[-1]
+        size = count or 1
         check_size("The draws behind propensities", width * self.num_draws, 2**29, "Offer fewer.")
-        spare = request.with_spare_candidates().width(self.num_arms) - width
+        num_spare = request.with_spare_candidates().width(self.num_arms) - width
         features = features.reshape(-1, *features.shape[-2:])
+        is_common = len(features) == 1  # whether all decisions have the same features
         asked: int | slice = 0 if count is None else slice(count)
+
         if eager.applies(self, key, state._totals, request, features):
             argument, key, fitted, request = self._for_eager_serving(key, state, request)
 
-            def block(offer: Request, size: int, first: Count) -> PyTree:
-                own = features if len(features) == 1 else features[first : first + size]
-                own = np.asarray(requests.widened(own, spare, 0, axis=1))
-                own = own if len(features) == 1 else padded(own, size, 0)
+            def answer_block(block: Request, size: int, first: Count) -> PyTree:
+                """Answer the ``size`` decisions that start at number ``first``."""
+                table = features if is_common else features[first : first + size]
+                table = np.asarray(requests.widened(table, num_spare, 0, axis=1))
+                if not is_common:
+                    table = padded(table, size, 0)
                 return featured.ask(
-                    argument, as_argument(key), fitted, offer, own, size, length, question, first
+                    argument,
+                    as_argument(key),
+                    fitted,
+                    block,
+                    table,
+                    size,
+                    num_places,
+                    question,
+                    first,
                 )
 
-            answer = eager.in_blocks(block, request, size, _DECISIONS_A_BLOCK)
+            answer = eager.in_blocks(answer_block, request, size, _DECISIONS_A_BLOCK)
             return delivered(answer, ..., key, state._totals), asked, width
+
         if not is_traced(key, state, request, features):
             size = requests.padded_size(size)
             request = request.with_rows(size)
-            features = padded(features, size, 0) if len(features) > 1 else features
+            if len(features) > 1:
+                features = padded(features, size, 0)
         argument, key, parts, request = self._for_a_kernel(key, state, request)
-        features = requests.widened(features, spare, 0, axis=1)
+        features = requests.widened(features, num_spare, 0, axis=1)
         sums, features = together(((parts, state._shared), features))
-        answer = featured.ask(argument, key, sums, request, features, size, length, question)
+        answer = featured.ask(argument, key, sums, request, features, size, num_places, question)
         return answer, asked, width
 
     def _read_offer(
         self, state: State, features: Data, candidates: Data, mask: Data
     ) -> tuple[Request, AnyArray]:
+        """Check an offer, and return its request and its features in float32.
+
+        The features have axes (candidate, feature), after one for the decisions if theirs differ.
+        """
         request = requests.read(self, state, None, mask, candidates, None, takes_contexts=False)
         if request.candidates is None:
             request = request._replace(candidates=np.arange(self.num_arms, dtype=np.int32))
@@ -172,6 +210,7 @@ class Hybrid(Policy):
             raise ValueError(
                 f"features needs a row for each of {width:,} candidates, not shape {table.shape}."
             )
+        # This raises if the features, candidates and mask differ in their number of decisions.
         request._replace(contexts=table[..., 0]).num_decisions(None, None)
         # A place that is only padding may hold anything.
         if request.candidates.ndim < table.ndim:
@@ -201,6 +240,7 @@ class Hybrid(Policy):
         return features
 
     def _read_contexts(self, contexts: Data, state: State) -> AnyArray:
+        """Return features as one array. A list of tables is padded with zeros and stacked."""
         if not _is_list_of_tables(contexts):
             return requests.read_contexts(
                 contexts, self.num_features, state.feature_names, "features", 3
@@ -211,6 +251,7 @@ class Hybrid(Policy):
         return namespace(tables).stack([padded(table, width, 0) for table in tables])
 
     def _draw_values(self, key: Key, state: State, context: Data, group: Data, count: int) -> Array:
+        """Draw ``count`` values of every arm, where ``context`` has a row of features for each."""
         self._check(state)
         requests.read_groups(self, group)
         if context is None or np.ndim(context) != 2:
@@ -226,10 +267,12 @@ class Hybrid(Policy):
 
     @property
     def num_sums(self) -> int:
+        """The length of a row: a 1 for the count, the features, and the reward."""
         return self.num_features + 2
 
     @property
     def _num_shared_sums(self) -> int:
+        """The entries of a row's outer product, and one more for the absolute reward."""
         return self.num_sums**2 + 1
 
     @property
@@ -239,6 +282,7 @@ class Hybrid(Policy):
     def sums(
         self, cells: Any, rewards: AnyArray, contexts: AnyArray, frequencies: OptionalArray
     ) -> AnyArray:
+        """Return each arm's sum of rows. ``cells`` holds arms, or ``num_arms`` to skip a row."""
         rows = _rows(rewards, contexts)
         rows = rows if frequencies is None else rows * frequencies[:, None]
         return group_sums(rows, cells, self.num_arms + 1)[:-1]
@@ -246,20 +290,23 @@ class Hybrid(Policy):
     def _shared_sums(
         self, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
     ) -> AnyArray:
-        xp, rows = namespace(rewards), _rows(rewards, contexts)
+        """Return the flattened sum of the rows' outer products, and then that of ``|reward|``."""
+        xp = namespace(rewards)
+        rows = _rows(rewards, contexts)
         product = np.matmul if xp is np else matmul
         products = product(rows.T, rows * frequencies[:, None])
         return xp.append(products.ravel(), (frequencies * xp.abs(rewards)).sum())
 
     def _knows_scale(self, totals: AnyArray) -> Flag:
+        """Tell whether some arm's rewards add up to anything other than 0."""
         return totals[:, -1].any()
 
     def least_exploration(self, totals: Array) -> Array:
-        # The noise is learnt, and knows nothing of a rare large reward until one is met.
-        return jnp.minimum(0.02, lax.rsqrt(totals[:, 0].sum(0)))
+        return exploration_for_learnt_noise(totals)
 
 
 def _rows(rewards: AnyArray, features: AnyArray) -> AnyArray:
+    """Return the matrix whose rows are (1, features, reward)."""
     xp = namespace(rewards)
     return xp.column_stack([xp.ones_like(rewards), features, rewards])
 

@@ -1,8 +1,17 @@
-"""Feedback, added to a state's sums: by NumPy on the host, and otherwise by a kernel."""
+"""Adding feedback to a state's sums: in NumPy on the host, and otherwise by a compiled kernel.
 
-from collections.abc import Iterator
+The sums have a row for each *cell*, which is one arm of one group. They are worked on in float64,
+and stored as two float32 *parts* along a first axis. *Shared* sums, which only some policies have,
+belong to no arm. On the host, small updates wait in a ``Backlog`` and are added when the sums are
+next read.
+
+Feedback on the host has been checked already. A kernel cannot raise, so it leaves bad rows out and
+counts them as rejected. An ``Argument`` is the policy in the form that a kernel takes.
+"""
+
+from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import groupby
+from itertools import groupby, starmap
 
 import jax
 import jax.numpy as jnp
@@ -31,13 +40,15 @@ from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.state import Backlog, State, with_parts
 from jaxboot.bandits.serving.requests import numbers_or_gaps, padded_size
 
-_CANCELLED = 1e-12  # of a sum, which holds 48 bits
-_SMALL_STATE = 2**13  # values, which take less time to add up than to pick from
-_LONGEST_BACKLOG, _MOST_WAITING_ROWS = 256, 2**14  # the first counts updates
+_CANCELLED = 1e-12  # a sum holds 48 bits, so if it falls to this share of itself it is taken for 0
+_SMALL_STATE = 2**13  # with fewer values, to add to them all is quicker than to pick some out
+# A backlog is added to the sums once it holds more updates, or more rows, than these.
+_LONGEST_BACKLOG = 256
+_MOST_WAITING_ROWS = 2**14
 
 
 def learn(policy: RewardModel, argument: Argument, state: State, feedback: Feedback) -> State:
-    """Add feedback that has been read, wherever it and the state lie."""
+    """Return the state after ``feedback``, which is added wherever the two of them lie."""
     totals = state._before_backlog()._totals
     if is_traced(feedback, totals):
         return add_feedback(argument, state, feedback)
@@ -55,26 +66,28 @@ def learn(policy: RewardModel, argument: Argument, state: State, feedback: Feedb
 
 def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     """NumPy adds checked feedback in less time than JAX takes to receive it."""
+    """Add checked feedback in NumPy, which takes less time than JAX would take to receive it."""
     if (where := feedback.where) is not None:
         feedback = jax.tree.map(lambda rows: rows[where], feedback)
-    cells, groups = feedback.arms.astype(np.intp, copy=False), feedback.groups
-    cells = cells if groups is None else cells + policy.num_arms * groups.astype(np.intp)
+    cells = feedback.arms.astype(np.intp, copy=False)
+    if feedback.groups is not None:
+        cells = cells + policy.num_arms * feedback.groups.astype(np.intp)
     feedback = feedback._replace(arms=cells, where=None, groups=None)  # type: ignore[arg-type]
     if feedback.replaces is not None:
         state, feedback = _of_logged_views(policy, state, feedback)
     if state._shared is not None:
         shared = _plus(state._shared, _shared_sums_of(policy, feedback), feedback)
         state = state._replace(_shared=shared)
-    held = vars(state)["_totals"]
-    parts, batches, size = held.work if type(held) is Backlog else (held, (), 0)
-    size += len(cells)
+
+    held = vars(state)["_totals"]  # reading the attribute itself would settle a backlog
+    parts, batches, num_waiting = held.work if type(held) is Backlog else (held, (), 0)
+    num_waiting += len(cells)
     may_wait = type(parts) is np.ndarray and policy._is_built_in
-    if may_wait and len(batches) < _LONGEST_BACKLOG and size <= _MOST_WAITING_ROWS:
-        # A copy, since the caller may reuse its arrays before they are read.
+    if may_wait and len(batches) < _LONGEST_BACKLOG and num_waiting <= _MOST_WAITING_ROWS:
+        # The rows are copied, since the caller may reuse its arrays before they are read.
         rows = Feedback._make([None if x is None else x.copy() for x in feedback])
-        return state._replace(
-            _totals=Backlog(parts, (*batches, rows), size, partial(_with_batches, policy))
-        )
+        backlog = Backlog(parts, (*batches, rows), num_waiting, partial(_with_batches, policy))
+        return state._replace(_totals=backlog)
     parts = _with_batches(policy, parts, (*batches, feedback))
     return with_parts(state._before_backlog(), parts, state._shared)
 
@@ -83,34 +96,48 @@ def _with_batches(
     policy: RewardModel, parts: AnyArray, batches: tuple[Feedback, ...]
 ) -> np.ndarray:
     """Return new totals, with batches whose arms are numbered as cells."""
+    """Return a copy of ``parts`` with the batches added. Their ``arms`` hold cells' numbers."""
 
     def kind(batch: Feedback) -> object:
-        """Like batches are added as one, but a refund must find its sale in the totals."""
+        """Return a key that is equal for neighbouring batches that may be added as one.
+
+        They must have the same fields. A batch that replaces rewards stays alone, since the
+        rewards that it takes away must be in the totals first.
+        """
         return [x is None for x in batch] if batch.replaces is None else object()
 
     parts = np.array(parts)
     for _, alike in groupby(batches, kind):
-        columns = zip(*alike, strict=True)
-        rows = Feedback._make(
-            x[0] if x[0] is None or len(x) == 1 else np.concatenate(x) for x in columns
-        )
-        if parts.size < _SMALL_STATE or len(rows.arms) >= parts.shape[1] or not policy._is_built_in:
+        rows = _concatenated(alike)
+        is_dense = parts.size < _SMALL_STATE or len(rows.arms) >= parts.shape[1]
+        if is_dense or not policy._is_built_in:
             parts[:] = _plus(parts, _sums_of(policy, rows), rows)
-        elif len(rows.arms):  # only the cells that were shown are summed
+        elif len(rows.arms):  # only the cells that were shown are summed, as a small policy's arms
             shown, numbers = np.unique(rows.arms, return_inverse=True)
-            few = policy._replace(num_arms=len(shown), num_groups=None)
-            parts[:, shown] = _plus(
-                parts[:, shown], _sums_of(few, rows._replace(arms=numbers)), rows
-            )
+            small_policy = policy._replace(num_arms=len(shown), num_groups=None)
+            sums = _sums_of(small_policy, rows._replace(arms=numbers))
+            parts[:, shown] = _plus(parts[:, shown], sums, rows)
     return parts
+
+
+def _concatenated(batches: Iterable[Feedback]) -> Feedback:
+    """Join batches that have the same fields into one. A lone batch is not copied."""
+    fields = []
+    for arrays in zip(*batches, strict=True):
+        needs_joining = arrays[0] is not None and len(arrays) > 1
+        fields.append(np.concatenate(arrays) if needs_joining else arrays[0])
+    return Feedback._make(fields)
 
 
 def _of_logged_views(
     policy: RewardModel, state: State, feedback: Feedback
 ) -> tuple[State, Feedback]:
-    """Leave out the late rewards of arms that were reset, whose views are forgotten."""
+    """Drop the rows that replace a reward of an arm with no views, as after a reset.
+
+    Returns the state, in which they are counted as rejected, and the rows that are left.
+    """
     is_logged = np.asarray(state._before_backlog()._totals)[0, feedback.arms, 0] > 0
-    if not is_logged.all():
+    if not is_logged.all():  # the views may still be waiting in the backlog
         is_logged = np.asarray(state._totals)[0, feedback.arms, 0] > 0
     _check_replaced(policy, state, feedback.replaces, is_logged)
     num_rejected = np.asarray(state.num_rejected) + np.int32((~is_logged).sum())
@@ -121,6 +148,11 @@ def _of_logged_views(
 def _check_replaced(
     policy: RewardModel, state: State, former: AnyArray, is_logged: AnyArray
 ) -> None:
+    """Raise if the ``former`` rewards cannot be taken out of the sums.
+
+    With no decay or reset so far, every arm must have views. After one, a reward's weight depends
+    on its age, which is unknown, so only the reward that weighs nothing can be replaced.
+    """
     if not state._num_decays and not is_logged.all():
         raise ValueError(
             "replaces= is for rewards that were logged, but one of these arms has none."
@@ -138,38 +170,40 @@ def _weightless_reward(policy: RewardModel) -> Numbers:
     return namespace(low).maximum(low, 0)
 
 
-def _signed_parts(
+def _signed_terms(
     policy: RewardModel, feedback: Feedback
 ) -> Iterator[tuple[AnyArray, OptionalArray, int]]:
-    """Give the feedback's ``parts`` in float64."""
-    xp, (low, high) = namespace(feedback.arms), policy.reward_bounds()
-    for given, counts, sign in feedback.parts():
+    """Yield the feedback's (rewards, frequencies, sign) terms, in float64 and within bounds."""
+    xp = namespace(feedback.arms)
+    low, high = policy.reward_bounds()
+    for given, counts, sign in feedback.signed_terms():
         # A bound that was rounded to the rewards' own type may lie just outside the true one.
         rewards = xp.minimum(xp.maximum(given.astype(float), low), high)
         yield rewards, None if counts is None else counts.astype(float), sign
 
 
 def _sums_of(policy: RewardModel, feedback: Feedback) -> AnyArray:
-    """Return what rows add to the totals, if their arms are numbered as cells."""
+    """Return what the rows add to the totals. Their ``arms`` must hold cells' numbers."""
     return add_up(
         sign * policy.sums(feedback.arms, rewards, feedback.contexts, counts)  # type: ignore[arg-type, misc]
-        for rewards, counts, sign in _signed_parts(policy, feedback)
+        for rewards, counts, sign in _signed_terms(policy, feedback)
     )
 
 
 def _shared_sums_of(policy: RewardModel, feedback: Feedback) -> AnyArray:
     """Return what the same rows add to the sums that belong to no arm."""
+    """Return what the rows add to the shared sums. A row past the last cell adds nothing."""
     is_used = 1.0 * (feedback.arms < policy._num_cells)
-    return add_up(
-        sign
-        * policy._shared_sums(
-            rewards, feedback.contexts, is_used if counts is None else is_used * counts
-        )  # type: ignore[misc]
-        for rewards, counts, sign in _signed_parts(policy, feedback)
-    )
+
+    def term(rewards: AnyArray, counts: OptionalArray, sign: int) -> PyTree:
+        weights = is_used if counts is None else is_used * counts
+        return sign * policy._shared_sums(rewards, feedback.contexts, weights)
+
+    return add_up(starmap(term, _signed_terms(policy, feedback)))
 
 
 def _plus(parts: AnyArray, sums: AnyArray, feedback: Feedback) -> AnyArray:
+    """Return the two parts of ``parts + sums``, where ``sums`` came from ``feedback``."""
     xp = namespace(sums)
     old = _totals.join(xp.asarray(parts))
     new = old + sums
@@ -180,6 +214,7 @@ def _plus(parts: AnyArray, sums: AnyArray, feedback: Feedback) -> AnyArray:
 
 def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[State, bool]:
     """Return the new state, and whether every row was valid."""
+    """Add feedback on an accelerator, and return the new state and whether every row was valid."""
     # Padded by a small program, batches of many sizes share the large one.
     rows = run_on_device(_padded_rows, feedback, padded_size(max(len(feedback.arms), 2)))
     with jax.enable_x64(True):
@@ -190,12 +225,16 @@ def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[S
 
 
 def _padded_rows(feedback: Feedback, size: int) -> Feedback:
+    """Lengthen the feedback to ``size`` rows, with ``where`` false in the new ones."""
     where = jnp.ones(len(feedback.arms), bool) if feedback.where is None else feedback.where
     return jax.tree.map(lambda rows: padded(rows, size, 0), feedback._replace(where=where))
 
 
 def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
-    """With no contexts, the state and the feedback may have a last axis of separate bandits."""
+    """Add feedback under a trace, where bad rows are left out and counted in ``num_rejected``.
+
+    With no contexts, the state and the feedback may have a last axis of separate bandits.
+    """
     # The state's settings and names stay outside, where new ones compile nothing.
     totals, shared, rejected = _added(
         policy, state._totals, state._shared, state._num_decays, feedback
@@ -207,11 +246,36 @@ def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
 
 @in_float64
 def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
+    """Tell which rewards lie within the policy's bounds, once those are rounded to their type."""
     low, high = argument.in_float64().reward_bounds()
-    # Wider types hold a bound that was rounded to the rewards' own type, as it passed on the host.
+    # A float64 reward may be a bound that was once rounded to float32, which the host lets pass.
     slack = 2.0**-23 * jnp.maximum(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
     least, most = (jnp.asarray(end, rewards.dtype) for end in (low - slack, high + slack))
     return (rewards >= least) & (rewards <= most)
+
+
+def _cells_and_validity(
+    argument: Argument, parts: AnyArray, num_decays: Numbers, feedback: Feedback
+) -> tuple[AnyArray, AnyArray]:
+    """Return each row's cell, and whether the row passes the checks that the host would make."""
+    policy = argument.policy
+    cells = numbers_or_gaps(feedback.arms, policy.num_arms)  # -1 for what is no arm
+    valid = (cells >= 0) & _are_within_bounds(argument, feedback.rewards)
+    if feedback.contexts is not None:
+        valid &= (jnp.abs(feedback.contexts) <= LARGEST_VALUE).all(1)
+    for counts in feedback.frequencies, feedback.exposure:
+        if counts is not None:
+            valid &= (counts >= 0) & (counts <= LARGEST_VALUE)
+    if feedback.groups is not None:
+        groups = numbers_or_gaps(feedback.groups, policy.num_groups or 1)
+        cells = cells + policy.num_arms * groups
+        valid &= groups >= 0
+    if (former := feedback.replaces) is not None:
+        is_in_bounds = _are_within_bounds(argument, former)
+        has_views = jnp.asarray(parts)[0, cells, 0] > 0
+        valid &= is_in_bounds & has_views
+        valid &= (num_decays == 0) | (former == _weightless_reward(policy))
+    return cells, valid
 
 
 @kernel()
@@ -223,34 +287,27 @@ def _added(
     feedback: Feedback,
 ) -> tuple[Array, OptionalArray, Array]:
     """Return the new totals and shared sums, and the number of rows that were rejected."""
-    policy = argument.policy
-    arms, rewards, contexts, where, frequencies, groups, replaces, exposure = feedback
+    """Return the new totals and shared sums, and the number of rows that were rejected."""
+    _, rewards, contexts, where, frequencies, _, replaces, exposure = feedback
     rewards, replaces = jax.tree.map(as_float, (rewards, replaces))
-    cells = numbers_or_gaps(arms, policy.num_arms)
-    valid = (cells >= 0) & _are_within_bounds(argument, rewards)
-    if contexts is not None:
-        valid &= (jnp.abs(contexts) <= LARGEST_VALUE).all(1)
-    for counts in jax.tree.leaves((frequencies, exposure)):
-        valid &= (counts >= 0) & (counts <= LARGEST_VALUE)
-    if groups is not None:
-        groups = numbers_or_gaps(groups, policy.num_groups or 1)
-        cells, valid = cells + policy.num_arms * groups, valid & (groups >= 0)
-    if replaces is not None:
-        valid &= _are_within_bounds(argument, replaces) & (jnp.asarray(parts)[0, cells, 0] > 0)
-        valid &= (num_decays == 0) | (replaces == _weightless_reward(policy))
+    feedback = feedback._replace(rewards=rewards, replaces=replaces)
+    cells, valid = _cells_and_validity(argument, parts, num_decays, feedback)
     rejected = ~valid if where is None else where & ~valid
     used = valid if where is None else where & valid
-    cells = jnp.where(used, cells, policy._num_cells)
+
+    # A row that is not used goes to a cell past the last, and its values, even NaN, become 0.
+    cells = jnp.where(used, cells, argument.policy._num_cells)
     rows = Feedback(None, rewards, None, None, frequencies, None, replaces, exposure)  # type: ignore[arg-type]
     rows = jax.tree.map(lambda values: jnp.where(used, values, 0), rows)
-    rows = rows._replace(
-        contexts=None if contexts is None else jnp.where(used[:, None], contexts, 0)
-    )
+    if contexts is not None:
+        rows = rows._replace(contexts=jnp.where(used[:, None], contexts, 0))
 
     @in_float64
     def add(argument: Argument, old: PyTree, cells: Array, rows: Feedback) -> PyTree:
+        parts, shared = old
         rows = jax.tree.map(lambda array: array.astype(jnp.float64), rows)
-        policy, (parts, shared), rows = argument.in_float64(), old, rows._replace(arms=cells)
+        rows = rows._replace(arms=cells)
+        policy = argument.in_float64()
         if shared is not None:
             shared = _plus(shared, _shared_sums_of(policy, rows), rows)
         return _plus(parts, _sums_of(policy, rows), rows), shared

@@ -1,12 +1,14 @@
-"""Arms compared within periods, whose base rates differ.
+"""Comparing arms within periods, such as days, whose base rates differ.
 
-The mean reward of an arm in a period is taken to be the arm's own mean times the period's level.
+The mean reward of an arm in a period is taken to be the arm's own mean times the period's *level*.
 That is a Poisson regression on two factors, which for rare rewards is the stratified comparison of
-Mantel and Haenszel (1959). Its fit is turned back into three sums an arm, which say the same as the
-periods do: as if the level had always been the average one, and with only as much data as the arm's
-overlap with the others is worth.
+Mantel and Haenszel (1959). Its fit is turned back into a count, a total and a sum of squares for
+each arm, which say the same as the periods do: as if the level had always been the average one, and
+with only as much data as the arm's *overlap* with the others is worth.
 
-Sums are float64, with axes (period, group, arm). Each group has levels of its own.
+A *view* is one showing of an arm. Rewards are counted in typical *sales*, whose size is the sum of
+squares over the sum, since in those units their variance is about their mean, as a Poisson's is.
+Sums are float64, with axes (period, group, arm). Groups are separate bandits with their own levels.
 """
 
 import numpy as np
@@ -15,18 +17,24 @@ from jaxboot._core.execution.loops import repeat
 from jaxboot._core.types import AnyArray, namespace
 from jaxboot.bandits.policies.prior import Sums
 
-# In typical sales. They keep an arm or a period that has earned nothing from a mean of exactly 0.
-_PRIOR_OF_AN_ARM, _PRIOR_OF_A_PERIOD = 0.5, 0.01
-_DAMPING = (
-    2 / 3
-)  # with full steps, two arms that overlap only each other would swap errors for ever
-_MOST_STEPS, _TOLERANCE = 100, 1e-5
-_ROOM_BELOW = 30  # standard deviations, from where signed rewards' levels act as shifts
-_TINY = 1e-100
+# These count typical sales. They keep an arm or a period that has earned nothing from a mean of 0.
+_PRIOR_OF_AN_ARM = 0.5
+_PRIOR_OF_A_PERIOD = 0.01
+# With full steps, two arms that overlap only each other would swap errors for ever.
+_DAMPING = 2 / 3
+_MOST_STEPS = 100
+_TOLERANCE = 1e-5  # the fit ends when no arm's log mean moves by more
+# Rewards that may be negative are measured from so many root mean squares below 0. Seen from that
+# far off, to multiply them by a level is to shift them.
+_ROOM_BELOW = 30
+_TINY = 1e-100  # keeps divisors above 0
 
 
 def levelled(sums: Sums, top: float, is_signed: bool) -> Sums:
-    """Return sums with axes (group, arm). ``top`` is the largest reward, in their units."""
+    """Return the sums that each arm would have at the average level, with axes (group, arm).
+
+    ``top`` is the largest reward, in the sums' units. ``is_signed`` says if one may be negative.
+    """
     xp = namespace(sums.pulls)
     sums = sums._replace(pulls=xp.maximum(sums.pulls, 0), squares=xp.maximum(sums.squares, 0))
     origin = _origin_below(sums) if is_signed else 0.0
@@ -34,13 +42,17 @@ def levelled(sums: Sums, top: float, is_signed: bool) -> Sums:
     views, earned, squares = sums._replace(total=xp.maximum(sums.total, 0))
     levels, overlap = _fit(views, earned, squares)
 
-    count, total, exposure = views.sum(0), earned.sum(0), (views * levels).sum(0)
+    count = views.sum(0)
+    total = earned.sum(0)
+    exposure = (views * levels).sum(0)  # the views at the average level that the arm's are worth
     mean = xp.minimum(total / (exposure + _TINY), top)
     expected = mean * levels
-    residual = (squares - 2 * expected * earned + views * expected**2).sum(0)
-    residual = xp.maximum(residual, 0) * (count / (exposure + _TINY)) ** 2
-    second_moments = xp.minimum(count * mean**2 + residual, top * count * mean)
-    # The level says how often a click comes, and how large any other reward is on average.
+    residual_squares = (squares - 2 * expected * earned + views * expected**2).sum(0)
+    # Rescaled, these give a mean of `count` rewards the variance that total / exposure has.
+    rescaled_squares = xp.maximum(residual_squares, 0) * (count / (exposure + _TINY)) ** 2
+    second_moments = xp.minimum(count * mean**2 + rescaled_squares, top * count * mean)
+    # If all rewards are 0 or top, the level says how often a click comes, and so scales the views.
+    # Otherwise it says how large a reward is on average, and so scales the rewards.
     are_clicks = top * total.sum() - squares.sum() <= 1e-9 * top * total.sum()
     result = Sums(
         overlap * xp.where(are_clicks, exposure, count),
@@ -51,54 +63,66 @@ def levelled(sums: Sums, top: float, is_signed: bool) -> Sums:
 
 
 def _origin_below(sums: Sums) -> AnyArray:
+    """Return a point far below all the rewards, from which they can be measured as positive."""
     count = sums.pulls.sum() + _TINY
     return -_ROOM_BELOW * namespace(count).sqrt(sums.squares.sum() / count)
 
 
 def _fit(views: AnyArray, earned: AnyArray, squares: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Return the periods' levels, which average 1, and each arm's overlap."""
+    """Fit the Poisson regression, and return the periods' levels and the arms' overlaps.
+
+    The levels have axes (period, group, 1), and average 1 over a group's views. The overlaps have
+    axes (group, arm). Given the arms' means the levels have a closed form, so only the means are
+    iterated. They are relative to the mean of all the group's rewards.
+    """
     xp = namespace(views)
 
-    def of_group(values: AnyArray) -> AnyArray:
+    def group_sum(values: AnyArray) -> AnyArray:
         return values.sum((0, 2), keepdims=True)
 
-    has_earned = of_group(earned) > 0
-    sale = xp.where(has_earned, of_group(squares) / (of_group(earned) + _TINY), 1) + _TINY
-    # In these units the mean of all rewards is 1, so a view is worth what it is expected to sell.
-    worth = views / (of_group(views) + _TINY) * of_group(earned) / sale
-    sales_of_arm, sales_of_period = (earned / sale).sum(0), (earned / sale).sum(2, keepdims=True)
+    has_earned = group_sum(earned) > 0
+    sale = xp.where(has_earned, group_sum(squares) / (group_sum(earned) + _TINY), 1) + _TINY
+    # The sales that these views would make if all arms and periods were alike.
+    baseline = views / (group_sum(views) + _TINY) * group_sum(earned) / sale
+    sales_of_arm = (earned / sale).sum(0)
+    sales_of_period = (earned / sale).sum(2, keepdims=True)
 
-    def given(means: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    def fit_levels(means: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
         """Return the levels that fit these means, each arm's expected sales, and its overlap."""
-        unlevelled = worth * means
+        unlevelled = baseline * means
         totals = unlevelled.sum(2, keepdims=True) + _PRIOR_OF_A_PERIOD
         levels = (sales_of_period + _PRIOR_OF_A_PERIOD) / totals
         expected = unlevelled * levels
         return levels, expected.sum(0), _overlap(expected)
 
+    def is_unsettled(carry: tuple[AnyArray, AnyArray, AnyArray]) -> AnyArray:
+        _, largest_change, num_steps = carry
+        return (largest_change > _TOLERANCE) & (num_steps < _MOST_STEPS)
+
     def step(carry: tuple[AnyArray, AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """Take Newton's step for each arm's logarithm, as if the other arms stood still."""
-        means, _, number = carry
-        _, expected, overlap = given(means)
+        """Take a damped Newton step in each arm's log mean, as if the other arms stood still."""
+        means, _, num_steps = carry
+        _, expected, overlap = fit_levels(means)
         fitted = expected + _PRIOR_OF_AN_ARM * means
-        informative = overlap * expected + _PRIOR_OF_AN_ARM * means
-        change = xp.log((sales_of_arm + _PRIOR_OF_AN_ARM) / fitted) * fitted / informative
-        change = _DAMPING * xp.clip(change, -1, 1)
-        return means * xp.exp(change), abs(change).max(), number + 1
+        information = overlap * expected + _PRIOR_OF_AN_ARM * means
+        full_step = xp.log((sales_of_arm + _PRIOR_OF_AN_ARM) / fitted) * fitted / information
+        change = _DAMPING * xp.clip(full_step, -1, 1)
+        return means * xp.exp(change), abs(change).max(), num_steps + 1
 
     start = xp.ones_like(sales_of_arm), xp.ones((), views.dtype), xp.zeros((), np.int32)
-    means, *_ = repeat(
-        lambda x: (x[1] > _TOLERANCE) & (x[2] < _MOST_STEPS), step, start, xp is not np
-    )
-    levels, _, overlap = given(means)
-    average = (of_group(views * levels) + _TINY) / (of_group(views) + _TINY)
+    means, _, _ = repeat(is_unsettled, step, start, traced=xp is not np)
+    levels, _, overlap = fit_levels(means)
+    average = (group_sum(views * levels) + _TINY) / (group_sum(views) + _TINY)
     return levels / average, overlap
 
 
 def _overlap(expected: AnyArray) -> AnyArray:
-    """Return the share of what an arm's sales say of it that is left once periods are kept apart.
+    """Return the share of the information on each arm that is left once periods are kept apart.
 
-    It is 1 for an arm with the same share of every period, and 0 for one that was only shown alone.
+    Given a period's sales, an arm's part of them is binomial, with the Fisher information ``sales *
+    (1 - share)`` on its log mean. The overlap is the sum of that over the periods, divided by its
+    value with the periods pooled. It is 1 for an arm with the same share of every period, and 0 for
+    one that was only shown alone. ``expected`` holds the fitted sales.
     """
 
     def information(sales: AnyArray) -> AnyArray:

@@ -1,4 +1,11 @@
-"""Linear Thompson sampling, with a Bayesian ridge regression for each arm."""
+"""Linear Thompson sampling, with a Bayesian ridge regression for each arm.
+
+An arm's sums are its count of rows and the flattened sum of the outer products of (context,
+reward). Those hold X'X, X'y and y'y, which are called ``gram``, ``cross`` and ``squares`` here.
+``totals`` has axes (arm, sum), in float64. An arm's value at a context is normal, so the chance
+that it is the largest is an integral in one dimension. The methods are the hooks that
+``RewardModel`` describes.
+"""
 
 from dataclasses import field
 from typing import Any, NamedTuple
@@ -15,14 +22,24 @@ from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_positive, choice, whole_number
 from jaxboot._core.types import AnyArray, Flag, Numbers, namespace
+from jaxboot.bandits.policies.model import exploration_for_learnt_noise
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.random import Noise
 
 _REACH = 5.5  # standard deviations beyond which a normal holds under 1e-7
 _ROUNDING = 1e-12  # a share of the totals that their rounding stays well under
+_QUADRATURE_NODES = 96  # for each probability of winning
+_PRODUCTS_A_BLOCK = 2**18  # entries of the rows' outer products that are held at once
+_LEAST_ROWS_A_BLOCK = 256
+_FEW_ARMS = 8  # up to this many, a masked matrix product takes the place of a scatter
+# An arm's noise variance is shrunk towards that of all arms, which counts for this many rows.
+_PRIOR_ROWS_OF_NOISE = 2
+_RARE_REWARDS_TO_WAIT_FOR = 4  # a learnt prior adds the rows in which so many would be expected
 
 
 class _Posterior(NamedTuple):
+    """The normal posterior of each arm's coefficients."""
+
     means: Array  # (arms, features)
     roots: Array  # (arms, features, features); a prediction's sd is the length of root @ x
 
@@ -35,7 +52,14 @@ def _root_of_inverse(matrices: Array) -> Array:
 
 
 def _ridge(gram: Array, cross: Array, squares: Array, penalty: Array) -> tuple[Array, Array, Array]:
-    """For each arm: the fit, a root of its unscaled covariance, and its penalised residual."""
+    """Solve a ridge regression for each arm, which is the first axis of every array.
+
+    ``cross`` has axes (arm, feature, 1), and ``penalty`` is a matrix that all arms share.
+
+    Returns:
+        The coefficients; a matrix R for which R'R is the inverse of ``gram + penalty``; and the
+        residual sum of squares, including the penalty.
+    """
     # The totals hold 48 bits. This keeps the matrix definite through their rounding.
     roots = _root_of_inverse((gram + penalty) * (1 + _ROUNDING * jnp.eye(gram.shape[-1])))
     explained = matmul(roots, cross)
@@ -44,12 +68,14 @@ def _ridge(gram: Array, cross: Array, squares: Array, penalty: Array) -> tuple[A
 
 
 def _typical_row(gram: Array, pulls: Array) -> Array:
-    """Return the mean product of the contexts: Zellner's g-prior, which no change of units alters.
+    """Return the mean outer product of the contexts, which is the precision of one typical row.
 
-    In a direction in which the contexts have never varied, a row is taken to be as large as its
-    features have been, and a feature that has always been 0 to be of size 1.
+    As a prior's precision that is Zellner's g-prior, which no change of units alters. In a
+    direction in which the contexts have never varied, a row is taken to be as large as its features
+    have been, and a feature that has always been 0 to be of size 1.
     """
-    mean, identity = gram / jnp.maximum(pulls, 1e-30), jnp.eye(gram.shape[-1])
+    mean = gram / jnp.maximum(pulls, 1e-30)
+    identity = jnp.eye(gram.shape[-1])
     squares = (mean * identity).sum(-1, keepdims=True)
     sizes = jnp.sqrt(jnp.where(squares > 0, squares, 1))
     units = sizes * sizes.swapaxes(-1, -2)
@@ -120,17 +146,21 @@ class Linear(Policy):
         return self.num_features
 
     def _knows_scale(self, totals: AnyArray) -> Flag:
+        """Tell whether the noise was given, or some reward has been other than 0."""
         return self.noise_scale is not None or totals[:, -1].any()
 
     def least_exploration(self, totals: Array) -> Array:
         if self.noise_scale is not None:
             return super().least_exploration(totals)
-        # A learnt scale knows nothing of a rare large reward until some decision happens on it.
-        return jnp.minimum(0.02, lax.rsqrt(totals[:, 0].sum(0)))
+        return exploration_for_learnt_noise(totals)
 
     def sums(
         self, cells: Any, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
     ) -> AnyArray:
+        """Return each arm's count and flattened outer products, from the rows of an update.
+
+        ``cells`` holds each row's arm. Under a trace, ``num_arms`` there marks a row to skip.
+        """
         xp = namespace(cells)
         table = xp.column_stack([contexts, rewards])
         if frequencies is None:
@@ -138,10 +168,11 @@ class Linear(Policy):
         else:
             table *= xp.sqrt(frequencies)[:, None]
         counts = group_sums(frequencies, cells, self.num_arms + 1)[:-1]
-        products = self._products_on_host if xp is np else self._products
+        products = self._products_on_host if xp is np else self._products_in_jax
         return xp.column_stack([counts, products(cells, table).reshape(self.num_arms, -1)])
 
     def _products_on_host(self, arms: np.ndarray, table: np.ndarray) -> np.ndarray:
+        """Return ``rows.T @ rows`` for each arm's rows of ``table``, in NumPy."""
         products = np.zeros((self.num_arms, table.shape[1], table.shape[1]))
         order = arms.argsort()
         present, starts = np.unique(arms[order], return_index=True)
@@ -149,53 +180,84 @@ class Linear(Policy):
             products[arm] = rows.T @ rows
         return products
 
-    def _products(self, arms: Array, table: Array) -> Array:
+    def _products_in_jax(self, arms: Array, table: Array) -> Array:
+        """Return ``rows.T @ rows`` for each arm's rows of ``table``, a block of rows at a time."""
         width = table.shape[1]
-        blocks, length = even_split(len(table), max(2**18 // width**2, 256))
+        most_rows = max(_PRODUCTS_A_BLOCK // width**2, _LEAST_ROWS_A_BLOCK)
+        num_blocks, length = even_split(len(table), most_rows)
 
         def block(number: Array) -> Array:
-            rows = number * length + lax.iota(jnp.int32, length)
-            arm = arms.at[rows].get(mode="fill", fill_value=self.num_arms)
-            z = table.at[rows].get(mode="clip")
-            if self.num_arms > 8:
-                return jax.ops.segment_sum(z[:, :, None] * z[:, None, :], arm, self.num_arms)
-            own = arm[None, :, None] == lax.iota(jnp.int32, self.num_arms)[:, None, None]
-            return jnp.einsum("ani,nj->aij", jnp.where(own, z[None], 0), z, precision="highest")
+            indices = number * length + lax.iota(jnp.int32, length)
+            # Rows past the end belong to no arm, and so are dropped.
+            arm = arms.at[indices].get(mode="fill", fill_value=self.num_arms)
+            rows = table.at[indices].get(mode="clip")
+            if self.num_arms > _FEW_ARMS:
+                return jax.ops.segment_sum(rows[:, :, None] * rows[:, None, :], arm, self.num_arms)
+            is_own = arm[None, :, None] == lax.iota(jnp.int32, self.num_arms)[:, None, None]
+            own_rows = jnp.where(is_own, rows[None], 0)
+            return jnp.einsum("ani,nj->aij", own_rows, rows, precision="highest")
 
-        return sum_blocks(block, blocks, jnp.zeros((self.num_arms, width, width), jnp.float64))
+        return sum_blocks(block, num_blocks, jnp.zeros((self.num_arms, width, width), jnp.float64))
 
     def posterior(self, totals: Array) -> _Posterior:
-        counts, size = totals[:, 0], self.num_features
+        """Fit each arm's regression, with the noise that was given or with one that is learnt."""
+        size = self.num_features
+        counts = totals[:, 0]
         products = totals[:, 1:].reshape(-1, size + 1, size + 1)
-        gram, cross, squares = products[:, :-1, :-1], products[:, :-1, -1:], products[:, -1, -1]
-        if self.noise_scale is not None:
-            means, roots, _ = _ridge(gram, cross, squares, self.prior_precision * jnp.eye(size))
-            roots *= self.noise_scale
-        else:
-            # Arms are shrunk towards one fit to all rewards. Shrinking them towards 0 would let
-            # an offset that they share pass for differences between them, and for noise.
-            pulls = counts.sum()
-            pooled = gram.sum(0)[None], cross.sum(0)[None], squares.sum()[None]
-            penalty = self.prior_precision * _typical_row(pooled[0], pulls)
-            common, _, spread = _ridge(*pooled, penalty / (1 + pulls))
-            left = cross - (gram * common[:, None, :]).sum(2, keepdims=True)
-            squares -= ((cross + left)[..., 0] * common).sum(1)
-            # This makes the two fits take turns: side by side, jaxlib 0.10's LAPACK can deadlock.
-            gram += 0 * spread[0]
-            means, roots, residual = _ridge(gram, left, squares, penalty)
-            variance = jnp.where(spread > 0, spread / jnp.maximum(pulls, 1e-30), 1)
-            weight: Numbers = 2
-            if self.prior == "learnt":
-                # For clicks, the noise over the fit's square is the pulls that one click takes.
-                weight += 4 * spread / jnp.maximum(pooled[2] - spread, 1e-9 * spread + 1e-300)
-            roots *= jnp.sqrt((weight * variance + residual) / (weight + counts))[:, None, None]
-            means += common
-        return _Posterior(means, roots)
+        gram = products[:, :-1, :-1]
+        cross = products[:, :-1, -1:]
+        squares = products[:, -1, -1]
+        if self.noise_scale is None:
+            return self._posterior_with_learnt_noise(counts, gram, cross, squares)
+        means, roots, _ = _ridge(gram, cross, squares, self.prior_precision * jnp.eye(size))
+        return _Posterior(means, roots * self.noise_scale)
+
+    def _posterior_with_learnt_noise(
+        self, counts: Array, gram: Array, cross: Array, squares: Array
+    ) -> _Posterior:
+        """Shrink each arm's coefficients, and its noise, towards those of one fit to all rewards.
+
+        Shrinking them towards 0 would let an offset that the arms share pass for differences
+        between them, and for noise.
+        """
+        pulls = counts.sum()
+        pooled_gram = gram.sum(0)[None]
+        pooled_cross = cross.sum(0)[None]
+        pooled_squares = squares.sum()[None]
+        penalty = self.prior_precision * _typical_row(pooled_gram, pulls)
+        common, _, pooled_residual = _ridge(
+            pooled_gram, pooled_cross, pooled_squares, penalty / (1 + pulls)
+        )
+
+        # Each arm fits what the common coefficients leave of its rewards.
+        cross_left = cross - (gram * common[:, None, :]).sum(2, keepdims=True)
+        squares_left = squares - ((cross + cross_left)[..., 0] * common).sum(1)
+        # This makes the two fits take turns: side by side, jaxlib 0.10's LAPACK can deadlock.
+        gram += 0 * pooled_residual[0]
+        departures, roots, residual = _ridge(gram, cross_left, squares_left, penalty)
+
+        pooled_variance = jnp.where(
+            pooled_residual > 0, pooled_residual / jnp.maximum(pulls, 1e-30), 1
+        )
+        prior_rows: Numbers = _PRIOR_ROWS_OF_NOISE
+        if self.prior == "learnt":
+            # For clicks, the residual over the explained squares is the pulls that one click takes.
+            explained = jnp.maximum(
+                pooled_squares - pooled_residual, 1e-9 * pooled_residual + 1e-300
+            )
+            prior_rows += _RARE_REWARDS_TO_WAIT_FOR * pooled_residual / explained
+        noise_sds = jnp.sqrt((prior_rows * pooled_variance + residual) / (prior_rows + counts))
+        roots *= noise_sds[:, None, None]
+        return _Posterior(departures + common, roots)
 
     def _predict(self, posterior: _Posterior, contexts: AnyArray) -> tuple[Array, Array]:
-        """Means and sds with the arms first, of one context or of a column for each."""
-        spread = matmul(posterior.roots.reshape(-1, self.num_features), contexts)
-        variances = (spread * spread).reshape(*posterior.means.shape, *contexts.shape[1:]).sum(1)
+        """Return the posterior mean and sd of each arm's mean reward at the contexts.
+
+        One context gives results with axes (arm,), and a column for each decision (arm, decision).
+        """
+        whitened = matmul(posterior.roots.reshape(-1, self.num_features), contexts)
+        squares = (whitened * whitened).reshape(*posterior.means.shape, *contexts.shape[1:])
+        variances = squares.sum(1)
         return matmul(posterior.means, contexts), jnp.sqrt(variances)
 
     def draw(self, noise: Noise, posterior: _Posterior, contexts: AnyArray) -> Array:
@@ -205,23 +267,31 @@ class Linear(Policy):
     def win_probabilities(
         self, posterior: _Posterior, context: Array, allowed: Array, arms: Array
     ) -> Array:
+        """Return the chance that each of ``arms`` draws more than every other ``allowed`` arm.
+
+        With ``z`` the arm's standardised draw, that is the integral of the normal density of ``z``
+        times the chance that each rival falls short. It is taken by Gauss-Legendre quadrature.
+        """
         means, sds = self._predict(posterior, context)
         sds = jnp.maximum(sds, 1e-30)  # a context of zeros ties all arms
-        nodes, weights = np.polynomial.legendre.leggauss(96)
-        nodes, weights = (nodes + 1) / 2, weights / 2
+        nodes, weights = np.polynomial.legendre.leggauss(_QUADRATURE_NODES)
+        nodes = (nodes + 1) / 2  # from [-1, 1] to [0, 1]
+        weights = weights / 2
+        # Cubing crowds the nodes towards the lower end, where a narrow rival's step lies. The
+        # weights take in the cube's derivative and the constant of the normal density.
+        cubed_nodes = (nodes**3).astype(np.float32)
+        cubed_weights = (3 * nodes**2 * weights / np.sqrt(2 * np.pi)).astype(np.float32)
 
         def chance(arm: Array) -> Array:
             rivals = allowed & (lax.iota(jnp.int32, self.num_arms) != arm)
-            gaps, ratios = (means - means[arm]) / sds[arm], sds / sds[arm]
-            # Below this some rival surely wins. A narrow rival's step lies just above it, so
-            # the nodes crowd towards that end.
-            low = jnp.clip(
-                jnp.where(rivals, gaps - _REACH * ratios, -jnp.inf).max(), -_REACH, _REACH
-            )
-            z = low + (_REACH - low) * (nodes**3).astype(np.float32)
+            # These are all arms' means and sds, on the scale of z.
+            gaps = (means - means[arm]) / sds[arm]
+            ratios = sds / sds[arm]
+            surely_lost_below = jnp.where(rivals, gaps - _REACH * ratios, -jnp.inf).max()
+            low = jnp.clip(surely_lost_below, -_REACH, _REACH)
+            z = low + (_REACH - low) * cubed_nodes
             beaten = 0.5 + 0.5 * lax.erf((z[None] - gaps[:, None]) / (2**0.5 * ratios[:, None]))
-            heights = jnp.where(rivals[:, None], beaten, 1).prod(0) * jnp.exp(-z * z / 2)
-            widths = (3 * nodes**2 * weights / np.sqrt(2 * np.pi)).astype(np.float32)
-            return jnp.minimum((_REACH - low) * (widths * heights).sum(), 1)
+            integrand = jnp.where(rivals[:, None], beaten, 1).prod(0) * jnp.exp(-z * z / 2)
+            return jnp.minimum((_REACH - low) * (cubed_weights * integrand).sum(), 1)
 
         return bounded_vmap(chance, arms)

@@ -1,4 +1,13 @@
-"""What a policy defines: its sums, and its draws from them."""
+"""The hooks by which a policy says what it sums, and how it draws the arms' values from that.
+
+All that a policy learns is a few running sums for each arm, its *totals*. ``increments`` says what
+a reward adds to them, ``posterior`` fits them, and ``draw`` samples the fit. ``Policy`` builds the
+public calls on those hooks.
+
+*Groups* are separate bandits with the same arms in one state, and a *cell* is one arm of one group.
+*Lanes* are independent bandits that are run side by side along a last axis, as in a simulation. A
+*kernel* is a compiled function.
+"""
 
 import functools
 import numbers
@@ -7,8 +16,9 @@ from dataclasses import field
 from types import ModuleType
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxboot._core.execution.hardware import current_hardware
 from jaxboot._core.inputs.options import as_probabilities, whole_number
@@ -18,7 +28,17 @@ from jaxboot.bandits.policies.names import Name, Names
 from jaxboot.bandits.policies.totals import add_up_in_jax, add_up_on_host
 from jaxboot.random import Noise
 
-LARGEST_VALUE = 1e14  # sums of squares must fit in float32
+LARGEST_VALUE = 1e14  # of a reward, feature or frequency, since sums of squares must fit in float32
+_MOST_EXPLORATION_FOR_NOISE = 0.02  # caps what the next function spends while data are few
+
+
+def exploration_for_learnt_noise(totals: Array) -> Array:
+    """Return the share of decisions that a regression with a learnt noise should spread evenly.
+
+    Such a noise knows nothing of a rare large reward until some decision happens on it. The share
+    falls as one over the square root of the number of rewards.
+    """
+    return jnp.minimum(_MOST_EXPLORATION_FOR_NOISE, lax.rsqrt(totals[:, 0].sum(0)))
 
 
 class RewardModel(Tree):
@@ -32,6 +52,7 @@ class RewardModel(Tree):
     _names: Names | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
+        """Check the options. If ``num_arms`` holds names, keep those and put their count there."""
         arms: Any = self.num_arms
         if not isinstance(arms, numbers.Number | str) and getattr(arms, "shape", None) != ():
             self._set("_names", Names(arms))
@@ -48,11 +69,12 @@ class RewardModel(Tree):
 
     @property
     def arms(self) -> Sequence[Name]:
-        """Their names, or if they have none their numbers."""
+        """The arms' names, or if they have none their numbers."""
         return range(self.num_arms) if self._names is None else self._names.all
 
     @property
     def _is_built_in(self) -> bool:
+        """Whether this is one of the library's own classes, whose hooks allow some shortcuts."""
         return type(self).__module__.startswith("jaxboot.")
 
     @property
@@ -62,7 +84,7 @@ class RewardModel(Tree):
 
     @functools.cached_property
     def _owner(self) -> tuple[tuple[str, Any], ...]:
-        """What a state must have been made with."""
+        """The (name, value) pairs that a state records, and that a policy must match to use it."""
         own = {
             "kind": type(self).__name__,
             "num_arms": self.num_arms,
@@ -76,58 +98,72 @@ class RewardModel(Tree):
         return len(self.increments(np.zeros(1)))
 
     def increments(self, rewards: AnyArray) -> list[tuple[Numbers, Numbers]]:
-        """Pairs of which sum of its arm each reward adds to, and how much."""
+        """Say what each reward adds to its arm's sums, as pairs of a sum's index and an amount.
+
+        Either may be one number for all rewards. For a count and a total, return ``[(0, 1), (1,
+        rewards)]``.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define increments.")
 
     def posterior(self, totals: Array) -> PyTree:
-        """Arrays for ``draw``, from totals of shape (arms, sums, lanes). Keep that last axis.
+        """Return the arrays that ``draw`` needs, from totals with axes (arm, sum, lane).
 
-        With groups, there is a row for each arm of each, so what is pooled is pooled over all.
+        Lanes are independent bandits, so keep that last axis. With groups there is a row for each
+        arm of each, so what is pooled over the rows is pooled over all groups.
         """
         raise NotImplementedError(f"{type(self).__name__} must define posterior.")
 
     def draw(self, noise: Noise, posterior: PyTree, contexts: OptionalArray) -> Array:
-        """Independent values of the arms, with shape (arms, len(noise)). The largest wins."""
+        """Draw independent values of the arms, with shape (arms, len(noise)). The largest wins."""
         raise NotImplementedError(f"{type(self).__name__} must define draw.")
 
     def settings(self) -> dict[str, object]:
-        """Those that give the totals their meaning. A state made with others is refused."""
+        """Return the options that give the totals their meaning. A state with others is refused."""
         return {}
 
     def reward_bounds(self) -> tuple[float, float]:
-        """A reward outside them is refused."""
+        """Return the least and the greatest reward. One outside them is refused."""
         return -LARGEST_VALUE, LARGEST_VALUE
 
     def origin_and_scale(self) -> tuple[float, float]:
-        """What turns a drawn value into the units of a reward."""
+        """Return the two numbers by which ``origin + scale * value`` turns a draw into a reward."""
         return 0.0, 1.0
 
     def draw_cost(self) -> int:
-        """Random numbers behind one value of one arm, by which tiles are sized."""
+        """Return about how many random numbers one value takes, by which batches are sized."""
         return 1
 
     def least_exploration(self, totals: Array) -> Array:
-        """The share of decisions to spread evenly, which keeps every propensity positive."""
+        """Return the share of decisions to spread evenly, which keeps every propensity positive."""
         xp = current_hardware().xp
         return 1 / xp.maximum(totals[:, 0].sum(0), self.num_draws)
 
     def chance_above(self, posterior: PyTree, values: Array) -> Array | None:
-        """Roughly, that a draw exceeds each of (arms, lanes) values. It speeds up many arms."""
+        """Approximate the chance that a draw exceeds ``values``, which has axes (arm, lane).
+
+        This is optional, and speeds up a choice among many arms. None means that it is not known.
+        """
         return None
 
     def _check_learnt(self, state: PyTree, rewards: AnyArray) -> None:
-        """After an eager update, a chance to refuse rewards from which it can learn nothing."""
+        """After an eager update, raise if the policy can learn nothing from such rewards."""
 
     def _knows_scale(self, totals: AnyArray) -> Flag:
-        """Whether its options or its rewards so far say how large a reward may be."""
+        """Tell whether the options or the rewards so far say how large a reward may be."""
         return True
 
     def _hopeful_posterior(self, totals: Array) -> PyTree:
-        """Give a posterior that allows for what each arm has not yet shown, unless its own does."""
+        """Return a posterior that allows for rewards that each arm has not yet shown.
+
+        The expected loss uses it for an arm's rivals. None means that the usual posterior serves.
+        """
         return None
 
     def _scale_for_periods(self) -> tuple[float, bool] | None:
-        """If it takes periods, give its sums' largest reward, and whether one may be negative."""
+        """Return the largest reward in the sums' units, and whether a reward may be negative.
+
+        Comparing arms within periods needs both. None means that the policy takes no ``period=``.
+        """
         return None
 
     @property
@@ -138,18 +174,22 @@ class RewardModel(Tree):
     def _shared_sums(
         self, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
     ) -> AnyArray:
+        """Return the vector that these rows add to the sums that belong to no arm."""
         raise NotImplementedError
 
     def _empty_shared(self, xp: ModuleType) -> OptionalArray:
-        """Give the shared sums before any data, if it has them."""
+        """Return shared sums of 0, each stored as two float32 parts, or None if there are none."""
         return xp.zeros((2, self._num_shared_sums), np.float32) if self._num_shared_sums else None
 
     def _stand_ins(self) -> dict[str, object]:
-        """Give a fixed value for each option whose numbers reach a kernel as arrays."""
+        """Return a fixed placeholder for each option that should not make a kernel compile anew.
+
+        A kernel is keyed on the policy with these in place, and gets the true numbers as arrays.
+        """
         return {"floor": 0.0}
 
     def _draw_inputs(self) -> dict[str, PyTree]:
-        """Give the fields that ``draw`` reads, as arrays of 32 bits."""
+        """Return, by name, fields to set for ``draw`` inside a kernel, as arrays of 32 bits."""
         return {}
 
     def _from_format(self, version: int, totals: np.ndarray) -> np.ndarray:
@@ -158,18 +198,26 @@ class RewardModel(Tree):
 
     @property
     def context_size(self) -> int | None:
-        """A policy with contexts has no axis of lanes in its totals, and defines the next two."""
+        """The number of features in a context, or None if the policy takes no contexts.
+
+        A policy with contexts has no axis of lanes in its totals, and defines ``sums`` and
+        ``win_probabilities``.
+        """
         return None
 
     def sums(
         self, cells: AnyArray, rewards: AnyArray, contexts: AnyArray, frequencies: OptionalArray
     ) -> AnyArray:
-        """What the rows add to the totals. Under a trace, ``num_cells`` marks a row to skip."""
+        """Return what the rows of an update add to the totals, with axes (cell, sum).
+
+        ``cells`` holds ``group * num_arms + arm`` for each row. Under a trace, the number that
+        follows the last cell marks a row to skip.
+        """
         add = add_up_on_host if isinstance(cells, np.ndarray) else add_up_in_jax
         return add(self.increments, cells, rewards, frequencies, (self._num_cells, self.num_sums))
 
     def win_probabilities(
         self, posterior: PyTree, context: Array, allowed: Array, arms: Array
     ) -> Array:
-        """The probability that each of ``arms`` draws the most."""
+        """Return the chance that each of ``arms`` draws the most of the ``allowed`` ones."""
         raise NotImplementedError(f"{type(self).__name__} must define win_probabilities.")

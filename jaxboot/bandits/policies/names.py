@@ -1,4 +1,9 @@
-"""Arms that are known by name, such as item ids."""
+"""Arms that are known by name, such as item ids, and options that are labelled by arm.
+
+Inside the library an arm is its number, which is its place in the policy's list of names. An arm is
+*retired* when ``with_arms`` leaves it out. Its name is then remembered for a while, since rewards
+for it may still arrive.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import repeat
@@ -14,13 +19,20 @@ from jaxboot._core.inputs.labels import check_exact
 from jaxboot._core.types import Data
 
 Name = str | int
-UNKNOWN, RETIRED = -1, -2
+# These stand in for the number of a name that has none.
+UNKNOWN = -1
+RETIRED = -2
 # So many retired names are kept for each live one, and at least so many in all.
-_RETIRED_AN_ARM, _LEAST_RETIRED = 4, 4096
+_RETIRED_AN_ARM = 4
+_LEAST_RETIRED = 4096
 
 
 class Names:
-    """Strings or integers, in the arms' order. It hashes once, since each jitted call asks."""
+    """The arms' distinct names, which are all strings or all integers.
+
+    ``all`` and ``array`` hold them in order, and ``places`` maps each to its number. The hash is
+    computed once, since every jitted call asks for it.
+    """
 
     def __init__(self, names: Data) -> None:
         if isinstance(names, set | frozenset):
@@ -54,7 +66,11 @@ class Names:
     def numbers(
         self, what: str, names: Data, retired: Collection[Name] = (), gaps: bool = False
     ) -> np.ndarray:
-        """A retired name gives ``RETIRED``, and with ``gaps`` a missing one ``UNKNOWN``."""
+        """Return the arms' numbers for an array of names, and raise if a name is unknown.
+
+        A name in ``retired`` gives ``RETIRED``. If ``gaps`` is true, a missing value such as None
+        gives ``UNKNOWN``. ``what`` names the user's argument in messages.
+        """
         if isinstance(names, jax.Array):
             raise TypeError(
                 f"This policy's arms have names, so {what} takes those: decision.name, and not "
@@ -74,13 +90,16 @@ class Names:
         return numbers.reshape(entries.shape)
 
     def at(self, numbers: np.ndarray) -> Any:
-        """Arm -1, which a trace gives where none was allowed, is None."""
+        """Return the names of these arms. Arm -1, which means that none was allowed, gives None."""
         names = self.array[numbers]
         return names if (numbers >= 0).all() else np.where(numbers < 0, None, names)[()]  # type: ignore[call-overload]
 
 
 class Retired(frozenset[Name]):
-    """The latest arms to have left, whose late rewards are no error."""
+    """The names of the latest arms to have left, whose late rewards are no error.
+
+    ``in_order`` holds them oldest first, so that the oldest can be forgotten.
+    """
 
     in_order: tuple[Name, ...]
 
@@ -91,6 +110,7 @@ class Retired(frozenset[Name]):
         return retired
 
     def after_change(self, old: Names, new: Names) -> "Retired":
+        """Return the retired names once the arms go from ``old`` to ``new``."""
         leaving = [name for name in old.all if name not in new.places]
         earlier = [name for name in self.in_order if name not in new.places]
         room = max(_RETIRED_AN_ARM * len(new), _LEAST_RETIRED)
@@ -99,6 +119,10 @@ class Retired(frozenset[Name]):
 
 def entries_of(names: Data, what: str = "arms") -> np.ndarray:
     """Python's own values. NumPy would round a list's huge integers, or make strings of them."""
+    """Return names as an array that holds each one exactly, with None for a masked one.
+
+    A list stays Python objects, since NumPy would round its huge integers or make strings of them.
+    """
     array = np.array(names, object) if isinstance(names, list | tuple | str) else read_column(names)
     check_exact(what, np.ma.compressed(array) if np.ma.isMaskedArray(array) else array)
     if np.ma.is_masked(array):
@@ -110,7 +134,7 @@ def entries_of(names: Data, what: str = "arms") -> np.ndarray:
 
 
 def _as_array(names: tuple[Any, ...]) -> np.ndarray:
-    """Strings stay objects, as do integers that no NumPy type holds."""
+    """Return the names as 64-bit integers if they fit in those, and otherwise as objects."""
     if isinstance(names[0], int):
         for kind in np.int64, np.uint64:
             if np.iinfo(kind).min <= min(names) and max(names) <= np.iinfo(kind).max:
@@ -119,7 +143,11 @@ def _as_array(names: tuple[Any, ...]) -> np.ndarray:
 
 
 def by_arm(what: str, values: Data, num_arms: int, names: Names | None) -> Any:
-    """Put a dict, a Series or a table's columns in the arms' order, if they are labelled by arm."""
+    """Put a dict, a Series or a table's columns in the arms' order, if they are labelled by arm.
+
+    Values with no labels are returned as they are. So are a Series or a table whose labels are only
+    the default ones, or whose arms have no names. Any other labels are an error.
+    """
     labels = labels_of(values)
     if labels is None:
         return values
@@ -135,7 +163,10 @@ def by_arm(what: str, values: Data, num_arms: int, names: Names | None) -> Any:
 
 
 def by_row_number(values: Data) -> Data:
-    """Sort a DataFrame whose index holds the numbers from 0, as of groups or classes."""
+    """Sort the rows of a DataFrame whose index is 0 to n - 1 in some order. Leave all else alone.
+
+    Such an index numbers groups or classes, which are then read by position.
+    """
     is_numbered = (
         is_pandas(values) and values.ndim == 2 and set(values.index) == set(range(len(values)))
     )

@@ -1,10 +1,16 @@
-"""``period=``: each of the latest periods keeps its own sums, so that arms are compared within it.
+"""Keeping the sums of each of the latest periods, so that ``period=`` compares arms within them.
 
-The state's totals stay the plain sums of all rewards. Beside them is a ring of the open periods'
-sums, and a decision levels those afresh, so the order in which views and clicks arrive does not
-matter. When the ring is full its oldest period closes, and is levelled into *the past*: one more
-period, which also holds any rows that came with no period. The first place of the table holds what
-that levelling has changed.
+The state's totals stay the plain sums of all rewards. Beside them is a ring of the *open* periods'
+sums. A decision *levels* those afresh, which is to remove the differences between the periods' base
+rates (``levels.py``), so the order in which views and clicks arrive does not matter. When the ring
+is full its oldest period *closes*, and is levelled into *the past*: one more period, which also
+holds any rows that came with no period.
+
+The ring is a table with axes (slot, cell, sum), where a *cell* is one arm of one group and the sums
+are a count, a total and a sum of squares. Periods are numbered as they first appear, and period
+``n`` lies in slot ``1 + n % num_open``. Slot 0 holds the *adjustment*: what levelling the closed
+periods has changed in their plain sums. A period is recognised by its *code*, two 32-bit words made
+from its label. Sums are stored as two float32 *parts*, which ``join`` and ``split`` convert.
 """
 
 import hashlib
@@ -28,9 +34,12 @@ from jaxboot.bandits.policies.prior import Sums
 from jaxboot.bandits.policies.state import Periods, State, is_on_host
 from jaxboot.bandits.policies.totals import join, split
 
-REMEMBERED = 4096  # periods, so that rows of a closed one are not taken for a new one
-_NO_PERIOD = 2**31  # as both words of a code
-_FEWEST_OPEN, _MOST_OPEN, _CELLS_OF_ALL_OPEN = 4, 512, 2**17
+REMEMBERED = 4096  # so many codes are kept, lest a closed period be taken for a new one
+_NO_PERIOD = 2**31  # both words of a code that is not in use
+# The ring has about so many cells over all its slots, within these limits on the open periods.
+_CELLS_OF_ALL_OPEN = 2**17
+_FEWEST_OPEN = 4
+_MOST_OPEN = 512
 
 # The largest reward in the units of the sums, whether any may be negative, and the number of arms.
 Scale = tuple[float, bool, int]
@@ -45,17 +54,24 @@ def learn(
     shape: Shape,
 ) -> State:
     """Add feedback, whose arms had this shape, to the totals and to its periods' own sums."""
+    """Add feedback to the totals, and to the sums of the periods that ``period`` labels it with.
+
+    ``shape`` is that of the user's ``arms``, before they were flattened. Rows of a closed period
+    are an error. Under a trace, or if they replace rewards, they are counted as rejected instead.
+    """
     scale = _scale_of(policy)
     if state._periods is None:
         state = state._replace(_periods=_empty(policy))
     for label, code, rows in _by_period(feedback, period, shape):
-        periods, xp = state._periods, namespace(state._periods, code, state._totals)
-        is_closed = _is_closed(periods, code, _num_open(policy, periods))
+        periods = state._periods
+        xp = namespace(periods, code, state._totals)
+        num_open = _num_open(policy, periods)
+        is_closed = _is_closed(periods, code, num_open)
         if is_traced(is_closed) or is_closed:
             if rows.replaces is None and not is_traced(is_closed):
                 raise ValueError(
                     f"The period {label!r} is closed: this state keeps only the latest "
-                    f"{_num_open(policy, periods):,} apart. Give rows in the order of their "
+                    f"{num_open:,} apart. Give rows in the order of their "
                     "periods, or use longer periods."
                 )
             wanted = xp.ones(len(rows.arms), bool) if rows.where is None else rows.where
@@ -63,61 +79,80 @@ def learn(
             state = state._replace(num_rejected=state.num_rejected + rejected)
             rows = rows._replace(where=wanted & ~is_closed)
         learnt = learning.learn(policy, argument, state, rows)
-        state = learnt._replace(
-            _periods=_run(_recorded, scale, periods, code, state._totals, learnt._totals)
-        )
+        recorded = _run(_recorded, scale, periods, code, state._totals, learnt._totals)
+        state = learnt._replace(_periods=recorded)
     return state
 
 
 def levelled(policy: RewardModel, state: State) -> AnyArray:
-    """Return totals in which every period has the same level."""
+    """Return the totals to decide from: the state's, as if every period had had the same level."""
     return _run(_levelled, _scale_of(policy), state._periods, state._totals)
 
 
 def merged(
     policy: RewardModel, pooled: State, states: tuple[State, ...], base: State | None
 ) -> State:
-    """Give the ``pooled`` totals of some states the sums of all their periods."""
+    """Return ``pooled``, which is the sum of ``states``, with a ring that merges all of theirs.
+
+    Open periods are matched by their codes. If all states began from ``base``, it counts once.
+    """
     if is_traced(states, base):
         raise TypeError("States with periods are merged outside jit.")
-    shards = [(1, jax.device_get(x._periods)) for x in states if x._periods is not None]
+    rings = [(1, jax.device_get(x._periods)) for x in states if x._periods is not None]
     if base is not None and base._periods is not None:
-        shards.append((1 - len(states), jax.device_get(base._periods)))
-    closed = {
-        tuple(own.codes[number % REMEMBERED])
-        for _, own in shards
-        for number in range(
-            max(own.num_seen - REMEMBERED, 0), own.num_seen - _num_open(policy, own)
-        )
-    }
-    by_code: dict[tuple, AnyArray] = {}
-    changes: Numbers = 0
-    for share, own in shards:
-        table, size = share * _table(own, policy._num_cells), _num_open(policy, own)
-        changes = changes + table[0]
-        for number in range(max(own.num_seen - size, 0), own.num_seen):
-            code = tuple(own.codes[number % REMEMBERED])
-            by_code[code] = by_code.get(code, 0) + table[1 + number % size]
-    blank = _NO_PERIOD, _NO_PERIOD  # the places that an earlier merge left empty
-    closed.discard(blank)
-    by_code.pop(blank, None)
-    if closed & by_code.keys():
+        rings.append((1 - len(states), jax.device_get(base._periods)))
+    closed = _closed_codes(policy, [ring for _, ring in rings])
+    adjustment, open_sums = _add_rings(policy, rings)
+    if closed & open_sums.keys():
         raise ValueError(
             "A period that is open in one of these states has closed in another, so they cannot be "
             "compared within it. Merge the shards in every period, or use longer periods."
         )
-    periods = _empty(policy, max(_num_open(policy, own) for _, own in shards), sorted(closed))
-    periods.parts[:, : policy._num_cells] = split(changes)
-    totals = split(join(np.asarray(pooled._totals)) - sum(by_code.values()))
-    for code, sums in by_code.items():
-        before, totals = totals, split(join(totals) + sums)
-        periods = _run(
-            _recorded, _scale_of(policy), periods, np.array(code, np.uint32), before, totals
-        )
+
+    # Start from the past alone, and record each open period as if it had just been learnt.
+    num_open = max(_num_open(policy, ring) for _, ring in rings)
+    periods = _empty(policy, num_open, sorted(closed))
+    periods.parts[:, : policy._num_cells] = split(adjustment)
+    before = split(join(np.asarray(pooled._totals)) - sum(open_sums.values()))
+    for code, sums in open_sums.items():
+        after = split(join(before) + sums)
+        words = np.array(code, np.uint32)
+        periods = _run(_recorded, _scale_of(policy), periods, words, before, after)
+        before = after
     return pooled._replace(_periods=periods)
 
 
+def _closed_codes(policy: RewardModel, rings: list[Periods]) -> set[tuple]:
+    """Return the codes of the periods that any of these rings remembers as closed."""
+    closed = set()
+    for ring in rings:
+        oldest_remembered = max(ring.num_seen - REMEMBERED, 0)
+        oldest_open = ring.num_seen - _num_open(policy, ring)
+        for number in range(oldest_remembered, oldest_open):
+            closed.add(tuple(ring.codes[number % REMEMBERED]))
+    closed.discard((_NO_PERIOD, _NO_PERIOD))  # of a slot that an earlier merge left empty
+    return closed
+
+
+def _add_rings(
+    policy: RewardModel, rings: list[tuple[int, Periods]]
+) -> tuple[Numbers, dict[tuple, AnyArray]]:
+    """Add up (coefficient, ring) pairs. Return the adjustment, and each open code's sums."""
+    adjustment: Numbers = 0
+    open_sums: dict[tuple, AnyArray] = {}
+    for coefficient, ring in rings:
+        table = coefficient * _table(ring, policy._num_cells)
+        num_open = _num_open(policy, ring)
+        adjustment = adjustment + table[0]
+        for number in range(max(ring.num_seen - num_open, 0), ring.num_seen):
+            code = tuple(ring.codes[number % REMEMBERED])
+            open_sums[code] = open_sums.get(code, 0) + table[1 + number % num_open]
+    open_sums.pop((_NO_PERIOD, _NO_PERIOD), None)  # of a slot that an earlier merge left empty
+    return adjustment, open_sums
+
+
 def _scale_of(policy: RewardModel) -> Scale:
+    """Return what levelling needs to know of the policy, and raise if it takes no periods."""
     if (scale := policy._scale_for_periods()) is None:
         raise TypeError(
             f"{type(policy).__name__} takes no period=; Thompson does. With contexts or features, "
@@ -128,42 +163,61 @@ def _scale_of(policy: RewardModel) -> Scale:
 
 def _empty(policy: RewardModel, num_open: int | None = None, closed: PyTree = ()) -> Periods:
     """Return a ring with no sums, which remembers the ``closed`` periods."""
-    cells, closed = policy._num_cells, closed[-REMEMBERED // 2 :]
+    """Return a ring with no sums, which remembers the latest of the ``closed`` codes."""
+    cells = policy._num_cells
+    closed = closed[-REMEMBERED // 2 :]
     num_open = num_open or min(max(_CELLS_OF_ALL_OPEN // cells, _FEWEST_OPEN), _MOST_OPEN)
     codes = np.full((REMEMBERED, 2), _NO_PERIOD, np.uint32)
     codes[: len(closed)] = np.reshape(closed, (-1, 2))
-    count = np.array(len(closed) + num_open * bool(closed), np.int32)
-    return Periods(np.zeros((2, (1 + num_open) * cells, 3), np.float32), codes, count)
+    # A period is closed by those that follow it, so a ringful of blank ones follows these.
+    num_seen = len(closed) + num_open if closed else 0
+    parts = np.zeros((2, (1 + num_open) * cells, 3), np.float32)
+    return Periods(parts, codes, np.array(num_seen, np.int32))
 
 
 def _num_open(policy: RewardModel, periods: PyTree) -> int:
+    """Return how many periods the ring can hold open at once."""
     return periods.parts.shape[1] // policy._num_cells - 1
 
 
 def _by_period(
     feedback: Feedback, period: Data, shape: Shape
 ) -> Iterator[tuple[Data, AnyArray, Feedback]]:
-    """Give each period's label, code and rows. Periods that can be ordered come in their order."""
+    """Yield each period's label, code and rows. Numbers and dates come in rising order.
+
+    ``period`` is one label, or one for each decision of an update whose arms had this ``shape``.
+    """
     if is_traced(period):
-        if np.shape(period) or period.dtype.kind not in "iu":
-            raise TypeError("A traced period must be one whole number, for all the rows.")
-        high = -(period < 0).astype(np.int32) if period.dtype.itemsize < 8 else period >> 32
-        yield None, namespace(period).stack([x.astype(np.uint32) for x in (high, period)]), feedback
+        yield None, _traced_code(period), feedback
         return
     if not len(feedback.arms):
         return
-    is_one = np.ndim(period) == 0
-    one = period.item() if is_one and isinstance(period, jax.Array) else period
-    labels = read_labels("period", [one] if is_one else period, 1 if is_one else (shape or (1,))[0])
-    of_row, first_rows, *_ = numbered("period", labels)
-    of_entry = of_row.repeat(len(feedback.arms) // len(labels))
-    names = [_plain(labels[row]) for row in first_rows]
-    are_ordered = len(set(map(type, names))) == 1 and not isinstance(names[0], str)
-    for number in sorted(range(len(names)), key=names.__getitem__ if are_ordered else None):
-        rows = (
-            feedback if len(names) == 1 else jax.tree.map(itemgetter(of_entry == number), feedback)
-        )
+    if np.ndim(period) == 0:
+        label = period.item() if isinstance(period, jax.Array) else period
+        labels = read_labels("period", [label], 1)
+    else:
+        num_decisions = shape[0] if shape else 1
+        labels = read_labels("period", period, num_decisions)
+    period_of_label, first_places, *_ = numbered("period", labels)
+    period_of_row = period_of_label.repeat(len(feedback.arms) // len(labels))
+    names = [_plain(labels[place]) for place in first_places]
+    order = list(range(len(names)))
+    if len(set(map(type, names))) == 1 and not isinstance(names[0], str):
+        order.sort(key=names.__getitem__)
+    for number in order:
+        rows = feedback
+        if len(names) > 1:
+            rows = jax.tree.map(itemgetter(period_of_row == number), feedback)
         yield names[number], _code_of(names[number]), rows
+
+
+def _traced_code(period: AnyArray) -> AnyArray:
+    """Return the code of a traced integer, which is its high and its low word as an int64."""
+    if np.shape(period) or period.dtype.kind not in "iu":
+        raise TypeError("A traced period must be one whole number, for all the rows.")
+    # A narrower integer's high word is all ones if it is negative.
+    high = -(period < 0).astype(np.int32) if period.dtype.itemsize < 8 else period >> 32
+    return namespace(period).stack([high.astype(np.uint32), period.astype(np.uint32)])
 
 
 def _plain(label: Data) -> int | datetime | str:
@@ -181,14 +235,14 @@ def _plain(label: Data) -> int | datetime | str:
 
 
 def _code_of(label: int | datetime | str) -> np.ndarray:
-    """Return two words. A whole number's are its own, as they are when it is traced."""
+    """Return a label's code: a whole number's own two words, or those of a hash of any other."""
     if not isinstance(label, int):
         label = int.from_bytes(hashlib.blake2b(str(label).encode(), digest_size=8).digest())
     return np.array(divmod(label % 2**64, 2**32), np.uint32)
 
 
 def _number_of(periods: Periods, code: AnyArray) -> Numbers:
-    """Return how many periods came before this one, which for a new one is all of them."""
+    """Return the number of the period with this code. A new one gets the next, ``num_seen``."""
     xp = namespace(periods, code)
     is_own = (periods.codes[:, 0] == code[0]) & (periods.codes[:, 1] == code[1])
     place = (is_own * np.arange(REMEMBERED, dtype=np.int32)).max()
@@ -201,7 +255,7 @@ def _is_closed(periods: PyTree, code: AnyArray, num_open: int) -> AnyArray:
 
 
 def _run(function: Callable[..., PyTree], scale: Scale, *arrays: PyTree) -> PyTree:
-    """Call a function of float64 sums: in NumPy if the arrays are on the host."""
+    """Return ``function(scale, *arrays)`` in float64: by NumPy on the host, or else compiled."""
     if is_on_host(arrays):
         return function(scale, *jax.device_get(arrays))
     return _in_jax(function, scale, arrays)
@@ -213,26 +267,32 @@ def _in_jax(function: Callable[..., PyTree], scale: Scale, arrays: PyTree) -> Py
 
 
 def _table(periods: Periods, num_cells: int) -> AnyArray:
+    """Return the ring's sums in float64, with axes (slot, cell, sum)."""
     return join(periods.parts).reshape(-1, num_cells, 3)
 
 
 def _past(table: AnyArray, totals: AnyArray) -> AnyArray:
     """Return the sums that lie in no open period. What is only the rounding of the others is 0."""
+    """Return the sums of the past: the totals less the open periods', plus the adjustment."""
+    xp = namespace(table)
     plain = totals - table[1:].sum(0)
-    return (
-        namespace(table).where(abs(plain) < 1e-12 * namespace(table).abs(totals), 0, plain)
-        + table[0]
-    )
+    is_only_rounding = abs(plain) < 1e-12 * xp.abs(totals)
+    return xp.where(is_only_rounding, 0, plain) + table[0]
 
 
 def _level(scale: Scale, by_period: AnyArray) -> AnyArray:
-    xp, (top, is_signed, num_arms) = namespace(by_period), scale
-    sums = Sums(*xp.moveaxis(by_period.reshape(len(by_period), -1, num_arms, 3), -1, 0))
+    """Level sums with axes (period, cell, sum) into one set, with axes (cell, sum)."""
+    xp = namespace(by_period)
+    top, is_signed, num_arms = scale
+    by_group = by_period.reshape(len(by_period), -1, num_arms, 3)
+    sums = Sums(*xp.moveaxis(by_group, -1, 0))
     return xp.stack(levels.levelled(sums, top, is_signed), -1).reshape(-1, 3)
 
 
 def _levelled(scale: Scale, periods: Periods, parts: AnyArray) -> AnyArray:
-    xp, table = namespace(parts), _table(periods, parts.shape[1])
+    """Level the past and the open periods together. ``parts`` holds the state's plain totals."""
+    xp = namespace(parts)
+    table = _table(periods, parts.shape[1])
     by_period = xp.concatenate([_past(table, join(parts))[None], table[1:]])
     if xp is np:  # most of a ring is usually empty
         by_period = by_period[: 1 + periods.num_seen]
@@ -243,23 +303,35 @@ def _recorded(
     scale: Scale, periods: Periods, code: AnyArray, before: AnyArray, after: AnyArray
 ) -> Periods:
     """Credit a period with a change in the totals. A new one takes the place of the oldest."""
-    xp, num_cells = namespace(before), before.shape[1]
+    """Return the ring, with the totals' change from ``before`` to ``after`` credited to a period.
+
+    A new period takes the slot of the oldest, which closes if the ring is full.
+    """
+    xp = namespace(before)
+    num_cells = before.shape[1]
     parts = periods.parts.reshape(2, -1, num_cells, 3)
-    num_open, number = parts.shape[1] - 1, _number_of(periods, code)
-    is_new, place = number == periods.num_seen, 1 + number % num_open
-    own, changes = join(parts[:, place]), join(parts[:, 0])
+    num_open = parts.shape[1] - 1
+    number = _number_of(periods, code)
+    is_new = number == periods.num_seen
+    slot = 1 + number % num_open
+    slot_sums = join(parts[:, slot])
+    adjustment = join(parts[:, 0])
+
     closes = is_new & (number >= num_open)
-    if xp is not np or closes:
+    if xp is not np or closes:  # a trace cannot branch, so it always levels and then selects
         past = _past(_table(periods, num_cells), join(before))
-        changes += xp.where(closes, _level(scale, xp.stack([past, own])) - past - own, 0)
-    own = xp.where(is_new, 0, own) + (join(after) - join(before))
-    parts = _with_entry(parts.swapaxes(0, 1), place, split(own))
-    parts = _with_entry(parts, 0, split(changes)).swapaxes(0, 1)
+        new_past = _level(scale, xp.stack([past, slot_sums]))
+        adjustment += xp.where(closes, new_past - past - slot_sums, 0)
+    slot_sums = xp.where(is_new, 0, slot_sums) + (join(after) - join(before))
+
+    by_slot = _with_entry(parts.swapaxes(0, 1), slot, split(slot_sums))
+    parts = _with_entry(by_slot, 0, split(adjustment)).swapaxes(0, 1)
     codes = _with_entry(periods.codes, number % REMEMBERED, code)
     return Periods(parts.reshape(2, -1, 3), codes, periods.num_seen + is_new.astype(np.int32))
 
 
 def _with_entry(array: AnyArray, place: Numbers, entry: AnyArray) -> AnyArray:
+    """Return a copy of a NumPy or JAX array, with ``array[place] = entry``."""
     if isinstance(array, jax.Array):
         return array.at[place].set(entry)
     changed = array.copy("K")

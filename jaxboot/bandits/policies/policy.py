@@ -1,4 +1,15 @@
-"""What the policies share: serving, learning, pooling and saving."""
+"""The public calls that every policy shares: choosing, learning, merging, summarising and saving.
+
+``Policy`` checks its arguments and hands the work on. A subclass supplies the mathematics, through
+the hooks of ``RewardModel``. To *serve* is to answer a ``Request``, which holds the contexts, mask,
+candidates and groups of a batch of decisions. That goes one of two ways. *Eager* serving fits the
+posterior once, keeps that ``Fit`` with the state, and ranks draws in NumPy. Otherwise, as under
+``jit``, one compiled *kernel* does it all. A kernel takes the policy as an ``Argument``.
+
+Each new shape would compile a new program, so batches, candidates and named arms are padded with
+*spare* entries to a few standard sizes, and the answers are cut back. A state's sums are stored as
+two float32 *parts*, with axes (part, cell, sum), where a *cell* is one arm of one group.
+"""
 
 import functools
 from typing import Any, Self
@@ -61,7 +72,7 @@ class Policy(RewardModel):
     """
 
     def init(self) -> State:
-        """The state with no data."""
+        """Return the state with no data."""
         size = self._num_cells * self.num_sums
         check_size("The state", size, 2**28, "Use fewer arms, groups, features or grid points.")
         xp = Mode.of().xp
@@ -111,10 +122,14 @@ class Policy(RewardModel):
         if eager.applies(self, key, state._totals, request):
             inputs = self._for_eager_serving(key, state, request.with_rows(count or 1))
             chosen = eager.choose(*inputs, count or 1, slate_size or 1, propensities)
-            index = 0 if count is None else slice(count), 0 if slate_size is None else slice(None)
+            # The answer has axes (decision, place), and loses those that were not asked for.
+            rows = 0 if count is None else slice(count)
+            places = 0 if slate_size is None else slice(None)
+            index = rows, places
             return Decision.among(self._names, delivered(chosen, index, key, state._totals))
         size = count
-        if count is not None and not (count and is_traced(key, state, request)):
+        # A traced batch has a fixed size, so it needs no padding unless it is empty.
+        if count is not None and (count == 0 or not is_traced(key, state, request)):
             size = requests.padded_size(count)
             request = request.with_rows(size)
         inputs = self._for_a_kernel(key, state, request)
@@ -156,9 +171,11 @@ class Policy(RewardModel):
         """
         request, slate_size = self._request(state, slate_size, contexts, mask, candidates, groups)
         request.check_draws(self, slate_size)
-        width, rows = request.width(self.num_arms), request.num_decisions(None, slate_size) or 1
+        width = request.width(self.num_arms)
+        rows = request.num_decisions(None, slate_size) or 1
         check_size("The probabilities", rows * width * (slate_size or 1), 2**30, "Take fewer rows.")
-        index = ..., slice(width), *[slice(None)] * bool(slate_size)
+        # This cuts off the spare candidates, which lie on the axis before a slate's places.
+        index = (..., slice(width), slice(None)) if slate_size else (..., slice(width))
         if not eager.applies(self, key, state._totals, request):
             inputs = self._for_a_kernel(key, state, request)
             return cut(index, decisions.probabilities(*inputs, slate_size))
@@ -195,30 +212,39 @@ class Policy(RewardModel):
             period: When these views happened, such as the day: one label, or one for each
                 decision. Arms are then compared within periods.
         """
+        # Reading the totals would force in the rows that wait, so the checks look at this instead.
         form = self._check(state)
-        columns = {"arms": arms, "rewards": rewards, "frequencies": frequencies, "groups": groups}
-        columns["replaces"] = replaces
         options = frequencies, groups, contexts, where, replaces, position_weights, period
-        if all(x is None for x in options) and (one := _feedback.read_one(self, arms, rewards)):
-            return learning.learn(self, self._for_learning, state, one)
-        rows = self._read_contexts(contexts, form)
-        # Names are part of the state's structure, which a traced loop may not change.
-        if rows is not None and state.feature_names is None and not is_traced(form):
+        if all(option is None for option in options):
+            single = _feedback.read_one(self, arms, rewards)
+            if single is not None:
+                return learning.learn(self, self._for_learning, state, single)
+        context_rows = self._read_contexts(contexts, form)
+        # Feature names are part of the state's structure, which a traced loop may not change.
+        if context_rows is not None and state.feature_names is None and not is_traced(form):
             state = state._replace(feature_names=requests.feature_names(contexts))
+        columns = {
+            "arms": arms,
+            "rewards": rewards,
+            "frequencies": frequencies,
+            "groups": groups,
+            "replaces": replaces,
+        }
         check_row_order(columns | {"contexts": contexts, "where": where, "period": period})
         check_column_order(columns | {"where": where})
-        feedback, retired = _feedback.read(
-            self, form, rows, where, position_weights=position_weights, **columns
+        feedback, num_retired = _feedback.read(
+            self, form, context_rows, where, position_weights=position_weights, **columns
         )
         if period is None:
             state = learning.learn(self, self._for_learning, state, feedback)
         else:
             state = periods.learn(self, self._for_learning, state, feedback, period, np.shape(arms))
-        if retired:
-            state = state._replace(num_rejected=state.num_rejected + np.int32(retired))
+        if num_retired:
+            state = state._replace(num_rejected=state.num_rejected + np.int32(num_retired))
         return state
 
     def _read_contexts(self, contexts: Data, state: State) -> AnyArray:
+        """Return an update's contexts as an array, with columns in the state's order."""
         return requests.read_contexts(contexts, self.context_size, state.feature_names)
 
     def with_arms(self, state: State, names: Data, *, prior: Data = None) -> tuple[Self, State]:
@@ -243,24 +269,24 @@ class Policy(RewardModel):
         if type(named.all[0]) is not type(self._names.all[0]):
             raise TypeError(f"The arms have names such as {self.arms[0]!r}, not {named.all[0]!r}.")
         policy = self._replace(_names=named, num_arms=len(named))
+        old_prior = getattr(self, "prior", "")
         if prior is not None:
-            policy = policy._replace(
-                prior=read_prior(prior, self.reward_bounds(), len(named), named)
-            )
-        elif np.ndim(own := getattr(self, "prior", "")) == 2:
+            new_prior = read_prior(prior, self.reward_bounds(), len(named), named)
+            policy = policy._replace(prior=new_prior)
+        elif np.ndim(old_prior) == 2:  # it has a column for each arm
             if new := named.places.keys() - self._names.places.keys():
                 raise ValueError(f"Each arm has its own prior, but not {new.pop()!r}. Pass prior=.")
-            policy = policy._replace(prior=np.asarray(own)[:, self._names.numbers("names", names)])
+            kept = self._names.numbers("names", names)
+            policy = policy._replace(prior=np.asarray(old_prior)[:, kept])
         return policy, _state.rearranged(state, policy)
 
     def reset(self, state: State, arms: Data) -> State:
         """Forget one arm or several, in every group. ``arms`` may also be a mask."""
         self._check(state)
-        named = self._names is not None and runs_now(state, arms)
-        if named and not all(
-            isinstance(entry, bool) for entry in entries_of(arms).ravel().tolist()
-        ):
-            arms = self._names.numbers("arms", arms)  # type: ignore[union-attr]
+        if self._names is not None and runs_now(state, arms):
+            is_mask = all(isinstance(entry, bool) for entry in entries_of(arms).ravel().tolist())
+            if not is_mask:
+                arms = self._names.numbers("arms", arms)
         chosen = as_numbers("arms", by_arm("arms", arms, self.num_arms, self._names))
         if chosen.dtype != bool:
             requests.check_numbers("arms", chosen, self.num_arms)
@@ -316,9 +342,8 @@ class Policy(RewardModel):
         and groups need a ``group``.
         """
         levels = central_levels(level)
-        return summary.summarise(
-            self, state, self._draws(key, state, context, group), group, levels
-        )
+        draws = self._draws(key, state, context, group)
+        return summary.summarise(self, state, draws, group, levels)
 
     def expected_loss(
         self, key: Key, state: State, *, context: Data = None, group: int | None = None
@@ -336,15 +361,22 @@ class Policy(RewardModel):
         return summary.expected_loss(self, state, self._draws(key, state, context, group))
 
     def _draws(self, key: Key, state: State, context: Data, group: Data) -> AnyArray:
-        """Return those of ``decisions.draw_values``, in NumPy unless they are traced."""
+        """Return the draws behind a summary, with axes (posterior, arm, draw).
+
+        The first posterior is the policy's own. A second allows for rewards that are not yet seen.
+        The draws are a NumPy array, unless they are traced.
+        """
         count = summary.num_draws(self._for_serving.policy)
         advice = "Read state.counts, or summarise a policy with fewer arms."
         check_size("The summary's draws", self.num_arms * count, 2**29, advice)
-        draws = self._draw_values(key, state, context, group, count)
-        return (draws if is_traced(draws) else np.asarray(draws))[:, : self.num_arms]
+        draws: AnyArray = self._draw_values(key, state, context, group, count)
+        if not is_traced(draws):
+            draws = np.asarray(draws)
+        return draws[:, : self.num_arms]
 
     def _draw_values(self, key: Key, state: State, context: Data, group: Data, count: int) -> Array:
-        request = self._request(state, None, context, None, None, group)[0]
+        """Draw ``count`` values of every arm, spare ones included, for one context or group."""
+        request, _ = self._request(state, None, contexts=context, groups=group)
         if request.lengths:
             raise ValueError("A summary is of one group, and of one row of features as context.")
         return decisions.draw_values(*self._for_a_kernel(key, state, request), count)
@@ -359,16 +391,24 @@ class Policy(RewardModel):
         return saving.load(self, path)
 
     def _request(
-        self, state: State, slate_size: int | None, *rows: Data
+        self,
+        state: State,
+        slate_size: int | None,
+        contexts: Data = None,
+        mask: Data = None,
+        candidates: Data = None,
+        groups: Data = None,
     ) -> tuple[Request, int | None]:
+        """Check the arguments of a batch of decisions, and return its request and slate size."""
         self._check(state)
         if slate_size is not None:
             slate_size = whole_number("slate_size", slate_size, most=self.num_arms)
-        return requests.read(self, state, *rows), slate_size
+        return requests.read(self, state, contexts, mask, candidates, groups), slate_size
 
     def _for_a_kernel(
         self, key: Key, state: State, request: Request
     ) -> tuple[Argument, Any, Any, Request]:
+        """Return a serving kernel's inputs on one device: policy, key, totals and request."""
         request = self._with_spare_places(request.with_spare_candidates())
         parts, request, key = together((self._totals_to_serve(state), request, as_argument(key)))
         return self._for_serving, key, parts, request
@@ -376,13 +416,14 @@ class Policy(RewardModel):
     def _for_eager_serving(
         self, key: Key, state: State, request: Request
     ) -> tuple[Argument, Any, Any, Request]:
+        """Return the inputs of eager serving: the policy, the key, the fit and the request."""
         if self.context_size is not None or request.width(0) > FEW_CANDIDATES:
             request = request.with_spare_candidates()
         fitted, key = together((self._fit(state), key))
         return self._for_serving, key, fitted, self._with_spare_places(request)
 
     def _fit(self, state: State) -> Fit:
-        """Fit a state on its first use, and keep that with it."""
+        """Return the posterior fitted to a state, which keeps it for this policy's next call."""
         policy, fitted = state._last_fit[0]
         if policy is not self:
             parts = self._totals_to_serve(state)
@@ -391,31 +432,39 @@ class Policy(RewardModel):
         return fitted
 
     def _totals_to_serve(self, state: State) -> AnyArray:
-        """Named arms come and go, so they lose their names and gain spare places."""
+        """Return the totals to decide from: adjusted for any periods, and with 0 for spare arms."""
         parts = state._totals if state._periods is None else periods.levelled(self, state)
         by_group = parts.reshape(2, -1, self.num_arms, self.num_sums)
         by_group = requests.widened(by_group, self._capacity - self.num_arms, 0, axis=2)
         return by_group.reshape(2, -1, self.num_sums)
 
     def _with_spare_places(self, request: Request) -> Request:
+        """Extend a request to the spare arms, so that none of them can be chosen."""
         if self._names is None:
             return request
         return request.with_spare_arms(self.num_arms, self._capacity - self.num_arms)
 
     @property
     def _capacity(self) -> int:
+        """The number of arms, with spare ones if they are named, since those come and go."""
         return self.num_arms if self._names is None else tight_capacity(self.num_arms)
 
     @functools.cached_property
     def _for_serving(self) -> Argument:
+        """This policy as serving kernels take it, with its spare arms."""
         return Argument.of(self._replace(num_arms=self._capacity))
 
     @functools.cached_property
     def _for_learning(self) -> Argument:
+        """This policy as the kernel of an update takes it, with no spare arms."""
         return Argument.of(self)
 
     def _check(self, state: State) -> State:
-        """Refuse another policy's state, and return its form: itself less any rows that wait."""
+        """Refuse a state that is not this policy's, and return it less any rows that wait.
+
+        Small updates wait in a backlog until the totals are read. The result has the right shapes
+        and types, and can be looked at without the cost of adding them.
+        """
         if not isinstance(state, State):
             raise TypeError(f"state must come from policy.init(), not be {type(state).__name__}.")
         if state._names != self._names:
@@ -431,13 +480,13 @@ class Policy(RewardModel):
 
 
 def cut(index: Any, array: Array) -> Array:
-    """Slicing a concrete array on its device would compile once for every length."""
+    """Return ``array[index]``, through NumPy if it can, since JAX would compile for each length."""
     if is_traced(array) or stays_on_device(array):
         return array[index]
     return jax.device_put(np.asarray(array)[index], array.device if array.committed else None)
 
 
 def delivered(arrays: PyTree, index: Any, *inputs: Data) -> PyTree:
-    """Cut NumPy's arrays, and put them where a kernel of these inputs would have left them."""
+    """Index NumPy arrays, and put them where a kernel of ``inputs`` would have left them."""
     committed = [x for x in inputs if getattr(x, "committed", False)]
     return jax.device_put(jax.tree.map(lambda array: array[index], arrays), home_of(committed))

@@ -1,11 +1,18 @@
-"""The prior that arms share, learnt from all of them: empirical Bayes.
+"""The prior that arms share, learnt from all of them (empirical Bayes), and its safeguards.
 
 An arm starts with ``strength`` pseudo-observations, whose mean and variance are those of a reward
 from a typical arm. For clicks that is a beta prior. Under the true prior, the arms' posterior
 moments average to the prior's own however the policy chose among them (they are martingales), so
 the fit solves that equation. Total clicks over total pulls would overrate a new arm.
 
-Rewards are measured from their lower bound, and ``top`` is the upper one.
+A learnt prior knows only the rewards so far. The functions about *unseen* rewards allow for a rare
+large one, which an arm may pay but has not paid yet.
+
+Rewards are measured from their lower bound, and ``top`` is the upper one. *Clicks* are rewards that
+are all 0 or ``top``, and a *sale* is any reward above 0. Arrays have axes (arm, lane), where the
+*lanes* are independent bandits that are run side by side. What is pooled over the arms has shape
+(1, lanes). The code runs in NumPy or in JAX. ``stored(f)`` is ``f()``, with the result written to
+memory so that XLA does not compute it again for each use.
 """
 
 from collections.abc import Sequence
@@ -21,45 +28,57 @@ from jaxboot._core.inputs.options import check_each, check_positive, choice
 from jaxboot._core.types import AnyArray, Data, Numbers
 from jaxboot.bandits.policies.names import Names, by_arm
 
-_PSEUDO_ARMS = 3  # the weight of a first guess at how much arms differ
-_SAFEGUARD = 3
-_FEW_ARMS = 16
+_PSEUDO_ARMS = 3  # the weight, in arms, of a first guess at how much arms differ
+_SAFEGUARD = 3  # with many arms, the safeguard explores at most this over sqrt(pulls) of the time
+_FEW_ARMS = 16  # up to this many, sums over arms are unrolled and a coarser grid is searched
+_COARSE_GRID = 6  # strengths that are tried for few arms
+_FINE_GRID = 12  # and for many, whose range of strengths is wider
+_LARGE_REWARDS = 4  # pseudo-observations of a large reward, shared among the arms that were tried
+_FIRST_SALES = 2  # unseen rewards, shared among all arms, for those that have earned nothing
 # An arm that has sold nothing may sell this many times what the others do. With much less, one that
 # sells 500 at 0.2% is given up for one that sells 10 at 5%.
 _UNSEEN_SALE = 100
-_UNSEEN_DEVIATIONS = 3  # how far out, in standard deviations, an unseen reward lies at least
+_UNSEEN_DEVIATIONS = 3  # the fewest standard deviations from the mean to an unseen reward
 # Rewards with no lower bound are measured from this many standard deviations below the worst arm,
 # where the beta that is fitted to them is as good as normal.
 _ROOM_BELOW = 30
 
 
 class Sums(NamedTuple):
-    """Of each arm's rewards, with shape (arms, lanes)."""
+    """The count, the sum and the sum of squares of each arm's rewards."""
 
     pulls: Array
     total: Array
     squares: Array
 
     def measured_from(self, origin: Numbers) -> "Sums":
+        """Return the sums of ``reward - origin``."""
         total = self.total - self.pulls * origin
         return Sums(self.pulls, total, self.squares - origin * (self.total + total))
 
     def with_reward(self, reward: Numbers, weight: Numbers) -> "Sums":
+        """Return the sums after ``weight`` more observations of ``reward``."""
         return Sums(
             self.pulls + weight, self.total + weight * reward, self.squares + weight * reward**2
         )
 
 
 class Prior(NamedTuple):
+    """A prior worth ``strength`` pseudo-observations, which have this mean and variance."""
+
     mean: Array
-    variance: Array  # of one pseudo-observation
+    variance: Array  # of one pseudo-observation, and not of the arms' means
     strength: Array
 
 
 def read_prior(
     prior: Data, bounds: tuple[float, float], num_arms: int, names: Names | None
 ) -> str | np.ndarray:
-    """A name, or the mean and the strength as two rows with one column or one for each arm."""
+    """Check a user's ``prior=``, and return it as a policy keeps it.
+
+    That is "learnt", "flat", or a read-only array of the mean and the strength. The array has shape
+    (2,) if all arms share them, and otherwise (2, arms).
+    """
     if prior is None or isinstance(prior, str):
         return choice("prior", "learnt" if prior is None else prior, ("learnt", "flat"))
     if not hasattr(prior, "__len__") or len(prior) != 2:
@@ -71,7 +90,8 @@ def read_prior(
         raise ValueError(
             f"The prior's mean and strength must each be one number or {num_arms:,}, one an arm."
         )
-    mean, strength = rows = np.stack(np.broadcast_arrays(*parts))
+    rows = np.stack(np.broadcast_arrays(*parts))
+    mean, strength = rows
     inside = (bounds[0] < mean) & (mean < bounds[1])
     advice = "For Beta(a, b), pass prior=(a / (a + b), a + b)."
     check_each(
@@ -83,22 +103,34 @@ def read_prior(
 
 
 def given(prior: AnyArray, origin: float, scale: float, cells: int) -> tuple[Array, Array]:
-    """The user's mean and strength, as columns with a row for each arm of each group."""
+    """Return the mean and the strength of a user's prior, each with shape (cells, 1).
+
+    ``prior`` is the array of ``read_prior``, and a cell is one arm of one group. The mean is
+    converted to the units of the sums, which are ``(reward - origin) / scale``.
+    """
     xp = current_hardware().xp
     rows = xp.asarray(prior, np.float64).reshape(2, -1)
     mean, strength = xp.tile(rows, cells // rows.shape[1])[..., None]
     return (mean - origin) / scale, strength
 
 
-def _over_arms(weights: Array, columns: Sequence[Array]) -> list[Array]:
-    """For each column, its sums under each row of (rows, arms, lanes) weights."""
+def _weighted_sums(weights: Array, columns: Sequence[Array]) -> list[Array]:
+    """Sum each of ``columns`` over the arms, under each of several weightings.
+
+    ``weights`` has axes (weighting, arm, lane) and a column (arm, lane). Each column gives an array
+    with axes (weighting, lane). The branches compute the same thing, and differ only in speed.
+    """
     xp = current_hardware().xp
     if xp is np:
         return list(np.einsum("ral,cal->crl", weights, np.array(columns)))
-    if weights.shape[1] <= _FEW_ARMS:  # spelt out, a sum fuses and is vectorised across the lanes
-        each = range(weights.shape[1])
-        return stored(lambda: [add_up(weights[:, i] * x[i, None] for i in each) for x in columns])
-    if weights.shape[-1] > 1:
+    _, num_arms, num_lanes = weights.shape
+    if num_arms <= _FEW_ARMS:  # spelt out, a sum fuses and is vectorised across the lanes
+
+        def unrolled_sum(column: Array) -> Array:
+            return add_up(weights[:, arm] * column[arm, None] for arm in range(num_arms))
+
+        return stored(lambda: [unrolled_sum(column) for column in columns])
+    if num_lanes > 1:
         return [(weights * column[None]).sum(1) for column in columns]
     # With one lane there is nothing to vectorise a sum over, but a product is fast.
     table = stored(lambda: xp.stack([column[:, 0] for column in columns]))
@@ -106,61 +138,73 @@ def _over_arms(weights: Array, columns: Sequence[Array]) -> list[Array]:
 
 
 def _pooled(sums: Sums) -> list[Array]:
-    """The sums over all arms, and how many have data, each as a row of lanes."""
+    """Return the count, total and squares of all arms together, and how many arms have data."""
     xp = current_hardware().xp
-    return _over_arms(xp.ones_like(sums.pulls)[None], [*sums, 1.0 * (sums.pulls > 0)])
+    return _weighted_sums(xp.ones_like(sums.pulls)[None], [*sums, 1.0 * (sums.pulls > 0)])
 
 
 def _have_varied(count: Array, total: Array, squares: Array) -> Array:
+    """Tell whether rewards with these sums have a variance that is more than rounding error."""
     return squares * count - total * total > 1e-13 * squares * count
 
 
 def _are_not_clicks(total: Array, squares: Array, top: float) -> Array:
+    """Tell whether some reward lies strictly between 0 and ``top``.
+
+    The sum of ``reward * (top - reward)`` is positive just then, if rounding is allowed for.
+    """
     return top * total - squares > 1e-9 * top * total
 
 
 def are_not_clicks(sums: Sums, top: float) -> Array:
+    """Tell whether any arm has a reward strictly between 0 and ``top``, with shape (1, lanes)."""
     _, total, squares, _ = _pooled(sums)
     return _are_not_clicks(total, squares, top)
 
 
 def has_varied(sums: Sums) -> Array:
-    return _have_varied(*_pooled(sums)[:3])[0]
+    """Tell for each lane whether any two of its rewards differ, whichever arms they came from."""
+    count, total, squares, _ = _pooled(sums)
+    return _have_varied(count, total, squares)[0]
 
 
-def _centre_and_spread(sums: Sums) -> tuple[Array, Array]:
+def _pooled_mean_and_sd(sums: Sums) -> tuple[Array, Array]:
     """Return the mean and the standard deviation of all rewards, which is 0 until two differ."""
     xp = current_hardware().xp
     count, total, squares, _ = _pooled(sums)
-    centre = total / xp.maximum(count, 1e-30)
-    variance = squares / xp.maximum(count, 1e-30) - centre**2
-    return centre, xp.sqrt(xp.where(_have_varied(count, total, squares), variance, 0))
+    mean = total / xp.maximum(count, 1e-30)
+    variance = squares / xp.maximum(count, 1e-30) - mean**2
+    return mean, xp.sqrt(xp.where(_have_varied(count, total, squares), variance, 0))
 
 
 def origin_below(sums: Sums, lowest_mean: Numbers, low: Numbers) -> Array:
-    """Choose where to measure rewards from, if their lower bound is far off or infinite.
+    """Choose where to measure rewards from, if their lower bound ``low`` is far off or infinite.
 
-    ``lowest_mean`` is that of the user's prior, or else infinite.
+    The origin lies far below the worst arm's mean, and below ``lowest_mean``, which is the least
+    mean of the user's prior or else infinite. It never lies below the bound.
     """
     xp = current_hardware().xp
-    centre, spread = _centre_and_spread(sums)
-    means = xp.where(sums.pulls > 0, sums.total / xp.maximum(sums.pulls, 1e-30), centre)
+    pooled_mean, sd = _pooled_mean_and_sd(sums)
+    means = xp.where(sums.pulls > 0, sums.total / xp.maximum(sums.pulls, 1e-30), pooled_mean)
     worst = xp.minimum(means.min(0, keepdims=True), lowest_mean)
-    room = xp.where(spread > 0, _ROOM_BELOW * spread, xp.maximum(abs(worst), 1))
+    room = xp.where(sd > 0, _ROOM_BELOW * sd, xp.maximum(abs(worst), 1))
     return xp.maximum(worst - room, low)
 
 
 def unseen_reward(sums: Sums, top: float) -> Array:
     """Return the largest reward that each arm should be allowed, where the bound says nothing.
 
-    That is a large one of all arms' rewards, and many times more for an arm with few sales.
+    That is a large one of all arms' rewards: their size-biased mean, ``mean + variance / mean``, or
+    a few standard deviations above their mean if that is more. An arm with few sales has said
+    little about their size, so its reward lies many times further out.
     """
     xp = current_hardware().xp
-    centre, spread = _centre_and_spread(sums)
-    reach = xp.maximum(spread**2 / xp.maximum(centre, 1e-300), _UNSEEN_DEVIATIONS * spread)
-    reach = xp.where(spread > 0, reach, xp.maximum(centre, 1))
+    mean, sd = _pooled_mean_and_sd(sums)
+    reach = xp.maximum(sd**2 / xp.maximum(mean, 1e-300), _UNSEEN_DEVIATIONS * sd)
+    reach = xp.where(sd > 0, reach, xp.maximum(mean, 1))
+    # This effective sample size is the number of sales if all are of one size.
     num_sales = sums.total**2 / xp.maximum(sums.squares, 1e-300)
-    return xp.minimum(centre + reach * (1 + _UNSEEN_SALE / (1 + num_sales) ** 2), top)
+    return xp.minimum(mean + reach * (1 + _UNSEEN_SALE / (1 + num_sales) ** 2), top)
 
 
 def with_first_sales(sums: Sums, top: float) -> Sums:
@@ -169,131 +213,198 @@ def with_first_sales(sums: Sums, top: float) -> Sums:
     The size of a click is known. Of many arms, each gets a part of such a reward.
     """
     is_unknown = are_not_clicks(sums, top) & (sums.total <= 0)
-    return sums.with_reward(unseen_reward(sums, top), is_unknown * min(2 / len(sums.pulls), 1))
+    weight = min(_FIRST_SALES / len(sums.pulls), 1)
+    return sums.with_reward(unseen_reward(sums, top), is_unknown * weight)
 
 
 def learnt(sums: Sums, top: float) -> Prior:
-    """With a row of lanes in each field."""
+    """Fit the prior that all arms share. Each of its fields has shape (1, lanes)."""
     xp = current_hardware().xp
-    count, total, squares, tried = _pooled(sums)
-    centre, varied = total / xp.maximum(count, 1e-30), _have_varied(count, total, squares)
-    spread = xp.sqrt(xp.where(varied, squares / xp.maximum(count, 1e-30) - centre**2, 1))
-    # Standardised, they can be searched in float32.
-    first = (sums.total - sums.pulls * centre) * (1 / spread)
-    second = (sums.squares - centre * (2 * sums.total - sums.pulls * centre)) * spread**-2
-    standard = sums.pulls, first, second, centre / spread, (top - centre) / spread, tried
-    strength = _strength(*stored(lambda: [x.astype(np.float32) for x in standard])).astype(
-        np.float64
-    )
+    count, total, squares, num_tried = _pooled(sums)
+    mean = total / xp.maximum(count, 1e-30)
+    varied = _have_varied(count, total, squares)
+    sd = xp.sqrt(xp.where(varied, squares / xp.maximum(count, 1e-30) - mean**2, 1))
 
-    arms, total_weighed, squares_weighed = _over_arms(
-        stored(lambda: 1 / (sums.pulls + strength))[None], sums
-    )
-    mean = total_weighed / arms
-    # The mean is itself uncertain, which matters when few arms have data.
-    strength = xp.maximum((strength + 1) / (1 + 1 / arms) - 1, 1)
-    fitted = Prior(mean, xp.maximum(squares_weighed / arms - mean**2, 1e-15 * mean**2), strength)
-    doubt = _are_not_clicks(total, squares, top) * 4 / xp.maximum(tried, 2)
-    fitted = _with_large_rewards(fitted, doubt)
+    # With the rewards standardised, the strength can be sought in float32.
+    z_total = (sums.total - sums.pulls * mean) * (1 / sd)
+    z_squares = (sums.squares - mean * (2 * sums.total - sums.pulls * mean)) * sd**-2
+    standardised = sums.pulls, z_total, z_squares, mean / sd, (top - mean) / sd, num_tried
+    in_float32 = stored(lambda: [array.astype(np.float32) for array in standardised])
+    strength = _solve_for_strength(*in_float32).astype(np.float64)
 
-    # Until two rewards differ there is no scale, so a pseudo-observation at each end gives one.
-    end = xp.clip(2 * centre, 1, top)
-    mean = (total + end) / (count + 2)
-    variance = (squares + end**2) / (count + 2) - mean**2
-    guess = Prior(mean, variance, variance / _first_guess(mean, top - mean, variance) - 1)
+    fitted = _prior_at_strength(sums, strength)
+    large_weight = _are_not_clicks(total, squares, top) * _LARGE_REWARDS / xp.maximum(num_tried, 2)
+    fitted = _with_large_rewards(fitted, large_weight)
+    guess = _prior_before_variation(Sums(count, total, squares), mean, top)
     return Prior(*(xp.where(varied, a, b) for a, b in zip(fitted, guess, strict=True)))
 
 
-def _first_guess(below: Array, above: Array, variance: Numbers) -> Array:
-    """Of the variance between arms: that of a flat prior, or for rare rewards an exponential."""
+def _prior_at_strength(sums: Sums, strength: Array) -> Prior:
+    """Return the prior whose mean and variance the arms' posteriors average to, at this strength.
+
+    That weights each arm's sums by ``1 / (pulls + strength)``, so that an arm counts at most once
+    however often it was pulled. The strength is then lowered, since the mean is itself uncertain.
+    """
+    xp = current_hardware().xp
+    weights = stored(lambda: 1 / (sums.pulls + strength))
+    effective_arms, total, squares = _weighted_sums(weights[None], sums)
+    mean = total / effective_arms
+    # The variance between arms is that of a reward over strength + 1. The error of the mean
+    # multiplies it by 1 + 1 / arms, as in a prediction interval.
+    lowered_strength = xp.maximum((strength + 1) / (1 + 1 / effective_arms) - 1, 1)
+    variance = xp.maximum(squares / effective_arms - mean**2, 1e-15 * mean**2)
+    return Prior(mean, variance, lowered_strength)
+
+
+def _prior_before_variation(pooled: Sums, pooled_mean: Array, top: float) -> Prior:
+    """Return the prior to use while all rewards are the same, and so give no scale.
+
+    Two pseudo-observations give one: the first at 0, the second at twice the mean but at least 1.
+    """
+    xp = current_hardware().xp
+    upper_end = xp.clip(2 * pooled_mean, 1, top)
+    mean = (pooled.total + upper_end) / (pooled.pulls + 2)
+    variance = (pooled.squares + upper_end**2) / (pooled.pulls + 2) - mean**2
+    strength = variance / _guess_variance_between(mean, top - mean, variance) - 1
+    return Prior(mean, variance, strength)
+
+
+def _guess_variance_between(below: Array, above: Array, variance: Numbers) -> Array:
+    """Guess the variance of the arms' means, before comparing the arms.
+
+    ``variance`` is that of one reward, and ``below`` and ``above`` are the distances from the mean
+    reward to the bounds. A flat prior has a third of ``variance``. Near a bound the guess is that
+    of an exponential law, whose standard deviation is the distance to that bound.
+    """
     xp = current_hardware().xp
     return xp.minimum(xp.minimum(below, above) ** 2, variance / 3)
 
 
 def _with_large_rewards(prior: Prior, weight: Array) -> Prior:
-    """A few arms say little of what one may yet pay, so each gets the benefit of the doubt.
+    """Add ``weight`` pseudo-observations of a large reward to the prior.
 
-    A large reward is the size-biased mean, such as the purchase behind a typical unit of revenue.
+    A few arms say little of what one may yet pay, so each gets the benefit of the doubt. A large
+    reward is the size-biased mean, such as the purchase behind a typical unit of revenue.
     """
-    large, strength = prior.mean + prior.variance / prior.mean, prior.strength + weight
+    large = prior.mean + prior.variance / prior.mean
+    strength = prior.strength + weight
     mean = (prior.strength * prior.mean + weight * large) / strength
     squares = prior.strength * (prior.variance + (prior.mean - mean) ** 2)
     return Prior(mean, (squares + weight * (large - mean) ** 2) / strength, strength)
 
 
-def _strength(
-    n: Array, first: Array, second: Array, below: Array, above: Array, tried: Array
+def _solve_for_strength(
+    pulls: Array, total: Array, squares: Array, below: Array, above: Array, num_tried: Array
 ) -> Array:
-    """At which the posteriors' second moments average to the prior's, from a grid of them."""
+    """Return the strength at which the arms' posterior second moments average to the prior's.
+
+    The first three arguments are each arm's sums of standardised rewards. ``below`` and ``above``
+    are the distances from the mean reward to the bounds, in the same units, and ``num_tried``
+    counts the arms with data. The equation is evaluated on a geometric grid of strengths, and its
+    first root is interpolated.
+    """
     xp = current_hardware().xp
-    # Even if all arms are alike, the first guess keeps it under this.
-    log_most = xp.log(4 * (1 + tried / _PSEUDO_ARMS) / _first_guess(below, above, 1.0)).clip(1, 20)
-    steps = np.linspace(0, 1, 6 if len(n) <= _FEW_ARMS else 12, dtype=np.float32)[:, None]
+    # Even if all arms are alike, the first guess keeps the strength under this.
+    most = 4 * (1 + num_tried / _PSEUDO_ARMS) / _guess_variance_between(below, above, 1.0)
+    log_most = xp.log(most).clip(1, 20)
+    grid_size = _COARSE_GRID if len(pulls) <= _FEW_ARMS else _FINE_GRID
+    steps = np.linspace(0, 1, grid_size, dtype=np.float32)[:, None]
     strengths = xp.exp(steps * log_most)
-    weights = stored(lambda: 1 / (n[None] + strengths[:, None]))
-    arms, mean, square = _over_arms(weights, [n, first, second])
-    mean = mean / arms
-    variance = square / arms - mean**2
+    excess = _excess_second_moment(Sums(pulls, total, squares), strengths, below, above)
+    return _first_root(strengths, excess)
+
+
+def _excess_second_moment(sums: Sums, strengths: Array, below: Array, above: Array) -> Array:
+    """Return how much more the arms' posteriors spread than a prior of each strength expects.
+
+    An arm's share is the posterior mean of ``(arm's mean - prior's mean)**2``, over the prior's
+    variance between arms, less 1. The shares are summed, along with those of a few pseudo-arms that
+    differ as the first guess says. ``strengths`` and the result have axes (grid point, lane).
+    """
+    pulls, total, squares = sums
+    weights = stored(lambda: 1 / (pulls[None] + strengths[:, None]))
+    effective_arms, weighted_total, weighted_squares = _weighted_sums(weights, sums)
+    mean = weighted_total / effective_arms
+    variance = weighted_squares / effective_arms - mean**2
     between = variance / (strengths + 1)
 
     # An arm's second moment, less the prior's, is a quadratic in the mean over a common divisor.
-    divisors = stored(lambda: weights / (n[None] + strengths[:, None] + 1))
-    constant, linear, quadratic, size = _over_arms(
-        divisors, [first**2 + second, first * (n + 1), n * (n + 1), n]
+    reciprocals = stored(lambda: weights / (pulls[None] + strengths[:, None] + 1))
+    constant, linear, quadratic, weighted_pulls = _weighted_sums(
+        reciprocals, [total**2 + squares, total * (pulls + 1), pulls * (pulls + 1), pulls]
     )
     excess = (
         (constant - mean * (2 * linear - mean * quadratic)) / between
         - quadratic
-        - 2 * strengths * size
+        - 2 * strengths * weighted_pulls
     )
-    excess += _PSEUDO_ARMS * (_first_guess(below + mean, above - mean, variance) / between - 1)
+    guess = _guess_variance_between(below + mean, above - mean, variance)
+    excess += _PSEUDO_ARMS * (guess / between - 1)
+    return excess
 
-    # The excess turns positive at the root.
-    share = xp.clip(excess[:-1] / (excess[:-1] - excess[1:]), 0, 1)
-    crossings = strengths[:-1] * (strengths[1:] / strengths[:-1]) ** share
+
+def _first_root(strengths: Array, excess: Array) -> Array:
+    """Return the strength at which ``excess`` first turns positive, interpolated on a log scale.
+
+    Both have axes (grid point, lane), and the grid starts at 1. With no root, it is the nearer end.
+    """
+    xp = current_hardware().xp
+    fraction = xp.clip(excess[:-1] / (excess[:-1] - excess[1:]), 0, 1)
+    crossings = strengths[:-1] * (strengths[1:] / strengths[:-1]) ** fraction
     root = xp.where(excess[1:] > 0, crossings, strengths[-1:]).min(0, keepdims=True)
     return xp.where(excess[:1] > 0, 1, root)
 
 
 def beta_shapes(sums: Sums, prior: Prior, top: float) -> Array:
-    """Of the beta on [0, top] that has the mean and variance of the bootstrapped mean."""
+    """Return the two shapes of each arm's beta posterior, with axes (shape, arm, lane).
+
+    The beta lies on [0, top]. By the method of moments, it has the mean and the variance that the
+    arm's mean has under a Bayesian bootstrap of its rewards and the prior's pseudo-observations.
+    """
     xp = current_hardware().xp
     count = sums.pulls + prior.strength
     mean = (sums.total + prior.strength * prior.mean) / count
     square = (sums.squares + prior.strength * (prior.variance + prior.mean**2)) / count
     variance = xp.maximum(square - mean**2, 1e-15 * square) / (count + 1)
-    both = xp.maximum(mean * (top - mean) / variance - 1, 0) / top
+    # The shapes are in proportion to the distances from the mean to the two bounds.
+    per_distance = xp.maximum(mean * (top - mean) / variance - 1, 0) / top
     is_first = np.array([True, False])[:, None, None]
-    return xp.clip(both[None] * xp.where(is_first, mean[None], top - mean[None]), 1e-9, 1e30)
+    shapes = per_distance[None] * xp.where(is_first, mean[None], top - mean[None])
+    return xp.clip(shapes, 1e-9, 1e30)
 
 
 def top_of_dense_rewards(sums: Sums, top: float) -> Array:
-    """Return how large an unseen reward may be: ``top``, unless the rewards lie far above 0."""
+    """Return, for each lane, how large an unseen reward may be.
+
+    Rewards that all lie far above 0 are not rare sales among zeros, so an unseen one is taken to be
+    only a few standard deviations above their mean. Otherwise it may be ``top``.
+    """
     xp = current_hardware().xp
-    centre, spread = (row[0] for row in _centre_and_spread(sums))
-    reach = _UNSEEN_DEVIATIONS * spread
-    return xp.where((spread > 0) & (centre > reach), centre + reach, top)
+    mean, sd = (row[0] for row in _pooled_mean_and_sd(sums))
+    reach = _UNSEEN_DEVIATIONS * sd
+    return xp.where((sd > 0) & (mean > reach), mean + reach, top)
 
 
 def safeguard(sums: Sums, top: float, unseen: Numbers = None) -> Array:
-    """The share of decisions to spread evenly, in case an arm has a large reward that is unseen.
+    """Return each lane's share of decisions to spread evenly, in case a large reward is unseen.
 
     A learnt prior knows only the rewards so far. The share is the chance that a pseudo-observation
     at the top would lift some arm above the best, held under a cap that falls as 1 / sqrt(pulls).
-    ``unseen`` takes the place of the top in that chance.
+    ``unseen`` takes the place of the top in that chance. Clicks hide no large reward, so get 0.
     """
     xp = current_hardware().xp
-    count, total, squares, arms = (row[0] for row in _pooled(sums))
+    count, total, squares, num_tried = (row[0] for row in _pooled(sums))
+    is_needed = _are_not_clicks(total, squares, top)
 
     def share() -> Array:
         means = xp.where(sums.pulls > 0, sums.total / xp.maximum(sums.pulls, 1e-30), -1)
         best = means.max(0)
-        gaps = xp.where(
-            (means >= 0) & (means < best[None]), sums.pulls * (best[None] - means), np.inf
-        )
-        cap = _SAFEGUARD * arms / xp.maximum(arms - 1, 1) / xp.sqrt(xp.maximum(count, 1))
+        trails = (means >= 0) & (means < best[None])
+        shortfalls = xp.where(trails, sums.pulls * (best[None] - means), np.inf)
+        cap = _SAFEGUARD * num_tried / xp.maximum(num_tried - 1, 1) / xp.sqrt(xp.maximum(count, 1))
         lift = xp.maximum((top if unseen is None else unseen) - best, 1e-300)
-        return xp.where(needed, xp.minimum(cap, xp.exp(-gaps.min(0) / lift)), 0)
+        # The pseudo-observation's bootstrap weight is exponential, and must pass shortfall / lift.
+        chance = xp.exp(-shortfalls.min(0) / lift)
+        return xp.where(is_needed, xp.minimum(cap, chance), 0)
 
-    needed = _are_not_clicks(total, squares, top)
-    return with_shortcut(needed.any(), share, lambda: xp.zeros_like(count))
+    return with_shortcut(is_needed.any(), share, lambda: xp.zeros_like(count))

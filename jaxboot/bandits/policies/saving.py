@@ -1,4 +1,9 @@
-"""Bandit states on disk."""
+"""Saving a bandit's state to an ``.npz`` archive, and loading it from any format so far.
+
+A file holds the state's arrays, its lists of names, and its *owner*: the kind and the settings of
+the policy that made it, which a policy must match to load it. The totals have axes (part, cell,
+sum), where a cell is one arm of one group and two float32 parts add up to each float64 sum.
+"""
 
 import json
 from typing import Any
@@ -14,10 +19,12 @@ from jaxboot.bandits.policies.state import Periods, State, rearranged
 
 _FORMAT = 4
 _LISTS_OF_NAMES = "arms", "retired", "feature_names"
+# The archive's names for the fields of `Periods`, in order.
 _MEMBERS_OF_PERIODS = "period_totals", "period_codes", "num_periods"
 
 
 def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
+    """Write a state to ``path``, once it is known that it could be loaded again."""
     arrays = {
         "totals": state._totals,
         "num_rejected": state.num_rejected,
@@ -35,7 +42,10 @@ def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
 
 
 def load(policy: RewardModel, path: archive.PathLike) -> State:
-    arrays = archive.load(path, _FORMAT, {k: v for k, v in policy._owner if k != "num_arms"})
+    """Read a state that this policy can use, with named arms put in the policy's order."""
+    # The number of arms is checked after their names, which give the more helpful message.
+    settings = {name: value for name, value in policy._owner if name != "num_arms"}
+    arrays = archive.load(path, _FORMAT, settings)
     with archive.refusing_damage(path):
         arrays = _in_format_3(arrays)
         names = _saved_names(arrays)
@@ -49,19 +59,19 @@ def load(policy: RewardModel, path: archive.PathLike) -> State:
         state = _restored(policy, arrays)
     if arrays["format"] < _FORMAT:
         old = totals.join(np.asarray(state._totals))
-        state = state._replace(
-            _totals=totals.split(policy._from_format(int(arrays["format"]), old))
-        )
+        converted = policy._from_format(int(arrays["format"]), old)
+        state = state._replace(_totals=totals.split(converted))
     # A file with no names gives its arms to those of the policy, in order.
-    return (
-        state
-        if names in (None, policy._names)
-        else rearranged(state._replace(_names=names), policy)
-    )
+    if names in (None, policy._names):
+        return state
+    return rearranged(state._replace(_names=names), policy)
 
 
 def _in_format_3(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Formats 1 and 2 hold names as arrays of strings or integers, and leave out what is empty."""
+    """Return a file's members as formats 3 and later lay them out.
+
+    Formats 1 and 2 hold names as arrays of strings or integers, and leave out what is empty.
+    """
     if arrays["format"] >= 3:
         return arrays
     if ("arms" in arrays) != ("retired" in arrays):
@@ -72,6 +82,7 @@ def _in_format_3(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _saved_names(arrays: dict[str, np.ndarray]) -> Names | None:
+    """Return the names of a file's arms, or None if they are only numbered."""
     names = archive.unpacked(arrays["arms"])
     return Names(names) if names else None
 
@@ -95,6 +106,7 @@ def saved_arms(path: archive.PathLike) -> tuple[Name, ...] | int:
 
 
 def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
+    """Build a state from a file's members, and raise if they do not fit the policy."""
     archive.check_array("totals", arrays["totals"], "f", (2, policy._num_cells, policy.num_sums))
     archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
     archive.check_array("num_decays", arrays["num_decays"], "iu", ())
@@ -123,11 +135,14 @@ def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
 
 
 def _restored_periods(policy: RewardModel, arrays: dict[str, Any]) -> Periods:
+    """Build the latest periods' own sums from a file's members, and check their shapes."""
     periods = Periods(*(np.asarray(arrays[name]) for name in _MEMBERS_OF_PERIODS))
-    places = max(periods.parts.size // (6 * policy._num_cells), 2)
-    shapes = (2, places * policy._num_cells, 3), (REMEMBERED, 2), ()
-    for name, array, kinds, shape in zip(
-        _MEMBERS_OF_PERIODS, periods, ("f", "u", "i"), shapes, strict=True
+    # The file sets the number of slots, which is at least two. A cell has two parts of three sums.
+    num_slots = max(periods.parts.size // (2 * 3 * policy._num_cells), 2)
+    shapes = (2, num_slots * policy._num_cells, 3), (REMEMBERED, 2), ()
+    dtype_kinds = "f", "u", "i"
+    for name, array, kind, shape in zip(
+        _MEMBERS_OF_PERIODS, periods, dtype_kinds, shapes, strict=True
     ):
-        archive.check_array(name, array, kinds, shape)
+        archive.check_array(name, array, kind, shape)
     return periods

@@ -1,4 +1,10 @@
-"""A policy's state, which is sums for each arm, and the arithmetic on it."""
+"""A policy's state, which is running sums for each arm, and how to decay, merge and reorder it.
+
+The sums, or *totals*, have a row for each *cell*: one arm of one group. Each is stored as two
+float32 *parts* along a first axis, which ``totals.join`` adds up in float64 and ``totals.split``
+makes again. *Shared* sums belong to no arm, and are stored likewise. A *shard* is a copy of a state
+that learns on its own, to be merged with others later.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -33,6 +39,8 @@ class Backlog:
     """Totals that have yet to take in some rows, which they do when they are first read.
 
     A state never changes, so each update would otherwise copy the sums of the whole catalogue.
+    ``work`` holds the totals so far, the batches that wait and their number of rows. ``add(parts,
+    batches)`` returns new totals with those batches in them.
     """
 
     def __init__(
@@ -46,6 +54,7 @@ class Backlog:
         self._add = add
 
     def settled(self) -> np.ndarray:
+        """Add any batches that wait, keep the result, and return it."""
         parts, batches, _ = self.work
         if batches:
             parts = self._add(parts, batches)
@@ -58,7 +67,7 @@ class Periods(NamedTuple):
 
     parts: AnyArray  # (2, (1 + open periods) x cells, sums), as if each period were a group
     codes: AnyArray  # (remembered periods, 2): the two words of each one's label
-    num_seen: Numbers
+    num_seen: Numbers  # how many periods there have been, open or closed
 
 
 @entry_points
@@ -68,7 +77,7 @@ class State(Tree):
     _totals: AnyArray  # (2, cells, sums); a cell's first sum is its count
     num_rejected: AnyArray
     """Rows of feedback that were left out: of retired arms, or bad ones under ``jit``."""
-    _owner: tuple[tuple[str, Any], ...] = static()
+    _owner: tuple[tuple[str, Any], ...] = static()  # the settings of the policy that made it
     feature_names: tuple[str, ...] | None = static(default=None)
     """The columns of the first data frame of contexts that it learnt from."""
     _names: Names | None = static(default=None)
@@ -83,10 +92,11 @@ class State(Tree):
         return [(None, None)]
 
     def __getstate__(self) -> dict[str, Any]:
+        """Settle any backlog, and drop the cached fit, before the state is pickled or copied."""
         return vars(self._replace(_totals=self._totals))
 
     def _before_backlog(self) -> "State":
-        """Return it without the rows that wait, for checks that need only its form."""
+        """Return the state without its waiting rows, for checks that should not force them in."""
         totals = vars(self)["_totals"]
         return self._replace(_totals=totals.work[0]) if type(totals) is Backlog else self
 
@@ -105,6 +115,7 @@ class State(Tree):
 
 
 def _settled_totals(state: State) -> AnyArray:
+    """Read ``State._totals``, first adding any rows that wait in a backlog."""
     totals = vars(state)["_totals"]
     return totals.settled() if type(totals) is Backlog else totals
 
@@ -113,12 +124,8 @@ def _settled_totals(state: State) -> AnyArray:
 State._totals = property(_settled_totals, lambda state, totals: state._set("_totals", totals))  # type: ignore[assignment]
 
 
-def _with_totals(state: State, totals: AnyArray, shared: OptionalArray) -> State:
-    return with_parts(state, _totals.split(totals), shared)
-
-
 def with_parts(state: State, parts: AnyArray, shared: OptionalArray) -> State:
-    """They go where the old ones lay."""
+    """Return the state with new sums. Totals that were committed to a device stay on it."""
     if isinstance(state._totals, jax.Array) and state._totals.committed:
         parts = jax.device_put(parts, state._totals.sharding)
     return state._replace(_totals=parts, _shared=shared, num_rejected=np.array(state.num_rejected))
@@ -126,7 +133,12 @@ def with_parts(state: State, parts: AnyArray, shared: OptionalArray) -> State:
 
 def rearranged(state: State, policy: RewardModel) -> State:
     """For the policy's named arms."""
-    old, new = cast(Names, state._names), cast(Names, policy._names)
+    """Return the state with the policy's named arms, in its order.
+
+    A name keeps its sums, a new name starts from 0, and one that the policy lacks is retired.
+    """
+    old = cast(Names, state._names)
+    new = cast(Names, policy._names)
     places = np.array([old.places.get(name, UNKNOWN) for name in new.all])
 
     def moved(parts: AnyArray) -> AnyArray:
@@ -137,30 +149,31 @@ def rearranged(state: State, policy: RewardModel) -> State:
     if (periods := state._periods) is not None:
         state = state._replace(_periods=periods._replace(parts=moved(periods.parts)))
     retired = state._retired.after_change(old, new)
-    return with_parts(state, moved(state._totals), state._shared)._replace(
-        _owner=policy._owner, _names=new, _retired=retired
-    )
+    state = with_parts(state, moved(state._totals), state._shared)
+    return state._replace(_owner=policy._owner, _names=new, _retired=retired)
 
 
 def is_on_host(*trees: PyTree) -> bool:
+    """Tell whether NumPy may work on these arrays: no trace is on, and none stays on a device."""
     return runs_now(trees) and not stays_on_device(trees)
 
 
 def scaled(state: State, factors: AnyArray) -> State:
+    """Multiply a state's sums by ``factors``, which is one number or one for each cell.
+
+    The shared sums take the largest factor, so that they still hold all of every arm's rows. Under
+    a trace, factors outside [0, 1] leave the sums alone and add one to ``num_rejected``.
+    """
     xp = np if is_on_host(state, factors) else jnp
     state = state._replace(_num_decays=xp.asarray(state._num_decays) + (factors < 1).any())
-    if (periods := state._periods) is not None:
-        repeats = periods.parts.shape[1] // factors.size if factors.ndim else None
-        own = factors if repeats is None else namespace(factors).tile(factors, repeats)
-        alone = state._replace(_totals=periods.parts, _periods=None)
-        state = state._replace(_periods=periods._replace(parts=scaled(alone, own)._totals))
-    # What arms share fades no faster than any of them, so that it still holds all their rows.
+    if state._periods is not None:
+        state = state._replace(_periods=_scaled_periods(state, state._periods, factors))
     if xp is np:
         totals = _totals.join(np.asarray(state._totals)) * factors.reshape(-1, 1)
         shared = state._shared
         if shared is not None:
             shared = _totals.split(_totals.join(np.asarray(shared)) * factors.max())
-        return _with_totals(state, totals, shared)
+        return with_parts(state, _totals.split(totals), shared)
     totals, valid = _scaled_in_jax(state._totals, *_in_two_parts(factors))
     if state._shared is not None:
         slowest = jnp.where(valid, factors.max(), 1)
@@ -169,14 +182,26 @@ def scaled(state: State, factors: AnyArray) -> State:
     return state._replace(_totals=totals, num_rejected=state.num_rejected + ~valid)
 
 
+def _scaled_periods(state: State, periods: Periods, factors: AnyArray) -> Periods:
+    """Scale each period's own sums, by treating them as the totals of a state with more groups."""
+    if factors.ndim:
+        factors = namespace(factors).tile(factors, periods.parts.shape[1] // factors.size)
+    as_state = state._replace(_totals=periods.parts, _periods=None)
+    return periods._replace(parts=scaled(as_state, factors)._totals)
+
+
 def _in_two_parts(factors: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Two float32 parts carry a factor such as 1 - 1e-9, which one would round to 1."""
+    """Split factors into two float32 parts, since one alone would round 1 - 1e-9 to 1."""
     high = factors.astype(np.float32)
     return high, (factors - high).astype(np.float32)
 
 
 @kernel()
 def _scaled_in_jax(parts: AnyArray, high: AnyArray, low: AnyArray) -> tuple[Array, Flag]:
+    """Return ``parts`` times the factors ``high + low``, and whether all those lie in [0, 1].
+
+    If they do not, ``parts`` is returned as it was.
+    """
     valid = ((high >= 0) & (high <= 1)).all()
 
     @in_float64
@@ -187,6 +212,7 @@ def _scaled_in_jax(parts: AnyArray, high: AnyArray, low: AnyArray) -> tuple[Arra
 
 
 def check_base(states: tuple[State, ...], base: State) -> None:
+    """Raise unless every shard still holds all the data of ``base``, from which it began."""
     for state in states:
         decayed = int(state._num_decays) != int(base._num_decays)
         if decayed or (state.counts < base.counts * (1 - 1e-12)).any():
@@ -197,34 +223,41 @@ def check_base(states: tuple[State, ...], base: State) -> None:
 
 
 def pooled(states: tuple[State, ...], base: State | None) -> State:
-    shares, parts = [1] * len(states), list(states)
+    """Return the sum of some shards. Their periods are left for ``periods.merged`` to combine.
+
+    If all n shards began from ``base``, it is subtracted n - 1 times, so that it counts once.
+    """
+    terms = list(states)
+    coefficients = [1] * len(states)
     if base is not None:
-        shares, parts = [*shares, 1 - len(states)], [*parts, base]
+        terms.append(base)
+        coefficients.append(1 - len(states))
 
     def combine(values: Iterable[AnyArray]) -> Numbers:
-        return sum(share * value for share, value in zip(shares, values, strict=True))
+        return sum(factor * value for factor, value in zip(coefficients, values, strict=True))
 
-    features = {state.feature_names for state in parts} - {None}
+    def add(parts_of_each: list[AnyArray]) -> AnyArray:
+        return _totals.split(combine(map(_totals.join, parts_of_each)))
+
+    features = {state.feature_names for state in terms} - {None}
     if len(features) > 1:
         raise ValueError(
             f"These states learnt from other columns, or in another order: {features}."
         )
-    first = states[0]._replace(
+    merged = states[0]._replace(
         feature_names=next(iter(features), None),
-        _retired=Retired(name for state in parts for name in state._retired.in_order),
+        _retired=Retired(name for state in terms for name in state._retired.in_order),
     )
-
-    def add(each: list[AnyArray]) -> AnyArray:
-        return _totals.split(combine(map(_totals.join, each)))
-
-    totals, shared = [x._totals for x in parts], [x._shared for x in parts if x._shared is not None]
-    if is_on_host(parts):
-        first = first._replace(num_rejected=combine(np.asarray(x.num_rejected) for x in parts))
+    totals = [state._totals for state in terms]
+    shared = [state._shared for state in terms if state._shared is not None]
+    if is_on_host(terms):
+        num_rejected = combine(np.asarray(state.num_rejected) for state in terms)
+        merged = merged._replace(num_rejected=num_rejected)
         totals, shared = jax.device_get((totals, shared))
-        return with_parts(first, add(totals), add(shared) if shared else None)
+        return with_parts(merged, add(totals), add(shared) if shared else None)
     add_in_jax = in_float64(add)
-    return first._replace(
+    return merged._replace(
         _totals=add_in_jax(totals),
         _shared=add_in_jax(shared) if shared else None,
-        num_rejected=combine(x.num_rejected for x in parts),
+        num_rejected=combine(state.num_rejected for state in terms),
     )

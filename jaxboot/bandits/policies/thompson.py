@@ -1,4 +1,15 @@
-"""The default policy: three sums an arm, and a prior that is learnt from the other arms."""
+"""The default policy: Thompson sampling from a beta that is fitted to each arm's mean reward.
+
+An arm keeps three sums: the count, the total and the sum of squares of its rewards. With the
+pseudo-observations of a prior (``prior.py``), they give the mean and the variance of a Bayesian
+bootstrap of the arm's mean, and the beta matches those two.
+
+Between finite bounds, rewards are rescaled to [0, 1]. With an infinite bound the policy is *open*:
+rewards keep their units, and the beta reaches so far that it is in effect a gamma. An open policy
+whose rewards may be negative is *signed*. *Clicks* are rewards that all lie at one bound or the
+other. ``totals`` has axes (arm, sum, lane), where *lanes* are independent bandits run side by side.
+The methods are the hooks that ``RewardModel`` describes.
+"""
 
 from dataclasses import field
 from typing import NamedTuple
@@ -25,14 +36,17 @@ from jaxboot.random import (
     unboosted_gamma,
 )
 
+# A beta draw is the first of two gamma draws over their sum. This numbers those two sides.
 _SIDES = np.arange(2, dtype=np.uint32).reshape(2, 1, 1)
+_NEAR_THE_MEAN = 0.1  # within this signed root, the saddlepoint's correction is near 0 / 0
 
 
 class _Posterior(NamedTuple):
-    shapes: Array  # of each arm's beta
-    # Under the flat prior, the beta of the rewards alone and their count; for clicks, shapes and 0.
-    flat: tuple[Array, Array] | None = None
-    origin: Array | None = None  # of the beta, if the rewards may be negative
+    """The beta that each arm's value is drawn from."""
+
+    shapes: Array  # (2, arms, lanes)
+    flat: tuple[Array, Array] | None = None  # under the flat prior, see _beta_of_rewards_alone
+    origin: Array | None = None  # the beta's lower end, if the rewards may be negative
 
 
 class Thompson(Policy):
@@ -74,7 +88,7 @@ class Thompson(Policy):
 
     @property
     def _top(self) -> float:
-        """In the units of the sums."""
+        """The largest reward, in the units of the sums."""
         return LARGEST_VALUE if self._is_open else 1.0
 
     def settings(self) -> dict[str, object]:
@@ -89,26 +103,34 @@ class Thompson(Policy):
     def reward_bounds(self) -> tuple[float, float]:
         low, high = self.bounds
         if self._is_signed:
-            return tuple(namespace(low).clip(end, -self._top, self._top) for end in self.bounds)  # type: ignore[return-value]
-        return low, low + self._top if self._is_open else high
+            xp = namespace(low)
+            return xp.clip(low, -self._top, self._top), xp.clip(high, -self._top, self._top)
+        if self._is_open:
+            return low, low + self._top
+        return low, high
 
     def origin_and_scale(self) -> tuple[float, float]:
         low, high = self.bounds
-        return 0.0 if self._is_signed else low, 1.0 if self._is_open else high - low
+        origin = 0.0 if self._is_signed else low
+        scale = 1.0 if self._is_open else high - low
+        return origin, scale
 
     def increments(self, rewards: AnyArray) -> list[tuple[Numbers, Numbers]]:
         origin, scale = self.origin_and_scale()
-        r = (rewards - origin) / scale
-        return [(0, 1.0), (1, r), (2, r * r)]
+        scaled = (rewards - origin) / scale
+        return [(0, 1.0), (1, scaled), (2, scaled * scaled)]
 
     def _knows_scale(self, totals: AnyArray) -> Flag:
+        """Tell whether finite bounds, a user's prior or a reward give the size of rewards."""
         return not self._is_open or not isinstance(self.prior, str) or totals[:, 2].any()
 
     def _scale_for_periods(self) -> tuple[float, bool] | None:
-        is_own = type(self).increments is Thompson.increments
-        return (self._top, self._is_signed) if is_own else None
+        """Allow periods, unless a subclass keeps other sums than the three that they need."""
+        has_usual_sums = type(self).increments is Thompson.increments
+        return (self._top, self._is_signed) if has_usual_sums else None
 
     def _from_format(self, version: int, totals: np.ndarray) -> np.ndarray:
+        """Convert the (arms, sums) totals of a file in an earlier format."""
         sums = Sums(*totals.T)
         if version == 1:  # its last sum was of r (1 - r), which loses small rewards' squares
             sums = sums._replace(squares=sums.total - sums.squares)
@@ -117,11 +139,16 @@ class Thompson(Policy):
         return np.column_stack(sums)
 
     def _sums(self, totals: Array) -> tuple[Sums, Array | None]:
-        """Return sums of rewards that are not negative, and their origin if it is not the bound."""
+        """Return each arm's sums, of rewards that are measured so as not to be negative.
+
+        The second value is the origin that signed rewards were moved to, and None for other
+        rewards.
+        """
         xp = current_hardware().xp
         pulls, total, squares = (totals[:, i] for i in range(3))
         total = total if self._is_signed else xp.maximum(total, 0)
-        # A click in a place that is seldom seen may come before a whole view has been counted.
+        # A click in a place that is seldom seen may come before a whole view has been counted. The
+        # count is raised to the least that leaves the variance at 0 or more.
         pulls = xp.maximum(pulls, xp.where(squares > 0, total * total / squares, 0))
         squares = xp.maximum(squares, 0)  # a reward that was replaced leaves its rounding behind
         sums = Sums(pulls, total, squares)
@@ -132,6 +159,10 @@ class Thompson(Policy):
         return sums.measured_from(origin), origin
 
     def least_exploration(self, totals: Array) -> Array:
+        """Return the share of decisions to spread evenly, allowing for an unseen large reward.
+
+        The flat prior needs no such allowance, since it gives each arm a reward at the upper bound.
+        """
         xp = current_hardware().xp
         least = super().least_exploration(totals)
         if self._is_flat:
@@ -141,42 +172,63 @@ class Thompson(Policy):
         return xp.maximum(least, _prior.safeguard(sums, self._top, unseen))
 
     def posterior(self, totals: Array) -> _Posterior:
-        (sums, origin), top = self._sums(totals), self._top
+        """Fit each arm's beta to its rewards and the prior's pseudo-observations."""
+        sums, origin = self._sums(totals)
         if self._is_flat:
-            flat = Prior(*map(current_hardware().xp.float64, (0.5, 0.25, 2)))
-            return _Posterior(_prior.beta_shapes(sums, flat, top), _of_rewards_alone(sums))
+            as_float64 = current_hardware().xp.float64
+            flat = Prior(mean=as_float64(0.5), variance=as_float64(0.25), strength=as_float64(2))
+            shapes = _prior.beta_shapes(sums, flat, self._top)
+            return _Posterior(shapes, flat=_beta_of_rewards_alone(sums))
         prior = self._prior_for(sums, origin)
         if isinstance(self.prior, str):
-            sums = _prior.with_first_sales(sums, top)
-        return _Posterior(_prior.beta_shapes(sums, prior, top), None, origin)
+            sums = _prior.with_first_sales(sums, self._top)
+        return _Posterior(_prior.beta_shapes(sums, prior, self._top), origin=origin)
 
     def _prior_for(self, sums: Sums, origin: Array | None) -> Prior:
+        """Return the learnt prior, or the user's mean and strength with a learnt variance."""
         xp = current_hardware().xp
-        prior, top = _prior.learnt(sums, self._top), self._top
+        top = self._top
+        learnt = _prior.learnt(sums, top)
         if isinstance(self.prior, str):
-            return prior
+            return learnt
         mean, strength = _prior.given(self.prior, *self.origin_and_scale(), len(sums.pulls))
-        mean = mean if origin is None else mean - origin
-        # They are as near to the bounds as the rewards have been, so clicks stay clicks.
-        variance = prior.variance * (mean * (top - mean)) / (prior.mean * (top - prior.mean))
+        if origin is not None:
+            mean = mean - origin
+        # The largest variance that a mean allows is mean * (top - mean). The pseudo-observations
+        # have the same share of it as the rewards have had, so clicks stay clicks.
+        variance = learnt.variance * (mean * (top - mean)) / (learnt.mean * (top - learnt.mean))
+        # Open rewards that have not varied give no scale, so the mean serves as their sd.
         variance = xp.where(_prior.has_varied(sums)[None] | (top == 1), variance, mean**2)
         return Prior(mean, variance, strength)
 
     def _hopeful_posterior(self, totals: Array) -> _Posterior | None:
-        """Each arm has one more reward of the largest kind, and may be unlike the rest."""
+        """Return a posterior in which each arm has had one more reward, of the largest kind.
+
+        A learnt prior is also cut to one pseudo-observation, since the arm may be unlike the rest.
+        The expected loss sees an arm's rivals this way, so that a test does not stop too soon.
+        """
         if self._is_flat or type(self).posterior is not Thompson.posterior:
             return None
-        (sums, origin), top = self._sums(totals), self._top
-        prior, weight = self._prior_for(sums, origin), jnp.ones(())
+        top = self._top
+        sums, origin = self._sums(totals)
+        prior = self._prior_for(sums, origin)
+        weight = jnp.ones(())
         if isinstance(self.prior, str):
             prior = prior._replace(strength=jnp.ones_like(prior.strength))
         else:  # the user's own prior says all there is to say of clicks
             weight = 1.0 * _prior.are_not_clicks(sums, top)
-        sums = sums.with_reward(_prior.unseen_reward(sums, top) if self._is_open else top, weight)
-        return _Posterior(_prior.beta_shapes(sums, prior, top), None, origin)
+        largest = _prior.unseen_reward(sums, top) if self._is_open else top
+        sums = sums.with_reward(largest, weight)
+        return _Posterior(_prior.beta_shapes(sums, prior, top), origin=origin)
 
     def draw(self, noise: Noise, posterior: _Posterior, contexts: AnyArray) -> Array:
+        """Draw from each arm's beta, as the share of the first of two gamma draws.
+
+        A gamma draw of a small shape would underflow, so it comes as a factor and a logarithmic
+        boost.
+        """
         own = noise.address((posterior.shapes.shape[1], len(noise)))
+        # A random number is the hash of an address. A value has its own, and one for each side.
         own = own._replace(column=3 * own.column)
         sides = own._replace(column=own.column[None] + 1 + _SIDES)
         if posterior.flat is not None:
@@ -187,42 +239,78 @@ class Thompson(Policy):
         return values if posterior.origin is None else posterior.origin + values
 
     def chance_above(self, posterior: _Posterior, values: Array) -> Array | None:
-        """By Barndorff-Nielsen's saddlepoint approximation, which holds far into the tail."""
+        """Approximate the chance that each arm's draw exceeds ``values``.
+
+        It is None for a subclass with its own ``draw``, whose values need not follow the beta.
+        """
         if type(self).draw is not Thompson.draw:
             return None
-        values = values if posterior.origin is None else values - posterior.origin
-        (a, b), share = posterior.shapes, values / self._top
-        gap = (a + b) * share - a
-        root = jnp.sign(gap) * jnp.sqrt(2 * (a * _deviance(gap / a) + b * _deviance(-gap / b)))
-        skew = jnp.log(gap * jnp.sqrt(1 / a + 1 / b) / root) / root
-        z = root + jnp.where(abs(root) > 0.1, skew, (b - a) / (a + b) * jnp.sqrt(1 / a + 1 / b) / 3)
-        chance = jnp.nan_to_num(lax.erfc(z * 0.5**0.5) / 2)
-        return jnp.where(share <= 0, 1, jnp.where(share >= 1, 0, chance))
+        if posterior.origin is not None:
+            values = values - posterior.origin
+        a, b = posterior.shapes
+        return _beta_upper_tail(a, b, values / self._top)
+
+
+def _beta_upper_tail(a: Array, b: Array, x: Array) -> Array:
+    """Approximate the chance that a Beta(a, b) variable exceeds ``x``.
+
+    This is Barndorff-Nielsen's saddlepoint approximation, which holds far into the tail: with ``r``
+    the signed root of the deviance and ``u`` the Wald statistic, ``r + log(u / r) / r`` is close to
+    a standard normal. Near the mean, the correction to ``r`` is replaced by its limit.
+    """
+    gap = (a + b) * x - a
+    root = jnp.sign(gap) * jnp.sqrt(2 * (a * _deviance(gap / a) + b * _deviance(-gap / b)))
+    correction = jnp.log(gap * jnp.sqrt(1 / a + 1 / b) / root) / root
+    is_far = abs(root) > _NEAR_THE_MEAN
+    correction_at_mean = (b - a) / (a + b) * jnp.sqrt(1 / a + 1 / b) / 3
+    z = root + jnp.where(is_far, correction, correction_at_mean)
+    chance = jnp.nan_to_num(lax.erfc(z * 0.5**0.5) / 2)
+    return jnp.where(x <= 0, 1, jnp.where(x >= 1, 0, chance))
 
 
 def _deviance(y: Array) -> Array:
-    """``y - log(1 + y)``, without cancellation near 0."""
+    """Return ``y - log(1 + y)``, from its Taylor series near 0, where the two terms cancel."""
     series = y * y * (1 / 2 - y * (1 / 3 - y * (1 / 4 - y / 5)))
     return jnp.where(abs(y) < 0.05, series, y - jnp.log(1 + y))
 
 
-def _of_rewards_alone(sums: Sums) -> tuple[Array, Array]:
+def _beta_of_rewards_alone(sums: Sums) -> tuple[Array, Array]:
+    """Return what ``_flat_draw`` needs: a beta's shapes, and the count of rewards behind it.
+
+    The beta matches the Bayesian bootstrap of the mean of an arm's rewards in [0, 1], with no
+    prior. An arm whose rewards are all 0 or 1 gets its exact posterior under the flat prior
+    instead, and a count of 0 to say so. The shapes have axes (side, arm, lane).
+    """
     xp = current_hardware().xp
-    count, total, squares = sums
-    # Only these differences need float64. The last is count**2 times the variance.
-    wide = count, total, count - total, total - squares, squares * count - total * total
-    count, total, rest, inner, spread = (xp.maximum(x, 0).astype(np.float32) for x in wide)
-    clicks = (inner == 0) | (total * rest < 1e-30)
-    ratio = xp.clip(total * rest / spread, 1, 1e12)
+
+    def narrowed(values: Array) -> Array:
+        return xp.maximum(values, 0).astype(np.float32)
+
+    # Only these differences need float64.
+    failures = sums.pulls - sums.total
+    interior = sums.total - sums.squares  # the sum of r (1 - r), which is 0 for clicks
+    scatter = sums.squares * sums.pulls - sums.total * sums.total  # count**2 times the variance
+    count, successes, failures, interior, scatter = map(
+        narrowed, (sums.pulls, sums.total, failures, interior, scatter)
+    )
+    are_clicks = (interior == 0) | (successes * failures < 1e-30)
+    # The variance of clicks with the same mean, over that of these rewards.
+    ratio = xp.clip(successes * failures / scatter, 1, 1e12)
     # A beta whose shapes add up to `strength` has the variance of the bootstrapped mean.
     strength = count * ratio + (ratio - 1)
-    sides = xp.where(_SIDES == 0, total[None], rest[None])
-    shapes = xp.where(clicks[None], sides + 1, sides * (strength / count)[None])
-    return shapes, xp.where(clicks, 0, count)
+    sides = xp.where(_SIDES == 0, successes[None], failures[None])
+    shapes = xp.where(are_clicks[None], sides + 1, sides * (strength / count)[None])
+    return shapes, xp.where(are_clicks, 0, count)
 
 
 def _flat_draw(own: Address, sides: Address, shapes: Array, count: Array) -> Array:
-    """The two pseudo-observations keep their own weights, and so their long tails."""
+    """Draw each arm's mean under the flat prior, which is a pseudo-observation at 0 and one at 1.
+
+    As in a Bayesian bootstrap, the rewards together weigh Gamma(count) and each pseudo-observation
+    has an exponential weight. One beta fitted to all three would lose the long tails that those two
+    give. ``shapes`` and ``count`` come from ``_beta_of_rewards_alone``. ``sides`` is the random
+    address of the beta's two gammas, and ``own`` that of the weights.
+    """
     up, down = unboosted_gamma(sides, shapes)
 
     def of_clicks() -> Array:
@@ -230,7 +318,8 @@ def _flat_draw(own: Address, sides: Address, shapes: Array, count: Array) -> Arr
 
     def of_any_rewards() -> Array:
         boosts = log_boost(sides, shapes)
-        mean, weight = first_share(up, boosts[0], down, boosts[1]), gamma_at(own, count)
+        mean = first_share(up, boosts[0], down, boosts[1])
+        weight = gamma_at(own, count)
         at_low, at_high = map(to_exponential, own.words(Purpose.WEIGHT)[:2])
         value = (weight * mean + at_high) / (weight + at_low + at_high)
         return jnp.where(count == 0, of_clicks(), value)

@@ -16,15 +16,16 @@ from jaxboot._core.types import AnyArray, SameArray
 
 Increments = list[tuple[AnyArray, AnyArray]]  # which of its arm's sums a row adds to, and how much
 
-_ROWS_IN_CACHE = 2**13
+_ROWS_IN_CACHE = 2**13  # NumPy takes so many rows at a time, so that its temporaries stay in cache
 
 
 def join(parts: SameArray) -> SameArray:
-    """On the host, or within ``in_float64``."""
+    """Return the float64 totals that the two parts stand for. In JAX, x64 mode must be on."""
     return cast(SameArray, parts[0].astype(np.float64) + parts[1].astype(np.float64))
 
 
 def split(totals: SameArray) -> SameArray:
+    """Return float64 totals as two float32 parts: their rounded value, and the remainder."""
     if isinstance(totals, np.ndarray):
         rounded = totals.astype(np.float32)
         return cast(SameArray, np.array([rounded, totals - rounded], np.float32))
@@ -42,15 +43,18 @@ def add_up_on_host(
     frequencies: AnyArray,
     shape: tuple[int, int],
 ) -> np.ndarray:
+    """Return what some rows add to each arm's sums, as a NumPy array of ``shape`` (arms, sums).
+
+    ``increments`` is the policy's hook. ``frequencies`` weights the rows, and may be None.
+    """
     sums = np.zeros(math.prod(shape))
     for start in range(0, len(arms), _ROWS_IN_CACHE):
         # NumPy is ten times as quick with a scalar as with an array of one.
         rows = slice(start, start + _ROWS_IN_CACHE) if len(arms) > 1 else 0
-        firsts = arms[rows] * shape[1]
-        for column, value in increments(rewards[rows]):
-            np.add.at(
-                sums, firsts + column, value if frequencies is None else value * frequencies[rows]
-            )
+        arm_starts = arms[rows] * shape[1]
+        for column, amount in increments(rewards[rows]):
+            weighted = amount if frequencies is None else amount * frequencies[rows]
+            np.add.at(sums, arm_starts + column, weighted)
     return sums.reshape(shape)
 
 
@@ -61,13 +65,16 @@ def add_up_in_jax(
     frequencies: AnyArray,
     shape: tuple[int, int],
 ) -> Array:
-    """Rows may have a second axis, of bandits. One flat scatter is faster than a batch of them."""
+    """Do as ``add_up_on_host`` does, in JAX. A row whose arm lies past the last is dropped.
+
+    Rows may have a second axis, of independent bandits, which becomes the result's last. All go
+    into one flat scatter, which is faster than a batch of them.
+    """
     bandits = np.arange(math.prod(arms.shape[1:]), dtype=np.int32).reshape(1, *arms.shape[1:])
     sums = jnp.zeros(math.prod(shape) * bandits.size, jnp.float64)
-    for column, value in increments(rewards):
+    for column, amount in increments(rewards):
         places = (arms * shape[1] + column) * bandits.size + bandits
-        values = jnp.broadcast_to(
-            value if frequencies is None else value * frequencies, places.shape
-        )
+        weighted = amount if frequencies is None else amount * frequencies
+        values = jnp.broadcast_to(weighted, places.shape)
         sums = sums.at[places.ravel()].add(values.ravel(), wrap_negative_indices=False)
     return sums.reshape(shape + arms.shape[1:])
