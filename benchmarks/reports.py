@@ -80,20 +80,14 @@ def users(rng, size, lift=0.0):
     return table
 
 
-def report(table, count=10_000, key=0, **options):
-    result = jb.bootstrap(
-        key,
-        table[METRICS],
-        num_resamples=count,
-        by=table.variant,
-        covariates=table.before,
-        **options,
-    )
-    return result.against(0, effect="lift").summary(simultaneous=True)
+def lifts(table, count, key=0):
+    design = {"by": table.variant, "covariates": table.before}
+    return jb.bootstrap(key, table[METRICS], num_resamples=count, **design).against(0, "lift")
 
 
 def first_report(count):
-    return seconds(partial(report, users(np.random.default_rng(0), 10**6), count))
+    table = users(np.random.default_rng(0), 10**6)
+    return seconds(lambda: lifts(table, count).summary(simultaneous=True))
 
 
 def against_tea_tasting():
@@ -127,7 +121,9 @@ def false_alarms(runs=2000):
     print("\n| A/A reports with any adjusted p-value under 0.05 | Percent |\n|---|--:|")
     rng = np.random.default_rng(1)
     for size in 100, 2000:
-        p_values = [report(users(rng, size), 2000, key)["p_value"] for key in range(runs)]
+        p_values = [
+            lifts(users(rng, size), 2000, key).p_value(adjust="max")[0] for key in range(runs)
+        ]
         print(
             f"| {size:,} users | {100 * np.mean(np.nanmin(p_values, 1) < 0.05):.1f} |", flush=True
         )
