@@ -62,6 +62,15 @@ def test_a_refund_leaves_no_trace():
         np.testing.assert_allclose(*means, 1e-3)
 
 
+def test_a_positive_lower_bound_is_replaced_after_a_decay_under_jit_too():
+    policy = Thompson(2, (1.1, 5))
+    state = policy.decay(policy.update(policy.init(), [0, 0], 1.1), 0.9)
+    late = ARMS[:1] * 0, np.array([4.0])
+    traced = jax.jit(policy.update)(state, *late, replaces=np.array([1.1]))
+    assert traced.num_rejected == 0
+    np.testing.assert_allclose(sums(traced), sums(policy.update(state, *late, replaces=1.1)), 1e-6)
+
+
 def test_a_reward_of_unknown_weight_is_not_replaced():
     policy = Thompson(2, (0, np.inf))
     state = policy.decay(policy.update(policy.init(), [0, 0, 1], [500, 0, 20]), 0.9)

@@ -274,7 +274,8 @@ def _cells_and_validity(
         is_in_bounds = _are_within_bounds(argument, former)
         has_views = jnp.asarray(parts)[0, cells, 0] > 0
         valid &= is_in_bounds & has_views
-        valid &= (num_decays == 0) | (former == _weightless_reward(policy))
+        weightless = jnp.asarray(_weightless_reward(argument.in_float64()), jnp.float32)
+        valid &= (num_decays == 0) | (former.astype(jnp.float32) == weightless)
     return cells, valid
 
 
