@@ -1,4 +1,9 @@
-"""The one-call sampler."""
+"""``jb.metropolis``, the one-call sampler.
+
+This module checks the user's options, fills in their defaults, and hands them to the driver as a
+``Plan``. A *jump* is an independence proposal from the mixture that warm-up fits, and a density *on
+the host* is called in plain Python, one step at a time.
+"""
 
 import numbers
 from collections.abc import Sequence
@@ -112,7 +117,7 @@ def metropolis(
     >>> print(f"{chains.samples.mean():.1f} +- {chains.samples.std():.1f}", chains.converged)
     2.0 +- 0.5 True
     """
-    arguments = dict(locals())
+    arguments = dict(locals())  # to make the same call again, if the density needs the host
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, such as args=(data,), not {type(args).__name__}.")
     if sum(start is not None for start in (initial, initial_per_chain, resume)) > 1:
@@ -125,17 +130,32 @@ def metropolis(
     if num_chains is not None:
         num_chains = whole_number("num_chains", num_chains)
     if resume is None:
-        starts = initial, initial_per_chain
         if ran_on_the_host(checkpoint) and not isinstance(log_density, InPython):
             log_density = InPython(log_density)
         density, positions = read_target(
-            key, log_density, args, *starts, num_chains, bounds, discrete, periodic
+            key,
+            log_density,
+            args,
+            initial,
+            initial_per_chain,
+            num_chains,
+            bounds,
+            discrete,
+            periodic,
         )
     else:
-        fixed = num_warmup or None, covariance, moves, target_acceptance, dtype, bounds
-        _check_resumed(
-            resume, num_chains, jumps, (*fixed, discrete or None, periodic or None, checkpoint)
+        fixed_options = (
+            num_warmup or None,
+            covariance,
+            moves,
+            target_acceptance,
+            dtype,
+            bounds,
+            discrete or None,
+            periodic or None,
+            checkpoint,
         )
+        _check_resumed(resume, num_chains, jumps, fixed_options)
         density = read_again(resume._density, log_density, args)
         positions = resume._run.state.position
     if density.on_host and mesh is not None:
@@ -143,13 +163,7 @@ def metropolis(
     density = density._replace(mesh=None if mesh is None else automatic(mesh))
     size, chains = positions.shape
     whole_number("The dimension of the position", size, most=_MAX_DIMENSIONS)
-    default_count = (
-        max(500, 16_000 // chains) if density.is_costly else max(1000, 100_000 // chains)
-    )
-    count = whole_number("num_samples", default_count if num_samples is None else num_samples)
-    whole_number("num_samples times thin", count * thin, most=2**30)
-    advice = "Raise thin and lower num_samples or num_chains."
-    check_size("The draws", count * chains * (density.size_of_a_draw() + 1), 2**30, advice)
+    count = _read_num_samples(density, chains, num_samples, thin)
 
     if resume is not None:
         mode = Mode.of(density, resume._run, home=home, mesh=mesh)
@@ -158,19 +172,31 @@ def metropolis(
             density, resume, mode, is_same(density, resume._density), count, thin
         )
     else:
+        has_default_jumps = jumps is not False and moves is None
         steps, acceptance = _read_tuning(
-            density, chains, num_warmup, target_acceptance, jumps is not False and moves is None
+            density, chains, num_warmup, target_acceptance, has_default_jumps
         )
-        names = parameter_names(
-            initial if initial_per_chain is None else initial_per_chain, density.layout
-        )
+        start = initial if initial_per_chain is None else initial_per_chain
+        names = parameter_names(start, density.layout)
         chosen, factor = _read_moves(
             size, names, moves, jumps, covariance, steps, target_acceptance
         )
-        chosen += (Hop(density.space),) if density.space.discrete.any() else ()
-        scatter = initial_per_chain is None and steps > 0
-        sizes = steps, count, thin, float(effort), num_warmup is None, may_thin_more
-        plan = Plan(stream_of(key), positions, scatter, chosen, factor, acceptance, *sizes)
+        if density.space.discrete.any():
+            chosen += (Hop(density.space),)
+        plan = Plan(
+            stream=stream_of(key),
+            positions=positions,
+            scatter=initial_per_chain is None and steps > 0,
+            moves=chosen,
+            factor=factor,
+            acceptance=acceptance,
+            num_warmup=steps,
+            num_samples=count,
+            thin=thin,
+            effort=float(effort),
+            may_warm_up_more=num_warmup is None,
+            may_thin_more=may_thin_more,
+        )
         mode = Mode.of(density, plan, home=home, dtype=dtype, mesh=mesh)
         try:
             result = _driver.run(density, plan, mode, checkpoint)
@@ -193,10 +219,23 @@ def metropolis(
     return result
 
 
+def _read_num_samples(density: Density, chains: int, num_samples: int | None, thin: int) -> int:
+    """Return the draws to keep from each chain, or refuse more than can be counted or held."""
+    if num_samples is None and density.is_costly:
+        num_samples = max(500, 16_000 // chains)
+    elif num_samples is None:
+        num_samples = max(1000, 100_000 // chains)
+    count = whole_number("num_samples", num_samples)
+    whole_number("num_samples times thin", count * thin, most=2**30)
+    advice = "Raise thin and lower num_samples or num_chains."
+    check_size("The draws", count * chains * (density.size_of_a_draw() + 1), 2**30, advice)
+    return count
+
+
 def _read_tuning(
     density: Density, chains: int, num_warmup: int | None, acceptance: OptionalArray, jumps: bool
 ) -> tuple[int, Numbers]:
-    """The steps of warm-up, and the acceptance rate to aim at."""
+    """Return the steps of warm-up and the acceptance rate to aim at, checked or by default."""
     has_partial_jumps = jumps and density.layout.size > FEW_FOR_A_JUMP
     steps = default_steps(density, chains, has_partial_jumps) if num_warmup is None else num_warmup
     acceptance = default_acceptance(density.layout.size) if acceptance is None else acceptance
@@ -216,7 +255,10 @@ def _read_moves(
     steps: int,
     acceptance: OptionalArray,
 ) -> tuple[tuple[Move, ...], OptionalArray]:
-    """With the factor of a fixed covariance, if one was given."""
+    """Return the moves that the options ask for, and the Cholesky factor of ``covariance`` or None.
+
+    ``size`` and ``names`` describe the parameters, and ``steps`` is the length of warm-up.
+    """
     factor = None
     if moves is not None:
         if jumps is not None or covariance is not None:
@@ -243,6 +285,7 @@ def _read_moves(
 
 
 def _aligned(move: Move, names: Sequence[str] | None) -> Move:
+    """Put a random walk's labelled covariance in the order of the parameters' ``names``."""
     if not isinstance(move, RandomWalk) or not is_table(move.covariance):
         return move
     covariance = as_numbers("covariance", aligned_covariance(move.covariance, names))
@@ -252,9 +295,11 @@ def _aligned(move: Move, names: Sequence[str] | None) -> Move:
 def _check_resumed(
     resume: Chains, num_chains: int | None, jumps: bool | None, fixed: tuple
 ) -> None:
-    run = resume._run
-    same = num_chains in (None, len(run.moves.scale)) and jumps in (None, bool(run.moves.jumps))
-    if not same or any(option is not None for option in fixed):
+    """Refuse options that would change a resumed run. Each of ``fixed`` must be None."""
+    moves = resume._run.moves
+    same_chains = num_chains in (None, len(moves.scale))
+    same_jumps = jumps in (None, bool(moves.jumps))
+    if not (same_chains and same_jumps) or any(option is not None for option in fixed):
         raise ValueError(
             "A resumed run keeps its chains and tuning, so leave out num_chains, num_warmup, "
             "jumps, bounds, discrete, periodic, checkpoint, covariance, moves, target_acceptance "

@@ -1,11 +1,16 @@
-"""An eager run's progress, and the file from which the same call goes on."""
+"""An eager run's progress, and the file from which the same call goes on.
+
+The file has a *member* for each array in a ``Progress``, named by its path of fields, such as
+``warmup.run.state.position``. So renaming a field of any record in there breaks saved files. The
+file's *owner* describes the call that wrote it, and another call is refused.
+"""
 
 import hashlib
 import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,16 +21,22 @@ from jaxboot.mcmc._attempts import Attempt, Plan
 from jaxboot.mcmc._ensemble import Moves
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc._sampling import Drawn, Tally
-from jaxboot.mcmc.target.density import Density
+from jaxboot.mcmc.target.density import Density, slack_of
 from jaxboot.mcmc.warmup.stages import Warmup
 
 _FORMAT = 1
-_LEAST_SECONDS_APART, _WORK_OVER_SAVING = 1.0, 20
+# Saves are spaced by so many seconds, and by so many times the length of the last one.
+_LEAST_SECONDS_APART = 1.0
+_WORK_OVER_SAVING = 20
+# Only these fields of ``Moves`` are saved. The moves themselves come from the call.
 _FIELDS_OF_MOVES = "mixture", "scale", "labels", "jumps_a_cycle", "linked", "refresh"
+# Fields of these names are not saved, in any record, since the call gives them again.
 _FROM_THE_CALL = "stream", "origin", "is_angle", "acceptance", "most_points"
 
 
 class Progress(NamedTuple):
+    """How far an eager call has got within one attempt, which is a warm-up and then sampling."""
+
     attempt: Attempt
     turn: int  # of the attempt's warm-up, which is next
     warmup: Warmup  # whose run goes on through the sampling
@@ -34,23 +45,31 @@ class Progress(NamedTuple):
 
     @property
     def drawn(self) -> Drawn:
+        """The run and its draws so far, with a mixture of one component cut down to that one."""
         run = self.warmup.run
         return Drawn(run.with_moves(mixture=run.moves.mixture.trimmed()), self.tally, self.draws)
 
     @classmethod
     def at_the_start(cls, attempt: Attempt, warmup: Warmup) -> "Progress":
-        return cls(attempt, 0, warmup, *Drawn.none(warmup.run)[1:])
+        """Return the progress of an attempt that has taken no turn and has no draws."""
+        nothing = Drawn.none(warmup.run)
+        return cls(attempt, 0, warmup, nothing.tally, nothing.draws)
 
 
 class Checkpoint:
     """Holds the latest progress, and writes it every so often. With no path it writes nothing."""
 
     def __init__(self, path: archive.PathLike | None, density: Density, plan: Plan) -> None:
-        self.path, self._latest, self._due = path, None, 0.0
+        self.path = path
+        self._latest: Progress | None = None  # None if there is nothing new to write
+        self._due = 0.0  # the time from which the next progress is written
         self._owner = {} if path is None else _owner_of(density, plan)
-        exists = path is not None and Path(path).exists()
-        self._saved = archive.load(path, _FORMAT, self._owner) if exists else None  # type: ignore[arg-type]
-        if path is not None and not Path(path).resolve().parent.is_dir():
+        self._saved: dict[str, np.ndarray] | None = None
+        if path is None:
+            return
+        if Path(path).exists():
+            self._saved = archive.load(path, _FORMAT, self._owner)
+        if not Path(path).resolve().parent.is_dir():
             raise FileNotFoundError(f"The folder of {path} does not exist.")
 
     @property
@@ -67,30 +86,29 @@ class Checkpoint:
             return _filled(blank, "", self._saved)
 
     def note(self, progress: Progress) -> None:
-        self._latest = progress  # type: ignore[assignment]
+        """Remember the progress, and write it if a save is due."""
+        self._latest = progress
         if time.monotonic() >= self._due:
             self.save()
 
     def save(self) -> None:
+        """Write the latest progress, unless it has been written already."""
         if self.path is None or self._latest is None:
             return
         began = time.monotonic()
         archive.save(self.path, _FORMAT, self._owner, dict(_members(self._latest, "")))
-        self._latest, ended = None, time.monotonic()
+        self._latest = None
+        ended = time.monotonic()
         self._due = ended + max(_LEAST_SECONDS_APART, _WORK_OVER_SAVING * (ended - began))
 
     def check_density(self, density: Density, state: State) -> None:
         """Refuse a density that no longer gives the saved values. A noisy one cannot show that."""
-        positions, saved = state.position[:, :2], state.log_density[:2]
-
-        def agree(ours: Any, theirs: Any) -> bool:
-            slack = 1e-3 + 64 * np.finfo(saved.dtype).eps * abs(theirs)
-            return bool((abs(ours - theirs) <= slack).all())
-
+        positions, saved = state.of_chains(slice(2))
         now = density.evaluate(positions)
-        if not agree(now, saved) and (
-            not density.noisy or np.array_equal(now, density.evaluate(positions), equal_nan=True)
-        ):
+        if (np.abs(now - saved) <= slack_of(saved)).all():
+            return
+        # A density that is allowed to be noisy may still prove to repeat itself.
+        if not density.noisy or np.array_equal(now, density.evaluate(positions), equal_nan=True):
             raise ValueError(
                 f"{self.path} was made with another density, or with other data. Restore those, or "
                 "give a new checkpoint= to start afresh."
@@ -110,7 +128,7 @@ def _owner_of(density: Density, plan: Plan) -> dict[str, object]:
     """Return what must be the same for a call to go on from a file."""
 
     def digest(*values: PyTree, dtype: type = np.float32) -> str:
-        """Two machines may differ in the last digits of a float64."""
+        """Hash the values, as float32 since machines may differ in the last digits of a float64."""
         arrays = [np.asarray(leaf, dtype).tobytes() for leaf in jax.tree.leaves(values)]
         return hashlib.blake2b(b"".join(arrays), digest_size=8).hexdigest()
 
@@ -127,7 +145,11 @@ def _owner_of(density: Density, plan: Plan) -> dict[str, object]:
         "moves": [type(move).__name__ for move in plan.moves],
         "covariance": digest(plan.factor),
         "target_acceptance": round(float(plan.acceptance), 6),
-    } | {name: getattr(plan, name) for name in ("num_warmup", "num_samples", "thin", "effort")}
+        "num_warmup": plan.num_warmup,
+        "num_samples": plan.num_samples,
+        "thin": plan.thin,
+        "effort": plan.effort,
+    }
 
 
 def _parts(node: PyTree) -> dict[str, PyTree] | None:
@@ -140,19 +162,26 @@ def _parts(node: PyTree) -> dict[str, PyTree] | None:
 
 
 def _members(node: PyTree, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
-    if (parts := _parts(node)) is None:
-        yield prefix[:-1], np.asarray(node)
-    for name, part in (parts or {}).items():
+    """Yield the name and value of each array under a node, whose own path is ``prefix``."""
+    parts = _parts(node)
+    if parts is None:
+        yield prefix.removesuffix("."), np.asarray(node)
+        return
+    for name, part in parts.items():
         yield from _members(part, f"{prefix}{name}.")
 
 
 def _filled(blank: PyTree, prefix: str, saved: dict[str, np.ndarray]) -> PyTree:
-    if (parts := _parts(blank)) is None:
-        array, grows = saved[prefix[:-1]], prefix.startswith("draws.")
-        if array.shape[grows:] != np.shape(blank)[grows:]:
-            raise ValueError(f"{prefix[:-1]} has shape {array.shape}")
+    """Return ``blank``, whose path is ``prefix``, with the saved members in place of its own."""
+    parts = _parts(blank)
+    if parts is None:
+        member = prefix.removesuffix(".")
+        array = saved[member]
+        first_fixed_axis = 1 if prefix.startswith("draws.") else 0  # the number of draws grows
+        if array.shape[first_fixed_axis:] != np.shape(blank)[first_fixed_axis:]:
+            raise ValueError(f"{member} has shape {array.shape}")
         return array if hasattr(blank, "dtype") else array.item()
-    parts = {name: _filled(part, f"{prefix}{name}.", saved) for name, part in parts.items()}
-    if "refresh" in parts:
-        blank = blank.with_refresh(parts.pop("refresh"))
-    return blank._replace(**parts)
+    filled = {name: _filled(part, f"{prefix}{name}.", saved) for name, part in parts.items()}
+    if "refresh" in filled:  # which is no field of ``Moves``, but lies in its jumps
+        blank = blank.with_refresh(filled.pop("refresh"))
+    return blank._replace(**filled)

@@ -1,4 +1,14 @@
-"""Warm-up and sampling from end to end, with the precision and work that the target needs."""
+"""Warm-up and sampling from end to end, with the precision and work that the target needs.
+
+A traced call makes one *attempt*: it scatters the chains, warms up, samples, and judges the draws.
+An eager call makes further attempts until their verdict is good or its effort is spent. It starts
+again in float64 if float32 proves too coarse, and asks for the *host*, which is plain Python calls,
+if the density's trace proves not to be *faithful* to those.
+
+``Plan`` holds the user's options, and ``Mode`` says whether the call is eager, and in what dtype
+and on what device it runs. ``typed`` is the density in that dtype, and ``wide`` is the same in
+float64.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -20,8 +30,7 @@ from jaxboot.mcmc._moves import State, check_start
 from jaxboot.mcmc._precision import float32_suffices, is_faithful_near_the_chains
 from jaxboot.mcmc._sampling import Drawn, Sampler, sample_in_a_trace
 from jaxboot.mcmc.output.chains import Chains
-from jaxboot.mcmc.output.outcome import Judged, fields_of, judged
-from jaxboot.mcmc.output.verdict import Sizes
+from jaxboot.mcmc.output.outcome import Judged, judged
 from jaxboot.mcmc.search.scatter import disperse
 from jaxboot.mcmc.target.density import Density, is_faithful
 from jaxboot.mcmc.target.host import HostDensity
@@ -36,7 +45,7 @@ class NeedsTheHost(Exception):
 
 
 def run(density: Density, plan: Plan, mode: Mode, path: archive.PathLike | None) -> Chains:
-    """Make a new run.
+    """Make a new run, or go on with the one that is saved at ``path``.
 
     Unless the user chose, an eager call takes float32 if the log density is the same in float64.
     """
@@ -46,33 +55,39 @@ def run(density: Density, plan: Plan, mode: Mode, path: archive.PathLike | None)
             raise TypeError("checkpoint= writes a file, so it works only outside jit and vmap.")
         mode = mode.traced().in_type(mode.dtype or default_float())
         typed = usual if mode.dtype == default_float() else density.inspected(mode.dtype)[0]
-        return Chains(*fields_of(typed, _in_a_trace(typed, plan, mode), mode), density)  # type: ignore[call-arg]
-    wide = None
-    if not density.on_host:
-        with jax.enable_x64(True):
-            # One that is written for float32 alone leaves nothing to compare with.
-            adapted = density.adapted(FLOAT64, may_use_host=True)
-            wide = None if adapted.on_host else density.as_adapted(adapted, FLOAT64)
-    checkpoint, known = Checkpoint(path, density, plan), {FLOAT64: wide, default_float(): usual}
+        return Chains._of(_in_a_trace(typed, plan, mode), typed, density, mode)
+
+    wide = _in_float64(density)
+    already_typed = {} if density.on_host else {FLOAT64: wide, default_float(): usual}
+    checkpoint = Checkpoint(path, density, plan)
     is_free = mode.dtype is None and default_float() == FLOAT32 and not density.on_host
-    may_narrow = is_free and (checkpoint.dtype is None or checkpoint.dtype == FLOAT32)
-    for dtype in (FLOAT32, FLOAT64) if may_narrow else (mode.dtype or FLOAT64,):
+    tries_float32 = is_free and (checkpoint.dtype is None or checkpoint.dtype == FLOAT32)
+    dtypes = (FLOAT32, FLOAT64) if tries_float32 else (mode.dtype or FLOAT64,)
+    for dtype in dtypes:
         mode = mode.in_type(dtype)
         with mode.scope():
-            typed = _placed(
-                (not density.on_host and known.get(dtype)) or density.inspected(dtype)[0], mode
-            )
+            typed = _placed(already_typed.get(dtype) or density.inspected(dtype)[0], mode)
             try:
                 outcome = _Eager(typed, wide, plan, mode, checkpoint, is_free).run()
             finally:
                 checkpoint.save()
         if outcome is not None:
-            return Chains(*fields_of(typed, outcome, mode), density)  # type: ignore[call-arg]
+            return Chains._of(outcome, typed, density, mode)
     raise NeedsTheHost
 
 
+def _in_float64(density: Density) -> Density | None:
+    """Return the density traced in float64, to check float32 against, if it has such a trace."""
+    if density.on_host:
+        return None
+    with jax.enable_x64(True):
+        # One that is written for float32 alone leaves nothing to compare with.
+        adapted = density.adapted(FLOAT64, may_use_host=True)
+        return None if adapted.on_host else density.as_adapted(adapted, FLOAT64)
+
+
 def _placed(density: Density, mode: Mode) -> Density:
-    """Large host data goes to an accelerator once, and not with every call of a kernel."""
+    """Put the density's large NumPy data on the accelerator once, and not at every kernel."""
 
     def one(array: AnyArray) -> AnyArray:
         large = isinstance(array, np.ndarray) and array.size > mode.hardware.largest_copy
@@ -90,14 +105,17 @@ def resume(
     The density may have changed since. If it has not, its values are kept to the last bit. A noisy
     one cannot show that, so it counts as unchanged if its function and data are the same.
     """
-    run, sizes = earlier._run, earlier._sizes._replace(thin=thin)
-    mode, (positions, old) = mode.in_type(run.state.position.dtype), run.state
+    run = earlier._run
+    sizes = earlier._sizes._replace(thin=thin)
+    positions, old = run.state
+    mode = mode.in_type(positions.dtype)
     with mode.scope():
         typed, closes_over_tracers = density.inspected(mode.dtype)
         mode = replace(mode, eager=mode.eager and not closes_over_tracers)
         if mode.eager:
             typed = _placed(typed, mode)
-            is_faithful_near_the_chains(typed, None, mode.fetch(run), False)
+            # With no way back to the host, this raises an error if the trace is not faithful.
+            is_faithful_near_the_chains(typed, None, mode.fetch(run), may_use_host=False)
         new = old if density.noisy and is_same else mode.fetch(typed.evaluate(positions))
         check_start(new)
         same = abs(new - old) <= 1e-5 + 16 * jnp.finfo(new.dtype).eps * abs(new)
@@ -107,22 +125,32 @@ def resume(
         else:
             drawn = sample_in_a_trace(typed, run, count, thin)
         outcome = judged(typed, drawn, sizes, mode)
-    return Chains(*fields_of(typed, outcome, mode), density)  # type: ignore[call-arg]
+    return Chains._of(outcome, typed, density, mode)
 
 
 def _warmup_at(state: State, density: Density, plan: Plan, mode: Mode) -> Warmup:
-    dtype, (size, count) = mode.dtype, plan.positions.shape
+    """Return the start of warm-up, whose mixture is one component around the plan's starts."""
+    dtype = mode.dtype
+    size, num_chains = plan.positions.shape
     positions = mode.xp.array(plan.positions, dtype)
-    scale = np.full(count, size**-0.5 if plan.factor is None else 1, dtype)
-    factor = np.eye(size, dtype=dtype) if plan.factor is None else plan.factor.astype(dtype)
+    if plan.factor is None:
+        factor: AnyArray = np.eye(size, dtype=dtype)
+        scale = np.full(num_chains, size**-0.5, dtype)  # so that a step is about 1 long
+    else:
+        factor = plan.factor.astype(dtype)
+        scale = np.ones(num_chains, dtype)
     centre = positions[:, :1] if plan.scatter else positions.mean(1, keepdims=True)
-    mixture = Mixture.of_one(centre, factor, count, density.space.angles_in_a_column)
-    walks, jumps = (tuple(m for m in plan.moves if m.is_jump == kind) for kind in (False, True))
-    moves = Moves(walks, jumps, mixture, scale, np.zeros(count, np.int32), np.int32(JUMPS_A_CYCLE))
-    run = Run(plan.stream, np.uint32(0), state, moves, np.float32(0))
-    return Warmup.of(
-        run, positions if plan.scatter else None, plan.acceptance, plan.most_steps * count
+    moves = Moves(
+        walks=tuple(move for move in plan.moves if not move.is_jump),
+        jumps=tuple(move for move in plan.moves if move.is_jump),
+        mixture=Mixture.of_one(centre, factor, num_chains, density.space.angles_in_a_column),
+        scale=scale,
+        labels=np.zeros(num_chains, np.int32),
+        jumps_a_cycle=np.int32(JUMPS_A_CYCLE),
     )
+    run = Run(plan.stream, step=np.uint32(0), state=state, moves=moves, shortfall=np.float32(0))
+    origin = positions if plan.scatter else None
+    return Warmup.of(run, origin, plan.acceptance, most_points=plan.most_steps * num_chains)
 
 
 def _scattered(density: Density, plan: Plan, mode: Mode) -> tuple[State, AnyArray]:
@@ -134,15 +162,15 @@ def _scattered(density: Density, plan: Plan, mode: Mode) -> tuple[State, AnyArra
 
 
 def _in_a_trace(density: Density, plan: Plan, mode: Mode) -> Judged:
+    """Make the single attempt of a traced call. A bad start cannot raise, so it gives NaN."""
     state, checked = _scattered(density, plan, mode)
     state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(checked).all(), x, jnp.nan), state)
     warmup = _warmup_at(state, density, plan, mode)
     run = schedule.warm_up_in_a_trace(density, warmup, schedule.schedule_of(plan.num_warmup))
-    sizes: Sizes = Attempt(plan.num_warmup, plan.thin).sizes(plan)
+    sizes = Attempt(plan.num_warmup, plan.thin).sizes(plan)
     with mode.scope():
-        return judged(
-            density, sample_in_a_trace(density, run, plan.num_samples, plan.thin), sizes, mode
-        )
+        drawn = sample_in_a_trace(density, run, plan.num_samples, plan.thin)
+        return judged(density, drawn, sizes, mode)
 
 
 @dataclass(frozen=True)
@@ -158,21 +186,30 @@ class _Eager:
 
     @property
     def may_widen(self) -> bool:
+        """Whether the call may still give up float32 and start again in float64."""
         return self.is_free and self.mode.dtype == FLOAT32
 
     def run(self) -> Judged | None:
         """Return the last attempt, or None if the target needs another precision."""
-        if (progress := self._restored() or self._started()) is None:
+        plan = self.plan
+        progress = self._restored() or self._started()
+        if progress is None:
             return None
         while True:
             progress = self._warmed_up(progress)
-            attempt, warmup, plan = progress.attempt, progress.warmup, self.plan
-            if not attempt.spent and not self._is_sound(progress.drawn.run):
+            attempt = progress.attempt
+            warmup = progress.warmup
+            is_first = not attempt.spent
+            if is_first and not self._is_sound(progress.drawn.run):
                 return None
-            spent = attempt.spent + attempt.warms_up * attempt.num_warmup
-            spent += attempt.climbs * int(warmup.scan.step)
-            is_lone = warmup.run.shortfall > 1 and not warmup.groups.rugged
-            if is_lone and (following := with_more_search(plan, attempt, spent)):
+            spent = attempt.spent
+            if attempt.warms_up:
+                spent += attempt.num_warmup
+            if attempt.climbs:
+                spent += int(warmup.scan.step)
+            # On a smooth target, a shortfall means that some mode was found by one chain alone.
+            needs_search = warmup.run.shortfall > 1 and not warmup.groups.rugged
+            if needs_search and (following := with_more_search(plan, attempt, spent)):
                 warmup = warmup._replace(thoroughness=stages.MORE_PROBES * warmup.thoroughness)
             else:
                 progress = self._sampled(progress)
@@ -188,10 +225,12 @@ class _Eager:
             progress = Progress.at_the_start(following, warmup)
 
     def _first_progress(self, state: State) -> Progress:
+        """Return the start of the first attempt, with the chains at ``state``."""
         warmup = self.mode.fetch(_warmup_at(state, self.density, self.plan, self.mode))
         return Progress.at_the_start(Attempt(self.plan.num_warmup, self.plan.thin), warmup)
 
     def _restored(self) -> Progress | None:
+        """Return the checkpoint's progress, if it has one in this precision."""
         if self.checkpoint.dtype is None:
             return None
         zeros = np.zeros(self.plan.positions.shape, self.mode.dtype)
@@ -201,6 +240,7 @@ class _Eager:
         return progress
 
     def _started(self) -> Progress | None:
+        """Scatter and check the chains, or return None if they should start in float64."""
         density = self.density
         state, checked = _scattered(density, self.plan, self.mode)
         if not np.isfinite(checked).all() and self.may_widen:
@@ -229,53 +269,55 @@ class _Eager:
         return True
 
     def _warmed_up(self, progress: Progress) -> Progress:
-        attempt, density, mode = progress.attempt, self.density, self.mode
+        """Take the turns of the attempt's warm-up that remain, noting each in the checkpoint."""
+        attempt = progress.attempt
+        density = self.density
+        mode = self.mode
         turns = schedule.turns_of(schedule.schedule_of(attempt.num_warmup, attempt.climbs))
         if not attempt.warms_up or progress.turn >= len(turns):
             return progress
         done = progress.turn
 
         def advance(progress: Progress, _: int, last: int) -> Progress:
+            """Go on until ``last`` of the remaining turns are over."""
             while progress.turn < done + last:
-                warmup, is_over = schedule.take_turn(
-                    density, mode, progress.warmup, *turns[progress.turn]
-                )
+                stage, turn = turns[progress.turn]
+                warmup, is_over = schedule.take_turn(density, mode, progress.warmup, stage, turn)
                 progress = progress._replace(turn=progress.turn + is_over, warmup=warmup)
                 self.checkpoint.note(progress)
             return progress
 
+        is_on_one_cpu = mode.hardware is CPU and not density.on_host and mode.mesh is None
         with ThreadPoolExecutor(2) as pool:
-            if (
-                not attempt.spent
-                and mode.hardware is CPU
-                and not density.on_host
-                and mode.mesh is None
-            ):
+            if is_on_one_cpu and not attempt.spent:
                 # Each kernel compiles on another core, while this one traces the next or warms up.
                 tuning = pool.submit(stages.lowered_steps(density, progress.warmup).compile)
-                pool.submit(
-                    Sampler(density, progress.drawn, mode, self._draws_at_once).compilation()
-                )
+                sampler = Sampler(density, progress.drawn, mode, self._draws_at_once)
+                pool.submit(sampler.compilation())
                 tuning.result()
             title = "more warm-up" if attempt.spent else "warm-up"
+            # The runner shows progress and answers Ctrl-C. It is given one lane, and one stop.
             [[progress]] = Runner(mode, title).run(advance, [progress], [len(turns) - done])
         return progress._replace(warmup=mode.fetch(progress.warmup))
 
     @property
     def _draws_at_once(self) -> int:
+        """The draws of each chain between two chances to write the checkpoint."""
         if self.checkpoint.path is None:
             return self.plan.num_samples
         return min(BLOCK if self.density.on_host else 10 * BLOCK, self.plan.num_samples)
 
     def _sampled(self, progress: Progress) -> Progress:
+        """Take the draws that the attempt still lacks, noting each batch in the checkpoint."""
         while left := self.plan.num_samples - len(progress.draws.log_density):
-            sampler = Sampler(
-                self.density, progress.drawn, self.mode, min(left, self._draws_at_once)
+            count = min(left, self._draws_at_once)
+            sampler = Sampler(self.density, progress.drawn, self.mode, count)
+            sampled, tally, draws = sampler(progress.attempt.thin)
+            # Warm-up's run keeps its own mixture, whose spare room a later attempt may need.
+            run = progress.warmup.run._replace(
+                step=sampled.step, state=self.mode.fetch(sampled.state)
             )
-            run, tally, draws = sampler(progress.attempt.thin)
-            run = progress.warmup.run._replace(step=run.step, state=self.mode.fetch(run.state))
-            progress = progress._replace(
-                warmup=progress.warmup._replace(run=run), tally=tally, draws=draws
-            )
+            warmup = progress.warmup._replace(run=run)
+            progress = progress._replace(warmup=warmup, tally=tally, draws=draws)
             self.checkpoint.note(progress)
         return progress

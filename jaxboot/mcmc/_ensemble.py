@@ -1,4 +1,14 @@
-"""Many chains that step together. Each is a column, so that a CPU vectorises across them."""
+"""One Metropolis-Hastings step of many chains at once, and a block of such steps.
+
+Each chain is a column, so that a CPU vectorises across them: positions have axes (coordinate,
+chain). *Jumps* are moves that draw from a mixture fitted to the target, and *walks* are all the
+others. They take turns in a fixed *cycle* of steps. A move that *adapts* takes its shape from one
+component of the mixture. Once the modes are *linked*, a chain draws that component afresh at each
+step.
+
+Random numbers are a hash of the run's key (its *stream*), the step and the chain. So a part of the
+chains can run alone, given ``first``, the number of its first chain.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -29,7 +39,7 @@ from jaxboot.random import Address, Noise, Purpose, to_exponential, to_uniform
 
 T = TypeVar("T")
 
-CYCLE = 16
+CYCLE = 16  # steps, of which a set number are jumps
 BLOCK = 10  # steps that a GPU takes without asking whether to go on
 
 
@@ -43,7 +53,7 @@ class Moves(Tree):
     labels: AnyArray  # each chain's component, until they are linked
     jumps_a_cycle: Numbers  # of every CYCLE steps
     linked: bool = False  # whether a chain draws its component at each step, and so changes mode
-    pinned: OptionalArray = None  # the numbers that every other chain may not change for now
+    pinned: OptionalArray = None  # marks the coordinates that odd-numbered chains hold fixed
 
     @property
     def all(self) -> tuple[Move, ...]:
@@ -60,26 +70,33 @@ class Moves(Tree):
         return next((move._refresh for move in self.jumps if type(move) is Jump), None)
 
     def with_refresh(self, refresh: AnyArray) -> "Moves":
+        """Set the share of a position that each built-in jump draws afresh."""
         jumps = (x._replace(_refresh=refresh) if type(x) is Jump else x for x in self.jumps)
         return self._replace(jumps=tuple(jumps))
 
     def is_jump(self, step: Array) -> Array:
+        """Tell whether the step of this number is a jump. They are spread evenly over a cycle."""
         if not (self.walks and self.jumps):
             return jnp.bool_(bool(self.jumps))
-        return (step % CYCLE).astype(jnp.int32) * self.jumps_a_cycle % CYCLE < self.jumps_a_cycle
+        place = (step % CYCLE).astype(jnp.int32)
+        return place * self.jumps_a_cycle % CYCLE < self.jumps_a_cycle
 
     def turns(self, step: Array) -> list[Array]:
-        """Whether this step is each move's own. The order shifts from cycle to cycle."""
-        kinds = (self.walks, ~self.is_jump(step)), (self.jumps, self.is_jump(step))
+        """Tell, for each of ``all``, whether this step is its turn. Just one of them is true."""
+        is_jump = self.is_jump(step)
+        # The order shifts from cycle to cycle, so that the pattern of jumps shuts no move out.
         turn = step % CYCLE + step // CYCLE
-        return [due & (turn % len(kind) == i) for kind, due in kinds for i in range(len(kind))]
+        due = []
+        for moves, is_their_step in (self.walks, ~is_jump), (self.jumps, is_jump):
+            due += [is_their_step & (turn % len(moves) == i) for i in range(len(moves))]
+        return due
 
 
 class Run(NamedTuple):
-    """All that is needed to go on."""
+    """The chains and their tuned moves: all that is needed to take the next step."""
 
-    stream: AnyArray
-    step: Count
+    stream: AnyArray  # the key of all its random numbers
+    step: Count  # the number of the next step, counting those of warm-up
     state: State
     moves: Moves
     shortfall: Numbers  # the search that it would take to vouch for the modes, over what was done
@@ -89,7 +106,11 @@ class Run(NamedTuple):
 
 
 class Told(Tree):
-    """Stands for a density on the host, in the one step whose proposals it has evaluated."""
+    """Stands in for a density that runs in Python, for one step of a compiled kernel.
+
+    The step's proposals are computed and evaluated beforehand. The kernel then makes the same
+    proposals again, from the same random numbers, and is told their log densities, ``values``.
+    """
 
     values: Any = None
     mesh: None = None
@@ -101,10 +122,12 @@ class Told(Tree):
 
     @classmethod
     def of(cls, density: Density, run: Run) -> "Told":
+        """Evaluate the density at the proposals of the run's next step."""
         return cls(density.evaluate(np.asarray(_next_proposal(run))))
 
 
 def steps_a_block(density: Density | Told) -> int:
+    """Return how many steps ``scan_block`` takes. A ``Told`` has the values for only one."""
     return 1 if isinstance(density, Told) else BLOCK
 
 
@@ -114,79 +137,93 @@ class Step(NamedTuple):
     number: Array
     is_jump: Array
     due: list[Array]  # whether it is each move's turn
-    luck: Array  # decides on acceptance
-    lot: Array  # decides on the component
-    drawn: dict  # such of the moves' random numbers as were drawn beforehand
+    luck: Array  # for each chain, minus the log of the uniform number that decides on acceptance
+    lot: Array  # for each chain, the uniform number that picks its component
+    drawn: dict  # such of the moves' random numbers as were drawn beforehand, by their request
 
 
 def _noise(run: Run, first: Count, number: Array, drawn: dict) -> Noise:
+    """Return the moves' source of random numbers at a step, which reuses any that are ``drawn``."""
     size, count = run.state.position.shape
     chains = first + lax.iota(jnp.uint32, count)
     return Noise(run.stream, chains, step=number, spared=size, ahead=drawn)
 
 
 def _step_at(run: Run, first: Count, requests: Iterable, number: Array) -> Step:
-    noise, size = _noise(run, first, number, {}), len(run.state.position)
-    address = Address(run.stream, noise.lanes, size)  # the column that the moves are spared
-    luck, lot, *_ = address.words(Purpose.NORMAL, number)
+    """Prepare the step of this ``number``, drawing the random numbers that moves will request."""
+    noise = _noise(run, first, number, {})
+    spared_column = len(run.state.position)  # of the hash, which ``noise`` never gives to a move
+    luck, lot, *_ = Address(run.stream, noise.lanes, spared_column).words(Purpose.NORMAL, number)
     drawn = {request: noise.answer(request) for request in requests}
-    turns = run.moves.is_jump(number), run.moves.turns(number)
-    return Step(number, *turns, to_exponential(luck), to_uniform(lot), drawn)
+    is_jump = run.moves.is_jump(number)
+    due = run.moves.turns(number)
+    return Step(number, is_jump, due, to_exponential(luck), to_uniform(lot), drawn)
 
 
 def propose(density: Density | Told, run: Run, step: Step, first: Count) -> Proposal:
-    """With linked modes, the chain is on positions and components jointly (Pompe et al., 2020).
+    """Return each chain's proposal, with its Hastings correction, from the move that is due.
 
+    With linked modes, the chain is on positions and components jointly (Pompe et al., 2020).
     A walk takes its shape from a component that is drawn given the position, so the chance of
     drawing it at the other end enters Hastings' correction. The same term turns the correction of
     a jump from one component into that of a jump from the whole mixture.
     """
-    moves, position = run.moves, run.state.position
-    mixture, count = moves.mixture, position.shape[1]
-
-    is_angle = mixture.components.is_angle
-    is_angle = None if is_angle is None else is_angle[0]
+    moves = run.moves
+    mixture = moves.mixture
+    position = run.state.position
+    num_chains = position.shape[1]
+    angles = mixture.components.is_angle
+    is_angle = None if angles is None else angles[0]
 
     def take_turns(proposal: Proposal, fit: Fit | None) -> Proposal:
-        """Of the moves that adapt, or with no fit of the others."""
+        """Replace the proposal if a move that adapts is due or, given no fit, any other move."""
         for move, due in zip(moves.all, step.due, strict=True):
-            if move._adapts == (fit is not None):
-                noise = _noise(run, first, step.number, step.drawn)
-                own = partial(_checked, move if fit is None else move.adapt(fit), noise, density)
-                if is_angle is not None:
-                    centre = 0.0 if fit is None else fit.centre
-                    own = partial(_on_the_circle, own, centre, is_angle, type(move) is RandomWalk)
-                proposal = _if_due(due, partial(own, position), proposal)
+            if move._adapts != (fit is not None):
+                continue
+            noise = _noise(run, first, step.number, step.drawn)
+            adapted = move if fit is None else move.adapt(fit)
+            propose_from = partial(_checked, adapted, noise, density)
+            if is_angle is not None:
+                centre = 0.0 if fit is None else fit.centre
+                is_symmetric = type(move) is RandomWalk
+                propose_from = partial(_on_the_circle, propose_from, centre, is_angle, is_symmetric)
+            proposal = _if_due(due, partial(propose_from, position), proposal)
         return proposal
 
     def within(component: Components) -> Proposal:
-        staying = Proposal(position, jnp.zeros(count, position.dtype))
+        """Propose for all chains as if they were in this component."""
+        staying = Proposal(position, jnp.zeros(num_chains, position.dtype))
         return take_turns(staying, component.fit(moves.scale))
 
-    def linked() -> Proposal:
-        before = mixture.log_shares(position)
-        chances = jnp.where(step.is_jump, mixture.weight[:, None], jnp.exp(before))
+    def within_drawn_components() -> Proposal:
+        # A jump draws its component by the weights, and a walk by the responsibilities.
+        log_shares = mixture.log_shares(position)
+        chances = jnp.where(step.is_jump, mixture.weight[:, None], jnp.exp(log_shares))
         labels = jnp.minimum(_drawn_rows(chances, step.lot), mixture.count - 1)
         new, correction = mixture.select(labels, within)
-        counts = [not move.is_jump or type(move) is Jump for move in moves.all]
-        applies = (jnp.stack(step.due) & np.array(counts)).any()
-        change = pick(mixture.log_shares(new) - before, labels)
-        return Proposal(new, correction + jnp.where(applies, change, 0).astype(correction.dtype))
+        # The term for the component belongs to every move but a jump of the user's own.
+        takes_term = [not move.is_jump or type(move) is Jump for move in moves.all]
+        applies = (jnp.stack(step.due) & np.array(takes_term)).any()
+        term = pick(mixture.log_shares(new) - log_shares, labels)
+        return Proposal(new, correction + jnp.where(applies, term, 0).astype(correction.dtype))
 
-    def alone() -> Proposal:
+    def within_the_only_component() -> Proposal:
         return within(jax.tree.map(lambda array: array[0], mixture.components))
 
-    if not moves.linked:
-        new, correction = take_turns(mixture.select(moves.labels, within), None)
-        if moves.pinned is not None:
-            new = jnp.where(
-                moves.pinned[:, None] & (np.arange(count) % 2 == 1)[None], position, new
-            )
-        return Proposal(new, correction)
-    return take_turns(with_shortcut(mixture.count > 1, linked, alone), None)
+    if moves.linked:
+        are_several = mixture.count > 1
+        adapted = with_shortcut(are_several, within_drawn_components, within_the_only_component)
+        return take_turns(adapted, None)
+    new, correction = take_turns(mixture.select(moves.labels, within), None)
+    if moves.pinned is not None:
+        is_odd = np.arange(num_chains) % 2 == 1
+        new = jnp.where(moves.pinned[:, None] & is_odd[None], position, new)
+    return Proposal(new, correction)
 
 
 def _if_due(due: Array, compute: Callable[[], Proposal], otherwise: Proposal) -> Proposal:
+    """Return ``compute()`` if it is ``due``. A CPU skips the work if not, and a GPU discards it."""
+
     def chosen() -> Proposal:
         return jax.tree.map(partial(jnp.where, due), compute(), otherwise)
 
@@ -194,6 +231,7 @@ def _if_due(due: Array, compute: Callable[[], Proposal], otherwise: Proposal) ->
 
 
 def _drawn_rows(chances: Array, lot: Array) -> Array:
+    """Draw a row for each column of probabilities, by inverting their running sum at ``lot``."""
     return add_up((total < lot).astype(jnp.int32) for total in itertools.accumulate(chances))
 
 
@@ -208,17 +246,16 @@ def _on_the_circle(
 
     Its correction holds on that stretch of the line, so only a symmetric step may leave it.
     """
-    new, correction = propose(
-        jnp.where(is_angle, centre + wrapped(position - centre, is_angle), position)
-    )
+    unrolled = jnp.where(is_angle, centre + wrapped(position - centre, is_angle), position)
+    new, correction = propose(unrolled)
     if not is_symmetric:
-        correction = jnp.where(
-            (is_angle & (abs(new - centre) > np.pi)).any(0), -jnp.inf, correction
-        )
+        has_left = (is_angle & (abs(new - centre) > np.pi)).any(0)
+        correction = jnp.where(has_left, -jnp.inf, correction)
     return Proposal(wrapped(new, is_angle), correction)
 
 
 def _checked(move: Move, noise: Noise, density: Density | Told, position: Array) -> Proposal:
+    """Return a move's proposal in the dtype of the positions, or refuse it for its shape."""
     new, correction = move.propose(noise, position, density)
     if new.shape != position.shape or np.shape(correction) not in ((), position.shape[1:]):
         raise ValueError(
@@ -230,11 +267,12 @@ def _checked(move: Move, noise: Noise, density: Density | Told, position: Array)
 
 @kernel()
 def _next_proposal(run: Run) -> Array:
+    """Return the positions that the run's next step will propose."""
     return propose(Told(), run, _step_at(run, 0, (), run.step), 0).position
 
 
 def advance(density: Density | Told, run: Run, step: Step, first: Count = 0) -> tuple[State, Info]:
-    """One step of the chains that are numbered from ``first``."""
+    """Take one Metropolis-Hastings step of every chain, and report which were accepted."""
     proposed, correction = propose(density, run, step, first)
     return accept_or_stay(-step.luck - correction, run.state, State(proposed, density(proposed)))
 
@@ -246,7 +284,7 @@ def scan_block(
     carry: T,
     first: Count = 0,
 ) -> tuple[T, PyTree]:
-    """Over the next block of the run's steps."""
+    """Scan ``one_step(carry, step)`` over the run's next block of steps, as ``lax.scan`` does."""
     numbers = run.step + lax.iota(jnp.uint32, steps_a_block(density))
 
     def on(hardware: Hardware) -> tuple[T, PyTree]:

@@ -1,4 +1,10 @@
-"""Moves, which propose new positions, and the rule that accepts them."""
+"""Moves, which propose new positions, and the Metropolis-Hastings rule that accepts them.
+
+``RandomWalk`` takes Gaussian steps, ``Jump`` is an independence sampler, and ``Hop`` changes a
+discrete parameter. A move sees the chains as flat columns of unbounded coordinates, with axes
+(coordinate, chain). One that *adapts* is given a ``Fit``: the mean and the Cholesky factor of the
+covariance that warm-up has estimated. To *whiten* is to map that fit to mean 0 and unit covariance.
+"""
 
 from collections.abc import Callable
 from dataclasses import field
@@ -27,12 +33,12 @@ from jaxboot._core.types import (
 )
 from jaxboot.mcmc.target.labels import aligned_covariance, parameter_names
 from jaxboot.mcmc.target.space import Space
-from jaxboot.mcmc.warmup.mixture import FREEDOM, Fit, log_student, product, squared_length
+from jaxboot.mcmc.warmup.mixture import STUDENT_DF, Fit, log_student, product, squared_length
 from jaxboot.random import Address, Key, Noise, Purpose, stream_of, to_exponential, to_normal
 
 LogDensity = Callable[[PyTree], Array]
 
-FEW_FOR_A_JUMP = 16  # dimensions
+FEW_FOR_A_JUMP = 16  # in more dimensions than this, a jump redraws only part of a position
 
 
 class State(NamedTuple):
@@ -42,7 +48,7 @@ class State(NamedTuple):
     log_density: AnyArray
 
     def of_chains(self, sources: AnyArray | slice) -> "State":
-        """Where there is a column for each chain, copies of the given ones."""
+        """Return the chains at these indices, from a state that has a column for each chain."""
         return State(self.position[:, sources], self.log_density[sources])
 
 
@@ -65,6 +71,7 @@ def accept_or_stay(threshold: Array, state: State, proposal: State) -> tuple[Sta
 
 
 def one_number(value: PyTree) -> AnyArray:
+    """Return what a user's log density gave, or refuse it if it is not a scalar."""
     if isinstance(value, tuple | list | dict) or value is None or np.shape(value) != ():
         returned = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
         raise ValueError(f"log_density must return one number, not {returned}. Sum its terms.")
@@ -72,11 +79,13 @@ def one_number(value: PyTree) -> AnyArray:
 
 
 def state_at(log_density: LogDensity, position: PyTree) -> State:
+    """Evaluate the log density at one position, as a float, and return the two together."""
     value = one_number(Function.of(log_density)(position))
     return State(position, jnp.asarray(value, jnp.result_type(value, 1.0)))
 
 
 def check_start(log_density: AnyArray) -> None:
+    """Refuse starting log densities that are not finite. Traced ones cannot be checked."""
     if not is_traced(log_density) and not np.isfinite(log_density).all():
         values = np.ravel(log_density)
         chain = f" of chain {np.isfinite(values).argmin()}" if len(values) > 1 else ""
@@ -87,14 +96,19 @@ def check_start(log_density: AnyArray) -> None:
 
 
 def covariance_factor(covariance: Data, size: int) -> AnyArray:
-    """Standard deviations for a scalar or diagonal covariance; else the Cholesky factor."""
+    """Check a covariance, and return its square root.
+
+    That is a vector of standard deviations for a scalar or diagonal one, and otherwise the lower
+    Cholesky factor.
+    """
     matrix = as_numbers("covariance", covariance)
     if matrix.shape not in ((), (size,), (size, size)):
         raise ValueError(
             f"The position has {size} numbers, so covariance must have shape (), ({size},) or "
             f"({size}, {size}), not {matrix.shape}."
         )
-    xp, matrix = namespace(matrix), matrix.astype(float_type(matrix))
+    xp = namespace(matrix)
+    matrix = matrix.astype(float_type(matrix))
     if matrix.ndim < 2:
         check_positive("covariance", matrix)
         return xp.sqrt(xp.broadcast_to(matrix, (size,)))
@@ -133,19 +147,23 @@ class Move(Tree):
     """Whether it ignores the current position. Warm-up chooses what share of steps jumps get."""
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
-        """``position`` has a flat column for each chain, and ``log_density`` takes such columns."""
+        """Return a ``Proposal`` for every chain, made with random numbers from ``noise``.
+
+        ``position`` has a flat column for each chain, and ``log_density`` takes such columns.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define propose.")
 
     def adapt(self, fit: Fit) -> "Move":
-        """This move, tuned to the fit. It is called before each proposal."""
+        """Return this move, tuned to the fit. It is called before each proposal."""
         return self
 
     @property
     def _adapts(self) -> bool:
+        """Whether the move uses warm-up's fit, as any does that overrides ``adapt``."""
         return type(self).adapt is not Move.adapt
 
     def _sized(self, size: int) -> "Move":
-        """Checked and made ready, once, for positions of ``size`` numbers."""
+        """Return this move, checked and made ready, once, for positions of ``size`` numbers."""
         return self
 
 
@@ -164,44 +182,64 @@ class Jump(Move):
         return self._replace(_refresh=np.float32(1)) if size > FEW_FOR_A_JUMP else self
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
-        fit, (size, count) = cast(Fit, self.fit), position.shape
-        old, normal = fit.whiten(position), noise.normal(position.shape).astype(position.dtype)
-        # Half of a chi-squared is a sum of exponentials. The covariance is 7/6 of the fitted one.
-        exponentials = noise.exponential((FREEDOM // 2, count)).astype(position.dtype)
-        new = jnp.sqrt((FREEDOM - 1) / (2 * add_up(exponentials)))[None] * normal
+        """Draw from the Student-t, with the ratio of its densities as Hastings' correction."""
+        fit = cast(Fit, self.fit)
+        size, num_chains = position.shape
+        old = fit.whiten(position)
+        normal = noise.normal(position.shape).astype(position.dtype)
+        # A Student-t is a normal over the root of a chi-squared, which is twice a sum of
+        # exponentials. With df - 1 on top, its covariance is 7/6 of the fitted one.
+        exponentials = noise.exponential((STUDENT_DF // 2, num_chains)).astype(position.dtype)
+        chi_squared = 2 * add_up(exponentials)
+        new = jnp.sqrt((STUDENT_DF - 1) / chi_squared)[None] * normal
         if self._refresh is not None:
             new = jnp.where(self._refresh < 1, self._crank_nicolson(noise, old, normal), new)
-        forward, backward = (log_student(size, squared_length(white)) for white in (new, old))
+        forward = log_student(size, squared_length(new))
+        backward = log_student(size, squared_length(old))
         return Proposal(product(fit.factor, new) + fit.centre, backward - forward)
 
     def _crank_nicolson(self, noise: Noise, old: Array, normal: Array) -> Array:
         """Keep part of a whitened position, in a step that leaves the Student-t as it is.
 
-        This is the step of Cotter and others (2013), at a variance drawn given the position.
+        This is the preconditioned Crank-Nicolson step of Cotter and others (2013). A Student-t is
+        a normal with a random variance, which is drawn from its inverse gamma given the position.
         """
-        shape = jnp.full(1, (FREEDOM + len(old)) / 2, old.dtype)
-        variance = (FREEDOM - 1 + squared_length(old)) / (2 * noise.gamma(shape))
+        shape = jnp.full(1, (STUDENT_DF + len(old)) / 2, old.dtype)
+        variance = (STUDENT_DF - 1 + squared_length(old)) / (2 * noise.gamma(shape))
         refresh = jnp.asarray(self._refresh, old.dtype)
         return jnp.sqrt(1 - refresh**2) * old + refresh * jnp.sqrt(variance)[None] * normal
 
 
 class Hop(Move):
-    """Changes one discrete number: to a neighbour, or half the time to any value between bounds."""
+    """Changes one discrete number: to a neighbour, or half the time to any value between bounds.
+
+    A whole number is sampled as a real one in the unit cell around it. The step is symmetric in
+    those reals, so Hastings' correction is only the Jacobian of their map to coordinates.
+    """
 
     space: Space
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
-        space, rows, discrete = self.space, position.T, self.space.discrete
+        space = self.space
+        discrete = space.discrete
+        rows = position.T
         pick, way = noise.uniform((2, len(noise)))[..., None].astype(rows.dtype)
-        chosen = discrete & (discrete.cumsum() == jnp.ceil(pick * discrete.sum()))
+        is_chosen = discrete & (discrete.cumsum() == jnp.ceil(pick * discrete.sum()))
+
+        # Between two bounds the values form a ring. There the upper half of ``way`` is a step of
+        # any length. Otherwise ``way`` gives a step of 1 or -1, with equal chances.
         low = jnp.where(space.is_boxed, space.low, 0)
-        count = jnp.where(space.is_boxed, space.high - low + 1, 2)
-        old, anywhere = space.values(rows), jnp.ceil((2 * way - 1) * (count - 1))
-        new = old + jnp.where(space.is_boxed & (way > 0.5), anywhere, 2 * (way % 0.5 < 0.25) - 1)
-        new = jnp.where(space.is_boxed, low + (new - low) % count, new)
+        num_values = jnp.where(space.is_boxed, space.high - low + 1, 2)
+        old = space.values(rows)
+        any_step = jnp.ceil((2 * way - 1) * (num_values - 1))
+        unit_step = 2 * (way % 0.5 < 0.25) - 1
+        new = old + jnp.where(space.is_boxed & (way > 0.5), any_step, unit_step)
+        new = jnp.where(space.is_boxed, low + (new - low) % num_values, new)
+
         # The density is flat over a cell, so every number may take a fresh place in its own.
         place = noise.uniform(position.shape).T.astype(rows.dtype) - 0.5
-        moved = jnp.where(discrete, space.coordinates(jnp.where(chosen, new, old) + place), rows)
+        reals = jnp.where(is_chosen, new, old) + place
+        moved = jnp.where(discrete, space.coordinates(reals), rows)
         inside = jnp.isfinite(moved).all(1)
         correction = (space.log_slopes(rows) - space.log_slopes(moved)).sum(1)
         return Proposal(
@@ -236,23 +274,21 @@ class RandomWalk(Move):
         return self.covariance is None
 
     def _sized(self, size: int) -> Move:
-        return (
-            self
-            if self._adapts
-            else self._replace(_factor=covariance_factor(self.covariance, size))
-        )
+        if self._adapts:
+            return self
+        return self._replace(_factor=covariance_factor(self.covariance, size))
 
     def adapt(self, fit: Fit) -> Move:
         return self._replace(_factor=fit.factor, _scale=fit.scale) if self._adapts else self
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
-        """The steps are symmetric, so the acceptance ratio needs no correction."""
+        """Add a Gaussian step, which is symmetric, so the acceptance ratio needs no correction."""
         step = _coloured(self._factor, noise.normal(position.shape).astype(position.dtype))
         return Proposal(position + (step if self._scale is None else self._scale[None] * step))
 
     @entry_point
     def init(self, position: PyTree, log_density: LogDensity) -> State:
-        """The state at ``position``, where the log density must be finite."""
+        """Return the state at ``position``, where the log density must be finite."""
         arrays = jax.tree.map(jnp.asarray, position)
         state = state_at(log_density, jax.tree.map(lambda x: x.astype(float_type(x)), arrays))
         check_start(state.log_density)
@@ -261,7 +297,8 @@ class RandomWalk(Move):
     @entry_point
     def step(self, key: Key, state: State, log_density: LogDensity) -> tuple[State, Info]:
         """Propose one step, and take it or repeat the state."""
-        layout, arrays = Layout.of(state.position), jax.tree.leaves(state.position)
+        layout = Layout.of(state.position)
+        arrays = jax.tree.leaves(state.position)
         normal, exponential = _noise_of_one_step(stream_of(key), layout.size)
         covariance = aligned_covariance(self.covariance, parameter_names(state.position, layout))
         factor = covariance_factor(covariance, layout.size)
@@ -271,7 +308,10 @@ class RandomWalk(Move):
 
 
 def _noise_of_one_step(stream: AnyArray, size: int) -> tuple[Array, Array]:
-    """From one kernel, since under the user's ``vmap`` each would cost a pass."""
+    """Return ``size`` standard normals for a step, and one exponential to decide on its acceptance.
+
+    They come from one hash, since under the user's ``vmap`` each would cost a pass.
+    """
     column = lax.iota(jnp.uint32, size + 1)
     radius, angle, _, _ = Address(stream, 0, column).words(Purpose.NORMAL)
     noise = jnp.where(column < size, to_normal(radius, angle), to_exponential(radius))
@@ -279,5 +319,6 @@ def _noise_of_one_step(stream: AnyArray, size: int) -> tuple[Array, Array]:
 
 
 def _coloured(factor: AnyArray, normal: Array) -> AnyArray:
+    """Give standard normals the covariance with the root ``factor``, a vector or a matrix."""
     factor = jnp.asarray(factor, normal.dtype)
     return (factor * normal.T).T if factor.ndim == 1 else product(factor, normal)

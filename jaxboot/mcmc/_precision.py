@@ -1,4 +1,8 @@
-"""Checks, where the chains have settled, that float32 and the trace compute the user's density."""
+"""Checks, where the chains have settled, that float32 and the trace compute the user's density.
+
+``typed`` is the density in the precision of the run, and ``wide`` is the same in float64, or None
+if it has no such form. A trace is *faithful* if it agrees with plain Python calls of the function.
+"""
 
 import jax
 import numpy as np
@@ -10,16 +14,24 @@ from jaxboot.mcmc.output.verdict import has_run_off
 from jaxboot.mcmc.target.density import Density, is_faithful
 from jaxboot.mcmc.target.host import HostDensity
 
-_CHAINS_COMPARED = 256
+_CHAINS_COMPARED = 256  # at most, which bounds the cost of a check
 _HARMLESS_ERROR = 0.03  # in log density
+_POINTS_COMPARED = 4  # with plain calls of the user's function
 
 
 @np.errstate(all="ignore")
 def float32_suffices(typed: Density, wide: Density | None, run: Run) -> bool:
+    """Tell whether a warmed-up run in float32 can go on in it.
+
+    It cannot if rounding is coarse beside the target's width, if the chains are near overflow, or
+    if the log density at the chains differs from that in float64.
+    """
     ran_off = has_run_off(run.state.position[None], typed.is_stretched).any()
-    if (blurred := is_blurred(typed.space, run) or ran_off) or wide is None:
-        return not blurred
-    positions, values = (array[..., :_CHAINS_COMPARED] for array in run.state)
+    if is_blurred(typed.space, run) or ran_off:
+        return False
+    if wide is None:
+        return True
+    positions, values = run.state.of_chains(slice(_CHAINS_COMPARED))
     with jax.enable_x64(True):
         errors = values - wide.evaluate(positions.astype(FLOAT64))
     # A constant error is harmless, but a lone chain cannot show that it is constant.
@@ -30,11 +42,15 @@ def float32_suffices(typed: Density, wide: Density | None, run: Run) -> bool:
 def is_faithful_near_the_chains(
     typed: Density, wide: Density | None, run: Run, may_use_host: bool
 ) -> bool:
-    """There the log density varies by about 1, so any fault of its trace that matters shows."""
+    """Tell whether the trace is faithful a tenth of a standard deviation from a few chains.
+
+    There the log density varies by about 1, so any fault that matters shows. Unless the density
+    ``may_use_host``, a fault raises an error. One that is on the host already must repeat itself.
+    """
     positions = run.state.position[:, :_CHAINS_COMPARED]
-    factors = run.moves.mixture.components.factor
-    noise = np.random.default_rng(0).normal(0, 0.1, (len(positions), 4))
-    nearby = positions[:, np.arange(4) * positions.shape[1] // 4] + factors[0] @ noise
+    chains = np.arange(_POINTS_COMPARED) * positions.shape[1] // _POINTS_COMPARED
+    noise = np.random.default_rng(0).normal(0, 0.1, (len(positions), _POINTS_COMPARED))
+    nearby = positions[:, chains] + run.moves.mixture.components.factor[0] @ noise
     if isinstance(typed, HostDensity):
         typed.check_repeats(nearby)
         return True

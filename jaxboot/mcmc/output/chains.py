@@ -1,4 +1,11 @@
-"""What ``jb.metropolis`` returns."""
+"""``Chains``, which ``jb.metropolis`` returns: the draws, their verdict, and what follows from
+them.
+
+The public fields hold the user's parameters, with leading axes (chain, draw). The private ones keep
+the sampler's own state and its draws in unbounded coordinates, so that a run can go on. The
+*verdict* records which convergence checks failed. A *jump* is a proposal from the mixture that
+warm-up fitted to the target. Under ``vmap`` every field gains a further leading axis of runs.
+"""
 
 import functools
 from collections.abc import Collection, Iterator
@@ -12,12 +19,9 @@ import numpy as np
 
 from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.mode import Mode, home_of
-from jaxboot._core.execution.placement import (
-    brought_back,
-    run_where_it_lies,
-    sent_over,
-)
+from jaxboot._core.execution.placement import brought_back, run_where_it_lies, sent_over
 from jaxboot._core.execution.settings import entry_points
+from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.options import central_levels, check_size, require, whole_number
 from jaxboot._core.printing import Interval, Summary, require_one, some_of, warn
@@ -31,10 +35,10 @@ from jaxboot.mcmc.output.diagnostics import ess, mcse, nested_r_hat, r_hat
 from jaxboot.mcmc.output.evidence import Evidence, estimate, proposals
 from jaxboot.mcmc.output.inference_data import to_arviz
 from jaxboot.mcmc.output.modes import Modes, Visits, describe, stride
-from jaxboot.mcmc.output.outcome import fields_of, judged
+from jaxboot.mcmc.output.outcome import Judged, fields_of, judged
 from jaxboot.mcmc.output.prediction import Prediction, central_interval
 from jaxboot.mcmc.output.verdict import Sizes, Verdict
-from jaxboot.mcmc.target.density import Density, read_arrays
+from jaxboot.mcmc.target.density import Density, read_arrays, slack_of
 from jaxboot.mcmc.target.numpyro_model import Model, bind
 from jaxboot.mcmc.warmup.stages import superchain_size
 from jaxboot.random import Key, as_key
@@ -45,6 +49,16 @@ def _described(samples: list[AnyArray], levels: AnyArray) -> tuple[AnyArray, tup
     draws = flatten(samples, FLOAT64, 2)
     low, high = namespace(draws).quantile(draws, levels, axis=(0, 1))
     return draws, (draws.mean((0, 1)), draws.std((0, 1)), low, high)
+
+
+def _spread_over(chains: int, length: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the chain and draw indices of ``count`` draws, as far apart as they can be.
+
+    Each round takes one draw of every chain. The rounds go back evenly from the end of the run.
+    """
+    round_number, chain = np.divmod(np.arange(count), chains)
+    spacing = length // ceil_div(count, chains)
+    return chain, length - 1 - round_number * spacing
 
 
 @entry_points
@@ -61,18 +75,23 @@ class Chains(Tree):
     samples: PyTree
     """Shaped like the initial position, with leading axes (chain, draw)."""
     log_density: AnyArray
-    """At each draw."""
+    """The log density at each draw, with axes (chain, draw)."""
     acceptance_rate: AnyArray
-    """Of the random-walk moves, over all chains and all steps after warm-up."""
+    """The share of random-walk moves accepted, over all chains and all steps after warm-up."""
     jump_acceptance_rate: AnyArray
-    """Of the jumps; NaN if there were none."""
+    """The share of jumps accepted, or NaN if there were none."""
     num_invalid: AnyArray
     """Proposals that were rejected because their log density was NaN or +inf."""
     _verdict: Verdict
-    _drawn: Drawn
+    _drawn: Drawn  # the sampler's last state, its counts, and the draws in its own coordinates
     _modes_of_visits: AnyArray
     _sizes: Sizes
-    _density: Density
+    _density: Density  # as it was read, before it was put in the precision of the run
+
+    @classmethod
+    def _of(cls, outcome: Judged, typed: Density, density: Density, mode: Mode) -> "Chains":
+        """Present judged draws to the user. ``typed`` is ``density`` in the run's precision."""
+        return cls(*fields_of(typed, outcome, mode), density)  # type: ignore[call-arg]
 
     @property
     def _run(self) -> Run:
@@ -80,12 +99,14 @@ class Chains(Tree):
 
     @property
     def _visits(self) -> Visits:
+        """An evenly thinned set of the sampler's own draws, with the mode that each lies in."""
         positions, values = self._drawn.draws
         kept = slice(None, None, stride(positions.shape))
         return Visits(positions[kept], values[kept], self._modes_of_visits)
 
     @property
     def _circles(self) -> Circles:
+        """The bounds and periods of the periodic parameters."""
         return Circles.of(self._density.space, self.samples)
 
     @property
@@ -127,22 +148,27 @@ class Chains(Tree):
         (256, 1500)
         """
         require_one("extend", self._is_one)
-        (chains, length), count = self.log_density.shape, whole_number("num_samples", num_samples)
+        chains, length = self.log_density.shape
+        count = whole_number("num_samples", num_samples)
         size = (length + count) * chains * (self._density.size_of_a_draw() + 1)
         check_size("The draws", size, 2**30, "Go on with resume=, which keeps only the new ones.")
         self._check_room_for(count * int(self._sizes.thin))
-        home, dtype = home_of(self.samples), self._run.state.position.dtype
+        home = home_of(self.samples)
+        dtype = self._run.state.position.dtype
         mode = Mode.of(home=home, dtype=dtype, mesh=self._density.mesh)
         with self._as_sampled("extend") as density, mode.scope():
             earlier = Drawn(mode.fetch(self._run), mode.fetch(self._drawn.tally), self._drawn.draws)
             drawn = Sampler(density, earlier, mode, count)(int(self._sizes.thin))
             outcome = judged(density, drawn, mode.fetch(self._sizes), mode)
-        longer = Chains(*fields_of(density, outcome, mode), self._density)  # type: ignore[call-arg]
+        longer = Chains._of(outcome, density, self._density, mode)
         if not longer.converged:
             warn(longer.verdict())
         return longer
 
     def _check_room_for(self, steps: int) -> None:
+        """Refuse so many more steps that their 32-bit numbers, which key the randomness, would
+        wrap.
+        """
         require(
             steps < 2**32 and self._run.step < np.uint32(2**32 - steps),
             "A run can take 2**32 steps in all. Start a new one from its last draws.",
@@ -161,6 +187,7 @@ class Chains(Tree):
         """
         if self.log_density.ndim > 2:
             return jax.vmap(Chains.log_evidence)(self)
+        # The number of fresh draws is bounded by the cost of evaluating them, and by their memory.
         count = min(2**12 if self._density.is_costly else 2**15, 2**22 // self._density.layout.size)
         if not runs_now(self):
             density = self._density.inspected(self._run.state.position.dtype)[0]
@@ -174,13 +201,13 @@ class Chains(Tree):
 
     @contextmanager
     def _as_sampled(self, task: str) -> Iterator[Density]:
-        """The density in the precision of the run, unless its data has changed since."""
+        """Yield the density in the run's precision, or refuse ``task`` if it has changed."""
         positions, values = jax.tree.map(np.asarray, self._run.state)
         with jax.enable_x64(positions.dtype == FLOAT64):
             density = self._density.inspected(positions.dtype)[0]
             if not density.noisy:
-                slack = 1e-3 + 64 * np.finfo(values.dtype).eps * abs(values)
-                if (abs(density.evaluate(positions) - values) > slack).any():
+                change = abs(density.evaluate(positions) - values)
+                if (change > slack_of(values)).any():
                     raise ValueError(
                         f"{task} needs the density that was sampled, but an array or a variable "
                         "that it uses has changed since. Restore that, or sample again."
@@ -217,20 +244,24 @@ class Chains(Tree):
     def summary(self, level: float = 0.95) -> Summary:
         """Each parameter's estimates and diagnostics, and the verdict."""
         require_one("summary", self._is_one)
-        levels, names = central_levels(level), Layout.of(self.samples, 2).names("x")
+        levels = central_levels(level)
+        names = Layout.of(self.samples, 2).names("x")
         leaves = brought_back(jax.tree.leaves(self._unrolled))
         samples = sent_over(leaves, home_of(self.samples))
         draws, (mean, sd, low, high) = run_where_it_lies(_described, samples, np.array(levels))
         if self._density.space.periodic:
             means = self._circles.means(self.samples, lambda leaf: leaf.mean((0, 1)))
             mean = flatten(jax.tree.map(np.asarray, means), FLOAT64)
-        columns = {"mean": mean, "sd": sd, "low": low, "high": high}
-        columns |= {
+        columns = {
+            "mean": mean,
+            "sd": sd,
+            "low": low,
+            "high": high,
             "mcse": mcse(draws),
             "ess_bulk": ess(draws).round(),
             "ess_tail": ess(draws, "tail").round(),
+            "r_hat": r_hat(draws),
         }
-        columns["r_hat"] = r_hat(draws)
         if (size := superchain_size(len(draws))) > 1:
             columns["nested_r_hat"] = nested_r_hat(draws, size)
         title = f"{self._title()}; {100 * level:g}% intervals"
@@ -262,9 +293,7 @@ class Chains(Tree):
             raise TypeError("keep names observed sites, so predict needs the fitted NumPyro model.")
         chains, length = self.log_density.shape
         count = min(whole_number("num_draws", num_draws), chains * length)
-        picks = np.arange(count)
-        rounds = -(-count // chains)
-        chosen = picks % chains, length - 1 - picks // chains * (length // rounds)
+        chosen = _spread_over(chains, length, count)
         inputs = [jax.tree.map(lambda leaf: leaf[chosen], self.samples)]
         if key is not None:
             inputs.insert(0, jax.random.split(as_key(key), count))
@@ -272,8 +301,8 @@ class Chains(Tree):
         with jax.enable_x64(on_host or jax.enable_x64.value):
             if model is not None:
                 first = jax.tree.map(itemgetter(0), inputs)
-                bound = bind(model, args, lambda bound: density.predictive(bound, keep, *first))
-                bound = Function.of(functools.partial(density.predictive, bound, keep))
+                on_data = bind(model, args, lambda bound: density.predictive(bound, keep, *first))
+                bound = Function.of(functools.partial(density.predictive, on_data, keep))
             else:
                 bound = Function.of(function, *read_arrays("args", args, integers=False))
             draws = prediction.values_of(bound, inputs, runs_now(inputs, args), model is not None)
@@ -298,18 +327,18 @@ class Chains(Tree):
 
     @property
     def _is_one(self) -> bool:
+        """Whether this is a single run with concrete values, neither traced nor batched."""
         return not is_traced(self) and np.ndim(self.log_density) == 2
 
     def _title(self) -> str:
         title = "Metropolis: {:,} chains of {:,} draws".format(*self.log_density.shape)
-        return title + ", with the density on the host" * self._density.on_host
+        return f"{title}, with the density on the host" if self._density.on_host else title
 
     def _notes(self) -> list[str]:
-        jumps = (
-            ""
-            if np.isnan(self.jump_acceptance_rate)
-            else f", {self.jump_acceptance_rate:.0%} of jumps"
-        )
+        """Return the printed lines on acceptance, on the modes, and on convergence."""
+        jumps = ""
+        if not np.isnan(self.jump_acceptance_rate):
+            jumps = f", {self.jump_acceptance_rate:.0%} of jumps"
         return [
             f"Accepted: {self.acceptance_rate:.0%} of steps{jumps}. Stuck chains: "
             f"{int(self.num_stuck):,}. Invalid proposals: {int(self.num_invalid):,}.",
@@ -318,6 +347,7 @@ class Chains(Tree):
         ]
 
     def _mode_lines(self) -> Iterator[str]:
+        """Yield a line with the weight and centre of each mode, if there are several."""
         if self._run.moves.mixture.count == 1 or len(modes := self.modes) == 1:
             return
         names = Layout.of(self.samples, 2).names("x")

@@ -11,36 +11,46 @@ from jaxboot.mcmc.target.space import TURN, Space, wrapped
 
 
 class Circles(NamedTuple):
-    """The lower bound and the period of each number, shaped as a draw. Others have period 0."""
+    """The lower bound and the period of each number, as pytrees shaped like one draw.
+
+    A number that is not periodic has the period 0. If none is periodic, both fields are None.
+    """
 
     low: PyTree
     period: PyTree
 
     @classmethod
     def of(cls, space: Space, samples: PyTree) -> "Circles":
+        """Read the circles from the bounds of the space, in the structure of ``samples``."""
         if not space.periodic:
             return cls(None, None)
-        xp = namespace(space)
-        rows = (xp.where(space.is_angle, x, 0) for x in (space.low, space.high - space.low))
-        trees = [*map(space.layout.unflatten, rows)]
-        if isinstance(samples, dict):  # a model's draws hold its deterministic sites too
-            trees = [{name: tree.get(name, np.zeros(())) for name in samples} for tree in trees]
-        return cls(*trees)
+
+        def shaped_as_a_draw(row: AnyArray) -> PyTree:
+            tree = space.layout.unflatten(namespace(space).where(space.is_angle, row, 0))
+            if isinstance(samples, dict):  # a model's draws hold its deterministic sites too
+                return {name: tree.get(name, np.zeros(())) for name in samples}
+            return tree
+
+        return cls(shaped_as_a_draw(space.low), shaped_as_a_draw(space.high - space.low))
 
     def means(self, samples: PyTree, mean: Callable[[AnyArray], AnyArray]) -> PyTree:
         """Apply ``mean`` to each array. On a circle, give the direction of the mean unit vector."""
 
         def one(draws: AnyArray, low: AnyArray, period: AnyArray) -> AnyArray:
-            xp, angles = namespace(draws, period), _as_angles(draws - low, period)
+            xp = namespace(draws, period)
+            angles = _as_angles(draws - low, period)
             turns = xp.arctan2(mean(xp.sin(angles)), mean(xp.cos(angles))) / TURN % 1
             return xp.where(period > 0, low + period * turns, mean(draws))
 
-        return (
-            jax.tree.map(mean, samples) if self.low is None else jax.tree.map(one, samples, *self)
-        )
+        if self.low is None:
+            return jax.tree.map(mean, samples)
+        return jax.tree.map(one, samples, self.low, self.period)
 
     def near_the_means(self, samples: PyTree, values: PyTree) -> PyTree:
-        """Cut each circle opposite the samples' mean, so that these values run on past a bound."""
+        """Move periodic ``values`` by whole periods, to within half a period of the samples' mean.
+
+        A cloud of draws that straddles a bound then lies in one piece, and runs on past that bound.
+        """
         if self.low is None:
             return values
 
@@ -55,4 +65,5 @@ class Circles(NamedTuple):
 
 
 def _as_angles(offsets: AnyArray, period: AnyArray) -> AnyArray:
+    """Convert offsets to radians. Where the period is 0, the result is finite but unused."""
     return TURN * offsets / namespace(period).where(period > 0, period, 1)

@@ -1,7 +1,8 @@
 """The diagnostics of Vehtari et al. (2021) and Margossian et al. (2024), as ArviZ computes them.
 
 Each takes concrete draws of shape (chain, draw, ...) and works in float64, where they lie.
-So the functions of one quantity's draws take NumPy's arrays and traced ones alike.
+So the functions of one quantity's draws take NumPy's arrays and traced ones alike. In those, ``x``
+has axes (chain, draw).
 """
 
 import functools
@@ -12,9 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
 
-from jaxboot._core.execution.placement import (
-    run_where_it_lies,
-)
+from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.arrays import as_numbers
@@ -82,13 +81,19 @@ def mcse(draws: Data, of: str | float = "mean") -> AnyArray:
 
 
 def _each_quantity(function: Callable[..., AnyArray], draws: Data, *options: object) -> AnyArray:
-    """Constant, non-finite or too few draws give NaN, which passes no threshold."""
+    """Apply ``function(x, *options)`` to the draws of each quantity, and return an array of
+    results.
+
+    Constant, non-finite or too few draws give NaN, which passes no threshold.
+    """
     array = as_numbers("draws", draws, may_stay=True)
     if array.ndim < 2:
         raise ValueError(f"draws must have shape (chain, draw, ...), not {array.shape}.")
     results = np.full(array.shape[2:], np.nan)
+    if array.shape[1] < 4:  # each half of a chain needs two draws for a variance
+        return results[()]
     with np.errstate(divide="ignore", invalid="ignore"):
-        for index in np.ndindex(*results.shape) if array.shape[1] >= 4 else ():
+        for index in np.ndindex(*results.shape):
             place = tuple(map(np.int32, index))
             results[index] = run_where_it_lies(_of_quantity, function, array, place, options)
     return results[()]
@@ -97,7 +102,9 @@ def _each_quantity(function: Callable[..., AnyArray], draws: Data, *options: obj
 def _of_quantity(
     function: Callable[..., AnyArray], draws: AnyArray, index: tuple, options: tuple
 ) -> Numbers:
-    xp, x = namespace(draws), draws[:, :, *index].astype(FLOAT64).ravel().reshape(draws.shape[:2])
+    """Apply the function to the quantity at ``index``, or give NaN if its draws are unusable."""
+    xp = namespace(draws)
+    x = draws[:, :, *index].astype(FLOAT64).ravel().reshape(draws.shape[:2])
     is_usable = xp.isfinite(x).all() & (xp.ptp(x) > 0)
     if xp is np and not is_usable:
         return np.nan
@@ -105,13 +112,16 @@ def _of_quantity(
 
 
 def _r_hat(x: AnyArray) -> AnyArray:
+    """Return the rank-normalised split R-hat."""
     return _bulk_and_folded(_plain_r_hat, _split(x))
 
 
 def _nested_r_hat(x: AnyArray, size: int) -> Numbers:
+    """Return the rank-normalised, split nested R-hat, for superchains of ``size`` chains."""
     count = len(x) // size
 
     def nested(halves: AnyArray) -> AnyArray:
+        # A chain's halves stay in its superchain. The axes are (superchain, half-chain, draw).
         groups = halves.reshape(2, count, size, -1).swapaxes(0, 1).reshape(count, 2 * size, -1)
         means = groups.mean(2)
         within = means.var(1, ddof=1) + groups.var(2, ddof=1).mean(1)
@@ -121,27 +131,38 @@ def _nested_r_hat(x: AnyArray, size: int) -> Numbers:
 
 
 def _bulk_ess(x: AnyArray) -> AnyArray:
+    """Return the effective sample size of the split chains' normal scores."""
     return _ess(_normal_scores(_split(x)))
 
 
 def _tail_ess(x: AnyArray) -> AnyArray:
-    return namespace(x).minimum(*(_mean_ess(x <= end) for end in _quantiles(x, 0.05, 0.95)))
+    """Return the lesser effective sample size of being below the 5% and the 95% quantile."""
+    low, high = _quantiles(x, 0.05, 0.95)
+    return namespace(x).minimum(_mean_ess(x <= low), _mean_ess(x <= high))
 
 
 def _mean_ess(x: AnyArray) -> AnyArray:
+    """Return the effective sample size of the split chains' own values."""
     return _ess(_split(x))
 
 
 def _mean_error(x: AnyArray) -> AnyArray:
+    """Return the Monte Carlo standard error of the mean."""
     return x.std(ddof=1) / _mean_ess(x) ** 0.5
 
 
 def _sd_error(x: AnyArray) -> AnyArray:
+    """Return the Monte Carlo standard error of the standard deviation, by the delta method."""
     squares = (x - x.mean()) ** 2
     return (squares.var() / _mean_ess(squares) / squares.mean()) ** 0.5 / 2
 
 
 def _quantile_error(x: AnyArray, level: float) -> AnyArray:
+    """Return the Monte Carlo standard error of the quantile at ``level``.
+
+    The share of draws below it has a binomial standard error, at their effective sample size. The
+    result is half the distance between the quantiles one such error to either side.
+    """
     xp = namespace(x)
     width = xp.sqrt(level * (1 - level) / _mean_ess(x <= _quantiles(x, level)))
     ends = xp.nan_to_num(xp.asarray([level - width, level + width])).clip(0, 1)
@@ -154,55 +175,76 @@ def _quantiles(x: AnyArray, *levels: Numbers) -> AnyArray:
 
 
 def _split(x: AnyArray) -> AnyArray:
+    """Make two chains of each, with all first halves first. An odd middle draw is dropped."""
     half = x.shape[1] // 2
     return namespace(x).concatenate([x[:, :half], x[:, -half:]])
 
 
 @kernel()
 def _scores(twice_ranks: AnyArray, size: int) -> AnyArray:
+    """Return Blom's (1958) normal scores among ``size`` values. Ranks are doubled to be whole."""
     return ndtri((twice_ranks / 2 - 3 / 8) / (size + 1 / 4))
 
 
 @functools.lru_cache(maxsize=1)
 def _scores_of_half_ranks(size: int) -> AnyArray:
+    """Tabulate the normal scores of the ranks 1, 1.5, 2, ..., ``size``."""
     with jax.enable_x64(True):
         return np.asarray(_scores(np.arange(2, 2 * size + 1), size))
 
 
 def _normal_scores(x: AnyArray) -> AnyArray:
-    """Rejections repeat a draw, so ties are the rule. They share their average rank."""
+    """Replace each draw by the normal score of its rank among all the draws.
+
+    Rejections repeat a draw, so ties are the rule. They share their average rank.
+    """
     if namespace(x) is jnp:
         ordered = jnp.sort(x, axis=None)
         below, up_to = (jnp.searchsorted(ordered, x, side) for side in ("left", "right"))
         return _scores((below + up_to + 1).astype(x.dtype), x.size)
     _, place, counts = np.unique(x, return_inverse=True, return_counts=True)
-    return _scores_of_half_ranks(x.size)[2 * counts.cumsum() - counts - 1][place].reshape(x.shape)
+    twice_ranks = 2 * counts.cumsum() - counts + 1  # of each distinct value
+    return _scores_of_half_ranks(x.size)[twice_ranks - 2][place].reshape(x.shape)
 
 
 def _bulk_and_folded(measure: Callable[[AnyArray], AnyArray], x: AnyArray) -> AnyArray:
+    """Return the larger ``measure`` of the normal scores: of the draws, or of them folded.
+
+    To fold is to take the distance from the median, which shows chains that differ only in scale.
+    """
     folded = namespace(x).abs(x - _quantiles(x, 0.5))
     return namespace(x).maximum(measure(_normal_scores(x)), measure(_normal_scores(folded)))
 
 
 def _plain_r_hat(x: AnyArray) -> AnyArray:
+    """Return Gelman and Rubin's (1992) potential scale reduction, for chains as they are given."""
     length = x.shape[1]
     return (1 - 1 / length + x.mean(1).var(ddof=1) / x.var(1, ddof=1).mean()) ** 0.5
 
 
 def _ess(x: AnyArray) -> AnyArray:
-    """Geyer's initial monotone sequence, on autocorrelations pooled over the chains."""
-    xp, length, x = namespace(x), x.shape[1], x.astype(FLOAT64, copy=False)
+    """Return the effective sample size: the number of draws over their autocorrelation time.
+
+    The autocorrelations are pooled over the chains, and summed by Geyer's (1992) initial monotone
+    sequence.
+    """
+    xp = namespace(x)
+    length = x.shape[1]
+    x = x.astype(FLOAT64, copy=False)
     means = x.mean(1)
+    # Padding to twice the length keeps the transform's correlations from wrapping round.
     spectrum = abs(xp.fft.rfft(x - means[:, None], 2 * length)) ** 2
-    covariance = xp.fft.irfft(spectrum.mean(0))[:length] / length
-    within = covariance[0] * length / (length - 1)
-    estimated = 1 - (within - covariance) / (covariance[0] + means.var(ddof=1))
-    correlation = xp.where(xp.arange(length) == 0, 1, estimated)
-    pairs = correlation[: 2 * max((length - 1) // 2, 1)].reshape(-1, 2).sum(1)
+    autocovariance = xp.fft.irfft(spectrum.mean(0))[:length] / length
+    within = autocovariance[0] * length / (length - 1)
+    pooled_variance = autocovariance[0] + means.var(ddof=1)
+    estimated = 1 - (within - autocovariance) / pooled_variance
+    autocorrelation = xp.where(xp.arange(length) == 0, 1, estimated)
+
+    # For a reversible chain the sums of successive pairs of lags are positive and falling.
+    pairs = autocorrelation[: 2 * max((length - 1) // 2, 1)].reshape(-1, 2).sum(1)
     monotone = -running_max(-pairs)
     is_initial = (monotone > 0) & (xp.arange(len(pairs)) < len(pairs) - 1)
-    last = xp.maximum(correlation[2 * is_initial.sum()], 0)
-    tau = 2 * xp.where(is_initial, monotone, 0).sum() - 1 + last
-    return xp.where(
-        xp.isnan(estimated).any(), np.nan, x.size / xp.maximum(tau, 1 / np.log10(x.size))
-    )
+    next_even_lag = xp.maximum(autocorrelation[2 * is_initial.sum()], 0)
+    tau = 2 * xp.where(is_initial, monotone, 0).sum() - 1 + next_even_lag
+    size = x.size / xp.maximum(tau, 1 / np.log10(x.size))
+    return xp.where(xp.isnan(estimated).any(), np.nan, size)

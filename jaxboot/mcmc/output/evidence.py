@@ -1,4 +1,9 @@
-"""The integral of the density, by bridge sampling between the draws and the fitted mixture."""
+"""The integral of the density, by bridge sampling between the draws and the fitted mixture.
+
+Warm-up fits a mixture of Student-t laws to the target. That is normalised and overlaps the target,
+so it serves as the proposal of Meng and Wong's (1996) method. Points are columns of the sampler's
+unbounded coordinates, and *visits* are an evenly thinned set of the chains' draws.
+"""
 
 import math
 from typing import NamedTuple
@@ -18,7 +23,9 @@ from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.warmup.mixture import Components, log_sum
 from jaxboot.random import Noise, substream
 
+# The fixed-point iteration ends after so many rounds, or at so small a change in the log evidence.
 _ITERATIONS = 100
+_TOLERANCE = 1e-6
 
 
 class Evidence(NamedTuple):
@@ -30,14 +37,18 @@ class Evidence(NamedTuple):
 
 @kernel("count")
 def proposals(run: Run, count: int) -> Array:
-    """Independent draws from the mixture."""
-    mixture, like = run.moves.mixture, run.state.position[:, :1]
-    stream, lanes = substream(run.stream, run.step, branch=1), lax.iota(jnp.uint32, count)
+    """Return ``count`` independent draws from the run's mixture, with axes (coordinate, draw)."""
+    mixture = run.moves.mixture
+    one_position = run.state.position[:, :1]
+    stream = substream(run.stream, run.step, branch=1)
+    lanes = lax.iota(jnp.uint32, count)
     lot = Noise(substream(stream, 0), lanes).uniform((count,))
     labels = jnp.minimum(jnp.searchsorted(mixture.weight.cumsum(), lot), mixture.count - 1)
 
     def draw(component: Components) -> Array:
-        jump, start = Jump(fit=component.fit(None)), jnp.broadcast_to(like, (len(like), count))
+        # A jump is a draw from the component, whatever start and density it is given.
+        jump = Jump(fit=component.fit(None))
+        start = jnp.broadcast_to(one_position, (len(one_position), count))
         drawn = jump.propose(Noise(stream, lanes), start, jnp.sum).position
         if component.is_angle is None:
             return drawn
@@ -50,35 +61,53 @@ def proposals(run: Run, count: int) -> Array:
 
 
 def estimate(density: Density, run: Run, visits: Visits, fresh: AnyArray) -> Evidence:
-    """Meng and Wong's (1996) optimal bridge, with Frühwirth-Schnatter's (2004) error.
+    """Estimate the log evidence from the chains' visits, and ``fresh`` draws of the mixture.
 
-    The mixture was fixed before any draw was kept, so using both brings no bias.
+    This is Meng and Wong's (1996) optimal bridge, with Frühwirth-Schnatter's (2004) error. The
+    mixture was fixed before any draw was kept, so using both brings no bias.
     """
-    xp, mixture = namespace(visits, fresh), run.moves.mixture
-    wide = np.float64 if xp is np else fresh.dtype
+    xp = namespace(visits, fresh)
+    mixture = run.moves.mixture
+    dtype = np.float64 if xp is np else fresh.dtype
+    # About four of the chains' draws are used for each fresh one, and at least one of each chain.
     step = math.ceil(visits.log_density.size / max(4 * fresh.shape[1], visits.modes.shape[1]))
-    positions, values = visits.positions[::step], visits.log_density[::step].astype(wide)
-    at_draws = values - log_sum(mixture.log_terms(as_columns(positions))).reshape(values.shape)
-    at_fresh = density.evaluate(fresh).astype(wide) - log_sum(mixture.log_terms(fresh))
-    guess = at_draws.mean()
-    at_draws, at_fresh = at_draws - guess, xp.where(at_fresh < np.inf, at_fresh - guess, -np.inf)
+    positions = visits.positions[::step]
+    values = visits.log_density[::step].astype(dtype)
 
-    def terms(log_z: AnyArray) -> tuple[AnyArray, AnyArray]:
-        """The chance that each point came from the other side, were the sides equally many."""
-        return xp.exp(-xp.logaddexp(0, at_draws - log_z)), xp.exp(
-            -xp.logaddexp(0, log_z - at_fresh)
-        )
+    # These are log ratios of the target to the mixture, less a first guess at the log evidence.
+    at_draws = values - log_sum(mixture.log_terms(as_columns(positions))).reshape(values.shape)
+    at_fresh = density.evaluate(fresh).astype(dtype) - log_sum(mixture.log_terms(fresh))
+    guess = at_draws.mean()
+    at_draws = at_draws - guess
+    at_fresh = xp.where(at_fresh < np.inf, at_fresh - guess, -np.inf)
+
+    def bridge_terms(log_z: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Return the chance that each point came from the other side, were both equally many."""
+        of_draws = xp.exp(-xp.logaddexp(0, at_draws - log_z))
+        of_fresh = xp.exp(-xp.logaddexp(0, log_z - at_fresh))
+        return of_draws, of_fresh
+
+    def goes_on(carry: tuple[Count, AnyArray, AnyArray]) -> AnyArray:
+        iteration, _, last_change = carry
+        return (iteration < _ITERATIONS) & (last_change > _TOLERANCE)
 
     def improve(carry: tuple[Count, AnyArray, AnyArray]) -> tuple[Count, AnyArray, AnyArray]:
-        of_draws, of_fresh = terms(carry[1])
+        """Move the log evidence towards the value at which both sides' terms have one mean."""
+        iteration, log_z, _ = carry
+        of_draws, of_fresh = bridge_terms(log_z)
         change = xp.log(of_fresh.mean() / of_draws.mean())
-        return carry[0] + 1, carry[1] + change, abs(change)
+        return iteration + 1, log_z + change, abs(change)
 
     start = 0, xp.zeros_like(guess), xp.ones_like(guess)
-    log_z = repeat(lambda c: (c[0] < _ITERATIONS) & (c[2] > 1e-6), improve, start, xp is jnp)[1]
-    of_draws, of_fresh = terms(log_z)
-    sides = batch_means(of_draws), of_fresh
-    variance = sum(x.var() / x.mean() ** 2 / max(x.size - 1, 1) for x in sides)
+    _, log_z, _ = repeat(goes_on, improve, start, xp is jnp)
+    of_draws, of_fresh = bridge_terms(log_z)
+    # The chains' draws are correlated, so their error comes from the means of batches.
+    variance = _relative_variance(batch_means(of_draws)) + _relative_variance(of_fresh)
     # The rounding of a density's constants is the same at every draw, so it does not average out.
     rounding = jnp.finfo(run.state.log_density.dtype).eps * abs(values.mean())
     return Evidence(guess + log_z, xp.sqrt(variance + rounding**2))
+
+
+def _relative_variance(terms: AnyArray) -> AnyArray:
+    """Return the variance of the mean of independent terms, over the square of that mean."""
+    return terms.var() / terms.mean() ** 2 / max(terms.size - 1, 1)

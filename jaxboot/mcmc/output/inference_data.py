@@ -1,4 +1,8 @@
-"""Draws as ArviZ holds them."""
+"""Draws as ArviZ holds them: an xarray dataset for each of its groups.
+
+A NumPyro model also gives its observed data and their pointwise log likelihood. That has a value
+for every observation at every draw, so the draws are thinned to bound its memory.
+"""
 
 from functools import partial
 from typing import Any
@@ -6,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.functions.bound import isolated
 from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.printing import import_extra, warn
@@ -13,14 +18,17 @@ from jaxboot._core.tree import Layout
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.mcmc.target.numpyro_model import Model, is_observation
 
-_USUAL_VALUES = 2**24
-_MOST_VALUES = 2**28
+_USUAL_VALUES = 2**24  # the log likelihood is thinned to about this many
+_MOST_VALUES = 2**28  # it is left out if even the fewest draws would give more
 _LEAST_DRAWS = 1000  # for the tail that az.loo fits
 
 
 def to_arviz(samples: PyTree, log_density: AnyArray, model: Model | None) -> Any:
-    arviz, names = import_extra("arviz", "arviz"), Layout.of(samples, 2).leaf_names("x")
-    axes = dict(zip(("chain", "draw"), map(np.arange, log_density.shape), strict=True))
+    """Return ArviZ's container for samples and log densities with leading axes (chain, draw)."""
+    arviz = import_extra("arviz", "arviz")
+    names = Layout.of(samples, 2).leaf_names("x")
+    num_chains, num_draws = log_density.shape
+    axes = {"chain": np.arange(num_chains), "draw": np.arange(num_draws)}
     groups = {
         "posterior": _dataset(dict(zip(names, jax.tree.leaves(samples), strict=True)), axes),
         "sample_stats": _dataset({"lp": log_density}, axes),
@@ -33,6 +41,7 @@ def to_arviz(samples: PyTree, log_density: AnyArray, model: Model | None) -> Any
 
 
 def _dataset(arrays: dict[str, AnyArray], axes: dict[str, np.ndarray]) -> Any:
+    """Return a dataset of arrays that share the leading ``axes``, and name their other axes."""
     variables = {}
     for name, array in arrays.items():
         name = name.replace("/", ".")  # in a DataTree or a netCDF file it would be a path
@@ -43,7 +52,7 @@ def _dataset(arrays: dict[str, AnyArray], axes: dict[str, np.ndarray]) -> Any:
 
 
 def _observations(model: Model, samples: PyTree, axes: dict[str, np.ndarray]) -> dict[str, Any]:
-    """The data, and its pointwise log likelihood at as many of the draws as memory allows."""
+    """Return the groups for the data, and its log likelihood at as many draws as memory allows."""
     first = jax.tree.map(lambda leaf: leaf[0, 0], samples)
     observed = jax.jit(partial(_at_observations, model, lambda site: site["value"]))(first)
     if not observed:
@@ -58,9 +67,11 @@ def _observations(model: Model, samples: PyTree, axes: dict[str, np.ndarray]) ->
             UserWarning,
         )
         return groups
-    count, chains = max(_USUAL_VALUES // size, _LEAST_DRAWS), axes["chain"]
-    chains = chains[:: -(-len(chains) // count)]
-    draws = axes["draw"][:: -(-len(axes["draw"]) // -(-count // len(chains)))]
+    # Thinning falls within the chains, unless there are more chains than draws are wanted.
+    wanted = max(_USUAL_VALUES // size, _LEAST_DRAWS)
+    chains = axes["chain"][:: ceil_div(len(axes["chain"]), wanted)]
+    draws_a_chain = ceil_div(wanted, len(chains))
+    draws = axes["draw"][:: ceil_div(len(axes["draw"]), draws_a_chain)]
     chosen = jax.tree.map(lambda x: x[chains[:, None], draws].reshape(-1, *x.shape[2:]), samples)
     values = jax.jit(partial(bounded_vmap, pointwise))(chosen)
     values = {
@@ -71,6 +82,8 @@ def _observations(model: Model, samples: PyTree, axes: dict[str, np.ndarray]) ->
 
 
 def _at_observations(model: Model, quantity: Any, draw: PyTree) -> dict[str, AnyArray]:
+    """Return ``quantity(site)`` for each observed site of the model, at one posterior draw."""
+
     def compute() -> dict[str, AnyArray]:
         sites = model.sites_at(draw)
         return {name: quantity(site) for name, site in sites.items() if is_observation(site)}

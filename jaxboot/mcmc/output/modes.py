@@ -1,18 +1,25 @@
-"""The modes that the draws fell in."""
+"""The modes that the draws fell in, with their weights and centres.
+
+Warm-up fits a mixture to the target, and each draw belongs to its most probable component. A curved
+mode may take several components, so those with no valley between them are merged. There are at most
+as many modes as the mixture has ``room`` for components.
+"""
 
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
 from jaxboot.mcmc.output.circles import Circles
 from jaxboot.mcmc.warmup.mixture import Mixture, dense_product
 
-_SHALLOWEST_VALLEY = 0.5  # in log density
-_LEAST_BORDER = 0.005  # as a share of the lighter component's draws
-_BATCHES = 64
+_SHALLOWEST_VALLEY = 0.5  # in log density; a smaller dip does not separate two modes
+_LEAST_BORDER = 0.005  # with which two components touch, as a share of the lighter one's draws
+_BATCHES = 64  # the fewest from which a Monte Carlo error is estimated, if the draws allow
+_NUMBERS_VISITED = 2**21  # longer runs are thinned to about this many numbers
 
 
 class Modes(Tree):
@@ -45,42 +52,54 @@ class Visits(NamedTuple):
 
     @classmethod
     def of(cls, positions: AnyArray, log_density: AnyArray, mixture: Mixture) -> "Visits":
+        """Thin the draws, and find the mode of each one that is left."""
         kept = slice(None, None, stride(positions.shape))
-        positions, values = positions[kept], log_density[kept]
+        positions = positions[kept]
+        values = log_density[kept]
+        xp = namespace(values)
         if mixture.room == 1:
-            return cls(positions, values, namespace(values).zeros(values.shape, np.int8))
-        shares = namespace(values).exp(mixture.log_shares(as_columns(positions)))
+            return cls(positions, values, xp.zeros(values.shape, np.int8))
+        shares = xp.exp(mixture.log_shares(as_columns(positions)))
         modes = _peak_above(shares, values.ravel())[shares.argmax(0)]
         return cls(positions, values, modes.reshape(values.shape).astype(np.int8))
 
     def in_each(self, room: int) -> AnyArray:
-        """Whether each draw is in each mode: (draw, mode, chain)."""
+        """Return whether each draw is in each mode, with axes (draw, mode, chain)."""
         return self.modes[:, None] == np.arange(room, dtype=np.int8)[None, :, None]
 
 
 def stride(shape: tuple[int, ...]) -> int:
+    """Return the thinning that makes ``Visits`` of draws of this shape, leaving at least four."""
     length, size, chains = shape
-    return max(min(length * chains * size // 2**21, length // 4), 1)
+    return max(min(length * chains * size // _NUMBERS_VISITED, length // 4), 1)
 
 
 def as_columns(positions: AnyArray) -> AnyArray:
+    """Lay positions with axes (draw, size, chain) side by side, as (size, draw * chain)."""
     return positions.transpose(1, 0, 2).reshape(positions.shape[1], -1)
 
 
-def _peak_above(shares: AnyArray, values: AnyArray) -> AnyArray:
-    """For each component, the highest that it reaches without crossing a valley.
+def _peak_above(shares: AnyArray, log_density: AnyArray) -> AnyArray:
+    """Return, for each component, the highest one that it reaches without crossing a valley.
 
-    A curved mode takes several components. Two touch if draws lie on their border, and the pass
-    between them is as high as those draws are.
+    ``shares`` holds the chance that each draw came from each component, with axes (component,
+    draw). A component's height is the mean log density of its draws. Two touch if draws lie on
+    their border, and the pass between them is as high as those draws are.
     """
-    xp, values, tiny = namespace(shares), values - values.mean(), 1e-30
+    xp = namespace(shares)
+    values = log_density - log_density.mean()
+    tiny = 1e-30
     sizes = shares.sum(1)
     heights = xp.where(sizes > 1, (shares * values[None]).sum(1) / (sizes + tiny), -np.inf)
+
     near = 4 * shares * shares  # the product of two is 1 halfway between them
     border = dense_product(near, near.T)
-    passes = dense_product(near * values[None], near.T) / (border + tiny)
+    border_heights = dense_product(near * values[None], near.T) / (border + tiny)
     touch = border > _LEAST_BORDER * xp.minimum(sizes[None], sizes[:, None])
-    passes = xp.where(np.eye(len(sizes), dtype=bool), np.inf, xp.where(touch, passes, -np.inf))
+    passes = xp.where(touch, border_heights, -np.inf)
+    passes = xp.where(np.eye(len(sizes), dtype=bool), np.inf, passes)
+
+    # A route is as high as its lowest pass. Each round doubles the length of the routes tried.
     for _ in range(len(sizes).bit_length()):
         passes = xp.minimum(passes[:, :, None], passes[None]).max(1)
     reached = passes >= heights[:, None] - _SHALLOWEST_VALLEY
@@ -88,18 +107,26 @@ def _peak_above(shares: AnyArray, values: AnyArray) -> AnyArray:
 
 
 def batch_means(values: AnyArray) -> AnyArray:
-    """Of (draw, ..., chain), as (..., batch). A few chains are cut into parts."""
-    length, chains = len(values), values.shape[-1]
-    parts = min(-(-_BATCHES // chains), length)
+    """Average values with axes (draw, ..., chain) into nearly independent means, as (..., batch).
+
+    Each chain is one batch, or is cut into several if the chains are few.
+    """
+    length = len(values)
+    parts = min(ceil_div(_BATCHES, values.shape[-1]), length)
     means = values[length % parts :].reshape(parts, -1, *values.shape[1:]).mean(1)
     return namespace(values).moveaxis(means, 0, -1).reshape(*values.shape[1:-1], -1)
 
 
 def describe(visits: Visits, samples: PyTree, room: int, circles: Circles) -> Modes:
-    """``samples`` are the user's at those visits, with leading axes (chain, draw)."""
+    """Return each mode's share of the visits, the error of that by batch means, and its centre.
+
+    ``samples`` are the user's parameters at those visits, with leading axes (chain, draw).
+    ``circles`` gives circular means to the periodic ones.
+    """
     xp = namespace(visits, samples)
     inside = xp.asarray(visits.in_each(room)).astype(float)
-    counts, batches = inside.sum((0, 2)), batch_means(inside)
+    counts = inside.sum((0, 2))
+    batches = batch_means(inside)
     error = batches.std(-1) / max(batches.shape[-1] - 1, 1) ** 0.5
     weights = inside.transpose(1, 2, 0).reshape(room, -1) / counts.clip(1)[:, None]
 

@@ -1,4 +1,8 @@
-"""A second opinion from NumPyro's NUTS."""
+"""A second opinion from NumPyro's No-U-Turn Sampler (Hoffman and Gelman, 2014).
+
+NUTS samples the same density, in the same unbounded coordinates. The two samplers' means, standard
+deviations and quantiles are then compared, in units of their joint Monte Carlo error.
+"""
 
 import importlib
 import itertools
@@ -26,8 +30,12 @@ from jaxboot.mcmc.target.space import Space
 from jaxboot.random import Key, as_key
 
 _NUM_CHAINS = 4
-_MAX_CASES = 1024
-_FALSE_ALARM_RATE = 1e-3
+_MAX_CASES = 1024  # joint values of the discrete parameters, which are summed over one by one
+_FALSE_ALARM_RATE = 1e-3  # of the whole check, shared among its comparisons as by Bonferroni
+# NUTS has mixed if every parameter is within these limits.
+_MOST_R_HAT = 1.02
+_LEAST_ESS = 200
+# For each column of the comparison, what ``mcse`` calls that quantity.
 _QUANTITIES: dict[str, str | float] = {
     "mean": "mean",
     "sd": "sd",
@@ -89,7 +97,8 @@ def check_against_nuts(
         nuts_samples, divergences = _run_nuts(as_key(key), chains, *lengths)
     ours = jax.tree.map(np.asarray, chains.samples if samples is None else samples)
     ours = _continuous(chains._density, ours)
-    names, draws = Layout.of(ours, 2).names("x"), flatten(ours, FLOAT64, 2)
+    names = Layout.of(ours, 2).names("x")
+    draws = flatten(ours, FLOAT64, 2)
     theirs = flatten(nuts_samples, FLOAT64, 2)
 
     # A deterministic site that is constant, up to rounding, has nothing to compare.
@@ -104,7 +113,9 @@ def check_against_nuts(
     worst = np.max([np.abs(columns[f"{name}_z"]) for name in _QUANTITIES], axis=0)
     # The errors are themselves estimates, hence the extra half.
     limit = 0.5 - NormalDist().inv_cdf(_FALSE_ALARM_RATE / (2 * len(_QUANTITIES) * len(names)))
-    mixed = varies.any() and ((r_hat(theirs) < 1.02) & (ess(theirs) > 200))[varies].all()
+    mixed = (
+        varies.any() and ((r_hat(theirs) < _MOST_R_HAT) & (ess(theirs) > _LEAST_ESS))[varies].all()
+    )
     passed = bool(mixed and (worst < limit).all())
     if passed:
         verdict = f"Passed: every difference is within {limit:.1f} Monte Carlo errors."
@@ -116,19 +127,24 @@ def check_against_nuts(
     else:
         verdict = "No verdict: NUTS did not mix. Raise num_samples and num_warmup."
     title = "Differences from NUTS, and each in Monte Carlo errors (z)"
-    summed = ["Discrete parameters are summed out."] * bool(chains._density.space.discrete.any())
-    notes = [f"NUTS divergences: {divergences:,}.", *summed, verdict]
+    notes = [f"NUTS divergences: {divergences:,}."]
+    if chains._density.space.discrete.any():
+        notes.append("Discrete parameters are summed out.")
+    notes.append(verdict)
     return NutsCheck(passed, Summary(title, names, columns, notes), nuts_samples)
 
 
 def _estimate(draws: np.ndarray, quantity: str | float) -> np.ndarray:
+    """Return the "mean", the "sd" or a quantile of draws with axes (chain, draw, parameter)."""
     if isinstance(quantity, str):
         return draws.mean((0, 1)) if quantity == "mean" else draws.std((0, 1))
     return np.quantile(draws, quantity, axis=(0, 1))
 
 
 def _check_possible(density: Density) -> None:
-    space, reason = density.space, None
+    """Refuse a density that has no gradient, or whose discrete parameters cannot be summed out."""
+    space = density.space
+    reason = None
     if density.on_host or density.noisy:
         reason = "the density runs on the host, so it has no gradient"
     elif space.discrete.all():
@@ -142,6 +158,7 @@ def _check_possible(density: Density) -> None:
 
 
 def _num_cases(space: Space) -> float:
+    """Count the joint values of the discrete parameters, which is infinite if one is unbounded."""
     if space.is_plain:
         return 1
     counts = np.asarray(space.high - space.low + 1, float)[space.discrete]
@@ -149,7 +166,7 @@ def _num_cases(space: Space) -> float:
 
 
 def _continuous(density: Density, samples: PyTree) -> PyTree:
-    """Without the discrete parameters, or the deterministic sites that may depend on them."""
+    """Drop the discrete parameters from the samples, and any sites that may depend on them."""
     if not density.space.discrete.any():
         return samples
     is_real = density.layout.structure.unflatten(kind == "f" for kind in density.space.kinds)
@@ -159,8 +176,9 @@ def _continuous(density: Density, samples: PyTree) -> PyTree:
 
 
 def _summed_density(density: Density) -> Callable[[Array], Array]:
-    """Of the continuous coordinates."""
-    space, real = density.space, np.flatnonzero(~density.space.discrete)
+    """Return the log density of the continuous coordinates, with the discrete ones summed out."""
+    space = density.space
+    real = np.flatnonzero(~space.discrete)
     if not space.discrete.any():
         return density.of_row
     if isinstance(density, Model) and _num_cases(space) > _MAX_CASES:
@@ -169,6 +187,7 @@ def _summed_density(density: Density) -> Callable[[Array], Array]:
     cases = np.zeros((int(_num_cases(space)), space.layout.size))
     cases[:, space.discrete] = list(itertools.product(*(np.arange(a, b + 1) for a, b in ends)))
     cases = np.where(space.discrete, space.coordinates(cases), 0)
+    # A sum over values needs no Jacobian for them, so their terms of it are taken out again.
     cell_terms = np.where(space.discrete, space.log_slopes(cases), 0).sum(1)
 
     def summed(reals: Array) -> Array:
@@ -179,7 +198,10 @@ def _summed_density(density: Density) -> Callable[[Array], Array]:
 
 
 def _summed_by_numpyro(model: Model) -> Callable[[Array], Array]:
-    """It sums within plates, where the joint values are far too many to list."""
+    """Return the log density of a model's continuous coordinates, by NumPyro's enumeration.
+
+    That sums within plates, where the joint values are far too many to list.
+    """
     from numpyro.infer.util import initialize_model
 
     import_extra("funsor", "funsor")
@@ -197,16 +219,20 @@ def _summed_by_numpyro(model: Model) -> Callable[[Array], Array]:
 
 
 def _run_nuts(key: Array, chains: Chains, num_warmup: int, num_samples: int) -> tuple[PyTree, int]:
+    """Return the continuous parameters that NUTS draws, as (chain, draw), and its divergences."""
     from numpyro.infer import MCMC, NUTS
 
     density = chains._density.inspected(FLOAT64)[0]
-    log_density, real = _summed_density(density), np.flatnonzero(~density.space.discrete)
+    log_density = _summed_density(density)
+    real = np.flatnonzero(~density.space.discrete)
     ends = np.asarray(chains._run.state.position, FLOAT64).T
     starts = ends[np.linspace(0, len(ends) - 1, _NUM_CHAINS).astype(int)]
     # Whitening is a linear change of variable: it alters no answer, and spares NUTS long trees.
     mixture = jax.tree.map(np.asarray, chains._run.moves.mixture)
-    factor = mixture.components.factor[mixture.weight.argmax()].astype(FLOAT64)
-    centre, factor = ends.mean(0)[real], np.linalg.qr(factor[real].T).R.T
+    whole_factor = mixture.components.factor[mixture.weight.argmax()].astype(FLOAT64)
+    # This is a triangular square root of the covariance of the continuous coordinates alone.
+    factor = np.linalg.qr(whole_factor[real].T).R.T
+    centre = ends.mean(0)[real]
 
     def position(white: Any) -> Any:
         return centre + jnp.matmul(white, factor.T)

@@ -1,4 +1,10 @@
-"""From the sampler's own draws to the fields of ``Chains``."""
+"""From the sampler's own draws to a verdict on them, and to the fields of ``Chains``.
+
+The sampler holds unbounded coordinates with axes (draw, coordinate, chain), and log densities that
+include the Jacobian of their map. The user gets parameters with leading axes (chain, draw). A
+*verdict* records which convergence checks failed. A *jump* is a proposal from the fitted mixture,
+and a *walk* is any other.
+"""
 
 from typing import NamedTuple
 
@@ -19,7 +25,7 @@ from jaxboot.mcmc.output.verdict import Sizes, Verdict, has_run_off, judge
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.space import Space, wrapped
 
-_COARSE = 0.1  # of a standard deviation, or in log density
+_COARSE = 0.1  # rounding blurs a target beyond this, in standard deviations or in log density
 
 
 class Judged(NamedTuple):
@@ -28,9 +34,9 @@ class Judged(NamedTuple):
     drawn: Drawn
     sizes: Sizes
     verdict: Verdict
-    modes: AnyArray  # those of the ``Visits``
+    modes: AnyArray  # (draw, chain): the mode of each of an evenly thinned set of the draws
     log_density: AnyArray  # (chain, draw), as the user's function gave it
-    walk_rate: AnyArray
+    walk_rate: AnyArray  # the share of the walks that were accepted
     jump_rate: AnyArray
 
 
@@ -47,34 +53,53 @@ def judged(density: Density, drawn: Drawn, sizes: Sizes, mode: Mode) -> Judged:
 
 def fields_of(density: Density, outcome: Judged, mode: Mode) -> tuple[PyTree, ...]:
     """Return all fields of ``Chains`` but the last, as the kind of array that came in."""
-    (run, tally, draws), sizes, verdict, modes, *rates = outcome
+    run, tally, draws = outcome.drawn
     with mode.scope():
-        public = [density.samples(draws.position.transpose(2, 0, 1)), *rates, tally.invalid.sum()]
+        public = [
+            density.samples(draws.position.transpose(2, 0, 1)),
+            outcome.log_density,
+            outcome.walk_rate,
+            outcome.jump_rate,
+            tally.invalid.sum(),
+        ]
     # Outside x64 mode, a float64 JAX array would drop to float32 at its next operation.
     on_host = mode.home is None or (mode.dtype == FLOAT64 and not jax.enable_x64.value)
     public = jax.tree.map(_to_host, public) if mode.eager and on_host else mode.deliver(public)
-    draws, modes = mode.fetch((draws, modes)) if on_host else (draws, modes)
-    return *public, verdict, Drawn(mode.fetch(run), mode.fetch(tally), draws), modes, sizes
+    modes = outcome.modes
+    if on_host:
+        draws, modes = mode.fetch((draws, modes))
+    drawn = Drawn(mode.fetch(run), mode.fetch(tally), draws)
+    return *public, outcome.verdict, drawn, modes, outcome.sizes
 
 
 def _judge(inputs: tuple[Space, AnyArray, Drawn, Numbers], thin: int) -> tuple[PyTree, ...]:
+    """Return the fields of ``Judged`` from its verdict on, in NumPy or in JAX."""
     space, is_stretched, drawn, settling_steps = inputs
     run, tally, (columns, values) = drawn
-    xp, steps, dtype = namespace(columns), len(values) * thin, columns.dtype
+    xp = namespace(columns)
+    dtype = columns.dtype
+    steps = len(values) * thin
     visits = Visits.of(columns, values, run.moves.mixture)
     if not space.is_plain:
+        # The checks see the user's own log density, and discrete parameters as whole numbers.
         rows = columns.transpose(2, 0, 1)
         values = values - space.log_jacobian(rows).T
         columns = xp.where(space.discrete, space.values(rows), rows).transpose(1, 2, 0)
     if space.periodic:
-        sines, cosines = (f(visits.positions).mean((0, 2))[:, None] for f in (xp.sin, xp.cos))
-        centres = xp.where(space.angles_in_a_column, xp.arctan2(sines, cosines), 0)
+        # Angles are measured from their circular mean, so that a mode on a bound is not cut in two.
+        mean_sine = xp.sin(visits.positions).mean((0, 2))[:, None]
+        mean_cosine = xp.cos(visits.positions).mean((0, 2))[:, None]
+        centres = xp.where(space.angles_in_a_column, xp.arctan2(mean_sine, mean_cosine), 0)
         columns = wrapped(columns - centres[None], space.angles_in_a_column)
     table = xp.concatenate([columns, values[:, None].astype(dtype)], 1)
-    faults = is_blurred(space, run), has_run_off(visits.positions, is_stretched)
-    verdict = judge(table, space.discrete, visits, run, tally, steps, settling_steps, *faults)
-    walk_rate = tally.walks_accepted.astype(dtype).mean() / (steps - tally.jumps[0]).astype(dtype)
-    jump_rate = tally.jumps_accepted.astype(dtype).mean() / tally.jumps[0].astype(dtype)
+    blurred = is_blurred(space, run)
+    ran_off = has_run_off(visits.positions, is_stretched)
+    verdict = judge(
+        table, space.discrete, visits, run, tally, steps, settling_steps, blurred, ran_off
+    )
+    num_jumps = tally.jumps[0]  # all chains jump at the same steps
+    walk_rate = tally.walks_accepted.astype(dtype).mean() / (steps - num_jumps).astype(dtype)
+    jump_rate = tally.jumps_accepted.astype(dtype).mean() / num_jumps.astype(dtype)
     return verdict, visits.modes, values.T.astype(dtype), walk_rate, jump_rate
 
 
@@ -84,25 +109,31 @@ def _judge_in_jax(inputs: PyTree, thin: int) -> PyTree:
 
 
 def is_blurred(space: Space, run: Run) -> Array:
-    """Whether rounding is coarse beside the log density's variation or the narrowest step."""
-    (positions, value), mixture = run.state, run.moves.mixture
-    epsilon = max(jnp.finfo(value.dtype).eps, jnp.finfo(positions.dtype).eps)
-    centres, _, whiteners, _ = mixture.components
+    """Tell whether rounding is coarse in the log density, the coordinates or the bounded values.
+
+    The last two are measured against the widths of the mixture that warm-up has fitted.
+    """
     xp = namespace(run, space)
-    in_steps = ((whiteners * epsilon * xp.abs(centres).mT) ** 2).sum(1).max(1)
-    blurred = (epsilon * xp.abs(value).mean() > _COARSE) | (
-        (in_steps > _COARSE**2) & (mixture.weight > 0)
-    ).any()
+    positions, log_density = run.state
+    mixture = run.moves.mixture
+    centres, _, whiteners, _ = mixture.components
+    epsilon = max(jnp.finfo(log_density.dtype).eps, jnp.finfo(positions.dtype).eps)
+
+    blurs_density = epsilon * xp.abs(log_density).mean() > _COARSE
+    # For each component, the largest squared whitened length of one coordinate's rounding error.
+    squared_errors = ((whiteners * epsilon * xp.abs(centres).mT) ** 2).sum(1).max(1)
+    blurs_coordinates = ((squared_errors > _COARSE**2) & (mixture.weight > 0)).any()
     if space.is_plain:
-        return blurred
+        return blurs_density | blurs_coordinates
+
     values = space.values(positions.T)
     # How far a value moves in one standard deviation of its coordinate, or a whole number's cell.
-    spread = xp.exp(space.log_slopes(positions.T)).mean(0) / abs(whiteners[0]).max(0)
-    return (
-        blurred
-        | (epsilon * xp.abs(values).mean(0) > _COARSE * xp.where(space.discrete, 1, spread)).any()
-    )
+    width = xp.exp(space.log_slopes(positions.T)).mean(0) / abs(whiteners[0]).max(0)
+    width = xp.where(space.discrete, 1, width)
+    blurs_values = (epsilon * xp.abs(values).mean(0) > _COARSE * width).any()
+    return blurs_density | blurs_coordinates | blurs_values
 
 
 def _to_host(array: AnyArray) -> PyTree:
+    """Return a read-only NumPy copy, in float64 if it is real, and a scalar if it has no axes."""
     return read_only(np.array(array, FLOAT64 if array.dtype.kind == "f" else None))[()]

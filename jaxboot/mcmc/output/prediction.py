@@ -1,4 +1,9 @@
-"""A function's values over the posterior."""
+"""A function's values over the posterior, for ``Chains.predict``.
+
+The function is mapped over the draws by ``vmap`` if JAX can trace it faithfully, and is otherwise
+called *on the host*, in a Python loop. Its ``inputs`` are a list of pytrees with the draws along
+their first axis: a key for each if it takes one, and then the positions.
+"""
 
 from operator import itemgetter
 from typing import NamedTuple
@@ -19,15 +24,19 @@ from jaxboot.mcmc.target.space import released
 
 
 def central_interval(draws: PyTree, level: float) -> Interval:
-    table = flatten(
-        draws, np.result_type(np.float32, *(x.dtype for x in jax.tree.leaves(draws))), 1
-    )
+    """Return the equal-tailed interval of each number in a pytree, over its first axis."""
+    dtypes = [leaf.dtype for leaf in jax.tree.leaves(draws)]
+    table = flatten(draws, np.result_type(np.float32, *dtypes), 1)
     levels = namespace(table).asarray(central_levels(level))[:, None]
-    return Interval(*map(Layout.of(draws, 1).unflatten, defined_quantiles(table, levels)))
+    low, high = defined_quantiles(table, levels)
+    layout = Layout.of(draws, 1)
+    return Interval(layout.unflatten(low), layout.unflatten(high))
 
 
 def _call_released(*inputs: PyTree) -> PyTree:
-    return inputs[-1](*released(inputs[:-1]))
+    """Call the last input on the others, with the position's unsampled settings put back."""
+    function = inputs[-1]
+    return function(*released(inputs[:-1]))
 
 
 @entry_points
@@ -62,8 +71,10 @@ def values_of(function: Function, inputs: list[PyTree], eager: bool, is_model: b
 
 
 def _in_python(function: UserFunction, inputs: list[PyTree]) -> PyTree:
+    """Call the function on each row in turn, and stack the results."""
     values = (function(*released(_row(inputs, i))) for i in range(_count(inputs)))
-    _check_size(inputs, first := next(values))
+    first = next(values)
+    _check_size(inputs, first)  # before the others are computed
     return jax.tree.map(lambda *leaves: np.stack(leaves), first, *values)
 
 
@@ -76,6 +87,7 @@ def _count(inputs: list[PyTree]) -> int:
 
 
 def _check_size(inputs: list[PyTree], example: PyTree) -> None:
+    """Refuse predictions that are too large to hold, judging by the ``example`` of one draw."""
     check_size(
         "The predictions", _count(inputs) * Layout.of(example).size, 2**30, "Lower num_draws."
     )

@@ -1,6 +1,12 @@
 """Whether a run can be trusted. It takes one pass over the draws, and works under ``jit``.
 
-A bounded score stands in for the ranks of the published diagnostics, which would need a sort.
+The checks follow the split R-hat and effective sample size of Vehtari et al. (2021), and the nested
+R-hat of Margossian et al. (2024). A bounded *score* stands in for their ranks, which would need a
+sort: it is a draw's distance from the median in interquartile ranges.
+
+Draws have axes (draw, quantity, chain). A *superchain* is a few neighbouring chains that shared a
+start when the *settling* steps, the last of warm-up, began. A *stall* is a run of steps in which a
+chain did not move. A run's *shortfall* is the search for modes that it needs, over what it had.
 """
 
 import math
@@ -11,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.printing import some_of
 from jaxboot._core.quantiles import defined_quantiles
 from jaxboot._core.types import AnyArray, Flag, Numbers, namespace
@@ -19,20 +26,25 @@ from jaxboot.mcmc._sampling import Tally
 from jaxboot.mcmc.output.modes import Visits
 from jaxboot.mcmc.warmup.stages import superchain_size
 
-_MIN_ESS = 400
+_MIN_ESS = 400  # the effective sample size that Vehtari et al. ask for
 _SIGMAS = 4.5  # what chance may explain, with many parameters tested at once
 _LEAST_DIFFERENCE = 0.02  # a share of the variance that may always lie between the chains
 _LEAST_DRIFT = 0.05  # in standard deviations
 _LEAST_MEMORY = 0.005  # a share of the variance that may always lie between the superchains
 _MANY_CHAINS = 64  # with fewer, their own spread is too rough a measure of chance
 _BOUND_OF_A_SCORE = 3  # interquartile ranges
-_LONG_STALL, _STALL_OVER_THE_USUAL = 300, 25  # in steps, and in mean waits for an acceptance
+# A stall is unexplained if it lasts so many steps, and so many mean waits for an acceptance.
+_LONG_STALL = 300
+_STALL_OVER_THE_USUAL = 25
 _STALLED_SHARE = 0.003  # of all steps; less cannot move a quantile that anyone reports
 _FAR = 8  # interquartile ranges from the median, beyond which a Cauchy has 4% of its mass
 _LEAST_LINGERING = 0.015  # what chance gives in the hundred draws that are looked at
-_WEIGHT_THAT_MATTERS = 0.005
+_DRAWS_FOR_THE_TAILS = 200  # of each chain, a hundred from each half
+_DRAWS_FOR_THE_QUARTILES = 256  # in all
+_STRIDE_OVER_CHAINS = 1_000_003  # a prime, so that those draws come from all the chains in turn
+_WEIGHT_THAT_MATTERS = 0.005  # the chains may disagree about a lighter mode
 _NEAR_OVERFLOW = 0.45  # of the logarithm of the largest float; a square overflows at a half
-_SHARE_THAT_RAN_OFF = 0.001
+_SHARE_THAT_RAN_OFF = 0.001  # of the draws, which may be that near to overflow
 GROWTH = 3  # of the warm-up and the thinning, from one attempt to the next
 _FUNNEL = (
     "A longer run has not freed them, so the target has a funnel. Write its effects as a scale "
@@ -56,22 +68,24 @@ class Verdict(NamedTuple):
     A check of the draws has an entry for each parameter, and a last one for the log density.
     """
 
-    ran_off: AnyArray
-    blurred: AnyArray
-    unfinished_search: AnyArray
-    modes_apart: AnyArray
-    heavy_tails: AnyArray
-    stuck: AnyArray
-    chains_differ: AnyArray
-    remembers_start: AnyArray
-    drifts: AnyArray
-    too_few_draws: AnyArray
-    num_stuck: AnyArray
+    ran_off: AnyArray  # draws come close to overflowing
+    blurred: AnyArray  # rounding is coarse beside the target's width
+    unfinished_search: AnyArray  # the search for modes fell short of what the target calls for
+    modes_apart: AnyArray  # the chains disagree about the weights of the modes
+    heavy_tails: AnyArray  # chains linger far out in a tail
+    stuck: AnyArray  # too many steps were lost in stalls
+    chains_differ: AnyArray  # the counterpart of split R-hat
+    remembers_start: AnyArray  # the counterpart of nested R-hat
+    drifts: AnyArray  # the second half of the run differs from the first
+    too_few_draws: AnyArray  # the effective sample size is too small
+    num_stuck: AnyArray  # not a check, but the count of chains with an unexplained stall
 
     @property
     def converged(self) -> Numbers:
+        """Whether every check passed, for each run if several are batched."""
         batch = np.shape(self.num_stuck)
-        return ~reduce(operator.or_, (failed.reshape(*batch, -1).any(-1) for failed in self[:-1]))
+        failures = [check.reshape(*batch, -1).any(-1) for check in self[:-1]]
+        return ~reduce(operator.or_, failures)
 
     @property
     def cause(self) -> str | None:
@@ -81,15 +95,16 @@ class Verdict(NamedTuple):
 
     def explanation(self, names: Sequence[str], sizes: Sizes, run: Run) -> str:
         """Give the cause of a failure, and the call that should mend it."""
-        failed = np.asarray(getattr(self, cause := str(self.cause)))
+        cause = str(self.cause)
+        failed = np.asarray(getattr(self, cause))
         where = some_of([*names, "the log density"], failed) if failed.ndim else ""
-        warmup, thin = GROWTH * max(int(sizes.num_warmup), 1000), GROWTH * int(sizes.thin)
+        warmup = GROWTH * max(int(sizes.num_warmup), 1000)
+        thin = GROWTH * int(sizes.thin)
         longer = f"Raise the run's length: jb.metropolis(..., num_warmup={warmup}, thin={thin})."
         effort = math.ceil(max(float(run.shortfall), 1) * 1.25 * float(sizes.effort))
         jumps = "" if run.moves.jumps else ", without jumps"
-        or_wider = " If it truly lies there, use float64." * (
-            run.state.position.dtype != np.float64
-        )
+        is_wide = run.state.position.dtype == np.float64
+        or_wider = "" if is_wide else " If it truly lies there, use float64."
         return {
             "ran_off": f"{where} ran off to the limit of the numbers, and needs a proper prior "
             f"that keeps it away.{or_wider}",
@@ -117,12 +132,11 @@ def has_run_off(positions: AnyArray, is_stretched: AnyArray) -> AnyArray:
     """Tell, for draws with axes (draw, size, chain), which numbers come close to overflowing.
 
     Under an improper prior the chains wander until rounding stops them, and then they all agree.
+    A coordinate that ``is_stretched`` is the logarithm of its parameter, so its limit is lower.
     """
-    xp, limit = (
-        namespace(positions, is_stretched),
-        _NEAR_OVERFLOW * math.log(np.finfo(positions.dtype).max),
-    )
-    limits = xp.where(is_stretched, limit, math.exp(limit)).astype(positions.dtype)
+    xp = namespace(positions, is_stretched)
+    log_limit = _NEAR_OVERFLOW * math.log(np.finfo(positions.dtype).max)
+    limits = xp.where(is_stretched, log_limit, math.exp(log_limit)).astype(positions.dtype)
     return (abs(positions) > limits[None, :, None]).mean((0, 2)) > _SHARE_THAT_RAN_OFF
 
 
@@ -137,71 +151,107 @@ def judge(
     blurred: AnyArray,
     ran_off: AnyArray,
 ) -> Verdict:
-    """``draws`` has shape (draw, quantity, chain), and the log density as its last quantity.
+    """Run every check on the draws from so many ``steps`` of each chain.
 
-    NumPy's array is overwritten.
+    ``draws`` has axes (draw, quantity, chain), with the log density as its last quantity. A NumPy
+    array is overwritten. ``discrete`` marks the whole numbers, and ``visits`` gives the draws'
+    modes. ``blurred`` and ``ran_off`` are the results of two checks that the caller has made.
     """
+    xp = namespace(draws)
     # A chain's mean may stray as far as memory of a quarter of the settling time explains.
     allowed = _LEAST_DIFFERENCE + settling_steps / (2 * steps)
     scores = _scores(draws)
-    heavy = _lingers_far_out(scores, _LEAST_LINGERING + settling_steps / (10 * steps))
-    *failed, too_few, variance = _failures(
-        scores.clip(-_BOUND_OF_A_SCORE, _BOUND_OF_A_SCORE), allowed
-    )
+    lingers = _lingers_far_out(scores, _LEAST_LINGERING + settling_steps / (10 * steps))
+    mixing = _check_mixing(scores.clip(-_BOUND_OF_A_SCORE, _BOUND_OF_A_SCORE), allowed)
     # A flat log density or a certain whole number is fine, but a real that never varies is not.
     is_real = np.append(~discrete, False)
-    too_few |= is_real & ~(variance > 0)
-    apart: Flag = np.False_
-    room = run.moves.mixture.room
-    if room > 1:
-        inside = visits.in_each(room).astype(draws.dtype)
-        differ, remember, drift, _, _ = _failures(inside, allowed)
-        weight = inside.mean((0, 2))
-        matters = (weight > _WEIGHT_THAT_MATTERS) & (weight < 1 - _WEIGHT_THAT_MATTERS)
-        apart = ((differ | remember | drift) & matters).any()
-    xp, stalls = namespace(draws), _unexplained_stalls(tally, steps)
-    stuck, num_stuck = stalls.mean() > _STALLED_SHARE * steps, (stalls > 0).sum(dtype=np.int32)
-    of_the_run = (
-        xp.append(ran_off, False),
-        blurred,
-        xp.asarray(run.shortfall > 1),
-        xp.asarray(apart),
+    never_varies = is_real & ~(mixing.variance > 0)
+    apart = _modes_are_apart(visits, run.moves.mixture.room, allowed, draws.dtype)
+    stalls = _unexplained_stalls(tally, steps)
+    return Verdict(
+        ran_off=xp.append(ran_off, False),
+        blurred=blurred,
+        unfinished_search=xp.asarray(run.shortfall > 1),
+        modes_apart=xp.asarray(apart),
+        heavy_tails=lingers & is_real,
+        stuck=stalls.mean() > _STALLED_SHARE * steps,
+        chains_differ=mixing.chains_differ,
+        remembers_start=mixing.remembers_start,
+        drifts=mixing.drifts,
+        too_few_draws=mixing.too_few_draws | never_varies,
+        num_stuck=(stalls > 0).sum(dtype=np.int32),
     )
-    return Verdict._make([*of_the_run, heavy & is_real, stuck, *failed, too_few, num_stuck])
 
 
-def _failures(scores: AnyArray, allowed: AnyArray) -> list[Numbers]:
-    """Return the last four checks of a verdict, and the variance of the scores."""
-    xp, (length, quantities, chains) = namespace(scores), scores.shape
-    pieces = min(2 * -(-_MANY_CHAINS // chains), length - length % 2) or 1
-    scores = scores[length % pieces :].reshape(pieces, -1, quantities, chains)
+class _Mixing(NamedTuple):
+    """Whether each quantity failed each of a verdict's last four checks, and its variance."""
 
-    # The distance from the middle shows what the signed score cannot: a wrong width.
-    means = xp.stack([scores.mean(1), xp.abs(scores).mean(1)]).transpose(0, 2, 1, 3)
+    chains_differ: AnyArray
+    remembers_start: Numbers
+    drifts: AnyArray
+    too_few_draws: AnyArray
+    variance: AnyArray
+
+
+def _modes_are_apart(visits: Visits, room: int, allowed: AnyArray, dtype: np.dtype) -> Flag:
+    """Tell whether being in some mode, taken as a quantity of 0 or 1, has failed to mix."""
+    if room == 1:
+        return np.False_
+    inside = visits.in_each(room).astype(dtype)
+    mixing = _check_mixing(inside, allowed)
+    weight = inside.mean((0, 2))
+    matters = (weight > _WEIGHT_THAT_MATTERS) & (weight < 1 - _WEIGHT_THAT_MATTERS)
+    return ((mixing.chains_differ | mixing.remembers_start | mixing.drifts) & matters).any()
+
+
+def _check_mixing(scores: AnyArray, allowed: AnyArray) -> _Mixing:
+    """Check the mixing of each quantity, from the means of batches of each chain's scores.
+
+    ``allowed`` is the greatest ratio of the variance between half-chains to that within them. Each
+    check is made on two forms: the score, and its absolute value, which shows a wrong width.
+    """
+    xp = namespace(scores)
+    length, quantities, chains = scores.shape
+    # Each chain is cut into an even number of batches, and more of them if the chains are few.
+    batches = max(min(2 * ceil_div(_MANY_CHAINS, chains), length - length % 2), 1)
+    batched = scores[length % batches :].reshape(batches, -1, quantities, chains)
+
+    # The means have axes (form, quantity, batch, chain), and the halves (form, quantity, 2, chain).
+    means = xp.stack([batched.mean(1), xp.abs(batched).mean(1)]).transpose(0, 2, 1, 3)
     overall = means.mean((2, 3))
-    variance = (scores * scores).mean(1).mean((0, 2))[None] - overall**2
-    halves = means.reshape(2, quantities, min(pieces, 2), -1, chains).mean(3)
+    variance = (batched * batched).mean(1).mean((0, 2))[None] - overall**2
+    halves = means.reshape(2, quantities, min(batches, 2), -1, chains).mean(3)
 
     between = halves.var((2, 3))
     agree = between <= allowed * (variance - between)
     agree |= length < 4
-    enough = means.var((2, 3)) * _MIN_ESS <= variance * pieces * chains
+    # The effective sample size is the variance of a draw over that of the mean of all batches.
+    enough = means.var((2, 3)) * _MIN_ESS <= variance * batches * chains
 
     change = halves[:, :, -1] - halves[:, :, 0]
-    noise = change.std(-1) / chains**0.5
-    steady = (xp.abs(change.mean(-1)) <= _LEAST_DRIFT * xp.sqrt(variance) + _SIGMAS * noise) | (
-        chains < _MANY_CHAINS
-    )
+    standard_error = change.std(-1) / chains**0.5
+    most_drift = _LEAST_DRIFT * xp.sqrt(variance) + _SIGMAS * standard_error
+    steady = (xp.abs(change.mean(-1)) <= most_drift) | (chains < _MANY_CHAINS)
 
     forgot = _forgot_start(halves.mean(2), variance)
-    return [*(~passed.all(0) for passed in (agree, forgot, steady, enough)), variance[0]]
+    return _Mixing(
+        chains_differ=~agree.all(0),
+        remembers_start=~forgot.all(0),
+        drifts=~steady.all(0),
+        too_few_draws=~enough.all(0),
+        variance=variance[0],
+    )
 
 
 def _scores(draws: AnyArray) -> AnyArray:
-    """Departures from the median in units of the interquartile range, in place."""
-    xp, (length, _, chains) = namespace(draws), draws.shape
-    some = np.arange(min(256, length * chains))
-    table = draws[some * length // len(some), :, some * 1_000_003 % chains]
+    """Return the departures from the median in interquartile ranges, in place if in NumPy.
+
+    The quartiles come from a few draws, spread over the run and the chains.
+    """
+    xp = namespace(draws)
+    length, _, chains = draws.shape
+    some = np.arange(min(_DRAWS_FOR_THE_QUARTILES, length * chains))
+    table = draws[some * length // len(some), :, some * _STRIDE_OVER_CHAINS % chains]
     low, middle, high = defined_quantiles(table, xp.array([[0.25], [0.5], [0.75]], draws.dtype))
     draws -= middle[None, :, None]
     draws *= 1 / xp.where(high > low, high - low, 1)[None, :, None]
@@ -209,29 +259,38 @@ def _scores(draws: AnyArray) -> AnyArray:
 
 
 def _lingers_far_out(scores: AnyArray, allowed: AnyArray) -> AnyArray:
-    """Whether much of the mass lies far out, where chains stay for long.
+    """Tell, for each quantity, whether much of its mass lies far out, where chains stay for long.
 
     A walk takes four times as long to go twice as far, so it has then missed what lies beyond.
+    Long stays show as half-chains that differ in their time far out, by more than the ``allowed``
+    share of the greatest possible variance.
     """
     length, quantities, chains = scores.shape
-    if length < 200:
+    if length < _DRAWS_FOR_THE_TAILS:
         return np.zeros(quantities, bool)
-    some = scores[np.linspace(0, length - 1, 200).astype(int)]
-    halves = (abs(some) > _FAR).reshape(2, 100, quantities, chains).sum(1) / 100
-    share = halves.mean((0, 2))
+    some = scores[np.linspace(0, length - 1, _DRAWS_FOR_THE_TAILS).astype(int)]
+    half = _DRAWS_FOR_THE_TAILS // 2
+    far_in_halves = (abs(some) > _FAR).reshape(2, half, quantities, chains).sum(1) / half
+    share_far = far_in_halves.mean((0, 2))
     # A light tail, such as a wide prior's beside a narrow posterior, soon ends.
-    goes_on = (abs(some) > 3 * _FAR).mean((0, 2)) > share / 20
-    return (share > 0.01) & goes_on & (halves.var((0, 2)) > allowed * share * (1 - share))
+    goes_on = (abs(some) > 3 * _FAR).mean((0, 2)) > share_far / 20
+    stays_long = far_in_halves.var((0, 2)) > allowed * share_far * (1 - share_far)
+    return (share_far > 0.01) & goes_on & stays_long
 
 
 def _forgot_start(chain_means: AnyArray, variance: AnyArray) -> AnyArray:
-    """The nested R-hat's test: superchains differ no more than their own chains explain."""
+    """Make the nested R-hat's test: that superchains differ no more than their own chains explain.
+
+    ``chain_means`` has the axes of ``variance``, and then one of chains.
+    """
     size = superchain_size(chain_means.shape[-1])
     count = chain_means.shape[-1] // size
     if size == 1:
         return np.ones(variance.shape, bool)
     grouped = chain_means[..., : count * size].reshape(*variance.shape, count, size)
-    between, within = grouped.mean(-1).var(-1, ddof=1), grouped.var(-1, ddof=1).mean(-1)
+    between = grouped.mean(-1).var(-1, ddof=1)
+    within = grouped.var(-1, ddof=1).mean(-1)
+    # The log of an F ratio with a and b degrees of freedom has a variance of about 2 / a + 2 / b.
     chance = np.exp(_SIGMAS * (2 / (count - 1) + 2 / (count * (size - 1))) ** 0.5).item()
     return between <= chance * within / size + _LEAST_MEMORY * variance
 

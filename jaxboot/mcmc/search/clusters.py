@@ -1,8 +1,12 @@
 """Sorting the chains into modes.
 
 Two chains are in one mode unless the density dips between them (Ursem's hill-valley test, 1999).
-They fit one component if it is also concave there. Neither test depends on scales or correlations,
-which are not yet known.
+They fit one component of the proposal's mixture if the log density is also concave there. Neither
+test depends on scales or correlations, which are not yet known.
+
+A *cluster* is a set of chains that fit one component, and its *leader* is the chain against which
+the others were tested. There are at most as many clusters as the mixture has *room* for components.
+A chain that joins none is *homeless*.
 """
 
 from typing import NamedTuple
@@ -12,27 +16,34 @@ import numpy as np
 from jaxboot._core.execution.hardware import repeat_at_most
 from jaxboot._core.types import AnyArray, Count, namespace
 from jaxboot.mcmc._ensemble import Run
+from jaxboot.mcmc._moves import State
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.space import wrapped
 
-_STOPS = np.array([0.2, 0.5, 0.8], np.float32)  # of the way from a chain to a leader
+# The density is tested at these fractions of the way from a chain to a leader.
+_STOPS = np.array([0.2, 0.5, 0.8], np.float32)
 _TOLERANCE = 1.5  # in log density; with less, the ripples on one hill would count as modes
-_NOISE_SIGMAS = 3
-_SHARE_TO_SPLIT, _FEWEST_TO_SPLIT = 0.04, 4  # fewer chains could not fit a component
-_HOMELESS_IF_RUGGED = 0.25
+_NOISE_SIGMAS = 3  # standard deviations of a noisy density's error, which add to that tolerance
+# A mode is split only for so large a share and number of chains. Fewer could not fit a component.
+_SHARE_TO_SPLIT = 0.04
+_FEWEST_TO_SPLIT = 4
+_HOMELESS_IF_RUGGED = 0.25  # a target is rugged if more than this share of the chains is homeless
 
 
 class Clusters(NamedTuple):
-    labels: AnyArray  # the mixture's room, for a chain across a valley from every leader
-    sag: AnyArray  # how far the density falls below the chord from a chain to its leader
-    leaders: AnyArray
+    """Which chains belong together. Only the first ``count`` clusters are in use."""
+
+    labels: AnyArray  # each chain's cluster, or ``len(leaders)`` if it is homeless
+    sag: AnyArray  # how far the log density falls below the chord from each chain to its leader
+    leaders: AnyArray  # the index of each cluster's leading chain
     count: Count
 
     def members(self) -> AnyArray:
+        """Return whether each chain is in each cluster, with axes (cluster, chain)."""
         return self.labels[None] == np.arange(len(self.leaders))[:, None]
 
     def is_rugged(self, density: Density) -> AnyArray:
-        """Whether the chains have climbed many more peaks than the mixture has room for.
+        """Tell whether the chains have climbed many more peaks than the mixture has room for.
 
         Valleys between discrete values do not count, since hops cross them.
         """
@@ -41,44 +52,71 @@ class Clusters(NamedTuple):
 
 
 def find_clusters(density: Density, run: Run, noise: AnyArray) -> Clusters:
-    """Each leader is the best of the chains that fit no earlier one."""
-    xp, room, (positions, values) = namespace(run), run.moves.mixture.room, run.state
-    chain, stops = xp.arange(len(values), dtype=np.int32), xp.asarray(_STOPS)[:, None]
+    """Cluster the chains greedily: each leader is the highest chain that fits no earlier one.
 
+    ``noise`` is the standard deviation of the error in a noisy log density, and otherwise 0.
+    """
+    xp = namespace(run)
+    room = run.moves.mixture.room
+    values = run.state.log_density
     tolerance = _TOLERANCE + _NOISE_SIGMAS * noise
 
     def candidates(clusters: Clusters) -> AnyArray:
-        """A new mode comes before another component for a known one."""
-        apart, bent = clusters.labels == room, clusters.sag > tolerance
-        many = bent.sum() >= max(_SHARE_TO_SPLIT * len(chain), _FEWEST_TO_SPLIT)
+        """Mark the chains that may lead next. A new mode comes before a split of a known one."""
+        is_homeless = clusters.labels == room
+        is_past_a_bend = clusters.sag > tolerance
+        are_many = is_past_a_bend.sum() >= max(_SHARE_TO_SPLIT * len(values), _FEWEST_TO_SPLIT)
         # Partial jumps follow a bend, and serve only a target with one component.
-        return xp.where(apart.any(), apart, bent & many & (run.moves.refresh is None))
+        may_split = run.moves.refresh is None
+        return xp.where(is_homeless.any(), is_homeless, is_past_a_bend & are_many & may_split)
 
-    def lead(clusters: Clusters) -> Clusters:
+    def add_cluster(clusters: Clusters) -> Clusters:
         leader = xp.where(candidates(clusters), values, -np.inf).argmax().astype(np.int32)
-        there, peak = positions[:, leader][:, None], values[leader]
-        tested, differs = clusters.sag > tolerance, (positions != there).any(0)
-        way = wrapped(there - positions, density.space.angles_in_a_column)
-        points = xp.concatenate([positions + stop * way for stop in _STOPS.tolist()], 1)
-        wanted = xp.tile(tested & differs, len(_STOPS))
-        between = density.evaluate(points, wanted, len(chain)).reshape(len(_STOPS), -1)
-        between = xp.where(differs[None], xp.where(between < np.inf, between, -np.inf), np.inf)
-        # A hole in the support, or values that the density cannot tell apart, is a valley too.
-        rounding = 8 * xp.finfo(values.dtype).eps * abs(values)
-        dips = between.min(0) < xp.minimum(values, peak) - tolerance - rounding
-        sag = (values[None] + stops * (peak - values)[None] - between).max(0) - rounding
-        sag = xp.where(differs, sag, 0)
+        tested = clusters.sag > tolerance
+        dips, sag = _hill_valley_test(density, run.state, leader, tested, tolerance)
         joins = tested & ~dips & (sag < clusters.sag)
         return Clusters(
-            xp.where(joins, clusters.count, clusters.labels),
-            xp.where(joins, sag, clusters.sag),
-            xp.where(xp.arange(room) == clusters.count, leader, clusters.leaders),
-            clusters.count + 1,
+            labels=xp.where(joins, clusters.count, clusters.labels),
+            sag=xp.where(joins, sag, clusters.sag),
+            leaders=xp.where(xp.arange(room) == clusters.count, leader, clusters.leaders),
+            count=clusters.count + 1,
         )
 
     def goes_on(clusters: Clusters) -> AnyArray:
         return (clusters.count < room) & candidates(clusters).any()
 
-    nowhere = xp.full_like(chain, room), xp.full_like(values, np.inf)
-    clusters = Clusters(*nowhere, xp.zeros(room, np.int32), xp.int32(0))
-    return repeat_at_most(room, goes_on, lead, clusters, traced=xp is not np)
+    all_homeless = Clusters(
+        labels=xp.full(len(values), room, np.int32),
+        sag=xp.full_like(values, np.inf),
+        leaders=xp.zeros(room, np.int32),
+        count=xp.int32(0),
+    )
+    return repeat_at_most(room, goes_on, add_cluster, all_homeless, traced=xp is not np)
+
+
+def _hill_valley_test(
+    density: Density, chains: State, leader: AnyArray, tested: AnyArray, tolerance: AnyArray
+) -> tuple[AnyArray, AnyArray]:
+    """Evaluate the density on the straight line from each ``tested`` chain to the chain ``leader``.
+
+    Return, for each chain, whether the log density dips more than ``tolerance`` below both ends,
+    and its greatest sag below the chord between them. The sag is at most 0 where it is concave.
+    """
+    xp = namespace(chains, leader)
+    positions, values = chains
+    summit = positions[:, leader][:, None]
+    peak = values[leader]
+    differs = (positions != summit).any(0)
+
+    way = wrapped(summit - positions, density.space.angles_in_a_column)
+    points = xp.concatenate([positions + stop * way for stop in _STOPS.tolist()], 1)
+    wanted = xp.tile(tested & differs, len(_STOPS))
+    between = density.evaluate(points, wanted, len(values)).reshape(len(_STOPS), -1)
+    # A hole in the support is a valley too, but nothing lies between two copies of one point.
+    between = xp.where(differs[None], xp.where(between < np.inf, between, -np.inf), np.inf)
+
+    rounding = 8 * xp.finfo(values.dtype).eps * abs(values)
+    dips = between.min(0) < xp.minimum(values, peak) - tolerance - rounding
+    chord = values[None] + xp.asarray(_STOPS)[:, None] * (peak - values)[None]
+    sag = (chord - between).max(0) - rounding
+    return dips, xp.where(differs, sag, 0)

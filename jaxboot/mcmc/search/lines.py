@@ -4,8 +4,14 @@ There no slope leads to the best peak. So the peaks along each coordinate are co
 scanned with so many points for each peak that the best cannot be missed. That count is also the
 evidence that the search is finished.
 
-A line is measured by a *share* from 0 to 1. Towards a bound it runs on a logarithmic scale, since
-short periods crowd there.
+A *line* is the range over which one coordinate varies while the others stay at a *base* point. It
+is measured by a *share* from 0 to 1. Towards a bound it runs on a logarithmic scale, since short
+periods crowd there. A scan cuts the line into equal *stretches*. In each, a few *columns* (points
+that are evaluated side by side, as chains are) try random shares and keep the highest. To *polish*
+a column is to try a small step in any coordinate, and keep it if it climbs.
+
+Positions have axes (coordinate, column). ``origin`` holds the starts around which the chains were
+scattered, and ``stream`` is the key of the random numbers.
 """
 
 from functools import partial
@@ -22,52 +28,64 @@ from jaxboot.mcmc.search.scatter import logit, uniforms
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.space import TURN
 
-_SPACINGS = 4.0 ** -np.arange(2, 11)  # of the three points that test for a turn, as shares
-_TESTS_OF_A_SPACING, _TESTS_IF_COSTLY = 192, 24  # for each coordinate
+# Three points, which are one of these shares apart, test a line for a turning point.
+_SPACINGS = 4.0 ** -np.arange(2, 11)
+_TESTS_OF_A_SPACING = 192  # for each coordinate
+_TESTS_IF_COSTLY = 24  # the same, for a density that is dear to evaluate
 _MOST_TESTS_A_CHAIN = 4  # of each spacing, which bounds the cost in many dimensions
 _FEWEST_TURNS = 3  # fewer may come by chance from a spacing that is far too fine
-# A turn must be so deep in log density, or it may be rounding or a solver's error far from the fit.
-_LEAST_TURN, _LEAST_SHARE_OF_THE_DEPTH = 0.3, 0.01
-FEW_PEAKS = 8  # which the chains find by themselves
-_POINTS_A_PEAK = 1024
-_STRETCH, _END = 3, 0.005  # with these, a line ends within e**-16 of a bound
+# A turn must be so deep in log density, and deeper by a share of its distance from the chain's
+# log density. Otherwise it may be rounding, or a solver's error far from the fit.
+_LEAST_TURN = 0.3
+_LEAST_SHARE_OF_THE_DEPTH = 0.01
+_NOISE_SIGMAS = 6  # standard deviations of a noisy density's error, which add to that depth
+FEW_PEAKS = 8  # the chains find fewer than this by themselves, with no scan
+_POINTS_A_PEAK = 1024  # that a scan tries, for each peak that was counted
+# With this scale on its logits, and this share cut off each end, a line ends e**-16 from a bound.
+_LOGIT_SCALE = 3
+_END = 0.005
 _CHAINS_A_STRETCH = 4  # so that a quarter of the chains can take the best of each stretch
 _POLISHING_STEPS = 200  # end each scan, so that the peaks' heights can be compared
-_POLISHES_EVERY, _FINEST_POLISH = 4, 1e-4
+_POLISHES_EVERY = 4  # before then, one step in so many polishes
+_FINEST_POLISH = 1e-4  # the lengths of polishing steps are log-uniform between this and 1
 _BASES = 8  # the best peaks of one coordinate, from which the next is scanned
 
 
 class Scan(NamedTuple):
-    """The progress of the scans. Each column searches one stretch of the line."""
+    """The progress of the scans, which take the rugged coordinates one after another."""
 
     ends: AnyArray  # for each coordinate, the step at which its scan is over
-    step: Count
-    columns: State
+    step: Count  # the steps taken so far, in all scans
+    columns: State  # column i searches stretch i modulo the number of stretches
     found: State  # the best point of each stretch, best first
 
     @classmethod
     def none(cls, chains: State) -> "Scan":
-        count = len(chains.log_density) // _CHAINS_A_STRETCH
+        """Return scans of no steps, whose columns start where the chains are."""
+        num_stretches = len(chains.log_density) // _CHAINS_A_STRETCH
         ends = np.zeros(len(chains.position), np.int32)
-        return cls(ends, np.int32(0), chains, chains.of_chains(slice(count)))
+        return cls(ends, np.int32(0), chains, chains.of_chains(slice(num_stretches)))
 
     @property
     def goes_on(self) -> AnyArray:
+        """Whether any steps remain."""
         return self.step < self.ends[-1]
 
 
 def _on_the_line(density: Density, origin: AnyArray, shares: AnyArray) -> AnyArray:
-    """Return what each coordinate is at these shares of its line, a share for each column."""
-    xp, space = namespace(shares, origin), density.space
-    spread = logit(_END + (1 - 2 * _END) * shares)[None]
+    """Return what each coordinate is at these shares of its line, with axes (coordinate, share).
+
+    A line is centred on the start, but on 0 for a parameter between two bounds, and for a
+    constrained one whose start the user did not choose. An angle's line is its whole circle.
+    """
+    xp = namespace(shares, origin)
+    space = density.space
+    logits = logit(_END + (1 - 2 * _END) * shares)[None]
     is_boxed = np.False_ if space.is_plain else space.is_boxed
-    is_wide = xp.asarray(density.is_stretched | is_boxed)[:, None]
-    centre = xp.where(
-        xp.asarray(is_boxed)[..., None] | (is_wide & (not density.starts_where_asked)),
-        0,
-        origin[:, :1],
-    )
-    line = centre + xp.where(is_wide, _STRETCH * spread, spread)
+    is_bounded = xp.asarray(density.is_stretched | is_boxed)[:, None]
+    is_at_zero = xp.asarray(is_boxed)[..., None] | (is_bounded & (not density.starts_where_asked))
+    centre = xp.where(is_at_zero, 0, origin[:, :1])
+    line = centre + xp.where(is_bounded, _LOGIT_SCALE * logits, logits)
     return xp.where(space.is_angle[:, None], TURN * (shares[None] - 0.5), line)
 
 
@@ -79,91 +97,136 @@ def count_peaks(
     Of three points a small share apart, the middle one is a turn with a chance of that share times
     the number. A coarser spacing misses some, and a finer one finds them too shallow.
     """
-    xp, space, (size, count) = namespace(chains), density.space, chains.position.shape
+    xp = namespace(chains)
+    space = density.space
+    size, num_chains = chains.position.shape
     is_tested = xp.asarray(~space.discrete)
-    if density.on_host:  # which may raise, or hang, far from its start
-        is_tested &= not space.is_plain and space.is_boxed
+    if density.on_host:
+        # Such a density may raise, or hang, far from its start, so it is tested only within bounds.
+        is_tested &= False if space.is_plain else space.is_boxed
     if xp is np and not is_tested.any():
         return np.zeros(size)
-    tests = _TESTS_IF_COSTLY if density.is_costly else _TESTS_OF_A_SPACING
-    copies = len(_SPACINGS) * min(ceil_div(tests * size, count), _MOST_TESTS_A_CHAIN)
-    bases, values = (xp.tile(array, copies) for array in chains)
-    column = np.arange(count * copies)
-    coordinate, level = column % size, column * len(_SPACINGS) // len(column)
-    spacing = _SPACINGS[level].astype(bases.dtype)
-    middle = spacing + (1 - 2 * spacing) * uniforms(stream, 0, (1, len(column)), bases)[0]
 
-    is_own = np.arange(size)[:, None] == coordinate[None]
+    # Each test takes a chain as its base, and has a coordinate, a spacing and a random middle.
+    tests_wanted = _TESTS_IF_COSTLY if density.is_costly else _TESTS_OF_A_SPACING
+    copies = len(_SPACINGS) * min(ceil_div(tests_wanted * size, num_chains), _MOST_TESTS_A_CHAIN)
+    bases = xp.tile(chains.position, copies)
+    at_bases = xp.tile(chains.log_density, copies)
+    test = np.arange(num_chains * copies)
+    coordinate = test % size
+    spacing = _SPACINGS[test * len(_SPACINGS) // len(test)].astype(bases.dtype)
+    middle = spacing + (1 - 2 * spacing) * uniforms(stream, 0, (1, len(test)), bases)[0]
+
+    is_varied = np.arange(size)[:, None] == coordinate[None]
     lines = [_on_the_line(density, origin, middle + side * spacing) for side in (-1, 0, 1)]
-    points = xp.concatenate([xp.where(is_own, line, bases) for line in lines], 1)
+    points = xp.concatenate([xp.where(is_varied, line, bases) for line in lines], 1)
     wanted = xp.tile(is_tested[coordinate], 3)
-    left, centre, right = density.evaluate(points, wanted, count).reshape(3, -1)
-    least = _LEAST_TURN + _LEAST_SHARE_OF_THE_DEPTH * abs(values - centre) + 6 * noise
-    least += 16 * np.finfo(values.dtype).eps * abs(centre)
+    triples = density.evaluate(points, wanted, num_chains).reshape(3, -1)
+    is_turn = _is_turning_point(triples, at_bases, noise) & is_tested[coordinate]
+
+    by_spacing = size, len(_SPACINGS), -1
+    turns = xp.reshape(is_varied & is_turn[None], by_spacing).sum(2)
+    tried = xp.reshape(is_varied, by_spacing).sum(2)
+    chance_of_a_turn = xp.where(turns >= _FEWEST_TURNS, turns / xp.maximum(tried, 1), 0)
+    return (chance_of_a_turn / _SPACINGS[None]).max(1)
+
+
+def _is_turning_point(triples: AnyArray, at_bases: AnyArray, noise: AnyArray) -> AnyArray:
+    """Tell whether the middle of three log densities is clearly above, or below, both others.
+
+    ``triples`` has axes (3, test), and ``noise`` is the standard deviation of the density's error.
+    """
+    xp = namespace(triples, at_bases)
+    left, centre, right = triples
+    least = _LEAST_TURN + _LEAST_SHARE_OF_THE_DEPTH * abs(at_bases - centre) + _NOISE_SIGMAS * noise
+    least += 16 * np.finfo(at_bases.dtype).eps * abs(centre)
     depth = xp.maximum(centre - xp.maximum(left, right), xp.minimum(left, right) - centre)
-    is_turn = (depth > least) & xp.isfinite(left + centre + right) & is_tested[coordinate]
-
-    by_level = partial(xp.reshape, shape=(size, len(_SPACINGS), -1))
-    turns, tried = by_level(is_own & is_turn[None]).sum(2), by_level(is_own).sum(2)
-    return (
-        xp.where(turns >= _FEWEST_TURNS, turns / xp.maximum(tried, 1), 0) / _SPACINGS[None]
-    ).max(1)
+    return (depth > least) & xp.isfinite(left + centre + right)
 
 
-def plan(chains: State, peaks: AnyArray, most: Numbers) -> tuple[Scan, AnyArray]:
-    """Return scans of at most so many points, and how many times that many the peaks call for."""
-    xp, count = namespace(chains), len(chains.log_density)
+def plan(chains: State, peaks: AnyArray, most_points: Numbers) -> tuple[Scan, AnyArray]:
+    """Plan a scan of each coordinate that has many ``peaks``, and return it with its shortfall.
+
+    The shortfall is the number of points that the peaks call for, over ``most_points``. If it is
+    above 1, every scan is shortened by that factor.
+    """
+    xp = namespace(chains)
+    num_columns = len(chains.log_density)
     points = xp.where(peaks >= FEW_PEAKS, _POINTS_A_PEAK * peaks, 0)
-    shortfall = points.sum() / most
-    steps = xp.ceil(points / xp.maximum(shortfall, 1) / count) + _POLISHING_STEPS * (points > 0)
+    shortfall = points.sum() / most_points
+    searching_steps = xp.ceil(points / xp.maximum(shortfall, 1) / num_columns)
+    steps = searching_steps + _POLISHING_STEPS * (points > 0)
     return Scan.none(chains)._replace(ends=steps.cumsum().astype(np.int32)), shortfall
 
 
-def scan_on(density: Density, stream: AnyArray, origin: AnyArray, scan: Scan, most: int) -> Scan:
-    """Take up to ``most`` steps of the scan of one coordinate."""
-    xp, (size, count) = namespace(scan), scan.columns.position.shape
-    coordinate, stretches = (scan.ends <= scan.step).sum(), len(scan.found.log_density)
-    end, stretch = scan.ends[coordinate], np.arange(count) % stretches
-    numbers, start = np.arange(size)[:, None], xp.where(scan.ends <= scan.step, scan.ends, 0).max()
+def scan_on(
+    density: Density, stream: AnyArray, origin: AnyArray, scan: Scan, most_steps: int
+) -> Scan:
+    """Take up to ``most_steps`` of the current coordinate's scan, and note its peaks if it ends."""
+    xp = namespace(scan)
+    size, num_columns = scan.columns.position.shape
+    num_stretches = len(scan.found.log_density)
+    stretch = np.arange(num_columns) % num_stretches
+    rows = np.arange(size)[:, None]
+
+    is_finished = scan.ends <= scan.step
+    coordinate = is_finished.sum()
+    start = xp.where(is_finished, scan.ends, 0).max()
+    end = scan.ends[coordinate]
+    stop = xp.minimum(end, scan.step + most_steps)
+
+    def goes_on(carry: tuple[Count, State]) -> AnyArray:
+        number, _ = carry
+        return number < stop
 
     def step(carry: tuple[Count, State]) -> tuple[Count, State]:
-        """Try another point of the stretch, or else a step of any length in any coordinate."""
-        number, (positions, _) = carry
-        place, pick, length, sign = uniforms(stream, number + 1, (4, count), positions)
-        line = _on_the_line(density, origin, (stretch.astype(place.dtype) + place) / stretches)
+        """Try another point of each column's stretch, or else polish it, and keep the higher."""
+        number, best = carry
+        positions = best.position
+        place, pick, length, sign = uniforms(stream, number + 1, (4, num_columns), positions)
+
+        shares = (stretch.astype(place.dtype) + place) / num_stretches
+        searched = xp.where(rows == coordinate, _on_the_line(density, origin, shares), positions)
+
         shift = xp.where(sign < 0.5, 1, -1).astype(place.dtype) * _FINEST_POLISH**length
-        polished = xp.where(
-            numbers == xp.floor(size * pick)[None], positions + shift[None], positions
-        )
+        is_shifted = rows == xp.floor(size * pick)[None]
+        polished = xp.where(is_shifted, positions + shift[None], positions)
+
         polishes = ((number - start) % _POLISHES_EVERY == 1) | (number >= end - _POLISHING_STEPS)
-        moved = xp.where(polishes, polished, xp.where(numbers == coordinate, line, positions))
-        new = State(moved, density.evaluate(moved))
-        is_better = (new.log_density > carry[1].log_density) & (new.log_density < np.inf)
-        return number + 1, jax.tree.map(partial(xp.where, is_better), new, carry[1])
+        moved = xp.where(polishes, polished, searched)
+        tried = State(moved, density.evaluate(moved))
+        is_better = (tried.log_density > best.log_density) & (tried.log_density < np.inf)
+        return number + 1, jax.tree.map(partial(xp.where, is_better), tried, best)
 
     # A column forgets its base's height, or it might never leave it for its own stretch.
-    begins = scan.step == start
-    columns = scan.columns._replace(log_density=xp.where(begins, -np.inf, scan.columns.log_density))
-    stop = xp.minimum(end, scan.step + most)
-    number, columns = repeat(
-        lambda carry: carry[0] < stop, step, (scan.step, columns), xp is not np
-    )
-    ended = _with_winners(scan, columns, is_first=(scan.ends > 0).argmax() == coordinate)
-    going = scan._replace(columns=columns)
-    return jax.tree.map(partial(xp.where, number == end), ended, going)._replace(step=number)
+    heights = xp.where(scan.step == start, -np.inf, scan.columns.log_density)
+    columns = State(scan.columns.position, heights)
+    reached, columns = repeat(goes_on, step, (scan.step, columns), xp is not np)
+    if_ended = _with_winners(scan, columns, is_first=(scan.ends > 0).argmax() == coordinate)
+    if_not = scan._replace(columns=columns)
+    return jax.tree.map(partial(xp.where, reached == end), if_ended, if_not)._replace(step=reached)
 
 
 def _with_winners(scan: Scan, columns: State, is_first: AnyArray) -> Scan:
-    """Keep the best of each stretch, in place of the worse half of what earlier scans found."""
-    xp, stretches = namespace(columns), len(scan.found.log_density)
-    heights = columns.log_density[: stretches * _CHAINS_A_STRETCH].reshape(-1, stretches)
-    winners = heights.argmax(0) * stretches + np.arange(stretches)
+    """End one coordinate's scan: note each stretch's best column, and choose the next bases.
+
+    The first scan keeps all these winners. After a later one, the better half of them takes the
+    place of the worse half of what was found before.
+    """
+    xp = namespace(columns)
+    num_stretches = len(scan.found.log_density)
+    place = np.arange(num_stretches)
+    heights = columns.log_density[: num_stretches * _CHAINS_A_STRETCH].reshape(-1, num_stretches)
+    winners = heights.argmax(0) * num_stretches + place
     new = columns.of_chains(winners[xp.argsort(-heights.max(0))])
-    both = jax.tree.map(lambda *each: xp.concatenate(each, -1), new, scan.found)
-    place, half = np.arange(stretches), ceil_div(stretches, 2)
-    found = both.of_chains(xp.where(is_first | (place < half), place, stretches + place - half))
+
+    new_then_old = jax.tree.map(lambda *arrays: xp.concatenate(arrays, -1), new, scan.found)
+    half = ceil_div(num_stretches, 2)
+    kept = xp.where(is_first | (place < half), place, num_stretches + place - half)
+    found = new_then_old.of_chains(kept)
     found = found.of_chains(xp.argsort(-found.log_density))
+
     # Each stretch gets several bases, the very best among them.
-    layer, column = np.divmod(np.arange(len(columns.log_density)), stretches)
-    bases = np.where(layer == 0, 0, (layer + column) % min(_BASES, stretches))
+    layer, stretch = np.divmod(np.arange(len(columns.log_density)), num_stretches)
+    bases = np.where(layer == 0, 0, (layer + stretch) % min(_BASES, num_stretches))
     return scan._replace(columns=found.of_chains(bases), found=found)

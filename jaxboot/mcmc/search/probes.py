@@ -1,7 +1,9 @@
 """Probes for a mode that no chain has reached, on a target whose modes are smooth.
 
 In ten dimensions a narrow mode may draw in one start in 10,000, too few for the chains to hit. But
-a single point shows whether it lies on the slope of a known mode, so many can be tried.
+a single point shows whether it lies on the slope of a known mode, so many can be tried. A *probe*
+is such a point, scattered as the chains' starts were. Its *surprise* measures how much higher it is
+than Gaussian slopes around the known modes explain. Positions have axes (coordinate, chain).
 """
 
 from functools import partial
@@ -19,18 +21,21 @@ from jaxboot.mcmc.search.scatter import scattered
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.space import wrapped
 
-_MOST_PROBES = 2**14
+_MOST_PROBES = 2**14  # at a thoroughness of 1, while only one mode is known
 _MORE_IF_SEVERAL = 4  # times the probes, since one other mode makes a third likelier
-_SURPRISE = 0.02  # what the error of a peak's place and height cannot explain
-_SURE_SURPRISE = 0.1
-_NUDGE = 0.2  # of the way from a probe to a peak
-_NEAR_THE_PEAK = 10  # in log density, and one more for each dimension
+_SURPRISE = 0.02  # more than the error of a peak's place and height can explain
+_SURE_SURPRISE = 0.1  # a probe beyond this is taken to be unexplained by the known modes
+_NUDGE = 0.2  # the fraction of the way to a peak at which a probe's slope is measured
+# Chains within so much log density of their leader, and 1 more a dimension, locate its peak.
+_NEAR_THE_PEAK = 10
 
 
 class _Probes(NamedTuple):
-    batches: Count
+    """The progress of the probing, which keeps one probe for each column of a batch."""
+
+    batches: Count  # how many have been tried
     best: State  # for each column, the most surprising probe that it has held
-    surprise: AnyArray
+    surprise: AnyArray  # of those probes
     informative: Flag  # whether the known modes explain most probes, so that others stand out
 
 
@@ -42,63 +47,82 @@ def probe(
     origin: AnyArray,
     thoroughness: Numbers,
 ) -> tuple[State, AnyArray]:
-    """Return the most surprising probes in order, and whether each is worth a chain."""
-    xp, (size, count) = namespace(chains), origin.shape
+    """Return the most surprising probes, one for each chain, and whether each is worth a chain.
+
+    The probes come in falling order of surprise. They are scattered around the columns of
+    ``origin``, ``thoroughness`` multiplies their number, and ``clusters`` holds the known modes.
+    """
+    xp = namespace(chains)
+    size, num_chains = origin.shape
     # A basin's share of the scatter falls by about half with each dimension.
-    wanted = min(count * 2 ** min(size - 2, 8), _MOST_PROBES)
-    waits = xp is not np and current_hardware().waits_at_branches
-    starts = xp.tile(origin, max(int(wanted) // count, 1) if waits else 4 if count <= 1024 else 1)
-    batches = thoroughness * wanted / starts.shape[1]
+    num_probes = min(num_chains * 2 ** min(size - 2, 8), _MOST_PROBES)
+    if xp is not np and current_hardware().waits_at_branches:
+        # A GPU waits for the host at each turn of a loop, so its batches are large.
+        copies = max(int(num_probes) // num_chains, 1)
+    else:
+        copies = 4 if num_chains <= 1024 else 1
+    starts = xp.tile(origin, copies)
+    num_batches = thoroughness * num_probes / starts.shape[1]
 
     def goes_on(probes: _Probes) -> AnyArray:
-        several = (clusters.count > 1) | (probes.surprise > _SURE_SURPRISE).any()
-        most = xp.where(several, _MORE_IF_SEVERAL, 1) * batches
-        return probes.informative & (probes.batches < most)
+        has_several_modes = (clusters.count > 1) | (probes.surprise > _SURE_SURPRISE).any()
+        most_batches = xp.where(has_several_modes, _MORE_IF_SEVERAL, 1) * num_batches
+        return probes.informative & (probes.batches < most_batches)
 
-    def batch(probes: _Probes) -> _Probes:
+    def try_batch(probes: _Probes) -> _Probes:
         points = scattered(density.space, stream, starts, probes.batches)
-        new = State(points, density.evaluate(points, width=count))
+        new = State(points, density.evaluate(points, width=num_chains))
         surprise = _surprise(density, chains, clusters, new)
         keep = partial(xp.where, surprise > probes.surprise)
-        best, most = jax.tree.map(keep, (new, surprise), (probes.best, probes.surprise))
-        explained = (xp.abs(surprise) < _SURE_SURPRISE).mean()
-        return _Probes(probes.batches + 1, best, most, explained > 0.5)
+        best, greatest = jax.tree.map(keep, (new, surprise), (probes.best, probes.surprise))
+        share_explained = (xp.abs(surprise) < _SURE_SURPRISE).mean()
+        return _Probes(probes.batches + 1, best, greatest, informative=share_explained > 0.5)
 
-    none = xp.full(starts.shape[1], -1, chains.log_density.dtype)
-    probes = repeat(goes_on, batch, _Probes(0, State(starts, none), none, np.True_), xp is not np)
-    order = xp.argsort(-probes.surprise)[:count]
+    unset = xp.full(starts.shape[1], -1, chains.log_density.dtype)
+    none_yet = _Probes(batches=0, best=State(starts, unset), surprise=unset, informative=np.True_)
+    probes = repeat(goes_on, try_batch, none_yet, xp is not np)
+    order = xp.argsort(-probes.surprise)[:num_chains]
     return probes.best.of_chains(order), (probes.surprise[order] > _SURPRISE) & probes.informative
 
 
 def _surprise(density: Density, chains: State, clusters: Clusters, probes: State) -> AnyArray:
-    """How much higher each probe is than the known modes explain, as a share of its depth.
+    """Return how much higher each probe is than the known modes explain, as a share of its depth.
 
-    Part of the way to its peak, a Gaussian of any covariance has made up a known share of the
-    difference in height. A probe on the slope of another mode has less to gain.
+    A probe's depth is how far its log density lies below a peak. A fraction f of the way to that
+    peak, a Gaussian of any covariance has made up 1 - (1 - f)**2 of the depth. A probe on the slope
+    of another mode gains less. The mode that explains a probe best counts, and a probe whose
+    surprise is not finite gets -1.
     """
-    xp, (positions, values), (points, heights) = namespace(chains), chains, probes
+    xp = namespace(chains)
+    positions, values = chains
+    points, heights = probes
     size = len(positions)
+    angles = density.space.angles_in_a_column
 
-    def compare(carry: tuple[Count, AnyArray]) -> tuple[Count, AnyArray]:
+    def compare_with_mode(carry: tuple[Count, AnyArray]) -> tuple[Count, AnyArray]:
         index, least = carry
-        near = (clusters.labels == index) & (
-            values >= values[clusters.leaders[index]] - _NEAR_THE_PEAK - size
-        )
-        number = near.sum().astype(positions.dtype)
-        leader, angles = (
-            positions[:, clusters.leaders[index]][:, None],
-            density.space.angles_in_a_column,
-        )
-        offsets = xp.where(near[None], wrapped(positions - leader, angles), 0)
-        way = wrapped(leader + offsets.sum(1, keepdims=True) / number - points, angles)
-        peak = xp.where(near, values, 0).sum() / number + size / 2 * (1 - 1 / number)
+        leader = clusters.leaders[index]
+        is_near = (clusters.labels == index) & (values >= values[leader] - _NEAR_THE_PEAK - size)
+        num_near = is_near.sum().astype(positions.dtype)
+        # Angles are averaged as offsets from the leader, the short way round.
+        anchor = positions[:, leader][:, None]
+        offsets = xp.where(is_near[None], wrapped(positions - anchor, angles), 0)
+        centre = anchor + offsets.sum(1, keepdims=True) / num_near
+        way = wrapped(centre - points, angles)
+        # Draws of a Gaussian lie size / 2 below its peak on average, and their mean 1 / n as far.
+        peak = xp.where(is_near, values, 0).sum() / num_near + size / 2 * (1 - 1 / num_near)
+
         gain = density.evaluate(points + _NUDGE * way, width=len(values)) - heights
         depth = (peak - heights).clip(0)
-        surprise = (depth - gain / (1 - (1 - _NUDGE) ** 2)) / (depth + _NEAR_THE_PEAK + size)
+        gaussian_depth = gain / (1 - (1 - _NUDGE) ** 2)
+        surprise = (depth - gaussian_depth) / (depth + _NEAR_THE_PEAK + size)
         return index + 1, xp.fmin(least, surprise.astype(least.dtype))
 
+    def modes_remain(carry: tuple[Count, AnyArray]) -> AnyArray:
+        index, _ = carry
+        return index < clusters.count
+
     start = 0, xp.full_like(heights, np.inf)
-    least = repeat_at_most(
-        len(clusters.leaders), lambda carry: carry[0] < clusters.count, compare, start, xp is not np
-    )[1]
+    room = len(clusters.leaders)
+    _, least = repeat_at_most(room, modes_remain, compare_with_mode, start, xp is not np)
     return xp.where(xp.isfinite(least), least, -1)

@@ -1,4 +1,9 @@
-"""Where the chains start."""
+"""The chains' starting points, scattered at random around the start that the user gave.
+
+Overdispersed starts let different chains climb different modes. Positions are in the sampler's
+unbounded coordinates, with axes (coordinate, chain). A *stream* is the key of the hash that gives
+all random numbers, and a *boxed* parameter has two finite bounds.
+"""
 
 from functools import partial
 
@@ -13,16 +18,26 @@ from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.space import TURN, Space
 from jaxboot.random import Address, Purpose
 
-WIDTH = 2.0  # of the scatter, on either side of a start
-NUM_TRIES = 12
+_WIDTH = 2.0  # how far the scatter reaches on either side of a start
+_MOST_TRIES = 12  # for a chain to land where the density is finite
+_NARROWING = 0.25  # the factor on the width from one try to the next
+_WIDENING = 2  # the same, while no point with a finite density is known
+_WORDS_A_HASH = 4
 
 
 def uniforms(stream: AnyArray, number: Count, shape: Shape, like: AnyArray) -> AnyArray:
-    """Return a table of uniform numbers, of the type and the library of ``like``."""
-    xp, (rows, columns) = namespace(like), shape
-    address = Address(stream, np.arange(columns)[None], np.arange(ceil_div(rows, 4))[:, None])
-    words = (address.words_on_host if xp is np else address.words)(Purpose.SIMPLE, number)
-    return ((xp.concatenate(words)[:rows] >> 9).astype(like.dtype) + 0.5) / 2**23
+    """Return the stream's ``number``-th table of uniform numbers, strictly between 0 and 1.
+
+    The table has the dtype of ``like``, and is NumPy's or JAX's as that is.
+    """
+    xp = namespace(like)
+    rows, columns = shape
+    hashes = np.arange(ceil_div(rows, _WORDS_A_HASH))
+    address = Address(stream, np.arange(columns)[None], hashes[:, None])
+    draw_words = address.words_on_host if xp is np else address.words
+    words = xp.concatenate(draw_words(Purpose.SIMPLE, number))[:rows]
+    # With 23 bits, the middle of each cell is exact in float32.
+    return ((words >> 9).astype(like.dtype) + 0.5) / 2**23
 
 
 def logit(shares: AnyArray) -> AnyArray:
@@ -30,41 +45,52 @@ def logit(shares: AnyArray) -> AnyArray:
 
 
 def scattered(
-    space: Space, stream: AnyArray, starts: AnyArray, number: Count, width: Numbers = WIDTH
+    space: Space, stream: AnyArray, starts: AnyArray, number: Count, width: Numbers = _WIDTH
 ) -> AnyArray:
-    """Move up to ``width`` from the starts, or at the full width anywhere between two bounds."""
-    xp, uniform = namespace(starts), uniforms(stream, number, starts.shape, starts)
-    moved = starts + xp.asarray(width, starts.dtype) * (2 * uniform - 1)
+    """Return the ``number``-th set of points that are uniform within ``width`` of the starts.
+
+    At the default width, a boxed parameter ignores its start and is uniform between its bounds.
+    """
+    xp = namespace(starts)
+    uniform = uniforms(stream, number, starts.shape, starts)
+    nearby = starts + xp.asarray(width, starts.dtype) * (2 * uniform - 1)
     if space.is_plain:
-        return moved
+        return nearby
     anywhere = xp.where(space.is_angle[:, None], TURN * (uniform - 0.5), logit(uniform))
-    return xp.where(space.is_boxed[:, None] & (width == WIDTH), anywhere, moved)
+    return xp.where(space.is_boxed[:, None] & (width == _WIDTH), anywhere, nearby)
 
 
 def disperse(
     density: Density, stream: AnyArray, starts: AnyArray, scatter: bool
 ) -> tuple[State, AnyArray]:
-    """Scatter all chains but the first, ever less widely until each lands on a finite density.
+    """Return the chains' first state, and the log density at ``starts``.
 
-    While no chain at all has a finite density, they are scattered ever more widely instead. This
-    also returns the log density before scattering.
+    With ``scatter``, all chains but the first are scattered, ever less widely until each lands on a
+    finite density, and only the first start is sure to be evaluated. While no chain has a finite
+    density, and the start was not the user's choice, they are scattered ever more widely instead.
+    A chain that never lands becomes a copy of the first that did.
     """
-    xp, chain = namespace(starts), np.arange(starts.shape[1])
+    xp = namespace(starts)
+    chain = np.arange(starts.shape[1])
 
-    def land(carry: tuple[Count, State, AnyArray]) -> tuple[Count, State, AnyArray]:
+    def goes_on(carry: tuple[Count, State, AnyArray]) -> AnyArray:
+        attempt, _, waiting = carry
+        return (attempt < _MOST_TRIES) & waiting.any()
+
+    def try_to_land(carry: tuple[Count, State, AnyArray]) -> tuple[Count, State, AnyArray]:
         attempt, state, waiting = carry
-        growth = xp.where(
-            xp.isfinite(state.log_density).any() | density.starts_where_asked, 0.25, 2
-        )
-        moved = scattered(density.space, stream, starts, attempt, WIDTH * growth**attempt)
-        new = State(moved, density.evaluate(moved, waiting))
-        lands = waiting & xp.isfinite(new.log_density)
-        return attempt + 1, jax.tree.map(partial(xp.where, lands), new, state), waiting & ~lands
+        stays_near = xp.isfinite(state.log_density).any() | density.starts_where_asked
+        growth = xp.where(stays_near, _NARROWING, _WIDENING)
+        points = scattered(density.space, stream, starts, attempt, _WIDTH * growth**attempt)
+        tried = State(points, density.evaluate(points, waiting))
+        lands = waiting & xp.isfinite(tried.log_density)
+        return attempt + 1, jax.tree.map(partial(xp.where, lands), tried, state), waiting & ~lands
 
-    state = start = State(starts, density.evaluate(starts, (chain == 0) | (not scatter)))
+    at_starts = density.evaluate(starts, (chain == 0) | (not scatter))
+    state = State(starts, at_starts)
     if scatter:
-        first = start._replace(log_density=xp.where(chain == 0, start.log_density, -np.inf))
-        carry: tuple[Count, State, AnyArray] = 0, first, chain > 0
-        state = repeat(lambda c: (c[0] < NUM_TRIES) & c[2].any(), land, carry, xp is not np)[1]
+        only_the_first = State(starts, xp.where(chain == 0, at_starts, -np.inf))
+        carry: tuple[Count, State, AnyArray] = 0, only_the_first, chain > 0
+        _, state, _ = repeat(goes_on, try_to_land, carry, xp is not np)
     landed = xp.isfinite(state.log_density)
-    return state.of_chains(xp.where(landed, chain, landed.argmax())), start.log_density
+    return state.of_chains(xp.where(landed, chain, landed.argmax())), at_starts

@@ -1,4 +1,10 @@
-"""A user's density, as a function of flat positions."""
+"""A user's log density, as a function of the sampler's own flat, unbounded coordinates.
+
+A *position* is the pytree that the user's function takes. The ``Space`` maps a flat *row* of
+coordinates to one, and the log Jacobian of that map is added to the density. Many chains are
+evaluated at once as *columns*, with axes (coordinate, chain). A density is *on the host* if it is
+called in plain Python, and its trace is *faithful* if that agrees with such calls.
+"""
 
 from typing import Any, cast
 
@@ -23,22 +29,29 @@ _COSTLY = 2**16  # additions; from here on, a full run on a CPU takes over ten s
 
 
 def chains_from(array: Array, start: Count, length: int) -> Array:
-    """Part of the last axis. Past its end, the last chain is repeated."""
+    """Return ``length`` entries of the last axis from ``start``, padded with the last one."""
     if length == array.shape[-1]:
         return array
     return jnp.take(array, start + jnp.arange(length, dtype=jnp.uint32), axis=-1, mode="clip")
 
 
+def slack_of(log_density: AnyArray) -> AnyArray:
+    """Return how far another evaluation of an unchanged density may be from these values."""
+    return 1e-3 + 64 * np.finfo(log_density.dtype).eps * abs(log_density)
+
+
 class Density(Tree):
-    function: Function
+    """A log density that JAX traces, together with its data and the space of its parameters."""
+
+    function: Function  # the user's, bound to its data
     space: Space
-    mesh: Mesh | None = static(default=None)
-    fingerprint: str = ""
+    mesh: Mesh | None = static(default=None)  # over whose devices the chains are spread
+    fingerprint: str = ""  # of the trace, so that a function that changes compiles again
     noisy: bool = False  # whether it may be a random estimate, never to be made again at one point
-    starts_where_asked: bool = True
-    is_costly: bool = False  # whether its first attempt is a small one
+    starts_where_asked: bool = True  # false if a model's starts were in part chosen for the user
+    is_costly: bool = False  # whether it is so dear to evaluate that the defaults are smaller
     on_host = False
-    has_host_form = True
+    has_host_form = True  # whether it may be moved to the host, should its trace not be faithful
 
     @property
     def layout(self) -> Layout:
@@ -55,21 +68,23 @@ class Density(Tree):
         return (False,) * len(self.layout.shapes)
 
     def log_density(self, position: PyTree) -> Array:
+        """Call the user's function at one position. No Jacobian is added."""
         return self.function(released(position))
 
     def samples(self, rows: AnyArray) -> PyTree:
-        """What the user sees of flat positions, which have two leading axes."""
-        # XLA rounds them into the cells in which it evaluated them.
+        """Turn coordinates with axes (chain, draw, coordinate) into the user's parameters."""
+        # The map is compiled, so that a discrete number is rounded just as when it was evaluated.
         return self.layout.unflatten(rows) if self.space.is_plain else _position(self.space, rows)
 
     def position_at(self, row: AnyArray) -> PyTree:
-        """For a plain call."""
+        """Return the position at one row of coordinates, as a call outside any trace takes it."""
         return self.space.position(row)
 
     def evaluate(self, positions: AnyArray, wanted: Flag = True, width: int = 0) -> AnyArray:
-        """As the kind of array that came in. Columns that are not ``wanted`` may be left out.
+        """Return the log density of each column, as the kind of array that came in.
 
-        NumPy's are taken ``width`` at a time, if there is a kernel for that many already.
+        A density on the host skips the columns that are not ``wanted``. Concrete columns are taken
+        ``width`` at a time, so that a caller can reuse the kernel that is compiled for that many.
         """
         if is_traced(self, positions):
             return self(cast(Array, positions))
@@ -78,10 +93,11 @@ class Density(Tree):
         return namespace(positions).asarray(values)
 
     def size_of_a_draw(self) -> int:
+        """Return how many numbers the user gets for each draw."""
         return self.layout.size
 
     def __call__(self, positions: Array) -> Array:
-        """The log density of each column."""
+        """Trace the log density of each column, in bounded memory and over the mesh if any."""
 
         def span(inputs: tuple[Density, Array], start: Count, length: int) -> Array:
             density, positions = inputs
@@ -91,10 +107,13 @@ class Density(Tree):
         return spread(span, (self, positions), positions.shape[1], self.mesh)
 
     def of_row(self, row: Array) -> Any:
+        """Return the log density of one row of coordinates, with the log Jacobian of their map."""
         value = isolated(lambda: state_at(self.log_density, self.space.position(row)).log_density)
         return value if self.space.is_plain else value + self.space.log_jacobian(row)
 
     def in_type(self, dtype: np.dtype) -> "Density":
+        """Return this density with all its floating-point data and bounds in ``dtype``."""
+
         def convert(array: AnyArray) -> AnyArray:
             array = array if isinstance(array, jax.Array) else np.asarray(array)
             narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
@@ -107,7 +126,7 @@ class Density(Tree):
         return jax.tree.map(convert, self)
 
     def inspected(self, dtype: np.dtype) -> tuple["Density", bool]:
-        """Return this density in ``dtype``, and whether anything in it is traced."""
+        """Return this density as traced in ``dtype``, and whether it closes over tracers."""
         adapted = self.adapted(dtype)
         return self.as_adapted(adapted, dtype), adapted.closes_over_tracers
 
@@ -117,9 +136,11 @@ class Density(Tree):
         return self._replace(is_costly=work >= max(_COSTLY, 4 * self.layout.size**2))
 
     def as_adapted(self, adapted: Adapted, dtype: np.dtype) -> "Density":
+        """Return this density in ``dtype``, with the fingerprint of its trace in that type."""
         return self._replace(fingerprint=adapted.fingerprint).in_type(dtype)
 
     def adapted(self, dtype: np.dtype, may_use_host: bool = False) -> Adapted:
+        """Trace the density of one row in ``dtype``, or if allowed, find that it needs the host."""
         function = Function.of(_of_row, self._replace(fingerprint="").in_type(dtype))
         row = np.zeros(self.layout.size, dtype)
         return adapt("log_density(position, *args)", function, row, may_use_host=may_use_host)
@@ -154,6 +175,7 @@ def is_faithful(density: Density, positions: np.ndarray, width: int, may_use_hos
         return [(row,) for row in positions.T]
 
     adapted = Adapted("log_density", False, density.fingerprint, may_use_host)
+    # A check that has passed is remembered, for as long as all of these stay the same.
     shapes = (
         density.layout,
         width,
@@ -165,7 +187,7 @@ def is_faithful(density: Density, positions: np.ndarray, width: int, may_use_hos
 
 
 def read_arrays(name: str, tree: PyTree, integers: bool = True) -> Any:
-    """Lists and data frames become arrays, as do Python integers if ``integers``."""
+    """Turn a tree's lists, floats and data frames into arrays, and its ints too if ``integers``."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):

@@ -1,4 +1,8 @@
-"""Densities that run in Python."""
+"""Log densities that run in plain Python, *on the host*, because JAX cannot trace them faithfully.
+
+Positions come as columns of unbounded coordinates, with axes (coordinate, chain). Each is mapped to
+the user's parameters in float64, and the log Jacobian of that map is added to the result.
+"""
 
 from functools import partial
 from typing import cast
@@ -15,11 +19,14 @@ from jaxboot.mcmc.target.space import released
 
 
 class HostDensity(Density):
-    vectorized: bool = False
-    pool: Setting | None = static(default=None)
+    """A density that is called in Python: directly, or from a trace through a callback."""
+
+    vectorized: bool = False  # whether the function takes a batch of positions on a leading axis
+    pool: Setting | None = static(default=None)  # holds anything with a ``map`` method
     on_host = True
 
     def __getstate__(self) -> dict[str, PyTree]:
+        """Leave the pool of workers out of a pickle."""
         return vars(self._replace(pool=None))
 
     def evaluate(self, positions: AnyArray, wanted: Flag = True, width: int = 0) -> AnyArray:
@@ -34,15 +41,15 @@ class HostDensity(Density):
         return self.space.position(rows)
 
     def inspected(self, dtype: np.dtype) -> tuple[Density, bool]:
-        """Its arguments stay as the user holds them."""
+        """Put only the bounds in ``dtype``. Nothing is traced, and the data stays as given."""
         return self._replace(space=self._replace(function=None).in_type(dtype).space), False
 
     def check_repeats(self, positions: np.ndarray) -> None:
-        """Unless the user has said that it may be noisy."""
+        """Refuse a density that does not repeat its values, unless it is marked as noisy."""
         if not self.noisy:
             first, second = self.evaluate(positions), self.evaluate(positions)
             # A solver that starts from its last answer differs in the last digits.
-            if not np.allclose(first, second, 1e-9, 1e-3, equal_nan=True):
+            if not np.allclose(first, second, rtol=1e-9, atol=1e-3, equal_nan=True):
                 raise TypeError(
                     "log_density gives another answer each time that it is called. If the density "
                     "itself, and not its logarithm, is an unbiased estimate, as from a particle "
@@ -52,12 +59,13 @@ class HostDensity(Density):
 
 @np.errstate(all="ignore")
 def _call_at(density: HostDensity, positions: np.ndarray, wanted: Flag) -> np.ndarray:
-    """A column that is not wanted, or that has overflowed, gets -inf."""
+    """Return the log density of each column, or -inf if it is not wanted or has overflowed."""
     function, args = density.function.unpack()
     values = np.full(positions.shape[1], -np.inf, positions.dtype)
     rows = np.array(positions.T, np.float64, order="C")  # the function may write into its own
-    jacobian, inside = density.space.log_jacobian(rows), np.isfinite(density.space.values(rows))
-    chosen = np.flatnonzero(wanted & inside.all(1))
+    log_jacobian = density.space.log_jacobian(rows)
+    is_finite = np.isfinite(density.space.values(rows)).all(1)
+    chosen = np.flatnonzero(wanted & is_finite)
     if density.vectorized and len(chosen):
         returned = function(released(density.space.position(rows[chosen])), *args)
         if np.shape(returned) != chosen.shape:
@@ -69,9 +77,11 @@ def _call_at(density: HostDensity, positions: np.ndarray, wanted: Flag) -> np.nd
     elif len(chosen):
         each = map if density.pool is None else density.pool.value.map  # type: ignore[attr-defined]
         points = [released(density.space.position(row)) for row in rows[chosen]]
-        values[chosen] = [*map(one_number, each(partial(_call, function, args), points))]
-    return (values + jacobian).astype(values.dtype)
+        results = each(partial(_call, function, args), points)
+        values[chosen] = [one_number(result) for result in results]
+    return (values + log_jacobian).astype(values.dtype)
 
 
 def _call(function: UserFunction, args: tuple[Data, ...], position: PyTree) -> PyTree:
+    """Call the function at one position. Unlike a closure, this can be sent to another process."""
     return function(position, *args)

@@ -1,4 +1,8 @@
-"""Bounds and covariances that name their parameters, put in the order of the position."""
+"""Bounds and covariances that name their parameters, put in the order of the position.
+
+A user may give the start, the bounds or a covariance as a labelled Series or table. Those are
+matched by label, since matching them by place would silently go wrong if their orders differed.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,19 +15,27 @@ from jaxboot._core.types import Data, PyTree
 
 
 def _names_in(values: Data) -> list[str] | None:
-    labels = labels_of(values) if is_table(values) and not is_unlabelled(values) else None
+    """Return the labels of a Series or a table as text, or None if the values have none."""
+    if not is_table(values) or is_unlabelled(values):
+        return None
+    labels = labels_of(values)
     return None if labels is None else [str(label) for label in labels]
 
 
 def aligned_bound(bound: PyTree, start: PyTree) -> PyTree:
-    """Match a Series or a dict of bounds to a start that is a Series, a table or a dict."""
+    """Match a Series or a dict of bounds to a start that is a Series, a table or a dict.
+
+    For a labelled start this gives a list in its order, with None for a parameter that has no
+    bound. Bounds that have no labels are returned as they are.
+    """
     if type(start) is dict and _names_in(bound) and is_pandas(bound) and bound.ndim == 1:
         bound = dict(bound.items())
     if type(start) is dict and isinstance(bound, dict):
         return {name: aligned_bound(part, start.get(name)) for name, part in bound.items()}
     if isinstance(start, tuple) and type(bound) is type(start) and len(bound) == len(start):
         parts = map(aligned_bound, bound, start)
-        return getattr(start, "_make", tuple)(parts)
+        rebuild = getattr(start, "_make", tuple)  # which keeps the class of a named tuple
+        return rebuild(parts)
     names = _names_in(start)
     if names is None or not (isinstance(bound, Mapping) or _names_in(bound)):
         return bound
@@ -59,4 +71,6 @@ def aligned_covariance(covariance: Data, names: Sequence[str] | None) -> Data:
         return columns
     if not is_pandas(covariance):
         return columns[places]
-    return columns.take(places_of([*map(str, covariance.index)], names) or places)
+    # The rows go by their own labels if those name the parameters, and otherwise as the columns.
+    row_labels = [str(label) for label in covariance.index]
+    return columns.take(places_of(row_labels, names) or places)

@@ -1,4 +1,10 @@
-"""NumPyro models, sampled in their unconstrained space."""
+"""NumPyro models, sampled in their unconstrained space.
+
+A *site* is NumPyro's record of one ``sample``, ``param`` or ``deterministic`` statement. NumPyro
+maps most parameters from the reals to their support, and adds the Jacobian. Discrete and periodic
+ones are instead mapped by the density's own ``Space``, and put into the model as fixed values. A
+*row* is a flat vector of the sampler's coordinates.
+"""
 
 import inspect
 import sys
@@ -45,26 +51,31 @@ _NOT_A_MODEL = (
 
 
 class Model(Density):
+    """The posterior density of a NumPyro model, whose position is a dict of its parameters."""
+
     discrete_sites: tuple[str, ...] = static(default=())
     periodic_sites: tuple[str, ...] = static(default=())
     constrained_sites: tuple[str, ...] = static(default=())  # which NumPyro maps from the reals
     simplex_sites: tuple[str, ...] = static(default=())
-    observes: bool = True
-    size_of_sites: int = 0  # of the parameters and the deterministic sites
+    observes: bool = True  # whether it has any observed site or factor
+    size_of_sites: int = 0  # the count of numbers in the parameters and the deterministic sites
     has_host_form = False
 
     @property
     def is_stretched(self) -> AnyArray:
-        sites = self.layout.unflatten(np.zeros(self.layout.size))
-        return flatten(
-            {name: x + (name in self.constrained_sites) for name, x in sites.items()}, bool
-        )
+        """For each coordinate, whether NumPyro maps it to a constrained support."""
+        zeros = self.layout.unflatten(np.zeros(self.layout.size))
+        marks = {
+            name: np.full(x.shape, name in self.constrained_sites) for name, x in zeros.items()
+        }
+        return flatten(marks, bool)
 
     @property
     def simplexes(self) -> tuple[bool, ...]:
         return tuple(name in self.simplex_sites for name in self.layout.leaf_names("x"))
 
     def log_density(self, position: PyTree) -> Array:
+        """Return the log joint density, with the Jacobian of the sites that NumPyro constrains."""
         from numpyro import handlers
         from numpyro.infer.util import potential_energy
 
@@ -99,6 +110,7 @@ class Model(Density):
         return model, {name: x for name, x in position.items() if name not in discrete}
 
     def _constrain(self, row: Array) -> PyTree:
+        """Return the value of every parameter and deterministic site at one row of coordinates."""
         from numpyro.infer.util import constrain_fn
 
         def sites() -> PyTree:
@@ -110,7 +122,7 @@ class Model(Density):
             return isolated(sites)
 
     def sites_at(self, draw: dict[str, Array]) -> dict[str, Site]:
-        """The fitted model's, at one draw of its parameters."""
+        """Run the fitted model at one draw of its parameters, and return all its sites."""
         from numpyro import handlers
 
         model = handlers.substitute(self._given_discrete(draw)[0], self._parameters(draw))
@@ -118,14 +130,17 @@ class Model(Density):
             return handlers.trace(model).get_trace()
 
     def _parameters(self, draw: dict[str, Array]) -> dict[str, Array]:
+        """Return a draw without its deterministic sites."""
         return {name: draw[name] for name in self.layout.unflatten(np.zeros(self.layout.size))}
 
     def as_fitted(self, function: UserFunction, num_args: int) -> UserFunction | None:
-        """``function`` with the keywords of the fit, if it is this model, and otherwise None.
+        """Return ``function`` with the keywords of the fit if it is this model, and otherwise None.
 
         Those that it binds itself, or that its ``num_args`` arguments fill, take precedence.
         """
-        fitted, given = partial(self.function.unpack()[0]), partial(function)
+        # A partial of a partial is flattened, so both then show their bare function and keywords.
+        fitted = partial(self.function.unpack()[0])
+        given = partial(function)
         if given.func != fitted.func:
             return None
         filled = list(inspect.signature(given.func).parameters)[: len(given.args) + num_args]
@@ -135,7 +150,12 @@ class Model(Density):
     def predictive(
         self, function: Function, keep: Collection[str], key: Array, draw: dict[str, Array]
     ) -> PyTree:
-        """Observations drawn afresh but for those to ``keep``, and deterministic sites."""
+        """Simulate from the posterior predictive distribution, at one ``draw`` of the parameters.
+
+        Return the new observations and the deterministic sites of the model ``function``. The
+        observed sites that ``keep`` names stay at their given values, and are left out of the
+        result.
+        """
         from numpyro import handlers
 
         fixed = {n: x["value"] for n, x in self.sites_at(draw).items() if x["type"] == "param"}
@@ -164,22 +184,27 @@ class Model(Density):
 
 @kernel()
 def _constrained(model: Model, rows: AnyArray) -> PyTree:
+    """Return the sites' values at coordinates that have axes (chain, draw, coordinate)."""
     draws = bounded_vmap(model._constrain, rows.reshape(-1, rows.shape[-1]))
     return jax.tree.map(lambda site: site.reshape(rows.shape[:2] + site.shape[1:]), draws)
 
 
 def _observed_number(site: Site) -> Array | None:
-    """NumPyro compares a plain number with its support in NumPy, which a traced bound breaks."""
+    """Return a site's observed value as a JAX array if it is a plain number, and otherwise None.
+
+    NumPyro compares a plain number with its support in NumPy, which a traced bound breaks.
+    """
     is_plain = site["type"] == "sample" and isinstance(site["value"], int | float | np.generic)
     return jnp.asarray(site["value"]) if is_plain else None
 
 
 def _fixed_key() -> np.ndarray:
+    """Return a constant key, for runs of a model that must give the same values every time."""
     return np.zeros(2, np.uint32)
 
 
 def is_observation(site: Site) -> bool:
-    """A factor counts as observed too, but its value is empty."""
+    """Tell whether a site holds data. A factor counts as observed too, but its value is empty."""
     return site["type"] == "sample" and site["is_observed"] and np.size(site["value"]) > 0
 
 
@@ -188,7 +213,7 @@ def _is_parameter(site: Site) -> bool:
 
 
 def is_model(function: UserFunction, args: tuple[Data, ...]) -> bool:
-    """Whether a function that comes with a start takes ``args`` alone, and samples."""
+    """Tell whether a function is a model: called on ``args`` alone, it samples a parameter."""
     if "numpyro" not in sys.modules or isinstance(function, OnHost):
         return False
     from numpyro import handlers
@@ -200,9 +225,10 @@ def is_model(function: UserFunction, args: tuple[Data, ...]) -> bool:
 
 
 def bind(model: UserFunction, args: tuple[Data, ...], traces: UserFunction) -> Function:
-    """With data that is traced, so that new data compiles nothing, if it ``traces`` that way.
+    """Bind a model to its arguments, as traced data if possible, so that new data compiles nothing.
 
-    Otherwise the model gets its arguments as NUTS gives them: as they are.
+    That is possible if ``traces(bound_model)`` can be traced. Otherwise the model gets its
+    arguments as NUTS gives them: as they are.
     """
     # A model's integers are usually the sizes of plates, which cannot be traced.
     with suppress(TypeError, ValueError):  # arguments such as text make no arrays of numbers
@@ -243,6 +269,7 @@ def _sites(
 
 
 def _unconstrained(sites: dict[str, Site], periodic: Collection[str] = ()) -> dict[str, Array]:
+    """Return each parameter's value mapped to the reals, unless it is discrete or periodic."""
     from numpyro.distributions import biject_to
 
     return {
@@ -255,11 +282,12 @@ def _unconstrained(sites: dict[str, Site], periodic: Collection[str] = ()) -> di
 
 
 def _support_of(site: Site) -> Any:
+    """Return the support of a site's entries, without any wrapper that makes them one event."""
     return getattr(site["fn"].support, "base_constraint", site["fn"].support)
 
 
 def _bounds(name: str, site: Site) -> tuple[np.ndarray, np.ndarray]:
-    """Infinite where they depend on something that is traced."""
+    """Return the lower and upper bound of each entry of a site, or infinity where one is traced."""
     from numpyro.distributions import constraints
 
     support = _support_of(site)
@@ -278,25 +306,29 @@ def _bounds(name: str, site: Site) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _described(function: Function, sites: dict[str, Site], periodic: Periodic) -> Model:
+    """Build the ``Model`` from the ``sites`` of one run of it."""
     from numpyro.distributions import constraints
 
-    layout, names = Layout.of(values := _unconstrained(sites)), sorted(values)
+    values = _unconstrained(sites)
+    layout = Layout.of(values)
     if layout.size == 0:
         raise TypeError(_NOT_A_MODEL)
+    names = sorted(values)  # the order in which JAX flattens a dict
     supports = {name: _support_of(sites[name]) for name in names}
-    asked = names if periodic is True else [periodic] if isinstance(periodic, str) else periodic
-    if unknown := set(asked or ()) - set(names):  # type: ignore[arg-type]
-        raise ValueError(
-            f"periodic names {unknown.pop()!r}, but the model's parameters are {', '.join(names)}."
-        )
+    asked = _named_as_periodic(periodic, names)
     discrete = tuple(name for name in names if supports[name].is_discrete)
-    angles = tuple(x for x in names if x in (asked or ()) or supports[x] is constraints.circular)  # type: ignore[operator]
+    angles = tuple(
+        name for name in names if name in asked or supports[name] is constraints.circular
+    )
+
+    # The space bounds only the discrete and periodic sites. NumPyro constrains the others.
+    direct = discrete + angles
     space = Space(layout)
-    if direct := discrete + angles:
-        free = {name: np.full(np.shape(value), np.inf) for name, value in values.items()}
-        ends = {name: _bounds(name, sites[name]) for name in direct}
-        low = {name: ends[name][0] if name in ends else -free[name] for name in names}
-        high = free | {name: ends[name][1] for name in direct}
+    if direct:
+        low = {name: np.full(np.shape(value), -np.inf) for name, value in values.items()}
+        high = {name: np.full(np.shape(value), np.inf) for name, value in values.items()}
+        for name in direct:
+            low[name], high[name] = _bounds(name, sites[name])
         kinds = "".join("i" if name in discrete else "f" for name in names)
         space = bounded(layout, kinds, flatten(low, float), flatten(high, float))
     derived = [site["value"] for site in sites.values() if site["type"] == "deterministic"]
@@ -314,11 +346,26 @@ def _described(function: Function, sites: dict[str, Site], periodic: Periodic) -
     )
 
 
+def _named_as_periodic(periodic: Periodic, names: list[str]) -> set[Any]:
+    """Return the parameters that the option ``periodic`` names, or refuse an unknown name."""
+    if periodic is True:
+        return set(names)
+    asked = {periodic} if isinstance(periodic, str) else set(periodic or ())  # type: ignore[arg-type]
+    if unknown := asked - set(names):
+        raise ValueError(
+            f"periodic names {unknown.pop()!r}, but the model's parameters are {', '.join(names)}."
+        )
+    return asked
+
+
 def read_model(model: UserFunction, args: tuple[Data, ...], periodic: Periodic) -> Model:
+    """Find a model's parameters, with their shapes and supports, by tracing it abstractly."""
+
     def position(function: Function) -> dict[str, Array]:
         return _unconstrained(_sites(function, {}, _fixed_key()))
 
-    function, found = bind(model, args, position), []
+    function = bind(model, args, position)
+    found = []  # eval_shape would turn the arrays of a returned model into shapes
 
     def describe() -> None:
         try:
@@ -332,29 +379,29 @@ def read_model(model: UserFunction, args: tuple[Data, ...], periodic: Periodic) 
 
 
 def starts_of(model: Model, start: PyTree, leading: int, chains: int, key: Key) -> AnyArray:
-    """Return a row for each chain, from constrained values of some of the sites.
+    """Return a row of coordinates for each chain, from constrained values of some of the sites.
 
-    Unless each has a start of its own, every other chain starts from a draw of the prior. So a
-    start adds to the search, and never narrows it.
+    ``leading`` is 1 if ``start`` has a first axis of chains. Otherwise every second chain starts
+    from a draw of the prior. So a start adds to the search for modes, and never narrows it.
     """
-    start, names = start or {}, model.layout.unflatten(np.zeros(model.layout.size))
+    start = start or {}
+    names = model.layout.unflatten(np.zeros(model.layout.size))
     if unknown := start.keys() - names.keys():
         raise ValueError(
             f"initial names {unknown.pop()!r}, but the model's parameters are {', '.join(names)}."
         )
 
     def row(start: dict[str, Array], key: Array) -> tuple[Array, Array, dict[str, Array]]:
+        """Return a chain's given start, its prior draw, and which entries are in support."""
         function = model.in_type(default_float()).function
         sites = _sites(function, start, key)
         inside = {name: sites[name]["fn"].support(start[name]).all() for name in start}
         values = _unconstrained(sites, model.periodic_sites)
         if Layout.of(values) != model.layout:
             raise ValueError("An entry of initial has more axes than its parameter.")
-        drawn = (
-            values
-            if leading
-            else _unconstrained(_sites(function, {}, key, True), model.periodic_sites)
-        )
+        drawn = values
+        if not leading:
+            drawn = _unconstrained(_sites(function, {}, key, from_prior=True), model.periodic_sites)
         return flatten(values, default_float()), flatten(drawn, default_float()), inside
 
     def rows(start: dict[str, Array], key: Array) -> tuple[Array, Array, dict[str, Array]]:

@@ -1,4 +1,8 @@
-"""From the user's function and start to a density, and a column for each chain."""
+"""From the user's function and start to a ``Density``, and starting coordinates for each chain.
+
+The function is a NumPyro model, a log density that JAX can trace, or one that must run *on the
+host*, in plain Python. A density is *noisy* if its value may be a random estimate.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -59,19 +63,17 @@ def read_target(
     discrete: Discrete,
     periodic: Periodic,
 ) -> tuple[Density, AnyArray]:
-    leading = int(per_chain is not None)
+    """Return the density, and the starts in unbounded coordinates, with axes (coordinate, chain).
+
+    ``initial`` is one start for all chains, and ``per_chain`` has one for each along a first axis.
+    """
+    leading = int(per_chain is not None)  # the number of axes before a parameter's own
     given = hold_settings(per_chain if leading else initial)
     start = read_arrays("initial", given)
     traced = is_traced(start)
     start = start if traced else jax.tree.map(np.asarray, start)
     if leading:
-        counts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(start)}
-        if len(counts) != 1 or () in counts or (num_chains and counts != {(num_chains,)}):
-            raise ValueError(
-                "Every array of initial_per_chain needs a leading axis with an entry for each "
-                f"chain, but their shapes are {Layout.of(start).shapes}."
-            )
-        [(num_chains,)] = counts
+        num_chains = _count_starts(start, num_chains)
 
     if start is None or (isinstance(start, dict) and is_model(function, args)):
         if bounds is not None or discrete:
@@ -86,27 +88,40 @@ def read_target(
     require((abs(rows) < np.inf).all(), "The initial position holds NaN or an infinite value.")
     space = read_space(given, start, leading, bounds, discrete)
     space = with_angles(space, periodic, parameter_names(given, space.layout))
-    density, rows = _fastest_form(function, args, space), coordinates_of_start(space, rows)
+    density = _fastest_form(function, args, space)
+    rows = coordinates_of_start(space, rows)
     if density.on_host and is_model(function, args or (given,)):
         raise TypeError("A NumPyro model takes its data in args=(...), and initial only as a dict.")
     shape = num_chains or default_chains(density), space.layout.size
     return density, namespace(rows).broadcast_to(rows, shape).T
 
 
+def _count_starts(start: PyTree, num_chains: int | None) -> int:
+    """Return the length of the first axis, which all arrays must share with any ``num_chains``."""
+    first_axes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(start)}
+    if len(first_axes) != 1 or () in first_axes or (num_chains and first_axes != {(num_chains,)}):
+        raise ValueError(
+            "Every array of initial_per_chain needs a leading axis with an entry for each "
+            f"chain, but their shapes are {Layout.of(start).shapes}."
+        )
+    return first_axes.pop()[0]
+
+
 def default_chains(density: Density) -> int:
-    return 32 if density.on_host else 64 if density.is_costly else 256
+    """Return the default number of chains, which is smaller the more an evaluation costs."""
+    if density.on_host:
+        return 32
+    return 64 if density.is_costly else 256
 
 
 def read_again(earlier: Density, function: UserFunction, args: tuple[Data, ...]) -> Density:
-    """For a resumed run, which keeps its data unless it is given other."""
+    """Return the density of a resumed run, in the same space, and with the same data by default."""
     args = args or earlier.function.unpack()[1]
     if not isinstance(earlier, Model):
         stays_on_host = earlier.on_host and earlier.function.unpack()[0] is function
-        return _fastest_form(
-            InPython(function) if stays_on_host and not earlier.noisy else function,
-            args,
-            earlier.space,
-        )
+        if stays_on_host and not earlier.noisy:
+            function = InPython(function)
+        return _fastest_form(function, args, earlier.space)
     model = read_model(function, args, earlier.periodic_sites)
     if model.layout != earlier.layout:
         raise ValueError(
@@ -116,33 +131,36 @@ def read_again(earlier: Density, function: UserFunction, args: tuple[Data, ...])
 
 
 def is_same(density: Density, earlier: Density) -> bool:
-    """Whether both are one function of equal data."""
+    """Tell whether both are one function of equal data. Traced ones are taken to be so."""
     now, before = density.function, earlier.function
     return is_traced(now, before) or now.frozen() == before.frozen()
 
 
 def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) -> Density:
-    """A function that applies NumPy to its data alone traces once those are constants.
+    """Return the first form of the density that works, of these three.
 
-    One that cannot be traced even so runs on the host, where a fault of its own is raised as it is.
+    1. It is traced with its data as arguments, so that new data compiles nothing.
+    2. It is traced with its data as constants, which suits a function that applies NumPy to those.
+    3. It runs on the host, where a fault of its own is raised as it is.
     """
     if in_python := isinstance(function, InPython):
         function = function.function
-    in_host = partial(HostDensity, space=space, is_costly=True)
+    host_density = partial(HostDensity, space=space, is_costly=True)
     if isinstance(function, OnHost):
         pool = None if function.pool is None else Setting(function.pool)
-        plain = Function.of(function.function, *args)
-        return in_host(plain, noisy=True, vectorized=function.vectorized, pool=pool)
-    bound, eager = Function.of(function, *read_arrays("args", args)), runs_now(args, space)
-    # There a Python integer stays one, since it may be a size.
+        as_given = Function.of(function.function, *args)
+        return host_density(as_given, noisy=True, vectorized=function.vectorized, pool=pool)
+    bound = Function.of(function, *read_arrays("args", args))
+    eager = runs_now(args, space)
+    # In the other two forms a Python integer stays one, since it may be a size.
     plain = Function.of(function, *read_arrays("args", args, integers=False))
     if in_python:
-        return in_host(plain)
+        return host_density(plain)
     for density in Density(bound, space), Density(plain.frozen(), space):
         adapted = density.adapted(default_float(), may_use_host=True)
         if not adapted.on_host:
             noisy = calls_the_host(adapted.trace.jaxpr)
             if noisy and eager and not adapted.closes_over_tracers:
-                return in_host(plain, noisy=True)
+                return host_density(plain, noisy=True)
             return density._replace(noisy=noisy).with_cost(adapted)
-    return in_host(plain) if eager else Density(bound, space)
+    return host_density(plain) if eager else Density(bound, space)

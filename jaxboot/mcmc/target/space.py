@@ -4,6 +4,10 @@ A bounded number is the logistic function of its coordinate, or with one bound t
 whole number owns the unit cell around it, over which the density is flat. So every move serves
 discrete parameters too, and an integral over a cell is a term of their sum. The coordinate
 of a periodic number is an angle, from -pi at its lower bound to pi at its upper one.
+
+A *position* is the pytree that the user's function takes, and its ``Layout`` says how it is
+flattened into a *row* of numbers. A number with two finite bounds is *boxed*, and a space that has
+no bounds and no whole numbers is *plain*.
 """
 
 import math
@@ -34,7 +38,7 @@ Discrete = bool | str | Collection[str]
 Periodic = bool | str | int | Collection[str | int | bool]
 _LARGEST_WHOLE = 2.0**31 - 2**8  # a float32 that an int32 holds
 
-TURN = 2 * math.pi
+TURN = 2 * math.pi  # a full circle, in radians
 
 
 def wrapped(angles: AnyArray, is_angle: OptionalArray) -> Any:
@@ -55,7 +59,7 @@ class Held(Tree):
 
 
 def released(position: PyTree) -> PyTree:
-    """With what was held back in its place."""
+    """Return the position with each ``Held`` replaced by the value that it holds."""
 
     def is_held(node: PyTree) -> bool:
         return isinstance(node, Held)
@@ -64,7 +68,10 @@ def released(position: PyTree) -> PyTree:
 
 
 def hold_settings(position: PyTree) -> PyTree:
-    """Functions are no parameters. Nor, in an Equinox module with arrays, is a plain number."""
+    """Wrap in ``Held`` the leaves of a position that are not parameters.
+
+    Those are functions, and also the plain numbers of an Equinox module that has arrays.
+    """
     module = getattr(sys.modules.get("equinox"), "Module", ())
 
     def one(node: PyTree) -> PyTree:
@@ -78,23 +85,28 @@ def hold_settings(position: PyTree) -> PyTree:
 
 
 class Space(Tree):
-    """Its methods take flat rows, with the numbers of a position along the last axis."""
+    """The map from unbounded coordinates to the values that a position may take.
+
+    Its methods take flat rows, with the numbers of a position along the last axis.
+    """
 
     layout: Layout = static()
-    kinds: str = ""  # for each array, NumPy's letter for real, integer or boolean; empty if real
+    kinds: str = ""  # for each array, "f" if real, "i" if whole or "b" if boolean; empty if plain
     low: OptionalArray = None  # None if nothing is bounded
     high: OptionalArray = None
     periodic: tuple[int, ...] = static(default=())  # the places of the numbers that wrap round
 
     @property
     def is_plain(self) -> bool:
+        """Whether the coordinates are the values themselves."""
         return self.low is None
 
     @property
     def discrete(self) -> np.ndarray:
         """For each number, whether it is whole."""
-        kinds = [kind != "f" for kind in self.kinds or "f" * len(self.layout.shapes)]
-        return np.repeat(kinds, list(map(math.prod, self.layout.shapes)))
+        kinds = self.kinds or "f" * len(self.layout.shapes)
+        sizes = [math.prod(shape) for shape in self.layout.shapes]
+        return np.repeat([kind != "f" for kind in kinds], sizes)
 
     @property
     def is_angle(self) -> np.ndarray:
@@ -103,10 +115,11 @@ class Space(Tree):
 
     @property
     def angles_in_a_column(self) -> OptionalArray:
+        """``is_angle`` as a column, to broadcast over chains, or None if nothing is periodic."""
         return self.is_angle[:, None] if self.periodic else None
 
     def position(self, rows: AnyArray) -> PyTree:
-        """What the user's function gets."""
+        """Return the pytree that the user's function gets, each array in its own dtype."""
         if self.is_plain:
             return self.layout.unflatten(rows)
         leaves = jax.tree.leaves(self.layout.unflatten(self.values(rows)))
@@ -115,31 +128,37 @@ class Space(Tree):
         return jax.tree.unflatten(self.layout.structure, typed)
 
     def values(self, rows: AnyArray) -> AnyArray:
+        """Map coordinates to values, which lie within bounds and are whole where they must be."""
         if self.is_plain:
             return rows
-        xp, reals = namespace(rows, self), self.reals(rows)
+        xp = namespace(rows, self)
+        reals = self.reals(rows)
         whole = xp.round(reals).clip(-_LARGEST_WHOLE, _LARGEST_WHOLE)
         return xp.clip(xp.where(self.discrete, whole, reals), self.low, self.high)
 
     @np.errstate(over="ignore")
     def reals(self, rows: AnyArray) -> AnyArray:
-        """Before rounding. Each form is taken where it keeps the most digits."""
-        xp, (low, high, has_low, has_high) = namespace(rows, self), self._edges(rows.dtype)
+        """Map coordinates to values, before whole numbers are rounded."""
+        xp = namespace(rows, self)
+        low, high, has_low, has_high = self._edges(rows.dtype)
+        # The logistic function keeps the most digits if it is measured from the centre of the box
+        # while near that, and otherwise from the nearer bound.
         tail = (high - low) / (1 + xp.exp(xp.abs(rows)))
         middle = (low + high) / 2 + (high - low) / 2 * xp.tanh(rows / 2)
         boxed = xp.where(xp.abs(rows) < 1, middle, xp.where(rows < 0, low + tail, high - tail))
         if self.periodic:
             boxed = xp.where(self.is_angle, low + (high - low) * ((rows / TURN + 0.5) % 1), boxed)
-        gap = xp.exp(xp.where(has_low ^ has_high, rows, 0))
-        return xp.where(
-            has_low, xp.where(has_high, boxed, low + gap), xp.where(has_high, high - gap, rows)
-        )
+        gap = xp.exp(xp.where(has_low ^ has_high, rows, 0))  # from a bound that is the only one
+        with_low = xp.where(has_high, boxed, low + gap)
+        without_low = xp.where(has_high, high - gap, rows)
+        return xp.where(has_low, with_low, without_low)
 
     def coordinates(self, reals: AnyArray) -> AnyArray:
-        """The inverse of ``reals``. It is not finite on a bound or beyond it."""
+        """Map values to coordinates, undoing ``reals``. On or past a bound they are not finite."""
         if self.is_plain:
             return reals
-        xp, (low, high, has_low, has_high) = namespace(reals, self), self._edges(reals.dtype)
+        xp = namespace(reals, self)
+        low, high, has_low, has_high = self._edges(reals.dtype)
         with np.errstate(divide="ignore", invalid="ignore"):
             above = xp.log(xp.where(has_low, reals - low, 1))
             below = xp.log(xp.where(has_high, high - reals, 1))
@@ -150,18 +169,21 @@ class Space(Tree):
         return xp.where(self.is_angle, TURN * (turns % 1 - 0.5), coordinates)
 
     def log_slopes(self, rows: AnyArray) -> AnyArray:
-        """Each number's term of the log Jacobian."""
-        xp, (low, high, has_low, has_high) = namespace(rows, self), self._edges(rows.dtype)
+        """Return each value's log derivative in its coordinate: the log Jacobian's terms."""
+        xp = namespace(rows, self)
+        low, high, has_low, has_high = self._edges(rows.dtype)
         width = xp.where(has_low & has_high, high - low, 1)
         boxed = xp.log(width) - xp.abs(rows) - 2 * xp.log1p(xp.exp(-xp.abs(rows)))
         boxed = xp.where(self.is_angle, xp.log(width / TURN), boxed) if self.periodic else boxed
         return xp.where(has_low & has_high, boxed, xp.where(has_low | has_high, rows, 0))
 
     def log_jacobian(self, rows: AnyArray) -> Any:
+        """Return the term that turns a log density of values into one of coordinates."""
         return 0.0 if self.is_plain else self.log_slopes(rows).sum(-1)
 
     @property
     def is_boxed(self) -> AnyArray:
+        """For each number, whether both its bounds are finite. The space must not be plain."""
         return (self.low > -np.inf) & (self.high < np.inf)
 
     @property
@@ -172,8 +194,13 @@ class Space(Tree):
         return ((self.low > -np.inf) | (self.high < np.inf)) & ~self.is_angle
 
     def _edges(self, dtype: np.dtype) -> tuple[AnyArray, ...]:
-        """With 0 for an edge that is absent, so that no branch of a ``where`` is NaN."""
-        xp, half = namespace(self), (self.discrete / 2).astype(dtype)
+        """Return the lower and upper edges of the reals, and whether each number has either.
+
+        A whole number's edges lie half a unit beyond its bounds. An edge that is absent is given
+        as 0, so that no branch of a ``where`` is NaN.
+        """
+        xp = namespace(self)
+        half = (self.discrete / 2).astype(dtype)
         has_low, has_high = self.low > -np.inf, self.high < np.inf
         low, high = self.low.astype(dtype) - half, self.high.astype(dtype) + half
         return xp.where(has_low, low, 0), xp.where(has_high, high, 0), has_low, has_high
@@ -182,9 +209,14 @@ class Space(Tree):
 def read_space(
     given: PyTree, start: PyTree, leading: int, bounds: Data, discrete: Discrete
 ) -> Space:
-    """``start`` is ``given`` with arrays for its lists and numbers."""
+    """Return the space that the user's start, ``bounds`` and ``discrete`` describe.
+
+    ``given`` is the start as the user wrote it, and ``start`` is the same with arrays for its lists
+    and numbers. ``leading`` is 1 if they have a first axis of chains, and otherwise 0.
+    """
     layout = Layout.of(start, leading)
-    marked, originals = _marked(start, discrete), layout.structure.flatten_up_to(given)
+    marked = _marked(start, discrete)
+    originals = layout.structure.flatten_up_to(given)
     kinds = ""
     for name, leaf, original, is_marked in zip(
         layout.leaf_names("initial"), jax.tree.leaves(start), originals, marked, strict=True
@@ -199,7 +231,10 @@ def read_space(
             )
         if is_marked:
             check_whole(f"The discrete {name}", np.asarray(leaf) if np.isscalar(leaf) else leaf)
-        kinds += "b" if kind == "b" else "i" if is_marked else "f"
+        if kind == "b":
+            kinds += "b"
+        else:
+            kinds += "i" if is_marked else "f"
     if bounds is None and set(kinds) == {"f"}:
         return Space(layout)
     if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
@@ -212,8 +247,9 @@ def read_space(
 
 
 def bounded(layout: Layout, kinds: str, low: AnyArray, high: AnyArray) -> Space:
-    """Whole numbers take the bounds that they can reach."""
-    xp, names = namespace(low, high), layout.names("x")
+    """Return a space with these bounds, each drawn in to a value that a whole number can take."""
+    xp = namespace(low, high)
+    names = layout.names("x")
     whole = Space(layout, kinds).discrete
     boolean = Space(layout, kinds.replace("i", "f")).discrete
     low, high = xp.where(whole, xp.ceil(low), low), xp.where(whole, xp.floor(high), high)
@@ -234,15 +270,7 @@ def with_angles(space: Space, periodic: Periodic, other_names: Sequence[str] | N
     else:
         chosen = np.zeros(len(names), bool)
         for key in [periodic] if np.isscalar(periodic) else periodic:  # type: ignore[union-attr]
-            hits = [
-                key in (place, name, (other_names or names)[place])
-                or name.startswith((f"{key!s}[", f"{key!s}."))
-                for place, name in enumerate(names)
-            ]
-            if not any(hits):
-                known = some_of(other_names or names, np.ones(len(names)))
-                raise ValueError(f"periodic names {key!r}, which is not among {known}.")
-            chosen |= hits
+            chosen |= _named_by(key, names, other_names or names)
     if not chosen.any():
         return space
     fits = ~chosen if space.is_plain else ~chosen | (space.is_boxed & ~space.discrete)
@@ -256,45 +284,66 @@ def with_angles(space: Space, periodic: Periodic, other_names: Sequence[str] | N
     return space._replace(periodic=tuple(np.flatnonzero(chosen).tolist()))
 
 
+def _named_by(key: object, names: Sequence[str], labels: Sequence[str]) -> list[bool]:
+    """Tell, for each number, whether ``key`` is its place, name, label or container."""
+    hits = []
+    for place, name in enumerate(names):
+        is_inside = name.startswith((f"{key!s}[", f"{key!s}."))
+        hits.append(key in (place, name, labels[place]) or is_inside)
+    if not any(hits):
+        known = some_of(labels, np.ones(len(names)))
+        raise ValueError(f"periodic names {key!r}, which is not among {known}.")
+    return hits
+
+
 def coordinates_of_start(space: Space, rows: AnyArray) -> AnyArray:
-    """A start on a bound, such as 0 for a rate, is moved inside."""
+    """Map starting values to coordinates. One on a bound, such as 0 for a rate, is moved inside.
+
+    A start beyond a bound raises an error, or under a trace makes every coordinate NaN.
+    """
     if space.is_plain:
         return rows
-    outside = (
-        (((rows < space.low) | (rows > space.high)) & ~space.is_angle)
-        .reshape(-1, space.layout.size)
-        .any(0)
-    )
+    is_beyond = ((rows < space.low) | (rows > space.high)) & ~space.is_angle
+    outside = is_beyond.reshape(-1, space.layout.size).any(0)
     valid = require(
         ~outside.any(),
         lambda: f"The start of {some_of(space.layout.names('x'), outside)} is out of bounds.",
     )
-    xp, coordinates = namespace(rows, space), space.coordinates(rows)
+    xp = namespace(rows, space)
+    coordinates = space.coordinates(rows)
     return xp.where(valid, xp.where(xp.isfinite(coordinates), coordinates, 0), np.nan)
 
 
 def _marked(start: PyTree, discrete: Discrete) -> list[bool]:
+    """Tell, for each array of the start, whether ``discrete`` names it or a container of it."""
     paths = [path for path, _ in jax.tree.leaves_with_path(start)]
     if isinstance(discrete, bool | np.bool_):
         return [bool(discrete)] * len(paths)
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
     wanted = [discrete] if isinstance(discrete, str) else list(map(str, discrete))
-    hits = np.array([[f"{name}.".startswith(f"{key}.") for name in names] for key in wanted], bool)
-    for key, hit in zip(wanted, hits, strict=True):
-        if not hit.any():
+    is_marked = np.zeros(len(names), bool)
+    for key in wanted:
+        # With the dots, "a" names "a" and "a.b", but not "ab".
+        hits = [f"{name}.".startswith(f"{key}.") for name in names]
+        if not any(hits):
             known = f"It has {', '.join(names)}." if any(names) else "For all, pass discrete=True."
             raise ValueError(f"discrete names {key!r}, which is not in initial. {known}")
-    return [bool(column.any()) for column in hits.reshape(-1, len(names)).T]
+        is_marked |= hits
+    return is_marked.tolist()
 
 
 def _row(layout: Layout, bound: Data, absent: float) -> AnyArray:
-    """A bound for each number. None, or an entry that a dict leaves out, is no bound."""
+    """Return one side of the user's bounds as a flat row, with an entry for each number.
 
-    def spread(bound: Any, part: PyTree) -> PyTree:
+    None, or an entry that a dict leaves out, is no bound, and gives the infinity ``absent``.
+    """
+
+    def broadcast(bound: Any, part: PyTree) -> PyTree:
+        """Broadcast a bound over a part of the position, whose arrays hold zeros."""
         if isinstance(bound, dict) and type(part) is dict:
             if unknown := bound.keys() - part.keys():
                 raise ValueError(f"bounds names {unknown.pop()!r}, which is not in initial.")
-            return {name: spread(bound.get(name), x) for name, x in part.items()}
+            return {name: broadcast(bound.get(name), x) for name, x in part.items()}
         if isinstance(part, np.ndarray):
             bound = [absent if x is None else x for x in bound] if type(bound) is list else bound
             values = as_numbers("bounds", absent if bound is None else bound)
@@ -302,13 +351,14 @@ def _row(layout: Layout, bound: Data, absent: float) -> AnyArray:
                 raise ValueError(f"A bound has shape {values.shape}, and its start {part.shape}.")
             return values + part
         if jax.tree_util.treedef_is_leaf(jax.tree.structure(bound)):
-            return jax.tree.map(lambda x: spread(bound, x), part)
+            return jax.tree.map(lambda x: broadcast(bound, x), part)
+        # Go down one level of both trees, since their children need not match further.
         return jax.tree.map(
-            spread, bound, part, is_leaf=lambda node: node is not bound and node is not part
+            broadcast, bound, part, is_leaf=lambda node: node is not bound and node is not part
         )
 
     try:
-        tree = spread(bound, layout.structure.unflatten(map(np.zeros, layout.shapes)))
+        tree = broadcast(bound, layout.structure.unflatten(map(np.zeros, layout.shapes)))
     except ValueError as error:
         error.add_note("bounds is (low, high), where each is a number or is shaped like initial.")
         raise

@@ -1,6 +1,12 @@
 """What warm-up fits to the target: a Student-t for each mode, or for each stretch of a curved one.
 
-All but ``select`` works in NumPy too, where an eager call does it with nothing to compile.
+The mixture shapes the random walk's steps, and is the proposal of the independence sampler.
+Positions are columns, with axes (coordinate, chain), and ``size`` is the number of coordinates. To
+*whiten* a position is to take a component's centre from it and multiply by the inverse of the
+Cholesky factor of its covariance.
+
+All but ``select`` works in NumPy too, where an eager call does it with nothing to compile. Hardware
+that ``waits_at_branches`` is a GPU, where it is cheaper to compute every component than to loop.
 """
 
 import math
@@ -21,10 +27,13 @@ from jaxboot.mcmc.target.space import wrapped
 
 T = TypeVar("T")
 
-FREEDOM = 8  # a Gaussian's tails would be lighter than many targets', and chains would stick there
+# The degrees of freedom of each component. A Gaussian's tails would be lighter than many targets',
+# and chains would stick there.
+STUDENT_DF = 8
 MAX_COMPONENTS = 9  # eight modes, and one broad component for any number of small ones
 _JITTER = 1e-5  # of a covariance's diagonal, without which float32 may fail to factor it
-_FEW_DIMENSIONS = 16
+_FEW_DIMENSIONS = 16  # up to so many terms, a GPU adds a sum's terms one by one
+_MOST_MATRIX_ENTRIES = 2**24  # in the factors of all components, which bounds their memory
 
 
 class Fit(NamedTuple):
@@ -33,77 +42,95 @@ class Fit(NamedTuple):
     centre: AnyArray
     """The mean, as a column."""
     factor: AnyArray
-    """Of the covariance, lower triangular."""
+    """The lower triangular Cholesky factor of the covariance."""
     whitener: AnyArray
     """The factor's inverse."""
     scale: OptionalArray
     """Each chain's step size, tuned so that the moves that adapt reach ``target_acceptance``."""
 
     def whiten(self, positions: Array) -> Array:
+        """Map each column to coordinates in which the fit has mean 0 and unit covariance."""
         return product(self.whitener, positions - self.centre)
 
 
 class Components(NamedTuple):
-    """The first three fields of a ``Fit``, with a leading axis.
+    """The centres and shapes of a mixture's components, along a leading axis.
 
     Each component measures an angle the short way round from its own centre.
     """
 
-    centre: AnyArray
-    factor: AnyArray
-    whitener: AnyArray
+    centre: AnyArray  # (component, size, 1)
+    factor: AnyArray  # (component, size, size): the lower Cholesky factor of the fitted covariance
+    whitener: AnyArray  # the factor's inverse
     is_angle: OptionalArray = None  # shaped as the centre, if any number is periodic
 
     def fit(self, scale: OptionalArray) -> Fit:
+        """Return a single component, which has no leading axis, as the ``Fit`` that a move is
+        given.
+        """
         return Fit(self.centre, self.factor, self.whitener, scale)
 
     @property
     def log_volume(self) -> AnyArray:
+        """The log determinant of each component's factor."""
         xp = namespace(self.factor)
         return xp.log(xp.diagonal(self.factor, axis1=1, axis2=2)).sum(1)
 
     def whiten(self, positions: AnyArray) -> AnyArray:
+        """Whiten the columns by each component, giving axes (component, coordinate, column)."""
         return product(self.whitener, wrapped(positions[None] - self.centre, self.is_angle))
 
     def log_density(self, positions: AnyArray) -> AnyArray:
-        """With a row for each component, and a column for each position."""
+        """Return the normalised Student-t log density, with axes (component, column)."""
         size = len(positions)
-        constant = math.lgamma((size + FREEDOM) / 2) - math.lgamma(FREEDOM / 2)
-        constant -= size / 2 * math.log(math.pi * (FREEDOM - 1))
+        constant = math.lgamma((size + STUDENT_DF) / 2) - math.lgamma(STUDENT_DF / 2)
+        constant -= size / 2 * math.log(math.pi * (STUDENT_DF - 1))
         kernel = log_student(size, squared_length(self.whiten(positions)))
         return kernel + (constant - self.log_volume)[:, None]
 
 
 class Mixture(NamedTuple):
-    """Shapes are fixed under ``jit``, so only the first ``count`` components are in use."""
+    """A weighted mixture of Student-t components.
+
+    Shapes are fixed under ``jit``, so there is ``room`` for a fixed number of components, and only
+    the first ``count`` are in use.
+    """
 
     components: Components
-    weight: AnyArray  # 0 for the others
+    weight: AnyArray  # 0 for a component that is not in use
     count: Count
 
     @classmethod
     def of_one(
         cls, centre: AnyArray, factor: AnyArray, chains: int, is_angle: OptionalArray
     ) -> "Mixture":
-        xp, size = namespace(centre, factor), len(factor)
-        room = max(min(MAX_COMPONENTS, chains, 2**24 // size**2), 1)
+        """Return a mixture of one component, with room for as many as chains and memory allow."""
+        xp = namespace(centre, factor)
+        size = len(factor)
+        room = max(min(MAX_COMPONENTS, chains, _MOST_MATRIX_ENTRIES // size**2), 1)
         one = Components(centre, factor, lower_inverse(factor[None])[0], is_angle)
         components = jax.tree.map(lambda x: xp.repeat(x[None], room, 0), one)
         return cls(components, (np.arange(room) == 0).astype(factor.dtype), np.int32(1))
 
     @property
     def room(self) -> int:
+        """The number of components that the arrays can hold."""
         return len(self.weight)
 
     def trimmed(self) -> "Mixture":
-        """With no room to spare, if it is known to have one component."""
+        """Drop the spare room if there is known to be one component, which a trace cannot tell."""
         return self if namespace(self.count) is jnp or self.count > 1 else self.first()
 
     def first(self) -> "Mixture":
+        """Return the first component alone, with no room for others."""
         return Mixture(jax.tree.map(lambda x: x[:1], self.components), self.weight[:1], self.count)
 
     def map(self, function: Callable[..., T], *others: AnyArray) -> T:
-        """``function(components, *others)``, all along the leading axis. Unused rows are zeros."""
+        """Return ``function(components, *others)``, skipping unused components where that is
+        faster.
+
+        All inputs and outputs have a leading axis of components. Rows that were skipped hold zeros.
+        """
         inputs = self.components, *others
         if namespace(self.weight, self.components.factor, *others) is np:
             used = function(*jax.tree.map(lambda x: x[: self.count], inputs))
@@ -122,7 +149,10 @@ class Mixture(NamedTuple):
         return fori_loop(0, self.count, write, zeros)
 
     def select(self, labels: AnyArray, function: Callable[[Components], T]) -> T:
-        """For each chain, its column of what ``function`` gives for its own component."""
+        """Give each chain the result of ``function`` for the component that its label names.
+
+        ``function`` takes one component, and returns arrays whose last axis runs over all chains.
+        """
 
         def one(index: Count) -> T:
             return function(jax.tree.map(lambda x: jnp.asarray(x)[index], self.components))
@@ -139,24 +169,25 @@ class Mixture(NamedTuple):
         return fori_loop(0, self.count, keep, zeros)
 
     def log_terms(self, positions: AnyArray) -> AnyArray:
-        """Each component's weighted log density, in a row. Rows that are unused are -inf."""
-        xp, used = namespace(self.weight, positions), self.weight[:, None] > 0
-        table = self.map(lambda components: components.log_density(positions))
+        """Return log weight plus log density, with axes (component, column); -inf if not in use."""
+        xp = namespace(self.weight, positions)
+        used = self.weight[:, None] > 0
+        log_densities = self.map(lambda components: components.log_density(positions))
         # A position can be too far for its square to be finite.
-        table = xp.fmax(table, -1e30) + xp.log(xp.where(used, self.weight[:, None], 1))
-        return xp.where(used, table, -np.inf)
+        terms = xp.fmax(log_densities, -1e30) + xp.log(xp.where(used, self.weight[:, None], 1))
+        return xp.where(used, terms, -np.inf)
 
     def log_shares(self, positions: AnyArray) -> AnyArray:
-        """The log probability that each position came from each component."""
+        """Return the log responsibilities: the chance that each column came from each component."""
         terms = self.log_terms(positions)
         return terms - log_sum(terms)[None]
 
     def refitted(self, positions: AnyArray, shares: AnyArray, rates: AnyArray) -> "Mixture":
-        """With each component moved its ``rates`` of the way to its ``shares`` of the positions."""
+        """Move each component ``rates`` of the way to a fit to its ``shares`` of the positions."""
         return self.with_components(self.map(partial(refit, positions), shares, rates))
 
     def with_components(self, new: Components) -> "Mixture":
-        """One that is unused or has overflowed stays as it was."""
+        """Take the new components, except for any that is unused or not finite."""
         xp = namespace(self.weight, new.factor)
         finite = (xp.isfinite(new.factor) & xp.isfinite(new.whitener)).all((1, 2))
         keep = partial(xp.where, (finite & (self.weight > 0))[:, None, None])
@@ -164,15 +195,19 @@ class Mixture(NamedTuple):
 
 
 def refit(positions: AnyArray, old: Components, shares: AnyArray, rates: AnyArray) -> Components:
-    """It works in the coordinates that the last fit whitens, where the matrix to factor is near
-    the identity. So float32 copes with any scales and correlations.
+    """Blend each component's mean and covariance with those of the weighted positions.
+
+    ``shares`` holds the weights, with axes (component, column). ``rates`` says how much of each old
+    component is replaced. The work is done in the coordinates that the old fit whitens, where the
+    matrix to factor is near the identity. So float32 copes with any scales and correlations.
     """
-    xp, rate = namespace(positions, old.factor), rates[:, None, None]
+    xp = namespace(positions, old.factor)
+    rate = rates[:, None, None]
     shift, white, weights = centred(old, positions, shares)
     # The shift counts as spread, since few chains show the covariance only over time.
-    spread = dense_product(white * weights, white.mT) + (1 - rate) * shift * shift.mT
+    covariance = dense_product(white * weights, white.mT) + (1 - rate) * shift * shift.mT
     identity = xp.eye(len(positions), dtype=positions.dtype)[None]
-    blend = (1 - rate) * identity + rate * spread
+    blend = (1 - rate) * identity + rate * covariance
     blend = xp.where(xp.isfinite(blend).all((1, 2), keepdims=True), blend, identity)
     factor = dense_product(old.factor, xp.linalg.cholesky(blend + _JITTER * identity * blend))
     centre = old.centre + rate * dense_product(old.factor, shift)
@@ -182,7 +217,12 @@ def refit(positions: AnyArray, old: Components, shares: AnyArray, rates: AnyArra
 def centred(
     components: Components, positions: AnyArray, shares: AnyArray
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """Each component's whitened mean, the whitened positions less that, and their weights."""
+    """Whiten the positions by each component, and centre them on their mean weighted by ``shares``.
+
+    Returns:
+        That mean, with axes (component, size, 1); the centred positions, with axes (component,
+        size, column); and weights that sum to 1, with axes (component, 1, column).
+    """
     xp = namespace(positions, components.factor)
     weights = (shares / xp.maximum(shares.sum(1, keepdims=True), 1e-30))[:, None]
     white = xp.where(weights > 0, components.whiten(positions), 0)
@@ -191,18 +231,18 @@ def centred(
 
 
 def log_student(size: int, distance_squared: AnyArray) -> AnyArray:
-    """Up to a constant, for a covariance that is 7/6 of the fitted one."""
-    return (
-        -(size + FREEDOM)
-        / 2
-        * namespace(distance_squared).log(1 + distance_squared / (FREEDOM - 1))
-    )
+    """Return a Student-t's log density, up to a constant, at a squared whitened distance.
+
+    Dividing by df - 1 makes its covariance (df - 1) / (df - 2) times the fitted one, which is 7/6.
+    """
+    xp = namespace(distance_squared)
+    return -(size + STUDENT_DF) / 2 * xp.log(1 + distance_squared / (STUDENT_DF - 1))
 
 
 def log_sum(terms: AnyArray) -> AnyArray:
-    """Of the exponentials of the rows."""
+    """Return ``log(exp(terms).sum(0))``, without overflow."""
     xp = namespace(terms)
-    if not _is_spelt_out(terms):
+    if not _adds_term_by_term(terms):
         top = terms.max(0)
         return top + xp.log(xp.exp(terms - top[None]).sum(0))
     top = jax.tree.reduce(jnp.maximum, list(terms))
@@ -210,11 +250,12 @@ def log_sum(terms: AnyArray) -> AnyArray:
 
 
 def pick(table: AnyArray, labels: AnyArray) -> Array:
-    """Each column from the row that its label names."""
+    """Return ``table[labels[i], ..., i]`` for each column ``i``."""
     return jnp.take_along_axis(table, lax.broadcast_to_rank(labels, table.ndim), 0, mode="clip")[0]
 
 
 def lower_inverse(factors: AnyArray) -> AnyArray:
+    """Invert a stack of lower triangular matrices. The inverse of a singular one is not finite."""
     if namespace(factors) is np:
         # NumPy has no triangular solver, but its general one does not pivot an upper triangle.
         usable = np.diagonal(factors, axis1=1, axis2=2).min(1)[:, None, None] > 0
@@ -225,23 +266,29 @@ def lower_inverse(factors: AnyArray) -> AnyArray:
 
 
 def _padded(array: np.ndarray, length: int) -> np.ndarray:
+    """Extend the first axis to ``length`` with zeros."""
     whole = np.zeros((length, *array.shape[1:]), array.dtype)
     whole[: len(array)] = array
     return whole
 
 
-def _is_spelt_out(columns: AnyArray) -> bool:
-    """On a GPU a product or a sum is a launch, but its terms fuse with their neighbours."""
-    few = columns.ndim >= 2 and columns.shape[-2] <= _FEW_DIMENSIONS
-    return few and namespace(columns) is jnp and current_hardware().waits_at_branches
+def _adds_term_by_term(columns: AnyArray) -> bool:
+    """Tell whether a sum over the second last axis should be written as separate additions.
+
+    On a GPU a product or a reduction is a launch of its own, but additions fuse with neighbours.
+    """
+    is_short = columns.ndim >= 2 and columns.shape[-2] <= _FEW_DIMENSIONS
+    return is_short and namespace(columns) is jnp and current_hardware().waits_at_branches
 
 
 def dense_product(a: AnyArray, b: AnyArray) -> AnyArray:
+    """Return ``a @ b`` in NumPy or JAX, at full precision even on a GPU."""
     return a @ b if namespace(a, b) is np else matmul(a, b)
 
 
 def product(matrix: AnyArray, columns: SameArray) -> SameArray:
-    if not _is_spelt_out(columns):
+    """Return ``matrix @ columns``, in a form that a GPU can fuse if the matrix is small."""
+    if not _adds_term_by_term(columns):
         return cast(SameArray, dense_product(matrix, columns))
     terms: Iterable[Any] = (
         matrix[..., i, None] * columns[..., i, None, :] for i in range(matrix.shape[-1])
@@ -250,5 +297,6 @@ def product(matrix: AnyArray, columns: SameArray) -> SameArray:
 
 
 def squared_length(columns: AnyArray) -> AnyArray:
+    """Return the sum of squares down each column, which is the second last axis."""
     squares = columns * columns
-    return add_up(jnp.moveaxis(squares, -2, 0)) if _is_spelt_out(columns) else squares.sum(-2)
+    return add_up(jnp.moveaxis(squares, -2, 0)) if _adds_term_by_term(columns) else squares.sum(-2)

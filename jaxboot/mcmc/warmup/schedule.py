@@ -4,6 +4,10 @@
    target is rugged, and the chains that restart there climb in their turn.
 2. The chains of each mode share a fit, and stragglers restart within their mode.
 3. For the last 40% the modes are linked by jumps, and the chains settle.
+
+Each stage takes some *turns*, and ``stages.py`` says what one does. A *window* is ten steps of
+every chain, and an *epoch* is the four windows in a turn of climbing or grouping. A *jump* is a
+proposal from the fitted mixture, and a *hop* is a move of one discrete parameter.
 """
 
 import math
@@ -28,15 +32,24 @@ from jaxboot.mcmc.warmup.stages import WINDOWS_A_FIT, WINDOWS_AN_EPOCH, Warmup
 from jaxboot.mcmc.warmup.tuning import WINDOW, steps_to_fit
 
 # The shares of the steps by which the first climb, the second and the grouping are over.
-_FIRST_CLIMB, _SECOND_CLIMB, _GROUPING = 0.16, 0.28, 0.6
-_FEWEST_STEPS, _MOST_STEPS = 1000, 20_000
-_STEPS_A_DIMENSION, _STEPS_A_DIMENSION_WITH_JUMPS, _STEPS_A_HOP = 100, 40, 200
+_FIRST_CLIMB = 0.16
+_SECOND_CLIMB = 0.28
+_GROUPING = 0.6
+# The limits of the default warm-up. Fewer than ten chains may take more.
+_FEWEST_STEPS = 1000
+_MOST_STEPS = 20_000
+# The steps that the chains are given to climb, for each coordinate and each discrete one.
+_STEPS_A_DIMENSION = 100
+_STEPS_A_DIMENSION_WITH_JUMPS = 40
+_STEPS_A_HOP = 200
 _FITS = 40  # each halves a width at most, and scales may differ by many powers of ten
 
 Action = Callable[[Density, Warmup, Count, Count], Warmup]
 
 
 class Stage(NamedTuple):
+    """A part of warm-up, which calls ``action(density, warmup, turn, turns)`` for each turn."""
+
     action: Action
     turns: int
 
@@ -45,15 +58,17 @@ Schedule = tuple[Stage, ...]
 
 
 def schedule_of(steps: int, climbs: bool = True) -> Schedule:
-    """Share out so many steps. Chains that have been warmed up before need not climb."""
+    """Share so many steps among the stages. Chains that were warmed up before need not climb."""
     windows = ceil_div(steps, WINDOW)
-    epochs = int(_GROUPING * windows / WINDOWS_AN_EPOCH + 0.25)
-    first, second = (
-        climbs * math.ceil(round(epochs * share / _GROUPING, 6))
-        for share in (_FIRST_CLIMB, _SECOND_CLIMB)
-    )
-    second = min(second, max(epochs - 1, 0))
-    first = min(first, second)
+    epochs = int(_GROUPING * windows / WINDOWS_AN_EPOCH + 0.25)  # before the modes are linked
+
+    def end_of_climb(share: float) -> int:
+        # The rounding keeps a whole number that is off in its last digit from being raised.
+        return math.ceil(round(epochs * share / _GROUPING, 6)) if climbs else 0
+
+    # These are the epochs at which the two climbs end. The last epoch is always left for grouping.
+    second = min(end_of_climb(_SECOND_CLIMB), max(epochs - 1, 0))
+    first = min(end_of_climb(_FIRST_CLIMB), second)
     listed = [
         Stage(stages.climb, first),
         Stage(stages.survey, min(first, 1)),
@@ -67,29 +82,42 @@ def schedule_of(steps: int, climbs: bool = True) -> Schedule:
 
 
 def settling_steps(steps: int) -> np.float32:
+    """Return how many steps of a warm-up of this length are taken after the modes are linked."""
     turns = sum(stage.turns for stage in schedule_of(steps) if stage.action is stages.settle)
     return np.float32(WINDOW * WINDOWS_A_FIT * turns)
 
 
 def default_steps(density: Density, num_chains: int, has_partial_jumps: bool) -> int:
-    """Allow for the dimension, the discrete numbers and the chains. A costly density gets less."""
-    size, hops = density.layout.size, int(density.space.discrete.sum())
-    a_fit = steps_to_fit(size + 2, num_chains, has_partial_jumps) / num_chains
-    to_climb = size * (_STEPS_A_DIMENSION_WITH_JUMPS if has_partial_jumps else _STEPS_A_DIMENSION)
-    wanted = max(_FEWEST_STEPS, to_climb + _STEPS_A_HOP * hops, _FITS * a_fit)
+    """Return the default length of warm-up: enough both to climb and to fit a covariance.
+
+    It is a whole number of windows. A density that is costly to evaluate gets fewer.
+    """
+    size = density.layout.size
+    num_discrete = int(density.space.discrete.sum())
+    a_dimension = _STEPS_A_DIMENSION_WITH_JUMPS if has_partial_jumps else _STEPS_A_DIMENSION
+    to_climb = size * a_dimension
+    to_hop = _STEPS_A_HOP * num_discrete
+    to_fit = _FITS * (steps_to_fit(size + 2, num_chains, has_partial_jumps) / num_chains)
     if density.is_costly:
-        wanted = max(_FEWEST_STEPS / 2, to_climb + _STEPS_A_HOP * hops / 2, _FITS * a_fit / 4)
+        wanted = max(_FEWEST_STEPS / 2, to_climb + to_hop / 2, to_fit / 4)
+    else:
+        wanted = max(_FEWEST_STEPS, to_climb + to_hop, to_fit)
     most = max(_MOST_STEPS, 10 * _MOST_STEPS / num_chains)
     return WINDOW * math.ceil(min(wanted, most) / WINDOW)
 
 
 def default_acceptance(size: int) -> float:
-    """Close to the best rates for a Gaussian: 0.44 in one dimension, and 0.234 in many."""
+    """Return about the best acceptance rate for a random walk on a Gaussian of ``size`` dimensions.
+
+    That is 0.44 in one dimension, and tends to 0.234 in many (Roberts, Gelman and Gilks, 1997).
+    """
     return 0.234 + 0.206 / size
 
 
 @kernel("schedule")
 def warm_up_in_a_trace(density: Density, warmup: Warmup, schedule: Schedule) -> Run:
+    """Follow the whole schedule in one program, and return the run that is ready to sample."""
+
     def on(hardware: Hardware) -> Run:
         now = jax.tree.map(jnp.asarray, warmup)
         for action, turns in schedule:
@@ -104,10 +132,12 @@ def warm_up_in_a_trace(density: Density, warmup: Warmup, schedule: Schedule) -> 
 
 
 def _turn(action: Action, density: Density, turns: Count, turn: Count, warmup: Warmup) -> Warmup:
+    """Call an action, with the turn and the carry last, where a loop passes them."""
     return action(density, warmup, turn, turns)
 
 
 def turns_of(schedule: Schedule) -> list[tuple[Stage, int]]:
+    """List every turn in order, as its stage and its number within that stage."""
     return [(stage, turn) for stage in schedule for turn in range(stage.turns)]
 
 
@@ -115,14 +145,18 @@ def turns_of(schedule: Schedule) -> list[tuple[Stage, int]]:
 def take_turn(
     density: Density, mode: Mode, warmup: Warmup, stage: Stage, turn: int
 ) -> tuple[Warmup, bool]:
-    """Take one turn of an eager call, and tell whether the next one is due."""
+    """Take one turn of an eager call, and tell whether it is over or must be taken again.
+
+    Only the scans repeat their turn. On an accelerator a turn is one compiled program, but for the
+    linking, which reads the number of modes on the host so that later programs can be simpler.
+    """
     action, turns = stage
     if action is stages.scan and not warmup.scan.goes_on:
         return warmup, True
-    if mode.hardware is CPU or density.on_host or action is stages.link:
-        warmup = action(
-            density, mode.fetch(warmup) if action is stages.link else warmup, turn, turns
-        )
+    if action is stages.link:
+        warmup = action(density, mode.fetch(warmup), turn, turns)
+    elif mode.hardware is CPU or density.on_host:
+        warmup = action(density, warmup, turn, turns)
     else:
         warmup = _compiled_turn(action, density, turns, turn, warmup)
     return warmup, action is not stages.scan

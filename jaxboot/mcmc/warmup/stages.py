@@ -1,5 +1,17 @@
 """What each stage of warm-up does in one of its turns.
 
+The stages are ``climb``, ``survey``, ``scan``, ``group``, ``link`` and ``settle``. Each takes the
+density, the ``Warmup``, the number of its turn and its count of turns, and returns a new
+``Warmup``. Together they find the modes, fit a mixture with a component for each, and tune the step
+size.
+
+- A *window* is ten steps of every chain. Positions have axes (coordinate, chain).
+- A *jump* is a proposal from the mixture. Modes are *linked* once chains may jump between them.
+- A *scout* is a chain that restarts at a point where the search suspects a new mode.
+- A target is *rugged* if it has far more peaks than the mixture has room for. A chain is *housed*
+  if its mode has a component.
+- A run's *shortfall* is the search that its target calls for, over the search that was made.
+
 Between compiled steps, an eager call on a CPU works in NumPy, which compiles nothing.
 """
 
@@ -34,8 +46,12 @@ WINDOWS_A_FIT = 2  # in a turn of settling
 MORE_PROBES = 4  # times as many, after a mode was found only once
 _FEWEST_TO_SEARCH = 16  # chains; fewer have none to spare
 _GENTLE = 0.1  # of the usual step, with which a scout keeps to its slope
-_STEPS_A_SCAN, _STEPS_A_SCAN_ON_THE_HOST = 2048, 40
+_STEPS_A_SCAN = 2048  # at most, in one turn
+_STEPS_A_SCAN_ON_THE_HOST = 40
 _TOO_CLOSE_TO_DIFFER = 1e-4  # of a step
+_BACKGROUND_RATE = 0.999  # the share of the broad component that its one fit replaces
+# Each part of the search draws from its own branch of the run's random numbers.
+_PEAKS_BRANCH, _PROBES_BRANCH, _SCAN_BRANCH, _IMAGES_BRANCH = range(2, 6)
 
 
 class Warmup(NamedTuple):
@@ -45,42 +61,55 @@ class Warmup(NamedTuple):
     groups: Groups
     scan: lines.Scan
     background: Components  # one broad fit to the chains as they first climbed
-    origin: OptionalArray  # of the scatter, or None if there is no search
+    origin: (
+        OptionalArray  # the starts around which the chains scattered; None if there is no search
+    )
     acceptance: AnyArray  # the rate to aim at, were there no noise
     ceiling: AnyArray  # the rate at which a noisy density accepts the shortest steps
-    jump_rate: AnyArray
-    most_points: Numbers  # that the scans may take
-    thoroughness: Numbers  # the probes, in first attempts
+    jump_rate: AnyArray  # a running average of the jumps' acceptance
+    most_points: Numbers  # that the scans may evaluate
+    thoroughness: Numbers  # the number of probes, over that of a first attempt
 
     @classmethod
     def of(
         cls, run: Run, origin: OptionalArray, acceptance: AnyArray, most_points: float
     ) -> "Warmup":
-        values, dtype = run.state.log_density, run.state.position.dtype
-        rates = (namespace(rate).asarray(rate, dtype) for rate in (acceptance, 1, 0))
-        groups, scan = Groups.new(len(values), values.dtype), lines.Scan.none(run.state)
-        background = jax.tree.map(lambda array: array[:1], run.moves.mixture.components)
-        origin = origin if run.moves.tunes and len(values) >= _FEWEST_TO_SEARCH else None
+        """Return the start of warm-up. It searches only with tuned steps and enough chains."""
+        dtype = run.state.position.dtype
+        num_chains = len(run.state.log_density)
+        searches = run.moves.tunes and num_chains >= _FEWEST_TO_SEARCH
         return cls(
-            run, groups, scan, background, origin, *rates, np.float32(most_points), np.float32(1)
-        )  # type: ignore[call-arg]
+            run=run,
+            groups=Groups.new(num_chains, run.state.log_density.dtype),
+            scan=lines.Scan.none(run.state),
+            background=jax.tree.map(lambda array: array[:1], run.moves.mixture.components),
+            origin=origin if searches else None,
+            acceptance=namespace(acceptance).asarray(acceptance, dtype),
+            ceiling=np.ones((), dtype),
+            jump_rate=np.zeros((), dtype),
+            most_points=np.float32(most_points),
+            thoroughness=np.float32(1),
+        )
 
     def stream_for(self, branch: int) -> AnyArray:
-        """Return random words that no other stage, and no other turn, uses."""
-        step = self.run.step
-        return substream(
-            self.run.stream, int(step) if namespace(self.run) is np else step, branch + 2
-        )
+        """Return a key for random numbers that no other branch, and no other step, uses."""
+        step = int(self.run.step) if namespace(self.run) is np else self.run.step
+        return substream(self.run.stream, step, branch)
 
 
 def superchain_size(num_chains: int) -> int:
-    """Small groups keep the search's variety. Under 64 chains there is none to spare."""
+    """Return how many chains share a start in each superchain of the nested R-hat.
+
+    Small groups keep the variety that the search has found. Under 64 chains there is none to spare.
+    """
     return 4 if num_chains >= 64 else 1
 
 
 def climb(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
-    """Each chain walks alone, and tunes a step size of its own."""
-    xp, moves, discrete = namespace(warmup.run), warmup.run.moves, density.space.discrete
+    """Let each chain walk alone, with no jumps, and tune a step size of its own."""
+    xp = namespace(warmup.run)
+    moves = warmup.run.moves
+    discrete = density.space.discrete
     run = warmup.run.with_moves(jumps_a_cycle=xp.zeros((), np.int32))
     if discrete.any() and not discrete.all():
         # A discrete value may prove good only once the real numbers have had time to suit it.
@@ -96,30 +125,35 @@ def survey(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmu
     """Probe a smooth target for more modes, or plan the scans of a rugged one."""
     if warmup.origin is None:
         return warmup
-    xp, run, noise = namespace(warmup.run), warmup.run, warmup.groups.noise
+    xp = namespace(warmup.run)
+    run = warmup.run
+    noise = warmup.groups.noise
     clusters = find_clusters(density, run, noise)
-    peaks = lines.count_peaks(density, warmup.stream_for(0), run.state, warmup.origin, noise)
-    is_crowded = clusters.is_rugged(density) & (peaks < lines.FEW_PEAKS).all()
-    peaks = xp.where(is_crowded & ~density.space.discrete & (peaks > 0), lines.FEW_PEAKS, peaks)
+    stream = warmup.stream_for(_PEAKS_BRANCH)
+    peaks = lines.count_peaks(density, stream, run.state, warmup.origin, noise)
+    # If the chains found many peaks but no one line has, every line with a peak is scanned.
+    scans_all = clusters.is_rugged(density) & (peaks < lines.FEW_PEAKS).all()
+    peaks = xp.where(scans_all & ~density.space.discrete & (peaks > 0), lines.FEW_PEAKS, peaks)
     scan, shortfall = lines.plan(run.state, peaks, warmup.most_points)
     rugged = scan.goes_on | clusters.is_rugged(density)
 
     thoroughness = xp.where(rugged, 0, warmup.thoroughness)
     probes, are_new = probe(
-        density, warmup.stream_for(1), run.state, clusters, warmup.origin, thoroughness
+        density, warmup.stream_for(_PROBES_BRANCH), run.state, clusters, warmup.origin, thoroughness
     )
-    company = xp.append(clusters.members().sum(1), 0)[clusters.labels]
-    run = _with_scouts(run, probes, are_new, -company)._replace(
-        shortfall=shortfall.astype(np.float32)
-    )
-    groups = Groups.new(len(company), noise.dtype)._replace(noise=noise, rugged=rugged)
+    # The largest cluster can best spare chains as scouts.
+    cluster_size = xp.append(clusters.members().sum(1), 0)[clusters.labels]
+    run = _with_scouts(run, probes, are_new, worth=-cluster_size)
+    run = run._replace(shortfall=shortfall.astype(np.float32))
+    groups = Groups.new(len(cluster_size), noise.dtype)._replace(noise=noise, rugged=rugged)
     return warmup._replace(run=run, groups=groups, scan=scan, background=_background(warmup))
 
 
 def scan(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
     """Go on with the scans. At their end, the lowest chains restart from the best peaks."""
-    xp, run = namespace(warmup.run), warmup.run
-    inputs = density, warmup.stream_for(2), warmup.origin, warmup.scan
+    xp = namespace(warmup.run)
+    run = warmup.run
+    inputs = density, warmup.stream_for(_SCAN_BRANCH), warmup.origin, warmup.scan
     if density.on_host and xp is np:
         progress = lines.scan_on(*inputs, _STEPS_A_SCAN_ON_THE_HOST)
     else:
@@ -136,10 +170,14 @@ def _scan_on(density: Density, stream: AnyArray, origin: AnyArray, scan: lines.S
 
 def group(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
     """Sort the chains into modes, restart the stragglers, and fit each mode to its own chains."""
-    xp, run, in_search = namespace(warmup.run), warmup.run, _in_search(warmup)
+    xp = namespace(warmup.run)
+    run = warmup.run
+    in_search = _in_search(warmup)
     if warmup.origin is not None:
-        run = run._replace(state=visit_images(density, warmup.stream_for(3), run.state))
-    run, groups = _groups.regroup(density, run, warmup.groups, turns - 1 - turn)
+        run = run._replace(
+            state=visit_images(density, warmup.stream_for(_IMAGES_BRANCH), run.state)
+        )
+    run, groups = _groups.regroup(density, run, warmup.groups, later=turns - 1 - turn)
     # Two parts of a cluster that has split must not go on with one fit.
     counted = groups.housed & (run.moves.mixture.count > 1)
     if xp is not np or counted.any():
@@ -158,7 +196,9 @@ def link(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
 
     The chains lie in order of mode, so each mode keeps its share of them.
     """
-    xp, run, groups = namespace(warmup.run), warmup.run, warmup.groups
+    xp = namespace(warmup.run)
+    run = warmup.run
+    groups = warmup.groups
     # A mode that was found only once suggests others that were not found at all (Good, 1953).
     is_lone = (groups.finders == 1).any() & (run.moves.mixture.count > 1) & ~groups.rugged
     is_lone &= warmup.origin is not None and not density.space.discrete.any()
@@ -171,9 +211,12 @@ def link(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
         with_more = _with_background(mixture, warmup.background, groups.housed)
         mixture = jax.tree.map(partial(xp.where, is_crowded), with_more, mixture)
 
-    chain, size = np.arange(len(groups.housed)), superchain_size(len(groups.housed))
+    # Each run of consecutive chains becomes a superchain, by restarting from its middle one.
+    chain = np.arange(len(groups.housed))
+    size = superchain_size(len(chain))
     leaders = np.minimum(chain - chain % size + size // 2, len(chain) - 1)
-    run = run._replace(state=run.state.of_chains(leaders), shortfall=shortfall).with_moves(
+    run = run._replace(state=run.state.of_chains(leaders), shortfall=shortfall)
+    run = run.with_moves(
         mixture=mixture,
         scale=xp.full_like(run.moves.scale, _usual_step(run)),
         labels=run.moves.labels[leaders],
@@ -203,6 +246,7 @@ def lowered_steps(density: Density, warmup: Warmup) -> Lowering:
 
 
 def in_turns(turn: Callable[[Count, Warmup], Warmup], warmup: Warmup, count: int) -> Warmup:
+    """Apply ``turn(number, warmup)`` so many times, in a Python loop for NumPy, else in JAX's."""
     if namespace(warmup.run) is not np:
         return fori_loop(0, count, turn, warmup)
     for number in range(count):
@@ -211,14 +255,17 @@ def in_turns(turn: Callable[[Count, Warmup], Warmup], warmup: Warmup, count: int
 
 
 def _in_search(warmup: Warmup) -> AnyArray:
+    """Return -1, which as the count of settled windows tells the tuning that the search goes on."""
     return -namespace(warmup.run).ones_like(warmup.ceiling)
 
 
 def _aim(warmup: Warmup) -> AnyArray:
+    """Return the acceptance rate to tune for, lowered by as much as a density's noise rejects."""
     return warmup.acceptance * warmup.ceiling
 
 
 def _usual_step(run: Run) -> AnyArray:
+    """Return the geometric mean of the chains' step sizes."""
     xp = namespace(run.moves.scale)
     return xp.exp(xp.log(run.moves.scale).mean())
 
@@ -226,16 +273,23 @@ def _usual_step(run: Run) -> AnyArray:
 def _fitted(
     density: Density, warmup: Warmup, settled: AnyArray, length: int, may_jump: Flag
 ) -> Warmup:
-    """Take ``length`` windows, and then fit the mixture and the jumps to them."""
-    run, xp, dtype = warmup.run, namespace(warmup.run), warmup.jump_rate.dtype
-    jumps_a_cycle = xp.maximum(
-        run.moves.jumps_a_cycle * (run.moves.refresh is not None), tuning.JUMPS_A_CYCLE
-    )
-    run = run.with_moves(jumps_a_cycle=xp.asarray(jumps_a_cycle * may_jump, np.int32))
-    run, (positions, jumps, rates) = tuning.walk(density, run, settled, _aim(warmup), length)
-    snapshots = as_columns(positions[WINDOW // 2 - 1 :: WINDOW // 2])
+    """Take ``length`` windows, and then fit the mixture and the jumps to them.
+
+    ``settled`` counts the windows since the modes were linked, and is -1 before that.
+    """
+    run = warmup.run
+    xp = namespace(run)
+    # Only partial jumps keep their tuned share of the steps during warm-up.
+    tuned_share = run.moves.jumps_a_cycle * (run.moves.refresh is not None)
+    jumps_a_cycle = xp.maximum(tuned_share, tuning.JUMPS_A_CYCLE) * may_jump
+    run = run.with_moves(jumps_a_cycle=xp.asarray(jumps_a_cycle, np.int32))
+    run, (positions, is_jump, accepted) = tuning.walk(density, run, settled, _aim(warmup), length)
+
+    snapshots = as_columns(positions[WINDOW // 2 - 1 :: WINDOW // 2])  # two in each window
     run = tuning.refit(run, snapshots, warmup.groups.housed, settled)
-    latest = xp.where(jumps, rates, 0).sum() / xp.maximum(jumps.sum(), 1).astype(dtype)
+
+    num_jumps = xp.maximum(is_jump.sum(), 1).astype(warmup.jump_rate.dtype)
+    latest = xp.where(is_jump, accepted, 0).sum() / num_jumps
     usual = warmup.jump_rate + (latest - warmup.jump_rate) * tuning.newest_share(settled, length)
     return warmup._replace(run=tuning.with_jumps_tuned(run, latest, usual), jump_rate=usual)
 
@@ -247,33 +301,38 @@ def _with_noise_measured(density: Density, warmup: Warmup) -> Warmup:
     """
     if not density.noisy:
         return warmup
-    xp, moves, (positions, values) = namespace(warmup.run), warmup.run.moves, warmup.run.state
+    xp = namespace(warmup.run)
+    moves = warmup.run.moves
+    positions, values = warmup.run.state
     widths = xp.diagonal(moves.mixture.components.factor, axis1=1, axis2=2)[moves.labels].T
-    errors = (
-        density.evaluate(positions + _TOO_CLOSE_TO_DIFFER * moves.scale[None] * widths) - values
-    )
-    errors = xp.where(xp.isfinite(errors), errors, 0)
-    ceiling = (warmup.ceiling + xp.exp(errors.clip(max=0)).mean()) / 2
-    groups = warmup.groups._replace(noise=xp.sqrt((errors * errors).mean() / 2))
+    nearby = positions + _TOO_CLOSE_TO_DIFFER * moves.scale[None] * widths
+    differences = density.evaluate(nearby) - values
+    differences = xp.where(xp.isfinite(differences), differences, 0)
+    chance_to_accept = xp.exp(differences.clip(max=0)).mean()
+    ceiling = (warmup.ceiling + chance_to_accept) / 2
+    # A difference of two evaluations has twice the variance of one.
+    groups = warmup.groups._replace(noise=xp.sqrt((differences * differences).mean() / 2))
     return warmup._replace(groups=groups, ceiling=ceiling.astype(warmup.ceiling.dtype))
 
 
 def _with_scouts(run: Run, points: State, are_new: AnyArray, worth: AnyArray) -> Run:
     """Restart up to a quarter of the chains, those of least ``worth``, at the first new points."""
     xp = namespace(run)
-    place = xp.argsort(xp.argsort(worth, stable=True))
-    chosen = xp.minimum(place, len(are_new) - 1)
-    goes = (place < len(worth) // 4) & are_new[chosen]
-    state = jax.tree.map(partial(xp.where, goes), points.of_chains(chosen), run.state)
-    scale = xp.where(goes, _GENTLE * _usual_step(run), run.moves.scale)
+    rank = xp.argsort(xp.argsort(worth, stable=True))
+    point = xp.minimum(rank, len(are_new) - 1)
+    restarts = (rank < len(worth) // 4) & are_new[point]
+    state = jax.tree.map(partial(xp.where, restarts), points.of_chains(point), run.state)
+    scale = xp.where(restarts, _GENTLE * _usual_step(run), run.moves.scale)
     return run._replace(state=state).with_moves(scale=scale)
 
 
 def _background(warmup: Warmup) -> Components:
     """Fit one component to all the chains that have kept up, whatever peaks they are on."""
-    xp, (positions, values) = namespace(warmup.run), warmup.run.state
+    xp = namespace(warmup.run)
+    positions, values = warmup.run.state
     keeps_up = values >= xp.median(values) - _groups.margin_of(len(positions), warmup.groups.noise)
-    shares, rate = keeps_up.astype(positions.dtype)[None], xp.full(1, 0.999, positions.dtype)
+    shares = keeps_up.astype(positions.dtype)[None]
+    rate = xp.full(1, _BACKGROUND_RATE, positions.dtype)
     return _mixture.refit(positions, warmup.background, shares, rate)
 
 
@@ -283,11 +342,11 @@ def _with_background(mixture: Mixture, background: Components, housed: AnyArray)
     If the mixture is full, it takes the place of the lowest mode's.
     """
     xp = namespace(mixture)
-    is_own = xp.arange(mixture.room) == xp.minimum(mixture.count, mixture.room - 1)
+    is_background = xp.arange(mixture.room) == xp.minimum(mixture.count, mixture.room - 1)
     components = jax.tree.map(
-        partial(xp.where, is_own[:, None, None]), background, mixture.components
+        partial(xp.where, is_background[:, None, None]), background, mixture.components
     )
     share = xp.maximum(1 - housed.mean(), 1 / mixture.room).astype(mixture.weight.dtype)
-    others = xp.where(is_own, 0, mixture.weight)
-    weight = xp.where(is_own, share, (1 - share) * others / others.sum())
+    others = xp.where(is_background, 0, mixture.weight)
+    weight = xp.where(is_background, share, (1 - share) * others / others.sum())
     return Mixture(components, weight, xp.minimum(mixture.count + 1, mixture.room))

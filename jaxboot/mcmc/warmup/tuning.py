@@ -1,4 +1,14 @@
-"""Windows of steps, over which the step sizes are tuned and the mixture is fitted."""
+"""Windows of Metropolis steps, over which the step sizes are tuned and the mixture is fitted.
+
+A *window* is ten steps of every chain. A *walk* is a random-walk move, and a *jump* is a proposal
+from the fitted mixture; a *partial* jump redraws only the share ``refresh`` of a position. Step
+sizes follow a Robbins-Monro recursion towards a target acceptance rate. The mixture follows a
+running average of the chains' means and covariances.
+
+While warm-up searches for modes, ``settled`` is -1 and each chain tunes a step size of its own.
+Once the modes are *linked*, so that chains jump between them, ``settled`` counts the windows since.
+All chains then share a step size, and the adaptation slows down.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +26,16 @@ WINDOW = BLOCK  # steps
 JUMPS_A_CYCLE = 4  # until their success is known, and at least so many between several modes
 _MOST_JUMPS_A_CYCLE = 13  # without some steps, a chain in a tail that the fit misses would stick
 _OWN_GAIN = 0.6  # of a lone chain's log step size, which may have to change by many powers of ten
-_MOST_SHARED_GAIN, _STEPS_TO_HALVE_THE_GAIN = 0.5, 10
+# The gain of the shared log step size has this ceiling. Below it, the gain falls as 1 / windows.
+_MOST_SHARED_GAIN = 0.5
+_STEPS_TO_HALVE_THE_GAIN = 10
 _FASTEST_REFIT = 0.7  # the share of a covariance that one fit may replace, so it cannot collapse
 _EVEN_SHARE = 0.15  # of the jumps go to all modes alike, so that a light one's weight is known too
-_DRAWS_A_DIMENSION, _DRAWS_FOR_A_ROUGH_FIT, _FEWEST_DRAWS = 10, 4, 80
-_RATE_OF_PARTIAL_JUMPS, _LEAST_REFRESH = 0.25, 0.01
+_DRAWS_A_DIMENSION = 10  # the independent draws that a covariance should be fitted to
+_DRAWS_FOR_A_ROUGH_FIT = 4  # the same, where partial jumps will mend the fit
+_FEWEST_DRAWS = 80  # in all, for such a rough fit
+_RATE_OF_PARTIAL_JUMPS = 0.25  # the acceptance rate to which their refresh is tuned
+_LEAST_REFRESH = 0.01
 
 
 def steps_to_fit(size: int, num_chains: int, has_partial_jumps: bool) -> float:
@@ -36,41 +51,51 @@ def steps_to_fit(size: int, num_chains: int, has_partial_jumps: bool) -> float:
 
 
 def newest_share(settled: AnyArray, length: int) -> AnyArray:
-    """Return the weight of the last windows in an average in which later ones count for more."""
+    """Return the weight of the last ``length`` windows in a running average over the settled ones.
+
+    Each window counts about in proportion to its number, so the average forgets its start.
+    """
     return (2 * length / (settled.clip(0) + length + 1)).clip(max=1)
 
 
 def walk(
     density: Density, run: Run, settled: AnyArray, acceptance: AnyArray, length: int
 ) -> tuple[Run, PyTree]:
-    """Take ``length`` windows. ``settled`` counts those since the modes were linked, or is -1.
+    """Take ``length`` windows of steps, tuning the step sizes towards the rate ``acceptance``.
 
-    This also returns, for each step, the positions, whether it was a jump, and the share accepted.
+    Return the run and a history of three arrays, each with a row for each step: the positions,
+    whether the step was a jump, and the share of the chains that accepted.
     """
+    xp = namespace(run.moves.scale)
+    # An eager call evaluates a density on the host between kernels, which then take one step each.
+    by_step = density.on_host and xp is np
 
     def block(run: Run, _: None) -> tuple[Run, PyTree]:
-        told = Told.of(density, run) if by_step else density
-        step, state, scale, seen = tune(told, run, settled, acceptance)
-        return run._replace(step=step, state=state).with_moves(scale=scale), seen
+        target = Told.of(density, run) if by_step else density
+        step, state, scale, history = tune(target, run, settled, acceptance)
+        return run._replace(step=step, state=state).with_moves(scale=scale), history
 
-    xp, parts = namespace(run.moves.scale), []
-    by_step = density.on_host and xp is np
     if xp is jnp:
-        run, seen = scan(block, run, length=length)
-        return run, [array.reshape(-1, *array.shape[2:]) for array in seen]
+        run, by_window = scan(block, run, length=length)
+        return run, [array.reshape(-1, *array.shape[2:]) for array in by_window]
+    parts = []
     for _ in range(length * WINDOW if by_step else length):
-        run, seen = block(run, None)
-        parts.append(seen)
+        run, part = block(run, None)
+        parts.append(part)
     step, state, scale = jax.tree.map(np.asarray, (run.step, run.state, run.moves.scale))
-    seen = [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
-    return run._replace(step=step, state=state).with_moves(scale=scale), seen
+    history = [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+    return run._replace(step=step, state=state).with_moves(scale=scale), history
 
 
 @kernel()
 def tune(density: Density | Told, run: Run, settled: AnyArray, acceptance: AnyArray) -> PyTree:
-    """Take a block of steps, each of which nudges the step sizes towards the ``acceptance``."""
-    dtype, count = run.state.position.dtype, len(run.state.log_density)
-    gain = (count**0.5 + 1) / (_STEPS_TO_HALVE_THE_GAIN * (jnp.maximum(settled, 0) + 1))
+    """Take a block of steps, each of which nudges the step sizes towards the ``acceptance``.
+
+    Return the next step's number, the state, the step sizes, and the history that ``walk`` gives.
+    """
+    dtype = run.state.position.dtype
+    num_chains = len(run.state.log_density)
+    gain = (num_chains**0.5 + 1) / (_STEPS_TO_HALVE_THE_GAIN * (jnp.maximum(settled, 0) + 1))
     gain = jnp.minimum(gain, _MOST_SHARED_GAIN)
 
     def one_step(
@@ -79,59 +104,87 @@ def tune(density: Density | Told, run: Run, settled: AnyArray, acceptance: AnyAr
         state, scale = carry
         state, info = advance(density, run._replace(state=state).with_moves(scale=scale), step)
         accepted = info.accepted.astype(dtype)
-        own, shared = _OWN_GAIN * (accepted - acceptance), gain * (accepted.mean() - acceptance)
+        own_change = _OWN_GAIN * (accepted - acceptance)
+        shared_change = gain * (accepted.mean() - acceptance)
         for move, due in zip(run.moves.all, step.due, strict=True):
             if move._adapts and not move.is_jump:
-                scale *= jnp.exp(jnp.where(due, jnp.where(settled < 0, own, shared), 0))
+                log_change = jnp.where(settled < 0, own_change, shared_change)
+                scale *= jnp.exp(jnp.where(due, log_change, 0))
         if (is_angle := run.moves.mixture.components.is_angle) is not None:
             # On a circle even the longest step may be accepted too often, and would overflow.
             scale = jnp.where(is_angle.all(), jnp.minimum(scale, TURN), scale)
         return (state, scale), (state.position, step.is_jump, accepted.mean())
 
-    carry, seen = scan_block(density, run, one_step, (run.state, run.moves.scale))
-    return run.step + len(seen[0]), *carry, seen
+    (state, scale), history = scan_block(density, run, one_step, (run.state, run.moves.scale))
+    num_steps = len(history[0])
+    return run.step + num_steps, state, scale, history
 
 
 def with_jumps_tuned(run: Run, latest_rate: AnyArray, usual_rate: AnyArray) -> Run:
-    """Choose how much of a position a jump draws afresh, and what share of the steps are jumps."""
-    xp, moves, size = namespace(usual_rate), run.moves, len(run.state.position)
-    is_single, refresh = moves.mixture.count == 1, 1.0
+    """Choose how much of a position a jump draws afresh, and how many steps of a cycle are jumps.
+
+    The rates are the jumps' acceptance in the latest windows, and its running average.
+    """
+    xp = namespace(usual_rate)
+    moves = run.moves
+    size = len(run.state.position)
+    has_one_mode = moves.mixture.count == 1
+    refresh = 1.0
     if moves.refresh is not None:
+        tuned = xp.clip(
+            moves.refresh * xp.exp(latest_rate - _RATE_OF_PARTIAL_JUMPS), _LEAST_REFRESH, 1
+        )
         # Only a whole draw can cross to another mode.
-        refresh = moves.refresh * xp.exp(latest_rate - _RATE_OF_PARTIAL_JUMPS)
-        refresh = xp.where(is_single, xp.clip(refresh, _LEAST_REFRESH, 1), 1).astype(np.float32)
+        refresh = xp.where(has_one_mode, tuned, 1).astype(np.float32)
         moves = moves.with_refresh(refresh)
-    # Steps go by what they yield: a jump what it forgets, and a walk 1 / (1.5 size).
-    forgotten = usual_rate * (1 - xp.sqrt(1 - refresh**2))
-    share = xp.round(CYCLE * forgotten / (forgotten + 1 / (1.5 * size))).astype(np.int32)
-    least = xp.where(is_single & (moves.refresh is None), 0, JUMPS_A_CYCLE).astype(np.int32)
-    share = xp.clip(share, least, _MOST_JUMPS_A_CYCLE)
-    return run._replace(moves=moves._replace(jumps_a_cycle=share))
+    # Each kind of move gets steps in proportion to how much of the position one of them forgets.
+    jump_yield = usual_rate * (1 - xp.sqrt(1 - refresh**2))
+    walk_yield = 1 / (1.5 * size)
+    jumps = xp.round(CYCLE * jump_yield / (jump_yield + walk_yield)).astype(np.int32)
+    fewest = xp.where(has_one_mode & (moves.refresh is None), 0, JUMPS_A_CYCLE).astype(np.int32)
+    jumps = xp.clip(jumps, fewest, _MOST_JUMPS_A_CYCLE)
+    return run._replace(moves=moves._replace(jumps_a_cycle=jumps))
 
 
 def refit(run: Run, positions: AnyArray, counted: AnyArray, settled: AnyArray) -> Run:
-    """Fit two snapshots a window. Once the modes are linked, this is a step of the EM algorithm."""
-    moves, xp, size = run.moves, namespace(positions), len(positions)
+    """Move the mixture part of the way towards a fit to the chains' latest positions.
+
+    ``positions`` holds two snapshots of all chains for each window, side by side as columns. Only
+    the chains that ``counted`` marks are fitted. Until the modes are linked, each chain belongs to
+    its own component. After that this is a step of the EM algorithm, which fits the weights too.
+    """
+    xp = namespace(positions)
+    moves = run.moves
     old = moves.mixture
-    index = xp.arange(moves.mixture.room)
-    copies = positions.shape[1] // len(counted)
+    size = len(positions)
+    component = xp.arange(old.room)
+    num_snapshots = positions.shape[1] // len(counted)
+    num_windows = num_snapshots // 2
+
     if moves.linked:
-        shares = xp.exp(old.log_shares(positions)) * xp.tile(counted, copies)[None]
+        responsibilities = xp.exp(old.log_shares(positions)) * xp.tile(counted, num_snapshots)[None]
     else:
-        members = (moves.labels[None] == index[:, None]) & counted[None]
-        shares = xp.tile(members.astype(positions.dtype), copies)
-    chains, length = shares.sum(1) / copies, copies // 2
-    needed = steps_to_fit(size, len(counted), moves.refresh is not None)
-    first_rates = (chains * (WINDOW / needed)).clip(max=_FASTEST_REFIT)
-    rates = first_rates / (1 + first_rates * (settled.clip(0) + (length - 1) / 2) / 2)
-    new = old.refitted(positions, shares, (1 - (1 - rates) ** length).clip(max=_FASTEST_REFIT))
+        members = (moves.labels[None] == component[:, None]) & counted[None]
+        responsibilities = xp.tile(members.astype(positions.dtype), num_snapshots)
+    chains_in_each = responsibilities.sum(1) / num_snapshots
+
+    # At first a window replaces as much of a fit as it supplies of the steps that a fit needs.
+    # That rate falls as the chains settle, and is compounded over the windows.
+    steps_needed = steps_to_fit(size, len(counted), moves.refresh is not None)
+    first_rates = (chains_in_each * (WINDOW / steps_needed)).clip(max=_FASTEST_REFIT)
+    middle_window = settled.clip(0) + (num_windows - 1) / 2
+    rates_a_window = first_rates / (1 + first_rates * middle_window / 2)
+    rates = (1 - (1 - rates_a_window) ** num_windows).clip(max=_FASTEST_REFIT)
+    new = old.refitted(positions, responsibilities, rates)
+
     if moves.linked:
-        even = (index < old.count).astype(chains.dtype)
-        weight = (1 - _EVEN_SHARE) * chains / chains.sum() + _EVEN_SHARE * even / even.sum()
-        new = new._replace(
-            weight=old.weight + (weight - old.weight) * newest_share(settled, length)
-        )
+        in_use = (component < old.count).astype(chains_in_each.dtype)
+        by_chains = (1 - _EVEN_SHARE) * chains_in_each / chains_in_each.sum()
+        latest = by_chains + _EVEN_SHARE * in_use / in_use.sum()
+        weight = old.weight + (latest - old.weight) * newest_share(settled, num_windows)
+        new = new._replace(weight=weight)
+
     # During the search, a wider fit must not undo the step sizes that the chains have found.
-    growth = (new.components.log_volume - old.components.log_volume)[moves.labels] / size
-    scale = moves.scale * xp.exp(-growth * ((settled < 0) & moves.tunes))
-    return run.with_moves(mixture=new, scale=scale)
+    log_growth = (new.components.log_volume - old.components.log_volume)[moves.labels] / size
+    compensates = (settled < 0) & moves.tunes
+    return run.with_moves(mixture=new, scale=moves.scale * xp.exp(-log_growth * compensates))
