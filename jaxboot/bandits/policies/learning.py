@@ -254,6 +254,13 @@ def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
     return (rewards >= least) & (rewards <= most)
 
 
+@in_float64
+def _are_weightless(argument: Argument, rewards: Array) -> Array:
+    """Tell which rewards are the one whose age does not matter, to the precision of float32."""
+    weightless = jnp.asarray(_weightless_reward(argument.in_float64()), jnp.float32)
+    return rewards.astype(jnp.float32) == weightless
+
+
 def _cells_and_validity(
     argument: Argument, parts: AnyArray, num_decays: Numbers, feedback: Feedback
 ) -> tuple[AnyArray, AnyArray]:
@@ -274,8 +281,7 @@ def _cells_and_validity(
         is_in_bounds = _are_within_bounds(argument, former)
         has_views = jnp.asarray(parts)[0, cells, 0] > 0
         valid &= is_in_bounds & has_views
-        weightless = jnp.asarray(_weightless_reward(argument.in_float64()), jnp.float32)
-        valid &= (num_decays == 0) | (former.astype(jnp.float32) == weightless)
+        valid &= (num_decays == 0) | _are_weightless(argument, former)
     return cells, valid
 
 

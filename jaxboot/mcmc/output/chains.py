@@ -207,7 +207,8 @@ class Chains(Tree):
             density = self._density.inspected(positions.dtype)[0]
             if not density.noisy:
                 change = abs(density.evaluate(positions) - values)
-                if (change > slack_of(values)).any():
+                is_undefined_now = np.isnan(change) & np.isfinite(values)
+                if ((change > slack_of(values)) | is_undefined_now).any():
                     raise ValueError(
                         f"{task} needs the density that was sampled, but an array or a variable "
                         "that it uses has changed since. Restore that, or sample again."

@@ -16,6 +16,7 @@ from functools import partial
 import jax
 import numpy as np
 
+from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.types import AnyArray, Count, Shape, namespace
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc.search.scatter import uniforms
@@ -57,7 +58,7 @@ def visit_images(density: Density, stream: AnyArray, chains: State) -> State:
         return jax.tree.map(partial(xp.where, accepts), proposal, chains)
 
     if xp is not np:
-        return jax.lax.fori_loop(0, _SWEEPS, sweep, chains)
+        return fori_loop(0, _SWEEPS, sweep, chains)
     for number in range(_SWEEPS):
         chains = sweep(number, chains)
     return chains
