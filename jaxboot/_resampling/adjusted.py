@@ -75,11 +75,15 @@ def _joined(control: Units, treatment: Units) -> Units:
             ones = np.ones((len(own.numerators), max(widths)), np.float32)
             parts.append(ones if own.denominators is None else ones * own.denominators)
         denominators = xp.concatenate(parts)
+    sizes = [np.ones(own.covariates.shape) if own.sizes is None else own.sizes for own in both]
+    counts = xp.concatenate([own.counts for own in both])
+    weights = xp.concatenate([own.weights for own in both])
     return control._replace(
+        sizes=None if control.sizes is treatment.sizes is None else xp.concatenate(sizes),
         numerators=xp.concatenate([own.numerators for own in both]),
         denominators=denominators,
         covariates=xp.concatenate([own.covariates for own in both]),
-        options=DesignOptions(sample_weights=xp.concatenate([own.weights for own in both])),
+        options=DesignOptions(frequencies=counts, sample_weights=weights / xp.maximum(counts, 1)),
     )
 
 

@@ -174,7 +174,6 @@ def _ordered_truths(truths: Data, shown: list[str], all_names: list[str]) -> dic
 
 
 def _edges(draws: np.ndarray) -> np.ndarray:
-    """Return bins that hold nearly all the draws. Whole numbers get whole bins."""
     """Return the edges of bins that hold nearly all the draws. Whole numbers get whole bins."""
     low, high = histogram_range(draws)
     if (draws % 1 == 0).all():

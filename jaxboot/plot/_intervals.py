@@ -26,7 +26,6 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, results: Sequence[object], metric: str | None = None) -> "Scale":
-        """Name what all the results have in common. ``metric`` stands in for the statistic."""
         """Describe what all the results have in common, such as "lift in mean, against control".
 
         ``metric`` takes the place of the statistic's name. Results that differ in their effect, or
@@ -74,7 +73,6 @@ class Scale(NamedTuple):
         )
 
     def worded(self, estimate: float, low: float, high: float) -> str:
-        """Give an estimate and its interval, to the second digit of the interval's width."""
         """Write an estimate and its interval, to the second digit of the interval's width."""
         if math.isnan(estimate):
             return "undefined"
@@ -110,7 +108,6 @@ def _with_minus(text: str) -> str:
 
 
 def _subject(result: Result) -> str:
-    """Return the statistic's name, or that of its column if it has only one."""
     """Return the statistic's name, followed by that of its column if it has only one."""
     names = result._entry_names or ()
     # The entries of a paired contrast, such as one column against another, are not columns.
@@ -126,10 +123,6 @@ def mark(ax: Axes, value: float) -> None:
 
 
 def limits_for(ends: np.ndarray, estimates: np.ndarray, marks: list[float]) -> tuple[float, float]:
-    """Return the range of an axis for intervals whose ``ends`` are a low row over a high one.
-
-    It leaves out the ends of one that is far wider than most, and reaches across them.
-    """
     """Return the range of an axis that shows the intervals, their estimates and the ``marks``.
 
     ``ends`` is a row of low ends over a row of high ones. An interval that is far wider than most,
@@ -156,7 +149,6 @@ def limits_for(ends: np.ndarray, estimates: np.ndarray, marks: list[float]) -> t
 
 
 def draw_arrows(ax: Axes, intervals: list[tuple[np.ndarray, float, dict[str, Any]]]) -> None:
-    """Each is two ends, a height and a style. An end past the axes' edge is an arrow there."""
     """Put an arrowhead at the edge of the axes for each end of an interval that lies beyond it.
 
     An interval is (ends, height, style). One with an infinite end also gets its line, which

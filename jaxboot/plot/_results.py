@@ -46,7 +46,6 @@ class _ForestRows(NamedTuple):
 def _ends(
     result: Result, level: float, method: str | None, simultaneous: bool = False
 ) -> np.ndarray:
-    """Return the low and the high ends, in the order of the summary's rows."""
     """Return the ends of every entry's interval, with axes (low or high, entry)."""
     interval = result.simultaneous_interval if simultaneous else result.interval
     ends = jax.device_get(interval(level, method))

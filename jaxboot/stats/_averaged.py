@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxboot._core.inputs.options import check_each
 from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, namespace
 from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._frame import Frame, aligned
 from jaxboot.stats._moment import Moment
 
 _MOST_CLASSES_IN_A_TABLE = 48  # with more, the weights are added up by class
+_MISSING = -2  # the number of a label that is NaN
 _LEAST_SHARE = 1e-13  # less is the rounding that is left when a class's only row is taken out
 
 
@@ -36,23 +36,26 @@ class Averaged(Moment):
     average: str
     num_classes: int
     arguments = ("labels", "predictions")
+    columnwise = True
     _switches = Switches(pads=True, pools=True, resolves_any_part=True)
 
     @property
     def name(self) -> str:
         return f"{self.average} {self.score.name}"
 
-    def check(self, *data: AnyArray) -> None:
-        for name, codes in zip(self.arguments, data, strict=True):
-            check_each(name, codes, codes == codes, "have no missing values")
-
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        """Return indicators of a hit, the true class and the predicted class, with classes last."""
+        """Return indicators of a hit, the true class and the predicted class.
+
+        Each has axes (row, class), and then any models. A missing label makes the hits NaN.
+        """
         labels, predictions = namespace(data).broadcast_arrays(*aligned(*data))
-        numbers = np.arange(self.num_classes, dtype=np.float32)
-        is_true = labels[..., None] == numbers
-        is_predicted = predictions[..., None] == numbers
-        return is_true & is_predicted, is_true, is_predicted
+        numbers = np.arange(self.num_classes, dtype=np.float32).reshape(
+            -1, *[1] * (labels.ndim - 1)
+        )
+        is_true = labels[:, None] == numbers
+        is_predicted = predictions[:, None] == numbers
+        hits = (is_true & is_predicted) + 0 * (labels + predictions)[:, None]
+        return hits, is_true, is_predicted
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         """Average the classes' scores, from their weighted shares of hits, truths and predictions.
@@ -63,12 +66,12 @@ class Averaged(Moment):
         hits, true, predicted = means
         positives = self.score.positives(true, predicted)
         if self.average == "micro":
-            return hits.sum(-1) / positives.sum(-1)
+            return hits.sum(0) / positives.sum(0)
         is_defined = positives > _LEAST_SHARE
-        scores = jnp.where(is_defined, hits, 0) / jnp.where(is_defined, positives, 1)
+        scores = hits * is_defined / jnp.where(is_defined, positives, 1)
         # The macro average counts once each class that occurs, as a label or as a prediction.
         class_weights = true if self.average == "weighted" else (true + predicted > _LEAST_SHARE)
-        return (scores * class_weights).sum(-1) / class_weights.sum(-1)
+        return (scores * class_weights).sum(0) / class_weights.sum(0)
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         return 0, 1
@@ -87,7 +90,7 @@ class Averaged(Moment):
         return self.num_classes <= _MOST_CLASSES_IN_A_TABLE
 
     def prepare(self, frame: Frame, *data: AnyArray) -> PyTree:
-        return tuple(codes.astype(np.int32) for codes in data)
+        return tuple(namespace(x).nan_to_num(x, nan=_MISSING).astype(np.int32) for x in data)
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         """Add up the weights by class, with no table of terms, and ``finish`` for each model."""
@@ -102,7 +105,11 @@ class Averaged(Moment):
             predicted_shares = jax.ops.segment_sum(shares, predicted, self.num_classes)
             hit_shares = outcomes[:, 1]
             true_shares = outcomes.sum(1)
-            return self.finish(constants, (hit_shares, true_shares, predicted_shares), shares.sum())
+            score = self.finish(
+                constants, (hit_shares, true_shares, predicted_shares), shares.sum()
+            )
+            is_missing = (labels == _MISSING) | (predicted == _MISSING)
+            return jnp.where((is_missing & (shares > 0)).any(), np.nan, score)
 
         if predictions.ndim == 1:
             return of_model(predictions)

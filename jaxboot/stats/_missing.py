@@ -118,10 +118,12 @@ class MomentByMetric(Moment, ByMetric):
         """Return the wrapped terms times the entries' weights, and then those weights."""
         *arguments, entry_weights = data
         xp = namespace(data)
-        weighted_terms = [
-            xp.where(entry_weights > 0, term, 0) * entry_weights
-            for term in self.statistic._terms_of(frame, *arguments)
-        ]
+        weighted_terms = []
+        for term in self.statistic._terms_of(frame, *arguments):
+            # A term may have axes of its own, such as classes, before those of the metrics.
+            own_axes = tuple(range(1, 1 + term.ndim - entry_weights.ndim))
+            weights = xp.expand_dims(entry_weights, own_axes)
+            weighted_terms.append(xp.where(weights > 0, term, 0) * weights)
         return *weighted_terms, entry_weights
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:

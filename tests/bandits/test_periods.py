@@ -169,3 +169,10 @@ def test_a_rising_base_rate_never_makes_it_sure_of_the_worse_arm():
         chances.append(policy.summary(0, state)["probability_best"][0])
     assert min(chances) > 0.05
     assert np.median(chances) > stats.norm.cdf(1.5)
+
+
+def test_a_late_click_in_a_period_with_no_views_is_refused():
+    policy = Thompson(2)
+    state = policy.update(policy.init(), [0, 1], 0, period=np.datetime64("2026-01-01"))
+    with pytest.raises(ValueError, match="the period '2026-01-01' has none"):
+        policy.update(state, [0], 1, replaces=0, period="2026-01-01")

@@ -75,25 +75,46 @@ def test_segments_have_slopes_and_centres_of_their_own():
     np.testing.assert_allclose(result.estimate.reshape(3, 2).T, expected, 1e-5)
 
 
-def test_clusters_are_adjusted_as_their_totals_are_by_the_delta_method():
+def test_unequal_clusters_gain_as_much_as_least_squares_with_clustered_errors():
     rng = np.random.default_rng(2)
-    before = rng.gamma(4, size=2000)
-    arm = np.arange(2000) % 2
-    # The treatment brings heavy users back more often, which must not move their covariate.
-    user = np.repeat(np.arange(2000), 1 + rng.poisson(2 + arm * before))
-    y = rng.normal(before[user])
-    result = jb.bootstrap(0, y, by=arm[user], clusters=user, covariates=before[user]).against(0)
-    totals, sizes = np.bincount(user, y), np.bincount(user)
+    user = np.repeat(np.arange(2000), rng.geometric(1 / 4, 2000))
+    before, arm = rng.gamma(4, 3, 2000)[user], user % 2
+    y = rng.normal(before)
+    design = np.column_stack([np.ones(len(y)), arm, before])
+    fit = sm.OLS(y, design).fit(cov_type="cluster", cov_kwds={"groups": user})
+    result = jb.bootstrap(0, y, by=arm, clusters=user, covariates=before).against(0)
+    pairs = ([x[arm == 0], x[arm == 1]] for x in (y, user, before))
+    compared = jb.compare(0, *next(pairs), clusters=next(pairs), covariates=next(pairs))
+    for effect in result, compared:
+        np.testing.assert_allclose(effect.estimate, fit.params[1], atol=0.1 * fit.bse[1])
+        assert_standard_error(effect, fit.bse[1])
+    assert result.summary()["n_control"] == 1000
+
+
+def test_a_ratio_is_adjusted_by_the_delta_method():
+    rng = np.random.default_rng(2)
+    before, arm = rng.gamma(4, size=2000), np.arange(2000) % 2
+    sizes = 1 + rng.poisson(2 + arm * before)
+    totals = rng.normal(sizes * before, sizes**0.5)
     means = np.bincount(arm, totals) / np.bincount(arm, sizes)
     linear = means[arm] + (totals - means[arm] * sizes) / (np.bincount(arm, sizes) / 1000)[arm]
     test = least_squares(linear, before, arm).t_test([-1, 1, 0])
+    result = jb.bootstrap(0, (totals, sizes), jb.stats.ratio, by=arm, covariates=before).against(0)
     np.testing.assert_allclose(result.estimate, test.effect, 1e-5)
     assert_standard_error(result, test.sd[0])
-    as_ratio = jb.bootstrap(0, (totals, sizes), jb.stats.ratio, by=arm, covariates=before).against(
-        0
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+def test_too_few_units_or_an_impossible_value_are_left_unadjusted():
+    run = partial(jb.bootstrap, 0, [1.0, 5, 0, 1], by=list("AABB"))
+    np.testing.assert_allclose(
+        run(covariates=[1, 2, 4, 4.1]).replicates, run().replicates, atol=1e-9
     )
-    np.testing.assert_allclose(as_ratio.replicates, result.replicates, atol=1e-6)
-    assert result.summary()["n_control"] == 1000
+    x = np.append(np.arange(40.0), [200, 210])
+    y = np.append(x[:40] + np.arange(40) % 3, [0, 1])
+    result = jb.bootstrap(0, y, by=np.arange(42) >= 40, covariates=x)
+    assert result.estimate[1] == pytest.approx(0.5)
+    assert result.estimate[0] > y[:40].mean() + 5
 
 
 def test_untidy_covariates_and_metrics():

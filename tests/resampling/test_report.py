@@ -80,3 +80,9 @@ def test_labels_stay_text_in_a_notebook():
     assert shown == ["", "$5 or $6", r"two\nlines"]
     assert all(text.count("$") < 2 for text in page.itertext())
     assert page.find(".//tbody/tr/td").text == "300"
+
+
+def test_the_note_on_gaps_names_the_pairs_that_have_them():
+    table = LOG[["a", "b"]].assign(b=LOG.b.where(LOG.device == "desk"), c=LOG.a**2)
+    (note,) = jb.bootstrap(0, table, nan_policy="omit").pairwise().summary().notes
+    assert "b - a" in note and "c - b" in note and "c - a" not in note

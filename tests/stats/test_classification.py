@@ -109,7 +109,7 @@ def test_classes_and_models_label_the_rows_and_gaps_are_omitted():
     assert by_class.labels == ["cat: old", "cat: new", "dog: old", "dog: new"]
     macro = run(partial(jb.stats.recall, average="macro"))
     np.testing.assert_allclose(macro.estimate, by_class["estimate"].reshape(2, 2).mean(0))
-    assert macro.num_omitted == 20
+    assert macro.num_omitted.tolist() == [20, 20]
     assert macro.against("old").summary().labels == ["new - old"]
 
 
@@ -127,3 +127,27 @@ def test_classes_and_models_label_the_rows_and_gaps_are_omitted():
 def test_classes_that_cannot_be_scored_are_refused(data, options, cause):
     with pytest.raises(ValueError, match=cause):
         jb.bootstrap(0, data, partial(jb.stats.f1, **options))
+
+
+@pytest.mark.parametrize("count", [5, pytest.param(60, marks=pytest.mark.slow)])
+def test_one_model_s_gaps_cost_no_other_its_rows(count):
+    labels, guesses = many_classes(count)
+    guesses = np.where(np.arange(120)[:, None] < [80, 120], guesses, np.nan)
+    macro = partial(jb.stats.f1, average="macro", classes=count)
+    expected = [
+        metrics.f1_score(labels[:stop], own[:stop], average="macro")
+        for own, stop in zip(guesses.T, (80, 120), strict=True)
+    ]
+    result = jb.bootstrap(0, (labels, guesses), macro, 50, nan_policy="omit")
+    np.testing.assert_allclose(result.estimate, expected)
+    assert np.isfinite(result.interval()).all()
+    accumulator = jb.Accumulator(macro, 50, nan_policy="omit")
+    state = accumulator.update(accumulator.init(0), (labels[:60], guesses[:60]))
+    state = accumulator.update(state, (labels[60:], guesses[60:]))
+    np.testing.assert_allclose(accumulator.result(state).estimate, expected)
+    np.testing.assert_allclose(macro(labels, guesses), [np.nan, expected[1]])
+
+
+def test_text_with_no_average_is_told_of_it():
+    with pytest.raises(TypeError, match="average="):
+        jb.bootstrap(0, (["a", "b"], ["a", "a"]), jb.stats.f1)

@@ -31,6 +31,8 @@ from jaxboot.stats import mean, ratio
 
 # The covariates have unit variance, so this moves no slope, but one that repeats another gets none.
 _RIDGE = 1e-6
+# With fewer degrees of freedom for each covariate, a slope adds more noise than it takes away.
+_LEAST_DF = 5
 _MAX_VALUES = 2**30  # in the table and its temporary arrays, which grow as the covariates squared
 _ROUNDING_IN_EPSILONS = 64  # a covariate that varies by less, for its size, is taken to be constant
 
@@ -41,7 +43,7 @@ class Adjustment(NamedTuple):
     contests: np.ndarray  # the number of each group's contest
     sizes: AnyArray  # the total weight of each group
     slopes: AnyArray  # (contest, covariate, metric)
-    varies: AnyArray  # (group, metric): whether any residual differs from 0
+    applies: AnyArray  # (group, metric): whether it is adjusted at all
     limits: tuple[AnyArray, AnyArray]  # the range of each metric, which its residuals do not show
     widths: tuple[int, ...]  # the number of columns in each of the table's parts
     shape: Shape  # of the metrics
@@ -109,7 +111,7 @@ def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustmen
     by_group = _Partition(groups, len(contests), weights)
     by_contest = _Partition(xp.asarray(contests)[groups], int(contests.max()) + 1, weights)
 
-    covariates, within = _standardized(units.covariates, by_group, by_contest, xp)
+    covariates, within = _standardized(units, by_group, by_contest, xp)
     denominators = units.denominators
     mean_denominators = 1.0 if denominators is None else by_group.own_means(denominators)
 
@@ -125,13 +127,16 @@ def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustmen
     squares = _outer(within, within)
     unadjusted = residuals(units.numerators)
     slopes = _slopes(by_contest.means(squares), by_contest.means(_outer(within, unadjusted)))
-    # A group that has seen no event stays as it is, so that its interval allows for that.
-    varies = by_group.means(xp.abs(unadjusted)) > 0
     predicted = sum(
         covariate[:, None] * slopes[by_contest.of_unit, i]
         for i, covariate in enumerate(covariates.T)
     )
-    numerators = units.numerators - mean_denominators * predicted * varies[groups]
+    limits = _range_of_metrics(units, xp)
+    # A group that has seen no event stays as it is, so that its interval allows for that.
+    applies = by_group.means(xp.abs(unadjusted)) > 0
+    applies &= _has_enough_units(units, by_group, contests)[:, None]
+    applies &= _stays_in_range(units, by_group, predicted, limits[1])
+    numerators = units.numerators - mean_denominators * predicted * applies[groups]
 
     rows, columns = np.triu_indices(num_covariates)
     parts = [
@@ -145,26 +150,54 @@ def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustmen
         contests=contests,
         sizes=by_group.sizes(),
         slopes=slopes,
-        varies=varies,
-        limits=_range_of_metrics(units, xp),
+        applies=applies,
+        limits=limits,
         widths=tuple(math.prod(part.shape[1:]) for part in parts),
         shape=units.shape,
     )
     return adjustment, table_of([part for part in parts if part.size])
 
 
+def _has_enough_units(units: Units, by_group: _Partition, contests: np.ndarray) -> AnyArray:
+    """Tell for each group whether its contest has the observations to fit the slopes."""
+    counts = group_sums(units.counts * (by_group.weights > 0), by_group.of_unit, len(contests))
+    df = group_sums(counts - (counts > 0), contests, int(contests.max()) + 1)
+    return df[contests] >= _LEAST_DF * units.covariates.shape[1]
+
+
+def _stays_in_range(
+    units: Units, by_group: _Partition, predicted: AnyArray, high: AnyArray
+) -> AnyArray:
+    """Tell for each group and metric whether taking ``predicted`` away leaves a possible value.
+
+    A straight line may take a very small group's click rate below 0, or above ``high``. A lift from
+    such a value would be nonsense.
+    """
+    values = by_group.means(units.numerators)
+    may_be_negative = (units.numerators < 0).any(0)
+    if units.denominators is not None:
+        values = values / by_group.means(units.denominators)
+        may_be_negative = may_be_negative | (units.denominators < 0).any(0)
+    values = values - by_group.means(predicted)
+    return ((values > 0) | may_be_negative) & (values <= high.ravel())
+
+
 def _standardized(
-    covariates: AnyArray, by_group: _Partition, by_contest: _Partition, xp: ModuleType
+    units: Units, by_group: _Partition, by_contest: _Partition, xp: ModuleType
 ) -> tuple[AnyArray, AnyArray]:
     """Return the covariates less their contest's means, and less their group's means.
 
-    Both have axes (unit, covariate), and are scaled to a variance of 1 within the groups.
+    Both have axes (unit, covariate), and are scaled to a variance of 1 within the groups. A cluster
+    counts by its rows, as it does in the metrics.
     """
     # A missing covariate is put at its contest's mean, where it adjusts nothing.
-    is_known = ~xp.isnan(covariates)
-    known = xp.where(is_known, covariates, 0)
-    centres = quotient(by_contest.means(known), by_contest.means(is_known))
-    centred = xp.where(is_known, covariates - centres[by_contest.of_unit], 0)
+    is_known = ~xp.isnan(units.covariates)
+    known = xp.where(is_known, units.covariates, 0)
+    sizes = is_known if units.sizes is None else units.sizes
+    centres = quotient(by_contest.means(known * sizes), by_contest.means(sizes))
+    centred = xp.where(is_known, units.covariates - centres[by_contest.of_unit], 0)
+    if units.sizes is not None:
+        centred = centred * quotient(sizes, by_group.own_means(sizes))
     within = centred - by_group.own_means(centred)
     variances = by_contest.means(within**2)
     # What varies only by rounding, or only between the groups, cannot be adjusted for, and gets a
@@ -217,7 +250,7 @@ def adjusted(adjustment: Adjustment, means: AnyArray) -> AnyArray:
     by_common_shift = common_shift[..., None] * adjustment.slopes[adjustment.contests]
     by_slope_changes = (covariates - common_shift)[..., None] * slope_changes
     change = (by_common_shift - by_slope_changes).sum(-2)  # over the covariates
-    return metrics + change * adjustment.varies
+    return metrics + change * adjustment.applies
 
 
 def _symmetric(triangles: AnyArray, size: int) -> AnyArray:

@@ -271,7 +271,11 @@ def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
         samples = tuple(chain_rule.derived(samples, result._effect_of_samples, made))
     labels = result._entry_labels()
     difference = partial(_of_columns, result, pairs, "difference")
+    num_omitted = result.num_omitted  # type: ignore[attr-defined]
+    if np.shape(num_omitted) == estimate.shape:  # a pair is told by its column with more gaps
+        num_omitted = num_omitted[pairs].max(0)
     return contrast._replace(
+        num_omitted=num_omitted,
         _samples=samples,
         _layout=Layout.of(value),
         _column_names=tuple(effects.name_of_pair(effect, labels[a], labels[b]) for a, b in pairs.T),

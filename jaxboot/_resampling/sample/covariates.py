@@ -4,8 +4,7 @@ A unit is what is resampled: a row, or with ``clusters=`` a cluster. A metric is
 outcomes, of which the mean or a ratio is wanted. Both become a ratio of two totals over the units,
 which ``infer/adjustment.py`` then regresses on the covariates.
 
-A cluster's covariates are their means over its rows, and count once however many rows it has, since
-the treatment may change that number.
+A cluster's covariates are their means over its rows, and are kept with the weight of those rows.
 """
 
 from typing import Any, NamedTuple
@@ -47,6 +46,15 @@ class Units(NamedTuple):
     shape: Shape  # of the metrics
     name: str  # of the statistic
     source: Source
+    # For clusters, the weight of the rows behind each covariate's mean. Rows have none.
+    sizes: OptionalArray = None
+
+    @property
+    def counts(self) -> AnyArray:
+        """How many independent observations each unit stands for."""
+        if self.options.frequencies is None:
+            return np.ones(len(self.numerators), np.float32)
+        return as_float(self.options.frequencies)
 
     @property
     def weights(self) -> AnyArray:
@@ -167,8 +175,9 @@ def by_cluster(units: Units, groups: AnyArray) -> tuple[Units, AnyArray]:
     xp = namespace(units.covariates)
     is_known = ~xp.isnan(units.covariates)
     sizes = totals(np.ones_like(weights))
+    known_sizes = totals(is_known)
     with np.errstate(invalid="ignore"):
-        covariates = totals(xp.where(is_known, units.covariates, 0)) / totals(is_known)
+        covariates = totals(xp.where(is_known, units.covariates, 0)) / known_sizes
     denominators = sizes if units.denominators is None else totals(units.denominators)
     occupied = np.flatnonzero(sizes[:, 0])
     first_rows = cells.first_rows[occupied]
@@ -180,6 +189,7 @@ def by_cluster(units: Units, groups: AnyArray) -> tuple[Units, AnyArray]:
         numerators=totals(units.numerators)[occupied],
         denominators=denominators[occupied],
         covariates=covariates[occupied],
+        sizes=known_sizes[occupied],
         options=options,
     )
     return of_cells, groups[first_rows]

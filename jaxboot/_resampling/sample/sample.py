@@ -287,6 +287,8 @@ def read_rows(
         except TypeError as error:
             if isinstance(chosen, UserStatistic):
                 error.add_note("For your function to get the data as it is, pass jb.on_host(it).")
+            elif hasattr(chosen, "average"):
+                error.add_note("For classes other than 0 and 1, bind average='macro' or None.")
             raise
     source = source._replace(column_names=entry_names or source.column_names)
     options = options.read(len(jax.tree.leaves(arguments)[0]))

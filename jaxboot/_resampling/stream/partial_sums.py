@@ -95,13 +95,19 @@ def add(statistic: Moment, shapes: tuple[Shape, ...], a: Part, b: Part) -> Part:
     return Part(large.frame, large.sums + rebased(statistic, shapes, small, large.frame))
 
 
-def with_metric_totals(shapes: tuple[Shape, ...], part: Part) -> Part:
+def with_metric_totals(
+    shapes: tuple[Shape, ...], new_shapes: tuple[Shape, ...], part: Part
+) -> Part:
     """Lay out the sums of rows with no missing values as ``ByMetric`` does.
 
-    Every entry was present, so each metric's total weight is a copy of the common one.
+    Every entry was present, so each metric's total weight is a copy of the common one. The terms
+    have ``shapes`` before, and ``new_shapes`` after, of which the last is that of the metrics.
     """
     terms, total = _terms_and_total(shapes, part)
-    terms_by_metric = namespace(total).broadcast_arrays(*aligned(*terms, total))
+    terms_by_metric = []
+    for term, shape in zip([*terms, total], new_shapes, strict=True):
+        zeros = np.zeros((1, *shape))
+        terms_by_metric.append(aligned(term, zeros)[0] + zeros)
     sums = table_of([*terms_by_metric, total]).reshape(*part.sums.shape[:2], -1)
     return Part(part.frame, sums)
 

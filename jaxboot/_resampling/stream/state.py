@@ -217,7 +217,9 @@ def _added_parts(statistic: Moment, both: Accumulated, *states: Accumulated) -> 
 def _in_schema(statistic: Moment, part: Part, old: Schema, new: Schema) -> Part:
     """Give the sums a place for each metric's total and for each group that ``new`` has."""
     if new.by_metric and not old.by_metric:
-        part = partial_sums.with_metric_totals(old.term_shapes(statistic), part)
+        part = partial_sums.with_metric_totals(
+            old.term_shapes(statistic), new.term_shapes(statistic), part
+        )
     if old.groups is None or new.groups is None or old.groups.keys == new.groups.keys:
         return part
     places = {key: place for place, key in enumerate(old.groups.keys)}

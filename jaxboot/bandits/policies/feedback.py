@@ -73,7 +73,6 @@ def read(
     replaces: Data,
     position_weights: Data,
 ) -> tuple[Feedback, int]:
-    """With the number of rows of retired arms. Rows that ``where`` leaves out go unchecked."""
     """Return an update's arguments as rows, and how many of the rows were of retired arms.
 
     Names become arms' numbers. A retired arm is one that ``with_arms`` has removed, and its rows

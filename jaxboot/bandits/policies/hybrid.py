@@ -133,7 +133,6 @@ class Hybrid(Policy):
         slate_size: int | None,
         question: str,
     ) -> tuple[PyTree, int | slice, int]:
-        """Return the kernel's answer, the rows that were asked for and the number of candidates."""
         """Answer a question about an offer, which is the user's (features, candidates, mask).
 
         ``question`` is "arms", "propensities" for the arms along with those, or "table" for every

@@ -65,7 +65,6 @@ def learn(policy: RewardModel, argument: Argument, state: State, feedback: Feedb
 
 
 def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
-    """NumPy adds checked feedback in less time than JAX takes to receive it."""
     """Add checked feedback in NumPy, which takes less time than JAX would take to receive it."""
     if (where := feedback.where) is not None:
         feedback = jax.tree.map(lambda rows: rows[where], feedback)
@@ -95,7 +94,6 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
 def _with_batches(
     policy: RewardModel, parts: AnyArray, batches: tuple[Feedback, ...]
 ) -> np.ndarray:
-    """Return new totals, with batches whose arms are numbered as cells."""
     """Return a copy of ``parts`` with the batches added. Their ``arms`` hold cells' numbers."""
 
     def kind(batch: Feedback) -> object:
@@ -191,7 +189,6 @@ def _sums_of(policy: RewardModel, feedback: Feedback) -> AnyArray:
 
 
 def _shared_sums_of(policy: RewardModel, feedback: Feedback) -> AnyArray:
-    """Return what the same rows add to the sums that belong to no arm."""
     """Return what the rows add to the shared sums. A row past the last cell adds nothing."""
     is_used = 1.0 * (feedback.arms < policy._num_cells)
 
@@ -213,7 +210,6 @@ def _plus(parts: AnyArray, sums: AnyArray, feedback: Feedback) -> AnyArray:
 
 
 def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[State, bool]:
-    """Return the new state, and whether every row was valid."""
     """Add feedback on an accelerator, and return the new state and whether every row was valid."""
     # Padded by a small program, batches of many sizes share the large one.
     rows = run_on_device(_padded_rows, feedback, padded_size(max(len(feedback.arms), 2)))
@@ -293,7 +289,6 @@ def _added(
     num_decays: Numbers,
     feedback: Feedback,
 ) -> tuple[Array, OptionalArray, Array]:
-    """Return the new totals and shared sums, and the number of rows that were rejected."""
     """Return the new totals and shared sums, and the number of rows that were rejected."""
     _, rewards, contexts, where, frequencies, _, replaces, exposure = feedback
     rewards, replaces = jax.tree.map(as_float, (rewards, replaces))

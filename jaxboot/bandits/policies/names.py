@@ -118,7 +118,6 @@ class Retired(frozenset[Name]):
 
 
 def entries_of(names: Data, what: str = "arms") -> np.ndarray:
-    """Python's own values. NumPy would round a list's huge integers, or make strings of them."""
     """Return names as an array that holds each one exactly, with None for a masked one.
 
     A list stays Python objects, since NumPy would round its huge integers or make strings of them.

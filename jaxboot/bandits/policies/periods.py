@@ -53,7 +53,6 @@ def learn(
     period: Data,
     shape: Shape,
 ) -> State:
-    """Add feedback, whose arms had this shape, to the totals and to its periods' own sums."""
     """Add feedback to the totals, and to the sums of the periods that ``period`` labels it with.
 
     ``shape`` is that of the user's ``arms``, before they were flattened. Rows of a closed period
@@ -67,6 +66,14 @@ def learn(
         xp = namespace(periods, code, state._totals)
         num_open = _num_open(policy, periods)
         is_closed = _is_closed(periods, code, num_open)
+        if rows.replaces is not None:
+            is_new = _number_of(periods, code) == periods.num_seen
+            if not is_traced(is_new) and is_new:
+                raise ValueError(
+                    f"replaces= is for rewards that were logged, but the period {label!r} has "
+                    "none. Give each the period of its view, in the same form."
+                )
+            is_closed = is_closed | is_new  # which a trace counts as rejected
         if is_traced(is_closed) or is_closed:
             if rows.replaces is None and not is_traced(is_closed):
                 raise ValueError(
@@ -162,7 +169,6 @@ def _scale_of(policy: RewardModel) -> Scale:
 
 
 def _empty(policy: RewardModel, num_open: int | None = None, closed: PyTree = ()) -> Periods:
-    """Return a ring with no sums, which remembers the ``closed`` periods."""
     """Return a ring with no sums, which remembers the latest of the ``closed`` codes."""
     cells = policy._num_cells
     closed = closed[-REMEMBERED // 2 :]
@@ -183,7 +189,7 @@ def _num_open(policy: RewardModel, periods: PyTree) -> int:
 def _by_period(
     feedback: Feedback, period: Data, shape: Shape
 ) -> Iterator[tuple[Data, AnyArray, Feedback]]:
-    """Yield each period's label, code and rows. Numbers and dates come in rising order.
+    """Yield each period's label, code and rows. Whole numbers and dates come in rising order.
 
     ``period`` is one label, or one for each decision of an update whose arms had this ``shape``.
     """
@@ -272,7 +278,6 @@ def _table(periods: Periods, num_cells: int) -> AnyArray:
 
 
 def _past(table: AnyArray, totals: AnyArray) -> AnyArray:
-    """Return the sums that lie in no open period. What is only the rounding of the others is 0."""
     """Return the sums of the past: the totals less the open periods', plus the adjustment."""
     xp = namespace(table)
     plain = totals - table[1:].sum(0)
@@ -302,7 +307,6 @@ def _levelled(scale: Scale, periods: Periods, parts: AnyArray) -> AnyArray:
 def _recorded(
     scale: Scale, periods: Periods, code: AnyArray, before: AnyArray, after: AnyArray
 ) -> Periods:
-    """Credit a period with a change in the totals. A new one takes the place of the oldest."""
     """Return the ring, with the totals' change from ``before`` to ``after`` credited to a period.
 
     A new period takes the slot of the oldest, which closes if the ring is full.

@@ -132,7 +132,6 @@ def with_parts(state: State, parts: AnyArray, shared: OptionalArray) -> State:
 
 
 def rearranged(state: State, policy: RewardModel) -> State:
-    """For the policy's named arms."""
     """Return the state with the policy's named arms, in its order.
 
     A name keeps its sums, a new name starts from 0, and one that the policy lacks is retired.
