@@ -4,6 +4,11 @@
 each unit, which is a row of the data or a whole cluster. The adjusted metrics are a function of
 that table's column means. The functions here come before and after an ordinary bootstrap of those
 means, both for the groups of ``by=`` and for the pair of samples of ``compare``.
+
+``Units`` holds a sample's numerators, denominators and covariates, each with a row for each unit. A
+metric is the mean of a column of numerators, over that of its denominators if it has any. ``Draws``
+holds a bootstrap's flat estimate, its replicates with axes (resample, entry), and the samples that
+they came from. Its ``layout`` gives a flat row the statistic's own shape again.
 """
 
 import numpy as np
@@ -36,25 +41,33 @@ def table_of_groups(
 def tables_of_pair(
     control: Units, treatment: Units
 ) -> tuple[Adjustment, list[AnyArray], list[Units]]:
-    """Fit one regression to two samples, and return it with the table and the units of each."""
+    """Fit one regression to two samples, and return it with the table and the units of each.
+
+    ``compare`` then resamples each table on its own. The control comes first in both lists.
+    """
     control = _clusters_as_units(control)
     treatment = _clusters_as_units(treatment)
     _check_same_shape("metrics", control.shape, treatment.shape)
     _check_same_shape("covariates", control.covariates.shape[1:], treatment.covariates.shape[1:])
     num_control = len(control.numerators)
     group_of_unit = np.repeat([0, 1], [num_control, len(treatment.numerators)])
+    # Both samples are rivals in contest 0, and so share one slope.
     one_contest = np.zeros(2, np.int32)
     fit, table = adjustment.fit(_joined(control, treatment), group_of_unit, one_contest)
     return fit, [table[:num_control], table[num_control:]], [control, treatment]
 
 
 def _clusters_as_units(units: Units) -> Units:
-    """Add up the rows of each cluster, if there are clusters, in a sample that is one group."""
+    """Add up the rows of each cluster, if there are clusters, in a sample that is one group.
+
+    Clusters are drawn whole, so the regression must be fitted to them and not to their rows.
+    """
     all_in_one_group = np.zeros(len(units.numerators), np.int32)
     return by_cluster(units, all_in_one_group)[0]
 
 
 def _check_same_shape(what: str, control: Shape, treatment: Shape) -> None:
+    """Refuse samples whose metrics or covariates differ in shape, since one fit must serve both."""
     if control != treatment:
         shapes = [control, treatment]
         raise ValueError(f"The {what} of control and of treatment differ in shape: {shapes}.")
@@ -75,7 +88,9 @@ def _joined(control: Units, treatment: Units) -> Units:
             ones = np.ones((len(own.numerators), max(widths)), np.float32)
             parts.append(ones if own.denominators is None else ones * own.denominators)
         denominators = xp.concatenate(parts)
+    # A unit's sizes are the weight of the rows behind each of its covariates, which is 1 for a row.
     sizes = [np.ones(own.covariates.shape) if own.sizes is None else own.sizes for own in both]
+    # Counts are frequencies, and weights are those times the sample weights.
     counts = xp.concatenate([own.counts for own in both])
     weights = xp.concatenate([own.weights for own in both])
     return control._replace(
@@ -88,7 +103,11 @@ def _joined(control: Units, treatment: Units) -> Units:
 
 
 def _means(draws: Draws, num_groups: int) -> AnyArray:
-    """Return the table's means, with axes (resample, group, column). Resample 0 is the data."""
+    """Return the table's means, with axes (resample, group, column). Resample 0 is the data.
+
+    The adjusted metrics are computed from these. The draws are kept as distances from an origin,
+    which is added back here.
+    """
     origin, estimate, replicates = draws.mode.fetch(
         (draws.origin, draws.estimate, draws.replicates)
     )
@@ -111,7 +130,12 @@ def _with_values(draws: Draws, values: AnyArray, name: str, layout: Layout) -> D
 
 
 def draws_of_groups(fit: Adjustment, draws: Draws, groups: Groups, name: str) -> Draws:
-    """Turn the draws of the table's means in each group into those of the adjusted metrics."""
+    """Turn the draws of the table's means in each group into those of the adjusted metrics.
+
+    The result of a call with ``by=`` is made from these, and ``name`` is that of the user's
+    statistic. The samples are changed too, so that an interval finds the influence values of the
+    metrics.
+    """
     values = adjustment.adjusted(fit, _means(draws, len(groups.keys)))
     if draws.samples[0].design.is_stack:  # one sample holds all the groups
         estimates = [values[0]]
@@ -121,13 +145,19 @@ def draws_of_groups(fit: Adjustment, draws: Draws, groups: Groups, name: str) ->
         adjustment.of_metrics(fit, sample, estimate)
         for sample, estimate in zip(draws.samples, estimates, strict=True)
     )
+    # A flat row holds the metrics of one group after those of another.
     layout = Stacked(draws.layout.structure, (fit.shape,), len(groups.keys))
     return _with_values(draws._replace(samples=tuple(samples)), values, name, layout)
 
 
 def draws_of_pair(fit: Adjustment, both: list[Draws], name: str) -> list[Draws]:
-    """Turn the control's and the treatment's draws of their tables' means into adjusted metrics."""
+    """Turn the control's and the treatment's draws of their tables' means into adjusted metrics.
+
+    They are adjusted together, since they share a slope in each resample. ``compare`` then takes
+    the effect between the two draws that are returned.
+    """
     means = both[0].mode.xp.concatenate([_means(own, num_groups=1) for own in both], axis=1)
+    # These have axes (resample, sample, metric), with the data as resample 0.
     values = adjustment.adjusted(fit, means)
     layout = Layout(both[0].layout.structure, (fit.shape,))
     adjusted = []

@@ -173,7 +173,11 @@ def _bootstrap(
     dtype: DTypeLike | None,
     mesh: Mesh | None,
 ) -> Result:
-    """Run either bootstrap with ``count`` resamples, of one sample or of each group of ``by``."""
+    """Run either bootstrap with ``count`` resamples, of one sample or of each group of ``by``.
+
+    It is the shared body of the two public calls, whose arguments it takes. ``options`` gathers
+    those that say how the rows are drawn, such as the strata and the clusters.
+    """
     if by is None and num_groups is not None:
         raise TypeError("num_groups counts the groups of by=, which is not given.")
     if by is None and covariates is not None:
@@ -190,6 +194,7 @@ def _bootstrap(
     if covariates is None:
         rows = read_rows(data, statistic, options, nan_policy)
         if by is not None:
+            # The groups hold the names, and the labels give the number of each row's group.
             groups, labels = read_groups(by, num_groups, rows.num_given, other_columns)
     else:
         units = read_units("data", data, statistic, covariates, options, nan_policy)
@@ -197,6 +202,8 @@ def _bootstrap(
         groups, labels = read_groups(by, num_groups, len(units.numerators), other_columns)
         fit, table, units, labels = adjusted.table_of_groups(units, groups, labels)
         rows = _rows_of_table(table, units)
+    # A call draws a weight for each row if the user asks, or if it is too short to gain by pooling
+    # ties.
     rows = rows._replace(rowwise=is_rowwise(rowwise, rows.num_kept))
 
     if by is None:
@@ -214,7 +221,12 @@ def _bootstrap(
 
 
 def _rows_of_table(table: AnyArray, units: Units, name: str = "data") -> Rows:
-    """Return the rows of a regression adjustment's table, with the names of the user's metrics."""
+    """Return the rows of a regression adjustment's table, with the names of the user's metrics.
+
+    With ``covariates=``, the bootstrap draws the means of this table's columns in place of the
+    user's data, under the design of the ``units`` that are its rows. ``name`` is what messages call
+    it.
+    """
     return read_rows(table, stats.mean, units.options, "raise", name)._replace(source=units.source)
 
 
@@ -305,6 +317,7 @@ def _independent_samples(
         sample, source = sample_of(stream, own_rows, bayesian)
         samples.append(sample.with_substream(i))
         sources.append(source)
+    # For each sample, this gives the joint number of each of its own strata, or None.
     strata_numbers = shared_strata(sources[0].strata, sources[1].strata)
     rowwise = is_rowwise(rowwise, sum(sample.num_rows for sample in samples))
     samples = [

@@ -11,6 +11,11 @@ other and with the residuals. So it is a bootstrap of one table's means, under a
 A unit is a row or a cluster, and a metric is the mean of a column of numerators, or its ratio to
 the mean of a column of denominators. A contest is a set of groups that are rivals, such as the arms
 of one experiment. The table has a row for each unit, and holds all the columns to be resampled.
+
+A bootstrap with ``covariates=`` calls ``fit`` before it draws, and ``adjusted`` and ``of_metrics``
+afterwards. In ``Units``, the arrays have axes (unit, column), ``counts`` are the frequencies, and
+``weights`` are those times any sample weights. A cluster's ``sizes`` are the weight of the rows
+behind each of its covariates. ``quotient`` divides, with 0 where the divisor is not positive.
 """
 
 import math
@@ -58,14 +63,17 @@ class Adjustment(NamedTuple):
 
 
 class _Partition(NamedTuple):
-    """A division of the weighted units into sets: the groups, or the contests."""
+    """A division of the weighted units into the groups or the contests, for the fit's means."""
 
     of_unit: AnyArray  # the number of each unit's set
     num_sets: int
     weights: AnyArray  # of the units
 
     def sizes(self) -> AnyArray:
-        """Return the total weight of each set."""
+        """Return the total weight of each set.
+
+        These divide the sums in a set's means, and weigh a group against its rivals.
+        """
         return group_sums(self.weights, self.of_unit, self.num_sets)
 
     def means(self, values: AnyArray) -> AnyArray:
@@ -74,7 +82,11 @@ class _Partition(NamedTuple):
         return quotient(group_sums(weighted, self.of_unit, self.num_sets).T, self.sizes()).T
 
     def own_means(self, values: AnyArray) -> AnyArray:
-        """Return, for each unit, the means of the set that it belongs to."""
+        """Return, for each unit, the means of the set that it belongs to.
+
+        The result has the axes of ``values``, so the fit can subtract it to centre them within the
+        sets.
+        """
         return self.means(values)[self.of_unit]
 
 
@@ -91,7 +103,10 @@ def _slopes(squares: AnyArray, products: AnyArray) -> AnyArray:
 
 
 def _outer(a: AnyArray, b: AnyArray) -> AnyArray:
-    """Return the outer product of the last axes, for each index of the leading ones."""
+    """Return the outer product of the last axes, for each index of the leading ones.
+
+    It makes the products whose means are the covariances in the normal equations.
+    """
     return a[..., :, None] * b[..., None, :]
 
 
@@ -159,7 +174,11 @@ def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustmen
 
 
 def _has_enough_units(units: Units, by_group: _Partition, contests: np.ndarray) -> AnyArray:
-    """Tell for each group whether its contest has the observations to fit the slopes."""
+    """Tell for each group whether its contest has the observations to fit the slopes.
+
+    If not, the group is left unadjusted. The degrees of freedom are the contest's observations,
+    less one for each group that has any.
+    """
     counts = group_sums(units.counts * (by_group.weights > 0), by_group.of_unit, len(contests))
     df = group_sums(counts - (counts > 0), contests, int(contests.max()) + 1)
     return df[contests] >= _LEAST_DF * units.covariates.shape[1]
@@ -188,7 +207,8 @@ def _standardized(
     """Return the covariates less their contest's means, and less their group's means.
 
     Both have axes (unit, covariate), and are scaled to a variance of 1 within the groups. A cluster
-    counts by its rows, as it does in the metrics.
+    counts by its rows, as it does in the metrics. The first are what the slopes multiply, and the
+    second are what the slopes are fitted to.
     """
     # A missing covariate is put at its contest's mean, where it adjusts nothing.
     is_known = ~xp.isnan(units.covariates)
@@ -209,7 +229,11 @@ def _standardized(
 
 
 def _range_of_metrics(units: Units, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
-    """Return the least and the greatest value that each metric can have before adjustment."""
+    """Return the least and the greatest value that each metric can have before adjustment.
+
+    Adjusted data no longer shows that a rate lies between 0 and 1, so the range is kept for the
+    intervals. Both ends have the shape of the metrics.
+    """
     if units.denominators is None:
         ends = mean.range_of(units.numerators)
     else:
@@ -254,7 +278,11 @@ def adjusted(adjustment: Adjustment, means: AnyArray) -> AnyArray:
 
 
 def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
-    """Unpack the upper triangles along the last axis into symmetric matrices of this size."""
+    """Unpack the upper triangles along the last axis into symmetric matrices of this size.
+
+    To save columns, the table holds only the upper triangle of the covariates' products, but the
+    normal equations need the whole matrix.
+    """
     places = np.zeros((size, size), np.int32)
     places[np.triu_indices(size)] = np.arange(triangles.shape[-1])
     return triangles[..., np.maximum(places, places.T)]
@@ -263,7 +291,8 @@ def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
 def _contest_means(adjustment: Adjustment, values: AnyArray, xp: ModuleType) -> AnyArray:
     """Replace each group's values by their mean over its contest, weighted by the groups' sizes.
 
-    The axes are (resample, group, ...). A group that is absent counts for nothing.
+    The axes are (resample, group, ...). A group that is absent counts for nothing. Rivals share a
+    slope and a mean covariate, so each resample's are found from these pooled values.
     """
     contests = adjustment.contests
     num_contests = int(contests.max()) + 1
@@ -276,10 +305,11 @@ def _contest_means(adjustment: Adjustment, values: AnyArray, xp: ModuleType) -> 
 
 
 def of_metrics(adjustment: Adjustment, sample: Sample, estimate: AnyArray) -> Sample:
-    """Turn a sample of the whole table into one of just the adjusted metrics, with this
-    ``estimate``.
+    """Turn a sample of the whole table into one of the adjusted metrics, with this ``estimate``.
 
-    Intervals go back to the sample for influence values, which must be those of the metrics.
+    Intervals go back to the sample for influence values, which must be those of the metrics. The
+    table's numerators have the fitted slopes taken out already, so they become the data. Any record
+    of the table's ties is dropped.
     """
     numerators, denominators, covariates, *_ = adjustment.parts(sample.data[0])
     data = [numerators.reshape(-1, *adjustment.shape)]
@@ -301,7 +331,8 @@ def of_metrics(adjustment: Adjustment, sample: Sample, estimate: AnyArray) -> Sa
 def contests_of(keys: Sequence[tuple[object, ...]]) -> np.ndarray:
     """Return the number of each group's contest, from the groups' labels in the columns of ``by=``.
 
-    Groups are rivals if they differ in the first column alone.
+    Groups are rivals if they differ in the first column alone. So with ``by=(arm, country)``, the
+    arms of each country share a slope.
     """
     numbers: dict[object, int] = {}
     return np.array([numbers.setdefault(key[1:], len(numbers)) for key in keys], np.int32)

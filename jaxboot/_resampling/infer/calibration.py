@@ -20,6 +20,10 @@ A replicate's deviation from the estimate takes these steps, for both bootstraps
 
 ``_recipe`` works out the coefficients of those steps, and ``_draws`` takes them. Arrays are updated
 in place to spare NumPy copies. The same code is traced when the arrays are JAX's.
+
+``constant`` stops a gradient, and ``quotient`` divides with 0 where the divisor is not positive.
+``variates`` reads fixed random numbers, with axes (seed, resample), in runs that must start at a
+multiple of ``LAP``.
 """
 
 from types import ModuleType
@@ -183,6 +187,7 @@ class _Noise(NamedTuple):
 
     @classmethod
     def of(cls, recipe: _Recipe, resamples: range) -> "_Noise":
+        """Read the random numbers of steps 2 and 3, for the resamples with these numbers."""
         inputs = [
             recipe.seeds,
             recipe.student_seeds,
@@ -210,7 +215,8 @@ def _student_scales(df: AnyArray, seeds: AnyArray, resamples: range) -> AnyArray
 
     Wilson and Hilferty's cube of a normal gives a chi-squared variate with 2 more degrees of
     freedom, where it is accurate. Multiplying by uniform ** (2 / df) takes those 2 away exactly.
-    The result has axes (entry, resample).
+    The result has axes (entry, resample). Step 3 multiplies the deviations by it, to allow for a
+    variance that was itself estimated.
     """
     xp = namespace(df, seeds)
     variance = 2 / (9 * (df + 2))
@@ -236,6 +242,8 @@ def _recipe(
     xp = namespace(replicates, profile.spread)
     is_long_above = profile.above >= _NEARLY_EQUAL * profile.below
     sign = xp.where(is_long_above, 1, -1)
+    # The profile's ``above`` and ``below`` are how far an unseen unit on either side would move the
+    # estimate. Its ``spread`` is the plug-in standard error, and its ``count`` the number of units.
     long_unit, short_unit = _unseen_units(profile, xp)
     # Any positive size would do. This one brings both the spread and the units to at most 1.
     size = constant(xp.hypot(profile.spread, long_unit))
@@ -243,6 +251,7 @@ def _recipe(
     scale = sign * size
 
     to_plug_in = _to_plug_in_error(profile, bayesian, len(replicates), xp)
+    # ``own_df`` is the count less the number of strata.
     inflation = profile.count / xp.sqrt(profile.own_df * (profile.count - 0.5))
     spread = profile.spread / size
     # Dirichlet weights have the full skew already.
@@ -257,6 +266,8 @@ def _recipe(
     has_doubtful_bias = is_traced(doubtful_bias) or doubtful_bias.any()
 
     # The floor is the short side's extreme value, or 0 if a draw would come to that first.
+    # ``least`` and ``most`` are the statistic's values if all units were the lowest, or the
+    # highest.
     extreme = xp.where(is_long_above, profile.least, profile.most)
     is_zero_on_short_side = sign * profile.estimate > 0
     zero_or_extreme = sign * xp.maximum(sign * extreme, 0)
@@ -289,7 +300,12 @@ def _recipe(
 
 
 def _unseen_units(profile: Profile, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
-    """Return how far an unseen unit moves the estimate on the long side, and on the short one."""
+    """Return how far an unseen unit moves the estimate on the long side, and on the short one.
+
+    These are the sizes of the units that step 2 adds. The profile's ``event`` is the mean size of
+    the long side's units, and a contrast is an entry that rests on several others, as a paired
+    difference does.
+    """
     long_unit = xp.maximum(profile.above, profile.below)
     short_unit = xp.minimum(profile.above, profile.below)
     # In a contrast, an event may go either way. So its short side takes a typical unit of the long
@@ -305,7 +321,9 @@ def _to_plug_in_error(
 
     The scheme gives it: unbiased replicates have count / df times the plug-in variance, and
     Bayesian ones count / (count + 1) times. The profile's measured correction takes its place if
-    that is significantly larger, or for a binomial proportion significantly smaller.
+    that is significantly larger, or for a binomial proportion significantly smaller. That
+    correction is the influence values' standard error over the replicates'. The steps assume
+    deviations of the plug-in size, so each is multiplied by this factor first.
     """
     count = profile.count
     variance_ratio = xp.where(profile.is_unbiased, profile.own_df / count, 1 + bayesian / count)
@@ -317,7 +335,11 @@ def _to_plug_in_error(
 
 
 def _as_columns(recipe: _Recipe, narrow_dtype: DTypeLike) -> _Recipe:
-    """Give each field a last axis for the resamples, and cast those that need few digits."""
+    """Give each field a last axis for the resamples, and cast those that need few digits.
+
+    The fields then broadcast against replicates with axes (entry, resample), and a narrow type
+    makes the passes over those cheaper.
+    """
     columns = {}
     for name, values in recipe._asdict().items():
         if values is None:
@@ -336,7 +358,8 @@ def _bias(
     The displacement is how far the replicates' centre lies from ``baseline``, or 0 where Monte
     Carlo error explains that. It is also the estimate's bias, which is trusted up to
     ``_TRUSTED_BIAS`` standard errors. Under a block bootstrap, though, it comes from the joins of
-    the blocks, and says nothing of the estimate.
+    the blocks, and says nothing of the estimate. Step 1 takes all of the trusted part from each
+    draw, and a random multiple of the doubtful part, which widens the interval.
     """
     xp = namespace(replicates, profile.spread)
     spread = profile.spread
@@ -367,7 +390,11 @@ def _bias(
 
 
 def _mean_shift(replicates: AnyArray, baseline: AnyArray, xp: ModuleType) -> AnyArray:
-    """Return the mean of each entry's finite replicates, less ``baseline``."""
+    """Return the mean of each entry's finite replicates, less ``baseline``.
+
+    It shows whether the replicates are displaced at all, and so whether there is a bias to correct.
+    They have axes (resample, entry).
+    """
     if xp is np:
         # If all are finite, one pass with no temporary array will do.
         mean_shift = replicates.mean(0) - baseline

@@ -3,6 +3,10 @@
 Each ``about_`` function yields the warnings of one kind that apply, and most often none. Arrays
 have a number for each entry of the flattened statistic. ``which`` turns a mask of those into a
 phrase that names them.
+
+A result raises these as warnings, when it is made or asked for an interval, or prints them under
+its summary. A textbook interval is one that reads the replicates as they are, unlike the default,
+which calibrates them for a small sample.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -46,6 +50,7 @@ def about_spread(standard_error: np.ndarray, which: Which) -> Iterator[str]:
 
 def about_clusters(samples: Sequence[Sample]) -> Iterator[str]:
     """Warn if a clustered sample has too few clusters for a textbook interval."""
+    # A design maps rows to units only if it has clusters.
     counts = [_fewest_clusters(s) for s in samples if s.design.unit_of_row is not None]
     if counts and min(counts) < _ENOUGH_CLUSTERS:
         yield (
@@ -55,8 +60,9 @@ def about_clusters(samples: Sequence[Sample]) -> Iterator[str]:
 
 
 def _fewest_clusters(sample: Sample) -> int:
-    """Count the clusters of the sample's smallest group, or all of them if a trace hides the
-    groups.
+    """Count the clusters of the sample's smallest group, on which the warning of too few rests.
+
+    If a trace hides the groups, count all the clusters, which are the units of the sample's scheme.
     """
     design = sample.design
     if is_traced(design.unit_of_row, design.group_of_unit):
@@ -71,10 +77,10 @@ def _fewest_clusters(sample: Sample) -> int:
 
 
 def about_arms(error: AnyArray, are_flat: np.ndarray, which: Which) -> Iterator[str]:
-    """Warn where one side of a comparison does not vary, though the effect has a standard
-    ``error``.
+    """Warn where one side of a comparison does not vary, though the effect's ``error`` is not 0.
 
-    ``are_flat`` has a row for the control and one for the treatment.
+    ``error`` is the standard error. ``are_flat`` has a row for the control and one for the
+    treatment, which marks the entries in which that side adds no uncertainty.
     """
     for name, is_flat in zip(("control", "treatment"), are_flat, strict=True):
         flat = is_flat & (error > 0)
@@ -87,7 +93,11 @@ def about_arms(error: AnyArray, are_flat: np.ndarray, which: Which) -> Iterator[
 
 @np.errstate(invalid="ignore")
 def about_position(table: Table, which: Which) -> Iterator[str]:
-    """Warn of estimates that have nearly all of their replicates on one side, ties apart."""
+    """Warn of estimates that have nearly all of their replicates on one side, ties apart.
+
+    The table holds the estimate, its standard error, and the replicates as (resample, entry). An
+    entry whose error is 0 is passed over.
+    """
     some = np.asarray(table.replicates[:REPLICATES_INSPECTED])
     margin = 1e-4 * table.standard_error + np.finfo(some.dtype).eps * abs(table.estimate)
     below = (some < table.estimate - margin).sum(0)
@@ -106,7 +116,11 @@ def about_position(table: Table, which: Which) -> Iterator[str]:
 
 
 def about_omissions(counts: AnyArray, column_names: Sequence[str] | None) -> Iterator[str]:
-    """Tell how many rows were left out for missing values, by column if the columns differ."""
+    """Tell how many rows were left out for missing values, by column if the columns differ.
+
+    ``counts`` is one number, or one for each column, from ``nan_policy="omit"``. ``some_of`` lists
+    the first few columns whose count is not 0.
+    """
     counts = np.ravel(counts)
     names = list(column_names or ())
     if np.ptp(counts):

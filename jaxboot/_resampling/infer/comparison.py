@@ -7,7 +7,12 @@ says how its law goes on beyond the last draws.
 
 The arms of all comparisons lie side by side, as the entries of ``both``. ``pairs`` has two rows of
 indices into those: the effect's entry ``i`` sets the treatment ``pairs[1, i]`` against the control
-``pairs[0, i]``.
+``pairs[0, i]``. The default interval and p-value of a comparison are read from what this module
+returns.
+
+In ``Tails``, ``df`` is the degrees of freedom of the estimate's variance, ``tail_df`` that of the
+Student's law beyond the draws, and ``low`` and ``high`` are the range. ``constant`` stops a
+gradient.
 """
 
 from typing import NamedTuple
@@ -30,7 +35,10 @@ class Arm(NamedTuple):
     replicates: AnyArray
 
     def at(self, entries: AnyArray) -> "Arm":
-        """Return the entries that have these indices."""
+        """Return the entries that have these indices.
+
+        With indices from ``pairs``, it lines up the controls and the treatments for calibration.
+        """
         return Arm(self.estimate[entries], self.baseline[entries], self.replicates.T[entries].T)
 
 
@@ -47,11 +55,14 @@ def effect_draws(
     arms = both.at(pairs.ravel())
     estimates = arms.estimate.reshape(2, -1)
     slopes = effects.slopes(effect, constant(estimates))
+    # The two come to share their degrees of freedom, and each may borrow the other's sign of a long
+    # tail. The slopes are the effect's derivatives in the two estimates.
     control, treatment = compared(profile.at(pairs[0]), profile.at(pairs[1]), slopes)
     joined = Profile._make(
         None if a is None else xp.append(a, b) for a, b in zip(control, treatment, strict=True)
     )
 
+    # A profile's spread is its standard error, so these are the arms' parts of the effect's.
     errors = xp.stack([xp.abs(slopes[0]) * control.spread, xp.abs(slopes[1]) * treatment.spread])
     df = satterthwaite_df(errors, xp.stack([control.own_df, treatment.own_df]))
     tail_df = satterthwaite_df(errors, xp.stack([control.tails.tail_df, treatment.tails.tail_df]))
@@ -104,7 +115,11 @@ def combined_draws(
 
 
 def at_either_end(count: int, low: AnyArray, high: AnyArray) -> AnyArray:
-    """Return ``count`` draws that are ``low`` and ``high`` in turn, for where nothing is known."""
+    """Return ``count`` draws that are ``low`` and ``high`` in turn, along a new first axis.
+
+    They stand in where nothing is known of a value, such as infinity less infinity. NaN would be
+    left out of an interval, but these widen it towards both ends of the range.
+    """
     xp = namespace(low, high)
     is_even = xp.arange(count) % 2 == 0
     return xp.where(is_even.reshape((-1,) + (1,) * low.ndim), low, high)
@@ -118,7 +133,8 @@ def paired_quotients(
 
     ``draws`` are those of ``both``, and ``difference`` holds the draws and the tails of the
     treatment less the control. The treatment's draws are rebuilt as the control's plus that
-    difference, which was calibrated with the pairing in view.
+    difference, which was calibrated with the pairing in view. So the ratio, the lift and the
+    difference agree on whether there is an effect.
     """
     gaps, tails = difference
     control = draws.T[pairs[0]].T

@@ -2,6 +2,10 @@
 
 Student's law is turned into the normal one by Hill's (1970) transformation, which holds for
 fractional degrees of freedom (df) too. Where the df are few, its tail is integrated numerically.
+
+Intervals and p-values need both laws. JAX has no quantile of Student's law, and an eager call
+should compile nothing, so each function takes NumPy's arrays or JAX's, and works elementwise.
+``namespace`` tells which kind they are. A normal score is the standard normal quantile of a level.
 """
 
 import math
@@ -26,18 +30,21 @@ def matched_df(variances: AnyArray, uncertainties: AnyArray) -> AnyArray:
     """Return the df of the chi-squared law that matches a sum of variances (Satterthwaite, 1946).
 
     The independent estimates lie along the first axis. The uncertainty of each is its square over
-    its own df, which is half of its sampling variance.
+    its own df, which is half of its sampling variance. The result sets Student's law for an effect
+    of two samples, or for a statistic of two classes.
     """
     return variances.sum(0) ** 2 / uncertainties.sum(0)
 
 
 def normal_cdf(z: AnyArray) -> AnyArray:
+    """Return the standard normal law's share below ``z``, which turns a score into a level."""
     if namespace(z) is jnp:
         return special.ndtr(z)
     return np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2)) / 2
 
 
 def normal_quantile(p: AnyArray) -> AnyArray:
+    """Return the normal score of each level ``p``, which must lie strictly between 0 and 1."""
     if namespace(p) is jnp:
         return special.ndtri(p)
     return np.vectorize(NormalDist().inv_cdf, otypes=[float])(p)
@@ -64,7 +71,11 @@ def _sine_integral(angle: Numbers, df: AnyArray) -> AnyArray:
 
 
 def student_tail(t: AnyArray, df: Numbers) -> AnyArray:
-    """Return the chance that Student's t with these degrees of freedom exceeds ``abs(t)``."""
+    """Return the chance that Student's t with these degrees of freedom exceeds ``abs(t)``.
+
+    It gives the p-values that are too small to count from the draws, and serves the permutation
+    test.
+    """
     xp = namespace(t, df)
     df = xp.asarray(df)
     t = xp.minimum(abs(t), _LARGEST_T)
@@ -79,7 +90,11 @@ def student_tail(t: AnyArray, df: Numbers) -> AnyArray:
 
 
 def t_over_z(z: Numbers, df: AnyArray) -> AnyArray:
-    """Return Student's quantile over the normal one, at the level whose normal score is ``z``."""
+    """Return Student's quantile over the normal one, at the level whose normal score is ``z``.
+
+    This factor widens a normal bound to allow for an estimated variance. It also carries an
+    interval on beyond the last of the draws.
+    """
     xp = namespace(z, df)
     score = xp.maximum(abs(z), _LEAST_SCORE)
     # Invert Hill's transformation.

@@ -3,6 +3,10 @@
 An effect sets a treatment against a control, as one of ``DESCRIPTIONS``. Its standard error and its
 skewness follow from the samples' by the delta method. An effect of None means that the result is a
 single statistic of one or more samples, and that each sample's values are already of that result.
+
+An entry is one number of the flattened statistic, and entries lie along the last axis of the values
+here. ``Draws`` holds a sample's estimate and its replicates, (resample, entry), both less an
+origin.
 """
 
 from collections.abc import Sequence
@@ -23,12 +27,18 @@ _OPERATORS = {"difference": "-", "ratio": "/", "lift": "vs"}
 
 
 def divides(effect: str | None) -> bool:
-    """Tell whether the effect has the control in its denominator."""
+    """Tell whether the effect has the control in its denominator.
+
+    Such an effect may be infinite, and its draws and its range depend on the samples' signs.
+    """
     return effect in ("ratio", "lift")
 
 
 def no_effect(effect: str | None) -> float:
-    """Return the value that the effect has if the samples agree: 1 for a ratio, and otherwise 0."""
+    """Return the value that the effect has if the samples agree: 1 for a ratio, and otherwise 0.
+
+    It is the default null of a p-value, and the line that a plot marks.
+    """
     return float(effect == "ratio")
 
 
@@ -49,11 +59,16 @@ def combine(effect: str | None, values: Sequence[AnyArray]) -> AnyArray:
 
 
 def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
-    """Return the estimate and the replicates of the effect, from the two samples', row by row."""
+    """Return the estimate and the replicates of the effect, from the two samples', row by row.
+
+    The result of ``compare`` is made from these. They keep both samples, to which its intervals go
+    back.
+    """
     if (control.layout, control.labels) != (treatment.layout, treatment.labels):
         shapes = [draws.labels or draws.layout.shapes for draws in (control, treatment)]
         raise ValueError(f"The statistic of control and of treatment differ in shape: {shapes}.")
     parts = [(draws.origin, draws.estimate, draws.replicates) for draws in (control, treatment)]
+    # This is a plain call, or one compiled program if the replicates lie on a device.
     origin, estimate, replicates = run_where_it_lies(_combined, effect, parts)
     samples = control.samples + treatment.samples
     return control._replace(
@@ -79,7 +94,9 @@ def _combined(effect: str, parts: list[tuple[AnyArray, ...]]) -> PyTree:
 def sign_kept(replicates: AnyArray, baseline: AnyArray, estimate: AnyArray) -> AnyArray:
     """Return 1 if no replicate is negative, or else -1 if none is positive, or else 0.
 
-    The replicates are measured so that ``baseline`` stands for ``estimate``.
+    The replicates are measured so that ``baseline`` stands for ``estimate``. They have axes
+    (resample, entry). A sample that keeps one sign, as revenue does, bounds the range of a ratio or
+    a lift, and its calibrated draws are not allowed to cross 0.
     """
     xp = namespace(replicates, estimate)
     zero = baseline - estimate
@@ -91,12 +108,18 @@ def sign_kept(replicates: AnyArray, baseline: AnyArray, estimate: AnyArray) -> A
 
 
 def name_of_pair(effect: str, control: object, treatment: object) -> str:
-    """Return the label of a comparison of two named groups, such as "B - A"."""
+    """Return the label of a comparison of two named groups, such as "B - A".
+
+    It names a row of the result when groups or columns are set against each other.
+    """
     return f"{treatment} {_OPERATORS[effect]} {control}"
 
 
 def slopes(effect: str | None, values: Sequence[AnyArray] | AnyArray) -> list[Numbers]:
-    """Return the result's derivative in each sample's statistic, at these ``values``."""
+    """Return the result's derivative in each sample's statistic, at these ``values``.
+
+    They carry each sample's standard error and influence values over to the result.
+    """
     if effect is None:
         return [1] * len(values)
     if not divides(effect):
@@ -109,7 +132,11 @@ def slopes(effect: str | None, values: Sequence[AnyArray] | AnyArray) -> list[Nu
 def pooled_error(
     effect: str | None, values: Sequence[AnyArray], errors: Sequence[AnyArray]
 ) -> Numbers:
-    """Return the result's standard error from independent samples', by the delta method."""
+    """Return the result's standard error from independent samples', by the delta method.
+
+    ``values`` are the samples' statistics. A studentized interval needs this error for each
+    resample, and BCa's acceleration is scaled by it.
+    """
     xp = namespace(values, errors)
     total = 0.0
     for slope, error in zip(slopes(effect, values), errors, strict=True):
@@ -120,7 +147,11 @@ def pooled_error(
 def acceleration(
     effect: str | None, values: Sequence[AnyArray], parts: Sequence[Influence]
 ) -> Numbers:
-    """Return BCa's acceleration: a sixth of the skewness of all samples' pooled influence."""
+    """Return BCa's acceleration: a sixth of the skewness of all samples' pooled influence.
+
+    ``values`` are the samples' estimates. Each of ``parts`` has a sample's standard error as its
+    ``size``, and the skewness of its estimate as its ``skew``.
+    """
     total = pooled_error(effect, values, [part.size for part in parts])
     total = namespace(total).where(total > 0, total, 1)
     pairs = zip(slopes(effect, values), parts, strict=True)
@@ -130,7 +161,9 @@ def acceleration(
 def range_of(effect: str, signs: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Return the least and the greatest value that a ratio or a lift can have.
 
-    ``signs`` has a row for the control and one for the treatment, as ``sign_kept`` gives them.
+    ``signs`` has a row for the control and one for the treatment, as ``sign_kept`` gives them. A
+    sign is 1 or -1 if all the sample's replicates keep it, and otherwise 0. The default interval
+    keeps to this range, so that a lift in revenue is never under -100%.
     """
     xp = namespace(signs)
     control, treatment = signs

@@ -13,6 +13,12 @@ works in NumPy, and any other is traced.
 
 A result finds its influence values only when an interval needs them. So this module also plans a
 finished sample again, and checks that its data has not changed in the meantime.
+
+A sample's design holds its scheme, which draws the units, and maps those to rows. The scheme's
+``_observed`` is the number of observations that each unit stands for. A user's function
+``sees_raw_data``. ``with_its_data`` and ``run_where_it_lies`` call a function plainly, or as one
+compiled program if its arrays are large and lie on a device. ``brought_back`` makes NumPy arrays of
+all other concrete ones.
 """
 
 from types import ModuleType
@@ -74,12 +80,16 @@ class Influence(NamedTuple):
 
     @property
     def skew(self) -> AnyArray:
-        """The skewness of the estimate."""
+        """The skewness of the estimate, which BCa and calibration both correct for."""
         return self.cubes_above - self.cubes_below
 
 
 def among_informative(influence: Influence, num_informative: Numbers) -> Influence:
-    """Count only the units that bear on each entry, such as the positives of a recall."""
+    """Count only the units that bear on each entry, such as the positives of a recall.
+
+    The other units say nothing of the entry, so to count them would make calibration take a small
+    sample for a large one. ``num_informative`` is infinite where all units bear on it.
+    """
     xp = namespace(influence, num_informative)
     count = xp.maximum(xp.minimum(influence.count, num_informative), 1)
     df = xp.maximum(influence.df - influence.count + count, 1)
@@ -127,12 +137,21 @@ def columns_at_once(sample: Sample) -> int | None:
 def _some_columns(
     data: tuple[AnyArray, ...], columns: AnyArray, width: int
 ) -> tuple[AnyArray, ...]:
-    """Take these columns of each array that has ``width`` of them, and keep the rest whole."""
+    """Take these columns of each array that has ``width`` of them, and keep the rest whole.
+
+    This cuts one batch from a wide table. An array that all columns share, such as one denominator,
+    goes into every batch.
+    """
     return tuple(x.take(columns, 1) if x.shape[1:] == (width,) else x for x in data)
 
 
 def traced_again(sample: Sample) -> Sample:
-    """Return the sample with a user's function adapted afresh, to be called on new shapes."""
+    """Return the sample with a user's function adapted afresh, to be called on new shapes.
+
+    A studentized interval and a permutation test call it inside a kernel, on other rows than the
+    bootstrap did. So it must be traced by JAX, and may not fall back to Python. A built-in
+    statistic needs no adapting.
+    """
     sample = brought_back(sample)
     mode = Mode.of(sample)
     dtype = sample.dtype if mode.eager else jax.dtypes.canonicalize_dtype(sample.dtype)
@@ -150,7 +169,11 @@ def _present_estimate(sample: Sample) -> tuple[AnyArray, AnyArray]:
 
 
 def _estimate_and_scale(plan: Plan) -> tuple[AnyArray, AnyArray]:
-    """Return the plan's estimate in the statistic's own units, and the plan's scale."""
+    """Return the plan's estimate in the statistic's own units, and the plan's scale.
+
+    The check for changed data compares the first with the estimate that the sample recorded, and
+    takes its tolerance from the second.
+    """
     return plan.origin + plan.scale * plan.estimate, plan.scale
 
 
@@ -177,7 +200,10 @@ def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tu
 
 
 def _draws_random_numbers(plan: Plan) -> bool:
-    """Tell whether a function on the host varies from call to call, as the fit of a forest does."""
+    """Tell whether a function on the host varies from call to call, as the fit of a forest does.
+
+    Its estimate then changes of itself, which is no sign that the data has changed.
+    """
     host = plan.replicator
     if not isinstance(host, FromHost):
         return False
@@ -186,8 +212,10 @@ def _draws_random_numbers(plan: Plan) -> bool:
 
 
 def _differ(now: AnyArray, scale: AnyArray, estimate: AnyArray) -> bool:
-    """Tell whether any entry of the statistic is ``now`` further from ``estimate`` than rounding
-    explains.
+    """Tell whether any entry is ``now`` further from ``estimate`` than rounding explains.
+
+    If so, the user has changed the data or the function since the bootstrap, and an interval would
+    mix two samples.
     """
     # An ill-posed statistic magnifies the errors of an estimate that was made in float32.
     tolerance = 1e-9 if estimate.dtype == FLOAT64 else 1e-2
@@ -197,7 +225,11 @@ def _differ(now: AnyArray, scale: AnyArray, estimate: AnyArray) -> bool:
 def rerun(
     mode: Mode, replicator: Replicator, stream: AnyArray, count: int, scale: AnyArray
 ) -> AnyArray:
-    """Return ``count`` rows of a replicator's values, times ``scale``, with no derivative."""
+    """Return ``count`` rows of a replicator's values, times ``scale``, with no derivative.
+
+    The jackknife, the studentized interval and the permutation test all run the bootstrap's engine
+    again by this. Row ``r`` is of resample ``r``, whose random numbers come from ``stream``.
+    """
     rows = replicate(replicator, stream, count, mode, scale)
     return rows if mode.eager else lax.stop_gradient(rows)
 
@@ -228,6 +260,7 @@ def _values_of(sample: Sample) -> tuple[Sample, _Values]:
     scheme = sample.design.scheme
     fuses = statistic._fuses(*sample.data)
     most_sets = scheme.size if fuses or statistic._has_influence else MAX_EXACT_EVALUATIONS
+    # These are the units to leave out together, as (set, member), in about so many sets at most.
     left_out = scheme._jackknife_groups(most_sets, plan.mode.xp)
     if not fuses and statistic._has_influence:
         return sample, _by_influence_function(sample, plan, left_out)
@@ -235,7 +268,11 @@ def _values_of(sample: Sample) -> tuple[Sample, _Values]:
 
 
 def _by_influence_function(sample: Sample, plan: Plan, sets: AnyArray) -> _Values:
-    """Return the statistic's derivatives in the units' weights, added up within each set."""
+    """Return the statistic's derivatives in the units' weights, added up within each set.
+
+    It stands in for the jackknife where a statistic defines its own ``influence``, and takes one
+    evaluation for all the units.
+    """
     replicator = cast(FromWeights, plan.replicator)
     in_numpy = plan.mode.eager and sample.statistic._switches.in_numpy
     differentiate = derivatives if in_numpy else _derivatives_in_jax
@@ -257,6 +294,7 @@ def _by_jackknife(sample: Sample, plan: Plan, left_out: AnyArray, fuses: bool) -
     group_scales = plan.scale.reshape(design.num_groups, -1)
     scale = np.ones(group_scales.shape[1]) if design.is_stack else plan.scale
     if fuses and mode.eager:
+        # NumPy takes each set's terms from the whole sums, so no kernel is compiled.
         values = cast(FromSums, plan.replicator).without_on_host(left_out) * scale
     else:
         jackknife = plan.replicator.jackknife(left_out)
@@ -273,12 +311,14 @@ def _by_jackknife(sample: Sample, plan: Plan, left_out: AnyArray, fuses: bool) -
 def is_real_unit(scheme: Scheme, strata: AnyArray) -> Numbers:
     """Tell which of the units with these ``strata`` are more than padding.
 
-    A trace cannot drop its empty clusters, so it keeps them in a stratum past all others.
+    A trace cannot drop its empty clusters, so it keeps them in a stratum past all others. They must
+    not count towards the size of the sample. All the units of a stack are taken as real.
     """
     return scheme._nesting is not None or strata < scheme.size
 
 
 def _sums_of_sets(slopes: AnyArray, sets: AnyArray, scale: AnyArray) -> AnyArray:
+    """Add up each set's derivatives, from (unit, entry) to (set, entry), and undo the scaling."""
     return slopes[sets].sum(1) * scale
 
 
@@ -292,6 +332,7 @@ class _Units(NamedTuple):
 
 
 def _summary_of(values: _Values, derived: Derived | None, scheme: Scheme) -> Influence:
+    """Finish and summarise the values in one function, which a device runs as one program."""
     return _summarised(_by_unit(values, derived, scheme), scheme._nesting)
 
 
@@ -305,6 +346,8 @@ def _by_unit(found: _Values, derived: Derived | None, scheme: Scheme) -> _Units:
     """Finish the influence values, and give each set of units its mass and its stratum.
 
     If a function was ``derived`` from the statistic, the chain rule carries the values over to it.
+    ``summarise`` needs these. The mass is the number of observations that the set counts as, and is
+    0 for a set that is to be ignored.
     """
     values = found.values * found.factor
     if derived is not None:
@@ -324,7 +367,8 @@ def _by_unit(found: _Values, derived: Derived | None, scheme: Scheme) -> _Units:
 def joint_influence(samples: tuple[Sample, ...]) -> Influence:
     """Summarise the influence of the clusters that two samples share, on what is derived from both.
 
-    A cluster moves both samples at once, so its two influence values add up.
+    A cluster moves both samples at once, so its two influence values add up. A comparison of groups
+    that share clusters needs this, since their errors are not independent.
     """
     a, b = (
         _by_unit(brought_back(values), sample.derived, sample.design.scheme)
@@ -336,7 +380,9 @@ def joint_influence(samples: tuple[Sample, ...]) -> Influence:
 def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
     """Return the statistic's derivative in each unit's weight, with axes (unit, entry).
 
-    It is taken at ``unit_weights``, and a cluster's is the sum over its rows.
+    It is taken at ``unit_weights``, and a cluster's is the sum over its rows. ``inner`` holds the
+    statistic and its prepared data. The data's own weights give the influence values, and a
+    resample's give its standard error, for a studentized interval.
     """
     rows = inner.statistic.influence(
         inner.constants, inner.prepared, inner.row_weights(unit_weights)
@@ -420,7 +466,8 @@ def _centred(
     """Return a copy of the values less their strata's means, the units' masses, and the strata's.
 
     A value that is not finite loses its mass, and one with no mass becomes 0. So the masses have a
-    column for each entry, or one for all.
+    column for each entry, or one for all. A resample keeps the size of each stratum, so only a
+    unit's departure from its own stratum's mean adds variance.
     """
     if xp is np:
         # NumPy reduces a narrow table a row at a time, unless each column is one run of memory.

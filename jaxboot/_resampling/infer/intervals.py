@@ -7,6 +7,10 @@ flattened statistic. A replicate is defined unless it is NaN.
 
 The default method reads calibrated draws instead, which are replicates corrected for a small or
 skewed sample. It lies in ``tails.py``, and builds on the quantiles and the counts here.
+
+``Result`` answers a user's question by calling one of these functions on its table. A p-value's
+``alternative`` is ``"two-sided"``, ``"less"`` or ``"greater"``. ``defined_quantiles`` takes each
+column's quantiles with NaN left out, and gives a row for each row of levels.
 """
 
 from collections.abc import Callable
@@ -62,6 +66,7 @@ class Table(NamedTuple):
 
     @property
     def xp(self) -> ModuleType:
+        """NumPy for an eager question and ``jax.numpy`` in a trace, so one method serves both."""
         return namespace(self.estimate)
 
 
@@ -69,7 +74,8 @@ class Table(NamedTuple):
 def spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Return the standard deviation of each column's finite values, and the number of the others.
 
-    It is 0 where only rounding makes them differ, and NaN where fewer than two are finite.
+    It is 0 where only rounding makes them differ, and NaN where fewer than two are finite. These
+    are a result's standard error and its count of undefined replicates.
     """
     xp = namespace(replicates)
     size = len(replicates)
@@ -97,7 +103,7 @@ def tie_margin(table: Table, value: AnyArray) -> AnyArray:
     """Return the distance from ``value`` within which a replicate ties with it, for each entry.
 
     Equal resamples may differ by a rounding. The margin covers that, and is too narrow to matter
-    otherwise.
+    otherwise. Discrete data has many true ties, which BCa and the p-values must count as such.
     """
     xp = table.xp
     replicates = table.replicates
@@ -111,8 +117,9 @@ def tie_margin(table: Table, value: AnyArray) -> AnyArray:
 
 
 def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """Count each entry's defined replicates: those below ``value``, those that tie with it, and
-    all.
+    """Count each entry's defined replicates: below ``value``, tied with it, and in all.
+
+    BCa's bias correction counts about the estimate, and a p-value about its null.
     """
     replicates = table.replicates
     margin = tie_margin(table, value)
@@ -123,7 +130,10 @@ def tail_counts(table: Table, value: AnyArray) -> tuple[AnyArray, AnyArray, AnyA
 
 
 def _probit(count: AnyArray, total: AnyArray) -> AnyArray:
-    """Return the normal score of count / total, kept finite by half a count at either end."""
+    """Return the normal score of count / total, kept finite by half a count at either end.
+
+    BCa works in such scores, which would be infinite if all replicates lay to one side.
+    """
     xp = namespace(count)
     total = xp.maximum(total, 1)
     return normal_quantile(xp.clip(count, 0.5, total - 0.5) / total)
@@ -132,24 +142,25 @@ def _probit(count: AnyArray, total: AnyArray) -> AnyArray:
 def bias_correction(table: Table) -> AnyArray:
     """Return BCa's z0: the normal score of the share of replicates below the estimate.
 
-    A tie counts half.
+    A tie counts half. It measures the median bias, by which BCa shifts the levels of its bounds and
+    its p-values.
     """
     below, ties, total = tail_counts(table, table.estimate)
     return _probit(below + ties / 2, total)
 
 
 def percentile(table: Table, levels: AnyArray) -> AnyArray:
-    """Return the replicates' own quantiles at these levels."""
+    """Return the replicates' own quantiles at these levels, which are the percentile bounds."""
     return table.xp.asarray(defined_quantiles(table.replicates, levels))
 
 
 def basic(table: Table, levels: AnyArray) -> AnyArray:
-    """Return the replicates' quantiles, reflected about the estimate."""
+    """Return the basic bounds: the replicates' opposite quantiles, reflected about the estimate."""
     return 2 * table.estimate[None] - percentile(table, 1 - levels)
 
 
 def normal(table: Table, levels: AnyArray) -> AnyArray:
-    """Return the quantiles of a normal law with the estimate's mean and standard error."""
+    """Return the bounds of a normal law about the estimate, with the bootstrap's standard error."""
     return table.estimate[None] + normal_quantile(levels) * table.standard_error[None]
 
 
@@ -185,7 +196,8 @@ def pivots(values: AnyArray, errors: AnyArray) -> AnyArray:
     """Return each resample's t: its departure from the estimate, over its own standard error.
 
     Row 0 of both arrays is of the data, and the rest are of the resamples. A resample with no
-    spread has an infinite t, or 0 if it has not moved. Dropping it would narrow the interval.
+    spread has an infinite t, or 0 if it has not moved. Dropping it would narrow the interval. Both
+    have axes (resample, entry). The studentized interval reads the quantiles of the result.
     """
     xp = namespace(values)
     shifts = values[1:] - values[:1]
@@ -200,7 +212,8 @@ def pivots(values: AnyArray, errors: AnyArray) -> AnyArray:
 def hdi(table: Table, levels: AnyArray) -> AnyArray:
     """Return the highest-density interval: the shortest that holds the share between two levels.
 
-    Each sorted replicate is tried as its low end. NaN sorts last, and is never reached.
+    Each sorted replicate is tried as its low end. NaN sorts last, and is never reached. A posterior
+    offers this interval. Its low and its high end are the two rows of the result.
     """
     xp = namespace(table)
     count = num_defined(table.replicates)[None]
@@ -234,7 +247,10 @@ def ends(table: Table, method: Method, level: float, alternative: str) -> AnyArr
 
 
 def _defined_std(replicates: AnyArray) -> AnyArray:
-    """Return the standard deviation of each column's finite values, or NaN if it has none."""
+    """Return the standard deviation of each column's finite values, or NaN if it has none.
+
+    The Monte Carlo error uses it to give each half of the replicates a standard error of its own.
+    """
     finite = namespace(replicates).isfinite(replicates)
     return replicates.std(0, where=finite | ~finite.any(0))
 
@@ -243,10 +259,12 @@ def monte_carlo_errors(table: Table, ask: Callable[..., AnyArray], *question: Py
     """Return the Monte Carlo standard error of each number in ``ask(table, *question)``.
 
     A random half strays from all the replicates as far as they do from infinitely many. So this is
-    the root mean square of how far the answers of such halves lie from the whole table's.
+    the root mean square of how far the answers of such halves lie from the whole table's. It tells
+    the user whether more resamples would move the ends of an interval.
     """
     rng = np.random.default_rng(0)
     num_repeats, remainder = divmod(len(table.replicates), _SHUFFLE_LENGTH)
+    # Each such call is a plain one, or one compiled program if the replicates lie on a device.
     whole = run_where_it_lies(ask, table, *question)
     std = run_where_it_lies(_defined_std, table.replicates)
     squares = []
@@ -277,7 +295,7 @@ def _answer_of_half(
 
 
 def bias(table: Table) -> AnyArray:
-    """Return the mean of each entry's finite replicates, less its estimate."""
+    """Return the bootstrap's estimate of bias: the finite replicates' mean, less the estimate."""
     xp = table.xp
     shifts = table.replicates - table.estimate[None]
     return xp.where(xp.isfinite(shifts), shifts, 0).sum(0) / xp.isfinite(shifts).sum(0)
@@ -286,7 +304,8 @@ def bias(table: Table) -> AnyArray:
 def covariance(table: Table, is_absent: AnyArray) -> AnyArray:
     """Return the entries' covariance matrix, over the resamples in which all of them are finite.
 
-    The entries that ``is_absent`` marks, those of empty groups, rule out no resample.
+    The entries that ``is_absent`` marks, those of empty groups, rule out no resample. This is
+    ``Result.covariance``.
     """
     xp = table.xp
     whole = (xp.isfinite(table.replicates) | is_absent[None]).all(1, keepdims=True)
@@ -298,7 +317,8 @@ def covariance(table: Table, is_absent: AnyArray) -> AnyArray:
 def share_between(table: Table, low: AnyArray, high: AnyArray) -> AnyArray:
     """Return the share of each entry's defined replicates that lie strictly between two bounds.
 
-    An infinite bound leaves out nothing, not even an infinite replicate.
+    An infinite bound leaves out nothing, not even an infinite replicate. Of a Bayesian bootstrap,
+    this share is the posterior probability.
     """
     values = table.replicates
     is_above = (values > low[None]) | (low == -np.inf)[None]
@@ -307,7 +327,10 @@ def share_between(table: Table, low: AnyArray, high: AnyArray) -> AnyArray:
 
 
 def mean(table: Table) -> AnyArray:
-    """Return the mean of each entry's defined replicates. Only NaN differs from itself."""
+    """Return the mean of each entry's defined replicates, which a posterior's summary shows.
+
+    The comparison leaves out NaN, which alone differs from itself.
+    """
     xp = namespace(table.replicates)
     values = table.replicates
     return xp.where(values == values, values, 0).sum(0) / num_defined(values)
@@ -317,7 +340,8 @@ def joint_multiple(table: Table, level: float) -> AnyArray:
     """Return the multiple of the standard errors within which ``level`` of whole resamples lie.
 
     It is that quantile of each resample's largest standardized distance from the estimate, and has
-    shape (1, 1). A resample with no finite entry is left out.
+    shape (1, 1). A resample with no finite entry is left out. A simultaneous band is made so wide,
+    to cover all the entries at once.
     """
     xp = namespace(table.replicates)
     error = table.standard_error
@@ -341,8 +365,9 @@ def band(table: Table, method: Method, level: float) -> AnyArray:
 
 
 def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
-    """Return the level at which a percentile interval, or with an acceleration BCa, reaches
-    ``null``.
+    """Return each entry's p-value: 1 less the level at which its interval just reaches ``null``.
+
+    That is the percentile interval, or BCa if the table has an acceleration.
     """
     xp = table.xp
     below, ties, total = tail_counts(table, null)
@@ -362,7 +387,8 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
 def from_tails(tails: AnyArray, defined: AnyArray, alternative: str) -> AnyArray:
     """Return the p-value for an alternative, or NaN for the entries that are not ``defined``.
 
-    Row 0 of ``tails`` holds the one-sided p-values for "greater", and row 1 those for "less".
+    Row 0 of ``tails`` holds the one-sided p-values for "greater", and row 1 those for "less". Both
+    the textbook's p-values and the default's end with this choice.
     """
     xp = namespace(tails)
     chosen = {"greater": tails[0], "less": tails[1], "two-sided": xp.minimum(2 * tails.min(0), 1)}

@@ -8,6 +8,11 @@ Under a design, n is the effective number of Korn and Graubard (1998).
 An entry is one quantile of one column. Entries run through all the columns for the first level, and
 then for the next. A ``ByMetric`` statistic is one whose columns have missing values, and the last
 array of its data marks the values that are present.
+
+The default interval of a quantile reads these draws, which have a row for each resample, in place
+of the replicates. A design here means clusters, sample weights, strata or blocks, and
+``design.observed`` is each row's weight in the data. ``constant`` stops a gradient, and
+``quotient`` divides with 0 where the divisor is not positive.
 """
 
 import functools
@@ -62,6 +67,7 @@ def quantile_draws(sample: Sample, replicates: AnyArray, seeds: AnyArray) -> tup
         deviation = deviation * t_over_z(_USUAL_SCORE, df)
     num_below = _binomial_quantiles(scores, count, levels, deviation, xp)
     places = xp.clip(num_below * total_weight / count - 0.5, 0, total_weight - 1)
+    # A scheme's table holds the frequencies, if there are any.
     is_unweighted = design.rows_are_units and design.scheme._table is None and not has_gaps
     ordered = _at_places(values, None if is_unweighted else weights, columns, places)
 
@@ -89,7 +95,8 @@ def _binomial_quantiles(
 
     This is Cornish and Fisher's series, to the term for skew, with ``deviation`` as the standard
     deviation. It is a parabola in the score, which turns back where the law has ended, so scores
-    are held at its vertex.
+    are held at its vertex. Each is how many values lie below the true quantile in one draw, with
+    axes (resample, entry).
     """
     curvature = (1 - 2 * levels) / 6
     is_past_vertex = curvature * scores < -deviation / 2
@@ -99,7 +106,11 @@ def _binomial_quantiles(
 
 
 def _has_design(sample: Sample) -> bool:
-    """Tell whether the sample has clusters, sample weights, strata or blocks."""
+    """Tell whether the sample has clusters, sample weights, strata or blocks.
+
+    Its rows are then not independent and alike, so the binomial law needs an effective count. A
+    scheme is ``_unbiased`` when it has the user's strata.
+    """
     scheme = sample.design.scheme
     return not sample.design.rows_are_units or scheme._unbiased or isinstance(scheme, Blocks)
 
@@ -131,6 +142,8 @@ def _effective_count(
         of_marks = sample._replace(data=(marks, is_present), statistic=by_metric(mean))
     else:
         of_marks = sample._replace(data=(marks,), statistic=mean)
+    # The influence's size is the standard error of the marks' mean under the design. Its count and
+    # df are then cut to the units that have a value and some weight.
     influence = influence_of(of_marks._replace(estimate=mean_mark))
     influence = among_informative(influence, xp.resize(num_informative(sample), total.shape))
     count = xp.where(influence.size > 0, quotient(variance, influence.size**2), influence.count)
@@ -139,11 +152,15 @@ def _effective_count(
 
 @functools.cache
 def _levels_of_scores() -> np.ndarray:
+    """Return the normal law's level at each of ``_SCORES``, for NumPy to interpolate backwards."""
     return np.asarray(normal_cdf(_SCORES))
 
 
 def _even_scores(count: int, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
-    """Return evenly spaced levels and their normal scores, as columns."""
+    """Return evenly spaced levels and their normal scores, as columns.
+
+    There is one for each resample, so the draws cover their law evenly, with no Monte Carlo error.
+    """
     shares = (xp.arange(count)[:, None] + 0.5) / count
     if xp is np:  # which has no fast inverse of the normal law
         return shares, np.interp(shares, _levels_of_scores(), _SCORES)
@@ -156,7 +173,8 @@ def _at_places(
     """Interpolate each column's sorted values, of which each is repeated as its weight says.
 
     ``values`` has axes (row, column), and ``columns`` gives each entry's column. ``places`` are
-    fractional ranks from 0, with the result's axes, (resample, entry).
+    fractional ranks from 0, with the result's axes, (resample, entry). This turns each draw's rank
+    into a value of the data. ``weights`` broadcasts to ``values``, and is None if all are 1.
     """
     xp = namespace(values, places)
     floors = xp.floor(places)
@@ -181,7 +199,11 @@ def _at_places(
 
 
 def _search_rows(running: AnyArray, targets: AnyArray) -> AnyArray:
-    """Apply ``searchsorted`` to each row of ``running``, with the same row of ``targets``."""
+    """Apply ``searchsorted`` to each row of ``running``, with the same row of ``targets``.
+
+    It finds the sorted value at each rank from the running weights, for all entries, since
+    ``searchsorted`` itself takes only one row. The axes are (entry, value) and (entry, resample).
+    """
     if namespace(running, targets) is np:
         return np.stack(
             [np.searchsorted(row, own) for row, own in zip(running, targets, strict=True)]
@@ -195,6 +217,8 @@ def _in_the_order_of(
     """Give each resample the draw whose rank is its replicate's, with ties broken at random.
 
     An entry that is alone has no correlation to keep, so any shuffle will do, and spares the sort.
+    The sorted draws in ``ordered`` so take on the replicates' correlations between entries, which a
+    contrast or a band needs. Both arrays have axes (resample, entry).
     """
     xp = namespace(replicates, ordered, seeds)
     count = len(replicates)
@@ -212,5 +236,8 @@ def _in_the_order_of(
 
 @functools.lru_cache(4)
 def _shuffle(count: int) -> np.ndarray:
-    """Return a fixed random permutation of ``range(count)``."""
+    """Return a fixed random permutation of ``range(count)``.
+
+    It breaks ties among the replicates, in the same way in every call.
+    """
     return np.random.default_rng(0).permutation(count).astype(np.int32)

@@ -9,6 +9,12 @@ divided. A split says how many of each unit's observations are treated. An entry
 the flattened statistic. A ``Replicator`` computes a row for each split, a tile of them at a time,
 and its ``cost`` and ``memory`` for one decide how the work is shared out. ``noise.lanes`` holds the
 numbers of a tile's splits.
+
+``p_values`` serves ``Result.p_value(method="permutation")``. A cost of 1 is the work of drawing one
+weight and adding it into a mean, and memory is counted in values. A sample's scheme holds its
+units' counts, in ``_observed``, and any frequencies, in ``_table``. ``with_its_data`` and
+``run_where_it_lies`` call a function plainly, or as one compiled program if its arrays are large
+and lie on a device.
 """
 
 from typing import cast
@@ -54,6 +60,7 @@ class _Permuted(Replicator):
     least_error: Numbers
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        """Draw a tile of splits, and return the t of each, with axes (split, entry)."""
         # The same arithmetic then gives the observed split and those that tie with it.
         treated = jnp.where(noise.lanes == 0, self.observed[:, None], self.splits.treated(noise))
         (control, control_error), (treatment, treatment_error) = self.arms(treated)
@@ -76,17 +83,22 @@ class _PermutedMeans(_Permuted):
 
     @property
     def cost(self) -> int:
+        """The work of one split: to choose each unit's side, and to add up its terms."""
         return len(self.terms) * (2 + self.terms.shape[1] // 16)
 
     def tile_size(self, hardware: Hardware) -> int:
+        """Return how many splits to compute at once, which is fewer the more units there are."""
         # Units are chosen one after another, so only the splits fill a vector.
         size = len(self.terms)
         return max(min(2 * TILE, 2**24 // size), 4 * hardware.stored_tile // size, 1)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
+        """Return an eager CPU run's tile, which ignores ``count`` so that all share a kernel."""
         return min(self.tile_size(hardware), 2 * TILE)
 
     def arms(self, treated: Array) -> list[tuple[Array, Array]]:
+        """Return each group's means and their unbiased errors, from the sums of its terms."""
+        # This is a matrix product that stays accurate in float32 over any number of units.
         pool_sums = long_product(self.counts[None], self.terms)
         treated_sums = self._sums(treated)
 
@@ -105,7 +117,11 @@ class _PermutedMeans(_Permuted):
         ]
 
     def _sums(self, treated: Array) -> Array:
-        """Add up the terms of the treated observations, giving axes (split, term)."""
+        """Add up the terms of the treated observations, giving axes (split, term).
+
+        ``treated`` has axes (unit, split). The means and variances of both groups follow from these
+        sums.
+        """
         if self.terms.shape[1] > 2 or len(self.terms) % _RUN:
             return long_product(treated.T, self.terms)
         # For one metric, adding runs of rows as they are unpacked spares storing their weights.
@@ -115,6 +131,8 @@ class _PermutedMeans(_Permuted):
         def sums_of_runs(column: AnyArray) -> Array:
             return add_up(weights[:, i] * column[:, i] for i in range(_RUN))
 
+        # ``stored`` makes XLA write these to memory, since a CPU would not vectorise them inside
+        # the sum.
         runs = stored(lambda: [sums_of_runs(column) for column in columns])
         return jnp.stack([run.sum(0) for run in runs], 1)
 
@@ -128,17 +146,22 @@ class _PermutedStatistic(_Permuted):
 
     @property
     def cost(self) -> int:
+        """The work of one split, which evaluates the statistic and its error on two groups."""
         return 2 * self.inner.cost
 
     @property
     def memory(self) -> int:  # type: ignore[override]
+        """The number of values that one split holds, for its two groups."""
         return 2 * self.inner.memory
 
     def tile_size(self, hardware: Hardware) -> int:
+        """Return how many splits to compute at once: four studentized tiles, if memory allows."""
         most_in_memory = self.inner.most_at_once(hardware) // 2  # a split has two groups
         return max(min(4 * self.inner.tile_size(hardware), most_in_memory), 1)
 
     def arms(self, treated: Array) -> list[tuple[Array, Array]]:
+        """Evaluate the statistic and its error on the control and the treatment of each split."""
+
         def of_split(treated: Array) -> list[tuple[Array, Array]]:
             groups: tuple[Array, ...] = jnp.asarray(self.counts) - treated, treated
             if self.shuffle is not None:
@@ -150,7 +173,9 @@ class _PermutedStatistic(_Permuted):
                     for group, size in zip(groups, sizes, strict=True)
                 )
             return [
-                (self.inner.inner.of(group), self.inner.unbiased_error(group)) for group in groups
+                # The innermost replicator's ``of`` gives the flat statistic of one group.
+                (self.inner.inner.of(group), self.inner.unbiased_error(group))
+                for group in groups
             ]
 
         return jax.vmap(of_split, in_axes=1)(treated)
@@ -169,7 +194,11 @@ def _replicator(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> Rep
 
 
 def _replicator_of_means(pooled: Pooled, mode: Mode, count: int) -> _PermutedMeans:
-    """Prepare Welch's t, for unweighted rows in a single stratum."""
+    """Prepare Welch's t, for unweighted rows in a single stratum.
+
+    This is the fast path of the commonest test, since a split then needs only sums of the values
+    and of their squares.
+    """
     sample = pooled.sample
     scheme = sample.design.scheme
     statistic = cast(Mean, sample.statistic)
@@ -189,8 +218,14 @@ def _replicator_of_means(pooled: Pooled, mode: Mode, count: int) -> _PermutedMea
 def _replicator_of_statistic(
     pooled: Pooled, mode: Mode, count: int, spread: AnyArray
 ) -> _PermutedStatistic:
-    """Prepare the t of any statistic, which is evaluated on both groups of each split."""
+    """Prepare the t of any statistic, which is evaluated on both groups of each split.
+
+    This is the general path, for all but unweighted means in one stratum. ``spread`` sets the scale
+    of the tiny error that keeps a t from dividing by 0.
+    """
     takes_weights = pooled.sample.statistic._switches.weighted
+    # A user's function is traced for the pooled data. The plan prepares that data, and works in
+    # units of ``plan.scale``.
     sample, _ = adapt_statistic(pooled.sample, mode, may_use_host=False)
     plan = make_plan(sample, mode, count, shortcuts=())
     with_errors = studentizer(plan)
@@ -214,6 +249,7 @@ def p_values(control: Sample, treatment: Sample, count: int, spread: AnyArray) -
     difference.
     """
     control, treatment = _cheapest_to_split(control, treatment)
+    # A user's function must be traced afresh, since it will run in a kernel on other rows.
     samples = traced_again(control), traced_again(treatment)
     if not is_traced([sample.shared_strata for sample in samples]):
         check_poolable(*samples)
@@ -240,6 +276,8 @@ def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Samp
 @np.errstate(invalid="ignore")
 def _p_values(samples: tuple[Sample, Sample], count: int, spread: AnyArray) -> AnyArray:
     """Do the work of ``p_values``, which is one program if the data lies on a device."""
+    # Planning again chooses NumPy or a trace, and the float type. It raises if the data has
+    # changed.
     control, control_plan = plan_again(samples[0], ("sums",))
     treatment, treatment_plan = plan_again(samples[1], ("sums",))
     mode = control_plan.mode
@@ -267,8 +305,9 @@ def _p_values(samples: tuple[Sample, Sample], count: int, spread: AnyArray) -> A
 
 
 def _test(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> AnyArray:
-    """Compute the t of the observed split and of ``count`` random ones, and return their
-    ``_tails``.
+    """Test one pool, and return the three rows of p-values that ``_tails`` describes.
+
+    They come from the t of the observed split and of ``count`` random ones.
     """
     replicator = _replicator(pooled, mode, count + 1, spread)
     rows = rerun(mode, replicator, pooled.sample.stream, count + 1, np.ones(len(spread)))
@@ -282,6 +321,8 @@ def _tails(rows: AnyArray, rounding: float, smaller_size: AnyArray) -> AnyArray:
     The first two are the shares of splits with as great a t and with as small a one, where a
     relative difference within ``rounding`` is a tie. The third is two-sided and symmetric. It is
     the share with as large a |t|, or Student's p-value on the smaller group's df if that is less.
+    ``rows`` has axes (split, entry). The third row is the symmetric reference, which keeps a chance
+    skew of the pool from making a p-value too small.
     """
     xp = namespace(rows)
     observed = rows[0]

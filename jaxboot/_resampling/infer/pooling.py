@@ -8,6 +8,12 @@ design maps the units to rows. The control's units come first in the pool.
 Shapes are fixed under a trace, so a unit that is to take no part is not removed. It goes to a
 stratum past all others, whose number is the number of units. A metric is a column of the data, and
 a ``ByMetric`` statistic is one whose metrics have gaps, that is missing values.
+
+Of a scheme, ``_observed`` is each unit's count, ``_table`` the frequencies or None, and
+``_stratification()`` each unit's stratum with the number of strata. Of a design, ``unit_of_row`` is
+None unless there are clusters, and ``multipliers`` are fixed factors on the rows' weights. A
+sample's ``shared_strata`` gives the joint number of each of its strata. ``require`` raises if its
+condition is false, or in a trace returns that as a flag.
 """
 
 from collections.abc import Iterator
@@ -52,7 +58,8 @@ class Pooled(NamedTuple):
         """Yield the pool, with the units that bear on no metric kept out of the splits.
 
         A unit with a missing value or no weight is such. If the metrics differ in which those are,
-        this yields a pool for each metric.
+        this yields a pool for each metric. Each is tested on its own. If such units were split too,
+        the groups would not keep their true sizes.
         """
         informative = self.sample.informative_units()  # (unit, metric)
         is_concrete = not is_traced(informative)
@@ -73,20 +80,28 @@ class Pooled(NamedTuple):
                 yield of_metric._among(takes_part)
 
     def _among(self, takes_part: AnyArray) -> "Pooled":
-        """Return the pool in which only the units that this mask marks are split."""
+        """Return the pool in which only the units that this mask marks are split.
+
+        The others go to the stratum past all others, where none counts as treated.
+        """
         design = self.sample.design
         scheme = design.scheme
         if not is_traced(takes_part):
             takes_part = np.asarray(takes_part)
         xp = namespace(takes_part, scheme)
         strata = xp.where(takes_part, scheme._stratification()[0], scheme.size)
+        # The False asks for classical counts, and not Bayesian weights.
         design = design._replace(scheme=scheme_for(scheme.size, False, strata, scheme._table))
         sample = self.sample._replace(design=design)
         return _with_treated(self._replace(sample=sample), self.treated)
 
 
 def _with_treated(pooled: Pooled, treated: AnyArray) -> Pooled:
-    """Record the observed split and its smaller group's size, among the units that take part."""
+    """Record the observed split and its smaller group's size, among the units that take part.
+
+    Every random split treats as many in each stratum as this one does. The smaller size gives the
+    degrees of freedom of the Student's law against which the test is checked.
+    """
     scheme = pooled.sample.design.scheme
     takes_part = scheme._stratification()[0] < scheme.size
     treated = treated * takes_part
@@ -99,10 +114,13 @@ def shared_strata(control: AnyArray, treatment: AnyArray) -> tuple[AnyArray, Any
     """Number the strata of two groups together, from each group's label for each row.
 
     Return an array for each group, which gives the joint number of each of its own strata. Both are
-    None unless both groups have labels.
+    None unless both groups have labels. The test can then exchange units between the strata that
+    have the same label.
     """
     if control is None or treatment is None:
         return None, None
+    # ``numbered`` numbers labels in order of first appearance, so these are each group's distinct
+    # ones.
     labels = [x[numbered("strata", x).first_rows] for x in (control, treatment)]
     if not is_traced(labels) and control.dtype.kind != treatment.dtype.kind:
         # NumPy would join 1 and "a" as strings.
@@ -149,7 +167,10 @@ def pool(control: Sample, treatment: Sample, wide: bool) -> Pooled:
 
 
 def check_poolable(control: Sample, treatment: Sample) -> None:
-    """Refuse concrete samples that share no stratum, and warn of strata that only one has."""
+    """Refuse concrete samples that share no stratum, and warn of strata that only one has.
+
+    It runs before the test, which may be one compiled program that can neither raise nor warn.
+    """
     _check_alike(control.design, treatment.design)
     a = control.shared_strata
     b = treatment.shared_strata
@@ -162,7 +183,10 @@ def check_poolable(control: Sample, treatment: Sample) -> None:
 
 
 def _require_overlap(control: Sample, treatment: Sample) -> Flag:
-    """Raise if stratified samples share no stratum. A trace gets a false flag instead."""
+    """Raise if stratified samples share no stratum. A trace gets a false flag instead.
+
+    Units change sides only within a stratum, so every split would then be the observed one.
+    """
     a = control.shared_strata
     b = treatment.shared_strata
     if a is None:
@@ -175,11 +199,15 @@ def _require_overlap(control: Sample, treatment: Sample) -> Flag:
 
 
 def _joined(*arrays: AnyArray) -> AnyArray:
+    """Put the control's array before the treatment's, as the pool has them, in NumPy or JAX."""
     return namespace(arrays).concatenate(arrays)
 
 
 def _with_rows(design: Design, control: Sample, treatment: Sample) -> Design:
-    """Return the pool's design with both samples' rows, each in its cluster and with its weight."""
+    """Return the pool's design with both samples' rows, each in its cluster and with its weight.
+
+    The statistic is of rows, so this tells the test which rows change sides with each unit.
+    """
     a = control.design
     b = treatment.design
     if a.multipliers is not None or b.multipliers is not None:
@@ -200,7 +228,8 @@ def _with_rows(design: Design, control: Sample, treatment: Sample) -> Design:
 def _multipliers(design: Design) -> AnyArray:
     """Return the factors by which one group's rows are weighted in the pool.
 
-    Sample weights, which are floats, are rescaled to average 1 over the rows that take part.
+    Sample weights, which are floats, are rescaled to average 1 over the rows that take part. A row
+    keeps its weight when it changes sides, so both groups' must be on one scale.
     """
     weights = design.multipliers
     if weights is None:
@@ -213,7 +242,11 @@ def _multipliers(design: Design) -> AnyArray:
 
 
 def _check_alike(a: Design, b: Design) -> None:
-    """Refuse a scheme that cannot be permuted, and clusters or strata that only one group has."""
+    """Refuse a scheme that cannot be permuted, and clusters or strata that only one group has.
+
+    The units of the two groups must be of one kind to be exchanged, and a user's own scheme does
+    not say which units may be.
+    """
     if not all(isinstance(d.scheme, Segments | Multinomial) for d in (a, b)):
         raise ValueError("A permutation test cannot be combined with scheme.")
     given = {
@@ -229,7 +262,7 @@ def _strata(control: Sample, treatment: Sample) -> OptionalArray:
     """Return the stratum of each pooled unit, or None if there are no strata.
 
     A trace's empty clusters lie in their own sample's stratum past all others, and go to the
-    pool's.
+    pool's. Splits exchange units only within these, which are numbered alike for both samples.
     """
     schemes = [sample.design.scheme for sample in (control, treatment)]
     if all(scheme._stratification()[1] == 1 and not scheme._unbiased for scheme in schemes):
@@ -246,9 +279,13 @@ def _strata(control: Sample, treatment: Sample) -> OptionalArray:
 
 
 def _has_gaps(sample: Sample) -> bool:
+    """Tell whether the sample has missing values, and so a mask as the last array of its data."""
     return isinstance(sample.statistic, ByMetric)
 
 
 def _gapless(data: tuple[AnyArray, ...]) -> tuple[AnyArray, ...]:
-    """Append the mask that a ``ByMetric`` statistic reads, with every value marked as present."""
+    """Append the mask that a ``ByMetric`` statistic reads, with every value marked as present.
+
+    A complete sample can then be joined, array by array, to one that has gaps.
+    """
     return *data, np.ones((len(data[0]), *metric_shape(data)), bool)

@@ -7,6 +7,11 @@ its profile. Calibration adds an unseen unit on each side, which is taken to be 
 
 The long side is the one with the larger unseen unit, and calibration stretches the draws on it. An
 event is a typical unit of that side, such as a purchase among many zeros.
+
+``Influence`` holds power sums of the influence values, scaled so that their squares add up to 1,
+and its ``size`` is the standard error that they give. ``Traits`` holds what those values cannot
+show, such as the statistic's range. An outcome is one trial of a proportion, and a unit may hold
+many.
 """
 
 from typing import NamedTuple
@@ -75,7 +80,10 @@ class Profile(NamedTuple):
     clearance: OptionalArray  # how many standard errors its denominator lies from 0, if it has one
 
     def at(self, entries: AnyArray) -> "Profile":
-        """Return the profile of the entries that have these indices."""
+        """Return the profile of the entries that have these indices.
+
+        A comparison picks out its controls and its treatments in this way.
+        """
         return Profile._make(None if x is None else x[entries] for x in self)
 
     @property
@@ -92,12 +100,20 @@ class Profile(NamedTuple):
 
 
 def constant(values: SameArray) -> SameArray:
-    """Stop the gradient, to keep derivatives out of what only describes a sample's shape."""
+    """Stop the gradient, to keep derivatives out of what only describes a sample's shape.
+
+    An interval can be differentiated in the data, and its derivative should follow the estimate,
+    the replicates and their spread alone. NumPy's arrays are returned as they are.
+    """
     return values if isinstance(values, np.ndarray) else lax.stop_gradient(values)
 
 
 def quotient(top: Numbers, bottom: AnyArray) -> AnyArray:
-    """Divide, with 0 wherever ``bottom`` is not positive, and with no NaN in the derivative."""
+    """Divide, with 0 wherever ``bottom`` is not positive, and with no NaN in the derivative.
+
+    A sample that does not vary has a spread of 0, and this keeps that from spoiling what is divided
+    by it.
+    """
     xp = namespace(top, bottom)
     return xp.where(bottom > 0, top, 0) / xp.where(bottom > 0, bottom, 1)
 
@@ -180,7 +196,8 @@ def _correction_of_error(spread: AnyArray, error: AnyArray, concentration: AnyAr
     Resamples understate the error of a fit that a few units pull towards themselves, and overstate
     that of a proportion whose denominator varies. The influence values do neither. But only a few
     large units can excuse a large gap, and not a jackknife that is itself erratic. So the factor is
-    bounded by how concentrated the variance is.
+    bounded by how concentrated the variance is. Calibration rescales the replicates by it, where it
+    is further from 1 than chance explains.
     """
     xp = namespace(spread, error, concentration)
     ratio = constant(quotient(spread, error))
@@ -191,7 +208,8 @@ def _dispersion_and_stretch(influence: Influence) -> tuple[AnyArray, AnyArray]:
     """Return how much the long side's units differ in size, and how much to stretch that side.
 
     With Sk for the sum of the k-th powers of their sizes, the dispersion is 1 - S2**2 / (S1 S3),
-    and their effective number is S1**2 / S2.
+    and their effective number is S1**2 / S2. A sample with few or very unequal units on that side
+    has probably missed larger ones, and the stretch lengthens its interval for them.
     """
     xp = namespace(influence)
     # This compares S3 / S2 of the two sides, without dividing.
@@ -224,6 +242,7 @@ def _with_whole_units(
     units. The unseen units grow all the way to it if only one kind of outcome was seen, half of the
     way after one exception, and so on, on a log scale. Where each unit is one outcome, they are
     only kept from passing it. An entry that is no proportion has no room, and keeps its units.
+    Without this, clusters that nearly all pass would give no sign that a whole cluster might fail.
     """
     xp = namespace(above, room_above)
     rarer_share = quotient(xp.minimum(room_above, room_below), room_above + room_below)
@@ -246,7 +265,7 @@ def influence_shown_by(
 
     ``replicates`` has axes (resample, entry), and the standard deviation ``error``. The ``count``
     units are taken to be of two sizes, one on either side, which are those of normal data if there
-    is no skew.
+    is no skew. Calibration then treats them as it would a sample that had kept its rows.
     """
     xp = namespace(replicates, error)
     is_finite = xp.isfinite(replicates)
@@ -303,7 +322,9 @@ def compared(control: Profile, treatment: Profile, slopes: list[Numbers]) -> lis
     """Return the profiles of two independent samples, once each has learnt from the other.
 
     They share Student's scale, with Satterthwaite's (1946) degrees of freedom for the effect.
-    ``slopes`` are the effect's derivatives in the control's statistic and in the treatment's.
+    ``slopes`` are the effect's derivatives in the control's statistic and in the treatment's. The
+    default interval of an effect is calibrated from these. Each may also take a larger unseen unit
+    from the other, which has seen a tail that it has missed.
     """
     xp = namespace(control, treatment)
     unbiased_errors = [
@@ -322,7 +343,8 @@ def satterthwaite_df(errors: AnyArray, df: AnyArray) -> AnyArray:
     """Return Satterthwaite's (1946) degrees of freedom for a sum of squared standard errors.
 
     Both arrays have axes (sample, entry). The errors are divided by the largest, to keep their
-    fourth powers in range, and are taken to be equal if all are 0.
+    fourth powers in range, and are taken to be equal if all are 0. They set Student's law for a
+    quantity that rests on two independent samples.
     """
     xp = namespace(errors, df)
     errors = xp.nan_to_num(constant(errors), posinf=0)

@@ -4,6 +4,10 @@
 statistic. Each kind maps a table of influence values, with a row for each resampled unit and a
 column for each input, to one with a column for each output. An undefined input spoils only the
 outputs that use it.
+
+``Result.map`` and paired contrasts make such functions, whose intervals need influence values of
+their own. The default interval also needs to know how far one unit could move each output, and how
+many units lie behind it. ``largest_move`` and ``least`` carry those facts over from the inputs.
 """
 
 import jax
@@ -30,7 +34,11 @@ class Slopes(Tree):
         return 0.0
 
     def least(self, counts: AnyArray) -> Numbers:
-        """Give each output the least of the ``counts`` of the inputs that it may rest on."""
+        """Give each output the least of the ``counts`` of the inputs that it may rest on.
+
+        The counts are of units or of degrees of freedom, and an output is as poorly known as its
+        sparsest input. By default every output is taken to rest on all the inputs.
+        """
         return counts.min()
 
 
@@ -40,6 +48,7 @@ class Matrix(Slopes):
     matrix: AnyArray
 
     def __call__(self, values: AnyArray) -> AnyArray:
+        """Apply the Jacobian, with NaN in each output that uses a value that is not finite."""
         xp = namespace(values, self)
         finite = xp.isfinite(values)
         slopes = xp.asarray(self.matrix, values.dtype)
@@ -48,9 +57,11 @@ class Matrix(Slopes):
         return xp.where(spoilt, np.nan, xp.where(finite, values, 0) @ slopes.T)
 
     def largest_move(self, moves: AnyArray) -> Numbers:
+        """Return for each output the greatest of its absolute slopes times their inputs' moves."""
         return (namespace(self).abs(self.matrix) * moves).max(1)
 
     def least(self, counts: AnyArray) -> Numbers:
+        """Return each output's least count among the inputs in which its slope is not 0."""
         return namespace(self, counts).where(self.matrix != 0, counts, np.inf).min(1)
 
 
@@ -66,20 +77,27 @@ class Picks(Slopes):
 
     @classmethod
     def scaling(cls, factors: AnyArray) -> "Picks":
-        """Return the diagonal Jacobian that multiplies each input by its own factor."""
+        """Return the diagonal Jacobian that multiplies each input by its own factor.
+
+        It is the chain rule's step from one sample's statistic to an effect, such as a ratio of
+        two.
+        """
         return cls(np.arange(len(factors), dtype=np.int32)[None], factors[None])
 
     def __call__(self, values: AnyArray) -> AnyArray:
+        """Apply the Jacobian, by adding up each output's weighted columns of ``values``."""
         values = namespace(values, self).asarray(values)
         pairs = zip(self.sources, self.weights.astype(values.dtype), strict=True)
         return sum(values[:, source] * weight[None] for source, weight in pairs)  # type: ignore[return-value]
 
     def largest_move(self, moves: AnyArray) -> Numbers:
+        """Return each output's greatest weighted move among its sources. All may share one move."""
         if np.ndim(moves):
             moves = namespace(moves, self).asarray(moves)[self.sources]
         return (namespace(self).abs(self.weights) * moves).max(0)
 
     def least(self, counts: AnyArray) -> Numbers:
+        """Return each output's least count among its sources, or the one count that all share."""
         xp = namespace(self, counts)
         return xp.asarray(counts)[self.sources].min(0) if np.ndim(counts) else counts
 
@@ -91,6 +109,7 @@ class Tangents(Slopes):
     point: AnyArray
 
     def __call__(self, values: AnyArray) -> AnyArray:
+        """Apply the Jacobian by forward differentiation: in the trace, or compiled in float64."""
         if is_traced(values, self):
             return _pushed_forward(self.function, self.point, values)
         with jax.enable_x64(True):
@@ -98,7 +117,11 @@ class Tangents(Slopes):
 
 
 def _pushed_forward(function: Function, point: AnyArray, values: AnyArray) -> AnyArray:
-    """Return the function's derivative at ``point`` in the direction of each row of ``values``."""
+    """Return the function's derivative at ``point`` in the direction of each row of ``values``.
+
+    That is the Jacobian's product with each row, as (unit, output), and the Jacobian is never
+    formed.
+    """
     point = jax.numpy.asarray(point, values.dtype)
 
     def tangent(row: AnyArray) -> AnyArray:
@@ -107,4 +130,5 @@ def _pushed_forward(function: Function, point: AnyArray, values: AnyArray) -> An
     return jax.vmap(tangent)(values)
 
 
+# This is the same function, compiled.
 _push_forward = Kernel(_pushed_forward)

@@ -8,6 +8,10 @@ its error comes from a grouped jackknife.
 A ``Replicator`` computes its rows for a tile of resamples at a time, and its ``cost`` and
 ``memory`` for one resample decide how large a tile is. It works in the units of a ``Plan``: a value
 v stands for origin + scale * v.
+
+A cost of 1 is the work of drawing one weight and adding it into a mean. An entry, or output, is one
+number of the flattened statistic. The studentized interval divides each replicate's departure by
+its error, and the permutation test does the same for its splits.
 """
 
 from dataclasses import replace
@@ -51,38 +55,52 @@ class WithErrors(Replicator):
     function: Function | None = None  # of the statistic in the plan's own units, to study instead
 
     def of(self, resample: Array) -> Array:
-        """Return the flat statistic of one resample, or ``function`` of it if there is one."""
+        """Return the flat statistic of one resample, or ``function`` of it if there is one.
+
+        The error is of this same quantity, so the two make a t statistic.
+        """
         row = self.inner.of(resample)
         return row if self.function is None else self.function(row)
 
     @property
     def cost(self) -> int:
+        """The work of one resample, put at four times the statistic's for the derivatives."""
         return 4 * self.inner.cost
 
     @property
     def memory(self) -> int:  # type: ignore[override]
+        """The number of values that one resample holds, which limits the number of threads."""
         return self.copies * self.inner.memory
 
     @property
     def copies(self) -> int:
-        """How many copies of the statistic's temporary arrays one resample needs."""
+        """How many copies of the statistic's temporary arrays one resample needs.
+
+        Each output has a backward pass of its own. This bounds the size of a tile.
+        """
         return 2 * self.num_outputs
 
     def most_at_once(self, hardware: Hardware) -> int:
-        """Return how many resamples fit in memory together, which may be 0."""
+        """Return how many resamples fit in memory together, which may be 0.
+
+        It caps the tile here, and that of the permutation test.
+        """
         return self.inner.calls_at_once(hardware) // self.copies
 
     def tile_size(self, hardware: Hardware) -> int:
+        """Return how many resamples to compute at once, within both the cache and the memory."""
         return max(min(super().tile_size(hardware), self.most_at_once(hardware)), 1)
 
     def row_shape(self, num_outputs: int) -> Shape:
+        """Return the shape of one resample's output: a row of values, and a row of errors."""
         return 2, num_outputs
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        """Draw a tile of resamples, and return (resample, value or error, entry)."""
         return jax.vmap(self.both)(self.inner.draw(noise))
 
     def observed(self) -> Any:
-        """Return the resample that is the data itself."""
+        """Return the resample that is the data itself, whose error scales the interval."""
         return self.inner.observed
 
     def both(self, resample: Array) -> Array:
@@ -94,12 +112,20 @@ class WithErrors(Replicator):
         return self._influence(resample).size
 
     def unbiased_error(self, resample: Array) -> Array:
-        """Return the error with Bessel's correction, for a resample of small or varying size."""
+        """Return the error with Bessel's correction, for the groups of a permutation test.
+
+        Those may be small and of unequal sizes, so that the plug-in error would understate each by
+        a different factor.
+        """
         influence = self._influence(resample)
         return jnp.sqrt(influence.count / influence.df) * influence.size
 
     def _influence(self, resample: Array) -> Influence:
-        """Summarise the derivatives in the units' weights, taken at this resample's weights."""
+        """Summarise the derivatives in the units' weights, taken at this resample's weights.
+
+        They are centred within strata. In the summary, ``size`` is the root of their sum of
+        squares, ``count`` the number of observations, and ``df`` that less the number of strata.
+        """
         strata = self.inner.design.scheme._stratification()
         values = derivatives(self.inner, resample)
         if self.function is not None:
@@ -113,18 +139,24 @@ class _WithJackknifeErrors(WithErrors):
 
     @property
     def cost(self) -> int:
+        """The work of one resample, which calls the function once for each run that is left out."""
         return _GROUPS_IN_A_RESAMPLE * self.inner.cost
 
     @property
     def copies(self) -> int:
+        """How many of a resample's jackknife calls run at once, each with its own arrays."""
         return min(self.inner.calls_at_once(CPU), 10)
 
     def observed(self) -> Any:
-        """Return each unit once, shuffled, so that the runs that are left out are random groups."""
+        """Return the data itself as a resample, which lists each unit once.
+
+        The list is shuffled, so that the runs that are left out are random groups even if the data
+        is sorted.
+        """
         return np.random.default_rng(0).permutation(self.inner.design.scheme.size)
 
     def unbiased_error(self, resample: Array) -> Array:
-        """Return the jackknife's error, which needs no correction."""
+        """Give a permutation test the jackknife's own error, which needs no correction."""
         return self.error(resample)
 
     def error(self, resample: Array) -> Array:
@@ -149,13 +181,18 @@ _of_one_resample = Kernel(WithErrors.both)
 
 def studentizer(plan: Plan) -> WithErrors:
     """Return a replicator that gives the planned statistic together with its standard error."""
+    # ``alone`` takes off any wrapper that also computes the estimate or the jackknife.
     inner = cast(FromWeights, plan.replicator.alone)
     kind = WithErrors if inner.statistic._switches.weighted else _WithJackknifeErrors
     return kind(inner, plan.layout.size)
 
 
 def _in_own_units(row: Array, function: Function, origin: Array, scale: Array) -> Array:
-    """Apply ``function`` to a row of the statistic, once that is taken out of the plan's units."""
+    """Apply ``function`` to a row of the statistic, once that is taken out of the plan's units.
+
+    The function is a user's ``map`` or a paired contrast, which expects the statistic's true
+    values.
+    """
     return function((origin + scale * row).astype(row.dtype))
 
 
@@ -168,12 +205,15 @@ def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     sample.design.scheme._check_studentizable(sample.statistic._switches.weighted)
     if sample.statistic._switches.on_host or (sample.derived and sample.derived.function is None):
         raise ValueError("A function that runs on the host has no studentized interval.")
+    # Strata are drawn as in the textbook, to match the plug-in errors. A user's function is traced
+    # afresh, since it will be differentiated or called on fewer rows.
     return with_its_data(_with_errors, traced_again(sample.plug_in()), count)
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def _with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     """Do the work of ``with_errors``, which is one program if the data lies on a device."""
+    # The plan takes no shortcut, so that its replicator can evaluate any one resample.
     sample, plan = plan_again(sample, (), count)
     replicator = studentizer(plan)
     if sample.derived is not None:
@@ -189,6 +229,10 @@ def _with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
 
 
 def _stacked(of_data: AnyArray, rows: AnyArray, origin: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Put the data's values before the resamples', and return the statistics and the errors."""
+    """Put the data's values before the resamples', and return the statistics and the errors.
+
+    ``of_data`` has axes (value or error, entry), and ``rows`` has the resamples before those. The
+    statistics get the plan's origin back, which the errors do not need.
+    """
     both = namespace(of_data, rows).concatenate([of_data[None], rows])
     return origin + both[:, 0], both[:, 1]

@@ -5,6 +5,11 @@ That is the ``Influence``, which summarises how the resampled units move the sta
 a function of a comparison. Two samples are linked if they share clusters, and are otherwise
 independent. ``with_its_data`` runs a function where the samples' data lies, as one program if that
 is on a device.
+
+Calibration corrects the replicates of a small or skewed sample, for the default interval. An entry
+is one number of the flattened statistic. ``xp`` is NumPy for an eager question, for which
+``brought_back`` makes NumPy arrays of all but large data on a device, and is ``jax.numpy`` in a
+trace.
 """
 
 from collections.abc import Sequence
@@ -50,6 +55,8 @@ def survey(samples: Sequence[Sample], layout: Layout, xp: ModuleType) -> tuple[I
     traits = []
     for influence, declared in found:
         own = Traits._make(flat(field) for field in declared)
+        # Only the units that bear on an entry, such as those that have its value, are counted for
+        # it.
         influences.append(among_informative(influence, own.num_informative))
         traits.append(own)
     if len(samples) == 1:
@@ -66,14 +73,19 @@ def survey(samples: Sequence[Sample], layout: Layout, xp: ModuleType) -> tuple[I
 
 
 def are_linked(samples: Sequence[Sample]) -> bool:
-    """Tell whether these are two samples that may share clusters."""
+    """Tell whether these are two samples that may share clusters.
+
+    Their influence values must then be added cluster by cluster, since they are not independent.
+    Groups that are drawn by the same clusters carry the same number as their ``link``.
+    """
     return len(samples) == 2 and samples[0].link is not None and samples[0].link == samples[1].link
 
 
 def influences_of(samples: Sequence[Sample], xp: ModuleType) -> list[Influence]:
     """Return the influence of each sample, or just the joint one of two that are linked.
 
-    Where a sample holds many groups, only the entries of those that are compared are kept.
+    Where a sample holds many groups, only the entries of those that are compared are kept. BCa's
+    acceleration is computed from these, and needs no traits.
     """
     samples = tuple(brought_back(samples) if xp is np else samples)
     if are_linked(samples):
@@ -82,8 +94,10 @@ def influences_of(samples: Sequence[Sample], xp: ModuleType) -> list[Influence]:
 
 
 def _of_sample(sample: Sample) -> tuple[Influence, Traits]:
-    """Return a sample's influence and traits, in one program unless its columns must be taken
-    apart.
+    """Return a sample's influence and traits, in one program if that can be done.
+
+    A long, wide table is jackknifed a few columns at a time to bound its memory, which takes a
+    program for each batch.
     """
     if columns_at_once(sample):
         return influence_of(sample), with_its_data(traits_of, sample)
@@ -91,4 +105,5 @@ def _of_sample(sample: Sample) -> tuple[Influence, Traits]:
 
 
 def _in_one_program(sample: Sample) -> tuple[Influence, Traits]:
+    """Return both, from a named function that a device can compile once and use again."""
     return influence_of(sample), traits_of(sample)

@@ -9,6 +9,11 @@ beyond the last few draws on either side, their law goes on as Student's does.
 
 Bands and adjusted p-values measure from the draws how many independent tests the entries are worth,
 and then apply Sidak's rule for that number.
+
+These are the default methods of a result. ``table.tails`` holds each entry's range, as ``low`` and
+``high``, the degrees of freedom of its variance, as ``df``, and those of the law beyond the draws,
+as ``tail_df``. A normal score is the standard normal quantile of a level. ``constant`` stops a
+gradient, and ``quotient`` divides with 0 where the divisor is not positive.
 """
 
 from typing import NamedTuple
@@ -46,13 +51,17 @@ class _Anchors(NamedTuple):
 
     @classmethod
     def of(cls, table: Table, tail: Numbers) -> "_Anchors":
+        """Measure the draws at this ``tail``, to centre and scale the law that lies beyond."""
         levels = namespace(tail).asarray([tail, 0.5, 1 - tail])[:, None]
         low, median, high = intervals.percentile(table, levels)
         return cls(median, table.xp.stack([median - low, high - median]))
 
 
 def _last_tail(table: Table) -> float:
-    """Return the least tail that is read from the draws, beyond which Student's law takes over."""
+    """Return the least tail that is read from the draws, beyond which Student's law takes over.
+
+    A quantile further out would rest on too few draws to be trusted.
+    """
     count = len(table.replicates)
     return max(min(_DRAWS_BEYOND / count, _LARGEST_TAIL), 1 / (count + 3))
 
@@ -66,13 +75,20 @@ def _tail_df(table: Table) -> AnyArray:
 
 
 def _student_quantile(tail: Numbers, df: AnyArray) -> AnyArray:
-    """Return the value that Student's t exceeds with the chance ``tail``."""
+    """Return the value that Student's t exceeds with the chance ``tail``.
+
+    The ratio of two of these tells how far an interval's end lies beyond the last tail that is
+    read.
+    """
     score = -normal_quantile(namespace(tail).asarray(tail))
     return score * t_over_z(score, df)
 
 
 def quantiles(table: Table, levels: AnyArray) -> AnyArray:
-    """Return the draws' quantiles, with a row for each row of ``levels``."""
+    """Return the default interval's bounds, which are the draws' quantiles at ``levels``.
+
+    The levels are a column, and the result has axes (level, entry).
+    """
     return _at_tails(table, namespace(levels).minimum(levels, 1 - levels), levels > 0.5)
 
 
@@ -101,11 +117,15 @@ def _at_tails(table: Table, tails: AnyArray, is_upper: AnyArray) -> AnyArray:
 
 
 def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
-    """Return the level at which an end of the interval reaches ``null``. Ties count both ways."""
+    """Return each entry's p-value: 1 less the level at which its interval just reaches ``null``.
+
+    A draw that ties with the null counts in both tails.
+    """
     xp = table.xp
     last = _last_tail(table)
     df = _tail_df(table)
     table = table._replace(replicates=constant(table.replicates))
+    # These count the draws below the null, those that tie with it, and all that are not NaN.
     below, ties, total = intervals.tail_counts(table, null)
     tails = xp.stack([below + ties, total - below]) / total[None]
     if is_traced(tails) or (tails < last).any():
@@ -130,7 +150,10 @@ class _Family(NamedTuple):
 
     @classmethod
     def of(cls, table: Table, alternative: str) -> "_Family":
-        """Turn each entry's draws into normal scores, and keep the most extreme of each draw."""
+        """Turn each entry's draws into normal scores, and keep the most extreme of each draw.
+
+        A band and an adjusted p-value both read from these extremes how often any entry errs.
+        """
         table = table._replace(replicates=constant(table.replicates))
         xp = namespace(table)
         draws = table.replicates
@@ -165,7 +188,10 @@ class _Family(NamedTuple):
 
 
 def _varies(draws: AnyArray) -> AnyArray:
-    """Tell which entries have two different draws, not counting NaN."""
+    """Tell which entries have two different draws, not counting NaN.
+
+    One that is constant cannot err, and so does not count as a test.
+    """
     xp = namespace(draws)
     is_defined = draws == draws
     greatest = xp.where(is_defined, draws, -np.inf).max(0)
@@ -178,7 +204,8 @@ def _largest_scores(draws: AnyArray, ends: AnyArray, normal_scores: AnyArray) ->
 
     ``ends`` holds three rising quantiles of each entry, and ``normal_scores`` the scores of their
     levels. A draw's score is linear on either side of the middle one. Since each entry is scored by
-    its own quantiles, skew favours none of them.
+    its own quantiles, skew favours none of them. The draws have axes (resample, entry). Scores put
+    all entries on one scale, so that their maximum means something.
     """
     xp = namespace(draws, ends)
     shifts = draws - ends[1:2]

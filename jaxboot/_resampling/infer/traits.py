@@ -5,6 +5,11 @@ that never happened. An entry is one number of the statistic, and a metric is on
 data. A unit is what is resampled: a row or a cluster. An outcome is one trial of a proportion, and
 a row may hold many, which is its exposure. A stack is one sample that holds all the groups of
 ``by=``. A sample is derived if ``map`` or a paired contrast has made a function of its statistic.
+
+Calibration corrects the replicates of a small or skewed sample, for the default interval.
+``design.observed`` is each row's weight in the data, and ``scheme._observed`` each unit's count.
+``aligned`` appends axes of length 1 to arrays until they have one rank, so that a column broadcasts
+with a table.
 """
 
 from typing import NamedTuple
@@ -96,6 +101,7 @@ def _traits_of_statistic(sample: Sample) -> Traits:
         low, high = statistic.range_of(*sketch(sample.data, design))
         is_proportion = _are_proportions(sample)
     else:
+        # Rows of weight 0 are replaced here, so that they show nothing of the range.
         data = sample.weighted_data()
         low, high = statistic.range_of(*data)
         is_proportion = statistic._is_proportion(*data)
@@ -121,14 +127,22 @@ def _traits_of_statistic(sample: Sample) -> Traits:
 
 
 def _sum_of_rows(values: AnyArray, design: Design) -> AnyArray:
-    """Add up all the rows, or for a stack those of each group, along a first axis."""
+    """Add up all the rows, or for a stack those of each group, along a first axis.
+
+    The counts in this module are thus written once for both kinds of sample. A stack's sums have
+    axes (group, ...).
+    """
     if not design.is_stack:
         return values.sum(0)
     return group_sums(as_float(values), design.group_of_row, design.num_groups)
 
 
 def _row_weights(sample: Sample) -> AnyArray:
-    """Return the rows' weights, shaped so that a stack's sums broadcast to its entries."""
+    """Return the rows' weights, shaped so that a stack's sums broadcast to its entries.
+
+    The counts of outcomes and of classes are sums of these, so that a row counts as often as it
+    occurs.
+    """
     weights = as_float(sample.design.observed)
     return aligned(weights, *sample.data)[0] if sample.design.is_stack else weights
 
@@ -137,7 +151,8 @@ def _are_proportions(stack: Sample) -> Flag:
     """Tell, for each group and metric of a stack, whether the statistic is a proportion.
 
     The statistic answers for each column. A new first axis makes each row pass for a column, and a
-    group has a proportion if all of its rows with any weight do.
+    group has a proportion if all of its rows with any weight do. Calibration knows how large a
+    proportion's unseen event would be, even in a group that has had none.
     """
     holds = stack.statistic._is_proportion(*(x[None] for x in aligned(*stack.data)))
     if not np.ndim(holds):
@@ -149,7 +164,8 @@ def _num_outcomes(sample: Sample) -> AnyArray:
     """Count the outcomes behind each metric, or those of the rarer class if there are two classes.
 
     Under sample weights this is Kish's effective number: the squared sum of the weights, over the
-    sum of their squares.
+    sum of their squares. It is a proportion's sample size, which tells calibration how far one more
+    outcome would move it.
     """
     design = sample.design
     exposure = sample.statistic._exposure(*sample.data)
@@ -157,6 +173,7 @@ def _num_outcomes(sample: Sample) -> AnyArray:
     multipliers = design.multipliers  # sample weights if they are floats, and else counts
     outcomes = weights if exposure is None else exposure * aligned(weights, exposure)[0]
     count = _sum_of_rows(outcomes, design)
+    # A statistic such as the AUC gives each row's class, 0 or 1.
     if (classes := sample.statistic._classes(*sample.data)) is not None:
         positives = _sum_of_rows(outcomes * aligned(classes, outcomes)[0], design)
         count = namespace(count, positives).minimum(positives, count - positives)
@@ -170,7 +187,8 @@ def _df_of_classes(sample: Sample) -> Numbers:
     """Return the degrees of freedom of a statistic that compares two classes, or else infinity.
 
     They are Welch's for classes of equal spread: a class of n rows has a variance in proportion to
-    1 / n, with n - 1 degrees of freedom.
+    1 / n, with n - 1 degrees of freedom. This caps the degrees of freedom of an AUC, say, whose
+    variance is poorly known if either class is small.
     """
     if (classes := sample.statistic._classes(*sample.data)) is None:
         return np.inf
@@ -183,7 +201,11 @@ def _df_of_classes(sample: Sample) -> Numbers:
 
 
 def num_informative(sample: Sample) -> Numbers:
-    """Count the observations that bear on each metric, or give infinity if all do."""
+    """Count the observations that bear on each metric, or give infinity if all do.
+
+    A row with no weight or no exposure, such as a missing value, does not. The count is the sample
+    size that calibration allows for.
+    """
     if (informative := sample.informative_units()) is None:
         return np.inf
     design = sample.design
@@ -199,7 +221,8 @@ def _clearance(sample: Sample) -> Numbers:
     """Return how many standard errors the mean that the statistic divides by lies from 0.
 
     It is infinite if there is no denominator, or if all of its values share a sign, since their
-    mean then keeps that sign however much it varies.
+    mean then keeps that sign however much it varies. At a level at which the denominator may be 0,
+    calibration leaves the interval unbounded, as Fieller's is.
     """
     denominator = sample.statistic._denominator(*sample.data)
     if denominator is None:
@@ -213,6 +236,8 @@ def _clearance(sample: Sample) -> Numbers:
     xp = Mode.of(sample).xp
     weights = aligned(as_float(design.observed), denominator)[0]
     centre = xp.asarray(_sum_of_rows(denominator * weights, design) / _sum_of_rows(weights, design))
+    # The influence's size is the plug-in standard error of the denominator's mean, under the
+    # design.
     influence = influence_of(
         sample._replace(data=(denominator,), statistic=mean, estimate=centre.ravel(), derived=None)
     )

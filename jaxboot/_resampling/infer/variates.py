@@ -7,6 +7,10 @@ entries with one seed, such as the columns of one table, share them.
 
 An entry is one number of the flattened statistic. A lap is a run of resamples as long as the table.
 More resamples than that take further laps, each from a new place.
+
+Calibration turns replicates into the draws that the default interval reads. It adds the random
+weight of an unseen unit, a row that the sample might have held, on either side of the estimate, and
+multiplies by a random scale that gives Student's law.
 """
 
 import functools
@@ -51,12 +55,19 @@ def _table() -> np.ndarray:
 
 @functools.cache
 def _runs() -> np.ndarray:
-    """Return a view of every lap in the table, with axes (variable, start, resample)."""
+    """Return a view of every lap in the table, with axes (variable, start, resample).
+
+    NumPy can then copy a whole lap by its start, with no index for each resample.
+    """
     return np.lib.stride_tricks.sliding_window_view(_table(), LAP, axis=1)
 
 
 def seeds_of(stream: AnyArray, numbers: np.ndarray) -> AnyArray:
-    """Return a seed for each of the groups with these ``numbers``, from the call's key."""
+    """Return a seed for each of the groups with these ``numbers``, from the call's key.
+
+    ``stream`` is that key, as 32-bit words. A result keeps the seeds, so that one key always gives
+    the same interval, while its groups read from places that lie far apart.
+    """
     first = (stream[0] % np.uint32(LAP)).astype(np.int32)
     return first + (numbers * _ODD % LAP).astype(np.int32)
 
@@ -64,7 +75,8 @@ def seeds_of(stream: AnyArray, numbers: np.ndarray) -> AnyArray:
 def _place(variable: Variable, seeds: AnyArray, lap: Numbers) -> AnyArray:
     """Return where in a variable's row each seed begins each lap.
 
-    Each lap pairs the variables, and the groups, in a new way.
+    Each lap pairs the variables, and the groups, in a new way. So further laps add new
+    combinations, and do not repeat the first. ``seeds`` and ``lap`` broadcast together.
     """
     lap = lap % LAP
     return (seeds * (2 * lap + 1) + lap * _ODD * (int(variable) + 1)) % LAP
