@@ -2,6 +2,11 @@
 
 A resample is a chain of runs of consecutive rows, each from a random start, cut to the length of
 the series. ``block_length`` estimates how long the runs should be.
+
+Outside ``jit`` a scheme is *padded* to a capacity, so that series of many lengths share one
+compiled kernel. ``size`` is then that capacity, and ``_num_units`` the real number of rows.
+``noise.lanes`` numbers the resamples of a batch, and an ``Address`` hashes a resample and a
+position to random words. ``stored`` stops XLA from repeating a hash in each of its consumers.
 """
 
 import math
@@ -50,6 +55,7 @@ class Blocks(Scheme):
     _switches = Switches(pads=True)
 
     def __post_init__(self) -> None:
+        """Refuse an unknown kind, or a length that the kind cannot use, as the scheme is made."""
         self._set("kind", choice("kind", self.kind, _KINDS))
         if isinstance(self.length, str):
             self._set("length", choice("A block length that is no number", self.length, ("auto",)))
@@ -59,7 +65,11 @@ class Blocks(Scheme):
             raise ValueError(f"The mean block length must be at least 1, not {self.length}.")
 
     def _suited_to(self, data: PyTree) -> "Blocks":
-        """Return the scheme with a length of ``"auto"`` replaced by one that the data suggests."""
+        """Return the scheme with a length of ``"auto"`` replaced by one that the data suggests.
+
+        The bootstrap calls this as it reads ``blocks=``, since a kernel needs a number. The length
+        is that of the most dependent column, but the series must hold two blocks.
+        """
         if self.length != "auto":
             return self
         if is_traced(data):
@@ -88,10 +98,15 @@ class Blocks(Scheme):
         return super()._padded(capacity, hardware)._replace(length=lower_bound, _exact_length=exact)
 
     def _jackknife_order(self, length: int) -> tuple[AnyArray, int]:
-        """Keep the rows in order, so that the jackknife leaves out at least a block at a time."""
+        """Keep the rows in order, so that the jackknife leaves out at least a block at a time.
+
+        Return that order and the length of the runs to leave out, which is at least the ``length``
+        asked for. Scattered rows would hide the dependence between neighbours.
+        """
         return np.arange(self.size, dtype=np.int32), max(length, round(self.length))
 
     def _check_studentizable(self, weighted: bool) -> None:
+        """Refuse a studentized interval, for any statistic, before its resamples are drawn."""
         raise ValueError(
             "Influence values ignore dependence, so blocks have no studentized interval."
         )
@@ -175,7 +190,8 @@ def _lagged_products(centred: np.ndarray, max_lag: int) -> np.ndarray:
     """Return the sums of ``x[t] * x[t + lag]`` for each column, in a row for each lag from 0.
 
     They are the inverse Fourier transform of the power spectrum. The series is first padded with
-    zeros, so that no product wraps round its end.
+    zeros, so that no product wraps round its end. Divided by the number of rows they are the
+    autocovariances, from which ``block_length`` works.
     """
     padded_length = 1 << (2 * len(centred) + max_lag).bit_length()
     power = abs(np.fft.rfft(centred, padded_length, axis=0)) ** 2

@@ -8,6 +8,16 @@ A *unit* is a row or a cluster, and a *segment* is a set of units that is resamp
 stratum. A *quad* is four consecutive units of a segment, or four consecutive draws, whose random
 words come from one hash. A quad's four counts are packed as the bytes of one 32-bit word, and a
 unit's *slot* is the number of its byte among all those words.
+
+Statistics of sorted rows, such as an AUC, read these packed counts, which take a quarter of the
+cache that whole words would. The bootstrap of very long data draws the same counts. ``noise.lanes``
+numbers the resamples of a batch, and ``stored`` stops XLA from repeating a hash in each of its
+consumers.
+
+A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``number``, its
+``length`` in units, and ``keeps``, which tells whether a place holds a unit that the resample has
+not left out. Its ``each`` selects segments by their numbers. ``Slabs`` lists quads, by their
+segment and their number within it.
 """
 
 from collections.abc import Callable
@@ -59,7 +69,8 @@ def most_lacking(size: Count) -> Count:
     """Bound the draws that a segment of ``size`` units lacks after its Poisson counts.
 
     The mean of their total lies ``_MARGIN`` standard deviations short, chance may add as many
-    again, and the rounding of the Poisson mean adds a little more.
+    again, and the rounding of the Poisson mean adds a little more. Compiled code has fixed shapes,
+    so it makes room for this many top-ups.
     """
     xp = namespace(size)
     bound = 2 * _MARGIN * xp.sqrt(size) + size / _MEAN_GRID + 1
@@ -69,7 +80,8 @@ def most_lacking(size: Count) -> Count:
 def _num_above(tails: list[Array], word: Array) -> Array:
     """Count the thresholds in the falling list ``tails`` that lie above each word.
 
-    This is a binary search, written with selections so that it needs no branch or gather.
+    This is a binary search, written with selections so that it needs no branch or gather. With the
+    thresholds of ``poisson_tails``, that number is the word's Poisson count.
     """
     if len(tails) < 3:
         count = jnp.int32(0)
@@ -116,7 +128,8 @@ class Counts(Tree):
     def of(cls, scheme: Scheme) -> "Counts | None":
         """Lay out the words for a scheme, which may be padded.
 
-        Return None unless the scheme is the classical bootstrap, with no frequencies.
+        Return None unless the scheme is the classical bootstrap, with no frequencies. The caller
+        then draws the scheme's own weights, unpacked.
         """
         if isinstance(scheme, Multinomial):
             # A plain sample is one segment, which ends where the padding begins.
@@ -138,7 +151,10 @@ class Counts(Tree):
 
     @property
     def slots(self) -> Array:
-        """The byte of each unit. Padding has one that is always 0."""
+        """The slot of each unit, by which a statistic finds that unit's count among the ``words``.
+
+        Units of padding share a slot whose count is always 0.
+        """
         slots = take(self.first_slots, self.scheme.strata) + self.scheme.places
         return jnp.where(self.scheme._present, slots, 4 * len(self.quads.segments) - 1)
 
@@ -149,13 +165,21 @@ class Counts(Tree):
         return self._topped_up(noise, segments, words)
 
     def _owners(self, slabs: Slabs) -> Array:
-        """Return the segment of each quad, or a single 0 to broadcast if there is one segment."""
+        """Return the segment of each quad, or a single 0 to broadcast if there is one segment.
+
+        With it each quad looks up its own segment's stream and size. A plain sample is spared that
+        gather.
+        """
         if self.scheme.num_strata == 1:
             return jnp.zeros(1, jnp.int32)
         return jnp.asarray(slabs.segments)
 
     def _poisson_words(self, noise: Noise, segments: Segment) -> Array:
-        """Draw each unit's Poisson count, packed in an array of shape (words, resamples)."""
+        """Draw each unit's Poisson count, packed in an array of shape (words, resamples).
+
+        This is the first half of a resample, which ``_topped_up`` completes. A unit that the
+        resample leaves out gets 0.
+        """
         tails = poisson_tails(segments.length)
 
         def packed() -> Array:
@@ -169,7 +193,11 @@ class Counts(Tree):
         return stored(packed)
 
     def _topped_up(self, noise: Noise, segments: Segment, words: Array) -> Array:
-        """Add uniform draws to the packed counts, until each segment's add up to its size."""
+        """Add uniform draws to the packed counts, until each segment's add up to its size.
+
+        That makes the Poisson counts multinomial. ``words`` and the result have shape (words,
+        resamples).
+        """
         scheme = self.scheme
         # The product adds a word's four bytes up in its highest.
         word_totals = (words * 0x01010101) >> 24
@@ -181,6 +209,7 @@ class Counts(Tree):
         own = lacking.each(self._owners(self.top_ups))
         quads = jnp.asarray(self.top_ups.first_quads)[:, None]
         flat = words.ravel()
+        # Each of a quad's four draws gives a uniform slot, and whether its segment still lacks it.
         for slots, is_drawn in scheme.picks(noise, own, quads, Purpose.TOP_UP):
             cells = (slots >> 2) * len(noise) + lax.iota(jnp.int32, len(noise))
             one_in_its_byte = is_drawn.astype(jnp.int32) << (8 * (slots & 3))

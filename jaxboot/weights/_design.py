@@ -3,6 +3,11 @@
 A *unit* is what gets a random weight: a row, or a cluster of rows. A row's *multiplier* is a fixed
 factor on that weight, such as a sampling weight. A *stack* is a design that resamples all the
 groups of ``by=`` at once, each apart from the others.
+
+Schemes know only of units, and statistics only of rows, so the bootstrap goes through a ``Design``
+between the two. Of a scheme, ``_observed`` is each unit's weight in the data itself, ``_table`` its
+frequencies, ``_used`` its number of real units if it is padded, and ``_nesting`` the map from its
+strata to a stack's groups. The last three may be None.
 """
 
 from typing import Any
@@ -31,12 +36,19 @@ class Design(Tree):
 
     @property
     def rows_are_units(self) -> bool:
-        """Whether the scheme's weights are those of the rows, with no clusters or multipliers."""
+        """Whether the scheme's weights are those of the rows, with no clusters or multipliers.
+
+        Shortcuts such as float32 and drawn ranks need this. Without it a resample's total weight
+        varies, and must be summed beside the statistic's terms.
+        """
         return self.unit_of_row is None and self.multipliers is None
 
     @property
     def observed(self) -> AnyArray:
-        """The weights of the rows in the data itself."""
+        """The weights of the rows in the data itself.
+
+        The result has shape (rows,). The estimate is the statistic under these weights.
+        """
         if (
             self.unit_of_row is None
             or self.scheme._table is not None
@@ -49,16 +61,23 @@ class Design(Tree):
 
     @property
     def is_stack(self) -> bool:
-        """Whether it draws for all the groups of ``by=`` at once."""
+        """Whether it draws for all the groups of ``by=`` at once.
+
+        Sums, estimates and influence values must then be kept apart for each group.
+        """
         return self.scheme._nesting is not None
 
     @property
     def num_groups(self) -> int:
+        """The number of groups that get a statistic of their own, which is 1 but for a stack."""
         return self.scheme._nesting.count if self.is_stack else 1
 
     @property
     def group_of_unit(self) -> OptionalArray:
-        """The group of ``by=`` in which each unit lies, or None if the design is no stack."""
+        """The group of ``by=`` in which each unit lies, or None if the design is no stack.
+
+        By it the units' sums are added up, and the jackknife subtracts a unit from its own group.
+        """
         if not self.is_stack:
             return None
         group_of_stratum = self.scheme._nesting.groups
@@ -67,12 +86,19 @@ class Design(Tree):
 
     @property
     def group_of_row(self) -> OptionalArray:
-        """The group of ``by=`` in which each row lies, or None if the design is no stack."""
+        """The group of ``by=`` in which each row lies, or None if the design is no stack.
+
+        It serves work on the rows themselves, such as centring each on its own group.
+        """
         groups = self.group_of_unit
         return groups if groups is None or self.unit_of_row is None else groups[self.unit_of_row]
 
     def padded(self, num_rows: int, num_resamples: int, hardware: Hardware) -> "Design":
-        """Return the design with further rows of weight 0, so that other sizes share its kernel."""
+        """Return the design with further rows of weight 0, so that other sizes share its kernel.
+
+        An eager call asks for this before it compiles a statistic that takes weights. The more
+        resamples there are to be, the less padding is allowed, since each works through it.
+        """
         capacity = tight_capacity(num_rows, num_resamples)
         if self.unit_of_row is None:
             scheme = self.scheme._padded(capacity, hardware)
@@ -84,14 +110,20 @@ class Design(Tree):
         return Design(scheme, unit_of_row, multipliers=padded(multipliers, capacity, 0))
 
     def row_weights(self, unit_weights: AnyArray) -> AnyArray:
-        """Turn weights of shape (..., units) into weights of shape (..., rows)."""
+        """Turn weights of shape (..., units) into weights of shape (..., rows).
+
+        This is how a scheme's resample reaches a statistic that takes a weight for each row.
+        """
         weights = unit_weights
         if self.unit_of_row is not None:
             weights = namespace(self, weights).asarray(weights)[..., self.unit_of_row]
         return weights if self.multipliers is None else weights * self.multipliers
 
     def row_indices(self, units: AnyArray) -> AnyArray:
-        """Replace each unit along the last axis by its rows. Clusters must all have one size."""
+        """Replace each unit along the last axis by its rows. Clusters must all have one size.
+
+        A function that takes resampled rows, and no weights, gets its rows by these numbers.
+        """
         if self.rows_of_unit is None:
             return units
         return take(self.rows_of_unit, units).reshape(*units.shape[:-1], -1)
@@ -100,7 +132,8 @@ class Design(Tree):
         """Add the ``values`` of some ``rows``, times their multipliers, to their units' totals.
 
         ``values`` has shape (rows, columns), and ``totals`` has shape (units, columns). The new
-        totals are returned, and NumPy's are changed in place.
+        totals are returned, and NumPy's are changed in place. A cluster is resampled whole, so this
+        is how the terms to be summed, and influence values, go from rows to units.
         """
         if self.multipliers is not None:
             values = values * self.multipliers[rows, None]

@@ -8,6 +8,10 @@ One hash gives four random words, so units come in *quads*: quad ``q`` holds uni
 * q + 3``. *Lane* ``j`` is the array of weights of the ``j``-th unit of many quads. (In
 ``noise.lanes`` the word means the numbers of the resamples.) A scheme may be padded past its real
 units. ``stored`` writes a value to memory, which stops XLA from fusing it into its consumers.
+
+Padding lets data of many sizes share a compiled kernel: ``size`` is then a *capacity*, and
+``_num_units`` counts the real units. On a CPU loops *stop early*, at the last of those. A *tile* is
+a batch of resamples, and ``hardware.fuses_reductions`` is true of a GPU.
 """
 
 from collections.abc import Callable
@@ -48,7 +52,11 @@ _DrawLanes = Callable[[], list[Array]]
 
 
 def exponential_lanes(noise: Noise, quads: Array) -> list[Array]:
-    """Draw the Exp(1) weights of these quads' units, as four arrays of shape (quads, resamples)."""
+    """Draw the Exp(1) weights of these quads' units, as four arrays of shape (quads, resamples).
+
+    These are the raw weights that ``sums_over_lanes`` takes a block at a time. They equal those of
+    ``Dirichlet.unnormalised``, so sums and whole rows of weights describe the same resamples.
+    """
     words = Address(noise.stream, noise.lanes, quads[:, None]).words(Purpose.WEIGHT)
     return [to_exponential(word) for word in words]
 
@@ -59,7 +67,10 @@ class Dirichlet(Scheme):
     _switches = Switches(plain=True, smooth=True, draws_ranks=True, pads=True)
 
     def unnormalised(self, noise: Noise) -> Array:
-        """Draw Exp(1) weights of shape (resamples, units), which are 0 for padding."""
+        """Draw Exp(1) weights of shape (resamples, units), which are 0 for padding.
+
+        The bootstrap scales each row to average 1, and ``jb.weights.dirichlet`` to add up to 1.
+        """
         address = noise.address((len(noise), self.size))
 
         def masked(values: Array) -> Array:
@@ -80,13 +91,15 @@ class Dirichlet(Scheme):
         return masked(stored(interleaved)[:, : self.size])
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
+        """Draw weights of shape (resamples, units) that average 1, for a weighted statistic."""
         draws = self.unnormalised(noise).astype(dtype)
         return draws * (self._num_units / draws.sum(1, keepdims=True))
 
     def _by_unit(self, noise: Noise, dtype: DTypeLike) -> Array:
         """Draw unnormalised weights, with a column for each resample and a row for each unit.
 
-        The rows fill whole quads, and those past the last real unit are 0.
+        The rows fill whole quads, and those past the last real unit are 0. A statistic of sorted
+        rows reads them a unit at a time for a whole tile, and does not depend on their scale.
         """
         quads = lax.iota(jnp.int32, ceil_div(self.size, 4))
 
@@ -99,15 +112,31 @@ class Dirichlet(Scheme):
         return jnp.stack(stored_lanes(draw), 1).reshape(-1, len(noise))
 
     def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
+        """Return the number of units to which an eager call pads the scheme before ``sums``.
+
+        Where loops stop early, padding costs no time, so a few far-apart capacities spare
+        compilations. A GPU works through its padding, and gets a close fit.
+        """
         if not hardware.stops_early:
             return tight_capacity(self.size, num_resamples)
         steps = _CAPACITIES_FOR_ONE_TERM if num_terms == 1 else _CAPACITIES_FOR_SEVERAL_TERMS
         return roomy_capacity(self.size, steps)
 
     def _takes_small_steps(self, num_terms: int) -> bool:
+        """Tell whether ``sums`` goes in blocks that are small enough for the first-level cache.
+
+        It does for a single term on a CPU. ``sums_over_lanes`` then adds the blocks' products
+        elementwise and reduces them only at the end, since a CPU does not vectorise a hash inside a
+        reduction.
+        """
         return self._stops_early and num_terms == 1
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
+        """Return how many resamples the engine should hand to ``sums`` at once.
+
+        A block of weights for all of them then fits the number that the hardware best draws at a
+        time.
+        """
         return hardware.tile_for(num_terms) // min(self.size + num_terms, _VALUES_A_RESAMPLE)
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
@@ -136,7 +165,8 @@ class Dirichlet(Scheme):
         The running sums of the weights are sorted uniform draws, one fewer than the units, and a
         quantile's rank is how many of them lie below its level. So each level adds a binomial share
         of those that remain. Nothing is interpolated, so the lower and the upper ranks that are
-        returned are one array, of shape (resamples, levels).
+        returned are one array, of shape (resamples, levels). A quantile's posterior draw then costs
+        the same for any length of data.
         """
 
         def advance(rank: Array, level: tuple[Array, Array, Array]) -> tuple[Array, Array]:
@@ -169,6 +199,8 @@ def sums_over_lanes(
     weighs row ``4 * q + j``. Only the scheme's real units from ``start`` on count.
 
     The sums are the same on any hardware, but a block takes whichever form XLA runs fastest there.
+    Besides the Bayesian bootstrap, an ``Accumulator`` and the classical bootstrap of long data sum
+    through this, each with its own weights.
     """
     num_terms = terms.shape[1]
     small_steps = scheme._takes_small_steps(num_terms)
@@ -234,7 +266,8 @@ def _products(draw: _DrawLanes, table: Array) -> Array:
 def _fused_sums(draw: _DrawLanes, table: Array, hardware: Hardware) -> Array:
     """Return the weighted sums of a table of shape (4, quads, 2), with shape (2, resamples).
 
-    The weights are multiplied as they are drawn, and never written to memory.
+    The weights are multiplied as they are drawn, and never written to memory. ``sums_over_lanes``
+    takes this form for a single term, whose table has that term and the ones.
     """
     products = partial(_products, draw, table)
     sums = products().sum(0) if hardware.fuses_reductions else _add_rows(stored(products))
@@ -275,6 +308,7 @@ def _stored_sums(draw: _DrawLanes, table: Array) -> Array:
     """Return the weighted sums of a table of shape (4, quads, columns), as (columns, resamples).
 
     The weights are written to memory, and each lane then takes one matrix product.
+    ``sums_over_lanes`` takes this form for a table too wide to fuse with the hash.
     """
     lanes = stored_lanes(draw)
     return add_up(matmul(table[j].T, lanes[j].astype(table.dtype)) for j in range(4))

@@ -2,6 +2,9 @@
 
 A weight is a hash of the key, the number of the resample and the 64-bit id, turned into an Exp(1)
 or a Poisson(1) draw. The weights are independent, and are not normalised.
+
+They serve data that comes in batches, as an ``Accumulator``'s does: all rows with one id get one
+weight, whenever they arrive. A ``stream`` is the four words that key the hash.
 """
 
 from collections.abc import Callable
@@ -51,6 +54,7 @@ def for_ids(key: Key, ids: Data, num_resamples: int, bayesian: bool = True) -> A
 def _for_ids(
     stream: AnyArray, words: AnyArray, count: int, bayesian: bool, dtype: np.dtype
 ) -> Array:
+    """Draw the matrix of shape (count, ids) that ``for_ids`` returns, as one compiled program."""
     return weights_of_ids(stream, lax.iota(jnp.uint32, count), words, bayesian).astype(dtype)
 
 
@@ -58,7 +62,8 @@ def words_of_ids(ids: AnyArray) -> tuple[AnyArray, frozenset[str]]:
     """Return the ids as low and high 32-bit words, of shape (ids, 2), and their spellings.
 
     The spellings tell whether ids came as numbers or as numerals in strings, so that a caller can
-    refuse a mixture of the two.
+    refuse a mixture of the two. The hash takes 32-bit words, and outside x64 mode JAX could not
+    hold a 64-bit id in any other form.
     """
     if not is_traced(ids):
         codes, spellings = id_codes(np.asanyarray(ids))
@@ -74,12 +79,20 @@ def words_of_ids(ids: AnyArray) -> tuple[AnyArray, frozenset[str]]:
 
 
 def law_of_a_weight(bayesian: bool) -> Callable[[Array], Array]:
-    """Return what turns a random word into a weight that is independent of all others."""
+    """Return what turns a random word into a weight that is independent of all others.
+
+    That is Exp(1) for the Bayesian bootstrap, and Poisson(1) for the classical one. An
+    ``Accumulator`` needs such weights, since it does not know how many rows are to come.
+    """
     return to_exponential if bayesian else to_poisson
 
 
 def weights_of_ids(stream: AnyArray, resamples: Array, words: AnyArray, bayesian: bool) -> Array:
-    """Draw weights of shape (resamples, ids), for ids in the form that ``words_of_ids`` gives."""
+    """Draw weights of shape (resamples, ids), for ids in the form that ``words_of_ids`` gives.
+
+    ``resamples`` holds the resamples' numbers. Both ``for_ids`` and an ``Accumulator`` draw through
+    this, so that their weights agree.
+    """
     low, high = jnp.asarray(words).T
     address = Address(stream, resamples[:, None], low)
     random_word = address.words(Purpose.IDENTITY, high)[0]

@@ -9,6 +9,9 @@ precede it in its segment, where the light ones come first.
 A *quad* is four draws that share a hash, and a *slab* is a run of quads within one segment. The
 layout is made in NumPy if the strata and frequencies are known. If they are traced it is made in
 JAX, and each array is as long as it could need to be.
+
+``run_starts`` is the running sum that precedes each entry, ``group_order`` is a stable sort by
+group, and ``by_row`` undoes a sort.
 """
 
 import numpy as np
@@ -50,7 +53,8 @@ def scheme_for(
     """Return the fastest built-in scheme for ``size`` units, with any strata and frequencies.
 
     ``unbiased`` is as in ``segments_for``. ``padded`` says that some units may be empty, so that
-    the jackknife can assume nothing about the size of a stratum.
+    the jackknife can assume nothing about the size of a stratum. The bootstrap calls this as it
+    reads the user's design, and so does a permutation test for its pooled units.
     """
     if strata is None and frequencies is None:
         return Dirichlet(size=size) if bayesian else Multinomial(size=size)
@@ -138,7 +142,8 @@ def _split(size: int, frequencies: OptionalArray, splits: Flag) -> tuple[AnyArra
     """Return the numbers of each unit's light observations and of its heavy ones.
 
     A unit is wholly one or the other, and can be light only where ``splits`` is true. The second
-    array is None if no unit is heavy.
+    array is None if no unit is heavy. The split lets each unit be drawn in the cheaper of the two
+    ways.
     """
     if frequencies is None:
         return np.ones(size, np.int32), None
@@ -158,7 +163,8 @@ def _places(counts: AnyArray, order: AnyArray, strata: AnyArray, totals: AnyArra
     """Count the observations of its own segment that precede each unit.
 
     ``counts`` has each unit's observations, and ``totals`` each segment's. ``order`` sorts the
-    units by segment.
+    units by segment. A resample names the observation that it leaves out by its place, so these
+    counts tell which unit loses it.
     """
     xp = namespace(counts, order, strata)
     before = by_row(order, run_starts(xp.asarray(counts)[order]))
@@ -166,7 +172,11 @@ def _places(counts: AnyArray, order: AnyArray, strata: AnyArray, totals: AnyArra
 
 
 def places_in_strata(counts: AnyArray, strata: AnyArray, num_strata: int) -> AnyArray:
-    """Return, for each unit, the sum of the ``counts`` of the earlier units of its stratum."""
+    """Return, for each unit, the sum of the ``counts`` of the earlier units of its stratum.
+
+    With counts of 1 that numbers the units within each stratum, as a permutation's sampling and the
+    addresses of a group's draws need.
+    """
     totals = group_sums(counts, strata, num_strata)
     return _places(counts, group_order(strata, num_strata), strata, totals)
 
@@ -191,7 +201,8 @@ def _observations(order: AnyArray, counts: AnyArray, frequencies: OptionalArray)
     """Return the unit of each light observation, in the ``order`` that sorts units by segment.
 
     Boolean frequencies may be traced, and then the length of the result cannot depend on them. So
-    with those every unit is listed, and the ones that are no observations come last.
+    with those every unit is listed, and the ones that are no observations come last. A draw picks a
+    position in this list, which so turns it into a unit.
     """
     if frequencies is None:
         return order
@@ -232,7 +243,9 @@ def slabs_for(num_draws: AnyArray, step: int, most_draws: int, is_static: bool =
     """Cover each segment's ``num_draws`` with slabs of ``step`` quads.
 
     In a trace, or if it ``is_static``, there are as many slabs as ``most_draws`` in all may take.
-    The spare ones begin past every segment's draws, so that none of theirs counts.
+    The spare ones begin past every segment's draws, so that none of theirs counts. ``most_draws``
+    bounds the sum of ``num_draws``. Slabs all have one shape, so a kernel can draw for segments of
+    unequal sizes side by side.
     """
     xp = namespace(num_draws)
     num_segments = len(num_draws)

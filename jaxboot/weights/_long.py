@@ -4,6 +4,12 @@ Given their total, independent Poisson counts are multinomial. So each unit (a r
 gets a Poisson count with a mean just under 1, and the rows can be summed in their order. The few
 draws that are then lacking, the *top-ups*, pick units by index. A *quad* is four consecutive units,
 or four consecutive draws, whose random words come from one hash.
+
+A *table of terms* has a row for each unit, and a column for each quantity that a statistic sums.
+The scheme may be padded to ``size`` units, so that other sizes share its kernel, and ``_num_units``
+counts the real ones. ``noise.lanes`` numbers the resamples of a batch. ``poisson_tails`` gives the
+thresholds that turn a random word into a count, and the inherited ``_lanes`` picks a uniform unit
+for each of a quad's four draws.
 """
 
 from functools import partial
@@ -46,11 +52,18 @@ class LongMultinomial(Multinomial):
 
     @property
     def _num_top_up_quads(self) -> int:
-        """The most quads of top-ups that a resample may need."""
+        """The most quads of top-ups that a resample may need.
+
+        Compiled code has fixed shapes, so it makes room for this many. They fall short with a
+        chance of about 2**-32.
+        """
         return ceil_div(int(most_lacking(np.float64(self.size))), 4)
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
-        """Draw integer counts of shape (resamples, units)."""
+        """Draw integer counts of shape (resamples, units).
+
+        They serve a statistic that takes weights, and are the same resamples that ``sums`` adds up.
+        """
         tails = poisson_tails(self._num_units)
         quads = lax.iota(jnp.int32, ceil_div(self.size, 4))[:, None]
 

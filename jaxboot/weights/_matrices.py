@@ -3,6 +3,10 @@
 The bootstrap itself never holds such a matrix. Here it is filled a *tile*, or batch of resamples,
 at a time, so that the temporaries stay small. Each weight is a hash of the key's ``stream``, its
 resample and its column, so it does not depend on the tiling.
+
+``map_tiles(tile, count, most)`` joins the rows that ``tile`` makes for about ``most`` resample
+numbers at a time. ``by_platform`` passes in the tuning of the device, in which ``fuses_reductions``
+marks a GPU. ``stored`` writes a value to memory, which stops XLA from fusing it into its consumers.
 """
 
 from functools import partial
@@ -67,7 +71,11 @@ def multinomial(key: Key, n: int, num_resamples: int) -> Array:
 
 
 def _shape(n: int, num_resamples: int) -> tuple[int, int]:
-    """Return both sizes as integers, or raise an error if one is invalid or the matrix too big."""
+    """Return both sizes as integers, or raise an error if one is invalid or the matrix too big.
+
+    Both public functions check this first, so that the user gets advice and not a failed
+    allocation.
+    """
     n = whole_number("n", n)
     num_resamples = whole_number("num_resamples", num_resamples)
     advice = "jb.bootstrap and jb.bayesian_bootstrap never hold the matrix."
@@ -82,10 +90,11 @@ def _dirichlet(
     """Draw Dirichlet(``alpha``) rows, in a matrix of shape (num_resamples, n).
 
     With no ``alpha`` they are flat: Exp(1) draws divided by their row's total. A traced ``alpha``
-    that is not positive gives NaN.
+    that is not positive gives NaN. This is the compiled part of ``dirichlet``.
     """
 
     def tile(resamples: Array) -> Array:
+        """Draw the rows of the resamples with these numbers, with shape (resamples, n)."""
         if alpha is None:
             noise = Noise(stream, resamples, first=True)
             draws = Dirichlet(size=n).unnormalised(noise).astype(dtype)
@@ -102,6 +111,7 @@ def _dirichlet(
         return sums_over_lanes(weights_of, len(noise), no_terms, hardware, Dirichlet(size=n))[:, -1]
 
     def whole(hardware: Hardware) -> Array:
+        """Fill the matrix: a tile at a time, or on a GPU the totals first and then all at once."""
         if alpha is not None or not hardware.fuses_reductions:
             return map_tiles(tile, num_resamples, hardware.stored_tile // n)
         # A GPU hashes twice for less than it takes to store the draws between the two passes.
@@ -116,7 +126,11 @@ def _dirichlet(
 
 @kernel("n", "num_resamples")
 def _multinomial(stream: AnyArray, n: int, num_resamples: int) -> Array:
-    """Count ``n`` uniform draws from ``n`` columns, in each of ``num_resamples`` rows."""
+    """Count ``n`` uniform draws from ``n`` columns, in each of ``num_resamples`` rows.
+
+    This is the compiled part of ``multinomial``. It draws through the bootstrap's own scheme, so
+    that the two agree.
+    """
 
     def tile(resamples: Array) -> Array:
         return Multinomial(size=n).weights(Noise(stream, resamples, first=True), jnp.int32)

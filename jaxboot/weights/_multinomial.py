@@ -10,7 +10,10 @@ word means the numbers of the resamples in the current batch, or *tile*.)
 
 A scheme may be padded: ``size`` is then a capacity, and ``_num_units`` counts the real units. On a
 CPU its loops then *stop early*, at the last real draw. ``stored`` writes a value to memory, which
-stops XLA from fusing it into its consumers.
+stops XLA from fusing it into its consumers. Padding lets data of many sizes share one compiled
+kernel. ``hardware.fuses_reductions`` is true of a GPU, ``_blocks`` gives the number and the length
+of a loop's blocks, and ``sum_blocks`` and ``sum_slabs`` add up a function's results over such a
+loop.
 """
 
 from functools import partial
@@ -53,7 +56,11 @@ _MOST_UNCOMPENSATED = 2**18
 
 
 def _draws_a_block(num_terms: int, hardware: Hardware) -> int:
-    """Return how many draws to gather at once, over all the resamples of a tile."""
+    """Return how many draws to gather at once, over all the resamples of a tile.
+
+    It bounds the temporaries of a gather, and so sets both the size of a tile and the length of a
+    block.
+    """
     draws = hardware.tile_for(num_terms)
     # A GPU holds their indices too, so its tile is halved.
     return draws // 2 if hardware.fuses_reductions else draws
@@ -69,22 +76,33 @@ class Multinomial(Scheme):
     ) -> list[Array]:
         """Return four arrays of units, picked by draws ``4 * quads`` to ``4 * quads + 3``.
 
-        ``resamples`` and ``quads`` broadcast to the shape of each. An index that needs more than
-        32 random bits borrows them from the next word of its quad.
+        ``resamples`` and ``quads`` broadcast to the shape of each. An index that needs more than 32
+        random bits borrows them from the next word of its quad. These are the draws of ``indices``,
+        in a form that takes one hash for four, which the loops that count or gather use.
         """
         words = Address(stream, resamples, quads).words(purpose)
         num_units = self._num_units
         return [to_index(words[j], words[(j + 1) % 4], num_units, self.size) for j in range(4)]
 
     def indices(self, noise: Noise) -> Array:
+        """Draw the units that each resample picks, with shape (resamples, size).
+
+        A function of resampled rows gets its rows by these. If the scheme is padded, only the first
+        ``_num_units`` of a row are the resample.
+        """
         address = noise.address((len(noise), self.size))
         return stored(lambda: index_below(self._num_units, self.size, *address))
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
+        """Draw int32 counts of shape (resamples, units), for a statistic that takes weights."""
         return self._counts(noise.stream, noise.lanes, jnp.int32)
 
     def _counts(self, stream: AnyArray, resamples: Array, dtype: DTypeLike) -> Array:
-        """Count how often each resample draws each unit, with shape (resamples, units)."""
+        """Count how often each resample draws each unit, with shape (resamples, units).
+
+        These are the scheme's weights, and in a float ``dtype`` they multiply a wide table of
+        terms.
+        """
         if current_hardware().fuses_reductions:
             # One scatter with the hash fused into it makes one pass over the counts, not four.
             draws = lax.iota(jnp.int32, self.size)
@@ -121,6 +139,13 @@ class Multinomial(Scheme):
         return num_terms <= max(hardware.fused_terms, 2)
 
     def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
+        """Return the number of units to which an eager call pads the scheme before ``sums``.
+
+        A tiny sample stays tiny, so that it is still counted by comparisons. A GPU works through
+        its padding, and gets a close fit. A CPU's gathers skip it, so a few far-apart capacities
+        spare compilations. Its counts fill an array as long as the capacity, and so get only the
+        next power of two.
+        """
         if self.size <= _TINY:
             return roomy_capacity(self.size, (_TINY // 2, _TINY))
         if not hardware.stops_early:
@@ -130,15 +155,25 @@ class Multinomial(Scheme):
         return roomy_capacity(self.size)
 
     def _takes_small_steps(self, num_terms: int) -> bool:
+        """Tell whether ``sums`` gathers in a CPU's short slabs, which call for smaller tiles."""
         return self._stops_early and self._gathers(num_terms, CPU)
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
+        """Return how many resamples the engine should hand to ``sums`` at once, to fit the cache.
+
+        A gather holds only a block of each resample's draws. Counting holds all its weights, as the
+        base class assumes.
+        """
         if self._gathers(num_terms, hardware):
             return _draws_a_block(num_terms, hardware) // min(self.size, _DRAWS_A_RESAMPLE)
         return super()._resamples_a_tile(num_terms, hardware)
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
-        """Return each resample's sums, of shape (resamples, terms), and its number of draws."""
+        """Return each resample's sums, of shape (resamples, terms), and its number of draws.
+
+        A statistic of weighted sums, such as a mean, is finished from these. The way to make them
+        is whichever is fastest for this size, width and hardware.
+        """
         totals = jnp.full(len(noise.lanes), self._num_units, terms.dtype)
         if self.size <= _TINY:
             sums = self._tiny_sums(noise, terms)
@@ -168,7 +203,11 @@ class Multinomial(Scheme):
         return matmul(jnp.where(units < num_units, terms, 0).T, counts).T
 
     def _gather_blocks(self, noise: Noise, terms: Array, hardware: Hardware) -> Array:
-        """Add up the drawn rows in a loop of fixed length, giving shape (resamples, terms)."""
+        """Add up the drawn rows in a loop of fixed length, giving shape (resamples, terms).
+
+        ``sums`` takes this way for a narrow table where loops cannot stop early: on a GPU, or under
+        the user's ``jit``.
+        """
         resamples = noise.lanes
         num_terms = terms.shape[1]
         quads_in_tile = _draws_a_block(num_terms, hardware) // (4 * len(resamples))
@@ -207,7 +246,12 @@ class Multinomial(Scheme):
         return sum_blocks(block, num_blocks, jnp.zeros((len(resamples), num_terms), terms.dtype))
 
     def _product(self, counts: Array, terms: Array) -> Array:
-        """Return ``counts @ terms``, over the real units alone if the scheme is padded."""
+        """Return ``counts @ terms``, over the real units alone if the scheme is padded.
+
+        ``sums`` takes this way for a wide table. ``counts`` has shape (resamples, units), and the
+        result (resamples, terms). The product is made in blocks, so that float32 stays accurate for
+        long data.
+        """
         if self._used is None:
             return long_product(counts, terms)
         least = min(self.size // 2, _SHORT_PRODUCT)
@@ -255,6 +299,8 @@ class Multinomial(Scheme):
 
     def _rank_law(self, levels: np.ndarray) -> PyTree:
         """Describe the order statistics of a resample between which these quantiles lie.
+
+        This runs once, in NumPy, for rising ``levels``. ``_quantile_ranks`` draws from its result.
 
         Returns:
             The gaps between the ranks of those order statistics, from before the first draw to

@@ -11,6 +11,10 @@ last real unit.
 
 One hash gives four random words, so draws come in *quads*: quad ``q`` holds draws ``4 * q`` to ``4
 * q + 3``. The four arrays that hold the first to the fourth draw of many quads are *lanes*.
+
+The bootstrap's engine sees a scheme only through the methods here, and the private ones are hooks
+that built-in schemes override. ``stored`` writes a value to memory, which stops XLA from fusing it
+into its consumers.
 """
 
 from collections.abc import Callable
@@ -77,7 +81,11 @@ class Scheme(Tree):
         return count(self.indices(noise), self.size, self._used)
 
     def rescaling(self) -> float | None:
-        """Return what multiplies each replicate's distance from the estimate, if anything."""
+        """Return what multiplies each replicate's distance from the estimate, if anything.
+
+        A scheme whose resamples are smaller than the data needs this, since its replicates vary
+        more than the estimate does.
+        """
         return None
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
@@ -97,39 +105,70 @@ class Scheme(Tree):
 
     @property
     def _unbiased(self) -> bool:
-        """Whether a mean's replicates have its unbiased variance, and not the plug-in one."""
+        """Whether a mean's replicates have its unbiased variance, and not the plug-in one.
+
+        It is true under the user's strata, so that callers also tell by it whether there are any.
+        An interval must know of this correction, so as not to make it twice.
+        """
         return False
 
     @property
     def _num_units(self) -> Count:
-        """The number of real units, which leaves out any padding."""
+        """The number of real units, which leaves out any padding.
+
+        Draws and totals go by this, so that padding changes no resample.
+        """
         return self.size if self._used is None else self._used
 
     @property
     def _present(self) -> AnyArray:
-        """A mask of length ``size`` that is true for real units, and false for padding."""
+        """A mask of length ``size`` that is true for real units, and false for padding.
+
+        It keeps the padding out of sums, and out of the data's own weights.
+        """
         return np.arange(self.size, dtype=np.int32) < self._num_units
 
     def _capacity_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> int:
-        """Return the number of units to which an eager call pads the scheme for ``sums``."""
+        """Return the number of units to which an eager call pads the scheme for ``sums``.
+
+        By default that is a close fit, since the padding is worked on too. A scheme whose loops
+        skip the padding overrides this with fewer, larger capacities, and so compiles less often.
+        """
         return tight_capacity(self.size, num_resamples)
 
     def _by_unit(self, noise: Noise, dtype: DTypeLike) -> Array:
-        """Draw weights of shape (units, resamples). If they are floats, any scale will do."""
+        """Draw weights of shape (units, resamples). If they are floats, any scale will do.
+
+        A statistic of sorted rows, such as an AUC, reads these a unit at a time for a whole tile,
+        and so wants the resamples last. A scheme that can draw them in that order overrides this,
+        to spare the transpose.
+        """
         return self.weights(noise, dtype).T
 
     def _for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> Self:
-        """Return the scheme padded as suits ``sums`` in an eager call."""
+        """Return the scheme padded as suits ``sums`` in an eager call.
+
+        A statistic of weighted sums asks for this, and then pads its table of terms to the new
+        ``size``.
+        """
         return self._padded(self._capacity_for_sums(num_terms, num_resamples, hardware), hardware)
 
     def _cost_of_sums(self, num_terms: int) -> int:
-        """Estimate the work of one resample's ``sums``, where drawing and adding a weight is 1."""
+        """Estimate the work of one resample's ``sums``, where drawing and adding a weight is 1.
+
+        From it the engine decides how many threads to start, and how many resamples to make between
+        two returns to Python.
+        """
         # Past a few terms the sums are a matrix product, in which a further term costs little.
         cost_of_terms = min(num_terms, 4 + num_terms // 16)
         return int(self._num_units) * (cost_of_terms + self._switches.extra_cost)
 
     def _padded(self, capacity: int, hardware: Hardware) -> Self:
-        """Return a scheme with the same draws, whose kernel serves up to ``capacity`` units."""
+        """Return a scheme with the same draws, whose kernel serves up to ``capacity`` units.
+
+        An eager call does this so that a new size of data need not compile. It is only for a scheme
+        whose switches say that it ``pads``.
+        """
         return self._replace(
             size=capacity, _used=np.int32(self.size), _stops_early=hardware.stops_early
         )
@@ -152,27 +191,43 @@ class Scheme(Tree):
         return ceil_div(self._used, unit * length), length
 
     def _takes_small_steps(self, num_terms: int) -> bool:
-        """Tell whether ``sums`` loops over steps that are too short to share among cores."""
+        """Tell whether ``sums`` loops over steps that are too short to share among cores.
+
+        Such a step fits the first-level cache of a CPU. A scheme that takes them is given smaller
+        tiles, and blocks of units to match.
+        """
         return False
 
     @property
     def _picks_units(self) -> bool:
-        """Whether the scheme defines ``indices``, so that a resample can be a list of units."""
+        """Whether the scheme defines ``indices``, so that a resample can be a list of units.
+
+        If it does not, the bootstrap refuses a statistic that takes rows and no weights.
+        """
         return type(self).indices is not Scheme.indices
 
     @property
     def _nesting(self) -> Any:
-        """How its strata lie in the groups of ``by=``, if it draws for all of those at once."""
+        """How its strata lie in the groups of ``by=``, or None unless it draws all groups at once.
+
+        A scheme of segments returns its ``Nesting``, from which the design finds each unit's group.
+        """
         return None
 
     @property
     def _table(self) -> OptionalArray:
-        """The frequencies: how many observations each unit stands for. None means one each."""
+        """The frequencies: how many observations each unit stands for. None means one each.
+
+        The jackknife and the permutation test move single observations, and so must know of these.
+        """
         return None
 
     @property
     def _observed(self) -> AnyArray:
-        """The integer weight of each unit in the data itself, which is 0 for padding."""
+        """The integer weight of each unit in the data itself, which is 0 for padding.
+
+        The estimate is the statistic under these weights, and the jackknife subtracts from them.
+        """
         if self._table is not None:
             return self._table
         if self._used is None:
@@ -180,13 +235,19 @@ class Scheme(Tree):
         return self._present.astype(np.int32)
 
     def _stratification(self) -> tuple[AnyArray, int]:
-        """Return each unit's stratum, and the number of strata."""
+        """Return each unit's stratum, and the number of strata.
+
+        Influence values are centred within strata, a permutation stays within them, and ties are
+        pooled only within them. By default all units lie in one.
+        """
         return np.zeros(self.size, np.int32), 1
 
     def _rank_law(self, levels: np.ndarray) -> PyTree:
         """Return the parameters from which ``_quantile_ranks`` draws, for these rising levels.
 
-        Their shapes depend only on the number of levels, so that all sizes share a kernel.
+        Their shapes depend only on the number of levels, so that all sizes share a kernel. This
+        runs once, in NumPy, to bootstrap the quantiles at those levels. Only a scheme with the
+        switch ``draws_ranks`` defines it.
         """
         raise NotImplementedError
 
@@ -194,7 +255,8 @@ class Scheme(Tree):
         """Draw where each resample's quantiles lie in the sorted data, without forming weights.
 
         The two arrays, of shape (resamples, levels), hold the ranks of the values just below and
-        just above each quantile.
+        just above each quantile. ``law`` comes from ``_rank_law``. A resample of a quantile then
+        costs the same for any length of data.
         """
         raise NotImplementedError
 
@@ -213,7 +275,9 @@ class Scheme(Tree):
         """Return the units that each turn of the jackknife leaves out, in a row for each turn.
 
         A turn leaves out one unit, unless that would take over ``most`` turns. Units that do not
-        fill a last row are never left out.
+        fill a last row are never left out. The result has shape (turns, units a turn), and is an
+        array of the library ``xp`` if a turn leaves out one unit. The cap bounds the cost of a
+        statistic that each turn must evaluate afresh.
         """
         units, length = self._jackknife_order(ceil_div(self.size, most))
         if length == 1:  # in a trace, NumPy's numbers would be a constant as long as the data
@@ -221,7 +285,12 @@ class Scheme(Tree):
         return units[: self.size - self.size % length].reshape(-1, length)
 
     def _plug_in(self) -> Self:
-        """Return the textbook's form of the scheme, which has no correction of the variance."""
+        """Return the textbook's form of the scheme, which has no correction of the variance.
+
+        A studentized interval draws from this, as it divides by plug-in standard errors, and so
+        does the counterpart of SciPy's bootstrap. Only a scheme that is ``_unbiased`` has anything
+        to undo.
+        """
         return self
 
     def _check_studentizable(self, weighted: bool) -> None:
@@ -233,11 +302,19 @@ class Scheme(Tree):
             raise ValueError(f"{type(self).__name__} rescales, so it has no studentized interval.")
 
     def _warnings(self, unit: str) -> tuple[str, ...]:
-        """Return any warnings about the design, in which a unit is called by the word ``unit``."""
+        """Return any warnings about the design, in which a unit is called by the word ``unit``.
+
+        That word is "row" or "cluster", and the user sees the warnings with the result. A
+        stratified scheme, for one, reports strata of a single unit.
+        """
         return ()
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
-        """Return how many resamples to hand to ``sums`` at once."""
+        """Return how many resamples to hand to ``sums`` at once.
+
+        That is as many as keep their weights and sums within ``hardware.stored_tile`` values, which
+        suits the cache.
+        """
         by_cache = hardware.stored_tile // (self.size + num_terms)
         # A wide table is read once a tile, so that read is worth a tile past the cache.
         by_width = min(num_terms, _WIDE_TILE_RESAMPLES, _WIDE_TILE_WEIGHTS // self.size)
@@ -248,6 +325,8 @@ def count(indices: Array, size: int, used: Count = None) -> Array:
     """Count how often each row of ``indices`` holds each of ``size`` units.
 
     The result has shape (rows, size). With ``used``, only that many entries of a row are counted.
+    This turns the units that resamples pick, or that a jackknife leaves out, into weights. A padded
+    scheme passes ``used``, since it draws more indices than it has real units.
     """
     num_rows = len(indices)
     num_cells = num_rows * size

@@ -9,6 +9,12 @@ number within its segment.
 Statistics need weighted sums of a table of *terms*, of shape (units, terms). A *quad* is four
 consecutive light observations that share a hash, a *lane* holds one of the four for many quads, and
 a *slab* is a run of quads. ``_segments.py`` has the layout, and the loops over slabs.
+
+A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``total`` of
+observations, the ``start`` and ``length`` of its light ones, and ``keeps``, which tells whether a
+place holds one that is not left out. ``light.units`` has the unit of each light observation.
+``heavy.units`` lists the heavy units by segment, and ``heavy.bounds`` says where each segment
+begins among them. ``noise.lanes`` numbers the resamples of a batch.
 """
 
 from functools import partial
@@ -36,7 +42,10 @@ class SegmentDirichlet(Segments):
     _switches = Switches(smooth=True, pads=True, extra_cost=8)
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
-        """Draw weights of shape (resamples, units), which add up to each segment's total."""
+        """Draw weights of shape (resamples, units), which add up to each segment's total.
+
+        They serve a statistic that takes weights, or a table of terms too wide to look up.
+        """
         segments = self._every_segment(noise)
         parts = []
         if self.heavy is not None:
@@ -51,7 +60,10 @@ class SegmentDirichlet(Segments):
         return (draws * unit_factors).T
 
     def _light_weights(self, noise: Noise, segments: Segment) -> Array:
-        """Draw the sum of each unit's light Exp(1) weights, with shape (units, resamples)."""
+        """Draw the sum of each unit's light Exp(1) weights, with shape (units, resamples).
+
+        ``weights`` adds these to the heavy units' gamma draws, before it normalises each segment.
+        """
         # Each observation has a segment that owns it, and a place there, unless it is padding.
         if self.frequencies is None:
             owners = jnp.asarray(self.strata)
@@ -78,14 +90,19 @@ class SegmentDirichlet(Segments):
     ) -> Array:
         """Draw Gamma(frequency) for the heavy units with these numbers, with resamples last.
 
-        An observation that is left out does not count in its unit's frequency.
+        An observation that is left out does not count in its unit's frequency. The numbers are
+        positions in ``heavy.units``. One such draw stands for the Exp(1) weights of all the unit's
+        observations.
         """
         frequency = self._remaining(segment, take(self.heavy.units, numbers)).astype(dtype)
         address = Address(segment.stream, noise.lanes, take(self.heavy.columns, numbers)[..., None])
         return jnp.where(frequency > 0, unboosted_gamma(address, frequency), 0)
 
     def _all_heavy(self, noise: Noise, segments: Segment, dtype: DTypeLike) -> Array:
-        """Draw gamma weights of shape (heavy units, resamples), which are 0 for padding."""
+        """Draw gamma weights of shape (heavy units, resamples), which are 0 for padding.
+
+        This serves the paths that take all segments at once: ``weights``, and ``_sums_at_once``.
+        """
         numbers = lax.iota(jnp.int32, len(self.heavy.units))
         own = segments.each(take(self.strata, self.heavy.units))
         weights = self._heavy_weight(noise, own, numbers, dtype)
@@ -95,7 +112,8 @@ class SegmentDirichlet(Segments):
         """Return each quad's sums under Exp(1) weights, with shape (..., resamples, columns).
 
         ``terms`` has a row for each light observation, and a last column of ones. If it has just
-        two columns, their sums come as one complex column.
+        two columns, their sums come as one complex column. The loops over slabs add these up into a
+        segment's sums.
         """
         words = Address(segment.stream, noise.lanes, quads).words(Purpose.WEIGHT, segment.number)
         places = [4 * quads + j for j in range(4)]
@@ -120,7 +138,8 @@ class SegmentDirichlet(Segments):
         """Return the weighted sums of segment ``number``, with shape (resamples, terms).
 
         ``light`` is the ``_light_table`` of the terms. A further column sums the raw weights, by
-        which the other sums are normalised at the end.
+        which the other sums are normalised at the end. The base class's ``sums`` calls this for one
+        segment after another, in an eager call on a CPU.
         """
         segment = self._segment(noise, number)
         sums = jnp.zeros((len(noise), terms.shape[1] + 1), terms.dtype)
@@ -141,11 +160,19 @@ class SegmentDirichlet(Segments):
         return _scaled(sums, segment.total)
 
     def _light_table(self, terms: Array) -> Array:
-        """Return a row of terms for each light observation, and a 1 that sums its weight."""
+        """Return a row of terms for each light observation, and a 1 that sums its weight.
+
+        The base class's ``sums`` makes this table once, sorted by segment, and passes it on as
+        ``light``. The sum of the weights is needed to normalise them.
+        """
         return _with_ones(super()._light_table(terms))
 
     def _sums_at_once(self, noise: Noise, terms: Array, light: Array, hardware: Hardware) -> Array:
-        """Return every segment's weighted sums, with shape (segments, resamples, terms)."""
+        """Return every segment's weighted sums, with shape (segments, resamples, terms).
+
+        The base class's ``sums`` calls this where loops must have known lengths: on a GPU, or under
+        the user's ``jit``. ``light`` is the ``_light_table`` of the terms.
+        """
         segments = self._every_segment(noise)
         parts = []
         if self.heavy is not None:
@@ -159,19 +186,26 @@ class SegmentDirichlet(Segments):
 
 
 def _with_ones(terms: Array) -> Array:
-    """Append a column of ones, whose weighted sum is the sum of the weights."""
+    """Append a column of ones, whose weighted sum is the sum of the weights.
+
+    ``_scaled`` later divides by that sum, so that the weights need never be normalised themselves.
+    """
     return jnp.concatenate([terms, jnp.ones_like(terms[..., :1])], -1)
 
 
 def _as_real(sums: Array) -> Array:
-    """Unpack a complex column of sums into two real columns. Real sums stay as they are."""
+    """Unpack a complex column of sums into two real columns. Real sums stay as they are.
+
+    This undoes the packing by which ``_light_sums`` keeps two sums in one fusion.
+    """
     return jnp.concatenate([sums.real, sums.imag], -1) if jnp.iscomplexobj(sums) else sums
 
 
 def _scaled(sums: Array, total: Array) -> Array:
     """Normalise weighted sums, as if their weights had added up to ``total``.
 
-    The last column of ``sums`` is the sum of the raw weights, and is dropped.
+    The last column of ``sums`` is the sum of the raw weights, and is dropped. Scaling the few sums
+    costs less than scaling every weight, and gives the same result.
     """
     weight = sums[..., -1:]
     return sums[..., :-1] * (total.astype(sums.dtype)[..., None] / jnp.where(weight > 0, weight, 1))

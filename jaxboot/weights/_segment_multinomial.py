@@ -9,6 +9,13 @@ of each segment out, and then makes all the segment's draws from the rest.
 Statistics need weighted sums of a table of *terms*, of shape (units, terms). A *quad* is four draws
 that share a hash, and a *slab* is a run of quads within one segment. ``_segments.py`` has the
 layout, and the loops over slabs.
+
+A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``total`` of
+observations, the ``start`` and ``length`` of its light ones, and the place that each resample has
+``left_out``. Its ``each`` selects segments by their numbers. ``light.units`` has the unit of each
+light observation. ``heavy.units`` lists the heavy units by segment, and ``heavy.bounds`` says where
+each segment begins among them. ``noise.lanes`` numbers the resamples of a batch, and ``stored``
+stops XLA from repeating a hash in each of its consumers.
 """
 
 from functools import partial
@@ -38,7 +45,8 @@ class SegmentMultinomial(Segments):
         """Replace each unit by a draw from its segment, giving shape (resamples, units).
 
         This serves only units that are single observations. The draw that replaces a unit is the
-        one whose number is that unit's place.
+        one whose number is that unit's place. A function of resampled rows gets its rows by these,
+        under strata.
         """
         segments = self._every_segment(noise).each(jnp.asarray(self.strata))
         address = Address(segments.stream, noise.lanes, jnp.asarray(self.places)[:, None])
@@ -51,7 +59,10 @@ class SegmentMultinomial(Segments):
         return take(self.light.units, stored(picks)).T
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
-        """Count how often each resample draws each unit, with shape (resamples, units)."""
+        """Count how often each resample draws each unit, with shape (resamples, units).
+
+        The counts serve a statistic that takes weights, or a table of terms too wide to look up.
+        """
         segments = self._every_segment(noise)
         counts = jnp.zeros((len(noise), self.size), self.totals.dtype)
         if self.heavy is not None:
@@ -78,6 +89,7 @@ class SegmentMultinomial(Segments):
 
         Return four pairs, one for each draw of a quad: the position of its pick among all light
         observations, and whether the segment needs that draw. Resamples lie along the last axis.
+        Counts and sums both draw through this, so that they describe the same resamples.
         """
 
         def offsets() -> list[Array]:
@@ -110,7 +122,9 @@ class SegmentMultinomial(Segments):
         """Draw heavy unit ``number``'s share of the ``trials`` that those before it have left.
 
         The count, one for each resample, is binomial. Its odds are the unit's observations against
-        the rest that can still be drawn: those of the later heavy units, and all the light ones.
+        the rest that can still be drawn: those of the later heavy units, and all the light ones. A
+        chain of such binomials is a multinomial draw, whose cost does not grow with the
+        frequencies.
         """
         unit = take(self.heavy.units, number)
         end = (take(self.places, unit) + take(self.frequencies, unit)).astype(trials.dtype)
@@ -131,7 +145,8 @@ class SegmentMultinomial(Segments):
         """Draw the counts of all heavy units, in one scan through every segment.
 
         Return the segments, with ``num_draws`` set to the draws that remain for their light
-        observations, and the counts, of shape (heavy units, resamples).
+        observations, and the counts, of shape (heavy units, resamples). This serves the paths that
+        take all segments at once: ``weights``, and ``_sums_at_once``.
         """
         owners = take(self.strata, self.heavy.units)
 
@@ -153,7 +168,8 @@ class SegmentMultinomial(Segments):
     def _light_sums(self, noise: Noise, terms: AnyArray, segment: Segment, quads: Array) -> Array:
         """Add up the rows that each quad picks, giving shape (..., resamples, terms).
 
-        ``terms`` has a row for each light observation.
+        ``terms`` has a row for each light observation. The loops over slabs add these up into a
+        segment's sums.
         """
         return add_up(
             jnp.where(is_drawn[..., None], take(terms, picks), 0)
@@ -164,7 +180,8 @@ class SegmentMultinomial(Segments):
         """Return the resampled sums of segment ``number``, with shape (resamples, terms).
 
         ``light`` has the terms of each light observation. The heavy units draw first, and the loop
-        over slabs then runs as far as the resample with the most draws left needs.
+        over slabs then runs as far as the resample with the most draws left needs. The base class's
+        ``sums`` calls this for one segment after another, in an eager call on a CPU.
         """
         segment = self._segment(noise, number)
         sums = jnp.zeros((len(noise), terms.shape[1]), terms.dtype)
@@ -189,7 +206,11 @@ class SegmentMultinomial(Segments):
         return sums + self._slabs_in_turn(sums_of, segment, most_draws, sums)
 
     def _sums_at_once(self, noise: Noise, terms: Array, light: Array, hardware: Hardware) -> Array:
-        """Return every segment's resampled sums, with shape (segments, resamples, terms)."""
+        """Return every segment's resampled sums, with shape (segments, resamples, terms).
+
+        The base class's ``sums`` calls this where loops must have known lengths: on a GPU, or under
+        the user's ``jit``. ``light`` has the terms of each light observation.
+        """
         segments = self._every_segment(noise)
         parts = []
         if self.heavy is not None:

@@ -12,6 +12,9 @@ in one of two ways. In an eager call on a CPU loops *stop early*, at bounds that
 arrays, and the segments are summed in turn. Elsewhere loops must have known lengths, and all the
 segments' slabs are summed at once. An eager call pads every array to a *capacity*, so that data of
 many sizes shares one compiled kernel. ``_layout.py`` builds these schemes.
+
+A *tile* is a batch of resamples, which ``noise.lanes`` numbers. ``stored`` writes a value to
+memory, which stops XLA from fusing it into its consumers.
 """
 
 from collections.abc import Callable
@@ -108,12 +111,19 @@ class Segment(NamedTuple):
     num_draws: OptionalArray = None  # that the heavy units have left to the light ones
 
     def keeps(self, places: Array) -> Array:
-        """Tell whether a light observation lies at each place, and is not left out."""
+        """Tell whether a light observation lies at each place, and is not left out.
+
+        Draws come in whole quads and slabs, and this masks those that must get no weight.
+        """
         exists = places < self.length
         return exists if self.left_out is None else exists & (places != self.left_out)
 
     def each(self, numbers: Array) -> "Segment":
-        """Return the segments with these ``numbers``, from a record that holds all of them."""
+        """Return the segments with these ``numbers``, from a record that holds all of them.
+
+        That gives each unit or slab the record of its own segment, so that all can draw side by
+        side.
+        """
         stream = self.stream if self.stream.ndim == 1 else self.stream[:, numbers]
         other_fields = jax.tree.map(lambda array: take(array, numbers), self[1:])
         return Segment(stream, *other_fields)
@@ -147,12 +157,18 @@ class Segments(Scheme):
     def _sums_of_segment(self, noise: Noise, terms: Array, light: Array, number: Array) -> Array:
         """Return the weighted sums of segment ``number``, with shape (resamples, terms).
 
-        ``light`` is the ``_light_table`` of the terms, or None if no observation is light.
+        ``light`` is the ``_light_table`` of the terms, or None if no observation is light. The
+        classical and the Bayesian subclass each define this, and ``sums`` calls it for one segment
+        after another where loops stop early.
         """
         raise NotImplementedError
 
     def _sums_at_once(self, noise: Noise, terms: Array, light: Array, hardware: Hardware) -> Array:
-        """Return sums of shape (segments, resamples, terms), by loops of known lengths."""
+        """Return sums of shape (segments, resamples, terms), by loops of known lengths.
+
+        Each subclass defines this too, and ``sums`` calls it where loops cannot stop early.
+        ``light`` is as in ``_sums_of_segment``.
+        """
         raise NotImplementedError
 
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
@@ -183,11 +199,18 @@ class Segments(Scheme):
         return sums.swapaxes(0, 1), totals
 
     def _light_table(self, terms: Array) -> Array:
-        """Return a row of terms for each light observation, sorted by segment."""
+        """Return a row of terms for each light observation, sorted by segment.
+
+        ``sums`` makes this once, so that a draw finds its row without looking up its unit first.
+        """
         return take(terms, self.light.units)
 
     def _looks_up(self, num_terms: int) -> bool:
-        """Tell whether ``sums`` looks up the rows of its draws, in place of forming weights."""
+        """Tell whether ``sums`` looks up the rows of its draws, in place of forming weights.
+
+        Only a wide table gains from a product with the weights, and not if all its units are heavy.
+        With a nesting, that product would mix the groups' sums.
+        """
         return num_terms <= MOST_TERMS_LOOKED_UP or self.light is None or self.nesting is not None
 
     def _segment(self, noise: Noise, numbers: Array) -> Segment:
@@ -222,12 +245,14 @@ class Segments(Scheme):
         return Segment(stream, number, total, start, length, left_out)
 
     def _every_segment(self, noise: Noise) -> Segment:
+        """Return the record of all segments along a first axis, to draw for all of them at once."""
         return self._segment(noise, lax.iota(jnp.int32, self.num_strata))
 
     def _remaining(self, segment: Segment, units: Array) -> Array:
         """Count each of these units' observations, less the left-out one if it is theirs.
 
-        The result has a further last axis, which broadcasts against the resamples.
+        The result has a further last axis, which broadcasts against the resamples. It is the
+        frequency from which a heavy unit's binomial or gamma weight is drawn.
         """
         counts = take(self._observed, units)[..., None].astype(segment.total.dtype)
         if segment.left_out is None:
@@ -239,7 +264,8 @@ class Segments(Scheme):
     def _heavy_sums(self, weights: Array, terms: Array) -> Array:
         """Return the weighted sums over heavy units, with shape (segments, resamples, terms).
 
-        ``weights`` has shape (heavy units, resamples).
+        ``weights`` has shape (heavy units, resamples). This is the heavy units' part of
+        ``_sums_at_once``, in either subclass.
         """
         rows = take(terms, self.heavy.units)
         if self.num_strata == 1:
@@ -252,7 +278,8 @@ class Segments(Scheme):
     ) -> Array:
         """Add up ``sums_of`` over the slabs that cover the first ``size`` draws of one segment.
 
-        ``size`` may be traced. The result has the shape and type of ``like``.
+        ``size`` may be traced. The result has the shape and type of ``like``. This is the light
+        observations' part of ``_sums_of_segment``.
         """
         step = self.light.quads_a_slab
 
@@ -271,6 +298,7 @@ class Segments(Scheme):
         """Add up ``sums_of`` over each segment's slabs, giving shape (segments, resamples, terms).
 
         ``values_a_quad`` is the memory that a quad takes, and decides how many slabs go at a time.
+        This is the light observations' part of ``_sums_at_once``.
         """
         slabs = self.light.slabs
         step = self.light.quads_a_slab
@@ -286,6 +314,7 @@ class Segments(Scheme):
 
     @property
     def _num_groups(self) -> int:
+        """The number of groups that get sums of their own, which is 1 with no nesting."""
         return 1 if self.nesting is None else self.nesting.count
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
@@ -309,6 +338,11 @@ class Segments(Scheme):
         return max(min(most, by_memory), 1)
 
     def _cost_of_sums(self, num_terms: int) -> int:
+        """Estimate the work of one resample's ``sums``, where one light observation of a mean is 1.
+
+        From it the engine decides how many threads to start, and how many resamples to make between
+        two returns to Python.
+        """
         if not self._looks_up(num_terms):
             return super()._cost_of_sums(num_terms)
         num_light, num_heavy = self._amounts
@@ -317,7 +351,10 @@ class Segments(Scheme):
 
     @property
     def _amounts(self) -> tuple[int, int]:
-        """The numbers of light observations and heavy units, with any padding that takes time."""
+        """The numbers of light observations and heavy units, with any padding that takes time.
+
+        The cost of a resample goes by these, and so does the capacity that must hold them.
+        """
         skips_padding = self._stops_early and not is_traced(self)
         num_light = num_heavy = 0
         if self.light is not None:
@@ -347,6 +384,11 @@ class Segments(Scheme):
         return scheme._replace(_stops_early=True, light=light, nesting=nesting)
 
     def _padded(self, capacity: int, hardware: Hardware) -> Self:
+        """Return a scheme with the same draws, whose kernel serves up to ``capacity`` units.
+
+        Its loops keep their known lengths and work through the padding, so the lists of light
+        observations and heavy units get tight capacities.
+        """
         num_strata = 1 if self.num_strata == 1 else roomy_capacity(self.num_strata)
         return self._with_room(capacity, num_strata, tight_capacity)
 
@@ -398,20 +440,27 @@ class Segments(Scheme):
 
     @property
     def _nesting(self) -> Nesting | None:
+        """How the segments lie in the groups of ``by=``, by which a design finds a unit's group."""
         return self.nesting
 
     @property
     def _table(self) -> OptionalArray:
+        """Each unit's number of observations, its weight in the estimate, or None if all are 1."""
         return self.frequencies
 
     def _stratification(self) -> tuple[AnyArray, int]:
+        """Return each unit's segment, and the number of segments.
+
+        Influence values are centred within these, and a permutation stays within them.
+        """
         return self.strata, self.num_strata
 
     def _jackknife_order(self, length: int) -> tuple[AnyArray, int]:
         """Return an order of the units, and the length of the runs that a jackknife leaves out.
 
         The units are shuffled within their strata, and a run is short beside the smallest stratum.
-        With frequencies, units are left out one at a time.
+        With frequencies, units are left out one at a time. Most runs then lie within one stratum,
+        and none takes much of it away.
         """
         if self.frequencies is not None or length == 1:
             return super()._jackknife_order(1)
@@ -422,16 +471,32 @@ class Segments(Scheme):
 
     @property
     def _unbiased(self) -> bool:
+        """Whether a mean's replicates have its unbiased variance, as leaving one out gives them.
+
+        An interval must know of this correction, so as not to make it twice.
+        """
         return self.leaves_one_out
 
     def _plug_in(self) -> Self:
+        """Return the textbook's stratified bootstrap, in which no observation is left out.
+
+        A studentized interval draws from this, as it divides by plug-in standard errors.
+        """
         return self._replace(leaves_one_out=False)
 
     def _check_studentizable(self, weighted: bool) -> None:
+        """Refuse a studentized interval for a statistic that takes resampled rows, and no weights.
+
+        The standard error of each of its resamples would come from a jackknife that ignores strata.
+        """
         if not weighted:
             raise TypeError("With strata, a studentized interval needs a weighted statistic.")
 
     def _warnings(self, unit: str) -> tuple[str, ...]:
+        """Return a warning for the result if some strata hold one observation, and so never vary.
+
+        ``unit`` is the message's word for one: "row" or "cluster". A trace cannot count them.
+        """
         lone = 0 if is_traced(self) else int((self.totals == 1).sum())
         warning = f"Strata of a single {unit} add no variance, and there are {lone:,}. Merge them."
         return (warning,) if lone else ()

@@ -3,6 +3,9 @@
 A *unit* is a row or a cluster, and in a table of frequencies it stands for several observations.
 Each stratum has a *quota*: the number of its observations that were treated in the data. A split
 chooses that many again, without replacement. ``noise.lanes`` numbers the splits of a batch.
+
+An ``Address`` hashes a split and a column to random words. Of a scheme, ``_observed`` counts each
+unit's observations, which is 0 for padding, and ``_table`` is None unless it has frequencies.
 """
 
 import jax.numpy as jnp
@@ -26,7 +29,11 @@ class Splits(Tree):
     """Within each stratum, every way to choose the treated observations is equally likely."""
 
     def treated(self, noise: Noise) -> Array:
-        """Draw how many of each unit's observations are treated, with shape (units, splits)."""
+        """Draw how many of each unit's observations are treated, with shape (units, splits).
+
+        The permutation test weighs the treated group by these, and the control group by what
+        remains. ``splits_for`` picks the subclass that draws them.
+        """
         raise NotImplementedError
 
 
@@ -67,7 +74,8 @@ def _select(noise: Noise, step: Array, wanted: Array, quotas: Array, unseen: Arr
     """Run selection sampling over the units of one step, and set bit ``i`` if unit ``i`` is taken.
 
     ``wanted`` is how many units each split still lacks as the step begins. ``quotas`` and
-    ``unseen`` are the step's share of those fields of ``_UnitSplits``.
+    ``unseen`` are the step's share of those fields of ``_UnitSplits``. The result has one word for
+    each split. The loop is unrolled, so that a whole step of ``_UnitSplits.treated`` is one fusion.
     """
     hashes_a_step = _UNITS_A_STEP // 4
     bits = jnp.zeros_like(wanted)
@@ -126,7 +134,9 @@ class _TableSplits(Splits):
 def splits_for(pooled: Scheme, treated: AnyArray) -> Splits:
     """Return the splits of the pooled units that keep each stratum's number of treated.
 
-    ``treated`` counts each unit's treated observations in the data itself.
+    ``treated`` counts each unit's treated observations in the data itself. ``pooled`` is the scheme
+    of both groups' units together, and gives only their strata and frequencies. The permutation
+    test draws its null distribution from the result.
     """
     strata, num_strata = pooled._stratification()
     counts = pooled._observed

@@ -3,6 +3,11 @@
 The function is traced on the data if JAX can do that, and is otherwise sent to the *host*, to be
 called from Python on each resample. A ``Mode`` says whether the call is eager or inside a trace,
 and in which float type it computes. A *unit* is what is resampled: a row, or a cluster of rows.
+
+Of a statistic's ``_switches``, ``sees_raw_data`` marks a user's function, ``weighted`` one that
+takes weights and not resampled rows, and ``on_host`` one that runs in Python. A sample's ``design``
+maps units to rows, and its ``scheme`` draws the units. ``in_type`` casts data to a float type, and
+keeps integers unless their sums could overflow.
 """
 
 import jax
@@ -18,7 +23,9 @@ from jaxboot.stats import UserStatistic, check_weighted, in_type
 def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tuple[Sample, Mode]:
     """Return the sample with its function traced or sent to the host, and the mode to run it in.
 
-    A built-in statistic holds no such function, and comes back as it is.
+    A built-in statistic holds no such function, and comes back as it is. Whatever is about to run a
+    user's function calls this first, so that nothing later has to catch a failed trace. A caller
+    that needs compiled code passes ``may_use_host=False``.
     """
     if not sample.statistic._switches.sees_raw_data:
         return sample, mode
@@ -35,6 +42,7 @@ def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tu
         weights = design.observed if sample.statistic._switches.weighted else None
         if weights is not None and weights.dtype.kind == "f":
             weights = weights.astype(typed_mode.dtype)
+        # This tries the trace. If it fails, the function is marked for the host, where allowed.
         statistic = sample.statistic._adapted(
             data, weights, mode.eager, may_use_host and mode.eager
         )
@@ -50,7 +58,9 @@ def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tu
 def _own_type(sample: Sample, mode: Mode) -> np.dtype:
     """Return the float type in which a user's function runs, if the caller has named none.
 
-    Data on the host gets float64, and JAX's arrays keep their type.
+    Data on the host gets float64, and JAX's arrays keep their type. The function then sees the
+    precision that it would if the user called it. ``mode.home`` is None unless the user passed JAX
+    arrays.
     """
     arrays = jax.tree.leaves(sample.data)
     if not mode.eager:
@@ -70,6 +80,7 @@ def _ready_for_rows(statistic: UserStatistic, sample: Sample, data: tuple) -> Us
     if design.unit_of_row is not None:
         if design.rows_of_unit is None:
             advice = "\nOr pass jb.on_host(function), outside jit."
+            # This raises, since the function takes no weights.
             check_weighted(statistic, "a compiled resample of unequal clusters", advice)
         rows_a_unit = design.rows_of_unit.shape[1]
     units_left_out = design.scheme._jackknife_groups(MAX_EXACT_EVALUATIONS).shape[1]

@@ -6,6 +6,10 @@ may be cut up in any way. Under a trace all the tiles are one loop. An eager run
 of one compiled program, each of many tiles, so that Ctrl-C and progress reports get through. On a
 CPU several threads, the *lanes*, make those calls side by side. A call's *span* is the number of
 its first resample, and how many it is to make.
+
+A replicate is a flat row of *entries*, computed on standardised data, and ``scale`` restores the
+data's units. ``hardware.stops_early`` is true of a CPU, where a loop of unknown length is free. The
+``Runner`` owns the threads and the progress bar.
 """
 
 import math
@@ -52,7 +56,9 @@ def replicate(
     """Return ``count`` replicates, one a row, with their entries multiplied by ``scale``.
 
     An eager call gives float64. It also shows the first few replicates to ``gives_up``, with the
-    resamples along the last axis, and returns None at once if that is true.
+    resamples along the last axis, and returns None at once if that is true. That is how a run in
+    float32 ends early, when it proves too coarse. The bootstrap, the jackknife and an
+    ``Accumulator`` all run their replicators through this.
     """
     if not mode.eager:
         rows = jnp.moveaxis(replicate_traced(replicator, stream, count, mode.mesh), -1, 0)
@@ -111,7 +117,11 @@ def _replicate_eagerly(
 
 
 def _joined(parts: list[Array], count: int, scale: AnyArray) -> Array:
-    """Join the calls' outputs, whose resamples are last, into ``count`` scaled float64 rows."""
+    """Join the calls' outputs, whose resamples are last, into ``count`` scaled float64 rows.
+
+    It runs on the device, for replicates that are too many to copy to the host. Only the last
+    call's output can have surplus columns, which are cut off.
+    """
     columns = jnp.concatenate(parts, -1)[..., :count]
     return jnp.moveaxis(columns, -1, 0).astype(FLOAT64) * scale
 
@@ -126,7 +136,11 @@ class _Schedule(NamedTuple):
 
 
 def _longest_call(cost: int, tile: int, hardware: Hardware) -> int:
-    """Return the most resamples, in whole tiles, to make between two returns to Python."""
+    """Return the most resamples, in whole tiles, to make between two returns to Python.
+
+    ``cost`` is the work of one resample, and ``hardware.call`` the work that one call may take
+    before Ctrl-C and the progress bar would lag.
+    """
     return max(hardware.call // (cost * tile), 1) * tile
 
 
@@ -219,7 +233,11 @@ def _calls(
 
 
 def _tile(replicator: Replicator, stream: AnyArray, hardware: Hardware, resamples: Array) -> Array:
-    """Return the replicates of these numbered resamples, along the last axis as suits a CPU."""
+    """Return the replicates of these numbered resamples, along the last axis as suits a CPU.
+
+    Every program here repeats this step. ``formulated_for`` makes the code inside take the form
+    that suits this hardware.
+    """
     with formulated_for(hardware):
         rows = replicator.replicates(Noise(stream, resamples, first=True), hardware)
     return jnp.moveaxis(rows, 0, -1)
@@ -236,7 +254,8 @@ def _some_tiles(
     """Make the ``span[1]`` replicates from number ``span[0]`` on, in tiles of ``size``.
 
     The span is traced, so the output has a fixed last axis of length ``room``, and the replicates
-    lie at its start.
+    lie at its start. This is one call of an eager run on a CPU, and one compilation of it serves
+    any number of resamples.
     """
     tile = jax.jit(partial(_tile, replicator, stream, hardware), inline=True)
     numbers = span[0].astype(jnp.uint32) + lax.iota(jnp.uint32, size)
@@ -262,7 +281,7 @@ def _tiles(
     """Make ``count`` replicates from number ``span[0]`` on, with the resamples along the last axis.
 
     The loop has a fixed length, so ``span[1]`` goes unused. With a mesh, each device makes an equal
-    share.
+    share. This is the program of a traced run, and of each eager call on a GPU or a mesh.
     """
 
     def share(inputs: tuple[Replicator, Array, Array], start: Count, length: int) -> Array:
@@ -285,5 +304,9 @@ _all_tiles = Kernel(_tiles, ("count", "mesh", "hardware"))
 def replicate_traced(
     replicator: Replicator, stream: AnyArray, count: int, mesh: Mesh | None
 ) -> Array:
-    """Make all ``count`` replicates in one program, with the resamples along the last axis."""
+    """Make all ``count`` replicates in one program, with the resamples along the last axis.
+
+    This serves a call inside the user's ``jit``, which cannot return to Python between tiles.
+    ``by_platform`` supplies the tuning of whichever device it is compiled for.
+    """
     return by_platform(partial(_tiles, replicator, stream, (0, count), count, mesh))

@@ -6,6 +6,13 @@ Either way the result is flat, with the entries of one group after those of anot
 
 A *metric* is a column of the data that the statistic treats on its own, and a *gap* is a missing
 value. A ``Source`` records what was learned in reading the data, such as its names and warnings.
+
+``Rows`` is the whole call's data, statistic and options, and ``GroupSamples`` cuts any one group's
+sample out of it. ``Groups`` holds the groups' names, and in ``num_samples`` a 1 for each that was
+drawn and a 0 for the others. ``Draws`` holds an ``origin`` and an ``estimate`` of shape (entries,),
+and ``replicates`` of shape (resamples, entries), where an *entry* is one number of the flattened
+statistic. Its ``layout`` restores the statistic's shape, and a ``Stacked`` one adds a first axis of
+groups.
 """
 
 from typing import cast
@@ -42,9 +49,11 @@ def draw_groups(
     """Draw ``count`` replicates for every group, where ``labels`` numbers each row's group.
 
     Return the draws, the data's ``Source`` with any new warnings, and the groups with a record of
-    which were drawn. A group that is too small to resample is NaN throughout.
+    which were drawn. A group that is too small to resample is NaN throughout. This is the drawing
+    step of a bootstrap with ``by=``.
     """
     if rows.kept is not None:
+        # Rows that were omitted for their gaps lose their labels too.
         labels = labels[rows.kept]
     num_groups = len(groups.keys)
     check_replicates(count, num_groups)
@@ -53,6 +62,7 @@ def draw_groups(
         # As numbers, by which a permutation test can match one group's strata with another's.
         numbers = numbered("strata", strata).of_row
         rows = rows._replace(options=rows.options._replace(strata=numbers))
+    # Groups that share clusters are linked, and must draw them alike. Any other group gets -1.
     links = linked_groups(labels, num_groups, rows.options.clusters)
     members = GroupSamples(stream, rows, labels, links, bayesian)
     share_no_cluster = (links < 0).all()
@@ -66,7 +76,10 @@ def draw_groups(
 def _all_at_once(
     members: GroupSamples, groups: Groups, count: int, mode: Mode
 ) -> tuple[Draws, Source, Groups]:
-    """Draw the groups as one stack, less any that are too small. Return as ``draw_groups`` does."""
+    """Draw the groups as one stack, less any that are too small. Return as ``draw_groups`` does.
+
+    One kernel then serves any number of groups, which is far faster than a call for each.
+    """
     rows = members.rows
     labels = members.labels
     num_groups = len(groups.keys)
@@ -96,7 +109,11 @@ def _all_at_once(
 def _in_turn(
     members: GroupSamples, groups: Groups, count: int, mode: Mode
 ) -> tuple[Draws, Source, Groups]:
-    """Draw each group as a sample of its own, and join them. Return as ``draw_groups`` does."""
+    """Draw each group as a sample of its own, and join them. Return as ``draw_groups`` does.
+
+    This serves any statistic, and groups that share clusters. It also gathers the groups' warnings,
+    and records which entries are NaN for lack of rows.
+    """
     rows = members.rows
     num_groups = len(groups.keys)
     drawn, sources, failures = _draw_each(members, groups, count, mode)
@@ -122,7 +139,8 @@ def _draw_each(
     """Draw the groups one after another.
 
     Return, by the number of the group, the draws and the sources of those that could be resampled,
-    and the errors of those that could not.
+    and the errors of those that could not. So one group that is too small does not end the call,
+    while any other error does, with a note of its group.
     """
     statistic = members.rows.statistic
     num_groups = len(groups.keys)
@@ -157,7 +175,10 @@ def _draw_each(
 
 
 def _about_failures(groups: Groups, failed: np.ndarray, reason: Exception) -> str:
-    """Return a warning that names the ``failed`` groups, or raise an error if all have failed."""
+    """Return a warning that names the ``failed`` groups, or raise an error if all have failed.
+
+    ``failed`` has a flag for each group, and ``reason`` is the error of the first of them.
+    """
     if failed.all():
         raise ValueError(f"No group of by= can be resampled. {reason}")
     return (
@@ -168,7 +189,8 @@ def _about_failures(groups: Groups, failed: np.ndarray, reason: Exception) -> st
 def _num_omitted(rows: Rows) -> AnyArray:
     """Count the rows that were omitted for missing values, even in groups that were not drawn.
 
-    If each metric omits only its own gaps, there is a count for each metric.
+    If each metric omits only its own gaps, there is a count for each metric. The result reports
+    this as ``num_omitted``.
     """
     if not (rows.omits and rows.statistic.columnwise and metric_shape(rows.arguments)):
         return rows.source.num_omitted
@@ -179,7 +201,9 @@ def _num_omitted(rows: Rows) -> AnyArray:
 def _lacking_entries(sources: dict[int, Source], num_groups: int, size: int) -> np.ndarray:
     """Flag the entries whose metric has too few rows in their group, with shape (groups, size).
 
-    Metrics lie along the last axes of a statistic, so their flags repeat along the others.
+    Metrics lie along the last axes of a statistic, so their flags repeat along the others. ``size``
+    is the number of entries in one group. The result records these flags, since such entries are
+    NaN although their group was drawn.
     """
     lacking = np.zeros((num_groups, size), bool)
     for number, source in sources.items():
@@ -188,7 +212,10 @@ def _lacking_entries(sources: dict[int, Source], num_groups: int, size: int) -> 
 
 
 def _about_lacking(rows: Rows, groups: Groups, sources: dict[int, Source]) -> str:
-    """Return a warning that names each column that has too few rows in some group."""
+    """Return a warning that names each column that has too few rows in some group.
+
+    It tells the user why those entries are NaN. A source's ``lacking`` has a flag for each metric.
+    """
     names = rows.source.column_names
     labels = groups.labels
     pairs = []
@@ -211,7 +238,11 @@ def _side_by_side(arrays: list[AnyArray]) -> AnyArray:
 
 
 def _joined(drawn: dict[int, Draws], groups: Groups) -> Draws:
-    """Join the groups' draws into one, with NaN for a group that is not in ``drawn``."""
+    """Join the groups' draws into one, with NaN for a group that is not in ``drawn``.
+
+    Groups that were drawn in turn then have the flat form that a stack gives. A statistic whose
+    shape or labels differ between groups is refused, since its entries would not line up.
+    """
     first = next(iter(drawn.values()))
     for number, own in drawn.items():
         if (own.layout, own.labels) != (first.layout, first.labels):

@@ -9,6 +9,12 @@ float32 where that looks safe, and start again in float64 if the replicates show
 
 A *stack* is a sample that holds all the groups of ``by=``. A *frame* is the centre and scale that a
 statistic takes out of its data, so that the kernel works on numbers near 1.
+
+A sample's *scheme* draws a weight for each unit, which is a row or a cluster, and its *design*
+holds that scheme with the map from units to rows. A statistic is ``on_host`` if it is a user's
+function that JAX cannot trace, so that Python calls it on each resample. A plan's *replicator*
+computes the statistic of a batch of resamples, and ``replicate`` runs it over all of them. An
+*entry* is one number of the flattened statistic.
 """
 
 from collections.abc import Callable
@@ -82,9 +88,11 @@ def draw_replicates(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
     """Compute the sample's estimate and ``num_resamples`` bootstrap replicates of it.
 
     The sample inside the result is the one that was in fact drawn from, so that a later step, such
-    as the jackknife, can run the same statistic in the same precision.
+    as the jackknife, can run the same statistic in the same precision. Every bootstrap and
+    comparison of data in memory gets its replicates here.
     """
     count = whole_number("num_resamples", num_resamples)
+    # A user's function is traced here, or else marked to run on the host.
     sample, mode = adapt_statistic(_cheapest(sample, mode), mode)
     statistic = sample.statistic
     if not mode.eager:
@@ -99,10 +107,12 @@ def draw_replicates(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
             drawn = _draw_eagerly(sample, count, mode)
 
     rows = drawn.replicates
+    # A scheme whose resamples are smaller than the data gives a factor that corrects their spread.
     factor = sample.design.scheme.rescaling()
     if factor is not None:
         rows = run_where_it_lies(_rescaled, rows, drawn.estimate, factor)
     if isinstance(statistic, UserStatistic) and statistic._switches.on_host and mode.eager:
+        # The result may call the function later, so it keeps a snapshot of the variables it reads.
         statistic = statistic.as_it_is_now()
     estimate = (drawn.origin + drawn.estimate).astype(drawn.precision)
     sample = sample._replace(
@@ -140,12 +150,21 @@ def _cheapest(sample: Sample, mode: Mode) -> Sample:
 
 
 def _rescaled(rows: AnyArray, estimate: AnyArray, factor: float) -> AnyArray:
-    """Multiply each replicate's distance from the estimate by ``factor``."""
+    """Multiply each replicate's distance from the estimate by ``factor``.
+
+    This applies a scheme's own correction of the spread. ``rows`` has shape (resamples, entries),
+    and ``estimate`` (entries,).
+    """
     return estimate[None] + factor * (rows - estimate[None])
 
 
 def _of_plan(plan: Plan, rows: AnyArray) -> _Drawn:
-    """Put a plan's estimate beside its replicates, ``rows``, which are already scaled."""
+    """Put a plan's estimate beside its replicates, ``rows``, which are already scaled.
+
+    Both the eager and the traced path end here, so that they return one form. The estimate is
+    multiplied by the frame's scale too. Labels exist only if a function on the host returned a
+    pandas Series.
+    """
     labels = plan.replicator.caller.labels if isinstance(plan.replicator, FromHost) else None
     names = None if labels is None else tuple(map(str, labels))
     return _Drawn(
@@ -166,9 +185,11 @@ def _draw_eagerly(sample: Sample, count: int, mode: Mode) -> _Drawn:
     A type that the caller has asked for is never changed.
     """
     plan = make_plan(sample, mode, count)
+    # This raises if the estimate shows that the statistic cannot be fitted to the data.
     sample.statistic._check_estimate(plan.estimate)
     may_widen = mode.dtype is None and plan.mode.dtype == FLOAT32
     gives_up = _is_blurred if may_widen else None
+    # The run stops, and gives None, if ``gives_up`` is true of its first replicates.
     rows = replicate(plan.replicator, sample.stream, count, plan.mode, plan.scale, gives_up)
     if rows is None:
         return _draw_eagerly(sample, count, mode.in_type(FLOAT64))
@@ -197,7 +218,8 @@ def _are_valid(sample: Sample, num_entries: int) -> Flag:
     """Tell whether a traced call's options are sound, and its data finite.
 
     A stack gets a flag for each of its ``num_entries`` entries, which goes by that entry's group
-    alone. A group also needs at least two rows.
+    alone. A group also needs at least two rows. A trace cannot raise, so the caller turns whatever
+    fails into NaN.
     """
     design = sample.design
     arrays = [x for x in jax.tree.leaves(sample.data) if isinstance(x, jax.Array)]
@@ -222,6 +244,7 @@ def _draw_on_device(sample: Sample, count: int, mode: Mode) -> _Drawn:
     dtype = FLOAT64 if mode.dtype is None and default_float() == FLOAT64 else mode.dtype
     if dtype is not None:
         with mode.in_type(dtype).scope():
+            # Frequencies too large for 32 bits are refused here, since the trace could not raise.
             check_total(sample.design)
     sample = sample._replace(dtype=dtype)
     drawn, is_blurred = with_its_data(_draw_and_judge, sample, count, dtype, mode.mesh)
@@ -235,7 +258,9 @@ def _draw_and_judge(
 ) -> tuple[_Drawn, AnyArray]:
     """Draw in a trace, and also return whether float32 would blur these replicates.
 
-    With no ``dtype``, the kernel uses float32 if that suits the statistic and the design.
+    With no ``dtype``, the kernel uses float32 if that suits the statistic and the design. This is
+    the program that ``_draw_on_device`` compiles. Judging inside it spares copying the replicates
+    to the host.
     """
     if dtype is None:
         frame = sample.statistic._frame_for(sample.data)
@@ -249,7 +274,8 @@ def with_its_data(function: Callable[..., T], samples: PyTree, *args: PyTree) ->
 
     For data on the host, or in a trace, that is a plain call. For large device arrays the function
     runs as one compiled program. A built-in statistic then prepares in float64, as it would in
-    NumPy, and a user's function keeps the type in which it was drawn.
+    NumPy, and a user's function keeps the type in which it was drawn. The draws, the jackknife and
+    the permutation test all go through this, so that large data is never copied to the host.
     """
     each = samples if isinstance(samples, tuple) else (samples,)
     if not stays_on_device([sample.data for sample in each]):
@@ -266,7 +292,11 @@ def with_its_data(function: Callable[..., T], samples: PyTree, *args: PyTree) ->
 
 
 def _on_wide_data(function: Callable[..., T], samples: PyTree, args: tuple[PyTree, ...]) -> T:
-    """Call the function with each sample widened by ``Sample.in_float64``."""
+    """Call the function with each sample widened by ``Sample.in_float64``.
+
+    This is the body of the program that ``with_its_data`` compiles. A built-in statistic's data is
+    cast to float64 inside it, and a user's function keeps its own.
+    """
     wide = jax.tree.map(Sample.in_float64, samples, is_leaf=lambda node: isinstance(node, Sample))
     return function(wide, *args)
 
@@ -276,7 +306,8 @@ def _is_blurred(columns: AnyArray) -> AnyArray:
     """Tell whether float32 is too coarse for these replicates, of shape (entries, resamples).
 
     It is if some entry varies so little beside its size that rounding would exceed the Monte Carlo
-    error, or has a replicate that is not finite, which float32 may have lost.
+    error, or has a replicate that is not finite, which float32 may have lost. An eager call then
+    starts again in float64.
     """
     ranges = columns.max(1) - columns.min(1)
     least_ranges = _LEAST_RELATIVE_RANGE * namespace(columns).abs(columns[:, 0])

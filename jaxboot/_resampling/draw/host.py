@@ -4,6 +4,11 @@ The resamples are still drawn by a compiled kernel, a *tile* or batch at a time,
 that any other statistic would get. The function is then called once for each. A *unit* is what is
 resampled: a row, or a cluster of rows. A resample is a weight for each unit if the function takes
 weights, and otherwise a list of the units that it picks.
+
+A *scheme* draws the units, and its ``_observed`` weights are those of the data itself. A *design*
+holds the scheme with the map from units to rows. A ``Caller`` holds the function and its data:
+``caller(rows, weights)`` calls it, with None for all rows or for no weights, and ``caller.row``
+also flattens the answer.
 """
 
 from collections.abc import Iterator
@@ -37,7 +42,8 @@ def _units(
 ) -> Array:
     """Draw ``size`` resamples from number ``first`` on, one a row.
 
-    A row holds the units' weights, or with no ``dtype`` the units that are picked.
+    A row holds the units' weights, or with no ``dtype`` the units that are picked. This is the only
+    compiled step, and it takes a whole tile so that a resample does not cost a call of its own.
     """
     noise = Noise(stream, first + lax.iota(jnp.uint32, size), first=True)
     return by_platform(
@@ -57,17 +63,28 @@ class FromHost(Replicator):
     on_host = True
 
     def estimate(self) -> PyTree:
-        """Call the function on the data itself, and note the layout that replicates must have."""
+        """Call the function on the data itself, and note the layout that replicates must have.
+
+        The answer is the bootstrap's estimate, and its layout is its structure and shapes.
+        """
         weights = self._row_weights(self.design.scheme._observed) if self.weighted else None
         value = self.caller(None, weights)
         self.caller.layout = Layout.of(value)
         return value
 
     def jackknife(self, groups: AnyArray) -> Replicator:
+        """Return a copy whose row ``r`` is the statistic less the units in ``groups[r]``.
+
+        Influence values come from these rows. The base class's jackknife is compiled, and so could
+        not call this function.
+        """
         return self._replace(groups=groups)
 
     def run_on_host(self, stream: AnyArray, count: int, mode: Mode) -> np.ndarray:
-        """Return a flat row for each of ``count`` resamples, or for each turn of the jackknife."""
+        """Return a flat row for each of ``count`` resamples, or for each turn of the jackknife.
+
+        The engine calls this in place of a compiled kernel. The result has shape (count, entries).
+        """
         resamples = self._resamples(stream, mode) if self.groups is None else self._remainders()
         rows: list[np.ndarray] = []
 
@@ -97,13 +114,14 @@ class FromHost(Replicator):
 
     @cached_property
     def _members(self) -> Members:
-        """The rows of each cluster."""
+        """The rows of each cluster, indexed once, so that a resample can list its own quickly."""
         return Members(np.asarray(self.design.unit_of_row))
 
     def _row_weights(self, units: AnyArray) -> np.ndarray:
         """Turn the units' weights into a new NumPy array of the rows' weights.
 
-        Floats take the replicator's type, and counts stay integers.
+        Floats take the replicator's type, and counts stay integers. It is a copy because the user's
+        function may write into it.
         """
         weights = self.design.row_weights(units)
         return np.array(weights, self.dtype if weights.dtype.kind == "f" else None)
@@ -122,7 +140,10 @@ class FromHost(Replicator):
             yield from np.asarray(drawn)[:, :length]
 
     def _remainders(self) -> Iterator[Any]:
-        """Yield the data less each of the jackknife's groups in turn, as ``_row`` takes it."""
+        """Yield the data less each of the jackknife's groups in turn, as ``_row`` takes it.
+
+        These take the place of resamples when the replicator serves the jackknife.
+        """
         scheme = self.design.scheme
         for group in np.asarray(self.groups):
             left = scheme._observed - np.bincount(group, minlength=scheme.size)

@@ -4,6 +4,11 @@ A ``Replicator`` computes the statistic for a batch of resamples. It works withi
 *frame*: an origin and a scale that are taken out first, so that the kernel sees numbers near 1 and
 float32 is often enough. A ``Mode`` says whether the call is eager or traced, and in which float
 type the kernel computes. A *stack* is a sample that holds all the groups of ``by=``.
+
+A sample's *scheme* draws a weight for each unit, which is a row or a cluster, and its *design* maps
+those to the rows. A scheme is ``plain`` if it draws independent, equal units, and ``smooth`` if it
+is Bayesian. A statistic ``_fuses`` if it is a function of a few weighted sums, and an *outlier* is
+a value so far beyond the rest that float32 could not resolve them beside it.
 """
 
 import math
@@ -55,6 +60,8 @@ def make_plan(
 ) -> Plan:
     """Choose the replicator for ``count`` resamples of the sample, and compute the estimate.
 
+    The bootstrap plans here before it draws, and so do the jackknife and the permutation test.
+
     Args:
         count: It is 0 if only the estimate or the jackknife is wanted.
         shortcuts: The ways that may be used in place of passing each resample's weights to the
@@ -91,7 +98,11 @@ def make_plan(
 
 
 def suits_float32(sample: Sample, frame: Frame) -> bool:
-    """Tell whether standardising makes float32 safe, unless the data has an outlier."""
+    """Tell whether standardising makes float32 safe, unless the data has an outlier.
+
+    Float32 is faster, so an eager call asks this when the caller has named no type. Both the design
+    and the statistic must allow it.
+    """
     scheme = sample.design.scheme
     # Under a design the replicates can vary far less than the rows do.
     plain = scheme._switches.plain and sample.design.rows_are_units
@@ -116,6 +127,7 @@ def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, Flag
     else:
         dtype = FLOAT64
     if sample.design.is_stack:
+        # A sketch is a few typical and extreme rows of each group, with the groups as columns.
         sketched = sketch(sample.data, sample.design) if dtype == FLOAT32 else None
         if sketched is None:
             return dtype, False
@@ -127,7 +139,9 @@ def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, Flag
 def check_total(design: Design) -> None:
     """Raise an error if the data's weights add up to more than 32-bit integers can count.
 
-    There is no such limit in JAX's x64 mode.
+    There is no such limit in JAX's x64 mode. The weights are counts, so a resample's total would
+    otherwise overflow in silence. Only frequencies (``_table``) or multipliers can make it so
+    large.
     """
     counted = design.scheme._table is not None or design.multipliers is not None
     if counted and not jax.enable_x64.value:

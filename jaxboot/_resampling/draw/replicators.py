@@ -6,6 +6,10 @@ one resample, flattened to a row. A *unit* is what is resampled: a row, or a clu
 
 Costs decide the size of a tile and of a compiled call. They are rough, and 1 is the work of drawing
 one weight and adding it into a mean.
+
+An *entry* is one number of a replicate. The *engine*, in ``batches.py``, runs a replicator over all
+the resamples. Of the ``Hardware``, ``stored_tile`` is how many weights suit the cache, and
+``temporaries`` how many values a statistic's evaluations may hold between them.
 """
 
 import jax.numpy as jnp
@@ -56,40 +60,76 @@ class Replicator(Tree):
         return min(self.tile_size(hardware), TILE)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        """Return the statistic of each of the tile's resamples, with shape (resamples, entries)."""
+        """Return the statistic of each of the tile's resamples, with shape (resamples, entries).
+
+        The engine traces this into its kernel, and calls it for one tile after another.
+        """
         raise NotImplementedError
 
     def run_on_host(self, stream: AnyArray, count: int, mode: Mode) -> np.ndarray:
-        """Return all ``count`` replicates. If it is ``on_host``, this replaces ``replicates``."""
+        """Return all ``count`` replicates. If it is ``on_host``, this replaces ``replicates``.
+
+        Only the replicator of a function that JAX cannot trace defines this. The result has shape
+        (count, entries), and ``stream`` keys the random draws.
+        """
         raise NotImplementedError
 
     @property
     def alone(self) -> "Replicator":
-        """The replicator that makes only the replicates, if this one wraps it to do more."""
+        """The replicator that makes only the replicates, if this one wraps it to do more.
+
+        A studentized interval builds on the methods of that inner one. The wrapper in question
+        compiles a user's function once for its estimate, its replicates and its jackknife.
+        """
         return self
 
     def finished(self, part: np.ndarray) -> np.ndarray:
-        """Do any last step that the kernel leaves to the host, on an output with resamples last."""
+        """Do any last step that the kernel leaves to the host, on an output with resamples last.
+
+        An eager run passes each call's output through this. By default nothing is left. A statistic
+        that solves equations has its kernel return only sums, and is finished here, since a solver
+        would keep the kernel to one thread.
+        """
         return part
 
     def row_shape(self, num_outputs: int) -> Shape:
-        """Return the shape of one resample's output, for a statistic of so many entries."""
+        """Return the shape of one resample's output, for a statistic of so many entries.
+
+        The engine allocates the result by it. A studentized interval's replicator overrides it, to
+        put a row of standard errors beside the statistic.
+        """
         return (num_outputs,)
 
     def without(self, groups: Array) -> Array:
-        """Return the statistic of the data less the units in each row of ``groups``, one a row."""
+        """Return the statistic of the data less the units in each row of ``groups``, one a row.
+
+        ``groups`` has shape (turns, units a turn), and the result (turns, entries). A subclass
+        defines this so that ``Jackknife`` can run on it.
+        """
         raise NotImplementedError
 
     def cost_without(self, group_size: int) -> int:
-        """Return the work of ``without``, for one group of ``group_size`` units."""
+        """Return the work of ``without``, for one group of ``group_size`` units.
+
+        It is the ``cost`` of the jackknife. By default that is a whole evaluation, and a statistic
+        of sums, which only subtracts, overrides it.
+        """
         return self.cost
 
     def jackknife(self, groups: AnyArray) -> "Replicator":
-        """Return a replicator whose replicate ``r`` leaves out the units in ``groups[r]``."""
+        """Return a replicator whose replicate ``r`` leaves out the units in ``groups[r]``.
+
+        The engine runs it like any other, and its rows give the influence values that intervals
+        such as BCa need.
+        """
         return Jackknife(self, groups)
 
     def calls_at_once(self, hardware: Hardware) -> int:
-        """Return how many evaluations of the statistic can hold their temporaries at once."""
+        """Return how many evaluations of the statistic can hold their temporaries at once.
+
+        This caps a tile of the jackknife or of a studentized interval. The default takes an
+        evaluation to hold one value, and a replicator that has measured its statistic overrides it.
+        """
         return hardware.temporaries
 
 
@@ -101,9 +141,11 @@ class Jackknife(Replicator):
 
     @property
     def cost(self) -> int:
+        """The work of one turn, which leaves out one row of ``groups``."""
         return self.inner.cost_without(self.groups.shape[1])
 
     def tile_size(self, hardware: Hardware) -> int:
+        """Return as many turns as suit the cache, but no more than the statistic has memory for."""
         return min(super().tile_size(hardware), self.inner.calls_at_once(hardware))
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
@@ -112,6 +154,9 @@ class Jackknife(Replicator):
 
 
 def check_replicates(count: int, size: int) -> None:
-    """Raise an error if ``count`` replicates of ``size`` entries each are too many to hold."""
+    """Raise an error if ``count`` replicates of ``size`` entries each are too many to hold.
+
+    Plans call this before they draw, so that the user gets advice and not a failed allocation.
+    """
     advice = "Lower num_resamples, or take fewer metrics at a time."
     check_size("The replicates", count * size, MAX_VALUES, advice)

@@ -7,6 +7,11 @@ subtracts a unit's terms from the sums of the whole data.
 
 A *frame* is the centre and scale that the statistic takes out of its data. A *tile* is a batch of
 resamples. A *stack* holds all the groups of ``by=``, and has a row of sums for each group.
+
+A *scheme* draws the units' weights, and its ``_observed`` ones are those of the data itself. A
+*design* maps units to rows, and a row's *multiplier* is a fixed factor on its weight. An *entry* is
+one number of the flattened statistic. The *host* is Python and NumPy, outside any kernel, and the
+*engine* is what runs a ``Replicator`` over all the resamples.
 """
 
 import threading
@@ -61,6 +66,8 @@ def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Rep
     """Tabulate a moment statistic's terms, and return its replicator and its estimate.
 
     ``count`` is the number of resamples to come. If it is 0, the replicator serves the jackknife.
+    The plan of a bootstrap takes this way whenever the statistic allows, since a scheme can sum as
+    it draws, which is faster than forming the weights.
     """
     statistic = cast(Moment, sample.statistic)
     design = sample.design
@@ -76,6 +83,7 @@ def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Rep
     else:
         estimates = finish(jnp.asarray(sums), totals[0])[None]
     uses_threads = mode.eager and mode.hardware.stops_early and mode.mesh is None
+    # A statistic that ``solves`` calls LAPACK, which would keep its kernel to one thread.
     finishes_on_host = statistic._switches.solves and uses_threads
     whole = None if count else Whole(sums_by_group, totals, design.group_of_unit)
     estimate = estimates if design.is_stack else estimates[0]
@@ -110,7 +118,11 @@ class Whole(NamedTuple):
     group_of_unit: OptionalArray  # None if the sample is no stack, and so has one group
 
     def around(self, units: AnyArray) -> tuple[AnyArray, AnyArray]:
-        """Return the sums and totals of these units' groups, or the one row of a plain sample."""
+        """Return the sums and totals of these units' groups, or the one row of a plain sample.
+
+        The jackknife subtracts each unit from these, so that it changes only its own group. The
+        shapes are (units, terms) and (units,).
+        """
         if self.group_of_unit is None:
             return self.sums, self.totals
         groups = self.group_of_unit[units]
@@ -131,6 +143,11 @@ class Finisher(Tree):
     def of(
         cls, statistic: Moment, shapes: tuple[Shape, ...], last_is_total: bool, frame: Frame
     ) -> "Finisher":
+        """Make the finisher of a statistic within this frame, in a form that kernels can share.
+
+        The statistic's numeric options are blanked, and travel in ``constants`` with the frame's,
+        so that new values compile nothing.
+        """
         return cls(statistic._in_kernel(), shapes, last_is_total, statistic._constants_for(frame))
 
     def __call__(self, sums: Array, total: Array) -> Array:
@@ -146,7 +163,9 @@ class Finisher(Tree):
     def of_rows(self, sums: AnyArray, totals: Any) -> Any:
         """Finish concrete sums of shape (rows, terms), giving a NumPy array with an axis of rows.
 
-        ``totals`` is one total weight, or one for each row.
+        ``totals`` is one total weight, or one for each row. This serves the steps of an eager call
+        that lie outside its kernel: the estimate, the jackknife, and replicates that are finished
+        on the host.
         """
         totals = np.broadcast_to(totals, len(sums))
         if self.statistic._switches.in_numpy:
@@ -162,7 +181,11 @@ class Finisher(Tree):
         return np.concatenate(blocks)[: len(sums)]
 
     def _of_rows_in_numpy(self, sums: AnyArray, totals: AnyArray) -> Any:
-        """Finish all the rows at once, for a statistic whose formula NumPy can broadcast."""
+        """Finish all the rows at once, for a statistic whose formula NumPy can broadcast.
+
+        That spares ``of_rows`` a compilation. ``aligned`` gives the totals further axes, so that
+        they broadcast against the sums.
+        """
         if self.last_is_total:
             totals = sums[:, -1]
             sums = sums[:, :-1]
@@ -173,6 +196,7 @@ class Finisher(Tree):
 
 @kernel()
 def _finish_rows(finish: Finisher, sums: Array, totals: Array) -> Array:
+    """Finish a block of sums of shape (rows, terms), for a statistic that NumPy cannot compute."""
     return jax.vmap(finish)(sums, totals.astype(sums.dtype))
 
 
@@ -190,10 +214,12 @@ class FromSums(Replicator):
 
     @property
     def cost(self) -> int:
+        """The work of summing and finishing one resample, by which the engine shares out a run."""
         width = self.terms.shape[1]
         return self.scheme._cost_of_sums(width) + _COST_OF_FINISHING * width
 
     def tile_size(self, hardware: Hardware) -> int:
+        """Return as many resamples as the scheme can sum at once, for a table of this width."""
         return self.scheme._resamples_a_tile(self.terms.shape[1], hardware)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
@@ -210,6 +236,10 @@ class FromSums(Replicator):
 
     @property
     def width(self) -> int:  # type: ignore[override]
+        """The values a resample that the kernel returns, if those are sums and not the statistic.
+
+        The engine sizes a call's output by the greater of this and the statistic's entries.
+        """
         return self.terms.shape[1] if self.finishes_on_host else 1
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
@@ -224,7 +254,7 @@ class FromSums(Replicator):
         """Turn the kernel's output into the statistic, if it ``finishes_on_host``.
 
         ``part`` then has shape (terms + 1, resamples), with the total weights last. The result has
-        shape (entries, resamples).
+        shape (entries, resamples). An eager run passes each compiled call's output through this.
         """
         if not self.finishes_on_host:
             return part
@@ -232,6 +262,10 @@ class FromSums(Replicator):
         return self.finish.of_rows(part[:-1].T, part[-1]).reshape(num_resamples, -1).T
 
     def cost_without(self, group_size: int) -> int:
+        """Return the work of one turn of the jackknife, by which the engine sizes its tiles.
+
+        A turn subtracts the terms of ``group_size`` units and finishes, with no pass over the data.
+        """
         return _COST_OF_FINISHING * group_size * self.terms.shape[1]
 
     def without_on_host(self, groups: AnyArray) -> np.ndarray:

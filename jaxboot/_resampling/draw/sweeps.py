@@ -6,6 +6,11 @@ each step is a vector addition. The statistic does the sweep, and this module dr
 
 A *unit* is what is resampled: a row, or a cluster of rows. A row's *slot* is where its unit's
 weight lies in the tile's table, and its *multiplier* is a fixed factor on that weight.
+
+A *scheme* draws the units' weights, and a *design* holds it with the map from units to rows.
+``constants`` are what the statistic needs besides its data, such as a quantile's levels. Of the
+``Hardware``, ``stored_tile`` is how many values suit the cache, and ``temporaries`` how many may be
+held in all.
 """
 
 import jax.numpy as jnp
@@ -37,10 +42,16 @@ class FromSweeps(Replicator):
 
     @property
     def cost(self) -> int:
+        """The work of one resample, to draw each unit and pass each row, where a mean's row is 1.
+
+        The engine sizes its compiled calls by this, and decides how many threads are worth
+        starting.
+        """
         return 2 * self.design.scheme.size + self.prepared.order.size
 
     @property
     def memory(self) -> int:  # type: ignore[override]
+        """The values that one resample holds, a weight a unit, by which the threads are limited."""
         return self.design.scheme.size
 
     def tile_size(self, hardware: Hardware) -> int:
@@ -52,11 +63,16 @@ class FromSweeps(Replicator):
         return max(min(by_cache, by_memory), 1)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        """Return the statistic of the tile's resamples, as (resamples, entries), from one sweep."""
         rows = self.statistic._of_tile(self.constants, self.prepared, self._tile(noise))
         return rows.reshape(len(noise), -1).astype(self.dtype)
 
     def _tile(self, noise: Noise) -> Tile:
-        """Draw the tile's table of weights, a column a resample, and find each row's slot in it."""
+        """Draw the tile's table of weights, a column a resample, and find each row's slot in it.
+
+        The ``Tile`` is all that the statistic's sweep sees of the resamples. With ``counts``, the
+        table has shape (words, resamples) and a slot is a byte. Otherwise it is (units, resamples).
+        """
         design = self.design
         scheme = design.scheme
         if self.counts is None:

@@ -9,6 +9,15 @@ A *unit* is what is resampled: a row, or a cluster of rows. A *tile* is a batch 
 *frame* is the centre and scale that a statistic takes out of its data. The statistic *prepares* the
 data once, for instance by sorting it, and its *constants* are whatever else it needs. A *footprint*
 is the work and the memory of one evaluation, estimated from its trace.
+
+A *scheme* draws the units, and its ``_observed`` weights are those of the data itself. A *design*
+holds the scheme with the map from units to rows. The ``_switches`` of a statistic or a scheme say
+which shortcuts it allows. An *entry* is one number of the flattened statistic.
+
+Each class here is a ``Replicator``, which the *engine* runs over all the resamples. The engine asks
+its ``replicates`` for a tile at a time, and the jackknife asks its ``without``. The ``cost`` of one
+resample, in which drawing and adding one weight is 1, sets the length of a compiled call and the
+number of threads, and its ``memory``, in values, limits those threads.
 """
 
 import math
@@ -70,6 +79,7 @@ def plan_weights(
     ``count`` is the number of resamples to come, or 0 if only the estimate or the jackknife is
     wanted. ``may_use_ranks`` allows drawn ranks and sweeps, which serve no jackknife.
     """
+    # This copy has its numeric options blanked, so that new values compile nothing.
     statistic = sample.statistic._in_kernel()
     switches = statistic._switches
     data = sample.data
@@ -79,6 +89,7 @@ def plan_weights(
     # If no kernel is to evaluate the statistic, NumPy can, and the data then needs no padding.
     in_numpy = mode.eager and switches.in_numpy and (draws_ranks or not count)
     if mode.eager and switches.pads and design.scheme._switches.pads and not in_numpy:
+        # Further rows of weight 0 let data of other sizes share the kernel.
         design = design.padded(len(data[0]), count, mode.hardware)
         data = tuple(padded(x, len(design.observed), x[0]) for x in data)
     constants, prepared = sample.statistic._prepare_in(mode.dtype, frame, *data)
@@ -97,6 +108,7 @@ def plan_weights(
         levels = sample.statistic._switches.quantile_levels
         return FromRanks.of(design.scheme, prepared.values.ravel(), levels, mode), estimate
     if may_sweep and count:
+        # This is None unless the scheme's weights are small counts, which can be packed as bytes.
         counts = Counts.of(design.scheme)
         return FromSweeps(design, statistic, constants, prepared, counts, mode.dtype), estimate
     return general, estimate
@@ -117,7 +129,11 @@ def _sweeps(sample: Sample) -> bool:
 def _plan_host(
     sample: Sample, statistic: Any, prepared: PyTree, mode: Mode
 ) -> tuple[Replicator, PyTree]:
-    """Return the replicator and the estimate of a user's function that is called from Python."""
+    """Return the replicator and the estimate of a user's function that is called from Python.
+
+    This is the way of a function that JAX cannot trace. An error from its first call gets a hint,
+    unless the function already receives the user's ``originals``, such as a DataFrame.
+    """
     if mode.mesh is not None:
         raise ValueError(f"{statistic.name} runs on the host, so it cannot use a mesh.")
     design = jax.tree.map(np.asarray, sample.design)
@@ -141,7 +157,8 @@ def _measured(
 ) -> tuple["FromWeights", Layout]:
     """Trace one evaluation, and return the replicator with its footprint, and the output's layout.
 
-    A statistic whose replicates or temporaries would be too large is refused before it has run.
+    A statistic whose replicates or temporaries would be too large is refused before it has run. The
+    footprint later decides how many resamples make a tile.
     """
     arguments = general.statistic, general.constants, general.prepared, weights
     trace = evaluate.trace(*arguments)
@@ -164,7 +181,8 @@ def _all_in_one(
 ) -> tuple[Replicator, PyTree]:
     """Wrap a user's function in ``AllInOne``, and return that with the estimate that it computes.
 
-    ``jackknifes`` says whether the function can take the shorter data of a jackknife.
+    ``jackknifes`` says whether the function can take the shorter data of a jackknife. An eager call
+    on a CPU does this, so that it compiles the function once and not three times.
     """
     scheme = general.design.scheme
     # Only a posterior, whose weights are smooth, has no use for BCa.
@@ -210,12 +228,21 @@ class FromRanks(Replicator):
 
     @property
     def cost(self) -> int:
+        """The work of one resample, which goes by the number of levels and not by the data."""
         return _COST_OF_A_LEVEL * len(self.places)
 
     def tile_size(self, hardware: Hardware) -> int:
+        """Return as many resamples as suit a rejection sampler, which is what draws the ranks.
+
+        It redraws a whole tile until the last draw is accepted.
+        """
         return hardware.rejection_tile
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
+        """Return the tile of an eager run on a CPU: a large one, since a resample is so cheap.
+
+        It does not depend on ``count``, so that all counts share a kernel.
+        """
         return 4 * TILE
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
@@ -240,20 +267,28 @@ class FromWeights(Replicator):
 
     @property
     def memory(self) -> int:  # type: ignore[override]
+        """The values that one resample's evaluation holds, which is at least its longest array."""
         return max(self.footprint.memory, self.longest_array)
 
     @property
     def observed(self) -> AnyArray:
-        """The data itself, in the form that ``draw`` gives a resample."""
+        """The data itself, in the form that ``draw`` gives a resample.
+
+        The estimate is the statistic of this, and influence values are derivatives at it.
+        """
         return self.design.scheme._observed
 
     @property
     def longest_array(self) -> int:
-        """The number of values in the largest array of the prepared data or of the design."""
+        """The number of values in the largest array of the prepared data or of the design.
+
+        It stands for the size of the data, in the estimates of cost and memory.
+        """
         return max(math.prod(np.shape(x)) for x in jax.tree.leaves((self.prepared, self.design)))
 
     @property
     def cost(self) -> int:
+        """The work of one resample: its footprint's, or at least a usual amount for each value."""
         return max(COST_OF_A_FUNCTION * self.longest_array, self.footprint.work)
 
     def tile_size(self, hardware: Hardware) -> int:
@@ -263,14 +298,22 @@ class FromWeights(Replicator):
         return max(min(by_data, by_time, self.calls_at_once(hardware)), 1)
 
     def calls_at_once(self, hardware: Hardware) -> int:
+        """Return how many evaluations can hold their temporaries at once, which caps a tile."""
         return self.footprint.calls_at_once(hardware)
 
     def draw(self, noise: Noise) -> Array:
-        """Draw the tile's resamples, as weights of shape (resamples, units)."""
+        """Draw the tile's resamples, as weights of shape (resamples, units).
+
+        It is apart from ``of`` so that ``FromRows`` can replace both, and a studentized interval
+        can find each resample's standard error too.
+        """
         return self.design.scheme.weights(noise, self.dtype)
 
     def row_weights(self, unit_weights: AnyArray) -> Any:
-        """Turn the units' weights into the rows', casting any floats to the kernel's type."""
+        """Turn the units' weights into the rows', casting any floats to the kernel's type.
+
+        These are the weights that the statistic takes. Counts stay integers.
+        """
         weights = self.design.row_weights(unit_weights)
         return weights.astype(self.dtype) if weights.dtype.kind == "f" else weights
 
@@ -280,10 +323,15 @@ class FromWeights(Replicator):
         return flatten(self.statistic.evaluate(self.constants, self.prepared, weights), self.dtype)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        """Draw the tile's resamples and evaluate each, giving shape (resamples, entries)."""
         return jax.vmap(self.of)(self.draw(noise))
 
     def without(self, groups: Array) -> Array:
-        """Return the flat statistic with one count taken from each unit in a row of ``groups``."""
+        """Return the flat statistic with one count taken from each unit in a row of ``groups``.
+
+        These are the jackknife's values. ``groups`` has shape (turns, units a turn), and the result
+        (turns, entries).
+        """
         scheme = self.design.scheme
         remaining = jnp.asarray(scheme._observed)[None] - count(groups, scheme.size)
         return jax.vmap(self.of)(remaining)
@@ -298,10 +346,11 @@ class FromRows(FromWeights):
 
     @property
     def observed(self) -> AnyArray:
+        """The data itself as a resample, which picks each unit once, and so gives the estimate."""
         return np.arange(self.design.scheme.size, dtype=np.int32)
 
     def row_weights(self, unit_weights: AnyArray) -> Any:
-        """Return None, since the function takes no weights."""
+        """Return None, which the plan passes as the weights when it evaluates the function once."""
         return None
 
     def of(self, resample: Array) -> Array:
@@ -323,7 +372,11 @@ class FromRows(FromWeights):
         return flatten(self.statistic.evaluate((), data, cast(Array, None)), self.dtype)
 
     def without(self, groups: Array) -> Array:
-        """Return the flat statistic of all units but those in each row of ``groups``."""
+        """Return the flat statistic of all units but those in each row of ``groups``.
+
+        These are the jackknife's values, of shape (turns, entries). The function takes no weights,
+        so each turn lists the units that it keeps.
+        """
 
         def all_but(group: Array) -> Array:
             # The i-th kept unit is i plus the number of left-out units that come before it. Those
@@ -349,25 +402,36 @@ class AllInOne(Replicator):
 
     @property
     def cost(self) -> int:
+        """The work of one row, which for any task is about one evaluation of the function."""
         return self.inner.cost
 
     @property
     def memory(self) -> int:  # type: ignore[override]
+        """The values that one evaluation of the function holds, whichever the task."""
         return self.inner.memory
 
     def tile_size(self, hardware: Hardware) -> int:
+        """Return the tile that suits the replicates. All tasks use it, to share a program."""
         return self.inner.tile_size(hardware)
 
     @property
     def alone(self) -> Replicator:
+        """The replicator without the switch, on whose methods a studentized interval builds."""
         return self.inner
 
     def estimate(self) -> Replicator:
-        """Return a replicator whose every row is the statistic of the data itself."""
+        """Return a replicator whose every row is the statistic of the data itself.
+
+        Running it for one row gives the estimate, from the program that the replicates will use.
+        """
         return self._replace(task=_ESTIMATE)
 
     def jackknife(self, groups: AnyArray) -> Replicator:
-        """Return the jackknife: the one compiled in, with its own groups, or else one of these."""
+        """Return a replicator whose row ``r`` leaves out a group of units, for influence values.
+
+        If a jackknife was compiled in, this only switches the task, and its own groups stand in for
+        ``groups``, which were chosen by the same rule. Otherwise the inner replicator compiles one.
+        """
         if self.groups is None:
             return self.inner.jackknife(groups)
         return self._replace(task=_JACKKNIFE)
