@@ -2,6 +2,10 @@
 
 The diagonal holds histograms. Below it, each pair's two-dimensional histogram is smoothed, and its
 highest-density regions are filled. A *truth* is a known value of a parameter, marked by a line.
+
+A *position* is the pytree of all parameters. Each scalar in it has a name such as "beta[2]", which
+a ``Layout`` gives, with "x" for a bare array. ``printable`` escapes a label's control characters,
+and ``LITERAL`` holds the text options that stop Matplotlib from reading formulas.
 """
 
 import math
@@ -97,7 +101,11 @@ def corner(
 
 
 def _grid(size: int, axes: Axes) -> Axes:
-    """Return a square array of axes: the user's, or those of a new figure."""
+    """Return a square array of axes: the user's, or those of a new figure.
+
+    ``corner`` has a row and a column for each of ``size`` parameters. The margins are fixed in
+    inches, to leave room for the labels at any size.
+    """
     if axes is not None:
         if np.size(axes) != size**2:
             raise ValueError(f"This plot needs {size} by {size} axes, but got {np.size(axes)}.")
@@ -150,7 +158,11 @@ def _truths(truths: Data, chains: Chains, names: list[str]) -> np.ndarray:
 
 
 def _labelled_truths(truths: Data, keys: Sequence[Any], all_names: list[str]) -> dict[str, float]:
-    """Read a dict or a Series into a value for each scalar that it holds, such as "beta[2]"."""
+    """Read a dict or a Series into a value for each scalar that it holds, such as "beta[2]".
+
+    ``corner`` marks each truth on the panels of the scalar with that name, so an array such as
+    "beta" is spread over its entries.
+    """
     given = {}
     for key in keys:
         if not isinstance(truths[key], Mapping):
@@ -164,7 +176,11 @@ def _labelled_truths(truths: Data, keys: Sequence[Any], all_names: list[str]) ->
 
 
 def _ordered_truths(truths: Data, shown: list[str], all_names: list[str]) -> dict[str, float]:
-    """Name unlabelled values, of which there is one for each parameter shown or for each of all."""
+    """Name unlabelled values, of which there is one for each parameter shown or for each of all.
+
+    ``corner`` can then look its truths up by name, whether they came as a list or as a whole
+    position.
+    """
     is_flat = isinstance(truths, list | tuple) and all(np.ndim(x) == 0 for x in truths)
     values = np.array(truths, float) if is_flat else flatten(truths, float)
     if len(values) not in (len(shown), len(all_names)):
@@ -174,7 +190,10 @@ def _ordered_truths(truths: Data, shown: list[str], all_names: list[str]) -> dic
 
 
 def _edges(draws: np.ndarray) -> np.ndarray:
-    """Return the edges of bins that hold nearly all the draws. Whole numbers get whole bins."""
+    """Return the edges of bins that hold nearly all the draws. Whole numbers get whole bins.
+
+    A parameter has the same bins in all its panels, so that they line up.
+    """
     low, high = histogram_range(draws)
     if (draws % 1 == 0).all():
         width = math.ceil((high - low + 1) / _BINS)
@@ -184,13 +203,19 @@ def _edges(draws: np.ndarray) -> np.ndarray:
 
 
 def _limits(edges: np.ndarray, truth: float) -> tuple[float, float]:
-    """Return the range of an axis: that of the bins, widened to show ``truth`` unless it is NaN."""
+    """Return the range of an axis: that of the bins, widened to show ``truth`` unless it is NaN.
+
+    A truth that the posterior has missed would otherwise lie off the panel.
+    """
     margin = 0.03 * (edges[-1] - edges[0])
     return np.fmin(edges[0], truth - margin), np.fmax(edges[-1], truth + margin)
 
 
 def _draw_one(ax: Axes, draws: np.ndarray, edges: np.ndarray, label: _Label) -> None:
-    """Draw a parameter's histogram, titled with its median and central 68% interval."""
+    """Draw a parameter's histogram, titled with its median and central 68% interval.
+
+    This is a panel on the diagonal.
+    """
     heights = np.histogram(draws, edges)[0]
     ax.stairs(
         heights, edges, fill=True, facecolor=_FILL_COLOURS[0], edgecolor=_LINE_COLOUR, linewidth=1
@@ -208,6 +233,8 @@ def _title(low: float, median: float, high: float) -> str:
 
     The numbers are rounded to two digits of half the interval. Very large or very small ones
     share a power of ten.
+
+    The formula is the title of a histogram on the diagonal.
     """
     # An interval with no width takes its precision from the median.
     half_width = (high - low) / 2 or abs(median) or 1
@@ -217,6 +244,7 @@ def _title(low: float, median: float, high: float) -> str:
     decimals = max(1 - math.floor(math.log10(half_width)) + power, 0)
 
     def number(value: float) -> str:
+        """Write a value in units of the shared power of ten."""
         return f"{value / 10.0**power:.{decimals}f}"
 
     scale = rf" \times 10^{{{power}}}" if power else ""
@@ -224,7 +252,10 @@ def _title(low: float, median: float, high: float) -> str:
 
 
 def _draw_pair(ax: Axes, pair: tuple[np.ndarray, ...], edges: tuple[np.ndarray, ...]) -> None:
-    """Fill the smallest regions that hold 95% and 68% of the (x, y) draws in ``pair``."""
+    """Fill the smallest regions that hold 95% and 68% of the (x, y) draws in ``pair``.
+
+    This is a panel below the diagonal. ``edges`` holds the bins of x and of y.
+    """
     # Only whole numbers with a short range have few bins, and those are not smoothed.
     smoothing = [_SMOOTHING if len(own) > _BINS / 2 else 0.0 for own in edges]
     counts, _, _ = np.histogram2d(pair[0], pair[1], list(edges))
@@ -245,7 +276,11 @@ def _draw_pair(ax: Axes, pair: tuple[np.ndarray, ...], edges: tuple[np.ndarray, 
 
 
 def _label_edges(ax: Axes, below: _Label | None, left: _Label | None) -> None:
-    """Set a panel's ticks. Only a side that is given a label shows the ticks' numbers."""
+    """Set a panel's ticks. Only a side that is given a label shows the ticks' numbers.
+
+    The panels of a row or a column share a range, so ``corner`` labels only the bottom row and the
+    left column.
+    """
     for axis, label in (ax.xaxis, below), (ax.yaxis, left):
         if len(axis.get_ticklocs()):
             ticker = import_extra("matplotlib.ticker", "plot")

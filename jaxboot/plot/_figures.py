@@ -1,4 +1,8 @@
-"""What the plots share: panels, legends, and the draws of a posterior."""
+"""What the plots share: panels, legends, and the draws of a posterior.
+
+``Chains`` holds a Metropolis run's draws of the parameters, and a ``Prediction`` a function of each
+such draw. ``printable`` escapes the control characters in a user's label.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,6 +34,8 @@ def panels_for(count: int, axes: Axes, size: tuple[float, float], columns: int =
     """Return ``count`` axes: the first of the user's, or a new figure's in so many ``columns``.
 
     ``size`` is the width and the height of one new panel, in inches.
+
+    The plots get their axes here, so that each can draw into a figure of the user's.
     """
     if axes is not None:
         given = list(np.ravel(axes))
@@ -44,7 +50,11 @@ def panels_for(count: int, axes: Axes, size: tuple[float, float], columns: int =
 
 
 def check_kind(plot: str, value: object, *kinds: type) -> None:
-    """Raise unless ``value`` is of a kind that the plot takes, and is not a batch of them."""
+    """Raise unless ``value`` is of a kind that the plot takes, and is not a batch of them.
+
+    Each plot checks its input first, so that the error names the function ``plot`` and what it
+    takes. A batch comes from ``vmap``.
+    """
     if not isinstance(value, kinds):
         taken = " or ".join(_DESCRIPTIONS[kind] for kind in kinds)
         raise TypeError(f"jb.plot.{plot} takes {taken}, not {type(value).__name__}.")
@@ -53,7 +63,11 @@ def check_kind(plot: str, value: object, *kinds: type) -> None:
 
 
 def by_name(plot: str, given: T | Mapping[str, T], *kinds: type) -> list[tuple[str, T]]:
-    """Return (legend name, value) pairs from a dict, or from a lone value, whose name is empty."""
+    """Return (legend name, value) pairs from a dict, or from a lone value, whose name is empty.
+
+    A plot that overlays several results thus treats one as it does many. Each value must be of one
+    of the ``kinds``.
+    """
     named = list(given.items()) if isinstance(given, Mapping) else [("", given)]
     if not named:
         raise ValueError(f"jb.plot.{plot} got an empty dict, so there is nothing to draw.")
@@ -63,7 +77,11 @@ def by_name(plot: str, given: T | Mapping[str, T], *kinds: type) -> list[tuple[s
 
 
 def add_legend(ax: Axes, entries: list[tuple[Any, str]], **options: Any) -> None:
-    """Add a legend of what the axes held already, and then of the (artist, name) ``entries``."""
+    """Add a legend of what the axes held already, and then of the (artist, name) ``entries``.
+
+    A plot that is drawn on the user's axes thus keeps their entries. The names are shown as they
+    were given, dollar signs and all.
+    """
     handles, labels = ax.get_legend_handles_labels()
     for artist, name in entries:  # for a legend that the user makes later
         artist.set_label(printable(name).replace("$", r"\$"))
@@ -75,7 +93,11 @@ def add_legend(ax: Axes, entries: list[tuple[Any, str]], **options: Any) -> None
 
 
 def histogram_range(values: np.ndarray) -> tuple[float, float]:
-    """Return the range of all but the outermost 0.1% of values, which would stretch an axis."""
+    """Return the range of all but the outermost 0.1% of values, which would stretch an axis.
+
+    The histograms lay their bins over it, so that a few wild draws do not squeeze the rest into
+    one.
+    """
     low, high = np.quantile(values, [0.0005, 0.9995])
     return low, high
 
@@ -84,6 +106,8 @@ def draws_of(posterior: Chains | Prediction) -> tuple[list[str], np.ndarray]:
     """Return each scalar quantity's name, and the draws with axes (chain, draw, quantity).
 
     A periodic parameter's draws are gathered round their circular mean. A prediction is one chain.
+
+    The plots can then treat both kinds alike.
     """
     if isinstance(posterior, Chains):
         return posterior._replace(samples=posterior._unrolled).table()
@@ -97,6 +121,9 @@ def parameters_of(
     """Return the (chain, draw) array of each chosen scalar parameter, by its label.
 
     A name such as "beta" chooses all of "beta[0]", "beta[1]" and so on. None chooses the first few.
+
+    The trace, density and corner plots make their panels from these, and ``names`` is their
+    argument.
     """
     labels, draws = draws_of(posterior)
     wanted = [names] if isinstance(names, str) else names

@@ -2,6 +2,11 @@
 
 An *effect* is how a result compares two samples: as a "difference", a "ratio", or a "lift", which
 is the ratio less 1 and is shown as a percentage. A plain estimate has the effect None.
+
+The forest plot and the plot of a bootstrap's distribution share these. A ``Result`` is a
+bootstrap's, and has an *entry* for each number that it estimates. Its ``_groups`` are those of
+``by=``, whose ``reference`` is the group that the others are set against, if any. ``LITERAL`` stops
+Matplotlib from reading a label as a formula.
 """
 
 import math
@@ -30,6 +35,8 @@ class Scale(NamedTuple):
 
         ``metric`` takes the place of the statistic's name. Results that differ in their effect, or
         that are not all bootstraps, are only called "estimate".
+
+        A plot puts all its results on one axis, whose label must be true of each.
         """
         bootstraps = [result for result in results if isinstance(result, Result)]
         effects = {result._effect for result in bootstraps}
@@ -48,14 +55,20 @@ class Scale(NamedTuple):
         return cls(effect, words)
 
     def label(self, ax: Axes, suffix: str = "") -> None:
-        """Label the x axis, and set its ticks."""
+        """Label the x axis, and set its ticks.
+
+        ``suffix`` follows the words, as for the intervals' level. A lift's ticks are percentages.
+        """
         ax.set_xlabel(printable(self.words) + suffix, **LITERAL)
         ax.locator_params(axis="x", nbins=6, steps=[1, 2, 5, 10])
         if self.effect == "lift":
             ax.xaxis.set_major_formatter(lambda lift, _: _as_percentage(lift))
 
     def mark_no_effect(self, ax: Axes) -> None:
-        """Draw and label a vertical line at the value that means no effect, if there is one."""
+        """Draw and label a vertical line at the value that means no effect, if there is one.
+
+        That is 1 for a ratio and otherwise 0. It lets a reader see whether an interval excludes it.
+        """
         if self.effect is None:
             return
         value = no_effect(self.effect)
@@ -73,7 +86,10 @@ class Scale(NamedTuple):
         )
 
     def worded(self, estimate: float, low: float, high: float) -> str:
-        """Write an estimate and its interval, to the second digit of the interval's width."""
+        """Write an estimate and its interval, to the second digit of the interval's width.
+
+        A forest plot prints this at the end of each row.
+        """
         if math.isnan(estimate):
             return "undefined"
         factor, unit = (100, "%") if self.effect == "lift" else (1, "")
@@ -87,6 +103,7 @@ class Scale(NamedTuple):
         decimals = max(1 - math.floor(math.log10(factor * size)), 0)
 
         def number(value: float) -> str:
+            """Write one value with the shared decimals, or to three digits if that is long."""
             if math.isinf(value):
                 return "∞" if value > 0 else "-∞"
             is_long = decimals > 6 or abs(factor * value) >= 1e10
@@ -97,20 +114,30 @@ class Scale(NamedTuple):
 
 
 def _as_percentage(fraction: float) -> str:
-    """Write a tick's value as a percentage, without rounding noise."""
+    """Write a tick's value as a percentage, without rounding noise.
+
+    It formats the axis of a lift.
+    """
     percent = round(100 * fraction, 9) + 0  # adding 0 turns -0.0 into 0.0
     return _with_minus(f"{percent:g}%")
 
 
 def _with_minus(text: str) -> str:
-    """Replace hyphens with true minus signs, as Matplotlib's own tick labels have."""
+    """Replace hyphens with true minus signs, as Matplotlib's own tick labels have.
+
+    Percentages and worded intervals then match the numbers on any other axis.
+    """
     return text.replace("-", "\N{MINUS SIGN}")
 
 
 def _subject(result: Result) -> str:
-    """Return the statistic's name, followed by that of its column if it has only one."""
+    """Return the statistic's name, followed by that of its column if it has only one.
+
+    This is what an axis says is estimated, such as "mean revenue".
+    """
     names = result._entry_names or ()
     # The entries of a paired contrast, such as one column against another, are not columns.
+    # Only a comparison of independent groups has `_arms`.
     is_paired_contrast = result._effect and result._arms is None
     if len(names) == 1 and not is_paired_contrast:
         return f"{result._name} {names[0]}"
@@ -118,7 +145,10 @@ def _subject(result: Result) -> str:
 
 
 def mark(ax: Axes, value: float) -> None:
-    """Draw a dashed vertical line at ``value``, behind everything else."""
+    """Draw a dashed vertical line at ``value``, behind everything else.
+
+    It shows what the intervals are judged against: no effect, or the user's reference.
+    """
     ax.axvline(value, color="0.4", linewidth=0.9, linestyle="--", zorder=0)
 
 
@@ -128,6 +158,9 @@ def limits_for(ends: np.ndarray, estimates: np.ndarray, marks: list[float]) -> t
     ``ends`` is a row of low ends over a row of high ones. An interval that is far wider than most,
     and overlaps the range of the others, is left to run off the axis: of its ends and estimate,
     only those near that range count.
+
+    A forest plot sets its x axis by this, so that one wild interval does not flatten the rest.
+    ``marks`` holds the places of its vertical lines.
     """
     low, high = ends
     widths = np.where(np.isfinite(ends).all(0), high - np.nan_to_num(low), np.inf)
@@ -153,6 +186,8 @@ def draw_arrows(ax: Axes, intervals: list[tuple[np.ndarray, float, dict[str, Any
 
     An interval is (ends, height, style). One with an infinite end also gets its line, which
     Matplotlib would not draw.
+
+    An interval that is cut off would otherwise seem to end there.
     """
     left, right = ax.get_xlim()
     for ends, height, style in intervals:

@@ -1,4 +1,9 @@
-"""Plots of a posterior's draws, and of its predictions."""
+"""Plots of a posterior's draws, and of its predictions.
+
+``parameters_of`` gives each chosen scalar's draws by name, with axes (chain, draw). A
+``Prediction`` holds a function of each posterior draw. ``LITERAL`` stops Matplotlib from reading a
+label as a formula.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -126,6 +131,8 @@ def _curve(prediction: Prediction, name: str | None) -> tuple[str, np.ndarray]:
     """Return the name of a prediction's one curve, and its draws with axes (draw, point).
 
     A curve is an output that is a vector for each draw. If there are several, ``name`` must choose.
+
+    ``band`` draws the median and the intervals of these at each point.
     """
     draws = prediction.draws
     outputs = draws if isinstance(draws, Mapping) else {"prediction": draws}

@@ -3,6 +3,11 @@
 A result has an *entry* for each number that it estimates, which is a row of its summary. A
 bootstrap's *replicates* are the statistic on each resample. Its *draws* are those replicates after
 calibration, and give its default interval.
+
+A result with *groups*, from ``by=``, has the entries of one group after another. Its ``_estimate``
+has axes (entry,), and its ``_replicates`` and ``_draws`` (resample, entry). An *effect* is how it
+compares two samples, such as by their difference. A ``Scale`` is the effect and the words that an
+axis shows, and ``LITERAL`` stops Matplotlib from reading a label as a formula.
 """
 
 import math
@@ -46,7 +51,11 @@ class _ForestRows(NamedTuple):
 def _ends(
     result: Result, level: float, method: str | None, simultaneous: bool = False
 ) -> np.ndarray:
-    """Return the ends of every entry's interval, with axes (low or high, entry)."""
+    """Return the ends of every entry's interval, with axes (low or high, entry).
+
+    Both plots of intervals draw these. An interval comes in the statistic's own pytree, and is
+    flattened here to the order of the entries.
+    """
     interval = result.simultaneous_interval if simultaneous else result.interval
     ends = jax.device_get(interval(level, method))
     num_group_axes = 0 if result.groups is None else 1
@@ -56,7 +65,10 @@ def _ends(
 def _forest_rows(
     result: Result | Chains | Prediction, level: float, method: str | None, simultaneous: bool
 ) -> _ForestRows:
-    """Return a bootstrap's estimates and intervals, or a posterior's means and central ones."""
+    """Return a bootstrap's estimates and intervals, or a posterior's means and central ones.
+
+    ``forest`` can then draw every kind of result alike.
+    """
     if isinstance(result, Result):
         labels = result._labels()
         estimates = np.asarray(result._estimate)
@@ -125,7 +137,10 @@ def distribution(
 
 
 def _column_of(result: Result, entry: int | str) -> int:
-    """Return the place of an entry, which is given by its place or by its label."""
+    """Return the place of an entry, which is given by its place or by its label.
+
+    It reads the ``entry=`` of ``distribution``, which shows that column of the draws.
+    """
     if not isinstance(entry, str):
         return entry
     labels = result._labels()
@@ -135,9 +150,13 @@ def _column_of(result: Result, entry: int | str) -> int:
 
 
 def _scale_of_entry(results: list[Result], column: int) -> Scale:
-    """Describe an axis that shows one entry of each result. The last result gives its label."""
+    """Describe an axis that shows one entry of each result. The last result gives its label.
+
+    ``distribution`` labels its x axis by this, so that it says which of several entries is shown.
+    """
     last = results[-1]
     labels = last._labels()
+    # A lone entry has a name of its own only if its column of data had one.
     is_named = len(labels) > 1 or last._entry_names
     scale = Scale.of(results, labels[column] if is_named else None)
     if scale.effect and last._groups is not None and last._each.size == 1:
@@ -148,7 +167,11 @@ def _scale_of_entry(results: list[Result], column: int) -> Scale:
 
 
 def _draw_histogram(ax: Axes, values: np.ndarray, colour: str) -> Any:
-    """Draw the density of those values that are finite, and return its patch for a legend."""
+    """Draw the density of those values that are finite, and return its patch for a legend.
+
+    ``distribution`` draws one for each result. A resample on which the statistic is undefined gives
+    NaN, which has no bin.
+    """
     finite = values[np.isfinite(values)]
     bins = _bin_edges(finite) if len(finite) else 1
     _, _, (area,) = ax.hist(
@@ -237,7 +260,10 @@ def forest(
 
 
 def _write_beside(ax: Axes, height: float, text: str, colour: str) -> None:
-    """Write ``text`` just outside the right edge of the axes, at a row's height."""
+    """Write ``text`` just outside the right edge of the axes, at a row's height.
+
+    A forest plot prints each row's estimate and interval there.
+    """
     ax.annotate(
         text,
         xy=(1, height),
@@ -250,7 +276,10 @@ def _write_beside(ax: Axes, height: float, text: str, colour: str) -> None:
 
 
 def _label_rows(ax: Axes, labels: list[str]) -> None:
-    """Turn the y axis into a list of rows that reads from the top, each on a faint line."""
+    """Turn the y axis into a list of rows that reads from the top, each on a faint line.
+
+    A forest plot names its entries in this way, in the order of the summary.
+    """
     ax.set_yticks(range(len(labels)), [printable(label) for label in labels], **LITERAL)
     ax.set_ylim(len(labels) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0, pad=8)

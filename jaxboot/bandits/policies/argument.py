@@ -5,6 +5,10 @@ numeric options are replaced by fixed *stand-ins*, and their true values go besi
 
 JAX narrows a float64 argument unless x64 mode is on. So the options travel as 32-bit words, and
 become float64 again inside the scopes that work on the totals.
+
+A policy's hooks say what to take out: ``_stand_ins`` gives the stand-in of each option, and
+``_draw_inputs`` the arrays that its draws read. Only the library's own, *built-in* policies are
+asked.
 """
 
 import jax
@@ -30,12 +34,15 @@ class Argument(Tree):
         """Split a policy, and drop its arms' names.
 
         A user's subclass may branch on its options, so of those only an array prior is taken out.
+
+        Choosing, learning and simulating all pass the result to their compiled functions.
         """
         policy = policy._replace(_names=None)
         stand_ins = policy._stand_ins() if policy._is_built_in else {}
         numeric = [name for name, value in stand_ins.items() if not callable(value)]
         options = {name: np.asarray(getattr(policy, name), FLOAT64) for name in numeric}
         draw_inputs = policy._draw_inputs() if policy._is_built_in else {}
+        # An array prior is (mean, strength), with a second axis if each arm has its own.
         prior = getattr(policy, "prior", None)
         if isinstance(prior, np.ndarray):
             if prior.ndim == 2:  # arms that are only padding take the last real arm's prior
@@ -48,7 +55,12 @@ class Argument(Tree):
         return cls(policy._replace(**stand_ins), Layout.of(options), words, draw_inputs)
 
     def in_float64(self) -> RewardModel:
-        """Return the policy with its own options. In JAX, this needs x64 mode to be on."""
+        """Return the policy with its own options. In JAX, this needs x64 mode to be on.
+
+        A compiled function calls this before it checks, sums or fits rewards, where the stand-ins
+        would give wrong numbers.
+        """
+        # Outside jit, a posterior may be fitted in NumPy.
         if current_hardware() is NUMPY:
             numbers = self.words.view(FLOAT64)[:, 0]
         else:

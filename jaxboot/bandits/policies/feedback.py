@@ -3,6 +3,9 @@
 A *view* is one showing of an arm, and each row of feedback tells of one. A *slate* is a decision
 that shows several arms, each in its own *place*. Values that are traced, or that stay on an
 accelerator, cannot be checked here, and are checked by the compiled update in ``learning.py``.
+
+An *entry* is one element of the user's ``arms``, and becomes one row. *Groups* are separate bandits
+with the same arms in one state, and *frequencies* say how many times each row counts.
 """
 
 from typing import NamedTuple
@@ -50,6 +53,9 @@ class Feedback(NamedTuple):
         A reward that replaces another takes the old one away, so its view is counted once. A view
         with an exposure swaps a whole view that earned 0 for that fraction of one, which changes
         its count and nothing else. A view that is being replaced has had that done already.
+
+        Learning adds each term's sums times its sign, so that a policy need only know how to sum
+        ordinary rewards.
         """
         terms = [(self.rewards, self.frequencies, 1)]
         if self.replaces is not None:
@@ -77,8 +83,12 @@ def read(
 
     Names become arms' numbers. A retired arm is one that ``with_arms`` has removed, and its rows
     are switched off in ``where``. Rows that ``where`` leaves out go unchecked.
+
+    ``Policy.update`` learns from the rows, and reports the retired ones as rejected. It has read
+    ``contexts`` already, and passes the other arguments as the user gave them.
     """
     rewards = as_numbers("rewards", rewards, True)
+    # A policy with named arms takes their names, except that under a trace it takes numbers too.
     is_named = takes_names(policy, arms, state, rewards)
     if where is not None:
         where = read_flags("where", where)
@@ -104,7 +114,11 @@ def read(
 
 
 def read_one(policy: RewardModel, arm: Data, reward: Data) -> Feedback | None:
-    """Read a single valid reward quickly. Anything else gives None, and is left to ``read``."""
+    """Read a single valid reward quickly. Anything else gives None, and is left to ``read``.
+
+    A server often learns from one reward at a time, and the general checks would then take most of
+    the update's time.
+    """
     if type(arm) not in _PLAIN_ARMS or type(reward) not in _PLAIN_REWARDS:
         return None
     number = arm if policy._names is None else policy._names.places.get(arm)
@@ -117,7 +131,11 @@ def read_one(policy: RewardModel, arm: Data, reward: Data) -> Feedback | None:
 
 
 def _read_positions(policy: RewardModel, position_weights: Data, arms: AnyArray) -> AnyArray:
-    """Return each entry's chance of being seen. One slate may come with no axis of decisions."""
+    """Return each entry's chance of being seen. One slate may come with no axis of decisions.
+
+    These become the rows' ``exposure``, so that an arm is not blamed for a place that few people
+    look at.
+    """
     chances = as_probabilities("position_weights", position_weights)
     if chances.shape not in (arms.shape, arms.shape[-1:]):
         raise ValueError(
@@ -154,7 +172,11 @@ def _check_shapes(shapes: dict[str, Shape]) -> None:
 
 
 def _as_rows(feedback: Feedback) -> Feedback:
-    """Broadcast every field to the arms' shape, and flatten it to a row for each view."""
+    """Broadcast every field to the arms' shape, and flatten it to a row for each view.
+
+    Learning then treats slates and single arms alike. Contexts get the axes (row, feature), and
+    every other field (row,).
+    """
     arms = feedback.arms
     shapes = {name: x.shape for name, x in feedback._asdict().items() if x is not None}
     if feedback.contexts is not None:
@@ -162,6 +184,7 @@ def _as_rows(feedback: Feedback) -> Feedback:
     _check_shapes(shapes)
 
     def rows(name: str, array: OptionalArray) -> OptionalArray:
+        """Broadcast and flatten the field of this name."""
         if array is None:
             return None
         row_shape = array.shape[-1:] if name == "contexts" else ()
@@ -176,9 +199,14 @@ def _as_rows(feedback: Feedback) -> Feedback:
 
 
 def check(policy: RewardModel, feedback: Feedback) -> None:
-    """Raise if a row that counts holds a value out of range. Traced arrays are passed over."""
+    """Raise if a row that counts holds a value out of range. Traced arrays are passed over.
+
+    One NaN or wild value would spoil an arm's running sums for good. A row counts unless ``where``
+    leaves it out.
+    """
 
     def counted(values: AnyArray) -> AnyArray:
+        """Drop the rows that ``where`` leaves out, which may hold anything."""
         return values if feedback.where is None or is_traced(values) else values[feedback.where]
 
     bounds = policy.reward_bounds()

@@ -6,6 +6,10 @@ the statistic of the grid under those weights.
 
 ``totals`` has axes (arm, sum, lane), where *lanes* are independent bandits run side by side. The
 methods are the hooks that ``RewardModel`` describes.
+
+Compiled code, or a *kernel*, is keyed on the policy with *stand-ins* for its numeric options, so
+that new values compile nothing. The true values reach it as arrays. A statistic's *frame* is an
+origin and a scale: it computes a value that stands for ``origin + scale * value``.
 """
 
 from dataclasses import field
@@ -33,7 +37,11 @@ _REWARDS_TO_JUDGE_A_GRID = 100  # fewer may all fall between two grid points by 
 
 
 def _read_grid(grid: Data, bounds: tuple[float, float]) -> np.ndarray:
-    """Return the grid's points, given either those or their number."""
+    """Return the grid's points, given either those or their number.
+
+    They must span the bounds exactly, so that every reward has a point on either side to be shared
+    between.
+    """
     if np.ndim(grid) == 0:
         points = np.linspace(*bounds, whole_number("grid", grid, least=2, most=2**20))
     else:
@@ -84,38 +92,55 @@ class Histogram(Policy):
         self._adapt_statistic(points)
 
     def _adapt_statistic(self, points: np.ndarray) -> None:
-        """Trace the statistic on the grid now, so that one that cannot serve fails at once."""
+        """Trace the statistic on the grid now, so that one that cannot serve fails at once.
+
+        It is kept in ``_statistic``, in the form that draws evaluate inside a kernel.
+        """
         statistic = as_statistic(self.statistic)
         check_weighted(statistic, "a bandit")
         statistic.check(points)
         example = np.ones(len(points), np.float32 if self.bayesian else np.int32)
         grid = in_type((points,), FLOAT32)
+        # This traces a user's function. Draws are compiled, so it may not fall back on Python.
         statistic = statistic._adapted(grid, example, eager=runs_now(), may_use_host=False)
+        # `_in_kernel` blanks options such as a quantile's level, which travel as constants.
         self._set("_statistic", [statistic._in_kernel()])
         jax.eval_shape(self._value, self._prepared_grid(), example)
 
     def settings(self) -> dict[str, object]:
+        """Return the grid, which a state must match, since its masses mean nothing on another."""
         return {"grid": self.grid}
 
     def _stand_ins(self) -> dict[str, object]:
+        """Add stand-ins for the bounds, the grid's points and the statistic as the user gave it.
+
+        Grids of one length then share a kernel. Draws use ``_statistic`` and ``_prepared``.
+        """
         grid = tuple(np.linspace(0, 1, len(self.grid)).tolist())
         return super()._stand_ins() | {"bounds": (0.0, 1.0), "grid": grid, "statistic": stats.mean}
 
     def _draw_inputs(self) -> dict[str, PyTree]:
+        """Hand a kernel's draws the true grid, prepared beforehand, in place of its stand-in."""
         return {"_prepared": self._prepared_grid()}
 
     @property
     def num_sums(self) -> int:
+        """The length of an arm's sums in the state: its count, and a mass for each grid point."""
         return 1 + len(self.grid)
 
     def draw_cost(self) -> int:
+        """Return about how many random numbers one value takes, by which batches are sized.
+
+        Dirichlet weights take a gamma draw for each point. Multinomial ones are counted as a few.
+        """
         return len(self.grid) if self.bayesian else 4
 
     def reward_bounds(self) -> tuple[float, float]:
+        """Return the grid's ends. An update refuses a reward beyond them, which has no bin."""
         return self.bounds
 
     def origin_and_scale(self) -> tuple[float, float]:
-        """Return the origin and the scale on which the statistic works, which suit the grid."""
+        """Return the statistic's frame on the grid, by which a summary turns draws into rewards."""
         frame = as_statistic(self.statistic)._frame_for([np.array(self.grid)])
         return float(frame.origin), float(frame.scale)
 
@@ -123,6 +148,8 @@ class Histogram(Policy):
         """Count each reward, and share it between the grid points on either side of it.
 
         The count is sum 0, so grid point ``i`` is sum ``i + 1``.
+
+        An update adds these (index of a sum, amount) pairs to the sums of each reward's arm.
         """
         xp = namespace(rewards)
         grid = xp.array(self.grid, np.float64)
@@ -134,9 +161,12 @@ class Histogram(Policy):
         """Refuse a grid so coarse that all rewards fall between two neighbouring points.
 
         Binning keeps the mean exactly, so that statistic is content with any grid.
+
+        This runs after each update outside ``jit``, with the new state and that update's rewards.
         """
         if self.statistic is stats.mean or self.num_arms == 1:
             return
+        # The state's axes are (part, arm, sum), and part 0 is the sums rounded to float32.
         masses = np.asarray(state._totals[0, :, 1:].sum(0))
         used = np.flatnonzero(masses)
         fills_one_bin = len(used) == 2 and used[1] == used[0] + 1
@@ -152,10 +182,16 @@ class Histogram(Policy):
 
     @property
     def _learns_prior(self) -> bool:
+        """Whether the prior is fitted to the rewards so far, and so may miss a rare large one."""
         return isinstance(self.prior, str) and self.prior == "learnt"
 
     def least_exploration(self, totals: Array) -> Array:
-        """Return the share of decisions to spread evenly, allowing for an unseen large reward."""
+        """Return the share of decisions to spread evenly, allowing for an unseen large reward.
+
+        There is a share for each lane. The base class's keeps every propensity positive.
+        ``safeguard`` is the capped chance that one reward at the upper bound would lift a trailing
+        arm to the top.
+        """
         xp = current_hardware().xp
         least = super().least_exploration(totals)
         if self._learns_prior:
@@ -163,7 +199,11 @@ class Histogram(Policy):
         return least
 
     def posterior(self, totals: Array) -> Array:
-        """Return the masses of the rewards and the prior together, with axes (point, arm, lane)."""
+        """Return the masses of the rewards and the prior together, with axes (point, arm, lane).
+
+        These are what ``draw`` resamples. A prior's *strength* is its number of
+        pseudo-observations.
+        """
         xp = current_hardware().xp
         masses = xp.maximum(totals[:, 1:], 0).swapaxes(0, 1)
         places = np.arange(len(self.grid))[:, None, None]
@@ -185,22 +225,34 @@ class Histogram(Policy):
         return masses + strength * pooled / pooled.sum(0, keepdims=True)
 
     def _hopeful_posterior(self, totals: Array) -> Array | None:
-        """Swap a learnt prior for the flat one, which gives each arm a reward at either bound."""
+        """Swap a learnt prior for the flat one, which gives each arm a reward at either bound.
+
+        The expected loss sees an arm's rivals this way, so that a test does not stop before a rare
+        reward has shown itself. None means that the usual posterior serves.
+        """
         return self._replace(prior="flat").posterior(totals) if self._learns_prior else None
 
     def _sums(self, totals: Array) -> _prior.Sums:
-        """Return each arm's count, total and squares of its binned rewards, rescaled to [0, 1]."""
+        """Return each arm's count, total and squares of its binned rewards, rescaled to [0, 1].
+
+        The prior's strength and the share of exploration are learnt from these moments, as for a
+        policy that keeps no histogram. Each has axes (arm, lane).
+        """
         xp = current_hardware().xp
         low, high = self.bounds
         points = (xp.asarray(self.grid)[None, :, None] - low) / (high - low)
 
         def sum_of_powers(power: int) -> Array:
+            """Sum each arm's rescaled rewards, raised to this power."""
             return (xp.maximum(totals[:, 1:], 0) * points**power).sum(1)
 
         return _prior.Sums(sum_of_powers(0), sum_of_powers(1), sum_of_powers(2))
 
     def draw(self, noise: Noise, posterior: Array, contexts: AnyArray) -> Array:
-        """Resample each arm's masses, and return the statistic of each resample."""
+        """Resample each arm's masses, and return the statistic of each resample.
+
+        The values have axes (arm, draw), and in each draw the arm with the largest is chosen.
+        """
         masses = posterior
         size = masses.sum(0)
         if self.bayesian:  # Dirichlet weights, scaled to add up to the sample's size
@@ -221,15 +273,21 @@ class Histogram(Policy):
 
         The grid is moved to the statistic's own origin and scale, where float32 resolves it
         whatever the rewards' offset.
+
+        Every draw weights this same grid, so work such as sorting it is done here, once.
         """
         grid = np.array(self.grid)
         statistic = as_statistic(self.statistic)
+        # A user's function or loss takes the grid as it is, and is needed in its traced form.
         if statistic._switches.sees_raw_data:
             statistic = self._statistic[0]
         return statistic._prepare_in(FLOAT32, statistic._frame_for([grid]), grid)
 
     def _value(self, inputs: tuple[PyTree, PyTree], weights: Array) -> Array:
-        """Return the statistic of ``inputs``, from ``_prepared_grid``, under a weight a point."""
+        """Return the statistic of ``inputs``, from ``_prepared_grid``, under a weight a point.
+
+        This is an arm's value in one draw. It must be one number, since arms are ranked by it.
+        """
         constants, prepared = jax.tree.map(jnp.asarray, inputs)
         value = self._statistic[0].evaluate(constants, prepared, weights)
         if jnp.shape(value) != ():

@@ -7,6 +7,12 @@ outer products of all rows.
 
 An *offer* is the candidates of a batch of decisions, with their features and any mask. Offers are
 padded with *spare* candidates and decisions to a few standard sizes, so that few programs compile.
+
+A ``Request`` holds an offer's candidates, as arms' numbers with -1 for padding, and its mask. A
+*slate* is a decision that shows several arms, each in its own *place*. A *propensity* is the chance
+with which an arm was chosen. Outside ``jit`` on a CPU, serving is *eager*: the fit is kept with the
+state and used again. Otherwise one compiled *kernel* fits and decides. ``totals`` has axes (arm,
+entry of a row).
 """
 
 from dataclasses import field
@@ -138,6 +144,8 @@ class Hybrid(Policy):
         ``question`` is "arms", "propensities" for the arms along with those, or "table" for every
         candidate's propensity.
 
+        ``choose`` and ``probabilities`` both come here, so that with one key they agree.
+
         Returns:
             The answer, which is still padded; the index on its first axis of the decisions that
             were asked for; and the number of real candidates.
@@ -158,6 +166,7 @@ class Hybrid(Policy):
         is_common = len(features) == 1  # whether all decisions have the same features
         asked: int | slice = 0 if count is None else slice(count)
 
+        # Both ways gather the policy in its compiled form, the key, and the fit or the sums.
         if eager.applies(self, key, state._totals, request, features):
             argument, key, fitted, request = self._for_eager_serving(key, state, request)
 
@@ -180,6 +189,7 @@ class Hybrid(Policy):
                 )
 
             answer = eager.in_blocks(answer_block, request, size, _DECISIONS_A_BLOCK)
+            # The answer is NumPy's, and goes to the device of the inputs.
             return delivered(answer, ..., key, state._totals), asked, width
 
         if not is_traced(key, state, request, features):
@@ -189,6 +199,7 @@ class Hybrid(Policy):
                 features = padded(features, size, 0)
         argument, key, parts, request = self._for_a_kernel(key, state, request)
         features = requests.widened(features, num_spare, 0, axis=1)
+        # jit refuses a mix of devices, so `together` moves these to one.
         sums, features = together(((parts, state._shared), features))
         answer = featured.ask(argument, key, sums, request, features, size, num_places, question)
         return answer, asked, width
@@ -218,7 +229,11 @@ class Hybrid(Policy):
         return request, table.astype(np.float32)
 
     def _in_order(self, features: Data, candidates: AnyArray) -> Data:
-        """Put the rows of data frames that are labelled by arm in their candidates' order."""
+        """Put the rows of data frames that are labelled by arm in their candidates' order.
+
+        Features are matched to candidates by position, so a frame in another order would silently
+        give an arm the features of another. Features with no such labels are returned as they are.
+        """
         if _is_list_of_tables(features):
             if candidates.ndim == 2 and len(candidates) != len(features):
                 return features  # whose shape is refused by the caller
@@ -239,7 +254,11 @@ class Hybrid(Policy):
         return features
 
     def _read_contexts(self, contexts: Data, state: State) -> AnyArray:
-        """Return features as one array. A list of tables is padded with zeros and stacked."""
+        """Return features as one array. A list of tables is padded with zeros and stacked.
+
+        Offers are read through this, and so is an update, whose features the base class calls
+        contexts. Named columns are put in the order in which the state learnt them.
+        """
         if not _is_list_of_tables(contexts):
             return requests.read_contexts(
                 contexts, self.num_features, state.feature_names, "features", 3
@@ -250,8 +269,12 @@ class Hybrid(Policy):
         return namespace(tables).stack([padded(table, width, 0) for table in tables])
 
     def _draw_values(self, key: Key, state: State, context: Data, group: Data, count: int) -> Array:
-        """Draw ``count`` values of every arm, where ``context`` has a row of features for each."""
+        """Draw ``count`` values of every arm, where ``context`` has a row of features for each.
+
+        The summary and the expected loss are estimated from these, which have axes (1, arm, draw).
+        """
         self._check(state)
+        # This refuses any group, since a policy with features has none.
         requests.read_groups(self, group)
         if context is None or np.ndim(context) != 2:
             raise TypeError(
@@ -262,26 +285,38 @@ class Hybrid(Policy):
         return featured.draw_values(argument, key, (parts, state._shared), features, count)
 
     def settings(self) -> dict[str, object]:
+        """Return what a state must match to be used here: the number of features in its rows."""
         return {"num_features": self.num_features}
 
     @property
     def num_sums(self) -> int:
-        """The length of a row: a 1 for the count, the features, and the reward."""
+        """The length of a row: a 1 for the count, the features, and the reward.
+
+        Each arm keeps that many sums in the state.
+        """
         return self.num_features + 2
 
     @property
     def _num_shared_sums(self) -> int:
-        """The entries of a row's outer product, and one more for the absolute reward."""
+        """The entries of a row's outer product, and one more for the absolute reward.
+
+        The state keeps that many sums that belong to no arm, which ``_shared_sums`` fills.
+        """
         return self.num_sums**2 + 1
 
     @property
     def context_size(self) -> int:
+        """The number of features, by which the base class knows to expect them in an update."""
         return self.num_features
 
     def sums(
         self, cells: Any, rewards: AnyArray, contexts: AnyArray, frequencies: OptionalArray
     ) -> AnyArray:
-        """Return each arm's sum of rows. ``cells`` holds arms, or ``num_arms`` to skip a row."""
+        """Return each arm's sum of rows. ``cells`` holds arms, or ``num_arms`` to skip a row.
+
+        An update adds these to the totals, from which the arms' offsets are fitted. ``frequencies``
+        says how many times each row counts.
+        """
         rows = _rows(rewards, contexts)
         rows = rows if frequencies is None else rows * frequencies[:, None]
         return group_sums(rows, cells, self.num_arms + 1)[:-1]
@@ -289,7 +324,11 @@ class Hybrid(Policy):
     def _shared_sums(
         self, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
     ) -> AnyArray:
-        """Return the flattened sum of the rows' outer products, and then that of ``|reward|``."""
+        """Return the flattened sum of the rows' outer products, and then that of ``|reward|``.
+
+        An update adds these to the shared sums. The products give the regression that all arms
+        share, and the absolute rewards a first guess at how much arms differ.
+        """
         xp = namespace(rewards)
         rows = _rows(rewards, contexts)
         product = np.matmul if xp is np else matmul
@@ -297,18 +336,34 @@ class Hybrid(Policy):
         return xp.append(products.ravel(), (frequencies * xp.abs(rewards)).sum())
 
     def _knows_scale(self, totals: AnyArray) -> Flag:
-        """Tell whether some arm's rewards add up to anything other than 0."""
+        """Tell whether some arm's rewards add up to anything other than 0.
+
+        Until then nothing says how large a reward may be, so a summary gives no means and the
+        expected loss is infinite.
+        """
         return totals[:, -1].any()
 
     def least_exploration(self, totals: Array) -> Array:
+        """Return the share of decisions to spread evenly, which falls as 1 / sqrt(rewards).
+
+        The noise is learnt from the rewards so far, so the draws alone may never try an arm enough
+        to find a rare large reward.
+        """
         return exploration_for_learnt_noise(totals)
 
 
 def _rows(rewards: AnyArray, features: AnyArray) -> AnyArray:
-    """Return the matrix whose rows are (1, features, reward)."""
+    """Return the matrix whose rows are (1, features, reward).
+
+    The arms' sums and the shared ones are both made from it, so that their columns agree.
+    """
     xp = namespace(rewards)
     return xp.column_stack([xp.ones_like(rewards), features, rewards])
 
 
 def _is_list_of_tables(features: Data) -> bool:
+    """Tell whether these are a (candidate, feature) table for each decision, in a list.
+
+    Such tables may differ in their lengths and labels, so each must be read on its own.
+    """
     return isinstance(features, list | tuple) and len(features) > 0 and np.ndim(features[0]) == 2

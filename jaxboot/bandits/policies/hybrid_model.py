@@ -6,6 +6,9 @@ and their variance is learnt from the marginal likelihood, which adaptive choice
 
 A row is (1, features, reward). Each arm keeps the sum of its rows, and all share the sum of the
 rows' products. A *strength* is the noise's variance over a prior's, and so counts rows.
+
+The ``Hybrid`` policy calls ``fit`` on its state, and then ranks the candidates of each decision by
+``Posterior.values``, which is Thompson sampling. *Width* is the length of a row.
 """
 
 from typing import NamedTuple
@@ -44,6 +47,8 @@ class Posterior(NamedTuple):
     def values(self, arms: Array, features: Array, normals: Array, own_normals: Array) -> Array:
         """Return draws of the candidates' mean rewards, with axes (candidate, decision, draw).
 
+        They leave out ``level``, which is the same for all and so changes no ranking.
+
         Args:
             arms: Each candidate's arm, with axes (candidate, decision).
             features: Their raw features, along one more axis.
@@ -78,6 +83,9 @@ class _Regression(NamedTuple):
 
         The reward is the last column of a row, so one factorisation gives all three. The residual
         is the penalised sum of squares plus 1, which keeps it positive after a perfect fit.
+
+        The marginal likelihood needs them at each strength that is tried, and the posterior at the
+        one that is chosen.
         """
         # Integrating the offsets out takes away the part of the products that they explain.
         within = self.products - matmul(self.sums.T, self.sums / (self.pulls + strength)[:, None])
@@ -85,7 +93,10 @@ class _Regression(NamedTuple):
         return lower[:-1, :-1], lower[-1, :-1], 1 + jnp.maximum(lower[-1, -1] ** 2 - self.room, 0)
 
     def log_likelihood(self, strength: Array) -> Array:
-        """Return the log marginal likelihood up to a constant, at the best noise variance."""
+        """Return the log marginal likelihood up to a constant, at the best noise variance.
+
+        It weights each strength of the offsets that ``_strength_of_offsets`` tries.
+        """
         lower, _, residual = self.solve(strength)
         log_determinant = 2 * jnp.log(jnp.diagonal(lower)).sum()
         log_determinant += jnp.log1p(self.pulls / strength).sum()
@@ -93,7 +104,11 @@ class _Regression(NamedTuple):
 
 
 def _strength_of_offsets(regression: _Regression, guess: Array) -> Array:
-    """Return the posterior geometric mean of the strength, under a lognormal prior at ``guess``."""
+    """Return the posterior geometric mean of the strength, under a lognormal prior at ``guess``.
+
+    The strength sets how far an arm's offset is shrunk towards 0, and so how long a new arm is
+    explored. The mean is taken over a fixed grid of multiples of the guess.
+    """
     log_likelihoods = lax.map(regression.log_likelihood, guess * np.exp(_LOG_MULTIPLES))
     minus_log_prior = (_LOG_MULTIPLES / _PRIOR_SD_OF_LOG_MULTIPLE) ** 2 / 2
     log_posterior = jnp.nan_to_num(log_likelihoods, nan=-1e300) - minus_log_prior

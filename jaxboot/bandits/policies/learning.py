@@ -7,6 +7,14 @@ next read.
 
 Feedback on the host has been checked already. A kernel cannot raise, so it leaves bad rows out and
 counts them as rejected. An ``Argument`` is the policy in the form that a kernel takes.
+
+A row of ``Feedback`` tells of one *view*, which is one showing of an arm. Its ``frequencies`` say
+how many times it counts, its ``exposure`` is the chance that it was seen, ``replaces`` is a reward
+that was logged for it before and is to be taken back, and ``where`` is false if it is to be
+ignored. The stored totals have axes (part, cell, sum), and a cell's first sum is its count of
+views. ``join`` makes float64 sums of the parts, and ``split`` does the reverse. ``in_float64``
+traces a function with x64 mode on, and the method of that name gives an ``Argument``'s policy its
+true options.
 """
 
 from collections.abc import Iterable, Iterator
@@ -48,7 +56,11 @@ _MOST_WAITING_ROWS = 2**14
 
 
 def learn(policy: RewardModel, argument: Argument, state: State, feedback: Feedback) -> State:
-    """Return the state after ``feedback``, which is added wherever the two of them lie."""
+    """Return the state after ``feedback``, which is added wherever the two of them lie.
+
+    This is the work of ``Policy.update``. Only arrays that are too large to fetch are added on
+    their accelerator.
+    """
     totals = state._before_backlog()._totals
     if is_traced(feedback, totals):
         return add_feedback(argument, state, feedback)
@@ -60,6 +72,7 @@ def learn(policy: RewardModel, argument: Argument, state: State, feedback: Feedb
             feedback = jax.device_get(feedback)
             _feedback.check(policy, feedback)
             learnt = add_on_host(policy, state, feedback)
+    # A policy may raise here if it can learn nothing from such rewards, as with too coarse a grid.
     policy._check_learnt(learnt, feedback.rewards)
     return learnt
 
@@ -81,6 +94,7 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     held = vars(state)["_totals"]  # reading the attribute itself would settle a backlog
     parts, batches, num_waiting = held.work if type(held) is Backlog else (held, (), 0)
     num_waiting += len(cells)
+    # A user's own policy, which is not built in, has its hooks called at once.
     may_wait = type(parts) is np.ndarray and policy._is_built_in
     if may_wait and len(batches) < _LONGEST_BACKLOG and num_waiting <= _MOST_WAITING_ROWS:
         # The rows are copied, since the caller may reuse its arrays before they are read.
@@ -94,7 +108,10 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
 def _with_batches(
     policy: RewardModel, parts: AnyArray, batches: tuple[Feedback, ...]
 ) -> np.ndarray:
-    """Return a copy of ``parts`` with the batches added. Their ``arms`` hold cells' numbers."""
+    """Return a copy of ``parts`` with the batches added. Their ``arms`` hold cells' numbers.
+
+    A backlog calls this when the totals are read, and so does an update that cannot wait.
+    """
 
     def kind(batch: Feedback) -> object:
         """Return a key that is equal for neighbouring batches that may be added as one.
@@ -119,7 +136,10 @@ def _with_batches(
 
 
 def _concatenated(batches: Iterable[Feedback]) -> Feedback:
-    """Join batches that have the same fields into one. A lone batch is not copied."""
+    """Join batches that have the same fields into one. A lone batch is not copied.
+
+    A backlog of many small updates is then summed in one pass.
+    """
     fields = []
     for arrays in zip(*batches, strict=True):
         needs_joining = arrays[0] is not None and len(arrays) > 1
@@ -133,6 +153,8 @@ def _of_logged_views(
     """Drop the rows that replace a reward of an arm with no views, as after a reset.
 
     Returns the state, in which they are counted as rejected, and the rows that are left.
+
+    To take a reward from such an arm would leave it sums with no count behind them.
     """
     is_logged = np.asarray(state._before_backlog()._totals)[0, feedback.arms, 0] > 0
     if not is_logged.all():  # the views may still be waiting in the backlog
@@ -163,7 +185,11 @@ def _check_replaced(
 
 
 def _weightless_reward(policy: RewardModel) -> Numbers:
-    """Return the reward that adds to no sum but a count, so that its age does not matter."""
+    """Return the reward that adds to no sum but a count, so that its age does not matter.
+
+    It is the only one that can be replaced after a decay. Rewards are summed from their lower
+    bound, or from 0 if they may be negative.
+    """
     low, _ = policy.reward_bounds()
     return namespace(low).maximum(low, 0)
 
@@ -171,7 +197,11 @@ def _weightless_reward(policy: RewardModel) -> Numbers:
 def _signed_terms(
     policy: RewardModel, feedback: Feedback
 ) -> Iterator[tuple[AnyArray, OptionalArray, int]]:
-    """Yield the feedback's (rewards, frequencies, sign) terms, in float64 and within bounds."""
+    """Yield the feedback's (rewards, frequencies, sign) terms, in float64 and within bounds.
+
+    Each term is summed as ordinary rewards are, and then added or taken away by its sign. That is
+    how a reward is replaced, and how a view is cut down to its exposure.
+    """
     xp = namespace(feedback.arms)
     low, high = policy.reward_bounds()
     for given, counts, sign in feedback.signed_terms():
@@ -181,7 +211,10 @@ def _signed_terms(
 
 
 def _sums_of(policy: RewardModel, feedback: Feedback) -> AnyArray:
-    """Return what the rows add to the totals. Their ``arms`` must hold cells' numbers."""
+    """Return what the rows add to the totals. Their ``arms`` must hold cells' numbers.
+
+    The result has axes (cell, sum), and is the same on the host and in a kernel.
+    """
     return add_up(
         sign * policy.sums(feedback.arms, rewards, feedback.contexts, counts)  # type: ignore[arg-type, misc]
         for rewards, counts, sign in _signed_terms(policy, feedback)
@@ -189,10 +222,14 @@ def _sums_of(policy: RewardModel, feedback: Feedback) -> AnyArray:
 
 
 def _shared_sums_of(policy: RewardModel, feedback: Feedback) -> AnyArray:
-    """Return what the rows add to the shared sums. A row past the last cell adds nothing."""
+    """Return what the rows add to the shared sums. A row past the last cell adds nothing.
+
+    ``Hybrid`` fits the coefficients that all its arms share from these.
+    """
     is_used = 1.0 * (feedback.arms < policy._num_cells)
 
     def term(rewards: AnyArray, counts: OptionalArray, sign: int) -> PyTree:
+        """Return what one signed term adds to the shared sums."""
         weights = is_used if counts is None else is_used * counts
         return sign * policy._shared_sums(rewards, feedback.contexts, weights)
 
@@ -200,7 +237,10 @@ def _shared_sums_of(policy: RewardModel, feedback: Feedback) -> AnyArray:
 
 
 def _plus(parts: AnyArray, sums: AnyArray, feedback: Feedback) -> AnyArray:
-    """Return the two parts of ``parts + sums``, where ``sums`` came from ``feedback``."""
+    """Return the two parts of ``parts + sums``, where ``sums`` came from ``feedback``.
+
+    Every update is stored through this, so that it is added in float64.
+    """
     xp = namespace(sums)
     old = _totals.join(xp.asarray(parts))
     new = old + sums
@@ -210,7 +250,11 @@ def _plus(parts: AnyArray, sums: AnyArray, feedback: Feedback) -> AnyArray:
 
 
 def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[State, bool]:
-    """Add feedback on an accelerator, and return the new state and whether every row was valid."""
+    """Add feedback on an accelerator, and return the new state and whether every row was valid.
+
+    This spares copying a large batch or state to the host. If a row was not valid, ``learn`` does
+    the update again there, where an error can name the cause.
+    """
     # Padded by a small program, batches of many sizes share the large one.
     rows = run_on_device(_padded_rows, feedback, padded_size(max(len(feedback.arms), 2)))
     with jax.enable_x64(True):
@@ -221,7 +265,10 @@ def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[S
 
 
 def _padded_rows(feedback: Feedback, size: int) -> Feedback:
-    """Lengthen the feedback to ``size`` rows, with ``where`` false in the new ones."""
+    """Lengthen the feedback to ``size`` rows, with ``where`` false in the new ones.
+
+    Batches of many lengths then share one compiled update, which ignores the new rows.
+    """
     where = jnp.ones(len(feedback.arms), bool) if feedback.where is None else feedback.where
     return jax.tree.map(lambda rows: padded(rows, size, 0), feedback._replace(where=where))
 
@@ -230,6 +277,8 @@ def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
     """Add feedback under a trace, where bad rows are left out and counted in ``num_rejected``.
 
     With no contexts, the state and the feedback may have a last axis of separate bandits.
+
+    It serves an update inside the user's ``jit``, and each step of a simulation.
     """
     # The state's settings and names stay outside, where new ones compile nothing.
     totals, shared, rejected = _added(
@@ -242,7 +291,10 @@ def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
 
 @in_float64
 def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
-    """Tell which rewards lie within the policy's bounds, once those are rounded to their type."""
+    """Tell which rewards lie within the policy's bounds, once those are rounded to their type.
+
+    The kernel rejects the others. The rounding lets a float32 reward that equals a bound pass.
+    """
     low, high = argument.in_float64().reward_bounds()
     # A float64 reward may be a bound that was once rounded to float32, which the host lets pass.
     slack = 2.0**-23 * jnp.maximum(abs(low), abs(high)) * (rewards.dtype == jnp.float64)
@@ -252,7 +304,10 @@ def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
 
 @in_float64
 def _are_weightless(argument: Argument, rewards: Array) -> Array:
-    """Tell which rewards are the one whose age does not matter, to the precision of float32."""
+    """Tell which rewards are the one whose age does not matter, to the precision of float32.
+
+    After a decay, the kernel rejects a row that replaces any other reward.
+    """
     weightless = jnp.asarray(_weightless_reward(argument.in_float64()), jnp.float32)
     return rewards.astype(jnp.float32) == weightless
 
@@ -260,7 +315,10 @@ def _are_weightless(argument: Argument, rewards: Array) -> Array:
 def _cells_and_validity(
     argument: Argument, parts: AnyArray, num_decays: Numbers, feedback: Feedback
 ) -> tuple[AnyArray, AnyArray]:
-    """Return each row's cell, and whether the row passes the checks that the host would make."""
+    """Return each row's cell, and whether the row passes the checks that the host would make.
+
+    The kernel leaves out the rows that fail, so that a NaN or a bad arm cannot spoil the sums.
+    """
     policy = argument.policy
     cells = numbers_or_gaps(feedback.arms, policy.num_arms)  # -1 for what is no arm
     valid = (cells >= 0) & _are_within_bounds(argument, feedback.rewards)
@@ -289,7 +347,10 @@ def _added(
     num_decays: Numbers,
     feedback: Feedback,
 ) -> tuple[Array, OptionalArray, Array]:
-    """Return the new totals and shared sums, and the number of rows that were rejected."""
+    """Return the new totals and shared sums, and the number of rows that were rejected.
+
+    This is the compiled update, for feedback that is traced or that stays on an accelerator.
+    """
     _, rewards, contexts, where, frequencies, _, replaces, exposure = feedback
     rewards, replaces = jax.tree.map(as_float, (rewards, replaces))
     feedback = feedback._replace(rewards=rewards, replaces=replaces)
@@ -306,6 +367,7 @@ def _added(
 
     @in_float64
     def add(argument: Argument, old: PyTree, cells: Array, rows: Feedback) -> PyTree:
+        """Add the cleaned rows to ``old``, which is the totals and the shared sums."""
         parts, shared = old
         rows = jax.tree.map(lambda array: array.astype(jnp.float64), rows)
         rows = rows._replace(arms=cells)

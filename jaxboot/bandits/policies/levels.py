@@ -9,6 +9,11 @@ with only as much data as the arm's *overlap* with the others is worth.
 A *view* is one showing of an arm. Rewards are counted in typical *sales*, whose size is the sum of
 squares over the sum, since in those units their variance is about their mean, as a Poisson's is.
 Sums are float64, with axes (period, group, arm). Groups are separate bandits with their own levels.
+
+A bandit shifts its traffic as it learns, so plain means would favour an arm that was shown mostly
+on good days. A policy that is given ``period=`` therefore decides from the result of ``levelled``.
+``Sums`` holds the count (``pulls``), the ``total`` and the ``squares`` of rewards, and
+``measured_from(origin)`` gives those of ``reward - origin``.
 """
 
 import numpy as np
@@ -63,7 +68,11 @@ def levelled(sums: Sums, top: float, is_signed: bool) -> Sums:
 
 
 def _origin_below(sums: Sums) -> AnyArray:
-    """Return a point far below all the rewards, from which they can be measured as positive."""
+    """Return a point far below all the rewards, from which they can be measured as positive.
+
+    The Poisson model takes no negative rewards, so ``levelled`` shifts them first and back
+    afterwards.
+    """
     count = sums.pulls.sum() + _TINY
     return -_ROOM_BELOW * namespace(count).sqrt(sums.squares.sum() / count)
 
@@ -74,10 +83,14 @@ def _fit(views: AnyArray, earned: AnyArray, squares: AnyArray) -> tuple[AnyArray
     The levels have axes (period, group, 1), and average 1 over a group's views. The overlaps have
     axes (group, arm). Given the arms' means the levels have a closed form, so only the means are
     iterated. They are relative to the mean of all the group's rewards.
+
+    The arguments are the count, the total and the squares of the rewards. ``levelled`` corrects
+    each arm's mean by the levels, and discounts its data by its overlap.
     """
     xp = namespace(views)
 
     def group_sum(values: AnyArray) -> AnyArray:
+        """Sum over the periods and the arms of each group, to shape (1, group, 1)."""
         return values.sum((0, 2), keepdims=True)
 
     has_earned = group_sum(earned) > 0
@@ -96,6 +109,7 @@ def _fit(views: AnyArray, earned: AnyArray, squares: AnyArray) -> tuple[AnyArray
         return levels, expected.sum(0), _overlap(expected)
 
     def is_unsettled(carry: tuple[AnyArray, AnyArray, AnyArray]) -> AnyArray:
+        """Tell whether the fit needs another step, and may still take one."""
         _, largest_change, num_steps = carry
         return (largest_change > _TOLERANCE) & (num_steps < _MOST_STEPS)
 
@@ -123,9 +137,12 @@ def _overlap(expected: AnyArray) -> AnyArray:
     (1 - share)`` on its log mean. The overlap is the sum of that over the periods, divided by its
     value with the periods pooled. It is 1 for an arm with the same share of every period, and 0 for
     one that was only shown alone. ``expected`` holds the fitted sales.
+
+    An arm's sums are scaled by it, so that rewards which allow no comparison give no certainty.
     """
 
     def information(sales: AnyArray) -> AnyArray:
+        """Return the binomial information on each arm, given the sales of all arms."""
         return sales * (1 - sales / (sales.sum(-1, keepdims=True) + _TINY))
 
     rounding = 1e-9 * expected.sum(0) + _TINY

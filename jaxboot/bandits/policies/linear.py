@@ -5,6 +5,9 @@ reward). Those hold X'X, X'y and y'y, which are called ``gram``, ``cross`` and `
 ``totals`` has axes (arm, sum), in float64. An arm's value at a context is normal, so the chance
 that it is the largest is an integral in one dimension. The methods are the hooks that
 ``RewardModel`` describes.
+
+A *context* is the features of one decision, and a *row* is one context with its reward. *Pulls* are
+a count of rows. A *propensity* is the chance with which an arm was chosen.
 """
 
 from dataclasses import field
@@ -45,7 +48,11 @@ class _Posterior(NamedTuple):
 
 
 def _root_of_inverse(matrices: Array) -> Array:
-    """Return the inverse of each matrix's Cholesky factor."""
+    """Return the inverse of each matrix's Cholesky factor.
+
+    For such a result R, R'R is the matrix's inverse. Of a precision it is thus a root of the
+    covariance, which gives both the fit and the spread of its predictions.
+    """
     identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
     lower = jnp.linalg.cholesky(matrices)
     return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
@@ -55,6 +62,9 @@ def _ridge(gram: Array, cross: Array, squares: Array, penalty: Array) -> tuple[A
     """Solve a ridge regression for each arm, which is the first axis of every array.
 
     ``cross`` has axes (arm, feature, 1), and ``penalty`` is a matrix that all arms share.
+
+    The coefficients are the posterior mean, R times the noise's sd is a root of their covariance,
+    and the residual serves to learn that noise.
 
     Returns:
         The coefficients; a matrix R for which R'R is the inverse of ``gram + penalty``; and the
@@ -73,6 +83,8 @@ def _typical_row(gram: Array, pulls: Array) -> Array:
     As a prior's precision that is Zellner's g-prior, which no change of units alters. In a
     direction in which the contexts have never varied, a row is taken to be as large as its features
     have been, and a feature that has always been 0 to be of size 1.
+
+    ``gram`` is that of all arms together, with axes (1, feature, feature), as the result has.
     """
     mean = gram / jnp.maximum(pulls, 1e-30)
     identity = jnp.eye(gram.shape[-1])
@@ -131,25 +143,42 @@ class Linear(Policy):
                 self._set(name, float(getattr(self, name)))
 
     def settings(self) -> dict[str, object]:
+        """Return what a state must match to be used here: the number of features in its sums."""
         return {"num_features": self.num_features}
 
     def _stand_ins(self) -> dict[str, object]:
+        """Add placeholders for the prior's numbers, so that new values compile nothing.
+
+        Compiled code is keyed on the placeholders, and gets the true numbers as arrays. A
+        ``noise_scale`` of None stays, since it selects other code.
+        """
         given = {} if self.noise_scale is None else {"noise_scale": 1.0}
         return super()._stand_ins() | {"prior_precision": 1.0} | given
 
     @property
     def num_sums(self) -> int:
+        """The length of an arm's sums in the state: its count, and a flattened outer product."""
         return 1 + (self.num_features + 1) ** 2
 
     @property
     def context_size(self) -> int:
+        """The length of a context, by which the base class knows to ask for and check contexts."""
         return self.num_features
 
     def _knows_scale(self, totals: AnyArray) -> Flag:
-        """Tell whether the noise was given, or some reward has been other than 0."""
+        """Tell whether the noise was given, or some reward has been other than 0.
+
+        Until then nothing says how large a reward may be, so a summary gives no means and the
+        expected loss is infinite.
+        """
         return self.noise_scale is not None or totals[:, -1].any()
 
     def least_exploration(self, totals: Array) -> Array:
+        """Return the share of decisions to spread evenly over the arms.
+
+        With a given noise it is just enough to keep every propensity positive. A learnt noise knows
+        nothing of a rare large reward, so the share then falls only as 1 / sqrt(pulls).
+        """
         if self.noise_scale is not None:
             return super().least_exploration(totals)
         return exploration_for_learnt_noise(totals)
@@ -160,6 +189,9 @@ class Linear(Policy):
         """Return each arm's count and flattened outer products, from the rows of an update.
 
         ``cells`` holds each row's arm. Under a trace, ``num_arms`` there marks a row to skip.
+
+        An update adds the result to the totals. ``frequencies`` says how many times each row
+        counts.
         """
         xp = namespace(cells)
         table = xp.column_stack([contexts, rewards])
@@ -172,7 +204,11 @@ class Linear(Policy):
         return xp.column_stack([counts, products(cells, table).reshape(self.num_arms, -1)])
 
     def _products_on_host(self, arms: np.ndarray, table: np.ndarray) -> np.ndarray:
-        """Return ``rows.T @ rows`` for each arm's rows of ``table``, in NumPy."""
+        """Return ``rows.T @ rows`` for each arm's rows of ``table``, in NumPy.
+
+        These are the outer products of an update outside ``jit``, with axes (arm, column, column).
+        Sorting by arm makes each one matrix product.
+        """
         products = np.zeros((self.num_arms, table.shape[1], table.shape[1]))
         order = arms.argsort()
         present, starts = np.unique(arms[order], return_index=True)
@@ -181,12 +217,17 @@ class Linear(Policy):
         return products
 
     def _products_in_jax(self, arms: Array, table: Array) -> Array:
-        """Return ``rows.T @ rows`` for each arm's rows of ``table``, a block of rows at a time."""
+        """Return ``rows.T @ rows`` for each arm's rows of ``table``, a block of rows at a time.
+
+        These are the outer products of a compiled update, with axes (arm, column, column). The
+        blocks bound the memory that a large batch takes.
+        """
         width = table.shape[1]
         most_rows = max(_PRODUCTS_A_BLOCK // width**2, _LEAST_ROWS_A_BLOCK)
         num_blocks, length = even_split(len(table), most_rows)
 
         def block(number: Array) -> Array:
+            """Return each arm's products over the block of rows with this number."""
             indices = number * length + lax.iota(jnp.int32, length)
             # Rows past the end belong to no arm, and so are dropped.
             arm = arms.at[indices].get(mode="fill", fill_value=self.num_arms)
@@ -200,7 +241,10 @@ class Linear(Policy):
         return sum_blocks(block, num_blocks, jnp.zeros((self.num_arms, width, width), jnp.float64))
 
     def posterior(self, totals: Array) -> _Posterior:
-        """Fit each arm's regression, with the noise that was given or with one that is learnt."""
+        """Fit each arm's regression, with the noise that was given or with one that is learnt.
+
+        Draws and propensities are both computed from this fit.
+        """
         size = self.num_features
         counts = totals[:, 0]
         products = totals[:, 1:].reshape(-1, size + 1, size + 1)
@@ -254,6 +298,8 @@ class Linear(Policy):
         """Return the posterior mean and sd of each arm's mean reward at the contexts.
 
         One context gives results with axes (arm,), and a column for each decision (arm, decision).
+
+        A draw samples these normals, and a propensity integrates over them.
         """
         whitened = matmul(posterior.roots.reshape(-1, self.num_features), contexts)
         squares = (whitened * whitened).reshape(*posterior.means.shape, *contexts.shape[1:])
@@ -261,6 +307,10 @@ class Linear(Policy):
         return matmul(posterior.means, contexts), jnp.sqrt(variances)
 
     def draw(self, noise: Noise, posterior: _Posterior, contexts: AnyArray) -> Array:
+        """Draw each arm's mean reward at each decision's context. The largest is chosen.
+
+        ``contexts`` has axes (decision, feature), and the result (arm, decision).
+        """
         means, sds = self._predict(posterior, contexts.T)
         return means + sds * noise.normal((self.num_arms, len(noise)))
 
@@ -271,6 +321,9 @@ class Linear(Policy):
 
         With ``z`` the arm's standardised draw, that is the integral of the normal density of ``z``
         times the chance that each rival falls short. It is taken by Gauss-Legendre quadrature.
+
+        Propensities are made from these. ``context`` is one decision's, and ``allowed`` is a mask
+        of all arms.
         """
         means, sds = self._predict(posterior, context)
         sds = jnp.maximum(sds, 1e-30)  # a context of zeros ties all arms
@@ -283,6 +336,7 @@ class Linear(Policy):
         cubed_weights = (3 * nodes**2 * weights / np.sqrt(2 * np.pi)).astype(np.float32)
 
         def chance(arm: Array) -> Array:
+            """Integrate one arm's chance of winning, from the least ``z`` at which it could win."""
             rivals = allowed & (lax.iota(jnp.int32, self.num_arms) != arm)
             # These are all arms' means and sds, on the scale of z.
             gaps = (means - means[arm]) / sds[arm]

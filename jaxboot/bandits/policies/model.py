@@ -37,6 +37,9 @@ def exploration_for_learnt_noise(totals: Array) -> Array:
 
     Such a noise knows nothing of a rare large reward until some decision happens on it. The share
     falls as one over the square root of the number of rewards.
+
+    ``Linear`` and ``Hybrid`` give it as their ``least_exploration``. ``totals`` has axes (arm,
+    sum), and sum 0 is the count.
     """
     return jnp.minimum(_MOST_EXPLORATION_FOR_NOISE, lax.rsqrt(totals[:, 0].sum(0)))
 
@@ -74,17 +77,29 @@ class RewardModel(Tree):
 
     @property
     def _is_built_in(self) -> bool:
-        """Whether this is one of the library's own classes, whose hooks allow some shortcuts."""
+        """Whether this is one of the library's own classes, whose hooks allow some shortcuts.
+
+        Those hooks never branch on a numeric option, so such options may be traced. With no
+        contexts they also run in NumPy, so a call outside ``jit`` may skip compiling. A user's
+        subclass promises neither.
+        """
         return type(self).__module__.startswith("jaxboot.")
 
     @property
     def _num_cells(self) -> int:
-        """The rows of the totals: one for each arm of each group."""
+        """The rows of the totals: one for each arm of each group.
+
+        It sizes the state, and as a cell's number it marks a row of an update that is to be
+        skipped.
+        """
         return self.num_arms * (self.num_groups or 1)
 
     @functools.cached_property
     def _owner(self) -> tuple[tuple[str, Any], ...]:
-        """The (name, value) pairs that a state records, and that a policy must match to use it."""
+        """The (name, value) pairs that a state records, and that a policy must match to use it.
+
+        Without that check, sums that were made under other bounds, say, would be silently misread.
+        """
         own = {
             "kind": type(self).__name__,
             "num_arms": self.num_arms,
@@ -126,7 +141,11 @@ class RewardModel(Tree):
         return -LARGEST_VALUE, LARGEST_VALUE
 
     def origin_and_scale(self) -> tuple[float, float]:
-        """Return the two numbers by which ``origin + scale * value`` turns a draw into a reward."""
+        """Return the two numbers by which ``origin + scale * value`` turns a draw into a reward.
+
+        A policy may draw in rescaled units. Summaries and expected losses are reported in the
+        rewards' own.
+        """
         return 0.0, 1.0
 
     def draw_cost(self) -> int:
@@ -134,7 +153,12 @@ class RewardModel(Tree):
         return 1
 
     def least_exploration(self, totals: Array) -> Array:
-        """Return the share of decisions to spread evenly, which keeps every propensity positive."""
+        """Return the share of decisions to spread evenly, which keeps every propensity positive.
+
+        A propensity is the chance with which an arm was chosen, and an evaluation from logs divides
+        by it. The share is one over the larger of the count of rewards and ``num_draws``, for each
+        lane.
+        """
         xp = current_hardware().xp
         return 1 / xp.maximum(totals[:, 0].sum(0), self.num_draws)
 
@@ -146,10 +170,18 @@ class RewardModel(Tree):
         return None
 
     def _check_learnt(self, state: PyTree, rewards: AnyArray) -> None:
-        """After an eager update, raise if the policy can learn nothing from such rewards."""
+        """After an eager update, raise if the policy can learn nothing from such rewards.
+
+        *Eager* means outside ``jit``. By default all rewards will do. ``Histogram`` overrides this
+        to refuse a grid that is too coarse for them.
+        """
 
     def _knows_scale(self, totals: AnyArray) -> Flag:
-        """Tell whether the options or the rewards so far say how large a reward may be."""
+        """Tell whether the options or the rewards so far say how large a reward may be.
+
+        If not, a summary gives no means and the expected loss is infinite, so that no test stops on
+        a guess. A policy with unbounded rewards overrides this. ``totals`` has axes (cell, sum).
+        """
         return True
 
     def _hopeful_posterior(self, totals: Array) -> PyTree:
@@ -163,22 +195,36 @@ class RewardModel(Tree):
         """Return the largest reward in the sums' units, and whether a reward may be negative.
 
         Comparing arms within periods needs both. None means that the policy takes no ``period=``.
+
+        A period is a span, such as a day, with its own base rate. ``Thompson`` overrides this,
+        since its sums are the count, the total and the squares that the comparison works on.
         """
         return None
 
     @property
     def _num_shared_sums(self) -> int:
-        """How many sums belong to no arm. If there are any, ``_shared_sums`` gives them."""
+        """How many sums belong to no arm. If there are any, ``_shared_sums`` gives them.
+
+        ``Hybrid`` keeps in them the regression that all its arms share.
+        """
         return 0
 
     def _shared_sums(
         self, rewards: AnyArray, contexts: AnyArray, frequencies: AnyArray
     ) -> AnyArray:
-        """Return the vector that these rows add to the sums that belong to no arm."""
+        """Return the vector that these rows add to the sums that belong to no arm.
+
+        An update calls this only if ``_num_shared_sums`` is positive, so only such a policy defines
+        it. ``frequencies`` weights the rows.
+        """
         raise NotImplementedError
 
     def _empty_shared(self, xp: ModuleType) -> OptionalArray:
-        """Return shared sums of 0, each stored as two float32 parts, or None if there are none."""
+        """Return shared sums of 0, each stored as two float32 parts, or None if there are none.
+
+        A new state starts from them, and a file's are checked against their shape. The parts lie
+        along the first axis, and add up to a float64 sum. ``xp`` is NumPy or ``jax.numpy``.
+        """
         return xp.zeros((2, self._num_shared_sums), np.float32) if self._num_shared_sums else None
 
     def _stand_ins(self) -> dict[str, object]:
@@ -189,11 +235,19 @@ class RewardModel(Tree):
         return {"floor": 0.0}
 
     def _draw_inputs(self) -> dict[str, PyTree]:
-        """Return, by name, fields to set for ``draw`` inside a kernel, as arrays of 32 bits."""
+        """Return, by name, fields to set for ``draw`` inside a kernel, as arrays of 32 bits.
+
+        ``draw`` runs outside the float64 scope, so it sees only the placeholders of ``_stand_ins``.
+        ``Histogram`` overrides this to hand its draws the true grid.
+        """
         return {}
 
     def _from_format(self, version: int, totals: np.ndarray) -> np.ndarray:
-        """Convert the totals of a file in an earlier format."""
+        """Convert the totals of a file in an earlier format.
+
+        Loading calls this, with axes (cell, sum). A policy overrides it if the meaning of its sums
+        has changed since that ``version``, so that old files still load.
+        """
         return totals
 
     @property
@@ -219,5 +273,9 @@ class RewardModel(Tree):
     def win_probabilities(
         self, posterior: PyTree, context: Array, allowed: Array, arms: Array
     ) -> Array:
-        """Return the chance that each of ``arms`` draws the most of the ``allowed`` ones."""
+        """Return the chance that each of ``arms`` draws the most of the ``allowed`` ones.
+
+        A policy with contexts makes its propensities from this. ``context`` is the features of one
+        decision, and ``allowed`` is a mask of the arms.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define win_probabilities.")

@@ -35,6 +35,7 @@ class Names:
     """
 
     def __init__(self, names: Data) -> None:
+        """Read the names from a list, a column or a dict's keys, and refuse repeats."""
         if isinstance(names, set | frozenset):
             raise TypeError("A set has no order in which to number the arms. Pass sorted(names).")
         entries = entries_of(list(names) if isinstance(names, Mapping | range) else names)
@@ -55,12 +56,15 @@ class Names:
         return Names, (self.all,)
 
     def __len__(self) -> int:
+        """Return the number of arms."""
         return len(self.all)
 
     def __hash__(self) -> int:
+        """Return the stored hash, which ``jit`` asks for since names are static in a state."""
         return self._hash
 
     def __eq__(self, other: object) -> bool:
+        """Compare the names in order, by which a policy tells that a state has its arms."""
         return self is other or (isinstance(other, Names) and self.all == other.all)
 
     def numbers(
@@ -90,7 +94,10 @@ class Names:
         return numbers.reshape(entries.shape)
 
     def at(self, numbers: np.ndarray) -> Any:
-        """Return the names of these arms. Arm -1, which means that none was allowed, gives None."""
+        """Return the names of these arms. Arm -1, which means that none was allowed, gives None.
+
+        A decision reports its chosen arms to the user through this.
+        """
         names = self.array[numbers]
         return names if (numbers >= 0).all() else np.where(numbers < 0, None, names)[()]  # type: ignore[call-overload]
 
@@ -104,13 +111,18 @@ class Retired(frozenset[Name]):
     in_order: tuple[Name, ...]
 
     def __new__(cls, names: Iterable[Name] = ()) -> "Retired":
+        """Make the set, and record the order in which its names first came."""
         in_order = tuple(dict.fromkeys(names))
         retired = super().__new__(cls, in_order)
         retired.in_order = in_order
         return retired
 
     def after_change(self, old: Names, new: Names) -> "Retired":
-        """Return the retired names once the arms go from ``old`` to ``new``."""
+        """Return the retired names once the arms go from ``old`` to ``new``.
+
+        Arms that leave are added, and any that return are dropped. The oldest are forgotten, so
+        that a catalogue which keeps changing does not grow the state without end.
+        """
         leaving = [name for name in old.all if name not in new.places]
         earlier = [name for name in self.in_order if name not in new.places]
         room = max(_RETIRED_AN_ARM * len(new), _LEAST_RETIRED)
@@ -121,8 +133,12 @@ def entries_of(names: Data, what: str = "arms") -> np.ndarray:
     """Return names as an array that holds each one exactly, with None for a masked one.
 
     A list stays Python objects, since NumPy would round its huge integers or make strings of them.
+
+    Names are looked up by equality, so one that was altered would match no arm or the wrong one.
+    ``what`` names the user's argument in messages.
     """
     array = np.array(names, object) if isinstance(names, list | tuple | str) else read_column(names)
+    # This refuses floats so large that neighbouring ids may have been rounded together.
     check_exact(what, np.ma.compressed(array) if np.ma.isMaskedArray(array) else array)
     if np.ma.is_masked(array):
         array = np.where(np.ma.getmaskarray(array), None, np.asarray(array, object))  # type: ignore[call-overload]
@@ -133,7 +149,10 @@ def entries_of(names: Data, what: str = "arms") -> np.ndarray:
 
 
 def _as_array(names: tuple[Any, ...]) -> np.ndarray:
-    """Return the names as 64-bit integers if they fit in those, and otherwise as objects."""
+    """Return the names as 64-bit integers if they fit in those, and otherwise as objects.
+
+    ``Names.at`` indexes this array to name a whole batch of decisions at once.
+    """
     if isinstance(names[0], int):
         for kind in np.int64, np.uint64:
             if np.iinfo(kind).min <= min(names) and max(names) <= np.iinfo(kind).max:
@@ -146,6 +165,9 @@ def by_arm(what: str, values: Data, num_arms: int, names: Names | None) -> Any:
 
     Values with no labels are returned as they are. So are a Series or a table whose labels are only
     the default ones, or whose arms have no names. Any other labels are an error.
+
+    Options with a value for each arm, such as a prior, a mask or a factor of decay, are read by
+    position afterwards. ``what`` names the option in messages.
     """
     labels = labels_of(values)
     if labels is None:
@@ -165,6 +187,9 @@ def by_row_number(values: Data) -> Data:
     """Sort the rows of a DataFrame whose index is 0 to n - 1 in some order. Leave all else alone.
 
     Such an index numbers groups or classes, which are then read by position.
+
+    Factors of decay and a simulation's payoffs pass through this, lest a shuffled frame give one
+    row's values to another.
     """
     is_numbered = (
         is_pandas(values) and values.ndim == 2 and set(values.index) == set(range(len(values)))

@@ -11,6 +11,13 @@ are a count, a total and a sum of squares. Periods are numbered as they first ap
 ``n`` lies in slot ``1 + n % num_open``. Slot 0 holds the *adjustment*: what levelling the closed
 periods has changed in their plain sums. A period is recognised by its *code*, two 32-bit words made
 from its label. Sums are stored as two float32 *parts*, which ``join`` and ``split`` convert.
+
+``Policy`` calls ``learn`` for an update with ``period=``, ``levelled`` before it decides, and
+``merged`` to pool states. The user labels *decisions*. A decision gives one *row* of feedback for
+each arm that it showed, and its rows lie together. A row is ignored if its ``where`` is false, and
+its ``replaces`` is an earlier reward that it corrects. ``Periods`` holds the ring's ``parts``, the
+``codes``, where that of period ``n`` is entry ``n % REMEMBERED``, and ``num_seen``, the count of
+periods so far.
 """
 
 import hashlib
@@ -57,6 +64,8 @@ def learn(
 
     ``shape`` is that of the user's ``arms``, before they were flattened. Rows of a closed period
     are an error. Under a trace, or if they replace rewards, they are counted as rejected instead.
+
+    ``argument`` is the policy in the form that a compiled update takes.
     """
     scale = _scale_of(policy)
     if state._periods is None:
@@ -130,7 +139,11 @@ def merged(
 
 
 def _closed_codes(policy: RewardModel, rings: list[Periods]) -> set[tuple]:
-    """Return the codes of the periods that any of these rings remembers as closed."""
+    """Return the codes of the periods that any of these rings remembers as closed.
+
+    A merge refuses a period that is closed in one state and open in another, and goes on
+    remembering the rest, so that their late rows are still refused.
+    """
     closed = set()
     for ring in rings:
         oldest_remembered = max(ring.num_seen - REMEMBERED, 0)
@@ -144,7 +157,11 @@ def _closed_codes(policy: RewardModel, rings: list[Periods]) -> set[tuple]:
 def _add_rings(
     policy: RewardModel, rings: list[tuple[int, Periods]]
 ) -> tuple[Numbers, dict[tuple, AnyArray]]:
-    """Add up (coefficient, ring) pairs. Return the adjustment, and each open code's sums."""
+    """Add up (coefficient, ring) pairs. Return the adjustment, and each open code's sums.
+
+    A merge builds its ring from these, which have axes (cell, sum). A coefficient is 1 for a state,
+    and negative for the base that the states would otherwise count several times.
+    """
     adjustment: Numbers = 0
     open_sums: dict[tuple, AnyArray] = {}
     for coefficient, ring in rings:
@@ -169,7 +186,11 @@ def _scale_of(policy: RewardModel) -> Scale:
 
 
 def _empty(policy: RewardModel, num_open: int | None = None, closed: PyTree = ()) -> Periods:
-    """Return a ring with no sums, which remembers the latest of the ``closed`` codes."""
+    """Return a ring with no sums, which remembers the latest of the ``closed`` codes.
+
+    A state gets one with its first period, and a merge starts from one. By default it holds as many
+    open periods as the budget of cells allows.
+    """
     cells = policy._num_cells
     closed = closed[-REMEMBERED // 2 :]
     num_open = num_open or min(max(_CELLS_OF_ALL_OPEN // cells, _FEWEST_OPEN), _MOST_OPEN)
@@ -182,7 +203,11 @@ def _empty(policy: RewardModel, num_open: int | None = None, closed: PyTree = ()
 
 
 def _num_open(policy: RewardModel, periods: PyTree) -> int:
-    """Return how many periods the ring can hold open at once."""
+    """Return how many periods the ring can hold open at once.
+
+    That is every slot but the adjustment's. It is read from the ring's shape, since a loaded or
+    merged ring need not have the default size.
+    """
     return periods.parts.shape[1] // policy._num_cells - 1
 
 
@@ -192,6 +217,9 @@ def _by_period(
     """Yield each period's label, code and rows. Whole numbers and dates come in rising order.
 
     ``period`` is one label, or one for each decision of an update whose arms had this ``shape``.
+
+    ``learn`` records one period at a time, and the order decides which is the oldest, and so closes
+    first. A traced period has the label None.
     """
     if is_traced(period):
         yield None, _traced_code(period), feedback
@@ -204,6 +232,7 @@ def _by_period(
     else:
         num_decisions = shape[0] if shape else 1
         labels = read_labels("period", period, num_decisions)
+    # Distinct labels are numbered as they first appear. A decision's rows all take its number.
     period_of_label, first_places, *_ = numbered("period", labels)
     period_of_row = period_of_label.repeat(len(feedback.arms) // len(labels))
     names = [_plain(labels[place]) for place in first_places]
@@ -218,7 +247,11 @@ def _by_period(
 
 
 def _traced_code(period: AnyArray) -> AnyArray:
-    """Return the code of a traced integer, which is its high and its low word as an int64."""
+    """Return the code of a traced integer, which is its high and its low word as an int64.
+
+    It equals what ``_code_of`` gives that number, so a period is the same inside and outside
+    ``jit``.
+    """
     if np.shape(period) or period.dtype.kind not in "iu":
         raise TypeError("A traced period must be one whole number, for all the rows.")
     # A narrower integer's high word is all ones if it is negative.
@@ -227,7 +260,10 @@ def _traced_code(period: AnyArray) -> AnyArray:
 
 
 def _plain(label: Data) -> int | datetime | str:
-    """Bring a label to one form, in which a day is the same period however it was held."""
+    """Bring a label to one form, in which a day is the same period however it was held.
+
+    Its code is made from this form, so 3.0 matches 3, and a date matches its midnight.
+    """
     if isinstance(label, np.datetime64):
         label = label.astype("datetime64[us]")
     label = label.item() if isinstance(label, np.generic) else label
@@ -241,14 +277,21 @@ def _plain(label: Data) -> int | datetime | str:
 
 
 def _code_of(label: int | datetime | str) -> np.ndarray:
-    """Return a label's code: a whole number's own two words, or those of a hash of any other."""
+    """Return a label's code: a whole number's own two words, or those of a hash of any other.
+
+    A state holds only arrays, so it keeps this in place of the label. The hash is the same in every
+    process, which lets saved and merged states agree on their periods.
+    """
     if not isinstance(label, int):
         label = int.from_bytes(hashlib.blake2b(str(label).encode(), digest_size=8).digest())
     return np.array(divmod(label % 2**64, 2**32), np.uint32)
 
 
 def _number_of(periods: Periods, code: AnyArray) -> Numbers:
-    """Return the number of the period with this code. A new one gets the next, ``num_seen``."""
+    """Return the number of the period with this code. A new one gets the next, ``num_seen``.
+
+    The number gives the period's slot in the ring, and tells whether it has closed.
+    """
     xp = namespace(periods, code)
     is_own = (periods.codes[:, 0] == code[0]) & (periods.codes[:, 1] == code[1])
     place = (is_own * np.arange(REMEMBERED, dtype=np.int32)).max()
@@ -257,11 +300,16 @@ def _number_of(periods: Periods, code: AnyArray) -> Numbers:
 
 
 def _is_closed(periods: PyTree, code: AnyArray, num_open: int) -> AnyArray:
+    """Tell whether this period has left the ring, so that no more rows can be added to it."""
     return _number_of(periods, code) < periods.num_seen - num_open
 
 
 def _run(function: Callable[..., PyTree], scale: Scale, *arrays: PyTree) -> PyTree:
-    """Return ``function(scale, *arrays)`` in float64: by NumPy on the host, or else compiled."""
+    """Return ``function(scale, *arrays)`` in float64: by NumPy on the host, or else compiled.
+
+    Levelling and recording are written once for both. NumPy spares a call outside ``jit`` any
+    compilation.
+    """
     if is_on_host(arrays):
         return function(scale, *jax.device_get(arrays))
     return _in_jax(function, scale, arrays)
@@ -269,16 +317,23 @@ def _run(function: Callable[..., PyTree], scale: Scale, *arrays: PyTree) -> PyTr
 
 @kernel("function", "scale")
 def _in_jax(function: Callable[..., PyTree], scale: Scale, arrays: PyTree) -> PyTree:
+    """Do the compiled half of ``_run``: one program for each function and scale, with x64 on."""
     return in_float64(partial(function, scale))(*arrays)
 
 
 def _table(periods: Periods, num_cells: int) -> AnyArray:
-    """Return the ring's sums in float64, with axes (slot, cell, sum)."""
+    """Return the ring's sums in float64, with axes (slot, cell, sum).
+
+    Levelling and merging work on this form, and not on the stored parts.
+    """
     return join(periods.parts).reshape(-1, num_cells, 3)
 
 
 def _past(table: AnyArray, totals: AnyArray) -> AnyArray:
-    """Return the sums of the past: the totals less the open periods', plus the adjustment."""
+    """Return the sums of the past: the totals less the open periods', plus the adjustment.
+
+    Levelling treats them as one more period. ``totals`` and the result have axes (cell, sum).
+    """
     xp = namespace(table)
     plain = totals - table[1:].sum(0)
     is_only_rounding = abs(plain) < 1e-12 * xp.abs(totals)
@@ -286,7 +341,11 @@ def _past(table: AnyArray, totals: AnyArray) -> AnyArray:
 
 
 def _level(scale: Scale, by_period: AnyArray) -> AnyArray:
-    """Level sums with axes (period, cell, sum) into one set, with axes (cell, sum)."""
+    """Level sums with axes (period, cell, sum) into one set, with axes (cell, sum).
+
+    The result is each arm's sums as if every period had had the average base rate. Decisions are
+    made from it, and a closing period is folded into the past by it.
+    """
     xp = namespace(by_period)
     top, is_signed, num_arms = scale
     by_group = by_period.reshape(len(by_period), -1, num_arms, 3)
@@ -295,7 +354,11 @@ def _level(scale: Scale, by_period: AnyArray) -> AnyArray:
 
 
 def _levelled(scale: Scale, periods: Periods, parts: AnyArray) -> AnyArray:
-    """Level the past and the open periods together. ``parts`` holds the state's plain totals."""
+    """Level the past and the open periods together. ``parts`` holds the state's plain totals.
+
+    This is the array work of ``levelled``. The result is stored as the totals are, with axes (part,
+    cell, sum), so that a policy decides from it in their place.
+    """
     xp = namespace(parts)
     table = _table(periods, parts.shape[1])
     by_period = xp.concatenate([_past(table, join(parts))[None], table[1:]])
@@ -310,6 +373,9 @@ def _recorded(
     """Return the ring, with the totals' change from ``before`` to ``after`` credited to a period.
 
     A new period takes the slot of the oldest, which closes if the ring is full.
+
+    An update is first added to the plain totals, and this then keeps the ring in step. Both totals
+    have axes (part, cell, sum).
     """
     xp = namespace(before)
     num_cells = before.shape[1]
@@ -335,7 +401,10 @@ def _recorded(
 
 
 def _with_entry(array: AnyArray, place: Numbers, entry: AnyArray) -> AnyArray:
-    """Return a copy of a NumPy or JAX array, with ``array[place] = entry``."""
+    """Return a copy of a NumPy or JAX array, with ``array[place] = entry``.
+
+    ``_recorded`` runs in either library, and must leave the old state's ring as it was.
+    """
     if isinstance(array, jax.Array):
         return array.at[place].set(entry)
     changed = array.copy("K")

@@ -9,6 +9,11 @@ posterior once, keeps that ``Fit`` with the state, and ranks draws in NumPy. Oth
 Each new shape would compile a new program, so batches, candidates and named arms are padded with
 *spare* entries to a few standard sizes, and the answers are cut back. A state's sums are stored as
 two float32 *parts*, with axes (part, cell, sum), where a *cell* is one arm of one group.
+
+A *slate* is a decision that shows several arms, each in its own *place*. A *propensity* is the
+chance with which an arm was chosen. An ``Argument`` holds the policy's numeric options as arrays,
+so that new values compile nothing. ``together`` moves arrays to one device, since ``jit`` refuses a
+mix, and ``runs_now`` tells that no trace is on.
 """
 
 import functools
@@ -135,6 +140,7 @@ class Policy(RewardModel):
         inputs = self._for_a_kernel(key, state, request)
         chosen = decisions.choose(*inputs, size, slate_size, propensities)
         if count is None:
+            # A lone decision is ready sooner than a blocked read would wake, so spin for it.
             poll_briefly(chosen[0])
         elif count != size:
             chosen = jax.tree.map(functools.partial(cut, slice(count)), chosen)
@@ -244,7 +250,11 @@ class Policy(RewardModel):
         return state
 
     def _read_contexts(self, contexts: Data, state: State) -> AnyArray:
-        """Return an update's contexts as an array, with columns in the state's order."""
+        """Return an update's contexts as an array, with columns in the state's order.
+
+        That is the order of the named columns that the state first learnt from. ``Hybrid``
+        overrides this, to take a table of features for each slate.
+        """
         return requests.read_contexts(contexts, self.context_size, state.feature_names)
 
     def with_arms(self, state: State, names: Data, *, prior: Data = None) -> tuple[Self, State]:
@@ -375,8 +385,13 @@ class Policy(RewardModel):
         return draws[:, : self.num_arms]
 
     def _draw_values(self, key: Key, state: State, context: Data, group: Data, count: int) -> Array:
-        """Draw ``count`` values of every arm, spare ones included, for one context or group."""
+        """Draw ``count`` values of every arm, spare ones included, for one context or group.
+
+        The result has the axes of ``_draws``. ``Hybrid`` overrides this, since its context has a
+        row for each arm.
+        """
         request, _ = self._request(state, None, contexts=context, groups=group)
+        # `lengths` is empty unless the context or the group has an axis of decisions.
         if request.lengths:
             raise ValueError("A summary is of one group, and of one row of features as context.")
         return decisions.draw_values(*self._for_a_kernel(key, state, request), count)
@@ -399,7 +414,10 @@ class Policy(RewardModel):
         candidates: Data = None,
         groups: Data = None,
     ) -> tuple[Request, int | None]:
-        """Check the arguments of a batch of decisions, and return its request and slate size."""
+        """Check the arguments of a batch of decisions, and return its request and slate size.
+
+        Choosing, the table of probabilities and a summary's draws all start here.
+        """
         self._check(state)
         if slate_size is not None:
             slate_size = whole_number("slate_size", slate_size, most=self.num_arms)
@@ -408,7 +426,10 @@ class Policy(RewardModel):
     def _for_a_kernel(
         self, key: Key, state: State, request: Request
     ) -> tuple[Argument, Any, Any, Request]:
-        """Return a serving kernel's inputs on one device: policy, key, totals and request."""
+        """Return a serving kernel's inputs on one device: policy, key, totals and request.
+
+        The candidates and the arms are padded with spare ones, so that many sizes share the kernel.
+        """
         request = self._with_spare_places(request.with_spare_candidates())
         parts, request, key = together((self._totals_to_serve(state), request, as_argument(key)))
         return self._for_serving, key, parts, request
@@ -416,14 +437,21 @@ class Policy(RewardModel):
     def _for_eager_serving(
         self, key: Key, state: State, request: Request
     ) -> tuple[Argument, Any, Any, Request]:
-        """Return the inputs of eager serving: the policy, the key, the fit and the request."""
+        """Return the inputs of eager serving: the policy, the key, the fit and the request.
+
+        NumPy takes any shape, so candidates are padded only if their list is very long, or with
+        contexts, for which a kernel still decides.
+        """
         if self.context_size is not None or request.width(0) > FEW_CANDIDATES:
             request = request.with_spare_candidates()
         fitted, key = together((self._fit(state), key))
         return self._for_serving, key, fitted, self._with_spare_places(request)
 
     def _fit(self, state: State) -> Fit:
-        """Return the posterior fitted to a state, which keeps it for this policy's next call."""
+        """Return the posterior fitted to a state, which keeps it for this policy's next call.
+
+        Eager serving thus fits once for each state, however many decisions it makes from it.
+        """
         policy, fitted = state._last_fit[0]
         if policy is not self:
             parts = self._totals_to_serve(state)
@@ -432,31 +460,49 @@ class Policy(RewardModel):
         return fitted
 
     def _totals_to_serve(self, state: State) -> AnyArray:
-        """Return the totals to decide from: adjusted for any periods, and with 0 for spare arms."""
+        """Return the totals to decide from: adjusted for any periods, and with 0 for spare arms.
+
+        A period, such as a day, has its own base rate, which the adjustment removes so that arms
+        compare fairly. The axes are those of the stored sums.
+        """
         parts = state._totals if state._periods is None else periods.levelled(self, state)
         by_group = parts.reshape(2, -1, self.num_arms, self.num_sums)
         by_group = requests.widened(by_group, self._capacity - self.num_arms, 0, axis=2)
         return by_group.reshape(2, -1, self.num_sums)
 
     def _with_spare_places(self, request: Request) -> Request:
-        """Extend a request to the spare arms, so that none of them can be chosen."""
+        """Extend a request to the spare arms, so that none of them can be chosen.
+
+        It masks them out. Only a policy with named arms has any.
+        """
         if self._names is None:
             return request
         return request.with_spare_arms(self.num_arms, self._capacity - self.num_arms)
 
     @property
     def _capacity(self) -> int:
-        """The number of arms, with spare ones if they are named, since those come and go."""
+        """The number of arms, with spare ones if they are named, since those come and go.
+
+        Serving kernels are compiled for this number, so most calls of ``with_arms`` compile none
+        anew.
+        """
         return self.num_arms if self._names is None else tight_capacity(self.num_arms)
 
     @functools.cached_property
     def _for_serving(self) -> Argument:
-        """This policy as serving kernels take it, with its spare arms."""
+        """This policy as serving kernels take it, with its spare arms.
+
+        It is cached, since every decision needs it.
+        """
         return Argument.of(self._replace(num_arms=self._capacity))
 
     @functools.cached_property
     def _for_learning(self) -> Argument:
-        """This policy as the kernel of an update takes it, with no spare arms."""
+        """This policy as the kernel of an update takes it, with no spare arms.
+
+        An update works on the state's own sums, which are not padded. It is cached, since every
+        update needs it.
+        """
         return Argument.of(self)
 
     def _check(self, state: State) -> State:
@@ -480,13 +526,21 @@ class Policy(RewardModel):
 
 
 def cut(index: Any, array: Array) -> Array:
-    """Return ``array[index]``, through NumPy if it can, since JAX would compile for each length."""
+    """Return ``array[index]``, through NumPy if it can, since JAX would compile for each length.
+
+    It trims the spare decisions and candidates from a kernel's answer. The result stays on the
+    array's device.
+    """
     if is_traced(array) or stays_on_device(array):
         return array[index]
     return jax.device_put(np.asarray(array)[index], array.device if array.committed else None)
 
 
 def delivered(arrays: PyTree, index: Any, *inputs: Data) -> PyTree:
-    """Index NumPy arrays, and put them where a kernel of ``inputs`` would have left them."""
+    """Index NumPy arrays, and put them where a kernel of ``inputs`` would have left them.
+
+    Eager serving trims its padded answers by this, so that the user gets the same JAX arrays
+    whichever way a call was served.
+    """
     committed = [x for x in inputs if getattr(x, "committed", False)]
     return jax.device_put(jax.tree.map(lambda array: array[index], arrays), home_of(committed))

@@ -13,6 +13,11 @@ are all 0 or ``top``, and a *sale* is any reward above 0. Arrays have axes (arm,
 *lanes* are independent bandits that are run side by side. What is pooled over the arms has shape
 (1, lanes). The code runs in NumPy or in JAX. ``stored(f)`` is ``f()``, with the result written to
 memory so that XLA does not compute it again for each use.
+
+``Thompson`` draws from ``beta_shapes`` under the prior of ``learnt`` or ``given``, and spreads the
+share of decisions that ``safeguard`` gives evenly over the arms. ``Histogram`` uses the same
+strength and safeguard. An arm's *pulls* are its count of rewards, and ``xp`` is whichever library
+is running.
 """
 
 from collections.abc import Sequence
@@ -52,12 +57,18 @@ class Sums(NamedTuple):
     squares: Array
 
     def measured_from(self, origin: Numbers) -> "Sums":
-        """Return the sums of ``reward - origin``."""
+        """Return the sums of ``reward - origin``.
+
+        Rewards that may be negative are shifted by this, since the fits need them to be positive.
+        """
         total = self.total - self.pulls * origin
         return Sums(self.pulls, total, self.squares - origin * (self.total + total))
 
     def with_reward(self, reward: Numbers, weight: Numbers) -> "Sums":
-        """Return the sums after ``weight`` more observations of ``reward``."""
+        """Return the sums after ``weight`` more observations of ``reward``.
+
+        It gives an arm the benefit of a large reward that it has not yet paid.
+        """
         return Sums(
             self.pulls + weight, self.total + weight * reward, self.squares + weight * reward**2
         )
@@ -119,6 +130,9 @@ def _weighted_sums(weights: Array, columns: Sequence[Array]) -> list[Array]:
 
     ``weights`` has axes (weighting, arm, lane) and a column (arm, lane). Each column gives an array
     with axes (weighting, lane). The branches compute the same thing, and differ only in speed.
+
+    Every sum over the arms in the prior's fit goes through this. The search for the strength has a
+    weighting for each strength that it tries.
     """
     xp = current_hardware().xp
     if xp is np:
@@ -127,6 +141,7 @@ def _weighted_sums(weights: Array, columns: Sequence[Array]) -> list[Array]:
     if num_arms <= _FEW_ARMS:  # spelt out, a sum fuses and is vectorised across the lanes
 
         def unrolled_sum(column: Array) -> Array:
+            """Sum one column over the arms, as a chain of additions."""
             return add_up(weights[:, arm] * column[arm, None] for arm in range(num_arms))
 
         return stored(lambda: [unrolled_sum(column) for column in columns])
@@ -138,13 +153,20 @@ def _weighted_sums(weights: Array, columns: Sequence[Array]) -> list[Array]:
 
 
 def _pooled(sums: Sums) -> list[Array]:
-    """Return the count, total and squares of all arms together, and how many arms have data."""
+    """Return the count, total and squares of all arms together, and how many arms have data.
+
+    Each has shape (1, lanes). The prior and its safeguards take the scale of a typical reward from
+    them.
+    """
     xp = current_hardware().xp
     return _weighted_sums(xp.ones_like(sums.pulls)[None], [*sums, 1.0 * (sums.pulls > 0)])
 
 
 def _have_varied(count: Array, total: Array, squares: Array) -> Array:
-    """Tell whether rewards with these sums have a variance that is more than rounding error."""
+    """Tell whether rewards with these sums have a variance that is more than rounding error.
+
+    Until they have, there is no spread to standardise them by or to learn a prior from.
+    """
     return squares * count - total * total > 1e-13 * squares * count
 
 
@@ -152,24 +174,37 @@ def _are_not_clicks(total: Array, squares: Array, top: float) -> Array:
     """Tell whether some reward lies strictly between 0 and ``top``.
 
     The sum of ``reward * (top - reward)`` is positive just then, if rounding is allowed for.
+
+    The allowances for unseen rewards apply only then, since the size of a click is known.
     """
     return top * total - squares > 1e-9 * top * total
 
 
 def are_not_clicks(sums: Sums, top: float) -> Array:
-    """Tell whether any arm has a reward strictly between 0 and ``top``, with shape (1, lanes)."""
+    """Tell whether any arm has a reward strictly between 0 and ``top``, with shape (1, lanes).
+
+    If none has, the rewards are clicks, whose size is known, and need no allowance for an unseen
+    one.
+    """
     _, total, squares, _ = _pooled(sums)
     return _are_not_clicks(total, squares, top)
 
 
 def has_varied(sums: Sums) -> Array:
-    """Tell for each lane whether any two of its rewards differ, whichever arms they came from."""
+    """Tell for each lane whether any two of its rewards differ, whichever arms they came from.
+
+    Until two do, a policy takes its prior's spread from the bounds or the user's mean, and not from
+    the data.
+    """
     count, total, squares, _ = _pooled(sums)
     return _have_varied(count, total, squares)[0]
 
 
 def _pooled_mean_and_sd(sums: Sums) -> tuple[Array, Array]:
-    """Return the mean and the standard deviation of all rewards, which is 0 until two differ."""
+    """Return the mean and the standard deviation of all rewards, which is 0 until two differ.
+
+    They set the scale on which an origin or an unseen reward is placed.
+    """
     xp = current_hardware().xp
     count, total, squares, _ = _pooled(sums)
     mean = total / xp.maximum(count, 1e-30)
@@ -182,6 +217,9 @@ def origin_below(sums: Sums, lowest_mean: Numbers, low: Numbers) -> Array:
 
     The origin lies far below the worst arm's mean, and below ``lowest_mean``, which is the least
     mean of the user's prior or else infinite. It never lies below the bound.
+
+    ``Thompson`` puts the lower end of its betas there, when rewards may be negative. Here the sums
+    are of rewards as they came.
     """
     xp = current_hardware().xp
     pooled_mean, sd = _pooled_mean_and_sd(sums)
@@ -197,6 +235,9 @@ def unseen_reward(sums: Sums, top: float) -> Array:
     That is a large one of all arms' rewards: their size-biased mean, ``mean + variance / mean``, or
     a few standard deviations above their mean if that is more. An arm with few sales has said
     little about their size, so its reward lies many times further out.
+
+    ``with_first_sales`` adds it to an arm with no sale, and the expected loss to each of an arm's
+    rivals.
     """
     xp = current_hardware().xp
     mean, sd = _pooled_mean_and_sd(sums)
@@ -211,6 +252,8 @@ def with_first_sales(sums: Sums, top: float) -> Sums:
     """Give an arm that has earned nothing a large reward, until it shows what its own are like.
 
     The size of a click is known. Of many arms, each gets a part of such a reward.
+
+    Without this, an arm whose sales are rare but large would be given up before its first.
     """
     is_unknown = are_not_clicks(sums, top) & (sums.total <= 0)
     weight = min(_FIRST_SALES / len(sums.pulls), 1)
@@ -244,6 +287,8 @@ def _prior_at_strength(sums: Sums, strength: Array) -> Prior:
 
     That weights each arm's sums by ``1 / (pulls + strength)``, so that an arm counts at most once
     however often it was pulled. The strength is then lowered, since the mean is itself uncertain.
+
+    This is the second step of ``learnt``, once the strength has been found.
     """
     xp = current_hardware().xp
     weights = stored(lambda: 1 / (sums.pulls + strength))
@@ -275,6 +320,9 @@ def _guess_variance_between(below: Array, above: Array, variance: Numbers) -> Ar
     ``variance`` is that of one reward, and ``below`` and ``above`` are the distances from the mean
     reward to the bounds. A flat prior has a third of ``variance``. Near a bound the guess is that
     of an exponential law, whose standard deviation is the distance to that bound.
+
+    The guess steadies the fitted strength while arms are few, and gives it outright until rewards
+    differ.
     """
     xp = current_hardware().xp
     return xp.minimum(xp.minimum(below, above) ** 2, variance / 3)
@@ -302,6 +350,9 @@ def _solve_for_strength(
     are the distances from the mean reward to the bounds, in the same units, and ``num_tried``
     counts the arms with data. The equation is evaluated on a geometric grid of strengths, and its
     first root is interpolated.
+
+    This is the learnt prior's strength: large if the arms are alike, so that they are pooled, and
+    small if they differ.
     """
     xp = current_hardware().xp
     # Even if all arms are alike, the first guess keeps the strength under this.
@@ -320,6 +371,8 @@ def _excess_second_moment(sums: Sums, strengths: Array, below: Array, above: Arr
     An arm's share is the posterior mean of ``(arm's mean - prior's mean)**2``, over the prior's
     variance between arms, less 1. The shares are summed, along with those of a few pseudo-arms that
     differ as the first guess says. ``strengths`` and the result have axes (grid point, lane).
+
+    The learnt strength is the one at which this is 0.
     """
     pulls, total, squares = sums
     weights = stored(lambda: 1 / (pulls[None] + strengths[:, None]))
@@ -347,6 +400,8 @@ def _first_root(strengths: Array, excess: Array) -> Array:
     """Return the strength at which ``excess`` first turns positive, interpolated on a log scale.
 
     Both have axes (grid point, lane), and the grid starts at 1. With no root, it is the nearer end.
+
+    This solves the equation for the prior's strength with no loop, in all lanes at once.
     """
     xp = current_hardware().xp
     fraction = xp.clip(excess[:-1] / (excess[:-1] - excess[1:]), 0, 1)
@@ -360,6 +415,8 @@ def beta_shapes(sums: Sums, prior: Prior, top: float) -> Array:
 
     The beta lies on [0, top]. By the method of moments, it has the mean and the variance that the
     arm's mean has under a Bayesian bootstrap of its rewards and the prior's pseudo-observations.
+
+    Thompson sampling draws each arm's value from it.
     """
     xp = current_hardware().xp
     count = sums.pulls + prior.strength
@@ -378,6 +435,9 @@ def top_of_dense_rewards(sums: Sums, top: float) -> Array:
 
     Rewards that all lie far above 0 are not rare sales among zeros, so an unseen one is taken to be
     only a few standard deviations above their mean. Otherwise it may be ``top``.
+
+    ``Thompson`` passes this to ``safeguard`` when rewards may be negative. Those are measured from
+    far below and have no useful top, which would keep it exploring at the cap.
     """
     xp = current_hardware().xp
     mean, sd = (row[0] for row in _pooled_mean_and_sd(sums))
@@ -397,6 +457,7 @@ def safeguard(sums: Sums, top: float, unseen: Numbers = None) -> Array:
     is_needed = _are_not_clicks(total, squares, top)
 
     def share() -> Array:
+        """Compute the capped chance, for the trailing arm that is easiest to lift."""
         means = xp.where(sums.pulls > 0, sums.total / xp.maximum(sums.pulls, 1e-30), -1)
         best = means.max(0)
         trails = (means >= 0) & (means < best[None])
@@ -407,4 +468,5 @@ def safeguard(sums: Sums, top: float, unseen: Numbers = None) -> Array:
         chance = xp.exp(-shortfalls.min(0) / lift)
         return xp.where(is_needed, xp.minimum(cap, chance), 0)
 
+    # A CPU skips the work if every lane has only clicks.
     return with_shortcut(is_needed.any(), share, lambda: xp.zeros_like(count))

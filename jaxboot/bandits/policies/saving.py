@@ -3,6 +3,11 @@
 A file holds the state's arrays, its lists of names, and its *owner*: the kind and the settings of
 the policy that made it, which a policy must match to load it. The totals have axes (part, cell,
 sum), where a cell is one arm of one group and two float32 parts add up to each float64 sum.
+
+A *member* is one named array of the archive. ``archive.packed`` turns a list of names into such an
+array, and ``refusing_damage`` reports any error in its scope as a damaged file. *Retired* arms have
+been removed, but may still get late rewards. *Shared* sums belong to no arm, and *periods* are
+spans such as days, the latest of which keep their own sums.
 """
 
 import json
@@ -59,6 +64,7 @@ def load(policy: RewardModel, path: archive.PathLike) -> State:
         state = _restored(policy, arrays)
     if arrays["format"] < _FORMAT:
         old = totals.join(np.asarray(state._totals))
+        # A policy whose sums had another meaning in that format converts them.
         converted = policy._from_format(int(arrays["format"]), old)
         state = state._replace(_totals=totals.split(converted))
     # A file with no names gives its arms to those of the policy, in order.
@@ -71,6 +77,8 @@ def _in_format_3(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Return a file's members as formats 3 and later lay them out.
 
     Formats 1 and 2 hold names as arrays of strings or integers, and leave out what is empty.
+
+    Converting them first lets the rest of loading know only one layout.
     """
     if arrays["format"] >= 3:
         return arrays
@@ -82,7 +90,10 @@ def _in_format_3(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _saved_names(arrays: dict[str, np.ndarray]) -> Names | None:
-    """Return the names of a file's arms, or None if they are only numbered."""
+    """Return the names of a file's arms, or None if they are only numbered.
+
+    Loading matches them to the policy's, and ``saved_arms`` reports them.
+    """
     names = archive.unpacked(arrays["arms"])
     return Names(names) if names else None
 
@@ -106,7 +117,11 @@ def saved_arms(path: archive.PathLike) -> tuple[Name, ...] | int:
 
 
 def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
-    """Build a state from a file's members, and raise if they do not fit the policy."""
+    """Build a state from a file's members, and raise if they do not fit the policy.
+
+    Loading makes its state by this, and saving tries it first, so as not to overwrite a good file
+    with one that would be refused.
+    """
     archive.check_array("totals", arrays["totals"], "f", (2, policy._num_cells, policy.num_sums))
     archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
     archive.check_array("num_decays", arrays["num_decays"], "iu", ())
@@ -135,7 +150,11 @@ def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
 
 
 def _restored_periods(policy: RewardModel, arrays: dict[str, Any]) -> Periods:
-    """Build the latest periods' own sums from a file's members, and check their shapes."""
+    """Build the latest periods' own sums from a file's members, and check their shapes.
+
+    A loaded state then goes on comparing arms within those periods. A *slot* holds every cell's
+    sums for one period, and one more slot serves for all the older ones.
+    """
     periods = Periods(*(np.asarray(arrays[name]) for name in _MEMBERS_OF_PERIODS))
     # The file sets the number of slots, which is at least two. A cell has two parts of three sums.
     num_slots = max(periods.parts.size // (2 * 3 * policy._num_cells), 2)

@@ -4,6 +4,10 @@ The sums, or *totals*, have a row for each *cell*: one arm of one group. Each is
 float32 *parts* along a first axis, which ``totals.join`` adds up in float64 and ``totals.split``
 makes again. *Shared* sums belong to no arm, and are stored likewise. A *shard* is a copy of a state
 that learns on its own, to be merged with others later.
+
+A *period* is a span such as a day, and the latest ones may keep their own sums beside the totals. A
+*retired* arm is one that was removed, whose name is remembered so that its late rewards are no
+error.
 """
 
 from collections.abc import Callable, Iterable
@@ -50,11 +54,15 @@ class Backlog:
         size: int,
         add: Callable[..., np.ndarray],
     ) -> None:
+        """Hold ``batches``, of ``size`` rows in all, until ``add`` is asked to put them in."""
         self.work = parts, batches, size  # one attribute, so that a thread sees all of it or none
         self._add = add
 
     def settled(self) -> np.ndarray:
-        """Add any batches that wait, keep the result, and return it."""
+        """Add any batches that wait, keep the result, and return it.
+
+        Reading a state's ``_totals`` calls this, so no reader sees sums that are out of date.
+        """
         parts, batches, _ = self.work
         if batches:
             parts = self._add(parts, batches)
@@ -88,7 +96,12 @@ class State(Tree):
 
     @cached_property
     def _last_fit(self) -> list[tuple[Any, Any]]:
-        """A place for the policy that last served from this state, and for its fit."""
+        """A place for the policy that last served from this state, and for its fit.
+
+        Decisions outside ``jit`` keep the fitted posterior here, so that each need not fit it
+        again. It is a list because the state is frozen, and as it is no field, a new state starts
+        without it.
+        """
         return [(None, None)]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -125,7 +138,11 @@ State._totals = property(_settled_totals, lambda state, totals: state._set("_tot
 
 
 def with_parts(state: State, parts: AnyArray, shared: OptionalArray) -> State:
-    """Return the state with new sums. Totals that were committed to a device stay on it."""
+    """Return the state with new sums. Totals that were committed to a device stay on it.
+
+    Whatever computes new sums in NumPy stores them through this, so that the state does not leave
+    the device on which the user put it.
+    """
     if isinstance(state._totals, jax.Array) and state._totals.committed:
         parts = jax.device_put(parts, state._totals.sharding)
     return state._replace(_totals=parts, _shared=shared, num_rejected=np.array(state.num_rejected))
@@ -135,12 +152,15 @@ def rearranged(state: State, policy: RewardModel) -> State:
     """Return the state with the policy's named arms, in its order.
 
     A name keeps its sums, a new name starts from 0, and one that the policy lacks is retired.
+
+    It serves ``with_arms``, and the loading of a file whose arms are in another order.
     """
     old = cast(Names, state._names)
     new = cast(Names, policy._names)
     places = np.array([old.places.get(name, UNKNOWN) for name in new.all])
 
     def moved(parts: AnyArray) -> AnyArray:
+        """Put stored sums in the new arms' order, within each group or period."""
         by_arm = np.asarray(parts).reshape(2, -1, len(old), policy.num_sums)
         kept = np.where(places[:, None] == UNKNOWN, 0, by_arm[:, :, places])
         return kept.reshape(2, -1, policy.num_sums)
@@ -153,7 +173,10 @@ def rearranged(state: State, policy: RewardModel) -> State:
 
 
 def is_on_host(*trees: PyTree) -> bool:
-    """Tell whether NumPy may work on these arrays: no trace is on, and none stays on a device."""
+    """Tell whether NumPy may work on these arrays: no trace is on, and none stays on a device.
+
+    Decay, merging and the work on periods then use NumPy, which has float64 and compiles nothing.
+    """
     return runs_now(trees) and not stays_on_device(trees)
 
 
@@ -162,6 +185,8 @@ def scaled(state: State, factors: AnyArray) -> State:
 
     The shared sums take the largest factor, so that they still hold all of every arm's rows. Under
     a trace, factors outside [0, 1] leave the sums alone and add one to ``num_rejected``.
+
+    This is the work of ``decay``, and of ``reset``, whose factors are 0 and 1.
     """
     xp = np if is_on_host(state, factors) else jnp
     state = state._replace(_num_decays=xp.asarray(state._num_decays) + (factors < 1).any())
@@ -182,7 +207,10 @@ def scaled(state: State, factors: AnyArray) -> State:
 
 
 def _scaled_periods(state: State, periods: Periods, factors: AnyArray) -> Periods:
-    """Scale each period's own sums, by treating them as the totals of a state with more groups."""
+    """Scale each period's own sums, by treating them as the totals of a state with more groups.
+
+    They are a part of the totals, and so must decay in step with them.
+    """
     if factors.ndim:
         factors = namespace(factors).tile(factors, periods.parts.shape[1] // factors.size)
     as_state = state._replace(_totals=periods.parts, _periods=None)
@@ -190,7 +218,11 @@ def _scaled_periods(state: State, periods: Periods, factors: AnyArray) -> Period
 
 
 def _in_two_parts(factors: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Split factors into two float32 parts, since one alone would round 1 - 1e-9 to 1."""
+    """Split factors into two float32 parts, since one alone would round 1 - 1e-9 to 1.
+
+    The compiled decay takes them in this form, since JAX narrows a float64 argument unless x64 mode
+    is on.
+    """
     high = factors.astype(np.float32)
     return high, (factors - high).astype(np.float32)
 
@@ -200,18 +232,25 @@ def _scaled_in_jax(parts: AnyArray, high: AnyArray, low: AnyArray) -> tuple[Arra
     """Return ``parts`` times the factors ``high + low``, and whether all those lie in [0, 1].
 
     If they do not, ``parts`` is returned as it was.
+
+    This is the decay under a trace or on an accelerator, where a bad factor cannot raise.
     """
     valid = ((high >= 0) & (high <= 1)).all()
 
     @in_float64
     def scale(parts: Array, factors: Array) -> Array:
+        """Multiply each cell's sums by its factor in float64. Both come as two parts."""
         return _totals.split(_totals.join(parts) * _totals.join(factors).reshape(-1, 1))
 
     return jnp.where(valid, scale(parts, jnp.stack([high, low])), parts), valid
 
 
 def check_base(states: tuple[State, ...], base: State) -> None:
-    """Raise unless every shard still holds all the data of ``base``, from which it began."""
+    """Raise unless every shard still holds all the data of ``base``, from which it began.
+
+    A merge subtracts the surplus copies of ``base``, and would take too much from a shard that has
+    been decayed or reset.
+    """
     for state in states:
         decayed = int(state._num_decays) != int(base._num_decays)
         if decayed or (state.counts < base.counts * (1 - 1e-12)).any():
@@ -233,9 +272,11 @@ def pooled(states: tuple[State, ...], base: State | None) -> State:
         coefficients.append(1 - len(states))
 
     def combine(values: Iterable[AnyArray]) -> Numbers:
+        """Add up a value of each shard, less the surplus copies of the base's."""
         return sum(factor * value for factor, value in zip(coefficients, values, strict=True))
 
     def add(parts_of_each: list[AnyArray]) -> AnyArray:
+        """Combine the states' stored sums in float64, and split the result into parts again."""
         return _totals.split(combine(map(_totals.join, parts_of_each)))
 
     features = {state.feature_names for state in terms} - {None}

@@ -4,6 +4,9 @@ Both are Monte Carlo estimates from ``draws``, with axes (posterior, arm, draw).
 is the policy's own. A second, if there is one, is *hopeful*: it allows for rewards that an arm has
 not yet shown. Draws are in the policy's internal units, which ``origin_and_scale`` turns into
 rewards.
+
+A state's ``_totals`` has axes (part, arm, sum), where part 0 is the running sums rounded to
+float32.
 """
 
 from collections.abc import Sequence
@@ -24,14 +27,21 @@ _MOST_DRAWS = 2**14
 
 
 def num_draws(policy: RewardModel) -> int:
-    """Return how many values to draw for each arm: a power of two, smaller if they are costly."""
+    """Return how many values to draw for each arm: a power of two, smaller if they are costly.
+
+    A summary of very many arms thus takes bounded time. ``draw_cost`` is about how many random
+    numbers one value takes.
+    """
     cost = policy.num_arms * policy.draw_cost()
     affordable = _MOST_RANDOM_NUMBERS >> cost.bit_length()
     return min(max(affordable, _FEWEST_DRAWS), _MOST_DRAWS)
 
 
 def _in_parts(draws: AnyArray) -> Sequence[AnyArray]:
-    """Split a NumPy array with axes (arm, draw) into runs of arms. A JAX array stays whole."""
+    """Split a NumPy array with axes (arm, draw) into runs of arms. A JAX array stays whole.
+
+    The table and the loss are computed a run at a time, which bounds their temporary arrays.
+    """
     if namespace(draws) is not np:
         return [draws]
     return np.array_split(draws, ceil_div(draws.size, _VALUES_AT_ONCE))
@@ -59,18 +69,29 @@ def expected_loss(policy: RewardModel, state: State, draws: AnyArray) -> AnyArra
 
 
 def _float_of(values: AnyArray) -> type | None:
-    """Return the dtype to compute in: float64 for NumPy, and for JAX None, which keeps its own."""
+    """Return the dtype to compute in: float64 for NumPy, and for JAX None, which keeps its own.
+
+    The draws are float32, which would lose digits in a long mean or beside a large origin.
+    """
     return float if namespace(values) is np else None
 
 
 def _knows_scale(policy: RewardModel, state: State) -> AnyArray:
-    """Tell whether the policy's options or the state's rewards say how large a reward may be."""
+    """Tell whether the policy's options or the state's rewards say how large a reward may be.
+
+    If neither does, the draws' scale is arbitrary, so the table hides its means and the loss is
+    infinite.
+    """
     totals = state._totals if is_traced(state._totals) else np.asarray(state._totals)
     return namespace(totals).asarray(policy._knows_scale(totals[0]))
 
 
 def _describe_arms(policy: RewardModel, draws: AnyArray, levels: tuple[float, float]) -> AnyArray:
-    """Return five rows: each arm's mean, two quantiles, chance of being best, and sd."""
+    """Return five rows: each arm's mean, two quantiles, chance of being best, and sd.
+
+    These fill the summary's table. They come from the policy's own posterior, and all but the
+    chance are in the units of a reward.
+    """
     xp = namespace(draws)
     origin, scale = policy.origin_and_scale()
     best = draws[0].max(0, keepdims=True)

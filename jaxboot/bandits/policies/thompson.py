@@ -9,6 +9,11 @@ rewards keep their units, and the beta reaches so far that it is in effect a gam
 whose rewards may be negative is *signed*. *Clicks* are rewards that all lie at one bound or the
 other. ``totals`` has axes (arm, sum, lane), where *lanes* are independent bandits run side by side.
 The methods are the hooks that ``RewardModel`` describes.
+
+``Sums`` holds those three, as ``pulls``, ``total`` and ``squares``, each with axes (arm, lane). A
+``Prior`` is ``strength`` pseudo-observations with a ``mean`` and a ``variance``. The prior is
+"learnt" from all arms, "flat", or the user's array of (mean, strength). The *expected loss* is what
+keeping an arm would lose against the best, and a test stops when it is small.
 """
 
 from dataclasses import field
@@ -84,23 +89,37 @@ class Thompson(Policy):
 
     @property
     def _is_flat(self) -> bool:
+        """Whether the prior is one pseudo-observation at each bound, which has its own draw."""
         return isinstance(self.prior, str) and self.prior == "flat"
 
     @property
     def _top(self) -> float:
-        """The largest reward, in the units of the sums."""
+        """The largest reward, in the units of the sums.
+
+        It is the upper end of the beta, so a huge one stands in for an infinite bound.
+        """
         return LARGEST_VALUE if self._is_open else 1.0
 
     def settings(self) -> dict[str, object]:
+        """Return the bounds, which a state must match, since its sums are measured by them."""
         return {"bounds": self.bounds}
 
     def _stand_ins(self) -> dict[str, object]:
+        """Add a placeholder for the bounds, so that new bounds compile nothing.
+
+        Compiled code is keyed on the placeholders, and gets the true numbers as arrays.
+        """
         return super()._stand_ins() | {"bounds": (0.0, self._top)}
 
     def draw_cost(self) -> int:
+        """Return about how many random numbers one value takes, by which batches are sized."""
         return 3
 
     def reward_bounds(self) -> tuple[float, float]:
+        """Return the range outside which an update refuses a reward.
+
+        An open policy's is cut to a huge finite one, so that sums of squares fit in float32.
+        """
         low, high = self.bounds
         if self._is_signed:
             xp = namespace(low)
@@ -110,27 +129,46 @@ class Thompson(Policy):
         return low, high
 
     def origin_and_scale(self) -> tuple[float, float]:
+        """Return the two numbers by which ``origin + scale * value`` is a reward.
+
+        The sums and the draws are in the units of such values, and a summary converts them back.
+        """
         low, high = self.bounds
         origin = 0.0 if self._is_signed else low
         scale = 1.0 if self._is_open else high - low
         return origin, scale
 
     def increments(self, rewards: AnyArray) -> list[tuple[Numbers, Numbers]]:
+        """Return what rewards add to their arm's count, total and squares, once rescaled.
+
+        An update adds up these (index of a sum, amount) pairs, which is all the learning there is.
+        """
         origin, scale = self.origin_and_scale()
         scaled = (rewards - origin) / scale
         return [(0, 1.0), (1, scaled), (2, scaled * scaled)]
 
     def _knows_scale(self, totals: AnyArray) -> Flag:
-        """Tell whether finite bounds, a user's prior or a reward give the size of rewards."""
+        """Tell whether finite bounds, a user's prior or a reward give the size of rewards.
+
+        Until one does, a summary gives no means and the expected loss is infinite. Here ``totals``
+        has no axis of lanes.
+        """
         return not self._is_open or not isinstance(self.prior, str) or totals[:, 2].any()
 
     def _scale_for_periods(self) -> tuple[float, bool] | None:
-        """Allow periods, unless a subclass keeps other sums than the three that they need."""
+        """Allow periods, unless a subclass keeps other sums than the three that they need.
+
+        An update's ``period=`` compares arms within spans, such as days, whose base rates differ.
+        That needs the largest reward and whether one may be negative. None refuses periods.
+        """
         has_usual_sums = type(self).increments is Thompson.increments
         return (self._top, self._is_signed) if has_usual_sums else None
 
     def _from_format(self, version: int, totals: np.ndarray) -> np.ndarray:
-        """Convert the (arms, sums) totals of a file in an earlier format."""
+        """Convert the (arms, sums) totals of a file in an earlier format.
+
+        Loading calls this, so that a state that an earlier release saved keeps its meaning.
+        """
         sums = Sums(*totals.T)
         if version == 1:  # its last sum was of r (1 - r), which loses small rewards' squares
             sums = sums._replace(squares=sums.total - sums.squares)
@@ -143,6 +181,8 @@ class Thompson(Policy):
 
         The second value is the origin that signed rewards were moved to, and None for other
         rewards.
+
+        The prior and the beta are fitted to these, and a beta has no mass below its origin.
         """
         xp = current_hardware().xp
         pulls, total, squares = (totals[:, i] for i in range(3))
@@ -162,6 +202,9 @@ class Thompson(Policy):
         """Return the share of decisions to spread evenly, allowing for an unseen large reward.
 
         The flat prior needs no such allowance, since it gives each arm a reward at the upper bound.
+
+        Under any other, ``safeguard`` gives the capped chance that one such reward would lift a
+        trailing arm to the top. The base class's share keeps every arm's chance positive.
         """
         xp = current_hardware().xp
         least = super().least_exploration(totals)
@@ -172,7 +215,10 @@ class Thompson(Policy):
         return xp.maximum(least, _prior.safeguard(sums, self._top, unseen))
 
     def posterior(self, totals: Array) -> _Posterior:
-        """Fit each arm's beta to its rewards and the prior's pseudo-observations."""
+        """Fit each arm's beta to its rewards and the prior's pseudo-observations.
+
+        ``draw`` samples from this fit.
+        """
         sums, origin = self._sums(totals)
         if self._is_flat:
             as_float64 = current_hardware().xp.float64
@@ -181,11 +227,16 @@ class Thompson(Policy):
             return _Posterior(shapes, flat=_beta_of_rewards_alone(sums))
         prior = self._prior_for(sums, origin)
         if isinstance(self.prior, str):
+            # An arm that has earned nothing gets a large reward, lest it be given up too soon.
             sums = _prior.with_first_sales(sums, self._top)
         return _Posterior(_prior.beta_shapes(sums, prior, self._top), origin=origin)
 
     def _prior_for(self, sums: Sums, origin: Array | None) -> Prior:
-        """Return the learnt prior, or the user's mean and strength with a learnt variance."""
+        """Return the learnt prior, or the user's mean and strength with a learnt variance.
+
+        Both posteriors add its pseudo-observations to each arm. The user's mean is converted to the
+        units of ``sums``, which for signed rewards are measured from ``origin``.
+        """
         xp = current_hardware().xp
         top = self._top
         learnt = _prior.learnt(sums, top)
@@ -226,6 +277,8 @@ class Thompson(Policy):
 
         A gamma draw of a small shape would underflow, so it comes as a factor and a logarithmic
         boost.
+
+        The values have axes (arm, draw), and in each draw the arm with the largest is chosen.
         """
         own = noise.address((posterior.shapes.shape[1], len(noise)))
         # A random number is the hash of an address. A value has its own, and one for each side.
@@ -242,6 +295,9 @@ class Thompson(Policy):
         """Approximate the chance that each arm's draw exceeds ``values``.
 
         It is None for a subclass with its own ``draw``, whose values need not follow the beta.
+
+        A choice among very many arms uses it to find the likely winners from few draws. ``values``
+        has axes (arm, draw).
         """
         if type(self).draw is not Thompson.draw:
             return None
@@ -257,6 +313,8 @@ def _beta_upper_tail(a: Array, b: Array, x: Array) -> Array:
     This is Barndorff-Nielsen's saddlepoint approximation, which holds far into the tail: with ``r``
     the signed root of the deviance and ``u`` the Wald statistic, ``r + log(u / r) / r`` is close to
     a standard normal. Near the mean, the correction to ``r`` is replaced by its limit.
+
+    ``chance_above`` needs it for every arm of a large catalogue, so it has no loop.
     """
     gap = (a + b) * x - a
     root = jnp.sign(gap) * jnp.sqrt(2 * (a * _deviance(gap / a) + b * _deviance(-gap / b)))
@@ -269,7 +327,10 @@ def _beta_upper_tail(a: Array, b: Array, x: Array) -> Array:
 
 
 def _deviance(y: Array) -> Array:
-    """Return ``y - log(1 + y)``, from its Taylor series near 0, where the two terms cancel."""
+    """Return ``y - log(1 + y)``, from its Taylor series near 0, where the two terms cancel.
+
+    The beta's deviance in ``_beta_upper_tail`` is a sum of two such terms.
+    """
     series = y * y * (1 / 2 - y * (1 / 3 - y * (1 / 4 - y / 5)))
     return jnp.where(abs(y) < 0.05, series, y - jnp.log(1 + y))
 
@@ -284,6 +345,7 @@ def _beta_of_rewards_alone(sums: Sums) -> tuple[Array, Array]:
     xp = current_hardware().xp
 
     def narrowed(values: Array) -> Array:
+        """Cast to float32, and clip any negative rounding error to 0."""
         return xp.maximum(values, 0).astype(np.float32)
 
     # Only these differences need float64.
@@ -314,9 +376,11 @@ def _flat_draw(own: Address, sides: Address, shapes: Array, count: Array) -> Arr
     up, down = unboosted_gamma(sides, shapes)
 
     def of_clicks() -> Array:
+        """Draw from the exact beta of clicks, whose shapes are at least 1 and need no boost."""
         return up / (up + down)
 
     def of_any_rewards() -> Array:
+        """Mix the rewards' mean with the two pseudo-observations, except for arms of clicks."""
         boosts = log_boost(sides, shapes)
         mean = first_share(up, boosts[0], down, boosts[1])
         weight = gamma_at(own, count)
@@ -324,4 +388,5 @@ def _flat_draw(own: Address, sides: Address, shapes: Array, count: Array) -> Arr
         value = (weight * mean + at_high) / (weight + at_low + at_high)
         return jnp.where(count == 0, of_clicks(), value)
 
+    # A CPU takes the cheaper draw if every arm has only clicks.
     return with_shortcut((count != 0).any(), of_any_rewards, of_clicks)

@@ -2,6 +2,10 @@
 
 A total is stored as two float32 numbers along a first axis, and worked on as their float64 sum
 inside a scope. Float32 alone stops counting at 2**24.
+
+A bandit's state is such totals: a few sums of rewards for each arm. An update's *rows* each hold an
+arm and a reward, and the policy's ``increments`` gives the (index of a sum, amount) pairs that
+rewards add.
 """
 
 import math
@@ -20,12 +24,18 @@ _ROWS_IN_CACHE = 2**13  # NumPy takes so many rows at a time, so that its tempor
 
 
 def join(parts: SameArray) -> SameArray:
-    """Return the float64 totals that the two parts stand for. In JAX, x64 mode must be on."""
+    """Return the float64 totals that the two parts stand for. In JAX, x64 mode must be on.
+
+    Whatever fits, adds to or decays a state's totals reads them through this.
+    """
     return cast(SameArray, parts[0].astype(np.float64) + parts[1].astype(np.float64))
 
 
 def split(totals: SameArray) -> SameArray:
-    """Return float64 totals as two float32 parts: their rounded value, and the remainder."""
+    """Return float64 totals as two float32 parts: their rounded value, and the remainder.
+
+    A state stores this form, which ``jit`` does not narrow as it would a float64 array.
+    """
     if isinstance(totals, np.ndarray):
         rounded = totals.astype(np.float32)
         return cast(SameArray, np.array([rounded, totals - rounded], np.float32))
@@ -46,6 +56,8 @@ def add_up_on_host(
     """Return what some rows add to each arm's sums, as a NumPy array of ``shape`` (arms, sums).
 
     ``increments`` is the policy's hook. ``frequencies`` weights the rows, and may be None.
+
+    An update outside ``jit`` adds the result to the state's totals.
     """
     sums = np.zeros(math.prod(shape))
     for start in range(0, len(arms), _ROWS_IN_CACHE):
@@ -69,6 +81,9 @@ def add_up_in_jax(
 
     Rows may have a second axis, of independent bandits, which becomes the result's last. All go
     into one flat scatter, which is faster than a batch of them.
+
+    It serves a compiled update, which marks the rows to skip in that way, and a simulation, which
+    runs many bandits at once.
     """
     bandits = np.arange(math.prod(arms.shape[1:]), dtype=np.int32).reshape(1, *arms.shape[1:])
     sums = jnp.zeros(math.prod(shape) * bandits.size, jnp.float64)
