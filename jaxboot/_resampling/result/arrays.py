@@ -3,6 +3,10 @@
 The estimate and the replicates are computed less an origin, a value near the estimate, so that
 their differences keep their digits. Here the origin is added back. An entry is one number of the
 statistic. Replicates have the axes (resample, entry), and the other arrays have (entry,).
+
+The ``Mode`` says whether the call is eager or traced. Its ``home`` is where the user's JAX arrays
+lie, if there were any, and ``deliver`` sends arrays there. ``run_where_it_lies`` calls a function
+in NumPy, or as one compiled program if an argument is a large array on an accelerator.
 """
 
 from typing import Any
@@ -23,6 +27,8 @@ def restored(
 
     ``estimate`` and ``replicates`` come less the ``origin``, and NumPy's replicates are changed in
     place. ``dtype`` is the type of an eager result that goes back to the user's device.
+
+    Every result gets its arrays here, whether from a bootstrap, a contrast or ``map``.
     """
     parts = origin, estimate, replicates
     if not mode.eager:
@@ -34,7 +40,11 @@ def restored(
 
 
 def _restore(parts: tuple[AnyArray, ...], dtype: np.dtype | None) -> tuple[AnyArray, ...]:
-    """Do the arithmetic of ``restored``, and convert to ``dtype`` unless that is None."""
+    """Do the arithmetic of ``restored``, and convert to ``dtype`` unless that is None.
+
+    It is written once for NumPy, for a device's program and for a trace. ``spread`` gives the
+    standard deviation of each entry's finite replicates, and the number of the others.
+    """
     origin, estimate, replicates = parts
     # The standard error comes first, since adding the origin may round the spread away.
     error, num_undefined = spread(replicates)

@@ -4,6 +4,9 @@
 ``Source`` describes the user's data. The stream is the call's random state, from which come the
 seeds of the random numbers that the default interval uses later. The arms of a comparison are its
 two samples, control and treatment.
+
+An entry is one number of the flattened statistic, and replicates have the axes (resample, entry). A
+stack is one sample that holds all the groups of ``by=``.
 """
 
 import numpy as np
@@ -39,6 +42,7 @@ def make_result(
     ``groups`` describes those of ``by=``, and ``streamed`` any rows that were not kept. A result
     that is not yet the user's is made without ``announce``, and so raises no warnings.
     """
+    # Add the origin back, measure the spread, and send the arrays to the user's device.
     estimate, replicates, standard_error, num_undefined = restored(
         draws.mode, source.dtype, draws.origin, draws.estimate, draws.replicates
     )
@@ -70,7 +74,8 @@ def _seed_numbers(draws: Draws, groups: Groups | None) -> np.ndarray:
     """Return for each group the number from which its seed is made, which is as a rule its own.
 
     Groups that share clusters are linked, and all take the number of their link. They then share a
-    seed, as the columns of one sample do.
+    seed, as the columns of one sample do. The random numbers that the default interval adds are
+    thus independent between groups only where their data is.
     """
     numbers = np.arange(1 if groups is None else len(groups.keys))
     if groups is not None and draws.samples and not draws.samples[0].design.is_stack:
@@ -98,6 +103,7 @@ def make_comparison(
     groups = centred._replace(_estimate=estimates, _baseline=centred._estimate)
 
     result = make_result(draws, source, bayesian, stream, announce=False)
+    # ``Arms`` says which inner groups are compared, and the sides are their counts and values.
     arms = Arms(groups, controls=(0,), treatments=(1,))
     result = result._replace(_effect=effect, _arms=arms, _sides=sides_of(groups, arms.entries))
     return result._announced(draws.mode.eager)
@@ -107,6 +113,8 @@ def _side_by_side(parts: list[tuple[AnyArray, ...]]) -> tuple[AnyArray, AnyArray
     """Join the arms, each an origin, an estimate and replicates, along the axis of entries.
 
     Return the estimates, and the replicates' deviations from them, which keep their digits.
+
+    They make the inner result of a comparison, with the control's entries before the treatment's.
     """
     xp = namespace(parts)
     estimates = [origin + estimate for origin, estimate, _ in parts]

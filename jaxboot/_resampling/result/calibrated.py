@@ -12,6 +12,12 @@ only chooses where they come from, and ``infer/`` holds the formulas:
 - A result of ``map`` or of a paired contrast may inherit draws that were made from another's.
 
 Throughout, ``xp`` is NumPy for an eager question, and ``jax.numpy`` in a trace.
+
+The fields and the bookkeeping come from ``Replicated``. Its ``_remembered`` caches an eager answer,
+``_by_group`` and ``_of_all`` join the answers for the groups of ``by=``, and ``_blanked`` puts NaN
+in those that could not be resampled. ``_each`` is the layout of one group's entries.
+``run_where_it_lies`` calls a function, as one compiled program if an argument is a large array on
+an accelerator.
 """
 
 from collections.abc import Sequence
@@ -40,11 +46,19 @@ class Calibrated(Replicated):
     """The layer of ``Result`` that makes its draws, when they are first needed."""
 
     def _calibration(self, xp: ModuleType) -> Calibration:
-        """Return the draws, with a row for each resample, and what is known beyond them."""
+        """Return the draws, with a row for each resample, and what is known beyond them.
+
+        Every question by the default method starts here, and an eager result makes them only once.
+        """
         return self._remembered(self._calibrate, xp)
 
     def _widened(self, factor: AnyArray, xp: ModuleType) -> Self:
-        """Return a result whose draws lie ``factor`` times as far out, where that is over 1."""
+        """Return a result whose draws lie ``factor`` times as far out, where that is over 1.
+
+        The offline evaluation of a bandit needs this, since a log from a policy that was learning
+        calls for wider intervals than independent rows do. The draws stay within the statistic's
+        range.
+        """
         draws, tails = self._calibration(xp)
         estimate = xp.asarray(self._estimate)
         stretched = estimate + factor * (draws - estimate)
@@ -53,7 +67,11 @@ class Calibrated(Replicated):
         return self._replace(_inherited=Inherited(wide, tails, applies, is_curved=applies))
 
     def _calibrate(self, xp: ModuleType) -> Calibration:
-        """Make the draws and their tails. Entries that inherit theirs keep those."""
+        """Make the draws and their tails. Entries that inherit theirs keep those.
+
+        ``_inherited`` holds draws that were made from another result's, and ``applies`` marks the
+        entries that take them. All the others come from the source that suits this kind of result.
+        """
         inherited = _usable(self._inherited, xp)
         if inherited is not None and inherited.applies is None:  # all entries inherit
             return inherited.draws, inherited.tails
@@ -70,7 +88,10 @@ class Calibrated(Replicated):
         return self._blanked(draws), tails
 
     def _of_profile(self, xp: ModuleType) -> Calibration:
-        """Calibrate the result's own replicates by its profile."""
+        """Calibrate the result's own replicates by its profile.
+
+        This is the usual case: one sample or its groups, with a statistic that is no quantile.
+        """
         profile = self._remembered(self._profile, xp)
         own = self._as_arm(xp)
         draws = run_where_it_lies(
@@ -79,14 +100,23 @@ class Calibrated(Replicated):
         return draws, profile.tails
 
     def _as_arm(self, xp: ModuleType) -> comparison.Arm:
-        """Return the estimate, the baseline about which the replicates vary, and the replicates."""
+        """Return the estimate, the baseline about which the replicates vary, and the replicates.
+
+        Calibration takes a result in this form, and so do the formulas that compare its entries.
+        The baseline is the estimate, except in a comparison's arms, whose replicates are deviations
+        from 0.
+        """
         baseline = self._estimate if self._baseline is None else self._baseline
         return comparison.Arm(
             _wide(self._estimate, xp), _wide(baseline, xp), _usable(self._replicates, xp)
         )
 
     def _seeds(self, xp: ModuleType) -> AnyArray:
-        """Give each entry the seed of its group, for the random numbers that calibration adds."""
+        """Give each entry the seed of its group, for the random numbers that calibration adds.
+
+        The columns of one group thus share those numbers, as they share their rows, and independent
+        groups do not.
+        """
         return xp.repeat(xp.asarray(self._group_seeds), self._each.size)
 
     @np.errstate(all="ignore")
@@ -107,6 +137,7 @@ class Calibrated(Replicated):
             influence = run_where_it_lies(
                 influence_shown_by, replicates, error, traits.num_outcomes, self.bayesian
             )
+        # An entry that inherits its draws is not calibrated as a derived quantity.
         traits = traits._replace(is_derived=traits.is_derived * ~self._is_inherited)
         influence, traits = jax.tree.map(constant, (influence, traits))
         influence = jax.tree.map(lambda values: _wide(values, xp), influence)
@@ -117,11 +148,15 @@ class Calibrated(Replicated):
 
         As a rule each arm is calibrated in the light of the other, from both profiles. Where a
         profile does not describe an arm, the arms' own draws are combined instead.
+
+        ``arms.groups`` is the result that holds the groups, and ``arms.entries``, (2, entry), says
+        which of its entries are the control and the treatment of each effect.
         """
         groups = arms.groups
         both = groups._as_arm(xp)
 
         def from_draws_of_arms() -> Calibration:
+            """Calibrate each arm alone, and take the effect between them draw by draw."""
             draws, tails = groups._calibration(xp)
             return run_where_it_lies(
                 comparison.combined_draws, self._effect, both, draws, tails, arms.entries
@@ -148,11 +183,15 @@ class Calibrated(Replicated):
         return run_where_it_lies(_chosen, is_curved.any(0), combined, from_profiles)
 
     def _of_order_statistics(self, xp: ModuleType) -> Calibration:
-        """Make the draws of quantiles, group by group, from the law of the order statistics."""
+        """Make the draws of quantiles, group by group, from the law of the order statistics.
+
+        That law holds at any sample size, so quantiles need no profile.
+        """
         replicates = _usable(self._replicates, xp)
         seeds = self._seeds(xp)
 
         def of_group(samples: Sequence[Sample], entries: slice) -> Calibration:
+            """Make the draws of one group's ``entries``, from its data and its replicates."""
             own = run_where_it_lies(_columns, replicates, np.arange(len(seeds))[entries])
             sample = brought_back(samples[0]) if xp is np else samples[0]
             return run_where_it_lies(quantile_draws, sample, own, seeds[entries])
@@ -161,20 +200,35 @@ class Calibrated(Replicated):
 
 
 def _usable(arrays: PyTree, xp: ModuleType) -> PyTree:
-    """Return JAX's arrays for a trace, or else NumPy's, but for those that stay on a device."""
+    """Return JAX's arrays for a trace, or else NumPy's, but for those that stay on a device.
+
+    A result may hold either kind, and a question must compute in its own. Only an array that is too
+    large to copy from an accelerator stays there.
+    """
     return jax.tree.map(jnp.asarray, arrays) if xp is jnp else brought_back(arrays)
 
 
 def _wide(values: AnyArray, xp: ModuleType) -> AnyArray:
-    """Convert to float64 for NumPy. A trace keeps the type that it has."""
+    """Convert to float64 for NumPy. A trace keeps the type that it has.
+
+    Eager calibration thus has float64's digits, even for a result that was drawn in float32.
+    """
     return xp.asarray(values, float if xp is np else None)
 
 
 def _columns(table: AnyArray, numbers: AnyArray) -> AnyArray:
+    """Take one group's entries, which have these numbers, from a table (resample, entry).
+
+    The transposes keep each entry's resamples together in memory.
+    """
     return table.T[numbers].T
 
 
 def _chosen(applies: AnyArray, ours: PyTree, others: PyTree) -> PyTree:
-    """Take each entry from ``ours`` where ``applies`` is true, and else from ``others``."""
+    """Take each entry from ``ours`` where ``applies`` is true, and else from ``others``.
+
+    Both are a pair of draws and tails, with entries last. This joins the two where the entries of
+    one result are calibrated in different ways.
+    """
     xp = namespace(applies, ours, others)
     return jax.tree.map(lambda a, b: xp.where(applies, a, b), tuple(ours), others)

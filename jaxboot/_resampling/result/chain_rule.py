@@ -7,6 +7,11 @@ is differentiated numerically.
 
 An entry is one number of the statistic, and a row is all the entries of one group, flattened. A
 ``Layout`` turns a row back into the pytree that the function takes.
+
+A ``Function`` is a callable with bound arguments, as a pytree that a compiled ``Kernel`` can take.
+``Slopes`` stand for a Jacobian: a whole ``Matrix``, sparse ``Picks``, or ``Tangents``, which are
+products with vectors. The ``Mode`` says whether the call is eager or traced. A sample's ``derived``
+records what has been made of its statistic, for intervals that go back to its rows.
 """
 
 from collections.abc import Sequence
@@ -40,7 +45,10 @@ _STEP = 1e-3
 
 
 class Mapping:
-    """A user's function of one group's entries. Its arrays have axes (group, entry) last."""
+    """A user's function of one group's entries. Its arrays have axes (group, entry) last.
+
+    ``map`` asks it for values and slopes, and need not know whether it is compiled or on the host.
+    """
 
     layout: Layout  # of its output
     flat: Function | None = None  # from row to row, if JAX can trace it
@@ -48,14 +56,17 @@ class Mapping:
     def values(self, rows: AnyArray, num_required: int) -> AnyArray:
         """Apply the function to ``rows``, (point, group, entry), giving (point, group, output).
 
-        The function may fail at points after the first ``num_required``, which then give NaN.
+        The function may fail at points after the first ``num_required``, which then give NaN. Those
+        first points are the estimate and the replicates, on which a failure is the user's to see.
+        The rest are only trials, and may lie outside the function's domain.
         """
         raise NotImplementedError
 
     def total_slopes(self) -> AnyArray:
         """Return the sum of each output's partial derivatives at the estimate, as (group, output).
 
-        For an output that rests on one input, that is its slope. Call ``values`` first.
+        For an output that rests on one input, that is its slope. Call ``values`` first. It takes
+        one directional derivative, and so spares an elementwise function its Jacobian.
         """
         raise NotImplementedError
 
@@ -80,15 +91,18 @@ def mapping_of(
     num_resamples, num_groups, size = replicates.shape
     first_finite_group = mode.xp.isfinite(estimate).all(1).argmax()
     example = layout.unflatten(estimate[first_finite_group])
+    # Trace the function, or find that it must run on the host.
     adapted = adapt(_NAME, function, example, may_use_host=mode.eager)
     if mode.eager:
         some = replicates[:_EXAMPLES].reshape(-1, size)[:_EXAMPLES]
+        # If the trace and plain calls disagree on these replicates, the host is used after all.
         adapted = adapted.verified(function, lambda: [(layout.unflatten(row),) for row in some])
     mapping: Mapping
     if adapted.on_host:
         mapping = _OnHost(function, layout, example, estimate, error, mode)
     else:
         mapping = _Compiled(function, adapted, layout, estimate, mode)
+    # Refuse an output whose replicates would be too many to hold.
     check_replicates(num_resamples, num_groups * mapping.layout.size)
     return mapping
 
@@ -101,6 +115,7 @@ class _Compiled(Mapping):
     def __init__(
         self, function: Function, adapted: Adapted, layout: Layout, estimate: AnyArray, mode: Mode
     ) -> None:
+        """Keep the function as one from row to row, with the layout that its trace returned."""
         self.layout = Layout.of(adapted.trace.outputs)
         if not self.layout.size:
             raise TypeError(f"{_NAME.capitalize()} must return real numbers.")
@@ -110,6 +125,10 @@ class _Compiled(Mapping):
         self._closes_over_tracers = adapted.closes_over_tracers
 
     def values(self, rows: AnyArray, num_required: int) -> AnyArray:
+        """Apply the function to all points in one program, and keep its derivatives from that.
+
+        Compiled code raises at no point, so ``num_required`` is not needed.
+        """
         is_small = rows.shape[-1] * self.layout.size <= _LARGEST_JACOBIAN
         arguments = self.flat, rows.reshape(-1, rows.shape[-1]), self._estimate, is_small
         if self._closes_over_tracers:  # which a kernel's cache must not hold on to
@@ -120,16 +139,21 @@ class _Compiled(Mapping):
         return values.reshape(*rows.shape[:-1], -1)
 
     def total_slopes(self) -> AnyArray:
+        """Return the sums of each output's partial derivatives, which ``values`` has found."""
         return self._total_slopes
 
     def slopes(self) -> list[Slopes]:
+        """Return each group's Jacobian, or products with it if it was too large to form."""
         if self._jacobians is None:
             return [Tangents(self.flat, point) for point in self._estimate]
         return [Matrix(namespace(each).nan_to_num(each)) for each in self._jacobians]
 
 
 def _of_row(row: AnyArray, function: Function, adapted: Adapted, layout: Layout) -> AnyArray:
-    """Call the user's function on a flat row, and flatten what it returns."""
+    """Call the user's function on a flat row, and flatten what it returns.
+
+    Results hold flat rows, so this is the form in which the function is mapped and differentiated.
+    """
     return flatten(adapted.call(function, layout.unflatten(row)), row.dtype)
 
 
@@ -140,6 +164,9 @@ def _in_jax(
 
     Those are the sums of each output's partial derivatives, (group, output), and the Jacobians,
     (group, output, entry), or None in their place.
+
+    One program gives all three, so that ``map`` compiles once. ``rows`` is (point, entry), and
+    ``bounded_vmap`` maps over as many at a time as memory allows.
     """
     values = bounded_vmap(flat, rows)
     points = jax.lax.stop_gradient(estimate)
@@ -163,6 +190,10 @@ class _OnHost(Mapping):
         error: AnyArray,
         mode: Mode,
     ) -> None:
+        """Call the function on the ``example`` to learn its output's layout, and choose the steps.
+
+        The ``Caller`` holds each later answer to that layout, and its ``row`` flattens it.
+        """
         self._caller = Caller(_NAME, lambda _, row: function(layout.unflatten(row.copy())), ())
         self.layout = Layout.of(self._caller(None, flatten(example, estimate.dtype)))
         self._caller.layout = self.layout
@@ -171,9 +202,11 @@ class _OnHost(Mapping):
         self._steps = _STEP * np.where(error > 0, error, 1)
 
     def values(self, rows: AnyArray, num_required: int) -> AnyArray:
+        """Call the function on each group's row at each point, giving (point, group, output)."""
         values: list[list[AnyArray]] = []
 
         def at(row: AnyArray, is_required: bool) -> AnyArray:
+            """Return the flat value at one row, or NaN if it fails where it is allowed to."""
             # The function may also fail on a group that has no resamples, whose rows are NaN.
             if is_required and np.isfinite(row).all():
                 return self._caller.row(None, row)
@@ -182,6 +215,7 @@ class _OnHost(Mapping):
             return np.full(self.layout.size, np.nan)
 
         def advance(_: None, first: int, last: int) -> None:
+            """Add to ``values`` those of the points from ``first`` up to ``last``."""
             for point in range(first, last):
                 values.append([at(row, point < num_required) for row in rows[point]])
 
@@ -190,16 +224,22 @@ class _OnHost(Mapping):
         return np.array(values)
 
     def _differences(self, shifts: AnyArray) -> AnyArray:
-        """Return ``(f(estimate + shift) - f(estimate - shift)) / 2`` for each of the shifts."""
+        """Return ``(f(estimate + shift) - f(estimate - shift)) / 2`` for each of the shifts.
+
+        Divided by the step, that is a central difference. ``shifts`` broadcasts to (shift, group,
+        entry), and the answer is (shift, group, output).
+        """
         above = self.values(self._estimate + shifts, num_required=0)
         below = self.values(self._estimate - shifts, num_required=0)
         return (above - below) / 2
 
     def total_slopes(self) -> AnyArray:
+        """Sum each output's partial derivatives, by moving all of a group's entries by one step."""
         step = self._steps.min(1, keepdims=True)
         return self._differences(step[None])[0] / step
 
     def slopes(self) -> list[Slopes]:
+        """Return each group's Jacobian, (output, entry), with 0 where a difference is NaN."""
         # Each shift moves one entry, in all groups at once.
         shifts = self._steps * np.eye(self._steps.shape[1])[:, None]
         jacobians = self._differences(shifts).transpose(1, 2, 0) / self._steps[:, None]
@@ -212,6 +252,8 @@ def derived(samples: Sequence[Sample], effect: str | None, made: Derived) -> lis
     That result is one sample's value, or the ``effect`` between two. Each sample gets the whole
     chain from its own statistic to the new quantity: what was derived before, then the effect, and
     then ``made``. It gets that as steps of the chain rule, and as a function if JAX can trace all.
+    ``map`` and paired contrasts call this. The steps later carry each unit's influence over to the
+    new quantity, and a studentized interval needs the function.
     """
     values = [sample.value for sample in samples]
     slopes_of_effect = effects.slopes(effect, values)
@@ -242,6 +284,8 @@ def _of_sample(
 
     Any other sample keeps its value in ``values``. The row goes through what was derived
     ``before``, then through the effect, and then through ``flat``.
+
+    A studentized interval needs this, to find the quantity and its standard error in each resample.
     """
     own = row if before is None else cast(Function, before.function)(row)
     both = [own if i == index else value for i, value in enumerate(values)]

@@ -6,6 +6,10 @@ An entry is one number of the statistic. A result keeps its entries in flat rows
 A contrast is a result that holds an effect, such as a difference, of a treatment against a control.
 Draws are the replicates once they are calibrated, as the default interval reads them. A stack is
 one sample that holds all the groups.
+
+A sample is the data with all that fixed its replicates, which some intervals go back to. A metric
+is one column of the data. ``run_where_it_lies`` calls a function, as one compiled program if an
+argument is a large array on an accelerator.
 """
 
 from collections.abc import Callable, Hashable
@@ -41,6 +45,8 @@ class Arms(Tree):
         """For each entry of the contrast, the two entries of ``groups`` that it compares.
 
         Row 0 holds those of the controls, and row 1 those of the treatments.
+
+        With it, one indexing takes both sides of every effect from any array of ``groups``.
         """
         size = self.groups._each.size
         firsts = size * np.array([self.controls, self.treatments], np.int32)
@@ -102,21 +108,29 @@ class Replicated(Tree):
     _baseline: OptionalArray
 
     def __getstate__(self) -> dict[str, PyTree]:
+        """Return what ``pickle`` saves, with 64-bit JAX arrays as NumPy's, so that none narrows."""
         # The copy has only the fields, and nothing that was cached.
         return for_pickle(vars(self._replace()))
 
     @property
     def _each(self) -> Layout:
-        """The layout of one group's entries."""
+        """The layout of one group's entries.
+
+        ``_layout`` covers all groups, and this one's size is the stride from a group to the next.
+        """
         return Layout(self._layout.structure, self._layout.shapes)
 
     @property
     def _num_groups(self) -> int:
+        """How many groups a flat row holds. A result without ``by=`` is treated as one group."""
         return 1 if self._groups is None else len(self._groups.keys)
 
     @property
     def _is_stack(self) -> bool:
-        """Whether each of its one or two samples holds all the groups."""
+        """Whether each of its one or two samples holds all the groups.
+
+        Work that goes group by group must then split them first.
+        """
         return bool(self._samples) and self._samples[0].design.is_stack
 
     @property
@@ -129,7 +143,11 @@ class Replicated(Tree):
 
     @property
     def _is_inherited(self) -> AnyArray:
-        """For each entry, whether its draws are a function of another result's."""
+        """For each entry, whether its draws are a function of another result's.
+
+        Such entries are spared the warnings about their replicates, which were judged at the
+        source.
+        """
         inherited = self._inherited
         if inherited is None or inherited.applies is None:
             return np.full(self._layout.size, inherited is not None)
@@ -137,11 +155,19 @@ class Replicated(Tree):
 
     @property
     def _is_of_quantiles(self) -> bool:
+        """Whether the statistic is quantiles, whose draws follow the law of the order statistics.
+
+        They are calibrated and contrasted in their own way, and not from influence values.
+        """
         return bool(self._samples and self._samples[0].statistic._quantile_levels)
 
     @property
     def _parts(self) -> list[tuple[Sample, ...]]:
-        """The samples behind each group. Without ``by=`` there is one group."""
+        """The samples behind each group. Without ``by=`` there is one group.
+
+        A group has one sample, or two in a contrast, or none if it could not be resampled. A stack
+        is split for this, so that work on one group's rows is the same for every result.
+        """
         if self._groups is None:
             return [self._samples]
         if self._is_stack:
@@ -159,6 +185,8 @@ class Replicated(Tree):
         ``entries`` is the group's slice of the flat row. A group with no samples borrows the answer
         of another, to keep the shapes. Its replicates are NaN, and ``_blanked`` later hides that
         answer.
+
+        Intervals and tests that go back to the rows are computed in this way.
         """
         size = self._each.size
         answers = {}
@@ -171,22 +199,33 @@ class Replicated(Tree):
         in_order = [answers.get(number, any_other) for number in range(self._num_groups)]
 
         def joined(*leaves: PyTree) -> PyTree:
+            """Join one array of each group's answer, in the order of the groups."""
             return run_where_it_lies(_side_by_side, *leaves)
 
         return jax.tree.map(joined, *in_order)
 
     def _of_all(self, compute: Callable[[tuple[Sample, ...], slice], PyTree]) -> PyTree:
-        """Do as ``_by_group`` does, for a ``compute`` that also takes stacks whole."""
+        """Do as ``_by_group`` does, for a ``compute`` that also takes stacks whole.
+
+        Influence values and counts are found for all groups of a stack at once, which is much
+        faster.
+        """
         return compute(self._samples, slice(None)) if self._is_stack else self._by_group(compute)
 
     @property
     def _has_samples(self) -> np.ndarray:
-        """For each group, whether it could be resampled."""
+        """For each group, whether it could be resampled.
+
+        One that could not, as for having a single row, keeps its place in the result and is NaN.
+        """
         return np.array([1] if self._groups is None else self._groups.num_samples) > 0
 
     @property
     def _is_absent(self) -> np.ndarray:
-        """For each entry, whether its group could not be resampled, or lacks its metric."""
+        """For each entry, whether its group could not be resampled, or lacks its metric.
+
+        These entries are NaN in every answer, and are not warned of again as undefined replicates.
+        """
         if self._groups is None:
             return np.zeros(self._layout.size, bool)
         absent = np.repeat(~self._has_samples, self._each.size)
@@ -194,19 +233,28 @@ class Replicated(Tree):
         return absent
 
     def _entry_labels(self) -> list[str]:
-        """Label one group's entries: by the data's columns, or else after the statistic."""
+        """Label one group's entries: by the data's columns, or else after the statistic.
+
+        Summaries show these, and the user names a column by them, as in ``against`` or a null.
+        """
         return list(self._entry_names or self._each.names(self._name))
 
     @property
     def _entry_names(self) -> tuple[str, ...] | None:
-        """The names of the columns, if there is an entry for each."""
+        """The names of the columns, if there is an entry for each.
+
+        Otherwise it is None, as for a correlation of two columns, which neither name describes.
+        """
         names = self._column_names or ()
         shapes = self._layout.shapes
         is_flat = len(shapes) == 1 or not any(shapes)
         return names if is_flat and len(names) == self._each.size else None
 
     def _labels(self) -> list[str]:
-        """Label each entry of each group, as the rows of a summary do."""
+        """Label each entry of each group, as the rows of a summary do.
+
+        Plots and warnings name the entries in the same way.
+        """
         entries = self._entry_labels()
         if self._groups is None:
             return entries
@@ -233,7 +281,11 @@ class Replicated(Tree):
         return "" if affected.size == 1 else f" for {some_of(self._labels(), affected)}"
 
     def _blanked(self, value: AnyArray) -> AnyArray:
-        """Put NaN in each entry whose group could not be resampled, or lacks that metric."""
+        """Put NaN in each entry whose group could not be resampled, or lacks that metric.
+
+        ``value`` is an answer with entries last. It may hold numbers there that were borrowed from
+        another group, and must not reach the user.
+        """
         if self._groups is None or (all(self._groups.num_samples) and not self._groups.lacking):
             return value
         return run_where_it_lies(_with_nan, value, self._is_absent)
@@ -241,7 +293,9 @@ class Replicated(Tree):
     def _remembered(self, compute: Callable[[ModuleType], PyTree], xp: ModuleType) -> PyTree:
         """Return ``compute(xp)``, which is cached under the name of that method.
 
-        Nothing is cached for ``jax.numpy``, whose values belong to one trace.
+        Nothing is cached for ``jax.numpy``, whose values belong to one trace. Draws, influence
+        values and the like may cost as much as the bootstrap did, and many questions share them.
+        ``xp`` is NumPy for an eager question.
         """
         if xp is jnp:
             return compute(xp)
@@ -251,12 +305,15 @@ class Replicated(Tree):
 
     @cached_property
     def _memory(self) -> dict[str, PyTree]:
+        """The cache of ``_remembered``. As it is no field, a changed copy starts it anew."""
         return {}
 
 
 def _with_nan(values: AnyArray, is_absent: AnyArray) -> AnyArray:
+    """Do the work of ``_blanked``, in a function of its own that a device can compile once."""
     return namespace(values).where(is_absent, np.nan, values)
 
 
 def _side_by_side(*leaves: AnyArray) -> AnyArray:
+    """Join the groups' answers by entries, in a function that a device compiles once."""
     return namespace(leaves).concatenate(leaves, -1)

@@ -8,6 +8,12 @@ number of the flattened statistic, and draws are the replicates once they are ca
 Independent groups become the contrast's ``Arms``, and each is calibrated in the light of the other.
 Columns, and groups that share clusters, are paired. Their effect is treated as a quantity derived
 from the same units, whose influence values follow by the chain rule.
+
+A sample is the data behind a group, which intervals go back to, and a stack is one sample that
+holds all the groups. A streamed result has no samples, and keeps a few facts about its rows in
+``_streamed``. ``Sides`` are the counts and values that a report shows beside an effect. ``Picks``
+is a sparse Jacobian, as each output's inputs and their weights. ``by_group`` splits a last axis
+into (group, entry), and ``with_values`` gives a result a new estimate and new replicates.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -54,6 +60,9 @@ def rivals(result: Replicated, question: str) -> list[list[int]]:
     """List the sets of rivals by their numbers, or raise if no set has two.
 
     ``question`` is the name of the user's call, for messages.
+
+    ``against``, ``pairwise``, ``best`` and ``ranks`` compare only within a set, such as the
+    variants of one country.
     """
     groups = result._groups
     if groups is None:
@@ -74,12 +83,17 @@ def rivals(result: Replicated, question: str) -> list[list[int]]:
 
 
 def _check_not_compared(groups: Groups, question: str) -> None:
+    """Refuse a result that is a contrast already, whose groups are effects and so no rivals."""
     if groups.reference:
         raise ValueError(f"{question} needs a result from by=, whose groups are not yet compared.")
 
 
 def all_pairs(result: Replicated, question: str) -> list[Pair]:
-    """Pair each rival with each earlier one, or raise if their replicates would be too many."""
+    """Pair each rival with each earlier one, or raise if their replicates would be too many.
+
+    ``pairwise`` and ``ranks`` need all these pairs, and so does ``best`` in a trace. The earlier
+    one is the control.
+    """
     sets = rivals(result, question)
     num_pairs = sum(len(own) * (len(own) - 1) // 2 for own in sets)
     size = num_pairs * len(result._replicates) * entries_a_rival(result)
@@ -89,7 +103,10 @@ def all_pairs(result: Replicated, question: str) -> list[Pair]:
 
 
 def entries_a_rival(result: Replicated) -> int:
-    """Count the entries of one rival: all those of a group, or the single one of a column."""
+    """Count the entries of one rival: all those of a group, or the single one of a column.
+
+    Rival ``i`` has that many consecutive entries, so this converts between the two numberings.
+    """
     return 1 if result._groups is None else result._each.size
 
 
@@ -117,7 +134,10 @@ def against(result: R, reference: Hashable, effect: str) -> R:
 
 
 def _column_called(reference: Hashable, labels: list[str]) -> int:
-    """Return the number of the column that ``reference`` names, by label or else by position."""
+    """Return the number of the column that ``reference`` names, by label or else by position.
+
+    This finds the control for ``against`` on a result with no groups.
+    """
     if labels.count(str(reference)) == 1:
         return labels.index(str(reference))
     if isinstance(reference, int | np.integer) and -len(labels) <= reference < len(labels):
@@ -130,7 +150,11 @@ def _column_called(reference: Hashable, labels: list[str]) -> int:
 
 
 def of_pairs(result: R, pairs: Sequence[Pair], effect: str) -> R:
-    """Return the effect within each pair, named by both its members."""
+    """Return the effect within each pair, named by both its members.
+
+    ``pairwise`` returns this contrast, and ``best`` and ``ranks`` read their answers from its
+    draws. A name is such as "B - A".
+    """
     groups = result._groups
     if groups is None:
         return _of_columns(result, np.array(pairs, np.int32).T, effect)
@@ -166,6 +190,7 @@ def _of_groups(
         raise ValueError(f"No two groups that could be resampled are set against {reference!r}.")
 
     def compared(values: AnyArray) -> AnyArray:
+        """Take each pair's effect, from (..., group, entry) to (..., pair, entry)."""
         both = [values[..., side, :] for side in sides]
         return mode.xp.where(is_whole[:, None], effects.combine(effect, both), np.nan)
 
@@ -174,6 +199,7 @@ def _of_groups(
     couples = _couples(arms, is_whole)
     if result._streamed is not None:
         contrast = contrast._replace(_streamed=_streamed_effect(result, mode, arms))
+    # Two samples are linked if they may share clusters.
     is_paired = any(are_linked(couple) for couple in couples)
     if is_paired:
         couples = [_with_slopes(couple, effect) for couple in couples]
@@ -204,6 +230,8 @@ def _couples(arms: Arms, is_whole: np.ndarray) -> list[list[Sample]]:
 
     A stack, which is one sample of all groups, gives a single couple for all pairs: itself with the
     controls chosen, and itself with the treatments chosen.
+
+    The contrast keeps these as its samples, for the intervals and tests that need the rows.
     """
     result = arms.groups
     if result._is_stack:
@@ -225,7 +253,11 @@ def _sides_of_arms(arms: Arms, has_control: np.ndarray) -> Sides:
 
 
 def _streamed_effect(result: R, mode: Mode, arms: Arms) -> Streamed:
-    """Return what is known of the rows behind effects, each of which rests on two groups."""
+    """Return what is known of the rows behind effects, each of which rests on two groups.
+
+    Streamed rows are gone, so this is all that calibration and the report have. An effect is
+    unbounded, has the fewer of its two groups' outcomes, and has the rows of both.
+    """
     unbounded = np.full(arms.entries.shape[1], np.inf)
     both = Picks(arms.entries, np.ones(arms.entries.shape))
     known = cast(Streamed, streamed_after(result, mode, [both], -unbounded, unbounded))
@@ -234,7 +266,11 @@ def _streamed_effect(result: R, mode: Mode, arms: Arms) -> Streamed:
 
 
 def _with_slopes(couple: list[Sample], effect: str) -> list[Sample]:
-    """Make the effect a quantity derived from both samples, whose influence values then add up."""
+    """Make the effect a quantity derived from both samples, whose influence values then add up.
+
+    This is for groups that share clusters: a cluster's influence on the effect is the sum of what
+    it does through each. Each sample comes back with the effect's derivative in its own value.
+    """
     estimate = effects.combine(effect, [sample.value for sample in couple])
     unbounded = np.full(len(estimate), np.inf)
     made = Derived(estimate, (), (-unbounded, unbounded), None)
@@ -264,6 +300,7 @@ def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
         range=(-unbounded, unbounded),
         function=Function.of(_contrast_of, effect, pairs),
     )
+    # The samples' arrays become NumPy's, or are narrowed to the types that a trace can hold.
     samples = brought_back(result._samples) if mode.eager else for_a_trace(result._samples)
 
     contrast = with_values(result, mode, value, _contrast_of(replicates, effect, pairs))
@@ -287,7 +324,11 @@ def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
 
 
 def _contrast_of(rows: AnyArray, effect: str, pairs: AnyArray) -> AnyArray:
-    """Return the effect within each of the ``pairs`` of columns, for one row or for many."""
+    """Return the effect within each of the ``pairs`` of columns, for one row or for many.
+
+    ``rows`` is (..., column), ``pairs`` is (2, pair) with the controls first, and the answer is
+    (..., pair). It serves the estimate, the replicates, and a studentized interval's new resamples.
+    """
     return effects.combine(effect, [rows.T[side].T for side in pairs])
 
 

@@ -7,6 +7,11 @@ compete: the same entry in each of a set of rivals. ``contests`` lists their ent
 
 Both answers are read from the gaps' draws, which are their replicates once calibrated. So they
 agree with the intervals of ``against`` and ``pairwise``.
+
+A result's ``_evaluate(function, DEFAULT, inputs)`` returns ``function(table, *inputs)`` and its
+mode, where the ``Table`` holds the draws as its ``replicates``, (draw, entry). ``_delivered`` sends
+an answer to the user's device. A ``Layout`` gives a flat row of entries the statistic's own shape.
+``group_sums(values, numbers, count)`` adds the values into ``count`` bins by their numbers.
 """
 
 from collections.abc import Hashable, Sequence
@@ -43,6 +48,7 @@ class _Rows(NamedTuple):
 
     @classmethod
     def of(cls, result: Questioned) -> "_Rows":
+        """Copy a result's labels, so that a decision can print itself without that result."""
         index, names = result._index()
         return cls(
             subject=result._name,
@@ -53,6 +59,7 @@ class _Rows(NamedTuple):
         )
 
     def summary(self, title: str, columns: dict[str, AnyArray]) -> Summary:
+        """Return the table of ``Best`` or ``Ranks``, from columns with a value for each entry."""
         table = {name: np.array(column) for name, column in columns.items()}
         return Summary(title, list(self.labels), table, (), None, self.keys, self.index_names)
 
@@ -89,7 +96,10 @@ class Best(Tree):
 
 
 def _is_printable(values: object) -> bool:
-    """Tell whether these are the concrete values of one result, and not a trace or a batch."""
+    """Tell whether these are the concrete values of one result, and not a trace or a batch.
+
+    Only those can be shown as a table, and ``repr`` must not raise on the rest.
+    """
     return isinstance(values, np.ndarray | jax.Array) and not is_traced(values) and values.ndim == 1
 
 
@@ -97,6 +107,7 @@ def _contests(result: Questioned, question: str) -> np.ndarray:
     """Return the entries that compete, as (contest, rival).
 
     A contest with fewer rivals is padded with the number of entries, which is one past the last.
+    ``question`` names the user's call, for the error if there are no rivals.
     """
     sets = contrasts.rivals(result, question)
     size = contrasts.entries_a_rival(result)
@@ -108,21 +119,32 @@ def _contests(result: Questioned, question: str) -> np.ndarray:
 
 
 def _entries_of(result: Questioned, pairs: Sequence[Pair]) -> np.ndarray:
-    """Return the two entries behind each gap: the controls' in row 0, the treatments' in row 1."""
+    """Return the two entries behind each gap: the controls' in row 0, the treatments' in row 1.
+
+    A pair of rivals has a gap for each of their entries. This lets a decision tell whose win or
+    loss each gap's draws show.
+    """
     size = contrasts.entries_a_rival(result)
     first_entries = size * np.array(pairs).T
     return (first_entries[..., None] + np.arange(size)).reshape(2, -1).astype(np.int32)
 
 
 def _in_contests(values: AnyArray, contests: AnyArray) -> AnyArray:
-    """Lay out a value for each entry as (contest, rival), with NaN for the padding."""
+    """Lay out a value for each entry as (contest, rival), with NaN for the padding.
+
+    Rivals can then be compared along one axis, as to find each contest's leader.
+    """
     xp = namespace(values, contests)
     padding = xp.full((1, *values.shape[1:]), np.nan, values.dtype)
     return xp.concatenate([values, padding])[contests]
 
 
 def _by_entry(values: AnyArray, contests: AnyArray, size: int) -> AnyArray:
-    """Undo ``_in_contests``: put values back in the order of the ``size`` entries."""
+    """Undo ``_in_contests``: put values back in the order of the ``size`` entries.
+
+    Answers are found by contest, and the user gets them by entry. Padding falls in a last bin,
+    which is dropped.
+    """
     return group_sums(values.ravel(), contests.ravel(), size + 1)[:size]
 
 
@@ -146,6 +168,7 @@ def best(result: Questioned, lower_is_better: bool) -> Best:
 
     gaps = contrasts.of_pairs(result, pairs, "difference")
     competes = ~xp.isnan(scores)
+    # Only a contrast between independent groups has arms.
     are_paired = gaps._arms is None
     inputs = _entries_of(result, pairs), contests, leaders, competes, sign, are_paired
     (chances, losses), _ = gaps._evaluate(_chances_and_losses, DEFAULT, inputs)
@@ -160,7 +183,10 @@ def best(result: Questioned, lower_is_better: bool) -> Best:
 
 
 def _pairs_with_leaders(result: Questioned, contests: AnyArray, leaders: AnyArray) -> list[Pair]:
-    """List once each pair of rivals of which one leads some contest, the earlier as control."""
+    """List once each pair of rivals of which one leads some contest, the earlier as control.
+
+    ``best`` needs only these gaps, whose number grows as the rivals do and not as their square.
+    """
     leading, others = np.broadcast_arrays(leaders, contests)
     is_pair = (others != leading) & (others < result._layout.size)
     entries = np.sort([leading[is_pair], others[is_pair]], 0)
@@ -218,6 +244,8 @@ def _gaps_to_leaders(
     """Return the number of the gap between each rival and its leader, as (contest, rival).
 
     What it gives for a leader itself, or for padding, means nothing.
+
+    With it, each rival's draws are looked up among those of the gaps.
     """
     controls, treatments = pairs
     nobody = contests.size  # a number that no entry has
@@ -274,7 +302,8 @@ class Ranks(Tree):
 
         The best is 1 more than the number of rivals that are surely above it. The worst is the size
         of its contest, less those surely below it. A gap is sure if its band at this ``level``
-        excludes 0, or with no level if its estimate is not 0.
+        excludes 0, or with no level if its estimate is not 0. With no level, row 0 is thus the rank
+        of each estimate.
         """
         if self._value.ndim > 1:
             return jax.vmap(lambda ranks: ranks._ends(level))(self)
@@ -300,7 +329,10 @@ class Ranks(Tree):
 
 
 def ranks(result: Questioned) -> Ranks:
-    """Take the gaps between all pairs of rivals, and sort them into a family for each contest."""
+    """Take the gaps between all pairs of rivals, and sort them into a family for each contest.
+
+    ``Ranks`` keeps these, and reads its intervals from them at whatever level is asked for later.
+    """
     pairs = contrasts.all_pairs(result, "ranks")
     contests = _contests(result, "ranks")
     entries = _entries_of(result, pairs)
@@ -317,10 +349,13 @@ def _bands(table: Table, families: list[AnyArray], level: float) -> AnyArray:
 
     Each family of gaps, which is those of one contest, gets a band of its own, so that none is
     widened by the others.
+
+    A rank's interval counts the gaps whose band excludes 0.
     """
     xp = namespace(table, families)
 
     def band(entries: AnyArray) -> AnyArray:
+        """Return the band of one family, from the table cut down to these gaps."""
         by_entry = table._replace(rounding=None)  # the only field with no axis of entries
         own = jax.tree.map(lambda x: xp.asarray(x).T[entries].T, by_entry)
         return tails.band(own, level)

@@ -6,6 +6,9 @@ output that rests on one input then takes one of only two values, and their patt
 input's number. So n inputs need about 2 log2(n) probes.
 
 The function is applied to each group of a result apart, so arrays have an axis of groups.
+
+``Result.map`` needs to know this of a user's function. An output that rests on one input can take
+over that input's calibrated draws and its name, and any other must be calibrated afresh.
 """
 
 from typing import NamedTuple
@@ -49,6 +52,7 @@ def dependence(values: AnyArray, num_inputs: int) -> Dependence:
     rounding = _EPSILONS_OF_ROUNDING * xp.finfo(values.dtype).eps * largest
 
     def same(a: AnyArray, b: AnyArray) -> AnyArray:
+        """Tell where two values are equal but for rounding, or are both NaN."""
         return (a == b) | (abs(a - b) <= rounding) | (xp.isnan(a) & xp.isnan(b))
 
     # For each bit, whether the output acts as if it followed one input with that bit set, or clear.

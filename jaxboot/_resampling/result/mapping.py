@@ -12,6 +12,11 @@ models that seldom disagree are a very small sample.
 
 Which inputs an output rests on is found by trying the function at some points, the probes of
 ``dependence.py``. Arrays here have the axes (group, entry) last.
+
+``Tails`` hold each entry's degrees of freedom and its range, from ``low`` to ``high``. ``Slopes``
+are a Jacobian, and ``Picks`` a sparse one. ``by_group`` splits a flat last axis into (group,
+entry), and ``constant`` stops gradients. A sample is the data behind a group, which intervals go
+back to.
 """
 
 from typing import NamedTuple
@@ -107,7 +112,11 @@ def mapped(result: R, function: UserFunction) -> R:
 
 
 def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Tails) -> _Findings:
-    """Evaluate the function on the result's replicates, and on its ``draws`` if any inherit."""
+    """Evaluate the function on the result's replicates, and on its ``draws`` if any inherit.
+
+    This gathers all that the new result needs of the function: its values, its range, its slopes,
+    and what each output rests on.
+    """
     estimate, replicates, error, draws = by_group(
         result, mode, result._estimate, result._replicates, result._standard_error, draws
     )
@@ -168,7 +177,11 @@ def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Ta
 
 
 def _derived_samples(result: Replicated, found: _Findings) -> tuple[Sample, ...]:
-    """Return the result's samples, each with a record of the function for the chain rule."""
+    """Return the result's samples, each with a record of the function for the chain rule.
+
+    An interval later finds each unit's influence on the old statistic from these samples, and the
+    record turns that into its influence on the outputs.
+    """
     samples: list[Sample] = []
     for group, part in enumerate(result._parts):
         if not part:
@@ -190,7 +203,9 @@ def _points_to_try(
     """Return three sets of points at which to try the function, each as (point, group, entry).
 
     The first lie far out, but within the statistic's range, and show the function's range. The
-    second are probes that span the first few draws, and the third are probes far beyond them.
+    second are probes that span the first few draws, and the third are probes far beyond them. The
+    near probes decide which outputs inherit their draws, and an output keeps a column's name only
+    if the wide ones agree.
     """
     xp = namespace(estimate, draws)
     shifts = xp.nan_to_num(draws[:_DRAWS_STRETCHED] - estimate[None], posinf=0, neginf=0)
@@ -207,7 +222,11 @@ def _points_to_try(
 
 
 def _range_of(tables: list[AnyArray]) -> tuple[AnyArray, AnyArray]:
-    """Return each output's least and greatest value in one or two tables, leaving out NaN."""
+    """Return each output's least and greatest value in one or two tables, leaving out NaN.
+
+    The tables are the function's values, as (point, group, output). What they span is taken for its
+    range, which bounds the new result's intervals.
+    """
     xp = namespace(tables)
     tables = [constant(table) for table in tables]
     if xp is np:  # nanmin would warn of a group that is absent
@@ -253,6 +272,7 @@ def _inherited(
         # An infinite input spoils even the outputs that do not rest on it. Those take their
         # replicate. Of an output that rests on several inputs, nothing is then known.
         stand_in = xp.where(xp.isinf(rises), rises, of_replicates[1 : 1 + len(values)])
+        # Draws that are -inf and +inf in turn, which make an interval unbounded.
         unknown = at_either_end(len(values), xp.full_like(low, -np.inf), xp.full_like(low, np.inf))
         values = xp.where(is_spoilt, xp.where(found.is_single, stand_in, unknown), values)
         low = xp.where((values == -np.inf).any(0), -np.inf, low)
@@ -278,6 +298,9 @@ def _names_kept(
     An output keeps a column's name if it rests on that one alone, in all groups, and no other
     output does. The rest are named after the function, which is called ``name`` and whose output
     has this ``layout``.
+
+    So the logarithms of a table's means are still labelled by its columns. ``near`` and ``wide``
+    say what each output rests on, by the two sets of probes.
     """
     names = result._entry_names
     has_own_keys = layout.structure.num_nodes > 1 and layout != result._each

@@ -7,6 +7,13 @@ which are the replicates once they are calibrated for a small sample.
 
 A contrast is a result that holds an effect between two groups, and its arms are those groups if
 they are independent. ``xp`` is NumPy for an eager question, and ``jax.numpy`` in a trace.
+
+The base classes hold the arrays, and the ``_samples``: the data behind each group of ``by=``. Their
+``_by_group`` and ``_of_all`` join an answer from each group, ``_remembered`` caches an eager one,
+``_blanked`` puts NaN in groups that could not be resampled, and ``_which`` names entries for a
+message. ``brought_back`` makes NumPy arrays, except of large ones on an accelerator, for which
+``run_where_it_lies`` compiles a function. ``for_a_trace`` narrows 64-bit arrays to what a trace
+holds.
 """
 
 import functools
@@ -70,7 +77,11 @@ class Questioned(Calibrated):
         inputs: tuple[PyTree, ...],
         report: Report = None,
     ) -> tuple[PyTree, Mode]:
-        """Return ``function(table, *inputs)`` for a single result, and the mode that it ran in."""
+        """Return ``function(table, *inputs)`` for a single result, and the mode that it ran in.
+
+        The answer is raw, and may have any shape. So decisions and contrasts, whose answers are not
+        by entry, call this directly. ``report`` gets each caution, if there is a ``method``.
+        """
         mode = Mode.of(self, inputs, home=home_of(self._estimate))
         result = self if mode.eager else for_a_trace(self)
         with np.errstate(all="ignore"), mode.on_its_device():
@@ -82,11 +93,18 @@ class Questioned(Calibrated):
         return mode.fetch(value), mode
 
     def _delivered(self, value: AnyArray, mode: Mode) -> AnyArray:
-        """Send an answer to the user's device in the result's type, if the data came from one."""
+        """Send an answer to the user's device in the result's type, if the data came from one.
+
+        Eager questions are answered in NumPy, and a user who gave JAX arrays expects such arrays
+        back.
+        """
         return value if mode.home is None else mode.deliver(value.astype(self._estimate.dtype))
 
     def _table(self, method: str | None, xp: ModuleType) -> Table:
-        """Gather the replicates, or the draws, with all else that ``method`` needs."""
+        """Gather the replicates, or the draws, with all else that ``method`` needs.
+
+        With no method it has only the estimate, the replicates and their spread, as the bias needs.
+        """
         arrays = self._estimate, self._replicates, self._standard_error
         estimate, replicates, error = map(xp.asarray, arrays) if xp is jnp else brought_back(arrays)
         estimate, error = xp.asarray(estimate), xp.asarray(error)
@@ -135,6 +153,9 @@ class Questioned(Calibrated):
 
         Those are the arms whose replicates are all equal. But the default method gives an arm that
         has merely seen no event some spread, from a unit that it might have seen.
+
+        An interval that ignores one arm's uncertainty is too narrow, so the user is warned of
+        these.
         """
         groups, entries = arms.groups, arms.entries
         are_flat = np.asarray(groups._standard_error)[entries] == 0
@@ -142,6 +163,8 @@ class Questioned(Calibrated):
             return are_flat
         if self._is_of_quantiles:
             return np.zeros_like(are_flat)
+        # A profile's ``above`` and ``below`` are how far an unseen unit would move the estimate,
+        # and ``compared`` lets each arm learn those from the other.
         profile = groups._remembered(groups._profile, np)
         slopes_of_difference: list[Numbers] = [-1, 1]
         both = compared(profile.at(entries[0]), profile.at(entries[1]), slopes_of_difference)
@@ -167,6 +190,7 @@ class Questioned(Calibrated):
         num_splits = self._replicates.shape[-2]
 
         def test(samples: Sequence[Sample], entries: slice) -> AnyArray:
+            """Return the p-values of one pair of samples, whose effects are these ``entries``."""
             # A ratio to a negative control falls as the difference rises.
             falls = mode.fetch(samples[0].estimate) < 0 if self._effect == "ratio" else False
             # Number the strata of both samples alike, so that units move only within their own.
@@ -187,7 +211,11 @@ class Questioned(Calibrated):
         return self._delivered(mode.xp.where(valid, p_values, np.nan), mode)
 
     def _arms_to_permute(self, adjust: str | None) -> Arms:
-        """Return the arms of the contrast, or raise if it can have no permutation test."""
+        """Return the arms of the contrast, or raise if it can have no permutation test.
+
+        The test moves units between two independent groups and computes the statistic again in a
+        compiled kernel, so it needs their rows and a statistic that JAX can trace.
+        """
         if adjust == "max":
             raise ValueError("A permutation test takes adjust='holm' or 'fdr', and not 'max'.")
         if self._effect is None:
@@ -209,6 +237,9 @@ class Questioned(Calibrated):
 
         An outlier inflates the spread, so that float32's share of it would span all the resamples
         that lack the outlier. Such data gets the share of float64.
+
+        Questions need this to count the replicates that tie with the estimate or a threshold, as
+        many do on discrete data.
         """
         if {sample.dtype for sample in self._samples} == {FLOAT64}:
             return _ROUNDING_IN_FLOAT64
@@ -223,6 +254,7 @@ class Questioned(Calibrated):
         effect = self._effect_of_samples
 
         def of_group(samples: Sequence[Sample], _: slice) -> AnyArray:
+            """Return it for one group. Two samples that share clusters have one influence."""
             influences = influences_of(samples, xp)
             values = [constant(xp.asarray(sample.value)) for sample in samples]
             return xp.asarray(effects.acceleration(effect, values[: len(influences)], influences))
@@ -240,6 +272,7 @@ class Questioned(Calibrated):
             raise ValueError("A result with covariates has no studentized interval.")
 
         def of_group(samples: Sequence[Sample], _: slice) -> tuple[AnyArray, AnyArray]:
+            """Return both for one group, from its sample or from the two of its contrast."""
             parts = [with_errors(sample, self._replicates.shape[-2]) for sample in samples]
             pivots, error = run_where_it_lies(_pivots, self._effect_of_samples, parts)
             return pivots, xp.asarray(error)
@@ -248,12 +281,17 @@ class Questioned(Calibrated):
 
 
 def _answer(function: Callable[..., AnyArray], table: Table, inputs: tuple[PyTree, ...]) -> PyTree:
-    """Return the function's value, and the doubts that it has noted."""
+    """Return the function's value, and the doubts that it has noted.
+
+    A function notes a doubt by writing it into ``table.doubts``. It may run as a compiled program,
+    which cannot warn, so the doubts are returned for the caller to report.
+    """
     table = table._replace(doubts={})
     return function(table, *inputs), table.doubts
 
 
 def _first_rows(replicates: AnyArray) -> AnyArray:
+    """Take the first replicates for the warnings to inspect, so that no more leave a device."""
     return replicates[: cautions.REPLICATES_INSPECTED]
 
 
@@ -264,6 +302,8 @@ def _pivots(
 
     ``parts`` holds each sample's values and their standard errors. Row 0 of those is for the data,
     and the further rows are for the resamples. With one sample there is no effect.
+
+    The studentized interval reads its ends from the quantiles of these statistics.
     """
     values, errors = zip(*parts, strict=True)
     error = effects.pooled_error(effect, values, errors)

@@ -3,6 +3,8 @@
 A result keeps the numbers of its statistic, its entries, in flat rows, one group after another. Its
 draws are its replicates once calibrated, as the default interval reads them. A streamed result was
 made from sums alone, and has only its ``Traits`` to say what the rows were like.
+
+The ``Mode`` says whether the call is eager or traced, and its ``xp`` is NumPy or ``jax.numpy``.
 """
 
 from collections.abc import Sequence
@@ -24,17 +26,26 @@ R = TypeVar("R", bound=Questioned)
 
 
 def by_group(result: Questioned, mode: Mode, *arrays: AnyArray) -> list[AnyArray]:
-    """Split each array's last axis into (group, entry), in float64 if the call is eager."""
+    """Split each array's last axis into (group, entry), in float64 if the call is eager.
+
+    A contrast picks groups along that new axis, and ``map`` applies its function to each. A trace
+    gets the arrays narrowed to the types that it can hold.
+    """
     usable = [np.asarray(x, FLOAT64) for x in arrays] if mode.eager else for_a_trace(arrays)
     return [mode.xp.asarray(x).reshape(*x.shape[:-1], -1, result._each.size) for x in usable]
 
 
 def calibration_of(result: Questioned) -> tuple[AnyArray, Tails]:
-    """Return a result's draws, (resample, entry), and what is known of the tails beyond them."""
+    """Return a result's draws, (resample, entry), and what is known of the tails beyond them.
+
+    The new result may inherit its own draws from these. They are asked for as any question is, so
+    that they come as NumPy's arrays in an eager call and as JAX's in a trace.
+    """
     return result._evaluate(_calibration, DEFAULT, ())[0]
 
 
 def _calibration(table: Table) -> PyTree:
+    """Read the draws and tails from the default method's table, where draws replace replicates."""
     return table.replicates, table.tails
 
 
@@ -42,12 +53,15 @@ def with_values(result: R, mode: Mode, estimate: AnyArray, replicates: AnyArray)
     """Return the result with a new estimate and replicates, and with their standard error.
 
     The fields that told where its old draws came from are cleared. The caller sets the rest.
+
+    ``estimate`` is (..., entry) and ``replicates`` (resample, ..., entry), and both are flattened.
     """
     estimate = estimate.ravel()
     rows = replicates.reshape(len(replicates), -1)
     # Measured from the estimate, the spread keeps its digits.
     origin = mode.xp.nan_to_num(estimate, posinf=0, neginf=0)
     deviations = np.subtract(rows, origin, order="F") if mode.eager else rows - origin
+    # ``restored`` measures the spread, adds the origin back, and sends all to the user's device.
     new_estimate, new_replicates, standard_error, num_undefined = restored(
         mode, result._estimate.dtype, origin, estimate - origin, deviations
     )
@@ -69,7 +83,8 @@ def streamed_after(
 
     The quantity ranges from ``low`` to ``high``. Each of the ``slopes`` is its derivative in an
     equal run of the result's entries, such as one group's. A new entry is credited with the least
-    number of outcomes among the entries that it rests on.
+    number of outcomes among the entries that it rests on. That number is the sample size by which
+    the new entry is calibrated, as there are no rows to go back to.
     """
     if result._streamed is None:
         return None

@@ -7,6 +7,12 @@ The base classes hold the flat arrays (``contents.py``), calibrate the replicate
 An entry is one number of the flattened statistic. A contrast is a result that holds an effect, such
 as a difference, of a treatment against a control, which are its arms. Under ``vmap`` a result is a
 batch, whose ``_estimate`` has more than one axis.
+
+A question is put by ``_compute(function, method, *inputs)``, which returns ``function(table,
+*inputs)`` with entries last, and warns of any doubts. ``_layout.unflatten`` gives such a flat
+answer the statistic's shape. ``_samples`` holds the data that was resampled, unless it was
+streamed. An entry ``_is_inherited`` if its draws were made from another result's, and
+``_is_absent`` if its group could not be resampled. ``_which`` names entries for a message.
 """
 
 from collections.abc import Callable
@@ -59,13 +65,17 @@ class _Question(NamedTuple):
 
 
 def _acceleration(table: Table) -> AnyArray:
+    """Read the acceleration from BCa's table, as a copy, since the original is cached."""
     return table.acceleration.copy()
 
 
 def _p_values(
     table: Table, method: str, null: AnyArray, alternative: str, adjust: str | None
 ) -> AnyArray:
-    """Return each entry's p-value, by inverting the interval of ``method``, and adjust them."""
+    """Return each entry's p-value, by inverting the interval of ``method``, and adjust them.
+
+    This is the question behind ``p_value`` and a summary's column, so both agree with the interval.
+    """
     invert = tails.p_value if method == DEFAULT else intervals.p_value
     p_values = invert(table, null, alternative)
     if adjust == "max":
@@ -110,7 +120,10 @@ class Result(Questioned):
 
     @property
     def _draws(self) -> AnyArray:
-        """The calibrated draws as a flat array, with the axes (resample, entry)."""
+        """The calibrated draws as a flat array, with the axes (resample, entry).
+
+        ``draws`` shapes it for the user, and plots read it as it is.
+        """
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result._draws)(self)
         mode = Mode.of(self, home=home_of(self._estimate))
@@ -135,6 +148,7 @@ class Result(Questioned):
 
     @property
     def num_resamples(self) -> int:
+        """How many resamples were drawn, which is the length of ``replicates``."""
         return self._replicates.shape[-2]
 
     @property
@@ -392,7 +406,11 @@ class Result(Questioned):
         return np.asarray(self._compute(function, method, *inputs, report=None, deliver=False))
 
     def _columns_of_arms(self) -> dict[str, np.ndarray]:
-        """Return the summary's columns for each arm's count and value, if this is a contrast."""
+        """Return the summary's columns for each arm's count and value, if this is a contrast.
+
+        ``_sides`` holds both as (2, entry), with the control first. A count is of units:
+        observations, or clusters if those were resampled.
+        """
         if self._sides is None:
             return {}
         counts = np.array(self._sides.counts).round().astype(np.int64)
@@ -438,13 +456,18 @@ class Result(Questioned):
 
     @np.errstate(all="ignore")
     def _monte_carlo_errors(self, question: _Question) -> np.ndarray:
-        """Return the Monte Carlo standard errors of the intervals' ends, as (end, entry)."""
+        """Return the Monte Carlo standard errors of the intervals' ends, as (end, entry).
+
+        They say how far an end would move with another key, for ``interval_error`` and a summary's
+        ``mc_error``.
+        """
         with Mode.of(home=home_of(self._estimate)).on_its_device():
             table = self._table(question.method, np)
             errors = intervals.monte_carlo_errors(table, question.function, *question.inputs)
         return np.asarray(self._blanked(errors))
 
     def __repr__(self) -> str:
+        """Show the estimates and their standard errors, with no interval, which would cost more."""
         if not isinstance(self._estimate, np.ndarray | jax.Array):
             return object.__repr__(self)
         if is_traced(self) or self._estimate.ndim > 1:
@@ -454,7 +477,11 @@ class Result(Questioned):
         return repr(Summary(self._title(), self._labels(), columns, self._notes(), error))
 
     def _announced(self, eager: bool) -> Self:
-        """Raise a new result's warnings, and return it. A trace has only those of its design."""
+        """Raise a new result's warnings, and return it. A trace has only those of its design.
+
+        Every call that makes a result for the user ends with this, so that inner results stay
+        silent.
+        """
         warnings = self._warnings() if eager else self._design_warnings
         for warning in warnings:
             warn(warning)
@@ -473,7 +500,11 @@ class Result(Questioned):
         return mode.deliver(self._layout.unflatten(np.asarray(rows)))
 
     def _title(self) -> str:
-        """Describe the result in one line, such as "Bootstrap of mean, 10,000 resamples"."""
+        """Describe the result in one line, such as "Bootstrap of mean, 10,000 resamples".
+
+        It heads the summary and the printed result. Rows that are not kept were given Poisson
+        weights.
+        """
         if self.bayesian:
             kind = "Bayesian bootstrap"
         elif self._samples:
@@ -486,7 +517,11 @@ class Result(Questioned):
         return ", ".join([subject, *self._details(), f"{self.num_resamples:,} resamples"])
 
     def _details(self) -> list[str]:
-        """List what the title says of any contrast, blocks, covariates and pooled ties."""
+        """List what the title says of any contrast, blocks, covariates and pooled ties.
+
+        These change what the numbers mean or how they were drawn, so a printed table must show
+        them.
+        """
         details = []
         if self._groups is not None and self._groups.reference:
             details.append(f"{self._effect or 'each group'} against {self._groups.reference[0]}")
@@ -508,7 +543,10 @@ class Result(Questioned):
         return details
 
     def _warnings(self) -> list[str]:
-        """List the warnings about the design, undefined replicates, and entries with no spread."""
+        """List the warnings about the design, undefined replicates, and entries with no spread.
+
+        They are raised when the result is made, and printed again under its tables.
+        """
         undefined, error = np.asarray(self._num_undefined), np.asarray(self._standard_error)
         return [
             *self._design_warnings,
@@ -526,15 +564,24 @@ class Result(Questioned):
 
     @property
     def _is_one(self) -> bool:
-        """Whether this is one result with concrete values, and neither traced nor a batch."""
+        """Whether this is one result with concrete values, and neither traced nor a batch.
+
+        Only such a result can fill a table, or be warned about by its values.
+        """
         return runs_now(self) and self._estimate.ndim == 1
 
     def _as_interval(self, both: AnyArray) -> Interval:
-        """Make an ``Interval`` from flat ends, whose last axes are (low or high, entry)."""
+        """Make an ``Interval`` from flat ends, whose last axes are (low or high, entry).
+
+        Each end gets the statistic's own shape, in which all the interval methods return it.
+        """
         return Interval(*(self._layout.unflatten(both[..., i, :]) for i in range(2)))
 
     def _interval_question(self, level: float, method: str | None, alternative: str) -> _Question:
-        """Check the arguments of ``interval``, and return the question that they ask."""
+        """Check the arguments of ``interval``, and return the question that they ask.
+
+        The interval, its Monte Carlo error and the summary all start from this, and so agree.
+        """
         check_level(level)
         alternative = choice("alternative", alternative, _ALTERNATIVES)
         methods = _BAYESIAN if self.bayesian else _CLASSICAL
@@ -549,7 +596,11 @@ class Result(Questioned):
         return _Question(name, intervals.ends, (methods[name], level, alternative))
 
     def _band_question(self, level: float, method: str | None) -> _Question:
-        """Check the arguments of a simultaneous interval, and return the question that they ask."""
+        """Check the arguments of a simultaneous interval, and return the question that they ask.
+
+        The summary shares this with ``simultaneous_interval``. A classical band takes each entry's
+        own interval, at a level raised until all cover at once.
+        """
         check_level(level)
         methods = {**_BAYESIAN, "normal": intervals.normal} if self.bayesian else _CLASSICAL
         name = choice("method", method or DEFAULT, methods)

@@ -3,6 +3,10 @@
 The sides are the control and the treatment. A count is of units: observations, or clusters if those
 were resampled. An entry is one number of the flattened statistic, and a metric is one column of the
 data. Metrics differ in their counts when each omits its own missing values.
+
+A result has its entries in a flat row, with ``_each.size`` for each group. It keeps a sample for
+each group, or one for all, unless its rows were streamed and only counted. A sample's scheme draws
+its units, and ``_observed`` holds their frequencies.
 """
 
 import numpy as np
@@ -21,6 +25,7 @@ def sides_of(result: Replicated, pairs: np.ndarray) -> Sides:
 
     ``pairs`` holds the controls' entries in row 0, and the treatments' in row 1.
     """
+    # As NumPy's, or for a trace in a type that it can hold.
     values = brought_back(result._estimate)
     counts = _counts(result)[pairs]
     if is_traced(result):
@@ -29,7 +34,10 @@ def sides_of(result: Replicated, pairs: np.ndarray) -> Sides:
 
 
 def _counts(result: Replicated) -> AnyArray:
-    """Count the units behind each entry: observations, or clusters if those were resampled."""
+    """Count the units behind each entry: observations, or clusters if those were resampled.
+
+    The answer is a flat row, with 0 for a group that could not be resampled.
+    """
     size = result._each.size
 
     def by_entry(counts: AnyArray, is_derived: bool) -> AnyArray:
@@ -46,13 +54,18 @@ def _counts(result: Replicated) -> AnyArray:
         return by_entry(brought_back(result._streamed.num_rows), is_derived=False)
 
     def of_group(samples: tuple[Sample, ...], _: slice) -> AnyArray:
+        """Count the units behind a group's entries, over both its samples if it has two."""
         return sum(by_entry(_num_units(s), s.derived is not None) for s in samples)  # type: ignore[return-value]
 
     return result._of_all(of_group) * np.repeat(result._has_samples, size)
 
 
 def _num_units(sample: Sample) -> AnyArray:
-    """Count a sample's units, as (group, metric), with one column if all metrics share theirs."""
+    """Count a sample's units, as (group, metric), with one column if all metrics share theirs.
+
+    A unit counts by its frequency, and not at all if it is padding, has no weight, or lacks that
+    metric. A sample of all groups gives the rows of those that are ``chosen`` for its side.
+    """
     design = sample.design
     scheme = design.scheme
     strata, _ = scheme._stratification()

@@ -7,6 +7,12 @@ It is matched to the groups and the entries by name wherever both have names, an
 Throughout, ``name`` is the argument's name for messages. ``entries`` holds the labels of one
 group's entries, and ``are_named`` says whether those are real names that a label may match. A table
 is an array that broadcasts to (group, entry).
+
+A result's ``_layout`` holds the ``structure`` of the statistic's pytree, which has one node if that
+is a single array, and the ``shapes`` of its arrays. ``_each`` is the layout of one group.
+``places_of(labels, wanted)`` gives the place of each wanted label, or None unless all are there
+once, and ``select`` takes the values at those places. A value ``is_unlabelled`` if it has only the
+default labels of pandas or polars.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -31,7 +37,11 @@ from jaxboot._resampling.result.contents import Replicated
 
 
 def read_threshold(name: str, value: PyTree, result: Replicated) -> AnyArray:
-    """Return one number, or a flat row with one for each entry of each group."""
+    """Return one number, or a flat row with one for each entry of each group.
+
+    The null of a p-value and the bounds of a probability are read here, to be compared with the
+    result's flat replicates.
+    """
     if np.isscalar(value):
         return as_numbers(name, value).ravel()
     if is_pandas(value) and value.ndim == 1 and result._groups is not None:
@@ -52,7 +62,11 @@ def read_threshold(name: str, value: PyTree, result: Replicated) -> AnyArray:
 
 
 def _has_entry_names(result: Replicated) -> bool:
-    """Tell whether the entries are named, by the statistic's pytree or by the data's columns."""
+    """Tell whether the entries are named, by the statistic's pytree or by the data's columns.
+
+    Otherwise their labels are made up from the statistic's name, and the user's are not held to
+    them.
+    """
     is_one_array = result._layout.structure.num_nodes == 1
     return not is_one_array or result._entry_labels() == list(result._column_names or ())
 
@@ -62,6 +76,8 @@ def _parts_of(value: PyTree, result: Replicated) -> list[Data] | None:
 
     A value with the statistic's own structure is split by that. Any other dict is matched by the
     arrays' names, and gives None if those do not fit. Anything else gives its leaves.
+
+    This lets a statistic that returns a dict or a tuple take its null in the same form.
     """
     with suppress(ValueError):
         return result._layout.structure.flatten_up_to(value)
@@ -72,7 +88,11 @@ def _parts_of(value: PyTree, result: Replicated) -> list[Data] | None:
 
 
 def _from_parts(name: str, parts: list[Data], result: Replicated) -> AnyArray:
-    """Return the table from a part for each array of the statistic, or else by position."""
+    """Return the table from a part for each array of the statistic, or else by position.
+
+    Each part covers the entries of its own array, for all groups or for each, and they are joined
+    in the order of the flat row. Parts that are not one for each array are read as plain numbers.
+    """
     sizes = [int(np.prod(shape)) for shape in result._layout.shapes]
     if len(parts) != len(sizes):
         return _by_position(name, parts, result, result._each.size)
@@ -93,7 +113,8 @@ def _table(
 ) -> AnyArray:
     """Return the table for one value, whose labels may name either the groups or the entries.
 
-    Labels that name neither raise, if the result has names that they could have matched.
+    Labels that name neither raise, if the result has names that they could have matched. Matching
+    them by position could silently test a column against another's value.
     """
     labels = labels_of(value)
     groups = result._groups
@@ -156,13 +177,20 @@ def _from_frame(
 
 
 def _as_labels(column: Data) -> list[Any]:
-    """List a column's values as the groups' labels have them, with times as time objects."""
+    """List a column's values as the groups' labels have them, with times as time objects.
+
+    A frame's key column can then be matched with the groups. ``clock_labels`` gives None unless the
+    column holds times of day or zoned dates.
+    """
     array = np.asarray(read_column(column))
     return clock_labels(column, np.arange(len(array))) or list(array)
 
 
 def _by_position(name: str, value: Data, result: Replicated, num_entries: int) -> AnyArray:
-    """Return the table from one number, one for each entry, or one for each of every group's."""
+    """Return the table from one number, one for each entry, or one for each of every group's.
+
+    This serves any value with no names to go by. The table is (1, 1), (1, entry) or (group, entry).
+    """
     array = as_numbers(name, value)
     if array.size not in (1, num_entries, result._num_groups * num_entries):
         raise ValueError(f"{name} must be one number, or be shaped as the statistic.")
@@ -170,7 +198,10 @@ def _by_position(name: str, value: Data, result: Replicated, num_entries: int) -
 
 
 def _mismatch(name: str, found: Sequence[Hashable], wanted: Sequence[Hashable]) -> ValueError:
-    """Make the error for a value whose labels are not those that the result needs."""
+    """Make the error for a value whose labels are not those that the result needs.
+
+    It shows the first few of both, so that the user can see which is misspelt or missing.
+    """
     ours, theirs = (some_of([*map(repr, x)], np.ones(len(x))) or "none" for x in (found, wanted))
     return ValueError(
         f"{name} is labelled {ours}, but needs each of the result's labels once: {theirs}. "

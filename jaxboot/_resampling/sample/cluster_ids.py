@@ -6,6 +6,9 @@ which keeps the column's type and its set of values.
 
 A column is taken for ids if it has one value for each cluster, and if a few trial calls show that
 the function does not care which value that is. A year that serves as a regressor stays as it is.
+
+A unit is what is resampled, which here is a cluster. A ``Caller`` runs the user's function on
+chosen rows of the data, and ``Ids`` tell it to take some columns from other rows.
 """
 
 from collections.abc import Iterator
@@ -45,7 +48,11 @@ class Members:
         self.starts = self.sizes.cumsum() - self.sizes
 
     def rows(self, units: np.ndarray) -> np.ndarray:
-        """Return the rows of these clusters, one cluster after another."""
+        """Return the rows of these clusters, one cluster after another.
+
+        That turns a resample of clusters into the rows that the user's function gets. The output's
+        row ``i`` is ``order[i + shift]``, with one shift for each cluster.
+        """
         sizes = self.sizes[units]
         starts_in_output = sizes.cumsum() - sizes
         shifts = self.starts[units] - starts_in_output
@@ -62,7 +69,11 @@ class Members:
 
 
 def distinct_donors(num_drawn: int, num_clusters: int) -> np.ndarray:
-    """Return the clusters whose ids the drawn ones take in turn."""
+    """Return the clusters whose ids the drawn ones take in turn.
+
+    The k-th cluster of a resample takes the id of cluster k, its donor, so that no two share an id.
+    That needs as many ids as the scheme draws clusters.
+    """
     if num_drawn > num_clusters:
         raise ValueError(
             f"The scheme draws {num_drawn:,} clusters, and the data has ids for only "
@@ -78,6 +89,9 @@ def find_id_columns(
 
     ``labels`` is the user's ``clusters=``. Return the places of the columns, and warnings. There is
     a warning if no column can be renamed although one holds those very labels.
+
+    This runs once, when the sample is read, and each resample then renames the columns that it
+    found.
     """
     caller = statistic.caller(data)
     candidates = dict(_one_value_a_cluster(caller, unit_of_row))
@@ -119,7 +133,11 @@ def find_id_columns(
 def _one_value_a_cluster(
     caller: Caller, unit_of_row: np.ndarray
 ) -> Iterator[tuple[Place, tuple[str, np.ndarray]]]:
-    """Yield the place, the name and the values of each column that tells the clusters apart."""
+    """Yield the place, the name and the values of each column that tells the clusters apart.
+
+    These are the candidates for ids. The name is for a warning.
+    """
+    # If there are originals, such as data frames, the function gets those and not the arrays.
     parts = caller.data if caller.originals is None else caller.arguments(None)
     first_rows = np.unique(unit_of_row, return_index=True)[1]
     for i, part in enumerate(jax.tree.leaves(parts)):
@@ -145,7 +163,11 @@ def _names_the_clusters(values: Data, unit_of_row: np.ndarray, first_rows: np.nd
 
 
 def _answer(caller: Caller, rows: np.ndarray, ids: Ids | None) -> np.ndarray | None:
-    """Return the function's numbers, or None if it refuses these rows."""
+    """Return the function's numbers, or None if it refuses these rows.
+
+    The numbers come as a flat vector, so that trials can be compared. The first answer sets the
+    ``layout`` that the caller holds all later ones to.
+    """
     with suppress(Exception):
         caller.layout = caller.layout or Layout.of(caller(rows, None, ids))
         return caller.row(rows, None, ids)
@@ -153,7 +175,10 @@ def _answer(caller: Caller, rows: np.ndarray, ids: Ids | None) -> np.ndarray | N
 
 
 def _agree(usual: list[np.ndarray | None], renamed: list[np.ndarray | None]) -> bool:
-    """Tell whether renaming left each trial's answer as it was. None is a trial that failed."""
+    """Tell whether renaming left each trial's answer as it was. None is a trial that failed.
+
+    If it did, the function uses that column only to group by, and the column is safe to rename.
+    """
     if [answer is None for answer in usual] != [answer is None for answer in renamed]:
         return False
     before = np.array([answer for answer in usual if answer is not None])

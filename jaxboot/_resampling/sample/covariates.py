@@ -5,6 +5,9 @@ outcomes, of which the mean or a ratio is wanted. Both become a ratio of two tot
 which ``infer/adjustment.py`` then regresses on the covariates.
 
 A cluster's covariates are their means over its rows, and are kept with the weight of those rows.
+
+``options`` holds the call's strata, clusters, frequencies and sample weights, and a ``Source`` what
+the result must know of the user's data, such as its column names.
 """
 
 from typing import Any, NamedTuple
@@ -51,14 +54,21 @@ class Units(NamedTuple):
 
     @property
     def counts(self) -> AnyArray:
-        """How many independent observations each unit stands for."""
+        """How many independent observations each unit stands for.
+
+        The regression asks, to tell whether it has enough observations to fit its slopes.
+        """
         if self.options.frequencies is None:
             return np.ones(len(self.numerators), np.float32)
         return as_float(self.options.frequencies)
 
     @property
     def weights(self) -> AnyArray:
-        """How much each unit counts in the data itself: its frequency times its sample weight."""
+        """How much each unit counts in the data itself: its frequency times its sample weight.
+
+        The regression weights its units by these, and a cluster's totals are weighted sums of its
+        rows.
+        """
         weights: AnyArray = np.ones(len(self.numerators), np.float32)
         for column in self.options.weights.values():
             weights = weights * as_float(column)
@@ -83,7 +93,9 @@ def read_units(
         raise TypeError(f"covariates= adjusts a mean or a ratio, and not {chosen.name}.")
     omits = choice("nan_policy", nan_policy, ("raise", "omit")) == "omit"
     parts = named_parts(covariates, "covariates")
+    # Rows are paired by position, so pandas indexes that would pair them otherwise are refused.
     check_row_order(named_parts(data, name) | parts | options.columns)
+    # ``keep`` is None unless some value is missing.
     arrays, keep, source = read_data(name, data, omits, columnwise=True, weights=options.weights)
     chosen.check(*arrays)
     if not is_traced(arrays):
@@ -95,6 +107,7 @@ def read_units(
         check_positive(label, column, or_zero=True)
 
     xp = namespace(arrays)
+    # ``aligned`` appends axes of length 1, so that one denominator broadcasts with many metrics.
     columns: list[Any] = [as_float(array) for array in aligned(*arrays)]
     num_omitted: Any = np.zeros(shape, int) if omits and shape else 0
     if keep is not None:
@@ -121,6 +134,8 @@ def _read_covariates(
 
     A missing value is NaN, and so is all of a row of weight 0, which is padding and may hold
     anything. A trace cannot raise for bad values, so there they make the whole table infinite.
+
+    ``parts`` holds the user's columns or tables, each under the name that a message gives it.
     """
     columns = []
     for label, part in parts.items():
@@ -155,6 +170,8 @@ def by_cluster(units: Units, groups: AnyArray) -> tuple[Units, AnyArray]:
     ``groups`` holds the number of each row's group. The rows of one cluster within one group and
     one stratum are a cell, and each cell with any weight becomes a unit. It has the weighted totals
     of its numerators and denominators, and the weighted means of its known covariates.
+
+    The regression is fitted to these units, since it is clusters that are resampled.
     """
     options = units.options
     if options.clusters is None:
@@ -170,6 +187,7 @@ def by_cluster(units: Units, groups: AnyArray) -> tuple[Units, AnyArray]:
     cells = _split_by(cells, strata)
 
     def totals(values: AnyArray) -> AnyArray:
+        """Sum the rows' weighted values in each cell, from (row, column) to (cell, column)."""
         return group_sums(values * weights, cells.of_row, cells.count)
 
     xp = namespace(units.covariates)
@@ -196,7 +214,11 @@ def by_cluster(units: Units, groups: AnyArray) -> tuple[Units, AnyArray]:
 
 
 def _split_by(cells: Numbering, labels: OptionalArray) -> Numbering:
-    """Split the sets of rows in ``cells`` further, so that the rows of each share one label."""
+    """Split the sets of rows in ``cells`` further, so that the rows of each share one label.
+
+    A ``Numbering`` holds the number of each row's set, ``of_row``, and each set's first row.
+    Clusters are split in this way into cells that lie in one group and one stratum.
+    """
     if labels is None:
         return cells
     label_of_first_row = labels[cells.first_rows][cells.of_row]

@@ -4,6 +4,10 @@ The data is one array or table, or a tuple or a dict of several, which are its p
 a row for each observation. A metric is one column, for a statistic that treats its columns apart. A
 gap is a missing value, and ``omits`` says that ``nan_policy`` is ``"omit"``. Padding is a row whose
 frequency or sample weight is 0, and which may therefore hold anything.
+
+An accelerator keeps a large array of an eager call, which is then said to stay there. Smaller ones
+are checked in NumPy, on the host. ``namespace`` gives NumPy or ``jax.numpy``, as suits its
+arguments.
 """
 
 import functools
@@ -61,7 +65,11 @@ class Source(NamedTuple):
 
 
 def merge_sources(control: Source, treatment: Source) -> Source:
-    """Check that the two samples of a comparison have matching columns, and describe both."""
+    """Check that the two samples of a comparison have matching columns, and describe both.
+
+    The comparison has one result, which needs one ``Source``. It goes to the control's device, or
+    to the treatment's if the control lies on the host.
+    """
     names = control.column_names, treatment.column_names
     if names[0] and names[1] and names[0] != names[1] and len(names[0]) > 1:
         raise ValueError(
@@ -81,7 +89,9 @@ def merge_sources(control: Source, treatment: Source) -> Source:
 def check_columns_agree(what: str, ours: Sequence[str], theirs: Sequence[str]) -> None:
     """Raise if two samples or chunks have the same column names in different orders.
 
-    They are free to name their columns otherwise, and are then matched by position.
+    They are free to name their columns otherwise, and are then matched by position. But the same
+    names in another order show that position would pair the wrong columns. ``what`` names the two
+    for the message.
     """
     if sorted(ours) == sorted(theirs):
         check_same_places(what, ours, theirs)
@@ -91,6 +101,9 @@ def named_parts(data: Data, name: str) -> dict[str, Data]:
     """Return the parts of ``data``, each under the name that a message gives it.
 
     A tuple of plain numbers is one part.
+
+    Every check of the data goes through these names, so that its error can say which part is at
+    fault, as in ``data['x']``.
     """
     if isinstance(data, Mapping):
         return {f"{name}[{key!r}]": part for key, part in data.items()}
@@ -128,6 +141,7 @@ def read_data(
     ):
         raise ValueError(f"{name} is empty.")
     check_shapes(name, list(parts), arrays)
+    # Columns are paired by position, so names that would pair them otherwise are refused.
     check_column_order(parts, paired=columnwise)
     masks = [] if omits else _masks_of_real_rows(weights, len(arrays[0]))
     jax_parts = [x for x in parts.values() if isinstance(x, jax.Array) and not is_traced(x)]
@@ -162,7 +176,10 @@ def read_data(
 
 
 def _masks_of_real_rows(weights: Mapping[str, Data], num_rows: int) -> list[AnyArray]:
-    """Return a mask for each column of weights, which is false where it marks a row as padding."""
+    """Return a mask for each column of weights, which is false where it marks a row as padding.
+
+    Without them, a NaN in the padding would be refused as a missing value.
+    """
     masks = []
     for label, column in weights.items():
         values = as_numbers(label, column)
@@ -177,7 +194,11 @@ def _as_arguments(data: Data, parts: Iterable[Data]) -> tuple[PyTree, ...]:
 
 
 def _copied(arrays: list[AnyArray], masks: list[AnyArray]) -> tuple[list[Any], Flag]:
-    """Return copies, as the user may donate the originals, and whether all values are finite."""
+    """Return copies, as the user may donate the originals, and whether all values are finite.
+
+    This runs as one program on the device, so that large data is checked without a trip to the
+    host. The copies have their padding filled.
+    """
     copies = [jnp.copy(array) for array in _padding_filled(arrays, masks)]
     return copies, jnp.array([jnp.isfinite(array).all() for array in copies]).all()
 
@@ -191,7 +212,11 @@ def _padding_filled(arrays: list[AnyArray], masks: list[AnyArray]) -> list[AnyAr
 
 
 def _filled_from_a_real_row(array: AnyArray, is_real: AnyArray) -> AnyArray:
-    """Replace what is not finite outside the real rows by the values of the first real row."""
+    """Replace what is not finite outside the real rows by the values of the first real row.
+
+    ``is_real`` has a flag for each row. Padding has no weight, so any finite values would do, and a
+    real row's lie within the data's range.
+    """
     xp = namespace(array, is_real)
     if array.dtype.kind != "f" or not len(array):
         return array
@@ -208,7 +233,10 @@ def _filled_from_a_real_row(array: AnyArray, is_real: AnyArray) -> AnyArray:
 
 
 def holds_tables(data: Data) -> bool:
-    """Tell whether the data holds a data frame, text or anything else that JAX cannot take."""
+    """Tell whether the data holds a data frame, text or anything else that JAX cannot take.
+
+    A function that runs on the host gets such data as the user holds it, and not as numbers.
+    """
     parts = named_parts(data, "data").values()
     return not is_traced(data) and any(
         is_table(x) or np.asarray(x).dtype.kind not in "biuf" for x in parts
@@ -222,6 +250,9 @@ def read_as_held(
 
     Return the statistic's arguments, their number of rows, and a mask of the rows to keep, or None
     if no value is missing.
+
+    A function on the host is one that is called in plain Python for each resample, and so can use
+    text and column names.
     """
     parts = {
         label: x if is_table(x) else np.asanyarray(x)
@@ -235,9 +266,13 @@ def read_as_held(
 
 
 def _lacks_a_value(part: Data) -> np.ndarray:
-    """Tell for each row of a table or an array, of any type, whether it has a missing value."""
+    """Tell for each row of a table or an array, of any type, whether it has a missing value.
+
+    With this, ``nan_policy`` also covers data that is never converted to numbers.
+    """
 
     def of_column(column: Data) -> np.ndarray:
+        """Flag the rows that hold a masked entry, NaN, NaT, or an object such as None or NA."""
         array = read_column(column)
         values = np.asarray(array)
         if values.dtype == object:
@@ -251,7 +286,10 @@ def _lacks_a_value(part: Data) -> np.ndarray:
 
 
 def _metric_names(*parts: Data) -> tuple[str, ...] | None:
-    """Return the column names of the first part that has any, or the name of a lone Series."""
+    """Return the column names of the first part that has any, or the name of a lone Series.
+
+    They label the rows of a result's summary, and the columns that an error speaks of.
+    """
     for part in parts:
         if names := column_names(part):
             return names
@@ -260,7 +298,10 @@ def _metric_names(*parts: Data) -> tuple[str, ...] | None:
 
 
 def check_shapes(name: str, names: list[str], arrays: Sequence[AnyArray]) -> None:
-    """Raise unless the parts of the data, called ``names``, have one workable number of rows."""
+    """Raise unless the parts of the data, called ``names``, have one workable number of rows.
+
+    A resample takes the same rows from every part. ``name`` is what messages call the whole.
+    """
     for part, array in zip(names, arrays, strict=True):
         if array.ndim == 0:
             raise ValueError(f"{part} is a single number, but needs a row for each observation.")
@@ -276,7 +317,10 @@ def check_shapes(name: str, names: list[str], arrays: Sequence[AnyArray]) -> Non
 
 @np.errstate(over="ignore", invalid="ignore")
 def _has_finite_sum(array: AnyArray) -> bool:
-    """Test in one pass, with no temporary array. A finite sum shows that all values are finite."""
+    """Test in one pass, with no temporary array. A finite sum shows that all values are finite.
+
+    Most data has no gaps, and this spares it the slower search for them.
+    """
     return bool(np.isfinite(array.sum()))
 
 

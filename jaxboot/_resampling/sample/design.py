@@ -5,7 +5,8 @@ design holds the scheme, the unit of each row, and any multipliers: fixed factor
 weights, by which a row's weight is multiplied.
 
 Bad values raise in an eager call. A trace cannot raise, so each check also gives a flag, ``valid``,
-which turns the result to NaN where it is false.
+which turns the result to NaN where it is false. That flag is what ``require`` and the ``check_``
+functions return.
 """
 
 from typing import Any, NamedTuple
@@ -54,19 +55,32 @@ class DesignOptions(NamedTuple):
 
     @property
     def columns(self) -> dict[str, Data]:
-        """The options that were given and have an entry for each row, by name."""
+        """The options that were given and have an entry for each row, by name.
+
+        These must line up with the data's rows, and lose the same rows when some are dropped.
+        """
         return self._given("strata", "clusters", "frequencies", "sample_weights")
 
     @property
     def weights(self) -> dict[str, Data]:
-        """The frequencies and the sample weights by name, as far as they were given."""
+        """The frequencies and the sample weights by name, as far as they were given.
+
+        A row counts in the data by their product, so a 0 in either marks a row that is only
+        padding.
+        """
         return self._given("frequencies", "sample_weights")
 
     def _given(self, *names: str) -> dict[str, Data]:
+        """Return by name those of these options that are not None, and so need to be read."""
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def read(self, size: int) -> "DesignOptions":
-        """Return the options with each column as an array, checked to have ``size`` entries."""
+        """Return the options with each column as an array, checked to have ``size`` entries.
+
+        ``size`` is the data's number of rows. Strata and clusters may be labels of any type, and
+        the weights must be numbers. A design is made only from options that have been read in this
+        way.
+        """
         arrays: dict[str, Data] = {}
         for name, column in self.columns.items():
             if name in ("strata", "clusters"):
@@ -77,12 +91,20 @@ class DesignOptions(NamedTuple):
         return self._replace(**arrays)
 
     def rows(self, keep: AnyArray) -> "DesignOptions":
-        """Return the options for the rows that ``keep``, a mask or their numbers, selects."""
+        """Return the options for the rows that ``keep``, a mask or their numbers, selects.
+
+        The options must follow the data when rows with missing values go, or a group is cut out.
+        """
         return self._replace(**{name: column[keep] for name, column in self.columns.items()})
 
 
 def read_design(data: PyTree, bayesian: bool, options: DesignOptions) -> Design:
-    """Check the options, whose columns are arrays already, and return the design they ask for."""
+    """Check the options, whose columns are arrays already, and return the design they ask for.
+
+    ``data`` is the statistic's arguments, which give the number of rows and any automatic length of
+    blocks. With strata the scheme is ``unbiased``: it corrects the variance, which a plain resample
+    understates in a small stratum.
+    """
     size = len(jax.tree.leaves(data)[0])
     if options.blocks is not None or isinstance(options.scheme, Blocks):
         return Design(_read_blocks(data, size, bayesian, options))
@@ -116,6 +138,7 @@ def _cluster_design(
 
     ``labels``, ``strata`` and ``frequencies`` have an entry for each row.
     """
+    # A trace cannot count its clusters in advance, so there ``first_rows`` has an entry a row.
     unit_of_row, first_rows, count, valid = numbered("clusters", labels)
     require(
         count >= 2,
@@ -143,6 +166,7 @@ def _cluster_design(
         stratum_of_unit = jnp.where(occupied, 0 if strata is None else stratum_of_unit, size)
         valid &= occupied.sum() >= 2
     elif np.ptp(np.bincount(unit_of_row)) == 0:  # all clusters have one size
+        # With this table, (cluster, row), a compiled function can be handed resampled rows.
         rows_of_unit = unit_of_row.argsort(stable=True).astype(np.int32).reshape(size, -1)
     scheme = scheme_for(
         size, bayesian, stratum_of_unit, None, unbiased=strata is not None, padded=padded
@@ -151,7 +175,10 @@ def _cluster_design(
 
 
 def _read_blocks(data: PyTree, size: int, bayesian: bool, options: DesignOptions) -> Scheme:
-    """Return the block bootstrap that ``blocks=`` or ``scheme=`` asks for, on ``size`` rows."""
+    """Return the block bootstrap that ``blocks=`` or ``scheme=`` asks for, on ``size`` rows.
+
+    Blocks are runs of consecutive rows of a time series, and combine with no other option.
+    """
     conflicts = list(options.columns)
     if options.blocks is not None and options.scheme is not None:
         conflicts.append("scheme")
@@ -161,6 +188,7 @@ def _read_blocks(data: PyTree, size: int, bayesian: bool, options: DesignOptions
         raise ValueError(f"blocks cannot be combined with {conflicts[0]}.")
     blocks: Any = options.scheme or options.blocks
     blocks = blocks if isinstance(blocks, Blocks) else Blocks(blocks)
+    # A length of "auto" becomes one that the data suggests.
     blocks = blocks._suited_to(data)
     if float(blocks.length) > size / 2:
         raise UnfittableError(
@@ -170,7 +198,11 @@ def _read_blocks(data: PyTree, size: int, bayesian: bool, options: DesignOptions
 
 
 def _read_scheme(size: int, options: DesignOptions) -> Scheme:
-    """Return the user's scheme for ``size`` units, after checking the shape of its weights."""
+    """Return the user's scheme for ``size`` units, after checking the shape of its weights.
+
+    A subclass that draws the wrong shape is thus refused here, in plain words, and not deep inside
+    a compiled kernel.
+    """
     if not isinstance(options.scheme, Scheme):
         raise TypeError(f"scheme must be a jb.weights.Scheme instance, not {options.scheme!r}.")
     if given := sorted({"strata", "frequencies"} & set(options.columns)):
@@ -178,6 +210,7 @@ def _read_scheme(size: int, options: DesignOptions) -> Scheme:
     if is_traced(options.clusters):
         raise ValueError("scheme cannot be combined with traced clusters, whose number it needs.")
     scheme = options.scheme._replace(size=size)
+    # A stand-in for the random source of 3 resamples. Only shapes are computed from it.
     noise = Noise(jnp.zeros(4, jnp.uint32), jnp.zeros(3, jnp.uint32), first=True)
     shape = jax.eval_shape(lambda: scheme.weights(noise, FLOAT32)).shape
     if shape != (3, size):
@@ -189,6 +222,9 @@ def _read_frequencies(frequencies: AnyArray) -> tuple[OptionalArray, Flag]:
     """Return the frequencies as integers or booleans, and whether they are valid.
 
     Invalid ones get here only in a trace, and are replaced by 1.
+
+    A frequency says how many observations its row stands for, and a resample draws as many as their
+    total.
     """
     if frequencies is None:
         return None, True
@@ -213,6 +249,8 @@ def _read_sample_weights(weights: AnyArray, frequencies: AnyArray) -> tuple[Opti
     """Return the weights scaled to average 1 over the observations, and whether they are valid.
 
     Weights that are known to be all equal are the same as none, and give None.
+
+    At that scale they multiply a resample's weights without changing its total on average.
     """
     if weights is None:
         return None, True
@@ -245,6 +283,9 @@ def warnings_about_pair(clusters: Data) -> tuple[str, ...]:
     """Warn if the control and the treatment, whose labels ``clusters`` holds, share clusters.
 
     Shared labels that count up from 0 or 1 are taken to mean that each has numbered its own.
+
+    ``compare`` resamples the two independently, which misstates the error if they hold the same
+    units. The warning is returned, for the result to raise.
     """
     if clusters is None or is_traced(clusters) or any(labels is None for labels in clusters):
         return ()

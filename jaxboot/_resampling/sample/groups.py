@@ -3,6 +3,9 @@
 ``by`` is one column of labels or several. A group's key is its label in each of them, and groups
 are numbered in the order of their keys. A result keeps the numbers that the statistic returns, its
 entries, in one flat row, with one group's after another's.
+
+A ``Layout`` holds the structure and the shapes of the statistic's pytree, and turns such a flat row
+back into it.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -43,7 +46,11 @@ class Groups(NamedTuple):
 
     @property
     def labels(self) -> list[Any]:
-        """Each group as the user names it: by one label, or by a tuple if ``by`` was several."""
+        """Each group as the user names it: by one label, or by a tuple if ``by`` was several.
+
+        ``Result.groups`` shows these, and values that the user gives for each group are matched to
+        them.
+        """
         return [key[0] if self.is_single else key for key in self.keys]
 
     @property
@@ -52,7 +59,10 @@ class Groups(NamedTuple):
         return [", ".join(map(str, key)) for key in self.keys]
 
     def some(self, chosen: Sequence[bool]) -> str:
-        """List for a message the first few of the groups that the mask ``chosen`` marks."""
+        """List for a message the first few of the groups that the mask ``chosen`` marks.
+
+        Warnings name in this way the groups that came out as NaN, however many there are.
+        """
         return some_of([*map(repr, self.labels)], chosen)
 
 
@@ -67,6 +77,7 @@ class Stacked(Layout):
 
     @property
     def size(self) -> int:
+        """The length of the flat row, which is the number of entries in all groups together."""
         return self.count * self.each.size
 
     @property
@@ -75,6 +86,10 @@ class Stacked(Layout):
         return Layout(self.structure, self.shapes)
 
     def unflatten(self, rows: AnyArray) -> Any:
+        """Turn (..., all entries) into the statistic's pytree, of arrays (..., group, ...).
+
+        This is the form in which the user gets the estimate and the intervals of ``by=``.
+        """
         return self.each.unflatten(rows.reshape(*rows.shape[:-1], self.count, -1))
 
 
@@ -110,6 +125,7 @@ def read_groups(
             "by decides the shape of the result, so it can be traced only with num_groups=."
         )
     columns = by_columns(by)
+    # Rows are paired by position, so pandas indexes that would pair them otherwise are refused.
     check_row_order(others | columns)
     names = tuple(column_names(by) or map(series_name, columns.values()))
     if num_groups is not None:
@@ -133,7 +149,9 @@ def read_groups(
 def _group_numbers(columns: dict[str, Data], count: int, size: int) -> AnyArray:
     """Check that the labels are whole numbers from 0 to ``count - 1``, and return them as int32.
 
-    A trace cannot raise, so there each bad label becomes -1.
+    A trace cannot raise, so there each bad label becomes -1. This is ``by`` with ``num_groups=``,
+    the one form that may be traced, since the number of groups is then known. A -1 later makes the
+    result NaN.
     """
     if "by" not in columns:
         raise TypeError("With num_groups, by must be one column of whole numbers.")
@@ -152,8 +170,13 @@ def _largest(labels: AnyArray) -> float:
 
 
 def _ranked(name: str, column: Data, size: int) -> tuple[np.ndarray, list[Any]]:
-    """Return each row's place among the column's distinct labels, and those labels in order."""
+    """Return each row's place among the column's distinct labels, and those labels in order.
+
+    The places number the groups, and the labels become their keys. The order is that of the
+    column's categories if it declares one, and else the sorted one.
+    """
     labels = read_labels(name, column, size)
+    # Each row's label as a number, in order of first appearance, and each label's first row.
     of_row, first_rows, *_ = numbered(name, labels)
     declared = category_ranks(column)
     sort_keys = np.asarray(labels if declared is None else declared)[first_rows]
@@ -162,6 +185,7 @@ def _ranked(name: str, column: Data, size: int) -> tuple[np.ndarray, list[Any]]:
     except TypeError as error:
         raise TypeError(f"{name} mixes labels that cannot be sorted: {error}") from error
     distinct = np.asarray(labels)[first_rows[order]]
+    # Times of day and zoned dates are shown as their own library has them. Others give None.
     shown = clock_labels(column, np.asarray(first_rows[order]))
     # Times that differ only in their nanoseconds stay NumPy's, which tells them apart.
     if shown is None or len(set(shown)) < len(shown):
@@ -170,7 +194,10 @@ def _ranked(name: str, column: Data, size: int) -> tuple[np.ndarray, list[Any]]:
 
 
 def rows_of_each(group_of_row: AnyArray, count: int) -> list[np.ndarray]:
-    """List the numbers of the rows in each of ``count`` groups."""
+    """List the numbers of the rows in each of ``count`` groups.
+
+    One sort serves all groups, when each is to be cut out as a sample of its own.
+    """
     order = group_order(group_of_row, count)
     return np.split(order, np.bincount(group_of_row, minlength=count).cumsum()[:-1])
 
@@ -180,6 +207,9 @@ def linked_groups(group_of_row: AnyArray, count: int, clusters: OptionalArray) -
 
     Return for each group the lowest number in its linked set, or -1 if it shares no cluster. A
     trace cannot tell which groups share clusters, so there all are taken to be linked.
+
+    Linked groups must be drawn together, so that a cluster has one weight in all of them, or the
+    error of their difference would be wrong.
     """
     if clusters is None:
         return np.full(count, -1)
@@ -198,6 +228,9 @@ def _connected_components(left: np.ndarray, right: np.ndarray, count: int) -> np
     """Give each of ``count`` nodes the lowest node that the edges ``left[i], right[i]`` join it to.
 
     This is union-find, on all edges at once.
+
+    The nodes are groups, and an edge is a cluster that two of them share, so the components are the
+    linked sets.
     """
     roots = np.arange(count)
     while (roots[left] != roots[right]).any():
@@ -215,6 +248,9 @@ def pairs_against(groups: Groups, reference: Hashable) -> Iterator[tuple[int, in
 
     ``reference`` is a label in the first column of ``by``. A group's reference has that label, and
     the group's own labels in all further columns. It is None if the data has no such group.
+
+    These are the pairs that ``Result.against`` compares, such as each variant with the control of
+    its own country.
     """
     firsts = list(dict.fromkeys(key[0] for key in groups.keys))
     if not any(first == reference for first in firsts):

@@ -3,6 +3,11 @@
 A stream is the random state from which a sample's weights are hashed. Each group has its own
 substream of the call's. But groups that share clusters are linked: they take one stream and one
 scheme over all their clusters, so that a cluster has the same weight in each of them.
+
+``Rows`` holds the whole call's data, statistic and options. A scheme draws a weight for each unit,
+which is a row or a cluster. A design holds the scheme, each row's unit, and any multipliers: fixed
+factors on the rows' weights. A sample is data with its statistic, design and stream, and a
+``Source`` describes the user's data for the result.
 """
 
 from functools import cached_property
@@ -41,7 +46,11 @@ class GroupSamples:
         self._shared: dict[int, tuple[np.ndarray, Design]] = {}
 
     def sample(self, number: int, statistic: Any = None) -> tuple[Sample, Source]:
-        """Return one group, with the call's statistic or with one that is already adapted."""
+        """Return the sample of the group ``number``, ready to be drawn from, and its ``Source``.
+
+        ``statistic`` replaces the call's. It passes on what an earlier group has shown, that a
+        user's function must run on the host, so that no group tries to trace it again.
+        """
         rows = self.rows._replace(statistic=statistic or self.rows.statistic)
         link = None if self.links[number] < 0 else int(self.links[number])
         # A group with gaps must draw its weights row by row, so all that are linked do the same.
@@ -51,22 +60,30 @@ class GroupSamples:
         if is_traced(self.labels):
             return self._masked(stream, rows, number, link)
         if link is not None and not is_traced(rows.options.clusters):
+            # A linked group is drawn as weights on its own rows, so its statistic must take them.
             check_weighted(rows.statistic, "a cluster that spans groups of by=")
         own = self._rows_of_each[number]
         sample, source = sample_of(stream, rows.some(own), self.bayesian, is_one_group=True)
         if link is not None:
             return self._linked(sample, own, link), source
         if source.strata is not None and not is_traced(source.strata):
+            # Keep the call's own numbers of its strata, by which a permutation test matches them
+            # with another group's.
             first_rows = numbered("strata", source.strata).first_rows
             sample = sample._replace(shared_strata=source.strata[first_rows])
         return sample, source
 
     @cached_property
     def _rows_of_each(self) -> list[np.ndarray]:
+        """The numbers of each group's rows, found once, by which each group is cut out."""
         return rows_of_each(self.labels, len(self.links))
 
     def _linked(self, sample: Sample, own: np.ndarray, link: int) -> Sample:
-        """Give the sample of a group, whose rows are ``own``, the scheme of its linked set."""
+        """Give the sample of a group, whose rows are ``own``, the scheme of its linked set.
+
+        All groups of the set then draw the same weights for the same clusters, so that a contrast
+        between them keeps their correlation. The set's design is made once, for its first group.
+        """
         if link not in self._shared:
             rows = np.flatnonzero(self.links[self.labels] == link)
             options = self.rows.options.rows(rows)
@@ -106,5 +123,6 @@ class GroupSamples:
             num_clusters = (group_sums(weights, design.unit_of_row, design.scheme.size) > 0).sum()
             design = design._replace(multipliers=weights, valid=design.valid & (num_clusters > 1))
         elif source.strata is not None:
+            # It holds all the call's strata, so their numbers already match the other groups'.
             sample = sample._replace(shared_strata=np.arange(design.scheme._stratification()[1]))
         return sample._replace(design=design, link=link), source

@@ -19,14 +19,19 @@ from jaxboot.stats import aligned
 
 
 def present_entries(arrays: Sequence[AnyArray]) -> AnyArray:
-    """Tell for each row and metric whether no array has a gap there, as a ratio needs both."""
+    """Tell for each row and metric whether no array has a gap there, as a ratio needs both.
+
+    ``arrays`` are the statistic's arguments, and ``aligned`` makes them broadcast together. Only
+    NaN differs from itself.
+    """
     return functools.reduce(operator.and_, (array == array for array in aligned(*arrays)))
 
 
 def filled(array: AnyArray) -> AnyArray:
     """Fill each column's gaps with its own values, so that its centre and scale stay much the same.
 
-    NumPy repeats the column's values in turn. A trace uses its least value.
+    NumPy repeats the column's values in turn. A trace uses its least value. A gap gets no weight,
+    but left as NaN it would still spoil its column's sums.
     """
     if is_traced(array):
         return jnp.where(array == array, array, jnp.nan_to_num(jnp.nanmin(array, 0, keepdims=True)))
@@ -48,6 +53,9 @@ def entry_weights(present: AnyArray, options: DesignOptions) -> AnyArray:
     It is 0 for a gap, and throughout a metric that has too few rows to resample. Elsewhere it is 1,
     or with sample weights what makes those average 1 over the metric's own rows. If the weights are
     traced, only the gaps are marked.
+
+    The statistic takes these factors as a further argument, by which one resample of the rows
+    serves metrics with different gaps.
     """
     frequencies, sample_weights = options.frequencies, options.sample_weights
     if is_traced(frequencies, sample_weights):
@@ -66,7 +74,11 @@ def entry_weights(present: AnyArray, options: DesignOptions) -> AnyArray:
 
 
 def too_few_rows(name: str, lacking: Numbers, names: Sequence[str] | None) -> UnfittableError:
-    """Make the error for data in which some metrics are ``lacking`` the rows to be resampled."""
+    """Make the error for data in which some metrics are ``lacking`` the rows to be resampled.
+
+    ``lacking`` has a flag for each metric, and the message names the first that is set, by its
+    column's name in ``names`` if there is one. ``name`` is what it calls the data.
+    """
     place = int(lacking.argmax())
     column = repr(names[place]) if names and len(names) == lacking.size else place
     return UnfittableError(
@@ -76,5 +88,8 @@ def too_few_rows(name: str, lacking: Numbers, names: Sequence[str] | None) -> Un
 
 
 def count_gaps(arrays: Sequence[np.ndarray]) -> AnyArray:
-    """Count each metric's gaps. With one metric there are none, as their rows have been omitted."""
+    """Count each metric's gaps. With one metric there are none, as their rows have been omitted.
+
+    A result reports these counts, and groups can be drawn all at once only if they are 0.
+    """
     return len(arrays[0]) - present_entries(arrays).sum(0)

@@ -6,6 +6,13 @@ is what draws the units' weights, and its ``_table`` holds their frequencies, if
 
 Some statistics of ranks have a faster kernel, the sweep, which runs through the rows in order and
 takes no frequencies. For those, a table must be much shorter to pay.
+
+A sample holds the data, the statistic, the design and the random stream. The design holds the
+scheme, each row's cluster if there are any, and the multipliers, which are fixed factors on the
+rows' weights. ``_switches`` lists facts about a statistic or a scheme, and a ``smooth`` scheme is
+the Bayesian bootstrap's. A ``Pooling`` lists the ``units`` that are left, with the ``counts`` that
+they stand for. ``run_where_it_lies`` calls a function, as one compiled program if an argument is a
+large array on an accelerator.
 """
 
 from contextlib import suppress
@@ -33,7 +40,13 @@ _SWEEP_GAIN = 8  # how many swept rows cost as much as one row of a table in the
 
 
 def pool_ties(sample: Sample) -> Sample:
-    """Return an eager call's sample with its ties pooled, where that pays, and else as it is."""
+    """Return an eager call's sample with its ties pooled, where that pays, and else as it is.
+
+    A long call tries this before it draws. Clusters are pooled only if the statistic ``_fuses``,
+    which means that it is a function of sums. Rows are pooled only if it takes weights, and is no
+    quantile whose ranks can be drawn directly. A linked group, which shares its clusters' draws
+    with another, is left alone.
+    """
     statistic, design = sample.statistic, sample.design
     is_built_in = isinstance(design.scheme, Segments | Multinomial | Dirichlet)
     if design.scheme.size < _LEAST_UNITS or sample.link is not None or not is_built_in:
@@ -46,7 +59,11 @@ def pool_ties(sample: Sample) -> Sample:
 
 
 def _find(tables: list[AnyArray], scheme: Scheme, gain: int = _LEAST_GAIN) -> Pooling | None:
-    """Find the units that agree in ``tables`` and in their stratum, if pooling them pays."""
+    """Find the units that agree in ``tables`` and in their stratum, if pooling them pays.
+
+    ``tables`` are arrays with a row for each unit, and to pay is to divide the work by ``gain``.
+    Units of two strata never tie, since each stratum is resampled apart.
+    """
     strata, num_strata = scheme._stratification()
     if num_strata > 1:
         tables = [strata, *tables]
@@ -54,7 +71,11 @@ def _find(tables: list[AnyArray], scheme: Scheme, gain: int = _LEAST_GAIN) -> Po
 
 
 def _scheme_of(scheme: Scheme, units: np.ndarray, frequencies: np.ndarray | None) -> Scheme:
-    """Return a scheme like this one for only these ``units``, which have these frequencies."""
+    """Return a scheme like this one for only these ``units``, which have these frequencies.
+
+    It draws the weights of a pooled or an expanded table. It keeps the strata, their correction for
+    bias, and how they nest in the groups of ``by=``.
+    """
     strata, num_strata = scheme._stratification()
     if frequencies is None and num_strata == 1 and not scheme._unbiased:
         return scheme_for(len(units), scheme._switches.smooth, None, None)
@@ -73,7 +94,8 @@ def _with_own_stream(sample: Sample, pooling: Pooling) -> Sample:
     """Give each way to pool its own draws.
 
     Two columns of one table, in two calls with one key, would otherwise get like counts for unlike
-    rows, and the difference of their replicates would vary too little.
+    rows, and the difference of their replicates would vary too little. The stream branches on the
+    fingerprint, which is a hash of which units were put together.
     """
     stream = substream(sample.stream, pooling.fingerprint, _TIES_BRANCH)
     return sample._replace(stream=stream, is_pooled=True)
@@ -92,6 +114,7 @@ def _pool_rows(sample: Sample) -> Sample:
     if is_jackknifed and len(pooling.units) ** 2 > MAX_EXACT_EVALUATIONS * design.scheme.size:
         return sample
     pooled = _with_rows(sample, pooling.units, pooling.counts)
+    # Data on a device has not had its values checked, and the short table is now on the host.
     if stays_on_device(sample.data) and not stays_on_device(pooled.data):
         statistic.check(*pooled.data)
     if not (statistic._switches.pools or _ignores_pooling(sample, pooled)):
@@ -100,7 +123,10 @@ def _pool_rows(sample: Sample) -> Sample:
 
 
 def _with_rows(sample: Sample, rows: np.ndarray, frequencies: np.ndarray | None) -> Sample:
-    """Return the sample made of these rows, each with its frequency or else counted once."""
+    """Return the sample made of these rows, each with its frequency or else counted once.
+
+    Pooling passes fewer rows, with frequencies. Expanding a table passes repeated rows, with none.
+    """
     design = sample.design
     data, multipliers = run_where_it_lies(some_rows, (sample.data, design.multipliers), rows)
     scheme = _scheme_of(design.scheme, rows, frequencies)
@@ -110,7 +136,11 @@ def _with_rows(sample: Sample, rows: np.ndarray, frequencies: np.ndarray | None)
 
 
 def _pool_clusters(sample: Sample) -> Sample:
-    """Note in the sample's ``ties`` which clusters have equal sums. All its rows stay in place."""
+    """Note in the sample's ``ties`` which clusters have equal sums. All its rows stay in place.
+
+    The statistic sees a cluster only through its sums, so the kernel can then draw one total weight
+    for each set of tied clusters.
+    """
     scheme = sample.design.scheme
     pooling = _find([run_where_it_lies(_sums_of_units, sample)], scheme)
     if pooling is None:
@@ -120,7 +150,11 @@ def _pool_clusters(sample: Sample) -> Sample:
 
 
 def _sums_of_units(sample: Sample) -> AnyArray:
-    """Return each cluster's sums of what the statistic adds up, as (cluster, term) in float64."""
+    """Return each cluster's sums of what the statistic adds up, as (cluster, term) in float64.
+
+    Clusters tie if their rows of this table are equal. The frame is the centre and scale in which
+    the terms are taken.
+    """
     sample = sample.in_float64() if is_traced(sample.data) else sample
     return tabulate(sample, sample.frame(), sample.design.scheme.size, FLOAT64)[0]
 
@@ -147,6 +181,7 @@ def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
         trials.append((repeated, halves, halves.reshape(-1, 2).sum(1)))
 
     def value(data: PyTree, weights: AnyArray) -> np.ndarray:
+        """Return the statistic of these rows and weights, as a flat vector."""
         return np.asarray(flatten(sample.statistic._called_plainly(data, weights), FLOAT64))
 
     # A function that fails here is left to the rows, where any fault of its own will show.
@@ -161,7 +196,11 @@ def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
 
 
 def row_by_row(sample: Sample) -> Sample:
-    """Return the sample with each row repeated as often as its frequency says, if it has any."""
+    """Return the sample with each row repeated as often as its frequency says, if it has any.
+
+    The sweep needs this form, and a permutation test undoes a pooling with it where rows are
+    cheaper to split.
+    """
     scheme = sample.design.scheme
     if scheme._table is None:
         return sample
@@ -169,7 +208,11 @@ def row_by_row(sample: Sample) -> Sample:
 
 
 def sweepable(sample: Sample) -> Sample:
-    """Expand a long table of small frequencies into repeated rows, if the sweep is then faster."""
+    """Expand a long table of small frequencies into repeated rows, if the sweep is then faster.
+
+    A long call tries this before it draws, if it has pooled no ties. Any other sample comes back as
+    it is.
+    """
     scheme = sample.design.scheme
     if not sample.statistic._switches.sweeps or scheme._table is None or is_traced(scheme):
         return sample

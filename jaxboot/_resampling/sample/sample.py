@@ -9,6 +9,12 @@ design, for all those rows or for one group of them. These words are used throug
 - A metric is one column, for a statistic that treats its columns apart. A gap is a missing value.
 - An entry is one number of the statistic, once that is flattened into a row.
 - A stack is one sample that holds all the groups of ``by=``.
+
+A design's multipliers are fixed factors on the rows' weights, such as sample weights, and its
+``observed`` holds the rows' weights in the data itself. A scheme's ``_table`` holds its units'
+frequencies, if it has any. ``_switches`` lists facts about a statistic or a scheme. Data stays on a
+device if it is too large to copy from an accelerator, and ``run_where_it_lies`` then runs a
+function there as one program. A ``Source`` holds what a result must know of the user's data.
 """
 
 from operator import itemgetter
@@ -83,7 +89,11 @@ _LONG_CALL = 10_000
 
 
 class Derived(NamedTuple):
-    """What ``map``, or a paired contrast, has made of a sample's statistic."""
+    """What ``map``, or a paired contrast, has made of a sample's statistic.
+
+    Intervals need it to turn each unit's influence on the statistic into its influence on the new
+    quantity.
+    """
 
     estimate: AnyArray
     slopes: tuple[Any, ...]  # the steps of the chain rule, from ``infer/slopes.py``
@@ -125,6 +135,7 @@ class Sample(Tree):
 
     @property
     def num_rows(self) -> int:
+        """The number of rows in its data, which is not that of its units if it has clusters."""
         return len(jax.tree.leaves(self.data)[0])
 
     @property
@@ -132,6 +143,9 @@ class Sample(Tree):
         """Whether it is quantiles of one column, whose ranks can be drawn with no weights.
 
         Columns that shared their ranks would be perfectly correlated.
+
+        If it is, each resample draws only where its quantiles lie in the sorted data, at a cost
+        that does not grow with the rows, so pooling ties would gain nothing.
         """
         scheme = self.design.scheme
         is_plain = scheme._switches.draws_ranks and self.design.rows_are_units
@@ -141,7 +155,8 @@ class Sample(Tree):
     def frame(self) -> Frame:
         """Return the centre and scale that the statistic takes out of the data, to keep digits.
 
-        A stack has them for each group.
+        A stack has them for each group. Its ``sketch`` is a few typical and extreme rows of each,
+        with the groups as further columns.
         """
         if self.design.is_stack:
             return self.statistic.frame(*sketch(self.data, self.design))
@@ -151,17 +166,28 @@ class Sample(Tree):
 
     @property
     def value(self) -> AnyArray:
-        """The flat estimate that this sample adds to its result, after any ``map`` or contrast."""
+        """The flat estimate that this sample adds to its result, after any ``map`` or contrast.
+
+        An effect between two samples, and its derivatives, are evaluated at their values.
+        """
         return self.of_chosen(self.estimate) if self.derived is None else self.derived.estimate
 
     def of_chosen(self, entries: AnyArray) -> AnyArray:
-        """From a number for each entry of a stack, take those of its chosen groups."""
+        """From a number for each entry of a stack, take those of its chosen groups.
+
+        A contrast uses one stack twice, with its controls ``chosen`` and with its treatments, and
+        each side needs only its own groups' estimates or influence, in the order of the pairs.
+        """
         if self.chosen is None:
             return entries
         return entries.reshape(self.design.num_groups, -1)[np.array(self.chosen)].ravel()
 
     def plug_in(self) -> "Sample":
-        """Return the sample with strata drawn as in the textbook, with no correction for bias."""
+        """Return the sample with strata drawn as in the textbook, with no correction for bias.
+
+        By default a stratum is drawn so that a mean's variance is unbiased. A studentized interval
+        and the stand-in for SciPy's bootstrap both need the plain draws.
+        """
         return self._replace(design=self.design._replace(scheme=self.design.scheme._plug_in()))
 
     def weighted_data(self) -> tuple[PyTree, ...]:
@@ -169,6 +195,9 @@ class Sample(Tree):
 
         Rows that do not count then show nothing of the data's range. A user's function, which sees
         the raw data, gets it unchanged.
+
+        Intervals and the permutation test read the statistic's bounds from this, such as whether it
+        is a proportion, which one padded row could otherwise hide.
         """
         all_have_weight = self.design.rows_are_units and self.design.scheme._table is None
         if self.statistic._switches.sees_raw_data or all_have_weight:
@@ -183,6 +212,9 @@ class Sample(Tree):
 
         A unit does if one of its rows has both weight and exposure, such as a ratio's denominator.
         One column may stand for all metrics.
+
+        Only these units count towards the sample size that intervals and reports use, and only they
+        are reshuffled by a permutation test.
         """
         design = self.design
         exposure = self.statistic._exposure(*self.data)
@@ -190,16 +222,25 @@ class Sample(Tree):
             return None
         rows = np.ones((len(design.multipliers), 1)) if exposure is None else table_of([exposure])
         totals = namespace(rows, design).zeros((design.scheme.size, rows.shape[1]), np.float32)
+        # Each row's flag is multiplied by its multiplier, and added to its unit's total.
         return design.add_to_units(totals, as_float(rows > 0), slice(None)) > 0
 
     def in_float64(self) -> "Sample":
-        """Widen the data inside a device's program, as NumPy does. A user's function keeps it."""
+        """Widen the data inside a device's program, as NumPy does. A user's function keeps it.
+
+        Work on a large device array thus has the precision that it would have had on the host. A
+        user's function must go on seeing the type in which its replicates were drawn.
+        """
         if self.statistic._switches.sees_raw_data:
             return self
         return self._replace(data=tuple(x.astype(FLOAT64) for x in self.data), dtype=FLOAT64)
 
     def with_substream(self, number: int) -> "Sample":
-        """Return the sample with an independent stream, which ``number`` selects."""
+        """Return the sample with an independent stream, which ``number`` selects.
+
+        The two samples of a comparison come from one key, and must not share their weights. Nor may
+        a run that continues an earlier one repeat its resamples.
+        """
         return self._replace(stream=substream(self.stream, number))
 
 
@@ -218,14 +259,21 @@ class Rows(NamedTuple):
 
     @property
     def num_kept(self) -> int:
+        """The number of rows that are left to resample, which must be at least 2."""
         return len(jax.tree.leaves(self.arguments)[0])
 
     @property
     def num_given(self) -> int:
+        """The number of rows before any were omitted, for each of which ``by=`` needs a label."""
         return self.num_kept if self.kept is None else len(self.kept)
 
     def some(self, rows: np.ndarray) -> "Rows":
-        """Keep the rows that a mask or their numbers select, and count none as omitted."""
+        """Keep the rows that a mask or their numbers select, and count none as omitted.
+
+        The options lose the same rows as the data. This drops the rows with missing values, and
+        cuts a group of ``by=`` out of the call's rows, whose omissions are counted once for the
+        whole.
+        """
         numbers = np.flatnonzero(rows) if rows.dtype == bool else rows
         arguments = run_where_it_lies(some_rows, self.arguments, numbers)
         source = self.source._replace(num_omitted=0)
@@ -233,7 +281,10 @@ class Rows(NamedTuple):
 
 
 def some_rows(arguments: PyTree, numbers: AnyArray) -> PyTree:
-    """Take the rows with these numbers from each array of a pytree."""
+    """Take the rows with these numbers from each array of a pytree.
+
+    It is a function of its own so that a device compiles it once, which a closure would not allow.
+    """
     return jax.tree.map(itemgetter(numbers), arguments)
 
 
@@ -255,7 +306,10 @@ def read_sample(
     nan_policy: str = "raise",
     name: str = "data",
 ) -> tuple[Sample, Source]:
-    """Read a call's data as one sample. Return it, and what its result must know of the data."""
+    """Read a call's data as one sample. Return it, and what its result must know of the data.
+
+    The stand-in for SciPy's bootstrap takes both steps at once in this way, as it has no groups.
+    """
     stream = stream_of(key)
     rows = read_rows(data, statistic, options, nan_policy, name)
     return sample_of(stream, rows, bayesian)
@@ -267,7 +321,9 @@ def read_rows(
     """Check a call's data, statistic and options, and drop the rows that are to be omitted."""
     chosen = as_statistic(statistic)
     omits = choice("nan_policy", nan_policy, ("raise", "omit")) == "omit"
+    # Rows are paired by position, so pandas indexes that would pair them otherwise are refused.
     check_row_order(named_parts(data, name) | options.columns)
+    # A classifier's score gets its labels as numbers, and may name its entries by the classes.
     chosen, data, entry_names = with_classes_coded(chosen, data)
     arguments: tuple[PyTree, ...]
     if chosen._switches.on_host and holds_tables(data):
@@ -328,6 +384,7 @@ def sample_of(
         )
 
     design = read_design(rows.arguments, bayesian, rows.options)
+    # A function that takes no weights is refused if the design cannot hand it resampled rows.
     check_weighted(rows.statistic, reason_for_weights(bayesian, rows.options, design))
     id_columns, id_warnings = _id_columns_of(rows, design)
     if not is_prepared_on_device(rows.statistic, rows.arguments):
@@ -371,7 +428,9 @@ def _id_columns_of(rows: Rows, design: Design) -> tuple[Columns, tuple[str, ...]
 def _with_gaps_weighed_out(rows: Rows, is_one_group: bool) -> Rows:
     """Let each metric omit its own gaps from the rows that were kept, and count those gaps.
 
-    The gaps are filled, and the statistic takes one more argument, which gives them no weight.
+    The gaps are filled, and the statistic takes one more argument, which gives them no weight. That
+    is what ``by_metric`` wraps it for. A metric with too few rows left raises, unless the rows are
+    one group of several and some other metric has enough.
     """
     statistic, arguments, source = rows.statistic, rows.arguments, rows.source
     num_gaps = count_gaps(arguments) if rows.has_gaps else np.zeros(metric_shape(arguments), int)
@@ -390,12 +449,14 @@ def _with_gaps_weighed_out(rows: Rows, is_one_group: bool) -> Rows:
 def is_prepared_on_device(statistic: Statistic, data: tuple[PyTree, ...]) -> bool:
     """Tell whether the data stays on a device, and the statistic can take it there.
 
-    A subclass may check or prepare its data in NumPy alone, and any may refuse these shapes.
+    A subclass may check or prepare its data in NumPy alone, and any may refuse these shapes. If the
+    answer is no, the caller brings the data to the host and checks it there.
     """
     if not stays_on_device(data):
         return False
 
     def prepare(data: tuple[PyTree, ...]) -> None:
+        """Take the steps that come before any resample, to see whether JAX can trace them."""
         statistic.check(*data)
         statistic._prepare_in(FLOAT64, statistic._frame_for(data), *data)
 
@@ -404,6 +465,9 @@ def is_prepared_on_device(statistic: Statistic, data: tuple[PyTree, ...]) -> boo
 
 
 def _private(array: AnyArray) -> AnyArray:
-    """Copy a NumPy array, unless it is large, so that the user is free to change their own."""
+    """Copy a NumPy array, unless it is large, so that the user is free to change their own.
+
+    A result keeps its sample, and may read the data again for an interval long after the call.
+    """
     is_shared = isinstance(array, np.ndarray) and array.nbytes <= _MAX_BYTES_COPIED
     return np.array(array) if is_shared else array

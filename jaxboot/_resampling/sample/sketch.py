@@ -3,6 +3,9 @@
 A stack is one sample that holds all the groups of ``by=``. A statistic finds its frame (the centre
 and scale that it takes out of the data) and its range from a table's columns. Given the sketch, it
 finds those of all groups at once, though the groups differ in length.
+
+The design says which group each row lies in, and its ``observed`` holds the rows' weights in the
+data itself.
 """
 
 import numpy as np
@@ -32,9 +35,11 @@ def sketch(data: tuple[AnyArray, ...], design: Design) -> list[AnyArray]:
     rows = _spaced_rows(as_float(weights), groups, num_groups)
 
     def greatest(values: AnyArray, where: AnyArray) -> AnyArray:
+        """Return each group's greatest value among those that ``where`` marks, or else -inf."""
         return group_maxima(xp.where(where, values, -np.inf), groups, num_groups)
 
     def of_array(array: AnyArray) -> AnyArray:
+        """Sketch one argument of the statistic, from (row, ...) to (32, group, ...)."""
         x = as_float(xp.asarray(array))
         has_weight = aligned(weights > 0, x)[0]
         high = greatest(x, has_weight)
@@ -50,6 +55,8 @@ def _spaced_rows(weights: AnyArray, groups: AnyArray, count: int) -> AnyArray:
     """Take a systematic sample of each group's rows, in proportion to their weights.
 
     Return row numbers with the axes (``_ROWS_SPACED``, ``count`` groups).
+
+    They are the typical rows of the sketch, from which each group's centre and scale are found.
     """
     xp = namespace(weights, groups)
     order = group_order(groups, count)

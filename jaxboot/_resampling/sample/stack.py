@@ -6,6 +6,12 @@ group each segment lies in. Only a moment statistic is stacked: a function of we
 terms, which can be finished for all groups at once.
 
 Throughout, ``labels`` holds each row's group number, and ``count`` is the number of groups.
+
+``Rows`` holds the call's data, statistic and options. A scheme draws a weight for each unit: its
+``_table`` holds their frequencies, if any, it is ``smooth`` if Bayesian, and it is ``_unbiased`` if
+it corrects the variance within strata. A design holds the scheme, each row's unit, and the
+multipliers, which are fixed factors on the rows' weights. A sample's ``shared_strata`` numbers its
+strata as the whole call does, so that a permutation test can match them between groups.
 """
 
 from typing import cast
@@ -47,6 +53,7 @@ def can_stack(rows: Rows, labels: AnyArray, count: int) -> bool:
     gaps that only some of its columns omit.
     """
     statistic, options = rows.statistic, rows.options
+    # Those that also run in NumPy are the built-in ones that are elementwise in their sums.
     if not (isinstance(statistic, Moment) and statistic._switches.in_numpy):
         return False
     if options.blocks is not None or options.scheme is not None or stays_on_device(rows.arguments):
@@ -65,7 +72,11 @@ def can_stack(rows: Rows, labels: AnyArray, count: int) -> bool:
 
 
 def can_be_resampled(rows: Rows, labels: AnyArray, count: int) -> np.ndarray:
-    """Tell which groups have two rows, two observations, two clusters and some weight."""
+    """Tell which groups have two rows, two observations, two clusters and some weight.
+
+    The others are left out of the stack, and come out as NaN with a warning. The answer has a flag
+    for each group.
+    """
     options = rows.options
     observations = np.ones(len(labels))
     for name, column in options.weights.items():
@@ -127,7 +138,10 @@ def stack_of(
 
 
 def _with_weights_scaled_by_group(rows: Rows, labels: AnyArray, count: int) -> Rows:
-    """Scale any sample weights to average 1 over the observations of each group."""
+    """Scale any sample weights to average 1 over the observations of each group.
+
+    A group on its own would have them scaled so, and must give the same result in a stack.
+    """
     weights, frequencies = rows.options.sample_weights, rows.options.frequencies
     if weights is None:
         return rows
@@ -144,6 +158,9 @@ def _strata_in_groups(
 
     Return each unit's segment, how the segments lie in the groups, and each segment's stratum.
     Segments are numbered group by group.
+
+    Each group is to be resampled within its own strata, so these are the parts that the stack's
+    scheme draws apart.
     """
     cells = numbered("strata", groups.astype(np.int64) * num_strata + strata)
     order = group_order(groups[cells.first_rows], count)
@@ -161,6 +178,9 @@ def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
 
     The groups are all of the stack's, or those in ``stack.chosen`` if it is one side of a contrast.
     ``is_wanted`` has an entry for each of them.
+
+    Work that takes one group at a time needs this, such as ``map``, a studentized interval or a
+    permutation test.
     """
     design, count = stack.design, stack.design.num_groups
     numbers = range(count) if stack.chosen is None else stack.chosen
@@ -172,6 +192,7 @@ def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
         segments = rows_of_each(np.asarray(design.scheme._nesting.groups), count)
 
     def member(place: int) -> Sample:
+        """Return the group at this place, with its estimate and the stream that it drew from."""
         number = numbers[place]
         if can_cut and len(units[number]) >= 2:
             own = _cut(stack, rows[number], units[number], segments[number])
@@ -188,7 +209,10 @@ def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
 
 
 def _cut(stack: Sample, rows: np.ndarray, units: np.ndarray, segments: np.ndarray) -> Sample:
-    """Cut one group out of a stack, given the sorted numbers of its rows, units and segments."""
+    """Cut one group out of a stack, given the sorted numbers of its rows, units and segments.
+
+    The group gets a plain scheme of its own, with its units and strata numbered from 0 again.
+    """
     design = stack.design
     whole = cast(Segments, design.scheme)
     strata = np.asarray(whole.strata[units] - segments[0]) if whole._unbiased else None
@@ -204,7 +228,11 @@ def _cut(stack: Sample, rows: np.ndarray, units: np.ndarray, segments: np.ndarra
 
 
 def _masked(stack: Sample, number: int) -> Sample:
-    """Return one group that cannot be cut out, as all the units with frequency 0 for the others."""
+    """Return one group that cannot be cut out, as all the units with frequency 0 for the others.
+
+    Traced labels give a group no known size, and a group of under two units has no scheme of its
+    own.
+    """
     design = stack.design
     whole = cast(Segments, design.scheme)
     is_own = design.group_of_unit == number

@@ -6,6 +6,9 @@ unit is what is resampled, a row or a cluster, and a cluster's terms are the sum
 the sums of a resample are the product of its weights with this table.
 
 A stack is a sample that holds all the groups of ``by=``, each with a frame of its own.
+
+A sample's design maps its rows to units, and ``add_to_units`` adds rows, times any sample weights,
+to their units' rows of the table. Its ``observed`` holds the rows' weights in the data itself.
 """
 
 from functools import partial
@@ -32,7 +35,10 @@ _TERMS_A_TRACED_BLOCK = 2**24
 
 
 def num_columns(sample: Sample) -> int:
-    """Count the table's columns. A unit that is not one row carries its size in the last."""
+    """Count the table's columns. A unit that is not one row carries its size in the last.
+
+    A resample's total weight, by which its sums are divided, is then one more of those sums.
+    """
     num_terms = cast(Moment, sample.statistic)._num_terms(*sample.data)
     return num_terms if sample.design.rows_are_units else num_terms + 1
 
@@ -43,7 +49,9 @@ def tabulate(
     """Return the table of terms, and its weighted sums for the data itself.
 
     The table has the axes (unit, column), and is padded to ``num_rows`` rows. The sums have an
-    entry for each column, or for a stack the axes (group, column).
+    entry for each column, or for a stack the axes (group, column). The kernel draws the replicates
+    from the table, and the sums give the estimate. Padding lets data of many sizes share one
+    compiled kernel.
     """
     statistic = cast(Moment, sample.statistic)
     data, design = sample.data, sample.design
@@ -101,7 +109,11 @@ def _table_on_host(
     """Return each unit's sums of the terms, in the kernel's type, and the data's own, in float64.
 
     The float64 terms exist only a block of rows at a time.
+
+    This is an eager call's way to fill the table, in NumPy. ``terms_of`` maps a block of rows to
+    (row, column), and the table has ``shape``, which is (padded units, columns).
     """
+    # Zeros, laid out so that JAX can use them with no copy.
     table = room_for(shape, dtype, design.scheme.size)
     weights = design.observed
     step = max(_TERMS_A_BLOCK // shape[1], 1)

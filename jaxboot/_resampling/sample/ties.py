@@ -5,6 +5,9 @@ every column. A set of at least ``HEAVY`` tied units is called a class. One bino
 gives the total weight of a class, at about the cost of drawing ``HEAVY`` units one by one.
 
 Throughout, ``tables`` is a list of arrays that each have a row for each unit.
+
+Tables stay on a device if they are too large to copy from an accelerator. ``run_on_device`` runs a
+function there as one program, and ``run_where_it_lies`` does so only for such tables.
 """
 
 import math
@@ -46,6 +49,9 @@ def find_ties(tables: list[AnyArray], frequencies: OptionalArray, gain: int) -> 
     """Pool the units that tie, or return None unless that divides the work by at least ``gain``.
 
     ``frequencies`` says how many observations each unit stands for already, unless it is one.
+
+    A long call resamples the pooled units by their counts, which has the same law and is faster. A
+    small probe comes first, so that data with few ties pays for no full search.
     """
     size = len(tables[0])
     num_probed = min(_PROBE_FACTOR * math.isqrt(size), size)
@@ -68,7 +74,10 @@ def find_ties(tables: list[AnyArray], frequencies: OptionalArray, gain: int) -> 
 
 
 def _columns(tables: list[AnyArray]) -> list[AnyArray]:
-    """List the columns of all the tables, each as a vector."""
+    """List the columns of all the tables, each as a vector.
+
+    The searches compare units a column at a time, so tables of different types need not be joined.
+    """
     flat = [table.reshape(len(table), -1) for table in tables]
     return [table[:, j] for table in flat for j in range(table.shape[1])]
 
@@ -78,6 +87,9 @@ def _in_order(columns: list[AnyArray]) -> tuple[AnyArray, AnyArray]:
 
     Return the order that sorts them, and for each sorted row after the first, whether it equals the
     one before.
+
+    Tied units are thus neighbours, which is how both the probe and the search on a device find
+    them.
     """
     xp = namespace(columns)
     order = xp.lexsort(columns[::-1])
@@ -86,13 +98,20 @@ def _in_order(columns: list[AnyArray]) -> tuple[AnyArray, AnyArray]:
 
 
 def _count_repeats(tables: list[AnyArray], rows: AnyArray) -> AnyArray:
-    """Count how many of these ``rows`` repeat another of them, in the tables' first few columns."""
+    """Count how many of these ``rows`` repeat another of them, in the tables' first few columns.
+
+    This is the probe: ``rows`` is a small random subset, and few repeats in it mean few ties in
+    all.
+    """
     some = [table.reshape(len(table), -1)[rows, :_COLUMNS_PROBED] for table in tables]
     return _in_order(_columns(some))[1].sum()
 
 
 def _classes_by_sorting(tables: list[AnyArray]) -> _Classes:
-    """Find the classes with one sort of all columns, which is fast on an accelerator."""
+    """Find the classes with one sort of all columns, which is fast on an accelerator.
+
+    Units are sorted by value, so classes are numbered in that order. ``by_row`` undoes the sort.
+    """
     order, repeats = _in_order([jnp.asarray(column) for column in _columns(tables)])
     # Equal units now lie in runs, and a long run is a class.
     run_of_unit = jnp.pad((~repeats).cumsum(dtype=jnp.int32), (1, 0))
@@ -122,7 +141,11 @@ def _classes_in_turn(tables: list[AnyArray], most_others: int) -> _Classes:
 
 
 def _common_values(column: AnyArray, is_eligible: OptionalArray = None) -> _Classes:
-    """Find the classes of one column: the values that at least ``HEAVY`` eligible units hold."""
+    """Find the classes of one column: the values that at least ``HEAVY`` eligible units hold.
+
+    ``is_eligible`` marks the units that the earlier columns have left in some class, since no other
+    can be in one now. None means all.
+    """
     eligible = column if is_eligible is None else column[is_eligible]
     least, most = column.min().item(), column.max().item()
     is_narrow = -(2**31) < least <= most < min(least + _MOST_BINS_A_UNIT * len(column), 2**31)
@@ -145,7 +168,10 @@ def _common_values(column: AnyArray, is_eligible: OptionalArray = None) -> _Clas
 
 
 def _common_codes(codes: AnyArray, num_codes: int, is_eligible: OptionalArray) -> _Classes:
-    """Do as ``_common_values`` does, by a histogram, for whole numbers below ``num_codes``."""
+    """Do as ``_common_values`` does, by a histogram, for whole numbers below ``num_codes``.
+
+    Counting takes one pass where a sort takes many, and counts and ratings are the usual tied data.
+    """
     eligible = codes if is_eligible is None else codes[is_eligible]
     counts = np.bincount(eligible, minlength=num_codes)
     is_common = counts >= HEAVY
@@ -161,6 +187,8 @@ def _pooled(
 
     Each unit gets a place in the pooled table: that of its class, or else one of its own after all
     the classes. The last unit to get a place stands for all that share it.
+
+    The padding gives a device's program a fixed shape, which many numbers of units share.
     """
     rows = namespace(classes).arange(len(classes), dtype=np.int32)
     is_other = classes == 0
@@ -182,7 +210,9 @@ def _fingerprint(classes: AnyArray, rows: AnyArray) -> AnyArray:
     """Return a 32-bit hash of which rows lie in which class.
 
     Each row's number is scrambled by multiplications and shifts, and multiplied by its class. So
-    two columns whose classes have the same sizes, but not the same rows, still differ.
+    two columns whose classes have the same sizes, but not the same rows, still differ. The hash
+    picks the pooled sample's random stream. Without it, two such columns would get like counts for
+    unlike rows from one key.
     """
     mixed: Numbers = rows.view(np.uint32) * np.uint32(0x9E3779B1)
     mixed ^= mixed >> 15
