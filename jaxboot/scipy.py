@@ -6,6 +6,12 @@ result is put in SciPy's form. Independent samples are joined end to end and res
 call that cannot be run faithfully in this way is handed to SciPy itself.
 
 SciPy's statistics reduce the last axis of their samples, where the engine keeps observations first.
+
+The engine *adapts* a statistic by tracing it with JAX, and checking the trace against plain calls.
+Here it may not fall back on the *host*, which is to say on Python calls, since SciPy serves for
+that. A ``Mode`` says whether a call's data is concrete, and the float type to compute in. A
+*built-in form* is the library's own version of a function such as ``np.mean``. A *stream* is the
+key of a sample's random numbers.
 """
 
 import dataclasses
@@ -177,6 +183,7 @@ def bootstrap(
         draws = draws._replace(samples=_samples_to_jackknife(draws.samples[0], samples, adapter))
     if earlier is not None:
         draws = _after_earlier(earlier, draws, count)
+    # The result is not Bayesian, and holds back its warnings, which are raised as SciPy's below.
     result = make_result(draws, source, False, sample.stream, announce=False)
     distribution = np.array(np.moveaxis(result.replicates, 0, -1), dtype)
     standard_error = _array_or_scalar(result.standard_error, dtype)
@@ -214,7 +221,8 @@ def _seed(rng: Any, random_state: Any) -> int:
     """Draw an integer seed from the source of randomness that SciPy would use.
 
     An integer ``random_state`` seeds a legacy generator, and an integer ``rng`` a modern one. With
-    neither, the source is NumPy's global generator.
+    neither, the source is NumPy's global generator. So the user's ways of making SciPy's draws
+    repeatable work here too.
     """
     if isinstance(random_state, numbers.Integral):
         random_state = np.random.RandomState(int(random_state))
@@ -241,7 +249,7 @@ def _result_type(
     is_built_in = not sample.statistic._switches.sees_raw_data
     if is_built_in:
         return FLOAT32
-    estimate = make_plan(sample, mode).estimate
+    estimate = make_plan(sample, mode).estimate  # the engine's value on the data, flattened
     try:
         value = adapter.apply(adapter.function, tuple(map(np.array, samples)), None)
     except (AttributeError, TypeError):  # written for JAX's arrays alone
@@ -254,7 +262,10 @@ def _result_type(
 
 
 def _read_samples(data: Sequence[Data], axis: int) -> list[np.ndarray]:
-    """Return the samples with the resampled axis first, and the other axes broadcast together."""
+    """Return the samples with the resampled axis first, and the other axes broadcast together.
+
+    That is the engine's layout. An error here hands the call to SciPy, which has its own message.
+    """
     arrays = [as_numbers("data", sample) for sample in data]
     rank = max(array.ndim for array in arrays)
     arrays = [np.moveaxis(np.array(array, ndmin=rank, copy=None), axis, 0) for array in arrays]
@@ -265,7 +276,12 @@ def _read_samples(data: Sequence[Data], axis: int) -> list[np.ndarray]:
 
 
 def _adapter(statistic: UserFunction, vectorized: bool | None) -> _Adapter:
-    """Wrap the statistic. As in SciPy, by default it is vectorized if it has an ``axis``."""
+    """Wrap the statistic so that the engine can call it as SciPy would.
+
+    As in SciPy, by default it is vectorized if it has an ``axis``. The signature of one with a
+    built-in form is not read, since ``_read_call`` gives the engine that form in place of the
+    wrapper.
+    """
     if vectorized is None:
         vectorized = (
             as_built_in(statistic) is None and "axis" in inspect.signature(statistic).parameters
@@ -282,6 +298,7 @@ def _read_call(
     Those are resampled by the plain (plug-in) bootstrap, as in SciPy. The seed is 0 until the
     caller sets the real one.
     """
+    # ``read_sample`` takes a seed, the data, the statistic, whether it is Bayesian, and the design.
     if paired or len(samples) == 1:
         statistic = as_built_in(statistic) or adapter
         return read_sample(0, tuple(samples), statistic, False, DesignOptions())
@@ -293,7 +310,10 @@ def _read_call(
 
 
 def _cuts(samples: list[np.ndarray]) -> tuple[int, ...]:
-    """Return the row at which each sample but the first begins, once they are joined end to end."""
+    """Return the row at which each sample but the first begins, once they are joined end to end.
+
+    The engine resamples the joined rows, and they are split here again for the statistic.
+    """
     sizes = [len(sample) for sample in samples]
     return tuple(np.cumsum(sizes[:-1]).tolist())
 
@@ -321,6 +341,7 @@ def _after_earlier(earlier: np.ndarray, draws: Draws, count: int) -> Draws:
     """Return the draws with an earlier bootstrap distribution before the first ``count`` of them.
 
     ``earlier`` has its resamples last. The engine holds a flat row for each, less ``draws.origin``.
+    This is how ``bootstrap_result`` adds resamples to a result, as it does in SciPy.
     """
     if earlier.shape[:-1] != draws.layout.shapes[0]:
         raise ValueError("bootstrap_result comes from a statistic of another shape.")

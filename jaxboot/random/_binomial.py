@@ -7,6 +7,10 @@ cancel.
 An ``Address`` says where in a counter-based generator an array of draws lies: its ``row`` and
 ``column`` broadcast to their shape. It gives four random 32-bit *words* for each purpose and
 attempt.
+
+Resampling uses these to draw how often each row of a table of frequencies is picked, without
+drawing its observations one by one. ``first_accepted`` repeats an attempt until no entry is NaN,
+and keeps each entry's first success.
 """
 
 import math
@@ -52,7 +56,10 @@ def binomial_at(address: Address, trials: Array, p: Array) -> Array:
 
 
 def share_of_trials(address: Address, trials: Array, mass: Array, rest: Array) -> Array:
-    """Draw Binomial(trials, mass / (mass + rest)): how many trials fall on ``mass``."""
+    """Draw Binomial(trials, mass / (mass + rest)): how many trials fall on ``mass``.
+
+    This is one step of a multinomial, in which ``rest`` is the mass of the cells still to come.
+    """
     # A float holds a share near 0 more precisely than one near 1, so the smaller side is drawn.
     share = jnp.minimum(mass, rest) / jnp.where(mass + rest > 0, mass + rest, 1)
     rarer = binomial_at(address, trials, share)
@@ -66,7 +73,8 @@ def multinomial_at(address: Address, trials: Array, masses: Array, later: Array)
     hold several multinomials (*groups*) one after another. Cell ``i`` has the mass ``masses[i]``,
     and the cells after it in its group have ``later[i]`` between them. ``trials[i]`` is the group's
     number of trials at its first cell, and 0 at its others. Each cell draws from its own column of
-    the address.
+    the address. The counts have the axis of cells, and then the shape of the address. A bandit
+    resamples its arms' histograms in this way.
     """
 
     def draw_cell(left: Array, cell: tuple[Array, ...]) -> tuple[Array, Array]:
@@ -152,6 +160,7 @@ def _uniforms(address: Address, attempt: Array, dtype: DTypeLike) -> tuple[Array
         words = address.words(Purpose.BINOMIAL, attempt)[:2]
         return lax.complex(*(to_uniform(word, dtype) for word in words))
 
+    # A GPU fuses reductions, and needs nothing stored.
     both = draw() if current_hardware().fuses_reductions else stored(draw)
     return both.real, both.imag
 
@@ -160,7 +169,8 @@ def _factorial_gap(m: Array, offset: Array) -> Array:
     """Return ``log((m + offset)! / m!) - offset * log(m + 1)``, with no large terms to cancel.
 
     With ``t = offset / (m + 1)``, Stirling's formula makes this ``(m + 1) * ((1 + t) log(1 + t) -
-    t) - log(1 + t) / 2``, plus the difference of the formula's two errors.
+    t) - log(1 + t) / 2``, plus the difference of the formula's two errors. The rejection test
+    builds log(P(proposal) / P(mode)) from two of these.
     """
     t = offset / (m + 1)
     # The direct form cancels near 0, and the series converges only there.

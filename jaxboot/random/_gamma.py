@@ -8,6 +8,10 @@ logarithm.
 An ``Address`` says where in a counter-based generator an array of draws lies: its ``row`` and
 ``column`` broadcast to their shape. It gives four random 32-bit *words* for each purpose and
 attempt.
+
+The bootstrap draws Dirichlet weights and order statistics from these, and Thompson sampling its
+beta posteriors. ``to_exponential`` turns a word into an Exp(1) draw, which is minus the logarithm
+of a uniform, and ``to_normals`` turns two words into two normals.
 """
 
 from collections.abc import Callable
@@ -32,6 +36,7 @@ def first_accepted(attempt: Callable[[Array], Array], start: Array) -> Array:
 
     ``attempt(number)`` gives a whole array of draws, with NaN for those it rejects. Each NaN in
     ``start`` is replaced by the first draw that is accepted there, and the other entries are kept.
+    The gamma and the binomial samplers share this loop.
     """
 
     def any_rejected(state: tuple[Array, Array]) -> Array:
@@ -60,7 +65,8 @@ def _marsaglia_tsang(address: Address, a: Array) -> Array:
     def proposal_or(normal: Array, uniform_word: Array, otherwise: Array | float) -> Array:
         """Return the normal's proposal where it is accepted, and ``otherwise`` elsewhere."""
         y = c * normal.astype(a.dtype)
-        # This equals the paper's bound, whose terms of size a would cancel badly in float32.
+        # This equals the paper's bound, whose terms of size a would cancel badly in float32. The
+        # remainder is log(1 + y) less the first three terms of its series.
         log_ratio = 3 * d * log1p_remainder(y)
         accepted = (y > -1) & (-to_exponential(uniform_word).astype(a.dtype) < log_ratio)
         return jnp.where(accepted, d + d * y * (3 + y * (3 + y)), otherwise)
@@ -73,7 +79,7 @@ def _marsaglia_tsang(address: Address, a: Array) -> Array:
         return proposal_or(first_normal, first_word, second_try)
 
     draws = jnp.where(a > 0, jnp.nan, jnp.ones_like(a))  # NaN marks what is still to be drawn
-    if current_hardware().waits_at_branches:
+    if current_hardware().waits_at_branches:  # a GPU waits for the host at each turn of a loop
         for number in range(_ENOUGH_ATTEMPTS):
             draws = jnp.where(jnp.isnan(draws), attempt(jnp.uint32(number)), draws)
             # XLA would store the hashes of several attempts, unless all are small enough to fuse.
@@ -103,7 +109,8 @@ def _implicit_derivative(
 def unboosted_gamma(address: Address, a: Array) -> Array:
     """Draw Gamma(a) where ``a >= 1``, and Gamma(a + 1) where it is less.
 
-    A shape of 0 gives a positive placeholder, and a negative or infinite one gives NaN.
+    A shape of 0 gives a positive placeholder, and a negative or infinite one gives NaN. A caller
+    whose shapes are counts needs no boost, and uses this alone.
     """
     shape = jnp.broadcast_shapes(jnp.shape(address.row), jnp.shape(address.column), a.shape)
     a = jnp.broadcast_to(a, shape)
@@ -136,7 +143,10 @@ def gamma_factors(address: Address, a: Array) -> tuple[Array, Array]:
 
 
 def gamma_at(address: Address, a: Array) -> Array:
-    """Draw Gamma(a), with scale 1, at each entry of the address."""
+    """Draw Gamma(a), with scale 1, at each entry of the address.
+
+    This serves ``jb.random.gamma``, and whatever needs the draw itself and not a ratio of draws.
+    """
     return unboosted_gamma(address, a) * jnp.exp(log_boost(address, a))
 
 
@@ -148,7 +158,10 @@ def beta_at(address: Address, a: Array, b: Array) -> Array:
 
 
 def first_share(g: Array, g_boost: Array, h: Array, h_boost: Array) -> Array:
-    """Return G / (G + H) for two gamma draws, each given as an unboosted draw and its log boost."""
+    """Return G / (G + H) for two gamma draws, each given as an unboosted draw and its log boost.
+
+    That is a beta draw. Thompson sampling draws the gammas itself, and calls this directly.
+    """
     # The ratio is unchanged if both are divided by the larger boost, and then one cannot underflow.
     largest = jnp.maximum(g_boost, h_boost)
     first = g * jnp.exp(g_boost - largest)
@@ -160,7 +173,8 @@ def first_share(g: Array, g_boost: Array, h: Array, h_boost: Array) -> Array:
 def dirichlet_at(address: Address, concentration: Array) -> Array:
     """Draw Dirichlet vectors along the last axis, as gamma draws over their sum.
 
-    Each vector is first divided by its largest boost, so that it cannot all underflow.
+    Each vector is first divided by its largest boost, so that it cannot all underflow. These are
+    the Bayesian bootstrap's weights under a given concentration.
     """
     draws, boost = gamma_factors(address, concentration)
     draws *= jnp.exp(boost - boost.max(-1, keepdims=True))

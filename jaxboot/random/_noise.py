@@ -4,6 +4,10 @@ Each number is a hash of a *stream*, which is the four words of a key, and of an
 is a row and a column. Here the row is a *lane*: the number of one resample, chain or decision. The
 column counts the numbers that each lane has drawn so far. So a lane draws the same numbers in any
 batch.
+
+An address gives four random 32-bit *words* for each ``Purpose``, which keeps kinds of draw apart,
+and the ``to_`` functions turn words into draws. ``substream`` derives an independent stream, and
+``stored(f)`` is ``f()`` written to memory, so that XLA does not repeat the hash.
 """
 
 import math
@@ -24,7 +28,9 @@ Request = tuple[str, int, Shape]
 def index_below(bound: Count, largest: int, stream: AnyArray, rows: Array, columns: Array) -> Array:
     """Draw a uniform integer below ``bound`` for each row and column, which broadcast together.
 
-    ``bound`` may be traced, and ``largest`` is a Python integer that it does not exceed.
+    ``bound`` may be traced, and ``largest`` is a Python integer that it does not exceed. The
+    classical and block bootstraps pick their rows with this. The ``spare`` word adds bits, so that
+    a large bound favours no index.
     """
     address = Address(stream, rows, columns)
     word = address.word(Purpose.INDEX)
@@ -33,7 +39,10 @@ def index_below(bound: Count, largest: int, stream: AnyArray, rows: Array, colum
 
 
 def _numbered_from(start: int, shape: Shape) -> Array:
-    """Number the entries of an array of this shape from ``start``, along the first axis fastest."""
+    """Number the entries of an array of this shape from ``start``, along the first axis fastest.
+
+    These are the columns of one lane's draws, so that each entry hashes to a number of its own.
+    """
     return (start + lax.iota(jnp.uint32, math.prod(shape))).reshape(shape[::-1]).T
 
 
@@ -82,6 +91,7 @@ class Noise:
         self._used = 0  # how many columns have been handed out
 
     def __len__(self) -> int:
+        """Return the number of lanes, which every shape that is drawn must include."""
         return len(self.lanes)
 
     def address(self, shape: Shape) -> Address:
@@ -114,6 +124,7 @@ class Noise:
         """Reserve columns for all ``total`` rows of a table, and address just the given ones.
 
         Each row draws an array of the shape ``per_row``, and the draws are (*per_row, rows, lanes).
+        So a bandit's arm gets the same draw whichever other arms are candidates.
         """
         size = math.prod(per_row)
         of_first_row = _numbered_from(self._used, per_row)[..., None, None]
@@ -146,7 +157,8 @@ class Noise:
     def answer(self, request: Request) -> Array:
         """Make the draws for a request that another ``Noise`` entered in its ``ahead``.
 
-        This goes back or forward to the column at which the request was made.
+        This goes back or forward to the column at which the request was made. The Metropolis
+        sampler uses it to draw a step's numbers before its moves ask for them.
         """
         law, self._used, shape = request
         return self._simple(law, shape)

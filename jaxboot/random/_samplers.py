@@ -4,6 +4,9 @@ Each checks its arguments and runs one compiled program (a ``kernel``). The key 
 which keys a hash, and a draw's place in the flattened output becomes its ``Address`` in that
 stream. The hash gives four random 32-bit *words* for an address, and a *law* is a function that
 turns those into a draw.
+
+``entry_point`` runs a sampler under JAX's default settings, whatever the caller's are. A
+``Purpose`` keeps the words of different laws independent.
 """
 
 import math
@@ -127,6 +130,7 @@ def _checked_binomial_at(address: Address, n: Array, p: Array) -> Array:
 
 
 def _normal_at(address: Address) -> Array:
+    """Draw the standard normals of ``normal``, by Box-Muller from two words of each address."""
     return to_normal(*address.words(Purpose.NORMAL)[:2])
 
 
@@ -139,7 +143,7 @@ def _float(dtype: DTypeLike) -> np.dtype:
 
 
 def _positive(name: str, value: ArrayLike, dtype: DTypeLike) -> Array:
-    """Return a parameter as a float array, after checking that it is positive."""
+    """Return a shape parameter of ``gamma`` or ``beta`` as floats, if all of it is positive."""
     values = as_numbers(name, value)
     check_positive(name, values)
     return jnp.asarray(values, _float(dtype))
@@ -193,4 +197,5 @@ def _draw(
         tile_size = hardware.rejection_tile if parameters else hardware.fused_tile
         return map_tiles(draw_tile, math.prod(shape), tile_size)
 
+    # The tile's size is that of whichever device the program is compiled for.
     return by_platform(draw_all).reshape(shape)

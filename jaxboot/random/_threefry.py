@@ -100,7 +100,7 @@ class Address(NamedTuple):
 
         Each ``attempt`` gives new words, as a rejection sampler needs.
         """
-        if current_hardware() is NUMPY:
+        if current_hardware() is NUMPY:  # a small eager call is running JAX's code in NumPy
             return self.words_on_host(purpose, attempt)
         parts = self.row, self.column, attempt, int(purpose)
         counter = [jnp.asarray(part, jnp.uint32) for part in parts]
@@ -121,7 +121,9 @@ class Address(NamedTuple):
         """Return one word an entry: column ``4 * g + i`` takes word ``i`` of the hash of ``g``.
 
         This repeats each hash four times, yet is several times faster on a CPU than interleaving
-        four arrays. With a ``shift``, a column takes word ``(i + shift) % 4`` of the same hash.
+        four arrays. With a ``shift``, a column takes word ``(i + shift) % 4`` of the same hash. It
+        serves draws that need only one word, such as a resample's weights. A shifted word gives an
+        index its spare bits.
         """
         a, b, c, d = self._replace(column=self.column >> 2).words(purpose, attempt)
         place = jnp.broadcast_to(self.column + shift, a.shape)
@@ -131,7 +133,11 @@ class Address(NamedTuple):
 
 
 def substream(stream: AnyArray, number: Count, branch: int = 0) -> AnyArray:
-    """Derive a stream that is independent of ``stream``, and of other numbers and branches."""
+    """Derive a stream that is independent of ``stream``, and of other numbers and branches.
+
+    Each group of a bootstrap, or step of a sampler, can so reuse the same rows and columns and
+    still get its own numbers. ``branch`` keeps apart callers that might use the same ``number``.
+    """
     if isinstance(stream, np.ndarray) and isinstance(number, int):
         counter = number, branch, 0, Purpose.SUBSTREAM.value
         return np.array(_threefry_on_host(stream.tolist(), counter, _ROTATIONS, _ROUNDS), np.uint32)
@@ -153,7 +159,10 @@ def as_argument(key: Key) -> Any:
 
 
 def as_key(key: Key) -> Array:
-    """Return one typed JAX key, from a typed key, a raw key of two or four words, or a seed."""
+    """Return one typed JAX key, from a typed key, a raw key of two or four words, or a seed.
+
+    Users may pass any of those, but ``jax.random`` and NumPyro are handed the typed form.
+    """
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         key = as_argument(key)
     if isinstance(key, jax.Array | np.ndarray):
@@ -179,7 +188,7 @@ def stream_of(key: Key) -> AnyArray:
 
     A concrete key is scrambled on the host, with nothing to compile. JAX does it if the key is
     traced or committed to a device, or if JAX is set to make its random bits in another way than
-    the host's copy.
+    the host's copy. The bootstrap, the sampler and the bandits all begin their draws with this.
     """
     key = as_argument(key)
     if is_traced(key) or getattr(key, "committed", False) or not jax.threefry_partitionable.value:
@@ -220,7 +229,10 @@ def _threefry_on_host(
 
 @functools.lru_cache(256)
 def _scramble_on_host(*words: int) -> tuple[int, ...]:
-    """Compute ``_scramble`` in Python, by the steps of JAX's ``fold_in`` and ``bits``."""
+    """Compute ``_scramble`` in Python, by the steps of JAX's ``fold_in`` and ``bits``.
+
+    So a concrete key needs no compilation, and gives the same stream as it does under ``jit``.
+    """
     key = [*words, *words][:2]  # a key of one word is repeated
     for word in words[2:]:
         key = _threefry_on_host(key, (0, word), _JAX_ROTATIONS, _JAX_ROUNDS)

@@ -3,6 +3,8 @@
 A *word* is a uniformly random uint32, and each function works entry by entry on arrays of them.
 Logarithms, sines and cosines are written as polynomials, so that they compile into the same loop as
 the hash that makes the words.
+
+The library's resampling weights, Metropolis proposals and posterior draws are all made from these.
 """
 
 import math
@@ -36,7 +38,10 @@ ONE_WORD_BOUND = 2**12
 
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
-    """Evaluate a polynomial by Horner's rule. The coefficients start at the lowest power."""
+    """Evaluate a polynomial by Horner's rule. The coefficients start at the lowest power.
+
+    The samplers use it for the series that stand in for logarithms, sines and cosines.
+    """
     value: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         value = value * x + coefficient
@@ -44,7 +49,10 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 
 def _odd_integer(word: Array) -> Array:
-    """Return a uniform odd int32 in (0, 2**31). Being signed, it converts to float cheaply."""
+    """Return a uniform odd int32 in (0, 2**31). Being signed, it converts to float cheaply.
+
+    Uniform and exponential draws start from it, since an odd number is never 0.
+    """
     return ((word >> 1) | 1).astype(jnp.int32)
 
 
@@ -69,7 +77,10 @@ def to_exponential(word: Array) -> Array:
 
 
 def to_poisson(word: Array) -> Array:
-    """Return a Poisson(1) draw in float32, by counting the upper tails that hold the word."""
+    """Return a Poisson(1) draw in float32, by counting the upper tails that hold the word.
+
+    This is a row's weight in a streamed bootstrap, which must not depend on the other rows.
+    """
     return add_up((word < np.uint32(tail)).astype(jnp.float32) for tail in _POISSON_TAILS)
 
 
@@ -89,13 +100,15 @@ def to_normals(radius_word: Array, angle_word: Array) -> tuple[Array, Array]:
 
 
 def to_normal(radius_word: Array, angle_word: Array) -> Array:
+    """Return one standard normal from two words, for a caller with no use for the second."""
     return to_normals(radius_word, angle_word)[0]
 
 
 def _high_product(a: Array, b: Array) -> Array:
     """Return the upper 32 bits of ``a * b``, by long multiplication of their 16-bit halves.
 
-    ``lax.mulhi`` does the same, but XLA cannot partition it over devices.
+    ``lax.mulhi`` does the same, but XLA cannot partition it over devices. ``to_index`` needs it to
+    scale a word by a large bound without 64-bit integers.
     """
     a_high, a_low = a >> 16, a & 0xFFFF
     b_high, b_low = b >> 16, b & 0xFFFF
@@ -112,9 +125,10 @@ def to_index(word: Array, spare: Array, bound: Count, largest: int, size: Count 
 
     ``bound`` may be traced or an array. ``largest`` is a Python integer that no bound exceeds, and
     it picks the arithmetic. If ``size`` is given, the fraction is extended only where that is past
-    ``ONE_WORD_BOUND``, so that each of several bounds draws as it would alone.
+    ``ONE_WORD_BOUND``, so that each of several bounds draws as it would alone. The classical
+    bootstrap picks its rows in this way.
     """
-    xp = current_hardware().xp
+    xp = current_hardware().xp  # NumPy if a small eager call is running this without JAX
     bound = xp.asarray(bound, np.uint32)
     # This multiplies the spare bits, so a 0 leaves them out.
     spare_bound = bound if size is None else xp.where(size > ONE_WORD_BOUND, bound, 0)
@@ -133,7 +147,10 @@ def to_index(word: Array, spare: Array, bound: Count, largest: int, size: Count 
 
 
 def log1p_remainder(y: Array) -> Array:
-    """Return ``log(1 + y) - (y - y**2 / 2 + y**3 / 3)``, by a series near 0, where that cancels."""
+    """Return ``log(1 + y) - (y - y**2 / 2 + y**3 / 3)``, by a series near 0, where that cancels.
+
+    The gamma sampler's test of acceptance multiplies this by its shape, which may be huge.
+    """
     series = polynomial(_LOG_REMAINDER, y) * (y * y) ** 2
     direct = jnp.log(1 + y) - y * polynomial((1, -1 / 2, 1 / 3), y)
     return jnp.where(jnp.abs(y) < _SERIES_RADIUS, series, direct)

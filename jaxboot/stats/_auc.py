@@ -5,6 +5,11 @@ and the span ``num_below:num_up_to`` of the places that tie with each. Under any
 are then running sums over that order. ``evaluate`` takes one weight a row, and ``_of_tile`` the
 weights of a whole batch of resamples (a *tile*). ``influence`` gives the derivative of the area
 with respect to each row's weight. Each column of scores is a model, which is scored on its own.
+
+A bootstrap resample is such a set of weights, and its intervals use the influence values to see how
+much each row matters. The areas need no change of scale, so ``frame`` and ``constants`` go unused.
+``each_column`` and ``column_by_column`` apply a function to each model's ranking, and put the
+models on the last axes. ``by_row`` puts sorted values back in the order of the rows.
 """
 
 from functools import partial
@@ -30,7 +35,7 @@ _BLOCK = 32  # the side of the triangle of ones that a running sum is multiplied
 
 
 def _at(values: AnyArray, places: AnyArray) -> AnyArray:
-    """Return ``values[places]`` in NumPy or in JAX."""
+    """Return ``values[places]`` in NumPy or in JAX, where it skips the check of bounds."""
     return values[places] if namespace(values, places) is np else take(values, places)
 
 
@@ -40,7 +45,7 @@ def _running_sum(values: AnyArray) -> AnyArray:
     In a CPU's kernel it is faster to sum within blocks by a product with a triangle of ones, and
     then to add the total of the earlier blocks.
     """
-    if namespace(values) is np or current_hardware().fuses_reductions:
+    if namespace(values) is np or current_hardware().fuses_reductions:  # as a GPU does
         return values.cumsum()
     blocks = jnp.pad(values, (0, -len(values) % _BLOCK)).reshape(-1, _BLOCK)
     within = matmul(blocks, jnp.triu(jnp.ones((_BLOCK, _BLOCK), values.dtype)))
@@ -56,7 +61,8 @@ def _dot(a: AnyArray, b: AnyArray) -> Any:
 def _weight_below(ranking: Ranking, weights: Array) -> Array:
     """Return the weight of the scores below each, plus half of those that tie with it.
 
-    The weights and the result are both in sorted order.
+    The weights and the result are both in sorted order. Given the negatives' weights, this is how
+    many pairs a positive at each place wins.
     """
     running = namespace(weights).pad(_running_sum(weights), (1, 0))
     return (_at(running, ranking.num_below) + _at(running, ranking.num_up_to)) / 2
@@ -77,7 +83,8 @@ def _tie_spans(xp: ModuleType, scores: AnyArray, order: AnyArray) -> tuple[AnyAr
     """Count the scores below each sorted score, and those at or below it, column by column.
 
     ``order`` is the integer array that sorted them. Where the score rises, the count on either side
-    is known from the place alone. A running maximum carries that count across each tie.
+    is known from the place alone. A running maximum carries that count across each tie. These are a
+    ``Ranking``'s ``num_below`` and ``num_up_to``, by which tied scores are treated alike.
     """
     size = len(order)
     places = np.arange(1, size, dtype=np.int32).reshape((-1,) + (1,) * (order.ndim - 1))
@@ -103,15 +110,18 @@ class Auc(Statistic):
 
     arguments = ("labels", "scores")
     columnwise = True
+    # It runs in NumPy too, ignores rows of weight 0, lets equal rows merge, and has ``_of_tile``.
     _switches = Switches(in_numpy=True, pads=True, pools=True, sweeps=True)
 
     def check(self, *data: AnyArray) -> None:
+        """Refuse, before any resampling, labels that are not one column of 0 and 1."""
         super().check(*data)
         if data[0].ndim != 1:
             raise ValueError(f"{self.name} needs one column of labels, not shape {data[0].shape}.")
         check_binary("labels", data[0])
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
+        """Keep confidence intervals within [0, 1]."""
         return 0, 1
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
@@ -145,6 +155,7 @@ class Auc(Statistic):
         return each_column(area, prepared, weights)
 
     def _of_tile(self, constants: PyTree, prepared: Ranking, tile: Tile) -> Array:
+        """Do what ``evaluate`` does for a whole tile in one pass, as (resamples, models)."""
         return column_by_column(partial(areas, tile), prepared)
 
     def influence(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
@@ -180,6 +191,7 @@ class AveragePrecision(Auc):
 
     @property
     def name(self) -> str:
+        """The name that summaries and messages show, spelled as in ``jb.stats``."""
         return "average_precision"
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Ranking:
@@ -203,6 +215,7 @@ class AveragePrecision(Auc):
         return each_column(average, prepared, weights)
 
     def _of_tile(self, constants: PyTree, prepared: Ranking, tile: Tile) -> Array:
+        """Do what ``evaluate`` does for a whole tile in one pass, as (resamples, models)."""
         return column_by_column(partial(average_precisions, tile), prepared)
 
     def influence(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
@@ -230,7 +243,7 @@ class AveragePrecision(Auc):
 
 
 def _precisions(ranking: Ranking, weights: Array) -> tuple[Array, Array, Array]:
-    """Return three vectors over the rows, from the highest score down.
+    """Return three vectors that the average precision's influence needs, highest score first.
 
     They are the row's weight if it is a positive, the precision with its score as the threshold,
     and the weight that is predicted positive at that threshold. Where the last is 0 it is given as

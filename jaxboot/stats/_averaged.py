@@ -6,6 +6,7 @@ be nearly all zeros, and each resample adds up its weights by class instead.
 
 A resample is one weight a row. *Terms* are values of each row whose weighted means ``finish`` turns
 into the statistic. The first way goes through ``terms``, and the second through ``evaluate``.
+Counts need no change of scale, so ``frame`` and ``constants`` go unused.
 """
 
 from typing import Any
@@ -41,6 +42,7 @@ class Averaged(Moment):
 
     @property
     def name(self) -> str:
+        """The name that summaries and messages show, such as "macro f1"."""
         return f"{self.average} {self.score.name}"
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
@@ -61,7 +63,7 @@ class Averaged(Moment):
         """Average the classes' scores, from their weighted shares of hits, truths and predictions.
 
         The micro average pools the classes before dividing. In the others an undefined score counts
-        as 0.
+        as 0. Each of the ``means`` has the classes on its first axis, and then any models.
         """
         hits, true, predicted = means
         positives = self.score.positives(true, predicted)
@@ -74,22 +76,27 @@ class Averaged(Moment):
         return (scores * class_weights).sum(0) / class_weights.sum(0)
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
+        """Keep confidence intervals within [0, 1]."""
         return 0, 1
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
         """Tell for each model whether its score may be read as a share of successes.
 
         A micro average may. So may any score of a model that is never wrong, whose resamples show
-        no spread.
+        no spread. The default interval can then allow for an error that the sample never showed.
         """
         labels, predictions = aligned(*data)
         return (labels == predictions).all(0) | (self.average == "micro")
 
     def _fuses(self, *data: AnyArray) -> bool:
-        """Tell whether there are few enough classes to hold the table of ``terms``."""
+        """Tell whether there are few enough classes to hold the table of ``terms``.
+
+        If so the bootstrap sums that table, and otherwise it calls ``evaluate`` on each resample.
+        """
         return self.num_classes <= _MOST_CLASSES_IN_A_TABLE
 
     def prepare(self, frame: Frame, *data: AnyArray) -> PyTree:
+        """Give ``evaluate`` the labels and predictions as integers, with NaN as ``_MISSING``."""
         return tuple(namespace(x).nan_to_num(x, nan=_MISSING).astype(np.int32) for x in data)
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
@@ -116,5 +123,8 @@ class Averaged(Moment):
         return jax.vmap(of_model, in_axes=1)(predictions)
 
     def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
-        """Differentiate ``evaluate``. ``Moment``'s own way needs ``prepared`` to be the terms."""
+        """Return how much a unit of weight on each row moves the score, which intervals need.
+
+        This differentiates ``evaluate``. ``Moment``'s own way needs ``prepared`` to be the terms.
+        """
         return Statistic.influence(self, constants, prepared, weights)

@@ -12,6 +12,9 @@ the value under one set of weights.
 - A *metric* is a column of the data that is summarised on its own.
 - A *tile* is the weights of a batch of resamples.
 - *Terms* are values of each row whose weighted sums determine the statistic.
+
+Data has its rows on the first axis. ``namespace`` is ``jax.numpy`` if any argument is a JAX array,
+and otherwise NumPy. A ``Mode`` says whether a call is eager, and its float type.
 """
 
 from collections.abc import Sequence
@@ -176,12 +179,15 @@ class Statistic(Tree):
 
     @property
     def _closes_over_tracers(self) -> bool:
-        """Whether it holds a user's function that refers to values of an enclosing trace."""
+        """Whether it holds a user's function that refers to values of an enclosing trace.
+
+        Its results are then traced, so the engine must make a traced call even on concrete data.
+        """
         return False
 
     @property
     def _has_influence(self) -> bool:
-        """Whether the subclass defines its own ``influence``.
+        """Whether the subclass defines its own ``influence``, for intervals such as BCa to use.
 
         If not it is jackknifed, since a derivative misses what a statistic does in steps.
         """
@@ -189,35 +195,49 @@ class Statistic(Tree):
 
     @property
     def _quantile_levels(self) -> tuple[float, ...]:
-        """The levels of the quantiles that it computes, or () if it is another statistic."""
+        """The levels of the quantiles that it computes, or () if it is another statistic.
+
+        The default interval of a quantile is made from the order statistics around these levels.
+        """
         return self._switches.quantile_levels
 
     def _classes(self, *data: AnyArray) -> OptionalArray:
         """Return each row's class, 0 or 1, if the statistic compares two classes as the AUC does.
 
-        Its effective sample size is then that of the rarer class.
+        The default interval then takes its effective sample size from the rarer class.
         """
         return None
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
-        """Tell whether each entry is a mean of 0/1 outcomes, so that an event's size is known."""
+        """Tell for each metric whether the statistic is a share of 0/1 outcomes.
+
+        The default interval then knows how far one more success or failure would move it, and can
+        allow for an event that the sample never showed.
+        """
         return False
 
     def _exposure(self, *data: AnyArray) -> OptionalArray:
         """Return how many outcomes each row holds for each metric, or None if all hold one.
 
-        For a ratio of clicks to views, that is the row's views.
+        For a ratio of clicks to views, that is the row's views. The default interval counts its
+        trials from this, and takes a row with none to say nothing of that metric.
         """
         return None
 
     def _denominator(self, *data: AnyArray) -> OptionalArray:
-        """Return the column whose mean the statistic divides by, or None if there is none."""
+        """Return the column whose mean the statistic divides by, or None if there is none.
+
+        The default interval is unbounded if that mean may be 0, as Fieller's is.
+        """
         return None
 
     def _value_of(
         self, constants: PyTree, prepared: PyTree, weights: AnyArray, mode: Mode
     ) -> PyTree:
-        """Run ``evaluate`` once: in NumPy if it can, to compile nothing, or else as a kernel."""
+        """Run ``evaluate`` once: in NumPy if it can, to compile nothing, or else as a kernel.
+
+        This gives the value of a direct call, and a bootstrap's estimate on the data itself.
+        """
         runs_in_numpy = mode.eager and self._switches.in_numpy and namespace(prepared) is np
         if not runs_in_numpy:
             return mode.fetch(evaluate(self, constants, prepared, weights))
@@ -225,7 +245,10 @@ class Statistic(Tree):
             return np.asarray(self.evaluate(constants, prepared, cast(Array, weights)))
 
     def _called_plainly(self, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
-        """Return the statistic of this data and these weights, outside any bootstrap."""
+        """Return the statistic of this data and these weights, outside any bootstrap.
+
+        The engine uses it to test that merging equal rows into one leaves the value unchanged.
+        """
         return self(*data, weights=weights)
 
     def _of_tile(self, constants: PyTree, prepared: PyTree, tile: Tile) -> Array:
@@ -245,7 +268,10 @@ class Statistic(Tree):
         return self
 
     def _constants_for(self, frame: Frame) -> PyTree:
-        """Give what a kernel needs besides the data: the frame's constants, or numeric options."""
+        """Return the ``constants`` of ``evaluate``, which by default are the frame's.
+
+        A subclass may give its numeric options instead, such as a quantile's levels.
+        """
         return frame.constants
 
     def _fuses(self, *data: AnyArray) -> bool:
@@ -258,7 +284,8 @@ class Statistic(Tree):
     def _frame_for(self, data: Sequence[AnyArray], frequencies: OptionalArray = None) -> Frame:
         """Return the frame for this data, whose rows may occur with the given frequencies.
 
-        Any frame gives the same statistic, so derivatives need not pass through it.
+        Any frame gives the same statistic, so derivatives need not pass through it. A user's
+        function, which must see the data as it came, overrides this to skip the frame.
         """
         data = lax.stop_gradient(data) if is_traced(data) else data
         if frequencies is not None and self.columnwise:
@@ -266,7 +293,11 @@ class Statistic(Tree):
         return self.frame(*data)
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
-        """Return the ``constants`` and ``prepared`` of ``evaluate``, with floats in ``dtype``."""
+        """Return the ``constants`` and ``prepared`` of ``evaluate``, with floats in ``dtype``.
+
+        It runs once for all resamples. The cast comes last, so that data is centred before it loses
+        any digits.
+        """
 
         def cast_floats(array: AnyArray) -> AnyArray:
             return array.astype(dtype) if array.dtype.kind == "f" else array
@@ -278,12 +309,16 @@ class Statistic(Tree):
     def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
         """Tell whether float32 will do for a plain bootstrap of ``size`` rows with no outlier.
 
-        ``smooth`` says that the weights are continuous, as the Bayesian bootstrap's are.
+        An eager call runs in the slower float64 unless a subclass vouches for this. ``smooth`` says
+        that the weights are continuous, as the Bayesian bootstrap's are.
         """
         return False
 
     def _has_outlier(self, frame: Frame, *data: AnyArray) -> Flag:
-        """Tell whether any value is thousands of times the rest, which float32 cannot resolve."""
+        """Tell whether any value is thousands of times the rest, which float32 cannot resolve.
+
+        An eager call that finds one runs in float64.
+        """
         found: Flag = np.False_
         for x in jax.tree.leaves(data):
             least, most = extremes(x)
@@ -297,19 +332,25 @@ class Statistic(Tree):
         """Return the statistic ready to run on this data, if it holds a function of the user's.
 
         That function is traced, or marked to run on the host if it cannot be and ``may_use_host``
-        allows.
+        allows. A built-in statistic holds none, and is ready as it is.
         """
         return self
 
     def _check_estimate(self, estimate: AnyArray) -> None:
-        """Raise if the estimate of an eager call shows that the data cannot be fitted."""
+        """Raise if the estimate of an eager call shows that the data cannot be fitted.
+
+        By default any will do. An M-estimator overrides this to report a fit that did not converge.
+        """
 
 
 @kernel()
 def evaluate(
     statistic: Statistic, constants: PyTree, prepared: PyTree, weights: AnyArray
 ) -> PyTree:
-    """Run ``statistic.evaluate`` as a compiled program."""
+    """Run ``statistic.evaluate`` as a compiled program, for one set of weights.
+
+    The engine also traces this, to measure what one resample will cost.
+    """
     return statistic.evaluate(constants, prepared, cast(Array, weights))
 
 
@@ -326,7 +367,7 @@ def _typical_rows(data: Sequence[AnyArray], frequencies: AnyArray) -> list[AnyAr
 
 
 def _checked_weights(weights: Data, arrays: list[AnyArray]) -> AnyArray:
-    """Return one weight a row, which is 1 by default, and refuse bad shapes or negative weights."""
+    """Return one weight a row for a direct call, 1 by default, and refuse bad weights or shapes."""
     if any(array.ndim == 0 or len(array) == 0 for array in arrays):
         raise ValueError("data is empty or a single number; it needs rows.")
     size = len(arrays[0])
@@ -339,11 +380,12 @@ def _checked_weights(weights: Data, arrays: list[AnyArray]) -> AnyArray:
 
 
 def check_binary(name: str, labels: AnyArray) -> None:
+    """Refuse class labels other than 0 and 1, as the AUC must. Traced ones cannot be refused."""
     check_each(name, labels, (labels == 0) | (labels == 1), "hold only 0 and 1")
 
 
 def are_binary(x: AnyArray) -> AnyArray:
-    """Tell whether each column holds only 0 and 1."""
+    """Tell whether each column holds only 0 and 1, so that its mean is a proportion."""
     return (x == (x != 0)).all(0)
 
 
@@ -351,7 +393,8 @@ def range_of_values(x: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Infer the least and the greatest value that each column could hold, from those it does.
 
     A column whose minimum is exactly 0 is taken to be never negative, and one of zeros and ones to
-    lie in [0, 1]. Other limits are infinite.
+    lie in [0, 1]. Other limits are infinite. Means and quantiles build their ``range_of`` on this,
+    so that an interval holds no impossible value.
     """
     xp = namespace(x)
     is_binary = are_binary(x)

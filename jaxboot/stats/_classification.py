@@ -6,6 +6,9 @@ for each row, and ``finish`` divides their means.
 
 Labels of any other kind are first *coded* as numbers from 0. A score for each class is then the
 binary score of that class's indicators, and an average over the classes is an ``Averaged``.
+
+A bootstrap resample is one weight a row. Labels have the shape (rows,), and predictions that or
+(rows, models). ``aligned`` appends an axis so that they broadcast.
 """
 
 from collections.abc import Hashable, Sequence
@@ -53,6 +56,7 @@ class _ShareOfHits(Paired):
         return Statistic.__call__(coded.statistic, *coded.data, weights=weights)
 
     def check(self, *data: AnyArray) -> None:
+        """Refuse anything but 0, 1 and NaN, and say what to do with scores or more classes."""
         super().check(*data)
         for_many = (
             f"For more classes, pass functools.partial(jb.stats.{self.name}, average='macro')."
@@ -70,22 +74,32 @@ class _ShareOfHits(Paired):
         return hits, self._exposure(*data)
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
+        """Return the score: the weighted mean of the hits, over that of their denominator."""
         return means[0] / means[1]
 
     def _exposure(self, *data: AnyArray) -> AnyArray:
-        """Return each row's part of the denominator, for each model."""
+        """Return each row's part of the denominator, for each model.
+
+        The default interval also reads this, as the number of trials that each row holds.
+        """
         labels, predictions = map(as_float, aligned(*data))
         labels, predictions = namespace(data).broadcast_arrays(labels, predictions)
         return self.positives(labels, predictions)
 
     def positives(self, labels: AnyArray, predictions: AnyArray) -> AnyArray:
-        """Return the score's denominator, from the actual and the predicted positives."""
+        """Return the score's denominator, from the actual and the predicted positives.
+
+        Each score defines its own. It gets each row's 0 or 1 here, and each class's share of the
+        weight in an ``Averaged``.
+        """
         raise NotImplementedError
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
+        """Keep confidence intervals within [0, 1]."""
         return 0, 1
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
+        """Say yes, so that the default interval allows for a hit or a miss that was never seen."""
         return True
 
 
@@ -110,6 +124,7 @@ class Precision(_ShareOfHits):
     """
 
     def positives(self, labels: AnyArray, predictions: AnyArray) -> AnyArray:
+        """Return the predicted positives, by which precision divides the hits."""
         return predictions
 
 
@@ -121,6 +136,7 @@ class Recall(_ShareOfHits):
     """
 
     def positives(self, labels: AnyArray, predictions: AnyArray) -> AnyArray:
+        """Return the actual positives, by which recall divides the hits."""
         return labels
 
 
@@ -132,6 +148,7 @@ class F1(_ShareOfHits):
     """
 
     def positives(self, labels: AnyArray, predictions: AnyArray) -> AnyArray:
+        """Average the actual and predicted positives. Hits over that is the harmonic mean, F1."""
         return (labels + predictions) / 2
 
 
@@ -141,7 +158,11 @@ def has_classes(statistic: object) -> bool:
 
 
 def of_coded_classes(statistic: Any, classes: Sequence[Hashable]) -> Statistic:
-    """Return the statistic that takes the data of ``with_classes_coded``."""
+    """Return the statistic that takes the data of ``with_classes_coded``.
+
+    That is the binary score if each class gets its own, and otherwise an ``Averaged``. An
+    ``Accumulator`` asks for it directly, since it must know its statistic before any data comes.
+    """
     binary = type(statistic)()
     if statistic.average is None:
         return binary
@@ -154,12 +175,13 @@ def with_classes_coded(statistic: Any, data: Data) -> Coded:
 
     Any other statistic is returned as it is, with its data. For an average, the data becomes class
     numbers. With ``average=None`` it becomes a column of indicators for each class, for the binary
-    score.
+    score. The bootstrap passes every call's data through this, since it resamples only numbers.
     """
     if not has_classes(statistic):
         return Coded(statistic, data)
     if not (isinstance(data, tuple) and len(data) == 2):
         raise TypeError(f"{statistic.name} takes the data (labels, predictions), as a tuple.")
+    # A code is a place in ``classes``: NaN if the entry is missing, and -1 if it is not listed.
     classes, labels, predictions = class_codes(*data, statistic.classes)
     models = column_names(data[1])
     if statistic.average is not None:
@@ -176,7 +198,10 @@ def with_classes_coded(statistic: Any, data: Data) -> Coded:
 
 
 def _indicators(codes: AnyArray, count: int) -> AnyArray:
-    """Insert a second axis, of ``count`` classes, with a 1 at each row's own class."""
+    """Insert a second axis, of ``count`` classes, with a 1 at each row's own class.
+
+    Each class is then a column of 0 and 1, which the binary score treats as a problem of its own.
+    """
     numbers = np.arange(count, dtype=np.float32).reshape((-1,) + (1,) * (codes.ndim - 1))
     # Adding 0 times the code keeps a missing label NaN.
     return (codes[:, None] == numbers[None]) + 0 * codes[:, None]

@@ -6,6 +6,12 @@ running sums over the rows in the order of their scores. The sorted rows are cut
 blocks are then joined in the type of the data. Sums by block have the shape (blocks, resamples).
 
 ``stored(f)`` is ``f()`` written to memory, and ``run_starts`` is the sum over all earlier blocks.
+
+The bootstrap of either statistic calls these once for each tile and each column of scores.
+``tile.in_order`` sorts the tile's rows into blocks, and ``in_blocks`` lays out a vector in the same
+way. ``rows_of_blocks`` yields the first row of every block, then the second, and so on: its
+weights, and its entries in the given columns. ``block_sums`` adds up weight times value in each
+block, and ``block_totals`` the weights alone.
 """
 
 from typing import NamedTuple
@@ -45,7 +51,7 @@ def areas(tile: Tile, ranking: Ranking) -> Array:
         return _concordant_share(tile, take(ranking.order, rows), take(ranking.labels, rows))
 
     orders = jnp.stack([places, ties_reversed])
-    if current_hardware().waits_at_branches:
+    if current_hardware().waits_at_branches:  # as a GPU does, so it always computes both
         return jax.vmap(area_in)(orders).mean(0)
 
     # A CPU branches cheaply, so it skips the second order unless a positive ties with a negative.
@@ -53,6 +59,7 @@ def areas(tile: Tile, ranking: Ranking) -> Array:
 
     def next_area(previous: Array, order: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, is_needed = order
+        # An order that is not needed takes the area of the one before.
         area = with_shortcut(is_needed, lambda: area_in(rows), lambda: previous)
         return area, area
 

@@ -7,6 +7,12 @@ total weight, and gives the statistic's value.
 ``frame`` keeps float32 accurate. Its ``inputs`` are a (centre, scale) for each argument, which are
 taken out before the powers are formed. The statistic is then ``frame.origin + frame.scale *
 value``. ``range_of`` gives the limits that a confidence interval keeps to.
+
+Data has the axes (rows, columns...), and a resample is one weight a row. ``aligned`` appends axes
+so that one column broadcasts with many, and ``namespace`` picks NumPy or ``jax.numpy`` to suit the
+arrays. ``centre_and_scale`` gives each column's typical value, and a power of two near its largest
+departure from that. ``range_of_values`` infers each column's limits: 0 below if its minimum is 0,
+[0, 1] if it holds only 0 and 1, and otherwise none.
 """
 
 from types import ModuleType
@@ -34,7 +40,7 @@ def _variance(mean: Array, mean_square: Array) -> Array:
 
 
 def _root(variance: Array) -> Array:
-    """Return the square root, in a form whose derivative at 0 is not NaN."""
+    """Return a standard deviation from a variance, in a form whose derivative at 0 is not NaN."""
     xp = namespace(variance)
     return xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))
 
@@ -56,6 +62,7 @@ class _Elementwise(Moment):
     So its means may have a first axis of resamples.
     """
 
+    # The bootstrap may run it in NumPy, pad it with rows of weight 0, and merge equal rows.
     _switches = Switches(in_numpy=True, pads=True, pools=True)
 
 
@@ -68,9 +75,11 @@ class _Corrected(_Elementwise):
     ddof: float = 0
 
     def _constants_for(self, frame: Frame) -> PyTree:
+        """Return ``ddof`` as the array that ``finish`` gets as its ``constants``."""
         return np.array(self.ddof, float)
 
     def _in_kernel(self) -> Self:
+        """Return the copy that compiled code gets, with ``ddof`` blanked so that all share it."""
         return self._replace(ddof=0)
 
 
@@ -85,10 +94,12 @@ class Mean(_Elementwise):
     _switches = _Elementwise._switches._replace(linear=True, resolves_any_part=True)
 
     def frame(self, *data: AnyArray) -> Frame:
+        """Standardise each column, and have the same scale and centre put back on its mean."""
         centre, scale = centre_and_scale(data[0])
         return Frame(centre, scale, inputs=((centre, scale),))
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
+        """Return the mean of the standardised column, which the frame maps back."""
         return means[0]
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
@@ -108,6 +119,10 @@ class Mean(_Elementwise):
         return xp.where(is_two_valued, least, low), high
 
     def _is_proportion(self, *data: AnyArray) -> AnyArray:
+        """Tell whether each column holds only 0 and 1, so that its mean is a proportion.
+
+        The default interval can then allow for an event that the sample never showed.
+        """
         return are_binary(data[0])
 
 
@@ -122,17 +137,21 @@ class Total(_Elementwise):
     _switches = _Elementwise._switches._replace(is_total=True)
 
     def frame(self, *data: AnyArray) -> Frame:
+        """Scale each column without centring it, and have the total scaled back."""
         # A centre would come back times the total weight, which differs between resamples.
         scale = _scale_about_zero(namespace(data), data[0])
         return Frame(scale=scale, inputs=((0 * scale, scale),))
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
+        """Return the weighted sum, which is the mean times the total weight."""
         return means[0] * total
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
+        """Bound a total below by 0 if its column is bounded so. It has no upper limit."""
         return range_of_values(data[0])[0], np.inf
 
     def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+        """Tell the bootstrap to use float64, since uncentred sums may vary in their last digits."""
         return False
 
 
@@ -147,13 +166,16 @@ class Var(_Corrected):
     _switches = _Elementwise._switches._replace(resolves_any_part=True)
 
     def frame(self, *data: AnyArray) -> Frame:
+        """Standardise each column. The variance ignores the centre, and gains the scale squared."""
         centre, scale = centre_and_scale(data[0])
         return Frame(scale=scale * scale, inputs=((centre, scale),))
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
+        """Return the variance from the means of x and x**2, corrected for ``ddof``."""
         return _variance(*means) * _bessel_correction(total, constants)
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
+        """Keep intervals from going below 0, as no variance or standard deviation can."""
         return 0, np.inf
 
 
@@ -165,10 +187,12 @@ class Std(Var):
     """
 
     def frame(self, *data: AnyArray) -> Frame:
+        """Standardise as for the variance, but have the result scaled back only once."""
         centre, scale = centre_and_scale(data[0])
         return Frame(scale=scale, inputs=((centre, scale),))
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
+        """Return the square root of the corrected variance."""
         return _root(super().finish(constants, means, total))
 
 
@@ -178,6 +202,7 @@ class Paired(_Elementwise):
     arguments = ("x", "y")
 
     def check(self, *data: AnyArray) -> None:
+        """Refuse, before any resampling, arrays whose columns cannot be paired."""
         super().check(*data)
         x, y = aligned(*data)
         lengths = zip(x.shape[1:], y.shape[1:], strict=True)
@@ -199,12 +224,14 @@ class Covariance(Paired, _Corrected):
     _switches = _Elementwise._switches._replace(resolves_any_part=True)
 
     def frame(self, *data: AnyArray) -> Frame:
+        """Standardise both arrays. The covariance ignores the centres, and gains both scales."""
         x, y = aligned(*data)
         x_centre, x_scale = centre_and_scale(x)
         y_centre, y_scale = centre_and_scale(y)
         return Frame(scale=x_scale * y_scale, inputs=((x_centre, x_scale), (y_centre, y_scale)))
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
+        """Return E[xy] - E[x] E[y], corrected for ``ddof``."""
         x, y, xy = means
         return (xy - x * y) * _bessel_correction(total, constants)
 
@@ -219,9 +246,11 @@ class Correlation(Paired):
     powers = (1, 0), (0, 1), (2, 0), (0, 2), (1, 1)
 
     def frame(self, *data: AnyArray) -> Frame:
+        """Standardise both arrays. That leaves a correlation as it is, so nothing is put back."""
         return Frame.standardising(*data)
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
+        """Divide the covariance by both standard deviations, and clip any rounding past 1 or -1."""
         xp = namespace(means)
         x, y, xx, yy, xy = means
         sd_product = _root(_variance(x, xx)) * _root(_variance(y, yy))
@@ -229,6 +258,7 @@ class Correlation(Paired):
         return xp.where(sd_product > 0, xp.clip(correlation, -1, 1), np.nan)
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
+        """Keep intervals within [-1, 1]."""
         return -1, 1
 
 
@@ -251,6 +281,7 @@ class Ratio(Paired):
         return Frame(scale=x_scale / y_scale, inputs=inputs)
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
+        """Divide the two means, which is the ratio of the sums, since the total weight cancels."""
         return means[0] / means[1]
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
@@ -261,7 +292,11 @@ class Ratio(Paired):
         return namespace(data).where(least_y >= 0, floor_of_x, -np.inf), np.inf
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
-        """Tell for each column whether every row could be ``x`` successes in ``y`` trials."""
+        """Tell for each column whether every row could be ``x`` successes in ``y`` trials.
+
+        The default interval then treats the ratio as a proportion, and allows for an event that the
+        sample never showed.
+        """
         x, y = aligned(*data)
         holds = (x >= 0) & (x <= y)
         for column in x, y:
@@ -270,10 +305,15 @@ class Ratio(Paired):
         return holds.all(0)
 
     def _exposure(self, *data: AnyArray) -> AnyArray:
-        """Return how many outcomes each row holds, which is the size of its denominator."""
+        """Return how many outcomes each row holds, which is the size of its denominator.
+
+        The default interval counts its trials from this, and takes a row with none to say nothing
+        of the ratio.
+        """
         x, y = aligned(*data)
         sizes = abs(as_float(y))
         return namespace(x, y).where((y == 0) & (x != 0), _TRACE_OF_EXPOSURE, sizes)
 
     def _denominator(self, *data: AnyArray) -> AnyArray:
+        """Return ``y``, so that the default interval can be unbounded if its mean may be 0."""
         return aligned(*data)[1]

@@ -53,7 +53,10 @@ def power_of_two(size: AnyArray) -> AnyArray:
 
 
 def extremes(x: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Return the minimum and the maximum of each column, as floats."""
+    """Return the minimum and the maximum of each column, as floats.
+
+    Scales, ranges and the check for outliers all start from these.
+    """
     lows = highs = x
     if isinstance(x, np.ndarray) and x.ndim == 2 and len(x) > _LONG_TABLE and x.flags.c_contiguous:
         num_folded = len(x) - len(x) % _ROWS_SIDE_BY_SIDE
@@ -64,7 +67,10 @@ def extremes(x: AnyArray) -> tuple[AnyArray, AnyArray]:
 
 
 def _some_sorted_rows(x: AnyArray) -> AnyArray:
-    """Take a few evenly spaced rows, as floats, and sort each column of them."""
+    """Take a few evenly spaced rows, as floats, and sort each column of them.
+
+    Their median and their range are typical of the data, and cost far less than a full sort.
+    """
     odd_stride = (len(x) // _SAMPLED_ROWS) | 1
     return namespace(x).sort(as_float(x[::odd_stride]), axis=0)
 
@@ -73,7 +79,7 @@ def centre_and_scale(x: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Return a typical value of each column, and a power of two near the largest departure from it.
 
     The centre is the median of a few rows. A mean would follow an outlier, and cost the other
-    values their digits.
+    values their digits. Most statistics take these two out of the data to make their frame.
     """
     rows = _some_sorted_rows(x)
     low, high = extremes(x)
@@ -86,7 +92,7 @@ def fences(x: AnyArray) -> tuple[AnyArray, AnyArray]:
 
     Such a value is thousands of times the rest, so that no one scale serves both in float32. The
     *bulk* is the range of a few rows, less about an eighth at either end. If it has no width, there
-    are no limits.
+    are no limits. A bootstrap of data that passes them runs in float64.
     """
     rows = _some_sorted_rows(x)
     num_trimmed = min(1 + len(rows) // 8, len(rows) - 1)
@@ -96,12 +102,18 @@ def fences(x: AnyArray) -> tuple[AnyArray, AnyArray]:
 
 
 def aligned(*arrays: AnyArray) -> list[AnyArray]:
-    """Append axes of length 1 until all have one rank, so that one column broadcasts with many."""
+    """Append axes of length 1 until all have one rank, so that one column broadcasts with many.
+
+    So a paired statistic can take ``x`` of shape (rows, metrics) with ``y`` of shape (rows,).
+    """
     rank = max(array.ndim for array in arrays)
     return [array.reshape(array.shape + (1,) * (rank - array.ndim)) for array in arrays]
 
 
 def metric_shape(arrays: Sequence[AnyArray]) -> Shape:
-    """Return the shape of one row of the arrays, once they are ``aligned`` and broadcast."""
+    """Return the shape of one row of the arrays, once they are ``aligned`` and broadcast.
+
+    That is the shape of whatever the bootstrap keeps for each metric, such as its count of gaps.
+    """
     rank = max(array.ndim for array in arrays)
     return np.broadcast_shapes(*(x.shape[1:] + (1,) * (rank - x.ndim) for x in arrays))

@@ -8,6 +8,11 @@ Before it is used, a function is *adapted*: JAX traces it if it can, and otherwi
 *host*, which is to say in Python, a resample at a time. A trace can silently differ from a Python
 call, as when the function draws its own random numbers. So in an *eager* call, whose data is
 concrete, the two are compared on some examples.
+
+An ``Adapted`` holds the outcome: the trace, or the choice of the host. A ``Function`` is a callable
+with bound arguments, as a pytree. ``in_type`` casts the data's floats to a given type, and its
+integers too if their sums could overflow. A *built-in* is one of the library's own statistics,
+which the bootstrap computes far faster than a function that it must call.
 """
 
 import inspect
@@ -70,19 +75,25 @@ class UserStatistic(Statistic):
 
     @property
     def name(self) -> str:
+        """The name that summaries and messages show, which is the function's own."""
         return self.label
 
     @property
     def _switches(self) -> Switches:  # type: ignore[override]
+        """Tell the bootstrap whether to pass weights or rows, and whether to run on the host."""
         on_host = self.asks_for_host or (self.adapted is not None and self.adapted.on_host)
         return Switches(weighted=bool(self.weights_parameter), sees_raw_data=True, on_host=on_host)
 
     @property
     def _closes_over_tracers(self) -> bool:
+        """Whether the function reads values of an enclosing trace, so no call can be eager."""
         return self.adapted is not None and self.adapted.closes_over_tracers
 
     def caller(self, prepared: PyTree) -> Caller:
-        """Return what calls the function on the host, on resamples of the data ``prepared``."""
+        """Return what calls the function on the host, on resamples of the data ``prepared``.
+
+        The bootstrap draws through it when the function is not traced.
+        """
         originals = None if self.originals is None else self.originals.arguments
         apply = partial(self.apply, self.function)
         return Caller(self.name, apply, prepared, originals, self._drops_weightless)
@@ -91,13 +102,18 @@ class UserStatistic(Statistic):
         """Accept any data, since only a call of the function can tell whether it fits."""
 
     def _frame_for(self, data: Sequence[AnyArray], frequencies: OptionalArray = None) -> Frame:
+        """Return the identity, since centring or scaling could change what the function gives."""
         return Frame()
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
+        """Return what ``evaluate`` takes: no constants, and the data, only cast to ``dtype``."""
         return (), in_type(data, dtype)
 
     def apply(self, function: Function, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
-        """Call the function on NumPy or JAX arrays, with the weights and axis if it takes them."""
+        """Call the function on NumPy or JAX arrays, with the weights and axis if it takes them.
+
+        Traced and host calls both go through here, so a subclass can change how it is called.
+        """
         keywords: dict[str, AnyArray | int] = {}
         if self.weights_parameter:
             keywords[self.weights_parameter] = weights
@@ -106,7 +122,10 @@ class UserStatistic(Statistic):
         return function(*data, **keywords)
 
     def _called_plainly(self, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
-        """Call the function once in float64, outside any bootstrap and without tracing it."""
+        """Call the function once in float64, outside any bootstrap and without tracing it.
+
+        The bootstrap uses it to test that merging equal rows into one leaves the value unchanged.
+        """
         data = in_type(data, FLOAT64)
         if self._switches.on_host:
             return self.caller(data)(None, np.array(weights))
@@ -118,6 +137,11 @@ class UserStatistic(Statistic):
         return self.apply(self.function, *jax.tree.map(jnp.asarray, (data, weights)))
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: AnyArray) -> PyTree:
+        """Return the function's value on one resample, inside compiled code.
+
+        It replays the trace that adapting made, if there is one for these shapes. A plain function
+        gets the resampled rows as ``prepared``, and None for ``weights``.
+        """
         adapted = self.adapted or Adapted(self.name, on_host=True)
         return adapted.call(self._of_data_and_weights, prepared, weights)
 
@@ -144,8 +168,10 @@ class UserStatistic(Statistic):
         """Return the statistic with a further trace for ``data``, which has rows left out.
 
         ``jackknifes`` is set to false if the function fails on fewer rows, or returns another
-        shape, as one with a value for each row does.
+        shape, as one with a value for each row does. A trace has fixed shapes, so the jackknife of
+        a plain function needs one of its own.
         """
+        # This is None if the function cannot be traced on the shorter data.
         adapted = cast(Adapted, self.adapted).also_for(self._of_data_and_weights, data, None)
         if adapted is None or not adapted.returns_one_layout:
             return self._replace(jackknifes=False)
@@ -180,7 +206,7 @@ class UserStatistic(Statistic):
         # A Python call stores every intermediate, so a large one gets all rows only if it must.
         if memory > _LARGE_CALL or stays_on_device(data):
             first_rows = brought_back(run_where_it_lies(_first_rows, (data, weights)))
-            if adapted.also_for(self._of_data_and_weights, *first_rows):
+            if adapted.also_for(self._of_data_and_weights, *first_rows):  # it traces on them
                 data, weights = first_rows
             elif memory > _LARGEST_CALL:
                 return
@@ -218,11 +244,15 @@ def _evaluated(data: PyTree, weights: AnyArray, statistic: UserStatistic) -> PyT
 
 
 def _first_rows(tree: PyTree) -> PyTree:
+    """Keep the first rows of each array, on which a large call's trace is cheap to check."""
     return jax.tree.map(lambda array: array[:_NUM_FIRST_ROWS], tree)
 
 
 def _built_in_with_options(statistic: partial) -> Statistic | None:
-    """Return the built-in for a ``partial``, if its keywords are all options of that built-in."""
+    """Return the built-in for a ``partial``, if its keywords are all options of that built-in.
+
+    So ``partial(np.std, ddof=1)`` is as fast as ``np.std``. Any other ``partial`` gives None.
+    """
     built_in = as_built_in(statistic.func)
     options = dict(statistic.keywords)
     # Every built-in works along axis 0. The text is compared, since the value may be an array.
@@ -290,7 +320,10 @@ def as_statistic(statistic: UserFunction) -> Statistic:
 
 
 def name_of(statistic: UserFunction) -> str:
-    """Return the name behind any decorators and ``partial``, or "statistic" if there is none."""
+    """Return the name behind any decorators and ``partial``, or "statistic" if there is none.
+
+    Summaries and messages call a user's function by this.
+    """
     unwrapped = inspect.unwrap(statistic)
     function = getattr(unwrapped, "func", unwrapped)
     name = getattr(function, "__name__", "statistic")
@@ -298,7 +331,11 @@ def name_of(statistic: UserFunction) -> str:
 
 
 def check_weighted(statistic: Statistic, reason: str | None, advice: str = "") -> None:
-    """Refuse a plain function if ``reason`` names something in the call that needs weights."""
+    """Refuse a plain function if ``reason`` names something in the call that needs weights.
+
+    Some designs, such as the Bayesian bootstrap, cannot be expressed as resampled rows. A
+    ``reason`` of None means that rows will do, and ``advice`` is added to the message.
+    """
     if reason and not statistic._switches.weighted:
         raise TypeError(
             f"{statistic.name} is a plain function of resampled rows, but {reason} needs a "

@@ -5,6 +5,10 @@ Newton's method from there. The solver sees the parameters as one flat vector, a
 turns that back into the user's pytree. The loss is *adapted* before it is used, which means that it
 is traced by JAX and, where the data is concrete, checked against plain calls. It gets the data as
 it came, with no change of origin or scale, so its ``Frame`` is the identity.
+
+The bootstrap calls ``_adapted`` and ``_prepare_in`` once, and then ``evaluate`` for each resample.
+A call is *eager* if its data is concrete. A ``kernel`` is a compiled function, and ``in_type``
+casts the data to the float type of the fit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -52,6 +56,10 @@ class _Loss(Tree):
     adapted: Adapted | None = static(default=None)
 
     def __call__(self, parameters: Array, data: tuple[PyTree, ...]) -> Array:
+        """Return each row's loss at the flat ``parameters``, by the trace that adapting made.
+
+        Any other shape is refused, since the weights of a resample must multiply it row by row.
+        """
         losses = cast(Adapted, self.adapted).call(
             self.function, self.layout.unflatten(parameters), *data
         )
@@ -74,6 +82,7 @@ class _Prepared(NamedTuple):
 
 @kernel()
 def _fit_all_rows(loss: _Loss, initial: AnyArray, data: tuple[PyTree, ...]) -> _newton.Start:
+    """Fit the whole data from the guess ``initial``, for every resample's fit to start from."""
     return _newton.start_from(lambda parameters: loss(parameters, data), jnp.asarray(initial))
 
 
@@ -88,12 +97,14 @@ class MEstimator(Statistic):
 
     @property
     def name(self) -> str:
+        """The name that summaries and messages show, which is that of the loss."""
         return self.label
 
     def check(self, *data: AnyArray) -> None:
         """Accept any data, since only a call of the loss can tell whether it fits."""
 
     def _frame_for(self, data: Sequence[AnyArray], frequencies: OptionalArray = None) -> Frame:
+        """Return the identity, since centring or scaling the data would change the user's loss."""
         return Frame()
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
@@ -105,12 +116,15 @@ class MEstimator(Statistic):
         return (), _Prepared(data, _fit_all_rows(self.loss, initial, fixed))
 
     def evaluate(self, constants: PyTree, prepared: _Prepared, weights: Array) -> PyTree:
+        """Fit one resample, and return the parameters in the structure of the user's guess."""
         return self.loss.layout.unflatten(self._fit(prepared, weights))
 
     def influence(self, constants: PyTree, prepared: _Prepared, weights: Array) -> Array:
         """Return minus the inverse Hessian times each row's gradient, as (rows, parameters).
 
-        The weighted sum of their outer products is the sandwich estimate of the covariance.
+        That is how far a unit of weight on the row moves the fit, which spares intervals such as
+        BCa a refit for each row. The weighted sum of their outer products is the sandwich estimate
+        of the covariance.
         """
         fit = self._fit(prepared, weights)
         objective = _newton.Objective(
@@ -120,6 +134,7 @@ class MEstimator(Statistic):
 
     @property
     def _closes_over_tracers(self) -> bool:
+        """Whether the loss reads values of an enclosing trace, so that no call can be eager."""
         return self.loss.adapted is not None and self.loss.adapted.closes_over_tracers
 
     def _adapted(self, data: PyTree, weights: AnyArray, eager: bool, may_use_host: bool) -> Self:
@@ -145,6 +160,7 @@ class MEstimator(Statistic):
         return self._replace(loss=self.loss._replace(adapted=adapted))
 
     def _check_estimate(self, estimate: AnyArray) -> None:
+        """Raise if the fit to all the data failed, so that an eager call explains its NaN."""
         require(
             ~np.isnan(estimate).any(),
             f"Minimising the loss {self.name!r} on the data did not converge. It needs a finite "

@@ -5,6 +5,11 @@ other metrics' values. Instead the gaps are filled with placeholders, and the da
 argument with a weight for each entry, which is 0 at a gap. The classes here wrap a statistic so
 that each metric sees only its own rows. Most methods just pass on the data without that last
 argument.
+
+A bootstrap resample is one weight a row. The data has the axes (rows, metrics...), and
+``each_column`` applies a function to each metric and puts the metrics' axes last. A ``Frame`` is
+the centre and scale that a statistic takes out of its data, so that float32 keeps its digits. A
+*kernel* is the compiled code that evaluates resamples.
 """
 
 from collections.abc import Sequence
@@ -30,46 +35,70 @@ class ByMetric(Statistic):
 
     @property
     def name(self) -> str:
+        """The name that summaries show, which is the wrapped statistic's."""
         return self.statistic.name
 
     @property
     def _has_influence(self) -> bool:
+        """Whether the wrapped statistic has its own ``influence``. If not, it is jackknifed."""
         return self.statistic._has_influence
 
     @property
     def _switches(self) -> Switches:  # type: ignore[override]
+        """Keep only those of the bootstrap's shortcuts that still hold when there are gaps.
+
+        They are running in NumPy, padding with rows of weight 0, and merging equal rows. Others,
+        such as drawing a quantile's ranks directly, would count the placeholders.
+        """
         own = self.statistic._switches
         return Switches(in_numpy=own.in_numpy, pads=own.pads, pools=own.pools)
 
     def _in_kernel(self) -> Self:
+        """Blank the wrapped statistic's numeric options, so that new values compile nothing."""
         return self._replace(statistic=self.statistic._in_kernel())
 
     def _constants_for(self, frame: Frame) -> PyTree:
+        """Return the wrapped statistic's ``constants``, which ``evaluate`` hands back to it."""
         return self.statistic._constants_for(frame)
 
     def frame(self, *data: AnyArray) -> Frame:
+        """Return the wrapped statistic's frame. Placeholders are typical values, and may count."""
         return self.statistic.frame(*data[:-1])
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Return the wrapped statistic's least and greatest values, which intervals keep to."""
         return self.statistic.range_of(*data[:-1])
 
     def _is_proportion(self, *data: AnyArray) -> AnyArray:
+        """Tell for each metric whether intervals may treat it as a share of 0/1 outcomes."""
         return self.statistic._is_proportion(*data[:-1])
 
     @property
     def _quantile_levels(self) -> tuple[float, ...]:
+        """The wrapped quantiles' levels, or (), so that they keep a quantile's own interval."""
         return self.statistic._quantile_levels
 
     def _classes(self, *data: AnyArray) -> OptionalArray:
+        """Return each row's class if two are compared, as in an AUC, and otherwise None.
+
+        The default interval takes its effective sample size from the rarer class.
+        """
         return self.statistic._classes(*data[:-1])
 
     def _exposure(self, *data: AnyArray) -> AnyArray:
-        """Return how many outcomes each row holds for each metric, which is 0 at a gap."""
+        """Return how many outcomes each row holds for each metric, which is 0 at a gap.
+
+        The default interval counts each metric's observations from this.
+        """
         exposure = self.statistic._exposure(*data[:-1])
         is_present = data[-1] > 0
         return is_present * (1 if exposure is None else exposure)
 
     def _denominator(self, *data: AnyArray) -> OptionalArray:
+        """Return the column that a ratio divides by, with 0 at the gaps, or None if it has none.
+
+        The default interval is unbounded if the mean of that column may be 0.
+        """
         column = self.statistic._denominator(*data[:-1])
         return None if column is None else column * data[-1]
 
@@ -87,7 +116,10 @@ class ByMetric(Statistic):
         return each_column(of_column, prepared, weights)
 
     def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
-        """Return each column's influence values, which are 0 at its gaps."""
+        """Return each column's influence values, which are 0 at its gaps.
+
+        They say how far a unit of weight on each row moves the statistic, as intervals must know.
+        """
 
         def of_column(column: tuple[Array, Any]) -> Array:
             is_present, inner = column
@@ -109,9 +141,11 @@ class MomentByMetric(Moment, ByMetric):
     _switches = ByMetric._switches  # type: ignore[assignment]
 
     def _frame_of_part(self, *data: AnyArray) -> Frame:
+        """Return the wrapped statistic's frame for some of the rows, such as a streamed batch."""
         return self.statistic._frame_of_part(*data[:-1])
 
     def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+        """Tell the bootstrap to use float64, however many rows there are."""
         return False  # a metric with gaps may be a tiny sample inside a large one
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
@@ -135,13 +169,20 @@ class MomentByMetric(Moment, ByMetric):
     def rebase(
         self, sums: Sequence[AnyArray], total: AnyArray, old: Frame, new: Frame
     ) -> tuple[AnyArray, ...]:
-        """Convert the sums to another centre and scale, with each metric's own total weight."""
+        """Convert the sums to another centre and scale, with each metric's own total weight.
+
+        Streaming needs this to add up batches that were summed in different frames. ``sums`` holds
+        the weighted sum of each term, one resample a row.
+        """
         own_total = sums[-1]
         return *self.statistic.rebase(sums[:-1], own_total, old, new), own_total
 
 
 def by_metric(statistic: Statistic) -> Any:
-    """Wrap a statistic so that it takes a last argument that marks each metric's gaps."""
+    """Wrap a statistic so that it takes a last argument that marks each metric's gaps.
+
+    The bootstrap does so when it is told to omit missing values from data with several metrics.
+    """
     if isinstance(statistic, Moment):
         return MomentByMetric(statistic)
     return ByMetric(statistic)

@@ -5,7 +5,12 @@ only needs the weighted sums of the terms, which ``finish`` turns into the stati
 made as the weights are drawn (the *fused* kernel), and added up across batches and machines.
 
 A ``Frame`` holds the centre and scale of each argument as its ``inputs``. They are taken out before
-the terms are formed, so that float32 keeps its digits. *Standardised* data is in that form.
+the terms are formed, so that float32 keeps its digits. *Standardised* data is in that form. Data
+and terms have their rows on the first axis, and ``aligned`` appends axes so that one column
+broadcasts with many.
+
+The bootstrap also runs on a *stream* of batches, of which only the sums are kept. Each batch is
+summed in a frame of its own, and ``rebase`` brings the sums to a common one.
 """
 
 import functools
@@ -55,6 +60,7 @@ class Moment(Statistic):
     """For each term, the power of each argument. Streaming needs all lower powers there too."""
 
     def __init_subclass__(cls) -> None:
+        """Stop treating the columns as separate metrics if a subclass has its own ``terms``."""
         super().__init_subclass__()
         if "terms" in vars(cls) and "columnwise" not in vars(cls):
             cls.columnwise = False  # a subclass's own terms may mix the columns
@@ -110,11 +116,16 @@ class Moment(Statistic):
     _switches = Switches(pads=True)
 
     def _frame_of_part(self, *data: AnyArray) -> Frame:
-        """Return a frame from some of the rows, on which alone the statistic may be undefined."""
+        """Return a frame from some of the rows, such as one batch of a stream.
+
+        Unlike ``frame``, it must not fail if the statistic is undefined on those rows alone. Least
+        squares overrides it, since a batch's columns may be collinear when the whole data's are
+        not.
+        """
         return self.frame(*data)
 
     def _terms_of(self, frame: Frame, *data: AnyArray) -> list[AnyArray]:
-        """Return ``terms`` as floats of the data's type.
+        """Return ``terms`` as floats of the data's type, ready for the bootstrap to add up.
 
         Concrete data gives NumPy's float64, even if a user's ``terms`` calls ``jax.numpy``.
         """
@@ -126,26 +137,34 @@ class Moment(Statistic):
             return [xp.asarray(term).astype(dtype, copy=False) for term in self.terms(frame, *data)]
 
     def _term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
-        """Return the shape of one row of each term."""
+        """Return the shape of one row of each term.
+
+        The bootstrap sums all the terms as one flat table, and needs these to split the sums again.
+        """
         return _term_shapes(self, *(array.shape[1:] for array in data))
 
     def _num_terms(self, *data: AnyArray) -> int:
-        """Count the numbers that are summed for each resample."""
+        """Count the numbers that are summed for each resample, by which memory is budgeted."""
         return sum(map(math.prod, self._term_shapes(*data)))
 
     def _fuses(self, *data: AnyArray) -> bool:
+        """Say yes: the bootstrap may tabulate the terms, and sum them as it draws the weights."""
         return True
 
     def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
         """Allow float32 for standardised data, unless there are so few rows that moments cancel.
 
-        Nothing cancels in a mean under ``smooth`` (continuous) weights, so that needs fewer rows.
+        The bootstrap otherwise runs its ``size`` rows in float64. Nothing cancels in a mean (a
+        ``linear`` statistic) under ``smooth`` (continuous) weights, so that needs fewer rows.
         """
         too_few = _TOO_FEW_FOR_FENCES if smooth and self._switches.linear else _TINY_SAMPLE
         return bool(frame.inputs) and size > too_few
 
     def _has_outlier(self, frame: Frame, *data: AnyArray) -> Flag:
-        """Tell whether any value is about as far out as the ``fences`` for extreme outliers."""
+        """Tell whether any value is about as far out as the ``fences`` for extreme outliers.
+
+        Such a value is thousands of times the rest, and makes the bootstrap choose float64.
+        """
         if not (self.powers and frame.inputs):
             return super()._has_outlier(frame, *data)
         # A scale is at least half the largest departure from the centre, so four of them span the
@@ -157,16 +176,19 @@ class Moment(Statistic):
         return found
 
     def prepare(self, frame: Frame, *data: AnyArray) -> PyTree:
+        """Compute the terms once, for ``evaluate`` and ``influence`` to weigh."""
         return tuple(self._terms_of(frame, *data))
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
+        """Return the statistic under one weight a row, from the terms that were ``prepared``."""
         return self._from_sums(constants, *_sums(prepared, weights))
 
     def influence(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         """Return the derivative of the statistic with respect to each row's weight.
 
         A unit of weight adds the row's terms to the sums and 1 to the total, so this is the
-        derivative of ``finish`` in that direction (the delta method).
+        derivative of ``finish`` in that direction (the delta method). Intervals use it to see how
+        much each row matters. The rows lie along the first axis.
         """
         sums, total = _sums(prepared, weights)
         _, derivative = jax.linearize(partial(self._from_sums, constants), sums, total)
@@ -181,7 +203,7 @@ class Moment(Statistic):
 
 
 def _monomial(arguments: Sequence[AnyArray], powers: Shape) -> AnyArray:
-    """Multiply the arguments together, each as many times as its power."""
+    """Form one of the default terms: the product of the arguments, each raised to its power."""
     factors: list[AnyArray] = []
     for argument, power in zip(arguments, powers, strict=True):
         factors.extend(itertools.repeat(argument, power))
@@ -189,7 +211,10 @@ def _monomial(arguments: Sequence[AnyArray], powers: Shape) -> AnyArray:
 
 
 def _powers_up_to(powers: Shape) -> list[Shape]:
-    """List every tuple of powers that nowhere exceeds ``powers``, itself and all zeros included."""
+    """List every tuple of powers that nowhere exceeds ``powers``, itself and all zeros included.
+
+    These are the old sums that ``rebase`` needs, to expand a term by the binomial theorem.
+    """
     ranges = [range(power + 1) for power in powers]
     return list(itertools.product(*ranges))
 
@@ -198,6 +223,7 @@ def _expansion_factor(powers: Shape, lower: Shape, lines: Sequence[tuple[Any, An
     """Return the coefficient of ``prod(z**lower)`` in ``prod((slope * z + intercept)**powers)``.
 
     The products run over the arguments, and ``lines`` holds the (slope, intercept) of each.
+    ``rebase`` weighs each old sum by this.
     """
     return math.prod(
         math.comb(n, k) * slope**k * intercept ** (n - k)

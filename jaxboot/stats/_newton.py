@@ -42,21 +42,32 @@ class Objective(NamedTuple):
         return jnp.where(self.weights > 0, self.weights * self.losses(parameters), 0).sum()
 
     def gradient(self, parameters: Array) -> Array:
+        """Return the gradient of the weighted sum, which is 0 at the fit that is sought."""
         return jax.grad(self.value)(parameters)
 
     def hessian(self, parameters: Array) -> Array:
+        """Return the weighted sum's second derivatives, whose inverse gives a Newton step."""
         return jax.jacfwd(self.gradient)(parameters)
 
     def scores(self, parameters: Array) -> Array:
-        """Return the gradient of each row's unweighted loss, as (rows, parameters)."""
+        """Return the gradient of each row's unweighted loss, as (rows, parameters).
+
+        The test of convergence and the estimator's influence values are both made from these.
+        """
         return jax.jacfwd(self.losses)(parameters)
 
     def absolute_value(self, parameters: Array) -> Array:
-        """Return the weighted sum of the absolute losses, which is the scale of the objective."""
+        """Return the weighted sum of the absolute losses, which is the scale of the objective.
+
+        The damping and the allowance for rounding are measured against it.
+        """
         return self._replace(losses=lambda x: abs(self.losses(x))).value(parameters)
 
     def score_covariance(self, parameters: Array) -> Array:
-        """Return the weighted sum of the scores' outer products: the gradient's covariance."""
+        """Return the weighted sum of the scores' outer products: the gradient's covariance.
+
+        The score statistic measures the gradient against it.
+        """
         scores = jnp.where(self.weights[:, None] > 0, self.scores(parameters), 0)
         return matmul(scores.T * self.weights[None], scores)
 

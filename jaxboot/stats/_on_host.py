@@ -22,7 +22,10 @@ from jaxboot._core.types import FLOAT64, AnyArray, OptionalArray, PyTree, UserFu
 
 @dataclass(frozen=True, eq=False)
 class Originals:
-    """A statistic's arguments as the user holds them: data frames, say, with text."""
+    """A statistic's arguments as the user holds them: data frames, say, with text.
+
+    This wrapper is compared by identity, so a statistic can hold them where JAX needs a hash.
+    """
 
     arguments: PyTree
 
@@ -52,10 +55,14 @@ def _reindexed(answer: PyTree, axes: PyTree) -> PyTree:
 
 
 def _with_ids_from(donors: PyTree, data: PyTree, ids: Ids) -> PyTree:
-    """Return the data with its columns of cluster ids replaced by those of ``donors``."""
+    """Return the data with its columns of cluster ids replaced by those of ``donors``.
+
+    ``donors`` is the data at ``ids.rows``, which gives each copy of a cluster an id of its own.
+    """
     arrays, structure = jax.tree.flatten(data)
     donor_arrays = jax.tree.leaves(donors)
     for array, column in ids.columns:
+        # An array may be a data frame, a matrix or one column, and these two calls take any.
         new_ids = split_columns(donor_arrays[array])[column]
         arrays[array] = replace_column(arrays[array], column, new_ids)
     return jax.tree.unflatten(structure, arrays)
@@ -108,7 +115,10 @@ class Caller:
 
     @property
     def labels(self) -> PyTree:
-        """The index of the first answer, if that was one pandas Series."""
+        """The index of the first answer if that was one pandas Series, and otherwise None.
+
+        The bootstrap's result names its entries by it.
+        """
         is_series = len(self.axes) == 1 and self.axes[0] is not None and len(self.axes[0]) == 1
         return self.axes[0][0] if is_series else None
 
@@ -144,7 +154,10 @@ class Caller:
     def row(
         self, rows: OptionalArray, weights: OptionalArray, ids: Ids | None = None
     ) -> np.ndarray:
-        """Return all the numbers of one answer in a flat row."""
+        """Return all the numbers of one answer in a flat row, as the bootstrap stores a replicate.
+
+        An answer with other shapes than those on the whole data is refused.
+        """
         leaves = jax.tree.leaves(self(rows, weights, ids))
         if self.layout is not None and tuple(x.shape for x in leaves) != self.layout.shapes:
             raise ValueError(
@@ -154,4 +167,5 @@ class Caller:
         return np.concatenate(leaves, axis=None)
 
     def _as_floats(self, leaf: PyTree) -> np.ndarray:
+        """Copy one part of an answer to float64, or name the statistic if it is not numbers."""
         return np.array(as_numbers(f"What the statistic {self.name} returns", leaf), FLOAT64)

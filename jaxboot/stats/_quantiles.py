@@ -7,10 +7,16 @@ weights in that order. Integer weights are *counts*, and act as repeated rows.
 ``evaluate`` takes one resample. ``_of_tile`` takes a *tile*, which is a batch of resamples along
 the last axis, with the sorted rows cut into *blocks* of equal length. It searches the blocks'
 totals, and then the rows of just one block. ``influence`` gives the effect of a unit of weight on
-each row.
+each row, which intervals such as BCa need.
 
 The levels and the trimmed proportion reach these methods as their ``constants``. ``_in_kernel``
 blanks them in the statistic itself, so that new values compile nothing.
+
+Data has the axes (rows, columns...). ``namespace`` picks NumPy or ``jax.numpy`` to suit the arrays,
+and ``by_row`` puts sorted values back in the order of the rows. ``column_by_column`` is like
+``each_column``, but loops inside compiled code. ``stored(f)`` is ``f()`` written to memory, so that
+XLA computes it once. ``range_of_values`` infers each column's limits: 0 below if its minimum is 0,
+[0, 1] if it holds only 0 and 1, and otherwise none.
 """
 
 from collections.abc import Callable, Sequence
@@ -58,7 +64,8 @@ def each_column(function: Callable[[PyTree], Array], prepared: PyTree, weights: 
     """Apply ``function`` to each column of ``prepared``, a tuple of arrays of shape (rows, ...).
 
     ``function`` gets the same tuple with a vector in place of each array. The columns' axes come
-    last in the result. ``weights`` only helps to choose between a loop in NumPy and ``vmap``.
+    last in the result. ``weights`` only helps to choose between a loop in NumPy and ``vmap``. So a
+    statistic that is written for one sorted column serves any number.
     """
     columns = jax.tree.map(lambda array: array.reshape(len(array), -1), prepared)
     if namespace(prepared, weights) is np:
@@ -74,6 +81,7 @@ def each_column(function: Callable[[PyTree], Array], prepared: PyTree, weights: 
 
 
 def are_counts(weights: Array) -> bool:
+    """Tell whether weights are integers, under which a quantile interpolates as NumPy's does."""
     return jnp.issubdtype(weights.dtype, jnp.integer)
 
 
@@ -173,11 +181,17 @@ class Quantile(Statistic):
 
     @cached_property
     def _switches(self) -> Switches:  # type: ignore[override]
+        """List the shortcuts that the bootstrap may take.
+
+        It may run in NumPy, pad with rows of weight 0, merge equal rows and call ``_of_tile``.
+        Given the levels, it may also draw each quantile's rank directly, with no weights.
+        """
         levels = self.q if isinstance(self.q, tuple) else (self.q,)
         return Switches(in_numpy=True, pads=True, pools=True, sweeps=True, quantile_levels=levels)
 
     @property
     def name(self) -> str:
+        """The name that summaries and messages show."""
         return "median" if self.q == 0.5 else f"quantile {self.q}"
 
     def frame(self, *data: AnyArray) -> Frame:
@@ -190,18 +204,23 @@ class Quantile(Statistic):
         return Frame(xp.where(xp.abs(low) > _EXACT_OFFSET * (high - low), low, 0))
 
     def _constants_for(self, frame: Frame) -> PyTree:
+        """Return the levels as a vector, which the other methods get as ``constants``."""
         return np.array(self._switches.quantile_levels)
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Return the limits that intervals keep to, which are those of the column's values."""
         return range_of_values(data[0])
 
     def _in_kernel(self) -> Self:
+        """Return the copy that compiled code gets, which keeps only the shape of the levels."""
         return self._replace(q=(0.0,) * len(self.q) if isinstance(self.q, tuple) else 0.0)
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
+        """Take out the frame's origin and sort each column, once for all resamples."""
         return sort_columns(data[0] - frame.origin[None])
 
     def evaluate(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
+        """Return one resample's quantiles, as (levels, columns...). A scalar ``q`` has no axis."""
         levels = constants.astype(prepared.values.dtype)
 
         def of_column(column: Sorted) -> Array:
@@ -273,24 +292,32 @@ class TrimmedMean(Statistic):
 
     @property
     def name(self) -> str:
+        """The name that summaries and messages show."""
         return "trimmed mean"
 
     def frame(self, *data: AnyArray) -> Frame:
+        """Take out each column's typical value and spread, so that float32 sums keep digits."""
         return Frame(*centre_and_scale(data[0]))
 
     def _constants_for(self, frame: Frame) -> PyTree:
+        """Return the trimmed proportion, which the other methods get as ``constants``."""
         return np.array(self.proportion)
 
     def _in_kernel(self) -> Self:
+        """Return the copy that compiled code gets, which is the same for every proportion."""
         return self._replace(proportion=0.0)
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Return the limits that intervals keep to, which are those of the column's values."""
         return range_of_values(data[0])
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
+        """Centre, scale and sort each column, once for all resamples."""
         return sort_columns((data[0] - frame.origin[None]) / frame.scale[None])
 
     def evaluate(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
+        """Return each column's mean under the part of one resample's weights that is kept."""
+
         def of_column(column: Sorted) -> Array:
             kept = self._kept(constants, column, weights)
             return (kept * column.values).sum() / kept.sum()

@@ -1,4 +1,8 @@
-"""The types in which a user's own function gets the data, which is neither centred nor scaled."""
+"""The types in which a user's own function gets the data, which is neither centred nor scaled.
+
+Resamples run in one float type, and the function must be traced and called on data of that width.
+An integer sum would wrap around silently, so integers that are large enough for that become floats.
+"""
 
 import jax
 import numpy as np
@@ -9,6 +13,7 @@ from jaxboot._core.types import AnyArray, PyTree, is_traced
 
 
 def _extremes(array: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Return the least and the greatest entry, which tell whether integer sums could overflow."""
     return array.min(), array.max()
 
 
@@ -17,6 +22,7 @@ def _integer_type_for(array: AnyArray, dtype: np.dtype, num_observations: int) -
 
     int64 must hold the sum of the squares. int32 must hold the sum, and any one square.
     """
+    # A large array is reduced on its own device, and only the two numbers come back.
     least, most = run_where_it_lies(_extremes, array)
     largest = max(int(most), -int(least))
     size = max(len(array), num_observations)

@@ -9,6 +9,11 @@ The statistic is ``frame.origin + frame.scale * value``, where ``evaluate`` or `
 a solution for ``z`` to that value. ``influence`` gives the value's derivative with respect to each
 row's weight, as (rows, coefficients). A resample may leave some coefficients undetermined, which
 are NaN.
+
+Least squares is also a ``Moment``: a function of the weighted means of some *terms* of each row.
+The bootstrap sums those as it draws the weights, or batch by batch in a stream, and ``finish``
+solves from their means. ``matmul`` is a JAX product in full precision, which a GPU would otherwise
+round. ``require`` raises if its condition is concrete and false, and otherwise returns it.
 """
 
 from collections.abc import Sequence
@@ -37,11 +42,15 @@ _FAINT_ROW = (
 
 
 def _product(a: AnyArray, b: AnyArray) -> AnyArray:
+    """Return ``a @ b`` in NumPy or in JAX, since frames and terms are made in either."""
     return a @ b if namespace(a, b) is np else matmul(a, b)
 
 
 def _qr_triangle(x: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Return the R of a QR decomposition, and whether each column depends on those before it."""
+    """Return the R of a QR decomposition, and whether each column depends on those before it.
+
+    The basis is the inverse of R, and exists only if no column does.
+    """
     xp = namespace(x)
     upper = xp.linalg.qr(x, mode="r")
     # This is the sine of the angle between a column and the span of the earlier ones.
@@ -50,7 +59,10 @@ def _qr_triangle(x: AnyArray) -> tuple[AnyArray, AnyArray]:
 
 
 def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
-    """Unpack upper triangles, flat on the last axis, into symmetric (..., size, size) matrices."""
+    """Unpack upper triangles, flat on the last axis, into symmetric (..., size, size) matrices.
+
+    The terms hold only the upper triangle of the Gram matrix, which halves what is summed.
+    """
     place = np.zeros((size, size), np.int32)
     place[np.triu_indices(size)] = np.arange(triangles.shape[-1])
     return triangles[..., np.maximum(place, place.T)]
@@ -59,7 +71,8 @@ def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
 def _ridge_cholesky(gram: Array) -> tuple[tuple[Array, bool], Array]:
     """Factor a Gram matrix plus a faint ridge, which makes even a singular one definite.
 
-    Returns the Cholesky factor as ``cho_solve`` takes it, and the ridge's diagonal as a column.
+    Returns the Cholesky factor as ``cho_solve`` takes it, and the ridge's diagonal as a column. A
+    resample that drops every row of a dummy column has a singular one.
     """
     diagonal = jnp.diag(gram)
     epsilon = float(jnp.finfo(gram.dtype).eps)
@@ -100,7 +113,7 @@ def _coefficients(gram: Any, vectors: Array, basis: Array) -> Array:
 
 
 def _gram(z: AnyArray, weights: Array) -> Array:
-    """Return the weighted Gram matrix ``z.T @ diag(weights) @ z``."""
+    """Return ``z.T @ diag(weights) @ z``, the matrix of the weighted normal equations."""
     return matmul(z.T * weights[None], z)
 
 
@@ -112,6 +125,7 @@ class Regression(Statistic):
     _switches = Switches(pads=True, pools=True)
 
     def check(self, *data: AnyArray) -> None:
+        """Refuse the data before any resampling, unless ``X`` is a matrix and ``y`` a vector."""
         super().check(*data)
         x, y = data
         if x.ndim != 2 or y.ndim != 1:
@@ -153,6 +167,10 @@ class Ols(Regression, Moment):
         return len(data[0]) * self._num_terms(*data) <= _MAX_TERMS
 
     def _term_shapes(self, *data: AnyArray) -> tuple[Shape, ...]:
+        """Return the shape of one row of each of the two ``terms``, without computing them.
+
+        The bootstrap budgets its memory by these, and splits its flat sums into the two terms.
+        """
         size = data[0].shape[1]
         return (size * (size + 1) // 2,), (size,)
 
@@ -167,6 +185,7 @@ class Ols(Regression, Moment):
         basis = self._basis(x)
         # A pilot that followed an outlier would cost the other residuals their digits, so y is
         # clipped. The columns of z are orthonormal, so least squares is only a projection.
+        # Its ``fences`` lie so far out that only an extreme outlier passes them.
         pilot_of_z = _product(xp.clip(y, *fences(y)), _product(x, basis)) / len(x)
         pilot = _product(basis, pilot_of_z)
         residual_scale = power_of_two(xp.abs(y - _product(x, pilot)).max())
@@ -218,7 +237,8 @@ class Ols(Regression, Moment):
         """Convert sums of the ``terms``, one resample a row, from the frame ``old`` to ``new``.
 
         The new columns are ``z @ change``, and before scaling the new residuals are the old plus
-        ``z @ shift``. Both sums are bilinear in those, so no row is needed again.
+        ``z @ shift``. Both sums are bilinear in those, so no row is needed again. A stream needs
+        this to add up batches that were summed in different frames.
         """
         basis, pilot, residual_scale = old.inputs
         new_basis, new_pilot, new_residual_scale = new.inputs
@@ -272,7 +292,10 @@ class _Search(NamedTuple):
 def _residuals_and_information(
     signed: _Signed, weights: Array, margins: Array
 ) -> tuple[Array, Array]:
-    """Return each signed row's outcome less its fitted probability, and the Fisher information."""
+    """Return each signed row's outcome less its fitted probability, and the Fisher information.
+
+    A Newton step and the influence values are both made from these.
+    """
     chance_of_other = jax.nn.sigmoid(-margins)
     residuals = chance_of_other - signed.slack
     return residuals, _gram(signed.rows, weights * chance_of_other * jax.nn.sigmoid(margins))
@@ -337,6 +360,7 @@ class Logistic(Regression):
     """
 
     def check(self, *data: AnyArray) -> None:
+        """Refuse bad shapes, and outcomes outside [0, 1], which have no likelihood."""
         super().check(*data)
         check_range("y", data[1], 0, 1)
 
@@ -355,6 +379,7 @@ class Logistic(Regression):
         return _Signed(rows, slack=xp.where(y < 0.5, y, 1 - y))
 
     def evaluate(self, constants: PyTree, prepared: _Signed, weights: Array) -> Array:
+        """Fit one resample, and return its coefficients in the frame, or NaN if undetermined."""
         fit, undetermined = _fit_logistic(prepared, weights.astype(prepared.rows.dtype), constants)
         return jnp.where(undetermined, jnp.nan, matmul(constants, fit))
 

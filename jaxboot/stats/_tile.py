@@ -6,6 +6,8 @@ last axis, a running sum is an addition of vectors, and another column's order i
 rows. The sorted rows are cut into *blocks* of ``BLOCK``, which are all summed at once.
 
 ``stored(f)`` is ``f()`` written to memory, so that XLA does not repeat it in each of its consumers.
+``take(table, indices)`` is ``table[indices]`` with no check of bounds, and ``add_up`` adds arrays
+one after another.
 """
 
 from collections.abc import Callable, Iterator
@@ -43,10 +45,15 @@ class Tile(NamedTuple):
 
     @property
     def num_resamples(self) -> int:
+        """How many resamples the batch holds, which is the length of every result's last axis."""
         return self.table.shape[1]
 
     def in_order(self, order: AnyArray) -> "Tile":
-        """Return the tile with its rows in this order, in blocks that are padded with weight 0."""
+        """Return the tile with its rows in this order, in blocks that are padded with weight 0.
+
+        ``order`` lists the rows as a column sorts them. Only the slots and multipliers move, so all
+        columns share one table.
+        """
 
         def arranged() -> tuple[Array, Array]:
             if self.multipliers is None:
@@ -67,7 +74,10 @@ class Tile(NamedTuple):
         return self._weights(values, slots, multipliers)
 
     def of_blocks(self, blocks: Array) -> Array:
-        """Return resample ``i``'s weights in block ``blocks[i]``, as (BLOCK, resamples)."""
+        """Return resample ``i``'s weights in block ``blocks[i]``, as (BLOCK, resamples).
+
+        A quantile lies in a different block in each resample, and only that one is searched.
+        """
         slots = take(self.slots, blocks).T
         resamples = lax.iota(jnp.int32, self.num_resamples)
         table_rows = slots >> 2 if self.is_packed else slots
@@ -84,7 +94,8 @@ class Tile(NamedTuple):
         """Yield the first row of every block, then the second, and so on.
 
         Each item holds those rows' weights, of shape (blocks, resamples), and then their entries in
-        each of ``columns``, of shape (blocks, 1). The columns must already be in blocks.
+        each of ``columns``, of shape (blocks, 1). The columns must already be in blocks. A Python
+        loop over these unrolls into one fused pass, which runs through all blocks at once.
         """
         for row in range(BLOCK):
             weights = self.at((slice(None), row))
@@ -92,12 +103,19 @@ class Tile(NamedTuple):
             yield weights, *entries
 
     def block_totals(self, dtype: np.dtype) -> Array:
-        """Sum each block's weights, as (blocks, resamples). Only float weights take ``dtype``."""
+        """Sum each block's weights, as (blocks, resamples). Only float weights take ``dtype``.
+
+        Their running sum tells in which block a quantile or a cut lies.
+        """
         totals = stored(lambda: add_up(weights for (weights,) in self.rows_of_blocks()))
         return totals.astype(dtype) if totals.dtype.kind == "f" else totals
 
     def block_sums(self, values: Array) -> Array:
-        """Sum weight times value in each block, as (blocks, resamples). ``values`` is in blocks."""
+        """Sum weight times value in each block, as (blocks, resamples). ``values`` is in blocks.
+
+        With labels as the values this gives the weight of the positives, and with the data a
+        trimmed mean's partial sums.
+        """
 
         def sums() -> Array:
             rows = self.rows_of_blocks(values)
@@ -107,7 +125,10 @@ class Tile(NamedTuple):
 
 
 def in_blocks(rows: AnyArray) -> Array:
-    """Reshape a vector to (blocks, BLOCK), with zeros to fill the last block."""
+    """Reshape a vector to (blocks, BLOCK), with zeros to fill the last block.
+
+    That lays out sorted values or labels as ``Tile.in_order`` lays out their weights.
+    """
     return jnp.pad(rows, (0, -len(rows) % BLOCK)).reshape(-1, BLOCK)
 
 
@@ -115,7 +136,8 @@ def column_by_column(function: Callable[[PyTree], Array], prepared: PyTree) -> A
     """Apply ``function`` to each column of ``prepared`` in turn, and stack on a last axis.
 
     ``prepared`` is a tuple of arrays of shape (rows, ...), whose later axes are flattened into
-    columns. ``function`` gets the same tuple with one vector in place of each array.
+    columns. ``function`` gets the same tuple with one vector in place of each array. Each column
+    sorts the rows in its own way, so each needs its own pass over a tile.
     """
     columns = jax.tree.map(lambda array: array.reshape(len(array), -1).T, prepared)
     if len(columns[0]) == 1:
