@@ -3,6 +3,10 @@
 This module checks the user's options, fills in their defaults, and hands them to the driver as a
 ``Plan``. A *jump* is an independence proposal from the mixture that warm-up fits, and a density *on
 the host* is called in plain Python, one step at a time.
+
+An *attempt* is a warm-up and then sampling. A density is *costly* if it is slow to evaluate, and
+*noisy* if its value may be a random estimate. Its trace is *faithful* if it agrees with plain
+calls. ``InPython`` marks one whose trace was not, so that it is sent to the host.
 """
 
 import numbers
@@ -126,6 +130,7 @@ def metropolis(
     thin = whole_number("thin", 1 if thin is None else thin)
     if isinstance(effort, bool) or not isinstance(effort, numbers.Real) or not 1 <= effort < np.inf:
         raise ValueError(f"effort must be a number of first attempts, 1 or more, not {effort!r}.")
+    # The results go to the device of the user's JAX arrays, if there are any.
     home = home_of(initial, initial_per_chain, args, resume and resume.samples)
     if num_chains is not None:
         num_chains = whole_number("num_chains", num_chains)
@@ -160,6 +165,7 @@ def metropolis(
         positions = resume._run.state.position
     if density.on_host and mesh is not None:
         raise ValueError("A density that runs on the host cannot use a mesh.")
+    # ``automatic`` leaves it to the compiler to place arrays on the mesh's devices.
     density = density._replace(mesh=None if mesh is None else automatic(mesh))
     size, chains = positions.shape
     whole_number("The dimension of the position", size, most=_MAX_DIMENSIONS)
@@ -182,6 +188,7 @@ def metropolis(
             size, names, moves, jumps, covariance, steps, target_acceptance
         )
         if density.space.discrete.any():
+            # A hop is a move that changes one whole number.
             chosen += (Hop(density.space),)
         plan = Plan(
             stream=stream_of(key),
@@ -220,7 +227,11 @@ def metropolis(
 
 
 def _read_num_samples(density: Density, chains: int, num_samples: int | None, thin: int) -> int:
-    """Return the draws to keep from each chain, or refuse more than can be counted or held."""
+    """Return the draws to keep from each chain, or refuse more than can be counted or held.
+
+    The defaults give few chains more draws each, so that the total stays large enough. Steps are
+    counted in 32 bits, and each draw is stored with its log density.
+    """
     if num_samples is None and density.is_costly:
         num_samples = max(500, 16_000 // chains)
     elif num_samples is None:
@@ -235,7 +246,11 @@ def _read_num_samples(density: Density, chains: int, num_samples: int | None, th
 def _read_tuning(
     density: Density, chains: int, num_warmup: int | None, acceptance: OptionalArray, jumps: bool
 ) -> tuple[int, Numbers]:
-    """Return the steps of warm-up and the acceptance rate to aim at, checked or by default."""
+    """Return the steps of warm-up and the acceptance rate to aim at, checked or by default.
+
+    ``jumps`` says whether the default jump is among the moves. In many dimensions it redraws only
+    part of a position, which mends a rough fit sooner and so shortens the default warm-up.
+    """
     has_partial_jumps = jumps and density.layout.size > FEW_FOR_A_JUMP
     steps = default_steps(density, chains, has_partial_jumps) if num_warmup is None else num_warmup
     acceptance = default_acceptance(density.layout.size) if acceptance is None else acceptance
@@ -257,7 +272,8 @@ def _read_moves(
 ) -> tuple[tuple[Move, ...], OptionalArray]:
     """Return the moves that the options ask for, and the Cholesky factor of ``covariance`` or None.
 
-    ``size`` and ``names`` describe the parameters, and ``steps`` is the length of warm-up.
+    ``size`` and ``names`` describe the parameters, and ``steps`` is the length of warm-up. A move
+    ``_adapts`` if warm-up tunes it, and ``_sized`` prepares it for that many parameters.
     """
     factor = None
     if moves is not None:
@@ -285,7 +301,11 @@ def _read_moves(
 
 
 def _aligned(move: Move, names: Sequence[str] | None) -> Move:
-    """Put a random walk's labelled covariance in the order of the parameters' ``names``."""
+    """Put a random walk's labelled covariance in the order of the parameters' ``names``.
+
+    A table in another order would otherwise give each parameter another's variance. Any other move
+    is returned as it is.
+    """
     if not isinstance(move, RandomWalk) or not is_table(move.covariance):
         return move
     covariance = as_numbers("covariance", aligned_covariance(move.covariance, names))
@@ -295,7 +315,10 @@ def _aligned(move: Move, names: Sequence[str] | None) -> Move:
 def _check_resumed(
     resume: Chains, num_chains: int | None, jumps: bool | None, fixed: tuple
 ) -> None:
-    """Refuse options that would change a resumed run. Each of ``fixed`` must be None."""
+    """Refuse options that would change a resumed run. Each of ``fixed`` must be None.
+
+    ``fixed`` holds the options that only a new run reads, which would be silently ignored.
+    """
     moves = resume._run.moves
     same_chains = num_chains in (None, len(moves.scale))
     same_jumps = jumps in (None, bool(moves.jumps))

@@ -3,6 +3,10 @@
 An *attempt* is a warm-up and then sampling. Its *verdict* names the first convergence check that
 failed, the ``cause``. The user's ``effort`` bounds all the work, as a multiple of the first
 attempt's.
+
+The driver asks this module what to do next. Work is counted in steps of each chain. A *jump* is a
+proposal from the mixture that warm-up fits, and is how a chain crosses between modes. ``GROWTH`` is
+the greatest factor by which one attempt may be longer than the last.
 """
 
 from typing import NamedTuple
@@ -13,6 +17,7 @@ from jaxboot.mcmc.output.verdict import GROWTH, Sizes
 from jaxboot.mcmc.warmup.schedule import settling_steps
 
 _LEAST_GROWTH = 1.5  # an attempt that is hardly longer than the last would only try its luck again
+# These causes mean draws close to overflow, coarse rounding, and too little search for modes.
 _BEYOND_MORE_STEPS = "ran_off", "blurred", "unfinished_search"  # which no longer run mends
 
 
@@ -48,8 +53,10 @@ class Attempt(NamedTuple):
     spent: float = 0.0  # steps of each chain, in the attempts before it
 
     def sizes(self, plan: Plan) -> Sizes:
-        """Return the amounts of work that the attempt's verdict allows for, and bases its advice
-        on.
+        """Return the attempt's lengths, as its verdict needs them.
+
+        The checks allow for the *settling* steps, which end warm-up, and the advice after a failure
+        quotes larger values of the other three.
         """
         return Sizes(self.num_warmup, settling_steps(self.num_warmup), self.thin, plan.effort)
 
@@ -57,7 +64,8 @@ class Attempt(NamedTuple):
 def with_more_search(plan: Plan, last: Attempt, spent: float) -> Attempt | None:
     """Return an attempt that repeats the search for modes, or None if the effort cannot cover it.
 
-    It follows a warm-up that found some mode only once. ``spent`` includes that warm-up.
+    It follows a warm-up that found some mode only once. ``spent`` includes that warm-up. Such a
+    mode suggests that others were missed, so the driver searches again before it samples.
     """
     fits = spent + last.num_warmup + plan.num_samples * last.thin <= plan.most_steps
     return last._replace(climbs=True, spent=spent) if fits else None
@@ -72,6 +80,7 @@ def with_more_steps(plan: Plan, last: Attempt, spent: float, cause: str | None) 
     if cause is None or cause in _BEYOND_MORE_STEPS:
         return None
     # If more warm-up has not mended these, they lie in the target's shape.
+    # Only an attempt that was already lengthened by this function has no climb.
     if cause in ("stuck", "heavy_tails") and not last.climbs:
         return None
     if cause == "modes_apart" and not any(move.is_jump for move in plan.moves):

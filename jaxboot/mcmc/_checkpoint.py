@@ -3,6 +3,12 @@
 The file has a *member* for each array in a ``Progress``, named by its path of fields, such as
 ``warmup.run.state.position``. So renaming a field of any record in there breaks saved files. The
 file's *owner* describes the call that wrote it, and another call is refused.
+
+This serves the option ``checkpoint=``. The *driver* is the loop that makes a call's attempts. A
+*turn* is one unit of warm-up, after which progress can be saved. A *run* holds the chains' state
+and their tuned moves, among them the *mixture* that is fitted to the target. A *tally* counts each
+chain's acceptances. A density is *noisy* if its value may be a random estimate, and *on the host*
+if it is called in plain Python.
 """
 
 import hashlib
@@ -45,13 +51,20 @@ class Progress(NamedTuple):
 
     @property
     def drawn(self) -> Drawn:
-        """The run and its draws so far, with a mixture of one component cut down to that one."""
+        """The run and its draws so far, with a mixture of one component cut down to that one.
+
+        The sampler and the verdict take this. The mixture's arrays have spare room for more modes,
+        and without it their kernels are simpler.
+        """
         run = self.warmup.run
         return Drawn(run.with_moves(mixture=run.moves.mixture.trimmed()), self.tally, self.draws)
 
     @classmethod
     def at_the_start(cls, attempt: Attempt, warmup: Warmup) -> "Progress":
-        """Return the progress of an attempt that has taken no turn and has no draws."""
+        """Return the progress of an attempt that has taken no turn and has no draws.
+
+        The driver begins each attempt so, with ``warmup`` as the last attempt left it.
+        """
         nothing = Drawn.none(warmup.run)
         return cls(attempt, 0, warmup, nothing.tally, nothing.draws)
 
@@ -74,25 +87,39 @@ class Checkpoint:
 
     @property
     def dtype(self) -> np.dtype | None:
-        """The precision that the saved run had reached, if there is one."""
+        """The precision that the saved run had reached, if there is one.
+
+        The driver reads it so that a run that had moved to float64 does not try float32 again.
+        """
         with archive.refusing_damage(self.path or ""):
             return None if self._saved is None else self._saved["draws.position"].dtype
 
     def restored(self, blank: Progress) -> Progress | None:
-        """Fill in a progress from the file, if that holds one of the same precision."""
+        """Fill in a progress from the file, if that holds one of the same precision.
+
+        ``blank`` is the start of a new run. It gives the structure, and the fields that are not
+        saved.
+        """
         if self._saved is None or self.dtype != blank.draws.position.dtype:
             return None
         with archive.refusing_damage(self.path or ""):
             return _filled(blank, "", self._saved)
 
     def note(self, progress: Progress) -> None:
-        """Remember the progress, and write it if a save is due."""
+        """Remember the progress, and write it if a save is due.
+
+        The driver calls this after each turn and each batch of draws, too often to write every
+        time.
+        """
         self._latest = progress
         if time.monotonic() >= self._due:
             self.save()
 
     def save(self) -> None:
-        """Write the latest progress, unless it has been written already."""
+        """Write the latest progress, unless it has been written already.
+
+        The driver also calls this on its way out, so that an error or an interrupt loses nothing.
+        """
         if self.path is None or self._latest is None:
             return
         began = time.monotonic()
@@ -102,7 +129,11 @@ class Checkpoint:
         self._due = ended + max(_LEAST_SECONDS_APART, _WORK_OVER_SAVING * (ended - began))
 
     def check_density(self, density: Density, state: State) -> None:
-        """Refuse a density that no longer gives the saved values. A noisy one cannot show that."""
+        """Refuse a density that no longer gives the saved values. A noisy one cannot show that.
+
+        The owner does not describe the function or its data, so two restored chains are evaluated
+        again. ``slack_of`` is the difference that rounding may explain.
+        """
         positions, saved = state.of_chains(slice(2))
         now = density.evaluate(positions)
         if (np.abs(now - saved) <= slack_of(saved)).all():
@@ -116,7 +147,11 @@ class Checkpoint:
 
 
 def ran_on_the_host(path: archive.PathLike | None) -> bool:
-    """Tell whether a file holds a run that had found its density to need the host."""
+    """Tell whether a file holds a run that had found its density to need the host.
+
+    The same call must then go straight to the host. It would otherwise trace the density again, and
+    be refused as another owner.
+    """
     if path is None or not Path(path).exists():
         return False
     members = archive.read(path)
@@ -125,7 +160,10 @@ def ran_on_the_host(path: archive.PathLike | None) -> bool:
 
 
 def _owner_of(density: Density, plan: Plan) -> dict[str, object]:
-    """Return what must be the same for a call to go on from a file."""
+    """Return what must be the same for a call to go on from a file.
+
+    It is written into the file and compared on loading, so that no call takes up another's run.
+    """
 
     def digest(*values: PyTree, dtype: type = np.float32) -> str:
         """Hash the values, as float32 since machines may differ in the last digits of a float64."""
@@ -153,7 +191,10 @@ def _owner_of(density: Density, plan: Plan) -> dict[str, object]:
 
 
 def _parts(node: PyTree) -> dict[str, PyTree] | None:
-    """Return a record's saved fields by name, or None if it is an array or a number."""
+    """Return a record's saved fields by name, or None if it is an array or a number.
+
+    Saving and restoring both walk the records through this, so that they agree on the members.
+    """
     names = _FIELDS_OF_MOVES if isinstance(node, Moves) else getattr(node, "_fields", None)
     if names is None:
         return None

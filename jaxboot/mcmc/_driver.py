@@ -8,6 +8,18 @@ if the density's trace proves not to be *faithful* to those.
 ``Plan`` holds the user's options, and ``Mode`` says whether the call is eager, and in what dtype
 and on what device it runs. ``typed`` is the density in that dtype, and ``wide`` is the same in
 float64.
+
+Warm-up has these words. The chains *climb* alone towards the modes. *Probes* are further points
+that are tried for modes that no chain reached. A *rugged* target has a great many peaks, and gets
+*scans* along its coordinates instead. The *shortfall* is the search that the target calls for, over
+the search that was made. A *mixture* with a component for each mode is then fitted. *Jumps* are
+proposals from it, and *walks* are all other moves. A *turn* is one unit of warm-up.
+
+A ``Run`` holds the chains' state and their tuned moves, with positions on axes (coordinate, chain).
+``draws`` are the kept states, and a *tally* counts each chain's acceptances. A ``Drawn`` holds all
+three, and a ``Judged`` adds the verdict. A density is *noisy* if its value may be a random
+estimate. ``density.inspected(dtype)`` traces it in that dtype, and ``mode.fetch`` turns an eager
+call's arrays into NumPy's.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -41,13 +53,18 @@ from jaxboot.mcmc.warmup.tuning import JUMPS_A_CYCLE
 
 
 class NeedsTheHost(Exception):
-    """The density's trace has proved not to compute what the density does."""
+    """The density's trace has proved not to compute what the density does.
+
+    ``jb.metropolis`` catches this, and makes the whole call again with the density on the host.
+    """
 
 
 def run(density: Density, plan: Plan, mode: Mode, path: archive.PathLike | None) -> Chains:
     """Make a new run, or go on with the one that is saved at ``path``.
 
     Unless the user chose, an eager call takes float32 if the log density is the same in float64.
+    This is the work of ``jb.metropolis`` once its options are read. It raises ``NeedsTheHost`` if
+    the trace is not faithful, or if no precision will do.
     """
     usual, closes_over_tracers = density.inspected(default_float())
     if closes_over_tracers or not mode.eager:
@@ -87,7 +104,11 @@ def _in_float64(density: Density) -> Density | None:
 
 
 def _placed(density: Density, mode: Mode) -> Density:
-    """Put the density's large NumPy data on the accelerator once, and not at every kernel."""
+    """Put the density's large NumPy data on the accelerator once, and not at every kernel.
+
+    A kernel is a compiled function, and each call of one copies its NumPy arguments to the device.
+    ``largest_copy`` is the size up to which that is cheap.
+    """
 
     def one(array: AnyArray) -> AnyArray:
         large = isinstance(array, np.ndarray) and array.size > mode.hardware.largest_copy
@@ -103,7 +124,8 @@ def resume(
     """Go on from the end of a run, and judge the new draws alone.
 
     The density may have changed since. If it has not, its values are kept to the last bit. A noisy
-    one cannot show that, so it counts as unchanged if its function and data are the same.
+    one cannot show that, so it counts as unchanged if its function and data are the same. This
+    serves ``resume=``, and takes ``count`` draws of each chain, ``thin`` steps apart.
     """
     run = earlier._run
     sizes = earlier._sizes._replace(thin=thin)
@@ -129,7 +151,11 @@ def resume(
 
 
 def _warmup_at(state: State, density: Density, plan: Plan, mode: Mode) -> Warmup:
-    """Return the start of warm-up, whose mixture is one component around the plan's starts."""
+    """Return the start of warm-up, whose mixture is one component around the plan's starts.
+
+    The chains are at ``state``. Without a covariance from the user, the component's is the
+    identity. Eager and traced calls both begin here.
+    """
     dtype = mode.dtype
     size, num_chains = plan.positions.shape
     positions = mode.xp.array(plan.positions, dtype)
@@ -149,12 +175,18 @@ def _warmup_at(state: State, density: Density, plan: Plan, mode: Mode) -> Warmup
         jumps_a_cycle=np.int32(JUMPS_A_CYCLE),
     )
     run = Run(plan.stream, step=np.uint32(0), state=state, moves=moves, shortfall=np.float32(0))
+    # The search for modes centres on the origin, and is left out if there is none.
     origin = positions if plan.scatter else None
     return Warmup.of(run, origin, plan.acceptance, most_points=plan.most_steps * num_chains)
 
 
 def _scattered(density: Density, plan: Plan, mode: Mode) -> tuple[State, AnyArray]:
-    """Return the chains' first state, and the log densities that must be finite."""
+    """Return the chains' first state, and the log densities that must be finite.
+
+    Those are the values at the starts that the user chose, or only at the first if the others are
+    scattered around it. Where a model's starts were chosen for the user, a bad one is not the
+    user's fault, so the values are those of the places where the chains landed.
+    """
     positions = mode.xp.array(plan.positions, mode.dtype).copy()
     state, at_start = disperse(density, mode.fetch(plan.stream), positions, plan.scatter)
     checked = at_start if density.starts_where_asked else state.log_density
@@ -190,7 +222,11 @@ class _Eager:
         return self.is_free and self.mode.dtype == FLOAT32
 
     def run(self) -> Judged | None:
-        """Return the last attempt, or None if the target needs another precision."""
+        """Return the last attempt, or None if the target needs another precision.
+
+        Each round of the loop warms up. It then searches again if modes seem to be missing, or else
+        samples and judges. ``spent`` counts each chain's steps so far, against the user's effort.
+        """
         plan = self.plan
         progress = self._restored() or self._started()
         if progress is None:
@@ -214,6 +250,7 @@ class _Eager:
             else:
                 progress = self._sampled(progress)
                 outcome = judged(self.density, progress.drawn, attempt.sizes(plan), self.mode)
+                # Draws that are close to overflow, or blurred by rounding, may do in float64.
                 if self.may_widen and outcome.verdict.cause in ("ran_off", "blurred"):
                     return None
                 spent += plan.num_samples * attempt.thin
@@ -221,6 +258,7 @@ class _Eager:
                 if following is None:
                     return outcome
                 warmup = progress.warmup
+            # More warm-up sorts the chains into modes again, so each must first keep to one.
             warmup = stages.unlinked(warmup) if following.warms_up else warmup
             progress = Progress.at_the_start(following, warmup)
 
@@ -230,7 +268,10 @@ class _Eager:
         return Progress.at_the_start(Attempt(self.plan.num_warmup, self.plan.thin), warmup)
 
     def _restored(self) -> Progress | None:
-        """Return the checkpoint's progress, if it has one in this precision."""
+        """Return the checkpoint's progress, if it has one in this precision.
+
+        The saved arrays are filled into a blank progress, which only gives the structure.
+        """
         if self.checkpoint.dtype is None:
             return None
         zeros = np.zeros(self.plan.positions.shape, self.mode.dtype)
@@ -240,12 +281,17 @@ class _Eager:
         return progress
 
     def _started(self) -> Progress | None:
-        """Scatter and check the chains, or return None if they should start in float64."""
+        """Scatter and check the chains, or return None if they should start in float64.
+
+        A log density that is not finite at the start may be the fault of float32, or of the trace.
+        Both are ruled out before the user's start is refused.
+        """
         density = self.density
         state, checked = _scattered(density, self.plan, self.mode)
         if not np.isfinite(checked).all() and self.may_widen:
             return None
         if isinstance(density, HostDensity):
+            # This refuses a density that is random, but was not declared to be.
             density.check_repeats(state.position[:, :2])
         elif not np.isfinite(checked).all():
             start = np.array(self.plan.positions[:, :1], self.mode.dtype)
@@ -255,7 +301,11 @@ class _Eager:
         return self._first_progress(state)
 
     def _is_sound(self, run: Run) -> bool:
-        """Tell whether this precision will do, or refuse a density that neither will."""
+        """Tell whether this precision will do, or refuse a density that neither will.
+
+        It is asked after the first warm-up, when the chains have reached the places that matter,
+        and before any time is spent on sampling.
+        """
         density = self.density
         if not is_faithful_near_the_chains(density, self.wide, run, density.has_host_form):
             raise NeedsTheHost
@@ -302,7 +352,10 @@ class _Eager:
 
     @property
     def _draws_at_once(self) -> int:
-        """The draws of each chain between two chances to write the checkpoint."""
+        """The draws of each chain between two chances to write the checkpoint.
+
+        ``BLOCK`` is ten. A density on the host is slow, so its draws are saved sooner.
+        """
         if self.checkpoint.path is None:
             return self.plan.num_samples
         return min(BLOCK if self.density.on_host else 10 * BLOCK, self.plan.num_samples)

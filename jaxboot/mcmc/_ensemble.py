@@ -8,6 +8,11 @@ step.
 
 Random numbers are a hash of the run's key (its *stream*), the step and the chain. So a part of the
 chains can run alone, given ``first``, the number of its first chain.
+
+Warm-up and sampling both take their steps through ``scan_block`` and ``advance``. A move's random
+numbers come from a ``Noise``, and a *request* is its record of one call for some. Hardware that
+``waits_at_branches`` is a GPU, and ``with_shortcut(is_needed, general, shortcut)`` lets a CPU take
+the cheaper form when the general one is not needed.
 """
 
 import itertools
@@ -57,20 +62,30 @@ class Moves(Tree):
 
     @property
     def all(self) -> tuple[Move, ...]:
+        """The walks and then the jumps, in the order in which ``turns`` says which is due."""
         return self.walks + self.jumps
 
     @property
     def tunes(self) -> bool:
-        """Whether any move uses the step size."""
+        """Whether any move uses the step size.
+
+        If none does, warm-up leaves the step sizes as they are, and does not search for modes.
+        """
         return any(move._adapts for move in self.walks)
 
     @property
     def refresh(self) -> OptionalArray:
-        """The share of a position that a jump draws afresh, unless that is always all of it."""
+        """The share of a position that a jump draws afresh, unless that is always all of it.
+
+        It is then None. In many dimensions a whole draw is seldom accepted, so warm-up tunes this.
+        """
         return next((move._refresh for move in self.jumps if type(move) is Jump), None)
 
     def with_refresh(self, refresh: AnyArray) -> "Moves":
-        """Set the share of a position that each built-in jump draws afresh."""
+        """Set the share of a position that each built-in jump draws afresh.
+
+        Warm-up calls this as it tunes the share, and a checkpoint as it restores it.
+        """
         jumps = (x._replace(_refresh=refresh) if type(x) is Jump else x for x in self.jumps)
         return self._replace(jumps=tuple(jumps))
 
@@ -102,6 +117,7 @@ class Run(NamedTuple):
     shortfall: Numbers  # the search that it would take to vouch for the modes, over what was done
 
     def with_moves(self, **changes: object) -> "Run":
+        """Return the run with these fields of its ``Moves`` replaced, as warm-up's tuning needs."""
         return self._replace(moves=self.moves._replace(**changes))
 
 
@@ -116,13 +132,18 @@ class Told(Tree):
     mesh: None = None
 
     def __call__(self, positions: Array) -> Array:
+        """Return the known values. There are none yet while the proposals are being worked out."""
         if self.values is None:
             raise TypeError("A move cannot call a density that runs on the host.")
         return self.values
 
     @classmethod
     def of(cls, density: Density, run: Run) -> "Told":
-        """Evaluate the density at the proposals of the run's next step."""
+        """Evaluate the density at the proposals of the run's next step.
+
+        Warm-up and sampling call this before each step, and give the kernel the result as its
+        density.
+        """
         return cls(density.evaluate(np.asarray(_next_proposal(run))))
 
 
@@ -150,7 +171,11 @@ def _noise(run: Run, first: Count, number: Array, drawn: dict) -> Noise:
 
 
 def _step_at(run: Run, first: Count, requests: Iterable, number: Array) -> Step:
-    """Prepare the step of this ``number``, drawing the random numbers that moves will request."""
+    """Prepare the step of this ``number``, drawing the random numbers that moves will request.
+
+    ``requests`` are those known in advance. Drawing them here lets all components share them, and
+    lets a GPU draw those of a whole block at once.
+    """
     noise = _noise(run, first, number, {})
     spared_column = len(run.state.position)  # of the hash, which ``noise`` never gives to a move
     luck, lot, *_ = Address(run.stream, noise.lanes, spared_column).words(Purpose.NORMAL, number)
@@ -196,6 +221,7 @@ def propose(density: Density | Told, run: Run, step: Step, first: Count) -> Prop
         return take_turns(staying, component.fit(moves.scale))
 
     def within_drawn_components() -> Proposal:
+        """Draw a component for each chain, and propose within it, correcting for that draw."""
         # A jump draws its component by the weights, and a walk by the responsibilities.
         log_shares = mixture.log_shares(position)
         chances = jnp.where(step.is_jump, mixture.weight[:, None], jnp.exp(log_shares))
@@ -208,6 +234,7 @@ def propose(density: Density | Told, run: Run, step: Step, first: Count) -> Prop
         return Proposal(new, correction + jnp.where(applies, term, 0).astype(correction.dtype))
 
     def within_the_only_component() -> Proposal:
+        """Propose within the first component, which needs no draw and no further term."""
         return within(jax.tree.map(lambda array: array[0], mixture.components))
 
     if moves.linked:
@@ -231,7 +258,11 @@ def _if_due(due: Array, compute: Callable[[], Proposal], otherwise: Proposal) ->
 
 
 def _drawn_rows(chances: Array, lot: Array) -> Array:
-    """Draw a row for each column of probabilities, by inverting their running sum at ``lot``."""
+    """Draw a row for each column of probabilities, by inverting their running sum at ``lot``.
+
+    ``chances`` has axes (component, chain), and ``lot`` is a uniform number for each chain. This is
+    how a chain picks its component once the modes are linked.
+    """
     return add_up((total < lot).astype(jnp.int32) for total in itertools.accumulate(chances))
 
 
@@ -244,7 +275,9 @@ def _on_the_circle(
 ) -> Proposal:
     """Let a move see each angle as a real number within half a turn of ``centre``.
 
-    Its correction holds on that stretch of the line, so only a symmetric step may leave it.
+    Its correction holds on that stretch of the line, so only a symmetric step may leave it. Moves
+    know nothing of periodic parameters, so each is wrapped in this if there are any. ``wrapped``
+    takes whole turns from the coordinates that are angles.
     """
     unrolled = jnp.where(is_angle, centre + wrapped(position - centre, is_angle), position)
     new, correction = propose(unrolled)
@@ -255,7 +288,10 @@ def _on_the_circle(
 
 
 def _checked(move: Move, noise: Noise, density: Density | Told, position: Array) -> Proposal:
-    """Return a move's proposal in the dtype of the positions, or refuse it for its shape."""
+    """Return a move's proposal in the dtype of the positions, or refuse it for its shape.
+
+    A move may be the user's own, and a wrong shape could otherwise broadcast unnoticed.
+    """
     new, correction = move.propose(noise, position, density)
     if new.shape != position.shape or np.shape(correction) not in ((), position.shape[1:]):
         raise ValueError(
@@ -267,7 +303,10 @@ def _checked(move: Move, noise: Noise, density: Density | Told, position: Array)
 
 @kernel()
 def _next_proposal(run: Run) -> Array:
-    """Return the positions that the run's next step will propose."""
+    """Return the positions that the run's next step will propose.
+
+    A density that runs in Python is evaluated at these, before the step itself is taken.
+    """
     return propose(Told(), run, _step_at(run, 0, (), run.step), 0).position
 
 
@@ -284,7 +323,11 @@ def scan_block(
     carry: T,
     first: Count = 0,
 ) -> tuple[T, PyTree]:
-    """Scan ``one_step(carry, step)`` over the run's next block of steps, as ``lax.scan`` does."""
+    """Scan ``one_step(carry, step)`` over the run's next block of steps, as ``lax.scan`` does.
+
+    Warm-up and sampling each give their own ``one_step``, and this prepares each ``Step`` in the
+    way that suits the device.
+    """
     numbers = run.step + lax.iota(jnp.uint32, steps_a_block(density))
 
     def on(hardware: Hardware) -> tuple[T, PyTree]:

@@ -4,6 +4,9 @@
 discrete parameter. A move sees the chains as flat columns of unbounded coordinates, with axes
 (coordinate, chain). One that *adapts* is given a ``Fit``: the mean and the Cholesky factor of the
 covariance that warm-up has estimated. To *whiten* is to map that fit to mean 0 and unit covariance.
+
+The sampler calls a move's ``_sized`` once, before warm-up, and its ``adapt`` and ``propose`` at
+each step that is its turn.
 """
 
 from collections.abc import Callable
@@ -48,7 +51,10 @@ class State(NamedTuple):
     log_density: AnyArray
 
     def of_chains(self, sources: AnyArray | slice) -> "State":
-        """Return the chains at these indices, from a state that has a column for each chain."""
+        """Return the chains at these indices, from a state that has a column for each chain.
+
+        Warm-up restarts chains as copies of others by this, so an index may repeat.
+        """
         return State(self.position[:, sources], self.log_density[sources])
 
 
@@ -60,7 +66,11 @@ class Info(NamedTuple):
 
 
 def accept_or_stay(threshold: Array, state: State, proposal: State) -> tuple[State, Info]:
-    """Move if the log density gains more than ``threshold``; otherwise repeat the state."""
+    """Move if the log density gains more than ``threshold``; otherwise repeat the state.
+
+    This is the Metropolis-Hastings rule, when the threshold is the log of a uniform number less
+    Hastings' correction. It serves one chain, or many along the last axis.
+    """
     invalid = ~(proposal.log_density < jnp.inf)
     accepted = ~invalid & (proposal.log_density - state.log_density > threshold)
 
@@ -71,7 +81,10 @@ def accept_or_stay(threshold: Array, state: State, proposal: State) -> tuple[Sta
 
 
 def one_number(value: PyTree) -> AnyArray:
-    """Return what a user's log density gave, or refuse it if it is not a scalar."""
+    """Return what a user's log density gave, or refuse it if it is not a scalar.
+
+    The usual mistake is a term for each observation, which would otherwise fail obscurely later.
+    """
     if isinstance(value, tuple | list | dict) or value is None or np.shape(value) != ():
         returned = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
         raise ValueError(f"log_density must return one number, not {returned}. Sum its terms.")
@@ -79,13 +92,20 @@ def one_number(value: PyTree) -> AnyArray:
 
 
 def state_at(log_density: LogDensity, position: PyTree) -> State:
-    """Evaluate the log density at one position, as a float, and return the two together."""
+    """Evaluate the log density at one position, as a float, and return the two together.
+
+    Both the sampler's traced densities and ``RandomWalk.step`` call the user's function through
+    this. ``Function.of`` only wraps that function as a pytree.
+    """
     value = one_number(Function.of(log_density)(position))
     return State(position, jnp.asarray(value, jnp.result_type(value, 1.0)))
 
 
 def check_start(log_density: AnyArray) -> None:
-    """Refuse starting log densities that are not finite. Traced ones cannot be checked."""
+    """Refuse starting log densities that are not finite. Traced ones cannot be checked.
+
+    A proposal is judged by its gain over the current log density, which must therefore be finite.
+    """
     if not is_traced(log_density) and not np.isfinite(log_density).all():
         values = np.ravel(log_density)
         chain = f" of chain {np.isfinite(values).argmin()}" if len(values) > 1 else ""
@@ -159,11 +179,17 @@ class Move(Tree):
 
     @property
     def _adapts(self) -> bool:
-        """Whether the move uses warm-up's fit, as any does that overrides ``adapt``."""
+        """Whether the move uses warm-up's fit, as any does that overrides ``adapt``.
+
+        The sampler gives a fit only to such moves, and tunes the step size only on their steps.
+        """
         return type(self).adapt is not Move.adapt
 
     def _sized(self, size: int) -> "Move":
-        """Return this move, checked and made ready, once, for positions of ``size`` numbers."""
+        """Return this move, checked and made ready, once, for positions of ``size`` numbers.
+
+        Most need nothing. A fixed random walk factors its covariance here, and not at every step.
+        """
         return self
 
 
@@ -176,9 +202,11 @@ class Jump(Move):
     is_jump = True
 
     def adapt(self, fit: Fit) -> Move:
+        """Return this jump with the fit whose centre and shape its Student-t takes."""
         return self._replace(fit=fit)
 
     def _sized(self, size: int) -> Move:
+        """In many dimensions, give the jump a refresh for warm-up to tune, starting from 1."""
         return self._replace(_refresh=np.float32(1)) if size > FEW_FOR_A_JUMP else self
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
@@ -220,6 +248,13 @@ class Hop(Move):
     space: Space
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
+        """Change one discrete number of each chain, chosen at random, and keep the reals.
+
+        A random walk's steps may be too short ever to leave a cell, so any target with discrete
+        parameters gets this move too. ``space`` maps rows of coordinates to values and back, and
+        its ``log_slopes`` are the terms of the log Jacobian. A number is *boxed* if it has two
+        finite bounds. A proposal that passes a bound is rejected.
+        """
         space = self.space
         discrete = space.discrete
         rows = position.T
@@ -271,14 +306,17 @@ class RandomWalk(Move):
 
     @property
     def _adapts(self) -> bool:
+        """Whether warm-up tunes the walk, which it does unless the user fixed the covariance."""
         return self.covariance is None
 
     def _sized(self, size: int) -> Move:
+        """Check and factor a fixed covariance once, so that no step has to."""
         if self._adapts:
             return self
         return self._replace(_factor=covariance_factor(self.covariance, size))
 
     def adapt(self, fit: Fit) -> Move:
+        """Take the fit's shape and each chain's tuned step size, unless the covariance is fixed."""
         return self._replace(_factor=fit.factor, _scale=fit.scale) if self._adapts else self
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
@@ -313,12 +351,16 @@ def _noise_of_one_step(stream: AnyArray, size: int) -> tuple[Array, Array]:
     They come from one hash, since under the user's ``vmap`` each would cost a pass.
     """
     column = lax.iota(jnp.uint32, size + 1)
+    # Each column of the hash gives four random words. Box-Muller makes a normal of two.
     radius, angle, _, _ = Address(stream, 0, column).words(Purpose.NORMAL)
     noise = jnp.where(column < size, to_normal(radius, angle), to_exponential(radius))
     return noise[:size], noise[size]
 
 
 def _coloured(factor: AnyArray, normal: Array) -> AnyArray:
-    """Give standard normals the covariance with the root ``factor``, a vector or a matrix."""
+    """Give standard normals the covariance with the root ``factor``, a vector or a matrix.
+
+    This makes a random walk's step. ``normal`` has axes (coordinate,) or (coordinate, chain).
+    """
     factor = jnp.asarray(factor, normal.dtype)
     return (factor * normal.T).T if factor.ndim == 1 else product(factor, normal)

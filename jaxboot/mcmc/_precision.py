@@ -2,6 +2,9 @@
 
 ``typed`` is the density in the precision of the run, and ``wide`` is the same in float64, or None
 if it has no such form. A trace is *faithful* if it agrees with plain Python calls of the function.
+
+The driver makes these checks after the first warm-up. If they fail, it starts again in float64, or
+with the density in plain Python, *on the host*. Positions have axes (coordinate, chain).
 """
 
 import jax
@@ -50,6 +53,7 @@ def is_faithful_near_the_chains(
     positions = run.state.position[:, :_CHAINS_COMPARED]
     chains = np.arange(_POINTS_COMPARED) * positions.shape[1] // _POINTS_COMPARED
     noise = np.random.default_rng(0).normal(0, 0.1, (len(positions), _POINTS_COMPARED))
+    # The factor is the Cholesky factor of the covariance that warm-up fitted to the first mode.
     nearby = positions[:, chains] + run.moves.mixture.components.factor[0] @ noise
     if isinstance(typed, HostDensity):
         typed.check_repeats(nearby)

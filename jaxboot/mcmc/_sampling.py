@@ -7,6 +7,10 @@ of the step and the chain, so they do not depend on those splits.
 
 A *jump* is a proposal from the fitted mixture, and a *walk* is any other. A ``Told`` stands in for
 a density that runs in Python, with its values for one step.
+
+A ``Run`` holds the chains' state, their tuned moves and the number of the next step. Positions have
+axes (coordinate, chain). The *driver* is the caller, which runs warm-up and then this module. A
+density that runs in Python is *on the host*.
 """
 
 from collections.abc import Callable
@@ -36,7 +40,10 @@ _MIN_CHAINS_A_LANE = 128
 
 
 class Tally(NamedTuple):
-    """Counts for each chain, over every step whether kept or not."""
+    """Counts for each chain, over every step whether kept or not.
+
+    The acceptance rates that the user sees come from these, and so does the check for stuck chains.
+    """
 
     walks_accepted: Array
     jumps_accepted: Array
@@ -47,6 +54,7 @@ class Tally(NamedTuple):
 
     @classmethod
     def empty(cls, count: int) -> "Tally":
+        """Return counts of 0 for ``count`` chains, from which sampling starts."""
         zeros: Any = np.zeros(count, np.int32)
         return cls(*[zeros] * len(cls._fields))
 
@@ -72,7 +80,10 @@ class Drawn(NamedTuple):
 
     @classmethod
     def none(cls, run: Run) -> "Drawn":
-        """Return the run with no draws yet, and all its counts at 0."""
+        """Return the run with no draws yet, and all its counts at 0.
+
+        Sampling adds to earlier draws, so a new attempt or a resumed run starts from this.
+        """
         draws = jax.tree.map(lambda x: np.zeros((0, *x.shape), x.dtype), run.state)
         return cls(run, Tally.empty(len(run.state.log_density)), draws)
 
@@ -113,7 +124,10 @@ def _sample(
             return (jnp.minimum(number, stop - 1) - start) // thin
 
         def block(hardware: Hardware, index: Array, carry: PyTree) -> PyTree:
+            """Take the ``index``-th block of steps, and write their draws."""
+
             def one_step(carry: PyTree, step: Step) -> tuple[PyTree, State | None]:
+                """Step every chain and count the outcome. A CPU writes the draw at once."""
                 state, tally, draws = carry
                 new, info = advance(density, own._replace(state=state), step, offset + first)
                 moved = (new.position != state.position).any(0)
@@ -144,6 +158,7 @@ def _sample(
         )
 
     inputs = density, run, tally, draws, start, stop, thin, offset
+    # With a mesh, each device takes an equal share of the chains. Otherwise one takes them all.
     state, tally, draws = spread(on_one_device, inputs, len(tally.stall), density.mesh, axis=-1)
     return run._replace(step=jnp.asarray(stop), state=state), tally, draws
 
@@ -151,7 +166,9 @@ def _sample(
 def _with_block_written(draws: State, states: State, rows: Array) -> State:
     """Write the state after each step of a block into its row of ``draws``, in one launch.
 
-    Of the steps that share a row only the last counts. The others are sent out of bounds.
+    Of the steps that share a row only the last counts. The others are sent out of bounds. A GPU
+    does this after a block, since a write at each step would be a launch of its own. ``states`` has
+    a leading axis of steps, and ``rows`` gives each step's row.
     """
     is_superseded = jnp.diff(rows, append=-1) == 0
     targets = jnp.where(is_superseded, len(draws.log_density), rows)
@@ -159,7 +176,10 @@ def _with_block_written(draws: State, states: State, rows: Array) -> State:
 
 
 def sample_in_a_trace(density: Density, run: Run, count: int, thin: int) -> Drawn:
-    """Take ``count`` draws of each chain, ``thin`` steps apart, in one call of the kernel."""
+    """Take ``count`` draws of each chain, ``thin`` steps apart, in one call of the kernel.
+
+    Under ``jit`` there is no return to Python between parts, so this stands in for a ``Sampler``.
+    """
     steps = count * thin
     tally = Tally.empty(len(run.state.log_density))
     room = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), run.state)
@@ -190,6 +210,7 @@ class Sampler:
         self.mode = mode
         self.count = count
         self.run = earlier.run
+        # The runner takes the lanes through their blocks in threads, and shows the progress.
         self.runner = Runner(mode, "sampling")
 
         # The lanes are of equal width, so that one compiled kernel serves them all.
@@ -210,7 +231,11 @@ class Sampler:
         self.lanes = [self._lane(offset, width) for offset in range(0, num_chains, width)]
 
     def _lane(self, offset: int, width: int) -> _Lane:
-        """Return the lane of ``width`` chains that begins with chain ``offset``."""
+        """Return the lane of ``width`` chains that begins with chain ``offset``.
+
+        It holds their share of all that has an entry for each chain, so that a core can run it
+        alone.
+        """
         own = slice(offset, offset + width)
         moves = self.run.moves
         run = self.run._replace(state=self.run.state.of_chains(own))
@@ -239,6 +264,7 @@ class Sampler:
         blocks_a_part = ceil_div(len(self.empty_buffer.log_density) * thin, BLOCK)
 
         def step_until(density: Density | Told, lane: _Lane, start: int, stop: int) -> _Lane:
+            """Take a lane up to step ``stop``, in a part whose first step is ``start``."""
             limits = np.uint32(start), np.uint32(stop), np.uint32(thin)
             run, tally, draws = sample(
                 density, lane.run, lane.tally, lane.draws, *limits, lane.offset
@@ -263,7 +289,11 @@ class Sampler:
         return self._gathered(parts, origin + steps)
 
     def _gathered(self, parts: list[list[_Lane]], next_step: int) -> Drawn:
-        """Join the lanes, as they stood at the end of each part, onto the earlier draws."""
+        """Join the lanes, as they stood at the end of each part, onto the earlier draws.
+
+        ``parts[i][j]`` is lane j after part i. This undoes both splits, for the caller's one
+        result.
+        """
         on_host = self.mode.hardware is CPU or self.density.on_host
         concatenate = np.concatenate if on_host else jnp.concatenate
 

@@ -1,10 +1,14 @@
-"""``Chains``, which ``jb.metropolis`` returns: the draws, their verdict, and what follows from
-them.
+"""``Chains``, which ``jb.metropolis`` returns: the draws, their verdict, and their uses.
 
 The public fields hold the user's parameters, with leading axes (chain, draw). The private ones keep
-the sampler's own state and its draws in unbounded coordinates, so that a run can go on. The
-*verdict* records which convergence checks failed. A *jump* is a proposal from the mixture that
-warm-up fitted to the target. Under ``vmap`` every field gains a further leading axis of runs.
+the sampler's own state and its draws in unbounded coordinates, with axes (draw, coordinate, chain),
+so that a run can go on. The *verdict* records which convergence checks failed. A *jump* is a
+proposal from the mixture that warm-up fitted to the target. Under ``vmap`` every field gains a
+further leading axis of runs.
+
+A density is *noisy* if its value may be a random estimate, and *on the host* if it is called in
+plain Python. A ``Model`` is the density of a NumPyro model. ``require_one`` refuses a method that
+needs concrete values, if the result is traced or batched.
 """
 
 import functools
@@ -45,7 +49,11 @@ from jaxboot.random import Key, as_key
 
 
 def _described(samples: list[AnyArray], levels: AnyArray) -> tuple[AnyArray, tuple[AnyArray, ...]]:
-    """Return the draws as one float64 array, and each parameter's mean, sd and quantiles."""
+    """Return the draws as one float64 array, and each parameter's mean, sd and quantiles.
+
+    This is the part of ``summary`` that runs as one program where large draws lie. The array has
+    axes (chain, draw, parameter), and ``levels`` are the two ends of the interval.
+    """
     draws = flatten(samples, FLOAT64, 2)
     low, high = namespace(draws).quantile(draws, levels, axis=(0, 1))
     return draws, (draws.mean((0, 1)), draws.std((0, 1)), low, high)
@@ -55,6 +63,7 @@ def _spread_over(chains: int, length: int, count: int) -> tuple[np.ndarray, np.n
     """Return the chain and draw indices of ``count`` draws, as far apart as they can be.
 
     Each round takes one draw of every chain. The rounds go back evenly from the end of the run.
+    ``predict`` evaluates its function at these, since neighbouring draws are much alike.
     """
     round_number, chain = np.divmod(np.arange(count), chains)
     spacing = length // ceil_div(count, chains)
@@ -90,28 +99,42 @@ class Chains(Tree):
 
     @classmethod
     def _of(cls, outcome: Judged, typed: Density, density: Density, mode: Mode) -> "Chains":
-        """Present judged draws to the user. ``typed`` is ``density`` in the run's precision."""
+        """Present judged draws to the user. ``typed`` is ``density`` in the run's precision.
+
+        A new, resumed or extended run ends here. ``fields_of`` maps the coordinates to the user's
+        parameters, and returns every field but the density.
+        """
         return cls(*fields_of(typed, outcome, mode), density)  # type: ignore[call-arg]
 
     @property
     def _run(self) -> Run:
+        """The chains' last state and their tuned moves, from which more steps can be taken."""
         return self._drawn.run
 
     @property
     def _visits(self) -> Visits:
-        """An evenly thinned set of the sampler's own draws, with the mode that each lies in."""
+        """An evenly thinned set of the sampler's own draws, with the mode that each lies in.
+
+        The modes' weights and the evidence are estimated from these, which bounds their cost.
+        """
         positions, values = self._drawn.draws
         kept = slice(None, None, stride(positions.shape))
         return Visits(positions[kept], values[kept], self._modes_of_visits)
 
     @property
     def _circles(self) -> Circles:
-        """The bounds and periods of the periodic parameters."""
+        """The bounds and periods of the periodic parameters.
+
+        Means and intervals need them, to treat those parameters on a circle.
+        """
         return Circles.of(self._density.space, self.samples)
 
     @property
     def _unrolled(self) -> PyTree:
-        """The samples, with each periodic parameter's gathered round its circular mean."""
+        """The samples, with each periodic parameter's gathered round its circular mean.
+
+        Draws that straddle a bound then lie in one piece, so their quantiles and sd make sense.
+        """
         return self._circles.near_the_means(self.samples, self.samples)
 
     @property
@@ -166,8 +189,9 @@ class Chains(Tree):
         return longer
 
     def _check_room_for(self, steps: int) -> None:
-        """Refuse so many more steps that their 32-bit numbers, which key the randomness, would
-        wrap.
+        """Refuse to extend or resume a run by so many steps that their numbers would wrap round.
+
+        A step's 32-bit number keys its random numbers, which would then repeat.
         """
         require(
             steps < 2**32 and self._run.step < np.uint32(2**32 - steps),
@@ -201,7 +225,12 @@ class Chains(Tree):
 
     @contextmanager
     def _as_sampled(self, task: str) -> Iterator[Density]:
-        """Yield the density in the run's precision, or refuse ``task`` if it has changed."""
+        """Yield the density in the run's precision, or refuse ``task`` if it has changed.
+
+        The user's function may read outside data that has changed since, and would then no longer
+        match the draws. So it is evaluated again at the chains' last positions. ``task`` names the
+        method.
+        """
         positions, values = jax.tree.map(np.asarray, self._run.state)
         with jax.enable_x64(positions.dtype == FLOAT64):
             density = self._density.inspected(positions.dtype)[0]
@@ -247,6 +276,7 @@ class Chains(Tree):
         require_one("summary", self._is_one)
         levels = central_levels(level)
         names = Layout.of(self.samples, 2).names("x")
+        # Small draws are summarised in NumPy, and large ones on the accelerator if there is one.
         leaves = brought_back(jax.tree.leaves(self._unrolled))
         samples = sent_over(leaves, home_of(self.samples))
         draws, (mean, sd, low, high) = run_where_it_lies(_described, samples, np.array(levels))
@@ -332,6 +362,7 @@ class Chains(Tree):
         return not is_traced(self) and np.ndim(self.log_density) == 2
 
     def _title(self) -> str:
+        """Return the heading of the printed result and of its summary."""
         title = "Metropolis: {:,} chains of {:,} draws".format(*self.log_density.shape)
         return f"{title}, with the density on the host" if self._density.on_host else title
 

@@ -1,4 +1,10 @@
-"""Summaries of periodic parameters, whose draws lie on a circle."""
+"""Summaries of periodic parameters, whose draws lie on a circle.
+
+A plain mean or quantile is wrong for draws that straddle a bound, so a result's means, intervals
+and modes go through ``Circles``. ``samples`` is a pytree with leading axes (chain, draw). The
+``Space`` holds the bounds as flat rows, and its ``is_angle`` marks the periodic numbers. ``TURN``
+is 2 pi, and ``wrapped`` brings angles to within pi of 0.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -34,7 +40,10 @@ class Circles(NamedTuple):
         return cls(shaped_as_a_draw(space.low), shaped_as_a_draw(space.high - space.low))
 
     def means(self, samples: PyTree, mean: Callable[[AnyArray], AnyArray]) -> PyTree:
-        """Apply ``mean`` to each array. On a circle, give the direction of the mean unit vector."""
+        """Apply ``mean`` to each array. On a circle, give the direction of the mean unit vector.
+
+        ``mean`` is the caller's own average, over all the draws or over those of each mode.
+        """
 
         def one(draws: AnyArray, low: AnyArray, period: AnyArray) -> AnyArray:
             xp = namespace(draws, period)

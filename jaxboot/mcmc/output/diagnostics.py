@@ -3,6 +3,9 @@
 Each takes concrete draws of shape (chain, draw, ...) and works in float64, where they lie.
 So the functions of one quantity's draws take NumPy's arrays and traced ones alike. In those, ``x``
 has axes (chain, draw).
+
+``run_where_it_lies(f, *args)`` calls ``f`` in NumPy, or as one compiled program if the draws stay
+on a device. ``namespace`` gives the array library that suits its arguments.
 """
 
 import functools
@@ -81,10 +84,10 @@ def mcse(draws: Data, of: str | float = "mean") -> AnyArray:
 
 
 def _each_quantity(function: Callable[..., AnyArray], draws: Data, *options: object) -> AnyArray:
-    """Apply ``function(x, *options)`` to the draws of each quantity, and return an array of
-    results.
+    """Return an array of ``function(x, *options)`` for the draws ``x`` of each quantity.
 
-    Constant, non-finite or too few draws give NaN, which passes no threshold.
+    Every public diagnostic is this, with its own function. Constant, non-finite or too few draws
+    give NaN, which passes no threshold.
     """
     array = as_numbers("draws", draws, may_stay=True)
     if array.ndim < 2:
@@ -170,12 +173,16 @@ def _quantile_error(x: AnyArray, level: float) -> AnyArray:
 
 
 def _quantiles(x: AnyArray, *levels: Numbers) -> AnyArray:
+    """Return the quantiles of all chains' draws together, as a vector with one for each level."""
     xp = namespace(x)
     return xp.quantile(x, xp.asarray(levels))
 
 
 def _split(x: AnyArray) -> AnyArray:
-    """Make two chains of each, with all first halves first. An odd middle draw is dropped."""
+    """Make two chains of each, with all first halves first. An odd middle draw is dropped.
+
+    A chain that drifts then shows as two that disagree.
+    """
     half = x.shape[1] // 2
     return namespace(x).concatenate([x[:, :half], x[:, -half:]])
 
@@ -188,7 +195,11 @@ def _scores(twice_ranks: AnyArray, size: int) -> AnyArray:
 
 @functools.lru_cache(maxsize=1)
 def _scores_of_half_ranks(size: int) -> AnyArray:
-    """Tabulate the normal scores of the ranks 1, 1.5, 2, ..., ``size``."""
+    """Tabulate the normal scores of the ranks 1, 1.5, 2, ..., ``size``.
+
+    Draws in NumPy look their scores up here. All quantities have as many draws, so one table
+    serves.
+    """
     with jax.enable_x64(True):
         return np.asarray(_scores(np.arange(2, 2 * size + 1), size))
 
@@ -196,7 +207,8 @@ def _scores_of_half_ranks(size: int) -> AnyArray:
 def _normal_scores(x: AnyArray) -> AnyArray:
     """Replace each draw by the normal score of its rank among all the draws.
 
-    Rejections repeat a draw, so ties are the rule. They share their average rank.
+    Rejections repeat a draw, so ties are the rule. They share their average rank. This is the rank
+    normalisation that keeps R-hat and the bulk ESS valid under heavy tails.
     """
     if namespace(x) is jnp:
         ordered = jnp.sort(x, axis=None)

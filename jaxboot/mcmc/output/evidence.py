@@ -3,6 +3,10 @@
 Warm-up fits a mixture of Student-t laws to the target. That is normalised and overlaps the target,
 so it serves as the proposal of Meng and Wong's (1996) method. Points are columns of the sampler's
 unbounded coordinates, and *visits* are an evenly thinned set of the chains' draws.
+
+This serves ``Chains.log_evidence``. A ``Run`` holds the mixture, and the key or *stream* of the
+random numbers. ``mixture.log_terms`` gives each component's log weight plus log density, so their
+``log_sum`` is the mixture's. The visits' positions have axes (draw, coordinate, chain).
 """
 
 import math
@@ -37,7 +41,10 @@ class Evidence(NamedTuple):
 
 @kernel("count")
 def proposals(run: Run, count: int) -> Array:
-    """Return ``count`` independent draws from the run's mixture, with axes (coordinate, draw)."""
+    """Return ``count`` independent draws from the run's mixture, with axes (coordinate, draw).
+
+    These are the ``fresh`` draws of ``estimate``. Their random numbers are not those of any step.
+    """
     mixture = run.moves.mixture
     one_position = run.state.position[:, :1]
     stream = substream(run.stream, run.step, branch=1)
@@ -46,6 +53,7 @@ def proposals(run: Run, count: int) -> Array:
     labels = jnp.minimum(jnp.searchsorted(mixture.weight.cumsum(), lot), mixture.count - 1)
 
     def draw(component: Components) -> Array:
+        """Draw every column from this component. ``select`` keeps those that have its label."""
         # A jump is a draw from the component, whatever start and density it is given.
         jump = Jump(fit=component.fit(None))
         start = jnp.broadcast_to(one_position, (len(one_position), count))
@@ -109,5 +117,9 @@ def estimate(density: Density, run: Run, visits: Visits, fresh: AnyArray) -> Evi
 
 
 def _relative_variance(terms: AnyArray) -> AnyArray:
-    """Return the variance of the mean of independent terms, over the square of that mean."""
+    """Return the variance of the mean of independent terms, over the square of that mean.
+
+    By the delta method that is the variance of the mean's logarithm. The log evidence is a
+    difference of two such logarithms.
+    """
     return terms.var() / terms.mean() ** 2 / max(terms.size - 1, 1)

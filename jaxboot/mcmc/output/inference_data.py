@@ -2,6 +2,10 @@
 
 A NumPyro model also gives its observed data and their pointwise log likelihood. That has a value
 for every observation at every draw, so the draws are thinned to bound its memory.
+
+This serves ``Chains.to_arviz``. A *site* is NumPyro's record of one ``sample`` statement, with its
+distribution ``fn`` and its ``value``. ``model.sites_at(draw)`` runs the model at one draw of its
+parameters, and returns its sites by name.
 """
 
 from functools import partial
@@ -41,7 +45,11 @@ def to_arviz(samples: PyTree, log_density: AnyArray, model: Model | None) -> Any
 
 
 def _dataset(arrays: dict[str, AnyArray], axes: dict[str, np.ndarray]) -> Any:
-    """Return a dataset of arrays that share the leading ``axes``, and name their other axes."""
+    """Return a dataset of arrays that share the leading ``axes``, and name their other axes.
+
+    Each of ArviZ's groups is one of these. The other axes get its default names, such as
+    ``x_dim_0``.
+    """
     variables = {}
     for name, array in arrays.items():
         name = name.replace("/", ".")  # in a DataTree or a netCDF file it would be a path
@@ -82,7 +90,11 @@ def _observations(model: Model, samples: PyTree, axes: dict[str, np.ndarray]) ->
 
 
 def _at_observations(model: Model, quantity: Any, draw: PyTree) -> dict[str, AnyArray]:
-    """Return ``quantity(site)`` for each observed site of the model, at one posterior draw."""
+    """Return ``quantity(site)`` for each observed site of the model, at one posterior draw.
+
+    The quantity is the observed value, or its log likelihood. ``isolated`` lets the model be traced
+    on copies of the NumPy arrays that it closes over.
+    """
 
     def compute() -> dict[str, AnyArray]:
         sites = model.sites_at(draw)

@@ -3,6 +3,9 @@
 Warm-up fits a mixture to the target, and each draw belongs to its most probable component. A curved
 mode may take several components, so those with no valley between them are merged. There are at most
 as many modes as the mixture has ``room`` for components.
+
+The user sees the outcome as ``Chains.modes``, and the verdict checks that the chains agree on the
+weights. ``size`` is the number of coordinates. ``dense_product`` is a matrix product.
 """
 
 from typing import NamedTuple
@@ -44,7 +47,10 @@ class Modes(Tree):
 
 
 class Visits(NamedTuple):
-    """Some of the draws, spread evenly over the run, as the sampler holds them."""
+    """Some of the draws, spread evenly over the run, as the sampler holds them.
+
+    The modes, the evidence and some of the verdict's checks use these, which bounds their cost.
+    """
 
     positions: AnyArray  # (draw, size, chain)
     log_density: AnyArray  # (draw, chain)
@@ -59,23 +65,33 @@ class Visits(NamedTuple):
         xp = namespace(values)
         if mixture.room == 1:
             return cls(positions, values, xp.zeros(values.shape, np.int8))
+        # These are the chances that each draw came from each component.
         shares = xp.exp(mixture.log_shares(as_columns(positions)))
         modes = _peak_above(shares, values.ravel())[shares.argmax(0)]
         return cls(positions, values, modes.reshape(values.shape).astype(np.int8))
 
     def in_each(self, room: int) -> AnyArray:
-        """Return whether each draw is in each mode, with axes (draw, mode, chain)."""
+        """Return whether each draw is in each mode, with axes (draw, mode, chain).
+
+        The mean of this indicator is a mode's weight, and its mixing shows whether chains cross.
+        """
         return self.modes[:, None] == np.arange(room, dtype=np.int8)[None, :, None]
 
 
 def stride(shape: tuple[int, ...]) -> int:
-    """Return the thinning that makes ``Visits`` of draws of this shape, leaving at least four."""
+    """Return the thinning that makes ``Visits`` of draws of this shape, leaving at least four.
+
+    The result keeps only the visits' modes, and finds the same draws again by this.
+    """
     length, size, chains = shape
     return max(min(length * chains * size // _NUMBERS_VISITED, length // 4), 1)
 
 
 def as_columns(positions: AnyArray) -> AnyArray:
-    """Lay positions with axes (draw, size, chain) side by side, as (size, draw * chain)."""
+    """Lay positions with axes (draw, size, chain) side by side, as (size, draw * chain).
+
+    The mixture takes points in that form, whichever chain or step they came from.
+    """
     return positions.transpose(1, 0, 2).reshape(positions.shape[1], -1)
 
 
@@ -109,7 +125,9 @@ def _peak_above(shares: AnyArray, log_density: AnyArray) -> AnyArray:
 def batch_means(values: AnyArray) -> AnyArray:
     """Average values with axes (draw, ..., chain) into nearly independent means, as (..., batch).
 
-    Each chain is one batch, or is cut into several if the chains are few.
+    Each chain is one batch, or is cut into several if the chains are few. Successive draws are
+    correlated, so the errors of the modes' weights and of the evidence come from the spread of
+    these.
     """
     length = len(values)
     parts = min(ceil_div(_BATCHES, values.shape[-1]), length)

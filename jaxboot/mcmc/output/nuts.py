@@ -2,6 +2,11 @@
 
 NUTS samples the same density, in the same unbounded coordinates. The two samplers' means, standard
 deviations and quantiles are then compared, in units of their joint Monte Carlo error.
+
+A ``Density`` is the target of a run, and its ``of_row`` gives the log density at one flat vector of
+coordinates. Its ``Space`` maps those to the parameters, holds their bounds ``low`` and ``high``,
+and marks the ``discrete`` ones. A *plain* space has neither. A ``Model`` is the density of a
+NumPyro model. A density that is *on the host* or *noisy* calls plain Python.
 """
 
 import importlib
@@ -158,7 +163,10 @@ def _check_possible(density: Density) -> None:
 
 
 def _num_cases(space: Space) -> float:
-    """Count the joint values of the discrete parameters, which is infinite if one is unbounded."""
+    """Count the joint values of the discrete parameters, which is infinite if one is unbounded.
+
+    NUTS needs them summed out, and the count decides whether they can be listed one by one.
+    """
     if space.is_plain:
         return 1
     counts = np.asarray(space.high - space.low + 1, float)[space.discrete]
@@ -166,7 +174,11 @@ def _num_cases(space: Space) -> float:
 
 
 def _continuous(density: Density, samples: PyTree) -> PyTree:
-    """Drop the discrete parameters from the samples, and any sites that may depend on them."""
+    """Drop the discrete parameters from the samples, and any sites that may depend on them.
+
+    NUTS draws only the others, so only those can be compared. A space's ``kinds`` has an "f" for
+    each array of real numbers.
+    """
     if not density.space.discrete.any():
         return samples
     is_real = density.layout.structure.unflatten(kind == "f" for kind in density.space.kinds)
@@ -176,7 +188,10 @@ def _continuous(density: Density, samples: PyTree) -> PyTree:
 
 
 def _summed_density(density: Density) -> Callable[[Array], Array]:
-    """Return the log density of the continuous coordinates, with the discrete ones summed out."""
+    """Return the log density of the continuous coordinates, with the discrete ones summed out.
+
+    NUTS samples this, since it needs a gradient in every coordinate.
+    """
     space = density.space
     real = np.flatnonzero(~space.discrete)
     if not space.discrete.any():

@@ -4,6 +4,12 @@ The sampler holds unbounded coordinates with axes (draw, coordinate, chain), and
 include the Jacobian of their map. The user gets parameters with leading axes (chain, draw). A
 *verdict* records which convergence checks failed. A *jump* is a proposal from the fitted mixture,
 and a *walk* is any other.
+
+A ``Drawn`` holds the run's last state, its *tally* of each chain's acceptances, and the draws.
+``Sizes`` are the lengths of warm-up and thinning behind them, and ``Visits`` are a thinned set of
+them with their modes. The ``Space`` is the map to parameters, which is *plain* if there are no
+bounds. A coordinate ``is_stretched`` if it is a logarithm or a logit. The ``Mode`` says whether the
+call is eager and where it runs, and its ``home`` is the device of the user's JAX arrays, if any.
 """
 
 from typing import NamedTuple
@@ -41,7 +47,10 @@ class Judged(NamedTuple):
 
 
 def judged(density: Density, drawn: Drawn, sizes: Sizes, mode: Mode) -> Judged:
-    """Judge the draws. Call it in the mode's scope."""
+    """Judge the draws. Call it in the mode's scope.
+
+    Every run ends with this, and the driver decides from the verdict whether to try again.
+    """
     inputs = density.space, density.is_stretched, drawn, sizes.settling_steps
     if mode.eager and (mode.hardware is CPU or density.on_host):
         # NumPy is about as fast at this, and saves a second of compilation.
@@ -52,7 +61,11 @@ def judged(density: Density, drawn: Drawn, sizes: Sizes, mode: Mode) -> Judged:
 
 
 def fields_of(density: Density, outcome: Judged, mode: Mode) -> tuple[PyTree, ...]:
-    """Return all fields of ``Chains`` but the last, as the kind of array that came in."""
+    """Return all fields of ``Chains`` but the last, as the kind of array that came in.
+
+    The last is the density, which the caller adds. ``mode.fetch`` makes NumPy arrays in an eager
+    call, and ``mode.deliver`` moves arrays to the home.
+    """
     run, tally, draws = outcome.drawn
     with mode.scope():
         public = [
@@ -105,13 +118,16 @@ def _judge(inputs: tuple[Space, AnyArray, Drawn, Numbers], thin: int) -> tuple[P
 
 @kernel("thin")
 def _judge_in_jax(inputs: PyTree, thin: int) -> PyTree:
+    """Run ``_judge`` as one program, for draws that are traced or lie on an accelerator."""
     return by_platform(lambda _: _judge(inputs, thin))
 
 
 def is_blurred(space: Space, run: Run) -> Array:
     """Tell whether rounding is coarse in the log density, the coordinates or the bounded values.
 
-    The last two are measured against the widths of the mixture that warm-up has fitted.
+    The last two are measured against the widths of the mixture that warm-up has fitted. A blurred
+    run starts again in float64 if it may, and otherwise fails its verdict. A component's *whitener*
+    is the inverse Cholesky factor of its covariance.
     """
     xp = namespace(run, space)
     positions, log_density = run.state
@@ -135,5 +151,8 @@ def is_blurred(space: Space, run: Run) -> Array:
 
 
 def _to_host(array: AnyArray) -> PyTree:
-    """Return a read-only NumPy copy, in float64 if it is real, and a scalar if it has no axes."""
+    """Return a read-only NumPy copy, in float64 if it is real, and a scalar if it has no axes.
+
+    An eager call gives its public fields so, unless the user passed JAX arrays that can hold them.
+    """
     return read_only(np.array(array, FLOAT64 if array.dtype.kind == "f" else None))[()]

@@ -3,6 +3,10 @@
 The function is mapped over the draws by ``vmap`` if JAX can trace it faithfully, and is otherwise
 called *on the host*, in a Python loop. Its ``inputs`` are a list of pytrees with the draws along
 their first axis: a key for each if it takes one, and then the positions.
+
+A *row* is the inputs of one draw. A position may hold settings that are not sampled, such as an
+activation function, and ``released`` takes those out of their wrappers. A ``Function`` is a
+callable with its last arguments bound.
 """
 
 from operator import itemgetter
@@ -24,7 +28,10 @@ from jaxboot.mcmc.target.space import released
 
 
 def central_interval(draws: PyTree, level: float) -> Interval:
-    """Return the equal-tailed interval of each number in a pytree, over its first axis."""
+    """Return the equal-tailed interval of each number in a pytree, over its first axis.
+
+    This is both a prediction's band and the chains' interval. Each end is shaped as one draw.
+    """
     dtypes = [leaf.dtype for leaf in jax.tree.leaves(draws)]
     table = flatten(draws, np.result_type(np.float32, *dtypes), 1)
     levels = namespace(table).asarray(central_levels(level))[:, None]
@@ -34,7 +41,10 @@ def central_interval(draws: PyTree, level: float) -> Interval:
 
 
 def _call_released(*inputs: PyTree) -> PyTree:
-    """Call the last input on the others, with the position's unsampled settings put back."""
+    """Call the last input on the others, with the position's unsampled settings put back.
+
+    The user's function comes last so that it can be bound as an argument, and its data traced.
+    """
     function = inputs[-1]
     return function(*released(inputs[:-1]))
 
@@ -59,10 +69,12 @@ def values_of(function: Function, inputs: list[PyTree], eager: bool, is_model: b
     """Return the function of each row of ``inputs``. A NumPyro model has no form on the host."""
     of_row = Function.of(_call_released, function)
     name = "the function given to predict"
+    # The function is traced on one row. If that fails, it goes to the host where it may.
     adapted = adapt(name, of_row, *_row(inputs, 0), may_use_host=eager and not is_model)
     if not adapted.on_host:
         _check_size(inputs, adapted.trace.outputs)
     if eager and not is_model:
+        # It goes there too if its trace disagrees with plain calls on the first rows.
         count = min(_count(inputs), 64)
         adapted = adapted.verified(of_row, lambda: (tuple(_row(inputs, i)) for i in range(count)))
     if adapted.on_host:
@@ -79,10 +91,12 @@ def _in_python(function: UserFunction, inputs: list[PyTree]) -> PyTree:
 
 
 def _row(inputs: list[PyTree], index: int) -> list[PyTree]:
+    """Return the arguments for the function's call at the draw ``index``."""
     return jax.tree.map(itemgetter(index), inputs)
 
 
 def _count(inputs: list[PyTree]) -> int:
+    """Return the number of draws, which is the length of every input's first axis."""
     return len(jax.tree.leaves(inputs)[0])
 
 

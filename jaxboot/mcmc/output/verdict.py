@@ -7,6 +7,11 @@ sort: it is a draw's distance from the median in interquartile ranges.
 Draws have axes (draw, quantity, chain). A *superchain* is a few neighbouring chains that shared a
 start when the *settling* steps, the last of warm-up, began. A *stall* is a run of steps in which a
 chain did not move. A run's *shortfall* is the search for modes that it needs, over what it had.
+
+The driver reads the verdict to decide on another attempt, and the user reads it as ``converged``.
+``Visits`` are an evenly thinned set of the draws, with the mode of each, and ``room`` is the most
+modes that there can be. A ``Tally`` holds each chain's counts of accepted moves and its longest
+stall. A *jump* is a proposal from the mixture that warm-up fitted, and a *walk* is any other.
 """
 
 import math
@@ -89,12 +94,20 @@ class Verdict(NamedTuple):
 
     @property
     def cause(self) -> str | None:
-        """The name of the first check that failed."""
+        """The name of the first check that failed.
+
+        It is None if all passed. It decides what the next attempt does, and what advice the user
+        gets.
+        """
         checks = zip(self._fields, self[:-1], strict=False)
         return next((name for name, failed in checks if np.any(failed)), None)
 
     def explanation(self, names: Sequence[str], sizes: Sizes, run: Run) -> str:
-        """Give the cause of a failure, and the call that should mend it."""
+        """Give the cause of a failure, and the call that should mend it.
+
+        ``names`` are those of the parameters. The advice quotes larger values of the run's
+        ``sizes``.
+        """
         cause = str(self.cause)
         failed = np.asarray(getattr(self, cause))
         where = some_of([*names, "the log density"], failed) if failed.ndim else ""
@@ -194,7 +207,11 @@ class _Mixing(NamedTuple):
 
 
 def _modes_are_apart(visits: Visits, room: int, allowed: AnyArray, dtype: np.dtype) -> Flag:
-    """Tell whether being in some mode, taken as a quantity of 0 or 1, has failed to mix."""
+    """Tell whether being in some mode, taken as a quantity of 0 or 1, has failed to mix.
+
+    Chains that seldom cross may each look sound, while the modes' weights are still those of their
+    starts. ``allowed`` is as in ``_check_mixing``.
+    """
     if room == 1:
         return np.False_
     inside = visits.in_each(room).astype(dtype)
@@ -246,7 +263,8 @@ def _check_mixing(scores: AnyArray, allowed: AnyArray) -> _Mixing:
 def _scores(draws: AnyArray) -> AnyArray:
     """Return the departures from the median in interquartile ranges, in place if in NumPy.
 
-    The quartiles come from a few draws, spread over the run and the chains.
+    The quartiles come from a few draws, spread over the run and the chains. Every quantity then has
+    one scale, so that the checks can share their bounds and thresholds.
     """
     xp = namespace(draws)
     length, _, chains = draws.shape
@@ -281,7 +299,9 @@ def _lingers_far_out(scores: AnyArray, allowed: AnyArray) -> AnyArray:
 def _forgot_start(chain_means: AnyArray, variance: AnyArray) -> AnyArray:
     """Make the nested R-hat's test: that superchains differ no more than their own chains explain.
 
-    ``chain_means`` has the axes of ``variance``, and then one of chains.
+    ``chain_means`` has the axes of ``variance``, and then one of chains. Chains that shared a start
+    stay alike if warm-up was too short, which this detects. It is true where the test passes, and
+    everywhere if there are no superchains.
     """
     size = superchain_size(chain_means.shape[-1])
     count = chain_means.shape[-1] // size
@@ -296,7 +316,11 @@ def _forgot_start(chain_means: AnyArray, variance: AnyArray) -> AnyArray:
 
 
 def _unexplained_stalls(tally: Tally, steps: int) -> AnyArray:
-    """Return each chain's longest stall if the acceptance rate cannot explain it, or else 0."""
+    """Return each chain's longest stall if the acceptance rate cannot explain it, or else 0.
+
+    Such stalls mark chains that are stuck, as in the neck of a funnel. ``steps`` is each chain's
+    total.
+    """
     accepted = (tally.walks_accepted + tally.jumps_accepted).astype(np.float32).mean() / steps
     explained = namespace(accepted).where(accepted > 0, _STALL_OVER_THE_USUAL / accepted, 0)
     stall = tally.longest_stall

@@ -7,6 +7,11 @@ test depends on scales or correlations, which are not yet known.
 A *cluster* is a set of chains that fit one component, and its *leader* is the chain against which
 the others were tested. There are at most as many clusters as the mixture has *room* for components.
 A chain that joins none is *homeless*.
+
+Warm-up uses the clusters to tell which modes are known, and to give each a component and a share of
+the chains. Positions have axes (coordinate, chain). A *hop* is a move of one discrete parameter. A
+*partial jump* is a proposal from the mixture that redraws only the share ``refresh`` of a position,
+and that share is None if jumps are whole.
 """
 
 from typing import NamedTuple
@@ -39,13 +44,17 @@ class Clusters(NamedTuple):
     count: Count
 
     def members(self) -> AnyArray:
-        """Return whether each chain is in each cluster, with axes (cluster, chain)."""
+        """Return whether each chain is in each cluster, with axes (cluster, chain).
+
+        Warm-up sums over this to count a cluster's chains. A homeless chain is in none.
+        """
         return self.labels[None] == np.arange(len(self.leaders))[:, None]
 
     def is_rugged(self, density: Density) -> AnyArray:
         """Tell whether the chains have climbed many more peaks than the mixture has room for.
 
-        Valleys between discrete values do not count, since hops cross them.
+        Valleys between discrete values do not count, since hops cross them. Warm-up then scans
+        along the coordinates for the best peaks, since climbing will not find them.
         """
         homeless = (self.labels == len(self.leaders)).mean()
         return (homeless > _HOMELESS_IF_RUGGED) & ~density.space.discrete.any()
@@ -71,6 +80,7 @@ def find_clusters(density: Density, run: Run, noise: AnyArray) -> Clusters:
         return xp.where(is_homeless.any(), is_homeless, is_past_a_bend & are_many & may_split)
 
     def add_cluster(clusters: Clusters) -> Clusters:
+        """Choose the next leader, and give it the unsettled chains that fit it better."""
         leader = xp.where(candidates(clusters), values, -np.inf).argmax().astype(np.int32)
         tested = clusters.sag > tolerance
         dips, sag = _hill_valley_test(density, run.state, leader, tested, tolerance)
@@ -108,6 +118,7 @@ def _hill_valley_test(
     peak = values[leader]
     differs = (positions != summit).any(0)
 
+    # Angles go the short way round.
     way = wrapped(summit - positions, density.space.angles_in_a_column)
     points = xp.concatenate([positions + stop * way for stop in _STOPS.tolist()], 1)
     wanted = xp.tile(tested & differs, len(_STOPS))

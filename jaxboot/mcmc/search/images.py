@@ -7,6 +7,12 @@ Metropolis proposal, and chains move to an image as far as its density deserves.
 
 Positions are flat columns of unbounded coordinates, with axes (coordinate, chain). A simplex of k
 shares has k - 1 stick-breaking logits there, and must be expanded before its shares can be swapped.
+
+Warm-up visits the images each time that it sorts the chains into modes, and so finds modes that no
+chain climbed. ``density.layout.shapes`` are the shapes of a position's arrays, and
+``density.simplexes`` says which of those are simplexes. A coordinate ``is_stretched`` if its
+parameter is constrained, and a *plain* space has no bounds. A *noisy* density's value may be a
+random estimate, and ``stream`` is the key of the random numbers.
 """
 
 import itertools
@@ -40,6 +46,7 @@ def visit_images(density: Density, stream: AnyArray, chains: State) -> State:
     num_images = has_mirror.sum() + len(swaps)
 
     def sweep(number: Count, chains: State) -> State:
+        """Propose one image for each chain, and accept or reject it."""
         pick, luck, nudge = uniforms(stream, number, (3, num_chains), chains.position)
         # The images are numbered with the swaps first, and then the mirrors.
         image = xp.floor(pick * num_images).astype(np.int32)
@@ -65,7 +72,10 @@ def visit_images(density: Density, stream: AnyArray, chains: State) -> State:
 
 
 def _shapes_with_all_shares(density: Density) -> list[Shape]:
-    """Return the shape of each array of a position, once a simplex has an entry for every share."""
+    """Return the shape of each array of a position, once a simplex has an entry for every share.
+
+    In these shapes a mixture's k weights line up with its k means, so that they swap together.
+    """
     pairs = zip(density.layout.shapes, density.simplexes, strict=True)
     return [(*shape[:-1], shape[-1] + 1) if is_simplex else shape for shape, is_simplex in pairs]
 
@@ -88,7 +98,10 @@ def _swaps(shapes: list[Shape]) -> np.ndarray:
 
 
 def _flat_permutation(shapes: list[Shape], order: np.ndarray) -> np.ndarray:
-    """Return the flat indices that put each array's first axis of that length in ``order``."""
+    """Return the flat indices that put each array's first axis of that length in ``order``.
+
+    That length is ``len(order)``. An array with no such axis stays as it is.
+    """
     parts = []
     start = 0
     for shape in shapes:
@@ -101,7 +114,10 @@ def _flat_permutation(shapes: list[Shape], order: np.ndarray) -> np.ndarray:
 
 
 def _by_array(columns: AnyArray, shapes: list[Shape]) -> list[AnyArray]:
-    """Split flat columns into arrays of these shapes, each with the chains on a last axis."""
+    """Split flat columns into arrays of these shapes, each with the chains on a last axis.
+
+    This lets a simplex be converted along its own axis, which is then the second last.
+    """
     ends = np.cumsum([math.prod(shape) for shape in shapes])
     parts = namespace(columns).split(columns, ends[:-1])
     return [part.reshape(*shape, -1) for part, shape in zip(parts, shapes, strict=True)]
@@ -136,5 +152,8 @@ def _with_logits(density: Density, columns: AnyArray) -> AnyArray:
 
 
 def _offsets(logits: AnyArray) -> AnyArray:
-    """Return NumPyro's shift of each stick-breaking logit, with which zeros give equal shares."""
+    """Return NumPyro's shift of each stick-breaking logit, with which zeros give equal shares.
+
+    ``logits`` has axes (..., break, chain), and the result broadcasts against it.
+    """
     return np.log(np.arange(logits.shape[-2], 0, -1)).astype(logits.dtype)[:, None]

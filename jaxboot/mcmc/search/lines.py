@@ -12,6 +12,12 @@ a column is to try a small step in any coordinate, and keep it if it climbs.
 
 Positions have axes (coordinate, column). ``origin`` holds the starts around which the chains were
 scattered, and ``stream`` is the key of the random numbers.
+
+Warm-up counts the peaks, plans the scans, and takes them a turn at a time. It then restarts some
+chains at the best points found. A ``State`` is positions with their log densities.
+``uniforms(stream, number, shape, like)`` is the stream's ``number``-th table of uniform numbers.
+``density.evaluate(points, wanted, width)`` gives each column's log density, ``width`` at a time,
+and may skip those not wanted. A density *on the host* is called in plain Python.
 """
 
 from functools import partial
@@ -61,7 +67,11 @@ class Scan(NamedTuple):
 
     @classmethod
     def none(cls, chains: State) -> "Scan":
-        """Return scans of no steps, whose columns start where the chains are."""
+        """Return scans of no steps, whose columns start where the chains are.
+
+        Warm-up holds this until scans are planned, so that its arrays keep their shapes under
+        ``jit``.
+        """
         num_stretches = len(chains.log_density) // _CHAINS_A_STRETCH
         ends = np.zeros(len(chains.position), np.int32)
         return cls(ends, np.int32(0), chains, chains.of_chains(slice(num_stretches)))
@@ -76,11 +86,14 @@ def _on_the_line(density: Density, origin: AnyArray, shares: AnyArray) -> AnyArr
     """Return what each coordinate is at these shares of its line, with axes (coordinate, share).
 
     A line is centred on the start, but on 0 for a parameter between two bounds, and for a
-    constrained one whose start the user did not choose. An angle's line is its whole circle.
+    constrained one whose start the user did not choose. An angle's line is its whole circle. The
+    count of peaks and the scan both use this, so that they measure the same line.
     """
     xp = namespace(shares, origin)
     space = density.space
     logits = logit(_END + (1 - 2 * _END) * shares)[None]
+    # A plain space has no bounds. A boxed number has two, and a stretched one has a coordinate that
+    # is a logarithm, or the like of one.
     is_boxed = np.False_ if space.is_plain else space.is_boxed
     is_bounded = xp.asarray(density.is_stretched | is_boxed)[:, None]
     is_at_zero = xp.asarray(is_boxed)[..., None] | (is_bounded & (not density.starts_where_asked))
@@ -135,6 +148,7 @@ def _is_turning_point(triples: AnyArray, at_bases: AnyArray, noise: AnyArray) ->
     """Tell whether the middle of three log densities is clearly above, or below, both others.
 
     ``triples`` has axes (3, test), and ``noise`` is the standard deviation of the density's error.
+    ``at_bases`` is the log density of the chain through which each test's line runs.
     """
     xp = namespace(triples, at_bases)
     left, centre, right = triples
@@ -148,7 +162,8 @@ def plan(chains: State, peaks: AnyArray, most_points: Numbers) -> tuple[Scan, An
     """Plan a scan of each coordinate that has many ``peaks``, and return it with its shortfall.
 
     The shortfall is the number of points that the peaks call for, over ``most_points``. If it is
-    above 1, every scan is shortened by that factor.
+    above 1, every scan is shortened by that factor. ``most_points`` is what the user's effort
+    allows, and a shortfall above 1 fails the verdict.
     """
     xp = namespace(chains)
     num_columns = len(chains.log_density)

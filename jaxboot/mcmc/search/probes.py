@@ -4,6 +4,11 @@ In ten dimensions a narrow mode may draw in one start in 10,000, too few for the
 a single point shows whether it lies on the slope of a known mode, so many can be tried. A *probe*
 is such a point, scattered as the chains' starts were. Its *surprise* measures how much higher it is
 than Gaussian slopes around the known modes explain. Positions have axes (coordinate, chain).
+
+Warm-up probes once the chains have climbed, and restarts some of them at the best probes.
+``chains`` holds their positions and log densities. A *cluster* is the chains of one known mode, and
+its *leader* is the highest of them. ``stream`` is the key of the random numbers, and ``wrapped``
+takes a difference of angles the short way round.
 """
 
 from functools import partial
@@ -65,11 +70,13 @@ def probe(
     num_batches = thoroughness * num_probes / starts.shape[1]
 
     def goes_on(probes: _Probes) -> AnyArray:
+        """Tell whether to try another batch. Several modes, known or suspected, call for more."""
         has_several_modes = (clusters.count > 1) | (probes.surprise > _SURE_SURPRISE).any()
         most_batches = xp.where(has_several_modes, _MORE_IF_SEVERAL, 1) * num_batches
         return probes.informative & (probes.batches < most_batches)
 
     def try_batch(probes: _Probes) -> _Probes:
+        """Scatter a new batch, and keep the more surprising probe in each column."""
         points = scattered(density.space, stream, starts, probes.batches)
         new = State(points, density.evaluate(points, width=num_chains))
         surprise = _surprise(density, chains, clusters, new)
@@ -100,6 +107,7 @@ def _surprise(density: Density, chains: State, clusters: Clusters, probes: State
     angles = density.space.angles_in_a_column
 
     def compare_with_mode(carry: tuple[Count, AnyArray]) -> tuple[Count, AnyArray]:
+        """Lower each probe's least surprise so far to that under the next known mode."""
         index, least = carry
         leader = clusters.leaders[index]
         is_near = (clusters.labels == index) & (values >= values[leader] - _NEAR_THE_PEAK - size)

@@ -3,6 +3,9 @@
 Overdispersed starts let different chains climb different modes. Positions are in the sampler's
 unbounded coordinates, with axes (coordinate, chain). A *stream* is the key of the hash that gives
 all random numbers, and a *boxed* parameter has two finite bounds.
+
+The search for modes draws its own random points by the same functions. A *plain* space has no
+bounds, and ``TURN`` is a full circle, which is the range of an angle's coordinate.
 """
 
 from functools import partial
@@ -28,7 +31,9 @@ _WORDS_A_HASH = 4
 def uniforms(stream: AnyArray, number: Count, shape: Shape, like: AnyArray) -> AnyArray:
     """Return the stream's ``number``-th table of uniform numbers, strictly between 0 and 1.
 
-    The table has the dtype of ``like``, and is NumPy's or JAX's as that is.
+    The table has the dtype of ``like``, and is NumPy's or JAX's as that is. The search for modes
+    runs in NumPy when eager and in JAX when traced, and this gives both the same numbers. The ends
+    are left out so that a logarithm or a logit is finite.
     """
     xp = namespace(like)
     rows, columns = shape
@@ -41,6 +46,7 @@ def uniforms(stream: AnyArray, number: Count, shape: Shape, like: AnyArray) -> A
 
 
 def logit(shares: AnyArray) -> AnyArray:
+    """Return the log odds, which is the coordinate of a point so far across between two bounds."""
     return namespace(shares).log(shares / (1 - shares))
 
 
@@ -49,7 +55,8 @@ def scattered(
 ) -> AnyArray:
     """Return the ``number``-th set of points that are uniform within ``width`` of the starts.
 
-    At the default width, a boxed parameter ignores its start and is uniform between its bounds.
+    At the default width, a boxed parameter ignores its start and is uniform between its bounds. The
+    chains' starts are such a set, and so is each batch of the points that probe for more modes.
     """
     xp = namespace(starts)
     uniform = uniforms(stream, number, starts.shape, starts)
@@ -78,6 +85,7 @@ def disperse(
         return (attempt < _MOST_TRIES) & waiting.any()
 
     def try_to_land(carry: tuple[Count, State, AnyArray]) -> tuple[Count, State, AnyArray]:
+        """Scatter the chains that are still waiting, and keep those whose density is finite."""
         attempt, state, waiting = carry
         stays_near = xp.isfinite(state.log_density).any() | density.starts_where_asked
         growth = xp.where(stays_near, _NARROWING, _WIDENING)

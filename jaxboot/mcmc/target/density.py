@@ -4,6 +4,12 @@ A *position* is the pytree that the user's function takes. The ``Space`` maps a 
 coordinates to one, and the log Jacobian of that map is added to the density. Many chains are
 evaluated at once as *columns*, with axes (coordinate, chain). A density is *on the host* if it is
 called in plain Python, and its trace is *faithful* if that agrees with such calls.
+
+The sampler sees every target through ``Density``. One subclass runs on the host, and another wraps
+a NumPyro model. A *plain* space has no bounds, so its map only unflattens. ``adapt`` traces a
+function and returns an ``Adapted``, which holds the trace, its digest or *fingerprint*, and whether
+the function must go to the host instead. ``released`` unwraps the parts of a position that are not
+sampled, and ``isolated(f)`` calls ``f`` on copies of the NumPy arrays that it closes over.
 """
 
 from typing import Any, cast
@@ -29,14 +35,21 @@ _COSTLY = 2**16  # additions; from here on, a full run on a CPU takes over ten s
 
 
 def chains_from(array: Array, start: Count, length: int) -> Array:
-    """Return ``length`` entries of the last axis from ``start``, padded with the last one."""
+    """Return ``length`` entries of the last axis from ``start``, padded with the last one.
+
+    Each device of a mesh takes its share of the chains so. The shares are equal, so the last may
+    run past the end.
+    """
     if length == array.shape[-1]:
         return array
     return jnp.take(array, start + jnp.arange(length, dtype=jnp.uint32), axis=-1, mode="clip")
 
 
 def slack_of(log_density: AnyArray) -> AnyArray:
-    """Return how far another evaluation of an unchanged density may be from these values."""
+    """Return how far another evaluation of an unchanged density may be from these values.
+
+    A checkpoint, or a result that is used later, refuses a density that has moved by more.
+    """
     return 1e-3 + 64 * np.finfo(log_density.dtype).eps * abs(log_density)
 
 
@@ -55,16 +68,25 @@ class Density(Tree):
 
     @property
     def layout(self) -> Layout:
+        """The structure and shapes of a position, by which a flat row is cut into its arrays."""
         return self.space.layout
 
     @property
     def is_stretched(self) -> AnyArray:
-        """For each coordinate, whether it is a logarithm, or the like of one."""
+        """For each coordinate, whether it is a logarithm, or the like of one.
+
+        That is so for a parameter with bounds. The check for overflow gives it a lower limit, and
+        the search for modes tries its mirror image.
+        """
         return self.space.is_stretched
 
     @property
     def simplexes(self) -> tuple[bool, ...]:
-        """For each array of a position, whether it holds the stick-breaking logits of shares."""
+        """For each array of a position, whether it holds the stick-breaking logits of shares.
+
+        Only a NumPyro model has any. The search for modes must expand them before it swaps a
+        mixture's components.
+        """
         return (False,) * len(self.layout.shapes)
 
     def log_density(self, position: PyTree) -> Array:
@@ -77,7 +99,10 @@ class Density(Tree):
         return self.layout.unflatten(rows) if self.space.is_plain else _position(self.space, rows)
 
     def position_at(self, row: AnyArray) -> PyTree:
-        """Return the position at one row of coordinates, as a call outside any trace takes it."""
+        """Return the position at one row of coordinates, as a call outside any trace takes it.
+
+        The check of faithfulness uses this. A model overrides it, since its sites need JAX arrays.
+        """
         return self.space.position(row)
 
     def evaluate(self, positions: AnyArray, wanted: Flag = True, width: int = 0) -> AnyArray:
@@ -93,7 +118,10 @@ class Density(Tree):
         return namespace(positions).asarray(values)
 
     def size_of_a_draw(self) -> int:
-        """Return how many numbers the user gets for each draw."""
+        """Return how many numbers the user gets for each draw.
+
+        A run that would not fit in memory is refused by this. A model adds its deterministic sites.
+        """
         return self.layout.size
 
     def __call__(self, positions: Array) -> Array:
@@ -107,12 +135,18 @@ class Density(Tree):
         return spread(span, (self, positions), positions.shape[1], self.mesh)
 
     def of_row(self, row: Array) -> Any:
-        """Return the log density of one row of coordinates, with the log Jacobian of their map."""
+        """Return the log density of one row of coordinates, with the log Jacobian of their map.
+
+        This is the function that the chains sample, and that the check against NUTS differentiates.
+        """
         value = isolated(lambda: state_at(self.log_density, self.space.position(row)).log_density)
         return value if self.space.is_plain else value + self.space.log_jacobian(row)
 
     def in_type(self, dtype: np.dtype) -> "Density":
-        """Return this density with all its floating-point data and bounds in ``dtype``."""
+        """Return this density with all its floating-point data and bounds in ``dtype``.
+
+        A run may be tried in float32 and then in float64, and its data must follow.
+        """
 
         def convert(array: AnyArray) -> AnyArray:
             array = array if isinstance(array, jax.Array) else np.asarray(array)
@@ -126,17 +160,27 @@ class Density(Tree):
         return jax.tree.map(convert, self)
 
     def inspected(self, dtype: np.dtype) -> tuple["Density", bool]:
-        """Return this density as traced in ``dtype``, and whether it closes over tracers."""
+        """Return this density as traced in ``dtype``, and whether it closes over tracers.
+
+        The driver gets the density of a run so. One that closes over tracers cannot run eagerly.
+        """
         adapted = self.adapted(dtype)
         return self.as_adapted(adapted, dtype), adapted.closes_over_tracers
 
     def with_cost(self, adapted: Adapted) -> "Density":
-        """Note whether an evaluation is dear, also beside the sampler's own matrix products."""
+        """Note whether an evaluation is dear, also beside the sampler's own matrix products.
+
+        A costly density gets fewer chains, draws and warm-up steps by default. ``work`` estimates
+        the additions in one evaluation.
+        """
         work = footprint(adapted.trace.jaxpr, 0).work
         return self._replace(is_costly=work >= max(_COSTLY, 4 * self.layout.size**2))
 
     def as_adapted(self, adapted: Adapted, dtype: np.dtype) -> "Density":
-        """Return this density in ``dtype``, with the fingerprint of its trace in that type."""
+        """Return this density in ``dtype``, with the fingerprint of its trace in that type.
+
+        The fingerprint is static, so no kernel that was compiled for an older trace is reused.
+        """
         return self._replace(fingerprint=adapted.fingerprint).in_type(dtype)
 
     def adapted(self, dtype: np.dtype, may_use_host: bool = False) -> Adapted:
@@ -147,6 +191,7 @@ class Density(Tree):
 
 
 def _of_row(row: Array, density: Density) -> Array:
+    """Call ``of_row`` with the density last, where a ``Function`` binds its traced arguments."""
     return density.of_row(row)
 
 
@@ -155,13 +200,16 @@ _position = Kernel(Space.position)
 
 @kernel()
 def _evaluate(density: Density, positions: AnyArray) -> Array:
+    """Evaluate the columns in a compiled kernel, for an eager caller that holds concrete arrays."""
     return density(jnp.asarray(positions))
 
 
 def is_faithful(density: Density, positions: np.ndarray, width: int, may_use_host: bool) -> bool:
     """Tell whether its trace agrees with plain calls at each column, or refuse it if it must.
 
-    ``width`` is a number of columns that it is compiled for.
+    ``width`` is a number of columns that it is compiled for. A trace can silently differ, as when
+    the function draws NumPy's random numbers. The result is then false if the density
+    ``may_use_host``, and otherwise an error is raised.
     """
 
     def plain(function: Function, row: AnyArray) -> Any:
@@ -187,7 +235,11 @@ def is_faithful(density: Density, positions: np.ndarray, width: int, may_use_hos
 
 
 def read_arrays(name: str, tree: PyTree, integers: bool = True) -> Any:
-    """Turn a tree's lists, floats and data frames into arrays, and its ints too if ``integers``."""
+    """Turn a tree's lists, floats and data frames into arrays, and its ints too if ``integers``.
+
+    The user's start and data pass through this, so that JAX can trace them as arguments. A caller
+    leaves ints alone where they may be sizes. ``name`` is the argument's name in an error.
+    """
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):

@@ -2,6 +2,10 @@
 
 Positions come as columns of unbounded coordinates, with axes (coordinate, chain). Each is mapped to
 the user's parameters in float64, and the log Jacobian of that map is added to the result.
+
+``HostDensity`` gives the sampler the methods of ``Density``, the traced form. Its ``function`` is
+the user's, bound to its data, and its ``space`` is that map. It is *noisy* if its value may be a
+random estimate. ``released`` unwraps the parts of a position that are not sampled.
 """
 
 from functools import partial
@@ -30,22 +34,41 @@ class HostDensity(Density):
         return vars(self._replace(pool=None))
 
     def evaluate(self, positions: AnyArray, wanted: Flag = True, width: int = 0) -> AnyArray:
+        """Return the log density of each column, or -inf for one that is not ``wanted``.
+
+        Under a trace the calls go through a callback. ``width`` is ignored, since it only helps a
+        traced density to reuse a compiled kernel.
+        """
         if is_traced(self, positions):
             return on_host(_call_at, like=np.zeros(positions.shape[1]))(self, positions, wanted)
         return _call_at(self, np.asarray(positions), wanted)
 
     def __call__(self, positions: Array) -> Array:
+        """Evaluate every column, as a traced Metropolis step asks for its proposals."""
         return cast(Array, self.evaluate(positions))
 
     def samples(self, rows: AnyArray) -> PyTree:
+        """Turn draws with axes (chain, draw, coordinate) into the parameters of the result.
+
+        A traced density compiles this map. Here it is applied directly, as it was for each
+        evaluation, so that a discrete number is rounded in the same way.
+        """
         return self.space.position(rows)
 
     def inspected(self, dtype: np.dtype) -> tuple[Density, bool]:
-        """Put only the bounds in ``dtype``. Nothing is traced, and the data stays as given."""
+        """Put only the bounds in ``dtype``. Nothing is traced, and the data stays as given.
+
+        The driver calls this to put any density in the run's precision. The flag says whether its
+        trace closes over tracers, which is never so here.
+        """
         return self._replace(space=self._replace(function=None).in_type(dtype).space), False
 
     def check_repeats(self, positions: np.ndarray) -> None:
-        """Refuse a density that does not repeat its values, unless it is marked as noisy."""
+        """Refuse a density that does not repeat its values, unless it is marked as noisy.
+
+        Metropolis is exact with noise only if that is unbiased, which the user must vouch for. The
+        driver checks at the starts, and again after warm-up.
+        """
         if not self.noisy:
             first, second = self.evaluate(positions), self.evaluate(positions)
             # A solver that starts from its last answer differs in the last digits.

@@ -2,6 +2,9 @@
 
 A user may give the start, the bounds or a covariance as a labelled Series or table. Those are
 matched by label, since matching them by place would silently go wrong if their orders differed.
+
+The *position* is the pytree of parameters, and its ``Layout`` gives the order and the names of its
+numbers once flattened. A *table* is a data frame or a column of pandas, polars or Arrow.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +18,10 @@ from jaxboot._core.types import Data, PyTree
 
 
 def _names_in(values: Data) -> list[str] | None:
-    """Return the labels of a Series or a table as text, or None if the values have none."""
+    """Return the labels of a Series or a table as text, or None if the values have none.
+
+    The default labels 0, 1, 2 and so on count as none, so such values are matched by place.
+    """
     if not is_table(values) or is_unlabelled(values):
         return None
     labels = labels_of(values)
@@ -48,7 +54,11 @@ def aligned_bound(bound: PyTree, start: PyTree) -> PyTree:
 
 
 def parameter_names(start: PyTree, layout: Layout) -> list[str] | None:
-    """Return a name for each number of the position, if the user's start gives any."""
+    """Return a name for each number of the position, if the user's start gives any.
+
+    A labelled covariance, and the option ``periodic``, are matched against these. A Series gives
+    its labels, a container gives the paths of its entries, and a bare array gives None.
+    """
     if names := _names_in(start):
         return names
     is_one_array = jax.tree_util.treedef_is_leaf(layout.structure)
@@ -60,6 +70,7 @@ def aligned_covariance(covariance: Data, names: Sequence[str] | None) -> Data:
     labels = _names_in(covariance)
     if labels is None or names is None:
         return covariance
+    # This is each parameter's place among the labels, or None if one is missing or repeated.
     places = places_of(labels, names)
     if places is None:
         raise ValueError(

@@ -4,6 +4,11 @@ A *site* is NumPyro's record of one ``sample``, ``param`` or ``deterministic`` s
 maps most parameters from the reals to their support, and adds the Jacobian. Discrete and periodic
 ones are instead mapped by the density's own ``Space``, and put into the model as fixed values. A
 *row* is a flat vector of the sampler's coordinates.
+
+``Model`` overrides the methods of ``Density``, through which the sampler sees any target. Its
+``function`` is the user's model, bound to its data, and its ``layout`` says how a dict of
+parameters is flattened into a row. A *draw* is a dict of constrained values, as the user sees them.
+``isolated(f)`` calls ``f`` in a trace, on copies of the NumPy arrays that it closes over.
 """
 
 import inspect
@@ -63,7 +68,11 @@ class Model(Density):
 
     @property
     def is_stretched(self) -> AnyArray:
-        """For each coordinate, whether NumPyro maps it to a constrained support."""
+        """For each coordinate, whether NumPyro maps it to a constrained support.
+
+        Such a coordinate is a logarithm or a logit. So the check for overflow gives it a lower
+        limit, and the search for modes tries its mirror image.
+        """
         zeros = self.layout.unflatten(np.zeros(self.layout.size))
         marks = {
             name: np.full(x.shape, name in self.constrained_sites) for name, x in zeros.items()
@@ -72,6 +81,11 @@ class Model(Density):
 
     @property
     def simplexes(self) -> tuple[bool, ...]:
+        """For each parameter, in the layout's order, whether it is a simplex.
+
+        The search for modes swaps a mixture's components, and must first turn a simplex's
+        stick-breaking logits into shares.
+        """
         return tuple(name in self.simplex_sites for name in self.layout.leaf_names("x"))
 
     def log_density(self, position: PyTree) -> Array:
@@ -89,12 +103,18 @@ class Model(Density):
         return value
 
     def samples(self, rows: AnyArray) -> PyTree:
+        """Turn draws with axes (chain, draw, coordinate) into the sites that the result reports."""
         return _constrained(self, rows)
 
     def position_at(self, row: AnyArray) -> PyTree:
+        """Return the unconstrained parameters at one row, as JAX arrays.
+
+        The check that the trace agrees with plain calls of the model passes it these.
+        """
         return self.space.position(jnp.asarray(row))  # a model's sites are never NumPy's
 
     def size_of_a_draw(self) -> int:
+        """Count a draw's numbers, with its deterministic sites, so that memory can be checked."""
         return self.size_of_sites
 
     def _given_discrete(self, position: PyTree) -> tuple[UserFunction, PyTree]:
@@ -122,7 +142,11 @@ class Model(Density):
             return isolated(sites)
 
     def sites_at(self, draw: dict[str, Array]) -> dict[str, Site]:
-        """Run the fitted model at one draw of its parameters, and return all its sites."""
+        """Run the fitted model at one draw of its parameters, and return all its sites.
+
+        The export to ArviZ reads the observations and their likelihood from these, and a prediction
+        reads the values of ``numpyro.param``.
+        """
         from numpyro import handlers
 
         model = handlers.substitute(self._given_discrete(draw)[0], self._parameters(draw))
@@ -130,13 +154,18 @@ class Model(Density):
             return handlers.trace(model).get_trace()
 
     def _parameters(self, draw: dict[str, Array]) -> dict[str, Array]:
-        """Return a draw without its deterministic sites."""
+        """Return a draw without its deterministic sites.
+
+        The model must compute those afresh, since a prediction may give it other data.
+        """
         return {name: draw[name] for name in self.layout.unflatten(np.zeros(self.layout.size))}
 
     def as_fitted(self, function: UserFunction, num_args: int) -> UserFunction | None:
         """Return ``function`` with the keywords of the fit if it is this model, and otherwise None.
 
         Those that it binds itself, or that its ``num_args`` arguments fill, take precedence.
+        ``Chains.predict`` tells by this whether to simulate from the model, or to call a plain
+        function.
         """
         # A partial of a partial is flattened, so both then show their bare function and keywords.
         fitted = partial(self.function.unpack()[0])
@@ -184,7 +213,10 @@ class Model(Density):
 
 @kernel()
 def _constrained(model: Model, rows: AnyArray) -> PyTree:
-    """Return the sites' values at coordinates that have axes (chain, draw, coordinate)."""
+    """Return the sites' values at coordinates that have axes (chain, draw, coordinate).
+
+    They have leading axes (chain, draw). The model runs on as many draws at once as memory allows.
+    """
     draws = bounded_vmap(model._constrain, rows.reshape(-1, rows.shape[-1]))
     return jax.tree.map(lambda site: site.reshape(rows.shape[:2] + site.shape[1:]), draws)
 
@@ -204,16 +236,23 @@ def _fixed_key() -> np.ndarray:
 
 
 def is_observation(site: Site) -> bool:
-    """Tell whether a site holds data. A factor counts as observed too, but its value is empty."""
+    """Tell whether a site holds data. A factor counts as observed too, but its value is empty.
+
+    Only such sites are exported to ArviZ as data, or can be kept fixed in a prediction.
+    """
     return site["type"] == "sample" and site["is_observed"] and np.size(site["value"]) > 0
 
 
 def _is_parameter(site: Site) -> bool:
+    """Tell whether a site is a latent variable, which the sampler must draw."""
     return site["type"] == "sample" and not site["is_observed"]
 
 
 def is_model(function: UserFunction, args: tuple[Data, ...]) -> bool:
-    """Tell whether a function is a model: called on ``args`` alone, it samples a parameter."""
+    """Tell whether a function is a model: called on ``args`` alone, it samples a parameter.
+
+    A dict as the start may be meant for a model or for a log density, and this decides which.
+    """
     if "numpyro" not in sys.modules or isinstance(function, OnHost):
         return False
     from numpyro import handlers
@@ -245,11 +284,13 @@ def _sites(
     """Trace the model at the ``start``.
 
     Other parameters are drawn if they are discrete or ``from_prior``, and else are 0 unconstrained.
+    This one run shows the sites' shapes and supports, and completes a start that names only some.
     """
     from numpyro import handlers
     from numpyro.infer import init_to_feasible, init_to_sample
 
     def feasible(site: Site) -> Array | None:
+        """Give a continuous parameter a value if it has none, and refuse a subsampled plate."""
         if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
             raise ValueError(f"Metropolis needs all the data, but {site['name']!r} subsamples it.")
         if _is_parameter(site) and site["value"] is None and not site["fn"].support.is_discrete:
@@ -257,6 +298,7 @@ def _sites(
         return None
 
     def given(site: Site) -> Array | None:
+        """Return the user's start for a parameter, in the site's type and shape, or None."""
         if not _is_parameter(site) or site["name"] not in start:
             return None
         value, shape = start[site["name"]], site["fn"].shape(site["kwargs"]["sample_shape"])
@@ -269,7 +311,10 @@ def _sites(
 
 
 def _unconstrained(sites: dict[str, Site], periodic: Collection[str] = ()) -> dict[str, Array]:
-    """Return each parameter's value mapped to the reals, unless it is discrete or periodic."""
+    """Return each parameter's value mapped to the reals, unless it is discrete or periodic.
+
+    The shapes of these make the layout of a row, and their values make a chain's start.
+    """
     from numpyro.distributions import biject_to
 
     return {
@@ -282,12 +327,19 @@ def _unconstrained(sites: dict[str, Site], periodic: Collection[str] = ()) -> di
 
 
 def _support_of(site: Site) -> Any:
-    """Return the support of a site's entries, without any wrapper that makes them one event."""
+    """Return the support of a site's entries, without any wrapper that makes them one event.
+
+    The bounds, and the kind of constraint, can be read only from what is inside that wrapper.
+    """
     return getattr(site["fn"].support, "base_constraint", site["fn"].support)
 
 
 def _bounds(name: str, site: Site) -> tuple[np.ndarray, np.ndarray]:
-    """Return the lower and upper bound of each entry of a site, or infinity where one is traced."""
+    """Return the lower and upper bound of each entry of a site, or infinity where one is traced.
+
+    The ``Space`` needs them for a discrete or periodic site. A bound is traced if it depends on the
+    data or on another parameter, and so is not known here.
+    """
     from numpyro.distributions import constraints
 
     support = _support_of(site)
@@ -306,7 +358,11 @@ def _bounds(name: str, site: Site) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _described(function: Function, sites: dict[str, Site], periodic: Periodic) -> Model:
-    """Build the ``Model`` from the ``sites`` of one run of it."""
+    """Build the ``Model`` from the ``sites`` of one run of it.
+
+    It sorts the parameters into discrete, periodic, constrained and simplex ones, which the moves
+    and the search for modes treat differently.
+    """
     from numpyro.distributions import constraints
 
     values = _unconstrained(sites)
@@ -329,6 +385,7 @@ def _described(function: Function, sites: dict[str, Site], periodic: Periodic) -
         high = {name: np.full(np.shape(value), np.inf) for name, value in values.items()}
         for name in direct:
             low[name], high[name] = _bounds(name, sites[name])
+        # A space marks each array as whole, "i", or real, "f".
         kinds = "".join("i" if name in discrete else "f" for name in names)
         space = bounded(layout, kinds, flatten(low, float), flatten(high, float))
     derived = [site["value"] for site in sites.values() if site["type"] == "deterministic"]
@@ -359,7 +416,10 @@ def _named_as_periodic(periodic: Periodic, names: list[str]) -> set[Any]:
 
 
 def read_model(model: UserFunction, args: tuple[Data, ...], periodic: Periodic) -> Model:
-    """Find a model's parameters, with their shapes and supports, by tracing it abstractly."""
+    """Find a model's parameters, with their shapes and supports, by tracing it abstractly.
+
+    A new run and a resumed one both get their ``Model`` so, with no arithmetic on the data.
+    """
 
     def position(function: Function) -> dict[str, Array]:
         return _unconstrained(_sites(function, {}, _fixed_key()))

@@ -2,6 +2,11 @@
 
 The function is a NumPyro model, a log density that JAX can trace, or one that must run *on the
 host*, in plain Python. A density is *noisy* if its value may be a random estimate.
+
+``jb.metropolis`` calls ``read_target`` for a new run, and ``read_again`` for a resumed one. A
+``Space`` maps the sampler's unbounded coordinates to the user's bounded, discrete or periodic
+parameters. A ``Function`` is a callable bound to its data, and once ``frozen`` it holds that data
+as constants, which compare by value. ``OnHost`` is what ``jb.on_host`` returns.
 """
 
 from dataclasses import dataclass
@@ -44,7 +49,11 @@ from jaxboot.random import Key
 
 @dataclass(frozen=True)
 class InPython:
-    """Marks a density whose trace has proved not to compute what it does."""
+    """Marks a density whose trace has proved not to compute what it does.
+
+    The call is made again with this mark, which sends the density to the host. Unlike
+    ``jb.on_host``, it does not allow the density to be noisy.
+    """
 
     function: UserFunction
 
@@ -68,6 +77,7 @@ def read_target(
     ``initial`` is one start for all chains, and ``per_chain`` has one for each along a first axis.
     """
     leading = int(per_chain is not None)  # the number of axes before a parameter's own
+    # Leaves that are not parameters, such as functions, are wrapped so that they are not sampled.
     given = hold_settings(per_chain if leading else initial)
     start = read_arrays("initial", given)
     traced = is_traced(start)
@@ -97,7 +107,10 @@ def read_target(
 
 
 def _count_starts(start: PyTree, num_chains: int | None) -> int:
-    """Return the length of the first axis, which all arrays must share with any ``num_chains``."""
+    """Return the length of the first axis, which all arrays must share with any ``num_chains``.
+
+    That length is the number of chains, when the user gives a start for each.
+    """
     first_axes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(start)}
     if len(first_axes) != 1 or () in first_axes or (num_chains and first_axes != {(num_chains,)}):
         raise ValueError(
@@ -115,7 +128,11 @@ def default_chains(density: Density) -> int:
 
 
 def read_again(earlier: Density, function: UserFunction, args: tuple[Data, ...]) -> Density:
-    """Return the density of a resumed run, in the same space, and with the same data by default."""
+    """Return the density of a resumed run, in the same space, and with the same data by default.
+
+    The chains' coordinates have their meaning only in that space. A function that had to go to the
+    host stays there.
+    """
     args = args or earlier.function.unpack()[1]
     if not isinstance(earlier, Model):
         stays_on_host = earlier.on_host and earlier.function.unpack()[0] is function
@@ -131,7 +148,11 @@ def read_again(earlier: Density, function: UserFunction, args: tuple[Data, ...])
 
 
 def is_same(density: Density, earlier: Density) -> bool:
-    """Tell whether both are one function of equal data. Traced ones are taken to be so."""
+    """Tell whether both are one function of equal data. Traced ones are taken to be so.
+
+    A resumed run asks this of a noisy density, whose values cannot show a change. If it is the
+    same, the chains keep their stored estimates, as pseudo-marginal sampling requires.
+    """
     now, before = density.function, earlier.function
     return is_traced(now, before) or now.frozen() == before.frozen()
 

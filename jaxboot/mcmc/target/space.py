@@ -8,6 +8,10 @@ of a periodic number is an angle, from -pi at its lower bound to pi at its upper
 A *position* is the pytree that the user's function takes, and its ``Layout`` says how it is
 flattened into a *row* of numbers. A number with two finite bounds is *boxed*, and a space that has
 no bounds and no whole numbers is *plain*.
+
+The sampler moves in the coordinates, and a density maps them by its ``Space`` before it calls the
+user's function. ``require`` raises its message if a concrete condition is false, and returns a
+traced one. ``namespace`` gives NumPy, or ``jax.numpy`` if any array is JAX's.
 """
 
 import math
@@ -42,7 +46,11 @@ TURN = 2 * math.pi  # a full circle, in radians
 
 
 def wrapped(angles: AnyArray, is_angle: OptionalArray) -> Any:
-    """Take whole turns from those that are angles, so that they lie within pi of 0."""
+    """Take whole turns from those that are angles, so that they lie within pi of 0.
+
+    Applied to a difference of positions, this gives the short way round. ``is_angle`` broadcasts
+    against ``angles``, and is None if nothing is periodic.
+    """
     if is_angle is None:
         return angles
     xp = namespace(angles, is_angle)
@@ -50,16 +58,23 @@ def wrapped(angles: AnyArray, is_angle: OptionalArray) -> Any:
 
 
 class Held(Tree):
-    """A part of a position that is not sampled, such as a network's activation function."""
+    """A part of a position that is not sampled, such as a network's activation function.
+
+    Its value is static, so it has no leaves, and takes no place in a row.
+    """
 
     value: Any = static()
 
     def __call__(self, *args: PyTree, **keywords: PyTree) -> PyTree:
+        """Call the held function, so that a network among the samples can still be applied."""
         return self.value(*args, **keywords)
 
 
 def released(position: PyTree) -> PyTree:
-    """Return the position with each ``Held`` replaced by the value that it holds."""
+    """Return the position with each ``Held`` replaced by the value that it holds.
+
+    The user's function must get its position as the user wrote it.
+    """
 
     def is_held(node: PyTree) -> bool:
         return isinstance(node, Held)
@@ -70,7 +85,8 @@ def released(position: PyTree) -> PyTree:
 def hold_settings(position: PyTree) -> PyTree:
     """Wrap in ``Held`` the leaves of a position that are not parameters.
 
-    Those are functions, and also the plain numbers of an Equinox module that has arrays.
+    Those are functions, and also the plain numbers of an Equinox module that has arrays. The user's
+    start passes through this, so that a whole network can serve as a position.
     """
     module = getattr(sys.modules.get("equinox"), "Module", ())
 
@@ -103,14 +119,20 @@ class Space(Tree):
 
     @property
     def discrete(self) -> np.ndarray:
-        """For each number, whether it is whole."""
+        """For each number, whether it is whole.
+
+        Booleans count too. These are rounded, and get a move of their own that changes their value.
+        """
         kinds = self.kinds or "f" * len(self.layout.shapes)
         sizes = [math.prod(shape) for shape in self.layout.shapes]
         return np.repeat([kind != "f" for kind in kinds], sizes)
 
     @property
     def is_angle(self) -> np.ndarray:
-        """For each number, whether it is periodic."""
+        """For each number, whether it is periodic.
+
+        The coordinate of such a number wraps round, so moves and summaries treat it on a circle.
+        """
         return np.isin(np.arange(self.layout.size), self.periodic)
 
     @property
@@ -154,7 +176,10 @@ class Space(Tree):
         return xp.where(has_low, with_low, without_low)
 
     def coordinates(self, reals: AnyArray) -> AnyArray:
-        """Map values to coordinates, undoing ``reals``. On or past a bound they are not finite."""
+        """Map values to coordinates, undoing ``reals``. On or past a bound they are not finite.
+
+        The user's start is mapped so, and so is a proposal that is made among discrete values.
+        """
         if self.is_plain:
             return reals
         xp = namespace(reals, self)
@@ -183,12 +208,20 @@ class Space(Tree):
 
     @property
     def is_boxed(self) -> AnyArray:
-        """For each number, whether both its bounds are finite. The space must not be plain."""
+        """For each number, whether both its bounds are finite. The space must not be plain.
+
+        Such a number's starts are scattered over its whole range, and only such a one may be
+        periodic.
+        """
         return (self.low > -np.inf) & (self.high < np.inf)
 
     @property
     def is_stretched(self) -> AnyArray:
-        """For each number, whether its coordinate is the logarithm of its distance from a bound."""
+        """For each number, whether its coordinate is the logarithm of its distance from a bound.
+
+        With two bounds it is a logit, which is the same near either. The check for overflow gives
+        these coordinates a lower limit, and the search for modes tries their mirror images.
+        """
         if self.is_plain:
             return np.zeros(self.layout.size, bool)
         return ((self.low > -np.inf) | (self.high < np.inf)) & ~self.is_angle
@@ -247,7 +280,11 @@ def read_space(
 
 
 def bounded(layout: Layout, kinds: str, low: AnyArray, high: AnyArray) -> Space:
-    """Return a space with these bounds, each drawn in to a value that a whole number can take."""
+    """Return a space with these bounds, each drawn in to a value that a whole number can take.
+
+    ``low`` and ``high`` are flat rows, infinite where there is no bound, and ``kinds`` is as in
+    ``Space``. A boolean is also kept between 0 and 1.
+    """
     xp = namespace(low, high)
     names = layout.names("x")
     whole = Space(layout, kinds).discrete
@@ -263,7 +300,10 @@ def bounded(layout: Layout, kinds: str, low: AnyArray, high: AnyArray) -> Space:
 
 
 def with_angles(space: Space, periodic: Periodic, other_names: Sequence[str] | None) -> Space:
-    """Mark the numbers that ``periodic`` names, by their arrays, their labels or their places."""
+    """Mark the numbers that ``periodic`` names, by their arrays, their labels or their places.
+
+    ``periodic`` is the user's option, and ``other_names`` are the labels of a start that has any.
+    """
     names = space.layout.names("x")
     if np.asarray(periodic).dtype == bool:
         chosen = np.broadcast_to(np.asarray(periodic), len(names))
@@ -285,7 +325,11 @@ def with_angles(space: Space, periodic: Periodic, other_names: Sequence[str] | N
 
 
 def _named_by(key: object, names: Sequence[str], labels: Sequence[str]) -> list[bool]:
-    """Tell, for each number, whether ``key`` is its place, name, label or container."""
+    """Tell, for each number, whether ``key`` is its place, name, label or container.
+
+    ``key`` is one entry of the option ``periodic``. ``names`` are paths such as ``phase[0]``, and
+    ``labels`` are those of a Series, or else the names again.
+    """
     hits = []
     for place, name in enumerate(names):
         is_inside = name.startswith((f"{key!s}[", f"{key!s}."))

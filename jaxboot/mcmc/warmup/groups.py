@@ -7,6 +7,12 @@ and restarts those chains as copies of the others.
 The mixture has *room* for only so many components. A chain is *housed* if its cluster has one, and
 otherwise *homeless*, with the label ``room``. A target is *rugged* if it has far more peaks than
 that. Positions have axes (coordinate, chain), and ``size`` is the number of coordinates.
+
+A ``Run`` holds the chains' state and their ``moves``, in which ``scale`` is each chain's step size
+and ``labels`` is its component. A component's ``factor`` is the Cholesky factor of its covariance,
+its ``whitener`` is the inverse of that, and its ``log_volume`` is the factor's log determinant. A
+cluster's *leader* is the chain around which it formed. ``noise`` is the standard deviation of a log
+density that is a random estimate, and otherwise 0.
 """
 
 from functools import partial
@@ -54,7 +60,10 @@ class Groups(NamedTuple):
 
 
 def margin_of(size: int, noise: AnyArray) -> AnyArray:
-    """Return how far a log density or a log mass must lag to be of no account."""
+    """Return how far a log density or a log mass must lag to be of no account.
+
+    Chains and modes that lag by more are given up, and left out of warm-up's one broad fit.
+    """
     return _FAR_BEHIND + size + _NOISE_SIGMAS * noise
 
 
@@ -62,6 +71,7 @@ def _log_mass(run: Run) -> AnyArray:
     """Estimate the log mass around each chain, as its density times the volume of its step.
 
     Density alone would slight a wide mode. A tuned step is about as wide as the mode that it is in.
+    Regrouping weighs the modes by this, to share out the chains and to give up those of no weight.
     """
     moves = run.moves
     positions, values = run.state
@@ -71,7 +81,11 @@ def _log_mass(run: Run) -> AnyArray:
 
 
 def regroup(density: Density, run: Run, groups: Groups, later: Count) -> tuple[Run, Groups]:
-    """Give each mode a component and some chains. ``later`` counts the regroupings to come."""
+    """Give each mode a component and some chains. ``later`` counts the regroupings to come.
+
+    Each turn of the grouping stage begins with this, so that no chain is wasted where there is no
+    mass, and each mode has chains enough to fit its component.
+    """
     xp = namespace(run)
     old = run.moves.mixture
     room = old.room
@@ -155,6 +169,7 @@ def _count_finders(clusters: Clusters, known: AnyArray) -> AnyArray:
 
     Only the first regrouping can count them, since it makes copies of the chains. After that a
     cluster takes the largest count that is ``known`` for its members, and a homeless chain takes 1.
+    A mode that only one chain found suggests others that none did, and calls for more search.
     """
     xp = namespace(clusters, known)
     room = len(clusters.leaders)
@@ -172,7 +187,8 @@ def _cluster_sizes(labels: AnyArray, count: int) -> AnyArray:
 def _sorted_by_cluster(labels: AnyArray, values: AnyArray, count: int) -> tuple[AnyArray, ...]:
     """Sort the chains by cluster, and within one by falling value.
 
-    Return their indices in that order, where each cluster starts among those, and its size.
+    Return their indices in that order, where each cluster starts among those, and its size. A
+    cluster's median, or its k-th best chain, is then one lookup, with shapes that suit ``jit``.
     """
     sizes = _cluster_sizes(labels, count)
     return namespace(labels, values).lexsort((-values, labels)), sizes.cumsum() - sizes, sizes
@@ -246,6 +262,7 @@ def _narrowed(
     """
     xp = namespace(positions, old)
     size = len(positions)
+    # These are the members' whitened mean, their whitened offsets from it, and their weights.
     shift, white, weights = centred(old, positions, members)
     typical_step = xp.exp((weights * xp.log(scale)[None, None]).sum(2, keepdims=True))
     variance = (white * white * weights).sum(2, keepdims=True) + size * typical_step**2

@@ -7,6 +7,9 @@ Cholesky factor of its covariance.
 
 All but ``select`` works in NumPy too, where an eager call does it with nothing to compile. Hardware
 that ``waits_at_branches`` is a GPU, where it is cheaper to compute every component than to loop.
+
+A *move* is a way to propose positions, and a *jump* is the independence sampler's. A chain's
+*label* is the index of its component. ``wrapped`` takes whole turns from any angles.
 """
 
 import math
@@ -65,14 +68,15 @@ class Components(NamedTuple):
     is_angle: OptionalArray = None  # shaped as the centre, if any number is periodic
 
     def fit(self, scale: OptionalArray) -> Fit:
-        """Return a single component, which has no leading axis, as the ``Fit`` that a move is
-        given.
-        """
+        """Return a single component, with no leading axis, as the ``Fit`` that a move is given."""
         return Fit(self.centre, self.factor, self.whitener, scale)
 
     @property
     def log_volume(self) -> AnyArray:
-        """The log determinant of each component's factor."""
+        """The log determinant of each component's factor.
+
+        It normalises the density, and lets warm-up keep a step's volume when the fit changes.
+        """
         xp = namespace(self.factor)
         return xp.log(xp.diagonal(self.factor, axis1=1, axis2=2)).sum(1)
 
@@ -104,7 +108,10 @@ class Mixture(NamedTuple):
     def of_one(
         cls, centre: AnyArray, factor: AnyArray, chains: int, is_angle: OptionalArray
     ) -> "Mixture":
-        """Return a mixture of one component, with room for as many as chains and memory allow."""
+        """Return a mixture of one component, with room for as many as chains and memory allow.
+
+        Warm-up starts from this. ``centre`` is a column, and ``factor`` is a Cholesky factor.
+        """
         xp = namespace(centre, factor)
         size = len(factor)
         room = max(min(MAX_COMPONENTS, chains, _MOST_MATRIX_ENTRIES // size**2), 1)
@@ -118,18 +125,24 @@ class Mixture(NamedTuple):
         return len(self.weight)
 
     def trimmed(self) -> "Mixture":
-        """Drop the spare room if there is known to be one component, which a trace cannot tell."""
+        """Drop the spare room if there is known to be one component, which a trace cannot tell.
+
+        Sampling then compiles a simpler kernel, with no choice among components.
+        """
         return self if namespace(self.count) is jnp or self.count > 1 else self.first()
 
     def first(self) -> "Mixture":
-        """Return the first component alone, with no room for others."""
+        """Return the first component alone, with no room for others.
+
+        Chains that climb alone, or that sample a single mode, need no more.
+        """
         return Mixture(jax.tree.map(lambda x: x[:1], self.components), self.weight[:1], self.count)
 
     def map(self, function: Callable[..., T], *others: AnyArray) -> T:
-        """Return ``function(components, *others)``, skipping unused components where that is
-        faster.
+        """Return ``function(components, *others)``, skipping unused components if that is faster.
 
         All inputs and outputs have a leading axis of components. Rows that were skipped hold zeros.
+        Densities and fits go through this, so that a CPU pays only for the modes that were found.
         """
         inputs = self.components, *others
         if namespace(self.weight, self.components.factor, *others) is np:
@@ -152,6 +165,8 @@ class Mixture(NamedTuple):
         """Give each chain the result of ``function`` for the component that its label names.
 
         ``function`` takes one component, and returns arrays whose last axis runs over all chains.
+        This is how each chain gets a proposal shaped by its own mode, with no matrix for each
+        chain.
         """
 
         def one(index: Count) -> T:
@@ -169,7 +184,11 @@ class Mixture(NamedTuple):
         return fori_loop(0, self.count, keep, zeros)
 
     def log_terms(self, positions: AnyArray) -> AnyArray:
-        """Return log weight plus log density, with axes (component, column); -inf if not in use."""
+        """Return log weight plus log density, with axes (component, column); -inf if not in use.
+
+        ``log_sum`` of these is the mixture's log density, and the largest marks a column's
+        component.
+        """
         xp = namespace(self.weight, positions)
         used = self.weight[:, None] > 0
         log_densities = self.map(lambda components: components.log_density(positions))
@@ -178,16 +197,28 @@ class Mixture(NamedTuple):
         return xp.where(used, terms, -np.inf)
 
     def log_shares(self, positions: AnyArray) -> AnyArray:
-        """Return the log responsibilities: the chance that each column came from each component."""
+        """Return the log responsibilities: the chance that each column came from each component.
+
+        They have axes (component, column). A walk draws its component by them, and a refit weighs
+        the positions by them.
+        """
         terms = self.log_terms(positions)
         return terms - log_sum(terms)[None]
 
     def refitted(self, positions: AnyArray, shares: AnyArray, rates: AnyArray) -> "Mixture":
-        """Move each component ``rates`` of the way to a fit to its ``shares`` of the positions."""
+        """Move each component ``rates`` of the way to a fit to its ``shares`` of the positions.
+
+        ``shares`` has axes (component, column), and there is a rate for each component. Warm-up
+        calls this after every few steps, so that the fit is a running average.
+        """
         return self.with_components(self.map(partial(refit, positions), shares, rates))
 
     def with_components(self, new: Components) -> "Mixture":
-        """Take the new components, except for any that is unused or not finite."""
+        """Take the new components, except for any that is unused or not finite.
+
+        A fit that has failed then leaves the old one in place, and cannot spread NaN to the
+        proposals.
+        """
         xp = namespace(self.weight, new.factor)
         finite = (xp.isfinite(new.factor) & xp.isfinite(new.whitener)).all((1, 2))
         keep = partial(xp.where, (finite & (self.weight > 0))[:, None, None])
@@ -219,6 +250,9 @@ def centred(
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
     """Whiten the positions by each component, and centre them on their mean weighted by ``shares``.
 
+    A refit, and the narrowing of a new mode's component, both measure the chains' spread from
+    these.
+
     Returns:
         That mean, with axes (component, size, 1); the centred positions, with axes (component,
         size, column); and weights that sum to 1, with axes (component, 1, column).
@@ -234,13 +268,17 @@ def log_student(size: int, distance_squared: AnyArray) -> AnyArray:
     """Return a Student-t's log density, up to a constant, at a squared whitened distance.
 
     Dividing by df - 1 makes its covariance (df - 1) / (df - 2) times the fitted one, which is 7/6.
+    A jump's Hastings correction is a difference of two of these, in which the constant cancels.
     """
     xp = namespace(distance_squared)
     return -(size + STUDENT_DF) / 2 * xp.log(1 + distance_squared / (STUDENT_DF - 1))
 
 
 def log_sum(terms: AnyArray) -> AnyArray:
-    """Return ``log(exp(terms).sum(0))``, without overflow."""
+    """Return ``log(exp(terms).sum(0))``, without overflow.
+
+    It adds the components' terms, with axes (component, column), into the mixture's log density.
+    """
     xp = namespace(terms)
     if not _adds_term_by_term(terms):
         top = terms.max(0)
@@ -250,12 +288,18 @@ def log_sum(terms: AnyArray) -> AnyArray:
 
 
 def pick(table: AnyArray, labels: AnyArray) -> Array:
-    """Return ``table[labels[i], ..., i]`` for each column ``i``."""
+    """Return ``table[labels[i], ..., i]`` for each column ``i``.
+
+    The table's first axis is of components, so each chain gets the entry of its own.
+    """
     return jnp.take_along_axis(table, lax.broadcast_to_rank(labels, table.ndim), 0, mode="clip")[0]
 
 
 def lower_inverse(factors: AnyArray) -> AnyArray:
-    """Invert a stack of lower triangular matrices. The inverse of a singular one is not finite."""
+    """Invert a stack of lower triangular matrices. The inverse of a singular one is not finite.
+
+    This gives the components' whiteners. It never raises, so that a failed fit can be dropped.
+    """
     if namespace(factors) is np:
         # NumPy has no triangular solver, but its general one does not pivot an upper triangle.
         usable = np.diagonal(factors, axis1=1, axis2=2).min(1)[:, None, None] > 0
@@ -266,7 +310,10 @@ def lower_inverse(factors: AnyArray) -> AnyArray:
 
 
 def _padded(array: np.ndarray, length: int) -> np.ndarray:
-    """Extend the first axis to ``length`` with zeros."""
+    """Extend the first axis to ``length`` with zeros.
+
+    ``Mixture.map`` computes only the components in use, and must return a row for all its room.
+    """
     whole = np.zeros((length, *array.shape[1:]), array.dtype)
     whole[: len(array)] = array
     return whole
@@ -287,7 +334,10 @@ def dense_product(a: AnyArray, b: AnyArray) -> AnyArray:
 
 
 def product(matrix: AnyArray, columns: SameArray) -> SameArray:
-    """Return ``matrix @ columns``, in a form that a GPU can fuse if the matrix is small."""
+    """Return ``matrix @ columns``, in a form that a GPU can fuse if the matrix is small.
+
+    Every step multiplies by a factor or a whitener, so a launch that is saved here counts.
+    """
     if not _adds_term_by_term(columns):
         return cast(SameArray, dense_product(matrix, columns))
     terms: Iterable[Any] = (
@@ -297,6 +347,9 @@ def product(matrix: AnyArray, columns: SameArray) -> SameArray:
 
 
 def squared_length(columns: AnyArray) -> AnyArray:
-    """Return the sum of squares down each column, which is the second last axis."""
+    """Return the sum of squares down each column, which is the second last axis.
+
+    For whitened positions, that is the squared distance on which a Student-t's density depends.
+    """
     squares = columns * columns
     return add_up(jnp.moveaxis(squares, -2, 0)) if _adds_term_by_term(columns) else squares.sum(-2)

@@ -8,6 +8,10 @@
 Each stage takes some *turns*, and ``stages.py`` says what one does. A *window* is ten steps of
 every chain, and an *epoch* is the four windows in a turn of climbing or grouping. A *jump* is a
 proposal from the fitted mixture, and a *hop* is a move of one discrete parameter.
+
+A target is *rugged* if it has a great many peaks, and a *scan* searches one of its coordinates for
+the best. A ``Warmup`` carries the chains and their tuning from turn to turn. The driver takes an
+eager call's turns one by one, so that it can show progress and save a checkpoint.
 """
 
 import math
@@ -82,7 +86,10 @@ def schedule_of(steps: int, climbs: bool = True) -> Schedule:
 
 
 def settling_steps(steps: int) -> np.float32:
-    """Return how many steps of a warm-up of this length are taken after the modes are linked."""
+    """Return how many steps of a warm-up of this length are taken after the modes are linked.
+
+    The verdict lets chains' means differ by as much as a memory of part of that time explains.
+    """
     turns = sum(stage.turns for stage in schedule_of(steps) if stage.action is stages.settle)
     return np.float32(WINDOW * WINDOWS_A_FIT * turns)
 
@@ -90,7 +97,8 @@ def settling_steps(steps: int) -> np.float32:
 def default_steps(density: Density, num_chains: int, has_partial_jumps: bool) -> int:
     """Return the default length of warm-up: enough both to climb and to fit a covariance.
 
-    It is a whole number of windows. A density that is costly to evaluate gets fewer.
+    It is a whole number of windows. A density that is costly to evaluate gets fewer. A *partial*
+    jump redraws only part of a position, as jumps do in many dimensions.
     """
     size = density.layout.size
     num_discrete = int(density.space.discrete.sum())
@@ -116,7 +124,11 @@ def default_acceptance(size: int) -> float:
 
 @kernel("schedule")
 def warm_up_in_a_trace(density: Density, warmup: Warmup, schedule: Schedule) -> Run:
-    """Follow the whole schedule in one program, and return the run that is ready to sample."""
+    """Follow the whole schedule in one program, and return the run that is ready to sample.
+
+    This is the warm-up of a call under ``jit`` or ``vmap``. With no ``origin`` there is no search
+    for modes, and so no scan.
+    """
 
     def on(hardware: Hardware) -> Run:
         now = jax.tree.map(jnp.asarray, warmup)
@@ -137,7 +149,10 @@ def _turn(action: Action, density: Density, turns: Count, turn: Count, warmup: W
 
 
 def turns_of(schedule: Schedule) -> list[tuple[Stage, int]]:
-    """List every turn in order, as its stage and its number within that stage."""
+    """List every turn in order, as its stage and its number within that stage.
+
+    An eager call's progress is an index into this list, from which a checkpoint can go on.
+    """
     return [(stage, turn) for stage in schedule for turn in range(stage.turns)]
 
 
@@ -166,4 +181,8 @@ def take_turn(
 def _compiled_turn(
     action: Action, density: Density, turns: Count, turn: Count, warmup: Warmup
 ) -> Warmup:
+    """Take one turn as a single program, so that an accelerator does not wait for the host.
+
+    ``by_platform`` lets the code inside know which kind of device it is compiled for.
+    """
     return by_platform(lambda _: action(density, warmup, turn, turns))

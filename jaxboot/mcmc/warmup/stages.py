@@ -13,6 +13,12 @@ size.
 - A run's *shortfall* is the search that its target calls for, over the search that was made.
 
 Between compiled steps, an eager call on a CPU works in NumPy, which compiles nothing.
+
+The schedule calls the stages in that order. A ``Run`` holds the chains' state and their ``moves``,
+in which ``scale`` is each chain's step size, ``labels`` is its component, and ``jumps_a_cycle`` is
+how many of every 16 steps are jumps. The mixture uses ``count`` components of the ``room`` that it
+has. A density is *noisy* if its value may be a random estimate, and *on the host* if it is called
+in plain Python. ``namespace`` gives NumPy, or ``jax.numpy`` if any array is JAX's.
 """
 
 from collections.abc import Callable
@@ -92,7 +98,10 @@ class Warmup(NamedTuple):
         )
 
     def stream_for(self, branch: int) -> AnyArray:
-        """Return a key for random numbers that no other branch, and no other step, uses."""
+        """Return a key for random numbers that no other branch, and no other step, uses.
+
+        Each part of the search takes one, so that it is independent of the chains' own steps.
+        """
         step = int(self.run.step) if namespace(self.run) is np else self.run.step
         return substream(self.run.stream, step, branch)
 
@@ -101,12 +110,17 @@ def superchain_size(num_chains: int) -> int:
     """Return how many chains share a start in each superchain of the nested R-hat.
 
     Small groups keep the variety that the search has found. Under 64 chains there is none to spare.
+    Linking makes the superchains, and the verdict and the summary must group the chains alike.
     """
     return 4 if num_chains >= 64 else 1
 
 
 def climb(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
-    """Let each chain walk alone, with no jumps, and tune a step size of its own."""
+    """Let each chain walk alone, with no jumps, and tune a step size of its own.
+
+    This brings the scattered chains up to the modes nearest them, before anything is fitted. Half
+    of them hold their discrete values *pinned*, if there are real parameters too.
+    """
     xp = namespace(warmup.run)
     moves = warmup.run.moves
     discrete = density.space.discrete
@@ -122,7 +136,12 @@ def climb(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup
 
 
 def survey(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
-    """Probe a smooth target for more modes, or plan the scans of a rugged one."""
+    """Probe a smooth target for more modes, or plan the scans of a rugged one.
+
+    A *probe* is a random point, which is new if the known modes do not explain its height. A *scan*
+    searches the whole range of one coordinate for its best peaks. The clusters are the modes that
+    the chains have climbed so far.
+    """
     if warmup.origin is None:
         return warmup
     xp = namespace(warmup.run)
@@ -150,7 +169,11 @@ def survey(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmu
 
 
 def scan(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
-    """Go on with the scans. At their end, the lowest chains restart from the best peaks."""
+    """Go on with the scans. At their end, the lowest chains restart from the best peaks.
+
+    Each scan searches one coordinate of a rugged target, where no slope leads to the best peak. A
+    turn takes a bounded number of steps, and the schedule repeats it while the scans go on.
+    """
     xp = namespace(warmup.run)
     run = warmup.run
     inputs = density, warmup.stream_for(_SCAN_BRANCH), warmup.origin, warmup.scan
@@ -165,6 +188,7 @@ def scan(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
 
 @kernel()
 def _scan_on(density: Density, stream: AnyArray, origin: AnyArray, scan: lines.Scan) -> lines.Scan:
+    """Take one turn's steps of the scans as a compiled loop, for a density that JAX traces."""
     return lines.scan_on(density, stream, origin, scan, _STEPS_A_SCAN)
 
 
@@ -173,6 +197,7 @@ def group(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup
     xp = namespace(warmup.run)
     run = warmup.run
     in_search = _in_search(warmup)
+    # An image is a chain's mirror between two bounds, or a swap of its exchangeable entries.
     if warmup.origin is not None:
         run = run._replace(
             state=visit_images(density, warmup.stream_for(_IMAGES_BRANCH), run.state)
@@ -226,13 +251,21 @@ def link(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
 
 
 def settle(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
-    """Step with one step size for all, while the fit is averaged."""
+    """Step with one step size for all, while the fit is averaged.
+
+    This ends warm-up. It refines the proposal that sampling keeps, and gives the superchains time
+    to forget their shared starts.
+    """
     settled = namespace(warmup.run).asarray(WINDOWS_A_FIT * turn, warmup.jump_rate.dtype)
     return _fitted(density, warmup, settled, WINDOWS_A_FIT, may_jump=True)
 
 
 def unlinked(warmup: Warmup) -> Warmup:
-    """Make ready for more warm-up, with each chain in the component that suits it best."""
+    """Make ready for more warm-up, with each chain in the component that suits it best.
+
+    The driver calls this between attempts, since grouping needs each chain to keep to one
+    component. The old masses are forgotten, and no mode counts any longer as found only once.
+    """
     run = warmup.run
     labels = run.moves.mixture.log_terms(run.state.position).argmax(0).astype(np.int32)
     groups = warmup.groups._replace(mass=np.full_like(warmup.groups.mass, -np.inf))
@@ -246,7 +279,10 @@ def lowered_steps(density: Density, warmup: Warmup) -> Lowering:
 
 
 def in_turns(turn: Callable[[Count, Warmup], Warmup], warmup: Warmup, count: int) -> Warmup:
-    """Apply ``turn(number, warmup)`` so many times, in a Python loop for NumPy, else in JAX's."""
+    """Apply ``turn(number, warmup)`` so many times, in a Python loop for NumPy, else in JAX's.
+
+    So one stage serves an eager call, and a trace that must not unroll its turns.
+    """
     if namespace(warmup.run) is not np:
         return fori_loop(0, count, turn, warmup)
     for number in range(count):
@@ -255,7 +291,10 @@ def in_turns(turn: Callable[[Count, Warmup], Warmup], warmup: Warmup, count: int
 
 
 def _in_search(warmup: Warmup) -> AnyArray:
-    """Return -1, which as the count of settled windows tells the tuning that the search goes on."""
+    """Return -1, which as the count of settled windows tells the tuning that the search goes on.
+
+    Each chain then tunes a step size of its own, since the modes may differ in width.
+    """
     return -namespace(warmup.run).ones_like(warmup.ceiling)
 
 
@@ -265,7 +304,10 @@ def _aim(warmup: Warmup) -> AnyArray:
 
 
 def _usual_step(run: Run) -> AnyArray:
-    """Return the geometric mean of the chains' step sizes."""
+    """Return the geometric mean of the chains' step sizes.
+
+    All chains share it once the modes are linked, and scouts start with a fraction of it.
+    """
     xp = namespace(run.moves.scale)
     return xp.exp(xp.log(run.moves.scale).mean())
 
@@ -275,7 +317,8 @@ def _fitted(
 ) -> Warmup:
     """Take ``length`` windows, and then fit the mixture and the jumps to them.
 
-    ``settled`` counts the windows since the modes were linked, and is -1 before that.
+    ``settled`` counts the windows since the modes were linked, and is -1 before that. Grouping and
+    settling both step by this. A *partial* jump redraws only the share ``refresh`` of a position.
     """
     run = warmup.run
     xp = namespace(run)
@@ -316,7 +359,11 @@ def _with_noise_measured(density: Density, warmup: Warmup) -> Warmup:
 
 
 def _with_scouts(run: Run, points: State, are_new: AnyArray, worth: AnyArray) -> Run:
-    """Restart up to a quarter of the chains, those of least ``worth``, at the first new points."""
+    """Restart up to a quarter of the chains, those of least ``worth``, at the first new points.
+
+    This is how a point that the search has found gets a chain to climb its mode. ``points`` come
+    best first, ``are_new`` has an entry for each, and ``worth`` has one for each chain.
+    """
     xp = namespace(run)
     rank = xp.argsort(xp.argsort(worth, stable=True))
     point = xp.minimum(rank, len(are_new) - 1)
@@ -327,7 +374,11 @@ def _with_scouts(run: Run, points: State, are_new: AnyArray, worth: AnyArray) ->
 
 
 def _background(warmup: Warmup) -> Components:
-    """Fit one component to all the chains that have kept up, whatever peaks they are on."""
+    """Fit one component to all the chains that have kept up, whatever peaks they are on.
+
+    It is kept until linking, where it may join the mixture to cover the modes that have no room. A
+    chain has kept up if its log density is within a margin of the median.
+    """
     xp = namespace(warmup.run)
     positions, values = warmup.run.state
     keeps_up = values >= xp.median(values) - _groups.margin_of(len(positions), warmup.groups.noise)

@@ -8,6 +8,12 @@ running average of the chains' means and covariances.
 While warm-up searches for modes, ``settled`` is -1 and each chain tunes a step size of its own.
 Once the modes are *linked*, so that chains jump between them, ``settled`` counts the windows since.
 All chains then share a step size, and the adaptation slows down.
+
+Warm-up's stages call ``walk`` and then ``refit``. A ``Run`` holds the chains' state, with axes
+(coordinate, chain), and their ``moves``, in which ``scale`` is each chain's step size and
+``labels`` is its component. The moves take turns in a *cycle* of 16 steps. A density *on the host*
+runs in Python, and a ``Told`` hands a kernel its values for one step. ``size`` is the number of
+coordinates, and ``TURN`` is a full circle.
 """
 
 import jax
@@ -42,7 +48,8 @@ def steps_to_fit(size: int, num_chains: int, has_partial_jumps: bool) -> float:
     """Return the steps, of all chains together, that a covariance should be fitted to.
 
     A walk needs ``3 * size`` steps for an independent draw. Partial jumps gain so much from a rough
-    fit that they soon mend it, so they make do with fewer draws, and count each chain as one.
+    fit that they soon mend it, so they make do with fewer draws, and count each chain as one. This
+    sets both the rate of each refit and the default length of warm-up.
     """
     draws = _DRAWS_A_DIMENSION * size
     if has_partial_jumps:
@@ -53,7 +60,8 @@ def steps_to_fit(size: int, num_chains: int, has_partial_jumps: bool) -> float:
 def newest_share(settled: AnyArray, length: int) -> AnyArray:
     """Return the weight of the last ``length`` windows in a running average over the settled ones.
 
-    Each window counts about in proportion to its number, so the average forgets its start.
+    Each window counts about in proportion to its number, so the average forgets its start. The
+    mixture's weights and the jumps' acceptance rate are averaged so.
     """
     return (2 * length / (settled.clip(0) + length + 1)).clip(max=1)
 
@@ -123,7 +131,8 @@ def tune(density: Density | Told, run: Run, settled: AnyArray, acceptance: AnyAr
 def with_jumps_tuned(run: Run, latest_rate: AnyArray, usual_rate: AnyArray) -> Run:
     """Choose how much of a position a jump draws afresh, and how many steps of a cycle are jumps.
 
-    The rates are the jumps' acceptance in the latest windows, and its running average.
+    The rates are the jumps' acceptance in the latest windows, and its running average. Warm-up
+    calls this after each fit, so that jumps get many steps only where they pay.
     """
     xp = namespace(usual_rate)
     moves = run.moves
