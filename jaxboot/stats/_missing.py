@@ -51,7 +51,9 @@ class ByMetric(Statistic):
         such as drawing a quantile's ranks directly, would count the placeholders.
         """
         own = self.statistic._switches
-        return Switches(in_numpy=own.in_numpy, pads=own.pads, pools=own.pools)
+        return Switches(
+            in_numpy=own.in_numpy, pads=own.pads, pools=own.pools, is_total=own.is_total
+        )
 
     def _in_kernel(self) -> Self:
         """Blank the wrapped statistic's numeric options, so that new values compile nothing."""

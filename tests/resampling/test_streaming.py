@@ -184,3 +184,10 @@ def test_a_damaged_state_is_refused(damage, tmp_path):
     rewrite(path, **damage)
     with pytest.raises(ValueError, match="damaged"):
         accumulator.load(path)
+
+
+def test_a_classical_total_with_gaps_holds_the_number_of_rows_fixed():
+    x = np.column_stack([100 + Y, np.where(np.arange(700) % 5, Y, np.nan)])
+    accumulator = jb.Accumulator(jb.stats.total, 5000, bayesian=False, nan_policy="omit")
+    result = accumulator.result(streamed(accumulator, (x,)))
+    assert_standard_error(result, np.nan_to_num(x).std(0) * 700**0.5)
