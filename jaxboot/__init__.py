@@ -34,7 +34,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """A script pays for importing only the parts that it uses."""
+    """Import a subpackage, or ``metropolis``, when it is first asked for.
+
+    A script thus pays for importing only the parts that it uses.
+    """
     if name not in __all__:
         raise AttributeError(f"module 'jaxboot' has no attribute {name!r}")
     if name == "metropolis":
@@ -43,4 +46,5 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
+    """List the public names, so that completion also offers those not yet imported."""
     return __all__

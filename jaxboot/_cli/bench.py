@@ -4,6 +4,13 @@ A workload is a call of the library on data of one size. A report is a dict of t
 list of ``rows`` with one for each workload that was measured, and a list of ``failures``. A row's
 ``figures`` hold the times of each device and of each baseline: "by the book", which is the same job
 in plain ``jax.random``, and NumPy.
+
+Each row has these keys. ``name`` is its kind of work, such as "Metropolis". ``size`` is its size as
+text, and ``work`` the same size as a number: the weights drawn (rows times resamples), or the
+chains, decisions or replications. ``figures`` maps names such as "cpu", "gpu", "cpu by the book"
+and "numpy" to the ``median``, ``fastest`` and ``slowest`` seconds of a call. A device's own entry
+also has the seconds to ``compile`` and to ``transfer`` data and output, and under ``jit`` its
+``peak_bytes``.
 """
 
 import json
@@ -31,7 +38,7 @@ _UNITS_OF_WORK = {
 
 
 def describe(about: Mapping[str, Any]) -> str:
-    """Return a report's ``machine`` as one line of text."""
+    """Return a report's ``machine`` as one line of text, to head its table or plot."""
     devices = ", ".join(f"{name} ({kind})" for name, kind in about["devices"].items())
     versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
     threads = f", {about['cpu_threads']} CPU threads used" if "cpu_threads" in about else ""
@@ -43,7 +50,9 @@ def run(
 ) -> Report:
     """Measure the workloads, print a line for each on each device, and return the report.
 
-    It goes on past a workload that fails, and saves the report to ``path`` after each.
+    ``devices`` maps platforms' names to JAX's devices, with the CPU first. A long run keeps what it
+    has measured: it goes on past a workload that fails, and saves the report to ``path`` after
+    each.
     """
     report: Report = {"machine": machine(devices), "rows": [], "failures": []}
     print(describe(report["machine"]))
@@ -71,7 +80,11 @@ def run(
 
 
 def _cells(figures: Mapping[str, Any], name: str) -> list[str]:
-    """Return the cells of the table from "median" to "speed-up", for the device ``name``."""
+    """Return the cells of the table from "median" to "speed-up", for the device ``name``.
+
+    The spread is the range of the times as a share of their median, and the speed-up is over the
+    CPU.
+    """
     own = figures[name]
     baselines = figures.get(f"{name} by the book"), figures.get("numpy")
     return [
@@ -88,7 +101,8 @@ def _cells(figures: Mapping[str, Any], name: str) -> list[str]:
 def crossovers(rows: Sequence[Mapping[str, Any]], device: str) -> list[str]:
     """Say for each kind of work the smallest size from which ``device`` always beat the CPU.
 
-    The times include transfers, and the rows of each kind must come in order of size.
+    The times include transfers, and the rows of each kind must come in order of size. These lines
+    close the table, and tell a user when the accelerator is worth using.
     """
     wins_from: dict[str, str | None] = {}
     for row in rows:
@@ -109,7 +123,7 @@ def crossovers(rows: Sequence[Mapping[str, Any]], device: str) -> list[str]:
 def compare(first: Report, second: Report) -> None:
     """Print two reports' median times side by side, for the workloads that both have.
 
-    Each machine is represented by its GPU if it has one.
+    This is the option ``--compare``. Each machine is represented by its GPU if it has one.
     """
     medians = []
     for label, report in ("A", first), ("B", second):
@@ -129,7 +143,11 @@ def compare(first: Report, second: Report) -> None:
 
 
 def draw(report: Report, path: Path) -> None:
-    """Save a plot of time against size: a panel a kind of work, and a line a device or baseline."""
+    """Save a plot of time against size: a panel a kind of work, and a line a device or baseline.
+
+    This is the option ``--plot``. Each line is the median time against the rows' ``work``, on
+    logarithmic axes, so it shows how the time scales and where one device overtakes another.
+    """
     figure = import_extra("matplotlib.figure", "plot").Figure((13, 9), layout="constrained")
     names = list(dict.fromkeys(row["name"] for row in report["rows"]))
     lines = list(dict.fromkeys(line for row in report["rows"] for line in row["figures"]))
@@ -154,7 +172,11 @@ def main(
     plot: Path | None,
     files: Sequence[Path] | None,
 ) -> None:
-    """Run the benchmark, or if two saved ``files`` are given, only compare those."""
+    """Run the benchmark, or if two saved ``files`` are given, only compare those.
+
+    The arguments are the command line's options. ``quick`` keeps a few sizes, ``only`` keeps one
+    kind of work, and the report and its plot are saved to ``json_path`` and ``plot``.
+    """
     if files:
         compare(*(json.loads(path.read_text()) for path in files))
         return

@@ -17,7 +17,10 @@ _NOISE_VARIANCE = 0.01  # that the quadratic model assumes for each observation
 
 
 def _timed(run: Callable[[], T]) -> tuple[T, str]:
-    """Call ``run`` twice, and return its result and a phrase with the warm and the first time."""
+    """Call ``run`` twice, and return its result and a phrase with the warm and the first time.
+
+    The first call compiles, so the tour shows both what a newcomer waits and what later calls cost.
+    """
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
@@ -27,7 +30,11 @@ def _timed(run: Callable[[], T]) -> tuple[T, str]:
 
 
 def _resampling() -> None:
-    """Print the classical and the Bayesian bootstrap of the mean of five numbers."""
+    """Print the classical and the Bayesian bootstrap of the mean of five numbers.
+
+    The counts of distinct values show that the first is lumpy on so few rows, and the second
+    smooth.
+    """
     print(f"\nThe mean of {SAMPLE}, from a million resamples of each kind")
     for name, resample in ("classical", jb.bootstrap), ("Bayesian", jb.bayesian_bootstrap):
         result, took = _timed(lambda: resample(0, SAMPLE, num_resamples=1_000_000))  # noqa: B023

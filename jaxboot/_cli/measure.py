@@ -40,7 +40,7 @@ def keep_the_cpu() -> None:
 
 
 def back_ends() -> dict[str, Any]:
-    """Return the CPU, and then JAX's default device if that is another kind."""
+    """Return the devices to time by platform: the CPU, then JAX's default if of another kind."""
     return {device.platform: device for device in (jax.devices("cpu")[0], jax.devices()[0])}
 
 
@@ -61,7 +61,11 @@ def machine(devices: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _compile(function: Callable[..., Any], inputs: Any) -> tuple[Any, float]:
-    """Return ``function`` compiled for ``inputs``, and the seconds that this took."""
+    """Return ``function`` compiled for ``inputs``, and the seconds that this took.
+
+    It gets ``FULL_WIDTH``, the compiler option for a CPU's widest vectors, as the library's own
+    kernels do. The library and its baseline are thus timed on equal terms.
+    """
     start = time.perf_counter()
     compiled = jax.jit(function, compiler_options=FULL_WIDTH).lower(*inputs).compile()
     return compiled, time.perf_counter() - start
@@ -92,6 +96,7 @@ def _eager(workload: Workload, device: Any) -> tuple[Runs, Figures, np.ndarray]:
     """Prepare a workload that is called outside ``jit``, and return what ``_jitted`` does.
 
     Any transfer is part of the call, and the first call stands for the compilation.
+    ``workload.eager_from`` says whether the data starts on the "host" or on the device.
     """
     data: Any = workload.data
     if workload.eager_from != "host":
@@ -109,7 +114,9 @@ def measure(workload: Workload, devices: Mapping[str, Any]) -> dict[str, Any]:
     """Time a workload on each device and its baselines, and return its row of the report.
 
     The row's ``figures`` lie under names such as "cpu", "cpu by the book" and "numpy". Its ``gap``
-    is how far the devices' outputs differ.
+    is how far the devices' outputs differ. Its ``work`` is the workload's size as a number, for
+    plots. No time is taken for the report unless the devices agree, since the speed of a wrong
+    answer means nothing.
     """
     prepare = _eager if workload.eager_from else _jitted
     figures: dict[str, Figures] = {}

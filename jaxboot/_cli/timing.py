@@ -1,4 +1,8 @@
-"""A timer that waits for the device and keeps the first call apart."""
+"""A timer that waits for the device and keeps the first call apart.
+
+The ``bench`` command and the scripts in ``benchmarks/`` take and print their times with it. JAX
+returns from a call before the work is done, so a plain timer would measure only the dispatch.
+"""
 
 import math
 import statistics

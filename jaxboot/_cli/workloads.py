@@ -45,12 +45,19 @@ _rng = np.random.default_rng(0)
 
 
 def _ends(output: np.ndarray) -> np.ndarray:
-    """Return the first and last hundred rows, as the digest of a long output."""
+    """Return the first and last hundred rows, as the digest of a long output.
+
+    Devices draw the same random numbers from one key, so these rows are enough to show that they
+    agree.
+    """
     return np.concatenate([output[:100], output[-100:]])
 
 
 def numpy_bayesian_means(x: np.ndarray, count: int, chunk: int) -> np.ndarray:
-    """Return ``count`` means of ``x`` under flat Dirichlet weights, drawn ``chunk`` at a time."""
+    """Return ``count`` means of ``x`` under flat Dirichlet weights, drawn ``chunk`` at a time.
+
+    This is the NumPy baseline of the Bayesian bootstrap. The chunks bound its memory.
+    """
     means = []
     for start in range(0, count, chunk):
         weights = _rng.standard_exponential((min(chunk, count - start), len(x)), np.float32)
@@ -59,7 +66,10 @@ def numpy_bayesian_means(x: np.ndarray, count: int, chunk: int) -> np.ndarray:
 
 
 def _numpy_classical_means(x: np.ndarray, count: int, chunk: int) -> np.ndarray:
-    """Return the means of ``count`` resamples of ``x`` with replacement, ``chunk`` at a time."""
+    """Return the means of ``count`` resamples of ``x`` with replacement, ``chunk`` at a time.
+
+    This is the NumPy baseline of the classical bootstrap.
+    """
     shapes = ((min(chunk, count - start), len(x)) for start in range(0, count, chunk))
     return np.concatenate([x[_rng.integers(len(x), size=shape)].mean(1) for shape in shapes])
 
@@ -115,7 +125,8 @@ def whole_calls(n: int, count: int) -> Iterator[Workload]:
     """Yield three classical bootstraps of a mean.
 
     Two are eager and include the default interval, with the data on the host and on the device. The
-    third runs under ``jit`` in float64.
+    third runs under ``jit`` in float64. They time what the plain bootstraps leave out: the work
+    around the kernel, and double precision.
     """
 
     def interval(key: Array, x: Array) -> Any:
@@ -184,13 +195,18 @@ def matrices(count: int, n: int = 1000) -> Iterator[Workload]:
 def _regression(beta: Array, table: Array) -> Array:
     """Return the log posterior of a regression of the table's first column on the others.
 
-    The noise and the prior on ``beta`` are standard normal.
+    The noise and the prior on ``beta`` are standard normal. It is the target on which Metropolis is
+    timed.
     """
     return -0.5 * jnp.sum((table[:, 0] - table[:, 1:] @ beta) ** 2) - 0.5 * beta @ beta
 
 
 def metropolis(chains: int) -> Workload:
-    """Return 1,000 steps of warm-up and 1,000 of sampling, on a regression with 5 coefficients."""
+    """Return the workload of Metropolis with this many chains, on a regression with 5 coefficients.
+
+    Each chain takes 1,000 steps of warm-up and 1,000 of sampling, of which it keeps 50 draws. The
+    samples have the axes (chain, draw, coefficient).
+    """
 
     def run(key: Array, table: Array) -> Array:
         return jb.metropolis(
@@ -212,14 +228,18 @@ def metropolis(chains: int) -> Workload:
 
 
 def numpy_decisions(wins: np.ndarray, losses: np.ndarray, count: int) -> np.ndarray:
-    """Choose ``count`` arms by Thompson sampling from Beta posteriors with uniform priors."""
+    """Choose ``count`` arms by Thompson sampling from Beta posteriors with uniform priors.
+
+    ``wins`` and ``losses`` have an entry for each arm. This is the NumPy baseline of serving.
+    """
     return _rng.beta(wins + 1, losses + 1, (count, len(wins))).argmax(1)
 
 
 def numpy_simulation(means: np.ndarray, horizon: int, count: int) -> np.ndarray:
     """Return the total regret of each of ``count`` runs of Beta-Bernoulli Thompson sampling.
 
-    Each run takes ``horizon`` steps, on arms whose true click rates are ``means``.
+    Each run takes ``horizon`` steps, on arms whose true click rates are ``means``. This is the
+    NumPy baseline of the simulation.
     """
     alpha, beta = np.ones((2, count, len(means)))
     rows = np.arange(count)
@@ -234,7 +254,12 @@ def numpy_simulation(means: np.ndarray, horizon: int, count: int) -> np.ndarray:
 
 
 def serving(count: int) -> Workload:
-    """Return an update with 100 rewards for each of 10 arms, and decisions with propensities."""
+    """Return the workload of a bandit in service: one update, and then ``count`` decisions.
+
+    The update has 100 rewards for each of 10 arms. The output has a row for each decision, of its
+    arm and its propensity, which is the probability of that choice. The baselines give only the
+    arms.
+    """
     policy = jb.bandits.Thompson(10)
     arms = np.arange(1000) % 10
     clicks = (np.random.default_rng(0).random(1000) < 0.1).astype(np.float32)
@@ -263,7 +288,10 @@ def serving(count: int) -> Workload:
 
 
 def simulation(count: int, horizon: int = 100) -> Workload:
-    """Return ``count`` simulated runs of Thompson sampling on 10 Bernoulli arms."""
+    """Return the workload of ``count`` simulated runs of Thompson sampling on 10 Bernoulli arms.
+
+    Its output is each run's total regret, recorded once, at the end.
+    """
     means = np.linspace(0.1, 0.5, 10, dtype=np.float32)
 
     def run(key: Array, means: Array) -> PyTree:

@@ -4,6 +4,9 @@ Beside its arrays, a file holds three members. ``format`` is its version. ``owne
 the settings under which the arrays have their meaning, among them the ``kind`` of object that saved
 it. ``members`` lists the other members: a zip file checks the bytes of each, but not its own list
 of them, so without this one that damage has hidden would not be missed.
+
+Streaming accumulators, bandit policies and Metropolis checkpoints all save their states in this
+form. A state that was loaded wrongly would spoil all that is added to it, so damage is refused.
 """
 
 import errno
@@ -99,6 +102,7 @@ def refusing_damage(path: PathLike) -> Iterator[None]:
     """Turn any error in this scope into a ``ValueError`` that calls the file damaged.
 
     Damaged bytes can make a reader raise nearly anything. Only a ``MemoryError`` is let through.
+    Loaders also put their own reading and checking of the members in this scope.
     """
     try:
         yield
@@ -112,7 +116,11 @@ def refusing_damage(path: PathLike) -> Iterator[None]:
 
 
 def read(path: PathLike) -> dict[str, np.ndarray]:
-    """Return all the members of a saved file by name, or refuse it if any is damaged or missing."""
+    """Return all the members of a saved file by name, or refuse it if any is damaged or missing.
+
+    Unlike ``load``, it asks for no owner. That suits a caller who looks into a file to learn its
+    settings, such as the arms of a saved policy.
+    """
     with open(path, "rb") as file, refusing_damage(path):
         contents = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
         if len(contents) != _num_members(file):
@@ -127,7 +135,8 @@ def read(path: PathLike) -> dict[str, np.ndarray]:
 def _num_members(file: BinaryIO) -> int:
     """Return the count of members that the end record of a zip file gives.
 
-    It guards formats 1 and 2, which do not list their members.
+    ``read`` compares it with the members that it found. That guards formats 1 and 2, which do not
+    list their members.
     """
     file_size = file.seek(0, os.SEEK_END)
     file.seek(max(file_size - _END_RECORD_REACH, 0))
@@ -158,7 +167,8 @@ def load(path: PathLike, newest: int, owner: Mapping[str, Any]) -> dict[str, np.
 def packed(names: Iterable[str | int]) -> np.ndarray:
     """Return names as an array that can be saved: the UTF-8 bytes of a JSON list.
 
-    An array of strings would pad each to the longest, and would drop a NUL at the end of one.
+    An array of strings would pad each to the longest, and would drop a NUL at the end of one. A
+    bandit policy saves the names of its arms in this way.
     """
     text = json.dumps(list(names), ensure_ascii=False, separators=(",", ":"))
     return np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
@@ -172,7 +182,9 @@ def unpacked(array: np.ndarray) -> list[Any]:
 def check_array(name: str, array: Any, kinds: str, *shapes: tuple[int, ...]) -> None:
     """Refuse a loaded array unless it is finite and has one of these ``kinds`` and ``shapes``.
 
-    ``kinds`` are NumPy's letters for types, such as "iu" for integers.
+    ``kinds`` are NumPy's letters for types, such as "iu" for integers. A file may be intact and
+    still not fit its reader. Loaders call this inside ``refusing_damage``, so that such a file
+    fails at once and not in a later computation.
     """
     array = np.asarray(array)
     if array.dtype.kind not in kinds or array.shape not in shapes:
@@ -182,7 +194,12 @@ def check_array(name: str, array: Any, kinds: str, *shapes: tuple[int, ...]) -> 
 
 
 def check_owner(what: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    """Refuse ``what`` if any of the ``wanted`` settings has another value in ``found``."""
+    """Refuse ``what`` if any of the ``wanted`` settings has another value in ``found``.
+
+    A state's sums mean something only under the settings that made them. So this guards both a file
+    that is loaded and a state that is handed to an accumulator or a policy. ``what`` names it in
+    the message.
+    """
     for setting, value in wanted.items():
         if found.get(setting) != value:
             raise ValueError(f"{what} was made with {setting} {found.get(setting)}, not {value}.")

@@ -2,6 +2,10 @@
 
 Throughout, ``values`` has its rows along axis 0, ``groups`` gives each row's group as a number from
 0 to ``count - 1``, and a result for each group has the groups along axis 0.
+
+The groups may be clusters, strata or the groups of a report. Eager calls work in NumPy and traced
+ones in JAX, and these functions let one piece of code serve both. ``namespace`` gives ``jnp`` if
+any argument is a JAX array, and otherwise ``np``.
 """
 
 from typing import Any, cast
@@ -18,7 +22,11 @@ _FEWEST_ROWS_BY_COLUMN = 256  # fewer do not repay a Python loop over the column
 
 
 def group_sums(values: AnyArray, groups: OptionalArray, count: int) -> Any:
-    """Add up the rows of ``values`` in each group. With one group, ``groups`` may be None."""
+    """Add up the rows of ``values`` in each group. With one group, ``groups`` may be None.
+
+    This gives, for instance, each cluster's total, so that a resample can weigh clusters and not
+    rows.
+    """
     if count == 1:
         return values.sum(0, keepdims=True, dtype=values.dtype)
     if namespace(values, groups) is jnp:
@@ -27,7 +35,10 @@ def group_sums(values: AnyArray, groups: OptionalArray, count: int) -> Any:
 
 
 def group_maxima(values: AnyArray, groups: OptionalArray, count: int) -> AnyArray:
-    """Find each column's greatest float in each group, or minus infinity in an empty one."""
+    """Find each column's greatest float in each group, or minus infinity in an empty one.
+
+    The jackknife uses it to scale each group's values, so that their powers do not overflow.
+    """
     if count == 1:
         return values.max(0, keepdims=True)
     if namespace(values, groups) is jnp:
@@ -39,7 +50,9 @@ def group_maxima(values: AnyArray, groups: OptionalArray, count: int) -> AnyArra
 def scatter(combine: np.ufunc, totals: AnyArray, groups: AnyArray, values: AnyArray) -> AnyArray:
     """Combine each row of ``values`` with its group's row of ``totals``, in place and in NumPy.
 
-    ``combine`` is a ufunc such as ``np.add``. The updated ``totals`` are also returned.
+    ``combine`` is a ufunc such as ``np.add``. The updated ``totals`` are also returned. This is
+    ``combine.at``, made faster for a long, narrow table, and it lets totals be built a block of
+    rows at a time.
     """
     totals = np.asarray(totals)
     values = np.asarray(values, totals.dtype)
@@ -53,7 +66,10 @@ def scatter(combine: np.ufunc, totals: AnyArray, groups: AnyArray, values: AnyAr
 
 
 def group_order(groups: AnyArray, count: int) -> AnyArray:
-    """Return the numbers of the rows, group by group, with each group's in their own order."""
+    """Return the numbers of the rows, group by group, with each group's in their own order.
+
+    In that order each stratum or group is one run of rows, which can be drawn from or cut out.
+    """
     if count == 1:
         return np.arange(len(groups), dtype=np.int32)
     # NumPy sorts short integers by their digits, in a time that grows as the rows do.
@@ -63,12 +79,19 @@ def group_order(groups: AnyArray, count: int) -> AnyArray:
 
 
 def run_starts(lengths: SameArray) -> SameArray:
-    """Tell where runs of these lengths begin, if they follow one another down axis 0."""
+    """Tell where runs of these lengths begin, if they follow one another down axis 0.
+
+    This is the exclusive cumulative sum. It locates each group among sorted rows, and gives a curve
+    such as the ROC the weight that lies before each block of scores.
+    """
     return cast(SameArray, lengths.cumsum(0) - lengths)
 
 
 def by_row(order: AnyArray, values: SameArray) -> SameArray:
-    """Undo a sort: given ``values = original[order]``, return ``original``."""
+    """Undo a sort: given ``values = original[order]``, return ``original``.
+
+    What was computed in sorted order, such as adjusted p-values, goes back to its own rows by this.
+    """
     if namespace(order, values) is jnp:
         return cast(SameArray, jnp.zeros_like(values).at[order].set(values))
     restored = np.empty_like(values)

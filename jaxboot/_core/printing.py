@@ -50,7 +50,10 @@ def printable(value: object) -> str:
 
 
 def _width(text: str) -> int:
-    """Count the cells that a terminal gives the text: two for an ideograph, none for an accent."""
+    """Count the cells that a terminal gives the text: two for an ideograph, none for an accent.
+
+    A table aligns its labels by this, since ``len`` would misalign those in other scripts.
+    """
     width = 0
     for character in text:
         if unicodedata.category(character) in ("Mn", "Me", "Cf"):  # combining marks and formats
@@ -61,7 +64,10 @@ def _width(text: str) -> int:
 
 
 def warn(message: str, category: type[Warning] = ReliabilityWarning) -> None:
-    """Warn at the line of the user's code that led here."""
+    """Warn at the line of the user's code that led here.
+
+    The calls inside the package vary in depth, so its frames are counted to find that line.
+    """
     package = str(Path(__file__).parents[1]) + os.sep
     frame: Any = sys._getframe()
     level = 1
@@ -83,7 +89,11 @@ def read_only(array: AnyArray) -> AnyArray:
 
 
 def require_one(method: str, is_one: bool) -> None:
-    """Refuse ``method`` unless its result ``is_one``: neither traced nor a batch from ``vmap``."""
+    """Refuse ``method`` unless its result ``is_one``: neither traced nor a batch from ``vmap``.
+
+    Methods that print or judge a result, such as ``summary``, need its actual values and call this
+    first.
+    """
     if not is_one:
         raise TypeError(
             f"{method} needs one concrete result. Call it outside jit, and take one of a batch "
@@ -92,7 +102,11 @@ def require_one(method: str, is_one: bool) -> None:
 
 
 def some_of(labels: Sequence[str], chosen: Flag | Sequence[bool]) -> str:
-    """List the first few labels for which ``chosen`` is true, and count the rest, for a message."""
+    """List the first few labels for which ``chosen`` is true, and count the rest, for a message.
+
+    A warning names the columns or groups that it concerns by this, and stays short if there are
+    thousands.
+    """
     hits = [label for label, hit in zip(labels, np.asarray(chosen), strict=True) if hit]
     named = printable(", ".join(hits[:_MAX_LABELS_NAMED]))
     num_others = len(hits) - _MAX_LABELS_NAMED
@@ -100,7 +114,10 @@ def some_of(labels: Sequence[str], chosen: Flag | Sequence[bool]) -> str:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which of jaxboot's extras installs it."""
+    """Import an optional dependency, or say which of jaxboot's extras installs it.
+
+    Plots and exports call this when they are used, so that the rest works without those libraries.
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -129,6 +146,7 @@ class Summary:
     index_names: Sequence[str | None] = ()
 
     def __getitem__(self, column: str) -> np.ndarray:
+        """Return the column of this name, with an entry for each label."""
         return self.columns[column]
 
     def to_pandas(self) -> Any:
@@ -146,6 +164,7 @@ class Summary:
         return not is_traced(self) and all(np.ndim(x) == 1 for x in self.columns.values())
 
     def __repr__(self) -> str:
+        """Show the table as text, or only its title if it has no single set of values to show."""
         return self._as_text() if self._is_one else f"<{printable(self.title)}; traced or batched>"
 
     def _repr_html_(self) -> str | None:
@@ -170,7 +189,10 @@ class Summary:
         return f'<div class="tex2jax_ignore mathjax_ignore">{title}{table}{footer}</div>'
 
     def _cells(self) -> list[list[str]]:
-        """Return the header and the rows that are shown, each of which starts with its label."""
+        """Return the header and the rows that are shown, each of which starts with its label.
+
+        The text and the HTML forms are both made of these strings.
+        """
         columns, resolutions = jax.device_get((list(self.columns.values()), self.resolution))
         rows = [["", *map(printable, self.columns)]]
         for i, label in enumerate(self.labels[:_MAX_ROWS_SHOWN]):
@@ -201,7 +223,10 @@ class Summary:
 
 
 def _flatten_summary(table: Summary) -> tuple[PyTree, PyTree]:
-    """Split a table into its arrays, which are the pytree's children, and its static text."""
+    """Split a table into its arrays, which are the pytree's children, and its static text.
+
+    As a pytree, a table can be returned from ``jit`` or ``vmap``.
+    """
     arrays = tuple(table.columns.values()), table.resolution
     texts = (
         table.title,
@@ -215,6 +240,7 @@ def _flatten_summary(table: Summary) -> tuple[PyTree, PyTree]:
 
 
 def _unflatten_summary(texts: PyTree, arrays: PyTree) -> Summary:
+    """Rebuild a table for JAX, from the two parts that ``_flatten_summary`` made."""
     title, labels, column_names, notes, index, index_names = texts
     values, resolution = arrays
     columns = dict(zip(column_names, values, strict=True))
@@ -228,7 +254,9 @@ def _format(value: Any, resolution: float) -> str:
     """Write a number with enough significant digits to show a difference of ``resolution``.
 
     It gets at least four, and two digits of the resolution itself, which is NaN if unknown. A
-    number below a billion keeps all its whole digits, so that it needs no exponent.
+    number below a billion keeps all its whole digits, so that it needs no exponent. In a table the
+    resolution is typically the row's standard error. Without those digits, the ends of a narrow
+    interval around a large estimate would print alike.
     """
     if isinstance(value, np.integer):
         return f"{value:,}"

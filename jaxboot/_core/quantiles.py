@@ -4,6 +4,9 @@ A table is an array of shape (rows, columns). A quantile interpolates linearly b
 neighbouring order statistics, as NumPy's default does. A rank is a place in a sorted column,
 counted from 0, with NaN last. Only the few ranks that are needed are selected: in NumPy by sorting,
 partitioning or bracketing, as suits the size, and in JAX by bisection on the bits.
+
+The rows are usually bootstrap replicates or posterior draws, and the quantiles the ends of their
+intervals. A replicate may be undefined (NaN) or infinite, and neither may spoil the others.
 """
 
 from typing import Any
@@ -62,7 +65,10 @@ def _quantiles(table: Any, levels: AnyArray) -> AnyArray:
 
 
 def _quantiles_by_sorting(table: np.ndarray, levels: AnyArray) -> AnyArray | None:
-    """Return the quantiles at ``levels`` of shape (levels, 1), or None unless all is finite."""
+    """Return the quantiles at ``levels`` of shape (levels, 1), or None unless all is finite.
+
+    This is the quick path for a small table. On None the caller takes the general one.
+    """
     ordered = np.sort(table, axis=0)
     position = levels * (len(table) - 1)
     if not (np.isfinite(ordered).all() and np.isfinite(position).all()):
@@ -78,7 +84,9 @@ _quantiles_in_jax = Kernel(_quantiles)
 def between(low: AnyArray, high: AnyArray, share: AnyArray) -> AnyArray:
     """Return ``low + share * (high - low)``, but with no NaN from an infinite end.
 
-    Any step towards an infinite ``high`` is infinite, and an infinite ``low`` stays so.
+    It interpolates a quantile between two order statistics, where the plain formula would take
+    infinity from infinity. Any step towards an infinite ``high`` is infinite, and an infinite
+    ``low`` stays so.
     """
     xp = namespace(low, high, share)
     is_unbounded = xp.isinf(low) | xp.isinf(high)
@@ -87,7 +95,10 @@ def between(low: AnyArray, high: AnyArray, share: AnyArray) -> AnyArray:
 
 
 def num_defined(table: AnyArray) -> AnyArray:
-    """Count the entries of each column that are not NaN."""
+    """Count the entries of each column that are not NaN.
+
+    Quantiles and tail shares leave out undefined replicates, so this is their sample size.
+    """
     return (table == table).sum(0)
 
 
@@ -192,7 +203,11 @@ def _select_by_bits(table: Array, ranks: Array) -> Array:
 
 
 def running_max(table: AnyArray) -> AnyArray:
-    """Return the cumulative maximum down the first axis, in NumPy or JAX."""
+    """Return the cumulative maximum down the first axis, in NumPy or JAX.
+
+    The two libraries spell it differently. It makes a sequence monotone, as Holm's adjusted
+    p-values must be, and with signs flipped the autocorrelations behind an effective sample size.
+    """
     if namespace(table) is np:
         return np.maximum.accumulate(table)
     return lax.cummax(jnp.asarray(table))

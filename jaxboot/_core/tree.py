@@ -3,6 +3,9 @@
 A subclass of ``Tree`` can be passed to a kernel, which is a function under ``jit``: its arrays are
 traced, and its other fields are static and choose the compiled program. ``Setting`` lets any value
 be static. ``flatten`` lays a pytree's numbers out along one axis, and ``Layout`` undoes that.
+
+The library computes on such rows, so that a statistic or a position may be any pytree, and gives
+the user back the structure that they chose.
 """
 
 import dataclasses
@@ -28,6 +31,7 @@ class Setting:
     """
 
     def __init__(self, value: object) -> None:
+        """Keep the value, and make the ``key`` by which it is hashed and compared."""
         self.value = value
         self.key = value
         if isinstance(value, np.ndarray | jax.Array):
@@ -72,6 +76,7 @@ class Tree:
     _all_static = False
 
     def __init_subclass__(cls) -> None:
+        """Make each new subclass a frozen dataclass, and register it with JAX."""
         _check_field_names(cls)
         has_own_init = "__init__" in vars(cls)
         dataclass(frozen=True, eq=False, repr=False, init=not has_own_init)(cls)
@@ -80,7 +85,10 @@ class Tree:
         _register(cls)
 
     def __setattr__(self, name: str, value: object) -> None:
-        """Let each attribute be set once, and refuse to change it."""
+        """Let each attribute be set once, and refuse to change it.
+
+        A tree's static fields are keys of ``jit``'s cache, and so must stay as they are.
+        """
         if name in vars(self):
             raise dataclasses.FrozenInstanceError(f"cannot assign to {name!r}")
         self._set(name, value)
@@ -90,18 +98,28 @@ class Tree:
         vars(self)[name] = value
 
     def _replace(self, **changes: object) -> Self:
-        """Return a copy with some fields changed, with no checks and no cached properties."""
+        """Return a copy with some fields changed, with no checks and no cached properties.
+
+        This is how a frozen tree is updated. It skips ``__init__``, whose checks are for a user's
+        input, and drops the cached values because they came from the old fields.
+        """
         copy = object.__new__(type(self))
         kept = {name: x for name, x in vars(self).items() if name not in self._cached}
         vars(copy).update(kept, **changes)
         return copy
 
     def __eq__(self, other: object) -> bool:
+        """Compare trees with no leaves by their static fields, and any others by identity.
+
+        Two like settings thus share a compiled kernel as static arguments, and no arrays are
+        compared.
+        """
         if isinstance(other, Tree) and not jax.tree.leaves((self, other)):
             return self._flatten() == other._flatten()
         return self is other
 
     def __hash__(self) -> int:
+        """Hash as ``__eq__`` compares: by structure if it has no leaves, else by identity."""
         leaves, structure = self._flatten()
         return id(self) if leaves and jax.tree.leaves(leaves) else hash(structure)
 
@@ -118,6 +136,8 @@ def _check_field_names(cls: type) -> None:
     """Refuse a field that would shadow a base class's attribute or one of its hidden fields.
 
     A hidden field is one with ``repr=False``. Any other inherited field may be declared again.
+    Users subclass statistics, schemes and policies. A field of theirs that took a name which the
+    library uses would silently replace it.
     """
     inherited_fields = getattr(cls, "__dataclass_fields__", {})
     for name in inspect.get_annotations(cls):
@@ -184,13 +204,19 @@ class Layout:
 
     @classmethod
     def of(cls, tree: PyTree, leading: int = 0) -> "Layout":
-        """Return the layout of ``tree``, without the first ``leading`` axes of each leaf."""
+        """Return the layout of ``tree``, without the first ``leading`` axes of each leaf.
+
+        The leading axes are those of a batch, such as (chain, draw), and are no part of one value.
+        """
         leaves, structure = jax.tree.flatten(tree)
         return cls(structure, tuple(np.shape(leaf)[leading:] for leaf in leaves))
 
     @classmethod
     def of_list(cls, shapes: tuple[Shape, ...]) -> "Layout":
-        """Return the layout of a list of arrays with these shapes."""
+        """Return the layout of a list of arrays with these shapes.
+
+        It cuts a row of weighted sums back into the terms that a statistic asked to have summed.
+        """
         return cls(jax.tree.structure([0] * len(shapes)), shapes)
 
     @property
@@ -199,7 +225,11 @@ class Layout:
         return sum(map(math.prod, self.shapes))
 
     def broadcast(self, value: AnyArray) -> AnyArray:
-        """Return a row, from one number or from an array that broadcasts to the tree's one leaf."""
+        """Return a row, from one number or from an array that broadcasts to the tree's one leaf.
+
+        What a statistic states once for many entries, such as the origin from which it is measured,
+        thus gets a value for each entry of the row.
+        """
         shape = self.shapes[0] if np.ndim(value) else self.size
         return (value + np.zeros(shape, getattr(value, "dtype", float))).ravel()
 
@@ -215,7 +245,10 @@ class Layout:
         return jax.tree.unflatten(self.structure, leaves)
 
     def names(self, root: str) -> list[str]:
-        """Return a name such as ``beta[2]`` for each entry of a row. See ``leaf_names``."""
+        """Return a name such as ``beta[2]`` for each entry of a row. See ``leaf_names``.
+
+        These label the rows of a summary, and the entries that a warning names.
+        """
         return [
             f"{name}[{', '.join(map(str, index))}]" if index else name
             for name, shape in zip(self.leaf_names(root), self.shapes, strict=True)
@@ -226,6 +259,7 @@ class Layout:
         """Name each leaf by its path of keys, such as ``fit.beta``.
 
         A path that is empty or starts with a position follows ``root`` instead, as in ``root[0]``.
+        Messages and exports call a statistic's or a model's arrays by these names.
         """
         skeleton = self.structure.unflatten([0] * len(self.shapes))
         names = []
@@ -239,13 +273,21 @@ class Layout:
 
 
 def flatten(tree: PyTree, dtype: DTypeLike, leading: int = 0) -> Any:
-    """Join all the numbers of ``tree`` along one last axis, keeping its first ``leading`` axes."""
+    """Join all the numbers of ``tree`` along one last axis, keeping its first ``leading`` axes.
+
+    The result has shape (*leading axes, size) and type ``dtype``, and is NumPy's unless a leaf is
+    JAX's.
+    """
     xp = namespace(tree)
     leaves = [xp.asarray(leaf).astype(dtype) for leaf in jax.tree.leaves(tree)]
     return xp.concatenate([leaf.reshape(*leaf.shape[:leading], -1) for leaf in leaves], axis=-1)
 
 
 def table_of(terms: Sequence[AnyArray]) -> AnyArray:
-    """Put arrays that share their first axis side by side, in a table of shape (rows, columns)."""
+    """Put arrays that share their first axis side by side, in a table of shape (rows, columns).
+
+    Each array's other axes are flattened into columns, so that one product with a resample's
+    weights can sum them all.
+    """
     columns = [term.reshape(len(term), -1) for term in terms]
     return namespace(terms).concatenate(columns, axis=1) if len(columns) > 1 else columns[0]

@@ -1,4 +1,9 @@
-"""Names for the kinds of value that pass through the package, and tests of which one a value is."""
+"""Names for the kinds of value that pass through the package, and tests of which one a value is.
+
+Much of the package is written once for two ways to run. An eager call has concrete values, and
+works on them in NumPy and float64. A traced call is inside a JAX transformation, and works in
+``jax.numpy``.
+"""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -29,26 +34,37 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 def is_traced(*trees: PyTree) -> bool:
-    """Tell whether any leaf of these pytrees is a tracer of ``jit``, ``vmap`` or ``grad``."""
+    """Tell whether any leaf of these pytrees is a tracer of ``jit``, ``vmap`` or ``grad``.
+
+    A tracer has no value yet, so code asks this before it reads one, branches on it or gives it to
+    NumPy.
+    """
     return any(isinstance(leaf, Tracer) for leaf in jax.tree_util.tree_leaves(trees))
 
 
 def namespace(*arrays: PyTree) -> ModuleType:
-    """Return ``jax.numpy`` if any leaf of the arguments is a JAX array, and otherwise NumPy."""
+    """Return ``jax.numpy`` if any leaf of the arguments is a JAX array, and otherwise NumPy.
+
+    Code that serves both ways to run calls its array functions through the result, as ``xp``.
+    """
     if {np.ndarray}.issuperset(map(type, arrays)):  # a small job asks this dozens of times
         return np
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)) else np
 
 
 def default_float() -> np.dtype:
-    """Return float64 if JAX's x64 mode is on, and otherwise float32."""
+    """Return float64 if JAX's x64 mode is on, and otherwise float32.
+
+    It is the precision of work for which neither the user nor the data has chosen one.
+    """
     return jax.dtypes.canonicalize_dtype(float)
 
 
 def float_type(array: AnyArray) -> np.dtype:
     """Return the type to compute in: float64 for NumPy's arrays, and at least float32 for JAX's.
 
-    A JAX array of integers or booleans gets JAX's default float.
+    Sums in half precision would lose their digits, and the host can always afford float64. A JAX
+    array of integers or booleans gets JAX's default float.
     """
     if not isinstance(array, jax.Array) or array.dtype == np.float64:
         return np.dtype(np.float64)
@@ -56,11 +72,18 @@ def float_type(array: AnyArray) -> np.dtype:
 
 
 def traced_float(tree: PyTree) -> np.dtype:
-    """Return the type in which a traced call computes: that of its traced arrays, if it has any."""
+    """Return the type in which a traced call computes: that of its traced arrays, if it has any.
+
+    Otherwise it is JAX's default float. Concrete arrays beside tracers have no say, since NumPy's
+    float64 would widen a float32 computation.
+    """
     types = [float_type(x) for x in jax.tree.leaves(tree) if isinstance(x, Tracer)]
     return np.result_type(*types) if types else default_float()
 
 
 def as_float(array: SameArray) -> SameArray:
-    """Convert an array to its ``float_type``, with no copy if it already has that."""
+    """Convert an array to its ``float_type``, with no copy if it already has that.
+
+    Statistics do this before any arithmetic on data that may be integers, booleans or half floats.
+    """
     return cast(SameArray, array.astype(float_type(array), copy=False))

@@ -25,7 +25,9 @@ _CACHE_LINE = 64  # bytes
 def roomy_capacity(size: int, steps: tuple[int, ...] = (16, 64, 2**8, 2**10, 2**12, 2**14)) -> int:
     """Return the first of ``steps`` that holds ``size``, or past them the next power of two.
 
-    This suits a kernel whose loops stop at the real size, so that padding costs only memory.
+    This suits a kernel whose loops stop at the real size, so that padding costs only memory. The
+    steps can therefore be far apart, and few programs serve all sizes. The kernels that sum a
+    resample's weighted rows are of this kind.
     """
     for step in steps:
         if size <= step:
@@ -36,8 +38,9 @@ def roomy_capacity(size: int, steps: tuple[int, ...] = (16, 64, 2**8, 2**10, 2**
 def tight_capacity(size: int, passes: int = 1) -> int:
     """Return a capacity for a kernel that works on its padding too, ``passes`` times over.
 
-    A short job gets the next power of two. A long one gets the next multiple of an eighth of that,
-    which wastes at most 25%.
+    The passes are, for instance, the resamples. A short job gets the next power of two, since
+    compiling costs it more than padding does. A long one gets the next multiple of an eighth of
+    that, which wastes at most 25%.
     """
     power_of_two = max(_next_power_of_two(size), _LEAST_CAPACITY)
     if size <= _SHORT_SIZE and size * passes <= _SHORT_WORK:
@@ -55,6 +58,8 @@ def padded(array: AnyArray, length: int, filler: Numbers | None = None) -> AnyAr
     """Extend ``array`` along axis 0 to ``length`` rows of which the new ones hold ``filler``.
 
     The default filler is zero. A JAX array stays JAX's, a NumPy array NumPy's, and None stays None.
+    This brings a kernel's input to its capacity. The kernel is told the real size separately, or
+    the filler is a value that counts for nothing.
     """
     if array is None or len(array) == length:
         return array
@@ -73,7 +78,8 @@ def room_for(shape: Shape, dtype: np.dtype, used: int) -> AnyArray:
     """Allocate NumPy zeros, of which the caller will fill the first ``used`` rows.
 
     The rest is padding, whose pages of memory stay untouched. The array starts on a cache line,
-    since JAX's CPU back end then uses it in place, with no copy.
+    since JAX's CPU back end then uses it in place, with no copy. A large table can thus be built
+    directly at its capacity, and never copied to be padded.
     """
     num_bytes = math.prod(shape) * dtype.itemsize
     memory = np.zeros(num_bytes + _CACHE_LINE, np.uint8)

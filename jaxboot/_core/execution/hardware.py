@@ -50,7 +50,10 @@ class Hardware:
 
     @property
     def waits_at_branches(self) -> bool:
-        """Whether the host must decide each conditional, and launches each small step."""
+        """Whether the host must decide each conditional, and launches each small step.
+
+        That is so on a GPU, where kernels therefore prefer straight code and loops of fixed length.
+        """
         return not self.stops_early
 
     def tile_for(self, num_terms: int) -> int:
@@ -102,13 +105,20 @@ formulated_for = jax.make_user_context(None)
 
 @contextmanager
 def in_numpy() -> Iterator[None]:
-    """Run kernels' code on NumPy's arrays in this scope. Like JAX, it is silent about a NaN."""
+    """Run kernels' code on NumPy's arrays in this scope. Like JAX, it is silent about a NaN.
+
+    On a CPU a bandit serves an eager request in this way, by the code that ``jit`` would trace,
+    which spares it a compilation for each shape of request.
+    """
     with formulated_for(NUMPY), np.errstate(all="ignore"):
         yield
 
 
 def hardware_of(device: Device) -> Hardware:
-    """Return the hardware that suits ``device``, unless ``formulated_for`` has chosen another."""
+    """Return the hardware that suits ``device``, unless ``formulated_for`` has chosen another.
+
+    An eager call knows its device, and sizes its work by this before it enters a kernel.
+    """
     return formulated_for.value or (CPU if device.platform == "cpu" else GPU)
 
 
@@ -123,13 +133,18 @@ def current_hardware() -> Hardware:
 def only_hardware() -> Hardware | None:
     """Return ``CPU`` if JAX has no accelerator, and otherwise None.
 
-    With no accelerator to run on, tracing its form too would only double the wait.
+    An outermost kernel is traced with ``formulated_for`` set to this. With no accelerator to run
+    on, ``by_platform`` then traces one form, where both would only double the wait.
     """
     return CPU if jax.default_backend() == "cpu" else None
 
 
 def by_platform(kernel: Callable[[Hardware], T]) -> T:
-    """Run the form of ``kernel`` that suits whichever device it is compiled for."""
+    """Run the form of ``kernel`` that suits whichever device it is compiled for.
+
+    A trace does not know its device. So both forms are traced, and the compiler keeps one, unless
+    ``formulated_for`` has already chosen.
+    """
 
     def on(hardware: Hardware) -> T:
         with formulated_for(hardware):
@@ -146,7 +161,10 @@ _constant = jax.jit(lambda: jnp.int32(0))
 
 
 def is_transformed() -> bool:
-    """Tell whether the caller is inside a JAX transformation, such as ``jit`` or ``vmap``."""
+    """Tell whether the caller is inside a JAX transformation, such as ``jit`` or ``vmap``.
+
+    There a kernel is part of the user's program, and can have no compiler options of its own.
+    """
     return get_opaque_trace_state() != _OUTSIDE_TRANSFORMATIONS
 
 
@@ -154,6 +172,7 @@ def runs_now(*trees: PyTree) -> bool:
     """Tell whether work on ``trees`` gives concrete values here, and not tracers.
 
     Inside ``jit`` not even work on constants does, but inside ``vmap`` or ``grad`` alone it may.
+    This is the test of whether a call is eager, and so may use NumPy and raise errors about values.
     """
     return not is_transformed() or not is_traced(trees, _constant())
 
@@ -161,7 +180,8 @@ def runs_now(*trees: PyTree) -> bool:
 def poll_briefly(array: Any) -> None:
     """Spin for a moment until a small result is ready, before the caller reads it.
 
-    Waking from a blocked read takes longer than computing such a result.
+    Waking from a blocked read takes longer than computing such a result. That matters to a single
+    bandit decision or a small bootstrap.
     """
     if isinstance(array, Tracer):
         return
@@ -175,7 +195,7 @@ def with_shortcut(is_needed: Flag, general: Callable[[], T], shortcut: Callable[
 
     ``is_needed`` is false when the shortcut would give the same answer. Only a CPU branches on it:
     a GPU would wait for the host at the branch, and inside ``shard_map`` the two may differ in
-    type.
+    type. Metropolis, for one, uses it to skip work on the steps at which that is not due.
     """
     if current_hardware() is NUMPY:
         return general() if is_needed else shortcut()
@@ -207,7 +227,10 @@ def stored(compute: Callable[[], T]) -> T:
 
 
 def matmul(a: AnyArray, b: AnyArray) -> Array:
-    """Return ``a @ b`` in full precision. By default a GPU rounds float32 factors to ten bits."""
+    """Return ``a @ b`` in full precision. By default a GPU rounds float32 factors to ten bits.
+
+    That error could be as large as the differences between resamples that the library measures.
+    """
     if current_hardware() is NUMPY:
         return cast(Array, a @ b)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
@@ -219,7 +242,8 @@ def repeat_at_most(
     """Apply ``step`` to ``carry`` while ``goes_on(carry)``, which ends within ``most`` turns.
 
     Unless it is ``traced``, this is a Python loop. A GPU takes all the turns and drops those that
-    it did not need, which spares it a wait for the host after each.
+    it did not need, which spares it a wait for the host after each. The search for a density's
+    modes uses it for short loops over the modes that it has found.
     """
     if not (traced and current_hardware().waits_at_branches):
         return repeat(goes_on, step, carry, traced)

@@ -2,6 +2,8 @@
 
 There a value's type says over which mesh axes it varies, and a loop's carry must keep its type.
 A carry that starts from zeros and takes in a shard's data has to be declared varying first.
+
+All the library's kernels take their loops from here. Outside ``shard_map`` these are just JAX's.
 """
 
 from collections.abc import Callable
@@ -16,12 +18,19 @@ T = TypeVar("T")
 
 
 def in_shard_map() -> bool:
-    """Tell whether the caller is being traced inside a ``shard_map``."""
+    """Tell whether the caller is being traced inside a ``shard_map``.
+
+    Only there do types record variation, so elsewhere no carry needs to be declared varying.
+    """
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def varying_as(tree: T, like: PyTree) -> T:
-    """Declare each array of ``tree`` to vary over the mesh axes that its match in ``like`` does."""
+    """Declare each array of ``tree`` to vary over the mesh axes that its match in ``like`` does.
+
+    No value changes, only its type. A carry or a branch's result that was made from constants can
+    then stand where one made from a shard's data does.
+    """
     if not in_shard_map():
         return tree
 
@@ -74,7 +83,10 @@ def fori_loop(first: Any, last: Any, step: Callable[[Array, T], T], carry: T) ->
 
 
 def repeat(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T, traced: bool) -> T:
-    """Apply ``step`` while ``goes_on(carry)``: by ``while_loop`` if ``traced``, else in Python."""
+    """Apply ``step`` while ``goes_on(carry)``: by ``while_loop`` if ``traced``, else in Python.
+
+    So one algorithm, such as the search for modes, serves both NumPy's arrays and a trace.
+    """
     if traced:
         return while_loop(goes_on, step, carry)
     while goes_on(carry):

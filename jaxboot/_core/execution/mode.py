@@ -4,6 +4,8 @@ A call is eager if its values are concrete, and traced if it is inside the user'
 on a tracer. An eager call prepares in NumPy around a kernel, which is a compiled function. A traced
 call does the same work in ``jax.numpy``. The home of a call is where the user's JAX arrays lie, and
 its results are sent back there.
+
+``Hardware`` is the set of tile sizes and other tunings for a CPU or for a GPU.
 """
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -40,7 +42,11 @@ class Mode:
         dtype: DTypeLike | None = None,
         mesh: Mesh | None = None,
     ) -> "Mode":
-        """Check the user's options, and return the mode of a call on ``inputs``."""
+        """Check the user's options, and return the mode of a call on ``inputs``.
+
+        The call is eager if ``runs_now``: no input is a tracer, and no ``jit`` is staging the work.
+        ``home`` comes from ``home_of``, and ``dtype`` and ``mesh`` are the user's options.
+        """
         if dtype is not None:
             dtype = np.dtype(dtype)
             if dtype not in (FLOAT32, FLOAT64):
@@ -60,7 +66,11 @@ class Mode:
         return replace(self, eager=False)
 
     def in_type(self, dtype: DTypeLike) -> "Mode":
-        """Return this mode with ``dtype`` as its precision."""
+        """Return this mode with ``dtype`` as its precision.
+
+        A call settles its precision by this once it has seen its data, or when float32 proves too
+        coarse and it starts again in float64.
+        """
         return Mode(self.eager, np.dtype(dtype), self.home, self.mesh)
 
     @property
@@ -80,14 +90,18 @@ class Mode:
 
     @property
     def hardware(self) -> Hardware:
-        """The tuning that suits the devices on which the call runs."""
+        """The tuning that suits the devices on which the call runs.
+
+        Eager work sizes its tiles and decides on threads by it.
+        """
         return hardware_of(self.device if self.mesh is None else self.mesh.devices.flat[0])
 
     def scope(self) -> AbstractContextManager[object]:
         """Enter a scope in which JAX keeps this precision and makes new arrays on this device.
 
-        The scope begins at once, so use it only in a ``with`` statement. A traced call never turns
-        the caller's x64 mode off.
+        Kernels are called inside it, so that an eager call can use float64 whatever the user's x64
+        mode. The scope begins at once, so use it only in a ``with`` statement. A traced call never
+        turns the caller's x64 mode off.
         """
         needs_x64 = self.dtype == FLOAT64
         scopes = ExitStack()
@@ -97,16 +111,28 @@ class Mode:
         return scopes
 
     def on_its_device(self) -> AbstractContextManager[object]:
-        """Return a scope in which work on host arrays goes to the device of the user's arrays."""
+        """Return a scope in which work on host arrays goes to the device of the user's arrays.
+
+        JAX would otherwise send it to its default device, which may be another. This is ``scope``
+        without the precision, for questions that are put to a finished result.
+        """
         is_placed = self.eager and self.home is not None
         return jax.default_device(self.device) if is_placed else nullcontext()
 
     def fetch(self, tree: PyTree) -> PyTree:
-        """Return a kernel's outputs as arrays of ``xp``: NumPy's if eager, and else unchanged."""
+        """Return a kernel's outputs as arrays of ``xp``: NumPy's if eager, and else unchanged.
+
+        The work after an eager kernel then goes on in NumPy, where no small step has to be
+        compiled.
+        """
         return jax.tree.map(np.asarray, tree) if self.eager else tree
 
     def deliver(self, tree: PyTree) -> PyTree:
-        """Put an eager call's results where the user's JAX arrays lie, if there were any."""
+        """Put an eager call's results where the user's JAX arrays lie, if there were any.
+
+        This is a public call's last step, so that JAX inputs give JAX outputs that combine with
+        them.
+        """
         return jax.device_put(tree, self.home) if self.eager and self.home is not None else tree
 
 
@@ -126,7 +152,12 @@ def home_of(*trees: PyTree) -> Sharding | None:
 
 
 def automatic(mesh: Mesh) -> Mesh:
-    """Return a mesh of the same devices, on which the compiler places arrays as it sees fit."""
+    """Return a mesh of the same devices, on which the compiler places arrays as it sees fit.
+
+    A user's mesh may have explicit axes, on which every gather and reshape must say how its output
+    is sharded. The library's kernels do not say that, so any mesh over which they are to spread
+    their work passes through this first.
+    """
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))

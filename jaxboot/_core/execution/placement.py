@@ -7,6 +7,10 @@ The work around a compiled kernel is written once, for NumPy and ``jax.numpy``. 
 runs in NumPy, which compiles nothing. If any array stays, the same function is traced into one
 program that runs there, and only its small outputs come back. Nothing can be raised inside that
 program, so its caller reads a flag, and lets the NumPy path word the error.
+
+Two imported names recur. ``home_of`` gives the sharding of a whole copy of an array on its own
+device or mesh. ``Function.of`` binds a function to its arguments as a pytree, whose arrays are
+traced and whose other parts are static.
 """
 
 from collections.abc import Callable
@@ -33,7 +37,10 @@ def _has_accelerator() -> bool:
 
 
 def _stays(leaf: object) -> bool:
-    """Tell whether ``leaf`` is a concrete JAX array too large to copy from its device."""
+    """Tell whether ``leaf`` is a concrete JAX array too large to copy from its device.
+
+    A CPU has no such limit, so its arrays never stay.
+    """
     if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
         return False
     device = next(iter(leaf.devices()))
@@ -41,12 +48,20 @@ def _stays(leaf: object) -> bool:
 
 
 def stays_on_device(*trees: PyTree) -> bool:
-    """Tell whether any array of an eager call is too large to leave its accelerator."""
+    """Tell whether any array of an eager call is too large to leave its accelerator.
+
+    Callers choose by this between NumPy and one program on the device.
+    """
     return _has_accelerator() and any(map(_stays, jax.tree.leaves(trees))) and runs_now(trees)
 
 
 def run_where_it_lies(function: Callable[..., T], *args: PyTree) -> T:
-    """Return ``function(*args)``: as one program if an argument stays on a device."""
+    """Return ``function(*args)``: as one program if an argument stays on a device.
+
+    Otherwise it is a plain call, in NumPy or in the caller's trace. All work on arrays that may be
+    large goes through this, so that they are neither copied to the host nor put through many
+    separately compiled steps.
+    """
     return run_on_device(function, *args) if stays_on_device(args) else function(*args)
 
 
@@ -65,7 +80,11 @@ def run_on_device(function: Callable[..., T], *args: PyTree, x64: bool = True) -
 
 @kernel()
 def _call(bound: Function) -> PyTree:
-    """Run a function on the arguments that are bound to it, as one compiled program."""
+    """Run a function on the arguments that are bound to it, as one compiled program.
+
+    The function is a static part of ``bound``, so this one kernel serves all that ``run_on_device``
+    is given.
+    """
     function, args = bound.unpack()
     return function(*args)
 
@@ -73,6 +92,7 @@ def _call(bound: Function) -> PyTree:
 def on_one_device(array: jax.Array) -> jax.Array:
     """Return the whole of ``array`` on a single one of its devices.
 
+    An array that stays is kept in this form, since the work around a kernel runs on one device.
     Shards are gathered among their devices, since a move to one would pass through the host.
     """
     if len(array.devices()) == 1:
@@ -84,8 +104,9 @@ def on_one_device(array: jax.Array) -> jax.Array:
 def together(tree: T) -> T:
     """Move the JAX arrays of ``tree`` to one place, since ``jit`` refuses a mix of devices.
 
-    Only arrays that are committed to a device can clash. The place is that of the first of them
-    that stays, or else of the first of them.
+    A kernel's inputs, such as a bandit's state and a request, may come from different ones. Only
+    arrays that are committed to a device can clash. The place is that of the first of them that
+    stays, which spares moving a large one, or else of the first of them.
     """
     arrays = [x for x in jax.tree_util.tree_leaves(tree) if isinstance(x, jax.Array)]
     if len(arrays) < 2 or not runs_now(arrays):
@@ -105,7 +126,11 @@ def together(tree: T) -> T:
 
 
 def brought_back(tree: T) -> T:
-    """Make NumPy arrays of the concrete JAX arrays. Those that stay are put on one device."""
+    """Make NumPy arrays of the concrete JAX arrays. Those that stay are put on one device.
+
+    Eager code calls this on a program's outputs or a result's stored arrays, so that what follows
+    runs in NumPy wherever it can. Tracers and other leaves are left as they are.
+    """
 
     def one(leaf: PyTree) -> PyTree:
         if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
@@ -121,7 +146,8 @@ def brought_back(tree: T) -> T:
 def sent_over(arrays: list[AnyArray], home: jax.sharding.Sharding | None) -> list[AnyArray]:
     """Put arrays on the call's accelerator with every digit, if any is too large for NumPy.
 
-    ``home`` is where the user's JAX arrays lie, or None for JAX's default device.
+    A bootstrap does this to large host data, which the accelerator then checks and prepares sooner
+    than NumPy would. ``home`` is where the user's JAX arrays lie, or None for JAX's default device.
     """
     if not _has_accelerator() or not runs_now(arrays):
         return arrays
@@ -141,17 +167,29 @@ def sent_over(arrays: list[AnyArray], home: jax.sharding.Sharding | None) -> lis
 
 
 def _is_too_wide(leaf: object) -> bool:
-    """Tell whether ``leaf`` is a 64-bit JAX array while JAX's x64 mode is off."""
+    """Tell whether ``leaf`` is a 64-bit JAX array while JAX's x64 mode is off.
+
+    An eager call makes such arrays inside a scope of its own, and its result keeps them afterwards.
+    """
     return isinstance(leaf, jax.Array) and leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype)
 
 
 def for_pickle(tree: T) -> T:
-    """Make NumPy arrays of 64-bit JAX arrays, which outside x64 mode would be loaded as 32-bit."""
+    """Make NumPy arrays of 64-bit JAX arrays, which outside x64 mode would be loaded as 32-bit.
+
+    A result passes its fields through this when it is pickled, so that it comes back with every
+    digit.
+    """
     return jax.tree.map(lambda leaf: np.asarray(leaf) if _is_too_wide(leaf) else leaf, tree)
 
 
 def for_a_trace(tree: T) -> T:
-    """Outside x64 mode, narrow 64-bit JAX arrays to 32 bits, as a trace narrows NumPy's."""
+    """Outside x64 mode, narrow 64-bit JAX arrays to 32 bits, as a trace narrows NumPy's.
+
+    An eager result may hold float64 JAX arrays, and later be asked for an interval or a contrast
+    inside the user's ``jit``. It is passed through this first, since that trace has no 64-bit
+    types.
+    """
 
     def narrowed(leaf: PyTree) -> PyTree:
         if not _is_too_wide(leaf):

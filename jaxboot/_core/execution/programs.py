@@ -6,6 +6,9 @@ shapes and static arguments.
 ``jax.jit`` keeps every program that it has made. Each holds megabytes and up to some hundreds of
 memory maps, and Linux ends a process at 65,530 maps. JAX lets go of a program once its function is
 gone. So each program here has a function of its own, and only the latest are kept.
+
+``formulated_for`` holds the hardware, a CPU or a GPU, for which code is being traced. Its value
+``NUMPY`` means that the code is being run on NumPy's arrays instead.
 """
 
 import functools
@@ -45,7 +48,11 @@ class _Program(NamedTuple):
 
 
 class Lowering(NamedTuple):
-    """A program that is traced, and that any thread may compile."""
+    """A program that is traced, and that any thread may compile.
+
+    Long eager runs compile ahead of their first call, and then call the executable from several
+    threads.
+    """
 
     program: _Program
     lowered: Lowered
@@ -80,6 +87,7 @@ class Kernel(Generic[P, T]):
         static: tuple[str, ...] = (),
         options: Mapping[str, int | str] | None = None,
     ) -> None:
+        """Wrap ``function``. Nothing is traced or compiled until it is used."""
         functools.update_wrapper(self, function)
         self.function = function
         self.options = FULL_WIDTH | dict(options or {})
@@ -87,6 +95,7 @@ class Kernel(Generic[P, T]):
         self._static = static
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run the program for these arguments, which is compiled first if the cache lacks it."""
         if formulated_for.value is NUMPY:
             # Code that runs in NumPy hands this one step to XLA, and gets NumPy's arrays back.
             with formulated_for(None):
@@ -95,12 +104,18 @@ class Kernel(Generic[P, T]):
         return program.jitted(*arrays)
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowering:
-        """Trace and lower the program for these arguments, without compiling or running it."""
+        """Trace and lower the program for these arguments, without compiling or running it.
+
+        The runner of long eager work compiles the ``Lowering``, and shares it among its threads.
+        """
         program, arrays = self._find(args, kwargs)
         return Lowering(program, program.jitted.lower(*arrays))
 
     def trace(self, *args: P.args, **kwargs: P.kwargs) -> Traced:
-        """Trace the program for these arguments, without lowering or running it."""
+        """Trace the program for these arguments, without lowering or running it.
+
+        The bootstrap reads from the trace what one evaluation of a statistic costs and returns.
+        """
         program, arrays = self._find(args, kwargs)
         return program.jitted.trace(*arrays)
 
@@ -134,7 +149,7 @@ def _program(
         named = dict(zip(names, jax.tree.unflatten(structure, arrays), strict=True))
         hardware = formulated_for.value
         if hardware is None and is_outermost:
-            hardware = only_hardware()
+            hardware = only_hardware()  # the CPU if there is no accelerator, and else None
         with formulated_for(hardware):
             return kernel.function(**named, **dict(static))
 

@@ -4,6 +4,10 @@ The work is a sequence of numbered steps. A lane is the state of one independent
 as a group of chains, and on a CPU each lane has a thread. A compiled call cannot be interrupted, so
 the lanes are advanced by a short span of steps at a time. Between spans, Python updates the
 progress bar and notices Ctrl-C.
+
+The work may be a bootstrap's resamples, the steps of Metropolis or a bandit simulation. It is
+eager, which means that it runs on concrete values, outside any trace. Its ``Mode`` says where: on
+one ``device`` or over a ``mesh``, and whether that ``hardware`` gains from threads.
 """
 
 import functools
@@ -38,7 +42,10 @@ _pool = functools.cache(ThreadPoolExecutor)
 
 
 def usable_cores() -> int:
-    """Return the number of cores on which this process may run."""
+    """Return the number of cores on which this process may run.
+
+    The runner makes a lane for each, since more threads than that would only take turns.
+    """
     # Only Linux lets a process be confined to some of them.
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
@@ -51,6 +58,7 @@ class Runner:
     """
 
     def __init__(self, mode: Mode, description: str) -> None:
+        """Choose the number of lanes. ``description`` is the label of the progress bar."""
         self.mode = mode
         self.description = description
         self._threads = 1
@@ -58,7 +66,11 @@ class Runner:
         self.num_lanes = usable_cores() if mode.hardware.takes_threads and mode.mesh is None else 1
 
     def place(self, tree: PyTree) -> PyTree:
-        """Put a kernel's inputs on the run's devices once, so that no call pays for a transfer."""
+        """Put a kernel's inputs on the run's devices once, so that no call pays for a transfer.
+
+        On a mesh, whether the run's own or one that the user has set, each device gets a whole
+        copy.
+        """
         if self.mode.mesh is not None:
             return jax.device_put(tree, NamedSharding(self.mode.mesh, jax.P()))
         if not jax.sharding.get_abstract_mesh().empty:
@@ -71,14 +83,15 @@ class Runner:
 
         JAX's scopes belong to a thread. So it is compiled in this one, and each call restores the
         x64 mode that is in force now. The function takes the kernel's arguments that are not
-        static.
+        static. ``lowering`` is the kernel, traced but not yet compiled. Compiling it also tells
+        whether threads may call it at once, and if they may not, the lanes run in turn.
         """
         place = self.mode.device, self.mode.mesh, jax.sharding.get_mesh()
         compiled, is_thread_safe = lowering.compile(place)
         x64 = jax.enable_x64.value
         self._threads = self.num_lanes if is_thread_safe else 1
 
-        @entry_point
+        @entry_point  # which restores JAX's default settings in the thread that calls
         def call(*arguments: PyTree) -> PyTree:
             with jax.enable_x64(x64):
                 return compiled(*jax.tree.leaves(arguments))
@@ -92,6 +105,7 @@ class Runner:
 
         ``advance(lane, first, last)`` returns a lane after the steps from ``first`` to ``last -
         1``. The first span is one step, and each later one is sized by the speed of the one before.
+        The stops are where the caller has work of its own, such as recording the totals so far.
         """
         # Several hosts must all make the same calls, so they cannot go by their own clocks.
         is_timed = jax.process_count() == 1
@@ -132,6 +146,10 @@ class Runner:
 def _advance_and_wait(
     device: Device, advance: Callable[[S, int, int], S], first: int, last: int, lane: S
 ) -> S:
-    """Take one lane through a span of steps, and wait until the device has finished them."""
+    """Take one lane through a span of steps, and wait until the device has finished them.
+
+    JAX returns before the work is done. Without the wait, a span's time and the progress bar would
+    measure only the dispatch.
+    """
     with jax.default_device(device):  # which another thread does not inherit
         return jax.block_until_ready(advance(lane, first, last))

@@ -45,10 +45,11 @@ _DEFAULT_VALUES = {(*_PLAIN_DEFAULTS.values(), guard, guard, guard) for guard in
 def entry_point(function: F) -> F:
     """Run ``function`` under JAX's default settings, but for x64 and the default device.
 
-    Matrix products keep their full precision, where a GPU would round the factors to ten bits.
-    That covers users' functions and the hooks of their subclasses, which run within the call.
+    Matrix products keep their full precision, where a GPU would round the factors to ten bits. That
+    covers users' functions and the hooks of their subclasses, which run within the call.
 
-    Under a mesh it may be called twice, so a hook that draws from a ``Noise`` must not be one.
+    Under a mesh it may be called twice. So a hook that draws from a ``Noise``, the source of random
+    numbers that moves on with each draw, must not be an entry point.
     """
 
     @functools.wraps(function)
@@ -113,7 +114,8 @@ def _on_automatic_axes(function: Callable[..., T], args: Any, kwargs: Any) -> T:
 def _tracers_in(tree: PyTree) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """Return the tracers of ``tree``, and a function that rebuilds it with others in their places.
 
-    A subtree that holds no tracer is not taken apart.
+    A subtree that holds no tracer is not taken apart. This lets arguments and results of any kind
+    pass through ``auto_axes``, which takes only arrays.
     """
     leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: not is_traced(node))
     places = [i for i, leaf in enumerate(leaves) if is_traced(leaf)]
@@ -128,7 +130,11 @@ def _tracers_in(tree: PyTree) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 
 
 def entry_points(cls: type[T]) -> type[T]:
-    """Make an entry point of each public method and property of a class."""
+    """Make an entry point of each public method and property of a class.
+
+    It decorates the classes that users hold, such as results, chains and policies, whose methods
+    also run kernels. ``__repr__`` counts as public, since it may compute what it shows.
+    """
     for name, member in list(vars(cls).items()):
         if name.startswith("_") and name != "__repr__":
             continue

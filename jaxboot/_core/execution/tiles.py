@@ -7,6 +7,10 @@
 
 The terms often come from the hash that makes the library's random numbers, so they are cheaper to
 compute again than to hold.
+
+``current_hardware()`` is ``NUMPY`` when a kernel's code is being run on NumPy's arrays, with no
+trace. ``matmul`` is a product in full precision, and the loops are JAX's, in a form that also works
+inside ``shard_map``.
 """
 
 import functools
@@ -35,7 +39,10 @@ _VECTOR = 16  # float32 values in the widest of a CPU's vectors
 
 
 def ceil_div(a: Count, b: int) -> Count:
-    """Return ``a / b`` rounded up, for a Python or a traced integer ``a``."""
+    """Return ``a / b`` rounded up, for a Python or a traced integer ``a``.
+
+    It counts the tiles or blocks of size ``b`` that cover ``a`` items.
+    """
     return -(-a // b)
 
 
@@ -43,6 +50,8 @@ def even_split(count: int, most: int) -> tuple[int, int]:
     """Return the number and the size of equal pieces that cover ``count`` items.
 
     A piece holds about ``most`` items at most, but a count up to a quarter over that is left whole.
+    A compiled loop needs pieces of one size, and even ones waste the least on the last. Together
+    they may reach past ``count``.
     """
     if count <= most + most // 4:
         return 1, count
@@ -59,7 +68,9 @@ def map_tiles(
     """Return ``tile(first + arange(count))``, computed about ``most`` numbers at a time.
 
     ``tile`` takes a vector of uint32 numbers, and returns arrays with an entry for each along
-    ``axis``. An entry must depend on its own number alone, since tiles may overlap.
+    ``axis``. An entry must depend on its own number alone, since tiles may overlap. The numbers are
+    those of resamples or draws. Only one tile's temporaries exist at a time, so memory stays
+    bounded for any ``count``.
     """
     num_tiles, size = even_split(count, most)
     if current_hardware() is NUMPY:
@@ -102,7 +113,9 @@ def spread(
     """Compute ``count`` rows of output, shared among the devices of ``mesh`` if there is one.
 
     ``span(inputs, start, length)`` returns ``length`` rows from ``start`` on, along ``axis``. Each
-    device computes an equal run, and all end with the whole. Rows past ``count`` are dropped.
+    device computes an equal run, and all end with the whole. Rows past ``count`` are dropped. This
+    is how the option ``mesh`` shares out resamples, chains or replications. Each device gets all
+    the ``inputs``.
     """
     if mesh is None:
         return span(inputs, 0, count)
@@ -126,7 +139,10 @@ def spread(
 
 
 def write_slice(whole: Array, part: Array, start: Array, axis: int) -> Array:
-    """Return ``whole`` with ``part`` written into it from ``start`` on, along ``axis``."""
+    """Return ``whole`` with ``part`` written into it from ``start`` on, along ``axis``.
+
+    Loops fill their output with it, a tile or a step at a time.
+    """
     mesh = jax.typeof(part).sharding.mesh
     if mesh.explicit_axes:
         # A part that came from arrays on an explicit mesh can be written only to an array on it.
@@ -135,7 +151,11 @@ def write_slice(whole: Array, part: Array, start: Array, axis: int) -> Array:
 
 
 def add_up(arrays: Iterable[Array]) -> Array:
-    """Add arrays from left to right, without the leading zero of Python's ``sum``."""
+    """Add arrays from left to right, without the leading zero of Python's ``sum``.
+
+    The arrays are a few terms of a sum that is written out, so that XLA sees elementwise additions
+    which it can fuse, and no reduction.
+    """
     return functools.reduce(operator.add, arrays)
 
 
@@ -143,7 +163,8 @@ def add_compensated(total: Array, error: Array, term: Array) -> tuple[Array, Arr
     """Add ``term`` to a running sum, and return the new ``(total, error)``.
 
     ``error`` is what rounding has so far left out of ``total``, and is fed back with the next term.
-    Knuth's two-sum finds the new error exactly.
+    Knuth's two-sum finds the new error exactly. A plain float32 total would come to drop small
+    terms, over many blocks or the many steps of a simulation.
     """
     corrected = term + error
     new_total = total + corrected
@@ -159,7 +180,8 @@ def sum_blocks(
     """Return the compensated sum of ``block(0)`` to ``block(count - 1)``, each shaped as ``like``.
 
     A traced ``count`` allows no derivative. With one, the caller may say that the blocks are
-    ``few``, and they are then added plainly.
+    ``few``, and they are then added plainly. A resample's weighted sums over many rows are made in
+    this way, so that only one block of its weights exists at a time.
     """
     if not isinstance(count, int):
         zeros = jnp.zeros_like(like)
@@ -190,7 +212,8 @@ def sum_slabs(slab: Callable[[Array], Array], count: Array, most: int, like: Arr
 
     Each slab is shaped as ``like``, and the result as ``like[0]``. ``most`` is a static bound on
     ``count``, which may be traced. Adding whole slabs before summing their rows keeps the hash out
-    of a reduction, which a CPU would not vectorise.
+    of a reduction, which a CPU would not vectorise. On a CPU this is how the weighted sums of a few
+    columns are made, with a slab's rows as the data's rows or draws.
     """
 
     def sum_of_run(run: Array) -> Array:
@@ -207,7 +230,8 @@ def long_product(weights: AnyArray, terms: AnyArray) -> Array:
     """Return ``weights @ terms``, accurate in float32 for any number of rows.
 
     ``weights`` has the rows along its last axis, and ``terms`` along its first. They are multiplied
-    a block of rows at a time, and the blocks are added with compensation.
+    a block of rows at a time, and the blocks are added with compensation. It turns a matrix of
+    weights, as (resamples, rows), into sums, as (resamples, terms).
     """
     size = max(_LONGEST_PLAIN_SUM, len(terms) // _MOST_BLOCKS)
     num_blocks = (len(terms) - 1) // size  # all but the last, which may be short
@@ -226,7 +250,11 @@ def long_product(weights: AnyArray, terms: AnyArray) -> Array:
 
 
 def take(table: AnyArray, indices: AnyArray) -> Array:
-    """Return ``table[indices]`` with no check of the indices, which must lie in range."""
+    """Return ``table[indices]`` with no check of the indices, which must lie in range.
+
+    Kernels gather drawn rows by it. Their indices are in range by construction, and a check would
+    slow the innermost loop.
+    """
     rows = jnp.asarray(table).at[indices]
     return rows.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -234,7 +262,8 @@ def take(table: AnyArray, indices: AnyArray) -> Array:
 def take_along(table: AnyArray, indices: AnyArray, axis: int) -> Array:
     """Do as ``take_along_axis`` does, but clip an index that is out of range.
 
-    It is for callers that discard what such an index gives.
+    NumPy would raise there and JAX would fill in, so this makes the two agree. It is for callers
+    that discard what such an index gives, as a bandit does when it looks up its chosen arms.
     """
     if current_hardware() is NUMPY:
         return np.take_along_axis(table, indices.clip(0, table.shape[axis] - 1), axis)  # type: ignore[arg-type, return-value]

@@ -2,6 +2,9 @@
 
 With that mode off, ``jit`` and ``scan`` would cut a 64-bit array to 32 bits. So such an array
 travels as pairs of 32-bit words, and is read only on the host or inside a scope that has x64 on.
+
+Streaming accumulators and bandit policies need this. Their states pass through the user's ``jit``,
+and add up more rows than 32 bits could count or sum accurately.
 """
 
 from collections.abc import Callable
@@ -22,14 +25,20 @@ T = TypeVar("T")
 
 
 def as_words(values: Numbers, dtype: DTypeLike) -> AnyArray:
-    """Return the bits of values of a 64-bit type, as a last axis of low and high words."""
+    """Return the bits of values of a 64-bit type, as a last axis of low and high words.
+
+    This is the form in which a state stores them. JAX arrays must be converted with x64 on.
+    """
     if isinstance(values, jax.Array):
         return lax.bitcast_convert_type(values.astype(dtype), np.uint32)
     return np.array(values, dtype, order="C")[..., None].view(np.uint32)
 
 
 def from_words(words: AnyArray, dtype: DTypeLike) -> AnyArray:
-    """Undo ``as_words``: read a last axis of two 32-bit words as values of a 64-bit type."""
+    """Undo ``as_words``: read a last axis of two 32-bit words as values of a 64-bit type.
+
+    A state's sums and row numbers are opened by this before any arithmetic on them.
+    """
     if isinstance(words, jax.Array):
         return lax.bitcast_convert_type(words, dtype)
     return np.ascontiguousarray(words).view(dtype)[..., 0]
@@ -61,7 +70,8 @@ def run_wide(function: Callable[..., T], *args: PyTree) -> T:
     """Return ``function(*args)`` in 64 bits: in NumPy, on a device, or in the caller's trace.
 
     Concrete arguments are handled in NumPy, unless they are large and lie on an accelerator.
-    Arguments that are not arrays or floats are static, as for ``run_on_device``.
+    Arguments that are not arrays or floats are static, as for ``run_on_device``. An accumulator
+    updates, merges and finishes its state through this, with one function for all three places.
     """
     if runs_now(args):
         return run_where_it_lies(function, *brought_back(args))
@@ -70,7 +80,12 @@ def run_wide(function: Callable[..., T], *args: PyTree) -> T:
 
 @kernel()
 def _traced_wide(bound: Function) -> PyTree:
-    """Run a function on the arguments that are bound to it, with x64 on inside the trace."""
+    """Run a function on the arguments that are bound to it, with x64 on inside the trace.
+
+    This is the traced case of ``run_wide``. ``bound`` is a pytree of the function and its
+    arguments, and as a kernel this is under ``jit``, so a function is traced once for each set of
+    shapes.
+    """
 
     def call(bound: Function) -> PyTree:
         function, args = bound.unpack()

@@ -6,6 +6,10 @@ that must be differentiated, it is refused with the reason.
 
 ``adapt`` makes the first test, and ``Adapted.verified`` the second. Both take a ``Function``, which
 is the user's callable with its last arguments bound.
+
+Such functions are statistics, log densities, losses, simulated rewards and functions of a result. A
+``Trace`` is the jaxpr of one, with its constants and the shapes of its outputs, and can be called
+to replay it. A call is eager if its values are concrete.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -58,26 +62,37 @@ class Adapted:
     closes_over_tracers: bool = field(default=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
+        """Pickle the decision without its traces, so that a result which holds it can be saved."""
         # A trace cannot be pickled. What is traced in its place must not pass for it in the cache.
         return vars(self) | {"traces": {}, "fingerprint": uuid4().hex}
 
     def __deepcopy__(self, memo: object) -> "Adapted":
+        """Return this same object, which never changes. A copy would lose its traces."""
         return self
 
     @property
     def trace(self) -> Trace:
-        """The trace on the example that it was adapted to."""
+        """The trace on the example that it was adapted to.
+
+        Callers read from it what the function returns and what it costs. A function on the host has
+        none.
+        """
         return next(iter(self.traces.values()))
 
     @property
     def returns_one_layout(self) -> bool:
-        """Whether all its traces return arrays of the same shapes."""
+        """Whether all its traces return arrays of the same shapes.
+
+        The jackknife asks this after a trace on fewer rows. A statistic whose shape follows the
+        number of rows cannot be compared with its leave-one-out values.
+        """
         return len({Layout.of(trace.outputs) for trace in self.traces.values()}) == 1
 
     def footprint(self, own: PyTree) -> Footprint:
         """Estimate the memory and work of one of many calls that differ only in ``own``.
 
-        ``own`` are the last arguments of the example that the function was adapted to.
+        ``own`` are the last arguments of the example that the function was adapted to, such as a
+        resample's weights. A statistic with a large footprint is verified on its first rows only.
         """
         return footprint(self.trace.jaxpr, own)
 
@@ -89,11 +104,16 @@ class Adapted:
         """
         trace = self.traces.get(_signature(function, args))
         if trace is None:
+            # Traced on copies of the NumPy arrays that it closes over, as the others were.
             return isolated(lambda: _as_arrays(function, *args))
         return trace(function, *args)
 
     def also_for(self, function: Function, *args: PyTree) -> "Adapted | None":
-        """Return a copy with a trace for ``args`` too, or None if they cannot be traced."""
+        """Return a copy with a trace for ``args`` too, or None if they cannot be traced.
+
+        The jackknife needs a trace on fewer rows. Making it now records the function as it is at
+        present, and shows whether it can take such rows at all.
+        """
         trace, _ = _attempt(function, args)
         if trace is None:
             return None
@@ -162,7 +182,11 @@ def adapt(name: str, function: Function, *example: PyTree, may_use_host: bool) -
 
 
 def is_traceable(function: UserFunction, *args: PyTree) -> bool:
-    """Tell whether JAX can trace ``function(*args)``, with the arrays among them as arguments."""
+    """Tell whether JAX can trace ``function(*args)``, with the arrays among them as arguments.
+
+    Callers use it to choose a path, such as whether a model's data can be traced or must be
+    constant.
+    """
     trace, _ = _attempt(Function.of(function, *args), ())
     return trace is not None
 
@@ -179,7 +203,10 @@ def _attempt(function: Function, args: tuple[PyTree, ...]) -> tuple[Trace | None
 
 
 def _as_arrays(function: Function, *args: PyTree) -> PyTree:
-    """Call the function, and make a JAX array of each leaf of its output."""
+    """Call the function, and make a JAX array of each leaf of its output.
+
+    This is what is traced, so that a Python number among the outputs also has a shape and a type.
+    """
     return jax.tree.map(jax.numpy.asarray, function(*args))
 
 

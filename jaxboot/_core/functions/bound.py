@@ -3,6 +3,9 @@
 ``jit`` takes only arrays and static values. A ``Function`` splits a callable and the arguments
 bound to it into those two, so that new data of the same shape compiles nothing. A ``Trace`` keeps a
 function's jaxpr, so that it can be replayed later and told apart from an older version.
+
+A ``Tree`` is a frozen dataclass and a pytree, whose ``static()`` fields are not traced. A
+``Setting`` wraps any value, as its ``value``, to make it hashable and so fit to be static.
 """
 
 import hashlib
@@ -46,7 +49,8 @@ class Function(Tree):
     def frozen(self) -> "Function":
         """Return a copy in which the concrete arrays are static, and only tracers are leaves.
 
-        NumPy can then read those arrays inside a trace, but new values compile again.
+        NumPy can then read those arrays inside a trace, but new values compile again. Metropolis
+        falls back on this for a density that applies NumPy to its data.
         """
         arrays: list[Numbers] = []
         others: list[Setting | None] = []
@@ -63,13 +67,19 @@ class Function(Tree):
     def identity(self) -> Hashable:
         """A key for the function that is the same for every size of its arguments.
 
-        It leaves out the arrays, and also whole numbers, which are usually sizes.
+        The check that a trace agrees with a plain call is remembered under it, and so is not
+        repeated for each new size of data. It leaves out the arrays, and also whole numbers, which
+        are usually sizes.
         """
         settings = (other for other in self.others if other is not None)
         return self.structure, tuple(x for x in settings if type(x.value) is not int)
 
     def unpack(self) -> tuple[UserFunction, tuple[PyTree, ...]]:
-        """Return the callable and the tuple of its bound arguments."""
+        """Return the callable and the tuple of its bound arguments.
+
+        This undoes ``of``, for code that must inspect the callable or call it with no conversion of
+        its result.
+        """
         leaves = [
             other.value if array is None and other is not None else array
             for array, other in zip(self.arrays, self.others, strict=True)
@@ -77,7 +87,11 @@ class Function(Tree):
         return jax.tree.unflatten(self.structure, leaves)
 
     def __call__(self, *first: PyTree, **keywords: PyTree) -> PyTree:
-        """Call the function, and reduce any result object that it returns to its numeric fields."""
+        """Call the function, and reduce any result object that it returns to its numeric fields.
+
+        Such an object, as SciPy's tests return, is no pytree of numbers and could not leave a
+        trace.
+        """
         function, last = self.unpack()
         # A user's own jit may trace this after our call, and its scope of precision, has ended.
         with jax.default_matmul_precision("highest"):
@@ -120,7 +134,11 @@ class Trace(NamedTuple):
         return cls(closed.replace(consts=constants).jaxpr, constants, outputs)
 
     def __call__(self, *args: PyTree) -> PyTree:
-        """Replay the trace on arguments of the shapes for which it was made."""
+        """Replay the trace on arguments of the shapes for which it was made.
+
+        The user's Python does not run again, so later changes to its variables have no effect. In
+        x64 mode its callbacks to Python are first rewritten, so that they keep 64-bit values.
+        """
         jaxpr = with_wide_callbacks(self.jaxpr) if jax.enable_x64.value else self.jaxpr
         outputs = jax.core.eval_jaxpr(jaxpr, self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), outputs)
@@ -144,6 +162,7 @@ class Trace(NamedTuple):
 def isolated(compute: Callable[[], T]) -> T:
     """Return ``compute()`` inside a trace, on copies of the NumPy arrays that it closes over.
 
-    ``Trace.of`` explains why the copies are needed.
+    Kernels run a user's density or model through this, since one run may trace it in float32 and
+    the next in float64. ``Trace.of`` explains why the copies are needed.
     """
     return Trace.of(compute)()

@@ -18,7 +18,10 @@ from jaxboot._core.types import AnyArray, UserFunction
 
 
 def inner_jaxprs(equation: JaxprEqn) -> Iterator[Jaxpr]:
-    """Yield the jaxprs among an equation's parameters: its loop body, branches or callee."""
+    """Yield the jaxprs among an equation's parameters: its loop body, branches or callee.
+
+    Whatever walks a whole trace, to find its callbacks or to estimate its cost, descends by this.
+    """
     for parameter in equation.params.values():
         values = parameter if isinstance(parameter, tuple) else (parameter,)
         for value in values:
@@ -28,7 +31,10 @@ def inner_jaxprs(equation: JaxprEqn) -> Iterator[Jaxpr]:
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Yield every equation of a jaxpr, with those inside its loops, branches and calls."""
+    """Yield every equation of a jaxpr, with those inside its loops, branches and calls.
+
+    A search for a callback must see them all, since one may lie at any depth.
+    """
     for equation in jaxpr.eqns:
         yield equation
         for inner in inner_jaxprs(equation):
@@ -70,6 +76,7 @@ def call_back(
 
 
 def _is_wide(dtype: np.dtype) -> bool:
+    """Tell whether arrays of this type have 64 bits, and so must cross a callback as words."""
     return dtype in (np.float64, np.int64, np.uint64)
 
 
@@ -77,7 +84,8 @@ def with_wide_callbacks(value: Any) -> Any:
     """Return a jaxpr in which each ``jax.pure_callback``, at any depth, goes by ``call_back``.
 
     It recurses through equations' parameters, so ``value`` may also be a closed jaxpr, a tuple, or
-    anything else, which is returned as it is.
+    anything else, which is returned as it is. A user's function is replayed through this when the
+    library runs it in float64, since its own callbacks would otherwise be narrowed.
     """
     if type(value) is tuple:
         return tuple(map(with_wide_callbacks, value))
@@ -116,4 +124,5 @@ def _widened(equation: JaxprEqn) -> JaxprEqn:
 
 
 def _shape_and_type(variable: Any) -> jax.ShapeDtypeStruct:
+    """Describe a variable of a jaxpr, so that the callback's replacement can be traced for it."""
     return jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype)

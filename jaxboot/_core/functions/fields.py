@@ -19,15 +19,21 @@ class Fields(dict[str, Any]):
     """Numbers under their names, in their own order. Read one as an item or as an attribute."""
 
     def __getattr__(self, name: str) -> Any:
+        """Read a field as an attribute, as the user would on the original object."""
         if name not in self:
             raise AttributeError(f"There is no field {name!r}, but only {', '.join(self)}.")
         return self[name]
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, Any]], tuple[str, ...]]:
+        """Give JAX the values with their names, in their own order, where a dict's would be sorted.
+
+        The names become the labels of a result's entries.
+        """
         return [(jax.tree_util.DictKey(name), x) for name, x in self.items()], tuple(self)
 
     @classmethod
     def tree_unflatten(cls, names: tuple[str, ...], values: Iterable[Any]) -> "Fields":
+        """Rebuild the fields for JAX, from the names that flattening kept and new values."""
         return cls(zip(names, values, strict=True))
 
 
@@ -39,7 +45,8 @@ def with_numeric_fields(value: PyTree) -> PyTree:
 def _is_scipy_tuple(node: object) -> bool:
     """Tell whether ``node`` is one of SciPy's results that pass for named tuples.
 
-    They have further fields, and cannot be rebuilt as named tuples are.
+    They have further fields, and cannot be rebuilt as named tuples are. So JAX must treat one as a
+    leaf, to be converted whole.
     """
     return isinstance(node, tuple) and hasattr(node, "_extra_fields")
 
@@ -59,6 +66,9 @@ def _as_fields(leaf: Any) -> Any:
 
 
 def _is_numeric(entry: Any) -> bool:
-    """Tell whether ``entry`` is a real number, or an array of booleans, integers or floats."""
+    """Tell whether ``entry`` is a real number, or an array of booleans, integers or floats.
+
+    Only such a field can be resampled, so a result's messages and nested objects are dropped.
+    """
     kind = getattr(getattr(entry, "dtype", None), "kind", "O")
     return isinstance(entry, numbers.Real) or kind in "biuf"

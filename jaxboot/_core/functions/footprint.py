@@ -4,6 +4,9 @@ A function's footprint is the memory and the work of one call among many under `
 by walking the equations of the jaxpr. Only values that differ between the calls count, since
 ``vmap`` computes the others once. Memory is the peak number of such values that are alive, and work
 is a rough count of additions.
+
+A user's statistic or density is evaluated for thousands of resamples or chains. Under one ``vmap``
+its temporaries could exhaust the memory, so the library must know how many calls to make at once.
 """
 
 import functools
@@ -34,7 +37,10 @@ class Footprint(NamedTuple):
     work: int  # roughly, in additions
 
     def calls_at_once(self, hardware: Hardware) -> int:
-        """Return how many calls fit in the hardware's allowance for temporaries, at least one."""
+        """Return how many calls fit in the hardware's allowance for temporaries, at least one.
+
+        The allowance is a number of values, and is larger on a GPU than on a CPU.
+        """
         return max(hardware.temporaries // max(self.memory, 1), 1)
 
 
@@ -77,7 +83,10 @@ def _measure(jaxpr: Jaxpr, differs: tuple[bool, ...]) -> Footprint:
 
 
 def _last_uses(jaxpr: Jaxpr) -> dict[Var, int]:
-    """Map each variable to the last equation that reads it. Outputs outlive all the equations."""
+    """Map each variable to the last equation that reads it. Outputs outlive all the equations.
+
+    Equations are numbered by position. After that one, a value no longer counts towards memory.
+    """
     last_use = {}
     for position, equation in enumerate(jaxpr.eqns):
         for variable in equation.invars:
@@ -111,7 +120,10 @@ def _of_equation(equation: JaxprEqn, differs: tuple[bool, ...]) -> Footprint:
 
 
 def _num_turns(equation: JaxprEqn) -> int | None:
-    """Return how often a loop runs its body, or None if the equation is no loop."""
+    """Return how often a loop runs its body, or None if the equation is no loop.
+
+    The work of the body is multiplied by it.
+    """
     if equation.primitive.name == "scan":
         return equation.params.get("length")
     if equation.primitive.name == "while":
@@ -136,7 +148,8 @@ def _work_of_primitive(equation: JaxprEqn, read: int, written: int) -> int:
 def bounded_vmap(function: Callable[[Any], Any], inputs: PyTree, axis: int = 0) -> Any:
     """Do as ``jax.vmap`` does, on only as many inputs at a time as memory allows.
 
-    The inputs are mapped over ``axis``, and the outputs are stacked along their first axis.
+    The inputs are mapped over ``axis``, and the outputs are stacked along their first axis. It
+    serves where a user's function is applied to every posterior draw or replicate.
     """
     function = jax.jit(function, inline=True)  # so that it is traced once
     count = jax.tree.leaves(inputs)[0].shape[axis]
@@ -152,4 +165,5 @@ def bounded_vmap(function: Callable[[Any], Any], inputs: PyTree, axis: int = 0) 
     def tile(numbers: Array) -> Any:
         return jax.vmap(function, axis)(inputs_at(numbers))
 
+    # Compute the outputs a tile of numbers at a time, with the tile sized for the device.
     return by_platform(lambda hardware: map_tiles(tile, count, cost.calls_at_once(hardware)))

@@ -2,6 +2,9 @@
 
 ``on_host`` marks such a function. On concrete values it is simply called with NumPy arrays. Inside
 a trace it becomes a callback from the compiled program to Python.
+
+``call_back`` is ``jax.pure_callback`` with 64-bit values kept intact. ``with_numeric_fields`` turns
+a result object, such as SciPy's, into a pytree of its numbers.
 """
 
 import functools
@@ -33,6 +36,11 @@ class OnHost:
         self.pool = pool
 
     def __call__(self, *args: PyTree, **keywords: PyTree) -> PyTree:
+        """Call the function on one set of arguments: at once, or by a callback if any is traced.
+
+        A ``vectorized`` function expects a batch, so it gets a batch of one, whose answer is taken
+        out.
+        """
         if is_traced(args, keywords):
             return self._call_from_trace(args, keywords)
         args, keywords = jax.tree.map(_as_numpy, (args, keywords))
@@ -120,12 +128,19 @@ def on_host(
 
 
 def calls_the_host(jaxpr: Jaxpr) -> bool:
-    """Tell whether a trace calls a function from ``on_host``, at any depth."""
+    """Tell whether a trace calls a function from ``on_host``, at any depth.
+
+    Metropolis asks this of a density. If so, it may be a random estimate, which must not be made
+    twice at one point, and an eager run takes it to the host whole.
+    """
     return any(each.params.get("name") == _NAME for each in equations(jaxpr))
 
 
 def _as_numpy(leaf: PyTree) -> PyTree:
-    """Copy a JAX array to a NumPy array or scalar. Leave random keys and other leaves alone."""
+    """Copy a JAX array to a NumPy array or scalar. Leave random keys and other leaves alone.
+
+    A function on the host is promised NumPy's arrays, which it may also write into.
+    """
     if not isinstance(leaf, jax.Array) or jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return leaf
     return np.array(leaf)[()]
@@ -134,7 +149,8 @@ def _as_numpy(leaf: PyTree) -> PyTree:
 def _probe(function: UserFunction, arrays: list[AnyArray]) -> PyTree:
     """Call the function on made-up values shaped as ``arrays``, to learn what it returns.
 
-    They are ones and zeros, which serve as labels, weights, indices and measurements alike.
+    They are ones and zeros, which serve as labels, weights, indices and measurements alike. A
+    callback must declare the shapes of its outputs before any real value is known.
     """
     try:
         with np.errstate(all="ignore"), jax.ensure_compile_time_eval():

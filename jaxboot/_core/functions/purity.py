@@ -5,6 +5,9 @@ where a plain call follows ``try``. None of that raises an error. So the functio
 on a few examples: plainly, in Python on NumPy arrays, and as its compiled trace. A difference that
 neither rounding nor the outputs' own spread excuses is an impurity. It is reported as a phrase that
 completes the sentence "It ...".
+
+A function with an impurity is run in Python or refused, since its trace would give wrong results in
+silence.
 """
 
 import functools
@@ -42,6 +45,7 @@ class _StablySorted(np.ndarray):
     """
 
     def argsort(self, axis: Any = -1, kind: Any = None, order: Any = None, **_: Any) -> PyTree:
+        """Sort stably whatever ``kind`` is asked for, so that ties keep their order, as in JAX."""
         return np.asarray(self).argsort(axis, order=order, stable=True)
 
 
@@ -50,6 +54,8 @@ def _passed(identity: Hashable) -> dict[Hashable, str]:
     """Return the record of a function's passes, which the caller updates in place.
 
     It maps the shapes on which the function was tried to the fingerprint with which it passed.
+    ``identity`` is a key for the function that ignores the sizes of its arguments. The record
+    spares later calls the check, and the cache is only a bounded store for it.
     """
     return {}
 
@@ -113,7 +119,10 @@ def find_impurity(
 
 
 def _global_random_state() -> bytes:
-    """Return a summary of the state of ``np.random`` that changes whenever it is drawn from."""
+    """Return a summary of the state of ``np.random`` that changes whenever it is drawn from.
+
+    Comparing it before and after a plain call reveals a function that draws from there.
+    """
     _, words, position, *cached_normal = np.random.get_state()  # noqa: NPY002
     return repr((cast(np.ndarray, words)[0], position, cached_normal)).encode()
 
@@ -169,14 +178,21 @@ def _compare(call_again: UserFunction, traced: UserFunction, trials: list[_Trial
 
 
 def _median_absolute_deviation(rows: list[np.ndarray]) -> np.ndarray:
-    """Return each column's median distance from its median, skipping NaN, or 0 if all is NaN."""
+    """Return each column's median distance from its median, skipping NaN, or 0 if all is NaN.
+
+    The rows are trials and the columns are entries of the output. This is the spread against which
+    a difference is judged, and one wild trial cannot inflate it.
+    """
     table = np.ma.masked_invalid(rows)
     deviations = abs(table - np.ma.median(table, 0))
     return np.ma.median(deviations, 0).filled(0)
 
 
 def _coarsest_epsilon(output: PyTree) -> float:
-    """Return the machine epsilon of the least precise float in ``output``, or else float64's."""
+    """Return the machine epsilon of the least precise float in ``output``, or else float64's.
+
+    It is the unit in which the rounding of a traced output is allowed for.
+    """
     float_types = [leaf.dtype for leaf in jax.tree.leaves(output) if leaf.dtype.kind == "f"]
     return max(np.finfo(dtype).eps for dtype in [float, *float_types])
 
@@ -209,22 +225,35 @@ def _rounding_error(
 
 
 def _scaled(array: AnyArray, factor: float, kinds: str) -> AnyArray:
-    """Multiply ``array`` by ``factor`` if NumPy's letter for its type is among ``kinds``."""
+    """Multiply ``array`` by ``factor`` if NumPy's letter for its type is among ``kinds``.
+
+    This nudges one input in its last digits, for ``_rounding_error``.
+    """
     return np.asarray(array) * factor if array.dtype.kind in kinds else array
 
 
 def _numbers(output: PyTree) -> np.ndarray:
-    """Return all the numbers of ``output`` as one float64 vector, with NaN for infinities."""
+    """Return all the numbers of ``output`` as one float64 vector, with NaN for infinities.
+
+    Plain and traced outputs are compared in this form, so that their containers and types do not
+    matter, and all values that are not finite count as alike.
+    """
     flat = np.concatenate([np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(output)])
     return np.where(np.isfinite(flat), flat, np.nan)
 
 
 def _is_array(leaf: PyTree) -> bool:
-    """Tell whether ``leaf`` is a NumPy or JAX array other than a random key."""
+    """Tell whether ``leaf`` is a NumPy or JAX array other than a random key.
+
+    Only those can be copied to NumPy, compared or scaled.
+    """
     is_array = isinstance(leaf, np.ndarray | jax.Array)
     return is_array and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _map_arrays(convert: Callable[[AnyArray], AnyArray], tree: PyTree) -> PyTree:
-    """Apply ``convert`` to the arrays of ``tree``, and keep its random keys and other leaves."""
+    """Apply ``convert`` to the arrays of ``tree``, and keep its random keys and other leaves.
+
+    The trials copy, convert and nudge an example's arguments by this.
+    """
     return jax.tree.map(lambda leaf: convert(leaf) if _is_array(leaf) else leaf, tree)

@@ -2,6 +2,9 @@
 
 A result calls a statistic on the host again for its jackknife, perhaps after the loop that made it
 has gone on to other values. There is no trace to keep, so it keeps these instead.
+
+On the host means in plain Python, for a function that JAX cannot trace. ``OnHost`` is the wrapper
+by which a user asks for that.
 """
 
 import functools
@@ -26,6 +29,7 @@ class Snapshot:
         return self._copy(*args, **keywords)
 
     def __reduce__(self) -> tuple[type, tuple[UserFunction]]:
+        """Pickle the original function, since pickle cannot find the copy by its name."""
         return Snapshot, (self.original,)
 
 
@@ -49,7 +53,10 @@ def _copy_of(value: Any, copies: dict[int, FunctionType], module: str | None = N
 
 
 def _copy_of_function(function: FunctionType, copies: dict[int, FunctionType]) -> FunctionType:
-    """Rebuild a plain Python function on globals and closure cells of its own."""
+    """Rebuild a plain Python function on globals and closure cells of its own.
+
+    When the user later rebinds one of those names, the copy still sees the old value.
+    """
     global_names = set(_names_in(function.__code__)) & function.__globals__.keys()
     old_cells = function.__closure__ or ()
     if not old_cells and all(ismodule(function.__globals__[name]) for name in global_names):
@@ -72,7 +79,10 @@ def _copy_of_function(function: FunctionType, copies: dict[int, FunctionType]) -
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
-    """Yield the global and attribute names that ``code`` and the functions nested in it use."""
+    """Yield the global and attribute names that ``code`` and the functions nested in it use.
+
+    The globals among them are the ones that may be helper functions, which must be copied too.
+    """
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -1,6 +1,10 @@
 """Inputs that carry labels are matched by those labels or refused, and never matched by position.
 
 A dict's labels are its keys, a Series' are its index, and a table's are its column names.
+
+The labels name such things as a bandit's arms, a model's parameters or a report's groups. To match
+an input, a caller reads its ``labels_of``, finds the ``places_of`` the names that it expects, and
+``select``s those. Matching by position would silently give one arm another's value.
 """
 
 import itertools
@@ -25,7 +29,11 @@ def labels_of(values: Data) -> list[Any] | None:
 
 
 def is_unlabelled(values: Data) -> bool:
-    """Tell whether the labels are only those that pandas and polars give by default."""
+    """Tell whether the labels are only those that pandas and polars give by default.
+
+    Such labels say nothing of what the entries are, so the input is taken by position, like an
+    array.
+    """
     if is_pandas(values):
         return type(values.axes[-1]).__name__ == "RangeIndex"
     names = column_names(values)
@@ -33,14 +41,22 @@ def is_unlabelled(values: Data) -> bool:
 
 
 def places_of(labels: Sequence[Hashable], wanted: Iterable[Hashable]) -> Any:
-    """Return each wanted label's place in ``labels``, or None if one is absent or any repeats."""
+    """Return each wanted label's place in ``labels``, or None if one is absent or any repeats.
+
+    None tells the caller that the labels do not match, so that it can refuse them or try another
+    reading.
+    """
     places = {label: place for place, label in enumerate(labels)}
     found = [places.get(label) for label in wanted]
     return None if None in found or len(places) < len(labels) else found
 
 
 def select(values: Data, places: Sequence[int]) -> Data:
-    """Return the entries at these places among ``labels_of(values)``."""
+    """Return the entries at these places among ``labels_of(values)``.
+
+    This puts a labelled input in the caller's order. A dict gives a list, a pandas object one of
+    its own kind, and any other table an array of shape (rows, places).
+    """
     if isinstance(values, Mapping):
         entries = list(values.values())
         return [entries[place] for place in places]
@@ -53,7 +69,9 @@ def select(values: Data, places: Sequence[int]) -> Data:
 def check_row_order(inputs: Mapping[str, Data]) -> None:
     """Refuse pandas objects whose rows pair one way by position and another way by label.
 
-    ``inputs`` maps the name of each argument to its value.
+    The library pairs the rows of its arguments, such as data and clusters, by position. A pandas
+    user may expect them to be aligned by index. ``inputs`` maps the name of each argument to its
+    value.
     """
     indexes = [(name, value.index) for name, value in inputs.items() if is_pandas(value)]
     for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
@@ -68,7 +86,9 @@ def check_row_order(inputs: Mapping[str, Data]) -> None:
 def check_column_order(inputs: Mapping[str, Data], paired: bool = True) -> None:
     """Refuse tables whose columns pair one way by position and another way by name.
 
-    Unless their columns are known to be ``paired``, only tables with all the same names count.
+    ``inputs`` maps the name of each argument to its value. Their columns are ``paired`` if the call
+    combines them one to one, as a ratio does its numerators and denominators. Otherwise only tables
+    with all the same names count.
     """
     tables = [
         (name, column_names(value))
@@ -81,7 +101,11 @@ def check_column_order(inputs: Mapping[str, Data], paired: bool = True) -> None:
 
 
 def check_same_places(what: str, ours: Sequence[str], theirs: Sequence[str]) -> None:
-    """Refuse two equally long lists of columns that hold one name at different places."""
+    """Refuse two equally long lists of columns that hold one name at different places.
+
+    Columns are paired by position, between two tables, samples or chunks of a stream. Such a name
+    shows that the user meant another pairing. ``what`` names the two in the message.
+    """
     if len(ours) != len(theirs):
         return
     shared = set(ours) & set(theirs)

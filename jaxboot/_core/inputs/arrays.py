@@ -2,6 +2,9 @@
 
 Nothing is lost on the way: a missing entry of any library becomes NaN, and dates or text are never
 taken for numbers. Throughout, ``name`` is what an error message calls the values.
+
+``read_column`` reads a column of any library into NumPy, with its nulls masked. ``columns_of``
+lists the columns of a table that must be read one at a time, and gives None for anything else.
 """
 
 import math
@@ -22,7 +25,8 @@ def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
     """Return real numbers as a NumPy array, with NaN for every kind of missing entry.
 
     Traced values stay in JAX. So does a large array on an accelerator, if it ``may_stay``. Integers
-    and booleans keep their type, and floats narrower than float32 become float32.
+    and booleans keep their type, and floats narrower than float32 become float32. Every public call
+    reads its numeric arguments through this. A table comes out as (rows, columns).
     """
     if values is None:
         raise TypeError(f"{name} must hold real numbers, but is None.")
@@ -51,7 +55,11 @@ def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
 
 
 def is_list_of_numbers(node: Any) -> bool:
-    """Tell whether ``node`` is a list of numbers, or nested lists of them, with none empty."""
+    """Tell whether ``node`` is a list of numbers, or nested lists of them, with none empty.
+
+    JAX would take such a list for a pytree of scalars. As ``is_leaf``, this keeps it whole, so that
+    a list in a user's start or arguments becomes one array.
+    """
     return (
         isinstance(node, list)
         and len(node) > 0
@@ -83,7 +91,10 @@ def _from_host(name: str, values: Data) -> np.ndarray:
 
 
 def is_missing(entry: Any) -> bool:
-    """Tell whether one entry is None, NaN, or pandas' ``NA`` or ``NaT``."""
+    """Tell whether one entry is None, NaN, or pandas' ``NA`` or ``NaT``.
+
+    A column of Python objects, whether numbers or labels, may mark a gap in any of these ways.
+    """
     if entry is None or type(entry).__name__ in ("NAType", "NaTType"):
         return True
     return not isinstance(entry, np.ndarray) and bool(entry != entry)
@@ -98,7 +109,11 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def _is_real(kind: type) -> bool:
-    """Tell whether a type is a real number's. NumPy counts a duration as one, but this does not."""
+    """Tell whether a type is a real number's. NumPy counts a duration as one, but this does not.
+
+    Only objects of such types may be converted to floats, since ``float`` would also accept a
+    string.
+    """
     return issubclass(kind, numbers.Real | np.bool_ | Decimal) and kind is not np.timedelta64
 
 

@@ -3,6 +3,9 @@
 A label's code is the place of its class in the list of classes. Codes are float32, so that a
 missing label can be NaN. The user's option ``classes`` is a list of labels, or a count k that
 stands for 0 to k - 1, or None for all the labels that occur, in sorted order.
+
+Metrics such as precision and F1 are computed by compiled code, which takes only numbers. A call is
+traced if its labels are JAX's tracers, and otherwise eager.
 """
 
 import numbers
@@ -23,7 +26,11 @@ _MOST_CLASSES = 2**24  # so that float32 holds their numbers
 
 
 def listed_classes(classes: Any) -> list[Hashable]:
-    """Return the list of classes from the option ``classes``: a list of labels or their count."""
+    """Return the list of classes from the option ``classes``: a list of labels or their count.
+
+    Its order fixes the codes. A stream needs it before any data, so that all chunks are coded
+    alike.
+    """
     if np.ndim(classes) == 0:
         return list(range(whole_number("classes", classes, most=_MOST_CLASSES)))
     listed = np.asarray(classes, object).tolist()
@@ -90,7 +97,11 @@ def _eager_codes(
 
 
 def _distinct(name: str, column: Data, size: int) -> tuple[list[Any], np.ndarray]:
-    """Return a column's distinct labels, and each row's place among them."""
+    """Return a column's distinct labels, and each row's place among them.
+
+    ``read_labels`` checks that it has ``size`` entries and keeps their type. ``check_exact``
+    refuses float labels so large that rounding may have merged them.
+    """
     array: Any = read_labels(name, column, size)
     if np.ma.is_masked(array):
         array = np.array(array.tolist(), object)  # in which a masked entry is None
@@ -131,7 +142,10 @@ def _checked_classes(found: set[Any], classes: Any) -> list[Hashable]:
 
 
 def _traced_codes(values: Data, classes: Any) -> AnyArray:
-    """Return the codes of traced numeric labels, with NaN where an eager call would refuse one."""
+    """Return the codes of traced numeric labels, with NaN where an eager call would refuse one.
+
+    A trace cannot raise an error about values, so a bad label is marked as missing instead.
+    """
     array = jnp.asarray(as_numbers("labels and predictions", values))
     is_whole = jnp.round(1.0 * array) == array
     if np.ndim(classes) == 0:

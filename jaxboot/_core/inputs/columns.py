@@ -6,6 +6,9 @@ the mask of a masked array.
 
 The libraries are optional, so their objects are recognised by their modules and attributes.
 Attributes are looked up on the class, because pandas also offers every column's name as one.
+
+Data, labels and options may all arrive in these forms. This is the one place that knows the
+libraries' differences, so that the rest of the package can read, split and index any table alike.
 """
 
 import datetime
@@ -18,7 +21,10 @@ from jaxboot._core.types import Data
 
 
 def _library_of(kind: type) -> str | None:
-    """Return "pandas", "polars" or "pyarrow" if the class or a base comes from it, or else None."""
+    """Return "pandas", "polars" or "pyarrow" if the class or a base comes from it, or else None.
+
+    The functions here choose their way of reading by this, with no need to import any of the three.
+    """
     for base in kind.__mro__:
         package = base.__module__.partition(".")[0]
         if package in ("pandas", "polars", "pyarrow"):
@@ -27,12 +33,18 @@ def _library_of(kind: type) -> str | None:
 
 
 def is_pandas(value: Data) -> bool:
-    """Tell whether ``value`` is a pandas Series or DataFrame, and so has an index."""
+    """Tell whether ``value`` is a pandas Series or DataFrame, and so has an index.
+
+    Its rows and columns then carry labels, which callers check or match by.
+    """
     return hasattr(type(value), "iloc")
 
 
 def column_names(table: Data) -> tuple[str, ...] | None:
-    """Return the names of a table's columns as strings, or None if it is no table."""
+    """Return the names of a table's columns as strings, or None if it is no table.
+
+    They label the entries of a result, and let inputs be matched by name.
+    """
     for attribute in "column_names", "columns":  # Arrow's columns are its arrays
         if hasattr(type(table), attribute):
             return tuple(map(str, getattr(table, attribute)))
@@ -40,7 +52,10 @@ def column_names(table: Data) -> tuple[str, ...] | None:
 
 
 def series_name(column: Data) -> str | None:
-    """Return a column's name if it has one that is text and not empty, or else None."""
+    """Return a column's name if it has one that is text and not empty, or else None.
+
+    Reports and messages call a lone metric or a grouping column by it.
+    """
     name = column.name if hasattr(type(column), "name") else None
     return name if name and isinstance(name, str) else None
 
@@ -48,7 +63,9 @@ def series_name(column: Data) -> str | None:
 def columns_of(table: Data) -> list[Data] | None:
     """Return the columns of a table that must be read one at a time, or else None.
 
-    A pandas frame of plain NumPy numbers gives None, since it can be converted whole.
+    A pandas frame of plain NumPy numbers gives None, since it can be converted whole. Whatever
+    turns a table into numbers asks this first, since a conversion of the whole would force columns
+    of different types into one.
     """
     kind = type(table)
     library = _library_of(kind)
@@ -77,7 +94,10 @@ def read_column(column: Data) -> np.ndarray:
 
 
 def _with_gaps(present: Data, missing: Data) -> np.ndarray:
-    """Lay the ``present`` entries into the rows that are not ``missing``, and mask the others."""
+    """Lay the ``present`` entries into the rows that are not ``missing``, and mask the others.
+
+    Converting only the present entries keeps their type, where a NaN would make floats of integers.
+    """
     present = np.asarray(present)
     missing = np.asarray(missing)
     if not missing.any():
@@ -134,14 +154,21 @@ def _without_views(column: Data) -> Data:
 
 
 def _unwrapped(column: Data) -> Data:
-    """Return the Arrow array behind a pandas column that has one, and any other column as it is."""
+    """Return the Arrow array behind a pandas column that has one, and any other column as it is.
+
+    Its categories and time zone can then be read as those of any Arrow column are.
+    """
     if _library_of(type(column)) == "pandas" and hasattr(column.dtype, "pyarrow_dtype"):
         return importlib.import_module("pyarrow").array(column)
     return column
 
 
 def category_ranks(column: Data) -> np.ndarray | None:
-    """Return each row's place among the categories, if the column declares an order for them."""
+    """Return each row's place among the categories, if the column declares an order for them.
+
+    Otherwise it is None. A report lists its groups in this order, such as low, medium and high, and
+    not alphabetically.
+    """
     column = _unwrapped(column)
     library = _library_of(type(column))
     if library == "pandas" and getattr(column.dtype, "ordered", False):
@@ -158,8 +185,8 @@ def category_ranks(column: Data) -> np.ndarray | None:
 def clock_labels(column: Data, rows: np.ndarray) -> list[Any] | None:
     """Return some ``rows`` of a column of times or zoned dates, as its own library shows them.
 
-    They serve as labels, since NumPy holds the former as durations and the latter in UTC. Any other
-    column gives None.
+    They serve as the labels of a report's groups, since NumPy holds the former as durations and the
+    latter in UTC. Any other column gives None.
     """
     column = _unwrapped(column)
     library = _library_of(type(column))
@@ -189,12 +216,20 @@ def _unambiguous(moment: Any) -> Any:
 
 
 def is_table(value: Data) -> bool:
-    """Tell whether ``value`` is a data frame or a column of pandas, polars or Arrow."""
+    """Tell whether ``value`` is a data frame or a column of pandas, polars or Arrow.
+
+    Such a value cannot enter JAX as it is, but a function that runs in Python may be given it
+    unconverted.
+    """
     return _library_of(type(value)) is not None
 
 
 def take_rows(table: Data, rows: np.ndarray) -> Data:
-    """Return some rows as the same kind of object. pandas' are numbered afresh, as rows repeat."""
+    """Return some rows as the same kind of object. pandas' are numbered afresh, as rows repeat.
+
+    A statistic that runs in Python gets each resample by this, as the kind of table that it was
+    written for.
+    """
     if is_pandas(table):
         return table.take(rows).reset_index(drop=True)
     if _library_of(type(table)) != "pyarrow":
@@ -206,7 +241,12 @@ def take_rows(table: Data, rows: np.ndarray) -> Data:
 
 
 def split_columns(table: Data) -> list[Data]:
-    """Return the columns of a data frame or a 2-D array. Anything else is one column."""
+    """Return the columns of a data frame or a 2-D array. Anything else is one column.
+
+    Each keeps its own type, which one array could not do for a mix of text and numbers. Callers
+    need that to group by several columns, to pick columns by name, and to find a column of cluster
+    ids.
+    """
     if is_pandas(table) and table.ndim == 2:
         return [column for _, column in table.items()]
     if isinstance(table, np.ndarray) and table.ndim == 2:
@@ -217,7 +257,9 @@ def split_columns(table: Data) -> list[Data]:
 def replace_column(table: Data, place: int, column: Data) -> Data:
     """Return ``table`` with ``column`` at ``place`` among the columns of ``split_columns``.
 
-    A NumPy array or a pandas frame is changed in place. A lone column is simply replaced.
+    A NumPy array or a pandas frame is changed in place. A lone column is simply replaced. A cluster
+    that is drawn twice must look like two to a statistic that groups by its id, so a resample's
+    column of ids is replaced by this.
     """
     if isinstance(table, np.ndarray) and table.ndim == 2:
         table[:, place] = column

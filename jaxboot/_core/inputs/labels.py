@@ -5,6 +5,9 @@
 random weights. Both refuse labels that would split or merge units by accident: missing ones, floats
 too large to be exact, and a mix of numbers and numerals, such as 7 and "7". Throughout, ``name`` is
 what an error message calls the labels.
+
+A unit is what is resampled as one, such as all the rows of a cluster. A stream is data that arrives
+in chunks, perhaps on several machines, which are its shards.
 """
 
 import hashlib
@@ -40,7 +43,8 @@ class Numbering(NamedTuple):
 def read_labels(name: str, labels: Data, size: int) -> AnyArray:
     """Return a column of ``size`` labels as an array, in their own type.
 
-    Missing ones stay, as a masked entry or NaN, since their rows may yet be omitted.
+    Missing ones stay, as a masked entry or NaN, since their rows may yet be omitted. This is the
+    first reading of an option such as ``clusters`` or ``strata``, before they are numbered.
     """
     if is_traced(labels):
         array: AnyArray = jnp.asarray(labels)
@@ -63,7 +67,10 @@ def _whole_labels(name: str, labels: np.ndarray) -> np.ndarray:
 
 
 def check_exact(name: str, labels: np.ndarray) -> None:
-    """Refuse float labels past the last whole number that their type tells from its neighbour."""
+    """Refuse float labels past the last whole number that their type tells from its neighbour.
+
+    Two different ids may have been rounded to one such float, and would silently become one unit.
+    """
     if labels.dtype == object:
         for kind in set(map(type, labels.flat)):
             if issubclass(kind, float | np.floating):
@@ -79,6 +86,7 @@ def spellings_of(labels: Collection[Any]) -> frozenset[str]:
     """Return the ways in which these distinct labels write numbers.
 
     The set holds ``"number"`` if any is a number, and ``"numeral"`` if any is one written as text.
+    A stream keeps this set, so that ``check_one_spelling`` can also catch a mix between its chunks.
     """
     found = set()
     if any(issubclass(kind, numbers.Number) for kind in set(map(type, labels))):
@@ -102,6 +110,7 @@ def check_one_spelling(name: str, spellings: Collection[str]) -> None:
 
 
 def _missing_label(name: str, missing: np.ndarray) -> ValueError:
+    """Return the error for labels with gaps, with a count of the rows that are ``missing``."""
     return ValueError(
         f"{name} has a missing label in {missing.sum():,} of {missing.size:,} rows. Drop those "
         "rows, or give them a label such as 'unknown'."
@@ -109,13 +118,20 @@ def _missing_label(name: str, missing: np.ndarray) -> ValueError:
 
 
 def _are_exact(labels: AnyArray) -> AnyArray:
-    """Tell whether all float labels lie in the range where their type holds every whole number."""
+    """Tell whether all float labels lie in the range where their type holds every whole number.
+
+    Beyond it, neighbouring ids round to one value. A NaN also gives false.
+    """
     limit = 2.0 ** (jnp.finfo(labels.dtype).nmant + 1)
     return (namespace(labels).abs(labels) < limit).all()
 
 
 def check_entry_a_row(name: str, column: AnyArray, size: int) -> None:
-    """Refuse a column unless its shape is ``(size,)``."""
+    """Refuse a column unless its shape is ``(size,)``.
+
+    ``size`` is the number of rows of the data. Labels, weights and masks must each match those one
+    to one, and might otherwise be broadcast in silence.
+    """
     if column.shape != (size,):
         raise ValueError(
             f"{name} needs an entry for each of the {size:,} rows, not shape {column.shape}."
@@ -123,7 +139,11 @@ def check_entry_a_row(name: str, column: AnyArray, size: int) -> None:
 
 
 def numbered(name: str, labels: AnyArray) -> Numbering:
-    """Number the labels from 0 in order of first appearance, in NumPy or inside a trace."""
+    """Number the labels from 0 in order of first appearance, in NumPy or inside a trace.
+
+    That order does not depend on how the labels are spelled, so renaming the clusters changes no
+    resample.
+    """
     if is_traced(labels):
         return _numbered_in_a_trace(labels)
     values = _sortable_labels(name, cast(np.ndarray, labels))
@@ -170,7 +190,10 @@ def _sortable_labels(name: str, labels: np.ndarray) -> np.ndarray:
 
 
 def distinct_objects(labels: np.ndarray) -> tuple[list[Any], np.ndarray]:
-    """Return the distinct objects in order of first appearance, and each row's place among them."""
+    """Return the distinct objects in order of first appearance, and each row's place among them.
+
+    It stands in for ``np.unique``, which must sort, and so fails on mixed types or None.
+    """
     seen: dict[Any, int] = {}
     places = np.array([seen.setdefault(label, len(seen)) for label in labels], int)
     return list(seen), places
@@ -180,7 +203,8 @@ def _dense_codes(values: np.ndarray) -> tuple[np.ndarray, int]:
     """Return a small integer code for each value, in the values' order, and a bound on the codes.
 
     Equal values get one code. Whole numbers that lie close together need no sort: their code is
-    their distance from the least, so some codes may be unused.
+    their distance from the least, so some codes may be unused. ``numbered`` uses the codes to index
+    an array, in which it finds each label's first row.
     """
     if values.dtype.kind in "biu" and len(values):
         least = values.min()
@@ -194,7 +218,8 @@ def _dense_codes(values: np.ndarray) -> tuple[np.ndarray, int]:
 def id_codes(labels: np.ndarray) -> tuple[np.ndarray, frozenset[str]]:
     """Return 64-bit numbers that depend on the id alone, and ``spellings_of`` the ids.
 
-    The numbers agree between chunks and shards.
+    The numbers agree between chunks and shards, so all the rows of one id get the same weight in a
+    resample, wherever they arrive.
     """
     labels = _whole_labels("ids", labels)
     if labels.dtype.kind in "iu":
