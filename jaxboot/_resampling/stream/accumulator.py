@@ -6,7 +6,10 @@ a state keeps only the sums of each resample, and never the rows.
 
 A state has a *schema*, which describes the columns and groups, a *ledger* of the rows that it has
 seen, and a *part*, which holds the sums and the *frame* (centre and scale) that they were taken in.
-A *shard* is a state that sees some of the rows, and is later merged with the others.
+A *shard* is a state that sees some of the rows, and is later merged with the others. A state stores
+each 64-bit number as a pair of 32-bit *words*, since JAX would narrow it, and ``holding`` puts a
+ledger and a part into it in that form. Its ``stream`` is the words of the random key, and has more
+than one axis only in a batch of states from ``vmap``.
 """
 
 import functools
@@ -131,12 +134,14 @@ class Accumulator:
         omits = self.nan_policy == "omit"
         schema = schema_like(self.statistic, like, omits)._replace(groups=state.schema.groups)
         self._check_size(schema, 0)
+        # The frame of a made-up row gives the right shapes. The first real batch replaces it.
         frame = schema.moment(self._moment)._frame_of_part(*schema.arguments())
         sums = np.zeros(schema.shape_of_sums(self._moment, self.num_resamples))
         num_omitted = np.zeros(metric_shape(schema.example) if schema.by_metric else ())
         seen = Ledger.blank()._replace(num_omitted=num_omitted)
         shaped = state._replace(schema=schema).holding(seen, Part(frame, sums))
         shaped = shaped.going_on_from(state._ledger.next_row)
+        # Inside ``shard_map``, a carry must vary between shards from the start, as ``like`` does.
         return varying_like(shaped, [x for x in jax.tree.leaves(like) if is_traced(x)])
 
     def update(
@@ -162,7 +167,7 @@ class Accumulator:
         require_one("update", state.stream.ndim == 1)
         if by is None and self.num_groups is not None:
             raise TypeError("This Accumulator has num_groups, so each batch needs by=.")
-        if ids is not None and self._moment._switches.is_total:
+        if ids is not None and self._moment._switches.is_total:  # a sum, and not an average
             raise TypeError(
                 "A total needs the number of units, and a stream of ids cannot count them."
             )
@@ -233,13 +238,21 @@ class Accumulator:
             return self._restored(members, int(members["format"]))
 
     def _restored(self, members: dict[str, Any], version: int) -> Accumulated:
-        """Return the state that a file's arrays describe, given the version of its format."""
+        """Return the state that a file's arrays describe, given the version of its format.
+
+        ``load`` returns it, and ``save`` tries it first, to see that the file could be read again.
+        """
         return saving.restored(
             self._blank(0, 0), self._moment, self.num_resamples, members, version
         )
 
     def _blank(self, key: Key, first_row: Count) -> Accumulated:
-        """Return a state with no sums, whose schema knows only the groups of ``num_groups``."""
+        """Return a state with no sums, whose schema knows only the groups of ``num_groups``.
+
+        ``init`` starts from it, and ``load`` fills it in. A traced ``first_row`` is taken to be
+        each shard's own, and the state notes that, so that updates do not number the shards' rows
+        for them.
+        """
         groups = None
         if self.num_groups is not None:
             keys = tuple((number,) for number in range(self.num_groups))
@@ -256,20 +269,31 @@ class Accumulator:
         )
 
     def _check(self, state: Accumulated) -> None:
-        """Refuse anything but a state that an accumulator with these settings made."""
+        """Refuse anything but a state that an accumulator with these settings made.
+
+        Sums of another statistic, or under other weights, could have the same shape and would give
+        wrong results in silence.
+        """
         if not isinstance(state, Accumulated):
             raise TypeError(f"state must come from init(), not be {type(state).__name__}.")
         archive.check_owner("The state", dict(state.owner), self._owner)
 
     def _check_size(self, schema: Schema, num_rows: int) -> None:
-        """Refuse sums, or the terms of the shortest piece of a batch, that would be too large."""
+        """Refuse sums, or the terms of the shortest piece of a batch, that would be too large.
+
+        A clear error then comes before memory runs out. ``num_rows`` is the length of the batch,
+        which an eager update sums in pieces of about ``MIN_ROWS_A_CALL`` rows or more.
+        """
         longest = max(self.num_resamples * schema.num_groups, min(num_rows, MIN_ROWS_A_CALL))
         size = longest * sum(map(math.prod, schema.term_shapes(self._moment)))
         check_size("The sums", size, _MOST_SUMS, "Lower num_resamples, or take fewer columns.")
 
 
 def _row_number(value: Count) -> AnyArray:
-    """Return a row's 64-bit number as a pair of 32-bit words, the low one first."""
+    """Return a row's 64-bit number as a pair of 32-bit words, the low one first.
+
+    This reads the user's ``first_row`` into the form in which the ledger holds it.
+    """
     if is_traced(value):
         return words_of_ids(value)[0]
     return as_words(whole_number("first_row", value, least=0, most=saving.LAST_ROW), np.int64)
@@ -280,7 +304,8 @@ def _gathered(state: Accumulated, axis_name: Hashable) -> Accumulated:
 
     A state is all 32-bit words. Each shard puts its words in its own row of a table of zeros, and
     the tables are summed. JAX knows that a sum is the same on every device, which it does not know
-    of a gather.
+    of a gather. So the state that ``merge`` pools from them may leave a ``shard_map`` as
+    replicated.
     """
     words, unflatten = ravel_pytree(state)
     is_own = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)

@@ -3,6 +3,11 @@
 The state holds weighted sums for the data and for each resample. The statistic is computed from
 those in float64, and is then handed to the code that builds the result of any bootstrap. A *fault*
 is an invalid input that a trace could note in the state but could not refuse.
+
+The state's *part* holds the sums, with axes (1 + resample, group, term). The data's own come first,
+and the last term is the total weight. Its *schema* describes the columns and groups, and its
+*ledger* records the rows seen and any faults. ``opened`` gives the ledger and the part in 64 bits,
+and ``run_wide`` runs a function in that precision, in NumPy or in a trace.
 """
 
 import jax
@@ -30,7 +35,8 @@ def result_of(
     """Return the bootstrap of all the rows that ``state`` has seen.
 
     A group with under two rows is NaN. A state with a fault is refused or, under a trace, is all
-    NaN. ``omits`` says whether ``nan_policy`` is ``"omit"``.
+    NaN. ``omits`` says whether ``nan_policy`` is ``"omit"``. This ends both ``Accumulator.result``
+    and the bootstrap of sharded rows.
     """
     if mode.eager:
         state = jax.device_get(state)
@@ -43,6 +49,7 @@ def result_of(
 
     schema = state.schema
     groups = schema.groups
+    # A result holds the statistic flat. The layout gives it its shape again, with any groups first.
     layout = Layout.of(values.estimate, 1)
     warnings: tuple[str, ...] = ()
     if groups is not None:
@@ -55,7 +62,7 @@ def result_of(
         if not has_enough_rows.all():
             which = groups.some((~has_enough_rows).tolist())
             warnings = (f"These groups have under 2 rows, and are NaN: {which}.",)
-    if omits and statistic.columnwise:
+    if omits and statistic.columnwise:  # each column reports its own count
         num_omitted = num_omitted + np.zeros(metric_shape(schema.example), np.int32)
     if mode.eager and not num_omitted.ndim:
         num_omitted = int(num_omitted)
@@ -71,7 +78,11 @@ def _finished(statistic: Moment, state: Accumulated, bayesian: bool, dtype: np.d
     """Compute the statistic from the sums. Call this inside ``run_wide``.
 
     It returns the ``Values``, what is known of the rows (``Streamed``) and the number of rows
-    omitted. Floats come back in ``dtype``, and the count in an integer of the same width.
+    omitted. Floats come back in ``dtype``, and the count in an integer of the same width. The
+    ``Values`` are an origin, and the estimate and replicates as distances from it. They have an
+    axis of groups and then the statistic's own, and the replicates one of resamples before those.
+    Intervals need ``Streamed`` in place of the rows: it holds their counts, and the *traits* of
+    each entry, such as its range.
     """
     seen, part = state.opened()
     assert part is not None

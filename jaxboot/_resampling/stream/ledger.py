@@ -6,6 +6,9 @@ first chunk of each shard, its *origin*, which catches a shard that is merged tw
 
 An eager call refuses a *fault* at once. A trace cannot, so there the ledger notes it, and the
 result is NaN or is refused when it is asked for.
+
+Each state of an ``Accumulator`` has a ledger. A *shard* is a state that sees some of the rows, and
+is later merged with the others.
 """
 
 from typing import NamedTuple
@@ -47,7 +50,11 @@ class Ledger(NamedTuple):
 
     @classmethod
     def blank(cls, next_row: Count = 0) -> "Ledger":
-        """Return the ledger of no rows."""
+        """Return the ledger of no rows.
+
+        A new state and each batch start from it. It has one empty span and one empty origin, since
+        a trace can fill those in but cannot add any.
+        """
         return cls(
             next_row,
             spans=np.zeros((1, 3), np.int64),
@@ -59,10 +66,18 @@ class Ledger(NamedTuple):
 
     @property
     def has_ids(self) -> Flag:
+        """Whether the rows came with ids, whose first chunk has then left an origin.
+
+        Later chunks then leave none, and intervals count clusters and not rows.
+        """
         return self.origins.any()
 
     def requiring(self, **conditions: Flag) -> "Ledger":
-        """Refuse, or under a trace note, each of the named faults whose condition does not hold."""
+        """Refuse, or under a trace note, each of the named faults whose condition does not hold.
+
+        Each keyword is a key of ``FAULTS``. ``require`` raises on a concrete false, and otherwise
+        returns its flag.
+        """
         faults = self.faults
         for name, holds in conditions.items():
             is_named = np.array([name == fault for fault in FAULTS])
@@ -71,7 +86,11 @@ class Ledger(NamedTuple):
         return self._replace(faults=faults)
 
     def check(self) -> None:
-        """Refuse a concrete ledger that has noted a fault."""
+        """Refuse a concrete ledger that has noted a fault.
+
+        An eager ``result`` or ``save`` calls this, to raise the error that an earlier trace could
+        not.
+        """
         self.requiring(**dict(zip(FAULTS, self.faults == 0, strict=True)))
 
 
@@ -79,7 +98,8 @@ def joined(a: Ledger, b: Ledger) -> Ledger:
     """Return the ledger of the rows of both, and refuse or note any sign that they overlap.
 
     Eagerly, every span and origin is kept. A trace must keep the shapes of ``a``. So it covers all
-    the spans with one, and keeps the origins of ``a`` or, if it has none, the first of ``b``.
+    the spans with one, and keeps the origins of ``a`` or, if it has none, the first of ``b``. Every
+    update and every merge comes through here.
     """
     xp = namespace(a, b)
     spellings = a.spellings | b.spellings
@@ -106,7 +126,11 @@ def joined(a: Ledger, b: Ledger) -> Ledger:
 
 
 def _have_room(ours: AnyArray, theirs: AnyArray) -> Flag:
-    """Tell whether each pair of a span of ours and one of theirs has numbers for all its rows."""
+    """Tell whether each pair of a span of ours and one of theirs has numbers for all its rows.
+
+    If two spans hold more rows than there are numbers from the start of one to the end of the
+    other, some row was counted twice. Both arguments have axes (span, 3).
+    """
     xp = namespace(ours, theirs)
     first, end, count = ours.T[..., None]
     other_first, other_end, other_count = theirs.T
@@ -115,7 +139,10 @@ def _have_room(ours: AnyArray, theirs: AnyArray) -> Flag:
 
 
 def _hull(spans: AnyArray) -> AnyArray:
-    """Return one span for all of these. If it has more rows than numbers, some rows repeat."""
+    """Return one span for all of these. If it has more rows than numbers, some rows repeat.
+
+    A trace keeps it in their place, since its ledger cannot grow. Empty spans are ignored.
+    """
     xp = namespace(spans)
     firsts, ends, counts = spans.T
     end = xp.where(counts > 0, ends, 0).max()
@@ -124,7 +151,11 @@ def _hull(spans: AnyArray) -> AnyArray:
 
 
 def disjoint_spans(spans: AnyArray) -> np.ndarray:
-    """Join the concrete spans that touch, and refuse any that must share a row."""
+    """Join the concrete spans that touch, and refuse any that must share a row.
+
+    This keeps a ledger short, since consecutive batches become one span. The spans are rows of
+    (first, end, count), and come back sorted.
+    """
     disjoint: list[list[int]] = []
     for first, end, count in sorted(spans[spans[:, 2] != 0].tolist()):
         if not disjoint or first > disjoint[-1][1]:

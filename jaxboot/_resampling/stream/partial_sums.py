@@ -9,6 +9,9 @@ Two parts are added in float64, once the smaller has been moved into the frame o
 A *metric* is one column, for a statistic that treats each column apart. ``ByMetric`` wraps such a
 statistic when the columns have different missing values. Its last term counts the entries that are
 present, so each metric has a total weight of its own.
+
+An ``Accumulator`` and the bootstrap of sharded rows both keep such parts in place of the rows. A
+statistic's ``_switches`` are flags that say how it may be computed.
 """
 
 import math
@@ -60,28 +63,39 @@ def kernel_dtype(statistic: Moment, has_groups: bool = False) -> np.dtype:
 def _terms_and_total(shapes: tuple[Shape, ...], part: Part) -> tuple[Any, AnyArray]:
     """Split the sums into those of each term and the total weight.
 
-    The axes of resamples and groups are flattened into one first axis.
+    The axes of resamples and groups are flattened into one first axis. This is the form in which a
+    statistic's ``rebase`` takes sums: a list with an array for each term, in the term's own shape.
     """
     rows = part.sums.reshape(-1, part.sums.shape[-1])
     return Layout.of_list(shapes).unflatten(rows), rows[:, -1]
 
 
 def rebased(statistic: Moment, shapes: tuple[Shape, ...], part: Part, frame: Frame) -> AnyArray:
-    """Return the part's sums as they would be in ``frame``."""
+    """Return the part's sums as they would be in ``frame``.
+
+    Sums about different centres cannot be added, so parts are first moved into one frame.
+    """
     terms, total = _terms_and_total(shapes, part)
     moved_terms = statistic.rebase(terms, total, part.frame, frame)
     return table_of([*moved_terms, total]).reshape(part.sums.shape)
 
 
 def totals_of(statistic: Moment, shapes: tuple[Shape, ...], sums: AnyArray) -> AnyArray:
-    """Pick out the total weight: of each metric if they have gaps, and otherwise the only one."""
+    """Pick out the total weight: of each metric if they have gaps, and otherwise the only one.
+
+    It takes the place of the terms on the last axis of ``sums``. The data's own totals count its
+    rows, by which the larger of two parts is told, and intervals learn the size of the sample.
+    """
     if isinstance(statistic, ByMetric):
         return sums[..., -1 - math.prod(shapes[-1]) : -1]
     return sums[..., -1:]
 
 
 def add(statistic: Moment, shapes: tuple[Shape, ...], a: Part, b: Part) -> Part:
-    """Add two parts in the frame of the larger, which suits most rows."""
+    """Add two parts in the frame of the larger, which suits most rows.
+
+    This is how a batch joins the earlier rows, and how shards are merged.
+    """
     where = namespace(a, b).where
     size_of_a = totals_of(statistic, shapes, a.sums[0]).sum(0)
     size_of_b = totals_of(statistic, shapes, b.sums[0]).sum(0)
@@ -101,7 +115,8 @@ def with_metric_totals(
     """Lay out the sums of rows with no missing values as ``ByMetric`` does.
 
     Every entry was present, so each metric's total weight is a copy of the common one. The terms
-    have ``shapes`` before, and ``new_shapes`` after, of which the last is that of the metrics.
+    have ``shapes`` before, and ``new_shapes`` after, of which the last is that of the metrics. A
+    merge needs this when only the other side has met gaps.
     """
     terms, total = _terms_and_total(shapes, part)
     terms_by_metric = []
@@ -114,13 +129,18 @@ def with_metric_totals(
 
 @np.errstate(invalid="ignore", divide="ignore")
 def finish(statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: bool) -> Values:
-    """Compute the statistic of each group from the sums of the data and of each resample."""
+    """Compute the statistic of each group from the sums of the data and of each resample.
+
+    These are the estimate and the replicates of the result. ``is_total`` marks a statistic that
+    grows with the weights, such as a sum.
+    """
     xp = namespace(part)
     sums = part.sums
     if bayesian or statistic._switches.is_total:
         # Rescale each resample to the data's total. Its weights then average 1, as ddof expects.
         sums = sums * (sums[:1, :, -1:] / sums[:, :, -1:])
     rows = sums.reshape(-1, sums.shape[-1])
+    # It gives the statistic, in the frame's units, of a row of sums that ends in the total weight.
     finisher = Finisher.of(statistic, shapes, True, part.frame)
     of_rows: Callable[..., AnyArray] = finisher.of_rows if xp is np else jax.vmap(finisher)
     in_frame = of_rows(rows, rows[:, -1])
@@ -135,7 +155,8 @@ def num_units(totals: AnyArray, has_ids: Numbers) -> AnyArray:
     ``totals`` holds total weights, with the data's own first and then each resample's. A unit's
     weight has a variance of 1, so the variance of the total estimates the sum of the units' squared
     sizes. That gives Kish's effective number of units, (Σ size)² / Σ size², though nobody has
-    counted them.
+    counted them. Intervals take it for the size of the sample. ``totals`` has axes (1 + resample,
+    group, metric), and the result (group, metric).
     """
     xp = namespace(totals, has_ids)
     num_rows = totals[0]
@@ -161,6 +182,7 @@ def traits_of(
     # A mean of 0 or 1 that no resample moves is one of outcomes that were all the same.
     is_flat = ((replicates == estimate) | xp.isnan(replicates)).all(0)
     is_outcome = (origin + estimate == 0) | (origin + estimate == 1)
+    # Only a mean, which is ``linear``, or a statistic with the range [0, 1] can be a proportion.
     is_bounded = statistic._switches.linear or (np.all(low == 0) and np.all(high == 1))
     is_proportion = is_flat & is_outcome & is_bounded
     units = xp.tile(counts, estimate.size // counts.size).reshape(estimate.shape)

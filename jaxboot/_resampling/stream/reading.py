@@ -7,6 +7,10 @@ under ``nan_policy="omit"``: it stays in its place and keeps its row number.
 A *metric* is one column, for a *columnwise* statistic, which treats each column apart. If the
 metrics have gaps in different rows, the batch is read *by metric*, and each keeps the entries that
 it has.
+
+An accumulator's state keeps no rows. Its ``Schema`` describes their columns and groups, and its
+*ledger* records which it has seen. Ids travel as pairs of 32-bit *words*, and their *spellings* say
+whether they came as numbers or as text, which a stream must not mix.
 """
 
 import hashlib
@@ -88,6 +92,7 @@ def read_batch(
         data, ids, by = (_real_rows(each, is_real) for each in (data, ids, by))
         is_real = None
 
+    # A classifier's labels become numbers. Any other statistic and its data stay as they are.
     statistic, data, names = with_classes_coded(statistic, data)
     if traced:
         parts = named_parts(data, "chunk")
@@ -97,6 +102,7 @@ def read_batch(
         home = None
         has_gaps = omits  # a trace cannot see whether there are any
     else:
+        # ``keep`` marks the rows that are not omitted, and is None if no value is missing.
         arrays, keep, source = read_data("chunk", data, omits, statistic.columnwise, {}, True)
         schema = Schema(None, source.column_names, source.all_columns)
         home = source.home
@@ -104,6 +110,7 @@ def read_batch(
     size = len(jax.tree.leaves(arrays)[0])
     if size == 0:
         return None
+    # Only large, complete data stays on its accelerator, where it is checked as it is summed.
     if traced or by_metric or has_gaps or not is_prepared_on_device(statistic, arrays):
         if not traced:
             arrays = jax.device_get(arrays)
@@ -132,6 +139,7 @@ def read_batch(
     length = size
     if is_real is not None:
         check_entry_a_row("where", is_real, size)
+        # The real rows go to the front, and copies of them take the place of the padding.
         rows = jax.tree.map(lambda array: repeating(array, is_real), rows)
         length = is_real.sum()  # type: ignore[assignment]
     facts = Facts(length, np.int32(0), np.isin(SPELLINGS, [*spellings]), is_valid)
@@ -142,10 +150,18 @@ def read_batch(
 
 
 def schema_like(statistic: Any, batch: Data, omits: bool) -> Schema:
-    """Return the schema of batches like this one, of whose arrays only the shapes matter."""
+    """Return the schema of batches like this one, of whose arrays only the shapes matter.
+
+    ``init(like=)`` needs it to give a state its final shapes before any row is seen, as the carry
+    of a ``scan`` must have. So if gaps are allowed, several metrics are read by metric from the
+    start.
+    """
 
     def stand_in(part: Data) -> Data:
-        """Replace a numeric array, which may be traced or only a shape, with zeros."""
+        """Replace a numeric array, which may be traced or only a shape, with zeros.
+
+        The reader of concrete data can then check it, and find its shape.
+        """
         is_abstract = isinstance(part, jax.Array | jax.ShapeDtypeStruct) or (
             isinstance(part, np.ndarray) and part.dtype.kind in "biuf"
         )
@@ -161,7 +177,10 @@ def schema_like(statistic: Any, batch: Data, omits: bool) -> Schema:
 
 
 def _read_mask(where: Data) -> tuple[OptionalArray, Flag]:
-    """Return which rows are real, and whether ``where`` held only True and False."""
+    """Return which rows are real, and whether ``where`` held only True and False.
+
+    Any other value raises an error. A trace cannot raise, so the ledger notes the flag as a fault.
+    """
     if where is None:
         return None, True
     mask = as_numbers("where", where)
@@ -173,7 +192,11 @@ def _read_mask(where: Data) -> tuple[OptionalArray, Flag]:
 
 
 def _real_rows(data: Data, is_real: AnyArray) -> Data:
-    """Drop the padding before anything is read, since it may hold anything."""
+    """Drop the padding before anything is read, since it may hold anything.
+
+    This is the eager way to apply ``where``, to the data, the ids or the groups. None and dicts
+    come back as they are.
+    """
     if data is None or isinstance(data, dict):
         return data
     if isinstance(data, tuple) and not all(map(np.isscalar, data)):
@@ -189,7 +212,8 @@ def _with_gaps(batch: Batch, columnwise: bool, by_metric: bool) -> Batch:
 
     A columnwise statistic omits a row only if all its entries are missing, and any other statistic
     if one is. By metric, the gaps are filled in, and the arrays gain a last one that says which
-    entries were present.
+    entries were present. The sums then leave out what is missing, and the result reports how much
+    was.
     """
     arrays = batch.rows.arrays
     xp = namespace(arrays)
@@ -201,7 +225,7 @@ def _with_gaps(batch: Batch, columnwise: bool, by_metric: bool) -> Batch:
         present = xp.stack(has_no_nan).all(0)
     is_kept = present.reshape(size, -1).any(1)
     is_real = xp.arange(size) < batch.facts.length
-    num_omitted = (~present.T & is_real).T.sum(0, dtype=np.int32)
+    num_omitted = (~present.T & is_real).T.sum(0, dtype=np.int32)  # of rows, or for each metric
     # A trace cannot see whether the gaps differ, and so allows for it.
     by_metric |= present.ndim > 1 and (xp is jnp or not present[is_kept].all())
     if by_metric:
@@ -215,7 +239,9 @@ def _with_gaps(batch: Batch, columnwise: bool, by_metric: bool) -> Batch:
 def digest_of(rows: Rows, schema: Schema) -> AnyArray:
     """Return two 64-bit words that tell one concrete chunk with ids from another.
 
-    They hash the ids, the user's own data, and any groups.
+    They hash the ids, the user's own data, and any groups. Ids may repeat, so they cannot show that
+    a shard was merged twice. The ledger keeps this digest of each shard's first chunk instead, and
+    refuses two that are equal.
     """
     arrays = rows.ids, *rows.arrays[: len(schema.example)]
     contents = b"".join(array.tobytes() for array in arrays)

@@ -4,6 +4,10 @@ A file's *members* are ``stream``, which holds the random key; ``fields``, which
 (the columns and groups) and the ledger (the rows seen) as JSON; and ``part_0``, ``part_1`` and so
 on. Those are the leaves of the frame (the centre and scale of the data), and last the weighted
 sums.
+
+The ledger's *spans* are runs of row numbers, as (first, end, count). With ids it has *origins*
+instead, which are digests of each shard's first batch, and *spellings*, which say whether ids came
+as numbers or as text. A *metric* is one column, for a statistic that treats its columns apart.
 """
 
 import json
@@ -33,7 +37,11 @@ _FIELDS_SINCE: dict[int, dict[str, Any]] = {
 
 
 def members_of(state: Accumulated) -> dict[str, Any]:
-    """Return the members of the file of a concrete state. A state with a fault is refused."""
+    """Return the members of the file of a concrete state. A state with a fault is refused.
+
+    ``Accumulator.save`` writes them. A fault is an invalid input that a trace noted and could not
+    refuse. ``opened`` gives the ledger and the sums as 64-bit arrays.
+    """
     seen, part = jax.device_get(state).opened()
     seen.check()
     groups = state.schema.groups
@@ -53,7 +61,10 @@ def members_of(state: Accumulated) -> dict[str, Any]:
 
 
 def _refuse(label: object) -> None:
-    """Raise the error for a group's label that JSON cannot hold."""
+    """Raise the error for a group's label that JSON cannot hold.
+
+    ``json.dumps`` calls it on any such object, and its own message would not mention ``by=``.
+    """
     raise TypeError(f"A file holds labels of by= that are text or numbers, and not {label!r}.")
 
 
@@ -63,6 +74,8 @@ def restored(
     """Fill in a ``blank`` state from a file's members, and check each of them.
 
     ``count`` is the number of resamples, and ``version`` the format that the file was saved in.
+    This is the inverse of ``members_of``, for ``Accumulator.load``, which reports any error from
+    here as a damaged file. The sums have axes (1 + resample, group, term).
     """
     fields = json.loads(str(members["fields"]))
     for later in range(version + 1, FORMAT + 1):
@@ -79,6 +92,7 @@ def restored(
             raise KeyError("part_0")
         return state.holding(seen, None)
 
+    # The frame of a made-up row shows how many leaves the saved one has, and their shapes.
     frame, structure = jax.tree.flatten(statistic._frame_of_part(*schema.example))
     *saved, sums = (members[f"part_{i}"] for i in range(len(frame) + 1))
     metrics = metric_shape(schema.example) if statistic.columnwise else ()
@@ -93,7 +107,11 @@ def restored(
 
 
 def _ledger_of(fields: Mapping[str, Any]) -> Ledger:
-    """Return the ledger that a file's JSON fields describe."""
+    """Return the ledger that a file's JSON fields describe.
+
+    With it, a loaded state goes on from the right row, and still refuses rows that it has seen. It
+    has no faults, since a state with one is never saved.
+    """
     # Before format 4 a span had no count, as all its numbers were taken.
     spans = [[*span, span[1] - span[0]][:3] for span in fields["spans"]]
     origins = [np.frombuffer(bytes.fromhex(digest), "<i8") for digest in fields["origins"]]

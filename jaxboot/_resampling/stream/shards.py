@@ -4,6 +4,9 @@ A moment statistic is a function of weighted sums, and a row's weight is keyed b
 each device sums its own rows for every resample, in a *frame* (centre and scale) of its own. Those
 sums and their frame are a *part*. Only the parts are gathered, and the host moves them into one
 frame and adds them.
+
+``bootstrap`` and ``bayesian_bootstrap`` come here when their data is sharded by rows. The sums of a
+part have axes (1 + resample, group, term), with one group, and the data's own first.
 """
 
 import jax
@@ -33,11 +36,16 @@ Axes = str | tuple[str, ...] | None
 
 
 def _arrays(data: Data) -> tuple[Data, ...]:
+    """Return the statistic's arguments as a tuple, whether the user gave one array or several."""
     return data if isinstance(data, tuple) else (data,)
 
 
 def _row_axes(array: Data) -> Axes:
-    """Return the mesh axes over which a concrete array's rows are split, or else None."""
+    """Return the mesh axes over which a concrete array's rows are split, or else None.
+
+    Only rows that are really split are worth summing in place, and all the arrays must be split
+    alike.
+    """
     is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     if not (is_concrete and isinstance(array.sharding, NamedSharding) and array.ndim):
         return None
@@ -52,7 +60,9 @@ def is_reduced_in_place(
 
     That takes an eager call, a moment statistic and no sampling design. In place, classical counts
     are Poisson and not multinomial, so the classical bootstrap gathers its rows unless they lie on
-    several hosts. Such rows are refused if they cannot be summed in place.
+    several hosts. Such rows are refused if they cannot be summed in place. The ``design`` holds
+    options such as strata and clusters. A statistic that ``has_classes`` must first number the
+    labels of all the rows, and so is not summed in place.
     """
     arrays = _arrays(data)
     if not arrays or _row_axes(arrays[0]) is None:
@@ -77,7 +87,11 @@ def reduce_in_place(
     dtype: DTypeLike | None,
     bayesian: bool,
 ) -> Result:
-    """Return the bootstrap of sharded rows that ``is_reduced_in_place`` has accepted."""
+    """Return the bootstrap of sharded rows that ``is_reduced_in_place`` has accepted.
+
+    The shards' parts are added in the frame of the first. The total is then put in the state of an
+    accumulator, so that the result is finished as a stream's is.
+    """
     arrays = _arrays(data)
     moment = as_built_in(statistic)
     assert isinstance(moment, Moment)
@@ -94,6 +108,7 @@ def reduce_in_place(
         dtype = np.result_type(data_dtype, partial_sums.kernel_dtype(moment))
     else:
         dtype = mode.dtype
+    # The same devices, on which the compiler and not the arrays' types decides what lies where.
     mesh = automatic(arrays[0].sharding.mesh)
     stream = np.asarray(stream_of(key))
     axes = _row_axes(arrays[0])
@@ -128,14 +143,18 @@ def gather_parts(
 ) -> partial_sums.Part:
     """Return each shard's frame and sums for ``count`` resamples, stacked along a first axis.
 
-    Every device gets them all. This needs x64 to be on.
+    Every device gets them all. This needs x64 to be on. ``stream`` is the words of the random key,
+    and ``axes`` names the mesh axes that split the rows.
     """
 
     def on_one_shard(stream: AnyArray, arrays: tuple[Array, ...]) -> partial_sums.Part:
+        """Sum this device's rows, numbered as in the whole data, and gather all the parts."""
         size = len(arrays[0])
         resamples = Resamples(stream, count, bayesian, dtype)
         first = lax.axis_index(axes).astype(jnp.int64) * size
-        part = part_of(statistic, Rows(arrays), resamples, first, size, room=0)
+        part = part_of(
+            statistic, Rows(arrays), resamples, first, size, room=0
+        )  # a trace ignores room
         # One flat vector makes one collective.
         flat, unflatten = ravel_pytree(part)
         return jax.vmap(unflatten)(lax.all_gather(flat, axes))

@@ -10,7 +10,12 @@ values in different rows, each needs a total weight and a frame of its own. The 
 to be *by metric*.
 
 JAX narrows 64-bit arrays unless x64 mode is on. So a state stores each such number as a pair of
-32-bit *words*, and is opened only inside ``run_wide``, which computes in 64 bits.
+32-bit *words*, and is opened only inside ``run_wide``, which computes in 64 bits. That is NumPy for
+concrete arrays, and otherwise a trace with x64 on.
+
+The statistic is a ``Moment``, a function of those sums, which have axes (1 + resample, group,
+term). The data's own come first, and the last term is the total weight. Groups are those of
+``by=``, and ``groups.keys`` has a tuple of labels for each.
 """
 
 import math
@@ -34,16 +39,21 @@ from jaxboot.stats import Moment, by_metric, metric_shape
 
 
 class Schema(NamedTuple):
-    """What the rows look like, as far as is known yet."""
+    """What the rows look like, as far as is known yet.
+
+    It is the static part of a state. It fixes the layout of the sums, and lets a later batch or
+    another shard be checked against the rows that are gone.
+    """
 
     column_shapes: tuple[Shape, ...] | None = None  # of one row of each array of the data
     column_names: tuple[str, ...] | None = None
-    all_columns: tuple[str, ...] = ()  # as in a ``Source``
+    all_columns: tuple[str, ...] = ()  # the names in all the data's tables and Series, in turn
     by_metric: bool = False  # whether gaps have given each metric a total weight of its own
     groups: Groups | None = None
 
     @property
     def num_groups(self) -> int:
+        """The length of the sums' axis of groups. With no ``by=``, all rows are one group."""
         return 1 if self.groups is None else len(self.groups.keys)
 
     @property
@@ -52,32 +62,45 @@ class Schema(NamedTuple):
         return [np.ones((1, *shape)) for shape in self.column_shapes or ()]
 
     def moment(self, statistic: Moment) -> Moment:
-        """Return the statistic in the form whose terms are summed."""
+        """Return the statistic in the form whose terms are summed.
+
+        By metric, that is a wrapper which leaves out each metric's gaps, and has one more term that
+        counts the entries that are present.
+        """
         return by_metric(statistic) if self.by_metric else statistic
 
     def arguments(self) -> list[AnyArray]:
         """Return one example row of each array that ``self.moment(statistic)`` takes.
 
-        By metric, the data is followed by flags that say which entries are present.
+        By metric, the data is followed by flags that say which entries are present. They let the
+        shapes of the terms and of the frame be found with no real rows.
         """
         if self.by_metric:
             return [*self.example, present_entries(self.example)]
         return [*self.example]
 
     def term_shapes(self, statistic: Moment) -> tuple[Shape, ...]:
-        """Return the shape of each of the terms that one row adds to the sums."""
+        """Return the shape of each of the terms that one row adds to the sums.
+
+        The sums hold the terms flattened side by side, and are split again by these shapes.
+        """
         return self.moment(statistic)._term_shapes(*self.arguments())
 
     def shape_of_sums(self, statistic: Moment, num_resamples: int) -> Shape:
         """Return the shape of a part's sums, whose axes are (resample, group, term).
 
-        The data's own sums take one more row, and the total weight one more column.
+        The data's own sums take one more row, and the total weight one more column. A new state's
+        zeros have this shape, and a loaded file is checked against it.
         """
         width = 1 + sum(map(math.prod, self.term_shapes(statistic)))
         return 1 + num_resamples, self.num_groups, width
 
     def joined(self, other: "Schema") -> "Schema":
-        """Return the schema of the rows of both. Columns that disagree are refused."""
+        """Return the schema of the rows of both. Columns that disagree are refused.
+
+        An update or a merge needs it, since either side may know names, gaps or groups that the
+        other has not met. What one side does not yet know, it takes from the other.
+        """
         for name in "column_shapes", "column_names":
             ours = getattr(self, name)
             theirs = getattr(other, name)
@@ -94,7 +117,11 @@ class Schema(NamedTuple):
 
 
 def _all_groups(a: Groups | None, b: Groups | None) -> Groups | None:
-    """List the groups of both in sorted order, unless either has an order of its own."""
+    """List the groups of both in sorted order, unless either has an order of its own.
+
+    Batches may bring different groups, and their merged sums need a place for each. Labels that mix
+    text with numbers are refused, since 7 and "7" would count as two groups.
+    """
     if a is None or b is None or a.keys == b.keys:
         return a or b
     if len(a.columns) != len(b.columns):
@@ -137,7 +164,11 @@ class Accumulated(Tree):
         return from_words(np.asarray(self._ledger.next_row), np.int64).tolist()
 
     def going_on_from(self, next_row: AnyArray) -> "Accumulated":
-        """Return it with another number for its next row, given as a pair of words."""
+        """Return it with another number for its next row, given as a pair of words.
+
+        A merge keeps the larger of two next rows, but an update must go on from the end of its own
+        batch, and a new state from the user's ``first_row``.
+        """
         return self._replace(_ledger=self._ledger._replace(next_row=next_row))
 
     def opened(self) -> tuple[Ledger, Part | None]:
@@ -164,7 +195,8 @@ def _num_rows(sums: AnyArray) -> AnyArray:
     """Return the number of rows in a part, from its sums as pairs of words.
 
     The count is the data's own total weight, over all groups. Float32 holds whole numbers only up
-    to 2**24, so it comes back as two that add up to it, along a last axis.
+    to 2**24, so it comes back as two that add up to it, along a last axis. A trace with x64 off
+    could not return one float64. The ``sums`` have axes (..., resample, group, term, word).
     """
     count = from_words(sums[..., 0, :, -1, :], FLOAT64).sum(-1)
     remainder = count % 2**24
@@ -172,7 +204,12 @@ def _num_rows(sums: AnyArray) -> AnyArray:
 
 
 def merged(statistic: Moment, a: Accumulated, b: Accumulated) -> Accumulated:
-    """Return the state of the rows of both."""
+    """Return the state of the rows of both.
+
+    This serves ``Accumulator.merge``, and also an update, which makes its batch a state first.
+    States with other keys or columns, or with rows in common, are refused, though a trace can only
+    note a fault of keys or rows in the ledger.
+    """
     schema = a.schema.joined(b.schema)
     only_one_has_groups = (a.schema.groups is None) != (b.schema.groups is None)
     if a.schema.column_shapes and b.schema.column_shapes and only_one_has_groups:
@@ -188,7 +225,11 @@ def merged(statistic: Moment, a: Accumulated, b: Accumulated) -> Accumulated:
 
 
 def _joined_ledgers(a: Ledger, b: Ledger, our_stream: AnyArray, their_stream: AnyArray) -> Ledger:
-    """Join two ledgers that are stored as words. Their states must share a random key."""
+    """Join two ledgers that are stored as words. Their states must share a random key.
+
+    Sums that were weighted under different keys belong to different resamples. Other keys, or rows
+    seen twice, raise an error or, under a trace, are noted in the ledger.
+    """
     ours, theirs = jax.tree.map(lambda words: from_words(words, np.int64), (a, b))
     have_one_key = (our_stream == their_stream).all()
     seen = ledger.joined(ours.requiring(keys=have_one_key), theirs)
@@ -211,11 +252,16 @@ def _added_parts(statistic: Moment, both: Accumulated, *states: Accumulated) -> 
     total = parts[0]
     if len(parts) == 2:
         total = partial_sums.add(schema.moment(statistic), schema.term_shapes(statistic), *parts)
+    # Only the part's conversion to words is wanted here, so any ledger will do.
     return both.holding(Ledger.blank(), total)._part
 
 
 def _in_schema(statistic: Moment, part: Part, old: Schema, new: Schema) -> Part:
-    """Give the sums a place for each metric's total and for each group that ``new`` has."""
+    """Give the sums a place for each metric's total and for each group that ``new`` has.
+
+    Two parts can be added only in one layout, so a merge first brings each from its own schema,
+    ``old``, to the joint one.
+    """
     if new.by_metric and not old.by_metric:
         part = partial_sums.with_metric_totals(
             old.term_shapes(statistic), new.term_shapes(statistic), part

@@ -1,9 +1,20 @@
 """How a batch joins a state: its rows get their numbers, and their sums are added.
 
-The batch is first made into a state of its own, which is then merged with the earlier one. A state
-holds a *ledger* of the rows that it has seen, and a *part*: the weighted sums of those rows in
-every resample. A row's number, or its id, keys its weights. With ids, the ledger keeps a *digest*
-of the first batch, so that a shard which is merged twice can be caught.
+This is the work of ``Accumulator.update``, which bootstraps rows that arrive in batches. Its
+statistic is a ``Moment``: a function of the weighted sums of a few *terms* of each row, such as x
+and x². A row's number, or its id, keys its random weight in each resample.
+
+The batch is first made into a state of its own, which is then merged with the earlier one. A
+state's *schema* describes its columns and groups. Its *ledger* records the rows that it has seen,
+and any invalid input that a trace could not refuse. With ids, the ledger keeps a *digest* of the
+first batch, so that a shard which is merged twice can be caught. Its *part* holds the ``sums``,
+with axes (1 + resample, group, term), of which ``sums[0]`` are the data's own, and the *frame*: the
+centre and scale that were taken out of the data. A state stores each 64-bit number as a pair of
+32-bit *words*, and ``holding`` puts a ledger and a part into it in that form.
+
+A batch's ``Facts`` are what reading it found. Its first ``facts.length`` rows are *real*, and a
+trace has padding after them. ``rows.is_kept`` is false for a real row that is omitted for its
+missing values, and may be None if there is none.
 
 Inside ``shard_map`` the shards take turns at the row numbers, so that their weights are those of
 the whole batch, and no two rows share one.
@@ -64,29 +75,38 @@ def updated(
     blank = state._replace(schema=batch.schema, _part=None)
     if axes := _sharded_axes(batch.rows):
         state = _once_only(state, axes)
+    # ``brought_back`` makes NumPy's arrays of concrete ones, and leaves tracers as they are.
     earlier = brought_back(state._ledger)
     first_row = earlier.next_row if first is None else first
     turn = _Turn(first_row, follows_ids=earlier.has_ids)
-    if axes and first is None and not state.has_own_numbers:
+    if axes and first is None and not state.has_own_numbers:  # the user has not numbered them
         turn = turn._replace(shard=lax.axis_index(axes), num_shards=lax.axis_size(axes))
-    if runs_now(state, batch.rows, turn):
+    if runs_now(state, batch.rows, turn):  # the call is eager
         with Mode(True, home=batch.home).on_its_device():
             new = _on_the_host(statistic, blank, batch.rows, batch.facts, resamples, turn)
     else:
+        # ``run_wide`` traces the function with x64 on, whatever the user's setting.
         new = run_wide(_in_a_trace, statistic, blank, batch.rows, batch.facts, resamples, turn)
     both = merged(statistic, state, new)
     return varying_like(both.going_on_from(new._ledger.next_row), batch.rows)
 
 
 def varying_like(state: Accumulated, batch: PyTree) -> Accumulated:
-    """Declare all of a state to differ between shards as the batch does, as a carry must."""
+    """Declare all of a state to differ between the shards of a ``shard_map`` as the batch does.
+
+    The carry of a user's ``scan`` must keep its type, and that includes the axes along which it
+    varies. So ``init`` and ``update`` both return their states through this.
+    """
     for array in jax.tree.leaves(batch):
         state = varying_as(state, jax.tree.map(lambda _, array=array: array, state))
     return state
 
 
 def _varying_axes(tree: PyTree) -> set[str]:
-    """Return the axes of a ``shard_map`` along which JAX says that any leaf varies."""
+    """Return the axes of a ``shard_map`` along which JAX says that any leaf varies.
+
+    They tell an update whether the shards hold different rows or states, or copies of the same.
+    """
     axes: set[str] = set()
     for leaf in jax.tree.leaves(tree):
         axes.update(jax.typeof(leaf).manual_axis_type.varying)
@@ -96,7 +116,8 @@ def _varying_axes(tree: PyTree) -> set[str]:
 def _sharded_axes(rows: Rows) -> tuple[str, ...]:
     """Return the axes of an enclosing ``shard_map`` along which the rows differ between shards.
 
-    With ``check_vma=False`` JAX does not track that, and all the axes are returned.
+    With ``check_vma=False`` JAX does not track that, and all the axes are returned. The shards
+    along these axes must number their rows apart.
     """
     manual = tuple(jax.sharding.get_abstract_mesh().manual_axes)
     if not manual or not _varying_axes(lax.axis_index(manual)):
@@ -105,7 +126,12 @@ def _sharded_axes(rows: Rows) -> tuple[str, ...]:
 
 
 def _once_only(state: Accumulated, axes: tuple[str, ...]) -> Accumulated:
-    """Leave the earlier rows of a replicated state to the first shard, so that they count once."""
+    """Leave the earlier rows of a replicated state to the first shard, so that they count once.
+
+    Each shard would otherwise carry a copy of them, and merging the shards would add up the copies.
+    The others' ledgers and sums become zeros. A state that already varies along ``axes`` is
+    unchanged.
+    """
     copied = _varying_axes(lax.axis_index(axes)) - _varying_axes(state)
     if not copied or state._part is None:
         return state
@@ -116,9 +142,14 @@ def _once_only(state: Accumulated, axes: tuple[str, ...]) -> Accumulated:
 
 
 def _ledger_of(rows: Rows, facts: Facts, turn: _Turn) -> tuple[Ledger, Count]:
-    """Return the ledger of a batch alone, but for any digest, and the number of its first row."""
+    """Return the ledger of a batch alone, but for any digest, and the number of its first row.
+
+    Numbered rows are recorded as a *span*, (first, end, count), by which a merge sees whether two
+    states share a row. Rows with ids take no numbers.
+    """
     start = from_words(turn.first_row, np.int64)
     seen = Ledger.blank(start)._replace(num_omitted=facts.num_omitted, spellings=facts.spellings)
+    # ``requiring`` raises the named fault if its flag is false or, under a trace, notes it.
     seen = seen.requiring(values=facts.is_valid)
     if rows.ids is not None:
         return seen, start
@@ -144,6 +175,7 @@ def _in_a_trace(
     """
     length = facts.length
     seen, first = _ledger_of(rows, facts, turn)
+    # ``moment`` wraps the statistic if each column has gaps of its own. A trace ignores ``room``.
     part = part_of(blank.schema.moment(statistic), rows, resamples, first, length, room=0)
     is_real = jnp.arange(len(rows.arrays[0])) < length
     is_kept = is_real if rows.is_kept is None else is_real & rows.is_kept
@@ -158,12 +190,15 @@ def _in_a_trace(
         digest = jnp.append(checksum.view(np.int64), 1 + rows.ids.sum(dtype=np.int64))
         # Only the first batch that has any rows leaves its digest. Zeros stand for none.
         origins = digest[None] * (length > 0) * ~turn.follows_ids
-        seen = seen._replace(origins=origins)
+        seen = seen._replace(origins=origins)  # the ledger's name for its digests
     return blank.holding(seen, part)
 
 
 def _are_finite(rows: Rows, is_kept: AnyArray) -> Flag:
-    """Tell whether every value is finite in the rows that ``is_kept`` marks."""
+    """Tell whether every value is finite in the rows that ``is_kept`` marks.
+
+    A trace notes a fault otherwise. Padding and omitted rows may hold anything, and are not marked.
+    """
     by_row = [jnp.isfinite(x).reshape(len(x), -1).all(1) for x in rows.arrays]
     return (jnp.stack(by_row) | ~is_kept).all()
 
@@ -176,7 +211,11 @@ def _on_the_host(
     resamples: Resamples,
     turn: _Turn,
 ) -> Accumulated:
-    """Return the state of a concrete batch alone, which is summed a piece at a time."""
+    """Return the state of a concrete batch alone, which is summed a piece at a time.
+
+    This is the eager counterpart of ``_in_a_trace``, and raises its errors at once. A large batch
+    that lies on an accelerator is summed there, and any other is prepared in NumPy.
+    """
     schema = blank.schema
     seen, first = _ledger_of(rows, facts, turn)
     if rows.ids is not None and not turn.follows_ids:
@@ -189,6 +228,7 @@ def _on_the_host(
     for start in range(0, facts.length, step):
         length = min(step, facts.length - start)
         if is_on_device:
+            # ``_in_kernel`` blanks the options for which a program should not compile anew.
             arguments = moment._in_kernel(), rows, resamples, first, np.int64(start), length
             part, is_finite = run_on_device(_part_on_a_device, *arguments)
             if not is_finite:  # let the statistic's own check say what is wrong
@@ -200,13 +240,17 @@ def _on_the_host(
             part = part_of(moment, piece, resamples, first + start, length, step)
         if whole is not None:
             shapes = schema.term_shapes(statistic)
+            # This is a plain call, or one compiled program if the sums are on an accelerator.
             part = run_where_it_lies(partial_sums.add, moment, shapes, whole, part)
         whole = part
     return run_where_it_lies(Accumulated.holding, blank, seen, whole)
 
 
 def _rows_a_piece(moment: Moment, rows: Rows, is_on_device: bool) -> int:
-    """Return how many rows of an eager batch are summed in one call of the kernel."""
+    """Return how many rows of an eager batch are summed in one call of the kernel.
+
+    The limits on a piece's values and terms keep the memory of a long batch bounded.
+    """
     most_values = _VALUES_A_CALL_ON_A_DEVICE if is_on_device else _VALUES_A_CALL
     values_a_row = sum(math.prod(array.shape[1:]) for array in rows.arrays)
     terms_a_row = moment._num_terms(*rows.arrays)  # a regression has far more terms than values
@@ -220,7 +264,9 @@ def _part_on_a_device(
 ) -> tuple[Part, Flag]:
     """Return the sums of ``length`` rows from ``start``, and whether the data's own are finite.
 
-    ``first`` is the number of the first row of the whole batch.
+    ``first`` is the number of the first row of the whole batch. This is one piece of an eager batch
+    that lies on an accelerator. It is compiled and cannot raise, so the caller reads the flag. As
+    it is traced, ``part_of`` needs no ``room`` to pad to.
     """
     piece = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, length), rows)
     part = part_of(moment, piece, resamples, first + start, length, room=0)

@@ -9,6 +9,11 @@ are Poisson here.
 One hash gives four random words, so the rows numbered 4k to 4k + 3, which are called a *four*,
 share one. A *lane* of a ``Noise`` is one resample, and a *tile* is the resamples that are computed
 together.
+
+An accumulator sums each batch here, and the bootstrap of sharded rows each shard. A ``Replicator``
+is what the engine runs, a tile at a time, to get a row of output for each resample. The arrays of
+an eager call are NumPy's, and are padded to a *capacity*, so that many lengths share a compiled
+kernel.
 """
 
 from typing import NamedTuple
@@ -64,7 +69,8 @@ def part_of(
     """Return the frame and the sums of the first ``length`` rows. A trace needs x64 to be on.
 
     The rows are numbered from ``first_row``. An eager call has at most ``room`` rows, and compiles
-    one kernel for all lengths up to that. A trace ignores ``room``.
+    one kernel for all lengths up to that. A trace ignores ``room``. The sums have axes (1 +
+    resample, group, term). The data's own come first, and the last term is the total weight.
     """
     xp = namespace(rows, resamples, first_row)
     arrays = [array.astype(FLOAT64, copy=False) for array in rows.arrays]
@@ -100,7 +106,8 @@ def repeating(array: AnyArray, is_chosen: AnyArray) -> AnyArray:
     """Return the rows of ``array`` that ``is_chosen`` marks.
 
     A trace cannot shorten an array. There the chosen rows come first and then repeat up to the full
-    length, so that nothing of the others remains. If none is chosen, every entry is 1.
+    length, so that nothing of the others remains. If none is chosen, every entry is 1. This keeps
+    omitted rows out of the frame, and moves a traced batch's real rows in front of its padding.
     """
     if namespace(array, is_chosen) is np:
         return array[is_chosen]
@@ -147,13 +154,17 @@ def _resampled(
             capacity = room + ROWS_A_HASH
         else:
             capacity = tight_capacity(int(stop), 2**26)
+        # This scheme draws nothing. It only tells the kernel how many of the rows are in use.
         scheme = Dirichlet(size=int(stop))._padded(capacity, mode.hardware)
     else:
         capacity = len(table) + ROWS_A_HASH - 1
         scheme = Dirichlet(size=capacity, _used=stop.astype(np.int32))
 
     def laid_out(values: AnyArray, dtype: np.dtype) -> AnyArray:
-        """Pad ``values`` to ``capacity`` rows, with ``skip`` rows of padding in front."""
+        """Pad ``values`` to ``capacity`` rows, with ``skip`` rows of padding in front.
+
+        Each row then lies at its own place in its four, and so gets the weight of its number.
+        """
         shape = capacity, *values.shape[1:]
         if not is_eager:
             return lax.dynamic_update_slice_in_dim(
@@ -173,7 +184,7 @@ def _resampled(
         replicator = _RowByRow(*shared, padded(ids, capacity), groups, num_groups)
         width = table.shape[1] + 1 if groups is None else num_groups * table.shape[1]
     if is_eager:
-        return replicate(replicator, stream, resamples.count, mode, np.ones(width))
+        return replicate(replicator, stream, resamples.count, mode, np.ones(width))  # unscaled
     return replicate_traced(replicator, stream, resamples.count, None).T
 
 
@@ -189,25 +200,32 @@ class _ByNumber(Replicator):
     bayesian: bool
     first_four: AnyArray  # a quarter of the number of the table's first row, as a pair of words
     skip: Count  # the rows before the first that counts
-    one_core = True
+    one_core = True  # a call keeps to one core, and leaves the rest to other calls
 
     @property
     def cost(self) -> int:
-        """The rough work of one resample, in which columns past the first few count for little."""
+        """The rough work of one resample, in which columns past the first few count for little.
+
+        The engine sizes its compiled calls by it. The unit is one weight drawn and added to a sum.
+        """
         return int(self.rows._num_units) * min(self.table.shape[1], 4 + self.table.shape[1] // 16)
 
     def tile_size(self, hardware: Hardware) -> int:
+        """Return how many resamples to compute at once, for their weights to fit the cache."""
         return self.rows._resamples_a_tile(self.table.shape[1], hardware)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
         # A stream keeps one count for many calls, so it pays to fit the tile to it: about half of
         # the resamples, rounded up to a multiple of 16.
+        """Return the size of a tile for an eager run of ``count`` resamples on a CPU."""
         return min(super().tile_for(count, hardware), 16 * ceil_div(count, 32))
 
     def weights_of(self, noise: Noise, fours: Array) -> list[Array]:
         """Draw the weights of the rows of these fours, which are counted from the table's first.
 
-        The list has an array for each place in a four, with axes (four, resample).
+        The list has an array for each place in a four, with axes (four, resample). The hash is
+        addressed by the resample and by the four's 64-bit number in the whole stream, so no other
+        batch or shard need be known.
         """
         low = self.first_four[0] + fours[:, None]
         high = self.first_four[1] + (low < self.first_four[0])  # carry if the low word wrapped
@@ -216,6 +234,12 @@ class _ByNumber(Replicator):
         return list(map(law_of_a_weight(self.bayesian), words))
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        """Return the tile's weighted sums, with axes (resample, column), and the total weight last.
+
+        ``sums_over_lanes`` draws the weights a block at a time, and leaves out the padding at both
+        ends.
+        """
+
         def weights_of(fours: Array) -> list[Array]:
             return self.weights_of(noise, fours)
 
@@ -235,6 +259,12 @@ class _RowByRow(_ByNumber):
     num_groups: int
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
+        """Return the tile's weighted sums, with a row for each resample.
+
+        A row holds the table's columns and then the total weight or, with ``groups``, the columns
+        of each group in turn. The blocks are short enough for the cache, and for float32 to add
+        accurately.
+        """
         table = jnp.asarray(self.table)
         values_a_row = len(noise) * (1 if self.groups is None else table.shape[1])
         most = min(max(hardware.stored_tile // values_a_row, self.num_groups), hardware.longest_sum)
@@ -245,6 +275,7 @@ class _RowByRow(_ByNumber):
             rows = (number * length).astype(jnp.int32) + lax.iota(jnp.int32, length)
             present = (rows < self.rows._num_units)[:, None]
             own = jnp.where(present, table.at[rows].get(mode="clip"), 0)
+            # ``stored`` writes them to memory, so that XLA does not fuse the hash into the sums.
             weights = stored(lambda: self._weights(noise, rows)).astype(table.dtype)
             if self.groups is None:
                 return matmul(weights, jnp.concatenate([own, present], 1, table.dtype)).T
@@ -258,7 +289,11 @@ class _RowByRow(_ByNumber):
         return sum_blocks(block, blocks, jnp.zeros((width, len(noise)), table.dtype)).T
 
     def _weights(self, noise: Noise, rows: Array) -> Array:
-        """Draw the weights of these rows of the table, with axes (resample, row)."""
+        """Draw the weights of these rows of the table, with axes (resample, row).
+
+        Rows with one id share a weight, and so are resampled as a cluster. With no ids, each row
+        takes its own word of its four's hash, and has the weight that ``_ByNumber`` would give it.
+        """
         if self.ids is not None:
             ids = jnp.asarray(self.ids).at[rows].get(mode="clip")
             return weights_of_ids(noise.stream, noise.lanes, ids, self.bayesian)

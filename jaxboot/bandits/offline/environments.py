@@ -4,6 +4,9 @@ An environment says what each arm pays at each *step*, or decision. Its randomne
 step's number and of a *stream*, the words of one replication's random key. So a batch of steps can
 be made twice, once for its contexts and once for its rewards, and be the same. Whatever changes
 over time is kept apart from the environment, in a replication's *world*.
+
+The simulator calls the hooks of ``Environment`` for one replication at a time, under ``vmap``. It
+counts *regret* from the arms' means: the best one's less the chosen one's.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -75,9 +78,15 @@ class Environment(Tree):
     _arms: tuple[Hashable, ...] | None = static(default=None, kw_only=True, repr=False)
 
     def for_policy(self, policy: RewardModel) -> "Environment":
-        """Return it with its arms in the policy's order, if both have labels for them."""
+        """Return it with its arms in the policy's order, if both have labels for them.
+
+        ``simulate`` calls this first, since its kernel knows arms only by number. A policy with
+        names refuses labels that differ from them, and one without takes the arms in the order
+        given.
+        """
         if self._arms is None:
             return self
+        # For each of the policy's arms, its place among the labels; None if one is not there.
         places = places_of(self._arms, policy.arms)
         if not places:  # one side may have as text the labels that the other has as numbers
             places = places_of([*map(str, self._arms)], map(str, policy.arms))
@@ -93,34 +102,58 @@ class Environment(Tree):
         )
 
     def reordered(self, places: np.ndarray) -> "Environment":
-        """Return the environment whose arm ``i`` is this one's arm ``places[i]``."""
+        """Return the environment whose arm ``i`` is this one's arm ``places[i]``.
+
+        By default every array has the arms on its first axis. A subclass that differs overrides
+        this.
+        """
         return jax.tree.map(lambda array: array[places], self)
 
     def _keep_labels(self, values: Data) -> Data:
-        """Note which arm each entry or column is labelled with, and return a dict's values."""
+        """Note which arm each entry or column is labelled with, and return a dict's values.
+
+        Constructors pass the user's values through it, so that ``for_policy`` can match arms by
+        label. Other values come back as they are, and pandas' default labels count as none.
+        """
         labels = None if is_unlabelled(values) else labels_of(values)
         self._set("_arms", None if labels is None else tuple(labels))
         return list(values.values()) if isinstance(values, Mapping) else values
 
     def start(self, stream: AnyArray) -> PyTree:
-        """Return a replication's first world, or None if the environment never changes."""
+        """Return a replication's first world, or None if the environment never changes.
+
+        An override draws whatever will change, such as the arms' means, from the replication's
+        stream.
+        """
         return None
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
-        """Return the means, rewards and contexts of the steps with these numbers."""
+        """Return the means, rewards and contexts of the steps with these numbers.
+
+        Every subclass defines it. The simulator calls it for the contexts and again for the
+        rewards, so it must depend on its arguments alone.
+        """
         raise NotImplementedError
 
     def evolve(
         self, world: PyTree, stream: AnyArray, num_steps: int
     ) -> tuple[PyTree, Array | None]:
-        """Return the world after a batch of steps, and which arms were replaced, or None."""
+        """Return the world after a batch of steps, and which arms were replaced, or None.
+
+        The simulator calls it after each batch, with a new stream, and makes the policy forget the
+        arms that the mask marks. By default nothing changes.
+        """
         return world, None
 
 
 def _table(
     name: str, values: Data, ndim: int, low: float = -LARGEST_VALUE, high: float = LARGEST_VALUE
 ) -> AnyArray:
-    """Return the user's values in float32, once their number of axes and range are checked."""
+    """Return the user's values in float32, once their number of axes and range are checked.
+
+    Constructors read their arrays by this, so that a NaN or a value too large for a policy's sums
+    is refused by ``name`` before any simulation runs.
+    """
     array = as_numbers(name, values)
     if array.ndim != ndim or array.size == 0:
         raise ValueError(
@@ -131,12 +164,19 @@ def _table(
 
 
 def _words(stream: AnyArray, steps: Array) -> list[Array]:
-    """Return four arrays of random 32-bit words, each with an entry for every step."""
+    """Return four arrays of random 32-bit words, each with an entry for every step.
+
+    They are all the randomness of a round, and each step's depend only on its number and the
+    stream.
+    """
     return Address(stream, steps).words(Purpose.SIMPLE)
 
 
 def _clicks(means: AnyArray, stream: AnyArray, steps: Array) -> Round:
-    """Return a round in which each arm pays 1 with the probability in ``means``, or else 0."""
+    """Return a round in which each arm pays 1 with the probability in ``means``, or else 0.
+
+    ``Bernoulli`` and ``Churn`` share it. Only one arm is paid at a step, so one uniform serves all.
+    """
     uniform = to_uniform(_words(stream, steps)[0])
     return Round(means, lambda arms: (uniform < means[arms]).astype(jnp.float32))
 
@@ -158,6 +198,7 @@ class Bernoulli(Environment):
         self._set("probabilities", _table("probabilities", chances, 1))
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
+        """Return the arms' fixed probabilities, and a click or none for each of these steps."""
         return _clicks(self.probabilities, stream, steps)
 
 
@@ -184,6 +225,7 @@ class Gaussian(Environment):
         self._set("sd", _table("sd", sd_of_each, ndim=1, low=0))
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
+        """Return the fixed means, and pay each step's chosen arm its mean plus scaled noise."""
         noise = to_normal(*_words(stream, steps)[:2])
         return Round(self.means, lambda arms: self.means[arms] + self.sd[arms] * noise)
 
@@ -216,9 +258,11 @@ class Logged(Environment):
         self._set("means", (np.bincount(labels, values) / self.sizes).astype(np.float32))
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
+        """Return the arms' means in the log, and pay each step from its chosen arm's rewards."""
         word, spare, _, _ = _words(stream, steps)
 
         def pay(arms: Array) -> Array:
+            """Pick one of each chosen arm's logged rewards, uniformly and with replacement."""
             rows = self.starts[arms] + to_index(word, spare, self.sizes[arms], 2**31)
             return self.rewards[rows]
 
@@ -253,6 +297,7 @@ class Labelled(Environment):
         if payoffs is None:
             advice = "Number the classes from 0."
             check_size("The payoffs", (int(classes.max()) + 1) ** 2, 2**28, advice)
+        # A DataFrame that is indexed by class number is sorted by it. Its columns may label arms.
         payoffs = by_row_number(payoffs)
         self._keep_labels(payoffs)
         table: AnyArray
@@ -267,9 +312,15 @@ class Labelled(Environment):
         self._set("labels", classes.astype(np.int32))
 
     def reordered(self, places: np.ndarray) -> Environment:
+        """Put the arms in the policy's order. Only the payoffs have arms, on their second axis."""
         return self._replace(payoffs=self.payoffs[:, places])
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
+        """Draw a row of the data for each step, whose features are its context.
+
+        The row's class gives the arms' means, with axes (step, arm), and the chosen arm pays one of
+        its payments for that class at random.
+        """
         row_word, row_spare, payment_word, payment_spare = _words(stream, steps)
         rows = to_index(row_word, row_spare, len(self.labels), 2**31)
         labels = self.labels[rows]
@@ -308,9 +359,14 @@ class Churn(Environment):
         return beta_at(address, jnp.float32(self.a), jnp.float32(self.b))
 
     def round(self, world: Array, stream: AnyArray, steps: Array) -> Round:
+        """Pay clicks for these steps, by the means that the arms now have in ``world``."""
         return _clicks(world, stream, steps)
 
     def evolve(self, world: Array, stream: AnyArray, num_steps: int) -> tuple[Array, Array]:
+        """Replace arms at random after a batch, and return the new means and a mask of those arms.
+
+        A replaced arm gets a new mean from the Beta distribution, and the policy then forgets it.
+        """
         word = Address(stream, lax.iota(jnp.uint32, self.num_arms)).words(Purpose.CHOICE)[0]
         # An arm is replaced at least once with chance 1 - (1 - rate / num_arms) ** num_steps.
         chance = -jnp.expm1(num_steps * jnp.log1p(-jnp.float32(self.rate) / self.num_arms))
@@ -328,6 +384,11 @@ class Custom(Environment):
     fingerprint: str = ""
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
+        """Call the user's function for each step, with a key that is hashed from its number.
+
+        Its rewards and means get axes (step, arm), and each step is paid the reward of its chosen
+        arm.
+        """
         key_words = jnp.stack(_words(stream, steps)[:2], 1)
         keys = jax.random.wrap_key_data(key_words, impl="threefry2x32")
         outcome = jax.vmap(self.function)(keys, steps.astype(jnp.int32))

@@ -99,7 +99,11 @@ class Evaluation(Tree):
         return "<Off-policy evaluation; traced or batched>"
 
     def _note(self) -> str:
-        """Say what the effective sample size is, and give the first reason for doubt, if any."""
+        """Say what the effective sample size is, and give the first reason for doubt, if any.
+
+        It is the first note under the summary, and the warning of an evaluation that is not
+        reliable.
+        """
         note = f"The effective sample size is {self.effective_sample_size:,.1f}"
         expected, rewards, fit = self._checks
         if not self.effective_sample_size >= _MIN_EFFECTIVE_SIZE:
@@ -171,6 +175,7 @@ def evaluate(
     frequencies = options.get("frequencies")
     frequencies = 1.0 if frequencies is None else as_numbers("frequencies", frequencies)
     if stays_on_device(columns):
+        # A large log on an accelerator is prepared there, as one compiled program.
         terms, is_usable = run_on_device(_terms, columns, frequencies, x64=jax.enable_x64.value)
         if not is_usable:  # only on the host can the checks raise their errors
             columns = jax.device_get(columns)
@@ -179,6 +184,7 @@ def evaluate(
     earned, weights, corrected, widening, *diagnosis = mode.deliver(terms)
 
     def estimate(data: PyTree, statistic: stats.Statistic) -> Result:
+        """Bootstrap one estimator, and stretch its intervals by the log's ``_widening``."""
         result = bootstrap(key, data, statistic, num_resamples, **options)
         if mode.eager and widening == 1:
             return result
@@ -196,7 +202,10 @@ def evaluate(
 
 
 def _check_shapes(columns: dict[str, AnyArray]) -> None:
-    """Refuse a column of the log that is neither one number nor shaped as the rewards."""
+    """Refuse a column of the log that is neither one number nor shaped as the rewards.
+
+    Broadcasting could otherwise pair a vector of decisions with a slate's positions in silence.
+    """
     shapes = {name: column.shape for name, column in columns.items()}
     if len(shapes["rewards"]) not in (1, 2) or not set(shapes.values()) <= {(), shapes["rewards"]}:
         raise ValueError(
@@ -216,7 +225,8 @@ def _widening(logged: AnyArray, weights: AnyArray) -> AnyArray:
     A policy has learnt if its propensities, ``logged``, drift from one stretch of the rows to the
     next, by a one-way analysis of variance. Its log then gets an allowance for many looks. Weights
     that a floor holds at their largest can no longer answer to the rewards, and need none. So the
-    allowance is scaled by the other weights' share of the sum of squares.
+    allowance is scaled by the other weights' share of the sum of squares. Both arrays have axes
+    (decision, position), and a short log gets 1.
     """
     xp = namespace(logged, weights)
     length = len(logged) // _STRETCHES
@@ -285,12 +295,13 @@ def _diagnose(
 
     ``row_counts`` is a column that says how often each decision counts. The others have axes
     (decision, position): ``logged`` holds the propensities, and ``wanted`` the target's
-    probabilities.
+    probabilities. ``Evaluation.reliable`` is judged from these.
     """
     xp = namespace(row_counts, rewards, weights)
     count = row_counts.sum() * rewards.shape[1]
 
     def average(terms: AnyArray) -> AnyArray:
+        """Average over all positions of all decisions, each as often as its row counts."""
         return xp.where(row_counts > 0, row_counts * terms, 0).sum() / count
 
     def effective_size(terms: AnyArray) -> AnyArray:

@@ -6,6 +6,12 @@ of replications, which a CPU vectorises.
 
 A *stream* is the words of a random key, a *world* is what changes over time in one replication's
 environment, and a *tile* is as many replications or steps as are computed together.
+
+``simulate`` calls ``start`` once, and then the kernel that ``advance_of`` gives. An environment's
+``round`` gives the arms' means, a function from chosen arms to rewards, and any contexts
+(features). ``Feedback`` holds each step's arm, reward and context, and in ``where`` whether it
+counts. An ``Argument`` is a policy whose numeric options travel as arrays, so that new values
+compile nothing.
 """
 
 from collections.abc import Callable
@@ -50,7 +56,11 @@ class Experiment(Tree):
 
     @property
     def policy(self) -> Policy:
-        """The policy's form, with stand-ins for its numeric options."""
+        """The policy, with placeholders for its numeric options.
+
+        It serves for sizes and for the kind of policy, which must be static in a kernel. The
+        options' true values are arrays in ``argument``.
+        """
         return cast(Policy, self.argument.policy)
 
 
@@ -68,7 +78,10 @@ class Replications(NamedTuple):
 
 
 def _for_each(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Map a function of one replication over the last axis of its arguments and results."""
+    """Map a function of one replication over the last axis of its arguments and results.
+
+    Environments and policies are written for one replication, and this runs them on all at once.
+    """
     return jax.vmap(function, in_axes=-1, out_axes=-1)
 
 
@@ -82,6 +95,7 @@ def start(experiment: Experiment, count: int, first: Count = 0) -> Replications:
     environment = experiment.environment
 
     def one(number: Array) -> Replications:
+        """Return the replication with this number, with its own stream and no feedback pending."""
         stream = substream(experiment.stream, number)
         state = policy.init()
         world = environment.start(stream)
@@ -107,7 +121,11 @@ def start(experiment: Experiment, count: int, first: Count = 0) -> Replications:
 
 
 def _check_contexts(policy: Policy, contexts: OptionalArray) -> None:
-    """Refuse a batch of the environment's contexts if the policy cannot take their shape."""
+    """Refuse a batch of the environment's contexts if the policy cannot take their shape.
+
+    Their axes must be (step, feature) or, for ``Hybrid``, (step, arm, feature). Checking at the
+    start gives a clear error, and not one from deep in the kernel.
+    """
     shape = policy.num_arms, policy.context_size
     if not isinstance(policy, Hybrid):
         read_contexts(contexts, policy.context_size)
@@ -129,9 +147,11 @@ def _advance(
         experiment, runs, first, last = inputs
 
         def on(hardware: Hardware) -> Replications:
+            """Play these replications in tiles of a size that suits the hardware."""
             play = partial(_play, experiment, hardware)
 
             def tile(numbers: Array) -> Replications:
+                """Take the replications at these indices through all the batches."""
                 some = jax.tree.map(lambda array: array.at[..., numbers].get(mode="clip"), runs)
                 if stride is None:
                     return fori_loop(first, last, play, some)
@@ -142,6 +162,7 @@ def _advance(
 
         return by_platform(on)
 
+    # ``spread`` shares the replications among the devices of the mesh, if there is one.
     return spread(span, (experiment, runs, first, last), len(runs.number), experiment.mesh, axis=-1)
 
 
@@ -153,7 +174,10 @@ _ADVANCE = {
 
 
 def advance_of(experiment: Experiment) -> Kernel[..., Replications]:
-    """Return the kernel that plays some batches of this experiment."""
+    """Return the kernel that plays some batches of this experiment.
+
+    It is ``_advance``, compiled with a safer option if the environment is a user's function.
+    """
     return _ADVANCE[isinstance(experiment.environment, Custom)]
 
 
@@ -168,20 +192,24 @@ def _choose(
     """Choose ``size`` arms in each replication, with axes (step, replication).
 
     Each comes from a posterior draw of its own. ``contexts`` has axes (step, feature, replication).
+    A simulation logs no propensities, so it needs none of the shared draws of serving.
     """
     policy = argument.policy
     count = len(runs.number)
 
     def arms_of(fitted: Fit, decisions: Array, contexts: Array | None) -> Array:
+        """Return the arm that each of these numbered decisions draws best, or explores."""
         return Server.of(argument, stream, fitted).fresh_places(decisions, contexts)[0]
 
     fit = partial(traced_fit, argument)
+    # The sums that the policy has learnt, with axes (float32 part, arm, sum, replication).
     totals = jnp.asarray(runs.state._totals)
     # With no contexts, a fit takes a last axis of bandits as it is.
     fitted = fit(totals) if contexts is None else jax.vmap(fit, -1)(totals)
 
     def tile(steps: Array) -> Array:
         # The replications share a stream, so each numbers its decisions apart from the others'.
+        """Choose for these steps of the batch, with axes (step, replication)."""
         decisions = steps[:, None] + size * runs.number[None]
         if contexts is not None:
             return jax.vmap(arms_of, (0, -1, -1), -1)(fitted, decisions, contexts[steps])
@@ -204,6 +232,7 @@ def _choose_by_features(
 
     @_for_each
     def choose(state: State, own: Array, number: Array) -> tuple[Array, Array]:
+        """Choose for one replication, with every arm as a candidate and a fresh draw a step."""
         server = featured.server_of(argument, stream, (state._totals, state._shared))
         slates, _ = featured.answers(server, request, own, size, 1, "arms", hardware, size * number)
         return slates[:, 0], own[jnp.arange(size), slates[:, 0]]
@@ -213,14 +242,21 @@ def _choose_by_features(
 
 @in_float64
 def _bounds(argument: Argument) -> list[Array]:
-    """Return the least and the most reward that the policy accepts, in float32."""
+    """Return the least and the most reward that the policy accepts, in float32.
+
+    Rewards are clipped to them before the policy learns, since it would reject any outside.
+    """
     return [jnp.asarray(end, jnp.float32) for end in argument.in_float64().reward_bounds()]
 
 
 def _play(
     experiment: Experiment, hardware: Hardware, batch: Array, runs: Replications
 ) -> Replications:
-    """Play batch number ``batch`` in every replication: choose, be paid, learn, and keep count."""
+    """Play batch number ``batch`` in every replication: choose, be paid, learn, and keep count.
+
+    This is the body of the kernel's loop. Regret and reward count at once and unclipped, while the
+    policy sees the rewards clipped and ``lag`` batches late.
+    """
     policy = experiment.policy
     environment = experiment.environment
     size = experiment.batch_size
@@ -229,6 +265,7 @@ def _play(
 
     @_for_each
     def observe(world: PyTree, own: Array) -> Array:
+        """Return one replication's contexts, which the policy sees before it chooses."""
         return jnp.asarray(environment.round(world, own, steps).contexts, jnp.float32)
 
     @_for_each
@@ -240,6 +277,7 @@ def _play(
 
     @_for_each
     def evolve(world: PyTree, own: Array) -> tuple[PyTree, Array | None]:
+        """Return one replication's next world, and a mask of its replaced arms or None."""
         return environment.evolve(world, substream(own, batch), size)
 
     contexts = observe(runs.world, runs.stream) if contextual else None
@@ -251,6 +289,7 @@ def _play(
         )
     else:
         arms = _choose(argument, stream, runs, contexts, size, hardware)
+    # ``stored`` keeps XLA from computing the environment again for each use of its output.
     rewards, regrets = stored(lambda: pull(runs.world, runs.stream, arms))
     # The last batch may run past the horizon, and those steps count for nothing.
     real = jnp.broadcast_to(steps[:, None] < experiment.horizon, arms.shape)
@@ -284,7 +323,11 @@ def _play(
 def _delayed(
     newest: Feedback, pending: Feedback, batch: Array, lag: int
 ) -> tuple[Feedback, Feedback]:
-    """Return the feedback from ``lag`` batches ago, and the ring with ``newest`` in its slot."""
+    """Return the feedback from ``lag`` batches ago, and the ring with ``newest`` in its slot.
+
+    This is the user's ``delay``. The ring, ``pending``, has a first axis of ``lag`` slots, and
+    starts with feedback that does not count.
+    """
     if not lag:
         return newest, pending
     slot = batch % lag

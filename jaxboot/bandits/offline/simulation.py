@@ -4,6 +4,11 @@ A *step* is one decision, and a *batch* is the steps between two updates of the 
 ``replications.py`` has the kernel that plays batches. This module checks the options and runs that
 kernel from one *stop* to the next. A stop is a number of batches after which the running totals are
 recorded, or the simulation ends.
+
+An ``Experiment`` holds what all replications share, and ``Replications`` where each stands, along a
+last axis. Their ``totals[0]`` holds the sums of regret and of reward, and their ``pulls`` how often
+each arm was chosen. ``start`` makes them, and ``advance_of(experiment)`` is the kernel. The *lag*
+is how many batches late the rewards arrive.
 """
 
 from functools import partial
@@ -105,7 +110,7 @@ def simulate(
         environment, mode = _from_function(environment, horizon, mode)
 
     experiment = Experiment(
-        policy._for_learning,
+        policy._for_learning,  # the policy, as a kernel takes it
         environment.for_policy(policy),
         stream,
         np.uint32(horizon),
@@ -121,13 +126,18 @@ def simulate(
         lambda array: namespace(array).moveaxis(array, -1, 0),
         (totals[: len(recorded)], pulls[: len(recorded)], runs.state),
     )
+    # The kernel's policy had no names and only stand-ins for its options. Put the real ones back.
     state = state._replace(_owner=policy._owner, _names=policy._names)
     steps = np.minimum(recorded * batch_size, horizon)
     return Simulation(steps, totals[..., 0], totals[..., 1], pulls, runs.num_clipped, state)
 
 
 def _check_memory(policy: Policy, count: int, num_records: int, batch_size: int, lag: int) -> None:
-    """Refuse a simulation whose records, or whose ``count`` replications, would be too large."""
+    """Refuse a simulation whose records, or whose ``count`` replications, would be too large.
+
+    The user then learns what to lower before anything is allocated. A replication holds its state's
+    sums, and the feedback of the batch in play and of the ``lag`` batches that wait.
+    """
     values_a_record = policy.num_arms + 2  # each arm's pulls, the regret and the reward
     check_size("The records", count * num_records * values_a_record, 2**30, "Record fewer steps.")
     whole_number("num_replications times batch_size", count * batch_size)
@@ -149,22 +159,30 @@ def _from_function(environment: UserFunction, horizon: int, mode: Mode) -> tuple
         raise TypeError(f"environment must be an environment or a function, not {environment!r}.")
     function = Function.of(environment)
     # It is called twice a step, inside the kernel, so it never runs on the host.
+    # ``adapt`` traces it, and takes a fingerprint by which a changed function compiles anew.
     adapted = adapt("the environment", function, as_key(0), np.int32(0), may_use_host=False)
     if adapted.closes_over_tracers:
         mode = mode.traced()
     if mode.eager:
+        # This refuses a function whose trace computes something other than a plain call does.
         adapted.verified(function, partial(_example_steps, horizon))
     return Custom(function, adapted.fingerprint), mode
 
 
 def _example_steps(horizon: int) -> list[tuple[Array, Array]]:
-    """Return some keys and steps, on which a user's function is checked against its trace."""
+    """Return some keys and steps, on which a user's function is checked against its trace.
+
+    A function that uses NumPy's random numbers, say, would be frozen by tracing, and differs here.
+    """
     steps = np.random.default_rng(0).integers(horizon, size=32)
     return [(as_key(i), jnp.int32(step)) for i, step in enumerate(steps)]
 
 
 def _read_record(record: Data, horizon: int) -> np.ndarray:
-    """Return the steps to record, from a list of them or from how many to space evenly."""
+    """Return the steps to record, from a list of them or from how many to space evenly.
+
+    They count decisions from 1, and the caller rounds them up to the ends of batches.
+    """
     if np.ndim(record) == 0:
         count = min(whole_number("record", record), horizon)
         check_size("The steps to record", count, 2**24, "Record fewer steps.")
@@ -181,10 +199,12 @@ def _run_traced(
     """Run ``count`` replications in one ``scan``.
 
     It returns the replications at the end; their regret and reward, with axes (stop, 2,
-    replication); and their pulls, with axes (stop, arm, replication).
+    replication); and their pulls, with axes (stop, arm, replication). This is the way inside a
+    user's ``jit``, where Python cannot step in between the stops.
     """
 
     def on(hardware: Hardware) -> tuple[Replications, AnyArray, AnyArray]:
+        """Run the simulation in the form that suits this hardware."""
         stride = _stride(stops, hardware)
         ends = stops if stride is None else np.arange(stride, stops[-1] + 1, stride)
 
@@ -195,6 +215,7 @@ def _run_traced(
 
             # Each segment overwrites the record of the next stop, so the last one's stays.
             def write(rows: Array, row: Array) -> Array:
+                """Put a running total into its table of records, at the row of the next stop."""
                 return write_slice(rows, row[None], span[2], 0)
 
             return (runs, jax.tree.map(write, records, (runs.totals[0], runs.pulls))), None
@@ -214,7 +235,8 @@ def _stride(stops: np.ndarray, hardware: Hardware) -> int | None:
     """Return a fixed number of batches for each call of the kernel, or None if any will do.
 
     A GPU waits for the host at each turn of a loop of unknown length. So there the kernel plays a
-    fixed number, which divides every stop.
+    fixed number, which divides every stop. The stride is the largest such number up to
+    ``_LONGEST_STRIDE``.
     """
     if not hardware.waits_at_branches:
         return None
@@ -233,6 +255,7 @@ def _run_eagerly(
     """
     policy = experiment.policy
     draws = count * policy.num_arms * experiment.batch_size * policy.draw_cost()
+    # The runner takes each group through short spans by ``checked``, and yields at each stop.
     runner = Runner(mode, "simulating")
     size = ceil_div(count, min(runner.num_lanes, ceil_div(draws, _MIN_DRAWS_PER_STEP)))
     groups = [start(experiment, size, i) for i in range(0, count, size)]
@@ -242,6 +265,7 @@ def _run_eagerly(
     call = partial(runner.share(lowered), experiment)
 
     def joined(trees: PyTree) -> PyTree:
+        """Join the groups along their last axis of replications, and drop the extra ones."""
         return jax.tree.map(lambda *arrays: np.concatenate(arrays, -1)[..., :count], *trees)
 
     def checked(group: Replications, first: int, last: int) -> Replications:

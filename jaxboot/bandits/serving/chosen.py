@@ -29,13 +29,21 @@ class Decision(_Pair):
 
     @classmethod
     def among(cls, names: Names | None, pair: Iterable[Any]) -> "Decision":
-        """Make a decision from ``(arm, propensity)``, among arms that have these names."""
+        """Make a decision from ``(arm, propensity)``, among arms that have these names.
+
+        Policies and snapshots return their choices by this, and JAX rebuilds a decision by it, so
+        that ``name`` still works on one that has come out of ``jit``. ``names`` is None for
+        numbered arms.
+        """
         decision = cls(*pair)
         decision._names = names
         return decision
 
     def _replace(self, **changes: Any) -> "Decision":  # type: ignore[misc]
-        """Replace fields as a named tuple does, but keep the names of the arms."""
+        """Replace fields as a named tuple does, but keep the names of the arms.
+
+        The named tuple's own method would drop them, and ``name`` would then give numbers.
+        """
         return self.among(self._names, super()._replace(**changes))
 
     __replace__ = _replace  # type: ignore[assignment]

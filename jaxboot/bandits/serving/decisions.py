@@ -15,6 +15,14 @@ A *place* is an index into the arms on offer. A *slate* is the ``length`` arms t
 chooses, and a *position* is an index into it. A *cell* is the posterior's row for one arm of one
 group, and a *tile* is the decisions that are computed together. The code runs in JAX, or in NumPy
 when that is the ``current_hardware()``.
+
+A ``Request`` holds a batch's contexts (features), mask, candidates and groups, and its ``lengths``
+are empty unless those differ between decisions. A ``Server`` is a fitted policy with the batch's
+random stream. Its ``picks`` say whether each decision explores, and give it a random index: of an
+allowed arm if so, and else of a shared draw. Its ``mix`` turns a chance of winning a draw into a
+propensity, by allowing for exploration. An ``Argument`` is a policy as a kernel takes it. A
+decision's random numbers are a hash of its number, so ``first`` lets a long batch be made in
+blocks.
 """
 
 from collections.abc import Callable
@@ -68,7 +76,11 @@ class Offer(NamedTuple):
 
     @classmethod
     def of(cls, server: Server, request: Request, decisions: Array) -> "Offer":
-        """Gather the offer of the decisions with these row numbers in the request."""
+        """Gather the offer of the decisions with these row numbers in the request.
+
+        Every way of deciding starts a tile with this. It merges the mask, the gaps among the
+        candidates and any invalid group into ``allowed``, and finds each place's cell in its group.
+        """
         xp = current_hardware().xp
         num_arms = server.policy.num_arms
 
@@ -102,10 +114,15 @@ class Offer(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of places that each decision has, whether or not they are allowed."""
         return self.server.policy.num_arms if self.arms is None else len(self.arms)
 
     def allowed_in(self, count: int) -> Array:
-        """Return which places are allowed in each of ``count`` decisions, as (place, decision)."""
+        """Return which places are allowed in each of ``count`` decisions, as (place, decision).
+
+        This spells out an ``allowed`` that is None or one column, for code that counts or ranks the
+        allowed places of each decision.
+        """
         xp = current_hardware().xp
         return xp.broadcast_to(True if self.allowed is None else self.allowed, (self.size, count))
 
@@ -127,10 +144,12 @@ class Offer(NamedTuple):
         """Return the chance that each of these places wins a draw, given its decision's context.
 
         The policy integrates it from the posterior. ``places`` and the result have a column for
-        each decision.
+        each decision. With a context for each decision no draws can be shared, so the propensity of
+        a single arm is found this way.
         """
 
         def one(context: Any, cells: Array | None, allowed: Array, places: Array) -> Array:
+            """Return one decision's chances, from the posterior of its own cells alone."""
             own = self.server.narrowed(None if cells is None else cells[:, None])
             return own.policy.win_probabilities(own.posterior, context, allowed, places)
 
@@ -148,9 +167,14 @@ def _from_fresh_draws(
     hardware: Hardware,
     first: Count,
 ) -> Chosen:
-    """Decide from a posterior draw for each decision. Propensities need contexts and one arm."""
+    """Make ``count`` decisions, each from a posterior draw of its own.
+
+    No draws are shared from which to count propensities. So those may be asked for only with
+    contexts and slates of one arm, where the policy integrates them.
+    """
 
     def tile(decisions: Array) -> Chosen:
+        """Choose for the decisions with these row numbers, and add any propensities."""
         offer = Offer.of(server, request, decisions)
         places = offer.server.fresh_places(
             decisions + first, offer.contexts, offer.cells, offer.allowed, length
@@ -172,7 +196,8 @@ def _lottery(
     """Make the shared draws of a batch whose decisions all have the same offer.
 
     It returns that offer, its lottery, and the propensities with axes (position, place). Among many
-    arms, the unlikely ones are not drawn one by one, but as a *crowd*.
+    arms, the unlikely ones are not drawn one by one, but as a *crowd*. A ``Lottery`` holds the
+    winning slate of each draw. Choosing and reporting probabilities both start here, and so agree.
     """
     xp = current_hardware().xp
     offer = Offer.of(server, request, xp.zeros(1, np.uint32))
@@ -189,7 +214,10 @@ def _lottery(
 def _from_a_lottery(
     server: Server, request: Request, count: int, length: int, hardware: Hardware, first: Count
 ) -> Chosen:
-    """Decide for a batch with one offer. Each decision takes a shared draw's slate, or explores."""
+    """Decide for a batch with one offer. Each decision takes a shared draw's slate, or explores.
+
+    The draws are made and ranked once, so each further decision costs little but a hash.
+    """
     xp = current_hardware().xp
     offer, lottery, propensities = _lottery(server, request, length, hardware)
     allowed = offer.allowed_in(1)[:, 0]
@@ -202,6 +230,7 @@ def _from_a_lottery(
         allowed_places = xp.nonzero(allowed, size=len(allowed))[0]
 
     def tile(decisions: Array) -> Chosen:
+        """Choose for the decisions with these numbers, and look up their propensities."""
         explores, pick = stored(lambda: offer.server.picks(decisions, num_allowed))
         ranks = evenly_apart(pick, num_allowed, length)
         explored = xp.where(
@@ -224,7 +253,8 @@ def _row_by_row(
     """Rank the shared draws among each decision's own arms, and hand the winners to ``finish``.
 
     ``finish(offer, decisions, winners)`` is ``decide`` or ``tabulate``. It is called for each tile,
-    with winning places that have axes (position, decision, draw), and its results are joined.
+    with winning places that have axes (position, decision, draw), and its results are joined. This
+    gives exact propensities when each decision has its own mask, candidates, group or context.
     """
     xp = current_hardware().xp
     size = request.width(server.policy.num_arms)
@@ -241,10 +271,12 @@ def _row_by_row(
         table = server.values(num_draws, all_cells, None, hardware)
 
     def values_in_context(cells: Array, context: Array) -> Array:
+        """Return the shared draws of one decision's cells in its context, as (place, draw)."""
         shape = num_draws, len(context)
         return server.draw(draws, cells[:, None], xp.broadcast_to(context, shape))
 
     def winners_of(decisions: Array) -> Array:
+        """Return each draw's best places for these decisions, as (position, decision, draw)."""
         offer = Offer.of(server, request, decisions)
         shape = size, len(decisions)
         every_place = xp.arange(size, dtype=np.int32)[:, None]
@@ -271,6 +303,7 @@ def _row_by_row(
         most_finished = max(hardware.rejection_tile // (length * num_draws), 1)
 
     def tile(decisions: Array) -> PyTree:
+        """Rank the draws for these decisions, and finish them."""
         if xp is np:
             winners = map_tiles(winners_of, len(decisions), most_ranked, decisions[0], axis=1)
         else:
@@ -292,6 +325,7 @@ def decide(offer: Offer, decisions: Array, winners: Array, first: Count = 0) -> 
     num_allowed = allowed.sum(0, dtype=np.int32)
     explores, pick = offer.server.picks(decisions + first, num_allowed)
     greedy = take_along(winners, pick[None, :, None], 2)[..., 0]
+    # An exploring slate takes distinct ranks among the allowed arms, which then become places.
     explored = nth_allowed(allowed, evenly_apart(pick, num_allowed, len(winners)))
     places = xp.where(explores[None], explored, greedy)
     chance = (winners == places[..., None]).mean(2, dtype=np.float32)
@@ -301,7 +335,8 @@ def decide(offer: Offer, decisions: Array, winners: Array, first: Count = 0) -> 
 def tabulate(offer: Offer, decisions: Array, winners: Array) -> Array:
     """Return the propensity of every place, with axes (decision, place, position).
 
-    ``winners`` is as for ``decide``.
+    ``winners`` is as for ``decide``. That gives the propensities of the chosen arms alone, and this
+    the whole table that a policy's ``probabilities`` returns.
     """
     xp = current_hardware().xp
     chances = Lottery(winners.reshape(-1, winners.shape[-1])).chances(offer.size)
@@ -325,7 +360,8 @@ def choose(
     """Make ``count`` decisions, which are those from ``first`` on of a longer batch.
 
     ``known`` is a state's totals, or their fit. The result has no axis of decisions if ``count`` is
-    None, and none of positions if ``slate_size`` is.
+    None, and none of positions if ``slate_size`` is. This is the compiled program behind
+    ``Policy.choose``.
     """
     server = Server.of(argument, stream_of(key), known)
     chosen = choices(server, request, count or 1, slate_size or 1, propensities, first)
@@ -337,7 +373,11 @@ def choose(
 def choices(
     server: Server, request: Request, size: int, length: int, propensities: bool, first: Count = 0
 ) -> Chosen:
-    """Return ``size`` slates of this ``length``, in the way that suits the request."""
+    """Return ``size`` slates of this ``length``, in the way that suits the request.
+
+    The arms and their propensities, or None, have axes (decision, position). The kernel traces
+    this, and eager serving runs it in NumPy, so both choose alike.
+    """
     by_row = request.contexts is not None or bool(request.lengths)
     width = request.width(server.policy.num_arms)
     fresh_draws_are_cheap = (
@@ -346,6 +386,7 @@ def choices(
     integrates = request.contexts is not None and length == 1
 
     def on(hardware: Hardware) -> Chosen:
+        """Decide with the tile sizes of this hardware. ``by_platform`` keeps the device's form."""
         if integrates or (fresh_draws_are_cheap and not propensities):
             return _from_fresh_draws(server, request, size, length, propensities, hardware, first)
         if by_row:
@@ -362,7 +403,10 @@ def choices(
 def probabilities(
     argument: Argument, key: Array, known: Fit | Array, request: Request, slate_size: int | None
 ) -> Array:
-    """Run ``chances`` as one compiled program, from a key and a state's totals or their fit."""
+    """Run ``chances`` as one compiled program, from a key and a state's totals or their fit.
+
+    ``Policy.probabilities`` calls it, unless the request can be served in NumPy.
+    """
     return chances(Server.of(argument, stream_of(key), known), request, slate_size)
 
 
@@ -370,19 +414,22 @@ def chances(server: Server, request: Request, slate_size: int | None) -> Array:
     """Return the propensity of everything on offer, with axes (decision, place, position).
 
     There is no axis of decisions if they all ask the same, and none of positions if ``slate_size``
-    is None.
+    is None. It goes the way that ``choices`` does for propensities, so the table holds what a
+    decision with the same key would log.
     """
     length = slate_size or 1
     count = max(request.lengths, default=1)
     size = request.width(server.policy.num_arms)
 
     def integrate(decisions: Array) -> Array:
+        """Return these decisions' integrated propensities, with axes (decision, place, 1)."""
         offer = Offer.of(server, request, decisions)
         allowed = offer.allowed_in(len(decisions))
         chances = offer.integrated(lax.broadcasted_iota(jnp.int32, allowed.shape, 0))
         return server.mix(chances, allowed, allowed.sum(0)).T[..., None]
 
     def on(hardware: Hardware) -> Array:
+        """Return the table with all three of its axes, in the way that suits the request."""
         if request.contexts is not None and length == 1:
             return map_tiles(integrate, count, hardware.stored_tile // (8 * size * size))
         if request.contexts is not None or request.lengths:
@@ -402,12 +449,15 @@ def draw_values(
     """Return ``count`` posterior draws of each offered arm's value, with axes (view, arm, draw).
 
     The first view is the policy's posterior. Some policies have a second, *hopeful* one, which
-    allows for rewards that an arm has not yet shown.
+    allows for rewards that an arm has not yet shown. A summary of the arms, and their expected
+    loss, are computed from these. ``parts`` is a state's stored totals, and the request is of one
+    decision.
     """
     server = Server.of(argument, stream_of(key), traced_fit(argument, parts, with_hopes=True))
     offer = Offer.of(server, request, jnp.zeros(1, jnp.uint32))
 
     def of_view(posterior: PyTree) -> Array:
+        """Return the draws of one of the posteriors, with axes (arm, draw)."""
         own = server._replace(posterior=posterior)
         context = None if offer.contexts is None else offer.contexts[0]
         return by_platform(partial(own.values, count, offer.cells, context))

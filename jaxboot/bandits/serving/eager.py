@@ -5,7 +5,10 @@ A state is fitted once, however many requests it serves. With no contexts, the c
 kernel in blocks of a fixed number of decisions. Either way the result is the one ``jit`` gives.
 
 An ``Argument`` is a policy as a kernel takes it, and a ``Fit`` holds its posterior. A *slate* is
-the ordered arms that one decision chooses, and a *position* is an index into it.
+the ordered arms that one decision chooses, and a *position* is an index into it. A ``Request``
+holds a batch's contexts, mask, candidates and groups, and its ``lengths`` are empty unless those
+differ between decisions. A *propensity* is the probability with which an arm is chosen. Inside
+``in_numpy()``, code that is written for kernels runs on NumPy's arrays.
 """
 
 from collections.abc import Callable
@@ -38,7 +41,11 @@ _HEAVY_BLOCK = 256
 
 
 def applies(policy: RewardModel, *arrays: PyTree) -> bool:
-    """Tell whether a call may be served here. A user's subclass is written for JAX alone."""
+    """Tell whether a policy should serve a call from here, and not by one compiled kernel.
+
+    The call must be eager, its ``arrays`` must lie on a CPU, and the policy must be built in, since
+    a user's subclass is written for JAX alone.
+    """
     if not policy._is_built_in or not runs_now(arrays):
         return False
     return Mode(True, home=home_of(arrays)).hardware is CPU
@@ -48,7 +55,8 @@ def fit(policy: RewardModel, argument: Argument, parts: AnyArray, shared: Option
     """Fit the posterior to a state's stored sums: in NumPy or, with contexts, in a kernel.
 
     ``parts`` holds the sums of each arm, padded to as many arms as ``argument`` has. ``shared``
-    holds those that belong to no arm, which only ``Hybrid`` has.
+    holds those that belong to no arm, which only ``Hybrid`` has. The policy keeps the result with
+    the state, for later requests.
     """
     if policy.context_size is not None:
         return _fit_with_contexts(argument, parts, shared)
@@ -58,6 +66,10 @@ def fit(policy: RewardModel, argument: Argument, parts: AnyArray, shared: Option
 
 @kernel()
 def _fit_with_contexts(argument: Argument, parts: PyTree, shared: OptionalArray) -> Fit:
+    """Fit a regression policy, whose algebra is written for JAX alone, as one compiled program.
+
+    ``shared`` is None unless the policy is ``Hybrid``, which has a fit of its own.
+    """
     if shared is None:
         return traced_fit(argument, parts)
     return featured.traced_fit(argument, (parts, shared))
@@ -75,10 +87,12 @@ def choose(
     """Make ``count`` decisions of ``length`` arms each, in NumPy or in blocks of a kernel.
 
     It returns the arms, and their propensities or None, as NumPy's arrays with axes (decision,
-    position).
+    position). This is the eager path of ``Policy.choose``, and picks whichever way is fastest for
+    the request.
     """
 
     def block(rows: Request, size: int, first: AnyArray) -> decisions.Chosen:
+        """Make ``size`` decisions in the compiled kernel, numbered from ``first``."""
         return decisions.choose(
             argument, as_argument(key), fitted, rows, size, length, propensities, first
         )
@@ -104,7 +118,11 @@ def choose(
 def probabilities(
     argument: Argument, key: Key, fitted: Fit, request: Request, slate_size: int | None
 ) -> np.ndarray:
-    """Return the propensity of every arm on offer, laid out as by ``decisions.chances``."""
+    """Return the propensity of every arm on offer, for an eager ``Policy.probabilities``.
+
+    The axes are (decision, arm on offer, position). The first is absent if all decisions ask the
+    same, and the last if ``slate_size`` is None.
+    """
     if request.contexts is not None:
         table = decisions.probabilities(argument, as_argument(key), fitted, request, slate_size)
         return np.asarray(table)
@@ -114,6 +132,10 @@ def probabilities(
 
 
 def _server_in_numpy(argument: Argument, key: Key, fitted: Fit) -> Server:
+    """Return the fitted policy with the key's random words, from which decisions are drawn.
+
+    The words are a NumPy array, so that hashing them calls no JAX operation.
+    """
     return Server.of(argument, np.asarray(stream_of(key)), fitted)
 
 
@@ -123,7 +145,8 @@ def in_blocks(
     """Answer ``count`` decisions in blocks of ``size``, and join the answers along the first axis.
 
     ``answer(rows, size, first)`` gets a block's rows of the request, padded to ``size``, and the
-    number of its first decision. A single decision has a block of one.
+    number of its first decision. A single decision has a block of one. With blocks of one size, a
+    kernel compiles once for batches of any length.
     """
     size = 1 if count == 1 else size
     blocks = []

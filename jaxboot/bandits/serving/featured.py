@@ -6,7 +6,9 @@ coefficient, and one for each candidate.
 
 A *place* is an index into a decision's candidates. A *slate* is the ordered arms that it chooses,
 and a *position* is an index into that. An ``Argument`` is a policy as a kernel takes it, and a
-``Server`` is a fitted policy with the random stream of one batch.
+``Server`` is a fitted policy with the random stream of one batch. A ``Fit`` holds the posterior,
+the threshold below which a decision's random word makes it *explore* (choose evenly), and which
+arms have no data. A *propensity* is the probability with which an arm is chosen.
 """
 
 import jax.numpy as jnp
@@ -30,7 +32,12 @@ Sums = tuple[AnyArray, AnyArray]  # the arms' own, and the shared ones
 
 
 def traced_fit(argument: Argument, sums: Sums) -> Fit:
-    """Fit the posterior to the stored sums, in float64 inside a trace."""
+    """Fit the posterior to the stored sums, in float64 inside a trace.
+
+    This is ``Hybrid``'s own fit, since it needs the sums that belong to no arm too. Each sum is
+    stored as two float32 parts along a first axis, which ``join`` adds. An arm's first sum is its
+    count.
+    """
 
     @in_float64
     def fit(sums: tuple[Array, Array], argument: Argument) -> Fit:
@@ -42,7 +49,11 @@ def traced_fit(argument: Argument, sums: Sums) -> Fit:
 
 
 def server_of(argument: Argument, stream: AnyArray, known: Fit | Sums) -> Server:
-    """Make a server from a state's sums, or from a fit that was made of them before."""
+    """Make a server from a state's sums, or from a fit that was made of them before.
+
+    Eager serving keeps a state's fit between calls, while a trace or a simulation has only the
+    sums.
+    """
     fitted = known if isinstance(known, Fit) else traced_fit(argument, known)
     return Server.of(argument, stream, fitted)
 
@@ -52,7 +63,8 @@ def _shared_normals(server: Server, width: int, count: int) -> tuple[Array, Arra
 
     The coefficients' have axes (1, coefficient, draw), and the offsets' have (place, 1, draw). An
     offset's noise goes by its place among the ``width`` candidates, and not by its arm, so that
-    decisions with different candidates can share it.
+    decisions with different candidates can share it. Propensities are counted from such shared
+    draws.
     """
     noise = Noise(server.stream, lax.iota(jnp.uint32, count))
     size = len(server.posterior.coefficients)
@@ -65,6 +77,7 @@ def _fresh_normals(server: Server, width: int, lanes: Array) -> tuple[Array, Arr
     """Return the standard normals of one posterior draw for each decision that ``lanes`` numbers.
 
     The coefficients' have axes (decision, coefficient, 1), and the offsets' (place, decision, 1).
+    These serve when no propensity is wanted, which takes one draw a decision and not hundreds.
     """
     noise = Noise(server.stream, lanes)
     of_coefficients = noise.normal((len(server.posterior.coefficients), len(lanes))).T[..., None]
@@ -89,7 +102,8 @@ def answers(
     - "table" gives every candidate's propensity, with axes (decision, place, position).
 
     ``features`` has axes (decision, place, feature), and chosen arms have (decision, position). The
-    decisions' random numbers are counted from ``first``.
+    decisions' random numbers are counted from ``first``. ``Hybrid``'s ``choose`` and
+    ``probabilities`` both come here, as does the simulator.
     """
     width = features.shape[1]
     is_fresh = question == "arms"
@@ -97,6 +111,12 @@ def answers(
     shared = None if is_fresh else _shared_normals(server, width, num_draws)
 
     def tile(decisions: Array) -> PyTree:
+        """Answer the question for the decisions with these row numbers.
+
+        Their ``Offer`` holds the candidates and which are allowed, with axes (place, decision). The
+        winners have axes (position, decision, draw). ``decide`` gives each decision those of one
+        draw, unless it explores, and ``tabulate`` counts each place's share of the wins.
+        """
         offer = Offer.of(server, request, decisions)
         lanes = decisions + jnp.uint32(first)
         arms = jnp.broadcast_to(offer.arms, (width, len(decisions)))  # type: ignore[arg-type]
@@ -130,7 +150,11 @@ def ask(
     question: str,
     first: Count = 0,
 ) -> PyTree:
-    """Run ``answers`` as one compiled program, from a key and from a state's sums or their fit."""
+    """Run ``answers`` as one compiled program, from a key and from a state's sums or their fit.
+
+    This is what ``Hybrid`` calls to choose, or to give probabilities. ``by_platform`` supplies the
+    tuning of whichever device it is compiled for.
+    """
     server = server_of(argument, stream_of(key), known)
     return by_platform(
         lambda on: answers(server, request, features, count, length, question, on, first)
@@ -143,10 +167,11 @@ def draw_values(
 ) -> Array:
     """Return ``count`` posterior draws of the value of each arm, given a row of features for each.
 
-    The axes are (1, arm, draw). Other policies may have a second posterior along the first.
+    The axes are (1, arm, draw). Other policies may have a second posterior along the first. A
+    summary of the arms, and their expected loss, are computed from these.
     """
     server = server_of(argument, stream_of(key), sums)
     arms = lax.iota(jnp.int32, len(features))
     normals = _shared_normals(server, len(arms), count)
     values = server.posterior.values(arms[:, None], features[:, None], *normals)
-    return server.posterior.level + values.swapaxes(0, 1)
+    return server.posterior.level + values.swapaxes(0, 1)  # ``level`` is the mean reward

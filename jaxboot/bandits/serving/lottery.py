@@ -8,6 +8,11 @@ a position that the crowd has won by a lottery, in which each arm holds tickets 
 A *slate* is the ordered arms that a decision chooses, and a *position* is an index into it. A
 *place* is an index into the arms on offer, and a *cell* is an arm's row in the posterior. The
 probabilities are exact because they are counted from the same draws and tickets that decide.
+
+A ``Server`` is a fitted policy with the batch's random ``stream``. Its ``values`` are posterior
+draws with axes (cell, draw), and ``narrowed`` keeps only some cells of its posterior. ``ranked``
+gives the places of the best values in each draw, with axes (position, draw), and ``tie_breakers``
+settles equal ones at random.
 """
 
 from functools import partial
@@ -47,7 +52,8 @@ class Lottery(NamedTuple):
         """Return the chance of each of ``size`` places, with axes (position, place).
 
         It is the share of the draws that the place wins, plus the crowd's share times the place's
-        share of the tickets.
+        share of the tickets. With exploration mixed in, these are the propensities that decisions
+        log.
         """
         xp = current_hardware().xp
         length, num_draws = self.winners.shape
@@ -73,6 +79,7 @@ class Lottery(NamedTuple):
         if self.tickets is None:
             return places
         ends = self.tickets.cumsum(dtype=np.int32)
+        # ``to_index`` makes a uniform index of two hashed words. ``evenly_apart`` steps on from it.
         word, spare, *_ = Address(stream, decisions).words(Purpose.CHOICE, 1)
         # No arm holds as many tickets as lie between two of these, so a slate has no arm twice.
         drawn = stored(
@@ -116,7 +123,8 @@ def _among_a_crowd(server: Server, cells: Array, allowed: Array, length: int) ->
     """Draw the likeliest arms, the *leaders*, one by one, and rank them against the crowd.
 
     A survey of all the arms says which lead. It also gives the crowd's best values, which are used
-    over again in the shared draws, and the chances by which the crowd holds tickets.
+    over again in the shared draws, and the chances by which the crowd holds tickets. ``cells`` and
+    ``allowed`` are columns, as for ``hold_lottery``, and ``length`` is that of a slate.
     """
     size = len(allowed)
     num_draws = server.policy.num_draws
@@ -152,11 +160,14 @@ def _survey(
 
     It returns those chances, and then the best values of each draw and their places, both with axes
     (draw, rank). The chances come from tail probabilities if the policy can give them, and
-    otherwise from counting wins.
+    otherwise from counting wins. Errors in them shift the crowd's tickets a little, but leave the
+    logged probabilities exact. ``cells`` is a column, and ``allowed`` a vector with an entry for
+    each place.
     """
     size = len(cells)
     policy = server.policy
     one = server.narrowed(cells[:1])
+    # This hook gives the chance that an arm's draw exceeds a value, or None if it is not known.
     knows_tails = policy.chance_above(one.posterior, jnp.zeros((1, 1), jnp.float32)) is not None
     budget = _SURVEY_VALUES_WITH_TAILS if knows_tails else _SURVEY_VALUES_WITHOUT_TAILS
     affordable = budget >> (size - 1).bit_length()
@@ -190,8 +201,13 @@ def _survey(
 
 
 def _is_like_a_new_arm(server: Server, cells: Array, is_new: Array) -> Array:
-    """Mark the arms with no data, of ``is_new``, that have the same posterior as the first such."""
+    """Mark the arms with no data, of ``is_new``, that have the same posterior as the first such.
+
+    The survey pools their wins, since its few draws would give most of them none. Priors may differ
+    by arm, so having no data is not enough. ``is_new`` and the result have an entry for each place.
+    """
     arrays = jax.tree.leaves(server.narrowed(cells).posterior)
+    # Each array's axis of arms, or -1 if all arms share it.
     axes = jax.tree.leaves(server.arm_axes())
     for array, axis in zip(arrays, axes, strict=True):
         if axis >= 0:
@@ -204,7 +220,8 @@ def _tickets(weights: Array, crowd: Array, length: int) -> Array:
     """Share out tickets among the crowd in proportion to ``weights``, with at least one for each.
 
     No arm may hold more than one in ``length`` of them all, or it could be drawn twice for a slate.
-    So the largest holdings are capped.
+    So the largest holdings are capped. ``weights``, the mask ``crowd`` and the result have an entry
+    for each place.
     """
     tickets = (weights / jnp.maximum(weights.sum(), 1e-30) * _TICKETS).astype(jnp.int32) + crowd
     if length == 1:

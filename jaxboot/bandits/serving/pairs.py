@@ -6,6 +6,10 @@ own posterior. So the program depends on neither the number of arms nor the shap
 
 One call takes a *block* of pairs of a fixed size. It loops over smaller *tiles*, and stops at the
 last tile that holds a real pair.
+
+Eager decisions otherwise run in NumPy, but a policy's sampler is written in JAX. They call it
+through this program, and so do not stall to compile for each new size. ``stream`` is the words of
+the random key, and ``draw_inputs`` holds the policy's options that its sampler reads, as arrays.
 """
 
 import jax
@@ -34,8 +38,11 @@ def draw_pairs(
 ) -> Array:
     """Return the value of each cell in each lane, from NumPy's arrays that broadcast together.
 
-    Every array of the posterior has the cells, or one for all, along its last axis but one.
+    Every array of the posterior has the cells, or one for all, along its last axis but one. Its
+    last axis has length 1. ``cells`` has axes (place, lane or 1), ``lanes`` is a vector, and the
+    result has axes (place, lane), where a place is an index into the arms on offer.
     """
+    # ``draw_cost`` is about how many random numbers one value takes.
     tile = max(_NUMBERS_A_TILE >> policy.draw_cost().bit_length(), 1)
     capacity = tile * _TILES_A_CALL
     shape = np.broadcast_shapes(cells.shape, lanes.shape)
@@ -82,9 +89,11 @@ def _draw(
     size = capacity // _TILES_A_CALL
 
     def tile(number: Array, values: Array) -> Array:
+        """Draw the pairs of tile ``number`` into ``values``. A NaN becomes ``LOWEST``."""
         posterior, cells, lanes = jax.tree.map(
             lambda array: lax.dynamic_slice_in_dim(array, number * size, size, -1), pairs
         )
+        # ``rows`` gives each pair the random numbers that its cell has in a draw of all the arms.
         drawn = policy.draw(Noise(stream, lanes[0], rows=(cells, 1)), posterior, None)[0]
         return write_slice(values, jnp.where(drawn > LOWEST, drawn, LOWEST), number * size, 0)
 

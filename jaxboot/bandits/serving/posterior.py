@@ -14,6 +14,12 @@ every propensity positive.
 
 Arms run along the first axis, and decisions or draws along the last. The code runs in JAX, or in
 NumPy when that is the ``current_hardware()``.
+
+A *propensity* is the probability with which an arm is chosen. *Groups* are separate bandits with
+the same arms, and a *context* is the features of one decision. An ``Argument`` is a policy whose
+numeric options travel as arrays, and its ``in_float64()`` is the policy with their true values.
+``stored`` makes XLA write a result to memory and not fuse it into its users, which changes only the
+speed.
 """
 
 from collections.abc import Callable
@@ -48,7 +54,7 @@ class Fit(NamedTuple):
 
     posterior: PyTree
     threshold: Array  # for each group: a decision explores when its random word is at most this
-    is_new: Array  # for each cell, whether it has no data
+    is_new: Array  # for each cell, whether it has no data; such arms often share a posterior
 
 
 def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
@@ -58,7 +64,10 @@ def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
 
     Some policies also have a *hopeful* posterior, which allows for rewards that an arm has not yet
     shown. ``with_hopes`` gives the posterior a first axis of *views*: the usual one, and then any
-    hopeful one.
+    hopeful one. A summary's expected loss judges an arm's rivals by that.
+
+    ``parts`` has axes (2, cell, sum), and a cell's first sum is its count. The posterior comes back
+    in float32, in which decisions draw from it.
     """
     xp = current_hardware().xp
     totals = _totals.join(parts)
@@ -77,7 +86,10 @@ def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
 
 
 def traced_fit(argument: Argument, parts: Array, with_hopes: bool = False) -> Fit:
-    """Do ``fit_of`` in float64 inside a trace. ``argument`` is the policy as a kernel takes it."""
+    """Do ``fit_of`` in float64 inside a trace. ``argument`` is the policy as a kernel takes it.
+
+    Kernels fit by this, since the totals need 64 bits even when the user's x64 mode is off.
+    """
 
     @in_float64
     def fit(parts: Array, argument: Argument) -> Fit:
@@ -87,7 +99,10 @@ def traced_fit(argument: Argument, parts: Array, with_hopes: bool = False) -> Fi
 
 
 class Server(NamedTuple):
-    """A fitted policy with the random stream of one batch."""
+    """A fitted policy with the random stream of one batch.
+
+    Every way of deciding takes its posterior draws and its exploration from one.
+    """
 
     policy: RewardModel
     stream: AnyArray
@@ -98,12 +113,19 @@ class Server(NamedTuple):
 
     @classmethod
     def of(cls, argument: Argument, stream: AnyArray, known: Fit | Array) -> "Server":
-        """Make one from a state's totals, or from a fit that was made of them before."""
+        """Make one from a state's totals, or from a fit that was made of them before.
+
+        Eager serving keeps a state's fit between calls, while a trace has only the totals.
+        """
         fit = known if isinstance(known, Fit) else traced_fit(argument, known)
         return cls(argument.policy, stream, *fit, argument.draw_inputs)
 
     def draws_a_tile(self, hardware: Hardware, num_arms: int) -> int:
-        """Return how many draws of ``num_arms`` arms to make at once."""
+        """Return how many draws of ``num_arms`` arms to make at once.
+
+        A sampler that rejects redraws a whole tile until its last value is accepted, so a tile's
+        random numbers are kept to about ``hardware.rejection_tile``.
+        """
         affordable = hardware.rejection_tile // (num_arms * self.policy.draw_cost())
         least = _LEAST_DRAWS_A_TILE if num_arms < _VERY_MANY_ARMS else 1
         return max(affordable, least)
@@ -112,7 +134,8 @@ class Server(NamedTuple):
         """Return, for each array of the posterior, the axis that grows with the arms, or else -1.
 
         A policy lays out its posterior as it likes. So the axis is found by comparing the shapes
-        that it gives for its own number of cells and for twice as many.
+        that it gives for its own number of cells and for twice as many. Picking some arms out of a
+        posterior needs it. ``policy.num_sums`` is the length of a cell's totals.
         """
         policy = self.policy
         tail = (policy.num_sums,) if policy.context_size else (policy.num_sums, 1)
@@ -133,7 +156,8 @@ class Server(NamedTuple):
     def narrowed(self, cells: Array | None) -> "Server":
         """Return a server whose arms are only these cells, or this one if ``cells`` is None.
 
-        ``cells`` has one column for all decisions or, with no contexts, may have one for each.
+        ``cells`` has one column for all decisions or, with no contexts, may have one for each. A
+        decision among a few candidates, or in one group, then pays for no other arm's draws.
         """
         if cells is None:
             return self
@@ -158,10 +182,12 @@ class Server(NamedTuple):
         """
         if current_hardware() is NUMPY:
             cells = np.arange(self.policy.num_arms)[:, None] if cells is None else cells  # type: ignore[assignment]
+            # NumPy borrows the policy's sampler from one compiled program, which fits any shape.
             return draw_pairs(
                 self.policy, self.stream, self.posterior, self.draw_inputs, cells, lanes
             )
         own = self.narrowed(cells)
+        # Told which rows these are, the noise gives each what it would get among all cells.
         chosen = None if cells is None else (cells, self.policy._num_cells)
         policy = own.policy._replace(**self.draw_inputs)
         return policy.draw(Noise(self.stream, lanes, rows=chosen), own.posterior, contexts)
@@ -177,7 +203,8 @@ class Server(NamedTuple):
         """Return ``count`` draws for each of a column of cells, with axes (cell, draw).
 
         The draws are numbered from ``first``, and all have the one ``context``. The work is cut
-        into tiles along the longer of the two axes.
+        into tiles along the longer of the two axes. These are the draws that a batch shares, and
+        those behind a snapshot or a summary. None for ``cells`` stands for all the arms.
         """
         xp = current_hardware().xp
         size = self.policy.num_arms if cells is None else len(cells)
@@ -201,7 +228,9 @@ class Server(NamedTuple):
         """Return whether each of these decisions explores, and a uniform random index for it.
 
         If it explores, the index is below ``num_allowed``, and picks an allowed arm. If not, it
-        picks one of the ``num_draws`` posterior draws that the batch shares.
+        picks one of the ``num_draws`` posterior draws that the batch shares. ``decisions`` holds
+        their numbers, whose hash gives both answers. The last argument of ``to_index`` is only a
+        static limit on the bound.
         """
         xp = current_hardware().xp
         coin, pick, spare, _ = Address(self.stream, decisions).words(Purpose.CHOICE)
@@ -221,7 +250,8 @@ class Server(NamedTuple):
 
         ``decisions`` holds their numbers, and ``contexts`` has a row for each. ``cells`` and
         ``allowed`` have a column for each, or one for all. The result holds places, with axes
-        (position, decision), and -1 where too few arms are allowed.
+        (position, decision), and -1 where too few arms are allowed. This is plain Thompson
+        sampling, which serves the simulator, and batches whose propensities need no shared draws.
         """
         xp = current_hardware().xp
 
@@ -232,6 +262,7 @@ class Server(NamedTuple):
             server = self._replace(posterior=posterior, stream=stream, draw_inputs=inputs)
 
             def of_row(draw: Array, cells: Array, context: Array) -> Array:
+                """Draw the values of one decision's own cells, in its own context."""
                 return server.draw(draw[None], cells[:, None], context[None])[:, 0]
 
             if contexts is not None and cells is not None and cells.shape[1] > 1:
@@ -250,6 +281,7 @@ class Server(NamedTuple):
             places = greedy(self.draw_inputs, self.posterior, self.stream, allowed, decisions)
 
         def or_explored() -> Array:
+            """Replace the slate of each decision that explores with one of evenly chosen arms."""
             size = self.policy.num_arms if cells is None else len(cells)
             count = xp.int32(size) if allowed is None else allowed.sum(0, dtype=np.int32)
             explores, pick = self.picks(decisions, count)
@@ -262,6 +294,7 @@ class Server(NamedTuple):
         """Return the propensity of an arm that Thompson sampling alone chooses with this chance.
 
         It mixes in the share of the decisions that explore, and is 0 if the arm is not allowed.
+        This is the number that a decision logs. The arguments broadcast together.
         """
         xp = current_hardware().xp
         share = (self.threshold.astype(np.float32) + 1) * 2.0**-32
@@ -272,7 +305,9 @@ def exploration_threshold(policy: RewardModel, totals: Array) -> Array:
     """Return the largest random 32-bit word on which a decision explores.
 
     The share of decisions that explore is the larger of the user's floor and the least that the
-    policy asks for. In JAX this needs x64 mode to be on.
+    policy asks for. In JAX this needs x64 mode to be on. ``totals`` has axes (arm, sum), and
+    perhaps a last one of groups or bandits, which the result keeps. As a whole word, the share that
+    decides is exactly the one that propensities report.
     """
     xp = current_hardware().xp
     share = xp.maximum(policy.least_exploration(totals), policy.floor).clip(max=1)
@@ -291,6 +326,7 @@ def _batched_along_draws(function: Callable[..., Array]) -> Callable[..., Array]
     @wrapped.def_vmap
     @jax.default_matmul_precision("highest")  # a user's vmap may get here after our call has ended
     def rule(size: int, batched: Any, shared: PyTree, *arguments: Any) -> tuple[Array, bool]:
+        """Run ``size`` bandits as one with more draws, and return (bandit, position, decision)."""
         count = arguments[-1].shape[-1]
 
         def folded(array: Array, mapped: bool) -> Array:
@@ -312,6 +348,9 @@ def tie_breakers(stream: AnyArray, draws: Array, cells: Array | None, size: int)
     None for ``cells`` stands for a column of the first ``size``. Each draw takes one full hash.
     Each cell adds its own multiple of the golden ratio to that, and MurmurHash3's finaliser mixes
     the sum, which is much cheaper than a full hash for each cell.
+
+    Without them the first of several equal arms would always win. ``cells`` broadcasts against a
+    last axis of draws, and so gives the result's shape.
     """
     xp = current_hardware().xp
     cells = xp.arange(size, dtype=np.int32)[:, None] if cells is None else cells
@@ -328,7 +367,8 @@ def ranked(values: Array, ties: Callable[[], Array], allowed: Array | None, leng
     """Return the places of the ``length`` best allowed values down the first axis.
 
     In the result that axis is of positions, best first, and holds -1 once no allowed value is left.
-    Of equal values, the one with the larger of ``ties()`` comes first.
+    Of equal values, the one with the larger of ``ties()`` comes first. This is how posterior draws
+    become slates. ``ties`` is a function so that NumPy need call it only if values do tie.
     """
     if current_hardware() is NUMPY:
         return ranked_in_numpy(values, ties, allowed, length)
@@ -343,6 +383,7 @@ def ranked(values: Array, ties: Callable[[], Array], allowed: Array | None, leng
         return jnp.where(left & (tied == tied.max(0, keepdims=True)), places, -1).max(0)
 
     def take(left: Array, _: None) -> tuple[Array, Array]:
+        """Fill the next position with the best place, and strike that out."""
         place = best(left)
         return left & (places != place[None]), place
 
@@ -355,7 +396,11 @@ def ranked(values: Array, ties: Callable[[], Array], allowed: Array | None, leng
 def ranked_in_numpy(
     values: AnyArray, ties: Callable[[], AnyArray], allowed: AnyArray | None, length: int
 ) -> Any:
-    """Do as ``ranked`` does for values above minus infinity, but hash only if some of them tie."""
+    """Do as ``ranked`` does for values above minus infinity, but hash only if some of them tie.
+
+    Eager decisions and snapshots rank by this, which compiles nothing. ``values`` has places along
+    its first axis, where the result has positions.
+    """
     size, *shape = values.shape
     if allowed is not None and not allowed.all():
         values = np.array(values)
@@ -392,7 +437,9 @@ def evenly_apart(start: Array, count: Array, length: int) -> Array:
     """Return ``length`` distinct numbers below ``count``, with axes (position, decision).
 
     This is a circular systematic sample: from ``start`` it takes equal steps, and wraps round. So
-    each number is uniform if ``start`` is. Positions from ``count`` on hold -1.
+    each number is uniform if ``start`` is. Positions from ``count`` on hold -1. An exploring
+    decision thus fills a whole slate from one random number, with every allowed arm equally likely
+    in each position.
     """
     xp = current_hardware().xp
     if length == 1:
@@ -408,7 +455,8 @@ def nth_allowed(allowed: Array | None, ranks: Array) -> Array:
     """Turn ranks among the allowed arms, counted from 0, into places among all that are offered.
 
     ``allowed`` has axes (place, decision or 1), and ``ranks`` and the result have (position,
-    decision). A rank of -1 stays -1.
+    decision). A rank of -1 stays -1. An exploring decision picks ranks, so that it never lands on
+    an arm that is masked.
     """
     xp = current_hardware().xp
     if allowed is None:

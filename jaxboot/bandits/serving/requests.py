@@ -7,6 +7,11 @@ a *slate* of one or more arms.
 An eager call refuses an invalid value. A trace cannot, so there an invalid candidate or group
 becomes -1, which offers no arm. An eager call also pads a request with *spare* rows, candidates or
 arms, so that requests of many sizes share a few compiled kernels.
+
+A *context* is the features of one decision. *Groups* are separate bandits with the same arms in one
+state. A *propensity* is the probability with which an arm is chosen. Arms may have names, and one
+that has been taken out of such a policy is *retired*. Updates and policies' options borrow some of
+the readers here.
 """
 
 from typing import NamedTuple
@@ -56,14 +61,22 @@ class Request(NamedTuple):
         return {len(part) for part, ndim in parts if part is not None and part.ndim == ndim}
 
     def row(self, number: int | slice) -> "Request":
-        """Return the parts of one decision, or of a slice of them."""
+        """Return the parts of one decision, or of a slice of them.
+
+        A snapshot answers a batch a row at a time, and eager serving a block at a time. A part that
+        is one for all decisions stays whole.
+        """
         return Request._make(
             x[number] if x is not None and x.ndim == ndim else x
             for x, ndim in zip(self, _NDIM_BY_ROW, strict=True)
         )
 
     def width(self, num_arms: int) -> int:
-        """Return the number of arms that one decision looks at."""
+        """Return the number of arms that one decision looks at.
+
+        That is the length of its list of candidates, padding included, or else all the arms. Tiles
+        of work and tables of propensities are sized by it.
+        """
         return num_arms if self.candidates is None else self.candidates.shape[-1]
 
     def num_decisions(self, num_decisions: int | None, slate_size: int | None) -> int | None:
@@ -85,7 +98,8 @@ class Request(NamedTuple):
         """Refuse a request whose propensities would take too large a table of posterior draws.
 
         Slates with contexts need every draw of every arm on offer. So, with no contexts, do long
-        slates, and decisions that differ from one another.
+        slates, and decisions that differ from one another. A policy asks before it draws, so that
+        the user gets advice and does not run out of memory.
         """
         length = slate_size or 1
         if self.contexts is not None:
@@ -98,7 +112,10 @@ class Request(NamedTuple):
             check_size("The draws behind propensities", size, 2**29, advice)
 
     def with_rows(self, size: int) -> "Request":
-        """Pad the request to ``size`` decisions, with zeros. The caller drops the extra ones."""
+        """Pad the request to ``size`` decisions, with zeros.
+
+        Batches of many sizes then share a kernel. The caller drops the extra decisions.
+        """
         return Request._make(
             x if x is None or x.ndim < ndim else padded(x, size, 0)
             for x, ndim in zip(self, _NDIM_BY_ROW, strict=True)
@@ -120,7 +137,8 @@ class Request(NamedTuple):
     def with_spare_arms(self, num_arms: int, spare: int) -> "Request":
         """Mask out the ``spare`` arms with which a policy of ``num_arms`` has been padded.
 
-        Candidates never name those, so a request with candidates and no mask stays as it is.
+        Candidates never name those, so a request with candidates and no mask stays as it is. Named
+        arms come and go, and the spare ones keep such a change from compiling anew.
         """
         if self.mask is None and self.candidates is not None:
             return self
@@ -129,7 +147,10 @@ class Request(NamedTuple):
 
 
 def widened(table: AnyArray, spare: int, filler: int, axis: int = -1) -> AnyArray:
-    """Append ``spare`` entries of ``filler`` along one axis of ``table``."""
+    """Append ``spare`` entries of ``filler`` along one axis of ``table``.
+
+    It pads candidates, masks, features and a state's sums to the sizes for which kernels compile.
+    """
     if not spare:
         return table
     widths = [(0, 0)] * table.ndim
@@ -149,17 +170,20 @@ def read(
     """Check the user's arguments against the policy, and return them as a ``Request``.
 
     ``state`` gives the names of the features and the arms that are retired. A caller that reads its
-    features itself passes ``takes_contexts=False``.
+    features itself passes ``takes_contexts=False``. Policies and snapshots call this first, so the
+    code that decides may take a request as valid.
     """
     given = {"contexts": contexts, "mask": mask, "candidates": candidates, "groups": groups}
     by_row = {}
     for (name, part), ndim in zip(given.items(), _NDIM_BY_ROW, strict=True):
         if getattr(part, "ndim", 0) == ndim:
             by_row[name] = part
+    # This refuses pandas objects that have the same index in different orders.
     check_row_order(by_row)
     if takes_contexts:
         contexts = read_contexts(contexts, policy.context_size, state.feature_names)
     if contexts is not None:
+        # Past this size, sums of squares would overflow float32.
         check_range("contexts", contexts, -LARGEST_VALUE, LARGEST_VALUE)
         # A copy, as JAX may read it after this call returns and the caller reuses the array.
         contexts = contexts.astype(np.float32)
@@ -187,7 +211,10 @@ def padded_size(count: int) -> int:
 
 
 def read_bounds(bounds: Data, may_be_open: bool = False) -> tuple[float, float]:
-    """Return the low and high ends of the rewards, which may be infinite if ``may_be_open``."""
+    """Return the low and high ends of the rewards, which may be infinite if ``may_be_open``.
+
+    This checks the ``bounds`` option when a policy is made.
+    """
     ends = np.asarray(as_numbers("bounds", bounds), float)
     if ends.shape != (2,) or not ((may_be_open or np.isfinite(ends).all()) and ends[0] < ends[1]):
         finite = "" if may_be_open else " and a finite low and high"
@@ -196,7 +223,12 @@ def read_bounds(bounds: Data, may_be_open: bool = False) -> tuple[float, float]:
 
 
 def read_flags(name: str, flags: Data) -> AnyArray:
-    """Return an array of booleans, from one of booleans or of zeros and ones."""
+    """Return an array of booleans, from one of booleans or of zeros and ones.
+
+    It reads a request's ``mask`` and an update's ``where``. Other concrete values are refused,
+    since a cast would take arm numbers or weights for True. ``name`` is the argument's, for the
+    message.
+    """
     array = as_numbers(name, flags, may_stay=True)
     require(
         array.dtype == bool or ((array == 0) | (array == 1)).all(), f"{name} must hold booleans."
@@ -214,7 +246,9 @@ def read_contexts(
     """Return the contexts as an array with ``num_features`` along its last axis.
 
     Named columns are put in the order of ``learnt_names``, in which the state learnt them. A policy
-    that takes no contexts has None for ``num_features``, and gets None back.
+    that takes no contexts has None for ``num_features``, and gets None back. Decisions and updates
+    both read theirs here, so that a coefficient always meets the same feature. ``most_axes`` is 3
+    where each candidate has features of its own.
     """
     if (contexts is None) != (num_features is None):
         need = "needs contexts=" if contexts is None else "takes no contexts; use jb.bandits.Linear"
@@ -235,7 +269,8 @@ def read_contexts(
 def feature_names(contexts: Data) -> tuple[str, ...] | None:
     """Return the column names of a data frame, or of one row of a pandas one.
 
-    Mere column numbers name nothing, and give None as an array does.
+    Mere column numbers name nothing, and give None as an array does. A state records the names at
+    an update, so that later columns can be put in the same order.
     """
     is_row = is_pandas(contexts) and contexts.ndim == 1
     names = tuple(map(str, contexts.index)) if is_row else column_names(contexts)
@@ -243,7 +278,11 @@ def feature_names(contexts: Data) -> tuple[str, ...] | None:
 
 
 def check_numbers(name: str, numbers: AnyArray, count: int) -> None:
-    """Refuse concrete values that are not whole numbers from 0 to ``count - 1``."""
+    """Refuse concrete values that are not whole numbers from 0 to ``count - 1``.
+
+    They are numbers of arms or groups, which will index arrays, and JAX raises no error for a bad
+    index. Traced values pass, and are left to ``numbers_or_gaps``.
+    """
     check_range(name, numbers, 0, count - 1)
     check_whole(name, numbers)
     if count > 2**24 and isinstance(numbers, np.ndarray):  # where float32 begins to round them
@@ -251,7 +290,11 @@ def check_numbers(name: str, numbers: AnyArray, count: int) -> None:
 
 
 def numbers_or_gaps(numbers: AnyArray, count: int) -> AnyArray:
-    """Return the numbers as int32, with -1 for any but a whole number from 0 to ``count - 1``."""
+    """Return the numbers as int32, with -1 for any but a whole number from 0 to ``count - 1``.
+
+    A trace cannot refuse a bad arm or group. Marked so, it offers no arm in a decision, and its row
+    is left out of an update.
+    """
     valid = (numbers >= 0) & (numbers < np.int32(count)) & (numbers % 1 == 0)
     xp = namespace(numbers)
     castable = xp.where(valid, numbers, 0)  # a NaN or a huge value has no int32
@@ -262,7 +305,8 @@ def takes_names(policy: RewardModel, arms: Data, *others: PyTree) -> bool:
     """Tell whether ``arms`` holds the names of arms, and not their numbers.
 
     A policy with names takes names in an eager call. Inside a trace, which ``others`` may show,
-    arms are numbers unless they are strings.
+    arms are numbers unless they are strings. Names may be integers, so the values alone cannot tell
+    the readers of candidates and of feedback whether to look them up.
     """
     if policy._names is None or is_traced(arms):
         return False
@@ -273,7 +317,10 @@ def takes_names(policy: RewardModel, arms: Data, *others: PyTree) -> bool:
 
 
 def read_groups(policy: RewardModel, groups: Data) -> OptionalArray:
-    """Return the groups as numbers. They must be given if and only if the policy has groups."""
+    """Return the groups as numbers. They must be given if and only if the policy has groups.
+
+    Decisions and updates share this rule, and each checks the numbers' range for itself.
+    """
     if (groups is None) != (policy.num_groups is None):
         need = "has groups, so say which" if groups is None else "has no groups; see num_groups"
         raise TypeError(f"This policy {need}.")
@@ -281,7 +328,10 @@ def read_groups(policy: RewardModel, groups: Data) -> OptionalArray:
 
 
 def _read_mask(policy: RewardModel, mask: Data) -> AnyArray:
-    """Return which arms are allowed, with axes (arm,) or (decision, arm)."""
+    """Return which arms are allowed, with axes (arm,) or (decision, arm).
+
+    A mask that is labelled by arm, such as a dict or a Series, is first put in the arms' order.
+    """
     size = policy.num_arms
     allowed = read_flags("mask", by_arm("mask", mask, size, policy._names))
     if allowed.ndim not in (1, 2) or allowed.shape[-1] != size:
@@ -293,7 +343,7 @@ def _read_candidates(policy: RewardModel, state: PyTree, candidates: Data) -> An
     """Return the candidates' arm numbers, with axes (place,) or (decision, place).
 
     A place holds -1 if it is empty, if its arm is retired, or if its list has named that arm
-    already.
+    already. A *place* is an index into a decision's list, and the lists may hold names or numbers.
     """
     named = takes_names(policy, candidates, state)
     if not is_traced(candidates) and getattr(candidates, "ndim", 1) == 1:
@@ -310,7 +360,11 @@ def _read_candidates(policy: RewardModel, state: PyTree, candidates: Data) -> An
 
 
 def _without_repeats(arms: AnyArray) -> AnyArray:
-    """Replace with -1 each arm that has come earlier along the last axis."""
+    """Replace with -1 each arm that has come earlier along the last axis.
+
+    An arm that is listed twice could otherwise fill two positions of a slate, and would be explored
+    twice as often.
+    """
     xp = namespace(arms)
     if xp is jnp and arms.shape[-1] <= _MOST_TO_COMPARE_IN_PAIRS:
         equals_earlier = jnp.tril(arms[..., None] == arms[..., None, :], -1)
@@ -328,7 +382,8 @@ def _without_repeats(arms: AnyArray) -> AnyArray:
 def _filled_out(rows: Data, filler: int | None) -> Data:
     """Pad lists of unequal lengths with ``filler``, to make a table.
 
-    Anything that is not a sequence of lists comes back as it is.
+    Anything that is not a sequence of lists comes back as it is. This lets each decision have its
+    own number of candidates.
     """
     if isinstance(rows, str) or not hasattr(rows, "__len__"):
         return rows
@@ -343,7 +398,11 @@ def _filled_out(rows: Data, filler: int | None) -> Data:
 
 
 def _check_some_allowed(mask: AnyArray, candidates: AnyArray) -> None:
-    """Refuse a request that leaves some decision with no arm. Either argument may be None."""
+    """Refuse a request that leaves some decision with no arm. Either argument may be None.
+
+    Such a decision could only return arm -1, so an eager call tells the user which row is at fault.
+    The mask has a last axis of arms, and the candidates one of places, with -1 for none.
+    """
     allowed = mask
     if candidates is not None:
         allowed = candidates >= 0

@@ -8,6 +8,11 @@ An *offer* is the arms that a decision may choose, as an array or as a ``range``
 *place* is an index into it. A *slate* is the ordered arms that it chooses, and a *position* is an
 index into that. A decision's randomness is one 64-bit *seed*, whose low half says whether it
 explores, and whose hash picks the column or the arm.
+
+A *propensity* is the probability with which an arm is chosen. *Groups* are separate bandits with
+the same arms. A general ``Request`` holds contexts, a mask, candidates and groups, each for all
+decisions or with a row for each. A ``Fit`` holds a posterior and each group's threshold for
+exploring.
 """
 
 import functools
@@ -99,7 +104,11 @@ class Snapshot:
         return Decision.among(policy._names, (arms, chances if propensities else None))
 
     def _seed(self, key: Key) -> int:
-        """Return a request's 64-bit seed, from its key and the snapshot's salt."""
+        """Return a request's 64-bit seed, from its key and the snapshot's salt.
+
+        A plain integer is hashed in Python, with no call to JAX. The salt keeps two snapshots from
+        deciding alike when both are keyed by a count of the requests.
+        """
         if type(key) is not int or not 0 <= key <= _WORD:
             if is_traced(key):
                 raise TypeError("A snapshot serves outside jit. Under jit, use policy.choose.")
@@ -107,7 +116,11 @@ class Snapshot:
         return _mixed(key ^ self._salt)
 
     def _is_one_group(self, groups: Data) -> bool:
-        """Tell whether ``groups`` is one valid plain integer, or None for a policy with none."""
+        """Tell whether ``groups`` is one valid plain integer, or None for a policy with none.
+
+        Only then may ``choose`` take its fast path. Anything else is left to the general reader,
+        which words the errors.
+        """
         num_groups = self._policy.num_groups
         if num_groups is None:
             return groups is None
@@ -116,7 +129,8 @@ class Snapshot:
     def _plain_offer(self, candidates: Data) -> np.ndarray | range | None:
         """Read a flat list of valid arms quickly, and return their numbers with no repeats.
 
-        Anything else gives None, and is left to the general reader.
+        Anything else gives None, and is left to the general reader. This is the fast path of
+        ``choose`` for a single decision.
         """
         policy = self._policy
         if candidates is None:
@@ -165,10 +179,12 @@ class Snapshot:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the arms and propensities of a checked request, with axes (decision, position).
 
-        A ``count`` of None asks for one decision, with no axis of decisions.
+        A ``count`` of None asks for one decision, with no axis of decisions. This is the general
+        path of ``choose``, for batches, masks and whatever the fast path declines.
         """
 
         def decide(row: int, seeds: Numbers) -> tuple[np.ndarray, np.ndarray]:
+            """Decide for these seeds, among the arms that this row of the request allows."""
             _, mask, arms, group = request.row(row)
             offer: np.ndarray | range = range(self._policy.num_arms)
             if arms is not None:
@@ -223,7 +239,11 @@ class Snapshot:
         return arms, chances
 
     def _winners(self, offer: np.ndarray | range, group: int, length: int) -> np.ndarray:
-        """Return the offer's best places in each draw, with a row for each position."""
+        """Return the offer's best places in each draw, with a row for each position.
+
+        A decision takes one column for its slate, and counts its propensities along the rows. The
+        winners among all the arms are the same for every request, and so are cached.
+        """
         if not isinstance(offer, range):
             return _best_places(self._table[group].take(offer, 0), offer, length, self._salt)
         if (group, length) not in self._winners_of_all:
@@ -234,7 +254,10 @@ class Snapshot:
 
 
 def _propensity(chance: Numbers, threshold: int, num_offered: int) -> Numbers:
-    """Mix an arm's chance of winning a draw with the share of decisions that explore."""
+    """Mix an arm's chance of winning a draw with the share of decisions that explore.
+
+    The result is what a decision logs. It explores when its 32-bit word is at most ``threshold``.
+    """
     share = (threshold + 1) / 2**32
     return (1 - share) * chance + share / num_offered
 
@@ -243,6 +266,7 @@ def _best_places(values: np.ndarray, arms: np.ndarray, length: int, salt: int) -
     """Return the ``length`` best rows of each column of ``values``, with axes (position, draw).
 
     Ties go by a hash of the arm and the draw, so arms that often tie share the wins evenly.
+    ``values`` has axes (place, draw), and ``arms`` holds the arm at each place.
     """
     num_draws = values.shape[1]
 
@@ -254,7 +278,11 @@ def _best_places(values: np.ndarray, arms: np.ndarray, length: int, salt: int) -
 
 
 def _mixed(word: Any) -> Any:
-    """Return SplitMix64's output (Steele, Lea and Flood, 2014) for an integer or an array."""
+    """Return SplitMix64's output (Steele, Lea and Flood, 2014) for an integer or an array.
+
+    This is a snapshot's only hash. It makes seeds, picks and the priorities of ties, at far less
+    cost than a call to JAX.
+    """
     word = (word + _GOLDEN) & _WORD
     word = ((word ^ (word >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
     word = ((word ^ (word >> 27)) * 0x94D049BB133111EB) & _WORD
@@ -262,7 +290,10 @@ def _mixed(word: Any) -> Any:
 
 
 def _as_word(stream: AnyArray) -> int:
-    """Return the first 64 bits of a random key's words as one integer."""
+    """Return the first 64 bits of a random key's words as one integer.
+
+    That is the form of a snapshot's salt, and of a request's key when it is not an integer already.
+    """
     return int.from_bytes(np.asarray(stream).tobytes()[:8], "little")
 
 
@@ -272,7 +303,8 @@ def take(
     """Make a snapshot, by drawing its table from a state's totals or from their fit, ``known``.
 
     ``argument`` is the policy as a kernel takes it. It and ``known`` may be padded with spare arms,
-    which get rows in the table but are never offered. A *cell* is one arm of one group.
+    which get rows in the table but are never offered. A *cell* is one arm of one group. This is the
+    work of ``Policy.snapshot``.
     """
     num_cells = argument.policy._num_cells
     stream = stream_of(key)
@@ -289,6 +321,7 @@ def take(
         rows[:] = np.asarray(draw(np.int32(first), size, num_draws))[: len(rows)]
     table.flags.writeable = False
     by_group = table.reshape(policy.num_groups or 1, -1, num_draws)
+    # Reading a request needs only the state's static fields, such as its retired arms.
     names_alone = jax.tree.map(lambda _: None, state)
     return Snapshot(
         policy, names_alone, by_group, np.ravel(fitted.threshold).tolist(), _as_word(stream)
@@ -297,6 +330,10 @@ def take(
 
 @kernel()
 def _fit(argument: Argument, parts: Any) -> Fit:
+    """Fit the posterior to a state's stored totals, when the policy has no fit at hand.
+
+    It is a program of its own, so that the calls which fill the table share one fit.
+    """
     return traced_fit(argument, parts)
 
 
@@ -312,7 +349,7 @@ def _draw(
     """Return the table's ``size`` rows from row ``first``, with axes (cell, draw).
 
     Every value is raised to at least ``LOWEST``, so that minus infinity can mark an arm that is
-    out.
+    out. The table is filled by several such calls, which bounds the memory on the device.
     """
     server = Server.of(argument, stream, fitted)
     is_whole = size == argument.policy._num_cells and argument.policy.num_groups is None
