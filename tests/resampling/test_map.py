@@ -196,7 +196,9 @@ def test_a_mapped_comparison_of_aucs_does_not_depend_on_which_arm_is_first():
         labels = np.arange(size) < num_positive
         arms.append((labels, 0.5 * labels[:, None] + rng.normal(size=(size, 2))))
     widths = [
-        np.ptp(jb.compare(0, *pair, jb.stats.auc, num_resamples=50_000).map(np.diff).interval())
+        np.ptp(
+            jb.compare(0, *pair, jb.stats.auc, True, num_resamples=50_000).map(np.diff).interval()
+        )
         for pair in (arms, arms[::-1])
     ]
     assert widths[0] == pytest.approx(widths[1], rel=0.04)
