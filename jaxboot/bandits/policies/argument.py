@@ -4,7 +4,8 @@ A policy is static under ``jit``, so each new bound or prior would be a new prog
 numeric options are replaced by fixed *stand-ins*, and their true values go beside it as an array.
 
 JAX narrows a float64 argument unless x64 mode is on. So the options travel as 32-bit words, and
-become float64 again inside the scopes that work on the totals.
+become float64 again wherever the program turns that mode on, to work on the arms' running sums of
+rewards.
 
 A policy's hooks say what to take out: ``_stand_ins`` gives the stand-in of each option, and
 ``_draw_inputs`` the arrays that its draws read. Only the library's own, *built-in* policies are
@@ -33,9 +34,9 @@ class Argument(Tree):
     def of(cls, policy: RewardModel) -> "Argument":
         """Split a policy, and drop its arms' names.
 
-        A user's subclass may branch on its options, so of those only an array prior is taken out.
-
-        Choosing, learning and simulating all pass the result to their compiled functions.
+        Choosing, learning and simulating all pass the result to their compiled functions, which
+        know arms only by number. A user's subclass may branch on its options, so of those only an
+        array prior is taken out.
         """
         policy = policy._replace(_names=None)
         stand_ins = policy._stand_ins() if policy._is_built_in else {}

@@ -5,7 +5,8 @@ that shows several arms, each in its own *place*. Values that are traced, or tha
 accelerator, cannot be checked here, and are checked by the compiled update in ``learning.py``.
 
 An *entry* is one element of the user's ``arms``, and becomes one row. *Groups* are separate bandits
-with the same arms in one state, and *frequencies* say how many times each row counts.
+with the same arms in one state, and *frequencies* say how many times each row counts. A *context*
+is the features of one decision.
 """
 
 from typing import NamedTuple
@@ -116,8 +117,8 @@ def read(
 def read_one(policy: RewardModel, arm: Data, reward: Data) -> Feedback | None:
     """Read a single valid reward quickly. Anything else gives None, and is left to ``read``.
 
-    A server often learns from one reward at a time, and the general checks would then take most of
-    the update's time.
+    The result is one row, which ``Policy.update`` learns from at once. A server often learns from
+    one reward at a time, and the general checks would then take most of the update's time.
     """
     if type(arm) not in _PLAIN_ARMS or type(reward) not in _PLAIN_REWARDS:
         return None
@@ -152,7 +153,8 @@ def _check_shapes(shapes: dict[str, Shape]) -> None:
     """Refuse fields that cannot be broadcast to the arms. A context's shape omits its features.
 
     One number serves all entries. For slates, a context, a group or a ``where`` may be given for
-    each slate, and a frequency for each place.
+    each slate, and a frequency for each place. ``_as_rows`` checks this before it broadcasts, lest
+    a reward be paired with the wrong arm.
     """
     entries = shapes["arms"]
     allowed = {name: [entries, ()] for name in Feedback._fields}

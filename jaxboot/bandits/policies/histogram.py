@@ -4,12 +4,15 @@ An arm's sums are its count and then its *mass* at each point of a grid, which i
 rewards. The prior adds pseudo-observations to the masses. A draw resamples the masses, and takes
 the statistic of the grid under those weights.
 
-``totals`` has axes (arm, sum, lane), where *lanes* are independent bandits run side by side. The
-methods are the hooks that ``RewardModel`` describes.
+``totals`` has axes (arm, sum, lane), where *lanes* are independent bandits run side by side. Most
+methods override hooks of the base class, which calls them to learn and to decide. A *propensity* is
+the chance with which an arm was chosen. The *expected loss* is what keeping an arm would lose
+against the best, and a test stops when it is small.
 
 Compiled code, or a *kernel*, is keyed on the policy with *stand-ins* for its numeric options, so
-that new values compile nothing. The true values reach it as arrays. A statistic's *frame* is an
-origin and a scale: it computes a value that stands for ``origin + scale * value``.
+that new values compile nothing. The true values reach it as arrays. A statistic *prepares* its data
+once, as by sorting them, and is then evaluated under many weights. Its *frame* is an origin and a
+scale: it computes a value that stands for ``origin + scale * value``.
 """
 
 from dataclasses import field
@@ -216,8 +219,9 @@ class Histogram(Policy):
         if self.prior == "flat":
             return masses + at_low + at_high
         sums = self._sums(totals)
+        # This empirical Bayes strength is large if the arms' means are alike.
         strength = _prior.learnt(sums, 1).strength
-        varied = _prior.has_varied(sums)
+        varied = _prior.has_varied(sums)  # whether any two rewards differ
         # The prior is shaped like all arms' histograms together. Each arm counts at most once, so
         # that the most pulled does not stand for all. Until rewards differ, the bounds are added.
         pooled = (masses * xp.where(varied, 1 / (sums.pulls + strength), 1)).sum(1, keepdims=True)
@@ -251,7 +255,8 @@ class Histogram(Policy):
     def draw(self, noise: Noise, posterior: Array, contexts: AnyArray) -> Array:
         """Resample each arm's masses, and return the statistic of each resample.
 
-        The values have axes (arm, draw), and in each draw the arm with the largest is chosen.
+        ``noise`` supplies the random numbers for ``len(noise)`` draws. The values have axes (arm,
+        draw), and in each draw the arm with the largest is chosen. ``contexts`` is not used.
         """
         masses = posterior
         size = masses.sum(0)
@@ -264,6 +269,7 @@ class Histogram(Policy):
             trials = jnp.zeros_like(masses, jnp.int32)
             trials = trials.at[0].set(jnp.round(size).clip(1).astype(jnp.int32))
             mass_after = jnp.roll(lax.cumsum(masses, reverse=True), -1, axis=0).at[-1].set(0)
+            # The address says which of the noise's random numbers this sampler may use.
             weights = multinomial_at(noise.address(size.shape), trials, masses, mass_after)
         statistic = partial(self._value, self._prepared or self._prepared_grid())
         return jax.vmap(jax.vmap(statistic, 1), 1)(weights)
@@ -274,7 +280,8 @@ class Histogram(Policy):
         The grid is moved to the statistic's own origin and scale, where float32 resolves it
         whatever the rewards' offset.
 
-        Every draw weights this same grid, so work such as sorting it is done here, once.
+        Every draw weights this same grid, so ``_value`` takes the pair ready made. The constants
+        are the statistic's own numbers, such as a quantile's level.
         """
         grid = np.array(self.grid)
         statistic = as_statistic(self.statistic)

@@ -11,8 +11,12 @@ padded with *spare* candidates and decisions to a few standard sizes, so that fe
 A ``Request`` holds an offer's candidates, as arms' numbers with -1 for padding, and its mask. A
 *slate* is a decision that shows several arms, each in its own *place*. A *propensity* is the chance
 with which an arm was chosen. Outside ``jit`` on a CPU, serving is *eager*: the fit is kept with the
-state and used again. Otherwise one compiled *kernel* fits and decides. ``totals`` has axes (arm,
-entry of a row).
+state and used again. Otherwise one compiled *kernel* fits and decides. ``totals`` holds the arms'
+sums, with axes (arm, entry of a row).
+
+The base class calls features *contexts*. The methods from ``_read_contexts`` on override its hooks.
+The *expected loss* is what keeping an arm would lose against the best, and a test stops when it is
+small.
 """
 
 from dataclasses import field
@@ -188,6 +192,7 @@ class Hybrid(Policy):
                     first,
                 )
 
+            # Blocks of one size compile once for any batch, and their answers are joined.
             answer = eager.in_blocks(answer_block, request, size, _DECISIONS_A_BLOCK)
             # The answer is NumPy's, and goes to the device of the inputs.
             return delivered(answer, ..., key, state._totals), asked, width
@@ -209,7 +214,8 @@ class Hybrid(Policy):
     ) -> tuple[Request, AnyArray]:
         """Check an offer, and return its request and its features in float32.
 
-        The features have axes (candidate, feature), after one for the decisions if theirs differ.
+        Decisions and a summary's draws both score the candidates from these. The features have axes
+        (candidate, feature), after one for the decisions if theirs differ.
         """
         request = requests.read(self, state, None, mask, candidates, None, takes_contexts=False)
         if request.candidates is None:
@@ -256,8 +262,8 @@ class Hybrid(Policy):
     def _read_contexts(self, contexts: Data, state: State) -> AnyArray:
         """Return features as one array. A list of tables is padded with zeros and stacked.
 
-        Offers are read through this, and so is an update, whose features the base class calls
-        contexts. Named columns are put in the order in which the state learnt them.
+        Offers are read through this, and so is an update. Named columns are put in the order in
+        which the state learnt them.
         """
         if not _is_list_of_tables(contexts):
             return requests.read_contexts(
@@ -272,6 +278,7 @@ class Hybrid(Policy):
         """Draw ``count`` values of every arm, where ``context`` has a row of features for each.
 
         The summary and the expected loss are estimated from these, which have axes (1, arm, draw).
+        The first axis is of posteriors, of which other policies may have two.
         """
         self._check(state)
         # This refuses any group, since a policy with features has none.
@@ -346,8 +353,8 @@ class Hybrid(Policy):
     def least_exploration(self, totals: Array) -> Array:
         """Return the share of decisions to spread evenly, which falls as 1 / sqrt(rewards).
 
-        The noise is learnt from the rewards so far, so the draws alone may never try an arm enough
-        to find a rare large reward.
+        The regression's residual variance is learnt from the rewards so far, so the draws alone may
+        never try an arm enough to find a rare large reward.
         """
         return exploration_for_learnt_noise(totals)
 

@@ -7,8 +7,8 @@ and their variance is learnt from the marginal likelihood, which adaptive choice
 A row is (1, features, reward). Each arm keeps the sum of its rows, and all share the sum of the
 rows' products. A *strength* is the noise's variance over a prior's, and so counts rows.
 
-The ``Hybrid`` policy calls ``fit`` on its state, and then ranks the candidates of each decision by
-``Posterior.values``, which is Thompson sampling. *Width* is the length of a row.
+The ``Hybrid`` policy calls ``fit`` on those sums, and then ranks each decision's *candidates*, the
+arms on offer, by ``Posterior.values``, which is Thompson sampling. *Width* is the length of a row.
 """
 
 from typing import NamedTuple

@@ -6,15 +6,17 @@ belong to no arm. On the host, small updates wait in a ``Backlog`` and are added
 next read.
 
 Feedback on the host has been checked already. A kernel cannot raise, so it leaves bad rows out and
-counts them as rejected. An ``Argument`` is the policy in the form that a kernel takes.
+counts them as rejected. An ``Argument`` is the policy in the form that a kernel takes, with its
+numeric options as arrays, so that new values compile nothing. A *decay* multiplies the sums by a
+factor, to forget old rewards, and a *reset* is a decay of some arms to 0.
 
 A row of ``Feedback`` tells of one *view*, which is one showing of an arm. Its ``frequencies`` say
 how many times it counts, its ``exposure`` is the chance that it was seen, ``replaces`` is a reward
-that was logged for it before and is to be taken back, and ``where`` is false if it is to be
-ignored. The stored totals have axes (part, cell, sum), and a cell's first sum is its count of
-views. ``join`` makes float64 sums of the parts, and ``split`` does the reverse. ``in_float64``
-traces a function with x64 mode on, and the method of that name gives an ``Argument``'s policy its
-true options.
+that was logged for it before and is to be taken back, ``contexts`` are its features, and ``where``
+is false if it is to be ignored. The stored totals have axes (part, cell, sum), and a cell's first
+sum is its count of views. A policy's ``sums`` says what rows add to them. ``join`` makes float64
+sums of the parts, and ``split`` does the reverse. ``in_float64`` traces a function with x64 mode
+on, and the method of that name gives an ``Argument``'s policy its true options.
 """
 
 from collections.abc import Iterable, Iterator
@@ -61,6 +63,7 @@ def learn(policy: RewardModel, argument: Argument, state: State, feedback: Feedb
     This is the work of ``Policy.update``. Only arrays that are too large to fetch are added on
     their accelerator.
     """
+    # These lack any rows that wait, but suffice to tell where the state lies.
     totals = state._before_backlog()._totals
     if is_traced(feedback, totals):
         return add_feedback(argument, state, feedback)
@@ -78,7 +81,11 @@ def learn(policy: RewardModel, argument: Argument, state: State, feedback: Feedb
 
 
 def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
-    """Add checked feedback in NumPy, which takes less time than JAX would take to receive it."""
+    """Add checked feedback in NumPy, which takes less time than JAX would take to receive it.
+
+    The rows wait in the returned state's backlog while that is short, so that a small update need
+    not copy every cell's sums.
+    """
     if (where := feedback.where) is not None:
         feedback = jax.tree.map(lambda rows: rows[where], feedback)
     cells = feedback.arms.astype(np.intp, copy=False)
@@ -102,6 +109,7 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
         backlog = Backlog(parts, (*batches, rows), num_waiting, partial(_with_batches, policy))
         return state._replace(_totals=backlog)
     parts = _with_batches(policy, parts, (*batches, feedback))
+    # This stores the sums, and puts them back on any device that the old ones were committed to.
     return with_parts(state._before_backlog(), parts, state._shared)
 
 
@@ -152,9 +160,8 @@ def _of_logged_views(
 ) -> tuple[State, Feedback]:
     """Drop the rows that replace a reward of an arm with no views, as after a reset.
 
-    Returns the state, in which they are counted as rejected, and the rows that are left.
-
-    To take a reward from such an arm would leave it sums with no count behind them.
+    To take a reward from such an arm would leave it sums with no count behind them. Returns the
+    state, in which those rows are counted as rejected, and the rows that are left to add.
     """
     is_logged = np.asarray(state._before_backlog()._totals)[0, feedback.arms, 0] > 0
     if not is_logged.all():  # the views may still be waiting in the backlog

@@ -109,7 +109,7 @@ def _fit(views: AnyArray, earned: AnyArray, squares: AnyArray) -> tuple[AnyArray
         return levels, expected.sum(0), _overlap(expected)
 
     def is_unsettled(carry: tuple[AnyArray, AnyArray, AnyArray]) -> AnyArray:
-        """Tell whether the fit needs another step, and may still take one."""
+        """Tell the fit's while loop whether it needs another step, and may still take one."""
         _, largest_change, num_steps = carry
         return (largest_change > _TOLERANCE) & (num_steps < _MOST_STEPS)
 

@@ -3,11 +3,13 @@
 An arm's sums are its count of rows and the flattened sum of the outer products of (context,
 reward). Those hold X'X, X'y and y'y, which are called ``gram``, ``cross`` and ``squares`` here.
 ``totals`` has axes (arm, sum), in float64. An arm's value at a context is normal, so the chance
-that it is the largest is an integral in one dimension. The methods are the hooks that
-``RewardModel`` describes.
+that it is the largest is an integral in one dimension. Most methods override hooks of the base
+class, which calls them to learn and to decide.
 
 A *context* is the features of one decision, and a *row* is one context with its reward. *Pulls* are
-a count of rows. A *propensity* is the chance with which an arm was chosen.
+a count of rows. A *propensity* is the chance with which an arm was chosen. A regression's *noise*
+is the spread of rewards about their mean. The *expected loss* is what keeping an arm would lose
+against the best, and a test stops when it is small.
 """
 
 from dataclasses import field
@@ -309,6 +311,7 @@ class Linear(Policy):
     def draw(self, noise: Noise, posterior: _Posterior, contexts: AnyArray) -> Array:
         """Draw each arm's mean reward at each decision's context. The largest is chosen.
 
+        Here ``noise`` is the source of random numbers, and its length is the number of decisions.
         ``contexts`` has axes (decision, feature), and the result (arm, decision).
         """
         means, sds = self._predict(posterior, contexts.T)
@@ -348,4 +351,5 @@ class Linear(Policy):
             integrand = jnp.where(rivals[:, None], beaten, 1).prod(0) * jnp.exp(-z * z / 2)
             return jnp.minimum((_REACH - low) * (cubed_weights * integrand).sum(), 1)
 
+        # This is `vmap`, over only as many arms at a time as memory allows.
         return bounded_vmap(chance, arms)

@@ -1,12 +1,14 @@
 """The hooks by which a policy says what it sums, and how it draws the arms' values from that.
 
-All that a policy learns is a few running sums for each arm, its *totals*. ``increments`` says what
-a reward adds to them, ``posterior`` fits them, and ``draw`` samples the fit. ``Policy`` builds the
-public calls on those hooks.
+All that a policy learns is a few running sums for each arm: the *totals*, which a *state* holds.
+``increments`` says what a reward adds to them, ``posterior`` fits them, and ``draw`` samples the
+fit. ``Policy`` builds the public calls on those hooks.
 
 *Groups* are separate bandits with the same arms in one state, and a *cell* is one arm of one group.
 *Lanes* are independent bandits that are run side by side along a last axis, as in a simulation. A
-*kernel* is a compiled function.
+*kernel* is a compiled function. A *context* is the features of one decision. A *propensity* is the
+chance with which an arm was chosen, and an evaluation from logs divides by it. The *expected loss*
+is what keeping an arm would lose against the best, and a test stops when it is small.
 """
 
 import functools
@@ -35,8 +37,9 @@ _MOST_EXPLORATION_FOR_NOISE = 0.02  # caps what the next function spends while d
 def exploration_for_learnt_noise(totals: Array) -> Array:
     """Return the share of decisions that a regression with a learnt noise should spread evenly.
 
-    Such a noise knows nothing of a rare large reward until some decision happens on it. The share
-    falls as one over the square root of the number of rewards.
+    The noise is the rewards' variance about the fit. If that is learnt from the rewards so far, it
+    knows nothing of a rare large one until some decision happens on it. The share falls as one over
+    the square root of the number of rewards.
 
     ``Linear`` and ``Hybrid`` give it as their ``least_exploration``. ``totals`` has axes (arm,
     sum), and sum 0 is the count.
@@ -123,13 +126,24 @@ class RewardModel(Tree):
     def posterior(self, totals: Array) -> PyTree:
         """Return the arrays that ``draw`` needs, from totals with axes (arm, sum, lane).
 
-        Lanes are independent bandits, so keep that last axis. With groups there is a row for each
-        arm of each, so what is pooled over the rows is pooled over all groups.
+        Keep the last axis, since lanes must not be pooled. With groups there is a row for each arm
+        of each, so what is pooled over the rows is pooled over all groups.
         """
         raise NotImplementedError(f"{type(self).__name__} must define posterior.")
 
     def draw(self, noise: Noise, posterior: PyTree, contexts: OptionalArray) -> Array:
-        """Draw independent values of the arms, with shape (arms, len(noise)). The largest wins."""
+        """Draw independent values of the arms, with shape (arms, len(noise)). The largest wins.
+
+        This is the step of Thompson sampling that each policy defines. Each column is one draw of
+        every arm. A decision takes the arm with a column's largest value, and many columns give the
+        propensities and the summary.
+
+        ``noise`` is the source of random numbers, with methods such as ``normal(shape)``. Its
+        length is the number of columns, which is the last axis of every shape that is asked of it.
+        ``posterior`` comes from the hook of that name, and any axis of lanes in it broadcasts
+        against the columns. ``contexts`` has a row of features for each column, or is None if the
+        policy takes none.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define draw.")
 
     def settings(self) -> dict[str, object]:
@@ -155,9 +169,8 @@ class RewardModel(Tree):
     def least_exploration(self, totals: Array) -> Array:
         """Return the share of decisions to spread evenly, which keeps every propensity positive.
 
-        A propensity is the chance with which an arm was chosen, and an evaluation from logs divides
-        by it. The share is one over the larger of the count of rewards and ``num_draws``, for each
-        lane.
+        For each lane, it is one over the larger of the count of rewards and ``num_draws``. A
+        decision spreads this share or the user's ``floor``, whichever is greater.
         """
         xp = current_hardware().xp
         return 1 / xp.maximum(totals[:, 0].sum(0), self.num_draws)
@@ -165,7 +178,8 @@ class RewardModel(Tree):
     def chance_above(self, posterior: PyTree, values: Array) -> Array | None:
         """Approximate the chance that a draw exceeds ``values``, which has axes (arm, lane).
 
-        This is optional, and speeds up a choice among many arms. None means that it is not known.
+        This is optional. A choice among very many arms uses it to find the likely winners from few
+        draws. None means that it is not known.
         """
         return None
 
@@ -237,8 +251,9 @@ class RewardModel(Tree):
     def _draw_inputs(self) -> dict[str, PyTree]:
         """Return, by name, fields to set for ``draw`` inside a kernel, as arrays of 32 bits.
 
-        ``draw`` runs outside the float64 scope, so it sees only the placeholders of ``_stand_ins``.
-        ``Histogram`` overrides this to hand its draws the true grid.
+        ``draw`` runs outside the x64 scope in which the true options are read, so it sees only the
+        placeholders of ``_stand_ins``. ``Histogram`` overrides this to hand its draws the true grid
+        of its bins.
         """
         return {}
 
@@ -264,8 +279,9 @@ class RewardModel(Tree):
     ) -> AnyArray:
         """Return what the rows of an update add to the totals, with axes (cell, sum).
 
-        ``cells`` holds ``group * num_arms + arm`` for each row. Under a trace, the number that
-        follows the last cell marks a row to skip.
+        A row is one reward, and counts as many times as ``frequencies`` says. ``cells`` holds
+        ``group * num_arms + arm`` for each row. Under a trace, the number that follows the last
+        cell marks a row to skip.
         """
         add = add_up_on_host if isinstance(cells, np.ndarray) else add_up_in_jax
         return add(self.increments, cells, rewards, frequencies, (self._num_cells, self.num_sums))
@@ -275,7 +291,7 @@ class RewardModel(Tree):
     ) -> Array:
         """Return the chance that each of ``arms`` draws the most of the ``allowed`` ones.
 
-        A policy with contexts makes its propensities from this. ``context`` is the features of one
-        decision, and ``allowed`` is a mask of the arms.
+        A policy with contexts makes its propensities from this. ``context`` is one decision's, and
+        ``allowed`` is a mask of the arms.
         """
         raise NotImplementedError(f"{type(self).__name__} must define win_probabilities.")

@@ -2,7 +2,8 @@
 
 Inside the library an arm is its number, which is its place in the policy's list of names. An arm is
 *retired* when ``with_arms`` leaves it out. Its name is then remembered for a while, since rewards
-for it may still arrive.
+for it may still arrive. Both the names and the retired ones are kept in the *state*, the pytree of
+what a policy has learnt.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -73,7 +74,8 @@ class Names:
         """Return the arms' numbers for an array of names, and raise if a name is unknown.
 
         A name in ``retired`` gives ``RETIRED``. If ``gaps`` is true, a missing value such as None
-        gives ``UNKNOWN``. ``what`` names the user's argument in messages.
+        gives ``UNKNOWN``. An update skips the rows of retired arms, and lists of arms on offer may
+        be padded with gaps. ``what`` names the user's argument in messages.
         """
         if isinstance(names, jax.Array):
             raise TypeError(
@@ -186,10 +188,9 @@ def by_arm(what: str, values: Data, num_arms: int, names: Names | None) -> Any:
 def by_row_number(values: Data) -> Data:
     """Sort the rows of a DataFrame whose index is 0 to n - 1 in some order. Leave all else alone.
 
-    Such an index numbers groups or classes, which are then read by position.
-
-    Factors of decay and a simulation's payoffs pass through this, lest a shuffled frame give one
-    row's values to another.
+    Such an index numbers separate bandits, in the factors by which a decay shrinks their data, or
+    the classes of labelled data, in a simulation's payoffs. Both are then read by position, so a
+    shuffled frame would give one row's values to another.
     """
     is_numbered = (
         is_pandas(values) and values.ndim == 2 and set(values.index) == set(range(len(values)))

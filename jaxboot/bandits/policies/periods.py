@@ -6,11 +6,12 @@ rates (``levels.py``), so the order in which views and clicks arrive does not ma
 is full its oldest period *closes*, and is levelled into *the past*: one more period, which also
 holds any rows that came with no period.
 
-The ring is a table with axes (slot, cell, sum), where a *cell* is one arm of one group and the sums
-are a count, a total and a sum of squares. Periods are numbered as they first appear, and period
-``n`` lies in slot ``1 + n % num_open``. Slot 0 holds the *adjustment*: what levelling the closed
-periods has changed in their plain sums. A period is recognised by its *code*, two 32-bit words made
-from its label. Sums are stored as two float32 *parts*, which ``join`` and ``split`` convert.
+The ring is a table with axes (slot, cell, sum), where a *cell* is one arm of one *group* (a
+separate bandit), and the sums are a count, a total and a sum of squares of rewards. Periods are
+numbered as they first appear, and period ``n`` lies in slot ``1 + n % num_open``. Slot 0 holds the
+*adjustment*: what levelling the closed periods has changed in their plain sums. A period is
+recognised by its *code*, two 32-bit words made from its label. Sums are stored as two float32
+*parts*, which ``join`` and ``split`` convert.
 
 ``Policy`` calls ``learn`` for an update with ``period=``, ``levelled`` before it decides, and
 ``merged`` to pool states. The user labels *decisions*. A decision gives one *row* of feedback for
@@ -101,7 +102,11 @@ def learn(
 
 
 def levelled(policy: RewardModel, state: State) -> AnyArray:
-    """Return the totals to decide from: the state's, as if every period had had the same level."""
+    """Return the totals to decide from: the state's, as if all periods had one base rate.
+
+    A bandit shifts its traffic as it learns, so the plain totals would favour an arm that was shown
+    mostly in good periods.
+    """
     return _run(_levelled, _scale_of(policy), state._periods, state._totals)
 
 
@@ -110,7 +115,8 @@ def merged(
 ) -> State:
     """Return ``pooled``, which is the sum of ``states``, with a ring that merges all of theirs.
 
-    Open periods are matched by their codes. If all states began from ``base``, it counts once.
+    The states have learnt apart, as on several servers. Open periods are matched by their codes. If
+    all states began from ``base``, it counts once.
     """
     if is_traced(states, base):
         raise TypeError("States with periods are merged outside jit.")
@@ -176,7 +182,11 @@ def _add_rings(
 
 
 def _scale_of(policy: RewardModel) -> Scale:
-    """Return what levelling needs to know of the policy, and raise if it takes no periods."""
+    """Return what levelling needs to know of the policy, and raise if it takes no periods.
+
+    ``_level`` splits the cells into groups by the number of arms, and hands the rest to the fit,
+    which caps means at the largest reward and shifts rewards that may be negative.
+    """
     if (scale := policy._scale_for_periods()) is None:
         raise TypeError(
             f"{type(policy).__name__} takes no period=; Thompson does. With contexts or features, "
@@ -300,7 +310,11 @@ def _number_of(periods: Periods, code: AnyArray) -> Numbers:
 
 
 def _is_closed(periods: PyTree, code: AnyArray, num_open: int) -> AnyArray:
-    """Tell whether this period has left the ring, so that no more rows can be added to it."""
+    """Tell whether this period has left the ring, so that no more rows can be added to it.
+
+    Its sums are then folded into the past, so ``learn`` refuses its rows or counts them as
+    rejected.
+    """
     return _number_of(periods, code) < periods.num_seen - num_open
 
 

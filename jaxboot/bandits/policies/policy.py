@@ -4,16 +4,18 @@
 the hooks of ``RewardModel``. To *serve* is to answer a ``Request``, which holds the contexts, mask,
 candidates and groups of a batch of decisions. That goes one of two ways. *Eager* serving fits the
 posterior once, keeps that ``Fit`` with the state, and ranks draws in NumPy. Otherwise, as under
-``jit``, one compiled *kernel* does it all. A kernel takes the policy as an ``Argument``.
+``jit``, one compiled *kernel* does it all. A kernel takes the policy as an ``Argument``, which
+holds its numeric options as arrays, so that new values compile nothing.
 
 Each new shape would compile a new program, so batches, candidates and named arms are padded with
 *spare* entries to a few standard sizes, and the answers are cut back. A state's sums are stored as
-two float32 *parts*, with axes (part, cell, sum), where a *cell* is one arm of one group.
+two float32 *parts*, with axes (part, cell, sum), where a *cell* is one arm of one *group* (a
+separate bandit). Those sums of rewards are the *totals*.
 
 A *slate* is a decision that shows several arms, each in its own *place*. A *propensity* is the
-chance with which an arm was chosen. An ``Argument`` holds the policy's numeric options as arrays,
-so that new values compile nothing. ``together`` moves arrays to one device, since ``jit`` refuses a
-mix, and ``runs_now`` tells that no trace is on.
+chance with which an arm was chosen. A *context* is a decision's features, and its *candidates* are
+the arms on offer. A *shard* is a copy of a state that learns on its own. ``together`` moves arrays
+to one device, since ``jit`` refuses a mix, and ``runs_now`` tells that no trace is on.
 """
 
 import functools
@@ -80,7 +82,7 @@ class Policy(RewardModel):
         """Return the state with no data."""
         size = self._num_cells * self.num_sums
         check_size("The state", size, 2**28, "Use fewer arms, groups, features or grid points.")
-        xp = Mode.of().xp
+        xp = Mode.of().xp  # `jax.numpy` under a trace, and otherwise NumPy
         totals = xp.zeros((2, self._num_cells, self.num_sums), np.float32)
         return State(
             totals,
@@ -236,6 +238,7 @@ class Policy(RewardModel):
             "groups": groups,
             "replaces": replaces,
         }
+        # Arguments are paired by position, so these refuse tables whose labels pair otherwise.
         check_row_order(columns | {"contexts": contexts, "where": where, "period": period})
         check_column_order(columns | {"where": where})
         feedback, num_retired = _feedback.read(
@@ -288,6 +291,7 @@ class Policy(RewardModel):
                 raise ValueError(f"Each arm has its own prior, but not {new.pop()!r}. Pass prior=.")
             kept = self._names.numbers("names", names)
             policy = policy._replace(prior=np.asarray(old_prior)[:, kept])
+        # This moves each name's sums to its new position, with zeros for a new name.
         return policy, _state.rearranged(state, policy)
 
     def reset(self, state: State, arms: Data) -> State:

@@ -17,7 +17,8 @@ memory so that XLA does not compute it again for each use.
 ``Thompson`` draws from ``beta_shapes`` under the prior of ``learnt`` or ``given``, and spreads the
 share of decisions that ``safeguard`` gives evenly over the arms. ``Histogram`` uses the same
 strength and safeguard. An arm's *pulls* are its count of rewards, and ``xp`` is whichever library
-is running.
+is running. The *expected loss* is what keeping an arm would lose against the best, and a test stops
+when it is small.
 """
 
 from collections.abc import Sequence
@@ -116,8 +117,9 @@ def read_prior(
 def given(prior: AnyArray, origin: float, scale: float, cells: int) -> tuple[Array, Array]:
     """Return the mean and the strength of a user's prior, each with shape (cells, 1).
 
-    ``prior`` is the array of ``read_prior``, and a cell is one arm of one group. The mean is
-    converted to the units of the sums, which are ``(reward - origin) / scale``.
+    ``prior`` is the array of ``read_prior``, and a cell is one arm of one group, where groups are
+    separate bandits that share this prior. The mean is converted to the units of the sums, which
+    are ``(reward - origin) / scale``, so that a policy can add the pseudo-observations to them.
     """
     xp = current_hardware().xp
     rows = xp.asarray(prior, np.float64).reshape(2, -1)
@@ -305,6 +307,7 @@ def _prior_before_variation(pooled: Sums, pooled_mean: Array, top: float) -> Pri
     """Return the prior to use while all rewards are the same, and so give no scale.
 
     Two pseudo-observations give one: the first at 0, the second at twice the mean but at least 1.
+    ``learnt`` falls back on this, so that the first draws still have a spread and explore.
     """
     xp = current_hardware().xp
     upper_end = xp.clip(2 * pooled_mean, 1, top)

@@ -1,8 +1,10 @@
 """Saving a bandit's state to an ``.npz`` archive, and loading it from any format so far.
 
-A file holds the state's arrays, its lists of names, and its *owner*: the kind and the settings of
-the policy that made it, which a policy must match to load it. The totals have axes (part, cell,
-sum), where a cell is one arm of one group and two float32 parts add up to each float64 sum.
+The *state* is what a policy has learnt, chiefly its *totals*: running sums of each arm's rewards. A
+file holds the state's arrays, its lists of names, and its *owner*: the kind and the settings of the
+policy that made it, which a policy must match to load it. The totals have axes (part, cell, sum),
+where a cell is one arm of one group (a separate bandit), and two float32 parts add up to each
+float64 sum.
 
 A *member* is one named array of the archive. ``archive.packed`` turns a list of names into such an
 array, and ``refusing_damage`` reports any error in its scope as a damaged file. *Retired* arms have
@@ -70,6 +72,7 @@ def load(policy: RewardModel, path: archive.PathLike) -> State:
     # A file with no names gives its arms to those of the policy, in order.
     if names in (None, policy._names):
         return state
+    # This moves each name's sums to that name's position in the policy.
     return rearranged(state._replace(_names=names), policy)
 
 
@@ -153,7 +156,8 @@ def _restored_periods(policy: RewardModel, arrays: dict[str, Any]) -> Periods:
     """Build the latest periods' own sums from a file's members, and check their shapes.
 
     A loaded state then goes on comparing arms within those periods. A *slot* holds every cell's
-    sums for one period, and one more slot serves for all the older ones.
+    sums for one period, and one more slot serves for all the older ones. The *codes* are two words
+    for each period that is remembered, by which its label is recognised.
     """
     periods = Periods(*(np.asarray(arrays[name]) for name in _MEMBERS_OF_PERIODS))
     # The file sets the number of slots, which is at least two. A cell has two parts of three sums.

@@ -1,13 +1,14 @@
 """A policy's state, which is running sums for each arm, and how to decay, merge and reorder it.
 
-The sums, or *totals*, have a row for each *cell*: one arm of one group. Each is stored as two
-float32 *parts* along a first axis, which ``totals.join`` adds up in float64 and ``totals.split``
-makes again. *Shared* sums belong to no arm, and are stored likewise. A *shard* is a copy of a state
-that learns on its own, to be merged with others later.
+The sums, or *totals*, have a row for each *cell*: one arm of one *group* (a separate bandit). Each
+sum is stored as two float32 *parts* along a first axis, which ``totals.join`` adds up in float64
+and ``totals.split`` makes again. *Shared* sums belong to no arm, and are stored likewise. A *shard*
+is a copy of a state that learns on its own, to be merged with others later. To *decay* is to scale
+the sums down, which forgets old rewards.
 
 A *period* is a span such as a day, and the latest ones may keep their own sums beside the totals. A
 *retired* arm is one that was removed, whose name is remembered so that its late rewards are no
-error.
+error. A *batch* is one update's *rows* of feedback, each an arm and its reward.
 """
 
 from collections.abc import Callable, Iterable
@@ -105,7 +106,10 @@ class State(Tree):
         return [(None, None)]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Settle any backlog, and drop the cached fit, before the state is pickled or copied."""
+        """Settle any backlog, and drop the cached fit, before the state is pickled or copied.
+
+        The copy then holds plain sums, and not the policy that those two refer to.
+        """
         return vars(self._replace(_totals=self._totals))
 
     def _before_backlog(self) -> "State":

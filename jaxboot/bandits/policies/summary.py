@@ -1,12 +1,14 @@
 """A table of the arms' posteriors, and the expected loss on which a test may stop.
 
-Both are Monte Carlo estimates from ``draws``, with axes (posterior, arm, draw). The first posterior
-is the policy's own. A second, if there is one, is *hopeful*: it allows for rewards that an arm has
-not yet shown. Draws are in the policy's internal units, which ``origin_and_scale`` turns into
-rewards.
+An arm's *expected loss* is what keeping it for good would lose against the best, on each decision.
+It and the table are Monte Carlo estimates from ``draws``, with axes (posterior, arm, draw). The
+first posterior is the policy's own. A second, if there is one, is *hopeful*: it allows for rewards
+that an arm has not yet shown. Draws are in the policy's internal units, which ``origin_and_scale``
+turns into rewards.
 
 A state's ``_totals`` has axes (part, arm, sum), where part 0 is the running sums rounded to
-float32.
+float32. A state may hold several separate bandits, and ``group`` then says which one the draws are
+of.
 """
 
 from collections.abc import Sequence

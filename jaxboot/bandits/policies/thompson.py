@@ -8,12 +8,13 @@ Between finite bounds, rewards are rescaled to [0, 1]. With an infinite bound th
 rewards keep their units, and the beta reaches so far that it is in effect a gamma. An open policy
 whose rewards may be negative is *signed*. *Clicks* are rewards that all lie at one bound or the
 other. ``totals`` has axes (arm, sum, lane), where *lanes* are independent bandits run side by side.
-The methods are the hooks that ``RewardModel`` describes.
+Most methods override hooks of the base class, which calls them to learn and to decide.
 
 ``Sums`` holds those three, as ``pulls``, ``total`` and ``squares``, each with axes (arm, lane). A
 ``Prior`` is ``strength`` pseudo-observations with a ``mean`` and a ``variance``. The prior is
 "learnt" from all arms, "flat", or the user's array of (mean, strength). The *expected loss* is what
-keeping an arm would lose against the best, and a test stops when it is small.
+keeping an arm would lose against the best, and a test stops when it is small. A random number is
+the hash of an ``Address``, so distinct addresses give independent numbers.
 """
 
 from dataclasses import field
@@ -195,6 +196,7 @@ class Thompson(Policy):
         if not self._is_signed:
             return sums, None
         lowest_mean = np.inf if isinstance(self.prior, str) else xp.asarray(self.prior)[0].min()
+        # This lies many sds below the worst arm's mean, but not below the bound.
         origin = _prior.origin_below(sums, lowest_mean, self.bounds[0])
         return sums.measured_from(origin), origin
 
@@ -211,6 +213,7 @@ class Thompson(Policy):
         if self._is_flat:
             return least
         sums, _ = self._sums(totals)
+        # Signed rewards have no useful top, so an unseen one is put a few sds above their mean.
         unseen = _prior.top_of_dense_rewards(sums, self._top) if self._is_signed else None
         return xp.maximum(least, _prior.safeguard(sums, self._top, unseen))
 
@@ -275,13 +278,14 @@ class Thompson(Policy):
     def draw(self, noise: Noise, posterior: _Posterior, contexts: AnyArray) -> Array:
         """Draw from each arm's beta, as the share of the first of two gamma draws.
 
-        A gamma draw of a small shape would underflow, so it comes as a factor and a logarithmic
-        boost.
+        A gamma draw of a small shape would underflow, so it comes as a factor and a *boost*, the
+        logarithm of a second factor, which is 0 for a shape of 1 or more.
 
-        The values have axes (arm, draw), and in each draw the arm with the largest is chosen.
+        ``noise`` supplies the random numbers for ``len(noise)`` draws. The values have axes (arm,
+        draw), and in each draw the arm with the largest is chosen. ``contexts`` is not used.
         """
         own = noise.address((posterior.shapes.shape[1], len(noise)))
-        # A random number is the hash of an address. A value has its own, and one for each side.
+        # A value takes three addresses: its own, and one for each of the two gammas.
         own = own._replace(column=3 * own.column)
         sides = own._replace(column=own.column[None] + 1 + _SIDES)
         if posterior.flat is not None:

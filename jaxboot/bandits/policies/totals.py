@@ -1,7 +1,7 @@
 """Running totals that keep 48 bits whether or not JAX's x64 mode is on.
 
-A total is stored as two float32 numbers along a first axis, and worked on as their float64 sum
-inside a scope. Float32 alone stops counting at 2**24.
+A total is stored as two float32 numbers along a first axis, and worked on as their float64 sum, for
+which that mode is briefly turned on. Float32 alone stops counting at 2**24.
 
 A bandit's state is such totals: a few sums of rewards for each arm. An update's *rows* each hold an
 arm and a reward, and the policy's ``increments`` gives the (index of a sum, amount) pairs that
