@@ -1,12 +1,14 @@
 """``jb.metropolis``, the one-call sampler.
 
-This module checks the user's options, fills in their defaults, and hands them to the driver as a
-``Plan``. A *jump* is an independence proposal from the mixture that warm-up fits, and a density *on
-the host* is called in plain Python, one step at a time.
+This module checks the user's options, fills in their defaults, and hands them as a ``Plan`` to the
+*driver*, which warms up and samples. A *move* is a way to propose positions. A *jump* is an
+independence proposal from the mixture that warm-up fits, and a density *on the host* is called in
+plain Python, one step at a time.
 
 An *attempt* is a warm-up and then sampling. A density is *costly* if it is slow to evaluate, and
 *noisy* if its value may be a random estimate. Its trace is *faithful* if it agrees with plain
-calls. ``InPython`` marks one whose trace was not, so that it is sent to the host.
+calls. ``InPython`` marks one whose trace was not, so that it is sent to the host. A ``Mode`` says
+whether the call is eager, and in what dtype and on what device it runs.
 """
 
 import numbers
@@ -317,7 +319,8 @@ def _check_resumed(
 ) -> None:
     """Refuse options that would change a resumed run. Each of ``fixed`` must be None.
 
-    ``fixed`` holds the options that only a new run reads, which would be silently ignored.
+    ``fixed`` holds the options that only a new run reads, which would be silently ignored. The
+    earlier ``moves`` have a step size, ``scale``, for each chain, and so give the number of chains.
     """
     moves = resume._run.moves
     same_chains = num_chains in (None, len(moves.scale))

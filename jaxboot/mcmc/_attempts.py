@@ -4,9 +4,9 @@ An *attempt* is a warm-up and then sampling. Its *verdict* names the first conve
 failed, the ``cause``. The user's ``effort`` bounds all the work, as a multiple of the first
 attempt's.
 
-The driver asks this module what to do next. Work is counted in steps of each chain. A *jump* is a
-proposal from the mixture that warm-up fits, and is how a chain crosses between modes. ``GROWTH`` is
-the greatest factor by which one attempt may be longer than the last.
+The loop of ``jb.metropolis`` asks this module which attempt to make next. Work is counted in steps
+of each chain. A *jump* is a proposal from the mixture that warm-up fits, and is how a chain crosses
+between modes. ``GROWTH`` is the greatest factor by which one attempt may be longer than the last.
 """
 
 from typing import NamedTuple
@@ -65,7 +65,7 @@ def with_more_search(plan: Plan, last: Attempt, spent: float) -> Attempt | None:
     """Return an attempt that repeats the search for modes, or None if the effort cannot cover it.
 
     It follows a warm-up that found some mode only once. ``spent`` includes that warm-up. Such a
-    mode suggests that others were missed, so the driver searches again before it samples.
+    mode suggests that others were missed, so the search is repeated before any sampling.
     """
     fits = spent + last.num_warmup + plan.num_samples * last.thin <= plan.most_steps
     return last._replace(climbs=True, spent=spent) if fits else None

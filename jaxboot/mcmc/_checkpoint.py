@@ -4,11 +4,13 @@ The file has a *member* for each array in a ``Progress``, named by its path of f
 ``warmup.run.state.position``. So renaming a field of any record in there breaks saved files. The
 file's *owner* describes the call that wrote it, and another call is refused.
 
-This serves the option ``checkpoint=``. The *driver* is the loop that makes a call's attempts. A
-*turn* is one unit of warm-up, after which progress can be saved. A *run* holds the chains' state
-and their tuned moves, among them the *mixture* that is fitted to the target. A *tally* counts each
-chain's acceptances. A density is *noisy* if its value may be a random estimate, and *on the host*
-if it is called in plain Python.
+This serves the option ``checkpoint=``. The *driver* is the loop of ``jb.metropolis``, and each of
+its *attempts* is a warm-up and then sampling. A ``Plan`` holds the call's options. A *turn* is one
+unit of warm-up, after which progress can be saved. A *run* holds the chains' state and their tuned
+moves, among them the *mixture* that is fitted to the target. A *tally* counts each chain's
+acceptances. A density is *noisy* if its value may be a random estimate, and *on the host* if it is
+called in plain Python. ``archive.refusing_damage`` reports any error in its scope as a damaged
+file.
 """
 
 import hashlib
@@ -41,7 +43,7 @@ _FROM_THE_CALL = "stream", "origin", "is_angle", "acceptance", "most_points"
 
 
 class Progress(NamedTuple):
-    """How far an eager call has got within one attempt, which is a warm-up and then sampling."""
+    """How far an eager call has got within one attempt."""
 
     attempt: Attempt
     turn: int  # of the attempt's warm-up, which is next
@@ -53,8 +55,8 @@ class Progress(NamedTuple):
     def drawn(self) -> Drawn:
         """The run and its draws so far, with a mixture of one component cut down to that one.
 
-        The sampler and the verdict take this. The mixture's arrays have spare room for more modes,
-        and without it their kernels are simpler.
+        Sampling and the convergence checks take this. The mixture's arrays have spare room for more
+        modes, and without it simpler programs are compiled.
         """
         run = self.warmup.run
         return Drawn(run.with_moves(mixture=run.moves.mixture.trimmed()), self.tally, self.draws)
@@ -193,7 +195,8 @@ def _owner_of(density: Density, plan: Plan) -> dict[str, object]:
 def _parts(node: PyTree) -> dict[str, PyTree] | None:
     """Return a record's saved fields by name, or None if it is an array or a number.
 
-    Saving and restoring both walk the records through this, so that they agree on the members.
+    A record is a named tuple or the run's ``Moves``. Saving and restoring both walk the records
+    through this, so that they agree on the members.
     """
     names = _FIELDS_OF_MOVES if isinstance(node, Moves) else getattr(node, "_fields", None)
     if names is None:

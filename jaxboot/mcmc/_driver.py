@@ -1,9 +1,10 @@
 """Warm-up and sampling from end to end, with the precision and work that the target needs.
 
 A traced call makes one *attempt*: it scatters the chains, warms up, samples, and judges the draws.
-An eager call makes further attempts until their verdict is good or its effort is spent. It starts
-again in float64 if float32 proves too coarse, and asks for the *host*, which is plain Python calls,
-if the density's trace proves not to be *faithful* to those.
+An eager call makes further attempts until their *verdict*, the result of the convergence checks, is
+good, or until it has spent the user's *effort*, a budget of steps. It starts again in float64 if
+float32 proves too coarse, and asks for the *host*, which is plain Python calls, if the density's
+trace proves not to be *faithful* to those.
 
 ``Plan`` holds the user's options, and ``Mode`` says whether the call is eager, and in what dtype
 and on what device it runs. ``typed`` is the density in that dtype, and ``wide`` is the same in
@@ -17,9 +18,10 @@ proposals from it, and *walks* are all other moves. A *turn* is one unit of warm
 
 A ``Run`` holds the chains' state and their tuned moves, with positions on axes (coordinate, chain).
 ``draws`` are the kept states, and a *tally* counts each chain's acceptances. A ``Drawn`` holds all
-three, and a ``Judged`` adds the verdict. A density is *noisy* if its value may be a random
-estimate. ``density.inspected(dtype)`` traces it in that dtype, and ``mode.fetch`` turns an eager
-call's arrays into NumPy's.
+three, and a ``Judged`` adds the verdict. A ``Warmup`` is a run with the state of its search, and a
+``Progress`` adds the attempt, its turn and its draws, for the checkpoint to save. A density is
+*noisy* if its value may be a random estimate. ``density.inspected(dtype)`` traces it in that dtype,
+and ``mode.fetch`` turns an eager call's arrays into NumPy's.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -263,14 +265,17 @@ class _Eager:
             progress = Progress.at_the_start(following, warmup)
 
     def _first_progress(self, state: State) -> Progress:
-        """Return the start of the first attempt, with the chains at ``state``."""
+        """Return the start of the first attempt, with the chains at ``state``.
+
+        A new run begins from this, and a checkpoint's arrays are filled into it.
+        """
         warmup = self.mode.fetch(_warmup_at(state, self.density, self.plan, self.mode))
         return Progress.at_the_start(Attempt(self.plan.num_warmup, self.plan.thin), warmup)
 
     def _restored(self) -> Progress | None:
         """Return the checkpoint's progress, if it has one in this precision.
 
-        The saved arrays are filled into a blank progress, which only gives the structure.
+        An interrupted call goes on from this. The blank progress gives only the structure.
         """
         if self.checkpoint.dtype is None:
             return None
@@ -346,7 +351,7 @@ class _Eager:
                 pool.submit(sampler.compilation())
                 tuning.result()
             title = "more warm-up" if attempt.spent else "warm-up"
-            # The runner shows progress and answers Ctrl-C. It is given one lane, and one stop.
+            # The runner calls ``advance`` a few turns at a time, to show progress and heed Ctrl-C.
             [[progress]] = Runner(mode, title).run(advance, [progress], [len(turns) - done])
         return progress._replace(warmup=mode.fetch(progress.warmup))
 

@@ -9,8 +9,10 @@ step.
 Random numbers are a hash of the run's key (its *stream*), the step and the chain. So a part of the
 chains can run alone, given ``first``, the number of its first chain.
 
-Warm-up and sampling both take their steps through ``scan_block`` and ``advance``. A move's random
-numbers come from a ``Noise``, and a *request* is its record of one call for some. Hardware that
+Warm-up and sampling both take their steps through ``scan_block`` and ``advance``. A move gets its
+random numbers from a ``Noise``, whose *lanes* are the chains' numbers, and which records each call
+for some as a *request*. An ``Address`` is a place in the hash. A *kernel* is a compiled function,
+and ``by_platform`` traces one form of it for each kind of hardware. Hardware that
 ``waits_at_branches`` is a GPU, and ``with_shortcut(is_needed, general, shortcut)`` lets a CPU take
 the cheaper form when the general one is not needed.
 """
@@ -90,14 +92,20 @@ class Moves(Tree):
         return self._replace(jumps=tuple(jumps))
 
     def is_jump(self, step: Array) -> Array:
-        """Tell whether the step of this number is a jump. They are spread evenly over a cycle."""
+        """Tell whether the step of this number is a jump. They are spread evenly over a cycle.
+
+        This chooses the kind of move, and lets jumps' acceptances be counted apart from walks'.
+        """
         if not (self.walks and self.jumps):
             return jnp.bool_(bool(self.jumps))
         place = (step % CYCLE).astype(jnp.int32)
         return place * self.jumps_a_cycle % CYCLE < self.jumps_a_cycle
 
     def turns(self, step: Array) -> list[Array]:
-        """Tell, for each of ``all``, whether this step is its turn. Just one of them is true."""
+        """Tell, for each of ``all``, whether this step is its turn. Just one of them is true.
+
+        The step keeps the proposal of that move, and tunes the step size only if the move uses it.
+        """
         is_jump = self.is_jump(step)
         # The order shifts from cycle to cycle, so that the pattern of jumps shuts no move out.
         turn = step % CYCLE + step // CYCLE
@@ -164,7 +172,10 @@ class Step(NamedTuple):
 
 
 def _noise(run: Run, first: Count, number: Array, drawn: dict) -> Noise:
-    """Return the moves' source of random numbers at a step, which reuses any that are ``drawn``."""
+    """Return the moves' source of random numbers at a step, which reuses any that are ``drawn``.
+
+    It leaves the hash's column ``size`` unused, for the step's own ``luck`` and ``lot``.
+    """
     size, count = run.state.position.shape
     chains = first + lax.iota(jnp.uint32, count)
     return Noise(run.stream, chains, step=number, spared=size, ahead=drawn)
@@ -338,7 +349,8 @@ def scan_block(
         step_at = partial(_step_at, run, first, list(rehearsal.drawn))
         if not hardware.waits_at_branches:
             return scan(lambda carry, number: one_step(carry, step_at(number)), carry, numbers)
-        # A step costs a GPU its launches, so the random numbers of all are drawn at once.
+        # A step costs a GPU its launches, so the random numbers of all are drawn at once, and
+        # ``stored`` keeps XLA from hashing them again wherever they are used.
         # Unrolling would save a third of the rest, but doubles a compilation of many seconds.
         steps = stored(lambda: jax.vmap(step_at)(numbers))
         return scan(one_step, carry, steps)

@@ -6,7 +6,8 @@ discrete parameter. A move sees the chains as flat columns of unbounded coordina
 covariance that warm-up has estimated. To *whiten* is to map that fit to mean 0 and unit covariance.
 
 The sampler calls a move's ``_sized`` once, before warm-up, and its ``adapt`` and ``propose`` at
-each step that is its turn.
+each step that is its turn. A ``Noise`` gives a move fresh random numbers at each call, with the
+chains on the last axis, and its length is the number of chains.
 """
 
 from collections.abc import Callable
@@ -202,11 +203,11 @@ class Jump(Move):
     is_jump = True
 
     def adapt(self, fit: Fit) -> Move:
-        """Return this jump with the fit whose centre and shape its Student-t takes."""
+        """Override ``Move.adapt`` to keep the fit, whose centre and shape the Student-t takes."""
         return self._replace(fit=fit)
 
     def _sized(self, size: int) -> Move:
-        """In many dimensions, give the jump a refresh for warm-up to tune, starting from 1."""
+        """Override ``Move._sized`` to give warm-up a ``_refresh`` to tune, in many dimensions."""
         return self._replace(_refresh=np.float32(1)) if size > FEW_FOR_A_JUMP else self
 
     def propose(self, noise: Noise, position: Array, log_density: LogDensity) -> Proposal:
@@ -306,11 +307,11 @@ class RandomWalk(Move):
 
     @property
     def _adapts(self) -> bool:
-        """Whether warm-up tunes the walk, which it does unless the user fixed the covariance."""
+        """Override ``Move._adapts``, so that warm-up tunes only a walk with no fixed covariance."""
         return self.covariance is None
 
     def _sized(self, size: int) -> Move:
-        """Check and factor a fixed covariance once, so that no step has to."""
+        """Override ``Move._sized`` to factor a fixed covariance once, so that no step has to."""
         if self._adapts:
             return self
         return self._replace(_factor=covariance_factor(self.covariance, size))
@@ -348,7 +349,8 @@ class RandomWalk(Move):
 def _noise_of_one_step(stream: AnyArray, size: int) -> tuple[Array, Array]:
     """Return ``size`` standard normals for a step, and one exponential to decide on its acceptance.
 
-    They come from one hash, since under the user's ``vmap`` each would cost a pass.
+    ``RandomWalk.step`` uses these, and ``stream`` is its key. They come from one hash, since under
+    the user's ``vmap`` each would cost a pass.
     """
     column = lax.iota(jnp.uint32, size + 1)
     # Each column of the hash gives four random words. Box-Muller makes a normal of two.

@@ -3,8 +3,9 @@
 ``typed`` is the density in the precision of the run, and ``wide`` is the same in float64, or None
 if it has no such form. A trace is *faithful* if it agrees with plain Python calls of the function.
 
-The driver makes these checks after the first warm-up. If they fail, it starts again in float64, or
-with the density in plain Python, *on the host*. Positions have axes (coordinate, chain).
+``jb.metropolis`` makes these checks after its first warm-up. If they fail, it starts again in
+float64, or with the density in plain Python, *on the host*. A ``Run`` holds the chains' positions,
+with axes (coordinate, chain), and the mixture that warm-up fitted to them.
 """
 
 import jax

@@ -1,16 +1,17 @@
 """The steps after warm-up, whose draws are kept.
 
 Nothing is tuned any more, so the chains are independent. They take their steps in *blocks* of ten.
-A traced call takes all of them in one kernel. An eager call splits the chains into *lanes*, one for
-each core, and the draws into *parts*, each of which fills a small buffer. Random numbers are a hash
-of the step and the chain, so they do not depend on those splits.
+A traced call takes all of them in one *kernel*, or compiled function. An eager call splits the
+chains into *lanes*, one for each core, and the draws into *parts*, each of which fills a small
+buffer. Random numbers are a hash of the step and the chain, so they do not depend on those splits.
 
 A *jump* is a proposal from the fitted mixture, and a *walk* is any other. A ``Told`` stands in for
 a density that runs in Python, with its values for one step.
 
 A ``Run`` holds the chains' state, their tuned moves and the number of the next step. Positions have
-axes (coordinate, chain). The *driver* is the caller, which runs warm-up and then this module. A
-density that runs in Python is *on the host*.
+axes (coordinate, chain). A density that runs in Python is *on the host*. A ``Mode`` says on what
+hardware a call runs, and its ``fetch`` turns an eager call's arrays into NumPy's. ``advance`` takes
+one Metropolis step, and ``scan_block`` scans a function over a block of them.
 """
 
 from collections.abc import Callable
@@ -82,7 +83,8 @@ class Drawn(NamedTuple):
     def none(cls, run: Run) -> "Drawn":
         """Return the run with no draws yet, and all its counts at 0.
 
-        Sampling adds to earlier draws, so a new attempt or a resumed run starts from this.
+        Sampling adds to earlier draws, so it starts from this after a warm-up, or when a run is
+        resumed.
         """
         draws = jax.tree.map(lambda x: np.zeros((0, *x.shape), x.dtype), run.state)
         return cls(run, Tally.empty(len(run.state.log_density)), draws)

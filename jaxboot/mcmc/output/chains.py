@@ -8,7 +8,9 @@ further leading axis of runs.
 
 A density is *noisy* if its value may be a random estimate, and *on the host* if it is called in
 plain Python. A ``Model`` is the density of a NumPyro model. ``require_one`` refuses a method that
-needs concrete values, if the result is traced or batched.
+needs concrete values, if the result is traced or batched. A ``Mode`` says whether a call is eager,
+and in what dtype and on what device it runs. ``density.inspected(dtype)[0]`` is the density traced
+in that dtype.
 """
 
 import functools
@@ -99,7 +101,7 @@ class Chains(Tree):
 
     @classmethod
     def _of(cls, outcome: Judged, typed: Density, density: Density, mode: Mode) -> "Chains":
-        """Present judged draws to the user. ``typed`` is ``density`` in the run's precision.
+        """Present draws and their verdict. ``typed`` is ``density`` in the run's precision.
 
         A new, resumed or extended run ends here. ``fields_of`` maps the coordinates to the user's
         parameters, and returns every field but the density.

@@ -254,7 +254,7 @@ def _ess(x: AnyArray) -> AnyArray:
 
     # For a reversible chain the sums of successive pairs of lags are positive and falling.
     pairs = autocorrelation[: 2 * max((length - 1) // 2, 1)].reshape(-1, 2).sum(1)
-    monotone = -running_max(-pairs)
+    monotone = -running_max(-pairs)  # the cumulative minimum
     is_initial = (monotone > 0) & (xp.arange(len(pairs)) < len(pairs) - 1)
     next_even_lag = xp.maximum(autocorrelation[2 * is_initial.sum()], 0)
     tau = 2 * xp.where(is_initial, monotone, 0).sum() - 1 + next_even_lag

@@ -48,6 +48,7 @@ def proposals(run: Run, count: int) -> Array:
     mixture = run.moves.mixture
     one_position = run.state.position[:, :1]
     stream = substream(run.stream, run.step, branch=1)
+    # A ``Noise`` gives independent random numbers to each of its lanes, here one for each draw.
     lanes = lax.iota(jnp.uint32, count)
     lot = Noise(substream(stream, 0), lanes).uniform((count,))
     labels = jnp.minimum(jnp.searchsorted(mixture.weight.cumsum(), lot), mixture.count - 1)

@@ -4,8 +4,9 @@ Warm-up fits a mixture to the target, and each draw belongs to its most probable
 mode may take several components, so those with no valley between them are merged. There are at most
 as many modes as the mixture has ``room`` for components.
 
-The user sees the outcome as ``Chains.modes``, and the verdict checks that the chains agree on the
-weights. ``size`` is the number of coordinates. ``dense_product`` is a matrix product.
+The user sees the outcome as ``Chains.modes``, and one of the *verdict's* checks of convergence is
+that the chains agree on the weights. The *evidence* is the estimate of the density's integral.
+``size`` is the number of coordinates. ``dense_product`` is a matrix product.
 """
 
 from typing import NamedTuple
@@ -58,7 +59,10 @@ class Visits(NamedTuple):
 
     @classmethod
     def of(cls, positions: AnyArray, log_density: AnyArray, mixture: Mixture) -> "Visits":
-        """Thin the draws, and find the mode of each one that is left."""
+        """Thin the draws, and find the mode of each one that is left.
+
+        This is done once after sampling, for the verdict and for ``Chains.modes``.
+        """
         kept = slice(None, None, stride(positions.shape))
         positions = positions[kept]
         values = log_density[kept]
@@ -81,7 +85,7 @@ class Visits(NamedTuple):
 def stride(shape: tuple[int, ...]) -> int:
     """Return the thinning that makes ``Visits`` of draws of this shape, leaving at least four.
 
-    The result keeps only the visits' modes, and finds the same draws again by this.
+    ``Chains`` keeps only the visits' modes, and finds the same draws again by this.
     """
     length, size, chains = shape
     return max(min(length * chains * size // _NUMBERS_VISITED, length // 4), 1)

@@ -9,7 +9,8 @@ A ``Drawn`` holds the run's last state, its *tally* of each chain's acceptances,
 ``Sizes`` are the lengths of warm-up and thinning behind them, and ``Visits`` are a thinned set of
 them with their modes. The ``Space`` is the map to parameters, which is *plain* if there are no
 bounds. A coordinate ``is_stretched`` if it is a logarithm or a logit. The ``Mode`` says whether the
-call is eager and where it runs, and its ``home`` is the device of the user's JAX arrays, if any.
+call is eager and where it runs, and its ``home`` is the device of the user's JAX arrays, if any. A
+density *on the host* is called in plain Python.
 """
 
 from typing import NamedTuple
@@ -47,9 +48,10 @@ class Judged(NamedTuple):
 
 
 def judged(density: Density, drawn: Drawn, sizes: Sizes, mode: Mode) -> Judged:
-    """Judge the draws. Call it in the mode's scope.
+    """Run the convergence checks. Call it in ``mode.scope()``, which sets precision and device.
 
-    Every run ends with this, and the driver decides from the verdict whether to try again.
+    All sampling ends with this, and ``jb.metropolis`` decides from the verdict whether to go on for
+    longer.
     """
     inputs = density.space, density.is_stretched, drawn, sizes.settling_steps
     if mode.eager and (mode.hardware is CPU or density.on_host):
@@ -118,7 +120,10 @@ def _judge(inputs: tuple[Space, AnyArray, Drawn, Numbers], thin: int) -> tuple[P
 
 @kernel("thin")
 def _judge_in_jax(inputs: PyTree, thin: int) -> PyTree:
-    """Run ``_judge`` as one program, for draws that are traced or lie on an accelerator."""
+    """Run ``_judge`` as one program, for draws that are traced or lie on an accelerator.
+
+    ``by_platform`` lets the code inside know which kind of device it is compiled for.
+    """
     return by_platform(lambda _: _judge(inputs, thin))
 
 

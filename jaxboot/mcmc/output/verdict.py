@@ -8,10 +8,12 @@ Draws have axes (draw, quantity, chain). A *superchain* is a few neighbouring ch
 start when the *settling* steps, the last of warm-up, began. A *stall* is a run of steps in which a
 chain did not move. A run's *shortfall* is the search for modes that it needs, over what it had.
 
-The driver reads the verdict to decide on another attempt, and the user reads it as ``converged``.
-``Visits`` are an evenly thinned set of the draws, with the mode of each, and ``room`` is the most
-modes that there can be. A ``Tally`` holds each chain's counts of accepted moves and its longest
-stall. A *jump* is a proposal from the mixture that warm-up fitted, and a *walk* is any other.
+``jb.metropolis`` reads the verdict to decide on another *attempt*, which is more warm-up or
+sampling within the user's budget, ``effort``. The user reads it as ``converged``. A ``Run`` holds
+the chains' last state and their tuned proposals. ``Visits`` are an evenly thinned set of the draws,
+with the mode of each, and ``room`` is the most modes that there can be. A ``Tally`` holds each
+chain's counts of accepted moves and its longest stall. A *jump* is a proposal from the mixture that
+warm-up fitted, and a *walk* is any other.
 """
 
 import math
@@ -146,6 +148,7 @@ def has_run_off(positions: AnyArray, is_stretched: AnyArray) -> AnyArray:
 
     Under an improper prior the chains wander until rounding stops them, and then they all agree.
     A coordinate that ``is_stretched`` is the logarithm of its parameter, so its limit is lower.
+    Such a run starts again in float64 if it may, and otherwise fails its verdict.
     """
     xp = namespace(positions, is_stretched)
     log_limit = _NEAR_OVERFLOW * math.log(np.finfo(positions.dtype).max)

@@ -9,9 +9,10 @@ the others were tested. There are at most as many clusters as the mixture has *r
 A chain that joins none is *homeless*.
 
 Warm-up uses the clusters to tell which modes are known, and to give each a component and a share of
-the chains. Positions have axes (coordinate, chain). A *hop* is a move of one discrete parameter. A
-*partial jump* is a proposal from the mixture that redraws only the share ``refresh`` of a position,
-and that share is None if jumps are whole.
+the chains. A ``Run`` holds the chains' positions, with axes (coordinate, chain), their log
+densities and the mixture. A *hop* is a move of one discrete parameter. A *partial jump* is a
+proposal from the mixture that redraws only the share ``refresh`` of a position, and that share is
+None if jumps are whole. ``repeat_at_most`` is a bounded while loop, in Python or in a trace.
 """
 
 from typing import NamedTuple

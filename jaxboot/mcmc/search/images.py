@@ -12,7 +12,8 @@ Warm-up visits the images each time that it sorts the chains into modes, and so 
 chain climbed. ``density.layout.shapes`` are the shapes of a position's arrays, and
 ``density.simplexes`` says which of those are simplexes. A coordinate ``is_stretched`` if its
 parameter is constrained, and a *plain* space has no bounds. A *noisy* density's value may be a
-random estimate, and ``stream`` is the key of the random numbers.
+random estimate, and ``uniforms(stream, number, shape, like)`` is the ``number``-th table of uniform
+numbers from the key ``stream``.
 """
 
 import itertools

@@ -13,11 +13,12 @@ a column is to try a small step in any coordinate, and keep it if it climbs.
 Positions have axes (coordinate, column). ``origin`` holds the starts around which the chains were
 scattered, and ``stream`` is the key of the random numbers.
 
-Warm-up counts the peaks, plans the scans, and takes them a turn at a time. It then restarts some
+Warm-up counts the peaks, plans the scans, and takes their steps in batches. It then restarts some
 chains at the best points found. A ``State`` is positions with their log densities.
 ``uniforms(stream, number, shape, like)`` is the stream's ``number``-th table of uniform numbers.
 ``density.evaluate(points, wanted, width)`` gives each column's log density, ``width`` at a time,
-and may skip those not wanted. A density *on the host* is called in plain Python.
+and may skip those not wanted. A density *on the host* is called in plain Python. ``repeat`` is a
+while loop, in Python or in a trace.
 """
 
 from functools import partial
@@ -162,8 +163,8 @@ def plan(chains: State, peaks: AnyArray, most_points: Numbers) -> tuple[Scan, An
     """Plan a scan of each coordinate that has many ``peaks``, and return it with its shortfall.
 
     The shortfall is the number of points that the peaks call for, over ``most_points``. If it is
-    above 1, every scan is shortened by that factor. ``most_points`` is what the user's effort
-    allows, and a shortfall above 1 fails the verdict.
+    above 1, every scan is shortened by that factor. ``most_points`` is what the user's option
+    ``effort`` allows, and with a shortfall above 1 the sampler reports that it has not converged.
     """
     xp = namespace(chains)
     num_columns = len(chains.log_density)

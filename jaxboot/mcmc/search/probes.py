@@ -8,7 +8,8 @@ than Gaussian slopes around the known modes explain. Positions have axes (coordi
 Warm-up probes once the chains have climbed, and restarts some of them at the best probes.
 ``chains`` holds their positions and log densities. A *cluster* is the chains of one known mode, and
 its *leader* is the highest of them. ``stream`` is the key of the random numbers, and ``wrapped``
-takes a difference of angles the short way round.
+takes a difference of angles the short way round. ``repeat`` and ``repeat_at_most`` are while loops,
+in Python or in a trace.
 """
 
 from functools import partial

@@ -5,7 +5,8 @@ unbounded coordinates, with axes (coordinate, chain). A *stream* is the key of t
 all random numbers, and a *boxed* parameter has two finite bounds.
 
 The search for modes draws its own random points by the same functions. A *plain* space has no
-bounds, and ``TURN`` is a full circle, which is the range of an angle's coordinate.
+bounds, and ``TURN`` is a full circle, which is the range of an angle's coordinate. ``repeat`` is a
+while loop, in Python or in a trace.
 """
 
 from functools import partial
@@ -38,6 +39,7 @@ def uniforms(stream: AnyArray, number: Count, shape: Shape, like: AnyArray) -> A
     xp = namespace(like)
     rows, columns = shape
     hashes = np.arange(ceil_div(rows, _WORDS_A_HASH))
+    # The hash gives four random 32-bit words at each address, and each fills a row.
     address = Address(stream, np.arange(columns)[None], hashes[:, None])
     draw_words = address.words_on_host if xp is np else address.words
     words = xp.concatenate(draw_words(Purpose.SIMPLE, number))[:rows]
@@ -46,7 +48,10 @@ def uniforms(stream: AnyArray, number: Count, shape: Shape, like: AnyArray) -> A
 
 
 def logit(shares: AnyArray) -> AnyArray:
-    """Return the log odds, which is the coordinate of a point so far across between two bounds."""
+    """Return the log odds, which is the coordinate of a point so far across between two bounds.
+
+    It turns a uniform number into a coordinate whose parameter is uniform between its bounds.
+    """
     return namespace(shares).log(shares / (1 - shares))
 
 

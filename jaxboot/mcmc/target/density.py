@@ -5,11 +5,13 @@ coordinates to one, and the log Jacobian of that map is added to the density. Ma
 evaluated at once as *columns*, with axes (coordinate, chain). A density is *on the host* if it is
 called in plain Python, and its trace is *faithful* if that agrees with such calls.
 
-The sampler sees every target through ``Density``. One subclass runs on the host, and another wraps
-a NumPyro model. A *plain* space has no bounds, so its map only unflattens. ``adapt`` traces a
-function and returns an ``Adapted``, which holds the trace, its digest or *fingerprint*, and whether
-the function must go to the host instead. ``released`` unwraps the parts of a position that are not
-sampled, and ``isolated(f)`` calls ``f`` on copies of the NumPy arrays that it closes over.
+``jb.metropolis`` sees every target through ``Density``. One subclass runs on the host, and another
+wraps a NumPyro *model*. A ``Function`` is a callable with its last arguments bound, as a pytree,
+and a *kernel* is a compiled function. A *plain* space has no bounds, so its map only unflattens.
+``adapt`` traces a function and returns an ``Adapted``, which holds the trace, its digest or
+*fingerprint*, and whether the function must go to the host instead. ``released`` unwraps the parts
+of a position that are not sampled, and ``isolated(f)`` calls ``f`` on copies of the NumPy arrays
+that it closes over.
 """
 
 from typing import Any, cast
@@ -75,8 +77,9 @@ class Density(Tree):
     def is_stretched(self) -> AnyArray:
         """For each coordinate, whether it is a logarithm, or the like of one.
 
-        That is so for a parameter with bounds. The check for overflow gives it a lower limit, and
-        the search for modes tries its mirror image.
+        That is so for a parameter with bounds. Its exponential overflows early, so the check for
+        runaway chains allows it less range. The search for modes tries negating it, which mirrors
+        the parameter between two bounds.
         """
         return self.space.is_stretched
 
@@ -84,24 +87,31 @@ class Density(Tree):
     def simplexes(self) -> tuple[bool, ...]:
         """For each array of a position, whether it holds the stick-breaking logits of shares.
 
-        Only a NumPyro model has any. The search for modes must expand them before it swaps a
-        mixture's components.
+        Only a NumPyro model has any, and it overrides this. The search for modes must expand them
+        before it swaps a mixture's components.
         """
         return (False,) * len(self.layout.shapes)
 
     def log_density(self, position: PyTree) -> Array:
-        """Call the user's function at one position. No Jacobian is added."""
+        """Call the user's function at one position. No Jacobian is added.
+
+        ``of_row`` builds on this, and a model overrides it with its log joint density.
+        """
         return self.function(released(position))
 
     def samples(self, rows: AnyArray) -> PyTree:
-        """Turn coordinates with axes (chain, draw, coordinate) into the user's parameters."""
+        """Turn coordinates with axes (chain, draw, coordinate) into the user's parameters.
+
+        These become ``Chains.samples``. Both subclasses override it.
+        """
         # The map is compiled, so that a discrete number is rounded just as when it was evaluated.
         return self.layout.unflatten(rows) if self.space.is_plain else _position(self.space, rows)
 
     def position_at(self, row: AnyArray) -> PyTree:
         """Return the position at one row of coordinates, as a call outside any trace takes it.
 
-        The check of faithfulness uses this. A model overrides it, since its sites need JAX arrays.
+        ``is_faithful`` makes its plain calls at this. A model overrides it, since NumPyro needs JAX
+        arrays.
         """
         return self.space.position(row)
 
@@ -120,7 +130,8 @@ class Density(Tree):
     def size_of_a_draw(self) -> int:
         """Return how many numbers the user gets for each draw.
 
-        A run that would not fit in memory is refused by this. A model adds its deterministic sites.
+        A run that would not fit in memory is refused by this. A model overrides it, to count the
+        values of ``numpyro.deterministic`` too.
         """
         return self.layout.size
 
@@ -162,7 +173,10 @@ class Density(Tree):
     def inspected(self, dtype: np.dtype) -> tuple["Density", bool]:
         """Return this density as traced in ``dtype``, and whether it closes over tracers.
 
-        The driver gets the density of a run so. One that closes over tracers cannot run eagerly.
+        ``jb.metropolis`` samples the density that this returns, and its result evaluates the same
+        one later. The flag is true if the user's function reads a value that an outer ``jit`` or
+        ``vmap`` is tracing. The sampler then runs wholly inside that trace, since it can have no
+        concrete values.
         """
         adapted = self.adapted(dtype)
         return self.as_adapted(adapted, dtype), adapted.closes_over_tracers
@@ -184,7 +198,11 @@ class Density(Tree):
         return self._replace(fingerprint=adapted.fingerprint).in_type(dtype)
 
     def adapted(self, dtype: np.dtype, may_use_host: bool = False) -> Adapted:
-        """Trace the density of one row in ``dtype``, or if allowed, find that it needs the host."""
+        """Trace the density of one row in ``dtype``, or if allowed, find that it needs the host.
+
+        The result decides whether the density is sampled in JAX, and gives its cost and
+        fingerprint.
+        """
         function = Function.of(_of_row, self._replace(fingerprint="").in_type(dtype))
         row = np.zeros(self.layout.size, dtype)
         return adapt("log_density(position, *args)", function, row, may_use_host=may_use_host)

@@ -3,9 +3,10 @@
 Positions come as columns of unbounded coordinates, with axes (coordinate, chain). Each is mapped to
 the user's parameters in float64, and the log Jacobian of that map is added to the result.
 
-``HostDensity`` gives the sampler the methods of ``Density``, the traced form. Its ``function`` is
-the user's, bound to its data, and its ``space`` is that map. It is *noisy* if its value may be a
-random estimate. ``released`` unwraps the parts of a position that are not sampled.
+``HostDensity`` overrides the methods of ``Density``, the traced form, through which
+``jb.metropolis`` sees any target. Its ``function`` is the user's, bound to its data, and its
+``space`` is that map. It is *noisy* if its value may be a random estimate. ``released`` unwraps the
+parts of a position that are not sampled.
 """
 
 from functools import partial
@@ -37,7 +38,7 @@ class HostDensity(Density):
         """Return the log density of each column, or -inf for one that is not ``wanted``.
 
         Under a trace the calls go through a callback. ``width`` is ignored, since it only helps a
-        traced density to reuse a compiled kernel.
+        traced density to reuse a compiled program.
         """
         if is_traced(self, positions):
             return on_host(_call_at, like=np.zeros(positions.shape[1]))(self, positions, wanted)
@@ -58,16 +59,17 @@ class HostDensity(Density):
     def inspected(self, dtype: np.dtype) -> tuple[Density, bool]:
         """Put only the bounds in ``dtype``. Nothing is traced, and the data stays as given.
 
-        The driver calls this to put any density in the run's precision. The flag says whether its
-        trace closes over tracers, which is never so here.
+        ``jb.metropolis`` calls this to put any density in the precision that it samples in. A true
+        flag would say that the density closes over tracers, and so keep the call from running
+        eagerly. That is never so here.
         """
         return self._replace(space=self._replace(function=None).in_type(dtype).space), False
 
     def check_repeats(self, positions: np.ndarray) -> None:
         """Refuse a density that does not repeat its values, unless it is marked as noisy.
 
-        Metropolis is exact with noise only if that is unbiased, which the user must vouch for. The
-        driver checks at the starts, and again after warm-up.
+        Metropolis is exact with noise only if that is unbiased, which the user must vouch for.
+        ``jb.metropolis`` checks at the starts, and again after warm-up.
         """
         if not self.noisy:
             first, second = self.evaluate(positions), self.evaluate(positions)

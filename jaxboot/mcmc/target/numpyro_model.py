@@ -8,7 +8,8 @@ ones are instead mapped by the density's own ``Space``, and put into the model a
 ``Model`` overrides the methods of ``Density``, through which the sampler sees any target. Its
 ``function`` is the user's model, bound to its data, and its ``layout`` says how a dict of
 parameters is flattened into a row. A *draw* is a dict of constrained values, as the user sees them.
-``isolated(f)`` calls ``f`` in a trace, on copies of the NumPy arrays that it closes over.
+``isolated(f)`` calls ``f`` in a trace, on copies of the NumPy arrays that it closes over. A
+``Function`` is a callable bound to its data, which is traced unless it is ``frozen``.
 """
 
 import inspect
@@ -70,8 +71,9 @@ class Model(Density):
     def is_stretched(self) -> AnyArray:
         """For each coordinate, whether NumPyro maps it to a constrained support.
 
-        Such a coordinate is a logarithm or a logit. So the check for overflow gives it a lower
-        limit, and the search for modes tries its mirror image.
+        Such a coordinate is a logarithm or a logit. Its exponential overflows early, so the check
+        for runaway chains allows it less range. The search for modes tries negating it, which
+        mirrors the parameter between two bounds.
         """
         zeros = self.layout.unflatten(np.zeros(self.layout.size))
         marks = {
@@ -120,7 +122,9 @@ class Model(Density):
     def _given_discrete(self, position: PyTree) -> tuple[UserFunction, PyTree]:
         """Return the model with its discrete and periodic sites fixed, and the other sites' values.
 
-        The seed serves a ``numpyro.param`` that draws its value, which then stays fixed.
+        NumPyro maps only those others from the reals, so the log density and the draws both need
+        this split. The seed serves a ``numpyro.param`` that draws its value, which then stays
+        fixed.
         """
         from numpyro import handlers
 
@@ -360,8 +364,8 @@ def _bounds(name: str, site: Site) -> tuple[np.ndarray, np.ndarray]:
 def _described(function: Function, sites: dict[str, Site], periodic: Periodic) -> Model:
     """Build the ``Model`` from the ``sites`` of one run of it.
 
-    It sorts the parameters into discrete, periodic, constrained and simplex ones, which the moves
-    and the search for modes treat differently.
+    It sorts the parameters into discrete, periodic, constrained and simplex ones, which the
+    proposals and the search for modes treat differently.
     """
     from numpyro.distributions import constraints
 

@@ -6,7 +6,9 @@ host*, in plain Python. A density is *noisy* if its value may be a random estima
 ``jb.metropolis`` calls ``read_target`` for a new run, and ``read_again`` for a resumed one. A
 ``Space`` maps the sampler's unbounded coordinates to the user's bounded, discrete or periodic
 parameters. A ``Function`` is a callable bound to its data, and once ``frozen`` it holds that data
-as constants, which compare by value. ``OnHost`` is what ``jb.on_host`` returns.
+as constants, which compare by value. ``OnHost`` is what ``jb.on_host`` returns. ``density.adapted``
+tries to trace a density, and tells whether it needs the host instead. ``with_cost`` notes from that
+trace whether it is *costly*, or slow to evaluate.
 """
 
 from dataclasses import dataclass
@@ -172,7 +174,7 @@ def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) 
         as_given = Function.of(function.function, *args)
         return host_density(as_given, noisy=True, vectorized=function.vectorized, pool=pool)
     bound = Function.of(function, *read_arrays("args", args))
-    eager = runs_now(args, space)
+    eager = runs_now(args, space)  # false under ``jit``, or if any of these is traced
     # In the other two forms a Python integer stays one, since it may be a size.
     plain = Function.of(function, *read_arrays("args", args, integers=False))
     if in_python:
@@ -180,6 +182,7 @@ def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) 
     for density in Density(bound, space), Density(plain.frozen(), space):
         adapted = density.adapted(default_float(), may_use_host=True)
         if not adapted.on_host:
+            # A part that is wrapped in ``jb.on_host`` may be a random estimate.
             noisy = calls_the_host(adapted.trace.jaxpr)
             if noisy and eager and not adapted.closes_over_tracers:
                 return host_density(plain, noisy=True)

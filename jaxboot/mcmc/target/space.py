@@ -1,9 +1,9 @@
 """The values that a position may take, reached from coordinates that are real and unbounded.
 
 A bounded number is the logistic function of its coordinate, or with one bound the exponential. A
-whole number owns the unit cell around it, over which the density is flat. So every move serves
-discrete parameters too, and an integral over a cell is a term of their sum. The coordinate
-of a periodic number is an angle, from -pi at its lower bound to pi at its upper one.
+whole number owns the unit cell around it, over which the density is flat. So every *move*, or kind
+of proposal, serves discrete parameters too, and an integral over a cell is a term of their sum. The
+coordinate of a periodic number is an angle, from -pi at its lower bound to pi at its upper one.
 
 A *position* is the pytree that the user's function takes, and its ``Layout`` says how it is
 flattened into a *row* of numbers. A number with two finite bounds is *boxed*, and a space that has
@@ -137,7 +137,10 @@ class Space(Tree):
 
     @property
     def angles_in_a_column(self) -> OptionalArray:
-        """``is_angle`` as a column, to broadcast over chains, or None if nothing is periodic."""
+        """``is_angle`` as a column, to broadcast over chains, or None if nothing is periodic.
+
+        The sampler's arrays have axes (coordinate, chain), and it passes this to ``wrapped``.
+        """
         return self.is_angle[:, None] if self.periodic else None
 
     def position(self, rows: AnyArray) -> PyTree:
@@ -194,7 +197,10 @@ class Space(Tree):
         return xp.where(self.is_angle, TURN * (turns % 1 - 0.5), coordinates)
 
     def log_slopes(self, rows: AnyArray) -> AnyArray:
-        """Return each value's log derivative in its coordinate: the log Jacobian's terms."""
+        """Return each value's log derivative in its coordinate: the log Jacobian's terms.
+
+        The check of rounding needs them singly, and so does a sum over discrete values.
+        """
         xp = namespace(rows, self)
         low, high, has_low, has_high = self._edges(rows.dtype)
         width = xp.where(has_low & has_high, high - low, 1)
@@ -219,8 +225,9 @@ class Space(Tree):
     def is_stretched(self) -> AnyArray:
         """For each number, whether its coordinate is the logarithm of its distance from a bound.
 
-        With two bounds it is a logit, which is the same near either. The check for overflow gives
-        these coordinates a lower limit, and the search for modes tries their mirror images.
+        With two bounds it is a logit, which is the same near either. Their exponentials overflow
+        early, so the check for runaway chains allows these coordinates less range. The search for
+        modes tries negating them, which mirrors a number between two bounds.
         """
         if self.is_plain:
             return np.zeros(self.layout.size, bool)

@@ -49,7 +49,10 @@ class Groups(NamedTuple):
 
     @classmethod
     def new(cls, chains: int, dtype: np.dtype) -> "Groups":
-        """Return the record of so many chains, before any regrouping."""
+        """Return the record of so many chains, before any regrouping.
+
+        Warm-up starts from this, and again once its search has moved some chains.
+        """
         return cls(
             housed=np.ones(chains, bool),
             mass=np.full(chains, -np.inf, dtype),
@@ -62,7 +65,8 @@ class Groups(NamedTuple):
 def margin_of(size: int, noise: AnyArray) -> AnyArray:
     """Return how far a log density or a log mass must lag to be of no account.
 
-    Chains and modes that lag by more are given up, and left out of warm-up's one broad fit.
+    Chains and modes that lag by more are given up. Such chains are also left out of the broad
+    component that warm-up fits to cover modes with no room.
     """
     return _FAR_BEHIND + size + _NOISE_SIGMAS * noise
 
@@ -83,7 +87,7 @@ def _log_mass(run: Run) -> AnyArray:
 def regroup(density: Density, run: Run, groups: Groups, later: Count) -> tuple[Run, Groups]:
     """Give each mode a component and some chains. ``later`` counts the regroupings to come.
 
-    Each turn of the grouping stage begins with this, so that no chain is wasted where there is no
+    Warm-up does this before each few steps of fitting, so that no chain is wasted where there is no
     mass, and each mode has chains enough to fit its component.
     """
     xp = namespace(run)
@@ -154,7 +158,7 @@ def _appraise(
     hope = _HOPE * later * gain.clip(0, 1e30)
     standing = xp.where(housed, masses[labels], mass) + hope.astype(mass.dtype) - heaviest
 
-    # Among needles, a step measures how far a fit has got, so there a mode's height counts too.
+    # On a rugged target a step's size shows how far a fit has got, so a mode's height counts too.
     highest = xp.where(sizes > 0, medians, -np.inf)[:room].max()
     heights = xp.where(sizes > 0, medians - highest, -np.inf)
     standing = xp.where(groups.rugged & housed, xp.maximum(standing, heights[labels]), standing)
@@ -180,7 +184,10 @@ def _count_finders(clusters: Clusters, known: AnyArray) -> AnyArray:
 
 
 def _cluster_sizes(labels: AnyArray, count: int) -> AnyArray:
-    """Count the chains that have each of the labels below ``count``."""
+    """Count the chains that have each of the labels below ``count``.
+
+    These sizes place each cluster among the sorted chains, and show a mode that one chain found.
+    """
     return (labels[None] == namespace(labels).arange(count)[:, None]).sum(1, dtype=np.int32)
 
 
@@ -256,9 +263,10 @@ def _narrowed(
 ) -> Components:
     """Shrink each component along the axes where it is far wider than its chains and their steps.
 
-    A refit can only halve a width, and a new mode may be narrower by many powers of ten. The centre
-    moves towards the chains as far as the width shrinks, or all the way if there are ``several``
-    components and its chains are far off. ``members`` has axes (component, chain).
+    Warm-up's running fit can only halve a width at a time, and a new mode may be narrower by many
+    powers of ten. The centre moves towards the chains as far as the width shrinks, or all the way
+    if there are ``several`` components and its chains are far off. ``members`` has axes (component,
+    chain).
     """
     xp = namespace(positions, old)
     size = len(positions)

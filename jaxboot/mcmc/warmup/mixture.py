@@ -8,8 +8,9 @@ Cholesky factor of its covariance.
 All but ``select`` works in NumPy too, where an eager call does it with nothing to compile. Hardware
 that ``waits_at_branches`` is a GPU, where it is cheaper to compute every component than to loop.
 
-A *move* is a way to propose positions, and a *jump* is the independence sampler's. A chain's
-*label* is the index of its component. ``wrapped`` takes whole turns from any angles.
+A *move* is a way to propose positions. A *jump* is the independence sampler's, and a *walk* is any
+other. A chain's *label* is the index of its component. ``wrapped`` takes whole turns from any
+angles, and ``add_up`` sums a few arrays by separate additions.
 """
 
 import math
@@ -127,7 +128,7 @@ class Mixture(NamedTuple):
     def trimmed(self) -> "Mixture":
         """Drop the spare room if there is known to be one component, which a trace cannot tell.
 
-        Sampling then compiles a simpler kernel, with no choice among components.
+        Sampling then compiles a simpler program, with no choice among components.
         """
         return self if namespace(self.count) is jnp or self.count > 1 else self.first()
 
@@ -250,8 +251,8 @@ def centred(
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
     """Whiten the positions by each component, and centre them on their mean weighted by ``shares``.
 
-    A refit, and the narrowing of a new mode's component, both measure the chains' spread from
-    these.
+    ``refit`` measures the chains' spread from these, and so does warm-up when it shrinks a
+    component around a newly found mode.
 
     Returns:
         That mean, with axes (component, size, 1); the centred positions, with axes (component,

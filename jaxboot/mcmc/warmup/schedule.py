@@ -10,8 +10,10 @@ every chain, and an *epoch* is the four windows in a turn of climbing or groupin
 proposal from the fitted mixture, and a *hop* is a move of one discrete parameter.
 
 A target is *rugged* if it has a great many peaks, and a *scan* searches one of its coordinates for
-the best. A ``Warmup`` carries the chains and their tuning from turn to turn. The driver takes an
-eager call's turns one by one, so that it can show progress and save a checkpoint.
+the best. A ``Warmup`` carries the chains and their tuning from turn to turn. An eager call takes
+the turns one by one, so that it can show progress and save a checkpoint. Its ``Mode`` says on what
+hardware it runs, and ``mode.fetch`` turns arrays into NumPy's. A density *on the host* is called in
+plain Python.
 """
 
 import math
@@ -62,7 +64,10 @@ Schedule = tuple[Stage, ...]
 
 
 def schedule_of(steps: int, climbs: bool = True) -> Schedule:
-    """Share so many steps among the stages. Chains that were warmed up before need not climb."""
+    """Share so many steps among the stages. Chains that were warmed up before need not climb.
+
+    Return the stages that get any turns, in the order in which warm-up takes them.
+    """
     windows = ceil_div(steps, WINDOW)
     epochs = int(_GROUPING * windows / WINDOWS_AN_EPOCH + 0.25)  # before the modes are linked
 
@@ -88,7 +93,8 @@ def schedule_of(steps: int, climbs: bool = True) -> Schedule:
 def settling_steps(steps: int) -> np.float32:
     """Return how many steps of a warm-up of this length are taken after the modes are linked.
 
-    The verdict lets chains' means differ by as much as a memory of part of that time explains.
+    The convergence checks take a quarter of this as the longest autocorrelation time to tolerate,
+    and so set how far the chains' means may differ.
     """
     turns = sum(stage.turns for stage in schedule_of(steps) if stage.action is stages.settle)
     return np.float32(WINDOW * WINDOWS_A_FIT * turns)
@@ -126,8 +132,8 @@ def default_acceptance(size: int) -> float:
 def warm_up_in_a_trace(density: Density, warmup: Warmup, schedule: Schedule) -> Run:
     """Follow the whole schedule in one program, and return the run that is ready to sample.
 
-    This is the warm-up of a call under ``jit`` or ``vmap``. With no ``origin`` there is no search
-    for modes, and so no scan.
+    This is the warm-up of a call under ``jit`` or ``vmap``. Its ``origin`` holds the starts around
+    which it searches for modes. If that is None there is no search, and so no scan.
     """
 
     def on(hardware: Hardware) -> Run:

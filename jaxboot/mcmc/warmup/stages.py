@@ -14,11 +14,12 @@ size.
 
 Between compiled steps, an eager call on a CPU works in NumPy, which compiles nothing.
 
-The schedule calls the stages in that order. A ``Run`` holds the chains' state and their ``moves``,
-in which ``scale`` is each chain's step size, ``labels`` is its component, and ``jumps_a_cycle`` is
-how many of every 16 steps are jumps. The mixture uses ``count`` components of the ``room`` that it
-has. A density is *noisy* if its value may be a random estimate, and *on the host* if it is called
-in plain Python. ``namespace`` gives NumPy, or ``jax.numpy`` if any array is JAX's.
+``jb.metropolis`` calls the stages in that order. A ``Run`` holds the chains' state and their
+``moves``, in which ``scale`` is each chain's step size, ``labels`` is its component, and
+``jumps_a_cycle`` is how many of every 16 steps are jumps. The mixture uses ``count`` components of
+the ``room`` that it has. A density is *noisy* if its value may be a random estimate, and *on the
+host* if it is called in plain Python. ``namespace`` gives NumPy, or ``jax.numpy`` if any array is
+JAX's.
 """
 
 from collections.abc import Callable
@@ -74,7 +75,7 @@ class Warmup(NamedTuple):
     ceiling: AnyArray  # the rate at which a noisy density accepts the shortest steps
     jump_rate: AnyArray  # a running average of the jumps' acceptance
     most_points: Numbers  # that the scans may evaluate
-    thoroughness: Numbers  # the number of probes, over that of a first attempt
+    thoroughness: Numbers  # the number of probes, over that of the first warm-up
 
     @classmethod
     def of(
@@ -110,7 +111,8 @@ def superchain_size(num_chains: int) -> int:
     """Return how many chains share a start in each superchain of the nested R-hat.
 
     Small groups keep the variety that the search has found. Under 64 chains there is none to spare.
-    Linking makes the superchains, and the verdict and the summary must group the chains alike.
+    Linking makes the superchains, and the convergence checks and the summary must group the chains
+    alike.
     """
     return 4 if num_chains >= 64 else 1
 
@@ -172,7 +174,7 @@ def scan(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
     """Go on with the scans. At their end, the lowest chains restart from the best peaks.
 
     Each scan searches one coordinate of a rugged target, where no slope leads to the best peak. A
-    turn takes a bounded number of steps, and the schedule repeats it while the scans go on.
+    turn takes a bounded number of steps, and is repeated while the scans go on.
     """
     xp = namespace(warmup.run)
     run = warmup.run
@@ -193,7 +195,11 @@ def _scan_on(density: Density, stream: AnyArray, origin: AnyArray, scan: lines.S
 
 
 def group(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
-    """Sort the chains into modes, restart the stragglers, and fit each mode to its own chains."""
+    """Sort the chains into modes, restart the stragglers, and fit each mode to its own chains.
+
+    ``regroup`` does the first two, and gives each mode a component and a share of the chains. The
+    mixture then has a fit for each mode by the time that they are linked.
+    """
     xp = namespace(warmup.run)
     run = warmup.run
     in_search = _in_search(warmup)
@@ -229,7 +235,7 @@ def link(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
     is_lone &= warmup.origin is not None and not density.space.discrete.any()
     shortfall = xp.where(is_lone, np.float32(MORE_PROBES), run.shortfall)
 
-    # Between discrete values the density may dip anywhere, and hops cross such valleys.
+    # Between discrete values the density may dip anywhere, and their own move crosses those dips.
     is_crowded = (groups.rugged | ~groups.housed.all()) & (not density.space.discrete.any())
     mixture = run.moves.mixture
     if mixture.room > 1:
@@ -263,8 +269,9 @@ def settle(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmu
 def unlinked(warmup: Warmup) -> Warmup:
     """Make ready for more warm-up, with each chain in the component that suits it best.
 
-    The driver calls this between attempts, since grouping needs each chain to keep to one
-    component. The old masses are forgotten, and no mode counts any longer as found only once.
+    A call that warms up again, since it has not converged or may have missed a mode, does this
+    first. Grouping needs each chain to keep to one component. The old masses are forgotten, and no
+    mode counts any longer as found only once.
     """
     run = warmup.run
     labels = run.moves.mixture.log_terms(run.state.position).argmax(0).astype(np.int32)
@@ -274,7 +281,10 @@ def unlinked(warmup: Warmup) -> Warmup:
 
 
 def lowered_steps(density: Density, warmup: Warmup) -> Lowering:
-    """Trace the kernel with which an eager warm-up begins, so that any thread may compile it."""
+    """Trace, but do not compile, the window of steps with which an eager warm-up begins.
+
+    The caller compiles it in another thread, and meanwhile traces the program that samples.
+    """
     return tuning.tune.lower(density, warmup.run, _in_search(warmup), _aim(warmup))
 
 
@@ -318,11 +328,17 @@ def _fitted(
     """Take ``length`` windows, and then fit the mixture and the jumps to them.
 
     ``settled`` counts the windows since the modes were linked, and is -1 before that. Grouping and
-    settling both step by this. A *partial* jump redraws only the share ``refresh`` of a position.
+    settling both step by this. ``tuning.walk`` takes the steps and tunes their sizes, and
+    ``tuning.refit`` moves the mixture towards the positions. From the jumps' acceptance,
+    ``tuning.with_jumps_tuned`` then sets ``jumps_a_cycle`` and ``refresh``, the share of a position
+    that a *partial* jump redraws. Jumps are partial only in many dimensions, and otherwise
+    ``refresh`` is None.
     """
     run = warmup.run
     xp = namespace(run)
-    # Only partial jumps keep their tuned share of the steps during warm-up.
+    # Partial jumps keep their tuned share of the steps, since in many dimensions they supply the
+    # draws that mend the fit. Whole jumps keep a fixed share until warm-up is over, so that their
+    # acceptance is still measured while a poor fit would tune them out.
     tuned_share = run.moves.jumps_a_cycle * (run.moves.refresh is not None)
     jumps_a_cycle = xp.maximum(tuned_share, tuning.JUMPS_A_CYCLE) * may_jump
     run = run.with_moves(jumps_a_cycle=xp.asarray(jumps_a_cycle, np.int32))
@@ -333,6 +349,7 @@ def _fitted(
 
     num_jumps = xp.maximum(is_jump.sum(), 1).astype(warmup.jump_rate.dtype)
     latest = xp.where(is_jump, accepted, 0).sum() / num_jumps
+    # ``newest_share`` is the weight of these windows in a running average.
     usual = warmup.jump_rate + (latest - warmup.jump_rate) * tuning.newest_share(settled, length)
     return warmup._replace(run=tuning.with_jumps_tuned(run, latest, usual), jump_rate=usual)
 
@@ -341,6 +358,8 @@ def _with_noise_measured(density: Density, warmup: Warmup) -> Warmup:
     """Measure a density's noise, by proposals that are too close to differ for any other reason.
 
     Noise rejects even the shortest steps, so a fixed acceptance rate would shrink them to nothing.
+    The new ``ceiling`` lowers the rate to aim at, and the noise's standard deviation widens the
+    tolerances by which chains are sorted into modes.
     """
     if not density.noisy:
         return warmup

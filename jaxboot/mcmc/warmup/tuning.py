@@ -12,8 +12,10 @@ All chains then share a step size, and the adaptation slows down.
 Warm-up's stages call ``walk`` and then ``refit``. A ``Run`` holds the chains' state, with axes
 (coordinate, chain), and their ``moves``, in which ``scale`` is each chain's step size and
 ``labels`` is its component. The moves take turns in a *cycle* of 16 steps. A density *on the host*
-runs in Python, and a ``Told`` hands a kernel its values for one step. ``size`` is the number of
-coordinates, and ``TURN`` is a full circle.
+runs in Python, and a ``Told`` hands its values for one step to a *kernel*, or compiled function.
+``advance`` takes one Metropolis step, and ``scan_block`` scans a function over a *block*, which is
+a window, or one step with a ``Told``. ``size`` is the number of coordinates, and ``TURN`` is a full
+circle.
 """
 
 import jax
