@@ -1,12 +1,16 @@
 """Environments for a simulated policy to act in.
 
 An environment says what each arm pays at each *step*, or decision. Its randomness is a hash of the
-step's number and of a *stream*, the words of one replication's random key. So a batch of steps can
-be made twice, once for its contexts and once for its rewards, and be the same. Whatever changes
+step's number and of a *stream*, the words of a random key. Each *replication*, or independent run
+of the policy, has its own. So a *batch*, the steps between two updates of the policy, can be made
+twice, once for its contexts (features) and once for its rewards, and be the same. Whatever changes
 over time is kept apart from the environment, in a replication's *world*.
 
 The simulator calls the hooks of ``Environment`` for one replication at a time, under ``vmap``. It
 counts *regret* from the arms' means: the best one's less the chosen one's.
+
+``Address(stream, numbers).words(purpose)`` hashes four random words for each number, and each
+purpose gets independent ones. ``to_index`` turns two words into a uniform index below a bound.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -80,8 +84,8 @@ class Environment(Tree):
     def for_policy(self, policy: RewardModel) -> "Environment":
         """Return it with its arms in the policy's order, if both have labels for them.
 
-        ``simulate`` calls this first, since its kernel knows arms only by number. A policy with
-        names refuses labels that differ from them, and one without takes the arms in the order
+        ``simulate`` calls this first, since its compiled loop knows arms only by number. A policy
+        with names refuses labels that differ from them, and one without takes the arms in the order
         given.
         """
         if self._arms is None:
@@ -312,7 +316,10 @@ class Labelled(Environment):
         self._set("labels", classes.astype(np.int32))
 
     def reordered(self, places: np.ndarray) -> Environment:
-        """Put the arms in the policy's order. Only the payoffs have arms, on their second axis."""
+        """Reorder the arms for ``for_policy``, in place of the default.
+
+        Only the payoffs have arms, and on their second axis.
+        """
         return self._replace(payoffs=self.payoffs[:, places])
 
     def round(self, world: PyTree, stream: AnyArray, steps: Array) -> Round:
@@ -354,7 +361,7 @@ class Churn(Environment):
         self._set("b", float(self.b))
 
     def start(self, stream: AnyArray) -> Array:
-        """Draw each arm's mean. Those means are this environment's world."""
+        """Give the simulator a replication's first world: a mean for each arm, from the Beta."""
         address = Address(stream, lax.iota(jnp.uint32, self.num_arms))
         return beta_at(address, jnp.float32(self.a), jnp.float32(self.b))
 

@@ -3,7 +3,9 @@
 The log holds each decision's reward, and its *propensity*: the probability with which the logging
 policy chose that arm. The *target* policy is the one being judged. Each reward gets an importance
 *weight*, the target's probability over the propensity, and the weighted estimates are bootstrapped.
-A *slate* is a decision that fills several positions, and has a column for each.
+A *slate* is a decision that fills several positions, and has a column for each. A *floor* is the
+least share of its decisions that the logging policy spread evenly over the arms, which caps the
+weights.
 """
 
 from typing import NamedTuple
@@ -167,6 +169,7 @@ def evaluate(
         raise TypeError("predictions must be a pair: (of the logged arm, of the target's choice).")
     guesses = {f"predictions[{i}]": x for i, x in enumerate(predictions or ())}
     given = {"rewards": rewards, "propensities": propensities, "target": target} | guesses
+    # The mode says whether the call is eager (outside a trace), and where results must lie.
     mode = Mode.of(given, home=home_of(given))
     check_row_order(given | options)
     check_column_order(given)
@@ -223,10 +226,11 @@ def _widening(logged: AnyArray, weights: AnyArray) -> AnyArray:
     """Return how much wider than a fixed policy's the intervals of this log must be.
 
     A policy has learnt if its propensities, ``logged``, drift from one stretch of the rows to the
-    next, by a one-way analysis of variance. Its log then gets an allowance for many looks. Weights
-    that a floor holds at their largest can no longer answer to the rewards, and need none. So the
-    allowance is scaled by the other weights' share of the sum of squares. Both arrays have axes
-    (decision, position), and a short log gets 1.
+    next, by a one-way analysis of variance. Such a policy has let the rewards decide how much data
+    each arm gets, as a trial does that may stop at any of many looks, so its intervals get a like
+    allowance. Weights that a floor holds at their largest can no longer answer to the rewards, and
+    need none. So the allowance is scaled by the other weights' share of the sum of squares. Both
+    arrays have axes (decision, position), and a short log gets 1.
     """
     xp = namespace(logged, weights)
     length = len(logged) // _STRETCHES
@@ -248,7 +252,8 @@ def _terms(columns: dict[str, AnyArray], frequencies: Numbers) -> tuple[tuple, A
     come the ``_widening`` and the three results of ``_diagnose``.
 
     Unusable probabilities raise an error on the host. Under a trace they only clear the flag, and
-    give NaN weights if they are out of range.
+    give NaN weights if they are out of range. If ``evaluate`` ran this on an accelerator, it then
+    runs it again on the host to raise the error.
     """
     columns = columns | {
         name: as_probabilities(name, columns[name]) for name in ("propensities", "target")

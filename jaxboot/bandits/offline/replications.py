@@ -1,11 +1,15 @@
 """The simulator's kernel, which plays batches of decisions in many replications at once.
 
-A *step* is one decision. In each *batch* of steps the policy chooses arms from its posterior, the
+A *kernel* is a jitted function, a *replication* is one independent run of the policy, and a *step*
+is one decision. In each *batch* of steps the policy chooses arms from its posterior, the
 environment pays, and the policy learns from the rewards that are due. Every array ends in an axis
 of replications, which a CPU vectorises.
 
 A *stream* is the words of a random key, a *world* is what changes over time in one replication's
-environment, and a *tile* is as many replications or steps as are computed together.
+environment, and a *tile* is as many replications or steps as are computed together. ``map_tiles``
+calls a function on the numbers of each tile and joins the results. A ``Hardware`` holds the tile
+sizes for one kind of device, and ``by_platform`` supplies that of the device compiled for.
+``Hybrid`` is the policy for which every arm has features of its own at each step.
 
 ``simulate`` calls ``start`` once, and then the kernel that ``advance_of`` gives. An environment's
 ``round`` gives the arms' means, a function from chosen arms to rewards, and any contexts
@@ -139,7 +143,7 @@ def _advance(
     """Play the batches from ``first`` up to ``last``, but not that one, in every replication.
 
     With a ``stride``, that many batches are played and ``last`` is ignored, so the loop has a
-    static length.
+    static length, which spares a GPU a wait for the host at each turn.
     """
 
     def span(inputs: tuple[PyTree, ...], offset: Count, length: int) -> Replications:
@@ -176,7 +180,8 @@ _ADVANCE = {
 def advance_of(experiment: Experiment) -> Kernel[..., Replications]:
     """Return the kernel that plays some batches of this experiment.
 
-    It is ``_advance``, compiled with a safer option if the environment is a user's function.
+    It is ``_advance``, compiled with a safer option if the environment is ``Custom``, a user's
+    function.
     """
     return _ADVANCE[isinstance(experiment.environment, Custom)]
 
@@ -191,8 +196,9 @@ def _choose(
 ) -> Array:
     """Choose ``size`` arms in each replication, with axes (step, replication).
 
-    Each comes from a posterior draw of its own. ``contexts`` has axes (step, feature, replication).
-    A simulation logs no propensities, so it needs none of the shared draws of serving.
+    Each is the best in a posterior draw of its own, but for a few that *explore* and choose evenly.
+    ``contexts`` has axes (step, feature, replication). ``_play`` has the environment pay these
+    arms, for any policy but ``Hybrid``.
     """
     policy = argument.policy
     count = len(runs.number)
@@ -201,15 +207,15 @@ def _choose(
         """Return the arm that each of these numbered decisions draws best, or explores."""
         return Server.of(argument, stream, fitted).fresh_places(decisions, contexts)[0]
 
-    fit = partial(traced_fit, argument)
+    fit = partial(traced_fit, argument)  # from the sums to a ``Fit``, which holds the posterior
     # The sums that the policy has learnt, with axes (float32 part, arm, sum, replication).
     totals = jnp.asarray(runs.state._totals)
     # With no contexts, a fit takes a last axis of bandits as it is.
     fitted = fit(totals) if contexts is None else jax.vmap(fit, -1)(totals)
 
     def tile(steps: Array) -> Array:
-        # The replications share a stream, so each numbers its decisions apart from the others'.
         """Choose for these steps of the batch, with axes (step, replication)."""
+        # The replications share a stream, so each numbers its decisions apart from the others'.
         decisions = steps[:, None] + size * runs.number[None]
         if contexts is not None:
             return jax.vmap(arms_of, (0, -1, -1), -1)(fitted, decisions, contexts[steps])
@@ -225,7 +231,8 @@ def _choose_by_features(
     """Choose a batch of arms in each replication of ``Hybrid``, for which every arm has features.
 
     ``features`` has axes (step, arm, feature, replication). It returns the arms, with axes (step,
-    replication), and the chosen arms' features, with axes (step, feature, replication).
+    replication), and the chosen arms' features, with axes (step, feature, replication), from which
+    the policy will learn.
     """
     size, num_arms = features.shape[:2]
     request = Request(None, None, lax.iota(jnp.int32, num_arms), None)  # type: ignore[arg-type]
@@ -233,6 +240,7 @@ def _choose_by_features(
     @_for_each
     def choose(state: State, own: Array, number: Array) -> tuple[Array, Array]:
         """Choose for one replication, with every arm as a candidate and a fresh draw a step."""
+        # Fit the posterior to the learnt sums, and then ask it for a list of one arm at each step.
         server = featured.server_of(argument, stream, (state._totals, state._shared))
         slates, _ = featured.answers(server, request, own, size, 1, "arms", hardware, size * number)
         return slates[:, 0], own[jnp.arange(size), slates[:, 0]]

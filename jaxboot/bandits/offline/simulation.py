@@ -1,14 +1,18 @@
 """Many independent replications of a policy in an environment.
 
 A *step* is one decision, and a *batch* is the steps between two updates of the policy.
-``replications.py`` has the kernel that plays batches. This module checks the options and runs that
-kernel from one *stop* to the next. A stop is a number of batches after which the running totals are
-recorded, or the simulation ends.
+``replications.py`` has the *kernel*, or jitted function, that plays batches. This module checks the
+options and runs that kernel from one *stop* to the next. A stop is a number of batches after which
+the running totals are recorded, or the simulation ends.
 
 An ``Experiment`` holds what all replications share, and ``Replications`` where each stands, along a
 last axis. Their ``totals[0]`` holds the sums of regret and of reward, and their ``pulls`` how often
 each arm was chosen. ``start`` makes them, and ``advance_of(experiment)`` is the kernel. The *lag*
 is how many batches late the rewards arrive.
+
+A ``Mode`` says how a call runs: *eagerly*, from Python, or traced inside the user's ``jit``, and on
+which devices. A ``Hardware`` holds the tuning for one kind of device, and ``by_platform`` supplies
+that of the device compiled for.
 """
 
 from functools import partial
@@ -256,11 +260,13 @@ def _run_eagerly(
     policy = experiment.policy
     draws = count * policy.num_arms * experiment.batch_size * policy.draw_cost()
     # The runner takes each group through short spans by ``checked``, and yields at each stop.
+    # Its ``num_lanes`` is how many groups are worth making.
     runner = Runner(mode, "simulating")
     size = ceil_div(count, min(runner.num_lanes, ceil_div(draws, _MIN_DRAWS_PER_STEP)))
     groups = [start(experiment, size, i) for i in range(0, count, size)]
     experiment, groups = runner.place((experiment, groups))
     stride = _stride(stops, mode.hardware)
+    # Compile once, into a function that the groups' threads may call side by side.
     lowered = advance_of(experiment).lower(experiment, groups[0], 0, 0, stride)
     call = partial(runner.share(lowered), experiment)
 

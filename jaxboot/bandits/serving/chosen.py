@@ -1,4 +1,8 @@
-"""What a policy or a snapshot has chosen."""
+"""The arms that a bandit has chosen, as the user gets them.
+
+A *policy* makes the choice, or a *snapshot* does, which is a policy's posterior frozen for fast
+serving. ``Names`` holds the user's names for the arms, and its ``at`` looks them up by number.
+"""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -21,8 +25,8 @@ class _Pair(NamedTuple):
 class Decision(_Pair):
     """The numbers of the chosen arms, and the probability with which each was really chosen.
 
-    A slate adds a last axis, and ``propensity[..., k]`` is the probability of that arm in
-    position ``k``. A decision unpacks as ``arm, propensity``.
+    A slate of several arms adds a last axis, and ``propensity[..., k]`` is the probability of that
+    arm in position ``k``. A decision unpacks as ``arm, propensity``.
     """
 
     _names: Names | None = None

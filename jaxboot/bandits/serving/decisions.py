@@ -1,8 +1,8 @@
 """From posterior draws to decisions and their propensities.
 
 Thompson sampling chooses the arms with the largest values in a posterior draw, and a small share of
-decisions explore evenly instead. A *propensity* is the probability with which an arm is chosen.
-There are three ways to decide:
+decisions explore evenly instead. A *propensity* is the probability with which an arm is chosen,
+which users log so as to judge other policies later. There are three ways to decide:
 
 - From *fresh* draws, one for each decision. This serves when no propensity is wanted, or with
   contexts, where the policy can integrate it.
@@ -12,17 +12,20 @@ There are three ways to decide:
   its own arms.
 
 A *place* is an index into the arms on offer. A *slate* is the ``length`` arms that a decision
-chooses, and a *position* is an index into it. A *cell* is the posterior's row for one arm of one
-group, and a *tile* is the decisions that are computed together. The code runs in JAX, or in NumPy
-when that is the ``current_hardware()``.
+chooses, and a *position* is an index into it. *Groups* are separate bandits with the same arms, and
+a *cell* is the posterior's row for one arm of one group. A *tile* is the decisions that are
+computed together, and ``map_tiles`` calls a function on the numbers of each tile and joins the
+results. A ``Hardware`` holds the tile sizes for one kind of device. A *kernel* is a jitted
+function. The code runs in one, or in NumPy when that is the ``current_hardware()``.
 
-A ``Request`` holds a batch's contexts (features), mask, candidates and groups, and its ``lengths``
-are empty unless those differ between decisions. A ``Server`` is a fitted policy with the batch's
-random stream. Its ``picks`` say whether each decision explores, and give it a random index: of an
-allowed arm if so, and else of a shared draw. Its ``mix`` turns a chance of winning a draw into a
-propensity, by allowing for exploration. An ``Argument`` is a policy as a kernel takes it. A
-decision's random numbers are a hash of its number, so ``first`` lets a long batch be made in
-blocks.
+A ``Request`` holds a batch's contexts (features), mask of allowed arms, lists of candidate arms and
+groups, and its ``lengths`` are empty unless those differ between decisions. A ``Server`` is a
+fitted policy with the batch's random key. Its ``picks`` say whether each decision explores, and
+give it a random index: of an allowed arm if so, and else of a shared draw. Its ``mix`` turns a
+chance of winning a draw into a propensity, by allowing for exploration. An ``Argument`` is a policy
+as a kernel takes it. A state's *totals* are the sums that it has learnt, and their ``Fit`` holds
+the posterior. A decision's random numbers are a hash of its number, so ``first`` lets a long batch
+be made in blocks.
 """
 
 from collections.abc import Callable
@@ -68,7 +71,7 @@ class Offer(NamedTuple):
     one for all.
     """
 
-    server: Server  # with the thresholds of their groups
+    server: Server  # with their groups' thresholds for exploring
     arms: Array | None  # None for all of them, in order
     cells: Array | None  # the same as ``arms``, unless there are groups
     allowed: Array | None  # None if every place is
@@ -144,8 +147,8 @@ class Offer(NamedTuple):
         """Return the chance that each of these places wins a draw, given its decision's context.
 
         The policy integrates it from the posterior. ``places`` and the result have a column for
-        each decision. With a context for each decision no draws can be shared, so the propensity of
-        a single arm is found this way.
+        each decision. A decision that has a context and chooses one arm gets its propensity from
+        this, and so needs only one draw.
         """
 
         def one(context: Any, cells: Array | None, allowed: Array, places: Array) -> Array:
@@ -375,8 +378,8 @@ def choices(
 ) -> Chosen:
     """Return ``size`` slates of this ``length``, in the way that suits the request.
 
-    The arms and their propensities, or None, have axes (decision, position). The kernel traces
-    this, and eager serving runs it in NumPy, so both choose alike.
+    The arms and their propensities, or None, have axes (decision, position). ``choose`` traces
+    this, and a call outside ``jit`` may run it in NumPy, so both choose alike.
     """
     by_row = request.contexts is not None or bool(request.lengths)
     width = request.width(server.policy.num_arms)

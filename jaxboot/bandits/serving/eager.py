@@ -1,14 +1,17 @@
 """Eager decisions on a CPU, which do not stall to compile for each new size.
 
-A state is fitted once, however many requests it serves. With no contexts, the code of
-``decisions`` then runs in NumPy and borrows only its draws from a kernel. Other work goes to a
-kernel in blocks of a fixed number of decisions. Either way the result is the one ``jit`` gives.
+A call is *eager* if it is outside ``jit``, and a *kernel* is a jitted function, which compiles for
+each new shape. A policy's *state*, the sums that it has learnt, is fitted once, however many
+requests it serves. With no contexts, the code of ``decisions`` then runs in NumPy and borrows only
+its draws from a kernel. Other work goes to a kernel in blocks of a fixed number of decisions.
+Either way the result is the one ``jit`` gives.
 
 An ``Argument`` is a policy as a kernel takes it, and a ``Fit`` holds its posterior. A *slate* is
 the ordered arms that one decision chooses, and a *position* is an index into it. A ``Request``
-holds a batch's contexts, mask, candidates and groups, and its ``lengths`` are empty unless those
-differ between decisions. A *propensity* is the probability with which an arm is chosen. Inside
-``in_numpy()``, code that is written for kernels runs on NumPy's arrays.
+holds a batch's contexts (features), mask of allowed arms, lists of candidate arms and groups, and
+its ``lengths`` are empty unless those differ between decisions. A *propensity* is the probability
+with which an arm is chosen. Inside ``in_numpy()``, code that is written for kernels runs on NumPy's
+arrays.
 """
 
 from collections.abc import Callable
@@ -55,8 +58,8 @@ def fit(policy: RewardModel, argument: Argument, parts: AnyArray, shared: Option
     """Fit the posterior to a state's stored sums: in NumPy or, with contexts, in a kernel.
 
     ``parts`` holds the sums of each arm, padded to as many arms as ``argument`` has. ``shared``
-    holds those that belong to no arm, which only ``Hybrid`` has. The policy keeps the result with
-    the state, for later requests.
+    holds those that belong to no arm. Only ``Hybrid`` has any, since its arms share their
+    coefficients. The policy keeps the result with the state, for later requests.
     """
     if policy.context_size is not None:
         return _fit_with_contexts(argument, parts, shared)
@@ -68,7 +71,7 @@ def fit(policy: RewardModel, argument: Argument, parts: AnyArray, shared: Option
 def _fit_with_contexts(argument: Argument, parts: PyTree, shared: OptionalArray) -> Fit:
     """Fit a regression policy, whose algebra is written for JAX alone, as one compiled program.
 
-    ``shared`` is None unless the policy is ``Hybrid``, which has a fit of its own.
+    ``shared`` is None unless the policy is ``Hybrid``, whose own fit is in ``featured``.
     """
     if shared is None:
         return traced_fit(argument, parts)
@@ -123,7 +126,7 @@ def probabilities(
     The axes are (decision, arm on offer, position). The first is absent if all decisions ask the
     same, and the last if ``slate_size`` is None.
     """
-    if request.contexts is not None:
+    if request.contexts is not None:  # the algebra of a regression is written for JAX alone
         table = decisions.probabilities(argument, as_argument(key), fitted, request, slate_size)
         return np.asarray(table)
     server = _server_in_numpy(argument, key, fitted)
@@ -134,7 +137,8 @@ def probabilities(
 def _server_in_numpy(argument: Argument, key: Key, fitted: Fit) -> Server:
     """Return the fitted policy with the key's random words, from which decisions are drawn.
 
-    The words are a NumPy array, so that hashing them calls no JAX operation.
+    Eager choices and probabilities hand it to the code of ``decisions``. The words are a NumPy
+    array, so that hashing them calls no JAX operation.
     """
     return Server.of(argument, np.asarray(stream_of(key)), fitted)
 

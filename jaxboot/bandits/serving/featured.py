@@ -5,10 +5,15 @@ plus an offset of its arm's own. A posterior draw therefore takes a standard nor
 coefficient, and one for each candidate.
 
 A *place* is an index into a decision's candidates. A *slate* is the ordered arms that it chooses,
-and a *position* is an index into that. An ``Argument`` is a policy as a kernel takes it, and a
-``Server`` is a fitted policy with the random stream of one batch. A ``Fit`` holds the posterior,
-the threshold below which a decision's random word makes it *explore* (choose evenly), and which
-arms have no data. A *propensity* is the probability with which an arm is chosen.
+and a *position* is an index into that. A *kernel* is a jitted function, and an ``Argument`` is a
+policy as one takes it. A ``Server`` is a fitted policy with one batch's *stream*, the words of its
+random key. ``Noise(stream, lanes)`` gives new random numbers at each call, with a last axis of
+*lanes*, which are numbered draws or decisions. A ``Fit`` holds the posterior, the threshold below
+which a decision's random word makes it *explore* (choose evenly), and which arms have no data.
+
+A *propensity* is the probability with which an arm is chosen. To know it exactly, a batch makes
+some *shared* draws and each decision takes one at random, so an arm's chance is the share of them
+that it wins. ``stored`` makes XLA write a result to memory, which changes only the speed.
 """
 
 import jax.numpy as jnp
@@ -51,7 +56,7 @@ def traced_fit(argument: Argument, sums: Sums) -> Fit:
 def server_of(argument: Argument, stream: AnyArray, known: Fit | Sums) -> Server:
     """Make a server from a state's sums, or from a fit that was made of them before.
 
-    Eager serving keeps a state's fit between calls, while a trace or a simulation has only the
+    Outside ``jit`` a policy keeps the fit between calls, while a trace or a simulation has only the
     sums.
     """
     fitted = known if isinstance(known, Fit) else traced_fit(argument, known)
@@ -63,8 +68,7 @@ def _shared_normals(server: Server, width: int, count: int) -> tuple[Array, Arra
 
     The coefficients' have axes (1, coefficient, draw), and the offsets' have (place, 1, draw). An
     offset's noise goes by its place among the ``width`` candidates, and not by its arm, so that
-    decisions with different candidates can share it. Propensities are counted from such shared
-    draws.
+    decisions with different candidates can share it.
     """
     noise = Noise(server.stream, lax.iota(jnp.uint32, count))
     size = len(server.posterior.coefficients)
@@ -126,6 +130,7 @@ def answers(
         is_sound = ((abs(own) <= LARGEST_VALUE).all(-1) | ~allowed).all(0, keepdims=True)  # type: ignore[operator]
         offer = offer._replace(allowed=allowed & is_sound)
         normals = _fresh_normals(server, width, lanes) if shared is None else shared
+        # The draws have axes (place, decision, draw), and ``ranked`` finds each one's best places.
         values = stored(lambda: server.posterior.values(arms, own, *normals))
         ties = lax.broadcasted_iota(jnp.int32, (width, 1, 1), 0)  # the offsets' noise leaves none
         winners = ranked(values, lambda: ties, offer.allowed[..., None], length)  # type: ignore[index]

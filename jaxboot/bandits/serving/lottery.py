@@ -9,10 +9,11 @@ A *slate* is the ordered arms that a decision chooses, and a *position* is an in
 *place* is an index into the arms on offer, and a *cell* is an arm's row in the posterior. The
 probabilities are exact because they are counted from the same draws and tickets that decide.
 
-A ``Server`` is a fitted policy with the batch's random ``stream``. Its ``values`` are posterior
-draws with axes (cell, draw), and ``narrowed`` keeps only some cells of its posterior. ``ranked``
-gives the places of the best values in each draw, with axes (position, draw), and ``tie_breakers``
-settles equal ones at random.
+A ``Server`` is a fitted policy with the batch's ``stream``, the words of its random key. Its
+``values`` are posterior draws with axes (cell, draw), and ``narrowed`` keeps only some cells of its
+posterior. ``ranked`` gives the places of the best values in each draw, with axes (position, draw),
+and ``tie_breakers`` settles equal ones at random. A ``Hardware`` says how much work one kind of
+device should do at once, and whether ``xp`` is NumPy or JAX's.
 """
 
 from functools import partial
@@ -52,8 +53,8 @@ class Lottery(NamedTuple):
         """Return the chance of each of ``size`` places, with axes (position, place).
 
         It is the share of the draws that the place wins, plus the crowd's share times the place's
-        share of the tickets. With exploration mixed in, these are the propensities that decisions
-        log.
+        share of the tickets. The caller allows for the few decisions that choose evenly instead,
+        and logs the result as the probability of each choice.
         """
         xp = current_hardware().xp
         length, num_draws = self.winners.shape
@@ -103,14 +104,15 @@ def hold_lottery(
 
     ``cells`` and ``allowed`` are columns, with an entry for each place. None for ``cells`` stands
     for all the arms. Unless ``has_a_crowd`` and the slate is short, every arm is drawn in every
-    draw.
+    draw. A batch with the same arms on offer throughout takes both its choices and their
+    probabilities from the result.
     """
     xp = hardware.xp
     size = len(allowed)
     num_draws = server.policy.num_draws
     if has_a_crowd and length <= LONGEST_SLATE:
         cells = xp.arange(size, dtype=np.int32)[:, None] if cells is None else cells
-        # NumPy calls the compiled kernel, and a trace takes in its plain function.
+        # NumPy calls it under ``jit``, and a trace takes in its plain function.
         among_a_crowd = _among_a_crowd if xp is np else _among_a_crowd.function
         return among_a_crowd(server, cells, allowed, length)
     values = server.values(num_draws, cells, None, hardware)
@@ -140,7 +142,7 @@ def _among_a_crowd(server: Server, cells: Array, allowed: Array, length: int) ->
     crowd = allowed[:, 0] & ~jnp.zeros(size, bool).at[top_places].set(leads)
 
     anonymous = lax.top_k(jnp.where(take(crowd, best_places), best_values, -jnp.inf), length)[0]
-    # These lanes come after the survey's, so the leaders' values are independent of it.
+    # These draws are numbered after the survey's, so the leaders' values are independent of it.
     top_values = server.values(num_draws, cells[top_places], None, hardware, first=num_draws)
     values = jnp.concatenate([top_values, anonymous[draws % len(anonymous)].T])
     enters = jnp.concatenate([leads, jnp.broadcast_to(crowd.any(), length)])[:, None]

@@ -1,15 +1,17 @@
 """The one program that an eager request among candidates needs: posterior draws, in a flat list.
 
-A *cell* is one arm of one group, and a *lane* is the number of a draw. Together they fix a value's
-random numbers. Each entry of the list is a pair of a cell and a lane, and comes with that cell's
-own posterior. So the program depends on neither the number of arms nor the shape of the request.
+A *cell* is one arm of one *group*, where groups are separate bandits with the same arms. A *lane*
+is the number of a draw. A cell and a lane fix a value's random numbers. Each entry of the list is a
+pair of a cell and a lane, and comes with that cell's own posterior. So the program depends on
+neither the number of arms nor the shape of the request.
 
 One call takes a *block* of pairs of a fixed size. It loops over smaller *tiles*, and stops at the
 last tile that holds a real pair.
 
-Eager decisions otherwise run in NumPy, but a policy's sampler is written in JAX. They call it
-through this program, and so do not stall to compile for each new size. ``stream`` is the words of
-the random key, and ``draw_inputs`` holds the policy's options that its sampler reads, as arrays.
+*Eager* decisions, those outside ``jit``, otherwise run in NumPy, but a policy's sampler is written
+in JAX. They call it through this program, and so do not stall to compile for each new size.
+``stream`` is the words of the random key, and ``draw_inputs`` holds the policy's options that its
+sampler reads, as arrays.
 """
 
 import jax
@@ -93,7 +95,8 @@ def _draw(
         posterior, cells, lanes = jax.tree.map(
             lambda array: lax.dynamic_slice_in_dim(array, number * size, size, -1), pairs
         )
-        # ``rows`` gives each pair the random numbers that its cell has in a draw of all the arms.
+        # ``Noise`` is the sampler's source of random numbers. With ``rows``, it gives each pair
+        # those that its cell has in a draw of all the arms.
         drawn = policy.draw(Noise(stream, lanes[0], rows=(cells, 1)), posterior, None)[0]
         return write_slice(values, jnp.where(drawn > LOWEST, drawn, LOWEST), number * size, 0)
 

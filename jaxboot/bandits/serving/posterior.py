@@ -1,25 +1,29 @@
 """A policy's posterior for one batch: its draws, their winners, and its exploration.
 
 Thompson sampling draws a value for each arm from the posterior, and chooses the largest. A small
-share of the decisions *explore* instead, and choose evenly among the allowed arms, which keeps
-every propensity positive.
+share of the decisions *explore* instead, and choose evenly among the allowed arms, so that every
+arm has some chance.
+
+A *propensity* is the probability with which an arm is chosen. One draw does not reveal it. So a
+batch that logs propensities usually makes some *shared draws*, and each decision takes one at
+random. An arm's chance is then exactly the share of them that it wins.
 
 - The *totals* are the sums that a policy has learnt. They have a row, or *cell*, for each arm of
   each group, and are stored as pairs of float32, their ``parts``.
 - A *place* is an index into the arms that a decision is offered. A *slate* is the ordered arms that
   it chooses, and a *position* is an index into that.
 - A *stream* is the words of a random key. A *lane* is the number of one draw, and a random value is
-  a hash of the stream, the lane and the cell.
-- A *tile* is as many lanes or arms as are computed at once.
+  a hash of the stream, the lane and the cell. ``Noise`` hands such values to a policy's sampler.
+- A *tile* is as many lanes or arms as are computed at once. ``map_tiles`` calls a function on the
+  numbers of each tile and joins the results, and a ``Hardware`` holds one device's tile sizes.
 
-Arms run along the first axis, and decisions or draws along the last. The code runs in JAX, or in
-NumPy when that is the ``current_hardware()``.
+Arms run along the first axis, and decisions or draws along the last. The code runs in a *kernel*,
+which is a jitted function, or in NumPy when that is the ``current_hardware()``.
 
-A *propensity* is the probability with which an arm is chosen. *Groups* are separate bandits with
-the same arms, and a *context* is the features of one decision. An ``Argument`` is a policy whose
-numeric options travel as arrays, and its ``in_float64()`` is the policy with their true values.
-``stored`` makes XLA write a result to memory and not fuse it into its users, which changes only the
-speed.
+*Groups* are separate bandits with the same arms, and a *context* is the features of one decision.
+An ``Argument`` is a policy whose numeric options travel as arrays, and its ``in_float64()`` is the
+policy with their true values. ``stored`` makes XLA write a result to memory and not fuse it into
+its users, which changes only the speed.
 """
 
 from collections.abc import Callable
@@ -50,7 +54,7 @@ _MOST_ARMS_TO_COUNT = 64
 
 
 class Fit(NamedTuple):
-    """All that decisions need to know of a state."""
+    """All that decisions need to know of a state, which is what a policy has learnt."""
 
     posterior: PyTree
     threshold: Array  # for each group: a decision explores when its random word is at most this
@@ -64,7 +68,7 @@ def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
 
     Some policies also have a *hopeful* posterior, which allows for rewards that an arm has not yet
     shown. ``with_hopes`` gives the posterior a first axis of *views*: the usual one, and then any
-    hopeful one. A summary's expected loss judges an arm's rivals by that.
+    hopeful one. A summary of the arms uses that to estimate what is lost by settling on each one.
 
     ``parts`` has axes (2, cell, sum), and a cell's first sum is its count. The posterior comes back
     in float32, in which decisions draw from it.
@@ -115,7 +119,7 @@ class Server(NamedTuple):
     def of(cls, argument: Argument, stream: AnyArray, known: Fit | Array) -> "Server":
         """Make one from a state's totals, or from a fit that was made of them before.
 
-        Eager serving keeps a state's fit between calls, while a trace has only the totals.
+        Outside ``jit`` a policy keeps the fit between calls, while a trace has only the totals.
         """
         fit = known if isinstance(known, Fit) else traced_fit(argument, known)
         return cls(argument.policy, stream, *fit, argument.draw_inputs)
@@ -163,6 +167,7 @@ class Server(NamedTuple):
             return self
 
         def gather(array: Array, axis: int) -> Array:
+            """Pick the cells out of one array of the posterior, unless all arms share it."""
             if axis < 0:
                 return array
             if self.policy.context_size:
@@ -204,18 +209,21 @@ class Server(NamedTuple):
 
         The draws are numbered from ``first``, and all have the one ``context``. The work is cut
         into tiles along the longer of the two axes. These are the draws that a batch shares, and
-        those behind a snapshot or a summary. None for ``cells`` stands for all the arms.
+        those that are tabulated for fast serving or for a summary of the arms. None for ``cells``
+        stands for all the arms.
         """
         xp = current_hardware().xp
         size = self.policy.num_arms if cells is None else len(cells)
 
         def of_draws(cells: Array | None, draws: Array) -> Array:
+            """Make the draws with these numbers for these cells, all in the one context."""
             contexts = (
                 None if context is None else xp.broadcast_to(context, (len(draws), len(context)))
             )
             return self.draw(draws, cells, contexts)
 
         def of_arms(places: Array) -> Array:
+            """Make all the draws for one tile of the cells."""
             own = places.astype(np.int32)[:, None] if cells is None else cells[places]
             return of_draws(own, first + xp.arange(count, dtype=np.uint32))
 
@@ -251,7 +259,8 @@ class Server(NamedTuple):
         ``decisions`` holds their numbers, and ``contexts`` has a row for each. ``cells`` and
         ``allowed`` have a column for each, or one for all. The result holds places, with axes
         (position, decision), and -1 where too few arms are allowed. This is plain Thompson
-        sampling, which serves the simulator, and batches whose propensities need no shared draws.
+        sampling. It serves the simulator, batches that log no propensities, and those with
+        contexts, whose propensities the caller can integrate from the posterior.
         """
         xp = current_hardware().xp
 
@@ -398,8 +407,8 @@ def ranked_in_numpy(
 ) -> Any:
     """Do as ``ranked`` does for values above minus infinity, but hash only if some of them tie.
 
-    Eager decisions and snapshots rank by this, which compiles nothing. ``values`` has places along
-    its first axis, where the result has positions.
+    Decisions that are made in NumPy, so as to compile nothing, rank by this. ``values`` has places
+    along its first axis, where the result has positions.
     """
     size, *shape = values.shape
     if allowed is not None and not allowed.all():

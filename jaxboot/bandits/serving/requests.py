@@ -4,14 +4,16 @@ A *request* has up to four parts: contexts, a mask of the arms that are allowed,
 arms, and groups. Each part has a row for each decision, or is one for them all. A decision chooses
 a *slate* of one or more arms.
 
-An eager call refuses an invalid value. A trace cannot, so there an invalid candidate or group
-becomes -1, which offers no arm. An eager call also pads a request with *spare* rows, candidates or
-arms, so that requests of many sizes share a few compiled kernels.
+An *eager* call, one outside ``jit``, refuses an invalid value. A trace cannot, so there an invalid
+candidate or group becomes -1, which offers no arm. An eager call also pads a request with *spare*
+rows, candidates or arms, so that requests of many sizes share a few *kernels*, the jitted functions
+that decide.
 
 A *context* is the features of one decision. *Groups* are separate bandits with the same arms in one
-state. A *propensity* is the probability with which an arm is chosen. Arms may have names, and one
-that has been taken out of such a policy is *retired*. Updates and policies' options borrow some of
-the readers here.
+*state*, which holds what a policy has learnt. A *propensity* is the probability with which an arm
+is chosen, and is usually counted from the arm's wins in many posterior draws. Arms may have names,
+and one that has been taken out of such a policy is *retired*. *Updates*, which add observed rewards
+to a state, borrow some of the readers here, as do policies' options.
 """
 
 from typing import NamedTuple
@@ -63,8 +65,8 @@ class Request(NamedTuple):
     def row(self, number: int | slice) -> "Request":
         """Return the parts of one decision, or of a slice of them.
 
-        A snapshot answers a batch a row at a time, and eager serving a block at a time. A part that
-        is one for all decisions stays whole.
+        A batch may be answered a row at a time in NumPy, or by a kernel in blocks of one size. A
+        part that is one for all decisions stays whole.
         """
         return Request._make(
             x[number] if x is not None and x.ndim == ndim else x
@@ -74,8 +76,8 @@ class Request(NamedTuple):
     def width(self, num_arms: int) -> int:
         """Return the number of arms that one decision looks at.
 
-        That is the length of its list of candidates, padding included, or else all the arms. Tiles
-        of work and tables of propensities are sized by it.
+        That is the length of its list of candidates, padding included, or else all the arms. It
+        sizes a table of propensities, and sets how many decisions are computed at once.
         """
         return num_arms if self.candidates is None else self.candidates.shape[-1]
 
@@ -170,8 +172,8 @@ def read(
     """Check the user's arguments against the policy, and return them as a ``Request``.
 
     ``state`` gives the names of the features and the arms that are retired. A caller that reads its
-    features itself passes ``takes_contexts=False``. Policies and snapshots call this first, so the
-    code that decides may take a request as valid.
+    features itself passes ``takes_contexts=False``. A policy calls this before it decides, so the
+    code that follows may take a request as valid.
     """
     given = {"contexts": contexts, "mask": mask, "candidates": candidates, "groups": groups}
     by_row = {}
@@ -285,7 +287,8 @@ def check_numbers(name: str, numbers: AnyArray, count: int) -> None:
     """
     check_range(name, numbers, 0, count - 1)
     check_whole(name, numbers)
-    if count > 2**24 and isinstance(numbers, np.ndarray):  # where float32 begins to round them
+    # Past 2**24, float32 may have rounded two numbers into one, so such floats are refused.
+    if count > 2**24 and isinstance(numbers, np.ndarray):
         check_exact(name, numbers)
 
 
@@ -348,7 +351,7 @@ def _read_candidates(policy: RewardModel, state: PyTree, candidates: Data) -> An
     named = takes_names(policy, candidates, state)
     if not is_traced(candidates) and getattr(candidates, "ndim", 1) == 1:
         candidates = _filled_out(candidates, None if named else -1)
-    if named:
+    if named:  # look up each name, with a negative number for None or a retired arm
         arms = policy._names.numbers("candidates", candidates, state._retired, gaps=True)  # type: ignore[union-attr]
     else:
         arms = as_numbers("candidates", candidates)

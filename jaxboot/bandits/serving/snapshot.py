@@ -1,4 +1,4 @@
-"""Requests answered in NumPy, from posterior draws that the policy's kernel has made once.
+"""Requests answered in NumPy, from posterior draws that a jitted function has made once.
 
 A snapshot holds a table with a row of draws for each arm. A decision takes the winner of one
 column, so the share of the columns that an arm wins is exactly its chance of being chosen. A small
@@ -10,9 +10,10 @@ index into that. A decision's randomness is one 64-bit *seed*, whose low half sa
 explores, and whose hash picks the column or the arm.
 
 A *propensity* is the probability with which an arm is chosen. *Groups* are separate bandits with
-the same arms. A general ``Request`` holds contexts, a mask, candidates and groups, each for all
-decisions or with a row for each. A ``Fit`` holds a posterior and each group's threshold for
-exploring.
+the same arms. A general ``Request`` holds contexts, a mask of allowed arms, candidate arms and
+groups, each for all decisions or with a row for each. A state's *totals* are the sums that the
+policy has learnt, and their ``Fit`` holds the posterior and each group's threshold for exploring.
+The *general reader* is ``requests.read``, which checks any form of request.
 """
 
 import functools
@@ -42,7 +43,7 @@ from jaxboot.random import Key, stream_of
 # not fewer than the fewest.
 _LARGEST_TABLE = 2**26
 _FEWEST_DRAWS = 32
-_VALUES_A_CALL = 2**22  # of the kernel that fills the table
+_VALUES_A_CALL = 2**22  # of ``_draw``, which fills the table
 _WORD = 2**64 - 1  # cuts one of Python's integers to 64 bits
 _GOLDEN = 0x9E3779B97F4A7C15  # SplitMix64's increment, 2**64 over the golden ratio
 
@@ -302,9 +303,9 @@ def take(
 ) -> Snapshot:
     """Make a snapshot, by drawing its table from a state's totals or from their fit, ``known``.
 
-    ``argument`` is the policy as a kernel takes it. It and ``known`` may be padded with spare arms,
-    which get rows in the table but are never offered. A *cell* is one arm of one group. This is the
-    work of ``Policy.snapshot``.
+    ``argument`` is the policy as a jitted function takes it. It and ``known`` may be padded with
+    spare arms, which get rows in the table but are never offered. A *cell* is one arm of one group.
+    This is the work of ``Policy.snapshot``.
     """
     num_cells = argument.policy._num_cells
     stream = stream_of(key)
