@@ -7,9 +7,9 @@ in plain ``jax.random``, and NumPy.
 
 Each row has these keys. ``name`` is its kind of work, such as "Metropolis". ``size`` is its size as
 text, and ``work`` the same size as a number: the weights drawn (rows times resamples), or the
-chains, decisions or replications. ``figures`` maps names such as "cpu", "gpu", "cpu by the book"
-and "numpy" to the ``median``, ``fastest`` and ``slowest`` seconds of a call. A device's own entry
-also has the seconds to ``compile`` and to ``transfer`` data and output, and under ``jit`` its
+chains, bandit decisions or simulated runs. ``figures`` maps names such as "cpu", "gpu", "cpu by the
+book" and "numpy" to the ``median``, ``fastest`` and ``slowest`` seconds of a call. A device's own
+entry also has the seconds to ``compile`` and to ``transfer`` data and output, and under ``jit`` its
 ``peak_bytes``.
 """
 

@@ -64,7 +64,7 @@ def _compile(function: Callable[..., Any], inputs: Any) -> tuple[Any, float]:
     """Return ``function`` compiled for ``inputs``, and the seconds that this took.
 
     It gets ``FULL_WIDTH``, the compiler option for a CPU's widest vectors, as the library's own
-    kernels do. The library and its baseline are thus timed on equal terms.
+    jitted functions do. The library and its baseline are thus timed on equal terms.
     """
     start = time.perf_counter()
     compiled = jax.jit(function, compiler_options=FULL_WIDTH).lower(*inputs).compile()

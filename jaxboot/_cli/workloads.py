@@ -2,7 +2,7 @@
 
 Small sizes also get two baselines that do the same job. One is "by the book", which means written
 in the obvious way with ``jax.random``. The other is in NumPy. Throughout, ``n`` is the number of
-rows of data, and ``count`` the number of resamples, decisions or replications.
+rows of data, and ``count`` the number of resamples, a bandit's decisions or simulated runs.
 """
 
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ _rng = np.random.default_rng(0)
 
 
 def _ends(output: np.ndarray) -> np.ndarray:
-    """Return the first and last hundred rows, as the digest of a long output.
+    """Return the first and last hundred rows, as the part of a long output that is compared.
 
     Devices draw the same random numbers from one key, so these rows are enough to show that they
     agree.
@@ -124,9 +124,9 @@ def bootstraps(n: int, count: int) -> Iterator[Workload]:
 def whole_calls(n: int, count: int) -> Iterator[Workload]:
     """Yield three classical bootstraps of a mean.
 
-    Two are eager and include the default interval, with the data on the host and on the device. The
-    third runs under ``jit`` in float64. They time what the plain bootstraps leave out: the work
-    around the kernel, and double precision.
+    Two are eager, which means outside ``jit``, and include the default interval, with the data on
+    the host and on the device. The third runs under ``jit`` in float64. They time what the plain
+    bootstraps leave out: the Python around the compiled code, and double precision.
     """
 
     def interval(key: Array, x: Array) -> Any:

@@ -5,8 +5,9 @@ the settings under which the arrays have their meaning, among them the ``kind`` 
 it. ``members`` lists the other members: a zip file checks the bytes of each, but not its own list
 of them, so without this one that damage has hidden would not be missed.
 
-Streaming accumulators, bandit policies and Metropolis checkpoints all save their states in this
-form. A state that was loaded wrongly would spoil all that is added to it, so damage is refused.
+A state is all that is needed to go on later: a bandit's sums of rewards, the chains of Metropolis,
+or the running sums of an accumulator, which bootstraps data a chunk at a time. One that was loaded
+wrongly would spoil all that is added to it, so damage is refused.
 """
 
 import errno
@@ -119,7 +120,7 @@ def read(path: PathLike) -> dict[str, np.ndarray]:
     """Return all the members of a saved file by name, or refuse it if any is damaged or missing.
 
     Unlike ``load``, it asks for no owner. That suits a caller who looks into a file to learn its
-    settings, such as the arms of a saved policy.
+    settings, such as the arms of a saved bandit.
     """
     with open(path, "rb") as file, refusing_damage(path):
         contents = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
@@ -168,7 +169,7 @@ def packed(names: Iterable[str | int]) -> np.ndarray:
     """Return names as an array that can be saved: the UTF-8 bytes of a JSON list.
 
     An array of strings would pad each to the longest, and would drop a NUL at the end of one. A
-    bandit policy saves the names of its arms in this way.
+    bandit saves the names of its arms in this way.
     """
     text = json.dumps(list(names), ensure_ascii=False, separators=(",", ":"))
     return np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
@@ -197,7 +198,7 @@ def check_owner(what: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) 
     """Refuse ``what`` if any of the ``wanted`` settings has another value in ``found``.
 
     A state's sums mean something only under the settings that made them. So this guards both a file
-    that is loaded and a state that is handed to an accumulator or a policy. ``what`` names it in
+    that is loaded and a state that is handed to an accumulator or a bandit. ``what`` names it in
     the message.
     """
     for setting, value in wanted.items():

@@ -3,9 +3,9 @@
 Throughout, ``values`` has its rows along axis 0, ``groups`` gives each row's group as a number from
 0 to ``count - 1``, and a result for each group has the groups along axis 0.
 
-The groups may be clusters, strata or the groups of a report. Eager calls work in NumPy and traced
-ones in JAX, and these functions let one piece of code serve both. ``namespace`` gives ``jnp`` if
-any argument is a JAX array, and otherwise ``np``.
+The groups may be clusters, strata or those by which a user splits a result. Calls on concrete
+values work in NumPy and those under ``jit`` in JAX, and these functions let one piece of code serve
+both. ``namespace`` gives ``jnp`` if any argument is a JAX array, and otherwise ``np``.
 """
 
 from typing import Any, cast

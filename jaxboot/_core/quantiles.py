@@ -31,7 +31,8 @@ _BRACKET_REACH = 5
 def defined_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
     """Return NumPy's default quantiles of each column. NaN is left out, and infinity is ordered.
 
-    ``levels`` has shape (levels, columns) or (levels, 1), and the result (levels, columns).
+    ``levels`` has shape (levels, columns) or (levels, 1), and the result (levels, columns). JAX's
+    arrays go through a ``Kernel``, which is the same code under ``jit``.
     """
     run = _quantiles if namespace(table, levels) is np else _quantiles_in_jax
     return run(table, levels)

@@ -4,8 +4,8 @@ A subclass of ``Tree`` can be passed to a kernel, which is a function under ``ji
 traced, and its other fields are static and choose the compiled program. ``Setting`` lets any value
 be static. ``flatten`` lays a pytree's numbers out along one axis, and ``Layout`` undoes that.
 
-The library computes on such rows, so that a statistic or a position may be any pytree, and gives
-the user back the structure that they chose.
+The library computes on such rows, so that a statistic's value or a Markov chain's position may be
+any pytree, and gives the user back the structure that they chose.
 """
 
 import dataclasses
@@ -111,8 +111,8 @@ class Tree:
     def __eq__(self, other: object) -> bool:
         """Compare trees with no leaves by their static fields, and any others by identity.
 
-        Two like settings thus share a compiled kernel as static arguments, and no arrays are
-        compared.
+        Two objects that hold the same options thus share a compiled kernel as static arguments, and
+        no arrays are compared.
         """
         if isinstance(other, Tree) and not jax.tree.leaves((self, other)):
             return self._flatten() == other._flatten()
@@ -136,8 +136,8 @@ def _check_field_names(cls: type) -> None:
     """Refuse a field that would shadow a base class's attribute or one of its hidden fields.
 
     A hidden field is one with ``repr=False``. Any other inherited field may be declared again.
-    Users subclass statistics, schemes and policies. A field of theirs that took a name which the
-    library uses would silently replace it.
+    Users subclass the library's trees, such as its statistics and bandits. A field of theirs that
+    took a name which the library uses would silently replace it.
     """
     inherited_fields = getattr(cls, "__dataclass_fields__", {})
     for name in inspect.get_annotations(cls):
@@ -215,7 +215,8 @@ class Layout:
     def of_list(cls, shapes: tuple[Shape, ...]) -> "Layout":
         """Return the layout of a list of arrays with these shapes.
 
-        It cuts a row of weighted sums back into the terms that a statistic asked to have summed.
+        Many statistics are functions of a few arrays' sums over a resample. Those sums are computed
+        as one row, which this layout cuts back into the arrays.
         """
         return cls(jax.tree.structure([0] * len(shapes)), shapes)
 
@@ -227,8 +228,8 @@ class Layout:
     def broadcast(self, value: AnyArray) -> AnyArray:
         """Return a row, from one number or from an array that broadcasts to the tree's one leaf.
 
-        What a statistic states once for many entries, such as the origin from which it is measured,
-        thus gets a value for each entry of the row.
+        What a statistic states once for many entries, such as their scale, thus gets a value for
+        each entry of the row.
         """
         shape = self.shapes[0] if np.ndim(value) else self.size
         return (value + np.zeros(shape, getattr(value, "dtype", float))).ravel()

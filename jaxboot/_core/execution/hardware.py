@@ -4,7 +4,8 @@ A kernel is a function that the library compiles. Its form is the way in which i
 ``Hardware``: the size of its tiles, which are the pieces of work that it does at once, and whether
 it branches. Every form computes the same thing. A kernel asks ``current_hardware()`` for its form,
 or uses the helpers here, which ask for it. The hash is the function that makes the library's random
-numbers, and so a resample's weights.
+numbers, and so a resample's weights. A call is eager if it runs on concrete values, outside any
+trace. The host is the CPU, where Python runs.
 """
 
 import math
@@ -107,8 +108,8 @@ formulated_for = jax.make_user_context(None)
 def in_numpy() -> Iterator[None]:
     """Run kernels' code on NumPy's arrays in this scope. Like JAX, it is silent about a NaN.
 
-    On a CPU a bandit serves an eager request in this way, by the code that ``jit`` would trace,
-    which spares it a compilation for each shape of request.
+    On a CPU a bandit makes its eager decisions in this way, by the code that ``jit`` would trace,
+    which spares it a compilation for each shape of its inputs.
     """
     with formulated_for(NUMPY), np.errstate(all="ignore"):
         yield
@@ -195,7 +196,7 @@ def with_shortcut(is_needed: Flag, general: Callable[[], T], shortcut: Callable[
 
     ``is_needed`` is false when the shortcut would give the same answer. Only a CPU branches on it:
     a GPU would wait for the host at the branch, and inside ``shard_map`` the two may differ in
-    type. Metropolis, for one, uses it to skip work on the steps at which that is not due.
+    type. Metropolis, for one, uses it to skip a kind of proposal on the steps that do not use it.
     """
     if current_hardware() is NUMPY:
         return general() if is_needed else shortcut()
@@ -221,6 +222,7 @@ def stored(compute: Callable[[], T]) -> T:
     always = lax.optimization_barrier(jnp.bool_(True))
 
     def zeros() -> T:
+        # Inside shard_map, both branches must be declared to vary over the same mesh axes.
         return varying_as(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), shapes)
 
     return lax.cond(always, compute, zeros)

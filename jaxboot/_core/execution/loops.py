@@ -3,7 +3,8 @@
 There a value's type says over which mesh axes it varies, and a loop's carry must keep its type.
 A carry that starts from zeros and takes in a shard's data has to be declared varying first.
 
-All the library's kernels take their loops from here. Outside ``shard_map`` these are just JAX's.
+All the library's compiled code takes its loops from here. Outside ``shard_map`` these are just
+JAX's.
 """
 
 from collections.abc import Callable
@@ -85,7 +86,8 @@ def fori_loop(first: Any, last: Any, step: Callable[[Array, T], T], carry: T) ->
 def repeat(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T, traced: bool) -> T:
     """Apply ``step`` while ``goes_on(carry)``: by ``while_loop`` if ``traced``, else in Python.
 
-    So one algorithm, such as the search for modes, serves both NumPy's arrays and a trace.
+    So one algorithm, such as the search for a density's modes, serves both NumPy's arrays and a
+    trace.
     """
     if traced:
         return while_loop(goes_on, step, carry)

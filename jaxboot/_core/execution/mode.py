@@ -5,7 +5,8 @@ on a tracer. An eager call prepares in NumPy around a kernel, which is a compile
 call does the same work in ``jax.numpy``. The home of a call is where the user's JAX arrays lie, and
 its results are sent back there.
 
-``Hardware`` is the set of tile sizes and other tunings for a CPU or for a GPU.
+``Hardware`` is the tuning for a CPU or for a GPU, such as how much work to do at once. Host arrays
+are NumPy's.
 """
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -59,7 +60,7 @@ class Mode:
     def traced(self) -> "Mode":
         """Return this mode as a traced one, if the caller's trace can hold its precision.
 
-        An eager call also turns to this if its function proves to close over traced values.
+        An eager call also turns to this if the user's function proves to close over traced values.
         """
         if self.dtype is not None and jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             raise TypeError("dtype=float64 inside jit, vmap or grad needs JAX's x64 mode to be on.")
@@ -92,7 +93,8 @@ class Mode:
     def hardware(self) -> Hardware:
         """The tuning that suits the devices on which the call runs.
 
-        Eager work sizes its tiles and decides on threads by it.
+        An eager call decides by it how large a piece of work to do at once, and whether to use
+        threads.
         """
         return hardware_of(self.device if self.mesh is None else self.mesh.devices.flat[0])
 
@@ -114,7 +116,7 @@ class Mode:
         """Return a scope in which work on host arrays goes to the device of the user's arrays.
 
         JAX would otherwise send it to its default device, which may be another. This is ``scope``
-        without the precision, for questions that are put to a finished result.
+        without the precision, for the methods of a finished result, such as its intervals.
         """
         is_placed = self.eager and self.home is not None
         return jax.default_device(self.device) if is_placed else nullcontext()

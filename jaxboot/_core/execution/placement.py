@@ -3,10 +3,11 @@
 An eager call is one on concrete values, outside a trace. An array "stays" if it lies on an
 accelerator and is too large to be worth copying to the host.
 
-The work around a compiled kernel is written once, for NumPy and ``jax.numpy``. On small arrays it
-runs in NumPy, which compiles nothing. If any array stays, the same function is traced into one
-program that runs there, and only its small outputs come back. Nothing can be raised inside that
-program, so its caller reads a flag, and lets the NumPy path word the error.
+A kernel is a function under ``jit``. The work around one, such as checking data, is written once,
+for NumPy and ``jax.numpy``. On small arrays it runs in NumPy, which compiles nothing. If any array
+stays, the same function is traced into one program that runs there, and only its small outputs come
+back. Nothing can be raised inside that program, so its caller reads a flag, and lets the NumPy path
+word the error.
 
 Two imported names recur. ``home_of`` gives the sharding of a whole copy of an array on its own
 device or mesh. ``Function.of`` binds a function to its arguments as a pytree, whose arrays are
@@ -29,9 +30,10 @@ T = TypeVar("T")
 
 
 def _has_accelerator() -> bool:
-    """Tell whether there may be an accelerator, real or imitated by ``formulated_for``.
+    """Tell whether there may be an accelerator, real or imitated.
 
-    Callers ask this first, so that a call on a CPU walks no trees.
+    Tests imitate one on a CPU by setting ``formulated_for``. Callers ask this first, so that a call
+    on a CPU walks no trees.
     """
     return formulated_for.value is not None or jax.default_backend() != "cpu"
 
@@ -39,7 +41,8 @@ def _has_accelerator() -> bool:
 def _stays(leaf: object) -> bool:
     """Tell whether ``leaf`` is a concrete JAX array too large to copy from its device.
 
-    A CPU has no such limit, so its arrays never stay.
+    The limit, ``largest_copy``, is a number of values that is tuned for each kind of device. A CPU
+    has none, so its arrays never stay.
     """
     if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
         return False
@@ -104,9 +107,9 @@ def on_one_device(array: jax.Array) -> jax.Array:
 def together(tree: T) -> T:
     """Move the JAX arrays of ``tree`` to one place, since ``jit`` refuses a mix of devices.
 
-    A kernel's inputs, such as a bandit's state and a request, may come from different ones. Only
-    arrays that are committed to a device can clash. The place is that of the first of them that
-    stays, which spares moving a large one, or else of the first of them.
+    A kernel's inputs, such as a bandit's state and the user's data, may come from different ones.
+    Only arrays that are committed to a device can clash. The place is that of the first of them
+    that stays, which spares moving a large one, or else of the first of them.
     """
     arrays = [x for x in jax.tree_util.tree_leaves(tree) if isinstance(x, jax.Array)]
     if len(arrays) < 2 or not runs_now(arrays):
@@ -169,7 +172,8 @@ def sent_over(arrays: list[AnyArray], home: jax.sharding.Sharding | None) -> lis
 def _is_too_wide(leaf: object) -> bool:
     """Tell whether ``leaf`` is a 64-bit JAX array while JAX's x64 mode is off.
 
-    An eager call makes such arrays inside a scope of its own, and its result keeps them afterwards.
+    An eager call makes such arrays with x64 on for its own duration, and the result that it returns
+    keeps them. They need converting before they are pickled or traced.
     """
     return isinstance(leaf, jax.Array) and leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype)
 

@@ -28,7 +28,7 @@ P = ParamSpec("P")
 
 # Enough for a script's whole work. As many of the largest hold about 40,000 maps.
 PROGRAMS_KEPT = 128
-# XLA stops at 256-bit vectors by default, which costs the hash a third of its speed on AVX-512.
+# XLA stops at 256-bit vectors by default, which slows random numbers by a third on AVX-512.
 FULL_WIDTH: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
 # Sharing a step of a few microseconds among cores costs more than the step.
 ONE_CORE: dict[str, int | str] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -50,8 +50,8 @@ class _Program(NamedTuple):
 class Lowering(NamedTuple):
     """A program that is traced, and that any thread may compile.
 
-    Long eager runs compile ahead of their first call, and then call the executable from several
-    threads.
+    A long run outside ``jit`` compiles ahead of its first call, and then calls the executable from
+    several threads.
     """
 
     program: _Program
@@ -106,7 +106,7 @@ class Kernel(Generic[P, T]):
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowering:
         """Trace and lower the program for these arguments, without compiling or running it.
 
-        The runner of long eager work compiles the ``Lowering``, and shares it among its threads.
+        A long run then compiles the ``Lowering`` once, for all its threads.
         """
         program, arrays = self._find(args, kwargs)
         return Lowering(program, program.jitted.lower(*arrays))

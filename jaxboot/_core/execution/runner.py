@@ -5,9 +5,10 @@ as a group of chains, and on a CPU each lane has a thread. A compiled call canno
 the lanes are advanced by a short span of steps at a time. Between spans, Python updates the
 progress bar and notices Ctrl-C.
 
-The work may be a bootstrap's resamples, the steps of Metropolis or a bandit simulation. It is
-eager, which means that it runs on concrete values, outside any trace. Its ``Mode`` says where: on
-one ``device`` or over a ``mesh``, and whether that ``hardware`` gains from threads.
+The work may be a bootstrap's resamples, the steps of Metropolis or a bandit simulation. Its kernel
+is the compiled function that takes its steps. The work is eager, which means that it runs on
+concrete values, outside any trace. Its ``Mode`` says where: on one ``device`` or over a ``mesh``,
+and whether that ``hardware`` gains from threads.
 """
 
 import functools

@@ -1,8 +1,8 @@
 """Public calls give one answer, whatever JAX settings surround them.
 
 A user may have turned on strict promotion, ``debug_nans`` or a transfer guard, or set a mesh. The
-library's compiled kernels are written for JAX's defaults. So each public function is wrapped by
-``entry_point``, which restores those for the length of the call.
+library's kernels, which are its compiled functions, are written for JAX's defaults. So each public
+function is wrapped by ``entry_point``, which restores those for the length of the call.
 """
 
 import functools
@@ -46,7 +46,8 @@ def entry_point(function: F) -> F:
     """Run ``function`` under JAX's default settings, but for x64 and the default device.
 
     Matrix products keep their full precision, where a GPU would round the factors to ten bits. That
-    covers users' functions and the hooks of their subclasses, which run within the call.
+    covers users' functions and hooks, since those run within the call. A hook is a method that a
+    user's subclass overrides.
 
     Under a mesh it may be called twice. So a hook that draws from a ``Noise``, the source of random
     numbers that moves on with each draw, must not be an entry point.

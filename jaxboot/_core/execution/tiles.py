@@ -8,9 +8,9 @@
 The terms often come from the hash that makes the library's random numbers, so they are cheaper to
 compute again than to hold.
 
-``current_hardware()`` is ``NUMPY`` when a kernel's code is being run on NumPy's arrays, with no
-trace. ``matmul`` is a product in full precision, and the loops are JAX's, in a form that also works
-inside ``shard_map``.
+A kernel is a function that the library compiles. ``current_hardware()`` is ``NUMPY`` when its code
+is instead being run on NumPy's arrays, with no trace. ``matmul`` is a product in full precision,
+and the loops are JAX's, in a form that also works inside ``shard_map``.
 """
 
 import functools
@@ -114,8 +114,8 @@ def spread(
 
     ``span(inputs, start, length)`` returns ``length`` rows from ``start`` on, along ``axis``. Each
     device computes an equal run, and all end with the whole. Rows past ``count`` are dropped. This
-    is how the option ``mesh`` shares out resamples, chains or replications. Each device gets all
-    the ``inputs``.
+    is how the option ``mesh`` shares out resamples, Markov chains or the runs of a simulation. Each
+    device gets all the ``inputs``.
     """
     if mesh is None:
         return span(inputs, 0, count)
@@ -212,8 +212,9 @@ def sum_slabs(slab: Callable[[Array], Array], count: Array, most: int, like: Arr
 
     Each slab is shaped as ``like``, and the result as ``like[0]``. ``most`` is a static bound on
     ``count``, which may be traced. Adding whole slabs before summing their rows keeps the hash out
-    of a reduction, which a CPU would not vectorise. On a CPU this is how the weighted sums of a few
-    columns are made, with a slab's rows as the data's rows or draws.
+    of a reduction, which a CPU would not vectorise. On a CPU this is how resamples' weighted sums
+    of a few columns are made: each row of a slab holds the terms from one row of the data, or from
+    one draw of a row.
     """
 
     def sum_of_run(run: Array) -> Array:

@@ -3,8 +3,9 @@
 With that mode off, ``jit`` and ``scan`` would cut a 64-bit array to 32 bits. So such an array
 travels as pairs of 32-bit words, and is read only on the host or inside a scope that has x64 on.
 
-Streaming accumulators and bandit policies need this. Their states pass through the user's ``jit``,
-and add up more rows than 32 bits could count or sum accurately.
+Bandits need this, and so do accumulators, which bootstrap data a chunk at a time. Each keeps a
+state, a pytree of running sums, which passes through the user's ``jit`` and adds up more rows than
+32 bits could count or sum accurately.
 """
 
 from collections.abc import Callable
@@ -47,8 +48,9 @@ def from_words(words: AnyArray, dtype: DTypeLike) -> AnyArray:
 def in_float64(function: Callable[..., T]) -> Callable[..., T]:
     """Wrap ``function`` so that it is traced with x64 on, even under an outer ``vmap``.
 
-    It should return only 32-bit arrays, and has no derivative. A plain scope would end before an
-    outer ``vmap`` reached it, which rounds matrix products. So a custom batching rule applies the
+    A state's sums are added in this way under the user's ``jit``. The function should return only
+    32-bit arrays, such as words, and has no derivative. A plain scope would end before an outer
+    ``vmap`` reached it, which rounds matrix products. So a custom batching rule applies the
     ``vmap`` inside the scope.
     """
 
@@ -69,9 +71,9 @@ def in_float64(function: Callable[..., T]) -> Callable[..., T]:
 def run_wide(function: Callable[..., T], *args: PyTree) -> T:
     """Return ``function(*args)`` in 64 bits: in NumPy, on a device, or in the caller's trace.
 
-    Concrete arguments are handled in NumPy, unless they are large and lie on an accelerator.
-    Arguments that are not arrays or floats are static, as for ``run_on_device``. An accumulator
-    updates, merges and finishes its state through this, with one function for all three places.
+    Concrete arguments are handled in NumPy, unless they are large and lie on an accelerator. Under
+    ``jit``, arguments that are not arrays or floats are static. An accumulator updates, merges and
+    finishes its state through this, with one function for all three places.
     """
     if runs_now(args):
         return run_where_it_lies(function, *brought_back(args))
@@ -83,7 +85,7 @@ def _traced_wide(bound: Function) -> PyTree:
     """Run a function on the arguments that are bound to it, with x64 on inside the trace.
 
     This is the traced case of ``run_wide``. ``bound`` is a pytree of the function and its
-    arguments, and as a kernel this is under ``jit``, so a function is traced once for each set of
+    arguments, and ``kernel`` puts this under ``jit``, so a function is traced once for each set of
     shapes.
     """
 

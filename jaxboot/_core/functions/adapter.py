@@ -7,9 +7,9 @@ that must be differentiated, it is refused with the reason.
 ``adapt`` makes the first test, and ``Adapted.verified`` the second. Both take a ``Function``, which
 is the user's callable with its last arguments bound.
 
-Such functions are statistics, log densities, losses, simulated rewards and functions of a result. A
-``Trace`` is the jaxpr of one, with its constants and the shapes of its outputs, and can be called
-to replay it. A call is eager if its values are concrete.
+Such functions are statistics, log densities, losses, simulated rewards and functions of a
+bootstrap's estimates. A ``Trace`` is the jaxpr of one, with its constants and the shapes of its
+outputs, and can be called to replay it. A call is eager if its values are concrete.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -48,10 +48,12 @@ class UntraceableError(TypeError):
 class Adapted:
     """The decision on how a user's function runs, with the traces that were made of it.
 
-    It is a static argument of compiled kernels, and two are equal if ``on_host`` and
-    ``fingerprint`` are. The fingerprint is a digest of the first trace, so a kernel compiles again
-    if the function has come to compute something else. ``traces`` holds a trace for each signature
-    of the arguments, and ``name`` is what messages call the function.
+    It is a static argument of the library's jitted functions, and two are equal if ``on_host`` and
+    ``fingerprint`` are. The fingerprint is a digest of the first trace, so they compile again if
+    the user's function has come to compute something else. ``traces`` holds a trace for each
+    signature of the arguments, and ``name`` is what messages call the function. If it
+    ``closes_over_tracers`` of an enclosing ``jit`` or ``vmap``, the call that uses it cannot be
+    eager.
     """
 
     name: str = field(compare=False)
@@ -99,8 +101,9 @@ class Adapted:
     def call(self, function: Function, *args: PyTree) -> PyTree:
         """Inside a trace, replay what the function did for such arguments when it was adapted.
 
-        So a result stays true to its statistic, whatever becomes of the variables that it read.
-        Arguments of other shapes are traced afresh.
+        A bootstrap's result runs its statistic again for some intervals, and so gets the same
+        function whatever has become of the variables that it read. Arguments of other shapes are
+        traced afresh.
         """
         trace = self.traces.get(_signature(function, args))
         if trace is None:
@@ -130,8 +133,8 @@ class Adapted:
         """Check that the trace computes what a plain call does, and return the final decision.
 
         It compares ``plain(function, *example)`` with ``traced(*example)``. If they differ, the
-        function goes to the host, or is refused if it may not. Only an eager call has the values
-        for that. By default ``traced`` is the function itself, compiled for the ``shapes`` that it
+        function goes to the host, or is refused if it may not. Only an eager call has the values to
+        compare. By default ``traced`` is the function itself, compiled for the ``shapes`` that it
         was adapted to.
         """
         if self.on_host or self.closes_over_tracers:
@@ -184,8 +187,8 @@ def adapt(name: str, function: Function, *example: PyTree, may_use_host: bool) -
 def is_traceable(function: UserFunction, *args: PyTree) -> bool:
     """Tell whether JAX can trace ``function(*args)``, with the arrays among them as arguments.
 
-    Callers use it to choose a path, such as whether a model's data can be traced or must be
-    constant.
+    A NumPyro model's data is traced if this allows, so that new data compiles nothing, and is
+    otherwise made constant.
     """
     trace, _ = _attempt(Function.of(function, *args), ())
     return trace is not None

@@ -67,9 +67,9 @@ class Function(Tree):
     def identity(self) -> Hashable:
         """A key for the function that is the same for every size of its arguments.
 
-        The check that a trace agrees with a plain call is remembered under it, and so is not
-        repeated for each new size of data. It leaves out the arrays, and also whole numbers, which
-        are usually sizes.
+        Each user's function is checked to give the same answer traced as in Python. A pass is
+        remembered under this key, so that the check is not repeated for each new size of data. It
+        leaves out the arrays, and also whole numbers, which are usually sizes.
         """
         settings = (other for other in self.others if other is not None)
         return self.structure, tuple(x for x in settings if type(x.value) is not int)
@@ -111,7 +111,8 @@ class Trace(NamedTuple):
 
         JAX remembers its conversion of such an array for as long as any compiled function uses it,
         whatever the x64 mode, and a trace in the other mode then comes out ill-typed. With copies,
-        our kernels pin no conversion. One that the user's own ``jit`` has pinned is converted back.
+        the library's programs pin no conversion. One that the user's own ``jit`` has pinned is
+        converted back.
         """
         # JAX would otherwise reuse its trace of the same function, whose variables may differ now.
         closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
@@ -162,7 +163,7 @@ class Trace(NamedTuple):
 def isolated(compute: Callable[[], T]) -> T:
     """Return ``compute()`` inside a trace, on copies of the NumPy arrays that it closes over.
 
-    Kernels run a user's density or model through this, since one run may trace it in float32 and
-    the next in float64. ``Trace.of`` explains why the copies are needed.
+    Metropolis calls a user's density or model through this, since one run may trace it in float32
+    and the next in float64. ``Trace.of`` explains why the copies are needed.
     """
     return Trace.of(compute)()

@@ -27,7 +27,7 @@ class Fields(dict[str, Any]):
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, Any]], tuple[str, ...]]:
         """Give JAX the values with their names, in their own order, where a dict's would be sorted.
 
-        The names become the labels of a result's entries.
+        The names and their order become those of the rows in a bootstrap's summary.
         """
         return [(jax.tree_util.DictKey(name), x) for name, x in self.items()], tuple(self)
 

@@ -165,5 +165,6 @@ def bounded_vmap(function: Callable[[Any], Any], inputs: PyTree, axis: int = 0) 
     def tile(numbers: Array) -> Any:
         return jax.vmap(function, axis)(inputs_at(numbers))
 
-    # Compute the outputs a tile of numbers at a time, with the tile sized for the device.
+    # map_tiles calls tile on runs of the inputs' numbers, and joins the outputs. by_platform gives
+    # it the allowance of whichever device this is compiled for.
     return by_platform(lambda hardware: map_tiles(tile, count, cost.calls_at_once(hardware)))

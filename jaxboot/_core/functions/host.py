@@ -130,8 +130,9 @@ def on_host(
 def calls_the_host(jaxpr: Jaxpr) -> bool:
     """Tell whether a trace calls a function from ``on_host``, at any depth.
 
-    Metropolis asks this of a density. If so, it may be a random estimate, which must not be made
-    twice at one point, and an eager run takes it to the host whole.
+    Metropolis asks this of a density. If so, its value may be a random estimate, which a chain must
+    keep and never make again at the same point. Outside ``jit`` the whole density is then run in
+    Python.
     """
     return any(each.params.get("name") == _NAME for each in equations(jaxpr))
 

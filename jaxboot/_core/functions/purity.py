@@ -70,10 +70,10 @@ def find_impurity(
 ) -> str | None:
     """Say how ``plain(function, *example)`` differs from ``traced(*example)``, or return None.
 
-    The ``fingerprint`` is a digest of what the trace computes, and ``shapes`` stands for the shapes
-    of its arguments. A function that has passed is tried again only if its fingerprint changes
-    while its shapes do not. Examples are taken until the outputs have varied, since a constant
-    would prove nothing.
+    ``function`` is the user's callable with its last arguments bound. The ``fingerprint`` is a
+    digest of what the trace computes, and ``shapes`` stands for the shapes of its arguments. A
+    function that has passed is tried again only if its fingerprint changes while its shapes do not.
+    Examples are taken until the outputs have varied, since a constant would prove nothing.
     """
     passed = _passed(function.identity)
     if passed and passed.get(shapes, fingerprint) == fingerprint:

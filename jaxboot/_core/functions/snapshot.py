@@ -1,7 +1,8 @@
 """A Python function that keeps the values which its variables have now.
 
-A result calls a statistic on the host again for its jackknife, perhaps after the loop that made it
-has gone on to other values. There is no trace to keep, so it keeps these instead.
+A bootstrap's result calls the user's statistic again for its jackknife, perhaps after the user's
+loop has given its variables other values. A trace would fix them, but a statistic on the host has
+none, so the result keeps a ``Snapshot`` instead.
 
 On the host means in plain Python, for a function that JAX cannot trace. ``OnHost`` is the wrapper
 by which a user asks for that.

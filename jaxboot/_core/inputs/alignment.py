@@ -2,9 +2,9 @@
 
 A dict's labels are its keys, a Series' are its index, and a table's are its column names.
 
-The labels name such things as a bandit's arms, a model's parameters or a report's groups. To match
-an input, a caller reads its ``labels_of``, finds the ``places_of`` the names that it expects, and
-``select``s those. Matching by position would silently give one arm another's value.
+The labels name such things as a bandit's arms, a model's parameters or the groups of an experiment.
+To match an input, a caller reads its ``labels_of``, finds the ``places_of`` the names that it
+expects, and ``select``s those. Matching by position would silently give one arm another's value.
 """
 
 import itertools
@@ -103,7 +103,7 @@ def check_column_order(inputs: Mapping[str, Data], paired: bool = True) -> None:
 def check_same_places(what: str, ours: Sequence[str], theirs: Sequence[str]) -> None:
     """Refuse two equally long lists of columns that hold one name at different places.
 
-    Columns are paired by position, between two tables, samples or chunks of a stream. Such a name
+    Columns are paired by position, between two tables or two chunks of one data set. Such a name
     shows that the user meant another pairing. ``what`` names the two in the message.
     """
     if len(ours) != len(theirs):

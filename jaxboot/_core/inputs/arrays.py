@@ -24,9 +24,10 @@ from jaxboot._core.types import AnyArray, Data, is_traced
 def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
     """Return real numbers as a NumPy array, with NaN for every kind of missing entry.
 
-    Traced values stay in JAX. So does a large array on an accelerator, if it ``may_stay``. Integers
-    and booleans keep their type, and floats narrower than float32 become float32. Every public call
-    reads its numeric arguments through this. A table comes out as (rows, columns).
+    Traced values stay in JAX. So does a large array on an accelerator, if it ``may_stay``, which
+    spares a copy to the host. Integers and booleans keep their type, and floats narrower than
+    float32 become float32. Every public call reads its numeric arguments through this. A table
+    comes out as (rows, columns).
     """
     if values is None:
         raise TypeError(f"{name} must hold real numbers, but is None.")
@@ -58,7 +59,7 @@ def is_list_of_numbers(node: Any) -> bool:
     """Tell whether ``node`` is a list of numbers, or nested lists of them, with none empty.
 
     JAX would take such a list for a pytree of scalars. As ``is_leaf``, this keeps it whole, so that
-    a list in a user's start or arguments becomes one array.
+    a list in a user's starting point, or among a density's arguments, becomes one array.
     """
     return (
         isinstance(node, list)

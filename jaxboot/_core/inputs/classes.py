@@ -28,8 +28,8 @@ _MOST_CLASSES = 2**24  # so that float32 holds their numbers
 def listed_classes(classes: Any) -> list[Hashable]:
     """Return the list of classes from the option ``classes``: a list of labels or their count.
 
-    Its order fixes the codes. A stream needs it before any data, so that all chunks are coded
-    alike.
+    Its order fixes the codes. A bootstrap that takes its data in chunks needs it before the first,
+    so that all are coded alike.
     """
     if np.ndim(classes) == 0:
         return list(range(whole_number("classes", classes, most=_MOST_CLASSES)))
@@ -45,7 +45,8 @@ def class_codes(
     """Return the list of classes, the codes of the true labels, and those of the predictions.
 
     ``labels`` has shape (rows,), and ``predictions`` (rows,) or (rows, models). The codes have the
-    same shapes. A missing entry is NaN, and one that a list of classes leaves out is -1.
+    same shapes. A missing entry is NaN, and one that a list of classes leaves out is -1. The
+    bootstrap resamples the codes in place of the labels.
     """
     if np.ndim(labels) != 1 or np.ndim(predictions) not in (1, 2):
         raise ValueError(

@@ -54,7 +54,7 @@ def column_names(table: Data) -> tuple[str, ...] | None:
 def series_name(column: Data) -> str | None:
     """Return a column's name if it has one that is text and not empty, or else None.
 
-    Reports and messages call a lone metric or a grouping column by it.
+    Printed tables and messages call the column by it.
     """
     name = column.name if hasattr(type(column), "name") else None
     return name if name and isinstance(name, str) else None
@@ -166,8 +166,8 @@ def _unwrapped(column: Data) -> Data:
 def category_ranks(column: Data) -> np.ndarray | None:
     """Return each row's place among the categories, if the column declares an order for them.
 
-    Otherwise it is None. A report lists its groups in this order, such as low, medium and high, and
-    not alphabetically.
+    Otherwise it is None. A result that is split by this column lists its groups in this order, such
+    as low, medium and high, and not alphabetically.
     """
     column = _unwrapped(column)
     library = _library_of(type(column))
@@ -185,8 +185,8 @@ def category_ranks(column: Data) -> np.ndarray | None:
 def clock_labels(column: Data, rows: np.ndarray) -> list[Any] | None:
     """Return some ``rows`` of a column of times or zoned dates, as its own library shows them.
 
-    They serve as the labels of a report's groups, since NumPy holds the former as durations and the
-    latter in UTC. Any other column gives None.
+    They label the groups of a result that is split by this column, since NumPy holds the former as
+    durations and the latter in UTC. Any other column gives None.
     """
     column = _unwrapped(column)
     library = _library_of(type(column))

@@ -1,10 +1,10 @@
 """Labels of any kind, such as those of clusters, strata or groups, as numbers.
 
-``numbered`` numbers the labels of one data set from 0, for a resampling scheme to index by.
-``id_codes`` gives each id a 64-bit number that is the same in every chunk of a stream, to seed its
-random weights. Both refuse labels that would split or merge units by accident: missing ones, floats
-too large to be exact, and a mix of numbers and numerals, such as 7 and "7". Throughout, ``name`` is
-what an error message calls the labels.
+``numbered`` numbers the labels of one data set from 0, so that a resample can index its clusters or
+strata. ``id_codes`` gives each id a 64-bit number that is the same in every chunk of a stream, to
+seed its random weights. Both refuse labels that would split or merge units by accident: missing
+ones, floats too large to be exact, and a mix of numbers and numerals, such as 7 and "7".
+Throughout, ``name`` is what an error message calls the labels.
 
 A unit is what is resampled as one, such as all the rows of a cluster. A stream is data that arrives
 in chunks, perhaps on several machines, which are its shards.
@@ -37,7 +37,9 @@ class Numbering(NamedTuple):
     # there this is padded to an entry a row.
     first_rows: AnyArray
     count: Count  # of distinct labels
-    valid: Flag = True  # false if a traced label is NaN, or so large that rounding merges it
+    # False if a traced label is NaN, or so large that rounding merges it. A trace cannot raise, so
+    # the bootstrap then gives NaN.
+    valid: Flag = True
 
 
 def read_labels(name: str, labels: Data, size: int) -> AnyArray:

@@ -22,7 +22,10 @@ _ROUNDING_OF_A_PROBABILITY = 1e-6  # how far outside [0, 1] one may lie and stil
 
 
 class UnfittableError(ValueError):
-    """These rows are too few for the statistic or the design. With ``by=``, other groups go on."""
+    """The rows, or their clusters, are too few for the statistic or for resampling.
+
+    A bootstrap of each group of ``by=`` catches it, and goes on with the other groups.
+    """
 
 
 def require(
@@ -141,7 +144,8 @@ def as_probabilities(name: str, values: Any) -> AnyArray:
     """Return the values as an array of numbers in [0, 1], or refuse them.
 
     One that misses the range by a rounding, as a float32 sum may, is moved onto its end. It reads
-    such inputs as quantile levels and a log's propensities. Traced values are not refused.
+    such inputs as quantile levels and the logged probabilities of a bandit's choices. Traced values
+    are not refused.
     """
     array = as_numbers(name, values)
     if array.dtype.kind == "f":
