@@ -1,9 +1,10 @@
 """A drop-in for ``scipy.stats.bootstrap``.
 
-SciPy's arguments are translated into a ``Sample``, which is the data, the statistic and the design
-that jaxboot's engine resamples. The engine gives ``Draws``, which hold the replicates, and the
-result is put in SciPy's form. Independent samples are joined end to end and resampled as strata. A
-call that cannot be run faithfully in this way is handed to SciPy itself.
+The *engine* is jaxboot's own resampling code. SciPy's arguments are translated into its ``Sample``,
+which holds the data, the statistic and the *design*, or how the rows are to be resampled. The
+engine gives ``Draws``, which hold the *replicates*, or the statistic on each resample, and those
+are put in SciPy's form. Independent samples are joined end to end and resampled as strata. A call
+that cannot be run faithfully in this way is handed to SciPy itself.
 
 SciPy's statistics reduce the last axis of their samples, where the engine keeps observations first.
 
@@ -92,7 +93,8 @@ class _Adapter(UserStatistic):
     ) -> AnyArray:
         """Call the statistic as SciPy would, with the observations along the last axis.
 
-        One that takes no ``axis`` is called on each 1-D slice, and the slices' axes come last.
+        This overrides the hook through which the engine calls a user's function. One that takes no
+        ``axis`` is called on each 1-D slice, and the slices' axes come last.
         """
         xp = namespace(data)
         if self.fixed:
@@ -201,7 +203,7 @@ def bootstrap(
 
 
 def _array_or_scalar(values: AnyArray, dtype: np.dtype) -> Any:
-    """Return a NumPy array of this type or, as SciPy does, a scalar if it has no axes."""
+    """Give a field of the result SciPy's form: an array of this type, or a scalar if it is 0-D."""
     return np.array(values, dtype)[()]
 
 
@@ -295,8 +297,8 @@ def _read_call(
     """Return what the engine resamples, and the description of the data that its result shows.
 
     Paired samples share their rows. Independent ones are joined end to end, and each is a stratum.
-    Those are resampled by the plain (plug-in) bootstrap, as in SciPy. The seed is 0 until the
-    caller sets the real one.
+    ``plug_in`` has those resampled as in SciPy, without the engine's correction for bias. The seed
+    is 0 until the caller sets the real one.
     """
     # ``read_sample`` takes a seed, the data, the statistic, whether it is Bayesian, and the design.
     if paired or len(samples) == 1:

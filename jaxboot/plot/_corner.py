@@ -121,7 +121,8 @@ def _grid(size: int, axes: Axes) -> Axes:
 def _labels(labels: Sequence[str] | Mapping[str, str] | None, names: list[str]) -> list[_Label]:
     """Return a label for each parameter in ``names``: the user's, or else the name itself.
 
-    Only a user's label may hold formulas, and only if every dollar sign in it belongs to one.
+    They name the panels and the axes. Only a user's label may hold formulas, and only if every
+    dollar sign in it belongs to one.
     """
     if labels is not None and not isinstance(labels, Mapping):
         if len(labels) != len(names):
@@ -139,9 +140,10 @@ def _labels(labels: Sequence[str] | Mapping[str, str] | None, names: list[str]) 
 
 
 def _truths(truths: Data, chains: Chains, names: list[str]) -> np.ndarray:
-    """Return the value to mark for each parameter in ``names``, or NaN where there is none.
+    """Return the value that ``corner`` marks for each of ``names``, or NaN where there is none.
 
-    A periodic parameter's value is moved by whole periods, so that it lies near its draws.
+    ``labels_of`` gives the keys of a dict or a Series, and otherwise None. ``near_the_means`` moves
+    a periodic parameter's value by whole periods, so that it lies near its draws.
     """
     if truths is None:
         return np.full(len(names), np.nan)

@@ -1,7 +1,8 @@
 """What the plots share: panels, legends, and the draws of a posterior.
 
 ``Chains`` holds a Metropolis run's draws of the parameters, and a ``Prediction`` a function of each
-such draw. ``printable`` escapes the control characters in a user's label.
+such draw. ``printable`` escapes the control characters in a user's label, and ``import_extra``
+imports Matplotlib or says how to install it.
 """
 
 import math
@@ -53,7 +54,8 @@ def check_kind(plot: str, value: object, *kinds: type) -> None:
     """Raise unless ``value`` is of a kind that the plot takes, and is not a batch of them.
 
     Each plot checks its input first, so that the error names the function ``plot`` and what it
-    takes. A batch comes from ``vmap``.
+    takes. ``require_one`` refuses a value that is traced or a batch from ``vmap``, which has no one
+    set of numbers to draw.
     """
     if not isinstance(value, kinds):
         taken = " or ".join(_DESCRIPTIONS[kind] for kind in kinds)
@@ -105,9 +107,9 @@ def histogram_range(values: np.ndarray) -> tuple[float, float]:
 def draws_of(posterior: Chains | Prediction) -> tuple[list[str], np.ndarray]:
     """Return each scalar quantity's name, and the draws with axes (chain, draw, quantity).
 
-    A periodic parameter's draws are gathered round their circular mean. A prediction is one chain.
-
-    The plots can then treat both kinds alike.
+    A prediction counts as one chain, so that the plots can treat both kinds alike. In
+    ``_unrolled``, a periodic parameter's draws are gathered round their circular mean, so that they
+    lie in one piece.
     """
     if isinstance(posterior, Chains):
         return posterior._replace(samples=posterior._unrolled).table()

@@ -4,9 +4,9 @@ An *effect* is how a result compares two samples: as a "difference", a "ratio", 
 is the ratio less 1 and is shown as a percentage. A plain estimate has the effect None.
 
 The forest plot and the plot of a bootstrap's distribution share these. A ``Result`` is a
-bootstrap's, and has an *entry* for each number that it estimates. Its ``_groups`` are those of
-``by=``, whose ``reference`` is the group that the others are set against, if any. ``LITERAL`` stops
-Matplotlib from reading a label as a formula.
+bootstrap's, and has an *entry* for each number that it estimates. If the rows were split into
+groups, each with its own estimate, it has ``_groups``, whose ``reference`` is the group that the
+others are set against, if any. ``LITERAL`` stops Matplotlib from reading a label as a formula.
 """
 
 import math

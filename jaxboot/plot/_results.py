@@ -1,13 +1,14 @@
 """Plots of estimates with their intervals, and of a bandit's regret.
 
 A result has an *entry* for each number that it estimates, which is a row of its summary. A
-bootstrap's *replicates* are the statistic on each resample. Its *draws* are those replicates after
-calibration, and give its default interval.
+bootstrap's *replicates* are the statistic on each resample. Its *draws* are those replicates
+corrected for a small or skewed sample, and their quantiles give its default interval.
 
-A result with *groups*, from ``by=``, has the entries of one group after another. Its ``_estimate``
-has axes (entry,), and its ``_replicates`` and ``_draws`` (resample, entry). An *effect* is how it
-compares two samples, such as by their difference. A ``Scale`` is the effect and the words that an
-axis shows, and ``LITERAL`` stops Matplotlib from reading a label as a formula.
+If the rows were split into *groups*, each with its own estimate, a result has the entries of one
+group after another, and ``_each`` describes those of one. Its ``_estimate`` has axes (entry,), and
+its ``_replicates`` and ``_draws`` (resample, entry). An *effect* is how it compares two samples,
+such as by their difference. A ``Scale`` is the effect and the words that an axis shows, and
+``LITERAL`` stops Matplotlib from reading a label as a formula.
 """
 
 import math
@@ -150,7 +151,7 @@ def _column_of(result: Result, entry: int | str) -> int:
 
 
 def _scale_of_entry(results: list[Result], column: int) -> Scale:
-    """Describe an axis that shows one entry of each result. The last result gives its label.
+    """Describe an axis that shows the entry ``column`` of each result, as the last one labels it.
 
     ``distribution`` labels its x axis by this, so that it says which of several entries is shown.
     """

@@ -10,7 +10,7 @@ attempt.
 
 Resampling uses these to draw how often each row of a table of frequencies is picked, without
 drawing its observations one by one. ``first_accepted`` repeats an attempt until no entry is NaN,
-and keeps each entry's first success.
+and keeps each entry's first success. ``stored(f)`` is ``f()`` written to memory.
 """
 
 import math
@@ -58,7 +58,8 @@ def binomial_at(address: Address, trials: Array, p: Array) -> Array:
 def share_of_trials(address: Address, trials: Array, mass: Array, rest: Array) -> Array:
     """Draw Binomial(trials, mass / (mass + rest)): how many trials fall on ``mass``.
 
-    This is one step of a multinomial, in which ``rest`` is the mass of the cells still to come.
+    This is one step of a multinomial, in which ``rest`` is the mass of the categories still to
+    come.
     """
     # A float holds a share near 0 more precisely than one near 1, so the smaller side is drawn.
     share = jnp.minimum(mass, rest) / jnp.where(mass + rest > 0, mass + rest, 1)
@@ -67,7 +68,7 @@ def share_of_trials(address: Address, trials: Array, mass: Array, rest: Array) -
 
 
 def multinomial_at(address: Address, trials: Array, masses: Array, later: Array) -> Array:
-    """Draw multinomial counts for a run of cells, which lie along the first axis.
+    """Draw multinomial counts for a run of *cells*, or categories, along the first axis.
 
     Each cell takes a binomial share of the trials that the cells before it have left. The run may
     hold several multinomials (*groups*) one after another. Cell ``i`` has the mass ``masses[i]``,
@@ -99,7 +100,10 @@ class _Walk(NamedTuple):
 
 
 def _invert(uniform: Array, n: Array, p: Array) -> Array:
-    """Return the binomial quantile of each uniform, as a float, by sequential search from 0."""
+    """Return the binomial quantile of each uniform, as a float, by sequential search from 0.
+
+    This is the draw for a small mean, at which the search is short.
+    """
 
     def goes_on(walk: _Walk) -> Array:
         return (walk.left > walk.mass) & (walk.k < n) & (walk.mass > _NEGLIGIBLE_MASS)
@@ -150,10 +154,11 @@ def _reject(address: Address, n: Array, p: Array, skip: Array) -> tuple[Array, A
 
 
 def _uniforms(address: Address, attempt: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-    """Return the two uniforms of one attempt.
+    """Return the two uniforms of one attempt at rejection: for the proposal, and for its test.
 
-    A CPU splits an attempt at each division, and would repeat the hash in every part. So there the
-    two are written to memory, as one complex number, since a CPU fusion has only one output.
+    On a CPU, XLA splits an attempt into fused loops at each division, and would repeat the
+    generator's hash in each. So there the two are written to memory, as one complex number, since
+    such a loop has only one output.
     """
 
     def draw() -> Array:
@@ -185,6 +190,7 @@ def _stirling_error(x: Array) -> Array:
     """Return log Gamma(x) less Stirling's ``(x - 1/2) log(x) - x + log(2 pi) / 2``, for whole x.
 
     It uses three terms of the asymptotic series, and the exact value at 1, where those are poor.
+    ``_factorial_gap`` corrects Stirling's formula by it.
     """
     inverse = 1 / x
     series = polynomial((1 / 12, -1 / 360, 1 / 1260), inverse * inverse) * inverse

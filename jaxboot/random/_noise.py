@@ -1,9 +1,10 @@
-"""The random numbers that a resampling scheme, a Metropolis move or a bandit policy draws from.
+"""Random numbers for a bootstrap's weights, Metropolis proposals and bandits' choices.
 
-Each number is a hash of a *stream*, which is the four words of a key, and of an ``Address``, which
-is a row and a column. Here the row is a *lane*: the number of one resample, chain or decision. The
-column counts the numbers that each lane has drawn so far. So a lane draws the same numbers in any
-batch.
+A ``Scheme`` makes the weights, a ``Move`` the proposals and a ``Policy`` the choices, each from a
+``Noise``. Each number is a hash of a *stream*, which is the four words of a key, and of an
+``Address``, which is a row and a column. Here the row is a *lane*: the number of one resample,
+chain or decision. The column counts the numbers that each lane has drawn so far. So a lane draws
+the same numbers in any batch.
 
 An address gives four random 32-bit *words* for each ``Purpose``, which keeps kinds of draw apart,
 and the ``to_`` functions turn words into draws. ``substream`` derives an independent stream, and
@@ -98,7 +99,7 @@ class Noise:
         """Reserve the next columns for draws of this shape, and return where they lie in the hash.
 
         The address's row and column broadcast to the shape. Columns count along the first axis
-        fastest.
+        fastest. The methods below hash it, and so may a caller with a sampler of its own.
         """
         lane_axis = 0 if self._first else -1
         if not shape or shape[lane_axis] not in (1, len(self)):
@@ -158,13 +159,17 @@ class Noise:
         """Make the draws for a request that another ``Noise`` entered in its ``ahead``.
 
         This goes back or forward to the column at which the request was made. The Metropolis
-        sampler uses it to draw a step's numbers before its moves ask for them.
+        sampler uses it to draw a step's numbers before its moves ask for them, which lets a GPU
+        draw those of many steps at once.
         """
         law, self._used, shape = request
         return self._simple(law, shape)
 
     def _simple(self, law: str, shape: Shape) -> Array:
-        """Draw from a law that needs one hash, unless those draws were made beforehand."""
+        """Draw uniforms, normals or exponentials, unless they were made beforehand in ``_ahead``.
+
+        A new request is entered there, so that the Metropolis sampler learns what to draw ahead.
+        """
         request = law, self._used, tuple(shape)
         address = self.address(shape)  # the columns are used up in either case
         drawn = self._ahead.setdefault(request, None)
@@ -181,7 +186,8 @@ class Noise:
     def _address_in_own_stream(self, shape: Shape) -> Address:
         """Return the next address, in a separate stream for this step if there is a step.
 
-        This serves laws that leave no word of the hash's counter free to hold the step.
+        Each Metropolis step needs new numbers. ``_simple`` passes the step to the hash as the
+        number of the attempt, which the gamma and integer samplers do not let a caller set.
         """
         stream = self.stream if self._step is None else substream(self.stream, self._step)
         return self.address(shape)._replace(stream=stream)

@@ -135,7 +135,7 @@ def _normal_at(address: Address) -> Array:
 
 
 def _float(dtype: DTypeLike) -> np.dtype:
-    """Return the float type that JAX would use for ``dtype``, which must have 32 or 64 bits."""
+    """Check a sampler's ``dtype``, and return the float type of 32 or 64 bits that JAX gives it."""
     dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
     if dtype not in (np.float32, np.float64):
         raise TypeError(f"dtype must be float32 or float64, not {dtype}.")
@@ -162,7 +162,7 @@ def _shape(shape: Sides | None, *parameters: ArrayLike) -> tuple[int, ...]:
 def _draw_from_one_word(
     stream: AnyArray, law: Callable[[Array], Array], shape: tuple[int, ...], dtype: np.dtype
 ) -> Array:
-    """Draw from a law that takes one word a draw, so that four draws share each hash."""
+    """Draw uniforms or exponentials, which take one word each, so that four share a hash."""
     word = Address(stream, 0, lax.iota(jnp.uint32, math.prod(shape))).word(Purpose.SIMPLE)
     return law(word).astype(dtype).reshape(shape)
 
@@ -193,7 +193,7 @@ def _draw(
         return law(Address(stream, numbers), *tile_parameters)
 
     def draw_all(hardware: Hardware) -> Array:
-        # A law with no parameters rejects nothing, so it is one fusion and holds nothing.
+        # A law with no parameters rejects nothing and stores nothing, so its tiles may be larger.
         tile_size = hardware.rejection_tile if parameters else hardware.fused_tile
         return map_tiles(draw_tile, math.prod(shape), tile_size)
 

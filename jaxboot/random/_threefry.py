@@ -100,7 +100,7 @@ class Address(NamedTuple):
 
         Each ``attempt`` gives new words, as a rejection sampler needs.
         """
-        if current_hardware() is NUMPY:  # a small eager call is running JAX's code in NumPy
+        if current_hardware() is NUMPY:  # a small untraced call is running JAX's code in NumPy
             return self.words_on_host(purpose, attempt)
         parts = self.row, self.column, attempt, int(purpose)
         counter = [jnp.asarray(part, jnp.uint32) for part in parts]
@@ -135,8 +135,9 @@ class Address(NamedTuple):
 def substream(stream: AnyArray, number: Count, branch: int = 0) -> AnyArray:
     """Derive a stream that is independent of ``stream``, and of other numbers and branches.
 
-    Each group of a bootstrap, or step of a sampler, can so reuse the same rows and columns and
-    still get its own numbers. ``branch`` keeps apart callers that might use the same ``number``.
+    Each of two samples that a bootstrap compares, or each step of a Metropolis chain, can so reuse
+    the same rows and columns and still get its own numbers. ``branch`` keeps apart callers that
+    might use the same ``number``.
     """
     if isinstance(stream, np.ndarray) and isinstance(number, int):
         counter = number, branch, 0, Purpose.SUBSTREAM.value
@@ -206,6 +207,8 @@ def _threefry_on_host(
     """Hash a counter of two or four words with Threefry, under a key of as many.
 
     The counter's words are Python integers or NumPy arrays of uint32. Masks keep them to 32 bits.
+    With four words this is the host's form of ``threefry4x32``, and with two that of JAX's own
+    generator.
     """
     size = len(key)
     schedule = [*key, functools.reduce(operator.xor, key, int(_PARITY))]
@@ -247,7 +250,8 @@ def _scramble_on_host(*words: int) -> tuple[int, ...]:
 def _scramble(key: Array) -> Array:
     """Turn a key of any length into four well-mixed words, with JAX's own generator.
 
-    Seeds 0 and 1 differ in one bit, and twelve rounds are vouched for only with unrelated keys.
+    They become the stream. Seeds 0 and 1 differ in one bit, and the hash's twelve rounds are
+    vouched for only with unrelated keys.
     """
     words = jax.random.key_data(as_key(key)).astype(jnp.uint32).ravel()
     mixed = jax.random.wrap_key_data(jnp.resize(words, (2,)), impl="threefry2x32")

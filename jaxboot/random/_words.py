@@ -79,7 +79,8 @@ def to_exponential(word: Array) -> Array:
 def to_poisson(word: Array) -> Array:
     """Return a Poisson(1) draw in float32, by counting the upper tails that hold the word.
 
-    This is a row's weight in a streamed bootstrap, which must not depend on the other rows.
+    This is a row's weight in a bootstrap of data that arrives in batches, where it must not depend
+    on the other rows.
     """
     return add_up((word < np.uint32(tail)).astype(jnp.float32) for tail in _POISSON_TAILS)
 
@@ -128,7 +129,7 @@ def to_index(word: Array, spare: Array, bound: Count, largest: int, size: Count 
     ``ONE_WORD_BOUND``, so that each of several bounds draws as it would alone. The classical
     bootstrap picks its rows in this way.
     """
-    xp = current_hardware().xp  # NumPy if a small eager call is running this without JAX
+    xp = current_hardware().xp  # NumPy if a small untraced call is running this without JAX
     bound = xp.asarray(bound, np.uint32)
     # This multiplies the spare bits, so a 0 leaves them out.
     spare_bound = bound if size is None else xp.where(size > ONE_WORD_BOUND, bound, 0)

@@ -7,9 +7,11 @@ weights of a whole batch of resamples (a *tile*). ``influence`` gives the deriva
 with respect to each row's weight. Each column of scores is a model, which is scored on its own.
 
 A bootstrap resample is such a set of weights, and its intervals use the influence values to see how
-much each row matters. The areas need no change of scale, so ``frame`` and ``constants`` go unused.
-``each_column`` and ``column_by_column`` apply a function to each model's ranking, and put the
-models on the last axes. ``by_row`` puts sorted values back in the order of the rows.
+much each row matters. The methods override those of ``Statistic``, whose ``frame`` and
+``constants`` rescale the data and are not needed here. ``each_column`` and ``column_by_column``
+apply a function to each model's ranking, and put the models on the last axes. ``by_row`` puts
+sorted values back in the order of the rows, and ``namespace`` picks NumPy or ``jax.numpy`` to suit
+the arrays.
 """
 
 from functools import partial
@@ -35,15 +37,18 @@ _BLOCK = 32  # the side of the triangle of ones that a running sum is multiplied
 
 
 def _at(values: AnyArray, places: AnyArray) -> AnyArray:
-    """Return ``values[places]`` in NumPy or in JAX, where it skips the check of bounds."""
+    """Return ``values[places]`` in NumPy or in JAX, where ``take`` skips the check of bounds.
+
+    The areas are computed in either library, and their places are always in range.
+    """
     return values[places] if namespace(values, places) is np else take(values, places)
 
 
 def _running_sum(values: AnyArray) -> AnyArray:
     """Return the cumulative sum of a vector.
 
-    In a CPU's kernel it is faster to sum within blocks by a product with a triangle of ones, and
-    then to add the total of the earlier blocks.
+    In compiled code on a CPU it is faster to sum within blocks by a product with a triangle of
+    ones, and then to add the total of the earlier blocks.
     """
     if namespace(values) is np or current_hardware().fuses_reductions:  # as a GPU does
         return values.cumsum()
@@ -54,7 +59,10 @@ def _running_sum(values: AnyArray) -> AnyArray:
 
 
 def _dot(a: AnyArray, b: AnyArray) -> Any:
-    """Return the dot product. JAX uses ``matmul``, as a CPU would not vectorise inside a sum."""
+    """Return the dot product that adds up the average precision, in NumPy or in JAX.
+
+    JAX gets a matrix product, since on a CPU it would not vectorise the work inside a sum.
+    """
     return (a * b).sum() if namespace(a, b) is np else matmul(a, b)
 
 
@@ -125,11 +133,11 @@ class Auc(Statistic):
         return 0, 1
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
-        """Say yes: the area is a share, so the default interval may treat it as a proportion."""
+        """Say that the area is a share, so that its interval allows for an outcome never seen."""
         return True
 
     def _classes(self, *data: AnyArray) -> AnyArray:
-        """Return the labels, since the rarer class limits how well the area is known."""
+        """Return the labels, so that the interval takes its sample size from the rarer class."""
         return data[0]
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Ranking:

@@ -5,8 +5,10 @@ predicted rows. With few classes those are columns of a table of terms. With man
 be nearly all zeros, and each resample adds up its weights by class instead.
 
 A resample is one weight a row. *Terms* are values of each row whose weighted means ``finish`` turns
-into the statistic. The first way goes through ``terms``, and the second through ``evaluate``.
-Counts need no change of scale, so ``frame`` and ``constants`` go unused.
+into the statistic. The first way goes through ``terms``, and the second through ``evaluate``. The
+methods override those of ``Moment``, the base class of such statistics. Its ``frame`` and
+``constants`` rescale the data, which counts do not need. ``aligned`` appends an axis to the labels,
+so that they broadcast with the predictions of several models.
 """
 
 from typing import Any
@@ -38,6 +40,7 @@ class Averaged(Moment):
     num_classes: int
     arguments = ("labels", "predictions")
     columnwise = True
+    # Rows of weight 0 change nothing, equal rows may merge, and float32 serves any batch of rows.
     _switches = Switches(pads=True, pools=True, resolves_any_part=True)
 
     @property
@@ -83,7 +86,7 @@ class Averaged(Moment):
         """Tell for each model whether its score may be read as a share of successes.
 
         A micro average may. So may any score of a model that is never wrong, whose resamples show
-        no spread. The default interval can then allow for an error that the sample never showed.
+        no spread. The confidence interval can then allow for an error that the sample never showed.
         """
         labels, predictions = aligned(*data)
         return (labels == predictions).all(0) | (self.average == "micro")

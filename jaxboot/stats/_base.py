@@ -12,6 +12,8 @@ the value under one set of weights.
 - A *metric* is a column of the data that is summarised on its own.
 - A *tile* is the weights of a batch of resamples.
 - *Terms* are values of each row whose weighted sums determine the statistic.
+- The *default interval* is the confidence interval that a result gives unless a method is named. It
+  corrects the resamples for what a small or sparse sample cannot show.
 
 Data has its rows on the first axis. ``namespace`` is ``jax.numpy`` if any argument is a JAX array,
 and otherwise NumPy. A ``Mode`` says whether a call is eager, and its float type.
@@ -64,10 +66,10 @@ class Switches(NamedTuple):
     sees_raw_data: bool = False  # whether it is computed on the data as it came, in its own type
     on_host: bool = False  # whether an eager call runs it in Python
     quantile_levels: tuple[float, ...] = ()  # its levels, if it is a set of quantiles
-    solves: bool = False  # whether finish calls LAPACK, which would keep its kernel on one thread
+    solves: bool = False  # whether its last step calls LAPACK, which keeps a kernel on one thread
     linear: bool = False  # whether it is a mean, in which nothing cancels
     is_total: bool = False  # whether it grows with the weights, whose scale then matters
-    resolves_any_part: bool = False  # whether float32 serves whatever rows a stream may bring
+    resolves_any_part: bool = False  # whether float32 serves any batch of rows, summed on its own
 
 
 class Statistic(Tree):
@@ -173,7 +175,7 @@ class Statistic(Tree):
         result = jax.tree.map(lambda leaf: frame.origin + frame.scale * leaf, value)
         return jax.tree.map(jnp.asarray, result) if namespace(data, weights) is jnp else result
 
-    # What the rest of the bootstrap may ask. Each kind of statistic answers for itself.
+    # Hooks that the rest of the bootstrap calls. These are defaults, which subclasses override.
 
     _switches = Switches()
 
@@ -254,7 +256,9 @@ class Statistic(Tree):
     def _of_tile(self, constants: PyTree, prepared: PyTree, tile: Tile) -> Array:
         """Do what ``evaluate`` does for a batch of resamples, which lie on the result's first axis.
 
-        Only a statistic with the switch ``sweeps`` defines this.
+        A statistic of sorted rows, such as a quantile, overrides this and sets the switch
+        ``sweeps``. The engine then calls it in place of ``evaluate``, to pass over the rows once
+        for the batch.
         """
         raise NotImplementedError
 
@@ -277,7 +281,8 @@ class Statistic(Tree):
     def _fuses(self, *data: AnyArray) -> bool:
         """Tell whether it is a function of sums of terms, whose table is small enough to hold.
 
-        The engine can then add up the terms as it draws the weights.
+        The engine can then add up the terms as it draws the weights, and not call ``evaluate``.
+        Functions of weighted means override this to say yes.
         """
         return False
 
@@ -367,7 +372,7 @@ def _typical_rows(data: Sequence[AnyArray], frequencies: AnyArray) -> list[AnyAr
 
 
 def _checked_weights(weights: Data, arrays: list[AnyArray]) -> AnyArray:
-    """Return one weight a row for a direct call, 1 by default, and refuse bad weights or shapes."""
+    """Return the weights of ``Statistic.__call__``, 1 by default, and refuse bad ones or shapes."""
     if any(array.ndim == 0 or len(array) == 0 for array in arrays):
         raise ValueError("data is empty or a single number; it needs rows.")
     size = len(arrays[0])

@@ -5,10 +5,13 @@ predicted positives, the actual positives, or the average of the two. ``terms`` 
 for each row, and ``finish`` divides their means.
 
 Labels of any other kind are first *coded* as numbers from 0. A score for each class is then the
-binary score of that class's indicators, and an average over the classes is an ``Averaged``.
+binary score of that class's indicators, and an average over the classes is a statistic of its own,
+``Averaged``.
 
 A bootstrap resample is one weight a row. Labels have the shape (rows,), and predictions that or
-(rows, models). ``aligned`` appends an axis so that they broadcast.
+(rows, models). ``aligned`` appends an axis so that they broadcast. Most methods of ``_ShareOfHits``
+override hooks that the bootstrap calls. Their ``frame`` and ``constants`` rescale the data, which
+counts do not need.
 """
 
 from collections.abc import Hashable, Sequence
@@ -80,7 +83,7 @@ class _ShareOfHits(Paired):
     def _exposure(self, *data: AnyArray) -> AnyArray:
         """Return each row's part of the denominator, for each model.
 
-        The default interval also reads this, as the number of trials that each row holds.
+        The confidence interval also reads this, as the number of trials that each row holds.
         """
         labels, predictions = map(as_float, aligned(*data))
         labels, predictions = namespace(data).broadcast_arrays(labels, predictions)
@@ -99,7 +102,7 @@ class _ShareOfHits(Paired):
         return 0, 1
 
     def _is_proportion(self, *data: AnyArray) -> Flag:
-        """Say yes, so that the default interval allows for a hit or a miss that was never seen."""
+        """Say yes, so that the confidence interval allows for a hit or a miss never seen."""
         return True
 
 
@@ -160,8 +163,9 @@ def has_classes(statistic: object) -> bool:
 def of_coded_classes(statistic: Any, classes: Sequence[Hashable]) -> Statistic:
     """Return the statistic that takes the data of ``with_classes_coded``.
 
-    That is the binary score if each class gets its own, and otherwise an ``Averaged``. An
-    ``Accumulator`` asks for it directly, since it must know its statistic before any data comes.
+    That is the binary score if each class gets its own, and otherwise an ``Averaged``. A bootstrap
+    of data that arrives in batches asks for it directly, since it must know its statistic before
+    the first one.
     """
     binary = type(statistic)()
     if statistic.average is None:

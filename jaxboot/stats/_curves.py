@@ -5,7 +5,8 @@ running sums over the rows in the order of their scores. The sorted rows are cut
 ``BLOCK``. Each block is summed on its own, in float32, which holds a block's counts exactly. The
 blocks are then joined in the type of the data. Sums by block have the shape (blocks, resamples).
 
-``stored(f)`` is ``f()`` written to memory, and ``run_starts`` is the sum over all earlier blocks.
+``stored(f)`` is ``f()`` written to memory, so that XLA computes it once. ``take(x, i)`` is
+``x[i]``, and ``run_starts`` is the sum over all earlier blocks.
 
 The bootstrap of either statistic calls these once for each tile and each column of scores.
 ``tile.in_order`` sorts the tile's rows into blocks, and ``in_blocks`` lays out a vector in the same
@@ -59,7 +60,7 @@ def areas(tile: Tile, ranking: Ranking) -> Array:
 
     def next_area(previous: Array, order: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, is_needed = order
-        # An order that is not needed takes the area of the one before.
+        # This is a conditional: an order that is not needed takes the area of the one before.
         area = with_shortcut(is_needed, lambda: area_in(rows), lambda: previous)
         return area, area
 
@@ -82,7 +83,7 @@ def _concordant_share(tile: Tile, order: Array, labels: Array) -> Array:
             positives = weights.astype(jnp.float32) * label
             pairs += positives * negatives
             negatives += weights.astype(jnp.float32) - positives
-        # A CPU fusion has one output, so the two sums travel as one complex number.
+        # XLA gives a fused loop one output on a CPU, so the two sums travel as one complex number.
         return lax.complex(pairs, negatives)
 
     pairs_and_negatives = stored(within_blocks)

@@ -6,7 +6,8 @@ total weight, and gives the statistic's value.
 
 ``frame`` keeps float32 accurate. Its ``inputs`` are a (centre, scale) for each argument, which are
 taken out before the powers are formed. The statistic is then ``frame.origin + frame.scale *
-value``. ``range_of`` gives the limits that a confidence interval keeps to.
+value``. ``range_of`` gives the limits that a confidence interval keeps to. All the methods override
+hooks of ``Moment``, which the bootstrap calls.
 
 Data has the axes (rows, columns...), and a resample is one weight a row. ``aligned`` appends axes
 so that one column broadcasts with many, and ``namespace`` picks NumPy or ``jax.numpy`` to suit the
@@ -121,7 +122,7 @@ class Mean(_Elementwise):
     def _is_proportion(self, *data: AnyArray) -> AnyArray:
         """Tell whether each column holds only 0 and 1, so that its mean is a proportion.
 
-        The default interval can then allow for an event that the sample never showed.
+        The confidence interval can then allow for an event that the sample never showed.
         """
         return are_binary(data[0])
 
@@ -294,8 +295,8 @@ class Ratio(Paired):
     def _is_proportion(self, *data: AnyArray) -> Flag:
         """Tell for each column whether every row could be ``x`` successes in ``y`` trials.
 
-        The default interval then treats the ratio as a proportion, and allows for an event that the
-        sample never showed.
+        The confidence interval then treats the ratio as a proportion, and allows for an event that
+        the sample never showed.
         """
         x, y = aligned(*data)
         holds = (x >= 0) & (x <= y)
@@ -307,13 +308,13 @@ class Ratio(Paired):
     def _exposure(self, *data: AnyArray) -> AnyArray:
         """Return how many outcomes each row holds, which is the size of its denominator.
 
-        The default interval counts its trials from this, and takes a row with none to say nothing
-        of the ratio.
+        The confidence interval counts its trials from this, and takes a row with none to say
+        nothing of the ratio.
         """
         x, y = aligned(*data)
         sizes = abs(as_float(y))
         return namespace(x, y).where((y == 0) & (x != 0), _TRACE_OF_EXPOSURE, sizes)
 
     def _denominator(self, *data: AnyArray) -> AnyArray:
-        """Return ``y``, so that the default interval can be unbounded if its mean may be 0."""
+        """Return ``y``, so that the confidence interval can be unbounded if its mean may be 0."""
         return aligned(*data)[1]

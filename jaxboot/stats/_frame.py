@@ -5,6 +5,7 @@ there, so it is first centred and scaled in float64, and the result is mapped ba
 records that change of coordinates, and has nothing to do with a data frame.
 
 Arrays have their rows on the first axis. The other axes are columns, each of which is a *metric*.
+The *kernel* is the compiled code that computes the statistic on the resamples.
 """
 
 from collections.abc import Sequence
@@ -37,8 +38,9 @@ class Frame(NamedTuple):
     def standardising(cls, *data: AnyArray) -> "Frame":
         """Return a frame whose ``inputs`` are a (centre, scale) pair for each array.
 
-        A ``Moment`` takes those out of the data. The result is not mapped back, so this suits a
-        statistic such as a correlation, which they do not change.
+        A ``Moment``, or function of weighted means, takes those out of the data before it averages.
+        The result is not mapped back, so this suits a statistic such as a correlation, which they
+        do not change.
         """
         return cls(inputs=tuple(map(centre_and_scale, aligned(*data))))
 
@@ -113,7 +115,8 @@ def aligned(*arrays: AnyArray) -> list[AnyArray]:
 def metric_shape(arrays: Sequence[AnyArray]) -> Shape:
     """Return the shape of one row of the arrays, once they are ``aligned`` and broadcast.
 
-    That is the shape of whatever the bootstrap keeps for each metric, such as its count of gaps.
+    That is the shape of whatever the bootstrap keeps for each metric, such as its count of missing
+    values.
     """
     rank = max(array.ndim for array in arrays)
     return np.broadcast_shapes(*(x.shape[1:] + (1,) * (rank - x.ndim) for x in arrays))

@@ -1,8 +1,9 @@
 """Users' functions as statistics, and the NumPy functions that have a built-in form.
 
 A *weighted* function takes the data and one weight a row. A *plain* one takes the resampled rows.
-Either gets the data as it came, with no change of origin or scale, so its ``Frame`` is the
-identity.
+``UserStatistic`` holds either, and overrides the hooks of ``Statistic`` that the bootstrap calls. A
+``Frame`` is the change of origin and scale that a statistic makes to its data, and here there is
+none.
 
 Before it is used, a function is *adapted*: JAX traces it if it can, and otherwise it runs on the
 *host*, which is to say in Python, a resample at a time. A trace can silently differ from a Python
@@ -86,7 +87,11 @@ class UserStatistic(Statistic):
 
     @property
     def _closes_over_tracers(self) -> bool:
-        """Whether the function reads values of an enclosing trace, so no call can be eager."""
+        """Whether the function reads values of an enclosing trace.
+
+        Its results are then traced, so the bootstrap must not make an eager call, even on concrete
+        data.
+        """
         return self.adapted is not None and self.adapted.closes_over_tracers
 
     def caller(self, prepared: PyTree) -> Caller:
@@ -148,7 +153,8 @@ class UserStatistic(Statistic):
     def _adapted(self, data: PyTree, weights: AnyArray, eager: bool, may_use_host: bool) -> Self:
         """Return the statistic with its function traced for this data, or marked for the host.
 
-        A trace must give real numbers, and in an eager call it is checked against Python calls.
+        A trace must give real numbers, and in an eager call ``verified`` checks it against Python
+        calls. If they differ the function goes to the host, or is refused unless ``may_use_host``.
         """
         if self._switches.on_host and may_use_host:
             return self
@@ -168,8 +174,9 @@ class UserStatistic(Statistic):
         """Return the statistic with a further trace for ``data``, which has rows left out.
 
         ``jackknifes`` is set to false if the function fails on fewer rows, or returns another
-        shape, as one with a value for each row does. A trace has fixed shapes, so the jackknife of
-        a plain function needs one of its own.
+        shape, as one with a value for each row does. The bootstrap then compiles no jackknife along
+        with its resamples. A trace has fixed shapes, so the jackknife of a plain function needs one
+        of its own.
         """
         # This is None if the function cannot be traced on the shorter data.
         adapted = cast(Adapted, self.adapted).also_for(self._of_data_and_weights, data, None)
@@ -180,8 +187,8 @@ class UserStatistic(Statistic):
     def as_it_is_now(self) -> Self:
         """Return the statistic with a snapshot of the variables that its function refers to.
 
-        A result keeps this, and may call it on the host later, when the user has changed those
-        variables.
+        A bootstrap's result keeps this, and may call it on the host later for a jackknife, when the
+        user has changed those variables.
         """
         function, bound_arguments = self.function.unpack()
         return self._replace(function=Function.of(Snapshot(function), *bound_arguments))
@@ -204,6 +211,7 @@ class UserStatistic(Statistic):
         """
         memory = adapted.footprint(data if weights is None else weights).memory
         # A Python call stores every intermediate, so a large one gets all rows only if it must.
+        # Data too large to leave its accelerator is cut there, and only its first rows are fetched.
         if memory > _LARGE_CALL or stays_on_device(data):
             first_rows = brought_back(run_where_it_lies(_first_rows, (data, weights)))
             if adapted.also_for(self._of_data_and_weights, *first_rows):  # it traces on them
@@ -234,7 +242,8 @@ def _evaluated(data: PyTree, weights: AnyArray, statistic: UserStatistic) -> PyT
     """Call a user's statistic on one resample, in a way that JAX can trace.
 
     Rows of weight 0 cannot be dropped inside a trace, whose shapes are fixed. So if the function
-    runs on the host anyway, they are dropped there, inside the callback.
+    runs on the host anyway, they are dropped there, inside the callback that ``OnHost`` makes.
+    ``like`` gives the shapes that it returns.
     """
     apply: UserFunction = partial(statistic.apply, statistic.function)
     if statistic._drops_weightless and statistic.asks_for_host:
@@ -267,7 +276,8 @@ def _built_in_with_options(statistic: partial) -> Statistic | None:
 def as_built_in(statistic: object) -> Statistic | None:
     """Return the ``Statistic`` that computes the same thing, or None if none is known.
 
-    A ``Statistic`` is its own. ``np.std`` has one, and so has ``partial(np.std, ddof=1)``.
+    A ``Statistic`` is its own. ``np.std`` has one, and so has ``partial(np.std, ddof=1)``. The
+    bootstrap runs it in place of the user's function.
     """
     if isinstance(statistic, Statistic):
         return statistic
@@ -333,8 +343,8 @@ def name_of(statistic: UserFunction) -> str:
 def check_weighted(statistic: Statistic, reason: str | None, advice: str = "") -> None:
     """Refuse a plain function if ``reason`` names something in the call that needs weights.
 
-    Some designs, such as the Bayesian bootstrap, cannot be expressed as resampled rows. A
-    ``reason`` of None means that rows will do, and ``advice`` is added to the message.
+    Some ways of resampling, such as the Bayesian bootstrap, cannot be expressed as resampled rows.
+    A ``reason`` of None means that rows will do, and ``advice`` is added to the message.
     """
     if reason and not statistic._switches.weighted:
         raise TypeError(

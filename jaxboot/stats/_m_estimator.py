@@ -3,12 +3,13 @@
 A resample is one weight a row. All the rows are fitted once, and each resample is then fitted by
 Newton's method from there. The solver sees the parameters as one flat vector, and a ``Layout``
 turns that back into the user's pytree. The loss is *adapted* before it is used, which means that it
-is traced by JAX and, where the data is concrete, checked against plain calls. It gets the data as
-it came, with no change of origin or scale, so its ``Frame`` is the identity.
+is traced by JAX and, where the data is concrete, checked against plain calls. A ``Frame`` is the
+change of origin and scale that a statistic makes to its data, and here there is none.
 
-The bootstrap calls ``_adapted`` and ``_prepare_in`` once, and then ``evaluate`` for each resample.
-A call is *eager* if its data is concrete. A ``kernel`` is a compiled function, and ``in_type``
-casts the data to the float type of the fit.
+``MEstimator`` overrides the hooks of ``Statistic``. The bootstrap calls ``_adapted`` and
+``_prepare_in`` once, and then ``evaluate`` for each resample. A call is *eager* if its data is
+concrete. A ``kernel`` is a compiled function, and ``in_type`` casts the data to the float type of
+the fit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -134,13 +135,19 @@ class MEstimator(Statistic):
 
     @property
     def _closes_over_tracers(self) -> bool:
-        """Whether the loss reads values of an enclosing trace, so that no call can be eager."""
+        """Whether the loss reads values of an enclosing trace.
+
+        Its results are then traced, so the bootstrap must not make an eager call, even on concrete
+        data.
+        """
         return self.loss.adapted is not None and self.loss.adapted.closes_over_tracers
 
     def _adapted(self, data: PyTree, weights: AnyArray, eager: bool, may_use_host: bool) -> Self:
         """Return the statistic with its loss traced for this data.
 
-        Newton's method needs derivatives, so a loss that cannot be traced is an error.
+        Newton's method needs derivatives, so a loss that cannot be traced is an error, and may not
+        fall back on Python calls (the *host*). So is one whose trace differs from a plain call,
+        which ``verified`` tests unless the data is traced or too large to leave its accelerator.
         """
         function = self.loss.function
         layout = self.loss.layout

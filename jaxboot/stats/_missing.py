@@ -3,13 +3,13 @@
 A *metric* is a column that is summarised on its own. Dropping every row with a gap would waste the
 other metrics' values. Instead the gaps are filled with placeholders, and the data gains a last
 argument with a weight for each entry, which is 0 at a gap. The classes here wrap a statistic so
-that each metric sees only its own rows. Most methods just pass on the data without that last
-argument.
+that each metric sees only its own rows. Their methods override the hooks of ``Statistic``, which
+the bootstrap calls, and most just pass on the data without that last argument.
 
 A bootstrap resample is one weight a row. The data has the axes (rows, metrics...), and
 ``each_column`` applies a function to each metric and puts the metrics' axes last. A ``Frame`` is
-the centre and scale that a statistic takes out of its data, so that float32 keeps its digits. A
-*kernel* is the compiled code that evaluates resamples.
+the centre and scale that a statistic takes out of its data, so that float32 keeps its digits.
+``constants`` are the numbers that it needs besides the data, such as a quantile's levels.
 """
 
 from collections.abc import Sequence
@@ -56,7 +56,10 @@ class ByMetric(Statistic):
         )
 
     def _in_kernel(self) -> Self:
-        """Blank the wrapped statistic's numeric options, so that new values compile nothing."""
+        """Return the copy that compiled code gets, with the wrapped statistic's options blanked.
+
+        Their values travel as ``constants`` instead, so that new ones compile nothing.
+        """
         return self._replace(statistic=self.statistic._in_kernel())
 
     def _constants_for(self, frame: Frame) -> PyTree:
@@ -64,7 +67,7 @@ class ByMetric(Statistic):
         return self.statistic._constants_for(frame)
 
     def frame(self, *data: AnyArray) -> Frame:
-        """Return the wrapped statistic's frame. Placeholders are typical values, and may count."""
+        """Return the wrapped statistic's frame. Placeholders are typical, and do not distort it."""
         return self.statistic.frame(*data[:-1])
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -72,25 +75,31 @@ class ByMetric(Statistic):
         return self.statistic.range_of(*data[:-1])
 
     def _is_proportion(self, *data: AnyArray) -> AnyArray:
-        """Tell for each metric whether intervals may treat it as a share of 0/1 outcomes."""
+        """Tell for each metric whether it is a share of 0/1 outcomes.
+
+        Its confidence interval can then allow for an event that the data never showed.
+        """
         return self.statistic._is_proportion(*data[:-1])
 
     @property
     def _quantile_levels(self) -> tuple[float, ...]:
-        """The wrapped quantiles' levels, or (), so that they keep a quantile's own interval."""
+        """The wrapped statistic's levels if it is a set of quantiles, and otherwise ().
+
+        A quantile's confidence interval is made from the order statistics around its level.
+        """
         return self.statistic._quantile_levels
 
     def _classes(self, *data: AnyArray) -> OptionalArray:
         """Return each row's class if two are compared, as in an AUC, and otherwise None.
 
-        The default interval takes its effective sample size from the rarer class.
+        The confidence interval takes its effective sample size from the rarer class.
         """
         return self.statistic._classes(*data[:-1])
 
     def _exposure(self, *data: AnyArray) -> AnyArray:
         """Return how many outcomes each row holds for each metric, which is 0 at a gap.
 
-        The default interval counts each metric's observations from this.
+        The confidence interval counts each metric's observations from this.
         """
         exposure = self.statistic._exposure(*data[:-1])
         is_present = data[-1] > 0
@@ -99,7 +108,7 @@ class ByMetric(Statistic):
     def _denominator(self, *data: AnyArray) -> OptionalArray:
         """Return the column that a ratio divides by, with 0 at the gaps, or None if it has none.
 
-        The default interval is unbounded if the mean of that column may be 0.
+        The confidence interval is unbounded if the mean of that column may be 0.
         """
         column = self.statistic._denominator(*data[:-1])
         return None if column is None else column * data[-1]
@@ -143,7 +152,10 @@ class MomentByMetric(Moment, ByMetric):
     _switches = ByMetric._switches  # type: ignore[assignment]
 
     def _frame_of_part(self, *data: AnyArray) -> Frame:
-        """Return the wrapped statistic's frame for some of the rows, such as a streamed batch."""
+        """Return the wrapped statistic's frame for one batch of data that arrives in batches.
+
+        Unlike ``frame``, this hook must not fail if the statistic is undefined on those rows alone.
+        """
         return self.statistic._frame_of_part(*data[:-1])
 
     def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
@@ -173,8 +185,8 @@ class MomentByMetric(Moment, ByMetric):
     ) -> tuple[AnyArray, ...]:
         """Convert the sums to another centre and scale, with each metric's own total weight.
 
-        Streaming needs this to add up batches that were summed in different frames. ``sums`` holds
-        the weighted sum of each term, one resample a row.
+        Data that arrives in batches is summed in a frame for each, and those sums need a common one
+        to be added up. ``sums`` holds the weighted sum of each term, one resample a row.
         """
         own_total = sums[-1]
         return *self.statistic.rebase(sums[:-1], own_total, old, new), own_total

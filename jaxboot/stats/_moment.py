@@ -2,7 +2,8 @@
 
 The *terms* are what is averaged: x and x**2 for a variance. A resample is one weight a row, so it
 only needs the weighted sums of the terms, which ``finish`` turns into the statistic. Sums can be
-made as the weights are drawn (the *fused* kernel), and added up across batches and machines.
+made as the weights are drawn, by one compiled program (the *fused kernel*), and added up across
+batches and machines. ``Moment`` overrides the hooks of ``Statistic``, which the bootstrap calls.
 
 A ``Frame`` holds the centre and scale of each argument as its ``inputs``. They are taken out before
 the terms are formed, so that float32 keeps its digits. *Standardised* data is in that form. Data
@@ -60,10 +61,14 @@ class Moment(Statistic):
     """For each term, the power of each argument. Streaming needs all lower powers there too."""
 
     def __init_subclass__(cls) -> None:
-        """Stop treating the columns as separate metrics if a subclass has its own ``terms``."""
+        """Turn off ``columnwise`` for a subclass with its own ``terms``, unless it sets that too.
+
+        The flag lets the bootstrap treat each column on its own, as when they have gaps in
+        different rows. That would be wrong for terms that mix the columns.
+        """
         super().__init_subclass__()
         if "terms" in vars(cls) and "columnwise" not in vars(cls):
-            cls.columnwise = False  # a subclass's own terms may mix the columns
+            cls.columnwise = False
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
         """Return the arrays to average, each with a row for each row of the data.
@@ -161,9 +166,9 @@ class Moment(Statistic):
         return bool(frame.inputs) and size > too_few
 
     def _has_outlier(self, frame: Frame, *data: AnyArray) -> Flag:
-        """Tell whether any value is about as far out as the ``fences`` for extreme outliers.
+        """Tell whether any value is thousands of times the rest, so that float64 must be used.
 
-        Such a value is thousands of times the rest, and makes the bootstrap choose float64.
+        ``fences`` gives the limits of each column past which a value is such an outlier.
         """
         if not (self.powers and frame.inputs):
             return super()._has_outlier(frame, *data)
@@ -236,7 +241,8 @@ def _expansion_factor(powers: Shape, lower: Shape, lines: Sequence[tuple[Any, An
 def _term_shapes(moment: Moment, *columns: Shape) -> tuple[Shape, ...]:
     """Find the shape of one row of each term, by computing the terms of a single row of ones.
 
-    ``columns`` holds the shape of one row of each argument.
+    ``columns`` holds the shape of one row of each argument. This is the method of the same name,
+    made a function so that it can be cached by shape.
     """
     row = [np.ones((1, *shape)) for shape in columns]
     with np.errstate(all="ignore"):
@@ -245,7 +251,11 @@ def _term_shapes(moment: Moment, *columns: Shape) -> tuple[Shape, ...]:
 
 
 def _sums(terms: tuple[Array, ...], weights: Array) -> tuple[tuple[Array, ...], Array]:
-    """Return the weighted sum of each term over its rows, and the total weight."""
+    """Return the weighted sum of each term over its rows, and the total weight.
+
+    They are all that the statistic depends on. ``long_product`` is a matrix product that stays
+    accurate in float32 over any number of rows.
+    """
     weights = weights.astype(terms[0].dtype)
     product = long_product if namespace(terms, weights) is jnp else np.matmul
     sums = []

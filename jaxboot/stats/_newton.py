@@ -87,8 +87,8 @@ def inverse(matrix: Array) -> Array:
     """Invert a symmetric matrix, or give NaN unless it is positive definite by more than rounding.
 
     The matrix is scaled to a unit diagonal and swept on each pivot in turn, which leaves minus its
-    inverse (Goodnight, 1979). This is written out because a call to LAPACK would keep the kernel on
-    one core.
+    inverse (Goodnight, 1979). This is written out because a call to LAPACK would keep the whole
+    compiled program on one core. Steps, the test of convergence and influence values all use it.
     """
     scale = lax.rsqrt(jnp.diag(matrix))
     index = jnp.arange(len(matrix))

@@ -93,8 +93,9 @@ class Caller:
     ``data`` holds only the numbers of their rows. ``drops_weightless`` leaves out the rows of
     weight 0.
 
-    Its owner sets ``layout`` from the answer on the whole data. Until then each call records the
-    labels of any pandas objects that it returns, and later answers are put in that order.
+    The code that makes it sets ``layout`` from the answer on the whole data. Until then each call
+    records the labels of any pandas objects that it returns, and later answers are put in that
+    order.
     """
 
     def __init__(
@@ -123,7 +124,11 @@ class Caller:
         return self.axes[0][0] if is_series else None
 
     def arguments(self, rows: OptionalArray) -> PyTree:
-        """Return copies of these rows, or of all if None, which the function may write into."""
+        """Return the function's arguments at these rows, or at all if None.
+
+        They are copies, since it may write into them. ``take_rows`` keeps each of the ``originals``
+        the kind of object that it was, such as a data frame.
+        """
         if self.originals is None:
             return jax.tree.map(np.array if rows is None else itemgetter(rows), self.data)
         row_numbers = self.data[0] if rows is None else self.data[0][rows]
@@ -154,7 +159,7 @@ class Caller:
     def row(
         self, rows: OptionalArray, weights: OptionalArray, ids: Ids | None = None
     ) -> np.ndarray:
-        """Return all the numbers of one answer in a flat row, as the bootstrap stores a replicate.
+        """Return all the numbers of one answer in a flat row, as the bootstrap stores them.
 
         An answer with other shapes than those on the whole data is refused.
         """

@@ -1,13 +1,14 @@
 """Weighted quantiles and trimmed means, which are statistics of sorted data.
 
-``prepare`` sorts each column once, after taking out the origin and scale of the ``Frame``, which
-the caller puts back. A resample is one weight a row, so it only needs the running sum of its
-weights in that order. Integer weights are *counts*, and act as repeated rows.
+The methods override the hooks of ``Statistic``, which the bootstrap calls. ``prepare`` sorts each
+column once, after taking out an origin and a scale (the ``Frame``) so that float32 keeps its
+digits. The caller puts those back. A resample is one weight a row, so it only needs the running sum
+of its weights in sorted order. Integer weights are *counts*, and act as repeated rows.
 
-``evaluate`` takes one resample. ``_of_tile`` takes a *tile*, which is a batch of resamples along
-the last axis, with the sorted rows cut into *blocks* of equal length. It searches the blocks'
-totals, and then the rows of just one block. ``influence`` gives the effect of a unit of weight on
-each row, which intervals such as BCa need.
+``evaluate`` takes one resample. ``_of_tile`` takes a *tile*, which holds the weights of a batch of
+resamples along the last axis, with the sorted rows cut into *blocks* of equal length. It searches
+the blocks' totals, and then the rows of just one block. ``influence`` gives the effect of a unit of
+weight on each row, which intervals such as BCa need.
 
 The levels and the trimmed proportion reach these methods as their ``constants``. ``_in_kernel``
 blanks them in the statistic itself, so that new values compile nothing.
@@ -165,7 +166,8 @@ def _sorted_blocks(tile: Tile, column: Sorted) -> tuple[Tile, Array, Array, Arra
     """Lay out a column and a tile's weights in sorted blocks.
 
     Returns the sorted tile, the values as (blocks, rows of a block), and the blocks' total weights
-    and the cumulative sum of those, both as (blocks, resamples).
+    and the cumulative sum of those, both as (blocks, resamples). ``_find`` searches them for a
+    quantile or a trimmed mean's cut.
     """
     sorted_tile = tile.in_order(column.order)
     values = in_blocks(column.values)
@@ -288,6 +290,7 @@ class TrimmedMean(Statistic):
 
     proportion: float
     columnwise = True
+    # The bootstrap may take the same shortcuts as for a quantile, except drawing ranks directly.
     _switches = Switches(in_numpy=True, pads=True, pools=True, sweeps=True)
 
     @property

@@ -22,7 +22,7 @@ def _integer_type_for(array: AnyArray, dtype: np.dtype, num_observations: int) -
 
     int64 must hold the sum of the squares. int32 must hold the sum, and any one square.
     """
-    # A large array is reduced on its own device, and only the two numbers come back.
+    # This calls ``_extremes`` on the array's own device if it is large, so that it is not copied.
     least, most = run_where_it_lies(_extremes, array)
     largest = max(int(most), -int(least))
     size = max(len(array), num_observations)

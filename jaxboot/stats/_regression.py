@@ -10,8 +10,9 @@ a solution for ``z`` to that value. ``influence`` gives the value's derivative w
 row's weight, as (rows, coefficients). A resample may leave some coefficients undetermined, which
 are NaN.
 
-Least squares is also a ``Moment``: a function of the weighted means of some *terms* of each row.
-The bootstrap sums those as it draws the weights, or batch by batch in a stream, and ``finish``
+The methods override the hooks of ``Statistic``, which the bootstrap calls. Least squares is also a
+``Moment``: a function of the weighted means of some *terms* of each row. The bootstrap sums those
+as it draws the weights, or batch by batch in a *stream*, whose rows are not kept, and ``finish``
 solves from their means. ``matmul`` is a JAX product in full precision, which a GPU would otherwise
 round. ``require`` raises if its condition is concrete and false, and otherwise returns it.
 """
@@ -122,6 +123,7 @@ class Regression(Statistic):
 
     arguments = ("X", "y")
     columnwise = False
+    # The bootstrap may pad the data with rows of weight 0, and merge equal rows.
     _switches = Switches(pads=True, pools=True)
 
     def check(self, *data: AnyArray) -> None:
@@ -178,7 +180,7 @@ class Ols(Regression, Moment):
         """Make a pilot fit, so that a resample need only find its small departure from that.
 
         The frame's ``inputs`` are the basis, the pilot's coefficients and the scale of its
-        residuals.
+        residuals, which is a power of two so that dividing by it rounds nothing.
         """
         x, y = map(as_float, data)
         xp = namespace(data)

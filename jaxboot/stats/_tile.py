@@ -23,16 +23,16 @@ from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.tiles import add_up, take
 from jaxboot._core.types import AnyArray, OptionalArray, PyTree
 
-BLOCK = 32  # rows whose running sums one fusion makes
+BLOCK = 32  # rows whose running sums are unrolled into one compiled pass
 
 
 class Tile(NamedTuple):
     """The weight of each row of the data in each resample of a batch.
 
     A row's weights are those at its *slot* of the table, times its multiplier. Rows that are
-    resampled together, as those of a cluster are, share a slot. The table has the shape (slots,
-    resamples). If it is packed, each word holds four counts of one byte: slot ``s`` is byte ``s %
-    4`` of row ``s // 4``.
+    resampled together, as those of a cluster are, share a slot. A multiplier is the same in every
+    resample, and is 0 for a row of padding. The table has the shape (slots, resamples). If it is
+    packed, each word holds four counts of one byte: slot ``s`` is byte ``s % 4`` of row ``s // 4``.
 
     ``slots`` and ``multipliers`` have the shape (rows,) at first, and (blocks, BLOCK) after
     ``in_order``. The methods that speak of blocks need the second form.
