@@ -28,7 +28,7 @@ def restored(
     ``estimate`` and ``replicates`` come less the ``origin``, and NumPy's replicates are changed in
     place. ``dtype`` is the type of an eager result that goes back to the user's device.
 
-    Every result gets its arrays here, whether from a bootstrap, a contrast or ``map``.
+    Every result gets its arrays here, whether from a bootstrap, a comparison or ``Result.map``.
     """
     parts = origin, estimate, replicates
     if not mode.eager:
@@ -55,4 +55,4 @@ def _restore(parts: tuple[AnyArray, ...], dtype: np.dtype | None) -> tuple[AnyAr
     return *(array.astype(dtype) for array in floats), num_undefined.astype(np.int32)
 
 
-_restore_in_jax = Kernel(_restore, ("dtype",))
+_restore_in_jax = Kernel(_restore, ("dtype",))  # compiled, with ``dtype`` static

@@ -6,7 +6,8 @@ seeds of the random numbers that the default interval uses later. The arms of a 
 two samples, control and treatment.
 
 An entry is one number of the flattened statistic, and replicates have the axes (resample, entry). A
-stack is one sample that holds all the groups of ``by=``.
+sample is the data that was resampled, with how that was done. Each group of ``by=`` has its own,
+unless one sample, a stack, holds them all.
 """
 
 import numpy as np
@@ -39,8 +40,9 @@ def make_result(
 ) -> Result:
     """Return the result of these draws.
 
-    ``groups`` describes those of ``by=``, and ``streamed`` any rows that were not kept. A result
-    that is not yet the user's is made without ``announce``, and so raises no warnings.
+    ``groups`` describes those of ``by=``, and ``streamed`` any rows that were summed as they came
+    and not kept. A result that is not yet the user's is made without ``announce``, and so raises no
+    warnings.
     """
     # Add the origin back, measure the spread, and send the arrays to the user's device.
     estimate, replicates, standard_error, num_undefined = restored(
@@ -112,9 +114,8 @@ def make_comparison(
 def _side_by_side(parts: list[tuple[AnyArray, ...]]) -> tuple[AnyArray, AnyArray]:
     """Join the arms, each an origin, an estimate and replicates, along the axis of entries.
 
-    Return the estimates, and the replicates' deviations from them, which keep their digits.
-
-    They make the inner result of a comparison, with the control's entries before the treatment's.
+    Return the estimates, and the replicates' deviations from them, which keep their digits. They
+    make the inner result of a comparison, with the control's entries before the treatment's.
     """
     xp = namespace(parts)
     estimates = [origin + estimate for origin, estimate, _ in parts]

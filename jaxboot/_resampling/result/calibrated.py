@@ -11,7 +11,10 @@ only chooses where they come from, and ``infer/`` holds the formulas:
 - An effect's draws are made from its two independent arms, the control and the treatment.
 - A result of ``map`` or of a paired contrast may inherit draws that were made from another's.
 
-Throughout, ``xp`` is NumPy for an eager question, and ``jax.numpy`` in a trace.
+A sample is the data behind a group, and a stack is one sample that holds all groups. A contrast is
+an effect, such as a difference, and is paired if its two sides share units. A question is a request
+to a result, such as for an interval. ``xp`` is NumPy for an eager one, and ``jax.numpy`` in a
+trace.
 
 The fields and the bookkeeping come from ``Replicated``. Its ``_remembered`` caches an eager answer,
 ``_by_group`` and ``_of_all`` join the answers for the groups of ``by=``, and ``_blanked`` puts NaN
@@ -123,8 +126,9 @@ class Calibrated(Replicated):
     def _profile(self, xp: ModuleType) -> Profile:
         """Summarise what calibration must know of each entry, from influence values and traits.
 
-        Traits are facts about the statistic, such as its range. Streamed rows are gone, so their
-        influence is inferred from the replicates. No derivative passes through either.
+        Traits are facts about the statistic, such as its range. ``survey`` finds them and the
+        influence from the data. Streamed rows were summed and not kept, so their influence is
+        inferred from the replicates. No derivative passes through influence or traits.
         """
         estimate = _wide(self._estimate, xp)
         error = _wide(self._standard_error, xp)

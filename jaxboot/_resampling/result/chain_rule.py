@@ -1,17 +1,18 @@
 """Evaluate and differentiate the function that a user gives to ``Result.map``.
 
-Intervals need each unit's influence on the function's value. By the chain rule, that is its
-influence on the statistic times the function's derivative at the estimate, here called its slopes.
-A function that JAX can trace is differentiated by JAX. Any other runs on the host, in Python, and
-is differentiated numerically.
+Intervals need the influence of each unit, a resampled row or cluster, on the function's value. By
+the chain rule, that is its influence on the statistic times the function's derivative at the
+estimate, here called its slopes. A function that JAX can trace is differentiated by JAX. Any other
+runs on the host, in Python, and is differentiated numerically.
 
-An entry is one number of the statistic, and a row is all the entries of one group, flattened. A
-``Layout`` turns a row back into the pytree that the function takes.
+An entry is one number of the statistic, and a row is all the entries of one group of ``by=``,
+flattened. A ``Layout`` turns a row back into the pytree that the function takes.
 
 A ``Function`` is a callable with bound arguments, as a pytree that a compiled ``Kernel`` can take.
 ``Slopes`` stand for a Jacobian: a whole ``Matrix``, sparse ``Picks``, or ``Tangents``, which are
-products with vectors. The ``Mode`` says whether the call is eager or traced. A sample's ``derived``
-records what has been made of its statistic, for intervals that go back to its rows.
+products with vectors. The ``Mode`` says whether the call is eager or traced. A sample is the data
+behind a group, and its ``derived`` records what has been made of its statistic, for intervals that
+go back to that data. An effect is a difference, a ratio or a lift between two samples.
 """
 
 from collections.abc import Sequence
@@ -108,7 +109,7 @@ def mapping_of(
 
 
 class _Compiled(Mapping):
-    """A function that JAX can trace. One program gives its values and its derivatives."""
+    """The ``Mapping`` of a function that JAX can trace. One program gives values and slopes."""
 
     flat: Function
 
@@ -179,7 +180,7 @@ _in_a_kernel = Kernel(_in_jax, ("with_jacobians",))
 
 
 class _OnHost(Mapping):
-    """A function that is called in Python for each row. Its slopes are central differences."""
+    """The ``Mapping`` of a function that is called in Python. Slopes are central differences."""
 
     def __init__(
         self,
@@ -252,8 +253,9 @@ def derived(samples: Sequence[Sample], effect: str | None, made: Derived) -> lis
     That result is one sample's value, or the ``effect`` between two. Each sample gets the whole
     chain from its own statistic to the new quantity: what was derived before, then the effect, and
     then ``made``. It gets that as steps of the chain rule, and as a function if JAX can trace all.
-    ``map`` and paired contrasts call this. The steps later carry each unit's influence over to the
-    new quantity, and a studentized interval needs the function.
+    ``map`` calls this, and so does an effect between columns or groups that share their units. The
+    steps later carry each unit's influence over to the new quantity, and a studentized interval
+    needs the function.
     """
     values = [sample.value for sample in samples]
     slopes_of_effect = effects.slopes(effect, values)

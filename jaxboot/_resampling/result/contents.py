@@ -4,12 +4,13 @@ An entry is one number of the statistic. A result keeps its entries in flat rows
 ``by=`` after another, and a ``Layout`` turns such a row back into the statistic's own pytree.
 
 A contrast is a result that holds an effect, such as a difference, of a treatment against a control.
-Draws are the replicates once they are calibrated, as the default interval reads them. A stack is
-one sample that holds all the groups.
+Those are its arms if they are independent. It is paired if they share units, which are the rows or
+clusters that are resampled. Draws are the replicates once they are calibrated for a small sample,
+as the default interval reads them.
 
-A sample is the data with all that fixed its replicates, which some intervals go back to. A metric
-is one column of the data. ``run_where_it_lies`` calls a function, as one compiled program if an
-argument is a large array on an accelerator.
+A sample is the data with all that fixed its replicates, which some intervals go back to. A stack is
+one sample that holds all the groups. A metric is one column of the data. ``run_where_it_lies``
+calls a function, as one compiled program if an argument is a large array on an accelerator.
 """
 
 from collections.abc import Callable, Hashable
@@ -44,9 +45,8 @@ class Arms(Tree):
     def entries(self) -> np.ndarray:
         """For each entry of the contrast, the two entries of ``groups`` that it compares.
 
-        Row 0 holds those of the controls, and row 1 those of the treatments.
-
-        With it, one indexing takes both sides of every effect from any array of ``groups``.
+        Row 0 holds those of the controls, and row 1 those of the treatments. With it, one indexing
+        takes both sides of every effect from any array of ``groups``.
         """
         size = self.groups._each.size
         firsts = size * np.array([self.controls, self.treatments], np.int32)
@@ -57,16 +57,16 @@ class Inherited(NamedTuple):
     """Draws that are a function of another result's draws, and need no calibration of their own."""
 
     draws: AnyArray
-    tails: Tails
+    tails: Tails  # what lies beyond the last draw: the degrees of freedom, and the range
     applies: OptionalArray = None  # to which entries, unless to all
     # For each entry from ``map``, whether it is other than a straight line of its source.
     is_curved: OptionalArray = None
 
 
 class Streamed(NamedTuple):
-    """All that is known of rows that an accumulator or a shard summed, and did not keep."""
+    """All that is known of rows that were summed in chunks or on many devices, and not kept."""
 
-    traits: Traits
+    traits: Traits  # facts about each entry, such as its range and its sample size
     num_rows: AnyArray  # a row for each group, with those of each metric or of all
 
 
@@ -294,8 +294,8 @@ class Replicated(Tree):
         """Return ``compute(xp)``, which is cached under the name of that method.
 
         Nothing is cached for ``jax.numpy``, whose values belong to one trace. Draws, influence
-        values and the like may cost as much as the bootstrap did, and many questions share them.
-        ``xp`` is NumPy for an eager question.
+        values and the like may cost as much as the bootstrap did, and many intervals and p-values
+        share them. ``xp`` is NumPy in an eager call.
         """
         if xp is jnp:
             return compute(xp)

@@ -3,17 +3,20 @@
 A contrast is a new result, which holds an effect (a difference, a ratio or a lift) of a treatment
 against a control, replicate by replicate. Rivals are what may be compared: the groups that differ
 only in the first column of ``by=``, or with no groups the statistic's columns. An entry is one
-number of the flattened statistic, and draws are the replicates once they are calibrated.
+number of the flattened statistic, and draws are the replicates once they are calibrated, which
+corrects them for a small sample.
 
 Independent groups become the contrast's ``Arms``, and each is calibrated in the light of the other.
 Columns, and groups that share clusters, are paired. Their effect is treated as a quantity derived
-from the same units, whose influence values follow by the chain rule.
+from the same units (resampled rows or clusters), whose influence values follow by the chain rule.
 
 A sample is the data behind a group, which intervals go back to, and a stack is one sample that
 holds all the groups. A streamed result has no samples, and keeps a few facts about its rows in
 ``_streamed``. ``Sides`` are the counts and values that a report shows beside an effect. ``Picks``
 is a sparse Jacobian, as each output's inputs and their weights. ``by_group`` splits a last axis
 into (group, entry), and ``with_values`` gives a result a new estimate and new replicates.
+``chain_rule.derived`` records a derived quantity and its derivatives in the samples, where
+intervals later find them.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -59,10 +62,8 @@ class Pair(NamedTuple):
 def rivals(result: Replicated, question: str) -> list[list[int]]:
     """List the sets of rivals by their numbers, or raise if no set has two.
 
-    ``question`` is the name of the user's call, for messages.
-
-    ``against``, ``pairwise``, ``best`` and ``ranks`` compare only within a set, such as the
-    variants of one country.
+    ``question`` is the name of the user's call, for messages. ``against``, ``pairwise``, ``best``
+    and ``ranks`` compare only within a set, such as the variants of one country.
     """
     groups = result._groups
     if groups is None:
@@ -256,7 +257,7 @@ def _streamed_effect(result: R, mode: Mode, arms: Arms) -> Streamed:
     """Return what is known of the rows behind effects, each of which rests on two groups.
 
     Streamed rows are gone, so this is all that calibration and the report have. An effect is
-    unbounded, has the fewer of its two groups' outcomes, and has the rows of both.
+    unbounded, has the smaller of its two groups' sample sizes, and has the rows of both.
     """
     unbounded = np.full(arms.entries.shape[1], np.inf)
     both = Picks(arms.entries, np.ones(arms.entries.shape))
@@ -338,9 +339,9 @@ def _inherited(
     """Return the draws of a paired contrast, or None if it is to be calibrated as a sample is.
 
     The draws of quantiles keep their correlation, and so serve as they are. A ratio or a lift is
-    made from the draws of the difference and of the control, so all three agree on no effect.
-    ``pairs`` holds the controls' entries over the treatments', and ``difference()`` makes the
-    contrast of their differences.
+    made from the draws of the difference and of the control, so all three agree on no effect. The
+    contrast keeps these draws for its default interval. ``pairs`` holds the controls' entries over
+    the treatments', and ``difference()`` makes the contrast of their differences.
     """
     if not (result._is_of_quantiles or effects.divides(effect)):
         return None

@@ -5,13 +5,14 @@ columns. An entry is one number of the flattened statistic, and a contest is the
 compete: the same entry in each of a set of rivals. ``contests`` lists their entries, with the axes
 (contest, rival). A gap is the difference of two such entries, treatment less control.
 
-Both answers are read from the gaps' draws, which are their replicates once calibrated. So they
-agree with the intervals of ``against`` and ``pairwise``.
+Both answers are read from the gaps' draws, which are their replicates once corrected for a small
+sample. So they agree with the intervals of ``against`` and ``pairwise``.
 
 A result's ``_evaluate(function, DEFAULT, inputs)`` returns ``function(table, *inputs)`` and its
-mode, where the ``Table`` holds the draws as its ``replicates``, (draw, entry). ``_delivered`` sends
-an answer to the user's device. A ``Layout`` gives a flat row of entries the statistic's own shape.
-``group_sums(values, numbers, count)`` adds the values into ``count`` bins by their numbers.
+``Mode`` (eager or traced, with ``xp`` as NumPy or ``jax.numpy``), where the ``Table`` holds the
+draws as its ``replicates``, (draw, entry). ``_delivered`` sends an answer to the user's device. A
+``Layout`` gives a flat row of entries the statistic's own shape. ``group_sums(values, numbers,
+count)`` adds the values into ``count`` bins by their numbers.
 """
 
 from collections.abc import Hashable, Sequence
@@ -38,7 +39,7 @@ from jaxboot._resampling.result.questions import DEFAULT, Questioned
 
 
 class _Rows(NamedTuple):
-    """How a decision's table is laid out and labelled."""
+    """How the table of a decision, which is a ``Best`` or a ``Ranks``, is laid out and labelled."""
 
     subject: str
     layout: Layout
@@ -168,7 +169,7 @@ def best(result: Questioned, lower_is_better: bool) -> Best:
 
     gaps = contrasts.of_pairs(result, pairs, "difference")
     competes = ~xp.isnan(scores)
-    # Only a contrast between independent groups has arms.
+    # ``_arms`` is set only if the gaps are between independent groups.
     are_paired = gaps._arms is None
     inputs = _entries_of(result, pairs), contests, leaders, competes, sign, are_paired
     (chances, losses), _ = gaps._evaluate(_chances_and_losses, DEFAULT, inputs)
@@ -243,9 +244,8 @@ def _gaps_to_leaders(
 ) -> AnyArray:
     """Return the number of the gap between each rival and its leader, as (contest, rival).
 
-    What it gives for a leader itself, or for padding, means nothing.
-
-    With it, each rival's draws are looked up among those of the gaps.
+    What it gives for a leader itself, or for padding, means nothing. With it, each rival's draws
+    are looked up among those of the gaps.
     """
     controls, treatments = pairs
     nobody = contests.size  # a number that no entry has
@@ -348,9 +348,7 @@ def _bands(table: Table, families: list[AnyArray], level: float) -> AnyArray:
     """Return the low and the high end of a simultaneous band on the gaps, as (2, gap).
 
     Each family of gaps, which is those of one contest, gets a band of its own, so that none is
-    widened by the others.
-
-    A rank's interval counts the gaps whose band excludes 0.
+    widened by the others. A rank's interval counts the gaps whose band excludes 0.
     """
     xp = namespace(table, families)
 

@@ -5,10 +5,11 @@ have that bit to a high value and the rest to a low one, and another probe does 
 output that rests on one input then takes one of only two values, and their pattern spells that
 input's number. So n inputs need about 2 log2(n) probes.
 
-The function is applied to each group of a result apart, so arrays have an axis of groups.
+The function is applied to each group of a result's ``by=`` apart, so arrays have an axis of groups.
 
 ``Result.map`` needs to know this of a user's function. An output that rests on one input can take
-over that input's calibrated draws and its name, and any other must be calibrated afresh.
+over that input's name and its draws, which are its replicates as corrected for a small sample. Any
+other must be corrected afresh.
 """
 
 from typing import NamedTuple

@@ -15,8 +15,8 @@ Which inputs an output rests on is found by trying the function at some points, 
 
 ``Tails`` hold each entry's degrees of freedom and its range, from ``low`` to ``high``. ``Slopes``
 are a Jacobian, and ``Picks`` a sparse one. ``by_group`` splits a flat last axis into (group,
-entry), and ``constant`` stops gradients. A sample is the data behind a group, which intervals go
-back to.
+entry), and ``constant`` stops gradients. A sample is the data behind a group of ``by=``, which
+intervals go back to. The ``Mode`` says whether the call is eager or traced.
 """
 
 from typing import NamedTuple
@@ -107,6 +107,7 @@ def mapped(result: R, function: UserFunction) -> R:
         _effect=None,
         _name=name,
         _inherited=found.inherited,
+        # If the rows were summed and not kept, this carries over what is known of them.
         _streamed=streamed_after(result, mode, found.slopes, found.low, found.high),
     )
 
@@ -249,7 +250,8 @@ def _inherited(
 ) -> Inherited:
     """Make the outputs' draws from the function's values on the inputs' draws.
 
-    Where the function gives NaN on a draw, the direction of its tangent says where that belongs.
+    The new result's default interval reads these. Where the function gives NaN on a draw, the
+    direction of its tangent says where that belongs.
 
     Args:
         values: The function of each draw, as (draw, group, output).

@@ -6,7 +6,9 @@ table needs: BCa its acceleration, the studentized interval its pivots, and the 
 which are the replicates once they are calibrated for a small sample.
 
 A contrast is a result that holds an effect between two groups, and its arms are those groups if
-they are independent. ``xp`` is NumPy for an eager question, and ``jax.numpy`` in a trace.
+they are independent. A unit is a row or a cluster that is resampled. A batch is many results from
+``vmap``. The ``Mode`` says whether a question is eager or traced, and ``xp`` is NumPy for an eager
+one, and ``jax.numpy`` in a trace.
 
 The base classes hold the arrays, and the ``_samples``: the data behind each group of ``by=``. Their
 ``_by_group`` and ``_of_all`` join an answer from each group, ``_remembered`` caches an eager one,
@@ -79,8 +81,9 @@ class Questioned(Calibrated):
     ) -> tuple[PyTree, Mode]:
         """Return ``function(table, *inputs)`` for a single result, and the mode that it ran in.
 
-        The answer is raw, and may have any shape. So decisions and contrasts, whose answers are not
-        by entry, call this directly. ``report`` gets each caution, if there is a ``method``.
+        The answer is raw, and may have any shape. So ``best``, ``ranks`` and the making of a
+        contrast, whose answers are not by entry, call this directly. ``report`` gets each caution,
+        if there is a ``method``.
         """
         mode = Mode.of(self, inputs, home=home_of(self._estimate))
         result = self if mode.eager else for_a_trace(self)
@@ -141,7 +144,8 @@ class Questioned(Calibrated):
             yield from cautions.about_arms(table.standard_error, are_flat, self._which)
         first_rows = run_where_it_lies(_first_rows, brought_back(self._replicates))
         # Check where the estimate lies among its replicates. The law of a quantile's draws holds at
-        # any position, and inherited draws were judged already. An error of 0 skips an entry.
+        # any position, and draws inherited from another result were judged there. An error of 0
+        # skips an entry.
         is_judged = ~np.asarray(self._is_inherited) & (not self._is_of_quantiles)
         error = table.standard_error * (is_judged | (method != DEFAULT))
         inspected = table._replace(replicates=first_rows, standard_error=error)
@@ -163,8 +167,9 @@ class Questioned(Calibrated):
             return are_flat
         if self._is_of_quantiles:
             return np.zeros_like(are_flat)
-        # A profile's ``above`` and ``below`` are how far an unseen unit would move the estimate,
-        # and ``compared`` lets each arm learn those from the other.
+        # A profile is what calibration knows of each entry. Its ``above`` and ``below`` are how far
+        # an unseen unit would move the estimate, and ``compared`` lets each arm learn those from
+        # the other.
         profile = groups._remembered(groups._profile, np)
         slopes_of_difference: list[Numbers] = [-1, 1]
         both = compared(profile.at(entries[0]), profile.at(entries[1]), slopes_of_difference)
@@ -214,7 +219,7 @@ class Questioned(Calibrated):
         """Return the arms of the contrast, or raise if it can have no permutation test.
 
         The test moves units between two independent groups and computes the statistic again in a
-        compiled kernel, so it needs their rows and a statistic that JAX can trace.
+        compiled program, so it needs their rows and a statistic that JAX can trace.
         """
         if adjust == "max":
             raise ValueError("A permutation test takes adjust='holm' or 'fdr', and not 'max'.")

@@ -1,8 +1,9 @@
 """The steps that contrasts and ``map`` share, when they make one result from another.
 
-A result keeps the numbers of its statistic, its entries, in flat rows, one group after another. Its
-draws are its replicates once calibrated, as the default interval reads them. A streamed result was
-made from sums alone, and has only its ``Traits`` to say what the rows were like.
+A contrast is an effect, such as a difference, between a result's groups or columns. A result keeps
+the numbers of its statistic, its entries, in flat rows, one group after another. Its draws are its
+replicates once calibrated, as the default interval reads them. A streamed result was made from sums
+alone, and has only its ``Traits`` to say what the rows were like.
 
 The ``Mode`` says whether the call is eager or traced, and its ``xp`` is NumPy or ``jax.numpy``.
 """
@@ -38,8 +39,9 @@ def by_group(result: Questioned, mode: Mode, *arrays: AnyArray) -> list[AnyArray
 def calibration_of(result: Questioned) -> tuple[AnyArray, Tails]:
     """Return a result's draws, (resample, entry), and what is known of the tails beyond them.
 
-    The new result may inherit its own draws from these. They are asked for as any question is, so
-    that they come as NumPy's arrays in an eager call and as JAX's in a trace.
+    The new result may inherit its own draws from these. ``_evaluate`` applies a function to the
+    ``Table`` of arrays that an interval reads, which are NumPy's in an eager call and JAX's in a
+    trace.
     """
     return result._evaluate(_calibration, DEFAULT, ())[0]
 
@@ -53,7 +55,6 @@ def with_values(result: R, mode: Mode, estimate: AnyArray, replicates: AnyArray)
     """Return the result with a new estimate and replicates, and with their standard error.
 
     The fields that told where its old draws came from are cleared. The caller sets the rest.
-
     ``estimate`` is (..., entry) and ``replicates`` (resample, ..., entry), and both are flattened.
     """
     estimate = estimate.ravel()
@@ -82,9 +83,9 @@ def streamed_after(
     """Describe the rows behind a quantity derived from a streamed result. Any other gives None.
 
     The quantity ranges from ``low`` to ``high``. Each of the ``slopes`` is its derivative in an
-    equal run of the result's entries, such as one group's. A new entry is credited with the least
-    number of outcomes among the entries that it rests on. That number is the sample size by which
-    the new entry is calibrated, as there are no rows to go back to.
+    equal run of the result's entries, such as one group's. An entry's number of outcomes is the
+    sample size by which it is calibrated, as there are no rows to go back to. A new entry gets the
+    least among the entries that it rests on.
     """
     if result._streamed is None:
         return None

@@ -6,7 +6,9 @@ The base classes hold the flat arrays (``contents.py``), calibrate the replicate
 
 An entry is one number of the flattened statistic. A contrast is a result that holds an effect, such
 as a difference, of a treatment against a control, which are its arms. Under ``vmap`` a result is a
-batch, whose ``_estimate`` has more than one axis.
+batch, whose ``_estimate`` has more than one axis. The design is how the rows were resampled, such
+as in strata, and holds the scheme that drew their weights. The ``Mode`` says whether a call is
+eager or traced, and its ``deliver`` sends an answer to the device of the user's data.
 
 A question is put by ``_compute(function, method, *inputs)``, which returns ``function(table,
 *inputs)`` with entries last, and warns of any doubts. ``_layout.unflatten`` gives such a flat
@@ -65,7 +67,7 @@ class _Question(NamedTuple):
 
 
 def _acceleration(table: Table) -> AnyArray:
-    """Read the acceleration from BCa's table, as a copy, since the original is cached."""
+    """Answer ``Result.acceleration`` from BCa's table, with a copy, as the original is cached."""
     return table.acceleration.copy()
 
 
@@ -520,7 +522,7 @@ class Result(Questioned):
         """List what the title says of any contrast, blocks, covariates and pooled ties.
 
         These change what the numbers mean or how they were drawn, so a printed table must show
-        them.
+        them. Pooled ties are equal rows that were drawn together.
         """
         details = []
         if self._groups is not None and self._groups.reference:

@@ -1,12 +1,14 @@
 """Find the count and the value of each side of a contrast, which its report shows by the effect.
 
-The sides are the control and the treatment. A count is of units: observations, or clusters if those
-were resampled. An entry is one number of the flattened statistic, and a metric is one column of the
-data. Metrics differ in their counts when each omits its own missing values.
+A contrast is a result that holds an effect, such as a difference, and its sides are the control and
+the treatment. A count is of units: observations, or clusters if those were resampled. An entry is
+one number of the flattened statistic, and a metric is one column of the data. Metrics differ in
+their counts when each omits its own missing values.
 
-A result has its entries in a flat row, with ``_each.size`` for each group. It keeps a sample for
-each group, or one for all, unless its rows were streamed and only counted. A sample's scheme draws
-its units, and ``_observed`` holds their frequencies.
+A result has its entries in a flat row, with ``_each.size`` for each group. It keeps a sample (the
+data and its design, which says how it is resampled) for each group, or one for all, unless its rows
+were streamed and only counted. The design's scheme draws the units, and ``_observed`` holds their
+frequencies.
 """
 
 import numpy as np
@@ -36,7 +38,8 @@ def sides_of(result: Replicated, pairs: np.ndarray) -> Sides:
 def _counts(result: Replicated) -> AnyArray:
     """Count the units behind each entry: observations, or clusters if those were resampled.
 
-    The answer is a flat row, with 0 for a group that could not be resampled.
+    The answer is a flat row, with 0 for a group that could not be resampled. ``_of_all`` joins what
+    a function gives for each group's samples.
     """
     size = result._each.size
 
@@ -44,7 +47,7 @@ def _counts(result: Replicated) -> AnyArray:
         """Spread counts with the axes (group, metric) over the flat entries.
 
         Metrics lie along a statistic's last axes, so their counts repeat. Entries that may each be
-        made of several metrics get the largest count.
+        made of several metrics, as those derived by ``map`` are, get the largest count.
         """
         if is_derived or size % counts.shape[1]:
             counts = counts.max(1, keepdims=True)

@@ -72,7 +72,8 @@ def distinct_donors(num_drawn: int, num_clusters: int) -> np.ndarray:
     """Return the clusters whose ids the drawn ones take in turn.
 
     The k-th cluster of a resample takes the id of cluster k, its donor, so that no two share an id.
-    That needs as many ids as the scheme draws clusters.
+    That fails if the scheme, which says how resamples are drawn, takes more clusters than the data
+    has.
     """
     if num_drawn > num_clusters:
         raise ValueError(
@@ -90,8 +91,7 @@ def find_id_columns(
     ``labels`` is the user's ``clusters=``. Return the places of the columns, and warnings. There is
     a warning if no column can be renamed although one holds those very labels.
 
-    This runs once, when the sample is read, and each resample then renames the columns that it
-    found.
+    This runs once, when the data is read, and each resample then renames the columns found.
     """
     caller = statistic.caller(data)
     candidates = dict(_one_value_a_cluster(caller, unit_of_row))
@@ -166,7 +166,7 @@ def _answer(caller: Caller, rows: np.ndarray, ids: Ids | None) -> np.ndarray | N
     """Return the function's numbers, or None if it refuses these rows.
 
     The numbers come as a flat vector, so that trials can be compared. The first answer sets the
-    ``layout`` that the caller holds all later ones to.
+    ``layout``, the structure and shapes that the caller holds all later ones to.
     """
     with suppress(Exception):
         caller.layout = caller.layout or Layout.of(caller(rows, None, ids))

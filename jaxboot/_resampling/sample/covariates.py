@@ -6,8 +6,8 @@ which ``infer/adjustment.py`` then regresses on the covariates.
 
 A cluster's covariates are their means over its rows, and are kept with the weight of those rows.
 
-``options`` holds the call's strata, clusters, frequencies and sample weights, and a ``Source`` what
-the result must know of the user's data, such as its column names.
+``options`` holds the call's design, which is its strata, clusters, frequencies and sample weights.
+A ``Source`` holds what the result must know of the user's data, such as its column names.
 """
 
 from typing import Any, NamedTuple
@@ -167,9 +167,10 @@ def _read_covariates(
 def by_cluster(units: Units, groups: AnyArray) -> tuple[Units, AnyArray]:
     """Turn units that are rows into units that are clusters. Return those, and the group of each.
 
-    ``groups`` holds the number of each row's group. The rows of one cluster within one group and
-    one stratum are a cell, and each cell with any weight becomes a unit. It has the weighted totals
-    of its numerators and denominators, and the weighted means of its known covariates.
+    ``groups`` holds the number of each row's group of ``by=``. The rows of one cluster within one
+    group and one stratum are a cell, and each cell with any weight becomes a unit. It has the
+    weighted totals of its numerators and denominators, and the weighted means of its known
+    covariates.
 
     The regression is fitted to these units, since it is clusters that are resampled.
     """

@@ -6,8 +6,8 @@ gap is a missing value, and ``omits`` says that ``nan_policy`` is ``"omit"``. Pa
 frequency or sample weight is 0, and which may therefore hold anything.
 
 An accelerator keeps a large array of an eager call, which is then said to stay there. Smaller ones
-are checked in NumPy, on the host. ``namespace`` gives NumPy or ``jax.numpy``, as suits its
-arguments.
+are checked in NumPy, on the host. ``sent_over`` puts large host arrays on the accelerator, and
+``namespace`` gives NumPy or ``jax.numpy``, as suits its arguments.
 """
 
 import functools
@@ -87,11 +87,12 @@ def merge_sources(control: Source, treatment: Source) -> Source:
 
 
 def check_columns_agree(what: str, ours: Sequence[str], theirs: Sequence[str]) -> None:
-    """Raise if two samples or chunks have the same column names in different orders.
+    """Raise if two data sets have the same column names in different orders.
 
-    They are free to name their columns otherwise, and are then matched by position. But the same
-    names in another order show that position would pair the wrong columns. ``what`` names the two
-    for the message.
+    They are the two samples of a comparison, or two chunks of data that is read in pieces. They are
+    free to name their columns otherwise, and are then matched by position. But the same names in
+    another order show that position would pair the wrong columns. ``what`` names the two for the
+    message.
     """
     if sorted(ours) == sorted(theirs):
         check_same_places(what, ours, theirs)
@@ -100,10 +101,8 @@ def check_columns_agree(what: str, ours: Sequence[str], theirs: Sequence[str]) -
 def named_parts(data: Data, name: str) -> dict[str, Data]:
     """Return the parts of ``data``, each under the name that a message gives it.
 
-    A tuple of plain numbers is one part.
-
-    Every check of the data goes through these names, so that its error can say which part is at
-    fault, as in ``data['x']``.
+    A tuple of plain numbers is one part. Every check of the data goes through these names, so that
+    its error can say which part is at fault, as in ``data['x']``.
     """
     if isinstance(data, Mapping):
         return {f"{name}[{key!r}]": part for key, part in data.items()}

@@ -93,7 +93,8 @@ class DesignOptions(NamedTuple):
     def rows(self, keep: AnyArray) -> "DesignOptions":
         """Return the options for the rows that ``keep``, a mask or their numbers, selects.
 
-        The options must follow the data when rows with missing values go, or a group is cut out.
+        The options must follow the data when rows with missing values go, or one group of ``by=``
+        is cut out.
         """
         return self._replace(**{name: column[keep] for name, column in self.columns.items()})
 
@@ -138,6 +139,7 @@ def _cluster_design(
 
     ``labels``, ``strata`` and ``frequencies`` have an entry for each row.
     """
+    # ``numbered`` gives each row's cluster as a number from 0, and each cluster's first row.
     # A trace cannot count its clusters in advance, so there ``first_rows`` has an entry a row.
     unit_of_row, first_rows, count, valid = numbered("clusters", labels)
     require(
@@ -201,7 +203,7 @@ def _read_scheme(size: int, options: DesignOptions) -> Scheme:
     """Return the user's scheme for ``size`` units, after checking the shape of its weights.
 
     A subclass that draws the wrong shape is thus refused here, in plain words, and not deep inside
-    a compiled kernel.
+    compiled code.
     """
     if not isinstance(options.scheme, Scheme):
         raise TypeError(f"scheme must be a jb.weights.Scheme instance, not {options.scheme!r}.")
@@ -221,10 +223,8 @@ def _read_scheme(size: int, options: DesignOptions) -> Scheme:
 def _read_frequencies(frequencies: AnyArray) -> tuple[OptionalArray, Flag]:
     """Return the frequencies as integers or booleans, and whether they are valid.
 
-    Invalid ones get here only in a trace, and are replaced by 1.
-
     A frequency says how many observations its row stands for, and a resample draws as many as their
-    total.
+    total. Invalid ones get here only in a trace, and are replaced by 1.
     """
     if frequencies is None:
         return None, True
@@ -248,9 +248,8 @@ def _read_frequencies(frequencies: AnyArray) -> tuple[OptionalArray, Flag]:
 def _read_sample_weights(weights: AnyArray, frequencies: AnyArray) -> tuple[OptionalArray, Flag]:
     """Return the weights scaled to average 1 over the observations, and whether they are valid.
 
-    Weights that are known to be all equal are the same as none, and give None.
-
-    At that scale they multiply a resample's weights without changing its total on average.
+    At that scale they multiply a resample's weights without changing its total on average. Weights
+    that are known to be all equal are the same as none, and give None.
     """
     if weights is None:
         return None, True

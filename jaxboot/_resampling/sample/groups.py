@@ -4,7 +4,8 @@
 are numbered in the order of their keys. A result keeps the numbers that the statistic returns, its
 entries, in one flat row, with one group's after another's.
 
-A ``Layout`` holds the structure and the shapes of the statistic's pytree, and turns such a flat row
+A sample is the data that is resampled for one group, so a difference of two groups has two. A
+``Layout`` holds the structure and the shapes of the statistic's pytree, and turns such a flat row
 back into it.
 """
 
@@ -41,7 +42,7 @@ class Groups(NamedTuple):
     is_single: bool  # whether by= was one column, and not a tuple of them
     num_samples: tuple[int, ...] = ()  # behind each; none if it could not be resampled
     reference: Key = ()  # the group that they are set against, if any
-    lacking: tuple[int, ...] = ()  # the result's entries whose metric is missing from their group
+    lacking: tuple[int, ...] = ()  # the result's entries whose column has no data in their group
     are_linked: bool = False  # whether a group shares clusters with the one that it is set against
 
     @property
@@ -77,18 +78,19 @@ class Stacked(Layout):
 
     @property
     def size(self) -> int:
-        """The length of the flat row, which is the number of entries in all groups together."""
+        """Override ``Layout.size``, the length of the flat row, to count all groups' entries."""
         return self.count * self.each.size
 
     @property
     def each(self) -> Layout:
-        """The layout of one group's entries."""
+        """The layout of one group's entries, which ``size`` and ``unflatten`` repeat."""
         return Layout(self.structure, self.shapes)
 
     def unflatten(self, rows: AnyArray) -> Any:
         """Turn (..., all entries) into the statistic's pytree, of arrays (..., group, ...).
 
-        This is the form in which the user gets the estimate and the intervals of ``by=``.
+        This overrides ``Layout.unflatten``, and is the form in which the user gets the estimate and
+        the intervals of ``by=``.
         """
         return self.each.unflatten(rows.reshape(*rows.shape[:-1], self.count, -1))
 
@@ -196,7 +198,7 @@ def _ranked(name: str, column: Data, size: int) -> tuple[np.ndarray, list[Any]]:
 def rows_of_each(group_of_row: AnyArray, count: int) -> list[np.ndarray]:
     """List the numbers of the rows in each of ``count`` groups.
 
-    One sort serves all groups, when each is to be cut out as a sample of its own.
+    One sort serves all groups, when each group's rows are to be cut out and resampled alone.
     """
     order = group_order(group_of_row, count)
     return np.split(order, np.bincount(group_of_row, minlength=count).cumsum()[:-1])
@@ -227,10 +229,8 @@ def linked_groups(group_of_row: AnyArray, count: int, clusters: OptionalArray) -
 def _connected_components(left: np.ndarray, right: np.ndarray, count: int) -> np.ndarray:
     """Give each of ``count`` nodes the lowest node that the edges ``left[i], right[i]`` join it to.
 
-    This is union-find, on all edges at once.
-
-    The nodes are groups, and an edge is a cluster that two of them share, so the components are the
-    linked sets.
+    This is union-find, on all edges at once. The nodes are groups, and an edge is a cluster that
+    two of them share, so the components are the linked sets.
     """
     roots = np.arange(count)
     while (roots[left] != roots[right]).any():

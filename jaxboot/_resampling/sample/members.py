@@ -53,7 +53,8 @@ class GroupSamples:
         """
         rows = self.rows._replace(statistic=statistic or self.rows.statistic)
         link = None if self.links[number] < 0 else int(self.links[number])
-        # A group with gaps must draw its weights row by row, so all that are linked do the same.
+        # A group with missing values must draw a weight for each row, with no shortcut such as
+        # drawing equal rows together. So all that are linked do the same.
         if link is not None and rows.has_gaps:
             rows = rows._replace(rowwise=True)
         stream = substream(self.stream, number if link is None else link, GROUP_BRANCH)
@@ -106,6 +107,8 @@ class GroupSamples:
 
         A trace cannot cut a group out. An unlinked group gives the other rows a frequency of 0, so
         that they are never drawn. A linked one draws all clusters, and multiplies those rows by 0.
+        A trace cannot raise either, so a bad label (-1) or a lone cluster clears the design's flag
+        ``valid``, which makes the result NaN.
         """
         options = rows.options
         is_own = self.labels == number

@@ -21,8 +21,8 @@ from jaxboot.stats import aligned
 def present_entries(arrays: Sequence[AnyArray]) -> AnyArray:
     """Tell for each row and metric whether no array has a gap there, as a ratio needs both.
 
-    ``arrays`` are the statistic's arguments, and ``aligned`` makes them broadcast together. Only
-    NaN differs from itself.
+    A metric gives weight to these rows alone. ``arrays`` are the statistic's arguments, and
+    ``aligned`` makes them broadcast together. Only NaN differs from itself.
     """
     return functools.reduce(operator.and_, (array == array for array in aligned(*arrays)))
 
@@ -68,7 +68,7 @@ def entry_weights(present: AnyArray, options: DesignOptions) -> AnyArray:
     is_usable = present & (sizes >= 2) & (totals > 0)
     if sample_weights is None:
         return is_usable
-    # The design divides by the mean weight of all rows. Trade that for the metric's own mean.
+    # Sample weights get divided by their mean over all rows. Trade that for the metric's own mean.
     rescaling = sizes / np.where(totals > 0, totals, 1) * weights.sum() / counts.sum()
     return is_usable * rescaling
 
@@ -90,6 +90,7 @@ def too_few_rows(name: str, lacking: Numbers, names: Sequence[str] | None) -> Un
 def count_gaps(arrays: Sequence[np.ndarray]) -> AnyArray:
     """Count each metric's gaps. With one metric there are none, as their rows have been omitted.
 
-    A result reports these counts, and groups can be drawn all at once only if they are 0.
+    A result reports these counts, and the groups of ``by=`` are resampled in one pass only if all
+    are 0.
     """
     return len(arrays[0]) - present_entries(arrays).sum(0)

@@ -4,8 +4,10 @@ A unit is what is resampled: a row, or a cluster. Rows tie if they are equal, an
 sums are. Resampling the table by its frequencies has the same law as resampling the units. A scheme
 is what draws the units' weights, and its ``_table`` holds their frequencies, if it has any.
 
-Some statistics of ranks have a faster kernel, the sweep, which runs through the rows in order and
-takes no frequencies. For those, a table must be much shorter to pay.
+Some statistics of ranks have a faster kernel (the compiled program that computes the replicates),
+the sweep, which runs through the rows in order and takes no frequencies. For those, a table must be
+much shorter to pay. A long call is one with enough rows for such shortcuts to repay their
+compilation.
 
 A sample holds the data, the statistic, the design and the random stream. The design holds the
 scheme, each row's cluster if there are any, and the multipliers, which are fixed factors on the
@@ -94,8 +96,9 @@ def _with_own_stream(sample: Sample, pooling: Pooling) -> Sample:
     """Give each way to pool its own draws.
 
     Two columns of one table, in two calls with one key, would otherwise get like counts for unlike
-    rows, and the difference of their replicates would vary too little. The stream branches on the
-    fingerprint, which is a hash of which units were put together.
+    rows, and the difference of their replicates would vary too little. The stream, the state from
+    which the weights are hashed, branches on the fingerprint, which is a hash of which units were
+    put together.
     """
     stream = substream(sample.stream, pooling.fingerprint, _TIES_BRANCH)
     return sample._replace(stream=stream, is_pooled=True)
@@ -152,8 +155,8 @@ def _pool_clusters(sample: Sample) -> Sample:
 def _sums_of_units(sample: Sample) -> AnyArray:
     """Return each cluster's sums of what the statistic adds up, as (cluster, term) in float64.
 
-    Clusters tie if their rows of this table are equal. The frame is the centre and scale in which
-    the terms are taken.
+    Clusters tie if their rows of this table are equal. A term is one thing that is added up, such
+    as x squared, and the frame is the centre and scale that are first taken out of the data.
     """
     sample = sample.in_float64() if is_traced(sample.data) else sample
     return tabulate(sample, sample.frame(), sample.design.scheme.size, FLOAT64)[0]
@@ -164,7 +167,8 @@ def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
 
     It is not if it uses the number or the order of the rows, an array beside them, or a power of
     the weights. The first trial compares the data with the table. Each further one gives random
-    weights to two copies of each row of the table, and compares that with their sum on one copy.
+    weights to two copies of each row of the table, and compares that with their sum on one copy. A
+    statistic that fails this test is resampled from its rows, unpooled.
     """
     rng = np.random.default_rng(0)
     design = pooled.design

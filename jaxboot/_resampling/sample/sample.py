@@ -15,6 +15,9 @@ A design's multipliers are fixed factors on the rows' weights, such as sample we
 frequencies, if it has any. ``_switches`` lists facts about a statistic or a scheme. Data stays on a
 device if it is too large to copy from an accelerator, and ``run_where_it_lies`` then runs a
 function there as one program. A ``Source`` holds what a result must know of the user's data.
+
+Groups are linked if they share clusters. A contrast is an effect, such as a difference, between two
+groups or columns. To pool ties is to draw one total weight for each set of equal units.
 """
 
 from operator import itemgetter
@@ -84,7 +87,7 @@ from jaxboot.weights import Design, Scheme
 # A result goes back to its data for BCa, by when the user may have reused the array. Larger data
 # is not copied, and a change to it is detected instead.
 _MAX_BYTES_COPIED = 2**25
-# Under this many rows, ties and counts would save less time than their kernels take to compile.
+# Under this many rows, ties and counts would save less time than their programs take to compile.
 _LONG_CALL = 10_000
 
 
@@ -102,7 +105,7 @@ class Derived(NamedTuple):
 
 
 class Ties(NamedTuple):
-    """Clusters with equal sums, which a moment statistic draws together."""
+    """Clusters with equal sums, which a statistic of sums draws together."""
 
     units: AnyArray  # one for each set of tied clusters, and all the others
     scheme: Scheme  # of those
@@ -142,10 +145,9 @@ class Sample(Tree):
     def draws_ranks(self) -> bool:
         """Whether it is quantiles of one column, whose ranks can be drawn with no weights.
 
-        Columns that shared their ranks would be perfectly correlated.
-
         If it is, each resample draws only where its quantiles lie in the sorted data, at a cost
-        that does not grow with the rows, so pooling ties would gain nothing.
+        that does not grow with the rows, so pooling ties would gain nothing. Several columns cannot
+        do this, since sharing their ranks would make them perfectly correlated.
         """
         scheme = self.design.scheme
         is_plain = scheme._switches.draws_ranks and self.design.rows_are_units
@@ -155,8 +157,8 @@ class Sample(Tree):
     def frame(self) -> Frame:
         """Return the centre and scale that the statistic takes out of the data, to keep digits.
 
-        A stack has them for each group. Its ``sketch`` is a few typical and extreme rows of each,
-        with the groups as further columns.
+        Resamples are computed on the data so standardized. A stack has a frame for each group. Its
+        ``sketch`` is a few typical and extreme rows of each, with the groups as further columns.
         """
         if self.design.is_stack:
             return self.statistic.frame(*sketch(self.data, self.design))
@@ -291,7 +293,8 @@ def some_rows(arguments: PyTree, numbers: AnyArray) -> PyTree:
 def is_rowwise(asked: bool, num_rows: int) -> bool:
     """Tell whether a call draws a weight for each row, with no shortcut such as pooling ties.
 
-    It does if the user ``asked`` for that, or if it is too short for a shortcut to pay.
+    It does if the user ``asked`` for that, or if it is too short for a shortcut to pay. The answer
+    is kept as the sample's ``rowwise``, which is read when it is drawn from.
     """
     check_flag("rowwise", asked, "Pass True or False.")
     return bool(asked) or num_rows < _LONG_CALL

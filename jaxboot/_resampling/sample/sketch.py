@@ -1,11 +1,11 @@
 """Summarise each group of a stack by a few rows, which show its centre, scale and range.
 
-A stack is one sample that holds all the groups of ``by=``. A statistic finds its frame (the centre
-and scale that it takes out of the data) and its range from a table's columns. Given the sketch, it
-finds those of all groups at once, though the groups differ in length.
+A stack is the data of all the groups of ``by=``, resampled in one pass. A statistic finds its frame
+(the centre and scale that it takes out of the data, to keep digits) and its range from a table's
+columns. Given the sketch, it finds those of all groups at once, though the groups differ in length.
 
-The design says which group each row lies in, and its ``observed`` holds the rows' weights in the
-data itself.
+The design, which describes how the rows are resampled, says which group each lies in, and its
+``observed`` holds the rows' weights in the data itself.
 """
 
 import numpy as np
@@ -59,13 +59,13 @@ def _spaced_rows(weights: AnyArray, groups: AnyArray, count: int) -> AnyArray:
     They are the typical rows of the sketch, from which each group's centre and scale are found.
     """
     xp = namespace(weights, groups)
-    order = group_order(groups, count)
+    order = group_order(groups, count)  # the rows, group by group
     totals = group_sums(weights, groups, count)
     # As shares, so that a light group keeps its digits beside a heavy one.
     shares = (weights / xp.where(totals > 0, totals, 1)[groups])[order]
     # The running sum of the shares rises by 1 over each group that has any weight.
     running = shares.cumsum()
-    group_starts = run_starts(1.0 * (totals > 0))
+    group_starts = run_starts(1.0 * (totals > 0))  # an exclusive cumulative sum
     midpoints = (np.arange(_ROWS_SPACED)[:, None] + 0.5) / _ROWS_SPACED
     places = xp.searchsorted(running, group_starts + midpoints)
     return xp.asarray(order)[xp.minimum(places, len(order) - 1)]

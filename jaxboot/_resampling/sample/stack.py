@@ -7,11 +7,12 @@ terms, which can be finished for all groups at once.
 
 Throughout, ``labels`` holds each row's group number, and ``count`` is the number of groups.
 
-``Rows`` holds the call's data, statistic and options. A scheme draws a weight for each unit: its
-``_table`` holds their frequencies, if any, it is ``smooth`` if Bayesian, and it is ``_unbiased`` if
-it corrects the variance within strata. A design holds the scheme, each row's unit, and the
-multipliers, which are fixed factors on the rows' weights. A sample's ``shared_strata`` numbers its
-strata as the whole call does, so that a permutation test can match them between groups.
+``Rows`` holds the call's data, statistic and options. A sample is data with its statistic, its
+design and its stream, which is the random state of its weights. A scheme draws a weight for each
+unit: its ``_table`` holds their frequencies, if any, it is ``smooth`` if Bayesian, and it is
+``_unbiased`` if it corrects the variance within strata. A design holds the scheme, each row's unit,
+and the multipliers, which are fixed factors on the rows' weights. A sample's ``shared_strata``
+numbers its strata as the whole call does, so that a permutation test can match them between groups.
 """
 
 from typing import cast
@@ -49,8 +50,8 @@ _MOST_OBSERVATIONS = 2**31 - 128
 def can_stack(rows: Rows, labels: AnyArray, count: int) -> bool:
     """Tell whether the groups can be drawn as a stack, and whether that is the faster way.
 
-    The statistic must be elementwise in its sums, the design one of segments, and the data have no
-    gaps that only some of its columns omit.
+    If not, they are drawn one at a time. The statistic must be elementwise in its sums, the design
+    one of segments, and the data have no missing values that only some of its columns omit.
     """
     statistic, options = rows.statistic, rows.options
     # Those that also run in NumPy are the built-in ones that are elementwise in their sums.
@@ -157,10 +158,8 @@ def _strata_in_groups(
     """Make a segment of each stratum of each group, given each unit's group and stratum.
 
     Return each unit's segment, how the segments lie in the groups, and each segment's stratum.
-    Segments are numbered group by group.
-
-    Each group is to be resampled within its own strata, so these are the parts that the stack's
-    scheme draws apart.
+    Segments are numbered group by group. Each group is to be resampled within its own strata, so
+    these are the parts that the stack's scheme draws apart.
     """
     cells = numbered("strata", groups.astype(np.int64) * num_strata + strata)
     order = group_order(groups[cells.first_rows], count)
@@ -169,15 +168,15 @@ def _strata_in_groups(
     segments = np.arange(len(order), dtype=np.int32)
     within_group = segments - run_starts(np.bincount(group_of_segment))[group_of_segment]
     nesting = Nesting(group_of_segment.astype(np.int32), within_group.astype(np.int32), count)
-    segment_of_cell = by_row(order, segments)
+    segment_of_cell = by_row(order, segments)  # the inverse of the permutation
     return segment_of_cell[cells.of_row], nesting, strata[first_units]
 
 
 def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
     """Split a stack into a sample for each group, with None for those that are not wanted.
 
-    The groups are all of the stack's, or those in ``stack.chosen`` if it is one side of a contrast.
-    ``is_wanted`` has an entry for each of them.
+    The groups are all of the stack's, or those in ``stack.chosen`` if it is one side of a contrast,
+    such as the controls of a difference. ``is_wanted`` has an entry for each of them.
 
     Work that takes one group at a time needs this, such as ``map``, a studentized interval or a
     permutation test.

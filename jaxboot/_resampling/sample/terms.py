@@ -3,12 +3,14 @@
 A moment statistic is a function of a few weighted sums, and its terms are what it sums, such as x
 and x squared. They are taken in its frame: the centre and scale that it takes out of the data. A
 unit is what is resampled, a row or a cluster, and a cluster's terms are the sums of its rows'. So
-the sums of a resample are the product of its weights with this table.
+the sums of a resample are the product of its weights with this table, which the kernel, a compiled
+program, takes for every resample.
 
-A stack is a sample that holds all the groups of ``by=``, each with a frame of its own.
-
-A sample's design maps its rows to units, and ``add_to_units`` adds rows, times any sample weights,
-to their units' rows of the table. Its ``observed`` holds the rows' weights in the data itself.
+A sample holds the data, the statistic and the design. A stack is a sample that holds all the groups
+of ``by=``, each with a frame of its own. A scheme draws the weights of its ``size`` units. The
+design holds the scheme and maps rows to units, and ``add_to_units`` adds rows, times any sample
+weights, to their units' rows of the table. Its ``observed`` holds the rows' weights in the data
+itself.
 """
 
 from functools import partial
@@ -108,10 +110,9 @@ def _table_on_host(
 ) -> tuple[AnyArray, Numbers]:
     """Return each unit's sums of the terms, in the kernel's type, and the data's own, in float64.
 
-    The float64 terms exist only a block of rows at a time.
-
-    This is an eager call's way to fill the table, in NumPy. ``terms_of`` maps a block of rows to
-    (row, column), and the table has ``shape``, which is (padded units, columns).
+    This is an eager call's way to fill the table, in NumPy, with float64 terms for only a block of
+    rows at a time. ``terms_of`` maps a block of rows to (row, column), and the table has ``shape``,
+    which is (padded units, columns).
     """
     # Zeros, laid out so that JAX can use them with no copy.
     table = room_for(shape, dtype, design.scheme.size)
@@ -134,7 +135,7 @@ def _table_in_a_trace(
     shape: Shape,
     dtype: np.dtype,
 ) -> tuple[Array, Array]:
-    """Do what ``_table_on_host`` does, with the data's own sums in the type of the data."""
+    """Do what ``_table_on_host`` does for JAX's arrays, with the data's own sums in their type."""
     size = len(data[0])
     data = tuple(map(jnp.asarray, data))
     design = jax.tree.map(jnp.asarray, design)

@@ -50,8 +50,8 @@ def find_ties(tables: list[AnyArray], frequencies: OptionalArray, gain: int) -> 
 
     ``frequencies`` says how many observations each unit stands for already, unless it is one.
 
-    A long call resamples the pooled units by their counts, which has the same law and is faster. A
-    small probe comes first, so that data with few ties pays for no full search.
+    A bootstrap of many rows resamples the pooled units by their counts, which has the same law and
+    is faster. A small probe comes first, so that data with few ties pays for no full search.
     """
     size = len(tables[0])
     num_probed = min(_PROBE_FACTOR * math.isqrt(size), size)
@@ -68,6 +68,7 @@ def find_ties(tables: list[AnyArray], frequencies: OptionalArray, gain: int) -> 
         return None
 
     count = int(num_classes + num_others)
+    # ``tight_capacity`` rounds the count up to one of a few sizes.
     padded = run_where_it_lies(_pooled, classes, frequencies, num_classes, tight_capacity(count))
     units, counts, fingerprint = map(np.asarray, padded)
     return Pooling(units[:count], counts[:count], int(fingerprint))
@@ -86,10 +87,8 @@ def _in_order(columns: list[AnyArray]) -> tuple[AnyArray, AnyArray]:
     """Sort the rows of these columns lexicographically.
 
     Return the order that sorts them, and for each sorted row after the first, whether it equals the
-    one before.
-
-    Tied units are thus neighbours, which is how both the probe and the search on a device find
-    them.
+    one before. Tied units are thus neighbours, which is how both the probe and the search on a
+    device find them.
     """
     xp = namespace(columns)
     order = xp.lexsort(columns[::-1])
@@ -210,9 +209,9 @@ def _fingerprint(classes: AnyArray, rows: AnyArray) -> AnyArray:
     """Return a 32-bit hash of which rows lie in which class.
 
     Each row's number is scrambled by multiplications and shifts, and multiplied by its class. So
-    two columns whose classes have the same sizes, but not the same rows, still differ. The hash
-    picks the pooled sample's random stream. Without it, two such columns would get like counts for
-    unlike rows from one key.
+    two columns whose classes have the same sizes, but not the same rows, still differ. The hash is
+    mixed into the key from which the pooled units are resampled. Without it, two such columns would
+    get like counts for unlike rows from one key.
     """
     mixed: Numbers = rows.view(np.uint32) * np.uint32(0x9E3779B1)
     mixed ^= mixed >> 15
