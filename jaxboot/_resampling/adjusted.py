@@ -2,13 +2,15 @@
 
 ``infer/adjustment.py`` regresses the metrics on the covariates, and gives a table with a row for
 each unit, which is a row of the data or a whole cluster. The adjusted metrics are a function of
-that table's column means. The functions here come before and after an ordinary bootstrap of those
-means, both for the groups of ``by=`` and for the pair of samples of ``compare``.
+that table's column means. A *contest* is a set of groups that are adjusted against each other, and
+share one slope. The functions here come before and after an ordinary bootstrap of those means, both
+for the groups of ``by=`` and for the pair of samples of ``compare``.
 
 ``Units`` holds a sample's numerators, denominators and covariates, each with a row for each unit. A
 metric is the mean of a column of numerators, over that of its denominators if it has any. ``Draws``
-holds a bootstrap's flat estimate, its replicates with axes (resample, entry), and the samples that
-they came from. Its ``layout`` gives a flat row the statistic's own shape again.
+holds a bootstrap's flat estimate, its replicates with axes (resample, entry), and the *samples*
+that they came from: the data, with its statistic and the way in which it was resampled. Its
+``layout`` gives a flat row the statistic's own shape again.
 """
 
 import numpy as np
@@ -29,8 +31,9 @@ def table_of_groups(
     """Fit the regression to the groups of ``by=``, where ``labels`` numbers each row's group.
 
     Return the fit, the table to resample, the units that are its rows, and the group of each.
+    ``by_cluster`` first adds up the rows of each cluster, if there are any.
     """
-    contests = adjustment.contests_of(groups.keys)  # the sets of groups that share a slope
+    contests = adjustment.contests_of(groups.keys)  # the number of each group's contest
     if np.bincount(contests).max() < 2:
         raise ValueError("covariates= adjusts groups against each other, but by= has only one.")
     units, labels = by_cluster(units, labels)
@@ -118,7 +121,9 @@ def _means(draws: Draws, num_groups: int) -> AnyArray:
 def _with_values(draws: Draws, values: AnyArray, name: str, layout: Layout) -> Draws:
     """Return ``draws`` with ``values`` as its estimate, in row 0, and as its replicates after that.
 
-    ``Draws`` measures both from an origin, which here is the estimate wherever that is finite.
+    ``Draws`` measures both from an origin, which here is the estimate wherever that is finite. This
+    puts the adjusted metrics in place of the table's means, in the form from which a result is
+    built.
     """
     rows = values.reshape(len(values), -1)
     origin = draws.mode.xp.nan_to_num(rows[0], posinf=0, neginf=0)

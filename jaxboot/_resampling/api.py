@@ -4,7 +4,8 @@ Each reads its arguments into ``Rows``, makes of those a ``Sample``, which is al
 replicates, draws the replicates, and wraps them in a ``Result``. On the way, a stream is the key in
 the form that the random hash takes, a ``Mode`` says where and in what precision the call runs, and
 a ``Source`` keeps the names and warnings that came with the data. With ``covariates=``, what is
-resampled is the table of a regression adjustment, which ``adjusted.py`` makes.
+resampled is a table that ``adjusted.py`` makes by regression, whose column means give the adjusted
+statistic.
 """
 
 from jax.sharding import Mesh
@@ -224,8 +225,8 @@ def _rows_of_table(table: AnyArray, units: Units, name: str = "data") -> Rows:
     """Return the rows of a regression adjustment's table, with the names of the user's metrics.
 
     With ``covariates=``, the bootstrap draws the means of this table's columns in place of the
-    user's data, under the design of the ``units`` that are its rows. ``name`` is what messages call
-    it.
+    user's data, and with the strata and weights of the ``units``, the user's rows or clusters that
+    are the table's rows. ``name`` is what messages call it.
     """
     return read_rows(table, stats.mean, units.options, "raise", name)._replace(source=units.source)
 
@@ -308,8 +309,9 @@ def _independent_samples(
 ) -> tuple[list[Sample], Source]:
     """Return the control's and the treatment's samples, and one source that describes both.
 
-    Each sample has random numbers of its own. Their strata are numbered together, since a
-    permutation test exchanges units within the strata that they share.
+    ``compare`` draws the replicates of each, and ``with_substream`` gives each random numbers of
+    its own. Their strata are numbered together, since a permutation test exchanges rows or clusters
+    within the strata that they share.
     """
     samples = []
     sources = []

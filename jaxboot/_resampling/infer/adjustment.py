@@ -6,7 +6,8 @@ covariance. A ratio is first made linear by the delta method.
 
 The slope is fitted once to the data and taken out of the numerators. Each resample then needs only
 the means of a few more columns to fit what is left: the covariates, and their products with each
-other and with the residuals. So it is a bootstrap of one table's means, under any design.
+other and with the residuals. So it is a bootstrap of one table's means, with any strata, clusters
+or weights.
 
 A unit is a row or a cluster, and a metric is the mean of a column of numerators, or its ratio to
 the mean of a column of denominators. A contest is a set of groups that are rivals, such as the arms
@@ -189,8 +190,8 @@ def _stays_in_range(
 ) -> AnyArray:
     """Tell for each group and metric whether taking ``predicted`` away leaves a possible value.
 
-    A straight line may take a very small group's click rate below 0, or above ``high``. A lift from
-    such a value would be nonsense.
+    A straight line may take a very small group's click rate below 0, or above ``high``. A relative
+    change from such a value would be nonsense, so the metric is left unadjusted there.
     """
     values = by_group.means(units.numerators)
     may_be_negative = (units.numerators < 0).any(0)
@@ -307,9 +308,10 @@ def _contest_means(adjustment: Adjustment, values: AnyArray, xp: ModuleType) -> 
 def of_metrics(adjustment: Adjustment, sample: Sample, estimate: AnyArray) -> Sample:
     """Turn a sample of the whole table into one of the adjusted metrics, with this ``estimate``.
 
-    Intervals go back to the sample for influence values, which must be those of the metrics. The
-    table's numerators have the fitted slopes taken out already, so they become the data. Any record
-    of the table's ties is dropped.
+    A ``Sample`` is the data and the statistic that a result keeps. Intervals go back to it for
+    influence values, which say how much each unit moves the statistic, and must be those of the
+    metrics. The table's numerators have the fitted slopes taken out already, so they become the
+    data. Any record of the table's ties is dropped.
     """
     numerators, denominators, covariates, *_ = adjustment.parts(sample.data[0])
     data = [numerators.reshape(-1, *adjustment.shape)]

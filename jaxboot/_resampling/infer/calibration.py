@@ -2,9 +2,9 @@
 
 The default interval is a pair of quantiles of these draws. An entry is one number of the flattened
 statistic, and a unit is what is resampled: a row or a cluster. An entry's ``Profile`` describes its
-units' influence values. Its long side is the side of the estimate on which the larger of those lie,
-and the other is its short side. An unseen unit is one that the sample might have held, but does
-not.
+units' influence values, which say how much each moves the estimate. Its long side is the side of
+the estimate on which the larger of those lie, and the other is its short side. An unseen unit is
+one that the sample might have held, but does not.
 
 A replicate's deviation from the estimate takes these steps, for both bootstraps.
 
@@ -17,6 +17,10 @@ A replicate's deviation from the estimate takes these steps, for both bootstraps
 4. The draw keeps to the statistic's range. It reaches 0, or an end of the range, if a typical unit
    of the long side would take it there from the short side. So three differences of 1, among many
    of 0, do not rule out a mean of 0. A contrast has such a unit on its short side anyway.
+
+A contrast is an entry that rests on several others, as a paired difference does. The plug-in
+standard error is the root sum of the squared influence values, with no correction for a small
+sample.
 
 ``_recipe`` works out the coefficients of those steps, and ``_draws`` takes them. Arrays are updated
 in place to spare NumPy copies. The same code is traced when the arrays are JAX's.
@@ -303,8 +307,7 @@ def _unseen_units(profile: Profile, xp: ModuleType) -> tuple[AnyArray, AnyArray]
     """Return how far an unseen unit moves the estimate on the long side, and on the short one.
 
     These are the sizes of the units that step 2 adds. The profile's ``event`` is the mean size of
-    the long side's units, and a contrast is an entry that rests on several others, as a paired
-    difference does.
+    the long side's units.
     """
     long_unit = xp.maximum(profile.above, profile.below)
     short_unit = xp.minimum(profile.above, profile.below)
@@ -319,11 +322,12 @@ def _to_plug_in_error(
 ) -> AnyArray:
     """Return the factor that takes the replicates' standard deviation to the plug-in error.
 
-    The scheme gives it: unbiased replicates have count / df times the plug-in variance, and
-    Bayesian ones count / (count + 1) times. The profile's measured correction takes its place if
-    that is significantly larger, or for a binomial proportion significantly smaller. That
-    correction is the influence values' standard error over the replicates'. The steps assume
-    deviations of the plug-in size, so each is multiplied by this factor first.
+    The way of resampling gives it: unbiased replicates, as under strata, have count / df times
+    the plug-in variance, and Bayesian ones count / (count + 1) times. The profile's measured
+    correction takes its place if that is significantly larger, or for a binomial proportion
+    significantly smaller. That correction is the influence values' standard error over the
+    replicates'. The steps assume deviations of the plug-in size, so each is multiplied by this
+    factor first.
     """
     count = profile.count
     variance_ratio = xp.where(profile.is_unbiased, profile.own_df / count, 1 + bayesian / count)

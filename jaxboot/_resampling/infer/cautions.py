@@ -6,7 +6,11 @@ phrase that names them.
 
 A result raises these as warnings, when it is made or asked for an interval, or prints them under
 its summary. A textbook interval is one that reads the replicates as they are, unlike the default,
-which calibrates them for a small sample.
+which corrects them for a small sample.
+
+A ``Sample`` is the data behind a result. Its ``design`` says how the rows are resampled: the
+design's ``scheme`` draws ``scheme.size`` *units*, which are rows or clusters, and ``unit_of_row``
+and ``group_of_unit`` number each row's cluster and each unit's group of ``by=``.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -72,7 +76,7 @@ def _fewest_clusters(sample: Sample) -> int:
         return int(counts[counts > 0].min())
     if sample.link is None:
         return design.scheme.size
-    # Linked groups share one scheme, which draws the clusters of them all.
+    # A link joins groups that share clusters, and their one scheme draws the clusters of them all.
     return len(np.unique(design.unit_of_row))
 
 

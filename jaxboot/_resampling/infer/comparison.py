@@ -1,9 +1,10 @@
 """The calibrated draws of an effect, from those of the control and the treatment.
 
-An effect is a difference, a ratio or a lift. Calibrated draws are replicates that were corrected
-for a small or skewed sample (``calibration.py``), with axes (resample, entry), where an entry is
-one number of a flattened statistic. A ``Profile`` describes each entry's uncertainty, and ``Tails``
-says how its law goes on beyond the last draws.
+An effect is a difference, a ratio or a lift, which is the difference over the control's absolute
+value. The control and the treatment are its *arms*. Calibrated draws are replicates that were
+corrected for a small or skewed sample (``calibration.py``), with axes (resample, entry), where an
+entry is one number of a flattened statistic. A ``Profile`` describes each entry's uncertainty, and
+``Tails`` says how its law goes on beyond the last draws.
 
 The arms of all comparisons lie side by side, as the entries of ``both``. ``pairs`` has two rows of
 indices into those: the effect's entry ``i`` sets the treatment ``pairs[1, i]`` against the control
@@ -48,7 +49,8 @@ def effect_draws(
 ) -> tuple[AnyArray, Tails]:
     """Return the draws and the tails of an effect of independent samples, with this ``estimate``.
 
-    Each arm is calibrated in the light of the other, and their draws are then combined.
+    ``calibrate`` turns each arm's replicates into draws, in the light of the other's profile, and
+    those are then combined.
     """
     xp = namespace(both, profile)
     # One call calibrates all: the controls' entries come first, and then the treatments'.
@@ -95,8 +97,9 @@ def combined_draws(
 ) -> tuple[AnyArray, Tails]:
     """Return an effect's draws and tails, from arms' draws that need no more calibration.
 
-    Those of quantiles are such. The effect has the lesser of its two arms' degrees of freedom.
-    Where both arms' draws are infinite, it may be anything in its range.
+    Those of quantiles are such, as they come from the exact law of the order statistics. The effect
+    has the lesser of its two arms' degrees of freedom. Where both arms' draws are infinite, it may
+    be anything in its range.
     """
     xp = namespace(both, draws)
     sides = [draws.T[entries].T for entries in pairs]  # the control's draws, and the treatment's

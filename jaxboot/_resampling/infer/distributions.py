@@ -31,7 +31,7 @@ def matched_df(variances: AnyArray, uncertainties: AnyArray) -> AnyArray:
 
     The independent estimates lie along the first axis. The uncertainty of each is its square over
     its own df, which is half of its sampling variance. The result sets Student's law for an effect
-    of two samples, or for a statistic of two classes.
+    of two samples, or for a statistic of two classes, such as an AUC.
     """
     return variances.sum(0) ** 2 / uncertainties.sum(0)
 
@@ -63,7 +63,8 @@ def _hill_factor(y: AnyArray, df: AnyArray) -> AnyArray:
 def _sine_integral(angle: Numbers, df: AnyArray) -> AnyArray:
     """Integrate sin(x) ** (df - 1) from 0 to the angle, by the midpoint rule in x ** df.
 
-    That is proportional to Student's tail beyond t = sqrt(df) / tan(angle).
+    That is proportional to Student's tail beyond t = sqrt(df) / tan(angle), and serves where the df
+    are too few for Hill's series.
     """
     xp = namespace(angle, df)
     x = xp.asarray(angle)[..., None] * _NODES ** (1 / df[..., None])
@@ -73,8 +74,8 @@ def _sine_integral(angle: Numbers, df: AnyArray) -> AnyArray:
 def student_tail(t: AnyArray, df: Numbers) -> AnyArray:
     """Return the chance that Student's t with these degrees of freedom exceeds ``abs(t)``.
 
-    It gives the p-values that are too small to count from the draws, and serves the permutation
-    test.
+    It gives the p-values that are too small to count from a bootstrap's resamples, and serves the
+    permutation test.
     """
     xp = namespace(t, df)
     df = xp.asarray(df)
@@ -93,7 +94,7 @@ def t_over_z(z: Numbers, df: AnyArray) -> AnyArray:
     """Return Student's quantile over the normal one, at the level whose normal score is ``z``.
 
     This factor widens a normal bound to allow for an estimated variance. It also carries an
-    interval on beyond the last of the draws.
+    interval on to levels beyond the most extreme resample.
     """
     xp = namespace(z, df)
     score = xp.maximum(abs(z), _LEAST_SCORE)

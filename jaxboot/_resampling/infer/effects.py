@@ -6,7 +6,7 @@ single statistic of one or more samples, and that each sample's values are alrea
 
 An entry is one number of the flattened statistic, and entries lie along the last axis of the values
 here. ``Draws`` holds a sample's estimate and its replicates, (resample, entry), both less an
-origin.
+origin. A sample's *influence values* say how much each of its rows or clusters moves its statistic.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ _OPERATORS = {"difference": "-", "ratio": "/", "lift": "vs"}
 def divides(effect: str | None) -> bool:
     """Tell whether the effect has the control in its denominator.
 
-    Such an effect may be infinite, and its draws and its range depend on the samples' signs.
+    Such an effect may be infinite, and its interval and its range depend on the samples' signs.
     """
     return effect in ("ratio", "lift")
 
@@ -46,7 +46,8 @@ def combine(effect: str | None, values: Sequence[AnyArray]) -> AnyArray:
     """Return the effect of the samples' ``values``, of which the control's come first.
 
     With no effect, each array is the result itself as one sample varies and the others are held
-    fixed. Row 0 is then of the data, and each sample adds its own departures from that.
+    fixed. Row 0 is then of the data, and each sample adds its own departures from that. Estimates
+    and replicates alike are combined by this.
     """
     if effect is None:
         return sum((other - other[:1] for other in values[1:]), values[0])
@@ -96,7 +97,8 @@ def sign_kept(replicates: AnyArray, baseline: AnyArray, estimate: AnyArray) -> A
 
     The replicates are measured so that ``baseline`` stands for ``estimate``. They have axes
     (resample, entry). A sample that keeps one sign, as revenue does, bounds the range of a ratio or
-    a lift, and its calibrated draws are not allowed to cross 0.
+    a lift, and the default interval, which corrects the replicates for a small sample, does not let
+    them cross 0.
     """
     xp = namespace(replicates, estimate)
     zero = baseline - estimate

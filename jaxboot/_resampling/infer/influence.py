@@ -3,22 +3,27 @@
 A unit is what is resampled: a row, a cluster, or a set of tied rows. Its influence value is the
 statistic's derivative in its weight, if the statistic has one, and otherwise comes from the
 jackknife. Where that is costly, it leaves out several units at a time. The values are centred
-within strata, and then reduced to a few power sums, which make an ``Influence``.
+within strata, and then reduced to a few power sums, which make an ``Influence``. BCa takes its
+acceleration from that. Calibration, which corrects the replicates of a small or skewed sample for
+the default interval, takes the number, the skew and the sizes of the units.
 
-An entry is one number of the flattened statistic. A stack is one sample that holds all the groups
-of ``by=``, and its scheme's nesting says which group each stratum lies in. A statistic fuses if it
-is a function of weighted sums. A ``Plan`` is a statistic made ready to run: its replicator
-evaluates it on resamples, measured from the plan's origin and in the plan's scale. An eager call
-works in NumPy, and any other is traced.
+A ``Sample`` is the data and the statistic that a result keeps. Its design holds its scheme, which
+draws the units, and maps those to rows. The scheme's ``_observed`` is the number of observations
+that each unit stands for. A stack is one sample that holds all the groups of ``by=``, and its
+scheme's nesting says which group each stratum lies in.
+
+An entry is one number of the flattened statistic. A statistic fuses if it is a function of weighted
+sums. A ``Plan`` is a statistic made ready to run: its replicator evaluates it on resamples,
+measured from the plan's origin and in the plan's scale. A ``Mode`` gives the float type, and says
+whether the call is eager, and works in NumPy, or is traced. A kernel is a compiled function.
 
 A result finds its influence values only when an interval needs them. So this module also plans a
 finished sample again, and checks that its data has not changed in the meantime.
 
-A sample's design holds its scheme, which draws the units, and maps those to rows. The scheme's
-``_observed`` is the number of observations that each unit stands for. A user's function
-``sees_raw_data``. ``with_its_data`` and ``run_where_it_lies`` call a function plainly, or as one
-compiled program if its arrays are large and lie on a device. ``brought_back`` makes NumPy arrays of
-all other concrete ones.
+Only a user's function ``sees_raw_data``, and it runs on the host, in Python, if JAX cannot trace
+it. ``with_its_data`` and ``run_where_it_lies`` call a function plainly, or as one compiled program
+if its arrays are large and lie on a device. ``brought_back`` makes NumPy arrays of all other
+concrete ones.
 """
 
 from types import ModuleType
@@ -149,8 +154,8 @@ def traced_again(sample: Sample) -> Sample:
     """Return the sample with a user's function adapted afresh, to be called on new shapes.
 
     A studentized interval and a permutation test call it inside a kernel, on other rows than the
-    bootstrap did. So it must be traced by JAX, and may not fall back to Python. A built-in
-    statistic needs no adapting.
+    bootstrap did. So ``adapt_statistic`` must trace it by JAX, and may not fall back to Python. A
+    built-in statistic needs no adapting.
     """
     sample = brought_back(sample)
     mode = Mode.of(sample)
@@ -164,7 +169,10 @@ def traced_again(sample: Sample) -> Sample:
 
 
 def _present_estimate(sample: Sample) -> tuple[AnyArray, AnyArray]:
-    """Return the statistic of the data as it now stands, and a scale to judge a change by."""
+    """Return the statistic of the data as it now stands, and a scale to judge a change by.
+
+    ``traced_again`` checks by these that data on a device is still what was bootstrapped.
+    """
     return _estimate_and_scale(plan_again(sample, ())[1])
 
 
@@ -227,8 +235,9 @@ def rerun(
 ) -> AnyArray:
     """Return ``count`` rows of a replicator's values, times ``scale``, with no derivative.
 
-    The jackknife, the studentized interval and the permutation test all run the bootstrap's engine
-    again by this. Row ``r`` is of resample ``r``, whose random numbers come from ``stream``.
+    The jackknife, the studentized interval and the permutation test all run by this, on the loop of
+    compiled calls that made the bootstrap's replicates. Row ``r`` is of resample ``r``, whose
+    random numbers come from the key ``stream``.
     """
     rows = replicate(replicator, stream, count, mode, scale)
     return rows if mode.eager else lax.stop_gradient(rows)
@@ -318,7 +327,10 @@ def is_real_unit(scheme: Scheme, strata: AnyArray) -> Numbers:
 
 
 def _sums_of_sets(slopes: AnyArray, sets: AnyArray, scale: AnyArray) -> AnyArray:
-    """Add up each set's derivatives, from (unit, entry) to (set, entry), and undo the scaling."""
+    """Add up each set's derivatives, from (unit, entry) to (set, entry), and undo the scaling.
+
+    They are then in the form of the jackknife's values, and can be summarised as those are.
+    """
     return slopes[sets].sum(1) * scale
 
 

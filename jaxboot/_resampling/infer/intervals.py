@@ -8,9 +8,10 @@ flattened statistic. A replicate is defined unless it is NaN.
 The default method reads calibrated draws instead, which are replicates corrected for a small or
 skewed sample. It lies in ``tails.py``, and builds on the quantiles and the counts here.
 
-``Result`` answers a user's question by calling one of these functions on its table. A p-value's
-``alternative`` is ``"two-sided"``, ``"less"`` or ``"greater"``. ``defined_quantiles`` takes each
-column's quantiles with NaN left out, and gives a row for each row of levels.
+``Result``, which a bootstrap returns, answers a user's question by calling one of these functions
+on its table. A p-value's ``alternative`` is ``"two-sided"``, ``"less"`` or ``"greater"``.
+``defined_quantiles`` takes each column's quantiles with NaN left out, and gives a row for each row
+of levels.
 """
 
 from collections.abc import Callable
@@ -233,8 +234,8 @@ Method = Callable[[Table, AnyArray], AnyArray]
 def ends(table: Table, method: Method, level: float, alternative: str) -> AnyArray:
     """Return a method's interval at this confidence level, with the low end in row 0.
 
-    The open end of a one-sided interval is infinite, or the end of the statistic's range if the
-    table knows it.
+    This is what ``Result.interval`` reports. The open end of a one-sided interval is infinite, or
+    the end of the statistic's range if the table knows it.
     """
     xp = table.xp
     as_levels = namespace(level).asarray  # a concrete level stays concrete under a trace
@@ -283,7 +284,7 @@ def monte_carlo_errors(table: Table, ask: Callable[..., AnyArray], *question: Py
 def _answer_of_half(
     table: Table, half: AnyArray, std: AnyArray, ask: Callable[..., AnyArray], question: PyTree
 ) -> AnyArray:
-    """Put the question to the resamples numbered in ``half``.
+    """Return ``ask``'s answer from only the resamples in ``half``, for the Monte Carlo error.
 
     The standard error changes in the ratio of their standard deviation to ``std``, that of all.
     """

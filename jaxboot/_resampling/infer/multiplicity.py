@@ -3,7 +3,7 @@
 Each function takes and returns a flat array of p-values, in which NaN counts as no test.
 ``by_row(order, values)`` undoes the sort that ``order`` made.
 
-They serve the user's ``adjust="holm"`` and ``adjust="fdr"``, when all the entries of a result are
+They serve the user's ``adjust="holm"`` and ``adjust="fdr"``, when all the numbers of a result are
 tested at once. ``num_defined`` counts what is not NaN, and ``running_max`` is the cumulative
 maximum.
 """

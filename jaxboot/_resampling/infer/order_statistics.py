@@ -3,16 +3,18 @@
 Of n values, a Binomial(n, q) number lie below the q-quantile, whatever their law. So the quantile
 lies in each gap between them with a known chance, and the gaps beyond the least and the greatest
 value have no end. Within a gap the draws are spread evenly (Hettmansperger and Sheather, 1986).
-Under a design, n is the effective number of Korn and Graubard (1998).
+Under a design, that is with clusters, sample weights, strata or blocks, n is the effective number
+of Korn and Graubard (1998).
 
 An entry is one quantile of one column. Entries run through all the columns for the first level, and
 then for the next. A ``ByMetric`` statistic is one whose columns have missing values, and the last
 array of its data marks the values that are present.
 
 The default interval of a quantile reads these draws, which have a row for each resample, in place
-of the replicates. A design here means clusters, sample weights, strata or blocks, and
-``design.observed`` is each row's weight in the data. ``constant`` stops a gradient, and
-``quotient`` divides with 0 where the divisor is not positive.
+of the bootstrap's replicates. A ``Sample`` is the data and the statistic that a result keeps. Its
+``design`` says how the rows are resampled, and holds the ``scheme`` that draws the units, which are
+rows or clusters. ``design.observed`` is each row's weight in the data. ``constant`` stops a
+gradient, and ``quotient`` divides with 0 where the divisor is not positive.
 """
 
 import functools
@@ -121,8 +123,9 @@ def _effective_count(
     """Return how many independent rows would place each quantile as well, and the df.
 
     Each row is marked -1, 0 or 1 for its side of the quantile. The effective count is the variance
-    of one mark, over the variance of their mean under the design (Korn and Graubard, 1998).
-    ``values`` has axes (row, column), and ``total`` is each entry's sum of ``weights``.
+    of one mark, over the variance of their mean under the design (Korn and Graubard, 1998). The
+    binomial law takes it for n, and is widened for few degrees of freedom (df). ``values`` has axes
+    (row, column), and ``total`` is each entry's sum of ``weights``.
     """
     xp = namespace(sample, values)
     if not _has_design(sample):
@@ -142,8 +145,8 @@ def _effective_count(
         of_marks = sample._replace(data=(marks, is_present), statistic=by_metric(mean))
     else:
         of_marks = sample._replace(data=(marks,), statistic=mean)
-    # The influence's size is the standard error of the marks' mean under the design. Its count and
-    # df are then cut to the units that have a value and some weight.
+    # This jackknifes the marks' mean, and ``size`` is its standard error under the design. The
+    # count and df are then cut to the units that have a value and some weight.
     influence = influence_of(of_marks._replace(estimate=mean_mark))
     influence = among_informative(influence, xp.resize(num_informative(sample), total.shape))
     count = xp.where(influence.size > 0, quotient(variance, influence.size**2), influence.count)

@@ -1,4 +1,4 @@
-"""The permutation test of a studentized effect, on the bootstrap's engine.
+"""The permutation test of the studentized difference between two samples.
 
 The two samples are pooled (``pooling.py``), and split at random into groups of the original sizes.
 Each split gives the difference of the two statistics over its standard error. Studentizing keeps
@@ -6,15 +6,19 @@ the test valid in large samples when the groups differ in spread.
 
 A unit is what changes sides: a row, a cluster, or a row with a frequency, whose observations may be
 divided. A split says how many of each unit's observations are treated. An entry is one number of
-the flattened statistic. A ``Replicator`` computes a row for each split, a tile of them at a time,
-and its ``cost`` and ``memory`` for one decide how the work is shared out. ``noise.lanes`` holds the
-numbers of a tile's splits.
+the flattened statistic. A metric is one column of the data.
+
+``rerun`` gets a row for each split by running a ``Replicator`` in a compiled kernel, on one tile,
+or batch of splits, after another. The subclasses here override the hooks that it calls:
+``replicates``, and ``cost``, ``memory``, ``tile_size`` and ``tile_for``, by which it shares out the
+work. A ``Noise`` holds a tile's random numbers, and in ``lanes`` the numbers of its splits.
 
 ``p_values`` serves ``Result.p_value(method="permutation")``. A cost of 1 is the work of drawing one
-weight and adding it into a mean, and memory is counted in values. A sample's scheme holds its
-units' counts, in ``_observed``, and any frequencies, in ``_table``. ``with_its_data`` and
-``run_where_it_lies`` call a function plainly, or as one compiled program if its arrays are large
-and lie on a device.
+weight and adding it into a mean, and memory is counted in values. A ``Sample`` is the data and the
+statistic that a result keeps. Its design maps its units to rows, and the design's scheme holds the
+units' counts, in ``_observed``, and any frequencies, in ``_table``. A ``Mode`` gives the float
+type, and says whether the call is eager or traced. ``with_its_data`` and ``run_where_it_lies`` call
+a function plainly, or as one compiled program if its arrays are large and lie on a device.
 """
 
 from typing import cast
@@ -70,7 +74,8 @@ class _Permuted(Replicator):
     def arms(self, treated: Array) -> list[tuple[Array, Array]]:
         """Return the control's statistic and its standard error, and then the treatment's.
 
-        ``treated`` has axes (unit, split), and each result has axes (split, entry).
+        Each subclass defines this, and ``replicates`` makes the t from it. ``treated`` has axes
+        (unit, split), and each result has axes (split, entry).
         """
         raise NotImplementedError
 

@@ -2,8 +2,9 @@
 
 A permutation test splits this pool at random, within strata, into groups of the original sizes. A
 unit is what changes sides: a row, a cluster, or with frequencies a row that stands for several
-observations, which may be divided. A sample's scheme holds its units' counts and strata, and its
-design maps the units to rows. The control's units come first in the pool.
+observations, which may be divided. A ``Sample`` is one group's data and statistic. Its design maps
+the units to rows, and holds its scheme, which has the units' counts and strata. ``scheme_for``
+makes a scheme from those. The control's units come first in the pool.
 
 Shapes are fixed under a trace, so a unit that is to take no part is not removed. It goes to a
 stratum past all others, whose number is the number of units. A metric is a column of the data, and
@@ -132,7 +133,10 @@ def shared_strata(control: AnyArray, treatment: AnyArray) -> tuple[AnyArray, Any
 
 
 def pool(control: Sample, treatment: Sample, wide: bool) -> Pooled:
-    """Join two samples into one. ``wide`` is whether the kernel will count in 64 bits."""
+    """Join two samples into the pool that the test splits, and record the observed split.
+
+    ``wide`` is whether the splits will be counted in 64 bits.
+    """
     _check_alike(control.design, treatment.design)
     samples = control, treatment
     control_scheme = control.design.scheme

@@ -1,9 +1,14 @@
 """What a sample knows of its own uncertainty, from which ``calibration.py`` makes its draws.
 
 An entry is one number of the flattened statistic, and a unit is what is resampled: a row or a
-cluster. The units' influence values give an entry's shape: how many units there are, how skewed
-they lie, and how large those are that carry the variance on either side of the estimate. That is
-its profile. Calibration adds an unseen unit on each side, which is taken to be like those.
+cluster. The units' influence values, which say how much each moves the estimate, give an entry's
+shape: how many units there are, how skewed they lie, and how large those are that carry the
+variance on either side of the estimate. That is its profile.
+
+Calibration corrects the bootstrap's replicates for a small or skewed sample, and the default
+interval is read from the corrected *draws*. It adds an unseen unit on each side, one that the
+sample might have held, which is taken to be like those that it has. It also multiplies by Student's
+scale, a random factor that allows for an estimated variance.
 
 The long side is the one with the larger unseen unit, and calibration stretches the draws on it. An
 event is a typical unit of that side, such as a purchase among many zeros.
@@ -123,8 +128,7 @@ def profile_of(
 ) -> Profile:
     """Return the profile of a sample whose replicates have the standard deviation ``error``.
 
-    ``influence`` holds the power sums of its units' influence values, and ``traits`` what the
-    statistic declares of itself. Each array has a number for each entry.
+    ``seeds`` choose calibration's random numbers. Each array has a number for each entry.
     """
     xp = namespace(estimate, error, influence)
     error = xp.nan_to_num(error, posinf=0)
@@ -261,7 +265,7 @@ def _with_whole_units(
 def influence_shown_by(
     replicates: AnyArray, error: AnyArray, count: AnyArray, bayesian: bool
 ) -> Influence:
-    """Infer the influence summary from the replicates' skew, for streamed rows that are gone.
+    """Infer the influence summary from the replicates' skew, if only sums of the rows were kept.
 
     ``replicates`` has axes (resample, entry), and the standard deviation ``error``. The ``count``
     units are taken to be of two sizes, one on either side, which are those of normal data if there

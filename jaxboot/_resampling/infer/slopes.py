@@ -1,13 +1,14 @@
 """The chain rule: how influence on a statistic becomes influence on a function of it.
 
 ``Slopes`` stand for the function's Jacobian, whose inputs are the numbers of the flattened
-statistic. Each kind maps a table of influence values, with a row for each resampled unit and a
-column for each input, to one with a column for each output. An undefined input spoils only the
-outputs that use it.
+statistic. An influence value says how much one resampled unit, a row or a cluster, moves an input.
+Each kind maps a table of them, with axes (unit, input), to one with axes (unit, output). An
+undefined input spoils only the outputs that use it.
 
-``Result.map`` and paired contrasts make such functions, whose intervals need influence values of
-their own. The default interval also needs to know how far one unit could move each output, and how
-many units lie behind it. ``largest_move`` and ``least`` carry those facts over from the inputs.
+``Result.map`` makes such functions, and so does a contrast between two numbers of one statistic.
+Their intervals need influence values of their own. The default interval also needs to know how far
+one unit could move each output, and how many units lie behind it. ``largest_move`` and ``least``
+carry those facts over from the inputs. A subclass overrides their defaults if it knows its slopes.
 """
 
 import jax

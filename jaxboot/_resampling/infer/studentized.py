@@ -1,13 +1,18 @@
 """Each resample's statistic with a standard error of its own, to studentize by.
 
 A unit is what is resampled: a row or a cluster. For a statistic that takes weights, a resample is a
-weight for each unit, and its error comes from the derivatives in those weights, which is the
-infinitesimal jackknife. For a plain function of rows, a resample is a list of the units drawn, and
-its error comes from a grouped jackknife.
+weight for each unit, and its error comes from the derivatives in those weights, the influence
+values. That is the infinitesimal jackknife. For a plain function of rows, a resample is a list of
+the units drawn, and its error comes from a grouped jackknife.
 
-A ``Replicator`` computes its rows for a tile of resamples at a time, and its ``cost`` and
-``memory`` for one resample decide how large a tile is. It works in the units of a ``Plan``: a value
-v stands for origin + scale * v.
+``rerun`` gets a row for each resample by running a ``Replicator`` on one tile, or batch of
+resamples, after another. A ``Noise`` holds a tile's random numbers. The subclasses here override
+the hooks that ``rerun`` calls: ``replicates``, ``row_shape``, and ``cost``, ``memory`` and
+``tile_size``, by which it shares out the work.
+
+A ``Sample`` is the data and the statistic that a result keeps, and its design's scheme draws the
+units, within any strata. A ``Plan`` is a sample made ready to run, with a replicator of its own.
+That works on the plan's scale: a value v stands for origin + scale * v.
 
 A cost of 1 is the work of drawing one weight and adding it into a mean. An entry, or output, is one
 number of the flattened statistic. The studentized interval divides each replicate's departure by
@@ -104,7 +109,7 @@ class WithErrors(Replicator):
         return self.inner.observed
 
     def both(self, resample: Array) -> Array:
-        """Return one resample's statistic in row 0, and its standard error in row 1."""
+        """Return one resample's statistic and then its standard error, which make its t."""
         return jnp.stack([self.of(resample), self.error(resample)])
 
     def error(self, resample: Array) -> AnyArray:
@@ -180,7 +185,10 @@ _of_one_resample = Kernel(WithErrors.both)
 
 
 def studentizer(plan: Plan) -> WithErrors:
-    """Return a replicator that gives the planned statistic together with its standard error."""
+    """Return a replicator that gives the planned statistic together with its standard error.
+
+    A studentized interval runs it, and the permutation test calls it on the groups of each split.
+    """
     # ``alone`` takes off any wrapper that also computes the estimate or the jackknife.
     inner = cast(FromWeights, plan.replicator.alone)
     kind = WithErrors if inner.statistic._switches.weighted else _WithJackknifeErrors
@@ -200,7 +208,8 @@ def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     """Return the statistic and its standard error, of the data and of ``count`` resamples.
 
     Both have axes (resample, entry), with the data in row 0. If a function was derived from the
-    statistic, they are of that function.
+    statistic, as by ``Result.map``, they are of that function. The studentized interval makes its t
+    statistics from them.
     """
     sample.design.scheme._check_studentizable(sample.statistic._switches.weighted)
     if sample.statistic._switches.on_host or (sample.derived and sample.derived.function is None):

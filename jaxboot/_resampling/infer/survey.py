@@ -1,15 +1,16 @@
 """All that calibration reads from the rows behind one group of a result.
 
 That is the ``Influence``, which summarises how the resampled units move the statistic, and the
-``Traits``, which the statistic declares of itself. A group rests on one sample, or on two if it is
-a function of a comparison. Two samples are linked if they share clusters, and are otherwise
-independent. ``with_its_data`` runs a function where the samples' data lies, as one program if that
-is on a device.
+``Traits``, such as the range, which the statistic declares of itself. A group, of ``by=`` or else
+the whole result, rests on one sample, or on two if it is a function of a comparison. Two samples
+are linked if they share clusters, and are otherwise independent. ``with_its_data`` runs a function
+where the samples' data lies, as one program if that is on a device.
 
-Calibration corrects the replicates of a small or skewed sample, for the default interval. An entry
-is one number of the flattened statistic. ``xp`` is NumPy for an eager question, for which
-``brought_back`` makes NumPy arrays of all but large data on a device, and is ``jax.numpy`` in a
-trace.
+Calibration corrects the replicates of a small or skewed sample, for the default interval. A
+``Sample`` is the data and the statistic that a result keeps, and its units are the rows or clusters
+that are resampled. An entry is one number of the flattened statistic, and a ``Layout`` maps the
+statistic's own shape to those. ``xp`` is NumPy for an eager question, for which ``brought_back``
+makes NumPy arrays of all but large data on a device, and is ``jax.numpy`` in a trace.
 """
 
 from collections.abc import Sequence
@@ -37,7 +38,8 @@ from jaxboot._resampling.sample.sample import Sample
 def survey(samples: Sequence[Sample], layout: Layout, xp: ModuleType) -> tuple[Influence, Traits]:
     """Return the influence and the traits of one sample, or of what is derived from two.
 
-    Each array is flat, with a number for each entry of ``layout``.
+    Calibration corrects a group's replicates by these two. Each array is flat, with a number for
+    each entry of ``layout``.
     """
     samples = tuple(brought_back(samples) if xp is np else samples)
 
@@ -105,5 +107,5 @@ def _of_sample(sample: Sample) -> tuple[Influence, Traits]:
 
 
 def _in_one_program(sample: Sample) -> tuple[Influence, Traits]:
-    """Return both, from a named function that a device can compile once and use again."""
+    """Return the influence and the traits, in a named function that a device compiles just once."""
     return influence_of(sample), traits_of(sample)

@@ -10,10 +10,11 @@ beyond the last few draws on either side, their law goes on as Student's does.
 Bands and adjusted p-values measure from the draws how many independent tests the entries are worth,
 and then apply Sidak's rule for that number.
 
-These are the default methods of a result. ``table.tails`` holds each entry's range, as ``low`` and
-``high``, the degrees of freedom of its variance, as ``df``, and those of the law beyond the draws,
-as ``tail_df``. A normal score is the standard normal quantile of a level. ``constant`` stops a
-gradient, and ``quotient`` divides with 0 where the divisor is not positive.
+These are the default methods of a bootstrap's result. A band is a set of intervals that cover all
+the entries at once. ``table.tails`` holds each entry's range, as ``low`` and ``high``, the degrees
+of freedom of its variance, as ``df``, and those of the law beyond the draws, as ``tail_df``. A
+normal score is the standard normal quantile of a level. ``constant`` stops a gradient, and
+``quotient`` divides with 0 where the divisor is not positive.
 """
 
 from typing import NamedTuple

@@ -1,15 +1,17 @@
 """What a statistic declares of its entries, and how many outcomes lie behind each.
 
-Calibration needs these facts beside the influence values, which cannot show a range or an event
-that never happened. An entry is one number of the statistic, and a metric is one column of the
-data. A unit is what is resampled: a row or a cluster. An outcome is one trial of a proportion, and
-a row may hold many, which is its exposure. A stack is one sample that holds all the groups of
-``by=``. A sample is derived if ``map`` or a paired contrast has made a function of its statistic.
+Calibration corrects the replicates of a small or skewed sample, for the default interval. It needs
+these facts beside the influence values, which say how much each unit moves the statistic, but
+cannot show a range or an event that never happened. An entry is one number of the statistic, and a
+metric is one column of the data. A unit is what is resampled: a row or a cluster. An outcome is one
+trial of a proportion, and a row may hold many, which is its exposure. A stack is one sample that
+holds all the groups of ``by=``. A sample is derived if ``map`` or a paired contrast has made a
+function of its statistic.
 
-Calibration corrects the replicates of a small or skewed sample, for the default interval.
-``design.observed`` is each row's weight in the data, and ``scheme._observed`` each unit's count.
-``aligned`` appends axes of length 1 to arrays until they have one rank, so that a column broadcasts
-with a table.
+A ``Sample`` is the data and the statistic that a result keeps. Its design maps its units to rows,
+and holds the scheme that draws them. ``design.observed`` is each row's weight in the data, and
+``scheme._observed`` each unit's count. ``aligned`` appends axes of length 1 to arrays until they
+have one rank, so that a column broadcasts with a table.
 """
 
 from typing import NamedTuple
@@ -61,6 +63,8 @@ def _traits_of_function(traits: Traits, sample: Sample, derived: Derived) -> Tra
 
     The function is no longer a proportion, but keeps how far one unit of a proportion could move
     it. Each output has the fewest units, and degrees of freedom, of the inputs that it rests on.
+    ``derived.slopes`` are the Jacobians of the function's steps, whose ``largest_move`` and
+    ``least`` do that.
     """
     xp = namespace(traits, derived)
     num_observed = as_float(sample.design.scheme._observed).sum()

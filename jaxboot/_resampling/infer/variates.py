@@ -8,9 +8,10 @@ entries with one seed, such as the columns of one table, share them.
 An entry is one number of the flattened statistic. A lap is a run of resamples as long as the table.
 More resamples than that take further laps, each from a new place.
 
-Calibration turns replicates into the draws that the default interval reads. It adds the random
-weight of an unseen unit, a row that the sample might have held, on either side of the estimate, and
-multiplies by a random scale that gives Student's law.
+Calibration corrects bootstrap replicates for a small or skewed sample, and the default interval
+reads the corrected draws. It adds the random weight of an unseen unit, a row that the sample might
+have held, on either side of the estimate, and multiplies by a random scale that gives Student's
+law.
 """
 
 import functools
@@ -66,7 +67,7 @@ def seeds_of(stream: AnyArray, numbers: np.ndarray) -> AnyArray:
     """Return a seed for each of the groups with these ``numbers``, from the call's key.
 
     ``stream`` is that key, as 32-bit words. A result keeps the seeds, so that one key always gives
-    the same interval, while its groups read from places that lie far apart.
+    the same interval, while its groups, those of ``by=``, read from places that lie far apart.
     """
     first = (stream[0] % np.uint32(LAP)).astype(np.int32)
     return first + (numbers * _ODD % LAP).astype(np.int32)
@@ -85,7 +86,8 @@ def _place(variable: Variable, seeds: AnyArray, lap: Numbers) -> AnyArray:
 def variates(variable: Variable, seeds: AnyArray, resamples: range) -> AnyArray:
     """Return a variable's values, with axes (seed, resample).
 
-    The range of ``resamples`` must start at a multiple of ``LAP``.
+    Calibration calls this wherever it would otherwise draw random numbers. The range of
+    ``resamples`` must start at a multiple of ``LAP``.
     """
     xp = namespace(seeds)
     length = min(len(resamples), LAP)

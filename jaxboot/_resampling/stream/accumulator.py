@@ -6,10 +6,12 @@ a state keeps only the sums of each resample, and never the rows.
 
 A state has a *schema*, which describes the columns and groups, a *ledger* of the rows that it has
 seen, and a *part*, which holds the sums and the *frame* (centre and scale) that they were taken in.
-A *shard* is a state that sees some of the rows, and is later merged with the others. A state stores
-each 64-bit number as a pair of 32-bit *words*, since JAX would narrow it, and ``holding`` puts a
-ledger and a part into it in that form. Its ``stream`` is the words of the random key, and has more
-than one axis only in a batch of states from ``vmap``.
+A *term* is one of the values that a row adds to the sums, such as x or x², and a *metric* is one
+column, for a statistic that treats each apart. A *shard* is a state that sees some of the rows, and
+is later merged with the others. A state stores each 64-bit number as a pair of 32-bit *words*,
+since JAX would narrow it, and ``holding`` puts a ledger and a part into it in that form. Its
+``stream`` is the words of the random key, and has more than one axis only in a batch of states from
+``vmap``.
 """
 
 import functools
@@ -164,6 +166,7 @@ class Accumulator:
             first_row: Without ids, this chunk's place among all rows; by default after the last.
         """
         self._check(state)
+        # ``require_one`` refuses a batch of states, with a message that names the method.
         require_one("update", state.stream.ndim == 1)
         if by is None and self.num_groups is not None:
             raise TypeError("This Accumulator has num_groups, so each batch needs by=.")
@@ -250,8 +253,9 @@ class Accumulator:
         """Return a state with no sums, whose schema knows only the groups of ``num_groups``.
 
         ``init`` starts from it, and ``load`` fills it in. A traced ``first_row`` is taken to be
-        each shard's own, and the state notes that, so that updates do not number the shards' rows
-        for them.
+        each shard's own, and the state notes that, so that updates inside ``shard_map`` do not
+        number the shards' rows for them. ``as_words`` and ``stream_of`` give the ledger and the key
+        as words.
         """
         groups = None
         if self.num_groups is not None:

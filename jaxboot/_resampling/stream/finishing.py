@@ -1,13 +1,18 @@
 """From the state of an accumulator to a result.
 
-The state holds weighted sums for the data and for each resample. The statistic is computed from
-those in float64, and is then handed to the code that builds the result of any bootstrap. A *fault*
-is an invalid input that a trace could note in the state but could not refuse.
+An accumulator bootstraps rows that arrive in batches, and keeps none of them. Its state holds only
+weighted sums of a few *terms* of each row, such as x and x², for the data and for each resample.
+The statistic is computed from those in float64, and is then handed to the code that builds the
+result of any bootstrap. A *fault* is an invalid input that a trace could note in the state but
+could not refuse.
 
 The state's *part* holds the sums, with axes (1 + resample, group, term). The data's own come first,
 and the last term is the total weight. Its *schema* describes the columns and groups, and its
 *ledger* records the rows seen and any faults. ``opened`` gives the ledger and the part in 64 bits,
-and ``run_wide`` runs a function in that precision, in NumPy or in a trace.
+and ``run_wide`` runs a function in that precision, in NumPy or in a trace. A ``Mode`` says whether
+the call is eager or traced, and on which device and in which float type it answers. An *entry* is
+one number of the flattened statistic, and ``Draws`` holds the entries' estimate and replicates for
+the result.
 """
 
 import jax

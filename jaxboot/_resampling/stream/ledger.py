@@ -1,14 +1,15 @@
 """Which rows a stream has seen, so that none is counted twice, and what has gone wrong in a trace.
 
+An ``Accumulator`` bootstraps rows that arrive in batches, or *chunks*, which together are a
+*stream*. Its *state* keeps only their weighted sums and a ledger. A *shard* is a state that sees
+some of the rows, and is later merged with the others.
+
 A row's random weight is keyed by its number or by its id. Numbered rows are recorded as *spans* of
 numbers, which must not overlap. Ids may repeat, so there the ledger keeps only a digest of the
 first chunk of each shard, its *origin*, which catches a shard that is merged twice.
 
 An eager call refuses a *fault* at once. A trace cannot, so there the ledger notes it, and the
 result is NaN or is refused when it is asked for.
-
-Each state of an ``Accumulator`` has a ledger. A *shard* is a state that sees some of the rows, and
-is later merged with the others.
 """
 
 from typing import NamedTuple
@@ -45,7 +46,7 @@ class Ledger(NamedTuple):
     spans: Numbers
     origins: Numbers  # with ids, two words that digest each shard's first chunk; else zeros
     spellings: Numbers  # whether ids have come in each of the ``SPELLINGS``
-    num_omitted: Numbers  # rows, or those of each metric
+    num_omitted: Numbers  # the rows left out for missing values, in all or for each column
     faults: Numbers  # whether each of the ``FAULTS`` has been met
 
     @classmethod
@@ -129,7 +130,8 @@ def _have_room(ours: AnyArray, theirs: AnyArray) -> Flag:
     """Tell whether each pair of a span of ours and one of theirs has numbers for all its rows.
 
     If two spans hold more rows than there are numbers from the start of one to the end of the
-    other, some row was counted twice. Both arguments have axes (span, 3).
+    other, some row was counted twice, and ``joined`` has a fault. Both arguments have axes (span,
+    3).
     """
     xp = namespace(ours, theirs)
     first, end, count = ours.T[..., None]

@@ -3,14 +3,17 @@
 A moment statistic is a function of the weighted sums of a few *terms* of each row, such as x and
 x². Throughout, ``shapes`` lists the shape of each term.
 
-Each part centres and scales its rows in a *frame* of its own, so that float32 serves its kernel.
-Two parts are added in float64, once the smaller has been moved into the frame of the larger.
+Each part centres and scales its rows in a *frame* of its own, so that float32 serves its *kernel*,
+the compiled program that takes the sums. Two parts are added in float64, once the smaller has been
+moved into the frame of the larger.
 
 A *metric* is one column, for a statistic that treats each column apart. ``ByMetric`` wraps such a
 statistic when the columns have different missing values. Its last term counts the entries that are
 present, so each metric has a total weight of its own.
 
-An ``Accumulator`` and the bootstrap of sharded rows both keep such parts in place of the rows. A
+An ``Accumulator``, which bootstraps rows that arrive in batches, keeps such parts in place of the
+rows. So does the bootstrap of rows that are sharded over devices. *Groups* are those of ``by=``,
+and *gaps* are missing values. ``table_of`` flattens arrays and puts them side by side as columns. A
 statistic's ``_switches`` are flags that say how it may be computed.
 """
 
@@ -65,6 +68,7 @@ def _terms_and_total(shapes: tuple[Shape, ...], part: Part) -> tuple[Any, AnyArr
 
     The axes of resamples and groups are flattened into one first axis. This is the form in which a
     statistic's ``rebase`` takes sums: a list with an array for each term, in the term's own shape.
+    ``rebase`` rewrites such sums for another frame.
     """
     rows = part.sums.reshape(-1, part.sums.shape[-1])
     return Layout.of_list(shapes).unflatten(rows), rows[:, -1]
@@ -170,9 +174,11 @@ def traits_of(
 ) -> Traits:
     """Return what the calibration of intervals can know of rows that are gone.
 
-    For each entry of the flattened statistic, that is its number of units, the limits of its range,
-    and whether it is taken for a proportion. ``example`` holds one row like the data's. ``counts``
-    has a row for each group, with the units of each metric or of all.
+    Calibration corrects the default interval for a small or skewed sample, and would otherwise read
+    these facts from the data. For each entry of the flattened statistic, they are its number of
+    independent units, the limits of its range, and whether it is taken for a proportion.
+    ``example`` holds one row like the data's. ``counts`` has a row for each group, with the units
+    of each metric or of all.
     """
     xp = namespace(values)
     origin, estimate, replicates = values

@@ -1,5 +1,8 @@
 """A batch for an accumulator, with its mask, ids and groups, checked and brought to one form.
 
+An *accumulator* bootstraps rows that arrive in batches, or *chunks*. It adds each batch that is
+read here to the weighted sums in its *state*, and keeps no rows.
+
 Two kinds of row do not count. *Padding* is what ``where`` marks as not real: an eager call drops
 it, and a trace moves the real rows to the front. An *omitted* row has a missing value, or *gap*,
 under ``nan_policy="omit"``: it stays in its place and keeps its row number.
@@ -8,9 +11,11 @@ A *metric* is one column, for a *columnwise* statistic, which treats each column
 metrics have gaps in different rows, the batch is read *by metric*, and each keeps the entries that
 it has.
 
-An accumulator's state keeps no rows. Its ``Schema`` describes their columns and groups, and its
-*ledger* records which it has seen. Ids travel as pairs of 32-bit *words*, and their *spellings* say
-whether they came as numbers or as text, which a stream must not mix.
+A state's ``Schema`` describes the columns and groups of the rows, and its *ledger* records which it
+has seen, with any *fault*: an invalid input that a trace could not refuse. A *shard* is a state
+that sees some of the rows, and is later merged with the others. Ids travel as pairs of 32-bit
+*words*, and their *spellings* say whether they came as numbers or as text, which must not be mixed.
+Rows with one id share a weight.
 """
 
 import hashlib
@@ -83,6 +88,7 @@ def read_batch(
     by metric, as this one must then be too.
     """
     groupings = {} if by is None else by_columns(by)
+    # Rows are paired by position, so this refuses pandas objects whose indexes would say otherwise.
     check_row_order(named_parts(data, "chunk") | {"where": where, "ids": ids} | groupings)
     traced = is_traced(data, where, ids, by)
     is_real, is_valid = _read_mask(where)

@@ -1,5 +1,9 @@
 """An accumulator's state as the named arrays of a file. docs/scaling.md gives the format.
 
+An accumulator bootstraps rows that arrive in batches. Its state holds their weighted sums for each
+resample, and is saved so that a later process can go on from it or merge it. A *shard* is one of
+several states that are to be merged.
+
 A file's *members* are ``stream``, which holds the random key; ``fields``, which holds the schema
 (the columns and groups) and the ledger (the rows seen) as JSON; and ``part_0``, ``part_1`` and so
 on. Those are the leaves of the frame (the centre and scale of the data), and last the weighted
@@ -75,7 +79,8 @@ def restored(
 
     ``count`` is the number of resamples, and ``version`` the format that the file was saved in.
     This is the inverse of ``members_of``, for ``Accumulator.load``, which reports any error from
-    here as a damaged file. The sums have axes (1 + resample, group, term).
+    here as a damaged file. The sums have axes (1 + resample, group, term), where a term is a value
+    that is summed, such as x². ``holding`` stores them and the ledger in the state.
     """
     fields = json.loads(str(members["fields"]))
     for later in range(version + 1, FORMAT + 1):

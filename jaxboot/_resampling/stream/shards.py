@@ -6,7 +6,8 @@ sums and their frame are a *part*. Only the parts are gathered, and the host mov
 frame and adds them.
 
 ``bootstrap`` and ``bayesian_bootstrap`` come here when their data is sharded by rows. The sums of a
-part have axes (1 + resample, group, term), with one group, and the data's own first.
+part have axes (1 + resample, group, term), with one group, and the data's own first. A *term* is a
+value of a row that is summed, such as x².
 """
 
 import jax
@@ -58,11 +59,11 @@ def is_reduced_in_place(
 ) -> bool:
     """Tell whether a bootstrap should sum its sharded rows where they lie.
 
-    That takes an eager call, a moment statistic and no sampling design. In place, classical counts
-    are Poisson and not multinomial, so the classical bootstrap gathers its rows unless they lie on
-    several hosts. Such rows are refused if they cannot be summed in place. The ``design`` holds
-    options such as strata and clusters. A statistic that ``has_classes`` must first number the
-    labels of all the rows, and so is not summed in place.
+    That takes an eager call, a moment statistic and no ``design``, which is the options such as
+    strata and clusters. In place, classical counts are Poisson and not multinomial, so the
+    classical bootstrap gathers its rows unless they lie on several hosts. Such rows are refused if
+    they cannot be summed in place. A statistic that ``has_classes`` must first number the labels of
+    all the rows, and so is not summed in place.
     """
     arrays = _arrays(data)
     if not arrays or _row_axes(arrays[0]) is None:
@@ -89,8 +90,10 @@ def reduce_in_place(
 ) -> Result:
     """Return the bootstrap of sharded rows that ``is_reduced_in_place`` has accepted.
 
-    The shards' parts are added in the frame of the first. The total is then put in the state of an
-    accumulator, so that the result is finished as a stream's is.
+    The shards' parts are added in the frame of the first. The total is then put in an
+    ``Accumulated``, the state that holds such sums for rows that arrive in batches, so that
+    ``result_of`` can make the result from it. Its ``Ledger``, a record of the rows seen, stays
+    blank, since none can repeat here.
     """
     arrays = _arrays(data)
     moment = as_built_in(statistic)
@@ -143,8 +146,8 @@ def gather_parts(
 ) -> partial_sums.Part:
     """Return each shard's frame and sums for ``count`` resamples, stacked along a first axis.
 
-    Every device gets them all. This needs x64 to be on. ``stream`` is the words of the random key,
-    and ``axes`` names the mesh axes that split the rows.
+    Every device gets them all, so that each host can add them up. This needs x64 to be on.
+    ``stream`` is the words of the random key, and ``axes`` names the mesh axes that split the rows.
     """
 
     def on_one_shard(stream: AnyArray, arrays: tuple[Array, ...]) -> partial_sums.Part:

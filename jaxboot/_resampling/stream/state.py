@@ -1,13 +1,16 @@
 """The state of an accumulator, and how two states become one.
 
+An accumulator bootstraps rows that arrive in batches, and keeps a state in place of them. A *shard*
+is a state that sees some of the rows, and is later merged with the others.
+
 A state has three pieces. Its ``Schema`` describes the columns and the groups. Its ``Ledger``
 records which rows it has seen. Its ``Part`` holds the weighted sums of the statistic's *terms*
 (such as x and x²) for each resample, with the *frame*: the centre and scale in which the terms were
 taken.
 
 A *metric* is one column, for a statistic that treats each column apart. If the metrics have missing
-values in different rows, each needs a total weight and a frame of its own. The sums are then said
-to be *by metric*.
+values, or *gaps*, in different rows, each needs a total weight and a frame of its own. The sums are
+then said to be *by metric*.
 
 JAX narrows 64-bit arrays unless x64 mode is on. So a state stores each such number as a pair of
 32-bit *words*, and is opened only inside ``run_wide``, which computes in 64 bits. That is NumPy for
@@ -172,7 +175,10 @@ class Accumulated(Tree):
         return self._replace(_ledger=self._ledger._replace(next_row=next_row))
 
     def opened(self) -> tuple[Ledger, Part | None]:
-        """Return the ledger in int64 and the part in float64. Call this inside ``run_wide``."""
+        """Return the ledger in int64 and the part in float64, to be added to, finished or saved.
+
+        Call this inside ``run_wide``.
+        """
         seen = jax.tree.map(lambda words: from_words(words, np.int64), self._ledger)
         part = jax.tree.map(lambda words: from_words(words, FLOAT64), self._part)
         return seen, part

@@ -2,15 +2,18 @@
 
 This is the work of ``Accumulator.update``, which bootstraps rows that arrive in batches. Its
 statistic is a ``Moment``: a function of the weighted sums of a few *terms* of each row, such as x
-and x². A row's number, or its id, keys its random weight in each resample.
+and x². A row's number, or its id, keys its random weight in each resample. The batches together are
+a *stream*. ``part_of`` takes the weighted sums of some rows, in a compiled *kernel*, with the key
+and the kind of weights that ``Resamples`` holds.
 
 The batch is first made into a state of its own, which is then merged with the earlier one. A
 state's *schema* describes its columns and groups. Its *ledger* records the rows that it has seen,
 and any invalid input that a trace could not refuse. With ids, the ledger keeps a *digest* of the
-first batch, so that a shard which is merged twice can be caught. Its *part* holds the ``sums``,
-with axes (1 + resample, group, term), of which ``sums[0]`` are the data's own, and the *frame*: the
-centre and scale that were taken out of the data. A state stores each 64-bit number as a pair of
-32-bit *words*, and ``holding`` puts a ledger and a part into it in that form.
+first batch, so that a *shard*, one of several states that see different rows, is caught if it is
+merged twice. Its *part* holds the ``sums``, with axes (1 + resample, group, term), of which
+``sums[0]`` are the data's own, and the *frame*: the centre and scale that were taken out of the
+data. A state stores each 64-bit number as a pair of 32-bit *words*, and ``holding`` puts a ledger
+and a part into it in that form.
 
 A batch's ``Facts`` are what reading it found. Its first ``facts.length`` rows are *real*, and a
 trace has padding after them. ``rows.is_kept`` is false for a real row that is omitted for its
@@ -171,7 +174,8 @@ def _in_a_trace(
 ) -> Accumulated:
     """Return the state of a traced batch alone, filled into ``blank``. This needs x64 to be on.
 
-    A trace cannot raise an error, so invalid values and groups are noted in the ledger.
+    ``updated`` merges it into the earlier state. A trace cannot raise an error, so invalid values
+    and groups are noted in the ledger.
     """
     length = facts.length
     seen, first = _ledger_of(rows, facts, turn)

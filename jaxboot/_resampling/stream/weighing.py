@@ -1,5 +1,9 @@
 """The weighted sums of a batch of rows, whose weights are keyed by their numbers or their ids.
 
+An *accumulator* bootstraps rows that arrive in batches. It keeps no rows, but adds up each batch's
+sums from here, and in the end computes every resample's statistic from the totals. The bootstrap of
+rows that are sharded over devices does the same with each shard.
+
 The statistic turns each row into a few *terms*, such as x and x², which make one row of a *table*.
 The terms are taken in a *frame*: a centre and scale that are fitted to the batch. Each resample
 then sums the table with independent random weights of mean 1. Those are exponential in the Bayesian
@@ -7,13 +11,13 @@ bootstrap. An exact multinomial count depends on all the draws of a resample, so
 are Poisson here.
 
 One hash gives four random words, so the rows numbered 4k to 4k + 3, which are called a *four*,
-share one. A *lane* of a ``Noise`` is one resample, and a *tile* is the resamples that are computed
-together.
+share one. A *tile* is the resamples that are computed together. Its ``Noise`` holds the random key,
+as ``stream``, and the numbers of those resamples, as ``lanes``.
 
-An accumulator sums each batch here, and the bootstrap of sharded rows each shard. A ``Replicator``
-is what the engine runs, a tile at a time, to get a row of output for each resample. The arrays of
-an eager call are NumPy's, and are padded to a *capacity*, so that many lengths share a compiled
-kernel.
+The *engine*, ``replicate``, gets a row of output for each resample by running a ``Replicator`` on
+one tile after another, in a compiled program, the *kernel*. The subclasses here override the hooks
+that it calls: ``replicates``, ``cost``, ``tile_size`` and ``tile_for``. The arrays of an eager call
+are NumPy's, and are padded to a *capacity*, so that many lengths share a compiled kernel.
 """
 
 from typing import NamedTuple
@@ -68,6 +72,9 @@ def part_of(
 ) -> Part:
     """Return the frame and the sums of the first ``length`` rows. A trace needs x64 to be on.
 
+    The caller moves these sums into one frame with those of the other batches or shards, and adds
+    them, so that the rows can be dropped.
+
     The rows are numbered from ``first_row``. An eager call has at most ``room`` rows, and compiles
     one kernel for all lengths up to that. A trace ignores ``room``. The sums have axes (1 +
     resample, group, term). The data's own come first, and the last term is the total weight.
@@ -121,7 +128,8 @@ def _stacked(observed: AnyArray, sums: AnyArray) -> AnyArray:
     """Stack the data's own sums and the resamples' into axes (1 + resample, group, term).
 
     ``observed`` has axes (group, term), and ``sums`` a flat row for each resample. That row may end
-    in the kernel's own total weight, which is dropped if ``observed`` has no place for it.
+    in the kernel's own total weight, which is dropped if ``observed`` has no place for it. The
+    estimate and the replicates can then be added up and finished as one array.
     """
     wanted = sums[:, : observed.size].reshape(-1, *observed.shape)
     return namespace(observed, sums).concatenate([observed[None], wanted])
@@ -154,7 +162,7 @@ def _resampled(
             capacity = room + ROWS_A_HASH
         else:
             capacity = tight_capacity(int(stop), 2**26)
-        # This scheme draws nothing. It only tells the kernel how many of the rows are in use.
+        # This ``Dirichlet`` draws nothing. It only tells the kernel how many rows are in use.
         scheme = Dirichlet(size=int(stop))._padded(capacity, mode.hardware)
     else:
         capacity = len(table) + ROWS_A_HASH - 1
@@ -191,8 +199,7 @@ def _resampled(
 class _ByNumber(Replicator):
     """Computes each resample's sums of ``table``, and then its total weight.
 
-    A row's number keys its weight, so the sums do not depend on how the stream was cut into
-    batches.
+    A row's number keys its weight, so the sums do not depend on how the rows were cut into batches.
     """
 
     rows: Dirichlet  # serves only to count the rows, beside the padding, and to cut them in blocks
@@ -215,16 +222,18 @@ class _ByNumber(Replicator):
         return self.rows._resamples_a_tile(self.table.shape[1], hardware)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
-        # A stream keeps one count for many calls, so it pays to fit the tile to it: about half of
-        # the resamples, rounded up to a multiple of 16.
-        """Return the size of a tile for an eager run of ``count`` resamples on a CPU."""
+        """Return the size of a tile for an eager run of ``count`` resamples on a CPU.
+
+        An accumulator keeps one count for many calls, so it pays to compile a tile that fits it:
+        at most about half of the resamples, rounded up to a multiple of 16.
+        """
         return min(super().tile_for(count, hardware), 16 * ceil_div(count, 32))
 
     def weights_of(self, noise: Noise, fours: Array) -> list[Array]:
         """Draw the weights of the rows of these fours, which are counted from the table's first.
 
         The list has an array for each place in a four, with axes (four, resample). The hash is
-        addressed by the resample and by the four's 64-bit number in the whole stream, so no other
+        addressed by the resample and by the four's 64-bit number among all the rows, so no other
         batch or shard need be known.
         """
         low = self.first_four[0] + fours[:, None]
