@@ -3,10 +3,13 @@
 A resample is a chain of runs of consecutive rows, each from a random start, cut to the length of
 the series. ``block_length`` estimates how long the runs should be.
 
-Outside ``jit`` a scheme is *padded* to a capacity, so that series of many lengths share one
-compiled kernel. ``size`` is then that capacity, and ``_num_units`` the real number of rows.
-``noise.lanes`` numbers the resamples of a batch, and an ``Address`` hashes a resample and a
-position to random words. ``stored`` stops XLA from repeating a hash in each of its consumers.
+A *scheme* is a way to draw resamples, and the private methods that ``Blocks`` shares with
+``Scheme`` override its hooks. Outside ``jit`` a scheme is *padded* to a capacity, so that series of
+many lengths share one compiled program, or *kernel*. ``size`` is then that capacity, and
+``_num_units`` the real number of rows. ``noise.lanes`` numbers the resamples of a batch, and an
+``Address`` hashes a resample and a position to random 32-bit words, under the key's ``stream``.
+``index_below`` so draws a uniform integer under its first argument. ``stored`` stops XLA from
+repeating a hash in each of its consumers.
 """
 
 import math
@@ -85,8 +88,9 @@ class Blocks(Scheme):
     def _padded(self, capacity: int, hardware: Hardware) -> Self:
         """Pad the rows, and make the block length an array, so that lengths too share a kernel.
 
-        The static ``length`` then only bounds the number of blocks. It is rounded down to a power
-        of two, or to 1 for stationary blocks, which do not use it.
+        The bootstrap does this before it compiles. The static ``length`` then only bounds the
+        number of blocks. It is rounded down to a power of two, or to 1 for stationary blocks, which
+        do not use it.
         """
         exact: Numbers
         if self.kind == "stationary":
@@ -112,7 +116,10 @@ class Blocks(Scheme):
         )
 
     def indices(self, noise: Noise) -> Array:
-        """Return the rows that each resample picks, with shape (resamples, rows)."""
+        """Return the rows that each resample picks, with shape (resamples, rows).
+
+        The bootstrap gathers these rows for the statistic, or counts them to make its weights.
+        """
         length = self.length if self._exact_length is None else self._exact_length
         if self.kind == "stationary":
             return self._stationary_indices(noise, length)
@@ -201,8 +208,9 @@ def _lagged_products(centred: np.ndarray, max_lag: int) -> np.ndarray:
 def _bandwidth(centred: np.ndarray, products: np.ndarray, run_length: int) -> np.ndarray:
     """Return how far each column's lag window reaches, by Politis and White's (2004) rule.
 
-    That is twice the first lag that begins ``run_length`` negligible autocorrelations in a row,
-    and at most the largest lag of ``products``, which has shape (lags, columns).
+    ``block_length`` sums the autocovariances only that far, since later ones are noise. It is twice
+    the first lag that begins ``run_length`` negligible autocorrelations in a row, and at most the
+    largest lag of ``products``, which has shape (lags, columns).
     """
     size = len(centred)
     max_lag = len(products) - 1

@@ -10,9 +10,13 @@ words come from one hash. A quad's four counts are packed as the bytes of one 32
 unit's *slot* is the number of its byte among all those words.
 
 Statistics of sorted rows, such as an AUC, read these packed counts, which take a quarter of the
-cache that whole words would. The bootstrap of very long data draws the same counts. ``noise.lanes``
-numbers the resamples of a batch, and ``stored`` stops XLA from repeating a hash in each of its
-consumers.
+cache that whole words would. The bootstrap of very long data draws the same counts.
+
+A *scheme* is a way to draw resamples. It may be *padded* with empty units, so that data of many
+sizes shares one compiled program, or *kernel*. Its ``light`` observations are those that it draws
+one by one, which here are all, and its ``_table`` holds any frequencies. A unit's *place* is its
+number within its segment. ``noise.lanes`` numbers the resamples of a batch, and ``stored`` stops
+XLA from repeating a hash in each of its consumers.
 
 A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``number``, its
 ``length`` in units, and ``keeps``, which tells whether a place holds a unit that the resample has
@@ -99,8 +103,9 @@ def _num_above(tails: list[Array], word: Array) -> Array:
 def poisson_counts(address: Address, number: Count, tails: list[Array]) -> list[Array]:
     """Draw four arrays of Poisson counts, one for each unit of a quad.
 
-    The address's rows are resamples and its columns are quads. ``number`` is the segment's, which
-    keeps the draws of segments apart, and ``tails`` comes from ``poisson_tails``.
+    These are a resample's counts before its top-ups. The rows that the ``address`` hashes are
+    resamples, and its columns are quads. ``number`` is the segment's, which keeps the draws of
+    segments apart, and ``tails`` comes from ``poisson_tails``.
     """
     words = address.words(Purpose.COUNT, number)
     return [_num_above(tails, lax.bitcast_convert_type(word, jnp.int32)) for word in words]
@@ -109,7 +114,8 @@ def poisson_counts(address: Address, number: Count, tails: list[Array]) -> list[
 def packed_counts(counts: list[Array], quads: Array, keeps: Callable[[Array], Array]) -> Array:
     """Pack the four counts of each quad into the bytes of one word, the first one lowest.
 
-    A unit gets 0 unless ``keeps`` is true of its place in its segment.
+    This is the form that ``Counts.words`` returns. A unit gets 0 unless ``keeps`` is true of its
+    place in its segment.
     """
     return add_up(
         jnp.where(keeps(4 * quads + j), count, 0) << (8 * j) for j, count in enumerate(counts)
@@ -126,7 +132,7 @@ class Counts(Tree):
 
     @classmethod
     def of(cls, scheme: Scheme) -> "Counts | None":
-        """Lay out the words for a scheme, which may be padded.
+        """Lay out a scheme's words, once, for a statistic of sorted rows that is to read them.
 
         Return None unless the scheme is the classical bootstrap, with no frequencies. The caller
         then draws the scheme's own weights, unpacked.
@@ -159,7 +165,7 @@ class Counts(Tree):
         return jnp.where(self.scheme._present, slots, 4 * len(self.quads.segments) - 1)
 
     def words(self, noise: Noise) -> Array:
-        """Draw the packed multinomial counts, with shape (words, resamples)."""
+        """Draw a batch's packed counts, as (words, resamples), for a statistic of sorted rows."""
         segments = self.scheme._every_segment(noise)
         words = self._poisson_words(noise, segments)
         return self._topped_up(noise, segments, words)

@@ -4,10 +4,11 @@ A *unit* is what gets a random weight: a row, or a cluster of rows. A row's *mul
 factor on that weight, such as a sampling weight. A *stack* is a design that resamples all the
 groups of ``by=`` at once, each apart from the others.
 
-Schemes know only of units, and statistics only of rows, so the bootstrap goes through a ``Design``
-between the two. Of a scheme, ``_observed`` is each unit's weight in the data itself, ``_table`` its
-frequencies, ``_used`` its number of real units if it is padded, and ``_nesting`` the map from its
-strata to a stack's groups. The last three may be None.
+A *scheme* draws the units' weights, and a statistic knows only of rows, so the bootstrap goes
+through a ``Design`` between the two. Of a scheme, ``_observed`` is each unit's weight in the data
+itself, ``_table`` its frequencies, ``_used`` its number of real units if it is padded, and
+``_nesting`` the map from its strata to a stack's groups. The last three may be None. ``namespace``
+gives ``jax.numpy`` if any argument holds a JAX array, and otherwise NumPy.
 """
 
 from typing import Any
@@ -38,8 +39,8 @@ class Design(Tree):
     def rows_are_units(self) -> bool:
         """Whether the scheme's weights are those of the rows, with no clusters or multipliers.
 
-        Shortcuts such as float32 and drawn ranks need this. Without it a resample's total weight
-        varies, and must be summed beside the statistic's terms.
+        The bootstrap needs this to choose float32, or to draw a quantile's ranks. Otherwise a
+        resample's total weight varies, and must be summed beside what the statistic sums.
         """
         return self.unit_of_row is None and self.multipliers is None
 
@@ -69,7 +70,10 @@ class Design(Tree):
 
     @property
     def num_groups(self) -> int:
-        """The number of groups that get a statistic of their own, which is 1 but for a stack."""
+        """The number of groups that get a statistic of their own, which is 1 but for a stack.
+
+        It is the length of the axis of groups in the sums and the estimate.
+        """
         return self.scheme._nesting.count if self.is_stack else 1
 
     @property
@@ -94,10 +98,10 @@ class Design(Tree):
         return groups if groups is None or self.unit_of_row is None else groups[self.unit_of_row]
 
     def padded(self, num_rows: int, num_resamples: int, hardware: Hardware) -> "Design":
-        """Return the design with further rows of weight 0, so that other sizes share its kernel.
+        """Return the design with further rows of weight 0, so that other sizes share its program.
 
-        An eager call asks for this before it compiles a statistic that takes weights. The more
-        resamples there are to be, the less padding is allowed, since each works through it.
+        A call outside ``jit`` asks for this before it compiles a statistic that takes weights. The
+        more resamples there are to be, the less padding is allowed, since each works through it.
         """
         capacity = tight_capacity(num_rows, num_resamples)
         if self.unit_of_row is None:
@@ -133,7 +137,7 @@ class Design(Tree):
 
         ``values`` has shape (rows, columns), and ``totals`` has shape (units, columns). The new
         totals are returned, and NumPy's are changed in place. A cluster is resampled whole, so this
-        is how the terms to be summed, and influence values, go from rows to units.
+        is how the quantities that a statistic sums, and influence values, go from rows to units.
         """
         if self.multipliers is not None:
             values = values * self.multipliers[rows, None]

@@ -1,17 +1,20 @@
 """The Bayesian bootstrap (Rubin, 1981): independent Exp(1) weights, normalised.
 
-Each *unit*, a row or a cluster, gets a weight. Most statistics need only weighted sums of a table
-of *terms*, of shape (units, terms), and ``sums_over_lanes`` makes those a block of units at a time,
-without ever holding all the weights.
+``Dirichlet`` is a *scheme*, or way to draw resamples, and its private methods override hooks of
+``Scheme``. Each *unit*, a row or a cluster, gets a weight. Most statistics need only weighted sums
+of a table of *terms*, of shape (units, terms), and ``sums_over_lanes`` makes those a block of units
+at a time, without ever holding all the weights.
 
-One hash gives four random words, so units come in *quads*: quad ``q`` holds units ``4 * q`` to ``4
-* q + 3``. *Lane* ``j`` is the array of weights of the ``j``-th unit of many quads. (In
-``noise.lanes`` the word means the numbers of the resamples.) A scheme may be padded past its real
-units. ``stored`` writes a value to memory, which stops XLA from fusing it into its consumers.
+One hash gives four random words, so units come in *quads*: quad ``q`` holds units ``4 * q`` to
+``4 * q + 3``. *Lane* ``j`` is the array of weights of the ``j``-th unit of many quads. (In
+``noise.lanes`` the word means the numbers of the resamples.) ``stored`` writes a value to memory,
+which stops XLA from fusing it into its consumers.
 
-Padding lets data of many sizes share a compiled kernel: ``size`` is then a *capacity*, and
-``_num_units`` counts the real units. On a CPU loops *stop early*, at the last of those. A *tile* is
-a batch of resamples, and ``hardware.fuses_reductions`` is true of a GPU.
+Outside ``jit``, in an *eager* call, a scheme is padded so that data of many sizes shares a compiled
+program: ``size`` is then a *capacity*, and ``_num_units`` counts the real units. On a CPU loops
+*stop early*, at the last of those. A *tile* is a batch of resamples, and
+``hardware.fuses_reductions`` is true of a GPU. ``sum_blocks`` adds up a function's results over the
+blocks, and ``sum_slabs`` also adds up their rows.
 """
 
 from collections.abc import Callable
@@ -132,7 +135,7 @@ class Dirichlet(Scheme):
         return self._stops_early and num_terms == 1
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
-        """Return how many resamples the engine should hand to ``sums`` at once.
+        """Return how many resamples the bootstrap should hand to ``sums`` at once.
 
         A block of weights for all of them then fits the number that the hardware best draws at a
         time.
@@ -142,7 +145,8 @@ class Dirichlet(Scheme):
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
         """Return the weighted sums, of shape (resamples, terms), and each resample's total weight.
 
-        The terms are summed under Exp(1) weights, and only the sums are normalised.
+        A statistic such as a mean is finished from these. The terms are summed under Exp(1)
+        weights, and only the sums are normalised.
         """
         sums = sums_over_lanes(partial(exponential_lanes, noise), len(noise), terms, hardware, self)
         total = jnp.full_like(sums[:, -1], self._num_units)
@@ -199,8 +203,8 @@ def sums_over_lanes(
     weighs row ``4 * q + j``. Only the scheme's real units from ``start`` on count.
 
     The sums are the same on any hardware, but a block takes whichever form XLA runs fastest there.
-    Besides the Bayesian bootstrap, an ``Accumulator`` and the classical bootstrap of long data sum
-    through this, each with its own weights.
+    Besides the Bayesian bootstrap, the bootstrap of streamed batches and the classical one of long
+    data sum through this, each with its own weights.
     """
     num_terms = terms.shape[1]
     small_steps = scheme._takes_small_steps(num_terms)
@@ -253,7 +257,8 @@ def _products(draw: _DrawLanes, table: Array) -> Array:
     """Weigh a table of shape (4, quads, 2), and add up within each quad.
 
     The result has shape (quads, resamples), with the two columns as its real and imaginary parts.
-    One complex output keeps both in one fusion, so that each quad is hashed once.
+    ``sums_over_lanes`` adds these up for a single term, whose table has that term and the ones. One
+    complex output keeps both in one fusion, so that each quad is hashed once.
     """
     lanes = [lane.astype(table.dtype) for lane in draw()]
 
@@ -277,9 +282,9 @@ def _fused_sums(draw: _DrawLanes, table: Array, hardware: Hardware) -> Array:
 def _folded_sums(parts: list[tuple[_DrawLanes, Array]]) -> Array:
     """Return the weighted sums of a few columns on a GPU, with shape (columns, resamples).
 
-    Each part has its weights and a table of shape (4, quads, columns). A GPU fuses only one
-    reduction with a hash, so the products must be stored. The parts are first added elementwise,
-    which leaves less to store.
+    ``sums_over_lanes`` cuts a block into parts for this. Each has its weights and a table of shape
+    (4, quads, columns). A GPU fuses only one reduction with a hash, so the products must be stored.
+    The parts are first added elementwise, which leaves less to store.
     """
     lanes_and_rows: list[tuple[Array, Array]] = []
     for draw, table in parts:
@@ -296,7 +301,8 @@ def _folded_sums(parts: list[tuple[_DrawLanes, Array]]) -> Array:
 def _add_rows(rows: Array) -> Array:
     """Return ``rows.sum(0)`` for a complex array, by first adding equal slices of it.
 
-    A CPU adds complex slices several times faster than it reduces a complex array.
+    ``_fused_sums`` ends with this on a CPU, which adds complex slices several times faster than it
+    reduces a complex array.
     """
     slices = min(len(rows), _SLICES)
     step = len(rows) // slices

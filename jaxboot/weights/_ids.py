@@ -3,8 +3,9 @@
 A weight is a hash of the key, the number of the resample and the 64-bit id, turned into an Exp(1)
 or a Poisson(1) draw. The weights are independent, and are not normalised.
 
-They serve data that comes in batches, as an ``Accumulator``'s does: all rows with one id get one
-weight, whenever they arrive. A ``stream`` is the four words that key the hash.
+They serve an ``Accumulator``, which bootstraps data that comes a batch at a time: all rows with one
+id get one weight, whenever they arrive. A ``stream`` is the four 32-bit words that key the hash,
+and an ``Address`` is what it hashes.
 """
 
 from collections.abc import Callable
@@ -66,6 +67,7 @@ def words_of_ids(ids: AnyArray) -> tuple[AnyArray, frozenset[str]]:
     hold a 64-bit id in any other form.
     """
     if not is_traced(ids):
+        # Each id, a number or a string, becomes a 64-bit code that depends on it alone.
         codes, spellings = id_codes(np.asanyarray(ids))
         return as_words(codes, np.uint64), spellings
     if ids.dtype.kind not in "iu":

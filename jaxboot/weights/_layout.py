@@ -1,10 +1,11 @@
 """From strata and frequencies to a scheme, with its observations laid out by segment.
 
-A *unit* is a row or a cluster, and with frequencies it stands for several *observations*. A
-*segment* is a set of units that is resampled apart: a stratum, within any group of ``by=``. A unit
-of many observations is *heavy*, and gets one binomial or gamma draw. The observations of the other
-units are *light*, and are drawn one by one. A unit's *place* is the number of observations that
-precede it in its segment, where the light ones come first.
+A *scheme* is the object that draws a bootstrap's resamples, as a weight for each unit. A *unit* is
+a row or a cluster, and with frequencies it stands for several *observations*. A *segment* is a set
+of units that is resampled apart: a stratum, within any group of ``by=``. A unit of many
+observations is *heavy*, and gets one binomial or gamma draw. The observations of the other units
+are *light*, and are drawn one by one. A unit's *place* is the number of observations that precede
+it in its segment, where the light ones come first.
 
 A *quad* is four draws that share a hash, and a *slab* is a run of quads within one segment. The
 layout is made in NumPy if the strata and frequencies are known. If they are traced it is made in
@@ -54,7 +55,7 @@ def scheme_for(
 
     ``unbiased`` is as in ``segments_for``. ``padded`` says that some units may be empty, so that
     the jackknife can assume nothing about the size of a stratum. The bootstrap calls this as it
-    reads the user's design, and so does a permutation test for its pooled units.
+    reads the user's options, and so does a permutation test for its pooled units.
     """
     if strata is None and frequencies is None:
         return Dirichlet(size=size) if bayesian else Multinomial(size=size)
@@ -73,6 +74,8 @@ def segments_for(
     num_strata: int | None = None,
 ) -> Segments:
     """Return a scheme that resamples ``size`` units within their segments.
+
+    The bootstrap draws from it when there are strata, frequencies or groups to draw at once.
 
     Args:
         strata: The segment of each unit, numbered from 0, or None for a single segment.
@@ -174,8 +177,8 @@ def _places(counts: AnyArray, order: AnyArray, strata: AnyArray, totals: AnyArra
 def places_in_strata(counts: AnyArray, strata: AnyArray, num_strata: int) -> AnyArray:
     """Return, for each unit, the sum of the ``counts`` of the earlier units of its stratum.
 
-    With counts of 1 that numbers the units within each stratum, as a permutation's sampling and the
-    addresses of a group's draws need.
+    With counts of 1 that numbers the units within each stratum. A permutation test learns from it
+    how many units of a stratum are still to come, and ``_heavy`` numbers a group's units by it.
     """
     totals = group_sums(counts, strata, num_strata)
     return _places(counts, group_order(strata, num_strata), strata, totals)
@@ -184,8 +187,9 @@ def places_in_strata(counts: AnyArray, strata: AnyArray, num_strata: int) -> Any
 def _heavy(units: AnyArray, strata: AnyArray, num_strata: int, nesting: Nesting | None) -> Heavy:
     """Lay out the heavy ``units``, which come sorted by segment.
 
-    A unit's draw is addressed by its number within its group of ``by=``, so that a group gets the
-    same random numbers as it would alone.
+    The scheme keeps the result, to find each segment's heavy units as it draws. A unit's random
+    numbers are a hash of its *column*. That is its number within its group of ``by=``, so that a
+    group draws as it would alone.
     """
     xp = namespace(units, strata)
     units_a_segment = group_sums(np.ones(len(units), np.int32), strata[units], num_strata)
@@ -214,9 +218,10 @@ def _observations(order: AnyArray, counts: AnyArray, frequencies: OptionalArray)
 def _light(units: AnyArray, lengths: AnyArray, totals: OptionalArray) -> Light:
     """Lay out the light observations, with slabs for as many draws as each segment may need.
 
-    ``units`` has the unit of each observation, and ``lengths`` their number in each segment.
-    ``totals``, of all of a segment's observations, is given if heavy units take binomial shares of
-    the draws. They may then leave more draws than there are light observations.
+    The scheme keeps the result, and draws the light observations from it. ``units`` has the unit of
+    each observation, and ``lengths`` their number in each segment. ``totals``, of all of a
+    segment's observations, is given if heavy units take binomial shares of the draws. They may then
+    leave more draws than there are light observations.
     """
     xp = namespace(units, lengths)
     size = len(units)
@@ -244,8 +249,8 @@ def slabs_for(num_draws: AnyArray, step: int, most_draws: int, is_static: bool =
 
     In a trace, or if it ``is_static``, there are as many slabs as ``most_draws`` in all may take.
     The spare ones begin past every segment's draws, so that none of theirs counts. ``most_draws``
-    bounds the sum of ``num_draws``. Slabs all have one shape, so a kernel can draw for segments of
-    unequal sizes side by side.
+    bounds the sum of ``num_draws``. Slabs all have one shape, so compiled code can draw for
+    segments of unequal sizes side by side.
     """
     xp = namespace(num_draws)
     num_segments = len(num_draws)

@@ -5,11 +5,12 @@ gets a Poisson count with a mean just under 1, and the rows can be summed in the
 draws that are then lacking, the *top-ups*, pick units by index. A *quad* is four consecutive units,
 or four consecutive draws, whose random words come from one hash.
 
-A *table of terms* has a row for each unit, and a column for each quantity that a statistic sums.
-The scheme may be padded to ``size`` units, so that other sizes share its kernel, and ``_num_units``
-counts the real ones. ``noise.lanes`` numbers the resamples of a batch. ``poisson_tails`` gives the
-thresholds that turn a random word into a count, and the inherited ``_lanes`` picks a uniform unit
-for each of a quad's four draws.
+A *table of terms* has a row for each unit, and a column for each quantity that a statistic sums. A
+*scheme* is a way to draw resamples. It may be padded to ``size`` units, so that other sizes share
+its compiled program, and ``_num_units`` counts the real ones. ``noise.lanes`` numbers the resamples
+of a batch. ``poisson_tails`` gives the thresholds that turn a random word into a count, and the
+inherited ``_lanes`` picks a uniform unit for each of a quad's four draws. ``sums_over_lanes`` makes
+weighted sums, drawing the weights for a block of quads at a time.
 """
 
 from functools import partial
@@ -31,9 +32,9 @@ LONG = 2**16  # units, from which on this scheme takes the place of ``Multinomia
 
 
 class LongMultinomial(Multinomial):
-    """Multinomial counts, as Poisson counts and top-ups. They are those that ``Counts`` draws.
+    """Multinomial counts, as Poisson counts and top-ups. The bootstrap uses it for long data.
 
-    Its sums run through the rows as the Bayesian bootstrap's do, so it is padded and tiled alike.
+    Its sums run through the rows as the Bayesian bootstrap's do, so it is padded and batched alike.
     """
 
     _capacity_for_sums = Dirichlet._capacity_for_sums  # type: ignore[assignment]
@@ -44,7 +45,8 @@ class LongMultinomial(Multinomial):
         """Draw these quads of top-ups, for resamples that are ``lacking`` so many draws each.
 
         Return four pairs, one for each draw of a quad: the unit that it picks, and whether it is
-        still needed. Each array has shape (quads, resamples).
+        still needed. Each array has shape (quads, resamples). ``weights`` and ``sums`` add the
+        needed ones to the Poisson counts, which brings each resample up to its full size.
         """
         picks = partial(self._lanes, noise.stream, noise.lanes, quads[:, None], Purpose.TOP_UP)
         lanes = enumerate(stored_lanes(picks))
@@ -87,7 +89,8 @@ class LongMultinomial(Multinomial):
         """Return the weighted sums of ``terms``, and each resample's total weight.
 
         ``terms`` has shape (units, terms), and the sums (resamples, terms). They are the sums under
-        the Poisson counts, plus the rows that the top-ups pick.
+        the Poisson counts, plus the rows that the top-ups pick. A statistic such as a mean is
+        finished from them.
         """
         tails = poisson_tails(self._num_units)
 

@@ -2,7 +2,8 @@
 
 The bootstrap itself never holds such a matrix. Here it is filled a *tile*, or batch of resamples,
 at a time, so that the temporaries stay small. Each weight is a hash of the key's ``stream``, its
-resample and its column, so it does not depend on the tiling.
+resample and its column, so it does not depend on the tiling. A ``Noise`` holds that stream and a
+tile's resample numbers, and ``@kernel`` compiles a function with the named arguments static.
 
 ``map_tiles(tile, count, most)`` joins the rows that ``tile`` makes for about ``most`` resample
 numbers at a time. ``by_platform`` passes in the tuning of the device, in which ``fuses_reductions``
@@ -108,6 +109,7 @@ def _dirichlet(
         noise = Noise(stream, resamples, first=True)
         no_terms = jnp.zeros((n, 1), dtype)
         weights_of = partial(exponential_lanes, noise)
+        # This draws a block at a time, and the last column of its sums is that of the weights.
         return sums_over_lanes(weights_of, len(noise), no_terms, hardware, Dirichlet(size=n))[:, -1]
 
     def whole(hardware: Hardware) -> Array:
@@ -128,8 +130,8 @@ def _dirichlet(
 def _multinomial(stream: AnyArray, n: int, num_resamples: int) -> Array:
     """Count ``n`` uniform draws from ``n`` columns, in each of ``num_resamples`` rows.
 
-    This is the compiled part of ``multinomial``. It draws through the bootstrap's own scheme, so
-    that the two agree.
+    This is the compiled part of ``multinomial``. It draws through ``Multinomial``, as the bootstrap
+    does, so that the two agree.
     """
 
     def tile(resamples: Array) -> Array:

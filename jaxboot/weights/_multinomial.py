@@ -1,19 +1,21 @@
 """The classical bootstrap (Efron, 1979): as many draws with replacement as there are units.
 
-A *unit* is a row or a cluster. Most statistics need only a resample's sums of a table of *terms*,
-of shape (units, terms). For a narrow table the drawn rows are gathered and added up. For a wide one
-the draws are counted, and the counts multiply the table. All ways make the same draws.
+``Multinomial`` is a *scheme*, or way to draw resamples, and overrides the hooks by which the
+bootstrap uses a ``Scheme``. A *unit* is a row or a cluster. Most statistics need only a resample's
+sums of a table of *terms*, of shape (units, terms). For a narrow table the drawn rows are gathered
+and added up. For a wide one the draws are counted, and the counts multiply the table. All ways make
+the same draws.
 
 One hash gives four random words, so draws come in *quads*: quad ``q`` holds draws ``4 * q`` to ``4
 * q + 3``. *Lane* ``j`` is the array of the ``j``-th draws of many quads. (In ``noise.lanes`` the
 word means the numbers of the resamples in the current batch, or *tile*.)
 
-A scheme may be padded: ``size`` is then a capacity, and ``_num_units`` counts the real units. On a
-CPU its loops then *stop early*, at the last real draw. ``stored`` writes a value to memory, which
-stops XLA from fusing it into its consumers. Padding lets data of many sizes share one compiled
-kernel. ``hardware.fuses_reductions`` is true of a GPU, ``_blocks`` gives the number and the length
-of a loop's blocks, and ``sum_blocks`` and ``sum_slabs`` add up a function's results over such a
-loop.
+Outside ``jit``, in an *eager* call, a scheme is padded so that data of many sizes shares one
+compiled program: ``size`` is then a capacity, and ``_num_units`` counts the real units. On a CPU
+its loops then *stop early*, at the last real draw. ``stored`` writes a value to memory, which stops
+XLA from fusing it into its consumers. ``hardware.fuses_reductions`` is true of a GPU, ``_blocks``
+gives the number and the length of a loop's blocks, and ``sum_blocks`` and ``sum_slabs`` add up a
+function's results over such a loop.
 """
 
 from functools import partial
@@ -134,7 +136,7 @@ class Multinomial(Scheme):
     def _gathers(self, num_terms: int, hardware: Hardware) -> bool:
         """Tell whether gathering the drawn rows is faster than multiplying the table by counts.
 
-        On a CPU, counting costs as much as three gathers.
+        ``sums`` chooses its way by this. On a CPU, counting costs as much as three gathers.
         """
         return num_terms <= max(hardware.fused_terms, 2)
 
@@ -155,11 +157,11 @@ class Multinomial(Scheme):
         return roomy_capacity(self.size)
 
     def _takes_small_steps(self, num_terms: int) -> bool:
-        """Tell whether ``sums`` gathers in a CPU's short slabs, which call for smaller tiles."""
+        """Tell whether ``sums`` uses ``_gather_slabs``, for which the bootstrap shrinks tiles."""
         return self._stops_early and self._gathers(num_terms, CPU)
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
-        """Return how many resamples the engine should hand to ``sums`` at once, to fit the cache.
+        """Return how many resamples the bootstrap hands to ``sums`` at once, to fit the cache.
 
         A gather holds only a block of each resample's draws. Counting holds all its weights, as the
         base class assumes.
@@ -271,8 +273,9 @@ class Multinomial(Scheme):
     def _gather_slabs(self, noise: Noise, terms: Array) -> Array:
         """Add up the drawn rows of one or two columns on a CPU, giving shape (resamples, terms).
 
-        The loop stops at the last real draw. Each turn takes a slab: a run of quads that is short
-        enough for its values to stay in the first-level cache.
+        ``sums`` takes this way in an eager call, where the loop stops at the last real draw. Each
+        turn takes a slab: a run of quads that is short enough for its values to stay in the
+        first-level cache.
         """
         num_slabs, length = self._blocks(2 * SLAB // len(noise))
         # Two sums travel as one complex number, since one output keeps both in one fusion.
@@ -324,6 +327,8 @@ class Multinomial(Scheme):
         A resample's sorted indices are sorted uniform draws, times the size and rounded down. The
         spacings of uniform order statistics are normalised gamma draws, whose shapes are the gaps
         in rank, so a few of those replace the whole resample. Both results are (resamples, levels).
+        The bootstrap of a quantile interpolates between the values at these ranks, at a cost that
+        does not grow with the data.
         """
         shapes, in_lower_half, places = law
         size = self._num_units

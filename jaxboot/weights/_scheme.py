@@ -1,20 +1,20 @@
 """The base class of all ways to draw a resample, and what the bootstrap may ask of one.
 
-A resample is a row of weights, one for each *unit*: a row of the data, or a cluster of rows. Most
-statistics need only weighted sums of a table of *terms*, which has a row for each unit and a column
-for each quantity to be summed. Resamples are drawn a *tile*, or batch, at a time, and a ``Noise``
-holds the random stream and the numbers of the tile's resamples.
+Such a way is a *scheme*. A resample is a row of weights, one for each *unit*: a row of the data, or
+a cluster of rows. Most statistics need only weighted sums of a table of *terms*, which has a row
+for each unit and a column for each quantity to be summed. Resamples are drawn a *tile*, or batch,
+at a time, and a ``Noise`` holds the random stream and the numbers of the tile's resamples.
 
-Outside ``jit``, a built-in scheme is *padded* with units of weight 0 to one of a few capacities, so
-that data of many sizes shares one compiled kernel. On a CPU its loops then *stop early*, at the
-last real unit.
+Outside ``jit``, in an *eager* call, a built-in scheme is *padded* with units of weight 0 to one of
+a few capacities, so that data of many sizes shares one compiled program, or *kernel*. On a CPU its
+loops then *stop early*, at the last real unit.
 
 One hash gives four random words, so draws come in *quads*: quad ``q`` holds draws ``4 * q`` to ``4
 * q + 3``. The four arrays that hold the first to the fourth draw of many quads are *lanes*.
 
-The bootstrap's engine sees a scheme only through the methods here, and the private ones are hooks
-that built-in schemes override. ``stored`` writes a value to memory, which stops XLA from fusing it
-into its consumers.
+A *replicate* is the statistic of one resample. The *engine*, which runs the kernel over all the
+tiles, sees a scheme only through the methods here. The private ones are hooks that built-in schemes
+override. ``stored`` writes a value to memory, which stops XLA from fusing it into its consumers.
 """
 
 from collections.abc import Callable
@@ -210,7 +210,8 @@ class Scheme(Tree):
     def _nesting(self) -> Any:
         """How its strata lie in the groups of ``by=``, or None unless it draws all groups at once.
 
-        A scheme of segments returns its ``Nesting``, from which the design finds each unit's group.
+        A scheme that does so overrides this, to give each stratum's group and the number of groups.
+        The bootstrap then keeps each group's sums and influence values apart.
         """
         return None
 
@@ -237,8 +238,8 @@ class Scheme(Tree):
     def _stratification(self) -> tuple[AnyArray, int]:
         """Return each unit's stratum, and the number of strata.
 
-        Influence values are centred within strata, a permutation stays within them, and ties are
-        pooled only within them. By default all units lie in one.
+        Influence values are centred within strata, a permutation stays within them, and equal rows
+        are merged into frequencies only within them. By default all units lie in one.
         """
         return np.zeros(self.size, np.int32), 1
 
@@ -296,15 +297,16 @@ class Scheme(Tree):
     def _check_studentizable(self, weighted: bool) -> None:
         """Raise an error if the scheme allows no studentized interval.
 
-        ``weighted`` says whether the statistic takes weights, and not resampled rows.
+        That interval calls this before it draws. ``weighted`` says whether the statistic takes
+        weights, and not resampled rows, which matters to an override.
         """
         if self.rescaling() is not None:
             raise ValueError(f"{type(self).__name__} rescales, so it has no studentized interval.")
 
     def _warnings(self, unit: str) -> tuple[str, ...]:
-        """Return any warnings about the design, in which a unit is called by the word ``unit``.
+        """Return any warnings about how the data is resampled. By default there are none.
 
-        That word is "row" or "cluster", and the user sees the warnings with the result. A
+        The user sees them with the result. ``unit`` is their word for a unit: "row" or "cluster". A
         stratified scheme, for one, reports strata of a single unit.
         """
         return ()

@@ -8,13 +8,17 @@ number within its segment.
 
 Statistics need weighted sums of a table of *terms*, of shape (units, terms). A *quad* is four
 consecutive light observations that share a hash, a *lane* holds one of the four for many quads, and
-a *slab* is a run of quads. ``_segments.py`` has the layout, and the loops over slabs.
+a *slab* is a run of quads. The base class, ``Segments``, has the layout and the loops over slabs:
+``_slabs_in_turn`` adds up one segment's, and ``_slabs_at_once`` every segment's. Arrays may end in
+*padding*, which gets no weight.
 
 A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``total`` of
 observations, the ``start`` and ``length`` of its light ones, and ``keeps``, which tells whether a
 place holds one that is not left out. ``light.units`` has the unit of each light observation.
 ``heavy.units`` lists the heavy units by segment, and ``heavy.bounds`` says where each segment
-begins among them. ``noise.lanes`` numbers the resamples of a batch.
+begins among them. ``noise.lanes`` numbers the resamples of a batch, an ``Address`` hashes a
+resample and a position to random words, and ``stored`` stops XLA from repeating a hash in each of
+its consumers.
 """
 
 from functools import partial
@@ -44,7 +48,8 @@ class SegmentDirichlet(Segments):
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         """Draw weights of shape (resamples, units), which add up to each segment's total.
 
-        They serve a statistic that takes weights, or a table of terms too wide to look up.
+        They serve a statistic that takes weights, or multiply a table of terms that is too wide to
+        sum a row at a time.
         """
         segments = self._every_segment(noise)
         parts = []
@@ -139,7 +144,7 @@ class SegmentDirichlet(Segments):
 
         ``light`` is the ``_light_table`` of the terms. A further column sums the raw weights, by
         which the other sums are normalised at the end. The base class's ``sums`` calls this for one
-        segment after another, in an eager call on a CPU.
+        segment after another, on a CPU outside ``jit``.
         """
         segment = self._segment(noise, number)
         sums = jnp.zeros((len(noise), terms.shape[1] + 1), terms.dtype)

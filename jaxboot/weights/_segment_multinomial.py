@@ -7,15 +7,17 @@ its number within its segment, where the light ones come first. A resample may l
 of each segment out, and then makes all the segment's draws from the rest.
 
 Statistics need weighted sums of a table of *terms*, of shape (units, terms). A *quad* is four draws
-that share a hash, and a *slab* is a run of quads within one segment. ``_segments.py`` has the
-layout, and the loops over slabs.
+that share a hash, and a *slab* is a run of quads within one segment. The base class, ``Segments``,
+has the layout and the loops over slabs: ``_slabs_in_turn`` adds up one segment's, and
+``_slabs_at_once`` every segment's. Arrays may end in *padding*, which is never drawn.
 
 A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``total`` of
 observations, the ``start`` and ``length`` of its light ones, and the place that each resample has
 ``left_out``. Its ``each`` selects segments by their numbers. ``light.units`` has the unit of each
 light observation. ``heavy.units`` lists the heavy units by segment, and ``heavy.bounds`` says where
-each segment begins among them. ``noise.lanes`` numbers the resamples of a batch, and ``stored``
-stops XLA from repeating a hash in each of its consumers.
+each segment begins among them. ``noise.lanes`` numbers the resamples of a batch, an ``Address``
+hashes a resample and a position to random words, and ``stored`` stops XLA from repeating a hash in
+each of its consumers.
 """
 
 from functools import partial
@@ -61,7 +63,8 @@ class SegmentMultinomial(Segments):
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         """Count how often each resample draws each unit, with shape (resamples, units).
 
-        The counts serve a statistic that takes weights, or a table of terms too wide to look up.
+        The counts serve a statistic that takes weights, or multiply a table of terms that is too
+        wide to sum a row at a time.
         """
         segments = self._every_segment(noise)
         counts = jnp.zeros((len(noise), self.size), self.totals.dtype)
@@ -103,8 +106,8 @@ class SegmentMultinomial(Segments):
     def _offset(self, segment: Segment, word: Array, spare: Array) -> Array:
         """Turn random words into the place of a uniform light observation that is not left out.
 
-        ``spare`` gives a long segment further bits. A short one does not use them, and so draws as
-        a sample of its own does.
+        Every pick of ``indices`` and ``picks`` is made here. ``spare`` gives a long segment further
+        bits. A short one does not use them, and so draws as it would if it were the whole data.
         """
         length = segment.length
         left_out = segment.left_out
@@ -181,7 +184,7 @@ class SegmentMultinomial(Segments):
 
         ``light`` has the terms of each light observation. The heavy units draw first, and the loop
         over slabs then runs as far as the resample with the most draws left needs. The base class's
-        ``sums`` calls this for one segment after another, in an eager call on a CPU.
+        ``sums`` calls this for one segment after another, on a CPU outside ``jit``.
         """
         segment = self._segment(noise, number)
         sums = jnp.zeros((len(noise), terms.shape[1]), terms.dtype)

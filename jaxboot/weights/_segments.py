@@ -8,13 +8,15 @@ that of the observations. An observation's *place* is its number within its segm
 
 Most statistics need only weighted sums of a table of *terms*, of shape (units, terms). A *quad* is
 four draws that share a hash, and a *slab* is a run of quads within one segment. The sums are made
-in one of two ways. In an eager call on a CPU loops *stop early*, at bounds that are read from
-arrays, and the segments are summed in turn. Elsewhere loops must have known lengths, and all the
-segments' slabs are summed at once. An eager call pads every array to a *capacity*, so that data of
-many sizes shares one compiled kernel. ``_layout.py`` builds these schemes.
+in one of two ways. In an *eager* call, outside ``jit``, a CPU's loops *stop early*, at bounds that
+are read from arrays, and the segments are summed in turn. Elsewhere loops must have known lengths,
+and all the segments' slabs are summed at once. An eager call pads every array to a *capacity*, so
+that data of many sizes shares one compiled program, or *kernel*.
 
-A *tile* is a batch of resamples, which ``noise.lanes`` numbers. ``stored`` writes a value to
-memory, which stops XLA from fusing it into its consumers.
+A *scheme* is a way to draw resamples, and ``_layout.py`` builds these ones. A *nesting* says in
+which group of ``by=`` each segment lies, when all groups are drawn at once. A *tile* is a batch of
+resamples, which ``noise.lanes`` numbers, and a *stream* is the four words that key their hash.
+``stored`` writes a value to memory, which stops XLA from fusing it into its consumers.
 """
 
 from collections.abc import Callable
@@ -174,7 +176,8 @@ class Segments(Scheme):
     def sums(self, noise: Noise, terms: Array, hardware: Hardware) -> tuple[Array, Array]:
         """Return the weighted sums, of shape (resamples, terms), and each resample's total weight.
 
-        With a nesting, both have an axis of groups after that of the resamples.
+        A statistic such as a mean is finished from these. With a nesting, both have an axis of
+        groups after that of the resamples.
         """
         if not self._looks_up(terms.shape[1]):
             return super().sums(noise, terms, hardware)
@@ -216,7 +219,8 @@ class Segments(Scheme):
     def _segment(self, noise: Noise, numbers: Array) -> Segment:
         """Gather what the segments with these ``numbers`` need for their draws.
 
-        If the scheme leaves one out, this also draws which observation each resample omits.
+        The subclasses make all their draws from this record. If the scheme leaves one out, this
+        also draws which observation each resample omits.
         """
 
         def of_each(table: AnyArray) -> Array:
@@ -318,7 +322,7 @@ class Segments(Scheme):
         return 1 if self.nesting is None else self.nesting.count
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
-        """Return how many resamples ``sums`` should take at once, for its temporaries to fit."""
+        """Return how many resamples the bootstrap hands to ``sums`` at once, to fit memory."""
         if not self._looks_up(num_terms):
             return super()._resamples_a_tile(num_terms, hardware)
         # These are the rows of partial sums that one resample holds at a time.
@@ -340,8 +344,8 @@ class Segments(Scheme):
     def _cost_of_sums(self, num_terms: int) -> int:
         """Estimate the work of one resample's ``sums``, where one light observation of a mean is 1.
 
-        From it the engine decides how many threads to start, and how many resamples to make between
-        two returns to Python.
+        From this override the bootstrap decides how many threads to start, and how many resamples
+        to make between two returns to Python.
         """
         if not self._looks_up(num_terms):
             return super()._cost_of_sums(num_terms)
@@ -386,8 +390,9 @@ class Segments(Scheme):
     def _padded(self, capacity: int, hardware: Hardware) -> Self:
         """Return a scheme with the same draws, whose kernel serves up to ``capacity`` units.
 
-        Its loops keep their known lengths and work through the padding, so the lists of light
-        observations and heavy units get tight capacities.
+        An eager call asks this hook of ``Scheme``, so that a new size need not compile. The loops
+        keep their known lengths and work through the padding, so the lists of light observations
+        and heavy units get tight capacities.
         """
         num_strata = 1 if self.num_strata == 1 else roomy_capacity(self.num_strata)
         return self._with_room(capacity, num_strata, tight_capacity)
@@ -395,8 +400,9 @@ class Segments(Scheme):
     def _with_room(self, capacity: int, num_strata: int, room: Callable[[int], int]) -> Self:
         """Return the scheme padded to ``capacity`` units and ``num_strata`` segments.
 
-        Further units join the last segment with no weight, and further segments are empty. ``room``
-        gives the padded length of a list of light observations or heavy units, from its length.
+        ``_padded`` and ``_for_sums`` choose the sizes, and this pads every array to them. Further
+        units join the last segment with no weight, and further segments are empty. ``room`` gives
+        the padded length of a list of light observations or heavy units, from its length.
         """
         light = self.light
         if light is not None:
@@ -440,27 +446,37 @@ class Segments(Scheme):
 
     @property
     def _nesting(self) -> Nesting | None:
-        """How the segments lie in the groups of ``by=``, by which a design finds a unit's group."""
+        """The group of ``by=`` in which each segment lies, or None if there are no groups.
+
+        This overrides a hook of ``Scheme``, which gives None. The bootstrap reads it from any
+        scheme, to keep each group's sums and influence values apart.
+        """
         return self.nesting
 
     @property
     def _table(self) -> OptionalArray:
-        """Each unit's number of observations, its weight in the estimate, or None if all are 1."""
+        """Each unit's number of observations, or None if all are 1.
+
+        This overrides a hook of ``Scheme``, from which ``_observed`` takes the weights of the
+        estimate. The jackknife and the permutation test read it too, as they move single
+        observations.
+        """
         return self.frequencies
 
     def _stratification(self) -> tuple[AnyArray, int]:
         """Return each unit's segment, and the number of segments.
 
-        Influence values are centred within these, and a permutation stays within them.
+        This overrides the single stratum of ``Scheme``. Influence values are centred within these,
+        and a permutation stays within them.
         """
         return self.strata, self.num_strata
 
     def _jackknife_order(self, length: int) -> tuple[AnyArray, int]:
         """Return an order of the units, and the length of the runs that a jackknife leaves out.
 
-        The units are shuffled within their strata, and a run is short beside the smallest stratum.
-        With frequencies, units are left out one at a time. Most runs then lie within one stratum,
-        and none takes much of it away.
+        ``Scheme`` would shuffle all units together. Here they are shuffled within their strata, and
+        a run is short beside the smallest stratum. With frequencies, units are left out one at a
+        time. Most runs then lie within one stratum, and none takes much of it away.
         """
         if self.frequencies is not None or length == 1:
             return super()._jackknife_order(1)
@@ -473,21 +489,24 @@ class Segments(Scheme):
     def _unbiased(self) -> bool:
         """Whether a mean's replicates have its unbiased variance, as leaving one out gives them.
 
-        An interval must know of this correction, so as not to make it twice.
+        An interval reads this hook of ``Scheme`` to learn of the correction, so as not to make it
+        twice.
         """
         return self.leaves_one_out
 
     def _plug_in(self) -> Self:
         """Return the textbook's stratified bootstrap, in which no observation is left out.
 
-        A studentized interval draws from this, as it divides by plug-in standard errors.
+        This overrides a hook of ``Scheme``. A studentized interval draws from the result, as it
+        divides by plug-in standard errors.
         """
         return self._replace(leaves_one_out=False)
 
     def _check_studentizable(self, weighted: bool) -> None:
         """Refuse a studentized interval for a statistic that takes resampled rows, and no weights.
 
-        The standard error of each of its resamples would come from a jackknife that ignores strata.
+        That interval calls this hook before it draws. The standard error of each such resample
+        would come from a jackknife that ignores strata.
         """
         if not weighted:
             raise TypeError("With strata, a studentized interval needs a weighted statistic.")
@@ -495,7 +514,8 @@ class Segments(Scheme):
     def _warnings(self, unit: str) -> tuple[str, ...]:
         """Return a warning for the result if some strata hold one observation, and so never vary.
 
-        ``unit`` is the message's word for one: "row" or "cluster". A trace cannot count them.
+        The bootstrap asks every scheme for its warnings. ``unit`` is the message's word for one:
+        "row" or "cluster". A trace cannot count them.
         """
         lone = 0 if is_traced(self) else int((self.totals == 1).sum())
         warning = f"Strata of a single {unit} add no variance, and there are {lone:,}. Merge them."

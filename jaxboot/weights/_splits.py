@@ -4,8 +4,9 @@ A *unit* is a row or a cluster, and in a table of frequencies it stands for seve
 Each stratum has a *quota*: the number of its observations that were treated in the data. A split
 chooses that many again, without replacement. ``noise.lanes`` numbers the splits of a batch.
 
-An ``Address`` hashes a split and a column to random words. Of a scheme, ``_observed`` counts each
-unit's observations, which is 0 for padding, and ``_table`` is None unless it has frequencies.
+An ``Address`` hashes a split's number and a counter to random 32-bit words. A *scheme* is what
+would resample the units in a bootstrap. Its ``_observed`` counts each unit's observations, which is
+0 for padding, and ``_table`` is None unless it has frequencies.
 """
 
 import jax.numpy as jnp
@@ -50,7 +51,10 @@ class _UnitSplits(Splits):
     size: int
 
     def treated(self, noise: Noise) -> Array:
-        """Draw 1 for each treated unit and 0 for the others, with shape (units, splits)."""
+        """Draw 1 for each treated unit and 0 for the others, with shape (units, splits).
+
+        This is ``Splits.treated`` for data with no frequencies.
+        """
 
         def step(wanted: Array, units: tuple[Array, Array, Array]) -> tuple[Array, Array]:
             number, quotas, unseen = units
@@ -103,7 +107,10 @@ class _TableSplits(Splits):
     quotas: AnyArray  # of each stratum
 
     def treated(self, noise: Noise) -> Array:
-        """Draw how many of each unit's observations are treated, with shape (units, splits)."""
+        """Draw how many of each unit's observations are treated, with shape (units, splits).
+
+        This is ``Splits.treated`` for data with frequencies.
+        """
         units = lax.iota(jnp.uint32, len(self.strata))[:, None]
         num_strata = len(self.quotas)
 

@@ -1,8 +1,9 @@
-"""Fits a user's function to the sample, before any plan for the replicates is made.
+"""Readies a user's function for the data, before the bootstrap draws any resample.
 
-The function is traced on the data if JAX can do that, and is otherwise sent to the *host*, to be
-called from Python on each resample. A ``Mode`` says whether the call is eager or inside a trace,
-and in which float type it computes. A *unit* is what is resampled: a row, or a cluster of rows.
+A ``Sample`` holds the data, the statistic and how to resample them. The function is traced on the
+data if JAX can do that, and is otherwise sent to the *host*, to be called from Python on each
+resample. A ``Mode`` says whether the call is inside a trace or *eager*, and in which float type it
+computes. A *unit* is what is resampled: a row, or a cluster of rows.
 
 Of a statistic's ``_switches``, ``sees_raw_data`` marks a user's function, ``weighted`` one that
 takes weights and not resampled rows, and ``on_host`` one that runs in Python. A sample's ``design``
@@ -58,9 +59,9 @@ def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tu
 def _own_type(sample: Sample, mode: Mode) -> np.dtype:
     """Return the float type in which a user's function runs, if the caller has named none.
 
-    Data on the host gets float64, and JAX's arrays keep their type. The function then sees the
-    precision that it would if the user called it. ``mode.home`` is None unless the user passed JAX
-    arrays.
+    NumPy's data gets float64, and JAX's arrays keep their type. ``adapt_statistic`` casts the data
+    to it, so the function sees the precision that it would if the user called it. ``mode.home`` is
+    None unless the user passed JAX arrays.
     """
     arrays = jax.tree.leaves(sample.data)
     if not mode.eager:
@@ -73,7 +74,8 @@ def _ready_for_rows(statistic: UserStatistic, sample: Sample, data: tuple) -> Us
     """Prepare a compiled function that takes resampled rows, and not weights.
 
     Compiled code has fixed shapes. So clusters of unequal sizes are refused, and the function is
-    traced once more on the smaller number of rows that its jackknife will pass.
+    traced once more on the smaller number of rows that its jackknife will pass. The statistic that
+    is returned holds that trace, or is marked as having no jackknife if the trace failed.
     """
     design = sample.design
     rows_a_unit = 1
@@ -83,6 +85,7 @@ def _ready_for_rows(statistic: UserStatistic, sample: Sample, data: tuple) -> Us
             # This raises, since the function takes no weights.
             check_weighted(statistic, "a compiled resample of unequal clusters", advice)
         rows_a_unit = design.rows_of_unit.shape[1]
+    # The jackknife's groups have a row for each turn, of the units that it leaves out.
     units_left_out = design.scheme._jackknife_groups(MAX_EXACT_EVALUATIONS).shape[1]
     rows_kept = (design.scheme.size - units_left_out) * rows_a_unit
     shorter_data = jax.tree.map(

@@ -2,14 +2,16 @@
 
 A ``Replicator`` computes the statistic for one *tile*: a batch of resamples that is small enough
 for the cache. A resample depends only on the key's ``stream`` and on its own number, so the work
-may be cut up in any way. Under a trace all the tiles are one loop. An eager run is cut into *calls*
-of one compiled program, each of many tiles, so that Ctrl-C and progress reports get through. On a
-CPU several threads, the *lanes*, make those calls side by side. A call's *span* is the number of
-its first resample, and how many it is to make.
+may be cut up in any way. Under a trace all the tiles are one loop. An *eager* run, outside ``jit``,
+is cut into *calls* of one compiled program, each of many tiles, so that Ctrl-C and progress reports
+get through. On a CPU several threads, the *lanes*, make those calls side by side. A call's *span*
+is the number of its first resample, and how many it is to make.
 
-A replicate is a flat row of *entries*, computed on standardised data, and ``scale`` restores the
-data's units. ``hardware.stops_early`` is true of a CPU, where a loop of unknown length is free. The
-``Runner`` owns the threads and the progress bar.
+A *replicate* is one resample's statistic, as a flat row of *entries*, computed on standardised
+data, and ``scale`` restores the data's units. A ``Mode`` says whether the run is eager, in which
+float type, and on which hardware or mesh. ``hardware.stops_early`` is true of a CPU, where a loop
+of unknown length is free. The ``Runner`` owns the threads and the progress bar, and a ``Kernel`` is
+a jitted function with the named arguments static.
 """
 
 import math
@@ -57,8 +59,8 @@ def replicate(
 
     An eager call gives float64. It also shows the first few replicates to ``gives_up``, with the
     resamples along the last axis, and returns None at once if that is true. That is how a run in
-    float32 ends early, when it proves too coarse. The bootstrap, the jackknife and an
-    ``Accumulator`` all run their replicators through this.
+    float32 ends early, when it proves too coarse. The bootstrap, the jackknife and the bootstrap of
+    streamed data all run their replicators through this.
     """
     if not mode.eager:
         rows = jnp.moveaxis(replicate_traced(replicator, stream, count, mode.mesh), -1, 0)
@@ -92,6 +94,7 @@ def _replicate_eagerly(
         """Store a call's output, whose first ``length`` columns are resamples from ``first`` on."""
         nonlocal has_given_up
         if copies_to_host:
+            # A replicator may leave its last step, from sums to the statistic, to the host.
             columns: AnyArray = replicator.finished(np.asarray(part)[..., :length])
             columns = columns[..., : len(scale), :]  # groups of by= that are padding come last
             np.multiply(columns, scale[:, None], out=on_host[..., first : first + length])
@@ -150,6 +153,7 @@ def _schedule_for_threads(
     """Share ``count`` resamples, of ``width`` values each, among the threads of a CPU.
 
     The program loops over as many tiles as its span asks for, so that all counts share it.
+    ``_calls`` makes the calls that the result describes.
     """
     cost = replicator.cost
     tile = replicator.tile_for(count, hardware)
@@ -171,7 +175,7 @@ def _schedule_of_fixed_calls(replicator: Replicator, count: int, mode: Mode) -> 
     """Cut ``count`` resamples into calls of one fixed length, for a GPU or a mesh of devices.
 
     A loop of unknown length would wait for the host. So the length is compiled in, and is rounded
-    up to one of a few.
+    up to one of a few. ``_calls`` makes the calls that the result describes.
     """
     hardware = mode.hardware
     cost = replicator.cost
@@ -211,10 +215,11 @@ def _calls(
     if count <= resamples_a_call and mode.mesh is None:
         # A small job is spared a transfer and threads.
         part = program(replicator, stream, span(0), *static)
-        poll_briefly(part)
+        poll_briefly(part)  # spins, since waking from a blocked read takes longer than the job
         keep(0, count, part)
         yield part
         return
+    # The inputs go to the devices once, and the program is compiled here for all the threads.
     inputs = runner.place((replicator, stream))
     call = runner.share(program.lower(*inputs, span(0), *static))
     resamples_a_round = num_lanes * resamples_a_call

@@ -1,11 +1,15 @@
 """The draws of the groups of ``by=``, each of which is resampled apart.
 
-If the statistic allows it and no cluster spans two groups, all groups are drawn at once as a
-*stack*: one sample, whose scheme keeps them apart. Otherwise they are drawn one after another.
-Either way the result is flat, with the entries of one group after those of another.
+A *sample* is data with its statistic and its way to resample, and ``draw_replicates`` bootstraps
+one: a *replicate* is the statistic of one resample. If the statistic allows it and no cluster spans
+two groups, all groups are drawn at once as a *stack*: one sample that resamples within each group.
+Otherwise they are drawn one after another. Either way the result is flat, with the entries of one
+group after those of another.
 
 A *metric* is a column of the data that the statistic treats on its own, and a *gap* is a missing
-value. A ``Source`` records what was learned in reading the data, such as its names and warnings.
+value. A ``Source`` records what was learned in reading the data, such as its names and warnings. A
+``Mode`` says whether the call is traced, and in which float type it computes. ``stream`` keys the
+random draws.
 
 ``Rows`` is the whole call's data, statistic and options, and ``GroupSamples`` cuts any one group's
 sample out of it. ``Groups`` holds the groups' names, and in ``num_samples`` a 1 for each that was
@@ -78,7 +82,7 @@ def _all_at_once(
 ) -> tuple[Draws, Source, Groups]:
     """Draw the groups as one stack, less any that are too small. Return as ``draw_groups`` does.
 
-    One kernel then serves any number of groups, which is far faster than a call for each.
+    One compiled program then serves any number of groups, which is far faster than a call for each.
     """
     rows = members.rows
     labels = members.labels
@@ -156,7 +160,7 @@ def _draw_each(
         check_replicates(count, num_groups * drawn[number].layout.size)
         used = drawn[number].samples[0].statistic
         if used._switches.on_host:
-            # The later groups go straight to the host too, with no new attempt at a trace.
+            # JAX could not trace the function, so later groups call it from Python at once.
             statistic = statistic._replace(adapted=cast(UserStatistic, used).adapted)
 
     def advance(_: None, first: int, last: int) -> None:
@@ -177,7 +181,8 @@ def _draw_each(
 def _about_failures(groups: Groups, failed: np.ndarray, reason: Exception) -> str:
     """Return a warning that names the ``failed`` groups, or raise an error if all have failed.
 
-    ``failed`` has a flag for each group, and ``reason`` is the error of the first of them.
+    The user sees the warning with the result. ``failed`` has a flag for each group, and ``reason``
+    is the error of the first of them.
     """
     if failed.all():
         raise ValueError(f"No group of by= can be resampled. {reason}")
@@ -232,7 +237,8 @@ def _about_lacking(rows: Rows, groups: Groups, sources: dict[int, Source]) -> st
 def _side_by_side(arrays: list[AnyArray]) -> AnyArray:
     """Concatenate vectors, or tables of shape (resamples, entries), along their entries.
 
-    Every later pass runs down one entry at a time, so the resamples stay last in memory.
+    ``_joined`` puts the groups' draws together by this. Every later pass runs down one entry at a
+    time, so the resamples stay last in memory.
     """
     return namespace(arrays).concatenate([array.T for array in arrays]).T
 

@@ -1,11 +1,15 @@
 """Draws the estimate and the bootstrap replicates of one sample.
 
-A ``Sample`` holds all that fixes the replicates: the data, the statistic, the design and the random
-stream. A ``Plan`` says how to compute them, and a ``Mode`` where and in which float type.
+A *replicate* is the statistic of one resample, and an *entry* is one number of it. A ``Sample``
+holds all that fixes the replicates: the data, the statistic, the design and the random stream. A
+``Plan`` says how to compute them and holds the estimate, and a ``Mode`` says where and in which
+float type.
 
-An eager call prepares in NumPy, around a compiled kernel. A traced call does all its work in JAX.
-An eager call on a large device array runs the traced path under one ``jit``. Eager calls compute in
-float32 where that looks safe, and start again in float64 if the replicates show that it was not.
+An *eager* call, outside ``jit``, prepares in NumPy on the *host*, around a compiled *kernel*. A
+traced call does all its work in JAX. An eager call on a large device array runs the traced path
+under one ``jit``. Eager calls compute in float32 where that looks safe, and start again in float64
+if the replicates show that it was not. An *outlier* is a value so far beyond the rest that float32
+could not resolve them beside it.
 
 A *stack* is a sample that holds all the groups of ``by=``. A *frame* is the centre and scale that a
 statistic takes out of its data, so that the kernel works on numbers near 1.
@@ -13,8 +17,7 @@ statistic takes out of its data, so that the kernel works on numbers near 1.
 A sample's *scheme* draws a weight for each unit, which is a row or a cluster, and its *design*
 holds that scheme with the map from units to rows. A statistic is ``on_host`` if it is a user's
 function that JAX cannot trace, so that Python calls it on each resample. A plan's *replicator*
-computes the statistic of a batch of resamples, and ``replicate`` runs it over all of them. An
-*entry* is one number of the flattened statistic.
+computes the statistic of a batch of resamples, and ``replicate`` runs it over all of them.
 """
 
 from collections.abc import Callable
@@ -133,8 +136,9 @@ def draw_replicates(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
 def _cheapest(sample: Sample, mode: Mode) -> Sample:
     """Return an equivalent sample whose replicates have the same law, and are faster to draw.
 
-    Equal rows may be pooled into frequencies, sparse frequencies may be spelled out as rows, and
-    long data gets a scheme that reads its rows in order. ``rowwise=True`` forbids all that.
+    ``pool_ties`` may merge equal rows into frequencies, ``sweepable`` may spell small frequencies
+    out as rows, and long data gets a scheme that reads its rows in order. ``rowwise=True`` forbids
+    all that.
     """
     if sample.rowwise:
         return sample
@@ -182,7 +186,8 @@ def _of_plan(plan: Plan, rows: AnyArray) -> _Drawn:
 def _draw_eagerly(sample: Sample, count: int, mode: Mode) -> _Drawn:
     """Draw from concrete data, and start again in float64 if float32 proves too coarse.
 
-    A type that the caller has asked for is never changed.
+    This is the usual path of a call outside ``jit``. A type that the caller has asked for is never
+    changed.
     """
     plan = make_plan(sample, mode, count)
     # This raises if the estimate shows that the statistic cannot be fitted to the data.
@@ -218,8 +223,7 @@ def _are_valid(sample: Sample, num_entries: int) -> Flag:
     """Tell whether a traced call's options are sound, and its data finite.
 
     A stack gets a flag for each of its ``num_entries`` entries, which goes by that entry's group
-    alone. A group also needs at least two rows. A trace cannot raise, so the caller turns whatever
-    fails into NaN.
+    alone. A group also needs at least two rows. ``_draw_in_a_trace`` turns whatever fails into NaN.
     """
     design = sample.design
     arrays = [x for x in jax.tree.leaves(sample.data) if isinstance(x, jax.Array)]
@@ -238,8 +242,9 @@ def _are_valid(sample: Sample, num_entries: int) -> Flag:
 def _draw_on_device(sample: Sample, count: int, mode: Mode) -> _Drawn:
     """Draw eagerly from a large device array, by the traced path under one ``jit``.
 
-    The precision is chosen as in any eager call: if the caller has named none, a run in float32 is
-    repeated in float64 when it meets an outlier or proves too coarse.
+    That spares copying the data to the host. The precision is chosen as in any eager call: if the
+    caller has named none, a run in float32 is repeated in float64 when it meets an outlier or
+    proves too coarse.
     """
     dtype = FLOAT64 if mode.dtype is None and default_float() == FLOAT64 else mode.dtype
     if dtype is not None:

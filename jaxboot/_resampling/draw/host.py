@@ -1,14 +1,16 @@
 """Replicates of a function that JAX cannot trace, and that so runs on the host, in Python.
 
-The resamples are still drawn by a compiled kernel, a *tile* or batch at a time, so they are those
-that any other statistic would get. The function is then called once for each. A *unit* is what is
-resampled: a row, or a cluster of rows. A resample is a weight for each unit if the function takes
-weights, and otherwise a list of the units that it picks.
+The resamples are still drawn by a compiled program, or *kernel*, a *tile* or batch at a time, so
+they are those that any other statistic would get. The function is then called once for each, and
+its answer, as a flat row of *entries*, is a *replicate*. A *unit* is what is resampled: a row, or a
+cluster of rows. A resample is a weight for each unit if the function takes weights, and otherwise a
+list of the units that it picks.
 
-A *scheme* draws the units, and its ``_observed`` weights are those of the data itself. A *design*
-holds the scheme with the map from units to rows. A ``Caller`` holds the function and its data:
-``caller(rows, weights)`` calls it, with None for all rows or for no weights, and ``caller.row``
-also flattens the answer.
+``FromHost`` overrides the methods of ``Replicator``, by which the bootstrap gets any statistic's
+replicates. A *scheme* draws the units from the key's random ``stream``, and its ``_observed``
+weights are those of the data itself. A *design* holds the scheme with the map from units to rows. A
+``Caller`` holds the function and its data: ``caller(rows, weights)`` calls it, with None for all
+rows or for no weights, and ``caller.row`` also flattens the answer.
 """
 
 from collections.abc import Iterator
@@ -83,7 +85,8 @@ class FromHost(Replicator):
     def run_on_host(self, stream: AnyArray, count: int, mode: Mode) -> np.ndarray:
         """Return a flat row for each of ``count`` resamples, or for each turn of the jackknife.
 
-        The engine calls this in place of a compiled kernel. The result has shape (count, entries).
+        The bootstrap calls this in place of a compiled kernel. The result has shape (count,
+        entries).
         """
         resamples = self._resamples(stream, mode) if self.groups is None else self._remainders()
         rows: list[np.ndarray] = []
@@ -99,8 +102,9 @@ class FromHost(Replicator):
     def _row(self, units: np.ndarray) -> np.ndarray:
         """Return the flat statistic of one resample, given as unit weights or as picked units.
 
-        If the data holds cluster ids, each picked cluster gets a different one, so that a function
-        which groups by id does not merge two copies of a cluster.
+        ``run_on_host`` collects these rows. If the data holds cluster ids, each picked cluster
+        takes that of a different *donor* cluster, so that a function which groups by id does not
+        merge two copies of a cluster.
         """
         if self.weighted:
             return self.caller.row(None, self._row_weights(units))

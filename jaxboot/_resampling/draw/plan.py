@@ -1,9 +1,11 @@
 """Chooses a precision, and the fastest way to make a sample's replicates.
 
-A ``Replicator`` computes the statistic for a batch of resamples. It works within the statistic's
-*frame*: an origin and a scale that are taken out first, so that the kernel sees numbers near 1 and
-float32 is often enough. A ``Mode`` says whether the call is eager or traced, and in which float
-type the kernel computes. A *stack* is a sample that holds all the groups of ``by=``.
+A *sample* holds the data, the statistic and how to resample them. A ``Replicator`` computes its
+*replicates*, the statistic of each resample, a batch at a time in a compiled *kernel*. It works
+within the statistic's *frame*: an origin and a scale that are taken out first, so that the kernel
+sees numbers near 1 and float32 is often enough. A ``Mode`` says whether the call is traced or
+*eager*, and in which float type the kernel computes. A *stack* is a sample that holds all the
+groups of ``by=``.
 
 A sample's *scheme* draws a weight for each unit, which is a row or a cluster, and its *design* maps
 those to the rows. A scheme is ``plain`` if it draws independent, equal units, and ``smooth`` if it
@@ -104,7 +106,7 @@ def suits_float32(sample: Sample, frame: Frame) -> bool:
     and the statistic must allow it.
     """
     scheme = sample.design.scheme
-    # Under a design the replicates can vary far less than the rows do.
+    # With strata, clusters or fixed weights, the replicates can vary far less than the rows do.
     plain = scheme._switches.plain and sample.design.rows_are_units
     return plain and sample.statistic._suits_float32(scheme.size, scheme._switches.smooth, frame)
 
@@ -114,7 +116,8 @@ def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, Flag
 
     A type that the caller has named comes first, and a trace keeps its data's. Otherwise the kernel
     gets float32 only if that suits the sample and the data has no outlier. Outliers are sought only
-    where they could cost digits: in float32, or in a statistic of weighted sums.
+    where they could cost digits: in float32, or in a statistic of weighted sums. By the flag a run
+    on a device is repeated in float64, and the result judges how much rounding to allow for.
     """
     statistic = sample.statistic
     if mode.dtype is not None:
@@ -140,8 +143,8 @@ def check_total(design: Design) -> None:
     """Raise an error if the data's weights add up to more than 32-bit integers can count.
 
     There is no such limit in JAX's x64 mode. The weights are counts, so a resample's total would
-    otherwise overflow in silence. Only frequencies (``_table``) or multipliers can make it so
-    large.
+    otherwise overflow in silence. Only frequencies (``_table``) or multipliers, the fixed factors
+    on rows' weights, can make it so large.
     """
     counted = design.scheme._table is not None or design.multipliers is not None
     if counted and not jax.enable_x64.value:

@@ -8,7 +8,9 @@ Costs decide the size of a tile and of a compiled call. They are rough, and 1 is
 one weight and adding it into a mean.
 
 An *entry* is one number of a replicate. The *engine*, in ``batches.py``, runs a replicator over all
-the resamples. Of the ``Hardware``, ``stored_tile`` is how many weights suit the cache, and
+the resamples, in a compiled program called a *kernel*. An *eager* run, outside ``jit``, calls that
+many times from Python, the *host*. The *jackknife* evaluates the statistic less one group of units
+in each *turn*. Of the ``Hardware``, ``stored_tile`` is how many weights suit the cache, and
 ``temporaries`` how many values a statistic's evaluations may hold between them.
 """
 
@@ -45,7 +47,7 @@ class Replicator(Tree):
 
     @property
     def cost(self) -> int:
-        """The work of one resample, where drawing a weight and adding it into a mean is 1."""
+        """The work of one resample, by which the engine sizes its calls and counts its threads."""
         raise NotImplementedError
 
     def tile_size(self, hardware: Hardware) -> int:
@@ -141,7 +143,7 @@ class Jackknife(Replicator):
 
     @property
     def cost(self) -> int:
-        """The work of one turn, which leaves out one row of ``groups``."""
+        """The work of one turn, which the engine takes for that of a resample."""
         return self.inner.cost_without(self.groups.shape[1])
 
     def tile_size(self, hardware: Hardware) -> int:
@@ -149,14 +151,18 @@ class Jackknife(Replicator):
         return min(super().tile_size(hardware), self.inner.calls_at_once(hardware))
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        """Leave out the groups that the tile numbers. Past the last group, that one is repeated."""
+        """Return the statistic less each group that the tile numbers, as (turns, entries).
+
+        The engine runs whole tiles, so past the last group that one is repeated.
+        """
         return self.inner.without(jnp.asarray(self.groups).at[noise.lanes].get(mode="clip"))
 
 
 def check_replicates(count: int, size: int) -> None:
     """Raise an error if ``count`` replicates of ``size`` entries each are too many to hold.
 
-    Plans call this before they draw, so that the user gets advice and not a failed allocation.
+    The bootstrap calls this before it draws, so that the user gets advice and not a failed
+    allocation.
     """
     advice = "Lower num_resamples, or take fewer metrics at a time."
     check_size("The replicates", count * size, MAX_VALUES, advice)

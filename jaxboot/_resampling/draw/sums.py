@@ -5,13 +5,17 @@ once, with a row for each *unit* (a row of the data, or a cluster). The scheme g
 weighted sums of that table, and a ``Finisher`` turns sums into the statistic. The jackknife only
 subtracts a unit's terms from the sums of the whole data.
 
-A *frame* is the centre and scale that the statistic takes out of its data. A *tile* is a batch of
-resamples. A *stack* holds all the groups of ``by=``, and has a row of sums for each group.
+A *sample* holds the data, the statistic and how to resample them, and a *replicate* is the
+statistic of one resample. A *frame* is the centre and scale that the statistic takes out of its
+data. A *tile* is a batch of resamples. A *stack* holds all the groups of ``by=``, and has a row of
+sums for each group.
 
 A *scheme* draws the units' weights, and its ``_observed`` ones are those of the data itself. A
 *design* maps units to rows, and a row's *multiplier* is a fixed factor on its weight. An *entry* is
-one number of the flattened statistic. The *host* is Python and NumPy, outside any kernel, and the
-*engine* is what runs a ``Replicator`` over all the resamples.
+one number of the flattened statistic. A *kernel* is a compiled program, and the *host* is Python
+and NumPy outside it. A ``Mode`` gives the float type, and says whether the call is *eager*, outside
+``jit``. The *engine* runs a ``Replicator`` over all the resamples, through the methods that
+``FromSums`` overrides.
 """
 
 import threading
@@ -66,8 +70,8 @@ def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Rep
     """Tabulate a moment statistic's terms, and return its replicator and its estimate.
 
     ``count`` is the number of resamples to come. If it is 0, the replicator serves the jackknife.
-    The plan of a bootstrap takes this way whenever the statistic allows, since a scheme can sum as
-    it draws, which is faster than forming the weights.
+    The bootstrap takes this way whenever the statistic allows, since a scheme can sum as it draws,
+    which is faster than forming the weights.
     """
     statistic = cast(Moment, sample.statistic)
     design = sample.design
@@ -95,9 +99,10 @@ def _scheme_and_table(
 ) -> tuple[Scheme, AnyArray, Numbers]:
     """Return the scheme to draw from, a row of terms for each of its units, and the data's sums.
 
-    If units with equal terms have been pooled as ties, resamples draw from the distinct ones. The
-    jackknife, for which ``count`` is 0, keeps them all. An eager call pads the scheme and the
-    table, so that other sizes share its kernel.
+    ``plan_sums`` makes the replicator of the first two, and the estimate of the sums. If units with
+    equal terms have been merged as ``ties``, resamples draw from the distinct ones. The jackknife,
+    for which ``count`` is 0, keeps them all. An eager call pads the scheme and the table, so that
+    other sizes share its kernel.
     """
     ties = sample.ties if count else None
     scheme = sample.design.scheme if ties is None else ties.scheme
@@ -151,7 +156,11 @@ class Finisher(Tree):
         return cls(statistic._in_kernel(), shapes, last_is_total, statistic._constants_for(frame))
 
     def __call__(self, sums: Array, total: Array) -> Array:
-        """Return the statistic of one row of weighted sums, whose weights add up to ``total``."""
+        """Return the statistic of one row of weighted sums, whose weights add up to ``total``.
+
+        The row is cut into the statistic's own terms, for its formula ``_from_sums``. Compiled code
+        gets the estimate, each replicate and each value of the jackknife from this.
+        """
         if self.last_is_total:
             total = sums[-1]
             sums = sums[:-1]
@@ -287,9 +296,10 @@ class FromSums(Replicator):
     def without(self, groups: Array) -> Array:
         """Return the statistic less the units in each row of ``groups``, as a flat row for each.
 
-        Float32 cannot resolve the difference that one unit in very many makes. There the row is the
-        first-order change in the statistic, from its derivative, and not its new value. The
-        jackknife centres these rows, so the missing constant does not matter.
+        These are a compiled jackknife's values. Float32 cannot resolve the difference that one unit
+        in very many makes. There the row is the first-order change in the statistic, from its
+        derivative, and not its new value. The jackknife centres these rows, so the missing constant
+        does not matter.
         """
         dtype = self.terms.dtype
         group_size = groups.shape[1]

@@ -3,6 +3,9 @@
 The rows are sorted once. A *sweep* is one pass over them in that order, which keeps running sums of
 the weights for a whole *tile*, or batch, of resamples. The resamples lie along the last axis, so
 each step is a vector addition. The statistic does the sweep, and this module draws its weights.
+``FromSweeps`` overrides the methods of ``Replicator``, by which the *engine* gets the *replicates*,
+each resample's statistic as a flat row of *entries*, a tile at a time. A ``Noise`` holds the tile's
+random stream and resample numbers.
 
 A *unit* is what is resampled: a row, or a cluster of rows. A row's *slot* is where its unit's
 weight lies in the tile's table, and its *multiplier* is a fixed factor on that weight.
@@ -55,7 +58,10 @@ class FromSweeps(Replicator):
         return self.design.scheme.size
 
     def tile_size(self, hardware: Hardware) -> int:
-        """Return whole vectors of resamples that fit the cache, or fewer if memory is short."""
+        """Return how many resamples the engine should put in a tile.
+
+        That is as many whole vectors of them as fit the cache, or fewer if memory is short.
+        """
         units_a_word = 1 if self.counts is None else 4
         words = self.design.scheme.size // units_a_word
         by_cache = max(hardware.stored_tile // words // _VECTOR * _VECTOR, _VECTOR)

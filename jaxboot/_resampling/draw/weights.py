@@ -5,17 +5,20 @@ function over resampled rows. ``FromRanks`` draws a quantile's order statistics 
 ``plan_weights`` picks one of these, or a *sweep* (one pass over sorted rows that serves many
 resamples, in ``sweeps.py``), or calls from Python on the *host* (``host.py``).
 
-A *unit* is what is resampled: a row, or a cluster of rows. A *tile* is a batch of resamples. A
-*frame* is the centre and scale that a statistic takes out of its data. The statistic *prepares* the
-data once, for instance by sorting it, and its *constants* are whatever else it needs. A *footprint*
-is the work and the memory of one evaluation, estimated from its trace.
+A *sample* holds the data, the statistic and how to resample them, and a *replicate* is the
+statistic of one resample. A *unit* is what is resampled: a row, or a cluster of rows. A *tile* is a
+batch of resamples. A *frame* is the centre and scale that a statistic takes out of its data. The
+statistic *prepares* the data once, for instance by sorting it, and its *constants* are whatever
+else it needs. A *footprint* is the work and the memory of one evaluation, estimated from its trace.
 
 A *scheme* draws the units, and its ``_observed`` weights are those of the data itself. A *design*
 holds the scheme with the map from units to rows. The ``_switches`` of a statistic or a scheme say
-which shortcuts it allows. An *entry* is one number of the flattened statistic.
+which shortcuts it allows. An *entry* is one number of the flattened statistic. A ``Mode`` gives the
+float type, and says whether the call is *eager*, outside ``jit``. A *kernel* is a compiled program.
 
-Each class here is a ``Replicator``, which the *engine* runs over all the resamples. The engine asks
-its ``replicates`` for a tile at a time, and the jackknife asks its ``without``. The ``cost`` of one
+Each class here overrides the methods of ``Replicator``, by which the *engine* runs it over all the
+resamples. The engine asks its ``replicates`` for ``tile_size`` resamples at a time, and the
+jackknife asks its ``without`` for *turns* that each leave some units out. The ``cost`` of one
 resample, in which drawing and adding one weight is 1, sets the length of a compiled call and the
 number of threads, and its ``memory``, in values, limits those threads.
 """
@@ -76,8 +79,9 @@ def plan_weights(
 ) -> tuple[Replicator, PyTree]:
     """Prepare the data, and return the fastest replicator for the statistic, and its estimate.
 
-    ``count`` is the number of resamples to come, or 0 if only the estimate or the jackknife is
-    wanted. ``may_use_ranks`` allows drawn ranks and sweeps, which serve no jackknife.
+    The bootstrap comes here for any statistic that it cannot finish from sums. ``count`` is the
+    number of resamples to come, or 0 if only the estimate or the jackknife is wanted.
+    ``may_use_ranks`` allows drawn ranks and sweeps, which serve no jackknife.
     """
     # This copy has its numeric options blanked, so that new values compile nothing.
     statistic = sample.statistic._in_kernel()
@@ -117,8 +121,9 @@ def plan_weights(
 def _sweeps(sample: Sample) -> bool:
     """Tell whether the statistic can be computed by sweeps, and the sample is long enough to gain.
 
-    A sweep draws its counts in a way of its own. Groups of ``by=`` that share clusters must all
-    draw alike, so their length is the number of those clusters, and not of their own rows.
+    A sweep draws its counts in a way of its own. Groups of ``by=`` that share clusters have a
+    ``link``, and must all draw alike, so their length is the number of those clusters, and not of
+    their own rows.
     """
     scheme = sample.design.scheme
     size = sample.num_rows if sample.link is None else scheme.size
@@ -350,7 +355,10 @@ class FromRows(FromWeights):
         return np.arange(self.design.scheme.size, dtype=np.int32)
 
     def row_weights(self, unit_weights: AnyArray) -> Any:
-        """Return None, which the plan passes as the weights when it evaluates the function once."""
+        """Return None, since the function takes no weights.
+
+        ``plan_weights`` passes this as the weights when it evaluates the function on the data.
+        """
         return None
 
     def of(self, resample: Array) -> Array:
