@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 import jaxboot as jb
+from jaxboot.plot._corner import _edges
 
 LABELS = ["$0-$10", "US$ 5% off, CA$ 7% off", "_a", r"$\frac$"]
 X = np.random.default_rng(0).normal(size=(40, 4))
@@ -148,3 +149,9 @@ def test_a_wide_interval_that_lies_apart_stays_on_the_axis():
     assert (
         jb.plot.forest(result, axes=Figure().subplots()).get_xlim()[1] > result.interval().high[3]
     )
+
+
+@pytest.mark.parametrize("top", [0, 1, 48, 49, 96, 97])
+def test_the_bins_of_whole_numbers_reach_the_largest(top):
+    draws = np.arange(top + 1.0).repeat(5000)
+    assert np.histogram(draws, _edges(draws))[0].sum() == len(draws)

@@ -95,7 +95,7 @@ def corner(
         )
         below = texts[column] if row == size - 1 else None
         left = texts[row] if column == 0 and row > 0 else None
-        _label_edges(ax, below, left)
+        _label_panel(ax, below, left)
     grid[0, 0].figure.align_labels()
     return grid
 
@@ -199,8 +199,9 @@ def _edges(draws: np.ndarray) -> np.ndarray:
     low, high = histogram_range(draws)
     if (draws % 1 == 0).all():
         width = math.ceil((high - low + 1) / _BINS)
-        extra_bin = width if high == low else 0  # so that a constant has two bins
-        return np.arange(np.floor(low) - 0.5, high + 0.5 + extra_bin + width / 2, width)
+        first = math.floor(low)
+        num_bins = max(math.ceil((high - first + 1) / width), 2)  # a constant has two
+        return first - 0.5 + width * np.arange(num_bins + 1)
     return np.histogram_bin_edges(draws, _BINS, (low, high))
 
 
@@ -277,7 +278,7 @@ def _draw_pair(ax: Axes, pair: tuple[np.ndarray, ...], edges: tuple[np.ndarray, 
         ax.contour(x, y, surface, levels, colors=_LINE_COLOUR, linewidths=0.7)
 
 
-def _label_edges(ax: Axes, below: _Label | None, left: _Label | None) -> None:
+def _label_panel(ax: Axes, below: _Label | None, left: _Label | None) -> None:
     """Set a panel's ticks. Only a side that is given a label shows the ticks' numbers.
 
     The panels of a row or a column share a range, so ``corner`` labels only the bottom row and the

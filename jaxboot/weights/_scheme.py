@@ -176,10 +176,13 @@ class Scheme(Tree):
     def _blocks(self, most: int, unit: int = 4, least: int = 64) -> tuple[Count, int]:
         """Divide the units into equal blocks for a loop, and return their number and length.
 
-        The length counts groups of ``unit`` consecutive units, by default quads, and is about
-        ``most`` at most. Where loops stop early, the number of blocks may be traced and covers only
-        the real units. A block then has ``least`` units or a small share of the capacity, so that
-        the last one holds little padding.
+        The weighted sums of long data are drawn and added a block at a time, so that only one
+        block's weights are ever in memory. ``most`` is the length that the caller has room for.
+
+        Lengths count runs of ``unit`` consecutive units, by default the four that share a hash. An
+        even split may pass ``most`` by a quarter, to spare a second block. Where loops stop early,
+        the number of blocks may be traced and covers only the real units. A block then has
+        ``least`` units or a small share of the capacity, so that the last one holds little padding.
         """
         num_groups = ceil_div(self.size, unit)
         if not self._stops_early:

@@ -173,7 +173,7 @@ def _present_estimate(sample: Sample) -> tuple[AnyArray, AnyArray]:
 
     ``traced_again`` checks by these that data on a device is still what was bootstrapped.
     """
-    return _estimate_and_scale(plan_again(sample, ())[1])
+    return _estimate_and_scale(plan_again(sample, shortcuts=())[1])
 
 
 def _estimate_and_scale(plan: Plan) -> tuple[AnyArray, AnyArray]:
@@ -264,7 +264,8 @@ def _values_of(sample: Sample) -> tuple[Sample, _Values]:
     A function of sums has a cheap jackknife, and an influence function needs none. Any other
     statistic is evaluated afresh for each set that is left out, so the number of sets is capped.
     """
-    sample, plan = plan_again(sample, ("sums",))
+    # A table of weighted sums, if the statistic has one, makes leaving a unit out a subtraction.
+    sample, plan = plan_again(sample, shortcuts=("sums",))
     statistic = sample.statistic
     scheme = sample.design.scheme
     fuses = statistic._fuses(*sample.data)

@@ -281,10 +281,11 @@ def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Samp
 @np.errstate(invalid="ignore")
 def _p_values(samples: tuple[Sample, Sample], count: int, spread: AnyArray) -> AnyArray:
     """Do the work of ``p_values``, which is one program if the data lies on a device."""
-    # Planning again chooses NumPy or a trace, and the float type. It raises if the data has
-    # changed.
-    control, control_plan = plan_again(samples[0], ("sums",))
-    treatment, treatment_plan = plan_again(samples[1], ("sums",))
+    # A plan says how a sample's statistic is computed: in NumPy or a trace, and in which float type.
+    # Making it again raises if the data has changed, and gives the sample back ready for that mode.
+    # Only those facts are needed, so it may take the cheap shortcut through weighted sums.
+    control, control_plan = plan_again(samples[0], shortcuts=("sums",))
+    treatment, treatment_plan = plan_again(samples[1], shortcuts=("sums",))
     mode = control_plan.mode
     if mode.eager != treatment_plan.mode.eager:
         mode = mode.traced()
@@ -299,12 +300,14 @@ def _p_values(samples: tuple[Sample, Sample], count: int, spread: AnyArray) -> A
 
     # A small, noisy group skews the pool by chance, and thins the very tail that it lies in. So a
     # symmetric reference must agree, unless a bound such as 0, or strata, account for the skew.
+    # A bound is the statistic's own, as a variance's is, or one at which the data ends exactly.
     low, high = pooled.sample.statistic.range_of(*pooled.sample.weighted_data())
     may_be_skewed = xp.isfinite(low) | xp.isfinite(high) | pooled.stratified
     least_p_value = xp.where(control_plan.layout.broadcast(may_be_skewed), 0, symmetric) / 2
     greater = xp.maximum(greater, least_p_value)
     less = xp.maximum(less, least_p_value)
     either = xp.minimum(2 * xp.minimum(greater, less), 1)
+    # A trace marks as invalid the designs that an eager call would refuse to permute.
     is_defined = xp.isfinite(control.estimate + treatment.estimate) & pooled.valid
     return xp.where(is_defined, xp.stack([greater, less, either]), np.nan)
 

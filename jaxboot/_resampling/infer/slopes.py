@@ -80,8 +80,9 @@ class Picks(Slopes):
     def scaling(cls, factors: AnyArray) -> "Picks":
         """Return the diagonal Jacobian that multiplies each input by its own factor.
 
-        It is the chain rule's step from one sample's statistic to an effect, such as a ratio of
-        two.
+        A comparison of two samples gives an effect: the difference, ratio or lift of their
+        statistics. Each sample gets one such step, whose ``factors`` are the effect's partial
+        derivatives in that sample's statistic. For a / b, those are 1 / b and -a / b**2.
         """
         return cls(np.arange(len(factors), dtype=np.int32)[None], factors[None])
 

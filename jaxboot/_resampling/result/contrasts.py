@@ -270,11 +270,14 @@ def _with_slopes(couple: list[Sample], effect: str) -> list[Sample]:
     """Make the effect a quantity derived from both samples, whose influence values then add up.
 
     This is for groups that share clusters: a cluster's influence on the effect is the sum of what
-    it does through each. Each sample comes back with the effect's derivative in its own value.
+    it does through each. Each sample comes back with the effect's derivative in its own ``value``,
+    which is the statistic of its data.
     """
     estimate = effects.combine(effect, [sample.value for sample in couple])
     unbounded = np.full(len(estimate), np.inf)
-    made = Derived(estimate, (), (-unbounded, unbounded), None)
+    # Nothing is applied after the effect, so there are no further slopes and no function.
+    # ``derived`` works out the effect's own derivatives from its name.
+    made = Derived(estimate, slopes=(), range=(-unbounded, unbounded), function=None)
     return chain_rule.derived(couple, effect, made)
 
 
