@@ -152,7 +152,10 @@ class Total(_Elementwise):
         return range_of_values(data[0])[0], np.inf
 
     def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
-        """Tell the bootstrap to use float64, since uncentred sums may vary in their last digits."""
+        """Tell the bootstrap to use float64, whatever the data.
+
+        A total cannot be centred, so its resamples may differ only in digits that float32 lacks.
+        """
         return False
 
 

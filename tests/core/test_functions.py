@@ -230,7 +230,11 @@ def hides_everything(mu, y):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "density",
-    [hides_its_prior, hides_everything, lambda mu, y: -((mu - IMPURE["sorts a copy"](y)) ** 2)],
+    [
+        hides_its_prior,
+        hides_everything,
+        lambda mu, y: -((mu - IMPURE["sorts a copy"](y[:31])) ** 2),
+    ],
 )
 def test_such_a_density_runs_on_the_host(density):
     chains = jb.metropolis(0, density, 0.0, (X,), **SHORT)

@@ -228,7 +228,11 @@ class FromSums(Replicator):
         return self.scheme._cost_of_sums(width) + _COST_OF_FINISHING * width
 
     def tile_size(self, hardware: Hardware) -> int:
-        """Return as many resamples as the scheme can sum at once, for a table of this width."""
+        """Return how many resamples to sum in one step, so that their weights fit the cache.
+
+        The scheme knows that for a table of this width. It is a matter of speed, and the size that
+        a trace or a GPU uses. An eager call on a CPU may take a smaller one, from ``tile_for``.
+        """
         return self.scheme._resamples_a_tile(self.terms.shape[1], hardware)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:

@@ -281,7 +281,7 @@ def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Samp
 @np.errstate(invalid="ignore")
 def _p_values(samples: tuple[Sample, Sample], count: int, spread: AnyArray) -> AnyArray:
     """Do the work of ``p_values``, which is one program if the data lies on a device."""
-    # A plan says how a sample's statistic is computed: in NumPy or a trace, and in which float type.
+    # A plan says how a sample's statistic is computed: in NumPy or a trace, and in which type.
     # Making it again raises if the data has changed, and gives the sample back ready for that mode.
     # Only those facts are needed, so it may take the cheap shortcut through weighted sums.
     control, control_plan = plan_again(samples[0], shortcuts=("sums",))

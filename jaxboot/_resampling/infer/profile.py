@@ -93,7 +93,10 @@ class Profile(NamedTuple):
 
     @property
     def tails(self) -> Tails:
-        """The degrees of freedom and the range with which the law goes on beyond the last draws.
+        """How the draws' distribution goes on past the last draw, as a Student's t within a range.
+
+        Extreme levels and very small p-values are read from there. ``Tails`` holds the degrees of
+        freedom that normal data would have, and then those of that t.
 
         An estimated variance has a relative variance of 2 / df on normal data, and of (kurtosis -
         1) / count in general. The larger of the two gives the tails' df, so kurtosis makes them

@@ -112,7 +112,9 @@ def _pool_rows(sample: Sample) -> Sample:
     pooling = _find(tables, design.scheme, gain)
     if pooling is None:
         return sample
-    # A table is jackknifed once for each of its rows, and not in a bounded number of groups.
+    # An interval needs each row's influence. Unless that follows from sums or from a formula of the
+    # statistic's own, it takes a jackknife. That of plain rows is capped at MAX_EXACT_EVALUATIONS
+    # passes, but a table takes a pass for each of its rows, which may cost more than pooling saves.
     is_jackknifed = not (statistic._fuses(*sample.data) or statistic._has_influence)
     if is_jackknifed and len(pooling.units) ** 2 > MAX_EXACT_EVALUATIONS * design.scheme.size:
         return sample
@@ -120,6 +122,7 @@ def _pool_rows(sample: Sample) -> Sample:
     # Data on a device has not had its values checked, and the short table is now on the host.
     if stays_on_device(sample.data) and not stays_on_device(pooled.data):
         statistic.check(*pooled.data)
+    # A built-in declares that pooling changes nothing. Any other statistic is tried on both forms.
     if not (statistic._switches.pools or _ignores_pooling(sample, pooled)):
         return sample
     return _with_own_stream(pooled, pooling)

@@ -62,14 +62,14 @@ def is_reduced_in_place(
     That takes an eager call, a moment statistic and no ``design``, which is the options such as
     strata and clusters. In place, classical counts are Poisson and not multinomial, so the
     classical bootstrap gathers its rows unless they lie on several hosts. Such rows are refused if
-    they cannot be summed in place. A statistic that ``has_classes`` must first number the labels of
-    all the rows, and so is not summed in place.
+    they cannot be summed in place. A classifier's score over many classes, such as macro F1, must
+    first find the classes in all the rows, and so is not summed in place.
     """
     arrays = _arrays(data)
     if not arrays or _row_axes(arrays[0]) is None:
         return False
     simple = all(option is None for option in design) and nan_policy == "raise"
-    moment = as_built_in(statistic)
+    moment = as_built_in(statistic)  # which knows np.mean as jb.stats.mean, for one
     possible = simple and isinstance(moment, Moment) and not has_classes(moment) and runs_now()
     possible = possible and all(_row_axes(array) == _row_axes(arrays[0]) for array in arrays)
     if not arrays[0].is_fully_addressable and not possible:

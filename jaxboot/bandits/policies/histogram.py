@@ -258,6 +258,7 @@ class Histogram(Policy):
         ``noise`` supplies the random numbers for ``len(noise)`` draws. The values have axes (arm,
         draw), and in each draw the arm with the largest is chosen. ``contexts`` is not used.
         """
+        # The last axis has one lane for each draw, or one for all, which the samplers broadcast.
         masses = posterior
         size = masses.sum(0)
         if self.bayesian:  # Dirichlet weights, scaled to add up to the sample's size

@@ -195,7 +195,7 @@ class Hybrid(Policy):
             # Blocks of one size compile once for any batch, and their answers are joined.
             answer = eager.in_blocks(answer_block, request, size, _DECISIONS_A_BLOCK)
             # The answer is NumPy's, and goes to the device of the inputs.
-            return delivered(answer, ..., key, state._totals), asked, width
+            return delivered(answer, ..., state._totals, key), asked, width
 
         if not is_traced(key, state, request, features):
             size = requests.padded_size(size)

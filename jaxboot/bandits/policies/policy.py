@@ -133,7 +133,7 @@ class Policy(RewardModel):
             rows = 0 if count is None else slice(count)
             places = 0 if slate_size is None else slice(None)
             index = rows, places
-            return Decision.among(self._names, delivered(chosen, index, key, state._totals))
+            return Decision.among(self._names, delivered(chosen, index, state._totals, key))
         size = count
         # A traced batch has a fixed size, so it needs no padding unless it is empty.
         if count is not None and (count == 0 or not is_traced(key, state, request)):
@@ -188,7 +188,7 @@ class Policy(RewardModel):
             inputs = self._for_a_kernel(key, state, request)
             return cut(index, decisions.probabilities(*inputs, slate_size))
         table = eager.probabilities(*self._for_eager_serving(key, state, request), slate_size)
-        return delivered(table, index, key, state._totals)
+        return delivered(table, index, state._totals, key)
 
     def update(
         self,
@@ -544,7 +544,7 @@ def delivered(arrays: PyTree, index: Any, *inputs: Data) -> PyTree:
     """Index NumPy arrays, and put them where a kernel of ``inputs`` would have left them.
 
     Eager serving trims its padded answers by this, so that the user gets the same JAX arrays
-    whichever way a call was served.
+    whichever way a call was served. The first input that is committed to a device decides.
     """
     committed = [x for x in inputs if getattr(x, "committed", False)]
     return jax.device_put(jax.tree.map(lambda array: array[index], arrays), home_of(committed))

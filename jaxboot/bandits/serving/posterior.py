@@ -187,7 +187,9 @@ class Server(NamedTuple):
         """
         if current_hardware() is NUMPY:
             cells = np.arange(self.policy.num_arms)[:, None] if cells is None else cells  # type: ignore[assignment]
-            # NumPy borrows the policy's sampler from one compiled program, which fits any shape.
+            # NumPy borrows the policy's sampler from one compiled program, which fits any shape
+            # since it takes a flat list of (cell, lane) pairs. Only a policy with no contexts
+            # comes this way.
             return draw_pairs(
                 self.policy, self.stream, self.posterior, self.draw_inputs, cells, lanes
             )
