@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import jax
@@ -33,8 +34,15 @@ def _room_for_more_programs():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A doctest cannot carry a mark, and these compile many samplers or simulations."""
+    """Mark the slow doctests, and the inner cases of each slow test, which CI runs apart."""
+    slow_cases = defaultdict(list)
     for item in items:
+        # A doctest cannot carry a mark, and these compile many samplers or simulations.
         is_a_long_page = item.path.parent.name == "docs" and item.path.name != "coming-from.md"
         if is_a_long_page or item.path.name in ("chains.py", "nuts.py", "environments.py"):
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("slow") and item.path.name != "test_examples.py":
+            slow_cases[item.nodeid.partition("[")[0]].append(item)
+    for cases in slow_cases.values():
+        for item in cases[1:-1]:
+            item.add_marker(pytest.mark.exhaustive)

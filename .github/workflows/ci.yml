@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [fast, slow, newest]
+        part: [fast, slow, exhaustive, newest]
     steps:
       - uses: actions/checkout@v4
       # The last is the default, and .ci/run also tries the newest.
