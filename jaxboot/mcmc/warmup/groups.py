@@ -179,7 +179,7 @@ def _count_finders(clusters: Clusters, known: AnyArray) -> AnyArray:
     room = len(clusters.leaders)
     sizes = _cluster_sizes(clusters.labels, room + 1)
     inherited = xp.where(clusters.labels < room, clusters.members() * known[None], 0).max(1)
-    counts = xp.where(known.any(), xp.append(inherited, 1), sizes)
+    counts = xp.where(known.any(), xp.append(inherited, np.int32(1)), sizes)
     return counts[clusters.labels].astype(np.int32)
 
 
