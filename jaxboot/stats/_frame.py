@@ -50,8 +50,14 @@ def power_of_two(size: AnyArray) -> AnyArray:
 
     Dividing by a power of two rounds nothing, so sums of small integers stay exact.
     """
-    xp = namespace(size)
-    return xp.ldexp(xp.full_like(size, 0.5), xp.frexp(size)[1])
+    if namespace(size) is np:
+        return np.ldexp(np.full_like(size, 0.5), np.frexp(size)[1])
+    # From JAX 0.12, frexp is expanded only once a scope of x64 mode has ended, and then loses its
+    # 64 bits. Clearing the bits of the significand gives the same.
+    bits = size.view(f"i{size.dtype.itemsize}")
+    significand = np.finfo(size.dtype).nmant
+    power = abs((bits >> significand << significand).view(size.dtype))
+    return namespace(size).where((power > 0) & (power < np.inf), power, 0.5)
 
 
 def extremes(x: AnyArray) -> tuple[AnyArray, AnyArray]:

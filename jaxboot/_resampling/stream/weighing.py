@@ -119,7 +119,10 @@ def repeating(array: AnyArray, is_chosen: AnyArray) -> AnyArray:
     if namespace(array, is_chosen) is np:
         return array[is_chosen]
     count = is_chosen.sum()
-    (chosen,) = jnp.nonzero(is_chosen, size=len(array))
+    # This is nonzero, which from JAX 0.12 would be expanded after a scope of x64 mode has ended.
+    numbers = jnp.arange(len(array))
+    places = jnp.where(is_chosen, jnp.cumsum(is_chosen) - 1, len(array))
+    chosen = jnp.zeros_like(numbers).at[places].set(numbers, mode="drop")
     rows = jnp.asarray(array)[chosen[jnp.arange(len(array)) % jnp.maximum(count, 1)]]
     return jnp.where(count > 0, rows, jnp.ones((), rows.dtype))
 
