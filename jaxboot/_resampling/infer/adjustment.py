@@ -29,7 +29,7 @@ import numpy as np
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.options import check_size
 from jaxboot._core.tree import table_of
-from jaxboot._core.types import FLOAT64, AnyArray, Shape, namespace, traced_float
+from jaxboot._core.types import FLOAT64, AnyArray, Numbers, Shape, namespace, traced_float
 from jaxboot._resampling.infer.profile import quotient
 from jaxboot._resampling.sample.covariates import Units
 from jaxboot._resampling.sample.sample import Sample
@@ -143,7 +143,7 @@ def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustmen
     squares = _outer(within, within)
     unadjusted = residuals(units.numerators)
     slopes = _slopes(by_contest.means(squares), by_contest.means(_outer(within, unadjusted)))
-    predicted = sum(
+    predicted: Numbers = sum(
         covariate[:, None] * slopes[by_contest.of_unit, i]
         for i, covariate in enumerate(covariates.T)
     )

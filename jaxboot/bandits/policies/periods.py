@@ -72,7 +72,7 @@ def learn(
     if state._periods is None:
         state = state._replace(_periods=_empty(policy))
     for label, code, rows in _by_period(feedback, period, shape):
-        periods = state._periods
+        periods: PyTree = state._periods
         xp = namespace(periods, code, state._totals)
         num_open = _num_open(policy, periods)
         is_closed = _is_closed(periods, code, num_open)
