@@ -30,7 +30,7 @@ from jaxboot.stats._moment import Moment
 from jaxboot.stats._on_host import Caller, Ids, Originals
 from jaxboot.stats._quantiles import quantile, trimmed_mean
 from jaxboot.stats._raw import in_type
-from jaxboot.stats._regression import Logistic, Ols
+from jaxboot.stats._regression import Logistic, Ols, symmetric_matrices
 from jaxboot.stats._tile import Tile
 
 mean = Mean()

@@ -59,7 +59,7 @@ def _qr_triangle(x: AnyArray) -> tuple[AnyArray, AnyArray]:
     return upper, independence < 100 * xp.finfo(x.dtype).eps
 
 
-def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
+def symmetric_matrices(triangles: AnyArray, size: int) -> AnyArray:
     """Unpack upper triangles, flat on the last axis, into symmetric (..., size, size) matrices.
 
     The terms hold only the upper triangle of the Gram matrix, which halves what is summed.
@@ -214,7 +214,9 @@ class Ols(Regression, Moment):
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         """Solve the normal equations, given the weighted means of the two ``terms``."""
         triangle, cross_products = means
-        return _coefficients(_symmetric(triangle, len(constants)), cross_products, constants)
+        return _coefficients(
+            symmetric_matrices(triangle, len(constants)), cross_products, constants
+        )
 
     def _frame_of_part(self, *data: AnyArray) -> Frame:
         """Return a frame from some of the rows, such as a stream's first batch.
@@ -247,7 +249,7 @@ class Ols(Regression, Moment):
         xp = namespace(sums, basis)
         change = xp.linalg.solve(basis, new_basis)
         shift = xp.linalg.solve(basis, pilot - new_pilot)
-        gram = _symmetric(sums[0], len(basis))
+        gram = symmetric_matrices(sums[0], len(basis))
         shifted_cross = residual_scale * sums[1] + _product(gram, shift)
         new_cross = _product(shifted_cross, change) / new_residual_scale
         new_gram = _product(change.T[None], _product(gram, change))

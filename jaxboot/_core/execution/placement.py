@@ -88,8 +88,7 @@ def _call(bound: Function) -> PyTree:
     The function is a static part of ``bound``, so this one kernel serves all that ``run_on_device``
     is given.
     """
-    function, args = bound.unpack()
-    return function(*args)
+    return bound.call_as_bound()
 
 
 def on_one_device(array: jax.Array) -> jax.Array:

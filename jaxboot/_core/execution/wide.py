@@ -88,9 +88,4 @@ def _traced_wide(bound: Function) -> PyTree:
     arguments, and ``kernel`` puts this under ``jit``, so a function is traced once for each set of
     shapes.
     """
-
-    def call(bound: Function) -> PyTree:
-        function, args = bound.unpack()
-        return function(*args)
-
-    return in_float64(call)(bound)
+    return in_float64(Function.call_as_bound)(bound)

@@ -86,6 +86,11 @@ class Function(Tree):
         ]
         return jax.tree.unflatten(self.structure, leaves)
 
+    def call_as_bound(self) -> PyTree:
+        """Call it on its bound arguments alone, with none of the precautions for users' code."""
+        function, args = self.unpack()
+        return function(*args)
+
     def __call__(self, *first: PyTree, **keywords: PyTree) -> PyTree:
         """Call the function, and reduce any result object that it returns to its numeric fields.
 

@@ -33,7 +33,7 @@ from jaxboot._core.types import FLOAT64, AnyArray, Numbers, Shape, namespace, tr
 from jaxboot._resampling.infer.profile import quotient
 from jaxboot._resampling.sample.covariates import Units
 from jaxboot._resampling.sample.sample import Sample
-from jaxboot.stats import mean, ratio
+from jaxboot.stats import mean, ratio, symmetric_matrices
 
 # The covariates have unit variance, so this moves no slope, but one that repeats another gets none.
 _RIDGE = 1e-6
@@ -262,7 +262,7 @@ def adjusted(adjustment: Adjustment, means: AnyArray) -> AnyArray:
 
     # The table's products are about the data's means. These are about each resample's own.
     shifts = covariates - covariates[0]
-    covariances = _symmetric(triangles, covariates.shape[-1]) - _outer(shifts, shifts)
+    covariances = symmetric_matrices(triangles, covariates.shape[-1]) - _outer(shifts, shifts)
     cross_covariances = products.reshape(*shifts.shape, -1) - _outer(shifts, mean_residuals)
     slopes_of_residuals = _slopes(
         _contest_means(adjustment, covariances, xp),
@@ -276,17 +276,6 @@ def adjusted(adjustment: Adjustment, means: AnyArray) -> AnyArray:
     by_slope_changes = (covariates - common_shift)[..., None] * slope_changes
     change = (by_common_shift - by_slope_changes).sum(-2)  # over the covariates
     return metrics + change * adjustment.applies
-
-
-def _symmetric(triangles: AnyArray, size: int) -> AnyArray:
-    """Unpack the upper triangles along the last axis into symmetric matrices of this size.
-
-    To save columns, the table holds only the upper triangle of the covariates' products, but the
-    normal equations need the whole matrix.
-    """
-    places = np.zeros((size, size), np.int32)
-    places[np.triu_indices(size)] = np.arange(triangles.shape[-1])
-    return triangles[..., np.maximum(places, places.T)]
 
 
 def _contest_means(adjustment: Adjustment, values: AnyArray, xp: ModuleType) -> AnyArray:
