@@ -31,7 +31,7 @@ from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.functions.adapter import UntraceableError
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.arrays import as_numbers
-from jaxboot._core.inputs.options import check_level, choice, whole_number
+from jaxboot._core.inputs.options import check_level, one_of, whole_number
 from jaxboot._core.printing import Interval, ReliabilityWarning, warn
 from jaxboot._core.tree import static
 from jaxboot._core.types import (
@@ -55,7 +55,7 @@ from jaxboot._resampling import (
     read_sample,
 )
 from jaxboot.random import stream_of
-from jaxboot.stats import UserStatistic, as_built_in, in_type, name_of
+from jaxboot.stats import UserStatistic, as_built_in, cast_raw_data, name_of
 
 __all__ = ["BootstrapResult", "FallbackWarning", "bootstrap"]
 
@@ -148,8 +148,8 @@ def bootstrap(
     is_extreme = confidence_level in (0, 1)
     if not is_extreme:
         check_level(confidence_level)
-    method = choice("method", method, ("percentile", "basic", "bca"))
-    alternative = choice("alternative", alternative, ("two-sided", "less", "greater"))
+    method = one_of("method", method, ("percentile", "basic", "bca"))
+    alternative = one_of("alternative", alternative, ("two-sided", "less", "greater"))
     count = whole_number("n_resamples", n_resamples, least=1 if bootstrap_result is None else 0)
     if batch is not None:
         whole_number("batch", batch)
@@ -328,7 +328,7 @@ def _samples_to_jackknife(
     BCa's acceleration comes from jackknifing each sample in turn, as it does in SciPy.
     """
     # They are cut from the joined data, so that they have the one type in which they were drawn.
-    parts = np.split(in_type(joined.data[0], FLOAT64), _cuts(samples))
+    parts = np.split(cast_raw_data(joined.data[0], FLOAT64), _cuts(samples))
 
     def alone(i: int) -> Sample:
         fixed = tuple(None if j == i else other for j, other in enumerate(parts))

@@ -166,7 +166,7 @@ def simulation(key, means):
 
 def chunk(key, table):
     stream, ids = jax.random.bits(key, (4,)), jnp.zeros((len(table), 2), jnp.uint32)
-    rows = Dirichlet(size=len(table), _used=jnp.int32(len(table) - 1))
+    rows = Dirichlet(size=len(table), _num_used=jnp.int32(len(table) - 1))
     by_number = weighing._ByNumber(rows, table, True, stream[:2], 1)
     by_id = weighing._RowByRow(rows, table, False, stream[:2], 0, ids, None, 1)
     return [replicate_traced(each, stream, 200, None) for each in (by_number, by_id)]

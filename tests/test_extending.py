@@ -211,7 +211,7 @@ def test_what_an_extension_may_not_do_is_refused_by_name():
 
     with pytest.raises(TypeError, match="one array"):
         jb.bootstrap(0, X, Pair(abs))
-    for name in "size", "_table":
+    for name in "size", "_frequencies":
         with pytest.raises(TypeError, match=f"inherits '{name}'"):
             type("Clashing", (jb.weights.Scheme,), {"__annotations__": {name: int}})
 

@@ -22,7 +22,7 @@ from typing import Any
 from jaxboot._cli.measure import back_ends, machine, measure
 from jaxboot._cli.timing import duration
 from jaxboot._cli.workloads import Workload, all_workloads
-from jaxboot._core.inputs.options import choice
+from jaxboot._core.inputs.options import one_of
 from jaxboot._core.printing import import_extra
 
 Report = dict[str, Any]
@@ -189,7 +189,7 @@ def main(
     workloads = all_workloads(quick)
     if only:
         names = list(dict.fromkeys(each.name.lower() for each in workloads))
-        name = choice("--only", only, names)
+        name = one_of("--only", only, names)
         workloads = [each for each in workloads if each.name.lower() == name]
     report = run(workloads, back_ends(), json_path)
     if plot and report["rows"]:

@@ -101,7 +101,7 @@ def require_one(method: str, is_one: bool) -> None:
         )
 
 
-def some_of(labels: Sequence[str], chosen: Flag | Sequence[bool]) -> str:
+def list_labels(labels: Sequence[str], chosen: Flag | Sequence[bool]) -> str:
     """List the first few labels for which ``chosen`` is true, and count the rest, for a message.
 
     A warning names the columns or groups that it concerns by this, and stays short if there are
@@ -159,17 +159,21 @@ class Summary:
         return pandas.DataFrame(self.columns, index=index)
 
     @property
-    def _is_one(self) -> bool:
+    def _is_single_and_concrete(self) -> bool:
         """Whether it can be printed: it is neither traced nor a batch of tables from ``vmap``."""
         return not is_traced(self) and all(np.ndim(x) == 1 for x in self.columns.values())
 
     def __repr__(self) -> str:
         """Show the table as text, or only its title if it has no single set of values to show."""
-        return self._as_text() if self._is_one else f"<{printable(self.title)}; traced or batched>"
+        return (
+            self._as_text()
+            if self._is_single_and_concrete
+            else f"<{printable(self.title)}; traced or batched>"
+        )
 
     def _repr_html_(self) -> str | None:
         """Return the table as HTML for a notebook, with no label taken for markup or a formula."""
-        if not self._is_one:
+        if not self._is_single_and_concrete:
             return None
 
         def tagged(tag: str, text: str) -> str:

@@ -62,7 +62,7 @@ def _quantiles(table: Any, levels: AnyArray) -> AnyArray:
     values = select(table, xp.concatenate([rank_below, rank_above]))
     low = values[: len(rank_below)]
     high = values[len(rank_below) :]
-    return between(low, high, position - rank_below.astype(table.dtype))
+    return interpolate(low, high, position - rank_below.astype(table.dtype))
 
 
 def _quantiles_by_sorting(table: np.ndarray, levels: AnyArray) -> AnyArray | None:
@@ -82,7 +82,7 @@ def _quantiles_by_sorting(table: np.ndarray, levels: AnyArray) -> AnyArray | Non
 _quantiles_in_jax = Kernel(_quantiles)
 
 
-def between(low: AnyArray, high: AnyArray, share: AnyArray) -> AnyArray:
+def interpolate(low: AnyArray, high: AnyArray, share: AnyArray) -> AnyArray:
     """Return ``low + share * (high - low)``, but with no NaN from an infinite end.
 
     It interpolates a quantile between two order statistics, where the plain formula would take

@@ -141,7 +141,7 @@ def draws_of_groups(fit: Adjustment, draws: Draws, groups: Groups, name: str) ->
     statistic. The samples are changed too, so that an interval finds the influence values of the
     metrics.
     """
-    values = adjustment.adjusted(fit, _means(draws, len(groups.keys)))
+    values = adjustment.regression_adjusted(fit, _means(draws, len(groups.keys)))
     if draws.samples[0].design.is_stack:  # one sample holds all the groups
         estimates = [values[0]]
     else:  # each group that is present has a sample of its own
@@ -163,7 +163,7 @@ def draws_of_pair(fit: Adjustment, both: list[Draws], name: str) -> list[Draws]:
     """
     means = both[0].mode.xp.concatenate([_means(own, num_groups=1) for own in both], axis=1)
     # These have axes (resample, sample, metric), with the data as resample 0.
-    values = adjustment.adjusted(fit, means)
+    values = adjustment.regression_adjusted(fit, means)
     layout = Layout(both[0].layout.structure, (fit.shape,))
     adjusted = []
     for i, own in enumerate(both):

@@ -15,7 +15,7 @@ from jaxboot import stats
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.columns import column_names
-from jaxboot._core.inputs.options import check_flag, choice, whole_number
+from jaxboot._core.inputs.options import check_flag, one_of, whole_number
 from jaxboot._core.types import AnyArray, Data, UserFunction
 from jaxboot._resampling import adjusted
 from jaxboot._resampling.draw.each_group import draw_groups
@@ -269,7 +269,7 @@ def compare(
     >>> print(f"{clicks.estimate:.2f} +- {clicks.standard_error:.3f}", clicks.p_value() < 0.001)
     0.02 +- 0.004 True
     """
-    effect = choice("effect", effect, DESCRIPTIONS)
+    effect = one_of("effect", effect, DESCRIPTIONS)
     check_flag("bayesian", bayesian, "Pass num_resamples by name.")
     pairs = DesignOptions(strata, clusters, frequencies, sample_weights).columns
     for name, pair in (pairs | {"covariates": covariates}).items():

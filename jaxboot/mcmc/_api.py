@@ -1,7 +1,7 @@
 """``jb.metropolis``, the one-call sampler.
 
-This module checks the user's options, fills in their defaults, and hands them as a ``Plan`` to the
-*driver*, which warms up and samples. A *move* is a way to propose positions. A *jump* is an
+This module checks the user's options, fills in their defaults, and hands them as a ``SamplingPlan``
+to the *driver*, which warms up and samples. A *move* is a way to propose positions. A *jump* is an
 independence proposal from the mixture that warm-up fits, and a density *on the host* is called in
 plain Python, one step at a time.
 
@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 
 import jaxboot.mcmc._driver as _driver
 from jaxboot._core.archive import PathLike
-from jaxboot._core.execution.mode import Mode, automatic, home_of
+from jaxboot._core.execution.mode import Mode, home_of, with_automatic_axes
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.columns import is_table
@@ -36,7 +36,7 @@ from jaxboot._core.types import (
     is_traced,
     namespace,
 )
-from jaxboot.mcmc._attempts import Plan
+from jaxboot.mcmc._attempts import SamplingPlan
 from jaxboot.mcmc._checkpoint import ran_on_the_host
 from jaxboot.mcmc._moves import FEW_FOR_A_JUMP, Hop, Jump, Move, RandomWalk, covariance_factor
 from jaxboot.mcmc.output.chains import Chains
@@ -167,8 +167,8 @@ def metropolis(
         positions = resume._run.state.position
     if density.on_host and mesh is not None:
         raise ValueError("A density that runs on the host cannot use a mesh.")
-    # ``automatic`` leaves it to the compiler to place arrays on the mesh's devices.
-    density = density._replace(mesh=None if mesh is None else automatic(mesh))
+    # ``with_automatic_axes`` leaves it to the compiler to place arrays on the mesh's devices.
+    density = density._replace(mesh=None if mesh is None else with_automatic_axes(mesh))
     size, chains = positions.shape
     whole_number("The dimension of the position", size, most=_MAX_DIMENSIONS)
     count = _read_num_samples(density, chains, num_samples, thin)
@@ -192,7 +192,7 @@ def metropolis(
         if density.space.discrete.any():
             # A hop is a move that changes one whole number.
             chosen += (Hop(density.space),)
-        plan = Plan(
+        plan = SamplingPlan(
             stream=stream_of(key),
             positions=positions,
             scatter=initial_per_chain is None and steps > 0,

@@ -21,7 +21,7 @@ _LEAST_GROWTH = 1.5  # an attempt that is hardly longer than the last would only
 _BEYOND_MORE_STEPS = "ran_off", "blurred", "unfinished_search"  # which no longer run mends
 
 
-class Plan(NamedTuple):
+class SamplingPlan(NamedTuple):
     """What the user asked for, with the defaults filled in."""
 
     stream: AnyArray  # the key of all random numbers
@@ -52,7 +52,7 @@ class Attempt(NamedTuple):
     warms_up: bool = True
     spent: float = 0.0  # steps of each chain, in the attempts before it
 
-    def sizes(self, plan: Plan) -> Sizes:
+    def sizes(self, plan: SamplingPlan) -> Sizes:
         """Return the attempt's lengths, as its verdict needs them.
 
         The checks allow for the *settling* steps, which end warm-up, and the advice after a failure
@@ -61,7 +61,7 @@ class Attempt(NamedTuple):
         return Sizes(self.num_warmup, settling_steps(self.num_warmup), self.thin, plan.effort)
 
 
-def with_more_search(plan: Plan, last: Attempt, spent: float) -> Attempt | None:
+def with_more_search(plan: SamplingPlan, last: Attempt, spent: float) -> Attempt | None:
     """Return an attempt that repeats the search for modes, or None if the effort cannot cover it.
 
     It follows a warm-up that found some mode only once. ``spent`` includes that warm-up. Such a
@@ -71,7 +71,9 @@ def with_more_search(plan: Plan, last: Attempt, spent: float) -> Attempt | None:
     return last._replace(climbs=True, spent=spent) if fits else None
 
 
-def with_more_steps(plan: Plan, last: Attempt, spent: float, cause: str | None) -> Attempt | None:
+def with_more_steps(
+    plan: SamplingPlan, last: Attempt, spent: float, cause: str | None
+) -> Attempt | None:
     """Return an attempt with more warm-up, more thinning or both, as the failed verdict needs.
 
     It is None if the last one converged, if more steps cannot help, or if the effort and the user's

@@ -5,9 +5,9 @@ The file has a *member* for each array in a ``Progress``, named by its path of f
 file's *owner* describes the call that wrote it, and another call is refused.
 
 This serves the option ``checkpoint=``. The *driver* is the loop of ``jb.metropolis``, and each of
-its *attempts* is a warm-up and then sampling. A ``Plan`` holds the call's options. A *turn* is one
-unit of warm-up, after which progress can be saved. A *run* holds the chains' state and their tuned
-moves, among them the *mixture* that is fitted to the target. A *tally* counts each chain's
+its *attempts* is a warm-up and then sampling. A ``SamplingPlan`` holds the call's options. A *turn*
+is one unit of warm-up, after which progress can be saved. A *run* holds the chains' state and their
+tuned moves, among them the *mixture* that is fitted to the target. A *tally* counts each chain's
 acceptances. A density is *noisy* if its value may be a random estimate, and *on the host* if it is
 called in plain Python. ``archive.refusing_damage`` reports any error in its scope as a damaged
 file.
@@ -25,7 +25,7 @@ import numpy as np
 
 from jaxboot._core import archive
 from jaxboot._core.types import PyTree
-from jaxboot.mcmc._attempts import Attempt, Plan
+from jaxboot.mcmc._attempts import Attempt, SamplingPlan
 from jaxboot.mcmc._ensemble import Moves
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc._sampling import Drawn, Tally
@@ -74,7 +74,7 @@ class Progress(NamedTuple):
 class Checkpoint:
     """Holds the latest progress, and writes it every so often. With no path it writes nothing."""
 
-    def __init__(self, path: archive.PathLike | None, density: Density, plan: Plan) -> None:
+    def __init__(self, path: archive.PathLike | None, density: Density, plan: SamplingPlan) -> None:
         self.path = path
         self._latest: Progress | None = None  # None if there is nothing new to write
         self._due = 0.0  # the time from which the next progress is written
@@ -161,7 +161,7 @@ def ran_on_the_host(path: archive.PathLike | None) -> bool:
         return bool(json.loads(str(members["owner"])).get("on_host"))
 
 
-def _owner_of(density: Density, plan: Plan) -> dict[str, object]:
+def _owner_of(density: Density, plan: SamplingPlan) -> dict[str, object]:
     """Return what must be the same for a call to go on from a file.
 
     It is written into the file and compared on loading, so that no call takes up another's run.

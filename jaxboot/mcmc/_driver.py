@@ -6,9 +6,9 @@ good, or until it has spent the user's *effort*, a budget of steps. It starts ag
 float32 proves too coarse, and asks for the *host*, which is plain Python calls, if the density's
 trace proves not to be *faithful* to those.
 
-``Plan`` holds the user's options, and ``Mode`` says whether the call is eager, and in what dtype
-and on what device it runs. ``typed`` is the density in that dtype, and ``wide`` is the same in
-float64.
+``SamplingPlan`` holds the user's options, and ``Mode`` says whether the call is eager, and in what
+dtype and on what device it runs. ``typed`` is the density in that dtype, and ``wide`` is the same
+in float64.
 
 Warm-up has these words. The chains *climb* alone towards the modes. *Probes* are further points
 that are tried for modes that no chain reached. A *rugged* target has a great many peaks, and gets
@@ -37,14 +37,14 @@ from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.inputs.options import require
 from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, default_float
-from jaxboot.mcmc._attempts import Attempt, Plan, with_more_search, with_more_steps
+from jaxboot.mcmc._attempts import Attempt, SamplingPlan, with_more_search, with_more_steps
 from jaxboot.mcmc._checkpoint import Checkpoint, Progress
 from jaxboot.mcmc._ensemble import BLOCK, Moves, Run
 from jaxboot.mcmc._moves import State, check_start
 from jaxboot.mcmc._precision import float32_suffices, is_faithful_near_the_chains
 from jaxboot.mcmc._sampling import Drawn, Sampler, sample_in_a_trace
 from jaxboot.mcmc.output.chains import Chains
-from jaxboot.mcmc.output.outcome import Judged, judged
+from jaxboot.mcmc.output.outcome import Judged, judge_draws
 from jaxboot.mcmc.search.scatter import disperse
 from jaxboot.mcmc.target.density import Density, is_faithful
 from jaxboot.mcmc.target.host import HostDensity
@@ -61,7 +61,7 @@ class NeedsTheHost(Exception):
     """
 
 
-def run(density: Density, plan: Plan, mode: Mode, path: archive.PathLike | None) -> Chains:
+def run(density: Density, plan: SamplingPlan, mode: Mode, path: archive.PathLike | None) -> Chains:
     """Make a new run, or go on with the one that is saved at ``path``.
 
     Unless the user chose, an eager call takes float32 if the log density is the same in float64.
@@ -72,7 +72,7 @@ def run(density: Density, plan: Plan, mode: Mode, path: archive.PathLike | None)
     if closes_over_tracers or not mode.eager:
         if path is not None:
             raise TypeError("checkpoint= writes a file, so it works only outside jit and vmap.")
-        mode = mode.traced().in_type(mode.dtype or default_float())
+        mode = mode.traced().with_dtype(mode.dtype or default_float())
         typed = usual if mode.dtype == default_float() else density.inspected(mode.dtype)[0]
         return Chains._of(_in_a_trace(typed, plan, mode), typed, density, mode)
 
@@ -83,7 +83,7 @@ def run(density: Density, plan: Plan, mode: Mode, path: archive.PathLike | None)
     tries_float32 = is_free and (checkpoint.dtype is None or checkpoint.dtype == FLOAT32)
     dtypes = (FLOAT32, FLOAT64) if tries_float32 else (mode.dtype or FLOAT64,)
     for dtype in dtypes:
-        mode = mode.in_type(dtype)
+        mode = mode.with_dtype(dtype)
         with mode.scope():
             typed = _placed(already_typed.get(dtype) or density.inspected(dtype)[0], mode)
             try:
@@ -132,7 +132,7 @@ def resume(
     run = earlier._run
     sizes = earlier._sizes._replace(thin=thin)
     positions, old = run.state
-    mode = mode.in_type(positions.dtype)
+    mode = mode.with_dtype(positions.dtype)
     with mode.scope():
         typed, closes_over_tracers = density.inspected(mode.dtype)
         mode = replace(mode, eager=mode.eager and not closes_over_tracers)
@@ -148,11 +148,11 @@ def resume(
             drawn = Sampler(typed, Drawn.none(mode.fetch(run)), mode, count)(thin)
         else:
             drawn = sample_in_a_trace(typed, run, count, thin)
-        outcome = judged(typed, drawn, sizes, mode)
+        outcome = judge_draws(typed, drawn, sizes, mode)
     return Chains._of(outcome, typed, density, mode)
 
 
-def _warmup_at(state: State, density: Density, plan: Plan, mode: Mode) -> Warmup:
+def _warmup_at(state: State, density: Density, plan: SamplingPlan, mode: Mode) -> Warmup:
     """Return the start of warm-up, whose mixture is one component around the plan's starts.
 
     The chains are at ``state``. Without a covariance from the user, the component's is the
@@ -182,7 +182,7 @@ def _warmup_at(state: State, density: Density, plan: Plan, mode: Mode) -> Warmup
     return Warmup.of(run, origin, plan.acceptance, most_points=plan.most_steps * num_chains)
 
 
-def _scattered(density: Density, plan: Plan, mode: Mode) -> tuple[State, AnyArray]:
+def _scattered(density: Density, plan: SamplingPlan, mode: Mode) -> tuple[State, AnyArray]:
     """Return the chains' first state, and the log densities that must be finite.
 
     Those are the values at the starts that the user chose, or only at the first if the others are
@@ -195,7 +195,7 @@ def _scattered(density: Density, plan: Plan, mode: Mode) -> tuple[State, AnyArra
     return state, checked[: 1 if plan.scatter else None]
 
 
-def _in_a_trace(density: Density, plan: Plan, mode: Mode) -> Judged:
+def _in_a_trace(density: Density, plan: SamplingPlan, mode: Mode) -> Judged:
     """Make the single attempt of a traced call. A bad start cannot raise, so it gives NaN."""
     state, checked = _scattered(density, plan, mode)
     state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(checked).all(), x, jnp.nan), state)
@@ -204,7 +204,7 @@ def _in_a_trace(density: Density, plan: Plan, mode: Mode) -> Judged:
     sizes = Attempt(plan.num_warmup, plan.thin).sizes(plan)
     with mode.scope():
         drawn = sample_in_a_trace(density, run, plan.num_samples, plan.thin)
-        return judged(density, drawn, sizes, mode)
+        return judge_draws(density, drawn, sizes, mode)
 
 
 @dataclass(frozen=True)
@@ -213,7 +213,7 @@ class _Eager:
 
     density: Density
     wide: Density | None  # the same in float64
-    plan: Plan
+    plan: SamplingPlan
     mode: Mode
     checkpoint: Checkpoint
     is_free: bool  # whether the precision is ours to choose
@@ -251,7 +251,7 @@ class _Eager:
                 warmup = warmup._replace(thoroughness=stages.MORE_PROBES * warmup.thoroughness)
             else:
                 progress = self._sampled(progress)
-                outcome = judged(self.density, progress.drawn, attempt.sizes(plan), self.mode)
+                outcome = judge_draws(self.density, progress.drawn, attempt.sizes(plan), self.mode)
                 # Draws that are close to overflow, or blurred by rounding, may do in float64.
                 if self.may_widen and outcome.verdict.cause in ("ran_off", "blurred"):
                     return None

@@ -40,8 +40,8 @@ from jaxboot._core.tree import Tree
 from jaxboot._core.types import AnyArray, Count, Numbers, OptionalArray, PyTree
 from jaxboot.mcmc._moves import Info, Jump, Move, Proposal, RandomWalk, State, accept_or_stay
 from jaxboot.mcmc.target.density import Density
-from jaxboot.mcmc.target.space import wrapped
-from jaxboot.mcmc.warmup.mixture import Components, Fit, Mixture, pick
+from jaxboot.mcmc.target.space import wrap_angles
+from jaxboot.mcmc.warmup.mixture import Components, Fit, Mixture, pick_by_label
 from jaxboot.random import Address, Noise, Purpose, to_exponential, to_uniform
 
 T = TypeVar("T")
@@ -129,7 +129,7 @@ class Run(NamedTuple):
         return self._replace(moves=self.moves._replace(**changes))
 
 
-class Told(Tree):
+class KnownDensities(Tree):
     """Stands in for a density that runs in Python, for one step of a compiled kernel.
 
     The step's proposals are computed and evaluated beforehand. The kernel then makes the same
@@ -146,7 +146,7 @@ class Told(Tree):
         return self.values
 
     @classmethod
-    def of(cls, density: Density, run: Run) -> "Told":
+    def of(cls, density: Density, run: Run) -> "KnownDensities":
         """Evaluate the density at the proposals of the run's next step.
 
         Warm-up and sampling call this before each step, and give the kernel the result as its
@@ -155,9 +155,9 @@ class Told(Tree):
         return cls(density.evaluate(np.asarray(_next_proposal(run))))
 
 
-def steps_a_block(density: Density | Told) -> int:
-    """Return how many steps ``scan_block`` takes. A ``Told`` has the values for only one."""
-    return 1 if isinstance(density, Told) else BLOCK
+def steps_a_block(density: Density | KnownDensities) -> int:
+    """Return how many steps ``scan_block`` takes. ``KnownDensities`` serve only one."""
+    return 1 if isinstance(density, KnownDensities) else BLOCK
 
 
 class Step(NamedTuple):
@@ -196,7 +196,7 @@ def _step_at(run: Run, first: Count, requests: Iterable, number: Array) -> Step:
     return Step(number, is_jump, due, to_exponential(luck), to_uniform(lot), drawn)
 
 
-def propose(density: Density | Told, run: Run, step: Step, first: Count) -> Proposal:
+def propose(density: Density | KnownDensities, run: Run, step: Step, first: Count) -> Proposal:
     """Return each chain's proposal, with its Hastings correction, from the move that is due.
 
     With linked modes, the chain is on positions and components jointly (Pompe et al., 2020).
@@ -241,7 +241,7 @@ def propose(density: Density | Told, run: Run, step: Step, first: Count) -> Prop
         # The term for the component belongs to every move but a jump of the user's own.
         takes_term = [not move.is_jump or type(move) is Jump for move in moves.all]
         applies = (jnp.stack(step.due) & np.array(takes_term)).any()
-        term = pick(mixture.log_shares(new) - log_shares, labels)
+        term = pick_by_label(mixture.log_shares(new) - log_shares, labels)
         return Proposal(new, correction + jnp.where(applies, term, 0).astype(correction.dtype))
 
     def within_the_only_component() -> Proposal:
@@ -287,18 +287,20 @@ def _on_the_circle(
     """Let a move see each angle as a real number within half a turn of ``centre``.
 
     Its correction holds on that stretch of the line, so only a symmetric step may leave it. Moves
-    know nothing of periodic parameters, so each is wrapped in this if there are any. ``wrapped``
-    takes whole turns from the coordinates that are angles.
+    know nothing of periodic parameters, so each is wrapped in this if there are any.
+    ``wrap_angles`` takes whole turns from the coordinates that are angles.
     """
-    unrolled = jnp.where(is_angle, centre + wrapped(position - centre, is_angle), position)
+    unrolled = jnp.where(is_angle, centre + wrap_angles(position - centre, is_angle), position)
     new, correction = propose(unrolled)
     if not is_symmetric:
         has_left = (is_angle & (abs(new - centre) > np.pi)).any(0)
         correction = jnp.where(has_left, -jnp.inf, correction)
-    return Proposal(wrapped(new, is_angle), correction)
+    return Proposal(wrap_angles(new, is_angle), correction)
 
 
-def _checked(move: Move, noise: Noise, density: Density | Told, position: Array) -> Proposal:
+def _checked(
+    move: Move, noise: Noise, density: Density | KnownDensities, position: Array
+) -> Proposal:
     """Return a move's proposal in the dtype of the positions, or refuse it for its shape.
 
     A move may be the user's own, and a wrong shape could otherwise broadcast unnoticed.
@@ -318,17 +320,19 @@ def _next_proposal(run: Run) -> Array:
 
     A density that runs in Python is evaluated at these, before the step itself is taken.
     """
-    return propose(Told(), run, _step_at(run, 0, (), run.step), 0).position
+    return propose(KnownDensities(), run, _step_at(run, 0, (), run.step), 0).position
 
 
-def advance(density: Density | Told, run: Run, step: Step, first: Count = 0) -> tuple[State, Info]:
+def advance(
+    density: Density | KnownDensities, run: Run, step: Step, first: Count = 0
+) -> tuple[State, Info]:
     """Take one Metropolis-Hastings step of every chain, and report which were accepted."""
     proposed, correction = propose(density, run, step, first)
     return accept_or_stay(-step.luck - correction, run.state, State(proposed, density(proposed)))
 
 
 def scan_block(
-    density: Density | Told,
+    density: Density | KnownDensities,
     run: Run,
     one_step: Callable[[T, Step], tuple[T, PyTree]],
     carry: T,

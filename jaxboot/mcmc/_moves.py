@@ -37,7 +37,13 @@ from jaxboot._core.types import (
 )
 from jaxboot.mcmc.target.labels import aligned_covariance, parameter_names
 from jaxboot.mcmc.target.space import Space
-from jaxboot.mcmc.warmup.mixture import STUDENT_DF, Fit, log_student, product, squared_length
+from jaxboot.mcmc.warmup.mixture import (
+    STUDENT_DF,
+    Fit,
+    log_student,
+    matrix_times_columns,
+    squared_length,
+)
 from jaxboot.random import Address, Key, Noise, Purpose, stream_of, to_exponential, to_normal
 
 LogDensity = Callable[[PyTree], Array]
@@ -225,7 +231,7 @@ class Jump(Move):
             new = jnp.where(self._refresh < 1, self._crank_nicolson(noise, old, normal), new)
         forward = log_student(size, squared_length(new))
         backward = log_student(size, squared_length(old))
-        return Proposal(product(fit.factor, new) + fit.centre, backward - forward)
+        return Proposal(matrix_times_columns(fit.factor, new) + fit.centre, backward - forward)
 
     def _crank_nicolson(self, noise: Noise, old: Array, normal: Array) -> Array:
         """Keep part of a whitened position, in a step that leaves the Student-t as it is.
@@ -365,4 +371,4 @@ def _coloured(factor: AnyArray, normal: Array) -> AnyArray:
     This makes a random walk's step. ``normal`` has axes (coordinate,) or (coordinate, chain).
     """
     factor = jnp.asarray(factor, normal.dtype)
-    return (factor * normal.T).T if factor.ndim == 1 else product(factor, normal)
+    return (factor * normal.T).T if factor.ndim == 1 else matrix_times_columns(factor, normal)

@@ -5,8 +5,8 @@ A traced call takes all of them in one *kernel*, or compiled function. An eager 
 chains into *lanes*, one for each core, and the draws into *parts*, each of which fills a small
 buffer. Random numbers are a hash of the step and the chain, so they do not depend on those splits.
 
-A *jump* is a proposal from the fitted mixture, and a *walk* is any other. A ``Told`` stands in for
-a density that runs in Python, with its values for one step.
+A *jump* is a proposal from the fitted mixture, and a *walk* is any other. A ``KnownDensities``
+stands in for a density that runs in Python, with its values for one step.
 
 A ``Run`` holds the chains' state, their tuned moves and the number of the next step. Positions have
 axes (coordinate, chain). A density that runs in Python is *on the host*. A ``Mode`` says on what
@@ -28,9 +28,17 @@ from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.runner import Runner
-from jaxboot._core.execution.tiles import ceil_div, spread, write_slice
+from jaxboot._core.execution.tiles import ceil_div, share_among_devices, write_slice
 from jaxboot._core.types import Count, PyTree
-from jaxboot.mcmc._ensemble import BLOCK, Run, Step, Told, advance, scan_block, steps_a_block
+from jaxboot.mcmc._ensemble import (
+    BLOCK,
+    KnownDensities,
+    Run,
+    Step,
+    advance,
+    scan_block,
+    steps_a_block,
+)
 from jaxboot.mcmc._moves import Info, State
 from jaxboot.mcmc.target.density import Density, chains_from
 
@@ -92,7 +100,7 @@ class Drawn(NamedTuple):
 
 @kernel("blocks")
 def _sample(
-    density: Density | Told,
+    density: Density | KnownDensities,
     run: Run,
     tally: Tally,
     draws: State,
@@ -161,7 +169,9 @@ def _sample(
 
     inputs = density, run, tally, draws, start, stop, thin, offset
     # With a mesh, each device takes an equal share of the chains. Otherwise one takes them all.
-    state, tally, draws = spread(on_one_device, inputs, len(tally.stall), density.mesh, axis=-1)
+    state, tally, draws = share_among_devices(
+        on_one_device, inputs, len(tally.stall), density.mesh, axis=-1
+    )
     return run._replace(step=jnp.asarray(stop), state=state), tally, draws
 
 
@@ -265,7 +275,9 @@ class Sampler:
         num_blocks = ceil_div(steps, BLOCK)
         blocks_a_part = ceil_div(len(self.empty_buffer.log_density) * thin, BLOCK)
 
-        def step_until(density: Density | Told, lane: _Lane, start: int, stop: int) -> _Lane:
+        def step_until(
+            density: Density | KnownDensities, lane: _Lane, start: int, stop: int
+        ) -> _Lane:
             """Take a lane up to step ``stop``, in a part whose first step is ``start``."""
             limits = np.uint32(start), np.uint32(stop), np.uint32(thin)
             run, tally, draws = sample(
@@ -283,7 +295,9 @@ class Sampler:
             if not self.density.on_host:
                 return step_until(self.density, lane, start_of_part, stop)
             for step in range(origin + BLOCK * first, stop):
-                lane = step_until(Told.of(self.density, lane.run), lane, start_of_part, step + 1)
+                lane = step_until(
+                    KnownDensities.of(self.density, lane.run), lane, start_of_part, step + 1
+                )
             return lane
 
         ends_of_parts = [*range(blocks_a_part, num_blocks, blocks_a_part), num_blocks]

@@ -61,7 +61,7 @@ def check_kind(plot: str, value: object, *kinds: type) -> None:
         taken = " or ".join(_DESCRIPTIONS[kind] for kind in kinds)
         raise TypeError(f"jb.plot.{plot} takes {taken}, not {type(value).__name__}.")
     if isinstance(value, Result | Chains):
-        require_one(f"jb.plot.{plot}", value._is_one)
+        require_one(f"jb.plot.{plot}", value._is_single_and_concrete)
 
 
 def by_name(plot: str, given: T | Mapping[str, T], *kinds: type) -> list[tuple[str, T]]:

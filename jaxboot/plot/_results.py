@@ -5,10 +5,10 @@ bootstrap's *replicates* are the statistic on each resample. Its *draws* are tho
 corrected for a small or skewed sample, and their quantiles give its default interval.
 
 If the rows were split into *groups*, each with its own estimate, a result has the entries of one
-group after another, and ``_each`` describes those of one. Its ``_estimate`` has axes (entry,), and
-its ``_replicates`` and ``_draws`` (resample, entry). An *effect* is how it compares two samples,
-such as by their difference. A ``Scale`` is the effect and the words that an axis shows, and
-``LITERAL`` stops Matplotlib from reading a label as a formula.
+group after another, and ``_group_layout`` describes those of one. Its ``_estimate`` has axes
+(entry,), and its ``_replicates`` and ``_draws`` (resample, entry). An *effect* is how it compares
+two samples, such as by their difference. A ``Scale`` is the effect and the words that an axis
+shows, and ``LITERAL`` stops Matplotlib from reading a label as a formula.
 """
 
 import math
@@ -160,7 +160,7 @@ def _scale_of_entry(results: list[Result], column: int) -> Scale:
     # A lone entry has a name of its own only if its column of data had one.
     is_named = len(labels) > 1 or last._entry_names
     scale = Scale.of(results, labels[column] if is_named else None)
-    if scale.effect and last._groups is not None and last._each.size == 1:
+    if scale.effect and last._groups is not None and last._group_layout.size == 1:
         # With one entry a group, the label names a group and not a metric, so it goes in front.
         scale = Scale.of(results)
         return scale._replace(words=f"{labels[column]}: {scale.words}")

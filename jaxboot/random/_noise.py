@@ -89,7 +89,7 @@ class Noise:
         self._spared = spared
         self._ahead = {} if ahead is None else ahead
         self._rows = rows
-        self._used = 0  # how many columns have been handed out
+        self._num_used = 0  # how many columns have been handed out
 
     def __len__(self) -> int:
         """Return the number of lanes, which every shape that is drawn must include."""
@@ -112,9 +112,9 @@ class Noise:
             rows, total = self._rows
             if per_lane[-1:] == rows.shape[:1]:
                 return self._address_of_rows(per_lane[:-1], rows, total)
-        columns = _numbered_from(self._used, per_lane)
-        self._used += math.prod(per_lane)
-        if self._spared is not None and self._used > self._spared:
+        columns = _numbered_from(self._num_used, per_lane)
+        self._num_used += math.prod(per_lane)
+        if self._spared is not None and self._num_used > self._spared:
             columns += columns >= self._spared  # those from the spared column on move up by one
         if self._first:
             lanes = self.lanes.reshape((-1,) + (1,) * len(per_lane))
@@ -128,8 +128,8 @@ class Noise:
         So a bandit's arm gets the same draw whichever other arms are candidates.
         """
         size = math.prod(per_row)
-        of_first_row = _numbered_from(self._used, per_row)[..., None, None]
-        self._used += size * total
+        of_first_row = _numbered_from(self._num_used, per_row)[..., None, None]
+        self._num_used += size * total
         return Address(self.stream, self.lanes, of_first_row + size * rows.astype(jnp.uint32))
 
     def uniform(self, shape: Shape) -> Array:
@@ -162,7 +162,7 @@ class Noise:
         sampler uses it to draw a step's numbers before its moves ask for them, which lets a GPU
         draw those of many steps at once.
         """
-        law, self._used, shape = request
+        law, self._num_used, shape = request
         return self._simple(law, shape)
 
     def _simple(self, law: str, shape: Shape) -> Array:
@@ -170,7 +170,7 @@ class Noise:
 
         A new request is entered there, so that the Metropolis sampler learns what to draw ahead.
         """
-        request = law, self._used, tuple(shape)
+        request = law, self._num_used, tuple(shape)
         address = self.address(shape)  # the columns are used up in either case
         drawn = self._ahead.setdefault(request, None)
         if drawn is not None:

@@ -16,7 +16,7 @@ from jaxboot.stats._classification import (
     with_classes_coded,
 )
 from jaxboot.stats._descriptive import Correlation, Covariance, Mean, Ratio, Std, Total, Var
-from jaxboot.stats._frame import Frame, aligned, metric_shape
+from jaxboot.stats._frame import Frame, broadcastable, metric_shape
 from jaxboot.stats._functions import (
     UserStatistic,
     as_built_in,
@@ -27,9 +27,9 @@ from jaxboot.stats._functions import (
 from jaxboot.stats._m_estimator import m_estimator
 from jaxboot.stats._missing import ByMetric, by_metric
 from jaxboot.stats._moment import Moment
-from jaxboot.stats._on_host import Caller, Ids, Originals
+from jaxboot.stats._on_host import ClusterIdColumns, HostCaller, OriginalArguments
 from jaxboot.stats._quantiles import quantile, trimmed_mean
-from jaxboot.stats._raw import in_type
+from jaxboot.stats._raw import cast_raw_data
 from jaxboot.stats._regression import Logistic, Ols, symmetric_matrices
 from jaxboot.stats._tile import Tile
 

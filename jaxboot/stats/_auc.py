@@ -2,8 +2,8 @@
 
 The scores are sorted once, into a ``Ranking``: the labels in sorted order, the row at each place,
 and the span ``num_below:num_up_to`` of the places that tie with each. Under any weights, both areas
-are then running sums over that order. ``evaluate`` takes one weight a row, and ``_of_tile`` the
-weights of a whole batch of resamples (a *tile*). ``influence`` gives the derivative of the area
+are then running sums over that order. ``evaluate`` takes one weight a row, and ``_evaluate_tile``
+the weights of a whole batch of resamples (a *tile*). ``influence`` gives the derivative of the area
 with respect to each row's weight. Each column of scores is a model, which is scored on its own.
 
 A bootstrap resample is such a set of weights, and its intervals use the influence values to see how
@@ -28,7 +28,7 @@ from jaxboot._core.grouping import by_row
 from jaxboot._core.quantiles import running_max
 from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, namespace
 from jaxboot.stats._base import Statistic, Switches, check_binary
-from jaxboot.stats._curves import Ranking, areas, average_precisions
+from jaxboot.stats._curves import Ranking, average_precisions, roc_areas
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._quantiles import each_column, sort_columns
 from jaxboot.stats._tile import Tile, column_by_column
@@ -118,8 +118,11 @@ class Auc(Statistic):
 
     arguments = ("labels", "scores")
     columnwise = True
-    # It runs in NumPy too, ignores rows of weight 0, lets equal rows merge, and has ``_of_tile``.
-    _switches = Switches(in_numpy=True, pads=True, pools=True, sweeps=True)
+    # It runs in NumPy too, ignores rows of weight 0, lets equal rows merge, and has
+    # ``_evaluate_tile``.
+    _switches = Switches(
+        takes_numpy=True, allows_padding=True, pools_ties=True, sweeps_sorted_rows=True
+    )
 
     def check(self, *data: AnyArray) -> None:
         """Refuse, before any resampling, labels that are not one column of 0 and 1."""
@@ -162,9 +165,9 @@ class Auc(Statistic):
 
         return each_column(area, prepared, weights)
 
-    def _of_tile(self, constants: PyTree, prepared: Ranking, tile: Tile) -> Array:
+    def _evaluate_tile(self, constants: PyTree, prepared: Ranking, tile: Tile) -> Array:
         """Do what ``evaluate`` does for a whole tile in one pass, as (resamples, models)."""
-        return column_by_column(partial(areas, tile), prepared)
+        return column_by_column(partial(roc_areas, tile), prepared)
 
     def influence(self, constants: PyTree, prepared: Ranking, weights: Array) -> Array:
         """Return each row's placement less the area, over the total weight of its class.
@@ -222,7 +225,7 @@ class AveragePrecision(Auc):
 
         return each_column(average, prepared, weights)
 
-    def _of_tile(self, constants: PyTree, prepared: Ranking, tile: Tile) -> Array:
+    def _evaluate_tile(self, constants: PyTree, prepared: Ranking, tile: Tile) -> Array:
         """Do what ``evaluate`` does for a whole tile in one pass, as (resamples, models)."""
         return column_by_column(partial(average_precisions, tile), prepared)
 

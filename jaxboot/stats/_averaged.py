@@ -7,8 +7,8 @@ be nearly all zeros, and each resample adds up its weights by class instead.
 A resample is one weight a row. *Terms* are values of each row whose weighted means ``finish`` turns
 into the statistic. The first way goes through ``terms``, and the second through ``evaluate``. The
 methods override those of ``Moment``, the base class of such statistics. Its ``frame`` and
-``constants`` rescale the data, which counts do not need. ``aligned`` appends an axis to the labels,
-so that they broadcast with the predictions of several models.
+``constants`` rescale the data, which counts do not need. ``broadcastable`` appends an axis to the
+labels, so that they broadcast with the predictions of several models.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ from jax import Array
 
 from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, namespace
 from jaxboot.stats._base import Statistic, Switches
-from jaxboot.stats._frame import Frame, aligned
+from jaxboot.stats._frame import Frame, broadcastable
 from jaxboot.stats._moment import Moment
 
 _MOST_CLASSES_IN_A_TABLE = 48  # with more, the weights are added up by class
@@ -41,7 +41,7 @@ class Averaged(Moment):
     arguments = ("labels", "predictions")
     columnwise = True
     # Rows of weight 0 change nothing, equal rows may merge, and float32 serves any batch of rows.
-    _switches = Switches(pads=True, pools=True, resolves_any_part=True)
+    _switches = Switches(allows_padding=True, pools_ties=True, resolves_any_part=True)
 
     @property
     def name(self) -> str:
@@ -53,7 +53,7 @@ class Averaged(Moment):
 
         Each has axes (row, class), and then any models. A missing label makes the hits NaN.
         """
-        labels, predictions = namespace(data).broadcast_arrays(*aligned(*data))
+        labels, predictions = namespace(data).broadcast_arrays(*broadcastable(*data))
         numbers = np.arange(self.num_classes, dtype=np.float32).reshape(
             -1, *[1] * (labels.ndim - 1)
         )
@@ -88,10 +88,10 @@ class Averaged(Moment):
         A micro average may. So may any score of a model that is never wrong, whose resamples show
         no spread. The confidence interval can then allow for an error that the sample never showed.
         """
-        labels, predictions = aligned(*data)
+        labels, predictions = broadcastable(*data)
         return (labels == predictions).all(0) | (self.average == "micro")
 
-    def _fuses(self, *data: AnyArray) -> bool:
+    def _runs_as_sums(self, *data: AnyArray) -> bool:
         """Tell whether there are few enough classes to hold the table of ``terms``.
 
         If so the bootstrap sums that table, and otherwise it calls ``evaluate`` on each resample.

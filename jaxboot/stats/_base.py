@@ -48,8 +48,8 @@ from jaxboot._core.types import (
     is_traced,
     namespace,
 )
-from jaxboot.stats._frame import Frame, extremes, fences
-from jaxboot.stats._raw import in_type
+from jaxboot.stats._frame import Frame, extremes, outlier_fences
+from jaxboot.stats._raw import cast_raw_data
 from jaxboot.stats._tile import Tile
 
 _NUM_TYPICAL_ROWS = 29  # these stand for a table with frequencies when its frame is chosen
@@ -58,16 +58,20 @@ _NUM_TYPICAL_ROWS = 29  # these stand for a table with frequencies when its fram
 class Switches(NamedTuple):
     """Facts about a statistic, which tell the engine in which ways it may be run."""
 
-    weighted: bool = True  # whether it takes weights, and not the resampled rows
-    in_numpy: bool = False  # whether it takes NumPy arrays too, and so compiles nothing
-    pads: bool = False  # whether further rows of weight 0 change nothing
-    pools: bool = False  # whether equal rows are known to act as one row with all their weight
-    sweeps: bool = False  # whether it takes a whole tile of weights in one pass over sorted rows
+    takes_weights: bool = True  # whether it takes weights, and not the resampled rows
+    takes_numpy: bool = False  # whether it takes NumPy arrays too, and so compiles nothing
+    allows_padding: bool = False  # whether further rows of weight 0 change nothing
+    pools_ties: bool = False  # whether equal rows are known to act as one row with all their weight
+    sweeps_sorted_rows: bool = (
+        False  # whether it takes a whole tile of weights in one pass over sorted rows
+    )
     sees_raw_data: bool = False  # whether it is computed on the data as it came, in its own type
     on_host: bool = False  # whether an eager call runs it in Python
     quantile_levels: tuple[float, ...] = ()  # its levels, if it is a set of quantiles
-    solves: bool = False  # whether its last step calls LAPACK, which keeps a kernel on one thread
-    linear: bool = False  # whether it is a mean, in which nothing cancels
+    calls_lapack: bool = (
+        False  # whether its last step calls LAPACK, which keeps a kernel on one thread
+    )
+    is_mean: bool = False  # whether it is a mean, in which nothing cancels
     is_total: bool = False  # whether it grows with the weights, whose scale then matters
     resolves_any_part: bool = False  # whether float32 serves any batch of rows, summed on its own
 
@@ -165,10 +169,10 @@ class Statistic(Tree):
         row_weights = _checked_weights(weights, arrays)
         frame = statistic._frame_for(arrays)
         mode = Mode.of(arrays, row_weights)
-        mode = mode.in_type(FLOAT64 if mode.eager else default_float())
+        mode = mode.with_dtype(FLOAT64 if mode.eager else default_float())
         with mode.scope():
             if statistic._switches.sees_raw_data:
-                typed = in_type(arrays, mode.dtype)
+                typed = cast_raw_data(arrays, mode.dtype)
                 statistic = statistic._adapted(typed, row_weights, eager=False, may_use_host=False)
             constants, prepared = statistic._prepare_in(mode.dtype, frame, *arrays)
             value = statistic._in_kernel()._value_of(constants, prepared, row_weights, mode)
@@ -240,7 +244,7 @@ class Statistic(Tree):
 
         This gives the value of a direct call, and a bootstrap's estimate on the data itself.
         """
-        runs_in_numpy = mode.eager and self._switches.in_numpy and namespace(prepared) is np
+        runs_in_numpy = mode.eager and self._switches.takes_numpy and namespace(prepared) is np
         if not runs_in_numpy:
             return mode.fetch(evaluate(self, constants, prepared, weights))
         with np.errstate(all="ignore"):
@@ -253,12 +257,12 @@ class Statistic(Tree):
         """
         return self(*data, weights=weights)
 
-    def _of_tile(self, constants: PyTree, prepared: PyTree, tile: Tile) -> Array:
+    def _evaluate_tile(self, constants: PyTree, prepared: PyTree, tile: Tile) -> Array:
         """Do what ``evaluate`` does for a batch of resamples, which lie on the result's first axis.
 
         A statistic of sorted rows, such as a quantile, overrides this and sets the switch
-        ``sweeps``. The engine then calls it in place of ``evaluate``, to pass over the rows once
-        for the batch.
+        ``sweeps_sorted_rows``. The engine then calls it in place of ``evaluate``, to pass over the
+        rows once for the batch.
         """
         raise NotImplementedError
 
@@ -278,7 +282,7 @@ class Statistic(Tree):
         """
         return frame.constants
 
-    def _fuses(self, *data: AnyArray) -> bool:
+    def _runs_as_sums(self, *data: AnyArray) -> bool:
         """Tell whether it is a function of sums of terms, whose table is small enough to hold.
 
         The engine can then add up the terms as it draws the weights, and not call ``evaluate``.
@@ -311,11 +315,11 @@ class Statistic(Tree):
         prepared = self.prepare(frame, *map(as_float, data))
         return jax.tree.map(cast_floats, (constants, prepared))
 
-    def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+    def _suits_float32(self, size: int, continuous: bool, frame: Frame) -> bool:
         """Tell whether float32 will do for a plain bootstrap of ``size`` rows with no outlier.
 
-        An eager call runs in the slower float64 unless a subclass vouches for this. ``smooth`` says
-        that the weights are continuous, as the Bayesian bootstrap's are.
+        An eager call runs in the slower float64 unless a subclass vouches for this. ``continuous``
+        says that the weights are continuous, as the Bayesian bootstrap's are.
         """
         return False
 
@@ -327,7 +331,7 @@ class Statistic(Tree):
         found: Flag = np.False_
         for x in jax.tree.leaves(data):
             least, most = extremes(x)
-            low, high = fences(x)
+            low, high = outlier_fences(x)
             found |= ((least < low) | (most > high)).any()
         return found
 

@@ -9,9 +9,9 @@ binary score of that class's indicators, and an average over the classes is a st
 ``Averaged``.
 
 A bootstrap resample is one weight a row. Labels have the shape (rows,), and predictions that or
-(rows, models). ``aligned`` appends an axis so that they broadcast. Most methods of ``_ShareOfHits``
-override hooks that the bootstrap calls. Their ``frame`` and ``constants`` rescale the data, which
-counts do not need.
+(rows, models). ``broadcastable`` appends an axis so that they broadcast. Most methods of
+``_ShareOfHits`` override hooks that the bootstrap calls. Their ``frame`` and ``constants`` rescale
+the data, which counts do not need.
 """
 
 from collections.abc import Hashable, Sequence
@@ -24,12 +24,12 @@ from jax import Array
 from jaxboot._core.inputs.alignment import check_row_order
 from jaxboot._core.inputs.classes import class_codes
 from jaxboot._core.inputs.columns import column_names
-from jaxboot._core.inputs.options import check_each, check_size, choice
+from jaxboot._core.inputs.options import check_each, check_size, one_of
 from jaxboot._core.types import AnyArray, Data, Flag, Numbers, PyTree, as_float, namespace
 from jaxboot.stats._averaged import Averaged
 from jaxboot.stats._base import Statistic
 from jaxboot.stats._descriptive import Paired
-from jaxboot.stats._frame import Frame, aligned
+from jaxboot.stats._frame import Frame, broadcastable
 
 _AVERAGES = "macro", "weighted", "micro"
 _MAX_INDICATORS = 2**29  # entries in the table of indicators that a score for each class needs
@@ -71,7 +71,7 @@ class _ShareOfHits(Paired):
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
         """Return each row's numerator and denominator. A value other than 0 or 1 gives NaN."""
-        labels, predictions = aligned(*data)
+        labels, predictions = broadcastable(*data)
         valid = (labels * (1 - labels) == 0) & (predictions * (1 - predictions) == 0)
         hits = namespace(data).where(valid, labels * predictions, np.nan)
         return hits, self._exposure(*data)
@@ -85,7 +85,7 @@ class _ShareOfHits(Paired):
 
         The confidence interval also reads this, as the number of trials that each row holds.
         """
-        labels, predictions = map(as_float, aligned(*data))
+        labels, predictions = map(as_float, broadcastable(*data))
         labels, predictions = namespace(data).broadcast_arrays(labels, predictions)
         return self.positives(labels, predictions)
 
@@ -170,7 +170,7 @@ def of_coded_classes(statistic: Any, classes: Sequence[Hashable]) -> Statistic:
     binary = type(statistic)()
     if statistic.average is None:
         return binary
-    average = choice("average", statistic.average, _AVERAGES)
+    average = one_of("average", statistic.average, _AVERAGES)
     return Averaged(binary, average, num_classes=len(classes))
 
 

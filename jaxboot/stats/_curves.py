@@ -38,7 +38,7 @@ class Ranking(NamedTuple):
     num_up_to: AnyArray  # how many sort before it or tie with it, itself included
 
 
-def areas(tile: Tile, ranking: Ranking) -> Array:
+def roc_areas(tile: Tile, ranking: Ranking) -> Array:
     """Return each resample's area under the ROC curve, for scores in rising order.
 
     The area is the weighted share of (negative, positive) pairs in which the positive sorts later.

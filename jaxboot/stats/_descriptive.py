@@ -9,11 +9,11 @@ taken out before the powers are formed. The statistic is then ``frame.origin + f
 value``. ``range_of`` gives the limits that a confidence interval keeps to. All the methods override
 hooks of ``Moment``, which the bootstrap calls.
 
-Data has the axes (rows, columns...), and a resample is one weight a row. ``aligned`` appends axes
-so that one column broadcasts with many, and ``namespace`` picks NumPy or ``jax.numpy`` to suit the
-arrays. ``centre_and_scale`` gives each column's typical value, and a power of two near its largest
-departure from that. ``range_of_values`` infers each column's limits: 0 below if its minimum is 0,
-[0, 1] if it holds only 0 and 1, and otherwise none.
+Data has the axes (rows, columns...), and a resample is one weight a row. ``broadcastable`` appends
+axes so that one column broadcasts with many, and ``namespace`` picks NumPy or ``jax.numpy`` to suit
+the arrays. ``centre_and_scale`` gives each column's typical value, and a power of two near its
+largest departure from that. ``range_of_values`` infers each column's limits: 0 below if its minimum
+is 0, [0, 1] if it holds only 0 and 1, and otherwise none.
 """
 
 from types import ModuleType
@@ -24,7 +24,7 @@ from jax import Array
 
 from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, as_float, namespace
 from jaxboot.stats._base import Switches, are_binary, range_of_values
-from jaxboot.stats._frame import Frame, aligned, centre_and_scale, extremes, power_of_two
+from jaxboot.stats._frame import Frame, broadcastable, centre_and_scale, extremes, power_of_two
 from jaxboot.stats._moment import Moment
 
 # A variance within this many roundings of the mean square is taken to be 0.
@@ -64,7 +64,7 @@ class _Elementwise(Moment):
     """
 
     # The bootstrap may run it in NumPy, pad it with rows of weight 0, and merge equal rows.
-    _switches = Switches(in_numpy=True, pads=True, pools=True)
+    _switches = Switches(takes_numpy=True, allows_padding=True, pools_ties=True)
 
 
 class _Corrected(_Elementwise):
@@ -92,7 +92,7 @@ class Mean(_Elementwise):
     """
 
     powers = ((1,),)
-    _switches = _Elementwise._switches._replace(linear=True, resolves_any_part=True)
+    _switches = _Elementwise._switches._replace(is_mean=True, resolves_any_part=True)
 
     def frame(self, *data: AnyArray) -> Frame:
         """Standardise each column, and have the same scale and centre put back on its mean."""
@@ -151,7 +151,7 @@ class Total(_Elementwise):
         """Bound a total below by 0 if its column is bounded so. It has no upper limit."""
         return range_of_values(data[0])[0], np.inf
 
-    def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+    def _suits_float32(self, size: int, continuous: bool, frame: Frame) -> bool:
         """Tell the bootstrap to use float64, whatever the data.
 
         A total cannot be centred, so its resamples may differ only in digits that float32 lacks.
@@ -208,7 +208,7 @@ class Paired(_Elementwise):
     def check(self, *data: AnyArray) -> None:
         """Refuse, before any resampling, arrays whose columns cannot be paired."""
         super().check(*data)
-        x, y = aligned(*data)
+        x, y = broadcastable(*data)
         lengths = zip(x.shape[1:], y.shape[1:], strict=True)
         if not all(a == b or a == 1 or b == 1 for a, b in lengths):
             raise ValueError(
@@ -229,7 +229,7 @@ class Covariance(Paired, _Corrected):
 
     def frame(self, *data: AnyArray) -> Frame:
         """Standardise both arrays. The covariance ignores the centres, and gains both scales."""
-        x, y = aligned(*data)
+        x, y = broadcastable(*data)
         x_centre, x_scale = centre_and_scale(x)
         y_centre, y_scale = centre_and_scale(y)
         return Frame(scale=x_scale * y_scale, inputs=((x_centre, x_scale), (y_centre, y_scale)))
@@ -278,7 +278,7 @@ class Ratio(Paired):
     def frame(self, *data: AnyArray) -> Frame:
         """Scale without centring, so that a denominator of zeros sums to exactly 0."""
         xp = namespace(data)
-        x, y = aligned(*data)
+        x, y = broadcastable(*data)
         x_scale = _scale_about_zero(xp, x)
         y_scale = _scale_about_zero(xp, y)
         inputs = (0 * x_scale, x_scale), (0 * y_scale, y_scale)
@@ -290,7 +290,7 @@ class Ratio(Paired):
 
     def range_of(self, *data: AnyArray) -> tuple[Numbers, Numbers]:
         """Bound the ratio below by 0 if ``x`` is bounded so and no ``y`` is negative."""
-        x, y = aligned(*data)
+        x, y = broadcastable(*data)
         least_y, _ = extremes(y)
         floor_of_x, _ = range_of_values(x)
         return namespace(data).where(least_y >= 0, floor_of_x, -np.inf), np.inf
@@ -301,7 +301,7 @@ class Ratio(Paired):
         The confidence interval then treats the ratio as a proportion, and allows for an event that
         the sample never showed.
         """
-        x, y = aligned(*data)
+        x, y = broadcastable(*data)
         holds = (x >= 0) & (x <= y)
         for column in x, y:
             if column.dtype.kind == "f":
@@ -314,10 +314,10 @@ class Ratio(Paired):
         The confidence interval counts its trials from this, and takes a row with none to say
         nothing of the ratio.
         """
-        x, y = aligned(*data)
+        x, y = broadcastable(*data)
         sizes = abs(as_float(y))
         return namespace(x, y).where((y == 0) & (x != 0), _TRACE_OF_EXPOSURE, sizes)
 
     def _denominator(self, *data: AnyArray) -> AnyArray:
         """Return ``y``, so that the confidence interval can be unbounded if its mean may be 0."""
-        return aligned(*data)[1]
+        return broadcastable(*data)[1]

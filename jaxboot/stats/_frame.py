@@ -42,7 +42,7 @@ class Frame(NamedTuple):
         The result is not mapped back, so this suits a statistic such as a correlation, which they
         do not change.
         """
-        return cls(inputs=tuple(map(centre_and_scale, aligned(*data))))
+        return cls(inputs=tuple(map(centre_and_scale, broadcastable(*data))))
 
 
 def power_of_two(size: AnyArray) -> AnyArray:
@@ -95,7 +95,7 @@ def centre_and_scale(x: AnyArray) -> tuple[AnyArray, AnyArray]:
     return centre, power_of_two(namespace(x).maximum(high - centre, centre - low))
 
 
-def fences(x: AnyArray) -> tuple[AnyArray, AnyArray]:
+def outlier_fences(x: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Return a lower and an upper limit for each column, past which a value is an extreme outlier.
 
     Such a value is thousands of times the rest, so that no one scale serves both in float32. The
@@ -109,7 +109,7 @@ def fences(x: AnyArray) -> tuple[AnyArray, AnyArray]:
     return low - reach, high + reach
 
 
-def aligned(*arrays: AnyArray) -> list[AnyArray]:
+def broadcastable(*arrays: AnyArray) -> list[AnyArray]:
     """Append axes of length 1 until all have one rank, so that one column broadcasts with many.
 
     So a paired statistic can take ``x`` of shape (rows, metrics) with ``y`` of shape (rows,).
@@ -119,7 +119,7 @@ def aligned(*arrays: AnyArray) -> list[AnyArray]:
 
 
 def metric_shape(arrays: Sequence[AnyArray]) -> Shape:
-    """Return the shape of one row of the arrays, once they are ``aligned`` and broadcast.
+    """Return the shape of one row of the arrays, once they are ``broadcastable`` and broadcast.
 
     That is the shape of whatever the bootstrap keeps for each metric, such as its count of missing
     values.

@@ -11,8 +11,8 @@ call, as when the function draws its own random numbers. So in an *eager* call, 
 concrete, the two are compared on some examples.
 
 An ``Adapted`` holds the outcome: the trace, or the choice of the host. A ``Function`` is a callable
-with bound arguments, as a pytree. ``in_type`` casts the data's floats to a given type, and its
-integers too if their sums could overflow. A *built-in* is one of the library's own statistics,
+with bound arguments, as a pytree. ``cast_raw_data`` casts the data's floats to a given type, and
+its integers too if their sums could overflow. A *built-in* is one of the library's own statistics,
 which the bootstrap computes far faster than a function that it must call.
 """
 
@@ -31,15 +31,15 @@ from jaxboot._core.execution.placement import brought_back, run_where_it_lies, s
 from jaxboot._core.functions.adapter import Adapted, adapt
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.host import OnHost
-from jaxboot._core.functions.snapshot import Snapshot
+from jaxboot._core.functions.snapshot import FrozenFunction
 from jaxboot._core.tree import Layout, static
 from jaxboot._core.types import FLOAT64, AnyArray, OptionalArray, PyTree, UserFunction
 from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._descriptive import Mean, Std, Var
 from jaxboot.stats._frame import Frame
-from jaxboot.stats._on_host import Caller, Originals, on_rows_that_weigh
+from jaxboot.stats._on_host import HostCaller, OriginalArguments, on_rows_that_weigh
 from jaxboot.stats._quantiles import quantile, trimmed_mean
-from jaxboot.stats._raw import in_type
+from jaxboot.stats._raw import cast_raw_data
 
 _BUILT_IN_FORMS = [
     (np.mean, Mean()),
@@ -72,7 +72,7 @@ class UserStatistic(Statistic):
     adapted: Adapted | None = static(default=None)  # None until it has been adapted
     jackknifes: bool = True  # whether it still works when rows are left out
     # The user's own arguments, if they are not arrays. The data is then the numbers of their rows.
-    originals: Originals | None = static(default=None)
+    originals: OriginalArguments | None = static(default=None)
 
     @property
     def name(self) -> str:
@@ -83,7 +83,9 @@ class UserStatistic(Statistic):
     def _switches(self) -> Switches:  # type: ignore[override]
         """Tell the bootstrap whether to pass weights or rows, and whether to run on the host."""
         on_host = self.asks_for_host or (self.adapted is not None and self.adapted.on_host)
-        return Switches(weighted=bool(self.weights_parameter), sees_raw_data=True, on_host=on_host)
+        return Switches(
+            takes_weights=bool(self.weights_parameter), sees_raw_data=True, on_host=on_host
+        )
 
     @property
     def _closes_over_tracers(self) -> bool:
@@ -94,14 +96,14 @@ class UserStatistic(Statistic):
         """
         return self.adapted is not None and self.adapted.closes_over_tracers
 
-    def caller(self, prepared: PyTree) -> Caller:
+    def caller(self, prepared: PyTree) -> HostCaller:
         """Return what calls the function on the host, on resamples of the data ``prepared``.
 
         The bootstrap draws through it when the function is not traced.
         """
         originals = None if self.originals is None else self.originals.arguments
         apply = partial(self.apply, self.function)
-        return Caller(self.name, apply, prepared, originals, self._drops_weightless)
+        return HostCaller(self.name, apply, prepared, originals, self._drops_weightless)
 
     def check(self, *data: AnyArray) -> None:
         """Accept any data, since only a call of the function can tell whether it fits."""
@@ -112,7 +114,7 @@ class UserStatistic(Statistic):
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
         """Return what ``evaluate`` takes: no constants, and the data, only cast to ``dtype``."""
-        return (), in_type(data, dtype)
+        return (), cast_raw_data(data, dtype)
 
     def apply(self, function: Function, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
         """Call the function on NumPy or JAX arrays, with the weights and axis if it takes them.
@@ -131,7 +133,7 @@ class UserStatistic(Statistic):
 
         The bootstrap uses it to test that merging equal rows into one leaves the value unchanged.
         """
-        data = in_type(data, FLOAT64)
+        data = cast_raw_data(data, FLOAT64)
         if self._switches.on_host:
             return self.caller(data)(None, np.array(weights))
         # It gets copies, since it may write into them. If it needs a method that only JAX's arrays
@@ -184,14 +186,14 @@ class UserStatistic(Statistic):
             return self._replace(jackknifes=False)
         return self._replace(adapted=adapted, jackknifes=True)
 
-    def as_it_is_now(self) -> Self:
+    def with_frozen_function(self) -> Self:
         """Return the statistic with a snapshot of the variables that its function refers to.
 
         A bootstrap's result keeps this, and may call it on the host later for a jackknife, when the
         user has changed those variables.
         """
         function, bound_arguments = self.function.unpack()
-        return self._replace(function=Function.of(Snapshot(function), *bound_arguments))
+        return self._replace(function=Function.of(FrozenFunction(function), *bound_arguments))
 
     @property
     def _of_data_and_weights(self) -> Function:
@@ -346,7 +348,7 @@ def check_weighted(statistic: Statistic, reason: str | None, advice: str = "") -
     Some ways of resampling, such as the Bayesian bootstrap, cannot be expressed as resampled rows.
     A ``reason`` of None means that rows will do, and ``advice`` is added to the message.
     """
-    if reason and not statistic._switches.weighted:
+    if reason and not statistic._switches.takes_weights:
         raise TypeError(
             f"{statistic.name} is a plain function of resampled rows, but {reason} needs a "
             "weighted one. Give it a `sample_weight` parameter, or `weights` with no default:\n"

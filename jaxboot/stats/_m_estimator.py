@@ -8,8 +8,8 @@ change of origin and scale that a statistic makes to its data, and here there is
 
 ``MEstimator`` overrides the hooks of ``Statistic``. The bootstrap calls ``_adapted`` and
 ``_prepare_in`` once, and then ``evaluate`` for each resample. A call is *eager* if its data is
-concrete. A ``kernel`` is a compiled function, and ``in_type`` casts the data to the float type of
-the fit.
+concrete. A ``kernel`` is a compiled function, and ``cast_raw_data`` casts the data to the float
+type of the fit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ from jaxboot.stats import _newton
 from jaxboot.stats._base import Statistic, Switches
 from jaxboot.stats._frame import Frame
 from jaxboot.stats._functions import name_of
-from jaxboot.stats._raw import in_type
+from jaxboot.stats._raw import cast_raw_data
 
 # A loss's trace is checked at this many points, at about this relative distance from the start.
 _NUM_TRIAL_POINTS = 8
@@ -110,7 +110,7 @@ class MEstimator(Statistic):
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
         """Return no constants, and the data in ``dtype`` with the fit that resamples start from."""
-        data = in_type(data, dtype)
+        data = cast_raw_data(data, dtype)
         initial = self.initial.astype(dtype)
         # The start does not change the minimum, so derivatives need not pass through it.
         fixed = jax.lax.stop_gradient(data) if is_traced(data) else data

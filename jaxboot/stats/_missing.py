@@ -52,7 +52,10 @@ class ByMetric(Statistic):
         """
         own = self.statistic._switches
         return Switches(
-            in_numpy=own.in_numpy, pads=own.pads, pools=own.pools, is_total=own.is_total
+            takes_numpy=own.takes_numpy,
+            allows_padding=own.allows_padding,
+            pools_ties=own.pools_ties,
+            is_total=own.is_total,
         )
 
     def _in_kernel(self) -> Self:
@@ -158,7 +161,7 @@ class MomentByMetric(Moment, ByMetric):
         """
         return self.statistic._frame_of_part(*data[:-1])
 
-    def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+    def _suits_float32(self, size: int, continuous: bool, frame: Frame) -> bool:
         """Tell the bootstrap to use float64, however many rows there are."""
         return False  # a metric with gaps may be a tiny sample inside a large one
 

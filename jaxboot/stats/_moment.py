@@ -7,7 +7,7 @@ batches and machines. ``Moment`` overrides the hooks of ``Statistic``, which the
 
 A ``Frame`` holds the centre and scale of each argument as its ``inputs``. They are taken out before
 the terms are formed, so that float32 keeps its digits. *Standardised* data is in that form. Data
-and terms have their rows on the first axis, and ``aligned`` appends axes so that one column
+and terms have their rows on the first axis, and ``broadcastable`` appends axes so that one column
 broadcasts with many.
 
 The bootstrap also runs on a *stream* of batches, of which only the sums are kept. Each batch is
@@ -31,7 +31,7 @@ from jax import Array
 from jaxboot._core.execution.tiles import long_product
 from jaxboot._core.types import AnyArray, Flag, Numbers, PyTree, Shape, as_float, namespace
 from jaxboot.stats._base import Statistic, Switches
-from jaxboot.stats._frame import Frame, aligned, fences
+from jaxboot.stats._frame import Frame, broadcastable, outlier_fences
 
 # A sample this small often resamples to a few rows, whose moments cancel almost wholly.
 _TINY_SAMPLE = 24
@@ -76,7 +76,7 @@ class Moment(Statistic):
         The data may be any part of the whole. By default there is one term for each entry of
         ``powers``: the product of the standardised arguments, each raised to its power.
         """
-        arguments = aligned(*data)
+        arguments = broadcastable(*data)
         if frame.inputs:
             arguments = [
                 (x - centre[None]) / scale[None]
@@ -101,7 +101,7 @@ class Moment(Statistic):
         if not old.inputs:
             return tuple(sums)
         old_sums = dict(zip(self.powers, sums, strict=False))
-        old_sums[(0,) * len(old.inputs)] = aligned(total, sums[0])[0]
+        old_sums[(0,) * len(old.inputs)] = broadcastable(total, sums[0])[0]
         lines = []
         for (centre, scale), (new_centre, new_scale) in zip(old.inputs, new.inputs, strict=True):
             lines.append((scale / new_scale, (centre - new_centre) / new_scale))
@@ -118,7 +118,7 @@ class Moment(Statistic):
             new_sums.append(sum(parts))
         return tuple(new_sums)
 
-    _switches = Switches(pads=True)
+    _switches = Switches(allows_padding=True)
 
     def _frame_of_part(self, *data: AnyArray) -> Frame:
         """Return a frame from some of the rows, such as one batch of a stream.
@@ -135,7 +135,7 @@ class Moment(Statistic):
         Concrete data gives NumPy's float64, even if a user's ``terms`` calls ``jax.numpy``.
         """
         xp = namespace(data, frame)
-        needs_x64 = xp is not jnp and not self._switches.in_numpy
+        needs_x64 = xp is not jnp and not self._switches.takes_numpy
         with jax.enable_x64(True) if needs_x64 else nullcontext():
             data = tuple(map(as_float, data))
             dtype = xp.asarray(data[0]).dtype  # terms such as x > 0 must add up as numbers
@@ -152,31 +152,31 @@ class Moment(Statistic):
         """Count the numbers that are summed for each resample, by which memory is budgeted."""
         return sum(map(math.prod, self._term_shapes(*data)))
 
-    def _fuses(self, *data: AnyArray) -> bool:
+    def _runs_as_sums(self, *data: AnyArray) -> bool:
         """Say yes: the bootstrap may tabulate the terms, and sum them as it draws the weights."""
         return True
 
-    def _suits_float32(self, size: int, smooth: bool, frame: Frame) -> bool:
+    def _suits_float32(self, size: int, continuous: bool, frame: Frame) -> bool:
         """Allow float32 for standardised data, unless there are so few rows that moments cancel.
 
         The bootstrap otherwise runs its ``size`` rows in float64. Nothing cancels in a mean (a
-        ``linear`` statistic) under ``smooth`` (continuous) weights, so that needs fewer rows.
+        ``is_mean`` statistic) under ``continuous`` weights, so that needs fewer rows.
         """
-        too_few = _TOO_FEW_FOR_FENCES if smooth and self._switches.linear else _TINY_SAMPLE
+        too_few = _TOO_FEW_FOR_FENCES if continuous and self._switches.is_mean else _TINY_SAMPLE
         return bool(frame.inputs) and size > too_few
 
     def _has_outlier(self, frame: Frame, *data: AnyArray) -> Flag:
         """Tell whether any value is thousands of times the rest, so that float64 must be used.
 
-        ``fences`` gives the limits of each column past which a value is such an outlier.
+        ``outlier_fences`` gives the limits of each column past which a value is such an outlier.
         """
         if not (self.powers and frame.inputs):
             return super()._has_outlier(frame, *data)
         # A scale is at least half the largest departure from the centre, so four of them span the
         # data. That spares a pass over it.
         found = np.False_
-        for x, (_, scale) in zip(aligned(*data), frame.inputs, strict=True):
-            low, high = fences(x)
+        for x, (_, scale) in zip(broadcastable(*data), frame.inputs, strict=True):
+            low, high = outlier_fences(x)
             found |= (4 * scale > high - low).any()
         return found
 

@@ -21,7 +21,7 @@ from jaxboot._core.types import FLOAT64, AnyArray, OptionalArray, PyTree, UserFu
 
 
 @dataclass(frozen=True, eq=False)
-class Originals:
+class OriginalArguments:
     """A statistic's arguments as the user holds them: data frames, say, with text.
 
     This wrapper is compared by identity, so a statistic can hold them where JAX needs a hash.
@@ -30,7 +30,7 @@ class Originals:
     arguments: PyTree
 
 
-class Ids(NamedTuple):
+class ClusterIdColumns(NamedTuple):
     """The columns that hold cluster ids, and the rows from which a resample takes them.
 
     A cluster that is drawn twice must look like two clusters to a function that groups by its id.
@@ -54,7 +54,7 @@ def _reindexed(answer: PyTree, axes: PyTree) -> PyTree:
     return answer
 
 
-def _with_ids_from(donors: PyTree, data: PyTree, ids: Ids) -> PyTree:
+def _with_ids_from(donors: PyTree, data: PyTree, ids: ClusterIdColumns) -> PyTree:
     """Return the data with its columns of cluster ids replaced by those of ``donors``.
 
     ``donors`` is the data at ``ids.rows``, which gives each copy of a cluster an id of its own.
@@ -86,7 +86,7 @@ def on_rows_that_weigh(
     return apply(data, weights)
 
 
-class Caller:
+class HostCaller:
     """Calls a function on one resample after another, and holds its answers to one form.
 
     ``apply(data, weights)`` makes the call. If there are ``originals``, they are what it gets, and
@@ -136,7 +136,7 @@ class Caller:
         return jax.tree.map(lambda part: take_rows(part, chosen), self.originals)
 
     def __call__(
-        self, rows: OptionalArray, weights: OptionalArray, ids: Ids | None = None
+        self, rows: OptionalArray, weights: OptionalArray, ids: ClusterIdColumns | None = None
     ) -> PyTree:
         """Return the function's answer on one resample, as a pytree of float64 arrays."""
         data = self.arguments(rows)
@@ -157,7 +157,7 @@ class Caller:
         return jax.tree.unflatten(structure, map(self._as_floats, leaves))
 
     def row(
-        self, rows: OptionalArray, weights: OptionalArray, ids: Ids | None = None
+        self, rows: OptionalArray, weights: OptionalArray, ids: ClusterIdColumns | None = None
     ) -> np.ndarray:
         """Return all the numbers of one answer in a flat row, as the bootstrap stores them.
 

@@ -5,10 +5,10 @@ column once, after taking out an origin and a scale (the ``Frame``) so that floa
 digits. The caller puts those back. A resample is one weight a row, so it only needs the running sum
 of its weights in sorted order. Integer weights are *counts*, and act as repeated rows.
 
-``evaluate`` takes one resample. ``_of_tile`` takes a *tile*, which holds the weights of a batch of
-resamples along the last axis, with the sorted rows cut into *blocks* of equal length. It searches
-the blocks' totals, and then the rows of just one block. ``influence`` gives the effect of a unit of
-weight on each row, which intervals such as BCa need.
+``evaluate`` takes one resample. ``_evaluate_tile`` takes a *tile*, which holds the weights of a
+batch of resamples along the last axis, with the sorted rows cut into *blocks* of equal length. It
+searches the blocks' totals, and then the rows of just one block. ``influence`` gives the effect of
+a unit of weight on each row, which intervals such as BCa need.
 
 The levels and the trimmed proportion reach these methods as their ``constants``. ``_in_kernel``
 blanks them in the statistic itself, so that new values compile nothing.
@@ -185,11 +185,18 @@ class Quantile(Statistic):
     def _switches(self) -> Switches:  # type: ignore[override]
         """List the shortcuts that the bootstrap may take.
 
-        It may run in NumPy, pad with rows of weight 0, merge equal rows and call ``_of_tile``.
-        Given the levels, it may also draw each quantile's rank directly, with no weights.
+        It may run in NumPy, pad with rows of weight 0, merge equal rows and call
+        ``_evaluate_tile``. Given the levels, it may also draw each quantile's rank directly, with
+        no weights.
         """
         levels = self.q if isinstance(self.q, tuple) else (self.q,)
-        return Switches(in_numpy=True, pads=True, pools=True, sweeps=True, quantile_levels=levels)
+        return Switches(
+            takes_numpy=True,
+            allows_padding=True,
+            pools_ties=True,
+            sweeps_sorted_rows=True,
+            quantile_levels=levels,
+        )
 
     @property
     def name(self) -> str:
@@ -231,7 +238,7 @@ class Quantile(Statistic):
         quantiles = each_column(of_column, prepared, weights)
         return quantiles.reshape(np.shape(self.q) + quantiles.shape[1:])
 
-    def _of_tile(self, constants: PyTree, prepared: Sorted, tile: Tile) -> Array:
+    def _evaluate_tile(self, constants: PyTree, prepared: Sorted, tile: Tile) -> Array:
         """Return ``weighted_quantiles`` for a whole tile, as (resamples, levels, columns)."""
         levels = constants.astype(prepared.values.dtype)[:, None]
 
@@ -291,7 +298,9 @@ class TrimmedMean(Statistic):
     proportion: float
     columnwise = True
     # The bootstrap may take the same shortcuts as for a quantile, except drawing ranks directly.
-    _switches = Switches(in_numpy=True, pads=True, pools=True, sweeps=True)
+    _switches = Switches(
+        takes_numpy=True, allows_padding=True, pools_ties=True, sweeps_sorted_rows=True
+    )
 
     @property
     def name(self) -> str:
@@ -327,7 +336,7 @@ class TrimmedMean(Statistic):
 
         return each_column(of_column, prepared, weights)
 
-    def _of_tile(self, constants: PyTree, prepared: Sorted, tile: Tile) -> Array:
+    def _evaluate_tile(self, constants: PyTree, prepared: Sorted, tile: Tile) -> Array:
         """Return the trimmed means of a whole tile, as (resamples, columns).
 
         Only the two blocks in which the cuts fall are trimmed row by row. Those between them are

@@ -31,7 +31,7 @@ def _integer_type_for(array: AnyArray, dtype: np.dtype, num_observations: int) -
     return np.int32 if max(size * largest, largest**2) < np.iinfo(np.int32).max else dtype
 
 
-def in_type(tree: PyTree, dtype: np.dtype, num_observations: int = 0) -> PyTree:
+def cast_raw_data(tree: PyTree, dtype: np.dtype, num_observations: int = 0) -> PyTree:
     """Cast the float arrays of a pytree to ``dtype``.
 
     Integers may be labels, so they stay integers unless sums of them could overflow. Traced ones

@@ -30,7 +30,7 @@ from jaxboot._core.execution.loops import while_loop
 from jaxboot._core.inputs.options import UnfittableError, check_range, require
 from jaxboot._core.types import AnyArray, PyTree, Shape, as_float, namespace
 from jaxboot.stats._base import Statistic, Switches
-from jaxboot.stats._frame import Frame, fences, power_of_two
+from jaxboot.stats._frame import Frame, outlier_fences, power_of_two
 from jaxboot.stats._moment import Moment
 
 _MAX_TERMS = 2**26  # entries in the largest table of cross products that is held in memory
@@ -124,7 +124,7 @@ class Regression(Statistic):
     arguments = ("X", "y")
     columnwise = False
     # The bootstrap may pad the data with rows of weight 0, and merge equal rows.
-    _switches = Switches(pads=True, pools=True)
+    _switches = Switches(allows_padding=True, pools_ties=True)
 
     def check(self, *data: AnyArray) -> None:
         """Refuse the data before any resampling, unless ``X`` is a matrix and ``y`` a vector."""
@@ -162,9 +162,9 @@ class Ols(Regression, Moment):
     array([1., 2.])
     """
 
-    _switches = Switches(pads=True, pools=True, solves=True)
+    _switches = Switches(allows_padding=True, pools_ties=True, calls_lapack=True)
 
-    def _fuses(self, *data: AnyArray) -> bool:
+    def _runs_as_sums(self, *data: AnyArray) -> bool:
         """Tell whether all rows' ``terms`` fit in memory. If not, resamples use ``evaluate``."""
         return len(data[0]) * self._num_terms(*data) <= _MAX_TERMS
 
@@ -187,8 +187,8 @@ class Ols(Regression, Moment):
         basis = self._basis(x)
         # A pilot that followed an outlier would cost the other residuals their digits, so y is
         # clipped. The columns of z are orthonormal, so least squares is only a projection.
-        # Its ``fences`` lie so far out that only an extreme outlier passes them.
-        pilot_of_z = _product(xp.clip(y, *fences(y)), _product(x, basis)) / len(x)
+        # Its ``outlier_fences`` lie so far out that only an extreme outlier passes them.
+        pilot_of_z = _product(xp.clip(y, *outlier_fences(y)), _product(x, basis)) / len(x)
         pilot = _product(basis, pilot_of_z)
         residual_scale = power_of_two(xp.abs(y - _product(x, pilot)).max())
         row_sizes = xp.abs(basis).max(1)

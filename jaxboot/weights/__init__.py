@@ -13,7 +13,7 @@ from jaxboot.weights._layout import HEAVY, SHORT_TABLE, scheme_for, segments_for
 from jaxboot.weights._long import LONG, LongMultinomial
 from jaxboot.weights._matrices import dirichlet, multinomial
 from jaxboot.weights._multinomial import Multinomial
-from jaxboot.weights._scheme import Scheme, count
+from jaxboot.weights._scheme import Scheme, count_picks
 from jaxboot.weights._segments import GROUP_BRANCH, MOST_TERMS_LOOKED_UP, Nesting, Segments
 from jaxboot.weights._splits import Splits, splits_for
 

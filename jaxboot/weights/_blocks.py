@@ -24,7 +24,7 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import Hardware, stored
 from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.inputs.arrays import as_numbers
-from jaxboot._core.inputs.options import choice, whole_number
+from jaxboot._core.inputs.options import one_of, whole_number
 from jaxboot._core.tree import static
 from jaxboot._core.types import AnyArray, Data, Numbers, OptionalArray, PyTree, is_traced
 from jaxboot.random import Address, Noise, Purpose, index_below, to_uniform
@@ -55,13 +55,13 @@ class Blocks(Scheme):
     kind: str = "circular"
     # A kernel that serves many lengths takes this as an argument. Its own length is a lower bound.
     _exact_length: OptionalArray = field(default=None, kw_only=True, repr=False)
-    _switches = Switches(pads=True)
+    _switches = Switches(allows_padding=True)
 
     def __post_init__(self) -> None:
         """Refuse an unknown kind, or a length that the kind cannot use, as the scheme is made."""
-        self._set("kind", choice("kind", self.kind, _KINDS))
+        self._set("kind", one_of("kind", self.kind, _KINDS))
         if isinstance(self.length, str):
-            self._set("length", choice("A block length that is no number", self.length, ("auto",)))
+            self._set("length", one_of("A block length that is no number", self.length, ("auto",)))
         elif self.kind != "stationary":
             whole_number("The block length", self.length)
         elif not self.length >= 1:
@@ -168,7 +168,7 @@ def block_length(series: Data, kind: str = "circular") -> AnyArray:
     >>> round(float(jb.weights.block_length(series)))
     15
     """
-    kind = choice("kind", kind, _KINDS)
+    kind = one_of("kind", kind, _KINDS)
     x = np.asarray(as_numbers("series", series), float)
     if x.ndim == 0 or len(x) < 2 or not np.isfinite(x).all():
         raise ValueError("series needs at least 2 rows, and no missing or infinite values.")

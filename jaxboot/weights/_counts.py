@@ -14,9 +14,9 @@ cache that whole words would. The bootstrap of very long data draws the same cou
 
 A *scheme* is a way to draw resamples. It may be *padded* with empty units, so that data of many
 sizes shares one compiled program, or *kernel*. Its ``light`` observations are those that it draws
-one by one, which here are all, and its ``_table`` holds any frequencies. A unit's *place* is its
-number within its segment. ``noise.lanes`` numbers the resamples of a batch, and ``stored`` stops
-XLA from repeating a hash in each of its consumers.
+one by one, which here are all, and its ``_frequencies`` holds any frequencies. A unit's *place* is
+its number within its segment. ``noise.lanes`` numbers the resamples of a batch, and ``stored``
+stops XLA from repeating a hash in each of its consumers.
 
 A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``number``, its
 ``length`` in units, and ``keeps``, which tells whether a place holds a unit that the resample has
@@ -143,7 +143,7 @@ class Counts(Tree):
             scheme = segments_for(scheme.size, bayesian=False, strata=None, frequencies=None)
             light = scheme.light._replace(lengths=num_units)
             scheme = scheme._replace(totals=num_units, light=light)
-        if not isinstance(scheme, SegmentMultinomial) or scheme._table is not None:
+        if not isinstance(scheme, SegmentMultinomial) or scheme._frequencies is not None:
             return None
         lengths = scheme.light.lengths
         # The bounds follow from the shapes alone, so that all data of these shapes shares a kernel.
@@ -162,7 +162,7 @@ class Counts(Tree):
         Units of padding share a slot whose count is always 0.
         """
         slots = take(self.first_slots, self.scheme.strata) + self.scheme.places
-        return jnp.where(self.scheme._present, slots, 4 * len(self.quads.segments) - 1)
+        return jnp.where(self.scheme._is_real_unit, slots, 4 * len(self.quads.segments) - 1)
 
     def words(self, noise: Noise) -> Array:
         """Draw a batch's packed counts, as (words, resamples), for a statistic of sorted rows."""

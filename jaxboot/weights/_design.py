@@ -5,10 +5,10 @@ factor on that weight, such as a sampling weight. A *stack* is a design that res
 groups of ``by=`` at once, each apart from the others.
 
 A *scheme* draws the units' weights, and a statistic knows only of rows, so the bootstrap goes
-through a ``Design`` between the two. Of a scheme, ``_observed`` is each unit's weight in the data
-itself, ``_table`` its frequencies, ``_used`` its number of real units if it is padded, and
-``_nesting`` the map from its strata to a stack's groups. The last three may be None. ``namespace``
-gives ``jax.numpy`` if any argument holds a JAX array, and otherwise NumPy.
+through a ``Design`` between the two. Of a scheme, ``_observed_counts`` is each unit's weight in the
+data itself, ``_frequencies`` its frequencies, ``_num_used`` its number of real units if it is
+padded, and ``_nesting`` the map from its strata to a stack's groups. The last three may be None.
+``namespace`` gives ``jax.numpy`` if any argument holds a JAX array, and otherwise NumPy.
 """
 
 from typing import Any
@@ -52,10 +52,10 @@ class Design(Tree):
         """
         if (
             self.unit_of_row is None
-            or self.scheme._table is not None
-            or self.scheme._used is not None
+            or self.scheme._frequencies is not None
+            or self.scheme._num_used is not None
         ):
-            return self.row_weights(self.scheme._observed)
+            return self.row_weights(self.scheme._observed_counts)
         # Each cluster counts once, so no row need look its cluster up.
         ones = np.ones(len(self.unit_of_row), np.int32)
         return ones if self.multipliers is None else self.multipliers

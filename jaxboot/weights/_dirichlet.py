@@ -67,7 +67,9 @@ def exponential_lanes(noise: Noise, quads: Array) -> list[Array]:
 class Dirichlet(Scheme):
     """Flat Dirichlet weights on independent units, scaled to add up to the number of units."""
 
-    _switches = Switches(plain=True, smooth=True, draws_ranks=True, pads=True)
+    _switches = Switches(
+        has_equal_units=True, has_continuous_weights=True, draws_ranks=True, allows_padding=True
+    )
 
     def unnormalised(self, noise: Noise) -> Array:
         """Draw Exp(1) weights of shape (resamples, units), which are 0 for padding.
@@ -77,9 +79,9 @@ class Dirichlet(Scheme):
         address = noise.address((len(noise), self.size))
 
         def masked(values: Array) -> Array:
-            if self._used is None:
+            if self._num_used is None:
                 return values
-            return jnp.where(address.column < self._used, values, 0)
+            return jnp.where(address.column < self._num_used, values, 0)
 
         if not current_hardware().fuses_reductions:
             return stored(lambda: masked(to_exponential(address.word(Purpose.WEIGHT))))
@@ -98,7 +100,7 @@ class Dirichlet(Scheme):
         draws = self.unnormalised(noise).astype(dtype)
         return draws * (self._num_units / draws.sum(1, keepdims=True))
 
-    def _by_unit(self, noise: Noise, dtype: DTypeLike) -> Array:
+    def _weights_by_unit(self, noise: Noise, dtype: DTypeLike) -> Array:
         """Draw unnormalised weights, with a column for each resample and a row for each unit.
 
         The rows fill whole quads, and those past the last real unit are 0. A statistic of sorted

@@ -40,7 +40,7 @@ from jaxboot._core.execution.tiles import (
 )
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.random import Address, Noise, Purpose, index_below, to_index, unboosted_gamma
-from jaxboot.weights._scheme import Scheme, Switches, count, stored_indices, stored_lanes
+from jaxboot.weights._scheme import Scheme, Switches, count_picks, stored_indices, stored_lanes
 
 # A CPU counts up to this many of a resample's draws in one turn of its loop.
 _DRAWS_A_SCATTER = 2**18
@@ -71,7 +71,7 @@ def _draws_a_block(num_terms: int, hardware: Hardware) -> int:
 class Multinomial(Scheme):
     """Each resample picks as many units as there are, uniformly and with replacement."""
 
-    _switches = Switches(plain=True, draws_ranks=True, pads=True)
+    _switches = Switches(has_equal_units=True, draws_ranks=True, allows_padding=True)
 
     def _lanes(
         self, stream: AnyArray, resamples: Array, quads: Array, purpose: Purpose = Purpose.INDEX
@@ -109,7 +109,7 @@ class Multinomial(Scheme):
             # One scatter with the hash fused into it makes one pass over the counts, not four.
             draws = lax.iota(jnp.int32, self.size)
             indices = index_below(self._num_units, self.size, stream, resamples[:, None], draws)
-            return count(indices, self.size, self._used).astype(dtype)
+            return count_picks(indices, self.size, self._num_used).astype(dtype)
         num_blocks, length = self._blocks(_DRAWS_A_SCATTER // 4, least=128)
         num_cells = len(resamples) * self.size
         row_starts = self.size * lax.iota(jnp.int32, len(resamples))[:, None]
@@ -254,7 +254,7 @@ class Multinomial(Scheme):
         result (resamples, terms). The product is made in blocks, so that float32 stays accurate for
         long data.
         """
-        if self._used is None:
+        if self._num_used is None:
             return long_product(counts, terms)
         least = min(self.size // 2, _SHORT_PRODUCT)
         num_blocks, length = self._blocks(_LONGEST_PRODUCT, unit=1, least=least)
@@ -264,7 +264,7 @@ class Multinomial(Scheme):
             start = jnp.minimum(number * length, self.size - length).astype(jnp.int32)
             rows = start + lax.iota(jnp.int32, length)[:, None]
             own = lax.dynamic_slice_in_dim(terms, start, length)
-            own = jnp.where((rows >= number * length) & (rows < self._used), own, 0)
+            own = jnp.where((rows >= number * length) & (rows < self._num_used), own, 0)
             return matmul(lax.dynamic_slice_in_dim(counts, start, length, axis=1), own)
 
         like = jnp.zeros((len(counts), terms.shape[1]), terms.dtype)
@@ -289,7 +289,7 @@ class Multinomial(Scheme):
 
             def gathered(column: Array) -> Array:
                 return add_up(
-                    jnp.where(4 * quads + j < self._used, take(column, lane), 0)
+                    jnp.where(4 * quads + j < self._num_used, take(column, lane), 0)
                     for j, lane in enumerate(lanes)
                 )
 

@@ -45,10 +45,12 @@ _WIDE_TILE_WEIGHTS = 2**24
 class Switches(NamedTuple):
     """Facts about a built-in scheme that let the bootstrap take shortcuts with it."""
 
-    plain: bool = False  # whether replicates vary as the rows do, so that float32 resolves them
-    smooth: bool = False  # whether every unit always has some weight
+    has_equal_units: bool = (
+        False  # whether replicates vary as the rows do, so that float32 resolves them
+    )
+    has_continuous_weights: bool = False  # whether every unit always has some weight
     draws_ranks: bool = False  # whether it can draw a quantile's ranks with no weights
-    pads: bool = False  # whether it gives padded units no weight
+    allows_padding: bool = False  # whether it gives padded units no weight
     extra_cost: int = 0  # of drawing a unit's weight, on the scale of ``_cost_of_sums``
 
 
@@ -69,7 +71,7 @@ class Scheme(Tree):
     size: int = field(default=0, kw_only=True, repr=False)
     """The number of units, which the bootstrap fills in."""
     # A built-in scheme may be padded. Its size is then a capacity, of which this many are units.
-    _used: Count = field(default=None, kw_only=True, repr=False)
+    _num_used: Count = field(default=None, kw_only=True, repr=False)
     _stops_early: bool = field(default=False, kw_only=True, repr=False)
 
     def indices(self, noise: Noise) -> Array:
@@ -78,7 +80,7 @@ class Scheme(Tree):
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         """Return a row for each resample: integer counts, or ``dtype`` floats that average 1."""
-        return count(self.indices(noise), self.size, self._used)
+        return count_picks(self.indices(noise), self.size, self._num_used)
 
     def rescaling(self) -> float | None:
         """Return what multiplies each replicate's distance from the estimate, if anything.
@@ -95,8 +97,8 @@ class Scheme(Tree):
         Replace this method if there is a faster way than to form the weights.
         """
         weights = self.weights(noise, terms.dtype)
-        if self._used is not None:
-            terms = jnp.where(self._present[:, None], terms, 0)
+        if self._num_used is not None:
+            terms = jnp.where(self._is_real_unit[:, None], terms, 0)
         return long_product(weights, terms), weights.sum(1).astype(terms.dtype)
 
     # What the rest of the bootstrap may ask. These defaults suit independent, equal units.
@@ -104,7 +106,7 @@ class Scheme(Tree):
     _switches = Switches()
 
     @property
-    def _unbiased(self) -> bool:
+    def _has_unbiased_variance(self) -> bool:
         """Whether a mean's replicates have its unbiased variance, and not the plug-in one.
 
         It is true under the user's strata, so that callers also tell by it whether there are any.
@@ -118,10 +120,10 @@ class Scheme(Tree):
 
         Draws and totals go by this, so that padding changes no resample.
         """
-        return self.size if self._used is None else self._used
+        return self.size if self._num_used is None else self._num_used
 
     @property
-    def _present(self) -> AnyArray:
+    def _is_real_unit(self) -> AnyArray:
         """A mask of length ``size`` that is true for real units, and false for padding.
 
         It keeps the padding out of sums, and out of the data's own weights.
@@ -136,7 +138,7 @@ class Scheme(Tree):
         """
         return tight_capacity(self.size, num_resamples)
 
-    def _by_unit(self, noise: Noise, dtype: DTypeLike) -> Array:
+    def _weights_by_unit(self, noise: Noise, dtype: DTypeLike) -> Array:
         """Draw weights of shape (units, resamples). If they are floats, any scale will do.
 
         A statistic of sorted rows, such as an AUC, reads these a unit at a time for a whole tile,
@@ -145,7 +147,7 @@ class Scheme(Tree):
         """
         return self.weights(noise, dtype).T
 
-    def _for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> Self:
+    def _padded_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> Self:
         """Return the scheme padded as suits ``sums`` in an eager call.
 
         A statistic of weighted sums asks for this, and then pads its table of terms to the new
@@ -167,10 +169,10 @@ class Scheme(Tree):
         """Return a scheme with the same draws, whose kernel serves up to ``capacity`` units.
 
         An eager call does this so that a new size of data need not compile. It is only for a scheme
-        whose switches say that it ``pads``.
+        whose switches say that it ``allows_padding``.
         """
         return self._replace(
-            size=capacity, _used=np.int32(self.size), _stops_early=hardware.stops_early
+            size=capacity, _num_used=np.int32(self.size), _stops_early=hardware.stops_early
         )
 
     def _blocks(self, most: int, unit: int = 4, least: int = 64) -> tuple[Count, int]:
@@ -191,7 +193,7 @@ class Scheme(Tree):
         length = max(min(most, preferred, num_groups), 1)
         if length == num_groups:
             return 1, length
-        return ceil_div(self._used, unit * length), length
+        return ceil_div(self._num_used, unit * length), length
 
     def _takes_small_steps(self, num_terms: int) -> bool:
         """Tell whether ``sums`` loops over steps that are too short to share among cores.
@@ -219,7 +221,7 @@ class Scheme(Tree):
         return None
 
     @property
-    def _table(self) -> OptionalArray:
+    def _frequencies(self) -> OptionalArray:
         """The frequencies: how many observations each unit stands for. None means one each.
 
         The jackknife and the permutation test move single observations, and so must know of these.
@@ -227,16 +229,16 @@ class Scheme(Tree):
         return None
 
     @property
-    def _observed(self) -> AnyArray:
+    def _observed_counts(self) -> AnyArray:
         """The integer weight of each unit in the data itself, which is 0 for padding.
 
         The estimate is the statistic under these weights, and the jackknife subtracts from them.
         """
-        if self._table is not None:
-            return self._table
-        if self._used is None:
+        if self._frequencies is not None:
+            return self._frequencies
+        if self._num_used is None:
             return np.ones(self.size, np.int32)
-        return self._present.astype(np.int32)
+        return self._is_real_unit.astype(np.int32)
 
     def _stratification(self) -> tuple[AnyArray, int]:
         """Return each unit's stratum, and the number of strata.
@@ -288,12 +290,12 @@ class Scheme(Tree):
             return xp.arange(self.size, dtype=np.int32)[:, None]
         return units[: self.size - self.size % length].reshape(-1, length)
 
-    def _plug_in(self) -> Self:
+    def _with_plug_in_variance(self) -> Self:
         """Return the textbook's form of the scheme, which has no correction of the variance.
 
         A studentized interval draws from this, as it divides by plug-in standard errors, and so
-        does the counterpart of SciPy's bootstrap. Only a scheme that is ``_unbiased`` has anything
-        to undo.
+        does the counterpart of SciPy's bootstrap. Only a scheme that is ``_has_unbiased_variance``
+        has anything to undo.
         """
         return self
 
@@ -326,7 +328,7 @@ class Scheme(Tree):
         return max(by_cache, by_width, 1)
 
 
-def count(indices: Array, size: int, used: Count = None) -> Array:
+def count_picks(indices: Array, size: int, used: Count = None) -> Array:
     """Count how often each row of ``indices`` holds each of ``size`` units.
 
     The result has shape (rows, size). With ``used``, only that many entries of a row are counted.

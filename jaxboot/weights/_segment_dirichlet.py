@@ -43,7 +43,7 @@ class SegmentDirichlet(Segments):
     too much.
     """
 
-    _switches = Switches(smooth=True, pads=True, extra_cost=8)
+    _switches = Switches(has_continuous_weights=True, allows_padding=True, extra_cost=8)
 
     def weights(self, noise: Noise, dtype: DTypeLike) -> Array:
         """Draw weights of shape (resamples, units), which add up to each segment's total.
@@ -73,7 +73,7 @@ class SegmentDirichlet(Segments):
         if self.frequencies is None:
             owners = jnp.asarray(self.strata)
             places = self.places
-            exists = self._present
+            exists = self._is_real_unit
         else:
             owners = take(self.strata, self.light.units)
             numbers = lax.iota(jnp.int32, len(owners))

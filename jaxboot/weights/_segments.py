@@ -154,7 +154,7 @@ class Segments(Scheme):
     nesting: Nesting | None
     fits_float32: bool  # whether binomial chances are exact enough in float32, which is faster
     _strata_used: Count = field(default=None, repr=False)  # if they are padded
-    _switches = Switches(pads=True, extra_cost=8)
+    _switches = Switches(allows_padding=True, extra_cost=8)
 
     def _sums_of_segment(self, noise: Noise, terms: Array, light: Array, number: Array) -> Array:
         """Return the weighted sums of segment ``number``, with shape (resamples, terms).
@@ -258,7 +258,7 @@ class Segments(Scheme):
         The result has a further last axis, which broadcasts against the resamples. It is the
         frequency from which a heavy unit's binomial or gamma weight is drawn.
         """
-        counts = take(self._observed, units)[..., None].astype(segment.total.dtype)
+        counts = take(self._observed_counts, units)[..., None].astype(segment.total.dtype)
         if segment.left_out is None:
             return counts
         place_in_unit = segment.left_out - take(self.places, units)[..., None]
@@ -337,7 +337,7 @@ class Segments(Scheme):
         draws_light_on_a_cpu = hardware.stops_early and self.light is not None
         most = _LIGHT_TILE if draws_light_on_a_cpu else hardware.rejection_tile
         # Gamma draws are made side by side, and so hold more than a chain of binomials does.
-        copies = 8 if self._switches.smooth else 4
+        copies = 8 if self._switches.has_continuous_weights else 4
         by_memory = hardware.temporaries // (copies * rows_held * num_terms)
         return max(min(most, by_memory), 1)
 
@@ -367,7 +367,7 @@ class Segments(Scheme):
             num_heavy = int(self.heavy.bounds[-1]) if skips_padding else len(self.heavy.units)
         return num_light, num_heavy
 
-    def _for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> Self:
+    def _padded_for_sums(self, num_terms: int, num_resamples: int, hardware: Hardware) -> Self:
         """Return the scheme padded as suits ``sums`` in an eager call.
 
         Where loops stop early, padding costs no time and no table of slabs is needed. So every
@@ -400,9 +400,9 @@ class Segments(Scheme):
     def _with_room(self, capacity: int, num_strata: int, room: Callable[[int], int]) -> Self:
         """Return the scheme padded to ``capacity`` units and ``num_strata`` segments.
 
-        ``_padded`` and ``_for_sums`` choose the sizes, and this pads every array to them. Further
-        units join the last segment with no weight, and further segments are empty. ``room`` gives
-        the padded length of a list of light observations or heavy units, from its length.
+        ``_padded`` and ``_padded_for_sums`` choose the sizes, and this pads every array to them.
+        Further units join the last segment with no weight, and further segments are empty. ``room``
+        gives the padded length of a list of light observations or heavy units, from its length.
         """
         light = self.light
         if light is not None:
@@ -431,7 +431,7 @@ class Segments(Scheme):
             )
         return self._replace(
             size=capacity,
-            _used=np.int32(self.size),
+            _num_used=np.int32(self.size),
             frequencies=padded(self.frequencies, capacity),
             strata=padded(self.strata, capacity, self.num_strata - 1),
             num_strata=num_strata,
@@ -454,11 +454,11 @@ class Segments(Scheme):
         return self.nesting
 
     @property
-    def _table(self) -> OptionalArray:
+    def _frequencies(self) -> OptionalArray:
         """Each unit's number of observations, or None if all are 1.
 
-        This overrides a hook of ``Scheme``, from which ``_observed`` takes the weights of the
-        estimate. The jackknife and the permutation test read it too, as they move single
+        This overrides a hook of ``Scheme``, from which ``_observed_counts`` takes the weights of
+        the estimate. The jackknife and the permutation test read it too, as they move single
         observations.
         """
         return self.frequencies
@@ -486,7 +486,7 @@ class Segments(Scheme):
         return units[self.strata[units].argsort(stable=True)], run_length
 
     @property
-    def _unbiased(self) -> bool:
+    def _has_unbiased_variance(self) -> bool:
         """Whether a mean's replicates have its unbiased variance, as leaving one out gives them.
 
         An interval reads this hook of ``Scheme`` to learn of the correction, so as not to make it
@@ -494,7 +494,7 @@ class Segments(Scheme):
         """
         return self.leaves_one_out
 
-    def _plug_in(self) -> Self:
+    def _with_plug_in_variance(self) -> Self:
         """Return the textbook's stratified bootstrap, in which no observation is left out.
 
         This overrides a hook of ``Scheme``. A studentized interval draws from the result, as it

@@ -5,8 +5,8 @@ Each stratum has a *quota*: the number of its observations that were treated in 
 chooses that many again, without replacement. ``noise.lanes`` numbers the splits of a batch.
 
 An ``Address`` hashes a split's number and a counter to random 32-bit words. A *scheme* is what
-would resample the units in a bootstrap. Its ``_observed`` counts each unit's observations, which is
-0 for padding, and ``_table`` is None unless it has frequencies.
+would resample the units in a bootstrap. Its ``_observed_counts`` counts each unit's observations,
+which is 0 for padding, and ``_frequencies`` is None unless it has frequencies.
 """
 
 import jax.numpy as jnp
@@ -146,10 +146,10 @@ def splits_for(pooled: Scheme, treated: AnyArray) -> Splits:
     test draws its null distribution from the result.
     """
     strata, num_strata = pooled._stratification()
-    counts = pooled._observed
+    counts = pooled._observed_counts
     xp = namespace(pooled, treated)
     quotas = group_sums(treated, strata, num_strata)
-    if pooled._table is not None:
+    if pooled._frequencies is not None:
         return _TableSplits(counts, strata, quotas.astype(counts.dtype))
     places = places_in_strata(counts, strata, num_strata)
     first_quotas = xp.where((places == 0) & (counts > 0), xp.asarray(quotas)[strata], 0)

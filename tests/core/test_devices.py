@@ -44,7 +44,7 @@ def by_rows(mesh, array):
 
 def resamples(mesh):
     import jaxboot as jb
-    from jaxboot._core.execution.mode import automatic
+    from jaxboot._core.execution.mode import with_automatic_axes
     from jaxboot._resampling.stream.shards import gather_parts
 
     calls = (jb.bayesian_bootstrap, np.mean, 100_003), (jb.bootstrap, lambda x: x.std(0), 7)
@@ -60,7 +60,7 @@ def resamples(mesh):
     with pytest.raises(ValueError, match="NaN"):
         jb.bayesian_bootstrap(0, by_rows(mesh, np.where(X > 1003, np.nan, X)), np.var, 100)
     with jax.enable_x64(True):
-        options = jb.stats.var, 100, True, X.dtype, automatic(mesh), "devices"
+        options = jb.stats.var, 100, True, X.dtype, with_automatic_axes(mesh), "devices"
         text = (
             gather_parts.lower(np.zeros(4, np.uint32), (X,), *options).lowered.compile().as_text()
         )

@@ -111,7 +111,9 @@ def test_every_split_is_equally_likely(frequencies):
     assert (drawn @ np.eye(2)[strata] == 2).all()
     splits, counts = np.unique(drawn, axis=0, return_counts=True)
     chances = [
-        stats.multivariate_hypergeom(scheme._observed[strata == s], 2).pmf(splits[:, strata == s])
+        stats.multivariate_hypergeom(scheme._observed_counts[strata == s], 2).pmf(
+            splits[:, strata == s]
+        )
         for s in (0, 1)
     ]
     assert np.prod(chances, 0).sum() == pytest.approx(1)

@@ -24,7 +24,7 @@ def of_tile(statistic, data, weights):
     with jax.enable_x64(True):
         frame = statistic.frame(*data)
         parts = statistic._prepare_in(np.dtype(float), frame, *data)
-        run = jax.jit(lambda c, p, w: statistic._of_tile(c, p, Tile(w, False, slots, None)))
+        run = jax.jit(lambda c, p, w: statistic._evaluate_tile(c, p, Tile(w, False, slots, None)))
         slots = jnp.arange(len(data[0]), dtype=jnp.int32)
         return frame.origin + frame.scale * np.asarray(run(*parts, weights.T))
 

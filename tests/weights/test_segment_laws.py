@@ -79,7 +79,7 @@ def test_every_form_of_the_sums_draws_the_same_weights(bayesian, num_terms):
     scheme = segments_for(300, bayesian, strata, frequencies, True)
     terms = rng.normal(size=(300, num_terms)).astype(np.float32)
     expected = weights_of(scheme, 64) @ terms
-    in_turn = scheme._for_sums(num_terms, 64, CPU)
+    in_turn = scheme._padded_for_sums(num_terms, 64, CPU)
     for own, hardware in (scheme, GPU), (in_turn, CPU):
         table = np.pad(terms, ((0, own.size - 300), (0, 0)), constant_values=np.nan)
         with formulated_for(hardware):

@@ -23,7 +23,7 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
-from jaxboot._core.execution.loops import fori_loop, in_shard_map, repeat, varying_as
+from jaxboot._core.execution.loops import fori_loop, in_shard_map, repeat_while, varying_as
 from jaxboot._core.types import AnyArray, Device, Flag, PyTree, is_traced
 
 T = TypeVar("T")
@@ -248,7 +248,7 @@ def repeat_at_most(
     modes uses it for short loops over the modes that it has found.
     """
     if not (traced and current_hardware().waits_at_branches):
-        return repeat(goes_on, step, carry, traced)
+        return repeat_while(goes_on, step, carry, traced)
 
     def turn(_: Array, old: T) -> T:
         return jax.tree.map(partial(jnp.where, goes_on(old)), step(old), old)

@@ -83,7 +83,7 @@ def fori_loop(first: Any, last: Any, step: Callable[[Array, T], T], carry: T) ->
     return lax.fori_loop(first, last, step, carry)
 
 
-def repeat(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T, traced: bool) -> T:
+def repeat_while(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T, traced: bool) -> T:
     """Apply ``step`` while ``goes_on(carry)``: by ``while_loop`` if ``traced``, else in Python.
 
     So one algorithm, such as the search for a density's modes, serves both NumPy's arrays and a

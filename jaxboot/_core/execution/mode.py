@@ -53,7 +53,7 @@ class Mode:
             if dtype not in (FLOAT32, FLOAT64):
                 raise TypeError(f"dtype must be float32 or float64, not {dtype}.")
         if mesh is not None:
-            mesh = automatic(mesh)
+            mesh = with_automatic_axes(mesh)
         mode = cls(eager=True, dtype=dtype, home=home, mesh=mesh)
         return mode if runs_now(inputs) else mode.traced()
 
@@ -66,7 +66,7 @@ class Mode:
             raise TypeError("dtype=float64 inside jit, vmap or grad needs JAX's x64 mode to be on.")
         return replace(self, eager=False)
 
-    def in_type(self, dtype: DTypeLike) -> "Mode":
+    def with_dtype(self, dtype: DTypeLike) -> "Mode":
         """Return this mode with ``dtype`` as its precision.
 
         A call settles its precision by this once it has seen its data, or when float32 proves too
@@ -153,7 +153,7 @@ def home_of(*trees: PyTree) -> Sharding | None:
     return arrays[0].addressable_shards[0].data.sharding
 
 
-def automatic(mesh: Mesh) -> Mesh:
+def with_automatic_axes(mesh: Mesh) -> Mesh:
     """Return a mesh of the same devices, on which the compiler places arrays as it sees fit.
 
     A user's mesh may have explicit axes, on which every gather and reshape must say how its output

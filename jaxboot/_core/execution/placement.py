@@ -75,7 +75,7 @@ def run_on_device(function: Callable[..., T], *args: PyTree, x64: bool = True) -
     is no array or float is static.
     """
     with jax.enable_x64(x64):
-        bound = Function.of(function, *together(args))
+        bound = Function.of(function, *colocated(args))
         outputs = brought_back(_call(bound))
     # NumPy's view of a JAX array is read-only, and what NumPy itself returns is not.
     return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, outputs)
@@ -103,7 +103,7 @@ def on_one_device(array: jax.Array) -> jax.Array:
     return whole.addressable_data(0)
 
 
-def together(tree: T) -> T:
+def colocated(tree: T) -> T:
     """Move the JAX arrays of ``tree`` to one place, since ``jit`` refuses a mix of devices.
 
     A kernel's inputs, such as a bandit's state and the user's data, may come from different ones.

@@ -103,7 +103,7 @@ def map_tiles(
     return whole
 
 
-def spread(
+def share_among_devices(
     span: Callable[[PyTree, Count, int], T],
     inputs: PyTree,
     count: int,

@@ -19,7 +19,7 @@ from uuid import uuid4
 
 import jax
 
-from jaxboot._core.functions.bound import Function, Trace, isolated
+from jaxboot._core.functions.bound import Function, Trace, with_copied_constants
 from jaxboot._core.functions.footprint import Footprint, footprint
 from jaxboot._core.functions.host import OnHost
 from jaxboot._core.functions.purity import find_impurity
@@ -108,7 +108,7 @@ class Adapted:
         trace = self.traces.get(_signature(function, args))
         if trace is None:
             # Traced on copies of the NumPy arrays that it closes over, as the others were.
-            return isolated(lambda: _as_arrays(function, *args))
+            return with_copied_constants(lambda: _as_arrays(function, *args))
         return trace(function, *args)
 
     def also_for(self, function: Function, *args: PyTree) -> "Adapted | None":

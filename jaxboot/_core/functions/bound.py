@@ -165,7 +165,7 @@ class Trace(NamedTuple):
         return digest.hexdigest()
 
 
-def isolated(compute: Callable[[], T]) -> T:
+def with_copied_constants(compute: Callable[[], T]) -> T:
     """Return ``compute()`` inside a trace, on copies of the NumPy arrays that it closes over.
 
     Metropolis calls a user's density or model through this, since one run may trace it in float32

@@ -2,7 +2,7 @@
 
 A bootstrap's result calls the user's statistic again for its jackknife, perhaps after the user's
 loop has given its variables other values. A trace would fix them, but a statistic on the host has
-none, so the result keeps a ``Snapshot`` instead.
+none, so the result keeps a ``FrozenFunction`` instead.
 
 On the host means in plain Python, for a function that JAX cannot trace. ``OnHost`` is the wrapper
 by which a user asks for that.
@@ -19,7 +19,7 @@ from jaxboot._core.functions.host import OnHost
 from jaxboot._core.types import PyTree, UserFunction
 
 
-class Snapshot:
+class FrozenFunction:
     """Calls a copy of a function, in which each global and enclosing name stays bound as it was."""
 
     def __init__(self, function: UserFunction) -> None:
@@ -31,7 +31,7 @@ class Snapshot:
 
     def __reduce__(self) -> tuple[type, tuple[UserFunction]]:
         """Pickle the original function, since pickle cannot find the copy by its name."""
-        return Snapshot, (self.original,)
+        return FrozenFunction, (self.original,)
 
 
 def _copy_of(value: Any, copies: dict[int, FunctionType], module: str | None = None) -> Any:

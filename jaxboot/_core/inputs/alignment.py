@@ -4,7 +4,8 @@ A dict's labels are its keys, a Series' are its index, and a table's are its col
 
 The labels name such things as a bandit's arms, a model's parameters or the groups of an experiment.
 To match an input, a caller reads its ``labels_of``, finds the ``places_of`` the names that it
-expects, and ``select``s those. Matching by position would silently give one arm another's value.
+expects, and ``select_labelled``s those. Matching by position would silently give one arm another's
+value.
 """
 
 import itertools
@@ -51,7 +52,7 @@ def places_of(labels: Sequence[Hashable], wanted: Iterable[Hashable]) -> Any:
     return None if None in found or len(places) < len(labels) else found
 
 
-def select(values: Data, places: Sequence[int]) -> Data:
+def select_labelled(values: Data, places: Sequence[int]) -> Data:
     """Return the entries at these places among ``labels_of(values)``.
 
     This puts a labelled input in the caller's order. A dict gives a list, a pandas object one of

@@ -81,7 +81,7 @@ def central_levels(level: float) -> tuple[float, float]:
     return (1 - level) / 2, (1 + level) / 2
 
 
-def choice(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     """Return the one of the lower-case ``choices`` that ``value`` names, in any case.
 
     It reads an option that names a method, and lists the valid names if there is no such one.

@@ -7,8 +7,8 @@ computes. A *unit* is what is resampled: a row, or a cluster of rows.
 
 Of a statistic's ``_switches``, ``sees_raw_data`` marks a user's function, ``weighted`` one that
 takes weights and not resampled rows, and ``on_host`` one that runs in Python. A sample's ``design``
-maps units to rows, and its ``scheme`` draws the units. ``in_type`` casts data to a float type, and
-keeps integers unless their sums could overflow.
+maps units to rows, and its ``scheme`` draws the units. ``cast_raw_data`` casts data to a float
+type, and keeps integers unless their sums could overflow.
 """
 
 import jax
@@ -18,7 +18,7 @@ from jaxboot._core.execution.mode import Mode
 from jaxboot._core.types import FLOAT32, FLOAT64, default_float, is_traced, traced_float
 from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS
 from jaxboot._resampling.sample.sample import Sample
-from jaxboot.stats import UserStatistic, check_weighted, in_type
+from jaxboot.stats import UserStatistic, cast_raw_data, check_weighted
 
 
 def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tuple[Sample, Mode]:
@@ -31,16 +31,16 @@ def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tu
     if not sample.statistic._switches.sees_raw_data:
         return sample, mode
     design = sample.design
-    typed_mode = mode.in_type(mode.dtype or _own_type(sample, mode))
+    typed_mode = mode.with_dtype(mode.dtype or _own_type(sample, mode))
     with typed_mode.scope():
-        frequencies = design.scheme._table
+        frequencies = design.scheme._frequencies
         if frequencies is None or is_traced(frequencies):
-            data = in_type(sample.data, typed_mode.dtype)
+            data = cast_raw_data(sample.data, typed_mode.dtype)
         else:
             # The sample keeps these types, since later steps do not see the frequencies' total.
-            data = in_type(sample.data, typed_mode.dtype, int(frequencies.sum()))
+            data = cast_raw_data(sample.data, typed_mode.dtype, int(frequencies.sum()))
             sample = sample._replace(data=data)
-        weights = design.observed if sample.statistic._switches.weighted else None
+        weights = design.observed if sample.statistic._switches.takes_weights else None
         if weights is not None and weights.dtype.kind == "f":
             weights = weights.astype(typed_mode.dtype)
         # This tries the trace. If it fails, the function is marked for the host, where allowed.

@@ -32,7 +32,7 @@ from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.placement import on_one_device, run_on_device
 from jaxboot._core.execution.programs import ONE_CORE, Kernel, kernel
 from jaxboot._core.execution.runner import Runner
-from jaxboot._core.execution.tiles import ceil_div, map_tiles, spread, write_slice
+from jaxboot._core.execution.tiles import ceil_div, map_tiles, share_among_devices, write_slice
 from jaxboot._core.types import FLOAT64, AnyArray, Count, Flag, OptionalArray
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot.random import Noise
@@ -294,7 +294,9 @@ def _tiles(
         tile = partial(_tile, replicator, stream, hardware)
         return map_tiles(tile, length, replicator.tile_size(hardware), first + start, axis=-1)
 
-    return spread(share, (replicator, stream, jnp.uint32(span[0])), count, mesh, axis=-1)
+    return share_among_devices(
+        share, (replicator, stream, jnp.uint32(span[0])), count, mesh, axis=-1
+    )
 
 
 # The program of a CPU's calls, by whether XLA must keep each call to one core.

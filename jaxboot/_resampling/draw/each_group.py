@@ -28,7 +28,7 @@ from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.execution.runner import Runner
 from jaxboot._core.inputs.labels import numbered
 from jaxboot._core.inputs.options import UnfittableError
-from jaxboot._core.printing import some_of
+from jaxboot._core.printing import list_labels
 from jaxboot._core.types import AnyArray, is_traced, namespace
 from jaxboot._resampling.draw.engine import Draws, draw_replicates
 from jaxboot._resampling.draw.replicators import check_replicates
@@ -99,7 +99,7 @@ def _all_at_once(
         except UnfittableError as reason:
             warnings = (_about_failures(groups, ~is_usable, reason),)
         is_kept = is_usable[labels]
-        rows = rows.some(is_kept)
+        rows = rows.select(is_kept)
         labels = labels[is_kept]
     stack, stack_source = stack_of(members.stream, rows, labels, num_groups, members.bayesian)
     draws = draw_replicates(stack, count, mode)
@@ -187,7 +187,7 @@ def _about_failures(groups: Groups, failed: np.ndarray, reason: Exception) -> st
     if failed.all():
         raise ValueError(f"No group of by= can be resampled. {reason}")
     return (
-        f"These groups cannot be resampled, and are NaN: {groups.some(failed.tolist())}. {reason}"
+        f"These groups cannot be resampled, and are NaN: {groups.listed(failed.tolist())}. {reason}"
     )
 
 
@@ -230,7 +230,7 @@ def _about_lacking(rows: Rows, groups: Groups, sources: dict[int, Source]) -> st
             if names is not None and len(names) == np.size(source.lacking):
                 column = names[metric]
             pairs.append(f"column {column!r} in {labels[number]!r}")
-    which = some_of(pairs, np.ones(len(pairs)))
+    which = list_labels(pairs, np.ones(len(pairs)))
     return f"These have under 2 rows once missing values are omitted, and are NaN: {which}."
 
 

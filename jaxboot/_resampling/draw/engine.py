@@ -47,9 +47,9 @@ from jaxboot._resampling.draw.adapting import adapt_statistic
 from jaxboot._resampling.draw.batches import ROWS_INSPECTED, replicate
 from jaxboot._resampling.draw.host import FromHost
 from jaxboot._resampling.draw.plan import Plan, check_total, make_plan, suits_float32
-from jaxboot._resampling.sample.pooled import pool_ties, sweepable
+from jaxboot._resampling.sample.pooled import expanded_for_sweep, pool_ties
 from jaxboot._resampling.sample.sample import Sample
-from jaxboot.stats import UserStatistic, in_type
+from jaxboot.stats import UserStatistic, cast_raw_data
 from jaxboot.weights import LONG, LongMultinomial, Multinomial
 
 T = TypeVar("T")
@@ -116,13 +116,13 @@ def draw_replicates(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
         rows = run_where_it_lies(_rescaled, rows, drawn.estimate, factor)
     if isinstance(statistic, UserStatistic) and statistic._switches.on_host and mode.eager:
         # The result may call the function later, so it keeps a snapshot of the variables it reads.
-        statistic = statistic.as_it_is_now()
+        statistic = statistic.with_frozen_function()
     estimate = (drawn.origin + drawn.estimate).astype(drawn.precision)
     sample = sample._replace(
         statistic=statistic, estimate=estimate, has_outlier=drawn.has_outlier, dtype=drawn.dtype
     )
     return Draws(
-        mode=mode.in_type(drawn.dtype),
+        mode=mode.with_dtype(drawn.dtype),
         samples=(sample,),
         name=statistic.name,
         layout=drawn.layout,
@@ -136,16 +136,16 @@ def draw_replicates(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
 def _cheapest(sample: Sample, mode: Mode) -> Sample:
     """Return an equivalent sample whose replicates have the same law, and are faster to draw.
 
-    ``pool_ties`` may merge equal rows into frequencies, ``sweepable`` may spell small frequencies
-    out as rows, and long data gets a scheme that reads its rows in order. ``rowwise=True`` forbids
-    all that.
+    ``pool_ties`` may merge equal rows into frequencies, ``expanded_for_sweep`` may spell small
+    frequencies out as rows, and long data gets a scheme that reads its rows in order.
+    ``rowwise=True`` forbids all that.
     """
     if sample.rowwise:
         return sample
     if mode.eager:
         sample = pool_ties(sample)
     if not sample.is_pooled:
-        sample = sweepable(sample)
+        sample = expanded_for_sweep(sample)
     scheme = sample.design.scheme
     if type(scheme) is Multinomial and scheme.size >= LONG:
         design = sample.design._replace(scheme=LongMultinomial(size=scheme.size))
@@ -197,7 +197,7 @@ def _draw_eagerly(sample: Sample, count: int, mode: Mode) -> _Drawn:
     # The run stops, and gives None, if ``gives_up`` is true of its first replicates.
     rows = replicate(plan.replicator, sample.stream, count, plan.mode, plan.scale, gives_up)
     if rows is None:
-        return _draw_eagerly(sample, count, mode.in_type(FLOAT64))
+        return _draw_eagerly(sample, count, mode.with_dtype(FLOAT64))
     return _of_plan(plan, rows)
 
 
@@ -248,13 +248,13 @@ def _draw_on_device(sample: Sample, count: int, mode: Mode) -> _Drawn:
     """
     dtype = FLOAT64 if mode.dtype is None and default_float() == FLOAT64 else mode.dtype
     if dtype is not None:
-        with mode.in_type(dtype).scope():
+        with mode.with_dtype(dtype).scope():
             # Frequencies too large for 32 bits are refused here, since the trace could not raise.
             check_total(sample.design)
     sample = sample._replace(dtype=dtype)
-    drawn, is_blurred = with_its_data(_draw_and_judge, sample, count, dtype, mode.mesh)
+    drawn, is_blurred = run_where_data_lies(_draw_and_judge, sample, count, dtype, mode.mesh)
     if dtype is None and drawn.dtype == FLOAT32 and (drawn.has_outlier or is_blurred):
-        return _draw_on_device(sample, count, mode.in_type(FLOAT64))
+        return _draw_on_device(sample, count, mode.with_dtype(FLOAT64))
     return drawn
 
 
@@ -274,7 +274,7 @@ def _draw_and_judge(
     return drawn, _is_blurred(drawn.replicates[:ROWS_INSPECTED].T)
 
 
-def with_its_data(function: Callable[..., T], samples: PyTree, *args: PyTree) -> T:
+def run_where_data_lies(function: Callable[..., T], samples: PyTree, *args: PyTree) -> T:
     """Return ``function(samples, *args)``, for a sample or a tuple of them, where the data lies.
 
     For data on the host, or in a trace, that is a plain call. For large device arrays the function
@@ -290,7 +290,7 @@ def with_its_data(function: Callable[..., T], samples: PyTree, *args: PyTree) ->
     if sees_raw_data:
         # This comes before the trace, as only concrete integers show whether sums would overflow.
         with jax.enable_x64(dtype == FLOAT64):
-            each = tuple(sample._replace(data=in_type(sample.data, dtype)) for sample in each)
+            each = tuple(sample._replace(data=cast_raw_data(sample.data, dtype)) for sample in each)
     samples = each if isinstance(samples, tuple) else each[0]
     needs_x64 = not sees_raw_data or dtype == FLOAT64
     return run_on_device(_on_wide_data, function, samples, args, x64=needs_x64)
@@ -299,8 +299,8 @@ def with_its_data(function: Callable[..., T], samples: PyTree, *args: PyTree) ->
 def _on_wide_data(function: Callable[..., T], samples: PyTree, args: tuple[PyTree, ...]) -> T:
     """Call the function with each sample widened by ``Sample.in_float64``.
 
-    This is the body of the program that ``with_its_data`` compiles. A built-in statistic's data is
-    cast to float64 inside it, and a user's function keeps its own.
+    This is the body of the program that ``run_where_data_lies`` compiles. A built-in statistic's
+    data is cast to float64 inside it, and a user's function keeps its own.
     """
     wide = jax.tree.map(Sample.in_float64, samples, is_leaf=lambda node: isinstance(node, Sample))
     return function(wide, *args)

@@ -7,10 +7,10 @@ cluster of rows. A resample is a weight for each unit if the function takes weig
 list of the units that it picks.
 
 ``FromHost`` overrides the methods of ``Replicator``, by which the bootstrap gets any statistic's
-replicates. A *scheme* draws the units from the key's random ``stream``, and its ``_observed``
-weights are those of the data itself. A *design* holds the scheme with the map from units to rows. A
-``Caller`` holds the function and its data: ``caller(rows, weights)`` calls it, with None for all
-rows or for no weights, and ``caller.row`` also flattens the answer.
+replicates. A *scheme* draws the units from the key's random ``stream``, and its
+``_observed_counts`` weights are those of the data itself. A *design* holds the scheme with the map
+from units to rows. A ``HostCaller`` holds the function and its data: ``caller(rows, weights)``
+calls it, with None for all rows or for no weights, and ``caller.row`` also flattens the answer.
 """
 
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ from jaxboot._core.types import AnyArray, Count, OptionalArray, PyTree
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot._resampling.sample.cluster_ids import Columns, Members, distinct_donors
 from jaxboot.random import Noise
-from jaxboot.stats import Caller
+from jaxboot.stats import HostCaller
 from jaxboot.weights import Design, Scheme
 
 _LARGEST_TILE = 256  # resamples that are drawn ahead of the calls that use them
@@ -56,7 +56,7 @@ def _units(
 class FromHost(Replicator):
     """Calls a Python function on each resample, or on each subsample of a jackknife."""
 
-    caller: Caller = static()  # which holds the function and its data
+    caller: HostCaller = static()  # which holds the function and its data
     design: Design
     weighted: bool  # whether the function takes weights, and not resampled rows
     dtype: np.dtype = static()
@@ -69,7 +69,7 @@ class FromHost(Replicator):
 
         The answer is the bootstrap's estimate, and its layout is its structure and shapes.
         """
-        weights = self._row_weights(self.design.scheme._observed) if self.weighted else None
+        weights = self._row_weights(self.design.scheme._observed_counts) if self.weighted else None
         value = self.caller(None, weights)
         self.caller.layout = Layout.of(value)
         return value
@@ -134,8 +134,8 @@ class FromHost(Replicator):
         """Yield the resamples in order, for as long as they are wanted, as ``_row`` takes them."""
         scheme = self.design.scheme
         # Padding is cut off again. A user's own scheme is not padded, and may pick any number.
-        length = scheme.size if self.weighted or scheme._switches.pads else None
-        if scheme._switches.pads:  # so that other sizes share the kernel
+        length = scheme.size if self.weighted or scheme._switches.allows_padding else None
+        if scheme._switches.allows_padding:  # so that other sizes share the kernel
             scheme = scheme._padded(tight_capacity(scheme.size), mode.hardware)
         tile = min(max(mode.hardware.stored_tile // scheme.size, 1), _LARGEST_TILE)
         dtype = self.dtype if self.weighted else None
@@ -150,5 +150,5 @@ class FromHost(Replicator):
         """
         scheme = self.design.scheme
         for group in np.asarray(self.groups):
-            left = scheme._observed - np.bincount(group, minlength=scheme.size)
+            left = scheme._observed_counts - np.bincount(group, minlength=scheme.size)
             yield left if self.weighted else np.flatnonzero(left)

@@ -9,8 +9,8 @@ groups of ``by=``.
 
 A sample's *scheme* draws a weight for each unit, which is a row or a cluster, and its *design* maps
 those to the rows. A scheme is ``plain`` if it draws independent, equal units, and ``smooth`` if it
-is Bayesian. A statistic ``_fuses`` if it is a function of a few weighted sums, and an *outlier* is
-a value so far beyond the rest that float32 could not resolve them beside it.
+is Bayesian. A statistic ``_runs_as_sums`` if it is a function of a few weighted sums, and an
+*outlier* is a value so far beyond the rest that float32 could not resolve them beside it.
 """
 
 import math
@@ -35,7 +35,7 @@ from jaxboot._resampling.draw.replicators import Replicator, check_replicates
 from jaxboot._resampling.draw.sums import plan_sums
 from jaxboot._resampling.draw.weights import plan_weights
 from jaxboot._resampling.sample.sample import Sample
-from jaxboot._resampling.sample.sketch import sketch
+from jaxboot._resampling.sample.sketch import sketch_groups
 from jaxboot.stats import Frame, metric_shape
 from jaxboot.weights import Design
 
@@ -75,10 +75,10 @@ def make_plan(
         check_replicates(count, math.prod(metric_shape(sample.data)))
     frame = sample.frame()
     dtype, has_outlier = _precision(sample, frame, mode)
-    typed_mode = mode.in_type(dtype)
+    typed_mode = mode.with_dtype(dtype)
     with typed_mode.scope():
         check_total(sample.design)
-        if "sums" in shortcuts and statistic._fuses(*sample.data):
+        if "sums" in shortcuts and statistic._runs_as_sums(*sample.data):
             replicator, estimate = plan_sums(sample, frame, typed_mode, count)
         else:
             may_use_ranks = "ranks" in shortcuts
@@ -107,8 +107,10 @@ def suits_float32(sample: Sample, frame: Frame) -> bool:
     """
     scheme = sample.design.scheme
     # With strata, clusters or fixed weights, the replicates can vary far less than the rows do.
-    plain = scheme._switches.plain and sample.design.rows_are_units
-    return plain and sample.statistic._suits_float32(scheme.size, scheme._switches.smooth, frame)
+    plain = scheme._switches.has_equal_units and sample.design.rows_are_units
+    return plain and sample.statistic._suits_float32(
+        scheme.size, scheme._switches.has_continuous_weights, frame
+    )
 
 
 def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, Flag]:
@@ -131,11 +133,11 @@ def _precision(sample: Sample, frame: Frame, mode: Mode) -> tuple[np.dtype, Flag
         dtype = FLOAT64
     if sample.design.is_stack:
         # A sketch is a few typical and extreme rows of each group, with the groups as columns.
-        sketched = sketch(sample.data, sample.design) if dtype == FLOAT32 else None
+        sketched = sketch_groups(sample.data, sample.design) if dtype == FLOAT32 else None
         if sketched is None:
             return dtype, False
         return dtype, statistic._has_outlier(frame, *sketched)
-    matters = dtype == FLOAT32 or statistic._fuses(*sample.data)
+    matters = dtype == FLOAT32 or statistic._runs_as_sums(*sample.data)
     return dtype, statistic._has_outlier(frame, *sample.data) if matters else False
 
 
@@ -143,10 +145,10 @@ def check_total(design: Design) -> None:
     """Raise an error if the data's weights add up to more than 32-bit integers can count.
 
     There is no such limit in JAX's x64 mode. The weights are counts, so a resample's total would
-    otherwise overflow in silence. Only frequencies (``_table``) or multipliers, the fixed factors
-    on rows' weights, can make it so large.
+    otherwise overflow in silence. Only frequencies (``_frequencies``) or multipliers, the fixed
+    factors on rows' weights, can make it so large.
     """
-    counted = design.scheme._table is not None or design.multipliers is not None
+    counted = design.scheme._frequencies is not None or design.multipliers is not None
     if counted and not jax.enable_x64.value:
         require(
             as_float(design.observed).sum() < 2.0**31,

@@ -10,9 +10,9 @@ statistic of one resample. A *frame* is the centre and scale that the statistic 
 data. A *tile* is a batch of resamples. A *stack* holds all the groups of ``by=``, and has a row of
 sums for each group.
 
-A *scheme* draws the units' weights, and its ``_observed`` ones are those of the data itself. A
-*design* maps units to rows, and a row's *multiplier* is a fixed factor on its weight. An *entry* is
-one number of the flattened statistic. A *kernel* is a compiled program, and the *host* is Python
+A *scheme* draws the units' weights, and its ``_observed_counts`` ones are those of the data itself.
+A *design* maps units to rows, and a row's *multiplier* is a fixed factor on its weight. An *entry*
+is one number of the flattened statistic. A *kernel* is a compiled program, and the *host* is Python
 and NumPy outside it. A ``Mode`` gives the float type, and says whether the call is *eager*, outside
 ``jit``. The *engine* runs a ``Replicator`` over all the resamples, through the methods that
 ``FromSums`` overrides.
@@ -45,9 +45,9 @@ from jaxboot._core.types import (
 )
 from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS, TILE, Replicator
 from jaxboot._resampling.sample.sample import Sample
-from jaxboot._resampling.sample.terms import num_columns, tabulate
+from jaxboot._resampling.sample.terms import num_columns, tabulate_terms
 from jaxboot.random import Noise
-from jaxboot.stats import Frame, Moment, aligned
+from jaxboot.stats import Frame, Moment, broadcastable
 from jaxboot.weights import Scheme
 
 # Two batched LAPACK calls side by side can deadlock in jaxlib 0.10.
@@ -78,7 +78,9 @@ def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Rep
     shapes = statistic._term_shapes(*sample.data)
     finish = Finisher.of(statistic, shapes, not design.rows_are_units, frame)
     scheme, table, sums = _scheme_and_table(sample, frame, mode, count)
-    totals = group_sums(as_float(design.scheme._observed), design.group_of_unit, design.num_groups)
+    totals = group_sums(
+        as_float(design.scheme._observed_counts), design.group_of_unit, design.num_groups
+    )
     sums_by_group = sums.reshape(len(totals), -1)
     if mode.eager:
         estimates = finish.of_rows(sums_by_group, totals)
@@ -87,8 +89,8 @@ def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Rep
     else:
         estimates = finish(jnp.asarray(sums), totals[0])[None]
     uses_threads = mode.eager and mode.hardware.stops_early and mode.mesh is None
-    # A statistic that ``solves`` calls LAPACK, which would keep its kernel to one thread.
-    finishes_on_host = statistic._switches.solves and uses_threads
+    # A statistic that ``calls_lapack`` calls LAPACK, which would keep its kernel to one thread.
+    finishes_on_host = statistic._switches.calls_lapack and uses_threads
     whole = None if count else Whole(sums_by_group, totals, design.group_of_unit)
     estimate = estimates if design.is_stack else estimates[0]
     return FromSums(scheme, table, finish, whole, finishes_on_host), estimate
@@ -106,12 +108,12 @@ def _scheme_and_table(
     """
     ties = sample.ties if count else None
     scheme = sample.design.scheme if ties is None else ties.scheme
-    if mode.eager and count and scheme._switches.pads:
-        scheme = scheme._for_sums(num_columns(sample), count, mode.hardware)
+    if mode.eager and count and scheme._switches.allows_padding:
+        scheme = scheme._padded_for_sums(num_columns(sample), count, mode.hardware)
     if ties is None:
-        table, sums = tabulate(sample, frame, scheme.size, mode.dtype)
+        table, sums = tabulate_terms(sample, frame, scheme.size, mode.dtype)
         return scheme, table, sums
-    table, sums = tabulate(sample, frame, sample.design.scheme.size, mode.dtype)
+    table, sums = tabulate_terms(sample, frame, sample.design.scheme.size, mode.dtype)
     return scheme, padded(table[ties.units], scheme.size), sums
 
 
@@ -177,7 +179,7 @@ class Finisher(Tree):
         on the host.
         """
         totals = np.broadcast_to(totals, len(sums))
-        if self.statistic._switches.in_numpy:
+        if self.statistic._switches.takes_numpy:
             return self._of_rows_in_numpy(sums, totals)
         step = max(min(_SUMS_A_BLOCK // sums.shape[1], _ROWS_A_BLOCK), 1)
         blocks = []
@@ -192,15 +194,17 @@ class Finisher(Tree):
     def _of_rows_in_numpy(self, sums: AnyArray, totals: AnyArray) -> Any:
         """Finish all the rows at once, for a statistic whose formula NumPy can broadcast.
 
-        That spares ``of_rows`` a compilation. ``aligned`` gives the totals further axes, so that
-        they broadcast against the sums.
+        That spares ``of_rows`` a compilation. ``broadcastable`` gives the totals further axes, so
+        that they broadcast against the sums.
         """
         if self.last_is_total:
             totals = sums[:, -1]
             sums = sums[:, :-1]
         parts = Layout.of_list(self.shapes).unflatten(sums)
         with np.errstate(all="ignore"):
-            return self.statistic._from_sums(self.constants, parts, aligned(totals, parts[0])[0])
+            return self.statistic._from_sums(
+                self.constants, parts, broadcastable(totals, parts[0])[0]
+            )
 
 
 @kernel()
@@ -308,7 +312,9 @@ class FromSums(Replicator):
         dtype = self.terms.dtype
         group_size = groups.shape[1]
         whole = jax.tree.map(jnp.asarray, self.whole)
-        may_be_many = self.scheme._table is not None or self.scheme.size > MAX_EXACT_EVALUATIONS
+        may_be_many = (
+            self.scheme._frequencies is not None or self.scheme.size > MAX_EXACT_EVALUATIONS
+        )
 
         def without_one_group(first_unit: Array, removed: Array) -> Array:
             own_sums, own_totals = whole.around(first_unit[None])

@@ -70,7 +70,7 @@ class FromSweeps(Replicator):
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         """Return the statistic of the tile's resamples, as (resamples, entries), from one sweep."""
-        rows = self.statistic._of_tile(self.constants, self.prepared, self._tile(noise))
+        rows = self.statistic._evaluate_tile(self.constants, self.prepared, self._tile(noise))
         return rows.reshape(len(noise), -1).astype(self.dtype)
 
     def _tile(self, noise: Noise) -> Tile:
@@ -82,7 +82,7 @@ class FromSweeps(Replicator):
         design = self.design
         scheme = design.scheme
         if self.counts is None:
-            table = stored(lambda: scheme._by_unit(noise, self.dtype))
+            table = stored(lambda: scheme._weights_by_unit(noise, self.dtype))
             slots = lax.iota(jnp.int32, scheme.size)
         else:
             table = self.counts.words(noise)

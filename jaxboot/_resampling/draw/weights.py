@@ -11,10 +11,11 @@ batch of resamples. A *frame* is the centre and scale that a statistic takes out
 statistic *prepares* the data once, for instance by sorting it, and its *constants* are whatever
 else it needs. A *footprint* is the work and the memory of one evaluation, estimated from its trace.
 
-A *scheme* draws the units, and its ``_observed`` weights are those of the data itself. A *design*
-holds the scheme with the map from units to rows. The ``_switches`` of a statistic or a scheme say
-which shortcuts it allows. An *entry* is one number of the flattened statistic. A ``Mode`` gives the
-float type, and says whether the call is *eager*, outside ``jit``. A *kernel* is a compiled program.
+A *scheme* draws the units, and its ``_observed_counts`` weights are those of the data itself. A
+*design* holds the scheme with the map from units to rows. The ``_switches`` of a statistic or a
+scheme say which shortcuts it allows. An *entry* is one number of the flattened statistic. A
+``Mode`` gives the float type, and says whether the call is *eager*, outside ``jit``. A *kernel* is
+a compiled program.
 
 Each class here overrides the methods of ``Replicator``, by which the *engine* runs it over all the
 resamples. The engine asks its ``replicates`` for ``tile_size`` resamples at a time, and the
@@ -56,7 +57,7 @@ from jaxboot._resampling.sample.cluster_ids import Columns, distinct_donors
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import Noise
 from jaxboot.stats import Frame, Statistic, UserStatistic, evaluate
-from jaxboot.weights import Counts, Design, Scheme, count
+from jaxboot.weights import Counts, Design, Scheme, count_picks
 
 # A smaller group of a long call gains less from a sweep than the sweep takes to compile.
 _LEAST_SWEPT = 2000
@@ -91,8 +92,13 @@ def plan_weights(
     may_sweep = may_use_ranks and _sweeps(sample)
     draws_ranks = may_use_ranks and sample.draws_ranks
     # If no kernel is to evaluate the statistic, NumPy can, and the data then needs no padding.
-    in_numpy = mode.eager and switches.in_numpy and (draws_ranks or not count)
-    if mode.eager and switches.pads and design.scheme._switches.pads and not in_numpy:
+    in_numpy = mode.eager and switches.takes_numpy and (draws_ranks or not count)
+    if (
+        mode.eager
+        and switches.allows_padding
+        and design.scheme._switches.allows_padding
+        and not in_numpy
+    ):
         # Further rows of weight 0 let data of other sizes share the kernel.
         design = design.padded(len(data[0]), count, mode.hardware)
         data = tuple(padded(x, len(design.observed), x[0]) for x in data)
@@ -100,9 +106,9 @@ def plan_weights(
     if mode.eager and switches.on_host:
         return _plan_host(sample, statistic, prepared, mode)
 
-    kind = FromWeights if switches.weighted else FromRows
+    kind = FromWeights if switches.takes_weights else FromRows
     general = kind(design, statistic, constants, prepared, mode.dtype, sample.id_columns)
-    observed_weights = general.row_weights(design.scheme._observed)
+    observed_weights = general.row_weights(design.scheme._observed_counts)
     if not (draws_ranks or in_numpy):
         general, layout = _measured(general, observed_weights, mode, count)
         if isinstance(statistic, UserStatistic) and mode.eager and mode.hardware.stops_early:
@@ -127,7 +133,11 @@ def _sweeps(sample: Sample) -> bool:
     """
     scheme = sample.design.scheme
     size = sample.num_rows if sample.link is None else scheme.size
-    can_sweep = sample.statistic._switches.sweeps and not sample.rowwise and scheme._table is None
+    can_sweep = (
+        sample.statistic._switches.sweeps_sorted_rows
+        and not sample.rowwise
+        and scheme._frequencies is None
+    )
     return can_sweep and size >= _LEAST_SWEPT
 
 
@@ -144,7 +154,7 @@ def _plan_host(
     design = jax.tree.map(np.asarray, sample.design)
     caller = statistic.caller(prepared)
     replicator = FromHost(
-        caller, design, statistic._switches.weighted, mode.dtype, sample.id_columns
+        caller, design, statistic._switches.takes_weights, mode.dtype, sample.id_columns
     )
     try:
         return replicator, replicator.estimate()
@@ -191,7 +201,7 @@ def _all_in_one(
     """
     scheme = general.design.scheme
     # Only a posterior, whose weights are smooth, has no use for BCa.
-    needs_jackknife = jackknifes and not scheme._switches.smooth
+    needs_jackknife = jackknifes and not scheme._switches.has_continuous_weights
     groups = scheme._jackknife_groups(MAX_EXACT_EVALUATIONS) if needs_jackknife else None
     replicator = AllInOne(general, groups)
     # The estimate is a single row, which needs no mesh and no report of progress.
@@ -281,7 +291,7 @@ class FromWeights(Replicator):
 
         The estimate is the statistic of this, and influence values are derivatives at it.
         """
-        return self.design.scheme._observed
+        return self.design.scheme._observed_counts
 
     @property
     def longest_array(self) -> int:
@@ -338,7 +348,7 @@ class FromWeights(Replicator):
         (turns, entries).
         """
         scheme = self.design.scheme
-        remaining = jnp.asarray(scheme._observed)[None] - count(groups, scheme.size)
+        remaining = jnp.asarray(scheme._observed_counts)[None] - count_picks(groups, scheme.size)
         return jax.vmap(self.of)(remaining)
 
 

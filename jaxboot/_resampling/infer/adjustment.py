@@ -13,10 +13,11 @@ A unit is a row or a cluster, and a metric is the mean of a column of numerators
 the mean of a column of denominators. A contest is a set of groups that are rivals, such as the arms
 of one experiment. The table has a row for each unit, and holds all the columns to be resampled.
 
-A bootstrap with ``covariates=`` calls ``fit`` before it draws, and ``adjusted`` and ``of_metrics``
-afterwards. In ``Units``, the arrays have axes (unit, column), ``counts`` are the frequencies, and
-``weights`` are those times any sample weights. A cluster's ``sizes`` are the weight of the rows
-behind each of its covariates. ``quotient`` divides, with 0 where the divisor is not positive.
+A bootstrap with ``covariates=`` calls ``fit`` before it draws, and ``regression_adjusted`` and
+``of_metrics`` afterwards. In ``Units``, the arrays have axes (unit, column), ``counts`` are the
+frequencies, and ``weights`` are those times any sample weights. A cluster's ``sizes`` are the
+weight of the rows behind each of its covariates. ``safe_divide`` divides, with 0 where the divisor
+is not positive.
 """
 
 import math
@@ -30,7 +31,7 @@ from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.options import check_size
 from jaxboot._core.tree import table_of
 from jaxboot._core.types import FLOAT64, AnyArray, Numbers, Shape, namespace, traced_float
-from jaxboot._resampling.infer.profile import quotient
+from jaxboot._resampling.infer.profile import safe_divide
 from jaxboot._resampling.sample.covariates import Units
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.stats import mean, ratio, symmetric_matrices
@@ -80,7 +81,7 @@ class _Partition(NamedTuple):
     def means(self, values: AnyArray) -> AnyArray:
         """Return weighted means, with axes (set, ...) for (unit, ...). An empty set's are 0."""
         weighted = (values.T * self.weights).T
-        return quotient(group_sums(weighted, self.of_unit, self.num_sets).T, self.sizes()).T
+        return safe_divide(group_sums(weighted, self.of_unit, self.num_sets).T, self.sizes()).T
 
     def own_means(self, values: AnyArray) -> AnyArray:
         """Return, for each unit, the means of the set that it belongs to.
@@ -136,7 +137,7 @@ def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustmen
         if denominators is None:
             return numerators - by_group.own_means(numerators)
         # By the delta method, a ratio's is (numerator - ratio * denominator) / mean denominator.
-        reciprocal = xp.sign(mean_denominators) * quotient(1, xp.abs(mean_denominators))
+        reciprocal = xp.sign(mean_denominators) * safe_divide(1, xp.abs(mean_denominators))
         ratios = by_group.own_means(numerators) * reciprocal
         return (numerators - ratios * denominators) * reciprocal
 
@@ -215,17 +216,17 @@ def _standardized(
     is_known = ~xp.isnan(units.covariates)
     known = xp.where(is_known, units.covariates, 0)
     sizes = is_known if units.sizes is None else units.sizes
-    centres = quotient(by_contest.means(known * sizes), by_contest.means(sizes))
+    centres = safe_divide(by_contest.means(known * sizes), by_contest.means(sizes))
     centred = xp.where(is_known, units.covariates - centres[by_contest.of_unit], 0)
     if units.sizes is not None:
-        centred = centred * quotient(sizes, by_group.own_means(sizes))
+        centred = centred * safe_divide(sizes, by_group.own_means(sizes))
     within = centred - by_group.own_means(centred)
     variances = by_contest.means(within**2)
     # What varies only by rounding, or only between the groups, cannot be adjusted for, and gets a
     # scale of 0.
     mean_squares = centres**2 + by_contest.means(centred**2)
     rounding = (_ROUNDING_IN_EPSILONS * xp.finfo(centred.dtype).eps) ** 2 * mean_squares
-    scales = quotient(variances > rounding, xp.sqrt(xp.where(variances > 0, variances, 1)))
+    scales = safe_divide(variances > rounding, xp.sqrt(xp.where(variances > 0, variances, 1)))
     return centred * scales[by_contest.of_unit], within * scales[by_contest.of_unit]
 
 
@@ -245,7 +246,7 @@ def _range_of_metrics(units: Units, xp: ModuleType) -> tuple[AnyArray, AnyArray]
 
 
 @np.errstate(all="ignore")
-def adjusted(adjustment: Adjustment, means: AnyArray) -> AnyArray:
+def regression_adjusted(adjustment: Adjustment, means: AnyArray) -> AnyArray:
     """Return the adjusted metrics, with the slopes fitted again in each resample.
 
     ``means`` holds the table's means, with axes (resample, group, column), and the result has axes
@@ -287,7 +288,7 @@ def _contest_means(adjustment: Adjustment, values: AnyArray, xp: ModuleType) -> 
     contests = adjustment.contests
     num_contests = int(contests.max()) + 1
     contest_sizes = group_sums(adjustment.sizes, contests, num_contests)
-    shares = quotient(adjustment.sizes, contest_sizes[contests])
+    shares = safe_divide(adjustment.sizes, contest_sizes[contests])
     finite = xp.nan_to_num(values, posinf=0, neginf=0)
     weighted = xp.moveaxis(finite, 1, -1) * shares
     contest_means = group_sums(xp.moveaxis(weighted, -1, 0), contests, num_contests)

@@ -25,9 +25,9 @@ sample.
 ``_recipe`` works out the coefficients of those steps, and ``_draws`` takes them. Arrays are updated
 in place to spare NumPy copies. The same code is traced when the arrays are JAX's.
 
-``constant`` stops a gradient, and ``quotient`` divides with 0 where the divisor is not positive.
-``variates`` reads fixed random numbers, with axes (seed, resample), in runs that must start at a
-multiple of ``LAP``.
+``no_gradient`` stops a gradient, and ``safe_divide`` divides with 0 where the divisor is not
+positive. ``variates`` reads fixed random numbers, with axes (seed, resample), in runs that must
+start at a multiple of ``LAP``.
 """
 
 from types import ModuleType
@@ -39,7 +39,7 @@ from jax.typing import DTypeLike
 from jaxboot._core.quantiles import num_defined
 from jaxboot._core.types import AnyArray, Numbers, OptionalArray, is_traced, namespace
 from jaxboot._resampling.infer.distributions import normal_quantile
-from jaxboot._resampling.infer.profile import Profile, constant, quotient
+from jaxboot._resampling.infer.profile import Profile, no_gradient, safe_divide
 from jaxboot._resampling.infer.variates import LAP, Variable, variates
 
 # A fault in the replicates' centre or spread counts from about this many Monte Carlo errors on.
@@ -250,7 +250,7 @@ def _recipe(
     # estimate. Its ``spread`` is the plug-in standard error, and its ``count`` the number of units.
     long_unit, short_unit = _unseen_units(profile, xp)
     # Any positive size would do. This one brings both the spread and the units to at most 1.
-    size = constant(xp.hypot(profile.spread, long_unit))
+    size = no_gradient(xp.hypot(profile.spread, long_unit))
     size = xp.where(size > 0, size, 1)
     scale = sign * size
 
@@ -259,12 +259,12 @@ def _recipe(
     inflation = profile.count / xp.sqrt(profile.own_df * (profile.count - 0.5))
     spread = profile.spread / size
     # Dirichlet weights have the full skew already.
-    skew = 0 * spread if bayesian else sign * quotient(profile.skew / 6, spread)
+    skew = 0 * spread if bayesian else sign * safe_divide(profile.skew / 6, spread)
 
     excess = long_unit - short_unit
     # The asymmetry keeps the chance skew of symmetric data from widening its interval.
-    asymmetry = constant(quotient(excess, long_unit + short_unit))
-    stretch = constant(excess) / size * xp.sqrt(asymmetry) * profile.stretch
+    asymmetry = no_gradient(safe_divide(excess, long_unit + short_unit))
+    stretch = no_gradient(excess) / size * xp.sqrt(asymmetry) * profile.stretch
 
     displacement, bias, doubtful_bias = _bias(replicates, baseline, profile, bayesian)
     has_doubtful_bias = is_traced(doubtful_bias) or doubtful_bias.any()
@@ -292,7 +292,7 @@ def _recipe(
         long_unit=long_unit / size,
         short_unit=short_unit / size,
         mirrored=xp.maximum(profile.event - short_unit, 0) / size,
-        to_floor=constant((floor - estimate + bias) / scale),
+        to_floor=no_gradient((floor - estimate + bias) / scale),
         unit_share=profile.unit_share,
         inflation=inflation,
         df=profile.df,
@@ -367,8 +367,8 @@ def _bias(
     """
     xp = namespace(replicates, profile.spread)
     spread = profile.spread
-    replicates = constant(replicates)
-    baseline = constant(baseline)
+    replicates = no_gradient(replicates)
+    baseline = no_gradient(baseline)
     mean_shift = _mean_shift(replicates, baseline, xp)
     rounding = _ROUNDING_IN_EPSILONS * xp.finfo(replicates.dtype).eps * abs(baseline)
     threshold = _SIGNIFICANT * spread / len(replicates) ** 0.5 + rounding
@@ -378,7 +378,7 @@ def _bias(
 
     # BCa's measure is the normal score of the share of replicates below the estimate, in which a
     # tie counts half. No change of scale alters it. What skew explains of it is not bias.
-    margin = _TIE_IN_ERRORS * constant(spread) + rounding
+    margin = _TIE_IN_ERRORS * no_gradient(spread) + rounding
     twice_below = sum((replicates < (baseline + side * margin)[None]).sum(0) for side in (-1, 1))
     share_below = twice_below / (2 * xp.maximum(num_defined(replicates), 1))
     score = normal_quantile(xp.clip(share_below, 0.01, 0.99))
@@ -386,8 +386,8 @@ def _bias(
 
     # From here on, all is in standard errors.
     goes_by_mean = (xp.abs(score) > 1) | profile.has_blocks
-    displacement = xp.where(goes_by_mean, quotient(mean_shift, spread), by_rank)
-    displacement = constant(xp.where(is_displaced, displacement, 0)).astype(spread.dtype)
+    displacement = xp.where(goes_by_mean, safe_divide(mean_shift, spread), by_rank)
+    displacement = no_gradient(xp.where(is_displaced, displacement, 0)).astype(spread.dtype)
     bias = xp.where(profile.has_blocks, 0, displacement)
     trusted = xp.clip(bias, -_TRUSTED_BIAS, _TRUSTED_BIAS)
     return displacement * spread, trusted * spread, (bias - trusted) * spread

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jaxboot._core.printing import some_of
+from jaxboot._core.printing import list_labels
 from jaxboot._core.types import AnyArray, is_traced
 from jaxboot._resampling.infer.intervals import Table
 from jaxboot._resampling.sample.sample import Sample
@@ -122,8 +122,8 @@ def about_position(table: Table, which: Which) -> Iterator[str]:
 def about_omissions(counts: AnyArray, column_names: Sequence[str] | None) -> Iterator[str]:
     """Tell how many rows were left out for missing values, by column if the columns differ.
 
-    ``counts`` is one number, or one for each column, from ``nan_policy="omit"``. ``some_of`` lists
-    the first few columns whose count is not 0.
+    ``counts`` is one number, or one for each column, from ``nan_policy="omit"``. ``list_labels``
+    lists the first few columns whose count is not 0.
     """
     counts = np.ravel(counts)
     names = list(column_names or ())
@@ -131,6 +131,6 @@ def about_omissions(counts: AnyArray, column_names: Sequence[str] | None) -> Ite
         if len(names) != len(counts):
             names = [f"column {i}" for i in range(len(counts))]
         each = [f"{n:,} for {name}" for n, name in zip(counts, names, strict=True)]
-        yield f"Rows with missing values omitted: {some_of(each, counts)}."
+        yield f"Rows with missing values omitted: {list_labels(each, counts)}."
     elif counts.any():
         yield f"Rows with missing values omitted: {counts[0]:,}."

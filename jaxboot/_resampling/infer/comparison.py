@@ -12,7 +12,7 @@ indices into those: the effect's entry ``i`` sets the treatment ``pairs[1, i]`` 
 returns.
 
 In ``Tails``, ``df`` is the degrees of freedom of the estimate's variance, ``tail_df`` that of the
-Student's law beyond the draws, and ``low`` and ``high`` are the range. ``constant`` stops a
+Student's law beyond the draws, and ``low`` and ``high`` are the range. ``no_gradient`` stops a
 gradient.
 """
 
@@ -25,7 +25,12 @@ from jaxboot._core.types import AnyArray, is_traced, namespace
 from jaxboot._resampling.infer import effects
 from jaxboot._resampling.infer.calibration import calibrate
 from jaxboot._resampling.infer.intervals import Tails
-from jaxboot._resampling.infer.profile import Profile, compared, constant, satterthwaite_df
+from jaxboot._resampling.infer.profile import (
+    Profile,
+    no_gradient,
+    profiles_in_comparison,
+    satterthwaite_df,
+)
 
 
 class Arm(NamedTuple):
@@ -56,10 +61,10 @@ def effect_draws(
     # One call calibrates all: the controls' entries come first, and then the treatments'.
     arms = both.at(pairs.ravel())
     estimates = arms.estimate.reshape(2, -1)
-    slopes = effects.slopes(effect, constant(estimates))
+    slopes = effects.slopes(effect, no_gradient(estimates))
     # The two come to share their degrees of freedom, and each may borrow the other's sign of a long
     # tail. The slopes are the effect's derivatives in the two estimates.
-    control, treatment = compared(profile.at(pairs[0]), profile.at(pairs[1]), slopes)
+    control, treatment = profiles_in_comparison(profile.at(pairs[0]), profile.at(pairs[1]), slopes)
     joined = Profile._make(
         None if a is None else xp.append(a, b) for a, b in zip(control, treatment, strict=True)
     )
@@ -171,16 +176,16 @@ def quotient_draws(
     # The other draws take a limiting value, and are kept out of the division and its derivative.
     is_regular = (denominator > 0) & xp.isfinite(numerator) & xp.isfinite(denominator)
     quotients = xp.where(is_regular, numerator, 0) / xp.where(is_regular, denominator, 1)
-    limiting = constant(numerator) / xp.where(denominator <= 0, 0.0, constant(denominator))
+    limiting = no_gradient(numerator) / xp.where(denominator <= 0, 0.0, no_gradient(denominator))
     if effect == "lift":  # against an infinite control, any finite treatment has lost all
         limiting = xp.where(xp.isinf(denominator) & xp.isfinite(treatment), -control_sign, limiting)
     elif is_traced(denominator) or (denominator < 0).any():
         # A control that passes 0 turns the ratio round, to the other infinity. As many of the
         # draws that lie furthest from 0 stand for that.
         share_crossed = (denominator < 0).sum(0, keepdims=True) / num_defined(denominator)[None]
-        is_far = denominator > defined_quantiles(constant(denominator), 1 - share_crossed)
+        is_far = denominator > defined_quantiles(no_gradient(denominator), 1 - share_crossed)
         is_far &= share_crossed > 0
-        limiting = xp.where(is_far, -xp.copysign(np.inf, constant(numerator)), limiting)
+        limiting = xp.where(is_far, -xp.copysign(np.inf, no_gradient(numerator)), limiting)
         is_regular &= ~is_far
     values = xp.where(is_regular, quotients, limiting).astype(control.dtype)
     return values, effects.range_of(effect, signs)

@@ -8,9 +8,9 @@ acceleration from that. Calibration, which corrects the replicates of a small or
 the default interval, takes the number, the skew and the sizes of the units.
 
 A ``Sample`` is the data and the statistic that a result keeps. Its design holds its scheme, which
-draws the units, and maps those to rows. The scheme's ``_observed`` is the number of observations
-that each unit stands for. A stack is one sample that holds all the groups of ``by=``, and its
-scheme's nesting says which group each stratum lies in.
+draws the units, and maps those to rows. The scheme's ``_observed_counts`` is the number of
+observations that each unit stands for. A stack is one sample that holds all the groups of ``by=``,
+and its scheme's nesting says which group each stratum lies in.
 
 An entry is one number of the flattened statistic. A statistic fuses if it is a function of weighted
 sums. A ``Plan`` is a statistic made ready to run: its replicator evaluates it on resamples,
@@ -21,9 +21,9 @@ A result finds its influence values only when an interval needs them. So this mo
 finished sample again, and checks that its data has not changed in the meantime.
 
 Only a user's function ``sees_raw_data``, and it runs on the host, in Python, if JAX cannot trace
-it. ``with_its_data`` and ``run_where_it_lies`` call a function plainly, or as one compiled program
-if its arrays are large and lie on a device. ``brought_back`` makes NumPy arrays of all other
-concrete ones.
+it. ``run_where_data_lies`` and ``run_where_it_lies`` call a function plainly, or as one compiled
+program if its arrays are large and lie on a device. ``brought_back`` makes NumPy arrays of all
+other concrete ones.
 """
 
 from types import ModuleType
@@ -47,7 +47,7 @@ from jaxboot._core.tree import flatten, table_of
 from jaxboot._core.types import FLOAT64, AnyArray, Numbers, namespace
 from jaxboot._resampling.draw.adapting import adapt_statistic
 from jaxboot._resampling.draw.batches import replicate
-from jaxboot._resampling.draw.engine import with_its_data
+from jaxboot._resampling.draw.engine import run_where_data_lies
 from jaxboot._resampling.draw.host import FromHost
 from jaxboot._resampling.draw.plan import Plan, make_plan
 from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS, Replicator
@@ -110,13 +110,15 @@ def influence_of(sample: Sample) -> Influence:
     """
     step = columns_at_once(sample)
     if step is None:
-        return with_its_data(_influence, sample)
+        return run_where_data_lies(_influence, sample)
     width = max(array.shape[-1] if array.ndim == 2 else 1 for array in sample.data)
 
     def of_columns(columns: np.ndarray) -> list[AnyArray]:
         data = run_where_it_lies(_some_columns, sample.data, columns, width)
         estimate = sample.estimate.reshape(-1, width)[:, columns]
-        part = with_its_data(_influence, sample._replace(data=data, estimate=estimate.ravel()))
+        part = run_where_data_lies(
+            _influence, sample._replace(data=data, estimate=estimate.ravel())
+        )
         return [array.reshape(estimate.shape) for array in part]
 
     batches_of_columns = np.split(np.arange(width), range(step, width, step))
@@ -160,10 +162,10 @@ def traced_again(sample: Sample) -> Sample:
     sample = brought_back(sample)
     mode = Mode.of(sample)
     dtype = sample.dtype if mode.eager else jax.dtypes.canonicalize_dtype(sample.dtype)
-    sample, mode = adapt_statistic(sample, mode.in_type(dtype), may_use_host=False)
+    sample, mode = adapt_statistic(sample, mode.with_dtype(dtype), may_use_host=False)
     if sample.statistic._switches.sees_raw_data and mode.eager and stays_on_device(sample.data):
         # ``plan_again`` will run inside a program, where it can raise nothing.
-        present, scale = with_its_data(_present_estimate, sample)
+        present, scale = run_where_data_lies(_present_estimate, sample)
         require(not _differ(present, scale, sample.estimate), _CHANGED)
     return sample
 
@@ -201,7 +203,7 @@ def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tu
     else:
         sample = lax.stop_gradient(sample)
         dtype = jax.dtypes.canonicalize_dtype(sample.dtype)
-    plan = make_plan(sample, mode.in_type(dtype), count, shortcuts)
+    plan = make_plan(sample, mode.with_dtype(dtype), count, shortcuts)
     if mode.eager and _differ(*_estimate_and_scale(plan), sample.estimate):
         require(_draws_random_numbers(plan), _CHANGED)
     return sample, plan
@@ -230,7 +232,7 @@ def _differ(now: AnyArray, scale: AnyArray, estimate: AnyArray) -> bool:
     return bool((np.abs(now - estimate) > tolerance * (np.abs(now) + scale)).any())
 
 
-def rerun(
+def replicator_values(
     mode: Mode, replicator: Replicator, stream: AnyArray, count: int, scale: AnyArray
 ) -> AnyArray:
     """Return ``count`` rows of a replicator's values, times ``scale``, with no derivative.
@@ -268,7 +270,7 @@ def _values_of(sample: Sample) -> tuple[Sample, _Values]:
     sample, plan = plan_again(sample, shortcuts=("sums",))
     statistic = sample.statistic
     scheme = sample.design.scheme
-    fuses = statistic._fuses(*sample.data)
+    fuses = statistic._runs_as_sums(*sample.data)
     most_sets = scheme.size if fuses or statistic._has_influence else MAX_EXACT_EVALUATIONS
     # These are the units to leave out together, as (set, member), in about so many sets at most.
     left_out = scheme._jackknife_groups(most_sets, plan.mode.xp)
@@ -284,8 +286,8 @@ def _by_influence_function(sample: Sample, plan: Plan, sets: AnyArray) -> _Value
     evaluation for all the units.
     """
     replicator = cast(FromWeights, plan.replicator)
-    in_numpy = plan.mode.eager and sample.statistic._switches.in_numpy
-    differentiate = derivatives if in_numpy else _derivatives_in_jax
+    in_numpy = plan.mode.eager and sample.statistic._switches.takes_numpy
+    differentiate = weight_derivatives if in_numpy else _derivatives_in_jax
     with plan.mode.scope():
         slopes = differentiate(replicator, replicator.observed)
     values = run_where_it_lies(_sums_of_sets, brought_back(slopes), sets, plan.scale)
@@ -308,9 +310,9 @@ def _by_jackknife(sample: Sample, plan: Plan, left_out: AnyArray, fuses: bool) -
         values = cast(FromSums, plan.replicator).without_on_host(left_out) * scale
     else:
         jackknife = plan.replicator.jackknife(left_out)
-        values = rerun(mode, jackknife, sample.stream, len(left_out), scale)
+        values = replicator_values(mode, jackknife, sample.stream, len(left_out), scale)
     group_of_unit = design.group_of_unit
-    observed = scheme._observed * is_real_unit(scheme, scheme._stratification()[0])
+    observed = scheme._observed_counts * is_real_unit(scheme, scheme._stratification()[0])
     group_sizes = group_sums(observed.astype(values.dtype), group_of_unit, design.num_groups)
     factor = left_out.shape[1] / group_sizes - 1
     if design.is_stack:
@@ -350,8 +352,8 @@ def _summary_of(values: _Values, derived: Derived | None, scheme: Scheme) -> Inf
 
 
 def _summarised(units: _Units, nesting: Nesting | None = None) -> Influence:
-    """Run ``summarise`` in NumPy, or as a compiled kernel if the arrays are JAX's."""
-    run = summarise if namespace(units.values, units.mass) is np else _summarise_in_jax
+    """Run ``influence_power_sums`` in NumPy, or as a compiled kernel if the arrays are JAX's."""
+    run = influence_power_sums if namespace(units.values, units.mass) is np else _summarise_in_jax
     return run(*units, nesting)
 
 
@@ -359,8 +361,8 @@ def _by_unit(found: _Values, derived: Derived | None, scheme: Scheme) -> _Units:
     """Finish the influence values, and give each set of units its mass and its stratum.
 
     If a function was ``derived`` from the statistic, the chain rule carries the values over to it.
-    ``summarise`` needs these. The mass is the number of observations that the set counts as, and is
-    0 for a set that is to be ignored.
+    ``influence_power_sums`` needs these. The mass is the number of observations that the set counts
+    as, and is 0 for a set that is to be ignored.
     """
     values = found.values * found.factor
     if derived is not None:
@@ -372,7 +374,7 @@ def _by_unit(found: _Values, derived: Derived | None, scheme: Scheme) -> _Units:
     strata = xp.asarray(stratum_of_unit)[sets]
     # A set that straddles two strata belongs to neither.
     is_counted = (strata[:, 0] == strata[:, -1]) & is_real_unit(scheme, strata[:, 0])
-    mass = xp.asarray(scheme._observed)[sets[:, 0]] * is_counted
+    mass = xp.asarray(scheme._observed_counts)[sets[:, 0]] * is_counted
     return _Units(values, mass, strata[:, 0], num_strata)
 
 
@@ -390,7 +392,7 @@ def joint_influence(samples: tuple[Sample, ...]) -> Influence:
     return _summarised(a._replace(values=a.values + b.values))
 
 
-def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
+def weight_derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
     """Return the statistic's derivative in each unit's weight, with axes (unit, entry).
 
     It is taken at ``unit_weights``, and a cluster's is the sum over its rows. ``inner`` holds the
@@ -405,10 +407,10 @@ def derivatives(inner: FromWeights, unit_weights: AnyArray) -> AnyArray:
     return inner.design.add_to_units(zeros, rows, slice(None))
 
 
-_derivatives_in_jax = Kernel(derivatives)
+_derivatives_in_jax = Kernel(weight_derivatives)
 
 
-def summarise(
+def influence_power_sums(
     values: AnyArray,
     mass: AnyArray,
     strata: AnyArray,
@@ -498,4 +500,4 @@ def _centred(
     return centred, mass, stratum_masses
 
 
-_summarise_in_jax = Kernel(summarise, ("num_strata",))
+_summarise_in_jax = Kernel(influence_power_sums, ("num_strata",))

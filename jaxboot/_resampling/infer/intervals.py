@@ -72,7 +72,7 @@ class Table(NamedTuple):
 
 
 @np.errstate(invalid="ignore")
-def spread(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
+def spread_of_replicates(replicates: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Return the standard deviation of each column's finite values, and the number of the others.
 
     It is 0 where only rounding makes them differ, and NaN where fewer than two are finite. These
@@ -327,7 +327,7 @@ def share_between(table: Table, low: AnyArray, high: AnyArray) -> AnyArray:
     return (is_above & is_below & (values == values)).sum(0) / num_defined(values)
 
 
-def mean(table: Table) -> AnyArray:
+def mean_of_replicates(table: Table) -> AnyArray:
     """Return the mean of each entry's defined replicates, which a posterior's summary shows.
 
     The comparison leaves out NaN, which alone differs from itself.

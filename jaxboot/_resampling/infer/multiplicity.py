@@ -15,7 +15,7 @@ from jaxboot._core.quantiles import num_defined, running_max
 from jaxboot._core.types import AnyArray, namespace
 
 
-def adjusted(p_values: AnyArray, adjustment: str | None) -> AnyArray:
+def adjusted_p_values(p_values: AnyArray, adjustment: str | None) -> AnyArray:
     """Adjust by Holm's rule for "holm", not at all for None, and else for false discoveries."""
     if adjustment is None:
         return p_values

@@ -13,8 +13,8 @@ array of its data marks the values that are present.
 The default interval of a quantile reads these draws, which have a row for each resample, in place
 of the bootstrap's replicates. A ``Sample`` is the data and the statistic that a result keeps. Its
 ``design`` says how the rows are resampled, and holds the ``scheme`` that draws the units, which are
-rows or clusters. ``design.observed`` is each row's weight in the data. ``constant`` stops a
-gradient, and ``quotient`` divides with 0 where the divisor is not positive.
+rows or clusters. ``design.observed`` is each row's weight in the data. ``no_gradient`` stops a
+gradient, and ``safe_divide`` divides with 0 where the divisor is not positive.
 """
 
 import functools
@@ -24,12 +24,12 @@ import jax
 import numpy as np
 
 from jaxboot._core.grouping import by_row
-from jaxboot._core.quantiles import between
+from jaxboot._core.quantiles import interpolate
 from jaxboot._core.types import AnyArray, as_float, namespace
 from jaxboot._resampling.infer.distributions import normal_cdf, normal_quantile, t_over_z
 from jaxboot._resampling.infer.influence import among_informative, influence_of
 from jaxboot._resampling.infer.intervals import Tails
-from jaxboot._resampling.infer.profile import constant, quotient
+from jaxboot._resampling.infer.profile import no_gradient, safe_divide
 from jaxboot._resampling.infer.traits import num_informative
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.stats import ByMetric, by_metric, mean
@@ -70,7 +70,7 @@ def quantile_draws(sample: Sample, replicates: AnyArray, seeds: AnyArray) -> tup
     num_below = _binomial_quantiles(scores, count, levels, deviation, xp)
     places = xp.clip(num_below * total_weight / count - 0.5, 0, total_weight - 1)
     # A scheme's table holds the frequencies, if there are any.
-    is_unweighted = design.rows_are_units and design.scheme._table is None and not has_gaps
+    is_unweighted = design.rows_are_units and design.scheme._frequencies is None and not has_gaps
     ordered = _at_places(values, None if is_unweighted else weights, columns, places)
 
     # If all the values lie to one side of the quantile, the draw is the end of the range. At most
@@ -102,7 +102,7 @@ def _binomial_quantiles(
     """
     curvature = (1 - 2 * levels) / 6
     is_past_vertex = curvature * scores < -deviation / 2
-    vertex = quotient(deviation, 2 * abs(curvature))
+    vertex = safe_divide(deviation, 2 * abs(curvature))
     z = xp.sign(scores) * xp.where(is_past_vertex, vertex, abs(scores))
     return count * levels + z * deviation + curvature * (z * z - 1)
 
@@ -111,10 +111,14 @@ def _has_design(sample: Sample) -> bool:
     """Tell whether the sample has clusters, sample weights, strata or blocks.
 
     Its rows are then not independent and alike, so the binomial law needs an effective count. A
-    scheme is ``_unbiased`` when it has the user's strata.
+    scheme is ``_has_unbiased_variance`` when it has the user's strata.
     """
     scheme = sample.design.scheme
-    return not sample.design.rows_are_units or scheme._unbiased or isinstance(scheme, Blocks)
+    return (
+        not sample.design.rows_are_units
+        or scheme._has_unbiased_variance
+        or isinstance(scheme, Blocks)
+    )
 
 
 def _effective_count(
@@ -131,7 +135,7 @@ def _effective_count(
     if not _has_design(sample):
         return total, xp.maximum(total - 1, 1)
     estimates = xp.asarray(sample.estimate).reshape(-1, 1, values.shape[1])
-    distances = constant(values[None] - estimates)  # (level, row, column)
+    distances = no_gradient(values[None] - estimates)  # (level, row, column)
     # The estimate may have been rounded, and must still tie with the value that it is.
     rounding = 4 * xp.finfo(estimates.dtype).eps * abs(estimates)
     marks_by_level = xp.where(abs(distances) > rounding, xp.sign(distances), 0)
@@ -149,8 +153,8 @@ def _effective_count(
     # count and df are then cut to the units that have a value and some weight.
     influence = influence_of(of_marks._replace(estimate=mean_mark))
     influence = among_informative(influence, xp.resize(num_informative(sample), total.shape))
-    count = xp.where(influence.size > 0, quotient(variance, influence.size**2), influence.count)
-    return constant(xp.clip(count, 1, total)), influence.df
+    count = xp.where(influence.size > 0, safe_divide(variance, influence.size**2), influence.count)
+    return no_gradient(xp.clip(count, 1, total)), influence.df
 
 
 @functools.cache
@@ -198,7 +202,7 @@ def _at_places(
             targets = xp.minimum(ranks + 0.5, last).T
             rows.append(xp.minimum(_search_rows(running, targets).T, len(values) - 1))
     lower, upper = (ordered[columns[None], side] for side in rows)
-    return between(lower, upper, places - floors)
+    return interpolate(lower, upper, places - floors)
 
 
 def _search_rows(running: AnyArray, targets: AnyArray) -> AnyArray:
@@ -230,7 +234,7 @@ def _in_the_order_of(
     shuffles = xp.asarray(_shuffle(count))[shifted % count]  # (entry, resample)
     if is_alone:
         return xp.take_along_axis(ordered, shuffles.T, 0)
-    by_replicate = xp.take_along_axis(constant(replicates).T, shuffles, 1).argsort(stable=True)
+    by_replicate = xp.take_along_axis(no_gradient(replicates).T, shuffles, 1).argsort(stable=True)
     order = xp.take_along_axis(shuffles, by_replicate, 1)
     # The draw of rank k goes to resample order[entry, k], in one scatter for all the entries.
     flat = (order + count * np.arange(len(order), dtype=np.int32)[:, None]).ravel()

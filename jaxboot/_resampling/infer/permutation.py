@@ -8,17 +8,18 @@ A unit is what changes sides: a row, a cluster, or a row with a frequency, whose
 divided. A split says how many of each unit's observations are treated. An entry is one number of
 the flattened statistic. A metric is one column of the data.
 
-``rerun`` gets a row for each split by running a ``Replicator`` in a compiled kernel, on one tile,
-or batch of splits, after another. The subclasses here override the hooks that it calls:
+``replicator_values`` gets a row for each split by running a ``Replicator`` in a compiled kernel, on
+one tile, or batch of splits, after another. The subclasses here override the hooks that it calls:
 ``replicates``, and ``cost``, ``memory``, ``tile_size`` and ``tile_for``, by which it shares out the
 work. A ``Noise`` holds a tile's random numbers, and in ``lanes`` the numbers of its splits.
 
 ``p_values`` serves ``Result.p_value(method="permutation")``. A cost of 1 is the work of drawing one
 weight and adding it into a mean, and memory is counted in values. A ``Sample`` is the data and the
 statistic that a result keeps. Its design maps its units to rows, and the design's scheme holds the
-units' counts, in ``_observed``, and any frequencies, in ``_table``. A ``Mode`` gives the float
-type, and says whether the call is eager or traced. ``with_its_data`` and ``run_where_it_lies`` call
-a function plainly, or as one compiled program if its arrays are large and lie on a device.
+units' counts, in ``_observed_counts``, and any frequencies, in ``_frequencies``. A ``Mode`` gives
+the float type, and says whether the call is eager or traced. ``run_where_data_lies`` and
+``run_where_it_lies`` call a function plainly, or as one compiled program if its arrays are large
+and lie on a device.
 """
 
 from typing import cast
@@ -36,11 +37,11 @@ from jaxboot._core.execution.tiles import add_up, long_product
 from jaxboot._core.tree import table_of
 from jaxboot._core.types import FLOAT64, AnyArray, Numbers, OptionalArray, is_traced, namespace
 from jaxboot._resampling.draw.adapting import adapt_statistic
-from jaxboot._resampling.draw.engine import with_its_data
+from jaxboot._resampling.draw.engine import run_where_data_lies
 from jaxboot._resampling.draw.plan import make_plan
 from jaxboot._resampling.draw.replicators import TILE, Replicator
 from jaxboot._resampling.infer.distributions import student_tail
-from jaxboot._resampling.infer.influence import plan_again, rerun, traced_again
+from jaxboot._resampling.infer.influence import plan_again, replicator_values, traced_again
 from jaxboot._resampling.infer.pooling import Pooled, check_poolable, pool
 from jaxboot._resampling.infer.studentized import WithErrors, studentizer
 from jaxboot._resampling.sample.pooled import row_by_row
@@ -208,7 +209,9 @@ def _replicator_of_means(pooled: Pooled, mode: Mode, count: int) -> _PermutedMea
     scheme = sample.design.scheme
     statistic = cast(Mean, sample.statistic)
     values = sample.data[0].astype(mode.dtype) if mode.eager else sample.data[0]
-    frame = statistic._frame_for([values], scheme._table)  # a centre and a scale, which t ignores
+    frame = statistic._frame_for(
+        [values], scheme._frequencies
+    )  # a centre and a scale, which t ignores
     (standardized,) = statistic._terms_of(frame, values)
     terms = table_of([standardized, standardized * standardized]).astype(mode.dtype)
     if mode.eager:  # padding lets samples of similar sizes share one compiled program
@@ -216,7 +219,7 @@ def _replicator_of_means(pooled: Pooled, mode: Mode, count: int) -> _PermutedMea
     treated = padded(pooled.treated, scheme.size)
     terms = padded(terms, scheme.size, 0)
     return _PermutedMeans(
-        splits_for(scheme, treated), treated, scheme._observed, _LEAST_ERROR, terms
+        splits_for(scheme, treated), treated, scheme._observed_counts, _LEAST_ERROR, terms
     )
 
 
@@ -228,7 +231,7 @@ def _replicator_of_statistic(
     This is the general path, for all but unweighted means in one stratum. ``spread`` sets the scale
     of the tiny error that keeps a t from dividing by 0.
     """
-    takes_weights = pooled.sample.statistic._switches.weighted
+    takes_weights = pooled.sample.statistic._switches.takes_weights
     # A user's function is traced for the pooled data. The plan prepares that data, and works in
     # units of ``plan.scale``.
     sample, _ = adapt_statistic(pooled.sample, mode, may_use_host=False)
@@ -242,7 +245,7 @@ def _replicator_of_statistic(
     num_treated = 0 if takes_weights else pooled.num_treated
     splits = splits_for(scheme, treated)
     return _PermutedStatistic(
-        splits, treated, scheme._observed, least_error, with_errors, shuffle, num_treated
+        splits, treated, scheme._observed_counts, least_error, with_errors, shuffle, num_treated
     )
 
 
@@ -258,7 +261,7 @@ def p_values(control: Sample, treatment: Sample, count: int, spread: AnyArray) -
     samples = traced_again(control), traced_again(treatment)
     if not is_traced([sample.shared_strata for sample in samples]):
         check_poolable(*samples)
-    return with_its_data(_p_values, samples, count, spread)
+    return run_where_data_lies(_p_values, samples, count, spread)
 
 
 def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Sample]:
@@ -272,7 +275,9 @@ def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Samp
     if is_traced(schemes) or not (control.is_pooled or treatment.is_pooled):
         return control, treatment
     num_units = sum(scheme.size for scheme in schemes)
-    if _COST_OF_A_TABLES_UNIT * num_units < sum(scheme._observed.sum() for scheme in schemes):
+    if _COST_OF_A_TABLES_UNIT * num_units < sum(
+        scheme._observed_counts.sum() for scheme in schemes
+    ):
         return control, treatment
     control, treatment = (row_by_row(s) if s.is_pooled else s for s in (control, treatment))
     return control, treatment
@@ -318,7 +323,9 @@ def _test(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> AnyArray:
     They come from the t of the observed split and of ``count`` random ones.
     """
     replicator = _replicator(pooled, mode, count + 1, spread)
-    rows = rerun(mode, replicator, pooled.sample.stream, count + 1, np.ones(len(spread)))
+    rows = replicator_values(
+        mode, replicator, pooled.sample.stream, count + 1, np.ones(len(spread))
+    )
     rounding = 1e-9 if mode.dtype == FLOAT64 else 1e-4
     return run_where_it_lies(_tails, rows, rounding, pooled.smaller_size)
 

@@ -10,11 +10,11 @@ Shapes are fixed under a trace, so a unit that is to take no part is not removed
 stratum past all others, whose number is the number of units. A metric is a column of the data, and
 a ``ByMetric`` statistic is one whose metrics have gaps, that is missing values.
 
-Of a scheme, ``_observed`` is each unit's count, ``_table`` the frequencies or None, and
-``_stratification()`` each unit's stratum with the number of strata. Of a design, ``unit_of_row`` is
-None unless there are clusters, and ``multipliers`` are fixed factors on the rows' weights. A
-sample's ``shared_strata`` gives the joint number of each of its strata. ``require`` raises if its
-condition is false, or in a trace returns that as a flag.
+Of a scheme, ``_observed_counts`` is each unit's count, ``_frequencies`` the frequencies or None,
+and ``_stratification()`` each unit's stratum with the number of strata. Of a design,
+``unit_of_row`` is None unless there are clusters, and ``multipliers`` are fixed factors on the
+rows' weights. A sample's ``shared_strata`` gives the joint number of each of its strata.
+``require`` raises if its condition is false, or in a trace returns that as a flag.
 """
 
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ from jaxboot._core.types import (
 )
 from jaxboot._resampling.sample.sample import Sample
 from jaxboot.random import substream
-from jaxboot.stats import ByMetric, aligned, metric_shape
+from jaxboot.stats import ByMetric, broadcastable, metric_shape
 from jaxboot.weights import Design, Multinomial, Segments, scheme_for
 
 # The largest total that int32 can count, less a margin for the rounding of a sum in float32.
@@ -73,7 +73,8 @@ class Pooled(NamedTuple):
         else:
             shape = len(self.sample.data[0]), *metric_shape(self.sample.data)
             tables = [
-                table_of([namespace(x).broadcast_to(x, shape)]) for x in aligned(*self.sample.data)
+                table_of([namespace(x).broadcast_to(x, shape)])
+                for x in broadcastable(*self.sample.data)
             ]
             for metric, takes_part in enumerate(informative.T):
                 data = tuple(table[:, metric] for table in tables)
@@ -92,7 +93,7 @@ class Pooled(NamedTuple):
         xp = namespace(takes_part, scheme)
         strata = xp.where(takes_part, scheme._stratification()[0], scheme.size)
         # The False asks for classical counts, and not Bayesian weights.
-        design = design._replace(scheme=scheme_for(scheme.size, False, strata, scheme._table))
+        design = design._replace(scheme=scheme_for(scheme.size, False, strata, scheme._frequencies))
         sample = self.sample._replace(design=design)
         return _with_treated(self._replace(sample=sample), self.treated)
 
@@ -106,7 +107,7 @@ def _with_treated(pooled: Pooled, treated: AnyArray) -> Pooled:
     scheme = pooled.sample.design.scheme
     takes_part = scheme._stratification()[0] < scheme.size
     treated = treated * takes_part
-    total = (scheme._observed * takes_part).sum()
+    total = (scheme._observed_counts * takes_part).sum()
     smaller = namespace(treated, total).minimum(treated.sum(), total - treated.sum())
     return pooled._replace(treated=treated, smaller_size=smaller)
 
@@ -143,14 +144,16 @@ def pool(control: Sample, treatment: Sample, wide: bool) -> Pooled:
     treatment_scheme = treatment.design.scheme
     num_units = control_scheme.size + treatment_scheme.size
     strata = _strata(control, treatment)
-    counts = _joined(control_scheme._observed, treatment_scheme._observed)
+    counts = _joined(control_scheme._observed_counts, treatment_scheme._observed_counts)
     valid = _require_overlap(control, treatment) & require(
         wide | (as_float(counts).sum() < _MOST_IN_32_BITS),
         "Frequencies that add up to 2**31 or more in both groups need JAX's x64 mode here.",
     )
     # A trace cannot raise, so it goes on with harmless counts, and its p-values are NaN.
     counts = namespace(counts, valid).where(valid, counts, 1)
-    has_frequencies = control_scheme._table is not None or treatment_scheme._table is not None
+    has_frequencies = (
+        control_scheme._frequencies is not None or treatment_scheme._frequencies is not None
+    )
     scheme = scheme_for(num_units, False, strata, counts if has_frequencies else None)
     design = _with_rows(Design(scheme), control, treatment)
 
@@ -163,7 +166,8 @@ def pool(control: Sample, treatment: Sample, wide: bool) -> Pooled:
         treated=None,
         num_treated=treatment_scheme.size,
         smaller_size=None,
-        stratified=control_scheme._unbiased,  # as a scheme is when it has the user's strata
+        # Only a scheme with the user's strata corrects the variance.
+        stratified=control_scheme._has_unbiased_variance,
         valid=valid,
     )
     is_treated = np.arange(num_units) >= control_scheme.size
@@ -219,7 +223,7 @@ def _with_rows(design: Design, control: Sample, treatment: Sample) -> Design:
     if a.unit_of_row is None:
         return design
     design = design._replace(unit_of_row=_joined(a.unit_of_row, b.unit_of_row + a.scheme.size))
-    if control.statistic._switches.weighted:
+    if control.statistic._switches.takes_weights:
         return design
     # A function that takes no weights is handed each cluster's rows, which must fill one table.
     if a.rows_of_unit.shape[1] != b.rows_of_unit.shape[1]:
@@ -255,7 +259,7 @@ def _check_alike(a: Design, b: Design) -> None:
         raise ValueError("A permutation test cannot be combined with scheme.")
     given = {
         "clusters": [d.unit_of_row is not None for d in (a, b)],
-        "strata": [d.scheme._unbiased for d in (a, b)],
+        "strata": [d.scheme._has_unbiased_variance for d in (a, b)],
     }
     for name, (first, second) in given.items():
         if first != second:
@@ -269,7 +273,9 @@ def _strata(control: Sample, treatment: Sample) -> OptionalArray:
     pool's. Splits exchange units only within these, which are numbered alike for both samples.
     """
     schemes = [sample.design.scheme for sample in (control, treatment)]
-    if all(scheme._stratification()[1] == 1 and not scheme._unbiased for scheme in schemes):
+    if all(
+        scheme._stratification()[1] == 1 and not scheme._has_unbiased_variance for scheme in schemes
+    ):
         return None
     xp = namespace(schemes, control.shared_strata)
     parts = []

@@ -107,7 +107,7 @@ class Profile(NamedTuple):
         return Tails(self.own_df, 2 / variance_of_variance, self.low, self.high)
 
 
-def constant(values: SameArray) -> SameArray:
+def no_gradient(values: SameArray) -> SameArray:
     """Stop the gradient, to keep derivatives out of what only describes a sample's shape.
 
     An interval can be differentiated in the data, and its derivative should follow the estimate,
@@ -116,7 +116,7 @@ def constant(values: SameArray) -> SameArray:
     return values if isinstance(values, np.ndarray) else lax.stop_gradient(values)
 
 
-def quotient(top: Numbers, bottom: AnyArray) -> AnyArray:
+def safe_divide(top: Numbers, bottom: AnyArray) -> AnyArray:
     """Divide, with 0 wherever ``bottom`` is not positive, and with no NaN in the derivative.
 
     A sample that does not vary has a spread of 0, and this keeps that from spoiling what is divided
@@ -135,12 +135,12 @@ def profile_of(
     """
     xp = namespace(estimate, error, influence)
     error = xp.nan_to_num(error, posinf=0)
-    estimate = constant(estimate)
+    estimate = no_gradient(estimate)
     count = influence.count
     varies = error > 0
     # This is the influence values' standard error. It is written as a multiple of the replicates',
     # so that it has their derivative.
-    spread = error * constant(xp.minimum(quotient(influence.size, error), _MOST_OVER_ERROR))
+    spread = error * no_gradient(xp.minimum(safe_divide(influence.size, error), _MOST_OVER_ERROR))
     dispersion, stretch = _dispersion_and_stretch(influence)
 
     # A proportion that declares no range lies between 0 and 1.
@@ -149,8 +149,8 @@ def profile_of(
     least = xp.where(is_proportion & (traits.low == -np.inf), 0, traits.low)
 
     # An unseen unit has the mean size of its side's units, weighted by their shares of variance.
-    above = spread * quotient(influence.cubes_above, influence.squares_above)
-    below = spread * quotient(influence.cubes_below, influence.squares_below)
+    above = spread * safe_divide(influence.cubes_above, influence.squares_above)
+    below = spread * safe_divide(influence.cubes_below, influence.squares_below)
     if xp is not np or is_proportion.any():
         room_above = xp.where(is_proportion, most - estimate, 0)
         room_below = xp.where(is_proportion, estimate - least, 0)
@@ -207,7 +207,7 @@ def _correction_of_error(spread: AnyArray, error: AnyArray, concentration: AnyAr
     is further from 1 than chance explains.
     """
     xp = namespace(spread, error, concentration)
-    ratio = constant(quotient(spread, error))
+    ratio = no_gradient(safe_divide(spread, error))
     return xp.clip(ratio, 1 / (1 + concentration), 1 + concentration)
 
 
@@ -227,8 +227,8 @@ def _dispersion_and_stretch(influence: Influence) -> tuple[AnyArray, AnyArray]:
     total = influence.total / 2  # the values are centred, so each side has half
     squares = xp.where(is_long_above, influence.squares_above, influence.squares_below)
     cubes = xp.where(is_long_above, influence.cubes_above, influence.cubes_below)
-    dispersion = xp.clip(quotient(cubes * total - squares * squares, cubes * total), 0, 1)
-    num_units = quotient(total * total, squares)
+    dispersion = xp.clip(safe_divide(cubes * total - squares * squares, cubes * total), 0, 1)
+    num_units = safe_divide(total * total, squares)
     fading = 1 + (num_units / _FEW_UNITS) ** 2
     while_few = (_STRETCH + _STRETCH_OF_DISPERSION * dispersion) / fading
     if_heavy = _STRETCH_OF_A_HEAVY_TAIL * xp.maximum(dispersion - _EXPONENTIAL_DISPERSION, 0)
@@ -252,13 +252,13 @@ def _with_whole_units(
     Without this, clusters that nearly all pass would give no sign that a whole cluster might fail.
     """
     xp = namespace(above, room_above)
-    rarer_share = quotient(xp.minimum(room_above, room_below), room_above + room_below)
+    rarer_share = safe_divide(xp.minimum(room_above, room_below), room_above + room_below)
     doubt = 1 / (1 + rarer_share * num_outcomes)
     is_single = (num_outcomes <= count) & (room_above + room_below > 0)
 
     def moved(unit: AnyArray, room: AnyArray) -> AnyArray:
-        whole = xp.nan_to_num(quotient(room, xp.minimum(count, num_outcomes)))
-        ratio = constant(quotient(whole, unit))
+        whole = xp.nan_to_num(safe_divide(room, xp.minimum(count, num_outcomes)))
+        ratio = no_gradient(safe_divide(whole, unit))
         growth = xp.where(is_single, xp.minimum(ratio, 1), xp.maximum(ratio, 1) ** doubt)
         return xp.where(unit > 0, unit * growth, whole)
 
@@ -276,7 +276,7 @@ def influence_shown_by(
     """
     xp = namespace(replicates, error)
     is_finite = xp.isfinite(replicates)
-    scores = quotient(xp.where(is_finite, replicates, 0), error[None] + 0 * is_finite)
+    scores = safe_divide(xp.where(is_finite, replicates, 0), error[None] + 0 * is_finite)
     scores = xp.where(is_finite, scores - scores.sum(0, keepdims=True) / is_finite.sum(0)[None], 0)
     skew = (scores * scores * scores).mean(0)
     is_significant = abs(skew) > _SIGNIFICANT_SKEW * (6 / len(replicates)) ** 0.5
@@ -310,7 +310,7 @@ def pooled_influence(a: Influence, b: Influence) -> Influence:
     xp = namespace(a, b)
     both = Influence._make(xp.stack(pair) for pair in zip(a, b, strict=True))  # (sample, entry)
     size = xp.hypot(a.size, b.size)
-    shares = xp.where(size > 0, quotient(both.size, size[None]), 0.5**0.5)
+    shares = xp.where(size > 0, safe_divide(both.size, size[None]), 0.5**0.5)
     df = satterthwaite_df(shares * xp.sqrt(both.count / both.df), both.df)
     return Influence(
         size=size,
@@ -325,7 +325,9 @@ def pooled_influence(a: Influence, b: Influence) -> Influence:
     )
 
 
-def compared(control: Profile, treatment: Profile, slopes: list[Numbers]) -> list[Profile]:
+def profiles_in_comparison(
+    control: Profile, treatment: Profile, slopes: list[Numbers]
+) -> list[Profile]:
     """Return the profiles of two independent samples, once each has learnt from the other.
 
     They share Student's scale, with Satterthwaite's (1946) degrees of freedom for the effect.
@@ -354,9 +356,9 @@ def satterthwaite_df(errors: AnyArray, df: AnyArray) -> AnyArray:
     quantity that rests on two independent samples.
     """
     xp = namespace(errors, df)
-    errors = xp.nan_to_num(constant(errors), posinf=0)
+    errors = xp.nan_to_num(no_gradient(errors), posinf=0)
     largest = errors.max(0, keepdims=True)
-    variances = xp.where(largest > 0, quotient(errors, largest), 1) ** 2
+    variances = xp.where(largest > 0, safe_divide(errors, largest), 1) ** 2
     return matched_df(variances, variances**2 / df)
 
 

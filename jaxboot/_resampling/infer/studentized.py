@@ -5,10 +5,10 @@ weight for each unit, and its error comes from the derivatives in those weights,
 values. That is the infinitesimal jackknife. For a plain function of rows, a resample is a list of
 the units drawn, and its error comes from a grouped jackknife.
 
-``rerun`` gets a row for each resample by running a ``Replicator`` on one tile, or batch of
-resamples, after another. A ``Noise`` holds a tile's random numbers. The subclasses here override
-the hooks that ``rerun`` calls: ``replicates``, ``row_shape``, and ``cost``, ``memory`` and
-``tile_size``, by which it shares out the work.
+``replicator_values`` gets a row for each resample by running a ``Replicator`` on one tile, or batch
+of resamples, after another. A ``Noise`` holds a tile's random numbers. The subclasses here override
+the hooks that ``replicator_values`` calls: ``replicates``, ``row_shape``, and ``cost``, ``memory``
+and ``tile_size``, by which it shares out the work.
 
 A ``Sample`` is the data and the statistic that a result keeps, and its design's scheme draws the
 units, within any strata. A ``Plan`` is a sample made ready to run, with a replicator of its own.
@@ -33,17 +33,17 @@ from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.types import AnyArray, Shape, namespace
-from jaxboot._resampling.draw.engine import with_its_data
+from jaxboot._resampling.draw.engine import run_where_data_lies
 from jaxboot._resampling.draw.plan import Plan
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot._resampling.draw.weights import FromWeights
 from jaxboot._resampling.infer.influence import (
     Influence,
-    derivatives,
+    influence_power_sums,
     plan_again,
-    rerun,
-    summarise,
+    replicator_values,
     traced_again,
+    weight_derivatives,
 )
 from jaxboot._resampling.infer.slopes import Matrix
 from jaxboot._resampling.sample.sample import Sample
@@ -132,11 +132,11 @@ class WithErrors(Replicator):
         squares, ``count`` the number of observations, and ``df`` that less the number of strata.
         """
         strata = self.inner.design.scheme._stratification()
-        values = derivatives(self.inner, resample)
+        values = weight_derivatives(self.inner, resample)
         if self.function is not None:
             jacobian = Matrix(jax.jacfwd(self.function)(self.inner.of(resample)))
             values = jacobian(values)
-        return summarise(values, resample, *strata)
+        return influence_power_sums(values, resample, *strata)
 
 
 class _WithJackknifeErrors(WithErrors):
@@ -191,7 +191,7 @@ def studentizer(plan: Plan) -> WithErrors:
     """
     # ``alone`` takes off any wrapper that also computes the estimate or the jackknife.
     inner = cast(FromWeights, plan.replicator.alone)
-    kind = WithErrors if inner.statistic._switches.weighted else _WithJackknifeErrors
+    kind = WithErrors if inner.statistic._switches.takes_weights else _WithJackknifeErrors
     return kind(inner, plan.layout.size)
 
 
@@ -211,12 +211,12 @@ def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     statistic, as by ``Result.map``, they are of that function. The studentized interval makes its t
     statistics from them.
     """
-    sample.design.scheme._check_studentizable(sample.statistic._switches.weighted)
+    sample.design.scheme._check_studentizable(sample.statistic._switches.takes_weights)
     if sample.statistic._switches.on_host or (sample.derived and sample.derived.function is None):
         raise ValueError("A function that runs on the host has no studentized interval.")
     # Strata are drawn as in the textbook, to match the plug-in errors. A user's function is traced
     # afresh, since it will be differentiated or called on fewer rows.
-    return with_its_data(_with_errors, traced_again(sample.plug_in()), count)
+    return run_where_data_lies(_with_errors, traced_again(sample.plug_in()), count)
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -233,7 +233,7 @@ def _with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
         plan = replace(plan, origin=np.zeros(size), scale=np.ones(size))
     with plan.mode.scope():
         of_data = plan.mode.fetch(_of_one_resample(replicator, replicator.observed())) * plan.scale
-    rows = rerun(plan.mode, replicator, sample.stream, count, plan.scale)
+    rows = replicator_values(plan.mode, replicator, sample.stream, count, plan.scale)
     return run_where_it_lies(_stacked, of_data, rows, plan.origin)
 
 

@@ -3,8 +3,8 @@
 That is the ``Influence``, which summarises how the resampled units move the statistic, and the
 ``Traits``, such as the range, which the statistic declares of itself. A group, of ``by=`` or else
 the whole result, rests on one sample, or on two if it is a function of a comparison. Two samples
-are linked if they share clusters, and are otherwise independent. ``with_its_data`` runs a function
-where the samples' data lies, as one program if that is on a device.
+are linked if they share clusters, and are otherwise independent. ``run_where_data_lies`` runs a
+function where the samples' data lies, as one program if that is on a device.
 
 Calibration corrects the replicates of a small or skewed sample, for the default interval. A
 ``Sample`` is the data and the statistic that a result keeps, and its units are the rows or clusters
@@ -22,7 +22,7 @@ import numpy as np
 from jaxboot._core.execution.placement import brought_back
 from jaxboot._core.tree import Layout
 from jaxboot._core.types import AnyArray, Numbers, namespace
-from jaxboot._resampling.draw.engine import with_its_data
+from jaxboot._resampling.draw.engine import run_where_data_lies
 from jaxboot._resampling.infer.influence import (
     Influence,
     among_informative,
@@ -35,7 +35,9 @@ from jaxboot._resampling.infer.traits import Traits, traits_of
 from jaxboot._resampling.sample.sample import Sample
 
 
-def survey(samples: Sequence[Sample], layout: Layout, xp: ModuleType) -> tuple[Influence, Traits]:
+def influence_and_traits(
+    samples: Sequence[Sample], layout: Layout, xp: ModuleType
+) -> tuple[Influence, Traits]:
     """Return the influence and the traits of one sample, or of what is derived from two.
 
     Calibration corrects a group's replicates by these two. Each array is flat, with a number for
@@ -49,8 +51,8 @@ def survey(samples: Sequence[Sample], layout: Layout, xp: ModuleType) -> tuple[I
         return layout.broadcast(1.0 * values)  # as floats, since some traits are flags
 
     if are_linked(samples):
-        joint = with_its_data(joint_influence, samples)
-        found = [(joint, with_its_data(traits_of, sample)) for sample in samples]
+        joint = run_where_data_lies(joint_influence, samples)
+        found = [(joint, run_where_data_lies(traits_of, sample)) for sample in samples]
     else:
         found = [_of_sample(sample) for sample in samples]
     influences = []
@@ -91,7 +93,7 @@ def influences_of(samples: Sequence[Sample], xp: ModuleType) -> list[Influence]:
     """
     samples = tuple(brought_back(samples) if xp is np else samples)
     if are_linked(samples):
-        return [with_its_data(joint_influence, samples)]
+        return [run_where_data_lies(joint_influence, samples)]
     return [jax.tree.map(sample.of_chosen, influence_of(sample)) for sample in samples]
 
 
@@ -102,8 +104,8 @@ def _of_sample(sample: Sample) -> tuple[Influence, Traits]:
     program for each batch.
     """
     if columns_at_once(sample):
-        return influence_of(sample), with_its_data(traits_of, sample)
-    return with_its_data(_in_one_program, sample)
+        return influence_of(sample), run_where_data_lies(traits_of, sample)
+    return run_where_data_lies(_in_one_program, sample)
 
 
 def _in_one_program(sample: Sample) -> tuple[Influence, Traits]:

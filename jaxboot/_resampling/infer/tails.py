@@ -13,8 +13,8 @@ and then apply Sidak's rule for that number.
 These are the default methods of a bootstrap's result. A band is a set of intervals that cover all
 the entries at once. ``table.tails`` holds each entry's range, as ``low`` and ``high``, the degrees
 of freedom of its variance, as ``df``, and those of the law beyond the draws, as ``tail_df``. A
-normal score is the standard normal quantile of a level. ``constant`` stops a gradient, and
-``quotient`` divides with 0 where the divisor is not positive.
+normal score is the standard normal quantile of a level. ``no_gradient`` stops a gradient, and
+``safe_divide`` divides with 0 where the divisor is not positive.
 """
 
 from typing import NamedTuple
@@ -31,7 +31,7 @@ from jaxboot._resampling.infer.distributions import (
     t_over_z,
 )
 from jaxboot._resampling.infer.intervals import Table
-from jaxboot._resampling.infer.profile import constant, quotient
+from jaxboot._resampling.infer.profile import no_gradient, safe_divide
 
 # Student's law takes over where this many draws are left, but never within a 99% interval.
 _DRAWS_BEYOND = 10
@@ -112,7 +112,7 @@ def _at_tails(table: Table, tails: AnyArray, is_upper: AnyArray) -> AnyArray:
     growth = t / _student_quantile(last, df)
     reach = xp.where(is_upper, reaches[1:], -reaches[:1])
     is_bounded = xp.isfinite(reach)
-    further = median[None] + constant(growth) * xp.where(is_bounded, reach, 0)
+    further = median[None] + no_gradient(growth) * xp.where(is_bounded, reach, 0)
     further = xp.clip(further, table.tails.low[None], table.tails.high[None])
     return xp.where(is_beyond & is_bounded, further, ends) + 0.0
 
@@ -125,7 +125,7 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
     xp = table.xp
     last = _last_tail(table)
     df = _tail_df(table)
-    table = table._replace(replicates=constant(table.replicates))
+    table = table._replace(replicates=no_gradient(table.replicates))
     # These count the draws below the null, those that tie with it, and all that are not NaN.
     below, ties, total = intervals.tail_counts(table, null)
     tails = xp.stack([below + ties, total - below]) / total[None]
@@ -133,8 +133,8 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
         # Beyond the draws, invert the extrapolation of ``_at_tails``.
         median, reaches = _Anchors.of(table, last)
         distances = xp.maximum(xp.stack([median - null, null - median]), 0)
-        t = _student_quantile(last, df) * xp.maximum(quotient(distances, reaches), 1)
-        further = xp.clip(student_tail(constant(t), df[None]), _LEAST_TAIL, last)
+        t = _student_quantile(last, df) * xp.maximum(safe_divide(distances, reaches), 1)
+        further = xp.clip(student_tail(no_gradient(t), df[None]), _LEAST_TAIL, last)
         # Draws that do not vary, or have no end, give no scale. The data then counts as one.
         further = xp.where((reaches > 0) & (reaches < np.inf), further, 1 / (total[None] + 1))
         is_impossible = xp.stack([null < table.tails.low, null > table.tails.high])
@@ -155,7 +155,7 @@ class _Family(NamedTuple):
 
         A band and an adjusted p-value both read from these extremes how often any entry errs.
         """
-        table = table._replace(replicates=constant(table.replicates))
+        table = table._replace(replicates=no_gradient(table.replicates))
         xp = namespace(table)
         draws = table.replicates
         size = xp.maximum(_varies(draws).sum(), 1)
@@ -210,7 +210,7 @@ def _largest_scores(draws: AnyArray, ends: AnyArray, normal_scores: AnyArray) ->
     """
     xp = namespace(draws, ends)
     shifts = draws - ends[1:2]
-    slopes = quotient(xp.diff(normal_scores, axis=0), xp.diff(ends, axis=0))
+    slopes = safe_divide(xp.diff(normal_scores, axis=0), xp.diff(ends, axis=0))
     slopes = xp.where(shifts > 0, slopes[1:], slopes[:1])
     # An end that is infinite, or at the edge of the range, cannot be passed.
     scores = xp.where(

@@ -10,8 +10,8 @@ function of its statistic.
 
 A ``Sample`` is the data and the statistic that a result keeps. Its design maps its units to rows,
 and holds the scheme that draws them. ``design.observed`` is each row's weight in the data, and
-``scheme._observed`` each unit's count. ``aligned`` appends axes of length 1 to arrays until they
-have one rank, so that a column broadcasts with a table.
+``scheme._observed_counts`` each unit's count. ``broadcastable`` appends axes of length 1 to arrays
+until they have one rank, so that a column broadcasts with a table.
 """
 
 from typing import NamedTuple
@@ -24,8 +24,8 @@ from jaxboot._core.types import AnyArray, Flag, Numbers, as_float, is_traced, na
 from jaxboot._resampling.infer.distributions import matched_df
 from jaxboot._resampling.infer.influence import influence_of
 from jaxboot._resampling.sample.sample import Derived, Sample
-from jaxboot._resampling.sample.sketch import sketch
-from jaxboot.stats import aligned, mean, metric_shape
+from jaxboot._resampling.sample.sketch import sketch_groups
+from jaxboot.stats import broadcastable, mean, metric_shape
 from jaxboot.weights import Blocks, Design
 
 
@@ -52,7 +52,9 @@ def traits_of(sample: Sample) -> Traits:
     """Return the traits of a sample's statistic, or of the function that was derived from it."""
     scheme = sample.design.scheme
     traits = _traits_of_statistic(sample)
-    traits = traits._replace(is_unbiased=scheme._unbiased, has_blocks=isinstance(scheme, Blocks))
+    traits = traits._replace(
+        is_unbiased=scheme._has_unbiased_variance, has_blocks=isinstance(scheme, Blocks)
+    )
     if sample.derived is None:
         return traits
     return _traits_of_function(traits, sample, sample.derived)
@@ -67,7 +69,7 @@ def _traits_of_function(traits: Traits, sample: Sample, derived: Derived) -> Tra
     ``least`` do that.
     """
     xp = namespace(traits, derived)
-    num_observed = as_float(sample.design.scheme._observed).sum()
+    num_observed = as_float(sample.design.scheme._observed_counts).sum()
     num_units = xp.minimum(traits.num_informative, num_observed)
     width_of_range = xp.nan_to_num(xp.asarray(traits.high - traits.low), posinf=1)
     move_of_unit = (
@@ -102,14 +104,14 @@ def _traits_of_statistic(sample: Sample) -> Traits:
     design = sample.design
     if design.is_stack:
         # The sketch is a few rows that stand for each group's data.
-        low, high = statistic.range_of(*sketch(sample.data, design))
+        low, high = statistic.range_of(*sketch_groups(sample.data, design))
         is_proportion = _are_proportions(sample)
     else:
         # Rows of weight 0 are replaced here, so that they show nothing of the range.
         data = sample.weighted_data()
         low, high = statistic.range_of(*data)
         is_proportion = statistic._is_proportion(*data)
-    if statistic._switches.linear:
+    if statistic._switches.is_mean:
         # A mean with a finite range is of two outcomes, in any units, and so a proportion too.
         is_proportion = is_proportion | (high - low < np.inf)
     if sample.limits is not None:
@@ -148,7 +150,7 @@ def _row_weights(sample: Sample) -> AnyArray:
     occurs.
     """
     weights = as_float(sample.design.observed)
-    return aligned(weights, *sample.data)[0] if sample.design.is_stack else weights
+    return broadcastable(weights, *sample.data)[0] if sample.design.is_stack else weights
 
 
 def _are_proportions(stack: Sample) -> Flag:
@@ -158,7 +160,7 @@ def _are_proportions(stack: Sample) -> Flag:
     group has a proportion if all of its rows with any weight do. Calibration knows how large a
     proportion's unseen event would be, even in a group that has had none.
     """
-    holds = stack.statistic._is_proportion(*(x[None] for x in aligned(*stack.data)))
+    holds = stack.statistic._is_proportion(*(x[None] for x in broadcastable(*stack.data)))
     if not np.ndim(holds):
         return holds
     return _sum_of_rows(~holds & (_row_weights(stack) > 0), stack.design) == 0
@@ -175,15 +177,15 @@ def _num_outcomes(sample: Sample) -> AnyArray:
     exposure = sample.statistic._exposure(*sample.data)
     weights = _row_weights(sample)
     multipliers = design.multipliers  # sample weights if they are floats, and else counts
-    outcomes = weights if exposure is None else exposure * aligned(weights, exposure)[0]
+    outcomes = weights if exposure is None else exposure * broadcastable(weights, exposure)[0]
     count = _sum_of_rows(outcomes, design)
     # A statistic such as the AUC gives each row's class, 0 or 1.
     if (classes := sample.statistic._classes(*sample.data)) is not None:
-        positives = _sum_of_rows(outcomes * aligned(classes, outcomes)[0], design)
+        positives = _sum_of_rows(outcomes * broadcastable(classes, outcomes)[0], design)
         count = namespace(count, positives).minimum(positives, count - positives)
     if multipliers is None or multipliers.dtype.kind != "f":
         return count
-    squares = weights * aligned(multipliers, weights)[0]
+    squares = weights * broadcastable(multipliers, weights)[0]
     return count * _sum_of_rows(weights, design) / _sum_of_rows(squares, design)
 
 
@@ -197,7 +199,7 @@ def _df_of_classes(sample: Sample) -> Numbers:
     if (classes := sample.statistic._classes(*sample.data)) is None:
         return np.inf
     weights = _row_weights(sample)
-    positives = _sum_of_rows(weights * aligned(classes, weights)[0], sample.design)
+    positives = _sum_of_rows(weights * broadcastable(classes, weights)[0], sample.design)
     negatives = _sum_of_rows(weights, sample.design) - positives
     xp = namespace(positives)
     counts = xp.maximum(xp.stack([positives, negatives]), 2)
@@ -213,12 +215,12 @@ def num_informative(sample: Sample) -> Numbers:
     if (informative := sample.informative_units()) is None:
         return np.inf
     design = sample.design
-    observations = informative * as_float(design.scheme._observed)[:, None]
+    observations = informative * as_float(design.scheme._observed_counts)[:, None]
     counts = group_sums(observations, design.group_of_unit, design.num_groups)
     shape = metric_shape(sample.data) if counts.shape[1] > 1 else ()
     if not design.is_stack:
         return counts.reshape(shape)
-    return aligned(counts.reshape(-1, *shape), *sample.data)[0]
+    return broadcastable(counts.reshape(-1, *shape), *sample.data)[0]
 
 
 def _clearance(sample: Sample) -> Numbers:
@@ -238,7 +240,7 @@ def _clearance(sample: Sample) -> Numbers:
     if not (is_traced(has_both_signs) or has_both_signs.any()):
         return np.inf
     xp = Mode.of(sample).xp
-    weights = aligned(as_float(design.observed), denominator)[0]
+    weights = broadcastable(as_float(design.observed), denominator)[0]
     centre = xp.asarray(_sum_of_rows(denominator * weights, design) / _sum_of_rows(weights, design))
     # The influence's size is the plug-in standard error of the denominator's mean, under the
     # design.

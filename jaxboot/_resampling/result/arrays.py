@@ -17,10 +17,10 @@ from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.execution.programs import Kernel
 from jaxboot._core.types import AnyArray
-from jaxboot._resampling.infer.intervals import spread
+from jaxboot._resampling.infer.intervals import spread_of_replicates
 
 
-def restored(
+def restore_origin(
     mode: Mode, dtype: np.dtype, origin: AnyArray, estimate: AnyArray, replicates: AnyArray
 ) -> Any:
     """Return the estimate, the replicates, the standard error and the count of undefined ones.
@@ -40,14 +40,14 @@ def restored(
 
 
 def _restore(parts: tuple[AnyArray, ...], dtype: np.dtype | None) -> tuple[AnyArray, ...]:
-    """Do the arithmetic of ``restored``, and convert to ``dtype`` unless that is None.
+    """Do the arithmetic of ``restore_origin``, and convert to ``dtype`` unless that is None.
 
-    It is written once for NumPy, for a device's program and for a trace. ``spread`` gives the
-    standard deviation of each entry's finite replicates, and the number of the others.
+    It is written once for NumPy, for a device's program and for a trace. ``spread_of_replicates``
+    gives the standard deviation of each entry's finite replicates, and the number of the others.
     """
     origin, estimate, replicates = parts
     # The standard error comes first, since adding the origin may round the spread away.
-    error, num_undefined = spread(replicates)
+    error, num_undefined = spread_of_replicates(replicates)
     replicates += origin
     floats = origin + estimate, replicates, error
     if dtype is None:

@@ -17,7 +17,7 @@ from jaxboot._core.types import AnyArray, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.infer.effects import combine_draws
 from jaxboot._resampling.infer.variates import seeds_of
-from jaxboot._resampling.result.arrays import restored
+from jaxboot._resampling.result.arrays import restore_origin
 from jaxboot._resampling.result.contents import Arms, Streamed
 from jaxboot._resampling.result.result import Result
 from jaxboot._resampling.result.sides import sides_of
@@ -45,7 +45,7 @@ def make_result(
     warnings.
     """
     # Add the origin back, measure the spread, and send the arrays to the user's device.
-    estimate, replicates, standard_error, num_undefined = restored(
+    estimate, replicates, standard_error, num_undefined = restore_origin(
         draws.mode, source.dtype, draws.origin, draws.estimate, draws.replicates
     )
     result = Result(
@@ -69,7 +69,7 @@ def make_result(
         num_omitted=source.num_omitted,
         _design_warnings=source.warnings,
     )
-    return result._announced(draws.mode.eager) if announce else result
+    return result._with_warnings_raised(draws.mode.eager) if announce else result
 
 
 def _seed_numbers(draws: Draws, groups: Groups | None) -> np.ndarray:
@@ -108,7 +108,7 @@ def make_comparison(
     # ``Arms`` says which inner groups are compared, and the sides are their counts and values.
     arms = Arms(groups, controls=(0,), treatments=(1,))
     result = result._replace(_effect=effect, _arms=arms, _sides=sides_of(groups, arms.entries))
-    return result._announced(draws.mode.eager)
+    return result._with_warnings_raised(draws.mode.eager)
 
 
 def _side_by_side(parts: list[tuple[AnyArray, ...]]) -> tuple[AnyArray, AnyArray]:

@@ -17,10 +17,10 @@ to a result, such as for an interval. ``xp`` is NumPy for an eager one, and ``ja
 trace.
 
 The fields and the bookkeeping come from ``Replicated``. Its ``_remembered`` caches an eager answer,
-``_by_group`` and ``_of_all`` join the answers for the groups of ``by=``, and ``_blanked`` puts NaN
-in those that could not be resampled. ``_each`` is the layout of one group's entries.
-``run_where_it_lies`` calls a function, as one compiled program if an argument is a large array on
-an accelerator.
+``_by_group`` and ``_by_group_or_stack`` join the answers for the groups of ``by=``, and
+``_with_absent_as_nan`` puts NaN in those that could not be resampled. ``_group_layout`` is the
+layout of one group's entries. ``run_where_it_lies`` calls a function, as one compiled program if an
+argument is a large array on an accelerator.
 """
 
 from collections.abc import Sequence
@@ -37,8 +37,8 @@ from jaxboot._resampling.infer import comparison
 from jaxboot._resampling.infer.calibration import calibrate
 from jaxboot._resampling.infer.intervals import Tails
 from jaxboot._resampling.infer.order_statistics import quantile_draws
-from jaxboot._resampling.infer.profile import Profile, constant, influence_shown_by, profile_of
-from jaxboot._resampling.infer.survey import survey
+from jaxboot._resampling.infer.profile import Profile, influence_shown_by, no_gradient, profile_of
+from jaxboot._resampling.infer.survey import influence_and_traits
 from jaxboot._resampling.result.contents import Arms, Inherited, Replicated
 from jaxboot._resampling.sample.sample import Sample
 
@@ -88,7 +88,7 @@ class Calibrated(Replicated):
             draws, tails = run_where_it_lies(
                 _chosen, inherited.applies, (inherited.draws, inherited.tails), (draws, tails)
             )
-        return self._blanked(draws), tails
+        return self._with_absent_as_nan(draws), tails
 
     def _of_profile(self, xp: ModuleType) -> Calibration:
         """Calibrate the result's own replicates by its profile.
@@ -120,21 +120,23 @@ class Calibrated(Replicated):
         The columns of one group thus share those numbers, as they share their rows, and independent
         groups do not.
         """
-        return xp.repeat(xp.asarray(self._group_seeds), self._each.size)
+        return xp.repeat(xp.asarray(self._group_seeds), self._group_layout.size)
 
     @np.errstate(all="ignore")
     def _profile(self, xp: ModuleType) -> Profile:
         """Summarise what calibration must know of each entry, from influence values and traits.
 
-        Traits are facts about the statistic, such as its range. ``survey`` finds them and the
-        influence from the data. Streamed rows were summed and not kept, so their influence is
-        inferred from the replicates. No derivative passes through influence or traits.
+        Traits are facts about the statistic, such as its range. ``influence_and_traits`` finds them
+        and the influence from the data. Streamed rows were summed and not kept, so their influence
+        is inferred from the replicates. No derivative passes through influence or traits.
         """
         estimate = _wide(self._estimate, xp)
         error = _wide(self._standard_error, xp)
         if self._streamed is None:
-            layout = self._layout if self._is_stack else self._each
-            influence, traits = self._of_all(lambda samples, _: survey(samples, layout, xp))
+            layout = self._layout if self._is_stack else self._group_layout
+            influence, traits = self._by_group_or_stack(
+                lambda samples, _: influence_and_traits(samples, layout, xp)
+            )
         else:
             traits = _usable(self._streamed.traits, xp)
             replicates = _usable(self._replicates, xp)
@@ -143,7 +145,7 @@ class Calibrated(Replicated):
             )
         # An entry that inherits its draws is not calibrated as a derived quantity.
         traits = traits._replace(is_derived=traits.is_derived * ~self._is_inherited)
-        influence, traits = jax.tree.map(constant, (influence, traits))
+        influence, traits = jax.tree.map(no_gradient, (influence, traits))
         influence = jax.tree.map(lambda values: _wide(values, xp), influence)
         return profile_of(estimate, error, self._seeds(xp), influence, traits)
 

@@ -34,7 +34,7 @@ from jaxboot._resampling.draw.replicators import check_replicates
 from jaxboot._resampling.infer import effects
 from jaxboot._resampling.infer.slopes import Matrix, Picks, Slopes, Tangents
 from jaxboot._resampling.sample.sample import Derived, Sample
-from jaxboot.stats import Caller
+from jaxboot.stats import HostCaller
 
 _NAME = "the function given to map"
 # At most this many replicates are used to check that the traced function agrees with the original.
@@ -193,9 +193,9 @@ class _OnHost(Mapping):
     ) -> None:
         """Call the function on the ``example`` to learn its output's layout, and choose the steps.
 
-        The ``Caller`` holds each later answer to that layout, and its ``row`` flattens it.
+        The ``HostCaller`` holds each later answer to that layout, and its ``row`` flattens it.
         """
-        self._caller = Caller(_NAME, lambda _, row: function(layout.unflatten(row.copy())), ())
+        self._caller = HostCaller(_NAME, lambda _, row: function(layout.unflatten(row.copy())), ())
         self.layout = Layout.of(self._caller(None, flatten(example, estimate.dtype)))
         self._caller.layout = self.layout
         self._estimate = estimate

@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxboot._core.execution.placement import for_pickle, run_where_it_lies
-from jaxboot._core.printing import some_of
+from jaxboot._core.printing import list_labels
 from jaxboot._core.tree import Layout, Tree, static
 from jaxboot._core.types import AnyArray, OptionalArray, PyTree, namespace
 from jaxboot._resampling.infer.intervals import Tails
@@ -48,7 +48,7 @@ class Arms(Tree):
         Row 0 holds those of the controls, and row 1 those of the treatments. With it, one indexing
         takes both sides of every effect from any array of ``groups``.
         """
-        size = self.groups._each.size
+        size = self.groups._group_layout.size
         firsts = size * np.array([self.controls, self.treatments], np.int32)
         return (firsts[..., None] + np.arange(size, dtype=np.int32)).reshape(2, -1)
 
@@ -113,7 +113,7 @@ class Replicated(Tree):
         return for_pickle(vars(self._replace()))
 
     @property
-    def _each(self) -> Layout:
+    def _group_layout(self) -> Layout:
         """The layout of one group's entries.
 
         ``_layout`` covers all groups, and this one's size is the stride from a group to the next.
@@ -162,7 +162,7 @@ class Replicated(Tree):
         return bool(self._samples and self._samples[0].statistic._quantile_levels)
 
     @property
-    def _parts(self) -> list[tuple[Sample, ...]]:
+    def _samples_by_group(self) -> list[tuple[Sample, ...]]:
         """The samples behind each group. Without ``by=`` there is one group.
 
         A group has one sample, or two in a contrast, or none if it could not be resampled. A stack
@@ -183,14 +183,14 @@ class Replicated(Tree):
         """Call ``compute(samples, entries)`` for each group, and join the answers' last axes.
 
         ``entries`` is the group's slice of the flat row. A group with no samples borrows the answer
-        of another, to keep the shapes. Its replicates are NaN, and ``_blanked`` later hides that
-        answer.
+        of another, to keep the shapes. Its replicates are NaN, and ``_with_absent_as_nan`` later
+        hides that answer.
 
         Intervals and tests that go back to the rows are computed in this way.
         """
-        size = self._each.size
+        size = self._group_layout.size
         answers = {}
-        for number, samples in enumerate(self._parts):
+        for number, samples in enumerate(self._samples_by_group):
             if samples:
                 answers[number] = compute(samples, slice(number * size, (number + 1) * size))
         if self._groups is None:
@@ -204,7 +204,7 @@ class Replicated(Tree):
 
         return jax.tree.map(joined, *in_order)
 
-    def _of_all(self, compute: Callable[[tuple[Sample, ...], slice], PyTree]) -> PyTree:
+    def _by_group_or_stack(self, compute: Callable[[tuple[Sample, ...], slice], PyTree]) -> PyTree:
         """Do as ``_by_group`` does, for a ``compute`` that also takes stacks whole.
 
         Influence values and counts are found for all groups of a stack at once, which is much
@@ -228,7 +228,7 @@ class Replicated(Tree):
         """
         if self._groups is None:
             return np.zeros(self._layout.size, bool)
-        absent = np.repeat(~self._has_samples, self._each.size)
+        absent = np.repeat(~self._has_samples, self._group_layout.size)
         absent[list(self._groups.lacking)] = True
         return absent
 
@@ -237,7 +237,7 @@ class Replicated(Tree):
 
         Summaries show these, and the user names a column by them, as in ``against`` or a null.
         """
-        return list(self._entry_names or self._each.names(self._name))
+        return list(self._entry_names or self._group_layout.names(self._name))
 
     @property
     def _entry_names(self) -> tuple[str, ...] | None:
@@ -248,7 +248,7 @@ class Replicated(Tree):
         names = self._column_names or ()
         shapes = self._layout.shapes
         is_flat = len(shapes) == 1 or not any(shapes)
-        return names if is_flat and len(names) == self._each.size else None
+        return names if is_flat and len(names) == self._group_layout.size else None
 
     def _labels(self) -> list[str]:
         """Label each entry of each group, as the rows of a summary do.
@@ -271,16 +271,16 @@ class Replicated(Tree):
         if self._groups is None:
             return [], []
         keys, names = self._groups.keys, self._groups.columns
-        if self._each.size <= 1:
+        if self._group_layout.size <= 1:
             return list(keys), list(names)
         entries = self._entry_labels()
         return [(*key, entry) for key in keys for entry in entries], [*names, None]
 
-    def _which(self, affected: np.ndarray) -> str:
+    def _name_affected(self, affected: np.ndarray) -> str:
         """Name the ``affected`` entries for a message, as " for a, b", unless there is only one."""
-        return "" if affected.size == 1 else f" for {some_of(self._labels(), affected)}"
+        return "" if affected.size == 1 else f" for {list_labels(self._labels(), affected)}"
 
-    def _blanked(self, value: AnyArray) -> AnyArray:
+    def _with_absent_as_nan(self, value: AnyArray) -> AnyArray:
         """Put NaN in each entry whose group could not be resampled, or lacks that metric.
 
         ``value`` is an answer with entries last. It may hold numbers there that were borrowed from
@@ -310,7 +310,7 @@ class Replicated(Tree):
 
 
 def _with_nan(values: AnyArray, is_absent: AnyArray) -> AnyArray:
-    """Do the work of ``_blanked``, in a function of its own that a device can compile once."""
+    """Do the work of ``_with_absent_as_nan``, in a function that a device compiles once."""
     return namespace(values).where(is_absent, np.nan, values)
 
 

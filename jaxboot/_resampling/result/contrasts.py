@@ -30,12 +30,12 @@ from jaxboot._core.execution.mode import Mode, home_of
 from jaxboot._core.execution.placement import brought_back, for_a_trace
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.options import check_size
-from jaxboot._core.printing import some_of
+from jaxboot._core.printing import list_labels
 from jaxboot._core.tree import Layout
 from jaxboot._core.types import AnyArray, namespace
 from jaxboot._resampling.draw.replicators import MAX_VALUES
 from jaxboot._resampling.infer import comparison, effects
-from jaxboot._resampling.infer.profile import constant
+from jaxboot._resampling.infer.profile import no_gradient
 from jaxboot._resampling.infer.slopes import Picks
 from jaxboot._resampling.infer.survey import are_linked
 from jaxboot._resampling.result import chain_rule
@@ -108,7 +108,7 @@ def entries_a_rival(result: Replicated) -> int:
 
     Rival ``i`` has that many consecutive entries, so this converts between the two numberings.
     """
-    return 1 if result._groups is None else result._each.size
+    return 1 if result._groups is None else result._group_layout.size
 
 
 def against(result: R, reference: Hashable, effect: str) -> R:
@@ -127,7 +127,7 @@ def against(result: R, reference: Hashable, effect: str) -> R:
     contrast = _of_groups(result, pairs, effect, keys, reference)
     is_alone = [pair.control is None for pair in pairs]
     if any(is_alone):
-        alone = groups._replace(keys=tuple(keys)).some(is_alone)
+        alone = groups._replace(keys=tuple(keys)).listed(is_alone)
         note = f"These groups have no {reference!r} to be set against, and are NaN: {alone}."
         notes = *result._design_warnings, note  # type: ignore[attr-defined]
         contrast = contrast._replace(_design_warnings=notes)
@@ -143,7 +143,7 @@ def _column_called(reference: Hashable, labels: list[str]) -> int:
         return labels.index(str(reference))
     if isinstance(reference, int | np.integer) and -len(labels) <= reference < len(labels):
         return int(reference) % len(labels)
-    known = some_of([*map(repr, labels)], np.ones(len(labels)))
+    known = list_labels([*map(repr, labels)], np.ones(len(labels)))
     raise ValueError(
         f"With no groups from by=, against takes the name or the place of one column, and "
         f"{reference!r} is neither. The columns are {known}."
@@ -238,7 +238,7 @@ def _couples(arms: Arms, is_whole: np.ndarray) -> list[list[Sample]]:
     if result._is_stack:
         stack = result._samples[0]
         return [[stack._replace(chosen=arms.controls), stack._replace(chosen=arms.treatments)]]
-    samples_of_group = result._parts
+    samples_of_group = result._samples_by_group
     couples = []
     for control, treatment, whole in zip(arms.controls, arms.treatments, is_whole, strict=True):
         if whole:
@@ -249,7 +249,9 @@ def _couples(arms: Arms, is_whole: np.ndarray) -> list[list[Sample]]:
 def _sides_of_arms(arms: Arms, has_control: np.ndarray) -> Sides:
     """Return each side's count and value for the report. A missing control has 0 and NaN."""
     counts, values = sides_of(arms.groups, arms.entries)
-    exists = np.stack([has_control, np.ones_like(has_control)]).repeat(arms.groups._each.size, 1)
+    exists = np.stack([has_control, np.ones_like(has_control)]).repeat(
+        arms.groups._group_layout.size, 1
+    )
     return Sides(counts * exists, namespace(values).where(exists, values, np.nan))
 
 
@@ -295,7 +297,7 @@ def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
     value = _contrast_of(estimate, effect, pairs)
 
     # The effect's partial derivatives in its control and its treatment, as (2, pair).
-    slopes = effects.slopes(effect, list(constant(estimate)[pairs]))
+    slopes = effects.slopes(effect, list(no_gradient(estimate)[pairs]))
     weights = xp.stack([slope + xp.zeros(len(value)) for slope in slopes])
     unbounded = np.full(len(value), np.inf)
     made = Derived(

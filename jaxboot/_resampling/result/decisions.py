@@ -32,7 +32,7 @@ from jaxboot._core.tree import Layout, Tree, static
 from jaxboot._core.types import AnyArray, PyTree, is_traced, namespace
 from jaxboot._resampling.infer import tails
 from jaxboot._resampling.infer.intervals import Table
-from jaxboot._resampling.infer.profile import constant
+from jaxboot._resampling.infer.profile import no_gradient
 from jaxboot._resampling.result import contrasts
 from jaxboot._resampling.result.contrasts import Pair
 from jaxboot._resampling.result.questions import DEFAULT, Questioned
@@ -159,7 +159,7 @@ def best(result: Questioned, lower_is_better: bool) -> Best:
     xp = mode.xp
     sign = -1 if lower_is_better else 1
     contests = _contests(result, "best")
-    scores = _in_contests(sign * constant(xp.asarray(result._estimate)), contests)
+    scores = _in_contests(sign * no_gradient(xp.asarray(result._estimate)), contests)
     places = xp.nan_to_num(scores, nan=-np.inf).argmax(1)
     leaders = xp.take_along_axis(xp.asarray(contests), places[:, None], 1)
     if mode.eager:

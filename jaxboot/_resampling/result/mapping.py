@@ -15,7 +15,7 @@ Which inputs an output rests on is found by trying the function at some points, 
 
 ``Tails`` hold each entry's degrees of freedom and its range, from ``low`` to ``high``. ``Slopes``
 are a Jacobian, and ``Picks`` a sparse one. ``by_group`` splits a flat last axis into (group,
-entry), and ``constant`` stops gradients. A sample is the data behind a group of ``by=``, which
+entry), and ``no_gradient`` stops gradients. A sample is the data behind a group of ``by=``, which
 intervals go back to. The ``Mode`` says whether the call is eager or traced.
 """
 
@@ -32,7 +32,7 @@ from jaxboot._core.tree import Layout
 from jaxboot._core.types import AnyArray, UserFunction, is_traced, namespace
 from jaxboot._resampling.infer.comparison import at_either_end
 from jaxboot._resampling.infer.intervals import Tails
-from jaxboot._resampling.infer.profile import constant
+from jaxboot._resampling.infer.profile import no_gradient
 from jaxboot._resampling.infer.slopes import Picks, Slopes
 from jaxboot._resampling.result import chain_rule
 from jaxboot._resampling.result.contents import Inherited, Replicated
@@ -123,8 +123,8 @@ def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Ta
     )
     tails = Tails(*by_group(result, mode, *tails))
     num_resamples = len(replicates)
-    num_inputs = result._each.size
-    far, near_probes, wide_probes = _points_to_try(constant(estimate), constant(draws), tails)
+    num_inputs = result._group_layout.size
+    far, near_probes, wide_probes = _points_to_try(no_gradient(estimate), no_gradient(draws), tails)
 
     def points(rows: AnyArray) -> AnyArray:
         """Join all points into one array, which has the same shape for replicates and for draws."""
@@ -132,7 +132,9 @@ def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Ta
         return namespace(parts).concatenate(parts, dtype=estimate.dtype)
 
     try:
-        mapping = chain_rule.mapping_of(function, result._each, estimate, replicates, error, mode)
+        mapping = chain_rule.mapping_of(
+            function, result._group_layout, estimate, replicates, error, mode
+        )
         values = mapping.values(points(replicates), num_required=1 + num_resamples)
     except IndexError as fault:
         entries = printable(", ".join(result._entry_labels()[:_LABELS_SHOWN]))
@@ -141,7 +143,7 @@ def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Ta
     mode = mode.traced() if is_traced(values) else mode
     xp = mode.xp
     num_probes = len(near_probes) + len(wide_probes)
-    at_near_probes, at_wide_probes = xp.split(constant(values[-num_probes:]), 2)
+    at_near_probes, at_wide_probes = xp.split(no_gradient(values[-num_probes:]), 2)
     near = dependence(at_near_probes, num_inputs)
     wide = dependence(at_wide_probes, num_inputs)
 
@@ -158,7 +160,7 @@ def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Ta
     total_slopes = xp.nan_to_num(mapping.total_slopes())
     inherited = None
     if any_may_inherit:
-        shifts = constant(draws - estimate)
+        shifts = no_gradient(draws - estimate)
         inherited = _inherited(of_draws, values, shifts, near, total_slopes, tails, (low, high))
         inherited = inherited._replace(
             draws=inherited.draws.astype(result._estimate.dtype),
@@ -184,7 +186,7 @@ def _derived_samples(result: Replicated, found: _Findings) -> tuple[Sample, ...]
     record turns that into its influence on the outputs.
     """
     samples: list[Sample] = []
-    for group, part in enumerate(result._parts):
+    for group, part in enumerate(result._samples_by_group):
         if not part:
             continue
         usable = brought_back(part) if found.mode.eager else for_a_trace(part)
@@ -229,7 +231,7 @@ def _range_of(tables: list[AnyArray]) -> tuple[AnyArray, AnyArray]:
     range, which bounds the new result's intervals.
     """
     xp = namespace(tables)
-    tables = [constant(table) for table in tables]
+    tables = [no_gradient(table) for table in tables]
     if xp is np:  # nanmin would warn of a group that is absent
         lows = [np.fmin.reduce(table) for table in tables]
         highs = [np.fmax.reduce(table) for table in tables]
@@ -281,7 +283,7 @@ def _inherited(
         high = xp.where((values == np.inf).any(0), np.inf, high)
 
     first_few = slice(_DRAWS_STRETCHED)
-    bends = xp.abs(constant(values[first_few] - of_replicates[0]) - rises[first_few]).max(0)
+    bends = xp.abs(no_gradient(values[first_few] - of_replicates[0]) - rises[first_few]).max(0)
     is_straight = bends <= _MOST_BEND * xp.abs(rises[first_few]).max(0)
     df = xp.take_along_axis(xp.asarray(tails.df), found.source, -1)
     tail_df = xp.take_along_axis(xp.asarray(tails.tail_df), found.source, -1)
@@ -305,7 +307,7 @@ def _names_kept(
     say what each output rests on, by the two sets of probes.
     """
     names = result._entry_names
-    has_own_keys = layout.structure.num_nodes > 1 and layout != result._each
+    has_own_keys = layout.structure.num_nodes > 1 and layout != result._group_layout
     if names is None or has_own_keys:
         return None
     if len(names) == 1 and layout.size == 1:

@@ -11,11 +11,11 @@ they are independent. A unit is a row or a cluster that is resampled. A batch is
 one, and ``jax.numpy`` in a trace.
 
 The base classes hold the arrays, and the ``_samples``: the data behind each group of ``by=``. Their
-``_by_group`` and ``_of_all`` join an answer from each group, ``_remembered`` caches an eager one,
-``_blanked`` puts NaN in groups that could not be resampled, and ``_which`` names entries for a
-message. ``brought_back`` makes NumPy arrays, except of large ones on an accelerator, for which
-``run_where_it_lies`` compiles a function. ``for_a_trace`` narrows 64-bit arrays to what a trace
-holds.
+``_by_group`` and ``_by_group_or_stack`` join an answer from each group, ``_remembered`` caches an
+eager one, ``_with_absent_as_nan`` puts NaN in groups that could not be resampled, and
+``_name_affected`` names entries for a message. ``brought_back`` makes NumPy arrays, except of large
+ones on an accelerator, for which ``run_where_it_lies`` compiles a function. ``for_a_trace`` narrows
+64-bit arrays to what a trace holds.
 """
 
 import functools
@@ -35,7 +35,7 @@ from jaxboot._core.types import FLOAT64, AnyArray, Numbers, PyTree, namespace
 from jaxboot._resampling.infer import cautions, effects, intervals, multiplicity, permutation
 from jaxboot._resampling.infer.intervals import Table
 from jaxboot._resampling.infer.pooling import shared_strata
-from jaxboot._resampling.infer.profile import compared, constant
+from jaxboot._resampling.infer.profile import no_gradient, profiles_in_comparison
 from jaxboot._resampling.infer.studentized import with_errors
 from jaxboot._resampling.infer.survey import influences_of
 from jaxboot._resampling.result.calibrated import Calibrated
@@ -69,7 +69,7 @@ class Questioned(Calibrated):
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result._compute(function, method, *inputs))(self)
         value, mode = self._evaluate(function, method, inputs, report)
-        value = self._blanked(value)
+        value = self._with_absent_as_nan(value)
         return self._delivered(value, mode) if deliver else value
 
     def _evaluate(
@@ -141,7 +141,7 @@ class Questioned(Calibrated):
             return
         if self._arms is not None:
             are_flat = self._flat_arms(self._arms, method)
-            yield from cautions.about_arms(table.standard_error, are_flat, self._which)
+            yield from cautions.about_arms(table.standard_error, are_flat, self._name_affected)
         first_rows = run_where_it_lies(_first_rows, brought_back(self._replicates))
         # Check where the estimate lies among its replicates. The law of a quantile's draws holds at
         # any position, and draws inherited from another result were judged there. An error of 0
@@ -149,7 +149,7 @@ class Questioned(Calibrated):
         is_judged = ~np.asarray(self._is_inherited) & (not self._is_of_quantiles)
         error = table.standard_error * (is_judged | (method != DEFAULT))
         inspected = table._replace(replicates=first_rows, standard_error=error)
-        yield from cautions.about_position(inspected, self._which)
+        yield from cautions.about_position(inspected, self._name_affected)
         yield from (doubt for doubt, applies in doubts.items() if applies)
 
     def _flat_arms(self, arms: Arms, method: str) -> np.ndarray:
@@ -168,11 +168,13 @@ class Questioned(Calibrated):
         if self._is_of_quantiles:
             return np.zeros_like(are_flat)
         # A profile is what calibration knows of each entry. Its ``above`` and ``below`` are how far
-        # an unseen unit would move the estimate, and ``compared`` lets each arm learn those from
-        # the other.
+        # an unseen unit would move the estimate, and ``profiles_in_comparison`` lets each arm learn
+        # those from the other.
         profile = groups._remembered(groups._profile, np)
         slopes_of_difference: list[Numbers] = [-1, 1]
-        both = compared(profile.at(entries[0]), profile.at(entries[1]), slopes_of_difference)
+        both = profiles_in_comparison(
+            profile.at(entries[0]), profile.at(entries[1]), slopes_of_difference
+        )
         has_no_unseen_unit = np.array([arm.above + arm.below == 0 for arm in both])
         return are_flat & has_no_unseen_unit
 
@@ -212,7 +214,9 @@ class Questioned(Calibrated):
             one_sided = mode.xp.where(falls ^ (alternative == "less"), less, greater)
             return two_sided if alternative == "two-sided" else one_sided
 
-        p_values = multiplicity.adjusted(self._blanked(self._by_group(test)), adjust)
+        p_values = multiplicity.adjusted_p_values(
+            self._with_absent_as_nan(self._by_group(test)), adjust
+        )
         return self._delivered(mode.xp.where(valid, p_values, np.nan), mode)
 
     def _arms_to_permute(self, adjust: str | None) -> Arms:
@@ -261,10 +265,10 @@ class Questioned(Calibrated):
         def of_group(samples: Sequence[Sample], _: slice) -> AnyArray:
             """Return it for one group. Two samples that share clusters have one influence."""
             influences = influences_of(samples, xp)
-            values = [constant(xp.asarray(sample.value)) for sample in samples]
+            values = [no_gradient(xp.asarray(sample.value)) for sample in samples]
             return xp.asarray(effects.acceleration(effect, values[: len(influences)], influences))
 
-        return self._of_all(of_group)
+        return self._by_group_or_stack(of_group)
 
     def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
         """Return the bootstrap t statistics, (resample, entry), and the data's standard errors.

@@ -19,7 +19,7 @@ from jaxboot._core.types import FLOAT64, AnyArray, PyTree
 from jaxboot._resampling.infer.intervals import Table, Tails
 from jaxboot._resampling.infer.slopes import Slopes
 from jaxboot._resampling.infer.traits import Traits
-from jaxboot._resampling.result.arrays import restored
+from jaxboot._resampling.result.arrays import restore_origin
 from jaxboot._resampling.result.contents import Streamed
 from jaxboot._resampling.result.questions import DEFAULT, Questioned
 
@@ -33,7 +33,9 @@ def by_group(result: Questioned, mode: Mode, *arrays: AnyArray) -> list[AnyArray
     gets the arrays narrowed to the types that it can hold.
     """
     usable = [np.asarray(x, FLOAT64) for x in arrays] if mode.eager else for_a_trace(arrays)
-    return [mode.xp.asarray(x).reshape(*x.shape[:-1], -1, result._each.size) for x in usable]
+    return [
+        mode.xp.asarray(x).reshape(*x.shape[:-1], -1, result._group_layout.size) for x in usable
+    ]
 
 
 def calibration_of(result: Questioned) -> tuple[AnyArray, Tails]:
@@ -62,8 +64,9 @@ def with_values(result: R, mode: Mode, estimate: AnyArray, replicates: AnyArray)
     # Measured from the estimate, the spread keeps its digits.
     origin = mode.xp.nan_to_num(estimate, posinf=0, neginf=0)
     deviations = np.subtract(rows, origin, order="F") if mode.eager else rows - origin
-    # ``restored`` measures the spread, adds the origin back, and sends all to the user's device.
-    new_estimate, new_replicates, standard_error, num_undefined = restored(
+    # ``restore_origin`` measures the spread, adds the origin back, and sends all to the user's
+    # device.
+    new_estimate, new_replicates, standard_error, num_undefined = restore_origin(
         mode, result._estimate.dtype, origin, estimate - origin, deviations
     )
     return result._replace(

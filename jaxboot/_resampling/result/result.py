@@ -14,7 +14,7 @@ A question is put by ``_compute(function, method, *inputs)``, which returns ``fu
 *inputs)`` with entries last, and warns of any doubts. ``_layout.unflatten`` gives such a flat
 answer the statistic's shape. ``_samples`` holds the data that was resampled, unless it was
 streamed. An entry ``_is_inherited`` if its draws were made from another result's, and
-``_is_absent`` if its group could not be resampled. ``_which`` names entries for a message.
+``_is_absent`` if its group could not be resampled. ``_name_affected`` names entries for a message.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.mode import Mode, home_of
 from jaxboot._core.execution.placement import for_a_trace, stays_on_device
 from jaxboot._core.execution.settings import entry_points
-from jaxboot._core.inputs.options import check_flag, check_level, check_size, choice
+from jaxboot._core.inputs.options import check_flag, check_level, check_size, one_of
 from jaxboot._core.printing import Interval, Summary, printable, read_only, require_one, warn
 from jaxboot._core.tree import static
 from jaxboot._core.types import AnyArray, PyTree, UserFunction, is_traced
@@ -82,7 +82,7 @@ def _p_values(
     p_values = invert(table, null, alternative)
     if adjust == "max":
         return tails.adjusted_by_maximum(table, p_values, alternative)
-    return multiplicity.adjusted(p_values, adjust)
+    return multiplicity.adjusted_p_values(p_values, adjust)
 
 
 @entry_points
@@ -198,7 +198,7 @@ class Result(Questioned):
 
         Four times the resamples would halve it.
         """
-        require_one("interval_error", self._is_one)
+        require_one("interval_error", self._is_single_and_concrete)
         question = self._interval_question(level, method, alternative)
         mode = Mode.of(home=home_of(self._estimate))
         return self._as_interval(self._delivered(self._monte_carlo_errors(question), mode))
@@ -237,9 +237,9 @@ class Result(Questioned):
         """
         if self.bayesian:
             raise TypeError("A posterior has no p-value. Use probability(above=...).")
-        alternative = choice("alternative", alternative, _ALTERNATIVES)
-        method = choice("method", method or DEFAULT, (*_INVERTIBLE, "permutation"))
-        adjust = adjust if adjust is None else choice("adjust", adjust, _ADJUSTMENTS)
+        alternative = one_of("alternative", alternative, _ALTERNATIVES)
+        method = one_of("method", method or DEFAULT, (*_INVERTIBLE, "permutation"))
+        adjust = adjust if adjust is None else one_of("adjust", adjust, _ADJUSTMENTS)
         null = effects.no_effect(self._effect) if null is None else null
         value = read_threshold("null", null, self)
         if method == "permutation":
@@ -260,9 +260,9 @@ class Result(Questioned):
         """
         if not self.bayesian:
             raise TypeError("Only the Bayesian bootstrap gives probabilities. Use p_value().")
-        method = choice("method", method or DEFAULT, (DEFAULT, "percentile"))
+        method = one_of("method", method or DEFAULT, (DEFAULT, "percentile"))
         low, high = read_threshold("above", above, self), read_threshold("below", below, self)
-        if self._is_one:
+        if self._is_single_and_concrete:
             self._warn_of_no_spread(method)
         return self._layout.unflatten(self._compute(intervals.share_between, method, low, high))
 
@@ -274,7 +274,7 @@ class Result(Questioned):
         if method == DEFAULT:
             # Draws may vary where the replicates do not. Adding 1 exempts those that are inherited.
             spread = np.ptp(np.asarray(self._draws), axis=0) + self._is_inherited
-        for caution in cautions.about_spread(spread, self._which):
+        for caution in cautions.about_spread(spread, self._name_affected):
             warn(caution)
 
     def against(self, reference: Any, effect: str = "difference") -> "Result":
@@ -291,10 +291,10 @@ class Result(Questioned):
         >>> lift.groups, lift.estimate.round(1)
         (['new'], array([2.]))
         """
-        effect = choice("effect", effect, effects.DESCRIPTIONS)
+        effect = one_of("effect", effect, effects.DESCRIPTIONS)
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result.against(reference, effect))(self)
-        return contrasts.against(self, reference, effect)._announced(runs_now(self))
+        return contrasts.against(self, reference, effect)._with_warnings_raised(runs_now(self))
 
     def pairwise(self, effect: str = "difference") -> "Result":
         """The effect of each group, or with no groups each column, against each earlier one.
@@ -302,11 +302,11 @@ class Result(Questioned):
         >>> jb.bootstrap(0, np.arange(30) % 7, by=np.repeat(["A", "B", "C"], 10)).pairwise().groups
         ['B - A', 'C - A', 'C - B']
         """
-        effect = choice("effect", effect, effects.DESCRIPTIONS)
+        effect = one_of("effect", effect, effects.DESCRIPTIONS)
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result.pairwise(effect))(self)
         pairs = contrasts.all_pairs(self, "pairwise")
-        return contrasts.of_pairs(self, pairs, effect)._announced(runs_now(self))
+        return contrasts.of_pairs(self, pairs, effect)._with_warnings_raised(runs_now(self))
 
     def best(self, lower_is_better: bool = False) -> Best:
         """Each group's chance of being the best, and what choosing it would be expected to lose.
@@ -350,7 +350,7 @@ class Result(Questioned):
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result.map(function))(self)
         result = mapping.mapped(self, function)
-        return result._announced(runs_now(result))
+        return result._with_warnings_raised(runs_now(result))
 
     def summary(
         self,
@@ -363,14 +363,14 @@ class Result(Questioned):
         """A row for each entry. ``mc_error`` is the larger Monte Carlo error of the two ends.
 
         A contrast's table is a report. It has each arm's count and value, and the ``p_value`` of no
-        effect. A posterior's has its ``mean``, and in place of a p-value the chance to win:
-        ``probability_higher``, that the treatment's statistic is the higher.
+        effect. A posterior's has its ``mean_of_replicates``, and in place of a p-value the chance
+        to win: ``probability_higher``, that the treatment's statistic is the higher.
 
         Args:
             simultaneous: Give the band of ``simultaneous_interval``, and p-values that agree.
             adjust: Adjust a contrast's p-values, as ``p_value`` does.
         """
-        require_one("summary", self._is_one)
+        require_one("summary", self._is_single_and_concrete)
         check_flag("simultaneous", simultaneous)
         if simultaneous:
             question = self._band_question(level, method)
@@ -386,7 +386,7 @@ class Result(Questioned):
 
         columns = self._columns_of_arms() | {"estimate": np.array(self._estimate)}
         if self.bayesian:
-            columns["mean"] = self._column(intervals.mean, method)
+            columns["mean"] = self._column(intervals.mean_of_replicates, method)
         columns |= {"standard_error": error, "low": low, "high": high}
         test, adjust = self._column_of_test(method, adjust, simultaneous)
         columns |= test
@@ -443,7 +443,7 @@ class Result(Questioned):
             if not adjust:
                 adjust = "max" if simultaneous else None
             if adjust is not None:
-                adjust = choice("adjust", adjust, _ADJUSTMENTS)
+                adjust = one_of("adjust", adjust, _ADJUSTMENTS)
             inputs = method, null, "two-sided", adjust
             return {"p_value": self._column(_p_values, method, *inputs)}, adjust
         if not (self._effect and self.bayesian):
@@ -466,7 +466,7 @@ class Result(Questioned):
         with Mode.of(home=home_of(self._estimate)).on_its_device():
             table = self._table(question.method, np)
             errors = intervals.monte_carlo_errors(table, question.function, *question.inputs)
-        return np.asarray(self._blanked(errors))
+        return np.asarray(self._with_absent_as_nan(errors))
 
     def __repr__(self) -> str:
         """Show the estimates and their standard errors, with no interval, which would cost more."""
@@ -478,7 +478,7 @@ class Result(Questioned):
         columns = {"estimate": np.asarray(self._estimate), "standard_error": error}
         return repr(Summary(self._title(), self._labels(), columns, self._notes(), error))
 
-    def _announced(self, eager: bool) -> Self:
+    def _with_warnings_raised(self, eager: bool) -> Self:
         """Raise a new result's warnings, and return it. A trace has only those of its design.
 
         Every call that makes a result for the user ends with this, so that inner results stay
@@ -553,11 +553,11 @@ class Result(Questioned):
         return [
             *self._design_warnings,
             *cautions.about_replicates(
-                undefined * ~self._is_absent, self.num_resamples, self._which
+                undefined * ~self._is_absent, self.num_resamples, self._name_affected
             ),
             # A function may well be constant on the replicates of a statistic that is not. So the
             # entries that inherit their draws get 1 added, which exempts them.
-            *cautions.about_spread(error + self._is_inherited, self._which),
+            *cautions.about_spread(error + self._is_inherited, self._name_affected),
         ]
 
     def _notes(self) -> list[str]:
@@ -565,7 +565,7 @@ class Result(Questioned):
         return [*self._warnings(), *cautions.about_omissions(self.num_omitted, self._column_names)]
 
     @property
-    def _is_one(self) -> bool:
+    def _is_single_and_concrete(self) -> bool:
         """Whether this is one result with concrete values, and neither traced nor a batch.
 
         Only such a result can fill a table, or be warned about by its values.
@@ -585,14 +585,14 @@ class Result(Questioned):
         The interval, its Monte Carlo error and the summary all start from this, and so agree.
         """
         check_level(level)
-        alternative = choice("alternative", alternative, _ALTERNATIVES)
+        alternative = one_of("alternative", alternative, _ALTERNATIVES)
         methods = _BAYESIAN if self.bayesian else _CLASSICAL
         name = DEFAULT if method is None else str(method).lower()
         if self.bayesian and name == "bca":
             raise ValueError(
                 "BCa would correct a posterior's skew twice. Use 'percentile' or 'hdi'."
             )
-        choice("method", name, methods)
+        one_of("method", name, methods)
         if name == "hdi" and alternative != "two-sided":
             raise ValueError("A highest-density interval is two-sided. Use method='percentile'.")
         return _Question(name, intervals.ends, (methods[name], level, alternative))
@@ -605,7 +605,7 @@ class Result(Questioned):
         """
         check_level(level)
         methods = {**_BAYESIAN, "normal": intervals.normal} if self.bayesian else _CLASSICAL
-        name = choice("method", method or DEFAULT, methods)
+        name = one_of("method", method or DEFAULT, methods)
         if name == DEFAULT:
             return _Question(name, tails.band, (level,))
         return _Question(name, intervals.band, (methods[name], level))

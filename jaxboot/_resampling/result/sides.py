@@ -5,10 +5,10 @@ the treatment. A count is of units: observations, or clusters if those were resa
 one number of the flattened statistic, and a metric is one column of the data. Metrics differ in
 their counts when each omits its own missing values.
 
-A result has its entries in a flat row, with ``_each.size`` for each group. It keeps a sample (the
-data and its design, which says how it is resampled) for each group, or one for all, unless its rows
-were streamed and only counted. The design's scheme draws the units, and ``_observed`` holds their
-frequencies.
+A result has its entries in a flat row, with ``_group_layout.size`` for each group. It keeps a
+sample (the data and its design, which says how it is resampled) for each group, or one for all,
+unless its rows were streamed and only counted. The design's scheme draws the units, and
+``_observed_counts`` holds their frequencies.
 """
 
 import numpy as np
@@ -38,10 +38,10 @@ def sides_of(result: Replicated, pairs: np.ndarray) -> Sides:
 def _counts(result: Replicated) -> AnyArray:
     """Count the units behind each entry: observations, or clusters if those were resampled.
 
-    The answer is a flat row, with 0 for a group that could not be resampled. ``_of_all`` joins what
-    a function gives for each group's samples.
+    The answer is a flat row, with 0 for a group that could not be resampled. ``_by_group_or_stack``
+    joins what a function gives for each group's samples.
     """
-    size = result._each.size
+    size = result._group_layout.size
 
     def by_entry(counts: AnyArray, is_derived: bool) -> AnyArray:
         """Spread counts with the axes (group, metric) over the flat entries.
@@ -60,7 +60,7 @@ def _counts(result: Replicated) -> AnyArray:
         """Count the units behind a group's entries, over both its samples if it has two."""
         return sum(by_entry(_num_units(s), s.derived is not None) for s in samples)  # type: ignore[return-value]
 
-    return result._of_all(of_group) * np.repeat(result._has_samples, size)
+    return result._by_group_or_stack(of_group) * np.repeat(result._has_samples, size)
 
 
 def _num_units(sample: Sample) -> AnyArray:
@@ -72,7 +72,7 @@ def _num_units(sample: Sample) -> AnyArray:
     design = sample.design
     scheme = design.scheme
     strata, _ = scheme._stratification()
-    units = (as_float(scheme._observed) * is_real_unit(scheme, strata))[:, None]
+    units = (as_float(scheme._observed_counts) * is_real_unit(scheme, strata))[:, None]
     # Ask as for a mean, so that a unit counts even if it adds nothing to a ratio's denominator.
     has_gaps = isinstance(sample.statistic, ByMetric)
     present = sample._replace(statistic=by_metric(mean) if has_gaps else mean).informative_units()

@@ -9,10 +9,10 @@ group's entries, and ``are_named`` says whether those are real names that a labe
 is an array that broadcasts to (group, entry).
 
 A result's ``_layout`` holds the ``structure`` of the statistic's pytree, which has one node if that
-is a single array, and the ``shapes`` of its arrays. ``_each`` is the layout of one group.
+is a single array, and the ``shapes`` of its arrays. ``_group_layout`` is the layout of one group.
 ``places_of(labels, wanted)`` gives the place of each wanted label, or None unless all are there
-once, and ``select`` takes the values at those places. A value ``is_unlabelled`` if it has only the
-default labels of pandas or polars.
+once, and ``select_labelled`` takes the values at those places. A value ``is_unlabelled`` if it has
+only the default labels of pandas or polars.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -22,7 +22,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboot._core.inputs.alignment import is_unlabelled, labels_of, places_of, select
+from jaxboot._core.inputs.alignment import is_unlabelled, labels_of, places_of, select_labelled
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.columns import (
     clock_labels,
@@ -31,7 +31,7 @@ from jaxboot._core.inputs.columns import (
     read_column,
     split_columns,
 )
-from jaxboot._core.printing import some_of
+from jaxboot._core.printing import list_labels
 from jaxboot._core.types import AnyArray, Data, PyTree, namespace
 from jaxboot._resampling.result.contents import Replicated
 
@@ -50,7 +50,7 @@ def read_threshold(name: str, value: PyTree, result: Replicated) -> AnyArray:
         for rows in index, result._labels():
             places = places_of(list(value.index), rows)
             if places is not None:
-                return as_numbers(name, select(value, places))
+                return as_numbers(name, select_labelled(value, places))
     structure = result._layout.structure
     is_tree = structure.num_nodes > 1 and not hasattr(value, "shape")
     if is_tree and (parts := _parts_of(value, result)):
@@ -58,7 +58,7 @@ def read_threshold(name: str, value: PyTree, result: Replicated) -> AnyArray:
     else:
         table = _table(name, value, result, result._entry_labels(), _has_entry_names(result))
     num_groups = result._num_groups
-    return namespace(table).broadcast_to(table, (num_groups, result._each.size)).ravel()
+    return namespace(table).broadcast_to(table, (num_groups, result._group_layout.size)).ravel()
 
 
 def _has_entry_names(result: Replicated) -> bool:
@@ -82,8 +82,8 @@ def _parts_of(value: PyTree, result: Replicated) -> list[Data] | None:
     with suppress(ValueError):
         return result._layout.structure.flatten_up_to(value)
     if isinstance(value, Mapping):
-        places = places_of(list(value), result._each.leaf_names(result._name))
-        return select(value, places) if places else None
+        places = places_of(list(value), result._group_layout.leaf_names(result._name))
+        return select_labelled(value, places) if places else None
     return jax.tree.leaves(value)
 
 
@@ -95,7 +95,7 @@ def _from_parts(name: str, parts: list[Data], result: Replicated) -> AnyArray:
     """
     sizes = [int(np.prod(shape)) for shape in result._layout.shapes]
     if len(parts) != len(sizes):
-        return _by_position(name, parts, result, result._each.size)
+        return _by_position(name, parts, result, result._group_layout.size)
     tables = [
         _table(name, part, result, entries=[""] * size, are_named=False)
         for part, size in zip(parts, sizes, strict=True)
@@ -130,9 +130,9 @@ def _table(
             "row for each group."
         )
     if of_groups:
-        return as_numbers(name, select(value, of_groups)).reshape(len(of_groups), -1)
+        return as_numbers(name, select_labelled(value, of_groups)).reshape(len(of_groups), -1)
     if of_entries:
-        return as_numbers(name, select(value, of_entries)).reshape(1, -1)
+        return as_numbers(name, select_labelled(value, of_entries)).reshape(1, -1)
     has_names = groups is not None or (are_named and max(len(entries), len(labels)) > 1)
     if isinstance(value, Mapping) or (has_names and not is_unlabelled(value)):
         wanted: list[Hashable] = list(entries) if are_named else []
@@ -158,7 +158,7 @@ def _from_frame(
     entry_columns = places_of(names, entries) if are_named else None
     if entry_columns is None and are_named and len(other_columns) > 1 and not is_unlabelled(frame):
         raise _mismatch(name, names, entries)
-    table = as_numbers(name, select(frame, entry_columns or other_columns))
+    table = as_numbers(name, select_labelled(frame, entry_columns or other_columns))
     if groups is None:
         return _by_position(name, table, result, len(entries))
 
@@ -202,7 +202,9 @@ def _mismatch(name: str, found: Sequence[Hashable], wanted: Sequence[Hashable]) 
 
     It shows the first few of both, so that the user can see which is misspelt or missing.
     """
-    ours, theirs = (some_of([*map(repr, x)], np.ones(len(x))) or "none" for x in (found, wanted))
+    ours, theirs = (
+        list_labels([*map(repr, x)], np.ones(len(x))) or "none" for x in (found, wanted)
+    )
     return ValueError(
         f"{name} is labelled {ours}, but needs each of the result's labels once: {theirs}. "
         "To match it by position, pass an array."

@@ -7,8 +7,8 @@ which keeps the column's type and its set of values.
 A column is taken for ids if it has one value for each cluster, and if a few trial calls show that
 the function does not care which value that is. A year that serves as a regressor stays as it is.
 
-A unit is what is resampled, which here is a cluster. A ``Caller`` runs the user's function on
-chosen rows of the data, and ``Ids`` tell it to take some columns from other rows.
+A unit is what is resampled, which here is a cluster. A ``HostCaller`` runs the user's function on
+chosen rows of the data, and ``ClusterIdColumns`` tell it to take some columns from other rows.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from jaxboot._core.inputs.columns import column_names, read_column, series_name,
 from jaxboot._core.inputs.labels import numbered
 from jaxboot._core.tree import Layout
 from jaxboot._core.types import Data, PyTree
-from jaxboot.stats import Caller, Ids
+from jaxboot.stats import ClusterIdColumns, HostCaller
 
 Place = tuple[int, int]  # of a column: which array of the data, and which of its columns
 Columns = tuple[Place, ...]
@@ -58,14 +58,16 @@ class Members:
         shifts = self.starts[units] - starts_in_output
         return self.order[np.arange(sizes.sum()) + shifts.repeat(sizes)]
 
-    def ids(self, columns: Columns, units: np.ndarray, donors: np.ndarray) -> Ids | None:
+    def ids(
+        self, columns: Columns, units: np.ndarray, donors: np.ndarray
+    ) -> ClusterIdColumns | None:
         """Say from which rows a resample of the clusters ``units`` takes its ``columns`` of ids.
 
         All rows of ``units[k]`` take the ids in the first row of the cluster ``donors[k]``. With no
         such columns the answer is None.
         """
         rows = self.order[self.starts[donors]].repeat(self.sizes[units])
-        return Ids(columns, rows) if columns else None
+        return ClusterIdColumns(columns, rows) if columns else None
 
 
 def distinct_donors(num_drawn: int, num_clusters: int) -> np.ndarray:
@@ -131,7 +133,7 @@ def find_id_columns(
 
 
 def _one_value_a_cluster(
-    caller: Caller, unit_of_row: np.ndarray
+    caller: HostCaller, unit_of_row: np.ndarray
 ) -> Iterator[tuple[Place, tuple[str, np.ndarray]]]:
     """Yield the place, the name and the values of each column that tells the clusters apart.
 
@@ -162,7 +164,9 @@ def _names_the_clusters(values: Data, unit_of_row: np.ndarray, first_rows: np.nd
     return False
 
 
-def _answer(caller: Caller, rows: np.ndarray, ids: Ids | None) -> np.ndarray | None:
+def _answer(
+    caller: HostCaller, rows: np.ndarray, ids: ClusterIdColumns | None
+) -> np.ndarray | None:
     """Return the function's numbers, or None if it refuses these rows.
 
     The numbers come as a flat vector, so that trials can be compared. The first answer sets the

@@ -18,7 +18,7 @@ from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.alignment import check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.labels import Numbering, numbered
-from jaxboot._core.inputs.options import check_positive, check_whole, choice, require
+from jaxboot._core.inputs.options import check_positive, check_whole, one_of, require
 from jaxboot._core.tree import table_of
 from jaxboot._core.types import (
     AnyArray,
@@ -33,7 +33,7 @@ from jaxboot._core.types import (
 from jaxboot._resampling.sample.data import Source, named_parts, read_data
 from jaxboot._resampling.sample.design import DesignOptions
 from jaxboot._resampling.sample.missing import present_entries
-from jaxboot.stats import aligned, as_statistic, mean, metric_shape, ratio
+from jaxboot.stats import as_statistic, broadcastable, mean, metric_shape, ratio
 
 
 class Units(NamedTuple):
@@ -91,7 +91,7 @@ def read_units(
     chosen = as_statistic(statistic)
     if chosen not in (mean, ratio):
         raise TypeError(f"covariates= adjusts a mean or a ratio, and not {chosen.name}.")
-    omits = choice("nan_policy", nan_policy, ("raise", "omit")) == "omit"
+    omits = one_of("nan_policy", nan_policy, ("raise", "omit")) == "omit"
     parts = named_parts(covariates, "covariates")
     # Rows are paired by position, so pandas indexes that would pair them otherwise are refused.
     check_row_order(named_parts(data, name) | parts | options.columns)
@@ -107,8 +107,9 @@ def read_units(
         check_positive(label, column, or_zero=True)
 
     xp = namespace(arrays)
-    # ``aligned`` appends axes of length 1, so that one denominator broadcasts with many metrics.
-    columns: list[Any] = [as_float(array) for array in aligned(*arrays)]
+    # ``broadcastable`` appends axes of length 1, so that one denominator broadcasts with many
+    # metrics.
+    columns: list[Any] = [as_float(array) for array in broadcastable(*arrays)]
     num_omitted: Any = np.zeros(shape, int) if omits and shape else 0
     if keep is not None:
         present = present_entries(columns)

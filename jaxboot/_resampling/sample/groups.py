@@ -27,7 +27,7 @@ from jaxboot._core.inputs.columns import (
 )
 from jaxboot._core.inputs.labels import check_entry_a_row, numbered, read_labels
 from jaxboot._core.inputs.options import check_each, whole_number
-from jaxboot._core.printing import some_of
+from jaxboot._core.printing import list_labels
 from jaxboot._core.tree import Layout
 from jaxboot._core.types import AnyArray, Data, OptionalArray, is_traced, namespace
 
@@ -59,12 +59,12 @@ class Groups(NamedTuple):
         """Each group's name as text, for the rows of a table."""
         return [", ".join(map(str, key)) for key in self.keys]
 
-    def some(self, chosen: Sequence[bool]) -> str:
+    def listed(self, chosen: Sequence[bool]) -> str:
         """List for a message the first few of the groups that the mask ``chosen`` marks.
 
         Warnings name in this way the groups that came out as NaN, however many there are.
         """
-        return some_of([*map(repr, self.labels)], chosen)
+        return list_labels([*map(repr, self.labels)], chosen)
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,7 @@ def pairs_against(groups: Groups, reference: Hashable) -> Iterator[tuple[int, in
     """
     firsts = list(dict.fromkeys(key[0] for key in groups.keys))
     if not any(first == reference for first in firsts):
-        known = some_of([*map(repr, firsts)], np.ones(len(firsts)))
+        known = list_labels([*map(repr, firsts)], np.ones(len(firsts)))
         raise ValueError(f"The first column of by= has no group {reference!r}. It has {known}.")
     if len(firsts) == 1:
         raise ValueError(f"There is no group to set against {reference!r}.")

@@ -64,7 +64,7 @@ class GroupSamples:
             # A linked group is drawn as weights on its own rows, so its statistic must take them.
             check_weighted(rows.statistic, "a cluster that spans groups of by=")
         own = self._rows_of_each[number]
-        sample, source = sample_of(stream, rows.some(own), self.bayesian, is_one_group=True)
+        sample, source = sample_of(stream, rows.select(own), self.bayesian, is_one_group=True)
         if link is not None:
             return self._linked(sample, own, link), source
         if source.strata is not None and not is_traced(source.strata):

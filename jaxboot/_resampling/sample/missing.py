@@ -15,19 +15,19 @@ import numpy as np
 from jaxboot._core.inputs.options import UnfittableError
 from jaxboot._core.types import AnyArray, Numbers, is_traced
 from jaxboot._resampling.sample.design import DesignOptions
-from jaxboot.stats import aligned
+from jaxboot.stats import broadcastable
 
 
 def present_entries(arrays: Sequence[AnyArray]) -> AnyArray:
     """Tell for each row and metric whether no array has a gap there, as a ratio needs both.
 
     A metric gives weight to these rows alone. ``arrays`` are the statistic's arguments, and
-    ``aligned`` makes them broadcast together. Only NaN differs from itself.
+    ``broadcastable`` makes them broadcast together. Only NaN differs from itself.
     """
-    return functools.reduce(operator.and_, (array == array for array in aligned(*arrays)))
+    return functools.reduce(operator.and_, (array == array for array in broadcastable(*arrays)))
 
 
-def filled(array: AnyArray) -> AnyArray:
+def with_gaps_filled(array: AnyArray) -> AnyArray:
     """Fill each column's gaps with its own values, so that its centre and scale stay much the same.
 
     NumPy repeats the column's values in turn. A trace uses its least value. A gap gets no weight,

@@ -2,7 +2,7 @@
 
 A unit is what is resampled: a row, or a cluster. Rows tie if they are equal, and clusters if their
 sums are. Resampling the table by its frequencies has the same law as resampling the units. A scheme
-is what draws the units' weights, and its ``_table`` holds their frequencies, if it has any.
+is what draws the units' weights, and its ``_frequencies`` holds their frequencies, if it has any.
 
 Some statistics of ranks have a faster kernel (the compiled program that computes the replicates),
 the sweep, which runs through the rows in order and takes no frequencies. For those, a table must be
@@ -26,8 +26,8 @@ from jaxboot._core.execution.placement import run_where_it_lies, stays_on_device
 from jaxboot._core.tree import flatten
 from jaxboot._core.types import FLOAT64, AnyArray, PyTree, is_traced
 from jaxboot._resampling.draw.replicators import MAX_EXACT_EVALUATIONS
-from jaxboot._resampling.sample.sample import Sample, Ties, some_rows
-from jaxboot._resampling.sample.terms import tabulate
+from jaxboot._resampling.sample.sample import Sample, Ties, select_rows
+from jaxboot._resampling.sample.terms import tabulate_terms
 from jaxboot._resampling.sample.ties import Pooling, find_ties
 from jaxboot.random import substream
 from jaxboot.weights import Dirichlet, Multinomial, Scheme, Segments, scheme_for, segments_for
@@ -44,18 +44,18 @@ _SWEEP_GAIN = 8  # how many swept rows cost as much as one row of a table in the
 def pool_ties(sample: Sample) -> Sample:
     """Return an eager call's sample with its ties pooled, where that pays, and else as it is.
 
-    A long call tries this before it draws. Clusters are pooled only if the statistic ``_fuses``,
-    which means that it is a function of sums. Rows are pooled only if it takes weights, and is no
-    quantile whose ranks can be drawn directly. A linked group, which shares its clusters' draws
-    with another, is left alone.
+    A long call tries this before it draws. Clusters are pooled only if the statistic
+    ``_runs_as_sums``, which means that it is a function of sums. Rows are pooled only if it takes
+    weights, and is no quantile whose ranks can be drawn directly. A linked group, which shares its
+    clusters' draws with another, is left alone.
     """
     statistic, design = sample.statistic, sample.design
     is_built_in = isinstance(design.scheme, Segments | Multinomial | Dirichlet)
     if design.scheme.size < _LEAST_UNITS or sample.link is not None or not is_built_in:
         return sample
     if design.unit_of_row is not None:
-        return _pool_clusters(sample) if statistic._fuses(*sample.data) else sample
-    if not statistic._switches.weighted or sample.draws_ranks:
+        return _pool_clusters(sample) if statistic._runs_as_sums(*sample.data) else sample
+    if not statistic._switches.takes_weights or sample.draws_ranks:
         return sample
     return _pool_rows(sample)
 
@@ -69,7 +69,7 @@ def _find(tables: list[AnyArray], scheme: Scheme, gain: int = _LEAST_GAIN) -> Po
     strata, num_strata = scheme._stratification()
     if num_strata > 1:
         tables = [strata, *tables]
-    return find_ties(tables, scheme._table, gain)
+    return find_ties(tables, scheme._frequencies, gain)
 
 
 def _scheme_of(scheme: Scheme, units: np.ndarray, frequencies: np.ndarray | None) -> Scheme:
@@ -79,14 +79,14 @@ def _scheme_of(scheme: Scheme, units: np.ndarray, frequencies: np.ndarray | None
     bias, and how they nest in the groups of ``by=``.
     """
     strata, num_strata = scheme._stratification()
-    if frequencies is None and num_strata == 1 and not scheme._unbiased:
-        return scheme_for(len(units), scheme._switches.smooth, None, None)
+    if frequencies is None and num_strata == 1 and not scheme._has_unbiased_variance:
+        return scheme_for(len(units), scheme._switches.has_continuous_weights, None, None)
     return segments_for(
         len(units),
-        scheme._switches.smooth,
+        scheme._switches.has_continuous_weights,
         strata[units],
         frequencies,
-        scheme._unbiased,
+        scheme._has_unbiased_variance,
         scheme._nesting,
         num_strata=num_strata,
     )
@@ -108,14 +108,14 @@ def _pool_rows(sample: Sample) -> Sample:
     """Return the sample with one row for each set of equal rows, or as it is if that won't do."""
     statistic, design = sample.statistic, sample.design
     tables = jax.tree.leaves((sample.data, design.multipliers))
-    gain = _SWEEP_GAIN if statistic._switches.sweeps else _LEAST_GAIN
+    gain = _SWEEP_GAIN if statistic._switches.sweeps_sorted_rows else _LEAST_GAIN
     pooling = _find(tables, design.scheme, gain)
     if pooling is None:
         return sample
     # An interval needs each row's influence. Unless that follows from sums or from a formula of the
     # statistic's own, it takes a jackknife. That of plain rows is capped at MAX_EXACT_EVALUATIONS
     # passes, but a table takes a pass for each of its rows, which may cost more than pooling saves.
-    is_jackknifed = not (statistic._fuses(*sample.data) or statistic._has_influence)
+    is_jackknifed = not (statistic._runs_as_sums(*sample.data) or statistic._has_influence)
     if is_jackknifed and len(pooling.units) ** 2 > MAX_EXACT_EVALUATIONS * design.scheme.size:
         return sample
     pooled = _with_rows(sample, pooling.units, pooling.counts)
@@ -123,7 +123,7 @@ def _pool_rows(sample: Sample) -> Sample:
     if stays_on_device(sample.data) and not stays_on_device(pooled.data):
         statistic.check(*pooled.data)
     # A built-in declares that pooling changes nothing. Any other statistic is tried on both forms.
-    if not (statistic._switches.pools or _ignores_pooling(sample, pooled)):
+    if not (statistic._switches.pools_ties or _ignores_pooling(sample, pooled)):
         return sample
     return _with_own_stream(pooled, pooling)
 
@@ -134,7 +134,7 @@ def _with_rows(sample: Sample, rows: np.ndarray, frequencies: np.ndarray | None)
     Pooling passes fewer rows, with frequencies. Expanding a table passes repeated rows, with none.
     """
     design = sample.design
-    data, multipliers = run_where_it_lies(some_rows, (sample.data, design.multipliers), rows)
+    data, multipliers = run_where_it_lies(select_rows, (sample.data, design.multipliers), rows)
     scheme = _scheme_of(design.scheme, rows, frequencies)
     return sample._replace(
         data=data, design=design._replace(scheme=scheme, multipliers=multipliers)
@@ -162,7 +162,7 @@ def _sums_of_units(sample: Sample) -> AnyArray:
     as x squared, and the frame is the centre and scale that are first taken out of the data.
     """
     sample = sample.in_float64() if is_traced(sample.data) else sample
-    return tabulate(sample, sample.frame(), sample.design.scheme.size, FLOAT64)[0]
+    return tabulate_terms(sample, sample.frame(), sample.design.scheme.size, FLOAT64)[0]
 
 
 def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
@@ -175,14 +175,14 @@ def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
     """
     rng = np.random.default_rng(0)
     design = pooled.design
-    is_smooth = design.scheme._switches.smooth
+    is_smooth = design.scheme._switches.has_continuous_weights
     # Each trial holds unpooled rows, their weights, and the matching weights of the table's rows.
     trials = [(sample.data, sample.design.observed, design.observed)]
     # Repeating the table's rows shows what the statistic makes of uneven weights in a tie.
     rows = np.arange(design.scheme.size).repeat(2)
-    repeated = run_where_it_lies(some_rows, pooled.data, rows)
+    repeated = run_where_it_lies(select_rows, pooled.data, rows)
     for _ in range(_TRIALS):
-        means = design.scheme._observed[rows] / 2
+        means = design.scheme._observed_counts[rows] / 2
         halves = rng.gamma(means) if is_smooth else rng.poisson(means)
         halves = halves if design.multipliers is None else halves * design.multipliers[rows]
         trials.append((repeated, halves, halves.reshape(-1, 2).sum(1)))
@@ -209,19 +209,25 @@ def row_by_row(sample: Sample) -> Sample:
     cheaper to split.
     """
     scheme = sample.design.scheme
-    if scheme._table is None:
+    if scheme._frequencies is None:
         return sample
-    return _with_rows(sample, np.arange(scheme.size).repeat(scheme._table), None)
+    return _with_rows(sample, np.arange(scheme.size).repeat(scheme._frequencies), None)
 
 
-def sweepable(sample: Sample) -> Sample:
+def expanded_for_sweep(sample: Sample) -> Sample:
     """Expand a long table of small frequencies into repeated rows, if the sweep is then faster.
 
     A long call tries this before it draws, if it has pooled no ties. Any other sample comes back as
     it is.
     """
     scheme = sample.design.scheme
-    if not sample.statistic._switches.sweeps or scheme._table is None or is_traced(scheme):
+    if (
+        not sample.statistic._switches.sweeps_sorted_rows
+        or scheme._frequencies is None
+        or is_traced(scheme)
+    ):
         return sample
-    is_sparse = scheme.size >= _LEAST_UNITS and scheme._table.sum() < _SWEEP_GAIN * scheme.size
+    is_sparse = (
+        scheme.size >= _LEAST_UNITS and scheme._frequencies.sum() < _SWEEP_GAIN * scheme.size
+    )
     return row_by_row(sample) if is_sparse else sample

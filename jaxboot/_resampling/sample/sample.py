@@ -11,10 +11,10 @@ design, for all those rows or for one group of them. These words are used throug
 - A stack is one sample that holds all the groups of ``by=``.
 
 A design's multipliers are fixed factors on the rows' weights, such as sample weights, and its
-``observed`` holds the rows' weights in the data itself. A scheme's ``_table`` holds its units'
-frequencies, if it has any. ``_switches`` lists facts about a statistic or a scheme. Data stays on a
-device if it is too large to copy from an accelerator, and ``run_where_it_lies`` then runs a
-function there as one program. A ``Source`` holds what a result must know of the user's data.
+``observed`` holds the rows' weights in the data itself. A scheme's ``_frequencies`` holds its
+units' frequencies, if it has any. ``_switches`` lists facts about a statistic or a scheme. Data
+stays on a device if it is too large to copy from an accelerator, and ``run_where_it_lies`` then
+runs a function there as one program. A ``Source`` holds what a result must know of the user's data.
 
 Groups are linked if they share clusters. A contrast is an effect, such as a difference, between two
 groups or columns. To pool ties is to draw one total weight for each set of equal units.
@@ -37,7 +37,7 @@ from jaxboot._core.functions.adapter import is_traceable
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.alignment import check_row_order
 from jaxboot._core.inputs.columns import take_rows
-from jaxboot._core.inputs.options import UnfittableError, check_flag, check_positive, choice
+from jaxboot._core.inputs.options import UnfittableError, check_flag, check_positive, one_of
 from jaxboot._core.tree import Tree, static, table_of
 from jaxboot._core.types import (
     FLOAT32,
@@ -64,19 +64,19 @@ from jaxboot._resampling.sample.design import DesignOptions, read_design, reason
 from jaxboot._resampling.sample.missing import (
     count_gaps,
     entry_weights,
-    filled,
     present_entries,
     too_few_rows,
+    with_gaps_filled,
 )
-from jaxboot._resampling.sample.sketch import sketch
+from jaxboot._resampling.sample.sketch import sketch_groups
 from jaxboot.random import Key, stream_of, substream
 from jaxboot.stats import (
     Frame,
-    Originals,
+    OriginalArguments,
     Statistic,
     UserStatistic,
-    aligned,
     as_statistic,
+    broadcastable,
     by_metric,
     check_weighted,
     metric_shape,
@@ -158,12 +158,13 @@ class Sample(Tree):
         """Return the centre and scale that the statistic takes out of the data, to keep digits.
 
         Resamples are computed on the data so standardized. A stack has a frame for each group. Its
-        ``sketch`` is a few typical and extreme rows of each, with the groups as further columns.
+        ``sketch_groups`` is a few typical and extreme rows of each, with the groups as further
+        columns.
         """
         if self.design.is_stack:
-            return self.statistic.frame(*sketch(self.data, self.design))
+            return self.statistic.frame(*sketch_groups(self.data, self.design))
         # A linked group's data may hold the other groups' rows, which have no weight.
-        weights = self.design.scheme._table if self.link is None else self.design.observed
+        weights = self.design.scheme._frequencies if self.link is None else self.design.observed
         return self.statistic._frame_for(self.data, weights)
 
     @property
@@ -190,7 +191,9 @@ class Sample(Tree):
         By default a stratum is drawn so that a mean's variance is unbiased. A studentized interval
         and the stand-in for SciPy's bootstrap both need the plain draws.
         """
-        return self._replace(design=self.design._replace(scheme=self.design.scheme._plug_in()))
+        return self._replace(
+            design=self.design._replace(scheme=self.design.scheme._with_plug_in_variance())
+        )
 
     def weighted_data(self) -> tuple[PyTree, ...]:
         """Return the data with each row of weight 0 replaced by the first row that has weight.
@@ -201,7 +204,7 @@ class Sample(Tree):
         Intervals and the permutation test read the statistic's bounds from this, such as whether it
         is a proportion, which one padded row could otherwise hide.
         """
-        all_have_weight = self.design.rows_are_units and self.design.scheme._table is None
+        all_have_weight = self.design.rows_are_units and self.design.scheme._frequencies is None
         if self.statistic._switches.sees_raw_data or all_have_weight:
             return self.data
         has_weight = self.design.observed > 0
@@ -269,7 +272,7 @@ class Rows(NamedTuple):
         """The number of rows before any were omitted, for each of which ``by=`` needs a label."""
         return self.num_kept if self.kept is None else len(self.kept)
 
-    def some(self, rows: np.ndarray) -> "Rows":
+    def select(self, rows: np.ndarray) -> "Rows":
         """Keep the rows that a mask or their numbers select, and count none as omitted.
 
         The options lose the same rows as the data. This drops the rows with missing values, and
@@ -277,12 +280,12 @@ class Rows(NamedTuple):
         whole.
         """
         numbers = np.flatnonzero(rows) if rows.dtype == bool else rows
-        arguments = run_where_it_lies(some_rows, self.arguments, numbers)
+        arguments = run_where_it_lies(select_rows, self.arguments, numbers)
         source = self.source._replace(num_omitted=0)
         return self._replace(arguments=arguments, options=self.options.rows(rows), source=source)
 
 
-def some_rows(arguments: PyTree, numbers: AnyArray) -> PyTree:
+def select_rows(arguments: PyTree, numbers: AnyArray) -> PyTree:
     """Take the rows with these numbers from each array of a pytree.
 
     It is a function of its own so that a device compiles it once, which a closure would not allow.
@@ -323,7 +326,7 @@ def read_rows(
 ) -> Rows:
     """Check a call's data, statistic and options, and drop the rows that are to be omitted."""
     chosen = as_statistic(statistic)
-    omits = choice("nan_policy", nan_policy, ("raise", "omit")) == "omit"
+    omits = one_of("nan_policy", nan_policy, ("raise", "omit")) == "omit"
     # Rows are paired by position, so pandas indexes that would pair them otherwise are refused.
     check_row_order(named_parts(data, name) | options.columns)
     # A classifier's score gets its labels as numbers, and may name its entries by the classes.
@@ -334,7 +337,7 @@ def read_rows(
         # A result may go back to them, by when the user may have changed their own.
         held = jax.tree.map(lambda part: take_rows(part, np.arange(size)), held)
         # The statistic holds the tables, and what is resampled is the numbers of their rows.
-        chosen = chosen._replace(originals=Originals(held))
+        chosen = chosen._replace(originals=OriginalArguments(held))
         arguments = (np.arange(size),)
         num_omitted = 0 if keep is None else size - int(keep.sum())
         source = Source(column_names=None, home=None, dtype=FLOAT32, num_omitted=num_omitted)
@@ -361,7 +364,7 @@ def read_rows(
         # A cluster with no observations is no cluster.
         keep = (counts != 0) & (keep if has_gaps else True)
     rows = Rows(name, chosen, arguments, options, source, keep, omits, has_gaps)
-    return rows if keep is None else rows.some(keep)._replace(source=source)
+    return rows if keep is None else rows.select(keep)._replace(source=source)
 
 
 def _weighted(arguments: tuple[AnyArray, ...], weights: AnyArray) -> tuple[AnyArray, ...]:
@@ -370,7 +373,7 @@ def _weighted(arguments: tuple[AnyArray, ...], weights: AnyArray) -> tuple[AnyAr
     A design would scale the weights to average 1, and a total needs them on their own scale.
     """
     weights = namespace(weights).where(weights >= 0, as_float(weights), np.nan)
-    return jax.tree.map(lambda x: x * aligned(weights, x)[0], arguments)
+    return jax.tree.map(lambda x: x * broadcastable(weights, x)[0], arguments)
 
 
 def sample_of(
@@ -419,7 +422,7 @@ def _id_columns_of(rows: Rows, design: Design) -> tuple[Columns, tuple[str, ...]
 
     Only a function that is handed resampled rows, and no weights, ever sees such copies.
     """
-    sees_copies = design.unit_of_row is not None and not rows.statistic._switches.weighted
+    sees_copies = design.unit_of_row is not None and not rows.statistic._switches.takes_weights
     if not (sees_copies and runs_now(rows.arguments, rows.statistic)):
         return (), ()
     with jax.enable_x64(True):
@@ -442,7 +445,7 @@ def _with_gaps_weighed_out(rows: Rows, is_one_group: bool) -> Rows:
         lacking = ~weights.any(0)
         if lacking.all() or (lacking.any() and not is_one_group):
             raise too_few_rows(rows.name, lacking, source.column_names)
-        arguments = (*map(filled, arguments), weights)
+        arguments = (*map(with_gaps_filled, arguments), weights)
         statistic = by_metric(statistic)
         source = source._replace(lacking=lacking)
     source = source._replace(num_omitted=source.num_omitted + (num_gaps if num_gaps.ndim else 0))

@@ -13,13 +13,13 @@ from jax import lax
 
 from jaxboot._core.grouping import group_maxima, group_order, group_sums, run_starts
 from jaxboot._core.types import AnyArray, as_float, is_traced, namespace
-from jaxboot.stats import aligned
+from jaxboot.stats import broadcastable
 from jaxboot.weights import Design
 
 _ROWS_SPACED = 29  # with the three values that follow them, a sketch has 32 rows
 
 
-def sketch(data: tuple[AnyArray, ...], design: Design) -> list[AnyArray]:
+def sketch_groups(data: tuple[AnyArray, ...], design: Design) -> list[AnyArray]:
     """Return a short array for each in ``data``, with the axes (row, group, columns...).
 
     A statistic that keeps its columns apart thus treats each group as further columns. The first
@@ -41,14 +41,14 @@ def sketch(data: tuple[AnyArray, ...], design: Design) -> list[AnyArray]:
     def of_array(array: AnyArray) -> AnyArray:
         """Sketch one argument of the statistic, from (row, ...) to (32, group, ...)."""
         x = as_float(xp.asarray(array))
-        has_weight = aligned(weights > 0, x)[0]
+        has_weight = broadcastable(weights > 0, x)[0]
         high = greatest(x, has_weight)
         low = -greatest(-x, has_weight)
         other = xp.maximum(greatest(x, has_weight & (x != 0) & (x != high[groups])), low)
         whole = xp.concatenate([xp.clip(x[rows], low, high), xp.stack([low, high, other])])
         return xp.where(xp.isfinite(whole), whole, 0)  # an empty group has infinite extremes
 
-    return [of_array(array) for array in aligned(*data)]
+    return [of_array(array) for array in broadcastable(*data)]
 
 
 def _spaced_rows(weights: AnyArray, groups: AnyArray, count: int) -> AnyArray:

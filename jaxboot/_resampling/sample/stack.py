@@ -9,10 +9,11 @@ Throughout, ``labels`` holds each row's group number, and ``count`` is the numbe
 
 ``Rows`` holds the call's data, statistic and options. A sample is data with its statistic, its
 design and its stream, which is the random state of its weights. A scheme draws a weight for each
-unit: its ``_table`` holds their frequencies, if any, it is ``smooth`` if Bayesian, and it is
-``_unbiased`` if it corrects the variance within strata. A design holds the scheme, each row's unit,
-and the multipliers, which are fixed factors on the rows' weights. A sample's ``shared_strata``
-numbers its strata as the whole call does, so that a permutation test can match them between groups.
+unit: its ``_frequencies`` holds their frequencies, if any, it is ``smooth`` if Bayesian, and it is
+``_has_unbiased_variance`` if it corrects the variance within strata. A design holds the scheme,
+each row's unit, and the multipliers, which are fixed factors on the rows' weights. A sample's
+``shared_strata`` numbers its strata as the whole call does, so that a permutation test can match
+them between groups.
 """
 
 from typing import cast
@@ -27,7 +28,7 @@ from jaxboot._core.types import AnyArray, as_float, is_traced, namespace
 from jaxboot._resampling.sample.data import Source
 from jaxboot._resampling.sample.groups import rows_of_each
 from jaxboot._resampling.sample.missing import count_gaps
-from jaxboot._resampling.sample.sample import Rows, Sample, sample_of, some_rows
+from jaxboot._resampling.sample.sample import Rows, Sample, sample_of, select_rows
 from jaxboot.random import substream
 from jaxboot.stats import Moment
 from jaxboot.weights import (
@@ -55,7 +56,7 @@ def can_stack(rows: Rows, labels: AnyArray, count: int) -> bool:
     """
     statistic, options = rows.statistic, rows.options
     # Those that also run in NumPy are the built-in ones that are elementwise in their sums.
-    if not (isinstance(statistic, Moment) and statistic._switches.in_numpy):
+    if not (isinstance(statistic, Moment) and statistic._switches.takes_numpy):
         return False
     if options.blocks is not None or options.scheme is not None or stays_on_device(rows.arguments):
         return False
@@ -105,7 +106,7 @@ def stack_of(
     sample, source = sample_of(stream, _with_weights_scaled_by_group(rows, labels, count), bayesian)
     design = sample.design
     plain = design.scheme
-    has_strata = plain._unbiased  # only strata make a scheme unbiased here
+    has_strata = plain._has_unbiased_variance  # only strata make a scheme unbiased here
 
     # A trace marks a bad label with -1, which makes the design invalid below.
     group_of_unit = namespace(labels).maximum(labels, 0)
@@ -121,12 +122,12 @@ def stack_of(
         shared = None
 
     # As on its own, only a group with a long table draws its rare units apart from its common ones.
-    splits = plain._table is None or np.bincount(group_of_unit)[group_of_unit] > SHORT_TABLE
+    splits = plain._frequencies is None or np.bincount(group_of_unit)[group_of_unit] > SHORT_TABLE
     scheme = segments_for(
         plain.size,
         bayesian,
         strata=segments,
-        frequencies=plain._table,
+        frequencies=plain._frequencies,
         unbiased=has_strata,
         nesting=nesting,
         splits=splits,
@@ -214,10 +215,16 @@ def _cut(stack: Sample, rows: np.ndarray, units: np.ndarray, segments: np.ndarra
     """
     design = stack.design
     whole = cast(Segments, design.scheme)
-    strata = np.asarray(whole.strata[units] - segments[0]) if whole._unbiased else None
-    frequencies = None if whole._table is None else np.asarray(whole._table[units])
-    scheme = scheme_for(len(units), whole._switches.smooth, strata, frequencies, whole._unbiased)
-    data, multipliers = run_where_it_lies(some_rows, (stack.data, design.multipliers), rows)
+    strata = np.asarray(whole.strata[units] - segments[0]) if whole._has_unbiased_variance else None
+    frequencies = None if whole._frequencies is None else np.asarray(whole._frequencies[units])
+    scheme = scheme_for(
+        len(units),
+        whole._switches.has_continuous_weights,
+        strata,
+        frequencies,
+        whole._has_unbiased_variance,
+    )
+    data, multipliers = run_where_it_lies(select_rows, (stack.data, design.multipliers), rows)
     unit_of_row = None
     if design.unit_of_row is not None:
         unit_of_row = np.searchsorted(units, design.unit_of_row[rows]).astype(np.int32)
@@ -235,15 +242,20 @@ def _masked(stack: Sample, number: int) -> Sample:
     design = stack.design
     whole = cast(Segments, design.scheme)
     is_own = design.group_of_unit == number
-    frequencies = is_own if whole._table is None else is_own * whole._table
+    frequencies = is_own if whole._frequencies is None else is_own * whole._frequencies
     strata = shared = None
     num_strata = 1
-    if whole._unbiased:  # it has strata
+    if whole._has_unbiased_variance:  # it has strata
         num_strata = whole.num_strata
         strata = stack.shared_strata[whole.strata]
         shared = np.arange(num_strata)
-    bayesian = whole._switches.smooth
+    bayesian = whole._switches.has_continuous_weights
     scheme = segments_for(
-        whole.size, bayesian, strata, frequencies, whole._unbiased, num_strata=num_strata
+        whole.size,
+        bayesian,
+        strata,
+        frequencies,
+        whole._has_unbiased_variance,
+        num_strata=num_strata,
     )
     return stack._replace(design=design._replace(scheme=scheme), shared_strata=shared)

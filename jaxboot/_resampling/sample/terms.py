@@ -28,7 +28,7 @@ from jaxboot._core.grouping import group_sums
 from jaxboot._core.tree import table_of
 from jaxboot._core.types import AnyArray, Numbers, Shape, UserFunction, namespace
 from jaxboot._resampling.sample.sample import Sample
-from jaxboot.stats import Frame, Moment, aligned
+from jaxboot.stats import Frame, Moment, broadcastable
 from jaxboot.weights import Design
 
 # To bound memory, no more than this many terms are computed at a time: in NumPy, and in a trace.
@@ -45,7 +45,7 @@ def num_columns(sample: Sample) -> int:
     return num_terms if sample.design.rows_are_units else num_terms + 1
 
 
-def tabulate(
+def tabulate_terms(
     sample: Sample, frame: Frame, num_rows: int, dtype: np.dtype
 ) -> tuple[AnyArray, Numbers]:
     """Return the table of terms, and its weighted sums for the data itself.
@@ -78,7 +78,7 @@ def tabulate(
         return fill(terms_of, data, design, shape, dtype)
     with_groups = (*data, design.group_of_row, design.observed > 0)
     table, _ = fill(terms_of, with_groups, design, shape, dtype)
-    counted = table[: design.scheme.size] * design.scheme._observed[:, None]
+    counted = table[: design.scheme.size] * design.scheme._observed_counts[:, None]
     return table, group_sums(counted, design.group_of_unit, design.num_groups)
 
 
@@ -95,7 +95,7 @@ def _terms_in_groups(
     long row, with a frame that repeats each group's values for each of its rows.
     """
     inputs = jax.tree.map(lambda x: namespace(x, groups).asarray(x)[groups], frame.inputs)
-    *columns, has_weight = aligned(*rows, has_weight)
+    *columns, has_weight = broadcastable(*rows, has_weight)
     with np.errstate(over="ignore"):  # a row of weight 0 may lie far outside its group's frame
         terms = statistic._terms_of(frame._replace(inputs=inputs), *(x[None] for x in columns))
     return [namespace(term, has_weight).where(has_weight, term[0], 0) for term in terms]

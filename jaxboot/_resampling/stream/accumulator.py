@@ -33,7 +33,7 @@ from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.execution.wide import as_words
 from jaxboot._core.inputs.classes import listed_classes
-from jaxboot._core.inputs.options import check_flag, check_size, choice, whole_number
+from jaxboot._core.inputs.options import check_flag, check_size, one_of, whole_number
 from jaxboot._core.printing import require_one
 from jaxboot._core.types import AnyArray, Count, Data, UserFunction, is_traced
 from jaxboot._resampling.result.result import Result
@@ -43,7 +43,7 @@ from jaxboot._resampling.stream.finishing import result_of
 from jaxboot._resampling.stream.ledger import Ledger
 from jaxboot._resampling.stream.partial_sums import Part, kernel_dtype
 from jaxboot._resampling.stream.reading import read_batch, schema_like
-from jaxboot._resampling.stream.state import Accumulated, Schema, merged
+from jaxboot._resampling.stream.state import Accumulated, Schema, merge_states
 from jaxboot._resampling.stream.updating import MIN_ROWS_A_CALL, updated, varying_like
 from jaxboot._resampling.stream.weighing import Resamples
 from jaxboot.random import Key, stream_of
@@ -93,7 +93,7 @@ class Accumulator:
         check_flag("bayesian", bayesian)
         self.statistic = moment
         self.bayesian = bool(bayesian)
-        self.nan_policy = choice("nan_policy", nan_policy, ("raise", "omit"))
+        self.nan_policy = one_of("nan_policy", nan_policy, ("raise", "omit"))
         self.num_resamples = whole_number("num_resamples", num_resamples, most=_MOST_SUMS)
         if num_groups is not None:
             num_groups = whole_number(
@@ -206,7 +206,7 @@ class Accumulator:
         for state in states:
             self._check(state)
             require_one("merge", state.stream.ndim == 1)
-        add = functools.partial(merged, self._moment)
+        add = functools.partial(merge_states, self._moment)
         whole = functools.reduce(add, states)
         if axis_name is None:
             return whole
@@ -245,7 +245,7 @@ class Accumulator:
 
         ``load`` returns it, and ``save`` tries it first, to see that the file could be read again.
         """
-        return saving.restored(
+        return saving.restore_state(
             self._blank(0, 0), self._moment, self.num_resamples, members, version
         )
 

@@ -65,7 +65,7 @@ def result_of(
             has_enough_rows = np.ones(layout.count, bool)
         groups = groups._replace(num_samples=tuple(has_enough_rows.astype(int).tolist()))
         if not has_enough_rows.all():
-            which = groups.some((~has_enough_rows).tolist())
+            which = groups.listed((~has_enough_rows).tolist())
             warnings = (f"These groups have under 2 rows, and are NaN: {which}.",)
     if omits and statistic.columnwise:  # each column reports its own count
         num_omitted = num_omitted + np.zeros(metric_shape(schema.example), np.int32)

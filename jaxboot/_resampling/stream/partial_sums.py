@@ -29,7 +29,7 @@ from jaxboot._core.tree import Layout, table_of
 from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Numbers, Shape, namespace
 from jaxboot._resampling.draw.sums import Finisher
 from jaxboot._resampling.infer.traits import Traits
-from jaxboot.stats import ByMetric, Frame, Moment, aligned
+from jaxboot.stats import ByMetric, Frame, Moment, broadcastable
 
 
 class Part(NamedTuple):
@@ -126,7 +126,7 @@ def with_metric_totals(
     terms_by_metric = []
     for term, shape in zip([*terms, total], new_shapes, strict=True):
         zeros = np.zeros((1, *shape))
-        terms_by_metric.append(aligned(term, zeros)[0] + zeros)
+        terms_by_metric.append(broadcastable(term, zeros)[0] + zeros)
     sums = table_of([*terms_by_metric, total]).reshape(*part.sums.shape[:2], -1)
     return Part(part.frame, sums)
 
@@ -188,8 +188,8 @@ def traits_of(
     # A mean of 0 or 1 that no resample moves is one of outcomes that were all the same.
     is_flat = ((replicates == estimate) | xp.isnan(replicates)).all(0)
     is_outcome = (origin + estimate == 0) | (origin + estimate == 1)
-    # Only a mean, which is ``linear``, or a statistic with the range [0, 1] can be a proportion.
-    is_bounded = statistic._switches.linear or (np.all(low == 0) and np.all(high == 1))
+    # Only a mean, which is ``is_mean``, or a statistic with the range [0, 1] can be a proportion.
+    is_bounded = statistic._switches.is_mean or (np.all(low == 0) and np.all(high == 1))
     is_proportion = is_flat & is_outcome & is_bounded
     units = xp.tile(counts, estimate.size // counts.size).reshape(estimate.shape)
     lowest = xp.where(is_proportion, 0, low)

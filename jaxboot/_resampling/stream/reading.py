@@ -44,16 +44,16 @@ from jaxboot._core.types import (
 )
 from jaxboot._resampling.sample.data import check_shapes, named_parts, read_data
 from jaxboot._resampling.sample.groups import by_columns, read_groups
-from jaxboot._resampling.sample.missing import filled, present_entries
+from jaxboot._resampling.sample.missing import present_entries, with_gaps_filled
 from jaxboot._resampling.sample.sample import is_prepared_on_device
 from jaxboot._resampling.stream.ledger import SPELLINGS
 from jaxboot._resampling.stream.state import Schema
-from jaxboot._resampling.stream.weighing import Rows, repeating
+from jaxboot._resampling.stream.weighing import BatchRows, repeating
 from jaxboot.stats import with_classes_coded
 from jaxboot.weights import words_of_ids
 
 
-class Facts(NamedTuple):
+class BatchFacts(NamedTuple):
     """What reading a batch has found, for the ledger."""
 
     length: Count  # how many of the rows are real; a trace has its padding after them
@@ -65,9 +65,9 @@ class Facts(NamedTuple):
 class Batch(NamedTuple):
     """A batch that has been read: its rows, what they look like, and what was found in them."""
 
-    rows: Rows
+    rows: BatchRows
     schema: Schema
-    facts: Facts
+    facts: BatchFacts
     home: Sharding | None  # where the user's JAX arrays lie
 
 
@@ -121,7 +121,7 @@ def read_batch(
         if not traced:
             arrays = jax.device_get(arrays)
         if has_gaps and not statistic.columnwise:
-            statistic.check(*map(filled, arrays))
+            statistic.check(*map(with_gaps_filled, arrays))
         else:
             statistic.check(*arrays)
     shapes = tuple(array.shape[1:] for array in arrays)
@@ -141,14 +141,14 @@ def read_batch(
         else:
             words, spellings = words_of_ids(ids)
 
-    rows = Rows(arrays, is_kept=None, ids=words, groups=groups)
+    rows = BatchRows(arrays, is_kept=None, ids=words, groups=groups)
     length = size
     if is_real is not None:
         check_entry_a_row("where", is_real, size)
         # The real rows go to the front, and copies of them take the place of the padding.
         rows = jax.tree.map(lambda array: repeating(array, is_real), rows)
         length = is_real.sum()  # type: ignore[assignment]
-    facts = Facts(length, np.int32(0), np.isin(SPELLINGS, [*spellings]), is_valid)
+    facts = BatchFacts(length, np.int32(0), np.isin(SPELLINGS, [*spellings]), is_valid)
     batch = Batch(rows, schema, facts, home)
     if has_gaps or by_metric:
         return _with_gaps(batch, statistic.columnwise, by_metric)
@@ -235,14 +235,14 @@ def _with_gaps(batch: Batch, columnwise: bool, by_metric: bool) -> Batch:
     # A trace cannot see whether the gaps differ, and so allows for it.
     by_metric |= present.ndim > 1 and (xp is jnp or not present[is_kept].all())
     if by_metric:
-        arrays = *map(filled, arrays), present
+        arrays = *map(with_gaps_filled, arrays), present
     rows = batch.rows._replace(arrays=arrays, is_kept=is_kept)
     schema = batch.schema._replace(by_metric=by_metric)
     facts = batch.facts._replace(num_omitted=num_omitted)
     return batch._replace(rows=rows, schema=schema, facts=facts)
 
 
-def digest_of(rows: Rows, schema: Schema) -> AnyArray:
+def digest_of(rows: BatchRows, schema: Schema) -> AnyArray:
     """Return two 64-bit words that tell one concrete chunk with ids from another.
 
     They hash the ids, the user's own data, and any groups. Ids may repeat, so they cannot show that

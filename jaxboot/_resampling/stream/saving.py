@@ -72,7 +72,7 @@ def _refuse(label: object) -> None:
     raise TypeError(f"A file holds labels of by= that are text or numbers, and not {label!r}.")
 
 
-def restored(
+def restore_state(
     blank: Accumulated, statistic: Moment, count: int, members: Mapping[str, Any], version: int
 ) -> Accumulated:
     """Fill in a ``blank`` state from a file's members, and check each of them.

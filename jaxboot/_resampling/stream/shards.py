@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxboot._core.execution.hardware import runs_now
-from jaxboot._core.execution.mode import Mode, automatic, home_of
+from jaxboot._core.execution.mode import Mode, home_of, with_automatic_axes
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.inputs.options import check_size, whole_number
 from jaxboot._core.types import AnyArray, Data, UserFunction, float_type
@@ -29,7 +29,7 @@ from jaxboot._resampling.stream import partial_sums
 from jaxboot._resampling.stream.finishing import result_of
 from jaxboot._resampling.stream.ledger import Ledger
 from jaxboot._resampling.stream.state import Accumulated, Schema
-from jaxboot._resampling.stream.weighing import Resamples, Rows, part_of
+from jaxboot._resampling.stream.weighing import BatchRows, Resamples, part_of
 from jaxboot.random import Key, stream_of
 from jaxboot.stats import Moment, as_built_in, has_classes
 
@@ -112,7 +112,7 @@ def reduce_in_place(
     else:
         dtype = mode.dtype
     # The same devices, on which the compiler and not the arrays' types decides what lies where.
-    mesh = automatic(arrays[0].sharding.mesh)
+    mesh = with_automatic_axes(arrays[0].sharding.mesh)
     stream = np.asarray(stream_of(key))
     axes = _row_axes(arrays[0])
     arrays = jax.device_put(arrays, NamedSharding(mesh, PartitionSpec(axes)))
@@ -130,7 +130,7 @@ def reduce_in_place(
     schema = Schema(tuple(array.shape[1:] for array in arrays))
     state = Accumulated(stream, Ledger.blank(), None, (), schema)
     state = state.holding(Ledger.blank(), partial_sums.Part(frame, sums))
-    return result_of(moment, state, bayesian, omits=False, mode=mode.in_type(data_dtype))
+    return result_of(moment, state, bayesian, omits=False, mode=mode.with_dtype(data_dtype))
 
 
 @kernel("statistic", "count", "bayesian", "dtype", "mesh", "axes")
@@ -156,7 +156,7 @@ def gather_parts(
         resamples = Resamples(stream, count, bayesian, dtype)
         first = lax.axis_index(axes).astype(jnp.int64) * size
         part = part_of(
-            statistic, Rows(arrays), resamples, first, size, room=0
+            statistic, BatchRows(arrays), resamples, first, size, room=0
         )  # a trace ignores room
         # One flat vector makes one collective.
         flat, unflatten = ravel_pytree(part)

@@ -209,7 +209,7 @@ def _num_rows(sums: AnyArray) -> AnyArray:
     return namespace(sums).stack([count - remainder, remainder], -1).astype(np.float32)
 
 
-def merged(statistic: Moment, a: Accumulated, b: Accumulated) -> Accumulated:
+def merge_states(statistic: Moment, a: Accumulated, b: Accumulated) -> Accumulated:
     """Return the state of the rows of both.
 
     This serves ``Accumulator.merge``, and also an update, which makes its batch a state first.

@@ -15,8 +15,8 @@ merged twice. Its *part* holds the ``sums``, with axes (1 + resample, group, ter
 data. A state stores each 64-bit number as a pair of 32-bit *words*, and ``holding`` puts a ledger
 and a part into it in that form.
 
-A batch's ``Facts`` are what reading it found. Its first ``facts.length`` rows are *real*, and a
-trace has padding after them. ``rows.is_kept`` is false for a real row that is omitted for its
+A batch's ``BatchFacts`` are what reading it found. Its first ``facts.length`` rows are *real*, and
+a trace has padding after them. ``rows.is_kept`` is false for a real row that is omitted for its
 missing values, and may be None if there is none.
 
 Inside ``shard_map`` the shards take turns at the row numbers, so that their weights are those of
@@ -46,9 +46,9 @@ from jaxboot._core.types import AnyArray, Count, Flag, OptionalArray, PyTree, na
 from jaxboot._resampling.stream import partial_sums
 from jaxboot._resampling.stream.ledger import Ledger
 from jaxboot._resampling.stream.partial_sums import Part
-from jaxboot._resampling.stream.reading import Batch, Facts, digest_of
-from jaxboot._resampling.stream.state import Accumulated, merged
-from jaxboot._resampling.stream.weighing import ROWS_A_HASH, Resamples, Rows, part_of
+from jaxboot._resampling.stream.reading import Batch, BatchFacts, digest_of
+from jaxboot._resampling.stream.state import Accumulated, merge_states
+from jaxboot._resampling.stream.weighing import ROWS_A_HASH, BatchRows, Resamples, part_of
 from jaxboot.stats import Moment
 
 # An eager batch is summed in pieces, which bounds the memory that it takes. A piece holds at most
@@ -90,7 +90,7 @@ def updated(
     else:
         # ``run_wide`` traces the function with x64 on, whatever the user's setting.
         new = run_wide(_in_a_trace, statistic, blank, batch.rows, batch.facts, resamples, turn)
-    both = merged(statistic, state, new)
+    both = merge_states(statistic, state, new)
     return varying_like(both.going_on_from(new._ledger.next_row), batch.rows)
 
 
@@ -116,7 +116,7 @@ def _varying_axes(tree: PyTree) -> set[str]:
     return axes
 
 
-def _sharded_axes(rows: Rows) -> tuple[str, ...]:
+def _sharded_axes(rows: BatchRows) -> tuple[str, ...]:
     """Return the axes of an enclosing ``shard_map`` along which the rows differ between shards.
 
     With ``check_vma=False`` JAX does not track that, and all the axes are returned. The shards
@@ -144,7 +144,7 @@ def _once_only(state: Accumulated, axes: tuple[str, ...]) -> Accumulated:
     return state._replace(_ledger=seen, _part=state._part._replace(sums=sums))
 
 
-def _ledger_of(rows: Rows, facts: Facts, turn: _Turn) -> tuple[Ledger, Count]:
+def _ledger_of(rows: BatchRows, facts: BatchFacts, turn: _Turn) -> tuple[Ledger, Count]:
     """Return the ledger of a batch alone, but for any digest, and the number of its first row.
 
     Numbered rows are recorded as a *span*, (first, end, count), by which a merge sees whether two
@@ -167,8 +167,8 @@ def _ledger_of(rows: Rows, facts: Facts, turn: _Turn) -> tuple[Ledger, Count]:
 def _in_a_trace(
     statistic: Moment,
     blank: Accumulated,
-    rows: Rows,
-    facts: Facts,
+    rows: BatchRows,
+    facts: BatchFacts,
     resamples: Resamples,
     turn: _Turn,
 ) -> Accumulated:
@@ -198,7 +198,7 @@ def _in_a_trace(
     return blank.holding(seen, part)
 
 
-def _are_finite(rows: Rows, is_kept: AnyArray) -> Flag:
+def _are_finite(rows: BatchRows, is_kept: AnyArray) -> Flag:
     """Tell whether every value is finite in the rows that ``is_kept`` marks.
 
     A trace notes a fault otherwise. Padding and omitted rows may hold anything, and are not marked.
@@ -210,8 +210,8 @@ def _are_finite(rows: Rows, is_kept: AnyArray) -> Flag:
 def _on_the_host(
     statistic: Moment,
     blank: Accumulated,
-    rows: Rows,
-    facts: Facts,
+    rows: BatchRows,
+    facts: BatchFacts,
     resamples: Resamples,
     turn: _Turn,
 ) -> Accumulated:
@@ -250,7 +250,7 @@ def _on_the_host(
     return run_where_it_lies(Accumulated.holding, blank, seen, whole)
 
 
-def _rows_a_piece(moment: Moment, rows: Rows, is_on_device: bool) -> int:
+def _rows_a_piece(moment: Moment, rows: BatchRows, is_on_device: bool) -> int:
     """Return how many rows of an eager batch are summed in one call of the kernel.
 
     The limits on a piece's values and terms keep the memory of a long batch bounded.
@@ -264,7 +264,12 @@ def _rows_a_piece(moment: Moment, rows: Rows, is_on_device: bool) -> int:
 
 
 def _part_on_a_device(
-    moment: Moment, rows: Rows, resamples: Resamples, first: AnyArray, start: AnyArray, length: int
+    moment: Moment,
+    rows: BatchRows,
+    resamples: Resamples,
+    first: AnyArray,
+    start: AnyArray,
+    length: int,
 ) -> tuple[Part, Flag]:
     """Return the sums of ``length`` rows from ``start``, and whether the data's own are finite.
 

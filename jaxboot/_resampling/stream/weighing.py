@@ -48,7 +48,7 @@ ROWS_A_HASH = 4
 _MOST_COLUMNS_FOR_GROUPS = 256
 
 
-class Rows(NamedTuple):
+class BatchRows(NamedTuple):
     """A batch that has been read. Each array has an entry for each row."""
 
     arrays: tuple[AnyArray, ...]
@@ -68,7 +68,12 @@ class Resamples(Tree):
 
 
 def part_of(
-    statistic: Moment, rows: Rows, resamples: Resamples, first_row: Count, length: Count, room: int
+    statistic: Moment,
+    rows: BatchRows,
+    resamples: Resamples,
+    first_row: Count,
+    length: Count,
+    room: int,
 ) -> Part:
     """Return the frame and the sums of the first ``length`` rows. A trace needs x64 to be on.
 
@@ -169,7 +174,7 @@ def _resampled(
         scheme = Dirichlet(size=int(stop))._padded(capacity, mode.hardware)
     else:
         capacity = len(table) + ROWS_A_HASH - 1
-        scheme = Dirichlet(size=capacity, _used=stop.astype(np.int32))
+        scheme = Dirichlet(size=capacity, _num_used=stop.astype(np.int32))
 
     def laid_out(values: AnyArray, dtype: np.dtype) -> AnyArray:
         """Pad ``values`` to ``capacity`` rows, with ``skip`` rows of padding in front.

@@ -27,7 +27,7 @@ from jaxboot._core.inputs.alignment import (
     is_unlabelled,
     labels_of,
     places_of,
-    select,
+    select_labelled,
 )
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import (
@@ -222,7 +222,7 @@ class Gaussian(Environment):
             places = places_of(labels_of(sd) or (), self._arms)
             if places is None:
                 raise ValueError("sd must be labelled by the same arms as means.")
-            sd = select(sd, places)
+            sd = select_labelled(sd, places)
         else:
             check_row_order({"means": means, "sd": sd})
         sd_of_each = as_numbers("sd", sd) * np.ones(self.means.shape)

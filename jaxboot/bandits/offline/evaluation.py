@@ -96,7 +96,7 @@ class Evaluation(Tree):
         return Summary(title, list(tables), columns, notes, columns["standard_error"])
 
     def __repr__(self) -> str:
-        if self.ips._is_one:
+        if self.ips._is_single_and_concrete:
             return repr(self.summary())
         return "<Off-policy evaluation; traced or batched>"
 

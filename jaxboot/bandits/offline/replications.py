@@ -14,7 +14,7 @@ sizes for one kind of device, and ``by_platform`` supplies that of the device co
 ``simulate`` calls ``start`` once, and then the kernel that ``advance_of`` gives. An environment's
 ``round`` gives the arms' means, a function from chosen arms to rewards, and any contexts
 (features). ``Feedback`` holds each step's arm, reward and context, and in ``where`` whether it
-counts. An ``Argument`` is a policy whose numeric options travel as arrays, so that new values
+counts. A ``PolicyArgument`` is a policy whose numeric options travel as arrays, so that new values
 compile nothing.
 """
 
@@ -30,19 +30,19 @@ from jax.sharding import Mesh
 from jaxboot._core.execution.hardware import Hardware, by_platform, stored
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.programs import OWN_SUMS, Kernel, kernel
-from jaxboot._core.execution.tiles import add_compensated, map_tiles, spread
+from jaxboot._core.execution.tiles import add_compensated, map_tiles, share_among_devices
 from jaxboot._core.execution.wide import in_float64
 from jaxboot._core.tree import Tree, static
 from jaxboot._core.types import AnyArray, Count, Numbers, OptionalArray, PyTree
 from jaxboot.bandits.offline.environments import Custom, Environment
-from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.feedback import Feedback
 from jaxboot.bandits.policies.hybrid import Hybrid
 from jaxboot.bandits.policies.learning import add_feedback
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.serving import featured
-from jaxboot.bandits.serving.posterior import Fit, Server, traced_fit
+from jaxboot.bandits.serving.posterior import PosteriorFit, PosteriorSampler, traced_fit
 from jaxboot.bandits.serving.requests import Request, read_contexts
 from jaxboot.random import substream
 
@@ -50,7 +50,7 @@ from jaxboot.random import substream
 class Experiment(Tree):
     """What all replications share."""
 
-    argument: Argument  # the policy, as a kernel takes it
+    argument: PolicyArgument  # the policy, as a kernel takes it
     environment: Environment
     stream: AnyArray
     horizon: Numbers
@@ -166,8 +166,11 @@ def _advance(
 
         return by_platform(on)
 
-    # ``spread`` shares the replications among the devices of the mesh, if there is one.
-    return spread(span, (experiment, runs, first, last), len(runs.number), experiment.mesh, axis=-1)
+    # ``share_among_devices`` shares the replications among the devices of the mesh, if there is
+    # one.
+    return share_among_devices(
+        span, (experiment, runs, first, last), len(runs.number), experiment.mesh, axis=-1
+    )
 
 
 # A user's environment may hold a form of sum that XLA can miscompile, which ``OWN_SUMS`` avoids.
@@ -187,7 +190,7 @@ def advance_of(experiment: Experiment) -> Kernel[..., Replications]:
 
 
 def _choose(
-    argument: Argument,
+    argument: PolicyArgument,
     stream: AnyArray,
     runs: Replications,
     contexts: OptionalArray,
@@ -203,11 +206,13 @@ def _choose(
     policy = argument.policy
     count = len(runs.number)
 
-    def arms_of(fitted: Fit, decisions: Array, contexts: Array | None) -> Array:
+    def arms_of(fitted: PosteriorFit, decisions: Array, contexts: Array | None) -> Array:
         """Return the arm that each of these numbered decisions draws best, or explores."""
-        return Server.of(argument, stream, fitted).fresh_places(decisions, contexts)[0]
+        return PosteriorSampler.of(argument, stream, fitted).fresh_places(decisions, contexts)[0]
 
-    fit = partial(traced_fit, argument)  # from the sums to a ``Fit``, which holds the posterior
+    fit = partial(
+        traced_fit, argument
+    )  # from the sums to a ``PosteriorFit``, which holds the posterior
     # The sums that the policy has learnt, with axes (float32 part, arm, sum, replication).
     totals = jnp.asarray(runs.state._totals)
     # With no contexts, a fit takes a last axis of bandits as it is.
@@ -226,7 +231,11 @@ def _choose(
 
 
 def _choose_by_features(
-    argument: Argument, stream: AnyArray, runs: Replications, features: Array, hardware: Hardware
+    argument: PolicyArgument,
+    stream: AnyArray,
+    runs: Replications,
+    features: Array,
+    hardware: Hardware,
 ) -> tuple[Array, Array]:
     """Choose a batch of arms in each replication of ``Hybrid``, for which every arm has features.
 
@@ -241,15 +250,17 @@ def _choose_by_features(
     def choose(state: State, own: Array, number: Array) -> tuple[Array, Array]:
         """Choose for one replication, with every arm as a candidate and a fresh draw a step."""
         # Fit the posterior to the learnt sums, and then ask it for a list of one arm at each step.
-        server = featured.server_of(argument, stream, (state._totals, state._shared))
-        slates, _ = featured.answers(server, request, own, size, 1, "arms", hardware, size * number)
+        sampler = featured.sampler_of(argument, stream, (state._totals, state._shared))
+        slates, _ = featured.answers(
+            sampler, request, own, size, 1, "arms", hardware, size * number
+        )
         return slates[:, 0], own[jnp.arange(size), slates[:, 0]]
 
     return choose(runs.state, features, runs.number)
 
 
 @in_float64
-def _bounds(argument: Argument) -> list[Array]:
+def _bounds(argument: PolicyArgument) -> list[Array]:
     """Return the least and the most reward that the policy accepts, in float32.
 
     Rewards are clipped to them before the policy learns, since it would reject any outside.

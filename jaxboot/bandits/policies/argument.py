@@ -22,7 +22,7 @@ from jaxboot._core.types import FLOAT64, AnyArray, PyTree
 from jaxboot.bandits.policies.model import RewardModel
 
 
-class Argument(Tree):
+class PolicyArgument(Tree):
     """A policy, split into its static form and the arrays of its numeric options."""
 
     policy: RewardModel  # with stand-ins for those options
@@ -31,7 +31,7 @@ class Argument(Tree):
     draw_inputs: dict[str, PyTree]  # the fields that draws read, in 32 bits
 
     @classmethod
-    def of(cls, policy: RewardModel) -> "Argument":
+    def of(cls, policy: RewardModel) -> "PolicyArgument":
         """Split a policy, and drop its arms' names.
 
         Choosing, learning and simulating all pass the result to their compiled functions, which

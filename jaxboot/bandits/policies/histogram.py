@@ -34,7 +34,7 @@ from jaxboot.bandits.policies import prior as _prior
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.bandits.serving.requests import read_bounds
 from jaxboot.random import Noise, multinomial_at
-from jaxboot.stats import as_statistic, check_weighted, in_type
+from jaxboot.stats import as_statistic, cast_raw_data, check_weighted
 
 _REWARDS_TO_JUDGE_A_GRID = 100  # fewer may all fall between two grid points by chance
 
@@ -103,7 +103,7 @@ class Histogram(Policy):
         check_weighted(statistic, "a bandit")
         statistic.check(points)
         example = np.ones(len(points), np.float32 if self.bayesian else np.int32)
-        grid = in_type((points,), FLOAT32)
+        grid = cast_raw_data((points,), FLOAT32)
         # This traces a user's function. Draws are compiled, so it may not fall back on Python.
         statistic = statistic._adapted(grid, example, eager=runs_now(), may_use_host=False)
         # `_in_kernel` blanks options such as a quantile's level, which travel as constants.

@@ -29,7 +29,7 @@ from jax import Array
 
 from jaxboot._core.execution.capacity import padded
 from jaxboot._core.execution.hardware import matmul
-from jaxboot._core.execution.placement import together
+from jaxboot._core.execution.placement import colocated
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.alignment import is_unlabelled, places_of
@@ -46,7 +46,7 @@ from jaxboot._core.types import (
     namespace,
 )
 from jaxboot.bandits.policies.model import LARGEST_VALUE, exploration_for_learnt_noise
-from jaxboot.bandits.policies.policy import Policy, cut, delivered
+from jaxboot.bandits.policies.policy import Policy, index_and_deliver, index_on_host
 from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.serving import eager, featured, requests
 from jaxboot.bandits.serving.chosen import Decision
@@ -105,7 +105,9 @@ class Hybrid(Policy):
         offer = features, candidates, mask
         chosen, rows, _ = self._ask(key, state, offer, num_decisions, slate_size, question)
         places = 0 if slate_size is None else slice(None)
-        return Decision.among(self._names, jax.tree.map(partial(cut, (rows, places)), chosen))
+        return Decision.among(
+            self._names, jax.tree.map(partial(index_on_host, (rows, places)), chosen)
+        )
 
     @entry_point
     def probabilities(  # type: ignore[override]
@@ -122,7 +124,7 @@ class Hybrid(Policy):
         offer = features, candidates, mask
         table, rows, width = self._ask(key, state, offer, None, slate_size, "table")
         places = 0 if slate_size is None else slice(None)
-        return cut((rows, slice(width), places), table)
+        return index_on_host((rows, slice(width), places), table)
 
     def update(  # type: ignore[override]
         self, state: State, arms: Data, rewards: Data, *, features: Data, **options: Data
@@ -195,7 +197,7 @@ class Hybrid(Policy):
             # Blocks of one size compile once for any batch, and their answers are joined.
             answer = eager.in_blocks(answer_block, request, size, _DECISIONS_A_BLOCK)
             # The answer is NumPy's, and goes to the device of the inputs.
-            return delivered(answer, ..., state._totals, key), asked, width
+            return index_and_deliver(answer, ..., state._totals, key), asked, width
 
         if not is_traced(key, state, request, features):
             size = requests.padded_size(size)
@@ -205,7 +207,7 @@ class Hybrid(Policy):
         argument, key, parts, request = self._for_a_kernel(key, state, request)
         features = requests.widened(features, num_spare, 0, axis=1)
         # jit refuses a mix of devices, so `together` moves these to one.
-        sums, features = together(((parts, state._shared), features))
+        sums, features = colocated(((parts, state._shared), features))
         answer = featured.ask(argument, key, sums, request, features, size, num_places, question)
         return answer, asked, width
 

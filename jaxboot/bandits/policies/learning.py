@@ -6,17 +6,17 @@ belong to no arm. On the host, small updates wait in a ``Backlog`` and are added
 next read.
 
 Feedback on the host has been checked already. A kernel cannot raise, so it leaves bad rows out and
-counts them as rejected. An ``Argument`` is the policy in the form that a kernel takes, with its
-numeric options as arrays, so that new values compile nothing. A *decay* multiplies the sums by a
-factor, to forget old rewards, and a *reset* is a decay of some arms to 0.
+counts them as rejected. A ``PolicyArgument`` is the policy in the form that a kernel takes, with
+its numeric options as arrays, so that new values compile nothing. A *decay* multiplies the sums by
+a factor, to forget old rewards, and a *reset* is a decay of some arms to 0.
 
 A row of ``Feedback`` tells of one *view*, which is one showing of an arm. Its ``frequencies`` say
 how many times it counts, its ``exposure`` is the chance that it was seen, ``replaces`` is a reward
 that was logged for it before and is to be taken back, ``contexts`` are its features, and ``where``
 is false if it is to be ignored. The stored totals have axes (part, cell, sum), and a cell's first
-sum is its count of views. A policy's ``sums`` says what rows add to them. ``join`` makes float64
-sums of the parts, and ``split`` does the reverse. ``in_float64`` traces a function with x64 mode
-on, and the method of that name gives an ``Argument``'s policy its true options.
+sum is its count of views. A policy's ``sums`` says what rows add to them. ``join_totals`` makes
+float64 sums of the parts, and ``split_totals`` does the reverse. ``in_float64`` traces a function
+with x64 mode on, and the method of that name gives a ``PolicyArgument``'s policy its true options.
 """
 
 from collections.abc import Iterable, Iterator
@@ -29,7 +29,7 @@ import numpy as np
 from jax import Array
 
 from jaxboot._core.execution.capacity import padded
-from jaxboot._core.execution.placement import run_on_device, stays_on_device, together
+from jaxboot._core.execution.placement import colocated, run_on_device, stays_on_device
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.execution.wide import in_float64
@@ -44,7 +44,7 @@ from jaxboot._core.types import (
 )
 from jaxboot.bandits.policies import feedback as _feedback
 from jaxboot.bandits.policies import totals as _totals
-from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.feedback import Feedback
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.state import Backlog, State, with_parts
@@ -57,7 +57,7 @@ _LONGEST_BACKLOG = 256
 _MOST_WAITING_ROWS = 2**14
 
 
-def learn(policy: RewardModel, argument: Argument, state: State, feedback: Feedback) -> State:
+def learn(policy: RewardModel, argument: PolicyArgument, state: State, feedback: Feedback) -> State:
     """Return the state after ``feedback``, which is added wherever the two of them lie.
 
     This is the work of ``Policy.update``. Only arrays that are too large to fetch are added on
@@ -249,14 +249,14 @@ def _plus(parts: AnyArray, sums: AnyArray, feedback: Feedback) -> AnyArray:
     Every update is stored through this, so that it is added in float64.
     """
     xp = namespace(sums)
-    old = _totals.join(xp.asarray(parts))
+    old = _totals.join_totals(xp.asarray(parts))
     new = old + sums
     if feedback.replaces is not None:  # the rounding of a refunded sale must not pass for a sale
         new = xp.where(abs(new) < _CANCELLED * abs(old), 0, new)
-    return _totals.split(new)
+    return _totals.split_totals(new)
 
 
-def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[State, bool]:
+def add_on_device(policy: PolicyArgument, state: State, feedback: Feedback) -> tuple[State, bool]:
     """Add feedback on an accelerator, and return the new state and whether every row was valid.
 
     This spares copying a large batch or state to the host. If a row was not valid, ``learn`` does
@@ -266,7 +266,7 @@ def add_on_device(policy: Argument, state: State, feedback: Feedback) -> tuple[S
     rows = run_on_device(_padded_rows, feedback, padded_size(max(len(feedback.arms), 2)))
     with jax.enable_x64(True):
         inputs = state._totals, state._shared, state._num_decays, rows
-        totals, shared, rejected = _added(policy, *together(inputs))
+        totals, shared, rejected = _added(policy, *colocated(inputs))
     num_rejected = np.array(state.num_rejected) + np.asarray(rejected)
     return state._replace(_totals=totals, _shared=shared, num_rejected=num_rejected), not rejected
 
@@ -280,7 +280,7 @@ def _padded_rows(feedback: Feedback, size: int) -> Feedback:
     return jax.tree.map(lambda rows: padded(rows, size, 0), feedback._replace(where=where))
 
 
-def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
+def add_feedback(policy: PolicyArgument, state: State, feedback: Feedback) -> State:
     """Add feedback under a trace, where bad rows are left out and counted in ``num_rejected``.
 
     With no contexts, the state and the feedback may have a last axis of separate bandits.
@@ -297,7 +297,7 @@ def add_feedback(policy: Argument, state: State, feedback: Feedback) -> State:
 
 
 @in_float64
-def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
+def _are_within_bounds(argument: PolicyArgument, rewards: Array) -> Array:
     """Tell which rewards lie within the policy's bounds, once those are rounded to their type.
 
     The kernel rejects the others. The rounding lets a float32 reward that equals a bound pass.
@@ -310,7 +310,7 @@ def _are_within_bounds(argument: Argument, rewards: Array) -> Array:
 
 
 @in_float64
-def _are_weightless(argument: Argument, rewards: Array) -> Array:
+def _are_weightless(argument: PolicyArgument, rewards: Array) -> Array:
     """Tell which rewards are the one whose age does not matter, to the precision of float32.
 
     After a decay, the kernel rejects a row that replaces any other reward.
@@ -320,7 +320,7 @@ def _are_weightless(argument: Argument, rewards: Array) -> Array:
 
 
 def _cells_and_validity(
-    argument: Argument, parts: AnyArray, num_decays: Numbers, feedback: Feedback
+    argument: PolicyArgument, parts: AnyArray, num_decays: Numbers, feedback: Feedback
 ) -> tuple[AnyArray, AnyArray]:
     """Return each row's cell, and whether the row passes the checks that the host would make.
 
@@ -348,7 +348,7 @@ def _cells_and_validity(
 
 @kernel()
 def _added(
-    argument: Argument,
+    argument: PolicyArgument,
     parts: AnyArray,
     shared: OptionalArray,
     num_decays: Numbers,
@@ -373,7 +373,7 @@ def _added(
         rows = rows._replace(contexts=jnp.where(used[:, None], contexts, 0))
 
     @in_float64
-    def add(argument: Argument, old: PyTree, cells: Array, rows: Feedback) -> PyTree:
+    def add(argument: PolicyArgument, old: PyTree, cells: Array, rows: Feedback) -> PyTree:
         """Add the cleaned rows to ``old``, which is the totals and the shared sums."""
         parts, shared = old
         rows = jax.tree.map(lambda array: array.astype(jnp.float64), rows)

@@ -18,7 +18,7 @@ on good days. A policy that is given ``period=`` therefore decides from the resu
 
 import numpy as np
 
-from jaxboot._core.execution.loops import repeat
+from jaxboot._core.execution.loops import repeat_while
 from jaxboot._core.types import AnyArray, namespace
 from jaxboot.bandits.policies.prior import Sums
 
@@ -124,7 +124,7 @@ def _fit(views: AnyArray, earned: AnyArray, squares: AnyArray) -> tuple[AnyArray
         return means * xp.exp(change), abs(change).max(), num_steps + 1
 
     start = xp.ones_like(sales_of_arm), xp.ones((), views.dtype), xp.zeros((), np.int32)
-    means, _, _ = repeat(is_unsettled, step, start, traced=xp is not np)
+    means, _, _ = repeat_while(is_unsettled, step, start, traced=xp is not np)
     levels, _, overlap = fit_levels(means)
     average = (group_sum(views * levels) + _TINY) / (group_sum(views) + _TINY)
     return levels / average, overlap

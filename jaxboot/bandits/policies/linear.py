@@ -25,7 +25,7 @@ from jaxboot._core.execution.tiles import even_split, sum_blocks
 from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.arrays import as_numbers
-from jaxboot._core.inputs.options import check_positive, choice, whole_number
+from jaxboot._core.inputs.options import check_positive, one_of, whole_number
 from jaxboot._core.types import AnyArray, Flag, Numbers, namespace
 from jaxboot.bandits.policies.model import exploration_for_learnt_noise
 from jaxboot.bandits.policies.policy import Policy
@@ -138,7 +138,7 @@ class Linear(Policy):
             raise TypeError(
                 "Linear takes no (mean, strength). See prior_precision and noise_scale."
             )
-        self._set("prior", choice("prior", self.prior, ("learnt", "flat")))
+        self._set("prior", one_of("prior", self.prior, ("learnt", "flat")))
         for name in "prior_precision", "noise_scale":
             if getattr(self, name) is not None:
                 check_positive(name, as_numbers(name, getattr(self, name)))

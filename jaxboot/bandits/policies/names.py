@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboot._core.inputs.alignment import is_unlabelled, labels_of, places_of, select
+from jaxboot._core.inputs.alignment import is_unlabelled, labels_of, places_of, select_labelled
 from jaxboot._core.inputs.arrays import is_missing
 from jaxboot._core.inputs.columns import is_pandas, read_column
 from jaxboot._core.inputs.labels import check_exact
@@ -178,7 +178,7 @@ def by_arm(what: str, values: Data, num_arms: int, names: Names | None) -> Any:
     if not (isinstance(values, Mapping) or is_pandas(values)):  # its columns are named by strings
         arms = [str(arm) for arm in arms]
     if len(labels) == num_arms and set(labels) == set(arms):
-        return select(values, places_of(labels, arms))
+        return select_labelled(values, places_of(labels, arms))
     if not isinstance(values, Mapping) and (names is None or is_unlabelled(values)):
         return values
     odd = next(iter(set(labels) ^ set(arms)), "one twice")

@@ -11,14 +11,14 @@ separate bandit), and the sums are a count, a total and a sum of squares of rewa
 numbered as they first appear, and period ``n`` lies in slot ``1 + n % num_open``. Slot 0 holds the
 *adjustment*: what levelling the closed periods has changed in their plain sums. A period is
 recognised by its *code*, two 32-bit words made from its label. Sums are stored as two float32
-*parts*, which ``join`` and ``split`` convert.
+*parts*, which ``join_totals`` and ``split_totals`` convert.
 
 ``Policy`` calls ``learn`` for an update with ``period=``, ``levelled`` before it decides, and
-``merged`` to pool states. The user labels *decisions*. A decision gives one *row* of feedback for
-each arm that it showed, and its rows lie together. A row is ignored if its ``where`` is false, and
-its ``replaces`` is an earlier reward that it corrects. ``Periods`` holds the ring's ``parts``, the
-``codes``, where that of period ``n`` is entry ``n % REMEMBERED``, and ``num_seen``, the count of
-periods so far.
+``merge_periods`` to pool states. The user labels *decisions*. A decision gives one *row* of
+feedback for each arm that it showed, and its rows lie together. A row is ignored if its ``where``
+is false, and its ``replaces`` is an earlier reward that it corrects. ``Periods`` holds the ring's
+``parts``, the ``codes``, where that of period ``n`` is entry ``n % REMEMBERED``, and ``num_seen``,
+the count of periods so far.
 """
 
 import hashlib
@@ -35,12 +35,12 @@ from jaxboot._core.execution.wide import in_float64
 from jaxboot._core.inputs.labels import numbered, read_labels
 from jaxboot._core.types import AnyArray, Data, Numbers, PyTree, Shape, is_traced, namespace
 from jaxboot.bandits.policies import learning, levels
-from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.feedback import Feedback
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.prior import Sums
 from jaxboot.bandits.policies.state import Periods, State, is_on_host
-from jaxboot.bandits.policies.totals import join, split
+from jaxboot.bandits.policies.totals import join_totals, split_totals
 
 REMEMBERED = 4096  # so many codes are kept, lest a closed period be taken for a new one
 _NO_PERIOD = 2**31  # both words of a code that is not in use
@@ -55,7 +55,7 @@ Scale = tuple[float, bool, int]
 
 def learn(
     policy: RewardModel,
-    argument: Argument,
+    argument: PolicyArgument,
     state: State,
     feedback: Feedback,
     period: Data,
@@ -110,7 +110,7 @@ def levelled(policy: RewardModel, state: State) -> AnyArray:
     return _run(_levelled, _scale_of(policy), state._periods, state._totals)
 
 
-def merged(
+def merge_periods(
     policy: RewardModel, pooled: State, states: tuple[State, ...], base: State | None
 ) -> State:
     """Return ``pooled``, which is the sum of ``states``, with a ring that merges all of theirs.
@@ -134,10 +134,10 @@ def merged(
     # Start from the past alone, and record each open period as if it had just been learnt.
     num_open = max(_num_open(policy, ring) for _, ring in rings)
     periods = _empty(policy, num_open, sorted(closed))
-    periods.parts[:, : policy._num_cells] = split(adjustment)
-    before = split(join(np.asarray(pooled._totals)) - sum(open_sums.values()))
+    periods.parts[:, : policy._num_cells] = split_totals(adjustment)
+    before = split_totals(join_totals(np.asarray(pooled._totals)) - sum(open_sums.values()))
     for code, sums in open_sums.items():
-        after = split(join(before) + sums)
+        after = split_totals(join_totals(before) + sums)
         words = np.array(code, np.uint32)
         periods = _run(_recorded, _scale_of(policy), periods, words, before, after)
         before = after
@@ -340,7 +340,7 @@ def _table(periods: Periods, num_cells: int) -> AnyArray:
 
     Levelling and merging work on this form, and not on the stored parts.
     """
-    return join(periods.parts).reshape(-1, num_cells, 3)
+    return join_totals(periods.parts).reshape(-1, num_cells, 3)
 
 
 def _past(table: AnyArray, totals: AnyArray) -> AnyArray:
@@ -375,10 +375,10 @@ def _levelled(scale: Scale, periods: Periods, parts: AnyArray) -> AnyArray:
     """
     xp = namespace(parts)
     table = _table(periods, parts.shape[1])
-    by_period = xp.concatenate([_past(table, join(parts))[None], table[1:]])
+    by_period = xp.concatenate([_past(table, join_totals(parts))[None], table[1:]])
     if xp is np:  # most of a ring is usually empty
         by_period = by_period[: 1 + periods.num_seen]
-    return split(_level(scale, by_period))
+    return split_totals(_level(scale, by_period))
 
 
 def _recorded(
@@ -398,18 +398,18 @@ def _recorded(
     number = _number_of(periods, code)
     is_new = number == periods.num_seen
     slot = 1 + number % num_open
-    slot_sums = join(parts[:, slot])
-    adjustment = join(parts[:, 0])
+    slot_sums = join_totals(parts[:, slot])
+    adjustment = join_totals(parts[:, 0])
 
     closes = is_new & (number >= num_open)
     if xp is not np or closes:  # a trace cannot branch, so it always levels and then selects
-        past = _past(_table(periods, num_cells), join(before))
+        past = _past(_table(periods, num_cells), join_totals(before))
         new_past = _level(scale, xp.stack([past, slot_sums]))
         adjustment += xp.where(closes, new_past - past - slot_sums, 0)
-    slot_sums = xp.where(is_new, 0, slot_sums) + (join(after) - join(before))
+    slot_sums = xp.where(is_new, 0, slot_sums) + (join_totals(after) - join_totals(before))
 
-    by_slot = _with_entry(parts.swapaxes(0, 1), slot, split(slot_sums))
-    parts = _with_entry(by_slot, 0, split(adjustment)).swapaxes(0, 1)
+    by_slot = _with_entry(parts.swapaxes(0, 1), slot, split_totals(slot_sums))
+    parts = _with_entry(by_slot, 0, split_totals(adjustment)).swapaxes(0, 1)
     codes = _with_entry(periods.codes, number % REMEMBERED, code)
     return Periods(parts.reshape(2, -1, 3), codes, periods.num_seen + is_new.astype(np.int32))
 

@@ -3,9 +3,9 @@
 ``Policy`` checks its arguments and hands the work on. A subclass supplies the mathematics, through
 the hooks of ``RewardModel``. To *serve* is to answer a ``Request``, which holds the contexts, mask,
 candidates and groups of a batch of decisions. That goes one of two ways. *Eager* serving fits the
-posterior once, keeps that ``Fit`` with the state, and ranks draws in NumPy. Otherwise, as under
-``jit``, one compiled *kernel* does it all. A kernel takes the policy as an ``Argument``, which
-holds its numeric options as arrays, so that new values compile nothing.
+posterior once, keeps that ``PosteriorFit`` with the state, and ranks draws in NumPy. Otherwise, as
+under ``jit``, one compiled *kernel* does it all. A kernel takes the policy as an
+``PolicyArgument``, which holds its numeric options as arrays, so that new values compile nothing.
 
 Each new shape would compile a new program, so batches, candidates and named arms are padded with
 *spare* entries to a few standard sizes, and the answers are cut back. A state's sums are stored as
@@ -14,7 +14,7 @@ separate bandit). Those sums of rewards are the *totals*.
 
 A *slate* is a decision that shows several arms, each in its own *place*. A *propensity* is the
 chance with which an arm was chosen. A *context* is a decision's features, and its *candidates* are
-the arms on offer. A *shard* is a copy of a state that learns on its own. ``together`` moves arrays
+the arms on offer. A *shard* is a copy of a state that learns on its own. ``colocated`` moves arrays
 to one device, since ``jit`` refuses a mix, and ``runs_now`` tells that no trace is on.
 """
 
@@ -29,7 +29,7 @@ from jaxboot._core import archive
 from jaxboot._core.execution.capacity import tight_capacity
 from jaxboot._core.execution.hardware import poll_briefly, runs_now
 from jaxboot._core.execution.mode import Mode, home_of
-from jaxboot._core.execution.placement import stays_on_device, together
+from jaxboot._core.execution.placement import colocated, stays_on_device
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.inputs.alignment import check_column_order, check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
@@ -39,7 +39,7 @@ from jaxboot._core.types import AnyArray, Data, PyTree, is_traced, namespace
 from jaxboot.bandits.policies import feedback as _feedback
 from jaxboot.bandits.policies import learning, periods, saving, summary
 from jaxboot.bandits.policies import state as _state
-from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.names import Names, by_arm, by_row_number, entries_of
 from jaxboot.bandits.policies.prior import read_prior
@@ -47,7 +47,7 @@ from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.serving import decisions, eager, requests, snapshot
 from jaxboot.bandits.serving.chosen import Decision
 from jaxboot.bandits.serving.lottery import FEW_CANDIDATES
-from jaxboot.bandits.serving.posterior import Fit
+from jaxboot.bandits.serving.posterior import PosteriorFit
 from jaxboot.bandits.serving.requests import Request
 from jaxboot.bandits.serving.snapshot import Snapshot
 from jaxboot.random import Key, as_argument
@@ -133,7 +133,7 @@ class Policy(RewardModel):
             rows = 0 if count is None else slice(count)
             places = 0 if slate_size is None else slice(None)
             index = rows, places
-            return Decision.among(self._names, delivered(chosen, index, state._totals, key))
+            return Decision.among(self._names, index_and_deliver(chosen, index, state._totals, key))
         size = count
         # A traced batch has a fixed size, so it needs no padding unless it is empty.
         if count is not None and (count == 0 or not is_traced(key, state, request)):
@@ -145,7 +145,7 @@ class Policy(RewardModel):
             # A lone decision is ready sooner than a blocked read would wake, so spin for it.
             poll_briefly(chosen[0])
         elif count != size:
-            chosen = jax.tree.map(functools.partial(cut, slice(count)), chosen)
+            chosen = jax.tree.map(functools.partial(index_on_host, slice(count)), chosen)
         return Decision.among(self._names, chosen)
 
     def snapshot(self, key: Key, state: State) -> Snapshot:
@@ -160,7 +160,7 @@ class Policy(RewardModel):
             raise TypeError("A snapshot is taken outside jit. Under jit, use choose.")
         is_eager = eager.applies(self, state)
         known = self._fit(state) if is_eager else self._totals_to_serve(state)
-        return snapshot.take(self, state, self._for_serving, key, known)
+        return snapshot.take_snapshot(self, state, self._for_serving, key, known)
 
     def probabilities(
         self,
@@ -186,9 +186,9 @@ class Policy(RewardModel):
         index = (..., slice(width), slice(None)) if slate_size else (..., slice(width))
         if not eager.applies(self, key, state._totals, request):
             inputs = self._for_a_kernel(key, state, request)
-            return cut(index, decisions.probabilities(*inputs, slate_size))
+            return index_on_host(index, decisions.probabilities(*inputs, slate_size))
         table = eager.probabilities(*self._for_eager_serving(key, state, request), slate_size)
-        return delivered(table, index, state._totals, key)
+        return index_and_deliver(table, index, state._totals, key)
 
     def update(
         self,
@@ -339,7 +339,7 @@ class Policy(RewardModel):
         merged = _state.pooled(states, base)
         if all(state._periods is None for state in states):
             return merged
-        return periods.merged(self, merged, states, base)
+        return periods.merge_periods(self, merged, states, base)
 
     def summary(
         self,
@@ -429,18 +429,18 @@ class Policy(RewardModel):
 
     def _for_a_kernel(
         self, key: Key, state: State, request: Request
-    ) -> tuple[Argument, Any, Any, Request]:
+    ) -> tuple[PolicyArgument, Any, Any, Request]:
         """Return a serving kernel's inputs on one device: policy, key, totals and request.
 
         The candidates and the arms are padded with spare ones, so that many sizes share the kernel.
         """
         request = self._with_spare_places(request.with_spare_candidates())
-        parts, request, key = together((self._totals_to_serve(state), request, as_argument(key)))
+        parts, request, key = colocated((self._totals_to_serve(state), request, as_argument(key)))
         return self._for_serving, key, parts, request
 
     def _for_eager_serving(
         self, key: Key, state: State, request: Request
-    ) -> tuple[Argument, Any, Any, Request]:
+    ) -> tuple[PolicyArgument, Any, Any, Request]:
         """Return the inputs of eager serving: the policy, the key, the fit and the request.
 
         NumPy takes any shape, so candidates are padded only if their list is very long, or with
@@ -448,10 +448,10 @@ class Policy(RewardModel):
         """
         if self.context_size is not None or request.width(0) > FEW_CANDIDATES:
             request = request.with_spare_candidates()
-        fitted, key = together((self._fit(state), key))
+        fitted, key = colocated((self._fit(state), key))
         return self._for_serving, key, fitted, self._with_spare_places(request)
 
-    def _fit(self, state: State) -> Fit:
+    def _fit(self, state: State) -> PosteriorFit:
         """Return the posterior fitted to a state, which keeps it for this policy's next call.
 
         Eager serving thus fits once for each state, however many decisions it makes from it.
@@ -493,21 +493,21 @@ class Policy(RewardModel):
         return self.num_arms if self._names is None else tight_capacity(self.num_arms)
 
     @functools.cached_property
-    def _for_serving(self) -> Argument:
+    def _for_serving(self) -> PolicyArgument:
         """This policy as serving kernels take it, with its spare arms.
 
         It is cached, since every decision needs it.
         """
-        return Argument.of(self._replace(num_arms=self._capacity))
+        return PolicyArgument.of(self._replace(num_arms=self._capacity))
 
     @functools.cached_property
-    def _for_learning(self) -> Argument:
+    def _for_learning(self) -> PolicyArgument:
         """This policy as the kernel of an update takes it, with no spare arms.
 
         An update works on the state's own sums, which are not padded. It is cached, since every
         update needs it.
         """
-        return Argument.of(self)
+        return PolicyArgument.of(self)
 
     def _check(self, state: State) -> State:
         """Refuse a state that is not this policy's, and return it less any rows that wait.
@@ -529,7 +529,7 @@ class Policy(RewardModel):
         return form
 
 
-def cut(index: Any, array: Array) -> Array:
+def index_on_host(index: Any, array: Array) -> Array:
     """Return ``array[index]``, through NumPy if it can, since JAX would compile for each length.
 
     It trims the spare decisions and candidates from a kernel's answer. The result stays on the
@@ -540,7 +540,7 @@ def cut(index: Any, array: Array) -> Array:
     return jax.device_put(np.asarray(array)[index], array.device if array.committed else None)
 
 
-def delivered(arrays: PyTree, index: Any, *inputs: Data) -> PyTree:
+def index_and_deliver(arrays: PyTree, index: Any, *inputs: Data) -> PyTree:
     """Index NumPy arrays, and put them where a kernel of ``inputs`` would have left them.
 
     Eager serving trims its padded answers by this, so that the user gets the same JAX arrays

@@ -30,7 +30,7 @@ from jax import Array
 from jaxboot._core.execution.hardware import current_hardware, matmul, stored, with_shortcut
 from jaxboot._core.execution.tiles import add_up
 from jaxboot._core.inputs.arrays import as_numbers
-from jaxboot._core.inputs.options import check_each, check_positive, choice
+from jaxboot._core.inputs.options import check_each, check_positive, one_of
 from jaxboot._core.types import AnyArray, Data, Numbers
 from jaxboot.bandits.policies.names import Names, by_arm
 
@@ -92,7 +92,7 @@ def read_prior(
     (2,) if all arms share them, and otherwise (2, arms).
     """
     if prior is None or isinstance(prior, str):
-        return choice("prior", "learnt" if prior is None else prior, ("learnt", "flat"))
+        return one_of("prior", "learnt" if prior is None else prior, ("learnt", "flat"))
     if not hasattr(prior, "__len__") or len(prior) != 2:
         raise TypeError(f'prior must be "learnt", "flat" or (mean, strength), not {prior!r}.')
     parts = [

@@ -65,10 +65,10 @@ def load(policy: RewardModel, path: archive.PathLike) -> State:
     with archive.refusing_damage(path):
         state = _restored(policy, arrays)
     if arrays["format"] < _FORMAT:
-        old = totals.join(np.asarray(state._totals))
+        old = totals.join_totals(np.asarray(state._totals))
         # A policy whose sums had another meaning in that format converts them.
         converted = policy._from_format(int(arrays["format"]), old)
-        state = state._replace(_totals=totals.split(converted))
+        state = state._replace(_totals=totals.split_totals(converted))
     # A file with no names gives its arms to those of the policy, in order.
     if names in (None, policy._names):
         return state

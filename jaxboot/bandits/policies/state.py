@@ -197,11 +197,11 @@ def scaled(state: State, factors: AnyArray) -> State:
     if state._periods is not None:
         state = state._replace(_periods=_scaled_periods(state, state._periods, factors))
     if xp is np:
-        totals = _totals.join(np.asarray(state._totals)) * factors.reshape(-1, 1)
+        totals = _totals.join_totals(np.asarray(state._totals)) * factors.reshape(-1, 1)
         shared = state._shared
         if shared is not None:
-            shared = _totals.split(_totals.join(np.asarray(shared)) * factors.max())
-        return with_parts(state, _totals.split(totals), shared)
+            shared = _totals.split_totals(_totals.join_totals(np.asarray(shared)) * factors.max())
+        return with_parts(state, _totals.split_totals(totals), shared)
     totals, valid = _scaled_in_jax(state._totals, *_in_two_parts(factors))
     if state._shared is not None:
         slowest = jnp.where(valid, factors.max(), 1)
@@ -244,7 +244,9 @@ def _scaled_in_jax(parts: AnyArray, high: AnyArray, low: AnyArray) -> tuple[Arra
     @in_float64
     def scale(parts: Array, factors: Array) -> Array:
         """Multiply each cell's sums by its factor in float64. Both come as two parts."""
-        return _totals.split(_totals.join(parts) * _totals.join(factors).reshape(-1, 1))
+        return _totals.split_totals(
+            _totals.join_totals(parts) * _totals.join_totals(factors).reshape(-1, 1)
+        )
 
     return jnp.where(valid, scale(parts, jnp.stack([high, low])), parts), valid
 
@@ -281,7 +283,7 @@ def pooled(states: tuple[State, ...], base: State | None) -> State:
 
     def add(parts_of_each: list[AnyArray]) -> AnyArray:
         """Combine the states' stored sums in float64, and split the result into parts again."""
-        return _totals.split(combine(map(_totals.join, parts_of_each)))
+        return _totals.split_totals(combine(map(_totals.join_totals, parts_of_each)))
 
     features = {state.feature_names for state in terms} - {None}
     if len(features) > 1:

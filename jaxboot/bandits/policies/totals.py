@@ -23,7 +23,7 @@ Increments = list[tuple[AnyArray, AnyArray]]  # which of its arm's sums a row ad
 _ROWS_IN_CACHE = 2**13  # NumPy takes so many rows at a time, so that its temporaries stay in cache
 
 
-def join(parts: SameArray) -> SameArray:
+def join_totals(parts: SameArray) -> SameArray:
     """Return the float64 totals that the two parts stand for. In JAX, x64 mode must be on.
 
     Whatever fits, adds to or decays a state's totals reads them through this.
@@ -31,7 +31,7 @@ def join(parts: SameArray) -> SameArray:
     return cast(SameArray, parts[0].astype(np.float64) + parts[1].astype(np.float64))
 
 
-def split(totals: SameArray) -> SameArray:
+def split_totals(totals: SameArray) -> SameArray:
     """Return float64 totals as two float32 parts: their rounded value, and the remainder.
 
     A state stores this form, which ``jit`` does not narrow as it would a float64 array.

@@ -19,13 +19,13 @@ results. A ``Hardware`` holds the tile sizes for one kind of device. A *kernel* 
 function. The code runs in one, or in NumPy when that is the ``current_hardware()``.
 
 A ``Request`` holds a batch's contexts (features), mask of allowed arms, lists of candidate arms and
-groups, and its ``lengths`` are empty unless those differ between decisions. A ``Server`` is a
-fitted policy with the batch's random key. Its ``picks`` say whether each decision explores, and
-give it a random index: of an allowed arm if so, and else of a shared draw. Its ``mix`` turns a
-chance of winning a draw into a propensity, by allowing for exploration. An ``Argument`` is a policy
-as a kernel takes it. A state's *totals* are the sums that it has learnt, and their ``Fit`` holds
-the posterior. A decision's random numbers are a hash of its number, so ``first`` lets a long batch
-be made in blocks.
+groups, and its ``lengths`` are empty unless those differ between decisions. A ``PosteriorSampler``
+is a fitted policy with the batch's random key. Its ``picks`` say whether each decision explores,
+and give it a random index: of an allowed arm if so, and else of a shared draw. Its ``mix`` turns a
+chance of winning a draw into a propensity, by allowing for exploration. A ``PolicyArgument`` is a
+policy as a kernel takes it. A state's *totals* are the sums that it has learnt, and their
+``PosteriorFit`` holds the posterior. A decision's random numbers are a hash of its number, so
+``first`` lets a long batch be made in blocks.
 """
 
 from collections.abc import Callable
@@ -42,15 +42,15 @@ from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import map_tiles, take_along
 from jaxboot._core.types import Count, PyTree
-from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.model import LARGEST_VALUE
 from jaxboot.bandits.serving.lottery import FEW_ARMS, FEW_CANDIDATES, Lottery, hold_lottery
 from jaxboot.bandits.serving.posterior import (
-    Fit,
-    Server,
+    PosteriorFit,
+    PosteriorSampler,
     evenly_apart,
     nth_allowed,
-    ranked,
+    rank_allowed,
     tie_breakers,
     traced_fit,
 )
@@ -71,21 +71,21 @@ class Offer(NamedTuple):
     one for all.
     """
 
-    server: Server  # with their groups' thresholds for exploring
+    sampler: PosteriorSampler  # with their groups' thresholds for exploring
     arms: Array | None  # None for all of them, in order
     cells: Array | None  # the same as ``arms``, unless there are groups
     allowed: Array | None  # None if every place is
     contexts: Array | None  # a row for each decision
 
     @classmethod
-    def of(cls, server: Server, request: Request, decisions: Array) -> "Offer":
+    def of(cls, sampler: PosteriorSampler, request: Request, decisions: Array) -> "Offer":
         """Gather the offer of the decisions with these row numbers in the request.
 
         Every way of deciding starts a tile with this. It merges the mask, the gaps among the
         candidates and any invalid group into ``allowed``, and finds each place's cell in its group.
         """
         xp = current_hardware().xp
-        num_arms = server.policy.num_arms
+        num_arms = sampler.policy.num_arms
 
         def columns(table: Any) -> PyTree:
             """Turn a part of the request into a column for each decision, or one for all."""
@@ -107,18 +107,18 @@ class Offer(NamedTuple):
             groups = columns(request.groups[..., None])
             offered = xp.arange(num_arms, dtype=np.int32)[:, None] if arms is None else arms
             cells = groups * num_arms + offered
-            server = server._replace(threshold=server.threshold[groups[0]])
+            sampler = sampler._replace(threshold=sampler.threshold[groups[0]])
             valid.append(xp.broadcast_to(groups >= 0, cells.shape))
         for flags in valid:
             allowed = flags if allowed is None else allowed & flags
         if contexts is not None:
             contexts = xp.broadcast_to(contexts.T, (len(decisions), len(contexts)))
-        return cls(server, arms, cells, allowed, contexts)
+        return cls(sampler, arms, cells, allowed, contexts)
 
     @property
     def size(self) -> int:
         """The number of places that each decision has, whether or not they are allowed."""
-        return self.server.policy.num_arms if self.arms is None else len(self.arms)
+        return self.sampler.policy.num_arms if self.arms is None else len(self.arms)
 
     def allowed_in(self, count: int) -> Array:
         """Return which places are allowed in each of ``count`` decisions, as (place, decision).
@@ -153,7 +153,7 @@ class Offer(NamedTuple):
 
         def one(context: Any, cells: Array | None, allowed: Array, places: Array) -> Array:
             """Return one decision's chances, from the posterior of its own cells alone."""
-            own = self.server.narrowed(None if cells is None else cells[:, None])
+            own = self.sampler.narrowed(None if cells is None else cells[:, None])
             return own.policy.win_probabilities(own.posterior, context, allowed, places)
 
         count = places.shape[1]
@@ -162,7 +162,7 @@ class Offer(NamedTuple):
 
 
 def _from_fresh_draws(
-    server: Server,
+    sampler: PosteriorSampler,
     request: Request,
     count: int,
     length: int,
@@ -178,23 +178,23 @@ def _from_fresh_draws(
 
     def tile(decisions: Array) -> Chosen:
         """Choose for the decisions with these row numbers, and add any propensities."""
-        offer = Offer.of(server, request, decisions)
-        places = offer.server.fresh_places(
+        offer = Offer.of(sampler, request, decisions)
+        places = offer.sampler.fresh_places(
             decisions + first, offer.contexts, offer.cells, offer.allowed, length
         )
         if not propensities:
             return offer.chosen(places, None)
         num_columns = 1 if offer.allowed is None else offer.allowed.shape[1]
         num_allowed = offer.allowed_in(num_columns).sum(0)
-        logged = offer.server.mix(offer.integrated(places), places >= 0, num_allowed)
+        logged = offer.sampler.mix(offer.integrated(places), places >= 0, num_allowed)
         return offer.chosen(places, logged)
 
-    width = request.width(server.policy.num_arms)
-    return map_tiles(tile, count, server.draws_a_tile(hardware, width))
+    width = request.width(sampler.policy.num_arms)
+    return map_tiles(tile, count, sampler.draws_a_tile(hardware, width))
 
 
 def _lottery(
-    server: Server, request: Request, length: int, hardware: Hardware
+    sampler: PosteriorSampler, request: Request, length: int, hardware: Hardware
 ) -> tuple[Offer, Lottery, Array]:
     """Make the shared draws of a batch whose decisions all have the same offer.
 
@@ -203,26 +203,31 @@ def _lottery(
     winning slate of each draw. Choosing and reporting probabilities both start here, and so agree.
     """
     xp = current_hardware().xp
-    offer = Offer.of(server, request, xp.zeros(1, np.uint32))
+    offer = Offer.of(sampler, request, xp.zeros(1, np.uint32))
     allowed = offer.allowed_in(1)
     has_a_crowd = offer.size > (FEW_ARMS if offer.arms is None else FEW_CANDIDATES)
-    lottery = hold_lottery(server, offer.cells, allowed, length, has_a_crowd, hardware)
+    lottery = hold_lottery(sampler, offer.cells, allowed, length, has_a_crowd, hardware)
     is_filled = xp.arange(length)[:, None] < allowed.sum()
-    propensities = offer.server.mix(
+    propensities = offer.sampler.mix(
         lottery.chances(offer.size), allowed.T & is_filled, allowed.sum()
     )
     return offer, lottery, propensities
 
 
 def _from_a_lottery(
-    server: Server, request: Request, count: int, length: int, hardware: Hardware, first: Count
+    sampler: PosteriorSampler,
+    request: Request,
+    count: int,
+    length: int,
+    hardware: Hardware,
+    first: Count,
 ) -> Chosen:
     """Decide for a batch with one offer. Each decision takes a shared draw's slate, or explores.
 
     The draws are made and ranked once, so each further decision costs little but a hash.
     """
     xp = current_hardware().xp
-    offer, lottery, propensities = _lottery(server, request, length, hardware)
+    offer, lottery, propensities = _lottery(sampler, request, length, hardware)
     allowed = offer.allowed_in(1)[:, 0]
     num_allowed = allowed.sum(dtype=np.int32)
     if offer.allowed is None:  # XLA would take minutes to fold ``nonzero`` of a million constants
@@ -234,19 +239,19 @@ def _from_a_lottery(
 
     def tile(decisions: Array) -> Chosen:
         """Choose for the decisions with these numbers, and look up their propensities."""
-        explores, pick = stored(lambda: offer.server.picks(decisions, num_allowed))
+        explores, pick = stored(lambda: offer.sampler.picks(decisions, num_allowed))
         ranks = evenly_apart(pick, num_allowed, length)
         explored = xp.where(
             ranks < 0, -1, xp.take(allowed_places, ranks, mode="clip").astype(np.int32)
         )
-        places = xp.where(explores[None], explored, lottery.slates(server.stream, decisions, pick))
+        places = xp.where(explores[None], explored, lottery.slates(sampler.stream, decisions, pick))
         return offer.chosen(places, take_along(propensities, places, 1))
 
     return map_tiles(tile, count, hardware.stored_tile // length, first)
 
 
 def _row_by_row(
-    server: Server,
+    sampler: PosteriorSampler,
     request: Request,
     count: int,
     length: int,
@@ -255,14 +260,15 @@ def _row_by_row(
 ) -> PyTree:
     """Rank the shared draws among each decision's own arms, and hand the winners to ``finish``.
 
-    ``finish(offer, decisions, winners)`` is ``decide`` or ``tabulate``. It is called for each tile,
-    with winning places that have axes (position, decision, draw), and its results are joined. This
-    gives exact propensities when each decision has its own mask, candidates, group or context.
+    ``finish(offer, decisions, winners)`` is ``decide`` or ``tabulate_propensities``. It is called
+    for each tile, with winning places that have axes (position, decision, draw), and its results
+    are joined. This gives exact propensities when each decision has its own mask, candidates, group
+    or context.
     """
     xp = current_hardware().xp
-    size = request.width(server.policy.num_arms)
-    num_draws = server.policy.num_draws
-    num_cells = server.policy._num_cells
+    size = request.width(sampler.policy.num_arms)
+    num_draws = sampler.policy.num_draws
+    num_cells = sampler.policy._num_cells
     draws = xp.arange(num_draws, dtype=np.uint32)
 
     # With no contexts a cell has the same draws in every decision, so one table can serve them all.
@@ -271,32 +277,32 @@ def _row_by_row(
     table = None
     if request.contexts is None and (takes_all_cells or table_pays):
         all_cells = None if takes_all_cells else xp.arange(num_cells, dtype=np.int32)[:, None]
-        table = server.values(num_draws, all_cells, None, hardware)
+        table = sampler.values(num_draws, all_cells, None, hardware)
 
     def values_in_context(cells: Array, context: Array) -> Array:
         """Return the shared draws of one decision's cells in its context, as (place, draw)."""
         shape = num_draws, len(context)
-        return server.draw(draws, cells[:, None], xp.broadcast_to(context, shape))
+        return sampler.draw(draws, cells[:, None], xp.broadcast_to(context, shape))
 
     def winners_of(decisions: Array) -> Array:
         """Return each draw's best places for these decisions, as (position, decision, draw)."""
-        offer = Offer.of(server, request, decisions)
+        offer = Offer.of(sampler, request, decisions)
         shape = size, len(decisions)
         every_place = xp.arange(size, dtype=np.int32)[:, None]
         cells = xp.broadcast_to(every_place if offer.cells is None else offer.cells, shape)
         if offer.contexts is not None:
             values = jax.vmap(values_in_context, (1, 0), 1)(cells, offer.contexts)
         elif table is None:
-            values = server.values(num_draws, cells.reshape(-1, 1), None, hardware)
+            values = sampler.values(num_draws, cells.reshape(-1, 1), None, hardware)
             values = values.reshape(*shape, -1)
         elif takes_all_cells:
             values = table[:, None]
         else:
             values = xp.take(table, cells, 0, mode="clip")
         tied_cells = every_place if takes_all_cells else cells
-        ties = partial(tie_breakers, server.stream, draws, tied_cells[..., None], size)
+        ties = partial(tie_breakers, sampler.stream, draws, tied_cells[..., None], size)
         values = xp.broadcast_to(values, (*shape, num_draws))
-        return ranked(values, ties, offer.allowed_in(len(decisions))[..., None], length)
+        return rank_allowed(values, ties, offer.allowed_in(len(decisions))[..., None], length)
 
     most_ranked = (8 if takes_all_cells else 2) * hardware.stored_tile // (size * num_draws)
     # In NumPy only the ranking must stay in the cache, and the rest is dear for each call. So there
@@ -311,7 +317,7 @@ def _row_by_row(
             winners = map_tiles(winners_of, len(decisions), most_ranked, decisions[0], axis=1)
         else:
             winners = winners_of(decisions)
-        return finish(Offer.of(server, request, decisions), decisions, winners)
+        return finish(Offer.of(sampler, request, decisions), decisions, winners)
 
     return map_tiles(tile, count, most_finished)
 
@@ -326,16 +332,16 @@ def decide(offer: Offer, decisions: Array, winners: Array, first: Count = 0) -> 
     xp = current_hardware().xp
     allowed = offer.allowed_in(len(decisions))
     num_allowed = allowed.sum(0, dtype=np.int32)
-    explores, pick = offer.server.picks(decisions + first, num_allowed)
+    explores, pick = offer.sampler.picks(decisions + first, num_allowed)
     greedy = take_along(winners, pick[None, :, None], 2)[..., 0]
     # An exploring slate takes distinct ranks among the allowed arms, which then become places.
     explored = nth_allowed(allowed, evenly_apart(pick, num_allowed, len(winners)))
     places = xp.where(explores[None], explored, greedy)
     chance = (winners == places[..., None]).mean(2, dtype=np.float32)
-    return offer.chosen(places, offer.server.mix(chance, places >= 0, num_allowed))
+    return offer.chosen(places, offer.sampler.mix(chance, places >= 0, num_allowed))
 
 
-def tabulate(offer: Offer, decisions: Array, winners: Array) -> Array:
+def tabulate_propensities(offer: Offer, decisions: Array, winners: Array) -> Array:
     """Return the propensity of every place, with axes (decision, place, position).
 
     ``winners`` is as for ``decide``. That gives the propensities of the chosen arms alone, and this
@@ -346,14 +352,14 @@ def tabulate(offer: Offer, decisions: Array, winners: Array) -> Array:
     chances = chances.reshape(*winners.shape[:2], -1).swapaxes(1, 2)
     allowed = offer.allowed_in(len(decisions))
     is_filled = xp.arange(len(winners))[:, None, None] < allowed.sum(0)
-    return offer.server.mix(chances, allowed[None] & is_filled, allowed.sum(0)).T
+    return offer.sampler.mix(chances, allowed[None] & is_filled, allowed.sum(0)).T
 
 
 @kernel("count", "slate_size", "propensities")
 def choose(
-    argument: Argument,
+    argument: PolicyArgument,
     key: Array,
-    known: Fit | Array,
+    known: PosteriorFit | Array,
     request: Request,
     count: int | None,
     slate_size: int | None,
@@ -366,15 +372,20 @@ def choose(
     None, and none of positions if ``slate_size`` is. This is the compiled program behind
     ``Policy.choose``.
     """
-    server = Server.of(argument, stream_of(key), known)
-    chosen = choices(server, request, count or 1, slate_size or 1, propensities, first)
+    sampler = PosteriorSampler.of(argument, stream_of(key), known)
+    chosen = choices(sampler, request, count or 1, slate_size or 1, propensities, first)
     decisions = 0 if count is None else slice(None)
     positions = 0 if slate_size is None else slice(None)
     return jax.tree.map(lambda array: array[decisions, positions], chosen)
 
 
 def choices(
-    server: Server, request: Request, size: int, length: int, propensities: bool, first: Count = 0
+    sampler: PosteriorSampler,
+    request: Request,
+    size: int,
+    length: int,
+    propensities: bool,
+    first: Count = 0,
 ) -> Chosen:
     """Return ``size`` slates of this ``length``, in the way that suits the request.
 
@@ -382,7 +393,7 @@ def choices(
     this, and a call outside ``jit`` may run it in NumPy, so both choose alike.
     """
     by_row = request.contexts is not None or bool(request.lengths)
-    width = request.width(server.policy.num_arms)
+    width = request.width(sampler.policy.num_arms)
     fresh_draws_are_cheap = (
         by_row or width <= FEW_ARMS or padded_size(width) * padded_size(size) <= _MOST_FRESH_VALUES
     )
@@ -391,12 +402,12 @@ def choices(
     def on(hardware: Hardware) -> Chosen:
         """Decide with the tile sizes of this hardware. ``by_platform`` keeps the device's form."""
         if integrates or (fresh_draws_are_cheap and not propensities):
-            return _from_fresh_draws(server, request, size, length, propensities, hardware, first)
+            return _from_fresh_draws(sampler, request, size, length, propensities, hardware, first)
         if by_row:
             return _row_by_row(
-                server, request, size, length, hardware, partial(decide, first=first)
+                sampler, request, size, length, hardware, partial(decide, first=first)
             )
-        arms, logged = _from_a_lottery(server, request, size, length, hardware, first)
+        arms, logged = _from_a_lottery(sampler, request, size, length, hardware, first)
         return arms, logged if propensities else None
 
     return by_platform(on)
@@ -404,16 +415,20 @@ def choices(
 
 @kernel("slate_size")
 def probabilities(
-    argument: Argument, key: Array, known: Fit | Array, request: Request, slate_size: int | None
+    argument: PolicyArgument,
+    key: Array,
+    known: PosteriorFit | Array,
+    request: Request,
+    slate_size: int | None,
 ) -> Array:
     """Run ``chances`` as one compiled program, from a key and a state's totals or their fit.
 
     ``Policy.probabilities`` calls it, unless the request can be served in NumPy.
     """
-    return chances(Server.of(argument, stream_of(key), known), request, slate_size)
+    return chances(PosteriorSampler.of(argument, stream_of(key), known), request, slate_size)
 
 
-def chances(server: Server, request: Request, slate_size: int | None) -> Array:
+def chances(sampler: PosteriorSampler, request: Request, slate_size: int | None) -> Array:
     """Return the propensity of everything on offer, with axes (decision, place, position).
 
     There is no axis of decisions if they all ask the same, and none of positions if ``slate_size``
@@ -422,22 +437,22 @@ def chances(server: Server, request: Request, slate_size: int | None) -> Array:
     """
     length = slate_size or 1
     count = max(request.lengths, default=1)
-    size = request.width(server.policy.num_arms)
+    size = request.width(sampler.policy.num_arms)
 
     def integrate(decisions: Array) -> Array:
         """Return these decisions' integrated propensities, with axes (decision, place, 1)."""
-        offer = Offer.of(server, request, decisions)
+        offer = Offer.of(sampler, request, decisions)
         allowed = offer.allowed_in(len(decisions))
         chances = offer.integrated(lax.broadcasted_iota(jnp.int32, allowed.shape, 0))
-        return server.mix(chances, allowed, allowed.sum(0)).T[..., None]
+        return sampler.mix(chances, allowed, allowed.sum(0)).T[..., None]
 
     def on(hardware: Hardware) -> Array:
         """Return the table with all three of its axes, in the way that suits the request."""
         if request.contexts is not None and length == 1:
             return map_tiles(integrate, count, hardware.stored_tile // (8 * size * size))
         if request.contexts is not None or request.lengths:
-            return _row_by_row(server, request, count, length, hardware, tabulate)
-        _, _, propensities = _lottery(server, request, length, hardware)
+            return _row_by_row(sampler, request, count, length, hardware, tabulate_propensities)
+        _, _, propensities = _lottery(sampler, request, length, hardware)
         return propensities.T[None]
 
     rows = slice(None) if request.lengths else 0
@@ -447,7 +462,7 @@ def chances(server: Server, request: Request, slate_size: int | None) -> Array:
 
 @kernel("count")
 def draw_values(
-    argument: Argument, key: Array, parts: Array, request: Request, count: int
+    argument: PolicyArgument, key: Array, parts: Array, request: Request, count: int
 ) -> Array:
     """Return ``count`` posterior draws of each offered arm's value, with axes (view, arm, draw).
 
@@ -456,14 +471,16 @@ def draw_values(
     loss, are computed from these. ``parts`` is a state's stored totals, and the request is of one
     decision.
     """
-    server = Server.of(argument, stream_of(key), traced_fit(argument, parts, with_hopes=True))
-    offer = Offer.of(server, request, jnp.zeros(1, jnp.uint32))
+    sampler = PosteriorSampler.of(
+        argument, stream_of(key), traced_fit(argument, parts, with_hopes=True)
+    )
+    offer = Offer.of(sampler, request, jnp.zeros(1, jnp.uint32))
 
     def of_view(posterior: PyTree) -> Array:
         """Return the draws of one of the posteriors, with axes (arm, draw)."""
-        own = server._replace(posterior=posterior)
+        own = sampler._replace(posterior=posterior)
         context = None if offer.contexts is None else offer.contexts[0]
         return by_platform(partial(own.values, count, offer.cells, context))
 
-    _, values = scan(lambda _, posterior: (None, of_view(posterior)), None, server.posterior)
+    _, values = scan(lambda _, posterior: (None, of_view(posterior)), None, sampler.posterior)
     return values

@@ -6,12 +6,12 @@ requests it serves. With no contexts, the code of ``decisions`` then runs in Num
 its draws from a kernel. Other work goes to a kernel in blocks of a fixed number of decisions.
 Either way the result is the one ``jit`` gives.
 
-An ``Argument`` is a policy as a kernel takes it, and a ``Fit`` holds its posterior. A *slate* is
-the ordered arms that one decision chooses, and a *position* is an index into it. A ``Request``
-holds a batch's contexts (features), mask of allowed arms, lists of candidate arms and groups, and
-its ``lengths`` are empty unless those differ between decisions. A *propensity* is the probability
-with which an arm is chosen. Inside ``in_numpy()``, code that is written for kernels runs on NumPy's
-arrays.
+A ``PolicyArgument`` is a policy as a kernel takes it, and a ``PosteriorFit`` holds its posterior.
+A *slate* is the ordered arms that one decision chooses, and a *position* is an index into it. A
+``Request`` holds a batch's contexts (features), mask of allowed arms, lists of candidate arms and
+groups, and its ``lengths`` are empty unless those differ between decisions. A *propensity* is the
+probability with which an arm is chosen. Inside ``in_numpy()``, code that is written for kernels
+runs on NumPy's arrays.
 """
 
 from collections.abc import Callable
@@ -23,11 +23,11 @@ from jaxboot._core.execution.hardware import CPU, in_numpy, runs_now
 from jaxboot._core.execution.mode import Mode, home_of
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.types import AnyArray, OptionalArray, PyTree
-from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.serving import decisions, featured
 from jaxboot.bandits.serving.lottery import FEW_ARMS
-from jaxboot.bandits.serving.posterior import Fit, Server, fit_of, traced_fit
+from jaxboot.bandits.serving.posterior import PosteriorFit, PosteriorSampler, fit_of, traced_fit
 from jaxboot.bandits.serving.requests import Request, padded_size
 from jaxboot.random import Key, as_argument, stream_of
 
@@ -54,7 +54,9 @@ def applies(policy: RewardModel, *arrays: PyTree) -> bool:
     return Mode(True, home=home_of(arrays)).hardware is CPU
 
 
-def fit(policy: RewardModel, argument: Argument, parts: AnyArray, shared: OptionalArray) -> Fit:
+def fit(
+    policy: RewardModel, argument: PolicyArgument, parts: AnyArray, shared: OptionalArray
+) -> PosteriorFit:
     """Fit the posterior to a state's stored sums: in NumPy or, with contexts, in a kernel.
 
     ``parts`` holds the sums of each arm, padded to as many arms as ``argument`` has. ``shared``
@@ -68,7 +70,9 @@ def fit(policy: RewardModel, argument: Argument, parts: AnyArray, shared: Option
 
 
 @kernel()
-def _fit_with_contexts(argument: Argument, parts: PyTree, shared: OptionalArray) -> Fit:
+def _fit_with_contexts(
+    argument: PolicyArgument, parts: PyTree, shared: OptionalArray
+) -> PosteriorFit:
     """Fit a regression policy, whose algebra is written for JAX alone, as one compiled program.
 
     ``shared`` is None unless the policy is ``Hybrid``, whose own fit is in ``featured``.
@@ -79,9 +83,9 @@ def _fit_with_contexts(argument: Argument, parts: PyTree, shared: OptionalArray)
 
 
 def choose(
-    argument: Argument,
+    argument: PolicyArgument,
     key: Key,
-    fitted: Fit,
+    fitted: PosteriorFit,
     request: Request,
     count: int,
     length: int,
@@ -113,13 +117,17 @@ def choose(
     is_quick = width <= FEW_ARMS or (length > 1 and propensities and width <= _SMALL_CATALOGUE)
     if is_plain and is_quick and count >= _LARGE_BATCH:
         return in_blocks(block, request, count, _LARGE_BLOCK if propensities else _LARGE_BATCH)
-    server = _server_in_numpy(argument, key, fitted)
+    sampler = _server_in_numpy(argument, key, fitted)
     with in_numpy():
-        return decisions.choices(server, request, count, length, propensities)
+        return decisions.choices(sampler, request, count, length, propensities)
 
 
 def probabilities(
-    argument: Argument, key: Key, fitted: Fit, request: Request, slate_size: int | None
+    argument: PolicyArgument,
+    key: Key,
+    fitted: PosteriorFit,
+    request: Request,
+    slate_size: int | None,
 ) -> np.ndarray:
     """Return the propensity of every arm on offer, for an eager ``Policy.probabilities``.
 
@@ -129,18 +137,18 @@ def probabilities(
     if request.contexts is not None:  # the algebra of a regression is written for JAX alone
         table = decisions.probabilities(argument, as_argument(key), fitted, request, slate_size)
         return np.asarray(table)
-    server = _server_in_numpy(argument, key, fitted)
+    sampler = _server_in_numpy(argument, key, fitted)
     with in_numpy():
-        return np.asarray(decisions.chances(server, request, slate_size))
+        return np.asarray(decisions.chances(sampler, request, slate_size))
 
 
-def _server_in_numpy(argument: Argument, key: Key, fitted: Fit) -> Server:
+def _server_in_numpy(argument: PolicyArgument, key: Key, fitted: PosteriorFit) -> PosteriorSampler:
     """Return the fitted policy with the key's random words, from which decisions are drawn.
 
     Eager choices and probabilities hand it to the code of ``decisions``. The words are a NumPy
     array, so that hashing them calls no JAX operation.
     """
-    return Server.of(argument, np.asarray(stream_of(key)), fitted)
+    return PosteriorSampler.of(argument, np.asarray(stream_of(key)), fitted)
 
 
 def in_blocks(

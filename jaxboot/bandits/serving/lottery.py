@@ -9,11 +9,11 @@ A *slate* is the ordered arms that a decision chooses, and a *position* is an in
 *place* is an index into the arms on offer, and a *cell* is an arm's row in the posterior. The
 probabilities are exact because they are counted from the same draws and tickets that decide.
 
-A ``Server`` is a fitted policy with the batch's ``stream``, the words of its random key. Its
-``values`` are posterior draws with axes (cell, draw), and ``narrowed`` keeps only some cells of its
-posterior. ``ranked`` gives the places of the best values in each draw, with axes (position, draw),
-and ``tie_breakers`` settles equal ones at random. A ``Hardware`` says how much work one kind of
-device should do at once, and whether ``xp`` is NumPy or JAX's.
+A ``PosteriorSampler`` is a fitted policy with the batch's ``stream``, the words of its random key.
+Its ``values`` are posterior draws with axes (cell, draw), and ``narrowed`` keeps only some cells of
+its posterior. ``rank_allowed`` gives the places of the best values in each draw, with axes
+(position, draw), and ``tie_breakers`` settles equal ones at random. A ``Hardware`` says how much
+work one kind of device should do at once, and whether ``xp`` is NumPy or JAX's.
 """
 
 from functools import partial
@@ -29,7 +29,12 @@ from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.tiles import map_tiles, take, take_along
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.types import AnyArray
-from jaxboot.bandits.serving.posterior import Server, evenly_apart, ranked, tie_breakers
+from jaxboot.bandits.serving.posterior import (
+    PosteriorSampler,
+    evenly_apart,
+    rank_allowed,
+    tie_breakers,
+)
 from jaxboot.bandits.serving.requests import LONGEST_SLATE
 from jaxboot.random import Address, Purpose, to_index
 
@@ -93,7 +98,7 @@ class Lottery(NamedTuple):
 
 
 def hold_lottery(
-    server: Server,
+    sampler: PosteriorSampler,
     cells: Array | None,
     allowed: Array,
     length: int,
@@ -109,19 +114,19 @@ def hold_lottery(
     """
     xp = hardware.xp
     size = len(allowed)
-    num_draws = server.policy.num_draws
+    num_draws = sampler.policy.num_draws
     if has_a_crowd and length <= LONGEST_SLATE:
         cells = xp.arange(size, dtype=np.int32)[:, None] if cells is None else cells
         # NumPy calls it under ``jit``, and a trace takes in its plain function.
         among_a_crowd = _among_a_crowd if xp is np else _among_a_crowd.function
-        return among_a_crowd(server, cells, allowed, length)
-    values = server.values(num_draws, cells, None, hardware)
-    ties = partial(tie_breakers, server.stream, xp.arange(num_draws, dtype=np.uint32), cells, size)
-    return Lottery(ranked(values, ties, allowed, length))
+        return among_a_crowd(sampler, cells, allowed, length)
+    values = sampler.values(num_draws, cells, None, hardware)
+    ties = partial(tie_breakers, sampler.stream, xp.arange(num_draws, dtype=np.uint32), cells, size)
+    return Lottery(rank_allowed(values, ties, allowed, length))
 
 
 @kernel("length")
-def _among_a_crowd(server: Server, cells: Array, allowed: Array, length: int) -> Lottery:
+def _among_a_crowd(sampler: PosteriorSampler, cells: Array, allowed: Array, length: int) -> Lottery:
     """Draw the likeliest arms, the *leaders*, one by one, and rank them against the crowd.
 
     A survey of all the arms says which lead. It also gives the crowd's best values, which are used
@@ -129,10 +134,10 @@ def _among_a_crowd(server: Server, cells: Array, allowed: Array, length: int) ->
     ``allowed`` are columns, as for ``hold_lottery``, and ``length`` is that of a slate.
     """
     size = len(allowed)
-    num_draws = server.policy.num_draws
+    num_draws = sampler.policy.num_draws
     hardware = current_hardware()
     draws = lax.iota(jnp.uint32, num_draws)
-    chances, best_values, best_places = _survey(server, cells, allowed[:, 0], length, hardware)
+    chances, best_values, best_places = _survey(sampler, cells, allowed[:, 0], length, hardware)
 
     top_chances, top_places = lax.top_k(jnp.where(allowed[:, 0], chances, -1), FEW_ARMS)
     num_allowed = allowed.sum(dtype=jnp.int32)
@@ -143,11 +148,11 @@ def _among_a_crowd(server: Server, cells: Array, allowed: Array, length: int) ->
 
     anonymous = lax.top_k(jnp.where(take(crowd, best_places), best_values, -jnp.inf), length)[0]
     # These draws are numbered after the survey's, so the leaders' values are independent of it.
-    top_values = server.values(num_draws, cells[top_places], None, hardware, first=num_draws)
+    top_values = sampler.values(num_draws, cells[top_places], None, hardware, first=num_draws)
     values = jnp.concatenate([top_values, anonymous[draws % len(anonymous)].T])
     enters = jnp.concatenate([leads, jnp.broadcast_to(crowd.any(), length)])[:, None]
-    ties = partial(tie_breakers, server.stream, draws, None, len(values))
-    winners = ranked(values, ties, enters, length)
+    ties = partial(tie_breakers, sampler.stream, draws, None, len(values))
+    winners = rank_allowed(values, ties, enters, length)
 
     # Recode the rows of ``values`` as a ``Lottery`` holds them. A winner of -1 reads the last code.
     crowd_codes = -2 - lax.iota(jnp.int32, length)
@@ -156,7 +161,7 @@ def _among_a_crowd(server: Server, cells: Array, allowed: Array, length: int) ->
 
 
 def _survey(
-    server: Server, cells: Array, allowed: Array, length: int, hardware: Hardware
+    sampler: PosteriorSampler, cells: Array, allowed: Array, length: int, hardware: Hardware
 ) -> tuple[Array, Array, Array]:
     """Estimate each arm's chance of making the slate, from as many draws of all as are affordable.
 
@@ -167,14 +172,14 @@ def _survey(
     each place.
     """
     size = len(cells)
-    policy = server.policy
-    one = server.narrowed(cells[:1])
+    policy = sampler.policy
+    one = sampler.narrowed(cells[:1])
     # This hook gives the chance that an arm's draw exceeds a value, or None if it is not known.
     knows_tails = policy.chance_above(one.posterior, jnp.zeros((1, 1), jnp.float32)) is not None
     budget = _SURVEY_VALUES_WITH_TAILS if knows_tails else _SURVEY_VALUES_WITHOUT_TAILS
     affordable = budget >> (size - 1).bit_length()
     count = min(max(affordable, _LEAST_SURVEY_DRAWS), policy.num_draws)
-    values = server.values(count, cells, None, hardware)
+    values = sampler.values(count, cells, None, hardware)
     values = jnp.where(allowed[:, None] & ~jnp.isnan(values), values, -jnp.inf)
     kept = min(FEW_ARMS + length, size)  # enough to fill a slate when the leaders are taken out
     if knows_tails:
@@ -185,32 +190,32 @@ def _survey(
             last = best[None, :, length - 1]
             runner_up = best[None, :, length]
             bars = jnp.where(values[rows] >= last, runner_up, last)
-            own = server.narrowed(cells[rows]).posterior
+            own = sampler.narrowed(cells[rows]).posterior
             return stored(lambda: jnp.asarray(policy.chance_above(own, bars))).mean(1)
 
         return map_tiles(chance, size, hardware.stored_tile // (4 * count)), best, places
 
     # top_k gives a tie to the first arm, so each draw begins at a random one.
-    word, spare, *_ = Address(server.stream, lax.iota(jnp.uint32, count)).words(Purpose.INDEX)
+    word, spare, *_ = Address(sampler.stream, lax.iota(jnp.uint32, count)).words(Purpose.INDEX)
     starts = to_index(word, spare, size, size)[:, None]
     best, rolled_places = lax.top_k(jax.vmap(jnp.roll)(values.T, -starts[:, 0]), kept)
     places = (rolled_places + starts) % size
     wins = jnp.zeros(size, jnp.float32).at[places[:, :length]].add(1 / count)
     # Arms with one posterior have one chance, which their wins together estimate.
-    alike = allowed & _is_like_a_new_arm(server, cells, allowed & server.is_new[cells[:, 0]])
+    alike = allowed & _is_like_a_new_arm(sampler, cells, allowed & sampler.is_new[cells[:, 0]])
     pooled_wins = jnp.where(alike, wins, 0).sum() / alike.sum()
     return jnp.where(alike, pooled_wins, wins).astype(jnp.float32), best, places
 
 
-def _is_like_a_new_arm(server: Server, cells: Array, is_new: Array) -> Array:
+def _is_like_a_new_arm(sampler: PosteriorSampler, cells: Array, is_new: Array) -> Array:
     """Mark the arms with no data, of ``is_new``, that have the same posterior as the first such.
 
     The survey pools their wins, since its few draws would give most of them none. Priors may differ
     by arm, so having no data is not enough. ``is_new`` and the result have an entry for each place.
     """
-    arrays = jax.tree.leaves(server.narrowed(cells).posterior)
+    arrays = jax.tree.leaves(sampler.narrowed(cells).posterior)
     # Each array's axis of arms, or -1 if all arms share it.
-    axes = jax.tree.leaves(server.arm_axes())
+    axes = jax.tree.leaves(sampler.arm_axes())
     for array, axis in zip(arrays, axes, strict=True):
         if axis >= 0:
             rows = jnp.moveaxis(array, axis, 0).reshape(len(cells), -1)

@@ -21,9 +21,9 @@ Arms run along the first axis, and decisions or draws along the last. The code r
 which is a jitted function, or in NumPy when that is the ``current_hardware()``.
 
 *Groups* are separate bandits with the same arms, and a *context* is the features of one decision.
-An ``Argument`` is a policy whose numeric options travel as arrays, and its ``in_float64()`` is the
-policy with their true values. ``stored`` makes XLA write a result to memory and not fuse it into
-its users, which changes only the speed.
+A ``PolicyArgument`` is a policy whose numeric options travel as arrays, and its ``in_float64()``
+is the policy with their true values. ``stored`` makes XLA write a result to memory and not fuse it
+into its users, which changes only the speed.
 """
 
 from collections.abc import Callable
@@ -41,7 +41,7 @@ from jaxboot._core.execution.tiles import map_tiles
 from jaxboot._core.execution.wide import in_float64
 from jaxboot._core.types import AnyArray, PyTree
 from jaxboot.bandits.policies import totals as _totals
-from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.serving.pairs import draw_pairs
 from jaxboot.random import Address, Noise, Purpose, to_index
@@ -53,7 +53,7 @@ _VERY_MANY_ARMS = 2**14
 _MOST_ARMS_TO_COUNT = 64
 
 
-class Fit(NamedTuple):
+class PosteriorFit(NamedTuple):
     """All that decisions need to know of a state, which is what a policy has learnt."""
 
     posterior: PyTree
@@ -61,7 +61,7 @@ class Fit(NamedTuple):
     is_new: Array  # for each cell, whether it has no data; such arms often share a posterior
 
 
-def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
+def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> PosteriorFit:
     """Fit the posterior to the totals that ``parts`` stores, in NumPy or with x64 mode on.
 
     With no contexts, the totals may end in an axis of independent bandits, one for each decision.
@@ -74,7 +74,7 @@ def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
     in float32, in which decisions draw from it.
     """
     xp = current_hardware().xp
-    totals = _totals.join(parts)
+    totals = _totals.join_totals(parts)
     is_new = totals[:, 0] == 0
     if totals.ndim == 2 and policy.context_size is None:
         totals = totals[..., None]  # one bandit, which serves every decision
@@ -86,23 +86,23 @@ def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Fit:
         views = [x for x in (posterior, policy._hopeful_posterior(totals)) if x is not None]
         posterior = jax.tree.map(lambda *each: xp.stack(each), *views)
     posterior = jax.tree.map(lambda x: x.astype(np.float32), posterior)
-    return Fit(posterior, exploration_threshold(policy, by_group), is_new)
+    return PosteriorFit(posterior, exploration_threshold(policy, by_group), is_new)
 
 
-def traced_fit(argument: Argument, parts: Array, with_hopes: bool = False) -> Fit:
+def traced_fit(argument: PolicyArgument, parts: Array, with_hopes: bool = False) -> PosteriorFit:
     """Do ``fit_of`` in float64 inside a trace. ``argument`` is the policy as a kernel takes it.
 
     Kernels fit by this, since the totals need 64 bits even when the user's x64 mode is off.
     """
 
     @in_float64
-    def fit(parts: Array, argument: Argument) -> Fit:
+    def fit(parts: Array, argument: PolicyArgument) -> PosteriorFit:
         return fit_of(argument.in_float64(), parts, with_hopes)
 
     return by_platform(lambda _: fit(parts, argument))
 
 
-class Server(NamedTuple):
+class PosteriorSampler(NamedTuple):
     """A fitted policy with the random stream of one batch.
 
     Every way of deciding takes its posterior draws and its exploration from one.
@@ -111,17 +111,19 @@ class Server(NamedTuple):
     policy: RewardModel
     stream: AnyArray
     posterior: PyTree
-    threshold: Array  # as in a ``Fit``
+    threshold: Array  # as in a ``PosteriorFit``
     is_new: Array
     draw_inputs: dict[str, PyTree]  # the policy's options that its draws read, as arrays
 
     @classmethod
-    def of(cls, argument: Argument, stream: AnyArray, known: Fit | Array) -> "Server":
+    def of(
+        cls, argument: PolicyArgument, stream: AnyArray, known: PosteriorFit | Array
+    ) -> "PosteriorSampler":
         """Make one from a state's totals, or from a fit that was made of them before.
 
         Outside ``jit`` a policy keeps the fit between calls, while a trace has only the totals.
         """
-        fit = known if isinstance(known, Fit) else traced_fit(argument, known)
+        fit = known if isinstance(known, PosteriorFit) else traced_fit(argument, known)
         return cls(argument.policy, stream, *fit, argument.draw_inputs)
 
     def draws_a_tile(self, hardware: Hardware, num_arms: int) -> int:
@@ -157,8 +159,8 @@ class Server(NamedTuple):
             doubled = shapes_for(2 * policy._num_cells)
         return jax.tree.map(growing_axis, own, doubled)
 
-    def narrowed(self, cells: Array | None) -> "Server":
-        """Return a server whose arms are only these cells, or this one if ``cells`` is None.
+    def narrowed(self, cells: Array | None) -> "PosteriorSampler":
+        """Return a sampler whose arms are only these cells, or this one if ``cells`` is None.
 
         ``cells`` has one column for all decisions or, with no contexts, may have one for each. A
         decision among a few candidates, or in one group, then pays for no other arm's draws.
@@ -270,18 +272,18 @@ class Server(NamedTuple):
             inputs: PyTree, posterior: PyTree, stream: AnyArray, allowed: Array | None, draws: Array
         ) -> Array:
             """Rank one draw for each decision. What ``vmap`` may batch comes as an argument."""
-            server = self._replace(posterior=posterior, stream=stream, draw_inputs=inputs)
+            sampler = self._replace(posterior=posterior, stream=stream, draw_inputs=inputs)
 
             def of_row(draw: Array, cells: Array, context: Array) -> Array:
                 """Draw the values of one decision's own cells, in its own context."""
-                return server.draw(draw[None], cells[:, None], context[None])[:, 0]
+                return sampler.draw(draw[None], cells[:, None], context[None])[:, 0]
 
             if contexts is not None and cells is not None and cells.shape[1] > 1:
                 values = jax.vmap(of_row, (0, 1, 0), 1)(draws, cells, contexts)
             else:
-                values = stored(lambda: server.draw(draws, cells, contexts))
+                values = stored(lambda: sampler.draw(draws, cells, contexts))
             ties = partial(tie_breakers, stream, draws, cells, len(values))
-            return ranked(values, ties, allowed, length)
+            return rank_allowed(values, ties, allowed, length)
 
         if contexts is None and cells is None and xp is jnp:
             column = self.stream[:, None]
@@ -374,7 +376,9 @@ def tie_breakers(stream: AnyArray, draws: Array, cells: Array | None, size: int)
     return (bits >> 1).astype(np.int32)
 
 
-def ranked(values: Array, ties: Callable[[], Array], allowed: Array | None, length: int) -> Array:
+def rank_allowed(
+    values: Array, ties: Callable[[], Array], allowed: Array | None, length: int
+) -> Array:
     """Return the places of the ``length`` best allowed values down the first axis.
 
     In the result that axis is of positions, best first, and holds -1 once no allowed value is left.
@@ -407,7 +411,7 @@ def ranked(values: Array, ties: Callable[[], Array], allowed: Array | None, leng
 def ranked_in_numpy(
     values: AnyArray, ties: Callable[[], AnyArray], allowed: AnyArray | None, length: int
 ) -> Any:
-    """Do as ``ranked`` does for values above minus infinity, but hash only if some of them tie.
+    """Do as ``rank_allowed`` does for values above minus infinity, but hash only if some tie.
 
     Decisions that are made in NumPy, so as to compile nothing, rank by this. ``values`` has places
     along its first axis, where the result has positions.

@@ -12,8 +12,8 @@ explores, and whose hash picks the column or the arm.
 A *propensity* is the probability with which an arm is chosen. *Groups* are separate bandits with
 the same arms. A general ``Request`` holds contexts, a mask of allowed arms, candidate arms and
 groups, each for all decisions or with a row for each. A state's *totals* are the sums that the
-policy has learnt, and their ``Fit`` holds the posterior and each group's threshold for exploring.
-The *general reader* is ``requests.read``, which checks any form of request.
+policy has learnt, and their ``PosteriorFit`` holds the posterior and each group's threshold for
+exploring. The *general reader* is ``requests.read``, which checks any form of request.
 """
 
 import functools
@@ -30,13 +30,18 @@ from jaxboot._core.execution.hardware import by_platform
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.inputs.options import check_size, whole_number
 from jaxboot._core.types import AnyArray, Data, Numbers, is_traced
-from jaxboot.bandits.policies.argument import Argument
+from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.serving import requests
 from jaxboot.bandits.serving.chosen import Decision
 from jaxboot.bandits.serving.pairs import LOWEST
-from jaxboot.bandits.serving.posterior import Fit, Server, ranked_in_numpy, traced_fit
+from jaxboot.bandits.serving.posterior import (
+    PosteriorFit,
+    PosteriorSampler,
+    ranked_in_numpy,
+    traced_fit,
+)
 from jaxboot.random import Key, stream_of
 
 # A large catalogue gets fewer draws for each arm, to keep the table within so many values, but
@@ -165,7 +170,7 @@ class Snapshot:
             values = self._table[group].take(offer, 0)
             place = pick % size if explores else int(values[:, pick % num_draws].argmax())
             own = values[place].copy()
-            values[place] = -np.inf  # ``take`` has made a copy, so the table is untouched
+            values[place] = -np.inf  # ``take_snapshot`` has made a copy, so the table is untouched
             best_of_others = np.maximum.reduce(values)
             if not np.count_nonzero(own == best_of_others):
                 wins = np.count_nonzero(own > best_of_others)
@@ -298,8 +303,12 @@ def _as_word(stream: AnyArray) -> int:
     return int.from_bytes(np.asarray(stream).tobytes()[:8], "little")
 
 
-def take(
-    policy: RewardModel, state: State, argument: Argument, key: Key, known: Fit | AnyArray
+def take_snapshot(
+    policy: RewardModel,
+    state: State,
+    argument: PolicyArgument,
+    key: Key,
+    known: PosteriorFit | AnyArray,
 ) -> Snapshot:
     """Make a snapshot, by drawing its table from a state's totals or from their fit, ``known``.
 
@@ -313,7 +322,7 @@ def take(
     affordable = 1 << (draws_that_fit.bit_length() - 1)  # rounded down to a power of two
     num_draws = min(policy.num_draws, max(affordable, _FEWEST_DRAWS))
     check_size("The snapshot", num_cells * num_draws, 2**29, "Use fewer arms or groups.")
-    fitted = known if isinstance(known, Fit) else _fit(argument, known)
+    fitted = known if isinstance(known, PosteriorFit) else _fit(argument, known)
     table = np.empty((num_cells, num_draws), np.float32)
     size = min(num_cells, max(_VALUES_A_CALL // num_draws, 1))
     draw: Callable[..., Array] = functools.partial(_draw, argument, stream, fitted)
@@ -330,7 +339,7 @@ def take(
 
 
 @kernel()
-def _fit(argument: Argument, parts: Any) -> Fit:
+def _fit(argument: PolicyArgument, parts: Any) -> PosteriorFit:
     """Fit the posterior to a state's stored totals, when the policy has no fit at hand.
 
     It is a program of its own, so that the calls which fill the table share one fit.
@@ -340,9 +349,9 @@ def _fit(argument: Argument, parts: Any) -> Fit:
 
 @kernel("size", "num_draws")
 def _draw(
-    argument: Argument,
+    argument: PolicyArgument,
     stream: AnyArray,
-    fitted: Fit,
+    fitted: PosteriorFit,
     first: Numbers,
     size: int,
     num_draws: int,
@@ -352,8 +361,8 @@ def _draw(
     Every value is raised to at least ``LOWEST``, so that minus infinity can mark an arm that is
     out. The table is filled by several such calls, which bounds the memory on the device.
     """
-    server = Server.of(argument, stream, fitted)
+    sampler = PosteriorSampler.of(argument, stream, fitted)
     is_whole = size == argument.policy._num_cells and argument.policy.num_groups is None
     cells = None if is_whole else lax.iota(jnp.int32, size)[:, None] + first
-    values = by_platform(functools.partial(server.values, num_draws, cells, None))
+    values = by_platform(functools.partial(sampler.values, num_draws, cells, None))
     return jnp.where(values > LOWEST, values, LOWEST)

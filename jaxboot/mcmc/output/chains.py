@@ -30,7 +30,7 @@ from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.inputs.options import central_levels, check_size, require, whole_number
-from jaxboot._core.printing import Interval, Summary, require_one, some_of, warn
+from jaxboot._core.printing import Interval, Summary, list_labels, require_one, warn
 from jaxboot._core.tree import Layout, Tree, flatten
 from jaxboot._core.types import FLOAT64, AnyArray, Data, PyTree, UserFunction, is_traced, namespace
 from jaxboot.mcmc._ensemble import Run
@@ -38,10 +38,10 @@ from jaxboot.mcmc._sampling import Drawn, Sampler
 from jaxboot.mcmc.output import prediction
 from jaxboot.mcmc.output.circles import Circles
 from jaxboot.mcmc.output.diagnostics import ess, mcse, nested_r_hat, r_hat
-from jaxboot.mcmc.output.evidence import Evidence, estimate, proposals
+from jaxboot.mcmc.output.evidence import Evidence, draw_from_mixture, estimate_evidence
 from jaxboot.mcmc.output.inference_data import to_arviz
-from jaxboot.mcmc.output.modes import Modes, Visits, describe, stride
-from jaxboot.mcmc.output.outcome import Judged, fields_of, judged
+from jaxboot.mcmc.output.modes import Modes, Visits, describe_modes, visit_stride
+from jaxboot.mcmc.output.outcome import Judged, fields_of, judge_draws
 from jaxboot.mcmc.output.prediction import Prediction, central_interval
 from jaxboot.mcmc.output.verdict import Sizes, Verdict
 from jaxboot.mcmc.target.density import Density, read_arrays, slack_of
@@ -120,7 +120,7 @@ class Chains(Tree):
         The modes' weights and the evidence are estimated from these, which bounds their cost.
         """
         positions, values = self._drawn.draws
-        kept = slice(None, None, stride(positions.shape))
+        kept = slice(None, None, visit_stride(positions.shape))
         return Visits(positions[kept], values[kept], self._modes_of_visits)
 
     @property
@@ -162,9 +162,9 @@ class Chains(Tree):
         """
         if self.log_density.ndim > 2:
             return jax.vmap(attrgetter("modes"))(self)
-        step = stride(self._drawn.draws.position.shape)
+        step = visit_stride(self._drawn.draws.position.shape)
         samples = jax.tree.map(lambda leaf: leaf[:, ::step], self.samples)
-        return describe(self._visits, samples, self._run.moves.mixture.room, self._circles)
+        return describe_modes(self._visits, samples, self._run.moves.mixture.room, self._circles)
 
     def extend(self, num_samples: int) -> "Chains":
         """Draw ``num_samples`` more from each chain, and judge the old and new draws together.
@@ -172,7 +172,7 @@ class Chains(Tree):
         >>> jb.metropolis(0, lambda x: -x * x / 2, 0.0).extend(500).samples.shape
         (256, 1500)
         """
-        require_one("extend", self._is_one)
+        require_one("extend", self._is_single_and_concrete)
         chains, length = self.log_density.shape
         count = whole_number("num_samples", num_samples)
         size = (length + count) * chains * (self._density.size_of_a_draw() + 1)
@@ -184,7 +184,7 @@ class Chains(Tree):
         with self._as_sampled("extend") as density, mode.scope():
             earlier = Drawn(mode.fetch(self._run), mode.fetch(self._drawn.tally), self._drawn.draws)
             drawn = Sampler(density, earlier, mode, count)(int(self._sizes.thin))
-            outcome = judged(density, drawn, mode.fetch(self._sizes), mode)
+            outcome = judge_draws(density, drawn, mode.fetch(self._sizes), mode)
         longer = Chains._of(outcome, density, self._density, mode)
         if not longer.converged:
             warn(longer.verdict())
@@ -217,13 +217,15 @@ class Chains(Tree):
         count = min(2**12 if self._density.is_costly else 2**15, 2**22 // self._density.layout.size)
         if not runs_now(self):
             density = self._density.inspected(self._run.state.position.dtype)[0]
-            evidence = estimate(density, self._run, self._visits, proposals(self._run, count))
+            evidence = estimate_evidence(
+                density, self._run, self._visits, draw_from_mixture(self._run, count)
+            )
             return jax.tree.map(lambda x: jnp.where(self.converged, x, np.nan), evidence)
         if not self.converged:
             warn(f"The evidence is no better than the draws. {self.verdict()}")
         with self._as_sampled("log_evidence") as density, np.errstate(all="ignore"):
-            inputs = self._run, self._visits, proposals(self._run, count)
-            return estimate(density, *jax.tree.map(np.asarray, inputs))
+            inputs = self._run, self._visits, draw_from_mixture(self._run, count)
+            return estimate_evidence(density, *jax.tree.map(np.asarray, inputs))
 
     @contextmanager
     def _as_sampled(self, task: str) -> Iterator[Density]:
@@ -258,7 +260,7 @@ class Chains(Tree):
 
     def verdict(self) -> str:
         """In plain words: whether the run converged, and if not, what to change."""
-        require_one("verdict", self._is_one)
+        require_one("verdict", self._is_single_and_concrete)
         sentences = ["Converged."]
         if not self.converged:
             names = self._density.layout.names("x")
@@ -269,13 +271,13 @@ class Chains(Tree):
 
     def table(self) -> tuple[list[str], np.ndarray]:
         """Each parameter's name, and the draws as one array of shape (chain, draw, parameter)."""
-        require_one("table", self._is_one)
+        require_one("table", self._is_single_and_concrete)
         samples = jax.tree.map(np.asarray, self.samples)
         return Layout.of(samples, 2).names("x"), flatten(samples, FLOAT64, 2)
 
     def summary(self, level: float = 0.95) -> Summary:
         """Each parameter's estimates and diagnostics, and the verdict."""
-        require_one("summary", self._is_one)
+        require_one("summary", self._is_single_and_concrete)
         levels = central_levels(level)
         names = Layout.of(self.samples, 2).names("x")
         # Small draws are summarised in NumPy, and large ones on the accelerator if there is one.
@@ -347,19 +349,19 @@ class Chains(Tree):
         A NumPyro model adds its observed data and their pointwise log likelihood, for ``az.loo``.
         That is thinned to some 16 million values, but no further than to about 1,000 draws.
         """
-        require_one("to_arviz", self._is_one)
+        require_one("to_arviz", self._is_single_and_concrete)
         if not isinstance(self._density, Model):
             return to_arviz(self.samples, self.log_density, None)
         with self._as_sampled("to_arviz") as model:
             return to_arviz(self.samples, self.log_density, cast(Model, model))
 
     def __repr__(self) -> str:
-        if not self._is_one:
+        if not self._is_single_and_concrete:
             return "<Metropolis chains; traced or batched>"
         return "\n".join([self._title(), *self._notes()])
 
     @property
-    def _is_one(self) -> bool:
+    def _is_single_and_concrete(self) -> bool:
         """Whether this is a single run with concrete values, neither traced nor batched."""
         return not is_traced(self) and np.ndim(self.log_density) == 2
 
@@ -388,4 +390,4 @@ class Chains(Tree):
         for i, row in enumerate(np.asarray(flatten(modes.centre, np.float32, 1))):
             centre = [f"{name} = {value:.3g}" for name, value in zip(names, row, strict=True)]
             weight = f"{modes.weight[i]:.3f} +- {modes.standard_error[i]:.3f}"
-            yield f"Mode {i + 1}: weight {weight}, at {some_of(centre, np.ones(len(row)))}."
+            yield f"Mode {i + 1}: weight {weight}, at {list_labels(centre, np.ones(len(row)))}."

@@ -3,7 +3,7 @@
 A plain mean or quantile is wrong for draws that straddle a bound, so a result's means, intervals
 and modes go through ``Circles``. ``samples`` is a pytree with leading axes (chain, draw). The
 ``Space`` holds the bounds as flat rows, and its ``is_angle`` marks the periodic numbers. ``TURN``
-is 2 pi, and ``wrapped`` brings angles to within pi of 0.
+is 2 pi, and ``wrap_angles`` brings angles to within pi of 0.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxboot._core.types import AnyArray, PyTree, namespace
-from jaxboot.mcmc.target.space import TURN, Space, wrapped
+from jaxboot.mcmc.target.space import TURN, Space, wrap_angles
 
 
 class Circles(NamedTuple):
@@ -66,7 +66,7 @@ class Circles(NamedTuple):
         def one(draws: AnyArray, centre: AnyArray, period: AnyArray) -> AnyArray:
             if draws.dtype.kind != "f":
                 return draws
-            turns = wrapped(_as_angles(draws - centre, period), np.True_) / TURN
+            turns = wrap_angles(_as_angles(draws - centre, period), np.True_) / TURN
             return namespace(draws, period).where(period > 0, centre + period * turns, draws)
 
         centres = self.means(samples, lambda draws: draws.mean((0, 1)))

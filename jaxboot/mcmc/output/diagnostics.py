@@ -20,7 +20,7 @@ from jaxboot._core.execution.placement import run_where_it_lies
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.inputs.arrays import as_numbers
-from jaxboot._core.inputs.options import choice, whole_number
+from jaxboot._core.inputs.options import one_of, whole_number
 from jaxboot._core.quantiles import running_max
 from jaxboot._core.types import FLOAT64, AnyArray, Data, Numbers, namespace
 
@@ -64,7 +64,7 @@ def ess(draws: Data, kind: str = "bulk") -> AnyArray:
     True
     """
     forms = {"bulk": _bulk_ess, "tail": _tail_ess, "mean": _mean_ess}
-    return _each_quantity(forms[choice("kind", kind, forms)], draws)
+    return _each_quantity(forms[one_of("kind", kind, forms)], draws)
 
 
 @entry_point
@@ -80,7 +80,7 @@ def mcse(draws: Data, of: str | float = "mean") -> AnyArray:
     if not isinstance(of, str):
         return _each_quantity(_quantile_error, draws, float(of))
     forms = {"mean": _mean_error, "sd": _sd_error}
-    return _each_quantity(forms[choice("of", of, forms)], draws)
+    return _each_quantity(forms[one_of("of", of, forms)], draws)
 
 
 def _each_quantity(function: Callable[..., AnyArray], draws: Data, *options: object) -> AnyArray:

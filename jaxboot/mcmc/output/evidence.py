@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.execution.hardware import by_platform
-from jaxboot._core.execution.loops import repeat
+from jaxboot._core.execution.loops import repeat_while
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.types import AnyArray, Count, namespace
 from jaxboot.mcmc._ensemble import Run
@@ -40,10 +40,11 @@ class Evidence(NamedTuple):
 
 
 @kernel("count")
-def proposals(run: Run, count: int) -> Array:
+def draw_from_mixture(run: Run, count: int) -> Array:
     """Return ``count`` independent draws from the run's mixture, with axes (coordinate, draw).
 
-    These are the ``fresh`` draws of ``estimate``. Their random numbers are not those of any step.
+    These are the ``fresh`` draws of ``estimate_evidence``. Their random numbers are not those of
+    any step.
     """
     mixture = run.moves.mixture
     one_position = run.state.position[:, :1]
@@ -69,7 +70,7 @@ def proposals(run: Run, count: int) -> Array:
     return by_platform(lambda _: mixture.select(labels, draw))
 
 
-def estimate(density: Density, run: Run, visits: Visits, fresh: AnyArray) -> Evidence:
+def estimate_evidence(density: Density, run: Run, visits: Visits, fresh: AnyArray) -> Evidence:
     """Estimate the log evidence from the chains' visits, and ``fresh`` draws of the mixture.
 
     This is Meng and Wong's (1996) optimal bridge, with Frühwirth-Schnatter's (2004) error. The
@@ -108,7 +109,7 @@ def estimate(density: Density, run: Run, visits: Visits, fresh: AnyArray) -> Evi
         return iteration + 1, log_z + change, abs(change)
 
     start = 0, xp.zeros_like(guess), xp.ones_like(guess)
-    _, log_z, _ = repeat(goes_on, improve, start, xp is jnp)
+    _, log_z, _ = repeat_while(goes_on, improve, start, xp is jnp)
     of_draws, of_fresh = bridge_terms(log_z)
     # The chains' draws are correlated, so their error comes from the means of batches.
     variance = _relative_variance(batch_means(of_draws)) + _relative_variance(of_fresh)

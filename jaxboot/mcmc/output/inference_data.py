@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxboot._core.execution.tiles import ceil_div
-from jaxboot._core.functions.bound import isolated
+from jaxboot._core.functions.bound import with_copied_constants
 from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.printing import import_extra, warn
 from jaxboot._core.tree import Layout
@@ -92,12 +92,12 @@ def _observations(model: Model, samples: PyTree, axes: dict[str, np.ndarray]) ->
 def _at_observations(model: Model, quantity: Any, draw: PyTree) -> dict[str, AnyArray]:
     """Return ``quantity(site)`` for each observed site of the model, at one posterior draw.
 
-    The quantity is the observed value, or its log likelihood. ``isolated`` lets the model be traced
-    on copies of the NumPy arrays that it closes over.
+    The quantity is the observed value, or its log likelihood. ``with_copied_constants`` lets the
+    model be traced on copies of the NumPy arrays that it closes over.
     """
 
     def compute() -> dict[str, AnyArray]:
         sites = model.sites_at(draw)
         return {name: quantity(site) for name, site in sites.items() if is_observation(site)}
 
-    return isolated(compute)
+    return with_copied_constants(compute)

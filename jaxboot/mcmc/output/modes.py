@@ -63,7 +63,7 @@ class Visits(NamedTuple):
 
         This is done once after sampling, for the verdict and for ``Chains.modes``.
         """
-        kept = slice(None, None, stride(positions.shape))
+        kept = slice(None, None, visit_stride(positions.shape))
         positions = positions[kept]
         values = log_density[kept]
         xp = namespace(values)
@@ -82,7 +82,7 @@ class Visits(NamedTuple):
         return self.modes[:, None] == np.arange(room, dtype=np.int8)[None, :, None]
 
 
-def stride(shape: tuple[int, ...]) -> int:
+def visit_stride(shape: tuple[int, ...]) -> int:
     """Return the thinning that makes ``Visits`` of draws of this shape, leaving at least four.
 
     ``Chains`` keeps only the visits' modes, and finds the same draws again by this.
@@ -139,7 +139,7 @@ def batch_means(values: AnyArray) -> AnyArray:
     return namespace(values).moveaxis(means, 0, -1).reshape(*values.shape[1:-1], -1)
 
 
-def describe(visits: Visits, samples: PyTree, room: int, circles: Circles) -> Modes:
+def describe_modes(visits: Visits, samples: PyTree, room: int, circles: Circles) -> Modes:
     """Return each mode's share of the visits, the error of that by batch means, and its centre.
 
     ``samples`` are the user's parameters at those visits, with leading axes (chain, draw).

@@ -93,7 +93,7 @@ def check_against_nuts(
     >>> jb.mcmc.check_against_nuts(1, chains).passed
     True
     """
-    require_one("check_against_nuts", chains._is_one)
+    require_one("check_against_nuts", chains._is_single_and_concrete)
     if samples is not None and Layout.of(samples, 2) != Layout.of(chains.samples, 2):
         raise ValueError("samples must be shaped as chains.samples, with axes (chain, draw).")
     lengths = whole_number("num_warmup", num_warmup), whole_number("num_samples", num_samples, 4)

@@ -30,7 +30,7 @@ from jaxboot.mcmc._sampling import Drawn
 from jaxboot.mcmc.output.modes import Visits
 from jaxboot.mcmc.output.verdict import Sizes, Verdict, has_run_off, judge
 from jaxboot.mcmc.target.density import Density
-from jaxboot.mcmc.target.space import Space, wrapped
+from jaxboot.mcmc.target.space import Space, wrap_angles
 
 _COARSE = 0.1  # rounding blurs a target beyond this, in standard deviations or in log density
 
@@ -47,7 +47,7 @@ class Judged(NamedTuple):
     jump_rate: AnyArray
 
 
-def judged(density: Density, drawn: Drawn, sizes: Sizes, mode: Mode) -> Judged:
+def judge_draws(density: Density, drawn: Drawn, sizes: Sizes, mode: Mode) -> Judged:
     """Run the convergence checks. Call it in ``mode.scope()``, which sets precision and device.
 
     All sampling ends with this, and ``jb.metropolis`` decides from the verdict whether to go on for
@@ -105,7 +105,7 @@ def _judge(inputs: tuple[Space, AnyArray, Drawn, Numbers], thin: int) -> tuple[P
         mean_sine = xp.sin(visits.positions).mean((0, 2))[:, None]
         mean_cosine = xp.cos(visits.positions).mean((0, 2))[:, None]
         centres = xp.where(space.angles_in_a_column, xp.arctan2(mean_sine, mean_cosine), 0)
-        columns = wrapped(columns - centres[None], space.angles_in_a_column)
+        columns = wrap_angles(columns - centres[None], space.angles_in_a_column)
     table = xp.concatenate([columns, values[:, None].astype(dtype)], 1)
     blurred = is_blurred(space, run)
     ran_off = has_run_off(visits.positions, is_stretched)

@@ -5,7 +5,7 @@ called *on the host*, in a Python loop. Its ``inputs`` are a list of pytrees wit
 their first axis: a key for each if it takes one, and then the positions.
 
 A *row* is the inputs of one draw. A position may hold settings that are not sampled, such as an
-activation function, and ``released`` takes those out of their wrappers. A ``Function`` is a
+activation function, and ``with_held_values`` takes those out of their wrappers. A ``Function`` is a
 callable with its last arguments bound.
 """
 
@@ -24,7 +24,7 @@ from jaxboot._core.printing import Interval
 from jaxboot._core.quantiles import defined_quantiles
 from jaxboot._core.tree import Layout, flatten
 from jaxboot._core.types import PyTree, UserFunction, namespace
-from jaxboot.mcmc.target.space import released
+from jaxboot.mcmc.target.space import with_held_values
 
 
 def central_interval(draws: PyTree, level: float) -> Interval:
@@ -46,7 +46,7 @@ def _call_released(*inputs: PyTree) -> PyTree:
     The user's function comes last so that it can be bound as an argument, and its data traced.
     """
     function = inputs[-1]
-    return function(*released(inputs[:-1]))
+    return function(*with_held_values(inputs[:-1]))
 
 
 @entry_points
@@ -84,7 +84,7 @@ def values_of(function: Function, inputs: list[PyTree], eager: bool, is_model: b
 
 def _in_python(function: UserFunction, inputs: list[PyTree]) -> PyTree:
     """Call the function on each row in turn, and stack the results."""
-    values = (function(*released(_row(inputs, i))) for i in range(_count(inputs)))
+    values = (function(*with_held_values(_row(inputs, i))) for i in range(_count(inputs)))
     first = next(values)
     _check_size(inputs, first)  # before the others are computed
     return jax.tree.map(lambda *leaves: np.stack(leaves), first, *values)

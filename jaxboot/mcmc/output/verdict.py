@@ -25,7 +25,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxboot._core.execution.tiles import ceil_div
-from jaxboot._core.printing import some_of
+from jaxboot._core.printing import list_labels
 from jaxboot._core.quantiles import defined_quantiles
 from jaxboot._core.types import AnyArray, Flag, Numbers, namespace
 from jaxboot.mcmc._ensemble import Run
@@ -112,7 +112,7 @@ class Verdict(NamedTuple):
         """
         cause = str(self.cause)
         failed = np.asarray(getattr(self, cause))
-        where = some_of([*names, "the log density"], failed) if failed.ndim else ""
+        where = list_labels([*names, "the log density"], failed) if failed.ndim else ""
         warmup = GROWTH * max(int(sizes.num_warmup), 1000)
         thin = GROWTH * int(sizes.thin)
         longer = f"Raise the run's length: jb.metropolis(..., num_warmup={warmup}, thin={thin})."

@@ -24,7 +24,7 @@ from jaxboot._core.types import AnyArray, Count, namespace
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc.target.density import Density
-from jaxboot.mcmc.target.space import wrapped
+from jaxboot.mcmc.target.space import wrap_angles
 
 # The density is tested at these fractions of the way from a chain to a leader.
 _STOPS = np.array([0.2, 0.5, 0.8], np.float32)
@@ -120,7 +120,7 @@ def _hill_valley_test(
     differs = (positions != summit).any(0)
 
     # Angles go the short way round.
-    way = wrapped(summit - positions, density.space.angles_in_a_column)
+    way = wrap_angles(summit - positions, density.space.angles_in_a_column)
     points = xp.concatenate([positions + stop * way for stop in _STOPS.tolist()], 1)
     wanted = xp.tile(tested & differs, len(_STOPS))
     between = density.evaluate(points, wanted, len(values)).reshape(len(_STOPS), -1)

@@ -17,8 +17,8 @@ Warm-up counts the peaks, plans the scans, and takes their steps in batches. It 
 chains at the best points found. A ``State`` is positions with their log densities.
 ``uniforms(stream, number, shape, like)`` is the stream's ``number``-th table of uniform numbers.
 ``density.evaluate(points, wanted, width)`` gives each column's log density, ``width`` at a time,
-and may skip those not wanted. A density *on the host* is called in plain Python. ``repeat`` is a
-while loop, in Python or in a trace.
+and may skip those not wanted. A density *on the host* is called in plain Python. ``repeat_while``
+is a while loop, in Python or in a trace.
 """
 
 from functools import partial
@@ -27,7 +27,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxboot._core.execution.loops import repeat
+from jaxboot._core.execution.loops import repeat_while
 from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.types import AnyArray, Count, Numbers, namespace
 from jaxboot.mcmc._moves import State
@@ -217,7 +217,7 @@ def scan_on(
     # A column forgets its base's height, or it might never leave it for its own stretch.
     heights = xp.where(scan.step == start, -np.inf, scan.columns.log_density)
     columns = State(scan.columns.position, heights)
-    reached, columns = repeat(goes_on, step, (scan.step, columns), xp is not np)
+    reached, columns = repeat_while(goes_on, step, (scan.step, columns), xp is not np)
     if_ended = _with_winners(scan, columns, is_first=(scan.ends > 0).argmax() == coordinate)
     if_not = scan._replace(columns=columns)
     return jax.tree.map(partial(xp.where, reached == end), if_ended, if_not)._replace(step=reached)

@@ -7,9 +7,9 @@ than Gaussian slopes around the known modes explain. Positions have axes (coordi
 
 Warm-up probes once the chains have climbed, and restarts some of them at the best probes.
 ``chains`` holds their positions and log densities. A *cluster* is the chains of one known mode, and
-its *leader* is the highest of them. ``stream`` is the key of the random numbers, and ``wrapped``
-takes a difference of angles the short way round. ``repeat`` and ``repeat_at_most`` are while loops,
-in Python or in a trace.
+its *leader* is the highest of them. ``stream`` is the key of the random numbers, and
+``wrap_angles`` takes a difference of angles the short way round. ``repeat_while`` and
+``repeat_at_most`` are while loops, in Python or in a trace.
 """
 
 from functools import partial
@@ -19,13 +19,13 @@ import jax
 import numpy as np
 
 from jaxboot._core.execution.hardware import current_hardware, repeat_at_most
-from jaxboot._core.execution.loops import repeat
+from jaxboot._core.execution.loops import repeat_while
 from jaxboot._core.types import AnyArray, Count, Flag, Numbers, namespace
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc.search.clusters import Clusters
 from jaxboot.mcmc.search.scatter import scattered
 from jaxboot.mcmc.target.density import Density
-from jaxboot.mcmc.target.space import wrapped
+from jaxboot.mcmc.target.space import wrap_angles
 
 _MOST_PROBES = 2**14  # at a thoroughness of 1, while only one mode is known
 _MORE_IF_SEVERAL = 4  # times the probes, since one other mode makes a third likelier
@@ -88,7 +88,7 @@ def probe(
 
     unset = xp.full(starts.shape[1], -1, chains.log_density.dtype)
     none_yet = _Probes(batches=0, best=State(starts, unset), surprise=unset, informative=np.True_)
-    probes = repeat(goes_on, try_batch, none_yet, xp is not np)
+    probes = repeat_while(goes_on, try_batch, none_yet, xp is not np)
     order = xp.argsort(-probes.surprise)[:num_chains]
     return probes.best.of_chains(order), (probes.surprise[order] > _SURPRISE) & probes.informative
 
@@ -115,9 +115,9 @@ def _surprise(density: Density, chains: State, clusters: Clusters, probes: State
         num_near = is_near.sum().astype(positions.dtype)
         # Angles are averaged as offsets from the leader, the short way round.
         anchor = positions[:, leader][:, None]
-        offsets = xp.where(is_near[None], wrapped(positions - anchor, angles), 0)
+        offsets = xp.where(is_near[None], wrap_angles(positions - anchor, angles), 0)
         centre = anchor + offsets.sum(1, keepdims=True) / num_near
-        way = wrapped(centre - points, angles)
+        way = wrap_angles(centre - points, angles)
         # Draws of a Gaussian lie size / 2 below its peak on average, and their mean 1 / n as far.
         peak = xp.where(is_near, values, 0).sum() / num_near + size / 2 * (1 - 1 / num_near)
 

@@ -5,8 +5,8 @@ unbounded coordinates, with axes (coordinate, chain). A *stream* is the key of t
 all random numbers, and a *boxed* parameter has two finite bounds.
 
 The search for modes draws its own random points by the same functions. A *plain* space has no
-bounds, and ``TURN`` is a full circle, which is the range of an angle's coordinate. ``repeat`` is a
-while loop, in Python or in a trace.
+bounds, and ``TURN`` is a full circle, which is the range of an angle's coordinate. ``repeat_while``
+is a while loop, in Python or in a trace.
 """
 
 from functools import partial
@@ -14,7 +14,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxboot._core.execution.loops import repeat
+from jaxboot._core.execution.loops import repeat_while
 from jaxboot._core.execution.tiles import ceil_div
 from jaxboot._core.types import AnyArray, Count, Numbers, Shape, namespace
 from jaxboot.mcmc._moves import State
@@ -104,6 +104,6 @@ def disperse(
     if scatter:
         only_the_first = State(starts, xp.where(chain == 0, at_starts, -np.inf))
         carry: tuple[Count, State, AnyArray] = 0, only_the_first, chain > 0
-        _, state, _ = repeat(goes_on, try_to_land, carry, xp is not np)
+        _, state, _ = repeat_while(goes_on, try_to_land, carry, xp is not np)
     landed = xp.isfinite(state.log_density)
     return state.of_chains(xp.where(landed, chain, landed.argmax())), at_starts

@@ -9,9 +9,9 @@ called in plain Python, and its trace is *faithful* if that agrees with such cal
 wraps a NumPyro *model*. A ``Function`` is a callable with its last arguments bound, as a pytree,
 and a *kernel* is a compiled function. A *plain* space has no bounds, so its map only unflattens.
 ``adapt`` traces a function and returns an ``Adapted``, which holds the trace, its digest or
-*fingerprint*, and whether the function must go to the host instead. ``released`` unwraps the parts
-of a position that are not sampled, and ``isolated(f)`` calls ``f`` on copies of the NumPy arrays
-that it closes over.
+*fingerprint*, and whether the function must go to the host instead. ``with_held_values`` unwraps
+the parts of a position that are not sampled, and ``isolated(f)`` calls ``f`` on copies of the NumPy
+arrays that it closes over.
 """
 
 from typing import Any, cast
@@ -23,15 +23,15 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxboot._core.execution.programs import Kernel, kernel
-from jaxboot._core.execution.tiles import spread
+from jaxboot._core.execution.tiles import share_among_devices
 from jaxboot._core.functions.adapter import Adapted, adapt
-from jaxboot._core.functions.bound import Function, isolated
+from jaxboot._core.functions.bound import Function, with_copied_constants
 from jaxboot._core.functions.footprint import bounded_vmap, footprint
 from jaxboot._core.inputs.arrays import as_numbers, is_list_of_numbers
 from jaxboot._core.tree import Layout, Tree, static
 from jaxboot._core.types import AnyArray, Count, Flag, PyTree, is_traced, namespace
 from jaxboot.mcmc._moves import state_at
-from jaxboot.mcmc.target.space import Space, released
+from jaxboot.mcmc.target.space import Space, with_held_values
 
 _COSTLY = 2**16  # additions; from here on, a full run on a CPU takes over ten seconds
 
@@ -97,7 +97,7 @@ class Density(Tree):
 
         ``of_row`` builds on this, and a model overrides it with its log joint density.
         """
-        return self.function(released(position))
+        return self.function(with_held_values(position))
 
     def samples(self, rows: AnyArray) -> PyTree:
         """Turn coordinates with axes (chain, draw, coordinate) into the user's parameters.
@@ -143,17 +143,19 @@ class Density(Tree):
             rows = chains_from(positions, start, length)
             return bounded_vmap(density.of_row, rows, axis=1)
 
-        return spread(span, (self, positions), positions.shape[1], self.mesh)
+        return share_among_devices(span, (self, positions), positions.shape[1], self.mesh)
 
     def of_row(self, row: Array) -> Any:
         """Return the log density of one row of coordinates, with the log Jacobian of their map.
 
         This is the function that the chains sample, and that the check against NUTS differentiates.
         """
-        value = isolated(lambda: state_at(self.log_density, self.space.position(row)).log_density)
+        value = with_copied_constants(
+            lambda: state_at(self.log_density, self.space.position(row)).log_density
+        )
         return value if self.space.is_plain else value + self.space.log_jacobian(row)
 
-    def in_type(self, dtype: np.dtype) -> "Density":
+    def with_dtype(self, dtype: np.dtype) -> "Density":
         """Return this density with all its floating-point data and bounds in ``dtype``.
 
         A run may be tried in float32 and then in float64, and its data must follow.
@@ -195,7 +197,7 @@ class Density(Tree):
 
         The fingerprint is static, so no kernel that was compiled for an older trace is reused.
         """
-        return self._replace(fingerprint=adapted.fingerprint).in_type(dtype)
+        return self._replace(fingerprint=adapted.fingerprint).with_dtype(dtype)
 
     def adapted(self, dtype: np.dtype, may_use_host: bool = False) -> Adapted:
         """Trace the density of one row in ``dtype``, or if allowed, find that it needs the host.
@@ -203,7 +205,7 @@ class Density(Tree):
         The result decides whether the density is sampled in JAX, and gives its cost and
         fingerprint.
         """
-        function = Function.of(_of_row, self._replace(fingerprint="").in_type(dtype))
+        function = Function.of(_of_row, self._replace(fingerprint="").with_dtype(dtype))
         row = np.zeros(self.layout.size, dtype)
         return adapt("log_density(position, *args)", function, row, may_use_host=may_use_host)
 

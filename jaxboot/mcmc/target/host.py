@@ -5,8 +5,8 @@ the user's parameters in float64, and the log Jacobian of that map is added to t
 
 ``HostDensity`` overrides the methods of ``Density``, the traced form, through which
 ``jb.metropolis`` sees any target. Its ``function`` is the user's, bound to its data, and its
-``space`` is that map. It is *noisy* if its value may be a random estimate. ``released`` unwraps the
-parts of a position that are not sampled.
+``space`` is that map. It is *noisy* if its value may be a random estimate. ``with_held_values``
+unwraps the parts of a position that are not sampled.
 """
 
 from functools import partial
@@ -20,7 +20,7 @@ from jaxboot._core.tree import Setting, static
 from jaxboot._core.types import AnyArray, Data, Flag, PyTree, UserFunction, is_traced
 from jaxboot.mcmc._moves import one_number
 from jaxboot.mcmc.target.density import Density
-from jaxboot.mcmc.target.space import released
+from jaxboot.mcmc.target.space import with_held_values
 
 
 class HostDensity(Density):
@@ -63,7 +63,7 @@ class HostDensity(Density):
         flag would say that the density closes over tracers, and so keep the call from running
         eagerly. That is never so here.
         """
-        return self._replace(space=self._replace(function=None).in_type(dtype).space), False
+        return self._replace(space=self._replace(function=None).with_dtype(dtype).space), False
 
     def check_repeats(self, positions: np.ndarray) -> None:
         """Refuse a density that does not repeat its values, unless it is marked as noisy.
@@ -92,7 +92,7 @@ def _call_at(density: HostDensity, positions: np.ndarray, wanted: Flag) -> np.nd
     is_finite = np.isfinite(density.space.values(rows)).all(1)
     chosen = np.flatnonzero(wanted & is_finite)
     if density.vectorized and len(chosen):
-        returned = function(released(density.space.position(rows[chosen])), *args)
+        returned = function(with_held_values(density.space.position(rows[chosen])), *args)
         if np.shape(returned) != chosen.shape:
             raise ValueError(
                 f"A vectorized log_density must return one number for each of {len(chosen)} "
@@ -101,7 +101,7 @@ def _call_at(density: HostDensity, positions: np.ndarray, wanted: Flag) -> np.nd
         values[chosen] = returned
     elif len(chosen):
         each = map if density.pool is None else density.pool.value.map  # type: ignore[attr-defined]
-        points = [released(density.space.position(row)) for row in rows[chosen]]
+        points = [with_held_values(density.space.position(row)) for row in rows[chosen]]
         results = each(partial(_call, function, args), points)
         values[chosen] = [one_number(result) for result in results]
     return (values + log_jacobian).astype(values.dtype)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from jaxboot._core.inputs.alignment import is_unlabelled, labels_of, places_of, select
+from jaxboot._core.inputs.alignment import is_unlabelled, labels_of, places_of, select_labelled
 from jaxboot._core.inputs.columns import column_names, is_pandas, is_table
 from jaxboot._core.tree import Layout
 from jaxboot._core.types import Data, PyTree
@@ -77,7 +77,7 @@ def aligned_covariance(covariance: Data, names: Sequence[str] | None) -> Data:
             f"covariance is labelled {labels}, but the parameters are {list(names)}. To match it "
             "by position, pass an array."
         )
-    columns = select(covariance, places)
+    columns = select_labelled(covariance, places)
     if columns.ndim == 1:
         return columns
     if not is_pandas(covariance):

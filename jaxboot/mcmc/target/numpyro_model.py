@@ -28,7 +28,7 @@ from jax import Array
 
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.functions.adapter import is_traceable
-from jaxboot._core.functions.bound import Function, isolated
+from jaxboot._core.functions.bound import Function, with_copied_constants
 from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.functions.host import OnHost
 from jaxboot._core.inputs.options import require
@@ -143,7 +143,7 @@ class Model(Density):
             return position | constrain_fn(model, (), {}, continuous, return_deterministic=True)
 
         with HANDLERS:
-            return isolated(sites)
+            return with_copied_constants(sites)
 
     def sites_at(self, draw: dict[str, Array]) -> dict[str, Site]:
         """Run the fitted model at one draw of its parameters, and return all its sites.
@@ -457,7 +457,7 @@ def starts_of(model: Model, start: PyTree, leading: int, chains: int, key: Key) 
 
     def row(start: dict[str, Array], key: Array) -> tuple[Array, Array, dict[str, Array]]:
         """Return a chain's given start, its prior draw, and which entries are in support."""
-        function = model.in_type(default_float()).function
+        function = model.with_dtype(default_float()).function
         sites = _sites(function, start, key)
         inside = {name: sites[name]["fn"].support(start[name]).all() for name in start}
         values = _unconstrained(sites, model.periodic_sites)
@@ -470,7 +470,7 @@ def starts_of(model: Model, start: PyTree, leading: int, chains: int, key: Key) 
 
     def rows(start: dict[str, Array], key: Array) -> tuple[Array, Array, dict[str, Array]]:
         each = partial(jax.vmap(row, (0 if leading else None, 0)), start)
-        return isolated(lambda: each(jax.random.split(key, chains)))
+        return with_copied_constants(lambda: each(jax.random.split(key, chains)))
 
     values, drawn, inside = jax.jit(rows)(start, as_key(key))
     for name, valid in inside.items():

@@ -24,7 +24,7 @@ import numpy as np
 
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_whole, require
-from jaxboot._core.printing import some_of
+from jaxboot._core.printing import list_labels
 from jaxboot._core.tree import Layout, Tree, flatten, static
 from jaxboot._core.types import (
     FLOAT64,
@@ -45,7 +45,7 @@ _LARGEST_WHOLE = 2.0**31 - 2**8  # a float32 that an int32 holds
 TURN = 2 * math.pi  # a full circle, in radians
 
 
-def wrapped(angles: AnyArray, is_angle: OptionalArray) -> Any:
+def wrap_angles(angles: AnyArray, is_angle: OptionalArray) -> Any:
     """Take whole turns from those that are angles, so that they lie within pi of 0.
 
     Applied to a difference of positions, this gives the short way round. ``is_angle`` broadcasts
@@ -70,7 +70,7 @@ class Held(Tree):
         return self.value(*args, **keywords)
 
 
-def released(position: PyTree) -> PyTree:
+def with_held_values(position: PyTree) -> PyTree:
     """Return the position with each ``Held`` replaced by the value that it holds.
 
     The user's function must get its position as the user wrote it.
@@ -139,7 +139,7 @@ class Space(Tree):
     def angles_in_a_column(self) -> OptionalArray:
         """``is_angle`` as a column, to broadcast over chains, or None if nothing is periodic.
 
-        The sampler's arrays have axes (coordinate, chain), and it passes this to ``wrapped``.
+        The sampler's arrays have axes (coordinate, chain), and it passes this to ``wrap_angles``.
         """
         return self.is_angle[:, None] if self.periodic else None
 
@@ -301,7 +301,9 @@ def bounded(layout: Layout, kinds: str, low: AnyArray, high: AnyArray) -> Space:
     valid = xp.where(whole, low <= high, low < high) & (low < np.inf) & (high > -np.inf)
     require(
         valid.all(),
-        lambda: f"bounds=(low, high) must have low below high, unlike {some_of(names, ~valid)}.",
+        lambda: (
+            f"bounds=(low, high) must have low below high, unlike {list_labels(names, ~valid)}."
+        ),
     )
     return Space(layout, kinds, low, high)
 
@@ -325,7 +327,7 @@ def with_angles(space: Space, periodic: Periodic, other_names: Sequence[str] | N
         fits.all(),
         lambda: (
             f"A periodic parameter is a real number between two finite bounds, unlike "
-            f"{some_of(names, ~fits)}. For an angle, give it the bounds 0 and 2 * np.pi."
+            f"{list_labels(names, ~fits)}. For an angle, give it the bounds 0 and 2 * np.pi."
         ),
     )
     return space._replace(periodic=tuple(np.flatnonzero(chosen).tolist()))
@@ -342,7 +344,7 @@ def _named_by(key: object, names: Sequence[str], labels: Sequence[str]) -> list[
         is_inside = name.startswith((f"{key!s}[", f"{key!s}."))
         hits.append(key in (place, name, labels[place]) or is_inside)
     if not any(hits):
-        known = some_of(labels, np.ones(len(names)))
+        known = list_labels(labels, np.ones(len(names)))
         raise ValueError(f"periodic names {key!r}, which is not among {known}.")
     return hits
 
@@ -358,7 +360,7 @@ def coordinates_of_start(space: Space, rows: AnyArray) -> AnyArray:
     outside = is_beyond.reshape(-1, space.layout.size).any(0)
     valid = require(
         ~outside.any(),
-        lambda: f"The start of {some_of(space.layout.names('x'), outside)} is out of bounds.",
+        lambda: f"The start of {list_labels(space.layout.names('x'), outside)} is out of bounds.",
     )
     xp = namespace(rows, space)
     coordinates = space.coordinates(rows)

@@ -25,7 +25,7 @@ from jaxboot._core.types import AnyArray, Count, Flag, Numbers, namespace
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc.search.clusters import Clusters, find_clusters
 from jaxboot.mcmc.target.density import Density
-from jaxboot.mcmc.warmup.mixture import Components, Mixture, centred, dense_product
+from jaxboot.mcmc.warmup.mixture import Components, Mixture, dense_product, whitened_and_centred
 
 _SHARE_WITHOUT_A_HOME = 0.25  # of the chains, at most, in modes that the mixture has no room for
 # A mode that lags by the first of these, in log mass, is given up at once. One that lags by the
@@ -38,7 +38,7 @@ _HOPE = 2  # a mode may gain this many times as fast as it has, or a slow climbe
 _FAR_FROM_ITS_FIT = 5  # standard deviations, beyond which a component moves right to its chains
 
 
-class Groups(NamedTuple):
+class ChainGroups(NamedTuple):
     """What one regrouping leaves for the next."""
 
     housed: AnyArray  # for each chain, whether the mixture has room for its mode
@@ -48,7 +48,7 @@ class Groups(NamedTuple):
     rugged: Flag  # whether there are far more peaks than the mixture holds
 
     @classmethod
-    def new(cls, chains: int, dtype: np.dtype) -> "Groups":
+    def new(cls, chains: int, dtype: np.dtype) -> "ChainGroups":
         """Return the record of so many chains, before any regrouping.
 
         Warm-up starts from this, and again once its search has moved some chains.
@@ -84,7 +84,9 @@ def _log_mass(run: Run) -> AnyArray:
     return values + log_volume.astype(values.dtype)
 
 
-def regroup(density: Density, run: Run, groups: Groups, later: Count) -> tuple[Run, Groups]:
+def regroup(
+    density: Density, run: Run, groups: ChainGroups, later: Count
+) -> tuple[Run, ChainGroups]:
     """Give each mode a component and some chains. ``later`` counts the regroupings to come.
 
     Warm-up does this before each few steps of fitting, so that no chain is wasted where there is no
@@ -122,7 +124,7 @@ def regroup(density: Density, run: Run, groups: Groups, later: Count) -> tuple[R
 
 
 def _appraise(
-    run: Run, labels: AnyArray, groups: Groups, later: Count
+    run: Run, labels: AnyArray, groups: ChainGroups, later: Count
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
     """Decide which chains are worth keeping, given the cluster that ``labels`` gives each.
 
@@ -230,8 +232,8 @@ def _share_out(
 
 
 def _reseated(
-    run: Run, mixture: Mixture, sources: AnyArray, labels: AnyArray, groups: Groups
-) -> tuple[Run, Groups]:
+    run: Run, mixture: Mixture, sources: AnyArray, labels: AnyArray, groups: ChainGroups
+) -> tuple[Run, ChainGroups]:
     """Restart each chain as a copy of its source, in the component of ``mixture`` that it is given.
 
     The components are drawn in around their new chains. A chain keeps the volume of its step,
@@ -271,7 +273,7 @@ def _narrowed(
     xp = namespace(positions, old)
     size = len(positions)
     # These are the members' whitened mean, their whitened offsets from it, and their weights.
-    shift, white, weights = centred(old, positions, members)
+    shift, white, weights = whitened_and_centred(old, positions, members)
     typical_step = xp.exp((weights * xp.log(scale)[None, None]).sum(2, keepdims=True))
     variance = (white * white * weights).sum(2, keepdims=True) + size * typical_step**2
     # In whitened units the old width is 1, and the new one is at most twice the chains' own.

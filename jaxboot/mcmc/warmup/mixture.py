@@ -9,7 +9,7 @@ All but ``select`` works in NumPy too, where an eager call does it with nothing 
 that ``waits_at_branches`` is a GPU, where it is cheaper to compute every component than to loop.
 
 A *move* is a way to propose positions. A *jump* is the independence sampler's, and a *walk* is any
-other. A chain's *label* is the index of its component. ``wrapped`` takes whole turns from any
+other. A chain's *label* is the index of its component. ``wrap_angles`` takes whole turns from any
 angles, and ``add_up`` sums a few arrays by separate additions.
 """
 
@@ -27,7 +27,7 @@ from jaxboot._core.execution.hardware import current_hardware, matmul
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.tiles import add_up, write_slice
 from jaxboot._core.types import AnyArray, Count, OptionalArray, SameArray, namespace
-from jaxboot.mcmc.target.space import wrapped
+from jaxboot.mcmc.target.space import wrap_angles
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Fit(NamedTuple):
 
     def whiten(self, positions: Array) -> Array:
         """Map each column to coordinates in which the fit has mean 0 and unit covariance."""
-        return product(self.whitener, positions - self.centre)
+        return matrix_times_columns(self.whitener, positions - self.centre)
 
 
 class Components(NamedTuple):
@@ -83,7 +83,9 @@ class Components(NamedTuple):
 
     def whiten(self, positions: AnyArray) -> AnyArray:
         """Whiten the columns by each component, giving axes (component, coordinate, column)."""
-        return product(self.whitener, wrapped(positions[None] - self.centre, self.is_angle))
+        return matrix_times_columns(
+            self.whitener, wrap_angles(positions[None] - self.centre, self.is_angle)
+        )
 
     def log_density(self, positions: AnyArray) -> AnyArray:
         """Return the normalised Student-t log density, with axes (component, column)."""
@@ -176,7 +178,9 @@ class Mixture(NamedTuple):
         if self.room == 1:
             return one(0)
         if current_hardware().waits_at_branches:
-            return jax.tree.map(partial(pick, labels=labels), jax.vmap(function)(self.components))
+            return jax.tree.map(
+                partial(pick_by_label, labels=labels), jax.vmap(function)(self.components)
+            )
 
         def keep(index: Array, chosen: T) -> T:
             return jax.tree.map(partial(jnp.where, labels == index), one(index), chosen)
@@ -235,7 +239,7 @@ def refit(positions: AnyArray, old: Components, shares: AnyArray, rates: AnyArra
     """
     xp = namespace(positions, old.factor)
     rate = rates[:, None, None]
-    shift, white, weights = centred(old, positions, shares)
+    shift, white, weights = whitened_and_centred(old, positions, shares)
     # The shift counts as spread, since few chains show the covariance only over time.
     covariance = dense_product(white * weights, white.mT) + (1 - rate) * shift * shift.mT
     identity = xp.eye(len(positions), dtype=positions.dtype)[None]
@@ -246,7 +250,7 @@ def refit(positions: AnyArray, old: Components, shares: AnyArray, rates: AnyArra
     return Components(centre, factor, lower_inverse(factor), old.is_angle)
 
 
-def centred(
+def whitened_and_centred(
     components: Components, positions: AnyArray, shares: AnyArray
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
     """Whiten the positions by each component, and centre them on their mean weighted by ``shares``.
@@ -288,7 +292,7 @@ def log_sum(terms: AnyArray) -> AnyArray:
     return top + jnp.log(add_up(jnp.exp(row - top) for row in terms))
 
 
-def pick(table: AnyArray, labels: AnyArray) -> Array:
+def pick_by_label(table: AnyArray, labels: AnyArray) -> Array:
     """Return ``table[labels[i], ..., i]`` for each column ``i``.
 
     The table's first axis is of components, so each chain gets the entry of its own.
@@ -334,7 +338,7 @@ def dense_product(a: AnyArray, b: AnyArray) -> AnyArray:
     return a @ b if namespace(a, b) is np else matmul(a, b)
 
 
-def product(matrix: AnyArray, columns: SameArray) -> SameArray:
+def matrix_times_columns(matrix: AnyArray, columns: SameArray) -> SameArray:
     """Return ``matrix @ columns``, in a form that a GPU can fuse if the matrix is small.
 
     Every step multiplies by a factor or a whitener, so a launch that is saved here counts.

@@ -43,7 +43,7 @@ from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.warmup import groups as _groups
 from jaxboot.mcmc.warmup import mixture as _mixture
 from jaxboot.mcmc.warmup import tuning
-from jaxboot.mcmc.warmup.groups import Groups
+from jaxboot.mcmc.warmup.groups import ChainGroups
 from jaxboot.mcmc.warmup.mixture import Components, Mixture
 from jaxboot.mcmc.warmup.tuning import WINDOW
 from jaxboot.random import substream
@@ -65,7 +65,7 @@ class Warmup(NamedTuple):
     """A run, with all that warm-up carries from one turn to the next."""
 
     run: Run
-    groups: Groups
+    groups: ChainGroups
     scan: lines.Scan
     background: Components  # one broad fit to the chains as they first climbed
     origin: (
@@ -87,7 +87,7 @@ class Warmup(NamedTuple):
         searches = run.moves.tunes and num_chains >= _FEWEST_TO_SEARCH
         return cls(
             run=run,
-            groups=Groups.new(num_chains, run.state.log_density.dtype),
+            groups=ChainGroups.new(num_chains, run.state.log_density.dtype),
             scan=lines.Scan.none(run.state),
             background=jax.tree.map(lambda array: array[:1], run.moves.mixture.components),
             origin=origin if searches else None,
@@ -166,7 +166,7 @@ def survey(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmu
     cluster_size = xp.append(clusters.members().sum(1), 0)[clusters.labels]
     run = _with_scouts(run, probes, are_new, worth=-cluster_size)
     run = run._replace(shortfall=shortfall.astype(np.float32))
-    groups = Groups.new(len(cluster_size), noise.dtype)._replace(noise=noise, rugged=rugged)
+    groups = ChainGroups.new(len(cluster_size), noise.dtype)._replace(noise=noise, rugged=rugged)
     return warmup._replace(run=run, groups=groups, scan=scan, background=_background(warmup))
 
 

@@ -12,10 +12,10 @@ All chains then share a step size, and the adaptation slows down.
 Warm-up's stages call ``walk`` and then ``refit``. A ``Run`` holds the chains' state, with axes
 (coordinate, chain), and their ``moves``, in which ``scale`` is each chain's step size and
 ``labels`` is its component. The moves take turns in a *cycle* of 16 steps. A density *on the host*
-runs in Python, and a ``Told`` hands its values for one step to a *kernel*, or compiled function.
-``advance`` takes one Metropolis step, and ``scan_block`` scans a function over a *block*, which is
-a window, or one step with a ``Told``. ``size`` is the number of coordinates, and ``TURN`` is a full
-circle.
+runs in Python, and a ``KnownDensities`` hands its values for one step to a *kernel*, or compiled
+function. ``advance`` takes one Metropolis step, and ``scan_block`` scans a function over a *block*,
+which is a window, or one step with a ``KnownDensities``. ``size`` is the number of coordinates, and
+``TURN`` is a full circle.
 """
 
 import jax
@@ -25,7 +25,7 @@ import numpy as np
 from jaxboot._core.execution.loops import scan
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.types import AnyArray, PyTree, namespace
-from jaxboot.mcmc._ensemble import BLOCK, CYCLE, Run, Step, Told, advance, scan_block
+from jaxboot.mcmc._ensemble import BLOCK, CYCLE, KnownDensities, Run, Step, advance, scan_block
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc.target.density import Density
 from jaxboot.mcmc.target.space import TURN
@@ -81,7 +81,7 @@ def walk(
     by_step = density.on_host and xp is np
 
     def block(run: Run, _: None) -> tuple[Run, PyTree]:
-        target = Told.of(density, run) if by_step else density
+        target = KnownDensities.of(density, run) if by_step else density
         step, state, scale, history = tune(target, run, settled, acceptance)
         return run._replace(step=step, state=state).with_moves(scale=scale), history
 
@@ -98,7 +98,9 @@ def walk(
 
 
 @kernel()
-def tune(density: Density | Told, run: Run, settled: AnyArray, acceptance: AnyArray) -> PyTree:
+def tune(
+    density: Density | KnownDensities, run: Run, settled: AnyArray, acceptance: AnyArray
+) -> PyTree:
     """Take a block of steps, each of which nudges the step sizes towards the ``acceptance``.
 
     Return the next step's number, the state, the step sizes, and the history that ``walk`` gives.
