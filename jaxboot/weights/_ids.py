@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.execution.settings import entry_point
-from jaxboot._core.execution.wide import as_words
+from jaxboot._core.execution.wide import as_words, integers_as_words
 from jaxboot._core.inputs.labels import check_one_spelling, id_codes, read_labels
 from jaxboot._core.inputs.options import check_flag, check_size, whole_number
 from jaxboot._core.types import AnyArray, Data, default_float, is_traced
@@ -74,10 +74,7 @@ def words_of_ids(ids: AnyArray) -> tuple[AnyArray, frozenset[str]]:
         raise TypeError(
             f"Traced ids must be integers, not {ids.dtype}, which may have merged some."
         )
-    if ids.dtype.itemsize == 8:
-        return as_words(ids, ids.dtype), frozenset({"number"})
-    high = jnp.where(ids < 0, np.uint32(2**32 - 1), np.uint32(0))  # as in a 64-bit integer
-    return jnp.stack([ids.astype(jnp.uint32), high], -1), frozenset({"number"})
+    return integers_as_words(ids), frozenset({"number"})
 
 
 def law_of_a_weight(bayesian: bool) -> Callable[[Array], Array]:

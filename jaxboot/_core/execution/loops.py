@@ -94,3 +94,15 @@ def repeat_while(goes_on: Callable[[T], Any], step: Callable[[T], T], carry: T, 
     while goes_on(carry):
         carry = step(carry)
     return carry
+
+
+def repeat_times(count: int, step: Callable[[Any, T], T], carry: T, traced: bool) -> T:
+    """Apply ``step(number, carry)`` so many times: by ``fori_loop`` if ``traced``, else in Python.
+
+    So one algorithm serves NumPy's arrays, and a trace that must not unroll its steps.
+    """
+    if traced:
+        return fori_loop(0, count, step, carry)
+    for number in range(count):
+        carry = step(number, carry)
+    return carry

@@ -15,7 +15,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
@@ -114,7 +114,7 @@ class Runner:
         map_lanes = _pool(self._threads).map if self._threads > 1 and len(lanes) > 1 else map
         advance_and_wait = partial(_advance_and_wait, jax.default_device.value, advance)
         first = 0
-        with self._bar(stops[-1]) as bar:
+        with _bar(self.description, stops[-1]) as bar:
             for stop in stops:
                 while first < stop:
                     last = min(first + span_length, stop)
@@ -128,21 +128,6 @@ class Runner:
                     first = last
                 yield lanes
 
-    def _bar(self, count: int) -> tqdm:
-        """Return a progress bar of ``count`` steps, which shows only in a terminal or a notebook.
-
-        A run that ends within a second shows none.
-        """
-        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        return tqdm(
-            desc=self.description,
-            total=count,
-            leave=False,
-            disable=count < 2 or not watched,
-            delay=SECONDS_BEFORE_SHOWING,
-            bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-        )
-
 
 def _advance_and_wait(
     device: Device, advance: Callable[[S, int, int], S], first: int, last: int, lane: S
@@ -154,3 +139,27 @@ def _advance_and_wait(
     """
     with jax.default_device(device):  # which another thread does not inherit
         return jax.block_until_ready(advance(lane, first, last))
+
+
+def with_progress(items: Iterable[S], count: int, description: str) -> Iterator[S]:
+    """Yield the ``count`` items of a loop that runs in Python, under the runner's progress bar."""
+    with _bar(description, count) as bar:
+        for item in items:
+            yield item
+            bar.update()
+
+
+def _bar(description: str, count: int) -> tqdm:
+    """Return a progress bar of ``count`` steps, which shows only in a terminal or a notebook.
+
+    A run that ends within a second shows none.
+    """
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(
+        desc=description,
+        total=count,
+        leave=False,
+        disable=count < 2 or not watched,
+        delay=SECONDS_BEFORE_SHOWING,
+        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+    )

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
@@ -33,6 +34,18 @@ def as_words(values: Numbers, dtype: DTypeLike) -> AnyArray:
     if isinstance(values, jax.Array):
         return lax.bitcast_convert_type(values.astype(dtype), np.uint32)
     return np.array(values, dtype, order="C")[..., None].view(np.uint32)
+
+
+def integers_as_words(integers: AnyArray) -> AnyArray:
+    """Return traced integers of any width as the low and high words of 64-bit ones.
+
+    A narrow one needs no x64 mode. So an id or a period has the same words in a trace as on the
+    host.
+    """
+    if integers.dtype.itemsize == 8:
+        return as_words(integers, integers.dtype)
+    sign_extension = jnp.where(integers < 0, np.uint32(2**32 - 1), np.uint32(0))
+    return jnp.stack([integers.astype(jnp.uint32), sign_extension], -1)
 
 
 def from_words(words: AnyArray, dtype: DTypeLike) -> AnyArray:

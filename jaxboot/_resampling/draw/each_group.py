@@ -25,7 +25,7 @@ import numpy as np
 
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.placement import run_where_it_lies
-from jaxboot._core.execution.runner import Runner
+from jaxboot._core.execution.runner import with_progress
 from jaxboot._core.inputs.labels import numbered
 from jaxboot._core.inputs.options import UnfittableError
 from jaxboot._core.printing import list_labels
@@ -163,18 +163,14 @@ def _draw_each(
             # JAX could not trace the function, so later groups call it from Python at once.
             statistic = statistic._replace(adapted=cast(UserStatistic, used).adapted)
 
-    def advance(_: None, first: int, last: int) -> None:
-        for number in range(first, last):
-            try:
-                draw_one(number)
-            except UnfittableError as error:
-                failures[number] = error
-            except Exception as error:
-                error.add_note(f"This arose in the group {groups.labels[number]!r} of by=.")
-                raise
-
-    # The runner reports progress. It is a generator, which the unpacking runs to its end.
-    [_] = Runner(mode, "groups").run(advance, [None], [num_groups])
+    for number in with_progress(range(num_groups), num_groups, "groups"):
+        try:
+            draw_one(number)
+        except UnfittableError as error:
+            failures[number] = error
+        except Exception as error:
+            error.add_note(f"This arose in the group {groups.labels[number]!r} of by=.")
+            raise
     return drawn, sources, failures
 
 
@@ -234,7 +230,7 @@ def _about_lacking(rows: Rows, groups: Groups, sources: dict[int, Source]) -> st
     return f"These have under 2 rows once missing values are omitted, and are NaN: {which}."
 
 
-def _side_by_side(arrays: list[AnyArray]) -> AnyArray:
+def _join_entries(arrays: list[AnyArray]) -> AnyArray:
     """Concatenate vectors, or tables of shape (resamples, entries), along their entries.
 
     ``_joined`` puts the groups' draws together by this. Every later pass runs down one entry at a
@@ -264,7 +260,7 @@ def _joined(drawn: dict[int, Draws], groups: Groups) -> Draws:
     return first._replace(
         samples=tuple(own.samples[0] for own in drawn.values()),
         layout=Stacked(first.layout.structure, first.layout.shapes, len(each)),
-        origin=run_where_it_lies(_side_by_side, [own.origin for own in each]),
-        estimate=run_where_it_lies(_side_by_side, [own.estimate for own in each]),
-        replicates=run_where_it_lies(_side_by_side, [own.replicates for own in each]),
+        origin=run_where_it_lies(_join_entries, [own.origin for own in each]),
+        estimate=run_where_it_lies(_join_entries, [own.estimate for own in each]),
+        replicates=run_where_it_lies(_join_entries, [own.replicates for own in each]),
     )

@@ -26,7 +26,7 @@ from jaxboot._core.execution.capacity import tight_capacity
 from jaxboot._core.execution.hardware import by_platform
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.programs import kernel
-from jaxboot._core.execution.runner import Runner
+from jaxboot._core.execution.runner import with_progress
 from jaxboot._core.tree import Layout, static
 from jaxboot._core.types import AnyArray, Count, OptionalArray, PyTree
 from jaxboot._resampling.draw.replicators import Replicator
@@ -89,14 +89,9 @@ class FromHost(Replicator):
         entries).
         """
         resamples = self._resamples(stream, mode) if self.groups is None else self._remainders()
-        rows: list[np.ndarray] = []
-
-        def advance(_: None, first: int, last: int) -> None:
-            rows.extend(map(self._row, islice(resamples, last - first)))
-
+        wanted = islice(resamples, count)
         with mode.scope():
-            # The runner reports progress. It is a generator, which the unpacking runs to its end.
-            [_] = Runner(mode, "resampling").run(advance, [None], [count])
+            rows = [self._row(units) for units in with_progress(wanted, count, "resampling")]
         return np.array(rows)
 
     def _row(self, units: np.ndarray) -> np.ndarray:

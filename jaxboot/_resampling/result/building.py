@@ -96,7 +96,7 @@ def make_comparison(
     """
     draws = combine_draws(effect, control, treatment)
     parts = [(arm.origin, arm.estimate, arm.replicates) for arm in (control, treatment)]
-    estimates, deviations = run_where_it_lies(_side_by_side, parts)
+    estimates, deviations = run_where_it_lies(_join_arms, parts)
     layout = Stacked(draws.layout.structure, draws.layout.shapes, 2)
     zeros = np.zeros(layout.size)
     both = draws._replace(layout=layout, origin=zeros, estimate=zeros, replicates=deviations)
@@ -111,7 +111,7 @@ def make_comparison(
     return result._with_warnings_raised(draws.mode.eager)
 
 
-def _side_by_side(parts: list[tuple[AnyArray, ...]]) -> tuple[AnyArray, AnyArray]:
+def _join_arms(parts: list[tuple[AnyArray, ...]]) -> tuple[AnyArray, AnyArray]:
     """Join the arms, each an origin, an estimate and replicates, along the axis of entries.
 
     Return the estimates, and the replicates' deviations from them, which keep their digits. They

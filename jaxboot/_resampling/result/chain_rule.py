@@ -24,7 +24,7 @@ import numpy as np
 
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.programs import Kernel
-from jaxboot._core.execution.runner import Runner
+from jaxboot._core.execution.runner import with_progress
 from jaxboot._core.functions.adapter import Adapted, adapt
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.footprint import bounded_vmap
@@ -215,13 +215,8 @@ class _OnHost(Mapping):
                 return self._caller.row(None, row)
             return np.full(self.layout.size, np.nan)
 
-        def advance(_: None, first: int, last: int) -> None:
-            """Add to ``values`` those of the points from ``first`` up to ``last``."""
-            for point in range(first, last):
-                values.append([at(row, point < num_required) for row in rows[point]])
-
-        # The runner calls ``advance`` on a run of points at a time, and shows the progress.
-        [_] = Runner(self._mode, "mapping").run(advance, [None], [len(rows)])
+        for point in with_progress(range(len(rows)), len(rows), "mapping"):
+            values.append([at(row, point < num_required) for row in rows[point]])
         return np.array(values)
 
     def _differences(self, shifts: AnyArray) -> AnyArray:

@@ -200,7 +200,7 @@ class Replicated(Tree):
 
         def joined(*leaves: PyTree) -> PyTree:
             """Join one array of each group's answer, in the order of the groups."""
-            return run_where_it_lies(_side_by_side, *leaves)
+            return run_where_it_lies(_join_answers, *leaves)
 
         return jax.tree.map(joined, *in_order)
 
@@ -314,6 +314,6 @@ def _with_nan(values: AnyArray, is_absent: AnyArray) -> AnyArray:
     return namespace(values).where(is_absent, np.nan, values)
 
 
-def _side_by_side(*leaves: AnyArray) -> AnyArray:
+def _join_answers(*leaves: AnyArray) -> AnyArray:
     """Join the groups' answers by entries, in a function that a device compiles once."""
     return namespace(leaves).concatenate(leaves, -1)

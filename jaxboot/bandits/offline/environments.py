@@ -40,9 +40,9 @@ from jaxboot._core.inputs.options import (
 )
 from jaxboot._core.tree import Tree, static
 from jaxboot._core.types import AnyArray, Data, PyTree, is_traced
+from jaxboot.bandits.policies.inputs import check_numbers
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.names import by_row_number
-from jaxboot.bandits.serving.requests import check_numbers
 from jaxboot.random import Address, Purpose, beta_at, to_index, to_normal, to_uniform
 
 

@@ -38,12 +38,13 @@ from jaxboot.bandits.offline.environments import Custom, Environment
 from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.feedback import Feedback
 from jaxboot.bandits.policies.hybrid import Hybrid
+from jaxboot.bandits.policies.inputs import read_contexts
 from jaxboot.bandits.policies.learning import add_feedback
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.serving import featured
 from jaxboot.bandits.serving.posterior import PosteriorFit, PosteriorSampler, traced_fit
-from jaxboot.bandits.serving.requests import Request, read_contexts
+from jaxboot.bandits.serving.requests import Request
 from jaxboot.random import substream
 
 

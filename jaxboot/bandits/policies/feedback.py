@@ -27,9 +27,9 @@ from jaxboot._core.types import (
     is_traced,
     namespace,
 )
+from jaxboot.bandits.policies.inputs import check_numbers, read_flags, read_groups, takes_names
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.names import RETIRED
-from jaxboot.bandits.serving.requests import check_numbers, read_flags, read_groups, takes_names
 
 # The types of a lone arm and reward that `read_one` can take with no conversion.
 _PLAIN_ARMS = {str, int, np.int32, np.int64}

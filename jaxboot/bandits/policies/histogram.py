@@ -31,8 +31,8 @@ from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_flag, whole_number
 from jaxboot._core.types import FLOAT32, AnyArray, Data, Numbers, PyTree, UserFunction, namespace
 from jaxboot.bandits.policies import prior as _prior
+from jaxboot.bandits.policies.inputs import read_bounds
 from jaxboot.bandits.policies.policy import Policy
-from jaxboot.bandits.serving.requests import read_bounds
 from jaxboot.random import Noise, multinomial_at
 from jaxboot.stats import as_statistic, cast_raw_data, check_weighted
 

@@ -45,6 +45,7 @@ from jaxboot._core.types import (
     is_traced,
     namespace,
 )
+from jaxboot.bandits.policies.inputs import read_contexts, read_groups
 from jaxboot.bandits.policies.model import LARGEST_VALUE, exploration_for_learnt_noise
 from jaxboot.bandits.policies.policy import Policy, index_and_deliver, index_on_host
 from jaxboot.bandits.policies.state import State
@@ -268,9 +269,7 @@ class Hybrid(Policy):
         which the state learnt them.
         """
         if not _is_list_of_tables(contexts):
-            return requests.read_contexts(
-                contexts, self.num_features, state.feature_names, "features", 3
-            )
+            return read_contexts(contexts, self.num_features, state.feature_names, "features", 3)
         # Tables may differ in length, as lists of candidates may.
         tables = [self._read_contexts(table, state) for table in contexts]
         width = max(map(len, tables))
@@ -284,7 +283,7 @@ class Hybrid(Policy):
         """
         self._check(state)
         # This refuses any group, since a policy with features has none.
-        requests.read_groups(self, group)
+        read_groups(self, group)
         if context is None or np.ndim(context) != 2:
             raise TypeError(
                 "Hybrid compares its arms at a context with a row of features for each."

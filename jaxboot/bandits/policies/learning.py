@@ -46,9 +46,10 @@ from jaxboot.bandits.policies import feedback as _feedback
 from jaxboot.bandits.policies import totals as _totals
 from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.feedback import Feedback
+from jaxboot.bandits.policies.inputs import numbers_or_gaps
 from jaxboot.bandits.policies.model import LARGEST_VALUE, RewardModel
 from jaxboot.bandits.policies.state import Backlog, State, with_parts
-from jaxboot.bandits.serving.requests import numbers_or_gaps, padded_size
+from jaxboot.bandits.serving.requests import padded_size
 
 _CANCELLED = 1e-12  # a sum holds 48 bits, so if it falls to this share of itself it is taken for 0
 _SMALL_STATE = 2**13  # with fewer values, to add to them all is quicker than to pick some out

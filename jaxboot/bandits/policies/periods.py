@@ -31,7 +31,7 @@ import jax
 import numpy as np
 
 from jaxboot._core.execution.programs import kernel
-from jaxboot._core.execution.wide import in_float64
+from jaxboot._core.execution.wide import in_float64, integers_as_words
 from jaxboot._core.inputs.labels import numbered, read_labels
 from jaxboot._core.types import AnyArray, Data, Numbers, PyTree, Shape, is_traced, namespace
 from jaxboot.bandits.policies import learning, levels
@@ -264,9 +264,7 @@ def _traced_code(period: AnyArray) -> AnyArray:
     """
     if np.shape(period) or period.dtype.kind not in "iu":
         raise TypeError("A traced period must be one whole number, for all the rows.")
-    # A narrower integer's high word is all ones if it is negative.
-    high = -(period < 0).astype(np.int32) if period.dtype.itemsize < 8 else period >> 32
-    return namespace(period).stack([high.astype(np.uint32), period.astype(np.uint32)])
+    return integers_as_words(period)[::-1]
 
 
 def _plain(label: Data) -> int | datetime | str:

@@ -40,6 +40,7 @@ from jaxboot.bandits.policies import feedback as _feedback
 from jaxboot.bandits.policies import learning, periods, saving, summary
 from jaxboot.bandits.policies import state as _state
 from jaxboot.bandits.policies.argument import PolicyArgument
+from jaxboot.bandits.policies.inputs import check_numbers, feature_names, read_contexts
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.names import Names, by_arm, by_row_number, entries_of
 from jaxboot.bandits.policies.prior import read_prior
@@ -230,7 +231,7 @@ class Policy(RewardModel):
         context_rows = self._read_contexts(contexts, form)
         # Feature names are part of the state's structure, which a traced loop may not change.
         if context_rows is not None and state.feature_names is None and not is_traced(form):
-            state = state._replace(feature_names=requests.feature_names(contexts))
+            state = state._replace(feature_names=feature_names(contexts))
         columns = {
             "arms": arms,
             "rewards": rewards,
@@ -258,7 +259,7 @@ class Policy(RewardModel):
         That is the order of the named columns that the state first learnt from. ``Hybrid``
         overrides this, to take a table of features for each slate.
         """
-        return requests.read_contexts(contexts, self.context_size, state.feature_names)
+        return read_contexts(contexts, self.context_size, state.feature_names)
 
     def with_arms(self, state: State, names: Data, *, prior: Data = None) -> tuple[Self, State]:
         """A policy and a state for these arms, which keep what was known of each name.
@@ -303,7 +304,7 @@ class Policy(RewardModel):
                 arms = self._names.numbers("arms", arms)
         chosen = as_numbers("arms", by_arm("arms", arms, self.num_arms, self._names))
         if chosen.dtype != bool:
-            requests.check_numbers("arms", chosen, self.num_arms)
+            check_numbers("arms", chosen, self.num_arms)
             chosen = namespace(chosen).isin(np.arange(self.num_arms), chosen)
         if chosen.shape != (self.num_arms,):
             raise ValueError(f"A mask of arms needs shape ({self.num_arms},), not {chosen.shape}.")

@@ -27,10 +27,10 @@ from jax import Array, lax
 from jaxboot._core.execution.hardware import current_hardware, with_shortcut
 from jaxboot._core.types import AnyArray, Data, Flag, Numbers, namespace
 from jaxboot.bandits.policies import prior as _prior
+from jaxboot.bandits.policies.inputs import read_bounds
 from jaxboot.bandits.policies.model import LARGEST_VALUE
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.bandits.policies.prior import Prior, Sums
-from jaxboot.bandits.serving.requests import read_bounds
 from jaxboot.random import (
     Address,
     Noise,

@@ -23,7 +23,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxboot._core.execution.loops import fori_loop
+from jaxboot._core.execution.loops import repeat_times
 from jaxboot._core.types import AnyArray, Count, Shape, namespace
 from jaxboot.mcmc._moves import State
 from jaxboot.mcmc.search.scatter import uniforms
@@ -65,11 +65,7 @@ def visit_images(density: Density, stream: AnyArray, chains: State) -> State:
         accepts = (gain > xp.log(luck)) & (proposal.log_density < np.inf)
         return jax.tree.map(partial(xp.where, accepts), proposal, chains)
 
-    if xp is not np:
-        return fori_loop(0, _SWEEPS, sweep, chains)
-    for number in range(_SWEEPS):
-        chains = sweep(number, chains)
-    return chains
+    return repeat_times(_SWEEPS, sweep, chains, traced=xp is not np)
 
 
 def _shapes_with_all_shares(density: Density) -> list[Shape]:

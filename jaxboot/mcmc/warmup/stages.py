@@ -29,7 +29,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxboot._core.execution.loops import fori_loop
+from jaxboot._core.execution.loops import repeat_times
 from jaxboot._core.execution.programs import Lowering, kernel
 from jaxboot._core.types import AnyArray, Count, Flag, Numbers, OptionalArray, namespace
 from jaxboot.mcmc._ensemble import Run
@@ -293,11 +293,7 @@ def in_turns(turn: Callable[[Count, Warmup], Warmup], warmup: Warmup, count: int
 
     So one stage serves an eager call, and a trace that must not unroll its turns.
     """
-    if namespace(warmup.run) is not np:
-        return fori_loop(0, count, turn, warmup)
-    for number in range(count):
-        warmup = turn(number, warmup)
-    return warmup
+    return repeat_times(count, turn, warmup, traced=namespace(warmup.run) is not np)
 
 
 def _in_search(warmup: Warmup) -> AnyArray:
