@@ -52,6 +52,23 @@ def test_a_place_counts_by_its_chance_of_being_seen(wrap):
     assert 0.5 < policy.summary(0, early)["mean"][2] < 0.9
 
 
+@pytest.mark.slow
+def test_the_best_item_reaches_the_top_though_lower_places_are_seldom_seen():
+    rates, seen = np.array([0.1, 0.1, 0.1, 0.1, 0.15]), np.array([1, 0.5, 0.25])
+    policy, rng = Thompson(5), np.random.default_rng(1)
+
+    def share_of_the_top(**weights):
+        state = policy.init()
+        for key in rng.integers(2**31, size=60):
+            slates = np.asarray(policy.choose(key, state, 200, slate_size=3).arm)
+            clicks = rng.random(slates.shape) < rates[slates] * seen
+            state = policy.update(state, slates, clicks, **weights)
+        return np.mean(slates[:, 0] == 4)
+
+    assert min(share_of_the_top(position_weights=seen) for _ in range(12)) > 0.9
+    assert min(share_of_the_top() for _ in range(12)) < 0.5
+
+
 def test_a_refund_leaves_no_trace():
     policy = Thompson(2, (0, np.inf))
     views = policy.update(policy.init(), [0, 1, 1], [0, 0, 20], frequencies=[1000, 940, 60])

@@ -185,3 +185,13 @@ def test_clicks_may_outnumber_the_weighted_views():
     state = policy.update(policy.init(), slates, slates, features=rows, position_weights=[1, 0.25])
     never, always = policy.summary(0, state, context=np.zeros((2, 1)))["mean"]
     assert never < 0.5 < 1 < always
+
+
+def test_gains_and_losses_that_cancel_still_show_the_size_of_rewards():
+    policy, features = Hybrid(2, 3), FEATURES[:400]
+    arms, rewards = np.arange(400) // 200, np.resize([1, -1], 400)
+    state = policy.update(policy.init(), arms, rewards, features=features)
+    table = policy.summary(0, state, context=np.zeros((2, 3)))
+    np.testing.assert_allclose(table["mean"], 0, atol=0.02)
+    blank = policy.update(policy.init(), arms, 0, features=features)
+    assert np.isinf(policy.summary(0, blank, context=np.zeros((2, 3)))["expected_loss"]).all()

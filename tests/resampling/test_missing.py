@@ -176,3 +176,15 @@ def test_a_format_3_file_opens_whole():
     np.testing.assert_allclose(result.replicates, expected.replicates, 1e-5)
     with pytest.raises(ValueError, match="written as text"):
         accumulator.update(state, rows[:1], ids=["7"])
+
+
+@pytest.mark.parametrize("by", [None, np.arange(60) % 2])
+def test_the_counts_of_omitted_rows_follow_their_columns_through_map(by):
+    frame = pd.DataFrame(X, columns=[*"abc"])
+    _, of_b, of_c = frame.isna().sum()
+    result = jb.bootstrap(0, frame, num_resamples=200, nan_policy="omit", by=by)
+    backwards = result.map(lambda means: means[::-1])
+    np.testing.assert_array_equal(backwards.num_omitted, [of_c, of_b, 0])
+    assert f"omitted: {of_c} for c, {of_b} for b." in str(backwards.summary())
+    assert result.map(lambda means: means[0]).num_omitted == 0
+    assert result.map(lambda means: means - means[1]).num_omitted == of_b

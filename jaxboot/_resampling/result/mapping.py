@@ -100,6 +100,7 @@ def mapped(result: R, function: UserFunction) -> R:
     if is_absent.any():
         values = mode.xp.where(is_absent, np.nan, values)
     return with_values(result, mode, values[0], values[1:])._replace(
+        num_omitted=_num_omitted(result.num_omitted, found),  # type: ignore[attr-defined]
         _samples=samples,
         _layout=layout,
         _groups=groups,
@@ -294,6 +295,36 @@ def _inherited(
     return Inherited(draws, own_tails, is_curved=~is_straight.ravel())
 
 
+def _sole_sources(near: Dependence, wide: Dependence) -> tuple[np.ndarray, np.ndarray]:
+    """Return an input's number for each output, and whether it rests on that one alone.
+
+    It must do so in all groups, and by both sets of probes, whose findings must be concrete.
+    """
+    # An output that is flat near the estimate may show its input further off. -1 stands for none.
+    wide_sources = np.where(wide.is_constant, -1, wide.source)
+    sources = np.where(near.is_constant, wide_sources, near.source)
+    source = sources.max(0)
+    groups_agree = ((sources == source) | (sources < 0)).all(0)
+    return source, (near.is_single & wide.is_single).all(0) & (source >= 0) & groups_agree
+
+
+def _num_omitted(counts: AnyArray, found: _Findings) -> AnyArray:
+    """Carry the ``counts`` of each column's omitted rows over to the function's outputs.
+
+    If every output rests on one column, it takes that column's count. Otherwise no count belongs to
+    one output, and the largest stands for all.
+    """
+    if not np.ndim(counts):
+        return counts
+    layout = found.mapping.layout
+    if not is_traced(found.near) and len(layout.shapes) == 1:
+        source, has_one_source = _sole_sources(found.near, found.wide)
+        if has_one_source.all():
+            # Columns lie along a statistic's last axes, so they repeat among its flat entries.
+            return counts.ravel()[source % counts.size].reshape(layout.shapes[0])
+    return counts.max()
+
+
 def _names_kept(
     result: Replicated, layout: Layout, name: str, near: Dependence, wide: Dependence
 ) -> tuple[str, ...] | None:
@@ -314,12 +345,7 @@ def _names_kept(
         return names
     if is_traced(near):
         return None
-    # An output that is flat near the estimate may show its input further off. -1 stands for none.
-    wide_sources = np.where(wide.is_constant, -1, wide.source)
-    sources = np.where(near.is_constant, wide_sources, near.source)
-    source = sources.max(0)
-    groups_agree = ((sources == source) | (sources < 0)).all(0)
-    has_one_source = (near.is_single & wide.is_single).all(0) & (source >= 0) & groups_agree
+    source, has_one_source = _sole_sources(near, wide)
     num_claims = np.bincount(source[has_one_source], minlength=len(names))
     keeps_name = has_one_source & (num_claims[source] == 1)
     outputs = zip(source, keeps_name, layout.names(name), strict=True)

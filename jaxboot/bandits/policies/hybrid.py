@@ -343,13 +343,13 @@ class Hybrid(Policy):
         products = product(rows.T, rows * frequencies[:, None])
         return xp.append(products.ravel(), (frequencies * xp.abs(rewards)).sum())
 
-    def _knows_scale(self, totals: AnyArray) -> Flag:
-        """Tell whether some arm's rewards add up to anything other than 0.
+    def _knows_scale(self, totals: AnyArray, shared: OptionalArray) -> Flag:
+        """Tell whether some reward has been other than 0, by the shared sum of absolute rewards.
 
         Until then nothing says how large a reward may be, so a summary gives no means and the
         expected loss is infinite.
         """
-        return totals[:, -1].any()
+        return shared[-1] > 0  # type: ignore[index]
 
     def least_exploration(self, totals: Array) -> Array:
         """Return the share of decisions to spread evenly, which falls as 1 / sqrt(rewards).

@@ -26,7 +26,7 @@ from jaxboot._core.functions.footprint import bounded_vmap
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import check_positive, one_of, whole_number
-from jaxboot._core.types import AnyArray, Flag, Numbers, namespace
+from jaxboot._core.types import AnyArray, Flag, Numbers, OptionalArray, namespace
 from jaxboot.bandits.policies.model import exploration_for_learnt_noise
 from jaxboot.bandits.policies.policy import Policy
 from jaxboot.random import Noise
@@ -167,7 +167,7 @@ class Linear(Policy):
         """The length of a context, by which the base class knows to ask for and check contexts."""
         return self.num_features
 
-    def _knows_scale(self, totals: AnyArray) -> Flag:
+    def _knows_scale(self, totals: AnyArray, shared: OptionalArray) -> Flag:
         """Tell whether the noise was given, or some reward has been other than 0.
 
         Until then nothing says how large a reward may be, so a summary gives no means and the

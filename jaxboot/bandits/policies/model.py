@@ -190,11 +190,12 @@ class RewardModel(Tree):
         to refuse a grid that is too coarse for them.
         """
 
-    def _knows_scale(self, totals: AnyArray) -> Flag:
+    def _knows_scale(self, totals: AnyArray, shared: OptionalArray) -> Flag:
         """Tell whether the options or the rewards so far say how large a reward may be.
 
         If not, a summary gives no means and the expected loss is infinite, so that no test stops on
-        a guess. A policy with unbounded rewards overrides this. ``totals`` has axes (cell, sum).
+        a guess. A policy with unbounded rewards overrides this. ``totals`` has axes (cell, sum),
+        and ``shared`` holds any sums that belong to no arm.
         """
         return True
 

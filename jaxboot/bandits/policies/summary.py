@@ -12,7 +12,9 @@ of.
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 
+import jax
 import numpy as np
 
 from jaxboot._core.execution.tiles import ceil_div
@@ -84,8 +86,10 @@ def _knows_scale(policy: RewardModel, state: State) -> AnyArray:
     If neither does, the draws' scale is arbitrary, so the table hides its means and the loss is
     infinite.
     """
-    totals = state._totals if is_traced(state._totals) else np.asarray(state._totals)
-    return namespace(totals).asarray(policy._knows_scale(totals[0]))
+    sums = state._totals, state._shared
+    # Of the two float32 parts in which a sum is stored, the first is its rounded value.
+    totals, shared = jax.tree.map(itemgetter(0), sums if is_traced(sums) else jax.device_get(sums))
+    return namespace(totals).asarray(policy._knows_scale(totals, shared))
 
 
 def _describe_arms(policy: RewardModel, draws: AnyArray, levels: tuple[float, float]) -> AnyArray:

@@ -25,7 +25,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxboot._core.execution.hardware import current_hardware, with_shortcut
-from jaxboot._core.types import AnyArray, Data, Flag, Numbers, namespace
+from jaxboot._core.types import AnyArray, Data, Flag, Numbers, OptionalArray, namespace
 from jaxboot.bandits.policies import prior as _prior
 from jaxboot.bandits.policies.inputs import read_bounds
 from jaxboot.bandits.policies.model import LARGEST_VALUE
@@ -148,7 +148,7 @@ class Thompson(Policy):
         scaled = (rewards - origin) / scale
         return [(0, 1.0), (1, scaled), (2, scaled * scaled)]
 
-    def _knows_scale(self, totals: AnyArray) -> Flag:
+    def _knows_scale(self, totals: AnyArray, shared: OptionalArray) -> Flag:
         """Tell whether finite bounds, a user's prior or a reward give the size of rewards.
 
         Until one does, a summary gives no means and the expected loss is infinite. Here ``totals``
