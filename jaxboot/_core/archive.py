@@ -2,8 +2,8 @@
 
 Beside its arrays, a file holds three members. ``format`` is its version. ``owner`` is the JSON of
 the settings under which the arrays have their meaning, among them the ``kind`` of object that saved
-it. ``members`` lists the other members: a zip file checks the bytes of each, but not its own list
-of them, so without this one that damage has hidden would not be missed.
+it. ``members`` lists the other members. A zip file checks the bytes of each but not its own
+directory, so this list is what reveals a member that damage has hidden.
 
 A state is all that is needed to go on later: a bandit's sums of rewards, the chains of Metropolis,
 or the running sums of an accumulator, which bootstraps data a chunk at a time. One that was loaded
@@ -136,8 +136,8 @@ def read(path: PathLike) -> dict[str, np.ndarray]:
 def _num_members(file: BinaryIO) -> int:
     """Return the count of members that the end record of a zip file gives.
 
-    ``read`` compares it with the members that it found. That guards formats 1 and 2, which do not
-    list their members.
+    ``read`` compares it with the members that it found. That guards a file with no ``members``
+    list of its own.
     """
     file_size = file.seek(0, os.SEEK_END)
     file.seek(max(file_size - _END_RECORD_REACH, 0))
@@ -146,7 +146,11 @@ def _num_members(file: BinaryIO) -> int:
 
 
 def load(path: PathLike, newest: int, owner: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Return a file's members, if ``owner`` saved it and its format is at most ``newest``."""
+    """Return a file's members by name, or refuse it if its settings or its format do not fit.
+
+    ``owner`` holds the settings of the object that is loading it, each of which must equal the
+    saved one. ``newest`` is the highest version of the format that this object can read.
+    """
     contents = read(path)
     with refusing_damage(path):
         version = int(contents["format"])

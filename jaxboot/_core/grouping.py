@@ -5,7 +5,7 @@ Throughout, ``values`` has its rows along axis 0, ``groups`` gives each row's gr
 
 The groups may be clusters, strata or those by which a user splits a result. Calls on concrete
 values work in NumPy and those under ``jit`` in JAX, and these functions let one piece of code serve
-both. ``namespace`` gives ``jnp`` if any argument is a JAX array, and otherwise ``np``.
+both.
 """
 
 from typing import Any, cast
@@ -37,7 +37,7 @@ def group_sums(values: AnyArray, groups: OptionalArray, count: int) -> Any:
 def group_maxima(values: AnyArray, groups: OptionalArray, count: int) -> AnyArray:
     """Find each column's greatest float in each group, or minus infinity in an empty one.
 
-    The jackknife uses it to scale each group's values, so that their powers do not overflow.
+    The jackknife, for one, scales each group's values by it, so that their powers do not overflow.
     """
     if count == 1:
         return values.max(0, keepdims=True)

@@ -27,7 +27,8 @@ _MAX_ROWS_SHOWN = 60
 _MAX_LABELS_NAMED = 4  # in a message
 _LEAST_DIGITS = 4
 _MOST_DIGITS = 17  # which tell any two float64 values apart
-# A row's standard error says nothing of how many digits these columns need.
+# A row's standard error is that of its estimate, such as an effect. It says nothing of how many
+# digits are needed by the two arms' own values, or by a probability.
 _IN_OTHER_UNITS = "control", "treatment", "p_value", "probability_higher"
 # What breaks a line, moves the cursor, turns the direction of what follows, or cannot be encoded.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -89,10 +90,10 @@ def read_only(array: AnyArray) -> AnyArray:
 
 
 def require_one(method: str, is_one: bool) -> None:
-    """Refuse ``method`` unless its result ``is_one``: neither traced nor a batch from ``vmap``.
+    """Refuse a call of the named ``method`` on a result that is traced, or a batch from ``vmap``.
 
-    Methods that print or judge a result, such as ``summary``, need its actual values and call this
-    first.
+    The caller passes ``is_one`` as true if it is neither. Methods that print or judge a result,
+    such as ``summary``, need its actual values and call this first.
     """
     if not is_one:
         raise TypeError(
@@ -141,7 +142,7 @@ class Summary:
     labels: Sequence[str]
     columns: Mapping[str, Any]
     notes: Sequence[str] = ()
-    resolution: AnyArray | None = None  # the size of difference that matters in each row
+    resolution: AnyArray | None = None  # each row's standard error, say, which sets its digits
     index: Sequence[tuple[Any, ...]] = ()  # the parts of each label, if it has several
     index_names: Sequence[str | None] = ()
 

@@ -31,8 +31,8 @@ _BRACKET_REACH = 5
 def defined_quantiles(table: AnyArray, levels: AnyArray) -> AnyArray:
     """Return NumPy's default quantiles of each column. NaN is left out, and infinity is ordered.
 
-    ``levels`` has shape (levels, columns) or (levels, 1), and the result (levels, columns). JAX's
-    arrays go through a ``Kernel``, which is the same code under ``jit``.
+    ``levels`` are probabilities of shape (levels, columns) or (levels, 1), and the result has shape
+    (levels, columns). For JAX's arrays the same code runs under ``jit``.
     """
     run = _quantiles if namespace(table, levels) is np else _quantiles_in_jax
     return run(table, levels)
@@ -55,6 +55,7 @@ def _quantiles(table: Any, levels: AnyArray) -> AnyArray:
     counts = np.full((1, table.shape[1]), len(table)) if is_all_finite else num_defined(table)[None]
     last_rank = xp.maximum(counts - 1, 0)
     position = levels * last_rank.astype(table.dtype)
+    # A NaN level is looked up at rank 0. Its share of the step to the next rank stays NaN.
     rank_below = xp.minimum(xp.nan_to_num(position).astype(last_rank.dtype), last_rank)
     rank_above = xp.minimum(rank_below + 1, last_rank)
 
@@ -112,6 +113,7 @@ def _select_by_brackets(entries: np.ndarray, ranks: np.ndarray, found: np.ndarra
     """
     if len(entries) < _FEWEST_TO_BRACKET or not np.isfinite(entries.sum()):
         return False
+    # An even stride would sample only one half of entries that alternate between two kinds.
     odd_stride = (len(entries) // _SAMPLE_SIZE) | 1
     sample = np.sort(entries[::odd_stride])
     inside = entries[:0]
@@ -206,8 +208,8 @@ def _select_by_bits(table: Array, ranks: Array) -> Array:
 def running_max(table: AnyArray) -> AnyArray:
     """Return the cumulative maximum down the first axis, in NumPy or JAX.
 
-    The two libraries spell it differently. It makes a sequence monotone, as Holm's adjusted
-    p-values must be, and with signs flipped the autocorrelations behind an effective sample size.
+    The two libraries spell it differently. It makes Holm's adjusted p-values rise. With signs
+    flipped, it makes the autocorrelations behind an effective sample size fall.
     """
     if namespace(table) is np:
         return np.maximum.accumulate(table)

@@ -170,6 +170,7 @@ def _register(cls: Any) -> None:
     def flatten(instance: Tree) -> Any:
         attributes = vars(instance)
         children = [getattr(instance, name, None) for name in child_names]
+        # JAX hashes the structure, so an unhashable value, such as a list, is wrapped.
         static_values = [
             Setting(value) if type(value).__hash__ is None else value
             for value in map(attributes.get, static_names)
@@ -226,10 +227,11 @@ class Layout:
         return sum(map(math.prod, self.shapes))
 
     def broadcast(self, value: AnyArray) -> AnyArray:
-        """Return a row, from one number or from an array that broadcasts to the tree's one leaf.
+        """Repeat ``value`` into a flat row, with one number for each entry of the pytree.
 
-        What a statistic states once for many entries, such as their scale, thus gets a value for
-        each entry of the row.
+        A scalar suits any layout. An array needs a pytree of one leaf, to whose shape it is
+        broadcast. A statistic may state a scale once for each column of the data, say, while it
+        returns several quantiles of each. This gives each of those entries its scale.
         """
         shape = self.shapes[0] if np.ndim(value) else self.size
         return (value + np.zeros(shape, getattr(value, "dtype", float))).ravel()

@@ -16,7 +16,7 @@ from jaxboot._core.types import AnyArray, Numbers, Shape, namespace
 PADDING = 0.0
 
 _LEAST_CAPACITY = 16
-# Up to this size and this work, which is the size times the passes, a job may double its size.
+# A job is short up to this size and this work, which is the size times the passes over it.
 _SHORT_SIZE = 2**12
 _SHORT_WORK = 2**26
 _CACHE_LINE = 64  # bytes

@@ -1,11 +1,13 @@
 """What differs between a CPU and an accelerator, and the form that a kernel takes on each.
 
-A kernel is a function that the library compiles. Its form is the way in which it is written for one
-``Hardware``: the size of its tiles, which are the pieces of work that it does at once, and whether
-it branches. Every form computes the same thing. A kernel asks ``current_hardware()`` for its form,
-or uses the helpers here, which ask for it. The hash is the function that makes the library's random
-numbers, and so a resample's weights. A call is eager if it runs on concrete values, outside any
-trace. The host is the CPU, where Python runs.
+A kernel is a function that the library compiles. It is written in a form for each kind of device,
+and every form computes the same thing. On a CPU it works in small pieces, or tiles, that fit the
+cache, and branches to skip needless work. On a GPU it takes large tiles and avoids branches, since
+each would wait for the host, the CPU on which Python runs. A third form runs the same code in
+NumPy, for small eager calls: those on concrete values, outside any trace.
+
+A resample's random weights come from a hash, so they can be summed as they are drawn, or else be
+stored first. Much of the tuning concerns that choice.
 """
 
 import math
@@ -243,7 +245,7 @@ def repeat_at_most(
 ) -> T:
     """Apply ``step`` to ``carry`` while ``goes_on(carry)``, which ends within ``most`` turns.
 
-    Unless it is ``traced``, this is a Python loop. A GPU takes all the turns and drops those that
+    Without ``traced``, this is a Python loop. A GPU takes all the turns and drops those that
     it did not need, which spares it a wait for the host after each. The search for a density's
     modes uses it for short loops over the modes that it has found.
     """

@@ -3,10 +3,7 @@
 A call is eager if its values are concrete, and traced if it is inside the user's ``jit`` or depends
 on a tracer. An eager call prepares in NumPy around a kernel, which is a compiled function. A traced
 call does the same work in ``jax.numpy``. The home of a call is where the user's JAX arrays lie, and
-its results are sent back there.
-
-``Hardware`` is the tuning for a CPU or for a GPU, such as how much work to do at once. Host arrays
-are NumPy's.
+its results are sent back there. A call on host arrays, which are NumPy's, has no home.
 """
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -45,7 +42,7 @@ class Mode:
     ) -> "Mode":
         """Check the user's options, and return the mode of a call on ``inputs``.
 
-        The call is eager if ``runs_now``: no input is a tracer, and no ``jit`` is staging the work.
+        The call is eager if no input is a tracer and no ``jit`` is staging the work.
         ``home`` comes from ``home_of``, and ``dtype`` and ``mesh`` are the user's options.
         """
         if dtype is not None:
@@ -91,7 +88,7 @@ class Mode:
 
     @property
     def hardware(self) -> Hardware:
-        """The tuning that suits the devices on which the call runs.
+        """The tuning, for a CPU or for a GPU, that suits the devices on which the call runs.
 
         An eager call decides by it how large a piece of work to do at once, and whether to use
         threads.

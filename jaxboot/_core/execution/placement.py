@@ -8,10 +8,6 @@ for NumPy and ``jax.numpy``. On small arrays it runs in NumPy, which compiles no
 stays, the same function is traced into one program that runs there, and only its small outputs come
 back. Nothing can be raised inside that program, so its caller reads a flag, and lets the NumPy path
 word the error.
-
-Two imported names recur. ``home_of`` gives the sharding of a whole copy of an array on its own
-device or mesh. ``Function.of`` binds a function to its arguments as a pytree, whose arrays are
-traced and whose other parts are static.
 """
 
 from collections.abc import Callable
@@ -53,7 +49,8 @@ def _stays(leaf: object) -> bool:
 def stays_on_device(*trees: PyTree) -> bool:
     """Tell whether any array of an eager call is too large to leave its accelerator.
 
-    Callers choose by this between NumPy and one program on the device.
+    Callers choose by this between NumPy and one program on the device. It is false inside ``jit``
+    or beside a tracer, where the work belongs to the caller's trace.
     """
     return _has_accelerator() and any(map(_stays, jax.tree.leaves(trees))) and runs_now(trees)
 
@@ -85,8 +82,8 @@ def run_on_device(function: Callable[..., T], *args: PyTree, x64: bool = True) -
 def _call(bound: Function) -> PyTree:
     """Run a function on the arguments that are bound to it, as one compiled program.
 
-    The function is a static part of ``bound``, so this one kernel serves all that ``run_on_device``
-    is given.
+    ``bound`` is a pytree whose arrays are traced. The function and its other arguments are static
+    parts of it, so this one kernel serves all that ``run_on_device`` is given.
     """
     return bound.call_as_bound()
 
@@ -99,6 +96,7 @@ def on_one_device(array: jax.Array) -> jax.Array:
     """
     if len(array.devices()) == 1:
         return array
+    # The array's home is the sharding that puts a whole copy on each device of its mesh.
     whole = array if array.is_fully_replicated else jax.device_put(array, home_of(array))
     return whole.addressable_data(0)
 
@@ -117,7 +115,7 @@ def colocated(tree: T) -> T:
     if len(committed) < 2:
         return tree
     first = next(filter(_stays, committed), committed[0])
-    place = home_of(first)
+    place = home_of(first)  # its device, or a whole copy on each device of its mesh
 
     def moved(leaf: PyTree) -> PyTree:
         elsewhere = isinstance(leaf, jax.Array) and leaf.devices() != first.devices()
@@ -150,6 +148,7 @@ def sent_over(arrays: list[AnyArray], home: jax.sharding.Sharding | None) -> lis
 
     A bootstrap does this to large host data, which the accelerator then checks and prepares sooner
     than NumPy would. ``home`` is where the user's JAX arrays lie, or None for JAX's default device.
+    The limit, ``largest_on_host``, is a number of values. On a CPU nothing is sent.
     """
     if not _has_accelerator() or not runs_now(arrays):
         return arrays

@@ -6,9 +6,6 @@ shapes and static arguments.
 ``jax.jit`` keeps every program that it has made. Each holds megabytes and up to some hundreds of
 memory maps, and Linux ends a process at 65,530 maps. JAX lets go of a program once its function is
 gone. So each program here has a function of its own, and only the latest are kept.
-
-``formulated_for`` holds the hardware, a CPU or a GPU, for which code is being traced. Its value
-``NUMPY`` means that the code is being run on NumPy's arrays instead.
 """
 
 import functools
@@ -97,7 +94,8 @@ class Kernel(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run the program for these arguments, which is compiled first if the cache lacks it."""
         if formulated_for.value is NUMPY:
-            # Code that runs in NumPy hands this one step to XLA, and gets NumPy's arrays back.
+            # The caller is running kernels' code on NumPy's arrays, with no trace. It hands this
+            # one step to XLA, and gets NumPy's arrays back.
             with formulated_for(None):
                 return jax.tree.map(np.asarray, self(*args, **kwargs))
         program, arrays = self._find(args, kwargs)
@@ -142,11 +140,14 @@ def _program(
 
     ``static`` holds the static arguments by name. The others are called ``names``, and their leaves
     unflatten to ``structure``. ``shapes`` is only part of the cache's key: it gives each shape a
-    function of its own, which can be dropped alone.
+    function of its own, which can be dropped alone. ``is_outermost`` is false inside a JAX
+    transformation, where compiler options are not allowed.
     """
 
     def flat(*arrays: Any) -> Any:
         named = dict(zip(names, jax.tree.unflatten(structure, arrays), strict=True))
+        # Kernels are written differently for a CPU and for a GPU. This context says which form to
+        # trace, and None leaves that open.
         hardware = formulated_for.value
         if hardware is None and is_outermost:
             hardware = only_hardware()  # the CPU if there is no accelerator, and else None

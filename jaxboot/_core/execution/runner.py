@@ -7,8 +7,7 @@ progress bar and notices Ctrl-C.
 
 The work may be a bootstrap's resamples, the steps of Metropolis or a bandit simulation. Its kernel
 is the compiled function that takes its steps. The work is eager, which means that it runs on
-concrete values, outside any trace. Its ``Mode`` says where: on one ``device`` or over a ``mesh``,
-and whether that ``hardware`` gains from threads.
+concrete values, outside any trace.
 """
 
 import functools
@@ -59,7 +58,11 @@ class Runner:
     """
 
     def __init__(self, mode: Mode, description: str) -> None:
-        """Choose the number of lanes. ``description`` is the label of the progress bar."""
+        """Choose the number of lanes: one for each core on a CPU, and one on a GPU or a mesh.
+
+        ``mode`` says where the work runs, on one device or over a mesh of them. ``description`` is
+        the label of the progress bar.
+        """
         self.mode = mode
         self.description = description
         self._threads = 1

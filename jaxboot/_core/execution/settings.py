@@ -49,8 +49,8 @@ def entry_point(function: F) -> F:
     covers users' functions and hooks, since those run within the call. A hook is a method that a
     user's subclass overrides.
 
-    Under a mesh it may be called twice. So a hook that draws from a ``Noise``, the source of random
-    numbers that moves on with each draw, must not be an entry point.
+    Under a mesh ``function`` may be called twice. So a hook that draws from a ``Noise``, the source
+    of random numbers that moves on with each draw, must not be an entry point.
     """
 
     @functools.wraps(function)
@@ -60,7 +60,7 @@ def entry_point(function: F) -> F:
 
     def under_default_settings(args: Any, kwargs: Any) -> Any:
         has_defaults = _current_values(jax.config) in _DEFAULT_VALUES
-        transformed = is_transformed()
+        transformed = is_transformed()  # whether this is inside the user's jit, vmap or grad
         mesh = jax.sharding.get_abstract_mesh()
         # Entering the scopes would cost a single bandit decision a fifth of its time.
         if has_defaults and mesh.empty and not transformed:

@@ -7,10 +7,6 @@
 
 The terms often come from the hash that makes the library's random numbers, so they are cheaper to
 compute again than to hold.
-
-A kernel is a function that the library compiles. ``current_hardware()`` is ``NUMPY`` when its code
-is instead being run on NumPy's arrays, with no trace. ``matmul`` is a product in full precision,
-and the loops are JAX's, in a form that also works inside ``shard_map``.
 """
 
 import functools
@@ -73,7 +69,7 @@ def map_tiles(
     bounded for any ``count``.
     """
     num_tiles, size = even_split(count, most)
-    if current_hardware() is NUMPY:
+    if current_hardware() is NUMPY:  # the code is being run on NumPy's arrays, with no trace
         all_numbers = np.uint32(first) + np.arange(count, dtype=np.uint32)
         runs: Any = np.array_split(all_numbers, num_tiles)
         tiles = [tile(run) for run in runs]
@@ -179,9 +175,10 @@ def sum_blocks(
 ) -> Array:
     """Return the compensated sum of ``block(0)`` to ``block(count - 1)``, each shaped as ``like``.
 
-    A traced ``count`` allows no derivative. With one, the caller may say that the blocks are
-    ``few``, and they are then added plainly. A resample's weighted sums over many rows are made in
-    this way, so that only one block of its weights exists at a time.
+    A resample's weighted sums over many rows are made in this way, so that only one block of its
+    weights exists at a time. A traced ``count`` allows no reverse-mode derivative. With such a
+    count, ``few`` says that the blocks are too few for rounding to matter, and they are then added
+    without compensation.
     """
     if not isinstance(count, int):
         zeros = jnp.zeros_like(like)
@@ -218,6 +215,7 @@ def sum_slabs(slab: Callable[[Array], Array], count: Array, most: int, like: Arr
     """
 
     def sum_of_run(run: Array) -> Array:
+        """Add one run of slabs plainly and sum its rows. The runs are added with compensation."""
         first = run * _SLABS_A_RUN
         last = jnp.minimum((run + 1) * _SLABS_A_RUN, count)
         zeros = jnp.zeros_like(like)
@@ -253,8 +251,8 @@ def long_product(weights: AnyArray, terms: AnyArray) -> Array:
 def take(table: AnyArray, indices: AnyArray) -> Array:
     """Return ``table[indices]`` with no check of the indices, which must lie in range.
 
-    Kernels gather drawn rows by it. Their indices are in range by construction, and a check would
-    slow the innermost loop.
+    Compiled code gathers a resample's drawn rows by it. Those indices are in range by construction,
+    and a check would slow the innermost loop.
     """
     rows = jnp.asarray(table).at[indices]
     return rows.get(mode="promise_in_bounds", wrap_negative_indices=False)
@@ -266,6 +264,6 @@ def take_along(table: AnyArray, indices: AnyArray, axis: int) -> Array:
     NumPy would raise there and JAX would fill in, so this makes the two agree. It is for callers
     that discard what such an index gives, as a bandit does when it looks up its chosen arms.
     """
-    if current_hardware() is NUMPY:
+    if current_hardware() is NUMPY:  # the code is being run on NumPy's arrays, with no trace
         return np.take_along_axis(table, indices.clip(0, table.shape[axis] - 1), axis)  # type: ignore[arg-type, return-value]
     return jnp.take_along_axis(table, indices, axis, mode="clip")

@@ -39,8 +39,8 @@ def as_words(values: Numbers, dtype: DTypeLike) -> AnyArray:
 def integers_as_words(integers: AnyArray) -> AnyArray:
     """Return traced integers of any width as the low and high words of 64-bit ones.
 
-    A narrow one needs no x64 mode. So an id or a period has the same words in a trace as on the
-    host.
+    A narrow integer gets its sign as the high word, which needs no x64 mode. So an id or a
+    bandit's period has the same words in a trace as on the host, whatever its type.
     """
     if integers.dtype.itemsize == 8:
         return as_words(integers, integers.dtype)
@@ -88,7 +88,7 @@ def run_wide(function: Callable[..., T], *args: PyTree) -> T:
     ``jit``, arguments that are not arrays or floats are static. An accumulator updates, merges and
     finishes its state through this, with one function for all three places.
     """
-    if runs_now(args):
+    if runs_now(args):  # the values are concrete, and no jit is staging the work
         return run_where_it_lies(function, *brought_back(args))
     return _traced_wide(Function.of(function, *args))
 

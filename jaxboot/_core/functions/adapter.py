@@ -51,9 +51,9 @@ class Adapted:
     It is a static argument of the library's jitted functions, and two are equal if ``on_host`` and
     ``fingerprint`` are. The fingerprint is a digest of the first trace, so they compile again if
     the user's function has come to compute something else. ``traces`` holds a trace for each
-    signature of the arguments, and ``name`` is what messages call the function. If it
-    ``closes_over_tracers`` of an enclosing ``jit`` or ``vmap``, the call that uses it cannot be
-    eager.
+    signature of the arguments, and ``name`` is what messages call the function. ``may_use_host``
+    says that the caller can run it in Python if its trace proves unfaithful. A function that closes
+    over tracers of an enclosing ``jit`` or ``vmap`` cannot be used in an eager call.
     """
 
     name: str = field(compare=False)
@@ -134,13 +134,15 @@ class Adapted:
 
         It compares ``plain(function, *example)`` with ``traced(*example)``. If they differ, the
         function goes to the host, or is refused if it may not. Only an eager call has the values to
-        compare. By default ``traced`` is the function itself, compiled for the ``shapes`` that it
-        was adapted to.
+        compare. By default both are the function itself, called plainly and compiled. Metropolis
+        passes its own pair, which evaluate the whole density. ``shapes`` is a key for the shapes of
+        the arguments, under which a pass is remembered so that the check is not repeated.
         """
         if self.on_host or self.closes_over_tracers:
             return self
         traced = traced or jax.jit(lambda *example: self.call(function, *example))
         shapes = shapes or next(iter(self.traces))
+        # The finding is None if the two agree, and otherwise a phrase that says how they differ.
         finding = find_impurity(function, self.fingerprint, shapes, plain, traced, examples)
         if finding is None:
             return self
@@ -154,9 +156,10 @@ class Adapted:
 def adapt(name: str, function: Function, *example: PyTree, may_use_host: bool) -> Adapted:
     """Trace ``function(*example)``, or else choose the host, or else raise the reason.
 
-    The trace is not yet checked against a plain call: ``Adapted.verified`` does that. Any error
-    sends the function to the host if it ``may_use_host``. A fault of its own is then raised there
-    as it is, with no trace in the way.
+    The trace is not yet checked against a plain call: ``Adapted.verified`` does that. With
+    ``may_use_host``, any error sends the function to the host. A fault of its own is then raised
+    there as it is, with no trace in the way. One that the user has wrapped in ``OnHost`` goes there
+    untried.
     """
     if may_use_host and isinstance(function.unpack()[0], OnHost):
         return Adapted(name, on_host=True)

@@ -3,9 +3,6 @@
 ``jit`` takes only arrays and static values. A ``Function`` splits a callable and the arguments
 bound to it into those two, so that new data of the same shape compiles nothing. A ``Trace`` keeps a
 function's jaxpr, so that it can be replayed later and told apart from an older version.
-
-A ``Tree`` is a frozen dataclass and a pytree, whose ``static()`` fields are not traced. A
-``Setting`` wraps any value, as its ``value``, to make it hashable and so fit to be static.
 """
 
 import hashlib
@@ -30,7 +27,8 @@ class Function(Tree):
     The callable and the arguments are flattened together into ``structure``. Each leaf then has a
     place in two lists of equal length. An array or float lies in ``arrays`` and is traced, anything
     else lies in ``others`` and is static, and the other list holds None there. So the arrays of a
-    callable pytree such as ``jax.tree_util.Partial`` are traced too.
+    callable pytree such as ``jax.tree_util.Partial`` are traced too. Each static leaf is the
+    ``value`` of a ``Setting``, a wrapper that makes it hashable.
     """
 
     arrays: list[Numbers]
@@ -87,7 +85,11 @@ class Function(Tree):
         return jax.tree.unflatten(self.structure, leaves)
 
     def call_as_bound(self) -> PyTree:
-        """Call it on its bound arguments alone, with none of the precautions for users' code."""
+        """Call the function on its bound arguments alone, and return its result as it is.
+
+        This is for the library's own functions, which are bound only to pass through ``jit``.
+        ``__call__`` is for users', and also sets the precision and converts result objects.
+        """
         function, args = self.unpack()
         return function(*args)
 

@@ -112,6 +112,7 @@ def _widened(equation: JaxprEqn) -> JaxprEqn:
     results = [_shape_and_type(variable) for variable in equation.outvars]
 
     def on_jax_arrays(*arrays: AnyArray) -> list[AnyArray]:
+        # jax.pure_callback gives a user's function JAX arrays on the CPU, and so must this.
         cpu = jax.local_devices(backend="cpu")[0]
         return params["callback"](*jax.device_put(arrays, cpu))
 

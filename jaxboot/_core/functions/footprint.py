@@ -99,7 +99,11 @@ def _last_uses(jaxpr: Jaxpr) -> dict[Var, int]:
 
 
 def _of_equation(equation: JaxprEqn, differs: tuple[bool, ...]) -> Footprint:
-    """Return the footprint of one equation, with any loop bodies, branches or calls inside it."""
+    """Return the footprint of one equation, with any loop bodies, branches or calls inside it.
+
+    ``differs`` tells which of its inputs vary between calls. The work of the inner jaxprs adds up,
+    but only the largest one's memory counts. A loop holds its outputs beside its body's values.
+    """
     turns = _num_turns(equation)
     is_loop = turns is not None
     parts = []
@@ -132,7 +136,11 @@ def _num_turns(equation: JaxprEqn) -> int | None:
 
 
 def _work_of_primitive(equation: JaxprEqn, read: int, written: int) -> int:
-    """Estimate an equation's own work from the sizes of its largest input and of its outputs."""
+    """Estimate the work of an equation, in additions, leaving out any jaxprs inside it.
+
+    ``read`` is the size of its largest input that varies between calls, and ``written`` the total
+    size of its outputs. Matrix products and factorisations cost more than those sizes show.
+    """
     name = equation.primitive.name
     work = max(read, written) * _COSTS.get(name, 1)
     if name == "dot_general":

@@ -2,9 +2,6 @@
 
 ``on_host`` marks such a function. On concrete values it is simply called with NumPy arrays. Inside
 a trace it becomes a callback from the compiled program to Python.
-
-``call_back`` is ``jax.pure_callback`` with 64-bit values kept intact. ``with_numeric_fields`` turns
-a result object, such as SciPy's, into a pytree of its numbers.
 """
 
 import functools
@@ -53,7 +50,8 @@ class OnHost:
         """Put a callback in the trace, which runs the function once the values are known.
 
         Only the traced leaves of the arguments pass through the callback. The others stay in
-        Python as they are. Every output is of JAX's default float type.
+        Python as they are. A result object, such as SciPy's, is reduced to its numeric fields.
+        Every output is of JAX's default float type.
         """
         leaves, structure = jax.tree.flatten((args, keywords))
         traced_places = [place for place, leaf in enumerate(leaves) if is_traced(leaf)]
@@ -77,6 +75,7 @@ class OnHost:
             def flat(*arrays: np.ndarray) -> list[AnyArray]:
                 return jax.tree.leaves(evaluate(*arrays))
 
+            # This is jax.pure_callback, with 64-bit values kept intact.
             return call_back(flat, results, *arrays, vmap_method="sequential")
 
         call.__name__ = _NAME

@@ -105,6 +105,7 @@ def find_impurity(
         for example in itertools.islice(examples(), 1):
             plain(function, *example)
         return None
+    # A function may draw once as it sets itself up, so the first call is left out.
     if len(drew_at_random) > 2 and all(drew_at_random[1:]):
         return "draws from np.random"
 
@@ -132,13 +133,15 @@ def _call_plainly(plain: UserFunction, *arguments: PyTree) -> tuple[PyTree, bool
     """Call ``plain`` on NumPy copies of the arguments, or on JAX's if it needs their methods.
 
     Return its output, or None if it refuses these values, and whether it reordered an argument in
-    place.
+    place. This is the reference with which a trace is compared. An argument counts as reordered if
+    it has changed but still holds the same values, as after ``x.sort()``.
     """
     copies = _map_arrays(lambda x: np.array(x).view(_StablySorted) if x.ndim else x, arguments)
     output = None
     with suppress(Exception):
         output = plain(*copies)
-    # NumPy's sort returns None, where JAX's returns the sorted array.
+    # Code that is written for JAX may fail on NumPy's arrays, or return None: NumPy's sort does so,
+    # where JAX's returns the sorted array. Either way it gets a second try on JAX's arrays.
     if any(leaf is None for leaf in jax.tree.leaves(output, is_leaf=lambda x: x is None)):
         with suppress(Exception):
             return plain(*_map_arrays(jnp.asarray, arguments)), False

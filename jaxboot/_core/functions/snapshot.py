@@ -1,11 +1,8 @@
-"""A Python function that keeps the values which its variables have now.
+"""A copy of a Python function that is unaffected when its variables are later rebound.
 
 A bootstrap's result calls the user's statistic again for its jackknife, perhaps after the user's
-loop has given its variables other values. A trace would fix them, but a statistic on the host has
-none, so the result keeps a ``FrozenFunction`` instead.
-
-On the host means in plain Python, for a function that JAX cannot trace. ``OnHost`` is the wrapper
-by which a user asks for that.
+loop has given its variables other values. A trace would fix them, but a statistic that runs in
+plain Python has none, so the result keeps a ``FrozenFunction`` instead.
 """
 
 import functools
@@ -41,7 +38,7 @@ def _copy_of(value: Any, copies: dict[int, FunctionType], module: str | None = N
     None for the outermost. ``copies`` maps the id of each function met so far to its copy, so that
     recursion ends. The values of the variables are shared, and not copied.
     """
-    if isinstance(value, OnHost):
+    if isinstance(value, OnHost):  # the wrapper by which a user asks to run in plain Python
         return OnHost(_copy_of(value.function, copies, module), value.like, value.vectorized)
     if type(value) is functools.partial:
         inner = _copy_of(value.func, copies, module)

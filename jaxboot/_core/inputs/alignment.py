@@ -3,9 +3,8 @@
 A dict's labels are its keys, a Series' are its index, and a table's are its column names.
 
 The labels name such things as a bandit's arms, a model's parameters or the groups of an experiment.
-To match an input, a caller reads its ``labels_of``, finds the ``places_of`` the names that it
-expects, and ``select_labelled``s those. Matching by position would silently give one arm another's
-value.
+To match an input, a caller reads its labels, finds the places of the names that it expects, and
+selects the entries there. Matching by position would silently give one arm another's value.
 """
 
 import itertools
@@ -87,9 +86,9 @@ def check_row_order(inputs: Mapping[str, Data]) -> None:
 def check_column_order(inputs: Mapping[str, Data], paired: bool = True) -> None:
     """Refuse tables whose columns pair one way by position and another way by name.
 
-    ``inputs`` maps the name of each argument to its value. Their columns are ``paired`` if the call
-    combines them one to one, as a ratio does its numerators and denominators. Otherwise only tables
-    with all the same names count.
+    ``inputs`` maps the name of each argument to its value. ``paired`` says that the call combines
+    their columns one to one, as a ratio does its numerators and denominators. If it does not, only
+    tables with all the same names are checked.
     """
     tables = [
         (name, column_names(value))

@@ -2,9 +2,6 @@
 
 Nothing is lost on the way: a missing entry of any library becomes NaN, and dates or text are never
 taken for numbers. Throughout, ``name`` is what an error message calls the values.
-
-``read_column`` reads a column of any library into NumPy, with its nulls masked. ``columns_of``
-lists the columns of a table that must be read one at a time, and gives None for anything else.
 """
 
 import math
@@ -24,7 +21,7 @@ from jaxboot._core.types import AnyArray, Data, is_traced
 def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
     """Return real numbers as a NumPy array, with NaN for every kind of missing entry.
 
-    Traced values stay in JAX. So does a large array on an accelerator, if it ``may_stay``, which
+    Traced values stay in JAX. With ``may_stay``, so does a large array on an accelerator, which
     spares a copy to the host. Integers and booleans keep their type, and floats narrower than
     float32 become float32. Every public call reads its numeric arguments through this. A table
     comes out as (rows, columns).
@@ -39,7 +36,7 @@ def as_numbers(name: str, values: Data, may_stay: bool = False) -> AnyArray:
         array = on_one_device(values)
     elif type(values) is np.ndarray and values.dtype != object:
         array = values
-    elif columns := columns_of(values):
+    elif columns := columns_of(values):  # a table whose columns must be converted one at a time
         labels = (f"{name}[{column!r}]" for column in column_names(values) or ())
         array = np.column_stack(list(map(_as_column, labels, columns)))
     else:
@@ -79,7 +76,7 @@ def _as_column(name: str, column: Data) -> AnyArray:
 def _from_host(name: str, values: Data) -> np.ndarray:
     """Read a list, a column or a masked array into NumPy, with NaN for its missing entries."""
     try:
-        array = read_column(values)
+        array = read_column(values)  # in its own type, with any nulls masked
     except ValueError as error:
         raise ValueError(f"{name} has rows of unequal lengths.") from error
     if np.ma.is_masked(array):

@@ -68,7 +68,11 @@ def class_codes(
 def _eager_codes(
     labels: Data, predictions: Data, classes: Any
 ) -> tuple[list[Hashable], AnyArray, AnyArray]:
-    """Compute ``class_codes`` in NumPy, looking up each column's distinct labels only once."""
+    """Return the classes, the labels' codes and the predictions' codes, for concrete inputs.
+
+    A code is the place of a class in the list, NaN for a missing label, or -1 for one that is not
+    listed. Each column's distinct labels are looked up only once.
+    """
     is_table = np.ndim(predictions) == 2
     if is_table and column_names(predictions) is None:
         models = split_columns(np.asanyarray(predictions))
@@ -145,9 +149,12 @@ def _checked_classes(found: set[Any], classes: Any) -> list[Hashable]:
 def _traced_codes(values: Data, classes: Any) -> AnyArray:
     """Return the codes of traced numeric labels, with NaN where an eager call would refuse one.
 
-    A trace cannot raise an error about values, so a bad label is marked as missing instead.
+    A trace cannot raise an error about values, so a bad label is marked as missing instead. A label
+    is bad if it is fractional, or lies outside 0 to k - 1 when ``classes`` is a count k. If
+    ``classes`` is a list, a whole number that it leaves out gets -1.
     """
     array = jnp.asarray(as_numbers("labels and predictions", values))
+    # Times 1.0, booleans can be rounded, and narrow integers compared with a count of any size.
     is_whole = jnp.round(1.0 * array) == array
     if np.ndim(classes) == 0:
         is_valid = is_whole & (array >= 0) & (1.0 * array < classes)

@@ -144,7 +144,11 @@ def _from_arrow(column: Data) -> np.ndarray:
 
 
 def _without_views(column: Data) -> Data:
-    """Cast Arrow's view types, which it can neither filter nor index, to the plain ones."""
+    """Cast an Arrow column of string views or binary views to ordinary strings or bytes.
+
+    Arrow can neither filter nor index those view types, so nulls could not be dropped from them,
+    nor rows drawn. A dictionary's values are cast likewise. Any other column is returned as it is.
+    """
     arrow = importlib.import_module("pyarrow")
     kind = column.type
     plain = {arrow.string_view(): arrow.large_string(), arrow.binary_view(): arrow.large_binary()}

@@ -100,9 +100,10 @@ def spellings_of(labels: Collection[Any]) -> frozenset[str]:
 
 
 def check_one_spelling(name: str, spellings: Collection[str]) -> None:
-    """Refuse labels whose ``spellings_of`` include both numbers and numerals.
+    """Refuse labels that include both numbers and numerals, such as 7 and "7".
 
-    A reader of CSV files guesses types a chunk at a time, and so may give one id in both ways.
+    ``spellings`` is the set that ``spellings_of`` found in them. A reader of CSV files guesses
+    types a chunk at a time, and so may give one id in both ways.
     """
     if len(spellings) > 1:
         raise ValueError(
@@ -160,7 +161,11 @@ def numbered(name: str, labels: AnyArray) -> Numbering:
 
 
 def _numbered_in_a_trace(labels: AnyArray) -> Numbering:
-    """Number traced labels. A label's number is the count of first appearances before its own."""
+    """Number traced labels from 0 in order of first appearance, with arrays of fixed shapes.
+
+    A label's number is the count of first appearances before its own. Its rank is its place among
+    the sorted distinct labels.
+    """
     size = len(labels)
     _, first_row_of_rank, ranks = jnp.unique(
         labels, return_index=True, return_inverse=True, size=size
@@ -218,10 +223,11 @@ def _dense_codes(values: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def id_codes(labels: np.ndarray) -> tuple[np.ndarray, frozenset[str]]:
-    """Return 64-bit numbers that depend on the id alone, and ``spellings_of`` the ids.
+    """Return a 64-bit code for each row's id, and the set of ways in which the ids write numbers.
 
-    The numbers agree between chunks and shards, so all the rows of one id get the same weight in a
-    resample, wherever they arrive.
+    A code depends on the id alone. So codes agree between chunks and shards, and all the rows of
+    one id get the same weight in a resample, wherever they arrive. The set is from
+    ``spellings_of``.
     """
     labels = _whole_labels("ids", labels)
     if labels.dtype.kind in "iu":

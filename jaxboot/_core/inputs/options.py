@@ -74,8 +74,8 @@ def check_level(level: float) -> None:
 def central_levels(level: float) -> tuple[float, float]:
     """Return the quantile levels of a central interval's ends, such as 0.025 and 0.975.
 
-    ``level`` is the confidence level, here 0.95. It is checked, and each tail gets half of the
-    rest.
+    Those belong to a confidence ``level`` of 0.95, since each tail gets half of the rest. The level
+    is checked first.
     """
     check_level(level)
     return (1 - level) / 2, (1 + level) / 2
