@@ -1,16 +1,16 @@
 """``python -m jaxboot bench``: the tables, the JSON file and the plot.
 
 A workload is a call of the library on data of one size. A report is a dict of the ``machine``, a
-list of ``rows`` with one for each workload that was measured, and a list of ``failures``. A row's
-``figures`` hold the times of each device and of each baseline: "by the book", which is the same job
-in plain ``jax.random``, and NumPy.
+list of ``rows`` with one for each workload that was measured, and a list of ``failures``.
 
-Each row has these keys. ``name`` is its kind of work, such as "Metropolis". ``size`` is its size as
-text, and ``work`` the same size as a number: the weights drawn (rows times resamples), or the
-chains, bandit decisions or simulated runs. ``figures`` maps names such as "cpu", "gpu", "cpu by the
-book" and "numpy" to the ``median``, ``fastest`` and ``slowest`` seconds of a call. A device's own
-entry also has the seconds to ``compile`` and to ``transfer`` data and output, and under ``jit`` its
-``peak_bytes``.
+A row's ``name`` is its kind of work, such as "Metropolis". Its ``size`` is text, and its ``work``
+is the same size as a number: the weights drawn (rows times resamples), or the chains, bandit
+decisions or simulated runs.
+
+A row's ``figures`` hold the ``median``, ``fastest`` and ``slowest`` seconds of a call, for each
+device and each baseline. The baselines are "numpy" and, say, "cpu by the book", which is the same
+job in plain ``jax.random``. A device's own entry also has the seconds to ``compile`` and to
+``transfer`` data and output, and under ``jit`` its ``peak_bytes``.
 """
 
 import json

@@ -209,6 +209,7 @@ def metropolis(chains: int) -> Workload:
     """
 
     def run(key: Array, table: Array) -> Array:
+        # After the density's arguments come the numbers of chains, draws and warm-up steps.
         return jb.metropolis(
             key, _regression, jnp.zeros(5), (table,), chains, 50, 1000, thin=20
         ).samples
@@ -271,6 +272,7 @@ def serving(count: int) -> Workload:
 
     def book(key: Array, clicks: Array) -> Array:
         wins = jax.ops.segment_sum(clicks, arms, 10)
+        # Each arm has 100 rewards, so under a uniform prior its losses plus 1 are 101 - wins.
         return jax.random.beta(key, wins + 1, 101 - wins, (count, 10)).argmax(1)
 
     is_small = count <= _MAX_BASELINE_DECISIONS

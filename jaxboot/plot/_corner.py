@@ -4,8 +4,7 @@ The diagonal holds histograms. Below it, each pair's two-dimensional histogram i
 highest-density regions are filled. A *truth* is a known value of a parameter, marked by a line.
 
 A *position* is the pytree of all parameters. Each scalar in it has a name such as "beta[2]", which
-a ``Layout`` gives, with "x" for a bare array. ``printable`` escapes a label's control characters,
-and ``LITERAL`` holds the text options that stop Matplotlib from reading formulas.
+a ``Layout`` gives, with "x" for a bare array.
 """
 
 import math
@@ -122,7 +121,8 @@ def _labels(labels: Sequence[str] | Mapping[str, str] | None, names: list[str]) 
     """Return a label for each parameter in ``names``: the user's, or else the name itself.
 
     They name the panels and the axes. Only a user's label may hold formulas, and only if every
-    dollar sign in it belongs to one.
+    dollar sign in it belongs to one. Any other gets the text options ``LITERAL``, which stop
+    Matplotlib from reading formulas.
     """
     if labels is not None and not isinstance(labels, Mapping):
         if len(labels) != len(names):
@@ -147,9 +147,11 @@ def _truths(truths: Data, chains: Chains, names: list[str]) -> np.ndarray:
     """
     if truths is None:
         return np.full(len(names), np.nan)
+    # The samples' first two axes, (chain, draw), are no part of a position.
     layout = Layout.of(chains.samples, 2)
     all_names = layout.names("x")
     keys = labels_of(truths)
+    # A Series whose index does not name parameters is read in order, like a list.
     if keys is not None and (isinstance(truths, Mapping) or set(keys) <= set(all_names)):
         by_name = _labelled_truths(truths, keys, all_names)
     else:

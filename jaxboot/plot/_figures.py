@@ -1,8 +1,7 @@
 """What the plots share: panels, legends, and the draws of a posterior.
 
 ``Chains`` holds a Metropolis run's draws of the parameters, and a ``Prediction`` a function of each
-such draw. ``printable`` escapes the control characters in a user's label, and ``import_extra``
-imports Matplotlib or says how to install it.
+such draw.
 """
 
 import math
@@ -82,7 +81,7 @@ def add_legend(ax: Axes, entries: list[tuple[Any, str]], **options: Any) -> None
     """Add a legend of what the axes held already, and then of the (artist, name) ``entries``.
 
     A plot that is drawn on the user's axes thus keeps their entries. The names are shown as they
-    were given, dollar signs and all.
+    were given, dollar signs and all. Only their control characters are escaped, by ``printable``.
     """
     handles, labels = ax.get_legend_handles_labels()
     for artist, name in entries:  # for a legend that the user makes later
@@ -107,13 +106,14 @@ def histogram_range(values: np.ndarray) -> tuple[float, float]:
 def draws_of(posterior: Chains | Prediction) -> tuple[list[str], np.ndarray]:
     """Return each scalar quantity's name, and the draws with axes (chain, draw, quantity).
 
-    A prediction counts as one chain, so that the plots can treat both kinds alike. In
-    ``_unrolled``, a periodic parameter's draws are gathered round their circular mean, so that they
-    lie in one piece.
+    A prediction counts as one chain, so that the plots can treat both kinds alike. A periodic
+    parameter's draws are taken ``_unrolled``, which gathers them round their circular mean so that
+    they lie in one piece.
     """
     if isinstance(posterior, Chains):
         return posterior._replace(samples=posterior._unrolled).table()
     draws = jax.device_get(posterior.draws)
+    # Past their first axis, of draws, the arrays are flattened and named, as in "prediction[2]".
     return Layout.of(draws, 1).names("prediction"), flatten(draws, np.float64, 1)[None]
 
 

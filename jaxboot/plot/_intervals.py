@@ -1,12 +1,8 @@
 """How intervals are drawn and worded: an axis that names what it shows, and arrows at its edges.
 
-An *effect* is how a result compares two samples: as a "difference", a "ratio", or a "lift", which
-is the ratio less 1 and is shown as a percentage. A plain estimate has the effect None.
-
-The forest plot and the plot of a bootstrap's distribution share these. A ``Result`` is a
-bootstrap's, and has an *entry* for each number that it estimates. If the rows were split into
-groups, each with its own estimate, it has ``_groups``, whose ``reference`` is the group that the
-others are set against, if any. ``LITERAL`` stops Matplotlib from reading a label as a formula.
+The forest plot and the plot of a bootstrap's distribution share these. An *effect* is how a result
+compares two samples: as a "difference", a "ratio", or a "lift", which is the ratio less 1 and is
+shown as a percentage. A plain estimate has the effect None.
 """
 
 import math
@@ -49,6 +45,8 @@ class Scale(NamedTuple):
             return cls(None, name or "estimate")
         preposition = "of" if effect == "ratio" else "in"
         words = f"{effect} {preposition} {name}" if name else effect
+        # If the rows were split into groups, ``reference`` is the key of the group that the others
+        # are set against, and is empty if there is none. Its first item is that group's label.
         references = {result._groups.reference if result._groups else None for result in bootstraps}
         if len(references) == 1 and (reference := references.pop()):
             words += f", against {reference[0]}"
@@ -58,6 +56,7 @@ class Scale(NamedTuple):
         """Label the x axis, and set its ticks.
 
         ``suffix`` follows the words, as for the intervals' level. A lift's ticks are percentages.
+        ``LITERAL`` stops Matplotlib from reading the label as a formula.
         """
         ax.set_xlabel(printable(self.words) + suffix, **LITERAL)
         ax.locator_params(axis="x", nbins=6, steps=[1, 2, 5, 10])
@@ -94,6 +93,7 @@ class Scale(NamedTuple):
             return "undefined"
         factor, unit = (100, "%") if self.effect == "lift" else (1, "")
         sign = "+" if self.effect in ("lift", "difference") else ""
+        # With no finite width, the precision comes from the estimate, or else from one unit.
         if 0 < high - low < math.inf:
             size = high - low
         elif 0 < abs(estimate) < math.inf:
@@ -135,9 +135,10 @@ def _subject(result: Result) -> str:
 
     This is what an axis says is estimated, such as "mean revenue".
     """
+    # These are the names of the data's columns, if the result has one estimate for each.
     names = result._entry_names or ()
-    # The entries of a paired contrast, such as one column against another, are not columns.
-    # Only a comparison of independent groups has `_arms`.
+    # The estimates of a paired contrast, such as one column against another, are not of columns.
+    # Only a comparison of independent groups has ``_arms``.
     is_paired_contrast = result._effect and result._arms is None
     if len(names) == 1 and not is_paired_contrast:
         return f"{result._name} {names[0]}"

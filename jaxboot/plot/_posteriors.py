@@ -141,6 +141,7 @@ def _curve(prediction: Prediction, name: str | None) -> tuple[str, np.ndarray]:
         if getattr(output, "ndim", 0) == 2 and name in (None, key):
             curves[key] = output
     if len(curves) != 1:
+        # The message lists the prediction's outputs by name.
         held = printable(", ".join(Layout.of(draws, 1).leaf_names("prediction")))
         raise ValueError(
             "jb.plot.band draws one curve, which is a vector for each draw. Choose it with name=, "

@@ -1,14 +1,13 @@
 """Plots of estimates with their intervals, and of a bandit's regret.
 
-A result has an *entry* for each number that it estimates, which is a row of its summary. A
-bootstrap's *replicates* are the statistic on each resample. Its *draws* are those replicates
-corrected for a small or skewed sample, and their quantiles give its default interval.
+A result has an *entry* for each number that it estimates, which is a row of its summary. If the
+data was split into *groups*, it has the entries of one group after another. A bootstrap's
+*replicates* are the statistic on each resample. Its *draws* are those replicates corrected for a
+small or skewed sample, and their quantiles give its default interval. Both have the axes (resample,
+entry).
 
-If the rows were split into *groups*, each with its own estimate, a result has the entries of one
-group after another, and ``_group_layout`` describes those of one. Its ``_estimate`` has axes
-(entry,), and its ``_replicates`` and ``_draws`` (resample, entry). An *effect* is how it compares
-two samples, such as by their difference. A ``Scale`` is the effect and the words that an axis
-shows, and ``LITERAL`` stops Matplotlib from reading a label as a formula.
+A ``Scale`` describes an axis of estimates: the words of its label, and their *effect*, which is how
+they compare two samples, such as by their difference.
 """
 
 import math
@@ -55,7 +54,8 @@ def _ends(
     """Return the ends of every entry's interval, with axes (low or high, entry).
 
     Both plots of intervals draw these. An interval comes in the statistic's own pytree, and is
-    flattened here to the order of the entries.
+    flattened here to the order of the entries. With groups, each of its arrays has a first axis of
+    groups. ``simultaneous`` asks for the band that covers all entries at once.
     """
     interval = result.simultaneous_interval if simultaneous else result.interval
     ends = jax.device_get(interval(level, method))
@@ -157,11 +157,12 @@ def _scale_of_entry(results: list[Result], column: int) -> Scale:
     """
     last = results[-1]
     labels = last._labels()
-    # A lone entry has a name of its own only if its column of data had one.
+    # A lone entry has a name of its own only if its column of data had one, in ``_entry_names``.
     is_named = len(labels) > 1 or last._entry_names
     scale = Scale.of(results, labels[column] if is_named else None)
     if scale.effect and last._groups is not None and last._group_layout.size == 1:
-        # With one entry a group, the label names a group and not a metric, so it goes in front.
+        # ``_group_layout`` describes the entries of one group. With only one, the label names a
+        # group and not a metric, so it goes in front.
         scale = Scale.of(results)
         return scale._replace(words=f"{labels[column]}: {scale.words}")
     return scale
@@ -189,6 +190,7 @@ def _bin_edges(values: np.ndarray) -> np.ndarray:
     low, high = histogram_range(values)
     gaps = np.diff(np.unique(values[(values >= low) & (values <= high)]))
     gaps = gaps[gaps > 1e-4 * (high - low)]  # smaller ones may be rounding within a lattice point
+    # Values that come this close are taken for continuous, and get bins of the usual kind.
     if not len(gaps) or gaps.min() < 1e-3 * (high - low):
         return np.histogram_bin_edges(values, _BINS, (low, high))
     spacing = gaps.min()
@@ -279,7 +281,8 @@ def _write_beside(ax: Axes, height: float, text: str, colour: str) -> None:
 def _label_rows(ax: Axes, labels: list[str]) -> None:
     """Turn the y axis into a list of rows that reads from the top, each on a faint line.
 
-    A forest plot names its entries in this way, in the order of the summary.
+    A forest plot names its entries in this way, in the order of the summary. ``LITERAL`` stops
+    Matplotlib from reading a label as a formula.
     """
     ax.set_yticks(range(len(labels)), [printable(label) for label in labels], **LITERAL)
     ax.set_ylim(len(labels) - 0.5, -0.5)
@@ -306,6 +309,7 @@ def regret(
     (ax,) = panels_for(1, axes, (6.5, 3.6))
     legend = []
     for name, run in named:
+        # This is the cumulative regret, with axes (replication, recorded step).
         totals = np.asarray(run.regret)
         (line,) = ax.plot(run.steps, totals.mean(0))
         legend.append((line, name))

@@ -2,16 +2,12 @@
 
 The scores are sorted once, into a ``Ranking``: the labels in sorted order, the row at each place,
 and the span ``num_below:num_up_to`` of the places that tie with each. Under any weights, both areas
-are then running sums over that order. ``evaluate`` takes one weight a row, and ``_evaluate_tile``
-the weights of a whole batch of resamples (a *tile*). ``influence`` gives the derivative of the area
-with respect to each row's weight. Each column of scores is a model, which is scored on its own.
+are then running sums over that order. Each column of scores is a model, which is scored on its own.
 
-A bootstrap resample is such a set of weights, and its intervals use the influence values to see how
-much each row matters. The methods override those of ``Statistic``, whose ``frame`` and
-``constants`` rescale the data and are not needed here. ``each_column`` and ``column_by_column``
-apply a function to each model's ranking, and put the models on the last axes. ``by_row`` puts
-sorted values back in the order of the rows, and ``namespace`` picks NumPy or ``jax.numpy`` to suit
-the arrays.
+``evaluate`` takes a bootstrap resample, which is one weight a row, and ``_evaluate_tile`` a whole
+batch of them (a *tile*). ``influence`` gives the derivative of the area with respect to each row's
+weight, in the order of the rows, from which intervals see how much each matters. Ranks need no
+rescaling, so the ``frame`` and ``constants`` that the bootstrap passes go unused.
 """
 
 from functools import partial
@@ -50,7 +46,8 @@ def _running_sum(values: AnyArray) -> AnyArray:
     In compiled code on a CPU it is faster to sum within blocks by a product with a triangle of
     ones, and then to add the total of the earlier blocks.
     """
-    if namespace(values) is np or current_hardware().fuses_reductions:  # as a GPU does
+    # Hardware that fuses reductions, as a GPU does, gains nothing from the blocks.
+    if namespace(values) is np or current_hardware().fuses_reductions:
         return values.cumsum()
     blocks = jnp.pad(values, (0, -len(values) % _BLOCK)).reshape(-1, _BLOCK)
     within = matmul(blocks, jnp.triu(jnp.ones((_BLOCK, _BLOCK), values.dtype)))
@@ -118,7 +115,7 @@ class Auc(Statistic):
 
     arguments = ("labels", "scores")
     columnwise = True
-    # It runs in NumPy too, ignores rows of weight 0, lets equal rows merge, and has
+    # The bootstrap may run it in NumPy, pad it with rows of weight 0, merge equal rows, and call
     # ``_evaluate_tile``.
     _switches = Switches(
         takes_numpy=True, allows_padding=True, pools_ties=True, sweeps_sorted_rows=True
@@ -258,7 +255,7 @@ def _precisions(ranking: Ranking, weights: Array) -> tuple[Array, Array, Array]:
 
     They are the row's weight if it is a positive, the precision with its score as the threshold,
     and the weight that is predicted positive at that threshold. Where the last is 0 it is given as
-    1.
+    1. That makes it safe to divide by.
     """
     in_order = _sorted_weights(ranking, weights)
     positives = in_order * ranking.labels

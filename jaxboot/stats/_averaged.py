@@ -1,14 +1,12 @@
 """Precision, recall or F1, averaged over many classes as in Sokolova and Lapalme (2009).
 
 Each is a function of three weighted counts for each class: its hits, its true rows and its
-predicted rows. With few classes those are columns of a table of terms. With many, that table would
-be nearly all zeros, and each resample adds up its weights by class instead.
+predicted rows. A resample is one weight a row. With few classes, ``terms`` tabulates the three
+indicators of each row, and the bootstrap passes their weighted means to ``finish``. With many, that
+table would be nearly all zeros, and ``evaluate`` adds up the weights by class instead.
 
-A resample is one weight a row. *Terms* are values of each row whose weighted means ``finish`` turns
-into the statistic. The first way goes through ``terms``, and the second through ``evaluate``. The
-methods override those of ``Moment``, the base class of such statistics. Its ``frame`` and
-``constants`` rescale the data, which counts do not need. ``broadcastable`` appends an axis to the
-labels, so that they broadcast with the predictions of several models.
+The methods override those of ``Moment``, the base class of functions of weighted means. Its
+``frame`` and ``constants`` rescale the data, which counts do not need.
 """
 
 from typing import Any
@@ -53,12 +51,14 @@ class Averaged(Moment):
 
         Each has axes (row, class), and then any models. A missing label makes the hits NaN.
         """
+        # The one column of labels is repeated for each model.
         labels, predictions = namespace(data).broadcast_arrays(*broadcastable(*data))
         numbers = np.arange(self.num_classes, dtype=np.float32).reshape(
             -1, *[1] * (labels.ndim - 1)
         )
         is_true = labels[:, None] == numbers
         is_predicted = predictions[:, None] == numbers
+        # Adding 0 times the codes carries a NaN through.
         hits = (is_true & is_predicted) + 0 * (labels + predictions)[:, None]
         return hits, is_true, is_predicted
 
@@ -69,6 +69,7 @@ class Averaged(Moment):
         as 0. Each of the ``means`` has the classes on its first axis, and then any models.
         """
         hits, true, predicted = means
+        # This is the predicted share for precision, the true for recall, and their mean for F1.
         positives = self.score.positives(true, predicted)
         if self.average == "micro":
             return hits.sum(0) / positives.sum(0)

@@ -1,22 +1,16 @@
 """``Statistic``, the base class that says what the bootstrap may ask of a statistic.
 
-A resample is one weight for each row of the data. A statistic is computed in three steps: ``frame``
-picks an origin and a scale, ``prepare`` does the work that resamples share, and ``evaluate`` gives
-the value under one set of weights.
+A resample is one weight for each row of the data. A statistic is computed in three steps. ``frame``
+picks an origin and a scale that let float32 keep its digits, ``prepare`` does the work that
+resamples share, and ``evaluate`` gives a value under one set of weights. The statistic is then
+``frame.origin + frame.scale * value``.
 
-- A *frame* is that origin and scale, which let float32 keep its digits. The statistic is
-  ``frame.origin + frame.scale * value``.
-- A *kernel* is a compiled function, and the *engine* is the code that draws the resamples.
-- An *eager* call has concrete data, and a *traced* one runs under ``jit`` or the like. The *host*
-  is plain Python and NumPy.
-- A *metric* is a column of the data that is summarised on its own.
-- A *tile* is the weights of a batch of resamples.
-- *Terms* are values of each row whose weighted sums determine the statistic.
-- The *default interval* is the confidence interval that a result gives unless a method is named. It
-  corrects the resamples for what a small or sparse sample cannot show.
+The private methods are hooks for the *engine*, which draws the resamples, and for the *default
+interval*, which corrects them for what a small or sparse sample cannot show. An *eager* call has
+concrete data, and does what it can on the *host*, in plain Python and NumPy. A *traced* one runs
+under ``jit`` or the like. A *kernel* is a compiled function.
 
-Data has its rows on the first axis. ``namespace`` is ``jax.numpy`` if any argument is a JAX array,
-and otherwise NumPy. A ``Mode`` says whether a call is eager, and its float type.
+Data has its rows on the first axis. A *metric* is a column that is summarised on its own.
 """
 
 from collections.abc import Sequence
@@ -58,22 +52,18 @@ _NUM_TYPICAL_ROWS = 29  # these stand for a table with frequencies when its fram
 class Switches(NamedTuple):
     """Facts about a statistic, which tell the engine in which ways it may be run."""
 
-    takes_weights: bool = True  # whether it takes weights, and not the resampled rows
-    takes_numpy: bool = False  # whether it takes NumPy arrays too, and so compiles nothing
-    allows_padding: bool = False  # whether further rows of weight 0 change nothing
-    pools_ties: bool = False  # whether equal rows are known to act as one row with all their weight
-    sweeps_sorted_rows: bool = (
-        False  # whether it takes a whole tile of weights in one pass over sorted rows
-    )
-    sees_raw_data: bool = False  # whether it is computed on the data as it came, in its own type
-    on_host: bool = False  # whether an eager call runs it in Python
-    quantile_levels: tuple[float, ...] = ()  # its levels, if it is a set of quantiles
-    calls_lapack: bool = (
-        False  # whether its last step calls LAPACK, which keeps a kernel on one thread
-    )
-    is_mean: bool = False  # whether it is a mean, in which nothing cancels
-    is_total: bool = False  # whether it grows with the weights, whose scale then matters
-    resolves_any_part: bool = False  # whether float32 serves any batch of rows, summed on its own
+    takes_weights: bool = True  # if not, it gets the resampled rows
+    takes_numpy: bool = False  # it computes on NumPy arrays too, and then compiles nothing
+    allows_padding: bool = False  # further rows of weight 0 change nothing
+    pools_ties: bool = False  # equal rows are known to act as one row with all their weight
+    sweeps_sorted_rows: bool = False  # it has ``_evaluate_tile``, for many resamples in one pass
+    sees_raw_data: bool = False  # it holds a user's function, whose data is not centred or scaled
+    on_host: bool = False  # an eager call runs it in Python
+    quantile_levels: tuple[float, ...] = ()  # empty unless it is a set of quantiles
+    calls_lapack: bool = False  # in its last step, which would keep a kernel on one thread
+    is_mean: bool = False  # so nothing in it cancels, and of two outcomes it is a proportion
+    is_total: bool = False  # it grows with the weights, whose scale then matters
+    resolves_any_part: bool = False  # float32 serves any batch of rows, summed in its own frame
 
 
 class Statistic(Tree):
@@ -92,7 +82,7 @@ class Statistic(Tree):
     0.5
     """
 
-    _all_static = True
+    _all_static = True  # no field is traced, so each set of options has its own compiled kernel
     arguments: ClassVar[tuple[str, ...]] = ("x",)
     """The names of the arrays that it takes."""
     columnwise: ClassVar[bool] = False
@@ -168,10 +158,12 @@ class Statistic(Tree):
         statistic.check(*arrays)
         row_weights = _checked_weights(weights, arrays)
         frame = statistic._frame_for(arrays)
+        # Concrete data is computed in float64, and traced data in the caller's float type.
         mode = Mode.of(arrays, row_weights)
         mode = mode.with_dtype(FLOAT64 if mode.eager else default_float())
         with mode.scope():
             if statistic._switches.sees_raw_data:
+                # A user's function is traced for this data, with no check against Python calls.
                 typed = cast_raw_data(arrays, mode.dtype)
                 statistic = statistic._adapted(typed, row_weights, eager=False, may_use_host=False)
             constants, prepared = statistic._prepare_in(mode.dtype, frame, *arrays)
@@ -262,7 +254,7 @@ class Statistic(Tree):
 
         A statistic of sorted rows, such as a quantile, overrides this and sets the switch
         ``sweeps_sorted_rows``. The engine then calls it in place of ``evaluate``, to pass over the
-        rows once for the batch.
+        rows once for the batch. The ``tile`` holds each row's weight in each resample.
         """
         raise NotImplementedError
 
@@ -283,10 +275,11 @@ class Statistic(Tree):
         return frame.constants
 
     def _runs_as_sums(self, *data: AnyArray) -> bool:
-        """Tell whether it is a function of sums of terms, whose table is small enough to hold.
+        """Tell whether it is a function of weighted sums of *terms*, which are values of each row.
 
-        The engine can then add up the terms as it draws the weights, and not call ``evaluate``.
-        Functions of weighted means override this to say yes.
+        Their table must also be small enough to hold. The engine can then add up the terms as it
+        draws the weights, and not call ``evaluate``. Functions of weighted means override this to
+        say yes.
         """
         return False
 
@@ -316,17 +309,19 @@ class Statistic(Tree):
         return jax.tree.map(cast_floats, (constants, prepared))
 
     def _suits_float32(self, size: int, continuous: bool, frame: Frame) -> bool:
-        """Tell whether float32 will do for a plain bootstrap of ``size`` rows with no outlier.
+        """Tell whether float32 will do for a bootstrap of ``size`` rows with no outlier.
 
-        An eager call runs in the slower float64 unless a subclass vouches for this. ``continuous``
-        says that the weights are continuous, as the Bayesian bootstrap's are.
+        It is asked only if there are no strata, clusters or fixed weights. An eager call runs in
+        the slower float64 unless a subclass vouches for this. ``continuous`` says that the weights
+        are continuous, as the Bayesian bootstrap's are.
         """
         return False
 
     def _has_outlier(self, frame: Frame, *data: AnyArray) -> Flag:
         """Tell whether any value is thousands of times the rest, which float32 cannot resolve.
 
-        An eager call that finds one runs in float64.
+        An eager call that finds one runs in float64. The fences lie hundreds of times the width of
+        a column's bulk beyond it. ``frame`` is for subclasses, which may read the spread from it.
         """
         found: Flag = np.False_
         for x in jax.tree.leaves(data):
@@ -341,7 +336,8 @@ class Statistic(Tree):
         """Return the statistic ready to run on this data, if it holds a function of the user's.
 
         That function is traced, or marked to run on the host if it cannot be and ``may_use_host``
-        allows. A built-in statistic holds none, and is ready as it is.
+        allows. A built-in statistic holds none, and is ready as it is. With ``eager``, the trace is
+        also checked against Python calls.
         """
         return self
 

@@ -2,16 +2,15 @@
 
 For classes 0 and 1, each is a ratio of two weighted means: of the *hits* (true positives), over the
 predicted positives, the actual positives, or the average of the two. ``terms`` gives the two values
-for each row, and ``finish`` divides their means.
+for each row, and ``finish`` divides their means under a resample's weights. Counts need no
+rescaling, so the ``frame`` and ``constants`` that the bootstrap passes go unused.
 
 Labels of any other kind are first *coded* as numbers from 0. A score for each class is then the
 binary score of that class's indicators, and an average over the classes is a statistic of its own,
 ``Averaged``.
 
-A bootstrap resample is one weight a row. Labels have the shape (rows,), and predictions that or
-(rows, models). ``broadcastable`` appends an axis so that they broadcast. Most methods of
-``_ShareOfHits`` override hooks that the bootstrap calls. Their ``frame`` and ``constants`` rescale
-the data, which counts do not need.
+Labels have the shape (rows,), and predictions that or (rows, models). ``broadcastable`` appends an
+axis so that they broadcast.
 """
 
 from collections.abc import Hashable, Sequence
@@ -132,7 +131,7 @@ class Precision(_ShareOfHits):
 
 
 class Recall(_ShareOfHits):
-    """The share of true positives that are predicted; NaN if there are none.
+    """The share of actual positives that are predicted; NaN if there are none.
 
     >>> float(jb.stats.recall([1, 1, 1, 1], [1, 0, 0, 0]))
     0.25
@@ -167,6 +166,7 @@ def of_coded_classes(statistic: Any, classes: Sequence[Hashable]) -> Statistic:
     of data that arrives in batches asks for it directly, since it must know its statistic before
     the first one.
     """
+    # This is the same score with its default options.
     binary = type(statistic)()
     if statistic.average is None:
         return binary

@@ -1,18 +1,14 @@
 """The ROC AUC and the average precision of many resamples at once.
 
-A ``Tile`` holds the weight of every row in each of a batch of resamples. Both statistics are
-running sums over the rows in the order of their scores. The sorted rows are cut into *blocks* of
-``BLOCK``. Each block is summed on its own, in float32, which holds a block's counts exactly. The
-blocks are then joined in the type of the data. Sums by block have the shape (blocks, resamples).
+A ``Tile`` holds the weight of every row in each of a batch of resamples. The bootstrap calls these
+functions once for each tile and each column of scores. Both statistics are running sums over the
+rows in the order of their scores.
 
-``stored(f)`` is ``f()`` written to memory, so that XLA computes it once. ``take(x, i)`` is
-``x[i]``, and ``run_starts`` is the sum over all earlier blocks.
-
-The bootstrap of either statistic calls these once for each tile and each column of scores.
-``tile.in_order`` sorts the tile's rows into blocks, and ``in_blocks`` lays out a vector in the same
-way. ``rows_of_blocks`` yields the first row of every block, then the second, and so on: its
-weights, and its entries in the given columns. ``block_sums`` adds up weight times value in each
-block, and ``block_totals`` the weights alone.
+The sorted rows are cut into *blocks* of ``BLOCK``. Each block is summed on its own, in float32,
+which holds a block's counts exactly. ``rows_of_blocks`` steps through all blocks at once, and
+yields the weights of each one's first row, then of its second, and so on. The blocks are then
+joined in the type of the data, by ``run_starts``, the sum over all earlier blocks. Sums by block
+have the shape (blocks, resamples).
 """
 
 from typing import NamedTuple
@@ -86,8 +82,10 @@ def _concordant_share(tile: Tile, order: Array, labels: Array) -> Array:
         # XLA gives a fused loop one output on a CPU, so the two sums travel as one complex number.
         return lax.complex(pairs, negatives)
 
+    # ``stored`` runs the function and writes its result to memory, so that XLA computes it once.
     pairs_and_negatives = stored(within_blocks)
     negatives = pairs_and_negatives.imag.astype(labels.dtype)
+    # ``block_sums`` adds up weight times value, which for labels is the positives' weight.
     positives = sorted_tile.block_sums(block_labels).astype(labels.dtype)
     pairs_within = pairs_and_negatives.real.astype(labels.dtype)
     # A block's positives also come after the negatives of all earlier blocks.
@@ -117,6 +115,7 @@ def average_precisions(tile: Tile, ranking: Ranking) -> Array:
     # A block in which no tie ends credits nothing, and keeps the figure of the block before it.
     credited = lax.cummax(jnp.where(ends_tie.any(1, keepdims=True), up_to_last_end, 0))
     pending_before = hits_before - jnp.pad(credited[:-1], ((1, 0), (0, 0)))
+    # ``block_totals`` adds up the weights alone.
     predicted_before = run_starts(sorted_tile.block_totals(dtype))
     starts = stored(
         lambda: [x.astype(jnp.float32) for x in (hits_before, predicted_before, pending_before)]

@@ -1,19 +1,16 @@
 """Means, totals, variances, covariances, correlations and ratios of each column.
 
-Each is a ``Moment``: a function of a few weighted means. ``powers`` lists what is averaged, as the
-power of each argument, so ``(1, 1)`` is the mean of ``x * y``. ``finish`` gets those means and the
-total weight, and gives the statistic's value.
+Each is a ``Moment``: a function of a few weighted means, under one weight a row. ``powers`` lists
+what is averaged, as the power of each argument, so ``(1, 1)`` is the mean of ``x * y``. ``finish``
+gets those means and the total weight, and gives the statistic's value.
 
 ``frame`` keeps float32 accurate. Its ``inputs`` are a (centre, scale) for each argument, which are
-taken out before the powers are formed. The statistic is then ``frame.origin + frame.scale *
-value``. ``range_of`` gives the limits that a confidence interval keeps to. All the methods override
-hooks of ``Moment``, which the bootstrap calls.
+taken out before the powers are formed. The centre is a typical value, and the scale a power of two
+near the largest departure from it. The statistic is then ``frame.origin + frame.scale * value``.
 
-Data has the axes (rows, columns...), and a resample is one weight a row. ``broadcastable`` appends
-axes so that one column broadcasts with many, and ``namespace`` picks NumPy or ``jax.numpy`` to suit
-the arrays. ``centre_and_scale`` gives each column's typical value, and a power of two near its
-largest departure from that. ``range_of_values`` infers each column's limits: 0 below if its minimum
-is 0, [0, 1] if it holds only 0 and 1, and otherwise none.
+``range_of`` gives the limits that a confidence interval keeps to. They are inferred from the data:
+a column whose minimum is exactly 0 is taken to be never negative, and one of zeros and ones to lie
+in [0, 1].
 """
 
 from types import ModuleType
@@ -52,7 +49,11 @@ def _bessel_correction(total: Array, ddof: AnyArray) -> Array:
 
 
 def _scale_about_zero(xp: ModuleType, x: AnyArray) -> AnyArray:
-    """Return a power of two near each column's largest magnitude, to scale it without centring."""
+    """Return a power of two near each column's largest magnitude, to scale it without centring.
+
+    Totals and ratios need this, since a shift would change them. Dividing by a power of two rounds
+    nothing.
+    """
     low, high = extremes(x)
     return power_of_two(xp.maximum(-low, high))
 
@@ -64,6 +65,7 @@ class _Elementwise(Moment):
     """
 
     # The bootstrap may run it in NumPy, pad it with rows of weight 0, and merge equal rows.
+    # A subclass adds ``resolves_any_part`` if float32 is accurate on any batch of streamed rows.
     _switches = Switches(takes_numpy=True, allows_padding=True, pools_ties=True)
 
 
@@ -209,6 +211,7 @@ class Paired(_Elementwise):
         """Refuse, before any resampling, arrays whose columns cannot be paired."""
         super().check(*data)
         x, y = broadcastable(*data)
+        # Axes of length 1 have been appended to the array of lower rank.
         lengths = zip(x.shape[1:], y.shape[1:], strict=True)
         if not all(a == b or a == 1 or b == 1 for a, b in lengths):
             raise ValueError(
@@ -312,7 +315,8 @@ class Ratio(Paired):
         """Return how many outcomes each row holds, which is the size of its denominator.
 
         The confidence interval counts its trials from this, and takes a row with none to say
-        nothing of the ratio.
+        nothing of the ratio. A row with a numerator but no denominator still moves the ratio, so it
+        gets a trace.
         """
         x, y = broadcastable(*data)
         sizes = abs(as_float(y))

@@ -79,6 +79,7 @@ def _some_sorted_rows(x: AnyArray) -> AnyArray:
 
     Their median and their range are typical of the data, and cost far less than a full sort.
     """
+    # An even stride would see only one kind of row in data that alternates between two.
     odd_stride = (len(x) // _SAMPLED_ROWS) | 1
     return namespace(x).sort(as_float(x[::odd_stride]), axis=0)
 

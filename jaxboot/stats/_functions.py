@@ -2,18 +2,12 @@
 
 A *weighted* function takes the data and one weight a row. A *plain* one takes the resampled rows.
 ``UserStatistic`` holds either, and overrides the hooks of ``Statistic`` that the bootstrap calls. A
-``Frame`` is the change of origin and scale that a statistic makes to its data, and here there is
-none.
+*built-in* is one of the library's own statistics, which it computes far faster.
 
 Before it is used, a function is *adapted*: JAX traces it if it can, and otherwise it runs on the
-*host*, which is to say in Python, a resample at a time. A trace can silently differ from a Python
-call, as when the function draws its own random numbers. So in an *eager* call, whose data is
-concrete, the two are compared on some examples.
-
-An ``Adapted`` holds the outcome: the trace, or the choice of the host. A ``Function`` is a callable
-with bound arguments, as a pytree. ``cast_raw_data`` casts the data's floats to a given type, and
-its integers too if their sums could overflow. A *built-in* is one of the library's own statistics,
-which the bootstrap computes far faster than a function that it must call.
+*host*, which is to say in Python, a resample at a time. An ``Adapted`` holds the outcome. A trace
+can silently differ from a Python call, as when the function draws its own random numbers. So in an
+*eager* call, whose data is concrete, the two are compared on some examples.
 """
 
 import inspect
@@ -63,8 +57,8 @@ _LARGEST_CALL = 2**30
 class UserStatistic(Statistic):
     """A weighted function of the data, or a plain function of resampled rows."""
 
-    _all_static = False
-    function: Function
+    _all_static = False  # the arrays in its fields are traced, so new values compile nothing
+    function: Function  # the user's callable with its bound arguments, as a pytree
     label: str
     weights_parameter: str = ""  # the keyword that takes the weights, or "" for a plain function
     takes_axis: bool = False  # whether it is passed axis=0
@@ -81,7 +75,10 @@ class UserStatistic(Statistic):
 
     @property
     def _switches(self) -> Switches:  # type: ignore[override]
-        """Tell the bootstrap whether to pass weights or rows, and whether to run on the host."""
+        """Tell the bootstrap whether to pass weights or rows, and whether to run on the host.
+
+        ``sees_raw_data`` says that the function must get the data neither centred nor scaled.
+        """
         on_host = self.asks_for_host or (self.adapted is not None and self.adapted.on_host)
         return Switches(
             takes_weights=bool(self.weights_parameter), sees_raw_data=True, on_host=on_host
@@ -109,11 +106,17 @@ class UserStatistic(Statistic):
         """Accept any data, since only a call of the function can tell whether it fits."""
 
     def _frame_for(self, data: Sequence[AnyArray], frequencies: OptionalArray = None) -> Frame:
-        """Return the identity, since centring or scaling could change what the function gives."""
+        """Return the identity in place of the change of origin and scale that built-ins make.
+
+        Centring or scaling the data could change what the function gives.
+        """
         return Frame()
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
-        """Return what ``evaluate`` takes: no constants, and the data, only cast to ``dtype``."""
+        """Return what ``evaluate`` takes: no constants, and the data, only cast to ``dtype``.
+
+        Integers may be labels, and stay integers unless their sums could overflow.
+        """
         return (), cast_raw_data(data, dtype)
 
     def apply(self, function: Function, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
@@ -135,7 +138,7 @@ class UserStatistic(Statistic):
         """
         data = cast_raw_data(data, FLOAT64)
         if self._switches.on_host:
-            return self.caller(data)(None, np.array(weights))
+            return self.caller(data)(None, np.array(weights))  # None keeps all the rows
         # It gets copies, since it may write into them. If it needs a method that only JAX's arrays
         # have, such as ``.at``, it is called again with those.
         copies = jax.tree.map(lambda x: x.copy(), (data, weights))
@@ -149,6 +152,7 @@ class UserStatistic(Statistic):
         It replays the trace that adapting made, if there is one for these shapes. A plain function
         gets the resampled rows as ``prepared``, and None for ``weights``.
         """
+        # A function that asks for the host may not have been adapted, and is then traced afresh.
         adapted = self.adapted or Adapted(self.name, on_host=True)
         return adapted.call(self._of_data_and_weights, prepared, weights)
 
@@ -211,6 +215,7 @@ class UserStatistic(Statistic):
         The data comes first, and then resamples of it: as rows if ``weights`` is None, and
         otherwise as weights.
         """
+        # This is how many values one resample's call holds at once, as read from its trace.
         memory = adapted.footprint(data if weights is None else weights).memory
         # A Python call stores every intermediate, so a large one gets all rows only if it must.
         # Data too large to leave its accelerator is cut there, and only its first rows are fetched.
@@ -271,6 +276,7 @@ def _built_in_with_options(statistic: partial) -> Statistic | None:
         del options["axis"]
     if built_in is None:
         return None
+    # A built-in's options are its fields, so a mean, say, takes no ``ddof``.
     allowed = _BINDABLE_OPTIONS & set(vars(built_in))
     return built_in._replace(**options) if set(options) <= allowed else None
 
@@ -321,6 +327,7 @@ def as_statistic(statistic: UserFunction) -> Statistic:
         parameters = dict(inspect.signature(statistic).parameters)
     except ValueError:  # functions written in C may have no signature
         parameters = {}
+    # Keywords that a ``partial`` has set are the user's choice, and must not be passed again.
     bound = getattr(inspect.unwrap(statistic), "keywords", {})
     return UserStatistic(
         Function.of(statistic),

@@ -2,14 +2,11 @@
 
 A resample is one weight a row. All the rows are fitted once, and each resample is then fitted by
 Newton's method from there. The solver sees the parameters as one flat vector, and a ``Layout``
-turns that back into the user's pytree. The loss is *adapted* before it is used, which means that it
-is traced by JAX and, where the data is concrete, checked against plain calls. A ``Frame`` is the
-change of origin and scale that a statistic makes to its data, and here there is none.
+turns that back into the user's pytree.
 
-``MEstimator`` overrides the hooks of ``Statistic``. The bootstrap calls ``_adapted`` and
-``_prepare_in`` once, and then ``evaluate`` for each resample. A call is *eager* if its data is
-concrete. A ``kernel`` is a compiled function, and ``cast_raw_data`` casts the data to the float
-type of the fit.
+``MEstimator`` overrides the hooks of ``Statistic``. The bootstrap first calls ``_adapted``, which
+has JAX trace the loss. In an *eager* call, whose data is concrete, that trace is checked against
+plain calls. It then calls ``_prepare_in`` once, and ``evaluate`` for each resample.
 """
 
 from collections.abc import Iterator, Sequence
@@ -54,7 +51,7 @@ class _Loss(Tree):
 
     function: Function
     layout: Layout = static()
-    adapted: Adapted | None = static(default=None)
+    adapted: Adapted | None = static(default=None)  # the loss's trace, once it has been made
 
     def __call__(self, parameters: Array, data: tuple[PyTree, ...]) -> Array:
         """Return each row's loss at the flat ``parameters``, by the trace that adapting made.
@@ -81,7 +78,7 @@ class _Prepared(NamedTuple):
     start: _newton.Start
 
 
-@kernel()
+@kernel()  # compiles it
 def _fit_all_rows(loss: _Loss, initial: AnyArray, data: tuple[PyTree, ...]) -> _newton.Start:
     """Fit the whole data from the guess ``initial``, for every resample's fit to start from."""
     return _newton.start_from(lambda parameters: loss(parameters, data), jnp.asarray(initial))
@@ -90,8 +87,8 @@ def _fit_all_rows(loss: _Loss, initial: AnyArray, data: tuple[PyTree, ...]) -> _
 class MEstimator(Statistic):
     """The statistic that ``m_estimator`` returns. ``initial`` is the user's guess, flattened."""
 
-    _all_static = False
-    _switches = Switches(sees_raw_data=True)
+    _all_static = False  # the arrays in its fields are traced, so new values compile nothing
+    _switches = Switches(sees_raw_data=True)  # the loss gets the data neither centred nor scaled
     loss: _Loss
     initial: AnyArray
     label: str
@@ -110,6 +107,7 @@ class MEstimator(Statistic):
 
     def _prepare_in(self, dtype: np.dtype, frame: Frame, *data: AnyArray) -> tuple[PyTree, PyTree]:
         """Return no constants, and the data in ``dtype`` with the fit that resamples start from."""
+        # Integers may be labels, and stay integers unless their sums could overflow.
         data = cast_raw_data(data, dtype)
         initial = self.initial.astype(dtype)
         # The start does not change the minimum, so derivatives need not pass through it.

@@ -6,10 +6,8 @@ argument with a weight for each entry, which is 0 at a gap. The classes here wra
 that each metric sees only its own rows. Their methods override the hooks of ``Statistic``, which
 the bootstrap calls, and most just pass on the data without that last argument.
 
-A bootstrap resample is one weight a row. The data has the axes (rows, metrics...), and
-``each_column`` applies a function to each metric and puts the metrics' axes last. A ``Frame`` is
-the centre and scale that a statistic takes out of its data, so that float32 keeps its digits.
-``constants`` are the numbers that it needs besides the data, such as a quantile's levels.
+A resample is one weight a row, and the data has the axes (rows, metrics...). A ``Frame`` is the
+centre and scale that a statistic takes out of its data, so that float32 keeps its digits.
 """
 
 from collections.abc import Sequence
@@ -48,7 +46,8 @@ class ByMetric(Statistic):
         """Keep only those of the bootstrap's shortcuts that still hold when there are gaps.
 
         They are running in NumPy, padding with rows of weight 0, and merging equal rows. Others,
-        such as drawing a quantile's ranks directly, would count the placeholders.
+        such as drawing a quantile's ranks directly, would count the placeholders. A total stays a
+        total, which tells the bootstrap that the scale of its weights matters.
         """
         own = self.statistic._switches
         return Switches(
@@ -66,7 +65,11 @@ class ByMetric(Statistic):
         return self._replace(statistic=self.statistic._in_kernel())
 
     def _constants_for(self, frame: Frame) -> PyTree:
-        """Return the wrapped statistic's ``constants``, which ``evaluate`` hands back to it."""
+        """Return the numbers that the wrapped statistic needs besides the data.
+
+        A quantile's levels are an example. ``evaluate`` gets them as ``constants``, and hands them
+        back to it.
+        """
         return self.statistic._constants_for(frame)
 
     def frame(self, *data: AnyArray) -> Frame:
@@ -121,7 +124,11 @@ class ByMetric(Statistic):
         return data[-1] > 0, self.statistic.prepare(frame, *data[:-1])
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
-        """Evaluate each column under the rows' weights, with 0 in place of those at its gaps."""
+        """Evaluate each column under the rows' weights, with 0 in place of those at its gaps.
+
+        ``each_column`` applies the function to one metric at a time, and puts the metrics' axes
+        last.
+        """
 
         def of_column(column: tuple[Array, Any]) -> Array:
             is_present, inner = column
@@ -166,7 +173,10 @@ class MomentByMetric(Moment, ByMetric):
         return False  # a metric with gaps may be a tiny sample inside a large one
 
     def terms(self, frame: Frame, *data: AnyArray) -> tuple[AnyArray, ...]:
-        """Return the wrapped terms times the entries' weights, and then those weights."""
+        """Return the wrapped terms times the entries' weights, and then those weights.
+
+        ``_terms_of`` gives the wrapped statistic's ``terms`` as floats.
+        """
         *arguments, entry_weights = data
         xp = namespace(data)
         weighted_terms = []
@@ -178,7 +188,11 @@ class MomentByMetric(Moment, ByMetric):
         return *weighted_terms, entry_weights
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
-        """Finish each metric from the means and the total weight of its own rows."""
+        """Finish each metric from the means and the total weight of its own rows.
+
+        ``means`` are over all rows, and the last is the share of the weight at which the metric is
+        present. The wrapped ``finish`` turns means and a total weight into the statistic.
+        """
         *means_of_all_rows, share_present = means
         own_means = tuple(mean / share_present for mean in means_of_all_rows)
         return self.statistic.finish(constants, own_means, total * share_present)
@@ -198,7 +212,9 @@ class MomentByMetric(Moment, ByMetric):
 def by_metric(statistic: Statistic) -> Any:
     """Wrap a statistic so that it takes a last argument that marks each metric's gaps.
 
-    The bootstrap does so when it is told to omit missing values from data with several metrics.
+    The bootstrap does so when it is told to omit missing values from data with several metrics. A
+    ``Moment``, or function of weighted means, must stay one, so that it can still be computed from
+    sums.
     """
     if isinstance(statistic, Moment):
         return MomentByMetric(statistic)

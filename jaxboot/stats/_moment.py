@@ -1,17 +1,14 @@
 """Statistics that are functions of a few weighted means, such as a variance or a correlation.
 
 The *terms* are what is averaged: x and x**2 for a variance. A resample is one weight a row, so it
-only needs the weighted sums of the terms, which ``finish`` turns into the statistic. Sums can be
+only needs the weighted sums of the terms, from which ``finish`` gives the statistic. Sums can be
 made as the weights are drawn, by one compiled program (the *fused kernel*), and added up across
-batches and machines. ``Moment`` overrides the hooks of ``Statistic``, which the bootstrap calls.
+batches and machines.
 
-A ``Frame`` holds the centre and scale of each argument as its ``inputs``. They are taken out before
-the terms are formed, so that float32 keeps its digits. *Standardised* data is in that form. Data
-and terms have their rows on the first axis, and ``broadcastable`` appends axes so that one column
-broadcasts with many.
-
-The bootstrap also runs on a *stream* of batches, of which only the sums are kept. Each batch is
-summed in a frame of its own, and ``rebase`` brings the sums to a common one.
+A ``Frame`` holds the centre and scale of each argument as its ``inputs``. The data is
+*standardised* by these before the terms are formed, so that float32 keeps its digits. In a *stream*
+of batches only the sums are kept. Each batch is summed in a frame of its own, and ``rebase`` brings
+the sums to a common one.
 """
 
 import functools
@@ -76,6 +73,7 @@ class Moment(Statistic):
         The data may be any part of the whole. By default there is one term for each entry of
         ``powers``: the product of the standardised arguments, each raised to its power.
         """
+        # Axes are appended, so that an argument of one column pairs with one of many.
         arguments = broadcastable(*data)
         if frame.inputs:
             arguments = [
@@ -85,7 +83,10 @@ class Moment(Statistic):
         return tuple(_monomial(arguments, powers) for powers in self.powers)
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
-        """Return the statistic, from the weighted means of the terms and the total weight."""
+        """Return the statistic, from the weighted means of the terms and the total weight.
+
+        ``constants`` are any further numbers that it needs, which by default are the frame's.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define finish.")
 
     def rebase(
@@ -118,6 +119,7 @@ class Moment(Statistic):
             new_sums.append(sum(parts))
         return tuple(new_sums)
 
+    # Rows of weight 0 add nothing to a sum, so the bootstrap may pad the data with them.
     _switches = Switches(allows_padding=True)
 
     def _frame_of_part(self, *data: AnyArray) -> Frame:
@@ -135,6 +137,7 @@ class Moment(Statistic):
         Concrete data gives NumPy's float64, even if a user's ``terms`` calls ``jax.numpy``.
         """
         xp = namespace(data, frame)
+        # Terms that are not known to stay in NumPy may call JAX, which would round to float32.
         needs_x64 = xp is not jnp and not self._switches.takes_numpy
         with jax.enable_x64(True) if needs_x64 else nullcontext():
             data = tuple(map(as_float, data))
@@ -159,8 +162,9 @@ class Moment(Statistic):
     def _suits_float32(self, size: int, continuous: bool, frame: Frame) -> bool:
         """Allow float32 for standardised data, unless there are so few rows that moments cancel.
 
-        The bootstrap otherwise runs its ``size`` rows in float64. Nothing cancels in a mean (a
-        ``is_mean`` statistic) under ``continuous`` weights, so that needs fewer rows.
+        The bootstrap otherwise runs its ``size`` rows in float64. Nothing cancels in a mean under
+        ``continuous`` weights, such as the Bayesian bootstrap's, so that needs only enough rows to
+        tell an outlier.
         """
         too_few = _TOO_FEW_FOR_FENCES if continuous and self._switches.is_mean else _TINY_SAMPLE
         return bool(frame.inputs) and size > too_few

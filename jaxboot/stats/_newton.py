@@ -79,8 +79,8 @@ class Start(NamedTuple):
     """
 
     parameters: Array
-    of_hessian: Array
-    of_scores: Array
+    of_hessian: Array  # the inverse of the Hessian, which gives a chord step
+    of_scores: Array  # the inverse of the score covariance, which gives the score statistic
 
 
 def inverse(matrix: Array) -> Array:
@@ -221,6 +221,7 @@ def minimiser(objective: Objective, start: Start) -> Array:
         return _newton(objective, _chord(objective, start))
 
     def tangent(linear: Callable[[Array], Array], change: Array) -> Array:
+        # ``linear`` is the gradient linearised at the minimum, so its Jacobian is the Hessian.
         return matmul(inverse(jax.jacfwd(linear)(change)), change)
 
     fixed = lax.stop_gradient(start.parameters)

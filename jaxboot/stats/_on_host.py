@@ -138,7 +138,11 @@ class HostCaller:
     def __call__(
         self, rows: OptionalArray, weights: OptionalArray, ids: ClusterIdColumns | None = None
     ) -> PyTree:
-        """Return the function's answer on one resample, as a pytree of float64 arrays."""
+        """Return the function's answer on one resample, as a pytree of float64 arrays.
+
+        ``rows`` are the numbers of the resampled rows, or None for all. ``weights`` is None for a
+        function that takes none. ``ids`` gives each copy of a cluster an id of its own.
+        """
         data = self.arguments(rows)
         if ids is not None:
             data = _with_ids_from(self.arguments(ids.rows), data, ids)

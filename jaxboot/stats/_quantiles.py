@@ -1,9 +1,9 @@
 """Weighted quantiles and trimmed means, which are statistics of sorted data.
 
-The methods override the hooks of ``Statistic``, which the bootstrap calls. ``prepare`` sorts each
-column once, after taking out an origin and a scale (the ``Frame``) so that float32 keeps its
-digits. The caller puts those back. A resample is one weight a row, so it only needs the running sum
-of its weights in sorted order. Integer weights are *counts*, and act as repeated rows.
+``prepare`` sorts each column once, after taking out an origin and a scale (the ``Frame``) so that
+float32 keeps its digits. The bootstrap puts those back. A resample is one weight a row, so it only
+needs the running sum of its weights in sorted order. Integer weights are *counts*, and act as
+repeated rows.
 
 ``evaluate`` takes one resample. ``_evaluate_tile`` takes a *tile*, which holds the weights of a
 batch of resamples along the last axis, with the sorted rows cut into *blocks* of equal length. It
@@ -12,12 +12,6 @@ a unit of weight on each row, which intervals such as BCa need.
 
 The levels and the trimmed proportion reach these methods as their ``constants``. ``_in_kernel``
 blanks them in the statistic itself, so that new values compile nothing.
-
-Data has the axes (rows, columns...). ``namespace`` picks NumPy or ``jax.numpy`` to suit the arrays,
-and ``by_row`` puts sorted values back in the order of the rows. ``column_by_column`` is like
-``each_column``, but loops inside compiled code. ``stored(f)`` is ``f()`` written to memory, so that
-XLA computes it once. ``range_of_values`` infers each column's limits: 0 below if its minimum is 0,
-[0, 1] if it holds only 0 and 1, and otherwise none.
 """
 
 from collections.abc import Callable, Sequence
@@ -157,6 +151,7 @@ def _find(tile: Tile, totals: Array, running: Array, target: Array) -> _Found:
     """
     block = _first_to_reach(totals, running, target)
     before = jnp.take_along_axis(running - totals, block[None], 0)
+    # These are the weights in each resample's own block, stored so that XLA computes them once.
     weights = stored(lambda: tile.of_blocks(block).astype(totals.dtype))
     within = before + weights.cumsum(0, dtype=weights.dtype)
     return _Found(block, weights, within, _first_to_reach(weights, within, target))
@@ -217,7 +212,11 @@ class Quantile(Statistic):
         return np.array(self._switches.quantile_levels)
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
-        """Return the limits that intervals keep to, which are those of the column's values."""
+        """Return the limits that intervals keep to, which are those of the column's values.
+
+        A column whose minimum is exactly 0 is taken to be never negative, and one of zeros and ones
+        to lie in [0, 1]. Other limits are infinite.
+        """
         return range_of_values(data[0])
 
     def _in_kernel(self) -> Self:
@@ -239,7 +238,10 @@ class Quantile(Statistic):
         return quantiles.reshape(np.shape(self.q) + quantiles.shape[1:])
 
     def _evaluate_tile(self, constants: PyTree, prepared: Sorted, tile: Tile) -> Array:
-        """Return ``weighted_quantiles`` for a whole tile, as (resamples, levels, columns)."""
+        """Return ``weighted_quantiles`` for a whole tile, as (resamples, levels, columns).
+
+        Each column sorts the rows in its own way, so a compiled loop takes them one at a time.
+        """
         levels = constants.astype(prepared.values.dtype)[:, None]
 
         def of_column(column: Sorted) -> Array:
@@ -273,11 +275,12 @@ class Quantile(Statistic):
         A sample quantile moves in steps, so its derivative is 0 and of no use. The influence
         function is ``(q - [x < quantile]) / density``, in which a tie counts as half. One over the
         density is estimated by the slope of the quantile function between two nearby levels
-        (Siddiqui, 1960).
+        (Siddiqui, 1960). ``by_row`` puts the sorted values back in the order of the rows.
         """
         xp = namespace(prepared)
         levels = constants.astype(prepared.values.dtype)
         total = weights.sum().astype(levels.dtype)
+        # The last term keeps the two levels apart even at a level of 0 or 1.
         bandwidth = _DENSITY_BANDWIDTH * xp.sqrt(levels * (1 - levels) / total) + 1 / total
         lower_levels = xp.maximum(levels - bandwidth, 0)
         upper_levels = xp.minimum(levels + bandwidth, 1)
@@ -320,7 +323,11 @@ class TrimmedMean(Statistic):
         return self._replace(proportion=0.0)
 
     def range_of(self, *data: AnyArray) -> tuple[AnyArray, AnyArray]:
-        """Return the limits that intervals keep to, which are those of the column's values."""
+        """Return the limits that intervals keep to, which are those of the column's values.
+
+        A column whose minimum is exactly 0 is taken to be never negative, and one of zeros and ones
+        to lie in [0, 1]. Other limits are infinite.
+        """
         return range_of_values(data[0])
 
     def prepare(self, frame: Frame, *data: AnyArray) -> Sorted:
@@ -358,6 +365,7 @@ class TrimmedMean(Statistic):
             first_sum, last_sum = cut_sums
             blocks = lax.iota(jnp.int32, len(totals))[:, None]
             is_inner = (blocks > first) & (blocks < last)
+            # ``block_sums`` adds up weight times value in each block.
             inner_sum = jnp.where(is_inner, sorted_tile.block_sums(values), 0).sum(0)
             # A block that holds both cuts must count only once.
             kept_sum = first_sum + inner_sum + jnp.where(last > first, last_sum, 0)
@@ -366,7 +374,10 @@ class TrimmedMean(Statistic):
         return column_by_column(of_column, prepared)
 
     def influence(self, constants: PyTree, prepared: Sorted, weights: Array) -> Array:
-        """Return each row's winsorised value less the winsorised mean, over the kept weight."""
+        """Return each row's winsorised value less the winsorised mean, over the kept weight.
+
+        ``by_row`` puts the sorted values back in the order of the rows.
+        """
 
         def of_column(column: Sorted) -> Array:
             xp = namespace(column)

@@ -20,9 +20,10 @@ def _extremes(array: AnyArray) -> tuple[AnyArray, AnyArray]:
 def _integer_type_for(array: AnyArray, dtype: np.dtype, num_observations: int) -> DTypeLike:
     """Return the integer type as wide as the float ``dtype``, or ``dtype`` if that may overflow.
 
-    int64 must hold the sum of the squares. int32 must hold the sum, and any one square.
+    int64 must hold the sum of the squares. int32 must hold the sum, and any one square. A sum runs
+    over the rows, or over ``num_observations`` values if frequencies make that more.
     """
-    # This calls ``_extremes`` on the array's own device if it is large, so that it is not copied.
+    # A large array is reduced on its own device, so that it is not copied.
     least, most = run_where_it_lies(_extremes, array)
     largest = max(int(most), -int(least))
     size = max(len(array), num_observations)

@@ -3,18 +3,16 @@
 A resample is one weight a row. So that float32 can fit it, the data is first put on a good scale,
 which a ``Frame`` records. A *basis*, from the QR decomposition of X, gives ``z = X @ basis``, whose
 columns are orthogonal with mean square 1. Each resample is solved for the coefficients of ``z``.
+Those of X that it leaves undetermined are NaN.
 
 The statistic is ``frame.origin + frame.scale * value``, where ``evaluate`` or ``finish`` gives
 ``value``. Their ``constants`` are the basis with each row divided by its largest entry, which maps
 a solution for ``z`` to that value. ``influence`` gives the value's derivative with respect to each
-row's weight, as (rows, coefficients). A resample may leave some coefficients undetermined, which
-are NaN.
+row's weight, as (rows, coefficients).
 
-The methods override the hooks of ``Statistic``, which the bootstrap calls. Least squares is also a
-``Moment``: a function of the weighted means of some *terms* of each row. The bootstrap sums those
-as it draws the weights, or batch by batch in a *stream*, whose rows are not kept, and ``finish``
-solves from their means. ``matmul`` is a JAX product in full precision, which a GPU would otherwise
-round. ``require`` raises if its condition is concrete and false, and otherwise returns it.
+Least squares is also a ``Moment``: a function of the weighted means of some *terms* of each row.
+The bootstrap sums those as it draws the weights, or batch by batch in a *stream*, whose rows are
+not kept, and ``finish`` solves from their means.
 """
 
 from collections.abc import Sequence
@@ -37,13 +35,15 @@ _MAX_TERMS = 2**26  # entries in the largest table of cross products that is hel
 _MAX_NEWTON_STEPS = 60  # after these, a logistic fit has failed
 _NUM_PROBES = 2  # one alone might by chance be orthogonal to the null space
 _NUM_REFINEMENTS = 2  # further solves, which take away the bias of the ridge
-_FAINT_ROW = (
-    1e-3  # the size of a made-up row, relative to the largest that its column's norm can be
-)
+# The size of a made-up row, relative to the largest that its column's norm can be.
+_FAINT_ROW = 1e-3
 
 
 def _product(a: AnyArray, b: AnyArray) -> AnyArray:
-    """Return ``a @ b`` in NumPy or in JAX, since frames and terms are made in either."""
+    """Return ``a @ b`` in NumPy or in JAX, since frames and terms are made in either.
+
+    ``matmul`` keeps the full precision, where a GPU would round the factors.
+    """
     return a @ b if namespace(a, b) is np else matmul(a, b)
 
 
@@ -72,8 +72,10 @@ def symmetric_matrices(triangles: AnyArray, size: int) -> AnyArray:
 def _ridge_cholesky(gram: Array) -> tuple[tuple[Array, bool], Array]:
     """Factor a Gram matrix plus a faint ridge, which makes even a singular one definite.
 
-    Returns the Cholesky factor as ``cho_solve`` takes it, and the ridge's diagonal as a column. A
-    resample that drops every row of a dummy column has a singular one.
+    A resample that drops every row of a dummy column has a singular Gram matrix. The ridge is well
+    above the rounding of the diagonal, and far below the diagonal itself.
+
+    Returns the Cholesky factor as ``cho_solve`` takes it, and the ridge's diagonal as a column.
     """
     diagonal = jnp.diag(gram)
     epsilon = float(jnp.finfo(gram.dtype).eps)
@@ -145,6 +147,7 @@ class Regression(Statistic):
             raise UnfittableError(f"X has more columns than rows: its shape is {x.shape}.")
         xp = namespace(x)
         upper, dependent = _qr_triangle(as_float(x))
+        # ``require`` raises if its condition is concrete and false, and otherwise returns it.
         has_full_rank = require(
             ~dependent.any(),
             lambda: f"Column {dependent.argmax()} of X is a combination of those before it.",
@@ -162,6 +165,7 @@ class Ols(Regression, Moment):
     array([1., 2.])
     """
 
+    # LAPACK would keep a compiled program on one thread, so ``finish`` may be run outside it.
     _switches = Switches(allows_padding=True, pools_ties=True, calls_lapack=True)
 
     def _runs_as_sums(self, *data: AnyArray) -> bool:

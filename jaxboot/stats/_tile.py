@@ -6,8 +6,6 @@ last axis, a running sum is an addition of vectors, and another column's order i
 rows. The sorted rows are cut into *blocks* of ``BLOCK``, which are all summed at once.
 
 ``stored(f)`` is ``f()`` written to memory, so that XLA does not repeat it in each of its consumers.
-``take(table, indices)`` is ``table[indices]`` with no check of bounds, and ``add_up`` adds arrays
-one after another.
 """
 
 from collections.abc import Callable, Iterator
@@ -69,6 +67,7 @@ class Tile(NamedTuple):
     def at(self, place: PyTree) -> Array:
         """Return the weights of the rows at ``slots[place]``, with a new last axis of resamples."""
         slots = self.slots[place][..., None]
+        # ``take`` indexes with no check of bounds. A packed row of the table holds four slots.
         values = take(self.table, slots[..., 0] >> 2 if self.is_packed else slots[..., 0])
         multipliers = None if self.multipliers is None else self.multipliers[place][..., None]
         return self._weights(values, slots, multipliers)
