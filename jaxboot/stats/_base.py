@@ -320,8 +320,8 @@ class Statistic(Tree):
     def _has_outlier(self, frame: Frame, *data: AnyArray) -> Flag:
         """Tell whether any value is thousands of times the rest, which float32 cannot resolve.
 
-        An eager call that finds one runs in float64. The fences lie hundreds of times the width of
-        a column's bulk beyond it. ``frame`` is for subclasses, which may read the spread from it.
+        An eager call that finds one runs in float64. Such a value lies beyond a column's bulk by
+        hundreds of times its width. ``frame`` is for subclasses, which may read the spread from it.
         """
         found: Flag = np.False_
         for x in jax.tree.leaves(data):

@@ -316,7 +316,7 @@ class Ratio(Paired):
 
         The confidence interval counts its trials from this, and takes a row with none to say
         nothing of the ratio. A row with a numerator but no denominator still moves the ratio, so it
-        gets a trace.
+        gets a tiny positive exposure.
         """
         x, y = broadcastable(*data)
         sizes = abs(as_float(y))
