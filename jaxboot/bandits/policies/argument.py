@@ -7,9 +7,8 @@ JAX narrows a float64 argument unless x64 mode is on. So the options travel as 3
 become float64 again wherever the program turns that mode on, to work on the arms' running sums of
 rewards.
 
-A policy's hooks say what to take out: ``_stand_ins`` gives the stand-in of each option, and
-``_draw_inputs`` the arrays that its draws read. Only the library's own, *built-in* policies are
-asked.
+The policy's ``_stand_ins`` names the options to take out, and its ``_draw_inputs`` gives the arrays
+that its draws read outside that mode.
 """
 
 import jax
@@ -40,6 +39,7 @@ class PolicyArgument(Tree):
         """
         policy = policy._replace(_names=None)
         stand_ins = policy._stand_ins() if policy._is_built_in else {}
+        # A function, such as a statistic, is replaced but has no numbers to carry.
         numeric = [name for name, value in stand_ins.items() if not callable(value)]
         options = {name: np.asarray(getattr(policy, name), FLOAT64) for name in numeric}
         draw_inputs = policy._draw_inputs() if policy._is_built_in else {}
@@ -49,7 +49,7 @@ class PolicyArgument(Tree):
             if prior.ndim == 2:  # arms that are only padding take the last real arm's prior
                 num_spare = policy.num_arms - prior.shape[1]
                 prior = np.pad(prior, ((0, 0), (0, num_spare)), "edge")
-            stand_ins["prior"] = (0.5, 1.0)
+            stand_ins["prior"] = (0.5, 1.0)  # any fixed (mean, strength) would do
             options["prior"] = prior
         numbers = flatten(options, FLOAT64) if options else np.empty(0)
         words = numbers.view(np.uint32).reshape(-1, 2)

@@ -88,12 +88,13 @@ def read(
     ``Policy.update`` learns from the rows, and reports the retired ones as rejected. It has read
     ``contexts`` already, and passes the other arguments as the user gave them.
     """
+    # The last argument lets a large array stay on its accelerator.
     rewards = as_numbers("rewards", rewards, True)
     # A policy with named arms takes their names, except that under a trace it takes numbers too.
     is_named = takes_names(policy, arms, state, rewards)
     if where is not None:
         where = read_flags("where", where)
-    if is_named:
+    if is_named:  # with `where`, a missing name may pad the batch, and gets a negative number
         arms = policy._names.numbers("arms", arms, state._retired, gaps=where is not None)  # type: ignore[union-attr]
     arms = as_numbers("arms", arms, True)
     if frequencies is not None:

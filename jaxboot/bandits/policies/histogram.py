@@ -5,14 +5,11 @@ rewards. The prior adds pseudo-observations to the masses. A draw resamples the 
 the statistic of the grid under those weights.
 
 ``totals`` has axes (arm, sum, lane), where *lanes* are independent bandits run side by side. Most
-methods override hooks of the base class, which calls them to learn and to decide. A *propensity* is
-the chance with which an arm was chosen. The *expected loss* is what keeping an arm would lose
-against the best, and a test stops when it is small.
+methods override hooks of the base class, which calls them to learn and to decide.
 
 Compiled code, or a *kernel*, is keyed on the policy with *stand-ins* for its numeric options, so
-that new values compile nothing. The true values reach it as arrays. A statistic *prepares* its data
-once, as by sorting them, and is then evaluated under many weights. Its *frame* is an origin and a
-scale: it computes a value that stands for ``origin + scale * value``.
+that new values compile nothing. The true values reach it as arrays. The statistic *prepares* the
+grid once, as by sorting it, and is then evaluated under many weights.
 """
 
 from dataclasses import field
@@ -108,6 +105,7 @@ class Histogram(Policy):
         statistic = statistic._adapted(grid, example, eager=runs_now(), may_use_host=False)
         # `_in_kernel` blanks options such as a quantile's level, which travel as constants.
         self._set("_statistic", [statistic._in_kernel()])
+        # This raises unless the statistic gives one number.
         jax.eval_shape(self._value, self._prepared_grid(), example)
 
     def settings(self) -> dict[str, object]:
@@ -143,7 +141,11 @@ class Histogram(Policy):
         return self.bounds
 
     def origin_and_scale(self) -> tuple[float, float]:
-        """Return the statistic's frame on the grid, by which a summary turns draws into rewards."""
+        """Return the two numbers by which ``origin + scale * value`` turns a draw into a reward.
+
+        They are the statistic's *frame* on the grid: the units in which it computes, so as to keep
+        its precision in float32. A summary reports draws in the rewards' own units.
+        """
         frame = as_statistic(self.statistic)._frame_for([np.array(self.grid)])
         return float(frame.origin), float(frame.scale)
 
@@ -191,7 +193,7 @@ class Histogram(Policy):
     def least_exploration(self, totals: Array) -> Array:
         """Return the share of decisions to spread evenly, allowing for an unseen large reward.
 
-        There is a share for each lane. The base class's keeps every propensity positive.
+        There is a share for each lane. The base class's keeps every arm's chance positive.
         ``safeguard`` is the capped chance that one reward at the upper bound would lift a trailing
         arm to the top.
         """
@@ -214,6 +216,7 @@ class Histogram(Policy):
         at_high = 1.0 * (places == len(self.grid) - 1)
         if not isinstance(self.prior, str):
             low, high = self.bounds
+            # The user's mean comes back rescaled to [0, 1], which makes it the upper bound's share.
             mean, strength = _prior.given(self.prior, low, high - low, len(totals))
             return masses + strength * (mean * at_high + (1 - mean) * at_low)
         if self.prior == "flat":
@@ -231,8 +234,9 @@ class Histogram(Policy):
     def _hopeful_posterior(self, totals: Array) -> Array | None:
         """Swap a learnt prior for the flat one, which gives each arm a reward at either bound.
 
-        The expected loss sees an arm's rivals this way, so that a test does not stop before a rare
-        reward has shown itself. None means that the usual posterior serves.
+        The expected loss, which is what keeping an arm would lose against the best, sees its rivals
+        this way. A test that stops on a small loss then waits for a rare reward to show itself.
+        None means that the usual posterior serves.
         """
         return self._replace(prior="flat").posterior(totals) if self._learns_prior else None
 

@@ -5,18 +5,15 @@ This is the hybrid model of Li, Chu, Langford and Schapire (2010). ``hybrid_mode
 *row* is (1, features, reward), each arm keeps the sum of its rows, and the *shared* sums hold the
 outer products of all rows.
 
-An *offer* is the candidates of a batch of decisions, with their features and any mask. Offers are
-padded with *spare* candidates and decisions to a few standard sizes, so that few programs compile.
+An *offer* is the candidates of a batch of decisions, with their features and any mask. Its
+``Request`` holds the candidates, as arms' numbers, and the mask. Offers are padded with *spare*
+candidates, numbered -1, and spare decisions to a few standard sizes, so that few programs compile.
+A *slate* is a decision that shows several arms, each in its own *place*. A *propensity* is the
+chance with which an arm was chosen.
 
-A ``Request`` holds an offer's candidates, as arms' numbers with -1 for padding, and its mask. A
-*slate* is a decision that shows several arms, each in its own *place*. A *propensity* is the chance
-with which an arm was chosen. Outside ``jit`` on a CPU, serving is *eager*: the fit is kept with the
-state and used again. Otherwise one compiled *kernel* fits and decides. ``totals`` holds the arms'
-sums, with axes (arm, entry of a row).
-
-The base class calls features *contexts*. The methods from ``_read_contexts`` on override its hooks.
-The *expected loss* is what keeping an arm would lose against the best, and a test stops when it is
-small.
+Outside ``jit`` on a CPU, serving is *eager*: the fit is kept with the state and used again.
+Otherwise one compiled *kernel* fits and decides. The methods from ``_read_contexts`` on override
+hooks of the base class, which calls features *contexts*.
 """
 
 from dataclasses import field
@@ -180,6 +177,7 @@ class Hybrid(Policy):
             def answer_block(block: Request, size: int, first: Count) -> PyTree:
                 """Answer the ``size`` decisions that start at number ``first``."""
                 table = features if is_common else features[first : first + size]
+                # The spare candidates get features of 0.
                 table = np.asarray(requests.widened(table, num_spare, 0, axis=1))
                 if not is_common:
                     table = padded(table, size, 0)
@@ -207,7 +205,7 @@ class Hybrid(Policy):
                 features = padded(features, size, 0)
         argument, key, parts, request = self._for_a_kernel(key, state, request)
         features = requests.widened(features, num_spare, 0, axis=1)
-        # jit refuses a mix of devices, so `together` moves these to one.
+        # `jit` refuses a mix of devices.
         sums, features = colocated(((parts, state._shared), features))
         answer = featured.ask(argument, key, sums, request, features, size, num_places, question)
         return answer, asked, width
@@ -248,6 +246,7 @@ class Hybrid(Policy):
                 return features  # whose shape is refused by the caller
             offers = candidates if candidates.ndim == 2 else [candidates] * len(features)
             return list(map(self._in_order, features, offers))
+        # An index of only the default labels says nothing of the arms.
         if not is_pandas(features) or features.ndim != 2 or is_unlabelled(features.T):
             return features
         names = range(self.num_arms) if self._names is None else self._names.all
@@ -322,8 +321,8 @@ class Hybrid(Policy):
     ) -> AnyArray:
         """Return each arm's sum of rows. ``cells`` holds arms, or ``num_arms`` to skip a row.
 
-        An update adds these to the totals, from which the arms' offsets are fitted. ``frequencies``
-        says how many times each row counts.
+        An update adds these to the state's totals, with axes (arm, entry of a row), from which the
+        arms' offsets are fitted. ``frequencies`` says how many times each row counts.
         """
         rows = _rows(rewards, contexts)
         rows = rows if frequencies is None else rows * frequencies[:, None]
@@ -347,7 +346,7 @@ class Hybrid(Policy):
         """Tell whether some reward has been other than 0, by the shared sum of absolute rewards.
 
         Until then nothing says how large a reward may be, so a summary gives no means and the
-        expected loss is infinite.
+        expected loss, on which a test may stop, is infinite.
         """
         return shared[-1] > 0  # type: ignore[index]
 

@@ -4,11 +4,12 @@ A reward is a linear function of its features, the same for all arms, plus the a
 normal noise. The offsets are normal too. They are integrated out of the coefficients' posterior,
 and their variance is learnt from the marginal likelihood, which adaptive choice does not bias.
 
-A row is (1, features, reward). Each arm keeps the sum of its rows, and all share the sum of the
-rows' products. A *strength* is the noise's variance over a prior's, and so counts rows.
+A row is (1, features, reward), of length ``width``. Each arm keeps the sum of its rows, and all
+share the sum of the rows' products. A *strength* is the noise's variance over a prior's, and so
+counts rows.
 
 The ``Hybrid`` policy calls ``fit`` on those sums, and then ranks each decision's *candidates*, the
-arms on offer, by ``Posterior.values``, which is Thompson sampling. *Width* is the length of a row.
+arms on offer, by ``Posterior.values``, which is Thompson sampling.
 """
 
 from typing import NamedTuple
@@ -57,9 +58,10 @@ class Posterior(NamedTuple):
         """
         ones = jnp.ones((*arms.shape, 1), jnp.float32)
         rows = jnp.concatenate([ones, (features - self.centre) / self.scale], -1)
+        # The part of an offset's mean that depends on the coefficients is folded into the row.
         rows -= jnp.take(self.explained, arms, 0, mode="clip")
         coefficients = self.coefficients[:, None] + matmul(self.root, normals)
-        if len(normals) == 1:
+        if len(normals) == 1:  # all decisions share the draws of the coefficients
             fitted = matmul(rows, coefficients[0])
         else:
             fitted = (rows[..., None] * coefficients[None]).sum(2)
@@ -71,7 +73,7 @@ class Posterior(NamedTuple):
 class _Regression(NamedTuple):
     """The ridge regression of standardised rewards on features, for any strength of the offsets."""
 
-    products: Array  # (width, width): the sum of the standardised rows' outer products
+    products: Array  # (width, width): the sum of the outer products of the standardised rows
     sums: Array  # (arms, width): each arm's sum of those rows
     pulls: Array  # each arm's number of rows
     num_rows: Array  # of all arms together
@@ -99,6 +101,7 @@ class _Regression(NamedTuple):
         """
         lower, _, residual = self.solve(strength)
         log_determinant = 2 * jnp.log(jnp.diagonal(lower)).sum()
+        # Each arm's offset, when integrated out, adds this term.
         log_determinant += jnp.log1p(self.pulls / strength).sum()
         return -(self.num_rows * jnp.log(residual) + log_determinant) / 2
 
@@ -111,6 +114,7 @@ def _strength_of_offsets(regression: _Regression, guess: Array) -> Array:
     """
     log_likelihoods = lax.map(regression.log_likelihood, guess * np.exp(_LOG_MULTIPLES))
     minus_log_prior = (_LOG_MULTIPLES / _PRIOR_SD_OF_LOG_MULTIPLE) ** 2 / 2
+    # A strength at which the factorisation failed gets no weight.
     log_posterior = jnp.nan_to_num(log_likelihoods, nan=-1e300) - minus_log_prior
     weights = jnp.exp(log_posterior - log_posterior.max())
     return guess * jnp.exp((weights * _LOG_MULTIPLES).sum() / weights.sum())
@@ -135,6 +139,7 @@ def fit(totals: Array, shared: Array) -> Posterior:
     means = raw_products[0] / count
     squares = jnp.diagonal(raw_products) / count
     varies = squares - means**2 > 1e-12 * squares
+    # A constant column has no standard deviation, so its size serves, or 1 if that is more.
     scales = jnp.where(varies, jnp.sqrt(abs(squares - means**2)), jnp.maximum(abs(means), 1))
     is_first = np.arange(width) == 0
     centres = jnp.where(is_first, 0, means)
@@ -150,6 +155,7 @@ def fit(totals: Array, shared: Array) -> Posterior:
     )
     guess = jnp.maximum(guess, _LEAST_STRENGTH)
     # A priori, all features together explain as much as the offsets. The intercept is nearly free.
+    # The term in `count` keeps the precision definite through the rounding of large sums.
     num_features = width - 2
     penalties = jnp.full(width, guess * num_features).at[0].set(1) + 1e-11 * count
     room = _ROOM_FOR_THE_RESIDUAL * (count + 1)

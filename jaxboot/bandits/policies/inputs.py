@@ -4,9 +4,7 @@ A *context* is the features of one decision. *Groups* are separate bandits with 
 *state*, which holds what a policy has learnt. Arms are numbered from 0, and may also have names.
 
 An *eager* call, one outside ``jit``, refuses an invalid value. A trace cannot, so there an invalid
-arm or group becomes -1. ``as_numbers`` reads a list, an array or a data frame as an array, and with
-``may_stay`` it leaves a large one on its device. ``require`` raises if its condition is concrete
-and false.
+arm or group becomes -1.
 """
 
 import jax
@@ -41,6 +39,7 @@ def read_flags(name: str, flags: Data) -> AnyArray:
     since a cast would take arm numbers or weights for True. ``name`` is the argument's, for the
     message.
     """
+    # With `may_stay`, a large array is left on its accelerator.
     array = as_numbers(name, flags, may_stay=True)
     require(
         array.dtype == bool or ((array == 0) | (array == 1)).all(), f"{name} must hold booleans."
@@ -123,7 +122,7 @@ def takes_names(policy: RewardModel, arms: Data, *others: PyTree) -> bool:
     """
     if policy._names is None or is_traced(arms):
         return False
-    if runs_now(others):
+    if runs_now(others):  # no trace is on
         return True
     entries = jax.tree.leaves(entries_of(arms).tolist())
     return any(isinstance(entry, str) for entry in entries)

@@ -1,22 +1,18 @@
 """Adding feedback to a state's sums: in NumPy on the host, and otherwise by a compiled kernel.
 
-The sums have a row for each *cell*, which is one arm of one group. They are worked on in float64,
-and stored as two float32 *parts* along a first axis. *Shared* sums, which only some policies have,
-belong to no arm. On the host, small updates wait in a ``Backlog`` and are added when the sums are
-next read.
+The sums, or *totals*, have a row for each *cell*, which is one arm of one group. They are worked on
+in float64, and stored as two float32 *parts*, with axes (part, cell, sum). A cell's first sum is
+its count. *Shared* sums, which only some policies have, belong to no arm. On the host, small
+updates wait in a ``Backlog`` and are added when the sums are next read.
 
 Feedback on the host has been checked already. A kernel cannot raise, so it leaves bad rows out and
-counts them as rejected. A ``PolicyArgument`` is the policy in the form that a kernel takes, with
-its numeric options as arrays, so that new values compile nothing. A *decay* multiplies the sums by
-a factor, to forget old rewards, and a *reset* is a decay of some arms to 0.
+counts them as rejected. It takes the policy as a ``PolicyArgument``, whose numeric options are
+arrays, and reads their true values by ``in_float64()`` while x64 mode is on.
 
 A row of ``Feedback`` tells of one *view*, which is one showing of an arm. Its ``frequencies`` say
 how many times it counts, its ``exposure`` is the chance that it was seen, ``replaces`` is a reward
 that was logged for it before and is to be taken back, ``contexts`` are its features, and ``where``
-is false if it is to be ignored. The stored totals have axes (part, cell, sum), and a cell's first
-sum is its count of views. A policy's ``sums`` says what rows add to them. ``join_totals`` makes
-float64 sums of the parts, and ``split_totals`` does the reverse. ``in_float64`` traces a function
-with x64 mode on, and the method of that name gives a ``PolicyArgument``'s policy its true options.
+is false if it is to be ignored.
 """
 
 from collections.abc import Iterable, Iterator
@@ -102,7 +98,7 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     held = vars(state)["_totals"]  # reading the attribute itself would settle a backlog
     parts, batches, num_waiting = held.work if type(held) is Backlog else (held, (), 0)
     num_waiting += len(cells)
-    # A user's own policy, which is not built in, has its hooks called at once.
+    # Rows do not wait if the sums are JAX's, or if the policy is a user's own subclass.
     may_wait = type(parts) is np.ndarray and policy._is_built_in
     if may_wait and len(batches) < _LONGEST_BACKLOG and num_waiting <= _MOST_WAITING_ROWS:
         # The rows are copied, since the caller may reuse its arrays before they are read.
@@ -134,6 +130,7 @@ def _with_batches(
     for _, alike in groupby(batches, kind):
         rows = _concatenated(alike)
         is_dense = parts.size < _SMALL_STATE or len(rows.arms) >= parts.shape[1]
+        # A user's policy may treat its arms unalike, so it always sees their true numbers.
         if is_dense or not policy._is_built_in:
             parts[:] = _plus(parts, _sums_of(policy, rows), rows)
         elif len(rows.arms):  # only the cells that were shown are summed, as a small policy's arms
@@ -178,8 +175,9 @@ def _check_replaced(
 ) -> None:
     """Raise if the ``former`` rewards cannot be taken out of the sums.
 
-    With no decay or reset so far, every arm must have views. After one, a reward's weight depends
-    on its age, which is unknown, so only the reward that weighs nothing can be replaced.
+    A *decay* multiplies the sums by a factor, to forget old rewards, and a *reset* is a decay of
+    some arms to 0. With neither so far, every arm must have views. After one, a reward's weight
+    depends on its age, which is unknown, so only the reward that weighs nothing can be replaced.
     """
     if not state._num_decays and not is_logged.all():
         raise ValueError(
@@ -221,7 +219,8 @@ def _signed_terms(
 def _sums_of(policy: RewardModel, feedback: Feedback) -> AnyArray:
     """Return what the rows add to the totals. Their ``arms`` must hold cells' numbers.
 
-    The result has axes (cell, sum), and is the same on the host and in a kernel.
+    The policy's ``sums`` hook says what ordinary rewards add. The result has axes (cell, sum), and
+    is the same on the host and in a kernel.
     """
     return add_up(
         sign * policy.sums(feedback.arms, rewards, feedback.contexts, counts)  # type: ignore[arg-type, misc]

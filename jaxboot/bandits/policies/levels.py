@@ -12,8 +12,6 @@ Sums are float64, with axes (period, group, arm). Groups are separate bandits wi
 
 A bandit shifts its traffic as it learns, so plain means would favour an arm that was shown mostly
 on good days. A policy that is given ``period=`` therefore decides from the result of ``levelled``.
-``Sums`` holds the count (``pulls``), the ``total`` and the ``squares`` of rewards, and
-``measured_from(origin)`` gives those of ``reward - origin``.
 """
 
 import numpy as np
@@ -38,12 +36,14 @@ _TINY = 1e-100  # keeps divisors above 0
 def levelled(sums: Sums, top: float, is_signed: bool) -> Sums:
     """Return the sums that each arm would have at the average level, with axes (group, arm).
 
-    ``top`` is the largest reward, in the sums' units. ``is_signed`` says if one may be negative.
+    ``sums`` holds the count (``pulls``), the ``total`` and the ``squares`` of the rewards in each
+    period. ``top`` is the largest reward, in the sums' units. ``is_signed`` says if one may be
+    negative.
     """
     xp = namespace(sums.pulls)
     sums = sums._replace(pulls=xp.maximum(sums.pulls, 0), squares=xp.maximum(sums.squares, 0))
     origin = _origin_below(sums) if is_signed else 0.0
-    sums = sums.measured_from(origin)
+    sums = sums.measured_from(origin)  # the sums of `reward - origin`
     views, earned, squares = sums._replace(total=xp.maximum(sums.total, 0))
     levels, overlap = _fit(views, earned, squares)
 
@@ -119,6 +119,8 @@ def _fit(views: AnyArray, earned: AnyArray, squares: AnyArray) -> tuple[AnyArray
         _, expected, overlap = fit_levels(means)
         fitted = expected + _PRIOR_OF_AN_ARM * means
         information = overlap * expected + _PRIOR_OF_AN_ARM * means
+        # Alone, the log ratio would match the arm's fitted sales to its real ones. The levels
+        # absorb part of any change, so the step is lengthened where the overlap is small.
         full_step = xp.log((sales_of_arm + _PRIOR_OF_AN_ARM) / fitted) * fitted / information
         change = _DAMPING * xp.clip(full_step, -1, 1)
         return means * xp.exp(change), abs(change).max(), num_steps + 1
@@ -145,5 +147,6 @@ def _overlap(expected: AnyArray) -> AnyArray:
         """Return the binomial information on each arm, given the sales of all arms."""
         return sales * (1 - sales / (sales.sum(-1, keepdims=True) + _TINY))
 
+    # This gives an arm with no sales the overlap 1, in place of 0 / 0.
     rounding = 1e-9 * expected.sum(0) + _TINY
     return (information(expected).sum(0) + rounding) / (information(expected.sum(0)) + rounding)

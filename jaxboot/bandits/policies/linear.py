@@ -7,9 +7,8 @@ that it is the largest is an integral in one dimension. Most methods override ho
 class, which calls them to learn and to decide.
 
 A *context* is the features of one decision, and a *row* is one context with its reward. *Pulls* are
-a count of rows. A *propensity* is the chance with which an arm was chosen. A regression's *noise*
-is the spread of rewards about their mean. The *expected loss* is what keeping an arm would lose
-against the best, and a test stops when it is small.
+a count of rows. A regression's *noise* is the spread of rewards about their mean. A *propensity* is
+the chance with which an arm was chosen.
 """
 
 from dataclasses import field
@@ -171,9 +170,9 @@ class Linear(Policy):
         """Tell whether the noise was given, or some reward has been other than 0.
 
         Until then nothing says how large a reward may be, so a summary gives no means and the
-        expected loss is infinite.
+        expected loss, on which a test may stop, is infinite.
         """
-        return self.noise_scale is not None or totals[:, -1].any()
+        return self.noise_scale is not None or totals[:, -1].any()  # the last sum is y'y
 
     def least_exploration(self, totals: Array) -> Array:
         """Return the share of decisions to spread evenly over the arms.
@@ -200,7 +199,9 @@ class Linear(Policy):
         if frequencies is None:
             frequencies = xp.ones_like(rewards)
         else:
+            # A row appears twice in its outer product, so it is weighted by the square root.
             table *= xp.sqrt(frequencies)[:, None]
+        # The extra group takes the rows that are to be skipped.
         counts = group_sums(frequencies, cells, self.num_arms + 1)[:-1]
         products = self._products_on_host if xp is np else self._products_in_jax
         return xp.column_stack([counts, products(cells, table).reshape(self.num_arms, -1)])
@@ -240,6 +241,7 @@ class Linear(Policy):
             own_rows = jnp.where(is_own, rows[None], 0)
             return jnp.einsum("ani,nj->aij", own_rows, rows, precision="highest")
 
+        # This adds up `block(0)` to `block(num_blocks - 1)`. The zeros give the shape.
         return sum_blocks(block, num_blocks, jnp.zeros((self.num_arms, width, width), jnp.float64))
 
     def posterior(self, totals: Array) -> _Posterior:
@@ -271,6 +273,7 @@ class Linear(Policy):
         pooled_cross = cross.sum(0)[None]
         pooled_squares = squares.sum()[None]
         penalty = self.prior_precision * _typical_row(pooled_gram, pulls)
+        # The common fit is barely penalised, and less so as the data grow.
         common, _, pooled_residual = _ridge(
             pooled_gram, pooled_cross, pooled_squares, penalty / (1 + pulls)
         )

@@ -6,9 +6,9 @@ fit. ``Policy`` builds the public calls on those hooks.
 
 *Groups* are separate bandits with the same arms in one state, and a *cell* is one arm of one group.
 *Lanes* are independent bandits that are run side by side along a last axis, as in a simulation. A
-*kernel* is a compiled function. A *context* is the features of one decision. A *propensity* is the
-chance with which an arm was chosen, and an evaluation from logs divides by it. The *expected loss*
-is what keeping an arm would lose against the best, and a test stops when it is small.
+*kernel* is a compiled function. A *propensity* is the chance with which an arm was chosen. The
+*expected loss* is what keeping an arm would lose against the best, and a test stops when it is
+small.
 """
 
 import functools
@@ -31,7 +31,7 @@ from jaxboot.bandits.policies.totals import add_up_in_jax, add_up_on_host
 from jaxboot.random import Noise
 
 LARGEST_VALUE = 1e14  # of a reward, feature or frequency, since sums of squares must fit in float32
-_MOST_EXPLORATION_FOR_NOISE = 0.02  # caps what the next function spends while data are few
+_MOST_EXPLORATION_FOR_NOISE = 0.02  # the largest share of decisions, while rewards are few
 
 
 def exploration_for_learnt_noise(totals: Array) -> Array:
@@ -50,7 +50,7 @@ def exploration_for_learnt_noise(totals: Array) -> Array:
 class RewardModel(Tree):
     """The hooks of a ``Policy``. Totals are float64: NumPy's, or JAX's in an x64 scope."""
 
-    _all_static = True
+    _all_static = True  # no field is a leaf of the pytree, so `jit` keys its programs on them all
     num_arms: int
     floor: float = field(default=0.0, kw_only=True)
     num_draws: int = field(default=1024, kw_only=True)
@@ -184,10 +184,10 @@ class RewardModel(Tree):
         return None
 
     def _check_learnt(self, state: PyTree, rewards: AnyArray) -> None:
-        """After an eager update, raise if the policy can learn nothing from such rewards.
+        """After an update outside ``jit``, raise if the policy can learn nothing from such rewards.
 
-        *Eager* means outside ``jit``. By default all rewards will do. ``Histogram`` overrides this
-        to refuse a grid that is too coarse for them.
+        By default all rewards will do. ``Histogram`` overrides this to refuse a grid that is too
+        coarse for them.
         """
 
     def _knows_scale(self, totals: AnyArray, shared: OptionalArray) -> Flag:
@@ -270,8 +270,8 @@ class RewardModel(Tree):
     def context_size(self) -> int | None:
         """The number of features in a context, or None if the policy takes no contexts.
 
-        A policy with contexts has no axis of lanes in its totals, and defines ``sums`` and
-        ``win_probabilities``.
+        A *context* is the features of one decision. A policy with contexts has no axis of lanes in
+        its totals, and defines ``sums`` and ``win_probabilities``.
         """
         return None
 
@@ -281,8 +281,8 @@ class RewardModel(Tree):
         """Return what the rows of an update add to the totals, with axes (cell, sum).
 
         A row is one reward, and counts as many times as ``frequencies`` says. ``cells`` holds
-        ``group * num_arms + arm`` for each row. Under a trace, the number that follows the last
-        cell marks a row to skip.
+        ``group * num_arms + arm`` for each row. Under a trace, ``_num_cells`` there marks a row to
+        skip.
         """
         add = add_up_on_host if isinstance(cells, np.ndarray) else add_up_in_jax
         return add(self.increments, cells, rewards, frequencies, (self._num_cells, self.num_sums))

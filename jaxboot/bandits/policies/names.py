@@ -53,7 +53,7 @@ class Names:
         self._hash = hash(self.all)
 
     def __reduce__(self) -> tuple[type, tuple[tuple[Name, ...]]]:
-        """Another process hashes strings otherwise, so it must compute the hash again."""
+        """Pickle only the names, since another process hashes strings differently."""
         return Names, (self.all,)
 
     def __len__(self) -> int:

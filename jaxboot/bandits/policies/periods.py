@@ -11,14 +11,11 @@ separate bandit), and the sums are a count, a total and a sum of squares of rewa
 numbered as they first appear, and period ``n`` lies in slot ``1 + n % num_open``. Slot 0 holds the
 *adjustment*: what levelling the closed periods has changed in their plain sums. A period is
 recognised by its *code*, two 32-bit words made from its label. Sums are stored as two float32
-*parts*, which ``join_totals`` and ``split_totals`` convert.
+*parts* along a first axis.
 
-``Policy`` calls ``learn`` for an update with ``period=``, ``levelled`` before it decides, and
-``merge_periods`` to pool states. The user labels *decisions*. A decision gives one *row* of
-feedback for each arm that it showed, and its rows lie together. A row is ignored if its ``where``
-is false, and its ``replaces`` is an earlier reward that it corrects. ``Periods`` holds the ring's
-``parts``, the ``codes``, where that of period ``n`` is entry ``n % REMEMBERED``, and ``num_seen``,
-the count of periods so far.
+``Periods`` holds the ring's ``parts``, the count of periods ``num_seen``, and the ``codes``, where
+that of period ``n`` is entry ``n % REMEMBERED``. ``Policy`` calls ``learn`` for an update with
+``period=``, ``levelled`` before it decides, and ``merge_periods`` to pool states.
 """
 
 import hashlib
@@ -66,7 +63,8 @@ def learn(
     ``shape`` is that of the user's ``arms``, before they were flattened. Rows of a closed period
     are an error. Under a trace, or if they replace rewards, they are counted as rejected instead.
 
-    ``argument`` is the policy in the form that a compiled update takes.
+    A row of feedback is ignored if its ``where`` is false, and its ``replaces`` is an earlier
+    reward that it corrects. ``argument`` is the policy in the form that a compiled update takes.
     """
     scale = _scale_of(policy)
     if state._periods is None:
@@ -202,6 +200,7 @@ def _empty(policy: RewardModel, num_open: int | None = None, closed: PyTree = ()
     open periods as the budget of cells allows.
     """
     cells = policy._num_cells
+    # Half of the codes are left for the periods that follow.
     closed = closed[-REMEMBERED // 2 :]
     num_open = num_open or min(max(_CELLS_OF_ALL_OPEN // cells, _FEWEST_OPEN), _MOST_OPEN)
     codes = np.full((REMEMBERED, 2), _NO_PERIOD, np.uint32)
@@ -226,7 +225,8 @@ def _by_period(
 ) -> Iterator[tuple[Data, AnyArray, Feedback]]:
     """Yield each period's label, code and rows. Whole numbers and dates come in rising order.
 
-    ``period`` is one label, or one for each decision of an update whose arms had this ``shape``.
+    ``period`` is one label, or one for each decision of an update whose arms had this ``shape``. A
+    decision gives one row of feedback for each arm that it showed, and its rows lie together.
 
     ``learn`` records one period at a time, and the order decides which is the oldest, and so closes
     first. A traced period has the label None.
@@ -303,6 +303,7 @@ def _number_of(periods: Periods, code: AnyArray) -> Numbers:
     xp = namespace(periods, code)
     is_own = (periods.codes[:, 0] == code[0]) & (periods.codes[:, 1] == code[1])
     place = (is_own * np.arange(REMEMBERED, dtype=np.int32)).max()
+    # The codes wrap round, so the number is recovered from how many periods have come since.
     age = (periods.num_seen - 1 - place) % REMEMBERED
     return xp.where(is_own.any(), periods.num_seen - 1 - age, periods.num_seen)
 
@@ -348,6 +349,7 @@ def _past(table: AnyArray, totals: AnyArray) -> AnyArray:
     """
     xp = namespace(table)
     plain = totals - table[1:].sum(0)
+    # If all rows lie in open periods the difference is 0, but for the rounding of 48-bit sums.
     is_only_rounding = abs(plain) < 1e-12 * xp.abs(totals)
     return xp.where(is_only_rounding, 0, plain) + table[0]
 

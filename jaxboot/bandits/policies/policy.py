@@ -2,20 +2,18 @@
 
 ``Policy`` checks its arguments and hands the work on. A subclass supplies the mathematics, through
 the hooks of ``RewardModel``. To *serve* is to answer a ``Request``, which holds the contexts, mask,
-candidates and groups of a batch of decisions. That goes one of two ways. *Eager* serving fits the
-posterior once, keeps that ``PosteriorFit`` with the state, and ranks draws in NumPy. Otherwise, as
-under ``jit``, one compiled *kernel* does it all. A kernel takes the policy as an
-``PolicyArgument``, which holds its numeric options as arrays, so that new values compile nothing.
+candidates and groups of a batch of decisions. That goes one of two ways. Outside ``jit`` on a CPU,
+*eager* serving fits the posterior once, keeps the fit with the state, and ranks draws in NumPy.
+Otherwise one compiled *kernel* does it all. A kernel takes the policy as a ``PolicyArgument``,
+which holds its numeric options as arrays, so that new values compile nothing.
 
 Each new shape would compile a new program, so batches, candidates and named arms are padded with
-*spare* entries to a few standard sizes, and the answers are cut back. A state's sums are stored as
-two float32 *parts*, with axes (part, cell, sum), where a *cell* is one arm of one *group* (a
-separate bandit). Those sums of rewards are the *totals*.
+*spare* entries to a few standard sizes, and the answers are cut back.
 
-A *slate* is a decision that shows several arms, each in its own *place*. A *propensity* is the
-chance with which an arm was chosen. A *context* is a decision's features, and its *candidates* are
-the arms on offer. A *shard* is a copy of a state that learns on its own. ``colocated`` moves arrays
-to one device, since ``jit`` refuses a mix, and ``runs_now`` tells that no trace is on.
+A state's *totals* are its sums of rewards. They are stored as two float32 *parts*, with axes (part,
+cell, sum), where a *cell* is one arm of one *group* (a separate bandit). A *slate* is a decision
+that shows several arms, each in its own *place*. A *propensity* is the chance with which an arm was
+chosen.
 """
 
 import functools
@@ -125,7 +123,7 @@ class Policy(RewardModel):
         """
         request, slate_size = self._request(state, slate_size, contexts, mask, candidates, groups)
         if propensities:
-            request.check_draws(self, slate_size)
+            request.check_draws(self, slate_size)  # refuses a table of draws too large to hold
         count = request.num_decisions(num_decisions, slate_size)
         if eager.applies(self, key, state._totals, request):
             inputs = self._for_eager_serving(key, state, request.with_rows(count or 1))
@@ -157,7 +155,7 @@ class Policy(RewardModel):
         self._check(state)
         if self.context_size is not None:
             raise TypeError(f"{type(self).__name__} has contexts, and so no snapshot. Use choose.")
-        if not runs_now(key, state):
+        if not runs_now(key, state):  # a trace is on
             raise TypeError("A snapshot is taken outside jit. Under jit, use choose.")
         is_eager = eager.applies(self, state)
         known = self._fit(state) if is_eager else self._totals_to_serve(state)
@@ -225,6 +223,7 @@ class Policy(RewardModel):
         form = self._check(state)
         options = frequencies, groups, contexts, where, replaces, position_weights, period
         if all(option is None for option in options):
+            # One plain, valid reward skips the general checks. Anything else gives None.
             single = _feedback.read_one(self, arms, rewards)
             if single is not None:
                 return learning.learn(self, self._for_learning, state, single)
@@ -316,6 +315,7 @@ class Policy(RewardModel):
         ``factor`` is between 0 and 1: one number, one for each arm, or a row for each group.
         """
         self._check(state)
+        # Factors that are labelled by arm or by group are put in the state's order.
         in_order = by_arm("factor", by_row_number(factor), self.num_arms, self._names)
         factors = as_probabilities("factor", in_order)
         shape = self.num_groups or 1, self.num_arms
@@ -326,7 +326,7 @@ class Policy(RewardModel):
         return _state.scaled(state, factors)
 
     def merge(self, *states: State, base: State | None = None) -> State:
-        """Pool what several shards have learnt.
+        """Pool what several shards have learnt. A shard is a state that learns on its own.
 
         Shards that all began from ``base`` each hold its data, so pass it to count that once.
         Such shards must not ``decay`` or ``reset``: do that after merging.
@@ -340,6 +340,7 @@ class Policy(RewardModel):
         merged = _state.pooled(states, base)
         if all(state._periods is None for state in states):
             return merged
+        # The sums of each period, such as a day, are matched across the shards by its label.
         return periods.merge_periods(self, merged, states, base)
 
     def summary(
@@ -436,6 +437,7 @@ class Policy(RewardModel):
         The candidates and the arms are padded with spare ones, so that many sizes share the kernel.
         """
         request = self._with_spare_places(request.with_spare_candidates())
+        # `jit` refuses a mix of devices. `as_argument` turns an integer seed into an array.
         parts, request, key = colocated((self._totals_to_serve(state), request, as_argument(key)))
         return self._for_serving, key, parts, request
 
@@ -447,6 +449,7 @@ class Policy(RewardModel):
         NumPy takes any shape, so candidates are padded only if their list is very long, or with
         contexts, for which a kernel still decides.
         """
+        # `width(0)` is the length of a list of candidates, or 0 if there is none.
         if self.context_size is not None or request.width(0) > FEW_CANDIDATES:
             request = request.with_spare_candidates()
         fitted, key = colocated((self._fit(state), key))
@@ -488,8 +491,8 @@ class Policy(RewardModel):
     def _capacity(self) -> int:
         """The number of arms, with spare ones if they are named, since those come and go.
 
-        Serving kernels are compiled for this number, so most calls of ``with_arms`` compile none
-        anew.
+        Serving kernels are compiled for this rounded-up number, so most calls of ``with_arms``
+        compile none anew.
         """
         return self.num_arms if self._names is None else tight_capacity(self.num_arms)
 

@@ -11,14 +11,12 @@ large one, which an arm may pay but has not paid yet.
 Rewards are measured from their lower bound, and ``top`` is the upper one. *Clicks* are rewards that
 are all 0 or ``top``, and a *sale* is any reward above 0. Arrays have axes (arm, lane), where the
 *lanes* are independent bandits that are run side by side. What is pooled over the arms has shape
-(1, lanes). The code runs in NumPy or in JAX. ``stored(f)`` is ``f()``, with the result written to
-memory so that XLA does not compute it again for each use.
+(1, lanes). An arm's *pulls* are its count of rewards. The code runs in NumPy or in JAX, whichever
+``xp`` is.
 
 ``Thompson`` draws from ``beta_shapes`` under the prior of ``learnt`` or ``given``, and spreads the
 share of decisions that ``safeguard`` gives evenly over the arms. ``Histogram`` uses the same
-strength and safeguard. An arm's *pulls* are its count of rewards, and ``xp`` is whichever library
-is running. The *expected loss* is what keeping an arm would lose against the best, and a test stops
-when it is small.
+strength and safeguard.
 """
 
 from collections.abc import Sequence
@@ -134,7 +132,8 @@ def _weighted_sums(weights: Array, columns: Sequence[Array]) -> list[Array]:
     with axes (weighting, lane). The branches compute the same thing, and differ only in speed.
 
     Every sum over the arms in the prior's fit goes through this. The search for the strength has a
-    weighting for each strength that it tries.
+    weighting for each strength that it tries. ``stored(f)`` is ``f()``, written to memory so that
+    XLA does not compute it again for each use.
     """
     xp = current_hardware().xp
     if xp is np:
@@ -238,8 +237,8 @@ def unseen_reward(sums: Sums, top: float) -> Array:
     a few standard deviations above their mean if that is more. An arm with few sales has said
     little about their size, so its reward lies many times further out.
 
-    ``with_first_sales`` adds it to an arm with no sale, and the expected loss to each of an arm's
-    rivals.
+    ``with_first_sales`` gives it to an arm with no sale. The expected loss of keeping an arm, on
+    which a test may stop, gives it to each of that arm's rivals.
     """
     xp = current_hardware().xp
     mean, sd = _pooled_mean_and_sd(sums)
@@ -263,7 +262,12 @@ def with_first_sales(sums: Sums, top: float) -> Sums:
 
 
 def learnt(sums: Sums, top: float) -> Prior:
-    """Fit the prior that all arms share. Each of its fields has shape (1, lanes)."""
+    """Fit the prior that all arms share. Each of its fields has shape (1, lanes).
+
+    The strength is found first, and then the mean and the variance that go with it. Unless the
+    rewards are clicks, a share of a large reward is added. Until two rewards differ there is
+    nothing to fit, and a first guess is returned.
+    """
     xp = current_hardware().xp
     count, total, squares, num_tried = _pooled(sums)
     mean = total / xp.maximum(count, 1e-30)
@@ -273,6 +277,7 @@ def learnt(sums: Sums, top: float) -> Prior:
     # With the rewards standardised, the strength can be sought in float32.
     z_total = (sums.total - sums.pulls * mean) * (1 / sd)
     z_squares = (sums.squares - mean * (2 * sums.total - sums.pulls * mean)) * sd**-2
+    # The fourth and fifth are the distances from the mean to the two bounds.
     standardised = sums.pulls, z_total, z_squares, mean / sd, (top - mean) / sd, num_tried
     in_float32 = stored(lambda: [array.astype(np.float32) for array in standardised])
     strength = _solve_for_strength(*in_float32).astype(np.float64)
@@ -313,6 +318,7 @@ def _prior_before_variation(pooled: Sums, pooled_mean: Array, top: float) -> Pri
     upper_end = xp.clip(2 * pooled_mean, 1, top)
     mean = (pooled.total + upper_end) / (pooled.pulls + 2)
     variance = (pooled.squares + upper_end**2) / (pooled.pulls + 2) - mean**2
+    # The variance between arms is that of a reward over strength + 1.
     strength = variance / _guess_variance_between(mean, top - mean, variance) - 1
     return Prior(mean, variance, strength)
 
@@ -407,6 +413,7 @@ def _first_root(strengths: Array, excess: Array) -> Array:
     This solves the equation for the prior's strength with no loop, in all lanes at once.
     """
     xp = current_hardware().xp
+    # This is how far along each interval of the grid the chord of `excess` crosses 0.
     fraction = xp.clip(excess[:-1] / (excess[:-1] - excess[1:]), 0, 1)
     crossings = strengths[:-1] * (strengths[1:] / strengths[:-1]) ** fraction
     root = xp.where(excess[1:] > 0, crossings, strengths[-1:]).min(0, keepdims=True)
@@ -461,10 +468,12 @@ def safeguard(sums: Sums, top: float, unseen: Numbers = None) -> Array:
 
     def share() -> Array:
         """Compute the capped chance, for the trailing arm that is easiest to lift."""
+        # An arm with no data gets the mean -1, so that it neither leads nor trails.
         means = xp.where(sums.pulls > 0, sums.total / xp.maximum(sums.pulls, 1e-30), -1)
         best = means.max(0)
         trails = (means >= 0) & (means < best[None])
         shortfalls = xp.where(trails, sums.pulls * (best[None] - means), np.inf)
+        # The leader gets its part of an even spread too, so the cap is raised to make up for that.
         cap = _SAFEGUARD * num_tried / xp.maximum(num_tried - 1, 1) / xp.sqrt(xp.maximum(count, 1))
         lift = xp.maximum((top if unseen is None else unseen) - best, 1e-300)
         # The pseudo-observation's bootstrap weight is exponential, and must pass shortfall / lift.

@@ -6,10 +6,9 @@ policy that made it, which a policy must match to load it. The totals have axes 
 where a cell is one arm of one group (a separate bandit), and two float32 parts add up to each
 float64 sum.
 
-A *member* is one named array of the archive. ``archive.packed`` turns a list of names into such an
-array, and ``refusing_damage`` reports any error in its scope as a damaged file. *Retired* arms have
-been removed, but may still get late rewards. *Shared* sums belong to no arm, and *periods* are
-spans such as days, the latest of which keep their own sums.
+A *member* is one named array of the archive. Besides the totals, members hold the names of
+*retired* arms, which have been removed but may still get late rewards, any *shared* sums, which
+belong to no arm, and the sums of the latest *periods*, such as days.
 """
 
 import json
@@ -36,6 +35,7 @@ def save(policy: RewardModel, path: archive.PathLike, state: State) -> None:
         "totals": state._totals,
         "num_rejected": state.num_rejected,
         "num_decays": state._num_decays,
+        # `packed` turns a list of names into one array.
         "arms": archive.packed(state._names.all if state._names else ()),
         "retired": archive.packed(state._retired.in_order),
         "feature_names": archive.packed(state.feature_names or ()),
@@ -52,6 +52,7 @@ def load(policy: RewardModel, path: archive.PathLike) -> State:
     """Read a state that this policy can use, with named arms put in the policy's order."""
     # The number of arms is checked after their names, which give the more helpful message.
     settings = {name: value for name, value in policy._owner if name != "num_arms"}
+    # This refuses a file whose owner has other settings.
     arrays = archive.load(path, _FORMAT, settings)
     with archive.refusing_damage(path):
         arrays = _in_format_3(arrays)
@@ -125,6 +126,7 @@ def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
     Loading makes its state by this, and saving tries it first, so as not to overwrite a good file
     with one that would be refused.
     """
+    # Each check gives the kinds of dtype that are allowed, in NumPy's letters, and the shape.
     archive.check_array("totals", arrays["totals"], "f", (2, policy._num_cells, policy.num_sums))
     archive.check_array("num_rejected", arrays["num_rejected"], "iu", ())
     archive.check_array("num_decays", arrays["num_decays"], "iu", ())
@@ -132,7 +134,7 @@ def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
     if features and len(features) != policy.context_size:
         raise ValueError(f"It names {len(features)} features, not {policy.context_size or 0}.")
     retired = Retired(archive.unpacked(arrays["retired"]))
-    shared = policy._empty_shared(np)
+    shared = policy._empty_shared(np)  # zeros of the right shape, or None if it keeps no such sums
     if shared is not None:
         archive.check_array("shared", arrays["shared"], "f", shared.shape)
         shared = arrays["shared"]
@@ -147,7 +149,7 @@ def _restored(policy: RewardModel, arrays: dict[str, Any]) -> State:
         shared,
         _restored_periods(policy, arrays) if "period_totals" in arrays else None,
     )
-    if state.counts.min() < -1e-6:
+    if state.counts.min() < -1e-6:  # a count of 0 may have been rounded to just below it
         raise ValueError("An arm has a negative count.")
     return state
 

@@ -1,14 +1,12 @@
 """A policy's state, which is running sums for each arm, and how to decay, merge and reorder it.
 
 The sums, or *totals*, have a row for each *cell*: one arm of one *group* (a separate bandit). Each
-sum is stored as two float32 *parts* along a first axis, which ``totals.join`` adds up in float64
-and ``totals.split`` makes again. *Shared* sums belong to no arm, and are stored likewise. A *shard*
-is a copy of a state that learns on its own, to be merged with others later. To *decay* is to scale
-the sums down, which forgets old rewards.
+sum is stored as two float32 *parts* along a first axis, which ``join_totals`` adds up in float64.
+*Shared* sums belong to no arm, and are stored likewise. To *decay* is to scale the sums down, which
+forgets old rewards.
 
-A *period* is a span such as a day, and the latest ones may keep their own sums beside the totals. A
-*retired* arm is one that was removed, whose name is remembered so that its late rewards are no
-error. A *batch* is one update's *rows* of feedback, each an arm and its reward.
+A *shard* is a copy of a state that learns on its own, to be merged with others later. A *period* is
+a span such as a day, and the latest ones may keep their own sums beside the totals.
 """
 
 from collections.abc import Callable, Iterable
@@ -43,9 +41,10 @@ from jaxboot.bandits.policies.names import UNKNOWN, Names, Retired
 class Backlog:
     """Totals that have yet to take in some rows, which they do when they are first read.
 
-    A state never changes, so each update would otherwise copy the sums of the whole catalogue.
-    ``work`` holds the totals so far, the batches that wait and their number of rows. ``add(parts,
-    batches)`` returns new totals with those batches in them.
+    A state never changes, so each update would otherwise copy the sums of the whole catalogue. A
+    *batch* is one update's *rows* of feedback, each an arm and its reward. ``work`` holds the
+    totals so far, the batches that wait and their number of rows. ``add(parts, batches)`` returns
+    new totals with those batches in them.
     """
 
     def __init__(
@@ -72,7 +71,10 @@ class Backlog:
 
 
 class Periods(NamedTuple):
-    """The latest periods' own sums, in a ring. ``periods.py`` tells how they are used."""
+    """The latest periods' own sums, in a ring, by which arms are compared within periods.
+
+    A period is *open* while it has its own sums, and *closed* once a newer one has taken its slot.
+    """
 
     parts: AnyArray  # (2, (1 + open periods) x cells, sums), as if each period were a group
     codes: AnyArray  # (remembered periods, 2): the two words of each one's label
@@ -90,7 +92,7 @@ class State(Tree):
     feature_names: tuple[str, ...] | None = static(default=None)
     """The columns of the first data frame of contexts that it learnt from."""
     _names: Names | None = static(default=None)
-    _retired: Retired = static(default=Retired())
+    _retired: Retired = static(default=Retired())  # removed arms, whose late rewards are no error
     _num_decays: Numbers = 0  # by which merge tells that a shard no longer holds all of its base
     _shared: OptionalArray = None  # (2, sums), of those that belong to no arm
     _periods: Periods | None = None
@@ -179,7 +181,8 @@ def rearranged(state: State, policy: RewardModel) -> State:
 def is_on_host(*trees: PyTree) -> bool:
     """Tell whether NumPy may work on these arrays: no trace is on, and none stays on a device.
 
-    Decay, merging and the work on periods then use NumPy, which has float64 and compiles nothing.
+    An array stays if it is too large to leave its accelerator. If none does, decay, merging and the
+    work on periods use NumPy, which has float64 and compiles nothing.
     """
     return runs_now(trees) and not stays_on_device(trees)
 
@@ -267,7 +270,7 @@ def check_base(states: tuple[State, ...], base: State) -> None:
 
 
 def pooled(states: tuple[State, ...], base: State | None) -> State:
-    """Return the sum of some shards. Their periods are left for ``periods.merged`` to combine.
+    """Return the sum of some shards. Their periods are left for ``merge_periods`` to combine.
 
     If all n shards began from ``base``, it is subtracted n - 1 times, so that it counts once.
     """
@@ -301,7 +304,7 @@ def pooled(states: tuple[State, ...], base: State | None) -> State:
         merged = merged._replace(num_rejected=num_rejected)
         totals, shared = jax.device_get((totals, shared))
         return with_parts(merged, add(totals), add(shared) if shared else None)
-    add_in_jax = in_float64(add)
+    add_in_jax = in_float64(add)  # traced with x64 mode on
     return merged._replace(
         _totals=add_in_jax(totals),
         _shared=add_in_jax(shared) if shared else None,

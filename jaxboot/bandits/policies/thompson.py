@@ -8,13 +8,10 @@ Between finite bounds, rewards are rescaled to [0, 1]. With an infinite bound th
 rewards keep their units, and the beta reaches so far that it is in effect a gamma. An open policy
 whose rewards may be negative is *signed*. *Clicks* are rewards that all lie at one bound or the
 other. ``totals`` has axes (arm, sum, lane), where *lanes* are independent bandits run side by side.
-Most methods override hooks of the base class, which calls them to learn and to decide.
 
-``Sums`` holds those three, as ``pulls``, ``total`` and ``squares``, each with axes (arm, lane). A
-``Prior`` is ``strength`` pseudo-observations with a ``mean`` and a ``variance``. The prior is
-"learnt" from all arms, "flat", or the user's array of (mean, strength). The *expected loss* is what
-keeping an arm would lose against the best, and a test stops when it is small. A random number is
-the hash of an ``Address``, so distinct addresses give independent numbers.
+``Sums`` holds the three sums as ``pulls``, ``total`` and ``squares``, each with axes (arm, lane). A
+``Prior`` is ``strength`` pseudo-observations with a ``mean`` and a ``variance``. Most methods
+override hooks of the base class, which calls them to learn and to decide.
 """
 
 from dataclasses import field
@@ -225,6 +222,7 @@ class Thompson(Policy):
         sums, origin = self._sums(totals)
         if self._is_flat:
             as_float64 = current_hardware().xp.float64
+            # These are the moments of one pseudo-observation at 0 and one at 1.
             flat = Prior(mean=as_float64(0.5), variance=as_float64(0.25), strength=as_float64(2))
             shapes = _prior.beta_shapes(sums, flat, self._top)
             return _Posterior(shapes, flat=_beta_of_rewards_alone(sums))
@@ -243,7 +241,7 @@ class Thompson(Policy):
         xp = current_hardware().xp
         top = self._top
         learnt = _prior.learnt(sums, top)
-        if isinstance(self.prior, str):
+        if isinstance(self.prior, str):  # the user gave no (mean, strength)
             return learnt
         mean, strength = _prior.given(self.prior, *self.origin_and_scale(), len(sums.pulls))
         if origin is not None:
@@ -259,7 +257,9 @@ class Thompson(Policy):
         """Return a posterior in which each arm has had one more reward, of the largest kind.
 
         A learnt prior is also cut to one pseudo-observation, since the arm may be unlike the rest.
-        The expected loss sees an arm's rivals this way, so that a test does not stop too soon.
+        The expected loss, which is what keeping an arm would lose against the best, sees its rivals
+        this way. A test that stops on a small loss then does not stop too soon. None means that the
+        usual posterior serves, as it does under the flat prior or for a subclass with its own.
         """
         if self._is_flat or type(self).posterior is not Thompson.posterior:
             return None
@@ -271,6 +271,7 @@ class Thompson(Policy):
             prior = prior._replace(strength=jnp.ones_like(prior.strength))
         else:  # the user's own prior says all there is to say of clicks
             weight = 1.0 * _prior.are_not_clicks(sums, top)
+        # With no upper bound, the largest reward is judged from the rewards so far.
         largest = _prior.unseen_reward(sums, top) if self._is_open else top
         sums = sums.with_reward(largest, weight)
         return _Posterior(_prior.beta_shapes(sums, prior, top), origin=origin)
@@ -285,6 +286,7 @@ class Thompson(Policy):
         draw), and in each draw the arm with the largest is chosen. ``contexts`` is not used.
         """
         own = noise.address((posterior.shapes.shape[1], len(noise)))
+        # A random number is the hash of an address, so distinct addresses give independent ones.
         # A value takes three addresses: its own, and one for each of the two gammas.
         own = own._replace(column=3 * own.column)
         sides = own._replace(column=own.column[None] + 1 + _SIDES)

@@ -85,6 +85,7 @@ def add_up_in_jax(
     It serves a compiled update, which marks the rows to skip in that way, and a simulation, which
     runs many bandits at once.
     """
+    # The bandits are numbered along the last axis of the flat sums, and there may be just one.
     bandits = np.arange(math.prod(arms.shape[1:]), dtype=np.int32).reshape(1, *arms.shape[1:])
     sums = jnp.zeros(math.prod(shape) * bandits.size, jnp.float64)
     for column, amount in increments(rewards):

@@ -15,17 +15,14 @@ A *place* is an index into the arms on offer. A *slate* is the ``length`` arms t
 chooses, and a *position* is an index into it. *Groups* are separate bandits with the same arms, and
 a *cell* is the posterior's row for one arm of one group. A *tile* is the decisions that are
 computed together, and ``map_tiles`` calls a function on the numbers of each tile and joins the
-results. A ``Hardware`` holds the tile sizes for one kind of device. A *kernel* is a jitted
-function. The code runs in one, or in NumPy when that is the ``current_hardware()``.
+results. The code runs in a *kernel*, which is a jitted function, or in NumPy.
 
 A ``Request`` holds a batch's contexts (features), mask of allowed arms, lists of candidate arms and
 groups, and its ``lengths`` are empty unless those differ between decisions. A ``PosteriorSampler``
 is a fitted policy with the batch's random key. Its ``picks`` say whether each decision explores,
 and give it a random index: of an allowed arm if so, and else of a shared draw. Its ``mix`` turns a
-chance of winning a draw into a propensity, by allowing for exploration. A ``PolicyArgument`` is a
-policy as a kernel takes it. A state's *totals* are the sums that it has learnt, and their
-``PosteriorFit`` holds the posterior. A decision's random numbers are a hash of its number, so
-``first`` lets a long batch be made in blocks.
+chance of winning a draw into a propensity, by allowing for exploration. A decision's random numbers
+are a hash of its number, so ``first`` lets a long batch be made in blocks.
 """
 
 from collections.abc import Callable
@@ -240,6 +237,7 @@ def _from_a_lottery(
     def tile(decisions: Array) -> Chosen:
         """Choose for the decisions with these numbers, and look up their propensities."""
         explores, pick = stored(lambda: offer.sampler.picks(decisions, num_allowed))
+        # An exploring slate takes distinct ranks among the allowed arms, with -1 if they run out.
         ranks = evenly_apart(pick, num_allowed, length)
         explored = xp.where(
             ranks < 0, -1, xp.take(allowed_places, ranks, mode="clip").astype(np.int32)
@@ -304,6 +302,8 @@ def _row_by_row(
         values = xp.broadcast_to(values, (*shape, num_draws))
         return rank_allowed(values, ties, offer.allowed_in(len(decisions))[..., None], length)
 
+    # A tile ranks a small multiple of the values that the device likes to hold at once. It can take
+    # more if all its decisions read the same draws.
     most_ranked = (8 if takes_all_cells else 2) * hardware.stored_tile // (size * num_draws)
     # In NumPy only the ranking must stay in the cache, and the rest is dear for each call. So there
     # a tile is sized by its winners alone, and is ranked in smaller pieces.
@@ -348,6 +348,7 @@ def tabulate_propensities(offer: Offer, decisions: Array, winners: Array) -> Arr
     the whole table that a policy's ``probabilities`` returns.
     """
     xp = current_hardware().xp
+    # A lottery counts each place's share of the wins, here for every (position, decision) pair.
     chances = Lottery(winners.reshape(-1, winners.shape[-1])).chances(offer.size)
     chances = chances.reshape(*winners.shape[:2], -1).swapaxes(1, 2)
     allowed = offer.allowed_in(len(decisions))
@@ -368,9 +369,10 @@ def choose(
 ) -> Chosen:
     """Make ``count`` decisions, which are those from ``first`` on of a longer batch.
 
-    ``known`` is a state's totals, or their fit. The result has no axis of decisions if ``count`` is
-    None, and none of positions if ``slate_size`` is. This is the compiled program behind
-    ``Policy.choose``.
+    ``known`` is a state's *totals*, the sums that it has learnt, or the posterior fitted to them.
+    ``argument`` is the policy with its numeric options as arrays. The result has no axis of
+    decisions if ``count`` is None, and none of positions if ``slate_size`` is. This is the compiled
+    program behind ``Policy.choose``.
     """
     sampler = PosteriorSampler.of(argument, stream_of(key), known)
     chosen = choices(sampler, request, count or 1, slate_size or 1, propensities, first)
@@ -394,13 +396,14 @@ def choices(
     """
     by_row = request.contexts is not None or bool(request.lengths)
     width = request.width(sampler.policy.num_arms)
+    # The sizes are rounded as for padding, so that a padded and an unpadded call go the same way.
     fresh_draws_are_cheap = (
         by_row or width <= FEW_ARMS or padded_size(width) * padded_size(size) <= _MOST_FRESH_VALUES
     )
     integrates = request.contexts is not None and length == 1
 
     def on(hardware: Hardware) -> Chosen:
-        """Decide with the tile sizes of this hardware. ``by_platform`` keeps the device's form."""
+        """Decide with one kind of device's tile sizes. ``by_platform`` picks the kind in use."""
         if integrates or (fresh_draws_are_cheap and not propensities):
             return _from_fresh_draws(sampler, request, size, length, propensities, hardware, first)
         if by_row:

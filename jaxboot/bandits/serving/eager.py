@@ -6,12 +6,10 @@ requests it serves. With no contexts, the code of ``decisions`` then runs in Num
 its draws from a kernel. Other work goes to a kernel in blocks of a fixed number of decisions.
 Either way the result is the one ``jit`` gives.
 
-A ``PolicyArgument`` is a policy as a kernel takes it, and a ``PosteriorFit`` holds its posterior.
-A *slate* is the ordered arms that one decision chooses, and a *position* is an index into it. A
-``Request`` holds a batch's contexts (features), mask of allowed arms, lists of candidate arms and
-groups, and its ``lengths`` are empty unless those differ between decisions. A *propensity* is the
-probability with which an arm is chosen. Inside ``in_numpy()``, code that is written for kernels
-runs on NumPy's arrays.
+A ``Request`` holds a batch's contexts (features), mask of allowed arms, lists of candidate arms and
+groups. A *slate* is the ordered arms that one decision chooses, and a *position* is an index into
+it. A *propensity* is the probability with which an arm is chosen. A ``PolicyArgument`` is the
+policy as a kernel takes it.
 """
 
 from collections.abc import Callable
@@ -51,6 +49,7 @@ def applies(policy: RewardModel, *arrays: PyTree) -> bool:
     """
     if not policy._is_built_in or not runs_now(arrays):
         return False
+    # This is the hardware of an eager call on the device that holds the arrays.
     return Mode(True, home=home_of(arrays)).hardware is CPU
 
 
@@ -65,7 +64,7 @@ def fit(
     """
     if policy.context_size is not None:
         return _fit_with_contexts(argument, parts, shared)
-    with in_numpy():
+    with in_numpy():  # in this scope, code that is written for kernels runs on NumPy's arrays
         return fit_of(argument.in_float64(), np.asarray(parts))  # type: ignore[arg-type]
 
 
@@ -109,10 +108,11 @@ def choose(
         is_light = request.candidates is None and length == 1 and not propensities
         size = max(_VALUES_A_BLOCK // width, _LEAST_BLOCK) if is_light else _HEAVY_BLOCK
         return in_blocks(block, request, count, size)
-    decisions_differ = bool(request.lengths)
+    decisions_differ = bool(request.lengths)  # some part has a row for each decision
     if decisions_differ and propensities and count >= _LARGE_BATCH:
         # NumPy would take longer over this than compiling does.
         return in_blocks(block, request.with_spare_candidates(), count, padded_size(count))
+    # A kernel also wins on a large batch with one offer, if each block can afford to draw again.
     is_plain = request.candidates is None and not decisions_differ
     is_quick = width <= FEW_ARMS or (length > 1 and propensities and width <= _SMALL_CATALOGUE)
     if is_plain and is_quick and count >= _LARGE_BATCH:

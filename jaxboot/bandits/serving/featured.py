@@ -4,17 +4,15 @@ A candidate's value is a linear function of its features, with coefficients that
 plus an offset of its arm's own. A posterior draw therefore takes a standard normal for each
 coefficient, and one for each candidate.
 
-A *place* is an index into a decision's candidates. A *slate* is the ordered arms that it chooses,
-and a *position* is an index into that. A *kernel* is a jitted function, and a ``PolicyArgument``
-is a policy as one takes it. A ``PosteriorSampler`` is a fitted policy with one batch's *stream*,
-the words of its random key. ``Noise(stream, lanes)`` gives new random numbers at each call, with a
-last axis of *lanes*, which are numbered draws or decisions. A ``PosteriorFit`` holds the posterior,
-the threshold below which a decision's random word makes it *explore* (choose evenly), and which
-arms have no data.
-
 A *propensity* is the probability with which an arm is chosen. To know it exactly, a batch makes
 some *shared* draws and each decision takes one at random, so an arm's chance is the share of them
-that it wins. ``stored`` makes XLA write a result to memory, which changes only the speed.
+that it wins. A small share of the decisions *explore* instead, and choose evenly.
+
+A *place* is an index into a decision's candidates. A *slate* is the ordered arms that it chooses,
+and a *position* is an index into that. A *kernel* is a jitted function, which takes the policy as a
+``PolicyArgument``. A ``PosteriorSampler`` is a fitted policy with one batch's *stream*, the words
+of its random key. ``Noise(stream, lanes)`` gives new random numbers at each call, with a last axis
+of *lanes*, which are numbered draws or decisions.
 """
 
 import jax.numpy as jnp
@@ -47,7 +45,8 @@ def traced_fit(argument: PolicyArgument, sums: Sums) -> PosteriorFit:
 
     This is ``Hybrid``'s own fit, since it needs the sums that belong to no arm too. Each sum is
     stored as two float32 parts along a first axis, which ``join_totals`` adds. An arm's first sum
-    is its count.
+    is its count. Besides the posterior, the result holds the threshold at or below which a
+    decision's random word makes it explore, and which arms have no data.
     """
 
     @in_float64
@@ -80,6 +79,7 @@ def _shared_normals(sampler: PosteriorSampler, width: int, count: int) -> tuple[
     """
     noise = Noise(sampler.stream, lax.iota(jnp.uint32, count))
     size = len(sampler.posterior.coefficients)
+    # ``stored`` makes XLA write the normals to memory, and not draw them again for each use.
     return stored(
         lambda: (noise.normal((size, count))[None], noise.normal((width, count))[:, None])
     )
@@ -139,8 +139,7 @@ def answers(
         is_sound = ((abs(own) <= LARGEST_VALUE).all(-1) | ~allowed).all(0, keepdims=True)  # type: ignore[operator]
         offer = offer._replace(allowed=allowed & is_sound)
         normals = _fresh_normals(sampler, width, lanes) if shared is None else shared
-        # The draws have axes (place, decision, draw), and ``rank_allowed`` finds each one's best
-        # places.
+        # The values have axes (place, decision, draw), and are ranked along the first.
         values = stored(lambda: sampler.posterior.values(arms, own, *normals))
         ties = lax.broadcasted_iota(jnp.int32, (width, 1, 1), 0)  # the offsets' noise leaves none
         winners = rank_allowed(values, lambda: ties, offer.allowed[..., None], length)  # type: ignore[index]
@@ -149,6 +148,7 @@ def answers(
         chosen, propensities = decide(offer, lanes, winners)
         return chosen, None if is_fresh else propensities
 
+    # Decisions are answered in tiles, which bounds the memory that their draws take.
     values_a_decision = width * max(num_draws, features.shape[2])
     return map_tiles(tile, count, 2 * hardware.stored_tile // values_a_decision)
 

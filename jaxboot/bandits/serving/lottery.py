@@ -9,11 +9,10 @@ A *slate* is the ordered arms that a decision chooses, and a *position* is an in
 *place* is an index into the arms on offer, and a *cell* is an arm's row in the posterior. The
 probabilities are exact because they are counted from the same draws and tickets that decide.
 
-A ``PosteriorSampler`` is a fitted policy with the batch's ``stream``, the words of its random key.
-Its ``values`` are posterior draws with axes (cell, draw), and ``narrowed`` keeps only some cells of
-its posterior. ``rank_allowed`` gives the places of the best values in each draw, with axes
-(position, draw), and ``tie_breakers`` settles equal ones at random. A ``Hardware`` says how much
-work one kind of device should do at once, and whether ``xp`` is NumPy or JAX's.
+The draws come from a ``PosteriorSampler``, a fitted policy with the batch's random ``stream``. Its
+``values`` have axes (cell, draw), and ``narrowed`` keeps only some cells of its posterior.
+``rank_allowed`` gives the places of the best values in each draw, with axes (position, draw), and
+settles ties at random.
 """
 
 from functools import partial
@@ -86,6 +85,7 @@ class Lottery(NamedTuple):
             return places
         ends = self.tickets.cumsum(dtype=np.int32)
         # ``to_index`` makes a uniform index of two hashed words. ``evenly_apart`` steps on from it.
+        # The 1 asks for other words than those by which the decision picked its draw.
         word, spare, *_ = Address(stream, decisions).words(Purpose.CHOICE, 1)
         # No arm holds as many tickets as lie between two of these, so a slate has no arm twice.
         drawn = stored(
@@ -110,7 +110,8 @@ def hold_lottery(
     ``cells`` and ``allowed`` are columns, with an entry for each place. None for ``cells`` stands
     for all the arms. Unless ``has_a_crowd`` and the slate is short, every arm is drawn in every
     draw. A batch with the same arms on offer throughout takes both its choices and their
-    probabilities from the result.
+    probabilities from the result. ``hardware`` says how much work to do at once, and whether in
+    NumPy or in JAX.
     """
     xp = hardware.xp
     size = len(allowed)
@@ -143,9 +144,11 @@ def _among_a_crowd(sampler: PosteriorSampler, cells: Array, allowed: Array, leng
     num_allowed = allowed.sum(dtype=jnp.int32)
     # A rarer winner might win none of the shared draws, and a crowd must be able to fill a slate.
     leads = (top_chances >= length / FEW_ARMS) & (jnp.arange(FEW_ARMS) < num_allowed - length)
+    # If few arms are allowed, all of them lead and there is no crowd.
     leads = jnp.where(num_allowed <= FEW_ARMS, top_chances >= 0, leads)
     crowd = allowed[:, 0] & ~jnp.zeros(size, bool).at[top_places].set(leads)
 
+    # These are the crowd's best values in each draw of the survey, with axes (draw, rank).
     anonymous = lax.top_k(jnp.where(take(crowd, best_places), best_values, -jnp.inf), length)[0]
     # These draws are numbered after the survey's, so the leaders' values are independent of it.
     top_values = sampler.values(num_draws, cells[top_places], None, hardware, first=num_draws)
@@ -177,6 +180,7 @@ def _survey(
     # This hook gives the chance that an arm's draw exceeds a value, or None if it is not known.
     knows_tails = policy.chance_above(one.posterior, jnp.zeros((1, 1), jnp.float32)) is not None
     budget = _SURVEY_VALUES_WITH_TAILS if knows_tails else _SURVEY_VALUES_WITHOUT_TAILS
+    # The shift divides by the number of arms, rounded up to a power of two.
     affordable = budget >> (size - 1).bit_length()
     count = min(max(affordable, _LEAST_SURVEY_DRAWS), policy.num_draws)
     values = sampler.values(count, cells, None, hardware)
@@ -186,7 +190,10 @@ def _survey(
         best, places = lax.top_k(values.T, kept)
 
         def chance(rows: Array) -> Array:
-            """Return each arm's chance of beating the last other arm to make the slate."""
+            """Return these arms' chances of making the slate, averaged over the survey's draws.
+
+            In each draw an arm must beat the ``length``-th best value of the other arms.
+            """
             last = best[None, :, length - 1]
             runner_up = best[None, :, length]
             bars = jnp.where(values[rows] >= last, runner_up, last)
@@ -208,7 +215,7 @@ def _survey(
 
 
 def _is_like_a_new_arm(sampler: PosteriorSampler, cells: Array, is_new: Array) -> Array:
-    """Mark the arms with no data, of ``is_new``, that have the same posterior as the first such.
+    """Mark those of the ``is_new`` arms, which have no data, whose posterior is the first one's.
 
     The survey pools their wins, since its few draws would give most of them none. Priors may differ
     by arm, so having no data is not enough. ``is_new`` and the result have an entry for each place.

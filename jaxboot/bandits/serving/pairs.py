@@ -64,6 +64,7 @@ def draw_pairs(
 
     own = jax.tree.map(lambda array: array[..., 0].take(cells, -1, mode="clip"), posterior)
     inputs = jax.tree.map(in_blocks, (own, cells.astype(np.uint32), lanes[None]))
+    # With these sizes fixed, policies that differ only in them share the program.
     one_arm = policy._replace(num_arms=1, num_groups=None, num_draws=1)
     values = []
     for block in range(blocks):

@@ -9,7 +9,7 @@ batch that logs propensities usually makes some *shared draws*, and each decisio
 random. An arm's chance is then exactly the share of them that it wins.
 
 - The *totals* are the sums that a policy has learnt. They have a row, or *cell*, for each arm of
-  each group, and are stored as pairs of float32, their ``parts``.
+  each group (a separate bandit), and are stored as pairs of float32, their ``parts``.
 - A *place* is an index into the arms that a decision is offered. A *slate* is the ordered arms that
   it chooses, and a *position* is an index into that.
 - A *stream* is the words of a random key. A *lane* is the number of one draw, and a random value is
@@ -18,12 +18,8 @@ random. An arm's chance is then exactly the share of them that it wins.
   numbers of each tile and joins the results, and a ``Hardware`` holds one device's tile sizes.
 
 Arms run along the first axis, and decisions or draws along the last. The code runs in a *kernel*,
-which is a jitted function, or in NumPy when that is the ``current_hardware()``.
-
-*Groups* are separate bandits with the same arms, and a *context* is the features of one decision.
-A ``PolicyArgument`` is a policy whose numeric options travel as arrays, and its ``in_float64()``
-is the policy with their true values. ``stored`` makes XLA write a result to memory and not fuse it
-into its users, which changes only the speed.
+which is a jitted function, or in NumPy. ``stored(f)`` is ``f()``, written to memory so that XLA
+does not repeat it for each use.
 """
 
 from collections.abc import Callable
@@ -80,6 +76,7 @@ def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Poste
         totals = totals[..., None]  # one bandit, which serves every decision
     by_group = totals
     if policy.num_groups:
+        # Each group explores by its own count of rewards, so the groups become a last axis.
         by_group = xp.moveaxis(totals.reshape(policy.num_groups, policy.num_arms, -1), 0, -1)
     posterior = policy.posterior(totals)
     if with_hopes:
@@ -92,13 +89,16 @@ def fit_of(policy: RewardModel, parts: Array, with_hopes: bool = False) -> Poste
 def traced_fit(argument: PolicyArgument, parts: Array, with_hopes: bool = False) -> PosteriorFit:
     """Do ``fit_of`` in float64 inside a trace. ``argument`` is the policy as a kernel takes it.
 
-    Kernels fit by this, since the totals need 64 bits even when the user's x64 mode is off.
+    Kernels fit by this, since the totals need 64 bits even when the user's x64 mode is off. The
+    argument's numeric options are arrays, and its ``in_float64()`` is the policy with their true
+    values.
     """
 
     @in_float64
     def fit(parts: Array, argument: PolicyArgument) -> PosteriorFit:
         return fit_of(argument.in_float64(), parts, with_hopes)
 
+    # The fit is traced for each kind of device, and the compiler keeps the form that it needs.
     return by_platform(lambda _: fit(parts, argument))
 
 
@@ -260,10 +260,10 @@ class PosteriorSampler(NamedTuple):
     ) -> Array:
         """Choose a slate for each decision from a posterior draw of its own, or by exploring.
 
-        ``decisions`` holds their numbers, and ``contexts`` has a row for each. ``cells`` and
-        ``allowed`` have a column for each, or one for all. The result holds places, with axes
-        (position, decision), and -1 where too few arms are allowed. This is plain Thompson
-        sampling. It serves the simulator, batches that log no propensities, and those with
+        ``decisions`` holds their numbers, and ``contexts`` has a row of features for each.
+        ``cells`` and ``allowed`` have a column for each, or one for all. The result holds places,
+        with axes (position, decision), and -1 where too few arms are allowed. This is plain
+        Thompson sampling. It serves the simulator, batches that log no propensities, and those with
         contexts, whose propensities the caller can integrate from the posterior.
         """
         xp = current_hardware().xp
@@ -285,6 +285,7 @@ class PosteriorSampler(NamedTuple):
             ties = partial(tie_breakers, stream, draws, cells, len(values))
             return rank_allowed(values, ties, allowed, length)
 
+        # The branches choose alike. The first is faster under a user's ``vmap`` over bandits.
         if contexts is None and cells is None and xp is jnp:
             column = self.stream[:, None]
             places = _batched_along_draws(greedy)(
@@ -405,6 +406,7 @@ def rank_allowed(
     left = jnp.broadcast_to(True if allowed is None else allowed, values.shape)
     if length == 1:
         return best(left)[None]
+    # ``varying_as`` changes no value. It gives the loop's carry the type that ``shard_map`` needs.
     return scan(take, varying_as(left, values), length=length)[1]
 
 
@@ -419,6 +421,7 @@ def ranked_in_numpy(
     size, *shape = values.shape
     if allowed is not None and not allowed.all():
         values = np.array(values)
+        # A mask that all draws share strikes out whole rows at once.
         is_out = np.broadcast_to(~allowed, (*values.shape[:-1], allowed.shape[-1]))
         values[is_out[..., 0] if allowed.shape[-1] == 1 else is_out] = -np.inf
     elif length > 1:

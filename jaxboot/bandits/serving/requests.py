@@ -11,8 +11,8 @@ that decide.
 
 A *context* is the features of one decision. *Groups* are separate bandits with the same arms in one
 *state*, which holds what a policy has learnt. A *propensity* is the probability with which an arm
-is chosen, and is usually counted from the arm's wins in many posterior draws. Arms may have names,
-and one that has been taken out of such a policy is *retired*.
+is chosen, and is usually counted from the arm's wins in many posterior draws. An arm that has been
+taken out of a policy is *retired*.
 """
 
 from typing import NamedTuple
@@ -92,7 +92,7 @@ class Request(NamedTuple):
         """
         counts = self.lengths
         if num_decisions is not None:
-            most = 2**30 // (slate_size or 1)
+            most = 2**30 // (slate_size or 1)  # bounds the entries of the answer
             counts.add(whole_number("num_decisions", num_decisions, 0, most))
         if len(counts) > 1:
             raise ValueError(
@@ -198,7 +198,7 @@ def read(
         if groups.ndim > 1:
             raise ValueError(f"groups needs one number a decision, not shape {groups.shape}.")
         check_numbers("groups", groups, policy.num_groups or 1)
-        groups = numbers_or_gaps(groups, policy.num_groups or 1)
+        groups = numbers_or_gaps(groups, policy.num_groups or 1)  # int32, with -1 for a bad one
     mask = None if mask is None else _read_mask(policy, mask)
     candidates = None if candidates is None else _read_candidates(policy, state, candidates)
     request = Request(contexts, mask, candidates, groups)
@@ -262,6 +262,8 @@ def _without_repeats(arms: AnyArray) -> AnyArray:
         in_order = np.sort(arms)
         if not ((in_order[..., 1:] == in_order[..., :-1]) & (in_order[..., 1:] >= 0)).any():
             return arms
+    # A stable sort puts each arm's first mention ahead of its repeats, whose marks are then put
+    # back in the list's own order.
     order = xp.argsort(arms, axis=-1, stable=True)
     repeats_in_order = xp.diff(xp.take_along_axis(arms, order, -1), prepend=-1) == 0
     is_repeat = xp.take_along_axis(repeats_in_order, xp.argsort(order, axis=-1), -1)
@@ -276,6 +278,7 @@ def _filled_out(rows: Data, filler: int | None) -> Data:
     """
     if isinstance(rows, str) or not hasattr(rows, "__len__"):
         return rows
+    # An Arrow column of lists is first turned into Python's.
     listed = rows.to_pylist() if hasattr(type(rows), "to_pylist") else rows
     first = next(iter(listed), None)
     if isinstance(first, str) or not hasattr(first, "__len__"):
@@ -302,6 +305,7 @@ def _check_some_allowed(mask: AnyArray, candidates: AnyArray) -> None:
     enough = allowed.any(-1)
 
     def problem() -> str:
+        """Word the error, which names the first row that has no arm."""
         row = f" in row {enough.argmin()}" if enough.ndim else ""
         if candidates is None:
             return f"mask allows no arm{row}. True marks an arm that may be chosen."

@@ -10,10 +10,9 @@ index into that. A decision's randomness is one 64-bit *seed*, whose low half sa
 explores, and whose hash picks the column or the arm.
 
 A *propensity* is the probability with which an arm is chosen. *Groups* are separate bandits with
-the same arms. A general ``Request`` holds contexts, a mask of allowed arms, candidate arms and
-groups, each for all decisions or with a row for each. A state's *totals* are the sums that the
-policy has learnt, and their ``PosteriorFit`` holds the posterior and each group's threshold for
-exploring. The *general reader* is ``requests.read``, which checks any form of request.
+the same arms. A single plain request takes a fast path. Any other goes to the *general reader*,
+``requests.read``, whose ``Request`` holds contexts, a mask of allowed arms, candidate arms and
+groups, each for all decisions or with a row for each.
 """
 
 import functools
@@ -170,7 +169,7 @@ class Snapshot:
             values = self._table[group].take(offer, 0)
             place = pick % size if explores else int(values[:, pick % num_draws].argmax())
             own = values[place].copy()
-            values[place] = -np.inf  # ``take_snapshot`` has made a copy, so the table is untouched
+            values[place] = -np.inf  # ``take`` has made a copy, so the table is untouched
             best_of_others = np.maximum.reduce(values)
             if not np.count_nonzero(own == best_of_others):
                 wins = np.count_nonzero(own > best_of_others)
@@ -277,6 +276,7 @@ def _best_places(values: np.ndarray, arms: np.ndarray, length: int, salt: int) -
     num_draws = values.shape[1]
 
     def ties() -> np.ndarray:
+        """Return a random priority for each value, which is computed only if some values tie."""
         entries = arms[:, None].astype(np.int64) * num_draws + np.arange(num_draws)
         return _mixed(entries.astype(np.uint64) ^ np.uint64(salt))
 
@@ -312,9 +312,10 @@ def take_snapshot(
 ) -> Snapshot:
     """Make a snapshot, by drawing its table from a state's totals or from their fit, ``known``.
 
-    ``argument`` is the policy as a jitted function takes it. It and ``known`` may be padded with
-    spare arms, which get rows in the table but are never offered. A *cell* is one arm of one group.
-    This is the work of ``Policy.snapshot``.
+    The *totals* are the sums that the policy has learnt. ``argument`` is the policy as a jitted
+    function takes it. It and ``known`` may be padded with spare arms, which get rows in the table
+    but are never offered. A *cell* is one arm of one group. This is the work of
+    ``Policy.snapshot``.
     """
     num_cells = argument.policy._num_cells
     stream = stream_of(key)
