@@ -5,10 +5,9 @@ to the *driver*, which warms up and samples. A *move* is a way to propose positi
 independence proposal from the mixture that warm-up fits, and a density *on the host* is called in
 plain Python, one step at a time.
 
-An *attempt* is a warm-up and then sampling. A density is *costly* if it is slow to evaluate, and
-*noisy* if its value may be a random estimate. Its trace is *faithful* if it agrees with plain
-calls. ``InPython`` marks one whose trace was not, so that it is sent to the host. A ``Mode`` says
-whether the call is eager, and in what dtype and on what device it runs.
+An *attempt* is a warm-up and then sampling. A density's trace is *faithful* if it agrees with plain
+calls. If it proves not to be, the call is made again with the density marked ``InPython``, which
+sends it to the host.
 """
 
 import numbers
@@ -174,7 +173,9 @@ def metropolis(
     count = _read_num_samples(density, chains, num_samples, thin)
 
     if resume is not None:
+        # A ``Mode`` says whether the call is eager, and in what dtype and where it runs.
         mode = Mode.of(density, resume._run, home=home, mesh=mesh)
+        # This refuses a run whose steps would outgrow their 32-bit numbers.
         resume._check_room_for(count * thin)
         result = _driver.resume(
             density, resume, mode, is_same(density, resume._density), count, thin
@@ -212,6 +213,7 @@ def metropolis(
         except _driver.NeedsTheHost:
             result = None
         except (LookupError, AttributeError) as error:
+            # A function from ``jb.on_host`` counts as noisy, and gets its data frames as they are.
             if not density.noisy and any(map(is_table, args)):
                 error.add_note(
                     "A DataFrame in args reaches log_density as a 2-D array. Pass dict(frame) for "
@@ -232,7 +234,8 @@ def _read_num_samples(density: Density, chains: int, num_samples: int | None, th
     """Return the draws to keep from each chain, or refuse more than can be counted or held.
 
     The defaults give few chains more draws each, so that the total stays large enough. Steps are
-    counted in 32 bits, and each draw is stored with its log density.
+    counted in 32 bits, and each draw is stored with its log density. A density that is slow to
+    evaluate gets fewer draws.
     """
     if num_samples is None and density.is_costly:
         num_samples = max(500, 16_000 // chains)
@@ -275,7 +278,7 @@ def _read_moves(
     """Return the moves that the options ask for, and the Cholesky factor of ``covariance`` or None.
 
     ``size`` and ``names`` describe the parameters, and ``steps`` is the length of warm-up. A move
-    ``_adapts`` if warm-up tunes it, and ``_sized`` prepares it for that many parameters.
+    ``_adapts`` if warm-up tunes it, and its ``_sized`` prepares it for ``size`` parameters.
     """
     factor = None
     if moves is not None:

@@ -85,8 +85,10 @@ def with_more_steps(
     # Only an attempt that was already lengthened by this function has no climb.
     if cause in ("stuck", "heavy_tails") and not last.climbs:
         return None
+    # Without jumps, chains that disagree about the modes' weights have no way to cross.
     if cause == "modes_apart" and not any(move.is_jump for move in plan.moves):
         return None
+    # Too few effective draws is the last check, so the chains have mixed and need only thinning.
     warms_up = plan.may_warm_up_more and cause != "too_few_draws"
     if not warms_up and not plan.may_thin_more:
         return None

@@ -5,12 +5,9 @@ The file has a *member* for each array in a ``Progress``, named by its path of f
 file's *owner* describes the call that wrote it, and another call is refused.
 
 This serves the option ``checkpoint=``. The *driver* is the loop of ``jb.metropolis``, and each of
-its *attempts* is a warm-up and then sampling. A ``SamplingPlan`` holds the call's options. A *turn*
-is one unit of warm-up, after which progress can be saved. A *run* holds the chains' state and their
-tuned moves, among them the *mixture* that is fitted to the target. A *tally* counts each chain's
-acceptances. A density is *noisy* if its value may be a random estimate, and *on the host* if it is
-called in plain Python. ``archive.refusing_damage`` reports any error in its scope as a damaged
-file.
+its *attempts* is a warm-up and then sampling. Progress can be saved after each *turn* of warm-up,
+and after each batch of draws. A *run* holds the chains' state and their tuned moves, among them the
+mixture that is fitted to the target. A density is *on the host* if it is called in plain Python.
 """
 
 import hashlib
@@ -48,7 +45,7 @@ class Progress(NamedTuple):
     attempt: Attempt
     turn: int  # of the attempt's warm-up, which is next
     warmup: Warmup  # whose run goes on through the sampling
-    tally: Tally
+    tally: Tally  # each chain's counts of accepted proposals
     draws: State
 
     @property
@@ -134,7 +131,8 @@ class Checkpoint:
         """Refuse a density that no longer gives the saved values. A noisy one cannot show that.
 
         The owner does not describe the function or its data, so two restored chains are evaluated
-        again. ``slack_of`` is the difference that rounding may explain.
+        again. ``slack_of`` is the difference that rounding may explain. A density is *noisy* if its
+        value may be a random estimate.
         """
         positions, saved = state.of_chains(slice(2))
         now = density.evaluate(positions)
@@ -224,8 +222,10 @@ def _filled(blank: PyTree, prefix: str, saved: dict[str, np.ndarray]) -> PyTree:
         first_fixed_axis = 1 if prefix.startswith("draws.") else 0  # the number of draws grows
         if array.shape[first_fixed_axis:] != np.shape(blank)[first_fixed_axis:]:
             raise ValueError(f"{member} has shape {array.shape}")
+        # A field that was a Python number is restored as one.
         return array if hasattr(blank, "dtype") else array.item()
     filled = {name: _filled(part, f"{prefix}{name}.", saved) for name, part in parts.items()}
-    if "refresh" in filled:  # which is no field of ``Moves``, but lies in its jumps
+    # The share of a position that a jump redraws is no field of ``Moves``, but lies in its jumps.
+    if "refresh" in filled:
         blank = blank.with_refresh(filled.pop("refresh"))
     return blank._replace(**filled)

@@ -6,22 +6,16 @@ good, or until it has spent the user's *effort*, a budget of steps. It starts ag
 float32 proves too coarse, and asks for the *host*, which is plain Python calls, if the density's
 trace proves not to be *faithful* to those.
 
-``SamplingPlan`` holds the user's options, and ``Mode`` says whether the call is eager, and in what
-dtype and on what device it runs. ``typed`` is the density in that dtype, and ``wide`` is the same
-in float64.
-
-Warm-up has these words. The chains *climb* alone towards the modes. *Probes* are further points
-that are tried for modes that no chain reached. A *rugged* target has a great many peaks, and gets
-*scans* along its coordinates instead. The *shortfall* is the search that the target calls for, over
-the search that was made. A *mixture* with a component for each mode is then fitted. *Jumps* are
-proposals from it, and *walks* are all other moves. A *turn* is one unit of warm-up.
+In warm-up the chains first *climb* alone towards the modes. Further points, the *probes*, are then
+tried for modes that no chain reached. A *rugged* target has a great many peaks, and gets *scans*
+along its coordinates instead. A mixture with a component for each mode is then fitted. *Jumps* are
+proposals from it, and *walks* are all other moves. Warm-up is taken in *turns*, between which a
+checkpoint can be saved.
 
 A ``Run`` holds the chains' state and their tuned moves, with positions on axes (coordinate, chain).
-``draws`` are the kept states, and a *tally* counts each chain's acceptances. A ``Drawn`` holds all
-three, and a ``Judged`` adds the verdict. A ``Warmup`` is a run with the state of its search, and a
-``Progress`` adds the attempt, its turn and its draws, for the checkpoint to save. A density is
-*noisy* if its value may be a random estimate. ``density.inspected(dtype)`` traces it in that dtype,
-and ``mode.fetch`` turns an eager call's arrays into NumPy's.
+``mode`` says whether the call is eager, and in what dtype and on what device it runs. Its ``fetch``
+turns an eager call's arrays into NumPy's. ``typed`` is the density traced in that dtype, by
+``density.inspected(dtype)``, and ``wide`` is the same in float64.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -69,6 +63,7 @@ def run(density: Density, plan: SamplingPlan, mode: Mode, path: archive.PathLike
     the trace is not faithful, or if no precision will do.
     """
     usual, closes_over_tracers = density.inspected(default_float())
+    # A density that reads a value which an outer ``jit`` or ``vmap`` traces cannot run eagerly.
     if closes_over_tracers or not mode.eager:
         if path is not None:
             raise TypeError("checkpoint= writes a file, so it works only outside jit and vmap.")
@@ -79,6 +74,8 @@ def run(density: Density, plan: SamplingPlan, mode: Mode, path: archive.PathLike
     wide = _in_float64(density)
     already_typed = {} if density.on_host else {FLOAT64: wide, default_float(): usual}
     checkpoint = Checkpoint(path, density, plan)
+    # The precision is ours to choose if the user did not, JAX defaults to float32, and the density
+    # is traced.
     is_free = mode.dtype is None and default_float() == FLOAT32 and not density.on_host
     tries_float32 = is_free and (checkpoint.dtype is None or checkpoint.dtype == FLOAT32)
     dtypes = (FLOAT32, FLOAT64) if tries_float32 else (mode.dtype or FLOAT64,)
@@ -101,6 +98,7 @@ def _in_float64(density: Density) -> Density | None:
         return None
     with jax.enable_x64(True):
         # One that is written for float32 alone leaves nothing to compare with.
+        # ``adapted`` tries the trace, and is ``on_host`` if that fails.
         adapted = density.adapted(FLOAT64, may_use_host=True)
         return None if adapted.on_host else density.as_adapted(adapted, FLOAT64)
 
@@ -125,9 +123,10 @@ def resume(
 ) -> Chains:
     """Go on from the end of a run, and judge the new draws alone.
 
-    The density may have changed since. If it has not, its values are kept to the last bit. A noisy
-    one cannot show that, so it counts as unchanged if its function and data are the same. This
-    serves ``resume=``, and takes ``count`` draws of each chain, ``thin`` steps apart.
+    The density may have changed since. If it has not, its values are kept to the last bit. A
+    *noisy* density, whose value may be a random estimate, cannot show a change. It keeps its values
+    if ``is_same`` says that its function and data are as before. This serves ``resume=``, and takes
+    ``count`` draws of each chain, ``thin`` steps apart.
     """
     run = earlier._run
     sizes = earlier._sizes._replace(thin=thin)
@@ -155,8 +154,9 @@ def resume(
 def _warmup_at(state: State, density: Density, plan: SamplingPlan, mode: Mode) -> Warmup:
     """Return the start of warm-up, whose mixture is one component around the plan's starts.
 
-    The chains are at ``state``. Without a covariance from the user, the component's is the
-    identity. Eager and traced calls both begin here.
+    The chains are at ``state``. ``plan.factor`` is the Cholesky factor of the user's covariance,
+    and without one the component's is the identity. ``plan.scatter`` says that the chains were
+    spread out from one start, and not each given its own. Eager and traced calls both begin here.
     """
     dtype = mode.dtype
     size, num_chains = plan.positions.shape
@@ -168,6 +168,7 @@ def _warmup_at(state: State, density: Density, plan: SamplingPlan, mode: Mode) -
         factor = plan.factor.astype(dtype)
         scale = np.ones(num_chains, dtype)
     centre = positions[:, :1] if plan.scatter else positions.mean(1, keepdims=True)
+    # ``scale`` is each chain's step size, and ``labels`` is its component of the mixture.
     moves = Moves(
         walks=tuple(move for move in plan.moves if not move.is_jump),
         jumps=tuple(move for move in plan.moves if move.is_jump),
@@ -240,14 +241,17 @@ class _Eager:
             is_first = not attempt.spent
             if is_first and not self._is_sound(progress.drawn.run):
                 return None
+            # A later attempt may skip its warm-up, or only the climb and the scans in that.
             spent = attempt.spent
             if attempt.warms_up:
                 spent += attempt.num_warmup
             if attempt.climbs:
                 spent += int(warmup.scan.step)
-            # On a smooth target, a shortfall means that some mode was found by one chain alone.
+            # The shortfall is the search that the target calls for, over the search that was made.
+            # Unless the target is rugged, one above 1 means that only one chain found some mode.
             needs_search = warmup.run.shortfall > 1 and not warmup.groups.rugged
             if needs_search and (following := with_more_search(plan, attempt, spent)):
+                # The thoroughness multiplies the number of probes.
                 warmup = warmup._replace(thoroughness=stages.MORE_PROBES * warmup.thoroughness)
             else:
                 progress = self._sampled(progress)
@@ -256,6 +260,7 @@ class _Eager:
                 if self.may_widen and outcome.verdict.cause in ("ran_off", "blurred"):
                     return None
                 spent += plan.num_samples * attempt.thin
+                # This is None if no check failed, or if no affordable attempt could mend it.
                 following = with_more_steps(plan, attempt, spent, outcome.verdict.cause)
                 if following is None:
                     return outcome
@@ -309,7 +314,8 @@ class _Eager:
         """Tell whether this precision will do, or refuse a density that neither will.
 
         It is asked after the first warm-up, when the chains have reached the places that matter,
-        and before any time is spent on sampling.
+        and before any time is spent on sampling. A density ``has_host_form`` unless it is a NumPyro
+        model, whose unfaithful trace is an error.
         """
         density = self.density
         if not is_faithful_near_the_chains(density, self.wide, run, density.has_host_form):
@@ -370,6 +376,7 @@ class _Eager:
         while left := self.plan.num_samples - len(progress.draws.log_density):
             count = min(left, self._draws_at_once)
             sampler = Sampler(self.density, progress.drawn, self.mode, count)
+            # The draws include the earlier ones, and the tally counts each chain's acceptances.
             sampled, tally, draws = sampler(progress.attempt.thin)
             # Warm-up's run keeps its own mixture, whose spare room a later attempt may need.
             run = progress.warmup.run._replace(

@@ -7,14 +7,8 @@ component of the mixture. Once the modes are *linked*, a chain draws that compon
 step.
 
 Random numbers are a hash of the run's key (its *stream*), the step and the chain. So a part of the
-chains can run alone, given ``first``, the number of its first chain.
-
-Warm-up and sampling both take their steps through ``scan_block`` and ``advance``. A move gets its
-random numbers from a ``Noise``, whose *lanes* are the chains' numbers, and which records each call
-for some as a *request*. An ``Address`` is a place in the hash. A *kernel* is a compiled function,
-and ``by_platform`` traces one form of it for each kind of hardware. Hardware that
-``waits_at_branches`` is a GPU, and ``with_shortcut(is_needed, general, shortcut)`` lets a CPU take
-the cheaper form when the general one is not needed.
+chains can run alone, given ``first``, the number of its first chain. Warm-up and sampling both take
+their steps through ``scan_block`` and ``advance``.
 """
 
 import itertools
@@ -156,7 +150,7 @@ class KnownDensities(Tree):
 
 
 def steps_a_block(density: Density | KnownDensities) -> int:
-    """Return how many steps ``scan_block`` takes. ``KnownDensities`` serve only one."""
+    """Return how many steps ``scan_block`` takes. Values from Python are known for only one."""
     return 1 if isinstance(density, KnownDensities) else BLOCK
 
 
@@ -174,7 +168,9 @@ class Step(NamedTuple):
 def _noise(run: Run, first: Count, number: Array, drawn: dict) -> Noise:
     """Return the moves' source of random numbers at a step, which reuses any that are ``drawn``.
 
-    It leaves the hash's column ``size`` unused, for the step's own ``luck`` and ``lot``.
+    A ``Noise`` numbers the chains as its *lanes*. Each call on it is a *request*, which it enters
+    in ``drawn`` if that has no answer yet. It leaves the hash's column ``size`` unused, for the
+    step's own ``luck`` and ``lot``.
     """
     size, count = run.state.position.shape
     chains = first + lax.iota(jnp.uint32, count)
@@ -189,6 +185,7 @@ def _step_at(run: Run, first: Count, requests: Iterable, number: Array) -> Step:
     """
     noise = _noise(run, first, number, {})
     spared_column = len(run.state.position)  # of the hash, which ``noise`` never gives to a move
+    # These are two of the random words that the hash gives to each chain at this step.
     luck, lot, *_ = Address(run.stream, noise.lanes, spared_column).words(Purpose.NORMAL, number)
     drawn = {request: noise.answer(request) for request in requests}
     is_jump = run.moves.is_jump(number)
@@ -212,7 +209,11 @@ def propose(density: Density | KnownDensities, run: Run, step: Step, first: Coun
     is_angle = None if angles is None else angles[0]
 
     def take_turns(proposal: Proposal, fit: Fit | None) -> Proposal:
-        """Replace the proposal if a move that adapts is due or, given no fit, any other move."""
+        """Replace the proposal if a move that adapts is due or, given no fit, any other move.
+
+        The two kinds are taken apart, since a move that adapts is computed for each component and
+        any other only once.
+        """
         for move, due in zip(moves.all, step.due, strict=True):
             if move._adapts != (fit is not None):
                 continue
@@ -237,6 +238,7 @@ def propose(density: Density | KnownDensities, run: Run, step: Step, first: Coun
         log_shares = mixture.log_shares(position)
         chances = jnp.where(step.is_jump, mixture.weight[:, None], jnp.exp(log_shares))
         labels = jnp.minimum(_drawn_rows(chances, step.lot), mixture.count - 1)
+        # ``select`` gives each chain the proposal of the component that its label names.
         new, correction = mixture.select(labels, within)
         # The term for the component belongs to every move but a jump of the user's own.
         takes_term = [not move.is_jump or type(move) is Jump for move in moves.all]
@@ -250,9 +252,11 @@ def propose(density: Density | KnownDensities, run: Run, step: Step, first: Coun
 
     if moves.linked:
         are_several = mixture.count > 1
+        # A CPU takes the second, cheaper form if there is just one component.
         adapted = with_shortcut(are_several, within_drawn_components, within_the_only_component)
         return take_turns(adapted, None)
     new, correction = take_turns(mixture.select(moves.labels, within), None)
+    # While the chains climb, half of them keep their discrete values, so that the reals can adjust.
     if moves.pinned is not None:
         is_odd = np.arange(num_chains) % 2 == 1
         new = jnp.where(moves.pinned[:, None] & is_odd[None], position, new)
@@ -287,8 +291,7 @@ def _on_the_circle(
     """Let a move see each angle as a real number within half a turn of ``centre``.
 
     Its correction holds on that stretch of the line, so only a symmetric step may leave it. Moves
-    know nothing of periodic parameters, so each is wrapped in this if there are any.
-    ``wrap_angles`` takes whole turns from the coordinates that are angles.
+    know nothing of periodic parameters, so each proposes through this if there are any.
     """
     unrolled = jnp.where(is_angle, centre + wrap_angles(position - centre, is_angle), position)
     new, correction = propose(unrolled)
@@ -326,7 +329,11 @@ def _next_proposal(run: Run) -> Array:
 def advance(
     density: Density | KnownDensities, run: Run, step: Step, first: Count = 0
 ) -> tuple[State, Info]:
-    """Take one Metropolis-Hastings step of every chain, and report which were accepted."""
+    """Take one Metropolis-Hastings step of every chain, and report which were accepted.
+
+    A chain moves if its log density gains more than the log of a uniform number less Hastings'
+    correction.
+    """
     proposed, correction = propose(density, run, step, first)
     return accept_or_stay(-step.luck - correction, run.state, State(proposed, density(proposed)))
 
@@ -341,7 +348,9 @@ def scan_block(
     """Scan ``one_step(carry, step)`` over the run's next block of steps, as ``lax.scan`` does.
 
     Warm-up and sampling each give their own ``one_step``, and this prepares each ``Step`` in the
-    way that suits the device.
+    way that suits the device. ``by_platform`` traces a form for each kind of hardware, and the kind
+    that ``waits_at_branches`` is a GPU. The mixture's ``room`` is the most components that it can
+    hold.
     """
     numbers = run.step + lax.iota(jnp.uint32, steps_a_block(density))
 

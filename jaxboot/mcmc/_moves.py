@@ -6,7 +6,7 @@ discrete parameter. A move sees the chains as flat columns of unbounded coordina
 covariance that warm-up has estimated. To *whiten* is to map that fit to mean 0 and unit covariance.
 
 The sampler calls a move's ``_sized`` once, before warm-up, and its ``adapt`` and ``propose`` at
-each step that is its turn. A ``Noise`` gives a move fresh random numbers at each call, with the
+each step that is its turn. ``noise`` gives a move fresh random numbers at each call, with the
 chains on the last axis, and its length is the number of chains.
 """
 
@@ -225,10 +225,12 @@ class Jump(Move):
         # A Student-t is a normal over the root of a chi-squared, which is twice a sum of
         # exponentials. With df - 1 on top, its covariance is 7/6 of the fitted one.
         exponentials = noise.exponential((STUDENT_DF // 2, num_chains)).astype(position.dtype)
+        # ``STUDENT_DF`` is 8, and ``add_up`` sums over the first axis.
         chi_squared = 2 * add_up(exponentials)
         new = jnp.sqrt((STUDENT_DF - 1) / chi_squared)[None] * normal
         if self._refresh is not None:
             new = jnp.where(self._refresh < 1, self._crank_nicolson(noise, old, normal), new)
+        # These are log densities up to a constant, which cancels in the correction.
         forward = log_student(size, squared_length(new))
         backward = log_student(size, squared_length(old))
         return Proposal(matrix_times_columns(fit.factor, new) + fit.centre, backward - forward)
@@ -266,6 +268,7 @@ class Hop(Move):
         discrete = space.discrete
         rows = position.T
         pick, way = noise.uniform((2, len(noise)))[..., None].astype(rows.dtype)
+        # ``pick`` chooses one of the discrete numbers, with equal chances.
         is_chosen = discrete & (discrete.cumsum() == jnp.ceil(pick * discrete.sum()))
 
         # Between two bounds the values form a ring. There the upper half of ``way`` is a step of
@@ -345,10 +348,12 @@ class RandomWalk(Move):
         layout = Layout.of(state.position)
         arrays = jax.tree.leaves(state.position)
         normal, exponential = _noise_of_one_step(stream_of(key), layout.size)
+        # A labelled covariance is put in the order of the flattened position.
         covariance = aligned_covariance(self.covariance, parameter_names(state.position, layout))
         factor = covariance_factor(covariance, layout.size)
         move = layout.unflatten(_coloured(factor, normal.astype(jnp.result_type(*arrays))))
         moved = jax.tree.map(lambda x, dx: x + dx.astype(x.dtype), state.position, move)
+        # Minus an exponential is the log of a uniform number.
         return accept_or_stay(-exponential, state, state_at(log_density, moved))
 
 

@@ -28,7 +28,8 @@ def float32_suffices(typed: Density, wide: Density | None, run: Run) -> bool:
     """Tell whether a warmed-up run in float32 can go on in it.
 
     It cannot if rounding is coarse beside the target's width, if the chains are near overflow, or
-    if the log density at the chains differs from that in float64.
+    if the log density at the chains differs from that in float64. A coordinate that
+    ``is_stretched`` is a logarithm or a logit, and so overflows sooner.
     """
     ran_off = has_run_off(run.state.position[None], typed.is_stretched).any()
     if is_blurred(typed.space, run) or ran_off:
@@ -48,8 +49,9 @@ def is_faithful_near_the_chains(
 ) -> bool:
     """Tell whether the trace is faithful a tenth of a standard deviation from a few chains.
 
-    There the log density varies by about 1, so any fault that matters shows. Unless the density
-    ``may_use_host``, a fault raises an error. One that is on the host already must repeat itself.
+    There the log density varies by about 1, so any fault that matters shows. A fault raises an
+    error, unless ``may_use_host`` allows a fall back to plain Python. A density that is on the host
+    already has no trace, and is only checked to give the same value twice.
     """
     positions = run.state.position[:, :_CHAINS_COMPARED]
     chains = np.arange(_POINTS_COMPARED) * positions.shape[1] // _POINTS_COMPARED
@@ -59,6 +61,7 @@ def is_faithful_near_the_chains(
     if isinstance(typed, HostDensity):
         typed.check_repeats(nearby)
         return True
+    # Float64 is preferred, so that rounding is not taken for a fault of the trace.
     dtype = positions.dtype if wide is None else FLOAT64
     with jax.enable_x64(dtype == FLOAT64):
         return is_faithful(wide or typed, nearby.astype(dtype), positions.shape[1], may_use_host)

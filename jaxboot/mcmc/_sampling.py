@@ -5,13 +5,10 @@ A traced call takes all of them in one *kernel*, or compiled function. An eager 
 chains into *lanes*, one for each core, and the draws into *parts*, each of which fills a small
 buffer. Random numbers are a hash of the step and the chain, so they do not depend on those splits.
 
-A *jump* is a proposal from the fitted mixture, and a *walk* is any other. A ``KnownDensities``
-stands in for a density that runs in Python, with its values for one step.
-
 A ``Run`` holds the chains' state, their tuned moves and the number of the next step. Positions have
-axes (coordinate, chain). A density that runs in Python is *on the host*. A ``Mode`` says on what
-hardware a call runs, and its ``fetch`` turns an eager call's arrays into NumPy's. ``advance`` takes
-one Metropolis step, and ``scan_block`` scans a function over a block of them.
+axes (coordinate, chain). A *jump* is a proposal from the fitted mixture, and a *walk* is any other.
+A density that runs in Python is *on the host*. It is evaluated before each step, and the kernel is
+given those values as ``KnownDensities``.
 """
 
 from collections.abc import Callable
@@ -139,6 +136,7 @@ def _sample(
             def one_step(carry: PyTree, step: Step) -> tuple[PyTree, State | None]:
                 """Step every chain and count the outcome. A CPU writes the draw at once."""
                 state, tally, draws = carry
+                # This is one Metropolis-Hastings step.
                 new, info = advance(density, own._replace(state=state), step, offset + first)
                 moved = (new.position != state.position).any(0)
                 after = new, tally.add(info, step.is_jump, moved)
@@ -153,6 +151,7 @@ def _sample(
                 return (state, tally, draws), None
 
             now = own._replace(step=run.step + block_length * jnp.uint32(index), state=carry[0])
+            # This scans ``one_step`` over the block, and prepares each step's random numbers.
             carry, states = scan_block(density, now, one_step, carry, offset + first)
             state, tally, draws = carry
             if states is not None:
@@ -235,6 +234,7 @@ class Sampler:
         width = num_chains // num_lanes
 
         num_parts = min(_MAX_PARTS, ceil_div(count * num_chains, _MIN_DRAWS_A_PART))
+        # A part is a whole number of blocks, so that no block straddles two buffers.
         draws_a_part = min(BLOCK * ceil_div(count, BLOCK * num_parts), count)
         buffer = jax.tree.map(
             lambda x: np.zeros((draws_a_part, *x.shape[:-1], width), x.dtype), self.run.state
@@ -246,7 +246,8 @@ class Sampler:
         """Return the lane of ``width`` chains that begins with chain ``offset``.
 
         It holds their share of all that has an entry for each chain, so that a core can run it
-        alone.
+        alone. Among the moves, that is the step size ``scale`` and the mixture's component
+        ``labels``.
         """
         own = slice(offset, offset + width)
         moves = self.run.moves
@@ -263,7 +264,9 @@ class Sampler:
         if self.density.on_host or self.density.mesh is not None:
             return lambda: _sample
         run, tally, buffer, zero = self.lanes[0]
+        # The zeros give only the types of ``start``, ``stop``, ``thin`` and ``offset``.
         lowered = _sample.lower(self.density, run, tally, buffer, zero, zero, zero, zero)
+        # ``share`` compiles it in a form that the lanes' threads may call side by side.
         return partial(self.runner.share, lowered)
 
     def __call__(self, thin: int) -> Drawn:
@@ -301,6 +304,7 @@ class Sampler:
             return lane
 
         ends_of_parts = [*range(blocks_a_part, num_blocks, blocks_a_part), num_blocks]
+        # The runner advances every lane, and yields them all at the end of each part.
         parts = list(self.runner.run(take_blocks, self.lanes, ends_of_parts))
         return self._gathered(parts, origin + steps)
 
@@ -308,7 +312,7 @@ class Sampler:
         """Join the lanes, as they stood at the end of each part, onto the earlier draws.
 
         ``parts[i][j]`` is lane j after part i. This undoes both splits, for the caller's one
-        result.
+        result. ``mode.fetch`` turns the counts into NumPy arrays.
         """
         on_host = self.mode.hardware is CPU or self.density.on_host
         concatenate = np.concatenate if on_host else jnp.concatenate

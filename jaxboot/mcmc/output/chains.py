@@ -6,11 +6,9 @@ so that a run can go on. The *verdict* records which convergence checks failed. 
 proposal from the mixture that warm-up fitted to the target. Under ``vmap`` every field gains a
 further leading axis of runs.
 
-A density is *noisy* if its value may be a random estimate, and *on the host* if it is called in
-plain Python. A ``Model`` is the density of a NumPyro model. ``require_one`` refuses a method that
-needs concrete values, if the result is traced or batched. A ``Mode`` says whether a call is eager,
-and in what dtype and on what device it runs. ``density.inspected(dtype)[0]`` is the density traced
-in that dtype.
+A ``Model`` is the density of a NumPyro model, and a density *on the host* is called in plain
+Python. ``density.inspected(dtype)[0]`` is the density traced in that dtype. ``require_one`` refuses
+a method that needs concrete values, if the result is traced or batched.
 """
 
 import functools
@@ -180,6 +178,7 @@ class Chains(Tree):
         self._check_room_for(count * int(self._sizes.thin))
         home = home_of(self.samples)
         dtype = self._run.state.position.dtype
+        # The new draws are taken in the run's precision, on the device where the samples lie.
         mode = Mode.of(home=home, dtype=dtype, mesh=self._density.mesh)
         with self._as_sampled("extend") as density, mode.scope():
             earlier = Drawn(mode.fetch(self._run), mode.fetch(self._drawn.tally), self._drawn.draws)
@@ -215,6 +214,7 @@ class Chains(Tree):
             return jax.vmap(Chains.log_evidence)(self)
         # The number of fresh draws is bounded by the cost of evaluating them, and by their memory.
         count = min(2**12 if self._density.is_costly else 2**15, 2**22 // self._density.layout.size)
+        # Under a trace nothing can warn, and the density cannot be checked for a change.
         if not runs_now(self):
             density = self._density.inspected(self._run.state.position.dtype)[0]
             evidence = estimate_evidence(
@@ -233,7 +233,7 @@ class Chains(Tree):
 
         The user's function may read outside data that has changed since, and would then no longer
         match the draws. So it is evaluated again at the chains' last positions. ``task`` names the
-        method.
+        method. A *noisy* density, whose value may be a random estimate, cannot be checked so.
         """
         positions, values = jax.tree.map(np.asarray, self._run.state)
         with jax.enable_x64(positions.dtype == FLOAT64):
@@ -320,6 +320,7 @@ class Chains(Tree):
         that are named in ``keep``, such as a covariate, stay at the values that ``args`` give.
         """
         density: Any = self._density
+        # This is None unless the function is the fitted NumPyro model.
         model = density.as_fitted(function, len(args)) if isinstance(density, Model) else None
         if model is not None and key is None:
             raise TypeError("A model draws its observations at random, so predict needs key=.")
@@ -332,10 +333,13 @@ class Chains(Tree):
         inputs = [jax.tree.map(lambda leaf: leaf[chosen], self.samples)]
         if key is not None:
             inputs.insert(0, jax.random.split(as_key(key), count))
+        # Here this means that the samples are NumPy's float64, and the predictions will be too.
         on_host = namespace(self.samples) is np and runs_now(inputs, args)
         with jax.enable_x64(on_host or jax.enable_x64.value):
             if model is not None:
                 first = jax.tree.map(itemgetter(0), inputs)
+                # ``predictive`` simulates the model at one draw. A trial at the first tells
+                # ``bind`` whether the model's data can be traced, or must be constants.
                 on_data = bind(model, args, lambda bound: density.predictive(bound, keep, *first))
                 bound = Function.of(functools.partial(density.predictive, on_data, keep))
             else:

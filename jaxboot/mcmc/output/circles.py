@@ -3,7 +3,7 @@
 A plain mean or quantile is wrong for draws that straddle a bound, so a result's means, intervals
 and modes go through ``Circles``. ``samples`` is a pytree with leading axes (chain, draw). The
 ``Space`` holds the bounds as flat rows, and its ``is_angle`` marks the periodic numbers. ``TURN``
-is 2 pi, and ``wrap_angles`` brings angles to within pi of 0.
+is 2 pi.
 """
 
 from collections.abc import Callable
@@ -66,6 +66,7 @@ class Circles(NamedTuple):
         def one(draws: AnyArray, centre: AnyArray, period: AnyArray) -> AnyArray:
             if draws.dtype.kind != "f":
                 return draws
+            # This is the offset from the centre the short way round, as a share of the period.
             turns = wrap_angles(_as_angles(draws - centre, period), np.True_) / TURN
             return namespace(draws, period).where(period > 0, centre + period * turns, draws)
 

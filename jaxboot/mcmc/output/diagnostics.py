@@ -1,11 +1,8 @@
 """The diagnostics of Vehtari et al. (2021) and Margossian et al. (2024), as ArviZ computes them.
 
-Each takes concrete draws of shape (chain, draw, ...) and works in float64, where they lie.
-So the functions of one quantity's draws take NumPy's arrays and traced ones alike. In those, ``x``
-has axes (chain, draw).
-
-``run_where_it_lies(f, *args)`` calls ``f`` in NumPy, or as one compiled program if the draws stay
-on a device. ``namespace`` gives the array library that suits its arguments.
+Each takes concrete draws of shape (chain, draw, ...) and works in float64. Large draws on an
+accelerator stay there, and any others are handled in NumPy. So the functions of one quantity's
+draws take NumPy's arrays and traced ones alike. In those, ``x`` has axes (chain, draw).
 """
 
 import functools
@@ -98,6 +95,7 @@ def _each_quantity(function: Callable[..., AnyArray], draws: Data, *options: obj
     with np.errstate(divide="ignore", invalid="ignore"):
         for index in np.ndindex(*results.shape):
             place = tuple(map(np.int32, index))
+            # This is a call in NumPy, or one compiled program if the draws stayed on a device.
             results[index] = run_where_it_lies(_of_quantity, function, array, place, options)
     return results[()]
 
@@ -157,6 +155,7 @@ def _mean_error(x: AnyArray) -> AnyArray:
 def _sd_error(x: AnyArray) -> AnyArray:
     """Return the Monte Carlo standard error of the standard deviation, by the delta method."""
     squares = (x - x.mean()) ** 2
+    # The variance is the mean of the squares, and its root has its error over twice the sd.
     return (squares.var() / _mean_ess(squares) / squares.mean()) ** 0.5 / 2
 
 
@@ -256,7 +255,9 @@ def _ess(x: AnyArray) -> AnyArray:
     pairs = autocorrelation[: 2 * max((length - 1) // 2, 1)].reshape(-1, 2).sum(1)
     monotone = -running_max(-pairs)  # the cumulative minimum
     is_initial = (monotone > 0) & (xp.arange(len(pairs)) < len(pairs) - 1)
+    # As in ArviZ, the even lag after the last pair is added once if it is positive.
     next_even_lag = xp.maximum(autocorrelation[2 * is_initial.sum()], 0)
     tau = 2 * xp.where(is_initial, monotone, 0).sum() - 1 + next_even_lag
+    # As in ArviZ, anticorrelated draws count for at most log10 of their number each.
     size = x.size / xp.maximum(tau, 1 / np.log10(x.size))
     return xp.where(xp.isnan(estimated).any(), np.nan, size)

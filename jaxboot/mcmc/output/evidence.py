@@ -67,6 +67,7 @@ def draw_from_mixture(run: Run, count: int) -> Array:
             component.is_angle & (abs(drawn - component.centre) > np.pi), np.nan, drawn
         )
 
+    # ``by_platform`` lets the code inside know which kind of device it is compiled for.
     return by_platform(lambda _: mixture.select(labels, draw))
 
 
@@ -89,6 +90,7 @@ def estimate_evidence(density: Density, run: Run, visits: Visits, fresh: AnyArra
     at_fresh = density.evaluate(fresh).astype(dtype) - log_sum(mixture.log_terms(fresh))
     guess = at_draws.mean()
     at_draws = at_draws - guess
+    # A fresh draw whose ratio is NaN or +inf counts as having no density under the target.
     at_fresh = xp.where(at_fresh < np.inf, at_fresh - guess, -np.inf)
 
     def bridge_terms(log_z: AnyArray) -> tuple[AnyArray, AnyArray]:

@@ -81,6 +81,7 @@ def _observations(model: Model, samples: PyTree, axes: dict[str, np.ndarray]) ->
     draws_a_chain = ceil_div(wanted, len(chains))
     draws = axes["draw"][:: ceil_div(len(axes["draw"]), draws_a_chain)]
     chosen = jax.tree.map(lambda x: x[chains[:, None], draws].reshape(-1, *x.shape[2:]), samples)
+    # ``bounded_vmap`` maps over only as many draws at a time as memory allows.
     values = jax.jit(partial(bounded_vmap, pointwise))(chosen)
     values = {
         name: np.asarray(x).reshape(len(chains), len(draws), *x.shape[1:])
@@ -92,8 +93,8 @@ def _observations(model: Model, samples: PyTree, axes: dict[str, np.ndarray]) ->
 def _at_observations(model: Model, quantity: Any, draw: PyTree) -> dict[str, AnyArray]:
     """Return ``quantity(site)`` for each observed site of the model, at one posterior draw.
 
-    The quantity is the observed value, or its log likelihood. ``with_copied_constants`` lets the
-    model be traced on copies of the NumPy arrays that it closes over.
+    The quantity is the observed value, or its log likelihood. The model is traced on copies of the
+    NumPy arrays that it closes over, since it may have been traced before in another precision.
     """
 
     def compute() -> dict[str, AnyArray]:

@@ -6,7 +6,7 @@ as many modes as the mixture has ``room`` for components.
 
 The user sees the outcome as ``Chains.modes``, and one of the *verdict's* checks of convergence is
 that the chains agree on the weights. The *evidence* is the estimate of the density's integral.
-``size`` is the number of coordinates. ``dense_product`` is a matrix product.
+``size`` is the number of coordinates.
 """
 
 from typing import NamedTuple
@@ -113,6 +113,7 @@ def _peak_above(shares: AnyArray, log_density: AnyArray) -> AnyArray:
     heights = xp.where(sizes > 1, (shares * values[None]).sum(1) / (sizes + tiny), -np.inf)
 
     near = 4 * shares * shares  # the product of two is 1 halfway between them
+    # This matrix product counts, softly, the draws on the border of each two components.
     border = dense_product(near, near.T)
     border_heights = dense_product(near * values[None], near.T) / (border + tiny)
     touch = border > _LEAST_BORDER * xp.minimum(sizes[None], sizes[:, None])
@@ -157,6 +158,7 @@ def describe_modes(visits: Visits, samples: PyTree, room: int, circles: Circles)
         return dense_product(weights, rows).reshape(room, *leaf.shape[2:])
 
     order = xp.argsort(-counts, stable=True)
+    # Empty modes are dropped, unless a trace needs a fixed shape.
     order = order if is_traced(order) else order[: int((counts > 0).sum())]
     modes = Modes(counts / counts.sum(), error, circles.means(samples, mean))
     return jax.tree.map(lambda array: array[order], modes)

@@ -6,7 +6,7 @@ deviations and quantiles are then compared, in units of their joint Monte Carlo 
 A ``Density`` is the target of a run, and its ``of_row`` gives the log density at one flat vector of
 coordinates. Its ``Space`` maps those to the parameters, holds their bounds ``low`` and ``high``,
 and marks the ``discrete`` ones. A *plain* space has neither. A ``Model`` is the density of a
-NumPyro model. A density that is *on the host* or *noisy* calls plain Python.
+NumPyro model.
 """
 
 import importlib
@@ -98,6 +98,7 @@ def check_against_nuts(
         raise ValueError("samples must be shaped as chains.samples, with axes (chain, draw).")
     lengths = whole_number("num_warmup", num_warmup), whole_number("num_samples", num_samples, 4)
     _check_possible(chains._density)
+    # ``_as_sampled`` refuses a density that has changed since the chains were drawn.
     with chains._as_sampled("check_against_nuts"), jax.enable_x64(True):
         nuts_samples, divergences = _run_nuts(as_key(key), chains, *lengths)
     ours = jax.tree.map(np.asarray, chains.samples if samples is None else samples)
@@ -147,7 +148,11 @@ def _estimate(draws: np.ndarray, quantity: str | float) -> np.ndarray:
 
 
 def _check_possible(density: Density) -> None:
-    """Refuse a density that has no gradient, or whose discrete parameters cannot be summed out."""
+    """Refuse a density that has no gradient, or whose discrete parameters cannot be summed out.
+
+    A density that is on the host runs wholly in plain Python, and one that is noisy may do so in
+    part.
+    """
     space = density.space
     reason = None
     if density.on_host or density.noisy:
@@ -201,6 +206,7 @@ def _summed_density(density: Density) -> Callable[[Array], Array]:
     ends = zip(space.low[space.discrete], space.high[space.discrete], strict=True)
     cases = np.zeros((int(_num_cases(space)), space.layout.size))
     cases[:, space.discrete] = list(itertools.product(*(np.arange(a, b + 1) for a, b in ends)))
+    # Each row holds one joint value of the discrete parameters, as coordinates.
     cases = np.where(space.discrete, space.coordinates(cases), 0)
     # A sum over values needs no Jacobian for them, so their terms of it are taken out again.
     cell_terms = np.where(space.discrete, space.log_slopes(cases), 0).sum(1)
@@ -222,6 +228,7 @@ def _summed_by_numpyro(model: Model) -> Callable[[Array], Array]:
     import_extra("funsor", "funsor")
     marked = importlib.import_module("numpyro.contrib.funsor").config_enumerate(model.function)
     try:
+        # NumPyro's handlers are shared by all threads, so this takes a lock.
         with HANDLERS:
             potential = initialize_model(jax.random.key(0), marked).potential_fn
     except Exception as error:
@@ -261,6 +268,7 @@ def _run_nuts(key: Array, chains: Chains, num_warmup: int, num_samples: int) -> 
         progress_bar=False,
     )
     nuts.run(key, init_params=np.linalg.solve(factor, (starts[:, real] - centre).T).T)
+    # The discrete coordinates only fill out the rows, and are dropped again.
     rows = np.repeat(starts[:, None], num_samples, 1)
     rows[..., real] = position(nuts.get_samples(group_by_chain=True))
     samples = jax.tree.map(np.asarray, _continuous(density, density.samples(rows)))

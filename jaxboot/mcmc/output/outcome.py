@@ -5,12 +5,10 @@ include the Jacobian of their map. The user gets parameters with leading axes (c
 *verdict* records which convergence checks failed. A *jump* is a proposal from the fitted mixture,
 and a *walk* is any other.
 
-A ``Drawn`` holds the run's last state, its *tally* of each chain's acceptances, and the draws.
-``Sizes`` are the lengths of warm-up and thinning behind them, and ``Visits`` are a thinned set of
-them with their modes. The ``Space`` is the map to parameters, which is *plain* if there are no
-bounds. A coordinate ``is_stretched`` if it is a logarithm or a logit. The ``Mode`` says whether the
-call is eager and where it runs, and its ``home`` is the device of the user's JAX arrays, if any. A
-density *on the host* is called in plain Python.
+A ``Drawn`` holds the run's last state, its *tally* of each chain's acceptances, and the draws. The
+``Space`` is the map to parameters, which is *plain* if there are no bounds. ``mode`` says whether
+the call is eager and where it runs, and its ``home`` is the device of the user's JAX arrays, if
+any.
 """
 
 from typing import NamedTuple
@@ -39,7 +37,7 @@ class Judged(NamedTuple):
     """Draws with their verdict."""
 
     drawn: Drawn
-    sizes: Sizes
+    sizes: Sizes  # the lengths of warm-up and thinning behind the draws
     verdict: Verdict
     modes: AnyArray  # (draw, chain): the mode of each of an evenly thinned set of the draws
     log_density: AnyArray  # (chain, draw), as the user's function gave it
@@ -51,7 +49,8 @@ def judge_draws(density: Density, drawn: Drawn, sizes: Sizes, mode: Mode) -> Jud
     """Run the convergence checks. Call it in ``mode.scope()``, which sets precision and device.
 
     All sampling ends with this, and ``jb.metropolis`` decides from the verdict whether to go on for
-    longer.
+    longer. The checks run in NumPy for an eager call on a CPU, or with a density in plain Python,
+    and otherwise as one compiled program.
     """
     inputs = density.space, density.is_stretched, drawn, sizes.settling_steps
     if mode.eager and (mode.hardware is CPU or density.on_host):
@@ -94,6 +93,7 @@ def _judge(inputs: tuple[Space, AnyArray, Drawn, Numbers], thin: int) -> tuple[P
     xp = namespace(columns)
     dtype = columns.dtype
     steps = len(values) * thin
+    # These are an evenly thinned set of the draws, with the mode of each.
     visits = Visits.of(columns, values, run.moves.mixture)
     if not space.is_plain:
         # The checks see the user's own log density, and discrete parameters as whole numbers.
@@ -108,6 +108,8 @@ def _judge(inputs: tuple[Space, AnyArray, Drawn, Numbers], thin: int) -> tuple[P
         columns = wrap_angles(columns - centres[None], space.angles_in_a_column)
     table = xp.concatenate([columns, values[:, None].astype(dtype)], 1)
     blurred = is_blurred(space, run)
+    # This looks for draws near overflow. A stretched coordinate is a logarithm or a logit, and so
+    # has less range.
     ran_off = has_run_off(visits.positions, is_stretched)
     verdict = judge(
         table, space.discrete, visits, run, tally, steps, settling_steps, blurred, ran_off
@@ -149,6 +151,7 @@ def is_blurred(space: Space, run: Run) -> Array:
 
     values = space.values(positions.T)
     # How far a value moves in one standard deviation of its coordinate, or a whole number's cell.
+    # A slope is a value's derivative in its coordinate.
     width = xp.exp(space.log_slopes(positions.T)).mean(0) / abs(whiteners[0]).max(0)
     width = xp.where(space.discrete, 1, width)
     blurs_values = (epsilon * xp.abs(values).mean(0) > _COARSE * width).any()

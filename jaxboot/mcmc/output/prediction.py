@@ -5,8 +5,7 @@ called *on the host*, in a Python loop. Its ``inputs`` are a list of pytrees wit
 their first axis: a key for each if it takes one, and then the positions.
 
 A *row* is the inputs of one draw. A position may hold settings that are not sampled, such as an
-activation function, and ``with_held_values`` takes those out of their wrappers. A ``Function`` is a
-callable with its last arguments bound.
+activation function, and ``with_held_values`` takes those out of their wrappers.
 """
 
 from operator import itemgetter
@@ -43,7 +42,8 @@ def central_interval(draws: PyTree, level: float) -> Interval:
 def _call_released(*inputs: PyTree) -> PyTree:
     """Call the last input on the others, with the position's unsampled settings put back.
 
-    The user's function comes last so that it can be bound as an argument, and its data traced.
+    ``values_of`` traces this. The user's function comes last so that it can be bound as an
+    argument, and its data traced.
     """
     function = inputs[-1]
     return function(*with_held_values(inputs[:-1]))
@@ -66,7 +66,11 @@ class Prediction(NamedTuple):
 
 
 def values_of(function: Function, inputs: list[PyTree], eager: bool, is_model: bool) -> PyTree:
-    """Return the function of each row of ``inputs``. A NumPyro model has no form on the host."""
+    """Return the function of each row of ``inputs``. A NumPyro model has no form on the host.
+
+    ``function`` has its data bound to it already. Only an ``eager`` call, which is outside any
+    trace, may fall back on the host.
+    """
     of_row = Function.of(_call_released, function)
     name = "the function given to predict"
     # The function is traced on one row. If that fails, it goes to the host where it may.
@@ -79,6 +83,7 @@ def values_of(function: Function, inputs: list[PyTree], eager: bool, is_model: b
         adapted = adapted.verified(of_row, lambda: (tuple(_row(inputs, i)) for i in range(count)))
     if adapted.on_host:
         return _in_python(function, inputs)
+    # This replays the trace, on as many rows at a time as memory allows.
     return bounded_vmap(lambda row: adapted.call(of_row, *row), inputs)
 
 

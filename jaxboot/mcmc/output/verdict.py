@@ -10,9 +10,7 @@ chain did not move. A run's *shortfall* is the search for modes that it needs, o
 
 ``jb.metropolis`` reads the verdict to decide on another *attempt*, which is more warm-up or
 sampling within the user's budget, ``effort``. The user reads it as ``converged``. A ``Run`` holds
-the chains' last state and their tuned proposals. ``Visits`` are an evenly thinned set of the draws,
-with the mode of each, and ``room`` is the most modes that there can be. A ``Tally`` holds each
-chain's counts of accepted moves and its longest stall. A *jump* is a proposal from the mixture that
+the chains' last state and their tuned proposals. A *jump* is a proposal from the mixture that
 warm-up fitted, and a *walk* is any other.
 """
 
@@ -91,6 +89,7 @@ class Verdict(NamedTuple):
     def converged(self) -> Numbers:
         """Whether every check passed, for each run if several are batched."""
         batch = np.shape(self.num_stuck)
+        # The last field is a count, and not a check.
         failures = [check.reshape(*batch, -1).any(-1) for check in self[:-1]]
         return ~reduce(operator.or_, failures)
 
@@ -116,6 +115,7 @@ class Verdict(NamedTuple):
         warmup = GROWTH * max(int(sizes.num_warmup), 1000)
         thin = GROWTH * int(sizes.thin)
         longer = f"Raise the run's length: jb.metropolis(..., num_warmup={warmup}, thin={thin})."
+        # The advised effort covers the shortfall, with a quarter to spare.
         effort = math.ceil(max(float(run.shortfall), 1) * 1.25 * float(sizes.effort))
         jumps = "" if run.moves.jumps else ", without jumps"
         is_wide = run.state.position.dtype == np.float64
@@ -170,8 +170,10 @@ def judge(
     """Run every check on the draws from so many ``steps`` of each chain.
 
     ``draws`` has axes (draw, quantity, chain), with the log density as its last quantity. A NumPy
-    array is overwritten. ``discrete`` marks the whole numbers, and ``visits`` gives the draws'
-    modes. ``blurred`` and ``ran_off`` are the results of two checks that the caller has made.
+    array is overwritten. ``discrete`` marks the whole numbers. ``visits`` are an evenly thinned set
+    of the draws, with the mode of each, and ``tally`` holds each chain's acceptances and its
+    longest stall. ``blurred`` and ``ran_off`` are the results of two checks that the caller has
+    made.
     """
     xp = namespace(draws)
     # A chain's mean may stray as far as memory of a quarter of the settling time explains.
@@ -213,7 +215,8 @@ def _modes_are_apart(visits: Visits, room: int, allowed: AnyArray, dtype: np.dty
     """Tell whether being in some mode, taken as a quantity of 0 or 1, has failed to mix.
 
     Chains that seldom cross may each look sound, while the modes' weights are still those of their
-    starts. ``allowed`` is as in ``_check_mixing``.
+    starts. ``allowed`` is as in ``_check_mixing``. ``room`` is the most modes that there can be,
+    and ``visits.in_each`` gives the indicators, with axes (draw, mode, chain).
     """
     if room == 1:
         return np.False_
@@ -239,6 +242,7 @@ def _check_mixing(scores: AnyArray, allowed: AnyArray) -> _Mixing:
     # The means have axes (form, quantity, batch, chain), and the halves (form, quantity, 2, chain).
     means = xp.stack([batched.mean(1), xp.abs(batched).mean(1)]).transpose(0, 2, 1, 3)
     overall = means.mean((2, 3))
+    # Both forms have the same mean square.
     variance = (batched * batched).mean(1).mean((0, 2))[None] - overall**2
     halves = means.reshape(2, quantities, min(batches, 2), -1, chains).mean(3)
 
@@ -303,8 +307,8 @@ def _forgot_start(chain_means: AnyArray, variance: AnyArray) -> AnyArray:
     """Make the nested R-hat's test: that superchains differ no more than their own chains explain.
 
     ``chain_means`` has the axes of ``variance``, and then one of chains. Chains that shared a start
-    stay alike if warm-up was too short, which this detects. It is true where the test passes, and
-    everywhere if there are no superchains.
+    stay alike if warm-up was too short, which this detects. The result is true where the test
+    passes, and everywhere if the chains are too few to form superchains.
     """
     size = superchain_size(chain_means.shape[-1])
     count = chain_means.shape[-1] // size
@@ -324,6 +328,7 @@ def _unexplained_stalls(tally: Tally, steps: int) -> AnyArray:
     Such stalls mark chains that are stuck, as in the neck of a funnel. ``steps`` is each chain's
     total.
     """
+    # This is the acceptance rate of all chains, so the mean wait for a move is its inverse.
     accepted = (tally.walks_accepted + tally.jumps_accepted).astype(np.float32).mean() / steps
     explained = namespace(accepted).where(accepted > 0, _STALL_OVER_THE_USUAL / accepted, 0)
     stall = tally.longest_stall

@@ -10,9 +10,7 @@ A chain that joins none is *homeless*.
 
 Warm-up uses the clusters to tell which modes are known, and to give each a component and a share of
 the chains. A ``Run`` holds the chains' positions, with axes (coordinate, chain), their log
-densities and the mixture. A *hop* is a move of one discrete parameter. A *partial jump* is a
-proposal from the mixture that redraws only the share ``refresh`` of a position, and that share is
-None if jumps are whole. ``repeat_at_most`` is a bounded while loop, in Python or in a trace.
+densities and the mixture.
 """
 
 from typing import NamedTuple
@@ -54,8 +52,9 @@ class Clusters(NamedTuple):
     def is_rugged(self, density: Density) -> AnyArray:
         """Tell whether the chains have climbed many more peaks than the mixture has room for.
 
-        Valleys between discrete values do not count, since hops cross them. Warm-up then scans
-        along the coordinates for the best peaks, since climbing will not find them.
+        Warm-up then scans along the coordinates for the best peaks, since climbing will not find
+        them. A target with discrete parameters never counts, since their own move crosses the
+        valleys between their values.
         """
         homeless = (self.labels == len(self.leaders)).mean()
         return (homeless > _HOMELESS_IF_RUGGED) & ~density.space.discrete.any()
@@ -76,7 +75,8 @@ def find_clusters(density: Density, run: Run, noise: AnyArray) -> Clusters:
         is_homeless = clusters.labels == room
         is_past_a_bend = clusters.sag > tolerance
         are_many = is_past_a_bend.sum() >= max(_SHARE_TO_SPLIT * len(values), _FEWEST_TO_SPLIT)
-        # Partial jumps follow a bend, and serve only a target with one component.
+        # ``refresh`` is set if a proposal from the mixture redraws only part of a position. Such
+        # proposals follow a bend, and serve only a target with one component.
         may_split = run.moves.refresh is None
         return xp.where(is_homeless.any(), is_homeless, is_past_a_bend & are_many & may_split)
 
@@ -123,6 +123,7 @@ def _hill_valley_test(
     way = wrap_angles(summit - positions, density.space.angles_in_a_column)
     points = xp.concatenate([positions + stop * way for stop in _STOPS.tolist()], 1)
     wanted = xp.tile(tested & differs, len(_STOPS))
+    # One stop of every chain is evaluated at a time, and points not wanted may be skipped.
     between = density.evaluate(points, wanted, len(values)).reshape(len(_STOPS), -1)
     # A hole in the support is a valley too, but nothing lies between two copies of one point.
     between = xp.where(differs[None], xp.where(between < np.inf, between, -np.inf), np.inf)

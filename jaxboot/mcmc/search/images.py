@@ -10,10 +10,7 @@ shares has k - 1 stick-breaking logits there, and must be expanded before its sh
 
 Warm-up visits the images each time that it sorts the chains into modes, and so finds modes that no
 chain climbed. ``density.layout.shapes`` are the shapes of a position's arrays, and
-``density.simplexes`` says which of those are simplexes. A coordinate ``is_stretched`` if its
-parameter is constrained, and a *plain* space has no bounds. A *noisy* density's value may be a
-random estimate, and ``uniforms(stream, number, shape, like)`` is the ``number``-th table of uniform
-numbers from the key ``stream``.
+``density.simplexes`` says which of those are simplexes.
 """
 
 import itertools
@@ -35,7 +32,12 @@ _NUDGE = 1e-6  # the width of a jitter, lest a noisy density be evaluated twice 
 
 
 def visit_images(density: Density, stream: AnyArray, chains: State) -> State:
-    """Let each chain propose a few of its images at random, and accept them by Metropolis' rule."""
+    """Let each chain propose a few of its images at random, and accept them by Metropolis' rule.
+
+    A coordinate ``is_stretched`` if its parameter is constrained, and a *plain* space has no
+    bounds. ``stream`` is the key of the random numbers. A *noisy* density's value may be a random
+    estimate.
+    """
     xp = namespace(chains)
     space = density.space
     num_chains = len(chains.log_density)
@@ -48,6 +50,7 @@ def visit_images(density: Density, stream: AnyArray, chains: State) -> State:
 
     def sweep(number: Count, chains: State) -> State:
         """Propose one image for each chain, and accept or reject it."""
+        # These uniform numbers choose the image, decide on it, and jitter it.
         pick, luck, nudge = uniforms(stream, number, (3, num_chains), chains.position)
         # The images are numbered with the swaps first, and then the mirrors.
         image = xp.floor(pick * num_images).astype(np.int32)
@@ -60,6 +63,7 @@ def visit_images(density: Density, stream: AnyArray, chains: State) -> State:
             moved = xp.where(image < len(swaps), _with_logits(density, swapped), moved)
         if density.noisy:
             moved = moved + _NUDGE * (nudge[None] - 0.5)
+        # A density in plain Python skips its evaluations if there is no image at all.
         proposal = State(moved, density.evaluate(moved, image < num_images))
         gain = proposal.log_density - chains.log_density
         accepts = (gain > xp.log(luck)) & (proposal.log_density < np.inf)

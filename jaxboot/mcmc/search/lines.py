@@ -10,15 +10,10 @@ periods crowd there. A scan cuts the line into equal *stretches*. In each, a few
 that are evaluated side by side, as chains are) try random shares and keep the highest. To *polish*
 a column is to try a small step in any coordinate, and keep it if it climbs.
 
-Positions have axes (coordinate, column). ``origin`` holds the starts around which the chains were
-scattered, and ``stream`` is the key of the random numbers.
-
 Warm-up counts the peaks, plans the scans, and takes their steps in batches. It then restarts some
-chains at the best points found. A ``State`` is positions with their log densities.
-``uniforms(stream, number, shape, like)`` is the stream's ``number``-th table of uniform numbers.
-``density.evaluate(points, wanted, width)`` gives each column's log density, ``width`` at a time,
-and may skip those not wanted. A density *on the host* is called in plain Python. ``repeat_while``
-is a while loop, in Python or in a trace.
+chains at the best points found. A ``State`` is positions, with axes (coordinate, column), and their
+log densities. ``origin`` holds the starts around which the chains were scattered, and ``stream`` is
+the key of the random numbers.
 """
 
 from functools import partial
@@ -116,7 +111,8 @@ def count_peaks(
     size, num_chains = chains.position.shape
     is_tested = xp.asarray(~space.discrete)
     if density.on_host:
-        # Such a density may raise, or hang, far from its start, so it is tested only within bounds.
+        # A density in plain Python may raise, or hang, far from its start. So only its parameters
+        # with two bounds are tested.
         is_tested &= False if space.is_plain else space.is_boxed
     if xp is np and not is_tested.any():
         return np.zeros(size)
@@ -135,6 +131,7 @@ def count_peaks(
     lines = [_on_the_line(density, origin, middle + side * spacing) for side in (-1, 0, 1)]
     points = xp.concatenate([xp.where(is_varied, line, bases) for line in lines], 1)
     wanted = xp.tile(is_tested[coordinate], 3)
+    # The points are evaluated ``num_chains`` at a time, and those not wanted may be skipped.
     triples = density.evaluate(points, wanted, num_chains).reshape(3, -1)
     is_turn = _is_turning_point(triples, at_bases, noise) & is_tested[coordinate]
 
@@ -154,6 +151,7 @@ def _is_turning_point(triples: AnyArray, at_bases: AnyArray, noise: AnyArray) ->
     xp = namespace(triples, at_bases)
     left, centre, right = triples
     least = _LEAST_TURN + _LEAST_SHARE_OF_THE_DEPTH * abs(at_bases - centre) + _NOISE_SIGMAS * noise
+    # This allows for the rounding of a large log density.
     least += 16 * np.finfo(at_bases.dtype).eps * abs(centre)
     depth = xp.maximum(centre - xp.maximum(left, right), xp.minimum(left, right) - centre)
     return (depth > least) & xp.isfinite(left + centre + right)
@@ -185,6 +183,7 @@ def scan_on(
     stretch = np.arange(num_columns) % num_stretches
     rows = np.arange(size)[:, None]
 
+    # A coordinate that needs no scan ends where the one before it does, and so is passed over.
     is_finished = scan.ends <= scan.step
     coordinate = is_finished.sum()
     start = xp.where(is_finished, scan.ends, 0).max()
@@ -199,6 +198,7 @@ def scan_on(
         """Try another point of each column's stretch, or else polish it, and keep the higher."""
         number, best = carry
         positions = best.position
+        # Each step has its own table of uniform numbers, with four for each column.
         place, pick, length, sign = uniforms(stream, number + 1, (4, num_columns), positions)
 
         shares = (stretch.astype(place.dtype) + place) / num_stretches

@@ -7,9 +7,7 @@ than Gaussian slopes around the known modes explain. Positions have axes (coordi
 
 Warm-up probes once the chains have climbed, and restarts some of them at the best probes.
 ``chains`` holds their positions and log densities. A *cluster* is the chains of one known mode, and
-its *leader* is the highest of them. ``stream`` is the key of the random numbers, and
-``wrap_angles`` takes a difference of angles the short way round. ``repeat_while`` and
-``repeat_at_most`` are while loops, in Python or in a trace.
+its *leader* is the highest of them. ``stream`` is the key of the random numbers.
 """
 
 from functools import partial
@@ -124,6 +122,7 @@ def _surprise(density: Density, chains: State, clusters: Clusters, probes: State
         gain = density.evaluate(points + _NUDGE * way, width=len(values)) - heights
         depth = (peak - heights).clip(0)
         gaussian_depth = gain / (1 - (1 - _NUDGE) ** 2)
+        # The added terms keep a probe near the peak, of almost no depth, from seeming surprising.
         surprise = (depth - gaussian_depth) / (depth + _NEAR_THE_PEAK + size)
         return index + 1, xp.fmin(least, surprise.astype(least.dtype))
 
@@ -133,5 +132,6 @@ def _surprise(density: Density, chains: State, clusters: Clusters, probes: State
 
     start = 0, xp.full_like(heights, np.inf)
     room = len(clusters.leaders)
+    # This is a while loop over the known modes, of which there are at most ``room``.
     _, least = repeat_at_most(room, modes_remain, compare_with_mode, start, xp is not np)
     return xp.where(xp.isfinite(least), least, -1)

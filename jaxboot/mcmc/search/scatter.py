@@ -4,9 +4,7 @@ Overdispersed starts let different chains climb different modes. Positions are i
 unbounded coordinates, with axes (coordinate, chain). A *stream* is the key of the hash that gives
 all random numbers, and a *boxed* parameter has two finite bounds.
 
-The search for modes draws its own random points by the same functions. A *plain* space has no
-bounds, and ``TURN`` is a full circle, which is the range of an angle's coordinate. ``repeat_while``
-is a while loop, in Python or in a trace.
+The search for modes draws its own random points by the same functions.
 """
 
 from functools import partial
@@ -66,8 +64,9 @@ def scattered(
     xp = namespace(starts)
     uniform = uniforms(stream, number, starts.shape, starts)
     nearby = starts + xp.asarray(width, starts.dtype) * (2 * uniform - 1)
-    if space.is_plain:
+    if space.is_plain:  # nothing is bounded
         return nearby
+    # An angle's coordinate runs over a full circle, ``TURN``, and any other boxed one is a logit.
     anywhere = xp.where(space.is_angle[:, None], TURN * (uniform - 0.5), logit(uniform))
     return xp.where(space.is_boxed[:, None] & (width == _WIDTH), anywhere, nearby)
 
@@ -99,6 +98,7 @@ def disperse(
         lands = waiting & xp.isfinite(tried.log_density)
         return attempt + 1, jax.tree.map(partial(xp.where, lands), tried, state), waiting & ~lands
 
+    # The second argument marks the columns whose values are wanted. Others may be skipped.
     at_starts = density.evaluate(starts, (chain == 0) | (not scatter))
     state = State(starts, at_starts)
     if scatter:

@@ -6,12 +6,7 @@ evaluated at once as *columns*, with axes (coordinate, chain). A density is *on 
 called in plain Python, and its trace is *faithful* if that agrees with such calls.
 
 ``jb.metropolis`` sees every target through ``Density``. One subclass runs on the host, and another
-wraps a NumPyro *model*. A ``Function`` is a callable with its last arguments bound, as a pytree,
-and a *kernel* is a compiled function. A *plain* space has no bounds, so its map only unflattens.
-``adapt`` traces a function and returns an ``Adapted``, which holds the trace, its digest or
-*fingerprint*, and whether the function must go to the host instead. ``with_held_values`` unwraps
-the parts of a position that are not sampled, and ``isolated(f)`` calls ``f`` on copies of the NumPy
-arrays that it closes over.
+wraps a NumPyro *model*. A *plain* space has no bounds, so its map only unflattens.
 """
 
 from typing import Any, cast
@@ -96,6 +91,8 @@ class Density(Tree):
         """Call the user's function at one position. No Jacobian is added.
 
         ``of_row`` builds on this, and a model overrides it with its log joint density.
+        ``with_held_values`` unwraps the parts of a position that are not sampled, such as
+        functions.
         """
         return self.function(with_held_values(position))
 
@@ -149,6 +146,8 @@ class Density(Tree):
         """Return the log density of one row of coordinates, with the log Jacobian of their map.
 
         This is the function that the chains sample, and that the check against NUTS differentiates.
+        The NumPy arrays that the user's function closes over are copied, since one run may trace it
+        in both float32 and float64.
         """
         value = with_copied_constants(
             lambda: state_at(self.log_density, self.space.position(row)).log_density
@@ -163,6 +162,7 @@ class Density(Tree):
 
         def convert(array: AnyArray) -> AnyArray:
             array = array if isinstance(array, jax.Array) else np.asarray(array)
+            # Outside x64 mode, JAX narrows every 64-bit type.
             narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
             # JAX would wrap an integer past 2**31 round, where a float is at least close.
             wraps = (
@@ -202,16 +202,18 @@ class Density(Tree):
     def adapted(self, dtype: np.dtype, may_use_host: bool = False) -> Adapted:
         """Trace the density of one row in ``dtype``, or if allowed, find that it needs the host.
 
-        The result decides whether the density is sampled in JAX, and gives its cost and
-        fingerprint.
+        The ``Adapted`` that is returned holds the trace and its digest, or *fingerprint*, and says
+        whether the density must run ``on_host`` instead. The trace also gives the cost of an
+        evaluation.
         """
+        # The fingerprint is cleared, so that an earlier trace has no bearing on the new one.
         function = Function.of(_of_row, self._replace(fingerprint="").with_dtype(dtype))
         row = np.zeros(self.layout.size, dtype)
         return adapt("log_density(position, *args)", function, row, may_use_host=may_use_host)
 
 
 def _of_row(row: Array, density: Density) -> Array:
-    """Call ``of_row`` with the density last, where a ``Function`` binds its traced arguments."""
+    """Call ``density.of_row``. The density comes last, so that it can be bound as an argument."""
     return density.of_row(row)
 
 
@@ -236,12 +238,14 @@ def is_faithful(density: Density, positions: np.ndarray, width: int, may_use_hos
         value = density._replace(function=function).log_density(density.position_at(row))
         return np.asarray(value, row.dtype) + density.space.log_jacobian(np.asarray(row))
 
+    # The row is repeated to fill the program that is already compiled.
     def traced(row: np.ndarray) -> AnyArray:
         return density.evaluate(np.tile(row[:, None], width))[0]
 
     def examples() -> list[tuple[np.ndarray]]:
         return [(row,) for row in positions.T]
 
+    # ``verified`` compares the two at each example, and chooses the host if they differ.
     adapted = Adapted("log_density", False, density.fingerprint, may_use_host)
     # A check that has passed is remembered, for as long as all of these stay the same.
     shapes = (

@@ -5,8 +5,7 @@ the user's parameters in float64, and the log Jacobian of that map is added to t
 
 ``HostDensity`` overrides the methods of ``Density``, the traced form, through which
 ``jb.metropolis`` sees any target. Its ``function`` is the user's, bound to its data, and its
-``space`` is that map. It is *noisy* if its value may be a random estimate. ``with_held_values``
-unwraps the parts of a position that are not sampled.
+``space`` is that map. It is *noisy* if its value may be a random estimate.
 """
 
 from functools import partial
@@ -59,10 +58,11 @@ class HostDensity(Density):
     def inspected(self, dtype: np.dtype) -> tuple[Density, bool]:
         """Put only the bounds in ``dtype``. Nothing is traced, and the data stays as given.
 
-        ``jb.metropolis`` calls this to put any density in the precision that it samples in. A true
-        flag would say that the density closes over tracers, and so keep the call from running
-        eagerly. That is never so here.
+        ``jb.metropolis`` calls this to put any density in the precision that it samples in. The
+        second result says whether the density closes over tracers, which would keep the call from
+        running eagerly. That is never so here.
         """
+        # ``with_dtype`` converts every array of a density, so the function is left out of it.
         return self._replace(space=self._replace(function=None).with_dtype(dtype).space), False
 
     def check_repeats(self, positions: np.ndarray) -> None:
@@ -84,7 +84,12 @@ class HostDensity(Density):
 
 @np.errstate(all="ignore")
 def _call_at(density: HostDensity, positions: np.ndarray, wanted: Flag) -> np.ndarray:
-    """Return the log density of each column, or -inf if it is not wanted or has overflowed."""
+    """Return the log density of each column, or -inf if it is not wanted or has overflowed.
+
+    The user's function gets all positions in one call if it is vectorized, and otherwise one at a
+    time, through the pool of workers if there is one. ``with_held_values`` unwraps the parts of a
+    position that are not sampled.
+    """
     function, args = density.function.unpack()
     values = np.full(positions.shape[1], -np.inf, positions.dtype)
     rows = np.array(positions.T, np.float64, order="C")  # the function may write into its own

@@ -34,6 +34,7 @@ def aligned_bound(bound: PyTree, start: PyTree) -> PyTree:
     For a labelled start this gives a list in its order, with None for a parameter that has no
     bound. Bounds that have no labels are returned as they are.
     """
+    # A labelled Series of bounds for a dict is read as a dict.
     if type(start) is dict and _names_in(bound) and is_pandas(bound) and bound.ndim == 1:
         bound = dict(bound.items())
     if type(start) is dict and isinstance(bound, dict):
@@ -48,6 +49,7 @@ def aligned_bound(bound: PyTree, start: PyTree) -> PyTree:
     given = {str(label): bound[label] for label in labels_of(bound) or ()}
     if unknown := given.keys() - set(names):
         raise ValueError(f"bounds names {unknown.pop()!r}, which is not in initial.")
+    # A table has a column for each parameter, and its first row holds the bounds.
     if column_names(bound) is not None:
         given = {name: column[0] for name, column in given.items()}
     return [given.get(name) for name in names]
@@ -66,7 +68,11 @@ def parameter_names(start: PyTree, layout: Layout) -> list[str] | None:
 
 
 def aligned_covariance(covariance: Data, names: Sequence[str] | None) -> Data:
-    """Match a Series of variances, or the rows and columns of a table, to the parameters."""
+    """Match a Series of variances, or the rows and columns of a table, to the parameters.
+
+    They are returned in the order of ``names``. If either side has no labels, the covariance is
+    returned as it is.
+    """
     labels = _names_in(covariance)
     if labels is None or names is None:
         return covariance

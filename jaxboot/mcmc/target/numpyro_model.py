@@ -8,8 +8,6 @@ ones are instead mapped by the density's own ``Space``, and put into the model a
 ``Model`` overrides the methods of ``Density``, through which the sampler sees any target. Its
 ``function`` is the user's model, bound to its data, and its ``layout`` says how a dict of
 parameters is flattened into a row. A *draw* is a dict of constrained values, as the user sees them.
-``isolated(f)`` calls ``f`` in a trace, on copies of the NumPy arrays that it closes over. A
-``Function`` is a callable bound to its data, which is traced unless it is ``frozen``.
 """
 
 import inspect
@@ -65,7 +63,7 @@ class Model(Density):
     simplex_sites: tuple[str, ...] = static(default=())
     observes: bool = True  # whether it has any observed site or factor
     size_of_sites: int = 0  # the count of numbers in the parameters and the deterministic sites
-    has_host_form = False
+    has_host_form = False  # a model is never run in plain Python, should its trace be at fault
 
     @property
     def is_stretched(self) -> AnyArray:
@@ -143,6 +141,7 @@ class Model(Density):
             return position | constrain_fn(model, (), {}, continuous, return_deterministic=True)
 
         with HANDLERS:
+            # Its NumPy constants are copied, since a run may trace it in both precisions.
             return with_copied_constants(sites)
 
     def sites_at(self, draw: dict[str, Array]) -> dict[str, Site]:
@@ -191,6 +190,7 @@ class Model(Density):
         """
         from numpyro import handlers
 
+        # The values of ``numpyro.param`` stay as they were in the fit.
         fixed = {n: x["value"] for n, x in self.sites_at(draw).items() if x["type"] == "param"}
         fixed |= self._parameters(draw)
         with HANDLERS:
@@ -270,8 +270,8 @@ def is_model(function: UserFunction, args: tuple[Data, ...]) -> bool:
 def bind(model: UserFunction, args: tuple[Data, ...], traces: UserFunction) -> Function:
     """Bind a model to its arguments, as traced data if possible, so that new data compiles nothing.
 
-    That is possible if ``traces(bound_model)`` can be traced. Otherwise the model gets its
-    arguments as NUTS gives them: as they are.
+    That is possible if ``traces``, called on the bound model, can be traced. Otherwise the
+    arguments are ``frozen`` as constants, and the model gets them unchanged, as it does under NUTS.
     """
     # A model's integers are usually the sizes of plates, which cannot be traced.
     with suppress(TypeError, ValueError):  # arguments such as text make no arrays of numbers
@@ -307,6 +307,7 @@ def _sites(
             return None
         value, shape = start[site["name"]], site["fn"].shape(site["kwargs"]["sample_shape"])
         value = value.astype(int if site["fn"].support.is_discrete else float)
+        # A start with too many axes is left as it is, for ``starts_of`` to refuse.
         return value if value.ndim > len(shape) else jnp.broadcast_to(value, shape)
 
     model = handlers.substitute(handlers.seed(function, key), substitute_fn=given)

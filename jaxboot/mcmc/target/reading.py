@@ -6,9 +6,7 @@ host*, in plain Python. A density is *noisy* if its value may be a random estima
 ``jb.metropolis`` calls ``read_target`` for a new run, and ``read_again`` for a resumed one. A
 ``Space`` maps the sampler's unbounded coordinates to the user's bounded, discrete or periodic
 parameters. A ``Function`` is a callable bound to its data, and once ``frozen`` it holds that data
-as constants, which compare by value. ``OnHost`` is what ``jb.on_host`` returns. ``density.adapted``
-tries to trace a density, and tells whether it needs the host instead. ``with_cost`` notes from that
-trace whether it is *costly*, or slow to evaluate.
+as constants, which compare by value.
 """
 
 from dataclasses import dataclass
@@ -90,7 +88,9 @@ def read_target(
     if start is None or (isinstance(start, dict) and is_model(function, args)):
         if bounds is not None or discrete:
             raise ValueError("A NumPyro model's priors give its bounds and its discrete sites.")
+        # Unless the user gave every chain a start, half of them start from draws of the prior.
         model = read_model(function, args, periodic)._replace(starts_where_asked=bool(leading))
+        # A trace of the model shows whether it is slow to evaluate, and so gets smaller defaults.
         model = cast(Model, model.with_cost(model.adapted(default_float())))
         return model, starts_of(model, start, leading, num_chains or default_chains(model), key).T
 
@@ -102,6 +102,7 @@ def read_target(
     space = with_angles(space, periodic, parameter_names(given, space.layout))
     density = _fastest_form(function, args, space)
     rows = coordinates_of_start(space, rows)
+    # A model whose data was passed as ``initial`` fails to trace, and would run on the host.
     if density.on_host and is_model(function, args or (given,)):
         raise TypeError("A NumPyro model takes its data in args=(...), and initial only as a dict.")
     shape = num_chains or default_chains(density), space.layout.size
@@ -169,6 +170,7 @@ def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) 
     if in_python := isinstance(function, InPython):
         function = function.function
     host_density = partial(HostDensity, space=space, is_costly=True)
+    # The user asked for the host by ``jb.on_host``. ``Setting`` makes a pool of workers hashable.
     if isinstance(function, OnHost):
         pool = None if function.pool is None else Setting(function.pool)
         as_given = Function.of(function.function, *args)
@@ -180,6 +182,7 @@ def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) 
     if in_python:
         return host_density(plain)
     for density in Density(bound, space), Density(plain.frozen(), space):
+        # This tries to trace the density. The result is ``on_host`` if that fails.
         adapted = density.adapted(default_float(), may_use_host=True)
         if not adapted.on_host:
             # A part that is wrapped in ``jb.on_host`` may be a random estimate.
@@ -187,4 +190,5 @@ def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) 
             if noisy and eager and not adapted.closes_over_tracers:
                 return host_density(plain, noisy=True)
             return density._replace(noisy=noisy).with_cost(adapted)
+    # Under a trace the host must be asked for, so the first form is left to raise its error.
     return host_density(plain) if eager else Density(bound, space)

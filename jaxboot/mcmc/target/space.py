@@ -10,8 +10,7 @@ flattened into a *row* of numbers. A number with two finite bounds is *boxed*, a
 no bounds and no whole numbers is *plain*.
 
 The sampler moves in the coordinates, and a density maps them by its ``Space`` before it calls the
-user's function. ``require`` raises its message if a concrete condition is false, and returns a
-traced one. ``namespace`` gives NumPy, or ``jax.numpy`` if any array is JAX's.
+user's function.
 """
 
 import math
@@ -88,6 +87,7 @@ def hold_settings(position: PyTree) -> PyTree:
     Those are functions, and also the plain numbers of an Equinox module that has arrays. The user's
     start passes through this, so that a whole network can serve as a position.
     """
+    # If Equinox was never imported, the empty tuple makes every ``isinstance`` below false.
     module = getattr(sys.modules.get("equinox"), "Module", ())
 
     def one(node: PyTree) -> PyTree:
@@ -204,6 +204,7 @@ class Space(Tree):
         xp = namespace(rows, self)
         low, high, has_low, has_high = self._edges(rows.dtype)
         width = xp.where(has_low & has_high, high - low, 1)
+        # This is the log derivative of the logistic function, in a form that cannot overflow.
         boxed = xp.log(width) - xp.abs(rows) - 2 * xp.log1p(xp.exp(-xp.abs(rows)))
         boxed = xp.where(self.is_angle, xp.log(width / TURN), boxed) if self.periodic else boxed
         return xp.where(has_low & has_high, boxed, xp.where(has_low | has_high, rows, 0))
@@ -282,6 +283,7 @@ def read_space(
             "bounds must be (low, high), where each is a number or is shaped like initial, as in "
             "bounds=({'sd': 0}, None)."
         )
+    # Labelled bounds are put in the order of the start.
     low, high = (aligned_bound(side, given) for side in bounds or (None, None))
     return bounded(layout, kinds, _row(layout, low, -np.inf), _row(layout, high, np.inf))
 
@@ -295,6 +297,7 @@ def bounded(layout: Layout, kinds: str, low: AnyArray, high: AnyArray) -> Space:
     xp = namespace(low, high)
     names = layout.names("x")
     whole = Space(layout, kinds).discrete
+    # With the integers marked as real, only the booleans count as discrete.
     boolean = Space(layout, kinds.replace("i", "f")).discrete
     low, high = xp.where(whole, xp.ceil(low), low), xp.where(whole, xp.floor(high), high)
     low, high = xp.where(boolean, low.clip(0), low), xp.where(boolean, high.clip(max=1), high)
@@ -358,6 +361,7 @@ def coordinates_of_start(space: Space, rows: AnyArray) -> AnyArray:
         return rows
     is_beyond = ((rows < space.low) | (rows > space.high)) & ~space.is_angle
     outside = is_beyond.reshape(-1, space.layout.size).any(0)
+    # ``require`` raises on a concrete condition that is false, and returns a traced one.
     valid = require(
         ~outside.any(),
         lambda: f"The start of {list_labels(space.layout.names('x'), outside)} is out of bounds.",

@@ -155,6 +155,8 @@ def _appraise(
 
     # A mode of no weight is given up, unless it is gaining fast enough to matter by the end.
     heaviest = masses[:room].max()
+    # At the first regrouping the earlier mass is -inf. The clip keeps that gain finite, so that it
+    # gives no hope, and not NaN, if no regrouping is left.
     own_gain = mass - groups.mass
     gain = xp.where(housed, mean_of_better_half(own_gain)[labels], own_gain)
     hope = _HOPE * later * gain.clip(0, 1e30)
@@ -251,9 +253,11 @@ def _reseated(
     def scale_under(mixture: Mixture) -> AnyArray:
         """Return the step sizes that keep each step's volume under this mixture."""
         change = (old_volume - mixture.components.log_volume[component]) / size
+        # ``tunes`` is false if no move uses the step size.
         return run.moves.scale[sources] * (xp.exp(change) if run.moves.tunes else 1)
 
     narrow = partial(_narrowed, state.position, scale_under(mixture), mixture.count > 1)
+    # ``map`` applies ``narrow`` to the components, and a result that is not finite is ignored.
     narrowed = mixture.with_components(mixture.map(narrow, members))
     moves = run.moves._replace(mixture=narrowed, labels=component, scale=scale_under(narrowed))
     groups = groups._replace(housed=housed, mass=mass, finders=groups.finders[sources])
@@ -275,10 +279,13 @@ def _narrowed(
     # These are the members' whitened mean, their whitened offsets from it, and their weights.
     shift, white, weights = whitened_and_centred(old, positions, members)
     typical_step = xp.exp((weights * xp.log(scale)[None, None]).sum(2, keepdims=True))
+    # A tuned step shrinks as 1 / sqrt(size), so the second term is of the order of the mode's
+    # variance. It keeps the width from collapsing where the chains are copies of one.
     variance = (white * white * weights).sum(2, keepdims=True) + size * typical_step**2
     # In whitened units the old width is 1, and the new one is at most twice the chains' own.
     ratio = xp.sqrt((4 * variance).clip(1e-12, 1))
     squared_shift = (shift * shift).sum(1, keepdims=True)
+    # A typical draw lies at a squared whitened distance of ``size``, so the limit grows with that.
     is_elsewhere = several & (squared_shift > _FAR_FROM_ITS_FIT**2 + 4 * size)
     centre = old.centre + dense_product(old.factor, xp.where(is_elsewhere, 1, 1 - ratio) * shift)
     return Components(centre, old.factor * ratio.mT, old.whitener / ratio, old.is_angle)

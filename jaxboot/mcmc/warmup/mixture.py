@@ -9,8 +9,7 @@ All but ``select`` works in NumPy too, where an eager call does it with nothing 
 that ``waits_at_branches`` is a GPU, where it is cheaper to compute every component than to loop.
 
 A *move* is a way to propose positions. A *jump* is the independence sampler's, and a *walk* is any
-other. A chain's *label* is the index of its component. ``wrap_angles`` takes whole turns from any
-angles, and ``add_up`` sums a few arrays by separate additions.
+other. A chain's *label* is the index of its component.
 """
 
 import math
@@ -160,6 +159,7 @@ class Mixture(NamedTuple):
         def write(index: Array, whole: T) -> T:
             return jax.tree.map(partial(write_slice, start=index, axis=0), whole, one(index))
 
+        # ``count`` is traced, so a loop fills in the rows of the components in use.
         shapes = jax.eval_shape(one, self.count)
         zeros = jax.tree.map(lambda x: jnp.zeros((self.room, *x.shape[1:]), x.dtype), shapes)
         return fori_loop(0, self.count, write, zeros)
@@ -264,6 +264,7 @@ def whitened_and_centred(
     """
     xp = namespace(positions, components.factor)
     weights = (shares / xp.maximum(shares.sum(1, keepdims=True), 1e-30))[:, None]
+    # A position of no weight may be infinitely far off, and would turn the sums into NaN.
     white = xp.where(weights > 0, components.whiten(positions), 0)
     shift = (white * weights).sum(2, keepdims=True)
     return shift, white - shift, weights

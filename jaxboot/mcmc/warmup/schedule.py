@@ -11,9 +11,7 @@ proposal from the fitted mixture, and a *hop* is a move of one discrete paramete
 
 A target is *rugged* if it has a great many peaks, and a *scan* searches one of its coordinates for
 the best. A ``Warmup`` carries the chains and their tuning from turn to turn. An eager call takes
-the turns one by one, so that it can show progress and save a checkpoint. Its ``Mode`` says on what
-hardware it runs, and ``mode.fetch`` turns arrays into NumPy's. A density *on the host* is called in
-plain Python.
+the turns one by one, so that it can show progress and save a checkpoint.
 """
 
 import math
@@ -111,6 +109,7 @@ def default_steps(density: Density, num_chains: int, has_partial_jumps: bool) ->
     a_dimension = _STEPS_A_DIMENSION_WITH_JUMPS if has_partial_jumps else _STEPS_A_DIMENSION
     to_climb = size * a_dimension
     to_hop = _STEPS_A_HOP * num_discrete
+    # ``steps_to_fit`` counts the steps, of all chains together, that one fit of a covariance needs.
     to_fit = _FITS * (steps_to_fit(size + 2, num_chains, has_partial_jumps) / num_chains)
     if density.is_costly:
         wanted = max(_FEWEST_STEPS / 2, to_climb + to_hop / 2, to_fit / 4)
@@ -141,6 +140,7 @@ def warm_up_in_a_trace(density: Density, warmup: Warmup, schedule: Schedule) -> 
         for action, turns in schedule:
             turn = partial(_turn, action, density, turns)
             if action is not stages.scan:
+                # ``in_turns`` is a loop of JAX's, so the stage is traced only once.
                 now = turn(0, now) if turns == 1 else stages.in_turns(turn, now, turns)
             elif now.origin is not None:
                 now = while_loop(lambda warmup: warmup.scan.goes_on, partial(turn, 0), now)
@@ -168,8 +168,10 @@ def take_turn(
 ) -> tuple[Warmup, bool]:
     """Take one turn of an eager call, and tell whether it is over or must be taken again.
 
-    Only the scans repeat their turn. On an accelerator a turn is one compiled program, but for the
-    linking, which reads the number of modes on the host so that later programs can be simpler.
+    Only the scans repeat their turn. On a CPU, or with a density that runs in plain Python, the
+    action is called directly. On an accelerator a turn is one compiled program. The exception is
+    the linking, which fetches the number of modes to the host so that later programs can be
+    simpler.
     """
     action, turns = stage
     if action is stages.scan and not warmup.scan.goes_on:

@@ -2,8 +2,8 @@
 
 The stages are ``climb``, ``survey``, ``scan``, ``group``, ``link`` and ``settle``. Each takes the
 density, the ``Warmup``, the number of its turn and its count of turns, and returns a new
-``Warmup``. Together they find the modes, fit a mixture with a component for each, and tune the step
-size.
+``Warmup``. In that order they find the modes, fit a mixture with a component for each, and tune the
+step size.
 
 - A *window* is ten steps of every chain. Positions have axes (coordinate, chain).
 - A *jump* is a proposal from the mixture. Modes are *linked* once chains may jump between them.
@@ -12,14 +12,11 @@ size.
   if its mode has a component.
 - A run's *shortfall* is the search that its target calls for, over the search that was made.
 
-Between compiled steps, an eager call on a CPU works in NumPy, which compiles nothing.
-
-``jb.metropolis`` calls the stages in that order. A ``Run`` holds the chains' state and their
-``moves``, in which ``scale`` is each chain's step size, ``labels`` is its component, and
-``jumps_a_cycle`` is how many of every 16 steps are jumps. The mixture uses ``count`` components of
-the ``room`` that it has. A density is *noisy* if its value may be a random estimate, and *on the
-host* if it is called in plain Python. ``namespace`` gives NumPy, or ``jax.numpy`` if any array is
-JAX's.
+A ``Run`` holds the chains' state and their ``moves``, in which ``scale`` is each chain's step size,
+``labels`` is its component, and ``jumps_a_cycle`` is how many of every 16 steps are jumps. The
+mixture uses ``count`` components of the ``room`` that it has. Between compiled steps, an eager call
+on a CPU works in NumPy, which compiles nothing. So ``xp`` is NumPy there, and otherwise
+``jax.numpy``.
 """
 
 from collections.abc import Callable
@@ -132,6 +129,7 @@ def climb(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup
         run = run.with_moves(pinned=xp.asarray(discrete))
     if xp is not np and moves.walks:  # a trace is spared the moves and components that go unused
         run = run.with_moves(jumps=(), mixture=moves.mixture.first())
+    # ``walk`` takes the windows of steps, and tunes their sizes towards the acceptance rate.
     run, _ = tuning.walk(density, run, _in_search(warmup), _aim(warmup), WINDOWS_AN_EPOCH)
     run = run._replace(moves=moves._replace(scale=run.moves.scale))
     return _with_noise_measured(density, warmup._replace(run=run))
@@ -151,6 +149,7 @@ def survey(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmu
     noise = warmup.groups.noise
     clusters = find_clusters(density, run, noise)
     stream = warmup.stream_for(_PEAKS_BRANCH)
+    # These are estimated for each coordinate. One with ``FEW_PEAKS`` or more is scanned.
     peaks = lines.count_peaks(density, stream, run.state, warmup.origin, noise)
     # If the chains found many peaks but no one line has, every line with a peak is scanned.
     scans_all = clusters.is_rugged(density) & (peaks < lines.FEW_PEAKS).all()
@@ -163,6 +162,7 @@ def survey(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmu
         density, warmup.stream_for(_PROBES_BRANCH), run.state, clusters, warmup.origin, thoroughness
     )
     # The largest cluster can best spare chains as scouts.
+    # A chain that fits no cluster has the label after the last, and counts as of size 0.
     cluster_size = xp.append(clusters.members().sum(1), 0)[clusters.labels]
     run = _with_scouts(run, probes, are_new, worth=-cluster_size)
     run = run._replace(shortfall=shortfall.astype(np.float32))
@@ -179,6 +179,7 @@ def scan(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
     xp = namespace(warmup.run)
     run = warmup.run
     inputs = density, warmup.stream_for(_SCAN_BRANCH), warmup.origin, warmup.scan
+    # A density that runs in plain Python is slow, so its turns are short.
     if density.on_host and xp is np:
         progress = lines.scan_on(*inputs, _STEPS_A_SCAN_ON_THE_HOST)
     else:
@@ -212,6 +213,7 @@ def group(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup
     # Two parts of a cluster that has split must not go on with one fit.
     counted = groups.housed & (run.moves.mixture.count > 1)
     if xp is not np or counted.any():
+        # ``refit`` expects two snapshots of the chains, so it is given this one twice.
         run = tuning.refit(run, xp.tile(run.state.position, 2), counted, in_search)
 
     def window(_: Count, warmup: Warmup) -> Warmup:
@@ -225,12 +227,16 @@ def group(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup
 def link(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
     """Link the modes by jumps, and start superchains, whose memory the nested R-hat tests.
 
-    The chains lie in order of mode, so each mode keeps its share of them.
+    A *superchain* is a few chains that restart from one point. The chains lie in order of mode, so
+    each mode keeps its share of them. If some modes have no component, a broad one is added to
+    cover them.
     """
     xp = namespace(warmup.run)
     run = warmup.run
     groups = warmup.groups
     # A mode that was found only once suggests others that were not found at all (Good, 1953).
+    # ``finders`` counts the chains that reached each chain's mode by themselves. A shortfall above
+    # 1 asks for another search.
     is_lone = (groups.finders == 1).any() & (run.moves.mixture.count > 1) & ~groups.rugged
     is_lone &= warmup.origin is not None and not density.space.discrete.any()
     shortfall = xp.where(is_lone, np.float32(MORE_PROBES), run.shortfall)
@@ -247,6 +253,7 @@ def link(density: Density, warmup: Warmup, turn: Count, turns: Count) -> Warmup:
     size = superchain_size(len(chain))
     leaders = np.minimum(chain - chain % size + size // 2, len(chain) - 1)
     run = run._replace(state=run.state.of_chains(leaders), shortfall=shortfall)
+    # A trace does not know the number of modes, so it links them if there is room for several.
     run = run.with_moves(
         mixture=mixture,
         scale=xp.full_like(run.moves.scale, _usual_step(run)),
@@ -274,6 +281,7 @@ def unlinked(warmup: Warmup) -> Warmup:
     mode counts any longer as found only once.
     """
     run = warmup.run
+    # The terms are each component's log weight plus its log density.
     labels = run.moves.mixture.log_terms(run.state.position).argmax(0).astype(np.int32)
     groups = warmup.groups._replace(mass=np.full_like(warmup.groups.mass, -np.inf))
     groups = groups._replace(finders=np.full_like(groups.finders, len(labels)))
@@ -353,9 +361,10 @@ def _fitted(
 def _with_noise_measured(density: Density, warmup: Warmup) -> Warmup:
     """Measure a density's noise, by proposals that are too close to differ for any other reason.
 
-    Noise rejects even the shortest steps, so a fixed acceptance rate would shrink them to nothing.
-    The new ``ceiling`` lowers the rate to aim at, and the noise's standard deviation widens the
-    tolerances by which chains are sorted into modes.
+    A density is *noisy* if its value may be a random estimate. Noise rejects even the shortest
+    steps, so a fixed acceptance rate would shrink them to nothing. The new ``ceiling`` lowers the
+    rate to aim at, and the noise's standard deviation widens the tolerances by which chains are
+    sorted into modes.
     """
     if not density.noisy:
         return warmup
@@ -367,6 +376,7 @@ def _with_noise_measured(density: Density, warmup: Warmup) -> Warmup:
     differences = density.evaluate(nearby) - values
     differences = xp.where(xp.isfinite(differences), differences, 0)
     chance_to_accept = xp.exp(differences.clip(max=0)).mean()
+    # The mean with the last ceiling steadies the estimate.
     ceiling = (warmup.ceiling + chance_to_accept) / 2
     # A difference of two evaluations has twice the variance of one.
     groups = warmup.groups._replace(noise=xp.sqrt((differences * differences).mean() / 2))
@@ -399,13 +409,15 @@ def _background(warmup: Warmup) -> Components:
     keeps_up = values >= xp.median(values) - _groups.margin_of(len(positions), warmup.groups.noise)
     shares = keeps_up.astype(positions.dtype)[None]
     rate = xp.full(1, _BACKGROUND_RATE, positions.dtype)
+    # ``refit`` replaces the share ``rate`` of the old fit by one to the weighted positions.
     return _mixture.refit(positions, warmup.background, shares, rate)
 
 
 def _with_background(mixture: Mixture, background: Components, housed: AnyArray) -> Mixture:
     """Add the broad component, through which jumps reach the small modes that have none.
 
-    If the mixture is full, it takes the place of the lowest mode's.
+    If the mixture is full, it takes the place of the lowest mode's. Its weight is the share of the
+    chains that are not housed, and at least one over the room.
     """
     xp = namespace(mixture)
     is_background = xp.arange(mixture.room) == xp.minimum(mixture.count, mixture.room - 1)

@@ -11,11 +11,8 @@ All chains then share a step size, and the adaptation slows down.
 
 Warm-up's stages call ``walk`` and then ``refit``. A ``Run`` holds the chains' state, with axes
 (coordinate, chain), and their ``moves``, in which ``scale`` is each chain's step size and
-``labels`` is its component. The moves take turns in a *cycle* of 16 steps. A density *on the host*
-runs in Python, and a ``KnownDensities`` hands its values for one step to a *kernel*, or compiled
-function. ``advance`` takes one Metropolis step, and ``scan_block`` scans a function over a *block*,
-which is a window, or one step with a ``KnownDensities``. ``size`` is the number of coordinates, and
-``TURN`` is a full circle.
+``labels`` is its component. The moves take turns in a *cycle* of 16 steps. ``size`` is the number
+of coordinates.
 """
 
 import jax
@@ -77,7 +74,8 @@ def walk(
     whether the step was a jump, and the share of the chains that accepted.
     """
     xp = namespace(run.moves.scale)
-    # An eager call evaluates a density on the host between kernels, which then take one step each.
+    # An eager call evaluates a density in plain Python between calls of ``tune``, which then takes
+    # one step with the values that it is given as ``KnownDensities``.
     by_step = density.on_host and xp is np
 
     def block(run: Run, _: None) -> tuple[Run, PyTree]:
@@ -103,10 +101,13 @@ def tune(
 ) -> PyTree:
     """Take a block of steps, each of which nudges the step sizes towards the ``acceptance``.
 
-    Return the next step's number, the state, the step sizes, and the history that ``walk`` gives.
+    A block is a window, or one step if the densities are known beforehand. ``scan_block`` scans
+    over its steps, and ``advance`` takes one. Return the next step's number, the state, the step
+    sizes, and the history that ``walk`` gives.
     """
     dtype = run.state.position.dtype
     num_chains = len(run.state.log_density)
+    # The acceptance rate of many chains is less noisy, so it bears a larger gain.
     gain = (num_chains**0.5 + 1) / (_STEPS_TO_HALVE_THE_GAIN * (jnp.maximum(settled, 0) + 1))
     gain = jnp.minimum(gain, _MOST_SHARED_GAIN)
 
@@ -118,12 +119,14 @@ def tune(
         accepted = info.accepted.astype(dtype)
         own_change = _OWN_GAIN * (accepted - acceptance)
         shared_change = gain * (accepted.mean() - acceptance)
+        # Only a step of a walk that uses the step size says anything about that size.
         for move, due in zip(run.moves.all, step.due, strict=True):
             if move._adapts and not move.is_jump:
                 log_change = jnp.where(settled < 0, own_change, shared_change)
                 scale *= jnp.exp(jnp.where(due, log_change, 0))
         if (is_angle := run.moves.mixture.components.is_angle) is not None:
             # On a circle even the longest step may be accepted too often, and would overflow.
+            # So if all coordinates are angles, the step size is at most a full circle.
             scale = jnp.where(is_angle.all(), jnp.minimum(scale, TURN), scale)
         return (state, scale), (state.position, step.is_jump, accepted.mean())
 
@@ -151,6 +154,8 @@ def with_jumps_tuned(run: Run, latest_rate: AnyArray, usual_rate: AnyArray) -> R
         refresh = xp.where(has_one_mode, tuned, 1).astype(np.float32)
         moves = moves.with_refresh(refresh)
     # Each kind of move gets steps in proportion to how much of the position one of them forgets.
+    # An accepted jump keeps sqrt(1 - refresh**2) of it. A walk's autocorrelation time is about
+    # 3 * size steps, and the share that one step forgets is about 2 over that.
     jump_yield = usual_rate * (1 - xp.sqrt(1 - refresh**2))
     walk_yield = 1 / (1.5 * size)
     jumps = xp.round(CYCLE * jump_yield / (jump_yield + walk_yield)).astype(np.int32)
@@ -175,6 +180,7 @@ def refit(run: Run, positions: AnyArray, counted: AnyArray, settled: AnyArray) -
     num_windows = num_snapshots // 2
 
     if moves.linked:
+        # These are the chances that each position came from each component.
         responsibilities = xp.exp(old.log_shares(positions)) * xp.tile(counted, num_snapshots)[None]
     else:
         members = (moves.labels[None] == component[:, None]) & counted[None]
@@ -198,6 +204,8 @@ def refit(run: Run, positions: AnyArray, counted: AnyArray, settled: AnyArray) -
         new = new._replace(weight=weight)
 
     # During the search, a wider fit must not undo the step sizes that the chains have found.
+    # ``log_volume`` is the log determinant of a Cholesky factor, so this is a width's mean growth.
     log_growth = (new.components.log_volume - old.components.log_volume)[moves.labels] / size
+    # ``tunes`` is false if no move uses the step size.
     compensates = (settled < 0) & moves.tunes
     return run.with_moves(mixture=new, scale=moves.scale * xp.exp(-log_growth * compensates))
