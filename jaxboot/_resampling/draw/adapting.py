@@ -1,14 +1,12 @@
 """Readies a user's function for the data, before the bootstrap draws any resample.
 
-A ``Sample`` holds the data, the statistic and how to resample them. The function is traced on the
-data if JAX can do that, and is otherwise sent to the *host*, to be called from Python on each
-resample. A ``Mode`` says whether the call is inside a trace or *eager*, and in which float type it
-computes. A *unit* is what is resampled: a row, or a cluster of rows.
+The function is traced on the data if JAX can do that. Otherwise it is sent to the *host*, to be
+called from Python on each resample, which only an *eager* call, outside ``jit``, can do. Either way
+it gets the data as it came, only cast to the call's float type. Integers stay integers unless their
+sums could overflow.
 
-Of a statistic's ``_switches``, ``sees_raw_data`` marks a user's function, ``weighted`` one that
-takes weights and not resampled rows, and ``on_host`` one that runs in Python. A sample's ``design``
-maps units to rows, and its ``scheme`` draws the units. ``cast_raw_data`` casts data to a float
-type, and keeps integers unless their sums could overflow.
+A function that takes no weights is handed resampled rows. Its *units*, the rows or clusters that
+are resampled, must then be all of one size, for compiled code to have fixed shapes.
 """
 
 import jax
@@ -24,9 +22,9 @@ from jaxboot.stats import UserStatistic, cast_raw_data, check_weighted
 def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tuple[Sample, Mode]:
     """Return the sample with its function traced or sent to the host, and the mode to run it in.
 
-    A built-in statistic holds no such function, and comes back as it is. Whatever is about to run a
-    user's function calls this first, so that nothing later has to catch a failed trace. A caller
-    that needs compiled code passes ``may_use_host=False``.
+    Only a statistic that ``sees_raw_data`` holds such a function, and any other comes back as it
+    is. Whatever is about to run a user's function calls this first, so that nothing later has to
+    catch a failed trace. A caller that needs compiled code passes ``may_use_host=False``.
     """
     if not sample.statistic._switches.sees_raw_data:
         return sample, mode
@@ -40,6 +38,7 @@ def adapt_statistic(sample: Sample, mode: Mode, may_use_host: bool = True) -> tu
             # The sample keeps these types, since later steps do not see the frequencies' total.
             data = cast_raw_data(sample.data, typed_mode.dtype, int(frequencies.sum()))
             sample = sample._replace(data=data)
+        # The example weights for the trace are those of the rows in the data itself.
         weights = design.observed if sample.statistic._switches.takes_weights else None
         if weights is not None and weights.dtype.kind == "f":
             weights = weights.astype(typed_mode.dtype)
@@ -80,6 +79,7 @@ def _ready_for_rows(statistic: UserStatistic, sample: Sample, data: tuple) -> Us
     design = sample.design
     rows_a_unit = 1
     if design.unit_of_row is not None:
+        # This table of (cluster, row) exists only if all clusters have one size.
         if design.rows_of_unit is None:
             advice = "\nOr pass jb.on_host(function), outside jit."
             # This raises, since the function takes no weights.

@@ -8,10 +8,8 @@ get through. On a CPU several threads, the *lanes*, make those calls side by sid
 is the number of its first resample, and how many it is to make.
 
 A *replicate* is one resample's statistic, as a flat row of *entries*, computed on standardised
-data, and ``scale`` restores the data's units. A ``Mode`` says whether the run is eager, in which
-float type, and on which hardware or mesh. ``hardware.stops_early`` is true of a CPU, where a loop
-of unknown length is free. The ``Runner`` owns the threads and the progress bar, and a ``Kernel`` is
-a jitted function with the named arguments static.
+data, and ``scale`` restores the data's units. The call's ``Mode`` gives the float type, and the
+hardware or mesh. Each program is a ``Kernel``: a jitted function with the named arguments static.
 """
 
 import math
@@ -66,6 +64,7 @@ def replicate(
         rows = jnp.moveaxis(replicate_traced(replicator, stream, count, mode.mesh), -1, 0)
         return rows * (scale if isinstance(scale, Array) else jnp.asarray(scale, rows.dtype))
     if replicator.on_host:
+        # This is a user's function, which sees the raw data, so there is no scale to restore.
         return replicator.run_on_host(stream, count, mode)
     return _replicate_eagerly(replicator, stream, count, mode, scale, gives_up)
 
@@ -159,11 +158,12 @@ def _schedule_for_threads(
     tile = replicator.tile_for(count, hardware)
     width = max(width, replicator.width)
     values_a_call = _REPLICATES_A_CALL * min(width, _WIDE_REPLICATE)
+    # The length of a call's output, in whole tiles of resamples, which is compiled in.
     room = max(values_a_call // (width * tile), 1) * tile
     lanes_by_work = count * cost // _MIN_WORK_FOR_A_THREAD
     lanes_by_memory = _VALUES_IN_ALL_THREADS // (tile * replicator.memory)
     num_lanes = max(min(most_lanes, lanes_by_work, lanes_by_memory), 1)
-    # Each lane gets as many calls.
+    # All lanes get the same number of calls, of about equal length, so that they finish together.
     longest = min(_longest_call(cost, tile, hardware), room)
     num_calls = num_lanes * ceil_div(count, num_lanes * longest)
     resamples_a_call = tile * ceil_div(count, num_calls * tile)
@@ -201,8 +201,10 @@ def _calls(
     the number of values in a replicate. This generator yields after each lane's first call, so that
     the caller can give up early, and again after the last.
     """
+    # The runner owns the threads and the progress bar.
     runner = Runner(mode, "resampling")
     hardware = mode.hardware
+    # ``stops_early`` is true of a CPU, where a loop of unknown length is free.
     if hardware.stops_early and mode.mesh is None:
         schedule = _schedule_for_threads(replicator, count, width, runner.num_lanes, hardware)
     else:
@@ -210,6 +212,7 @@ def _calls(
     program, static, resamples_a_call, num_lanes = schedule
 
     def span(first: int) -> np.ndarray:
+        """Return the span of the call that starts at resample ``first``. The last may be short."""
         return np.array([first, min(resamples_a_call, count - first)], np.int32)
 
     if count <= resamples_a_call and mode.mesh is None:
@@ -234,6 +237,7 @@ def _calls(
         return lane
 
     num_rounds = ceil_div(count, resamples_a_round)
+    # The runner takes all lanes to the end of round 1, and then to the end of the last.
     yield from runner.run(advance, list(range(num_lanes)), (1, num_rounds))
 
 
@@ -268,6 +272,7 @@ def _some_tiles(
     like = jax.eval_shape(tile, numbers)
 
     def write(number: Array, whole: Array) -> Array:
+        """Compute the tile of this number, and write it into its place in the output."""
         start = (number * size).astype(jnp.uint32)
         return write_slice(whole, tile(numbers + start), start, -1)
 
@@ -290,6 +295,7 @@ def _tiles(
     """
 
     def share(inputs: tuple[Replicator, Array, Array], start: Count, length: int) -> Array:
+        """Make one device's ``length`` replicates, from place ``start`` in the call on."""
         replicator, stream, first = inputs
         tile = partial(_tile, replicator, stream, hardware)
         return map_tiles(tile, length, replicator.tile_size(hardware), first + start, axis=-1)

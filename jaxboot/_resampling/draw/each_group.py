@@ -1,22 +1,16 @@
 """The draws of the groups of ``by=``, each of which is resampled apart.
 
-A *sample* is data with its statistic and its way to resample, and ``draw_replicates`` bootstraps
-one: a *replicate* is the statistic of one resample. If the statistic allows it and no cluster spans
-two groups, all groups are drawn at once as a *stack*: one sample that resamples within each group.
-Otherwise they are drawn one after another. Either way the result is flat, with the entries of one
-group after those of another.
+If the statistic allows it and no cluster spans two groups, all groups are drawn at once as a
+*stack*: one sample that resamples within each group. Otherwise ``GroupSamples`` cuts each group's
+sample out of the call's ``Rows``, and they are drawn one after another.
 
-A *metric* is a column of the data that the statistic treats on its own, and a *gap* is a missing
-value. A ``Source`` records what was learned in reading the data, such as its names and warnings. A
-``Mode`` says whether the call is traced, and in which float type it computes. ``stream`` keys the
-random draws.
+Either way the ``Draws`` are flat. They hold an ``origin`` and an ``estimate`` of shape (entries,),
+and ``replicates`` of shape (resamples, entries), with the entries of one group after those of
+another. A ``Stacked`` layout restores the statistic's shape, with a first axis of groups.
 
-``Rows`` is the whole call's data, statistic and options, and ``GroupSamples`` cuts any one group's
-sample out of it. ``Groups`` holds the groups' names, and in ``num_samples`` a 1 for each that was
-drawn and a 0 for the others. ``Draws`` holds an ``origin`` and an ``estimate`` of shape (entries,),
-and ``replicates`` of shape (resamples, entries), where an *entry* is one number of the flattened
-statistic. Its ``layout`` restores the statistic's shape, and a ``Stacked`` one adds a first axis of
-groups.
+A group that is too small to resample is NaN. So is a *metric*, a column that the statistic treats
+on its own, in a group where its *gaps*, or missing values, leave too few rows. The warnings about
+these go into the ``Source``, which records what was learned in reading the data.
 """
 
 from typing import cast
@@ -52,9 +46,11 @@ def draw_groups(
 ) -> tuple[Draws, Source, Groups]:
     """Draw ``count`` replicates for every group, where ``labels`` numbers each row's group.
 
-    Return the draws, the data's ``Source`` with any new warnings, and the groups with a record of
-    which were drawn. A group that is too small to resample is NaN throughout. This is the drawing
-    step of a bootstrap with ``by=``.
+    Return the draws, the data's ``Source`` with any new warnings, and the groups with a
+    ``num_samples`` of 1 for each that was drawn and 0 for the others. A group that is too small to
+    resample is NaN throughout. This is the drawing step of a bootstrap with ``by=``. ``stream``
+    keys the random draws, and ``mode`` says whether the call is traced, and in which float type it
+    computes.
     """
     if rows.kept is not None:
         # Rows that were omitted for their gaps lose their labels too.
@@ -103,6 +99,7 @@ def _all_at_once(
         labels = labels[is_kept]
     stack, stack_source = stack_of(members.stream, rows, labels, num_groups, members.bayesian)
     draws = draw_replicates(stack, count, mode)
+    # A stack's statistic is one array, whose first axis is the groups.
     shape_in_a_group = draws.layout.shapes[0][1:]
     layout = Stacked(draws.layout.structure, (shape_in_a_group,), num_groups)
     source = members.rows.source._replace(warnings=stack_source.warnings + warnings)
@@ -153,6 +150,7 @@ def _draw_each(
     failures: dict[int, UnfittableError] = {}
 
     def draw_one(number: int) -> None:
+        """Draw one group, and record its draws and its source."""
         nonlocal statistic
         sample, source = members.sample(number, statistic)
         drawn[number] = draw_replicates(sample, count, mode)
@@ -196,6 +194,7 @@ def _num_omitted(rows: Rows) -> AnyArray:
     if not (rows.omits and rows.statistic.columnwise and metric_shape(rows.arguments)):
         return rows.source.num_omitted
     gaps = count_gaps(rows.arguments) if rows.has_gaps else 0
+    # The zeros give each metric a count, even if there are no gaps.
     return rows.source.num_omitted + gaps + np.zeros(metric_shape(rows.arguments), int)
 
 

@@ -1,23 +1,19 @@
 """Draws the estimate and the bootstrap replicates of one sample.
 
-A *replicate* is the statistic of one resample, and an *entry* is one number of it. A ``Sample``
-holds all that fixes the replicates: the data, the statistic, the design and the random stream. A
-``Plan`` says how to compute them and holds the estimate, and a ``Mode`` says where and in which
-float type.
+A ``Sample`` holds the data, the statistic, the random stream and the design, whose *scheme* draws a
+weight for each row or cluster. A sample that holds all the groups of ``by=`` is a *stack*.
+``make_plan`` computes the estimate and chooses a *replicator*, which ``replicate`` runs over all
+the resamples. Each replicate is a flat row of *entries*. It is computed in the statistic's *frame*,
+with a centre and scale taken out of the data, so that the compiled *kernel* works on numbers near
+1.
 
-An *eager* call, outside ``jit``, prepares in NumPy on the *host*, around a compiled *kernel*. A
-traced call does all its work in JAX. An eager call on a large device array runs the traced path
-under one ``jit``. Eager calls compute in float32 where that looks safe, and start again in float64
-if the replicates show that it was not. An *outlier* is a value so far beyond the rest that float32
-could not resolve them beside it.
+The call's ``Mode`` selects one of three paths. An *eager* call, outside ``jit``, prepares in NumPy
+on the *host*, around the kernel. A traced call does all its work in JAX. An eager call on a large
+device array runs the traced path under one ``jit``.
 
-A *stack* is a sample that holds all the groups of ``by=``. A *frame* is the centre and scale that a
-statistic takes out of its data, so that the kernel works on numbers near 1.
-
-A sample's *scheme* draws a weight for each unit, which is a row or a cluster, and its *design*
-holds that scheme with the map from units to rows. A statistic is ``on_host`` if it is a user's
-function that JAX cannot trace, so that Python calls it on each resample. A plan's *replicator*
-computes the statistic of a batch of resamples, and ``replicate`` runs it over all of them.
+Eager calls compute in float32 where that looks safe, and start again in float64 if the replicates
+show that it was not. It is not safe beside an *outlier*, a value so far beyond the rest that
+float32 could not resolve them.
 """
 
 from collections.abc import Callable
@@ -95,7 +91,7 @@ def draw_replicates(sample: Sample, num_resamples: int, mode: Mode) -> Draws:
     comparison of data in memory gets its replicates here.
     """
     count = whole_number("num_resamples", num_resamples)
-    # A user's function is traced here, or else marked to run on the host.
+    # A user's function is traced here, or else marked ``on_host``, for Python to call each time.
     sample, mode = adapt_statistic(_cheapest(sample, mode), mode)
     statistic = sample.statistic
     if not mode.eager:
@@ -137,8 +133,8 @@ def _cheapest(sample: Sample, mode: Mode) -> Sample:
     """Return an equivalent sample whose replicates have the same law, and are faster to draw.
 
     ``pool_ties`` may merge equal rows into frequencies, ``expanded_for_sweep`` may spell small
-    frequencies out as rows, and long data gets a scheme that reads its rows in order.
-    ``rowwise=True`` forbids all that.
+    frequencies out as rows, and long data gets a scheme that reads its rows in order. A ``rowwise``
+    sample is left alone: its user asked for that, or it is too short to gain.
     """
     if sample.rowwise:
         return sample
@@ -226,6 +222,7 @@ def _are_valid(sample: Sample, num_entries: int) -> Flag:
     alone. A group also needs at least two rows. ``_draw_in_a_trace`` turns whatever fails into NaN.
     """
     design = sample.design
+    # NumPy's arrays were checked as they were read. Bad traced options clear ``design.valid``.
     arrays = [x for x in jax.tree.leaves(sample.data) if isinstance(x, jax.Array)]
     if not design.is_stack:
         are_finite = [jnp.isfinite(x).all() for x in arrays]
@@ -246,6 +243,7 @@ def _draw_on_device(sample: Sample, count: int, mode: Mode) -> _Drawn:
     caller has named none, a run in float32 is repeated in float64 when it meets an outlier or
     proves too coarse.
     """
+    # JAX's x64 mode counts as asking for float64. None leaves the choice to the program.
     dtype = FLOAT64 if mode.dtype is None and default_float() == FLOAT64 else mode.dtype
     if dtype is not None:
         with mode.with_dtype(dtype).scope():

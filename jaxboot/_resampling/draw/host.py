@@ -1,16 +1,13 @@
 """Replicates of a function that JAX cannot trace, and that so runs on the host, in Python.
 
 The resamples are still drawn by a compiled program, or *kernel*, a *tile* or batch at a time, so
-they are those that any other statistic would get. The function is then called once for each, and
-its answer, as a flat row of *entries*, is a *replicate*. A *unit* is what is resampled: a row, or a
-cluster of rows. A resample is a weight for each unit if the function takes weights, and otherwise a
-list of the units that it picks.
+they are those that any other statistic would get. The design's *scheme* draws them from the key's
+random ``stream``. A resample is a weight for each *unit*, a row or a cluster of rows, if the
+function takes weights. Otherwise it is a list of the units that it picks.
 
-``FromHost`` overrides the methods of ``Replicator``, by which the bootstrap gets any statistic's
-replicates. A *scheme* draws the units from the key's random ``stream``, and its
-``_observed_counts`` weights are those of the data itself. A *design* holds the scheme with the map
-from units to rows. A ``HostCaller`` holds the function and its data: ``caller(rows, weights)``
-calls it, with None for all rows or for no weights, and ``caller.row`` also flattens the answer.
+The function is then called once for each resample, through a ``HostCaller`` that holds it with its
+data. ``caller(rows, weights)`` calls it, with None for all rows or for no weights. ``caller.row``
+also flattens the answer into a row of *entries*, which is the replicate.
 """
 
 from collections.abc import Iterator
@@ -119,14 +116,18 @@ class FromHost(Replicator):
     def _row_weights(self, units: AnyArray) -> np.ndarray:
         """Turn the units' weights into a new NumPy array of the rows' weights.
 
-        Floats take the replicator's type, and counts stay integers. It is a copy because the user's
-        function may write into it.
+        Each row takes its unit's weight, times any sample weight. Floats take the replicator's
+        type, and counts stay integers. It is a copy because the user's function may write into it.
         """
         weights = self.design.row_weights(units)
         return np.array(weights, self.dtype if weights.dtype.kind == "f" else None)
 
     def _resamples(self, stream: AnyArray, mode: Mode) -> Iterator[np.ndarray]:
-        """Yield the resamples in order, for as long as they are wanted, as ``_row`` takes them."""
+        """Yield the resamples in order, for as long as they are wanted, as ``_row`` takes them.
+
+        The kernel draws a tile of them at a time, as many as suit the cache. A built-in scheme is
+        first padded with weightless units, to one of a few sizes.
+        """
         scheme = self.design.scheme
         # Padding is cut off again. A user's own scheme is not padded, and may pick any number.
         length = scheme.size if self.weighted or scheme._switches.allows_padding else None

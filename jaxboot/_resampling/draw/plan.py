@@ -1,16 +1,13 @@
 """Chooses a precision, and the fastest way to make a sample's replicates.
 
-A *sample* holds the data, the statistic and how to resample them. A ``Replicator`` computes its
-*replicates*, the statistic of each resample, a batch at a time in a compiled *kernel*. It works
-within the statistic's *frame*: an origin and a scale that are taken out first, so that the kernel
-sees numbers near 1 and float32 is often enough. A ``Mode`` says whether the call is traced or
-*eager*, and in which float type the kernel computes. A *stack* is a sample that holds all the
-groups of ``by=``.
+A *sample* holds the data, the statistic and the design, whose *scheme* draws a weight for each row
+or cluster. One that holds all the groups of ``by=`` is a *stack*. A ``Replicator`` computes the
+statistic of each resample, a batch at a time in a compiled *kernel*.
 
-A sample's *scheme* draws a weight for each unit, which is a row or a cluster, and its *design* maps
-those to the rows. A scheme is ``plain`` if it draws independent, equal units, and ``smooth`` if it
-is Bayesian. A statistic ``_runs_as_sums`` if it is a function of a few weighted sums, and an
-*outlier* is a value so far beyond the rest that float32 could not resolve them beside it.
+The kernel works within the statistic's *frame*: an origin and a scale that are taken out first, so
+that it sees numbers near 1. Float32 is then often enough, unless the data has an *outlier*, a value
+so far beyond the rest that float32 could not resolve them beside it. The call's ``Mode`` says
+whether it is traced or *eager*, outside ``jit``, and holds the float type once one is named.
 """
 
 import math
@@ -84,6 +81,7 @@ def make_plan(
             may_use_ranks = "ranks" in shortcuts
             replicator, estimate = plan_weights(sample, frame, typed_mode, count, may_use_ranks)
     layout = Layout.of(estimate)
+    # An eager call goes on in NumPy from here.
     estimate = typed_mode.fetch(estimate)
     check_replicates(count, layout.size)
     # An estimate that was computed in float64 keeps its digits, whatever the kernel's type.
@@ -102,8 +100,9 @@ def make_plan(
 def suits_float32(sample: Sample, frame: Frame) -> bool:
     """Tell whether standardising makes float32 safe, unless the data has an outlier.
 
-    Float32 is faster, so an eager call asks this when the caller has named no type. Both the design
-    and the statistic must allow it.
+    Float32 is faster, so an eager call asks this when the caller has named no type. The design must
+    resample single rows, all alike. The statistic then judges by their number, by its frame, and by
+    whether the weights are continuous, as the Bayesian bootstrap's are.
     """
     scheme = sample.design.scheme
     # With strata, clusters or fixed weights, the replicates can vary far less than the rows do.
@@ -145,8 +144,8 @@ def check_total(design: Design) -> None:
     """Raise an error if the data's weights add up to more than 32-bit integers can count.
 
     There is no such limit in JAX's x64 mode. The weights are counts, so a resample's total would
-    otherwise overflow in silence. Only frequencies (``_frequencies``) or multipliers, the fixed
-    factors on rows' weights, can make it so large.
+    otherwise overflow in silence. Only frequencies or multipliers, the fixed factors on rows'
+    weights, can make it so large.
     """
     counted = design.scheme._frequencies is not None or design.multipliers is not None
     if counted and not jax.enable_x64.value:

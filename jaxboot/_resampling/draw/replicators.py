@@ -1,17 +1,16 @@
 """The interface of whatever turns resamples into replicates, and the jackknife that is built on it.
 
-A *tile* is a batch of resamples that are computed together. A ``Noise`` holds the key's random
-stream, and in ``noise.lanes`` the numbers of the tile's resamples. A replicate is the statistic of
-one resample, flattened to a row. A *unit* is what is resampled: a row, or a cluster of rows.
+A replicate is the statistic of one resample, flattened to a row of *entries*. A replicator computes
+a *tile*, or batch, of them from a ``Noise``, which holds the key's random stream and in
+``noise.lanes`` the numbers of the tile's resamples. The *engine*, in ``batches.py``, runs it over
+all the resamples in a compiled *kernel*. An *eager* run, outside ``jit``, calls that many times
+from Python, the *host*.
+
+The jackknife runs in the same way. Each of its *turns* takes the place of a resample, and leaves
+out one group of *units*, the rows or clusters that are resampled.
 
 Costs decide the size of a tile and of a compiled call. They are rough, and 1 is the work of drawing
 one weight and adding it into a mean.
-
-An *entry* is one number of a replicate. The *engine*, in ``batches.py``, runs a replicator over all
-the resamples, in a compiled program called a *kernel*. An *eager* run, outside ``jit``, calls that
-many times from Python, the *host*. The *jackknife* evaluates the statistic less one group of units
-in each *turn*. Of the ``Hardware``, ``stored_tile`` is how many weights suit the cache, and
-``temporaries`` how many values a statistic's evaluations may hold between them.
 """
 
 import jax.numpy as jnp
@@ -51,7 +50,11 @@ class Replicator(Tree):
         raise NotImplementedError
 
     def tile_size(self, hardware: Hardware) -> int:
-        """Return how many resamples to compute at once, for their arrays to fit the cache."""
+        """Return how many resamples to compute at once, for their arrays to fit the cache.
+
+        ``hardware.stored_tile`` is how many weights suit the cache. The number of weights in a
+        resample is inferred from its cost, as if the statistic were an arbitrary function.
+        """
         return max(hardware.stored_tile * COST_OF_A_FUNCTION // self.cost, 1)
 
     def tile_for(self, count: int, hardware: Hardware) -> int:
@@ -80,8 +83,9 @@ class Replicator(Tree):
     def alone(self) -> "Replicator":
         """The replicator that makes only the replicates, if this one wraps it to do more.
 
-        A studentized interval builds on the methods of that inner one. The wrapper in question
-        compiles a user's function once for its estimate, its replicates and its jackknife.
+        A studentized interval builds on the methods of that inner one. The only wrapper is
+        ``AllInOne``, which compiles a user's function once for its estimate, its replicates and its
+        jackknife.
         """
         return self
 
@@ -129,8 +133,9 @@ class Replicator(Tree):
     def calls_at_once(self, hardware: Hardware) -> int:
         """Return how many evaluations of the statistic can hold their temporaries at once.
 
-        This caps a tile of the jackknife or of a studentized interval. The default takes an
-        evaluation to hold one value, and a replicator that has measured its statistic overrides it.
+        This caps a tile of the jackknife or of a studentized interval. ``hardware.temporaries`` is
+        how many values they may hold between them. The default takes an evaluation to hold one
+        value, and a replicator that has measured its statistic overrides it.
         """
         return hardware.temporaries
 

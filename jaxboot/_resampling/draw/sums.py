@@ -1,21 +1,14 @@
 """Replicates of a moment statistic, which is a function of a few weighted sums.
 
-The quantities to be summed are the *terms*, such as x and x**2 for a variance. They are tabulated
-once, with a row for each *unit* (a row of the data, or a cluster). The scheme gives each resample's
-weighted sums of that table, and a ``Finisher`` turns sums into the statistic. The jackknife only
-subtracts a unit's terms from the sums of the whole data.
+The quantities to be summed are the *terms*, such as x and x**2 for a variance. They are taken in
+the statistic's *frame*, with a centre and scale removed, and are tabulated once, with a row for
+each *unit* (a row of the data, or a cluster). The *scheme*, which draws the units' weights, gives
+each resample's weighted sums of that table. A ``Finisher`` turns sums into the statistic, a flat
+row of *entries*. The jackknife only subtracts a unit's terms from the sums of the whole data. A
+*stack* holds all the groups of ``by=``, and has a row of sums for each group.
 
-A *sample* holds the data, the statistic and how to resample them, and a *replicate* is the
-statistic of one resample. A *frame* is the centre and scale that the statistic takes out of its
-data. A *tile* is a batch of resamples. A *stack* holds all the groups of ``by=``, and has a row of
-sums for each group.
-
-A *scheme* draws the units' weights, and its ``_observed_counts`` ones are those of the data itself.
-A *design* maps units to rows, and a row's *multiplier* is a fixed factor on its weight. An *entry*
-is one number of the flattened statistic. A *kernel* is a compiled program, and the *host* is Python
-and NumPy outside it. A ``Mode`` gives the float type, and says whether the call is *eager*, outside
-``jit``. The *engine* runs a ``Replicator`` over all the resamples, through the methods that
-``FromSums`` overrides.
+The *engine* runs ``FromSums`` in a compiled *kernel*, on one *tile*, or batch of resamples, at a
+time. An *eager* call, outside ``jit``, does the rest of its work on the *host*, in NumPy.
 """
 
 import threading
@@ -78,6 +71,7 @@ def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Rep
     shapes = statistic._term_shapes(*sample.data)
     finish = Finisher.of(statistic, shapes, not design.rows_are_units, frame)
     scheme, table, sums = _scheme_and_table(sample, frame, mode, count)
+    # Each group's number of observations, which is its total weight in the data itself.
     totals = group_sums(
         as_float(design.scheme._observed_counts), design.group_of_unit, design.num_groups
     )
@@ -88,8 +82,9 @@ def plan_sums(sample: Sample, frame: Frame, mode: Mode, count: int) -> tuple[Rep
         estimates = jax.vmap(finish)(jnp.asarray(sums_by_group), totals.astype(sums_by_group.dtype))
     else:
         estimates = finish(jnp.asarray(sums), totals[0])[None]
+    # Only an eager call on a CPU, where ``stops_early`` is true, shares its run among threads.
     uses_threads = mode.eager and mode.hardware.stops_early and mode.mesh is None
-    # A statistic that ``calls_lapack`` calls LAPACK, which would keep its kernel to one thread.
+    # LAPACK would keep the kernel to one thread, so a last step that needs it is taken outside.
     finishes_on_host = statistic._switches.calls_lapack and uses_threads
     whole = None if count else Whole(sums_by_group, totals, design.group_of_unit)
     estimate = estimates if design.is_stack else estimates[0]
@@ -141,10 +136,10 @@ class Finisher(Tree):
 
     statistic: Moment
     shapes: tuple[Shape, ...] = static()  # of the statistic's terms, which the row holds in turn
-    # With clusters or multipliers, a last term holds each unit's own weight. Its sum is then the
+    # With clusters or sample weights, a last term holds each unit's own weight. Its sum is then the
     # total weight of the rows, which the scheme does not know.
     last_is_total: bool
-    constants: PyTree
+    constants: PyTree  # what the formula needs besides the sums, such as a variance's ddof
 
     @classmethod
     def of(
@@ -194,8 +189,7 @@ class Finisher(Tree):
     def _of_rows_in_numpy(self, sums: AnyArray, totals: AnyArray) -> Any:
         """Finish all the rows at once, for a statistic whose formula NumPy can broadcast.
 
-        That spares ``of_rows`` a compilation. ``broadcastable`` gives the totals further axes, so
-        that they broadcast against the sums.
+        That spares ``of_rows`` a compilation. The shapes are as in that method.
         """
         if self.last_is_total:
             totals = sums[:, -1]
@@ -242,7 +236,9 @@ class FromSums(Replicator):
     def tile_for(self, count: int, hardware: Hardware) -> int:
         """Return the size of a tile for an eager run of ``count`` resamples on a CPU.
 
-        A few resamples of long data get a smaller tile, as the rest of a whole one would be costly.
+        The usual tile is halved if the scheme sums in steps that must fit the first-level cache,
+        and grows for short data. A few resamples of long data get a smaller tile, as the rest of a
+        whole one would be costly. It holds half of them, rounded up to whole vectors of 16.
         """
         usual = TILE if self.scheme._takes_small_steps(self.terms.shape[1]) else 2 * TILE
         tile = min(self.tile_size(hardware), max(usual, _LEAST_WEIGHTS_A_TILE // self.scheme.size))
@@ -253,7 +249,7 @@ class FromSums(Replicator):
 
     @property
     def width(self) -> int:  # type: ignore[override]
-        """The values a resample that the kernel returns, if those are sums and not the statistic.
+        """How many sums the kernel returns for each resample, or 1 if it returns the statistic.
 
         The engine sizes a call's output by the greater of this and the statistic's entries.
         """
@@ -295,6 +291,7 @@ class FromSums(Replicator):
         step = ceil_div(_JACKKNIFE_SUMS_A_BLOCK, self.terms.shape[1])
 
         def of_block(block: AnyArray) -> np.ndarray:
+            """Finish the sums less each row of units, each of which takes 1 from the total."""
             sums, totals = whole.around(block[:, 0])
             return self.finish.of_rows(sums - self.terms[block].sum(1), totals - block.shape[1])
 
@@ -312,11 +309,13 @@ class FromSums(Replicator):
         dtype = self.terms.dtype
         group_size = groups.shape[1]
         whole = jax.tree.map(jnp.asarray, self.whole)
+        # Whether there can be so many observations that float32 needs the first-order change.
         may_be_many = (
             self.scheme._frequencies is not None or self.scheme.size > MAX_EXACT_EVALUATIONS
         )
 
         def without_one_group(first_unit: Array, removed: Array) -> Array:
+            """Finish the sums of the group of ``first_unit``, less the terms ``removed``."""
             own_sums, own_totals = whole.around(first_unit[None])
             sums = own_sums[0].astype(dtype)
             total = own_totals[0].astype(dtype)

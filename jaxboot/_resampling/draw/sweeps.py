@@ -2,18 +2,13 @@
 
 The rows are sorted once. A *sweep* is one pass over them in that order, which keeps running sums of
 the weights for a whole *tile*, or batch, of resamples. The resamples lie along the last axis, so
-each step is a vector addition. The statistic does the sweep, and this module draws its weights.
-``FromSweeps`` overrides the methods of ``Replicator``, by which the *engine* gets the *replicates*,
-each resample's statistic as a flat row of *entries*, a tile at a time. A ``Noise`` holds the tile's
-random stream and resample numbers.
+each step is a vector addition. The statistic does the sweep, and this module draws its weights. The
+*engine* asks ``FromSweeps`` for one tile after another, with a ``Noise`` that holds the random
+stream and the tile's resample numbers.
 
-A *unit* is what is resampled: a row, or a cluster of rows. A row's *slot* is where its unit's
-weight lies in the tile's table, and its *multiplier* is a fixed factor on that weight.
-
-A *scheme* draws the units' weights, and a *design* holds it with the map from units to rows.
-``constants`` are what the statistic needs besides its data, such as a quantile's levels. Of the
-``Hardware``, ``stored_tile`` is how many values suit the cache, and ``temporaries`` how many may be
-held in all.
+The design's *scheme* draws a table of weights for the *units*, which are rows or clusters of rows.
+A row's *slot* is where its unit's weight lies in that table, and its *multiplier* is a fixed factor
+on that weight, such as a sample weight.
 """
 
 import jax.numpy as jnp
@@ -37,7 +32,7 @@ class FromSweeps(Replicator):
 
     design: Design
     statistic: Statistic
-    constants: PyTree
+    constants: PyTree  # what the statistic needs besides its data, such as a quantile's levels
     prepared: PyTree  # what the statistic made of the data, with the ``order`` that sorts its rows
     counts: Counts | None  # which draws a classical resample as bytes, four to a 32-bit word
     dtype: np.dtype = static()
@@ -60,7 +55,10 @@ class FromSweeps(Replicator):
     def tile_size(self, hardware: Hardware) -> int:
         """Return how many resamples the engine should put in a tile.
 
-        That is as many whole vectors of them as fit the cache, or fewer if memory is short.
+        That is as many whole vectors of them as fit the cache, or fewer if memory is short. The
+        hardware's ``stored_tile`` is how many values suit the cache, and its ``temporaries`` is an
+        allowance of values in memory, of which a sweep may take four times as many. A resample is
+        charged its column of the table, or a value for every four rows if that is more.
         """
         units_a_word = 1 if self.counts is None else 4
         words = self.design.scheme.size // units_a_word
@@ -69,7 +67,7 @@ class FromSweeps(Replicator):
         return max(min(by_cache, by_memory), 1)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
-        """Return the statistic of the tile's resamples, as (resamples, entries), from one sweep."""
+        """Return the statistic of the tile's resamples, a flat row for each, from one sweep."""
         rows = self.statistic._evaluate_tile(self.constants, self.prepared, self._tile(noise))
         return rows.reshape(len(noise), -1).astype(self.dtype)
 
@@ -82,6 +80,7 @@ class FromSweeps(Replicator):
         design = self.design
         scheme = design.scheme
         if self.counts is None:
+            # The table is written to memory once, or XLA would draw it again wherever it is read.
             table = stored(lambda: scheme._weights_by_unit(noise, self.dtype))
             slots = lax.iota(jnp.int32, scheme.size)
         else:

@@ -5,23 +5,15 @@ function over resampled rows. ``FromRanks`` draws a quantile's order statistics 
 ``plan_weights`` picks one of these, or a *sweep* (one pass over sorted rows that serves many
 resamples, in ``sweeps.py``), or calls from Python on the *host* (``host.py``).
 
-A *sample* holds the data, the statistic and how to resample them, and a *replicate* is the
-statistic of one resample. A *unit* is what is resampled: a row, or a cluster of rows. A *tile* is a
-batch of resamples. A *frame* is the centre and scale that a statistic takes out of its data. The
-statistic *prepares* the data once, for instance by sorting it, and its *constants* are whatever
-else it needs. A *footprint* is the work and the memory of one evaluation, estimated from its trace.
+The statistic first *prepares* the data, once: it takes out its *frame*, a centre and a scale, and
+may sort the rows. Its *constants* are whatever else it needs. The design's *scheme* then draws the
+*units*, which are rows or clusters of rows. Each replicate is a flat row of *entries*.
 
-A *scheme* draws the units, and its ``_observed_counts`` weights are those of the data itself. A
-*design* holds the scheme with the map from units to rows. The ``_switches`` of a statistic or a
-scheme say which shortcuts it allows. An *entry* is one number of the flattened statistic. A
-``Mode`` gives the float type, and says whether the call is *eager*, outside ``jit``. A *kernel* is
-a compiled program.
-
-Each class here overrides the methods of ``Replicator``, by which the *engine* runs it over all the
-resamples. The engine asks its ``replicates`` for ``tile_size`` resamples at a time, and the
-jackknife asks its ``without`` for *turns* that each leave some units out. The ``cost`` of one
+The *engine* runs each ``Replicator`` in a compiled *kernel*, which an *eager* call, outside
+``jit``, calls many times. It asks ``replicates`` for one *tile*, or batch of resamples, at a time.
+The jackknife asks ``without`` for *turns* that each leave some units out. The ``cost`` of one
 resample, in which drawing and adding one weight is 1, sets the length of a compiled call and the
-number of threads, and its ``memory``, in values, limits those threads.
+number of threads. Its ``memory``, in values, limits those threads.
 """
 
 import math
@@ -90,6 +82,7 @@ def plan_weights(
     data = sample.data
     design = sample.design
     may_sweep = may_use_ranks and _sweeps(sample)
+    # A sample draws ranks if it is quantiles of one column, under the plain bootstrap of rows.
     draws_ranks = may_use_ranks and sample.draws_ranks
     # If no kernel is to evaluate the statistic, NumPy can, and the data then needs no padding.
     in_numpy = mode.eager and switches.takes_numpy and (draws_ranks or not count)
@@ -111,6 +104,7 @@ def plan_weights(
     observed_weights = general.row_weights(design.scheme._observed_counts)
     if not (draws_ranks or in_numpy):
         general, layout = _measured(general, observed_weights, mode, count)
+        # ``stops_early`` is true of a CPU, where a choice between tasks at run time is free.
         if isinstance(statistic, UserStatistic) and mode.eager and mode.hardware.stops_early:
             return _all_in_one(general, statistic.jackknifes, layout, sample.stream, mode)
     estimate = statistic._value_of(constants, prepared, observed_weights, mode)
@@ -127,7 +121,8 @@ def plan_weights(
 def _sweeps(sample: Sample) -> bool:
     """Tell whether the statistic can be computed by sweeps, and the sample is long enough to gain.
 
-    A sweep draws its counts in a way of its own. Groups of ``by=`` that share clusters have a
+    A sweep takes no frequencies. It draws its counts in a way of its own, which a ``rowwise``
+    sample forbids, as that must get the usual weights. Groups of ``by=`` that share clusters have a
     ``link``, and must all draw alike, so their length is the number of those clusters, and not of
     their own rows.
     """
@@ -173,7 +168,8 @@ def _measured(
     """Trace one evaluation, and return the replicator with its footprint, and the output's layout.
 
     A statistic whose replicates or temporaries would be too large is refused before it has run. The
-    footprint later decides how many resamples make a tile.
+    footprint is the work and the memory of one evaluation, estimated from the trace, and later
+    decides how many resamples make a tile.
     """
     arguments = general.statistic, general.constants, general.prepared, weights
     trace = evaluate.trace(*arguments)
@@ -200,7 +196,7 @@ def _all_in_one(
     on a CPU does this, so that it compiles the function once and not three times.
     """
     scheme = general.design.scheme
-    # Only a posterior, whose weights are smooth, has no use for BCa.
+    # The jackknife serves BCa, for which a posterior, with its continuous weights, has no use.
     needs_jackknife = jackknifes and not scheme._switches.has_continuous_weights
     groups = scheme._jackknife_groups(MAX_EXACT_EVALUATIONS) if needs_jackknife else None
     replicator = AllInOne(general, groups)
@@ -230,7 +226,8 @@ class FromRanks(Replicator):
     ) -> "FromRanks":
         """Set up the quantiles at ``levels``, which may repeat or be in any order.
 
-        The quantile at level q lies at position ``q * (n - 1)`` of the sorted ``values``.
+        The quantile at level q lies at position ``q * (n - 1)`` of the sorted ``values``. An eager
+        call pads those to one of a few lengths, so that data of other sizes shares its kernel.
         """
         rising, places = np.unique(levels, return_inverse=True)
         law = scheme._rank_law(rising)
@@ -278,7 +275,7 @@ class FromWeights(Replicator):
     prepared: PyTree
     dtype: np.dtype = static()
     id_columns: Columns = static(default=())  # each (array, column) that holds the clusters' ids
-    footprint: Footprint = static(default=Footprint(0, 0))
+    footprint: Footprint = static(default=Footprint(0, 0))  # one evaluation's memory and work
 
     @property
     def memory(self) -> int:  # type: ignore[override]
@@ -307,7 +304,11 @@ class FromWeights(Replicator):
         return max(COST_OF_A_FUNCTION * self.longest_array, self.footprint.work)
 
     def tile_size(self, hardware: Hardware) -> int:
-        """Return as many resamples as the cache, the time of a call and the memory all allow."""
+        """Return as many resamples as the cache, the time of a call and the memory all allow.
+
+        ``hardware.stored_tile`` is how many values suit the cache, and ``hardware.call`` how much
+        work may pass between two returns to Python.
+        """
         by_data = hardware.stored_tile // self.longest_array
         by_time = hardware.call // self.cost
         return max(min(by_data, by_time, self.calls_at_once(hardware)), 1)
@@ -327,7 +328,8 @@ class FromWeights(Replicator):
     def row_weights(self, unit_weights: AnyArray) -> Any:
         """Turn the units' weights into the rows', casting any floats to the kernel's type.
 
-        These are the weights that the statistic takes. Counts stay integers.
+        A row takes its unit's weight, times any sample weight. These are the weights that the
+        statistic takes. Counts stay integers.
         """
         weights = self.design.row_weights(unit_weights)
         return weights.astype(self.dtype) if weights.dtype.kind == "f" else weights
@@ -399,6 +401,7 @@ class FromRows(FromWeights):
         def all_but(group: Array) -> Array:
             # The i-th kept unit is i plus the number of left-out units that come before it. Those
             # are the ones that have at most i kept units before them.
+            """Return the flat statistic of the units that are not in ``group``, in their order."""
             numbers = lax.iota(jnp.int32, self.design.scheme.size - len(group))
             kept_before = jnp.sort(group) - lax.iota(jnp.int32, len(group))
             method = "compare_all" if len(group) <= _MOST_COMPARED else "scan"

@@ -1,4 +1,4 @@
-"""Ids of their own for the copies of a cluster that a resample holds.
+"""Give the copies of a cluster in a resample ids of their own.
 
 A function that groups its rows by user would merge two copies of one user, and its standard error
 would come out too small. So the k-th cluster that is drawn takes the id of the data's k-th cluster,
@@ -7,8 +7,9 @@ which keeps the column's type and its set of values.
 A column is taken for ids if it has one value for each cluster, and if a few trial calls show that
 the function does not care which value that is. A year that serves as a regressor stays as it is.
 
-A unit is what is resampled, which here is a cluster. A ``HostCaller`` runs the user's function on
-chosen rows of the data, and ``ClusterIdColumns`` tell it to take some columns from other rows.
+The trials go through a ``HostCaller``, which runs the user's function in Python on chosen rows of
+the data. ``ClusterIdColumns`` tell it to take some columns from other rows. A unit, the thing that
+is resampled, is here always a cluster.
 """
 
 from collections.abc import Iterator

@@ -5,9 +5,6 @@ outcomes, of which the mean or a ratio is wanted. Both become a ratio of two tot
 which ``infer/adjustment.py`` then regresses on the covariates.
 
 A cluster's covariates are their means over its rows, and are kept with the weight of those rows.
-
-``options`` holds the call's design, which is its strata, clusters, frequencies and sample weights.
-A ``Source`` holds what the result must know of the user's data, such as its column names.
 """
 
 from typing import Any, NamedTuple
@@ -45,10 +42,10 @@ class Units(NamedTuple):
     numerators: AnyArray
     denominators: OptionalArray  # one column or one for each metric, unless all are 1
     covariates: AnyArray  # NaN where one is missing
-    options: DesignOptions
+    options: DesignOptions  # the units' strata, clusters, frequencies and sample weights
     shape: Shape  # of the metrics
     name: str  # of the statistic
-    source: Source
+    source: Source  # what the result must know of the user's data, such as its column names
     # For clusters, the weight of the rows behind each covariate's mean. Rows have none.
     sizes: OptionalArray = None
 
@@ -107,8 +104,7 @@ def read_units(
         check_positive(label, column, or_zero=True)
 
     xp = namespace(arrays)
-    # ``broadcastable`` appends axes of length 1, so that one denominator broadcasts with many
-    # metrics.
+    # One column of denominators may serve many metrics.
     columns: list[Any] = [as_float(array) for array in broadcastable(*arrays)]
     num_omitted: Any = np.zeros(shape, int) if omits and shape else 0
     if keep is not None:
@@ -203,6 +199,7 @@ def by_cluster(units: Units, groups: AnyArray) -> tuple[Units, AnyArray]:
     first_rows = cells.first_rows[occupied]
     # A cluster that spans groups is still drawn whole, and one that spans strata is still refused.
     options = options._replace(frequencies=None, sample_weights=None).rows(first_rows)
+    # If no cluster was split, each unit is a whole cluster and needs no label.
     if cells.count == clusters.count:
         options = options._replace(clusters=None)
     of_cells = units._replace(
@@ -226,4 +223,5 @@ def _split_by(cells: Numbering, labels: OptionalArray) -> Numbering:
     label_of_first_row = labels[cells.first_rows][cells.of_row]
     if not (labels != label_of_first_row).any():
         return cells
+    # Each pair of a set and a label gets a distinct code, and the codes are numbered from 0.
     return numbered("clusters", cells.of_row * (1 + np.int64(labels.max())) + labels)

@@ -5,9 +5,8 @@ a row for each observation. A metric is one column, for a statistic that treats 
 gap is a missing value, and ``omits`` says that ``nan_policy`` is ``"omit"``. Padding is a row whose
 frequency or sample weight is 0, and which may therefore hold anything.
 
-An accelerator keeps a large array of an eager call, which is then said to stay there. Smaller ones
-are checked in NumPy, on the host. ``sent_over`` puts large host arrays on the accelerator, and
-``namespace`` gives NumPy or ``jax.numpy``, as suits its arguments.
+Outside ``jit``, data is checked in NumPy, on the host. But if there is an accelerator, large arrays
+are sent over to it and stay there, and are checked by one compiled program.
 """
 
 import functools
@@ -67,7 +66,8 @@ class Source(NamedTuple):
 def merge_sources(control: Source, treatment: Source) -> Source:
     """Check that the two samples of a comparison have matching columns, and describe both.
 
-    The comparison has one result, which needs one ``Source``. It goes to the control's device, or
+    The comparison has one result, which needs one ``Source``. That keeps the column names if the
+    two agree, and adds up their omissions and warnings. The result goes to the control's device, or
     to the treatment's if the control lies on the host.
     """
     names = control.column_names, treatment.column_names
@@ -142,6 +142,7 @@ def read_data(
     check_shapes(name, list(parts), arrays)
     # Columns are paired by position, so names that would pair them otherwise are refused.
     check_column_order(parts, paired=columnwise)
+    # If gaps are omitted, those in the padding go with the rest, and need no filling.
     masks = [] if omits else _masks_of_real_rows(weights, len(arrays[0]))
     jax_parts = [x for x in parts.values() if isinstance(x, jax.Array) and not is_traced(x)]
     home = home_of(jax_parts)
@@ -162,6 +163,7 @@ def read_data(
         xp = namespace(arrays)
         arrays = [xp.asarray(array) for array in arrays]
 
+    # Results that go back to JAX take the widest float type of the user's JAX arrays.
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *map(float_type, jax_parts)))
     num_omitted = 0 if keep is None else len(keep) - int(keep.sum())
     # A dict's parts are matched by their keys, whatever order it lists them in.

@@ -103,8 +103,8 @@ def read_design(data: PyTree, bayesian: bool, options: DesignOptions) -> Design:
     """Check the options, whose columns are arrays already, and return the design they ask for.
 
     ``data`` is the statistic's arguments, which give the number of rows and any automatic length of
-    blocks. With strata the scheme is ``unbiased``: it corrects the variance, which a plain resample
-    understates in a small stratum.
+    blocks. With strata each resample first leaves out one observation of each stratum. That makes
+    the variance ``unbiased``, where a plain resample understates it in a small stratum.
     """
     size = len(jax.tree.leaves(data)[0])
     if options.blocks is not None or isinstance(options.scheme, Blocks):
@@ -137,7 +137,8 @@ def _cluster_design(
 ) -> Design:
     """Return the design that resamples whole clusters, within their strata if there are any.
 
-    ``labels``, ``strata`` and ``frequencies`` have an entry for each row.
+    ``labels``, ``strata`` and ``frequencies`` have an entry for each row. The frequencies serve
+    only to find the empty clusters of a traced call. An eager call has dropped those already.
     """
     # ``numbered`` gives each row's cluster as a number from 0, and each cluster's first row.
     # A trace cannot count its clusters in advance, so there ``first_rows`` has an entry a row.
@@ -266,7 +267,8 @@ def _read_sample_weights(weights: AnyArray, frequencies: AnyArray) -> tuple[Opti
 def reason_for_weights(bayesian: bool, options: DesignOptions, design: Design) -> str | None:
     """Name what rules out handing resampled rows to a plain function, or return None.
 
-    In each of these cases the statistic must take weights. The name goes into an error message.
+    In each of these cases the statistic must take weights. The name goes into an error message. A
+    scheme has no indices if it draws only weights, and cannot list the units that a resample picks.
     """
     reasons = {
         "the Bayesian bootstrap": bayesian,

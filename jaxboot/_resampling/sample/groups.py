@@ -2,11 +2,8 @@
 
 ``by`` is one column of labels or several. A group's key is its label in each of them, and groups
 are numbered in the order of their keys. A result keeps the numbers that the statistic returns, its
-entries, in one flat row, with one group's after another's.
-
-A sample is the data that is resampled for one group, so a difference of two groups has two. A
-``Layout`` holds the structure and the shapes of the statistic's pytree, and turns such a flat row
-back into it.
+entries, in one flat row, with one group's after another's. A ``Layout`` turns such a row back into
+the statistic's own pytree.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -40,7 +37,8 @@ class Groups(NamedTuple):
     keys: tuple[Key, ...]
     columns: tuple[str | None, ...]  # the names of the columns of by=
     is_single: bool  # whether by= was one column, and not a tuple of them
-    num_samples: tuple[int, ...] = ()  # behind each; none if it could not be resampled
+    # How many samples lie behind each: 1, or 2 for a difference, or 0 if it could not be resampled.
+    num_samples: tuple[int, ...] = ()
     reference: Key = ()  # the group that they are set against, if any
     lacking: tuple[int, ...] = ()  # the result's entries whose column has no data in their group
     are_linked: bool = False  # whether a group shares clusters with the one that it is set against
@@ -139,6 +137,7 @@ def read_groups(
     group_of_row = ranked[0][0]
     for ranks, distinct in ranked[1:]:
         group_of_row = np.unique(group_of_row * len(distinct) + ranks, return_inverse=True)[1]
+    # Any row of a group shows its label in each column, and those make its key.
     a_row_of_each = np.empty(group_of_row.max() + 1, np.intp)
     a_row_of_each[group_of_row] = np.arange(size)
     labels_by_column = []

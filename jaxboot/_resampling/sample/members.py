@@ -1,13 +1,13 @@
 """Make each group of ``by=`` a sample of its own, for when the groups are drawn one at a time.
 
-A stream is the random state from which a sample's weights are hashed. Each group has its own
-substream of the call's. But groups that share clusters are linked: they take one stream and one
-scheme over all their clusters, so that a cluster has the same weight in each of them.
+A sample is the group's data with its statistic, its design and its stream, the random state from
+which its weights are hashed. The design's scheme draws a weight for each unit, which is a row or a
+cluster. A row's weight is its unit's, times any fixed multiplier. Each sample comes with a
+``Source``, which describes the user's data for the result.
 
-``Rows`` holds the whole call's data, statistic and options. A scheme draws a weight for each unit,
-which is a row or a cluster. A design holds the scheme, each row's unit, and any multipliers: fixed
-factors on the rows' weights. A sample is data with its statistic, design and stream, and a
-``Source`` describes the user's data for the result.
+Each group has its own substream of the call's. But groups that share clusters are linked: they take
+one stream and one scheme over all their clusters, so that a cluster has the same weight in each of
+them.
 """
 
 from functools import cached_property
@@ -30,8 +30,9 @@ from jaxboot.weights import GROUP_BRANCH, Design
 class GroupSamples:
     """Makes the sample of any one group from the rows of the whole call.
 
-    ``labels`` holds each row's group number. ``links`` holds for each group the lowest number among
-    those that it is linked with, which is called its link, or -1 if it shares no cluster.
+    ``rows`` holds the call's data, statistic and options, and ``labels`` each row's group number.
+    ``links`` holds for each group the lowest number among those that it is linked with, which is
+    called its link, or -1 if it shares no cluster.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class GroupSamples:
         # drawing equal rows together. So all that are linked do the same.
         if link is not None and rows.has_gaps:
             rows = rows._replace(rowwise=True)
+        # The branch keeps the groups' substreams apart from others of the same number.
         stream = substream(self.stream, number if link is None else link, GROUP_BRANCH)
         if is_traced(self.labels):
             return self._masked(stream, rows, number, link)

@@ -21,8 +21,8 @@ from jaxboot.stats import broadcastable
 def present_entries(arrays: Sequence[AnyArray]) -> AnyArray:
     """Tell for each row and metric whether no array has a gap there, as a ratio needs both.
 
-    A metric gives weight to these rows alone. ``arrays`` are the statistic's arguments, and
-    ``broadcastable`` makes them broadcast together. Only NaN differs from itself.
+    A metric gives weight to these rows alone. ``arrays`` are the statistic's arguments. Only NaN
+    differs from itself.
     """
     return functools.reduce(operator.and_, (array == array for array in broadcastable(*arrays)))
 
@@ -30,8 +30,8 @@ def present_entries(arrays: Sequence[AnyArray]) -> AnyArray:
 def with_gaps_filled(array: AnyArray) -> AnyArray:
     """Fill each column's gaps with its own values, so that its centre and scale stay much the same.
 
-    NumPy repeats the column's values in turn. A trace uses its least value. A gap gets no weight,
-    but left as NaN it would still spoil its column's sums.
+    Concrete data repeats the column's values in turn, and traced data takes its least value. A gap
+    gets no weight, but left as NaN it would still spoil its column's sums.
     """
     if is_traced(array):
         return jnp.where(array == array, array, jnp.nan_to_num(jnp.nanmin(array, 0, keepdims=True)))

@@ -1,20 +1,16 @@
 """Replace a sample's tied units by a short table with frequencies, which is faster to resample.
 
 A unit is what is resampled: a row, or a cluster. Rows tie if they are equal, and clusters if their
-sums are. Resampling the table by its frequencies has the same law as resampling the units. A scheme
-is what draws the units' weights, and its ``_frequencies`` holds their frequencies, if it has any.
+sums are. Resampling the table by its frequencies has the same law as resampling the units. Only a
+long call tries this: one with enough rows to repay the compilation.
 
-Some statistics of ranks have a faster kernel (the compiled program that computes the replicates),
-the sweep, which runs through the rows in order and takes no frequencies. For those, a table must be
-much shorter to pay. A long call is one with enough rows for such shortcuts to repay their
-compilation.
+A sample's design holds the scheme, which draws the units' weights, and any multipliers, which are
+fixed factors on the rows' weights. Pooling replaces the scheme by one over the ``units`` of a
+``Pooling``, whose ``counts`` become their frequencies.
 
-A sample holds the data, the statistic, the design and the random stream. The design holds the
-scheme, each row's cluster if there are any, and the multipliers, which are fixed factors on the
-rows' weights. ``_switches`` lists facts about a statistic or a scheme, and a ``smooth`` scheme is
-the Bayesian bootstrap's. A ``Pooling`` lists the ``units`` that are left, with the ``counts`` that
-they stand for. ``run_where_it_lies`` calls a function, as one compiled program if an argument is a
-large array on an accelerator.
+Some statistics of ranks have a faster kernel, or compiled program, than the general one. It sweeps
+through the sorted rows, and takes no frequencies. For those a table must be much shorter to pay,
+and a long table of small frequencies is better expanded into rows.
 """
 
 from contextlib import suppress
@@ -44,10 +40,10 @@ _SWEEP_GAIN = 8  # how many swept rows cost as much as one row of a table in the
 def pool_ties(sample: Sample) -> Sample:
     """Return an eager call's sample with its ties pooled, where that pays, and else as it is.
 
-    A long call tries this before it draws. Clusters are pooled only if the statistic
-    ``_runs_as_sums``, which means that it is a function of sums. Rows are pooled only if it takes
-    weights, and is no quantile whose ranks can be drawn directly. A linked group, which shares its
-    clusters' draws with another, is left alone.
+    A long call tries this before it draws. Clusters are pooled only if the statistic is a function
+    of sums. Rows are pooled only if it takes weights, and is no quantile whose ranks can be drawn
+    directly. A linked group, which shares its clusters' draws with another, is left alone. So is
+    any scheme but those of the classical and the Bayesian bootstrap, such as one of blocks.
     """
     statistic, design = sample.statistic, sample.design
     is_built_in = isinstance(design.scheme, Segments | Multinomial | Dirichlet)
@@ -75,8 +71,9 @@ def _find(tables: list[AnyArray], scheme: Scheme, gain: int = _LEAST_GAIN) -> Po
 def _scheme_of(scheme: Scheme, units: np.ndarray, frequencies: np.ndarray | None) -> Scheme:
     """Return a scheme like this one for only these ``units``, which have these frequencies.
 
-    It draws the weights of a pooled or an expanded table. It keeps the strata, their correction for
-    bias, and how they nest in the groups of ``by=``.
+    It draws the weights of a pooled or an expanded table. It is Bayesian if this one's weights are
+    continuous. It keeps the strata, their correction for bias, and how they nest in the groups of
+    ``by=``.
     """
     strata, num_strata = scheme._stratification()
     if frequencies is None and num_strata == 1 and not scheme._has_unbiased_variance:
@@ -182,6 +179,7 @@ def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
     rows = np.arange(design.scheme.size).repeat(2)
     repeated = run_where_it_lies(select_rows, pooled.data, rows)
     for _ in range(_TRIALS):
+        # Each copy has half its row's frequency on average, as a Bayesian or a classical weight.
         means = design.scheme._observed_counts[rows] / 2
         halves = rng.gamma(means) if is_smooth else rng.poisson(means)
         halves = halves if design.multipliers is None else halves * design.multipliers[rows]
@@ -217,8 +215,8 @@ def row_by_row(sample: Sample) -> Sample:
 def expanded_for_sweep(sample: Sample) -> Sample:
     """Expand a long table of small frequencies into repeated rows, if the sweep is then faster.
 
-    A long call tries this before it draws, if it has pooled no ties. Any other sample comes back as
-    it is.
+    It is if the frequencies average under ``_SWEEP_GAIN``. A long call tries this before it draws,
+    if it has pooled no ties. Any other sample comes back as it is.
     """
     scheme = sample.design.scheme
     if (

@@ -1,23 +1,18 @@
 """Step 1 of a bootstrap: turn a call's arguments into a ``Sample``, which fixes its replicates.
 
 ``read_rows`` checks the data and drops the rows that are omitted. ``sample_of`` then adds the
-design, for all those rows or for one group of them. These words are used throughout:
+design, for all those rows or for one group of ``by=``. A sample that holds all the groups at once
+is a stack.
 
-- A unit is what is resampled: a row, or a cluster of rows.
-- A design holds a scheme, which draws a weight for each unit, and maps those weights to the rows.
-- A stream is the random state from which the weights are hashed.
-- A metric is one column, for a statistic that treats its columns apart. A gap is a missing value.
-- An entry is one number of the statistic, once that is flattened into a row.
-- A stack is one sample that holds all the groups of ``by=``.
+What is resampled is a unit: a row, or a cluster of rows. The design's scheme draws a weight for
+each unit, by hashing a random state called the stream. A row's weight is its unit's, times any
+fixed multiplier such as a sample weight. The design's ``observed`` holds the rows' weights in the
+data itself.
 
-A design's multipliers are fixed factors on the rows' weights, such as sample weights, and its
-``observed`` holds the rows' weights in the data itself. A scheme's ``_frequencies`` holds its
-units' frequencies, if it has any. ``_switches`` lists facts about a statistic or a scheme. Data
-stays on a device if it is too large to copy from an accelerator, and ``run_where_it_lies`` then
-runs a function there as one program. A ``Source`` holds what a result must know of the user's data.
-
-Groups are linked if they share clusters. A contrast is an effect, such as a difference, between two
-groups or columns. To pool ties is to draw one total weight for each set of equal units.
+A statistic that treats its columns apart has a metric in each, and each metric omits its own gaps,
+or missing values. The statistic's numbers are kept in a flat row of entries. Data that is too large
+to copy from an accelerator stays there, and ``run_where_it_lies`` then runs a function on it as one
+compiled program.
 """
 
 from operator import itemgetter
@@ -124,15 +119,15 @@ class Sample(Tree):
     shared_strata: OptionalArray = None  # in a comparison, its strata's numbers among both groups'
     id_columns: Columns = static(default=())  # in which each copy of a cluster gets its own id
     rowwise: bool = True  # whether its weights must be those of ``jb.weights``
-    link: int | None = static(default=None)  # groups with the same one share their clusters' draws
-    num_covariates: int = 0  # if its data is what a regression on so many leaves
-    limits: tuple[AnyArray, AnyArray] | None = None  # then the range of the data before it
+    link: int | None = static(default=None)  # equal in groups that share clusters and draws
+    num_covariates: int = 0  # how many have been regressed out of its data
+    limits: tuple[AnyArray, AnyArray] | None = None  # the data's range before that regression
     # Filled in once it has been drawn from.
     is_pooled: bool = False  # whether units that tie were drawn together
     ties: Ties | None = None  # if those are clusters, whose rows all stay in the data
     estimate: OptionalArray = None
-    has_outlier: Flag = False
-    dtype: Any = static(default=None)
+    has_outlier: Flag = False  # whether a value is too far from the rest for float32
+    dtype: Any = static(default=None)  # the float type in which its replicates were computed
     derived: Derived | None = None
     chosen: tuple[int, ...] | None = static(default=None)  # a stack's groups, in a comparison
 
@@ -157,13 +152,13 @@ class Sample(Tree):
     def frame(self) -> Frame:
         """Return the centre and scale that the statistic takes out of the data, to keep digits.
 
-        Resamples are computed on the data so standardized. A stack has a frame for each group. Its
-        ``sketch_groups`` is a few typical and extreme rows of each, with the groups as further
+        Resamples are computed on the data so standardised. A stack has a frame for each group,
+        found from a sketch: a few typical and extreme rows of each, with the groups as further
         columns.
         """
         if self.design.is_stack:
             return self.statistic.frame(*sketch_groups(self.data, self.design))
-        # A linked group's data may hold the other groups' rows, which have no weight.
+        # A group that shares clusters may hold the other groups' rows, which have no weight.
         weights = self.design.scheme._frequencies if self.link is None else self.design.observed
         return self.statistic._frame_for(self.data, weights)
 
@@ -178,8 +173,9 @@ class Sample(Tree):
     def of_chosen(self, entries: AnyArray) -> AnyArray:
         """From a number for each entry of a stack, take those of its chosen groups.
 
-        A contrast uses one stack twice, with its controls ``chosen`` and with its treatments, and
-        each side needs only its own groups' estimates or influence, in the order of the pairs.
+        A contrast between groups, such as their difference, uses one stack twice: with the controls
+        ``chosen``, and with the treatments. Each side needs only its own groups' estimates or
+        influence, in the order of the pairs.
         """
         if self.chosen is None:
             return entries
@@ -188,8 +184,9 @@ class Sample(Tree):
     def plug_in(self) -> "Sample":
         """Return the sample with strata drawn as in the textbook, with no correction for bias.
 
-        By default a stratum is drawn so that a mean's variance is unbiased. A studentized interval
-        and the stand-in for SciPy's bootstrap both need the plain draws.
+        By default each resample first leaves out one observation of each stratum, which makes a
+        mean's variance unbiased. A studentized interval and the stand-in for SciPy's bootstrap both
+        need the plain draws.
         """
         return self._replace(
             design=self.design._replace(scheme=self.design.scheme._with_plug_in_variance())
@@ -250,7 +247,11 @@ class Sample(Tree):
 
 
 class Rows(NamedTuple):
-    """A call's data and options, less the rows that are omitted."""
+    """A call's data and options, less the rows that are omitted.
+
+    The options are the strata, clusters and weights, with an entry for each row that is left. The
+    ``Source`` holds what the result must know of the data, such as its column names and device.
+    """
 
     name: str  # what messages call the data
     statistic: Any
@@ -294,7 +295,7 @@ def select_rows(arguments: PyTree, numbers: AnyArray) -> PyTree:
 
 
 def is_rowwise(asked: bool, num_rows: int) -> bool:
-    """Tell whether a call draws a weight for each row, with no shortcut such as pooling ties.
+    """Tell whether a call draws a weight for each row, with no shortcut such as pooling equal rows.
 
     It does if the user ``asked`` for that, or if it is too short for a shortcut to pay. The answer
     is kept as the sample's ``rowwise``, which is read when it is drawn from.
@@ -324,7 +325,12 @@ def read_sample(
 def read_rows(
     data: Data, statistic: UserFunction, options: DesignOptions, nan_policy: str, name: str = "data"
 ) -> Rows:
-    """Check a call's data, statistic and options, and drop the rows that are to be omitted."""
+    """Check a call's data, statistic and options, and drop the rows that are to be omitted.
+
+    This is the part of reading a call that all its groups share. A Python function that is given
+    data frames or text keeps them as they are, and only their row numbers are resampled. Any other
+    data becomes numeric arrays. A total has its sample weights multiplied into the data.
+    """
     chosen = as_statistic(statistic)
     omits = one_of("nan_policy", nan_policy, ("raise", "omit")) == "omit"
     # Rows are paired by position, so pandas indexes that would pair them otherwise are refused.
@@ -399,6 +405,7 @@ def sample_of(
         rows.statistic.check(*rows.arguments)
     if rows.omits and rows.statistic.columnwise:
         rows = _with_gaps_weighed_out(rows, is_one_group)
+    # A scheme warns, for instance, of strata that hold a single unit.
     warnings = design.scheme._warnings("row" if design.unit_of_row is None else "cluster")
 
     arguments = rows.arguments
@@ -420,7 +427,9 @@ def sample_of(
 def _id_columns_of(rows: Rows, design: Design) -> tuple[Columns, tuple[str, ...]]:
     """Return the columns in which each copy of a cluster needs its own id, and any warnings.
 
-    Only a function that is handed resampled rows, and no weights, ever sees such copies.
+    A function that groups its rows by id would otherwise merge two copies of one cluster. Only a
+    function that is handed resampled rows, and no weights, ever sees such copies. The columns are
+    found by trial calls, so none are found inside ``jit``.
     """
     sees_copies = design.unit_of_row is not None and not rows.statistic._switches.takes_weights
     if not (sees_copies and runs_now(rows.arguments, rows.statistic)):
@@ -455,8 +464,10 @@ def _with_gaps_weighed_out(rows: Rows, is_one_group: bool) -> Rows:
 def is_prepared_on_device(statistic: Statistic, data: tuple[PyTree, ...]) -> bool:
     """Tell whether the data stays on a device, and the statistic can take it there.
 
-    A subclass may check or prepare its data in NumPy alone, and any may refuse these shapes. If the
-    answer is no, the caller brings the data to the host and checks it there.
+    It can if JAX can trace its checks and its preparation, such as centring and sorting, or if it
+    is a user's function, which takes the data as it is. A subclass may do those steps in NumPy
+    alone, and any statistic may refuse these shapes. If the answer is no, the caller brings the
+    data to the host and checks it there.
     """
     if not stays_on_device(data):
         return False

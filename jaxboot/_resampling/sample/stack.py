@@ -1,19 +1,15 @@
 """Treat all the groups of ``by=`` as one sample, a stack, so that no step is taken group by group.
 
-A unit is what is resampled: a row, or a cluster. A segment is a set of units that is resampled
-apart from the rest: a group, or with ``strata=`` one stratum of one group. A ``Nesting`` says which
-group each segment lies in. Only a moment statistic is stacked: a function of weighted sums of some
-terms, which can be finished for all groups at once.
+A sample is data with its statistic, its random stream and its design. The design's scheme draws a
+weight for each unit, which is a row or a cluster. A row's weight is its unit's, times any fixed
+multiplier. A stack's scheme resamples within segments. A segment is a group, or with ``strata=``
+one stratum of one group, and a ``Nesting`` says which group each lies in.
 
-Throughout, ``labels`` holds each row's group number, and ``count`` is the number of groups.
+Only a moment statistic is stacked. It is a function of the weighted sums of some terms, such as x
+and x squared, and so can be finished for all groups at once.
 
-``Rows`` holds the call's data, statistic and options. A sample is data with its statistic, its
-design and its stream, which is the random state of its weights. A scheme draws a weight for each
-unit: its ``_frequencies`` holds their frequencies, if any, it is ``smooth`` if Bayesian, and it is
-``_has_unbiased_variance`` if it corrects the variance within strata. A design holds the scheme,
-each row's unit, and the multipliers, which are fixed factors on the rows' weights. A sample's
-``shared_strata`` numbers its strata as the whole call does, so that a permutation test can match
-them between groups.
+Throughout, ``Rows`` holds the call's data, statistic and options, ``labels`` holds each row's group
+number, and ``count`` is the number of groups.
 """
 
 from typing import cast
@@ -44,7 +40,8 @@ from jaxboot.weights import (
 
 # A wide table is summed faster a group at a time, once a group has this many terms in all.
 _TERMS_A_GROUP = 2**9
-# A stack counts the observations of all groups together in 32 bits.
+# A stack counts the observations of all groups together in 32 bits. The limit stops one
+# float32 step short of 2**31, since the total is checked in floating point.
 _MOST_OBSERVATIONS = 2**31 - 128
 
 
@@ -69,6 +66,8 @@ def can_stack(rows: Rows, labels: AnyArray, count: int) -> bool:
     if rows.omits and rows.has_gaps and count_gaps(rows.arguments).any():
         return False
     width = statistic._num_terms(*rows.arguments)
+    # A stack looks up the drawn rows of a narrow table of terms. A wide one needs a product with
+    # the weights, and is stacked only if the groups are small, or are traced and cannot be cut out.
     is_narrow = width <= MOST_TERMS_LOOKED_UP or width * rows.num_kept <= _TERMS_A_GROUP * count
     return is_narrow or is_traced(labels)
 
@@ -101,7 +100,9 @@ def stack_of(
     """Return the stack of all groups, and what its result must know of the user's data.
 
     The rows are first read as one plain sample, whose scheme is then replaced by one of segments.
-    Each group draws the same random numbers as it would as a sample of its own.
+    Each group draws the same random numbers as it would as a sample of its own. The stack's
+    ``shared_strata`` gives each segment's stratum as the whole call numbers them, so that a
+    permutation test can match strata between groups.
     """
     sample, source = sample_of(stream, _with_weights_scaled_by_group(rows, labels, count), bayesian)
     design = sample.design
@@ -121,7 +122,9 @@ def stack_of(
         nesting = Nesting(np.arange(count, dtype=np.int32), np.zeros(count, np.int32), count)
         shared = None
 
-    # As on its own, only a group with a long table draws its rare units apart from its common ones.
+    # To split is to draw the observations of a unit of low frequency one by one, and not by one
+    # binomial or gamma draw. As on its own, a group with frequencies does so only if it has over
+    # SHORT_TABLE units.
     splits = plain._frequencies is None or np.bincount(group_of_unit)[group_of_unit] > SHORT_TABLE
     scheme = segments_for(
         plain.size,
@@ -167,6 +170,7 @@ def _strata_in_groups(
     first_units = cells.first_rows[order]  # of each segment
     group_of_segment = groups[first_units]
     segments = np.arange(len(order), dtype=np.int32)
+    # Each segment's number within its own group, from 0.
     within_group = segments - run_starts(np.bincount(group_of_segment))[group_of_segment]
     nesting = Nesting(group_of_segment.astype(np.int32), within_group.astype(np.int32), count)
     segment_of_cell = by_row(order, segments)  # the inverse of the permutation
@@ -211,7 +215,9 @@ def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
 def _cut(stack: Sample, rows: np.ndarray, units: np.ndarray, segments: np.ndarray) -> Sample:
     """Cut one group out of a stack, given the sorted numbers of its rows, units and segments.
 
-    The group gets a plain scheme of its own, with its units and strata numbered from 0 again.
+    The group gets a plain scheme of its own, with its units and strata numbered from 0 again. The
+    stack's scheme shows how it was made: its weights are continuous if it is Bayesian, and its
+    variance is unbiased if the user gave strata.
     """
     design = stack.design
     whole = cast(Segments, design.scheme)
@@ -237,7 +243,8 @@ def _masked(stack: Sample, number: int) -> Sample:
     """Return one group that cannot be cut out, as all the units with frequency 0 for the others.
 
     Traced labels give a group no known size, and a group of under two units has no scheme of its
-    own.
+    own. The new scheme is Bayesian if the stack's weights are continuous. Its strata are the whole
+    call's, which ``shared_strata`` gives for each segment.
     """
     design = stack.design
     whole = cast(Segments, design.scheme)

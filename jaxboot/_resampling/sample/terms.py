@@ -2,15 +2,12 @@
 
 A moment statistic is a function of a few weighted sums, and its terms are what it sums, such as x
 and x squared. They are taken in its frame: the centre and scale that it takes out of the data. A
-unit is what is resampled, a row or a cluster, and a cluster's terms are the sums of its rows'. So
-the sums of a resample are the product of its weights with this table, which the kernel, a compiled
-program, takes for every resample.
+unit is what is resampled, a row or a cluster. Its terms are the sums of its rows', each times any
+sample weight. So the sums of a resample are the product of its weights with this table, which the
+kernel, a compiled program, takes for every resample.
 
-A sample holds the data, the statistic and the design. A stack is a sample that holds all the groups
-of ``by=``, each with a frame of its own. A scheme draws the weights of its ``size`` units. The
-design holds the scheme and maps rows to units, and ``add_to_units`` adds rows, times any sample
-weights, to their units' rows of the table. Its ``observed`` holds the rows' weights in the data
-itself.
+The sums of the data itself use the rows' own weights, ``design.observed``, and give the estimate. A
+stack is a sample that holds all the groups of ``by=``, each with a frame and sums of its own.
 """
 
 from functools import partial
@@ -37,9 +34,10 @@ _TERMS_A_TRACED_BLOCK = 2**24
 
 
 def num_columns(sample: Sample) -> int:
-    """Count the table's columns. A unit that is not one row carries its size in the last.
+    """Count the table's columns: one for each term, and perhaps a last for each unit's weight.
 
-    A resample's total weight, by which its sums are divided, is then one more of those sums.
+    With clusters or sample weights, the total weight of a resample's rows varies. The last column
+    makes that total, by which the sums are divided, one more of those sums.
     """
     num_terms = cast(Moment, sample.statistic)._num_terms(*sample.data)
     return num_terms if sample.design.rows_are_units else num_terms + 1
@@ -76,8 +74,10 @@ def tabulate_terms(
     shape = num_rows, num_columns(sample)
     if not design.is_stack:
         return fill(terms_of, data, design, shape, dtype)
+    # A stack's rows carry their group and whether they have weight, as two further arguments.
     with_groups = (*data, design.group_of_row, design.observed > 0)
     table, _ = fill(terms_of, with_groups, design, shape, dtype)
+    # Each group's own sums count its units by their frequencies, and leave out the padding.
     counted = table[: design.scheme.size] * design.scheme._observed_counts[:, None]
     return table, group_sums(counted, design.group_of_unit, design.num_groups)
 
@@ -135,7 +135,11 @@ def _table_in_a_trace(
     shape: Shape,
     dtype: np.dtype,
 ) -> tuple[Array, Array]:
-    """Do what ``_table_on_host`` does for JAX's arrays, with the data's own sums in their type."""
+    """Return each unit's sums of the terms, and the data's own, computed in JAX.
+
+    This is ``_table_on_host`` for traced or device arrays, and the data's own sums keep their type.
+    A compiled loop takes the rows in blocks of one length, which bounds the memory.
+    """
     size = len(data[0])
     data = tuple(map(jnp.asarray, data))
     design = jax.tree.map(jnp.asarray, design)

@@ -4,10 +4,9 @@ A unit is what the bootstrap resamples: a row, or a cluster of rows. Units tie i
 every column. A set of at least ``HEAVY`` tied units is called a class. One binomial or gamma draw
 gives the total weight of a class, at about the cost of drawing ``HEAVY`` units one by one.
 
-Throughout, ``tables`` is a list of arrays that each have a row for each unit.
-
-Tables stay on a device if they are too large to copy from an accelerator. ``run_on_device`` runs a
-function there as one program, and ``run_where_it_lies`` does so only for such tables.
+Throughout, ``tables`` is a list of arrays that each have a row for each unit. The search runs in
+NumPy, unless they are too large to copy from an accelerator. Then it runs there, in compiled
+programs.
 """
 
 import math
@@ -64,6 +63,7 @@ def find_ties(tables: list[AnyArray], frequencies: OptionalArray, gain: int) -> 
         classes, num_classes, num_others = run_on_device(_classes_by_sorting, tables)
     else:
         classes, num_classes, num_others = _classes_in_turn(tables, most_work)
+    # The work of a pooled resample, counted in draws of single units.
     if HEAVY * int(num_classes) + int(num_others) > most_work:
         return None
 
@@ -147,6 +147,7 @@ def _common_values(column: AnyArray, is_eligible: OptionalArray = None) -> _Clas
     """
     eligible = column if is_eligible is None else column[is_eligible]
     least, most = column.min().item(), column.max().item()
+    # A histogram needs values that fit 32 bits, in a range of only a few bins a unit.
     is_narrow = -(2**31) < least <= most < min(least + _MOST_BINS_A_UNIT * len(column), 2**31)
     if is_narrow:
         codes = column.astype(np.intp)
@@ -213,6 +214,7 @@ def _fingerprint(classes: AnyArray, rows: AnyArray) -> AnyArray:
     mixed into the key from which the pooled units are resampled. Without it, two such columns would
     get like counts for unlike rows from one key.
     """
+    # The factors are those of common hashes: 2**32 over the golden ratio, and one of MurmurHash3.
     mixed: Numbers = rows.view(np.uint32) * np.uint32(0x9E3779B1)
     mixed ^= mixed >> 15
     mixed *= np.uint32(0x85EBCA6B)
