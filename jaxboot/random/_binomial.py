@@ -4,13 +4,10 @@ A binomial with a small mean is drawn by inverting its distribution function, an
 Hoermann's (1993) transformed rejection. The test of the latter is rearranged so that no large terms
 cancel.
 
-An ``Address`` says where in a counter-based generator an array of draws lies: its ``row`` and
-``column`` broadcast to their shape. It gives four random 32-bit *words* for each purpose and
-attempt.
-
 Resampling uses these to draw how often each row of a table of frequencies is picked, without
-drawing its observations one by one. ``first_accepted`` repeats an attempt until no entry is NaN,
-and keeps each entry's first success. ``stored(f)`` is ``f()`` written to memory.
+drawing its observations one by one. An ``Address`` says where in a counter-based generator an array
+of draws lies: its ``row`` and ``column`` broadcast to their shape. It gives four random 32-bit
+*words* for each purpose and attempt.
 """
 
 import math
@@ -79,6 +76,7 @@ def multinomial_at(address: Address, trials: Array, masses: Array, later: Array)
     """
 
     def draw_cell(left: Array, cell: tuple[Array, ...]) -> tuple[Array, Array]:
+        """Draw one cell's count from the trials that are ``left``, and pass on the rest."""
         number, new_trials, mass, rest = cell
         column = address.column * len(masses) + number
         left = left + new_trials
@@ -106,9 +104,11 @@ def _invert(uniform: Array, n: Array, p: Array) -> Array:
     """
 
     def goes_on(walk: _Walk) -> Array:
+        """Tell which entries' uniforms still lie above P(X <= k), with more values to try."""
         return (walk.left > walk.mass) & (walk.k < n) & (walk.mass > _NEGLIGIBLE_MASS)
 
     def step(walk: _Walk) -> _Walk:
+        """Move on to k + 1, whose mass follows from the ratio of successive binomial masses."""
         k, left, mass, draw = walk
         next_mass = mass * (n - k) / (k + 1) * p / (1 - p)
         return _Walk(k + 1, left - mass, next_mass, draw + goes_on(walk).astype(draw.dtype))
@@ -138,6 +138,7 @@ def _reject(address: Address, n: Array, p: Array, skip: Array) -> tuple[Array, A
     slope = jnp.log1p((mean_less_mode + 2 * p - 1) / ((mode + 1) * (1 - p)))
 
     def attempt(number: Array) -> Array:
+        """Propose an offset from the mode for every entry, with NaN where it is rejected."""
         place, height = _uniforms(address, number, p.dtype)
         u = place - 0.5
         margin = 0.5 - jnp.abs(u)
@@ -150,6 +151,7 @@ def _reject(address: Address, n: Array, p: Array, skip: Array) -> tuple[Array, A
         accepted = is_possible & (jnp.log(level) <= log_ratio)
         return jnp.where(accepted, offset, jnp.nan)
 
+    # This repeats the attempt until no entry is NaN, and keeps each entry's first success.
     return mode, first_accepted(attempt, jnp.where(skip, 0, jnp.nan).astype(p.dtype))
 
 

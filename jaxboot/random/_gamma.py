@@ -5,13 +5,10 @@ The method is Marsaglia and Tsang's (2000), which needs a shape of at least 1. F
 called the *unboosted* draw, and the second the *boost*. The boost can underflow, so it is kept as a
 logarithm.
 
-An ``Address`` says where in a counter-based generator an array of draws lies: its ``row`` and
-``column`` broadcast to their shape. It gives four random 32-bit *words* for each purpose and
-attempt.
-
 The bootstrap draws Dirichlet weights and order statistics from these, and Thompson sampling its
-beta posteriors. ``to_exponential`` turns a word into an Exp(1) draw, which is minus the logarithm
-of a uniform, and ``to_normals`` turns two words into two normals.
+beta posteriors. An ``Address`` says where in a counter-based generator an array of draws lies: its
+``row`` and ``column`` broadcast to their shape. It gives four random 32-bit *words* for each
+purpose and attempt.
 """
 
 from collections.abc import Callable
@@ -68,6 +65,7 @@ def _marsaglia_tsang(address: Address, a: Array) -> Array:
         # This equals the paper's bound, whose terms of size a would cancel badly in float32. The
         # remainder is log(1 + y) less the first three terms of its series.
         log_ratio = 3 * d * log1p_remainder(y)
+        # Minus an Exp(1) draw is the logarithm of a uniform.
         accepted = (y > -1) & (-to_exponential(uniform_word).astype(a.dtype) < log_ratio)
         return jnp.where(accepted, d + d * y * (3 + y * (3 + y)), otherwise)
 
@@ -85,6 +83,7 @@ def _marsaglia_tsang(address: Address, a: Array) -> Array:
             # XLA would store the hashes of several attempts, unless all are small enough to fuse.
             if draws.size > _LARGEST_FUSED:
                 draws = lax.optimization_barrier(draws)
+        # An entry that all the tries rejected gets d, the proposal for a normal of 0.
         draws = jnp.where(jnp.isnan(draws), d, draws)
     else:
         draws = first_accepted(attempt, draws)
@@ -126,6 +125,7 @@ def log_boost(address: Address, a: Array) -> Array:
 
     That is log(U) / a where ``a < 1``, and 0 elsewhere. A shape of 0 gives -inf.
     """
+    # An Exp(1) draw is -log(U).
     exponential = to_exponential(address.words(Purpose.BOOST)[0]).astype(a.dtype)
     rank = max(a.ndim, exponential.ndim)
     exponential = lax.broadcast_to_rank(exponential, rank)

@@ -7,8 +7,7 @@ chain or decision. The column counts the numbers that each lane has drawn so far
 the same numbers in any batch.
 
 An address gives four random 32-bit *words* for each ``Purpose``, which keeps kinds of draw apart,
-and the ``to_`` functions turn words into draws. ``substream`` derives an independent stream, and
-``stored(f)`` is ``f()`` written to memory, so that XLA does not repeat the hash.
+and those words are turned into draws.
 """
 
 import math
@@ -110,6 +109,7 @@ class Noise:
         per_lane = shape[1:] if self._first else shape[:-1]
         if self._rows is not None:
             rows, total = self._rows
+            # A shape whose axis before the lanes has one entry for each row is drawn by row.
             if per_lane[-1:] == rows.shape[:1]:
                 return self._address_of_rows(per_lane[:-1], rows, total)
         columns = _numbered_from(self._num_used, per_lane)
@@ -152,7 +152,9 @@ class Noise:
     def integers(self, bound: Count, shape: Shape) -> Array:
         """Draw uniform integers from 0 up to but not including ``bound``."""
         address = self._address_in_own_stream(shape)
+        # Any other bound may be traced, so it gets the arithmetic that serves the largest int32.
         largest = bound if isinstance(bound, int) else 2**31
+        # The draws are written to memory, so that XLA does not repeat the hash in each consumer.
         return stored(lambda: index_below(bound, largest, *address))
 
     def answer(self, request: Request) -> Array:
@@ -175,7 +177,9 @@ class Noise:
         drawn = self._ahead.setdefault(request, None)
         if drawn is not None:
             return drawn
-        # These laws reject nothing, so the word of the counter for the attempt can hold the step.
+        # The hash takes the number of an attempt, for rejection samplers. These laws reject
+        # nothing, so that number can be the step. They have columns of their own, and so can share
+        # one purpose.
         words = address.words(Purpose.NORMAL, 0 if self._step is None else self._step)
         if law == "normal":
             return to_normal(words[0], words[1])

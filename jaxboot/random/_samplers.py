@@ -4,9 +4,6 @@ Each checks its arguments and runs one compiled program (a ``kernel``). The key 
 which keys a hash, and a draw's place in the flattened output becomes its ``Address`` in that
 stream. The hash gives four random 32-bit *words* for an address, and a *law* is a function that
 turns those into a draw.
-
-``entry_point`` runs a sampler under JAX's default settings, whatever the caller's are. A
-``Purpose`` keeps the words of different laws independent.
 """
 
 import math

@@ -74,18 +74,18 @@ def threefry4x32(key: Any, counter: Sequence[Any], rounds: int = 12) -> list[Arr
 class Purpose(IntEnum):
     """The last word of the hash's counter, which keeps different kinds of draw independent."""
 
-    WEIGHT = 0
-    INDEX = 1
-    SIMPLE = 2
-    GAMMA = 3
-    BOOST = 4
+    WEIGHT = 0  # the Bayesian bootstrap's Exp(1) weights
+    INDEX = 1  # uniform integers, such as the rows that a resample picks
+    SIMPLE = 2  # the public uniforms and exponentials, and a simulation's rewards
+    GAMMA = 3  # the attempts of the gamma sampler
+    BOOST = 4  # the factor that gives a gamma draw a shape under 1
     BINOMIAL = 5
-    NORMAL = 6
-    CHOICE = 7
-    SUBSTREAM = 8
-    IDENTITY = 9
-    COUNT = 10
-    TOP_UP = 11
+    NORMAL = 6  # normals, and the uniforms and exponentials of a ``Noise``
+    CHOICE = 7  # random decisions, such as which units a permutation treats
+    SUBSTREAM = 8  # the words of a derived stream
+    IDENTITY = 9  # weights that depend on an id alone
+    COUNT = 10  # the Poisson counts from which a multinomial resample may start
+    TOP_UP = 11  # the draws that bring those counts up to the size of the sample
 
 
 class Address(NamedTuple):
@@ -135,9 +135,9 @@ class Address(NamedTuple):
 def substream(stream: AnyArray, number: Count, branch: int = 0) -> AnyArray:
     """Derive a stream that is independent of ``stream``, and of other numbers and branches.
 
-    Each of two samples that a bootstrap compares, or each step of a Metropolis chain, can so reuse
-    the same rows and columns and still get its own numbers. ``branch`` keeps apart callers that
-    might use the same ``number``.
+    Each of two samples that a bootstrap compares, or each step of a Metropolis chain, can then
+    reuse the same rows and columns and still get its own numbers. ``branch`` keeps apart callers
+    that might use the same ``number``.
     """
     if isinstance(stream, np.ndarray) and isinstance(number, int):
         counter = number, branch, 0, Purpose.SUBSTREAM.value

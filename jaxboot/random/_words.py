@@ -141,6 +141,7 @@ def to_index(word: Array, spare: Array, bound: Count, largest: int, size: Count 
         if largest > ONE_WORD_BOUND:
             low += ((spare >> 16) * spare_bound) >> 16
         return (((word >> 16) * bound + (low >> 16)) >> 16).astype(np.int32)
+    # The index is the upper word of the product, plus any carry that the spare bits cause.
     low_product = word * bound
     from_spare = _high_product((spare >> 16) << 16, spare_bound)
     carry = (low_product + from_spare < low_product).astype(np.uint32)  # whether the sum wrapped

@@ -3,13 +3,10 @@
 A resample is a chain of runs of consecutive rows, each from a random start, cut to the length of
 the series. ``block_length`` estimates how long the runs should be.
 
-A *scheme* is a way to draw resamples, and the private methods that ``Blocks`` shares with
-``Scheme`` override its hooks. Outside ``jit`` a scheme is *padded* to a capacity, so that series of
-many lengths share one compiled program, or *kernel*. ``size`` is then that capacity, and
-``_num_units`` the real number of rows. ``noise.lanes`` numbers the resamples of a batch, and an
-``Address`` hashes a resample and a position to random 32-bit words, under the key's ``stream``.
-``index_below`` so draws a uniform integer under its first argument. ``stored`` stops XLA from
-repeating a hash in each of its consumers.
+Outside ``jit`` the scheme is *padded* to a capacity, so that series of many lengths share one
+compiled program, or *kernel*. ``size`` is then that capacity, and ``_num_units`` the real number of
+rows. Each random number is a hash of the key's ``stream``, a position, and a resample's number,
+which ``noise.lanes`` holds. ``stored`` stops XLA from repeating that hash in each of its consumers.
 """
 
 import math
@@ -53,7 +50,7 @@ class Blocks(Scheme):
 
     length: Any = static()
     kind: str = "circular"
-    # A kernel that serves many lengths takes this as an argument. Its own length is a lower bound.
+    # A padded scheme keeps its block length here, as an array, and ``length`` is a lower bound.
     _exact_length: OptionalArray = field(default=None, kw_only=True, repr=False)
     _switches = Switches(allows_padding=True)
 
@@ -139,6 +136,7 @@ class Blocks(Scheme):
         beginnings = stored(lambda: jnp.where(to_uniform(word) < chance, positions[None], 0))
         # The position at which a block began addresses its first row, so the whole block agrees.
         began_at = lax.cummax(beginnings, axis=1)
+        # This draws a uniform row below ``num_rows``, which is at most ``size``.
         first_rows = index_below(num_rows, self.size, noise.stream, resamples, began_at)
         return stored(lambda: (first_rows + positions[None] - began_at) % num_rows)
 
@@ -149,6 +147,7 @@ class Blocks(Scheme):
         length = jnp.int32(length)
         # A moving block must end within the series, whereas a circular one may start anywhere.
         num_starts = num_rows - length + 1 if self.kind == "moving" else num_rows
+        # The static ``self.length`` is at most ``length``, so there are enough blocks.
         blocks = lax.iota(jnp.int32, ceil_div(self.size, int(self.length)))
         first_rows = stored(
             lambda: index_below(num_starts, self.size, noise.stream, noise.lanes[:, None], blocks)
@@ -186,6 +185,8 @@ def block_length(series: Data, kind: str = "circular") -> AnyArray:
     bias = (lags * windowed).sum(0)
     long_run_variance = windowed.sum(0) - products[0]
 
+    # The best length is (2 size G**2 / D)**(1/3), where D is 2 g(0)**2 for stationary blocks and
+    # 4/3 g(0)**2 for the others.
     factor = 1 if kind == "stationary" else 1.5
     best = (size * factor * (bias / long_run_variance) ** 2) ** (1 / 3)
     longest = math.ceil(min(3 * size**0.5, size / 3))
@@ -219,6 +220,7 @@ def _bandwidth(centred: np.ndarray, products: np.ndarray, run_length: int) -> np
     head_squares = np.cumsum(centred**2, 0)[last_rows]
     tail_squares = np.cumsum(centred[::-1] ** 2, 0)[last_rows]
     correlations = abs(products) / np.sqrt(head_squares * tail_squares)
+    # This is the paper's threshold for an autocorrelation that cannot be told from 0.
     is_negligible = correlations < 2 * (math.log10(size) / size) ** 0.5
     windows = np.lib.stride_tricks.sliding_window_view(is_negligible[:-1], run_length, axis=0)
     begins_run = windows.all(-1)

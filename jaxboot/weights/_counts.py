@@ -12,16 +12,12 @@ unit's *slot* is the number of its byte among all those words.
 Statistics of sorted rows, such as an AUC, read these packed counts, which take a quarter of the
 cache that whole words would. The bootstrap of very long data draws the same counts.
 
-A *scheme* is a way to draw resamples. It may be *padded* with empty units, so that data of many
-sizes shares one compiled program, or *kernel*. Its ``light`` observations are those that it draws
-one by one, which here are all, and its ``_frequencies`` holds any frequencies. A unit's *place* is
-its number within its segment. ``noise.lanes`` numbers the resamples of a batch, and ``stored``
-stops XLA from repeating a hash in each of its consumers.
-
-A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``number``, its
-``length`` in units, and ``keeps``, which tells whether a place holds a unit that the resample has
-not left out. Its ``each`` selects segments by their numbers. ``Slabs`` lists quads, by their
-segment and their number within it.
+The layout by segment is that of a ``SegmentMultinomial`` scheme, which may be *padded* with empty
+units so that data of many sizes shares one compiled program, or *kernel*. A unit's *place* is its
+number within its segment. A ``Segment`` record holds, for one segment or for many, its random
+``stream``, its ``number`` and its ``length`` in units. Its ``keeps`` tells whether a place holds a
+unit that the resample has not left out, and its ``each`` selects segments by their numbers.
+``noise.lanes`` numbers the resamples of a batch.
 """
 
 from collections.abc import Callable
@@ -145,11 +141,14 @@ class Counts(Tree):
             scheme = scheme._replace(totals=num_units, light=light)
         if not isinstance(scheme, SegmentMultinomial) or scheme._frequencies is not None:
             return None
+        # The light observations are those drawn one by one. With no frequencies, all units are.
         lengths = scheme.light.lengths
         # The bounds follow from the shapes alone, so that all data of these shapes shares a kernel.
         # Equal strata lack the most draws.
         top_ups_a_stratum = int(most_lacking(np.float64(scheme.size / scheme.num_strata))) + 1
         most_top_ups = min(scheme.size, scheme.num_strata * top_ups_a_stratum)
+        # Each list names the quads that cover every segment's units, or its top-ups. Its length
+        # is fixed by the third argument, which bounds their total.
         quads = slabs_for(lengths, 1, scheme.size + 4, is_static=True)  # so the last word is spare
         top_ups = slabs_for(most_lacking(lengths), 1, most_top_ups, is_static=True)
         first_slots = 4 * run_starts(ceil_div(lengths, 4)).astype(np.int32)
@@ -189,6 +188,7 @@ class Counts(Tree):
         tails = poisson_tails(segments.length)
 
         def packed() -> Array:
+            """Draw each quad's four counts with its own segment's Poisson mean, and pack them."""
             owners = self._owners(self.quads)
             own = segments.each(owners)
             quads = jnp.asarray(self.quads.first_quads)[:, None]
@@ -196,6 +196,7 @@ class Counts(Tree):
             counts = poisson_counts(address, own.number, [take(tail, owners) for tail in tails])
             return packed_counts(counts, quads, own.keeps)
 
+        # The words are written to memory, so that XLA does not repeat the hash in each consumer.
         return stored(packed)
 
     def _topped_up(self, noise: Noise, segments: Segment, words: Array) -> Array:
@@ -217,6 +218,7 @@ class Counts(Tree):
         flat = words.ravel()
         # Each of a quad's four draws gives a uniform slot, and whether its segment still lacks it.
         for slots, is_drawn in scheme.picks(noise, own, quads, Purpose.TOP_UP):
+            # A slot's word is its number over 4, and its byte is the remainder.
             cells = (slots >> 2) * len(noise) + lax.iota(jnp.int32, len(noise))
             one_in_its_byte = is_drawn.astype(jnp.int32) << (8 * (slots & 3))
             flat = flat.at[cells.ravel()].add(

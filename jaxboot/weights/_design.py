@@ -5,10 +5,7 @@ factor on that weight, such as a sampling weight. A *stack* is a design that res
 groups of ``by=`` at once, each apart from the others.
 
 A *scheme* draws the units' weights, and a statistic knows only of rows, so the bootstrap goes
-through a ``Design`` between the two. Of a scheme, ``_observed_counts`` is each unit's weight in the
-data itself, ``_frequencies`` its frequencies, ``_num_used`` its number of real units if it is
-padded, and ``_nesting`` the map from its strata to a stack's groups. The last three may be None.
-``namespace`` gives ``jax.numpy`` if any argument holds a JAX array, and otherwise NumPy.
+through a ``Design`` between the two.
 """
 
 from typing import Any
@@ -33,7 +30,8 @@ class Design(Tree):
     unit_of_row: OptionalArray = None  # None when each row is a unit
     rows_of_unit: OptionalArray = None  # (units, rows), when all clusters have one size
     multipliers: OptionalArray = None
-    valid: Flag = True  # false if traced options held values that could not be refused
+    # A trace cannot refuse bad values in the user's options. It clears this, and results are NaN.
+    valid: Flag = True
 
     @property
     def rows_are_units(self) -> bool:
@@ -50,6 +48,8 @@ class Design(Tree):
 
         The result has shape (rows,). The estimate is the statistic under these weights.
         """
+        # A unit counts once, unless it has a frequency, or is padding and counts for nothing.
+        # ``_num_used`` is the number of real units of a padded scheme, and None for any other.
         if (
             self.unit_of_row is None
             or self.scheme._frequencies is not None
@@ -66,6 +66,7 @@ class Design(Tree):
 
         Sums, estimates and influence values must then be kept apart for each group.
         """
+        # A scheme's nesting maps its strata to the groups, and only a stack's scheme has one.
         return self.scheme._nesting is not None
 
     @property
@@ -103,6 +104,7 @@ class Design(Tree):
         A call outside ``jit`` asks for this before it compiles a statistic that takes weights. The
         more resamples there are to be, the less padding is allowed, since each works through it.
         """
+        # The capacity is one of a few lengths, to which the number of rows is rounded up.
         capacity = tight_capacity(num_rows, num_resamples)
         if self.unit_of_row is None:
             scheme = self.scheme._padded(capacity, hardware)
@@ -142,7 +144,7 @@ class Design(Tree):
         if self.multipliers is not None:
             values = values * self.multipliers[rows, None]
         units: Any = rows if self.unit_of_row is None else self.unit_of_row[rows]
-        if namespace(totals, values) is jnp:
+        if namespace(totals, values) is jnp:  # either is a JAX array
             return jnp.asarray(totals).at[units].add(values.astype(totals.dtype))
         if self.unit_of_row is None:
             totals[rows] = values  # each unit comes once, and starts at 0

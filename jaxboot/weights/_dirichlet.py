@@ -12,9 +12,7 @@ which stops XLA from fusing it into its consumers.
 
 Outside ``jit``, in an *eager* call, a scheme is padded so that data of many sizes shares a compiled
 program: ``size`` is then a *capacity*, and ``_num_units`` counts the real units. On a CPU loops
-*stop early*, at the last of those. A *tile* is a batch of resamples, and
-``hardware.fuses_reductions`` is true of a GPU. ``sum_blocks`` adds up a function's results over the
-blocks, and ``sum_slabs`` also adds up their rows.
+*stop early*, at the last of those. A *tile* is a batch of resamples.
 """
 
 from collections.abc import Callable
@@ -79,11 +77,12 @@ class Dirichlet(Scheme):
         address = noise.address((len(noise), self.size))
 
         def masked(values: Array) -> Array:
+            """Give the padding no weight. ``_num_used`` is None if there is no padding."""
             if self._num_used is None:
                 return values
             return jnp.where(address.column < self._num_used, values, 0)
 
-        if not current_hardware().fuses_reductions:
+        if not current_hardware().fuses_reductions:  # on a CPU
             return stored(lambda: masked(to_exponential(address.word(Purpose.WEIGHT))))
         # A GPU interleaves four arrays for less than it repeats their hash.
         quads = lax.iota(jnp.uint32, ceil_div(self.size, 4))
@@ -139,8 +138,8 @@ class Dirichlet(Scheme):
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
         """Return how many resamples the bootstrap should hand to ``sums`` at once.
 
-        A block of weights for all of them then fits the number that the hardware best draws at a
-        time.
+        ``hardware.tile_for`` is the number of weights that the device best draws at a time, and one
+        block of weights for all the tile's resamples should fit in it.
         """
         return hardware.tile_for(num_terms) // min(self.size + num_terms, _VALUES_A_RESAMPLE)
 
@@ -176,6 +175,7 @@ class Dirichlet(Scheme):
         """
 
         def advance(rank: Array, level: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            """Add to the rank those remaining uniform draws that lie below the next level."""
             column, chance, below_is_rarer = level
             remaining = (self._num_units - 1 - rank).astype(jnp.int32)
             rarer = binomial_at(Address(noise.stream, noise.lanes, column), remaining, chance)
@@ -209,15 +209,18 @@ def sums_over_lanes(
     data sum through this, each with its own weights.
     """
     num_terms = terms.shape[1]
+    # A single term on a CPU goes in blocks of ``SLAB`` values, which fit the first-level cache.
     small_steps = scheme._takes_small_steps(num_terms)
     if small_steps:
         most_quads = SLAB // num_resamples
     else:
         most_quads = hardware.tile_for(num_terms) // (4 * num_resamples)
     least_units = min(scheme.size // 4, _SHORT_BLOCK) if scheme.size > _TINY_BLOCK else _TINY_BLOCK
+    # The blocks cover the real units. None is longer than float32 can add up accurately.
     num_blocks, quads_a_block = scheme._blocks(
         min(most_quads, hardware.longest_sum // 4), least=least_units
     )
+    # Only a GPU can sum several terms in one pass over the hash, up to ``fused_terms`` of them.
     folds = 1 < num_terms <= hardware.fused_terms
     if folds:
         quads_a_block = _FOLD * ceil_div(quads_a_block, _FOLD)
@@ -249,9 +252,11 @@ def sums_over_lanes(
     units_a_block = 4 * quads_a_block
     if small_steps:
         like = jnp.zeros((quads_a_block, num_resamples), jnp.result_type(terms.dtype, 1j))
+        # This adds the blocks' products entry by entry, and then sums over the quads.
         sums = sum_slabs(block, num_blocks, scheme.size // units_a_block, like)
         return jnp.stack([sums.real, sums.imag], axis=1)
     like = jnp.zeros((num_terms + 1, num_resamples), terms.dtype)
+    # This adds up the blocks' sums, with compensation for rounding unless they are few.
     return sum_blocks(block, num_blocks, like, few=scheme.size <= _FEW_BLOCKS * units_a_block).T
 
 
@@ -274,9 +279,11 @@ def _fused_sums(draw: _DrawLanes, table: Array, hardware: Hardware) -> Array:
     """Return the weighted sums of a table of shape (4, quads, 2), with shape (2, resamples).
 
     The weights are multiplied as they are drawn, and never written to memory. ``sums_over_lanes``
-    takes this form for a single term, whose table has that term and the ones.
+    takes this form for a single term where loops cannot stop early. The table then has that term
+    and the ones.
     """
     products = partial(_products, draw, table)
+    # A GPU fuses the hash with the reduction. A CPU must store the products first.
     sums = products().sum(0) if hardware.fuses_reductions else _add_rows(stored(products))
     return jnp.stack([sums.real, sums.imag])
 

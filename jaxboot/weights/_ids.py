@@ -94,5 +94,6 @@ def weights_of_ids(stream: AnyArray, resamples: Array, words: AnyArray, bayesian
     """
     low, high = jnp.asarray(words).T
     address = Address(stream, resamples[:, None], low)
+    # The id's low half is the column, and its high half takes a further word of the hash's counter.
     random_word = address.words(Purpose.IDENTITY, high)[0]
     return law_of_a_weight(bayesian)(random_word)

@@ -10,9 +10,6 @@ it in its segment, where the light ones come first.
 A *quad* is four draws that share a hash, and a *slab* is a run of quads within one segment. The
 layout is made in NumPy if the strata and frequencies are known. If they are traced it is made in
 JAX, and each array is as long as it could need to be.
-
-``run_starts`` is the running sum that precedes each entry, ``group_order`` is a stable sort by
-group, and ``by_row`` undoes a sort.
 """
 
 import numpy as np
@@ -30,7 +27,8 @@ from jaxboot.weights._segments import PAST_ALL_QUADS, Heavy, Light, Nesting, Seg
 
 # A binomial or gamma draw costs about as much as this many observations that are drawn one by one.
 HEAVY = 32
-# A table of up to this many units is drawn as in a trace, which cannot tell its light ones.
+# A table of up to this many units takes them all as heavy. So does a trace, which cannot tell the
+# light ones, and such a table therefore draws alike inside and outside ``jit``.
 SHORT_TABLE = 1000
 # Each light observation is listed, so past this many of them all units are taken as heavy.
 _MOST_LIGHT = 2**27
@@ -83,11 +81,13 @@ def segments_for(
         unbiased: Whether each resample first leaves out one observation of each segment, which
             makes the variance of a mean unbiased.
         nesting: How the segments lie in the groups of ``by=``, if there are any.
-        splits: Whether a unit of few observations is light, for all units or for each.
+        splits: Whether a unit of few observations may be light, as one flag or one for each unit.
+            Where it is false, a unit with a frequency is heavy however small that is.
         num_strata: How many there are, if the strata themselves do not show that.
     """
     strata = np.zeros(size, np.int32) if strata is None else strata.astype(np.int32)
     if is_traced(strata):
+        # A trace cannot count the segments, so it makes room for the most that there can be.
         num_strata = num_strata or size + 1
         smallest_stratum = size
     else:
@@ -96,7 +96,7 @@ def segments_for(
         smallest_stratum = int(sizes.min())
     light_counts, heavy_counts = _split(size, frequencies, splits & (not is_traced(strata)))
     xp = namespace(strata, frequencies)
-    order = xp.asarray(group_order(strata, num_strata))
+    order = xp.asarray(group_order(strata, num_strata))  # a stable sort by segment
     strata = xp.asarray(strata)
     light_totals = xp.asarray(group_sums(light_counts, strata, num_strata))
     totals = light_totals
@@ -115,9 +115,12 @@ def segments_for(
     light = None
     if heavy is None or (not is_traced(light_counts) and light_counts.any()):
         light_units = _observations(order, light_counts, frequencies)
+        # In the classical bootstrap, heavy units leave a random number of draws to the light ones.
         light_draws_vary = heavy is not None and not bayesian
         light = _light(light_units, light_totals, totals if light_draws_vary else None)
 
+    # Only heavy units can hold more observations than int32 can count. Where all fit, the counts
+    # are narrowed, and the scheme finds its binomial chances in float32.
     fits_32_bits = heavy is None or (not is_traced(totals) and bool(totals.sum() < 2**31))
     if fits_32_bits:
         totals = totals.astype(np.int32)
@@ -170,6 +173,7 @@ def _places(counts: AnyArray, order: AnyArray, strata: AnyArray, totals: AnyArra
     counts tell which unit loses it.
     """
     xp = namespace(counts, order, strata)
+    # Sum the counts that precede each unit in the sorted order, and then undo the sort.
     before = by_row(order, run_starts(xp.asarray(counts)[order]))
     return before - xp.asarray(run_starts(totals))[strata]
 
@@ -206,7 +210,7 @@ def _observations(order: AnyArray, counts: AnyArray, frequencies: OptionalArray)
 
     Boolean frequencies may be traced, and then the length of the result cannot depend on them. So
     with those every unit is listed, and the ones that are no observations come last. A draw picks a
-    position in this list, which so turns it into a unit.
+    position in this list, and the entry there is its unit.
     """
     if frequencies is None:
         return order
@@ -232,7 +236,9 @@ def _light(units: AnyArray, lengths: AnyArray, totals: OptionalArray) -> Light:
     # A segment's last slab is partly empty, so short segments get short slabs.
     quads_a_slab = _QUADS_A_SLAB if size >= 4 * _QUADS_A_SLAB * len(lengths) else 1
     longest = size if is_traced(lengths) else int(lengths.max())
+    # The bound is static and only picks the arithmetic, so it is rounded up to share programs.
     index_bound = next(bound for bound in _INDEX_BOUNDS if longest <= bound)
+    # A segment with no light observations must still start in range, as gathers are unchecked.
     starts = xp.minimum(run_starts(lengths), size - 1)
     return Light(
         units=units.astype(np.int32),
@@ -247,10 +253,12 @@ def _light(units: AnyArray, lengths: AnyArray, totals: OptionalArray) -> Light:
 def slabs_for(num_draws: AnyArray, step: int, most_draws: int, is_static: bool = False) -> Slabs:
     """Cover each segment's ``num_draws`` with slabs of ``step`` quads.
 
-    In a trace, or if it ``is_static``, there are as many slabs as ``most_draws`` in all may take.
-    The spare ones begin past every segment's draws, so that none of theirs counts. ``most_draws``
-    bounds the sum of ``num_draws``. Slabs all have one shape, so compiled code can draw for
-    segments of unequal sizes side by side.
+    The result gives each slab's segment, and the number of its first quad within that segment.
+    Slabs all have one shape, so compiled code can draw for segments of unequal sizes side by side.
+
+    In a trace, or with ``is_static``, the number of slabs must not depend on the values. It is then
+    as many as could be needed, given that ``num_draws`` adds up to at most ``most_draws``. The
+    spare slabs begin past every segment's draws, so that none of theirs counts.
     """
     xp = namespace(num_draws)
     num_segments = len(num_draws)

@@ -5,12 +5,9 @@ gets a Poisson count with a mean just under 1, and the rows can be summed in the
 draws that are then lacking, the *top-ups*, pick units by index. A *quad* is four consecutive units,
 or four consecutive draws, whose random words come from one hash.
 
-A *table of terms* has a row for each unit, and a column for each quantity that a statistic sums. A
-*scheme* is a way to draw resamples. It may be padded to ``size`` units, so that other sizes share
-its compiled program, and ``_num_units`` counts the real ones. ``noise.lanes`` numbers the resamples
-of a batch. ``poisson_tails`` gives the thresholds that turn a random word into a count, and the
-inherited ``_lanes`` picks a uniform unit for each of a quad's four draws. ``sums_over_lanes`` makes
-weighted sums, drawing the weights for a block of quads at a time.
+A table of *terms* has a row for each unit, and a column for each quantity that a statistic sums.
+The scheme may be padded to ``size`` units, so that other sizes share its compiled program, and
+``_num_units`` counts the real ones. ``noise.lanes`` numbers the resamples of a batch.
 """
 
 from functools import partial
@@ -48,6 +45,7 @@ class LongMultinomial(Multinomial):
         still needed. Each array has shape (quads, resamples). ``weights`` and ``sums`` add the
         needed ones to the Poisson counts, which brings each resample up to its full size.
         """
+        # The inherited ``_lanes`` picks a uniform unit for each of a quad's four draws.
         picks = partial(self._lanes, noise.stream, noise.lanes, quads[:, None], Purpose.TOP_UP)
         lanes = enumerate(stored_lanes(picks))
         return [(units, 4 * quads[:, None] + j < lacking) for j, units in lanes]
@@ -66,10 +64,12 @@ class LongMultinomial(Multinomial):
 
         They serve a statistic that takes weights, and are the same resamples that ``sums`` adds up.
         """
+        # These thresholds turn a random word into a Poisson count, by inversion.
         tails = poisson_tails(self._num_units)
         quads = lax.iota(jnp.int32, ceil_div(self.size, 4))[:, None]
 
         def packed() -> Array:
+            """Draw each quad's four Poisson counts as the bytes of one word, with 0 for padding."""
             counts = poisson_counts(Address(noise.stream, noise.lanes, quads), 0, tails)
             return packed_counts(counts, quads, lambda places: places < self._num_units)
 
@@ -95,16 +95,18 @@ class LongMultinomial(Multinomial):
         tails = poisson_tails(self._num_units)
 
         def weights_of(quads: Array) -> list[Array]:
+            """Draw these quads' Poisson counts, as four arrays of shape (quads, resamples)."""
             counts = poisson_counts(Address(noise.stream, noise.lanes, quads[:, None]), 0, tails)
             return [count.astype(jnp.float32) for count in counts]
 
-        # The last column is the total of the Poisson counts.
+        # This draws and sums a block of quads at a time. Its last column is the counts' total.
         sums = sums_over_lanes(weights_of, len(noise), terms, hardware, self)
         lacking = self._num_units - sums[:, -1].round().astype(jnp.int32)
         most_quads = max(hardware.stored_tile // (4 * len(noise) * terms.shape[1]), 1)
         num_blocks, length = even_split(self._num_top_up_quads, most_quads)
 
         def sum_top_ups(number: Array) -> Array:
+            """Add up the rows that one block of top-ups picks, with shape (resamples, terms)."""
             quads = (number * length).astype(jnp.int32) + lax.iota(jnp.int32, length)
             rows = (
                 jnp.where(is_needed[..., None], take(terms, units), 0)
@@ -112,6 +114,7 @@ class LongMultinomial(Multinomial):
             )
             return add_up(rows).sum(0)
 
+        # A CPU outside ``jit`` can stop after the last block that any resample needs.
         num_needed = ceil_div(lacking.max(), 4 * length) if self._stops_early else num_blocks
         whole = sums[:, :-1] + sum_blocks(sum_top_ups, num_needed, sums[:, :-1], few=True)
         return whole, jnp.full(len(noise), self._num_units, terms.dtype)

@@ -2,12 +2,9 @@
 
 The bootstrap itself never holds such a matrix. Here it is filled a *tile*, or batch of resamples,
 at a time, so that the temporaries stay small. Each weight is a hash of the key's ``stream``, its
-resample and its column, so it does not depend on the tiling. A ``Noise`` holds that stream and a
-tile's resample numbers, and ``@kernel`` compiles a function with the named arguments static.
-
-``map_tiles(tile, count, most)`` joins the rows that ``tile`` makes for about ``most`` resample
-numbers at a time. ``by_platform`` passes in the tuning of the device, in which ``fuses_reductions``
-marks a GPU. ``stored`` writes a value to memory, which stops XLA from fusing it into its consumers.
+resample and its column, so it does not depend on the tiling. The draws are made by the bootstrap's
+own schemes, ``Dirichlet`` and ``Multinomial``, from a ``Noise`` that holds the stream and a tile's
+resample numbers.
 """
 
 from functools import partial
@@ -99,7 +96,7 @@ def _dirichlet(
         if alpha is None:
             noise = Noise(stream, resamples, first=True)
             draws = Dirichlet(size=n).unnormalised(noise).astype(dtype)
-            # Stored, the totals let the product go straight into the whole matrix.
+            # With the totals written to memory, the product goes straight into the whole matrix.
             return draws * stored(lambda: 1 / draws.sum(1, keepdims=True))
         address = Address(stream, resamples[:, None], lax.iota(jnp.uint32, n))
         return dirichlet_at(address, jnp.where(alpha > 0, alpha, jnp.nan).astype(dtype))
@@ -114,6 +111,7 @@ def _dirichlet(
 
     def whole(hardware: Hardware) -> Array:
         """Fill the matrix: a tile at a time, or on a GPU the totals first and then all at once."""
+        # Only a GPU fuses reductions. Elsewhere a tile holds about ``stored_tile`` weights.
         if alpha is not None or not hardware.fuses_reductions:
             return map_tiles(tile, num_resamples, hardware.stored_tile // n)
         # A GPU hashes twice for less than it takes to store the draws between the two passes.
@@ -135,9 +133,11 @@ def _multinomial(stream: AnyArray, n: int, num_resamples: int) -> Array:
     """
 
     def tile(resamples: Array) -> Array:
+        """Draw the counts of the resamples with these numbers, with shape (resamples, n)."""
         return Multinomial(size=n).weights(Noise(stream, resamples, first=True), jnp.int32)
 
     def whole(hardware: Hardware) -> Array:
+        """Fill the matrix in tiles: huge ones on a GPU, and on a CPU ones that fit the cache."""
         cells = _MOST_CELLS_AT_ONCE if hardware.fuses_reductions else hardware.stored_tile
         return map_tiles(tile, num_resamples, cells // n)
 

@@ -6,16 +6,14 @@ sums of a table of *terms*, of shape (units, terms). For a narrow table the draw
 and added up. For a wide one the draws are counted, and the counts multiply the table. All ways make
 the same draws.
 
-One hash gives four random words, so draws come in *quads*: quad ``q`` holds draws ``4 * q`` to ``4
-* q + 3``. *Lane* ``j`` is the array of the ``j``-th draws of many quads. (In ``noise.lanes`` the
-word means the numbers of the resamples in the current batch, or *tile*.)
+One hash gives four random words, so draws come in *quads*: quad ``q`` holds draws ``4 * q`` to
+``4 * q + 3``. *Lane* ``j`` is the array of the ``j``-th draws of many quads. (In ``noise.lanes``
+the word means the numbers of the resamples in the current batch, or *tile*.)
 
 Outside ``jit``, in an *eager* call, a scheme is padded so that data of many sizes shares one
 compiled program: ``size`` is then a capacity, and ``_num_units`` counts the real units. On a CPU
-its loops then *stop early*, at the last real draw. ``stored`` writes a value to memory, which stops
-XLA from fusing it into its consumers. ``hardware.fuses_reductions`` is true of a GPU, ``_blocks``
-gives the number and the length of a loop's blocks, and ``sum_blocks`` and ``sum_slabs`` add up a
-function's results over such a loop.
+its loops then *stop early*, at the last real draw. ``stored`` and its kin write a value to memory,
+which stops XLA from repeating the hash in each of its consumers.
 """
 
 from functools import partial
@@ -63,8 +61,8 @@ def _draws_a_block(num_terms: int, hardware: Hardware) -> int:
     It bounds the temporaries of a gather, and so sets both the size of a tile and the length of a
     block.
     """
-    draws = hardware.tile_for(num_terms)
-    # A GPU holds their indices too, so its tile is halved.
+    draws = hardware.tile_for(num_terms)  # as many as the device best makes at a time
+    # A GPU, which fuses reductions, holds their indices too, so its tile is halved.
     return draws // 2 if hardware.fuses_reductions else draws
 
 
@@ -80,7 +78,8 @@ class Multinomial(Scheme):
 
         ``resamples`` and ``quads`` broadcast to the shape of each. An index that needs more than 32
         random bits borrows them from the next word of its quad. These are the draws of ``indices``,
-        in a form that takes one hash for four, which the loops that count or gather use.
+        in a form that takes one hash for four, which the loops that count or gather use. Another
+        ``purpose`` gives independent draws, which a subclass needs.
         """
         words = Address(stream, resamples, quads).words(purpose)
         num_units = self._num_units
@@ -105,16 +104,18 @@ class Multinomial(Scheme):
         These are the scheme's weights, and in a float ``dtype`` they multiply a wide table of
         terms.
         """
-        if current_hardware().fuses_reductions:
+        if current_hardware().fuses_reductions:  # on a GPU
             # One scatter with the hash fused into it makes one pass over the counts, not four.
             draws = lax.iota(jnp.int32, self.size)
             indices = index_below(self._num_units, self.size, stream, resamples[:, None], draws)
             return count_picks(indices, self.size, self._num_used).astype(dtype)
+        # A CPU loops over blocks of ``length`` quads, which between them cover the real draws.
         num_blocks, length = self._blocks(_DRAWS_A_SCATTER // 4, least=128)
         num_cells = len(resamples) * self.size
         row_starts = self.size * lax.iota(jnp.int32, len(resamples))[:, None]
 
         def add_block(number: Array, counts: Array) -> Array:
+            """Add one block of every resample's draws to the flat counts."""
             quads = (jnp.int32(number) * length + lax.iota(jnp.int32, length))[None]
 
             def cells() -> list[Array]:
@@ -136,7 +137,9 @@ class Multinomial(Scheme):
     def _gathers(self, num_terms: int, hardware: Hardware) -> bool:
         """Tell whether gathering the drawn rows is faster than multiplying the table by counts.
 
-        ``sums`` chooses its way by this. On a CPU, counting costs as much as three gathers.
+        ``sums`` chooses its way by this. ``hardware.fused_terms`` is how many sums can share one
+        pass over the hash, which is several on a GPU. On a CPU it is one, but counting costs as
+        much as three gathers, so two terms are gathered too.
         """
         return num_terms <= max(hardware.fused_terms, 2)
 
@@ -157,7 +160,11 @@ class Multinomial(Scheme):
         return roomy_capacity(self.size)
 
     def _takes_small_steps(self, num_terms: int) -> bool:
-        """Tell whether ``sums`` uses ``_gather_slabs``, for which the bootstrap shrinks tiles."""
+        """Tell whether ``sums`` loops over steps that are too short to share among cores.
+
+        It does when it uses ``_gather_slabs``: for one or two terms, in an eager call on a CPU. The
+        bootstrap then makes its tiles smaller.
+        """
         return self._stops_early and self._gathers(num_terms, CPU)
 
     def _resamples_a_tile(self, num_terms: int, hardware: Hardware) -> int:
@@ -213,6 +220,7 @@ class Multinomial(Scheme):
         resamples = noise.lanes
         num_terms = terms.shape[1]
         quads_in_tile = _draws_a_block(num_terms, hardware) // (4 * len(resamples))
+        # A block is also no longer than float32 can add up accurately.
         most_quads = min(quads_in_tile, hardware.longest_sum // 4)
         num_blocks, length = even_split(ceil_div(self.size, 4), most_quads)
 
@@ -268,6 +276,7 @@ class Multinomial(Scheme):
             return matmul(lax.dynamic_slice_in_dim(counts, start, length, axis=1), own)
 
         like = jnp.zeros((len(counts), terms.shape[1]), terms.dtype)
+        # This adds up the blocks' products, with compensation for rounding unless they are few.
         return sum_blocks(block, num_blocks, like, few=self.size <= _MOST_UNCOMPENSATED)
 
     def _gather_slabs(self, noise: Noise, terms: Array) -> Array:
@@ -283,6 +292,7 @@ class Multinomial(Scheme):
         dtype = jnp.result_type(terms.dtype, 1j) if is_pair else terms.dtype
 
         def slab(number: Array) -> Array:
+            """Add up the four rows that each quad of a slab draws, as (quads, resamples)."""
             quads = ((number * length).astype(jnp.int32) + lax.iota(jnp.int32, length))[:, None]
             draw = partial(self._lanes, noise.stream, noise.lanes, quads)
             lanes = stored_indices(draw, self.size)
@@ -297,6 +307,7 @@ class Multinomial(Scheme):
             return lax.complex(*sums) if is_pair else sums[0]
 
         like = jnp.zeros((length, len(noise)), dtype)
+        # This adds the slabs entry by entry, and then sums over the quads.
         sums = sum_slabs(slab, num_slabs, self.size // (4 * length), like)
         return jnp.stack([sums.real, sums.imag], 1) if is_pair else sums[:, None]
 
@@ -333,6 +344,7 @@ class Multinomial(Scheme):
         shapes, in_lower_half, places = law
         size = self._num_units
         address = Address(noise.stream, noise.lanes, lax.iota(jnp.uint32, len(shapes))[:, None])
+        # The shapes are whole numbers, for which this is a plain gamma draw. Padding has shape 0.
         gaps = jnp.where(shapes[:, None] > 0, unboosted_gamma(address, shapes[:, None]), 0)
         gaps *= jnp.float32(size) / gaps.sum(0, keepdims=True)
         # Counting from the nearer end keeps extreme ranks exact in float32.

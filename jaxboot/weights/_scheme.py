@@ -9,12 +9,9 @@ Outside ``jit``, in an *eager* call, a built-in scheme is *padded* with units of
 a few capacities, so that data of many sizes shares one compiled program, or *kernel*. On a CPU its
 loops then *stop early*, at the last real unit.
 
-One hash gives four random words, so draws come in *quads*: quad ``q`` holds draws ``4 * q`` to ``4
-* q + 3``. The four arrays that hold the first to the fourth draw of many quads are *lanes*.
-
-A *replicate* is the statistic of one resample. The *engine*, which runs the kernel over all the
-tiles, sees a scheme only through the methods here. The private ones are hooks that built-in schemes
-override. ``stored`` writes a value to memory, which stops XLA from fusing it into its consumers.
+Random numbers come from a *hash* of the stream and a counter, four words at a time. A *replicate*
+is the statistic of one resample. The *engine*, which runs the kernel over all the tiles, sees a
+scheme only through the methods here. The private ones are hooks that built-in schemes override.
 """
 
 from collections.abc import Callable
@@ -45,9 +42,9 @@ _WIDE_TILE_WEIGHTS = 2**24
 class Switches(NamedTuple):
     """Facts about a built-in scheme that let the bootstrap take shortcuts with it."""
 
-    has_equal_units: bool = (
-        False  # whether replicates vary as the rows do, so that float32 resolves them
-    )
+    # Whether the units are drawn alike and independently. Replicates then vary as the rows do, so
+    # that float32 resolves them.
+    has_equal_units: bool = False
     has_continuous_weights: bool = False  # whether every unit always has some weight
     draws_ranks: bool = False  # whether it can draw a quantile's ranks with no weights
     allows_padding: bool = False  # whether it gives padded units no weight
@@ -99,6 +96,7 @@ class Scheme(Tree):
         weights = self.weights(noise, terms.dtype)
         if self._num_used is not None:
             terms = jnp.where(self._is_real_unit[:, None], terms, 0)
+        # This is ``weights @ terms``, added in blocks so that float32 stays accurate.
         return long_product(weights, terms), weights.sum(1).astype(terms.dtype)
 
     # What the rest of the bootstrap may ask. These defaults suit independent, equal units.
@@ -109,8 +107,9 @@ class Scheme(Tree):
     def _has_unbiased_variance(self) -> bool:
         """Whether a mean's replicates have its unbiased variance, and not the plug-in one.
 
-        It is true under the user's strata, so that callers also tell by it whether there are any.
-        An interval must know of this correction, so as not to make it twice.
+        The plug-in variance of n observations is too small by the factor (n - 1) / n, which matters
+        in small strata, so a stratified scheme corrects it. An interval must know of that, so as
+        not to correct it twice. Callers also tell by this whether the user gave any strata.
         """
         return False
 
@@ -169,7 +168,7 @@ class Scheme(Tree):
         """Return a scheme with the same draws, whose kernel serves up to ``capacity`` units.
 
         An eager call does this so that a new size of data need not compile. It is only for a scheme
-        whose switches say that it ``allows_padding``.
+        with the switch ``allows_padding``.
         """
         return self._replace(
             size=capacity, _num_used=np.int32(self.size), _stops_early=hardware.stops_early
@@ -191,6 +190,7 @@ class Scheme(Tree):
             return even_split(num_groups, most)
         preferred = max(num_groups // _BLOCKS_A_CAPACITY, least // unit)
         length = max(min(most, preferred, num_groups), 1)
+        # A single block covers the whole capacity, and needs no loop of traced length.
         if length == num_groups:
             return 1, length
         return ceil_div(self._num_used, unit * length), length
@@ -213,16 +213,17 @@ class Scheme(Tree):
 
     @property
     def _nesting(self) -> Any:
-        """How its strata lie in the groups of ``by=``, or None unless it draws all groups at once.
+        """The map from strata to the groups of ``by=``, or None if the scheme has no groups.
 
-        A scheme that does so overrides this, to give each stratum's group and the number of groups.
+        The user's ``by=`` asks for a statistic of each group of rows. A scheme that resamples all
+        those groups at once overrides this, to give each stratum's group and the number of groups.
         The bootstrap then keeps each group's sums and influence values apart.
         """
         return None
 
     @property
     def _frequencies(self) -> OptionalArray:
-        """The frequencies: how many observations each unit stands for. None means one each.
+        """How many observations each unit stands for. None means one each.
 
         The jackknife and the permutation test move single observations, and so must know of these.
         """
@@ -294,8 +295,8 @@ class Scheme(Tree):
         """Return the textbook's form of the scheme, which has no correction of the variance.
 
         A studentized interval draws from this, as it divides by plug-in standard errors, and so
-        does the counterpart of SciPy's bootstrap. Only a scheme that is ``_has_unbiased_variance``
-        has anything to undo.
+        does the counterpart of SciPy's bootstrap. Only a stratified scheme has a correction to
+        undo.
         """
         return self
 
@@ -349,8 +350,10 @@ def count_picks(indices: Array, size: int, used: Count = None) -> Array:
 def stored_lanes(draw: Callable[[], list[Array]]) -> list[Array]:
     """Return ``draw()``, four 32-bit arrays that share a hash, written to memory.
 
-    That keeps XLA from fusing the hash into each of its consumers. A CPU fusion has one output, so
-    four arrays would repeat the hash four times. As two complex arrays they repeat it only twice.
+    One hash gives four random words, and a *lane* is the array of draws made from one of the four.
+    Storing the lanes keeps XLA from fusing the hash into each of their consumers. A CPU fusion has
+    one output, so four arrays would repeat the hash four times. With their bits packed as two
+    complex arrays they repeat it only twice.
     """
     dtype = jax.eval_shape(draw)[0].dtype
 

@@ -8,17 +8,15 @@ number within its segment.
 
 Statistics need weighted sums of a table of *terms*, of shape (units, terms). A *quad* is four
 consecutive light observations that share a hash, a *lane* holds one of the four for many quads, and
-a *slab* is a run of quads. The base class, ``Segments``, has the layout and the loops over slabs:
-``_slabs_in_turn`` adds up one segment's, and ``_slabs_at_once`` every segment's. Arrays may end in
-*padding*, which gets no weight.
+a *slab* is a run of quads. The base class, ``Segments``, has the loops over slabs and the layout,
+whose arrays may end in *padding* that gets no weight. ``light.units`` has the unit of each light
+observation, and ``heavy.units`` lists the heavy units. Both are sorted by segment, and
+``heavy.bounds`` says where each segment begins in the second.
 
-A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``total`` of
-observations, the ``start`` and ``length`` of its light ones, and ``keeps``, which tells whether a
-place holds one that is not left out. ``light.units`` has the unit of each light observation.
-``heavy.units`` lists the heavy units by segment, and ``heavy.bounds`` says where each segment
-begins among them. ``noise.lanes`` numbers the resamples of a batch, an ``Address`` hashes a
-resample and a position to random words, and ``stored`` stops XLA from repeating a hash in each of
-its consumers.
+A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``number``, its
+``total`` of observations, and the ``start`` and ``length`` of its light ones. Its ``keeps`` tells
+whether a place holds a light observation that is not left out, and its ``each`` selects segments by
+their numbers. ``noise.lanes`` numbers the resamples of a batch.
 """
 
 from functools import partial
@@ -59,6 +57,7 @@ class SegmentDirichlet(Segments):
         if self.light is not None:
             parts.append(self._light_weights(noise, segments).astype(dtype))
         draws = add_up(parts)
+        # ``strata`` holds each unit's segment. Only an empty segment has a sum of 0.
         sums = group_sums(draws, self.strata, self.num_strata)
         factors = segments.total.astype(dtype) / jnp.where(sums > 0, sums, 1)
         unit_factors = factors if self.num_strata == 1 else take(factors, self.strata)
@@ -83,6 +82,7 @@ class SegmentDirichlet(Segments):
         places = jnp.asarray(places)[:, None]
 
         def draw() -> Array:
+            """Draw each observation's Exp(1) weight, or 0 if it is padding or is left out."""
             word = Address(own.stream, noise.lanes, places).word(Purpose.WEIGHT, 0, own.number)
             return jnp.where(exists[:, None] & own.keeps(places), to_exponential(word), 0)
 
@@ -100,7 +100,9 @@ class SegmentDirichlet(Segments):
         observations.
         """
         frequency = self._remaining(segment, take(self.heavy.units, numbers)).astype(dtype)
+        # A heavy unit's column is the position in the stream that its random numbers come from.
         address = Address(segment.stream, noise.lanes, take(self.heavy.columns, numbers)[..., None])
+        # For a whole shape of 1 or more, the unboosted draw is a plain gamma draw.
         return jnp.where(frequency > 0, unboosted_gamma(address, frequency), 0)
 
     def _all_heavy(self, noise: Noise, segments: Segment, dtype: DTypeLike) -> Array:
@@ -125,6 +127,7 @@ class SegmentDirichlet(Segments):
         rows = [terms.at[segment.start + place].get(mode="clip") for place in places]
 
         def weights() -> list[Array]:
+            """Draw the four lanes of Exp(1) weights, with 0 where no observation is kept."""
             pairs = zip(words, places, strict=True)
             return [
                 jnp.where(segment.keeps(place), to_exponential(word), 0) for word, place in pairs
@@ -136,6 +139,7 @@ class SegmentDirichlet(Segments):
 
         if terms.shape[1] == 2:  # a CPU fusion has one output, so this hashes only once
             return lax.complex(sums(weights(), 0), sums(weights(), 1))[..., None]
+        # The weights are written to memory, so that XLA does not repeat the hash for each column.
         pairs = zip(stored_lanes(weights), rows, strict=True)
         return add_up(lane.astype(terms.dtype)[..., None] * row for lane, row in pairs)
 
@@ -150,12 +154,14 @@ class SegmentDirichlet(Segments):
         sums = jnp.zeros((len(noise), terms.shape[1] + 1), terms.dtype)
 
         def add_heavy(heavy_number: Array, sums: Array) -> Array:
+            """Add one heavy unit's row of terms, times its gamma weight."""
             row = _with_ones(take(terms, take(self.heavy.units, heavy_number)))
             weight = self._heavy_weight(noise, segment, heavy_number, terms.dtype)
             return sums + weight[:, None] * row
 
         if self.light is not None:
             sums_of = partial(self._light_sums, noise, light)
+            # The slabs' sums take the form of ``like``, which for one term is one complex column.
             like = lax.complex(sums[:, :1], sums[:, 1:]) if terms.shape[1] == 1 else sums
             sums = _as_real(self._slabs_in_turn(sums_of, segment, segment.length.max(), like))
         if self.heavy is not None:
@@ -185,6 +191,7 @@ class SegmentDirichlet(Segments):
             parts.append(self._heavy_sums(gammas, _with_ones(terms)))
         if self.light is not None:
             sums_of = partial(self._light_sums, noise, light)
+            # A quad's memory decides how many slabs are summed at a time, over all the segments.
             values_a_quad = 2 * len(noise) * light.shape[1]
             parts.append(_as_real(self._slabs_at_once(sums_of, segments, values_a_quad, hardware)))
         return _scaled(add_up(parts), segments.total)

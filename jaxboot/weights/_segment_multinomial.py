@@ -8,16 +8,14 @@ of each segment out, and then makes all the segment's draws from the rest.
 
 Statistics need weighted sums of a table of *terms*, of shape (units, terms). A *quad* is four draws
 that share a hash, and a *slab* is a run of quads within one segment. The base class, ``Segments``,
-has the layout and the loops over slabs: ``_slabs_in_turn`` adds up one segment's, and
-``_slabs_at_once`` every segment's. Arrays may end in *padding*, which is never drawn.
+has the loops over slabs and the layout, whose arrays may end in *padding* that is never drawn.
+``light.units`` has the unit of each light observation, and ``heavy.units`` lists the heavy units.
+Both are sorted by segment, and ``heavy.bounds`` says where each segment begins in the second.
 
-A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``total`` of
-observations, the ``start`` and ``length`` of its light ones, and the place that each resample has
-``left_out``. Its ``each`` selects segments by their numbers. ``light.units`` has the unit of each
-light observation. ``heavy.units`` lists the heavy units by segment, and ``heavy.bounds`` says where
-each segment begins among them. ``noise.lanes`` numbers the resamples of a batch, an ``Address``
-hashes a resample and a position to random words, and ``stored`` stops XLA from repeating a hash in
-each of its consumers.
+A ``Segment`` record holds, for one segment or for many, its random ``stream``, its ``number``, its
+``total`` of observations, the ``start`` and ``length`` of its light ones, and the place that each
+resample has ``left_out`` (-1 for none). Its ``each`` selects segments by their numbers.
+``noise.lanes`` numbers the resamples of a batch.
 """
 
 from functools import partial
@@ -50,10 +48,12 @@ class SegmentMultinomial(Segments):
         one whose number is that unit's place. A function of resampled rows gets its rows by these,
         under strata.
         """
+        # ``strata`` holds each unit's segment, and ``places`` its place there.
         segments = self._every_segment(noise).each(jnp.asarray(self.strata))
         address = Address(segments.stream, noise.lanes, jnp.asarray(self.places)[:, None])
 
         def picks() -> Array:
+            """Pick a position among the light observations for each unit and resample."""
             word = address.word(Purpose.INDEX, 0, segments.number)
             spare = address.word(Purpose.INDEX, 1, segments.number)
             return segments.start + self._offset(segments, word, spare)
@@ -75,6 +75,7 @@ class SegmentMultinomial(Segments):
             return counts
         slabs = self.light.slabs
         step = self.light.quads_a_slab
+        # Each slab draws ``step`` quads of its own segment, from its first quad on.
         own = segments.each(jnp.asarray(slabs.segments)[:, None])
         quads = (jnp.asarray(slabs.first_quads)[:, None] + lax.iota(jnp.int32, step))[..., None]
         row_starts = self.size * lax.iota(jnp.int32, len(noise))
@@ -99,7 +100,9 @@ class SegmentMultinomial(Segments):
             words = Address(segment.stream, noise.lanes, quads).words(purpose, segment.number)
             return [self._offset(segment, words[j], words[(j + 1) % 4]) for j in range(4)]
 
+        # ``num_draws`` is what the heavy units have left, and is None if there are no such units.
         num_draws = segment.length if segment.num_draws is None else segment.num_draws
+        # The offsets are written to memory, so that XLA does not repeat the hash for each use.
         lanes = enumerate(stored_indices(offsets, self.light.longest))
         return [(segment.start + offset, 4 * quads + j < num_draws) for j, offset in lanes]
 
@@ -109,6 +112,7 @@ class SegmentMultinomial(Segments):
         Every pick of ``indices`` and ``picks`` is made here. ``spare`` gives a long segment further
         bits. A short one does not use them, and so draws as it would if it were the whole data.
         """
+        # ``to_index`` draws below its third argument, which is never past ``light.longest``.
         length = segment.length
         left_out = segment.left_out
         if left_out is None:
@@ -130,6 +134,7 @@ class SegmentMultinomial(Segments):
         frequencies.
         """
         unit = take(self.heavy.units, number)
+        # The unit's observations end at this place, and those of later heavy units follow.
         end = (take(self.places, unit) + take(self.frequencies, unit)).astype(trials.dtype)
         rest = segment.total - end + segment.length
         left_out = segment.left_out
@@ -137,9 +142,11 @@ class SegmentMultinomial(Segments):
             omits_a_later_one = left_out >= end
             omits_a_light_one = (left_out >= 0) & (left_out < segment.length)
             rest -= (omits_a_later_one | omits_a_light_one).astype(rest.dtype)
+        # A heavy unit's column is the position in the stream that its random numbers come from.
         address = Address(segment.stream, noise.lanes, take(self.heavy.columns, number))
+        # Where the counts are small enough, chances are found in float32, which is faster.
         dtype = FLOAT32 if self.fits_float32 else dtype
-        frequency = self._remaining(segment, unit)
+        frequency = self._remaining(segment, unit)  # less the observation left out, if its own
         return share_of_trials(address, trials, frequency.astype(dtype), rest.astype(dtype))
 
     def _all_heavy(
@@ -154,6 +161,7 @@ class SegmentMultinomial(Segments):
         owners = take(self.strata, self.heavy.units)
 
         def draw_one(trials: Array, number: Array) -> tuple[Array, Array]:
+            """Draw one heavy unit's count, and pass on the trials that it leaves."""
             owner = take(owners, number)
             segment = segments.each(owner)
             segment = segment._replace(stream=segment.stream.reshape(4))
@@ -190,6 +198,7 @@ class SegmentMultinomial(Segments):
         sums = jnp.zeros((len(noise), terms.shape[1]), terms.dtype)
 
         def add_heavy(heavy_number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Draw one heavy unit's count, and add its row of terms that many times."""
             trials, sums = state
             count = self._heavy_count(noise, segment, heavy_number, trials, terms.dtype)
             row = take(terms, take(self.heavy.units, heavy_number))
@@ -206,6 +215,7 @@ class SegmentMultinomial(Segments):
         if self.light is None:
             return sums
         sums_of = partial(self._light_sums, noise, light)
+        # This adds up ``sums_of`` over the slabs that cover the segment's first ``most_draws``.
         return sums + self._slabs_in_turn(sums_of, segment, most_draws, sums)
 
     def _sums_at_once(self, noise: Noise, terms: Array, light: Array, hardware: Hardware) -> Array:
@@ -218,9 +228,10 @@ class SegmentMultinomial(Segments):
         parts = []
         if self.heavy is not None:
             segments, counts = self._all_heavy(noise, segments, terms.dtype)
-            parts.append(self._heavy_sums(counts, terms))
+            parts.append(self._heavy_sums(counts, terms))  # counts times rows, by segment
         if self.light is not None:
             sums_of = partial(self._light_sums, noise, light)
+            # A quad's memory decides how many slabs are summed at a time, over all the segments.
             values_a_quad = 4 * len(noise) * terms.shape[1]
             parts.append(self._slabs_at_once(sums_of, segments, values_a_quad, hardware))
         return add_up(parts)

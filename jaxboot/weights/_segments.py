@@ -13,10 +13,8 @@ are read from arrays, and the segments are summed in turn. Elsewhere loops must 
 and all the segments' slabs are summed at once. An eager call pads every array to a *capacity*, so
 that data of many sizes shares one compiled program, or *kernel*.
 
-A *scheme* is a way to draw resamples, and ``_layout.py`` builds these ones. A *nesting* says in
-which group of ``by=`` each segment lies, when all groups are drawn at once. A *tile* is a batch of
-resamples, which ``noise.lanes`` numbers, and a *stream* is the four words that key their hash.
-``stored`` writes a value to memory, which stops XLA from fusing it into its consumers.
+``_layout.py`` builds these *schemes*, or ways to draw resamples. A *tile* is a batch of resamples,
+which ``noise.lanes`` numbers, and a *stream* is the four words that key their hash.
 """
 
 from collections.abc import Callable
@@ -61,8 +59,11 @@ _COST_OF_A_HEAVY_UNIT = 32
 _COST_OF_A_GROUP = 16
 # The jackknife leaves out at once no more than one part in this many of the smallest stratum.
 _RUNS_A_STRATUM = 16
-PAST_ALL_QUADS = 2**29 - 2**8  # where a slab of padding begins
-GROUP_BRANCH = 2  # of the key's substreams, in which each group has its number
+# A slab of padding begins at this quad, so that none of its draws counts. The numbers of those
+# draws, which are four times as large, still fit in int32.
+PAST_ALL_QUADS = 2**29 - 2**8
+# Each group of ``by=`` draws from the substream with its own number, on this branch of the key's.
+GROUP_BRANCH = 2
 
 
 class Slabs(NamedTuple):
@@ -110,7 +111,7 @@ class Segment(NamedTuple):
     length: Array  # how many light observations it has
     # The rest have a last axis of resamples.
     left_out: OptionalArray  # the place of the omitted observation, or -1; None if none ever is
-    num_draws: OptionalArray = None  # that the heavy units have left to the light ones
+    num_draws: OptionalArray = None  # how many draws the heavy units leave to the light ones
 
     def keeps(self, places: Array) -> Array:
         """Tell whether a light observation lies at each place, and is not left out.
@@ -145,15 +146,15 @@ class Segments(Scheme):
     frequencies: OptionalArray  # None if all are 1
     strata: AnyArray  # each unit's segment, numbered from 0
     num_strata: int  # of traced strata, the most there can be
-    smallest_stratum: int  # as far as a jackknife may assume
-    leaves_one_out: bool
+    smallest_stratum: int  # its number of units, as far as a jackknife may assume
+    leaves_one_out: bool  # whether each resample first omits one observation of each segment
     totals: AnyArray  # of each segment's observations
     places: AnyArray  # how many of those precede each unit: first the light, then the heavy
     light: Light | Any  # or None, as for an ``OptionalArray``
     heavy: Heavy | Any
-    nesting: Nesting | None
+    nesting: Nesting | None  # None unless all the groups of ``by=`` are drawn at once
     fits_float32: bool  # whether binomial chances are exact enough in float32, which is faster
-    _strata_used: Count = field(default=None, repr=False)  # if they are padded
+    _strata_used: Count = field(default=None, repr=False)  # the real segments, if they are padded
     _switches = Switches(allows_padding=True, extra_cost=8)
 
     def _sums_of_segment(self, noise: Noise, terms: Array, light: Array, number: Array) -> Array:
@@ -180,12 +181,13 @@ class Segments(Scheme):
         groups after that of the resamples.
         """
         if not self._looks_up(terms.shape[1]):
-            return super().sums(noise, terms, hardware)
+            return super().sums(noise, terms, hardware)  # the weights times the table
         light: Any = None if self.light is None else self._light_table(terms)
         num_groups = self._num_groups
         groups = jnp.zeros_like(self.totals) if self.nesting is None else self.nesting.groups
 
         def add_segment(number: Array, sums: Array) -> Array:
+            """Add one segment's sums to those of its group."""
             group = take(groups, number)
             own = self._sums_of_segment(noise, terms, light, number)
             return write_slice(sums, (take(sums, group) + own)[None], group, 0)
@@ -224,6 +226,7 @@ class Segments(Scheme):
         """
 
         def of_each(table: AnyArray) -> Array:
+            """Look these segments up, and add a last axis to broadcast against the resamples."""
             return take(table, numbers)[..., None]
 
         stream = noise.stream
@@ -245,6 +248,7 @@ class Segments(Scheme):
             word, spare, *_ = Address(stream, noise.lanes, number).words(Purpose.CHOICE)
             return jnp.where(size > 0, to_index(word, spare, size, _LARGE_STRATUM), -1)
 
+        # The draw is written to memory, so that XLA does not repeat its hash in each consumer.
         left_out = stored(draw_left_out) if self.leaves_one_out else None
         return Segment(stream, number, total, start, length, left_out)
 
@@ -294,6 +298,7 @@ class Segments(Scheme):
         num_slabs = ceil_div(size, 4 * step)
         # This allows for twice as many draws as the longest segment has light observations.
         most_slabs = self.light.longest // (2 * step)
+        # This adds the slabs entry by entry, and then sums over the quads.
         return sum_slabs(slab, num_slabs, most_slabs, jnp.zeros((step, *like.shape), like.dtype))
 
     def _slabs_at_once(
@@ -308,6 +313,7 @@ class Segments(Scheme):
         step = self.light.quads_a_slab
 
         def some_slabs(numbers: Array) -> Array:
+            """Return the sums of the slabs with these numbers, as (slabs, resamples, terms)."""
             own = segments.each(take(slabs.segments, numbers)[:, None])
             quads = take(slabs.first_quads, numbers)[:, None] + lax.iota(jnp.int32, step)
             return stored(lambda: sums_of(own, quads[..., None])).sum(1)
@@ -335,9 +341,11 @@ class Segments(Scheme):
             if self.light is not None:
                 rows_held += len(self.light.slabs.segments)
         draws_light_on_a_cpu = hardware.stops_early and self.light is not None
+        # ``rejection_tile`` is how many binomial or gamma draws the device best makes at once.
         most = _LIGHT_TILE if draws_light_on_a_cpu else hardware.rejection_tile
         # Gamma draws are made side by side, and so hold more than a chain of binomials does.
         copies = 8 if self._switches.has_continuous_weights else 4
+        # ``temporaries`` is the number of values that the whole tile may hold.
         by_memory = hardware.temporaries // (copies * rows_held * num_terms)
         return max(min(most, by_memory), 1)
 
@@ -355,9 +363,10 @@ class Segments(Scheme):
 
     @property
     def _amounts(self) -> tuple[int, int]:
-        """The numbers of light observations and heavy units, with any padding that takes time.
+        """The numbers of light observations and of heavy units that a resample works through.
 
-        The cost of a resample goes by these, and so does the capacity that must hold them.
+        They include the padding, unless loops stop before it and the real numbers can be read. The
+        cost of a resample goes by these, and so does the capacity that must hold them.
         """
         skips_padding = self._stops_early and not is_traced(self)
         num_light = num_heavy = 0
@@ -436,7 +445,7 @@ class Segments(Scheme):
             strata=padded(self.strata, capacity, self.num_strata - 1),
             num_strata=num_strata,
             _strata_used=np.int32(self.num_strata),
-            smallest_stratum=0,
+            smallest_stratum=0,  # it is static, so its true value would compile again
             totals=padded(self.totals, num_strata),
             places=padded(self.places, capacity),
             light=light,
@@ -448,8 +457,8 @@ class Segments(Scheme):
     def _nesting(self) -> Nesting | None:
         """The group of ``by=`` in which each segment lies, or None if there are no groups.
 
-        This overrides a hook of ``Scheme``, which gives None. The bootstrap reads it from any
-        scheme, to keep each group's sums and influence values apart.
+        The bootstrap asks every scheme for this, to keep each group's sums and influence values
+        apart.
         """
         return self.nesting
 
@@ -457,9 +466,8 @@ class Segments(Scheme):
     def _frequencies(self) -> OptionalArray:
         """Each unit's number of observations, or None if all are 1.
 
-        This overrides a hook of ``Scheme``, from which ``_observed_counts`` takes the weights of
-        the estimate. The jackknife and the permutation test read it too, as they move single
-        observations.
+        The estimate takes these as its weights. The jackknife and the permutation test read them
+        too, as they move single observations.
         """
         return self.frequencies
 
@@ -489,24 +497,23 @@ class Segments(Scheme):
     def _has_unbiased_variance(self) -> bool:
         """Whether a mean's replicates have its unbiased variance, as leaving one out gives them.
 
-        An interval reads this hook of ``Scheme`` to learn of the correction, so as not to make it
-        twice.
+        An interval reads this to learn of the correction, so as not to make it twice.
         """
         return self.leaves_one_out
 
     def _with_plug_in_variance(self) -> Self:
         """Return the textbook's stratified bootstrap, in which no observation is left out.
 
-        This overrides a hook of ``Scheme``. A studentized interval draws from the result, as it
-        divides by plug-in standard errors.
+        A studentized interval draws from the result, as it divides by plug-in standard errors.
         """
         return self._replace(leaves_one_out=False)
 
     def _check_studentizable(self, weighted: bool) -> None:
         """Refuse a studentized interval for a statistic that takes resampled rows, and no weights.
 
-        That interval calls this hook before it draws. The standard error of each such resample
-        would come from a jackknife that ignores strata.
+        That interval calls this before it draws, and ``weighted`` says whether the statistic takes
+        weights. If it does not, the standard error of each resample would come from a jackknife
+        that ignores strata.
         """
         if not weighted:
             raise TypeError("With strata, a studentized interval needs a weighted statistic.")
@@ -514,8 +521,8 @@ class Segments(Scheme):
     def _warnings(self, unit: str) -> tuple[str, ...]:
         """Return a warning for the result if some strata hold one observation, and so never vary.
 
-        The bootstrap asks every scheme for its warnings. ``unit`` is the message's word for one:
-        "row" or "cluster". A trace cannot count them.
+        The bootstrap asks every scheme for its warnings. ``unit`` is the user's word for a unit:
+        "row" or "cluster". A trace cannot count such strata, and so gives no warning.
         """
         lone = 0 if is_traced(self) else int((self.totals == 1).sum())
         warning = f"Strata of a single {unit} add no variance, and there are {lone:,}. Merge them."

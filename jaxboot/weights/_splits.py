@@ -4,9 +4,8 @@ A *unit* is a row or a cluster, and in a table of frequencies it stands for seve
 Each stratum has a *quota*: the number of its observations that were treated in the data. A split
 chooses that many again, without replacement. ``noise.lanes`` numbers the splits of a batch.
 
-An ``Address`` hashes a split's number and a counter to random 32-bit words. A *scheme* is what
-would resample the units in a bootstrap. Its ``_observed_counts`` counts each unit's observations,
-which is 0 for padding, and ``_frequencies`` is None unless it has frequencies.
+Single observations are split by selection sampling, and a table of frequencies by rounds of
+binomial draws. The random words are a hash of an ``Address``: a split's number and a counter.
 """
 
 import jax.numpy as jnp
@@ -48,7 +47,7 @@ class _UnitSplits(Splits):
     quotas: AnyArray  # a stratum's quota at its first unit, and 0 at the others
     unseen: AnyArray  # the units of the stratum from this one on
     positions: OptionalArray  # of each unit in that order, unless there is one stratum
-    size: int
+    size: int  # the number of units
 
     def treated(self, noise: Noise) -> Array:
         """Draw 1 for each treated unit and 0 for the others, with shape (units, splits).
@@ -57,12 +56,14 @@ class _UnitSplits(Splits):
         """
 
         def step(wanted: Array, units: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            """Decide one step's units. Return how many each split still wants, and its choices."""
             number, quotas, unseen = units
             # A CPU fusion has one output, so a step's choices travel as the bits of one word.
             bits = stored(lambda: _select(noise, number, wanted, quotas, unseen))
             return wanted + quotas.sum(dtype=jnp.int32) - lax.population_count(bits), bits
 
         def by_step(array: AnyArray) -> Array:
+            """Give each step a row of units, and fill the last row with zeros."""
             return jnp.pad(array, (0, -self.size % _UNITS_A_STEP)).reshape(-1, _UNITS_A_STEP)
 
         quotas = by_step(self.quotas)
@@ -119,6 +120,7 @@ class _TableSplits(Splits):
             return self.quotas[:, None] - group_sums(treated, self.strata, num_strata)
 
         def is_unmet(state: tuple[Array, Array]) -> Flag:
+            """Tell whether any stratum of any split still misses its quota."""
             _, treated = state
             return shortfalls(treated).any()
 
@@ -142,15 +144,16 @@ def splits_for(pooled: Scheme, treated: AnyArray) -> Splits:
     """Return the splits of the pooled units that keep each stratum's number of treated.
 
     ``treated`` counts each unit's treated observations in the data itself. ``pooled`` is the scheme
-    of both groups' units together, and gives only their strata and frequencies. The permutation
-    test draws its null distribution from the result.
+    that would resample both groups' units together, and gives only their strata and frequencies.
+    The permutation test draws its null distribution from the result.
     """
     strata, num_strata = pooled._stratification()
-    counts = pooled._observed_counts
+    counts = pooled._observed_counts  # each unit's observations, and 0 for a unit of padding
     xp = namespace(pooled, treated)
     quotas = group_sums(treated, strata, num_strata)
     if pooled._frequencies is not None:
         return _TableSplits(counts, strata, quotas.astype(counts.dtype))
+    # A unit's place is the number of observations that precede it in its stratum.
     places = places_in_strata(counts, strata, num_strata)
     first_quotas = xp.where((places == 0) & (counts > 0), xp.asarray(quotas)[strata], 0)
     unseen = xp.asarray(group_sums(counts, strata, num_strata))[strata] - places

@@ -8,9 +8,6 @@ over time is kept apart from the environment, in a replication's *world*.
 
 The simulator calls the hooks of ``Environment`` for one replication at a time, under ``vmap``. It
 counts *regret* from the arms' means: the best one's less the chosen one's.
-
-``Address(stream, numbers).words(purpose)`` hashes four random words for each number, and each
-purpose gets independent ones. ``to_index`` turns two words into a uniform index below a bound.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -97,7 +94,7 @@ class Environment(Tree):
         bare = self._replace(_arms=None)
         if places is not None and len(places) == len(self._arms):
             return bare.reordered(np.array(places))
-        if policy._names is None:
+        if policy._names is None:  # the policy knows its arms only by number
             return bare
         odd = next(iter(set(self._arms) ^ set(policy.arms)), "one twice")
         raise ValueError(
@@ -170,8 +167,8 @@ def _table(
 def _words(stream: AnyArray, steps: Array) -> list[Array]:
     """Return four arrays of random 32-bit words, each with an entry for every step.
 
-    They are all the randomness of a round, and each step's depend only on its number and the
-    stream.
+    They are all the randomness of a round. A step's words are a hash of its number and the stream,
+    and depend on nothing else.
     """
     return Address(stream, steps).words(Purpose.SIMPLE)
 
@@ -219,6 +216,7 @@ class Gaussian(Environment):
     def __init__(self, means: Data, sd: Data = 1.0) -> None:
         self._set("means", _table("means", self._keep_labels(means), 1))
         if self._arms is not None and labels_of(sd) is not None and not is_unlabelled(sd):
+            # Both are labelled, so ``sd`` is put in the order of the arms of ``means``.
             places = places_of(labels_of(sd) or (), self._arms)
             if places is None:
                 raise ValueError("sd must be labelled by the same arms as means.")
@@ -252,6 +250,7 @@ class Logged(Environment):
         values = _table("rewards", rewards, ndim=1)
         if labels.shape != values.shape:
             raise ValueError(f"arms has shape {labels.shape}, but rewards has {values.shape}.")
+        # Arms must be whole numbers from 0. Each needs a reward, so none can reach the log's size.
         check_numbers("arms", labels, len(labels))
         labels = labels.astype(np.int32)
         self._set("sizes", np.bincount(labels).astype(np.int32))
@@ -267,6 +266,7 @@ class Logged(Environment):
 
         def pay(arms: Array) -> Array:
             """Pick one of each chosen arm's logged rewards, uniformly and with replacement."""
+            # Two words give a uniform index below the arm's size, which is at most 2**31.
             rows = self.starts[arms] + to_index(word, spare, self.sizes[arms], 2**31)
             return self.rewards[rows]
 
@@ -329,6 +329,7 @@ class Labelled(Environment):
         its payments for that class at random.
         """
         row_word, row_spare, payment_word, payment_spare = _words(stream, steps)
+        # Two words give a uniform index below the third argument, which is at most 2**31.
         rows = to_index(row_word, row_spare, len(self.labels), 2**31)
         labels = self.labels[rows]
         payments = to_index(payment_word, payment_spare, self.payoffs.shape[2], 2**31)
@@ -352,6 +353,7 @@ class Churn(Environment):
     b: float = 4.0
 
     def __post_init__(self) -> None:
+        """Check the options, and keep them as Python floats."""
         whole_number("num_arms", self.num_arms)
         if is_traced(self.rate, self.a, self.b):
             raise TypeError("Churn's rate, a and b cannot be traced. Make them static arguments.")
@@ -374,6 +376,7 @@ class Churn(Environment):
 
         A replaced arm gets a new mean from the Beta distribution, and the policy then forgets it.
         """
+        # Each arm gets a random word, which is independent of those that draw its new mean.
         word = Address(stream, lax.iota(jnp.uint32, self.num_arms)).words(Purpose.CHOICE)[0]
         # An arm is replaced at least once with chance 1 - (1 - rate / num_arms) ** num_steps.
         chance = -jnp.expm1(num_steps * jnp.log1p(-jnp.float32(self.rate) / self.num_arms))

@@ -37,7 +37,7 @@ _MEAN_WEIGHT_SLACK = 0.02
 _MEAN_WEIGHT_ERRORS = 3
 _ESTIMATES = "ips", "self_normalised", "doubly_robust"
 # A policy that learns decides how much more data an arm gets from how well it has done, as a trial
-# does that may stop early. Pocock's (1977) bound for ten looks is so many times that for one.
+# does that may stop early. Pocock's (1977) bound for ten looks is this many times that for one.
 _FOR_MANY_LOOKS = 1.3
 # The log is cut into stretches, whose mean propensities are compared by an F ratio. By chance, that
 # of 16 stretches passes 5 once in 10⁹ logs.
@@ -49,7 +49,7 @@ _NEAR_THE_LARGEST = 0.8  # a weight past this share of the largest is taken to b
 class _Checks(NamedTuple):
     """What ``Evaluation.reliable`` looks at, beside the effective sample size."""
 
-    expected_size: AnyArray  # at most the effective sample size that the propensities foretell
+    expected_size: AnyArray  # an upper bound on the effective size that the propensities foretell
     rewards_seen: AnyArray  # the effective number of rewards that are not the usual one
     weights_fit: AnyArray  # whether the weights average 1, up to chance
 
@@ -65,6 +65,7 @@ class Evaluation(Tree):
     doubly_robust: Result | None
     """Given ``predictions``: unbiased whatever they are, and less variable if they are good."""
     effective_sample_size: AnyArray
+    """Kish's, of the weights: the square of their sum over the sum of their squares."""
     mean_weight: AnyArray
     """Of target over propensity. It is 1, up to chance, if both are right."""
     _checks: _Checks
@@ -96,6 +97,7 @@ class Evaluation(Tree):
         return Summary(title, list(tables), columns, notes, columns["standard_error"])
 
     def __repr__(self) -> str:
+        """Show the summary, unless the values are traced or are a batch from ``vmap``."""
         if self.ips._is_single_and_concrete:
             return repr(self.summary())
         return "<Off-policy evaluation; traced or batched>"
@@ -171,6 +173,7 @@ def evaluate(
     given = {"rewards": rewards, "propensities": propensities, "target": target} | guesses
     # The mode says whether the call is eager (outside a trace), and where results must lie.
     mode = Mode.of(given, home=home_of(given))
+    # Inputs are paired by position, so labels that would pair them otherwise are refused.
     check_row_order(given | options)
     check_column_order(given)
     columns = {name: as_numbers(name, x, may_stay=True) for name, x in given.items()}
@@ -184,6 +187,7 @@ def evaluate(
             columns = jax.device_get(columns)
     if not stays_on_device(columns):
         terms, _ = _terms(columns, frequencies)
+    # ``deliver`` moves the terms to the device of the user's JAX arrays, if there were any.
     earned, weights, corrected, widening, *diagnosis = mode.deliver(terms)
 
     def estimate(data: PyTree, statistic: stats.Statistic) -> Result:
@@ -191,6 +195,7 @@ def evaluate(
         result = bootstrap(key, data, statistic, num_resamples, **options)
         if mode.eager and widening == 1:
             return result
+        # This moves each draw ``widening`` times as far from the estimate.
         return result._widened(widening, mode.xp)
 
     evaluation = Evaluation(
@@ -318,11 +323,14 @@ def _diagnose(
     weights_fit = abs(mean_weight - 1) < _MEAN_WEIGHT_SLACK + _MEAN_WEIGHT_ERRORS * standard_error
 
     # A log shows its rare huge weights only by luck. But whatever the target gives to the arms that
-    # were not chosen had to come from what the log gave them, which bounds the mean squared weight.
+    # were not chosen had to come from what the log gave them. By the Cauchy-Schwarz inequality, a
+    # decision's expected squared weight is thus at least t² / p + (1 - t)² / (1 - p), for the
+    # target's probability t and the propensity p. The limit on 1 - p keeps that finite.
     of_other_arms = xp.where(wanted < 1, (1 - wanted) ** 2 / xp.maximum(1 - logged, 1 / count), 0)
     expected_size = count / average(wanted * weights + of_other_arms)
 
-    # The usual reward may be the least or the most, as when clicks or misses are rare.
+    # The usual reward may be the least or the most, as when clicks or misses are rare. The
+    # effective size of the weighted distances from it then counts the unusual rewards.
     is_counted = (row_counts > 0) & (weights > 0)
     least = xp.where(is_counted, rewards, np.inf).min()
     most = xp.where(is_counted, rewards, -np.inf).max()

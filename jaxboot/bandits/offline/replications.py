@@ -5,17 +5,11 @@ is one decision. In each *batch* of steps the policy chooses arms from its poste
 environment pays, and the policy learns from the rewards that are due. Every array ends in an axis
 of replications, which a CPU vectorises.
 
-A *stream* is the words of a random key, a *world* is what changes over time in one replication's
-environment, and a *tile* is as many replications or steps as are computed together. ``map_tiles``
-calls a function on the numbers of each tile and joins the results. A ``Hardware`` holds the tile
-sizes for one kind of device, and ``by_platform`` supplies that of the device compiled for.
-``Hybrid`` is the policy for which every arm has features of its own at each step.
-
-``simulate`` calls ``start`` once, and then the kernel that ``advance_of`` gives. An environment's
-``round`` gives the arms' means, a function from chosen arms to rewards, and any contexts
-(features). ``Feedback`` holds each step's arm, reward and context, and in ``where`` whether it
-counts. A ``PolicyArgument`` is a policy whose numeric options travel as arrays, so that new values
-compile nothing.
+``simulate`` calls ``start`` once, and then the kernel that ``advance_of`` gives. A *stream* is the
+words of a random key, a *world* is what changes over time in one replication's environment, and a
+*tile* is as many replications or steps as are computed together. An environment's ``round`` gives
+the arms' means, a function from chosen arms to rewards, and any contexts (features). ``Feedback``
+holds each step's arm, reward and context, and in ``where`` whether it counts.
 """
 
 from collections.abc import Callable
@@ -51,10 +45,11 @@ from jaxboot.random import substream
 class Experiment(Tree):
     """What all replications share."""
 
-    argument: PolicyArgument  # the policy, as a kernel takes it
+    # The policy, with its numeric options as arrays, so that new values compile nothing.
+    argument: PolicyArgument
     environment: Environment
     stream: AnyArray
-    horizon: Numbers
+    horizon: Numbers  # the steps in each replication
     batch_size: int
     lag: int  # how many batches late the rewards arrive
     mesh: Mesh | None = static()
@@ -74,7 +69,7 @@ class Replications(NamedTuple):
 
     number: Array  # among all the replications of the experiment
     stream: AnyArray  # the environment's
-    state: State
+    state: State  # what the policy has learnt
     world: PyTree
     pending: Feedback  # of the last ``lag`` batches, in a ring, and not yet learnt from
     totals: tuple[Array, Array]  # the sums of regret and reward, and then their rounding errors
@@ -128,8 +123,9 @@ def start(experiment: Experiment, count: int, first: Count = 0) -> Replications:
 def _check_contexts(policy: Policy, contexts: OptionalArray) -> None:
     """Refuse a batch of the environment's contexts if the policy cannot take their shape.
 
-    Their axes must be (step, feature) or, for ``Hybrid``, (step, arm, feature). Checking at the
-    start gives a clear error, and not one from deep in the kernel.
+    Their axes must be (step, feature), or (step, arm, feature) for ``Hybrid``, which gives every
+    arm features of its own. Checking at the start gives a clear error, and not one from deep in the
+    kernel.
     """
     shape = policy.num_arms, policy.context_size
     if not isinstance(policy, Hybrid):
@@ -162,13 +158,14 @@ def _advance(
                     return fori_loop(first, last, play, some)
                 return fori_loop(0, stride, lambda number, some: play(first + number, some), some)
 
+            # A tile's posterior draws, one for each arm and step, are about as many as the device
+            # best makes at once. ``map_tiles`` plays each tile and joins the results.
             most = hardware.rejection_tile // (experiment.policy.num_arms * experiment.batch_size)
             return map_tiles(tile, length, max(most, 16), offset, axis=-1)
 
         return by_platform(on)
 
-    # ``share_among_devices`` shares the replications among the devices of the mesh, if there is
-    # one.
+    # With a mesh each device advances an equal share, and without one a single span has them all.
     return share_among_devices(
         span, (experiment, runs, first, last), len(runs.number), experiment.mesh, axis=-1
     )
@@ -209,12 +206,12 @@ def _choose(
 
     def arms_of(fitted: PosteriorFit, decisions: Array, contexts: Array | None) -> Array:
         """Return the arm that each of these numbered decisions draws best, or explores."""
+        # ``fresh_places`` makes a posterior draw for each decision, and gives a list of one arm.
         return PosteriorSampler.of(argument, stream, fitted).fresh_places(decisions, contexts)[0]
 
-    fit = partial(
-        traced_fit, argument
-    )  # from the sums to a ``PosteriorFit``, which holds the posterior
-    # The sums that the policy has learnt, with axes (float32 part, arm, sum, replication).
+    fit = partial(traced_fit, argument)  # from the learnt sums to the posterior
+    # The sums that the policy has learnt, with axes (part, arm, sum, replication). Each sum is kept
+    # as two float32 parts, for precision.
     totals = jnp.asarray(runs.state._totals)
     # With no contexts, a fit takes a last axis of bandits as it is.
     fitted = fit(totals) if contexts is None else jax.vmap(fit, -1)(totals)
@@ -245,12 +242,15 @@ def _choose_by_features(
     the policy will learn.
     """
     size, num_arms = features.shape[:2]
+    # Every arm is a candidate, and there are no shared contexts, masks or groups.
     request = Request(None, None, lax.iota(jnp.int32, num_arms), None)  # type: ignore[arg-type]
 
     @_for_each
     def choose(state: State, own: Array, number: Array) -> tuple[Array, Array]:
         """Choose for one replication, with every arm as a candidate and a fresh draw a step."""
-        # Fit the posterior to the learnt sums, and then ask it for a list of one arm at each step.
+        # Fit the posterior to the arms' own sums and to those that all arms share. Then ask it for
+        # a list of one arm at each step. The replications share a stream, so each numbers its
+        # decisions from ``size * number`` on.
         sampler = featured.sampler_of(argument, stream, (state._totals, state._shared))
         slates, _ = featured.answers(
             sampler, request, own, size, 1, "arms", hardware, size * number
@@ -319,6 +319,7 @@ def _play(
     due, pending = _delayed(
         Feedback(arms, seen, contexts, real), runs.pending, batch, experiment.lag
     )
+    # With no contexts, ``add_feedback`` takes a last axis of replications as it is.
     learn = partial(add_feedback, argument)
     state = _for_each(learn)(runs.state, due) if contextual else learn(runs.state, due)
 

@@ -6,13 +6,9 @@ options and runs that kernel from one *stop* to the next. A stop is a number of 
 the running totals are recorded, or the simulation ends.
 
 An ``Experiment`` holds what all replications share, and ``Replications`` where each stands, along a
-last axis. Their ``totals[0]`` holds the sums of regret and of reward, and their ``pulls`` how often
-each arm was chosen. ``start`` makes them, and ``advance_of(experiment)`` is the kernel. The *lag*
-is how many batches late the rewards arrive.
-
-A ``Mode`` says how a call runs: *eagerly*, from Python, or traced inside the user's ``jit``, and on
-which devices. A ``Hardware`` holds the tuning for one kind of device, and ``by_platform`` supplies
-that of the device compiled for.
+last axis. ``start`` makes the replications, and ``advance_of(experiment)`` is the kernel. The *lag*
+is how many batches late the rewards arrive. A simulation runs either *eagerly*, from Python, or
+traced inside the user's ``jit``, and its ``Mode`` says which.
 """
 
 from functools import partial
@@ -114,7 +110,7 @@ def simulate(
         environment, mode = _from_function(environment, horizon, mode)
 
     experiment = Experiment(
-        policy._for_learning,  # the policy, as a kernel takes it
+        policy._for_learning,  # the policy, with its numeric options as arrays
         environment.for_policy(policy),
         stream,
         np.uint32(horizon),
@@ -224,14 +220,17 @@ def _run_traced(
 
             return (runs, jax.tree.map(write, records, (runs.totals[0], runs.pulls))), None
 
+        # ``totals[0]`` holds the sums of regret and reward, and ``pulls`` each arm's choices.
         runs = start(experiment, count)
         records = tuple(
             jnp.zeros((len(stops), *x.shape), x.dtype) for x in (runs.totals[0], runs.pulls)
         )
+        # A span is its first batch, its end, and the number of the first stop from that end on.
         spans = np.column_stack([np.append(0, ends[:-1]), ends, stops.searchsorted(ends)])
         (runs, (totals, pulls)), _ = scan(segment, (runs, records), spans.astype(np.int32))
         return runs, totals, pulls
 
+    # A trace does not know its device, so the compiler keeps the form that suits it.
     return by_platform(on)
 
 
@@ -258,6 +257,7 @@ def _run_eagerly(
     dropped.
     """
     policy = experiment.policy
+    # About this many random numbers go into one batch of all the replications.
     draws = count * policy.num_arms * experiment.batch_size * policy.draw_cost()
     # The runner takes each group through short spans by ``checked``, and yields at each stop.
     # Its ``num_lanes`` is how many groups are worth making.
@@ -281,12 +281,14 @@ def _run_eagerly(
         else:
             for number in range(first, last):
                 group = call(group, number * stride, 0)
+        # A kernel cannot raise, so the state counts bad feedback. Extra replications are ignored.
         if np.asarray(group.state.num_rejected)[np.asarray(group.number) < count].any():
             raise ValueError("The environment gave a reward or a context that is NaN or infinite.")
         return group
 
     records = []
     for groups in runner.run(checked, groups, (stops // (stride or 1)).tolist()):  # noqa: B020
+        # ``totals[0]`` holds the sums of regret and reward, without their rounding errors.
         records.append(joined((group.totals[0], group.pulls) for group in groups))
     runs = joined(groups)
     share = runs.num_clipped.mean() / int(experiment.horizon)
