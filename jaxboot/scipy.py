@@ -1,18 +1,14 @@
 """A drop-in for ``scipy.stats.bootstrap``.
 
-The *engine* is jaxboot's own resampling code. SciPy's arguments are translated into its ``Sample``,
-which holds the data, the statistic and the *design*, or how the rows are to be resampled. The
-engine gives ``Draws``, which hold the *replicates*, or the statistic on each resample, and those
-are put in SciPy's form. Independent samples are joined end to end and resampled as strata. A call
-that cannot be run faithfully in this way is handed to SciPy itself.
-
-SciPy's statistics reduce the last axis of their samples, where the engine keeps observations first.
+SciPy's arguments are translated for the *engine*, which is jaxboot's own resampling code. It takes
+a ``Sample``, which holds the data, the statistic and the *design*, or how the rows are to be
+resampled. It gives ``Draws``, which hold the statistic on each resample, and those are put in
+SciPy's form. SciPy's statistics reduce the last axis of their samples, where the engine keeps
+observations first. Independent samples are joined end to end and resampled as strata.
 
 The engine *adapts* a statistic by tracing it with JAX, and checking the trace against plain calls.
-Here it may not fall back on the *host*, which is to say on Python calls, since SciPy serves for
-that. A ``Mode`` says whether a call's data is concrete, and the float type to compute in. A
-*built-in form* is the library's own version of a function such as ``np.mean``. A *stream* is the
-key of a sample's random numbers.
+A function such as ``np.mean`` is replaced by its *built-in form*, the library's own version. A call
+that cannot be run faithfully in this way is handed to SciPy itself.
 """
 
 import dataclasses
@@ -162,6 +158,8 @@ def bootstrap(
         samples = _read_samples(data, axis)
         adapter = _adapter(statistic, vectorized)
         sample, source = _read_call(samples, statistic, adapter, paired)
+        # The engine may not fall back on Python calls, since SciPy serves for that. The mode that
+        # comes back holds the float type to compute in.
         sample, mode = adapt_statistic(sample, Mode.of(sample), may_use_host=False)
         dtype = _result_type(samples, adapter, sample, mode)
     # Whatever stops us, SciPy either manages it or raises the error that its users know.
@@ -176,10 +174,12 @@ def bootstrap(
         warn(f"This call was run by SciPy. {reason}", FallbackWarning)
         return result
 
+    # The stream is the key of the sample's random numbers.
     sample = sample._replace(stream=np.asarray(stream_of(_seed(rng, random_state))))
     # Going on from an earlier result with its seed must not repeat its resamples.
     if earlier is not None:
         sample = sample.with_substream(earlier.shape[-1])
+    # The engine draws at least one resample, which ``_after_earlier`` drops if ``count`` is 0.
     draws = draw_replicates(sample, max(count, 1), Mode.of(sample))
     if len(samples) > 1 and not paired:
         draws = draws._replace(samples=_samples_to_jackknife(draws.samples[0], samples, adapter))
@@ -333,6 +333,7 @@ def _samples_to_jackknife(
     def alone(i: int) -> Sample:
         fixed = tuple(None if j == i else other for j, other in enumerate(parts))
         sample, _ = read_sample(0, parts[i], adapter._replace(fixed=fixed), False, DesignOptions())
+        # The mode is eager, and has the float type in which the resamples were drawn.
         sample, _ = adapt_statistic(sample, Mode(True, joined.dtype), may_use_host=False)
         return sample._replace(estimate=joined.estimate, dtype=joined.dtype)
 

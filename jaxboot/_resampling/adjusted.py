@@ -111,6 +111,7 @@ def _means(draws: Draws, num_groups: int) -> AnyArray:
     The adjusted metrics are computed from these. The draws are kept as distances from an origin,
     which is added back here.
     """
+    # An eager call goes on in NumPy, and a traced one in JAX. ``mode.xp`` is that library.
     origin, estimate, replicates = draws.mode.fetch(
         (draws.origin, draws.estimate, draws.replicates)
     )
@@ -128,6 +129,7 @@ def _with_values(draws: Draws, values: AnyArray, name: str, layout: Layout) -> D
     rows = values.reshape(len(values), -1)
     origin = draws.mode.xp.nan_to_num(rows[0], posinf=0, neginf=0)
     rows = rows - origin
+    # NumPy reduces each entry's replicates faster if they lie together in memory.
     replicates = np.asfortranarray(rows[1:]) if draws.mode.eager else rows[1:]
     return draws._replace(
         name=name, layout=layout, origin=origin, estimate=rows[0], replicates=replicates

@@ -1,11 +1,13 @@
 """The public bootstrap calls: ``bootstrap``, ``bayesian_bootstrap`` and ``compare``.
 
-Each reads its arguments into ``Rows``, makes of those a ``Sample``, which is all that fixes the
-replicates, draws the replicates, and wraps them in a ``Result``. On the way, a stream is the key in
-the form that the random hash takes, a ``Mode`` says where and in what precision the call runs, and
-a ``Source`` keeps the names and warnings that came with the data. With ``covariates=``, what is
-resampled is a table that ``adjusted.py`` makes by regression, whose column means give the adjusted
-statistic.
+Each reads its arguments into ``Rows``, which are the checked data and options. Of those it makes a
+``Sample``, which is all that fixes the replicates. It then draws the replicates, and wraps them in
+a ``Result``. On the way, a stream is the key in the form that the random hash takes, a ``Mode``
+says where and in what precision the call runs, and a ``Source`` keeps the names, the warnings and
+the device (``home``) that came with the data.
+
+With ``covariates=``, what is resampled is a table that ``adjusted.py`` makes by regression, whose
+column means give the adjusted statistic.
 """
 
 from jax.sharding import Mesh
@@ -198,6 +200,7 @@ def _bootstrap(
             # The groups hold the names, and the labels give the number of each row's group.
             groups, labels = read_groups(by, num_groups, rows.num_given, other_columns)
     else:
+        # The regression is fitted to the data once, and its table is resampled in the data's place.
         units = read_units("data", data, statistic, covariates, options, nan_policy)
         other_columns |= named_parts(covariates, "covariates")
         groups, labels = read_groups(by, num_groups, len(units.numerators), other_columns)
@@ -217,6 +220,7 @@ def _bootstrap(
     count = whole_number("num_resamples", count)
     draws, source, groups = draw_groups(stream, rows, groups, labels, bayesian, count, mode)
     if covariates is not None:
+        # Turn the table's means in each resample into the adjusted statistic.
         draws = adjusted.draws_of_groups(fit, draws, groups, units.name)
     return make_result(draws, source, bayesian, stream, groups)
 
@@ -225,8 +229,8 @@ def _rows_of_table(table: AnyArray, units: Units, name: str = "data") -> Rows:
     """Return the rows of a regression adjustment's table, with the names of the user's metrics.
 
     With ``covariates=``, the bootstrap draws the means of this table's columns in place of the
-    user's data, and with the strata and weights of the ``units``, the user's rows or clusters that
-    are the table's rows. ``name`` is what messages call it.
+    user's statistic. The table has a row for each of the ``units``, which are the user's rows or
+    clusters, and takes their strata and weights. ``name`` is what messages call it.
     """
     return read_rows(table, stats.mean, units.options, "raise", name)._replace(source=units.source)
 
@@ -271,6 +275,7 @@ def compare(
     """
     effect = one_of("effect", effect, DESCRIPTIONS)
     check_flag("bayesian", bayesian, "Pass num_resamples by name.")
+    # ``columns`` holds, by name, those of the four options that were given.
     pairs = DesignOptions(strata, clusters, frequencies, sample_weights).columns
     for name, pair in (pairs | {"covariates": covariates}).items():
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
@@ -296,6 +301,7 @@ def compare(
         rows = [_rows_of_table(tables[i], units[i], names[i]) for i in (0, 1)]
 
     samples, source = _independent_samples(stream, rows, bayesian, rowwise)
+    # The two are resampled independently, so clusters that lie in both earn a warning.
     source = source._replace(warnings=source.warnings + warnings_about_pair(clusters))
     mode = Mode.of(samples, home=source.home, dtype=dtype, mesh=mesh)
     first, second = (draw_replicates(sample, num_resamples, mode) for sample in samples)

@@ -1,23 +1,19 @@
 """Regression adjustment, or CUPED (Deng, Xu, Kohavi and Walker, 2013), inside the resampling.
 
 A group's adjusted metric is its own, less a slope times how far its covariates' mean lies from that
-of all its rivals. The rivals share one slope, fitted within the groups, as in the analysis of
-covariance. A ratio is first made linear by the delta method.
+of all its rivals. A contest is a set of groups that are rivals, such as the arms of one experiment.
+They share one slope, fitted within the groups, as in the analysis of covariance. A metric is the
+mean of a column of numerators, or its ratio to the mean of a column of denominators. A ratio is
+first made linear by the delta method.
 
 The slope is fitted once to the data and taken out of the numerators. Each resample then needs only
 the means of a few more columns to fit what is left: the covariates, and their products with each
 other and with the residuals. So it is a bootstrap of one table's means, with any strata, clusters
-or weights.
-
-A unit is a row or a cluster, and a metric is the mean of a column of numerators, or its ratio to
-the mean of a column of denominators. A contest is a set of groups that are rivals, such as the arms
-of one experiment. The table has a row for each unit, and holds all the columns to be resampled.
+or weights. The table has a row for each unit, which is a row of the data or a cluster.
 
 A bootstrap with ``covariates=`` calls ``fit`` before it draws, and ``regression_adjusted`` and
-``of_metrics`` afterwards. In ``Units``, the arrays have axes (unit, column), ``counts`` are the
-frequencies, and ``weights`` are those times any sample weights. A cluster's ``sizes`` are the
-weight of the rows behind each of its covariates. ``safe_divide`` divides, with 0 where the divisor
-is not positive.
+``of_metrics`` afterwards. The data comes as ``Units``, whose tables have axes (unit, column). Its
+``counts`` are the frequencies, and its ``weights`` are those times any sample weights.
 """
 
 import math
@@ -215,6 +211,7 @@ def _standardized(
     # A missing covariate is put at its contest's mean, where it adjusts nothing.
     is_known = ~xp.isnan(units.covariates)
     known = xp.where(is_known, units.covariates, 0)
+    # For a cluster, ``units.sizes`` is the weight of the rows behind each covariate's mean.
     sizes = is_known if units.sizes is None else units.sizes
     centres = safe_divide(by_contest.means(known * sizes), by_contest.means(sizes))
     centred = xp.where(is_known, units.covariates - centres[by_contest.of_unit], 0)
@@ -237,6 +234,7 @@ def _range_of_metrics(units: Units, xp: ModuleType) -> tuple[AnyArray, AnyArray]
     intervals. Both ends have the shape of the metrics.
     """
     if units.denominators is None:
+        # ``range_of`` infers the bounds from the values, such as 0 and 1 for a column of 0/1.
         ends = mean.range_of(units.numerators)
     else:
         ends = ratio.range_of(units.numerators, units.denominators)
@@ -273,6 +271,9 @@ def regression_adjusted(adjustment: Adjustment, means: AnyArray) -> AnyArray:
 
     # The rivals' mean covariate is uncertain too. That cancels in a difference, but not in a lift.
     common_shift = _contest_means(adjustment, shifts, xp)
+    # The numerators lost the fitted slope times the covariates about the data's mean. So the first
+    # term moves that to the resample's mean, and the second takes away what the change of slope
+    # adds.
     by_common_shift = common_shift[..., None] * adjustment.slopes[adjustment.contests]
     by_slope_changes = (covariates - common_shift)[..., None] * slope_changes
     change = (by_common_shift - by_slope_changes).sum(-2)  # over the covariates
@@ -301,7 +302,8 @@ def of_metrics(adjustment: Adjustment, sample: Sample, estimate: AnyArray) -> Sa
     A ``Sample`` is the data and the statistic that a result keeps. Intervals go back to it for
     influence values, which say how much each unit moves the statistic, and must be those of the
     metrics. The table's numerators have the fitted slopes taken out already, so they become the
-    data. Any record of the table's ties is dropped.
+    data. Any record of the table's ties is dropped. The sample also notes the number of covariates,
+    and in ``limits`` the metrics' range.
     """
     numerators, denominators, covariates, *_ = adjustment.parts(sample.data[0])
     data = [numerators.reshape(-1, *adjustment.shape)]

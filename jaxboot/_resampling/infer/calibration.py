@@ -25,9 +25,8 @@ sample.
 ``_recipe`` works out the coefficients of those steps, and ``_draws`` takes them. Arrays are updated
 in place to spare NumPy copies. The same code is traced when the arrays are JAX's.
 
-``no_gradient`` stops a gradient, and ``safe_divide`` divides with 0 where the divisor is not
-positive. ``variates`` reads fixed random numbers, with axes (seed, resample), in runs that must
-start at a multiple of ``LAP``.
+The random numbers are read from a fixed table by ``variates``, with axes (seed, resample), in runs
+that must start at a multiple of ``LAP``.
 """
 
 from types import ModuleType
@@ -62,12 +61,11 @@ _TIE_IN_ERRORS = 1e-4  # a replicate within this many standard errors of the est
 class _Recipe(NamedTuple):
     """The coefficients that turn replicates into draws, each with axes (entry, 1).
 
-    Deviations are measured in ``scale``, which has the sign that puts the long side above 0. The
-    seeds, ``unit_share``, ``df`` and ``clearance`` are those of the ``Profile``.
+    Deviations are measured in ``scale``, which has the sign that puts the long side above 0.
     """
 
-    seeds: AnyArray
-    student_seeds: AnyArray
+    seeds: AnyArray  # choose the random weights of the unseen units
+    student_seeds: AnyArray  # choose Student's scale, which two compared samples share
     centre: AnyArray  # of the replicates
     estimate: AnyArray  # less the trusted part of its bias
     scale: AnyArray
@@ -82,12 +80,12 @@ class _Recipe(NamedTuple):
     short_unit: AnyArray
     mirrored: AnyArray  # how much further than ``short_unit`` a unit of the long side would reach
     to_floor: AnyArray  # the deviation at which a draw equals ``floor``
-    unit_share: AnyArray
+    unit_share: AnyArray  # one unit's share of the whole weight
     inflation: AnyArray  # takes the plug-in standard error to the unbiased one
-    df: AnyArray
+    df: AnyArray  # the degrees of freedom of Student's scale
     stretch: AnyArray  # the share by which deviations on the long side are lengthened
     doubtful_bias: OptionalArray  # twice the rest of the bias; a draw loses a uniform share of it
-    clearance: OptionalArray
+    clearance: OptionalArray  # how many standard errors a denominator lies from 0, if there is one
 
 
 # The fields that are of the order of 1, and may be held in float32.
@@ -114,6 +112,7 @@ def calibrate(
     resamples = range(num_resamples)
     if namespace(replicates, recipe.spread) is not np:
         return _draws(replicates.T, recipe, resamples).T.astype(replicates.dtype)
+    # NumPy works through blocks of entries and resamples that are small enough for the cache.
     draws = np.empty((num_entries, num_resamples), replicates.dtype)
     entries_a_block = max(_VALUES_A_BLOCK // num_resamples, 1)
     for first in range(0, num_entries, entries_a_block):
@@ -165,6 +164,8 @@ def _draws(replicates: AnyArray, recipe: _Recipe, resamples: range) -> AnyArray:
 
     # Step 4: the floor, and the range.
     if matters((recipe.mirrored > 0) & (recipe.to_floor > -np.inf)):
+        # This is the deviation if the short side's unseen unit were as large as a typical unit of
+        # the long side. A draw that would then pass the floor is put on it.
         mirrored = deviations - noise.short_weight * noise.factor * recipe.mirrored
         reaches_floor = (mirrored < recipe.to_floor) & (deviations >= recipe.to_floor)
         if matters(reaches_floor):
@@ -255,14 +256,18 @@ def _recipe(
     scale = sign * size
 
     to_plug_in = _to_plug_in_error(profile, bayesian, len(replicates), xp)
-    # ``own_df`` is the count less the number of strata.
+    # This is Bessel's factor, sqrt(count / own_df), where ``own_df`` is the count less the number
+    # of strata. A further sqrt(count / (count - 1/2)) offsets part of the unseen units' weight.
     inflation = profile.count / xp.sqrt(profile.own_df * (profile.count - 0.5))
     spread = profile.spread / size
-    # Dirichlet weights have the full skew already.
+    # A term c * (x**2 - spread**2) adds 6 * c * spread to the skewness, and the classical bootstrap
+    # lacks ``profile.skew``, the estimate's skewness. Dirichlet weights have the full skew already.
     skew = 0 * spread if bayesian else sign * safe_divide(profile.skew / 6, spread)
 
     excess = long_unit - short_unit
-    # The asymmetry keeps the chance skew of symmetric data from widening its interval.
+    # The stretch grows with the long unit's excess over the short one, and ``profile.stretch`` is
+    # its greatest value. The asymmetry keeps the chance skew of symmetric data from widening its
+    # interval.
     asymmetry = no_gradient(safe_divide(excess, long_unit + short_unit))
     stretch = no_gradient(excess) / size * xp.sqrt(asymmetry) * profile.stretch
 
@@ -322,16 +327,18 @@ def _to_plug_in_error(
 ) -> AnyArray:
     """Return the factor that takes the replicates' standard deviation to the plug-in error.
 
-    The way of resampling gives it: unbiased replicates, as under strata, have count / df times
-    the plug-in variance, and Bayesian ones count / (count + 1) times. The profile's measured
-    correction takes its place if that is significantly larger, or for a binomial proportion
-    significantly smaller. That correction is the influence values' standard error over the
-    replicates'. The steps assume deviations of the plug-in size, so each is multiplied by this
-    factor first.
+    The steps assume deviations of the plug-in size, so each is multiplied by this factor first. As
+    a rule the way of resampling gives it. Unbiased replicates, as under strata, have count / df
+    times the plug-in variance, and Bayesian ones count / (count + 1) times.
+
+    ``profile.correction`` is the same factor as measured: the influence values' standard error over
+    the replicates'. It is used instead if it is significantly larger. For a binomial proportion,
+    each of whose units is one trial, it is also used if it is significantly smaller.
     """
     count = profile.count
     variance_ratio = xp.where(profile.is_unbiased, profile.own_df / count, 1 + bayesian / count)
     expected = variance_ratio**0.5
+    # The relative Monte Carlo error of a standard deviation goes as 1 / sqrt(num_resamples).
     noise = _SIGNIFICANT / (4 * num_resamples) ** 0.5
     is_larger = profile.correction > xp.maximum(expected, 1) + noise
     is_smaller = profile.correction < xp.minimum(expected, 1) - noise
@@ -385,6 +392,8 @@ def _bias(
     by_rank = profile.skew * (1 + bayesian) / 6 - score
 
     # From here on, all is in standard errors.
+    # The share tells the displacement well only while the estimate lies among the bulk of the
+    # replicates. Further out, and under a block bootstrap, their mean is used.
     goes_by_mean = (xp.abs(score) > 1) | profile.has_blocks
     displacement = xp.where(goes_by_mean, safe_divide(mean_shift, spread), by_rank)
     displacement = no_gradient(xp.where(is_displaced, displacement, 0)).astype(spread.dtype)

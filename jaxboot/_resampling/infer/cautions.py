@@ -1,16 +1,12 @@
 """The reasons to doubt a result, in words.
 
-Each ``about_`` function yields the warnings of one kind that apply, and most often none. Arrays
-have a number for each entry of the flattened statistic. ``which`` turns a mask of those into a
-phrase that names them.
-
 A result raises these as warnings, when it is made or asked for an interval, or prints them under
-its summary. A textbook interval is one that reads the replicates as they are, unlike the default,
-which corrects them for a small sample.
+its summary. Each ``about_`` function yields the warnings of one kind that apply, and most often
+none. Arrays have a number for each entry of the flattened statistic. ``which`` turns a mask of
+those into a phrase that names them.
 
-A ``Sample`` is the data behind a result. Its ``design`` says how the rows are resampled: the
-design's ``scheme`` draws ``scheme.size`` *units*, which are rows or clusters, and ``unit_of_row``
-and ``group_of_unit`` number each row's cluster and each unit's group of ``by=``.
+A textbook interval is one that reads the replicates as they are, unlike the default, which corrects
+them for a small sample.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -66,7 +62,8 @@ def about_clusters(samples: Sequence[Sample]) -> Iterator[str]:
 def _fewest_clusters(sample: Sample) -> int:
     """Count the clusters of the sample's smallest group, on which the warning of too few rests.
 
-    If a trace hides the groups, count all the clusters, which are the units of the sample's scheme.
+    The groups are those of ``by=``. If a trace hides them, count all the clusters. Clusters are the
+    units that the design's ``scheme`` draws, so there are ``scheme.size`` of them.
     """
     design = sample.design
     if is_traced(design.unit_of_row, design.group_of_unit):
@@ -103,6 +100,7 @@ def about_position(table: Table, which: Which) -> Iterator[str]:
     entry whose error is 0 is passed over.
     """
     some = np.asarray(table.replicates[:REPLICATES_INSPECTED])
+    # A replicate this close to the estimate ties with it, and lies on neither side.
     margin = 1e-4 * table.standard_error + np.finfo(some.dtype).eps * abs(table.estimate)
     below = (some < table.estimate - margin).sum(0)
     above = (some > table.estimate + margin).sum(0)

@@ -4,16 +4,14 @@ An effect is a difference, a ratio or a lift, which is the difference over the c
 value. The control and the treatment are its *arms*. Calibrated draws are replicates that were
 corrected for a small or skewed sample (``calibration.py``), with axes (resample, entry), where an
 entry is one number of a flattened statistic. A ``Profile`` describes each entry's uncertainty, and
-``Tails`` says how its law goes on beyond the last draws.
+``Tails`` says how its law goes on beyond the last draws. That holds the degrees of freedom of the
+estimate's variance (``df``), those of the Student's law beyond the draws (``tail_df``), and the two
+ends of the range.
 
 The arms of all comparisons lie side by side, as the entries of ``both``. ``pairs`` has two rows of
 indices into those: the effect's entry ``i`` sets the treatment ``pairs[1, i]`` against the control
 ``pairs[0, i]``. The default interval and p-value of a comparison are read from what this module
 returns.
-
-In ``Tails``, ``df`` is the degrees of freedom of the estimate's variance, ``tail_df`` that of the
-Student's law beyond the draws, and ``low`` and ``high`` are the range. ``no_gradient`` stops a
-gradient.
 """
 
 from typing import NamedTuple
@@ -69,13 +67,15 @@ def effect_draws(
         None if a is None else xp.append(a, b) for a, b in zip(control, treatment, strict=True)
     )
 
-    # A profile's spread is its standard error, so these are the arms' parts of the effect's.
+    # A profile's spread is its standard error, so these are the arms' parts of the effect's. Its
+    # ``own_df`` is the arm's degrees of freedom from before they were shared.
     errors = xp.stack([xp.abs(slopes[0]) * control.spread, xp.abs(slopes[1]) * treatment.spread])
     df = satterthwaite_df(errors, xp.stack([control.own_df, treatment.own_df]))
     tail_df = satterthwaite_df(errors, xp.stack([control.tails.tail_df, treatment.tails.tail_df]))
 
     if not effects.divides(effect):
-        # Both arms are measured from the control's estimate, so the treatment's is the effect.
+        # Both arms are measured from the control's estimate, so the treatment's is the effect. That
+        # spares the digits of a small difference between large values.
         origin = xp.nan_to_num(estimates[0], posinf=0, neginf=0)
         shifted = xp.append(estimates[0] - origin, xp.where(origin == 0, estimates[1], estimate))
         draws = calibrate(
@@ -85,7 +85,8 @@ def effect_draws(
         limits = treatment.low - control.high, treatment.high - control.low
         return differences, Tails(df, tail_df, *limits)
 
-    # An arm that is always 0 would pass for positive, though its range may say otherwise.
+    # An arm's sign is 1 if no replicate is negative, or else -1 if none is positive, or else 0. So
+    # one that is always 0 would pass for positive, though its range may say otherwise.
     is_zero_at_most = (arms.estimate == 0) & (joined.spread == 0) & (joined.high <= 0)
     signs = effects.sign_kept(arms.replicates, arms.baseline, arms.estimate)
     signs = xp.where(is_zero_at_most, -1, signs)
@@ -146,6 +147,7 @@ def paired_quotients(
     """
     gaps, tails = difference
     control = draws.T[pairs[0]].T
+    # Each is the sign that all of an arm's replicates keep, or 0 if they have both.
     signs = effects.sign_kept(both.replicates, both.baseline, both.estimate)[pairs]
     # A treatment that keeps its sign cannot fall by more than the control is.
     control = namespace(gaps).where((control + gaps) * signs[1:] < 0, -gaps, control)
@@ -180,8 +182,9 @@ def quotient_draws(
     if effect == "lift":  # against an infinite control, any finite treatment has lost all
         limiting = xp.where(xp.isinf(denominator) & xp.isfinite(treatment), -control_sign, limiting)
     elif is_traced(denominator) or (denominator < 0).any():
-        # A control that passes 0 turns the ratio round, to the other infinity. As many of the
-        # draws that lie furthest from 0 stand for that.
+        # A control that passes 0 turns the ratio round, to the other infinity, so both ends of an
+        # interval must open. The draws that crossed are at one infinity. An equal share, those
+        # whose denominators are largest, are sent to the other.
         share_crossed = (denominator < 0).sum(0, keepdims=True) / num_defined(denominator)[None]
         is_far = denominator > defined_quantiles(no_gradient(denominator), 1 - share_crossed)
         is_far &= share_crossed > 0

@@ -4,8 +4,8 @@ Student's law is turned into the normal one by Hill's (1970) transformation, whi
 fractional degrees of freedom (df) too. Where the df are few, its tail is integrated numerically.
 
 Intervals and p-values need both laws. JAX has no quantile of Student's law, and an eager call
-should compile nothing, so each function takes NumPy's arrays or JAX's, and works elementwise.
-``namespace`` tells which kind they are. A normal score is the standard normal quantile of a level.
+should compile nothing, so each function takes NumPy's arrays or JAX's, and works elementwise. A
+normal score is the standard normal quantile of a level.
 """
 
 import math
@@ -84,6 +84,7 @@ def student_tail(t: AnyArray, df: Numbers) -> AnyArray:
     tail = normal_cdf(-xp.sqrt(y) * _hill_factor(xp.minimum(y, 4 * df), df))
     if xp is np and not (df < _FEW_DF).any():
         return tail
+    # The integral up to a right angle is that of half the law, so twice it is the whole.
     few = xp.minimum(df, _FEW_DF)
     angle = xp.arctan2(xp.sqrt(few), t)
     integrated = _sine_integral(angle, few) / (2 * _sine_integral(np.pi / 2, few))

@@ -5,8 +5,7 @@ skewness follow from the samples' by the delta method. An effect of None means t
 single statistic of one or more samples, and that each sample's values are already of that result.
 
 An entry is one number of the flattened statistic, and entries lie along the last axis of the values
-here. ``Draws`` holds a sample's estimate and its replicates, (resample, entry), both less an
-origin. A sample's *influence values* say how much each of its rows or clusters moves its statistic.
+here. A sample's *influence values* say how much each of its rows or clusters moves its statistic.
 """
 
 from collections.abc import Sequence
@@ -62,8 +61,9 @@ def combine(effect: str | None, values: Sequence[AnyArray]) -> AnyArray:
 def combine_draws(effect: str, control: Draws, treatment: Draws) -> Draws:
     """Return the estimate and the replicates of the effect, from the two samples', row by row.
 
-    The result of ``compare`` is made from these. They keep both samples, to which its intervals go
-    back.
+    A ``Draws`` holds a sample's estimate and its replicates, (resample, entry), both less an
+    origin. Its ``layout`` is the statistic's shape, and its ``labels`` name the entries. The result
+    of ``compare`` is made from what this returns, which keeps both samples for its intervals.
     """
     if (control.layout, control.labels) != (treatment.layout, treatment.labels):
         shapes = [draws.labels or draws.layout.shapes for draws in (control, treatment)]
@@ -97,8 +97,8 @@ def sign_kept(replicates: AnyArray, baseline: AnyArray, estimate: AnyArray) -> A
 
     The replicates are measured so that ``baseline`` stands for ``estimate``. They have axes
     (resample, entry). A sample that keeps one sign, as revenue does, bounds the range of a ratio or
-    a lift, and the default interval, which corrects the replicates for a small sample, does not let
-    them cross 0.
+    a lift. The default interval corrects the replicates for a small sample, but does not let such a
+    sample's cross 0.
     """
     xp = namespace(replicates, estimate)
     zero = baseline - estimate
@@ -169,6 +169,7 @@ def range_of(effect: str, signs: AnyArray) -> tuple[AnyArray, AnyArray]:
     """
     xp = namespace(signs)
     control, treatment = signs
+    # The effect lies above its edge where this is positive, and below it where it is negative.
     sign = control * treatment if effect == "ratio" else namespace(control).abs(control) * treatment
     # Where the treatment's statistic is 0, the effect has this value.
     edge = 0 if effect == "ratio" else -control

@@ -3,25 +3,22 @@
 A unit is what is resampled: a row, a cluster, or a set of tied rows. Its influence value is the
 statistic's derivative in its weight, if the statistic has one, and otherwise comes from the
 jackknife. Where that is costly, it leaves out several units at a time. The values are centred
-within strata, and then reduced to a few power sums, which make an ``Influence``. BCa takes its
-acceleration from that. Calibration, which corrects the replicates of a small or skewed sample for
-the default interval, takes the number, the skew and the sizes of the units.
+within strata, and then reduced to a few power sums for each entry of the flattened statistic, which
+make an ``Influence``. BCa takes its acceleration from that. Calibration, which corrects the
+replicates of a small or skewed sample for the default interval, takes the number, the skew and the
+sizes of the units.
 
-A ``Sample`` is the data and the statistic that a result keeps. Its design holds its scheme, which
-draws the units, and maps those to rows. The scheme's ``_observed_counts`` is the number of
-observations that each unit stands for. A stack is one sample that holds all the groups of ``by=``,
-and its scheme's nesting says which group each stratum lies in.
-
-An entry is one number of the flattened statistic. A statistic fuses if it is a function of weighted
-sums. A ``Plan`` is a statistic made ready to run: its replicator evaluates it on resamples,
-measured from the plan's origin and in the plan's scale. A ``Mode`` gives the float type, and says
-whether the call is eager, and works in NumPy, or is traced. A kernel is a compiled function.
+A ``Sample`` is the data and the statistic that a result keeps. Its design holds the scheme that
+draws the units. A stack is one sample that holds all the groups of ``by=``, and its scheme's
+nesting says which group each stratum lies in.
 
 A result finds its influence values only when an interval needs them. So this module also plans a
-finished sample again, and checks that its data has not changed in the meantime.
+finished sample again, and checks that its data has not changed in the meantime. A ``Plan`` is a
+statistic made ready to run: its replicator evaluates it on resamples, measured from the plan's
+origin and in the plan's scale. Its ``Mode`` gives the float type, and says whether the call is
+eager, and works in NumPy, or is traced.
 
-Only a user's function ``sees_raw_data``, and it runs on the host, in Python, if JAX cannot trace
-it. ``run_where_data_lies`` and ``run_where_it_lies`` call a function plainly, or as one compiled
+``run_where_data_lies`` and ``run_where_it_lies`` call a function plainly, or as one compiled
 program if its arrays are large and lie on a device. ``brought_back`` makes NumPy arrays of all
 other concrete ones.
 """
@@ -130,7 +127,8 @@ def columns_at_once(sample: Sample) -> int | None:
     """Return how many columns to jackknife at a time, or None to take them all together.
 
     The jackknife of a long, wide table would be as large as the table, in several copies. Columns
-    can be taken apart only if the statistic treats each on its own.
+    can be taken apart only if the statistic treats each on its own, and no function that may join
+    them was ``derived`` from it.
     """
     arrays = jax.tree.leaves(sample.data)
     if sample.derived or sample.design.is_stack or not sample.statistic.columnwise:
@@ -164,7 +162,8 @@ def traced_again(sample: Sample) -> Sample:
     dtype = sample.dtype if mode.eager else jax.dtypes.canonicalize_dtype(sample.dtype)
     sample, mode = adapt_statistic(sample, mode.with_dtype(dtype), may_use_host=False)
     if sample.statistic._switches.sees_raw_data and mode.eager and stays_on_device(sample.data):
-        # ``plan_again`` will run inside a program, where it can raise nothing.
+        # This is a user's function of data on a device. ``plan_again`` will run inside a program,
+        # where it can raise nothing, so the check for changed data is made here.
         present, scale = run_where_data_lies(_present_estimate, sample)
         require(not _differ(present, scale, sample.estimate), _CHANGED)
     return sample
@@ -195,10 +194,12 @@ def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tu
     the estimate is no longer what it was, unless the statistic is itself random.
     """
     mode = Mode.of(sample)
+    # A user's function that refers to traced values gives traced results, even of concrete data.
     if sample.statistic._closes_over_tracers:
         mode = mode.traced()
     if mode.eager:
         sample = brought_back(sample)
+        # Only a user's function sees the raw data, and it keeps the type in which it was drawn.
         dtype = sample.dtype if sample.statistic._switches.sees_raw_data else FLOAT64
     else:
         sample = lax.stop_gradient(sample)
@@ -212,7 +213,8 @@ def plan_again(sample: Sample, shortcuts: tuple[str, ...], count: int = 0) -> tu
 def _draws_random_numbers(plan: Plan) -> bool:
     """Tell whether a function on the host varies from call to call, as the fit of a forest does.
 
-    Its estimate then changes of itself, which is no sign that the data has changed.
+    Such a function runs in Python, because JAX cannot trace it. Its estimate changes of itself,
+    which is no sign that the data has changed.
     """
     host = plan.replicator
     if not isinstance(host, FromHost):
@@ -271,6 +273,7 @@ def _values_of(sample: Sample) -> tuple[Sample, _Values]:
     statistic = sample.statistic
     scheme = sample.design.scheme
     fuses = statistic._runs_as_sums(*sample.data)
+    # ``_has_influence`` means that the statistic defines its own influence function.
     most_sets = scheme.size if fuses or statistic._has_influence else MAX_EXACT_EVALUATIONS
     # These are the units to leave out together, as (set, member), in about so many sets at most.
     left_out = scheme._jackknife_groups(most_sets, plan.mode.xp)
@@ -286,6 +289,7 @@ def _by_influence_function(sample: Sample, plan: Plan, sets: AnyArray) -> _Value
     evaluation for all the units.
     """
     replicator = cast(FromWeights, plan.replicator)
+    # NumPy compiles nothing, so it is preferred where the statistic can take its arrays.
     in_numpy = plan.mode.eager and sample.statistic._switches.takes_numpy
     differentiate = weight_derivatives if in_numpy else _derivatives_in_jax
     with plan.mode.scope():
@@ -297,7 +301,9 @@ def _by_influence_function(sample: Sample, plan: Plan, sets: AnyArray) -> _Value
 def _by_jackknife(sample: Sample, plan: Plan, left_out: AnyArray, fuses: bool) -> _Values:
     """Return the statistic without each row of units in ``left_out``, and the jackknife's factor.
 
-    For d of n observations left out, that factor is -(n - d) / n.
+    For d of n observations left out, that factor is -(n - d) / n. It turns the statistics into
+    influence values, once they are centred. ``fuses`` says that the statistic is a function of
+    weighted sums.
     """
     design = sample.design
     scheme = design.scheme
@@ -312,6 +318,7 @@ def _by_jackknife(sample: Sample, plan: Plan, left_out: AnyArray, fuses: bool) -
         jackknife = plan.replicator.jackknife(left_out)
         values = replicator_values(mode, jackknife, sample.stream, len(left_out), scale)
     group_of_unit = design.group_of_unit
+    # ``_stratification`` gives each unit's stratum, and then the number of strata.
     observed = scheme._observed_counts * is_real_unit(scheme, scheme._stratification()[0])
     group_sizes = group_sums(observed.astype(values.dtype), group_of_unit, design.num_groups)
     factor = left_out.shape[1] / group_sizes - 1
@@ -420,8 +427,8 @@ def influence_power_sums(
     """Centre influence values within their strata, and return their power sums.
 
     ``values`` has axes (unit, entry). Unit ``i`` stands for ``mass[i]`` observations, and lies in
-    stratum ``strata[i]``. With a nesting, each group is summarised apart, and the result holds one
-    group's entries after another's.
+    stratum ``strata[i]``. A nesting gives each stratum's group of ``by=``. With one, each group is
+    summarised apart, and the result holds one group's entries after another's.
     """
     xp = namespace(values, mass, strata)
     values, mass, stratum_masses = _centred(values, mass, strata, num_strata, xp)

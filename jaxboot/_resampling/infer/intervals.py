@@ -10,8 +10,6 @@ skewed sample. It lies in ``tails.py``, and builds on the quantiles and the coun
 
 ``Result``, which a bootstrap returns, answers a user's question by calling one of these functions
 on its table. A p-value's ``alternative`` is ``"two-sided"``, ``"less"`` or ``"greater"``.
-``defined_quantiles`` takes each column's quantiles with NaN left out, and gives a row for each row
-of levels.
 """
 
 from collections.abc import Callable
@@ -185,7 +183,11 @@ def bca(table: Table, levels: AnyArray) -> AnyArray:
 
 
 def studentized(table: Table, levels: AnyArray) -> AnyArray:
-    """Return the bootstrap-t bounds: the estimate, less the pivots' opposite quantile in errors."""
+    """Return the bootstrap-t bounds: the estimate, less a quantile of t times its own error.
+
+    The resamples' t statistics are the table's ``pivots``. A bound at level p takes their quantile
+    at 1 - p.
+    """
     xp = table.xp
     t = table.xp.asarray(defined_quantiles(table.pivots, 1 - levels))
     # A quantile that was interpolated towards an infinite t is infinite too.
@@ -259,6 +261,7 @@ def _defined_std(replicates: AnyArray) -> AnyArray:
 def monte_carlo_errors(table: Table, ask: Callable[..., AnyArray], *question: PyTree) -> np.ndarray:
     """Return the Monte Carlo standard error of each number in ``ask(table, *question)``.
 
+    ``ask`` is a function of a table, such as ``ends``, and ``question`` holds its other arguments.
     A random half strays from all the replicates as far as they do from infinitely many. So this is
     the root mean square of how far the answers of such halves lie from the whole table's. It tells
     the user whether more resamples would move the ends of an interval.
@@ -340,7 +343,7 @@ def mean_of_replicates(table: Table) -> AnyArray:
 def joint_multiple(table: Table, level: float) -> AnyArray:
     """Return the multiple of the standard errors within which ``level`` of whole resamples lie.
 
-    It is that quantile of each resample's largest standardized distance from the estimate, and has
+    It is that quantile of each resample's largest standardised distance from the estimate, and has
     shape (1, 1). A resample with no finite entry is left out. A simultaneous band is made so wide,
     to cover all the entries at once.
     """
@@ -362,6 +365,7 @@ def band(table: Table, method: Method, level: float) -> AnyArray:
     scores = namespace(multiple).concatenate([-multiple, multiple])
     if method is normal:  # float32 would blur a score on its way through a level
         return table.estimate[None] + scores * table.standard_error[None]
+    # Scores within 5 have levels that float32 still tells from 0 and 1.
     return method(table, normal_cdf(namespace(scores).nan_to_num(scores).clip(-5, 5)))
 
 

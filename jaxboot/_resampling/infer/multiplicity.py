@@ -1,11 +1,8 @@
 """P-values adjusted for the number of tests, with no use of how the tests are correlated.
 
-Each function takes and returns a flat array of p-values, in which NaN counts as no test.
-``by_row(order, values)`` undoes the sort that ``order`` made.
-
 They serve the user's ``adjust="holm"`` and ``adjust="fdr"``, when all the numbers of a result are
-tested at once. ``num_defined`` counts what is not NaN, and ``running_max`` is the cumulative
-maximum.
+tested at once. Each function takes and returns a flat array of p-values, in which NaN counts as no
+test. It works on them in sorted order, and ``by_row`` then undoes the sort.
 """
 
 import numpy as np

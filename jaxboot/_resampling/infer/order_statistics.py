@@ -6,15 +6,14 @@ value have no end. Within a gap the draws are spread evenly (Hettmansperger and 
 Under a design, that is with clusters, sample weights, strata or blocks, n is the effective number
 of Korn and Graubard (1998).
 
-An entry is one quantile of one column. Entries run through all the columns for the first level, and
-then for the next. A ``ByMetric`` statistic is one whose columns have missing values, and the last
-array of its data marks the values that are present.
-
 The default interval of a quantile reads these draws, which have a row for each resample, in place
-of the bootstrap's replicates. A ``Sample`` is the data and the statistic that a result keeps. Its
-``design`` says how the rows are resampled, and holds the ``scheme`` that draws the units, which are
-rows or clusters. ``design.observed`` is each row's weight in the data. ``no_gradient`` stops a
-gradient, and ``safe_divide`` divides with 0 where the divisor is not positive.
+of the bootstrap's replicates. An entry is one quantile of one column. Entries run through all the
+columns for the first level, and then for the next.
+
+A ``Sample`` is the data and the statistic that a result keeps. Its ``design`` says how the rows are
+resampled, and holds the ``scheme`` that draws the units, which are rows or clusters. If columns
+have missing values, the statistic is a ``ByMetric``, and the last array of the data marks the
+values that are present.
 """
 
 import functools
@@ -52,6 +51,7 @@ def quantile_draws(sample: Sample, replicates: AnyArray, seeds: AnyArray) -> tup
     design = sample.design
     has_gaps = isinstance(sample.statistic, ByMetric)
     values = as_float(xp.asarray(sample.data[0])).reshape(sample.num_rows, -1)
+    # ``design.observed`` is each row's weight in the data.
     weights = as_float(xp.asarray(design.observed))[:, None]
     if has_gaps:
         weights = weights * (sample.data[-1] > 0).reshape(values.shape)
@@ -66,10 +66,13 @@ def quantile_draws(sample: Sample, replicates: AnyArray, seeds: AnyArray) -> tup
     shares, scores = _even_scores(len(replicates), xp)
     deviation = xp.sqrt(count * levels * (1 - levels))
     if _has_design(sample):
+        # The effective count is itself estimated, so the law is widened as Student's is.
         deviation = deviation * t_over_z(_USUAL_SCORE, df)
     num_below = _binomial_quantiles(scores, count, levels, deviation, xp)
+    # Rescale from the effective count to the data's own. With k values below, the middle of the gap
+    # has the rank k - 1/2, counting from 0.
     places = xp.clip(num_below * total_weight / count - 0.5, 0, total_weight - 1)
-    # A scheme's table holds the frequencies, if there are any.
+    # ``rows_are_units`` means that there are neither clusters nor sample weights.
     is_unweighted = design.rows_are_units and design.scheme._frequencies is None and not has_gaps
     ordered = _at_places(values, None if is_unweighted else weights, columns, places)
 
@@ -84,7 +87,8 @@ def quantile_draws(sample: Sample, replicates: AnyArray, seeds: AnyArray) -> tup
     ordered = xp.where(shares < chance_of_none_below, low, ordered)
     ordered = xp.where(1 - shares < chance_of_all_below, high, ordered)
 
-    is_alone = sample.link is None and len(levels) == 1  # a link joins groups that share clusters
+    # A link joins groups that share clusters, whose quantiles are therefore correlated.
+    is_alone = sample.link is None and len(levels) == 1
     draws = _in_the_order_of(replicates, ordered, seeds, is_alone)
     is_defined = ~xp.isnan(replicates).all(0, keepdims=True)
     return xp.where(is_defined, draws, np.nan).astype(replicates.dtype), Tails(df, df, low, high)
@@ -110,8 +114,9 @@ def _binomial_quantiles(
 def _has_design(sample: Sample) -> bool:
     """Tell whether the sample has clusters, sample weights, strata or blocks.
 
-    Its rows are then not independent and alike, so the binomial law needs an effective count. A
-    scheme is ``_has_unbiased_variance`` when it has the user's strata.
+    Its rows are then not independent and alike, so the binomial law needs an effective count. Only
+    a scheme with the user's strata corrects its variance, so ``_has_unbiased_variance`` tells
+    whether there are any.
     """
     scheme = sample.design.scheme
     return (
@@ -223,9 +228,9 @@ def _in_the_order_of(
 ) -> AnyArray:
     """Give each resample the draw whose rank is its replicate's, with ties broken at random.
 
-    An entry that is alone has no correlation to keep, so any shuffle will do, and spares the sort.
     The sorted draws in ``ordered`` so take on the replicates' correlations between entries, which a
-    contrast or a band needs. Both arrays have axes (resample, entry).
+    contrast or a band needs. Both arrays have axes (resample, entry). An entry that ``is_alone``
+    has no correlation to keep, so any shuffle will do, and spares the sort.
     """
     xp = namespace(replicates, ordered, seeds)
     count = len(replicates)

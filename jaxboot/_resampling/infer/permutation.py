@@ -1,25 +1,22 @@
 """The permutation test of the studentized difference between two samples.
 
-The two samples are pooled (``pooling.py``), and split at random into groups of the original sizes.
-Each split gives the difference of the two statistics over its standard error. Studentizing keeps
-the test valid in large samples when the groups differ in spread.
+This serves ``Result.p_value(method="permutation")``. The two samples are pooled (``pooling.py``),
+and split at random into groups of the original sizes. Each split gives the difference of the two
+statistics over its standard error. Studentizing keeps the test valid in large samples when the
+groups differ in spread.
 
 A unit is what changes sides: a row, a cluster, or a row with a frequency, whose observations may be
 divided. A split says how many of each unit's observations are treated. An entry is one number of
-the flattened statistic. A metric is one column of the data.
+the flattened statistic, and a metric is one column of the data. A ``Sample`` is the data and the
+statistic that a result keeps, and its design's scheme holds the units' counts and strata.
 
-``replicator_values`` gets a row for each split by running a ``Replicator`` in a compiled kernel, on
-one tile, or batch of splits, after another. The subclasses here override the hooks that it calls:
-``replicates``, and ``cost``, ``memory``, ``tile_size`` and ``tile_for``, by which it shares out the
-work. A ``Noise`` holds a tile's random numbers, and in ``lanes`` the numbers of its splits.
+``replicator_values`` gets a row for each split by calling a ``Replicator``'s ``replicates`` in a
+compiled kernel, on one tile, or batch of splits, after another. It shares out the work by the hooks
+``cost``, ``memory``, ``tile_size`` and ``tile_for``. A cost of 1 is the work of drawing one weight
+and adding it into a mean.
 
-``p_values`` serves ``Result.p_value(method="permutation")``. A cost of 1 is the work of drawing one
-weight and adding it into a mean, and memory is counted in values. A ``Sample`` is the data and the
-statistic that a result keeps. Its design maps its units to rows, and the design's scheme holds the
-units' counts, in ``_observed_counts``, and any frequencies, in ``_frequencies``. A ``Mode`` gives
-the float type, and says whether the call is eager or traced. ``run_where_data_lies`` and
-``run_where_it_lies`` call a function plainly, or as one compiled program if its arrays are large
-and lie on a device.
+``run_where_data_lies`` and ``run_where_it_lies`` call a function plainly, or as one compiled
+program if its arrays are large and lie on a device.
 """
 
 from typing import cast
@@ -59,14 +56,15 @@ _COST_OF_A_TABLES_UNIT = 128  # in rows, since a split takes several binomial dr
 class _Permuted(Replicator):
     """Replicate ``r`` is the studentized difference of split ``r``, but 0 is the observed split."""
 
-    splits: Splits
+    splits: Splits  # draws the random splits, which keep the number treated in each stratum
     observed: AnyArray  # how many of each unit's observations were treated
     counts: AnyArray  # and how many there are
-    least_error: Numbers
+    least_error: Numbers  # is added to each standard error, so that no t divides by 0
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         """Draw a tile of splits, and return the t of each, with axes (split, entry)."""
-        # The same arithmetic then gives the observed split and those that tie with it.
+        # ``noise.lanes`` numbers the tile's splits, and number 0 is replaced by the observed one.
+        # The same arithmetic then gives its t, and that of any split that ties with it.
         treated = jnp.where(noise.lanes == 0, self.observed[:, None], self.splits.treated(noise))
         (control, control_error), (treatment, treatment_error) = self.arms(treated)
         error = jnp.hypot(control_error, treatment_error)
@@ -85,7 +83,7 @@ class _PermutedMeans(_Permuted):
     """Welch's t of means. Only the treated group is summed, and the control has the rest."""
 
     terms: AnyArray  # a row for each unit: its value of each metric, and then their squares
-    one_core = True
+    one_core = True  # a call keeps to one core, so that several can run side by side
 
     @property
     def cost(self) -> int:
@@ -94,7 +92,9 @@ class _PermutedMeans(_Permuted):
 
     def tile_size(self, hardware: Hardware) -> int:
         """Return how many splits to compute at once, which is fewer the more units there are."""
-        # Units are chosen one after another, so only the splits fill a vector.
+        # Units are chosen one after another, so only the splits fill a vector. So a tile has twice
+        # the usual ``TILE`` if that takes at most 2**24 weights. It has more if that is within four
+        # times ``stored_tile``, the number of weights that suit the cache.
         size = len(self.terms)
         return max(min(2 * TILE, 2**24 // size), 4 * hardware.stored_tile // size, 1)
 
@@ -146,9 +146,9 @@ class _PermutedMeans(_Permuted):
 class _PermutedStatistic(_Permuted):
     """Any statistic, with the standard errors that a studentized interval would use."""
 
-    inner: WithErrors
+    inner: WithErrors  # evaluates the statistic and its standard error on one group
     shuffle: OptionalArray  # an order of the units, for a function that takes rows
-    num_treated: int  # units, for such a function
+    num_treated: int  # how many units the treatment has, which fixes the shapes for such a function
 
     @property
     def cost(self) -> int:
@@ -190,10 +190,12 @@ class _PermutedStatistic(_Permuted):
 def _replicator(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> Replicator:
     """Return what computes the t of ``count`` splits, from sums alone if it is of plain means.
 
-    ``spread`` is about the effect's standard error, for each entry.
+    ``spread`` is about the effect's standard error, for each entry. ``mode`` gives the float type,
+    and says whether the call is eager or traced.
     """
     design = pooled.sample.design
     is_mean = type(pooled.sample.statistic) is Mean
+    # The sums serve if there are no clusters or sample weights, and there is one stratum.
     if is_mean and design.rows_are_units and design.scheme._stratification()[1] == 1:
         return _replicator_of_means(pooled, mode, count)
     return _replicator_of_statistic(pooled, mode, count, spread)
@@ -209,9 +211,9 @@ def _replicator_of_means(pooled: Pooled, mode: Mode, count: int) -> _PermutedMea
     scheme = sample.design.scheme
     statistic = cast(Mean, sample.statistic)
     values = sample.data[0].astype(mode.dtype) if mode.eager else sample.data[0]
-    frame = statistic._frame_for(
-        [values], scheme._frequencies
-    )  # a centre and a scale, which t ignores
+    # The values are centred and scaled, which spares the digits of their squares and leaves t as it
+    # is. The frame holds that centre and scale.
+    frame = statistic._frame_for([values], scheme._frequencies)
     (standardized,) = statistic._terms_of(frame, values)
     terms = table_of([standardized, standardized * standardized]).astype(mode.dtype)
     if mode.eager:  # padding lets samples of similar sizes share one compiled program
@@ -236,6 +238,7 @@ def _replicator_of_statistic(
     # units of ``plan.scale``.
     sample, _ = adapt_statistic(pooled.sample, mode, may_use_host=False)
     plan = make_plan(sample, mode, count, shortcuts=())
+    # This evaluates one group, from its units' weights or else from a list of its units.
     with_errors = studentizer(plan)
     scheme = with_errors.inner.design.scheme  # which the plan may have padded
     treated = padded(pooled.treated, scheme.size)
@@ -279,6 +282,7 @@ def _cheapest_to_split(control: Sample, treatment: Sample) -> tuple[Sample, Samp
         scheme._observed_counts.sum() for scheme in schemes
     ):
         return control, treatment
+    # ``row_by_row`` repeats each row as often as its frequency says.
     control, treatment = (row_by_row(s) if s.is_pooled else s for s in (control, treatment))
     return control, treatment
 
@@ -295,9 +299,11 @@ def _p_values(samples: tuple[Sample, Sample], count: int, spread: AnyArray) -> A
     if mode.eager != treatment_plan.mode.eager:
         mode = mode.traced()
     xp = mode.xp
+    # The pool joins both samples, and records which of its observations were treated.
     pooled = pool(control, treatment, wide=mode.dtype == FLOAT64 or jax.enable_x64.value)
 
-    # There is one part, or one for each metric if they rest on different units.
+    # Units that bear on no metric, such as missing values, are kept out of the splits. There is one
+    # part, or one for each metric if they rest on different units.
     parts = list(pooled.informative_parts())
     spreads = spread.reshape(-1, len(parts))
     columns = [_test(part, mode, count, spreads[:, i]) for i, part in enumerate(parts)]
@@ -308,6 +314,7 @@ def _p_values(samples: tuple[Sample, Sample], count: int, spread: AnyArray) -> A
     # A bound is the statistic's own, as a variance's is, or one at which the data ends exactly.
     low, high = pooled.sample.statistic.range_of(*pooled.sample.weighted_data())
     may_be_skewed = xp.isfinite(low) | xp.isfinite(high) | pooled.stratified
+    # Half of the symmetric two-sided p-value is then a floor under each one-sided one.
     least_p_value = xp.where(control_plan.layout.broadcast(may_be_skewed), 0, symmetric) / 2
     greater = xp.maximum(greater, least_p_value)
     less = xp.maximum(less, least_p_value)
@@ -320,9 +327,11 @@ def _p_values(samples: tuple[Sample, Sample], count: int, spread: AnyArray) -> A
 def _test(pooled: Pooled, mode: Mode, count: int, spread: AnyArray) -> AnyArray:
     """Test one pool, and return the three rows of p-values that ``_tails`` describes.
 
-    They come from the t of the observed split and of ``count`` random ones.
+    They come from the t of the observed split and of ``count`` random ones. ``spread`` is about
+    each entry's standard error.
     """
     replicator = _replicator(pooled, mode, count + 1, spread)
+    # The stream keys the random splits. The scale is 1, since a t has no units.
     rows = replicator_values(
         mode, replicator, pooled.sample.stream, count + 1, np.ones(len(spread))
     )

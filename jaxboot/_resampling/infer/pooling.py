@@ -2,19 +2,16 @@
 
 A permutation test splits this pool at random, within strata, into groups of the original sizes. A
 unit is what changes sides: a row, a cluster, or with frequencies a row that stands for several
-observations, which may be divided. A ``Sample`` is one group's data and statistic. Its design maps
-the units to rows, and holds its scheme, which has the units' counts and strata. ``scheme_for``
-makes a scheme from those. The control's units come first in the pool.
+observations, which may be divided. The control's units come first in the pool. A metric is a column
+of the data.
+
+A ``Sample`` is one group's data and statistic. Its design maps the rows to units, and holds a
+scheme, which has the units' counts and strata. The design's ``unit_of_row`` is None unless there
+are clusters, and its ``multipliers`` are any fixed factors on the rows' weights. The sample's
+``shared_strata`` gives each of its strata a number that is common to both groups.
 
 Shapes are fixed under a trace, so a unit that is to take no part is not removed. It goes to a
-stratum past all others, whose number is the number of units. A metric is a column of the data, and
-a ``ByMetric`` statistic is one whose metrics have gaps, that is missing values.
-
-Of a scheme, ``_observed_counts`` is each unit's count, ``_frequencies`` the frequencies or None,
-and ``_stratification()`` each unit's stratum with the number of strata. Of a design,
-``unit_of_row`` is None unless there are clusters, and ``multipliers`` are fixed factors on the
-rows' weights. A sample's ``shared_strata`` gives the joint number of each of its strata.
-``require`` raises if its condition is false, or in a trace returns that as a flag.
+stratum past all others, whose number is the number of units.
 """
 
 from collections.abc import Iterator
@@ -71,6 +68,7 @@ class Pooled(NamedTuple):
         ):
             yield self._among(informative[:, 0])
         else:
+            # Each array becomes a table (row, metric), with a shared column repeated for all.
             shape = len(self.sample.data[0]), *metric_shape(self.sample.data)
             tables = [
                 table_of([namespace(x).broadcast_to(x, shape)])
@@ -105,6 +103,7 @@ def _with_treated(pooled: Pooled, treated: AnyArray) -> Pooled:
     degrees of freedom of the Student's law against which the test is checked.
     """
     scheme = pooled.sample.design.scheme
+    # ``_stratification`` gives each unit's stratum, and then the number of strata.
     takes_part = scheme._stratification()[0] < scheme.size
     treated = treated * takes_part
     total = (scheme._observed_counts * takes_part).sum()
@@ -145,6 +144,7 @@ def pool(control: Sample, treatment: Sample, wide: bool) -> Pooled:
     num_units = control_scheme.size + treatment_scheme.size
     strata = _strata(control, treatment)
     counts = _joined(control_scheme._observed_counts, treatment_scheme._observed_counts)
+    # ``require`` raises if its condition is false, or in a trace returns that as a flag.
     valid = _require_overlap(control, treatment) & require(
         wide | (as_float(counts).sum() < _MOST_IN_32_BITS),
         "Frequencies that add up to 2**31 or more in both groups need JAX's x64 mode here.",
@@ -154,6 +154,7 @@ def pool(control: Sample, treatment: Sample, wide: bool) -> Pooled:
     has_frequencies = (
         control_scheme._frequencies is not None or treatment_scheme._frequencies is not None
     )
+    # The False asks for classical counts. The test reads the strata and frequencies from this.
     scheme = scheme_for(num_units, False, strata, counts if has_frequencies else None)
     design = _with_rows(Design(scheme), control, treatment)
 
@@ -161,6 +162,7 @@ def pool(control: Sample, treatment: Sample, wide: bool) -> Pooled:
     statistic = next((s.statistic for s in samples if _has_gaps(s)), control.statistic)
     parts = [s.data if type(s.statistic) is type(statistic) else _gapless(s.data) for s in samples]
     data = jax.tree.map(_joined, *parts)
+    # The splits take their random numbers from a key that is derived from the control's.
     pooled = Pooled(
         sample=Sample(substream(control.stream, 0), data, statistic, design),
         treated=None,
@@ -242,6 +244,8 @@ def _multipliers(design: Design) -> AnyArray:
     weights = design.multipliers
     if weights is None:
         return np.ones(len(design.observed), np.int32)
+    # These are the rows' counts in the data. Sample weights come averaging 1 over all the rows,
+    # those of weight 0 among them.
     counts = design._replace(multipliers=None).observed
     share_taking_part: Numbers = 1
     if weights.dtype.kind == "f":
@@ -253,7 +257,8 @@ def _check_alike(a: Design, b: Design) -> None:
     """Refuse a scheme that cannot be permuted, and clusters or strata that only one group has.
 
     The units of the two groups must be of one kind to be exchanged, and a user's own scheme does
-    not say which units may be.
+    not say which units may be. ``Segments`` and ``Multinomial`` are built-in schemes of independent
+    units. Only one with the user's strata has an unbiased variance, which tells of them here.
     """
     if not all(isinstance(d.scheme, Segments | Multinomial) for d in (a, b)):
         raise ValueError("A permutation test cannot be combined with scheme.")
@@ -269,10 +274,12 @@ def _check_alike(a: Design, b: Design) -> None:
 def _strata(control: Sample, treatment: Sample) -> OptionalArray:
     """Return the stratum of each pooled unit, or None if there are no strata.
 
-    A trace's empty clusters lie in their own sample's stratum past all others, and go to the
-    pool's. Splits exchange units only within these, which are numbered alike for both samples.
+    Splits exchange units only within these strata, which are numbered alike for both samples. Under
+    a trace, a sample's empty clusters lie in its stratum past all others, and go to the pool's. So
+    there may be strata even if the user gave none.
     """
     schemes = [sample.design.scheme for sample in (control, treatment)]
+    # A scheme has an unbiased variance only with the user's strata, of which it may hold just one.
     if all(
         scheme._stratification()[1] == 1 and not scheme._has_unbiased_variance for scheme in schemes
     ):
@@ -289,7 +296,10 @@ def _strata(control: Sample, treatment: Sample) -> OptionalArray:
 
 
 def _has_gaps(sample: Sample) -> bool:
-    """Tell whether the sample has missing values, and so a mask as the last array of its data."""
+    """Tell whether the sample has missing values, and so a mask as the last array of its data.
+
+    Its statistic is then wrapped in ``ByMetric``, which leaves each metric's own gaps out.
+    """
     return isinstance(sample.statistic, ByMetric)
 
 

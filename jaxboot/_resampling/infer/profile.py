@@ -80,7 +80,7 @@ class Profile(NamedTuple):
     low: AnyArray  # the range of the statistic
     high: AnyArray
     is_unbiased: AnyArray  # whether the replicates have the unbiased variance already
-    has_blocks: AnyArray
+    has_blocks: AnyArray  # whether a time series was resampled in blocks
     is_contrast: AnyArray  # whether it rests on several entries, so that an event may go either way
     clearance: OptionalArray  # how many standard errors its denominator lies from 0, if it has one
 
@@ -157,16 +157,19 @@ def profile_of(
         above, below = _with_whole_units(
             above, below, room_above, room_below, count, traits.num_outcomes
         )
-    # Replicates that do not vary show no unit, so the one that the traits declare is taken.
+    # Replicates that do not vary show no unit. ``traits.unit`` then stands in, which is how far one
+    # unit would move a function of proportions, and otherwise 0.
     above = xp.where(varies, above, xp.maximum(above, traits.unit))
     below = xp.where(varies, below, xp.maximum(below, traits.unit))
 
     # The variance of single outcomes follows from their mean, so it adds no doubt of its own.
     # That of two classes' ranks does not, unless the classes lie wholly apart and show none.
+    # ``most_df`` is finite only for a statistic that compares two classes, such as the AUC.
     has_own_variance = (traits.most_df < np.inf) & varies
     is_binomial = is_proportion & (traits.num_outcomes <= count) & ~has_own_variance
     df_of_variance = xp.minimum(influence.df, traits.most_df).astype(influence.df.dtype)
 
+    # The clearance is infinite unless the statistic has a denominator that may be 0.
     may_divide_by_zero = is_traced(traits.clearance) or np.isfinite(traits.clearance).any()
     return Profile(
         estimate=estimate,
@@ -253,10 +256,12 @@ def _with_whole_units(
     """
     xp = namespace(above, room_above)
     rarer_share = safe_divide(xp.minimum(room_above, room_below), room_above + room_below)
+    # The product is the number of exceptions, that is of outcomes of the rarer kind.
     doubt = 1 / (1 + rarer_share * num_outcomes)
     is_single = (num_outcomes <= count) & (room_above + room_below > 0)
 
     def moved(unit: AnyArray, room: AnyArray) -> AnyArray:
+        """Return one side's unseen unit, where the estimate lies ``room`` from that end."""
         whole = xp.nan_to_num(safe_divide(room, xp.minimum(count, num_outcomes)))
         ratio = no_gradient(safe_divide(whole, unit))
         growth = xp.where(is_single, xp.minimum(ratio, 1), xp.maximum(ratio, 1) ** doubt)
@@ -279,6 +284,7 @@ def influence_shown_by(
     scores = safe_divide(xp.where(is_finite, replicates, 0), error[None] + 0 * is_finite)
     scores = xp.where(is_finite, scores - scores.sum(0, keepdims=True) / is_finite.sum(0)[None], 0)
     skew = (scores * scores * scores).mean(0)
+    # The skewness of so many normal replicates has a variance of 6 over their number.
     is_significant = abs(skew) > _SIGNIFICANT_SKEW * (6 / len(replicates)) ** 0.5
     # Bayesian replicates have twice the estimate's skew.
     skew = xp.clip(xp.where(is_significant, skew / (1 + bayesian), 0), -1, 1)
@@ -288,6 +294,7 @@ def influence_shown_by(
     below = middle - skew / 2
     share = above / (above + below)  # the upper side's, of the variance
     return Influence(
+        # Bayesian replicates have count / (count + 1) times the plug-in variance.
         size=error * (1 + bayesian / count) ** 0.5,
         total=2 / (above + below),
         squares_above=share,
@@ -367,6 +374,10 @@ def _borrowing(own: Profile, other: Profile) -> Profile:
 
     A sample with light tails is unlike one whose units lie far beyond its own, so its unit grows by
     at most its kurtosis. One that has seen no event knows nothing, and takes all from the other.
+    Its replicates do not vary, and it lies at an end of the other's range, as a rate of 0 does.
+
+    Without this, the arm of an experiment that has missed a rare large value would seem more
+    certain than the arm that has seen one.
     """
     xp = namespace(own, other)
     is_flat = own.spread == 0
@@ -376,6 +387,7 @@ def _borrowing(own: Profile, other: Profile) -> Profile:
     is_eventless = is_flat & other_varies & (at_bottom | at_top)
 
     def shared_limit(ours: AnyArray, theirs: AnyArray, wider: np.ufunc) -> AnyArray:
+        """Widen our limit to theirs if they vary, and adopt theirs if we have seen no event."""
         return xp.where(is_eventless, theirs, xp.where(other_varies, wider(ours, theirs), ours))
 
     least = shared_limit(own.least, other.least, xp.minimum)

@@ -1,22 +1,21 @@
 """Each resample's statistic with a standard error of its own, to studentize by.
 
+The studentized interval divides each replicate's departure by its error, and the permutation test
+does the same for its splits.
+
 A unit is what is resampled: a row or a cluster. For a statistic that takes weights, a resample is a
 weight for each unit, and its error comes from the derivatives in those weights, the influence
 values. That is the infinitesimal jackknife. For a plain function of rows, a resample is a list of
 the units drawn, and its error comes from a grouped jackknife.
 
-``replicator_values`` gets a row for each resample by running a ``Replicator`` on one tile, or batch
-of resamples, after another. A ``Noise`` holds a tile's random numbers. The subclasses here override
-the hooks that ``replicator_values`` calls: ``replicates``, ``row_shape``, and ``cost``, ``memory``
-and ``tile_size``, by which it shares out the work.
-
 A ``Sample`` is the data and the statistic that a result keeps, and its design's scheme draws the
-units, within any strata. A ``Plan`` is a sample made ready to run, with a replicator of its own.
-That works on the plan's scale: a value v stands for origin + scale * v.
+units, within any strata. A ``Plan`` is a sample made ready to run, with a ``Replicator`` that
+evaluates the statistic on the plan's scale: a value v stands for origin + scale * v. An entry, or
+output, is one number of the flattened statistic.
 
-A cost of 1 is the work of drawing one weight and adding it into a mean. An entry, or output, is one
-number of the flattened statistic. The studentized interval divides each replicate's departure by
-its error, and the permutation test does the same for its splits.
+``replicator_values`` gets a row for each resample by calling a replicator's ``replicates`` on one
+tile, or batch of resamples, after another. It shares out the work by the hooks ``cost``, ``memory``
+and ``tile_size``. A cost of 1 is the work of drawing one weight and adding it into a mean.
 """
 
 from dataclasses import replace
@@ -57,7 +56,9 @@ class WithErrors(Replicator):
 
     inner: FromWeights  # draws the resamples, and evaluates the statistic
     num_outputs: int
-    function: Function | None = None  # of the statistic in the plan's own units, to study instead
+    # A function of the statistic, as from ``Result.map``, whose value and error are wanted instead.
+    # It takes a flat row on the plan's scale.
+    function: Function | None = None
 
     def of(self, resample: Array) -> Array:
         """Return the flat statistic of one resample, or ``function`` of it if there is one.
@@ -149,7 +150,10 @@ class _WithJackknifeErrors(WithErrors):
 
     @property
     def copies(self) -> int:
-        """How many of a resample's jackknife calls run at once, each with its own arrays."""
+        """How many of a resample's jackknife calls run at once, each with its own arrays.
+
+        That is as many as a CPU has memory for, but at most 10.
+        """
         return min(self.inner.calls_at_once(CPU), 10)
 
     def observed(self) -> Any:
@@ -209,28 +213,33 @@ def with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
 
     Both have axes (resample, entry), with the data in row 0. If a function was derived from the
     statistic, as by ``Result.map``, they are of that function. The studentized interval makes its t
-    statistics from them.
+    statistics from them. It is refused for a function that JAX cannot trace, which runs on the
+    host.
     """
+    # This refuses blocks, a scheme that rescales, and strata unless the statistic takes weights.
     sample.design.scheme._check_studentizable(sample.statistic._switches.takes_weights)
     if sample.statistic._switches.on_host or (sample.derived and sample.derived.function is None):
         raise ValueError("A function that runs on the host has no studentized interval.")
-    # Strata are drawn as in the textbook, to match the plug-in errors. A user's function is traced
-    # afresh, since it will be differentiated or called on fewer rows.
+    # ``plug_in`` has strata drawn with no correction of the variance, to match the plug-in errors.
+    # A user's function is traced afresh, since it will be differentiated or called on fewer rows.
     return run_where_data_lies(_with_errors, traced_again(sample.plug_in()), count)
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def _with_errors(sample: Sample, count: int) -> tuple[AnyArray, AnyArray]:
     """Do the work of ``with_errors``, which is one program if the data lies on a device."""
-    # The plan takes no shortcut, so that its replicator can evaluate any one resample.
+    # The plan takes no shortcut, so that its replicator can evaluate any one resample. Making it
+    # again raises if the data has changed since the bootstrap.
     sample, plan = plan_again(sample, (), count)
     replicator = studentizer(plan)
     if sample.derived is not None:
         size = len(sample.derived.estimate)
+        # This binds the last three arguments, and leaves a function of the row.
         function = Function.of(_in_own_units, sample.derived.function, plan.origin, plan.scale)
         replicator = replicator._replace(num_outputs=size, function=function)
         # The function's values are in their own units already.
         plan = replace(plan, origin=np.zeros(size), scale=np.ones(size))
+    # The data's own value and error come first, in the plan's precision and on its device.
     with plan.mode.scope():
         of_data = plan.mode.fetch(_of_one_resample(replicator, replicator.observed())) * plan.scale
     rows = replicator_values(plan.mode, replicator, sample.stream, count, plan.scale)

@@ -1,16 +1,17 @@
 """All that calibration reads from the rows behind one group of a result.
 
-That is the ``Influence``, which summarises how the resampled units move the statistic, and the
-``Traits``, such as the range, which the statistic declares of itself. A group, of ``by=`` or else
-the whole result, rests on one sample, or on two if it is a function of a comparison. Two samples
-are linked if they share clusters, and are otherwise independent. ``run_where_data_lies`` runs a
-function where the samples' data lies, as one program if that is on a device.
+Calibration corrects the replicates of a small or skewed sample, for the default interval. It reads
+an ``Influence``, which summarises how the resampled units (rows or clusters) move the statistic,
+and ``Traits``, such as the range, which the statistic declares of itself. Both have a number for
+each entry of the flattened statistic.
 
-Calibration corrects the replicates of a small or skewed sample, for the default interval. A
-``Sample`` is the data and the statistic that a result keeps, and its units are the rows or clusters
-that are resampled. An entry is one number of the flattened statistic, and a ``Layout`` maps the
-statistic's own shape to those. ``xp`` is NumPy for an eager question, for which ``brought_back``
-makes NumPy arrays of all but large data on a device, and is ``jax.numpy`` in a trace.
+A ``Sample`` is the data and the statistic that a result keeps. A group, of ``by=`` or else the
+whole result, rests on one sample, or on two if it is a function of a comparison. Two samples are
+linked if they share clusters, and are otherwise independent.
+
+``xp`` is ``jax.numpy`` in a trace. For an eager question it is NumPy, and ``brought_back`` makes
+NumPy arrays of all but large data on a device. ``run_where_data_lies`` runs a function on such data
+as one program, and otherwise calls it plainly.
 """
 
 from collections.abc import Sequence
@@ -41,7 +42,7 @@ def influence_and_traits(
     """Return the influence and the traits of one sample, or of what is derived from two.
 
     Calibration corrects a group's replicates by these two. Each array is flat, with a number for
-    each entry of ``layout``.
+    each entry of ``layout``, which maps the statistic's own shape to a flat row.
     """
     samples = tuple(brought_back(samples) if xp is np else samples)
 
@@ -66,13 +67,15 @@ def influence_and_traits(
     if len(samples) == 1:
         return influences[0], traits[0]
 
-    # Both samples describe the same derived quantity, which a unit of either may move.
+    # Both samples describe the same derived quantity. ``unit`` is how far one unit could move it,
+    # and ``most_df`` caps its degrees of freedom, so the more cautious of each is kept.
     larger_unit = namespace(traits).maximum(traits[0].unit, traits[1].unit)
     fewer_df = namespace(traits).minimum(traits[0].most_df, traits[1].most_df)
     joined = traits[0]._replace(unit=larger_unit, most_df=fewer_df)
     if are_linked(samples):
         # The joint influence counts the fewer of the two samples' informative units.
         return among_informative(influences[0], traits[1].num_informative), joined
+    # The units of independent samples are summarised together, with Satterthwaite's df.
     return pooled_influence(*influences), joined
 
 

@@ -1,20 +1,18 @@
 """Intervals, p-values and bands from calibrated draws. Each is a quantile of them, or a share.
 
-Calibrated draws are replicates that were corrected for a small or skewed sample. Here they are a
-``Table``'s ``replicates``, with axes (resample, entry), where an entry is one number of the
-flattened statistic. A tail is the share of the law beyond some value, on one side.
+These are the default methods of a bootstrap's result. Calibrated draws are replicates that were
+corrected for a small or skewed sample. Here they are a ``Table``'s ``replicates``, with axes
+(resample, entry), where an entry is one number of the flattened statistic. A tail is the share of
+the law beyond some value, on one side.
 
 Draws run out at one in their number, and an adjustment for a thousand metrics asks for more. So
-beyond the last few draws on either side, their law goes on as Student's does.
+beyond the last few draws on either side, their law goes on as Student's does. ``table.tails`` gives
+that law's degrees of freedom (``tail_df``), those of the estimate's variance (``df``), and the
+statistic's range (``low`` and ``high``).
 
-Bands and adjusted p-values measure from the draws how many independent tests the entries are worth,
-and then apply Sidak's rule for that number.
-
-These are the default methods of a bootstrap's result. A band is a set of intervals that cover all
-the entries at once. ``table.tails`` holds each entry's range, as ``low`` and ``high``, the degrees
-of freedom of its variance, as ``df``, and those of the law beyond the draws, as ``tail_df``. A
-normal score is the standard normal quantile of a level. ``no_gradient`` stops a gradient, and
-``safe_divide`` divides with 0 where the divisor is not positive.
+A band is a set of intervals that cover all the entries at once. Bands and adjusted p-values measure
+from the draws how many independent tests the entries are worth, and then apply Sidak's rule for
+that number.
 """
 
 from typing import NamedTuple
@@ -82,6 +80,7 @@ def _student_quantile(tail: Numbers, df: AnyArray) -> AnyArray:
     read.
     """
     score = -normal_quantile(namespace(tail).asarray(tail))
+    # ``t_over_z`` is Student's quantile over the normal one, at the same level.
     return score * t_over_z(score, df)
 
 
@@ -128,6 +127,7 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
     table = table._replace(replicates=no_gradient(table.replicates))
     # These count the draws below the null, those that tie with it, and all that are not NaN.
     below, ties, total = intervals.tail_counts(table, null)
+    # Row 0 is the one-sided p-value for "greater", and row 1 that for "less".
     tails = xp.stack([below + ties, total - below]) / total[None]
     if is_traced(tails) or (tails < last).any():
         # Beyond the draws, invert the extrapolation of ``_at_tails``.
@@ -135,10 +135,11 @@ def p_value(table: Table, null: AnyArray, alternative: str) -> AnyArray:
         distances = xp.maximum(xp.stack([median - null, null - median]), 0)
         t = _student_quantile(last, df) * xp.maximum(safe_divide(distances, reaches), 1)
         further = xp.clip(student_tail(no_gradient(t), df[None]), _LEAST_TAIL, last)
-        # Draws that do not vary, or have no end, give no scale. The data then counts as one.
+        # Draws that do not vary, or have no end, give no scale. The data then counts as a draw.
         further = xp.where((reaches > 0) & (reaches < np.inf), further, 1 / (total[None] + 1))
         is_impossible = xp.stack([null < table.tails.low, null > table.tails.high])
         tails = xp.where(tails < last, xp.where(is_impossible, _LEAST_TAIL, further), tails)
+    # This picks one row, or doubles the lesser, and gives NaN where the mask is false.
     return intervals.from_tails(tails, (total > 0) & ~xp.isnan(null), alternative)
 
 
@@ -153,7 +154,8 @@ class _Family(NamedTuple):
     def of(cls, table: Table, alternative: str) -> "_Family":
         """Turn each entry's draws into normal scores, and keep the most extreme of each draw.
 
-        A band and an adjusted p-value both read from these extremes how often any entry errs.
+        A normal score is the standard normal quantile of a draw's level. A band and an adjusted
+        p-value both read from these extremes how often any entry errs.
         """
         table = table._replace(replicates=no_gradient(table.replicates))
         xp = namespace(table)
@@ -235,6 +237,8 @@ def band(table: Table, level: float) -> AnyArray:
     """
     family = _Family.of(table, "two-sided")
     xp = namespace(family, level)
+    # All entries stay within this normal score in ``level`` of the draws. One entry alone passes it
+    # with the normal law's chance, and the two chances give the number of tests.
     score = defined_quantiles(family.extremes[:, None], xp.full((1, 1), level))[0]
     num_tests = family.num_tests(2 * normal_cdf(-score), xp.asarray(1 - level))
     tail = _sidak(1 - level, 1 / num_tests) / 2

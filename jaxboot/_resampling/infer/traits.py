@@ -1,17 +1,17 @@
 """What a statistic declares of its entries, and how many outcomes lie behind each.
 
-Calibration corrects the replicates of a small or skewed sample, for the default interval. It needs
-these facts beside the influence values, which say how much each unit moves the statistic, but
-cannot show a range or an event that never happened. An entry is one number of the statistic, and a
-metric is one column of the data. A unit is what is resampled: a row or a cluster. An outcome is one
-trial of a proportion, and a row may hold many, which is its exposure. A stack is one sample that
-holds all the groups of ``by=``. A sample is derived if ``map`` or a paired contrast has made a
-function of its statistic.
+Calibration corrects the replicates of a small or skewed sample, for the default interval. It reads
+the influence values, which say how much each unit moves the statistic. But those cannot show a
+range, or an event that never happened, so it needs these facts too.
 
-A ``Sample`` is the data and the statistic that a result keeps. Its design maps its units to rows,
-and holds the scheme that draws them. ``design.observed`` is each row's weight in the data, and
-``scheme._observed_counts`` each unit's count. ``broadcastable`` appends axes of length 1 to arrays
-until they have one rank, so that a column broadcasts with a table.
+An entry is one number of the statistic, and a metric is one column of the data. A unit is what is
+resampled: a row or a cluster. An outcome is one trial of a proportion, and a row may hold many,
+which is its exposure.
+
+A ``Sample`` is the data and the statistic that a result keeps. Its design holds the scheme that
+draws the units, and in ``observed`` each row's weight in the data. A stack is one sample that holds
+all the groups of ``by=``. A sample is derived if ``map`` or a paired contrast has made a function
+of its statistic.
 """
 
 from typing import NamedTuple
@@ -44,7 +44,7 @@ class Traits(NamedTuple):
     unit: Numbers = 0.0  # how far one unit would move a function of proportions
     is_unbiased: Numbers = False  # whether the replicates have the unbiased variance already
     has_blocks: Numbers = False  # whether a time series was resampled in blocks
-    is_derived: Numbers = False
+    is_derived: Numbers = False  # whether it is a function of the statistic that was resampled
     most_df: Numbers = np.inf  # a cap on the degrees of freedom, if it compares two classes
 
 
@@ -65,13 +65,15 @@ def _traits_of_function(traits: Traits, sample: Sample, derived: Derived) -> Tra
 
     The function is no longer a proportion, but keeps how far one unit of a proportion could move
     it. Each output has the fewest units, and degrees of freedom, of the inputs that it rests on.
-    ``derived.slopes`` are the Jacobians of the function's steps, whose ``largest_move`` and
-    ``least`` do that.
+    ``derived.slopes`` are the Jacobians of the function's steps. Their ``largest_move`` carries the
+    moves from inputs to outputs, and their ``least`` the counts.
     """
     xp = namespace(traits, derived)
     num_observed = as_float(sample.design.scheme._observed_counts).sum()
     num_units = xp.minimum(traits.num_informative, num_observed)
     width_of_range = xp.nan_to_num(xp.asarray(traits.high - traits.low), posinf=1)
+    # One unit moves a proportion by at most its range over the sample's size. The move of any other
+    # statistic is unknown, and is put at 0.
     move_of_unit = (
         traits.is_proportion * width_of_range / xp.minimum(traits.num_outcomes, num_units)
     )
@@ -150,15 +152,17 @@ def _row_weights(sample: Sample) -> AnyArray:
     occurs.
     """
     weights = as_float(sample.design.observed)
+    # ``broadcastable`` appends axes of length 1 until the arrays have one rank.
     return broadcastable(weights, *sample.data)[0] if sample.design.is_stack else weights
 
 
 def _are_proportions(stack: Sample) -> Flag:
     """Tell, for each group and metric of a stack, whether the statistic is a proportion.
 
-    The statistic answers for each column. A new first axis makes each row pass for a column, and a
-    group has a proportion if all of its rows with any weight do. Calibration knows how large a
-    proportion's unseen event would be, even in a group that has had none.
+    The statistic's ``_is_proportion`` tells whether each column is of 0/1 outcomes, or gives one
+    flag for all. A new first axis makes each row pass for a column, and a group has a proportion if
+    all of its rows with any weight do. Calibration knows how large a proportion's unseen event
+    would be, even in a group that has had none.
     """
     holds = stack.statistic._is_proportion(*(x[None] for x in broadcastable(*stack.data)))
     if not np.ndim(holds):
@@ -174,6 +178,8 @@ def _num_outcomes(sample: Sample) -> AnyArray:
     outcome would move it.
     """
     design = sample.design
+    # This is each row's number of trials, such as the views behind its clicks, or None for one
+    # each.
     exposure = sample.statistic._exposure(*sample.data)
     weights = _row_weights(sample)
     multipliers = design.multipliers  # sample weights if they are floats, and else counts
@@ -203,6 +209,7 @@ def _df_of_classes(sample: Sample) -> Numbers:
     negatives = _sum_of_rows(weights, sample.design) - positives
     xp = namespace(positives)
     counts = xp.maximum(xp.stack([positives, negatives]), 2)
+    # This is Satterthwaite's formula, of the two variances and of their squares over their df.
     return matched_df(1 / counts, 1 / (counts**2 * (counts - 1)))
 
 
@@ -215,6 +222,7 @@ def num_informative(sample: Sample) -> Numbers:
     if (informative := sample.informative_units()) is None:
         return np.inf
     design = sample.design
+    # The mask has axes (unit, metric), and each unit counts for the observations it stands for.
     observations = informative * as_float(design.scheme._observed_counts)[:, None]
     counts = group_sums(observations, design.group_of_unit, design.num_groups)
     shape = metric_shape(sample.data) if counts.shape[1] > 1 else ()
@@ -230,6 +238,7 @@ def _clearance(sample: Sample) -> Numbers:
     mean then keeps that sign however much it varies. At a level at which the denominator may be 0,
     calibration leaves the interval unbounded, as Fieller's is.
     """
+    # This is the column whose mean the statistic divides by, as a ratio's second array is.
     denominator = sample.statistic._denominator(*sample.data)
     if denominator is None:
         return np.inf
@@ -242,8 +251,8 @@ def _clearance(sample: Sample) -> Numbers:
     xp = Mode.of(sample).xp
     weights = broadcastable(as_float(design.observed), denominator)[0]
     centre = xp.asarray(_sum_of_rows(denominator * weights, design) / _sum_of_rows(weights, design))
-    # The influence's size is the plug-in standard error of the denominator's mean, under the
-    # design.
+    # The influence's ``size`` is the plug-in standard error of the denominator's mean, under the
+    # design. It then gets Bessel's correction.
     influence = influence_of(
         sample._replace(data=(denominator,), statistic=mean, estimate=centre.ravel(), derived=None)
     )

@@ -1,17 +1,17 @@
 """The random numbers of calibration, read from one fixed table.
 
-Drawing a gamma variate for each resample of each group would cost more than many a bootstrap. So
-each variable's law is tabulated once, at evenly spaced levels in a shuffled order, and an entry
-reads a run of it from the place that its seed gives. NumPy and JAX read the same numbers, and
-entries with one seed, such as the columns of one table, share them.
-
-An entry is one number of the flattened statistic. A lap is a run of resamples as long as the table.
-More resamples than that take further laps, each from a new place.
-
 Calibration corrects bootstrap replicates for a small or skewed sample, and the default interval
 reads the corrected draws. It adds the random weight of an unseen unit, a row that the sample might
 have held, on either side of the estimate, and multiplies by a random scale that gives Student's
 law.
+
+Drawing a gamma variate for each resample of each group would cost more than many a bootstrap. So
+each variable's law is tabulated once, at evenly spaced levels in a shuffled order. Each number of
+the statistic reads a run of it, from the place that its seed gives. NumPy and JAX read the same
+values, and numbers with one seed, such as the columns of one table, share them.
+
+A lap is a run of resamples as long as the table. More resamples than that take further laps, each
+from a new place.
 """
 
 import functools
@@ -80,6 +80,7 @@ def _place(variable: Variable, seeds: AnyArray, lap: Numbers) -> AnyArray:
     combinations, and do not repeat the first. ``seeds`` and ``lap`` broadcast together.
     """
     lap = lap % LAP
+    # An odd multiplier has no factor in common with ``LAP``, so distinct seeds stay distinct.
     return (seeds * (2 * lap + 1) + lap * _ODD * (int(variable) + 1)) % LAP
 
 
