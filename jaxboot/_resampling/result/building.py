@@ -1,13 +1,10 @@
 """The last step of a bootstrap: make a ``Result`` from the replicates, and raise its warnings.
 
-``Draws`` holds the flat estimate and replicates, less an origin that would cost them digits. A
-``Source`` describes the user's data. The stream is the call's random state, from which come the
-seeds of the random numbers that the default interval uses later. The arms of a comparison are its
-two samples, control and treatment.
-
-An entry is one number of the flattened statistic, and replicates have the axes (resample, entry). A
-sample is the data that was resampled, with how that was done. Each group of ``by=`` has its own,
-unless one sample, a stack, holds them all.
+An entry is one number of the flattened statistic, and replicates have the axes (resample, entry).
+They arrive in ``Draws``, with the estimate, as distances from an origin, so that they keep their
+digits. A sample is the data that was resampled, with how that was done. Each group of ``by=`` has
+its own, unless one sample, a stack, holds them all. The arms of a comparison are its two samples,
+control and treatment.
 """
 
 import numpy as np
@@ -40,9 +37,10 @@ def make_result(
 ) -> Result:
     """Return the result of these draws.
 
-    ``groups`` describes those of ``by=``, and ``streamed`` any rows that were summed as they came
-    and not kept. A result that is not yet the user's is made without ``announce``, and so raises no
-    warnings.
+    ``source`` describes the user's data. ``stream`` is the call's random key, which seeds the
+    random numbers that the default interval uses later. ``groups`` describes those of ``by=``, and
+    ``streamed`` any rows that were summed as they came and not kept. A result that is not yet the
+    user's is made without ``announce``, and so raises no warnings.
     """
     # Add the origin back, measure the spread, and send the arrays to the user's device.
     estimate, replicates, standard_error, num_undefined = restore_origin(
@@ -81,6 +79,7 @@ def _seed_numbers(draws: Draws, groups: Groups | None) -> np.ndarray:
     """
     numbers = np.arange(1 if groups is None else len(groups.keys))
     if groups is not None and draws.samples and not draws.samples[0].design.is_stack:
+        # A group that could not be resampled has no sample, and 0 in ``num_samples``.
         for number, sample in zip(np.flatnonzero(groups.num_samples), draws.samples, strict=True):
             numbers[number] = number if sample.link is None else sample.link
     return numbers
@@ -101,7 +100,8 @@ def make_comparison(
     zeros = np.zeros(layout.size)
     both = draws._replace(layout=layout, origin=zeros, estimate=zeros, replicates=deviations)
     centred = make_result(both, source, bayesian, stream, _ARMS, announce=False)
-    # The inner result's replicates stay deviations, so they measure each estimate as 0.
+    # The inner result gets the arms' true estimates. Its replicates stay deviations, which keep
+    # their digits, and ``_baseline`` records that they vary about 0.
     groups = centred._replace(_estimate=estimates, _baseline=centred._estimate)
 
     result = make_result(draws, source, bayesian, stream, announce=False)

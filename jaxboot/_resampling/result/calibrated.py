@@ -11,16 +11,12 @@ only chooses where they come from, and ``infer/`` holds the formulas:
 - An effect's draws are made from its two independent arms, the control and the treatment.
 - A result of ``map`` or of a paired contrast may inherit draws that were made from another's.
 
-A sample is the data behind a group, and a stack is one sample that holds all groups. A contrast is
-an effect, such as a difference, and is paired if its two sides share units. A question is a request
-to a result, such as for an interval. ``xp`` is NumPy for an eager one, and ``jax.numpy`` in a
-trace.
+A sample is the data behind a group of ``by=``, and a stack is one sample that holds all groups. A
+contrast is an effect, such as a difference, and is paired if its two sides share units.
 
-The fields and the bookkeeping come from ``Replicated``. Its ``_remembered`` caches an eager answer,
-``_by_group`` and ``_by_group_or_stack`` join the answers for the groups of ``by=``, and
-``_with_absent_as_nan`` puts NaN in those that could not be resampled. ``_group_layout`` is the
-layout of one group's entries. ``run_where_it_lies`` calls a function, as one compiled program if an
-argument is a large array on an accelerator.
+``xp`` is NumPy in an eager call, whose costly steps are cached by ``_remembered``, and
+``jax.numpy`` in a trace. Arrays that are too large to leave an accelerator are worked on there, by
+``run_where_it_lies``.
 """
 
 from collections.abc import Sequence
@@ -51,7 +47,7 @@ class Calibrated(Replicated):
     def _calibration(self, xp: ModuleType) -> Calibration:
         """Return the draws, with a row for each resample, and what is known beyond them.
 
-        Every question by the default method starts here, and an eager result makes them only once.
+        Every default interval or p-value starts here, and an eager result makes them only once.
         """
         return self._remembered(self._calibrate, xp)
 
@@ -60,7 +56,8 @@ class Calibrated(Replicated):
 
         The offline evaluation of a bandit needs this, since a log from a policy that was learning
         calls for wider intervals than independent rows do. The draws stay within the statistic's
-        range.
+        range. They are stored as inherited and curved, so that neither this result nor a contrast
+        of its groups makes them afresh from influence values.
         """
         draws, tails = self._calibration(xp)
         estimate = xp.asarray(self._estimate)
@@ -88,6 +85,7 @@ class Calibrated(Replicated):
             draws, tails = run_where_it_lies(
                 _chosen, inherited.applies, (inherited.draws, inherited.tails), (draws, tails)
             )
+        # An entry is absent if its group could not be resampled, or has no data in its column.
         return self._with_absent_as_nan(draws), tails
 
     def _of_profile(self, xp: ModuleType) -> Calibration:
@@ -106,8 +104,8 @@ class Calibrated(Replicated):
         """Return the estimate, the baseline about which the replicates vary, and the replicates.
 
         Calibration takes a result in this form, and so do the formulas that compare its entries.
-        The baseline is the estimate, except in a comparison's arms, whose replicates are deviations
-        from 0.
+        The baseline is the estimate, except in the inner result that holds the two samples of
+        ``compare``. That keeps its replicates as deviations, and so has a baseline of 0.
         """
         baseline = self._estimate if self._baseline is None else self._baseline
         return comparison.Arm(
@@ -133,6 +131,7 @@ class Calibrated(Replicated):
         estimate = _wide(self._estimate, xp)
         error = _wide(self._standard_error, xp)
         if self._streamed is None:
+            # A stack gives the entries of all groups in one call, and any other sample one group's.
             layout = self._layout if self._is_stack else self._group_layout
             influence, traits = self._by_group_or_stack(
                 lambda samples, _: influence_and_traits(samples, layout, xp)
@@ -143,7 +142,8 @@ class Calibrated(Replicated):
             influence = run_where_it_lies(
                 influence_shown_by, replicates, error, traits.num_outcomes, self.bayesian
             )
-        # An entry that inherits its draws is not calibrated as a derived quantity.
+        # ``is_derived`` marks a function of the statistic, which is calibrated as resting on
+        # several entries. One that inherits its draws is not treated so.
         traits = traits._replace(is_derived=traits.is_derived * ~self._is_inherited)
         influence, traits = jax.tree.map(no_gradient, (influence, traits))
         influence = jax.tree.map(lambda values: _wide(values, xp), influence)
@@ -183,7 +183,8 @@ class Calibrated(Replicated):
         )
         if groups._inherited is None:
             return from_profiles
-        # Influence values say nothing of a curve, such as the logarithm of a rare event's rate.
+        # Influence values say nothing of a curve, such as the logarithm of a rare event's rate. So
+        # an effect combines its arms' own draws if either is a nonlinear ``map`` (``is_curved``).
         combined = from_draws_of_arms()
         is_curved = (groups._is_inherited & xp.asarray(groups._inherited.is_curved))[arms.entries]
         return run_where_it_lies(_chosen, is_curved.any(0), combined, from_profiles)

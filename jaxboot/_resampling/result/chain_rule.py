@@ -8,11 +8,9 @@ runs on the host, in Python, and is differentiated numerically.
 An entry is one number of the statistic, and a row is all the entries of one group of ``by=``,
 flattened. A ``Layout`` turns a row back into the pytree that the function takes.
 
-A ``Function`` is a callable with bound arguments, as a pytree that a compiled ``Kernel`` can take.
 ``Slopes`` stand for a Jacobian: a whole ``Matrix``, sparse ``Picks``, or ``Tangents``, which are
-products with vectors. The ``Mode`` says whether the call is eager or traced. A sample is the data
-behind a group, and its ``derived`` records what has been made of its statistic, for intervals that
-go back to that data. An effect is a difference, a ratio or a lift between two samples.
+products with vectors. They are recorded in each sample, which is the data behind a group, as its
+``derived``. Intervals find them there when they go back to that data.
 """
 
 from collections.abc import Sequence
@@ -116,7 +114,11 @@ class _Compiled(Mapping):
     def __init__(
         self, function: Function, adapted: Adapted, layout: Layout, estimate: AnyArray, mode: Mode
     ) -> None:
-        """Keep the function as one from row to row, with the layout that its trace returned."""
+        """Keep the function as one from row to row, with the layout that its trace returned.
+
+        ``adapted`` holds that trace. ``Function.of`` binds the later arguments of ``_of_row``, in a
+        pytree that a compiled program can take.
+        """
         self.layout = Layout.of(adapted.trace.outputs)
         if not self.layout.size:
             raise TypeError(f"{_NAME.capitalize()} must return real numbers.")
@@ -176,7 +178,7 @@ def _in_jax(
     return values, total_slopes, jacobians
 
 
-_in_a_kernel = Kernel(_in_jax, ("with_jacobians",))
+_in_a_kernel = Kernel(_in_jax, ("with_jacobians",))  # compiled, with that argument static
 
 
 class _OnHost(Mapping):
@@ -195,6 +197,8 @@ class _OnHost(Mapping):
 
         The ``HostCaller`` holds each later answer to that layout, and its ``row`` flattens it.
         """
+        # The caller passes data and then a row. There is no data here, so it is always given None.
+        # The function gets a copy of the row, since it may write into it.
         self._caller = HostCaller(_NAME, lambda _, row: function(layout.unflatten(row.copy())), ())
         self.layout = Layout.of(self._caller(None, flatten(example, estimate.dtype)))
         self._caller.layout = self.layout
@@ -245,12 +249,13 @@ class _OnHost(Mapping):
 def derived(samples: Sequence[Sample], effect: str | None, made: Derived) -> list[Sample]:
     """Record in the samples behind one group that a new quantity is ``made`` from their result.
 
-    That result is one sample's value, or the ``effect`` between two. Each sample gets the whole
-    chain from its own statistic to the new quantity: what was derived before, then the effect, and
-    then ``made``. It gets that as steps of the chain rule, and as a function if JAX can trace all.
-    ``map`` calls this, and so does an effect between columns or groups that share their units. The
-    steps later carry each unit's influence over to the new quantity, and a studentized interval
-    needs the function.
+    That result is one sample's value, or the ``effect`` (a difference, a ratio or a lift) between
+    two. ``map`` calls this, and so does an effect between columns or groups that share their units.
+
+    Each sample gets the whole chain from its own statistic to the new quantity: what was derived
+    before, then the effect, and then ``made``. It gets the chain as a sequence of Jacobians, which
+    later carry each unit's influence over to the new quantity. If JAX can trace every step, it also
+    gets it as a function, which a studentized interval needs.
     """
     values = [sample.value for sample in samples]
     slopes_of_effect = effects.slopes(effect, values)
@@ -280,7 +285,8 @@ def _of_sample(
     """Return the derived quantity if sample ``index`` had the statistic ``row``.
 
     Any other sample keeps its value in ``values``. The row goes through what was derived
-    ``before``, then through the effect, and then through ``flat``.
+    ``before``, then through the ``effect`` between the samples, if any, and then through ``flat``,
+    which is the newest function, from row to row.
 
     A studentized interval needs this, to find the quantity and its standard error in each resample.
     """

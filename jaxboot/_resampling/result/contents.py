@@ -9,8 +9,7 @@ clusters that are resampled. Draws are the replicates once they are calibrated f
 as the default interval reads them.
 
 A sample is the data with all that fixed its replicates, which some intervals go back to. A stack is
-one sample that holds all the groups. A metric is one column of the data. ``run_where_it_lies``
-calls a function, as one compiled program if an argument is a large array on an accelerator.
+one sample that holds all the groups. A metric is one column of the data.
 """
 
 from collections.abc import Callable, Hashable
@@ -59,7 +58,8 @@ class Inherited(NamedTuple):
     draws: AnyArray
     tails: Tails  # what lies beyond the last draw: the degrees of freedom, and the range
     applies: OptionalArray = None  # to which entries, unless to all
-    # For each entry from ``map``, whether it is other than a straight line of its source.
+    # For each entry, whether its draws are a nonlinear function of their source's. Influence values
+    # cannot describe such an entry, so a contrast of its groups combines these draws instead.
     is_curved: OptionalArray = None
 
 
@@ -67,7 +67,7 @@ class Streamed(NamedTuple):
     """All that is known of rows that were summed in chunks or on many devices, and not kept."""
 
     traits: Traits  # facts about each entry, such as its range and its sample size
-    num_rows: AnyArray  # a row for each group, with those of each metric or of all
+    num_rows: AnyArray  # as (group, metric), with one column if all metrics share their rows
 
 
 class Sides(NamedTuple):
@@ -90,7 +90,7 @@ class Replicated(Tree):
     _estimate: AnyArray
     _replicates: AnyArray
     _standard_error: AnyArray
-    _num_undefined: AnyArray
+    _num_undefined: AnyArray  # how many replicates are NaN or infinite
     _samples: tuple[Sample, ...]  # group after group, or stacks; none if the rows were streamed
     _group_seeds: AnyArray  # of the calibration's random numbers
     _layout: Layout = static()
@@ -98,7 +98,7 @@ class Replicated(Tree):
     _effect: str | None = static()  # of a contrast
     _name: str  # of the statistic
     bayesian: bool
-    _groups: Groups | None = static()
+    _groups: Groups | None = static()  # of ``by=``; its ``keys`` hold a tuple of labels for each
     _streamed: Streamed | None
     _sides: Sides | None  # of any contrast
     _arms: Arms | None  # of a contrast between independent groups
@@ -217,6 +217,7 @@ class Replicated(Tree):
         """For each group, whether it could be resampled.
 
         One that could not, as for having a single row, keeps its place in the result and is NaN.
+        ``num_samples`` counts the samples behind each group, and is 0 for such a one.
         """
         return np.array([1] if self._groups is None else self._groups.num_samples) > 0
 
@@ -225,6 +226,7 @@ class Replicated(Tree):
         """For each entry, whether its group could not be resampled, or lacks its metric.
 
         These entries are NaN in every answer, and are not warned of again as undefined replicates.
+        ``_groups.lacking`` numbers the entries whose column has no data in their group.
         """
         if self._groups is None:
             return np.zeros(self._layout.size, bool)
@@ -247,6 +249,7 @@ class Replicated(Tree):
         """
         names = self._column_names or ()
         shapes = self._layout.shapes
+        # The statistic must be one array, or a pytree of single numbers.
         is_flat = len(shapes) == 1 or not any(shapes)
         return names if is_flat and len(names) == self._group_layout.size else None
 
@@ -288,6 +291,7 @@ class Replicated(Tree):
         """
         if self._groups is None or (all(self._groups.num_samples) and not self._groups.lacking):
             return value
+        # This is a plain call, or one compiled program if ``value`` is large and on a device.
         return run_where_it_lies(_with_nan, value, self._is_absent)
 
     def _remembered(self, compute: Callable[[ModuleType], PyTree], xp: ModuleType) -> PyTree:

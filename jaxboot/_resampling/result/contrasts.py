@@ -12,11 +12,7 @@ from the same units (resampled rows or clusters), whose influence values follow 
 
 A sample is the data behind a group, which intervals go back to, and a stack is one sample that
 holds all the groups. A streamed result has no samples, and keeps a few facts about its rows in
-``_streamed``. ``Sides`` are the counts and values that a report shows beside an effect. ``Picks``
-is a sparse Jacobian, as each output's inputs and their weights. ``by_group`` splits a last axis
-into (group, entry), and ``with_values`` gives a result a new estimate and new replicates.
-``chain_rule.derived`` records a derived quantity and its derivatives in the samples, where
-intervals later find them.
+``_streamed``.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -63,7 +59,8 @@ def rivals(result: Replicated, question: str) -> list[list[int]]:
     """List the sets of rivals by their numbers, or raise if no set has two.
 
     ``question`` is the name of the user's call, for messages. ``against``, ``pairwise``, ``best``
-    and ``ranks`` compare only within a set, such as the variants of one country.
+    and ``ranks`` compare only within a set, such as the variants of one country. A group's key
+    holds its label in each column of ``by=``, so rivals share all of the key but its first label.
     """
     groups = result._groups
     if groups is None:
@@ -84,7 +81,10 @@ def rivals(result: Replicated, question: str) -> list[list[int]]:
 
 
 def _check_not_compared(groups: Groups, question: str) -> None:
-    """Refuse a result that is a contrast already, whose groups are effects and so no rivals."""
+    """Refuse a result that is a contrast already, whose groups are effects and so no rivals.
+
+    Only a contrast's groups have a ``reference``, which is what they were set against.
+    """
     if groups.reference:
         raise ValueError(f"{question} needs a result from by=, whose groups are not yet compared.")
 
@@ -114,7 +114,9 @@ def entries_a_rival(result: Replicated) -> int:
 def against(result: R, reference: Hashable, effect: str) -> R:
     """Return the effect of each other rival against the ``reference``.
 
-    A group whose further labels the reference lacks is NaN, with a warning.
+    With several columns of ``by=``, a group's control is the reference's group with the same labels
+    in the further columns, such as its country. A group that has no such control is NaN. The
+    warning about it joins ``_design_warnings``, which a result raises and prints under its tables.
     """
     groups = result._groups
     if groups is None:
@@ -195,12 +197,13 @@ def _of_groups(
         both = [values[..., side, :] for side in sides]
         return mode.xp.where(is_whole[:, None], effects.combine(effect, both), np.nan)
 
+    # ``by_group`` splits the last axis into (group, entry), and ``with_values`` flattens it again.
     estimate, replicates = by_group(result, mode, result._estimate, result._replicates)
     contrast = with_values(result, mode, compared(estimate), compared(replicates))
     couples = _couples(arms, is_whole)
     if result._streamed is not None:
         contrast = contrast._replace(_streamed=_streamed_effect(result, mode, arms))
-    # Two samples are linked if they may share clusters.
+    # Two samples are linked if they may share clusters, and so are not independent.
     is_paired = any(are_linked(couple) for couple in couples)
     if is_paired:
         couples = [_with_slopes(couple, effect) for couple in couples]
@@ -208,6 +211,7 @@ def _of_groups(
         contrast = contrast._replace(
             _inherited=_inherited(result, effect, arms.entries, difference)
         )
+    # These effects are NaN, since a side could not be resampled or has no data in that column.
     lacking = np.flatnonzero(result._is_absent[arms.entries].any(0))
     return contrast._replace(
         _sides=_sides_of_arms(arms, has_control),
@@ -247,7 +251,11 @@ def _couples(arms: Arms, is_whole: np.ndarray) -> list[list[Sample]]:
 
 
 def _sides_of_arms(arms: Arms, has_control: np.ndarray) -> Sides:
-    """Return each side's count and value for the report. A missing control has 0 and NaN."""
+    """Return the counts and the estimates that a summary shows beside each effect.
+
+    Both are (control or treatment, entry), and a missing control has 0 and NaN. ``arms.groups`` is
+    the result that holds the groups, and ``arms.entries`` says which of its entries are compared.
+    """
     counts, values = sides_of(arms.groups, arms.entries)
     exists = np.stack([has_control, np.ones_like(has_control)]).repeat(
         arms.groups._group_layout.size, 1
@@ -262,6 +270,7 @@ def _streamed_effect(result: R, mode: Mode, arms: Arms) -> Streamed:
     unbounded, has the smaller of its two groups' sample sizes, and has the rows of both.
     """
     unbounded = np.full(arms.entries.shape[1], np.inf)
+    # This sparse Jacobian only says which two entries each effect rests on, so its weights are 1.
     both = Picks(arms.entries, np.ones(arms.entries.shape))
     known = cast(Streamed, streamed_after(result, mode, [both], -unbounded, unbounded))
     sides = np.array([arms.controls, arms.treatments])
@@ -278,7 +287,8 @@ def _with_slopes(couple: list[Sample], effect: str) -> list[Sample]:
     estimate = effects.combine(effect, [sample.value for sample in couple])
     unbounded = np.full(len(estimate), np.inf)
     # Nothing is applied after the effect, so there are no further slopes and no function.
-    # ``derived`` works out the effect's own derivatives from its name.
+    # ``derived`` works out the effect's own derivatives from its name, and records them in the
+    # samples, where intervals later find them.
     made = Derived(estimate, slopes=(), range=(-unbounded, unbounded), function=None)
     return chain_rule.derived(couple, effect, made)
 
@@ -288,7 +298,8 @@ def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
     """Return the contrast of the columns ``pairs[1]`` against the columns ``pairs[0]``.
 
     Columns share their rows, so the contrast is a quantity derived from the same sample, and is
-    calibrated from influence values of its own.
+    calibrated from influence values of its own. To that end ``chain_rule.derived`` records in the
+    samples the contrast's sparse Jacobian, ``Picks``, in which each pair has its two columns.
     """
     mode = Mode.of(result._replicates, home=home_of(result._estimate))
     xp = mode.xp
@@ -315,7 +326,8 @@ def _of_columns(result: R, pairs: np.ndarray, effect: str) -> R:
     labels = result._entry_labels()
     difference = partial(_of_columns, result, pairs, "difference")
     num_omitted = result.num_omitted  # type: ignore[attr-defined]
-    if np.shape(num_omitted) == estimate.shape:  # a pair is told by its column with more gaps
+    # If each column counts its own omitted rows, a pair reports the larger of its two counts.
+    if np.shape(num_omitted) == estimate.shape:
         num_omitted = num_omitted[pairs].max(0)
     return contrast._replace(
         num_omitted=num_omitted,
@@ -343,15 +355,18 @@ def _inherited(
 ) -> Inherited | None:
     """Return the draws of a paired contrast, or None if it is to be calibrated as a sample is.
 
-    The draws of quantiles keep their correlation, and so serve as they are. A ratio or a lift is
-    made from the draws of the difference and of the control, so all three agree on no effect. The
-    contrast keeps these draws for its default interval. ``pairs`` holds the controls' entries over
-    the treatments', and ``difference()`` makes the contrast of their differences.
+    The draws of quantiles keep their correlation, so the effect is taken between them draw by draw.
+    Otherwise a ratio or a lift is made from the draws of the difference and of the control, so that
+    all three agree on whether there is an effect. A plain difference gives None.
+
+    The contrast keeps these draws for its default interval. ``pairs`` holds the controls' entries
+    in row 0 and the treatments' in row 1, and ``difference()`` makes the contrast of their
+    differences.
     """
     if not (result._is_of_quantiles or effects.divides(effect)):
         return None
     draws, tails = calibration_of(result)
-    both = result._as_arm(namespace(draws))
+    both = result._as_arm(namespace(draws))  # the estimates and the replicates of all entries
     if result._is_of_quantiles:
         return Inherited(*comparison.combined_draws(effect, both, draws, tails, pairs))
     return Inherited(

@@ -7,12 +7,6 @@ compete: the same entry in each of a set of rivals. ``contests`` lists their ent
 
 Both answers are read from the gaps' draws, which are their replicates once corrected for a small
 sample. So they agree with the intervals of ``against`` and ``pairwise``.
-
-A result's ``_evaluate(function, DEFAULT, inputs)`` returns ``function(table, *inputs)`` and its
-``Mode`` (eager or traced, with ``xp`` as NumPy or ``jax.numpy``), where the ``Table`` holds the
-draws as its ``replicates``, (draw, entry). ``_delivered`` sends an answer to the user's device. A
-``Layout`` gives a flat row of entries the statistic's own shape. ``group_sums(values, numbers,
-count)`` adds the values into ``count`` bins by their numbers.
 """
 
 from collections.abc import Hashable, Sequence
@@ -41,11 +35,11 @@ from jaxboot._resampling.result.questions import DEFAULT, Questioned
 class _Rows(NamedTuple):
     """How the table of a decision, which is a ``Best`` or a ``Ranks``, is laid out and labelled."""
 
-    subject: str
-    layout: Layout
-    labels: tuple[str, ...]
-    keys: tuple[tuple[Hashable, ...], ...]
-    index_names: tuple[str | None, ...]
+    subject: str  # the statistic's name
+    layout: Layout  # which gives a flat row of entries the statistic's own shape
+    labels: tuple[str, ...]  # of the printed rows, one for each entry
+    keys: tuple[tuple[Hashable, ...], ...]  # the rows' pandas index, if there are groups
+    index_names: tuple[str | None, ...]  # of that index's levels
 
     @classmethod
     def of(cls, result: Questioned) -> "_Rows":
@@ -110,6 +104,7 @@ def _contests(result: Questioned, question: str) -> np.ndarray:
     A contest with fewer rivals is padded with the number of entries, which is one past the last.
     ``question`` names the user's call, for the error if there are no rivals.
     """
+    # Rivals come as the numbers of groups or columns, and each has ``size`` consecutive entries.
     sets = contrasts.rivals(result, question)
     size = contrasts.entries_a_rival(result)
     most_rivals = max(len(rivals) for rivals in sets)
@@ -143,8 +138,8 @@ def _in_contests(values: AnyArray, contests: AnyArray) -> AnyArray:
 def _by_entry(values: AnyArray, contests: AnyArray, size: int) -> AnyArray:
     """Undo ``_in_contests``: put values back in the order of the ``size`` entries.
 
-    Answers are found by contest, and the user gets them by entry. Padding falls in a last bin,
-    which is dropped.
+    Answers are found by contest, and the user gets them by entry. ``group_sums`` adds each value
+    into the bin of its entry, where it is alone. Padding falls in a last bin, which is dropped.
     """
     return group_sums(values.ravel(), contests.ravel(), size + 1)[:size]
 
@@ -172,6 +167,7 @@ def best(result: Questioned, lower_is_better: bool) -> Best:
     # ``_arms`` is set only if the gaps are between independent groups.
     are_paired = gaps._arms is None
     inputs = _entries_of(result, pairs), contests, leaders, competes, sign, are_paired
+    # This calls ``_chances_and_losses(table, *inputs)``, on the table of the gaps' draws.
     (chances, losses), _ = gaps._evaluate(_chances_and_losses, DEFAULT, inputs)
     size = result._layout.size
     return Best(
@@ -209,7 +205,7 @@ def _chances_and_losses(
     Both are (contest, rival). Rivals that tie share a draw, and a draw with a NaN is left out.
 
     Args:
-        table: Holds the draws of the gaps.
+        table: Holds the draws of the gaps as its ``replicates``, (draw, gap).
         pairs: The control's entry and the treatment's for each gap, as (2, gap).
         leaders: The entry that leads each contest, as (contest, 1).
         competes: False for padding, and for a rival whose estimate is NaN.
@@ -222,7 +218,8 @@ def _chances_and_losses(
     # How far each rival is ahead of its leader, with the axes (contest, rival, draw).
     signs = sign * xp.where(xp.asarray(treatments)[gap_to_leader] == contests, 1, -1)
     scores = signs[..., None] * table.replicates.T[gap_to_leader]
-    # The leader's copies tie with it. Set against it alone, each would beat it half the time.
+    # A paired rival that equals the leader in every resample is a copy of it, and ties with it.
+    # Calibration spreads the draws of their gap, by which it would beat the leader half the time.
     is_no_gap = (table.standard_error == 0) & (table.estimate == 0) & are_paired
     is_copy = xp.asarray(is_no_gap)[gap_to_leader]
     scores = xp.where(((contests == leaders) | is_copy)[..., None], 0, scores)
@@ -245,7 +242,8 @@ def _gaps_to_leaders(
     """Return the number of the gap between each rival and its leader, as (contest, rival).
 
     What it gives for a leader itself, or for padding, means nothing. With it, each rival's draws
-    are looked up among those of the gaps.
+    are looked up among those of the gaps. ``pairs`` holds the two entries of each gap, as (2, gap),
+    and ``leaders`` the entry that leads each contest, as (contest, 1).
     """
     controls, treatments = pairs
     nobody = contests.size  # a number that no entry has
@@ -314,6 +312,7 @@ class Ranks(Tree):
         if level is None:
             low = high = value[pairs[1]] - value[pairs[0]]
         else:
+            # This calls ``_bands`` on the table of the gaps' draws.
             (low, high), _ = self._gaps._evaluate(_bands, DEFAULT, (self._families, level))
 
         # Each gap is listed twice: as a win for its control, and then as one for its treatment.
@@ -348,7 +347,8 @@ def _bands(table: Table, families: list[AnyArray], level: float) -> AnyArray:
     """Return the low and the high end of a simultaneous band on the gaps, as (2, gap).
 
     Each family of gaps, which is those of one contest, gets a band of its own, so that none is
-    widened by the others. A rank's interval counts the gaps whose band excludes 0.
+    widened by the others. A rank's interval counts the gaps whose band excludes 0. The ``table``
+    holds the gaps' draws, and ``families`` the numbers of each family's gaps.
     """
     xp = namespace(table, families)
 

@@ -26,7 +26,7 @@ class Dependence(NamedTuple):
     """What each output rests on. Each array has the axes (group, output)."""
 
     is_single: AnyArray  # whether it rests on at most one input
-    is_constant: AnyArray
+    is_constant: AnyArray  # whether it rests on none; never so if there is only one input
     source: AnyArray  # the number of that input, or 0 if it is not a single one
 
 
@@ -44,7 +44,10 @@ def probes(low: AnyArray, high: AnyArray) -> AnyArray:
 
 
 def dependence(values: AnyArray, num_inputs: int) -> Dependence:
-    """Decode the function's ``values`` at the ``probes``, which are (probe, group, output)."""
+    """Tell which input each output rests on, from the function's ``values`` at the ``probes``.
+
+    The values have the axes (probe, group, output).
+    """
     xp = namespace(values)
     at_low, at_high = values[:1], values[1:2]
     with_bit, without_bit = xp.split(values[2:], 2)

@@ -12,11 +12,6 @@ models that seldom disagree are a very small sample.
 
 Which inputs an output rests on is found by trying the function at some points, the probes of
 ``dependence.py``. Arrays here have the axes (group, entry) last.
-
-``Tails`` hold each entry's degrees of freedom and its range, from ``low`` to ``high``. ``Slopes``
-are a Jacobian, and ``Picks`` a sparse one. ``by_group`` splits a flat last axis into (group,
-entry), and ``no_gradient`` stops gradients. A sample is the data behind a group of ``by=``, which
-intervals go back to. The ``Mode`` says whether the call is eager or traced.
 """
 
 from typing import NamedTuple
@@ -78,7 +73,11 @@ class _Findings(NamedTuple):
 
 @np.errstate(all="ignore")
 def mapped(result: R, function: UserFunction) -> R:
-    """Return the result for ``function(statistic)``, with the function applied to each group."""
+    """Return the result for ``function(statistic)``, with the function applied to each group.
+
+    An eager call evaluates the function in 64 bits, whatever JAX's setting. The old result's
+    ``tails`` hold each entry's degrees of freedom and its range, from ``low`` to ``high``.
+    """
     bound = Function.of(function)
     mode = Mode.of(result._replicates, bound, home=home_of(result._estimate))
     draws, tails = calibration_of(result)
@@ -90,9 +89,10 @@ def mapped(result: R, function: UserFunction) -> R:
     layout = found.mapping.layout
     groups = result._groups
     if groups is not None:
+        # ``lacking`` numbers the old entries that had no data, and does not apply to the outputs.
         groups = groups._replace(lacking=())
         layout = Stacked(layout.structure, layout.shapes, result._num_groups)
-    function_name = name_of(function)
+    function_name = name_of(function)  # which is "statistic" for a lambda
     name = f"{'f' if function_name == 'statistic' else function_name}({result._name})"
     values = found.values[: 1 + len(result._replicates)]
     # A group that could not be resampled stays NaN, whatever the function makes of it.
@@ -119,6 +119,7 @@ def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Ta
     This gathers all that the new result needs of the function: its values, its range, its slopes,
     and what each output rests on.
     """
+    # Split the flat last axis of each array into (group, entry).
     estimate, replicates, error, draws = by_group(
         result, mode, result._estimate, result._replicates, result._standard_error, draws
     )
@@ -141,6 +142,7 @@ def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Ta
         entries = printable(", ".join(result._entry_labels()[:_LABELS_SHOWN]))
         fault.add_note(f"map's function gets arrays, to index by position. Entries: {entries}.")
         raise
+    # A function that closes over a tracer makes the call traced, even on a concrete result.
     mode = mode.traced() if is_traced(values) else mode
     xp = mode.xp
     num_probes = len(near_probes) + len(wide_probes)
@@ -148,7 +150,8 @@ def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Ta
     near = dependence(at_near_probes, num_inputs)
     wide = dependence(at_wide_probes, num_inputs)
 
-    # A quantile's draws hold no unseen unit that could cancel.
+    # A quantile's draws hold no unseen unit that could cancel, so any function of them inherits.
+    # A trace cannot see which outputs rest on one input, and so prepares draws for all.
     all_inherit = (
         num_inputs == 1 or result._is_of_quantiles or (mode.eager and near.is_single.all())
     )
@@ -170,7 +173,7 @@ def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Ta
 
     slopes: list[Slopes]
     if mode.eager and (near.is_single & ~near.is_constant).all():
-        # Each output has one slope, so no Jacobian is needed.
+        # Each output has one slope, so its Jacobian is sparse: one source and one weight.
         slopes = [
             Picks(sources[None], weights[None])
             for sources, weights in zip(near.source, total_slopes, strict=True)
@@ -183,13 +186,14 @@ def _apply(result: R, function: Function, mode: Mode, draws: AnyArray, tails: Ta
 def _derived_samples(result: Replicated, found: _Findings) -> tuple[Sample, ...]:
     """Return the result's samples, each with a record of the function for the chain rule.
 
-    An interval later finds each unit's influence on the old statistic from these samples, and the
-    record turns that into its influence on the outputs.
+    A sample is the data behind a group of ``by=``. An interval later finds each unit's influence on
+    the old statistic from it, and the record turns that into its influence on the outputs.
     """
     samples: list[Sample] = []
     for group, part in enumerate(result._samples_by_group):
         if not part:
             continue
+        # The arrays become NumPy's, or are narrowed to the types that a trace can hold.
         usable = brought_back(part) if found.mode.eager else for_a_trace(part)
         made = Derived(
             estimate=found.values[0, group],
@@ -209,7 +213,7 @@ def _points_to_try(
     The first lie far out, but within the statistic's range, and show the function's range. The
     second are probes that span the first few draws, and the third are probes far beyond them. The
     near probes decide which outputs inherit their draws, and an output keeps a column's name only
-    if the wide ones agree.
+    if the wide ones agree. ``tails.low`` and ``tails.high`` are the ends of the statistic's range.
     """
     xp = namespace(estimate, draws)
     shifts = xp.nan_to_num(draws[:_DRAWS_STRETCHED] - estimate[None], posinf=0, neginf=0)
@@ -219,7 +223,8 @@ def _points_to_try(
     reach = _REACH_IN_ESTIMATES * xp.abs(estimate) + _REACH_IN_RANGES * (up - down)
     near = probes(estimate + down, estimate + up)
     wide = probes(estimate - reach, estimate + reach)
-    # Stretched draws never part inputs that move as one, but these do.
+    # Inputs that are highly correlated move together in every stretched draw. The wide probes set
+    # them far apart, and so show more of the range of a function such as their difference.
     corners = xp.clip(wide, tails.low, tails.high)
     far = xp.concatenate([stretched.reshape(-1, *estimate.shape), corners])
     return far, near, wide
@@ -254,7 +259,8 @@ def _inherited(
     """Make the outputs' draws from the function's values on the inputs' draws.
 
     The new result's default interval reads these. Where the function gives NaN on a draw, the
-    direction of its tangent says where that belongs.
+    direction of its tangent says where that belongs. Outputs that leave their tangent are marked as
+    curved, since a contrast of groups cannot describe those by influence values.
 
     Args:
         values: The function of each draw, as (draw, group, output).
@@ -298,7 +304,9 @@ def _inherited(
 def _sole_sources(near: Dependence, wide: Dependence) -> tuple[np.ndarray, np.ndarray]:
     """Return an input's number for each output, and whether it rests on that one alone.
 
-    It must do so in all groups, and by both sets of probes, whose findings must be concrete.
+    It must do so in all groups, and by both sets of probes, whose findings must be concrete. Such
+    an output can keep its column's name and count of omitted rows. Each ``Dependence`` says, as
+    (group, output), whether an output rests on at most one input, whether on none, and on which.
     """
     # An output that is flat near the estimate may show its input further off. -1 stands for none.
     wide_sources = np.where(wide.is_constant, -1, wide.source)
@@ -314,7 +322,7 @@ def _num_omitted(counts: AnyArray, found: _Findings) -> AnyArray:
     If every output rests on one column, it takes that column's count. Otherwise no count belongs to
     one output, and the largest stands for all.
     """
-    if not np.ndim(counts):
+    if not np.ndim(counts):  # one count for all columns
         return counts
     layout = found.mapping.layout
     if not is_traced(found.near) and len(layout.shapes) == 1:
@@ -337,7 +345,8 @@ def _names_kept(
     So the logarithms of a table's means are still labelled by its columns. ``near`` and ``wide``
     say what each output rests on, by the two sets of probes.
     """
-    names = result._entry_names
+    names = result._entry_names  # None unless there is an entry for each named column
+    # A function that returns a dict or a tuple of a new form names its outputs by that.
     has_own_keys = layout.structure.num_nodes > 1 and layout != result._group_layout
     if names is None or has_own_keys:
         return None

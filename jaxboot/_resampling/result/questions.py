@@ -6,16 +6,11 @@ table needs: BCa its acceleration, the studentized interval its pivots, and the 
 which are the replicates once they are calibrated for a small sample.
 
 A contrast is a result that holds an effect between two groups, and its arms are those groups if
-they are independent. A unit is a row or a cluster that is resampled. A batch is many results from
-``vmap``. The ``Mode`` says whether a question is eager or traced, and ``xp`` is NumPy for an eager
-one, and ``jax.numpy`` in a trace.
+they are independent. A unit is a row or a cluster that is resampled. A result keeps the data behind
+each group of ``by=`` as its ``_samples``, for the methods that must go back to the rows.
 
-The base classes hold the arrays, and the ``_samples``: the data behind each group of ``by=``. Their
-``_by_group`` and ``_by_group_or_stack`` join an answer from each group, ``_remembered`` caches an
-eager one, ``_with_absent_as_nan`` puts NaN in groups that could not be resampled, and
-``_name_affected`` names entries for a message. ``brought_back`` makes NumPy arrays, except of large
-ones on an accelerator, for which ``run_where_it_lies`` compiles a function. ``for_a_trace`` narrows
-64-bit arrays to what a trace holds.
+An eager question is answered with ``xp`` as NumPy, and a traced one with ``jax.numpy``. Replicates
+that are too large to leave an accelerator are read there, by ``run_where_it_lies``.
 """
 
 import functools
@@ -64,7 +59,8 @@ class Questioned(Calibrated):
         """Return ``function(table, *inputs)`` for each result of a batch, and report any doubts.
 
         The answer has a last axis of entries, and is NaN for those that could not be resampled.
-        With ``deliver``, it comes as the kind of array that the user gave.
+        With ``deliver``, it comes as the kind of array that the user gave. A batch is many results
+        from ``vmap``, whose estimate has more than one axis.
         """
         if self._estimate.ndim > 1:
             return jax.vmap(lambda result: result._compute(function, method, *inputs))(self)
@@ -86,6 +82,7 @@ class Questioned(Calibrated):
         if there is a ``method``.
         """
         mode = Mode.of(self, inputs, home=home_of(self._estimate))
+        # A trace gets the arrays narrowed to the types that it can hold.
         result = self if mode.eager else for_a_trace(self)
         with np.errstate(all="ignore"), mode.on_its_device():
             table = result._table(method, mode.xp)
@@ -107,6 +104,7 @@ class Questioned(Calibrated):
         """Gather the replicates, or the draws, with all else that ``method`` needs.
 
         With no method it has only the estimate, the replicates and their spread, as the bias needs.
+        The costly parts are cached by ``_remembered``, so that later eager questions share them.
         """
         arrays = self._estimate, self._replicates, self._standard_error
         estimate, replicates, error = map(xp.asarray, arrays) if xp is jnp else brought_back(arrays)
@@ -135,6 +133,7 @@ class Questioned(Calibrated):
         ``doubts`` holds the messages that the method itself noted, each with whether it applies. A
         trace gets only the warnings that need no values.
         """
+        # The other methods make no allowance for having few clusters.
         if method not in (DEFAULT, "studentized"):
             yield from cautions.about_clusters(self._samples)
         if table.xp is not np:
@@ -143,9 +142,9 @@ class Questioned(Calibrated):
             are_flat = self._flat_arms(self._arms, method)
             yield from cautions.about_arms(table.standard_error, are_flat, self._name_affected)
         first_rows = run_where_it_lies(_first_rows, brought_back(self._replicates))
-        # Check where the estimate lies among its replicates. The law of a quantile's draws holds at
-        # any position, and draws inherited from another result were judged there. An error of 0
-        # skips an entry.
+        # Warn of an estimate that lies at the edge of its replicates. The default method exempts
+        # quantiles, whose draws follow the law of the order statistics, and draws inherited from
+        # another result, which were judged there. An entry is exempted by giving it an error of 0.
         is_judged = ~np.asarray(self._is_inherited) & (not self._is_of_quantiles)
         error = table.standard_error * (is_judged | (method != DEFAULT))
         inspected = table._replace(replicates=first_rows, standard_error=error)
@@ -159,13 +158,14 @@ class Questioned(Calibrated):
         has merely seen no event some spread, from a unit that it might have seen.
 
         An interval that ignores one arm's uncertainty is too narrow, so the user is warned of
-        these.
+        these. ``arms.groups`` is the result that holds the arms, and ``arms.entries``, (2, entry),
+        says which of its entries each effect compares.
         """
         groups, entries = arms.groups, arms.entries
         are_flat = np.asarray(groups._standard_error)[entries] == 0
         if method != DEFAULT or not are_flat.any():
             return are_flat
-        if self._is_of_quantiles:
+        if self._is_of_quantiles:  # their draws come from order statistics, and not the replicates
             return np.zeros_like(are_flat)
         # A profile is what calibration knows of each entry. Its ``above`` and ``below`` are how far
         # an unseen unit would move the estimate, and ``profiles_in_comparison`` lets each arm learn
@@ -259,11 +259,16 @@ class Questioned(Calibrated):
         )
 
     def _acceleration(self, xp: ModuleType) -> AnyArray:
-        """Return BCa's acceleration for each entry, from influence values (Efron, 1987)."""
+        """Return BCa's acceleration for each entry, from influence values (Efron, 1987).
+
+        A group has one sample, or two in a contrast. ``_effect_of_samples`` names the effect that
+        combines two independent ones, and is otherwise None. A stack is one sample that holds all
+        the groups, and is taken whole.
+        """
         effect = self._effect_of_samples
 
         def of_group(samples: Sequence[Sample], _: slice) -> AnyArray:
-            """Return it for one group. Two samples that share clusters have one influence."""
+            """Return one group's acceleration. Samples that share clusters have one influence."""
             influences = influences_of(samples, xp)
             values = [no_gradient(xp.asarray(sample.value)) for sample in samples]
             return xp.asarray(effects.acceleration(effect, values[: len(influences)], influences))
@@ -273,7 +278,9 @@ class Questioned(Calibrated):
     def _studentize(self, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
         """Return the bootstrap t statistics, (resample, entry), and the data's standard errors.
 
-        The resamples are drawn again, this time each with a standard error of its own.
+        The resamples are drawn again, this time each with a standard error of its own. The errors
+        of a contrast's two samples are pooled as independent, so groups that are linked by shared
+        clusters are refused.
         """
         if self._groups is not None and self._groups.are_linked:
             raise ValueError("Groups that may share clusters have no studentized comparison.")
@@ -281,7 +288,7 @@ class Questioned(Calibrated):
             raise ValueError("A result with covariates has no studentized interval.")
 
         def of_group(samples: Sequence[Sample], _: slice) -> tuple[AnyArray, AnyArray]:
-            """Return both for one group, from its sample or from the two of its contrast."""
+            """Return one group's t statistics and errors, from its sample or a contrast's two."""
             parts = [with_errors(sample, self._replicates.shape[-2]) for sample in samples]
             pivots, error = run_where_it_lies(_pivots, self._effect_of_samples, parts)
             return pivots, xp.asarray(error)

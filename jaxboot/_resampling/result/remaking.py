@@ -2,10 +2,7 @@
 
 A contrast is an effect, such as a difference, between a result's groups or columns. A result keeps
 the numbers of its statistic, its entries, in flat rows, one group after another. Its draws are its
-replicates once calibrated, as the default interval reads them. A streamed result was made from sums
-alone, and has only its ``Traits`` to say what the rows were like.
-
-The ``Mode`` says whether the call is eager or traced, and its ``xp`` is NumPy or ``jax.numpy``.
+replicates once corrected for a small sample, as the default interval reads them.
 """
 
 from collections.abc import Sequence
@@ -56,7 +53,8 @@ def _calibration(table: Table) -> PyTree:
 def with_values(result: R, mode: Mode, estimate: AnyArray, replicates: AnyArray) -> R:
     """Return the result with a new estimate and replicates, and with their standard error.
 
-    The fields that told where its old draws came from are cleared. The caller sets the rest.
+    What described the old values is cleared: a contrast's two groups (``_arms``), their counts and
+    estimates (``_sides``), and draws taken from another result. The caller sets the other fields.
     ``estimate`` is (..., entry) and ``replicates`` (resample, ..., entry), and both are flattened.
     """
     estimate = estimate.ravel()
@@ -85,16 +83,19 @@ def streamed_after(
 ) -> Streamed | None:
     """Describe the rows behind a quantity derived from a streamed result. Any other gives None.
 
-    The quantity ranges from ``low`` to ``high``. Each of the ``slopes`` is its derivative in an
-    equal run of the result's entries, such as one group's. An entry's number of outcomes is the
-    sample size by which it is calibrated, as there are no rows to go back to. A new entry gets the
-    least among the entries that it rests on.
+    A streamed result was made from sums, and kept no rows. Its draws are therefore calibrated from
+    its ``Traits``: each entry's range, and its sample size, ``num_outcomes``. A new entry gets the
+    least sample size among the entries that it rests on.
+
+    The quantity ranges from ``low`` to ``high``. The result's entries are cut into equal runs, such
+    as its groups, and ``slopes`` holds the quantity's Jacobian for each run.
     """
     if result._streamed is None:
         return None
     xp = mode.xp
     outputs_a_run = low.size // len(slopes)
     runs = xp.asarray(result._streamed.traits.num_outcomes).reshape(len(slopes), -1)
+    # ``least`` is infinite for an output with no slope, which gets the largest size of its run.
     num_outcomes = [
         xp.minimum(derivative.least(run), run.max()) + xp.zeros(outputs_a_run)
         for derivative, run in zip(slopes, runs, strict=True)
@@ -102,4 +103,5 @@ def streamed_after(
     traits = Traits(xp.concatenate(num_outcomes), low.ravel(), high.ravel(), is_derived=True)
     # Every trait becomes an array of floats, with a number for each new entry.
     traits = Traits._make(1.0 * values + xp.zeros(low.size) for values in traits)
+    # ``num_rows`` is (group, column). An output may mix columns, so it reports the largest count.
     return Streamed(traits, result._streamed.num_rows.max(1, keepdims=True))

@@ -4,17 +4,13 @@ This module checks the arguments of each question, and gives the answer the stat
 The base classes hold the flat arrays (``contents.py``), calibrate the replicates into draws
 (``calibrated.py``), and evaluate a question on a ``Table`` of either (``questions.py``).
 
-An entry is one number of the flattened statistic. A contrast is a result that holds an effect, such
-as a difference, of a treatment against a control, which are its arms. Under ``vmap`` a result is a
-batch, whose ``_estimate`` has more than one axis. The design is how the rows were resampled, such
-as in strata, and holds the scheme that drew their weights. The ``Mode`` says whether a call is
-eager or traced, and its ``deliver`` sends an answer to the device of the user's data.
+An entry is one number of the flattened statistic. A question is put by ``_compute(function, method,
+*inputs)``, which returns ``function(table, *inputs)`` with entries last, and warns of any doubts.
+``_layout.unflatten`` gives such a flat answer the statistic's shape.
 
-A question is put by ``_compute(function, method, *inputs)``, which returns ``function(table,
-*inputs)`` with entries last, and warns of any doubts. ``_layout.unflatten`` gives such a flat
-answer the statistic's shape. ``_samples`` holds the data that was resampled, unless it was
-streamed. An entry ``_is_inherited`` if its draws were made from another result's, and
-``_is_absent`` if its group could not be resampled. ``_name_affected`` names entries for a message.
+A contrast is a result that holds an ``_effect``, such as a difference, of a treatment against a
+control, which are its arms. Under ``vmap`` a result is a batch, whose ``_estimate`` has more than
+one axis. The design is how the rows were resampled, such as in strata or in blocks.
 """
 
 from collections.abc import Callable
@@ -77,6 +73,8 @@ def _p_values(
     """Return each entry's p-value, by inverting the interval of ``method``, and adjust them.
 
     This is the question behind ``p_value`` and a summary's column, so both agree with the interval.
+    The adjustment ``"max"`` is Westfall and Young's single-step maximum, which reads the table. The
+    others need only the p-values.
     """
     invert = tails.p_value if method == DEFAULT else intervals.p_value
     p_values = invert(table, null, alternative)
@@ -100,7 +98,7 @@ class Result(Questioned):
 
     num_omitted: AnyArray
     """How many rows ``nan_policy="omit"`` left out; of several metrics, a count for each."""
-    _design_warnings: tuple[str, ...] = static()
+    _design_warnings: tuple[str, ...] = static()  # about the data and design, and not replicates
 
     @property
     def estimate(self) -> PyTree:
@@ -267,12 +265,16 @@ class Result(Questioned):
         return self._layout.unflatten(self._compute(intervals.share_between, method, low, high))
 
     def _warn_of_no_spread(self, method: str) -> None:
-        """Warn of entries whose posterior is a single point, so that a probability is 0 or 1."""
+        """Warn of entries whose posterior is a single point, so that a probability is 0 or 1.
+
+        The default method reads the draws, and so is judged by those. Draws that are inherited,
+        which is to say made from another result's, are exempt, as a function may well be constant.
+        """
         spread = np.asarray(self._standard_error)
         if spread.all():
             return
         if method == DEFAULT:
-            # Draws may vary where the replicates do not. Adding 1 exempts those that are inherited.
+            # Draws may vary where the replicates do not. Adding 1 exempts an entry.
             spread = np.ptp(np.asarray(self._draws), axis=0) + self._is_inherited
         for caution in cautions.about_spread(spread, self._name_affected):
             warn(caution)
@@ -494,6 +496,7 @@ class Result(Questioned):
 
         NumPy does the reshaping where it can, since JAX would compile for it.
         """
+        # The estimate is NumPy's if the user's data was, though replicates may lie on a device.
         if isinstance(self._estimate, np.ndarray) and not is_traced(rows):
             return self._layout.unflatten(read_only(np.asarray(rows)))
         mode = Mode.of(rows, home=home_of(rows))
@@ -504,8 +507,9 @@ class Result(Questioned):
     def _title(self) -> str:
         """Describe the result in one line, such as "Bootstrap of mean, 10,000 resamples".
 
-        It heads the summary and the printed result. Rows that are not kept were given Poisson
-        weights.
+        It heads the summary and the printed result. ``_samples`` holds the data that was resampled.
+        It is empty for streamed or sharded rows, whose classical weights are Poisson. A statistic
+        "on the host" was called in Python, and not compiled.
         """
         if self.bayesian:
             kind = "Bayesian bootstrap"
@@ -522,7 +526,9 @@ class Result(Questioned):
         """List what the title says of any contrast, blocks, covariates and pooled ties.
 
         These change what the numbers mean or how they were drawn, so a printed table must show
-        them. Pooled ties are equal rows that were drawn together.
+        them. Pooled ties are equal rows that were drawn together. The groups of a contrast have a
+        ``reference``, and keep it after ``map`` has cleared the effect. An effect with no ``_arms``
+        is between columns of the same rows.
         """
         details = []
         if self._groups is not None and self._groups.reference:
@@ -547,7 +553,9 @@ class Result(Questioned):
     def _warnings(self) -> list[str]:
         """List the warnings about the design, undefined replicates, and entries with no spread.
 
-        They are raised when the result is made, and printed again under its tables.
+        They are raised when the result is made, and printed again under its tables. An absent
+        entry, whose group could not be resampled or lacks its column, is known to be NaN, and so is
+        not warned of again.
         """
         undefined, error = np.asarray(self._num_undefined), np.asarray(self._standard_error)
         return [
@@ -556,7 +564,7 @@ class Result(Questioned):
                 undefined * ~self._is_absent, self.num_resamples, self._name_affected
             ),
             # A function may well be constant on the replicates of a statistic that is not. So the
-            # entries that inherit their draws get 1 added, which exempts them.
+            # entries whose draws are made from another result's get 1 added, which exempts them.
             *cautions.about_spread(error + self._is_inherited, self._name_affected),
         ]
 

@@ -4,11 +4,6 @@ A contrast is a result that holds an effect, such as a difference, and its sides
 the treatment. A count is of units: observations, or clusters if those were resampled. An entry is
 one number of the flattened statistic, and a metric is one column of the data. Metrics differ in
 their counts when each omits its own missing values.
-
-A result has its entries in a flat row, with ``_group_layout.size`` for each group. It keeps a
-sample (the data and its design, which says how it is resampled) for each group, or one for all,
-unless its rows were streamed and only counted. The design's scheme draws the units, and
-``_observed_counts`` holds their frequencies.
 """
 
 import numpy as np
@@ -38,10 +33,11 @@ def sides_of(result: Replicated, pairs: np.ndarray) -> Sides:
 def _counts(result: Replicated) -> AnyArray:
     """Count the units behind each entry: observations, or clusters if those were resampled.
 
-    The answer is a flat row, with 0 for a group that could not be resampled. ``_by_group_or_stack``
-    joins what a function gives for each group's samples.
+    The answer is a flat row, group after group, with 0 for a group that could not be resampled.
+    Units are counted in the samples, which are the data that the result keeps for each group or for
+    all at once. Streamed rows were not kept, and only their number is known.
     """
-    size = result._group_layout.size
+    size = result._group_layout.size  # the entries of one group
 
     def by_entry(counts: AnyArray, is_derived: bool) -> AnyArray:
         """Spread counts with the axes (group, metric) over the flat entries.
@@ -67,16 +63,19 @@ def _num_units(sample: Sample) -> AnyArray:
     """Count a sample's units, as (group, metric), with one column if all metrics share theirs.
 
     A unit counts by its frequency, and not at all if it is padding, has no weight, or lacks that
-    metric. A sample of all groups gives the rows of those that are ``chosen`` for its side.
+    metric. The design's scheme is what draws the units. A contrast may use one sample of all the
+    groups for both its sides, and ``chosen`` then numbers the groups of this side.
     """
     design = sample.design
     scheme = design.scheme
+    # A trace keeps its empty clusters as padding, which ``is_real_unit`` knows by their stratum.
     strata, _ = scheme._stratification()
     units = (as_float(scheme._observed_counts) * is_real_unit(scheme, strata))[:, None]
     # Ask as for a mean, so that a unit counts even if it adds nothing to a ratio's denominator.
+    # ``ByMetric`` wraps a statistic whose metrics each omit their own missing values.
     has_gaps = isinstance(sample.statistic, ByMetric)
     present = sample._replace(statistic=by_metric(mean) if has_gaps else mean).informative_units()
-    if present is not None:
+    if present is not None:  # None means that every unit has weight and a value
         units = units * present
     counts = group_sums(units, design.group_of_unit, design.num_groups)
     return counts if sample.chosen is None else counts[np.array(sample.chosen)]

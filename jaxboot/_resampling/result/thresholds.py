@@ -7,12 +7,6 @@ It is matched to the groups and the entries by name wherever both have names, an
 Throughout, ``name`` is the argument's name for messages. ``entries`` holds the labels of one
 group's entries, and ``are_named`` says whether those are real names that a label may match. A table
 is an array that broadcasts to (group, entry).
-
-A result's ``_layout`` holds the ``structure`` of the statistic's pytree, which has one node if that
-is a single array, and the ``shapes`` of its arrays. ``_group_layout`` is the layout of one group.
-``places_of(labels, wanted)`` gives the place of each wanted label, or None unless all are there
-once, and ``select_labelled`` takes the values at those places. A value ``is_unlabelled`` if it has
-only the default labels of pandas or polars.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -40,7 +34,8 @@ def read_threshold(name: str, value: PyTree, result: Replicated) -> AnyArray:
     """Return one number, or a flat row with one for each entry of each group.
 
     The null of a p-value and the bounds of a probability are read here, to be compared with the
-    result's flat replicates.
+    result's flat replicates. A statistic that is one array has a ``structure`` of one node. One
+    that is a dict or a tuple of arrays has more, and may be given a value for each array.
     """
     if np.isscalar(value):
         return as_numbers(name, value).ravel()
@@ -48,6 +43,7 @@ def read_threshold(name: str, value: PyTree, result: Replicated) -> AnyArray:
         # A Series may be labelled as the rows of the result's own summary are.
         index, _ = result._index()
         for rows in index, result._labels():
+            # This is the place of each row's label in the Series, or None unless all are there.
             places = places_of(list(value.index), rows)
             if places is not None:
                 return as_numbers(name, select_labelled(value, places))
@@ -116,10 +112,12 @@ def _table(
     Labels that name neither raise, if the result has names that they could have matched. Matching
     them by position could silently test a column against another's value.
     """
+    # These are a dict's keys, a Series' index or a frame's column names, and None for an array.
     labels = labels_of(value)
     groups = result._groups
     if labels is None:
         return _by_position(name, value, result, len(entries))
+    # ``places_of`` finds where each wanted label lies, and gives None unless all are there once.
     of_entries = places_of([*map(str, labels)], entries) if are_named else None
     if column_names(value) is not None:
         return _from_frame(name, value, result, entries, are_named)
@@ -134,6 +132,7 @@ def _table(
     if of_entries:
         return as_numbers(name, select_labelled(value, of_entries)).reshape(1, -1)
     has_names = groups is not None or (are_named and max(len(entries), len(labels)) > 1)
+    # A value is unlabelled if it has only the default labels of pandas or polars.
     if isinstance(value, Mapping) or (has_names and not is_unlabelled(value)):
         wanted: list[Hashable] = list(entries) if are_named else []
         if groups is not None:

@@ -6,10 +6,10 @@ a state keeps only the sums of each resample, and never the rows.
 
 A state has a *schema*, which describes the columns and groups, a *ledger* of the rows that it has
 seen, and a *part*, which holds the sums and the *frame* (centre and scale) that they were taken in.
-A *term* is one of the values that a row adds to the sums, such as x or x², and a *metric* is one
-column, for a statistic that treats each apart. A *shard* is a state that sees some of the rows, and
-is later merged with the others. A state stores each 64-bit number as a pair of 32-bit *words*,
-since JAX would narrow it, and ``holding`` puts a ledger and a part into it in that form. Its
+A *term* is one of the values that a row adds to the sums, such as x or x². A *shard* is a state
+that sees some of the rows, and is later merged with the others.
+
+A state stores each 64-bit number as a pair of 32-bit *words*, since JAX would narrow it. Its
 ``stream`` is the words of the random key, and has more than one axis only in a batch of states from
 ``vmap``.
 """
@@ -139,8 +139,10 @@ class Accumulator:
         # The frame of a made-up row gives the right shapes. The first real batch replaces it.
         frame = schema.moment(self._moment)._frame_of_part(*schema.arguments())
         sums = np.zeros(schema.shape_of_sums(self._moment, self.num_resamples))
+        # ``by_metric`` means that each column omits its own missing values, and so counts them.
         num_omitted = np.zeros(metric_shape(schema.example) if schema.by_metric else ())
         seen = Ledger.blank()._replace(num_omitted=num_omitted)
+        # ``holding`` stores the ledger and the part as words. The first row is then put back.
         shaped = state._replace(schema=schema).holding(seen, Part(frame, sums))
         shaped = shaped.going_on_from(state._ledger.next_row)
         # Inside ``shard_map``, a carry must vary between shards from the start, as ``like`` does.
@@ -286,7 +288,8 @@ class Accumulator:
         """Refuse sums, or the terms of the shortest piece of a batch, that would be too large.
 
         A clear error then comes before memory runs out. ``num_rows`` is the length of the batch,
-        which an eager update sums in pieces of about ``MIN_ROWS_A_CALL`` rows or more.
+        which an eager update sums in pieces of about ``MIN_ROWS_A_CALL`` rows or more. Both tables
+        have a column for each number in one row's terms, so only the longer is checked.
         """
         longest = max(self.num_resamples * schema.num_groups, min(num_rows, MIN_ROWS_A_CALL))
         size = longest * sum(map(math.prod, schema.term_shapes(self._moment)))
@@ -299,6 +302,7 @@ def _row_number(value: Count) -> AnyArray:
     This reads the user's ``first_row`` into the form in which the ledger holds it.
     """
     if is_traced(value):
+        # A traced integer is split as an id is. The spelling that comes with it is dropped.
         return words_of_ids(value)[0]
     return as_words(whole_number("first_row", value, least=0, most=saving.LAST_ROW), np.int64)
 

@@ -6,13 +6,8 @@ The statistic is computed from those in float64, and is then handed to the code 
 result of any bootstrap. A *fault* is an invalid input that a trace could note in the state but
 could not refuse.
 
-The state's *part* holds the sums, with axes (1 + resample, group, term). The data's own come first,
-and the last term is the total weight. Its *schema* describes the columns and groups, and its
-*ledger* records the rows seen and any faults. ``opened`` gives the ledger and the part in 64 bits,
-and ``run_wide`` runs a function in that precision, in NumPy or in a trace. A ``Mode`` says whether
-the call is eager or traced, and on which device and in which float type it answers. An *entry* is
-one number of the flattened statistic, and ``Draws`` holds the entries' estimate and replicates for
-the result.
+The sums have axes (1 + resample, group, term). The data's own come first, and the last term is the
+total weight.
 """
 
 import jax
@@ -41,7 +36,11 @@ def result_of(
 
     A group with under two rows is NaN. A state with a fault is refused or, under a trace, is all
     NaN. ``omits`` says whether ``nan_policy`` is ``"omit"``. This ends both ``Accumulator.result``
-    and the bootstrap of sharded rows.
+    and the bootstrap of sharded rows. ``mode`` says whether the call is eager or traced, and on
+    which device and in which float type it answers.
+
+    The state's ``_part`` holds the sums, its ``schema`` describes the columns and groups, and its
+    ledger, ``seen``, records the rows and any faults.
     """
     if mode.eager:
         state = jax.device_get(state)
@@ -50,6 +49,7 @@ def result_of(
     if state._part is None or (mode.eager and state.num_rows < 2):
         raise ValueError(f"Resampling needs at least 2 rows, but there are {state.num_rows}.")
     dtype = FLOAT64 if mode.eager else default_float()
+    # ``run_wide`` computes in 64 bits, in NumPy or in a trace.
     values, streamed, num_omitted = run_wide(_finished, statistic, state, bayesian, dtype)
 
     schema = state.schema
@@ -63,6 +63,7 @@ def result_of(
             has_enough_rows = streamed.num_rows.max(1) > 1
         else:  # a trace cannot see the counts
             has_enough_rows = np.ones(layout.count, bool)
+        # A result takes a group with no samples to be one that could not be resampled.
         groups = groups._replace(num_samples=tuple(has_enough_rows.astype(int).tolist()))
         if not has_enough_rows.all():
             which = groups.listed((~has_enough_rows).tolist())
@@ -74,6 +75,7 @@ def result_of(
     origin = values.origin.ravel()
     estimate = values.estimate.ravel()
     replicates = values.replicates.reshape(len(values.replicates), -1)
+    # The result gets no samples, since the rows are gone, and reads ``streamed`` instead.
     draws = Draws(mode, (), statistic.name, layout, origin, estimate, replicates)
     source = Source(schema.column_names, mode.home, mode.dtype or dtype, num_omitted, warnings)
     return make_result(draws, source, bayesian, state.stream, groups, streamed)
@@ -83,16 +85,18 @@ def _finished(statistic: Moment, state: Accumulated, bayesian: bool, dtype: np.d
     """Compute the statistic from the sums. Call this inside ``run_wide``.
 
     It returns the ``Values``, what is known of the rows (``Streamed``) and the number of rows
-    omitted. Floats come back in ``dtype``, and the count in an integer of the same width. The
-    ``Values`` are an origin, and the estimate and replicates as distances from it. They have an
+    omitted. Floats come back in ``dtype``, and the count in an integer of the same width.
+
+    The ``Values`` are an origin, and the estimate and replicates as distances from it. They have an
     axis of groups and then the statistic's own, and the replicates one of resamples before those.
-    Intervals need ``Streamed`` in place of the rows: it holds their counts, and the *traits* of
-    each entry, such as its range.
+    Intervals need ``Streamed`` in place of the rows. It holds their counts, and the *traits* of
+    each number of the statistic, such as its range and its effective sample size.
     """
-    seen, part = state.opened()
+    seen, part = state.opened()  # the ledger and the sums, as 64-bit arrays
     assert part is not None
     xp = namespace(part)
     schema = state.schema
+    # This wraps the statistic if each column has missing values of its own.
     moment = schema.moment(statistic)
     shapes = schema.term_shapes(statistic)
     origin, estimate, replicates = partial_sums.finish(moment, shapes, part, bayesian)

@@ -130,8 +130,8 @@ def _have_room(ours: AnyArray, theirs: AnyArray) -> Flag:
     """Tell whether each pair of a span of ours and one of theirs has numbers for all its rows.
 
     If two spans hold more rows than there are numbers from the start of one to the end of the
-    other, some row was counted twice, and ``joined`` has a fault. Both arguments have axes (span,
-    3).
+    other, some row was counted twice, and ``joined`` has a fault. Both arguments have a row of
+    (first, end, count) for each span.
     """
     xp = namespace(ours, theirs)
     first, end, count = ours.T[..., None]

@@ -13,8 +13,7 @@ present, so each metric has a total weight of its own.
 
 An ``Accumulator``, which bootstraps rows that arrive in batches, keeps such parts in place of the
 rows. So does the bootstrap of rows that are sharded over devices. *Groups* are those of ``by=``,
-and *gaps* are missing values. ``table_of`` flattens arrays and puts them side by side as columns. A
-statistic's ``_switches`` are flags that say how it may be computed.
+and *gaps* are missing values.
 """
 
 import math
@@ -57,8 +56,9 @@ def kernel_dtype(statistic: Moment, has_groups: bool = False) -> np.dtype:
     """Return the float type in which a part's weighted sums are taken.
 
     The rows are not kept, so sums that lose their digits cannot be taken again. Float32 is
-    therefore only for a statistic that is always accurate in the part's own frame. Groups share one
-    frame, which may suit none of them, and so they get float64.
+    therefore only for a statistic that is always accurate in the part's own frame, which it
+    declares by ``resolves_any_part``. Groups share one frame, which may suit none of them, and so
+    they get float64.
     """
     return FLOAT32 if statistic._switches.resolves_any_part and not has_groups else FLOAT64
 
@@ -81,6 +81,7 @@ def rebased(statistic: Moment, shapes: tuple[Shape, ...], part: Part, frame: Fra
     """
     terms, total = _terms_and_total(shapes, part)
     moved_terms = statistic.rebase(terms, total, part.frame, frame)
+    # ``table_of`` flattens the terms and puts them side by side again.
     return table_of([*moved_terms, total]).reshape(part.sums.shape)
 
 
@@ -135,8 +136,9 @@ def with_metric_totals(
 def finish(statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: bool) -> Values:
     """Compute the statistic of each group from the sums of the data and of each resample.
 
-    These are the estimate and the replicates of the result. ``is_total`` marks a statistic that
-    grows with the weights, such as a sum.
+    These are the estimate and the replicates of the result. The frame's ``scale`` restores their
+    units, and its ``origin`` is kept apart. ``is_total`` marks a statistic that grows with the
+    weights, such as a sum.
     """
     xp = namespace(part)
     sums = part.sums
@@ -144,7 +146,8 @@ def finish(statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: b
         # Rescale each resample to the data's total. Its weights then average 1, as ddof expects.
         sums = sums * (sums[:1, :, -1:] / sums[:, :, -1:])
     rows = sums.reshape(-1, sums.shape[-1])
-    # It gives the statistic, in the frame's units, of a row of sums that ends in the total weight.
+    # The finisher gives the statistic of one row of sums, in the frame's units. True tells it that
+    # the row ends in the total weight.
     finisher = Finisher.of(statistic, shapes, True, part.frame)
     of_rows: Callable[..., AnyArray] = finisher.of_rows if xp is np else jax.vmap(finisher)
     in_frame = of_rows(rows, rows[:, -1])
@@ -159,8 +162,8 @@ def num_units(totals: AnyArray, has_ids: Numbers) -> AnyArray:
     ``totals`` holds total weights, with the data's own first and then each resample's. A unit's
     weight has a variance of 1, so the variance of the total estimates the sum of the units' squared
     sizes. That gives Kish's effective number of units, (Σ size)² / Σ size², though nobody has
-    counted them. Intervals take it for the size of the sample. ``totals`` has axes (1 + resample,
-    group, metric), and the result (group, metric).
+    counted them. It is capped at the number of rows, and intervals take it for the size of the
+    sample. ``totals`` has axes (1 + resample, group, metric), and the result (group, metric).
     """
     xp = namespace(totals, has_ids)
     num_rows = totals[0]
@@ -177,18 +180,19 @@ def traits_of(
     Calibration corrects the default interval for a small or skewed sample, and would otherwise read
     these facts from the data. For each entry of the flattened statistic, they are its number of
     independent units, the limits of its range, and whether it is taken for a proportion.
-    ``example`` holds one row like the data's. ``counts`` has a row for each group, with the units
-    of each metric or of all.
+    ``example`` holds a row of ones for each array of the data. ``counts`` holds the units as
+    (group, metric), with one column if all metrics share theirs.
     """
     xp = namespace(values)
     origin, estimate, replicates = values
-    # These rows have both signs and lie outside [0, 1], so only the statistic's own limits show.
+    # ``range_of`` may infer limits from the data, such as 0 for positive values. These made-up rows
+    # have both signs and lie outside [0, 1], so only the statistic's own limits show.
     unbounded = [np.concatenate([-2 * row, 3 * row]) for row in example]
     low, high = statistic.range_of(*unbounded)
     # A mean of 0 or 1 that no resample moves is one of outcomes that were all the same.
     is_flat = ((replicates == estimate) | xp.isnan(replicates)).all(0)
     is_outcome = (origin + estimate == 0) | (origin + estimate == 1)
-    # Only a mean, which is ``is_mean``, or a statistic with the range [0, 1] can be a proportion.
+    # Only a mean or a statistic with the range [0, 1] can be a proportion.
     is_bounded = statistic._switches.is_mean or (np.all(low == 0) and np.all(high == 1))
     is_proportion = is_flat & is_outcome & is_bounded
     units = xp.tile(counts, estimate.size // counts.size).reshape(estimate.shape)

@@ -11,11 +11,10 @@ A *metric* is one column, for a *columnwise* statistic, which treats each column
 metrics have gaps in different rows, the batch is read *by metric*, and each keeps the entries that
 it has.
 
-A state's ``Schema`` describes the columns and groups of the rows, and its *ledger* records which it
-has seen, with any *fault*: an invalid input that a trace could not refuse. A *shard* is a state
-that sees some of the rows, and is later merged with the others. Ids travel as pairs of 32-bit
-*words*, and their *spellings* say whether they came as numbers or as text, which must not be mixed.
-Rows with one id share a weight.
+A trace cannot raise an error. It flags an invalid input instead, which the state's *ledger*, its
+record of the rows seen, keeps as a *fault*. Rows with one id share a weight. Ids travel as pairs of
+32-bit *words*, and their *spellings* say whether they came as numbers or as text, which must not be
+mixed.
 """
 
 import hashlib
@@ -66,7 +65,7 @@ class Batch(NamedTuple):
     """A batch that has been read: its rows, what they look like, and what was found in them."""
 
     rows: BatchRows
-    schema: Schema
+    schema: Schema  # the shapes and names of its columns, and its groups
     facts: BatchFacts
     home: Sharding | None  # where the user's JAX arrays lie
 
@@ -120,6 +119,7 @@ def read_batch(
     if traced or by_metric or has_gaps or not is_prepared_on_device(statistic, arrays):
         if not traced:
             arrays = jax.device_get(arrays)
+        # The rows with gaps will be omitted, so their NaN must not fail the statistic's check.
         if has_gaps and not statistic.columnwise:
             statistic.check(*map(with_gaps_filled, arrays))
         else:
@@ -246,9 +246,10 @@ def digest_of(rows: BatchRows, schema: Schema) -> AnyArray:
     """Return two 64-bit words that tell one concrete chunk with ids from another.
 
     They hash the ids, the user's own data, and any groups. Ids may repeat, so they cannot show that
-    a shard was merged twice. The ledger keeps this digest of each shard's first chunk instead, and
-    refuses two that are equal.
+    a shard, one of several states that see different rows, was merged twice. The ledger keeps this
+    digest of each shard's first chunk instead, and refuses two that are equal.
     """
+    # ``example`` has an item for each of the user's arrays, so any flags of presence are left out.
     arrays = rows.ids, *rows.arrays[: len(schema.example)]
     contents = b"".join(array.tobytes() for array in arrays)
     if schema.groups is not None:

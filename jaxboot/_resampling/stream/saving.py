@@ -11,7 +11,7 @@ sums.
 
 The ledger's *spans* are runs of row numbers, as (first, end, count). With ids it has *origins*
 instead, which are digests of each shard's first batch, and *spellings*, which say whether ids came
-as numbers or as text. A *metric* is one column, for a statistic that treats its columns apart.
+as numbers or as text. Empty spans and origins, which only keep a trace's shapes, are not saved.
 """
 
 import json
@@ -93,6 +93,7 @@ def restore_state(
     seen = _ledger_of(fields)
     if not any(name.startswith("part_") for name in members):
         # A state that has read rows lacks sums only if it omitted every one of them.
+        # Its ``column_shapes`` are None until it has read some.
         if schema.column_shapes and not np.any(seen.num_omitted):
             raise KeyError("part_0")
         return state.holding(seen, None)
@@ -100,6 +101,8 @@ def restore_state(
     # The frame of a made-up row shows how many leaves the saved one has, and their shapes.
     frame, structure = jax.tree.flatten(statistic._frame_of_part(*schema.example))
     *saved, sums = (members[f"part_{i}"] for i in range(len(frame) + 1))
+    # A columnwise statistic treats each column, or metric, apart. If the metrics have missing
+    # values of their own (``by_metric``), each has its own frame and count of omitted rows.
     metrics = metric_shape(schema.example) if statistic.columnwise else ()
     archive.check_array("num_omitted", seen.num_omitted, "i", (), metrics)
     for i, leaf in enumerate(frame):

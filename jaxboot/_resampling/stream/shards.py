@@ -94,6 +94,9 @@ def reduce_in_place(
     ``Accumulated``, the state that holds such sums for rows that arrive in batches, so that
     ``result_of`` can make the result from it. Its ``Ledger``, a record of the rows seen, stays
     blank, since none can repeat here.
+
+    ``dtype`` is the type of the sums. By default it is the data's own, or float64 if the statistic
+    may lose its digits in float32.
     """
     arrays = _arrays(data)
     moment = as_built_in(statistic)
@@ -117,6 +120,7 @@ def reduce_in_place(
     axes = _row_axes(arrays[0])
     arrays = jax.device_put(arrays, NamedSharding(mesh, PartitionSpec(axes)))
     with jax.enable_x64(True):
+        # ``_in_kernel`` blanks options such as ``ddof``, for which nothing should compile anew.
         shards = jax.tree.map(
             np.asarray,
             gather_parts(stream, arrays, moment._in_kernel(), count, bayesian, dtype, mesh, axes),

@@ -48,7 +48,8 @@ class Schema(NamedTuple):
     another shard be checked against the rows that are gone.
     """
 
-    column_shapes: tuple[Shape, ...] | None = None  # of one row of each array of the data
+    # The shape of one row of each array of the data, or None before any batch has shown it.
+    column_shapes: tuple[Shape, ...] | None = None
     column_names: tuple[str, ...] | None = None
     all_columns: tuple[str, ...] = ()  # the names in all the data's tables and Series, in turn
     by_metric: bool = False  # whether gaps have given each metric a total weight of its own
@@ -167,7 +168,7 @@ class Accumulated(Tree):
         return from_words(np.asarray(self._ledger.next_row), np.int64).tolist()
 
     def going_on_from(self, next_row: AnyArray) -> "Accumulated":
-        """Return it with another number for its next row, given as a pair of words.
+        """Return the state with another number for its next row, given as a pair of words.
 
         A merge keeps the larger of two next rows, but an update must go on from the end of its own
         batch, and a new state from the user's ``first_row``.
@@ -186,7 +187,8 @@ class Accumulated(Tree):
     def holding(self, seen: Ledger, part: Part | None) -> "Accumulated":
         """Return the state with this 64-bit ledger and part in place of its own.
 
-        This is the inverse of ``opened``. Call it inside ``run_wide``.
+        This is the inverse of ``opened``. Call it inside ``run_wide``. By metric, the frame is
+        broadcast to a value for each metric, so that its shape does not change in a later merge.
         """
         if self.schema.by_metric and part is not None:  # each metric may come to have its own frame
             zeros = np.zeros(metric_shape(self.schema.example))
@@ -223,7 +225,8 @@ def merge_states(statistic: Moment, a: Accumulated, b: Accumulated) -> Accumulat
             "Give by= with every chunk of every shard, or with none. If init(like=) has fixed the "
             "state's shapes, the Accumulator needs num_groups too."
         )
-    # The ledgers go apart from the sums, which may be on a device, where nothing can be refused.
+    # The ledgers are joined in a call of their own. The sums may be added on a device, in a
+    # compiled program that could not raise an error.
     seen = run_wide(_joined_ledgers, a._ledger, b._ledger, a.stream, b.stream)
     both = a._replace(schema=schema)
     part = run_wide(_added_parts, statistic, both, a, b)

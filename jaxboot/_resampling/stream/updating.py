@@ -2,22 +2,20 @@
 
 This is the work of ``Accumulator.update``, which bootstraps rows that arrive in batches. Its
 statistic is a ``Moment``: a function of the weighted sums of a few *terms* of each row, such as x
-and x². A row's number, or its id, keys its random weight in each resample. The batches together are
-a *stream*. ``part_of`` takes the weighted sums of some rows, in a compiled *kernel*, with the key
-and the kind of weights that ``Resamples`` holds.
+and x². A row's number, or its id, keys its random weight in each resample. ``part_of`` takes those
+sums, in a compiled *kernel*. They have axes (1 + resample, group, term), with the data's own first.
+With their *frame*, the centre and scale that were taken out of the data, they make a *part*.
 
-The batch is first made into a state of its own, which is then merged with the earlier one. A
-state's *schema* describes its columns and groups. Its *ledger* records the rows that it has seen,
-and any invalid input that a trace could not refuse. With ids, the ledger keeps a *digest* of the
-first batch, so that a *shard*, one of several states that see different rows, is caught if it is
-merged twice. Its *part* holds the ``sums``, with axes (1 + resample, group, term), of which
-``sums[0]`` are the data's own, and the *frame*: the centre and scale that were taken out of the
-data. A state stores each 64-bit number as a pair of 32-bit *words*, and ``holding`` puts a ledger
-and a part into it in that form.
+The batch is first made into a state of its own, which is then merged with the earlier one. Besides
+its part, a state has a *schema* of its columns and groups, and a *ledger*, which records the rows
+seen and any invalid input that a trace could not refuse. With ids, the ledger keeps a *digest* of
+the first batch. A *shard*, one of several states that see different rows, is thus caught if it is
+merged twice. A state stores each 64-bit number as a pair of 32-bit *words*, and ``holding`` puts a
+ledger and a part into it in that form.
 
-A batch's ``BatchFacts`` are what reading it found. Its first ``facts.length`` rows are *real*, and
-a trace has padding after them. ``rows.is_kept`` is false for a real row that is omitted for its
-missing values, and may be None if there is none.
+A batch's first ``facts.length`` rows are *real*, and a trace has padding after them.
+``rows.is_kept`` is false for a real row that is omitted for its missing values, and may be None if
+there is none.
 
 Inside ``shard_map`` the shards take turns at the row numbers, so that their weights are those of
 the whole batch, and no two rows share one.
@@ -60,10 +58,10 @@ MIN_ROWS_A_CALL = 1024
 
 
 class _Turn(NamedTuple):
-    """Where a batch comes in its stream, and which shard of how many it is."""
+    """Where a batch comes among all the rows, and which shard of how many it is."""
 
     first_row: AnyArray  # as a pair of words
-    follows_ids: Flag  # whether the stream has had a batch with ids, and so has its digest
+    follows_ids: Flag  # whether the state has had a batch with ids, and so has its digest
     shard: Count = 0
     num_shards: int = 1
 
@@ -74,6 +72,7 @@ def updated(
     """Return the state with the rows of ``batch`` added.
 
     ``first`` is the number of the batch's first row as a pair of words, if the user gave one.
+    ``resamples`` holds the random key, the number of resamples and the kind of weights.
     """
     blank = state._replace(schema=batch.schema, _part=None)
     if axes := _sharded_axes(batch.rows):
@@ -82,7 +81,8 @@ def updated(
     earlier = brought_back(state._ledger)
     first_row = earlier.next_row if first is None else first
     turn = _Turn(first_row, follows_ids=earlier.has_ids)
-    if axes and first is None and not state.has_own_numbers:  # the user has not numbered them
+    # Shards take turns, unless the user has given each its own first row, here or in ``init``.
+    if axes and first is None and not state.has_own_numbers:
         turn = turn._replace(shard=lax.axis_index(axes), num_shards=lax.axis_size(axes))
     if runs_now(state, batch.rows, turn):  # the call is eager
         with Mode(True, home=batch.home).on_its_device():
@@ -91,6 +91,7 @@ def updated(
         # ``run_wide`` traces the function with x64 on, whatever the user's setting.
         new = run_wide(_in_a_trace, statistic, blank, batch.rows, batch.facts, resamples, turn)
     both = merge_states(statistic, state, new)
+    # A merge keeps the larger next row, but an update goes on from the end of its own batch.
     return varying_like(both.going_on_from(new._ledger.next_row), batch.rows)
 
 
@@ -123,6 +124,7 @@ def _sharded_axes(rows: BatchRows) -> tuple[str, ...]:
     along these axes must number their rows apart.
     """
     manual = tuple(jax.sharding.get_abstract_mesh().manual_axes)
+    # A shard's index always varies, so if JAX denies that, it is not tracking.
     if not manual or not _varying_axes(lax.axis_index(manual)):
         return manual
     return tuple(axis for axis in manual if axis in _varying_axes(rows))
@@ -185,9 +187,11 @@ def _in_a_trace(
     is_kept = is_real if rows.is_kept is None else is_real & rows.is_kept
     seen = seen.requiring(values=_are_finite(rows, is_kept) & jnp.isfinite(part.sums[0]).all())
     if rows.groups is not None:
+        # Reading has turned each label that is out of range into -1.
         seen = seen.requiring(groups=((rows.groups >= 0) | ~is_real).all())
     if rows.ids is not None:
-        # The weighted sums depend on every id and value, and so serve as a digest.
+        # The weighted sums depend on every id and value, and so serve as a digest. Each group has
+        # its own multiplier, so that the grouping shows. The 1 keeps ids of 0 from giving zeros.
         by_group = part.sums.sum((0, 2))
         checksum = by_group @ (1.0 + jnp.arange(len(by_group)))
         checksum += sum(jnp.sum(leaf) for leaf in jax.tree.leaves(part.frame))

@@ -15,9 +15,8 @@ share one. A *tile* is the resamples that are computed together. Its ``Noise`` h
 as ``stream``, and the numbers of those resamples, as ``lanes``.
 
 The *engine*, ``replicate``, gets a row of output for each resample by running a ``Replicator`` on
-one tile after another, in a compiled program, the *kernel*. The subclasses here override the hooks
-that it calls: ``replicates``, ``cost``, ``tile_size`` and ``tile_for``. The arrays of an eager call
-are NumPy's, and are padded to a *capacity*, so that many lengths share a compiled kernel.
+one tile after another, in a compiled program, the *kernel*. The arrays of an eager call are
+NumPy's, and are padded to a *capacity*, so that many lengths share a compiled kernel.
 """
 
 from typing import NamedTuple
@@ -93,7 +92,8 @@ def part_of(
         frame = statistic._frame_of_part(*(repeating(array, is_kept) for array in arrays))
     table = table_of(statistic._terms_of(frame, *arrays))
 
-    # The kernel's own total weight is of all the rows, and so serves neither gaps nor groups.
+    # The kernel's own total weight is of all the rows. With omitted rows or with groups, a column
+    # of ones is summed for the total instead.
     has_own_total = is_kept is not None or rows.groups is not None
     if has_own_total:
         table = xp.column_stack([table, xp.ones(len(table))])
@@ -107,6 +107,7 @@ def part_of(
 
     groups = rows.groups
     if groups is not None and observed.size <= _MOST_COLUMNS_FOR_GROUPS:
+        # Give each group its own copy of the columns, which is 0 in the rows of the others.
         is_member = groups[:, None] == np.arange(resamples.num_groups)
         table = (is_member[:, :, None] * table[:, None]).reshape(len(table), -1)
         groups = None
@@ -124,7 +125,8 @@ def repeating(array: AnyArray, is_chosen: AnyArray) -> AnyArray:
     if namespace(array, is_chosen) is np:
         return array[is_chosen]
     count = is_chosen.sum()
-    # This is nonzero, which from JAX 0.12 would be expanded after a scope of x64 mode has ended.
+    # These three lines do the work of ``jnp.nonzero``, which from JAX 0.12 would be expanded only
+    # after a scope of x64 mode has ended.
     numbers = jnp.arange(len(array))
     places = jnp.where(is_chosen, jnp.cumsum(is_chosen) - 1, len(array))
     chosen = jnp.zeros_like(numbers).at[places].set(numbers, mode="drop")
@@ -155,7 +157,8 @@ def _resampled(
     """Return the weighted sums of the columns of ``table``, with a row for each resample.
 
     With ``groups``, a row holds the sums of each group in turn. Without, it ends in the total
-    weight. The other arguments are those of ``part_of``.
+    weight. The first ``length`` rows of the table count. Their weights are keyed by their ``ids``,
+    or else by their numbers from ``first_row``. An eager table has at most ``room`` rows.
     """
     stream = resamples.stream
     dtype = resamples.dtype
@@ -168,7 +171,7 @@ def _resampled(
         mode = Mode(True, dtype)
         if mode.hardware.stops_early:  # its loop ends at the last row, so padding costs nothing
             capacity = room + ROWS_A_HASH
-        else:
+        else:  # it works on the padding too; claiming 2**26 passes keeps the padding small
             capacity = tight_capacity(int(stop), 2**26)
         # This ``Dirichlet`` draws nothing. It only tells the kernel how many rows are in use.
         scheme = Dirichlet(size=int(stop))._padded(capacity, mode.hardware)
@@ -210,7 +213,7 @@ class _ByNumber(Replicator):
     A row's number keys its weight, so the sums do not depend on how the rows were cut into batches.
     """
 
-    rows: Dirichlet  # serves only to count the rows, beside the padding, and to cut them in blocks
+    rows: Dirichlet  # draws nothing, but says where the padding starts and cuts the rows in blocks
     table: AnyArray
     bayesian: bool
     first_four: AnyArray  # a quarter of the number of the table's first row, as a pair of words
@@ -246,9 +249,10 @@ class _ByNumber(Replicator):
         """
         low = self.first_four[0] + fours[:, None]
         high = self.first_four[1] + (low < self.first_four[0])  # carry if the low word wrapped
+        # The purpose is one more word of the address, which keeps the two kinds of weight apart.
         purpose = Purpose.WEIGHT if self.bayesian else Purpose.INDEX
         words = Address(noise.stream, noise.lanes, low).words(purpose, high)
-        return list(map(law_of_a_weight(self.bayesian), words))
+        return list(map(law_of_a_weight(self.bayesian), words))  # Exp(1), or else Poisson(1)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         """Return the tile's weighted sums, with axes (resample, column), and the total weight last.
@@ -285,6 +289,7 @@ class _RowByRow(_ByNumber):
         table = jnp.asarray(self.table)
         values_a_row = len(noise) * (1 if self.groups is None else table.shape[1])
         most = min(max(hardware.stored_tile // values_a_row, self.num_groups), hardware.longest_sum)
+        # ``most`` is the longest block in rows, and this gives the blocks' number and length.
         blocks, length = self.rows._blocks(most, unit=1)
 
         def block(number: Array) -> Array:
