@@ -242,7 +242,7 @@ class Statistic(Tree):
         with np.errstate(all="ignore"):
             return np.asarray(self.evaluate(constants, prepared, cast(Array, weights)))
 
-    def _called_plainly(self, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
+    def _called_directly(self, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
         """Return the statistic of this data and these weights, outside any bootstrap.
 
         The engine uses it to test that merging equal rows into one leaves the value unchanged.

@@ -131,7 +131,7 @@ class UserStatistic(Statistic):
             keywords["axis"] = 0
         return function(*data, **keywords)
 
-    def _called_plainly(self, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
+    def _called_directly(self, data: tuple[PyTree, ...], weights: AnyArray) -> PyTree:
         """Call the function once in float64, outside any bootstrap and without tracing it.
 
         The bootstrap uses it to test that merging equal rows into one leaves the value unchanged.

@@ -163,3 +163,12 @@ def test_only_the_latest_retired_arms_are_kept(tmp_path):
 def test_bad_feedback_is_refused_with_the_cause(policy, options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         policy.update(policy.init(), [[0, 1], [1, 2]], 1, **options)
+
+
+def test_a_rejected_decay_leaves_any_reward_replaceable():
+    policy = Thompson(3)
+    state = policy.update(policy.init(), ARMS, CLICKS)
+    rejected = jax.jit(policy.decay)(state, -1.0)
+    assert rejected.num_rejected == 1
+    corrected = [policy.update(own, 0, 0, replaces=1) for own in (rejected, state)]
+    np.testing.assert_array_equal(*map(sums, corrected))

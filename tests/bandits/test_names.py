@@ -131,3 +131,16 @@ def test_groups_and_priors_follow_their_arms():
 def test_bad_names_are_refused(names, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         Thompson(names)
+
+
+@pytest.mark.parametrize(
+    ("policy", "prior", "cause"),
+    [
+        (Thompson(["a", "b"], (0, np.inf)), "flat", "must be finite"),
+        (Linear(["a", "b"], 2), (0.5, 2), "takes no"),
+        (jb.bandits.Hybrid(["a", "b"], 2), "flat", "takes no prior"),
+    ],
+)
+def test_new_arms_take_only_a_prior_that_a_new_policy_would(policy, prior, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        policy.with_arms(policy.init(), ["b", "c"], prior=prior)

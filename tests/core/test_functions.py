@@ -63,7 +63,7 @@ def test_a_sample_that_hides_the_fault_does_not_clear_the_function():
     assert runs_on_the_host(jb.bootstrap(0, np.arange(41) < 4, middle, 10))
 
 
-def test_a_function_is_called_plainly_once_and_not_for_each_shape():
+def test_a_function_is_called_directly_once_and_not_for_each_shape():
     calls, noise = [], [0]
 
     def statistic(x):

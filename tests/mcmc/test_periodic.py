@@ -91,3 +91,15 @@ def test_a_models_circular_site_and_a_named_one():
 def test_a_parameter_that_cannot_wrap_is_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         jb.metropolis(0, lambda p: -p["a"], {"a": 1.0, "b": 0.5}, **options)
+
+
+@pytest.mark.slow
+def test_nuts_refuses_angles_beside_more_discrete_values_than_it_can_list():
+    def model():
+        numpyro.sample("phase", dist.Uniform(0, 2 * np.pi))
+        with numpyro.plate("coins", 11):
+            numpyro.sample("heads", dist.Bernoulli(0.5))
+
+    chains = jb.metropolis(0, model, periodic=("phase",))
+    with pytest.raises(ValueError, match="knows nothing of periodic="):
+        jb.mcmc.check_against_nuts(0, chains)

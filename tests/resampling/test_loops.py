@@ -330,3 +330,13 @@ def test_groups_cannot_begin_late_or_change_their_kind():
         accumulator.update(accumulator.init(0, like=Y), Y, by=ARMS)
     with pytest.raises(TypeError, match="text in some chunks"):
         accumulator.update(accumulator.update(accumulator.init(0), Y, by=ARMS), Y, by=["a"] * 300)
+
+
+def test_a_dict_is_refused_since_jit_would_sort_its_arrays():
+    accumulator = jb.Accumulator(jb.stats.ratio)
+    batch = {"numerator": jnp.ones(8), "denominator": 2 * jnp.ones(8)}
+    for update in accumulator.update, jax.jit(accumulator.update):
+        with pytest.raises(TypeError, match="not a dict"):
+            update(accumulator.init(0), batch)
+    with pytest.raises(TypeError, match="not a dict"):
+        accumulator.init(0, like=batch)

@@ -187,7 +187,7 @@ def _ignores_pooling(sample: Sample, pooled: Sample) -> bool:
 
     def value(data: PyTree, weights: AnyArray) -> np.ndarray:
         """Return the statistic of these rows and weights, as a flat vector."""
-        return np.asarray(flatten(sample.statistic._called_plainly(data, weights), FLOAT64))
+        return np.asarray(flatten(sample.statistic._called_directly(data, weights), FLOAT64))
 
     # A function that fails here is left to the rows, where any fault of its own will show.
     with suppress(Exception), jax.enable_x64(True), np.errstate(all="ignore"):

@@ -18,6 +18,7 @@ mixed.
 """
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -86,6 +87,7 @@ def read_batch(
     ``omits`` says whether gaps are allowed, and ``by_metric`` whether the earlier batches were read
     by metric, as this one must then be too.
     """
+    _refuse_a_dict(statistic, data)
     groupings = {} if by is None else by_columns(by)
     # Rows are paired by position, so this refuses pandas objects whose indexes would say otherwise.
     check_row_order(named_parts(data, "chunk") | {"where": where, "ids": ids} | groupings)
@@ -155,6 +157,15 @@ def read_batch(
     return batch
 
 
+def _refuse_a_dict(statistic: Any, batch: Data) -> None:
+    """Refuse a dict of arrays, whose order ``jit`` and ``scan`` change by sorting its keys."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch must be arrays, not a dict. Pass ({', '.join(statistic.arguments)}) in "
+            "order, or a 2-D array for several metrics."
+        )
+
+
 def schema_like(statistic: Any, batch: Data, omits: bool) -> Schema:
     """Return the schema of batches like this one, of whose arrays only the shapes matter.
 
@@ -173,6 +184,7 @@ def schema_like(statistic: Any, batch: Data, omits: bool) -> Schema:
         )
         return np.zeros(part.shape, np.int8) if is_abstract else part
 
+    _refuse_a_dict(statistic, batch)
     stand_ins = tuple(map(stand_in, named_parts(batch, "like").values()))
     statistic, data, names = with_classes_coded(statistic, stand_ins)
     arrays, _, source = read_data("like", data, True, statistic.columnwise, {}, allow_empty=True)

@@ -41,7 +41,6 @@ from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.inputs import check_numbers, feature_names, read_contexts
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.names import Names, by_arm, by_row_number, entries_of
-from jaxboot.bandits.policies.prior import read_prior
 from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.serving import decisions, eager, requests, snapshot
 from jaxboot.bandits.serving.chosen import Decision
@@ -284,8 +283,10 @@ class Policy(RewardModel):
         policy = self._replace(_names=named, num_arms=len(named))
         old_prior = getattr(self, "prior", "")
         if prior is not None:
-            new_prior = read_prior(prior, self.reward_bounds(), len(named), named)
-            policy = policy._replace(prior=new_prior)
+            if not hasattr(self, "prior"):
+                raise TypeError(f"{type(self).__name__} takes no prior.")
+            policy = policy._replace(prior=prior)
+            policy.__post_init__()  # which reads and checks the prior, as for a new policy
         elif np.ndim(old_prior) == 2:  # it has a column for each arm
             if new := named.places.keys() - self._names.places.keys():
                 raise ValueError(f"Each arm has its own prior, but not {new.pop()!r}. Pass prior=.")

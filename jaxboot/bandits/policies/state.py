@@ -196,7 +196,8 @@ def scaled(state: State, factors: AnyArray) -> State:
     This is the work of ``decay``, and of ``reset``, whose factors are 0 and 1.
     """
     xp = np if is_on_host(state, factors) else jnp
-    state = state._replace(_num_decays=xp.asarray(state._num_decays) + (factors < 1).any())
+    forgets = (factors < 1).any() & ((factors >= 0) & (factors <= 1)).all()
+    state = state._replace(_num_decays=xp.asarray(state._num_decays) + forgets)
     if state._periods is not None:
         state = state._replace(_periods=_scaled_periods(state, state._periods, factors))
     if xp is np:

@@ -163,6 +163,11 @@ def _check_possible(density: Density) -> None:
         reason = "a discrete parameter has no fixed bounds, so it cannot be summed out"
     elif _num_cases(space) > _MAX_CASES and not isinstance(density, Model):
         reason = f"the discrete parameters have over {_MAX_CASES:,} joint values to sum over"
+    elif _num_cases(space) > _MAX_CASES and isinstance(density, Model) and density.periodic_sites:
+        reason = (
+            "NumPyro must sum out so many discrete values, and knows nothing of periodic=. "
+            "Check a run without that option"
+        )
     if reason:
         raise ValueError(f"NUTS cannot check this run: {reason}.")
 
