@@ -136,8 +136,6 @@ def metropolis(
     if num_chains is not None:
         num_chains = whole_number("num_chains", num_chains)
     if resume is None:
-        if ran_on_the_host(checkpoint) and not isinstance(log_density, InPython):
-            log_density = InPython(log_density)
         density, positions = read_target(
             key,
             log_density,
@@ -149,6 +147,8 @@ def metropolis(
             discrete,
             periodic,
         )
+        if not density.on_host and density.has_host_form and ran_on_the_host(checkpoint):
+            return metropolis(**arguments | {"log_density": InPython(log_density)})
     else:
         fixed_options = (
             num_warmup or None,

@@ -79,6 +79,7 @@ class Checkpoint:
         self._saved: dict[str, np.ndarray] | None = None
         if path is None:
             return
+        self._checksum = density.function.checksum() if density.noisy else 0
         if Path(path).exists():
             self._saved = archive.load(path, _FORMAT, self._owner)
         if not Path(path).resolve().parent.is_dir():
@@ -122,24 +123,27 @@ class Checkpoint:
         if self.path is None or self._latest is None:
             return
         began = time.monotonic()
-        archive.save(self.path, _FORMAT, self._owner, dict(_members(self._latest, "")))
+        members = dict(_members(self._latest, ""), checksum=np.asarray(self._checksum))
+        archive.save(self.path, _FORMAT, self._owner, members)
         self._latest = None
         ended = time.monotonic()
         self._due = ended + max(_LEAST_SECONDS_APART, _WORK_OVER_SAVING * (ended - began))
 
     def check_density(self, density: Density, state: State) -> None:
-        """Refuse a density that no longer gives the saved values. A noisy one cannot show that.
+        """Refuse a density that no longer gives the saved values.
 
         The owner does not describe the function or its data, so two restored chains are evaluated
         again. ``slack_of`` is the difference that rounding may explain. A density is *noisy* if its
-        value may be a random estimate.
+        value may be a random estimate. If it proves to be one, the checksum of its data decides.
         """
         positions, saved = state.of_chains(slice(2))
         now = density.evaluate(positions)
         if (np.abs(now - saved) <= slack_of(saved)).all():
             return
         # A density that is allowed to be noisy may still prove to repeat itself.
-        if not density.noisy or np.array_equal(now, density.evaluate(positions), equal_nan=True):
+        is_random = density.noisy and not np.array_equal(now, density.evaluate(positions), True)
+        saved_checksum = (self._saved or {}).get("checksum", self._checksum)
+        if not is_random or saved_checksum != self._checksum:
             raise ValueError(
                 f"{self.path} was made with another density, or with other data. Restore those, or "
                 "give a new checkpoint= to start afresh."

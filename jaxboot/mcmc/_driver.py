@@ -79,6 +79,8 @@ def run(density: Density, plan: SamplingPlan, mode: Mode, path: archive.PathLike
     is_free = mode.dtype is None and default_float() == FLOAT32 and not density.on_host
     tries_float32 = is_free and (checkpoint.dtype is None or checkpoint.dtype == FLOAT32)
     dtypes = (FLOAT32, FLOAT64) if tries_float32 else (mode.dtype or FLOAT64,)
+    if checkpoint.dtype is not None and checkpoint.dtype not in dtypes:
+        raise ValueError(f"{path} was made with dtype {checkpoint.dtype}, not {dtypes[0]}.")
     for dtype in dtypes:
         mode = mode.with_dtype(dtype)
         with mode.scope():
@@ -124,7 +126,7 @@ def resume(
     """Go on from the end of a run, and judge the new draws alone.
 
     The density may have changed since. If it has not, its values are kept to the last bit. A
-    *noisy* density, whose value may be a random estimate, cannot show a change. It keeps its values
+    *noisy* density may give a random estimate, which cannot show a change. It then keeps its values
     if ``is_same`` says that its function and data are as before. This serves ``resume=``, and takes
     ``count`` draws of each chain, ``thin`` steps apart.
     """
@@ -178,8 +180,10 @@ def _warmup_at(state: State, density: Density, plan: SamplingPlan, mode: Mode) -
         jumps_a_cycle=np.int32(JUMPS_A_CYCLE),
     )
     run = Run(plan.stream, step=np.uint32(0), state=state, moves=moves, shortfall=np.float32(0))
-    # The search for modes centres on the origin, and is left out if there is none.
+    # The search for modes centres on the start from which the chains scattered. There is none if
+    # each chain had its own start, if the chains are few, or if their steps are not tuned.
     origin = positions if plan.scatter else None
+    # The scans of a rugged target may take as many evaluations as the effort allows all chains.
     return Warmup.of(run, origin, plan.acceptance, most_points=plan.most_steps * num_chains)
 
 

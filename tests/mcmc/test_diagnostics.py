@@ -56,3 +56,8 @@ def test_nested_r_hat_passes_short_chains_and_catches_a_remembered_start():
 @pytest.mark.parametrize("draws", [np.ones((4, 50)), np.full((4, 50), np.nan), np.eye(3)])
 def test_draws_that_say_nothing_give_nan(draws):
     assert np.isnan([jb.mcmc.r_hat(draws), jb.mcmc.ess(draws), jb.mcmc.mcse(draws)]).all()
+
+
+def test_the_tails_of_a_discrete_quantity_have_an_effective_size():
+    flags = autoregressive(4, 1000) > 0
+    assert jb.mcmc.ess(flags, "tail") == pytest.approx(jb.mcmc.ess(flags, "mean"))

@@ -1,6 +1,7 @@
 """Densities that JAX cannot trace."""
 
 import math
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -138,3 +139,14 @@ def test_a_prediction_that_jax_cannot_trace_runs_in_python():
 def test_a_frame_that_became_an_array_is_named_as_the_cause():
     with pytest.raises(IndexError, match="dict\\(frame\\)"):
         jb.metropolis(0, lambda x, frame: frame["y"].sum() * x, 0.0, (pd.DataFrame({"y": [1.0]}),))
+
+
+def test_a_resumed_run_sees_data_that_was_changed_in_place():
+    density, y = jb.on_host(lambda mean, y: -np.sum((y - mean) ** 2) / 2), np.zeros(4)
+    before = jb.metropolis(0, density, 0.0, (y,))
+    y += 3
+    with pytest.raises(ValueError, match="has changed since"):
+        before.extend(10)
+    with warnings.catch_warnings(action="ignore", category=jb.ReliabilityWarning):
+        after = jb.metropolis(0, density, args=(y,), resume=before)
+    assert_mean(after.samples[:, -1], 3)

@@ -135,3 +135,26 @@ def test_what_no_move_can_sample_is_refused_by_name():
         jb.metropolis(0, lambda: numpyro.sample("k", dist.Multinomial(5, np.ones(2) / 2)))
     with pytest.raises(ValueError, match="priors give its bounds"):
         jb.metropolis(0, normal_mean, args=(Y,), bounds=(0, 1))
+
+
+def test_an_angle_beside_a_simplex_and_an_indicator():
+    def model():
+        numpyro.sample("angle", dist.VonMises(3.0, 4.0))
+        shares = numpyro.sample("shares", dist.Dirichlet(np.array([2.0, 3, 5])))
+        numpyro.deterministic("is_large", 1.0 * (shares[2] > 0.5))
+
+    chains = jb.metropolis(0, model)
+    summary = chains.summary()
+    np.testing.assert_allclose(summary["mean"], [3, 0.5, 0.2, 0.3, 0.5], atol=0.015)
+    assert (summary["ess_tail"] > 10_000).all()
+    assert jb.mcmc.check_against_nuts(1, chains).passed
+
+
+def test_a_resumed_model_cannot_change_the_bounds_of_a_discrete_site():
+    def model(logits):
+        numpyro.sample("kind", dist.Categorical(logits=logits))
+
+    chains = jb.metropolis(0, model, args=(np.zeros(3),))
+    assert_mean(jb.metropolis(0, model, resume=chains).samples["kind"].mean(1), 1)
+    with pytest.raises(ValueError, match="same bounds"):
+        jb.metropolis(0, model, args=(np.zeros(5),), resume=chains)

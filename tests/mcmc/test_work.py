@@ -43,6 +43,7 @@ def test_a_batch_a_pool_and_single_calls_give_the_same_chains(whole):
     assert_mean((whole[0].samples ** 2).mean(1), 1)
     with ThreadPoolExecutor(2) as pool:
         pooled = jb.metropolis(0, jb.on_host(normal, pool=pool), np.zeros(2))
+        assert jax.device_get(pooled).extend(10).samples.shape == (32, 510, 2)
     np.testing.assert_array_equal(pooled.samples, whole[0].samples)
     assert jb.on_host(Counted(), vectorized=True)(np.ones(2)) == -1
 
@@ -139,3 +140,19 @@ def test_a_costly_density_gets_a_smaller_first_attempt():
 def test_an_effort_that_is_no_number_of_attempts_is_refused(effort):
     with pytest.raises(ValueError, match="effort must be"):
         jb.metropolis(0, normal, np.zeros(2), effort=effort)
+
+
+def test_a_checkpoint_of_a_noisy_density_knows_its_data_and_its_precision(tmp_path):
+    def run(y, **options):
+        noise = np.random.default_rng(0)
+        estimate = jb.on_host(lambda x: -x * x / 2 + noise.normal(0, 0.1), like=0.0)
+        path = tmp_path / "run"
+        return jb.metropolis(0, lambda x, y: estimate(x - y), 0.0, (y,), checkpoint=path, **options)
+
+    first = run(np.array(2.0))
+    assert_mean(first.samples.mean(1), 2)
+    np.testing.assert_array_equal(run(np.array(2.0)).samples, first.samples)
+    with pytest.raises(ValueError, match="other data"):
+        run(np.array(5.0))
+    with pytest.raises(ValueError, match="made with dtype float64, not float32"):
+        run(np.array(2.0), dtype=np.float32)

@@ -6,6 +6,7 @@ function's jaxpr, so that it can be replayed later and told apart from an older 
 """
 
 import hashlib
+import zlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from jax.extend.core import Jaxpr, JaxprTypeError, check_jaxpr
 
 from jaxboot._core.functions.callbacks import with_wide_callbacks
 from jaxboot._core.functions.fields import with_numeric_fields
+from jaxboot._core.inputs.columns import is_table, read_column, split_columns
 from jaxboot._core.tree import Setting, Tree, static
 from jaxboot._core.types import Numbers, PyTree, UserFunction, default_float, is_traced
 
@@ -83,6 +85,22 @@ class Function(Tree):
             for array, other in zip(self.arrays, self.others, strict=True)
         ]
         return jax.tree.unflatten(self.structure, leaves)
+
+    def checksum(self) -> int:
+        """Return a 32-bit checksum of the bound arrays and of the tables' numeric columns.
+
+        It reveals a change of data where the function's own values cannot, since they are random.
+        """
+        arrays = [array for array in self.arrays if array is not None]
+        for other in self.others:
+            if other is not None and is_table(other.value):
+                arrays += map(read_column, split_columns(other.value))
+        total = 0
+        for array in arrays:
+            dtype = getattr(array, "dtype", float)
+            if any(jax.dtypes.issubdtype(dtype, kind) for kind in (np.number, np.bool_)):
+                total = zlib.crc32(np.ma.filled(array, 0).tobytes(), total)
+        return total
 
     def call_as_bound(self) -> PyTree:
         """Call the function on its bound arguments alone, and return its result as it is.

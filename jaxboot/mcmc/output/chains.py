@@ -104,7 +104,8 @@ class Chains(Tree):
         A new, resumed or extended run ends here. ``fields_of`` maps the coordinates to the user's
         parameters, and returns every field but the density.
         """
-        return cls(*fields_of(typed, outcome, mode), density)  # type: ignore[call-arg]
+        fields = fields_of(typed, outcome, mode)
+        return cls(*fields, density.with_checksum())  # type: ignore[call-arg]
 
     @property
     def _run(self) -> Run:
@@ -233,19 +234,23 @@ class Chains(Tree):
 
         The user's function may read outside data that has changed since, and would then no longer
         match the draws. So it is evaluated again at the chains' last positions. ``task`` names the
-        method. A *noisy* density, whose value may be a random estimate, cannot be checked so.
+        method. A *noisy* density, whose value may be a random estimate, cannot be checked so,
+        and has a checksum of its data instead.
         """
         positions, values = jax.tree.map(np.asarray, self._run.state)
         with jax.enable_x64(positions.dtype == FLOAT64):
             density = self._density.inspected(positions.dtype)[0]
-            if not density.noisy:
+            if density.noisy:
+                has_changed = self._density.data_has_changed
+            else:
                 change = abs(density.evaluate(positions) - values)
                 is_undefined_now = np.isnan(change) & np.isfinite(values)
-                if ((change > slack_of(values)) | is_undefined_now).any():
-                    raise ValueError(
-                        f"{task} needs the density that was sampled, but an array or a variable "
-                        "that it uses has changed since. Restore that, or sample again."
-                    )
+                has_changed = bool(((change > slack_of(values)) | is_undefined_now).any())
+            if has_changed:
+                raise ValueError(
+                    f"{task} needs the density that was sampled, but an array or a variable "
+                    "that it uses has changed since. Restore that, or sample again."
+                )
             yield density
 
     def interval(self, level: float = 0.95) -> Interval:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxboot._core.tree import Layout
 from jaxboot._core.types import AnyArray, PyTree, namespace
 from jaxboot.mcmc.target.space import TURN, Space, wrap_angles
 
@@ -33,9 +34,16 @@ class Circles(NamedTuple):
 
         def shaped_as_a_draw(row: AnyArray) -> PyTree:
             tree = space.layout.unflatten(namespace(space).where(space.is_angle, row, 0))
-            if isinstance(samples, dict):  # a model's draws hold its deterministic sites too
-                return {name: tree.get(name, np.zeros(())) for name in samples}
-            return tree
+            if not isinstance(samples, dict):
+                return tree
+            # A model's draws hold its deterministic sites too, and a site such as a simplex has
+            # more numbers than coordinates. Neither is periodic.
+            return {
+                name: tree[name] if has_its_shape(tree, name) else np.zeros(()) for name in samples
+            }
+
+        def has_its_shape(tree: dict[str, PyTree], name: str) -> bool:
+            return name in tree and Layout.of(tree[name]) == Layout.of(samples[name], 2)
 
         return cls(shaped_as_a_draw(space.low), shaped_as_a_draw(space.high - space.low))
 

@@ -139,7 +139,16 @@ def _bulk_ess(x: AnyArray) -> AnyArray:
 def _tail_ess(x: AnyArray) -> AnyArray:
     """Return the lesser effective sample size of being below the 5% and the 95% quantile."""
     low, high = _quantiles(x, 0.05, 0.95)
-    return namespace(x).minimum(_mean_ess(x <= low), _mean_ess(x <= high))
+    return namespace(x).minimum(_ess_below(x, low), _ess_below(x, high))
+
+
+def _ess_below(x: AnyArray, quantile: Numbers) -> AnyArray:
+    """Return the effective sample size of the indicator of being at or below a quantile.
+
+    A discrete quantity's upper quantile may be its largest value, so that every draw is at or below
+    it. The indicator is then that of being strictly below, which still shows how the chains mix.
+    """
+    return _mean_ess(namespace(x).where(quantile < x.max(), x <= quantile, x < quantile))
 
 
 def _mean_ess(x: AnyArray) -> AnyArray:
@@ -166,7 +175,7 @@ def _quantile_error(x: AnyArray, level: float) -> AnyArray:
     result is half the distance between the quantiles one such error to either side.
     """
     xp = namespace(x)
-    width = xp.sqrt(level * (1 - level) / _mean_ess(x <= _quantiles(x, level)))
+    width = xp.sqrt(level * (1 - level) / _ess_below(x, _quantiles(x, level)))
     ends = xp.nan_to_num(xp.asarray([level - width, level + width])).clip(0, 1)
     return xp.where(xp.isnan(width), np.nan, xp.ptp(_quantiles(x, *ends)) / 2)
 

@@ -115,7 +115,7 @@ def check_against_nuts(
         error = np.hypot(mcse(draws, quantity), mcse(theirs, quantity))
         columns[name] = difference
         with np.errstate(divide="ignore", invalid="ignore"):
-            columns[f"{name}_z"] = np.where(varies, difference / error, 0)
+            columns[f"{name}_z"] = np.where(varies & (difference != 0), difference / error, 0)
     worst = np.max([np.abs(columns[f"{name}_z"]) for name in _QUANTITIES], axis=0)
     # The errors are themselves estimates, hence the extra half.
     limit = 0.5 - NormalDist().inv_cdf(_FALSE_ALARM_RATE / (2 * len(_QUANTITIES) * len(names)))

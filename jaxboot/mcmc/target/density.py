@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.execution.programs import Kernel, kernel
 from jaxboot._core.execution.tiles import share_among_devices
 from jaxboot._core.functions.adapter import Adapted, adapt
@@ -24,7 +25,7 @@ from jaxboot._core.functions.bound import Function, with_copied_constants
 from jaxboot._core.functions.footprint import bounded_vmap, footprint
 from jaxboot._core.inputs.arrays import as_numbers, is_list_of_numbers
 from jaxboot._core.tree import Layout, Tree, static
-from jaxboot._core.types import AnyArray, Count, Flag, PyTree, is_traced, namespace
+from jaxboot._core.types import AnyArray, Count, Flag, OptionalArray, PyTree, is_traced, namespace
 from jaxboot.mcmc._moves import state_at
 from jaxboot.mcmc.target.space import Space, with_held_values
 
@@ -60,6 +61,7 @@ class Density(Tree):
     noisy: bool = False  # whether it may be a random estimate, never to be made again at one point
     starts_where_asked: bool = True  # false if a model's starts were in part chosen for the user
     is_costly: bool = False  # whether it is so dear to evaluate that the defaults are smaller
+    checksum: OptionalArray = None  # of a noisy density's data, as it was when a run ended
     on_host = False
     has_host_form = True  # whether it may be moved to the host, should its trace not be faithful
 
@@ -86,6 +88,17 @@ class Density(Tree):
         before it swaps a mixture's components.
         """
         return (False,) * len(self.layout.shapes)
+
+    def with_checksum(self) -> "Density":
+        """Note the data of a noisy density as it stands, since its values cannot show a change."""
+        if not self.noisy or not runs_now(self):
+            return self._replace(checksum=None)
+        return self._replace(checksum=np.uint32(self.function.checksum()))
+
+    @property
+    def data_has_changed(self) -> bool:
+        """Whether a noisy density's data has been changed in place since ``with_checksum``."""
+        return self.checksum is not None and int(self.checksum) != self.function.checksum()
 
     def log_density(self, position: PyTree) -> Array:
         """Call the user's function at one position. No Jacobian is added.

@@ -9,13 +9,13 @@ the user's parameters in float64, and the log Jacobian of that map is added to t
 """
 
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from jax import Array
 
 from jaxboot._core.functions.host import on_host
-from jaxboot._core.tree import Setting, static
+from jaxboot._core.tree import static
 from jaxboot._core.types import AnyArray, Data, Flag, PyTree, UserFunction, is_traced
 from jaxboot.mcmc._moves import one_number
 from jaxboot.mcmc.target.density import Density
@@ -26,7 +26,7 @@ class HostDensity(Density):
     """A density that is called in Python: directly, or from a trace through a callback."""
 
     vectorized: bool = False  # whether the function takes a batch of positions on a leading axis
-    pool: Setting | None = static(default=None)  # holds anything with a ``map`` method
+    pool: Any = static(default=None)  # anything with a ``map`` method
     on_host = True
 
     def __getstate__(self) -> dict[str, PyTree]:
@@ -105,7 +105,7 @@ def _call_at(density: HostDensity, positions: np.ndarray, wanted: Flag) -> np.nd
             )
         values[chosen] = returned
     elif len(chosen):
-        each = map if density.pool is None else density.pool.value.map  # type: ignore[attr-defined]
+        each = map if density.pool is None else density.pool.map
         points = [with_held_values(density.space.position(row)) for row in rows[chosen]]
         results = each(partial(_call, function, args), points)
         values[chosen] = [one_number(result) for result in results]

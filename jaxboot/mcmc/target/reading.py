@@ -20,7 +20,7 @@ from jaxboot._core.execution.hardware import runs_now
 from jaxboot._core.functions.bound import Function
 from jaxboot._core.functions.host import OnHost, calls_the_host
 from jaxboot._core.inputs.options import require
-from jaxboot._core.tree import Layout, Setting, flatten
+from jaxboot._core.tree import Layout, flatten
 from jaxboot._core.types import (
     FLOAT64,
     AnyArray,
@@ -147,6 +147,14 @@ def read_again(earlier: Density, function: UserFunction, args: tuple[Data, ...])
         raise ValueError(
             "A resumed run needs a model with the same parameters, of the same shapes."
         )
+    bounds = [(space.low, space.high) for space in (model.space, earlier.space)]
+    if not is_traced(bounds):
+        now, before = (np.array(ends, np.float32) for ends in bounds)
+        require(
+            np.array_equal(now, before, equal_nan=True),
+            "A resumed run needs a model whose discrete and periodic sites have the same bounds. "
+            "Start a new run.",
+        )
     return model._replace(space=earlier.space)
 
 
@@ -157,7 +165,9 @@ def is_same(density: Density, earlier: Density) -> bool:
     same, the chains keep their stored estimates, as pseudo-marginal sampling requires.
     """
     now, before = density.function, earlier.function
-    return is_traced(now, before) or now.frozen() == before.frozen()
+    if is_traced(density, earlier):
+        return True
+    return now.frozen() == before.frozen() and not earlier.data_has_changed
 
 
 def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) -> Density:
@@ -170,11 +180,11 @@ def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) 
     if in_python := isinstance(function, InPython):
         function = function.function
     host_density = partial(HostDensity, space=space, is_costly=True)
-    # The user asked for the host by ``jb.on_host``. ``Setting`` makes a pool of workers hashable.
-    if isinstance(function, OnHost):
-        pool = None if function.pool is None else Setting(function.pool)
+    if isinstance(function, OnHost):  # the user asked for the host by ``jb.on_host``
         as_given = Function.of(function.function, *args)
-        return host_density(as_given, noisy=True, vectorized=function.vectorized, pool=pool)
+        return host_density(
+            as_given, noisy=True, vectorized=function.vectorized, pool=function.pool
+        )
     bound = Function.of(function, *read_arrays("args", args))
     eager = runs_now(args, space)  # false under ``jit``, or if any of these is traced
     # In the other two forms a Python integer stays one, since it may be a size.
