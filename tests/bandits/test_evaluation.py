@@ -129,3 +129,14 @@ def test_an_empty_place_of_a_slate_earns_nothing():
     chances = np.tile([[0.5, 0], [0.5, 0.5]], (200, 1))
     evaluation = jb.bandits.evaluate(0, rewards, chances, chances)
     assert evaluation.ips.estimate == evaluation.self_normalised.estimate == 1
+
+
+def test_an_omitted_row_does_not_narrow_the_interval_of_a_learning_policy():
+    rewards, propensities = np.resize([0.0, 1], 2000), np.linspace(0.3, 0.9, 2000)
+    rewards[0] = np.nan
+    intervals = []
+    for first in 0.3, 1e-4:
+        propensities[0] = first
+        evaluation = jb.bandits.evaluate(0, rewards, propensities, 0.546, 2000, nan_policy="omit")
+        intervals.append(evaluation.ips.interval())
+    np.testing.assert_allclose(*intervals, 1e-6)

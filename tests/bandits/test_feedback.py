@@ -172,3 +172,12 @@ def test_a_rejected_decay_leaves_any_reward_replaceable():
     assert rejected.num_rejected == 1
     corrected = [policy.update(own, 0, 0, replaces=1) for own in (rejected, state)]
     np.testing.assert_array_equal(*map(sums, corrected))
+
+
+def test_a_merged_state_remembers_that_any_shard_was_decayed():
+    policy = Thompson(2)
+    fresh = policy.update(policy.init(), [0, 1], 0.5)
+    decayed = policy.decay(fresh, 0.5)
+    for shards in (fresh, decayed), (decayed, fresh):
+        with pytest.raises(ValueError, match="decay"):
+            policy.update(policy.merge(*shards), 0, 1, replaces=0.5)

@@ -167,6 +167,24 @@ def test_tables_are_matched_by_their_columns_and_their_arms():
     )
     with pytest.raises(ValueError, match="labelled by arm"):
         policy.choose(0, state, features=offer.loc[["a", "a"]])
+    with pytest.raises(ValueError, match="labelled by these arms, but in another order"):
+        policy.update(state, ["a", "b"], [1, 0], features=shuffled)
+    slates = [["a", "b"]] * 2
+    listed, plain = (
+        policy.update(policy.init(), slates, 1, features=tables)
+        for tables in ([offer, offer[["junk", "good"]]], [offer.to_numpy()] * 2)
+    )
+    assert listed.feature_names == ("good", "junk")
+    np.testing.assert_array_equal(listed._shared, plain._shared)
+
+
+def test_a_range_of_ids_labels_the_features_even_beside_a_retired_candidate():
+    policy, rows = Hybrid([7, 8, 9], 1), np.random.default_rng(0).normal(size=(300, 1))
+    state = policy.update(policy.init(), [7, 8, 9] * 100, rows[:, 0], features=rows)
+    offer = pd.DataFrame({"quality": [1.0, 0, -1]}, index=pd.RangeIndex(7, 10))
+    assert policy.choose(0, state, candidates=[9, 8, 7], features=offer).name == 7
+    policy, state = policy.with_arms(state, [7, 9])
+    assert policy.choose(0, state, candidates=[9, 8, 7], features=offer).name == 7
 
 
 def test_a_new_arm_does_not_inherit_the_offset_of_a_retired_one():

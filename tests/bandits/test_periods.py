@@ -176,3 +176,14 @@ def test_a_late_click_in_a_period_with_no_views_is_refused():
     state = policy.update(policy.init(), [0, 1], 0, period=np.datetime64("2026-01-01"))
     with pytest.raises(ValueError, match="the period '2026-01-01' has none"):
         policy.update(state, [0], 1, replaces=0, period="2026-01-01")
+
+
+def test_shards_of_a_base_merge_in_every_period_after_the_ring_is_full(monkeypatch):
+    monkeypatch.setattr(periods, "_MOST_OPEN", 4)
+    alone = merged = POLICY.init()
+    for day in range(12):
+        views, clicks = np.array([100 + 50 * day, 900 - 50 * day]), np.array([30, 20 + day])
+        shards = [counted(POLICY, merged, ARMS[:2], day, views, clicks)] * 2
+        merged = POLICY.merge(*shards, merged, base=merged)  # the third shard is idle
+        alone = counted(POLICY, alone, ARMS[:2], day, 2 * views, 2 * clicks)
+    np.testing.assert_allclose(table(POLICY, merged), table(POLICY, alone), 1e-5)

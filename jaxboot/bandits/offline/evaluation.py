@@ -227,15 +227,16 @@ def _check_shapes(columns: dict[str, AnyArray]) -> None:
         )
 
 
-def _widening(logged: AnyArray, weights: AnyArray) -> AnyArray:
+def _widening(counts: AnyArray, logged: AnyArray, weights: AnyArray) -> AnyArray:
     """Return how much wider than a fixed policy's the intervals of this log must be.
 
     A policy has learnt if its propensities, ``logged``, drift from one stretch of the rows to the
     next, by a one-way analysis of variance. Such a policy has let the rewards decide how much data
     each arm gets, as a trial does that may stop at any of many looks, so its intervals get a like
     allowance. Weights that a floor holds at their largest can no longer answer to the rewards, and
-    need none. So the allowance is scaled by the other weights' share of the sum of squares. Both
-    arrays have axes (decision, position), and a short log gets 1.
+    need none. So the allowance is scaled by the other weights' share of the sum of squares. The
+    arrays have axes (decision, position), and ``counts`` says how often each row counts. A log of
+    few rows shows no drift, whatever their counts, and gets 1.
     """
     xp = namespace(logged, weights)
     length = len(logged) // _STRETCHES
@@ -244,8 +245,9 @@ def _widening(logged: AnyArray, weights: AnyArray) -> AnyArray:
     stretches = logged[: length * _STRETCHES].mean(1).reshape(_STRETCHES, length)
     between = length * stretches.mean(1).var(ddof=1)
     within = stretches.var(1).mean()
-    is_free = weights < _NEAR_THE_LARGEST * weights.max()
-    free_share = xp.where(is_free, weights**2, 0).sum() / (weights**2).sum()
+    is_free = weights < _NEAR_THE_LARGEST * xp.where(counts > 0, weights, 0).max()
+    squares = counts * weights**2
+    free_share = xp.where(is_free, squares, 0).sum() / squares.sum()
     return 1 + (_FOR_MANY_LOOKS - 1) * xp.where(between > _SURE_DRIFT * within, free_share, 0)
 
 
@@ -293,7 +295,7 @@ def _terms(columns: dict[str, AnyArray], frequencies: Numbers) -> tuple[tuple, A
         of_logged_arm, of_target = predictions
         corrected = (of_target + weights * (rewards - of_logged_arm)).sum(1)
     diagnosis = _diagnose(row_counts[:, None], rewards, logged, wanted, weights)
-    widening = _widening(logged, weights)
+    widening = _widening(row_counts[:, None], logged, weights)
     return (earned, weights.mean(1), corrected, widening, *diagnosis), valid.all() & overlaps
 
 

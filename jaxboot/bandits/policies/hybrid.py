@@ -16,6 +16,7 @@ Otherwise one compiled *kernel* fits and decides. The methods from ``_read_conte
 hooks of the base class, which calls features *contexts*.
 """
 
+from collections.abc import Hashable
 from dataclasses import field
 from functools import partial
 from typing import Any
@@ -42,8 +43,9 @@ from jaxboot._core.types import (
     is_traced,
     namespace,
 )
-from jaxboot.bandits.policies.inputs import read_contexts, read_groups
+from jaxboot.bandits.policies.inputs import feature_names, read_contexts, read_groups
 from jaxboot.bandits.policies.model import LARGEST_VALUE, exploration_for_learnt_noise
+from jaxboot.bandits.policies.names import entries_of
 from jaxboot.bandits.policies.policy import Policy, index_and_deliver, index_on_host
 from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.serving import eager, featured, requests
@@ -132,6 +134,7 @@ class Hybrid(Policy):
         Args:
             features: Shaped (decisions, features), or for slates (decisions, places, features).
         """
+        _check_same_order(arms, features)
         return super().update(state, arms, rewards, contexts=features, **options)
 
     def _ask(
@@ -246,16 +249,22 @@ class Hybrid(Policy):
                 return features  # whose shape is refused by the caller
             offers = candidates if candidates.ndim == 2 else [candidates] * len(features)
             return list(map(self._in_order, features, offers))
-        # An index of only the default labels says nothing of the arms.
-        if not is_pandas(features) or features.ndim != 2 or is_unlabelled(features.T):
+        labels = _row_labels(features)
+        if labels is None:
             return features
         names = range(self.num_arms) if self._names is None else self._names.all
-        labels = list(features.index)
-        if not is_traced(candidates) and candidates.ndim == 1:
+        live = names if self._names is None else self._names.places
+        if not is_traced(candidates) and candidates.ndim == 1 and len(labels) <= len(candidates):
+            is_offered = np.asarray(candidates) >= 0  # false for padding, and for a retired arm
             offered = [names[arm] for arm in candidates.tolist() if arm >= 0]
-            if len(labels) == len(offered) and set(labels) == set(offered):
-                return features.iloc[places_of(labels, offered)]
-        if self._names is not None and all(label in self._names.places for label in labels):
+            places = places_of(labels, offered)
+            if places and sum(label in live for label in labels) == len(offered):
+                rows = np.zeros(len(candidates), int)
+                rows[is_offered] = places
+                return features.iloc[rows]
+        # A slice of a longer frame keeps a range of its row numbers, which need not be arms.
+        may_be_row_numbers = self._names is None or is_unlabelled(features.T)
+        if not may_be_row_numbers and all(label in live for label in labels):
             raise ValueError(
                 "features is labelled by arm, so it needs the same arms as one list of candidates."
             )
@@ -270,7 +279,8 @@ class Hybrid(Policy):
         if not _is_list_of_tables(contexts):
             return read_contexts(contexts, self.num_features, state.feature_names, "features", 3)
         # Tables may differ in length, as lists of candidates may.
-        tables = [self._read_contexts(table, state) for table in contexts]
+        names = state.feature_names or feature_names(contexts)
+        tables = [read_contexts(one, self.num_features, names, "features", 2) for one in contexts]
         width = max(map(len, tables))
         return namespace(tables).stack([padded(table, width, 0) for table in tables])
 
@@ -374,3 +384,31 @@ def _is_list_of_tables(features: Data) -> bool:
     Such tables may differ in their lengths and labels, so each must be read on its own.
     """
     return isinstance(features, list | tuple) and len(features) > 0 and np.ndim(features[0]) == 2
+
+
+def _row_labels(features: Data) -> list[Hashable] | None:
+    """Return the index of a pandas frame, or None if there is none but the default 0, 1, 2..."""
+    if not is_pandas(features) or features.ndim != 2:
+        return None
+    labels = list(features.index)
+    is_default = is_unlabelled(features.T) and labels == list(range(len(labels)))
+    return None if is_default else labels
+
+
+def _check_same_order(arms: Data, features: Data) -> None:
+    """Refuse an update's features if they are labelled by its arms, but in another order.
+
+    Rows are paired by position, so each arm would learn from the features of another. An index that
+    ``arms`` shares is that of a log's rows, and is not read as arms.
+    """
+    labels = _row_labels(features)
+    if labels is None or is_traced(arms) or np.shape(arms) != (len(labels),):
+        return
+    if is_pandas(arms) and arms.index.equals(features.index):
+        return
+    shown = entries_of(arms).tolist()
+    if shown != labels and set(shown) == set(labels):
+        raise ValueError(
+            "features is labelled by these arms, but in another order. To pair the rows by label, "
+            "pass features.loc[arms]; to pair them by position, pass .to_numpy()."
+        )

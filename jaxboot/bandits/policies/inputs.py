@@ -78,11 +78,13 @@ def read_contexts(
 
 
 def feature_names(contexts: Data) -> tuple[str, ...] | None:
-    """Return the column names of a data frame, or of one row of a pandas one.
+    """Return the column names of a data frame, of the first in a list, or of a pandas one's row.
 
     Mere column numbers name nothing, and give None as an array does. A state records the names at
     an update, so that later columns can be put in the same order.
     """
+    if isinstance(contexts, list | tuple) and contexts and column_names(contexts[0]):
+        contexts = contexts[0]
     is_row = is_pandas(contexts) and contexts.ndim == 1
     names = tuple(map(str, contexts.index)) if is_row else column_names(contexts)
     return None if names is None or all(name.isdigit() for name in names) else names

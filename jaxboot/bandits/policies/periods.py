@@ -19,7 +19,7 @@ that of period ``n`` is entry ``n % REMEMBERED``. ``Policy`` calls ``learn`` for
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, date, datetime
 from functools import partial
 from operator import itemgetter
@@ -118,11 +118,20 @@ def merge_periods(
     """
     if is_traced(states, base):
         raise TypeError("States with periods are merged outside jit.")
-    rings = [(1, jax.device_get(x._periods)) for x in states if x._periods is not None]
-    if base is not None and base._periods is not None:
-        rings.append((1 - len(states), jax.device_get(base._periods)))
+    terms = [(1, state) for state in states]
+    if base is not None:
+        terms.append((1 - len(states), base))
+    terms = [(factor, state) for factor, state in terms if state._periods is not None]
+    rings = [(factor, jax.device_get(state._periods)) for factor, state in terms]
     closed = _closed_codes(policy, [ring for _, ring in rings])
     adjustment, open_sums = _add_rings(policy, rings)
+    if base is not None and base._periods is not None and closed & open_sums.keys():
+        # Once the base's ring is full, a shard's new period closes one that is open in the base.
+        # The others open it too, with no rows, and so close the same one.
+        new = _unknown_to(rings[-1][1], open_sums)
+        rings = [(factor, _opened(policy, state, new)) for factor, state in terms]
+        closed = _closed_codes(policy, [ring for _, ring in rings])
+        adjustment, open_sums = _add_rings(policy, rings)
     if closed & open_sums.keys():
         raise ValueError(
             "A period that is open in one of these states has closed in another, so they cannot be "
@@ -140,6 +149,19 @@ def merge_periods(
         periods = _run(_recorded, _scale_of(policy), periods, words, before, after)
         before = after
     return pooled._replace(_periods=periods)
+
+
+def _unknown_to(ring: Periods, codes: Iterable[tuple]) -> list[tuple]:
+    """Return those of the codes whose periods this ring has not seen, in their order."""
+    return [code for code in codes if _number_of(ring, np.array(code, np.uint32)) == ring.num_seen]
+
+
+def _opened(policy: RewardModel, state: State, codes: Iterable[tuple]) -> Periods:
+    """Return the state's ring after it has opened, with no rows, each period that it lacks."""
+    ring, totals = jax.device_get((state._periods, state._totals))
+    for code in _unknown_to(ring, codes):
+        ring = _run(_recorded, _scale_of(policy), ring, np.array(code, np.uint32), totals, totals)
+    return ring
 
 
 def _closed_codes(policy: RewardModel, rings: list[Periods]) -> set[tuple]:

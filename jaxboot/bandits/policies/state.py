@@ -297,6 +297,7 @@ def pooled(states: tuple[State, ...], base: State | None) -> State:
     merged = states[0]._replace(
         feature_names=next(iter(features), None),
         _retired=Retired(name for state in terms for name in state._retired.in_order),
+        _num_decays=namespace(terms).asarray([state._num_decays for state in terms]).max(),
     )
     totals = [state._totals for state in terms]
     shared = [state._shared for state in terms if state._shared is not None]
