@@ -123,6 +123,8 @@ def test_a_band_follows_the_quantiles_in_the_order_of_x(tilted):
     assert top == pytest.approx(2 * (5 + 1.645), abs=0.3)
     with pytest.raises(ValueError, match="one entry for each of 3 values"):
         jb.plot.band(prediction, [0, 1])
+    months = jb.plot.band(prediction, pd.Series(["Jan", "Feb", "Mar"]))
+    assert [tick.get_text() for tick in months.get_xticklabels()] == ["Jan", "Feb", "Mar"]
 
 
 def test_a_forest_of_lifts_names_the_effect_and_gives_each_row_its_numbers():
@@ -155,3 +157,17 @@ def test_a_wide_interval_that_lies_apart_stays_on_the_axis():
 def test_the_bins_of_whole_numbers_reach_the_largest(top):
     draws = np.arange(top + 1.0).repeat(5000)
     assert np.histogram(draws, _edges(draws))[0].sum() == len(draws)
+
+
+def test_labels_and_truths_follow_the_order_of_the_names(tilted):
+    grid = jb.plot.corner(tilted, ["x[1]", "x[0]"], labels=["wide", "narrow"], truths=[20, 5])
+    assert [ax.get_xlabel() for ax in grid[1]] == ["wide", "narrow"]
+    title = [float(x) for x in re.findall(r"[\d.]+", grid[0, 0].get_title())]
+    np.testing.assert_allclose(title, [5, 2, 2], atol=0.11)
+    assert grid[0, 0].get_xlim()[1] > 20 > grid[1, 1].get_xlim()[1]
+    with pytest.raises(ValueError, match="in the order of names or in that of a position"):
+        jb.plot.corner(tilted, ["x[1]", "x[0]"], truths=np.array([20, 5]))
+    with pytest.raises(ValueError, match="No parameter is named 'typo'"):
+        jb.plot.density(tilted, ["x[0]", "typo"])
+    with pytest.raises(ValueError, match="which is no parameter"):
+        jb.plot.corner(tilted, truths=pd.Series({"x[1]": 20, "x[O]": 5}))

@@ -151,8 +151,8 @@ def _truths(truths: Data, chains: Chains, names: list[str]) -> np.ndarray:
     layout = Layout.of(chains.samples, 2)
     all_names = layout.names("x")
     keys = labels_of(truths)
-    # A Series whose index does not name parameters is read in order, like a list.
-    if keys is not None and (isinstance(truths, Mapping) or set(keys) <= set(all_names)):
+    # A Series whose index names no parameter is read in order, like a list.
+    if keys is not None and (isinstance(truths, Mapping) or set(keys) & set(all_names)):
         by_name = _labelled_truths(truths, keys, all_names)
     else:
         by_name = _ordered_truths(truths, names, all_names)
@@ -189,6 +189,11 @@ def _ordered_truths(truths: Data, shown: list[str], all_names: list[str]) -> dic
     values = np.array(truths, float) if is_flat else flatten(truths, float)
     if len(values) not in (len(shown), len(all_names)):
         raise ValueError(f"truths needs one for each of {printable(', '.join(shown))}.")
+    if not is_flat and len(shown) == len(all_names) and shown != all_names:
+        raise ValueError(
+            "truths may be in the order of names or in that of a position. Pass a list for the "
+            "first, or a dict by name."
+        )
     names = shown if len(values) == len(shown) else all_names
     return dict(zip(names, values, strict=True))
 

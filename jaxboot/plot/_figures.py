@@ -120,7 +120,7 @@ def draws_of(posterior: Chains | Prediction) -> tuple[list[str], np.ndarray]:
 def parameters_of(
     posterior: Chains | Prediction, names: Sequence[str] | None
 ) -> dict[str, np.ndarray]:
-    """Return the (chain, draw) array of each chosen scalar parameter, by its label.
+    """Return the (chain, draw) array of each chosen scalar parameter, in the order of ``names``.
 
     A name such as "beta" chooses all of "beta[0]", "beta[1]" and so on. None chooses the first few.
 
@@ -128,15 +128,15 @@ def parameters_of(
     argument.
     """
     labels, draws = draws_of(posterior)
-    wanted = [names] if isinstance(names, str) else names
-    chosen = {}
-    for i, label in enumerate(labels):
-        array_name = label.partition("[")[0]
-        if wanted is None or label in wanted or array_name in wanted:
-            chosen[label] = draws[..., i]
-    if not chosen:
-        known = printable(", ".join(labels))
-        raise ValueError(f"No parameter is named {names!r}. There are: {known}.")
     if names is None:
-        return dict(list(chosen.items())[:_MAX_PANELS])
+        return {label: draws[..., i] for i, label in enumerate(labels[:_MAX_PANELS])}
+    chosen: dict[str, np.ndarray] = {}
+    for name in [names] if isinstance(names, str) else names:
+        own = [i for i, label in enumerate(labels) if name in (label, label.partition("[")[0])]
+        if not own:
+            known = printable(", ".join(labels))
+            raise ValueError(f"No parameter is named {name!r}. There are: {known}.")
+        chosen |= {labels[i]: draws[..., i] for i in own}
+    if not chosen:
+        raise ValueError("names must hold at least one parameter.")
     return chosen

@@ -105,7 +105,7 @@ def band(
         sizes = ", ".join(str(draws.shape[1]) for _, draws in curves)
         raise ValueError(f"x needs one entry for each of {sizes} values, not shape {places.shape}.")
     (ax,) = panels_for(1, axes, (6, 3.2))
-    are_categories = places.dtype.kind in "US"
+    are_categories = all(isinstance(place, str | bytes) for place in places)
     order = np.arange(len(places)) if are_categories else places.argsort(stable=True)
     legend = []
     for (label, _), (_, draws) in zip(named, curves, strict=True):
