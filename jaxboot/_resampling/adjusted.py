@@ -96,13 +96,24 @@ def _joined(control: Units, treatment: Units) -> Units:
     # Counts are frequencies, and weights are those times the sample weights.
     counts = xp.concatenate([own.counts for own in both])
     weights = xp.concatenate([own.weights for own in both])
+    is_present = None
+    if any(own.is_present is not None for own in both):
+        is_present = xp.concatenate([_present_entries(own) for own in both])
+    (low, high), (other_low, other_high) = control.limits, treatment.limits
     return control._replace(
+        limits=(xp.minimum(low, other_low), xp.maximum(high, other_high)),
+        is_present=is_present,
         sizes=None if control.sizes is treatment.sizes is None else xp.concatenate(sizes),
         numerators=xp.concatenate([own.numerators for own in both]),
         denominators=denominators,
         covariates=xp.concatenate([own.covariates for own in both]),
         options=DesignOptions(frequencies=counts, sample_weights=weights / xp.maximum(counts, 1)),
     )
+
+
+def _present_entries(units: Units) -> AnyArray:
+    """Tell for each unit and metric whether it has a value, even if all of them do."""
+    return np.ones(units.numerators.shape, bool) if units.is_present is None else units.is_present
 
 
 def _means(draws: Draws, num_groups: int) -> AnyArray:
@@ -145,12 +156,12 @@ def draws_of_groups(fit: Adjustment, draws: Draws, groups: Groups, name: str) ->
     """
     values = adjustment.regression_adjusted(fit, _means(draws, len(groups.keys)))
     if draws.samples[0].design.is_stack:  # one sample holds all the groups
-        estimates = [values[0]]
+        spans = [slice(None)]
     else:  # each group that is present has a sample of its own
-        estimates = [values[0, number] for number in np.flatnonzero(groups.num_samples)]
+        spans = [slice(number, number + 1) for number in np.flatnonzero(groups.num_samples)]
     samples = (
-        adjustment.of_metrics(fit, sample, estimate)
-        for sample, estimate in zip(draws.samples, estimates, strict=True)
+        adjustment.of_metrics(fit, sample, span, values[0])
+        for sample, span in zip(draws.samples, spans, strict=True)
     )
     # A flat row holds the metrics of one group after those of another.
     layout = Stacked(draws.layout.structure, (fit.shape,), len(groups.keys))
@@ -169,6 +180,6 @@ def draws_of_pair(fit: Adjustment, both: list[Draws], name: str) -> list[Draws]:
     layout = Layout(both[0].layout.structure, (fit.shape,))
     adjusted = []
     for i, own in enumerate(both):
-        sample = adjustment.of_metrics(fit, own.samples[0], values[0, i])
+        sample = adjustment.of_metrics(fit, own.samples[0], slice(i, i + 1), values[0])
         adjusted.append(_with_values(own._replace(samples=(sample,)), values[:, i], name, layout))
     return adjusted

@@ -203,3 +203,21 @@ def test_an_arm_with_no_events_is_no_surer_than_without_covariates(usual):
         jb.compare(0, *clicks, covariates=(x[:2000], x[2000:])),
     )
     np.testing.assert_allclose(adjusted.interval(), plain.interval(), atol=0.002)
+
+
+def test_an_adjusted_rate_of_clusters_stays_a_rate():
+    x = np.append(np.linspace(-1, 1, 100), np.linspace(-1, 0, 100))
+    y, arms = np.concatenate([x[:100] > 0, [0], np.ones(99)]), np.arange(200) // 100
+    result = jb.bootstrap(0, y, by=arms, covariates=x, clusters=np.arange(200))
+    assert result.estimate[1] == pytest.approx(0.99)
+    assert result.interval().high[1] <= 1
+
+
+@pytest.mark.parametrize(("clusters", "expected"), [(None, 40), (np.arange(200) // 4, 10)])
+def test_the_report_counts_only_the_units_with_an_outcome(clusters, expected):
+    x, y, arms = X[:200, 0], Y[:200, 0].copy(), np.arange(200) // 100
+    y[:60] = np.nan
+    result = jb.bootstrap(0, y, by=arms, covariates=x, clusters=clusters, nan_policy="omit")
+    assert result.against(0).summary()["n_control"] == expected
+    pair = jb.compare(0, y[:100], y[100:], covariates=(x[:100], x[100:]), nan_policy="omit")
+    assert (pair.summary()["n_control"], pair.summary()["n_treatment"]) == (40, 100)

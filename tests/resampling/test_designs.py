@@ -7,6 +7,7 @@ from scipy import stats
 from support import assert_law, assert_mean, assert_same_law, assert_standard_error
 
 import jaxboot as jb
+from jaxboot._resampling.infer.survey import influence_and_traits
 
 both = pytest.mark.parametrize("resample", [jb.bootstrap, jb.bayesian_bootstrap])
 RNG = np.random.default_rng(0)
@@ -259,3 +260,17 @@ def test_a_survey_total_has_the_linearised_variance(resample):
     assert_standard_error(result, np.sqrt(4 * totals.var(1, ddof=1).sum()))
     halves = resample(0, y, jb.stats.total, 9, by=cluster < 20, sample_weights=weights)
     np.testing.assert_allclose(halves.estimate, [totals[5:].sum(), totals[:5].sum()])
+
+
+@pytest.mark.parametrize("statistic", [jb.stats.auc, jb.stats.correlation])
+def test_rows_with_no_weight_leave_the_influence_of_the_rest_as_it_is(statistic):
+    labels, scores = np.arange(100) % 2, np.random.default_rng(0).normal(size=100)
+    weights = 1.0 * (np.arange(100) < 12)
+    with_zeros = jb.bootstrap(0, (labels, scores), statistic, 200, sample_weights=weights)
+    alone = jb.bootstrap(0, (labels[:12], scores[:12]), statistic, 200)
+    sizes = [
+        influence_and_traits(result._samples, result._layout, np)[0].size
+        for result in (with_zeros, alone)
+    ]
+    # The jackknife's values are centred on their mean, in which the weightless rows have a part.
+    np.testing.assert_allclose(*sizes, 1e-3)

@@ -1,6 +1,7 @@
 from functools import partial
 from itertools import pairwise
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -191,3 +192,31 @@ def test_a_classical_total_with_gaps_holds_the_number_of_rows_fixed():
     accumulator = jb.Accumulator(jb.stats.total, 5000, bayesian=False, nan_policy="omit")
     result = accumulator.result(streamed(accumulator, (x,)))
     assert_standard_error(result, np.nan_to_num(x).std(0) * 700**0.5)
+
+
+@pytest.mark.parametrize("effect", ["difference", "lift"])
+def test_streamed_groups_that_share_their_ids_are_compared_as_pairs(effect):
+    rng, users, arms = np.random.default_rng(0), np.arange(400) // 2, np.arange(400) % 2
+    y = rng.normal(100, 10, 200)[users] + rng.normal(0.1 * arms, 0.1)
+    expected = jb.bayesian_bootstrap(0, y, by=arms, clusters=users).against(0, effect=effect)
+    accumulator = jb.Accumulator(num_resamples=10_000)
+    result = accumulator.result(accumulator.update(accumulator.init(0), y, ids=users, by=arms))
+
+    def interval(result):
+        return result.against(0, effect=effect).interval()
+
+    for found in interval(result), jax.jit(interval)(result):
+        np.testing.assert_allclose(
+            found, expected.interval(), atol=0.2 * expected.standard_error[0]
+        )
+
+
+def test_a_streamed_metric_of_one_row_is_nan_and_cannot_win():
+    table, arms = np.random.default_rng(0).normal(size=(300, 2)), np.arange(300) // 100
+    table[200:, 1] = np.nan
+    table[200, 1] = 9
+    accumulator = jb.Accumulator(nan_policy="omit")
+    with pytest.warns(jb.ReliabilityWarning, match="a column has under 2 rows.*NaN: 2"):
+        result = accumulator.result(accumulator.update(accumulator.init(0), table, by=arms))
+    np.testing.assert_array_equal(np.isnan(result.estimate), [[0, 0], [0, 0], [0, 1]])
+    assert result.best().probability[:2, 1].sum() == pytest.approx(1)

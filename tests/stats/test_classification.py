@@ -151,3 +151,26 @@ def test_one_model_s_gaps_cost_no_other_its_rows(count):
 def test_text_with_no_average_is_told_of_it():
     with pytest.raises(TypeError, match="average="):
         jb.bootstrap(0, (["a", "b"], ["a", "a"]), jb.stats.f1)
+
+
+def test_a_chunk_whose_labels_became_numbers_is_refused():
+    accumulator = jb.Accumulator(partial(jb.stats.f1, average="micro", classes=["1", "2", "other"]))
+    with pytest.raises(ValueError, match="write numbers in two ways"):
+        accumulator.update(accumulator.init(0), ([1, 2], [2, 1]))
+
+
+def test_models_of_very_many_classes_each_omit_their_own_gaps():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(60, size=3000)
+    models = np.where(rng.random((3000, 2)) < 0.8, labels[:, None], 7.0)
+    models[:1000, 0] = np.nan
+    macro = partial(jb.stats.f1, average="macro")
+    result = jb.bootstrap(0, (labels, models), macro, 2000, nan_policy="omit")
+    assert not result._samples[0].statistic._runs_as_sums(*result._samples[0].data)
+    for i, first in enumerate([1000, 0]):
+        own = labels[first:], models[first:, i]
+        assert result.estimate[i] == pytest.approx(metrics.f1_score(*own, average="macro"))
+        alone = jb.bootstrap(0, own, macro, 2000)
+        np.testing.assert_allclose(
+            np.array(result.interval())[:, i], alone.interval(), atol=0.4 * alone.standard_error
+        )

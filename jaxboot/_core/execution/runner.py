@@ -108,8 +108,9 @@ class Runner:
         """Advance all the lanes from step 0, and yield them at each of the rising ``stops``.
 
         ``advance(lane, first, last)`` returns a lane after the steps from ``first`` to ``last -
-        1``. The first span is one step, and each later one is sized by the speed of the one before.
-        The stops are where the caller has work of its own, such as recording the totals so far.
+        1``. On one host the first span is one step, and each later one is sized by the speed of the
+        one before. The stops are where the caller has work of its own, such as recording the totals
+        so far.
         """
         # Several hosts must all make the same calls, so they cannot go by their own clocks.
         is_timed = jax.process_count() == 1

@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxboot._core.inputs.arrays import as_numbers, is_missing
 from jaxboot._core.inputs.columns import column_names, split_columns
-from jaxboot._core.inputs.labels import check_exact, distinct_objects, read_labels
+from jaxboot._core.inputs.labels import check_exact, distinct_objects, read_labels, spellings_of
 from jaxboot._core.inputs.options import whole_number
 from jaxboot._core.types import AnyArray, Data, is_traced
 
@@ -139,6 +139,11 @@ def _checked_classes(found: set[Any], classes: Any) -> list[Hashable]:
     if classes is None:
         return [int(x) if isinstance(x, float) else x for x in sorted(found)]
     listed = listed_classes(classes)
+    if len(spellings_of([*found, *listed])) > 1:
+        raise ValueError(
+            "The labels and classes= write numbers in two ways, such as 7 and '7', which would not "
+            "match. Give them all as integers, or all as strings."
+        )
     if np.ndim(classes) == 0 and (others := found - set(listed)):
         raise ValueError(
             f"With classes={classes}, labels run from 0 to {classes - 1}, and not {min(others)!r}."

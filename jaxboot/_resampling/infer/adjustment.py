@@ -26,7 +26,15 @@ import numpy as np
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.inputs.options import check_size
 from jaxboot._core.tree import table_of
-from jaxboot._core.types import FLOAT64, AnyArray, Numbers, Shape, namespace, traced_float
+from jaxboot._core.types import (
+    FLOAT64,
+    AnyArray,
+    Numbers,
+    OptionalArray,
+    Shape,
+    namespace,
+    traced_float,
+)
 from jaxboot._resampling.infer.profile import safe_divide
 from jaxboot._resampling.sample.covariates import Units
 from jaxboot._resampling.sample.sample import Sample
@@ -48,6 +56,7 @@ class Adjustment(NamedTuple):
     slopes: AnyArray  # (contest, covariate, metric)
     applies: AnyArray  # (group, metric): whether it is adjusted at all
     limits: tuple[AnyArray, AnyArray]  # the range of each metric, which its residuals do not show
+    num_present: OptionalArray  # (group, metric): the units with a value, if any lacks one
     widths: tuple[int, ...]  # the number of columns in each of the table's parts
     shape: Shape  # of the metrics
 
@@ -144,11 +153,10 @@ def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustmen
         covariate[:, None] * slopes[by_contest.of_unit, i]
         for i, covariate in enumerate(covariates.T)
     )
-    limits = _range_of_metrics(units, xp)
     # A group that has seen no event stays as it is, so that its interval allows for that.
     applies = by_group.means(xp.abs(unadjusted)) > 0
     applies &= _has_enough_units(units, by_group, contests)[:, None]
-    applies &= _stays_in_range(units, by_group, predicted, limits[1])
+    applies &= _stays_in_range(units, by_group, predicted, units.limits[1])
     numerators = units.numerators - mean_denominators * predicted * applies[groups]
 
     rows, columns = np.triu_indices(num_covariates)
@@ -164,7 +172,8 @@ def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustmen
         sizes=by_group.sizes(),
         slopes=slopes,
         applies=applies,
-        limits=limits,
+        limits=units.limits,
+        num_present=_num_present(units, by_group),
         widths=tuple(math.prod(part.shape[1:]) for part in parts),
         shape=units.shape,
     )
@@ -227,20 +236,15 @@ def _standardized(
     return centred * scales[by_contest.of_unit], within * scales[by_contest.of_unit]
 
 
-def _range_of_metrics(units: Units, xp: ModuleType) -> tuple[AnyArray, AnyArray]:
-    """Return the least and the greatest value that each metric can have before adjustment.
+def _num_present(units: Units, by_group: _Partition) -> OptionalArray:
+    """Count the units that have each metric, as (group, metric), unless no value is missing.
 
-    Adjusted data no longer shows that a rate lies between 0 and 1, so the range is kept for the
-    intervals. Both ends have the shape of the metrics.
+    The table to resample does not show the gaps, so the report takes its counts from here.
     """
-    if units.denominators is None:
-        # ``range_of`` infers the bounds from the values, such as 0 and 1 for a column of 0/1.
-        ends = mean.range_of(units.numerators)
-    else:
-        ends = ratio.range_of(units.numerators, units.denominators)
-    num_metrics = units.numerators.shape[1]
-    low, high = (xp.broadcast_to(end, num_metrics).reshape(units.shape) for end in ends)
-    return low, high
+    if units.is_present is None:
+        return None
+    counts = units.counts * (by_group.weights > 0)
+    return group_sums(counts[:, None] * units.is_present, by_group.of_unit, by_group.num_sets)
 
 
 @np.errstate(all="ignore")
@@ -296,14 +300,14 @@ def _contest_means(adjustment: Adjustment, values: AnyArray, xp: ModuleType) -> 
     return xp.moveaxis(contest_means[contests], 0, 1)
 
 
-def of_metrics(adjustment: Adjustment, sample: Sample, estimate: AnyArray) -> Sample:
-    """Turn a sample of the whole table into one of the adjusted metrics, with this ``estimate``.
+def of_metrics(adjustment: Adjustment, sample: Sample, groups: slice, values: AnyArray) -> Sample:
+    """Turn a sample of the whole table into one of the adjusted metrics of some ``groups``.
 
     A ``Sample`` is the data and the statistic that a result keeps. Intervals go back to it for
     influence values, which say how much each unit moves the statistic, and must be those of the
     metrics. The table's numerators have the fitted slopes taken out already, so they become the
     data. Any record of the table's ties is dropped. The sample also notes the number of covariates,
-    and in ``limits`` the metrics' range.
+    and in ``limits`` the metrics' range. ``values`` holds all groups' estimates.
     """
     numerators, denominators, covariates, *_ = adjustment.parts(sample.data[0])
     data = [numerators.reshape(-1, *adjustment.shape)]
@@ -315,10 +319,11 @@ def of_metrics(adjustment: Adjustment, sample: Sample, estimate: AnyArray) -> Sa
     return sample._replace(
         data=tuple(data),
         statistic=ratio if denominators.size else mean,
-        estimate=estimate.ravel().astype(sample.estimate.dtype),
+        estimate=values[groups].ravel().astype(sample.estimate.dtype),
         ties=None,
         num_covariates=covariates.shape[1],
         limits=adjustment.limits,
+        num_present=None if adjustment.num_present is None else adjustment.num_present[groups],
     )
 
 

@@ -103,9 +103,9 @@ def combined_draws(
 ) -> tuple[AnyArray, Tails]:
     """Return an effect's draws and tails, from arms' draws that need no more calibration.
 
-    Those of quantiles are such, as they come from the exact law of the order statistics. The effect
-    has the lesser of its two arms' degrees of freedom. Where both arms' draws are infinite, it may
-    be anything in its range.
+    Those of quantiles are such, as they come from the exact law of the order statistics. So are
+    those of a nonlinear ``map``. The effect has the lesser of its two arms' degrees of freedom.
+    Where both arms' draws are infinite, it may be anything in its range.
     """
     xp = namespace(both, draws)
     sides = [draws.T[entries].T for entries in pairs]  # the control's draws, and the treatment's

@@ -86,7 +86,7 @@ class Influence(NamedTuple):
         return self.cubes_above - self.cubes_below
 
 
-def among_informative(influence: Influence, num_informative: Numbers) -> Influence:
+def among_informative(influence: Influence, num_informative: Numbers, sample: Sample) -> Influence:
     """Count only the units that bear on each entry, such as the positives of a recall.
 
     The other units say nothing of the entry, so to count them would make calibration take a small
@@ -95,9 +95,20 @@ def among_informative(influence: Influence, num_informative: Numbers) -> Influen
     xp = namespace(influence, num_informative)
     count = xp.maximum(xp.minimum(influence.count, num_informative), 1)
     df = xp.maximum(influence.df - influence.count + count, 1)
+    if _is_differentiated(sample):
+        return influence._replace(count=count, df=df)
     # The jackknife's factor of (n - 1) / n must be of those units too.
     factor = (1 - 1 / xp.maximum(count, 2)) / (1 - 1 / xp.maximum(influence.count, 2))
     return influence._replace(size=influence.size * factor, count=count, df=df)
+
+
+def _is_differentiated(sample: Sample) -> bool:
+    """Tell whether the values come from the statistic's own influence function, not the jackknife.
+
+    A function of weighted sums is jackknifed even if it has one, since that is as cheap.
+    """
+    statistic = sample.statistic
+    return statistic._has_influence and not statistic._runs_as_sums(*sample.data)
 
 
 def influence_of(sample: Sample) -> Influence:
@@ -277,7 +288,7 @@ def _values_of(sample: Sample) -> tuple[Sample, _Values]:
     most_sets = scheme.size if fuses or statistic._has_influence else MAX_EXACT_EVALUATIONS
     # These are the units to leave out together, as (set, member), in about so many sets at most.
     left_out = scheme._jackknife_groups(most_sets, plan.mode.xp)
-    if not fuses and statistic._has_influence:
+    if _is_differentiated(sample):
         return sample, _by_influence_function(sample, plan, left_out)
     return sample, _by_jackknife(sample, plan, left_out, fuses)
 

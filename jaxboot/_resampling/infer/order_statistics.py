@@ -157,7 +157,8 @@ def _effective_count(
     # This jackknifes the marks' mean, and ``size`` is its standard error under the design. The
     # count and df are then cut to the units that have a value and some weight.
     influence = influence_of(of_marks._replace(estimate=mean_mark))
-    influence = among_informative(influence, xp.resize(num_informative(sample), total.shape))
+    informative = xp.resize(num_informative(sample), total.shape)
+    influence = among_informative(influence, informative, of_marks)
     count = xp.where(influence.size > 0, safe_divide(variance, influence.size**2), influence.count)
     return no_gradient(xp.clip(count, 1, total)), influence.df
 

@@ -71,7 +71,7 @@ class Profile(NamedTuple):
     below: AnyArray
     dispersion: AnyArray  # of the units on the longer side: 0 if all are of one size, and under 1
     event: AnyArray  # the mean size of those units
-    stretch: AnyArray  # of that side of the draws, if one unit were all of the spread
+    stretch: AnyArray  # the most by which calibration may lengthen that side of the draws
     correction: AnyArray  # the influence values' standard error, over the replicates'
     is_binomial: AnyArray  # whether it is a proportion, each of whose units is one outcome
     unit_share: AnyArray  # one unit's share of the whole weight
@@ -215,11 +215,12 @@ def _correction_of_error(spread: AnyArray, error: AnyArray, concentration: AnyAr
 
 
 def _dispersion_and_stretch(influence: Influence) -> tuple[AnyArray, AnyArray]:
-    """Return how much the long side's units differ in size, and how much to stretch that side.
+    """Return how much the long side's units differ in size, and the most that it may stretch.
 
     With Sk for the sum of the k-th powers of their sizes, the dispersion is 1 - S2**2 / (S1 S3),
     and their effective number is S1**2 / S2. A sample with few or very unequal units on that side
-    has probably missed larger ones, and the stretch lengthens its interval for them.
+    has probably missed larger ones, and the stretch lengthens its interval for them. Calibration
+    applies a share of it, which grows with the sample's asymmetry and is 0 if there is none.
     """
     xp = namespace(influence)
     # This compares S3 / S2 of the two sides, without dividing.

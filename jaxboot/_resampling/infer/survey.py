@@ -58,11 +58,11 @@ def influence_and_traits(
         found = [_of_sample(sample) for sample in samples]
     influences = []
     traits = []
-    for influence, declared in found:
+    for sample, (influence, declared) in zip(samples, found, strict=True):
         own = Traits._make(flat(field) for field in declared)
         # Only the units that bear on an entry, such as those that have its value, are counted for
         # it.
-        influences.append(among_informative(influence, own.num_informative))
+        influences.append(among_informative(influence, own.num_informative, sample))
         traits.append(own)
     if len(samples) == 1:
         return influences[0], traits[0]
@@ -74,7 +74,7 @@ def influence_and_traits(
     joined = traits[0]._replace(unit=larger_unit, most_df=fewer_df)
     if are_linked(samples):
         # The joint influence counts the fewer of the two samples' informative units.
-        return among_informative(influences[0], traits[1].num_informative), joined
+        return among_informative(influences[0], traits[1].num_informative, samples[1]), joined
     # The units of independent samples are summarised together, with Satterthwaite's df.
     return pooled_influence(*influences), joined
 

@@ -47,6 +47,8 @@ from jaxboot._resampling.result.sides import sides_of
 from jaxboot._resampling.sample.groups import Groups, Key, Stacked, pairs_against
 from jaxboot._resampling.sample.sample import Derived, Sample
 
+_SURE_CORRELATION = 5  # standard errors, which independent groups pass once in a million times
+
 
 class Pair(NamedTuple):
     """The numbers of two groups, or of two columns. A group may lack its control."""
@@ -205,15 +207,15 @@ def _of_groups(
         contrast = contrast._replace(_streamed=_streamed_effect(result, mode, arms))
     # Two samples are linked if they may share clusters, and so are not independent.
     is_paired = any(are_linked(couple) for couple in couples)
+    difference = partial(_of_groups, result, pairs, "difference", keys, reference)
     if is_paired:
         couples = [_with_slopes(couple, effect) for couple in couples]
-        difference = partial(_of_groups, result, pairs, "difference", keys, reference)
         contrast = contrast._replace(
             _inherited=_inherited(result, effect, arms.entries, difference)
         )
     # These effects are NaN, since a side could not be resampled or has no data in that column.
     lacking = np.flatnonzero(result._is_absent[arms.entries].any(0))
-    return contrast._replace(
+    contrast = contrast._replace(
         _sides=_sides_of_arms(arms, has_control),
         _samples=tuple(sample for couple in couples for sample in couple),
         _layout=Stacked(result._layout.structure, result._layout.shapes, len(pairs)),
@@ -228,6 +230,34 @@ def _of_groups(
             are_linked=is_paired,
         ),
     )
+    if result._streamed is None:
+        return contrast
+    share_ids = _move_together(*(replicates[:, side] for side in sides)).ravel()
+    if mode.eager and not share_ids.any():
+        return contrast
+    paired = contrast._replace(
+        _arms=None, _inherited=_inherited(result, effect, arms.entries, difference)
+    )
+    draws, tails = calibration_of(paired)
+    return contrast._replace(_inherited=Inherited(draws, tails, share_ids, is_curved=share_ids))
+
+
+def _move_together(control: AnyArray, treatment: AnyArray) -> AnyArray:
+    """Tell for each entry whether two groups' replicates, along the first axis, are correlated.
+
+    Streamed groups that share ids are paired, but the ids are gone, and only this shows it. The
+    correlation of independent groups has a standard error of one over the root of the number of
+    resamples. One that is too small to detect so makes no difference to the interval.
+    """
+    xp = namespace(control, treatment)
+    is_finite = xp.isfinite(control) & xp.isfinite(treatment)
+    scores = []
+    for side in control, treatment:
+        values = xp.where(is_finite, side, 0)
+        deviations = is_finite * (values - values.sum(0) / is_finite.sum(0))
+        scores.append(deviations / deviations.std(0))
+    correlation = (scores[0] * scores[1]).mean(0)
+    return abs(correlation) > _SURE_CORRELATION / len(control) ** 0.5
 
 
 def _couples(arms: Arms, is_whole: np.ndarray) -> list[list[Sample]]:

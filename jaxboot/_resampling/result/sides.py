@@ -66,6 +66,12 @@ def _num_units(sample: Sample) -> AnyArray:
     metric. The design's scheme is what draws the units. A contrast may use one sample of all the
     groups for both its sides, and ``chosen`` then numbers the groups of this side.
     """
+    counts = _counted_in_the_data(sample) if sample.num_present is None else sample.num_present
+    return counts if sample.chosen is None else counts[np.array(sample.chosen)]
+
+
+def _counted_in_the_data(sample: Sample) -> AnyArray:
+    """Count the units of all a sample's groups. Data with covariates taken out hides its gaps."""
     design = sample.design
     scheme = design.scheme
     # A trace keeps its empty clusters as padding, which ``is_real_unit`` knows by their stratum.
@@ -77,5 +83,4 @@ def _num_units(sample: Sample) -> AnyArray:
     present = sample._replace(statistic=by_metric(mean) if has_gaps else mean).informative_units()
     if present is not None:  # None means that every unit has weight and a value
         units = units * present
-    counts = group_sums(units, design.group_of_unit, design.num_groups)
-    return counts if sample.chosen is None else counts[np.array(sample.chosen)]
+    return group_sums(units, design.group_of_unit, design.num_groups)

@@ -46,6 +46,9 @@ class Units(NamedTuple):
     shape: Shape  # of the metrics
     name: str  # of the statistic
     source: Source  # what the result must know of the user's data, such as its column names
+    # The least and the greatest value of each metric, which totals and residuals no longer show.
+    limits: tuple[AnyArray, AnyArray]
+    is_present: OptionalArray  # (unit, metric), unless no value is missing
     # For clusters, the weight of the rows behind each covariate's mean. Rows have none.
     sizes: OptionalArray = None
 
@@ -107,8 +110,10 @@ def read_units(
     # One column of denominators may serve many metrics.
     columns: list[Any] = [as_float(array) for array in broadcastable(*arrays)]
     num_omitted: Any = np.zeros(shape, int) if omits and shape else 0
+    is_present = None
     if keep is not None:
         present = present_entries(columns)
+        is_present = xp.broadcast_to(present, (size, *shape)).reshape(size, -1)
         if len(columns) == 1:  # a mean is a ratio whose denominators are 1
             columns.append(1.0)
         columns = [xp.where(present, column, 0) for column in columns]
@@ -121,7 +126,21 @@ def read_units(
         denominators = table_of([divisors])
     table = _read_covariates(parts, size, omits, options)
     source = source._replace(num_omitted=num_omitted)
-    return Units(numerators, denominators, table, options, shape, chosen.name, source)
+    # ``range_of`` infers the limits from the values, such as 0 and 1 for a column of 0/1.
+    tables: list[Any] = [numerators] if chosen == mean else [numerators, denominators]
+    ends = chosen.range_of(*tables)
+    low, high = (xp.broadcast_to(end, numerators.shape[1]).reshape(shape) for end in ends)
+    return Units(
+        numerators,
+        denominators,
+        table,
+        options,
+        shape,
+        chosen.name,
+        source,
+        (low, high),
+        is_present,
+    )
 
 
 def _read_covariates(
@@ -206,6 +225,7 @@ def by_cluster(units: Units, groups: AnyArray) -> tuple[Units, AnyArray]:
         numerators=totals(units.numerators)[occupied],
         denominators=denominators[occupied],
         covariates=covariates[occupied],
+        is_present=None if units.is_present is None else totals(units.is_present)[occupied] > 0,
         sizes=known_sizes[occupied],
         options=options,
     )

@@ -66,7 +66,9 @@ from jaxboot._resampling.sample.missing import (
 from jaxboot._resampling.sample.sketch import sketch_groups
 from jaxboot.random import Key, stream_of, substream
 from jaxboot.stats import (
+    ByMetric,
     Frame,
+    Moment,
     OriginalArguments,
     Statistic,
     UserStatistic,
@@ -122,6 +124,7 @@ class Sample(Tree):
     link: int | None = static(default=None)  # equal in groups that share clusters and draws
     num_covariates: int = 0  # how many have been regressed out of its data
     limits: tuple[AnyArray, AnyArray] | None = None  # the data's range before that regression
+    num_present: OptionalArray = None  # its units with a value, as (group, metric), if it hid gaps
     # Filled in once it has been drawn from.
     is_pooled: bool = False  # whether units that tie were drawn together
     ties: Ties | None = None  # if those are clusters, whose rows all stay in the data
@@ -454,8 +457,14 @@ def _with_gaps_weighed_out(rows: Rows, is_one_group: bool) -> Rows:
         lacking = ~weights.any(0)
         if lacking.all() or (lacking.any() and not is_one_group):
             raise too_few_rows(rows.name, lacking, source.column_names)
-        arguments = (*map(with_gaps_filled, arguments), weights)
-        statistic = by_metric(statistic)
+        arguments = tuple(map(with_gaps_filled, arguments))
+        if isinstance(statistic, Moment) and not statistic._runs_as_sums(*arguments):
+            # Its table of terms would be too large, so each metric is evaluated on its own.
+            arguments = tuple(namespace(arguments).broadcast_arrays(*broadcastable(*arguments)))
+            statistic = ByMetric(statistic)
+        else:
+            statistic = by_metric(statistic)
+        arguments = (*arguments, weights)
         source = source._replace(lacking=lacking)
     source = source._replace(num_omitted=source.num_omitted + (num_gaps if num_gaps.ndim else 0))
     return rows._replace(statistic=statistic, arguments=arguments, source=source)

@@ -16,7 +16,7 @@ import numpy as np
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.wide import run_wide
 from jaxboot._core.tree import Layout
-from jaxboot._core.types import FLOAT64, PyTree, default_float, namespace
+from jaxboot._core.types import FLOAT64, AnyArray, PyTree, default_float, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.result.building import make_result
 from jaxboot._resampling.result.contents import Streamed
@@ -34,10 +34,10 @@ def result_of(
 ) -> Result:
     """Return the bootstrap of all the rows that ``state`` has seen.
 
-    A group with under two rows is NaN. A state with a fault is refused or, under a trace, is all
-    NaN. ``omits`` says whether ``nan_policy`` is ``"omit"``. This ends both ``Accumulator.result``
-    and the bootstrap of sharded rows. ``mode`` says whether the call is eager or traced, and on
-    which device and in which float type it answers.
+    A group or a metric with under two rows is NaN. A state with a fault is refused or, under a
+    trace, is all NaN. ``omits`` says whether ``nan_policy`` is ``"omit"``. This ends both
+    ``Accumulator.result`` and the bootstrap of sharded rows. ``mode`` says whether the call is
+    eager or traced, and on which device and in which float type it answers.
 
     The state's ``_part`` holds the sums, its ``schema`` describes the columns and groups, and its
     ledger, ``seen``, records the rows and any faults.
@@ -68,6 +68,16 @@ def result_of(
         if not has_enough_rows.all():
             which = groups.listed((~has_enough_rows).tolist())
             warnings = (f"These groups have under 2 rows, and are NaN: {which}.",)
+        if mode.eager:
+            lacks_metric = (streamed.num_rows < 2) & has_enough_rows[:, None]
+            lacking = np.flatnonzero(_by_entry(lacks_metric, values.estimate))
+            groups = groups._replace(lacking=tuple(lacking.tolist()))
+            if lacks_metric.any():
+                which = groups.listed(lacks_metric.any(1).tolist())
+                warnings += (
+                    "In these groups a column has under 2 rows once missing values are omitted, "
+                    f"and is NaN: {which}.",
+                )
     if omits and statistic.columnwise:  # each column reports its own count
         num_omitted = num_omitted + np.zeros(metric_shape(schema.example), np.int32)
     if mode.eager and not num_omitted.ndim:
@@ -79,6 +89,11 @@ def result_of(
     draws = Draws(mode, (), statistic.name, layout, origin, estimate, replicates)
     source = Source(schema.column_names, mode.home, mode.dtype or dtype, num_omitted, warnings)
     return make_result(draws, source, bayesian, state.stream, groups, streamed)
+
+
+def _by_entry(flags: AnyArray, estimate: AnyArray) -> AnyArray:
+    """Spread flags with axes (group, metric) over the estimate, whose last axes are the metrics."""
+    return namespace(flags).tile(flags, estimate.size // flags.size).reshape(estimate.shape)
 
 
 def _finished(statistic: Moment, state: Accumulated, bayesian: bool, dtype: np.dtype) -> PyTree:
@@ -100,12 +115,10 @@ def _finished(statistic: Moment, state: Accumulated, bayesian: bool, dtype: np.d
     moment = schema.moment(statistic)
     shapes = schema.term_shapes(statistic)
     origin, estimate, replicates = partial_sums.finish(moment, shapes, part, bayesian)
-    rows_in_group = part.sums[0, :, -1]
-    is_sound = (rows_in_group > 1) & ~seen.faults.any()
-    is_sound = is_sound.reshape(-1, *[1] * (estimate.ndim - 1))
+    totals = partial_sums.totals_of(moment, shapes, part.sums)
+    is_sound = _by_entry(totals[0] > 1, estimate) & ~seen.faults.any()
     values = Values(origin, *(xp.where(is_sound, x, np.nan) for x in (estimate, replicates)))
 
-    totals = partial_sums.totals_of(moment, shapes, part.sums)
     units = partial_sums.num_units(totals, seen.has_ids)
     traits = partial_sums.traits_of(statistic, schema.example, values, units)
     if dtype != FLOAT64:  # measured from the estimate, the replicates keep their digits
