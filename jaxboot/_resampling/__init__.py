@@ -1,4 +1,4 @@
-"""The bootstrap, in four steps: sample, plan, engine, report."""
+"""The bootstrap, in three steps: sample, draw and result."""
 
 from jaxboot._resampling.api import bayesian_bootstrap, bootstrap, compare
 from jaxboot._resampling.draw.adapting import adapt_statistic

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from scipy import integrate, stats
 from support import Z, assert_mean
@@ -144,9 +145,19 @@ def test_a_frame_that_became_an_array_is_named_as_the_cause():
 def test_a_resumed_run_sees_data_that_was_changed_in_place():
     density, y = jb.on_host(lambda mean, y: -np.sum((y - mean) ** 2) / 2), np.zeros(4)
     before = jb.metropolis(0, density, 0.0, (y,))
+    assert jax.device_put(before).extend(10).samples.shape == (32, 510)
     y += 3
     with pytest.raises(ValueError, match="has changed since"):
         before.extend(10)
     with warnings.catch_warnings(action="ignore", category=jb.ReliabilityWarning):
         after = jb.metropolis(0, density, args=(y,), resume=before)
     assert_mean(after.samples[:, -1], 3)
+
+
+def test_a_lazy_frame_reaches_a_density_on_the_host_as_it_is():
+    def density(means, frame):
+        return -((means - frame.collect()["y"].mean()) ** 2) / 2
+
+    frame = pl.LazyFrame({"y": [1.0, 3.0]})
+    chains = jb.metropolis(0, jb.on_host(density, vectorized=True), 0.0, (frame,))
+    assert_mean(chains.samples.mean(1), 2)

@@ -218,6 +218,7 @@ def test_the_report_counts_only_the_units_with_an_outcome(clusters, expected):
     x, y, arms = X[:200, 0], Y[:200, 0].copy(), np.arange(200) // 100
     y[:60] = np.nan
     result = jb.bootstrap(0, y, by=arms, covariates=x, clusters=clusters, nan_policy="omit")
-    assert result.against(0).summary()["n_control"] == expected
+    for each in result, result.map(lambda mean: 2 * mean):
+        assert each.against(0).summary()["n_control"] == expected
     pair = jb.compare(0, y[:100], y[100:], covariates=(x[:100], x[100:]), nan_policy="omit")
     assert (pair.summary()["n_control"], pair.summary()["n_treatment"]) == (40, 100)

@@ -86,20 +86,22 @@ class Function(Tree):
         ]
         return jax.tree.unflatten(self.structure, leaves)
 
+    @np.errstate(over="ignore")
     def checksum(self) -> int:
         """Return a 32-bit checksum of the bound arrays and of the tables' numeric columns.
 
         It reveals a change of data where the function's own values cannot, since they are random.
+        The numbers are read as float32, to which JAX may narrow them without changing their sense.
         """
         arrays = [array for array in self.arrays if array is not None]
         for other in self.others:
-            if other is not None and is_table(other.value):
+            if other is not None and is_table(other.value) and hasattr(other.value, "__array__"):
                 arrays += map(read_column, split_columns(other.value))
         total = 0
         for array in arrays:
             dtype = getattr(array, "dtype", float)
-            if any(jax.dtypes.issubdtype(dtype, kind) for kind in (np.number, np.bool_)):
-                total = zlib.crc32(np.ma.filled(array, 0).tobytes(), total)
+            if any(jax.dtypes.issubdtype(dtype, kind) for kind in (np.floating, np.integer, bool)):
+                total = zlib.crc32(np.ma.filled(array, 0).astype(np.float32).tobytes(), total)
         return total
 
     def call_as_bound(self) -> PyTree:

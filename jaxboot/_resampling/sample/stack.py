@@ -207,6 +207,7 @@ def unstack(stack: Sample, is_wanted: np.ndarray) -> list[Sample | None]:
             estimate=estimates[place],
             ties=None,
             chosen=None,
+            num_present=None if stack.num_present is None else stack.num_present[number][None],
         )
 
     return [member(place) if wanted else None for place, wanted in enumerate(is_wanted)]

@@ -294,14 +294,15 @@ def pooled(states: tuple[State, ...], base: State | None) -> State:
         raise ValueError(
             f"These states learnt from other columns, or in another order: {features}."
         )
+    xp = np if is_on_host(terms) else jnp
     merged = states[0]._replace(
         feature_names=next(iter(features), None),
         _retired=Retired(name for state in terms for name in state._retired.in_order),
-        _num_decays=namespace(terms).asarray([state._num_decays for state in terms]).max(),
+        _num_decays=xp.asarray([state._num_decays for state in terms]).max(),
     )
     totals = [state._totals for state in terms]
     shared = [state._shared for state in terms if state._shared is not None]
-    if is_on_host(terms):
+    if xp is np:
         num_rejected = combine(np.asarray(state.num_rejected) for state in terms)
         merged = merged._replace(num_rejected=num_rejected)
         totals, shared = jax.device_get((totals, shared))

@@ -165,9 +165,9 @@ def is_same(density: Density, earlier: Density) -> bool:
     same, the chains keep their stored estimates, as pseudo-marginal sampling requires.
     """
     now, before = density.function, earlier.function
-    if is_traced(density, earlier):
+    if is_traced(now, before):
         return True
-    return now.frozen() == before.frozen() and not earlier.data_has_changed
+    return now.frozen() == before.frozen() and (is_traced(earlier) or not earlier.data_has_changed)
 
 
 def _fastest_form(function: UserFunction, args: tuple[Data, ...], space: Space) -> Density:
