@@ -122,7 +122,14 @@ def test_traced_calls(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check", ["under_a_mesh", "inside_shard_map", "with_global_settings"])
+@pytest.mark.parametrize(
+    "check",
+    [
+        pytest.param("under_a_mesh", marks=pytest.mark.exhaustive),
+        "inside_shard_map",
+        "with_global_settings",
+    ],
+)
 def test_two_devices(check):
     finish(start("core.test_settings", f"on_two_devices({check})"), timeout=900)
 

@@ -162,6 +162,7 @@ def check_memory():
 
 
 @slow
+@pytest.mark.exhaustive
 def test_memory_stays_flat_over_many_sizes():
     finish(start("resampling.test_sizes", "check_memory()"))
 
