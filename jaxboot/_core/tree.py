@@ -104,7 +104,8 @@ class Tree:
         input, and drops the cached values because they came from the old fields.
         """
         copy = object.__new__(type(self))
-        kept = {name: x for name, x in vars(self).items() if name not in self._cached}
+        attributes = vars(self).copy()  # another thread may be adding a cached property
+        kept = {name: x for name, x in attributes.items() if name not in self._cached}
         vars(copy).update(kept, **changes)
         return copy
 

@@ -181,3 +181,12 @@ def test_a_merged_state_remembers_that_any_shard_was_decayed():
     for shards in (fresh, decayed), (decayed, fresh):
         with pytest.raises(ValueError, match="decay"):
             policy.update(policy.merge(*shards), 0, 1, replaces=0.5)
+
+
+def test_a_late_reward_of_an_arm_that_left_and_returned_is_counted_as_rejected():
+    policy = Thompson(["a", "b"])
+    state = policy.update(policy.init(), ["a", "b"], 0)
+    for names in ["b"], ["a", "b"]:
+        policy, state = policy.with_arms(state, names)
+    state = policy.update(state, ["a", "b"], 1, replaces=0)
+    assert (state.num_rejected, state.counts.tolist()) == (1, [0, 1])

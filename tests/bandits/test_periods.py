@@ -187,3 +187,25 @@ def test_shards_of_a_base_merge_in_every_period_after_the_ring_is_full(monkeypat
         merged = POLICY.merge(*shards, merged, base=merged)  # the third shard is idle
         alone = counted(POLICY, alone, ARMS[:2], day, 2 * views, 2 * clicks)
     np.testing.assert_allclose(table(POLICY, merged), table(POLICY, alone), 1e-5)
+
+
+def test_the_period_of_an_ignored_row_may_be_anything():
+    expected = POLICY.update(STATE, 1, 1, replaces=0, period=0)
+    for padding in 99, np.nan:
+        options = {"replaces": 0, "where": [True, False], "period": [0, padding]}
+        found = POLICY.update(STATE, [1, 0], 1, **options)
+        np.testing.assert_array_equal(table(POLICY, found), table(POLICY, expected))
+
+
+def test_a_growing_catalogue_closes_its_oldest_periods():
+    policy = Thompson(["a", "b"], prior="flat")
+    state = policy.init()
+    for day in range(10):
+        state = counted(policy, state, ["a", "b"], day, VIEWS[:2] + 9000 * day, CLICKS[:2])
+    larger, grown = policy.with_arms(state, ["a", "b", *map(str, range(40_000))])
+    assert grown._periods.parts.nbytes < 5e6
+    with pytest.raises(ValueError, match="The period 5 is closed"):
+        larger.update(grown, "a", 0, period=5)
+    _, back = larger.with_arms(larger.update(grown, "a", 0, period=6), ["a", "b"])
+    (ours, _), (expected, error) = (log_ratio_and_error(policy, x) for x in (back, state))
+    assert abs(ours - expected) < 0.3 * error

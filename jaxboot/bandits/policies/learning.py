@@ -176,10 +176,11 @@ def _check_replaced(
     """Raise if the ``former`` rewards cannot be taken out of the sums.
 
     A *decay* multiplies the sums by a factor, to forget old rewards, and a *reset* is a decay of
-    some arms to 0. With neither so far, every arm must have views. After one, a reward's weight
-    depends on its age, which is unknown, so only the reward that weighs nothing can be replaced.
+    some arms to 0. With neither so far, and no arm retired, every arm must have views. After a
+    decay, a reward's weight depends on its age, which is unknown, so only the reward that weighs
+    nothing can be replaced.
     """
-    if not state._num_decays and not is_logged.all():
+    if not (state._num_decays or state._retired or is_logged.all()):
         raise ValueError(
             "replaces= is for rewards that were logged, but one of these arms has none."
         )

@@ -122,11 +122,11 @@ class Retired(frozenset[Name]):
     def after_change(self, old: Names, new: Names) -> "Retired":
         """Return the retired names once the arms go from ``old`` to ``new``.
 
-        Arms that leave are added, and any that return are dropped. The oldest are forgotten, so
-        that a catalogue which keeps changing does not grow the state without end.
+        Arms that leave are added. One that returns stays, since its former views are still gone.
+        The oldest are forgotten, so that a changing catalogue does not grow the state without end.
         """
         leaving = [name for name in old.all if name not in new.places]
-        earlier = [name for name in self.in_order if name not in new.places]
+        earlier = [name for name in self.in_order if name in new.places or name not in old.places]
         room = max(_RETIRED_AN_ARM * len(new), _LEAST_RETIRED)
         return Retired(earlier[-room:] + leaving)
 

@@ -138,17 +138,44 @@ def merge_periods(
             "compared within it. Merge the shards in every period, or use longer periods."
         )
 
-    # Start from the past alone, and record each open period as if it had just been learnt.
     num_open = max(_num_open(policy, ring) for _, ring in rings)
+    return _with_new_ring(policy, pooled, num_open, closed, adjustment, open_sums)
+
+
+def with_room_for(policy: RewardModel, state: State, num_cells: int) -> State:
+    """Close the oldest periods, if the ring would be far too large with so many cells.
+
+    ``with_arms`` calls this before a catalogue grows, since every slot grows with it.
+    """
+    num_open = _default_num_open(num_cells)
+    if state._periods is None or _num_open(policy, state._periods) <= 2 * num_open:
+        return state
+    ring = jax.device_get(state._periods)
+    closed = _closed_codes(policy, [ring])
+    return _with_new_ring(policy, state, num_open, closed, *_add_rings(policy, [(1, ring)]))
+
+
+def _with_new_ring(
+    policy: RewardModel,
+    state: State,
+    num_open: int,
+    closed: set[tuple],
+    adjustment: Numbers,
+    open_sums: dict[tuple, AnyArray],
+) -> State:
+    """Return the state with a ring of ``num_open`` slots, which is rebuilt from these pieces.
+
+    It starts from the past alone, and records each open period as if it had just been learnt.
+    """
     periods = _empty(policy, num_open, sorted(closed))
     periods.parts[:, : policy._num_cells] = split_totals(adjustment)
-    before = split_totals(join_totals(np.asarray(pooled._totals)) - sum(open_sums.values()))
+    before = split_totals(join_totals(np.asarray(state._totals)) - sum(open_sums.values()))
     for code, sums in open_sums.items():
         after = split_totals(join_totals(before) + sums)
         words = np.array(code, np.uint32)
         periods = _run(_recorded, _scale_of(policy), periods, words, before, after)
         before = after
-    return pooled._replace(_periods=periods)
+    return state._replace(_periods=periods)
 
 
 def _unknown_to(ring: Periods, codes: Iterable[tuple]) -> list[tuple]:
@@ -224,13 +251,18 @@ def _empty(policy: RewardModel, num_open: int | None = None, closed: PyTree = ()
     cells = policy._num_cells
     # Half of the codes are left for the periods that follow.
     closed = closed[-REMEMBERED // 2 :]
-    num_open = num_open or min(max(_CELLS_OF_ALL_OPEN // cells, _FEWEST_OPEN), _MOST_OPEN)
+    num_open = num_open or _default_num_open(cells)
     codes = np.full((REMEMBERED, 2), _NO_PERIOD, np.uint32)
     codes[: len(closed)] = np.reshape(closed, (-1, 2))
     # A period is closed by those that follow it, so a ringful of blank ones follows these.
     num_seen = len(closed) + num_open if closed else 0
     parts = np.zeros((2, (1 + num_open) * cells, 3), np.float32)
     return Periods(parts, codes, np.array(num_seen, np.int32))
+
+
+def _default_num_open(num_cells: int) -> int:
+    """Return how many open periods the budget of cells allows."""
+    return min(max(_CELLS_OF_ALL_OPEN // num_cells, _FEWEST_OPEN), _MOST_OPEN)
 
 
 def _num_open(policy: RewardModel, periods: PyTree) -> int:
@@ -264,6 +296,14 @@ def _by_period(
     else:
         num_decisions = shape[0] if shape else 1
         labels = read_labels("period", period, num_decisions)
+    if feedback.where is not None and not is_traced(feedback.where):
+        # The label of a decision that is wholly ignored may be anything, and opens no period.
+        is_wanted = np.reshape(feedback.where, (len(labels), -1)).any(1)
+        if not is_wanted.any():
+            return
+        wanted_rows = is_wanted.repeat(len(feedback.arms) // len(labels))
+        feedback = jax.tree.map(itemgetter(wanted_rows), feedback)
+        labels = labels[is_wanted]
     # Distinct labels are numbered as they first appear. A decision's rows all take its number.
     period_of_label, first_places, *_ = numbered("period", labels)
     period_of_row = period_of_label.repeat(len(feedback.arms) // len(labels))

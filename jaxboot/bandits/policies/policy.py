@@ -292,6 +292,7 @@ class Policy(RewardModel):
                 raise ValueError(f"Each arm has its own prior, but not {new.pop()!r}. Pass prior=.")
             kept = self._names.numbers("names", names)
             policy = policy._replace(prior=np.asarray(old_prior)[:, kept])
+        state = periods.with_room_for(self, state, policy._num_cells)
         # This moves each name's sums to its new position, with zeros for a new name.
         return policy, _state.rearranged(state, policy)
 
