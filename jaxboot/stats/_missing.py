@@ -194,6 +194,8 @@ class MomentByMetric(Moment, ByMetric):
         present. The wrapped ``finish`` turns means and a total weight into the statistic.
         """
         *means_of_all_rows, share_present = means
+        if self._switches.is_total:  # which is 0, and not undefined, on a resample of gaps alone
+            return self.statistic.finish(constants, tuple(means_of_all_rows), total)
         own_means = tuple(mean / share_present for mean in means_of_all_rows)
         return self.statistic.finish(constants, own_means, total * share_present)
 

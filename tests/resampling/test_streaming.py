@@ -187,11 +187,48 @@ def test_a_damaged_state_is_refused(damage, tmp_path):
         accumulator.load(path)
 
 
-def test_a_classical_total_with_gaps_holds_the_number_of_rows_fixed():
-    x = np.column_stack([100 + Y, np.where(np.arange(700) % 5, Y, np.nan)])
+@pytest.mark.parametrize("columns", [slice(None), 1, slice(1, 2)])
+def test_a_total_with_gaps_holds_the_number_of_rows_fixed_alone_or_in_a_table(columns):
+    x = np.column_stack([100 + Y, np.where(np.arange(700) % 5, 100 + Y, np.nan)])[:, columns]
     accumulator = jb.Accumulator(jb.stats.total, 5000, bayesian=False, nan_policy="omit")
-    result = accumulator.result(streamed(accumulator, (x,)))
-    assert_standard_error(result, np.nan_to_num(x).std(0) * 700**0.5)
+    traced = jax.jit(accumulator.update)(accumulator.init(0, like=x), x)
+    for result in (
+        accumulator.result(streamed(accumulator, (x,))),
+        accumulator.result(traced),
+        jb.bootstrap(0, x, jb.stats.total, 5000, nan_policy="omit"),
+    ):
+        np.testing.assert_allclose(result.estimate, np.nansum(x, 0), 1e-6)
+        np.testing.assert_array_equal(result.num_omitted, np.isnan(x).sum(0))
+        assert_standard_error(result, np.nan_to_num(x).std(0) * 700**0.5)
+        assert np.all(np.ptp(result.interval(), axis=0) < 4.2 * result.standard_error)
+
+
+def test_a_survey_total_omits_a_row_with_neither_value_nor_weight():
+    y, weights = [1.0, 2, np.nan, 4], [10.0, 20, np.nan, 5]
+    total = partial(jb.bootstrap, 0, statistic=jb.stats.total, nan_policy="omit")
+    assert total(y, sample_weights=weights).estimate == pytest.approx(70)
+    groups = total(y * 2, sample_weights=weights * 2, by=np.arange(8) // 4)
+    np.testing.assert_allclose(groups.estimate, 70)
+    for data in np.append(y, [np.nan] * 3 + [1]), np.c_[[*y, np.nan, np.nan, np.nan, 1], 1 + Y[:8]]:
+        with pytest.warns(jb.ReliabilityWarning, match="NaN"):
+            lacking = total(data, by=np.arange(8) // 4)
+        np.testing.assert_allclose(lacking.estimate.reshape(2, -1)[:, 0], [7, np.nan])
+
+
+def test_traced_data_takes_a_concrete_mask_and_groups():
+    accumulator = jb.Accumulator(num_resamples=50, num_groups=2)
+    options = {"where": np.arange(10) < 8, "by": np.arange(10) % 2}
+    state = jax.jit(lambda x: accumulator.update(accumulator.init(0), x, **options))(Y[:10])
+    np.testing.assert_allclose(
+        accumulator.result(state).estimate, Y[:8].reshape(4, 2).mean(0), 1e-6
+    )
+
+
+def test_labels_that_are_numpy_numbers_can_be_saved(tmp_path):
+    accumulator = jb.Accumulator(num_resamples=50)
+    state = accumulator.update(accumulator.init(0), Y[:6], by=list(np.arange(6) % 2))
+    accumulator.save(tmp_path / "state", state)
+    assert accumulator.result(accumulator.load(tmp_path / "state")).groups == [0, 1]
 
 
 @pytest.mark.parametrize("effect", ["difference", "lift"])

@@ -127,6 +127,11 @@ def _in_turn(
     lacking = _lacking_entries(sources, num_groups, joined.layout.size // num_groups)
     if lacking.any():
         warnings.append(_about_lacking(rows, groups, sources))
+        # Most statistics are NaN on no rows already, but a total is 0.
+        nans = np.where(lacking.ravel(), np.nan, 0).astype(np.float32)
+        joined = joined._replace(
+            estimate=joined.estimate + nans, replicates=joined.replicates + nans
+        )
     groups = groups._replace(
         num_samples=tuple((~failed).astype(int).tolist()),
         lacking=tuple(np.flatnonzero(lacking).tolist()),

@@ -366,12 +366,18 @@ def read_rows(
     has_gaps = keep is not None
     if chosen._switches.is_total and options.sample_weights is not None:
         arguments = run_where_it_lies(_weighted, arguments, options.sample_weights)
-        check_positive("sample_weights", options.sample_weights, or_zero=True)
+        weights = options.sample_weights
+        check_positive("sample_weights", weights[keep] if has_gaps else weights, or_zero=True)
         options = options._replace(sample_weights=None)
+    if chosen._switches.is_total and has_gaps:
+        # How many rows have a value is uncertain too, so those with none are still resampled.
+        keep = None
+        if metric_shape(arguments):  # each metric will count its own gaps
+            source = source._replace(num_omitted=0)
     counts = options.frequencies
     if options.clusters is not None and counts is not None and not is_traced(counts):
         # A cluster with no observations is no cluster.
-        keep = (counts != 0) & (keep if has_gaps else True)
+        keep = (counts != 0) & (True if keep is None else keep)
     rows = Rows(name, chosen, arguments, options, source, keep, omits, has_gaps)
     return rows if keep is None else rows.select(keep)._replace(source=source)
 

@@ -148,12 +148,12 @@ def read_batch(
     if is_real is not None:
         check_entry_a_row("where", is_real, size)
         # The real rows go to the front, and copies of them take the place of the padding.
-        rows = jax.tree.map(lambda array: repeating(array, is_real), rows)
+        rows = jax.tree.map(lambda array: repeating(jnp.asarray(array), is_real), rows)
         length = is_real.sum()  # type: ignore[assignment]
     facts = BatchFacts(length, np.int32(0), np.isin(SPELLINGS, [*spellings]), is_valid)
     batch = Batch(rows, schema, facts, home)
     if has_gaps or by_metric:
-        return _with_gaps(batch, statistic.columnwise, by_metric)
+        return _with_gaps(batch, statistic, by_metric)
     return batch
 
 
@@ -225,7 +225,7 @@ def _real_rows(data: Data, is_real: AnyArray) -> Data:
     return take_rows(all_rows, np.flatnonzero(is_real))
 
 
-def _with_gaps(batch: Batch, columnwise: bool, by_metric: bool) -> Batch:
+def _with_gaps(batch: Batch, statistic: Any, by_metric: bool) -> Batch:
     """Mark the rows of a batch that are omitted, and count its gaps.
 
     A columnwise statistic omits a row only if all its entries are missing, and any other statistic
@@ -236,7 +236,7 @@ def _with_gaps(batch: Batch, columnwise: bool, by_metric: bool) -> Batch:
     arrays = batch.rows.arrays
     xp = namespace(arrays)
     size = len(arrays[0])
-    if columnwise:
+    if statistic.columnwise:
         present = present_entries(arrays)
     else:
         has_no_nan = [(array == array).reshape(size, -1).all(1) for array in arrays]
@@ -246,6 +246,10 @@ def _with_gaps(batch: Batch, columnwise: bool, by_metric: bool) -> Batch:
     num_omitted = (~present.T & is_real).T.sum(0, dtype=np.int32)  # of rows, or for each metric
     # A trace cannot see whether the gaps differ, and so allows for it.
     by_metric |= present.ndim > 1 and (xp is jnp or not present[is_kept].all())
+    if statistic._switches.is_total:
+        # How many rows have a value is uncertain too, so those with none are still resampled.
+        by_metric = True
+        is_kept = xp.ones_like(is_kept)
     if by_metric:
         arrays = *map(with_gaps_filled, arrays), present
     rows = batch.rows._replace(arrays=arrays, is_kept=is_kept)

@@ -60,15 +60,17 @@ def members_of(state: Accumulated) -> dict[str, Any]:
     members = {f"part_{i}": array for i, array in enumerate(jax.tree.leaves(part))}
     return members | {
         "stream": np.asarray(state.stream),
-        "fields": json.dumps(fields, default=_refuse),
+        "fields": json.dumps(fields, default=_plain_label),
     }
 
 
-def _refuse(label: object) -> None:
-    """Raise the error for a group's label that JSON cannot hold.
+def _plain_label(label: object) -> object:
+    """Return a NumPy number as Python's, or refuse a group's label that JSON cannot hold.
 
     ``json.dumps`` calls it on any such object, and its own message would not mention ``by=``.
     """
+    if isinstance(label, np.generic) and label.dtype.kind in "biuf":
+        return label.item()
     raise TypeError(f"A file holds labels of by= that are text or numbers, and not {label!r}.")
 
 
