@@ -25,6 +25,27 @@ def test_two_processes():
     finish(*(start("core.test_devices", f"as_process({number}, {port})") for number in range(2)))
 
 
+def test_a_density_awaits_each_call_since_a_long_queue_deadlocks_a_mesh(monkeypatch):
+    from jaxboot.mcmc.target import density
+
+    events = []
+
+    class Pending:
+        def __init__(self, _, positions):
+            events.append("called")
+            self.values = positions[0]
+
+        def __array__(self, dtype=None, copy=None):
+            events.append("awaited")
+            return self.values
+
+    monkeypatch.setattr(density, "_evaluate", Pending)
+    positions = np.arange(6.0)[None]
+    values = density.Density(None, None).evaluate(positions, width=2)
+    np.testing.assert_array_equal(values, positions[0])
+    assert events == ["called", "awaited"] * 3
+
+
 def on_three_devices(check):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 3)

@@ -134,8 +134,10 @@ class Density(Tree):
         if is_traced(self, positions):
             return self(cast(Array, positions))
         parts = np.hsplit(np.asarray(positions), positions.shape[1] // width if width else 1)
-        values = np.concatenate([_evaluate(self, np.ascontiguousarray(part)) for part in parts])
-        return namespace(positions).asarray(values)
+        # Each call is awaited before the next. Several CPU devices share one pool of threads, and
+        # deadlock once 32 programs that exchange data are queued.
+        values = [np.asarray(_evaluate(self, np.ascontiguousarray(part))) for part in parts]
+        return namespace(positions).asarray(np.concatenate(values))
 
     def size_of_a_draw(self) -> int:
         """Return how many numbers the user gets for each draw.
