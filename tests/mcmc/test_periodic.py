@@ -29,6 +29,8 @@ def test_five_angles_near_the_wrap_are_one_mode_with_summaries_on_the_circle():
     np.testing.assert_allclose([summary["low"], summary["high"]], [low, high], atol=1e-3)
     assert summary["r_hat"].max() < 1.02
     assert jb.plot.density(chains)[0].get_xlim()[0] < -1
+    low, high = jb.plot.corner(chains, truths=[6.2] * 5)[1, 0].get_xlim()
+    assert low < -1 < high < 4
 
 
 @pytest.mark.parametrize("kappa", [0.0, 0.5, 4.0])

@@ -6,7 +6,6 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from jax.scipy.stats import norm
-from numpyro.infer.reparam import LocScaleReparam
 from scipy import special, stats
 from support import Z, assert_mean
 
@@ -142,14 +141,30 @@ def test_a_centred_model_of_thirty_groups_converges_or_gets_advice_that_works(sp
 
     def model(y):
         tau = numpyro.sample("tau", dist.HalfNormal(5))
-        effects = numpyro.sample("effects", dist.Normal(0, tau).expand([30]))
-        numpyro.sample("y", dist.Normal(effects, 1), obs=y)
+        theta = numpyro.sample("theta", dist.Normal(0, tau).expand([30]))
+        numpyro.sample("y", dist.Normal(theta, 1), obs=y)
 
     if spread < 1:
-        with pytest.warns(jb.ReliabilityWarning, match=r"has a funnel.*LocScaleReparam\(0\)"):
-            jb.metropolis(0, model, args=(y,))
-        model = numpyro.handlers.reparam(model, {"effects": LocScaleReparam(0)})
+        with pytest.warns(jb.ReliabilityWarning, match="suggests a funnel"):
+            verdict = jb.metropolis(0, model, args=(y,)).verdict()
+        call = verdict.partition("Wrap the model: ")[2].removesuffix(".")
+        model = eval(call, {"numpyro": numpyro, "model": model})
     grid = np.linspace(0.001, 6, 6000)
     exact = stats.norm.pdf(y[:, None], 0, np.hypot(1, grid)).prod(0) * stats.norm.pdf(grid, 0, 5)
     draws = jb.metropolis(0, model, args=(y,)).samples["tau"]
     assert abs(draws.mean() - exact @ grid / exact.sum()) < Z * jb.mcmc.mcse(draws)
+
+
+@pytest.mark.slow
+def test_only_effects_with_an_unknown_scale_are_named_as_a_funnel():
+    def model():
+        tau = numpyro.sample("tau", dist.HalfNormal(1))
+        numpyro.sample("fixed", dist.Normal(tau, 2).expand([2]))
+        numpyro.sample("positive", dist.LogNormal(0, tau))
+        numpyro.sample("slopes", dist.StudentT(4, 0, tau).expand([2]).to_event(1))
+        with numpyro.plate("groups", 2):
+            numpyro.sample("levels", dist.Normal(0, tau))
+
+    with pytest.warns(jb.ReliabilityWarning):
+        chains = jb.metropolis(0, model, covariance=0.01, num_warmup=0, num_samples=10)
+    assert chains._density.centred_effects(chains.samples) == ["levels", "slopes"]

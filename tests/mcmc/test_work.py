@@ -1,6 +1,9 @@
 """How much a run does, and how it is carried on: effort, pools, checkpoints and extension."""
 
+import re
 import shutil
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +14,7 @@ import pytest
 from support import assert_mean
 
 import jaxboot as jb
+from jaxboot._core.execution import runner
 
 
 def normal(x):
@@ -41,9 +45,16 @@ def whole():
 
 def test_a_batch_a_pool_and_single_calls_give_the_same_chains(whole):
     assert_mean((whole[0].samples ** 2).mean(1), 1)
+    threads = []
+
+    def noted(x):
+        threads.append(threading.current_thread())
+        return normal(x)
+
     with ThreadPoolExecutor(2) as pool:
-        pooled = jb.metropolis(0, jb.on_host(normal, pool=pool), np.zeros(2))
+        pooled = jb.metropolis(0, jb.on_host(noted, pool=pool), np.zeros(2))
         assert jax.device_get(pooled).extend(10).samples.shape == (32, 510, 2)
+    assert threads.count(threading.current_thread()) < 0.01 * len(threads)
     np.testing.assert_array_equal(pooled.samples, whole[0].samples)
     assert jb.on_host(Counted(), vectorized=True)(np.ones(2)) == -1
 
@@ -126,6 +137,33 @@ def test_a_run_that_lacks_draws_makes_more_within_its_effort():
     with pytest.warns(jb.ReliabilityWarning):
         run(fixed := Counted(), num_samples=500)
     assert fixed.calls == once.calls
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+def test_a_failed_run_gives_one_call_to_paste_and_two_such_mend_it():
+    chains = fit(Counted(), covariance=0.02, num_warmup=1000, effort=1)
+    for _ in range(2):
+        (advice,) = re.findall(r"jb\.metropolis\(\.\.\., ([^)]*)\)", chains.verdict())
+        chains = fit(Counted(), covariance=0.02, **eval(f"dict({advice})"))
+    assert chains.converged
+
+
+@pytest.mark.slow
+def test_a_hopeless_run_stops_at_its_effort():
+    calls = []
+    for effort in 1, 6:
+        with pytest.warns(jb.ReliabilityWarning):
+            fit(counted := Counted(), covariance=1e-6, effort=effort)
+        calls.append(counted.calls)
+    assert 2 * calls[0] < calls[1] <= 6 * calls[0]
+
+
+def test_a_terminal_shows_the_progress_of_warm_up_and_sampling(monkeypatch, capsys):
+    monkeypatch.setattr(runner, "SECONDS_BEFORE_SHOWING", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    fit(Counted())
+    assert re.search("warm-up.*sampling", capsys.readouterr().err, re.DOTALL)
 
 
 @pytest.mark.slow

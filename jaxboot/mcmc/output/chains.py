@@ -269,7 +269,11 @@ class Chains(Tree):
         sentences = ["Converged."]
         if not self.converged:
             names = self._density.layout.names("x")
-            sentences = ["Not converged.", self._verdict.explanation(names, self._sizes, self._run)]
+            effects = []
+            if isinstance(self._density, Model) and self._verdict.cause == "stuck":
+                effects = self._density.centred_effects(self.samples)
+            explanation = self._verdict.explanation(names, self._sizes, self._run, effects)
+            sentences = ["Not converged.", explanation]
         if isinstance(self._density, Model) and not self._density.observes:
             sentences.insert(1, "The model observes no data, so this is its prior; see args=.")
         return " ".join(sentences)

@@ -51,11 +51,6 @@ _WEIGHT_THAT_MATTERS = 0.005  # the chains may disagree about a lighter mode
 _NEAR_OVERFLOW = 0.45  # of the logarithm of the largest float; a square overflows at a half
 _SHARE_THAT_RAN_OFF = 0.001  # of the draws, which may be that near to overflow
 GROWTH = 3  # of the warm-up and the thinning, from one attempt to the next
-_FUNNEL = (
-    "A longer run has not freed them, so the target has a funnel. Write its effects as a scale "
-    "times standard normals, or in NumPyro wrap the model: numpyro.handlers.reparam(model, "
-    '{"effects": numpyro.infer.reparam.LocScaleReparam(0)}).'
-)
 
 
 class Sizes(NamedTuple):
@@ -103,11 +98,13 @@ class Verdict(NamedTuple):
         checks = zip(self._fields, self[:-1], strict=False)
         return next((name for name, failed in checks if np.any(failed)), None)
 
-    def explanation(self, names: Sequence[str], sizes: Sizes, run: Run) -> str:
+    def explanation(
+        self, names: Sequence[str], sizes: Sizes, run: Run, effects: Sequence[str]
+    ) -> str:
         """Give the cause of a failure, and the call that should mend it.
 
         ``names`` are those of the parameters. The advice quotes larger values of the run's
-        ``sizes``.
+        ``sizes``. ``effects`` are the sites of a NumPyro model whose scale is a parameter too.
         """
         cause = str(self.cause)
         failed = np.asarray(getattr(self, cause))
@@ -119,12 +116,12 @@ class Verdict(NamedTuple):
         effort = math.ceil(max(float(run.shortfall), 1) * 1.25 * float(sizes.effort))
         jumps = "" if run.moves.jumps else ", without jumps"
         is_wide = run.state.position.dtype == np.float64
-        or_wider = "" if is_wide else " If it truly lies there, use float64."
+        wider = 'jb.metropolis(..., dtype="float64"), which under jit needs x64 mode.'
+        or_wider = "" if is_wide else f" If it truly lies there, use float64: {wider}"
         return {
             "ran_off": f"{where} ran off to the limit of the numbers, and needs a proper prior "
             f"that keeps it away.{or_wider}",
-            "blurred": "Rounding blurs the log density or the position. Use float64: "
-            'jb.metropolis(..., dtype="float64"), which under jit needs x64 mode.',
+            "blurred": f"Rounding blurs the log density or the position. Use float64: {wider}",
             "unfinished_search": "The search for modes is not finished, and some that matter may "
             "be missing. Raise the effort, or narrow the bounds: "
             f"jb.metropolis(..., effort={effort}).",
@@ -134,13 +131,26 @@ class Verdict(NamedTuple):
             "heavy_tails": f"The tails of {where} are too heavy for these steps, and come out too "
             f"thin. The logarithm that bounds= takes has lighter ones. {longer}",
             "stuck": f"Stuck chains: {int(self.num_stuck)}. "
-            + (_FUNNEL if sizes.thin > 1 else longer),
+            + (_advice_on_a_funnel(effects) if sizes.thin > 1 else longer),
             "chains_differ": f"The chains disagree about {where}. {longer}",
             "remembers_start": f"The chains still depend on their starts in {where}. {longer}",
             "drifts": f"The draws of {where} are still drifting. {longer}",
             "too_few_draws": f"There are under {_MIN_ESS} effective draws of {where}. Raise the "
             f"thinning: jb.metropolis(..., thin={thin}).",
         }[cause]
+
+
+def _advice_on_a_funnel(effects: Sequence[str]) -> str:
+    """Tell the user how to mend chains that are stuck even though the run was thinned.
+
+    The remedy is the non-centred form (Papaspiliopoulos, Roberts and Sköld, 2007). NumPyro can
+    rewrite a model's own ``effects`` in that form.
+    """
+    cause = "In so long a run, that suggests a funnel."
+    if not effects:
+        return f"{cause} Write any effects as their scale times standard normals."
+    rules = ", ".join(f"{name!r}: numpyro.infer.reparam.LocScaleReparam(0)" for name in effects)
+    return f"{cause} Wrap the model: numpyro.handlers.reparam(model, {{{rules}}})."
 
 
 def has_run_off(positions: AnyArray, is_stretched: AnyArray) -> AnyArray:

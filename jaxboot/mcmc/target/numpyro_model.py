@@ -156,6 +156,22 @@ class Model(Density):
         with HANDLERS:
             return handlers.trace(model).get_trace()
 
+    def centred_effects(self, samples: dict[str, Array]) -> list[str]:
+        """Name the real parameters whose prior has a scale that depends on other parameters.
+
+        They make a funnel, so the advice for stuck chains names them. The dependence shows as a
+        difference between the first and the last of the ``samples``, with axes (chain, draw).
+        """
+        first, last = (
+            self.sites_at({name: jnp.asarray(draws[end, end]) for name, draws in samples.items()})
+            for end in (0, -1)
+        )
+        return [
+            name
+            for name in self._parameters(samples)
+            if not np.array_equal(_scale_of(first[name]), _scale_of(last[name]))
+        ]
+
     def _parameters(self, draw: dict[str, Array]) -> dict[str, Array]:
         """Return a draw without its deterministic sites.
 
@@ -232,6 +248,17 @@ def _observed_number(site: Site) -> Array | None:
     """
     is_plain = site["type"] == "sample" and isinstance(site["value"], int | float | np.generic)
     return jnp.asarray(site["value"]) if is_plain else None
+
+
+def _scale_of(site: Site) -> AnyArray:
+    """Return the scale of a site's prior, or 1 if that is no location-scale family on the reals."""
+    from numpyro import distributions as dist
+
+    prior = site["fn"]
+    while isinstance(prior, dist.ExpandedDistribution | dist.Independent | dist.MaskedDistribution):
+        prior = prior.base_dist
+    is_family = prior.support is dist.constraints.real and hasattr(prior, "loc")
+    return np.asarray(getattr(prior, "scale", 1) if is_family else 1)
 
 
 def _fixed_key() -> np.ndarray:
