@@ -37,6 +37,7 @@ def _room_for_more_programs():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_text().count("\n") > 25_000:
         jax.clear_caches()
+        gc.collect()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,6 +4,7 @@ import pytest
 from support import Z, reference
 
 import jaxboot as jb
+from benchmarks.regret import own_log
 
 
 def served_log():
@@ -140,3 +141,18 @@ def test_an_omitted_row_does_not_narrow_the_interval_of_a_learning_policy():
         evaluation = jb.bandits.evaluate(0, rewards, propensities, 0.546, 2000, nan_policy="omit")
         intervals.append(evaluation.ips.interval())
     np.testing.assert_allclose(*intervals, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+def test_reliable_intervals_cover_on_a_policys_own_log():
+    covers = []
+    for key in range(400):
+        _, clicks, logged = own_log(key, np.array([0.04, 0.05, 0.06]), 0)
+        evaluation = jb.bandits.evaluate(key, clicks, logged, 1 / 3, 1000)
+        low, high = evaluation.self_normalised.interval()
+        if evaluation.reliable:
+            covers.append(low <= 0.05 <= high)
+    assert len(covers) > 300
+    assert 0.93 <= np.mean(covers) <= 0.985

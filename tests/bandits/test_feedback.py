@@ -133,6 +133,9 @@ def test_a_short_row_ends_its_own_slate_early():
     page = Thompson(4).choose(0, Thompson(4).init(), candidates=[[0, 1, 3], [2]], slate_size=2)
     assert page.arm[1].tolist() == [2, -1]
     assert page.arm[0].min() >= 0
+    assert page.propensity[1].tolist() == [1, 0]
+    choose = jax.jit(lambda rows: Thompson(4).choose(0, Thompson(4).init(), **rows, slate_size=2))
+    np.testing.assert_allclose(choose({"candidates": np.array([[0, 1, 3], [2, -1, -1]])}), page)
 
 
 def test_only_the_latest_retired_arms_are_kept(tmp_path):

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
-from support import Z
 
 from benchmarks.stopping import real_loss
 from jaxboot.bandits import Gaussian, Histogram, Linear, Logged, Outcome, Thompson, simulate
@@ -82,6 +81,24 @@ def test_a_summary_works_under_jit_and_vmap():
     assert "expected_loss" in repr(table)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "policy", [Histogram(2), Thompson(2), Linear(2, 1)], ids=["histogram", "beta", "linear"]
+)
+def test_the_expected_loss_works_under_jit_and_vmap(policy):
+    context = [1.0] if policy.context_size else None
+    states = [
+        policy.update(policy.init(), [0, 1] * 20, np.arange(40) % k == 0, contexts=context)
+        for k in (3, 5)
+    ]
+
+    def loss(state):
+        return policy.expected_loss(0, state, context=context)
+
+    batch = jax.tree.map(lambda *leaves: np.stack(leaves), *states)
+    np.testing.assert_allclose(jax.jit(jax.vmap(loss))(batch), list(map(loss, states)), 1e-3)
+
+
 @pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (-1e9, np.inf), (-np.inf, 50)])
 def test_rewards_with_no_near_lower_bound_have_about_students_posterior(bounds):
     rewards = np.random.default_rng(0).normal([-3, 0.5], [2, 4], size=(500, 2))
@@ -93,12 +110,25 @@ def test_rewards_with_no_near_lower_bound_have_about_students_posterior(bounds):
     ).all()
 
 
+def wrong_pulls_given_the_noise(means, sd, horizon, num_runs=2000):
+    """Play exact Thompson sampling for normal rewards of known sd, under a flat prior."""
+    rng, runs = np.random.default_rng(0), np.arange(num_runs)
+    pulls, totals = np.ones((num_runs, len(means))), rng.normal(means, sd, (num_runs, len(means)))
+    for _ in range(horizon - len(means)):
+        arms = rng.normal(totals / pulls, sd / np.sqrt(pulls)).argmax(1)
+        pulls[runs, arms] += 1
+        totals[runs, arms] += rng.normal(means[arms], sd)
+    return horizon - pulls[:, means.argmax()]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("low", [-1000, -1e9, -np.inf])
 def test_profit_is_learnt_wherever_its_lower_bound_lies(low):
     run = simulate(0, Thompson(3, (low, np.inf)), Gaussian([-0.5, 0, 0.5], 2), 2000, 300, record=1)
     wrong = run.pulls[:, -1, :2].sum(1)
-    assert wrong.mean() < 130 + Z * stats.sem(wrong)
+    assert np.median(wrong) < 130
+    exact = wrong_pulls_given_the_noise(np.array([-0.5, 0, 0.5]), 2, 2000)
+    assert abs(wrong.mean() - exact.mean()) < 3 * np.hypot(stats.sem(wrong), stats.sem(exact))
 
 
 @pytest.mark.slow

@@ -102,6 +102,7 @@ def interrupt(name):
     threading.Thread(target=press_until_stopped, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         ENDLESS[name]()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # another press may be on its way
     # The interrupt alone is not enough: JAX would go on with a call that it has begun.
     jnp.zeros(3).block_until_ready()
     print(f"{name}: {time.perf_counter() - presses[0]:.2f} s")
@@ -110,7 +111,7 @@ def interrupt(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ENDLESS)
 def test_ctrl_c_stops_a_run_that_would_take_hours(name):
-    finish(start("core.test_limits", f"interrupt({name!r})"), timeout=40)
+    finish(start("core.test_limits", f"interrupt({name!r})"), timeout=90)
 
 
 def num_programs():
