@@ -233,8 +233,10 @@ class Hybrid(Policy):
         # This raises if the features, candidates and mask differ in their number of decisions.
         request._replace(contexts=table[..., 0]).num_decisions(None, None)
         # A place that is only padding may hold anything.
-        if request.candidates.ndim < table.ndim:
-            table = namespace(table, request).where(request.candidates[..., None] >= 0, table, 0)
+        is_offered = request.candidates >= 0
+        may_have_padding = is_traced(is_offered) or not is_offered.all()
+        if may_have_padding and is_offered.ndim < table.ndim:
+            table = namespace(table, request).where(is_offered[..., None], table, 0)
         check_range("features", table, -LARGEST_VALUE, LARGEST_VALUE)
         return request, table.astype(np.float32)
 
@@ -252,19 +254,22 @@ class Hybrid(Policy):
         labels = _row_labels(features)
         if labels is None:
             return features
-        names = range(self.num_arms) if self._names is None else self._names.all
-        live = names if self._names is None else self._names.places
-        if not is_traced(candidates) and candidates.ndim == 1 and len(labels) <= len(candidates):
+        live = range(self.num_arms) if self._names is None else self._names.places
+        num_arms_named = sum(label in live for label in labels)
+        is_one_list = not is_traced(candidates) and candidates.ndim == 1
+        if is_one_list and len(labels) <= len(candidates):
+            # The frame may have rows for retired arms too, but for no live arm that is not offered.
             is_offered = np.asarray(candidates) >= 0  # false for padding, and for a retired arm
-            offered = [names[arm] for arm in candidates.tolist() if arm >= 0]
+            names = range(self.num_arms) if self._names is None else self._names.all
+            offered = [names[arm] for arm in candidates[is_offered].tolist()]
             places = places_of(labels, offered)
-            if places and sum(label in live for label in labels) == len(offered):
-                rows = np.zeros(len(candidates), int)
+            if places and num_arms_named == len(offered):
+                rows = np.zeros(len(candidates), int)  # a place with no arm may take any row
                 rows[is_offered] = places
                 return features.iloc[rows]
         # A slice of a longer frame keeps a range of its row numbers, which need not be arms.
         may_be_row_numbers = self._names is None or is_unlabelled(features.T)
-        if not may_be_row_numbers and all(label in live for label in labels):
+        if not may_be_row_numbers and num_arms_named == len(labels):
             raise ValueError(
                 "features is labelled by arm, so it needs the same arms as one list of candidates."
             )

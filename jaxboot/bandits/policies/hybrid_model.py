@@ -64,7 +64,7 @@ class Posterior(NamedTuple):
         if len(normals) == 1:  # all decisions share the draws of the coefficients
             fitted = matmul(rows, coefficients[0])
         else:
-            fitted = (rows[..., None] * coefficients[None]).sum(2)
+            fitted = jnp.einsum("pdc,dcn->pdn", rows, coefficients, precision="highest")
         offsets = jnp.take(self.offsets, arms, mode="clip")[..., None]
         deviations = jnp.take(self.deviations, arms, mode="clip")[..., None]
         return fitted + offsets + deviations * own_normals

@@ -141,16 +141,17 @@ def answers(
         normals = _fresh_normals(sampler, width, lanes) if shared is None else shared
         # The values have axes (place, decision, draw), and are ranked along the first.
         values = stored(lambda: sampler.posterior.values(arms, own, *normals))
-        ties = lax.broadcasted_iota(jnp.int32, (width, 1, 1), 0)  # the offsets' noise leaves none
-        winners = rank_allowed(values, lambda: ties, offer.allowed[..., None], length)  # type: ignore[index]
+        # The offsets' noise leaves no ties to settle.
+        winners = rank_allowed(values, None, offer.allowed[..., None], length)  # type: ignore[index]
         if question == "table":
             return tabulate_propensities(offer, lanes, winners)
         chosen, propensities = decide(offer, lanes, winners)
         return chosen, None if is_fresh else propensities
 
-    # Decisions are answered in tiles, which bounds the memory that their draws take.
+    # A tile's values are passed over several times, so they are kept few enough to stay in a
+    # CPU's cache. More would also be shared among its cores, at a loss.
     values_a_decision = width * max(num_draws, features.shape[2])
-    return map_tiles(tile, count, 2 * hardware.stored_tile // values_a_decision)
+    return map_tiles(tile, count, 2 * hardware.rejection_tile // values_a_decision)
 
 
 @kernel("count", "length", "question")

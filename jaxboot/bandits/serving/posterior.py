@@ -378,25 +378,30 @@ def tie_breakers(stream: AnyArray, draws: Array, cells: Array | None, size: int)
 
 
 def rank_allowed(
-    values: Array, ties: Callable[[], Array], allowed: Array | None, length: int
+    values: Array, ties: Callable[[], Array] | None, allowed: Array | None, length: int
 ) -> Array:
     """Return the places of the ``length`` best allowed values down the first axis.
 
     In the result that axis is of positions, best first, and holds -1 once no allowed value is left.
     Of equal values, the one with the larger of ``ties()`` comes first. This is how posterior draws
-    become slates. ``ties`` is a function so that NumPy need call it only if values do tie.
+    become slates. ``ties`` is a function so that NumPy need call it only if values do tie. A kernel
+    whose values are all continuous may pass None, and the later of equal values then comes first.
     """
     if current_hardware() is NUMPY:
+        assert ties is not None
         return ranked_in_numpy(values, ties, allowed, length)
-    order = ties()
+    priorities = None if ties is None else ties()
     places = lax.broadcasted_iota(jnp.int32, values.shape, 0)
     values = jnp.where(jnp.isnan(values), -jnp.inf, values)
 
     def best(left: Array) -> Array:
         """Return the place of the largest of the values that are ``left``, or else -1."""
         own = jnp.where(left, values, -jnp.inf)
-        tied = jnp.where(left & (own == own.max(0, keepdims=True)), order, -1)
-        return jnp.where(left & (tied == tied.max(0, keepdims=True)), places, -1).max(0)
+        leads = left & (own == own.max(0, keepdims=True))
+        if priorities is not None:
+            tied = jnp.where(leads, priorities, -1)
+            leads = left & (tied == tied.max(0, keepdims=True))
+        return jnp.where(leads, places, -1).max(0)
 
     def take(left: Array, _: None) -> tuple[Array, Array]:
         """Fill the next position with the best place, and strike that out."""
