@@ -9,6 +9,8 @@ import pytest
 from support import compilations
 
 from jaxboot.bandits import Histogram, Hybrid, Linear, Thompson
+from jaxboot.bandits.serving.eager import Habit
+from jaxboot.bandits.serving.requests import Request
 
 RNG = np.random.default_rng(0)
 
@@ -28,6 +30,41 @@ def test_a_policy_compiles_twice_for_all_sizes_of_batches_and_lists():
                 policy.choose(0, state, size, candidates=candidates, propensities=logs)
             policy.choose(0, state, size)
     assert len(compiled) <= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"propensities": False}, {"num_decisions": 3, "candidates": ["c", "a"], "slate_size": 2}],
+    ids=["one", "unlogged", "slates"],
+)
+def test_a_long_loop_of_like_requests_compiles_once_and_decides_as_before(options):
+    policy = Thompson(["a", "b", "c"], floor=0.1)
+
+    def play(length):
+        state, made = policy.init(), []
+        for key in range(length):
+            decision = policy.choose(key, state, **options)
+            state = policy.update(state, decision.name, key % 3 == 0)
+            made.append(jax.tree.leaves(decision))
+        return made
+
+    play(1)
+    with compilations() as compiled:
+        in_numpy = play(999)
+    assert not compiled
+    with compilations() as compiled:
+        in_a_kernel = play(300)
+        for _ in range(1001):
+            policy.choose(0, policy.init(), 2, propensities=False)
+    assert len(compiled) == 1
+    # Rounding may tip one of the 1,024 draws behind a propensity.
+    np.testing.assert_allclose(in_a_kernel, in_numpy[:300], atol=1.1 / 1024)
+
+
+def test_requests_of_mixed_forms_never_become_a_habit():
+    habit, request = Habit(3), Request(None, None, None, None)
+    assert not any(habit.includes(request, 1 + turn // 999, None, True) for turn in range(5000))
 
 
 def test_a_policy_with_features_compiles_for_no_new_size_of_batch():

@@ -124,7 +124,8 @@ class Policy(RewardModel):
         if propensities:
             request.check_draws(self, slate_size)  # refuses a table of draws too large to hold
         count = request.num_decisions(num_decisions, slate_size)
-        if eager.applies(self, key, state._totals, request):
+        is_a_habit = self._habit.includes(request, count, slate_size, propensities)
+        if not is_a_habit and eager.applies(self, key, state._totals, request):
             inputs = self._for_eager_serving(key, state, request.with_rows(count or 1))
             chosen = eager.choose(*inputs, count or 1, slate_size or 1, propensities)
             # The answer has axes (decision, place), and loses those that were not asked for.
@@ -497,6 +498,11 @@ class Policy(RewardModel):
         compile none anew.
         """
         return self.num_arms if self._names is None else tight_capacity(self.num_arms)
+
+    @functools.cached_property
+    def _habit(self) -> eager.Habit:
+        """The watch on this policy's requests, by which a long loop of like ones is compiled."""
+        return eager.Habit(self._num_cells)
 
     @functools.cached_property
     def _for_serving(self) -> PolicyArgument:

@@ -4,7 +4,7 @@ A call is *eager* if it is outside ``jit``, and a *kernel* is a jitted function,
 each new shape. A policy's *state*, the sums that it has learnt, is fitted once, however many
 requests it serves. With no contexts, the code of ``decisions`` then runs in NumPy and borrows only
 its draws from a kernel. Other work goes to a kernel in blocks of a fixed number of decisions.
-Either way the result is the one ``jit`` gives.
+Either way the result is the one ``jit`` gives, up to rounding.
 
 A ``Request`` holds a batch's contexts (features), mask of allowed arms, lists of candidate arms and
 groups. A *slate* is the ordered arms that one decision chooses, and a *position* is an index into
@@ -12,7 +12,7 @@ it. A *propensity* is the probability with which an arm is chosen. A ``PolicyArg
 policy as a kernel takes it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ from jaxboot._core.types import AnyArray, OptionalArray, PyTree
 from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.serving import decisions, featured
-from jaxboot.bandits.serving.lottery import FEW_ARMS
+from jaxboot.bandits.serving.lottery import FEW_ARMS, FEW_CANDIDATES
 from jaxboot.bandits.serving.posterior import PosteriorFit, PosteriorSampler, fit_of, traced_fit
 from jaxboot.bandits.serving.requests import Request, padded_size
 from jaxboot.random import Key, as_argument, stream_of
@@ -39,6 +39,39 @@ _SMALL_CATALOGUE = 2**12
 _VALUES_A_BLOCK = 2**15
 _LEAST_BLOCK = 64
 _HEAVY_BLOCK = 256
+_REQUESTS_A_COMPILATION = 1000  # NumPy spends about a compilation's time on so many
+
+
+class Habit:
+    """The one form of request for which a policy compiles a kernel, once a loop has repeated it.
+
+    A loop that learns after each request fits the posterior each time. With few arms that is
+    hundreds of tiny steps, which one kernel takes up to nine times as fast as NumPy does. The
+    kernel takes over once NumPy has had the time of a compilation. So a short script compiles
+    nothing, a long one loses at most that time, and a server with mixed requests never stalls.
+    """
+
+    def __init__(self, num_cells: int) -> None:
+        """Start with no request seen. A cell is one arm of one group."""
+        self._num_cells = num_cells
+        self._form: Hashable = None
+        self._streak = 0
+
+    def includes(
+        self, request: Request, count: int | None, slate_size: int | None, propensities: bool
+    ) -> bool:
+        """Note one more request, and tell whether it has the form that goes to a kernel."""
+        # With contexts or with more arms, the time goes to work that a kernel does in any case.
+        most_cells = FEW_ARMS if propensities else FEW_CANDIDATES
+        if request.contexts is not None or self._num_cells > most_cells:
+            return False
+        shapes = [None if part is None else part.shape for part in request]
+        form = count, slate_size, propensities, *shapes
+        if self._streak >= _REQUESTS_A_COMPILATION:
+            return form == self._form
+        self._streak = self._streak + 1 if form == self._form else 1
+        self._form = form
+        return False
 
 
 def applies(policy: RewardModel, *arrays: PyTree) -> bool:
