@@ -11,6 +11,7 @@ from support import Z, assert_mean
 
 import jaxboot as jb
 from benchmarks import periods
+from jaxboot.mcmc.output.verdict import _advice_on_a_funnel
 
 pytestmark = pytest.mark.slow
 
@@ -156,15 +157,26 @@ def test_a_centred_model_of_thirty_groups_converges_or_gets_advice_that_works(sp
 
 
 @pytest.mark.slow
-def test_only_effects_with_an_unknown_scale_are_named_as_a_funnel():
-    def model():
-        tau = numpyro.sample("tau", dist.HalfNormal(1))
+def test_the_advice_on_a_funnel_names_the_effects_of_unknown_scale_and_keeps_their_priors():
+    def model(y):
+        tau = numpyro.sample("tau", dist.HalfNormal(1 + y[0]))
         numpyro.sample("fixed", dist.Normal(tau, 2).expand([2]))
         numpyro.sample("positive", dist.LogNormal(0, tau))
+        numpyro.sample("masked", dist.Normal(0, tau).mask(jnp.array([True, True])))
         numpyro.sample("slopes", dist.StudentT(4, 0, tau).expand([2]).to_event(1))
         with numpyro.plate("groups", 2):
-            numpyro.sample("levels", dist.Normal(0, tau))
+            numpyro.sample("levels", dist.AsymmetricLaplace(0, tau, 3))
 
     with pytest.warns(jb.ReliabilityWarning):
-        chains = jb.metropolis(0, model, covariance=0.01, num_warmup=0, num_samples=10)
-    assert chains._density.centred_effects(chains.samples) == ["levels", "slopes"]
+        chains = jb.metropolis(
+            0, model, args=(np.zeros(2),), covariance=0.01, num_warmup=0, num_samples=10
+        )
+    advice = _advice_on_a_funnel(chains._density.centred_effects(chains.samples))
+    call = advice.partition("Wrap the model: ")[2].removesuffix(".")
+    wrapped = numpyro.handlers.seed(eval(call, {"numpyro": numpyro, "model": model}), 0)
+    sites = numpyro.handlers.trace(wrapped).get_trace(jnp.zeros(2))
+    standard = {name: site["fn"] for name, site in sites.items() if name.endswith("_decentered")}
+    assert set(standard) == {"slopes_decentered", "levels_decentered"}
+    for name, law in ("slopes", dist.StudentT(4)), ("levels", dist.AsymmetricLaplace(0, 1, 3)):
+        found = standard[f"{name}_decentered"].log_prob(jnp.ones(2)).sum()
+        assert found == pytest.approx(2 * float(law.log_prob(1.0)))

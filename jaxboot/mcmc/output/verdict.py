@@ -29,6 +29,7 @@ from jaxboot._core.types import AnyArray, Flag, Numbers, namespace
 from jaxboot.mcmc._ensemble import Run
 from jaxboot.mcmc._sampling import Tally
 from jaxboot.mcmc.output.modes import Visits
+from jaxboot.mcmc.target.numpyro_model import Effect
 from jaxboot.mcmc.warmup.stages import superchain_size
 
 _MIN_ESS = 400  # the effective sample size that Vehtari et al. ask for
@@ -99,7 +100,7 @@ class Verdict(NamedTuple):
         return next((name for name, failed in checks if np.any(failed)), None)
 
     def explanation(
-        self, names: Sequence[str], sizes: Sizes, run: Run, effects: Sequence[str]
+        self, names: Sequence[str], sizes: Sizes, run: Run, effects: Sequence[Effect]
     ) -> str:
         """Give the cause of a failure, and the call that should mend it.
 
@@ -140,7 +141,7 @@ class Verdict(NamedTuple):
         }[cause]
 
 
-def _advice_on_a_funnel(effects: Sequence[str]) -> str:
+def _advice_on_a_funnel(effects: Sequence[Effect]) -> str:
     """Tell the user how to mend chains that are stuck even though the run was thinned.
 
     The remedy is the non-centred form (Papaspiliopoulos, Roberts and Sköld, 2007). NumPyro can
@@ -149,8 +150,11 @@ def _advice_on_a_funnel(effects: Sequence[str]) -> str:
     cause = "In so long a run, that suggests a funnel."
     if not effects:
         return f"{cause} Write any effects as their scale times standard normals."
-    rules = ", ".join(f"{name!r}: numpyro.infer.reparam.LocScaleReparam(0)" for name in effects)
-    return f"{cause} Wrap the model: numpyro.handlers.reparam(model, {{{rules}}})."
+    rules = []
+    for name, shape_parameters in effects:
+        kept = f", shape_params={shape_parameters}" if shape_parameters else ""
+        rules.append(f"{name!r}: numpyro.infer.reparam.LocScaleReparam(0{kept})")
+    return f"{cause} Wrap the model: numpyro.handlers.reparam(model, {{{', '.join(rules)}}})."
 
 
 def has_run_off(positions: AnyArray, is_stretched: AnyArray) -> AnyArray:

@@ -45,6 +45,7 @@ from jaxboot.mcmc.target.space import Periodic, Space, bounded, coordinates_of_s
 from jaxboot.random import Key, as_key
 
 Site = dict[str, Any]
+Effect = tuple[str, tuple[str, ...]]  # a site's name, and its prior's shape parameters, such as df
 
 # NumPyro keeps one stack of handlers for all threads.
 HANDLERS = threading.RLock()
@@ -156,21 +157,17 @@ class Model(Density):
         with HANDLERS:
             return handlers.trace(model).get_trace()
 
-    def centred_effects(self, samples: dict[str, Array]) -> list[str]:
-        """Name the real parameters whose prior has a scale that depends on other parameters.
+    def centred_effects(self, samples: dict[str, Array]) -> list[Effect]:
+        """List the real parameters whose prior has a scale that depends on other parameters.
 
         They make a funnel, so the advice for stuck chains names them. The dependence shows as a
         difference between the first and the last of the ``samples``, with axes (chain, draw).
         """
         first, last = (
-            self.sites_at({name: jnp.asarray(draws[end, end]) for name, draws in samples.items()})
+            _scales(self, {name: np.asarray(draws)[end, end] for name, draws in samples.items()})
             for end in (0, -1)
         )
-        return [
-            name
-            for name in self._parameters(samples)
-            if not np.array_equal(_scale_of(first[name]), _scale_of(last[name]))
-        ]
+        return [effect for effect in first if not np.array_equal(first[effect], last[effect])]
 
     def _parameters(self, draw: dict[str, Array]) -> dict[str, Array]:
         """Return a draw without its deterministic sites.
@@ -250,15 +247,25 @@ def _observed_number(site: Site) -> Array | None:
     return jnp.asarray(site["value"]) if is_plain else None
 
 
-def _scale_of(site: Site) -> AnyArray:
-    """Return the scale of a site's prior, or 1 if that is no location-scale family on the reals."""
+@kernel()
+def _scales(model: Model, draw: dict[str, Any]) -> dict[Effect, Array]:
+    """Return the scale, at one ``draw``, of each prior that is a location-scale family.
+
+    The model is traced, and so sees its arguments as it did when it was sampled.
+    """
     from numpyro import distributions as dist
 
-    prior = site["fn"]
-    while isinstance(prior, dist.ExpandedDistribution | dist.Independent | dist.MaskedDistribution):
-        prior = prior.base_dist
-    is_family = prior.support is dist.constraints.real and hasattr(prior, "loc")
-    return np.asarray(getattr(prior, "scale", 1) if is_family else 1)
+    scales = {}
+    for name, site in model.sites_at(draw).items():
+        if not _is_parameter(site):
+            continue
+        prior = site["fn"]
+        while isinstance(prior, dist.ExpandedDistribution | dist.Independent):
+            prior = prior.base_dist
+        arguments = set(prior.arg_constraints)
+        if prior.support is dist.constraints.real and arguments >= {"loc", "scale"}:
+            scales[name, tuple(sorted(arguments - {"loc", "scale"}))] = prior.scale
+    return scales
 
 
 def _fixed_key() -> np.ndarray:
