@@ -173,7 +173,9 @@ def as_key(key: Key) -> Array:
             return key  # type: ignore[return-value]
         if key.dtype == np.uint32 and key.shape in ((2,), (4,)):
             impl = "threefry2x32" if key.shape == (2,) else "rbg"
-            return jax.random.wrap_key_data(jnp.asarray(key), impl=impl)
+            # A copy, as JAX may read it after the call returns and the caller reuses the array.
+            words = key.copy() if isinstance(key, np.ndarray) else key
+            return jax.random.wrap_key_data(jnp.asarray(words), impl=impl)
         if key.shape == () and jnp.issubdtype(key.dtype, jnp.integer):
             if isinstance(key, jax.Array):
                 return jax.random.key(key, impl="threefry2x32")

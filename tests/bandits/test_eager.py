@@ -62,6 +62,16 @@ def test_a_long_loop_of_like_requests_compiles_once_and_decides_as_before(option
     np.testing.assert_allclose(in_a_kernel, in_numpy[:300], atol=1.1 / 1024)
 
 
+def test_requests_from_one_state_keep_to_its_fit():
+    policy = Thompson(4)
+    state = trained(policy)
+    policy.choose(0, state, propensities=False)
+    with compilations() as compiled:
+        for key in range(1010):
+            policy.choose(key, state, propensities=False)
+    assert not compiled
+
+
 def test_requests_of_mixed_forms_never_become_a_habit():
     habit, request = Habit(3), Request(None, None, None, None)
     assert not any(habit.includes(request, 1 + turn // 999, None, True) for turn in range(5000))

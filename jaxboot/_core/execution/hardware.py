@@ -41,6 +41,7 @@ class Hardware:
     fused_tile: int  # weights that are drawn and summed at once
     fused_terms: int  # sums that can share one pass over the hash
     rejection_tile: int  # draws that are all redrawn until the last is accepted
+    ranked_tile: int  # values that are passed over several times, to find the best of them
     temporaries: int  # values that the calls of a user's function may hold between them
     longest_sum: int  # rows that one reduction adds accurately in float32
     largest_copy: float  # values in an array that an eager call still hands to NumPy
@@ -73,6 +74,7 @@ CPU = Hardware(
     fused_tile=2**18,
     fused_terms=1,
     rejection_tile=2**14,
+    ranked_tile=2**15,
     temporaries=2**24,
     longest_sum=2**13,
     largest_copy=math.inf,
@@ -88,6 +90,7 @@ GPU = Hardware(
     fused_tile=2**28,
     fused_terms=5,
     rejection_tile=2**23,
+    ranked_tile=2**26,
     temporaries=2**28,
     longest_sum=2**18,
     largest_copy=2**16,

@@ -25,7 +25,7 @@ from jaxboot._core.types import AnyArray, PyTree
 T = TypeVar("T")
 
 
-def _has_accelerator() -> bool:
+def has_accelerator() -> bool:
     """Tell whether there may be an accelerator, real or imitated.
 
     Tests imitate one on a CPU by setting ``formulated_for``. Callers ask this first, so that a call
@@ -52,7 +52,7 @@ def stays_on_device(*trees: PyTree) -> bool:
     Callers choose by this between NumPy and one program on the device. It is false inside ``jit``
     or beside a tracer, where the work belongs to the caller's trace.
     """
-    return _has_accelerator() and any(map(_stays, jax.tree.leaves(trees))) and runs_now(trees)
+    return has_accelerator() and any(map(_stays, jax.tree.leaves(trees))) and runs_now(trees)
 
 
 def run_where_it_lies(function: Callable[..., T], *args: PyTree) -> T:
@@ -150,7 +150,7 @@ def sent_over(arrays: list[AnyArray], home: jax.sharding.Sharding | None) -> lis
     than NumPy would. ``home`` is where the user's JAX arrays lie, or None for JAX's default device.
     The limit, ``largest_on_host``, is a number of values. On a CPU nothing is sent.
     """
-    if not _has_accelerator() or not runs_now(arrays):
+    if not has_accelerator() or not runs_now(arrays):
         return arrays
     mode = Mode(eager=True, home=home)
     if max(array.size for array in arrays) <= mode.hardware.largest_on_host:

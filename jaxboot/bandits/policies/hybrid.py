@@ -255,7 +255,6 @@ class Hybrid(Policy):
         if labels is None:
             return features
         live = range(self.num_arms) if self._names is None else self._names.places
-        num_arms_named = sum(label in live for label in labels)
         is_one_list = not is_traced(candidates) and candidates.ndim == 1
         if is_one_list and len(labels) <= len(candidates):
             # The frame may have rows for retired arms too, but for no live arm that is not offered.
@@ -263,13 +262,13 @@ class Hybrid(Policy):
             names = range(self.num_arms) if self._names is None else self._names.all
             offered = [names[arm] for arm in candidates[is_offered].tolist()]
             places = places_of(labels, offered)
-            if places and num_arms_named == len(offered):
+            if places and sum(label in live for label in labels) == len(offered):
                 rows = np.zeros(len(candidates), int)  # a place with no arm may take any row
                 rows[is_offered] = places
                 return features.iloc[rows]
         # A slice of a longer frame keeps a range of its row numbers, which need not be arms.
         may_be_row_numbers = self._names is None or is_unlabelled(features.T)
-        if not may_be_row_numbers and num_arms_named == len(labels):
+        if not may_be_row_numbers and all(label in live for label in labels):
             raise ValueError(
                 "features is labelled by arm, so it needs the same arms as one list of candidates."
             )

@@ -124,8 +124,13 @@ class Policy(RewardModel):
         if propensities:
             request.check_draws(self, slate_size)  # refuses a table of draws too large to hold
         count = request.num_decisions(num_decisions, slate_size)
-        is_a_habit = self._habit.includes(request, count, slate_size, propensities)
-        if not is_a_habit and eager.applies(self, key, state._totals, request):
+        is_eager = eager.applies(self, key, state._totals, request)
+        is_a_habit = (
+            is_eager
+            and self._gains_by_a_kernel(key, state)
+            and self._habit.includes(request, count, slate_size, propensities)
+        )
+        if is_eager and not is_a_habit:
             inputs = self._for_eager_serving(key, state, request.with_rows(count or 1))
             chosen = eager.choose(*inputs, count or 1, slate_size or 1, propensities)
             # The answer has axes (decision, place), and loses those that were not asked for.
@@ -134,8 +139,9 @@ class Policy(RewardModel):
             index = rows, places
             return Decision.among(self._names, index_and_deliver(chosen, index, state._totals, key))
         size = count
-        # A traced batch has a fixed size, so it needs no padding unless it is empty.
-        if count is not None and (count == 0 or not is_traced(key, state, request)):
+        # A batch of a fixed size needs no padding, unless it is empty.
+        has_fixed_size = is_a_habit or is_traced(key, state, request)
+        if count is not None and (count == 0 or not has_fixed_size):
             size = requests.padded_size(count)
             request = request.with_rows(size)
         inputs = self._for_a_kernel(key, state, request)
@@ -172,7 +178,7 @@ class Policy(RewardModel):
         contexts: Data = None,
         mask: Data = None,
     ) -> Array:
-        """Each arm's propensity, as ``choose`` would log it with the same key.
+        """Each arm's propensity, as ``choose`` would log it with the same key, up to rounding.
 
         With ``candidates`` it is each candidate's. A slate adds a last axis of positions.
         """
@@ -457,6 +463,16 @@ class Policy(RewardModel):
             request = request.with_spare_candidates()
         fitted, key = colocated((self._fit(state), key))
         return self._for_serving, key, fitted, self._with_spare_places(request)
+
+    def _gains_by_a_kernel(self, key: Key, state: State) -> bool:
+        """Tell whether an eager request would have to fit its state, as one kernel could too.
+
+        Periods are levelled in NumPy either way. Arrays that the user has put on certain devices
+        keep to NumPy too, which reads them once and sends the answer back there.
+        """
+        is_fitted = state._last_fit[0][0] is self
+        is_placed = any(getattr(array, "committed", False) for array in (key, state._totals))
+        return not is_fitted and not is_placed and state._periods is None
 
     def _fit(self, state: State) -> PosteriorFit:
         """Return the posterior fitted to a state, which keeps it for this policy's next call.

@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxboot._core.execution.hardware import CPU, in_numpy, runs_now
 from jaxboot._core.execution.mode import Mode, home_of
+from jaxboot._core.execution.placement import has_accelerator
 from jaxboot._core.execution.programs import kernel
 from jaxboot._core.types import AnyArray, OptionalArray, PyTree
 from jaxboot.bandits.policies.argument import PolicyArgument
@@ -83,7 +84,7 @@ def applies(policy: RewardModel, *arrays: PyTree) -> bool:
     if not policy._is_built_in or not runs_now(arrays):
         return False
     # This is the hardware of an eager call on the device that holds the arrays.
-    return Mode(True, home=home_of(arrays)).hardware is CPU
+    return not has_accelerator() or Mode(True, home=home_of(arrays)).hardware is CPU
 
 
 def fit(

@@ -148,10 +148,9 @@ def answers(
         chosen, propensities = decide(offer, lanes, winners)
         return chosen, None if is_fresh else propensities
 
-    # A tile's values are passed over several times, so they are kept few enough to stay in a
-    # CPU's cache. More would also be shared among its cores, at a loss.
+    # Decisions are answered in tiles, whose draws stay in a CPU's cache.
     values_a_decision = width * max(num_draws, features.shape[2])
-    return map_tiles(tile, count, 2 * hardware.rejection_tile // values_a_decision)
+    return map_tiles(tile, count, hardware.ranked_tile // values_a_decision)
 
 
 @kernel("count", "length", "question")
