@@ -171,7 +171,7 @@ def test_the_advice_on_a_funnel_names_the_effects_of_unknown_scale_and_keeps_the
         chains = jb.metropolis(
             0, model, args=(np.zeros(2),), covariance=0.01, num_warmup=0, num_samples=10
         )
-    advice = _advice_on_a_funnel(chains._density.centred_effects(chains.samples))
+    advice = _advice_on_a_funnel(chains._density.centred_effects(chains.samples), "")
     call = advice.partition("Wrap the model: ")[2].removesuffix(".")
     wrapped = numpyro.handlers.seed(eval(call, {"numpyro": numpyro, "model": model}), 0)
     sites = numpyro.handlers.trace(wrapped).get_trace(jnp.zeros(2))

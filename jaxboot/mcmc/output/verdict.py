@@ -132,7 +132,7 @@ class Verdict(NamedTuple):
             "heavy_tails": f"The tails of {where} are too heavy for these steps, and come out too "
             f"thin. The logarithm that bounds= takes has lighter ones. {longer}",
             "stuck": f"Stuck chains: {int(self.num_stuck)}. "
-            + (_advice_on_a_funnel(effects) if sizes.thin > 1 else longer),
+            + (_advice_on_a_funnel(effects, longer) if sizes.thin > 1 else longer),
             "chains_differ": f"The chains disagree about {where}. {longer}",
             "remembers_start": f"The chains still depend on their starts in {where}. {longer}",
             "drifts": f"The draws of {where} are still drifting. {longer}",
@@ -141,15 +141,16 @@ class Verdict(NamedTuple):
         }[cause]
 
 
-def _advice_on_a_funnel(effects: Sequence[Effect]) -> str:
+def _advice_on_a_funnel(effects: Sequence[Effect], longer: str) -> str:
     """Tell the user how to mend chains that are stuck even though the run was thinned.
 
     The remedy is the non-centred form (Papaspiliopoulos, Roberts and Sköld, 2007). NumPyro can
-    rewrite a model's own ``effects`` in that form.
+    rewrite a model's own ``effects`` in that form. With none, the only call to offer is the advice
+    for a ``longer`` run.
     """
     cause = "In so long a run, that suggests a funnel."
     if not effects:
-        return f"{cause} Write any effects as their scale times standard normals."
+        return f"{cause} Write any effects as their scale times standard normals. {longer}"
     rules = []
     for name, shape_parameters in effects:
         kept = f", shape_params={shape_parameters}" if shape_parameters else ""
