@@ -504,3 +504,11 @@ def test_a_few_resamples_give_no_tiny_p_values_by_chance():
     rows = np.random.default_rng(5).normal(size=(2000, 30))
     result = jb.bootstrap(0, rows.ravel(), by=np.arange(60_000) // 30, num_resamples=10)
     assert (result.p_value() < 0.001).mean() < 0.01
+
+
+def test_students_quantile_is_traced_in_both_precisions_in_one_process():
+    programs = [jax.jit(partial(t_over_z, 2.0)) for _ in range(2)]
+    for program, x64 in zip(programs, (True, False), strict=True):
+        with jax.enable_x64(x64):
+            found = 2 * program(np.array([1.5]))
+        np.testing.assert_allclose(found, stats.t.isf(stats.norm.sf(2), 1.5), 2e-3)

@@ -19,7 +19,7 @@ from jaxboot._core.types import AnyArray, Numbers, namespace
 
 # Hill's formula is within 0.2% from these degrees of freedom on. Under them the tail is integrated.
 _FEW_DF = 3
-_NODES = (np.arange(32) + 0.5) / 32  # of the midpoint rule, from 0 to 1
+_NUM_NODES = 32  # of the midpoint rule
 _LARGEST_T = 1e9  # so that the square of t stays finite
 _LEAST_SCORE = 1e-3  # since both quantiles are 0 at the median, where their ratio is 0 / 0
 _FIXED_POINT_STEPS = 3
@@ -67,7 +67,9 @@ def _sine_integral(angle: Numbers, df: AnyArray) -> AnyArray:
     are too few for Hill's series.
     """
     xp = namespace(angle, df)
-    x = xp.asarray(angle)[..., None] * _NODES ** (1 / df[..., None])
+    # The nodes are made anew, since JAX cannot trace one NumPy array with x64 both on and off.
+    nodes = (np.arange(_NUM_NODES) + 0.5) / _NUM_NODES
+    x = xp.asarray(angle)[..., None] * nodes ** (1 / df[..., None])
     return angle**df / df * (xp.sinc(x / np.pi) ** (df[..., None] - 1)).mean(-1)
 
 

@@ -46,7 +46,7 @@ from jaxboot.stats import name_of
 # The function's range is what it gives on this many draws, each moved these multiples of its
 # distance from the estimate.
 _DRAWS_STRETCHED = 32
-_STRETCHES = np.array([10, 1000, -1, -10, -1000])[:, None, None, None]
+_STRETCHES = np.array([10, 1000, -1, -10, -1000], np.float32)[:, None, None, None]
 # If an input's draws do not vary, its two probes lie this share of 1 + |estimate| apart.
 _LEAST_PROBE_STEP = 1e-3
 # The wide probes lie this many times the estimate, plus this many times the draws' range, away.
