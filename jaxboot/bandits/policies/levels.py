@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxboot._core.execution.loops import repeat_while
 from jaxboot._core.types import AnyArray, namespace
-from jaxboot.bandits.policies.prior import Sums
+from jaxboot.bandits.policies.prior import Sums, has_rewards_between
 
 # These count typical sales. They keep an arm or a period that has earned nothing from a mean of 0.
 _PRIOR_OF_AN_ARM = 0.5
@@ -58,7 +58,7 @@ def levelled(sums: Sums, top: float, is_signed: bool) -> Sums:
     second_moments = xp.minimum(count * mean**2 + rescaled_squares, top * count * mean)
     # If all rewards are 0 or top, the level says how often a click comes, and so scales the views.
     # Otherwise it says how large a reward is on average, and so scales the rewards.
-    are_clicks = top * total.sum() - squares.sum() <= 1e-9 * top * total.sum()
+    are_clicks = ~has_rewards_between(total.sum(), squares.sum(), top)
     result = Sums(
         overlap * xp.where(are_clicks, exposure, count),
         overlap * xp.where(are_clicks, total, count * mean),

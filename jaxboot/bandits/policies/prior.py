@@ -171,7 +171,7 @@ def _have_varied(count: Array, total: Array, squares: Array) -> Array:
     return squares * count - total * total > 1e-13 * squares * count
 
 
-def _are_not_clicks(total: Array, squares: Array, top: float) -> Array:
+def has_rewards_between(total: Array, squares: Array, top: float) -> Array:
     """Tell whether some reward lies strictly between 0 and ``top``.
 
     The sum of ``reward * (top - reward)`` is positive just then, if rounding is allowed for.
@@ -188,7 +188,7 @@ def are_not_clicks(sums: Sums, top: float) -> Array:
     one.
     """
     _, total, squares, _ = _pooled(sums)
-    return _are_not_clicks(total, squares, top)
+    return has_rewards_between(total, squares, top)
 
 
 def has_varied(sums: Sums) -> Array:
@@ -283,7 +283,9 @@ def learnt(sums: Sums, top: float) -> Prior:
     strength = _solve_for_strength(*in_float32).astype(np.float64)
 
     fitted = _prior_at_strength(sums, strength)
-    large_weight = _are_not_clicks(total, squares, top) * _LARGE_REWARDS / xp.maximum(num_tried, 2)
+    large_weight = (
+        has_rewards_between(total, squares, top) * _LARGE_REWARDS / xp.maximum(num_tried, 2)
+    )
     fitted = _with_large_rewards(fitted, large_weight)
     guess = _prior_before_variation(Sums(count, total, squares), mean, top)
     return Prior(*(xp.where(varied, a, b) for a, b in zip(fitted, guess, strict=True)))
@@ -464,7 +466,7 @@ def safeguard(sums: Sums, top: float, unseen: Numbers = None) -> Array:
     """
     xp = current_hardware().xp
     count, total, squares, num_tried = (row[0] for row in _pooled(sums))
-    is_needed = _are_not_clicks(total, squares, top)
+    is_needed = has_rewards_between(total, squares, top)
 
     def share() -> Array:
         """Compute the capped chance, for the trailing arm that is easiest to lift."""

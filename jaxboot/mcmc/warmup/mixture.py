@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxboot._core.execution.capacity import padded
 from jaxboot._core.execution.hardware import current_hardware, matmul
 from jaxboot._core.execution.loops import fori_loop
 from jaxboot._core.execution.tiles import add_up, write_slice
@@ -149,7 +150,7 @@ class Mixture(NamedTuple):
         inputs = self.components, *others
         if namespace(self.weight, self.components.factor, *others) is np:
             used = function(*jax.tree.map(lambda x: x[: self.count], inputs))
-            return jax.tree.map(partial(_padded, length=self.room), used)
+            return jax.tree.map(partial(padded, length=self.room), used)
         if self.room == 1 or current_hardware().waits_at_branches:
             return function(*inputs)
 
@@ -313,16 +314,6 @@ def lower_inverse(factors: AnyArray) -> AnyArray:
         return np.where(usable, np.linalg.inv(safe.mT).mT, np.nan)
     identity = jnp.broadcast_to(jnp.eye(factors.shape[1], dtype=factors.dtype), factors.shape)
     return lax.linalg.triangular_solve(factors, identity, left_side=True, lower=True)
-
-
-def _padded(array: np.ndarray, length: int) -> np.ndarray:
-    """Extend the first axis to ``length`` with zeros.
-
-    ``Mixture.map`` computes only the components in use, and must return a row for all its room.
-    """
-    whole = np.zeros((length, *array.shape[1:]), array.dtype)
-    whole[: len(array)] = array
-    return whole
 
 
 def _adds_term_by_term(columns: AnyArray) -> bool:
