@@ -16,13 +16,15 @@ that they came from: the data, with its statistic and the way in which it was re
 import numpy as np
 
 from jaxboot._core.tree import Layout
-from jaxboot._core.types import AnyArray, Shape, namespace
+from jaxboot._core.types import AnyArray, Shape, is_traced, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.infer import adjustment
 from jaxboot._resampling.infer.adjustment import Adjustment
 from jaxboot._resampling.sample.covariates import Units, by_cluster
+from jaxboot._resampling.sample.data import Source
 from jaxboot._resampling.sample.design import DesignOptions
 from jaxboot._resampling.sample.groups import Groups, Stacked
+from jaxboot._resampling.sample.missing import too_few_rows
 
 
 def table_of_groups(
@@ -57,6 +59,10 @@ def tables_of_pair(
     # Both samples are rivals in contest 0, and so share one slope.
     one_contest = np.zeros(2, np.int32)
     fit, table = adjustment.fit(_joined(control, treatment), group_of_unit, one_contest)
+    if not is_traced(fit.lacking):
+        for name, lacking in zip(("control", "treatment"), fit.lacking, strict=True):
+            if lacking.any():
+                raise too_few_rows(name, lacking, control.source.column_names)
     return fit, [table[:num_control], table[num_control:]], [control, treatment]
 
 
@@ -166,6 +172,19 @@ def draws_of_groups(fit: Adjustment, draws: Draws, groups: Groups, name: str) ->
     # A flat row holds the metrics of one group after those of another.
     layout = Stacked(draws.layout.structure, (fit.shape,), len(groups.keys))
     return _with_values(draws._replace(samples=tuple(samples)), values, name, layout)
+
+
+def with_gaps_noted(fit: Adjustment, groups: Groups, source: Source) -> tuple[Groups, Source]:
+    """Record, and warn of, the metrics that too few units of some group have.
+
+    The table that was resampled shows no gaps, so its bootstrap could not tell. A trace cannot
+    either, and only has those entries as NaN.
+    """
+    if is_traced(fit.lacking):
+        return groups, source
+    lacking = fit.lacking & np.array(groups.num_samples, bool)[:, None]
+    groups, warnings = groups.with_lacking(lacking)
+    return groups, source._replace(warnings=source.warnings + warnings)
 
 
 def draws_of_pair(fit: Adjustment, both: list[Draws], name: str) -> list[Draws]:

@@ -78,7 +78,7 @@ def bootstrap(
         strata: A label for each row. Each stratum is resampled within itself.
         clusters: A label for each row. Whole clusters are resampled, within any strata.
         frequencies: How many observations each row stands for.
-        sample_weights: Multiply the drawn weights. Their scale does not matter.
+        sample_weights: Multiply the drawn weights. Their scale matters only to a total.
         blocks: For a time series: a block length, ``"auto"``, or a ``jb.weights.Blocks``.
         scheme: Your own way to draw the rows or clusters: a ``jb.weights.Scheme``.
         nan_policy: ``"raise"``, or ``"omit"`` to leave missing values out. A row is dropped
@@ -222,6 +222,7 @@ def _bootstrap(
     if covariates is not None:
         # Turn the table's means in each resample into the adjusted statistic.
         draws = adjusted.draws_of_groups(fit, draws, groups, units.name)
+        groups, source = adjusted.with_gaps_noted(fit, groups, source)
     return make_result(draws, source, bayesian, stream, groups)
 
 

@@ -186,6 +186,10 @@ def test_what_cannot_be_adjusted_is_refused():
             covariates=X, clusters=np.arange(600) % 30, strata=X[:, 0] > 0
         ),
         "no studentized": lambda: run(covariates=X).interval(method="studentized"),
+        "no permutation": lambda: run(covariates=X).against(0).p_value(method="permutation"),
+        "column 0 of treatment": lambda: jb.compare(
+            0, Y, np.where(np.arange(600)[:, None], np.nan, Y), covariates=(X, X), nan_policy="omit"
+        ),
     }
     for cause, attempt in refusals.items():
         with pytest.raises((TypeError, ValueError), match=cause):
@@ -222,3 +226,35 @@ def test_the_report_counts_only_the_units_with_an_outcome(clusters, expected):
         assert each.against(0).summary()["n_control"] == expected
     pair = jb.compare(0, y[:100], y[100:], covariates=(x[:100], x[100:]), nan_policy="omit")
     assert (pair.summary()["n_control"], pair.summary()["n_treatment"]) == (40, 100)
+
+
+def test_rows_with_no_metric_are_as_good_as_dropped():
+    has_value = np.arange(600) % 5 == 0
+    y = np.where(has_value, Y[:, 0], np.nan)
+    effect = jb.bootstrap(0, y, by=ARMS, covariates=X, nan_policy="omit").against(0)
+    fit = least_squares(y[has_value], X[has_value], ARMS[has_value])
+    expected = fit.t_test(np.column_stack([[-1, -1], np.eye(2, 4)]))
+    np.testing.assert_allclose(effect.estimate, expected.effect, atol=0.2 * expected.sd.min())
+    np.testing.assert_allclose(effect.standard_error, expected.sd, 0.1)
+
+
+def test_an_arm_with_one_value_of_a_metric_is_nan_and_cannot_win():
+    y = Y.copy()
+    y[ARMS == 2, 1] = np.nan
+    y[2, 1] = 99
+    with pytest.warns(jb.ReliabilityWarning, match="under 2 rows"):
+        result = jb.bootstrap(0, y, by=ARMS, covariates=X, nan_policy="omit")
+    np.testing.assert_array_equal(np.isnan(result.interval().low), [[0, 0], [0, 0], [0, 1]])
+    assert result.best().probability[:2, 1].sum() == pytest.approx(1)
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+@pytest.mark.parametrize("size", [48, 49])
+def test_rounding_is_no_event(size):
+    users = np.arange(220).repeat(size)
+    arms = users >= 200
+    x = np.append(np.linspace(-2, 2, 200), np.linspace(0.2, 0.6, 20))[users]
+    passed = arms | (np.random.default_rng(0).random(len(users)) < 0.9 + 0.04 * x)
+    result = jb.bootstrap(0, passed, by=arms, clusters=users, covariates=x)
+    assert result.estimate[1] == pytest.approx(1)
+    assert 0.8 < result.interval().low[1] < 0.9

@@ -45,7 +45,7 @@ _RIDGE = 1e-6
 # With fewer degrees of freedom for each covariate, a slope adds more noise than it takes away.
 _LEAST_DF = 5
 _MAX_VALUES = 2**30  # in the table and its temporary arrays, which grow as the covariates squared
-_ROUNDING_IN_EPSILONS = 64  # a covariate that varies by less, for its size, is taken to be constant
+_ROUNDING_IN_EPSILONS = 64  # a column that varies by less, for its size, is taken to be constant
 
 
 class Adjustment(NamedTuple):
@@ -67,6 +67,13 @@ class Adjustment(NamedTuple):
         upper triangle of their products with each other, and their products with the residuals.
         """
         return namespace(table).split(table, np.cumsum(self.widths)[:-1].tolist(), axis=-1)
+
+    @property
+    def lacking(self) -> AnyArray:
+        """Whether gaps leave too few units to resample, for each group and metric."""
+        if self.num_present is None:
+            return np.zeros(self.applies.shape, bool)
+        return self.num_present < 2
 
 
 class _Partition(NamedTuple):
@@ -154,7 +161,9 @@ def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustmen
         for i, covariate in enumerate(covariates.T)
     )
     # A group that has seen no event stays as it is, so that its interval allows for that.
-    applies = by_group.means(xp.abs(unadjusted)) > 0
+    magnitudes = by_group.means(xp.abs(units.numerators / mean_denominators))
+    rounding = _ROUNDING_IN_EPSILONS * xp.finfo(unadjusted.dtype).eps * magnitudes
+    applies = by_group.means(xp.abs(unadjusted)) > rounding
     applies &= _has_enough_units(units, by_group, contests)[:, None]
     applies &= _stays_in_range(units, by_group, predicted, units.limits[1])
     numerators = units.numerators - mean_denominators * predicted * applies[groups]
@@ -252,7 +261,8 @@ def regression_adjusted(adjustment: Adjustment, means: AnyArray) -> AnyArray:
     """Return the adjusted metrics, with the slopes fitted again in each resample.
 
     ``means`` holds the table's means, with axes (resample, group, column), and the result has axes
-    (resample, group, metric). The first resample is the data itself.
+    (resample, group, metric). The first resample is the data itself. A metric that is ``lacking``
+    is NaN.
     """
     xp = namespace(means, adjustment.slopes)
     numerators, denominators, covariates, triangles, products = adjustment.parts(means)
@@ -281,7 +291,7 @@ def regression_adjusted(adjustment: Adjustment, means: AnyArray) -> AnyArray:
     by_common_shift = common_shift[..., None] * adjustment.slopes[adjustment.contests]
     by_slope_changes = (covariates - common_shift)[..., None] * slope_changes
     change = (by_common_shift - by_slope_changes).sum(-2)  # over the covariates
-    return metrics + change * adjustment.applies
+    return xp.where(adjustment.lacking, np.nan, metrics + change * adjustment.applies)
 
 
 def _contest_means(adjustment: Adjustment, values: AnyArray, xp: ModuleType) -> AnyArray:

@@ -239,6 +239,8 @@ class Questioned(Calibrated):
             raise ValueError("A permutation test needs the rows, and these were streamed.")
         if self._samples[0].statistic._switches.on_host or self._samples[0].derived is not None:
             raise ValueError("A function on the host, or from map, has no permutation test.")
+        if self._samples[0].num_covariates:  # the slopes were fitted to the split that was observed
+            raise ValueError("A result with covariates has no permutation test.")
         return self._arms
 
     def _rounding(self) -> Numbers:

@@ -125,6 +125,8 @@ def read_units(
         divisors = columns[1] if is_shared else xp.broadcast_to(columns[1], (size, *shape))
         denominators = table_of([divisors])
     table = _read_covariates(parts, size, omits, options)
+    if is_present is not None:  # a row with no metric at all says nothing of the slopes
+        table = namespace(table, is_present).where(is_present.any(1)[:, None], table, np.nan)
     source = source._replace(num_omitted=num_omitted)
     # ``range_of`` infers the limits from the values, such as 0 and 1 for a column of 0/1.
     tables: list[Any] = [numerators] if chosen == mean else [numerators, denominators]

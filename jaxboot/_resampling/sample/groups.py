@@ -64,6 +64,21 @@ class Groups(NamedTuple):
         """
         return list_labels([*map(repr, self.labels)], chosen)
 
+    def with_lacking(self, lacking: AnyArray) -> tuple["Groups", tuple[str, ...]]:
+        """Record the entries whose column has too few rows in their group, and word any warning.
+
+        ``lacking`` is a concrete mask, with axes (group, entry).
+        """
+        groups = self._replace(lacking=tuple(np.flatnonzero(lacking).tolist()))
+        if not lacking.any():
+            return groups, ()
+        which = self.listed([bool(row.any()) for row in lacking])
+        warning = (
+            "In these groups a column has under 2 rows once missing values are omitted, and is "
+            f"NaN: {which}."
+        )
+        return groups, (warning,)
+
 
 @dataclass(frozen=True)
 class Stacked(Layout):
