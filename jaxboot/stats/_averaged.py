@@ -22,7 +22,7 @@ from jaxboot.stats._frame import Frame, broadcastable
 from jaxboot.stats._moment import Moment
 
 _MOST_CLASSES_IN_A_TABLE = 48  # with more, the weights are added up by class
-_MISSING = -2  # the number of a label that is NaN
+_MISSING = -2  # the number of a label that is NaN or infinite
 _LEAST_SHARE = 1e-13  # less is the rounding that is left when a class's only row is taken out
 
 
@@ -100,8 +100,9 @@ class Averaged(Moment):
         return self.num_classes <= _MOST_CLASSES_IN_A_TABLE
 
     def prepare(self, frame: Frame, *data: AnyArray) -> PyTree:
-        """Give ``evaluate`` the labels and predictions as integers, with NaN as ``_MISSING``."""
-        return tuple(namespace(x).nan_to_num(x, nan=_MISSING).astype(np.int32) for x in data)
+        """Give ``evaluate`` the labels and predictions as integers, or else as ``_MISSING``."""
+        xp = namespace(data)
+        return tuple(xp.where(xp.isfinite(x), x, _MISSING).astype(np.int32) for x in data)
 
     def evaluate(self, constants: PyTree, prepared: PyTree, weights: Array) -> Array:
         """Add up the weights by class, with no table of terms, and ``finish`` for each model."""

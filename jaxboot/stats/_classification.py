@@ -207,5 +207,7 @@ def _indicators(codes: AnyArray, count: int) -> AnyArray:
     Each class is then a column of 0 and 1, which the binary score treats as a problem of its own.
     """
     numbers = np.arange(count, dtype=np.float32).reshape((-1,) + (1,) * (codes.ndim - 1))
-    # Adding 0 times the code keeps a missing label NaN.
-    return (codes[:, None] == numbers[None]) + 0 * codes[:, None]
+    xp = namespace(codes)
+    column = codes[:, None]
+    # A missing label stays NaN, and a bad one infinite.
+    return xp.where(xp.isfinite(column), column == numbers[None], column)

@@ -265,6 +265,21 @@ def on_three_devices():
         collectives = r" (all-gather|all-reduce|all-to-all|collective-permute)(-start)?\("
         assert len(re.findall(collectives, whole.lower(batches).compile().as_text())) == 1
 
+        def with_padding(batches, is_real):
+            def step(state, batch):
+                return accumulator.update(state, batch[0], where=batch[1]), None
+
+            state = accumulator.init(0, like=batches[0])
+            state, _ = jax.lax.scan(step, state, (batches, is_real))
+            return accumulator.merge(state, axis_name="rows")
+
+        sharded = jax.device_put((padded(Y)[:, :63], IS_REAL[:, :63]), batches.sharding)
+        state = jax.jit(on_shards(with_padding, in_specs=jax.P(None, "rows")))(*sharded)
+        kept, result = padded(Y)[:, :63][IS_REAL[:, :63]], accumulator.result(state)
+        assert state.num_rows == len(kept)
+        np.testing.assert_allclose(result.estimate, kept.mean(), 1e-6)
+        np.testing.assert_allclose(result.standard_error, stats.sem(kept), 0.08)
+
         # A replicated state's earlier rows count once, or where that cannot be known are refused.
         specs = jax.P(), jax.P("rows"), jax.P("rows")
         for check, ids in (True, None), (False, None), (True, USERS), (False, USERS):
@@ -340,3 +355,23 @@ def test_a_dict_is_refused_since_jit_would_sort_its_arrays():
             update(accumulator.init(0), batch)
     with pytest.raises(TypeError, match="not a dict"):
         accumulator.init(0, like=batch)
+
+
+def test_a_total_with_gaps_can_be_scanned():
+    accumulator = jb.Accumulator(jb.stats.total, 200, nan_policy="omit")
+    y = np.where(np.arange(300) % 7, Y, np.nan)
+    result = accumulator.result(in_a_scan(accumulator, y))
+    assert_same(result, accumulator.result(accumulator.update(accumulator.init(0), y)))
+    np.testing.assert_allclose(result.estimate, np.nansum(y), 1e-6)
+
+
+@pytest.mark.parametrize("average", ["micro", None])
+def test_a_traced_label_out_of_range_is_no_gap_to_omit(average):
+    f1 = partial(jb.stats.f1, average=average, classes=3)
+    accumulator = jb.Accumulator(f1, 20, nan_policy="omit")
+    update = partial(jax.jit(accumulator.update), accumulator.init(0))
+    labels = LABELS.astype(np.float32)
+    with pytest.raises(ValueError, match="invalid value"):
+        accumulator.result(update((labels, GUESSES % 3)))
+    with_gaps = accumulator.result(update((np.where(labels < 3, labels, np.nan), GUESSES % 3)))
+    assert np.all(with_gaps.num_omitted == np.sum(LABELS == 3))

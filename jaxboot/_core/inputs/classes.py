@@ -152,18 +152,20 @@ def _checked_classes(found: set[Any], classes: Any) -> list[Hashable]:
 
 
 def _traced_codes(values: Data, classes: Any) -> AnyArray:
-    """Return the codes of traced numeric labels, with NaN where an eager call would refuse one.
+    """Return the codes of traced numeric labels, with infinity where an eager call would refuse.
 
-    A trace cannot raise an error about values, so a bad label is marked as missing instead. A label
-    is bad if it is fractional, or lies outside 0 to k - 1 when ``classes`` is a count k. If
-    ``classes`` is a list, a whole number that it leaves out gets -1.
+    A trace cannot raise an error about values, but an infinite one spoils its result. A NaN stays
+    NaN, and only that may be omitted as missing. A label is bad if it is fractional, or lies
+    outside 0 to k - 1 when ``classes`` is a count k. If ``classes`` is a list, a whole number that
+    it leaves out gets -1.
     """
     array = jnp.asarray(as_numbers("labels and predictions", values))
     # Times 1.0, booleans can be rounded, and narrow integers compared with a count of any size.
     is_whole = jnp.round(1.0 * array) == array
+    otherwise = jnp.where(jnp.isnan(array), np.nan, np.inf)
     if np.ndim(classes) == 0:
         is_valid = is_whole & (array >= 0) & (1.0 * array < classes)
-        return jnp.where(is_valid, array, np.nan).astype(np.float32)
+        return jnp.where(is_valid, array, otherwise).astype(np.float32)
     matches = array[..., None] == as_numbers("classes", classes)
     codes = jnp.where(matches.any(-1), matches.argmax(-1), -1)
-    return jnp.where(is_whole, codes, np.nan).astype(np.float32)
+    return jnp.where(is_whole, codes, otherwise).astype(np.float32)

@@ -140,7 +140,7 @@ class Calibrated(Replicated):
             traits = _usable(self._streamed.traits, xp)
             replicates = _usable(self._replicates, xp)
             influence = run_where_it_lies(
-                influence_shown_by, replicates, error, traits.num_outcomes, self.bayesian
+                influence_shown_by, replicates, error, traits.num_informative, self.bayesian
             )
         # ``is_derived`` marks a function of the statistic, which is calibrated as resting on
         # several entries. One that inherits its draws is not treated so.

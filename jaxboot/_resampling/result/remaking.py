@@ -84,8 +84,9 @@ def streamed_after(
     """Describe the rows behind a quantity derived from a streamed result. Any other gives None.
 
     A streamed result was made from sums, and kept no rows. Its draws are therefore calibrated from
-    its ``Traits``: each entry's range, and its sample size, ``num_outcomes``. A new entry gets the
-    least sample size among the entries that it rests on.
+    its ``Traits``: each entry's range, and its sample size, ``num_informative``. A new entry gets
+    the least sample size among the entries that it rests on, and the most that one unit of a
+    proportion among them could move it.
 
     The quantity ranges from ``low`` to ``high``. The result's entries are cut into equal runs, such
     as its groups, and ``slopes`` holds the quantity's Jacobian for each run.
@@ -94,13 +95,25 @@ def streamed_after(
         return None
     xp = mode.xp
     outputs_a_run = low.size // len(slopes)
-    runs = xp.asarray(result._streamed.traits.num_outcomes).reshape(len(slopes), -1)
-    # ``least`` is infinite for an output with no slope, which gets the largest size of its run.
-    num_outcomes = [
-        xp.minimum(derivative.least(run), run.max()) + xp.zeros(outputs_a_run)
-        for derivative, run in zip(slopes, runs, strict=True)
-    ]
-    traits = Traits(xp.concatenate(num_outcomes), low.ravel(), high.ravel(), is_derived=True)
+    before = Traits._make(xp.asarray(x).reshape(len(slopes), -1) for x in result._streamed.traits)
+    # An entry that was itself derived is no proportion, and has its move already.
+    least_count = xp.minimum(before.num_outcomes, before.num_informative)
+    moves_before = before.unit + before.is_proportion / least_count
+    zeros = xp.zeros(outputs_a_run)
+    sizes = []
+    moves = []
+    for derivative, size, move in zip(slopes, before.num_informative, moves_before, strict=True):
+        # ``least`` is infinite for an output with no slope, which gets the largest size of its run.
+        sizes.append(zeros + xp.minimum(derivative.least(size), size.max()))
+        moves.append(zeros + derivative.largest_move(move))
+    traits = Traits(
+        num_outcomes=np.inf,
+        num_informative=xp.concatenate(sizes),
+        low=low.ravel(),
+        high=high.ravel(),
+        unit=xp.nan_to_num(xp.concatenate(moves), posinf=0),
+        is_derived=True,
+    )
     # Every trait becomes an array of floats, with a number for each new entry.
     traits = Traits._make(1.0 * values + xp.zeros(low.size) for values in traits)
     # ``num_rows`` is (group, column). An output may mix columns, so it reports the largest count.

@@ -38,7 +38,7 @@ from jaxboot._core.printing import require_one
 from jaxboot._core.types import AnyArray, Count, Data, UserFunction, is_traced
 from jaxboot._resampling.result.result import Result
 from jaxboot._resampling.sample.groups import Groups
-from jaxboot._resampling.stream import saving
+from jaxboot._resampling.stream import saving, tallies
 from jaxboot._resampling.stream.finishing import result_of
 from jaxboot._resampling.stream.ledger import Ledger
 from jaxboot._resampling.stream.partial_sums import Part, kernel_dtype
@@ -139,11 +139,12 @@ class Accumulator:
         # The frame of a made-up row gives the right shapes. The first real batch replaces it.
         frame = schema.moment(self._moment)._frame_of_part(*schema.arguments())
         sums = np.zeros(schema.shape_of_sums(self._moment, self.num_resamples))
+        counts = np.zeros(tallies.shape_of(self._moment, schema.example, schema.num_groups))
         # ``by_metric`` means that each column omits its own missing values, and so counts them.
         num_omitted = np.zeros(metric_shape(schema.example) if schema.by_metric else ())
         seen = Ledger.blank()._replace(num_omitted=num_omitted)
         # ``holding`` stores the ledger and the part as words. The first row is then put back.
-        shaped = state._replace(schema=schema).holding(seen, Part(frame, sums))
+        shaped = state._replace(schema=schema).holding(seen, Part(frame, sums, counts))
         shaped = shaped.going_on_from(state._ledger.next_row)
         # Inside ``shard_map``, a carry must vary between shards from the start, as ``like`` does.
         return varying_like(shaped, [x for x in jax.tree.leaves(like) if is_traced(x)])

@@ -16,14 +16,14 @@ import numpy as np
 from jaxboot._core.execution.mode import Mode
 from jaxboot._core.execution.wide import run_wide
 from jaxboot._core.tree import Layout
-from jaxboot._core.types import FLOAT64, AnyArray, PyTree, default_float, namespace
+from jaxboot._core.types import FLOAT64, PyTree, default_float, namespace
 from jaxboot._resampling.draw.engine import Draws
 from jaxboot._resampling.result.building import make_result
 from jaxboot._resampling.result.contents import Streamed
 from jaxboot._resampling.result.result import Result
 from jaxboot._resampling.sample.data import Source
 from jaxboot._resampling.sample.groups import Stacked
-from jaxboot._resampling.stream import partial_sums
+from jaxboot._resampling.stream import partial_sums, tallies
 from jaxboot._resampling.stream.partial_sums import Values
 from jaxboot._resampling.stream.state import Accumulated
 from jaxboot.stats import Moment, metric_shape
@@ -70,14 +70,9 @@ def result_of(
             warnings = (f"These groups have under 2 rows, and are NaN: {which}.",)
         if mode.eager:
             lacks_metric = (streamed.num_rows < 2) & has_enough_rows[:, None]
-            lacking = np.flatnonzero(_by_entry(lacks_metric, values.estimate))
-            groups = groups._replace(lacking=tuple(lacking.tolist()))
-            if lacks_metric.any():
-                which = groups.listed(lacks_metric.any(1).tolist())
-                warnings += (
-                    "In these groups a column has under 2 rows once missing values are omitted, "
-                    f"and is NaN: {which}.",
-                )
+            lacking = tallies.by_entry(lacks_metric, values.estimate)
+            groups, about_lacking = groups.with_lacking(lacking.reshape(layout.count, -1))
+            warnings += about_lacking
     if omits and statistic.columnwise:  # each column reports its own count
         num_omitted = num_omitted + np.zeros(metric_shape(schema.example), np.int32)
     if mode.eager and not num_omitted.ndim:
@@ -89,11 +84,6 @@ def result_of(
     draws = Draws(mode, (), statistic.name, layout, origin, estimate, replicates)
     source = Source(schema.column_names, mode.home, mode.dtype or dtype, num_omitted, warnings)
     return make_result(draws, source, bayesian, state.stream, groups, streamed)
-
-
-def _by_entry(flags: AnyArray, estimate: AnyArray) -> AnyArray:
-    """Spread flags with axes (group, metric) over the estimate, whose last axes are the metrics."""
-    return namespace(flags).tile(flags, estimate.size // flags.size).reshape(estimate.shape)
 
 
 def _finished(statistic: Moment, state: Accumulated, bayesian: bool, dtype: np.dtype) -> PyTree:
@@ -116,11 +106,11 @@ def _finished(statistic: Moment, state: Accumulated, bayesian: bool, dtype: np.d
     shapes = schema.term_shapes(statistic)
     origin, estimate, replicates = partial_sums.finish(moment, shapes, part, bayesian)
     totals = partial_sums.totals_of(moment, shapes, part.sums)
-    is_sound = _by_entry(totals[0] > 1, estimate) & ~seen.faults.any()
+    is_sound = tallies.by_entry(totals[0] > 1, estimate) & ~seen.faults.any()
     values = Values(origin, *(xp.where(is_sound, x, np.nan) for x in (estimate, replicates)))
 
     units = partial_sums.num_units(totals, seen.has_ids)
-    traits = partial_sums.traits_of(statistic, schema.example, values, units)
+    traits = tallies.traits_of(statistic, schema.example, part.tallies, units, estimate)
     if dtype != FLOAT64:  # measured from the estimate, the replicates keep their digits
         centre = xp.nan_to_num(estimate, posinf=0, neginf=0)
         values = Values(origin + centre, values.estimate - centre, values.replicates - centre)

@@ -17,7 +17,7 @@ and *gaps* are missing values.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +27,6 @@ import numpy as np
 from jaxboot._core.tree import Layout, table_of
 from jaxboot._core.types import FLOAT32, FLOAT64, AnyArray, Numbers, Shape, namespace
 from jaxboot._resampling.draw.sums import Finisher
-from jaxboot._resampling.infer.traits import Traits
 from jaxboot.stats import ByMetric, Frame, Moment, broadcastable
 
 
@@ -38,6 +37,7 @@ class Part(NamedTuple):
     # The axes are (resample, group, term). The data's own sums come before the resamples', and
     # the total weight after the terms.
     sums: Numbers
+    tallies: Numbers  # the counts of rows and outcomes that intervals need; see ``tallies.py``
 
 
 class Values(NamedTuple):
@@ -105,13 +105,15 @@ def add(statistic: Moment, shapes: tuple[Shape, ...], a: Part, b: Part) -> Part:
     size_of_a = totals_of(statistic, shapes, a.sums[0]).sum(0)
     size_of_b = totals_of(statistic, shapes, b.sums[0]).sum(0)
     a_is_larger = size_of_a > size_of_b
+    tallies = a.tallies + b.tallies
     if isinstance(statistic, ByMetric):
         # Each metric takes its frame from the part that has more of its entries.
         frame = jax.tree.map(partial(where, a_is_larger.reshape(shapes[-1])), a.frame, b.frame)
-        return Part(frame, sum(rebased(statistic, shapes, side, frame) for side in (a, b)))
+        sums = sum(rebased(statistic, shapes, side, frame) for side in (a, b))
+        return Part(frame, sums, tallies)
     small = jax.tree.map(partial(where, a_is_larger[0]), b, a)
     large = jax.tree.map(partial(where, a_is_larger[0]), a, b)
-    return Part(large.frame, large.sums + rebased(statistic, shapes, small, large.frame))
+    return Part(large.frame, large.sums + rebased(statistic, shapes, small, large.frame), tallies)
 
 
 def with_metric_totals(
@@ -129,7 +131,7 @@ def with_metric_totals(
         zeros = np.zeros((1, *shape))
         terms_by_metric.append(broadcastable(term, zeros)[0] + zeros)
     sums = table_of([*terms_by_metric, total]).reshape(*part.sums.shape[:2], -1)
-    return Part(part.frame, sums)
+    return part._replace(sums=sums)
 
 
 @np.errstate(invalid="ignore", divide="ignore")
@@ -170,33 +172,3 @@ def num_units(totals: AnyArray, has_ids: Numbers) -> AnyArray:
     variances = ((totals[1:] - num_rows) ** 2).mean(0)
     effective = xp.minimum(num_rows, num_rows**2 / xp.maximum(variances, 1))
     return xp.where(has_ids, effective, num_rows)
-
-
-def traits_of(
-    statistic: Moment, example: Sequence[np.ndarray], values: Values, counts: Numbers
-) -> Traits:
-    """Return what the calibration of intervals can know of rows that are gone.
-
-    Calibration corrects the default interval for a small or skewed sample, and would otherwise read
-    these facts from the data. For each entry of the flattened statistic, they are its number of
-    independent units, the limits of its range, and whether it is taken for a proportion.
-    ``example`` holds a row of ones for each array of the data. ``counts`` holds the units as
-    (group, metric), with one column if all metrics share theirs.
-    """
-    xp = namespace(values)
-    origin, estimate, replicates = values
-    # ``range_of`` may infer limits from the data, such as 0 for positive values. These made-up rows
-    # have both signs and lie outside [0, 1], so only the statistic's own limits show.
-    unbounded = [np.concatenate([-2 * row, 3 * row]) for row in example]
-    low, high = statistic.range_of(*unbounded)
-    # A mean of 0 or 1 that no resample moves is one of outcomes that were all the same.
-    is_flat = ((replicates == estimate) | xp.isnan(replicates)).all(0)
-    is_outcome = (origin + estimate == 0) | (origin + estimate == 1)
-    # Only a mean or a statistic with the range [0, 1] can be a proportion.
-    is_bounded = statistic._switches.is_mean or (np.all(low == 0) and np.all(high == 1))
-    is_proportion = is_flat & is_outcome & is_bounded
-    units = xp.tile(counts, estimate.size // counts.size).reshape(estimate.shape)
-    lowest = xp.where(is_proportion, 0, low)
-    highest = xp.where(is_proportion, 1, high)
-    traits = Traits(xp.maximum(units, 1), lowest, highest, is_proportion)
-    return Traits._make((xp.zeros(estimate.shape) + each).ravel() for each in traits)

@@ -170,8 +170,8 @@ def schema_like(statistic: Any, batch: Data, omits: bool) -> Schema:
     """Return the schema of batches like this one, of whose arrays only the shapes matter.
 
     ``init(like=)`` needs it to give a state its final shapes before any row is seen, as the carry
-    of a ``scan`` must have. So if gaps are allowed, several metrics are read by metric from the
-    start.
+    of a ``scan`` must have. So if gaps are allowed, several metrics, or a total, are read by metric
+    from the start.
     """
 
     def stand_in(part: Data) -> Data:
@@ -190,7 +190,7 @@ def schema_like(statistic: Any, batch: Data, omits: bool) -> Schema:
     arrays, _, source = read_data("like", data, True, statistic.columnwise, {}, allow_empty=True)
     statistic.check(*map(np.zeros_like, arrays))
     shapes = tuple(array.shape[1:] for array in arrays)
-    by_metric = omits and statistic.columnwise and any(shapes)
+    by_metric = omits and statistic.columnwise and (any(shapes) or statistic._switches.is_total)
     return Schema(shapes, names or source.column_names, source.all_columns, by_metric)
 
 

@@ -6,8 +6,8 @@ several states that are to be merged.
 
 A file's *members* are ``stream``, which holds the random key; ``fields``, which holds the schema
 (the columns and groups) and the ledger (the rows seen) as JSON; and ``part_0``, ``part_1`` and so
-on. Those are the leaves of the frame (the centre and scale of the data), and last the weighted
-sums.
+on. Those are the leaves of the frame (the centre and scale of the data), the weighted sums, and
+last the tallies of rows and outcomes.
 
 The ledger's *spans* are runs of row numbers, as (first, end, count). With ids it has *origins*
 instead, which are digests of each shard's first batch, and *spellings*, which say whether ids came
@@ -25,12 +25,13 @@ from jaxboot._core import archive
 from jaxboot._core.inputs.options import whole_number
 from jaxboot._core.types import PyTree
 from jaxboot._resampling.sample.groups import Groups
+from jaxboot._resampling.stream import tallies
 from jaxboot._resampling.stream.ledger import SPELLINGS, Ledger, disjoint_spans
-from jaxboot._resampling.stream.partial_sums import Part
+from jaxboot._resampling.stream.partial_sums import Part, totals_of
 from jaxboot._resampling.stream.state import Accumulated, Schema
 from jaxboot.stats import Moment, metric_shape
 
-FORMAT = 4
+FORMAT = 5
 LAST_ROW = 2**62  # the largest ``first_row``, which leaves an int64 room to count on from it
 # What a file of an earlier format stands for, in the fields that it lacks.
 _FIELDS_SINCE: dict[int, dict[str, Any]] = {
@@ -86,7 +87,7 @@ def restore_state(
     """
     fields = json.loads(str(members["fields"]))
     for later in range(version + 1, FORMAT + 1):
-        fields |= _FIELDS_SINCE[later]
+        fields |= _FIELDS_SINCE.get(later, {})
     schema = Schema._make(_as_tuples(fields[name]) for name in Schema._fields)
     if schema.groups:
         schema = schema._replace(groups=Groups(*schema.groups))
@@ -113,7 +114,14 @@ def restore_state(
     if version < 4:  # these formats have no axis of groups
         sums = sums[:, None]
     archive.check_array("The sums", sums, "f", schema.shape_of_sums(statistic, count))
-    return state.holding(seen, Part(jax.tree.unflatten(structure, saved), sums))
+    shape = tallies.shape_of(statistic, schema.example, schema.num_groups)
+    if version < 5:
+        num_rows = totals_of(schema.moment(statistic), schema.term_shapes(statistic), sums[0])
+        counts = tallies.of_unknown_rows(num_rows, shape)
+    else:
+        counts = members[f"part_{len(frame) + 1}"]
+    archive.check_array("The tallies", counts, "f", shape)
+    return state.holding(seen, Part(jax.tree.unflatten(structure, saved), sums, counts))
 
 
 def _ledger_of(fields: Mapping[str, Any]) -> Ledger:

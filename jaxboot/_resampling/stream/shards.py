@@ -133,7 +133,7 @@ def reduce_in_place(
         sums = sum(partial_sums.rebased(moment, shapes, part, frame) for part in parts)
     schema = Schema(tuple(array.shape[1:] for array in arrays))
     state = Accumulated(stream, Ledger.blank(), None, (), schema)
-    state = state.holding(Ledger.blank(), partial_sums.Part(frame, sums))
+    state = state.holding(Ledger.blank(), partial_sums.Part(frame, sums, shards.tallies.sum(0)))
     return result_of(moment, state, bayesian, omits=False, mode=mode.with_dtype(data_dtype))
 
 

@@ -278,7 +278,9 @@ def _in_schema(statistic: Moment, part: Part, old: Schema, new: Schema) -> Part:
     if old.groups is None or new.groups is None or old.groups.keys == new.groups.keys:
         return part
     places = {key: place for place, key in enumerate(old.groups.keys)}
-    # Each group that the part has not met takes its sums from a last group of zeros.
-    with_an_empty_group = namespace(part).pad(part.sums, ((0, 0), (0, 1), (0, 0)))
     order = np.array([places.get(key, len(places)) for key in new.groups.keys])
-    return part._replace(sums=with_an_empty_group[:, order])
+    # Each group that the part has not met takes its numbers from a last group of zeros.
+    pad = namespace(part).pad
+    sums = pad(part.sums, ((0, 0), (0, 1), (0, 0)))[:, order]
+    tallies = pad(part.tallies, ((0, 1), (0, 0), (0, 0)))[order]
+    return Part(part.frame, sums, tallies)

@@ -141,9 +141,10 @@ def _once_only(state: Accumulated, axes: tuple[str, ...]) -> Accumulated:
     if not copied or state._part is None:
         return state
     is_first = lax.axis_index(tuple(sorted(copied))) == 0
-    seen, sums = jax.tree.map(lambda words: words * is_first, (state._ledger, state._part.sums))
+    counted = state._ledger, state._part.sums, state._part.tallies
+    seen, sums, tallies = jax.tree.map(lambda words: words * is_first, counted)
     seen = seen._replace(next_row=state._ledger.next_row)  # every shard goes on from there
-    return state._replace(_ledger=seen, _part=state._part._replace(sums=sums))
+    return state._replace(_ledger=seen, _part=Part(state._part.frame, sums, tallies))
 
 
 def _ledger_of(rows: BatchRows, facts: BatchFacts, turn: _Turn) -> tuple[Ledger, Count]:

@@ -38,6 +38,7 @@ from jaxboot._core.types import FLOAT64, AnyArray, Count, OptionalArray, namespa
 from jaxboot._resampling.draw.batches import replicate, replicate_traced
 from jaxboot._resampling.draw.replicators import Replicator
 from jaxboot._resampling.stream.partial_sums import Part
+from jaxboot._resampling.stream.tallies import tally
 from jaxboot.random import Address, Noise, Purpose
 from jaxboot.stats import Moment
 from jaxboot.weights import Dirichlet, law_of_a_weight, sums_over_lanes, weights_of_ids
@@ -74,7 +75,7 @@ def part_of(
     length: Count,
     room: int,
 ) -> Part:
-    """Return the frame and the sums of the first ``length`` rows. A trace needs x64 to be on.
+    """Return the frame, sums and tallies of the first ``length`` rows. A trace needs x64 on.
 
     The caller moves these sums into one frame with those of the other batches or shards, and adds
     them, so that the rows can be dropped.
@@ -97,10 +98,12 @@ def part_of(
     has_own_total = is_kept is not None or rows.groups is not None
     if has_own_total:
         table = xp.column_stack([table, xp.ones(len(table))])
-    if xp is jnp:  # only a trace has padding after its rows
-        table = jnp.where((jnp.arange(len(table)) < length)[:, None], table, 0)
+    is_counted = xp.arange(len(table)) < length  # only a trace has padding after its rows
     if is_kept is not None:
-        table = xp.where(is_kept[:, None], table, 0)
+        is_counted &= is_kept
+    if xp is jnp or is_kept is not None:
+        table = xp.where(is_counted[:, None], table, 0)
+    tallies = tally(statistic, arrays, is_counted, rows.groups, resamples.num_groups)
     observed = group_sums(table, rows.groups, resamples.num_groups)
     if not has_own_total:
         observed = xp.append(observed, length)[None]
@@ -112,7 +115,7 @@ def part_of(
         table = (is_member[:, :, None] * table[:, None]).reshape(len(table), -1)
         groups = None
     sums = _resampled(table, rows.ids, groups, resamples, first_row, length, room)
-    return Part(frame, run_where_it_lies(_stacked, observed, sums))
+    return Part(frame, run_where_it_lies(_stacked, observed, sums), tallies)
 
 
 def repeating(array: AnyArray, is_chosen: AnyArray) -> AnyArray:
