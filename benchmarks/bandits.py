@@ -62,7 +62,7 @@ def without_contexts(num_arms):
             mab.partial_fit([mab.predict()], [0])
 
     race(
-        f"One decision and update, {num_arms} arms",
+        f"One `choose` without its propensity, and an update, {num_arms} arms",
         our_loop,
         {"MABWiser": Peer(their_loop)},
         calls=500,
