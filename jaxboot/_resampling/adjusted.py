@@ -38,6 +38,8 @@ def table_of_groups(
     contests = adjustment.contests_of(groups.keys)  # the number of each group's contest
     if np.bincount(contests).max() < 2:
         raise ValueError("covariates= adjusts groups against each other, but by= has only one.")
+    if units.keep is not None:
+        labels = labels[units.keep]
     units, labels = by_cluster(units, labels)
     fit, table = adjustment.fit(units, labels, contests)
     return fit, table, units, labels

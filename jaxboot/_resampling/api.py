@@ -203,7 +203,8 @@ def _bootstrap(
         # The regression is fitted to the data once, and its table is resampled in the data's place.
         units = read_units("data", data, statistic, covariates, options, nan_policy)
         other_columns |= named_parts(covariates, "covariates")
-        groups, labels = read_groups(by, num_groups, len(units.numerators), other_columns)
+        num_given = len(units.numerators if units.keep is None else units.keep)
+        groups, labels = read_groups(by, num_groups, num_given, other_columns)
         fit, table, units, labels = adjusted.table_of_groups(units, groups, labels)
         rows = _rows_of_table(table, units)
     # A call draws a weight for each row if the user asks, or if it is too short to gain by pooling

@@ -171,6 +171,7 @@ def test_a_large_lift_and_the_arms_keep_their_coverage():
 
 def test_what_cannot_be_adjusted_is_refused():
     run, frame = partial(jb.bootstrap, 0, Y, by=ARMS), pd.DataFrame(X, columns=["a", "b"])
+    omitting = partial(jb.compare, 0, covariates=(X, X), nan_policy="omit")
     refusals = {
         "needs by=": lambda: jb.bootstrap(0, Y, covariates=X),
         "only one": lambda: run(by=0 * ARMS, covariates=X),
@@ -187,9 +188,8 @@ def test_what_cannot_be_adjusted_is_refused():
         ),
         "no studentized": lambda: run(covariates=X).interval(method="studentized"),
         "no permutation": lambda: run(covariates=X).against(0).p_value(method="permutation"),
-        "column 0 of treatment": lambda: jb.compare(
-            0, Y, np.where(np.arange(600)[:, None], np.nan, Y), covariates=(X, X), nan_policy="omit"
-        ),
+        "column 0 of treatment": lambda: omitting(Y, Y + np.nan),
+        "column 1 of control": lambda: omitting(np.add(Y, [0, np.nan]), Y),
     }
     for cause, attempt in refusals.items():
         with pytest.raises((TypeError, ValueError), match=cause):
@@ -228,14 +228,14 @@ def test_the_report_counts_only_the_units_with_an_outcome(clusters, expected):
     assert (pair.summary()["n_control"], pair.summary()["n_treatment"]) == (40, 100)
 
 
-def test_rows_with_no_metric_are_as_good_as_dropped():
-    has_value = np.arange(600) % 5 == 0
-    y = np.where(has_value, Y[:, 0], np.nan)
-    effect = jb.bootstrap(0, y, by=ARMS, covariates=X, nan_policy="omit").against(0)
-    fit = least_squares(y[has_value], X[has_value], ARMS[has_value])
-    expected = fit.t_test(np.column_stack([[-1, -1], np.eye(2, 4)]))
-    np.testing.assert_allclose(effect.estimate, expected.effect, atol=0.2 * expected.sd.min())
-    np.testing.assert_allclose(effect.standard_error, expected.sd, 0.1)
+@pytest.mark.parametrize("clusters", [None, np.arange(600) // 9 * 3 + ARMS])
+def test_rows_with_no_metric_are_dropped(clusters):
+    kept = np.random.default_rng(0).random(600) < np.take([0.9, 0.2, 0.5], ARMS)
+    columns = {"by": ARMS, "covariates": X, "clusters": clusters}
+    result = jb.bootstrap(0, np.where(kept, Y[:, 0], np.nan), nan_policy="omit", **columns)
+    expected = jb.bootstrap(0, Y[kept, 0], **jax.tree.map(lambda column: column[kept], columns))
+    np.testing.assert_allclose(result.replicates, expected.replicates, 1e-6)
+    assert result.num_omitted == np.sum(~kept)
 
 
 def test_an_arm_with_one_value_of_a_metric_is_nan_and_cannot_win():

@@ -29,7 +29,7 @@ from jaxboot._core.types import (
 )
 from jaxboot._resampling.sample.data import Source, named_parts, read_data
 from jaxboot._resampling.sample.design import DesignOptions
-from jaxboot._resampling.sample.missing import present_entries
+from jaxboot._resampling.sample.missing import present_entries, too_few_rows
 from jaxboot.stats import as_statistic, broadcastable, mean, metric_shape, ratio
 
 
@@ -51,6 +51,7 @@ class Units(NamedTuple):
     is_present: OptionalArray  # (unit, metric), unless no value is missing
     # For clusters, the weight of the rows behind each covariate's mean. Rows have none.
     sizes: OptionalArray = None
+    keep: OptionalArray = None  # which of the user's rows have any metric, unless all do
 
     @property
     def counts(self) -> AnyArray:
@@ -85,8 +86,8 @@ def read_units(
 ) -> Units:
     """Check the arguments of a call with ``covariates=``, and return a unit for each row.
 
-    Under ``nan_policy="omit"`` a row that lacks a metric stays, with 0 for both the numerator and
-    the denominator of that metric. ``name`` is what messages call the data.
+    Under ``nan_policy="omit"`` a row with no metric is dropped. One that lacks only some stays,
+    with 0 for both their numerators and denominators. ``name`` is what messages call the data.
     """
     chosen = as_statistic(statistic)
     if chosen not in (mean, ratio):
@@ -105,29 +106,35 @@ def read_units(
     options = options.read(size)
     for label, column in options.weights.items():
         check_positive(label, column, or_zero=True)
+    table = _read_covariates(parts, size, omits, options)
+
+    if keep is not None:
+        source = source._replace(num_omitted=size - present_entries(arrays).sum(0))
+        kept_rows = np.flatnonzero(keep)
+        size = len(kept_rows)
+        if size < 2:
+            raise too_few_rows(name, np.ones(shape, bool), source.column_names)
+        arrays = tuple(array[kept_rows] for array in arrays)
+        table = table[kept_rows]
+        options = options.rows(kept_rows)
+    else:
+        source = source._replace(num_omitted=np.zeros(shape, int) if omits and shape else 0)
 
     xp = namespace(arrays)
     # One column of denominators may serve many metrics.
     columns: list[Any] = [as_float(array) for array in broadcastable(*arrays)]
-    num_omitted: Any = np.zeros(shape, int) if omits and shape else 0
     is_present = None
-    if keep is not None:
-        present = present_entries(columns)
-        is_present = xp.broadcast_to(present, (size, *shape)).reshape(size, -1)
+    if keep is not None and not (present := present_entries(columns)).all():
+        is_present = np.broadcast_to(present, (size, *shape)).reshape(size, -1)
         if len(columns) == 1:  # a mean is a ratio whose denominators are 1
             columns.append(1.0)
-        columns = [xp.where(present, column, 0) for column in columns]
-        num_omitted = size - present.sum(0)
+        columns = [np.where(present, column, 0) for column in columns]
     numerators = table_of([xp.broadcast_to(columns[0], (size, *shape))])
     denominators = None
     if len(columns) == 2:
         is_shared = columns[1].size == size  # one denominator serves all metrics
         divisors = columns[1] if is_shared else xp.broadcast_to(columns[1], (size, *shape))
         denominators = table_of([divisors])
-    table = _read_covariates(parts, size, omits, options)
-    if is_present is not None:  # a row with no metric at all says nothing of the slopes
-        table = namespace(table, is_present).where(is_present.any(1)[:, None], table, np.nan)
-    source = source._replace(num_omitted=num_omitted)
     # ``range_of`` infers the limits from the values, such as 0 and 1 for a column of 0/1.
     tables: list[Any] = [numerators] if chosen == mean else [numerators, denominators]
     ends = chosen.range_of(*tables)
@@ -142,6 +149,7 @@ def read_units(
         source,
         (low, high),
         is_present,
+        keep=keep,
     )
 
 
