@@ -88,6 +88,31 @@ def test_the_unseen_unit_of_a_stream_with_ids_is_a_cluster():
     assert 0.8 < low < 0.89
 
 
+@pytest.mark.parametrize("rows_a_user", [(30, 1), (1, 30)])
+def test_only_the_clusters_with_a_positive_count_for_a_recall(rows_a_user):
+    labels, users = 1 * (ROWS < 90), ROWS // np.where(ROWS < 90, *rows_a_user) + 600 * (ROWS < 90)
+    data = labels, labels
+    expected = jb.bayesian_bootstrap(0, data, jb.stats.recall, 4000, clusters=users)
+    result = streamed(data, jb.stats.recall, ids=users)
+    assert_alike(result, expected, 0.15)
+
+
+def test_a_ratio_keeps_the_floor_that_its_empty_rows_show():
+    revenue = np.append(np.zeros(97), [1, 2, 90])
+    assert streamed((revenue, 1 * (revenue > 0)), jb.stats.ratio).interval().low == 0
+
+
+def test_a_statistic_may_mix_its_columns_as_it_finishes():
+    class Gap(jb.stats.Moment):
+        powers = ((1,),)
+
+        def finish(self, constants, means, total):
+            return means[0][1] - means[0][0]
+
+    data = np.column_stack([RIGHT, ROWS / 600])
+    assert_alike(streamed(data, Gap()), jb.bayesian_bootstrap(0, data, Gap(), 4000))
+
+
 @pytest.mark.slow
 def test_a_rare_recall_keeps_its_coverage():
     rng, accumulator, runs = np.random.default_rng(0), jb.Accumulator(jb.stats.recall), 600

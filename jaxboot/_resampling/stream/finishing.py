@@ -109,7 +109,10 @@ def _finished(statistic: Moment, state: Accumulated, bayesian: bool, dtype: np.d
     is_sound = tallies.by_entry(totals[0] > 1, estimate) & ~seen.faults.any()
     values = Values(origin, *(xp.where(is_sound, x, np.nan) for x in (estimate, replicates)))
 
-    units = partial_sums.num_units(totals, seen.has_ids)
+    # With ids the units are clusters, and only those that hold some outcome count.
+    has_exposure = statistic._exposure(*schema.example) is not None
+    outcomes = partial_sums.denominators_of(shapes, part) if has_exposure else totals
+    units = xp.where(seen.has_ids, partial_sums.effective_units(outcomes), np.inf)
     traits = tallies.traits_of(statistic, schema.example, part.tallies, units, estimate)
     if dtype != FLOAT64:  # measured from the estimate, the replicates keep their digits
         centre = xp.nan_to_num(estimate, posinf=0, neginf=0)

@@ -158,17 +158,22 @@ def finish(statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: b
     return Values(origin, estimate=values[0], replicates=values[1:])
 
 
-def num_units(totals: AnyArray, has_ids: Numbers) -> AnyArray:
-    """Count the independent units: the rows or, with ids, the clusters of rows that share an id.
+def denominators_of(shapes: tuple[Shape, ...], part: Part) -> AnyArray:
+    """Return the sums of the second term, with axes (1 + resample, group, metric).
 
-    ``totals`` holds total weights, with the data's own first and then each resample's. A unit's
-    weight has a variance of 1, so the variance of the total estimates the sum of the units' squared
-    sizes. That gives Kish's effective number of units, (Σ size)² / Σ size², though nobody has
-    counted them. It is capped at the number of rows, and intervals take it for the size of the
-    sample. ``totals`` has axes (1 + resample, group, metric), and the result (group, metric).
+    A statistic whose rows have an exposure, such as a ratio or a recall, keeps that as this term.
     """
-    xp = namespace(totals, has_ids)
-    num_rows = totals[0]
-    variances = ((totals[1:] - num_rows) ** 2).mean(0)
-    effective = xp.minimum(num_rows, num_rows**2 / xp.maximum(variances, 1))
-    return xp.where(has_ids, effective, num_rows)
+    terms, _ = _terms_and_total(shapes, part)
+    return terms[1].reshape(*part.sums.shape[:2], -1)
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def effective_units(sums: AnyArray) -> AnyArray:
+    """Estimate how many independent units lie behind some sums, though nobody has counted them.
+
+    A unit's weight has a variance of 1, so the variance of a resampled sum estimates the sum of the
+    units' squared sizes. That gives Kish's effective number, (Σ size)² / Σ size². ``sums`` has axes
+    (1 + resample, group, metric), with the data's own first, and the result (group, metric).
+    """
+    variances = ((sums[1:] - sums[0]) ** 2).mean(0)
+    return namespace(sums).where(variances > 0, sums[0] ** 2 / variances, 1)

@@ -17,18 +17,18 @@ import numpy as np
 from jaxboot._core.grouping import group_sums
 from jaxboot._core.types import AnyArray, Numbers, OptionalArray, Shape, namespace
 from jaxboot._resampling.infer.traits import Traits
-from jaxboot.stats import Moment, broadcastable, metric_shape
+from jaxboot.stats import ByMetric, Moment, broadcastable, metric_shape
 
 
 class _Tallies(NamedTuple):
     """What is counted, in the order of the tallies' second axis."""
 
     outcomes: AnyArray  # the trials: a mean's rows, the views behind clicks, a recall's positives
-    informative: AnyArray  # the rows that hold any outcome, of which the rest count some
-    exceptions: AnyArray  # those that a proportion could not have, such as a 0.5 in a mean
-    negatives: AnyArray  # those with a value below 0, in any of the statistic's arguments
-    zeros: AnyArray  # those whose first argument is 0
-    positives: AnyArray  # those whose first argument is above 0
+    informative: AnyArray  # the rows that hold any outcome
+    exceptions: AnyArray  # the rows that a proportion could not have, such as a 0.5 in a mean
+    negatives: AnyArray  # the rows with a value below 0, in any of the statistic's arguments
+    zeros: AnyArray  # the rows whose first argument is 0
+    positives: AnyArray  # the rows whose first argument is above 0
 
 
 def shape_of(statistic: Moment, example: Sequence[AnyArray], num_groups: int) -> Shape:
@@ -49,6 +49,7 @@ def tally(
     if not statistic.columnwise:
         num_rows = group_sums(is_counted.astype(np.float64), groups, num_groups)
         return of_unknown_rows(num_rows[:, None], shape_of(statistic, arrays, num_groups))
+    has_gaps = isinstance(statistic, ByMetric)
     columns = broadcastable(*arrays)
     shape = len(is_counted), *metric_shape(arrays)
 
@@ -56,19 +57,20 @@ def tally(
         """Give one value for all rows, or one for each, the axes (row, metric)."""
         return xp.broadcast_to(values, shape).reshape(shape[0], -1)
 
+    # ``ByMetric`` takes a last array, which is 0 where an entry only fills a gap.
+    is_present = is_counted[:, None] & by_metric(arrays[-1] > 0 if has_gaps else True)
     exposure = statistic._exposure(*arrays)
-    outcomes = xp.where(is_counted[:, None], by_metric(1.0 if exposure is None else exposure), 0)
-    is_informative = outcomes > 0
+    outcomes = xp.where(is_present, by_metric(1.0 if exposure is None else exposure), 0)
     # ``_is_proportion`` judges whole columns. A new first axis makes each row pass for a column.
     suits_a_proportion = statistic._is_proportion(*(x[None] for x in columns))
     has_negative = functools.reduce(operator.or_, (x < 0 for x in columns))
     of_rows = _Tallies(
         outcomes=outcomes,
-        informative=is_informative,
-        exceptions=is_informative & ~by_metric(suits_a_proportion),
-        negatives=is_informative & by_metric(has_negative),
-        zeros=is_informative & by_metric(columns[0] == 0),
-        positives=is_informative & by_metric(columns[0] > 0),
+        informative=outcomes > 0,
+        exceptions=is_present & ~by_metric(suits_a_proportion),
+        negatives=is_present & by_metric(has_negative),
+        zeros=is_present & by_metric(columns[0] == 0),
+        positives=is_present & by_metric(columns[0] > 0),
     )
     return xp.stack([group_sums(x.astype(np.float64), groups, num_groups) for x in of_rows], 1)
 
@@ -91,10 +93,12 @@ def traits_of(
 ) -> Traits:
     """Return the traits of each number of the ``estimate``, flattened, one group after another.
 
-    ``num_units`` counts the independent units, which are the rows or the clusters of one id, as
-    (group, metric). ``example`` holds a row of ones for each array of the data.
+    ``num_units`` counts the clusters of rows that share an id, as (group, metric), and is infinite
+    with no ids. ``example`` holds a row of ones for each array of the data.
     """
     xp = namespace(tallies, num_units, estimate)
+    if estimate[0].size % tallies.shape[-1]:  # the statistic mixes its columns in the end
+        tallies = tallies.max(-1, keepdims=True)
     counts = _Tallies._make(by_entry(each, estimate) for each in tallies.swapaxes(0, 1))
     num_informative = xp.minimum(by_entry(num_units, estimate), counts.informative)
     low, high = _range_of(statistic, example, counts)
