@@ -25,10 +25,11 @@ class _Tallies(NamedTuple):
 
     outcomes: AnyArray  # the trials: a mean's rows, the views behind clicks, a recall's positives
     informative: AnyArray  # the rows that hold any outcome
-    exceptions: AnyArray  # the rows that a proportion could not have, such as a 0.5 in a mean
-    negatives: AnyArray  # the rows with a value below 0, in any of the statistic's arguments
-    zeros: AnyArray  # the rows whose first argument is 0
-    positives: AnyArray  # the rows whose first argument is above 0
+    # Of the rest, it matters only whether they are 0. Each is positive once a row has had:
+    exceptions: AnyArray  # what a proportion could not have, such as a 0.5 in a mean
+    negatives: AnyArray  # a value below 0, in any of the statistic's arguments
+    zeros: AnyArray  # a first argument of 0
+    positives: AnyArray  # a first argument above 0
 
 
 def shape_of(statistic: Moment, example: Sequence[AnyArray], num_groups: int) -> Shape:
@@ -49,7 +50,6 @@ def tally(
     if not statistic.columnwise:
         num_rows = group_sums(is_counted.astype(np.float64), groups, num_groups)
         return of_unknown_rows(num_rows[:, None], shape_of(statistic, arrays, num_groups))
-    has_gaps = isinstance(statistic, ByMetric)
     columns = broadcastable(*arrays)
     shape = len(is_counted), *metric_shape(arrays)
 
@@ -57,22 +57,33 @@ def tally(
         """Give one value for all rows, or one for each, the axes (row, metric)."""
         return xp.broadcast_to(values, shape).reshape(shape[0], -1)
 
-    # ``ByMetric`` takes a last array, which is 0 where an entry only fills a gap.
-    is_present = is_counted[:, None] & by_metric(arrays[-1] > 0 if has_gaps else True)
+    is_present = is_counted[:, None]
+    if isinstance(statistic, ByMetric):  # whose last array is 0 where an entry only fills a gap
+        is_present = is_present & by_metric(arrays[-1] > 0)
+
+    def total(values: AnyArray) -> AnyArray:
+        """Add up the values of each group's entries that are present."""
+        return group_sums(xp.where(is_present, values, np.float64(0)), groups, num_groups)
+
+    def occurs(flags: Numbers) -> AnyArray:
+        """Return a positive number for each group and metric in which some flag is set."""
+        if groups is None:  # this is several times as fast as a count
+            return xp.any(is_present & by_metric(flags), 0, keepdims=True)
+        return total(by_metric(flags))
+
     exposure = statistic._exposure(*arrays)
-    outcomes = xp.where(is_present, by_metric(1.0 if exposure is None else exposure), 0)
+    outcomes = np.ones((1, 1)) if exposure is None else by_metric(exposure)
     # ``_is_proportion`` judges whole columns. A new first axis makes each row pass for a column.
     suits_a_proportion = statistic._is_proportion(*(x[None] for x in columns))
-    has_negative = functools.reduce(operator.or_, (x < 0 for x in columns))
-    of_rows = _Tallies(
-        outcomes=outcomes,
-        informative=outcomes > 0,
-        exceptions=is_present & ~by_metric(suits_a_proportion),
-        negatives=is_present & by_metric(has_negative),
-        zeros=is_present & by_metric(columns[0] == 0),
-        positives=is_present & by_metric(columns[0] > 0),
+    tallies = _Tallies(
+        outcomes=total(outcomes),
+        informative=total(outcomes > 0),
+        exceptions=occurs(xp.logical_not(suits_a_proportion)),
+        negatives=occurs(functools.reduce(operator.or_, (x < 0 for x in columns))),
+        zeros=occurs(columns[0] == 0),
+        positives=occurs(columns[0] > 0),
     )
-    return xp.stack([group_sums(x.astype(np.float64), groups, num_groups) for x in of_rows], 1)
+    return xp.stack(xp.broadcast_arrays(*tallies), 1)
 
 
 def of_unknown_rows(num_rows: AnyArray, shape: Shape) -> AnyArray:
