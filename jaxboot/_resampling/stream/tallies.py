@@ -9,7 +9,7 @@ one column, for a statistic that treats each column apart. Any other statistic h
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +45,10 @@ def tally(
     groups: OptionalArray,
     num_groups: int,
 ) -> AnyArray:
-    """Return the tallies of the rows that ``is_counted`` marks. The others may hold anything."""
+    """Return the tallies of the rows that ``is_counted`` marks. The others may hold anything.
+
+    A trace needs x64 to be on.
+    """
     xp = namespace(arrays, is_counted)
     if not statistic.columnwise:
         num_rows = group_sums(is_counted.astype(np.float64), groups, num_groups)
@@ -60,30 +63,28 @@ def tally(
     is_present = is_counted[:, None]
     if isinstance(statistic, ByMetric):  # whose last array is 0 where an entry only fills a gap
         is_present = is_present & by_metric(arrays[-1] > 0)
-
-    def total(values: AnyArray) -> AnyArray:
-        """Add up the values of each group's entries that are present."""
-        return group_sums(xp.where(is_present, values, np.float64(0)), groups, num_groups)
-
-    def occurs(flags: Numbers) -> AnyArray:
-        """Return a positive number for each group and metric in which some flag is set."""
-        if groups is None:  # this is several times as fast as a count
-            return xp.any(is_present & by_metric(flags), 0, keepdims=True)
-        return total(by_metric(flags))
-
     exposure = statistic._exposure(*arrays)
-    outcomes = np.ones((1, 1)) if exposure is None else by_metric(exposure)
+    outcomes = xp.where(is_present, 1.0 if exposure is None else by_metric(exposure), 0)
     # ``_is_proportion`` judges whole columns. A new first axis makes each row pass for a column.
     suits_a_proportion = statistic._is_proportion(*(x[None] for x in columns))
-    tallies = _Tallies(
-        outcomes=total(outcomes),
-        informative=total(outcomes > 0),
-        exceptions=occurs(xp.logical_not(suits_a_proportion)),
-        negatives=occurs(functools.reduce(operator.or_, (x < 0 for x in columns))),
-        zeros=occurs(columns[0] == 0),
-        positives=occurs(columns[0] > 0),
+    has_negative = functools.reduce(operator.or_, (x < 0 for x in columns))
+    of_rows = _Tallies(
+        outcomes=outcomes,
+        informative=1.0 * (outcomes > 0),
+        exceptions=is_present & ~by_metric(suits_a_proportion),
+        negatives=is_present & by_metric(has_negative),
+        zeros=is_present & by_metric(columns[0] == 0),
+        positives=is_present & by_metric(columns[0] > 0),
     )
-    return xp.stack(xp.broadcast_arrays(*tallies), 1)
+
+    def stacked(tallies: Iterable[AnyArray]) -> AnyArray:
+        """Join arrays with axes (row or group, metric) along a new second axis."""
+        return xp.stack(xp.broadcast_arrays(*tallies), 1)
+
+    if groups is not None:  # one scatter serves all the tallies
+        return group_sums(stacked(of_rows), groups, num_groups)
+    # To find a flag is several times as fast as to count them.
+    return stacked((xp.any if x.dtype == bool else xp.sum)(x, 0, keepdims=True) for x in of_rows)
 
 
 def of_unknown_rows(num_rows: AnyArray, shape: Shape) -> AnyArray:
