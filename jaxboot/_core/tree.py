@@ -104,9 +104,11 @@ class Tree:
         input, and drops the cached values because they came from the old fields.
         """
         copy = object.__new__(type(self))
-        attributes = vars(self).copy()  # another thread may be adding a cached property
-        kept = {name: x for name, x in attributes.items() if name not in self._cached}
-        vars(copy).update(kept, **changes)
+        attributes = vars(copy)
+        attributes.update(vars(self))  # in one step, as another thread may be caching a property
+        for name in self._cached:
+            attributes.pop(name, None)
+        attributes.update(changes)
         return copy
 
     def __eq__(self, other: object) -> bool:

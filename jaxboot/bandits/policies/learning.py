@@ -61,7 +61,7 @@ def learn(policy: RewardModel, argument: PolicyArgument, state: State, feedback:
     their accelerator.
     """
     # These lack any rows that wait, but suffice to tell where the state lies.
-    totals = state._before_backlog()._totals
+    totals = state._totals_before_backlog
     if is_traced(feedback, totals):
         return add_feedback(argument, state, feedback)
     if not stays_on_device(feedback, totals):
@@ -161,7 +161,7 @@ def _of_logged_views(
     To take a reward from such an arm would leave it sums with no count behind them. Returns the
     state, in which those rows are counted as rejected, and the rows that are left to add.
     """
-    is_logged = np.asarray(state._before_backlog()._totals)[0, feedback.arms, 0] > 0
+    is_logged = np.asarray(state._totals_before_backlog)[0, feedback.arms, 0] > 0
     if not is_logged.all():  # the views may still be waiting in the backlog
         is_logged = np.asarray(state._totals)[0, feedback.arms, 0] > 0
     _check_replaced(policy, state, feedback.replaces, is_logged)

@@ -225,14 +225,15 @@ class Policy(RewardModel):
             period: When these views happened, such as the day: one label, or one for each
                 decision. Arms are then compared within periods.
         """
-        # Reading the totals would force in the rows that wait, so the checks look at this instead.
-        form = self._check(state)
+        self._check(state)
         options = frequencies, groups, contexts, where, replaces, position_weights, period
         if all(option is None for option in options):
             # One plain, valid reward skips the general checks. Anything else gives None.
             single = _feedback.read_one(self, arms, rewards)
             if single is not None:
                 return learning.learn(self, self._for_learning, state, single)
+        # Reading the totals would force in the rows that wait, so the checks look at this instead.
+        form = state._before_backlog()
         context_rows = self._read_contexts(contexts, form)
         # Feature names are part of the state's structure, which a traced loop may not change.
         if context_rows is not None and state.feature_names is None and not is_traced(form):
@@ -537,11 +538,10 @@ class Policy(RewardModel):
         """
         return PolicyArgument.of(self)
 
-    def _check(self, state: State) -> State:
-        """Refuse a state that is not this policy's, and return it less any rows that wait.
+    def _check(self, state: State) -> None:
+        """Refuse a state that is not this policy's.
 
-        Small updates wait in a backlog until the totals are read. The result has the right shapes
-        and types, and can be looked at without the cost of adding them.
+        Small updates wait in a backlog until the totals are read, and this leaves them waiting.
         """
         if not isinstance(state, State):
             raise TypeError(f"state must come from policy.init(), not be {type(state).__name__}.")
@@ -551,10 +551,8 @@ class Policy(RewardModel):
             )
         if state._owner != self._owner:
             archive.check_owner("The state", dict(state._owner), dict(self._owner))
-        form = state._before_backlog()
-        if form._totals.ndim != 3:
+        if state._totals_before_backlog.ndim != 3:
             raise ValueError("state holds a batch of bandits. Map over it with jax.vmap.")
-        return form
 
 
 def index_on_host(index: Any, array: Array) -> Array:

@@ -116,8 +116,13 @@ class State(Tree):
 
     def _before_backlog(self) -> "State":
         """Return the state without its waiting rows, for checks that should not force them in."""
+        return self._replace(_totals=self._totals_before_backlog)
+
+    @property
+    def _totals_before_backlog(self) -> AnyArray:
+        """The totals without any rows that wait, which have the right shape, type and device."""
         totals = vars(self)["_totals"]
-        return self._replace(_totals=totals.work[0]) if type(totals) is Backlog else self
+        return totals.work[0] if type(totals) is Backlog else totals
 
     @property
     def counts(self) -> AnyArray:
