@@ -47,6 +47,8 @@ def loops():
     for batch in 128, 4096:
         in_a_loop("A mean", jb.stats.mean, rng.exponential(size=2**16), batch)
         in_a_loop("Macro F1", MACRO_F1, (labels, predictions), batch)
+    many = tuple(rng.integers(1000, size=(2, 2**16)))
+    in_a_loop("Macro F1 of 1,000 classes", partial(MACRO_F1, classes=1000), many, 4096)
 
     def by_scikit_learn():
         for rows in rng.integers(2**16, size=(20, 2**16)):

@@ -83,6 +83,7 @@ LIMITS = {
     "streamed chunk": (120, 40, 0, 0.46),
     "scanned mean": (10, 4100, 0, 13),
     "scanned groups": (35, 4600, 0, 15),
+    "scanned macro F1, 1,000 classes": (30, 4900, 0, 20),
     "scanned macro F1": (27, 4400, 0, 14),
     "macro F1": (260, 72, 0, 1.1),
     "total": (210, 16, 0, 0.21),
@@ -246,6 +247,8 @@ def cases():
     macro_f1, batches = partial(jb.stats.f1, average="macro", classes=10), floats(100, 4096)
     yield "scanned mean", partial(evaluation, jb.stats.mean), batches
     yield "scanned groups", partial(evaluation, jb.stats.mean, num_groups=3), batches
+    many_classes = partial(macro_f1, classes=1000)
+    yield "scanned macro F1, 1,000 classes", partial(evaluation, many_classes), batches
     yield "scanned macro F1", partial(evaluation, macro_f1), batches
     yield "macro F1", run(macro_f1, 10_000), pair
     yield "total", run(jb.stats.total, 10_000, sample_weights=1 + ROWS), pair[0]

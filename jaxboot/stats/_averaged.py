@@ -22,6 +22,7 @@ from jaxboot.stats._frame import Frame, broadcastable
 from jaxboot.stats._moment import Moment
 
 _MOST_CLASSES_IN_A_TABLE = 48  # with more, the weights are added up by class
+_MOST_CLASSES_IN_A_BATCH = 96  # the same for a stream, whose table holds only one batch
 _MISSING = -2  # the number of a label that is NaN or infinite
 _LEAST_SHARE = 1e-13  # less is the rounding that is left when a class's only row is taken out
 
@@ -61,6 +62,24 @@ class Averaged(Moment):
         # Adding 0 times the codes carries a NaN through.
         hits = (is_true & is_predicted) + 0 * (labels + predictions)[:, None]
         return hits, is_true, is_predicted
+
+    def _sparse_terms(self, *data: AnyArray) -> tuple[AnyArray, AnyArray] | None:
+        """With many classes, return a row's three indicators for each model, and their places."""
+        if self.num_classes <= _MOST_CLASSES_IN_A_BATCH:
+            return None
+        xp = namespace(data)
+        labels, predictions = xp.broadcast_arrays(*(x.reshape(len(x), -1) for x in data))
+        num_models = labels.shape[1]
+        # The axes are (row, term, model). A hit is counted under its label's class.
+        classes = xp.stack([labels, labels, predictions], 1)
+        is_counted = xp.isfinite(classes) & (classes >= 0)
+        hits = (labels == predictions) + 0 * (labels + predictions)  # NaN if either is
+        values = xp.stack([hits, xp.ones_like(hits), xp.ones_like(hits)], 1) * is_counted
+        # Flattened, the ``terms`` run through (term, class, model).
+        numbers = xp.where(is_counted, classes, 0).astype(np.int32)
+        first_of_term = self.num_classes * np.arange(3, dtype=np.int32)[:, None]
+        places = (first_of_term + numbers) * num_models + np.arange(num_models, dtype=np.int32)
+        return values.reshape(len(values), -1), places.reshape(len(values), -1)
 
     def finish(self, constants: PyTree, means: tuple[Array, ...], total: Array) -> Array:
         """Average the classes' scores, from their weighted shares of hits, truths and predictions.

@@ -151,6 +151,14 @@ class Moment(Statistic):
         """
         return _term_shapes(self, *(array.shape[1:] for array in data))
 
+    def _sparse_terms(self, *data: AnyArray) -> tuple[AnyArray, AnyArray] | None:
+        """Return the few terms of each row that may not be 0, and their places among all of them.
+
+        Both arrays have axes (row, term). A stream then adds up only these. The default, None, says
+        that the whole table of ``terms`` is the faster way.
+        """
+        return None
+
     def _num_terms(self, *data: AnyArray) -> int:
         """Count the numbers that are summed for each resample, by which memory is budgeted."""
         return sum(map(math.prod, self._term_shapes(*data)))

@@ -375,3 +375,23 @@ def test_a_traced_label_out_of_range_is_no_gap_to_omit(average):
         accumulator.result(update((labels, GUESSES % 3)))
     with_gaps = accumulator.result(update((np.where(labels < 3, labels, np.nan), GUESSES % 3)))
     assert np.all(with_gaps.num_omitted == np.sum(LABELS == 3))
+
+
+@pytest.mark.parametrize("num_models", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_many_classes_are_summed_as_they_are_in_memory(num_models):
+    rng = np.random.default_rng(2)
+    labels = rng.integers(140, size=300)
+    guesses = np.where(rng.random((2, 300)) < 0.6, labels, rng.integers(140, size=(2, 300))).T
+    data = labels, guesses if num_models else guesses[:, 0]
+    f1 = partial(jb.stats.f1, average="weighted", classes=list(range(5, 140)))
+    accumulator = jb.Accumulator(f1, 100)
+    expected = jb.bayesian_bootstrap(0, data, f1, 100)
+    assert_same(accumulator.result(in_a_scan(accumulator, data)), expected)
+    assert_same(accumulator.result(accumulator.update(accumulator.init(0), data)), expected)
+
+    grouped = jb.Accumulator(f1, 100, num_groups=3, nan_policy="omit")
+    is_kept = (ARMS == 2) & (np.arange(300) % 7 > 0)
+    with_gaps = np.where(np.arange(300) % 7, labels, np.nan), data[1]
+    result = grouped.result(in_a_scan(grouped, with_gaps, by=ARMS, ids=USERS))
+    alone = accumulator.update(accumulator.init(0), data, where=is_kept, ids=USERS)
+    np.testing.assert_allclose(result.replicates[:, 2], accumulator.result(alone).replicates, 1e-4)

@@ -91,19 +91,28 @@ def part_of(
         frame = statistic._frame_of_part(*arrays)
     else:
         frame = statistic._frame_of_part(*(repeating(array, is_kept) for array in arrays))
-    table = table_of(statistic._terms_of(frame, *arrays))
+    is_counted = xp.arange(len(arrays[0])) < length  # only a trace has padding after its rows
+    if is_kept is not None:
+        is_counted &= is_kept
+    tallies = tally(statistic, arrays, is_counted, rows.groups, resamples.num_groups)
 
+    if (sparse := statistic._sparse_terms(*arrays)) is not None:
+        width = statistic._num_terms(*arrays) + 1
+        table, places = _with_total_and_groups(*sparse, width, is_counted, rows.groups)
+        # Each place among the sums is then summed as if it were a group.
+        resamples = resamples._replace(num_groups=resamples.num_groups * width)
+        observed = group_sums(table.ravel(), places.ravel(), resamples.num_groups)
+        sums = _resampled(table, rows.ids, places, resamples, first_row, length, room)
+        return Part(frame, run_where_it_lies(_stacked, observed.reshape(-1, width), sums), tallies)
+
+    table = table_of(statistic._terms_of(frame, *arrays))
     # The kernel's own total weight is of all the rows. With omitted rows or with groups, a column
     # of ones is summed for the total instead.
     has_own_total = is_kept is not None or rows.groups is not None
     if has_own_total:
         table = xp.column_stack([table, xp.ones(len(table))])
-    is_counted = xp.arange(len(table)) < length  # only a trace has padding after its rows
-    if is_kept is not None:
-        is_counted &= is_kept
     if xp is jnp or is_kept is not None:
         table = xp.where(is_counted[:, None], table, 0)
-    tallies = tally(statistic, arrays, is_counted, rows.groups, resamples.num_groups)
     observed = group_sums(table, rows.groups, resamples.num_groups)
     if not has_own_total:
         observed = xp.append(observed, length)[None]
@@ -116,6 +125,21 @@ def part_of(
         groups = None
     sums = _resampled(table, rows.ids, groups, resamples, first_row, length, room)
     return Part(frame, run_where_it_lies(_stacked, observed, sums), tallies)
+
+
+def _with_total_and_groups(
+    values: AnyArray, places: AnyArray, width: int, is_counted: AnyArray, groups: OptionalArray
+) -> tuple[AnyArray, AnyArray]:
+    """Give each row's sparse terms a last one for the total weight, and move them to its group.
+
+    Each group has ``width`` places among the flattened sums. A row that is not counted adds 0.
+    """
+    xp = namespace(values, is_counted, groups)
+    values = xp.column_stack([values, xp.ones(len(values))])
+    places = xp.column_stack([places, xp.full(len(places), width - 1, np.int32)])
+    if groups is not None:
+        places = places + width * groups[:, None].astype(np.int32)
+    return xp.where(is_counted[:, None], values, 0), places
 
 
 def repeating(array: AnyArray, is_chosen: AnyArray) -> AnyArray:
@@ -160,8 +184,9 @@ def _resampled(
     """Return the weighted sums of the columns of ``table``, with a row for each resample.
 
     With ``groups``, a row holds the sums of each group in turn. Without, it ends in the total
-    weight. The first ``length`` rows of the table count. Their weights are keyed by their ``ids``,
-    or else by their numbers from ``first_row``. An eager table has at most ``room`` rows.
+    weight. ``groups`` has one for each row of the table, or for each of its entries. The first
+    ``length`` rows count. Their weights are keyed by their ``ids``, or else by their numbers from
+    ``first_row``. An eager table has at most ``room`` rows.
     """
     stream = resamples.stream
     dtype = resamples.dtype
@@ -199,14 +224,13 @@ def _resampled(
     shared = scheme, laid_out(table, dtype), resamples.bayesian, first_four, skip
     if ids is None and groups is None:
         replicator = _ByNumber(*shared)
-        width = table.shape[1] + 1
     else:
         groups = None if groups is None else laid_out(groups, np.dtype(np.int32))
         num_groups = 1 if groups is None else resamples.num_groups
         replicator = _RowByRow(*shared, padded(ids, capacity), groups, num_groups)
-        width = table.shape[1] + 1 if groups is None else num_groups * table.shape[1]
     if is_eager:
-        return replicate(replicator, stream, resamples.count, mode, np.ones(width))  # unscaled
+        unscaled = np.ones(replicator.num_sums)
+        return replicate(replicator, stream, resamples.count, mode, unscaled)
     return replicate_traced(replicator, stream, resamples.count, None).T
 
 
@@ -222,6 +246,11 @@ class _ByNumber(Replicator):
     first_four: AnyArray  # a quarter of the number of the table's first row, as a pair of words
     skip: Count  # the rows before the first that counts
     one_core = True  # a call keeps to one core, and leaves the rest to other calls
+
+    @property
+    def num_sums(self) -> int:
+        """How many sums a resample has: one for each column, and the total weight."""
+        return self.table.shape[1] + 1
 
     @property
     def cost(self) -> int:
@@ -279,8 +308,15 @@ class _RowByRow(_ByNumber):
     """
 
     ids: OptionalArray
-    groups: OptionalArray
+    groups: OptionalArray  # one for each row of the table, or for each entry
     num_groups: int
+
+    @property
+    def num_sums(self) -> int:
+        """How many sums a resample has: for each group, one for each column that it takes in."""
+        if self.groups is None:
+            return super().num_sums
+        return self.num_groups * (self.table.size // self.groups.size)
 
     def replicates(self, noise: Noise, hardware: Hardware) -> Array:
         """Return the tile's weighted sums, with a row for each resample.
@@ -305,13 +341,11 @@ class _RowByRow(_ByNumber):
             if self.groups is None:
                 return matmul(weights, jnp.concatenate([own, present], 1, table.dtype)).T
             groups = jnp.asarray(self.groups).at[rows].get(mode="clip")
-            products = own[:, :, None] * weights.T[:, None]
-            return jax.ops.segment_sum(products, groups, self.num_groups).reshape(-1, len(noise))
+            products = (own[:, :, None] * weights.T[:, None]).reshape(groups.size, -1, len(noise))
+            sums = jax.ops.segment_sum(products, groups.ravel(), self.num_groups)
+            return sums.reshape(-1, len(noise))
 
-        width = self.num_groups * table.shape[1]
-        if self.groups is None:
-            width += 1  # for the total weight
-        return sum_blocks(block, blocks, jnp.zeros((width, len(noise)), table.dtype)).T
+        return sum_blocks(block, blocks, jnp.zeros((self.num_sums, len(noise)), table.dtype)).T
 
     def _weights(self, noise: Noise, rows: Array) -> Array:
         """Draw the weights of these rows of the table, with axes (resample, row).
