@@ -258,3 +258,12 @@ def test_rounding_is_no_event(size):
     result = jb.bootstrap(0, passed, by=arms, clusters=users, covariates=x)
     assert result.estimate[1] == pytest.approx(1)
     assert 0.8 < result.interval().low[1] < 0.9
+
+
+@pytest.mark.filterwarnings("ignore::jaxboot.ReliabilityWarning")
+def test_a_large_constant_arm_is_not_adjusted():
+    arms = np.arange(20_000) % 2
+    x, noise = np.random.default_rng(0).normal(size=(2, 20_000))
+    y = np.where(arms, 0.1, 5 + x + noise)
+    result = jb.bootstrap(0, y, num_resamples=100, by=arms, covariates=x - arms / 2)
+    assert result.estimate[1] == pytest.approx(0.1)

@@ -97,6 +97,16 @@ def test_only_the_clusters_with_a_positive_count_for_a_recall(rows_a_user):
     assert_alike(result, expected, 0.15)
 
 
+def test_ids_of_one_row_each_change_no_interval_of_a_ratio():
+    rng = np.random.default_rng(0)
+    y = np.column_stack([RARE, 1 + VIEWS, RIGHT])
+    x = y[:, :, None] * rng.gamma(9, size=(600, 3, 1)).repeat(2, 2)
+    by_id = streamed((x, y), jb.stats.ratio, ids=ROWS).interval()
+    by_row = streamed((x, y), jb.stats.ratio).interval()
+    np.testing.assert_allclose(by_id.low[:, 0], by_id.low[:, 1], 1e-6)
+    np.testing.assert_allclose(by_id.high - by_id.low, by_row.high - by_row.low, 0.15)
+
+
 def test_a_ratio_keeps_the_floor_that_its_empty_rows_show():
     revenue = np.append(np.zeros(97), [1, 2, 90])
     assert streamed((revenue, 1 * (revenue > 0)), jb.stats.ratio).interval().low == 0

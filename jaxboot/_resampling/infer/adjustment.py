@@ -45,7 +45,8 @@ _RIDGE = 1e-6
 # With fewer degrees of freedom for each covariate, a slope adds more noise than it takes away.
 _LEAST_DF = 5
 _MAX_VALUES = 2**30  # in the table and its temporary arrays, which grow as the covariates squared
-_ROUNDING_IN_EPSILONS = 64  # a column that varies by less, for its size, is taken to be constant
+_ROUNDING_IN_EPSILONS = 64  # a covariate that varies by less, for its size, is taken to be constant
+_RESIDUAL_IN_EPSILONS = 4  # the same for a metric, whose residuals take only a few roundings
 
 
 class Adjustment(NamedTuple):
@@ -161,9 +162,10 @@ def fit(units: Units, groups: AnyArray, contests: np.ndarray) -> tuple[Adjustmen
         for i, covariate in enumerate(covariates.T)
     )
     # A group that has seen no event stays as it is, so that its interval allows for that.
+    # The rounding of a group's mean displaces all its residuals alike, and so is taken out again.
+    spreads = by_group.means(xp.abs(unadjusted)) - xp.abs(by_group.means(unadjusted))
     magnitudes = by_group.means(xp.abs(units.numerators / mean_denominators))
-    rounding = _ROUNDING_IN_EPSILONS * xp.finfo(unadjusted.dtype).eps * magnitudes
-    applies = by_group.means(xp.abs(unadjusted)) > rounding
+    applies = spreads > _RESIDUAL_IN_EPSILONS * xp.finfo(unadjusted.dtype).eps * magnitudes
     applies &= _has_enough_units(units, by_group, contests)[:, None]
     applies &= _stays_in_range(units, by_group, predicted, units.limits[1])
     numerators = units.numerators - mean_denominators * predicted * applies[groups]

@@ -110,8 +110,9 @@ def _finished(statistic: Moment, state: Accumulated, bayesian: bool, dtype: np.d
     values = Values(origin, *(xp.where(is_sound, x, np.nan) for x in (estimate, replicates)))
 
     # With ids the units are clusters, and only those that hold some outcome count.
-    has_exposure = statistic._exposure(*schema.example) is not None
-    outcomes = partial_sums.denominators_of(shapes, part) if has_exposure else totals
+    outcomes = totals
+    if statistic._exposure(*schema.example) is not None:
+        outcomes = partial_sums.denominators_of(shapes, part, metric_shape(schema.example))
     units = xp.where(seen.has_ids, partial_sums.effective_units(outcomes), np.inf)
     traits = tallies.traits_of(statistic, schema.example, part.tallies, units, estimate)
     if dtype != FLOAT64:  # measured from the estimate, the replicates keep their digits

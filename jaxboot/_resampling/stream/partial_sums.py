@@ -158,13 +158,15 @@ def finish(statistic: Moment, shapes: tuple[Shape, ...], part: Part, bayesian: b
     return Values(origin, estimate=values[0], replicates=values[1:])
 
 
-def denominators_of(shapes: tuple[Shape, ...], part: Part) -> AnyArray:
+def denominators_of(shapes: tuple[Shape, ...], part: Part, metrics: Shape) -> AnyArray:
     """Return the sums of the second term, with axes (1 + resample, group, metric).
 
     A statistic whose rows have an exposure, such as a ratio or a recall, keeps that as this term.
+    One denominator may serve several of the metrics, whose shape is ``metrics``.
     """
-    terms, _ = _terms_and_total(shapes, part)
-    return terms[1].reshape(*part.sums.shape[:2], -1)
+    terms, total = _terms_and_total(shapes, part)
+    by_metric = namespace(part).broadcast_to(terms[1], (len(total), *metrics))
+    return by_metric.reshape(*part.sums.shape[:2], -1)
 
 
 @np.errstate(invalid="ignore", divide="ignore")

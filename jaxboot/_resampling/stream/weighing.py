@@ -327,7 +327,9 @@ class _RowByRow(_ByNumber):
         """
         table = jnp.asarray(self.table)
         values_a_row = len(noise) * (1 if self.groups is None else table.shape[1])
-        most = min(max(hardware.stored_tile // values_a_row, self.num_groups), hardware.longest_sum)
+        # A block is long enough for its products to outnumber the sums that they are added to.
+        least = 1 if self.groups is None else self.num_sums // table.shape[1]
+        most = min(max(hardware.stored_tile // values_a_row, least), hardware.longest_sum)
         # ``most`` is the longest block in rows, and this gives the blocks' number and length.
         blocks, length = self.rows._blocks(most, unit=1)
 
