@@ -36,13 +36,15 @@ def linear(num_arms=1000, size=64, calls=200):
         for row in range(calls):
             agent.select_for_update(row % 50).update(contexts[row, None], rewards[row, None])
 
-    def our_turn():
-        learnt = policy.update(state, 0, rewards[0], contexts=contexts[0])
-        return policy.choose(0, learnt, candidates=offer, contexts=contexts[0])
+    def our_turns(state=state):
+        for row in range(calls):
+            state = policy.update(state, row % 50, rewards[row], contexts=contexts[row])
+            policy.choose(row, state, candidates=offer, contexts=contexts[row])
 
-    def their_turn():
-        agent.select_for_update(0).update(contexts[:1], rewards[:1])
-        return agent.pull(contexts[:1])
+    def their_turns():
+        for row in range(calls):
+            agent.select_for_update(row % 50).update(contexts[row, None], rewards[row, None])
+            agent.pull(contexts[row, None])
 
     race(
         "`Linear`, 1,000 arms and 64 features: one request among 50",
@@ -51,7 +53,8 @@ def linear(num_arms=1000, size=64, calls=200):
         calls=calls,
     )
     race("One update", our_updates, {"bayesianbandits": Peer(their_updates)}, calls=calls)
-    race("One update and then one request", our_turn, {"bayesianbandits": Peer(their_turn)})
+    peers = {"bayesianbandits": Peer(their_turns)}
+    race("One update and then one request", our_turns, peers, calls=calls)
 
 
 def batches(seed):

@@ -103,16 +103,14 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
     if may_wait and len(batches) < _LONGEST_BACKLOG and num_waiting <= _MOST_WAITING_ROWS:
         # The rows are copied, since the caller may reuse its arrays before they are read.
         rows = Feedback._make([None if x is None else x.copy() for x in feedback])
-        backlog = Backlog(parts, (*batches, rows), num_waiting, partial(_with_batches, policy))
+        backlog = Backlog(parts, (*batches, rows), num_waiting, partial(with_batches, policy))
         return state._replace(_totals=backlog)
-    parts = _with_batches(policy, parts, (*batches, feedback))
+    parts = with_batches(policy, parts, (*batches, feedback))
     # This stores the sums, and puts them back on any device that the old ones were committed to.
     return with_parts(state._before_backlog(), parts, state._shared)
 
 
-def _with_batches(
-    policy: RewardModel, parts: AnyArray, batches: tuple[Feedback, ...]
-) -> np.ndarray:
+def with_batches(policy: RewardModel, parts: AnyArray, batches: tuple[Feedback, ...]) -> np.ndarray:
     """Return a copy of ``parts`` with the batches added. Their ``arms`` hold cells' numbers.
 
     A backlog calls this when the totals are read, and so does an update that cannot wait.

@@ -33,7 +33,7 @@ from jaxboot._core.inputs.alignment import check_column_order, check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
 from jaxboot._core.inputs.options import as_probabilities, central_levels, check_size, whole_number
 from jaxboot._core.printing import Summary
-from jaxboot._core.types import AnyArray, Data, PyTree, is_traced, namespace
+from jaxboot._core.types import AnyArray, Data, OptionalArray, PyTree, is_traced, namespace
 from jaxboot.bandits.policies import feedback as _feedback
 from jaxboot.bandits.policies import learning, periods, saving, summary
 from jaxboot.bandits.policies import state as _state
@@ -42,7 +42,7 @@ from jaxboot.bandits.policies.inputs import check_numbers, feature_names, read_c
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.names import Names, by_arm, by_row_number, entries_of
 from jaxboot.bandits.policies.state import State
-from jaxboot.bandits.serving import decisions, eager, requests, snapshot
+from jaxboot.bandits.serving import decisions, eager, regressions, requests, snapshot
 from jaxboot.bandits.serving.chosen import Decision
 from jaxboot.bandits.serving.lottery import FEW_CANDIDATES
 from jaxboot.bandits.serving.posterior import PosteriorFit
@@ -124,7 +124,8 @@ class Policy(RewardModel):
         if propensities:
             request.check_draws(self, slate_size)  # refuses a table of draws too large to hold
         count = request.num_decisions(num_decisions, slate_size)
-        is_eager = eager.applies(self, key, state._totals, request)
+        totals = state._totals_before_backlog  # which tells where the state lies
+        is_eager = eager.applies(self, key, totals, request)
         is_a_habit = (
             is_eager
             and self._gains_by_a_kernel(key, state)
@@ -137,7 +138,7 @@ class Policy(RewardModel):
             rows = 0 if count is None else slice(count)
             places = 0 if slate_size is None else slice(None)
             index = rows, places
-            return Decision.among(self._names, index_and_deliver(chosen, index, state._totals, key))
+            return Decision.among(self._names, index_and_deliver(chosen, index, totals, key))
         size = count
         # A batch of a fixed size needs no padding, unless it is empty.
         has_fixed_size = is_a_habit or is_traced(key, state, request)
@@ -189,11 +190,12 @@ class Policy(RewardModel):
         check_size("The probabilities", rows * width * (slate_size or 1), 2**30, "Take fewer rows.")
         # This cuts off the spare candidates, which lie on the axis before a slate's places.
         index = (..., slice(width), slice(None)) if slate_size else (..., slice(width))
-        if not eager.applies(self, key, state._totals, request):
+        totals = state._totals_before_backlog  # which tells where the state lies
+        if not eager.applies(self, key, totals, request):
             inputs = self._for_a_kernel(key, state, request)
             return index_on_host(index, decisions.probabilities(*inputs, slate_size))
         table = eager.probabilities(*self._for_eager_serving(key, state, request), slate_size)
-        return index_and_deliver(table, index, state._totals, key)
+        return index_and_deliver(table, index, totals, key)
 
     def update(
         self,
@@ -462,7 +464,7 @@ class Policy(RewardModel):
         # `width(0)` is the length of a list of candidates, or 0 if there is none.
         if self.context_size is not None or request.width(0) > FEW_CANDIDATES:
             request = request.with_spare_candidates()
-        fitted, key = colocated((self._fit(state), key))
+        fitted, key = colocated((self._fit(state, request.candidates), key))
         return self._for_serving, key, fitted, self._with_spare_places(request)
 
     def _gains_by_a_kernel(self, key: Key, state: State) -> bool:
@@ -472,20 +474,25 @@ class Policy(RewardModel):
         keep to NumPy too, which reads them once and sends the answer back there.
         """
         is_fitted = state._last_fit[0][0] is self
-        is_placed = any(getattr(array, "committed", False) for array in (key, state._totals))
+        arrays = key, state._totals_before_backlog
+        is_placed = any(getattr(array, "committed", False) for array in arrays)
         return not is_fitted and not is_placed and state._periods is None
 
-    def _fit(self, state: State) -> PosteriorFit:
+    def _fit(self, state: State, candidates: OptionalArray = None) -> PosteriorFit:
         """Return the posterior fitted to a state, which keeps it for this policy's next call.
 
-        Eager serving thus fits once for each state, however many decisions it makes from it.
+        Eager serving thus fits once for each state, however many decisions it makes from it. The
+        fit is sure to hold only for the ``candidates``, if there are any.
         """
         policy, fitted = state._last_fit[0]
         if policy is not self:
-            parts = self._totals_to_serve(state)
-            fitted = eager.fit(self, self._for_serving, parts, state._shared)
+            if regressions.applies(self, state):
+                fitted = regressions.FitOnDemand(self, self._for_serving, state, self._grand_total)
+            else:
+                parts = self._totals_to_serve(state)
+                fitted = eager.fit(self, self._for_serving, parts, state._shared)
             state._last_fit[0] = self, fitted
-        return fitted
+        return fitted if isinstance(fitted, PosteriorFit) else fitted.covering(candidates)
 
     def _totals_to_serve(self, state: State) -> AnyArray:
         """Return the totals to decide from: adjusted for any periods, and with 0 for spare arms.
@@ -520,6 +527,11 @@ class Policy(RewardModel):
     def _habit(self) -> eager.Habit:
         """The watch on this policy's requests, by which a long loop of like ones is compiled."""
         return eager.Habit(self._num_cells)
+
+    @functools.cached_property
+    def _grand_total(self) -> regressions.GrandTotal:
+        """The sums of all arms together, which a loop of updates and requests need not redo."""
+        return regressions.GrandTotal()
 
     @functools.cached_property
     def _for_serving(self) -> PolicyArgument:
