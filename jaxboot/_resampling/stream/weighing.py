@@ -46,6 +46,7 @@ from jaxboot.weights import Dirichlet, law_of_a_weight, sums_over_lanes, weights
 ROWS_A_HASH = 4
 # Up to this width each group has columns of its own in one table. Past it, a scatter is faster.
 _MOST_COLUMNS_FOR_GROUPS = 256
+_MOST_PRODUCTS_A_SUM = 4  # in a block that is scattered, which bounds its memory
 
 
 class BatchRows(NamedTuple):
@@ -327,8 +328,9 @@ class _RowByRow(_ByNumber):
         """
         table = jnp.asarray(self.table)
         values_a_row = len(noise) * (1 if self.groups is None else table.shape[1])
-        # A block is long enough for its products to outnumber the sums that they are added to.
-        least = 1 if self.groups is None else self.num_sums // table.shape[1]
+        # A block has a row for each group, so that adding its sums to the others' costs little,
+        # unless its products would then be several times as many as those sums.
+        least = min(self.num_groups, _MOST_PRODUCTS_A_SUM * self.num_sums // table.shape[1])
         most = min(max(hardware.stored_tile // values_a_row, least), hardware.longest_sum)
         # ``most`` is the longest block in rows, and this gives the blocks' number and length.
         blocks, length = self.rows._blocks(most, unit=1)
