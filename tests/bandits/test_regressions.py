@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from support import compilations
+from support import compilations, finish, start
 
 from jaxboot.bandits import Linear
 from jaxboot.bandits.serving import eager
@@ -19,12 +19,22 @@ REWARDS = 100 + ARMS % 3 + CONTEXTS[:, 30] + RNG.normal(size=3000)
 
 
 def learnt(policy, names):
-    """Return a state whose last rows still wait, among them one that replaces a reward."""
+    """Return a state whose last rows still wait to be added."""
     arms = names[ARMS]
     state = policy.update(policy.init(), arms[:2900], REWARDS[:2900], contexts=CONTEXTS[:2900])
     assert state.counts.sum() == 2900
-    state = policy.update(state, arms[2900:], REWARDS[2900:], contexts=CONTEXTS[2900:])
-    return policy.update(state, arms[0], 90, contexts=CONTEXTS[0], replaces=REWARDS[0])
+    return policy.update(state, arms[2900:], REWARDS[2900:], contexts=CONTEXTS[2900:])
+
+
+def test_a_corrected_outlier_leaves_the_other_arms_their_noise():
+    policy = Linear(NUM_ARMS, SIZE)
+    state = policy.update(learnt(policy, np.arange(NUM_ARMS)), 7, 1e12, contexts=CONTEXTS[0])
+    state = policy.update(state, 7, 100, contexts=CONTEXTS[0], replaces=1e12)
+    request = {"candidates": [1, 2, 149], "contexts": CONTEXTS[1]}
+    chances = policy.probabilities(0, state, **request)
+    settled = jax.tree.map(np.array, state)
+    np.testing.assert_allclose(chances, policy.probabilities(0, settled, **request), atol=1e-4)
+    assert chances.min() > 0.02
 
 
 @pytest.mark.parametrize(
@@ -58,7 +68,10 @@ def test_a_request_after_an_update_fits_one_block_and_compiles_nothing(monkeypat
         state = policy.update(state, 5, 100, contexts=CONTEXTS[1])
         for key in 0, 1:
             decision = policy.choose(key, state, candidates=[5, 80, 149], contexts=CONTEXTS[2])
-    assert sizes == [65]
+        assert sizes == [65]
+        for first in range(0, NUM_ARMS, 3):
+            policy.choose(0, state, candidates=first + np.arange(3), contexts=CONTEXTS[2])
+    assert sizes == [65] * 3
     assert not compiled
 
     policy, state = pickle.loads(pickle.dumps((policy, state)))
@@ -66,15 +79,27 @@ def test_a_request_after_an_update_fits_one_block_and_compiles_nothing(monkeypat
     np.testing.assert_allclose(again, decision, 1e-4)
 
 
-def test_threads_share_a_fit_that_is_still_being_made():
+def serve_from_threads():
     policy = Linear(NUM_ARMS, SIZE)
     offers = np.random.default_rng(1).permutation(NUM_ARMS).reshape(-1, 3)
 
     def decisions(apply):
-        state = learnt(policy, np.arange(NUM_ARMS))
-        return [
-            *apply(lambda x: policy.choose(0, state, candidates=x, contexts=CONTEXTS[0]), offers)
-        ]
+        shared = learnt(policy, np.arange(NUM_ARMS))
 
+        def decide(offer):
+            own = policy.update(shared, offer[0], 100, contexts=CONTEXTS[0])
+            loss = policy.expected_loss(0, own, context=CONTEXTS[0])[0] if offer[0] < 30 else 0
+            request = {"candidates": offer, "contexts": CONTEXTS[0]}
+            return *policy.choose(0, shared, **request), *policy.choose(0, own, **request), loss
+
+        return [*apply(decide, offers)]
+
+    expected = decisions(map)
     with ThreadPoolExecutor(4) as threads:
-        np.testing.assert_allclose(decisions(threads.map), decisions(map), 1e-4)
+        np.testing.assert_allclose(decisions(threads.map), expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_threads_may_fit_one_state_or_several_at_once():
+    # A process of its own turns a deadlock into a failure.
+    finish(start("bandits.test_regressions", "serve_from_threads()"))

@@ -10,6 +10,7 @@ gone. So each program here has a function of its own, and only the latest are ke
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
@@ -34,6 +35,9 @@ ONE_CORE: dict[str, int | str] = {"xla_disable_hlo_passes": "cpu-parallel-task-a
 OWN_SUMS: dict[str, int | str] = (
     {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 11, 1) else {}
 )
+# Two batched LAPACK calls side by side can deadlock in jaxlib 0.10. So a thread holds this from
+# the start of a kernel that makes one until its result is ready.
+LAPACK_LOCK = threading.RLock()
 
 
 class _Program(NamedTuple):

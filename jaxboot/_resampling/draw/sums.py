@@ -11,7 +11,6 @@ The *engine* runs ``FromSums`` in a compiled *kernel*, on one *tile*, or batch o
 time. An *eager* call, outside ``jit``, does the rest of its work on the *host*, in NumPy.
 """
 
-import threading
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -22,7 +21,7 @@ from jax import Array
 from jaxboot._core.execution.capacity import padded
 from jaxboot._core.execution.hardware import Hardware
 from jaxboot._core.execution.mode import Mode
-from jaxboot._core.execution.programs import kernel
+from jaxboot._core.execution.programs import LAPACK_LOCK, kernel
 from jaxboot._core.execution.settings import entry_point
 from jaxboot._core.execution.tiles import ceil_div, take
 from jaxboot._core.grouping import group_sums
@@ -43,8 +42,6 @@ from jaxboot.random import Noise
 from jaxboot.stats import Frame, Moment, broadcastable
 from jaxboot.weights import Scheme
 
-# Two batched LAPACK calls side by side can deadlock in jaxlib 0.10.
-_ONE_AT_A_TIME = threading.Lock()
 # The host has rows of sums finished in blocks of one size, so that they share a kernel. A block
 # stays within both of these.
 _SUMS_A_BLOCK = 2**15
@@ -178,7 +175,7 @@ class Finisher(Tree):
             return self._of_rows_in_numpy(sums, totals)
         step = max(min(_SUMS_A_BLOCK // sums.shape[1], _ROWS_A_BLOCK), 1)
         blocks = []
-        with _ONE_AT_A_TIME, jax.enable_x64(True):
+        with LAPACK_LOCK, jax.enable_x64(True):
             for first in range(0, len(sums), step):
                 # A short last block is filled with copies of a real row.
                 own_sums: Any = padded(sums[first : first + step], step, sums[first])

@@ -17,6 +17,7 @@ chosen.
 """
 
 import functools
+from contextlib import nullcontext
 from typing import Any, Self
 
 import jax
@@ -28,6 +29,7 @@ from jaxboot._core.execution.capacity import tight_capacity
 from jaxboot._core.execution.hardware import poll_briefly, runs_now
 from jaxboot._core.execution.mode import Mode, home_of
 from jaxboot._core.execution.placement import colocated, stays_on_device
+from jaxboot._core.execution.programs import LAPACK_LOCK
 from jaxboot._core.execution.settings import entry_points
 from jaxboot._core.inputs.alignment import check_column_order, check_row_order
 from jaxboot._core.inputs.arrays import as_numbers
@@ -397,9 +399,10 @@ class Policy(RewardModel):
         count = summary.num_draws(self._for_serving.policy)
         advice = "Read state.counts, or summarise a policy with fewer arms."
         check_size("The summary's draws", self.num_arms * count, 2**29, advice)
-        draws: AnyArray = self._draw_values(key, state, context, group, count)
-        if not is_traced(draws):
-            draws = np.asarray(draws)
+        with LAPACK_LOCK if self.context_size else nullcontext():  # a regression is fitted here
+            draws: AnyArray = self._draw_values(key, state, context, group, count)
+            if not is_traced(draws):
+                draws = np.asarray(draws)
         return draws[:, : self.num_arms]
 
     def _draw_values(self, key: Key, state: State, context: Data, group: Data, count: int) -> Array:

@@ -20,7 +20,7 @@ import numpy as np
 from jaxboot._core.execution.hardware import CPU, in_numpy, runs_now
 from jaxboot._core.execution.mode import Mode, home_of
 from jaxboot._core.execution.placement import has_accelerator
-from jaxboot._core.execution.programs import kernel
+from jaxboot._core.execution.programs import LAPACK_LOCK, kernel
 from jaxboot._core.types import AnyArray, OptionalArray, PyTree
 from jaxboot.bandits.policies.argument import PolicyArgument
 from jaxboot.bandits.policies.model import RewardModel
@@ -97,7 +97,8 @@ def fit(
     coefficients. The policy keeps the result with the state, for later requests.
     """
     if policy.context_size is not None:
-        return _fit_with_contexts(argument, parts, shared)
+        with LAPACK_LOCK:
+            return jax.block_until_ready(_fit_with_contexts(argument, parts, shared))
     with in_numpy():  # in this scope, code that is written for kernels runs on NumPy's arrays
         return fit_of(argument.in_float64(), np.asarray(parts))  # type: ignore[arg-type]
 

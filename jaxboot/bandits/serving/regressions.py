@@ -21,6 +21,7 @@ from jaxboot._core.execution.capacity import padded, room_for
 from jaxboot._core.types import AnyArray, OptionalArray
 from jaxboot.bandits.policies import learning
 from jaxboot.bandits.policies.argument import PolicyArgument
+from jaxboot.bandits.policies.feedback import Feedback
 from jaxboot.bandits.policies.model import RewardModel
 from jaxboot.bandits.policies.state import State
 from jaxboot.bandits.policies.totals import join_totals, split_totals
@@ -40,10 +41,13 @@ def _arms_a_block(policy: RewardModel) -> int:
 def applies(policy: RewardModel, state: State) -> bool:
     """Tell whether a built-in policy has a regression for each arm, and more arms than a block.
 
-    Groups are separate bandits, which each explore by their own count, and are fitted whole.
+    Groups are separate bandits, which each explore by their own count, and are fitted whole. So is
+    a state that the user has put on a certain device, where its fit is then kept.
     """
+    if policy.num_groups or getattr(state._totals_before_backlog, "committed", False):
+        return False
     is_linear = policy.context_size is not None and state._shared is None
-    return is_linear and policy.num_groups is None and policy.num_arms > _arms_a_block(policy)
+    return is_linear and policy.num_arms > _arms_a_block(policy)
 
 
 class GrandTotal:
@@ -69,6 +73,19 @@ class GrandTotal:
         return total
 
 
+def _stored_and_waiting(policy: RewardModel, state: State) -> tuple[AnyArray, tuple[Feedback, ...]]:
+    """Return a state's stored parts, and the batches of rows that each block must add to them.
+
+    To add the backlog for good copies the whole catalogue. That is done only if it has more rows
+    than there are arms, or replaces rewards, which could cancel the digits of the other arms' sums.
+    """
+    parts, waiting = state._parts_and_backlog
+    is_long = sum(len(batch.arms) for batch in waiting) > policy.num_arms
+    if is_long or any(batch.replaces is not None for batch in waiting):
+        return state._totals, ()
+    return parts, waiting
+
+
 class FitOnDemand:
     """One state's posterior, in arrays that have a place for every arm and are filled by blocks.
 
@@ -81,7 +98,7 @@ class FitOnDemand:
         """Make room for the arms of ``argument``, which is the policy with any spare arms."""
         self._policy = policy
         self._argument = argument
-        self._parts, self._waiting = state._parts_and_backlog
+        self._parts, self._waiting = _stored_and_waiting(policy, state)
         self._grand_total = grand_total.of(self._parts)
         self._is_fitted = np.zeros(policy.num_arms, bool)
         self._fit: PosteriorFit | None = None
@@ -93,6 +110,9 @@ class FitOnDemand:
         size = _arms_a_block(self._policy)
         with self._lock:
             arms = np.unique(offered[(offered >= 0) & ~self._is_fitted[offered]])
+            if spare := -len(arms) % size:  # a block costs the same if it is full
+                others = np.setdiff1d(np.flatnonzero(~self._is_fitted), arms, assume_unique=True)
+                arms = np.append(arms, others[:spare])
             for first in range(0, len(arms), size):
                 self._fit_block(arms[first : first + size])
             # With no arm on offer, a first block still gives the arrays their shapes.
