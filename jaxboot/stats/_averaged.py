@@ -64,7 +64,11 @@ class Averaged(Moment):
         return hits, is_true, is_predicted
 
     def _sparse_terms(self, *data: AnyArray) -> tuple[AnyArray, AnyArray] | None:
-        """With many classes, return a row's three indicators for each model, and their places."""
+        """With many classes, return the three of a row's ``terms`` that may be 1, for each model.
+
+        They are the indicators of a hit, of its true class and of its predicted class. Their places
+        are their numbers among the flattened ``terms``. A class that does not count gets a 0.
+        """
         if self.num_classes <= _MOST_CLASSES_IN_A_BATCH:
             return None
         xp = namespace(data)

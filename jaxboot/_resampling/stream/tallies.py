@@ -9,7 +9,7 @@ one column, for a statistic that treats each column apart. Any other statistic h
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,10 +49,22 @@ def tally(
 
     A trace needs x64 to be on.
     """
-    xp = namespace(arrays, is_counted)
     if not statistic.columnwise:
         num_rows = group_sums(is_counted.astype(np.float64), groups, num_groups)
         return of_unknown_rows(num_rows[:, None], shape_of(statistic, arrays, num_groups))
+    xp = namespace(arrays, is_counted)
+    of_rows = _of_each_row(statistic, arrays, is_counted)
+    if groups is not None:  # one scatter serves all the tallies
+        return group_sums(xp.stack(xp.broadcast_arrays(*of_rows), 1), groups, num_groups)
+    outcomes, informative, *flags = of_rows
+    # To find a flag is several times as fast as to count them.
+    totals = outcomes.sum(0), informative.sum(0), *(flag.any(0) for flag in flags)
+    return xp.stack(xp.broadcast_arrays(*totals))[None]
+
+
+def _of_each_row(statistic: Moment, arrays: Sequence[AnyArray], is_counted: AnyArray) -> _Tallies:
+    """Return what each row adds to each tally, in arrays that broadcast to (row, metric)."""
+    xp = namespace(arrays, is_counted)
     columns = broadcastable(*arrays)
     shape = len(is_counted), *metric_shape(arrays)
 
@@ -63,28 +75,20 @@ def tally(
     is_present = is_counted[:, None]
     if isinstance(statistic, ByMetric):  # whose last array is 0 where an entry only fills a gap
         is_present = is_present & by_metric(arrays[-1] > 0)
+    # A row's exposure is its number of trials, such as the views behind its clicks. None means 1.
     exposure = statistic._exposure(*arrays)
     outcomes = xp.where(is_present, 1.0 if exposure is None else by_metric(exposure), 0)
     # ``_is_proportion`` judges whole columns. A new first axis makes each row pass for a column.
     suits_a_proportion = statistic._is_proportion(*(x[None] for x in columns))
     has_negative = functools.reduce(operator.or_, (x < 0 for x in columns))
-    of_rows = _Tallies(
+    return _Tallies(
         outcomes=outcomes,
-        informative=1.0 * (outcomes > 0),
+        informative=outcomes > 0,
         exceptions=is_present & ~by_metric(suits_a_proportion),
         negatives=is_present & by_metric(has_negative),
         zeros=is_present & by_metric(columns[0] == 0),
         positives=is_present & by_metric(columns[0] > 0),
     )
-
-    def stacked(tallies: Iterable[AnyArray]) -> AnyArray:
-        """Join arrays with axes (row or group, metric) along a new second axis."""
-        return xp.stack(xp.broadcast_arrays(*tallies), 1)
-
-    if groups is not None:  # one scatter serves all the tallies
-        return group_sums(stacked(of_rows), groups, num_groups)
-    # To find a flag is several times as fast as to count them.
-    return stacked((xp.any if x.dtype == bool else xp.sum)(x, 0, keepdims=True) for x in of_rows)
 
 
 def of_unknown_rows(num_rows: AnyArray, shape: Shape) -> AnyArray:
@@ -109,7 +113,9 @@ def traits_of(
     with no ids. ``example`` holds a row of ones for each array of the data.
     """
     xp = namespace(tallies, num_units, estimate)
-    if estimate[0].size % tallies.shape[-1]:  # the statistic mixes its columns in the end
+    num_metrics = tallies.shape[-1]
+    # A user's statistic may mix its columns as it finishes. Its entries then rest on all of them.
+    if estimate[0].size % num_metrics:
         tallies = tallies.max(-1, keepdims=True)
     counts = _Tallies._make(by_entry(each, estimate) for each in tallies.swapaxes(0, 1))
     num_informative = xp.minimum(by_entry(num_units, estimate), counts.informative)
@@ -141,6 +147,7 @@ def _range_of(
     low, high = limits_given(-2, 3)
     if not statistic.columnwise:
         return low, high
+    # Each key holds the values of some made-up rows, and its flags say which entries are like them.
     kinds = {
         (0, -2, -3): (counts.zeros > 0) & (counts.positives == 0),
         (0, 2, 3): (counts.zeros > 0) & (counts.negatives == 0),

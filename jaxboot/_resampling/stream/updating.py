@@ -184,10 +184,10 @@ def _in_a_trace(
     seen, first = _ledger_of(rows, facts, turn)
     # ``moment`` wraps the statistic if each column has gaps of its own. A trace ignores ``room``.
     part = part_of(blank.schema.moment(statistic), rows, resamples, first, length, room=0)
-    is_real = jnp.arange(len(rows.arrays[0])) < length
-    is_kept = is_real if rows.is_kept is None else is_real & rows.is_kept
-    seen = seen.requiring(values=_are_finite(rows, is_kept) & jnp.isfinite(part.sums[0]).all())
+    are_finite = _are_finite(rows, rows.are_counted(length))
+    seen = seen.requiring(values=are_finite & jnp.isfinite(part.sums[0]).all())
     if rows.groups is not None:
+        is_real = jnp.arange(len(rows.groups)) < length
         # Reading has turned each label that is out of range into -1.
         seen = seen.requiring(groups=((rows.groups >= 0) | ~is_real).all())
     if rows.ids is not None:

@@ -57,6 +57,11 @@ class BatchRows(NamedTuple):
     ids: OptionalArray = None  # as pairs of words
     groups: OptionalArray = None  # numbered from 0
 
+    def are_counted(self, length: Count) -> AnyArray:
+        """Mark the rows that are among the first ``length``, and so no padding, and not omitted."""
+        is_real = namespace(self, length).arange(len(self.arrays[0])) < length
+        return is_real if self.is_kept is None else is_real & self.is_kept
+
 
 class Resamples(Tree):
     """All that the weights of a batch depend on, but for its rows."""
@@ -92,11 +97,10 @@ def part_of(
         frame = statistic._frame_of_part(*arrays)
     else:
         frame = statistic._frame_of_part(*(repeating(array, is_kept) for array in arrays))
-    is_counted = xp.arange(len(arrays[0])) < length  # only a trace has padding after its rows
-    if is_kept is not None:
-        is_counted &= is_kept
+    is_counted = rows.are_counted(length)
     tallies = tally(statistic, arrays, is_counted, rows.groups, resamples.num_groups)
 
+    # With many classes a row has only a few terms that are not 0, and only those are summed.
     if (sparse := statistic._sparse_terms(*arrays)) is not None:
         width = statistic._num_terms(*arrays) + 1
         table, places = _with_total_and_groups(*sparse, width, is_counted, rows.groups)
@@ -133,6 +137,7 @@ def _with_total_and_groups(
 ) -> tuple[AnyArray, AnyArray]:
     """Give each row's sparse terms a last one for the total weight, and move them to its group.
 
+    ``values`` and their ``places`` among all the statistic's terms have axes (row, sparse term).
     Each group has ``width`` places among the flattened sums. A row that is not counted adds 0.
     """
     xp = namespace(values, is_counted, groups)

@@ -95,8 +95,7 @@ def add_on_host(policy: RewardModel, state: State, feedback: Feedback) -> State:
         shared = _plus(state._shared, _shared_sums_of(policy, feedback), feedback)
         state = state._replace(_shared=shared)
 
-    held = vars(state)["_totals"]  # reading the attribute itself would settle a backlog
-    parts, batches, num_waiting = held.work if type(held) is Backlog else (held, (), 0)
+    parts, batches, num_waiting = state._backlog
     num_waiting += len(cells)
     # Rows do not wait if the sums are JAX's, or if the policy is a user's own subclass.
     may_wait = type(parts) is np.ndarray and policy._is_built_in

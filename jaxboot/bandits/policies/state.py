@@ -121,13 +121,13 @@ class State(Tree):
     @property
     def _totals_before_backlog(self) -> AnyArray:
         """The totals without any rows that wait, which have the right shape, type and device."""
-        return self._parts_and_backlog[0]
+        return self._backlog[0]
 
     @property
-    def _parts_and_backlog(self) -> tuple[AnyArray, tuple[PyTree, ...]]:
-        """The totals as they are stored, and the batches of rows that wait to be added to them."""
-        totals = vars(self)["_totals"]
-        return totals.work[:2] if type(totals) is Backlog else (totals, ())
+    def _backlog(self) -> tuple[Any, tuple[PyTree, ...], int]:
+        """The totals as they are stored, the batches that wait, and the number of their rows."""
+        totals = vars(self)["_totals"]  # reading the attribute itself would add those batches
+        return totals.work if type(totals) is Backlog else (totals, (), 0)
 
     @property
     def counts(self) -> AnyArray:

@@ -79,9 +79,8 @@ def _stored_and_waiting(policy: RewardModel, state: State) -> tuple[AnyArray, tu
     To add the backlog for good copies the whole catalogue. That is done only if it has more rows
     than there are arms, or replaces rewards, which could cancel the digits of the other arms' sums.
     """
-    parts, waiting = state._parts_and_backlog
-    is_long = sum(len(batch.arms) for batch in waiting) > policy.num_arms
-    if is_long or any(batch.replaces is not None for batch in waiting):
+    parts, waiting, num_rows = state._backlog
+    if num_rows > policy.num_arms or any(batch.replaces is not None for batch in waiting):
         return state._totals, ()
     return parts, waiting
 
@@ -110,7 +109,8 @@ class FitOnDemand:
         size = _arms_a_block(self._policy)
         with self._lock:
             arms = np.unique(offered[(offered >= 0) & ~self._is_fitted[offered]])
-            if spare := -len(arms) % size:  # a block costs the same if it is full
+            # The last block costs the same if it is full, so other arms take its spare places.
+            if spare := -len(arms) % size:
                 others = np.setdiff1d(np.flatnonzero(~self._is_fitted), arms, assume_unique=True)
                 arms = np.append(arms, others[:spare])
             for first in range(0, len(arms), size):
@@ -142,6 +142,7 @@ class FitOnDemand:
         size = _arms_a_block(self._policy)
         totals = padded(join_totals(np.asarray(self._parts)[:, arms]), size + 1)
         totals[-1] = self._grand_total - totals.sum(0)
+        # The waiting rows are renumbered likewise: a row of any other arm goes to the last.
         places = np.full(self._policy.num_arms, size)
         places[arms] = np.arange(len(arms))
         waiting = tuple(batch._replace(arms=places[batch.arms]) for batch in self._waiting)
