@@ -59,6 +59,18 @@ def loops():
         lambda: jb.bootstrap(0, (labels, predictions), MACRO_F1).interval(),
         {"scikit-learn loop": Peer(by_scikit_learn, 20 / 10_000)},
     )
+    values, weights = rng.exponential(size=(2, 2**16))
+
+    def by_numpy():
+        terms = values * weights
+        for _ in range(200):
+            terms[rng.integers(2**16, size=2**16)].sum()
+
+    race(
+        "A survey's `total` of as many rows, 10,000 resamples",
+        lambda: jb.bootstrap(0, values, jb.stats.total, sample_weights=weights).interval(),
+        {"NumPy loop": Peer(by_numpy, 200 / 10_000)},
+    )
     race(
         "`for_ids`, 4,096 ids and 1,000 members",
         partial(jb.weights.for_ids, 0, np.arange(4096), 1000),
